@@ -1,0 +1,5 @@
+import sys
+
+from offerd.cli import main
+
+sys.exit(main())
