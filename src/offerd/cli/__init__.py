@@ -1,0 +1,50 @@
+"""The `offerd` command. Each subcommand is a module with `main(arguments)`, imported only when it is run."""
+
+import difflib
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from offerd import __version__
+from offerd.model.errors import OfferdError
+
+COMMANDS = {
+    "master": "Run the master daemon, with the flags of mesos-master.",
+    "agent": "Run the agent daemon, with the flags of mesos-agent.",
+}
+EXIT_FAILURE = 1
+EXIT_USAGE = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "help"):
+        print(_help())
+        return 0
+    if command == "--version":
+        print(f"offerd {__version__}")
+        return 0
+    if command not in COMMANDS:
+        nearest = difflib.get_close_matches(command, COMMANDS, n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else "'offerd --help' lists the commands."
+        print(f"offerd: Unknown command {command!r}. {hint}", file=sys.stderr)
+        return EXIT_USAGE
+    try:
+        status: int = importlib.import_module(f"{__name__}.{command}").main(rest)
+    except OfferdError as error:
+        print(f"offerd {command}:", *str(error).splitlines(), file=sys.stderr)
+        return EXIT_FAILURE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status
+
+
+def _help() -> str:
+    commands = "".join(f"  {name:<9}{summary}\n" for name, summary in COMMANDS.items())
+    return (
+        "usage: offerd COMMAND [OPTIONS]\n\n"
+        "A cluster manager that takes the place of Apache Mesos.\n\n"
+        f"commands:\n{commands}\n"
+        "'offerd COMMAND --help' describes a command, and 'offerd --version' prints the version."
+    )

@@ -1,0 +1,22 @@
+"""What `offerd master` and `offerd agent` share."""
+
+import os
+from collections.abc import Sequence
+
+from offerd import __version__
+from offerd.daemons.flag_loader import F, describe_flags, load_flags
+
+
+def flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | None:
+    """The daemon's flags, or None once `--help` or `--version` has been answered."""
+    if "--version" in arguments:
+        print(f"offerd {__version__}")
+    elif "--help" in arguments or "-h" in arguments:
+        print(
+            f"usage: offerd {command} [--flag=VALUE ...]\n\n"
+            "A flag may also be set as MESOS_FLAG in the environment, and --flag=file:///path reads its value\n"
+            f"from a file. Durations are written as 100ms, 5secs or 10mins.\n\nflags:\n{describe_flags(kind)}"
+        )
+    else:
+        return load_flags(kind, arguments, os.environ)
+    return None

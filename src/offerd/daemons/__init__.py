@@ -1,0 +1,1 @@
+"""The shells of the master and the agent: flags, wiring and API edges."""

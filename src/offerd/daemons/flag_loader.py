@@ -1,0 +1,130 @@
+"""Fills a daemon's flags from `MESOS_*` variables and the command line, which wins."""
+
+import difflib
+import textwrap
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from offerd.daemons.flag_values import boolean, path
+from offerd.daemons.flags import DaemonFlags, Flag
+from offerd.model.errors import OfferdError
+
+F = TypeVar("F", bound=DaemonFlags)
+
+MAX_FILE_BYTES = 16 * 1024 * 1024
+_VARIABLE_PREFIX = "MESOS_"
+_IGNORED_BY_BOTH = frozenset(
+    {"external_log_file", "initialize_driver_logging", "log_dir", "logbufsecs", "memory_profiling"}
+)
+_OLD_NAMES = {
+    "allowed_capabilities": "effective_capabilities",
+    "authenticate": "authenticate_frameworks",
+    "authenticate_http": "authenticate_http_readwrite",
+    "executor_secret_key": "jwt_secret_key",
+    "user_sorter": "role_sorter",
+}
+
+
+class FlagError(OfferdError):
+    """A flag is unknown, missing, malformed or asks for what is not supported."""
+
+
+def load_flags(kind: type[F], arguments: Sequence[str], environment: Mapping[str, str]) -> F:
+    declared = kind.declared()
+    known = declared.keys() | kind.IGNORED | kind.REFUSED.keys() | _IGNORED_BY_BOTH
+    variables = {
+        name: (variable, text)
+        for variable, text in environment.items()
+        if variable.startswith(_VARIABLE_PREFIX)
+        and (name := _current_name(variable.removeprefix(_VARIABLE_PREFIX))) in known
+    }
+    settings = variables | {name: (f"--{name}", text) for name, text in _split(arguments, declared, known).items()}
+
+    values: dict[str, Any] = {}
+    given: dict[str, str] = {}
+    ignored = []
+    for name, (source, text) in settings.items():
+        if name in declared:
+            given[name], values[name] = _parse(source, text.strip(), declared[name])
+        elif name in kind.REFUSED and text.lower() not in ("", "false", "0"):
+            raise FlagError(f"{source} is not supported: {kind.REFUSED[name]}. Remove it to run without.")
+        else:
+            ignored.append(name)
+    for name, spec in declared.items():
+        if spec.required and name not in values:
+            raise FlagError(f"--{name} is required. {spec.help}")
+    return kind(**values, given=given, ignored=tuple(sorted(ignored)))
+
+
+def describe_flags(kind: type[DaemonFlags]) -> str:
+    """The list of flags for `--help`."""
+    lines = []
+    for name, spec in sorted(kind.declared().items(), key=lambda item: (not item[1].required, item[0])):
+        usage = f"--[no-]{name}" if spec.parse is boolean else f"--{name}=VALUE"
+        note = "  (required)" if spec.required else f"  (default: {spec.default})" if spec.default else ""
+        lines += [f"  {usage}{note}", *textwrap.wrap(spec.help, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)]
+    return "\n".join(lines)
+
+
+def _current_name(name: str) -> str:
+    name = name.lower().replace("-", "_").replace("slave", "agent")
+    return _OLD_NAMES.get(name, name)
+
+
+def _split(arguments: Sequence[str], declared: Mapping[str, Flag], known: Collection[str]) -> dict[str, str]:
+    """The text of each flag on the command line, by its current name."""
+    texts: dict[str, str] = {}
+    rest = deque(arguments)
+    while rest:
+        argument = rest.popleft()
+        if not argument.startswith("--"):
+            raise FlagError(f"Unexpected argument {argument!r}: flags are written --name=value.")
+        typed, has_value, text = argument[2:].partition("=")
+        name = _current_name(typed.removeprefix("no-"))
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
+            raise FlagError(f"Unknown flag --{typed}. {hint}")
+        if name in texts:
+            raise FlagError(f"--{name} is given twice. Keep one.")
+        needs_value = name in declared and declared[name].parse is not boolean
+        if typed.startswith("no-"):
+            if needs_value or has_value:
+                raise FlagError(f"{argument!r} is not valid: write --{name}=VALUE.")
+            text = "false"
+        elif not has_value:
+            if rest and not rest[0].startswith("--"):
+                text = rest.popleft()
+            elif needs_value:
+                raise FlagError(f"--{name} needs a value: write --{name}=VALUE.")
+            else:
+                text = "true"
+        texts[name] = text
+    return texts
+
+
+def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
+    """The text that a flag stands for, and its value."""
+    typed = f"{source}={textwrap.shorten(text, 200) if len(text) > 200 else text!r}"
+    try:
+        if text.startswith("file://") and spec.parse is not path:
+            text = _read(path(text))
+        value = spec.parse(text)
+    except OSError as error:
+        raise FlagError(f"Cannot read {typed}: {error.strerror}.") from None
+    except (ValueError, OfferdError) as error:
+        raise FlagError(f"Bad {typed}: {str(error).rstrip('.')}.") from None
+    return (str(value).lower() if spec.parse is boolean else text), value
+
+
+def _read(file: Path) -> str:
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(MAX_FILE_BYTES + 1)
+    except UnicodeDecodeError:
+        raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise ValueError(f"the file is larger than {MAX_FILE_BYTES >> 20} MB")
+    return text.strip()

@@ -1,0 +1,77 @@
+"""Flags as Mesos takes them, declared as the fields of a frozen dataclass.
+
+    @dataclass(frozen=True, kw_only=True)
+    class MasterFlags(DaemonFlags):
+        allocation_interval: float = flag(duration, "1secs", "How long a filter lasts at least.")
+        offer_timeout: float | None = optional(duration, "When an unanswered offer is rescinded.")
+
+A parser is any function of the text that raises `ValueError` or `OfferdError`. `flag_loader` fills the fields.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
+
+from offerd.daemons.flag_values import boolean, choice, integer, ip_address, path, port_number
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Flag:
+    parse: Callable[[str], object]
+    help: str
+    default: str | None = None
+    required: bool = False
+
+
+def _declare(spec: Flag, default_factory: Any = MISSING) -> Any:
+    return field(default_factory=default_factory, metadata={Flag: spec})
+
+
+def flag(parse: Callable[[str], T], default: str, help: str) -> T:
+    """A flag with a default, written as a user would type it."""
+    return cast(T, _declare(Flag(parse, help, default), lambda: parse(default)))
+
+
+def optional(parse: Callable[[str], T], help: str) -> T | None:
+    return cast(T | None, _declare(Flag(parse, help), lambda: None))
+
+
+def required(parse: Callable[[str], T], help: str) -> T:
+    return cast(T, _declare(Flag(parse, help, required=True)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaemonFlags:
+    """What the master and the agent have in common."""
+
+    # Flags of Mesos that mean nothing here. They are accepted, and listed in `ignored`.
+    IGNORED: ClassVar[frozenset[str]] = frozenset()
+    # Flags of Mesos that ask for protection that is not given, each with what is lacking. Unless false or
+    # empty, they stop the start.
+    REFUSED: ClassVar[Mapping[str, str]] = {}
+
+    ip: str = flag(ip_address, "127.0.0.1", "The address to listen on.")
+    port: int = flag(port_number, "0", "The port to listen on; 0 takes a free one.")
+    advertise_ip: str | None = optional(ip_address, "The address that others are told to call, if it is not --ip.")
+    advertise_port: int | None = optional(integer(1, 65535), "The port that others are told to call, if not --port.")
+    hostname: str | None = optional(str, "The name that frameworks and operators see for this machine.")
+    work_dir: Path = required(path, "The directory for what must outlast a restart.")
+    quiet: bool = flag(boolean, "false", "Log errors only.")
+    logging_level: str = flag(choice("DEBUG", "INFO", "WARNING", "ERROR"), "INFO", "DEBUG, INFO, WARNING or ERROR.")
+    domain: str | None = optional(str, "The region and zone of this machine, as the JSON of a DomainInfo.")
+    allow_unauthenticated: bool = flag(boolean, "false", "Trust everyone who can reach the port.")
+
+    given: Mapping[str, str] = field(default_factory=dict, repr=False)
+    ignored: tuple[str, ...] = ()
+
+    @classmethod
+    def declared(cls) -> dict[str, Flag]:
+        return {each.name: each.metadata[Flag] for each in fields(cls) if Flag in each.metadata}
+
+    def as_strings(self) -> dict[str, str]:
+        """Every flag that has a value, as `/state` and `GET_FLAGS` report it."""
+        defaults = {name: spec.default for name, spec in self.declared().items() if spec.default is not None}
+        return dict(sorted({**defaults, **self.given}.items()))
