@@ -1,0 +1,1 @@
+"""Mesos's messages, and the forms that they travel in. Everything here takes and gives bytes."""

@@ -1,0 +1,79 @@
+"""The two encodings of the APIs. Inside offerd there are only protobuf bytes, and JSON ends here."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, TypeVar
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError, EncodeError, Message
+
+from offerd.wire.errors import WireError
+from offerd.wire.json_in import from_json, is_map
+from offerd.wire.json_out import ascii_only, renderer
+
+M = TypeVar("M", bound=Message)
+
+
+class Encoding(Enum):
+    JSON = "application/json"
+    PROTOBUF = "application/x-protobuf"
+
+    def check(self, kind: type[Message], body: bytes) -> bytes:
+        """A whole, valid `kind` as protobuf bytes without unknown fields, which a view can be trusted to read."""
+        return _serialize(from_json(kind, body)) if self is JSON else check(kind, body)
+
+    def parse(self, kind: type[M], body: bytes) -> M:
+        return mend_text(kind.FromString(self.check(kind, body)))
+
+    def encoder(self, kind: type[Message]) -> Callable[[bytes], bytes]:
+        """A function from the protobuf bytes of a `kind` to this encoding."""
+        if self is PROTOBUF:
+            return bytes
+        render = renderer(kind.DESCRIPTOR).render
+        return lambda data: ascii_only(render(data))
+
+    def encode(self, message: Message) -> bytes:
+        return self.encoder(type(message))(message.SerializeToString())
+
+
+JSON, PROTOBUF = Encoding.JSON, Encoding.PROTOBUF
+parse = PROTOBUF.parse
+
+
+def check(kind: type[Message], data: bytes) -> bytes:
+    try:
+        message = kind.FromString(data)
+    except DecodeError as error:
+        raise WireError(f"Failed to parse protobuf as {kind.DESCRIPTOR.full_name}: {error}") from None
+    message.DiscardUnknownFields()
+    return _serialize(message)
+
+
+def _serialize(message: Message) -> bytes:
+    try:
+        return message.SerializeToString()  # Finds missing required fields, and faster than IsInitialized does.
+    except (EncodeError, ValueError) as error:
+        raise WireError(str(error)) from None
+
+
+def mend_text(message: M) -> M:
+    """Mesos lets a string field hold any bytes, and protobuf then returns `bytes`. Make each a `str`, in place."""
+    field: Any
+    for field, value in message.ListFields():
+        if field.type == FieldDescriptor.TYPE_STRING:
+            if not field.is_repeated:
+                if isinstance(value, bytes):
+                    setattr(message, field.name, _mended(value))
+            elif bytes in map(type, value):
+                value[:] = [_mended(item) for item in value]
+        elif is_map(field):
+            if bytes in map(type, value):
+                raise WireError(f"A key of '{field.name}' is not UTF-8")
+        elif field.message_type:
+            for item in value if field.is_repeated else (value,):
+                mend_text(item)
+    return message
+
+
+def _mended(value: str | bytes) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

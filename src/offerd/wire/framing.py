@@ -1,0 +1,22 @@
+"""Protobuf's framing, for building a message out of parts that are already bytes.
+
+Two encoded messages of one type, one after the other, are read as their merger. That is what lets a part be encoded
+once and sent many times.
+"""
+
+_ONE_BYTE = [bytes([number]) for number in range(0x80)]
+
+
+def varint(number: int) -> bytes:
+    if number < 0x80:
+        return _ONE_BYTE[number]
+    return bytes([number & 0x7F | 0x80]) + varint(number >> 7)
+
+
+def field_head(number: int, length: int) -> bytes:
+    """What precedes `length` bytes of a message, string or bytes field."""
+    return varint(number << 3 | 2) + varint(length)
+
+
+def field(number: int, payload: bytes) -> bytes:
+    return field_head(number, len(payload)) + payload

@@ -1,0 +1,102 @@
+"""JSON to protobuf messages, as leniently as Mesos reads it.
+
+msgspec decodes against types made from the descriptors, which drops unknown fields and converts bytes and quoted
+numbers, and protobuf builds the message from the result. No Python code runs for each field.
+"""
+
+from functools import cache
+from typing import Any, Literal, TypedDict, TypeVar
+
+import msgspec
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from offerd.wire.errors import WireError
+
+M = TypeVar("M", bound=Message)
+
+_SIMPLE_TYPES = {
+    FieldDescriptor.TYPE_BOOL: bool,
+    FieldDescriptor.TYPE_BYTES: bytes,
+    FieldDescriptor.TYPE_DOUBLE: float,
+    FieldDescriptor.TYPE_STRING: str,
+}
+_message_types: dict[str, Any] = {}
+
+
+def from_json(kind: type[M], document: bytes) -> M:
+    """Required fields are not checked here: `codec` does that for both encodings."""
+    decoder = _decoder(kind.DESCRIPTOR)
+    try:
+        try:
+            fields = decoder.decode(document)
+        except msgspec.ValidationError:
+            fields = decoder.decode(msgspec.json.encode(_tidy(kind.DESCRIPTOR, msgspec.json.decode(document))))
+        return kind(**fields)
+    except RecursionError:
+        raise WireError("The JSON is nested too deeply") from None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise WireError(f"Failed to parse JSON as {kind.DESCRIPTOR.full_name}: {error}") from None
+
+
+def is_map(field: Any) -> bool:
+    return field.message_type is not None and field.message_type.GetOptions().map_entry
+
+
+@cache
+def _decoder(descriptor: Any) -> "msgspec.json.Decoder[dict[str, Any]]":
+    return msgspec.json.Decoder(_message_type(descriptor), strict=False)
+
+
+def _message_type(descriptor: Any) -> Any:
+    if descriptor.full_name not in _message_types:
+        # Listed before its fields are, since a ContainerID holds a ContainerID.
+        made = _message_types[descriptor.full_name] = TypedDict(descriptor.name, {}, total=False)  # type: ignore[operator]
+        made.__annotations__ = {field.name: _field_type(field) for field in descriptor.fields}
+    return _message_types[descriptor.full_name]
+
+
+def _field_type(field: Any) -> Any:
+    item: Any
+    if is_map(field):
+        item = _field_type(field.message_type.fields_by_name["value"])
+        return dict[str, item]
+    if field.message_type:
+        item = _message_type(field.message_type)
+    elif field.enum_type:
+        item = Literal[tuple(field.enum_type.values_by_name)]
+    else:
+        item = _SIMPLE_TYPES.get(field.type, int)
+    return list[item] if field.is_repeated else item
+
+
+def _tidy(descriptor: Any, document: object) -> object:
+    """Rewrite what Mesos tolerates and the types do not: nulls, lone items, unknown enum names, loose base64."""
+    if not isinstance(document, dict):
+        return document
+    tidied = {}
+    for name, value in document.items():
+        if value is not None and (field := descriptor.fields_by_name.get(name)):
+            if is_map(field) and isinstance(value, dict):
+                item_field = field.message_type.fields_by_name["value"]
+                value = {key: _tidy_item(item_field, item) for key, item in value.items()}
+            elif field.is_repeated:
+                items = (_tidy_item(field, item) for item in (value if isinstance(value, list) else [value]))
+                value = [item for item in items if item is not None]
+            else:
+                value = _tidy_item(field, value)
+            if value is not None:
+                tidied[name] = value
+    return tidied
+
+
+def _tidy_item(field: Any, value: object) -> object:
+    if field.message_type:
+        return _tidy(field.message_type, value)
+    if isinstance(value, str):
+        if field.enum_type and not field.is_required and value not in field.enum_type.values_by_name:
+            return None
+        if field.type == FieldDescriptor.TYPE_BYTES:
+            digits = "".join(value.split()).rstrip("=")
+            return digits + "=" * (-len(digits) % 4)
+    return value

@@ -1,0 +1,115 @@
+"""Encoded protobuf messages to JSON, in the form that Mesos writes.
+
+A message is read one level at a time, with its sub-messages left as bytes. Their JSON is remembered by those bytes,
+so the IDs, resources and addresses that recur in every event are rendered once.
+"""
+
+import codecs
+import json
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import msgspec
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+
+from offerd.wire.json_in import is_map
+from offerd.wire.memo import Memo
+
+Convert = Callable[[Any], Any]
+
+_encode = msgspec.json.Encoder().encode
+_SHALLOW_TYPES = {
+    FieldDescriptor.TYPE_MESSAGE: FieldDescriptor.TYPE_BYTES,
+    FieldDescriptor.TYPE_STRING: FieldDescriptor.TYPE_BYTES,
+    FieldDescriptor.TYPE_ENUM: FieldDescriptor.TYPE_INT32,
+}
+
+
+class Renderer:
+    """The JSON of one type of message. `fragments[data]` can be placed in any value that msgspec encodes."""
+
+    def __init__(self, descriptor: Any) -> None:
+        self._parse = _shallow_class(descriptor).FromString
+        self._fields = {field.number: (field.name, _converter(field)) for field in descriptor.fields}
+        # Mesos writes an unset field if the schema gives it a default.
+        self._defaults = {
+            field.name: _default(field)
+            for field in descriptor.fields
+            if field.has_default_value and not field.GetOptions().deprecated
+        }
+        self.fragments: Memo[bytes, msgspec.Raw] = Memo(lambda data: msgspec.Raw(self.render(data)))
+
+    def members(self, data: bytes) -> dict[str, Any]:
+        members, fields = self._defaults.copy(), self._fields
+        for field, value in self._parse(data).ListFields():
+            name, convert = fields[field.number]
+            members[name] = convert(value) if convert else value
+        return members
+
+    def render(self, data: bytes) -> bytes:
+        return _encode(self.members(data))
+
+
+@cache
+def renderer(descriptor: Any) -> Renderer:
+    return Renderer(descriptor)
+
+
+def ascii_only(document: bytes) -> bytes:
+    """Some clients cut a stream's decoded text by its byte counts, which only works for ASCII."""
+    return document if document.isascii() else document.decode().encode("ascii", "json-escape")
+
+
+def _escape(error: Any) -> tuple[str, int]:
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
+
+
+codecs.register_error("json-escape", _escape)
+
+
+def _shallow_class(descriptor: Any) -> Any:
+    file = FileDescriptorProto(name="shallow.proto")
+    fields = file.message_type.add(name="Shallow").field
+    for field in descriptor.fields:
+        label = FieldDescriptorProto.LABEL_REPEATED if field.is_repeated else FieldDescriptorProto.LABEL_OPTIONAL
+        fields.add(name=field.name, number=field.number, label=label, type=_SHALLOW_TYPES.get(field.type, field.type))
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Shallow"))
+
+
+def _default(field: Any) -> object:
+    return field.enum_type.values_by_number[field.default_value].name if field.enum_type else field.default_value
+
+
+def _converter(field: Any) -> Convert | None:
+    if is_map(field):
+        members = renderer(field.message_type).members
+        return lambda entries: {entry.get("key", ""): entry.get("value", {}) for entry in map(members, entries)}
+    convert = _item_converter(field)
+    if not field.is_repeated:
+        return convert
+    return (lambda items: list(map(convert, items[:]))) if convert else list
+
+
+def _item_converter(field: Any) -> Convert | None:
+    if (inner := field.message_type) is not None:
+        if inner is field.containing_type:  # Its renderer is still being made.
+            return lambda data: renderer(inner).fragments[data]
+        return renderer(inner).fragments.__getitem__
+    if field.enum_type:
+        return {value.number: value.name for value in field.enum_type.values}.get
+    return {FieldDescriptor.TYPE_STRING: _text, FieldDescriptor.TYPE_DOUBLE: json_number}.get(field.type)
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace")
+
+
+def json_number(number: float) -> float | str:
+    """JSON has no infinity, which a task's limit may be. Mesos writes it as the string "Infinity"."""
+    return number if math.isfinite(number) else json.dumps(number)

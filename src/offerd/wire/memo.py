@@ -1,0 +1,34 @@
+"""A cache bounded by the size of its keys, for work that is keyed by bytes from the network."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+DEFAULT_BUDGET = 1 << 20
+ENTRY_OVERHEAD = 128
+
+
+class Memo(dict[K, V]):
+    """`memo[key]` is `compute(key)`, and a hit runs no Python code.
+
+    A full memo starts afresh. Keeping the order of use would slow every hit, and the hot keys are back at once.
+    """
+
+    __slots__ = ("_budget", "_compute", "_size", "_spent")
+
+    def __init__(self, compute: Callable[[K], V], budget: int = DEFAULT_BUDGET, size: Callable[[Any], int] = len):
+        self._compute, self._budget, self._size = compute, budget, size
+        self._spent = 0
+
+    def __missing__(self, key: K) -> V:
+        value = self._compute(key)
+        cost = self._size(key) + ENTRY_OVERHEAD
+        self._spent += cost
+        if self._spent > self._budget:
+            self.clear()
+            self._spent = 0
+        else:
+            self[key] = value
+        return value

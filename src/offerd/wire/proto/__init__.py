@@ -1,0 +1,1 @@
+"""The schema. The `_pb2` modules and their stubs are written by scripts/generate_protos.py."""
