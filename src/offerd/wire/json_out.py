@@ -103,7 +103,9 @@ def _item_converter(field: Any) -> Convert | None:
         return renderer(inner).fragments.__getitem__
     if field.enum_type:
         return {value.number: value.name for value in field.enum_type.values}.get
-    return {FieldDescriptor.TYPE_STRING: _text, FieldDescriptor.TYPE_DOUBLE: json_number}.get(field.type)
+    if field.type == FieldDescriptor.TYPE_STRING:
+        return _text
+    return json_number if field.type == FieldDescriptor.TYPE_DOUBLE else None
 
 
 def _text(data: bytes) -> str:

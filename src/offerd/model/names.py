@@ -1,0 +1,21 @@
+"""The rule for IDs that users choose. Such an ID becomes a folder's name on an agent."""
+
+import re
+
+from offerd.model.errors import InvalidError
+
+MAX_ID_BYTES = 255
+
+_FORBIDDEN = re.compile(rb"[\x00-\x1f\x7f/\\]")
+
+
+def validate_id(value: bytes) -> None:
+    if not value:
+        raise InvalidError("ID must not be empty")
+    if len(value) > MAX_ID_BYTES:
+        raise InvalidError(f"ID must not be greater than {MAX_ID_BYTES} characters")
+    if value in (b".", b".."):
+        raise InvalidError(f"'{value.decode()}' is disallowed")
+    if _FORBIDDEN.search(value):
+        shown = value.decode(errors="replace")
+        raise InvalidError(f"{shown!r} contains invalid characters: an ID has no slashes or control characters")

@@ -1,0 +1,106 @@
+"""Sets of whole numbers, such as ports, kept as sorted and disjoint spans."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+
+class Ranges:
+    """Immutable, with the operators of `frozenset`.
+
+    `edges` holds each span's first number and the one after its last. A number is inside if an odd count of edges
+    are at or below it, so taking one port from many spans is a binary search and a copy.
+    """
+
+    __slots__ = ("edges",)
+
+    def __init__(self, edges: tuple[int, ...] = ()) -> None:
+        self.edges = edges
+
+    @classmethod
+    def of(cls, spans: Iterable[tuple[int, int]]) -> "Ranges":
+        """From (first, last) pairs, in any order. Spans that touch or overlap are merged."""
+        edges: list[int] = []
+        for first, last in sorted(spans):
+            if edges and first <= edges[-1]:
+                edges[-1] = max(edges[-1], last + 1)
+            else:
+                edges += first, last + 1
+        return cls(tuple(edges))
+
+    def spans(self) -> list[tuple[int, int]]:
+        """(first, last) pairs."""
+        return [(start, stop - 1) for start, stop in self._pairs()]
+
+    @property
+    def size(self) -> int:
+        """How many numbers there are. It can be more than `len` may return."""
+        return sum(self.edges[1::2]) - sum(self.edges[::2])
+
+    def lowest(self, count: int) -> "Ranges":
+        """The first `count` numbers, or all if there are fewer."""
+        edges: list[int] = []
+        for start, stop in self._pairs():
+            if count <= 0:
+                break
+            edges += start, min(stop, start + count)
+            count -= stop - start
+        return Ranges(tuple(edges))
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(range(start, stop) for start, stop in self._pairs())
+
+    def __contains__(self, number: int) -> bool:
+        return bisect_right(self.edges, number) % 2 == 1
+
+    def __bool__(self) -> bool:
+        return bool(self.edges)
+
+    def __or__(self, other: "Ranges") -> "Ranges":
+        if len(other.edges) > len(self.edges):
+            return other._paint(self, 0)
+        return self._paint(other, 0)
+
+    def __sub__(self, other: "Ranges") -> "Ranges":
+        return Ranges() if self.edges == other.edges else self._paint(other, 1)
+
+    def __and__(self, other: "Ranges") -> "Ranges":
+        return self - (self - other)
+
+    def __le__(self, other: "Ranges") -> bool:
+        edges = other.edges
+        if self.edges == edges:
+            return True
+        for start, stop in self._pairs():
+            at = bisect_right(edges, start)
+            if at % 2 == 0 or edges[at] < stop:
+                return False
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ranges) and self.edges == other.edges
+
+    def __hash__(self) -> int:
+        return hash(self.edges)
+
+    def __repr__(self) -> str:
+        return "[" + ", ".join(f"{first}-{last}" for first, last in self.spans()) + "]"
+
+    def _pairs(self) -> Iterator[tuple[int, int]]:
+        edges = iter(self.edges)
+        return zip(edges, edges)  # noqa: B905  A keyword would double the cost of this call.
+
+    def _paint(self, other: "Ranges", erase: int) -> "Ranges":
+        """Fill or erase the other's spans: the edges under a span go, and its own stay where they mark a change."""
+        edges, done = self.edges, 0
+        painted: list[int] = []
+        for start, stop in other._pairs():
+            left = bisect_left(edges, start, done)
+            painted += edges[done:left]
+            done = bisect_right(edges, stop, left)
+            if left % 2 == erase:
+                painted.append(start)
+            if done % 2 == erase:
+                painted.append(stop)
+        painted += edges[done:]
+        return Ranges(tuple(painted))

@@ -1,0 +1,158 @@
+"""From `Resource` messages, in either reservation format, to `Resources`. All that Mesos refuses is refused here."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+from offerd.model.errors import InvalidError
+from offerd.model.kinds import Kind, Reservation, Source, kind_of
+from offerd.model.names import validate_id
+from offerd.model.ranges import Ranges
+from offerd.model.resources import Amount, Resources
+from offerd.model.roles import DEFAULT_ROLE, is_within, validate_role
+from offerd.model.scalars import UNIT, to_thousandths
+from offerd.wire.codec import mend_text
+from offerd.wire.memo import Memo
+from offerd.wire.proto import mesos_pb2 as pb
+
+_VALUE_FIELDS = {pb.Value.SCALAR: "scalar", pb.Value.RANGES: "ranges", pb.Value.SET: "set"}
+
+
+class Entry(NamedTuple):
+    kind: Kind
+    amount: Amount
+    allocated_to: str | None
+
+
+def from_messages(messages: Iterable[pb.Resource]) -> Resources:
+    return from_entries(entry_of(message) for message in messages)
+
+
+def from_encoded(encoded: Iterable[bytes]) -> Resources:
+    return from_entries(map(decode_entry, encoded))
+
+
+def from_entries(entries: Iterable[Entry]) -> Resources:
+    return Resources.of(entry[:2] for entry in entries)
+
+
+def entry_of(message: pb.Resource) -> Entry:
+    return decode_entry(message.SerializeToString())
+
+
+def _decode(data: bytes) -> Entry:
+    resource = mend_text(pb.Resource.FromString(data))
+    if not resource.name:
+        raise InvalidError("Empty resource name")
+    allocated_to = resource.allocation_info.role if resource.allocation_info.HasField("role") else None
+    try:
+        amount = _amount(resource)
+        _stack_reservations(resource)
+        _check_reservations(resource)
+        _check_disk(resource)
+    except InvalidError as error:
+        raise InvalidError(f"Resource {resource.name!r}: {error}") from None
+    resource.ClearField("scalar")
+    resource.ClearField("ranges")
+    resource.ClearField("set")
+    resource.ClearField("allocation_info")
+    return Entry(kind_of(resource, amount if isinstance(amount, int) else 0), amount, allocated_to)
+
+
+decode_entry = Memo(_decode, budget=8 << 20).__getitem__
+
+
+def _amount(resource: pb.Resource) -> Amount:
+    wanted = _VALUE_FIELDS.get(resource.type)
+    if wanted is None:
+        raise InvalidError("Unsupported resource type: use SCALAR, RANGES or SET")
+    if [field.name for field, _ in resource.ListFields() if field.name in _VALUE_FIELDS.values()] != [wanted]:
+        raise InvalidError(f"Invalid {wanted} resource: it must have '{wanted}', and no other value")
+    if resource.type == pb.Value.RANGES:
+        return _ranges(resource.ranges)
+    if resource.type == pb.Value.SET:
+        if len(items := frozenset(resource.set.item)) != len(resource.set.item):
+            raise InvalidError("Invalid set resource: duplicated elements")
+        return items
+    amount = to_thousandths(resource.scalar.value)
+    if resource.scalar.value and not amount:
+        raise InvalidError(f"Invalid scalar resource: {resource.scalar.value} is less than the precision of 0.001")
+    if resource.name == "gpus" and amount % UNIT:
+        raise InvalidError("The 'gpus' resource must be an unsigned integer")
+    return amount
+
+
+def _ranges(message: pb.Value.Ranges) -> Ranges:
+    spans = [(span.begin, span.end) for span in message.range]
+    if any(first > last for first, last in spans):
+        raise InvalidError("Invalid ranges resource: begin > end")
+    ranges = Ranges.of(spans)
+    if ranges.size != sum(last - first + 1 for first, last in spans):
+        raise InvalidError("Invalid ranges resource: overlapping ranges")
+    return ranges
+
+
+def _stack_reservations(resource: pb.Resource) -> None:
+    """Turn `role` and `reservation` into `reservations`. Where both formats are given, they must agree."""
+    flat = _flat_reservation(resource)
+    if not resource.reservations:
+        resource.reservations.extend(flat)
+    elif resource.HasField("role") and list(resource.reservations) != flat:
+        raise InvalidError("Invalid resource format: 'role' and 'reservation' do not match 'reservations'")
+    resource.ClearField("role")
+    resource.ClearField("reservation")
+
+
+def _flat_reservation(resource: pb.Resource) -> list[Reservation]:
+    if not resource.HasField("reservation"):
+        return [] if resource.role == DEFAULT_ROLE else [Reservation(type=Reservation.STATIC, role=resource.role)]
+    if resource.reservation.HasField("type") or resource.reservation.HasField("role"):
+        raise InvalidError("'type' and 'role' must not be set in the 'reservation' field")
+    if resource.role == DEFAULT_ROLE:
+        raise InvalidError('Invalid reservation: role "*" cannot be dynamically reserved')
+    reservation = Reservation(type=Reservation.DYNAMIC, role=resource.role)
+    reservation.MergeFrom(resource.reservation)
+    return [reservation]
+
+
+def _check_reservations(resource: pb.Resource) -> None:
+    for reservation in resource.reservations:
+        if reservation.type == Reservation.UNKNOWN or not reservation.HasField("role"):
+            raise InvalidError("Invalid reservation: each needs a 'role', and the 'type' STATIC or DYNAMIC")
+        if validate_role(reservation.role) == DEFAULT_ROLE:
+            raise InvalidError('Invalid reservation: role "*" cannot be reserved')
+    for outer, inner in pairwise(resource.reservations):
+        if inner.type == Reservation.STATIC:
+            raise InvalidError("Invalid refined reservation: A refined reservation cannot be STATIC")
+        if inner.role == outer.role or not is_within(inner.role, outer.role):
+            raise InvalidError(f"Invalid refined reservation: role '{inner.role}' is not below '{outer.role}'")
+    if resource.HasField("revocable") and any(it.type == Reservation.DYNAMIC for it in resource.reservations):
+        raise InvalidError("Revocable resources cannot be dynamically reserved")
+
+
+def _check_disk(resource: pb.Resource) -> None:
+    disk = resource.disk
+    if resource.HasField("shared") and not disk.HasField("persistence"):
+        raise InvalidError("Only persistent volumes can be shared")
+    if not resource.HasField("disk"):
+        return
+    if resource.name != "disk" or resource.type != pb.Value.SCALAR:
+        raise InvalidError("DiskInfo should only be set for the scalar resource 'disk'")
+    if disk.HasField("source") and disk.source.type == Source.UNKNOWN:
+        raise InvalidError("Unsupported 'DiskInfo.Source.Type'")
+    if disk.HasField("persistence"):
+        _check_volume(resource)
+    elif disk.HasField("volume"):
+        raise InvalidError("Non-persistent volume not supported")
+    elif not disk.HasField("source"):
+        raise InvalidError("DiskInfo is set but empty")
+
+
+def _check_volume(resource: pb.Resource) -> None:
+    if resource.HasField("revocable") or not resource.reservations:
+        raise InvalidError("Persistent volumes cannot be created from revocable or unreserved resources")
+    if not resource.disk.HasField("volume"):
+        raise InvalidError("Expecting 'volume' to be set for persistent volume")
+    if resource.disk.volume.HasField("host_path"):
+        raise InvalidError("Expecting 'host_path' to be unset for persistent volume")
+    validate_id(resource.disk.persistence.id.encode())

@@ -1,0 +1,159 @@
+"""The resource algebra: amounts by kind, which add and subtract exactly."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from offerd.model.errors import ConflictError
+from offerd.model.kinds import Kind
+from offerd.model.ranges import Ranges
+from offerd.model.scalars import format_scalar
+
+Members: TypeAlias = Ranges | frozenset[str]
+Amount: TypeAlias = int | Members
+Quantities: TypeAlias = Mapping[str, int]  # Thousandths by name, whatever the reservation.
+
+_NO_MEMBERS: dict[Kind, Any] = {}
+
+
+class ShortfallError(ConflictError):
+    """More was subtracted than there is."""
+
+
+class Resources:
+    """Immutable: neither dictionary is ever changed, so results share them. No entry is zero or empty.
+
+    `scalars` are in thousandths. `members` holds `Ranges` and frozensets, and adding them is their union, so a sum
+    over several agents can be shown but not subtracted from: keep `quantities` for that.
+    A shared volume may be held several times over, and its amount is then a multiple of its `unit`.
+    """
+
+    __slots__ = ("_quantities", "members", "scalars")
+
+    def __init__(self, scalars: dict[Kind, int], members: dict[Kind, Any] = _NO_MEMBERS) -> None:
+        self.scalars = scalars
+        self.members = members
+        self._quantities: Quantities | None = None
+
+    @classmethod
+    def of(cls, entries: Iterable[tuple[Kind, Amount]]) -> "Resources":
+        """Amounts of one kind are added up, and empty ones dropped."""
+        scalars: dict[Kind, int] = {}
+        members: dict[Kind, Any] = {}
+        for kind, amount in entries:
+            if not amount:
+                continue
+            if isinstance(amount, int):
+                scalars[kind] = scalars.get(kind, 0) + amount
+            else:
+                members[kind] = members[kind] | amount if kind in members else amount
+        return cls(scalars, members or _NO_MEMBERS)
+
+    @classmethod
+    def sum(cls, parts: Iterable["Resources"]) -> "Resources":
+        return cls.of(entry for part in parts for entry in part.items())
+
+    def items(self) -> list[tuple[Kind, Amount]]:
+        return [*self.scalars.items(), *self.members.items()]
+
+    def kinds(self) -> list[Kind]:
+        return [*self.scalars, *self.members]
+
+    @property
+    def quantities(self) -> Quantities:
+        """The scalars by name. A shared volume counts once, however often it is held."""
+        if self._quantities is None:
+            totals: dict[str, int] = {}
+            for kind, amount in self.scalars.items():
+                totals[kind.name] = totals.get(kind.name, 0) + (kind.unit if kind.shared else amount)
+            self._quantities = totals
+        return self._quantities
+
+    def filter(self, keep: Callable[[Kind], object]) -> "Resources":
+        if all(map(keep, self.scalars)) and all(map(keep, self.members)):
+            return self
+        return Resources.of(entry for entry in self.items() if keep(entry[0]))
+
+    def map_kinds(self, change: Callable[[Kind], Kind]) -> "Resources":
+        return Resources.of((change(kind), amount) for kind, amount in self.items())
+
+    def spelled_as(self, other: "Resources") -> "Resources":
+        """Equal to this, with the other's version of each kind: equal volumes may differ in where they are mounted."""
+        theirs = {kind: kind for kind in other.kinds()}
+        return self.map_kinds(lambda kind: theirs.get(kind, kind))
+
+    def __add__(self, other: "Resources") -> "Resources":
+        if not (self.scalars or self.members):
+            return other
+        scalars, members = self.scalars.copy(), self.members
+        for kind, amount in other.scalars.items():
+            scalars[kind] = scalars.get(kind, 0) + amount
+        if other.members:
+            members = members.copy()
+            for kind, added in other.members.items():
+                members[kind] = members[kind] | added if kind in members else added
+        return Resources(scalars, members)
+
+    def __sub__(self, other: "Resources") -> "Resources":
+        """Raises `ShortfallError` unless `other in self`."""
+        if other is self:
+            return NOTHING
+        scalars, members = self.scalars.copy(), self.members
+        for kind, amount in other.scalars.items():
+            left = scalars.get(kind, 0) - amount
+            if left > 0:
+                scalars[kind] = left
+            elif left == 0:
+                del scalars[kind]
+            else:
+                raise self._shortfall(other)
+        if other.members:
+            members = members.copy()
+            for kind, taken in other.members.items():
+                if kind not in members or not taken <= members[kind]:
+                    raise self._shortfall(other)
+                if rest := members[kind] - taken:
+                    members[kind] = rest
+                else:
+                    del members[kind]
+        return Resources(scalars, members)
+
+    def __and__(self, other: "Resources") -> "Resources":
+        """What both hold. `a - (a & b)` is what is left of `a` without `b`."""
+        scalars = [(kind, min(amount, other.scalars.get(kind, 0))) for kind, amount in self.scalars.items()]
+        members = [(kind, held & other.members[kind]) for kind, held in self.members.items() if kind in other.members]
+        return Resources.of([*scalars, *members])
+
+    def __contains__(self, other: "Resources") -> bool:
+        scalars, members = self.scalars, self.members
+        for kind, amount in other.scalars.items():
+            if scalars.get(kind, 0) < amount:
+                return False
+        for kind, wanted in other.members.items():  # noqa: SIM110  A generator costs more than the whole check.
+            if kind not in members or not wanted <= members[kind]:
+                return False
+        return True
+
+    def __bool__(self) -> bool:
+        return bool(self.scalars or self.members)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Resources) and self.scalars == other.scalars and self.members == other.members
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.items()))
+
+    def __repr__(self) -> str:
+        entries = sorted(self.items(), key=lambda entry: entry[0].order)
+        return "; ".join(f"{kind}:{format_amount(amount)}" for kind, amount in entries) or "{}"
+
+    def _shortfall(self, wanted: "Resources") -> ShortfallError:
+        return ShortfallError(f"{self} does not contain {wanted}")
+
+
+NOTHING = Resources({})
+
+
+def format_amount(amount: Amount) -> str:
+    if isinstance(amount, int):
+        return format_scalar(amount)
+    return repr(amount) if isinstance(amount, Ranges) else "{" + ", ".join(sorted(amount)) + "}"

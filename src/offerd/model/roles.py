@@ -1,0 +1,47 @@
+"""Role names. A role is a path such as `eng/web`, or `*` for frameworks that name none."""
+
+import re
+from collections.abc import Iterator
+
+from offerd.model.errors import InvalidError
+
+DEFAULT_ROLE = "*"
+MAX_ROLE_LENGTH = 1024
+MAX_ROLE_DEPTH = 32
+
+_FORBIDDEN = re.compile(r"[\x00-\x20\x7f]")
+
+
+def validate_role(role: str) -> str:
+    if role == DEFAULT_ROLE:
+        return role
+    if len(role) > MAX_ROLE_LENGTH or role.count("/") >= MAX_ROLE_DEPTH:
+        raise InvalidError(f"Role '{role[:60]}...' is over {MAX_ROLE_LENGTH} characters or {MAX_ROLE_DEPTH} levels")
+    if not role:
+        raise InvalidError("Role names cannot be the empty string")
+    for part in role.split("/"):
+        if not part:
+            raise InvalidError(f"Role {role!r} cannot start or end with a slash, or have two in a row")
+        if part in (".", "..", "*"):
+            raise InvalidError(f"Role {role!r} cannot include '{part}' as a component")
+        if part.startswith("-"):
+            raise InvalidError(f"Role {role!r} has a component that starts with a dash")
+        if _FORBIDDEN.search(part):
+            raise InvalidError(f"Role {role!r} contains white space or a control character")
+    return role
+
+
+def parent_of(role: str) -> str | None:
+    return role.rpartition("/")[0] or None
+
+
+def lineage(role: str) -> Iterator[str]:
+    """The role, then its parent, and so on to the top."""
+    while role:
+        yield role
+        role = role.rpartition("/")[0]
+
+
+def is_within(role: str, ancestor: str) -> bool:
+    """Whether `role` is `ancestor` or lies below it."""
+    return role == ancestor or role.startswith(ancestor + "/")

@@ -1,0 +1,33 @@
+"""Which states are final. As in Mesos, a live task may move to any state, so there is no table of transitions."""
+
+from offerd.wire.proto import mesos_pb2 as pb
+
+TERMINAL_TASK_STATES = frozenset(
+    {
+        pb.TASK_FINISHED,
+        pb.TASK_FAILED,
+        pb.TASK_KILLED,
+        pb.TASK_ERROR,
+        pb.TASK_LOST,
+        pb.TASK_DROPPED,
+        pb.TASK_GONE,
+        pb.TASK_GONE_BY_OPERATOR,
+    }
+)
+
+# A framework without the capability PARTITION_AWARE is told TASK_LOST in place of each of these.
+PARTITION_AWARE_STATES = frozenset(
+    {pb.TASK_DROPPED, pb.TASK_UNREACHABLE, pb.TASK_GONE, pb.TASK_GONE_BY_OPERATOR, pb.TASK_UNKNOWN}
+)
+
+TERMINAL_OPERATION_STATES = frozenset(
+    {
+        pb.OPERATION_FINISHED,
+        pb.OPERATION_FAILED,
+        pb.OPERATION_ERROR,
+        pb.OPERATION_DROPPED,
+        pb.OPERATION_GONE_BY_OPERATOR,
+    }
+)
+
+TASK_STATE_NAMES = {number: name for name, number in pb.TaskState.items()}
