@@ -15,6 +15,7 @@ import msgspec
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from google.protobuf.message import Message
 
 from offerd.wire.json_in import is_map
 from offerd.wire.memo import Memo
@@ -57,6 +58,10 @@ class Renderer:
 @cache
 def renderer(descriptor: Any) -> Renderer:
     return Renderer(descriptor)
+
+
+def fragment(message: Message) -> msgspec.Raw:
+    return renderer(message.DESCRIPTOR).fragments[message.SerializeToString()]
 
 
 def ascii_only(document: bytes) -> bytes:

@@ -32,3 +32,7 @@ class Memo(dict[K, V]):
         else:
             self[key] = value
         return value
+
+
+def total_length(parts: tuple[bytes, ...]) -> int:
+    return sum(map(len, parts))

@@ -1,0 +1,174 @@
+"""What master and agent both need around their cores: a port, a clock, a store, logs and signals."""
+
+import asyncio
+import fcntl
+import gc
+import ipaddress
+import os
+import resource
+import signal
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TextIO
+
+import structlog
+import uvloop
+
+from offerd.daemons.flags import DaemonFlags
+from offerd.daemons.logs import configure_logs
+from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.services import Timer
+from offerd.net.connection import Connection
+from offerd.net.libprocess import Post
+from offerd.net.router import Router
+from offerd.net.turn import Turn
+from offerd.store.sqlite import SqliteStore
+from offerd.wire.codec import JSON
+from offerd.wire.errors import WireError
+from offerd.wire.proto import mesos_pb2 as pb
+
+BACKLOG = 8192  # After a restart every agent connects at once.
+GC_THRESHOLDS = (50_000, 20, 100)
+
+log = structlog.get_logger()
+
+
+class LoopClock:
+    def __init__(self, turn: Turn) -> None:
+        self._turn, self._loop = turn, turn.loop
+
+    def time(self) -> float:
+        return time.time()
+
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self._turn.defer(callback)
+
+    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer:
+        return self._loop.call_later(delay, callback, *args)
+
+
+class Shell:
+    """Add routes to `router` and handlers to `post`, then `await serve()`."""
+
+    def __init__(self, flags: DaemonFlags, actor: str, store_name: str) -> None:
+        self.flags = flags
+        self.domain = _parse_domain(flags.domain)
+        _refuse_open_port(flags)
+        self._socket = _bind(flags.ip, flags.port)
+        self._lock = _claim_work_dir(flags)
+        self.hostname = flags.hostname or socket.gethostname()
+        self.ip = flags.advertise_ip or _own_address(flags.ip)
+        self.port = flags.advertise_port or self._socket.getsockname()[1]
+        self.pid = f"{actor}@{self.ip}:{self.port}"
+        self.loop = asyncio.get_running_loop()
+        self.loop.set_exception_handler(self._on_bug)
+        self.turn = Turn(self.loop)
+        self.clock = LoopClock(self.turn)
+        self.post = Post(self.turn, self.pid)
+        self.router = Router(actor, self.post.receive)
+        self.store = SqliteStore(flags.work_dir / store_name, self.stop)
+        self._stopped: asyncio.Future[OfferdError | None] = self.loop.create_future()
+
+    async def serve(self, on_serving: Callable[[], object] = lambda: None) -> None:
+        """Return after SIGTERM, SIGINT or `stop()`. Raise what `stop` was given."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self.loop.add_signal_handler(number, self.stop)
+        server = await self.loop.create_server(lambda: Connection(self.router), sock=self._socket, backlog=BACKLOG)
+        address = self.flags.work_dir / "address"
+        address.with_suffix(".new").write_text(f"{self.ip}:{self.port}")
+        address.with_suffix(".new").replace(address)
+        log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir))
+        on_serving()
+        error = await self._stopped
+        server.close()
+        address.unlink(missing_ok=True)
+        if error:
+            raise error
+        await self.store.close()
+
+    def stop(self, error: OfferdError | None = None) -> None:
+        if not self._stopped.done():
+            self._stopped.set_result(error)
+
+    def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        log.error(context["message"], exc_info=context.get("exception"))
+
+
+def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Prepare the process, and run `main`, which makes a `Shell` and serves."""
+    configure_logs("ERROR" if flags.quiet else flags.logging_level)
+    if flags.ignored:
+        log.warning("these flags of Mesos have no effect in offerd", flags=",".join(flags.ignored))
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _shorten_collections()
+    uvloop.run(main())
+
+
+def _shorten_collections() -> None:
+    """Exempt whatever has survived twice from later collections, which would otherwise stall for 400 ms at a time.
+
+    The price is that a long-lived cycle is never freed, so records unlink themselves when they are removed.
+    """
+
+    def freeze_survivors(phase: str, info: dict[str, int]) -> None:
+        if phase == "stop" and info["generation"] > 0:
+            gc.freeze()
+
+    gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)
+    gc.callbacks.append(freeze_survivors)
+
+
+def _refuse_open_port(flags: DaemonFlags) -> None:
+    if not ipaddress.ip_address(flags.ip).is_loopback and not flags.allow_unauthenticated:
+        raise InvalidError(
+            f"--ip={flags.ip} would let anyone who can reach it run commands on the cluster. "
+            "Listen on 127.0.0.1, or add --allow_unauthenticated if the network is trusted."
+        )
+
+
+def _bind(ip: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((ip, port), backlog=BACKLOG)
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise OfferdError(f"Cannot listen on {ip}:{port}: {cause}. Choose another --ip or --port.") from None
+
+
+def _claim_work_dir(flags: DaemonFlags) -> TextIO:
+    try:
+        flags.work_dir.mkdir(parents=True, exist_ok=True)
+        lock = (flags.work_dir / "lock").open("a")
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        (flags.work_dir / "address").unlink(missing_ok=True)
+    except BlockingIOError:
+        raise OfferdError(f"Another daemon is using {flags.work_dir}. Give each its own --work_dir.") from None
+    except OSError as error:
+        raise OfferdError(f"Cannot use {flags.work_dir}: {error.strerror}. Choose another --work_dir.") from None
+    return lock
+
+
+def _own_address(ip: str) -> str:
+    if not ipaddress.ip_address(ip).is_unspecified:
+        return ip
+    try:
+        return socket.gethostbyname(socket.gethostname())
+    except OSError:
+        raise OfferdError("This machine's name has no address. Say which to use, with --advertise_ip.") from None
+
+
+def _parse_domain(text: str | None) -> pb.DomainInfo | None:
+    if text is None:
+        return None
+    try:
+        domain = JSON.parse(pb.DomainInfo, text.encode())
+    except WireError as error:
+        raise InvalidError(f"Bad --domain: {error}") from None
+    if not domain.HasField("fault_domain"):
+        raise InvalidError('Bad --domain: write {"fault_domain":{"region":{"name":"R"},"zone":{"name":"Z"}}}')
+    return domain

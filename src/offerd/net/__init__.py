@@ -1,0 +1,1 @@
+"""HTTP and libprocess, on one port and one event loop."""

@@ -1,0 +1,64 @@
+"""A response as the writes that carry it: whole if it is small, and else in slices that each take little time."""
+
+import time
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+
+from offerd.net.http import Request, Response, chunk
+
+SLICE_BYTES = 256 << 10
+SLICE_SECONDS = 0.003
+MIN_GZIP_BYTES = 1024  # As in Mesos.
+GZIP_LEVEL = 1  # Higher levels take several times as long, and save little more.
+GZIP_WINDOW = 16 + zlib.MAX_WBITS
+
+
+def frame(request: Request | None, response: Response) -> Iterator[bytes]:
+    """`request` is None where it could not be parsed."""
+    body = response.body
+    slices = _slices(_cut(body) if isinstance(body, bytes) else body)
+    first, is_last = next(slices)
+    framing = [] if request and request.keep_alive and request.chunks_allowed else ["Connection: close"]
+    pieces: Iterator[bytes] = chain([first], (piece for piece, _ in slices))
+    if request and b"gzip" in request.headers.get(b"accept-encoding", b"") and (not is_last or _worth_gzip(first)):
+        framing.append("Content-Encoding: gzip")
+        pieces = _gzip(pieces)
+    if is_last:
+        whole = b"".join(pieces)
+        framing.append(f"Content-Length: {len(whole)}")
+        pieces = iter([whole])
+    elif request and request.chunks_allowed:
+        framing.append("Transfer-Encoding: chunked")
+        pieces = chain((piece and chunk(piece) for piece in pieces), [chunk(b"")])
+    if request and request.method == b"HEAD":
+        yield response.head(*framing)
+    else:
+        yield response.head(*framing) + next(pieces)
+        yield from pieces
+
+
+def _worth_gzip(body: bytes) -> bool:
+    return len(body) >= MIN_GZIP_BYTES
+
+
+def _cut(body: bytes) -> Iterator[bytes]:
+    return (body[start : start + SLICE_BYTES] for start in range(0, len(body), SLICE_BYTES))
+
+
+def _slices(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """Join pieces until a slice is large, or has taken long to make. Each comes with whether it is the last."""
+    gathered, size, deadline = [], 0, time.monotonic() + SLICE_SECONDS
+    for piece in pieces:
+        gathered.append(piece)
+        size += len(piece)
+        if size >= SLICE_BYTES or time.monotonic() > deadline:
+            yield b"".join(gathered), False
+            gathered, size, deadline = [], 0, time.monotonic() + SLICE_SECONDS
+    yield b"".join(gathered), True
+
+
+def _gzip(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    compressor = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_WINDOW)
+    yield from map(compressor.compress, pieces)
+    yield compressor.flush()

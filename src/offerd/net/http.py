@@ -1,0 +1,119 @@
+"""Requests and responses, as handlers see them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from http import HTTPStatus
+from typing import TypeAlias
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+
+from offerd.model import errors
+from offerd.wire.errors import WireError
+
+TEXT = "text/plain; charset=utf-8"
+MAX_FORM_FIELDS = 100
+
+_STATUS_OF = {
+    WireError: 400,
+    errors.InvalidError: 400,
+    errors.ForbiddenError: 403,
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
+    errors.UnsupportedError: 501,
+    errors.UnavailableError: 503,
+}
+
+
+@dataclass(slots=True)
+class Request:
+    method: bytes
+    target: bytes
+    headers: dict[bytes, bytes]  # Names are in lower case.
+    body: bytes
+    transport: asyncio.Transport
+    keep_alive: bool
+    chunks_allowed: bool  # HTTP/1.0 has no chunks.
+
+    @property
+    def path(self) -> str:
+        return unquote(self.target.partition(b"?")[0].decode(errors="replace"))
+
+    @property
+    def query(self) -> dict[str, str]:
+        return _parse_form(self.target.partition(b"?")[2])
+
+    @property
+    def form(self) -> dict[str, str]:
+        return _parse_form(self.body)
+
+
+@dataclass(frozen=True)
+class Response:
+    """A body that is an iterator is sent piece by piece, and other requests are served between the pieces."""
+
+    status: int = 200
+    body: bytes | Iterator[bytes] = b""
+    content_type: str = TEXT
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def head(self, *framing: str) -> bytes:
+        lines = [f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}", *framing]
+        if self.body != b"":
+            lines += f"Content-Type: {self.content_type}", "X-Content-Type-Options: nosniff"
+        lines += (f"{name}: {value}" for name, value in self.headers.items())
+        errors.require(all(map(str.isprintable, lines)), "a header holds a control character")
+        return ("\r\n".join(lines) + "\r\n\r\n").encode()
+
+    @cached_property
+    def bare(self) -> bytes | None:
+        """The whole response, if it has no body."""
+        return self.head("Content-Length: 0") if self.body == b"" else None
+
+
+@dataclass(frozen=True)
+class Takeover:
+    """A response without an end. `begin` writes it, head included, and returns what to call when the peer has gone."""
+
+    begin: Callable[[asyncio.Transport], Callable[[], None]]
+
+
+Answer: TypeAlias = Response | Takeover | Awaitable[Response]
+Handler: TypeAlias = Callable[[Request], Answer]
+
+OK, ACCEPTED = Response(200), Response(202)
+
+
+class HttpError(errors.OfferdError):
+    """A refusal that only has a meaning in HTTP."""
+
+    def __init__(self, status: int, message: str, **headers: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = {name.replace("_", "-"): value for name, value in headers.items()}
+
+
+def json_response(value: object) -> Response:
+    return Response(200, msgspec.json.encode(value), "application/json")
+
+
+def refusal(error: BaseException) -> Response | None:
+    """The response for an error that is the caller's to put right. None for a bug of ours."""
+    message = str(error).encode(errors="replace")
+    if isinstance(error, HttpError):
+        return Response(error.status, message, headers=error.headers)
+    return next((Response(status, message) for kind, status in _STATUS_OF.items() if isinstance(error, kind)), None)
+
+
+def chunk(data: bytes) -> bytes:
+    """An empty chunk ends a response."""
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def _parse_form(encoded: bytes) -> dict[str, str]:
+    try:
+        return dict(parse_qsl(encoded.decode(errors="replace"), True, max_num_fields=MAX_FORM_FIELDS))
+    except ValueError:
+        raise errors.InvalidError(f"A query or form may have at most {MAX_FORM_FIELDS} fields") from None

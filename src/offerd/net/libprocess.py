@@ -1,0 +1,151 @@
+"""libprocess: one-way messages between processes named `name@ip:port`, each message an HTTP POST.
+
+A message is answered by another message, on a link that the answering side opens. A link that closes or cannot be
+opened is how a peer's exit is noticed.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeAlias, cast
+from urllib.parse import unquote
+
+import structlog
+
+from offerd.model.errors import InvalidError, NotFoundError, OfferdError
+from offerd.model.services import address_of
+from offerd.net.http import ACCEPTED, HttpError, Request, Response
+from offerd.net.turn import Outbox, Turn
+from offerd.wire.errors import WireError
+from offerd.wire.memo import Memo
+
+CONNECT_SECONDS = 20
+CACHED_PID_BYTES = 32 << 20
+
+MessageHandler: TypeAlias = Callable[[str, bytes], object]  # Takes the sender's pid and the message's bytes.
+
+_PID = re.compile(r"([!-~]{1,255})@([A-Za-z0-9._-]{1,255}):([0-9]{1,5})")
+
+log = structlog.get_logger()
+
+
+class Post:
+    """A daemon's messages, in and out. It is the `Mailer` of the daemon's core."""
+
+    def __init__(self, turn: Turn, pid: str) -> None:
+        self.pid = pid
+        self.on_exit: Callable[[str], object] = lambda address: None
+        self._turn = turn
+        self._handlers: dict[str, MessageHandler] = {}
+        self._links: dict[str, Link] = {}
+        self._routes = Memo(self._route)
+        self._senders = Memo(_parse_sender, CACHED_PID_BYTES)
+        self._targets = Memo(_parse_target, CACHED_PID_BYTES)
+        self._headers = (
+            f" HTTP/1.1\r\nUser-Agent: libprocess/{pid}\r\nLibprocess-From: {pid}\r\n"
+            "Connection: Keep-Alive\r\nHost: \r\nContent-Length: "
+        ).encode()
+
+    def handle(self, handlers: Mapping[str, MessageHandler]) -> None:
+        """By the full name of each message's type. A handler refuses a message by raising an `OfferdError`."""
+        self._handlers.update(handlers)
+        self._routes.clear()
+
+    def receive(self, request: Request) -> Response:
+        if request.method != b"POST":
+            raise HttpError(405, "A libprocess message must be a POST", Allow="POST")
+        headers = request.headers
+        sender = self._senders[headers.get(b"libprocess-from") or headers.get(b"user-agent", b"").partition(b"/")[2]]
+        try:
+            self._routes[request.target](sender, request.body)
+        except (OfferdError, WireError) as error:
+            # Mesos's senders discard the response, so the log is the only place where anyone will see this.
+            log.warning("refused a message", message=request.path, sender=sender, reason=str(error))
+            raise
+        return ACCEPTED
+
+    def send(self, pid: str, name: str, body: bytes) -> None:
+        address, start = self._targets[pid]
+        link = self._links.get(address) or self._open(address)
+        link.outbox.write(b"%b%b%b%d\r\n\r\n%b" % (start, name.encode(), self._headers, len(body), body))
+
+    def link(self, pid: str) -> None:
+        if (address := address_of(pid)) not in self._links:
+            self._open(address)
+
+    def unlink(self, pid: str) -> None:
+        if link := self._links.pop(address_of(pid), None):
+            link.close()
+
+    def _open(self, address: str) -> "Link":
+        link = self._links[address] = Link(self._turn, address, self._lost)
+        return link
+
+    def _lost(self, link: "Link") -> None:
+        if self._links.get(link.address) is link:
+            del self._links[link.address]
+            self.on_exit(link.address)
+
+    def _route(self, target: bytes) -> MessageHandler:
+        actor, _, name = unquote(target.decode(errors="replace")).removeprefix("/").partition("/")
+        if actor != self.pid.partition("@")[0]:
+            raise NotFoundError(f"There is no process {actor!r} here; this is {self.pid}")
+        return self._handlers.get(name) or partial(_drop, name)
+
+
+class Link(asyncio.Protocol):
+    """An outbound connection. What is written before it opens waits, and the peer's responses are discarded."""
+
+    def __init__(self, turn: Turn, address: str, on_lost: Callable[["Link"], None]) -> None:
+        self.address, self.outbox, self._on_lost = address, Outbox(turn), on_lost
+        self._transport: asyncio.Transport | None = None
+        self._closed = False
+        self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))
+
+    def close(self) -> None:
+        self._closed = True
+        if self._transport:
+            self.outbox.flush()
+            self._transport.write_eof()  # Closing with responses unread would reset, and could lose what was sent.
+            asyncio.get_running_loop().call_later(CONNECT_SECONDS, self._transport.abort)
+
+    async def _connect(self, loop: asyncio.AbstractEventLoop) -> None:
+        host, _, port = self.address.rpartition(":")
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await loop.create_connection(lambda: self, host, int(port))
+        except (OSError, UnicodeError) as error:
+            log.warning("cannot connect to a peer", address=self.address, reason=str(error) or "timed out")
+            self._on_lost(self)
+        self._opening = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.outbox.attach(self._transport)
+        if self._closed:
+            self.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        self._on_lost(self)
+
+
+def validate_pid(pid: str) -> str:
+    if not (match := _PID.fullmatch(pid)) or not 0 < int(match[3]) < 1 << 16:
+        raise InvalidError(f"{pid!r} is not a libprocess pid, which looks like name@127.0.0.1:5051")
+    return pid
+
+
+def _parse_sender(header: bytes) -> str:
+    return validate_pid(header.strip().decode(errors="replace"))
+
+
+def _parse_target(pid: str) -> tuple[str, bytes]:
+    """The address, and the start of a request to the process."""
+    actor, _, address = validate_pid(pid).rpartition("@")
+    return address, f"POST /{actor}/".encode()
+
+
+def _drop(name: str, sender: str, body: bytes) -> None:
+    log.warning("dropped a message of a type that is not handled", message=name, sender=sender)

@@ -1,0 +1,100 @@
+"""Event streams: RecordIO in a chunked response that stays open, with one record to a chunk."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from offerd.net.http import Takeover, chunk
+from offerd.net.turn import Outbox, Turn
+from offerd.wire import recordio
+from offerd.wire.codec import JSON, Encoding
+
+HEARTBEAT_SECONDS = 15.0
+QUIET_SECONDS = 0.02
+CLOSE_SECONDS = 30  # For a closed stream's peer to read what is left.
+
+
+class RecordStream:
+    """The `EventStream` of a real connection. Return `response(...)` from a handler to open it.
+
+    Some JSON clients split the stream at newlines, and so see an event only when the next one begins. For them, a
+    heartbeat follows each burst of events.
+    """
+
+    def __init__(self, turn: Turn, encoding: Encoding, event: Any, heartbeat_seconds: float = HEARTBEAT_SECONDS):
+        """`event` is the API's `Event` class."""
+        self._turn, self._encoding, self._heartbeat_seconds = turn, encoding, heartbeat_seconds
+        self._encode = encoding.encoder(event)
+        self._heartbeat = chunk(recordio.encode(encoding.encode(event(type=event.HEARTBEAT))))
+        self._outbox = Outbox(turn)
+        self._transport: asyncio.Transport | None = None
+        self._beat_timer: asyncio.TimerHandle | None = None
+        self._quiet_timer: asyncio.TimerHandle | None = None
+        self._last_event = 0.0
+        self.closed = False
+
+    def response(self, on_lost: Callable[[], object], **headers: str) -> Takeover:
+        """Events sent so far go first, then a heartbeat. `on_lost` is not called if `close` was."""
+        lines = [
+            "HTTP/1.1 200 OK",
+            f"Content-Type: {self._encoding.value}",
+            "Transfer-Encoding: chunked",
+            *(f"{name.replace('_', '-')}: {value}" for name, value in headers.items()),
+        ]
+
+        def lost() -> None:
+            if not self.closed:
+                self._stop()
+                on_lost()
+
+        def begin(transport: asyncio.Transport) -> Callable[[], None]:
+            transport.write(("\r\n".join(lines) + "\r\n\r\n").encode())
+            self._transport = transport
+            self._outbox.attach(transport)
+            if self.closed:
+                self._hang_up(transport)
+            else:
+                self._beat()
+            return lost
+
+        return Takeover(begin)
+
+    def send(self, event: bytes) -> None:
+        if self.closed:
+            return
+        self._outbox.write(chunk(recordio.encode(self._encode(event))))
+        if self._encoding is JSON and self._transport:
+            self._last_event = self._turn.loop.time()
+            if not self._quiet_timer:
+                self._quiet_timer = self._turn.loop.call_later(QUIET_SECONDS, self._beat_if_quiet, self._last_event)
+
+    def close(self) -> None:
+        if not self.closed:
+            self._stop()
+            self._outbox.write(chunk(b""))
+            if self._transport:
+                self._hang_up(self._transport)
+
+    def _hang_up(self, transport: asyncio.Transport) -> None:
+        self._outbox.flush()
+        transport.close()
+        if transport.get_write_buffer_size():
+            self._turn.loop.call_later(CLOSE_SECONDS, transport.abort)
+
+    def _stop(self) -> None:
+        self.closed = True
+        for timer in (self._beat_timer, self._quiet_timer):
+            if timer:
+                timer.cancel()
+        self._beat_timer = self._quiet_timer = None
+
+    def _beat(self) -> None:
+        self._outbox.write(self._heartbeat)
+        self._beat_timer = self._turn.loop.call_later(self._heartbeat_seconds, self._beat)
+
+    def _beat_if_quiet(self, since: float) -> None:
+        if self._last_event == since:
+            self._quiet_timer = None
+            self._outbox.write(self._heartbeat)
+        else:
+            self._quiet_timer = self._turn.loop.call_later(QUIET_SECONDS, self._beat_if_quiet, self._last_event)

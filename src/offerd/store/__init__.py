@@ -1,0 +1,1 @@
+"""Where a daemon keeps what must outlast it."""
