@@ -1,0 +1,135 @@
+"""The tasks of one request, from waiting for a place to their end."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
+
+from offerd.client.placement import Agent, Lot, Place, place
+from offerd.client.request import Prefer, Request
+from offerd.client.tasks import Command, Slot, Task
+from offerd.model.ranges import Ranges
+from offerd.model.resource_encoding import to_messages
+from offerd.model.states import TASK_STATE_NAMES
+from offerd.wire.proto import mesos_pb2 as pb
+
+MAX_PLACEMENTS = 10  # Of one task whose launches keep being dropped.
+
+
+class Job:
+    """Made by `Scheduler.submit`. Read it with either `updates` or `wait`."""
+
+    def __init__(self, request: Request, command: Command | Callable[[Slot], Command]) -> None:
+        self.id = secrets.token_hex(4)
+        self.request = request
+        self.live: dict[str, Task] = {}
+        self.launched = 0
+        self.killed = False
+        # The master draws on reservations first, so the other strategies must choose from whole offers.
+        self.uses_requests = request.prefer == Prefer.RESERVED
+        self._command = command
+        self._next_index = 0
+        self._dropped: list[int] = []
+        self._drops: Counter[int] = Counter()
+        self._used: dict[int, Agent] = {}  # By task index; only kept where it narrows the next placement.
+        self._updates: asyncio.Queue[Task | Exception | None] = asyncio.Queue()
+
+    @property
+    def waiting(self) -> int:
+        """How many tasks have no place yet."""
+        return 0 if self.killed else self.request.count - self._next_index + len(self._dropped)
+
+    @property
+    def done(self) -> bool:
+        return not self.waiting and not self.live
+
+    async def updates(self) -> AsyncIterator[Task]:
+        """Each task whenever its state changes, until all have ended. Raises if the scheduler cannot go on."""
+        while isinstance(update := await self._updates.get(), Task):
+            yield update
+        self._updates.put_nowait(update)  # For the next reader.
+        if update:
+            raise update
+
+    async def wait(self) -> list[Task]:
+        """Every task that was launched, by index, once all have ended."""
+        return sorted([task async for task in self.updates() if task.ended], key=lambda task: task.index)
+
+    # The rest is for the scheduler.
+
+    def find_places(self, lots: Sequence[Lot]) -> list[Place]:
+        return place(self.request, self.waiting, lots, list(self._used.values()))
+
+    def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
+        slots = [Slot(self._take_index(), it.lot.agent, _ports(it)) for it in places]
+        shared = {"OFFERD_TASK_COUNT": str(self.request.count)} | (_gang_variables(slots) if self.request.gang else {})
+        self.launched += len(slots)
+        return [self._launch(slot, it, shared, framework) for slot, it in zip(slots, places, strict=True)]
+
+    def record(self, status: pb.TaskStatus) -> Task | None:
+        """The task in its new state, or None if that is no news to the job's reader."""
+        before = self.live[status.task_id.value]
+        if (state := TASK_STATE_NAMES[status.state]) == before.state:
+            return None
+        reason = pb.TaskStatus.Reason.Name(status.reason) if status.HasField("reason") else None
+        task = self.live[before.id] = replace(before, state=state, reason=reason, message=status.message)
+        if task.ended:
+            del self.live[task.id]
+        if before.state == "TASK_STAGING" and _never_ran(status) and self._may_place_again(task):
+            self._drops[task.index] += 1
+            self._dropped.append(task.index)
+            self._used.pop(task.index, None)
+            return None
+        self._updates.put_nowait(task)
+        return task
+
+    def close(self, error: Exception | None = None) -> None:
+        self._updates.put_nowait(error)
+
+    def _may_place_again(self, task: Task) -> bool:
+        # The other tasks of a gang have been told this one's address.
+        return not (self.killed or self.request.gang) and self._drops[task.index] + 1 < MAX_PLACEMENTS
+
+    def _take_index(self) -> int:
+        if self._dropped:
+            return self._dropped.pop()
+        self._next_index += 1
+        return self._next_index - 1
+
+    def _launch(self, slot: Slot, where: Place, shared: dict[str, str], framework: pb.FrameworkInfo) -> pb.TaskInfo:
+        drops = self._drops[slot.index]
+        info = pb.TaskInfo(
+            name=framework.name,
+            task_id=pb.TaskID(value=f"{self.id}.{slot.index}" + (f".{drops}" if drops else "")),
+            agent_id=pb.AgentID(value=slot.agent.id),
+            resources=to_messages(where.resources, framework.roles[0]),
+        )
+        own = {"OFFERD_TASK_INDEX": str(slot.index), "OFFERD_HOST": slot.agent.hostname}
+        if slot.ports:
+            own["OFFERD_PORTS"] = ",".join(map(str, slot.ports))
+        (self._command if isinstance(self._command, Command) else self._command(slot)).fill(info, shared | own)
+        executor_id = info.executor.executor_id.value or info.task_id.value
+        sandbox = f"/frameworks/{framework.id.value}/executors/{executor_id}/runs/latest"
+        self.live[info.task_id.value] = Task(info.task_id.value, slot, sandbox)
+        if self.request.one_per or (self.request.same and not self._used):
+            self._used[slot.index] = slot.agent
+        return info
+
+
+def _never_ran(status: pb.TaskStatus) -> bool:
+    """Dropped, or not known on its own agent although no update of it was ever acknowledged: the call was lost."""
+    return status.state == pb.TASK_DROPPED or (
+        status.state == pb.TASK_GONE and status.reason == pb.TaskStatus.REASON_RECONCILIATION
+    )
+
+
+def _ports(where: Place) -> tuple[int, ...]:
+    return tuple(sorted(port for span in where.resources.members.values() if isinstance(span, Ranges) for port in span))
+
+
+def _gang_variables(slots: Sequence[Slot]) -> dict[str, str]:
+    return {
+        "OFFERD_GANG_HOSTS": ",".join(slot.agent.hostname for slot in slots),
+        "OFFERD_GANG_ADDRESSES": ",".join(":".join([slot.agent.hostname, *map(str, slot.ports)]) for slot in slots),
+    }

@@ -1,0 +1,127 @@
+"""Fitting tasks into what agents offer. Nothing here does any input or output."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from offerd.client.request import HOSTNAME, REGION, ZONE, Prefer, Request
+from offerd.model.kinds import Kind
+from offerd.model.ranges import Ranges
+from offerd.model.resource_decoding import from_messages
+from offerd.model.resources import Amount, Resources
+from offerd.model.scalars import UNIT
+from offerd.wire.proto import mesos_pb2 as pb
+
+DEFAULT_AGENT_PORT = 5051
+
+
+@dataclass(frozen=True)
+class Agent:
+    id: str
+    hostname: str
+    attributes: dict[str, str]  # As text, with `hostname`, `domain.region` and `domain.zone` among them.
+    url: str
+
+    @classmethod
+    def of(cls, agent_id: str, source: pb.Offer | pb.AgentInfo, url: pb.URL) -> "Agent":
+        domain = source.domain.fault_domain
+        # As in Mesos's constraints, the first attribute of a name is the one that counts.
+        attributes = {attribute.name: _text(attribute) for attribute in reversed(source.attributes)}
+        attributes[HOSTNAME] = source.hostname
+        if source.HasField("domain"):
+            attributes |= {REGION: domain.region.name, ZONE: domain.zone.name}
+        host, port = url.address.ip or source.hostname, url.address.port or DEFAULT_AGENT_PORT
+        return cls(agent_id, source.hostname, attributes, f"{url.scheme or 'http'}://{host}:{port}")
+
+    def suits(self, request: Request) -> bool:
+        attributes = self.attributes
+        return all((attributes.get(it.name) == it.value) == it.equal for it in request.constraints) and all(
+            name in attributes for name in (request.one_per, request.same) if name
+        )
+
+
+@dataclass(eq=False)
+class Lot:
+    """What is free on one agent, with the offers that it was merged from."""
+
+    agent: Agent
+    free: Resources
+    offer_ids: list[str] = field(default_factory=list)
+
+
+class Place(NamedTuple):
+    lot: Lot
+    resources: Resources
+
+
+def merge_offers(offers: Iterable[pb.Offer]) -> list[Lot]:
+    lots: dict[str, Lot] = {}
+    for offer in offers:
+        agent_id, resources = offer.agent_id.value, from_messages(offer.resources)
+        if lot := lots.get(agent_id):
+            lot.free += resources
+        else:
+            lot = lots[agent_id] = Lot(Agent.of(agent_id, offer, offer.url), resources)
+        lot.offer_ids.append(offer.id.value)
+    return list(lots.values())
+
+
+def is_usable(kind: Kind, prefer: Prefer) -> bool:
+    """Volumes and special disks belong to someone, and revocable resources can be taken back."""
+    return not (kind.has_disk_info or kind.revocable) and (kind.reserved or prefer != Prefer.RESERVED_ONLY)
+
+
+def take(free: Resources, request: Request) -> Resources | None:
+    """One task's resources out of `free`, or None. Each name is filled in the preferred order, mixing if need be."""
+    lacking = dict(request.quantities)
+    direction = 1 if request.prefer == Prefer.UNRESERVED else -1
+    taken: list[tuple[Kind, Amount]] = []
+    for kind, amount in sorted(free.items(), key=lambda entry: direction * len(entry[0].roles)):
+        if not (wanted := lacking.get(kind.name)) or not is_usable(kind, request.prefer):
+            continue
+        part = amount.lowest(wanted // UNIT) if isinstance(amount, Ranges) else min(wanted, quantity(amount))
+        taken.append((kind, part))
+        lacking[kind.name] -= quantity(part)
+    return None if any(lacking.values()) else Resources.of(taken)
+
+
+def quantity(amount: Amount) -> int:
+    """In thousandths; a port counts as one."""
+    if isinstance(amount, int):
+        return amount
+    return UNIT * (amount.size if isinstance(amount, Ranges) else len(amount))
+
+
+def place(request: Request, count: int, lots: Iterable[Lot], used: Sequence[Agent] = ()) -> list[Place]:
+    """Places for up to `count` tasks, beside those that the job has put on the `used` agents."""
+    groups: defaultdict[str | None, list[Lot]] = defaultdict(list)
+    for lot in lots:
+        if lot.agent.suits(request):
+            groups[_value(lot.agent, request.same)].append(lot)
+    candidates = [groups[_value(used[0], request.same)]] if used else groups.values()
+    return max((list(islice(_places(request, group, used), count)) for group in candidates), key=len, default=[])
+
+
+def _places(request: Request, lots: list[Lot], used: Sequence[Agent]) -> Iterator[Place]:
+    occupied = {_value(agent, request.one_per) for agent in used} if request.one_per else set()
+    for lot in lots:
+        free, value = lot.free, _value(lot.agent, request.one_per)
+        while value not in occupied and (resources := take(free, request)):
+            free -= resources
+            if request.one_per:
+                occupied.add(value)
+            yield Place(lot, resources)
+
+
+def _value(agent: Agent, attribute: str | None) -> str | None:
+    return agent.attributes[attribute] if attribute else None
+
+
+def _text(attribute: pb.Attribute) -> str:
+    if attribute.type == pb.Value.SCALAR:
+        return f"{attribute.scalar.value:.15g}"
+    if attribute.type == pb.Value.RANGES:
+        return repr(Ranges.of((span.begin, span.end) for span in attribute.ranges.range)).replace(" ", "")
+    return attribute.text.value

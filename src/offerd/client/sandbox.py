@@ -1,0 +1,49 @@
+"""Reading the files in tasks' sandboxes, through their agents."""
+
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+from yarl import URL
+
+from offerd.client.http import Http
+from offerd.client.tasks import Task
+from offerd.wire.proto.agent_pb2 import Call, Response
+
+CHUNK_BYTES = 1 << 20
+
+
+class Chunk(NamedTuple):
+    data: bytes
+    file_size: int
+
+
+class Sandboxes:
+    """Use it inside `async with`. A file that is not there raises `NotFoundError`."""
+
+    async def __aenter__(self) -> Self:
+        self._http = Http("agent")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.close()
+
+    async def read_chunk(self, task: Task, name: str, offset: int) -> Chunk:
+        """Some of the file from `offset` on: the agent decides how much."""
+        read = Call.ReadFile(path=f"{task.sandbox}/{name}", offset=offset, length=CHUNK_BYTES)
+        call = Call(type=Call.READ_FILE, read_file=read).SerializeToString()
+        answer = Response.FromString(await self._http.fetch(_api(task.slot.agent.url), call)).read_file
+        return Chunk(answer.data, answer.size)
+
+    async def read(self, task: Task, name: str = "stdout") -> bytes:
+        """The whole file as it is now."""
+        data, size = await self.read_chunk(task, name, 0)
+        content = bytearray(data)
+        while data and len(content) < size:
+            data, _ = await self.read_chunk(task, name, len(content))
+            content += data
+        return bytes(content)
+
+
+@lru_cache(maxsize=4096)
+def _api(agent_url: str) -> URL:
+    return URL(agent_url) / "api/v1"

@@ -1,0 +1,145 @@
+"""A framework's link to the leading master: one event stream, the calls beside it, and getting both back.
+
+Calls are sent at most once. When one fails, or heartbeats stop, the whole link is dropped with whatever is still
+queued, and subscribes again under the same framework ID. Its owner then puts things right by reconciling.
+"""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from aiohttp import ClientResponse
+from yarl import URL
+
+from offerd.client.http import ANSWER_SECONDS, ELECTION_SECONDS, PROTOBUF, Http, NoLeaderError
+from offerd.client.racing import race
+from offerd.model.errors import OfferdError, UnavailableError
+from offerd.wire import recordio
+from offerd.wire.proto.mesos_pb2 import FrameworkInfo
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+MISSED_HEARTBEATS = 3
+ACKNOWLEDGERS = 4  # Acknowledgements need no order, so several may share a round trip.
+FIRST_RETRY_SECONDS = 0.05
+LONGEST_RETRY_SECONDS = 2.0
+GOODBYE_SECONDS = 5.0
+
+
+class FrameworkError(OfferdError):
+    """The master has ended this framework, or will not have it."""
+
+
+@dataclass
+class _Link:
+    url: URL
+    headers: dict[str, str]
+    calls: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
+    acknowledgements: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
+
+
+class Subscription:
+    """Subscribes with every role suppressed, so that offers only come once they are asked for."""
+
+    def __init__(
+        self,
+        http: Http,
+        master: URL,
+        info: FrameworkInfo,
+        on_event: Callable[[Event], None],
+        on_lost: Callable[[OfferdError], None],
+    ) -> None:
+        self.info = info
+        self._http = http
+        self._url = master / "api/v1/scheduler"
+        self._on_event = on_event
+        self._on_lost = on_lost
+        self._link: _Link | None = None
+        self._last_refusal = ""
+        self._leaving = False
+
+    @property
+    def connected(self) -> bool:
+        return self._link is not None
+
+    def send(self, call: Call) -> None:
+        if self._link:
+            call.framework_id.CopyFrom(self.info.id)
+            queue = self._link.acknowledgements if call.type == Call.ACKNOWLEDGE else self._link.calls
+            queue.put_nowait(call.SerializeToString())
+
+    async def run(self, patience: float) -> None:
+        """Stay subscribed. Raises if the master is not there at first, or is later away for `patience` seconds."""
+        clock = asyncio.get_running_loop().time
+        deadline, pause = clock() + ELECTION_SECONDS, FIRST_RETRY_SECONDS
+        while not self._leaving:
+            try:
+                await self._subscribe()
+            except UnavailableError as error:
+                if self._link and not self._leaving:
+                    self._link = None
+                    deadline, pause = clock() + patience, FIRST_RETRY_SECONDS
+                    self._on_lost(error)
+                elif clock() > deadline or not (self.info.HasField("id") or isinstance(error, NoLeaderError)):
+                    raise
+            finally:
+                self._link = None
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, LONGEST_RETRY_SECONDS)
+
+    async def tear_down(self) -> None:
+        """End the framework and its tasks. If the master cannot be told, the failover timeout does that."""
+        self._leaving = True
+        if link := self._link:
+            call = Call(type=Call.TEARDOWN, framework_id=self.info.id)
+            with contextlib.suppress(OfferdError, TimeoutError):
+                async with asyncio.timeout(GOODBYE_SECONDS):
+                    await race(link.acknowledgements.join(), asyncio.sleep(GOODBYE_SECONDS / 2))
+                    await self._http.fetch(link.url, call.SerializeToString(), link.headers)
+
+    async def _subscribe(self) -> None:
+        subscribe = Call.Subscribe(framework_info=self.info, suppressed_roles=self.info.roles)
+        call = Call(type=Call.SUBSCRIBE, subscribe=subscribe)
+        if self.info.HasField("id"):
+            call.framework_id.CopyFrom(self.info.id)
+        try:
+            async with (
+                asyncio.timeout(ANSWER_SECONDS) as silence,
+                self._http.open(self._url, call.SerializeToString(), PROTOBUF, endless=True) as response,
+            ):
+                link = _Link(response.url, {**PROTOBUF, "Mesos-Stream-Id": response.headers.get("Mesos-Stream-Id", "")})
+                queues = [link.calls, *[link.acknowledgements] * ACKNOWLEDGERS]
+                await race(self._read(response, link, silence), *(self._post(link, queue) for queue in queues))
+        except TimeoutError:
+            raise UnavailableError(f"The master at {self._url.authority} has fallen silent.") from None
+        raise UnavailableError(f"The master at {self._url.authority} closed the connection.")
+
+    async def _read(self, response: ClientResponse, link: _Link, silence: asyncio.Timeout) -> None:
+        clock, decoder, longest_silence = asyncio.get_running_loop().time, recordio.Decoder(), float(ANSWER_SECONDS)
+        async for data in response.content.iter_any():
+            for event in map(Event.FromString, decoder.feed(data)):
+                if event.type == Event.ERROR:
+                    raise FrameworkError(f"The master ended framework {self.info.name!r}: {event.error.message}")
+                if event.type == Event.SUBSCRIBED:
+                    self.info.id.CopyFrom(event.subscribed.framework_id)
+                    self._link = link
+                    longest_silence = MISSED_HEARTBEATS * event.subscribed.heartbeat_interval_seconds or longest_silence
+                self._on_event(event)
+            if not silence.expired():
+                silence.reschedule(clock() + longest_silence)
+
+    async def _post(self, link: _Link, queue: asyncio.Queue[bytes]) -> None:
+        while True:
+            body = await queue.get()
+            try:
+                await self._http.fetch(link.url, body, link.headers)
+            except UnavailableError:
+                raise
+            except OfferdError as error:
+                # A new master refuses calls on an old stream too. Only a refusal that comes again is the call's fault.
+                if str(error) == self._last_refusal:
+                    raise
+                self._last_refusal = str(error)
+                raise UnavailableError(str(error)) from error
+            queue.task_done()

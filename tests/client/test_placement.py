@@ -1,0 +1,122 @@
+import pytest
+
+from offerd.client import Command, Constraint, Prefer, Request, Slot, Task
+from offerd.client.http import master_url
+from offerd.client.obstacles import find_obstacle
+from offerd.client.placement import Agent, Lot, place, take
+from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.text_forms import parse_resources
+
+
+def lot(name, resources, **attributes):
+    return Lot(Agent(name, name, {"hostname": name, **attributes}, ""), parse_resources(resources))
+
+
+def hosts(places):
+    return [it.lot.agent.hostname for it in places]
+
+
+@pytest.mark.parametrize(
+    ("prefer", "cpus", "taken"),
+    [
+        (Prefer.RESERVED, 1, "cpus(web):1"),
+        (Prefer.RESERVED, 3, "cpus(web):2;cpus:1"),
+        (Prefer.UNRESERVED, 1, "cpus:1"),
+        (Prefer.UNRESERVED, 5, "cpus:4;cpus(web):1"),
+        (Prefer.RESERVED_ONLY, 2, "cpus(web):2"),
+        (Prefer.RESERVED_ONLY, 3, None),
+        (Prefer.RESERVED, 6.001, None),
+    ],
+)
+def test_strategies(prefer, cpus, taken):
+    free = parse_resources("cpus:4;cpus(web):2")
+    assert take(free, Request(cpus=cpus, mem=0, prefer=prefer)) == (taken and parse_resources(taken))
+
+
+def test_float_error_does_not_matter():
+    assert len(place(Request(cpus=0.1 + 0.2 - 0.2, mem=0), 9, [lot("a", "cpus:0.3")])) == 3
+
+
+def test_no_port_is_taken_twice():
+    places = place(Request(cpus=0, mem=0, ports=2), 9, [lot("a", "ports:[1-1,5-7,9-9]")])
+    assert [it.resources for it in places] == [parse_resources("ports:[1-1,5-5]"), parse_resources("ports:[6-7]")]
+
+
+RACKS = [
+    lot("a", "cpus:2", rack="r1"),
+    lot("b", "cpus:2", rack="r2"),
+    lot("c", "cpus:1", rack="r2"),
+    lot("d", "cpus:9"),
+]
+
+
+@pytest.mark.parametrize(
+    ("wishes", "used", "expected"),
+    [
+        ({"constraints": [Constraint.parse("rack=r1")]}, "", "aa"),
+        ({"constraints": [Constraint.parse("rack != r2"), Constraint.parse("hostname!=d")]}, "", "aa"),
+        ({"one_per": "hostname"}, "b", "acd"),
+        ({"one_per": "rack"}, "", "ab"),
+        ({"same": "rack"}, "", "bbc"),
+        ({"same": "rack"}, "a", "aa"),
+    ],
+)
+def test_where_tasks_go(wishes, used, expected):
+    agents = [it.agent for it in RACKS if it.agent.id in used]
+    assert "".join(hosts(place(Request(mem=0, **wishes), 9, RACKS, agents))) == expected
+
+
+@pytest.mark.parametrize(
+    ("wishes", "words"),
+    [
+        ({"mem": 2048}, ["2048 MB", "1024 MB"]),
+        ({"cpus": 5}, ["5 cpus", "4 cpus"]),
+        ({"cpus": 4, "mem": 1000}, ["no one agent"]),
+        ({"gpus": 1}, ["1 gpus", "0 gpus"]),
+        ({"prefer": Prefer.RESERVED_ONLY}, ["0 cpus reserved for role 'web'"]),
+        ({"constraints": [Constraint("rack", "r9")]}, ["rack=r9"]),
+        ({"count": 3, "one_per": "hostname"}, ["3 tasks", "room for 2"]),
+        ({"count": 6, "gang": True}, ["6 tasks", "room for 5"]),
+    ],
+)
+def test_obstacles_give_both_numbers(wishes, words):
+    agents = [lot("a", "cpus:1;mem:1024;mem(other):9000"), lot("b", "cpus:4;mem:512")]
+    obstacle = find_obstacle(Request(**wishes), "web", agents)
+    assert [word for word in words if word not in obstacle] == []
+
+
+def test_a_job_that_only_has_to_queue_meets_no_obstacle():
+    assert find_obstacle(Request(count=100), "*", [lot("a", "cpus:1;mem:128")]) is None
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        ("Command exited with status 3", 3),
+        ("Command terminated with signal Killed", 137),
+        ("Command terminated with signal Segmentation fault (core dumped)", 139),
+        ("Agent removed", None),
+    ],
+)
+def test_exit_codes(message, code):
+    assert Task("t", Slot(0, RACKS[0].agent, ()), "", "TASK_FAILED", message=message).exit_code == code
+
+
+@pytest.mark.parametrize(
+    ("text", "url"),
+    [("m", "http://m:5050"), (" m:1\n", "http://m:1"), ("master@m:1", "http://m:1"), ("https://m/x/", "https://m")],
+)
+def test_master_addresses(text, url):
+    assert str(master_url(text)) == url
+
+
+@pytest.mark.parametrize("text", ["", "m:port", "m:70000", "ftp://m", "zk://m:2181/mesos"])
+def test_bad_master_addresses(text):
+    with pytest.raises(OfferdError, match="host:port"):
+        master_url(text)
+
+
+@pytest.mark.parametrize("argv", ["echo hello", [], [""], ["echo", "\udcff"]])
+def test_bad_commands(argv):
+    with pytest.raises(InvalidError):
+        Command(argv)
