@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,12 @@ from offerd import __version__
 from offerd.model.errors import OfferdError
 
 COMMANDS = {
+    "run": "Run a command as one or more tasks, and show their output.",
+    "local": "Keep a master and agents running on this machine.",
+    "why": "Say what stands between a framework or role and an offer.",
+    "roles": "List the roles, with their weights, quota and what they hold.",
+    "quota": "List, set or remove the guarantees and limits of roles.",
+    "weights": "List or set the weights of roles.",
     "master": "Run the master daemon, with the flags of mesos-master.",
     "agent": "Run the agent daemon, with the flags of mesos-agent.",
 }
@@ -32,6 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return EXIT_USAGE
     try:
         status: int = importlib.import_module(f"{__name__}.{command}").main(rest)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
+        return 128 + signal.SIGPIPE
     except OfferdError as error:
         print(f"offerd {command}:", *str(error).splitlines(), file=sys.stderr)
         return EXIT_FAILURE

@@ -1,0 +1,20 @@
+"""The signals that ask a command to stop, as something to await."""
+
+import asyncio
+import signal
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._received: asyncio.Queue[signal.Signals] = asyncio.Queue()
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            asyncio.get_running_loop().add_signal_handler(number, self.raise_signal, number)
+
+    def raise_signal(self, number: signal.Signals) -> None:
+        self._received.put_nowait(number)
+
+    async def next(self) -> signal.Signals:
+        return await self._received.get()

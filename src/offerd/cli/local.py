@@ -1,0 +1,42 @@
+"""`offerd local`."""
+
+import signal
+from collections.abc import Sequence
+
+from offerd.cli.local_cluster import LocalCluster
+from offerd.cli.options import Parser, checked
+from offerd.daemons.flag_values import port_number
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("local", epilog="Ctrl-C stops the cluster, kills its tasks and removes its files.")
+    parser.add_argument("--port", type=checked(port_number), default=5050, help="the master's; 0 takes a free one")
+    parser.add_argument("--weights", help="of roles, such as web=3,batch=1")
+    parser.add_local_cluster()
+    options = parser.parse_args(arguments)
+    flags = [f"--port={options.port}", "--hostname=127.0.0.1"] + [f"--weights={options.weights}"] * bool(
+        options.weights
+    )
+    with LocalCluster(options, flags) as cluster:
+        import asyncio
+
+        asyncio.run(_serve(cluster))
+    return 0
+
+
+async def _serve(cluster: LocalCluster) -> None:
+    from offerd.cli.interrupts import Interrupts
+    from offerd.client.racing import race
+
+    await race(Interrupts().next(), _announce_and_watch(cluster))
+
+
+async def _announce_and_watch(cluster: LocalCluster) -> signal.Signals:
+    await cluster.ready()
+    print(
+        f"The cluster is up at {cluster.master}, with its logs and sandboxes in {cluster.directory}.\n"
+        f"Try: offerd run --master {cluster.master} -- echo hello\n"
+        "Ctrl-C stops it.",
+        flush=True,
+    )
+    await cluster.failure()

@@ -1,0 +1,121 @@
+"""`offerd run`: one job, from its submission to its exit code."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+from pathlib import PurePath
+
+from offerd.cli import EXIT_FAILURE
+from offerd.cli.interrupts import Interrupts
+from offerd.cli.local_cluster import LocalCluster
+from offerd.cli.run_output import Console, Output
+from offerd.cli.run_waiting import explain_waits
+from offerd.client import Command, Constraint, Job, Prefer, Request, Sandboxes, Scheduler, Task
+from offerd.client.obstacles import find_obstacle
+from offerd.client.racing import race
+from offerd.model.errors import InvalidError
+
+# If this command is killed, its tasks end after so long. It is also how long a broken connection may take to mend.
+FAILOVER_SECONDS = 10
+KILL_SECONDS = 15
+MAX_FAILURES_SHOWN = 20
+
+
+async def run(options: argparse.Namespace, cluster: LocalCluster | None) -> int:
+    logging.basicConfig(format="offerd run: %(message)s")
+    return await Run(options, cluster).until_done_or_interrupted()
+
+
+class Run:
+    def __init__(self, options: argparse.Namespace, cluster: LocalCluster | None) -> None:
+        self._options = options
+        self._cluster = cluster
+        self._request = Request(
+            cpus=options.cpus,
+            mem=options.mem,
+            disk=options.disk,
+            gpus=options.gpus,
+            ports=options.ports,
+            count=options.count,
+            constraints=[Constraint.parse(text) for text in options.constraint],
+            gang=options.gang,
+            one_per=options.one_per,
+            same=options.same,
+            prefer=Prefer(options.prefer),
+        )
+        # On this machine, a program's name should mean what it does in the user's shell.
+        self._command = Command(options.command, {"PATH": os.environ.get("PATH", os.defpath)} if cluster else {})
+        self._interrupts = Interrupts()
+        self._console = Console(on_closed=lambda: self._interrupts.raise_signal(signal.SIGPIPE))
+        self._running: tuple[Scheduler, Job] | None = None
+        self._signal: signal.Signals | None = None
+        self._failures = 0
+        self._exit_code = 0
+
+    async def until_done_or_interrupted(self) -> int:
+        await race(self._run(), self._obey_interrupts())
+        if self._signal:
+            return 128 + self._signal
+        return self._exit_code or (EXIT_FAILURE if self._console.lost_output else 0)
+
+    async def _obey_interrupts(self) -> None:
+        """The first signal kills the tasks and lets them say their last words. The second does not wait."""
+        self._signal = await self._interrupts.next()
+        if not self._running:
+            return
+        scheduler, job = self._running
+        scheduler.kill(job)
+        if scheduler.connected:
+            await race(self._interrupts.next(), asyncio.sleep(KILL_SECONDS))
+        elif job.live:
+            await self._console.note(f"The master is away, so {len(job.live)} tasks may still be running.")
+
+    async def _run(self) -> None:
+        if self._cluster:
+            await self._cluster.ready()
+            await race(self._run_on(self._cluster.master), self._cluster.failure())
+        else:
+            await self._run_on(self._options.master)
+
+    async def _run_on(self, master: str) -> None:
+        async with self._scheduler(master) as scheduler, Sandboxes() as sandboxes:
+            # No agent will ever join a private cluster, so there is nothing to wait for.
+            if self._cluster and (
+                why := find_obstacle(self._request, scheduler.role, await scheduler.operator.agents())
+            ):
+                raise InvalidError(f"The job can never run here: {why}. --resources and --agents change the cluster.")
+            job = scheduler.submit(self._request, self._command)
+            self._running = scheduler, job
+            output = Output(sandboxes, self._console, whole_lines=self._request.count > 1, on_drained=self._judge)
+            await race(output.follow(job), explain_waits(scheduler, job, self._console))
+        if self._failures and self._request.count > 1:
+            await self._console.note(f"{self._failures} of {self._request.count} tasks failed.")
+
+    def _scheduler(self, master: str) -> Scheduler:
+        request = self._request
+        attributes = [request.one_per or "", request.same or "", *(it.name for it in request.constraints)]
+        capabilities = {
+            "GPU_RESOURCES": request.gpus or self._cluster,
+            "REGION_AWARE": any(name.startswith("domain.") for name in attributes),
+        }
+        return Scheduler(
+            master,
+            self._options.name or PurePath(self._command.argv[0]).name or "run",
+            role=self._options.role,
+            capabilities=[name for name, wanted in capabilities.items() if wanted],
+            checkpoint=not self._cluster,
+            failover_timeout=FAILOVER_SECONDS,
+        )
+
+    async def _judge(self, task: Task) -> None:
+        if task.succeeded or self._signal:
+            return
+        self._failures += 1
+        self._exit_code = self._exit_code or task.exit_code or EXIT_FAILURE
+        speaks_for_itself = self._request.count == 1 and task.message.startswith("Command exited")
+        if self._failures <= MAX_FAILURES_SHOWN and not speaks_for_itself:
+            state = task.state.removeprefix("TASK_").lower().replace("_", " ")
+            cause = task.message or task.reason or "no cause was given"
+            await self._console.note(f"Task {task.index} on {task.slot.agent.hostname}: {state}: {cause}")

@@ -1,0 +1,144 @@
+"""`offerd run`: copying tasks' output from their sandboxes to this process's own."""
+
+import asyncio
+import contextlib
+import os
+import select
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from offerd.client import Job, Sandboxes, Task
+from offerd.model.errors import OfferdError, UnavailableError
+
+STDOUT, STDERR = 1, 2
+CONCURRENT_READS = 8  # Each holds a chunk until it is written, so this bounds memory behind a slow reader.
+MAX_LINE_BYTES = 16 << 20  # A longer line is written in pieces.
+# A running task is polled ever less often while it is quiet, and the more so the more tasks there are.
+SHORTEST_POLL_SECONDS, MOST_POLLS_A_SECOND = 0.05, 200
+LONGEST_POLL_SECONDS, IDLE_POLLS_A_SECOND = 0.5, 20
+AGENT_PATIENCE_SECONDS = 15
+_GONE_WITH_AGENT = ("TASK_UNREACHABLE", "TASK_GONE_BY_OPERATOR", "TASK_UNKNOWN")
+
+
+class Console:
+    """Writes each piece whole, and waits for a slow reader without holding up the event loop."""
+
+    def __init__(self, on_closed: Callable[[], None]) -> None:
+        self.lost_output = False
+        self._on_closed = on_closed
+        self._lock = asyncio.Lock()  # One for both, which may be the same pipe.
+        self._closed: set[int] = set()
+
+    async def note(self, text: str) -> None:
+        printable = "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
+        await self.write(STDERR, f"offerd run: {printable}\n".encode())
+
+    async def write(self, descriptor: int, data: bytes | bytearray) -> None:
+        try:
+            async with self._lock:
+                if descriptor not in self._closed:
+                    await _write_all(descriptor, memoryview(data))
+        except OSError as error:
+            self._closed.add(descriptor)
+            if not isinstance(error, BrokenPipeError):
+                await self.note(f"Cannot write the tasks' output: {error.strerror}.")
+            self._on_closed()
+
+
+async def _write_all(descriptor: int, data: memoryview) -> None:
+    """The descriptor is shared with the shell, so it stays blocking; when writable, it has room for `PIPE_BUF`."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLOUT)
+    while data:
+        while not poller.poll(0):
+            await asyncio.to_thread(poller.poll, 100)
+        data = data[os.write(descriptor, data[: select.PIPE_BUF]) :]
+
+
+@dataclass
+class _Stream:
+    name: str
+    descriptor: int
+    offset: int = 0
+    unfinished_line: bytearray = field(default_factory=bytearray)
+
+
+class Output:
+    def __init__(
+        self, sandboxes: Sandboxes, console: Console, whole_lines: bool, on_drained: Callable[[Task], Awaitable[None]]
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._console = console
+        self._whole_lines = whole_lines
+        self._on_drained = on_drained
+        self._reads = asyncio.Semaphore(CONCURRENT_READS)
+        self._endings: dict[str, asyncio.Future[Task]] = {}  # Of running tasks, by ID.
+
+    async def follow(self, job: Job) -> None:
+        """Until every task has ended and all its output is written."""
+        try:
+            async with asyncio.TaskGroup() as followers:
+                async for task in job.updates():
+                    is_new = task.id not in self._endings
+                    if is_new:
+                        self._endings[task.id] = asyncio.get_running_loop().create_future()
+                        followers.create_task(self._follow(task, self._endings[task.id]))
+                    if task.ended:
+                        self._endings.pop(task.id).set_result(task)
+        except* OfferdError as errors:
+            raise errors.exceptions[0] from None
+
+    async def _follow(self, task: Task, ending: asyncio.Future[Task]) -> None:
+        streams = [_Stream("stdout", STDOUT), _Stream("stderr", STDERR)]
+        has_run, pause = not task.ended, 0.0
+        while not ending.done():
+            running = len(self._endings)
+            shortest = max(SHORTEST_POLL_SECONDS, running / MOST_POLLS_A_SECOND)
+            longest = max(LONGEST_POLL_SECONDS, running / IDLE_POLLS_A_SECOND)
+            pause = min(max(2 * pause, shortest), longest)
+            if not (await asyncio.wait([ending], timeout=pause))[0]:
+                with contextlib.suppress(OfferdError):  # The last read reports what is wrong, if it still is.
+                    pause = 0.0 if await self._copy(task, streams) else pause
+        await self._drain(ending.result(), streams, has_run)
+        await self._on_drained(ending.result())
+
+    async def _drain(self, task: Task, streams: list[_Stream], has_run: bool) -> None:
+        retries = 0 if task.state in _GONE_WITH_AGENT or not has_run else AGENT_PATIENCE_SECONDS
+        for retries_left in range(retries, -1, -1):
+            try:
+                await self._copy(task, streams)
+            except OfferdError as error:
+                if isinstance(error, UnavailableError) and retries_left:
+                    await asyncio.sleep(1)
+                    continue
+                if (has_run or task.succeeded) and not self._console.lost_output:
+                    self._console.lost_output = True
+                    await self._console.note(f"Output of task {task.index}, and maybe of others, is missing. {error}")
+            break
+        for stream in streams:
+            if stream.unfinished_line:
+                await self._console.write(stream.descriptor, stream.unfinished_line)
+
+    async def _copy(self, task: Task, streams: list[_Stream]) -> bool:
+        """Copy what the files hold now, and say whether that was anything."""
+        copied = False
+        for stream in streams:
+            end = None
+            while end is None or stream.offset < end:
+                async with self._reads:
+                    data, size = await self._sandboxes.read_chunk(task, stream.name, stream.offset)
+                    if not data:
+                        break
+                    copied, end = True, end or size
+                    stream.offset += len(data)
+                    await self._write(stream, data)
+        return copied
+
+    async def _write(self, stream: _Stream, data: bytes) -> None:
+        cut = data.rfind(b"\n") + 1
+        if not self._whole_lines or (not cut and len(stream.unfinished_line) > MAX_LINE_BYTES):
+            cut = len(data)
+        if cut:
+            lines, stream.unfinished_line = stream.unfinished_line + data[:cut], bytearray()
+            await self._console.write(stream.descriptor, lines)
+        stream.unfinished_line += data[cut:]
