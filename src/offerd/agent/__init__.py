@@ -1,0 +1,1 @@
+"""The core of the agent. It decides; `ports` lists what it asks of the machine."""

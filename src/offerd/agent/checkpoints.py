@@ -1,0 +1,170 @@
+"""What the agent stores, and how it is read back. Of a framework that does not checkpoint, nothing is stored.
+
+    agent        info: AgentInfo; resources: dynamic reservations and volumes
+    frameworks   FRAMEWORK
+    executors    CONTAINER, until its process has ended
+    tasks        FRAMEWORK NUL TASK, until its last update is acknowledged
+    updates      FRAMEWORK NUL TASK NUL NUMBER: StatusUpdate, until it is acknowledged
+    operations   UUID: Operation, until its status is acknowledged
+
+Records that are not protobuf are MessagePack maps, so a field with a default can be added without a new version.
+"""
+
+from msgspec import Struct, msgpack
+
+from offerd.agent.ports import Run, Volume
+from offerd.agent.records import Executor, Framework, Operation, PendingUpdate, Phase, Task, TaskState, Verdict
+from offerd.agent.state import Agent
+from offerd.model.operations import needs_checkpoint
+from offerd.model.resource_decoding import from_encoded
+from offerd.model.resource_encoding import encode_resources
+from offerd.model.resources import NOTHING, Resources
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+AGENT, FRAMEWORKS, EXECUTORS, TASKS = "agent", "frameworks", "executors", "tasks"
+UPDATES, OPERATIONS = "updates", "operations"
+_INFO, _RESOURCES = b"info", b"resources"
+_NUMBER_BYTES = 8
+
+
+class _SavedFramework(Struct):
+    info: bytes
+    pid: str
+    terminating: bool
+
+
+class _SavedExecutor(Struct):
+    run: Run
+    info: bytes
+    user: str | None
+    is_command: bool
+    phase: Phase
+    volumes: dict[str, Volume]
+    shutdown_grace: float
+    kill_grace: float
+    pid: int
+    has_reported: bool
+    verdict: Verdict | None
+    kill_at: float | None
+    expires_at: float | None
+
+
+class _SavedTask(Struct):
+    framework_id: str
+    id: str
+    container_id: str
+    body: bytes
+    volumes: dict[str, Volume]
+    state: int
+    statuses: list[bytes]
+    acknowledged: list[bytes]
+    updates_made: int
+
+
+def save_identity(agent: Agent) -> None:
+    agent.store.put(AGENT, _INFO, agent.info().SerializeToString())
+
+
+def forget_identity(agent: Agent) -> None:
+    agent.store.delete(AGENT, _INFO)
+
+
+def save_resources(agent: Agent) -> None:
+    agent.store.put(AGENT, _RESOURCES, msgpack.encode(encode_resources(agent.total.filter(needs_checkpoint))))
+
+
+def save_framework(agent: Agent, framework: Framework) -> None:
+    if framework.checkpoint:
+        saved = _SavedFramework(framework.info, framework.pid, framework.terminating)
+        agent.store.put(FRAMEWORKS, framework.id.encode(), msgpack.encode(saved))
+
+
+def forget_framework(agent: Agent, framework: Framework) -> None:
+    if framework.checkpoint:
+        agent.store.delete(FRAMEWORKS, framework.id.encode())
+
+
+def save_executor(agent: Agent, executor: Executor) -> None:
+    if executor.framework.checkpoint:
+        saved = _SavedExecutor(*(getattr(executor, name) for name in _SavedExecutor.__struct_fields__))
+        agent.store.put(EXECUTORS, executor.run.container_id.encode(), msgpack.encode(saved))
+
+
+def forget_executor(agent: Agent, executor: Executor) -> None:
+    if executor.framework.checkpoint:
+        agent.store.delete(EXECUTORS, executor.run.container_id.encode())
+
+
+def save_task(agent: Agent, task: Task) -> None:
+    if task.framework.checkpoint:
+        container_id = task.executor.run.container_id if task.executor else ""
+        saved = _SavedTask(
+            *(task.framework.id, task.id, container_id, task.body, task.volumes),
+            *(task.state, task.statuses, task.acknowledged, task.updates_made),
+        )
+        agent.store.put(TASKS, _task_key(task), msgpack.encode(saved))
+
+
+def forget_task(agent: Agent, task: Task) -> None:
+    if task.framework.checkpoint:
+        agent.store.delete(TASKS, _task_key(task))
+
+
+def save_update(agent: Agent, task: Task, pending: PendingUpdate) -> None:
+    if task.framework.checkpoint:
+        agent.store.put(UPDATES, _update_key(task, pending), pending.update)
+
+
+def forget_update(agent: Agent, task: Task, pending: PendingUpdate) -> None:
+    if task.framework.checkpoint:
+        agent.store.delete(UPDATES, _update_key(task, pending))
+
+
+def _task_key(task: Task) -> bytes:
+    return f"{task.framework.id}\0{task.id}".encode()
+
+
+def _update_key(task: Task, pending: PendingUpdate) -> bytes:
+    return b"%b\0%b" % (_task_key(task), pending.number.to_bytes(_NUMBER_BYTES))
+
+
+def load_identity(agent: Agent) -> tuple[pb.AgentInfo | None, Resources]:
+    """Who the agent was, and what operations had made of its resources."""
+    rows = agent.store.load(AGENT)
+    info = pb.AgentInfo.FromString(rows[_INFO]) if _INFO in rows else None
+    return info, from_encoded(msgpack.decode(rows[_RESOURCES])) if _RESOURCES in rows else NOTHING
+
+
+def load_work(agent: Agent) -> None:
+    """Fill in frameworks, executors, tasks, updates and operations. This has no effect beyond the records."""
+    for key, row in agent.store.load(FRAMEWORKS).items():
+        saved = msgpack.decode(row, type=_SavedFramework)
+        framework = agent.framework(key.decode())
+        framework.describe(pb.FrameworkInfo.FromString(saved.info), saved.pid)
+        framework.terminating = saved.terminating
+    for row in agent.store.load(EXECUTORS).values():
+        _load_executor(agent, msgpack.decode(row, type=_SavedExecutor))
+    for row in agent.store.load(TASKS).values():
+        _load_task(agent, msgpack.decode(row, type=_SavedTask))
+    for key, row in agent.store.load(UPDATES).items():
+        update = internal.StatusUpdate.FromString(row)
+        task = agent.frameworks[update.framework_id.value].tasks[update.status.task_id.value]
+        task.pending[update.uuid] = PendingUpdate(int.from_bytes(key[-_NUMBER_BYTES:]), update.status.state, row)
+    agent.operations = {uuid: Operation(row) for uuid, row in agent.store.load(OPERATIONS).items()}
+
+
+def _load_executor(agent: Agent, saved: _SavedExecutor) -> None:
+    framework = agent.frameworks[saved.run.framework_id]
+    fields = {name: getattr(saved, name) for name in saved.__struct_fields__}
+    executor = Executor(framework=framework, launched=True, **fields)
+    framework.executors[saved.run.executor_id] = agent.runs[saved.run.container_id] = executor
+
+
+def _load_task(agent: Agent, saved: _SavedTask) -> None:
+    framework, executor = agent.frameworks[saved.framework_id], agent.runs.get(saved.container_id)
+    task = Task(saved.id, framework, executor, saved.body, saved.volumes, TaskState(saved.state), saved.statuses)
+    task.acknowledged, task.updates_made = saved.acknowledged, saved.updates_made
+    framework.tasks[task.id] = task
+    if executor and not task.ended:
+        executor.tasks[task.id] = task

@@ -1,0 +1,135 @@
+"""The calls of the v1 executor API. Each is checked in full before it changes anything."""
+
+from offerd.agent import checkpoints, executors, updates
+from offerd.agent.records import Executor, Phase, Verdict
+from offerd.agent.state import Agent
+from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError, UnsupportedError
+from offerd.model.services import EventStream
+from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.executor_pb2 import Call, Event
+
+MAX_PENDING_UPDATES = 10_000  # For each task. A terminal update is always taken.
+UUID_BYTES = 16
+_PAYLOADS = {Call.SUBSCRIBE: "subscribe", Call.UPDATE: "update", Call.MESSAGE: "message"}
+
+
+def caller_of(agent: Agent, call: Call) -> Executor:
+    """Check the call, and find who made it."""
+    _validate(call)
+    framework = agent.frameworks.get(call.framework_id.value)
+    if framework is None:
+        raise InvalidError("Framework cannot be found")
+    executor = framework.executors.get(call.executor_id.value)
+    if executor is None or executor.is_command:
+        raise InvalidError("Executor cannot be found")
+    if executor.phase is Phase.REGISTERING and call.type not in (Call.SUBSCRIBE, Call.HEARTBEAT):
+        raise ForbiddenError("Executor is not subscribed")
+    return executor
+
+
+def subscribe(agent: Agent, executor: Executor, request: Call.Subscribe, stream: EventStream) -> None:
+    if executor.stream:
+        agent.then(executor.stream.close)
+    executor.stream = stream
+    for update in request.unacknowledged_updates:
+        _take_update(agent, executor, update.status)
+    if executor.phase is Phase.TERMINATING:
+        executors.tell(agent, executor, executors.SHUTDOWN_EVENT)
+        return
+    executor.phase = Phase.RUNNING
+    executor.set_timer(None)
+    _drop_undelivered(agent, executor, {task.task_id.value for task in request.unacknowledged_tasks})
+    if executor.tasks or executor.has_reported:
+        _welcome(agent, executor, stream)
+    else:  # Many executors wait for ever for a first task.
+        executors.shut_down(agent, executor)
+    for update in request.unacknowledged_updates:
+        _acknowledge(agent, executor, update.status)
+    agent.stop_waiting_for(executor)
+
+
+def handle(agent: Agent, executor: Executor, call: Call) -> None:
+    """Any call but SUBSCRIBE."""
+    if call.type == Call.UPDATE:
+        status = call.update.status
+        task = executor.tasks.get(status.task_id.value)
+        if task and len(task.pending) >= MAX_PENDING_UPDATES and status.state not in TERMINAL_TASK_STATES:
+            raise UnavailableError(f"The framework has yet to acknowledge {MAX_PENDING_UPDATES} updates of this task")
+        _take_update(agent, executor, status)
+        _acknowledge(agent, executor, status)
+    elif call.type == Call.MESSAGE and agent.registered and not executor.framework.terminating:
+        message = internal.ExecutorToFrameworkMessage(
+            framework_id=call.framework_id, executor_id=call.executor_id, data=call.message.data
+        )
+        message.slave_id.value = agent.id
+        agent.send(message, to=executor.framework.pid)
+
+
+def _validate(call: Call) -> None:
+    if not call.HasField("type"):
+        raise _invalid("Expecting 'type' to be present")
+    if call.type == Call.UNKNOWN:
+        raise UnsupportedError("The call's type is UNKNOWN")
+    if (payload := _PAYLOADS.get(call.type)) and not call.HasField(payload):  # type: ignore[arg-type]
+        raise _invalid(f"Expecting '{payload}' to be present")
+    for update in [call.update] if call.type == Call.UPDATE else call.subscribe.unacknowledged_updates:
+        _validate_status(update.status, call.executor_id.value)
+    if call.type == Call.UPDATE and call.update.status.source != pb.TaskStatus.SOURCE_EXECUTOR:
+        raise _invalid("Received an update with invalid source, expecting 'SOURCE_EXECUTOR'")
+
+
+def _validate_status(status: pb.TaskStatus, executor_id: str) -> None:
+    if not status.HasField("uuid"):
+        raise _invalid("Expecting 'uuid' to be present")
+    if len(status.uuid) != UUID_BYTES:
+        raise _invalid(f"Not a valid UUID: it has {len(status.uuid)} bytes, and must have {UUID_BYTES}")
+    if status.HasField("executor_id") and status.executor_id.value != executor_id:
+        raise _invalid(f"ExecutorID in Call: {executor_id} does not match the one in TaskStatus")
+    if status.state == pb.TASK_STAGING:
+        raise _invalid("Received TASK_STAGING from an executor, which is not allowed")
+
+
+def _invalid(cause: str) -> InvalidError:
+    return InvalidError(f"Failed to validate Executor::Call: {cause}")
+
+
+def _take_update(agent: Agent, executor: Executor, status: pb.TaskStatus) -> None:
+    """A repeat is dropped, and so is anything after a task's end: the first terminal state stands."""
+    task = executor.tasks.get(status.task_id.value)
+    if task is None or task.id in executor.queue or status.uuid in task.pending or status.uuid in task.acknowledged:
+        return
+    if not executor.has_reported:
+        executor.has_reported = True
+        checkpoints.save_executor(agent, executor)
+    status.source = pb.TaskStatus.SOURCE_EXECUTOR
+    updates.record(agent, task, status)
+
+
+def _acknowledge(agent: Agent, executor: Executor, status: pb.TaskStatus) -> None:
+    acknowledged = Event.Acknowledged(task_id=status.task_id, uuid=status.uuid)
+    executors.tell(agent, executor, Event(type=Event.ACKNOWLEDGED, acknowledged=acknowledged).SerializeToString())
+
+
+def _drop_undelivered(agent: Agent, executor: Executor, received: set[str]) -> None:
+    """A task that was sent and never arrived is not sent again, in case it did."""
+    verdict = Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_RESTARTED, "Task launched during agent restart")
+    for task in list(executor.tasks.values()):
+        if task.state == pb.TASK_STAGING and task.id not in received and task.id not in executor.queue:
+            updates.announce(agent, task, verdict)
+
+
+def _welcome(agent: Agent, executor: Executor, stream: EventStream) -> None:
+    subscribed = Event.Subscribed(
+        executor_info=pb.ExecutorInfo.FromString(executor.info),
+        framework_info=pb.FrameworkInfo.FromString(executor.framework.info),
+        agent_info=agent.info(),
+        container_id=pb.ContainerID(value=executor.run.container_id),
+    )
+    # This depends on nothing unstored, and must be the first event.
+    stream.send(Event(type=Event.SUBSCRIBED, subscribed=subscribed).SerializeToString())
+    queue, executor.queue = executor.queue, {}
+    for task_id, delivery in queue.items():
+        if task_id == delivery.tasks[0].id:
+            executors.tell(agent, executor, delivery.event)

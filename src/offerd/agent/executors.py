@@ -1,0 +1,95 @@
+"""Custom executors: their start, their events and their end. `executor_calls` takes what they send."""
+
+from offerd.agent import checkpoints, runs, updates
+from offerd.agent.environment import command_for, format_duration
+from offerd.agent.ports import ProcessReport
+from offerd.agent.records import Delivery, Executor, Phase, Task, Verdict
+from offerd.agent.state import Agent
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.executor_pb2 import Event
+
+# An executor may write its last update and exit without waiting for the answer. The update must win that race.
+LAST_WORDS_SECONDS = 0.05
+SHUTDOWN_EVENT = Event(type=Event.SHUTDOWN).SerializeToString()
+
+
+def start(agent: Agent, executor: Executor, info: pb.ExecutorInfo) -> None:
+    runs.start(agent, executor, command_for(agent, executor, info.command))
+    timeout = agent.config.executor_registration_timeout
+    reason = pb.TaskStatus.REASON_EXECUTOR_REGISTRATION_TIMEOUT
+    verdict = Verdict(pb.TASK_FAILED, reason, f"Executor did not register within {format_duration(timeout)}")
+    executor.set_timer(agent.clock.call_later(timeout, _give_up, agent, executor, verdict))
+
+
+def expect_back(agent: Agent, executor: Executor) -> None:
+    """After a restart of the agent."""
+    if executor.kill_at is not None:
+        runs.kill_within(agent, executor, executor.kill_at - agent.clock.time())
+        return
+    executor.phase = Phase.REGISTERING
+    timeout = agent.config.executor_reregistration_timeout
+    reason = pb.TaskStatus.REASON_EXECUTOR_REREGISTRATION_TIMEOUT
+    verdict = Verdict(pb.TASK_GONE, reason, f"Executor did not reregister within {format_duration(timeout)}")
+    executor.set_timer(agent.clock.call_later(timeout, _give_up, agent, executor, verdict))
+
+
+def _give_up(agent: Agent, executor: Executor, verdict: Verdict) -> None:
+    executor.verdict = verdict
+    runs.kill_within(agent, executor, 0)
+
+
+def tell(agent: Agent, executor: Executor, event: bytes) -> None:
+    if executor.stream:
+        agent.then(executor.stream.send, event)
+
+
+def deliver(agent: Agent, executor: Executor, delivery: Delivery) -> None:
+    if executor.phase is Phase.RUNNING:
+        tell(agent, executor, delivery.event)
+    else:
+        executor.queue |= {task.id: delivery for task in delivery.tasks}
+
+
+def kill(agent: Agent, executor: Executor, task: Task, policy: pb.KillPolicy | None) -> None:
+    if delivery := executor.queue.get(task.id):
+        subject = "Killed" if len(delivery.tasks) == 1 else "A task within the task group was killed"
+        reason = pb.TaskStatus.REASON_TASK_KILLED_DURING_LAUNCH
+        for member in delivery.tasks:
+            updates.announce(
+                agent, member, Verdict(pb.TASK_KILLED, reason, f"{subject} before delivery to the executor")
+            )
+    elif executor.phase is Phase.RUNNING:
+        order = Event.Kill(task_id=pb.TaskID(value=task.id), kill_policy=policy)
+        tell(agent, executor, Event(type=Event.KILL, kill=order).SerializeToString())
+
+
+def shut_down(agent: Agent, executor: Executor) -> None:
+    if executor.phase is not Phase.TERMINATING:
+        runs.kill_within(agent, executor, executor.shutdown_grace)
+        tell(agent, executor, SHUTDOWN_EVENT)
+
+
+def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
+    if report.running:
+        executor.pid = report.pid
+        checkpoints.save_executor(agent, executor)
+    elif executor.stream and executor.tasks:
+        # Not the executor's own timer, which a call or a kill could replace.
+        agent.clock.call_later(LAST_WORDS_SECONDS, _ended, agent, executor, report)
+    else:
+        _ended(agent, executor, report)
+
+
+def _ended(agent: Agent, executor: Executor, report: ProcessReport) -> None:
+    if executor.phase is not Phase.TERMINATED:
+        runs.finish(agent, executor, _verdict(agent, executor, report), report.status)
+
+
+def _verdict(agent: Agent, executor: Executor, report: ProcessReport) -> Verdict:
+    if report.status is None:
+        return runs.verdict_without_status(report)
+    message = f"Executor terminated: it {runs.describe_status(report.status)}"
+    verdict = executor.verdict or Verdict(pb.TASK_FAILED, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)
+    stderr = agent.host.stderr_tail(executor.run) if executor.tasks else ""
+    details = [verdict.message, report.error, stderr and f"its stderr ends with: {stderr}"]
+    return verdict._replace(message="; ".join(filter(None, details)))

@@ -1,0 +1,101 @@
+"""What the master orders for a framework that is here: updates of its details, kills, messages and shutdowns."""
+
+from offerd.agent import checkpoints, commands, executors, updates
+from offerd.agent.records import Executor, Framework, Phase
+from offerd.agent.state import Agent
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.executor_pb2 import Event
+
+
+def admit(agent: Agent, info: pb.FrameworkInfo, pid: str | None) -> Framework:
+    """Know the framework by these details from now on. With no pid, the one that is known stays."""
+    framework = agent.framework(info.id.value)
+    if pid is None:
+        pid = framework.pid
+    elif pid.startswith("@"):  # For a scheduler on the HTTP API, Mesos sends the pid of nobody.
+        pid = ""
+    if (info.SerializeToString(), pid) != (framework.info, framework.pid):
+        framework.describe(info, pid)
+        checkpoints.save_framework(agent, framework)
+    return framework
+
+
+def update(agent: Agent, message: internal.UpdateFrameworkMessage) -> None:
+    if framework := _active(agent, message.framework_id):
+        has_info = message.HasField("framework_info")
+        info = message.framework_info if has_info else pb.FrameworkInfo.FromString(framework.info)
+        info.id.value = framework.id
+        admit(agent, info, message.pid)
+        # Its scheduler has failed over, and should not wait for the next retry.
+        for task in framework.tasks.values():
+            updates.resume(agent, task)
+
+
+def kill_task(agent: Agent, message: internal.KillTaskMessage) -> None:
+    if not (framework := _active(agent, message.framework_id)):
+        return
+    task = framework.tasks.get(message.task_id.value)
+    if task is None:
+        reason = pb.TaskStatus.REASON_EXECUTOR_TERMINATED
+        updates.announce_unknown(agent, framework, message.task_id.value, reason, "Cannot find executor")
+    elif task.ended or task.executor is None:
+        return
+    elif task.executor.is_command:
+        commands.kill(agent, task.executor, message.kill_policy)
+    else:
+        executors.kill(agent, task.executor, task, message.kill_policy if message.HasField("kill_policy") else None)
+
+
+def reconcile(agent: Agent, message: internal.ReconcileTasksMessage) -> None:
+    """The master lists the tasks that it thinks are here, and that our registration did not name."""
+    framework = agent.frameworks.get(message.framework_id.value)
+    if framework is None:
+        info = message.framework if message.HasField("framework") else pb.FrameworkInfo(user="", name="")
+        info.id.CopyFrom(message.framework_id)
+        framework = admit(agent, info, None)
+    for status in message.statuses:
+        if status.task_id.value not in framework.tasks and not framework.terminating:
+            reason, text = pb.TaskStatus.REASON_RECONCILIATION, "Reconciliation: task unknown to the agent"
+            updates.announce_unknown(agent, framework, status.task_id.value, reason, text)
+    updates.retire_if_idle(agent, framework)
+
+
+def pass_message(agent: Agent, message: internal.FrameworkToExecutorMessage) -> None:
+    framework = _active(agent, message.framework_id)
+    executor = framework.executors.get(message.executor_id.value) if framework else None
+    if executor and executor.phase is Phase.RUNNING:
+        event = Event(type=Event.MESSAGE, message=Event.Message(data=message.data))
+        executors.tell(agent, executor, event.SerializeToString())
+
+
+def on_shutdown_executor(agent: Agent, message: internal.ShutdownExecutorMessage) -> None:
+    framework = _active(agent, message.framework_id)
+    if framework and (executor := framework.executors.get(message.executor_id.value)):
+        _shut_down_executor(agent, executor)
+
+
+def on_shutdown_framework(agent: Agent, message: internal.ShutdownFrameworkMessage) -> None:
+    if framework := _active(agent, message.framework_id):
+        shut_down(agent, framework)
+
+
+def shut_down(agent: Agent, framework: Framework) -> None:
+    framework.terminating = True
+    checkpoints.save_framework(agent, framework)
+    for task in list(framework.tasks.values()):
+        updates.abandon(agent, task)
+    for executor in framework.executors.values():
+        _shut_down_executor(agent, executor)
+
+
+def _shut_down_executor(agent: Agent, executor: Executor) -> None:
+    if executor.is_command:
+        commands.stop(agent, executor, executor.shutdown_grace)
+    else:
+        executors.shut_down(agent, executor)
+
+
+def _active(agent: Agent, framework_id: pb.FrameworkID) -> Framework | None:
+    framework = agent.frameworks.get(framework_id.value)
+    return None if framework is None or framework.terminating else framework

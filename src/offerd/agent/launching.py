@@ -1,0 +1,187 @@
+"""From the master's order to a task with an executor, or to the update that says why not."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import structlog
+
+from offerd.agent import checkpoints, commands, executors, frameworks, runs, updates, volumes
+from offerd.agent.environment import seconds
+from offerd.agent.ports import HostError, Run
+from offerd.agent.records import Delivery, Executor, Framework, Phase, Task, Verdict
+from offerd.agent.state import Agent, Standing
+from offerd.agent.support import unsupported_in_executor, unsupported_in_task
+from offerd.model.errors import InvalidError
+from offerd.model.operations import needs_checkpoint
+from offerd.model.resource_decoding import from_messages
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.executor_pb2 import Event
+
+log = structlog.get_logger()
+
+_COPIED_FIELDS = frozenset(
+    {"name", "task_id", "agent_id", "resources", "labels", "discovery", "container", "health_check", "kill_policy"}
+)
+
+
+class Order(NamedTuple):
+    message: internal.RunTaskMessage | internal.RunTaskGroupMessage
+    tasks: Sequence[pb.TaskInfo]
+    executor: pb.ExecutorInfo
+    event: Event | None  # What a custom executor is sent. None for a command task.
+
+    @property
+    def is_command(self) -> bool:
+        return self.event is None
+
+    @property
+    def wants_new_executor(self) -> bool | None:
+        """What the master expects, and has charged the framework for."""
+        return self.message.launch_executor if self.message.HasField("launch_executor") else None
+
+
+def run_task(agent: Agent, message: internal.RunTaskMessage) -> None:
+    task = message.task
+    if task.HasField("executor"):
+        order = Order(message, [task], task.executor, Event(type=Event.LAUNCH, launch=Event.Launch(task=task)))
+    else:
+        order = Order(message, [task], commands.executor_info(task), None)
+    _run(agent, order, message.pid)
+
+
+def run_task_group(agent: Agent, message: internal.RunTaskGroupMessage) -> None:
+    event = Event(type=Event.LAUNCH_GROUP, launch_group=Event.LaunchGroup(task_group=message.task_group))
+    _run(agent, Order(message, message.task_group.tasks, message.executor, event), None)
+
+
+def _run(agent: Agent, order: Order, pid: str | None) -> None:
+    info = order.message.framework
+    if not _is_for_us(agent, order):
+        return
+    framework = frameworks.admit(agent, info, pid)
+    order.executor.framework_id.value = framework.id
+    existing = framework.executors.get(order.executor.executor_id.value)
+    verdict = _refusal(agent, order) or _executor_mismatch(order, existing)
+    tasks = [Task(task.task_id.value, framework, None, _body(task, order)) for task in order.tasks]
+    framework.tasks |= {task.id: task for task in tasks}
+    if verdict:
+        _refuse(agent, order, tasks, verdict, existing)
+    else:
+        _hand_over(agent, order, tasks, existing or _new_executor(agent, framework, order), is_new=not existing)
+
+
+def _is_for_us(agent: Agent, order: Order) -> bool:
+    """An order that is ignored is settled when the agent next registers, or when its framework is removed."""
+    if agent.standing in (Standing.RECOVERING, Standing.STOPPING) or not order.message.framework.id.value:
+        return False
+    task_ids = {task.task_id.value for task in order.tasks}
+    if len(task_ids) < max(1, len(order.tasks)) or any(task.agent_id.value != agent.id for task in order.tasks):
+        return False
+    framework = agent.frameworks.get(order.message.framework.id.value)
+    return not (framework and (framework.terminating or any(it in framework.tasks for it in task_ids)))
+
+
+def _body(info: pb.TaskInfo, order: Order) -> bytes:
+    copied = {field.name: value for field, value in info.ListFields() if field.name in _COPIED_FIELDS}
+    task = pb.Task(framework_id=order.message.framework.id, state=pb.TASK_STAGING, **copied)
+    if not order.is_command:
+        task.executor_id.CopyFrom(order.executor.executor_id)
+    if order.executor.command.HasField("user"):
+        task.user = order.executor.command.user
+    return task.SerializeToString()
+
+
+def _refusal(agent: Agent, order: Order) -> Verdict | None:
+    versions = [it.uuid.value for it in order.message.resource_version_uuids if not it.HasField("resource_provider_id")]
+    if versions and agent.resource_version not in versions:
+        return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_INVALID_OFFERS, "Task assumes outdated resource state")
+    for resources in (order.executor.resources, *(task.resources for task in order.tasks)):
+        try:
+            made = from_messages(resources).filter(needs_checkpoint)
+        except InvalidError as error:
+            return Verdict(pb.TASK_ERROR, pb.TaskStatus.REASON_TASK_INVALID, str(error))
+        if made not in agent.total:
+            message = f"The checkpointed resources being used by the task are unknown to the agent: {made}"
+            return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_RESOURCES_UNKNOWN, message)
+    lacking = [what for task in order.tasks for what in unsupported_in_task(task, is_command=order.is_command)]
+    if lacking := [*lacking, *unsupported_in_executor(order.executor)]:
+        return runs.launch_failure(f"offerd does not support {', '.join(dict.fromkeys(lacking))}")
+    return None
+
+
+def _executor_mismatch(order: Order, existing: Executor | None) -> Verdict | None:
+    if existing is None:
+        if order.is_command or order.wants_new_executor is not False:
+            return None
+        message = "No executor is expected to launch and there is none running"
+    elif order.is_command or existing.is_command or order.wants_new_executor:
+        message = "Master wants to launch executor, but one already exists"
+    elif existing.phase is Phase.TERMINATING:
+        message = "Executor terminating"
+    else:
+        return None
+    return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)
+
+
+def _refuse(agent: Agent, order: Order, tasks: list[Task], verdict: Verdict, existing: Executor | None) -> None:
+    log.warning("Cannot run a task", task=tasks[0].id, framework=tasks[0].framework.id, cause=verdict.message)
+    for task in tasks:
+        updates.announce(agent, task, verdict)
+    if order.is_command or order.wants_new_executor is False:
+        return
+    # The master counts an executor that will not start. It must hear of an exit: ours, or that of the old one.
+    if existing is None or existing.is_command:
+        runs.report_exit(agent, tasks[0].framework.id, order.executor.executor_id.value, None)
+    elif order.wants_new_executor:
+        executors.shut_down(agent, existing)
+
+
+def _new_executor(agent: Agent, framework: Framework, order: Order) -> Executor:
+    info, config = order.executor, agent.config
+    user = info.command.user if info.command.HasField("user") else order.message.framework.user
+    has_grace = info.HasField("shutdown_grace_period")
+    executor = Executor(
+        run=Run(agent.id, framework.id, info.executor_id.value, agent.new_container_id()),
+        framework=framework,
+        info=info.SerializeToString(),
+        user=user if config.switch_user else None,
+        is_command=order.is_command,
+        phase=Phase.REGISTERING,
+        volumes={},
+        shutdown_grace=seconds(info.shutdown_grace_period) if has_grace else config.executor_shutdown_grace_period,
+    )
+    framework.executors[executor.run.executor_id] = agent.runs[executor.run.container_id] = executor
+    return executor
+
+
+def _hand_over(agent: Agent, order: Order, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
+    for task in tasks:
+        task.executor, executor.tasks[task.id] = executor, task
+    try:
+        _prepare_sandbox(agent, order, tasks, executor, is_new=is_new)
+    except HostError as error:
+        verdict = runs.launch_failure(str(error))
+        log.warning("Cannot run a task", task=tasks[0].id, framework=executor.framework.id, cause=verdict.message)
+        if is_new:
+            return runs.finish(agent, executor, verdict, None)
+        for task in tasks:
+            updates.announce(agent, task, verdict)
+        return None
+    if order.event is None:
+        return commands.start(agent, executor, order.tasks[0])
+    for task in tasks:
+        checkpoints.save_task(agent, task)
+    if is_new:
+        executors.start(agent, executor, order.executor)
+    return executors.deliver(agent, executor, Delivery(tasks, order.event.SerializeToString()))
+
+
+def _prepare_sandbox(agent: Agent, order: Order, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
+    if is_new:
+        agent.host.open_sandbox(executor.run, executor.user)
+        executor.volumes = volumes.wanted_by(order.executor.resources)
+    for task, info in zip(tasks, order.tasks, strict=True):
+        task.volumes = volumes.wanted_by(info.resources)
+    if executor.volumes or any(task.volumes for task in tasks):
+        volumes.attach(agent, executor)

@@ -1,0 +1,129 @@
+"""The start and the stop of an agent, and the processes that it finds or loses on the way.
+
+restore(agent)              read the store, and refuse flags that contradict it; nothing is changed
+start(agent, processes)     take up what still runs, wait for custom executors to return, and register
+stop(agent) or leave(agent) end what must not outlive this process, or everything; then `agent.on_stopped`
+"""
+
+import contextlib
+import signal
+from collections.abc import Iterable, Sequence
+
+from offerd.agent import checkpoints, commands, executors, frameworks, operations, registration, volumes
+from offerd.agent.ports import HostError, ProcessReport
+from offerd.agent.reconfiguration import forbidden_changes
+from offerd.agent.records import Framework, Phase
+from offerd.agent.state import Agent, Standing
+from offerd.model.errors import ConflictError
+from offerd.model.operations import apply_checkpointed
+from offerd.model.resources import ShortfallError
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+_UNKNOWN_PID = -1
+
+
+def restore(agent: Agent, *, check: bool = True) -> None:
+    before, checkpointed = checkpoints.load_identity(agent)
+    checkpoints.load_work(agent)
+    agent.id = before.id.value if before else ""
+    if not check:
+        return
+    if before and (changes := _forbidden_changes(agent, before)):
+        raise ConflictError(
+            f"Cannot recover agent {agent.id}: {'; '.join(changes)}. Restore the old flags, or run once with "
+            "--recover=cleanup, which ends the agent's tasks so that it can join as a new one."
+        )
+    try:
+        agent.total = apply_checkpointed(agent.declared, checkpointed)
+    except ShortfallError:
+        raise ConflictError(
+            f"--resources gives '{agent.declared}', too little for the reservations and volumes '{checkpointed}'. "
+            "Restore the old --resources and release them, or start with an empty --work_dir."
+        ) from None
+
+
+def _forbidden_changes(agent: Agent, before: pb.AgentInfo) -> list[str]:
+    now = agent.config.info
+    changes = list(forbidden_changes(before, now, additive=agent.config.additive))
+    if before.port != now.port and not all(executor.is_command for executor in agent.runs.values()):
+        changes.append(f"--port is now {now.port}, and its executors know it at {before.port}")
+    return changes
+
+
+def start(agent: Agent, processes: Sequence[ProcessReport]) -> None:
+    if agent.id:
+        checkpoints.save_identity(agent)
+    _take_up(agent, processes)
+    expected = {executor for executor in agent.runs.values() if executor.phase is Phase.REGISTERING}
+    agent.wait_for(expected, lambda: registration.begin(agent))
+
+
+def clean_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
+    """In place of `start`: end everything and forget the agent's ID. Reservations and volumes stay."""
+    _take_up(agent, processes)
+    for uuid in list(agent.operations):
+        operations.forget(agent, uuid)
+    _wind_down(agent, agent.frameworks.values(), forget_identity=True)
+
+
+def _take_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
+    for executor in agent.runs.values():
+        with contextlib.suppress(HostError):  # A process that runs is worth more than its sandbox.
+            agent.host.open_sandbox(executor.run, executor.user)
+            volumes.attach(agent, executor)
+        if executor.is_command:
+            commands.watch(agent, executor)
+        else:
+            executors.expect_back(agent, executor)
+    on_all_processes(agent, processes)
+
+
+def on_all_processes(agent: Agent, processes: Sequence[ProcessReport]) -> None:
+    """All that the supervisor knows. It is a new one, or the agent is."""
+    known = {report.key for report in processes}
+    missing = [key for key, executor in agent.runs.items() if executor.launched and key not in known]
+    cause = "the agent or its supervisor died during the launch, or the machine restarted"
+    for report in (*processes, *(ProcessReport(key, _UNKNOWN_PID, False, None, cause) for key in missing)):
+        on_process(agent, report)
+
+
+def on_process(agent: Agent, report: ProcessReport) -> None:
+    executor = agent.runs.get(report.key)
+    if executor:
+        (commands if executor.is_command else executors).on_process(agent, executor, report)
+    elif report.running:  # It was not checkpointed.
+        agent.then(agent.host.signal, report.key, int(signal.SIGKILL))
+    else:
+        agent.then(agent.host.forget, report.key)
+
+
+def stop(agent: Agent) -> None:
+    """Checkpointed tasks run on, for the next agent in this work directory."""
+    _wind_down(agent, [framework for framework in agent.frameworks.values() if not framework.checkpoint])
+
+
+def shut_down(agent: Agent) -> None:
+    """On the master's order."""
+    _wind_down(agent, agent.frameworks.values())
+
+
+def leave(agent: Agent) -> None:
+    """The master removes the agent at once, and reports its tasks as lost."""
+    if agent.id:
+        agent.send(internal.UnregisterSlaveMessage(slave_id=pb.AgentID(value=agent.id)))
+    shut_down(agent)
+
+
+def _wind_down(agent: Agent, doomed: Iterable[Framework], *, forget_identity: bool = False) -> None:
+    def done() -> None:
+        if forget_identity:
+            checkpoints.forget_identity(agent)
+        agent.then(agent.on_stopped)
+
+    agent.standing = Standing.STOPPING
+    registration.pause(agent)
+    for framework in list(doomed):
+        frameworks.shut_down(agent, framework)
+    ending = {executor for executor in agent.runs.values() if executor.framework.terminating}
+    agent.wait_for(ending, done)

@@ -1,0 +1,139 @@
+"""What the agent knows of frameworks, executors and tasks. Messages are kept as bytes, which are far smaller.
+
+A command task has an executor record too, as in Mesos, but the process of that executor is the task itself.
+An executor leaves its framework when its process ends. A task leaves when its last update is acknowledged.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple, TypeAlias
+
+from offerd.agent.ports import Run, Volume
+from offerd.agent.retries import Retry
+from offerd.model.services import EventStream, Timer
+from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
+from offerd.wire.proto import mesos_pb2 as pb
+
+TaskState: TypeAlias = pb.TaskState.ValueType
+Reason: TypeAlias = pb.TaskStatus.Reason.ValueType
+Capability = pb.FrameworkInfo.Capability
+
+MAX_COMPLETED_TASKS = 1000  # For each framework.
+
+
+class Phase(Enum):
+    REGISTERING = "registering"  # A custom executor that has not subscribed since it, or the agent, started.
+    RUNNING = "running"
+    TERMINATING = "terminating"
+    TERMINATED = "terminated"
+
+
+class Verdict(NamedTuple):
+    """How a task ends, and why."""
+
+    state: int
+    reason: int | None
+    message: str
+
+
+class PendingUpdate(NamedTuple):
+    number: int
+    state: TaskState
+    update: bytes  # A StatusUpdate.
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    id: str
+    framework: "Framework"
+    executor: "Executor | None"  # None if it never got one, or if that had ended before the agent restarted.
+    body: bytes  # A Task without its state. Empty for a task of which only the ID is known.
+    volumes: dict[str, Volume] = field(default_factory=dict)
+    state: TaskState = pb.TASK_STAGING
+    statuses: list[bytes] = field(default_factory=list)
+    pending: dict[bytes, PendingUpdate] = field(default_factory=dict)  # By UUID, oldest first.
+    acknowledged: list[bytes] = field(default_factory=list)  # The latest UUIDs, by which a repeat is known.
+    updates_made: int = 0
+    retry: Retry | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state in TERMINAL_TASK_STATES
+
+    def message(self) -> pb.Task:
+        task = pb.Task.FromString(self.body)
+        task.state = self.state
+        task.statuses.extend(map(pb.TaskStatus.FromString, self.statuses))
+        if self.pending:
+            task.status_update_uuid, oldest = next(iter(self.pending.items()))
+            task.status_update_state = oldest.state
+        return task
+
+
+class Delivery(NamedTuple):
+    """A task, or a group of them, that waits for its executor to subscribe."""
+
+    tasks: list[Task]
+    event: bytes
+
+
+@dataclass(eq=False, slots=True)
+class Executor:
+    run: Run
+    framework: "Framework"
+    info: bytes
+    user: str | None
+    is_command: bool
+    phase: Phase
+    volumes: dict[str, Volume]
+    shutdown_grace: float
+    kill_grace: float = 0  # A command's own time between SIGTERM and SIGKILL.
+    launched: bool = False  # The supervisor has been asked to start it.
+    pid: int = 0
+    has_reported: bool = False  # It has sent an update, so it knows what it is for.
+    verdict: Verdict | None = None  # For its tasks, if the agent is ending it.
+    kill_at: float | None = None  # When SIGKILL is due.
+    expires_at: float | None = None  # From a command's `max_completion_time`.
+    timer: Timer | None = None
+    stream: EventStream | None = None
+    tasks: dict[str, Task] = field(default_factory=dict)  # Those that have not ended.
+    queue: dict[str, Delivery] = field(default_factory=dict)  # By task ID: a group is listed under each of its tasks.
+
+    def set_timer(self, timer: Timer | None) -> None:
+        """An executor waits for one thing at a time."""
+        if self.timer:
+            self.timer.cancel()
+        self.timer = timer
+
+
+@dataclass(eq=False, slots=True)
+class Framework:
+    id: str
+    completed_executors: deque[Executor]
+    info: bytes = b""
+    pid: str = ""  # Of a scheduler on the v0 driver.
+    checkpoint: bool = False
+    capabilities: frozenset[int] = frozenset()
+    terminating: bool = False
+    executors: dict[str, Executor] = field(default_factory=dict)
+    tasks: dict[str, Task] = field(default_factory=dict)
+    completed_tasks: deque[Task] = field(default_factory=lambda: deque(maxlen=MAX_COMPLETED_TASKS))
+
+    def describe(self, info: pb.FrameworkInfo, pid: str) -> None:
+        if not self.info:  # What is stored of a framework is all or nothing, so this is settled when it arrives.
+            self.checkpoint = info.checkpoint
+        self.info, self.pid = info.SerializeToString(), pid
+        self.capabilities = frozenset(capability.type for capability in info.capabilities)
+
+    def spelling_of(self, state: int) -> TaskState:
+        is_unknown_to_it = state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in self.capabilities
+        return pb.TASK_LOST if is_unknown_to_it else pb.TaskState.ValueType(state)
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    """One that has been applied, until its status is acknowledged."""
+
+    body: bytes
+    retry: Retry | None = None

@@ -1,0 +1,178 @@
+"""Finding the master, and finding it again.
+
+The agent registers anew when its link breaks, when pings stop, or when a ping says that the master has lost it.
+While it is not registered its tasks run on, and their updates wait.
+"""
+
+import structlog
+
+from offerd.agent import checkpoints, frameworks, operations, updates
+from offerd.agent.state import DEFAULT_MASTER_SILENCE_SECONDS, Agent, Standing
+from offerd.model import MESOS_VERSION
+from offerd.model.operations import needs_checkpoint
+from offerd.model.resource_encoding import to_messages
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+log = structlog.get_logger()
+
+# Draining is left out: with it, a master would send orders that the agent does not follow.
+CAPABILITIES = [
+    pb.AgentInfo.Capability(type=pb.AgentInfo.Capability.Type.Value(name))
+    for name in (
+        "MULTI_ROLE",
+        "HIERARCHICAL_ROLE",
+        "RESERVATION_REFINEMENT",
+        "RESOURCE_PROVIDER",
+        "RESIZE_VOLUME",
+        "AGENT_OPERATION_FEEDBACK",
+        "TASK_RESOURCE_LIMITS",
+    )
+]
+FIRST_REDIAL_SECONDS = 0.02
+MIN_BACKOFF_SECONDS = 0.25
+MAX_BACKOFF_SECONDS = 60.0
+_MAX_DOUBLINGS = 16
+
+
+def begin(agent: Agent) -> None:
+    agent.standing = Standing.DISCONNECTED
+    _attempt(agent)
+
+
+def reconnect(agent: Agent, cause: str) -> None:
+    """A master that has just come back meets all its agents at once, so each waits for a random time."""
+    if not agent.registered:
+        return
+    log.warning("Lost the master, and will register again", master=agent.config.master, cause=cause)
+    agent.standing = Standing.DISCONNECTED
+    pause(agent)
+    _attempt_in(agent, agent.entropy.uniform(0, agent.config.registration_backoff_factor))
+
+
+def pause(agent: Agent) -> None:
+    agent.link.set_timer(None)
+    for task in agent.tasks():
+        updates.pause(task)
+    for operation in agent.operations.values():
+        operations.pause(operation)
+
+
+def on_link_broken(agent: Agent) -> None:
+    if agent.standing is not Standing.DISCONNECTED:
+        reconnect(agent, "the connection closed")
+        return
+    # Nobody is there to be overloaded, so the wait stays short, and the master is found soon after it starts.
+    link = agent.link
+    wait = min(_doubled(FIRST_REDIAL_SECONDS, link.refused), _first_backoff(agent))
+    link.refused, link.unanswered = link.refused + 1, 0
+    _attempt_in(agent, agent.entropy.uniform(wait / 2, wait))
+
+
+def on_ping(agent: Agent, message: internal.PingSlaveMessage) -> None:
+    if not message.connected:
+        reconnect(agent, "it takes this agent to be disconnected")
+    elif agent.registered:
+        _expect_ping(agent)
+
+
+def on_registered(agent: Agent, message: internal.SlaveRegisteredMessage) -> None:
+    if agent.standing is Standing.DISCONNECTED and not agent.id:
+        agent.id = message.slave_id.value
+        checkpoints.save_identity(agent)
+    _accepted(agent, message)
+
+
+def on_reregistered(agent: Agent, message: internal.SlaveReregisteredMessage) -> None:
+    if _accepted(agent, message):
+        for reconciliation in message.reconciliations:
+            frameworks.reconcile(agent, reconciliation)
+
+
+def _accepted(agent: Agent, message: internal.SlaveRegisteredMessage | internal.SlaveReregisteredMessage) -> bool:
+    if message.slave_id.value != agent.id or agent.standing not in (Standing.DISCONNECTED, Standing.REGISTERED):
+        return False
+    was_registered, agent.standing, link = agent.registered, Standing.REGISTERED, agent.link
+    link.silence = message.connection.total_ping_timeout_seconds or DEFAULT_MASTER_SILENCE_SECONDS
+    link.refused = link.unanswered = 0
+    _expect_ping(agent)
+    agent.send(_operations_update(agent))
+    if not was_registered:
+        log.info("Registered", agent_id=agent.id, master=agent.config.master)
+        _send_what_waited(agent)
+    return True
+
+
+def _send_what_waited(agent: Agent) -> None:
+    for task in agent.tasks():
+        updates.resume(agent, task)
+    for operation in agent.operations.values():
+        operations.resume(agent, operation)
+    for message in agent.link.exits_owed:
+        agent.send(message)
+    agent.link.exits_owed, agent.link.announced = [], False
+
+
+def _expect_ping(agent: Agent) -> None:
+    agent.link.set_timer(agent.clock.call_later(agent.link.silence, _on_silence, agent))
+
+
+def _on_silence(agent: Agent) -> None:
+    agent.mailer.unlink(agent.config.master)  # The connection may be dead without our having been told.
+    reconnect(agent, f"no ping for {agent.link.silence:g} seconds")
+
+
+def _first_backoff(agent: Agent) -> float:
+    return min(max(2 * agent.config.registration_backoff_factor, MIN_BACKOFF_SECONDS), MAX_BACKOFF_SECONDS)
+
+
+def _doubled(wait: float, times: int) -> float:
+    return min(wait * (1 << min(times, _MAX_DOUBLINGS)), MAX_BACKOFF_SECONDS)
+
+
+def _attempt_in(agent: Agent, wait: float) -> None:
+    agent.link.set_timer(agent.clock.call_later(wait, _attempt, agent))
+
+
+def _attempt(agent: Agent) -> None:
+    link = agent.link
+    if link.unanswered == 3:
+        log.warning(
+            "The master does not answer. Can it reach this agent?", master=agent.config.master, agent=agent.config.pid
+        )
+    wait = _doubled(_first_backoff(agent), link.unanswered)
+    link.unanswered, link.announced = link.unanswered + 1, True
+    _attempt_in(agent, agent.entropy.uniform(wait / 2, wait))
+    agent.send(_request(agent))
+
+
+def _request(agent: Agent) -> internal.RegisterSlaveMessage | internal.ReregisterSlaveMessage:
+    message = _reregistration(agent) if agent.id else internal.RegisterSlaveMessage()
+    message.slave.CopyFrom(agent.info())
+    message.version = MESOS_VERSION
+    message.agent_capabilities.extend(CAPABILITIES)
+    message.checkpointed_resources.extend(to_messages(agent.total.filter(needs_checkpoint)))
+    message.resource_version_uuid.value = agent.resource_version
+    return message
+
+
+def _reregistration(agent: Agent) -> internal.ReregisterSlaveMessage:
+    message = internal.ReregisterSlaveMessage()
+    for framework in agent.frameworks.values():
+        tasks = [task.message() for task in framework.tasks.values() if task.body]
+        if tasks or framework.executors:
+            message.frameworks.add().MergeFromString(framework.info)
+        message.tasks.extend(tasks)
+        for executor in framework.executors.values():
+            if not executor.is_command:
+                message.executor_infos.add().MergeFromString(executor.info)
+    return message
+
+
+def _operations_update(agent: Agent) -> internal.UpdateSlaveMessage:
+    message = internal.UpdateSlaveMessage(update_oversubscribed_resources=False)
+    message.slave_id.value, message.resource_version_uuid.value = agent.id, agent.resource_version
+    message.operations.SetInParent()
+    message.operations.operations.extend(operations.listed(agent))
+    message.resource_providers.SetInParent()
+    return message

@@ -1,0 +1,26 @@
+"""Sending a status again and again, at Mesos's intervals, until it is acknowledged."""
+
+from collections.abc import Callable
+
+from offerd.model.services import Clock, Timer
+
+FIRST_RETRY_SECONDS = 10.0
+LAST_RETRY_SECONDS = 600.0
+
+
+class Retry:
+    __slots__ = ("_clock", "_send", "_timer")
+
+    def __init__(self, clock: Clock, send: Callable[[], None]) -> None:
+        """The first sending is now."""
+        self._clock = clock
+        self._send = send
+        self._timer: Timer
+        self._attempt(FIRST_RETRY_SECONDS)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _attempt(self, wait: float) -> None:
+        self._timer = self._clock.call_later(wait, self._attempt, min(2 * wait, LAST_RETRY_SECONDS))
+        self._send()

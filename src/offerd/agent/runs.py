@@ -1,0 +1,90 @@
+"""What command tasks and custom executors share: a sandbox, one process, and the way that both end."""
+
+import signal
+
+from offerd.agent import checkpoints, updates
+from offerd.agent.ports import Command, ProcessReport
+from offerd.agent.records import Executor, Phase, Verdict
+from offerd.agent.state import Agent, Standing
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+UNKNOWN_EXIT_STATUS = -1
+_SIGNAL_BITS, _CORE_BIT = 0x7F, 0x80
+
+
+def start(agent: Agent, executor: Executor, command: Command) -> None:
+    """The record is durable before the process exists, and a recovered record is never started: so, at most once."""
+    checkpoints.save_executor(agent, executor)
+    agent.then(_launch, agent, executor, command)
+
+
+def _launch(agent: Agent, executor: Executor, command: Command) -> None:
+    executor.launched = True
+    agent.host.launch(executor.run, command)
+
+
+def send_signal(agent: Agent, executor: Executor, number: int) -> None:
+    agent.then(agent.host.signal, executor.run.container_id, int(number))
+
+
+def kill_within(agent: Agent, executor: Executor, grace: float) -> None:
+    """A later order may bring SIGKILL forward, and never puts it off."""
+    now = agent.clock.time()
+    executor.phase = Phase.TERMINATING
+    executor.kill_at = now + grace if executor.kill_at is None else min(executor.kill_at, now + grace)
+    checkpoints.save_executor(agent, executor)
+    wait = max(0, executor.kill_at - now)
+    executor.set_timer(agent.clock.call_later(wait, send_signal, agent, executor, signal.SIGKILL))
+
+
+def describe_status(status: int) -> str:
+    if number := status & _SIGNAL_BITS:
+        return f"terminated with signal {signal.strsignal(number)}" + " (core dumped)" * bool(status & _CORE_BIT)
+    return f"exited with status {status >> 8}"
+
+
+def verdict_without_status(report: ProcessReport) -> Verdict:
+    if report.pid:
+        message = f"Lost track of the process: {report.error}"
+        return Verdict(pb.TASK_GONE, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)
+    return launch_failure(report.error)
+
+
+def launch_failure(cause: str) -> Verdict:
+    return Verdict(pb.TASK_FAILED, pb.TaskStatus.REASON_CONTAINER_LAUNCH_FAILED, f"Failed to launch container: {cause}")
+
+
+def finish(
+    agent: Agent, executor: Executor, verdict: Verdict, status: int | None, *, as_executor: bool = False
+) -> None:
+    """The process has ended, or will never start. The tasks that it leaves get the verdict."""
+    framework, run = executor.framework, executor.run
+    executor.phase = Phase.TERMINATED
+    executor.set_timer(None)
+    for task in executor.tasks.values():
+        task.volumes = {}  # They go with the sandbox, all at once.
+    for task in list(executor.tasks.values()):
+        updates.announce(agent, task, verdict, as_executor=as_executor)
+    if executor.stream:
+        agent.then(executor.stream.close)
+        executor.stream = None
+    del agent.runs[run.container_id], framework.executors[run.executor_id]
+    framework.completed_executors.append(executor)
+    checkpoints.forget_executor(agent, executor)
+    agent.host.close_sandbox(run)
+    if not executor.is_command:
+        report_exit(agent, framework.id, run.executor_id, status)
+    updates.retire_if_idle(agent, framework)
+    agent.then(agent.host.forget, run.container_id)
+    agent.stop_waiting_for(executor)
+
+
+def report_exit(agent: Agent, framework_id: str, executor_id: str, status: int | None) -> None:
+    """This frees the executor's resources at the master."""
+    message = internal.ExitedExecutorMessage(status=UNKNOWN_EXIT_STATUS if status is None else status)
+    message.slave_id.value, message.framework_id.value, message.executor_id.value = agent.id, framework_id, executor_id
+    if agent.standing in (Standing.REGISTERED, Standing.STOPPING):
+        agent.send(message)
+    elif agent.link.announced:  # Otherwise the master will miss it in the list that we register with.
+        agent.link.exits_owed.append(message)

@@ -1,0 +1,141 @@
+"""The state of one agent. The other modules of the core are functions over it.
+
+Every effect waits until what was stored before it is durable, so effects also keep their order.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+from typing import Any
+
+from google.protobuf.message import Message
+
+from offerd.agent.ports import Entropy, Host
+from offerd.agent.records import Executor, Framework, Operation, Task
+from offerd.model.resource_decoding import from_messages
+from offerd.model.resources import Resources
+from offerd.model.services import Clock, Mailer, Store, Timer, address_of
+from offerd.wire.proto import mesos_pb2 as pb
+
+MAX_COMPLETED_FRAMEWORKS = 50
+DEFAULT_MASTER_SILENCE_SECONDS = 75.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    info: pb.AgentInfo  # Without an ID.
+    pid: str
+    master: str
+    environment: Mapping[str, str] = field(default_factory=dict)
+    switch_user: bool = True
+    additive: bool = True
+    registration_backoff_factor: float = 1.0
+    executor_registration_timeout: float = 60.0
+    executor_reregistration_timeout: float = 2.0
+    executor_shutdown_grace_period: float = 5.0
+    recovery_timeout: float = 900.0
+    max_completed_executors_per_framework: int = 150
+
+
+class Standing(Enum):
+    RECOVERING = "recovering"  # Executors from before a restart are still expected.
+    DISCONNECTED = "disconnected"
+    REGISTERED = "registered"
+    STOPPING = "stopping"
+
+
+@dataclass(slots=True)
+class MasterLink:
+    timer: Timer | None = None  # The next attempt to register or, once registered, the end of the master's silence.
+    silence: float = DEFAULT_MASTER_SILENCE_SECONDS
+    unanswered: int = 0
+    refused: int = 0
+    announced: bool = False  # The master may have been told our executors since we lost it.
+    exits_owed: list[Message] = field(default_factory=list)
+
+    def set_timer(self, timer: Timer | None) -> None:
+        if self.timer:
+            self.timer.cancel()
+        self.timer = timer
+
+
+class Agent:
+    def __init__(
+        self, config: Config, clock: Clock, store: Store, mailer: Mailer, host: Host, entropy: Entropy
+    ) -> None:
+        self.config = config
+        self.clock = clock
+        self.store = store
+        self.mailer = mailer
+        self.host = host
+        self.entropy = entropy
+
+        self.id = ""
+        self.ip = address_of(config.pid).rpartition(":")[0]
+        self.standing = Standing.RECOVERING
+        self.link = MasterLink()
+        self.started_at = clock.time()
+        self.declared: Resources = from_messages(config.info.resources)
+        self.total = self.declared  # With reservations and volumes.
+        self.resource_version = self.new_uuid()
+        self.frameworks: dict[str, Framework] = {}
+        self.completed_frameworks: dict[str, Framework] = {}
+        self.runs: dict[str, Executor] = {}  # By container ID.
+        self.operations: dict[bytes, Operation] = {}
+        # What the agent as a whole waits for, and what it does then.
+        self.awaited: set[Executor] = set()
+        self.after_awaited: Callable[[], object] | None = None
+        self.on_stopped: Callable[[], object] = lambda: None
+
+    @property
+    def registered(self) -> bool:
+        return self.standing is Standing.REGISTERED
+
+    def info(self) -> pb.AgentInfo:
+        info = pb.AgentInfo()
+        info.CopyFrom(self.config.info)
+        if self.id:
+            info.id.value = self.id
+        return info
+
+    def tasks(self) -> Iterator[Task]:
+        return (task for framework in self.frameworks.values() for task in framework.tasks.values())
+
+    def framework(self, framework_id: str) -> Framework:
+        """Take the framework in, with its history if it has one."""
+        if framework_id not in self.frameworks:
+            history: deque[Executor] = deque(maxlen=self.config.max_completed_executors_per_framework)
+            framework = self.completed_frameworks.pop(framework_id, None) or Framework(framework_id, history)
+            framework.terminating, framework.info = False, b""
+            self.frameworks[framework_id] = framework
+        return self.frameworks[framework_id]
+
+    def wait_for(self, executors: set[Executor], then: Callable[[], object]) -> None:
+        self.awaited, self.after_awaited = executors, then
+        self.stop_waiting_for(None)
+
+    def stop_waiting_for(self, executor: Executor | None) -> None:
+        if executor:
+            self.awaited.discard(executor)
+        if not self.awaited and (then := self.after_awaited):
+            self.after_awaited = None
+            then()
+
+    def then(self, effect: Callable[..., object], *arguments: Any) -> None:
+        self.store.when_durable(partial(effect, *arguments))
+
+    def send(self, message: Message, to: str = "") -> None:
+        """To the master, unless another pid is given."""
+        self.then(self.mailer.send, to or self.config.master, message.DESCRIPTOR.full_name, message.SerializeToString())
+
+    def new_uuid(self) -> bytes:
+        """Mesos checks the version bits."""
+        raw = bytearray(self.entropy.randbytes(16))
+        raw[6], raw[8] = raw[6] & 0x0F | 0x40, raw[8] & 0x3F | 0x80
+        return bytes(raw)
+
+    def new_container_id(self) -> str:
+        digits = self.new_uuid().hex()
+        return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"

@@ -1,0 +1,146 @@
+"""Status updates. Each task has a stream of them, of which only the oldest is out at any time.
+
+The master learns a task's present state sooner than the framework does, from `latest_state`.
+"""
+
+from functools import partial
+
+from offerd.agent import checkpoints, volumes
+from offerd.agent.records import Framework, PendingUpdate, Reason, Task, Verdict
+from offerd.agent.retries import Retry
+from offerd.agent.state import MAX_COMPLETED_FRAMEWORKS, Agent
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+MAX_STATUSES_KEPT = 16
+MAX_ACKNOWLEDGED_KEPT = 32
+
+
+def announce(agent: Agent, task: Task, verdict: Verdict, *, as_executor: bool = False) -> None:
+    """An update that the agent makes: in its own name, or in that of the command executor."""
+    status = pb.TaskStatus(
+        state=task.framework.spelling_of(verdict.state),
+        source=pb.TaskStatus.SOURCE_EXECUTOR if as_executor else pb.TaskStatus.SOURCE_AGENT,
+        reason=None if verdict.reason is None else Reason(verdict.reason),
+        message=verdict.message or None,
+        uuid=agent.new_uuid(),
+    )
+    status.task_id.value = task.id
+    record(agent, task, status)
+
+
+def announce_unknown(agent: Agent, framework: Framework, task_id: str, reason: Reason, message: str) -> None:
+    """Tell a framework that a task which it takes to be here is not."""
+    task = framework.tasks[task_id] = Task(task_id, framework, None, b"")
+    announce(agent, task, Verdict(pb.TASK_DROPPED, reason, message))
+
+
+def record(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
+    update = _wrap(agent, task, status)
+    _advance(agent, task, update.status)
+    if task.framework.terminating:  # Nobody is left to acknowledge it.
+        return _settle(agent, task)
+    task.updates_made += 1
+    pending = task.pending[status.uuid] = PendingUpdate(task.updates_made, status.state, update.SerializeToString())
+    checkpoints.save_update(agent, task, pending)
+    checkpoints.save_task(agent, task)
+    if len(task.pending) == 1:
+        resume(agent, task)
+    return None
+
+
+def acknowledge(agent: Agent, message: internal.StatusUpdateAcknowledgementMessage) -> None:
+    framework = agent.frameworks.get(message.framework_id.value)
+    task = framework.tasks.get(message.task_id.value) if framework else None
+    if task is None or next(iter(task.pending), None) != message.uuid:
+        return
+    checkpoints.forget_update(agent, task, task.pending.pop(message.uuid))
+    if task.executor and not task.executor.is_command:
+        task.acknowledged = [*task.acknowledged, message.uuid][-MAX_ACKNOWLEDGED_KEPT:]
+    _settle(agent, task)
+
+
+def abandon(agent: Agent, task: Task) -> None:
+    """Give up on the updates of a task whose framework is gone."""
+    while task.pending:
+        checkpoints.forget_update(agent, task, task.pending.popitem()[1])
+    _settle(agent, task)
+
+
+def resume(agent: Agent, task: Task) -> None:
+    """Send the oldest update now, and from then on as if for the first time."""
+    pause(task)
+    if task.pending and agent.registered:
+        task.retry = Retry(agent.clock, partial(_forward, agent, task))
+
+
+def pause(task: Task) -> None:
+    if task.retry:
+        task.retry.cancel()
+        task.retry = None
+
+
+def retire_if_idle(agent: Agent, framework: Framework) -> None:
+    if framework.tasks or framework.executors or framework.id not in agent.frameworks:
+        return
+    checkpoints.forget_framework(agent, framework)
+    agent.completed_frameworks[framework.id] = agent.frameworks.pop(framework.id)
+    if len(agent.completed_frameworks) > MAX_COMPLETED_FRAMEWORKS:
+        _unlink(agent.completed_frameworks.pop(next(iter(agent.completed_frameworks))))
+
+
+def _unlink(framework: Framework) -> None:
+    """Records point back at their framework, and the daemon does not count on the cycle collector."""
+    framework.completed_tasks.clear()
+    framework.completed_executors.clear()
+
+
+def _wrap(agent: Agent, task: Task, status: pb.TaskStatus) -> internal.StatusUpdate:
+    update = internal.StatusUpdate(status=status, uuid=status.uuid)
+    status = update.status
+    update.framework_id.value = task.framework.id
+    update.slave_id.value = status.agent_id.value = agent.id
+    update.timestamp = status.timestamp = status.timestamp or agent.clock.time()
+    if executor := task.executor:
+        update.executor_id.value = status.executor_id.value = executor.run.executor_id
+        container = status.container_status
+        if not container.HasField("container_id"):
+            container.container_id.value = executor.run.container_id
+        if executor.pid:
+            container.executor_pid = executor.pid
+        if not container.network_infos:
+            container.network_infos.add().ip_addresses.add(ip_address=agent.ip)
+    return update
+
+
+def _advance(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
+    kept = pb.TaskStatus()
+    kept.CopyFrom(status)
+    kept.ClearField("data")
+    earlier = task.statuses[:-1] if status.state == task.state else task.statuses
+    task.statuses = [*earlier, kept.SerializeToString()][-MAX_STATUSES_KEPT:]
+    task.state = status.state
+    if task.ended and (executor := task.executor):
+        del executor.tasks[task.id]
+        executor.queue.pop(task.id, None)
+        if task.volumes:
+            volumes.detach_unused(agent, executor)
+
+
+def _settle(agent: Agent, task: Task) -> None:
+    resume(agent, task)
+    if task.pending or not task.ended:
+        checkpoints.save_task(agent, task)
+        return
+    framework = task.framework
+    checkpoints.forget_task(agent, framework.tasks.pop(task.id))
+    if task.body:
+        framework.completed_tasks.append(task)
+    retire_if_idle(agent, framework)
+
+
+def _forward(agent: Agent, task: Task) -> None:
+    message = internal.StatusUpdateMessage(pid=agent.config.pid)
+    message.update.MergeFromString(next(iter(task.pending.values())).update)
+    message.update.latest_state = task.state
+    agent.send(message)

@@ -1,0 +1,1 @@
+"""`offerd agent`: the flags, the wiring and the HTTP edges around the core of the agent."""

@@ -1,0 +1,21 @@
+"""`/api/v1/executor`, through which custom executors talk to their agent."""
+
+from offerd.agent import executor_calls
+from offerd.agent.state import Agent
+from offerd.net import calls
+from offerd.net.http import ACCEPTED, Answer, Request
+from offerd.net.streams import RecordStream
+from offerd.net.turn import Turn
+from offerd.wire.proto.executor_pb2 import Call, Event
+
+
+def serve_executor(turn: Turn, agent: Agent, request: Request) -> Answer:
+    call = calls.parse_call(request, Call)
+    executor = executor_calls.caller_of(agent, call)
+    if call.type != Call.SUBSCRIBE:
+        executor_calls.handle(agent, executor, call)
+        return ACCEPTED
+    stream = RecordStream(turn, calls.accepted_encoding(request), Event)
+    executor_calls.subscribe(agent, executor, call.subscribe, stream)
+    # As in Mesos, an executor is gone when its process is. One that only lost its connection subscribes again.
+    return stream.response(on_lost=lambda: None)

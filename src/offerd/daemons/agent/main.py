@@ -1,0 +1,157 @@
+"""Puts an agent together, and runs it until it is stopped."""
+
+import asyncio
+import contextlib
+import os
+import random
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+from functools import partial
+
+import structlog
+
+from offerd.agent import lifecycle, messages
+from offerd.agent.state import Agent, Config
+from offerd.agent.volumes import disk_root
+from offerd.daemons.agent import state_json
+from offerd.daemons.agent.executor_api import serve_executor
+from offerd.daemons.agent.files_api import FilesApi
+from offerd.daemons.agent.flags import AgentFlags
+from offerd.daemons.agent.operator_api import OperatorApi
+from offerd.daemons.common_routes import VERSION_JSON, add_common_routes
+from offerd.daemons.shell import Shell, run_daemon
+from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.resource_encoding import to_messages
+from offerd.model.roles import validate_role
+from offerd.model.text_forms import parse_attributes, parse_resources
+from offerd.net.http import Response
+from offerd.net.router import POST
+from offerd.runtime.collector import Collector
+from offerd.runtime.detection import agent_resources
+from offerd.runtime.files import SandboxFiles
+from offerd.runtime.host import LinuxHost
+from offerd.runtime.sandboxes import Sandboxes
+from offerd.runtime.supervisor_link import SupervisorLink
+from offerd.runtime.volumes import Volumes
+from offerd.wire.proto import mesos_pb2 as pb
+
+log = structlog.get_logger()
+
+
+def run(flags: AgentFlags) -> None:
+    # Whatever can be wrong with the flags alone is found before the work directory is touched.
+    with _flag("default_role"):
+        validate_role(flags.default_role)
+    with _flag("resources"):
+        parse_resources(flags.resources or "", flags.default_role)
+    with _flag("attributes"):
+        attributes = parse_attributes(flags.attributes or "")
+    master = _master_pid(*flags.master)
+    supervisor = SupervisorLink(flags.work_dir / "supervisor", resource.getrlimit(resource.RLIMIT_NOFILE))
+    run_daemon(flags, partial(_serve, flags, attributes, master, supervisor))
+
+
+async def _serve(flags: AgentFlags, attributes: list[pb.Attribute], master: str, supervisor: SupervisorLink) -> None:
+    shell = Shell(flags, "slave(1)", "agent.sqlite3")
+    sandboxes, volumes = Sandboxes(flags.work_dir), Volumes(flags.work_dir)
+    collector = Collector(
+        sandboxes.root,
+        sandboxes.live,
+        delay=flags.gc_delay,
+        headroom=flags.gc_disk_headroom,
+        interval=flags.disk_watch_interval,
+    )
+    host = LinuxHost(sandboxes, volumes, collector, supervisor)
+    agent = Agent(
+        _config(flags, shell, attributes, master), shell.clock, shell.store, shell.post, host, random.Random()
+    )
+    cleanup = flags.recover == "cleanup"
+    lifecycle.restore(agent, check=not cleanup)
+    _connect(shell, agent, FilesApi(SandboxFiles(sandboxes, lambda: agent.id)))
+
+    (lifecycle.clean_up if cleanup else lifecycle.start)(agent, await supervisor.connect())
+    volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
+    shell.loop.add_signal_handler(signal.SIGUSR1, lifecycle.leave, agent)
+    chores = [asyncio.create_task(_follow(shell, supervisor, agent)), asyncio.create_task(collector.run())]
+    try:
+        await shell.serve(partial(_stop_gently_on_signals, shell, agent))
+    finally:
+        for chore in chores:
+            chore.cancel()
+        await supervisor.close(wait_for_exit=not agent.runs)
+
+
+def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], master: str) -> Config:
+    resources = to_messages(agent_resources(flags.resources or "", flags.default_role, flags.work_dir))
+    info = pb.AgentInfo(
+        hostname=shell.hostname, port=shell.port, resources=resources, attributes=attributes, domain=shell.domain
+    )
+    inherited = {name: value for name, value in os.environ.items() if name == "LIBPROCESS_IP"}
+    return Config(
+        info=info,
+        pid=shell.pid,
+        master=master,
+        environment={**inherited, **(flags.executor_environment_variables or {})},
+        switch_user=flags.switch_user,
+        additive=flags.reconfiguration_policy == "additive",
+        registration_backoff_factor=flags.registration_backoff_factor,
+        executor_registration_timeout=flags.executor_registration_timeout,
+        executor_reregistration_timeout=flags.executor_reregistration_timeout,
+        executor_shutdown_grace_period=flags.executor_shutdown_grace_period,
+        recovery_timeout=flags.recovery_timeout,
+        max_completed_executors_per_framework=flags.max_completed_executors_per_framework,
+    )
+
+
+def _connect(shell: Shell, agent: Agent, files: FilesApi) -> None:
+    agent.on_stopped = shell.stop
+    shell.post.handle(messages.handlers(agent))
+    shell.post.on_exit = partial(messages.on_exit, agent)
+    common = {**VERSION_JSON, "flags": shell.flags.as_strings()}
+    add_common_routes(shell)
+    shell.router.add("/api/v1", OperatorApi(shell, agent, files), POST)
+    shell.router.add("/api/v1/executor", partial(serve_executor, shell.turn, agent), POST)
+    shell.router.add("/state", lambda _: Response(200, state_json.state(agent, common), "application/json"))
+    shell.router.add("/files/read", files.read)
+    shell.router.add("/files/browse", files.browse)
+    shell.router.add("/files/download", files.download)
+
+
+def _stop_gently_on_signals(shell: Shell, agent: Agent) -> None:
+    """The first signal gives tasks their grace period. After a second, the supervisor sees to them."""
+
+    def on_signal(number: int) -> None:
+        shell.loop.add_signal_handler(number, shell.stop)
+        lifecycle.stop(agent)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        shell.loop.add_signal_handler(number, on_signal, number)
+
+
+async def _follow(shell: Shell, supervisor: SupervisorLink, agent: Agent) -> None:
+    try:
+        while True:
+            await supervisor.listen(partial(lifecycle.on_process, agent))
+            log.error("The task supervisor died, and its tasks are lost", pid=supervisor.pid)
+            lifecycle.on_all_processes(agent, await supervisor.connect())
+    except Exception as error:
+        # An agent that no longer hears of exits would hold their resources for ever. A restart hears of them again.
+        log.exception("Cannot follow the task supervisor")
+        shell.stop(OfferdError(f"Cannot follow the task supervisor: {error}"))
+
+
+def _master_pid(host: str, port: int) -> str:
+    try:
+        return f"master@{socket.gethostbyname(host)}:{port}"
+    except (OSError, UnicodeError) as error:
+        raise InvalidError(f"Bad --master: cannot find the address of {host!r}: {error}") from None
+
+
+@contextlib.contextmanager
+def _flag(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidError as error:
+        raise InvalidError(f"Bad --{name}: {error}") from None

@@ -1,0 +1,129 @@
+"""`/state`, in Mesos's shape. What it lists is fixed when it is asked, and rendered piece by piece."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import msgspec
+
+from offerd.agent.records import Capability, Executor, Framework, Task
+from offerd.agent.registration import CAPABILITIES
+from offerd.agent.state import Agent
+from offerd.agent.views import is_queued
+from offerd.model import legacy_json
+from offerd.model.legacy_json import Json, by_reservation, full_resources_json, resources_json
+from offerd.model.resource_decoding import from_messages
+from offerd.model.resources import Resources
+from offerd.model.services import address_of
+from offerd.wire.proto import mesos_pb2 as pb
+
+
+class _ExecutorSnapshot(NamedTuple):
+    executor: Executor
+    directory: str
+    resources: Resources
+    tasks: dict[str, list[bytes]]  # By the key under which they are listed.
+
+
+class _FrameworkSnapshot(NamedTuple):
+    info: bytes
+    executors: list[_ExecutorSnapshot]
+    completed_executors: list[_ExecutorSnapshot]
+
+
+def state(agent: Agent, common: Json) -> Iterator[bytes]:
+    live = [_snapshot(agent, framework) for framework in agent.frameworks.values()]
+    completed = [_snapshot(agent, framework) for framework in agent.completed_frameworks.values()]
+    allocated = Resources.sum(executor.resources for framework in live for executor in framework.executors)
+    head = common | _identity(agent) | _resources(agent.total, allocated)
+    return _object(head, frameworks=map(_framework, live), completed_frameworks=map(_framework, completed))
+
+
+def _object(members: Json, **arrays: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
+    """A JSON object that ends with arrays, whose items come in pieces."""
+    yield msgspec.json.encode(members)[:-1]
+    for key, items in arrays.items():
+        yield f',"{key}":['.encode()
+        for index, item in enumerate(items):
+            yield b"," if index else b""
+            yield from item
+        yield b"]"
+    yield b"}"
+
+
+def _identity(agent: Agent) -> Json:
+    return legacy_json.agent_info_json(agent.info()) | {
+        "start_time": agent.started_at,
+        "pid": agent.config.pid,
+        "capabilities": [pb.AgentInfo.Capability.Type.Name(capability.type) for capability in CAPABILITIES],
+        "master_hostname": address_of(agent.config.master).rpartition(":")[0],
+        "resource_providers": [],
+    }
+
+
+def _resources(total: Resources, allocated: Resources) -> Json:
+    reserved, unreserved = by_reservation(total), total.filter(lambda kind: not kind.reserved)
+    return {
+        "resources": resources_json(total),
+        "reserved_resources": {role: resources_json(part) for role, part in reserved.items()},
+        "unreserved_resources": resources_json(unreserved),
+        "reserved_resources_full": {role: full_resources_json(part) for role, part in reserved.items()},
+        "unreserved_resources_full": full_resources_json(unreserved),
+        "reserved_resources_allocated": {role: resources_json(it) for role, it in by_reservation(allocated).items()},
+        "unreserved_resources_allocated": resources_json(allocated.filter(lambda kind: not kind.reserved)),
+    }
+
+
+def _snapshot(agent: Agent, framework: Framework) -> _FrameworkSnapshot:
+    tasks: defaultdict[Executor | None, list[Task]] = defaultdict(list)
+    for task in chain(framework.completed_tasks, framework.tasks.values()):
+        tasks[task.executor].append(task)
+    return _FrameworkSnapshot(
+        framework.info,
+        [_executor_snapshot(agent, executor, tasks[executor]) for executor in framework.executors.values()],
+        [_executor_snapshot(agent, executor, tasks[executor]) for executor in framework.completed_executors],
+    )
+
+
+def _executor_snapshot(agent: Agent, executor: Executor, tasks: list[Task]) -> _ExecutorSnapshot:
+    listed: dict[str, list[bytes]] = {"tasks": [], "queued_tasks": [], "completed_tasks": []}
+    used = pb.ExecutorInfo.FromString(executor.info).resources[:]
+    for task in tasks:
+        message = task.message()
+        key = "completed_tasks" if task.ended else "queued_tasks" if is_queued(task) else "tasks"
+        listed[key].append(message.SerializeToString())
+        used += () if task.ended else message.resources
+    return _ExecutorSnapshot(executor, agent.host.sandbox_path(executor.run), from_messages(used), listed)
+
+
+def _framework(snapshot: _FrameworkSnapshot) -> Iterator[bytes]:
+    info = pb.FrameworkInfo.FromString(snapshot.info)
+    members: Json = {"id": info.id.value}
+    members |= {name: getattr(info, name) for name in ("name", "user", "failover_timeout", "checkpoint", "hostname")}
+    if info.HasField("principal"):
+        members["principal"] = info.principal
+    multi_role = any(capability.type == Capability.MULTI_ROLE for capability in info.capabilities)
+    members |= {"roles": info.roles[:]} if multi_role else {"role": info.role}
+    return _object(
+        members,
+        executors=map(_executor, snapshot.executors),
+        completed_executors=map(_executor, snapshot.completed_executors),
+    )
+
+
+def _executor(snapshot: _ExecutorSnapshot) -> Iterator[bytes]:
+    info = pb.ExecutorInfo.FromString(snapshot.executor.info)
+    described = legacy_json.executor_json(info)
+    members = {key: described[key] for key in ("name", "role", "labels", "type") if key in described} | {
+        "id": info.executor_id.value,
+        "source": info.source,
+        "container": snapshot.executor.run.container_id,
+        "directory": snapshot.directory,
+        "resources": resources_json(snapshot.resources),
+    }
+    return _object(members, **{key: map(_task, tasks) for key, tasks in snapshot.tasks.items()})
+
+
+def _task(task: bytes) -> list[bytes]:
+    return [msgspec.json.encode(legacy_json.task_json(task))]

@@ -1,0 +1,1 @@
+"""What an agent does to its machine: processes, sandboxes, volumes, and finding out what it has."""

@@ -1,0 +1,135 @@
+"""Removes finished sandboxes: after `--gc_delay`, and sooner as the disk fills.
+
+A sandbox's modification time says when it finished, so the directories are the only record. Memory holds
+just the oldest of them, and the disk is searched again when those are gone.
+"""
+
+import asyncio
+import contextlib
+import heapq
+import os
+import shutil
+import stat
+import time
+from collections import deque
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+import structlog
+
+log = structlog.get_logger()
+
+MAX_REMEMBERED = 10_000
+MIN_AGE_SECONDS = 60.0  # However full the disk, there is time to read the output of a task that has just ended.
+_DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
+
+
+def remove_tree(path: Path) -> None:
+    """Remove what a task left, even directories that it made read-only."""
+    shutil.rmtree(path, ignore_errors=True)
+    if not path.exists():
+        return
+    if os.geteuid() != 0:
+        for directory in _directories(path):
+            directory.chmod(stat.S_IRWXU)
+    shutil.rmtree(path)
+
+
+def _directories(top: Path) -> Iterator[Path]:
+    yield top
+    for parent, names, _ in os.walk(top):
+        yield from (child for name in names if not (child := Path(parent, name)).is_symlink())
+
+
+async def remove_in_background(path: Path) -> None:
+    try:
+        await asyncio.to_thread(remove_tree, path)
+    except (OSError, RecursionError) as error:
+        log.warning("Cannot remove a directory", path=str(path), error=str(error))
+
+
+class Collector:
+    def __init__(self, root: Path, live: Container[str], *, delay: float, headroom: float, interval: float) -> None:
+        self._root = root
+        self._live = live  # Container IDs.
+        self._delay = delay
+        self._headroom = headroom
+        self._interval = interval
+        self._oldest: deque[tuple[float, str]] = deque()
+        self._remembers_all = False
+
+    def retire(self, sandbox: str) -> None:
+        with contextlib.suppress(OSError):  # It may never have been made.
+            os.utime(sandbox)
+            if len(self._oldest) >= MAX_REMEMBERED:
+                self._remembers_all = False
+            if self._remembers_all:
+                self._oldest.append((time.time(), sandbox))
+
+    async def run(self) -> None:
+        while True:
+            await self.collect()
+            await asyncio.sleep(min(self._interval, max(self._delay / 10, 0.1)))
+
+    async def collect(self) -> None:
+        cutoff = time.time() - self._max_age()
+        kept: set[str] = set()  # What cannot be removed must not hold up the rest.
+        while True:
+            if not self._oldest and not self._remembers_all:
+                await self._search(kept)
+            if not self._oldest or self._oldest[0][0] > cutoff:
+                return
+            sandbox = Path(self._oldest.popleft()[1])
+            await remove_in_background(sandbox)
+            if sandbox.exists():
+                kept.add(str(sandbox))
+            else:
+                self._remove_empty_parents(sandbox)
+
+    def _max_age(self) -> float:
+        try:
+            disk = shutil.disk_usage(self._root)
+        except FileNotFoundError:
+            return self._delay
+        room = 1 - self._headroom - disk.used / max(disk.total, 1)
+        return max(self._delay * room, min(self._delay, MIN_AGE_SECONDS))
+
+    async def _search(self, skipped: Container[str]) -> None:
+        # Sandboxes that finish during the search join the queue as usual, behind what it finds.
+        self._remembers_all = True
+        found = await asyncio.to_thread(heapq.nsmallest, MAX_REMEMBERED, self._finished(skipped))
+        if len(found) == MAX_REMEMBERED:
+            self._oldest.clear()
+            self._remembers_all = False
+        self._oldest.extendleft(reversed(found))
+
+    def _finished(self, skipped: Container[str]) -> Iterator[tuple[float, str]]:
+        for runs in _below(str(self._root), ("*", "frameworks", "*", "executors", "*", "runs")):
+            for entry in _subdirectories(runs):
+                if entry.name not in self._live and entry.path not in skipped:
+                    with contextlib.suppress(OSError):
+                        yield entry.stat().st_mtime, entry.path
+
+    def _remove_empty_parents(self, sandbox: Path) -> None:
+        """This runs on the event loop, as does the making of sandboxes, so the two never cross."""
+        with contextlib.suppress(OSError):
+            if not (latest := sandbox.with_name("latest")).exists():
+                latest.unlink(missing_ok=True)
+            for parent in sandbox.parents[:_DEPTH_BELOW_ROOT]:
+                parent.rmdir()
+
+
+def _subdirectories(directory: str) -> Iterator[os.DirEntry[str]]:
+    with contextlib.suppress(OSError), os.scandir(directory) as entries:
+        yield from (entry for entry in entries if entry.is_dir(follow_symlinks=False))
+
+
+def _below(directory: str, pattern: tuple[str, ...]) -> Iterator[str]:
+    """Like `Path.glob`, which would hold every path that it has seen in memory."""
+    if not pattern:
+        yield directory
+    elif pattern[0] != "*":
+        yield from _below(f"{directory}/{pattern[0]}", pattern[1:])
+    else:
+        for entry in _subdirectories(directory):
+            yield from _below(entry.path, pattern[1:])

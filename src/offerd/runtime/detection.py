@@ -1,0 +1,37 @@
+"""The resources that `--resources` leaves out, found as Mesos finds them."""
+
+import os
+import shutil
+from pathlib import Path
+
+from offerd.model.resource_decoding import from_entries
+from offerd.model.resources import Resources
+from offerd.model.text_forms import parse_resource_entries, parse_resources
+
+MEGABYTE = 1 << 20
+SPARED_MEM_MB = 1024
+SPARED_DISK_MB = 5 * 1024
+DEFAULT_PORTS = "[31000-32000]"
+
+
+def agent_resources(declared: str, default_role: str, work_dir: Path) -> Resources:
+    """A name that is declared, even as zero, is not detected."""
+    entries = parse_resource_entries(declared, default_role)
+    named = {entry.kind.name for entry in entries}
+    detected = ";".join(f"{name}:{amount}" for name, amount in _detect(work_dir).items() if name not in named)
+    return from_entries(entries) + parse_resources(detected, default_role)
+
+
+def _detect(work_dir: Path) -> dict[str, int | str]:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return {
+        "cpus": len(os.sched_getaffinity(0)),  # Tasks inherit the agent's affinity.
+        "mem": offered_share(memory // MEGABYTE, SPARED_MEM_MB),
+        "disk": offered_share(shutil.disk_usage(work_dir).total // MEGABYTE, SPARED_DISK_MB),
+        "ports": DEFAULT_PORTS,
+    }
+
+
+def offered_share(total: int, spared: int) -> int:
+    """Some is left to the system, but never more than half."""
+    return max(total - spared, total // 2)

@@ -1,0 +1,106 @@
+"""Sandboxes, laid out as in Mesos: WORK_DIR/slaves/AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs/CONTAINER."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from offerd.agent.ports import HostError, Run
+from offerd.runtime.confined import descend, file_name, host_errors
+from offerd.runtime.users import Account, account_for
+
+
+@dataclass(slots=True)
+class Sandbox:
+    path: str
+    account: Account | None
+    links: dict[str, Path] = field(default_factory=dict)  # The volume behind each path in the sandbox.
+
+    @property
+    def owner(self) -> tuple[int, int]:
+        return self.account[:2] if self.account else (os.geteuid(), os.getegid())
+
+
+class Sandboxes:
+    def __init__(self, work_dir: Path) -> None:
+        self.root = work_dir / "slaves"
+        self.live: dict[str, Sandbox] = {}  # By container ID.
+
+    def path(self, run: Run) -> str:
+        agent, framework, executor, container = run
+        return f"{self.root}/{agent}/frameworks/{framework}/executors/{executor}/runs/{container}"
+
+    def open(self, run: Run, user: str | None) -> None:
+        for name in run:
+            file_name(name)
+        # It counts as live first, so that the collector leaves it alone whatever fails below.
+        sandbox = self.live[run.container_id] = Sandbox(self.path(run), None)
+        sandbox.account = account_for(user)
+        with host_errors("create the sandbox"), contextlib.suppress(FileExistsError):
+            _make_directories(sandbox.path, 0o750)
+            _point_latest_at(sandbox.path)
+
+    def attach(self, run: Run, volumes: Mapping[str, Path]) -> None:
+        sandbox = self.live[run.container_id]
+        for place in [place for place, target in sandbox.links.items() if volumes.get(place) != target]:
+            _unlink(sandbox, place)
+        for place, target in volumes.items():
+            if place not in sandbox.links:
+                with host_errors(f"attach a volume at '{place}'"):
+                    self._hand_over(target, sandbox)
+                    _link(sandbox, place, target)
+
+    def close(self, run: Run) -> Sandbox | None:
+        if run.container_id in self.live:
+            self.attach(run, {})
+        return self.live.pop(run.container_id, None)
+
+    def _hand_over(self, volume: Path, sandbox: Sandbox) -> None:
+        """As in Mesos, a volume becomes its task's user's, unless it is shared and another task has it."""
+        if not sandbox.account or volume.stat().st_uid == sandbox.account.uid:
+            return
+        if not any(volume in other.links.values() for other in self.live.values()):
+            os.chown(volume, *sandbox.owner)
+
+
+def _make_directories(path: str, mode: int) -> None:
+    # `os.makedirs` would let a strict umask close the way to a task's own sandbox.
+    try:
+        os.mkdir(path, mode)  # noqa: PTH102
+    except FileNotFoundError:
+        _make_directories(path.rpartition("/")[0], 0o755)
+        os.mkdir(path, mode)  # noqa: PTH102
+    os.chmod(path, mode)  # noqa: PTH101
+
+
+def _point_latest_at(sandbox: str) -> None:
+    latest = Path(sandbox).with_name("latest")
+    latest.unlink(missing_ok=True)
+    latest.symlink_to(sandbox)
+
+
+def _names(place: str) -> list[str]:
+    names = [file_name(name) for name in place.split("/") if name not in ("", ".")]
+    if place.startswith("/") or not names or names[0] in ("stdout", "stderr"):
+        raise HostError(f"a volume's container_path must be a free path inside the sandbox, not '{place}'")
+    return names
+
+
+def _link(sandbox: Sandbox, place: str, target: Path) -> None:
+    *parents, name = _names(place)
+    with descend(Path(sandbox.path), parents, create_for=sandbox.owner) as directory:
+        try:
+            os.symlink(target, name, dir_fd=directory)
+        except FileExistsError:
+            if os.readlink(name, dir_fd=directory) != str(target):
+                raise
+    sandbox.links[place] = target
+
+
+def _unlink(sandbox: Sandbox, place: str) -> None:
+    *parents, name = _names(place)
+    target = sandbox.links.pop(place)
+    with contextlib.suppress(OSError), descend(Path(sandbox.path), parents) as directory:
+        if os.readlink(name, dir_fd=directory) == str(target):
+            os.unlink(name, dir_fd=directory)

@@ -1,0 +1,296 @@
+"""Virtual time, disk, network and processes around the real core of an agent."""
+
+import heapq
+import itertools
+import random
+from collections import defaultdict
+
+from offerd.agent import executor_calls, lifecycle, messages
+from offerd.agent.ports import HostError, ProcessReport
+from offerd.agent.state import Agent, Config
+from offerd.model.resource_encoding import to_messages
+from offerd.model.text_forms import parse_attributes, parse_resources
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.executor_pb2 import Call, Event
+
+MASTER = "master@10.0.0.1:5050"
+AGENT_ID = "S0"
+RESOURCES = "cpus:4;mem:4096;disk:4096;ports:[31000-31099]"
+
+
+class Timer:
+    def __init__(self, callback, arguments):
+        self.callback, self.arguments = callback, arguments
+
+    def cancel(self):
+        self.callback = None
+
+
+class Clock:
+    def __init__(self, now):
+        self.now, self.timers, self._order = now, [], itertools.count()
+
+    def time(self):
+        return self.now
+
+    monotonic = time
+
+    def call_later(self, delay, callback, *arguments):
+        timer = Timer(callback, arguments)
+        heapq.heappush(self.timers, (self.now + delay, next(self._order), timer))
+        return timer
+
+
+class Store:
+    """Nothing is durable until `commit`."""
+
+    def __init__(self, disk):
+        self.disk, self.changes, self.waiting = disk, {}, []
+
+    def load(self, table):
+        return dict(sorted(self.disk[table].items()))
+
+    def put(self, table, key, value):
+        self.changes[table, key] = value
+
+    def delete(self, table, key):
+        self.changes[table, key] = None
+
+    def when_durable(self, callback):
+        if self.changes or self.waiting:
+            self.waiting.append(callback)
+        else:
+            callback()
+
+    def write(self):
+        for (table, key), value in self.changes.items():
+            self.disk[table][key] = value
+            if value is None:
+                del self.disk[table][key]
+        self.changes = {}
+
+    def commit(self):
+        self.write()
+        while self.waiting:
+            self.waiting.pop(0)()
+
+
+class Machine:
+    """The host and its supervisor, which outlive agents."""
+
+    def __init__(self):
+        self.launches, self.processes, self.signals = [], {}, []
+        self.sandboxes, self.volumes, self.failure = {}, set(), None
+
+    def sandbox_path(self, run):
+        return "/" + "/".join(run)
+
+    def open_sandbox(self, run, user):
+        if user == "nobody-at-all":
+            raise HostError("no such user")
+        self.sandboxes.setdefault(run.container_id, {})
+
+    def attach_volumes(self, run, volumes):
+        self.sandboxes[run.container_id] = {place: volume.id for place, volume in volumes.items()}
+
+    def close_sandbox(self, run):
+        self.sandboxes.pop(run.container_id, None)
+
+    def stderr_tail(self, run):
+        return "last words"
+
+    def launch(self, run, command):
+        self.launches.append((run, command))
+        self.processes[run.container_id] = ProcessReport(run.container_id, 100 + len(self.launches), True)
+
+    def signal(self, key, number):
+        self.signals.append((key, number))
+
+    def forget(self, key):
+        self.processes.pop(key, None)
+
+    def change_volumes(self, created, destroyed):
+        if self.failure:
+            raise HostError(self.failure)
+        self.volumes = self.volumes - {it.id for it in destroyed} | {it.id for it in created}
+
+
+class Stream:
+    def __init__(self):
+        self.events, self.closed = [], False
+
+    def send(self, event):
+        self.events.append(Event.FromString(event))
+
+    def close(self):
+        self.closed = True
+
+    def take(self):
+        events, self.events = self.events, []
+        return [Event.Type.Name(event.type) for event in events]
+
+
+class World:
+    def __init__(self, seed=0):
+        self.random = random.Random(seed)
+        self.disk, self.machine, self.clock = defaultdict(dict), Machine(), Clock(1000.0)
+        self.mail, self.unlinked, self.stopped = [], 0, False
+        self.commits_at_once = True
+
+    def start(self, resources=RESOURCES, attributes="", hostname="host", cleanup=False, **options):
+        """Start an agent. Any earlier one has crashed, and lost what it had not committed."""
+        info = pb.AgentInfo(
+            hostname=hostname,
+            resources=to_messages(parse_resources(resources)),
+            attributes=parse_attributes(attributes),
+        )
+        config = Config(info=info, pid="slave(1)@10.0.0.2:5051", master=MASTER, **options)
+        self.clock, self.store, self.mail = Clock(self.clock.now), Store(self.disk), []
+        self.agent = Agent(config, self.clock, self.store, self, self.machine, self.random)
+        self.agent.on_stopped = lambda: setattr(self, "stopped", True)
+        self.handlers = messages.handlers(self.agent)
+        lifecycle.restore(self.agent, check=not cleanup)
+        self.reported = dict(self.machine.processes)
+        (lifecycle.clean_up if cleanup else lifecycle.start)(self.agent, list(self.reported.values()))
+        self.settle()
+
+    def settle(self):
+        while self.commits_at_once:
+            self.store.commit()
+            if not self.report_processes():
+                return
+
+    def report_processes(self):
+        news = [report for key, report in self.machine.processes.items() if self.reported.get(key) != report]
+        for report in news:
+            self.reported[report.key] = report
+            lifecycle.on_process(self.agent, report)
+        return news
+
+    def advance(self, seconds):
+        clock, end = self.clock, self.clock.now + seconds
+        while clock.timers and clock.timers[0][0] <= end:
+            clock.now, _, timer = heapq.heappop(clock.timers)
+            if timer.callback:
+                timer.callback(*timer.arguments)
+                self.settle()
+        clock.now = end
+
+    # The network.
+
+    def send(self, pid, name, body):
+        self.mail.append((pid, getattr(internal, name.rpartition(".")[2]).FromString(body)))
+
+    def unlink(self, pid):
+        self.unlinked += 1
+
+    def tell(self, message, sender=MASTER):
+        self.handlers[message.DESCRIPTOR.full_name](sender, message.SerializeToString())
+        self.settle()
+
+    def take(self, kind):
+        taken = [message for _, message in self.mail if isinstance(message, kind)]
+        self.mail = [item for item in self.mail if not isinstance(item[1], kind)]
+        return taken
+
+    def break_link(self):
+        messages.on_exit(self.agent, MASTER.partition("@")[2])
+
+    # The master.
+
+    def accept_registration(self, *reconciliations, silence=10**6):
+        """Answer the agent's request, and return it."""
+        request = (self.take(internal.RegisterSlaveMessage) or self.take(internal.ReregisterSlaveMessage))[-1]
+        answer = {"slave_id": {"value": AGENT_ID}, "connection": {"total_ping_timeout_seconds": silence}}
+        if isinstance(request, internal.RegisterSlaveMessage):
+            self.tell(internal.SlaveRegisteredMessage(**answer))
+        else:
+            self.tell(internal.SlaveReregisteredMessage(**answer, reconciliations=reconciliations))
+        return request
+
+    def run(self, name="t", framework=None, launch_executor=None, **fields):
+        task = task_info(name, **fields)
+        order = {"framework": framework or framework_info(), "task": task, "launch_executor": launch_executor}
+        self.tell(internal.RunTaskMessage(**order))
+
+    def kill(self, name="t", grace=None):
+        policy = None if grace is None else {"grace_period": duration(grace)}
+        self.tell(internal.KillTaskMessage(framework_id={"value": "F"}, task_id={"value": name}, kill_policy=policy))
+
+    def updates(self):
+        return [message.update for message in self.take(internal.StatusUpdateMessage)]
+
+    def acknowledge(self, update):
+        names = {"slave_id": update.slave_id, "framework_id": update.framework_id, "task_id": update.status.task_id}
+        self.tell(internal.StatusUpdateAcknowledgementMessage(**names, uuid=update.uuid))
+
+    def statuses(self):
+        """Acknowledge updates until there are no more, and return their statuses."""
+        seen = []
+        while updates := self.updates():
+            seen += [update.status for update in updates]
+            for update in updates:
+                self.acknowledge(update)
+        return seen
+
+    def states(self):
+        return [pb.TaskState.Name(status.state).removeprefix("TASK_") for status in self.statuses()]
+
+    # Processes.
+
+    def key(self, executor="t"):
+        return next(run.container_id for run, _ in reversed(self.machine.launches) if run.executor_id == executor)
+
+    def signals(self):
+        taken, self.machine.signals = self.machine.signals, []
+        return [number for _, number in taken]
+
+    def end(self, executor="t", status=0, heard=True):
+        key = self.key(executor)
+        self.machine.processes[key] = ProcessReport(key, self.machine.processes[key].pid, False, status)
+        if heard:
+            self.settle()
+
+    # A custom executor.
+
+    def call(self, kind, executor="e", **payload):
+        call = Call(
+            type=kind, framework_id={"value": "F"}, executor_id={"value": executor}, **{kind.lower(): payload or {}}
+        )
+        caller, stream = executor_calls.caller_of(self.agent, call), Stream()
+        if kind == "SUBSCRIBE":
+            executor_calls.subscribe(self.agent, caller, call.subscribe, stream)
+        else:
+            executor_calls.handle(self.agent, caller, call)
+        self.settle()
+        return stream
+
+    def report(self, state, name="t", **fields):
+        status = {"task_id": {"value": name}, "state": state, "source": "SOURCE_EXECUTOR"}
+        status |= {"uuid": self.random.randbytes(16), **fields}
+        self.call("UPDATE", status=status)
+        return status
+
+    def stored(self):
+        """The tables that hold anything, but for the agent's own."""
+        return {table for table, rows in self.disk.items() if rows} - {"agent"}
+
+
+def duration(seconds):
+    return {"nanoseconds": int(seconds * 1e9)}
+
+
+def framework_info(*capabilities, checkpoint=True, id="F"):
+    listed = [{"type": capability} for capability in capabilities]
+    return pb.FrameworkInfo(id={"value": id}, user="me", name="test", checkpoint=checkpoint, capabilities=listed)
+
+
+def executor_info(**fields):
+    return pb.ExecutorInfo(**{"executor_id": {"value": "e"}, "command": {"value": "./executor"}, **fields})
+
+
+def task_info(name, **fields):
+    defaults = {"resources": to_messages(parse_resources("cpus:1"), "web")}
+    defaults |= {} if "executor" in fields else {"command": {"value": "work"}}
+    return pb.TaskInfo(name=name, task_id={"value": name}, agent_id={"value": AGENT_ID}, **(defaults | fields))
