@@ -6,7 +6,7 @@ from offerd.model.errors import InvalidError
 
 MAX_ID_BYTES = 255
 
-_FORBIDDEN = re.compile(rb"[\x00-\x1f\x7f/\\]")
+_FORBIDDEN = re.compile(r"[\x00-\x1f\x7f/\\\ufffd]")
 
 
 def validate_id(value: bytes) -> None:
@@ -16,6 +16,7 @@ def validate_id(value: bytes) -> None:
         raise InvalidError(f"ID must not be greater than {MAX_ID_BYTES} characters")
     if value in (b".", b".."):
         raise InvalidError(f"'{value.decode()}' is disallowed")
-    if _FORBIDDEN.search(value):
-        shown = value.decode(errors="replace")
-        raise InvalidError(f"{shown!r} contains invalid characters: an ID has no slashes or control characters")
+    if _FORBIDDEN.search(text := value.decode(errors="replace")):
+        raise InvalidError(
+            f"{text!r} contains invalid characters: an ID is UTF-8 without slashes or control characters"
+        )

@@ -11,7 +11,7 @@ from offerd.model.resource_decoding import Entry, entry_of, from_entries
 from offerd.model.resources import Resources
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.model.scalars import to_thousandths
-from offerd.wire.codec import JSON
+from offerd.wire.codec import parse_json_list
 from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -133,10 +133,10 @@ def _text_resources(text: str, default_role: str) -> Iterator[pb.Resource]:
 
 def _json_resources(text: str, default_role: str) -> Iterator[pb.Resource]:
     try:
-        listed = JSON.parse(pb.TaskResourceLimitation, b'{"resources":%b}' % text.encode())  # Any list of resources.
+        listed = parse_json_list(pb.Resource, text.encode())
     except WireError as error:
-        raise InvalidError(f"Not a JSON list of resources: {str(error).partition(': ')[2]}") from None
-    for resource in listed.resources:
+        raise InvalidError(str(error)) from None
+    for resource in listed:
         if not resource.HasField("role") and not resource.reservations:
             resource.role = default_role
         yield resource

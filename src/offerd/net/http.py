@@ -95,6 +95,13 @@ class HttpError(errors.OfferdError):
         self.headers = {name.replace("_", "-"): value for name, value in headers.items()}
 
 
+def parameter(fields: dict[str, str], name: str) -> str:
+    """From a query or a form that must have it."""
+    if name not in fields:
+        raise errors.InvalidError(f"Missing '{name}' query parameter")
+    return fields[name]
+
+
 def json_response(value: object) -> Response:
     return Response(200, msgspec.json.encode(value), "application/json")
 

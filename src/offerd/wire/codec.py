@@ -4,6 +4,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
 
+import msgspec
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, EncodeError, Message
 
@@ -38,6 +39,14 @@ class Encoding(Enum):
 
 JSON, PROTOBUF = Encoding.JSON, Encoding.PROTOBUF
 parse = PROTOBUF.parse
+
+
+def parse_json_list(kind: type[M], body: bytes) -> list[M]:
+    try:
+        items = msgspec.json.decode(body, type=list[msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise WireError(f"Failed to parse JSON as a list of {kind.DESCRIPTOR.full_name}: {error}") from None
+    return [JSON.parse(kind, bytes(item)) for item in items]
 
 
 def check(kind: type[Message], data: bytes) -> bytes:

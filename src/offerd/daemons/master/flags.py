@@ -1,0 +1,90 @@
+"""The flags of `offerd master`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from offerd.allocator import Policy, load_policy
+from offerd.daemons.flag_values import boolean, byte_size, choice, duration, integer, names, number, port_number
+from offerd.daemons.flag_values import positive_duration as period
+from offerd.daemons.flags import DaemonFlags, flag, optional
+from offerd.model.roles import validate_role
+from offerd.model.text_forms import parse_quantities, parse_weights
+
+_sorter = choice("drf", "random")
+_NO_AUTHENTICATION = "callers are not authenticated"
+
+
+def _roles(text: str) -> frozenset[str]:
+    return frozenset(map(validate_role, names(text)))
+
+
+def _alternatives(text: str) -> tuple[dict[str, int], ...]:
+    return tuple(filter(None, map(parse_quantities, text.split("|"))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MasterFlags(DaemonFlags):
+    IGNORED: ClassVar[frozenset[str]] = frozenset(
+        {
+            "authentication_v0_timeout",
+            "authenticators",
+            "authorizers",
+            "http_authenticators",
+            "http_framework_authenticators",
+            "log_auto_initialize",
+            "publish_per_framework_metrics",
+            "registry",
+            "registry_fetch_timeout",
+            "registry_store_timeout",
+            "registry_strict",
+            "webui_dir",
+        }
+    )
+    REFUSED: ClassVar[Mapping[str, str]] = {
+        "acls": "ACLs are not enforced",
+        "authenticate_agents": _NO_AUTHENTICATION,
+        "authenticate_frameworks": _NO_AUTHENTICATION,
+        "authenticate_http_frameworks": _NO_AUTHENTICATION,
+        "authenticate_http_readonly": _NO_AUTHENTICATION,
+        "authenticate_http_readwrite": _NO_AUTHENTICATION,
+        "credentials": _NO_AUTHENTICATION,
+        "firewall_rules": "endpoints cannot be turned off",
+        "rate_limits": "calls are not rate-limited",
+        "zk": "there is no election, so two masters would both lead",
+    }
+
+    port: int = flag(port_number, "5050", "The port to listen on; 0 takes a free one.")
+    cluster: str | None = optional(str, "A name for the cluster, shown in its state.")
+    roles: frozenset[str] | None = optional(_roles, "The only roles that may be used, separated by commas.")
+    root_submissions: bool = flag(boolean, "true", "Let frameworks run as root.")
+    require_agent_domain: bool = flag(boolean, "false", "Admit only agents that have a --domain.")
+
+    agent_ping_timeout: float = flag(period, "15secs", "How long an agent has to answer a ping.")
+    max_agent_ping_timeouts: int = flag(integer(1), "5", "After so many missed pings, an agent is unreachable.")
+    agent_reregister_timeout: float = flag(period, "10mins", "How long an agent has to return after either restarts.")
+
+    max_completed_frameworks: int = flag(integer(), "50", "How many removed frameworks are remembered.")
+    max_completed_tasks_per_framework: int = flag(integer(), "1000", "How many ended tasks are remembered.")
+    max_unreachable_tasks_per_framework: int = flag(integer(), "1000", "How many unreachable tasks are listed.")
+
+    weights: dict[str, float] | None = optional(parse_weights, "Weights such as web=3,batch=1, for a new registry.")
+    allocator: Policy | None = flag(load_policy, "HierarchicalDRF", "Another fair order, as package.module:Class.")
+    role_sorter: str = flag(_sorter, "drf", "How roles are ordered: drf or random.")
+    framework_sorter: str = flag(_sorter, "drf", "How the frameworks of a role are ordered: drf or random.")
+    fair_sharing_excluded_resource_names: tuple[str, ...] | None = optional(names, "Resources that count for no share.")
+    fair_share_half_life: float | None = optional(period, "Order by past use, which fades by half in this time.")
+    allocation_interval: float = flag(
+        period, "1secs", "The least time that a decline holds. Offers do not wait for it."
+    )
+    offer_timeout: float | None = optional(period, "When an unanswered offer is rescinded.")
+    contested_offer_timeout: float = flag(period, "30secs", "When an offer that another framework wants is rescinded.")
+    set_aside_timeout: float = flag(period, "1hrs", "How long resources are gathered for a gang or a large request.")
+    min_allocatable_resources: tuple[dict[str, int], ...] = flag(
+        _alternatives, "cpus:0.01|mem:32", "An offer holds at least one of these."
+    )
+    filter_gpu_resources: bool = flag(boolean, "true", "Offer agents with GPUs only to frameworks with GPU_RESOURCES.")
+    allocator_recovery_timeout: float = flag(duration, "10mins", "How long guarantees wait for agents after a restart.")
+    allocator_agent_recovery_factor: float = flag(number(0, 1), "0.8", "The part of the agents that ends that wait.")
+    offer_constraints_re2_max_mem: int = flag(byte_size, "4KB", "The memory that one pattern may take.")
+    offer_constraints_re2_max_program_size: int = flag(integer(1), "100", "How complex one pattern may be.")

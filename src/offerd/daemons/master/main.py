@@ -1,0 +1,88 @@
+"""`offerd master`: the core, wired to a port and a registry."""
+
+import random
+import socket
+import uuid
+from functools import partial
+
+from offerd import allocator
+from offerd.daemons.common_routes import add_common_routes
+from offerd.daemons.master.endpoints import add_endpoints
+from offerd.daemons.master.flags import MasterFlags
+from offerd.daemons.master.operator_api import OperatorApi
+from offerd.daemons.master.scheduler_api import SchedulerApi
+from offerd.daemons.shell import Shell, run_daemon
+from offerd.master.calls import message_handlers
+from offerd.master.losses import on_link_closed
+from offerd.master.settings import Settings
+from offerd.master.startup import start
+from offerd.master.state import Services
+from offerd.model import MESOS_VERSION
+from offerd.net.router import POST
+from offerd.wire.proto import mesos_pb2 as pb
+
+
+def run(flags: MasterFlags) -> None:
+    run_daemon(flags, partial(_serve, flags))
+
+
+async def _serve(flags: MasterFlags) -> None:
+    shell = Shell(flags, "master", "registry.sqlite3")
+    services = Services(shell.clock, shell.store, shell.post, lambda: uuid.uuid4().bytes, random.random)
+    master = start(_master_info(shell), _settings(flags, shell.domain), services)
+    shell.post.handle(message_handlers(master))
+    shell.post.on_exit = partial(on_link_closed, master)
+    shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn), POST)
+    shell.router.add("/api/v1", OperatorApi(master, shell), POST)
+    add_common_routes(shell)
+    add_endpoints(master, shell, flags)
+    await shell.serve()
+
+
+def _master_info(shell: Shell) -> pb.MasterInfo:
+    capability = pb.MasterInfo.Capability
+    return pb.MasterInfo(
+        id=str(uuid.uuid4()),
+        ip=int.from_bytes(socket.inet_aton(shell.ip), "little"),
+        port=shell.port,
+        pid=shell.pid,
+        hostname=shell.hostname,
+        version=MESOS_VERSION,
+        address=pb.Address(hostname=shell.hostname, ip=shell.ip, port=shell.port),
+        domain=shell.domain,
+        capabilities=[capability(type=capability.AGENT_UPDATE), capability(type=capability.AGENT_DRAINING)],
+    )
+
+
+def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> Settings:
+    return Settings(
+        allocator=allocator.Settings(
+            allocation_interval=flags.allocation_interval,
+            offer_timeout=flags.offer_timeout,
+            contested_offer_timeout=flags.contested_offer_timeout,
+            set_aside_timeout=flags.set_aside_timeout,
+            fair_share_half_life=flags.fair_share_half_life,
+            min_allocatable=flags.min_allocatable_resources,
+            excluded_names=frozenset(flags.fair_sharing_excluded_resource_names or ()),
+            filter_gpu_resources=flags.filter_gpu_resources,
+            region=domain.fault_domain.region.name if domain else None,
+            role_sorter=flags.role_sorter,
+            framework_sorter=flags.framework_sorter,
+            policy=flags.allocator,
+            regex_limits=allocator.RegexLimits(
+                flags.offer_constraints_re2_max_mem, flags.offer_constraints_re2_max_program_size
+            ),
+            recovery_timeout=flags.allocator_recovery_timeout,
+            recovery_factor=flags.allocator_agent_recovery_factor,
+        ),
+        weights=flags.weights or {},
+        roles=flags.roles or None,
+        root_submissions=flags.root_submissions,
+        require_agent_domain=flags.require_agent_domain,
+        agent_ping_timeout=flags.agent_ping_timeout,
+        max_agent_ping_timeouts=flags.max_agent_ping_timeouts,
+        agent_reregister_timeout=flags.agent_reregister_timeout,
+        max_completed_frameworks=flags.max_completed_frameworks,
+        max_completed_tasks_per_framework=flags.max_completed_tasks_per_framework,
+        max_unreachable_tasks_per_framework=flags.max_unreachable_tasks_per_framework,
+    )

@@ -1,0 +1,52 @@
+"""The v1 scheduler API."""
+
+import uuid
+
+from offerd.master import frameworks
+from offerd.master.calls import check_call, handle_call
+from offerd.master.settings import HEARTBEAT_SECONDS
+from offerd.master.state import Master
+from offerd.model.errors import ForbiddenError, InvalidError
+from offerd.net.calls import accepted_encoding, sent_encoding
+from offerd.net.http import ACCEPTED, OK, Answer, Request
+from offerd.net.streams import RecordStream
+from offerd.net.turn import Turn
+from offerd.wire import ids
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+STREAM_ID = b"mesos-stream-id"
+
+
+class SchedulerApi:
+    def __init__(self, master: Master, turn: Turn) -> None:
+        self._master, self._turn = master, turn
+
+    def __call__(self, request: Request) -> Answer:
+        call = views.SchedulerCall.FromString(sent_encoding(request).check(Call, request.body))
+        check_call(call)
+        if call.type == Call.SUBSCRIBE:
+            return self._subscribe(request, call.subscribe)
+        framework = self._master.frameworks.get(call.framework_id)
+        if framework is None:
+            raise InvalidError(f"Framework cannot be found: '{ids.text(call.framework_id)}' must SUBSCRIBE first")
+        if framework.stream is None:
+            raise ForbiddenError("Framework is not subscribed: its stream has closed, so it must SUBSCRIBE again")
+        if request.headers.get(STREAM_ID) != framework.stream_id:
+            raise InvalidError("A call needs the 'Mesos-Stream-Id' header that came with the latest subscription")
+        handle_call(self._master, framework, call)
+        return OK if call.type == Call.UPDATE_FRAMEWORK else ACCEPTED
+
+    def _subscribe(self, request: Request, call: Call.Subscribe) -> Answer:
+        stream = RecordStream(self._turn, accepted_encoding(request), Event, HEARTBEAT_SECONDS)
+        if STREAM_ID in request.headers:
+            raise InvalidError("Subscribe calls should not include the 'Mesos-Stream-Id' header")
+        stream_id = str(uuid.uuid4())
+        if framework := frameworks.subscribe(self._master, call, stream):
+            framework.stream_id = stream_id.encode()
+
+        def on_lost() -> None:
+            if framework:
+                frameworks.disconnect(self._master, framework)
+
+        return stream.response(on_lost, Mesos_Stream_Id=stream_id)

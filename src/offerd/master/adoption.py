@@ -1,0 +1,75 @@
+"""Bringing the books in line with what a returning agent says that it runs."""
+
+from offerd.master.frameworks import add_framework, shut_down_on, tell_agent_of
+from offerd.master.records import Agent, Executor, Listing, Task
+from offerd.master.reports import Report
+from offerd.master.state import Master
+from offerd.master.tasks import add_executor, add_task, ids_of, master_status, remove_executor
+from offerd.master.updates import send_kill
+from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+
+def doubts(master: Master, agent: Agent, report: Report) -> list[internal.ReconcileTasksMessage]:
+    """Tasks that the agent did not list. They may be on their way to it, so it has the last word."""
+    doubts: dict[bytes, internal.ReconcileTasksMessage] = {}
+    for key, task in agent.tasks.items():
+        if key not in report.tasks:
+            framework, reason = task.framework, pb.TaskStatus.REASON_RECONCILIATION
+            if framework.id not in doubts:
+                doubts[framework.id] = internal.ReconcileTasksMessage(
+                    framework_id=framework.info.id, framework=framework.info
+                )
+            status = master_status(master, framework, task.state, reason, "Reconciliation request", **ids_of(task))
+            doubts[framework.id].statuses.add().ParseFromString(status.SerializeToString())
+    return list(doubts.values())
+
+
+def adopt(master: Master, agent: Agent, report: Report) -> list[Task]:
+    """Returns the tasks that are new to the books."""
+    _adopt_frameworks(master, agent, report)
+    _adopt_executors(master, agent, report)
+    return _adopt_tasks(master, agent, report)
+
+
+def _adopt_frameworks(master: Master, agent: Agent, report: Report) -> None:
+    for framework_id, info in report.frameworks.items():
+        if framework_id in master.completed_frameworks:
+            shut_down_on(master, agent, info.id)
+        elif (framework := master.frameworks.get(framework_id)) is None:
+            add_framework(master, info)
+        elif not framework.recovered:
+            tell_agent_of(master, agent, framework)
+
+
+def _adopt_executors(master: Master, agent: Agent, report: Report) -> None:
+    reported = {(it.framework_id, it.spec.id) for it in report.executors}
+    for executor in agent.all_executors():
+        if (executor.framework.id, executor.spec.id) not in reported:
+            remove_executor(master, executor)
+    for framework_id, role, spec in report.executors:
+        if (framework := master.frameworks.get(framework_id)) and not agent.executor(framework_id, spec.id):
+            executor = Executor(spec, framework, agent)
+            resources = spec.claim.spelled_as(agent.account.total)
+            executor.holding = master.allocator.charge(framework.account, agent.account, role, resources, executor)
+            add_executor(master, executor)
+
+
+def _adopt_tasks(master: Master, agent: Agent, report: Report) -> list[Task]:
+    adopted = []
+    for key, (record, role, claim) in report.tasks.items():
+        is_live = record.state not in TERMINAL_TASK_STATES
+        if known := agent.tasks.get(key):
+            if known.kill_asked and is_live:
+                send_kill(master, known)
+        elif framework := master.frameworks.get(key[0]):
+            task = Task(key[1], framework, agent, record.executor_id, Listing(record.SerializeToString()), record.state)
+            if record.status_update_uuid:
+                task.update_state, task.update_uuid = record.status_update_state, record.status_update_uuid
+            if is_live:
+                resources = claim.spelled_as(agent.account.total)
+                task.holding = master.allocator.charge(framework.account, agent.account, role, resources, task)
+            add_task(master, task)
+            adopted.append(task)
+    return adopted

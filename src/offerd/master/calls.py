@@ -1,0 +1,123 @@
+"""Which function handles each scheduler's call and each agent's message, whichever way it came."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import structlog
+from google.protobuf.message import Message
+
+from offerd.master import admission, answers, feedback, frameworks, losses, reconciliation, updates
+from offerd.master.records import Framework
+from offerd.master.state import Master
+from offerd.model.errors import InvalidError, UnsupportedError
+from offerd.wire import codec, ids
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.scheduler_pb2 import Call
+
+log = structlog.get_logger()
+
+
+class _Handler(NamedTuple):
+    handle: Callable[[Master, Framework, Any], None]
+    payload: str
+    required: bool = True
+
+
+def check_call(call: views.SchedulerCall) -> None:
+    """What can be said of a call without knowing its framework."""
+    if not call.HasField("type"):
+        raise InvalidError("Expecting 'type' to be present, and to be the name of a call")
+    if call.type == Call.SUBSCRIBE:
+        if not call.HasField("subscribe"):
+            raise InvalidError("Expecting 'subscribe' to be present")
+        claimed = codec.mend_text(call.subscribe).framework_info.id.value
+        if claimed != (ids.text(call.framework_id) if call.framework_id else ""):
+            raise InvalidError("'framework_id' differs from 'subscribe.framework_info.id'")
+    elif not call.framework_id:
+        raise InvalidError("Expecting 'framework_id' to be present")
+
+
+def handle_call(master: Master, framework: Framework, call: views.SchedulerCall) -> None:
+    """Any call of a subscribed framework."""
+    handler = _HANDLERS.get(call.type)
+    if handler is None:
+        raise UnsupportedError(f"The call {Call.Type.Name(call.type)} is not supported")
+    if handler.required and not call.HasField(handler.payload):  # type: ignore[arg-type]
+        raise InvalidError(f"Expecting '{handler.payload}' to be present")
+    handler.handle(master, framework, getattr(call, handler.payload))
+
+
+def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:
+    """For libprocess messages from agents, by full name."""
+    return {kind.DESCRIPTOR.full_name: partial(_receive, master, kind, view, to) for kind, view, to in _MESSAGES}
+
+
+def _receive(master: Master, kind: type[Message], view: Any, handle: Any, sender: str, body: bytes) -> None:
+    handle(master, sender, view.FromString(codec.check(kind, body)) if view else codec.parse(kind, body))
+
+
+def _teardown(master: Master, framework: Framework, _: object) -> None:
+    frameworks.remove_framework(master, framework)
+
+
+def _shutdown(master: Master, framework: Framework, call: views.SchedulerCall.Shutdown) -> None:
+    updates.shut_down_executor(master, framework, call.agent_id, call.executor_id)
+
+
+def _suppress(master: Master, framework: Framework, call: Call.Suppress) -> None:
+    if _has_roles(framework, call):
+        master.allocator.suppress(framework.account, call.roles[:])
+
+
+def _revive(master: Master, framework: Framework, call: Call.Revive) -> None:
+    if _has_roles(framework, call):
+        master.allocator.revive(framework.account, call.roles[:])
+
+
+def _has_roles(framework: Framework, call: Call.Suppress | Call.Revive) -> bool:
+    """Mesos accepts a call that names another role, and drops it."""
+    foreign = set(codec.mend_text(call).roles).difference(framework.roles)
+    if foreign:
+        log.warning("dropped a call for roles that its framework does not have", roles=",".join(sorted(foreign)))
+    return not foreign
+
+
+def _request(master: Master, framework: Framework, call: Call.Request) -> None:
+    master.allocator.request(framework.account, codec.mend_text(call).requests[:])
+
+
+def _update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> None:
+    frameworks.update_framework(master, framework, codec.mend_text(call))
+
+
+_HANDLERS = {
+    Call.TEARDOWN: _Handler(_teardown, "framework_id"),
+    Call.ACCEPT: _Handler(answers.accept, "accept"),
+    Call.DECLINE: _Handler(answers.decline, "decline"),
+    Call.REVIVE: _Handler(_revive, "revive", required=False),
+    Call.SUPPRESS: _Handler(_suppress, "suppress", required=False),
+    Call.REQUEST: _Handler(_request, "request"),
+    Call.KILL: _Handler(updates.kill, "kill"),
+    Call.SHUTDOWN: _Handler(_shutdown, "shutdown"),
+    Call.ACKNOWLEDGE: _Handler(updates.acknowledge, "acknowledge"),
+    Call.ACKNOWLEDGE_OPERATION_STATUS: _Handler(feedback.acknowledge_operation, "acknowledge_operation_status"),
+    Call.RECONCILE: _Handler(reconciliation.reconcile, "reconcile"),
+    Call.RECONCILE_OPERATIONS: _Handler(feedback.reconcile_operations, "reconcile_operations"),
+    Call.MESSAGE: _Handler(updates.message_executor, "message"),
+    Call.UPDATE_FRAMEWORK: _Handler(_update_framework, "update_framework"),
+}
+
+# Each message, the view that its handler reads it through if any, and the handler.
+_MESSAGES: list[tuple[type[Message], type[Message] | None, Callable[[Master, str, Any], None]]] = [
+    (internal.RegisterSlaveMessage, None, admission.on_register),
+    (internal.ReregisterSlaveMessage, views.ReregisterSlaveMessage, admission.on_reregister),
+    (internal.UnregisterSlaveMessage, None, losses.on_unregister),
+    (internal.PongSlaveMessage, None, losses.on_pong),
+    (internal.UpdateSlaveMessage, None, feedback.on_agent_update),
+    (internal.UpdateOperationStatusMessage, None, feedback.on_operation_status),
+    (internal.StatusUpdateMessage, views.StatusUpdateMessage, updates.on_status_update),
+    (internal.ExecutorToFrameworkMessage, None, updates.on_executor_message),
+    (internal.ExitedExecutorMessage, None, updates.on_executor_exit),
+]

@@ -1,0 +1,52 @@
+"""The events that schedulers get, as protobuf bytes."""
+
+from collections.abc import Iterable
+
+from offerd.master.settings import HEARTBEAT_SECONDS
+from offerd.wire.framing import field
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.scheduler_pb2 import Event
+
+_OFFERS = Event(type=Event.OFFERS).SerializeToString()
+_UPDATE = Event(type=Event.UPDATE).SerializeToString()
+
+
+def subscribed(framework_id: pb.FrameworkID, master: pb.MasterInfo) -> bytes:
+    details = Event.Subscribed(
+        framework_id=framework_id, heartbeat_interval_seconds=HEARTBEAT_SECONDS, master_info=master
+    )
+    return Event(type=Event.SUBSCRIBED, subscribed=details).SerializeToString()
+
+
+def offers(encoded: Iterable[bytes]) -> bytes:
+    listed = b"".join([field(Event.Offers.OFFERS_FIELD_NUMBER, offer) for offer in encoded])
+    return _OFFERS + field(Event.OFFERS_FIELD_NUMBER, listed)
+
+
+def rescind(offer_id: bytes) -> bytes:
+    details = Event.Rescind(offer_id=pb.OfferID.FromString(offer_id))
+    return Event(type=Event.RESCIND, rescind=details).SerializeToString()
+
+
+def update(status: bytes) -> bytes:
+    return _UPDATE + field(Event.UPDATE_FIELD_NUMBER, field(Event.Update.STATUS_FIELD_NUMBER, status))
+
+
+def operation_update(status: pb.OperationStatus) -> bytes:
+    details = Event.UpdateOperationStatus(status=status)
+    return Event(type=Event.UPDATE_OPERATION_STATUS, update_operation_status=details).SerializeToString()
+
+
+def message(agent_id: pb.AgentID, executor_id: pb.ExecutorID, data: bytes) -> bytes:
+    details = Event.Message(agent_id=agent_id, executor_id=executor_id, data=data)
+    return Event(type=Event.MESSAGE, message=details).SerializeToString()
+
+
+def failure(agent_id: pb.AgentID, executor_id: pb.ExecutorID | None = None, status: int | None = None) -> bytes:
+    """An agent was lost, or else an executor ended with that wait status."""
+    details = Event.Failure(agent_id=agent_id, executor_id=executor_id, status=status)
+    return Event(type=Event.FAILURE, failure=details).SerializeToString()
+
+
+def error(text: str) -> bytes:
+    return Event(type=Event.ERROR, error=Event.Error(message=text)).SerializeToString()

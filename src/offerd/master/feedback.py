@@ -1,0 +1,163 @@
+"""The statuses of operations: passed on, acknowledged and reconciled.
+
+A framework acknowledges those of its operations that have an ID. The master acknowledges all others itself.
+"""
+
+from offerd.master import events
+from offerd.master.operations import add_operation, framework_awaiting, remove_operation
+from offerd.master.records import Agent, Framework, Operation
+from offerd.master.state import Master
+from offerd.master.updates import check_uuid
+from offerd.model.errors import InvalidError
+from offerd.model.states import TERMINAL_OPERATION_STATES
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.scheduler_pb2 import Call
+
+
+def on_operation_status(master: Master, sender: str, message: internal.UpdateOperationStatusMessage) -> None:
+    agent = master.agent_at(sender)
+    if agent is None:
+        return
+    status = message.status
+    operation = agent.operations.get(message.operation_uuid.value)
+    if operation is None:
+        # The acknowledgement was lost, or the agent has not yet listed its operations. It sends this again.
+        if not status.HasField("operation_id") and status.HasField("uuid"):
+            _acknowledge(master, agent, message.operation_uuid, status.uuid)
+        elif status.HasField("operation_id") and (framework := _framework_named(master, message)):
+            framework.send(events.operation_update(status))
+        return
+    _record(master, operation, message)
+    if framework := framework_awaiting(master, operation):
+        status.operation_id.CopyFrom(operation.message.info.id)
+        status.agent_id.MergeFromString(agent.id)
+        framework.send(events.operation_update(status))
+        if status.HasField("uuid"):
+            return
+    elif _framework_may_return(master, operation):
+        return
+    elif status.HasField("uuid"):
+        _acknowledge(master, agent, operation.message.uuid, status.uuid)
+    if status.state in TERMINAL_OPERATION_STATES:
+        remove_operation(master, operation)
+
+
+def acknowledge_operation(master: Master, framework: Framework, call: Call.AcknowledgeOperationStatus) -> None:
+    check_uuid(call.uuid)
+    if not call.HasField("agent_id"):
+        raise InvalidError("Expecting 'agent_id' to be present")
+    operation = framework.operations.get(call.operation_id.SerializeToString())
+    if operation is None or not operation.agent.connected:
+        return
+    for status in operation.message.statuses:
+        if status.uuid.value == call.uuid:
+            _acknowledge(master, operation.agent, operation.message.uuid, status.uuid)
+            if status.state in TERMINAL_OPERATION_STATES:
+                remove_operation(master, operation)
+            return
+
+
+def reconcile_operations(master: Master, framework: Framework, call: Call.ReconcileOperations) -> None:
+    everything = [] if call.operations else framework.operations.values()
+    statuses = [_latest(operation) for operation in everything]
+    for asked in call.operations:
+        known = framework.operations.get(asked.operation_id.SerializeToString())
+        statuses.append(_latest(known) if known else _status_of_unknown(master, asked))
+    for status in statuses:
+        framework.send(events.operation_update(status))
+
+
+def on_agent_update(master: Master, sender: str, message: internal.UpdateSlaveMessage) -> None:
+    """After each registration, an agent lists the operations that it has."""
+    agent = master.agent_sending(sender, message.slave_id.SerializeToString())
+    if agent is None:
+        return
+    if message.HasField("resource_version_uuid"):
+        agent.resource_version = internal.ResourceVersionUUID(uuid=message.resource_version_uuid).SerializeToString()
+    reported = {operation.uuid.value: operation for operation in message.operations.operations}
+    missing = [
+        internal.ReconcileOperationsMessage.Operation(operation_uuid=pb.UUID(value=uuid))
+        for uuid in agent.operations
+        if uuid not in reported
+    ]
+    if missing:  # They may still be on their way, so it is for the agent to say that they were dropped.
+        master.tell(agent.pid, internal.ReconcileOperationsMessage(operations=missing))
+    for uuid, operation in reported.items():
+        if uuid not in agent.operations:
+            add_operation(master, agent, operation)
+
+
+def adopt_operations(master: Master, framework: Framework) -> None:
+    """Give a returning framework those of its operations that agents reported before it was known."""
+    for operation in [it for it in master.orphaned_operations if framework_awaiting(master, it) is framework]:
+        master.orphaned_operations.remove(operation)
+        framework.operations[operation.message.info.id.SerializeToString()] = operation
+
+
+def abandon_operations(master: Master, agent: Agent, state: pb.OperationState.ValueType, message: str) -> None:
+    """The agent has been removed."""
+    for operation in list(agent.operations.values()):
+        if framework := framework_awaiting(master, operation):
+            record = operation.message
+            status = pb.OperationStatus(
+                operation_id=record.info.id, state=state, message=message, agent_id=pb.AgentID.FromString(agent.id)
+            )
+            framework.send(events.operation_update(status))
+        remove_operation(master, operation)
+
+
+def _record(master: Master, operation: Operation, message: internal.UpdateOperationStatusMessage) -> None:
+    record = operation.message
+    latest = message.latest_status if message.HasField("latest_status") else message.status
+    if record.latest_status.state not in TERMINAL_OPERATION_STATES:
+        record.latest_status.CopyFrom(latest)
+        if latest.state in (pb.OPERATION_FAILED, pb.OPERATION_ERROR):
+            # The books assumed success. This makes the agent register again, with the resources that it really has.
+            master.tell(operation.agent.pid, internal.PingSlaveMessage(connected=False))
+    if message.status not in record.statuses:
+        record.statuses.append(message.status)
+
+
+def _framework_named(master: Master, message: internal.UpdateOperationStatusMessage) -> Framework | None:
+    return master.frameworks.get(message.framework_id.SerializePartialToString())
+
+
+def _framework_may_return(master: Master, operation: Operation) -> bool:
+    """After a failover, a framework gets as long as an agent does to come back for its feedback."""
+    return (
+        operation in master.orphaned_operations
+        and operation.message.framework_id.SerializePartialToString() not in master.completed_frameworks
+        and master.clock.time() - operation.agent.reregistered_at < master.settings.agent_reregister_timeout
+    )
+
+
+def _acknowledge(master: Master, agent: Agent, operation_uuid: pb.UUID, status_uuid: pb.UUID) -> None:
+    if operation_uuid.value:
+        message = internal.AcknowledgeOperationStatusMessage(status_uuid=status_uuid, operation_uuid=operation_uuid)
+        master.tell(agent.pid, message)
+
+
+def _latest(operation: Operation) -> pb.OperationStatus:
+    """Without its `uuid`, since the answer to a reconciliation is not acknowledged."""
+    status = pb.OperationStatus()
+    status.CopyFrom(operation.message.latest_status)
+    status.ClearField("uuid")
+    status.operation_id.CopyFrom(operation.message.info.id)
+    return status
+
+
+def _status_of_unknown(master: Master, asked: Call.ReconcileOperations.Operation) -> pb.OperationStatus:
+    agent_id = asked.agent_id.SerializePartialToString()
+    if agent_id in master.awaited_agents:
+        state, finding = pb.OPERATION_RECOVERING, "Agent is recovered but has not re-registered"
+    elif agent_id in master.registry.unreachable:
+        state, finding = pb.OPERATION_UNREACHABLE, "Agent is unreachable"
+    else:
+        state, finding = pb.OPERATION_UNKNOWN, "Operation is unknown"
+    return pb.OperationStatus(
+        operation_id=asked.operation_id,
+        state=state,
+        message=f"Reconciliation: {finding}",
+        agent_id=asked.agent_id if agent_id else None,
+    )

@@ -1,0 +1,170 @@
+"""A framework's life: subscription, failover to a new connection, and removal."""
+
+from collections import deque
+from collections.abc import Iterator
+
+import structlog
+
+from offerd.allocator import Terms
+from offerd.master import events
+from offerd.master.feedback import adopt_operations
+from offerd.master.records import Agent, Framework
+from offerd.master.state import Master
+from offerd.master.tasks import complete_task, declare, remove_executor
+from offerd.master.validation.frameworks import check_change, check_framework
+from offerd.model.errors import InvalidError
+from offerd.model.services import EventStream
+from offerd.wire import ids
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.scheduler_pb2 import Call
+
+log = structlog.get_logger()
+
+
+def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: str = "") -> Framework | None:
+    """A refusal is an ERROR on the stream, which is then closed."""
+    info = call.framework_info
+    framework = master.frameworks.get(info.id.SerializePartialToString())
+    if framework:  # As in Mesos, a new scheduler's word on these two is ignored.
+        info.user, info.checkpoint = framework.info.user, framework.info.checkpoint
+    try:
+        terms = _check(master, framework, call)
+    except InvalidError as error:
+        log.warning("refused a framework", name=info.name, reason=str(error))
+        stream.send(events.error(str(error)))
+        stream.close()
+        return None
+    if not info.id.value:
+        info.id.ParseFromString(master.new_framework_id())
+    framework = framework or add_framework(master, info)
+    _drop_stream(master, framework, events.error("Framework failed over"))
+    framework.stream, framework.pid = stream, pid
+    framework.reregistered_at = master.clock.time()
+    if framework.recovered:
+        framework.recovered, framework.registered_at = False, framework.reregistered_at
+    stream.send(events.subscribed(info.id, master.info))
+    _change(master, framework, call, terms)
+    master.allocator.activate_framework(framework.account)
+    log.info("framework subscribed", id=info.id.value, name=info.name, roles=",".join(framework.roles))
+    return framework
+
+
+def update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> None:
+    if call.framework_info.id != framework.info.id:
+        raise InvalidError("'framework_id' differs from 'update_framework.framework_info.id'")
+    _change(master, framework, call, _check(master, framework, call))
+
+
+def add_framework(master: Master, info: pb.FrameworkInfo) -> Framework:
+    """It counts as recovered from an agent's report until it subscribes."""
+    framework_id = info.id.SerializeToString()
+    account = master.allocator.add_framework(framework_id)
+    framework = Framework(framework_id, account, deque(maxlen=master.settings.max_completed_tasks_per_framework))
+    framework.describe(info)
+    account.owner, account.name = framework, info.name
+    master.frameworks[framework_id] = framework
+    adopt_operations(master, framework)
+    return framework
+
+
+def disconnect(master: Master, framework: Framework) -> None:
+    """Its tasks run on for its failover timeout."""
+    _drop_stream(master, framework)
+    timeout = max(framework.info.failover_timeout, 0)
+    framework.failover_timer = master.clock.call_later(timeout, remove_framework, master, framework)
+    log.info("framework disconnected", id=ids.text(framework.id), failover_timeout=timeout)
+
+
+def tear_down(master: Master, framework_id: str) -> None:
+    """At an operator's request."""
+    if (framework := master.frameworks.get(ids.encode(framework_id))) is None:
+        raise InvalidError(f"No framework found with specified ID '{framework_id}'")
+    remove_framework(master, framework)
+
+
+def remove_framework(master: Master, framework: Framework) -> None:
+    """Its agents kill its tasks. Their resources are free at once, as in Mesos."""
+    _drop_stream(master, framework)
+    framework.removed, framework.unregistered_at = True, master.clock.time()
+    del master.frameworks[framework.id]
+    framework.operations.clear()
+    completed = master.completed_frameworks
+    completed[framework.id] = framework
+    if len(completed) > master.settings.max_completed_frameworks:
+        del completed[next(iter(completed))]
+    log.info("framework removed", id=ids.text(framework.id), tasks=len(framework.tasks))
+    master.spread(_dismantle(master, framework))
+
+
+def tell_agent_of(master: Master, agent: Agent, framework: Framework) -> None:
+    message = internal.UpdateFrameworkMessage(
+        framework_id=framework.info.id, framework_info=framework.info, pid=framework.pid
+    )
+    master.tell(agent.pid, message)
+
+
+def shut_down_on(master: Master, agent: Agent, framework_id: pb.FrameworkID) -> None:
+    if agent.connected:  # If not, it is told when it returns.
+        master.tell(agent.pid, internal.ShutdownFrameworkMessage(framework_id=framework_id))
+
+
+def _check(master: Master, framework: Framework | None, call: Call.Subscribe | Call.UpdateFramework) -> Terms:
+    info = call.framework_info
+    check_framework(info, master.settings)
+    if info.id.SerializePartialToString() in master.completed_frameworks:
+        raise InvalidError("Framework has been removed")
+    if framework:
+        check_change(framework.info, info)
+    return master.allocator.read_terms(info, call.suppressed_roles[:], call.offer_constraints)
+
+
+def _change(master: Master, framework: Framework, call: Call.Subscribe | Call.UpdateFramework, terms: Terms) -> None:
+    changed = call.framework_info != framework.info or isinstance(call, Call.Subscribe)
+    framework.describe(call.framework_info)
+    framework.offer_constraints = call.offer_constraints.SerializeToString()
+    master.allocator.update_framework(framework.account, terms)
+    if changed:
+        master.spread(_tell_agents(master, framework))
+
+
+def _tell_agents(master: Master, framework: Framework) -> Iterator[None]:
+    for agent in framework.agents():
+        if agent.connected and not framework.removed:
+            tell_agent_of(master, agent, framework)
+        yield
+
+
+def _drop_stream(master: Master, framework: Framework, last_event: bytes | None = None) -> None:
+    if framework.failover_timer:
+        framework.failover_timer.cancel()
+        framework.failover_timer = None
+    if stream := framework.stream:
+        framework.stream = None
+        if last_event:
+            stream.send(last_event)
+        stream.close()
+        master.allocator.deactivate_framework(framework.account)
+
+
+def _dismantle(master: Master, framework: Framework) -> Iterator[None]:
+    for agent in framework.agents():
+        shut_down_on(master, agent, framework.info.id)
+        yield
+    reason, message = pb.TaskStatus.REASON_FRAMEWORK_REMOVED, f"Framework {ids.text(framework.id)} removed"
+    for task in [*framework.tasks.values(), *framework.shadowed_tasks]:
+        if task.agent.tasks.get((framework.id, task.id)) is task:
+            declare(master, task, pb.TASK_KILLED, reason, message)
+            complete_task(master, task)
+        yield
+    while framework.unreachable_tasks:
+        _, task = framework.unreachable_tasks.popitem()
+        declare(master, task, pb.TASK_KILLED, reason, message)
+        framework.completed_tasks.append(task.listing)
+        yield
+    for executor in list(framework.executors):
+        if executor in framework.executors:
+            remove_executor(master, executor)
+        yield
+    master.allocator.remove_framework(framework.account)
+    framework.account.owner = None

@@ -1,0 +1,80 @@
+"""The allocator's decisions, carried out: offers sent and rescinded, and borrowed resources taken back."""
+
+from functools import lru_cache
+
+from offerd import allocator
+from offerd.master import events
+from offerd.master.preemption import preempt
+from offerd.master.records import Agent, Capability, Framework
+from offerd.master.state import Master
+from offerd.model.resource_encoding import Format, encode_resources
+from offerd.model.services import address_of
+from offerd.wire import ids
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+
+CACHED_ROLES = 1 << 14
+
+
+class OfferDesk:
+    """The allocator's `Listener`. An offer's `owner` is its ID."""
+
+    def __init__(self, master: Master) -> None:
+        self._master = master
+        self._id_prefix = f"{master.info.id}-O"
+
+    def offered(self, account: allocator.Framework, offers: list[allocator.Offer]) -> None:
+        master = self._master
+        framework: Framework = account.owner
+        names_roles = Capability.MULTI_ROLE in framework.capabilities
+        encoded = []
+        for offer in offers:
+            offer.owner = ids.encode(f"{self._id_prefix}{offer.serial}")
+            master.offers[offer.owner] = offer
+            master.stale_agents.add(offer.agent.owner)
+            encoded.append(encode_offer(offer, offer.role if names_roles else None, framework.resource_format))
+        framework.send(events.offers(encoded))
+
+    def rescinded(self, offer: allocator.Offer) -> None:
+        if offer.owner in self._master.offers:
+            forget_offer(self._master, offer)
+            offer.framework.owner.send(events.rescind(offer.owner))
+
+    def preempt(self, holding: allocator.Holding) -> None:
+        preempt(self._master, holding.owner)
+
+
+def forget_offer(master: Master, offer: allocator.Offer) -> None:
+    del master.offers[offer.owner]
+    master.stale_agents.add(offer.agent.owner)
+
+
+def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> bytes:
+    agent: Agent = offer.agent.owner  # A removed agent keeps this link, since a snapshot may hold its offers.
+    message = views.Offer(
+        id=offer.owner,
+        framework_id=offer.framework.id,
+        resources=encode_resources(offer.resources, role, form),
+        executor_ids=agent.executors.get(offer.framework.id),
+        allocation_info=None if role is None else _allocation_info(role),
+        request_name=offer.request_name,
+    )
+    return message.SerializeToString() + agent.offer_part
+
+
+def offer_part(info: pb.AgentInfo, pid: str) -> bytes:
+    """The fields that every offer of an agent has."""
+    ip, _, port = address_of(pid).rpartition(":")
+    address = pb.Address(hostname=info.hostname, ip=ip, port=int(port))
+    return pb.Offer(
+        agent_id=info.id,
+        hostname=info.hostname,
+        url=pb.URL(scheme="http", address=address, path="/" + pid.rpartition("@")[0]),
+        attributes=info.attributes,
+        domain=info.domain if info.HasField("domain") else None,
+    ).SerializePartialToString()
+
+
+@lru_cache(CACHED_ROLES)
+def _allocation_info(role: str) -> bytes:
+    return pb.Resource.AllocationInfo(role=role).SerializeToString()

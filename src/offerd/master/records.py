@@ -1,0 +1,150 @@
+"""What the master knows of each framework, agent, task, executor and operation.
+
+Amounts of resources are not here: the allocator keeps those books, and each record has its `account` or `holding`
+there. IDs are the bytes of their messages (see `offerd.wire.ids`).
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
+from typing import TYPE_CHECKING, TypeAlias
+
+from offerd import allocator
+from offerd.model.resource_encoding import Format
+from offerd.model.services import EventStream, Timer
+from offerd.wire.proto import mesos_pb2 as pb
+
+if TYPE_CHECKING:
+    from offerd.master.validation.executors import ExecutorSpec
+    from offerd.master.views.snapshot import AgentListing
+
+TaskState: TypeAlias = "pb.TaskState.ValueType"
+Capability = pb.FrameworkInfo.Capability
+
+
+class Listing:
+    """A task at one moment, as the bytes of a `Task`. A change makes a new one, so a reader's list stays consistent."""
+
+    __slots__ = ("encoded", "legacy_json")
+
+    def __init__(self, encoded: bytes) -> None:
+        self.encoded = encoded
+        self.legacy_json: bytes | None = None  # Filled in by the first reader.
+
+
+@dataclass(slots=True, eq=False)
+class Framework:
+    id: bytes
+    account: allocator.Framework
+    completed_tasks: deque[Listing]
+    info: pb.FrameworkInfo = field(init=False)
+    encoded_info: bytes = b""
+    capabilities: frozenset[int] = frozenset()
+    roles: tuple[str, ...] = ()
+    resource_format: Format = Format.FLAT
+    offer_constraints: bytes = b""
+
+    stream: EventStream | None = None  # None while it is not connected.
+    stream_id: bytes = b""
+    pid: str = ""  # Only for a v0 driver.
+    recovered: bool = True  # Known only from agents' reports, so far.
+    removed: bool = False
+    failover_timer: Timer | None = None
+    registered_at: float = 0.0
+    reregistered_at: float = 0.0
+    unregistered_at: float = 0.0
+
+    tasks: dict[bytes, Task] = field(default_factory=dict)
+    # Tasks that came back with their agent after their ID had been given to another.
+    shadowed_tasks: set[Task] = field(default_factory=set)
+    unreachable_tasks: dict[bytes, Task] = field(default_factory=dict)
+    executors: dict[Executor, None] = field(default_factory=dict)
+    operations: dict[bytes, Operation] = field(default_factory=dict)  # Those with an ID, by it.
+
+    def describe(self, info: pb.FrameworkInfo) -> None:
+        self.encoded_info = info.SerializeToString()
+        self.info = pb.FrameworkInfo.FromString(self.encoded_info)  # A part of a call would keep all the call alive.
+        self.capabilities = capabilities_of(info)
+        self.roles = roles_of(info)
+        self.resource_format = Format.STACK if Capability.RESERVATION_REFINEMENT in self.capabilities else Format.FLAT
+
+    def send(self, event: bytes) -> None:
+        if self.stream:
+            self.stream.send(event)
+
+    def agents(self) -> set[Agent]:
+        """Where it has something running."""
+        return set(map(attrgetter("agent"), chain(self.tasks.values(), self.shadowed_tasks, self.executors)))
+
+
+@dataclass(slots=True, eq=False)
+class Agent:
+    id: bytes
+    account: allocator.Agent = field(init=False)
+    pid: str = ""
+    hostname: str = ""
+    encoded_info: bytes = b""
+    version: str = ""
+    capabilities: frozenset[int] = frozenset()
+    resource_version: bytes = b""  # A ResourceVersionUUID, if the agent has one.
+    offer_part: bytes = b""  # The fields that all its offers have in common.
+
+    connected: bool = True
+    removed: bool = False
+    unanswered_pings: int = 0
+    return_timer: Timer | None = None
+    registered_at: float = 0.0
+    reregistered_at: float = 0.0
+    listing: AgentListing | None = None  # Out of date while the agent is in `Master.stale_agents`.
+
+    tasks: dict[tuple[bytes, bytes], Task] = field(default_factory=dict)  # By framework's ID and task's ID.
+    executors: dict[bytes, dict[bytes, Executor]] = field(default_factory=dict)  # By framework's ID, then its own.
+    operations: dict[bytes, Operation] = field(default_factory=dict)  # By UUID.
+
+    def executor(self, framework_id: bytes, executor_id: bytes) -> Executor | None:
+        return executors.get(executor_id) if (executors := self.executors.get(framework_id)) else None
+
+    def all_executors(self) -> list[Executor]:
+        return [executor for executors in self.executors.values() for executor in executors.values()]
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    id: bytes
+    framework: Framework
+    agent: Agent
+    executor_id: bytes  # Empty for a command task.
+    listing: Listing
+    state: TaskState  # The latest that the agent knows of.
+    holding: allocator.Holding | None = None  # None once its resources are free.
+    # The update on its way to the framework. It is behind `state` while earlier ones wait to be acknowledged.
+    update_state: TaskState | None = None
+    update_uuid: bytes = b""
+    kill_asked: bool = False
+    preempted: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Executor:
+    spec: ExecutorSpec
+    framework: Framework
+    agent: Agent
+    holding: allocator.Holding = field(init=False)
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    agent: Agent
+    message: pb.Operation
+    crossed_a_return: bool = False  # See `admission._crosses_an_operation`.
+
+
+def capabilities_of(info: pb.FrameworkInfo) -> frozenset[int]:
+    return frozenset(capability.type for capability in info.capabilities)
+
+
+def roles_of(info: pb.FrameworkInfo) -> tuple[str, ...]:
+    return tuple(info.roles) if Capability.MULTI_ROLE in capabilities_of(info) else (info.role,)

@@ -1,0 +1,52 @@
+"""What the master stores. Everything else it learns again from the agents and frameworks that return."""
+
+from collections.abc import Iterator, Mapping
+from typing import Generic, TypeVar
+
+from google.protobuf.message import Message
+
+from offerd.model.services import Store
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.quota_pb2 import QuotaConfig
+
+M = TypeVar("M", bound=Message)
+
+
+class Table(Mapping[bytes, M], Generic[M]):
+    """Messages by key. A change shows here at once; tell nobody of it before `Store.when_durable`."""
+
+    def __init__(self, store: Store, name: str, kind: type[M]) -> None:
+        self._store, self._name, self._kind = store, name, kind
+        self.encoded = store.load(name)
+
+    def __getitem__(self, key: bytes) -> M:
+        return self._kind.FromString(self.encoded[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.encoded
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.encoded)
+
+    def __len__(self) -> int:
+        return len(self.encoded)
+
+    def put(self, key: bytes, message: M) -> None:
+        value = message.SerializeToString(deterministic=True)
+        if self.encoded.get(key) != value:
+            self.encoded[key] = value
+            self._store.put(self._name, key, value)
+
+    def discard(self, key: bytes) -> None:
+        if self.encoded.pop(key, None) is not None:
+            self._store.delete(self._name, key)
+
+
+class Registry:
+    def __init__(self, store: Store) -> None:
+        # By the agent's ID. An agent is in at most one of these.
+        self.agents = Table(store, "agents", pb.AgentInfo)
+        self.unreachable = Table(store, "unreachable", pb.TimeInfo)
+        # By the role's name.
+        self.weights = Table(store, "weights", pb.WeightInfo)
+        self.quotas = Table(store, "quotas", QuotaConfig)

@@ -1,0 +1,23 @@
+"""What the master's core is told at its start. The defaults are Mesos's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from offerd.allocator import Settings as AllocatorSettings
+
+HEARTBEAT_SECONDS = 15.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    allocator: AllocatorSettings = field(default_factory=AllocatorSettings)
+    weights: Mapping[str, float] = field(default_factory=dict)  # Only for a registry that has none.
+    roles: frozenset[str] | None = None  # The only roles that may be used, if there is such a list.
+    root_submissions: bool = True
+    require_agent_domain: bool = False
+    agent_ping_timeout: float = 15.0
+    max_agent_ping_timeouts: int = 5
+    agent_reregister_timeout: float = 600.0
+    max_completed_frameworks: int = 50
+    max_completed_tasks_per_framework: int = 1000
+    max_unreachable_tasks_per_framework: int = 1000

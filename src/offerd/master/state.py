@@ -1,0 +1,92 @@
+"""The master's state, and the services that it acts through. The modules beside this one are functions of it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+
+from google.protobuf.message import Message
+
+from offerd.allocator import Allocator, Offer
+from offerd.master.pings import Pinger
+from offerd.master.records import Agent, Framework, Operation, Task
+from offerd.master.registry import Registry
+from offerd.master.settings import Settings
+from offerd.model.services import Clock, Mailer, Store, address_of
+from offerd.wire import ids
+from offerd.wire.proto import mesos_pb2 as pb
+
+STEPS_PER_TURN = 250
+
+
+@dataclass(frozen=True)
+class Services:
+    clock: Clock
+    store: Store
+    mailer: Mailer
+    new_uuid: Callable[[], bytes]
+    draw: Callable[[], float]  # A random number from 0 to 1.
+
+
+class Master:
+    """Made by `startup.start`, which also sets the two parts that call back into the handlers."""
+
+    allocator: Allocator
+    pinger: Pinger
+
+    def __init__(self, info: pb.MasterInfo, settings: Settings, services: Services) -> None:
+        self.info, self.settings = info, settings
+        self.clock, self.store, self.mailer = services.clock, services.store, services.mailer
+        self.new_uuid = services.new_uuid
+        self.started_at = self.clock.time()
+        self.registry = Registry(self.store)
+
+        self.frameworks: dict[bytes, Framework] = {}
+        self.completed_frameworks: dict[bytes, Framework] = {}  # Oldest first.
+        self.offers: dict[bytes, Offer] = {}
+        self.orphaned_operations: set[Operation] = set()  # They want feedback, for a framework that is not known.
+
+        self.agents: dict[bytes, Agent] = {}
+        self.agents_by_address: dict[str, dict[str, Agent]] = {}  # Then by pid.
+        self.awaited_agents = set(self.registry.agents)  # Admitted by an earlier master, and not back yet.
+        self.unreachable_tasks: dict[bytes, list[Task]] = {}  # By the agent's ID.
+        # IDs and pids of agents whose change in the registry is being written. They register again, and so can wait.
+        self.agents_in_transit: set[bytes | str] = set()
+        self.stale_agents: set[Agent] = set()  # Changed since a reader last looked: see `views.snapshot`.
+
+        self._framework_numbers, self._agent_numbers = count(), count()
+
+    def new_framework_id(self) -> bytes:
+        return ids.encode(f"{self.info.id}-{next(self._framework_numbers):04}")
+
+    def new_agent_id(self) -> bytes:
+        return ids.encode(f"{self.info.id}-S{next(self._agent_numbers)}")
+
+    def agent_at(self, pid: str) -> Agent | None:
+        return agents.get(pid) if (agents := self.agents_by_address.get(address_of(pid))) else None
+
+    def move_agent(self, agent: Agent, pid: str) -> None:
+        """Note where an agent is now. An empty pid is nowhere."""
+        if pid == agent.pid:
+            return
+        if agent.pid:
+            neighbours = self.agents_by_address[address_of(agent.pid)]
+            del neighbours[agent.pid]
+            if not neighbours:
+                del self.agents_by_address[address_of(agent.pid)]
+                self.mailer.unlink(agent.pid)
+        if pid:
+            self.agents_by_address.setdefault(address_of(pid), {})[pid] = agent
+        agent.pid = pid
+
+    def agent_sending(self, sender: str, agent_id: bytes) -> Agent | None:
+        """The agent that a message names, if the message is from it."""
+        agent = self.agents.get(agent_id)
+        return agent if agent and agent.pid == sender else None
+
+    def tell(self, pid: str, message: Message) -> None:
+        self.mailer.send(pid, message.DESCRIPTOR.full_name, message.SerializeToString())
+
+    def spread(self, steps: Iterator[None]) -> None:
+        """Do long work a slice at a time, the first of them now. Anything may change between two steps."""
+        if sum(1 for _ in islice(steps, STEPS_PER_TURN)) == STEPS_PER_TURN:
+            self.clock.call_soon(lambda: self.spread(steps))

@@ -1,0 +1,117 @@
+"""A task's life in the master's books.
+
+Its resources are free as soon as the agent says that it has ended. It stays listed until the framework acknowledges
+that, and is then one of the framework's completed tasks.
+"""
+
+from typing import Any, TypeAlias
+
+from offerd.master import events
+from offerd.master.records import Capability, Executor, Framework, Listing, Task, TaskState
+from offerd.master.state import Master
+from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+
+MAX_STATUSES = 32  # In one task's history. Only a task that swings between two states reaches it.
+
+Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
+
+
+def add_task(master: Master, task: Task) -> None:
+    task.agent.tasks[task.framework.id, task.id] = task
+    if task.framework.tasks.setdefault(task.id, task) is not task:
+        task.framework.shadowed_tasks.add(task)
+    master.stale_agents.add(task.agent)
+
+
+def record_status(master: Master, task: Task, status: views.TaskStatus, latest_state: TaskState) -> None:
+    """This empties the status's `data`, which may be large, so forward the status first."""
+    record = views.Task.FromString(task.listing.encoded)
+    if task.state not in TERMINAL_TASK_STATES:
+        record.state = task.state = latest_state
+        if latest_state in TERMINAL_TASK_STATES:
+            release_task(master, task)
+    if uuid := status.uuid:
+        record.status_update_state = task.update_state = status.state
+        record.status_update_uuid = task.update_uuid = uuid
+    history = record.statuses
+    if history and views.TaskStatus.FromString(history[-1]).state == status.state:
+        del history[-1]
+    elif len(history) >= MAX_STATUSES:
+        del history[0]
+    status.ClearField("data")
+    history.append(status.SerializeToString())
+    task.listing = Listing(record.SerializeToString())
+
+
+def release_task(master: Master, task: Task) -> None:
+    if task.holding:
+        master.allocator.release(task.holding)
+        task.holding = None
+        master.stale_agents.add(task.agent)
+
+
+def remove_task(master: Master, task: Task) -> None:
+    release_task(master, task)
+    del task.agent.tasks[task.framework.id, task.id]
+    if task.framework.tasks.get(task.id) is task:
+        del task.framework.tasks[task.id]
+    else:
+        task.framework.shadowed_tasks.remove(task)
+
+
+def complete_task(master: Master, task: Task) -> None:
+    remove_task(master, task)
+    task.framework.completed_tasks.append(task.listing)
+
+
+def declare(master: Master, task: Task, state: TaskState, reason: Reason, message: str, **more: Any) -> None:
+    """Record a state that the master has decided on, and tell the framework."""
+    status = master_status(master, task.framework, state, reason, message, **ids_of(task), **more)
+    task.framework.send(events.update(status.SerializeToString()))
+    record_status(master, task, status, status.state)
+
+
+def report(master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, **more: Any) -> None:
+    """Tell the framework of a state, and record nothing."""
+    framework.send(events.update(master_status(master, framework, state, reason, message, **more).SerializeToString()))
+
+
+def report_known(master: Master, task: Task, state: TaskState, reason: Reason, message: str) -> None:
+    """`report`, with what the task's last status said of its health and its container."""
+    details = {}
+    if history := views.Task.FromString(task.listing.encoded).statuses:
+        fields = views.TaskStatus.FromString(history[-1]).ListFields()
+        details = {it.name: value for it, value in fields if it.name in ("healthy", "check_status", "container_status")}
+    report(master, task.framework, state, reason, message, **ids_of(task), **details)
+
+
+def master_status(
+    master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, **more: Any
+) -> views.TaskStatus:
+    """It has no `uuid`: it is not sent again, and not acknowledged."""
+    if state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in framework.capabilities:
+        state = pb.TASK_LOST
+    source, now = pb.TaskStatus.SOURCE_MASTER, master.clock.time()
+    return views.TaskStatus(state=state, source=source, reason=reason, message=message, timestamp=now, **more)
+
+
+def ids_of(task: Task) -> dict[str, bytes | None]:
+    return {"task_id": task.id, "agent_id": task.agent.id, "executor_id": task.executor_id or None}
+
+
+def add_executor(master: Master, executor: Executor) -> None:
+    executor.agent.executors.setdefault(executor.framework.id, {})[executor.spec.id] = executor
+    executor.framework.executors[executor] = None
+    master.stale_agents.add(executor.agent)
+
+
+def remove_executor(master: Master, executor: Executor) -> None:
+    master.allocator.release(executor.holding)
+    executor.holding.owner = None
+    siblings = executor.agent.executors[executor.framework.id]
+    del siblings[executor.spec.id], executor.framework.executors[executor]
+    if not siblings:
+        del executor.agent.executors[executor.framework.id]
+    master.stale_agents.add(executor.agent)

@@ -1,0 +1,117 @@
+"""What passes between a framework and its agents: updates, acknowledgements, kills and messages."""
+
+import structlog
+
+from offerd.master import events
+from offerd.master.reconciliation import reconcile_task
+from offerd.master.records import Framework, Task
+from offerd.master.state import Master
+from offerd.master.tasks import complete_task, record_status, remove_executor
+from offerd.model.errors import InvalidError
+from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.wire import ids
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+
+UUID_BYTES = 16
+
+_ACKNOWLEDGEMENT = internal.StatusUpdateAcknowledgementMessage.DESCRIPTOR.full_name
+_KILL = internal.KillTaskMessage.DESCRIPTOR.full_name
+
+log = structlog.get_logger()
+
+
+def on_status_update(master: Master, sender: str, message: views.StatusUpdateMessage) -> None:
+    update = message.update
+    agent = master.agent_sending(sender, update.slave_id)
+    if agent is None:  # It sends the update again once it has registered.
+        return
+    status, framework_id, uuid = update.status, update.framework_id, update.uuid
+    check_uuid(uuid)
+    status.agent_id, status.uuid, status.timestamp = agent.id, uuid, update.timestamp
+    if executor_id := update.executor_id:
+        status.executor_id = executor_id
+    task = agent.tasks.get((framework_id, status.task_id))
+    if task and task.preempted and status.state in TERMINAL_TASK_STATES and status.state != pb.TASK_FINISHED:
+        status.reason = pb.TaskStatus.REASON_CONTAINER_PREEMPTED
+    if framework := master.frameworks.get(framework_id):
+        framework.send(events.update(status.SerializeToString()))
+    if task:
+        record_status(master, task, status, update.latest_state if update.HasField("latest_state") else status.state)
+
+
+def acknowledge(master: Master, framework: Framework, call: views.SchedulerCall.Acknowledge) -> None:
+    task_id, uuid = call.task_id, call.uuid
+    check_uuid(uuid)
+    agent = master.agents.get(call.agent_id)
+    if agent is None or not agent.connected:
+        return
+    if task := agent.tasks.get((framework.id, task_id)):
+        if task.update_state is None:
+            # An earlier master sent that update. Passing this on would hide the task's end from this master.
+            return
+        if task.update_state in TERMINAL_TASK_STATES and task.update_uuid == uuid:
+            complete_task(master, task)
+    message = views.StatusUpdateAcknowledgementMessage(
+        slave_id=agent.id, framework_id=framework.id, task_id=task_id, uuid=uuid
+    )
+    master.mailer.send(agent.pid, _ACKNOWLEDGEMENT, message.SerializeToString())
+
+
+def check_uuid(uuid: bytes) -> None:
+    if len(uuid) != UUID_BYTES:
+        raise InvalidError(f"Not a valid UUID: it has {len(uuid)} bytes, and needs the {UUID_BYTES} of the update")
+
+
+def kill(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -> None:
+    task = framework.tasks.get(call.task_id)
+    if task and call.agent_id not in (b"", task.agent.id):
+        agent = master.agents.get(call.agent_id)
+        if not (task := agent.tasks.get((framework.id, call.task_id)) if agent else None):
+            log.warning("ignored a kill that names the wrong agent", task=ids.text(call.task_id))
+            return
+    if task:
+        send_kill(master, task, call.kill_policy or None)
+    else:
+        reconcile_task(master, framework, call.task_id, call.agent_id)
+
+
+def send_kill(master: Master, task: Task, policy: bytes | None = None) -> None:
+    """An agent that is away is asked when it returns."""
+    task.kill_asked = True
+    if task.agent.connected:
+        message = views.KillTaskMessage(framework_id=task.framework.id, task_id=task.id, kill_policy=policy)
+        master.mailer.send(task.agent.pid, _KILL, message.SerializeToString())
+
+
+def shut_down_executor(master: Master, framework: Framework, agent_id: bytes, executor_id: bytes) -> None:
+    if (agent := master.agents.get(agent_id)) and agent.connected:
+        executor = pb.ExecutorID.FromString(executor_id)
+        master.tell(agent.pid, internal.ShutdownExecutorMessage(executor_id=executor, framework_id=framework.info.id))
+
+
+def message_executor(master: Master, framework: Framework, call: views.SchedulerCall.Message) -> None:
+    if (agent := master.agents.get(call.agent_id)) and agent.connected:
+        message = internal.FrameworkToExecutorMessage(
+            slave_id=pb.AgentID.FromString(agent.id),
+            framework_id=framework.info.id,
+            executor_id=pb.ExecutorID.FromString(call.executor_id),
+            data=call.data,
+        )
+        master.tell(agent.pid, message)
+
+
+def on_executor_message(master: Master, sender: str, message: internal.ExecutorToFrameworkMessage) -> None:
+    framework = master.frameworks.get(message.framework_id.SerializeToString())
+    if framework and master.agent_sending(sender, message.slave_id.SerializeToString()):
+        framework.send(events.message(message.slave_id, message.executor_id, message.data))
+
+
+def on_executor_exit(master: Master, sender: str, message: internal.ExitedExecutorMessage) -> None:
+    """Its tasks are not touched: the agent sends an update for each."""
+    agent = master.agent_sending(sender, message.slave_id.SerializeToString())
+    keys = message.framework_id.SerializeToString(), message.executor_id.SerializeToString()
+    if agent and (executor := agent.executor(*keys)):
+        remove_executor(master, executor)
+        executor.framework.send(events.failure(message.slave_id, message.executor_id, message.status))

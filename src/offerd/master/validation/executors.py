@@ -1,0 +1,118 @@
+"""An `ExecutorInfo`, checked once and then remembered by its bytes."""
+
+from typing import Any, NamedTuple
+
+from offerd.master.validation.claims import Claim, claim_of
+from offerd.master.validation.commands import check_container, check_environment, declared_cgroup_sharing
+from offerd.model.errors import InvalidError
+from offerd.model.names import validate_id
+from offerd.model.scalars import UNIT, format_scalar
+from offerd.wire import codec, ids
+from offerd.wire.memo import Memo, total_length
+from offerd.wire.proto import mesos_pb2 as pb
+
+Executor = pb.ExecutorInfo
+
+GROUP_MINIMUM = {"cpus": UNIT // 100, "mem": 32 * UNIT, "disk": 1}
+
+
+class ExecutorSpec(NamedTuple):
+    id: bytes
+    encoded: bytes  # With its framework's ID and its role, as the agent gets it.
+    claim: Claim
+    user: bytes | None
+    essence: bytes  # Equal for two that Mesos takes to be the same, leaving aside their resources.
+
+    def same_as(self, other: "ExecutorSpec") -> bool:
+        return self.essence == other.essence and self.claim.resources == other.claim.resources
+
+
+def task_executor(framework_id: bytes, role: str, encoded: bytes) -> ExecutorSpec:
+    return _task_executors[framework_id, role, encoded]
+
+
+def group_executor(framework_id: bytes, role: str, encoded: bytes) -> ExecutorSpec:
+    return _group_executors[framework_id, role, encoded]
+
+
+def spec_of(info: pb.ExecutorInfo, role: str) -> ExecutorSpec:
+    """Only the resources are checked, which is all that an executor that already runs needs."""
+    claim = claim_of(role, [resource.SerializeToString() for resource in info.resources])
+    copy = Executor.FromString(info.SerializeToString())
+    del copy.resources[:]
+    encoded = copy.SerializeToString()
+    copy.command.shell = copy.command.shell
+    copy.command.uris.sort(key=lambda uri: uri.value)
+    copy.command.environment.SetInParent()
+    copy.command.environment.variables.sort(key=lambda variable: variable.name)
+    copy.labels.labels.sort(key=lambda label: (label.key, label.value))
+    resources = Executor(resources=map(pb.Resource.FromString, claim.encoded)).SerializePartialToString()
+    user = info.command.user.encode() or None
+    return ExecutorSpec(
+        info.executor_id.SerializeToString(), encoded + resources, claim, user, copy.SerializeToString()
+    )
+
+
+def _for_task(key: tuple[Any, ...]) -> ExecutorSpec:
+    framework_id, role, encoded = key
+    info = codec.parse(Executor, encoded)
+    if not info.HasField("framework_id"):
+        info.framework_id.MergeFromString(framework_id)
+    spec = _check(info, framework_id, role)
+    if info.HasField("type") and info.type != Executor.CUSTOM:
+        raise InvalidError("'ExecutorInfo.type' must be 'CUSTOM'")
+    if not info.HasField("command"):
+        raise InvalidError("'ExecutorInfo.command' must be set")
+    if any(kind.shared for kind in spec.claim.resources.scalars):
+        raise InvalidError(f"Executor resources {spec.claim.resources} should not contain any shared resources")
+    return spec
+
+
+def _for_group(key: tuple[Any, ...]) -> ExecutorSpec:
+    framework_id, role, encoded = key
+    info = codec.parse(Executor, encoded)
+    spec = _check(info, framework_id, role)
+    if info.type == Executor.UNKNOWN:
+        raise InvalidError("'ExecutorInfo.type' must be set to 'DEFAULT' or 'CUSTOM'")
+    if info.HasField("container") and info.container.type == pb.ContainerInfo.DOCKER:
+        raise InvalidError("Docker ContainerInfo is not supported on the executor")
+    for name, least in GROUP_MINIMUM.items():
+        if (has := spec.claim.resources.quantities.get(name, 0)) < least:
+            raise InvalidError(
+                f"Executor '{info.executor_id.value}' uses less {name} ({format_scalar(has)}) "
+                f"than the minimum required ({format_scalar(least)})"
+            )
+    return spec
+
+
+_task_executors = Memo(_for_task, budget=4 << 20, size=total_length)
+_group_executors = Memo(_for_group, budget=4 << 20, size=total_length)
+
+
+def _check(info: pb.ExecutorInfo, framework_id: bytes, role: str) -> ExecutorSpec:
+    _check_type(info)
+    validate_id(info.executor_id.value.encode())
+    if info.shutdown_grace_period.nanoseconds < 0:
+        raise InvalidError("ExecutorInfo's 'shutdown_grace_period' must be non-negative")
+    check_environment(info.command.environment)
+    if info.HasField("container"):
+        check_container(info.container)
+        if declared_cgroup_sharing(info.container):
+            raise InvalidError("The 'share_cgroups' field cannot be set to 'true' on executor containers")
+    if info.framework_id.value != ids.text(framework_id):
+        raise InvalidError(
+            "ExecutorInfo has an invalid FrameworkID "
+            f"(Actual: {info.framework_id.value or 'none'} vs Expected: {ids.text(framework_id)})"
+        )
+    return spec_of(info, role)
+
+
+def _check_type(info: pb.ExecutorInfo) -> None:
+    if info.type == Executor.CUSTOM and not info.HasField("command"):
+        raise InvalidError("'ExecutorInfo.command' must be set for 'CUSTOM' executor")
+    if info.type == Executor.DEFAULT:
+        if info.HasField("command"):
+            raise InvalidError("'ExecutorInfo.command' must not be set for 'DEFAULT' executor")
+        container = info.container
+        if info.HasField("container") and (container.type != container.MESOS or container.mesos.HasField("image")):
+            raise InvalidError("'ExecutorInfo.container' must be 'MESOS', with no image, for 'DEFAULT' executor")

@@ -1,0 +1,44 @@
+"""A `FrameworkInfo`, new or changed."""
+
+from collections import Counter
+
+from offerd.master.records import Capability, capabilities_of, roles_of
+from offerd.master.settings import Settings
+from offerd.model.errors import InvalidError
+from offerd.model.names import validate_id
+from offerd.model.roles import DEFAULT_ROLE, validate_role
+from offerd.wire.proto import mesos_pb2 as pb
+
+MAX_DURATION_SECONDS = 2**63 / 1e9  # Mesos keeps nanoseconds in 64 bits.
+
+
+def check_framework(info: pb.FrameworkInfo, settings: Settings) -> None:
+    if Capability.MULTI_ROLE in capabilities_of(info):
+        if info.HasField("role"):
+            raise InvalidError("'FrameworkInfo.role' must not be set when the framework is MULTI_ROLE capable")
+    elif info.roles:
+        raise InvalidError("'FrameworkInfo.roles' must not be set when the framework is not MULTI_ROLE capable")
+    for role, times in Counter(roles_of(info)).items():
+        if times > 1:
+            raise InvalidError(f"'FrameworkInfo.roles' contains duplicate items: {role}")
+        check_role(role, settings)
+    if info.id.value:
+        validate_id(info.id.value.encode())
+    if info.user == "root" and not settings.root_submissions:
+        raise InvalidError("User 'root' is not allowed to run frameworks without --root_submissions set")
+    if not abs(info.failover_timeout) <= MAX_DURATION_SECONDS:
+        raise InvalidError(f"The framework failover_timeout ({info.failover_timeout}) is invalid: use under 292 years")
+
+
+def check_change(old: pb.FrameworkInfo, new: pb.FrameworkInfo) -> None:
+    if (old.HasField("principal"), old.principal) != (new.HasField("principal"), new.principal):
+        raise InvalidError("Changing framework's principal is not allowed.")
+    for name in ("user", "checkpoint"):
+        if (before := getattr(old, name)) != (after := getattr(new, name)):
+            raise InvalidError(f"Updating 'FrameworkInfo.{name}' is unsupported; it is '{before}', not '{after}'")
+
+
+def check_role(role: str, settings: Settings) -> None:
+    validate_role(role)
+    if settings.roles is not None and role != DEFAULT_ROLE and role not in settings.roles:
+        raise InvalidError(f"Role '{role}' is not present in the master's --roles")

@@ -1,0 +1,115 @@
+"""A `TaskInfo`, alone or in a group. What many tasks have in common is checked once, and remembered by its bytes."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from offerd.master.records import Agent, Framework
+from offerd.master.validation.claims import Claim, claim_of
+from offerd.master.validation.commands import check_container, check_environment, check_probe, declared_cgroup_sharing
+from offerd.model.errors import InvalidError
+from offerd.model.names import validate_id
+from offerd.model.scalars import to_float
+from offerd.wire import codec, ids
+from offerd.wire.memo import Memo
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+
+M = TypeVar("M", bound=Message)
+
+
+def check_task(task: views.TaskInfo, framework: Framework, agent: Agent, role: str) -> Claim:
+    """What holds for a task wherever it runs. Where Mesos fills in or upgrades a field, this does so too."""
+    task_id, has = task.task_id, task.HasField
+    validate_id(ids.raw(task_id))
+    if task_id in framework.tasks:
+        raise InvalidError(f"Task has duplicate ID: {ids.text(task_id)}")
+    if task_id in framework.unreachable_tasks:
+        raise InvalidError(f"Task reuses the ID of an unreachable task: {ids.text(task_id)}")
+    if task.agent_id != agent.id:
+        raise InvalidError(
+            f"Task uses invalid agent {ids.text(task.agent_id)} while agent {ids.text(agent.id)} is expected"
+        )
+    if has("kill_policy") and pb.KillPolicy.FromString(task.kill_policy).grace_period.nanoseconds < 0:
+        raise InvalidError("Task's 'kill_policy.grace_period' must be non-negative")
+    if has("max_completion_time") and pb.DurationInfo.FromString(task.max_completion_time).nanoseconds < 0:
+        raise InvalidError("Task's `max_completion_time` must be non-negative")
+    if has("check"):
+        _checks[task.check]
+    if has("health_check"):
+        task.health_check = _health_checks[task.health_check]
+    if not (asked := task.resources[:]):
+        raise InvalidError("Task uses no resources")
+    try:
+        claim = claim_of(role, asked)
+    except InvalidError as error:
+        raise InvalidError(f"Task uses invalid resources: {error}") from None
+    task.resources[:] = claim.encoded
+    if environment := task.command.environment:
+        _environments[environment]
+    if has("container"):
+        _containers[task.container]
+    if task.limits:
+        _check_limits(task, claim, agent)
+    return claim
+
+
+def check_lone_task(task: views.TaskInfo) -> None:
+    if task.HasField("executor") == task.HasField("command"):
+        raise InvalidError("Task should have at least one (but not both) of CommandInfo or ExecutorInfo present")
+    if task.container and not shares_cgroups(task.container):
+        raise InvalidError("Only tasks in a task group may have 'share_cgroups' set to 'false'")
+
+
+def check_grouped_task(task: views.TaskInfo) -> None:
+    if task.container:
+        container = pb.ContainerInfo.FromString(task.container)
+        probe = pb.HealthCheck.FromString(task.health_check).type
+        if container.network_infos and probe in (pb.HealthCheck.HTTP, pb.HealthCheck.TCP):
+            raise InvalidError("HTTP and TCP health checks are not supported for a task with a network of its own")
+        if container.type == pb.ContainerInfo.DOCKER:
+            raise InvalidError("Docker ContainerInfo is not supported on the task")
+    if task.limits and shares_cgroups(task.container):
+        raise InvalidError("Resource limits may only be set for a task in a group if 'share_cgroups' is 'false'")
+
+
+def shares_cgroups(container: bytes) -> bool:
+    return declared_cgroup_sharing(pb.ContainerInfo.FromString(container)) is not False
+
+
+def _check_limits(task: views.TaskInfo, claim: Claim, agent: Agent) -> None:
+    if pb.AgentInfo.Capability.TASK_RESOURCE_LIMITS not in agent.capabilities:
+        raise InvalidError("Agent is not capable of handling task resource limits")
+    for limit in map(pb.TaskInfo.LimitsEntry.FromString, task.limits):
+        if limit.key not in ("cpus", "mem"):
+            raise InvalidError("Only cpus and mem may be included in a task's resource limits")
+        if not (requested := claim.resources.quantities.get(limit.key)):
+            raise InvalidError(f"When a {limit.key} limit is specified, a {limit.key} request must also be specified")
+        if not limit.value.value >= to_float(requested):
+            raise InvalidError(f"The {limit.key} limit must be greater than or equal to the {limit.key} request")
+
+
+def _check_health_check(probe: pb.HealthCheck) -> None:
+    if not probe.HasField("type") and probe.HasField("command") != probe.HasField("http"):  # As before Mesos 1.0.
+        probe.type = pb.HealthCheck.COMMAND if probe.HasField("command") else pb.HealthCheck.HTTP
+    check_probe(probe)
+
+
+def _remembered(kind: type[M], check: Callable[[M], None], context: str) -> Memo[bytes, bytes]:
+    """Looking bytes up checks them, and gives them back with whatever the check filled in."""
+
+    def checked(encoded: bytes) -> bytes:
+        try:
+            check(message := codec.parse(kind, encoded))
+        except InvalidError as error:
+            raise InvalidError(f"{context}: {error}") from None
+        return message.SerializeToString()
+
+    return Memo(checked)
+
+
+_checks = _remembered(pb.CheckInfo, check_probe, "Task uses invalid check")
+_health_checks = _remembered(pb.HealthCheck, _check_health_check, "Task uses invalid health check")
+_environments = _remembered(pb.Environment, check_environment, "Task's `CommandInfo` is invalid")
+_containers = _remembered(pb.ContainerInfo, check_container, "Task's `ContainerInfo` is invalid")

@@ -1,0 +1,1 @@
+"""The master's state as operators and their tools read it."""

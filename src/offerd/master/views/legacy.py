@@ -1,0 +1,181 @@
+"""The JSON of the legacy endpoints, which says `slave` for an agent."""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from offerd.allocator import Offer
+from offerd.master.records import Capability, Executor, Listing, capabilities_of
+from offerd.master.state import Master
+from offerd.master.views.snapshot import AgentListing, FrameworkListing, take_snapshot
+from offerd.model.legacy_json import (
+    Json,
+    agent_info_json,
+    by_reservation,
+    executor_json,
+    labels_json,
+    quantities_json,
+    resources_json,
+    task_json,
+)
+from offerd.model.resources import Resources
+from offerd.wire import ids
+from offerd.wire.documents import Pieces, json_list, json_nested_list, json_object
+from offerd.wire.json_out import fragment, renderer
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.constraints_pb2 import OfferConstraints
+
+_encode = msgspec.json.Encoder().encode
+
+
+def state(master: Master, about: Mapping[str, object]) -> Pieces:
+    """`about` is what only the daemon knows: its version, flags and cluster."""
+    snapshot = yield from take_snapshot(master)
+    info, active = master.info, sum(agent.active for agent in snapshot.agents)
+    leader: Json = {"id": info.id, "pid": info.pid, "port": info.port, "hostname": info.hostname}
+    domain = {"domain": fragment(info.domain)} if info.HasField("domain") else {}
+    members = {
+        **about,
+        "start_time": master.started_at,
+        "elected_time": master.started_at,
+        "id": info.id,
+        "pid": info.pid,
+        "hostname": info.hostname,
+        "capabilities": pb.MasterInfo.Capability.Type.keys()[1:],
+        "activated_slaves": float(active),
+        "deactivated_slaves": float(len(snapshot.agents) - active),
+        "unreachable_slaves": float(snapshot.unreachable_agents),
+        **domain,
+        "leader": info.pid,
+        "leader_info": leader | domain,
+        "orphan_tasks": [],
+        "unregistered_frameworks": [],
+    }
+    yield from json_object(
+        members,
+        slaves=json_list(map(_agent, snapshot.agents)),
+        recovered_slaves=json_list(
+            _encode(agent_info_json(pb.AgentInfo.FromString(it))) for it in snapshot.awaited_agents
+        ),
+        frameworks=json_nested_list(map(_framework, snapshot.frameworks)),
+        completed_frameworks=json_nested_list(map(_framework, snapshot.completed_frameworks)),
+    )
+
+
+def roles(master: Master) -> Pieces:
+    return json_object({}, roles=json_list(_encode(_role(master, name)) for name in master.allocator.role_names()))
+
+
+def _role(master: Master, name: str) -> Json:
+    role = master.allocator.role_view(name)
+    return {
+        "name": name,
+        "weight": role.weight,
+        "quota": {
+            "role": name,
+            "guarantee": quantities_json(role.quota.guarantees),
+            "limit": quantities_json(role.quota.limits),
+            "consumed": quantities_json(role.consumed),
+        },
+        "resources": _amounts(role.allocated + role.offered),
+        "allocated": _amounts(role.allocated),
+        "offered": _amounts(role.offered),
+        "reserved": quantities_json(role.reserved),
+        "frameworks": [ids.text(framework.id) for framework in role.frameworks],
+    }
+
+
+def _amounts(resources: Resources) -> Json:
+    """Ranges and sets by their sizes."""
+    amounts = quantities_json(resources.quantities)
+    for kind, members in resources.members.items():
+        amounts[kind.name] = amounts.get(kind.name, 0.0) + (len(members) if kind.type == pb.Value.SET else members.size)
+    return amounts
+
+
+def _agent(agent: AgentListing) -> bytes:
+    if agent.legacy_json is None:
+        listed = agent_info_json(pb.AgentInfo.FromString(agent.encoded_info)) | {
+            "pid": agent.pid,
+            "registered_time": agent.registered_at,
+            "resources": resources_json(agent.total),
+            "used_resources": resources_json(Resources.sum(agent.used.values())),
+            "offered_resources": resources_json(Resources.sum(agent.offered.values())),
+            "reserved_resources": {role: resources_json(it) for role, it in by_reservation(agent.total).items()},
+            "unreserved_resources": resources_json(agent.total.filter(lambda kind: not kind.reserved)),
+            "active": agent.active,
+            "deactivated": False,
+            "version": agent.version,
+            "capabilities": [pb.AgentInfo.Capability.Type.Name(it) for it in sorted(agent.capabilities)],  # type: ignore[arg-type]
+        }
+        if agent.reregistered_at:
+            listed["reregistered_time"] = agent.reregistered_at
+        agent.legacy_json = _encode(listed)
+    return agent.legacy_json
+
+
+def _framework(framework: FrameworkListing) -> Pieces:
+    info = framework.info
+    used, offered = Resources.sum(framework.used.values()), Resources.sum(it.resources for it in framework.offers)
+    listed: Json = {
+        "id": info.id.value,
+        "name": info.name,
+        "used_resources": resources_json(used),
+        "offered_resources": resources_json(offered),
+        "resources": resources_json(used + offered),
+        "capabilities": [Capability.Type.Name(it.type) for it in info.capabilities],
+        "hostname": info.hostname,
+        "webui_url": info.webui_url,
+        "active": framework.active,
+        "connected": framework.connected,
+        "recovered": framework.recovered,
+        "user": info.user,
+        "failover_timeout": info.failover_timeout,
+        "checkpoint": info.checkpoint,
+        "registered_time": framework.registered_at,
+        "unregistered_time": framework.unregistered_at,
+        "offer_constraints": renderer(OfferConstraints.DESCRIPTOR).members(framework.offer_constraints),
+    }
+    listed |= {"roles": info.roles[:]} if Capability.MULTI_ROLE in capabilities_of(info) else {"role": info.role}
+    if framework.pid:
+        listed["pid"] = framework.pid
+    if info.HasField("principal"):
+        listed["principal"] = info.principal
+    if info.HasField("labels"):
+        listed["labels"] = labels_json(info.labels.SerializeToString())
+    if framework.reregistered_at != framework.registered_at:
+        listed["reregistered_time"] = framework.reregistered_at
+    return json_object(
+        listed,
+        tasks=_tasks(framework.tasks),
+        unreachable_tasks=_tasks(framework.unreachable_tasks),
+        completed_tasks=_tasks(framework.completed_tasks),
+        offers=json_list(map(_offer, framework.offers)),
+        executors=json_list(map(_executor, framework.executors)),
+    )
+
+
+def _tasks(listings: Iterable[Listing]) -> Pieces:
+    return json_list(listing.legacy_json or _render_task(listing) for listing in listings)
+
+
+def _render_task(listing: Listing) -> bytes:
+    listing.legacy_json = _encode(task_json(listing.encoded))
+    return listing.legacy_json
+
+
+def _offer(offer: Offer) -> bytes:
+    return _encode(
+        {
+            "id": ids.text(offer.owner),
+            "framework_id": ids.text(offer.framework.id),
+            "allocation_info": {"role": offer.role},
+            "slave_id": ids.text(offer.agent.id),
+            "resources": resources_json(offer.resources),
+        }
+    )
+
+
+def _executor(executor: Executor) -> bytes:
+    listed = executor_json(pb.ExecutorInfo.FromString(executor.spec.encoded))
+    return _encode(listed | {"slave_id": ids.text(executor.agent.id)})

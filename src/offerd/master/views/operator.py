@@ -1,0 +1,134 @@
+"""The answers to the operator API's reads, as parts that can be written in either encoding."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from operator import attrgetter
+
+from offerd.master.offers import encode_offer
+from offerd.master.records import Executor
+from offerd.master.state import Master
+from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
+from offerd.model.resource_encoding import Format, encode_resources, to_messages
+from offerd.model.resources import NOTHING, Resources
+from offerd.wire.documents import Parts
+from offerd.wire.framing import field
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.master_pb2 import Response
+
+Agent = Response.GetAgents.Agent
+Framework = Response.GetFrameworks.Framework
+ListedExecutor = Response.GetExecutors.Executor
+
+
+def get_state(snapshot: Snapshot) -> Parts:
+    return Parts(
+        get_tasks=get_tasks(snapshot),
+        get_executors=get_executors(snapshot),
+        get_frameworks=get_frameworks(snapshot),
+        get_agents=get_agents(snapshot),
+    )
+
+
+def get_tasks(snapshot: Snapshot) -> Parts:
+    def listed(name: str) -> Iterator[bytes]:
+        lists = map(attrgetter(name), chain(snapshot.frameworks, snapshot.completed_frameworks))
+        return map(attrgetter("encoded"), chain.from_iterable(lists))
+
+    return Parts(**{name: listed(name) for name in ("tasks", "unreachable_tasks", "completed_tasks")})
+
+
+def get_executors(snapshot: Snapshot) -> Parts:
+    return Parts(executors=(_executor(it) for framework in snapshot.frameworks for it in framework.executors))
+
+
+def get_frameworks(snapshot: Snapshot) -> Parts:
+    return Parts(
+        frameworks=map(encode_framework, snapshot.frameworks),
+        completed_frameworks=map(encode_framework, snapshot.completed_frameworks),
+    )
+
+
+def get_agents(snapshot: Snapshot) -> Parts:
+    return Parts(agents=map(encode_agent, snapshot.agents), recovered_agents=snapshot.awaited_agents)
+
+
+def get_operations(master: Master) -> Parts:
+    operations = [operation for agent in master.agents.values() for operation in agent.operations.values()]
+    return Parts(operations=(operation.message.SerializeToString() for operation in operations))
+
+
+def get_roles(master: Master) -> Parts:
+    return Parts(roles=(_role(master, name).SerializeToString() for name in master.allocator.role_names()))
+
+
+def encode_agent(agent: AgentListing) -> bytes:
+    if agent.encoded is None:
+        message = Agent(
+            active=agent.active,
+            deactivated=False,
+            version=agent.version,
+            pid=agent.pid,
+            registered_time=_time(agent.registered_at),
+            reregistered_time=_time(agent.reregistered_at),
+            capabilities=[pb.AgentInfo.Capability(type=it) for it in sorted(agent.capabilities)],  # type: ignore[arg-type]
+        )
+        agent.encoded = b"".join(
+            [
+                field(Agent.AGENT_INFO_FIELD_NUMBER, agent.encoded_info),
+                message.SerializePartialToString(),
+                *_fields(Agent.TOTAL_RESOURCES_FIELD_NUMBER, encode_resources(agent.total, None, Format.BOTH)),
+                *_fields(Agent.ALLOCATED_RESOURCES_FIELD_NUMBER, _allocated(agent.used)),
+                *_fields(Agent.OFFERED_RESOURCES_FIELD_NUMBER, _allocated(agent.offered)),
+            ]
+        )
+    return agent.encoded
+
+
+def encode_framework(framework: FrameworkListing) -> bytes:
+    message = Framework(
+        framework_info=framework.info,
+        active=framework.active,
+        connected=framework.connected,
+        recovered=framework.recovered,
+        registered_time=_time(framework.registered_at),
+        reregistered_time=_time(framework.reregistered_at),
+        unregistered_time=_time(framework.unregistered_at),
+    )
+    offered: dict[str, Resources] = {}
+    for offer in framework.offers:
+        offered[offer.role] = offered.get(offer.role, NOTHING) + offer.resources
+    return b"".join(
+        [
+            message.SerializeToString(),
+            *_fields(
+                Framework.OFFERS_FIELD_NUMBER, (encode_offer(it, it.role, Format.STACK) for it in framework.offers)
+            ),
+            *_fields(Framework.ALLOCATED_RESOURCES_FIELD_NUMBER, _allocated(framework.used)),
+            *_fields(Framework.OFFERED_RESOURCES_FIELD_NUMBER, _allocated(offered)),
+            field(Framework.OFFER_CONSTRAINTS_FIELD_NUMBER, framework.offer_constraints),
+        ]
+    )
+
+
+def _executor(executor: Executor) -> bytes:
+    info = field(ListedExecutor.EXECUTOR_INFO_FIELD_NUMBER, executor.spec.encoded)
+    return info + field(ListedExecutor.AGENT_ID_FIELD_NUMBER, executor.agent.id)
+
+
+def _role(master: Master, name: str) -> pb.Role:
+    role = master.allocator.role_view(name)
+    held = Resources((role.allocated + role.offered).scalars)
+    frameworks = [pb.FrameworkID.FromString(framework.id) for framework in role.frameworks]
+    return pb.Role(name=name, weight=role.weight, frameworks=frameworks, resources=to_messages(held))
+
+
+def _allocated(by_role: Mapping[str, Resources]) -> Iterator[bytes]:
+    return (data for role, resources in by_role.items() for data in encode_resources(resources, role, Format.BOTH))
+
+
+def _fields(number: int, items: Iterable[bytes]) -> Iterator[bytes]:
+    return (field(number, item) for item in items)
+
+
+def _time(seconds: float) -> pb.TimeInfo | None:
+    return pb.TimeInfo(nanoseconds=int(seconds * 1e9)) if seconds else None

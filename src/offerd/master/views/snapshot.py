@@ -1,0 +1,126 @@
+"""The state at one moment, for a reader that takes many turns of the event loop to go through it.
+
+Tasks and agents each keep an immutable listing, so taking a snapshot copies references and little more, and what a
+reader renders from a listing serves every later reader until that task or agent changes.
+"""
+
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+
+from offerd.allocator import Offer
+from offerd.master.records import Agent, Executor, Framework, Listing
+from offerd.master.state import Master
+from offerd.model.resources import Resources
+from offerd.wire.proto import mesos_pb2 as pb
+
+AGENTS_PER_STEP = 64
+
+_listing = attrgetter("listing")
+
+
+@dataclass(slots=True)
+class AgentListing:
+    id: bytes
+    encoded_info: bytes
+    pid: str
+    version: str
+    capabilities: frozenset[int]
+    active: bool
+    registered_at: float
+    reregistered_at: float
+    total: Resources
+    used: dict[str, Resources]  # By the role that it is allocated to.
+    offered: dict[str, Resources]
+    legacy_json: bytes | None = None  # These two are filled in by the first reader of each.
+    encoded: bytes | None = None
+
+
+@dataclass(slots=True)
+class FrameworkListing:
+    info: pb.FrameworkInfo
+    pid: str
+    offer_constraints: bytes
+    active: bool
+    connected: bool
+    recovered: bool
+    registered_at: float
+    reregistered_at: float
+    unregistered_at: float
+    used: dict[str, Resources]
+    offers: list[Offer]
+    executors: list[Executor]
+    tasks: list[Listing]
+    unreachable_tasks: list[Listing]
+    completed_tasks: list[Listing]
+
+
+@dataclass(slots=True)
+class Snapshot:
+    agents: list[AgentListing]
+    awaited_agents: list[bytes]  # Each an AgentInfo.
+    unreachable_agents: int
+    frameworks: list[FrameworkListing]
+    completed_frameworks: list[FrameworkListing]
+
+
+def take_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
+    """Yields empty pieces while it brings the agents' listings up to date, and takes the snapshot in its last step."""
+    stale = master.stale_agents
+    # Twice through at most, or a reader would never catch up with a cluster that changes faster than this.
+    for _ in range(2 * len(stale) // AGENTS_PER_STEP):
+        if len(stale) <= AGENTS_PER_STEP:
+            break
+        _refresh([stale.pop() for _ in range(AGENTS_PER_STEP)])
+        yield b""
+    _refresh(stale)
+    stale.clear()
+    return Snapshot(
+        agents=list(map(_listing, master.agents.values())),
+        awaited_agents=list(filter(None, map(master.registry.agents.encoded.get, master.awaited_agents))),
+        unreachable_agents=len(master.registry.unreachable),
+        frameworks=list(map(list_framework, master.frameworks.values())),
+        completed_frameworks=list(map(list_framework, master.completed_frameworks.values())),
+    )
+
+
+def list_agent(agent: Agent) -> AgentListing:
+    account = agent.account
+    return AgentListing(
+        id=agent.id,
+        encoded_info=agent.encoded_info,
+        pid=agent.pid,
+        version=agent.version,
+        capabilities=agent.capabilities,
+        active=account.active,
+        registered_at=agent.registered_at,
+        reregistered_at=agent.reregistered_at,
+        total=account.total,
+        used=account.used_by_role(),
+        offered=account.offered_by_role(),
+    )
+
+
+def list_framework(framework: Framework) -> FrameworkListing:
+    return FrameworkListing(
+        info=framework.info,
+        pid=framework.pid,
+        offer_constraints=framework.offer_constraints,
+        active=framework.account.active,
+        connected=framework.stream is not None,
+        recovered=framework.recovered,
+        registered_at=framework.registered_at,
+        reregistered_at=framework.reregistered_at,
+        unregistered_at=framework.unregistered_at,
+        used=framework.account.used_by_role(),
+        offers=list(framework.account.offers),
+        executors=list(framework.executors),
+        tasks=[*map(_listing, framework.tasks.values()), *map(_listing, framework.shadowed_tasks)],
+        unreachable_tasks=list(map(_listing, framework.unreachable_tasks.values())),
+        completed_tasks=list(framework.completed_tasks),
+    )
+
+
+def _refresh(agents: Iterable[Agent]) -> None:
+    for agent in agents:
+        agent.listing = list_agent(agent)

@@ -1,0 +1,88 @@
+"""Documents too large to build at once, as iterators of pieces that each take little time to make.
+
+An empty piece carries nothing, and only lets the reader pause.
+"""
+
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, TypeAlias
+
+import msgspec
+
+from offerd.wire.codec import JSON, Encoding
+from offerd.wire.framing import field, field_head
+from offerd.wire.json_out import renderer
+
+ITEMS_PER_PIECE = 64
+
+Pieces: TypeAlias = Iterator[bytes]
+
+
+class Parts:
+    """A message: its small fields already encoded, then each message field as `Parts`, or each list as its items."""
+
+    def __init__(self, head: bytes = b"", /, **fields: "Parts | Iterable[bytes]") -> None:
+        self.head, self.fields = head, fields
+
+
+def message_pieces(kind: Any, parts: Parts, encoding: Encoding) -> Pieces:
+    if encoding is JSON:
+        yield from _json_message(kind.DESCRIPTOR, parts)
+    else:
+        yield from (yield from _protobuf_message(kind.DESCRIPTOR, parts))
+
+
+def json_object(members: Mapping[str, object], /, **large: Pieces) -> Pieces:
+    yield msgspec.json.encode(members)[:-1]
+    for number, (name, pieces) in enumerate(large.items(), len(members)):
+        yield b'%b"%b":' % (b"," * (number > 0), name.encode())
+        yield from pieces
+    yield b"}"
+
+
+def json_list(items: Iterable[bytes]) -> Pieces:
+    """Of small items, each already JSON."""
+    yield b"["
+    for number, batch in enumerate(_batches(items)):
+        yield b"," * (number > 0) + b",".join(batch)
+    yield b"]"
+
+
+def json_nested_list(items: Iterable[Pieces]) -> Pieces:
+    yield b"["
+    for number, pieces in enumerate(items):
+        yield b"," * (number > 0)
+        yield from pieces
+    yield b"]"
+
+
+def _json_message(descriptor: Any, parts: Parts) -> Pieces:
+    large = {}
+    for name, content in parts.fields.items():
+        inner = descriptor.fields_by_name[name].message_type
+        if isinstance(content, Parts):
+            large[name] = _json_message(inner, content)
+        else:
+            large[name] = json_list(map(renderer(inner).render, content))
+    return json_object(renderer(descriptor).members(parts.head), **large)
+
+
+def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, list[bytes]]:
+    """Returns the pieces, since a message's length comes before it. It only yields to pause."""
+    pieces = [parts.head]
+    for name, content in parts.fields.items():
+        declared = descriptor.fields_by_name[name]
+        number = declared.number
+        if isinstance(content, Parts):
+            inner = yield from _protobuf_message(declared.message_type, content)
+            pieces += field_head(number, sum(map(len, inner))), *inner
+        else:
+            for batch in _batches(content):
+                pieces.append(b"".join([field(number, item) for item in batch]))
+                yield b""
+    return pieces
+
+
+def _batches(items: Iterable[bytes]) -> Iterator[list[bytes]]:
+    items = iter(items)
+    return iter(lambda: list(islice(items, ITEMS_PER_PIECE)), [])

@@ -1,0 +1,138 @@
+"""The HTTP server and libprocess, through real sockets."""
+
+import asyncio
+import gzip
+import http.client
+import queue
+import socket
+import threading
+from types import SimpleNamespace
+
+import pytest
+import uvloop
+
+from offerd.model.errors import ConflictError
+from offerd.net.connection import MAX_BODY_BYTES, MAX_HEAD_BYTES, Connection
+from offerd.net.http import ACCEPTED, Response
+from offerd.net.libprocess import Post
+from offerd.net.router import POST, Router
+from offerd.net.turn import Turn
+
+PIECES = [b"%07d," % number * 1000 for number in range(300)]
+
+
+async def slow(request):
+    await asyncio.sleep(0.05)
+    return Response(201, b"slow")
+
+
+def refuse(request):
+    raise ConflictError("the cause")
+
+
+@pytest.fixture
+def server():
+    loop = uvloop.new_event_loop()
+    listener = socket.create_server(("127.0.0.1", 0))
+    port, inbox = listener.getsockname()[1], queue.Queue()
+    post = Post(Turn(loop), f"actor(1)@127.0.0.1:{port}")
+    post.handle({"a.Note": lambda sender, body: inbox.put((sender, body))})
+    post.on_exit = inbox.put
+    router = Router("actor(1)", post.receive)
+    router.add("/echo", lambda request: Response(200, request.body), POST)
+    router.add("/bare", lambda request: ACCEPTED)
+    router.add("/large", lambda request: Response(200, iter(PIECES)))
+    router.add("/slow", slow)
+    router.add("/refuse", refuse)
+    listening = loop.run_until_complete(loop.create_server(lambda: Connection(router), sock=listener))
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    yield SimpleNamespace(port=port, inbox=inbox, post=post, call=loop.call_soon_threadsafe)
+    loop.call_soon_threadsafe(listening.close)
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+
+
+def fetch(server, method, path, body=None, **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=20)
+    connection.request(method, path, body, {name.replace("_", "-"): value for name, value in headers.items()})
+    response = connection.getresponse()
+    return response.status, response.read()
+
+
+def exchange(server, data):
+    """Send bytes, say that there are no more, and return all that comes back."""
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as peer:
+        peer.sendall(data)
+        peer.shutdown(socket.SHUT_WR)
+        return peer.makefile("rb").read()
+
+
+def statuses(replies):
+    return [int(reply[:3]) for reply in replies.split(b"HTTP/1.1 ")[1:]]
+
+
+def test_routes_match_by_prefix_with_or_without_the_actor(server):
+    for path in ("/bare", "/bare/", "/bare/more?x=1", "/actor(1)/bare", "/actor%281%29/bare", "//bare"):
+        assert fetch(server, "GET", path) == (202, b"")
+    assert fetch(server, "GET", "/bare.json")[0] == 404
+    assert fetch(server, "GET", "/echo")[0] == 405
+    assert fetch(server, "GET", "/refuse") == (409, b"the cause")
+
+
+def test_pipelined_requests_of_every_kind_are_answered_in_order(server):
+    message = b"POST /%b/a.Note HTTP/1.1\r\nLibprocess-From: peer@127.0.0.1:1\r\nHost: \r\n"
+    chunked = b"Transfer-Encoding: chunked\r\n\r\n1\r\na\r\n1\r\nb\r\n0\r\n\r\n"
+    requests = [b"GET /%b HTTP/1.1\r\n\r\n" % path for path in (b"bare", b"slow", b"bare", b"large", b"refuse")]
+    requests += message % b"actor(1)" + chunked, message % b"other" + chunked
+    assert statuses(exchange(server, b"".join(requests))) == [202, 201, 202, 200, 409, 202, 404]
+    assert server.inbox.get_nowait() == ("peer@127.0.0.1:1", b"ab")
+
+
+def test_large_body_in_each_framing(server):
+    whole = b"".join(PIECES)
+    assert fetch(server, "GET", "/large") == (200, whole)
+    assert fetch(server, "HEAD", "/large") == (200, b"")
+    assert gzip.decompress(fetch(server, "GET", "/large", Accept_Encoding="gzip")[1]) == whole
+    assert exchange(server, b"GET /large HTTP/1.0\r\n\r\n").partition(b"\r\n\r\n")[2] == whole
+    assert fetch(server, "POST", "/echo", whole) == (200, whole)
+
+
+def test_offer_of_another_protocol_is_ignored(server):
+    assert fetch(server, "POST", "/echo", b"body", Connection="Upgrade", Upgrade="h2c") == (200, b"body")
+
+
+def test_continue(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as peer:
+        peer.sendall(b"POST /echo HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 1\r\n\r\n")
+        assert statuses(peer.recv(1000)) == [100]
+        peer.sendall(b"x")
+        assert statuses(peer.recv(1000)) == [200]
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (b"GET /bare HTTP/1.1\r\n\r\nrubbish\r\n\r\n", [202, 400]),
+        (b"POST /echo HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (MAX_BODY_BYTES + 1), [413]),
+        (b"GET /bare HTTP/1.1\r\nX: " + b"x" * 10 * MAX_HEAD_BYTES, [431]),
+        (b"POST /actor(1)/a.Note HTTP/1.1\r\nLibprocess-From: nonsense\r\n\r\n", [400]),
+    ],
+    ids=["malformed", "body", "head", "sender"],
+)
+def test_refusals(server, data, expected):
+    assert statuses(exchange(server, data)) == expected
+
+
+def test_messages_arrive_in_order(server):
+    for number in range(100):
+        server.call(server.post.send, server.post.pid, "a.Note", b"%d" % number)
+    assert [server.inbox.get(timeout=20) for _ in range(100)] == [(server.post.pid, b"%d" % n) for n in range(100)]
+
+
+def test_closed_link_is_an_exit(server):
+    with socket.create_server(("127.0.0.1", 0)) as peer:
+        address = f"127.0.0.1:{peer.getsockname()[1]}"
+        server.call(server.post.link, f"peer@{address}")
+        peer.accept()[0].close()
+        assert server.inbox.get(timeout=20) == address
