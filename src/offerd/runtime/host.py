@@ -35,8 +35,9 @@ class LinuxHost:
         self._sandboxes.attach(run, {place: self._volumes.path(volume) for place, volume in volumes.items()})
 
     def close_sandbox(self, run: Run) -> None:
-        if sandbox := self._sandboxes.close(run):
-            self._collector.retire(sandbox.path)
+        if sandbox := self._sandboxes.live.get(run.container_id):
+            self._collector.retire(sandbox.path)  # First, or a search under way could see it finished and old.
+            self._sandboxes.close(run)
 
     def stderr_tail(self, run: Run) -> str:
         with contextlib.suppress(OfferdError, OSError), open_regular(Path(self.sandbox_path(run)), ["stderr"]) as file:

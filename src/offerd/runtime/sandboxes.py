@@ -51,10 +51,9 @@ class Sandboxes:
                     self._hand_over(target, sandbox)
                     _link(sandbox, place, target)
 
-    def close(self, run: Run) -> Sandbox | None:
-        if run.container_id in self.live:
-            self.attach(run, {})
-        return self.live.pop(run.container_id, None)
+    def close(self, run: Run) -> None:
+        self.attach(run, {})
+        del self.live[run.container_id]
 
     def _hand_over(self, volume: Path, sandbox: Sandbox) -> None:
         """As in Mesos, a volume becomes its task's user's, unless it is shared and another task has it."""

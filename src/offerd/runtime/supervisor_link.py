@@ -103,20 +103,27 @@ class SupervisorLink:
         connection = socket.socket(socket.AF_UNIX)
         try:
             if connection.connect_ex(address):
-                self._spawn(address)
-                connection.connect(address)
+                self._refuse_newer_journal()
+                self._spawn(address, connection)
         finally:
             os.close(directory)
         return connection
 
-    def _spawn(self, address: str) -> None:
-        """Hand the supervisor a socket that listens already, so that nobody has to poll for its start."""
+    def _refuse_newer_journal(self) -> None:
+        for journal in self._directory.glob(f"{supervisor.JOURNAL_PREFIX}*"):
+            version = journal.name.removeprefix(supervisor.JOURNAL_PREFIX)
+            if version.isdigit() and int(version) > supervisor.VERSION:
+                raise OfferdError(f"{journal} was written by a newer offerd. Upgrade, or use an empty --work_dir.")
+
+    def _spawn(self, address: str, connection: socket.socket) -> None:
+        """The supervisor starts with our connection waiting: nobody polls, and it notices if we die at once."""
         self._reap()
         Path(address).unlink(missing_ok=True)
         main = Path(supervisor.__file__).with_name("__main__.py")
         with socket.socket(socket.AF_UNIX) as listener, (self._directory / "log").open("ab") as errors:
             listener.bind(address)
             listener.listen()
+            connection.connect(address)
             self._spawned = subprocess.Popen(
                 [sys.executable, "-IS", "-Xutf8", main, self._directory, str(listener.fileno())],
                 cwd="/",

@@ -44,7 +44,7 @@ class AgentFlags(DaemonFlags):
         docker_mesos_image docker_registry docker_remove_delay docker_socket docker_stop_timeout docker_store_dir
         docker_volume_checkpoint_dir docker_volume_chown domain_socket_location executor_reregistration_retry_interval
         fetcher_cache_dir fetcher_cache_size fetcher_stall_timeout frameworks_home gc_non_executor_container_sandboxes
-        hadoop_home host_path_volume_force_creation hostname_lookup http_authenticators http_command_executor
+        hadoop_home host_path_volume_force_creation http_authenticators http_command_executor
         http_executor_domain_sockets http_heartbeat_interval image_gc_config image_providers image_provisioner_backend
         launcher launcher_dir memory_profiling network_cni_config_dir network_cni_metrics network_cni_plugins_dir
         network_cni_root_dir_persist nvidia_gpu_devices oversubscribed_resources_interval perf_duration perf_events
@@ -82,6 +82,7 @@ class AgentFlags(DaemonFlags):
         str, "What to offer, as cpus:4;mem(web):1024;ports:[31000-32000] or JSON. What is left out is detected."
     )
     attributes: str | None = optional(str, "Facts about this machine for frameworks, as rack:r1;level:3.")
+    hostname_lookup: bool = flag(boolean, "true", "Without --hostname, use the machine's name, and not its address.")
     default_role: str = flag(str, "*", "The role for which detected resources, and those without one, are reserved.")
     isolation: tuple[str, ...] = flag(_isolators, "posix/cpu,posix/mem", "Only the posix isolators are accepted.")
     switch_user: bool = flag(boolean, "true", "Run each task as its user, and not as the agent's.")

@@ -85,8 +85,9 @@ async def _serve(flags: AgentFlags, attributes: list[pb.Attribute], master: str,
 
 def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], master: str) -> Config:
     resources = to_messages(agent_resources(flags.resources or "", flags.default_role, flags.work_dir))
+    hostname = shell.hostname if flags.hostname or flags.hostname_lookup else shell.ip
     info = pb.AgentInfo(
-        hostname=shell.hostname, port=shell.port, resources=resources, attributes=attributes, domain=shell.domain
+        hostname=hostname, port=shell.port, resources=resources, attributes=attributes, domain=shell.domain
     )
     inherited = {name: value for name, value in os.environ.items() if name == "LIBPROCESS_IP"}
     return Config(

@@ -18,3 +18,4 @@ so a change to these messages or to the journal needs a new VERSION.
 
 VERSION = 1
 SOCKET_NAME = "socket"
+JOURNAL_PREFIX = "journal.v"

@@ -12,7 +12,7 @@ import socket
 import time
 from pathlib import Path
 
-from offerd.runtime.supervisor import VERSION
+from offerd.runtime.supervisor import JOURNAL_PREFIX, VERSION
 from offerd.runtime.supervisor.family import Family
 from offerd.runtime.supervisor.journal import Journal, Record
 
@@ -149,4 +149,4 @@ def serve(directory: Path, listening_fd: int) -> None:
     # `select` takes only low descriptors, and the agent's may be any number.
     with socket.socket(fileno=listening_fd) as inherited:
         listener = inherited.dup()
-    Server(listener, Journal(directory / f"journal.v{VERSION}")).run(child_exits)
+    Server(listener, Journal(directory / f"{JOURNAL_PREFIX}{VERSION}")).run(child_exits)

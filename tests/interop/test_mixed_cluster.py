@@ -1,0 +1,70 @@
+"""offerd's master and agent, each with the real Mesos as its counterpart."""
+
+import pytest
+
+from harness import messages as m
+from harness.cluster import FAST_PINGS, MESOS, OFFERD, is_running
+from harness.scheduler import FOREVER
+from harness.waiting import becomes, stays
+
+pytestmark = pytest.mark.interop
+
+DB = m.dynamic("db")
+
+
+@pytest.fixture(params=[(OFFERD, MESOS), (MESOS, OFFERD)], ids=["mesos-agent", "mesos-master"])
+def agent(request, cluster):
+    master_command, agent_command = request.param
+    cluster.start_master(command=master_command, **FAST_PINGS)
+    return cluster.add_agent(command=agent_command)
+
+
+def test_task_runs_to_its_end_and_frees_its_resources(cluster, agent):
+    framework = cluster.subscribe()
+    framework.run(agent, "t")
+    framework.message(agent, b"hello")
+    assert m.decode(framework.take("MESSAGE")["data"]) == b"hello"
+    framework.kill("t")
+    framework.update("t", state="TASK_KILLED")
+    framework.expect_offered(cpus=4)
+    becomes(lambda: agent.task_states("completed_tasks"), {"t": "TASK_KILLED"})
+
+
+def test_pings_keep_the_agent_registered(cluster, agent):
+    stays(
+        lambda: [(it["active"], "reregistered_time" in it) for it in cluster.master.agents().values()],
+        [(True, False)],
+        4,
+    )
+
+
+def test_operations_are_applied_and_acknowledged(cluster, agent):
+    framework = cluster.subscribe("db")
+    framework.accept(framework.offers(cpus=4), m.reserve(m.disk(64, DB), id="op"), m.create(m.volume("v1", 64, DB)))
+    status = framework.operation_update("op", state="OPERATION_FINISHED")
+    assert framework.acknowledge_operation(status) == 202
+    becomes(lambda: m.volumes(agent.get("/state")["reserved_resources_full"].get("db", [])), {"v1": 64})
+    becomes(lambda: agent.query("GET_OPERATIONS").get("operations", []), [])
+
+
+def test_task_survives_a_restart_of_each_daemon(cluster, agent):
+    before = cluster.subscribe(checkpoint=True, failover_timeout=FOREVER)
+    pid = m.report(before.run(agent, "t"))["pid"]
+    agent.restart()
+    cluster.master.restart()
+    becomes(cluster.master.task_states, {"t": "TASK_RUNNING"})
+    assert is_running(pid)
+    after = cluster.resubscribe(before)
+    after.kill("t")
+    after.update("t", state="TASK_KILLED")
+
+
+def test_command_task_under_the_real_master(cluster):
+    cluster.start_master(command=MESOS)
+    agent = cluster.add_agent(command=OFFERD)
+    framework = cluster.subscribe()
+    task = framework.task(agent, "t") | {"command": {"value": "exit 3"}}
+    del task["executor"]
+    framework.launch(agent, task)
+    assert framework.update("t", state="TASK_FAILED")["message"] == "Command exited with status 3"
+    framework.expect_offered(cpus=4)
