@@ -74,7 +74,12 @@ class LocalCluster:
 
     def _agent_flags(self, options: argparse.Namespace, index: int) -> list[str]:
         """Each agent has a host name and task ports of its own, as if it were another machine."""
-        flags = ["--port=0", f"--hostname=127.0.0.{index + 1}", "--registration_backoff_factor=10ms"]
+        flags = [
+            "--port=0",
+            f"--hostname=127.0.0.{index + 1}",
+            "--registration_backoff_factor=10ms",
+            "--no-switch_user",
+        ]
         resources = (options.resources or "").strip()
         if self._agents > 1 and "ports" not in resources and not resources.startswith(("[", "file://")):
             share = (LAST_TASK_PORT - FIRST_TASK_PORT) // self._agents

@@ -6,7 +6,7 @@ import re
 from typing import NoReturn
 
 from offerd.cli.run_output import Console
-from offerd.cli.why import reasons_in
+from offerd.cli.why import reasons_of
 from offerd.client import Job, Scheduler
 from offerd.client.obstacles import find_obstacle
 from offerd.model.errors import OfferdError
@@ -36,7 +36,8 @@ async def explain_waits(scheduler: Scheduler, job: Job, console: Console) -> NoR
 async def _reasons(scheduler: Scheduler, job: Job) -> list[str]:
     if obstacle := find_obstacle(job.request, scheduler.role, await scheduler.operator.agents()):
         return [f"{obstacle}. The job starts when agents that suit it join"]
-    reasons = reasons_in(await scheduler.operator.why(scheduler.framework_id)) if scheduler.on_offerd else []
+    subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
+    reasons = [reason.rstrip(".") for subject in subjects for reason in reasons_of(subject)]
     return reasons or ["no offer has been large enough yet"]
 
 

@@ -18,13 +18,18 @@ def main(arguments: Sequence[str]) -> int:
     answer = asyncio.run(_ask(options.master, options.name))
     if options.json:
         print(json.dumps(answer, indent=2))
-    else:
-        print(*reasons_in(answer) or [f"Nothing holds {options.name} back."], sep="\n")
+        return 0
+    for subject in answer["subjects"]:
+        print(
+            f"{subject['kind'].capitalize()} {subject['name']!r}" + (f" ({subject['id']}):" if "id" in subject else ":")
+        )
+        for reason in reasons_of(subject) or ["Nothing holds it back."]:
+            print(f"  {reason}")
     return 0
 
 
-def reasons_in(answer: dict[str, Any]) -> list[str]:
-    return list(dict.fromkeys(reason["message"] for reason in answer["reasons"]))
+def reasons_of(subject: dict[str, Any]) -> list[str]:
+    return list(dict.fromkeys(reason["message"] for reason in subject["reasons"]))
 
 
 async def _ask(master: str, name: str) -> dict[str, Any]:

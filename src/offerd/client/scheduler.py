@@ -3,6 +3,7 @@
 import asyncio
 import getpass
 import logging
+import os
 from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack
 from typing import Self
@@ -52,7 +53,7 @@ class Scheduler:
         self._capabilities = _CAPABILITIES.union(capabilities)
         self._info = pb.FrameworkInfo(
             name=name,
-            user=user or getpass.getuser(),
+            user=user or _own_user(),
             roles=[role],
             checkpoint=checkpoint,
             failover_timeout=failover_timeout,
@@ -206,3 +207,10 @@ class Scheduler:
             if task.id in self._unconfirmed
         ]
         self._subscription.send(Call(type=Call.RECONCILE, reconcile=Call.Reconcile(tasks=tasks)))
+
+
+def _own_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # In a container, the user may have no name.
+        return str(os.getuid())
