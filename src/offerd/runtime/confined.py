@@ -7,7 +7,6 @@ walked from a directory of ours, one descriptor after another, and no link is fo
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from offerd.agent.ports import HostError
 
@@ -30,7 +29,7 @@ def host_errors(action: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def descend(root: Path, names: Sequence[str], *, create_for: tuple[int, int] | None = None) -> Iterator[int]:
+def descend(root: str, names: Sequence[str], *, create_for: tuple[int, int] | None = None) -> Iterator[int]:
     """An `O_PATH` descriptor of `root/names...`. Given a user and a group, missing directories are made for them."""
     descriptor = os.open(root, os.O_PATH | os.O_NOFOLLOW)
     try:

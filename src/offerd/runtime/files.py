@@ -9,9 +9,11 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import BinaryIO
 
+from offerd.agent.ports import Run
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError
 from offerd.runtime.confined import descend, reopen
 from offerd.runtime.sandboxes import Sandboxes
@@ -32,12 +34,12 @@ def _file_errors(name: object) -> Iterator[None]:
         raise _ERRORS.get(error.errno or 0, InvalidError)(f"Cannot read '{name}': {error.strerror}") from error
 
 
-def open_regular(root: Path, names: Sequence[str]) -> BinaryIO:
-    with _file_errors(root.joinpath(*names)), descend(root, names) as descriptor:
+def open_regular(root: str, names: Sequence[str]) -> BinaryIO:
+    with _file_errors("/".join([root, *names])), descend(root, names) as descriptor:
         mode = os.fstat(descriptor).st_mode
         if not stat.S_ISREG(mode):  # Opening a pipe would block the agent.
             raise InvalidError(f"Cannot read a {'directory' if stat.S_ISDIR(mode) else 'special file'}.")
-        return os.fdopen(reopen(descriptor), "rb")
+        return os.fdopen(reopen(descriptor), "rb", buffering=0)
 
 
 class SandboxFiles:
@@ -68,31 +70,38 @@ class SandboxFiles:
                     found[Path(place).name] = volume.stat()
         return [(f"{path.rstrip('/')}/{name}", status) for name, status in sorted(found.items())]
 
-    def _volumes(self, sandbox: Path) -> dict[str, Path]:
-        live = self._sandboxes.live.get(sandbox.name)
+    def _volumes(self, sandbox: str) -> dict[str, Path]:
+        live = self._sandboxes.live.get(sandbox.rpartition("/")[2])
         return dict(live.links) if live else {}
 
-    def _locate(self, path: str) -> tuple[Path, tuple[str, ...]]:
+    def _locate(self, path: str) -> tuple[str, Sequence[str]]:
         """A directory of ours, and the way from there to the file with no link on it."""
         sandbox, rest = self._split(path)
+        # Following links takes several times as long as a read, and `offerd run` reads twice for every task.
+        steps = islice(accumulate([sandbox, *rest], "{}/{}".format), 1, None)
+        if ".." not in rest and not any(map(os.path.islink, steps)):
+            return sandbox, rest
         with _file_errors(path):
-            sandbox = Path(os.path.realpath(sandbox, strict=True))
-            target = Path(os.path.realpath(sandbox.joinpath(*rest)))
-        for root in (sandbox, *(volume.resolve() for volume in self._volumes(sandbox).values())):
-            if target.is_relative_to(root):
-                return root, target.relative_to(root).parts
+            target = Path(os.path.realpath(Path(sandbox, *rest)))
+        for root in (sandbox, *map(str, self._volumes(sandbox).values())):
+            if target.is_relative_to(real_root := os.path.realpath(root)):
+                return real_root, target.relative_to(real_root).parts
         raise InvalidError(f"'{path}' leads out of its sandbox.")
 
-    def _split(self, path: str) -> tuple[Path, Sequence[str]]:
+    def _split(self, path: str) -> tuple[str, Sequence[str]]:
         if "\0" in path or len(path) > MAX_PATH_LENGTH:
             raise InvalidError(f"A path has no NUL, and at most {MAX_PATH_LENGTH} characters.")
-        real = path.startswith(f"{self._sandboxes.root}/")
-        names = [name for name in path.removeprefix(f"{self._sandboxes.root}/").split("/") if name not in ("", ".")]
-        agent_id, *names = names if real and names else [self._agent_id(), *names]
+        below_root = path.removeprefix(f"{self._sandboxes.root}/")
+        names = [name for name in below_root.split("/") if name not in ("", ".")]
+        agent_id, *names = names if below_root != path and names else [self._agent_id(), *names]
         inside, rest = names[:_SANDBOX_DEPTH], names[_SANDBOX_DEPTH:]
         if len(inside) < _SANDBOX_DEPTH or inside[::2] != _LAYOUT or ".." in (agent_id, *inside):
             raise NotFoundError(f"'{path}' is not in a sandbox.")
-        return self._sandboxes.root.joinpath(agent_id, *inside), rest
+        run = Run(agent_id, *inside[1::2])
+        if run.container_id == "latest":
+            with _file_errors(path):
+                run = run._replace(container_id=self._sandboxes.latest(run))
+        return self._sandboxes.path(run), rest
 
 
 def _entries(listing: Iterator[os.DirEntry[str]]) -> dict[str, os.stat_result]:

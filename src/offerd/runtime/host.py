@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from offerd.agent.ports import Command, Run, Volume
 from offerd.model.errors import OfferdError
@@ -40,7 +39,7 @@ class LinuxHost:
             self._sandboxes.close(run)
 
     def stderr_tail(self, run: Run) -> str:
-        with contextlib.suppress(OfferdError, OSError), open_regular(Path(self.sandbox_path(run)), ["stderr"]) as file:
+        with contextlib.suppress(OfferdError, OSError), open_regular(self.sandbox_path(run), ["stderr"]) as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - STDERR_TAIL_BYTES))
             return file.read(STDERR_TAIL_BYTES).decode(errors="replace").strip()
         return ""

@@ -1,5 +1,9 @@
 """Sandboxes, laid out as in Mesos: WORK_DIR/slaves/AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs/CONTAINER."""
 
+# Paths are plain strings here: `Path` objects cost more than the system calls, on every launch.
+# ruff: noqa: PTH101, PTH102, PTH108, PTH115, PTH211
+# ruff: noqa: PTH
+
 import contextlib
 import os
 from collections.abc import Mapping
@@ -31,6 +35,10 @@ class Sandboxes:
         agent, framework, executor, container = run
         return f"{self.root}/{agent}/frameworks/{framework}/executors/{executor}/runs/{container}"
 
+    def latest(self, run: Run) -> str:
+        """The container ID of the newest run of the same executor."""
+        return os.readlink(self.path(run._replace(container_id="latest"))).rpartition("/")[2]
+
     def open(self, run: Run, user: str | None) -> None:
         for name in run:
             file_name(name)
@@ -39,7 +47,7 @@ class Sandboxes:
         sandbox.account = account_for(user)
         with host_errors("create the sandbox"), contextlib.suppress(FileExistsError):
             _make_directories(sandbox.path, 0o750)
-            _point_latest_at(sandbox.path)
+            _replace_link(self.path(run._replace(container_id="latest")), sandbox.path)
 
     def attach(self, run: Run, volumes: Mapping[str, Path]) -> None:
         sandbox = self.live[run.container_id]
@@ -66,17 +74,17 @@ class Sandboxes:
 def _make_directories(path: str, mode: int) -> None:
     # `os.makedirs` would let a strict umask close the way to a task's own sandbox.
     try:
-        os.mkdir(path, mode)  # noqa: PTH102
+        os.mkdir(path, mode)
     except FileNotFoundError:
         _make_directories(path.rpartition("/")[0], 0o755)
-        os.mkdir(path, mode)  # noqa: PTH102
-    os.chmod(path, mode)  # noqa: PTH101
+        os.mkdir(path, mode)
+    os.chmod(path, mode)
 
 
-def _point_latest_at(sandbox: str) -> None:
-    latest = Path(sandbox).with_name("latest")
-    latest.unlink(missing_ok=True)
-    latest.symlink_to(sandbox)
+def _replace_link(link: str, target: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(link)
+    os.symlink(target, link)
 
 
 def _names(place: str) -> list[str]:
@@ -88,7 +96,7 @@ def _names(place: str) -> list[str]:
 
 def _link(sandbox: Sandbox, place: str, target: Path) -> None:
     *parents, name = _names(place)
-    with descend(Path(sandbox.path), parents, create_for=sandbox.owner) as directory:
+    with descend(sandbox.path, parents, create_for=sandbox.owner) as directory:
         try:
             os.symlink(target, name, dir_fd=directory)
         except FileExistsError:
@@ -100,6 +108,6 @@ def _link(sandbox: Sandbox, place: str, target: Path) -> None:
 def _unlink(sandbox: Sandbox, place: str) -> None:
     *parents, name = _names(place)
     target = sandbox.links.pop(place)
-    with contextlib.suppress(OSError), descend(Path(sandbox.path), parents) as directory:
+    with contextlib.suppress(OSError), descend(sandbox.path, parents) as directory:
         if os.readlink(name, dir_fd=directory) == str(target):
             os.unlink(name, dir_fd=directory)
