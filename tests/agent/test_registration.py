@@ -32,6 +32,12 @@ def test_master_that_is_down_is_found_soon_after_it_starts():
         assert world.take(internal.RegisterSlaveMessage)
 
 
+def test_later_of_two_ids_stands(world):
+    world.tell(internal.SlaveRegisteredMessage(slave_id={"value": "S1"}))
+    world.start()
+    assert world.take(internal.ReregisterSlaveMessage)[0].slave.id.value == "S1"
+
+
 def test_silent_master_is_dialled_again():
     world = World()
     world.start()

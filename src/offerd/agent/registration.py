@@ -77,7 +77,9 @@ def on_ping(agent: Agent, message: internal.PingSlaveMessage) -> None:
 
 
 def on_registered(agent: Agent, message: internal.SlaveRegisteredMessage) -> None:
-    if agent.standing is Standing.DISCONNECTED and not agent.id:
+    # A master that lost its link between two attempts gives two IDs, and keeps the later one.
+    is_unused = not (agent.frameworks or agent.operations)
+    if agent.standing is not Standing.STOPPING and (is_unused or not agent.id):
         agent.id = message.slave_id.value
         checkpoints.save_identity(agent)
     _accepted(agent, message)

@@ -2,7 +2,6 @@
 
 # Paths are plain strings here: `Path` objects cost more than the system calls, on every launch.
 # ruff: noqa: PTH101, PTH102, PTH108, PTH115, PTH211
-# ruff: noqa: PTH
 
 import contextlib
 import os
