@@ -13,6 +13,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 from . import wire
 from .operator_client import Operator
 from .scheduler import Scheduler
@@ -49,6 +51,12 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def processes_under(directory):
+    """The processes that work below this directory, or were given a path below it."""
+    found = psutil.process_iter(["cmdline", "cwd"])
+    return [process for process in found if f"{directory}/" in str(process.info) and process.pid != os.getpid()]
 
 
 class Daemon(Operator):
@@ -256,10 +264,9 @@ class Cluster:
             daemon.kill()
         for stream in self._streams:
             stream.close()
-        for entry in self._pid_dir.iterdir():
-            with contextlib.suppress(OSError):
-                # The executor may have gone, and its PID may be another process's by now.
-                if bytes(self._pid_dir) in Path(f"/proc/{entry.name}/cmdline").read_bytes():
-                    os.kill(int(entry.name), signal.SIGKILL)
+        # Executors, supervisors and tasks outlive their agent.
+        for process in processes_under(self.directory):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         shutil.rmtree(self._pid_dir, ignore_errors=True)  # Any executor that is just starting exits.
         self._claim.close()
