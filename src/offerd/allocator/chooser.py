@@ -1,0 +1,82 @@
+"""Choosing the agents on which a waiting request will have to wait least."""
+
+from collections.abc import Callable, Hashable, Iterable
+from itertools import chain
+
+from offerd.allocator.cutter import Cutter
+from offerd.allocator.lanes import LANE, Lanes
+from offerd.allocator.placement import Placement, Site
+from offerd.allocator.records import Agent
+from offerd.allocator.request import Request
+from offerd.allocator.survey import Survey
+from offerd.model.resources import Resources
+
+SPARE_CANDIDATES = 32  # Looked at beyond those that would do. A better agent is swapped in when it frees a slot.
+
+
+class Chooser:
+    def __init__(self, lanes: Lanes, cutter: Cutter, survey: Survey) -> None:
+        self._lanes, self._cutter, self._survey = lanes, cutter, survey
+        self.examined = 0
+
+    def choose(
+        self, request: Request, likely: Iterable[Agent], available: Callable[[Agent], bool]
+    ) -> tuple[Hashable, dict[Agent, int]] | None:
+        """A value of `same`, and slots by agent. It marks the request if no agents at all would do."""
+        wanted = request.at_once
+        placement = self._candidates(request, likely, available)
+        choices = [(key, self._spread(request, site)) for key, site in placement.sites.items() if site.slots >= wanted]
+        return max(choices, key=lambda choice: self._readiness(request, choice[1]), default=None)
+
+    def obtainable(self, request: Request, agent: Agent) -> Resources:
+        """What is free for it on the agent, or only lent."""
+        pool = agent.free + self._lanes.resources(agent.lent) if agent.lent else agent.free
+        return self._cutter.usable(request.client, agent, pool)
+
+    def _candidates(self, request: Request, likely: Iterable[Agent], available: Callable[[Agent], bool]) -> Placement:
+        survey, wanted, spare = self._survey, request.at_once, SPARE_CANDIDATES
+        possible, placement, seen = request.placement(), request.placement(), set()
+        for agent in chain(likely, survey.having(request.anchor)):
+            self.examined += 1
+            if agent in seen or not self._lanes.fits(request.need, agent.size) or not survey.reaches(request, agent):
+                continue
+            seen.add(agent)
+            slots = survey.capacity(request, agent)
+            possible.record(agent, slots)
+            if slots and available(agent) and placement.record(agent, slots).slots >= wanted:
+                spare -= 1
+            if not spare:
+                break
+        request.hopeless = possible.most() < wanted
+        return placement
+
+    def _spread(self, request: Request, site: Site) -> dict[Agent, int]:
+        """First what is free, then what is lent, then the agents that are closest to another slot."""
+        agents = sorted(
+            site.agents, key=lambda it: (not it.plan, self._closeness(request, it), it.freed_at), reverse=True
+        )
+        measures: list[Callable[[Agent], int]] = [
+            lambda agent: request.slot.count(self._cutter.usable(request.client, agent, agent.free)),
+            lambda agent: request.slot.count(self.obtainable(request, agent)) if agent.lent else 0,
+            site.agents.__getitem__,
+        ]
+        slots: dict[Agent, int] = {}
+        missing, values = request.at_once, set()
+        for measure in measures:
+            for agent in agents:
+                value = agent if request.distinct is None else agent.facts.values[request.distinct]
+                if missing and value not in values and (more := min(missing, measure(agent) - slots.get(agent, 0))) > 0:
+                    if request.distinct is not None:
+                        values.add(value)
+                        more = 1
+                    slots[agent] = slots.get(agent, 0) + more
+                    missing -= more
+        return slots
+
+    def _readiness(self, request: Request, slots: dict[Agent, int]) -> float:
+        return sum(min(count, self._closeness(request, agent)) for agent, count in slots.items())
+
+    def _closeness(self, request: Request, agent: Agent) -> float:
+        """How many slots are free or lent, with the fraction."""
+        there, needs = agent.free_size + agent.lent, self._lanes.unpack(request.need).items()
+        return min(((there >> self._lanes[name] & LANE) / amount for name, amount in needs), default=0.0)

@@ -1,0 +1,128 @@
+"""What of an agent's free resources a client may be offered. Allocation, contests and explanations all ask here."""
+
+from collections import Counter
+
+from offerd.allocator.demand import Demand, without
+from offerd.allocator.filters import refusers
+from offerd.allocator.lanes import Lanes, Packed
+from offerd.allocator.order import FairOrder
+from offerd.allocator.plan import Plan
+from offerd.allocator.quota import Quotas
+from offerd.allocator.records import Agent, Client
+from offerd.allocator.settings import Settings
+from offerd.allocator.terms import meets
+from offerd.allocator.tree import Role, Roles
+from offerd.model.kinds import Kind
+from offerd.model.resources import NOTHING, Resources
+
+
+class Cutter:
+    def __init__(
+        self, settings: Settings, lanes: Lanes, roles: Roles, demand: Demand, quotas: Quotas, order: FairOrder
+    ) -> None:
+        self._minimum, self._lanes, self._demand, self._quotas = settings.min_allocatable, lanes, demand, quotas
+        self._roles, self._root, self._order = roles.by_name, roles.root, order
+        self.plans: dict[Client, Plan] = {}
+
+    def takers(self, agent: Agent) -> int:
+        """A quick first test for all clients at once. It keeps all that could take an offer, and perhaps a few more."""
+        demand = self._demand
+        mask = without(demand.offerable, agent.unmatched)
+        if agent.gpu or agent.remote or self._quotas.blind:
+            mask = self.allowed(agent, mask)
+        if not mask:
+            return 0
+        common, favoured = agent.free, 0  # What anybody could be offered at most, and who could be offered more.
+        if not agent.plain or self._root.owed_below or agent.plan:
+            common, favoured = self._common(agent)
+        if not meets(common, self._minimum):
+            mask &= favoured | demand.own_minimum if common else favoured
+        if agent.refusals:
+            mask ^= refusers(agent, common, without(mask, favoured))
+        return mask
+
+    def allowed(self, agent: Agent, mask: int) -> int:
+        mask = self._demand.capable(agent, mask)
+        return without(mask, self._quotas.ruled.mask) if self._quotas.blind else mask
+
+    def admits(self, client: Client, agent: Agent) -> bool:
+        """By its offer constraints."""
+        if client.agent_filter is None or client.agent_filter.admits(agent.facts):
+            return True
+        agent.unmatched |= client.mask
+        client.unmatched.add(agent)
+        return False
+
+    def accepts(self, client: Client, agent: Agent, resources: Resources) -> bool:
+        return meets(resources, client.minimum) and not (agent.refusals and refusers(agent, resources, client.mask))
+
+    def usable(self, client: Client, agent: Agent, pool: Resources) -> Resources:
+        """What its role and capabilities let it have of the pool, and of the agent's shared volumes."""
+        if agent.plain:
+            return pool
+        role, terms = client.role.name, client.framework.terms
+        pool = pool + agent.shared if agent.shared and pool is not agent.total else pool
+        return pool.filter(lambda kind: kind.allocatable_to(role) and terms.understands(kind))
+
+    def cut(self, client: Client, agent: Agent, pool: Resources, spent: Packed = 0) -> Resources:
+        """What is usable and within quota, if it had already been given `spent`."""
+        resources = self.usable(client, agent, pool)
+        if not (client.role.ruled or self._root.owed_below):
+            return resources
+        firm = agent.free_firm if resources is agent.free else self._lanes.measure(resources)[1]
+        room = self.room(client, firm + spent)
+        if self._lanes.fits(firm + spent, room):
+            return resources
+        self._quotas.note_shortfall(client.role, firm + spent, room)
+        return self._lanes.clip(resources, self._lanes.beyond(room, spent))
+
+    def room(self, client: Client, wanted: Packed) -> Packed:
+        """What is set aside for clients ahead of it counts as theirs, or small tasks would use up their room."""
+        room = self._quotas.room(client.role)
+        if not self.plans or self._lanes.fits(wanted + sum(plan.total_aside for plan in self.plans.values()), room):
+            return room
+        aside: Counter[Role] = Counter()
+        for planner, plan in self.plans.items():
+            if self._order.is_ahead(planner, client):
+                aside[planner.role] += plan.total_aside
+        with self._quotas.pretending(aside):
+            return self._quotas.room(client.role)
+
+    def loan(self, client: Client, agent: Agent, pool: Resources, cut: Resources) -> Resources:
+        """What it may borrow of the rest of the pool, marked revocable."""
+        lanes, quotas = self._lanes, self._quotas
+        if quotas.returning or not (self._root.owed_below or agent.plan):
+            return NOTHING
+        own_revocable = {kind.name for kind in agent.total.scalars if kind.revocable}
+        spare = {
+            kind: amount - cut.scalars.get(kind, 0)
+            for kind, amount in pool.scalars.items()
+            if _is_common(kind) and not kind.has_disk_info and kind.name not in own_revocable
+        }
+        room = lanes.beyond(lanes.least(self.lendable(), quotas.room_to_borrow(client.role)), lanes.measure(cut)[1])
+        return lanes.clip(Resources(spare), room).map_kinds(lambda kind: kind.as_revocable)
+
+    def lendable(self) -> Packed:
+        """What is free, less what the owners of guarantees want."""
+        demand = self._demand
+        wanted = self._quotas.wanted(demand.wanting & (demand.offerable | demand.asking))
+        return self._lanes.beyond(self._quotas.unconsumed(), self._root.borrowed + wanted)
+
+    def _common(self, agent: Agent) -> tuple[Resources, int]:
+        common, favoured, borrowers = agent.free, self._demand.borrowers if agent.plan else 0, self._demand.borrowers
+        if not agent.plain:
+            common = common.filter(_is_common)
+            for kind in (*agent.free.kinds(), *agent.shared.scalars):
+                if kind.revocable:
+                    favoured |= borrowers
+                elif kind.reserved:
+                    favoured |= self._roles[kind.role].mask
+        if self._root.owed_below and not self._lanes.fits(agent.free_firm, surplus := self._quotas.surplus()):
+            self._quotas.note_shortfall(self._root, agent.free_firm, surplus)
+            common = self._lanes.clip(common, surplus)
+            favoured |= self._quotas.owed.mask | borrowers
+        return common, favoured
+
+
+def _is_common(kind: Kind) -> bool:
+    return not (kind.reserved or kind.revocable)

@@ -1,0 +1,88 @@
+"""Sharing a parent's guarantee among the children that claim it, by weight, on top of their own guarantees."""
+
+from fractions import Fraction
+from itertools import pairwise
+
+from offerd.allocator.lanes import VITAL, Lanes, Packed
+from offerd.allocator.records import Client
+from offerd.allocator.terms import meets
+from offerd.allocator.tree import Group, Role
+from offerd.model.ranges import Ranges
+from offerd.model.resources import NOTHING, Amount, Resources
+
+
+class Delegation:
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+        self._families: dict[Role, tuple[int, float, int, Packed]] = {}
+
+    def forget(self) -> None:
+        """Weights, quota or the owners of bits have changed."""
+        self._families.clear()
+
+    def cut(self, client: Client, claimants: int, resources: Resources) -> Resources | None:
+        """The client's part of what it could be offered. None if it shares no guarantee with another claimant."""
+        lanes, role = self._lanes, client.role
+        if (due := self._due(role, claimants)) is None:
+            return None
+        left = lanes.beyond(due, role.consumed - sum(child.consumed for child in role.children.values()))
+        if lanes.support(due) & VITAL & ~lanes.support(left):  # No task could run on the rest.
+            return NOTHING
+        amounts = dict.fromkeys(lanes.unpack(due), 0) | lanes.unpack(left)
+        cut = _in_proportion(resources, amounts)
+        for minimum in client.minimum:
+            if not cut or meets(cut, client.minimum):
+                break
+            if meets(resources, [minimum]):
+                cut = _in_proportion(resources, amounts | {it: max(minimum[it], amounts.get(it, 0)) for it in minimum})
+        return resources if cut and not meets(cut, client.minimum) else cut
+
+    def _due(self, role: Role, claimants: int) -> Packed | None:
+        nodes: list[Role | Group] = [*reversed(role.path[:-1]), role.own]
+        due, shared = role.path[-2].guarantee, False
+        for parent, child in pairwise(nodes):
+            if isinstance(parent, Role) and parent.children:
+                weights, count, given = self._family(parent, claimants & parent.mask)
+                spare = self._lanes.unpack(self._lanes.beyond(due, given))
+                shared |= count > 1 and due != 0
+                due = self._lanes.pack({name: int(it * child.weight / weights + 1e-6) for name, it in spare.items()})
+                due += child.guarantee if isinstance(child, Role) else 0
+        return due if shared else None
+
+    def _family(self, parent: Role, claimants: int) -> tuple[float, int, Packed]:
+        """The weight and the number of the children that claim, and what all children are guaranteed."""
+        known = self._families.get(parent)
+        if known is None or known[0] != claimants:
+            children = parent.children.values()
+            weights = [child.weight for child in (parent.own, *children) if child.mask & claimants]
+            known = claimants, sum(weights), len(weights), sum(child.guarantee for child in children)
+            self._families[parent] = known
+        return known[1:]
+
+
+def _in_proportion(resources: Resources, amounts: dict[str, int]) -> Resources:
+    """Reservations whole, so much of each name, and of the other names the largest fraction that this takes of any."""
+    shared_out = {kind: it for kind, it in resources.scalars.items() if kind.name in amounts and not kind.reserved}
+    fraction = min(1, max((Fraction(amounts[kind.name], it) for kind, it in shared_out.items()), default=0))
+    if not fraction:
+        return NOTHING
+    left = dict(amounts)
+    entries = []
+    for kind, amount in resources.items():
+        if kind in shared_out:
+            amount = min(shared_out[kind], left[kind.name])
+            left[kind.name] -= amount
+        elif not kind.reserved:
+            amount = _part(amount, fraction)
+        if isinstance(amount, int):
+            amount -= amount % (kind.unit or (1000 if kind.name == "gpus" else 1))
+        entries.append((kind, amount))
+    return Resources.of(entries)
+
+
+def _part(amount: Amount, fraction: Fraction | int) -> Amount:
+    if isinstance(amount, int):
+        return int(amount * fraction)
+    if isinstance(amount, Ranges):
+        return amount.lowest(max(1, int(amount.size * fraction)))
+    return frozenset(sorted(amount)[: max(1, int(len(amount) * fraction))])

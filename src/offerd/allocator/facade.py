@@ -1,0 +1,247 @@
+"""The one class that the master calls."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from math import inf
+from typing import Any
+
+from offerd.allocator import audit, views, why
+from offerd.allocator.acceptance import Acceptance
+from offerd.allocator.parts import Parts
+from offerd.allocator.quota_rules import check_quotas
+from offerd.allocator.records import Agent, Framework, Holding, Offer
+from offerd.allocator.request import read_requests
+from offerd.allocator.settings import Listener, Settings
+from offerd.allocator.terms import Terms, read_terms
+from offerd.allocator.tree import Quota
+from offerd.model.constraints import Facts
+from offerd.model.operations import Conversion
+from offerd.model.resources import Resources
+from offerd.model.services import Clock, Timer
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.constraints_pb2 import OfferConstraints
+
+TIMER_SLACK = 0.001  # An event loop may wake a little early.
+
+
+class Allocator:
+    """After any change it has the clock call `allocate` at the end of the turn. It reports to the listener."""
+
+    def __init__(self, settings: Settings, clock: Clock, listener: Listener, draw: Callable[[], float]) -> None:
+        self._clock, self._listener = clock, listener
+        self._parts = Parts(settings, clock, listener, draw)
+        self._agenda = self._parts.agenda
+        self._soon = False
+        self._timer: Timer | None = None
+        self._timer_at = inf
+        self._stirred = False
+
+    # Agents
+
+    def add_agent(
+        self, agent_id: bytes, info: pb.AgentInfo, total: Resources, owner: Any = None, *, active: bool = True
+    ) -> Agent:
+        """Call `charge` for the tasks of a returning agent in the same turn."""
+        agent = Agent(agent_id, owner, Facts.of(info), active)
+        self._change().fleet.add(agent, total)
+        return agent
+
+    def update_agent(self, agent: Agent, *, info: pb.AgentInfo | None = None, total: Resources | None = None) -> None:
+        """If anything differs, its offers are rescinded. The total may be less than its tasks hold."""
+        facts = agent.facts if info is None else Facts.of(info)
+        self._change().fleet.update(agent, facts, agent.total if total is None else total)
+
+    def activate_agent(self, agent: Agent) -> None:
+        self._change().fleet.set_active(agent, True)
+
+    def deactivate_agent(self, agent: Agent) -> None:
+        self._change().fleet.set_active(agent, False)
+
+    def remove_agent(self, agent: Agent) -> None:
+        """Its holdings are released."""
+        self._change().fleet.remove(agent)
+
+    def clear_filters(self, agent: Agent) -> None:
+        self._change().filters.clear_agent(agent)
+
+    def convert(self, agent: Agent, conversion: Conversion) -> None:
+        """An operator's operation. It rescinds the offers in its way, or raises `ConflictError` and changes nothing."""
+        self._change().fleet.convert_free(agent, conversion)
+
+    def await_agents(self, count: int) -> None:
+        """After a failover and `set_quotas`: so many agents are expected back."""
+        self._change().fleet.await_agents(count)
+
+    # Frameworks
+
+    def add_framework(self, framework_id: bytes, owner: Any = None) -> Framework:
+        """It is inactive and has no roles, which is enough for one that is known only from an agent's report."""
+        return Framework(framework_id, owner)
+
+    def read_terms(
+        self,
+        info: pb.FrameworkInfo,
+        suppressed_roles: Collection[str] = (),
+        constraints: OfferConstraints | None = None,
+    ) -> Terms:
+        """Raises `InvalidError`, and changes nothing."""
+        return read_terms(info, suppressed_roles, constraints, self._parts.settings.regex_limits)
+
+    def update_framework(self, framework: Framework, terms: Terms) -> None:
+        self._change().roster.update(framework, terms)
+
+    def activate_framework(self, framework: Framework) -> None:
+        self._change().roster.activate(framework)
+
+    def deactivate_framework(self, framework: Framework) -> None:
+        """Its offers are rescinded, and its filters and requests are cleared."""
+        self._change().roster.deactivate(framework)
+
+    def remove_framework(self, framework: Framework) -> None:
+        """Its holdings are released."""
+        self._change().roster.remove(framework)
+
+    def suppress(self, framework: Framework, roles: Collection[str] = ()) -> None:
+        """No roles means all. Raises `InvalidError` for a role that it does not have."""
+        self._change().roster.suppress(framework, roles)
+
+    def revive(self, framework: Framework, roles: Collection[str] = ()) -> None:
+        """No roles means all. Raises `InvalidError` for a role that it does not have."""
+        self._change().roster.revive(framework, roles)
+
+    def request(self, framework: Framework, messages: Sequence[pb.Request]) -> None:
+        """Replace its open requests, or raise `InvalidError` and change nothing."""
+        requests = read_requests(framework, messages, self._parts.settings.regex_limits)
+        parts = self._change()
+        parts.matcher.replace(framework, requests if framework.active else [])
+        for request in requests:
+            parts.demand.wanting |= request.client.mask
+        if requests:
+            parts.conduct.rouse(framework)
+
+    # Offers and holdings
+
+    def accept(self, offers: Sequence[Offer]) -> Acceptance:
+        """The offers are open and distinct, and of one framework, role and agent."""
+        return Acceptance(self._change(), offers)
+
+    def decline(self, offer: Offer, refuse_seconds: float) -> None:
+        parts = self._change()
+        parts.desk.take_back(offer)
+        parts.conduct.declined(offer.client, offer.request is not None)
+        parts.filters.add(offer.client, offer.agent, offer.resources, refuse_seconds)
+        parts.agenda.returned(offer.agent)
+
+    def discard(self, offer: Offer) -> None:
+        """An invalid ACCEPT named it. It comes back without a filter, and counts toward being idle."""
+        parts = self._change()
+        parts.desk.take_back(offer)
+        parts.conduct.declined(offer.client, False)
+        parts.agenda.returned(offer.agent)
+
+    def rescind(self, offer: Offer) -> None:
+        self._change().desk.rescind([offer])
+
+    def charge(self, framework: Framework, agent: Agent, role: str, resources: Resources, owner: Any) -> Holding:
+        """For what a returning agent reports. Revocable resources that the agent does not have are lent ones."""
+        parts = self._change()
+        return parts.fleet.charge(parts.roster.client(framework, role), agent, resources, owner)
+
+    def release(self, holding: Holding) -> None:
+        """Releasing it again does nothing."""
+        if holding.open:
+            self._change().roster.release(holding)
+
+    # Roles
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        return self._parts.roles.weights
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        parts = self._change()
+        parts.roles.weights.update(weights)
+        parts.dealer.delegation.forget()
+        for name, weight in weights.items():
+            if (role := parts.roles.by_name.get(name)) is not None:
+                role.weight = weight
+                parts.order.touch(role)
+
+    @property
+    def quotas(self) -> Mapping[str, Quota]:
+        return self._parts.roles.quotas
+
+    def check_quotas(self, quotas: Mapping[str, Quota], force: bool = False) -> None:
+        """Raises `InvalidError` unless all of the changes may be made together."""
+        parts = self._parts
+        capacity, roles = parts.lanes.unpack(parts.quotas.capacity), parts.roles
+        check_quotas(quotas, roles.quotas, capacity, lambda name: views.consumed(parts, roles.by_name.get(name)), force)
+
+    def set_quotas(self, quotas: Mapping[str, Quota]) -> None:
+        """An empty quota removes the role's. Offers that the new quotas forbid are rescinded."""
+        self._change().set_quotas(quotas)
+
+    def role_names(self) -> list[str]:
+        return views.role_names(self._parts)
+
+    def role_view(self, name: str) -> views.RoleView:
+        return views.role_view(self._parts, name)
+
+    def totals(self) -> views.Totals:
+        return views.totals(self._parts)
+
+    # Explanations
+
+    def why_framework(self, framework: Framework, request_name: str | None = None) -> dict[str, Any]:
+        """What stands between it and an offer. Raises `NotFoundError` if it has no request of that name."""
+        self._agenda.now = self._clock.monotonic()
+        return {"reasons": why.about_framework(self._parts, framework, request_name)}
+
+    def why_role(self, name: str) -> dict[str, Any]:
+        self._agenda.now = self._clock.monotonic()
+        return {"reasons": why.about_role(self._parts, name)}
+
+    def check_invariants(self) -> None:
+        audit.check_invariants(self._parts)
+
+    # Work
+
+    def allocate(self) -> None:
+        """Do a bounded piece of work, tell the listener, and arrange to be called again when there is more."""
+        parts = self._parts
+        self._soon = False
+        self._agenda.now = now = self._clock.monotonic()
+        if self._stirred and parts.desk.stale:
+            parts.contest.stir()
+        self._stirred = False
+        self._arrange(parts.work(), now)
+        while parts.lender.victims:
+            if (holding := parts.lender.victims.pop(0)).open:
+                self._listener.preempt(holding)
+        parts.desk.send()
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer_at = -inf
+
+    def _change(self) -> Parts:
+        self._agenda.now = self._clock.monotonic()
+        self._stirred = True
+        if not self._soon:
+            self._soon = True
+            self._clock.call_soon(self.allocate)
+        return self._parts
+
+    def _arrange(self, when: float, now: float) -> None:
+        if when <= now:
+            self._soon = True
+            self._clock.call_soon(self.allocate)
+        elif when < self._timer_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._timer_at = self._clock.call_later(when - now + TIMER_SLACK, self._ring), when
+
+    def _ring(self) -> None:
+        self._timer, self._timer_at = None, inf
+        if not self._soon:
+            self.allocate()

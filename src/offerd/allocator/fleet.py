@@ -1,0 +1,142 @@
+"""Agents: their coming and going, and changes to their resources."""
+
+from math import inf
+from typing import TYPE_CHECKING
+
+from offerd.allocator.records import Agent, Client, Holding
+from offerd.model.constraints import REGION, Facts
+from offerd.model.errors import ConflictError
+from offerd.model.operations import Conversion
+from offerd.model.resources import Resources, ShortfallError
+
+if TYPE_CHECKING:
+    from offerd.allocator.parts import Parts
+
+
+class Fleet:
+    def __init__(self, parts: "Parts") -> None:
+        self._parts = parts
+        self.expected = 0  # After a failover.
+        self.gives_up_at = inf
+
+    def add(self, agent: Agent, total: Resources) -> None:
+        parts = self._parts
+        parts.survey.add(agent)
+        # Agents start at different idle clients, so that each of those is offered something every interval.
+        agent.turn = agent.next_turn = len(parts.survey.agents) % max(len(parts.demand.clients), 1)
+        self._set_total(agent, total)
+        parts.ledger.set_free(agent, total - agent.shared if agent.shared else total)
+        parts.agenda.due[agent] = None
+        if self.expected:
+            self.check_recovery()
+
+    def update(self, agent: Agent, facts: Facts, total: Resources) -> None:
+        parts = self._parts
+        if facts == agent.facts and total == agent.total:
+            return
+        self._withdraw(agent)
+        if facts != agent.facts:
+            self._forget_verdicts(agent)
+            parts.survey.remove(agent)
+            agent.facts = facts
+            parts.survey.add(agent)
+            parts.matcher.search_anew()
+        self._set_total(agent, total)
+        parts.ledger.recount_free(agent)
+        parts.agenda.due[agent] = None
+
+    def set_active(self, agent: Agent, active: bool) -> None:
+        agent.active = active
+        if active:
+            self._parts.agenda.due[agent] = None
+        else:
+            self._withdraw(agent)
+            self._parts.agenda.forget(agent)
+        self._parts.planner.agents_changed()
+
+    def remove(self, agent: Agent) -> None:
+        parts = self._parts
+        self.set_active(agent, False)
+        for holding in list(agent.holdings):
+            parts.roster.release(holding)
+        self._forget_verdicts(agent)
+        self._set_total(agent, Resources({}))
+        parts.ledger.recount_free(agent)
+        parts.survey.remove(agent)
+        parts.agenda.forget(agent)
+        agent.owner = None
+
+    def charge(self, client: Client, agent: Agent, resources: Resources, owner: object) -> Holding:
+        parts = self._parts
+        holding = parts.ledger.hold(client, agent, resources, owner)
+        try:
+            agent.free -= holding.taken
+        except ShortfallError:
+            parts.desk.rescind(agent.offers)
+            parts.ledger.recount_free(agent)
+        else:
+            agent.free_size -= holding.size
+            agent.free_firm -= holding.firm + holding.lent
+        return holding
+
+    def convert_free(self, agent: Agent, conversion: Conversion) -> None:
+        parts = self._parts
+        exclusive = conversion.consumed.filter(lambda kind: not kind.shared)
+        unused = Resources.sum([agent.free, agent.shared, *(offer.taken for offer in agent.offers)])
+        conversion.apply(unused)
+        self.convert_offered(agent, conversion)
+        for offer in list(agent.offers):
+            if offer.taken & (exclusive - (exclusive & agent.free)):
+                parts.desk.rescind([offer])
+        parts.ledger.recount_free(agent)
+        parts.agenda.returned(agent)
+
+    def convert_offered(self, agent: Agent, conversion: Conversion) -> None:
+        """Change the total. The caller has what is consumed, and sees to what it becomes."""
+        if volumes := conversion.consumed.filter(lambda kind: kind.shared):
+            if any(holding.resources & volumes for holding in agent.holdings):
+                raise ConflictError(f"Persistent volumes in use: {volumes}")
+            self._parts.desk.rescind(offer for offer in agent.offers if offer.resources & volumes)
+        self._set_total(agent, conversion.apply(agent.total))
+
+    def await_agents(self, count: int) -> None:
+        parts = self._parts
+        if count and parts.roles.quotas:
+            self.expected, self.gives_up_at = count, parts.agenda.now + parts.settings.recovery_timeout
+            parts.quotas.returning = parts.quotas.blind = True
+            self.check_recovery()
+
+    def check_recovery(self) -> None:
+        parts, quotas = self._parts, self._parts.quotas
+        back = self.expected if parts.agenda.now >= self.gives_up_at else len(parts.survey.agents)
+        state = back < self.expected, quotas.blind and back < int(self.expected * parts.settings.recovery_factor)
+        if state != (quotas.returning, quotas.blind):
+            quotas.returning, quotas.blind = state
+            parts.reconsider()
+        if not quotas.returning:
+            self.expected, self.gives_up_at = 0, inf
+
+    def _set_total(self, agent: Agent, total: Resources) -> None:
+        parts, settings = self._parts, self._parts.settings
+        for role in parts.ledger.set_total(agent, total):
+            parts.roster.prune(role)
+        region = agent.facts.values.get(REGION)
+        agent.gpu = settings.filter_gpu_resources and "gpus" in total.quantities
+        agent.remote = region is not None and region != settings.region
+        plan = agent.plan
+        if plan is not None and parts.survey.capacity(plan.request, agent) < plan.slots[agent]:
+            parts.planner.drop(plan)
+        parts.quotas.loosen(parts.roles.root)
+        parts.planner.agents_changed()
+
+    def _withdraw(self, agent: Agent) -> None:
+        self._parts.desk.rescind(agent.offers)
+        if agent.plan is not None:
+            self._parts.planner.drop(agent.plan)
+
+    def _forget_verdicts(self, agent: Agent) -> None:
+        """A framework's filters and constraints were about the agent as it was."""
+        self._parts.filters.clear_agent(agent)
+        for client in self._parts.demand.members(agent.unmatched):
+            client.unmatched.remove(agent)
+        agent.unmatched = 0

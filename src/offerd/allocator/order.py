@@ -1,0 +1,214 @@
+"""Fair order: weighted DRF among flat roles and among a role's frameworks, and dynamic H-DRF in role trees.
+
+Each node keeps the children that have demand in a sorted queue. The first client is found by walking down the queues,
+and only the paths of clients that changed are rated again, when an order is next asked for.
+
+A parent's share (Bhattacharya et al., SoCC 2013, section 3.4) is taken from the sum of its children's vectors, with
+each child that has demand scaled down to the least share among those. Two things differ from the paper, since a master
+cannot see demand. A client has demand if it could take what is on offer now, so the caller says who has. And the
+resources that count toward a parent's share are those that the clients with demand below it use.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from operator import add, sub
+from typing import cast
+
+from offerd.allocator.demand import Demand, switched, without
+from offerd.allocator.lanes import LANE, VITAL, Lanes
+from offerd.allocator.records import Client
+from offerd.allocator.settings import Settings
+from offerd.allocator.shares import Shares
+from offerd.allocator.tree import Branch, Entry, Group, Node, Role, Roles
+
+
+class FairOrder:
+    def __init__(
+        self, settings: Settings, lanes: Lanes, roles: Roles, demand: Demand, shares: Shares, draw: Callable[[], float]
+    ) -> None:
+        self._lanes, self._roles, self._demand, self._shares, self._draw = lanes, roles, demand, shares, draw
+        self._random_roles = settings.role_sorter == "random"
+        self._random_frameworks = settings.framework_sorter == "random"
+        self.changed: dict[Client, None] = {}  # Whoever changes what a client holds adds it here.
+        self._listed = 0  # The clients that the queues take to have demand.
+        self._flat = 0  # Those in a top-level role without children: their demand changes nobody's share.
+
+    def first(self, view: int, among: int) -> Client:
+        """The first of `among`, which is not empty, if the clients with demand are `view`, which includes them."""
+        if among.bit_count() == 1:
+            return self._demand.clients[among.bit_length() - 1]
+        self._bring_up_to_date(view)
+        node: Branch = self._roles.root
+        while type(node) is Role:
+            node = cast("Branch", self._choose(node.queue, among, self._random_roles))
+        return cast("Client", self._choose(node.queue, among, self._random_frameworks))
+
+    def is_ahead(self, one: Client, other: Client) -> bool:
+        both = one.mask | other.mask
+        return one is not other and self.first(both, both) is one
+
+    def share_of(self, node: Node) -> float:
+        """The plain dominant share, divided by the weight."""
+        self._rescale()
+        return max(self._shares.vector(node), default=0.0) / node.weight
+
+    def add(self, client: Client) -> None:
+        role = client.role
+        self._flat = switched(self._flat, client.mask, not role.is_in_tree)
+        if len(role.own.clients) == 2:  # The first was not rated while it was alone.
+            self.changed.update(role.own.clients)
+
+    def remove(self, client: Client) -> None:
+        group = client.role.own
+        self._listed = without(self._listed, client.mask)
+        self.changed.pop(client, None)
+        _dequeue(group, client)
+        group.needs -= client.needs
+        self.touch(client.role)
+
+    def remove_role(self, role: Role, parent: Role) -> None:
+        parent.stale.pop(role, None)
+        _withdraw(parent, role)
+        _dequeue(parent, role)
+        role.stale.clear()
+        role.queue.clear()
+        role.entry = role.own.entry = None
+        if parent.parent:
+            self.touch(parent)
+
+    def touch(self, role: Role) -> None:
+        """Have it and its ancestors rated again."""
+        role.stale[role.own] = None
+        while (parent := role.parent) is not None and role not in parent.stale:
+            parent.stale[role] = None
+            role = parent
+
+    def _choose(self, queue: list[Entry], among: int, at_random: bool) -> Node:
+        if not at_random:
+            for entry in queue:
+                if entry[3].mask & among:
+                    return entry[3]
+        nodes = [entry[3] for entry in queue if entry[3].mask & among]
+        left = self._draw() * sum(node.weight for node in nodes)
+        for node in nodes:
+            if (left := left - node.weight) < 0:
+                return node
+        return nodes[-1]
+
+    def _bring_up_to_date(self, view: int) -> None:
+        demand, changed = self._demand, self.changed
+        self._rescale()
+        if self._roles.reshaped:
+            self._follow_reshaping()
+        # Flat clients stay listed while they are busy, and the walk steps over those that are not wanted.
+        listed = view | (without(demand.offerable, demand.idle) | demand.asking) & self._flat
+        if listed != self._listed:
+            changed.update(dict.fromkeys(demand.members(listed ^ self._listed)))
+            self._listed = listed
+        for client in changed:
+            client.role.own.stale.append(client)
+            self.touch(client.role)
+        changed.clear()
+        self._rate_children(self._roles.root)
+
+    def _follow_reshaping(self) -> None:
+        for role in self._roles.reshaped:
+            self._flat = switched(self._flat, role.mask, not role.is_in_tree)
+            self.changed.update(role.own.clients)
+            self.touch(role)
+        self._roles.reshaped.clear()
+
+    def _rescale(self) -> None:
+        if self._shares.rescale(len(self._demand.clients)):
+            self.changed.update(dict.fromkeys(self._demand.members(self._listed)))
+            for role in self._roles.by_name.values():
+                role.part = role.own.part = None
+                role.rescaled, role.plain = [], []
+                role.needs = 0
+                self.touch(role)
+
+    def _rate_children(self, role: Role) -> None:
+        sums = role.parent is not None and bool(role.children)
+        for child in role.stale:
+            if child.part is not None:
+                _withdraw(role, child)
+            _dequeue(role, child)
+            if isinstance(child, Role):
+                self._rate_role(child)
+            else:
+                self._rate_group(child, role)
+            if child.queue:
+                # A lone child has nobody to be compared with.
+                key = (
+                    self._shares.key(child, (child if isinstance(child, Role) else role).name, None)
+                    if role.children
+                    else 0
+                )
+                child.entry = (key, child.served, child.serial, child)
+                insort(role.queue, child.entry)
+            if sums:
+                _contribute(role, child)
+        role.stale.clear()
+
+    def _rate_role(self, role: Role) -> None:
+        self._rate_children(role)
+        if not role.children:
+            role.vector, role.wants = role.own.vector, role.own.needs
+            role.share = role.own.share / role.weight
+            return
+        least = role.queue[0][3].share if role.queue else 0.0
+        role.vector = [least * scaled + plain for scaled, plain in zip(role.rescaled, role.plain)]  # noqa: B905
+        role.wants = needs = role.needs
+        counted = [part for part, shift in zip(role.vector, self._shares.shifts) if needs >> shift & LANE]  # noqa: B905
+        role.share = max(counted, default=0.0) / role.weight
+
+    def _rate_group(self, group: Group, role: Role) -> None:
+        shares, alone, nested = self._shares, len(group.clients) == 1, role.is_in_tree
+        for client in group.stale:
+            _dequeue(group, client)
+            needs = 0
+            if client.mask & self._listed:
+                key = 0.0
+                if not alone:
+                    client.share = max(shares.vector(client), default=0.0)
+                    key = shares.key(client, role.name, client.framework.name)
+                client.entry = (key, client.served, client.serial, client)
+                insort(group.queue, client.entry)
+                if nested:
+                    needs = self._lanes.ones(client.used or client.last_launch or VITAL)
+            group.needs += needs - client.needs
+            client.needs = needs
+        group.stale.clear()
+        group.vector, group.wants = shares.vector(group), group.needs
+        group.share = max(group.vector, default=0.0)
+
+
+def _dequeue(parent: Branch, child: Node) -> None:
+    if child.entry is not None:
+        del parent.queue[bisect_left(parent.queue, child.entry)]
+        child.entry = None
+
+
+def _contribute(role: Role, child: Branch) -> None:
+    if not role.plain:
+        role.plain = role.rescaled = [0.0] * len(child.vector)
+    role.needs += child.wants
+    if child.entry is None:
+        child.part = child.vector
+        role.plain = list(map(add, role.plain, child.part))
+    else:
+        scale = 1 / child.share if child.share > 1e-12 else 0.0
+        child.part = [fraction * scale for fraction in child.vector]
+        role.rescaled = list(map(add, role.rescaled, child.part))
+
+
+def _withdraw(role: Role, child: Branch) -> None:
+    """Undo `_contribute`, before the child leaves the queue."""
+    if child.part is None:
+        return
+    role.needs -= child.wants
+    if child.entry is None:
+        role.plain = list(map(sub, role.plain, child.part))
+    else:
+        role.rescaled = list(map(sub, role.rescaled, child.part))
+    child.part = None

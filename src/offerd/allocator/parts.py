@@ -1,0 +1,149 @@
+"""The allocator's parts, wired together, and the bounded piece of work that drives them."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from offerd.allocator.agenda import Agenda
+from offerd.allocator.board import Board
+from offerd.allocator.conduct import Conduct
+from offerd.allocator.contest import Contest
+from offerd.allocator.cutter import Cutter
+from offerd.allocator.dealer import Dealer
+from offerd.allocator.demand import Demand
+from offerd.allocator.desk import Desk
+from offerd.allocator.filters import Filters
+from offerd.allocator.fleet import Fleet
+from offerd.allocator.lanes import Lanes, Packed
+from offerd.allocator.ledger import Ledger
+from offerd.allocator.lender import Lender
+from offerd.allocator.matcher import Matcher
+from offerd.allocator.order import FairOrder
+from offerd.allocator.planner import Planner
+from offerd.allocator.precedence import Precedence
+from offerd.allocator.quota import Quotas
+from offerd.allocator.roster import Roster
+from offerd.allocator.settings import Listener, Settings
+from offerd.allocator.shares import Shares
+from offerd.allocator.survey import Survey
+from offerd.allocator.tree import Quota, Role, Roles
+from offerd.model.services import Clock
+
+STEPS = 1500  # About 10 ms, with the sending of the offers.
+CHORES = 300  # Of each kind of thing that falls due.
+
+
+class Parts:
+    def __init__(self, settings: Settings, clock: Clock, listener: Listener, draw: Callable[[], float]) -> None:
+        self.settings, self.clock = settings, clock
+        self.lanes = lanes = Lanes()
+        self.roles = roles = Roles()
+        self.demand = demand = Demand()
+        self.agenda = agenda = Agenda(settings)
+        self.shares = shares = Shares(settings, lanes, clock)
+        self.order = order = FairOrder(settings, lanes, roles, demand, shares, draw)
+        self.quotas = quotas = Quotas(lanes, roles)
+        self.precedence = precedence = Precedence(demand, quotas, order)
+        self.ledger = ledger = Ledger(lanes, roles, quotas, shares, order)
+        self.filters = Filters(settings, demand, agenda)
+        self.desk = desk = Desk(listener, roles, ledger, agenda)
+        self.cutter = cutter = Cutter(settings, lanes, roles, demand, quotas, order)
+        self.survey = survey = Survey(lanes, cutter)
+        self.board = board = Board(lanes, demand)
+        self.planner = planner = Planner(
+            settings, lanes, demand, quotas, ledger, agenda, precedence, cutter, survey, board
+        )
+        self.matcher = matcher = Matcher(lanes, quotas, agenda, desk, precedence, cutter, survey, board, planner)
+        self.dealer = Dealer(settings, lanes, demand, quotas, agenda, desk, precedence, cutter, board, planner, matcher)
+        self.lender = Lender(lanes, demand, quotas, ledger, agenda, desk, cutter, survey, planner, matcher)
+        self.contest = Contest(settings, demand, quotas, agenda, desk, precedence, cutter, board, planner, matcher)
+        self.conduct = Conduct(settings, demand, agenda, planner)
+        self.roster = Roster(self)
+        self.fleet = Fleet(self)
+        self._lendable: Packed = 0  # When the last piece of work ended.
+
+    def work(self) -> float:
+        """Returns when there is more to do."""
+        agenda, matcher, now = self.agenda, self.matcher, self.agenda.now
+        if self.fleet.gives_up_at <= now:
+            self.fleet.check_recovery()
+        self.filters.expire(CHORES)
+        self.conduct.count_late_revives(CHORES)
+        self.planner.review()
+        agenda.ring(CHORES)
+        if agenda.due and self.desk.stale:
+            self.contest.stir()
+        self.contest.run(CHORES)
+        self._follow_up()
+
+        steps, visit = STEPS, self.dealer.visit
+        while steps > 0:
+            if matcher.searching.mask and not agenda.due:
+                steps -= matcher.search()
+            elif (agent := agenda.next_agent()) is not None:
+                steps -= visit(agent)
+            else:
+                break
+        self.lender.reclaim()
+        self._lendable = self._idle_guarantees()
+        return now if matcher.searching.mask or self.desk.reopened or self.quotas.loosened else self._next_time()
+
+    def reconsider(self) -> None:
+        """The rules have changed for everybody."""
+        self.dealer.delegation.forget()
+        self.conduct.seek(self.demand.offerable)
+        self.planner.agents_changed()
+        self.matcher.search_anew()
+
+    def set_quotas(self, quotas: Mapping[str, Quota]) -> None:
+        roles = {self.roles.ensure(name): quota for name, quota in quotas.items()}
+        for role, quota in roles.items():
+            self.quotas.set(role, quota)
+        self._rescind_beyond_quota()
+        for role in roles:
+            self.roster.prune(role)
+        self.reconsider()
+
+    def _rescind_beyond_quota(self) -> None:
+        """Offers that now break a limit, or hold what a guarantee needs, youngest first."""
+        lanes, root = self.lanes, self.roles.root
+        for offer in [*reversed(self.desk.fresh), *reversed(self.desk.stale)]:
+            ruled = offer.client.role.ruled
+            excess = sum(lanes.beyond(it.consumed + it.owed_below, it.limit) & it.limited for it in ruled)
+            if short := lanes.beyond(root.consumed + root.owed_below, self.quotas.capacity):
+                with self.quotas.pretending({offer.client.role: -offer.firm * offer.open}):
+                    excess += short - lanes.beyond(root.consumed + root.owed_below, self.quotas.capacity)
+            if offer.firm & lanes.support(excess):
+                self.desk.rescind([offer])
+
+    def _follow_up(self) -> None:
+        """Start the searches and sweeps that the changes since the last piece of work call for."""
+        while self.desk.reopened:
+            self.matcher.open(self.desk.reopened.pop())
+        while self.quotas.loosened:
+            role = self.quotas.loosened.popitem()[0]
+            role.stinted = False
+            self.agenda.sweep(role, partial(self._can_use_room, role), paced=True)
+        if (lendable := self._idle_guarantees()) and not self.lanes.fits(lendable, self._lendable):
+            self.agenda.sweep(self.lender, self._idle_guarantees, paced=True)
+
+    def _can_use_room(self, role: Role) -> bool:
+        if role.mask & (self.demand.offerable | self.demand.asking) and self.quotas.has_leeway(role):
+            return True
+        role.stinted = True  # The sweep ends before it has seen every agent.
+        return False
+
+    def _idle_guarantees(self) -> Packed:
+        """What has been held back and could be lent now."""
+        withheld = self.roles.root.withheld
+        return self.cutter.lendable() & withheld if withheld and self.demand.borrowers & self.demand.offerable else 0
+
+    def _next_time(self) -> float:
+        return min(
+            self.agenda.next_time(),
+            self.filters.ends.next_time(),
+            self.conduct.late_revives.next_time(),
+            self.contest.next_time(),
+            self.planner.next_time(),
+            self.lender.next_time,
+            self.fleet.gives_up_at,
+        )

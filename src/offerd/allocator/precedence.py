@@ -1,0 +1,27 @@
+"""Who goes first: unmet guarantees, then fair order, then roles at their limit, then those who sat on offers."""
+
+from offerd.allocator.demand import Demand, without
+from offerd.allocator.order import FairOrder
+from offerd.allocator.quota import Quotas
+from offerd.allocator.records import Client
+
+
+class Precedence:
+    def __init__(self, demand: Demand, quotas: Quotas, order: FairOrder) -> None:
+        self._demand, self._owed, self._capped, self._order = demand, quotas.owed, quotas.capped, order
+
+    def first(self, field: int, no_claim: int = 0, later: int = 0) -> tuple[Client, bool]:
+        """The first of `field`, and whether that is by right of a guarantee.
+
+        The guarantees of `no_claim` do not count, and those of `later` come after the others.
+        """
+        if self._demand.last:
+            field = without(field, self._demand.last) or field
+        uncapped = without(field, self._capped.mask) if self._capped.mask else field
+        if self._owed.mask and (owed := without(field & self._owed.mask, no_claim)):
+            return self._order.first(uncapped | owed, without(owed, later) or owed), True
+        field = uncapped or field
+        return self._order.first(field, field), False
+
+    def is_ahead(self, one: Client, other: Client) -> bool:
+        return one is not other and self.first(one.mask | other.mask)[0] is one

@@ -1,0 +1,155 @@
+"""What guarantees and limits allow each role now.
+
+    consumed = reservations + firm resources in tasks and offers       (as Mesos counts; of the whole subtree)
+    slack    = guarantee - consumed - what its children are owed       (never below zero)
+    owed     = slack + what its children are owed
+
+A role may take the cluster's surplus, which is what is neither consumed nor owed, and the slack of each role on its
+path. What a child is owed is kept for it within each ancestor's limit too.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from offerd.allocator.demand import Marked
+from offerd.allocator.lanes import LANE, VITAL, Lanes, Packed
+from offerd.allocator.records import Client
+from offerd.allocator.tree import Quota, Role, Roles
+
+
+class Quotas:
+    def __init__(self, lanes: Lanes, roles: Roles) -> None:
+        self._lanes, self._roles, self._root = lanes, roles, roles.root
+        self.capacity: Packed = 0  # All that is not revocable.
+        self.ruled = Marked()
+        self.owed = Marked()  # With slack.
+        self.capped = Marked()  # At the limit of cpus or mem.
+        self.loosened: dict[Role, None] = {}  # Those that cut an offer short, and have more room since.
+        self.returning = False  # Agents are still coming back after a failover, so nothing is lent.
+        self.blind = False  # So many are missing that what roles consume is unknown, and those with quota wait.
+
+    def set(self, role: Role, quota: Quota) -> None:
+        if quota:
+            self._roles.quotas[role.name] = quota
+        else:
+            self._roles.quotas.pop(role.name, None)
+        role.guarantee, role.limit = self._lanes.pack(quota.guarantees), self._lanes.pack(quota.limits)
+        role.limited = self._lanes.pack(dict.fromkeys(quota.limits, LANE))
+        for it in role.subtree():
+            it.ruled = tuple(above for above in reversed(it.path) if above.name in self._roles.quotas)
+        self.ruled.set(role, bool(quota))
+        self.owed.set(role, False)
+        self.capped.set(role, False)
+        role.slack = 0
+        self._review(role)
+
+    def follow(self, client: Client, present: bool) -> None:
+        for marked in (self.ruled, self.owed, self.capped):
+            marked.follow(client, present)
+
+    def changed(self, role: Role, fell: bool) -> None:
+        """What it and its ancestors consume has changed."""
+        if role.ruled:
+            self._review(role)
+        if fell:
+            self.loosen(role)
+
+    def loosen(self, role: Role) -> None:
+        short_of_surplus = self._root.stinted
+        if short_of_surplus:
+            self.loosened[self._root] = None
+        for it in role.ruled:
+            if it.stinted or (it.slack and short_of_surplus):
+                self.loosened[it] = None
+
+    @contextmanager
+    def pretending(self, amounts: Mapping[Role, Packed]) -> Iterator[None]:
+        """As if the roles consumed so much more, or less."""
+        self._shift(amounts, 1)
+        try:
+            yield
+        finally:
+            self._shift(amounts, -1)
+
+    def unconsumed(self) -> Packed:
+        """Firm resources that are free or lent."""
+        return self._lanes.beyond(self.capacity, self._root.consumed)
+
+    def surplus(self) -> Packed:
+        lanes, owed = self._lanes, self._root.owed_below
+        if not owed:
+            return lanes.plenty
+        return lanes.beyond(self.capacity, self._root.consumed + owed) | lanes.plenty & ~lanes.support(owed)
+
+    def entitlement(self, role: Role) -> Packed:
+        """How much more it may have by right of a guarantee."""
+        return sum([it.slack for it in role.ruled])
+
+    def room(self, role: Role) -> Packed:
+        """How much more it may have of what is firm."""
+        lanes, room = self._lanes, self.surplus()
+        for it in role.ruled:
+            if it.limited:
+                room = lanes.least(room, self.below_limit(it, it.owed))
+            room += it.slack
+        for it in role.ruled[:-1]:  # A limit that was forced below the use also stops a descendant's guarantee.
+            if it.limited:
+                room = lanes.least(room, self.below_limit(it, 0))
+        return room
+
+    def below_limit(self, role: Role, besides: Packed) -> Packed:
+        return self._lanes.beyond(role.limit, role.consumed + besides) | self._lanes.plenty & ~role.limited
+
+    def room_to_borrow(self, role: Role) -> Packed:
+        room = self._lanes.plenty
+        for it in role.ruled:
+            room = self._lanes.least(room, self.below_limit(it, it.borrowed))
+        return room
+
+    def wanted(self, wanting: int) -> Packed:
+        """The unmet guarantees that these clients could claim."""
+        if not wanting & self.owed.mask:
+            return 0
+        return sum(role.slack for role in self.owed.roles if role.mask & wanting)
+
+    def could_allow(self, client: Client, need: Packed) -> bool:
+        """Whether it could have so much more, if only other clients let go of what they hold."""
+        lanes, role = self._lanes, client.role
+        need = lanes.beyond(need + client.held, role.path[-2].reserved)
+        others_are_owed = self._root.owed_below - self.entitlement(role)
+        return lanes.fits(need, lanes.beyond(self.capacity, others_are_owed) + self.entitlement(role)) and all(
+            lanes.fits(need & it.limited, it.limit) for it in role.ruled
+        )
+
+    def note_shortfall(self, role: Role, wanted: Packed, room: Packed) -> None:
+        """An offer was cut short, so parked agents must be looked at again when there is more room."""
+        lanes = self._lanes
+        for it in role.ruled:
+            it.withheld |= lanes.support(lanes.beyond(wanted, room))
+            it.stinted = True
+        if self._root.owed_below and (short := lanes.beyond(wanted, self.surplus() + self.entitlement(role))):
+            self._root.withheld |= lanes.support(short)
+            self._root.stinted = True
+
+    def has_leeway(self, role: Role) -> bool:
+        """Whether there is room now in a lane in which it has been short."""
+        return role not in self.capped.roles and bool(self.room(role) & (role.withheld | self._root.withheld))
+
+    def _shift(self, amounts: Mapping[Role, Packed], sign: int) -> None:
+        for role, amount in amounts.items():
+            for it in role.path:
+                it.consumed += amount * sign
+            self._review(role)
+
+    def _review(self, role: Role) -> None:
+        lanes = self._lanes
+        while (parent := role.parent) is not None:
+            if role.guarantee:
+                role.slack = lanes.beyond(role.guarantee, role.consumed + role.owed_below)
+                self.owed.set(role, role.slack != 0)
+            if role.limited:
+                left = lanes.beyond(role.limit, role.consumed + role.owed_below)
+                self.capped.set(role, role.limited & VITAL & ~lanes.support(left) != 0)
+            owed = role.slack + role.owed_below
+            parent.owed_below += owed - role.owed
+            role.owed, role = owed, parent

@@ -1,0 +1,162 @@
+"""Agents, frameworks, offers and holdings. The master keeps these as handles: it sets `owner`, and reads the rest."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+from offerd.allocator.lanes import Packed
+from offerd.allocator.tally import Tally
+from offerd.allocator.terms import NO_TERMS, Terms
+from offerd.allocator.tree import Node, Role
+from offerd.model.constraints import AgentFilter, Facts
+from offerd.model.resources import NOTHING, Quantities, Resources
+
+if TYPE_CHECKING:
+    from offerd.allocator.filters import Refusal
+    from offerd.allocator.plan import Plan
+    from offerd.allocator.request import Request
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Agent:
+    id: bytes
+    owner: Any
+    facts: Facts
+    active: bool
+    total: Resources = NOTHING
+    free: Resources = NOTHING  # Without shared volumes.
+    offers: dict["Offer", None] = field(default_factory=dict)
+    holdings: dict["Holding", None] = field(default_factory=dict)
+
+    shared: Resources = NOTHING  # Shared volumes, which can be offered however often they are held.
+    size: Packed = 0  # Of `total`.
+    free_size: Packed = 0
+    free_firm: Packed = 0
+    lent: Packed = 0
+    plain: bool = True  # Nothing on it is reserved or revocable.
+    gpu: bool = False  # Only for frameworks that can use GPUs.
+    remote: bool = False
+    overdrawn: bool = False  # Its tasks hold more than it has, as after it shrinks.
+
+    refusals: list["Refusal"] = field(default_factory=list)
+    unmatched: int = 0  # The clients whose offer constraints are known to exclude it.
+    turn: int = 0  # Among idle clients, it is the turn of the first at or after this index.
+    next_turn: int = 0  # What `turn` becomes when something is launched.
+    rationed_until: float = -inf
+    hold_until: float = inf  # Until then, what is free waits for the answer to an offer. Infinite for no wait.
+    wakes_at: float = inf
+    freed_at: float = -inf
+    plan: "Plan | None" = None
+
+    @property
+    def used(self) -> Resources:
+        return Resources.sum(holding.resources for holding in self.holdings)
+
+    @property
+    def offered(self) -> Resources:
+        return Resources.sum(offer.resources for offer in self.offers)
+
+    def used_by_role(self) -> dict[str, Resources]:
+        return _by_role(self.holdings)
+
+    def offered_by_role(self) -> dict[str, Resources]:
+        return _by_role(self.offers)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Framework:
+    id: bytes
+    owner: Any
+    name: str = ""
+    active: bool = False
+    terms: Terms = NO_TERMS
+    suppressed_roles: set[str] = field(default_factory=set)
+    offers: dict["Offer", None] = field(default_factory=dict)
+
+    clients: dict[str, "Client"] = field(default_factory=dict)  # Also for roles that it left, while it holds anything.
+    mask: int = 0
+    requests: list["Request"] = field(default_factory=list)
+    declines: int = 0  # In a row.
+    revived_at: float = -inf
+    nothing_aside_until: float = -inf
+
+    @property
+    def used(self) -> Resources:
+        return Tally.sum(client.tally for client in self.clients.values())
+
+    @property
+    def offered(self) -> Resources:
+        return Resources.sum(offer.resources for offer in self.offers)
+
+    def used_by_role(self) -> dict[str, Resources]:
+        return {role: Tally.sum([client.tally]) for role, client in self.clients.items() if client.holdings}
+
+    def offered_by_role(self) -> dict[str, Resources]:
+        return _by_role(self.offers)
+
+
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class Client(Node):
+    """One framework in one role. Its `mask` is its own bit."""
+
+    framework: Framework
+    role: Role
+    index: int
+    minimum: Sequence[Quantities] = ()  # An offer must hold one of these.
+    agent_filter: AgentFilter | None = None
+    unmatched: set[Agent] = field(default_factory=set)
+    refusals: dict["Refusal", float] = field(default_factory=dict)  # Until when.
+    holdings: dict["Holding", None] = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
+    used: Packed = 0
+    last_launch: Packed = 0
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Grant:
+    """Resources of one agent that a client has, in an offer or in use."""
+
+    client: Client
+    agent: Agent
+    resources: Resources
+    taken: Resources  # What it takes from the agent's `free`: no shared volumes, and what is lent is not marked.
+    size: Packed
+    firm: Packed
+    lent: Packed
+    owner: Any = None
+    open: bool = True
+
+    @property
+    def framework(self) -> Framework:
+        return self.client.framework
+
+    @property
+    def role(self) -> str:
+        return self.client.role.name
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Holding(Grant):
+    """The resources of a task or an executor."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Offer(Grant):
+    serial: int = 0
+    made: float = 0.0
+    sent: bool = False
+    request: "Request | None" = None
+    slots: int = 0
+
+    @property
+    def request_name(self) -> str | None:
+        return self.request.name if self.request else None
+
+
+def _by_role(grants: Iterable[Grant]) -> dict[str, Resources]:
+    parts = defaultdict(list)
+    for grant in grants:
+        parts[grant.role].append(grant.resources)
+    return {role: Resources.sum(resources) for role, resources in parts.items()}

@@ -1,0 +1,89 @@
+"""How much of the cluster a framework or a role has: now, or averaged over time."""
+
+from math import inf, isnan
+
+import structlog
+
+from offerd.allocator.lanes import LANE, Lanes, Packed
+from offerd.allocator.policy import Standing
+from offerd.allocator.settings import Settings
+from offerd.allocator.tree import Node
+from offerd.model.scalars import to_float
+from offerd.model.services import Clock
+
+MAX_DRIFT = 512  # Shares are taken afresh when a total has moved by one part in this many.
+AGING_SECONDS_PER_CLIENT = 0.001  # Keeps the cost of following decay under a hundredth of a core.
+
+log = structlog.get_logger()
+
+
+class Shares:
+    def __init__(self, settings: Settings, lanes: Lanes, clock: Clock) -> None:
+        self._settings, self._lanes, self._clock = settings, lanes, clock
+        self.half_life = settings.fair_share_half_life
+        self.total: Packed = 0
+        self.shifts: list[int] = []  # The lanes that count, in the order of a vector.
+        self._names: list[str] = []
+        self._scale: list[tuple[int, float]] = []
+        self._scaled_for: Packed = 0
+        self._aged_at = -inf
+        self._policy_failed = False
+
+    def rescale(self, clients: int) -> bool:
+        """Follow the cluster's size and the time. True if every share must be taken afresh."""
+        if self.half_life:
+            now = self._clock.monotonic()
+            if now >= self._aged_at + max(self._settings.allocation_interval / 10, clients * AGING_SECONDS_PER_CLIENT):
+                self._aged_at = now
+                return self._take_totals()
+        if self.total == self._scaled_for:
+            return False
+        lanes = self._lanes
+        drift = lanes.beyond(self.total, self._scaled_for) + lanes.beyond(self._scaled_for, self.total)
+        return not lanes.fits(drift * MAX_DRIFT, self.total) and self._take_totals()
+
+    def vector(self, node: Node) -> list[float]:
+        held = node.held
+        if not self.half_life:
+            return [(held >> shift & LANE) * scale for shift, scale in self._scale]
+        # What is held now is charged an interval ahead, or the least-used client would get all that is free at once.
+        usage, ahead = self.age(node), 1 - 0.5 ** (self._settings.allocation_interval / self.half_life)
+        return [
+            (usage.get(name, 0.0) + (held >> shift & LANE) * ahead) * scale
+            for name, (shift, scale) in zip(self._names, self._scale, strict=True)
+        ]
+
+    def age(self, node: Node) -> dict[str, float]:
+        """Bring its usage up to date. This must come before each change of what it holds."""
+        now, usage, held = self._clock.monotonic(), node.usage or {}, self._lanes.unpack(node.held)
+        kept = 0.5 ** (max(now - node.usage_at, 0.0) / (self.half_life or inf))
+        node.usage = {name: usage.get(name, 0.0) * kept + held.get(name, 0) * (1 - kept) for name in usage | held}
+        node.usage_at = now
+        return node.usage
+
+    def key(self, node: Node, role: str, framework: str | None) -> float:
+        """Its place among its siblings."""
+        if (policy := self._settings.policy) is None:
+            return node.share + 4096.0 - 4096.0  # Rounds to about 1e-12, so that equal shares tie.
+        standing = Standing(role, framework, node.weight, node.share, self._floats(node.held), self._floats(self.total))
+        try:
+            if isnan(key := float(policy.key(standing))):
+                raise ValueError("the key is NaN")
+        except Exception:  # A stranger's bug must not stop the offers.
+            if not self._policy_failed:
+                log.exception("the allocator plug-in failed; the dominant share stands in wherever it does", role=role)
+            self._policy_failed = True
+            return node.share
+        return key
+
+    def _take_totals(self) -> bool:
+        excluded = self._settings.excluded_names
+        totals = {name: total for name, total in self._lanes.unpack(self.total).items() if name not in excluded}
+        self._names = list(totals)
+        self.shifts = [self._lanes[name] for name in totals]
+        self._scale = [(self._lanes[name], 1 / total) for name, total in totals.items()]
+        self._scaled_for = self.total
+        return True
+
+    def _floats(self, packed: Packed) -> dict[str, float]:
+        return {name: to_float(amount) for name, amount in self._lanes.unpack(packed).items()}

@@ -1,0 +1,101 @@
+"""What a framework's subscription says about the offers that it wants."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from offerd.model.constraints import AgentFilter, RegexLimits, read_offer_constraints
+from offerd.model.errors import InvalidError
+from offerd.model.kinds import Kind
+from offerd.model.ranges import Ranges
+from offerd.model.resources import Quantities, Resources
+from offerd.model.scalars import UNIT, to_thousandths
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.constraints_pb2 import OfferConstraints
+
+Capability = pb.FrameworkInfo.Capability
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Terms:
+    name: str = ""
+    roles: Collection[str] = ()
+    suppressed_roles: frozenset[str] = frozenset()
+    agent_filters: Mapping[str, AgentFilter] = field(default_factory=dict)
+    minimums: Mapping[str, Sequence[Quantities]] = field(default_factory=dict)
+    gpus: bool = False
+    regions: bool = False
+    revocable: bool = False
+    shared: bool = False
+    refinement: bool = False
+
+    def understands(self, kind: Kind) -> bool:
+        return (
+            (self.revocable or not kind.revocable)
+            and (self.shared or not kind.shared)
+            and (self.refinement or not kind.refined)
+        )
+
+
+NO_TERMS = Terms()
+
+
+def read_terms(
+    info: pb.FrameworkInfo, suppressed_roles: Collection[str], constraints: OfferConstraints | None, limits: RegexLimits
+) -> Terms:
+    able = {capability.type for capability in info.capabilities}
+    roles = dict.fromkeys(info.roles if Capability.MULTI_ROLE in able else [info.role])
+    agent_filters = read_offer_constraints(constraints, limits) if constraints else {}
+    check_roles("Suppressed roles", suppressed_roles, roles)
+    check_roles("Offer constraints' roles", agent_filters, roles)
+    return Terms(
+        name=info.name,
+        roles=roles,
+        suppressed_roles=frozenset(suppressed_roles),
+        agent_filters=agent_filters,
+        minimums={
+            role: _read_minimum(role, filters.min_allocatable_resources)
+            for role, filters in info.offer_filters.items()
+            if filters.HasField("min_allocatable_resources")
+        },
+        gpus=Capability.GPU_RESOURCES in able,
+        regions=Capability.REGION_AWARE in able,
+        revocable=Capability.REVOCABLE_RESOURCES in able,
+        shared=Capability.SHARED_RESOURCES in able,
+        refinement=Capability.RESERVATION_REFINEMENT in able,
+    )
+
+
+def check_roles(what: str, named: Iterable[str], roles: Collection[str]) -> None:
+    if strangers := sorted({role for role in named if role not in roles}):
+        raise InvalidError(f"{what} {{ {', '.join(strangers)} }} are not contained in the framework's set of roles")
+
+
+def meets(resources: Resources, minimum: Sequence[Quantities]) -> bool:
+    """Whether there is enough to offer: all of at least one entry of `minimum`, or anything if it has none."""
+    quantities = resources.quantities
+    for wanted in minimum:
+        for name, amount in wanted.items():
+            if (quantities.get(name) or count_members(resources, name) * UNIT) < amount:
+                break
+        else:
+            return True
+    return not minimum and bool(resources)
+
+
+def count_members(resources: Resources, name: str) -> int:
+    count = 0
+    for kind, members in resources.members.items():
+        if kind.name == name:
+            count += members.size if isinstance(members, Ranges) else len(members)
+    return count
+
+
+def _read_minimum(role: str, message: pb.OfferFilters.MinAllocatableResources) -> list[Quantities]:
+    try:
+        if not all(entry.quantities for entry in message.quantities):
+            raise InvalidError("Resource quantities must contain at least one quantity")
+        return [
+            {name: to_thousandths(it.value) for name, it in entry.quantities.items()} for entry in message.quantities
+        ]
+    except InvalidError as error:
+        raise InvalidError(f"Invalid offer filters for role '{role}': {error}") from None

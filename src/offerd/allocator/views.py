@@ -1,0 +1,90 @@
+"""Figures for the master's endpoints and metrics."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from offerd.allocator.records import Framework
+from offerd.allocator.tally import Tally
+from offerd.allocator.tree import Quota, Role
+from offerd.model.resources import NOTHING, Quantities, Resources
+from offerd.model.roles import lineage
+
+if TYPE_CHECKING:
+    from offerd.allocator.parts import Parts
+
+
+@dataclass(frozen=True, slots=True)
+class RoleView:
+    """As in Mesos, amounts include the role's descendants, and `frameworks` and `filters` do not."""
+
+    name: str
+    weight: float
+    quota: Quota
+    consumed: Quantities  # Reservations, and unreserved resources in use.
+    reserved: Quantities
+    allocated: Resources
+    offered: Resources
+    frameworks: list[Framework]
+    filters: int
+    share: float
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """The first three include what is revocable."""
+
+    total: Quantities
+    used: Quantities
+    offered: Quantities
+    revocable_total: Quantities
+    revocable_used: Quantities
+
+
+def role_names(parts: "Parts") -> list[str]:
+    roles = parts.roles
+    named = [name for name, role in roles.by_name.items() if role.own.clients or role.reservations]
+    return sorted({above for name in (*named, *roles.quotas, *roles.weights) for above in lineage(name)})
+
+
+def role_view(parts: "Parts", name: str) -> RoleView:
+    roles = parts.roles
+    weight, quota = roles.weights.get(name, 1.0), roles.quotas.get(name, Quota())
+    if (role := roles.by_name.get(name)) is None:
+        return RoleView(name, weight, quota, {}, {}, NOTHING, NOTHING, [], 0, 0.0)
+    offered = Tally()
+    for client in parts.demand.members(role.mask):
+        for offer in client.framework.offers:
+            if offer.client is client:
+                offered.add(offer.resources, 1)
+    return RoleView(
+        name=name,
+        weight=weight,
+        quota=quota,
+        consumed=consumed(parts, role),
+        reserved=parts.lanes.unpack(role.reserved),
+        allocated=Tally.sum(client.tally for client in parts.demand.members(role.mask)),
+        offered=Tally.sum([offered]),
+        frameworks=[client.framework for client in role.own.clients],
+        filters=sum(len(client.refusals) for client in role.own.clients),
+        share=parts.order.share_of(role),
+    )
+
+
+def consumed(parts: "Parts", role: Role | None) -> Quantities:
+    """Without offers, as operators see it."""
+    if role is None:
+        return {}
+    clients = parts.demand.members(role.mask)
+    offered = sum(offer.firm for client in clients for offer in client.framework.offers if offer.client is client)
+    return parts.lanes.unpack(role.consumed - offered)
+
+
+def totals(parts: "Parts") -> Totals:
+    unpack, ledger = parts.lanes.unpack, parts.ledger
+    return Totals(
+        total=unpack(parts.shares.total),
+        used=unpack(ledger.used),
+        offered=unpack(parts.roles.root.held - ledger.used),
+        revocable_total=unpack(parts.shares.total - parts.quotas.capacity),
+        revocable_used=unpack(ledger.revocable_used),
+    )

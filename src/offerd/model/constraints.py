@@ -1,0 +1,172 @@
+"""Conditions on an agent's attributes, hostname, region and zone, and the facts that they are matched against."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import re2
+
+from offerd.model.errors import InvalidError
+from offerd.model.ranges import Ranges
+from offerd.model.resources import format_amount
+from offerd.wire.memo import Memo
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.constraints_pb2 import AttributeConstraint, OfferConstraints
+
+MAX_CONSTRAINTS = 10_000  # In one call.
+VERDICT_BUDGET = 1 << 16  # Bytes of remembered matches for each pattern.
+
+Selector: TypeAlias = str | int  # An attribute's name, or the number of a pseudoattribute.
+
+HOSTNAME = AttributeConstraint.Selector.HOSTNAME
+REGION = AttributeConstraint.Selector.REGION
+ZONE = AttributeConstraint.Selector.ZONE
+_PSEUDOATTRIBUTES: dict[Selector, str] = {HOSTNAME: "hostname", REGION: "region", ZONE: "zone"}
+_NEGATED = ("not_exists", "text_not_equals", "text_not_matches")
+
+
+@dataclass(frozen=True, slots=True)
+class RegexLimits:
+    max_mem: int = 4096
+    max_program_size: int = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """What an agent says of itself, as text. Where a name repeats, the first counts, as in Mesos."""
+
+    values: dict[Selector, str]
+    not_text: tuple[Selector, ...] = ()
+
+    @classmethod
+    def of(cls, info: pb.AgentInfo) -> "Facts":
+        values: dict[Selector, str] = {HOSTNAME: info.hostname}
+        if info.domain.HasField("fault_domain"):
+            values[REGION] = info.domain.fault_domain.region.name
+            values[ZONE] = info.domain.fault_domain.zone.name
+        not_text = []
+        for attribute in info.attributes:
+            if attribute.name not in values:
+                values[attribute.name] = _text_of(attribute)
+                if attribute.type != pb.Value.TEXT:
+                    not_text.append(attribute.name)
+        return cls(values, tuple(not_text))
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    selector: Selector
+    test: Callable[[str], bool] | None  # None asks only whether there is a value.
+    negated: bool
+    equals: str | None  # The one value that passes, if there is just one.
+    text: str
+
+    def holds(self, facts: Facts) -> bool:
+        value = facts.values.get(self.selector)
+        return (value is not None and (self.test is None or self.test(value))) != self.negated
+
+    def may_hold(self, facts: Facts) -> bool:
+        """As Mesos filters offers: a test of text lets a number or a range through, for the scheduler to judge."""
+        return (self.test is not None and self.selector in facts.not_text) or self.holds(facts)
+
+
+@dataclass(frozen=True, slots=True)
+class AgentFilter:
+    """One role's offer constraints: an agent passes if it meets all of at least one group."""
+
+    groups: tuple[tuple[Constraint, ...], ...]
+
+    def admits(self, facts: Facts) -> bool:
+        return any(all(constraint.may_hold(facts) for constraint in group) for group in self.groups)
+
+    def __str__(self) -> str:
+        return " or ".join(" and ".join(constraint.text for constraint in group) for group in self.groups)
+
+
+def read_offer_constraints(message: OfferConstraints, limits: RegexLimits) -> dict[str, AgentFilter]:
+    by_role = message.role_constraints
+    check_count(len(group.attribute_constraints) for entry in by_role.values() for group in entry.groups)
+    return {role: _read_filter(role, entry, limits) for role, entry in by_role.items()}
+
+
+def check_count(counts: Iterable[int]) -> None:
+    if (count := sum(counts)) > MAX_CONSTRAINTS:
+        raise InvalidError(f"The call has {count} attribute constraints, and the most is {MAX_CONSTRAINTS}")
+
+
+def read_constraint(message: AttributeConstraint, limits: RegexLimits) -> Constraint:
+    selector, predicate = read_selector(message.selector), message.predicate
+    name, which = selector_name(selector), predicate.WhichOneof("predicate")
+    negated = which in _NEGATED
+    match which:
+        case "exists" | "not_exists":
+            return Constraint(selector, None, negated, None, f"{'no' if negated else 'any'} {name}")
+        case "text_equals" | "text_not_equals":
+            value: str = getattr(predicate, which).value
+            text = f"{name}{'!=' if negated else '='}{value}"
+            return Constraint(selector, value.__eq__, negated, None if negated else value, text)
+        case "text_matches" | "text_not_matches":
+            pattern: str = getattr(predicate, which).regex
+            text = f"{name}{'!~' if negated else '~'}{pattern}"
+            return Constraint(selector, _matcher(pattern, limits), negated, None, text)
+    raise InvalidError("Unknown predicate type")
+
+
+def read_selector(message: AttributeConstraint.Selector) -> Selector:
+    if message.HasField("attribute_name"):
+        return message.attribute_name
+    if not message.HasField("pseudoattribute_type"):
+        raise InvalidError(
+            "Exactly one of 'AttributeConstraint::Selector::name' or"
+            " 'AttributeConstraint::Selector::pseudoattribute_type' must be set"
+        )
+    if message.pseudoattribute_type not in _PSEUDOATTRIBUTES:
+        raise InvalidError("Unknown pseudoattribute type")
+    return message.pseudoattribute_type
+
+
+def selector_name(selector: Selector) -> str:
+    return _PSEUDOATTRIBUTES.get(selector, str(selector))
+
+
+def _read_filter(role: str, message: OfferConstraints.RoleConstraints, limits: RegexLimits) -> AgentFilter:
+    if not message.groups:
+        raise InvalidError(
+            f"'OfferConstraints::role_constraints' has an empty 'RoleConstraints::groups' for role {role}"
+        )
+    if not all(group.attribute_constraints for group in message.groups):
+        raise InvalidError(
+            f"'OfferConstraints::RoleConstraints::groups' for role {role} contains an empty RoleConstraints::Group"
+        )
+    try:
+        groups = [tuple(read_constraint(it, limits) for it in group.attribute_constraints) for group in message.groups]
+    except InvalidError as error:
+        raise InvalidError(f"A role {role} has an invalid 'AttributeConstraint': {error}") from None
+    return AgentFilter(tuple(groups))
+
+
+def _matcher(pattern: str, limits: RegexLimits) -> Callable[[str], bool]:
+    options = re2.Options()
+    options.max_mem, options.log_errors, options.never_capture = limits.max_mem, False, True
+    try:
+        regex = re2.compile(pattern, options)
+    except re2.error as error:
+        raise InvalidError(f"Failed to construct regex from pattern '{pattern}': {error.args[0].decode()}") from None
+    if regex.programsize > limits.max_program_size:
+        raise InvalidError(
+            f"Regex '{pattern}' is too complex: program size of {regex.programsize} is larger than maximum of"
+            f" {limits.max_program_size} allowed"
+        )
+    verdicts: Memo[str, bool] = Memo(lambda value: regex.fullmatch(value) is not None, VERDICT_BUDGET)
+    return verdicts.__getitem__
+
+
+def _text_of(attribute: pb.Attribute) -> str:
+    match attribute.type:
+        case pb.Value.SCALAR:
+            return f"{attribute.scalar.value:.15g}"
+        case pb.Value.RANGES:
+            return format_amount(Ranges.of((span.begin, span.end) for span in attribute.ranges.range))
+        case pb.Value.SET:
+            return format_amount(frozenset(attribute.set.item))
+    return attribute.text.value
