@@ -4,7 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from offerd.agent.allotments import Allotment
 from offerd.model.errors import OfferdError
+from offerd.wire.proto import mesos_pb2 as pb
 
 
 class HostError(OfferdError):
@@ -12,12 +14,13 @@ class HostError(OfferdError):
 
 
 class Run(NamedTuple):
-    """One run of an executor. It has a sandbox and a process, which is known by the container ID."""
+    """A container: one run of an executor, or one nested in it. It has a sandbox and at most one process."""
 
     agent_id: str
     framework_id: str
     executor_id: str
     container_id: str
+    parent: str = ""  # The ID of the container that it is nested in. It counts towards that one's limits too.
 
 
 class Volume(NamedTuple):
@@ -33,15 +36,19 @@ class Command:
     argv: Sequence[str]
     environment: Mapping[str, str]
     survives: float  # For how many seconds it may run on without an agent.
+    info: pb.CommandInfo | None = None  # As the framework wrote it: for its URIs, and for an image's entry point.
+    container: pb.ContainerInfo | None = None  # What cannot be honoured fails the launch, by name.
+    stdio: tuple[str, str, str] | None = None  # Paths of pipes or a terminal, in place of the sandbox's logs.
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessReport:
     key: str  # The container ID.
-    pid: int  # 0 if it never started.
+    pid: int  # 0 while its files or its image are fetched, and if it never started.
     running: bool
     status: int | None = None  # A wait status.
     error: str = ""  # Why it did not start, has no status, or was stopped.
+    limitation: str = ""  # "mem" or "disk", if it was ended for using more than its allotment. `error` says how much.
 
 
 class Host(Protocol):
@@ -60,12 +67,21 @@ class Host(Protocol):
 
     def stderr_tail(self, run: Run) -> str: ...
 
-    def launch(self, run: Run, command: Command) -> None: ...
+    def allot(self, run: Run, allotment: Allotment) -> None:
+        """Hold an open container to this: before a launch, on each change, after a restart. Raises `HostError`."""
+
+    def launch(self, run: Run, command: Command) -> None:
+        """A signal that comes while files are fetched ends the launch: the report has a status, and no PID."""
+
+    def launch_inside(self, key: str, run: Run, command: Command) -> None:
+        """One more process for a running container, with its sandbox, user, image and limits. It ends with it."""
 
     def signal(self, key: str, number: int) -> None: ...
 
     def forget(self, key: str) -> None:
         """How the process ended is safe with us, and need not be reported again."""
+
+    def statistics(self, run: Run) -> pb.ResourceStatistics: ...
 
     def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
         """Raises `HostError`."""

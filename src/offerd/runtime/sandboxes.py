@@ -31,15 +31,16 @@ class Sandboxes:
         self.live: dict[str, Sandbox] = {}  # By container ID.
 
     def path(self, run: Run) -> str:
-        agent, framework, executor, container = run
-        return f"{self.root}/{agent}/frameworks/{framework}/executors/{executor}/runs/{container}"
+        agent, framework, executor, container, parent = run
+        runs = f"{self.root}/{agent}/frameworks/{framework}/executors/{executor}/runs"
+        return f"{runs}/{parent}/containers/{container}" if parent else f"{runs}/{container}"
 
     def latest(self, run: Run) -> str:
         """The container ID of the newest run of the same executor."""
         return os.readlink(self.path(run._replace(container_id="latest"))).rpartition("/")[2]
 
     def open(self, run: Run, user: str | None) -> None:
-        for name in run:
+        for name in run[:4]:
             file_name(name)
         # It counts as live first, so that the collector leaves it alone whatever fails below.
         sandbox = self.live[run.container_id] = Sandbox(self.path(run), None)
