@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from offerd.agent.allotments import Allotment
 from offerd.model.errors import OfferdError
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
 
 class HostError(OfferdError):
@@ -81,7 +82,7 @@ class Host(Protocol):
     def forget(self, key: str) -> None:
         """How the process ended is safe with us, and need not be reported again."""
 
-    def statistics(self, run: Run) -> pb.ResourceStatistics: ...
+    def statistics(self, run: Run) -> ResourceStatistics: ...
 
     def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
         """Raises `HostError`."""
