@@ -110,7 +110,7 @@ def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
     typed = f"{source}={textwrap.shorten(text, 200) if len(text) > 200 else text!r}"
     try:
         if text.startswith("file://") and spec.parse is not path:
-            text = _read(path(text))
+            text = read_text(path(text)).strip()
         value = spec.parse(text)
     except OSError as error:
         raise FlagError(f"Cannot read {typed}: {error.strerror}.") from None
@@ -119,7 +119,7 @@ def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
     return (str(value).lower() if spec.parse is boolean else text), value
 
 
-def _read(file: Path) -> str:
+def read_text(file: Path) -> str:
     try:
         with file.open(encoding="utf-8-sig") as stream:
             text = stream.read(MAX_FILE_BYTES + 1)
@@ -127,4 +127,4 @@ def _read(file: Path) -> str:
         raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
     if len(text) > MAX_FILE_BYTES:
         raise ValueError(f"the file is larger than {MAX_FILE_BYTES >> 20} MB")
-    return text.strip()
+    return text

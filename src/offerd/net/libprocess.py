@@ -12,6 +12,7 @@ from typing import TypeAlias, cast
 from urllib.parse import unquote
 
 import structlog
+from google.protobuf.message import Message
 
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError
 from offerd.model.services import address_of
@@ -24,32 +25,61 @@ CONNECT_SECONDS = 20
 CACHED_PID_BYTES = 32 << 20
 
 MessageHandler: TypeAlias = Callable[[str, bytes], object]  # Takes the sender's pid and the message's bytes.
+ExitHandler: TypeAlias = Callable[[str], object]  # Takes the `ip:port` of the peer.
 
 _PID = re.compile(r"([!-~]{1,255})@([A-Za-z0-9._-]{1,255}):([0-9]{1,5})")
 
 log = structlog.get_logger()
 
 
-class Post:
-    """A daemon's messages, in and out. It is the `Mailer` of the daemon's core."""
+class Actor:
+    """One process of a daemon: a name that messages are sent to and from."""
 
-    def __init__(self, turn: Turn, pid: str) -> None:
-        self.pid = pid
-        self.on_exit: Callable[[str], object] = lambda address: None
-        self._turn = turn
-        self._handlers: dict[str, MessageHandler] = {}
-        self._links: dict[str, Link] = {}
-        self._routes = Memo(self._route)
-        self._senders = Memo(_parse_sender, CACHED_PID_BYTES)
-        self._targets = Memo(_parse_target, CACHED_PID_BYTES)
+    def __init__(self, post: "Post", pid: str) -> None:
+        self.pid, self._post = pid, post
+        self.handlers: dict[str, MessageHandler] = {}
         self._headers = (
             f" HTTP/1.1\r\nUser-Agent: libprocess/{pid}\r\nLibprocess-From: {pid}\r\n"
             "Connection: Keep-Alive\r\nHost: \r\nContent-Length: "
         ).encode()
 
+    def send(self, pid: str, name: str, body: bytes) -> None:
+        post = self._post
+        address, start = post.targets[pid]
+        link = post.links.get(address) or post.link_to(address)
+        link.outbox.write(b"%b%b%b%d\r\n\r\n%b" % (start, name.encode(), self._headers, len(body), body))
+
+    def tell(self, pid: str, message: Message) -> None:
+        self.send(pid, message.DESCRIPTOR.full_name, message.SerializeToString())
+
+
+class Post(Actor):
+    """A daemon's messages, in and out. It is the daemon's main actor, and the `Mailer` of its core."""
+
+    def __init__(self, turn: Turn, pid: str) -> None:
+        super().__init__(self, pid)
+        self.on_exit: ExitHandler = lambda address: None
+        self.links: dict[str, Link] = {}
+        self.targets = Memo(_parse_target, CACHED_PID_BYTES)
+        self._turn = turn
+        self._actors: dict[str, Actor] = {pid: self}
+        self._routes = Memo(self._route)
+        self._senders = Memo(_parse_sender, CACHED_PID_BYTES)
+
     def handle(self, handlers: Mapping[str, MessageHandler]) -> None:
         """By the full name of each message's type. A handler refuses a message by raising an `OfferdError`."""
-        self._handlers.update(handlers)
+        self.handlers.update(handlers)
+        self._routes.clear()
+
+    def spawn(self, name: str, handlers: Mapping[str, MessageHandler]) -> Actor:
+        """Another actor at this address."""
+        actor = Actor(self, f"{name}@{address_of(self.pid)}")
+        actor.handlers.update(handlers)
+        self._actors[actor.pid] = actor
+        return actor
+
+    def terminate(self, actor: Actor) -> None:
+        del self._actors[actor.pid]
         self._routes.clear()
 
     def receive(self, request: Request) -> Response:
@@ -65,33 +95,40 @@ class Post:
             raise
         return ACCEPTED
 
-    def send(self, pid: str, name: str, body: bytes) -> None:
-        address, start = self._targets[pid]
-        link = self._links.get(address) or self._open(address)
-        link.outbox.write(b"%b%b%b%d\r\n\r\n%b" % (start, name.encode(), self._headers, len(body), body))
-
     def link(self, pid: str) -> None:
-        if (address := address_of(pid)) not in self._links:
-            self._open(address)
+        self.link_to(address_of(pid))
 
     def unlink(self, pid: str) -> None:
-        if link := self._links.pop(address_of(pid), None):
+        """A link stays for as long as it is watched."""
+        if (link := self.links.get(address_of(pid))) and not link.watchers:
+            del self.links[link.address]
             link.close()
 
-    def _open(self, address: str) -> "Link":
-        link = self._links[address] = Link(self._turn, address, self._lost)
-        return link
+    def watch(self, pid: str, on_exit: ExitHandler) -> None:
+        """Link, and call back once when that link is lost."""
+        self.link_to(address_of(pid)).watchers[on_exit] = None
+
+    def unwatch(self, pid: str, on_exit: ExitHandler) -> None:
+        if link := self.links.get(address_of(pid)):
+            link.watchers.pop(on_exit, None)
+
+    def link_to(self, address: str) -> "Link":
+        if address not in self.links:
+            self.links[address] = Link(self._turn, address, self._lost)
+        return self.links[address]
 
     def _lost(self, link: "Link") -> None:
-        if self._links.get(link.address) is link:
-            del self._links[link.address]
-            self.on_exit(link.address)
+        if self.links.get(link.address) is link:
+            del self.links[link.address]
+            for on_exit in [*link.watchers, self.on_exit]:
+                on_exit(link.address)
 
     def _route(self, target: bytes) -> MessageHandler:
-        actor, _, name = unquote(target.decode(errors="replace")).removeprefix("/").partition("/")
-        if actor != self.pid.partition("@")[0]:
-            raise NotFoundError(f"There is no process {actor!r} here; this is {self.pid}")
-        return self._handlers.get(name) or partial(_drop, name)
+        actor_name, _, name = unquote(target.decode(errors="replace")).removeprefix("/").partition("/")
+        actor = self._actors.get(f"{actor_name}@{address_of(self.pid)}")
+        if actor is None:
+            raise NotFoundError(f"There is no process {actor_name!r} here; this is {self.pid}")
+        return actor.handlers.get(name) or partial(_drop, name)
 
 
 class Link(asyncio.Protocol):
@@ -99,6 +136,7 @@ class Link(asyncio.Protocol):
 
     def __init__(self, turn: Turn, address: str, on_lost: Callable[["Link"], None]) -> None:
         self.address, self.outbox, self._on_lost = address, Outbox(turn), on_lost
+        self.watchers: dict[ExitHandler, None] = {}
         self._transport: asyncio.Transport | None = None
         self._closed = False
         self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))

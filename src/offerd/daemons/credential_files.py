@@ -1,0 +1,38 @@
+"""The files that --credentials and --credential name. The flags hold only the path, so no secret is in the state."""
+
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+
+from offerd.daemons.flag_loader import FlagError, read_text
+from offerd.model.credentials import Credential, parse_credential, parse_credentials
+from offerd.model.errors import InvalidError
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+
+def read_credentials(file: Path) -> dict[str, Credential]:
+    return _read("--credentials", file, parse_credentials)
+
+
+def read_credential(file: Path) -> Credential:
+    return _read("--credential", file, parse_credential)
+
+
+def _read(flag: str, file: Path, parse: Callable[[str], T]) -> T:
+    if "{" in str(file):  # The error would quote the secrets as a path.
+        raise FlagError(f"{flag} takes the path of a file, and not the JSON itself.")
+    try:
+        parsed = parse(read_text(file))
+    except OSError as error:
+        raise FlagError(f"Cannot read {flag}={file}: {error.strerror}.") from None
+    except (ValueError, InvalidError) as error:
+        raise FlagError(f"Bad {flag}={file}: {error}.") from None
+    if file.stat().st_mode & stat.S_IRWXO:
+        log.warning("other users can reach the secrets; run chmod o-rwx on the file", flag=flag, file=str(file))
+    return parsed

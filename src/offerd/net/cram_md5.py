@@ -1,0 +1,181 @@
+"""SASL CRAM-MD5 (RFC 2195) over libprocess: how v0 schedulers and agents prove a principal to the master.
+
+client                                   master
+Authenticate(the pid to vouch for)  ->
+                                    <-   Mechanisms, from the actor that takes the rest
+Start                               ->
+                                    <-   Step(challenge)
+Step("principal digest")            ->
+                                    <-   Completed, Failed (a wrong secret) or Error
+"""
+
+import hmac
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+import structlog
+from google.protobuf.message import Message
+
+from offerd.model.credentials import Credential
+from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError
+from offerd.model.services import Clock, Timer, address_of
+from offerd.net.libprocess import MessageHandler, Post, validate_pid
+from offerd.wire import codec
+from offerd.wire.proto import internal_pb2 as internal
+
+MECHANISM = "CRAM-MD5"
+MAX_SESSIONS = 100_000  # After a restart every agent authenticates at once.
+
+_attempts = count(1)
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True)
+class _Session:
+    client: str  # The pid that is vouched for.
+    timer: Timer
+    challenge: bytes = b""
+
+
+class Authenticator:
+    """The master's side. What a peer has proved holds until it exits or authenticates again."""
+
+    def __init__(self, post: Post, clock: Clock, credentials: Mapping[str, Credential], timeout: float) -> None:
+        self._post, self._clock, self._credentials, self._timeout = post, clock, credentials, timeout
+        self._sessions: dict[str, _Session] = {}  # By the pid that speaks for the client.
+        self._principals: dict[str, dict[str, str]] = {}  # By address, then pid.
+        post.handle(_by_name({internal.AuthenticateMessage: self._on_request}))
+        steps = {internal.AuthenticationStartMessage: self._on_start, internal.AuthenticationStepMessage: self._on_step}
+        self._actor = post.spawn("crammd5-authenticator-session(1)", _by_name(steps))
+
+    def principal_of(self, pid: str) -> str | None:
+        return self._principals.get(address_of(pid), {}).get(pid)
+
+    def _on_request(self, sender: str, body: bytes) -> None:
+        client = validate_pid(codec.parse(internal.AuthenticateMessage, body).pid)
+        if address_of(client) != address_of(sender):
+            raise InvalidError(f"{sender} cannot authenticate for {client}, which has another address")
+        self._end(sender)
+        self._principals.get(address_of(client), {}).pop(client, None)
+        if not self._credentials:
+            self._fail(sender, "No authenticator loaded: the master was started without --credentials")
+        elif len(self._sessions) >= MAX_SESSIONS:
+            self._fail(sender, f"{MAX_SESSIONS} others are authenticating; try again later")
+        else:
+            self._sessions[sender] = _Session(client, self._clock.call_later(self._timeout, self._time_out, sender))
+            self._actor.tell(sender, internal.AuthenticationMechanismsMessage(mechanisms=[MECHANISM]))
+
+    def _on_start(self, sender: str, body: bytes) -> None:
+        mechanism = codec.parse(internal.AuthenticationStartMessage, body).mechanism
+        session = self._sessions.get(sender)
+        if session is None or session.challenge:
+            self._fail(sender, "Unexpected authentication 'start' received")
+        elif mechanism.upper() != MECHANISM:
+            self._fail(sender, f"The only mechanism is {MECHANISM}")
+        else:
+            session.challenge = f"<{secrets.randbits(128)}.{int(self._clock.time())}@offerd>".encode()
+            self._actor.tell(sender, internal.AuthenticationStepMessage(data=session.challenge))
+
+    def _on_step(self, sender: str, body: bytes) -> None:
+        answer = codec.parse(internal.AuthenticationStepMessage, body).data
+        session = self._end(sender)
+        if session is None or not session.challenge:
+            self._fail(sender, "Unexpected authentication 'step' received")
+            return
+        credential = self._credentials.get(answer.rpartition(b" ")[0].decode(errors="replace"))
+        if credential and hmac.compare_digest(answer, _answer(credential, session.challenge)):
+            self._principals.setdefault(address_of(sender), {})[session.client] = credential.principal
+            self._post.watch(sender, self._forget)
+            self._actor.tell(sender, internal.AuthenticationCompletedMessage())
+            log.info("authenticated", pid=session.client, principal=credential.principal)
+        else:
+            self._actor.tell(sender, internal.AuthenticationFailedMessage())
+            # An unknown principal is not quoted: it may be a secret typed in the wrong place.
+            reason = f"wrong secret for {credential.principal}" if credential else "unknown principal"
+            log.warning("authentication failed", pid=session.client, reason=reason)
+
+    def _fail(self, sender: str, reason: str) -> None:
+        self._end(sender)
+        self._actor.tell(sender, internal.AuthenticationErrorMessage(error=reason))
+        log.warning("authentication failed", pid=sender, reason=reason)
+
+    def _time_out(self, sender: str) -> None:
+        del self._sessions[sender]
+        log.warning("authentication failed", pid=sender, reason="no answer within --authentication_v0_timeout")
+
+    def _end(self, sender: str) -> _Session | None:
+        if session := self._sessions.pop(sender, None):
+            session.timer.cancel()
+        return session
+
+    def _forget(self, address: str) -> None:
+        del self._principals[address]
+
+
+class Authenticatee:
+    """One attempt to authenticate `post.pid`. Its owner times it out, and cancels it before the next.
+
+    `on_done` gets None on success, a `ForbiddenError` if the credential is refused, and else an `UnavailableError`.
+    """
+
+    def __init__(
+        self, post: Post, master: str, credential: Credential, on_done: Callable[[OfferdError | None], object]
+    ) -> None:
+        self._post, self._master, self._credential, self._on_done = post, master, credential, on_done
+        self._open = True
+        steps: dict[type[Message], MessageHandler] = {
+            internal.AuthenticationMechanismsMessage: self._on_mechanisms,
+            internal.AuthenticationStepMessage: self._on_step,
+            internal.AuthenticationCompletedMessage: lambda sender, body: self._finish(None),
+            internal.AuthenticationFailedMessage: self._on_failed,
+            internal.AuthenticationErrorMessage: self._on_error,
+        }
+        guarded = {kind: partial(self._from_master, handler) for kind, handler in steps.items()}
+        # A new name for each attempt, so that a late answer to an earlier one finds nobody.
+        self._actor = post.spawn(f"crammd5-authenticatee({next(_attempts)})", _by_name(guarded))
+        self._actor.tell(master, internal.AuthenticateMessage(pid=post.pid))
+
+    def cancel(self) -> None:
+        if self._open:
+            self._open = False
+            self._post.terminate(self._actor)
+
+    def _from_master(self, handler: MessageHandler, sender: str, body: bytes) -> None:
+        if address_of(sender) != address_of(self._master):
+            raise ForbiddenError(f"The master is {self._master}")
+        handler(sender, body)
+
+    def _on_mechanisms(self, sender: str, body: bytes) -> None:
+        if MECHANISM in codec.parse(internal.AuthenticationMechanismsMessage, body).mechanisms:
+            self._actor.tell(sender, internal.AuthenticationStartMessage(mechanism=MECHANISM, data=b""))
+        else:
+            self._finish(UnavailableError(f"The master does not offer {MECHANISM}"))
+
+    def _on_step(self, sender: str, body: bytes) -> None:
+        challenge = codec.parse(internal.AuthenticationStepMessage, body).data
+        self._actor.tell(sender, internal.AuthenticationStepMessage(data=_answer(self._credential, challenge)))
+
+    def _on_failed(self, sender: str, body: bytes) -> None:
+        refusal = f"Master {self._master} refused authentication as '{self._credential.principal}'"
+        self._finish(ForbiddenError(f"{refusal}. Give --credential one of the master's --credentials."))
+
+    def _on_error(self, sender: str, body: bytes) -> None:
+        error = codec.parse(internal.AuthenticationErrorMessage, body).error
+        self._finish(UnavailableError(f"Authentication error: {error}"))
+
+    def _finish(self, error: OfferdError | None) -> None:
+        self.cancel()
+        self._on_done(error)
+
+
+def _answer(credential: Credential, challenge: bytes) -> bytes:
+    digest = hmac.digest(credential.secret.encode(), challenge, "md5").hex()
+    return f"{credential.principal} {digest}".encode()
+
+
+def _by_name(handlers: Mapping[type[Message], MessageHandler]) -> dict[str, MessageHandler]:
+    return {kind.DESCRIPTOR.full_name: handler for kind, handler in handlers.items()}
