@@ -25,6 +25,6 @@ def configure_logs(level: str) -> None:
 def _escape_controls(logger: object, method: str, event: EventDict) -> EventDict:
     """A name that a user chose must not be able to start a line of its own, or steer a terminal."""
     for key, value in event.items():
-        if isinstance(value, str) and not value.isprintable():
+        if key != "exception" and isinstance(value, str) and not value.isprintable():
             event[key] = repr(value)[1:-1]
     return event

@@ -16,6 +16,7 @@ from offerd.master.state import Master
 from offerd.master.tasks import report_known
 from offerd.model.errors import InvalidError
 from offerd.model.services import address_of
+from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
@@ -39,7 +40,7 @@ def on_register(master: Master, sender: str, message: internal.RegisterSlaveMess
 
 def on_reregister(master: Master, sender: str, message: views.ReregisterSlaveMessage) -> None:
     """As in Mesos, an agent that the registry does not have is admitted, with what it runs."""
-    agent_id = message.slave.id.SerializePartialToString()
+    agent_id = ids.encode(message.slave.id.value)
     if _must_wait(master, sender) or agent_id in master.agents_in_transit:
         return
     report = read_reregistration(sender, message)

@@ -10,6 +10,7 @@ from offerd.master.state import Master
 from offerd.master.updates import check_uuid
 from offerd.model.errors import InvalidError
 from offerd.model.states import TERMINAL_OPERATION_STATES
+from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
@@ -120,14 +121,14 @@ def _record(master: Master, operation: Operation, message: internal.UpdateOperat
 
 
 def _framework_named(master: Master, message: internal.UpdateOperationStatusMessage) -> Framework | None:
-    return master.frameworks.get(message.framework_id.SerializePartialToString())
+    return master.frameworks.get(ids.encode(message.framework_id.value))
 
 
 def _framework_may_return(master: Master, operation: Operation) -> bool:
     """After a failover, a framework gets as long as an agent does to come back for its feedback."""
     return (
         operation in master.orphaned_operations
-        and operation.message.framework_id.SerializePartialToString() not in master.completed_frameworks
+        and ids.encode(operation.message.framework_id.value) not in master.completed_frameworks
         and master.clock.time() - operation.agent.reregistered_at < master.settings.agent_reregister_timeout
     )
 
@@ -148,7 +149,7 @@ def _latest(operation: Operation) -> pb.OperationStatus:
 
 
 def _status_of_unknown(master: Master, asked: Call.ReconcileOperations.Operation) -> pb.OperationStatus:
-    agent_id = asked.agent_id.SerializePartialToString()
+    agent_id = ids.encode(asked.agent_id.value)
     if agent_id in master.awaited_agents:
         state, finding = pb.OPERATION_RECOVERING, "Agent is recovered but has not re-registered"
     elif agent_id in master.registry.unreachable:
@@ -159,5 +160,5 @@ def _status_of_unknown(master: Master, asked: Call.ReconcileOperations.Operation
         operation_id=asked.operation_id,
         state=state,
         message=f"Reconciliation: {finding}",
-        agent_id=asked.agent_id if agent_id else None,
+        agent_id=asked.agent_id if asked.HasField("agent_id") else None,
     )

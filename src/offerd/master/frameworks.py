@@ -25,7 +25,7 @@ log = structlog.get_logger()
 def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: str = "") -> Framework | None:
     """A refusal is an ERROR on the stream, which is then closed."""
     info = call.framework_info
-    framework = master.frameworks.get(info.id.SerializePartialToString())
+    framework = master.frameworks.get(ids.encode(info.id.value))
     if framework:  # As in Mesos, a new scheduler's word on these two is ignored.
         info.user, info.checkpoint = framework.info.user, framework.info.checkpoint
     try:
@@ -38,7 +38,11 @@ def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: st
     if not info.id.value:
         info.id.ParseFromString(master.new_framework_id())
     framework = framework or add_framework(master, info)
-    _drop_stream(master, framework, events.error("Framework failed over"))
+    if pid and pid == framework.pid:  # A driver that repeats itself gets no error, and hears that its offers are void.
+        deactivate(master, framework)
+        _drop_stream(master, framework)
+    else:
+        _drop_stream(master, framework, events.error("Framework failed over"))
     framework.stream, framework.pid = stream, pid
     framework.reregistered_at = master.clock.time()
     if framework.recovered:
@@ -66,6 +70,12 @@ def add_framework(master: Master, info: pb.FrameworkInfo) -> Framework:
     master.frameworks[framework_id] = framework
     adopt_operations(master, framework)
     return framework
+
+
+def deactivate(master: Master, framework: Framework) -> None:
+    """It gets no more offers, and stays connected."""
+    if framework.stream:
+        master.allocator.deactivate_framework(framework.account)
 
 
 def disconnect(master: Master, framework: Framework) -> None:
@@ -112,7 +122,7 @@ def shut_down_on(master: Master, agent: Agent, framework_id: pb.FrameworkID) -> 
 def _check(master: Master, framework: Framework | None, call: Call.Subscribe | Call.UpdateFramework) -> Terms:
     info = call.framework_info
     check_framework(info, master.settings)
-    if info.id.SerializePartialToString() in master.completed_frameworks:
+    if ids.encode(info.id.value) in master.completed_frameworks:
         raise InvalidError("Framework has been removed")
     if framework:
         check_change(framework.info, info)

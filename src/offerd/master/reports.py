@@ -72,7 +72,7 @@ def read_reregistration(pid: str, message: views.ReregisterSlaveMessage) -> Repo
         record.resources[:] = claim.encoded
         report.tasks[key] = ReportedTask(record, role, claim)
     for info in map(codec.mend_text, message.executor_infos):
-        framework_id = info.framework_id.SerializePartialToString()
+        framework_id = ids.encode(info.framework_id.value)
         role = _role_of(report, framework_id, (resource.SerializeToString() for resource in info.resources))
         report.executors.append(ReportedExecutor(framework_id, role, spec_of(info, role)))
     return report
