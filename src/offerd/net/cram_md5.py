@@ -48,19 +48,22 @@ class Authenticator:
         self._post, self._clock, self._credentials, self._timeout = post, clock, credentials, timeout
         self._sessions: dict[str, _Session] = {}  # By the pid that speaks for the client.
         self._principals: dict[str, dict[str, str]] = {}  # By address, then pid.
-        post.handle(_by_name({internal.AuthenticateMessage: self._on_request}))
+        post.handle(_by_name({internal.AuthenticateMessage: post.once_linked(self._on_request)}))
         steps = {internal.AuthenticationStartMessage: self._on_start, internal.AuthenticationStepMessage: self._on_step}
         self._actor = post.spawn("crammd5-authenticator-session(1)", _by_name(steps))
 
     def principal_of(self, pid: str) -> str | None:
         return self._principals.get(address_of(pid), {}).get(pid)
 
+    def forget(self, pid: str) -> None:
+        self._principals.get(address_of(pid), {}).pop(pid, None)
+
     def _on_request(self, sender: str, body: bytes) -> None:
         client = validate_pid(codec.parse(internal.AuthenticateMessage, body).pid)
         if address_of(client) != address_of(sender):
             raise InvalidError(f"{sender} cannot authenticate for {client}, which has another address")
         self._end(sender)
-        self._principals.get(address_of(client), {}).pop(client, None)
+        self.forget(client)
         if not self._credentials:
             self._fail(sender, "No authenticator loaded: the master was started without --credentials")
         elif len(self._sessions) >= MAX_SESSIONS:
@@ -89,7 +92,7 @@ class Authenticator:
         credential = self._credentials.get(answer.rpartition(b" ")[0].decode(errors="replace"))
         if credential and hmac.compare_digest(answer, _answer(credential, session.challenge)):
             self._principals.setdefault(address_of(sender), {})[session.client] = credential.principal
-            self._post.watch(sender, self._forget)
+            self._post.watch(sender, self._on_exit)
             self._actor.tell(sender, internal.AuthenticationCompletedMessage())
             log.info("authenticated", pid=session.client, principal=credential.principal)
         else:
@@ -112,7 +115,7 @@ class Authenticator:
             session.timer.cancel()
         return session
 
-    def _forget(self, address: str) -> None:
+    def _on_exit(self, address: str) -> None:
         del self._principals[address]
 
 

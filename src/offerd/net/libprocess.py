@@ -23,11 +23,17 @@ from offerd.wire.memo import Memo
 
 CONNECT_SECONDS = 20
 CACHED_PID_BYTES = 32 << 20
+REMEMBERED_FAILURES = 10_000
 
 MessageHandler: TypeAlias = Callable[[str, bytes], object]  # Takes the sender's pid and the message's bytes.
 ExitHandler: TypeAlias = Callable[[str], object]  # Takes the `ip:port` of the peer.
 
 _PID = re.compile(r"([!-~]{1,255})@([A-Za-z0-9._-]{1,255}):([0-9]{1,5})")
+
+_CANNOT_CALL_BACK = (
+    "cannot call back a peer, so it is not admitted: open its port to this machine, or have it give an address that "
+    "is reachable from here (LIBPROCESS_ADVERTISE_IP for a scheduler, --advertise_ip for an agent)"
+)
 
 log = structlog.get_logger()
 
@@ -63,6 +69,7 @@ class Post(Actor):
         self.targets = Memo(_parse_target, CACHED_PID_BYTES)
         self._turn = turn
         self._actors: dict[str, Actor] = {pid: self}
+        self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
         self._routes = Memo(self._route)
         self._senders = Memo(_parse_sender, CACHED_PID_BYTES)
 
@@ -90,8 +97,7 @@ class Post(Actor):
         try:
             self._routes[request.target](sender, request.body)
         except (OfferdError, WireError) as error:
-            # Mesos's senders discard the response, so the log is the only place where anyone will see this.
-            log.warning("refused a message", message=request.path, sender=sender, reason=str(error))
+            _log_refusal(request.path, sender, error)
             raise
         return ACCEPTED
 
@@ -108,16 +114,44 @@ class Post(Actor):
         """Link, and call back once when that link is lost."""
         self.link_to(address_of(pid)).watchers[on_exit] = None
 
+    def once_linked(self, handler: MessageHandler) -> MessageHandler:
+        """For a peer's first message, which it repeats: it is handled once an answer can be sent, or not at all."""
+
+        def handle(sender: str, body: bytes) -> None:
+            link = self.link_to(address_of(sender))
+            if link.is_open:
+                handler(sender, body)
+            else:
+                link.waiting[sender] = (handler, body)
+
+        return handle
+
     def unwatch(self, pid: str, on_exit: ExitHandler) -> None:
         if link := self.links.get(address_of(pid)):
             link.watchers.pop(on_exit, None)
 
     def link_to(self, address: str) -> "Link":
         if address not in self.links:
-            self.links[address] = Link(self._turn, address, self._lost)
+            self.links[address] = Link(self._turn, address, self._opened, self._lost)
         return self.links[address]
 
-    def _lost(self, link: "Link") -> None:
+    def _opened(self, link: "Link") -> None:
+        self._failures.pop(link.address, None)
+        while link.waiting:
+            sender, (handler, body) = link.waiting.popitem()
+            try:
+                handler(sender, body)
+            except (OfferdError, WireError) as error:
+                _log_refusal("registration", sender, error)
+
+    def _lost(self, link: "Link", failure: str) -> None:
+        """Peers retry without end, so a failure to connect is logged once."""
+        event = _CANNOT_CALL_BACK if link.waiting else "cannot connect to a peer"
+        if failure and self._failures.get(link.address) not in (event, _CANNOT_CALL_BACK):
+            if len(self._failures) >= REMEMBERED_FAILURES:
+                self._failures.clear()
+            self._failures[link.address] = event
+            log.warning(event, address=link.address, reason=failure)
         if self.links.get(link.address) is link:
             del self.links[link.address]
             for on_exit in [*link.watchers, self.on_exit]:
@@ -134,12 +168,19 @@ class Post(Actor):
 class Link(asyncio.Protocol):
     """An outbound connection. What is written before it opens waits, and the peer's responses are discarded."""
 
-    def __init__(self, turn: Turn, address: str, on_lost: Callable[["Link"], None]) -> None:
-        self.address, self.outbox, self._on_lost = address, Outbox(turn), on_lost
+    def __init__(
+        self, turn: Turn, address: str, on_open: Callable[["Link"], None], on_lost: Callable[["Link", str], None]
+    ) -> None:
+        self.address, self.outbox, self._on_open, self._on_lost = address, Outbox(turn), on_open, on_lost
+        self.waiting: dict[str, tuple[MessageHandler, bytes]] = {}  # The peer's messages, by sender.
         self.watchers: dict[ExitHandler, None] = {}
         self._transport: asyncio.Transport | None = None
         self._closed = False
         self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))
+
+    @property
+    def is_open(self) -> bool:
+        return self._transport is not None
 
     def close(self) -> None:
         self._closed = True
@@ -154,8 +195,7 @@ class Link(asyncio.Protocol):
             async with asyncio.timeout(CONNECT_SECONDS):
                 await loop.create_connection(lambda: self, host, int(port))
         except (OSError, UnicodeError) as error:
-            log.warning("cannot connect to a peer", address=self.address, reason=str(error) or "timed out")
-            self._on_lost(self)
+            self._on_lost(self, str(error) or "timed out")
         self._opening = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -163,10 +203,12 @@ class Link(asyncio.Protocol):
         self.outbox.attach(self._transport)
         if self._closed:
             self.close()
+        else:
+            self._on_open(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
-        self._on_lost(self)
+        self._on_lost(self, "")
 
 
 def validate_pid(pid: str) -> str:
@@ -183,6 +225,11 @@ def _parse_target(pid: str) -> tuple[str, bytes]:
     """The address, and the start of a request to the process."""
     actor, _, address = validate_pid(pid).rpartition("@")
     return address, f"POST /{actor}/".encode()
+
+
+def _log_refusal(name: str, sender: str, error: Exception) -> None:
+    """Mesos's senders discard the response, so the log is the only place where anyone will see this."""
+    log.warning("refused a message", message=name, sender=sender, reason=str(error))
 
 
 def _drop(name: str, sender: str, body: bytes) -> None:

@@ -7,12 +7,13 @@ from typing import ClassVar
 from offerd.allocator import Policy, load_policy
 from offerd.daemons.flag_values import boolean, byte_size, choice, duration, integer, names, number, port_number
 from offerd.daemons.flag_values import positive_duration as period
-from offerd.daemons.flags import DaemonFlags, flag, optional
+from offerd.daemons.flags import flag, optional
+from offerd.daemons.master.v0.flags import AuthenticationFlags
 from offerd.model.roles import validate_role
 from offerd.model.text_forms import parse_quantities, parse_weights
 
 _sorter = choice("drf", "random")
-_NO_AUTHENTICATION = "callers are not authenticated"
+_NO_AUTHENTICATION = "HTTP callers are not authenticated"
 
 
 def _roles(text: str) -> frozenset[str]:
@@ -24,10 +25,9 @@ def _alternatives(text: str) -> tuple[dict[str, int], ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MasterFlags(DaemonFlags):
+class MasterFlags(AuthenticationFlags):
     IGNORED: ClassVar[frozenset[str]] = frozenset(
         {
-            "authentication_v0_timeout",
             "authenticators",
             "authorizers",
             "http_authenticators",
@@ -43,12 +43,9 @@ class MasterFlags(DaemonFlags):
     )
     REFUSED: ClassVar[Mapping[str, str]] = {
         "acls": "ACLs are not enforced",
-        "authenticate_agents": _NO_AUTHENTICATION,
-        "authenticate_frameworks": _NO_AUTHENTICATION,
         "authenticate_http_frameworks": _NO_AUTHENTICATION,
         "authenticate_http_readonly": _NO_AUTHENTICATION,
         "authenticate_http_readwrite": _NO_AUTHENTICATION,
-        "credentials": _NO_AUTHENTICATION,
         "firewall_rules": "endpoints cannot be turned off",
         "rate_limits": "calls are not rate-limited",
         "zk": "there is no election, so two masters would both lead",

@@ -11,6 +11,7 @@ from offerd.daemons.master.endpoints import add_endpoints
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.operator_api import OperatorApi
 from offerd.daemons.master.scheduler_api import SchedulerApi
+from offerd.daemons.master.v0.wiring import add_v0
 from offerd.daemons.shell import Shell, run_daemon
 from offerd.master.calls import message_handlers
 from offerd.master.losses import on_link_closed
@@ -31,6 +32,7 @@ async def _serve(flags: MasterFlags) -> None:
     services = Services(shell.clock, shell.store, shell.post, lambda: uuid.uuid4().bytes, random.random)
     master = start(_master_info(shell), _settings(flags, shell.domain), services)
     shell.post.handle(message_handlers(master))
+    add_v0(master, shell.post, flags)
     shell.post.on_exit = partial(on_link_closed, master)
     shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn), POST)
     shell.router.add("/api/v1", OperatorApi(master, shell), POST)

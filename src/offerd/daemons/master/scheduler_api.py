@@ -32,6 +32,8 @@ class SchedulerApi:
             raise InvalidError(f"Framework cannot be found: '{ids.text(call.framework_id)}' must SUBSCRIBE first")
         if framework.stream is None:
             raise ForbiddenError("Framework is not subscribed: its stream has closed, so it must SUBSCRIBE again")
+        if framework.pid:
+            raise ForbiddenError("Framework is not connected via HTTP: a v0 scheduler has taken it over")
         if request.headers.get(STREAM_ID) != framework.stream_id:
             raise InvalidError("A call needs the 'Mesos-Stream-Id' header that came with the latest subscription")
         handle_call(self._master, framework, call)

@@ -1,0 +1,175 @@
+"""v0 schedulers. A pid stands where v1 has a stream's ID, and a lost link where it has a closed stream.
+
+A driver aborts on any error that it is sent, so most bad calls are only logged, as in Mesos.
+"""
+
+from functools import partial
+
+from google.protobuf.message import DecodeError, Message
+
+from offerd.daemons.master.v0 import old_messages
+from offerd.daemons.master.v0.stream import DriverStream
+from offerd.master import frameworks
+from offerd.master.calls import check_call, handle_call
+from offerd.master.records import Framework
+from offerd.master.state import Master
+from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnsupportedError
+from offerd.model.services import address_of
+from offerd.net.cram_md5 import Authenticator
+from offerd.net.libprocess import MessageHandler, Post
+from offerd.wire import codec, ids
+from offerd.wire.errors import WireError
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import v0_pb2 as v0
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.scheduler_pb2 import Call
+
+CALL = "mesos.scheduler.Call"
+_LAUNCHES = (pb.Offer.Operation.LAUNCH, pb.Offer.Operation.LAUNCH_GROUP)
+_NO_FEEDBACK = (
+    "The 'id' field was set in an offer operation, but operation feedback is not supported for the SchedulerDriver "
+    "API; use the HTTP scheduler API for it"
+)
+
+
+class Schedulers:
+    def __init__(self, master: Master, post: Post, authenticator: Authenticator, must_authenticate: bool) -> None:
+        self._master, self._post = master, post
+        self._authenticator, self._must_authenticate = authenticator, must_authenticate
+        self._streams: dict[str, dict[str, DriverStream]] = {}  # The open ones, by address and then pid.
+        self._subscribe_once_linked = post.once_linked(self._on_subscribe)
+
+    def handlers(self) -> dict[str, MessageHandler]:
+        by_kind: dict[type[Message], MessageHandler] = {
+            internal.RegisterFrameworkMessage: self._post.once_linked(self._on_register),
+            internal.ReregisterFrameworkMessage: self._post.once_linked(self._on_reregister),
+            internal.DeactivateFrameworkMessage: self._on_deactivate,
+            **{kind: partial(self._on_old_message, kind) for kind in old_messages.TRANSLATIONS},
+        }
+        return {CALL: self._on_call} | {kind.DESCRIPTOR.full_name: handler for kind, handler in by_kind.items()}
+
+    def _on_call(self, sender: str, body: bytes) -> None:
+        try:
+            subscribing = v0.Call.FromString(body).type == Call.SUBSCRIBE
+        except DecodeError as error:
+            raise WireError(f"Failed to parse protobuf as {CALL}: {error}") from None
+        if subscribing:
+            self._subscribe_once_linked(sender, body)
+        else:
+            self._handle(sender, codec.check(Call, body))
+
+    def _on_old_message(self, kind: type[Message], sender: str, body: bytes) -> None:
+        self._handle(sender, old_messages.as_call(kind, body))
+
+    def _on_deactivate(self, sender: str, body: bytes) -> None:
+        framework_id = codec.parse(internal.DeactivateFrameworkMessage, body).framework_id.SerializeToString()
+        framework = self._master.frameworks.get(framework_id)
+        if framework and framework.pid == sender:  # A driver that was failed over sends this too, as it aborts.
+            frameworks.deactivate(self._master, framework)
+
+    def _handle(self, sender: str, encoded_call: bytes) -> None:
+        call = views.SchedulerCall.FromString(encoded_call)
+        check_call(call)
+        framework = self._caller(sender, call.framework_id)
+        kind = call.type
+        if kind == Call.ACCEPT:
+            self._drop_feedback_requests(sender, call.accept)
+        elif kind in (Call.ACKNOWLEDGE_OPERATION_STATUS, Call.RECONCILE_OPERATIONS):
+            raise UnsupportedError(f"'{Call.Type.Name(kind)}' is not supported by the v0 API")
+        try:
+            handle_call(self._master, framework, call)
+        except InvalidError as error:
+            if kind == Call.UPDATE_FRAMEWORK:
+                self._abort(sender, error)
+            raise
+
+    def _caller(self, sender: str, framework_id: bytes) -> Framework:
+        framework = self._master.frameworks.get(framework_id)
+        if framework is None:
+            raise InvalidError(f"Framework cannot be found: '{ids.text(framework_id)}' must subscribe first")
+        if framework.pid != sender:
+            raise ForbiddenError(f"Call is not from the scheduler of framework '{ids.text(framework_id)}'")
+        if framework.stream is None:  # Without heartbeats, it has no other way to learn that.
+            raise self._abort(sender, ForbiddenError("Framework disconnected"))
+        return framework
+
+    def _drop_feedback_requests(self, sender: str, call: views.SchedulerCall.Accept) -> None:
+        for position in reversed([at for at, it in enumerate(call.operations) if it.id and it.type not in _LAUNCHES]):
+            del call.operations[position]
+            self._abort(sender, UnsupportedError(_NO_FEEDBACK))
+
+    def _on_subscribe(self, sender: str, body: bytes) -> None:
+        call = codec.parse(v0.Call, body)
+        if not call.HasField("subscribe"):
+            raise InvalidError("Expecting 'subscribe' to be present")
+        if call.framework_id.value != call.subscribe.framework_info.id.value:
+            raise InvalidError("'framework_id' differs from 'subscribe.framework_info.id'")
+        asked = call.subscribe
+        subscription = Call.Subscribe(
+            framework_info=asked.framework_info,
+            suppressed_roles=asked.suppressed_roles,
+            offer_constraints=asked.offer_constraints,
+        )
+        self._subscribe(sender, subscription, asked.force)
+
+    def _on_register(self, sender: str, body: bytes) -> None:
+        info = codec.parse(internal.RegisterFrameworkMessage, body).framework
+        if info.id.value:
+            raise self._abort(sender, InvalidError("Registering with 'id' already set"))
+        self._subscribe(sender, Call.Subscribe(framework_info=info), force=False)
+
+    def _on_reregister(self, sender: str, body: bytes) -> None:
+        message = codec.parse(internal.ReregisterFrameworkMessage, body)
+        if not message.framework.id.value:
+            raise self._abort(sender, InvalidError("Re-registering without an 'id'"))
+        self._subscribe(sender, Call.Subscribe(framework_info=message.framework), message.failover)
+
+    def _subscribe(self, pid: str, call: Call.Subscribe, force: bool) -> None:
+        master, info = self._master, call.framework_info
+        self._check_principal(pid, info)
+        self._post.watch(pid, self._on_exit)
+        streams = self._streams.setdefault(address_of(pid), {})
+        framework_id = info.id.SerializePartialToString()
+        if (current := streams.get(pid)) and current.framework_id != framework_id:
+            if info.id.value:  # An error would abort the framework that is there.
+                raise InvalidError(f"{pid} is already the scheduler of '{ids.text(current.framework_id)}'")
+            given = pb.FrameworkID.FromString(current.framework_id)  # A driver retries until it has the answer.
+            master.tell(pid, internal.FrameworkRegisteredMessage(framework_id=given, master_info=master.info))
+            return
+        known = master.frameworks.get(framework_id)
+        resuming = False
+        if known and not known.recovered and not force:
+            if known.pid != pid:  # It was cut off, and another scheduler has taken its place.
+                raise self._abort(pid, ForbiddenError("Framework failed over"))
+            resuming = True
+        stream = streams[pid] = DriverStream(master, pid, resuming, self._on_close)
+        if not frameworks.subscribe(master, call, stream, pid) and current:
+            streams[pid] = current
+
+    def _check_principal(self, pid: str, info: pb.FrameworkInfo) -> None:
+        principal = self._authenticator.principal_of(pid)
+        if principal is None:
+            if self._must_authenticate:
+                raise self._abort(pid, ForbiddenError(f"Framework at {pid} is not authenticated"))
+        elif not info.HasField("principal"):
+            info.principal = principal
+        elif info.principal != principal:
+            mismatch = f"Framework principal '{info.principal}' does not match authenticated principal '{principal}'"
+            raise self._abort(pid, ForbiddenError(mismatch))
+
+    def _abort(self, pid: str, error: OfferdError) -> OfferdError:
+        self._master.tell(pid, internal.FrameworkErrorMessage(message=str(error)))
+        return error
+
+    def _on_close(self, stream: DriverStream) -> None:
+        streams = self._streams.get(address_of(stream.pid), {})
+        if streams.get(stream.pid) is stream:
+            del streams[stream.pid]
+            if stream.framework_id:  # A refused scheduler may try again, but one that has left starts afresh.
+                self._authenticator.forget(stream.pid)
+
+    def _on_exit(self, address: str) -> None:
+        for pid, stream in self._streams.pop(address).items():
+            self._abort(pid, ForbiddenError("Framework disconnected"))  # In case only the link has died.
+            frameworks.disconnect(self._master, self._master.frameworks[stream.framework_id])
