@@ -1,0 +1,64 @@
+"""Runs the examples in the docs, one section to a test. In expected output, `...` stands for any text."""
+
+import doctest
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.cluster import OFFERD
+from harness.waiting import TIMEOUT, eventually
+
+DOCS = Path(__file__).parents[2] / "docs"
+SECTIONS = {
+    f"{page}: {section.splitlines()[0]}": section
+    for page in ("command-line.md", "roles-and-quota.md")
+    for section in (DOCS / page).read_text().split("\n## ")
+    if "```console" in section
+}
+PRELUDE = f'offerd() {{ exec {shlex.join(OFFERD)} "$@"; }}; '
+ONLY_READS = ("offerd roles", "offerd why")
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def matches(expected, output):
+    return doctest.OutputChecker().check_output(expected, output, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+
+
+def check(terminal, line, expected):
+    def start(line):
+        return terminal.start("-c", PRELUDE + line, program=["sh"], stderr=subprocess.STDOUT, text=True)
+
+    def has_expected_output():
+        outputs.append(start(line).communicate(timeout=TIMEOUT)[0])
+        return matches(expected, outputs[-1])
+
+    outputs = []
+    if line.startswith("offerd local"):
+        terminal.start_local(*shlex.split(line)[2:-1])
+    elif line.endswith("&"):
+        process = start(line.removesuffix("&"))
+        assert not expected or matches(expected, process.stdout.readline())
+    elif line.startswith(ONLY_READS):  # Jobs in the background take a moment to settle.
+        eventually(has_expected_output, 2 * TIMEOUT, lambda: f"{line}\n{outputs[-1]}")
+    else:
+        assert has_expected_output(), f"{line}\n{outputs[-1]}"
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_console_examples(terminal, section):
+    for block in blocks(SECTIONS[section], "console"):
+        for step in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
+            check(terminal, *step.split("\n", 1))
+
+
+def test_python_example(terminal):
+    [program] = blocks((DOCS / "command-line.md").read_text(), "python")
+    terminal.start_local()
+    assert terminal.run("-c", program, program=[sys.executable]).stdout == "[1, 4, 9]\n"
