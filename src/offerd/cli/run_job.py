@@ -85,7 +85,7 @@ class Run:
             if self._cluster and (
                 why := find_obstacle(self._request, scheduler.role, await scheduler.operator.agents())
             ):
-                raise InvalidError(f"The job can never run here: {why}. --resources and --agents change the cluster.")
+                raise InvalidError(f"{why} --resources and --agents change what --local starts.")
             job = scheduler.submit(self._request, self._command)
             self._running = scheduler, job
             output = Output(sandboxes, self._console, whole_lines=self._request.count > 1, on_drained=self._judge)

@@ -6,7 +6,6 @@ import re
 from typing import NoReturn
 
 from offerd.cli.run_output import Console
-from offerd.cli.why import reasons_of
 from offerd.client import Job, Scheduler
 from offerd.client.obstacles import find_obstacle
 from offerd.model.errors import OfferdError
@@ -29,16 +28,16 @@ async def explain_waits(scheduler: Scheduler, job: Job, console: Console) -> NoR
                 news = [reason for reason in reasons if _gist(reason) not in said]
                 if news and job.waiting and job.launched == launched:
                     said.update(map(_gist, news))
-                    await console.note(f"Waiting for {job.waiting} of {job.request.count} tasks: {'; '.join(news)}.")
+                    await console.note(f"Waiting for {job.waiting} of {job.request.count} tasks. {' '.join(news)}")
         pause = min(max(2 * pause, STALL_SECONDS), LONGEST_PAUSE_SECONDS) if stalled else STALL_SECONDS
 
 
 async def _reasons(scheduler: Scheduler, job: Job) -> list[str]:
     if obstacle := find_obstacle(job.request, scheduler.role, await scheduler.operator.agents()):
-        return [f"{obstacle}. The job starts when agents that suit it join"]
+        return [f"{obstacle} The job starts when agents that suit it join."]
     subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
-    reasons = [reason.rstrip(".") for subject in subjects for reason in reasons_of(subject)]
-    return reasons or ["no offer has been large enough yet"]
+    reasons = [it["message"] for subject in subjects for it in subject["reasons"] if it["code"] != "waiting"]
+    return reasons or ["No offer has been large enough yet."]
 
 
 def _gist(reason: str) -> str:

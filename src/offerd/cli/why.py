@@ -23,13 +23,14 @@ def main(arguments: Sequence[str]) -> int:
         print(
             f"{subject['kind'].capitalize()} {subject['name']!r}" + (f" ({subject['id']}):" if "id" in subject else ":")
         )
-        for reason in reasons_of(subject) or ["Nothing holds it back."]:
-            print(f"  {reason}")
+        for sentence in [_sentence(reason, subject) for reason in subject["reasons"]] or ["Nothing holds it back."]:
+            print(f"  {sentence}")
     return 0
 
 
-def reasons_of(subject: dict[str, Any]) -> list[str]:
-    return list(dict.fromkeys(reason["message"] for reason in subject["reasons"]))
+def _sentence(reason: dict[str, Any], subject: dict[str, Any]) -> str:
+    whose = reason.get("framework_name") if subject["kind"] == "role" else None
+    return f"{whose!r}: " * bool(whose) + str(reason["message"])
 
 
 async def _ask(master: str, name: str) -> dict[str, Any]:
