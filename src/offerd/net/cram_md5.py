@@ -20,7 +20,7 @@ import structlog
 from google.protobuf.message import Message
 
 from offerd.model.credentials import Credential
-from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError
+from offerd.model.errors import ForbiddenError, OfferdError, UnavailableError
 from offerd.model.services import Clock, Timer, address_of
 from offerd.net.libprocess import MessageHandler, Post, validate_pid
 from offerd.wire import codec
@@ -36,13 +36,13 @@ log = structlog.get_logger()
 
 @dataclass(slots=True)
 class _Session:
-    client: str  # The pid that is vouched for.
+    client: str  # The pid that is vouched for. With mesos-go it has another port than the one that speaks.
     timer: Timer
     challenge: bytes = b""
 
 
 class Authenticator:
-    """The master's side. What a peer has proved holds until it exits or authenticates again."""
+    """The master's side. What a peer has proved holds until the link to it is lost."""
 
     def __init__(self, post: Post, clock: Clock, credentials: Mapping[str, Credential], timeout: float) -> None:
         self._post, self._clock, self._credentials, self._timeout = post, clock, credentials, timeout
@@ -60,10 +60,7 @@ class Authenticator:
 
     def _on_request(self, sender: str, body: bytes) -> None:
         client = validate_pid(codec.parse(internal.AuthenticateMessage, body).pid)
-        if address_of(client) != address_of(sender):
-            raise InvalidError(f"{sender} cannot authenticate for {client}, which has another address")
         self._end(sender)
-        self.forget(client)
         if not self._credentials:
             self._fail(sender, "No authenticator loaded: the master was started without --credentials")
         elif len(self._sessions) >= MAX_SESSIONS:
@@ -91,8 +88,8 @@ class Authenticator:
             return
         credential = self._credentials.get(answer.rpartition(b" ")[0].decode(errors="replace"))
         if credential and hmac.compare_digest(answer, _answer(credential, session.challenge)):
-            self._principals.setdefault(address_of(sender), {})[session.client] = credential.principal
-            self._post.watch(sender, self._on_exit)
+            self._principals.setdefault(address_of(session.client), {})[session.client] = credential.principal
+            self._post.watch(session.client, self._on_exit)
             self._actor.tell(sender, internal.AuthenticationCompletedMessage())
             log.info("authenticated", pid=session.client, principal=credential.principal)
         else:

@@ -130,7 +130,7 @@ class Schedulers:
         self._check_principal(pid, info)
         self._post.watch(pid, self._on_exit)
         streams = self._streams.setdefault(address_of(pid), {})
-        framework_id = info.id.SerializePartialToString()
+        framework_id = ids.encode(info.id.value)
         if (current := streams.get(pid)) and current.framework_id != framework_id:
             if info.id.value:  # An error would abort the framework that is there.
                 raise InvalidError(f"{pid} is already the scheduler of '{ids.text(current.framework_id)}'")
