@@ -106,5 +106,6 @@ def test_both_encodings_give_the_same_answer(cluster, name):
     framework.offers(cpus=3)
     as_json = cluster.master.request("POST", "/api/v1", {"type": name}).body
     as_protobuf = cluster.master.request("POST", "/api/v1", Call(type=name).SerializeToString(), PROTOBUF).body
-    assert Response.FromString(as_protobuf) == JSON.parse(Response, as_json)
+    # JSON spells out defaults, so both go through it once more.
+    assert JSON.encode(Response.FromString(as_protobuf)) == JSON.encode(JSON.parse(Response, as_json))
     assert Response.FromString(as_protobuf).IsInitialized()

@@ -17,6 +17,7 @@ COMMANDS = {
     "roles": "List the roles, with their weights, quota and what they hold.",
     "quota": "List, set or remove the guarantees and limits of roles.",
     "weights": "List or set the weights of roles.",
+    "import": "Copy the registry of a running Mesos master, before taking its place.",
     "master": "Run the master daemon, with the flags of mesos-master.",
     "agent": "Run the agent daemon, with the flags of mesos-agent.",
 }

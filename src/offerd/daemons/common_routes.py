@@ -1,9 +1,21 @@
 """The endpoints and operator calls that master and agent answer alike."""
 
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import msgspec
+
 import offerd
+from offerd.daemons.flag_values import duration, integer
+from offerd.daemons.logs import threshold
 from offerd.daemons.shell import Shell
 from offerd.model import MESOS_VERSION
-from offerd.net.http import OK, json_response
+from offerd.model.errors import ForbiddenError, InvalidError
+from offerd.net.http import OK, Request, Response, parameter
+from offerd.wire.codec import JSON
+from offerd.wire.documents import Pieces, batches
 from offerd.wire.proto import mesos_pb2 as pb
 
 # Clients parse `version` as Mesos's, so ours has a key of its own.
@@ -15,11 +27,27 @@ VERSION_JSON = {
     "build_user": "",
 }
 
+_CALLBACK = re.compile(r"[A-Za-z_$][\w$.]{0,200}", re.ASCII)
+
 
 def add_common_routes(shell: Shell) -> None:
     shell.router.add("/health", lambda request: OK)
-    shell.router.add("/version", lambda request: json_response(VERSION_JSON))
-    shell.router.add("/flags", lambda request: json_response({"flags": shell.flags.as_strings()}))
+    shell.router.add("/version", lambda request: legacy_json(request, VERSION_JSON))
+    shell.router.add("/flags", lambda request: legacy_json(request, {"flags": shell.flags.as_strings()}))
+    shell.router.add("/logging/toggle", _toggle_logging)
+
+
+def legacy_json(request: Request, value: object) -> Response:
+    """`value` is `Pieces`, or anything that msgspec encodes. As in Mesos, `?jsonp=name` wraps it in a call."""
+    pieces = value if isinstance(value, Iterator) else iter([msgspec.json.encode(value)])
+    if (callback := request.query.get("jsonp")) is None:
+        return Response(200, pieces, JSON.value)
+    if not _CALLBACK.fullmatch(callback):
+        raise InvalidError("'jsonp' must be the name of a function")
+    is_browser = b"mozilla" in request.headers.get(b"user-agent", b"").lower()
+    if is_browser and request.headers.get(b"sec-fetch-site") not in (b"same-origin", b"none"):
+        raise ForbiddenError("'jsonp' would let any web page read this; fetch the plain JSON instead")
+    return Response(200, chain([f"{callback}(".encode()], pieces, [b")"]), "text/javascript")
 
 
 def version_info() -> pb.VersionInfo:
@@ -28,3 +56,41 @@ def version_info() -> pb.VersionInfo:
 
 def flag_messages(shell: Shell) -> list[pb.Flag]:
     return [pb.Flag(name=name, value=value) for name, value in shell.flags.as_strings().items()]
+
+
+def logging_level() -> int:
+    return threshold.verbosity
+
+
+def set_logging_level(level: int, lasting: pb.DurationInfo) -> None:
+    threshold.set_verbosity(level, lasting.nanoseconds / 1e9)
+
+
+def metrics_json(metrics: Iterable[tuple[str, float]]) -> Pieces:
+    """For /metrics/snapshot. The machine's own metrics are added."""
+    for number, batch in enumerate(batches(chain(metrics, _system_metrics()))):
+        yield (b"," if number else b"{") + msgspec.json.encode({name: float(value) for name, value in batch})[1:-1]
+    yield b"}"
+
+
+def metric_messages(metrics: Iterable[tuple[str, float]]) -> Iterator[pb.Metric]:
+    """For GET_METRICS. The machine's own metrics are added."""
+    return (pb.Metric(name=name, value=value) for name, value in chain(metrics, _system_metrics()))
+
+
+def _system_metrics() -> Iterator[tuple[str, float]]:
+    yield "system/cpus_total", os.cpu_count() or 0
+    yield from zip(("system/load_1min", "system/load_5min", "system/load_15min"), os.getloadavg(), strict=True)
+    yield "system/mem_free_bytes", os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    yield "system/mem_total_bytes", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _toggle_logging(request: Request) -> Response:
+    query = request.query
+    if "level" not in query and "duration" not in query:
+        return Response(200, b"%d\n" % logging_level())
+    try:
+        threshold.set_verbosity(integer(0, 2**31)(parameter(query, "level")), duration(parameter(query, "duration")))
+    except ValueError as error:
+        raise InvalidError(f"Bad 'level' or 'duration': {error}") from None
+    return OK

@@ -1,4 +1,4 @@
-"""Fills a daemon's flags from `MESOS_*` variables and the command line, which wins."""
+"""Fills a daemon's flags from `--flags_dir`, `MESOS_*` variables and the command line. Each wins over the last."""
 
 import difflib
 import textwrap
@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from offerd.daemons.flag_values import boolean, path
+from offerd.daemons.flag_values import boolean, names, path
 from offerd.daemons.flags import DaemonFlags, Flag
 from offerd.model.errors import OfferdError
 
@@ -41,6 +41,8 @@ def load_flags(kind: type[F], arguments: Sequence[str], environment: Mapping[str
         and (name := _current_name(variable.removeprefix(_VARIABLE_PREFIX))) in known
     }
     settings = variables | {name: (f"--{name}", text) for name, text in _split(arguments, declared, known).items()}
+    if "flags_dir" in settings:
+        settings = _from_folders(names(settings["flags_dir"][1]), declared, known) | settings
 
     values: dict[str, Any] = {}
     given: dict[str, str] = {}
@@ -103,6 +105,36 @@ def _split(arguments: Sequence[str], declared: Mapping[str, Flag], known: Collec
                 text = "true"
         texts[name] = text
     return texts
+
+
+def _from_folders(
+    folders: Sequence[str], declared: Mapping[str, Flag], known: Collection[str]
+) -> dict[str, tuple[str, str]]:
+    """A file `name` holds the flag's value, and a file `?name` or `?no-name` switches it. In a folder `name`, such as
+    `attributes`, each file is one `key:value` of the flag.
+    """
+    settings = {}
+    for folder in map(path, folders):
+        try:
+            for entry in sorted(it for it in folder.iterdir() if not it.name.startswith(".")):
+                [(name, text)] = _split([_as_argument(entry, declared)], declared, known).items()
+                settings[name] = (str(entry), text)
+        except OSError as error:
+            raise FlagError(f"Cannot read {error.filename} of --flags_dir: {error.strerror}.") from None
+        except (ValueError, FlagError) as error:
+            raise FlagError(f"Bad {entry} of --flags_dir: {error}") from None
+    return settings
+
+
+def _as_argument(entry: Path, declared: Mapping[str, Flag]) -> str:
+    if entry.name.startswith("?"):
+        return f"--{entry.name[1:]}"
+    if entry.is_dir():
+        return f"--{entry.name}=" + ";".join(
+            f"{item.name}:{read_text(item).strip()}" for item in sorted(entry.iterdir())
+        )
+    # The packages keep one file `zk` for both daemons.
+    return f"--{'master' if entry.name == 'zk' and 'master' in declared else entry.name}={read_text(entry).strip()}"
 
 
 def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:

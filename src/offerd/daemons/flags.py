@@ -13,7 +13,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
-from offerd.daemons.flag_values import boolean, choice, integer, ip_address, path, port_number
+from offerd.daemons.flag_values import boolean, choice, integer, ip_address, names, path, port_number
 
 T = TypeVar("T")
 
@@ -58,6 +58,9 @@ class DaemonFlags:
     advertise_ip: str | None = optional(ip_address, "The address that others are told to call, if it is not --ip.")
     advertise_port: int | None = optional(integer(1, 65535), "The port that others are told to call, if not --port.")
     hostname: str | None = optional(str, "The name that frameworks and operators see for this machine.")
+    hostname_lookup: bool = flag(boolean, "true", "Without --hostname, use the name of the address, and not itself.")
+    ip_discovery_command: str | None = optional(str, "A shell command that prints the address, in place of --ip.")
+    flags_dir: tuple[str, ...] | None = optional(names, "Folders with a file for each flag, as Mesos's packages have.")
     work_dir: Path = required(path, "The directory for what must outlast a restart.")
     quiet: bool = flag(boolean, "false", "Log errors only.")
     logging_level: str = flag(choice("DEBUG", "INFO", "WARNING", "ERROR"), "INFO", "DEBUG, INFO, WARNING or ERROR.")

@@ -8,13 +8,16 @@ import os
 import resource
 import signal
 import socket
+import subprocess
 import time
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, TextIO
 
 import structlog
 import uvloop
 
+from offerd.daemons.flag_values import ip_address
 from offerd.daemons.flags import DaemonFlags
 from offerd.daemons.logs import configure_logs
 from offerd.model.errors import InvalidError, OfferdError
@@ -29,6 +32,7 @@ from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 
 BACKLOG = 8192  # After a restart every agent connects at once.
+DISCOVERY_SECONDS = 60
 GC_THRESHOLDS = (50_000, 20, 100)
 
 log = structlog.get_logger()
@@ -57,11 +61,12 @@ class Shell:
     def __init__(self, flags: DaemonFlags, actor: str, store_name: str) -> None:
         self.flags = flags
         self.domain = _parse_domain(flags.domain)
-        _refuse_open_port(flags)
-        self._socket = _bind(flags.ip, flags.port)
-        self._lock = _claim_work_dir(flags)
-        self.hostname = flags.hostname or socket.gethostname()
-        self.ip = flags.advertise_ip or _own_address(flags.ip)
+        ip = _discover_ip(flags.ip_discovery_command) if flags.ip_discovery_command else flags.ip
+        _refuse_open_port(ip, flags)
+        self._socket = _bind(ip, flags.port)
+        self._lock = claim_work_dir(flags.work_dir)
+        self.ip = flags.advertise_ip or _own_address(ip)
+        self.hostname = flags.hostname or (socket.getfqdn(self.ip) if flags.hostname_lookup else self.ip)
         self.port = flags.advertise_port or self._socket.getsockname()[1]
         self.pid = f"{actor}@{self.ip}:{self.port}"
         self.loop = asyncio.get_running_loop()
@@ -124,10 +129,17 @@ def _shorten_collections() -> None:
     gc.callbacks.append(freeze_survivors)
 
 
-def _refuse_open_port(flags: DaemonFlags) -> None:
-    if not ipaddress.ip_address(flags.ip).is_loopback and not flags.allow_unauthenticated:
+def _discover_ip(command: str) -> str:
+    try:
+        return ip_address(subprocess.check_output(command, shell=True, text=True, timeout=DISCOVERY_SECONDS).strip())
+    except (subprocess.SubprocessError, ValueError) as error:
+        raise InvalidError(f"Bad --ip_discovery_command: {error}") from None
+
+
+def _refuse_open_port(ip: str, flags: DaemonFlags) -> None:
+    if not ipaddress.ip_address(ip).is_loopback and not flags.allow_unauthenticated:
         raise InvalidError(
-            f"--ip={flags.ip} would let anyone who can reach it run commands on the cluster. "
+            f"--ip={ip} would let anyone who can reach it run commands on the cluster. "
             "Listen on 127.0.0.1, or add --allow_unauthenticated if the network is trusted."
         )
 
@@ -140,16 +152,16 @@ def _bind(ip: str, port: int) -> socket.socket:
         raise OfferdError(f"Cannot listen on {ip}:{port}: {cause}. Choose another --ip or --port.") from None
 
 
-def _claim_work_dir(flags: DaemonFlags) -> TextIO:
+def claim_work_dir(work_dir: Path) -> TextIO:
     try:
-        flags.work_dir.mkdir(parents=True, exist_ok=True)
-        lock = (flags.work_dir / "lock").open("a")
+        work_dir.mkdir(parents=True, exist_ok=True)
+        lock = (work_dir / "lock").open("a")
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        (flags.work_dir / "address").unlink(missing_ok=True)
+        (work_dir / "address").unlink(missing_ok=True)
     except BlockingIOError:
-        raise OfferdError(f"Another daemon is using {flags.work_dir}. Give each its own --work_dir.") from None
+        raise OfferdError(f"Another daemon is using {work_dir}. Give each its own --work_dir.") from None
     except OSError as error:
-        raise OfferdError(f"Cannot use {flags.work_dir}: {error.strerror}. Choose another --work_dir.") from None
+        raise OfferdError(f"Cannot use {work_dir}: {error.strerror}. Choose another --work_dir.") from None
     return lock
 
 

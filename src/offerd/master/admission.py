@@ -8,14 +8,16 @@ from collections.abc import Callable
 import structlog
 
 from offerd.master.adoption import adopt, doubts
-from offerd.master.losses import forget_unreachable_tasks, remove_agent
+from offerd.master.draining import apply_service_state
+from offerd.master.inverse_offers import set_window
+from offerd.master.losses import remove_agent, shut_down
+from offerd.master.machines import machine_of
 from offerd.master.offers import offer_part
 from offerd.master.records import Agent
 from offerd.master.reports import Report, read_registration, read_reregistration
 from offerd.master.state import Master
-from offerd.master.tasks import report_known
+from offerd.master.tasks import report_known, unlist_unreachable
 from offerd.model.errors import InvalidError
-from offerd.model.services import address_of
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -29,13 +31,16 @@ def on_register(master: Master, sender: str, message: internal.RegisterSlaveMess
         return
     report = read_registration(sender, message)
     _check_domain(master, report.info)
+    if cause := _ban(master, report):
+        shut_down(master, sender, cause)
+        return
     if earlier := master.agent_at(sender):
         if earlier.connected:  # The answer is on its way.
             _answer_new(master, earlier)
             return
-        remove_agent(master, earlier, "a new agent registered at the same address")
+        _displace(master, earlier)
     report.info.id.ParseFromString(master.new_agent_id())
-    _when_stored(master, report, lambda: _answer_new(master, _add_agent(master, report)))
+    _when_stored(master, report, lambda: _admit(master, report))
 
 
 def on_reregister(master: Master, sender: str, message: views.ReregisterSlaveMessage) -> None:
@@ -45,15 +50,14 @@ def on_reregister(master: Master, sender: str, message: views.ReregisterSlaveMes
         return
     report = read_reregistration(sender, message)
     _check_domain(master, report.info)
-    agent = master.agents.get(agent_id)
-    if agent and (_host(agent.pid), agent.hostname) != (_host(sender), report.info.hostname):
-        cause = f"Agent attempted to reregister with different IP / hostname; it was {agent.hostname} at {agent.pid}"
-        master.tell(sender, internal.ShutdownMessage(message=cause))
+    if cause := _ban(master, report):
+        shut_down(master, sender, cause)
         return
+    agent = master.agents.get(agent_id)
     if agent and _crosses_an_operation(agent, report):
         return
     if (earlier := master.agent_at(sender)) and earlier is not agent:
-        remove_agent(master, earlier, "another agent registered at the same address")
+        _displace(master, earlier)
     _when_stored(master, report, lambda: _take_back(master, report))
 
 
@@ -69,8 +73,21 @@ def _check_domain(master: Master, info: pb.AgentInfo) -> None:
         raise InvalidError(f"Agent {info.hostname} needs a --domain, since the master has --require_agent_domain")
 
 
-def _host(pid: str) -> str:
-    return address_of(pid).rpartition(":")[0]
+def _ban(master: Master, report: Report) -> str | None:
+    """Why the agent must shut down, if it must."""
+    agent_id, machine = ids.encode(report.info.id.value), machine_of(report.info.hostname, report.pid)
+    if agent_id in master.registry.gone:
+        return "Agent has been marked gone"
+    if machine in master.registry.down_machines:
+        return "Machine is `DOWN`"
+    if (agent := master.agents.get(agent_id)) and agent.machine != machine:
+        return f"Agent attempted to reregister with different IP / hostname; it was {agent.hostname} at {agent.pid}"
+    return None
+
+
+def _displace(master: Master, earlier: Agent) -> None:
+    master.counts["slave_removals/reason_registered"] += 1
+    remove_agent(master, earlier, "a new agent registered at the same address")
 
 
 def _crosses_an_operation(agent: Agent, report: Report) -> bool:
@@ -95,9 +112,20 @@ def _when_stored(master: Master, report: Report, then: Callable[[], None]) -> No
 
     def stored() -> None:
         master.agents_in_transit.difference_update((agent_id, report.pid))
-        then()
+        if cause := _ban(master, report):  # An operator may have acted meanwhile.
+            master.registry.agents.discard(agent_id)
+            shut_down(master, report.pid, cause)
+        elif agent_id in master.registry.agents:
+            then()
 
     master.store.when_durable(stored)
+
+
+def _admit(master: Master, report: Report) -> None:
+    agent = _add_agent(master, report)
+    master.counts["slave_registrations"] += 1
+    _answer_new(master, agent)
+    master.watchers.agent_added(agent)
 
 
 def _add_agent(master: Master, report: Report) -> Agent:
@@ -115,7 +143,8 @@ def _describe(master: Master, agent: Agent, report: Report) -> None:
     agent.hostname, agent.encoded_info = report.info.hostname, report.info.SerializeToString()
     agent.version, agent.capabilities = report.version, report.capabilities
     agent.resource_version = report.resource_version
-    agent.offer_part = offer_part(report.info, report.pid)
+    agent.machine, agent.offer_part = machine_of(agent.hostname, agent.pid), offer_part(agent)
+    set_window(master, agent)
     master.stale_agents.add(agent)
 
 
@@ -133,19 +162,23 @@ def _take_back(master: Master, report: Report) -> None:
     agent_id = report.info.id.SerializeToString()
     was_awaited = agent_id in master.awaited_agents
     master.awaited_agents.discard(agent_id)
-    if agent := master.agents.get(agent_id):
-        _reconnect(master, agent, report)
+    if known := master.agents.get(agent_id):
+        _reconnect(master, known, report)
     else:
-        agent = _add_agent(master, report)
-        forget_unreachable_tasks(master, agent_id)
+        unlist_unreachable(master, agent_id)
+        master.counts["slave_reregistrations"] += 1
+    agent = known or _add_agent(master, report)
     agent.reregistered_at = master.clock.time()
     answer = internal.SlaveReregisteredMessage(
         slave_id=report.info.id, connection=_connection(master), reconciliations=doubts(master, agent, report)
     )
     master.tell(agent.pid, answer)
+    if not known:
+        master.watchers.agent_added(agent)
     for task in adopt(master, agent, report):
         if not was_awaited:  # Its framework has been told that it is lost or unreachable.
             report_known(master, task, task.state, pb.TaskStatus.REASON_AGENT_REREGISTERED, "Agent reregistered")
+    apply_service_state(master, agent)
 
 
 def _reconnect(master: Master, agent: Agent, report: Report) -> None:
@@ -155,5 +188,4 @@ def _reconnect(master: Master, agent: Agent, report: Report) -> None:
     if (report.info.SerializeToString(), report.total) != (agent.encoded_info, agent.account.total):
         master.allocator.update_agent(agent.account, info=report.info, total=report.total)
     _describe(master, agent, report)
-    master.allocator.activate_agent(agent.account)
     log.info("agent reconnected", id=report.info.id.value, pid=agent.pid)

@@ -1,6 +1,6 @@
 """Bringing the books in line with what a returning agent says that it runs."""
 
-from offerd.master.frameworks import add_framework, shut_down_on, tell_agent_of
+from offerd.master.frameworks import recover_framework, shut_down_on, tell_agent_of
 from offerd.master.records import Agent, Executor, Listing, Task
 from offerd.master.reports import Report
 from offerd.master.state import Master
@@ -38,7 +38,7 @@ def _adopt_frameworks(master: Master, agent: Agent, report: Report) -> None:
         if framework_id in master.completed_frameworks:
             shut_down_on(master, agent, info.id)
         elif (framework := master.frameworks.get(framework_id)) is None:
-            add_framework(master, info)
+            recover_framework(master, info)
         elif not framework.recovered:
             tell_agent_of(master, agent, framework)
 

@@ -18,6 +18,7 @@ def decline(master: Master, framework: Framework, call: views.SchedulerCall.Decl
     seconds = call.filters.refuse_seconds
     for offer_id in call.offer_ids[:]:
         if offer := _take_offer(master, framework, offer_id):
+            framework.offer_counts["declined"] += 1
             master.allocator.decline(offer, seconds)
 
 
@@ -29,11 +30,13 @@ def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accep
         return
     for offer in offers:
         forget_offer(master, offer)
+    framework.offer_counts["accepted"] += len(offers)
     agent, role = offers[0].agent.owner, offers[0].role
     acceptance = master.allocator.accept(offers)
     launcher = Launcher(master, framework, agent, role, acceptance)
     try:
         for operation in call.operations:
+            framework.operation_counts[operation.type] += 1
             if operation.type == Operation.LAUNCH:
                 launcher.launch(operation)
             elif operation.type == Operation.LAUNCH_GROUP:

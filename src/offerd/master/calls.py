@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import structlog
 from google.protobuf.message import Message
 
-from offerd.master import admission, answers, feedback, frameworks, losses, reconciliation, updates
+from offerd.master import admission, answers, feedback, frameworks, inverse_offers, losses, reconciliation, updates
 from offerd.master.records import Framework
 from offerd.master.state import Master
 from offerd.model.errors import InvalidError, UnsupportedError
@@ -23,6 +23,13 @@ class _Handler(NamedTuple):
     handle: Callable[[Master, Framework, Any], None]
     payload: str
     required: bool = True
+
+
+class _Route(NamedTuple):
+    kind: type[Message]
+    handle: Callable[[Master, str, Any], None]
+    counter: str
+    view: type[Message] | None = None
 
 
 def check_call(call: views.SchedulerCall) -> None:
@@ -41,20 +48,24 @@ def check_call(call: views.SchedulerCall) -> None:
 
 def handle_call(master: Master, framework: Framework, call: views.SchedulerCall) -> None:
     """Any call of a subscribed framework."""
-    handler = _HANDLERS.get(call.type)
+    handler = _HANDLERS.get(kind := call.type)
     if handler is None:
         raise UnsupportedError(f"The call {Call.Type.Name(call.type)} is not supported")
     if handler.required and not call.HasField(handler.payload):  # type: ignore[arg-type]
         raise InvalidError(f"Expecting '{handler.payload}' to be present")
+    master.call_counts[kind] += 1
+    framework.call_counts[kind] += 1
     handler.handle(master, framework, getattr(call, handler.payload))
 
 
 def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:
     """For libprocess messages from agents, by full name."""
-    return {kind.DESCRIPTOR.full_name: partial(_receive, master, kind, view, to) for kind, view, to in _MESSAGES}
+    return {route.kind.DESCRIPTOR.full_name: partial(_receive, master, route) for route in _MESSAGES}
 
 
-def _receive(master: Master, kind: type[Message], view: Any, handle: Any, sender: str, body: bytes) -> None:
+def _receive(master: Master, route: _Route, sender: str, body: bytes) -> None:
+    kind, handle, counter, view = route
+    master.counts[counter] += 1
     handle(master, sender, view.FromString(codec.check(kind, body)) if view else codec.parse(kind, body))
 
 
@@ -96,6 +107,8 @@ _HANDLERS = {
     Call.TEARDOWN: _Handler(_teardown, "framework_id"),
     Call.ACCEPT: _Handler(answers.accept, "accept"),
     Call.DECLINE: _Handler(answers.decline, "decline"),
+    Call.ACCEPT_INVERSE_OFFERS: _Handler(inverse_offers.answer, "accept_inverse_offers"),
+    Call.DECLINE_INVERSE_OFFERS: _Handler(inverse_offers.answer, "decline_inverse_offers"),
     Call.REVIVE: _Handler(_revive, "revive", required=False),
     Call.SUPPRESS: _Handler(_suppress, "suppress", required=False),
     Call.REQUEST: _Handler(_request, "request"),
@@ -109,15 +122,19 @@ _HANDLERS = {
     Call.UPDATE_FRAMEWORK: _Handler(_update_framework, "update_framework"),
 }
 
-# Each message, the view that its handler reads it through if any, and the handler.
-_MESSAGES: list[tuple[type[Message], type[Message] | None, Callable[[Master, str, Any], None]]] = [
-    (internal.RegisterSlaveMessage, None, admission.on_register),
-    (internal.ReregisterSlaveMessage, views.ReregisterSlaveMessage, admission.on_reregister),
-    (internal.UnregisterSlaveMessage, None, losses.on_unregister),
-    (internal.PongSlaveMessage, None, losses.on_pong),
-    (internal.UpdateSlaveMessage, None, feedback.on_agent_update),
-    (internal.UpdateOperationStatusMessage, None, feedback.on_operation_status),
-    (internal.StatusUpdateMessage, views.StatusUpdateMessage, updates.on_status_update),
-    (internal.ExecutorToFrameworkMessage, None, updates.on_executor_message),
-    (internal.ExitedExecutorMessage, None, updates.on_executor_exit),
+_MESSAGES = [
+    _Route(internal.RegisterSlaveMessage, admission.on_register, "messages_register_slave"),
+    _Route(
+        internal.ReregisterSlaveMessage,
+        admission.on_reregister,
+        "messages_reregister_slave",
+        views.ReregisterSlaveMessage,
+    ),
+    _Route(internal.UnregisterSlaveMessage, losses.on_unregister, "messages_unregister_slave"),
+    _Route(internal.PongSlaveMessage, losses.on_pong, "messages_pong"),
+    _Route(internal.UpdateSlaveMessage, feedback.on_agent_update, "messages_update_slave"),
+    _Route(internal.UpdateOperationStatusMessage, feedback.on_operation_status, "messages_operation_status_update"),
+    _Route(internal.StatusUpdateMessage, updates.on_status_update, "messages_status_update", views.StatusUpdateMessage),
+    _Route(internal.ExecutorToFrameworkMessage, updates.on_executor_message, "messages_executor_to_framework"),
+    _Route(internal.ExitedExecutorMessage, updates.on_executor_exit, "messages_exited_executor"),
 ]

@@ -28,6 +28,16 @@ def rescind(offer_id: bytes) -> bytes:
     return Event(type=Event.RESCIND, rescind=details).SerializeToString()
 
 
+def inverse_offer(encoded: bytes) -> bytes:
+    details = Event.InverseOffers(inverse_offers=[pb.InverseOffer.FromString(encoded)])
+    return Event(type=Event.INVERSE_OFFERS, inverse_offers=details).SerializeToString()
+
+
+def rescind_inverse_offer(offer_id: bytes) -> bytes:
+    details = Event.RescindInverseOffer(inverse_offer_id=pb.OfferID.FromString(offer_id))
+    return Event(type=Event.RESCIND_INVERSE_OFFER, rescind_inverse_offer=details).SerializeToString()
+
+
 def update(status: bytes) -> bytes:
     return _UPDATE + field(Event.UPDATE_FIELD_NUMBER, field(Event.Update.STATUS_FIELD_NUMBER, status))
 

@@ -18,10 +18,11 @@ from offerd.wire.proto.scheduler_pb2 import Call
 
 def on_operation_status(master: Master, sender: str, message: internal.UpdateOperationStatusMessage) -> None:
     agent = master.agent_at(sender)
+    status = message.status
+    operation = agent.operations.get(message.operation_uuid.value) if agent else None
+    master.counts["invalid_operation_status_updates"] += operation is None
     if agent is None:
         return
-    status = message.status
-    operation = agent.operations.get(message.operation_uuid.value)
     if operation is None:
         # The acknowledgement was lost, or the agent has not yet listed its operations. It sends this again.
         if not status.HasField("operation_id") and status.HasField("uuid"):
@@ -50,6 +51,7 @@ def acknowledge_operation(master: Master, framework: Framework, call: Call.Ackno
         raise InvalidError("Expecting 'agent_id' to be present")
     operation = framework.operations.get(call.operation_id.SerializeToString())
     if operation is None or not operation.agent.connected:
+        master.counts["invalid_operation_status_update_acknowledgements"] += 1
         return
     for status in operation.message.statuses:
         if status.uuid.value == call.uuid:
@@ -99,8 +101,9 @@ def adopt_operations(master: Master, framework: Framework) -> None:
 def abandon_operations(master: Master, agent: Agent, state: pb.OperationState.ValueType, message: str) -> None:
     """The agent has been removed."""
     for operation in list(agent.operations.values()):
+        record = operation.message
+        _set_latest(master, record, pb.OperationStatus(state=state))
         if framework := framework_awaiting(master, operation):
-            record = operation.message
             status = pb.OperationStatus(
                 operation_id=record.info.id, state=state, message=message, agent_id=pb.AgentID.FromString(agent.id)
             )
@@ -111,13 +114,21 @@ def abandon_operations(master: Master, agent: Agent, state: pb.OperationState.Va
 def _record(master: Master, operation: Operation, message: internal.UpdateOperationStatusMessage) -> None:
     record = operation.message
     latest = message.latest_status if message.HasField("latest_status") else message.status
-    if record.latest_status.state not in TERMINAL_OPERATION_STATES:
-        record.latest_status.CopyFrom(latest)
-        if latest.state in (pb.OPERATION_FAILED, pb.OPERATION_ERROR):
-            # The books assumed success. This makes the agent register again, with the resources that it really has.
-            master.tell(operation.agent.pid, internal.PingSlaveMessage(connected=False))
+    if _set_latest(master, record, latest) and latest.state in (pb.OPERATION_FAILED, pb.OPERATION_ERROR):
+        # The books assumed success. This makes the agent register again, with the resources that it really has.
+        master.tell(operation.agent.pid, internal.PingSlaveMessage(connected=False))
     if message.status not in record.statuses:
         record.statuses.append(message.status)
+
+
+def _set_latest(master: Master, record: pb.Operation, status: pb.OperationStatus) -> bool:
+    """Unless it has ended already."""
+    if record.latest_status.state in TERMINAL_OPERATION_STATES:
+        return False
+    master.operation_counts[record.info.type, record.latest_status.state] -= 1
+    master.operation_counts[record.info.type, status.state] += 1
+    record.latest_status.CopyFrom(status)
+    return True
 
 
 def _framework_named(master: Master, message: internal.UpdateOperationStatusMessage) -> Framework | None:
@@ -154,6 +165,8 @@ def _status_of_unknown(master: Master, asked: Call.ReconcileOperations.Operation
         state, finding = pb.OPERATION_RECOVERING, "Agent is recovered but has not re-registered"
     elif agent_id in master.registry.unreachable:
         state, finding = pb.OPERATION_UNREACHABLE, "Agent is unreachable"
+    elif agent_id in master.registry.gone:
+        state, finding = pb.OPERATION_GONE_BY_OPERATOR, "Agent marked gone by operator"
     else:
         state, finding = pb.OPERATION_UNKNOWN, "Operation is unknown"
     return pb.OperationStatus(

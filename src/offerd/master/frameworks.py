@@ -35,9 +35,11 @@ def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: st
         stream.send(events.error(str(error)))
         stream.close()
         return None
+    master.counts["messages_reregister_framework" if info.id.value else "messages_register_framework"] += 1
     if not info.id.value:
         info.id.ParseFromString(master.new_framework_id())
-    framework = framework or add_framework(master, info)
+    is_new = framework is None
+    framework = framework or _add_framework(master, info)
     if pid and pid == framework.pid:  # A driver that repeats itself gets no error, and hears that its offers are void.
         deactivate(master, framework)
         _drop_stream(master, framework)
@@ -47,9 +49,11 @@ def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: st
     framework.reregistered_at = master.clock.time()
     if framework.recovered:
         framework.recovered, framework.registered_at = False, framework.reregistered_at
-    stream.send(events.subscribed(info.id, master.info))
+    framework.send(events.subscribed(info.id, master.info))
     _change(master, framework, call, terms)
     master.allocator.activate_framework(framework.account)
+    framework.call_counts[Call.SUBSCRIBE] += 1
+    master.watchers.framework_changed(framework, is_new)
     log.info("framework subscribed", id=info.id.value, name=info.name, roles=",".join(framework.roles))
     return framework
 
@@ -58,10 +62,15 @@ def update_framework(master: Master, framework: Framework, call: Call.UpdateFram
     if call.framework_info.id != framework.info.id:
         raise InvalidError("'framework_id' differs from 'update_framework.framework_info.id'")
     _change(master, framework, call, _check(master, framework, call))
+    master.watchers.framework_changed(framework, is_new=False)
 
 
-def add_framework(master: Master, info: pb.FrameworkInfo) -> Framework:
-    """It counts as recovered from an agent's report until it subscribes."""
+def recover_framework(master: Master, info: pb.FrameworkInfo) -> None:
+    """It is known only from an agent's report, until it subscribes."""
+    master.watchers.framework_changed(_add_framework(master, info), is_new=True)
+
+
+def _add_framework(master: Master, info: pb.FrameworkInfo) -> Framework:
     framework_id = info.id.SerializeToString()
     account = master.allocator.add_framework(framework_id)
     framework = Framework(framework_id, account, deque(maxlen=master.settings.max_completed_tasks_per_framework))
@@ -76,6 +85,7 @@ def deactivate(master: Master, framework: Framework) -> None:
     """It gets no more offers, and stays connected."""
     if framework.stream:
         master.allocator.deactivate_framework(framework.account)
+        master.watchers.framework_changed(framework, is_new=False)
 
 
 def disconnect(master: Master, framework: Framework) -> None:
@@ -178,3 +188,4 @@ def _dismantle(master: Master, framework: Framework) -> Iterator[None]:
         yield
     master.allocator.remove_framework(framework.account)
     framework.account.owner = None
+    master.watchers.framework_removed(framework)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from offerd.allocator import Acceptance
 from offerd.master.records import Agent, Executor, Framework, Listing, Task, TaskState
 from offerd.master.state import Master
-from offerd.master.tasks import Reason, add_executor, add_task, report
+from offerd.master.tasks import Reason, add_executor, add_task, refuse_task
 from offerd.master.validation.claims import Claim, check_together
 from offerd.master.validation.executors import ExecutorSpec, group_executor, task_executor
 from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
@@ -165,7 +165,7 @@ def fail_tasks(
     state: TaskState = pb.TASK_ERROR,
 ) -> None:
     for task in tasks:
-        report(master, framework, state, reason, message, task_id=task.task_id, agent_id=task.agent_id)
+        refuse_task(master, framework, state, reason, message, task_id=task.task_id, agent_id=task.agent_id)
 
 
 def _check_no_id(operation: views.Offer.Operation) -> None:

@@ -1,28 +1,43 @@
 """Agents that go away.
 
 An agent whose link closes is disconnected: it gets no offers, and checkpointed tasks wait for it. One that stays silent
-becomes unreachable, and may still return. One that says goodbye, or whose address a new agent takes, is removed.
+becomes unreachable, and may still return. One that says goodbye, or whose address a new agent takes, is removed. One
+that an operator marks gone is shut down if it ever returns.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import structlog
 
 from offerd.master import events
 from offerd.master.feedback import abandon_operations
-from offerd.master.records import Agent, Task, TaskState
+from offerd.master.records import Agent, Capability, Task, TaskState
 from offerd.master.state import Master
-from offerd.master.tasks import Reason, complete_task, declare, remove_executor, remove_task
+from offerd.master.tasks import Reason, complete_task, declare, remove_executor, remove_task, unlist_unreachable
+from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
-AGENT_REMOVED = pb.TaskStatus.REASON_AGENT_REMOVED
-
 log = structlog.get_logger()
+
+
+class Fate(NamedTuple):
+    """What frameworks are told of the work on an agent."""
+
+    task_state: TaskState
+    reason: Reason
+    operation_state: pb.OperationState.ValueType
+
+
+_Reasons = pb.TaskStatus
+DISCONNECTED = Fate(pb.TASK_LOST, _Reasons.REASON_AGENT_DISCONNECTED, pb.OPERATION_UNREACHABLE)
+UNREACHABLE = Fate(pb.TASK_UNREACHABLE, _Reasons.REASON_AGENT_REMOVED, pb.OPERATION_UNREACHABLE)
+REMOVED = Fate(pb.TASK_LOST, _Reasons.REASON_AGENT_REMOVED, pb.OPERATION_GONE_BY_OPERATOR)
+GONE = Fate(pb.TASK_GONE_BY_OPERATOR, _Reasons.REASON_AGENT_REMOVED_BY_OPERATOR, pb.OPERATION_GONE_BY_OPERATOR)
 
 
 def on_pong(master: Master, sender: str, message: internal.PongSlaveMessage) -> None:
@@ -31,8 +46,8 @@ def on_pong(master: Master, sender: str, message: internal.PongSlaveMessage) -> 
 
 
 def on_unregister(master: Master, sender: str, message: internal.UnregisterSlaveMessage) -> None:
-    agent = master.agent_sending(sender, message.slave_id.SerializeToString())
-    if agent and agent.id not in master.agents_in_transit:
+    if agent := master.agent_sending(sender, message.slave_id.SerializeToString()):
+        master.counts["slave_removals/reason_unregistered"] += 1
         remove_agent(master, agent, "the agent unregistered")
 
 
@@ -42,37 +57,69 @@ def on_link_closed(master: Master, address: str) -> None:
             _disconnect(master, agent)
 
 
-def remove_agent(master: Master, agent: Agent, cause: str) -> None:
-    master.registry.agents.discard(agent.id)
-    message = f"Agent {agent.hostname} removed: {cause}"
-    _leave(master, agent, lambda: _write_off(master, agent, pb.TASK_LOST, pb.OPERATION_GONE_BY_OPERATOR, message))
+def on_silence(master: Master, agent: Agent) -> None:
+    def if_still_silent() -> bool:
+        is_silent = agent.unanswered_pings >= master.settings.max_agent_ping_timeouts
+        return is_silent and _mark_unreachable(master, agent.id, "health check timed out")
+
+    master.removal_limit.ask(agent.id, if_still_silent)
 
 
-def mark_unreachable(master: Master, agent: Agent, cause: str) -> None:
-    if agent.removed or agent.id in master.agents_in_transit:
-        return
-    since = _store_unreachable(master, agent.id)
-
-    def stored() -> None:
-        _write_off(master, agent, pb.TASK_UNREACHABLE, pb.OPERATION_UNREACHABLE, cause, unreachable_time=since)
-
-    _leave(master, agent, stored)
-
-
-def give_up_on_awaited(master: Master) -> Iterator[None]:
+def give_up_on_awaited(master: Master, admitted: int) -> Iterator[None]:
     """The time for agents to return after a failover is over."""
-    for agent_id in list(master.awaited_agents):
-        if agent_id in master.awaited_agents and agent_id not in master.agents_in_transit:
-            _store_unreachable(master, agent_id)
-            master.agents_in_transit.add(agent_id)
-            master.store.when_durable(partial(_announce, master, agent_id, "it did not return after a failover"))
+    missing = list(master.awaited_agents)
+    if len(missing) > admitted * master.settings.recovery_agent_removal_limit:
+        cause = f"{len(missing)} of {admitted} agents have not returned, which is over --recovery_agent_removal_limit."
+        master.halt(OfferdError(f"{cause} Find out why, or raise the limit."))
+        return
+
+    def if_still_away(agent_id: bytes) -> bool:
+        return agent_id in master.awaited_agents and _mark_unreachable(master, agent_id, "it did not return")
+
+    for agent_id in missing:
+        master.removal_limit.ask(agent_id, partial(if_still_away, agent_id))
         yield
 
 
-def forget_unreachable_tasks(master: Master, agent_id: bytes) -> None:
-    for task in master.unreachable_tasks.pop(agent_id, ()):
-        if task.framework.unreachable_tasks.get(task.id) is task:
-            del task.framework.unreachable_tasks[task.id]
+def remove_agent(master: Master, agent: Agent, cause: str) -> None:
+    master.registry.forget(agent.id)
+    _leave(master, agent.id, REMOVED, f"Agent {agent.hostname} removed: {cause}")
+
+
+def mark_gone(master: Master, agent_id: str) -> None:
+    key, registry = ids.encode(agent_id), master.registry
+    if key in registry.gone:
+        return
+    if key not in registry.agents and key not in registry.unreachable:
+        raise NotFoundError(f"Agent '{agent_id}' not found")
+    registry.forget(key)
+    registry.gone.put(key, master.now())
+    if (agent := master.agents.get(key)) and not agent.removed:
+        shut_down(master, agent.pid, "Agent has been marked gone")
+    _leave(master, key, GONE, "Agent has been marked gone")
+
+
+def shut_down(master: Master, pid: str, cause: str) -> None:
+    """The agent kills its tasks, so what leads to that must be durable first."""
+    master.store.when_durable(partial(master.tell, pid, internal.ShutdownMessage(message=cause)))
+
+
+def prune_registry(master: Master) -> Iterator[None]:
+    """Forget the oldest unreachable and gone agents, and come back later."""
+    settings = master.settings
+    master.clock.call_later(settings.registry_gc_interval, master.spread, prune_registry(master))
+    too_old = (master.clock.time() - settings.registry_max_agent_age) * 1e9
+    for table in (master.registry.unreachable, master.registry.gone):
+        dated = []
+        for agent_id, since in list(table.encoded.items()):
+            dated.append((pb.TimeInfo.FromString(since).nanoseconds, agent_id, since))
+            yield
+        for newer, (nanoseconds, agent_id, since) in enumerate(sorted(dated, reverse=True)):
+            is_unchanged = table.encoded.get(agent_id) == since
+            if is_unchanged and (nanoseconds < too_old or newer >= settings.registry_max_agent_count):
+                master.registry.forget(agent_id)
+                unlist_unreachable(master, agent_id)
+            yield
 
 
 def _disconnect(master: Master, agent: Agent) -> None:
@@ -81,60 +128,72 @@ def _disconnect(master: Master, agent: Agent) -> None:
     master.allocator.deactivate_agent(agent.account)
     master.stale_agents.add(agent)
     # What is not checkpointed dies with the agent.
-    reason, message = pb.TaskStatus.REASON_AGENT_DISCONNECTED, f"Agent {agent.hostname} disconnected"
     for task in [task for task in agent.tasks.values() if not task.framework.info.checkpoint]:
-        _end(master, task, pb.TASK_LOST, reason, message)
+        _end(master, task, DISCONNECTED, f"Agent {agent.hostname} disconnected")
     for executor in agent.all_executors():
         if not executor.framework.info.checkpoint:
             remove_executor(master, executor)
+
+    def if_still_away() -> bool:
+        return not agent.connected and _mark_unreachable(master, agent.id, "agent did not reconnect")
+
     timeout = master.settings.agent_reregister_timeout
-    agent.return_timer = master.clock.call_later(timeout, mark_unreachable, master, agent, "agent did not reconnect")
+    agent.return_timer = master.clock.call_later(timeout, master.removal_limit.ask, agent.id, if_still_away)
 
 
-def _store_unreachable(master: Master, agent_id: bytes) -> pb.TimeInfo:
-    since = pb.TimeInfo(nanoseconds=int(master.clock.time() * 1e9))
+def _mark_unreachable(master: Master, agent_id: bytes, cause: str) -> bool:
+    if agent_id not in master.registry.agents or agent_id in master.agents_in_transit:
+        return False
     master.registry.agents.discard(agent_id)
-    master.registry.unreachable.put(agent_id, since)
-    return since
+    master.registry.unreachable.put(agent_id, master.now())
+    master.counts["slave_removals/reason_unhealthy"] += 1
+    master.counts["recovery_slave_removals"] += agent_id in master.awaited_agents
+    _leave(master, agent_id, UNREACHABLE, cause)
+    return True
 
 
-def _leave(master: Master, agent: Agent, when_stored: Callable[[], None]) -> None:
+def _leave(master: Master, agent_id: bytes, fate: Fate, message: str) -> None:
     """Nothing more is sent to the agent or taken from it. Frameworks hear of that once the registry has it."""
-    if agent.return_timer:
-        agent.return_timer.cancel()
-    agent.removed, agent.connected, agent.return_timer = True, False, None
-    master.allocator.deactivate_agent(agent.account)
-    master.move_agent(agent, "")
-    master.agents_in_transit.add(agent.id)
-    master.store.when_durable(when_stored)
+    if (agent := master.agents.get(agent_id)) and not agent.removed:
+        if agent.return_timer:
+            agent.return_timer.cancel()
+        agent.removed, agent.connected, agent.return_timer = True, False, None
+        master.allocator.deactivate_agent(agent.account)
+    master.agents_in_transit.add(agent_id)
+    since = master.registry.unreachable.get(agent_id)
+    master.store.when_durable(partial(_write_off, master, agent_id, fate, message, since))
 
 
-def _write_off(
-    master: Master,
-    agent: Agent,
-    task_state: TaskState,
-    operation_state: pb.OperationState.ValueType,
-    message: str,
-    reason: Reason = AGENT_REMOVED,
-    **more: Any,
-) -> None:
-    for task in list(agent.tasks.values()):
-        _end(master, task, task_state, reason, message, **more)
-    for executor in agent.all_executors():
-        remove_executor(master, executor)
-    abandon_operations(master, agent, operation_state, message)
-    master.allocator.remove_agent(agent.account)
-    del agent.account  # The two refer to each other, and old cycles are never collected.
-    del master.agents[agent.id]
-    master.stale_agents.discard(agent)
-    _announce(master, agent.id, message)
+def _write_off(master: Master, agent_id: bytes, fate: Fate, message: str, since: pb.TimeInfo | None) -> None:
+    for task in unlist_unreachable(master, agent_id):
+        _declare(master, task, fate, message)
+        task.framework.completed_tasks.append(task.listing)
+    if agent := master.agents.pop(agent_id, None):
+        for task in list(agent.tasks.values()):
+            _end(master, task, fate, message, since)
+        for executor in agent.all_executors():
+            remove_executor(master, executor)
+        abandon_operations(master, agent, fate.operation_state, message)
+        master.allocator.remove_agent(agent.account)
+        del agent.account  # The two refer to each other, and old cycles are never collected.
+        master.move_agent(agent, "")
+        master.stale_agents.discard(agent)
+        master.watchers.agent_removed(agent_id)
+    master.agents_in_transit.discard(agent_id)
+    if agent or agent_id in master.awaited_agents:
+        log.warning("agent lost", id=ids.text(agent_id), reason=message)
+        master.awaited_agents.discard(agent_id)
+        master.counts["slave_removals"] += 1
+        event = events.failure(pb.AgentID.FromString(agent_id))
+        for framework in master.frameworks.values():
+            framework.send(event)
 
 
-def _end(master: Master, task: Task, state: TaskState, reason: Reason, message: str, **more: Any) -> None:
+def _end(master: Master, task: Task, fate: Fate, message: str, since: pb.TimeInfo | None = None) -> None:
     if task.state in TERMINAL_TASK_STATES:  # Its end is known, and only waited its turn to be told.
-        state, more = task.state, {}
-    declare(master, task, state, reason, message, **more)
-    if state != pb.TASK_UNREACHABLE:
+        fate, since = fate._replace(task_state=task.state), None
+    _declare(master, task, fate, message, since)
+    if since is None:
         complete_task(master, task)
         return
     remove_task(master, task)
@@ -145,10 +204,7 @@ def _end(master: Master, task: Task, state: TaskState, reason: Reason, message: 
         del listed[next(iter(listed))]
 
 
-def _announce(master: Master, agent_id: bytes, cause: str) -> None:
-    log.warning("agent lost", id=ids.text(agent_id), reason=cause)
-    master.agents_in_transit.discard(agent_id)
-    master.awaited_agents.discard(agent_id)
-    event = events.failure(pb.AgentID.FromString(agent_id))
-    for framework in master.frameworks.values():
-        framework.send(event)
+def _declare(master: Master, task: Task, fate: Fate, message: str, since: pb.TimeInfo | None = None) -> None:
+    is_plain = fate is GONE and Capability.PARTITION_AWARE not in task.framework.capabilities
+    reason = REMOVED.reason if is_plain else fate.reason
+    declare(master, task, fate.task_state, reason, message, unreachable_time=since)

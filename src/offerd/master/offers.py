@@ -33,11 +33,13 @@ class OfferDesk:
             master.offers[offer.owner] = offer
             master.stale_agents.add(offer.agent.owner)
             encoded.append(encode_offer(offer, offer.role if names_roles else None, framework.resource_format))
+        framework.offer_counts["sent"] += len(offers)
         framework.send(events.offers(encoded))
 
     def rescinded(self, offer: allocator.Offer) -> None:
         if offer.owner in self._master.offers:
             forget_offer(self._master, offer)
+            offer.framework.owner.offer_counts["rescinded"] += 1
             offer.framework.owner.send(events.rescind(offer.owner))
 
     def preempt(self, holding: allocator.Holding) -> None:
@@ -62,14 +64,20 @@ def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> byte
     return message.SerializeToString() + agent.offer_part
 
 
-def offer_part(info: pb.AgentInfo, pid: str) -> bytes:
+def agent_url(agent: Agent) -> pb.URL:
+    ip, _, port = address_of(agent.pid).rpartition(":")
+    address = pb.Address(hostname=agent.hostname, ip=ip, port=int(port))
+    return pb.URL(scheme="http", address=address, path="/" + agent.pid.rpartition("@")[0])
+
+
+def offer_part(agent: Agent) -> bytes:
     """The fields that every offer of an agent has."""
-    ip, _, port = address_of(pid).rpartition(":")
-    address = pb.Address(hostname=info.hostname, ip=ip, port=int(port))
+    info = pb.AgentInfo.FromString(agent.encoded_info)
     return pb.Offer(
         agent_id=info.id,
         hostname=info.hostname,
-        url=pb.URL(scheme="http", address=address, path="/" + pid.rpartition("@")[0]),
+        url=agent_url(agent),
+        unavailability=None if agent.window is None else pb.Unavailability.FromString(agent.window),
         attributes=info.attributes,
         domain=info.domain if info.HasField("domain") else None,
     ).SerializePartialToString()

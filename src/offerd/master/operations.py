@@ -57,6 +57,7 @@ def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: 
 def add_operation(master: Master, agent: Agent, message: pb.Operation) -> None:
     operation = Operation(agent, pb.Operation.FromString(message.SerializeToString()))
     agent.operations[message.uuid.value] = operation
+    master.operation_counts[message.info.type, message.latest_status.state] += 1
     if framework := framework_awaiting(master, operation):
         framework.operations[message.info.id.SerializeToString()] = operation
     elif message.info.HasField("id"):
@@ -66,6 +67,8 @@ def add_operation(master: Master, agent: Agent, message: pb.Operation) -> None:
 def remove_operation(master: Master, operation: Operation) -> None:
     del operation.agent.operations[operation.message.uuid.value]
     master.orphaned_operations.discard(operation)
+    if operation.agent.drain:
+        master.on_agent_emptied(operation.agent)
     if framework := framework_awaiting(master, operation):
         framework.operations.pop(operation.message.info.id.SerializeToString(), None)
 

@@ -30,6 +30,8 @@ def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_i
         state, finding = pb.TASK_GONE, "unknown to the agent"
     elif since is not None:
         state, finding = pb.TASK_UNREACHABLE, "unreachable"
+    elif agent_id in master.registry.gone:
+        state, finding = pb.TASK_GONE_BY_OPERATOR, "gone"
     else:
         state, finding = pb.TASK_UNKNOWN, "unknown"
     details = {"task_id": task_id, "agent_id": agent_id or None, "unreachable_time": since}

@@ -6,16 +6,17 @@ there. IDs are the bytes of their messages (see `offerd.wire.ids`).
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from offerd import allocator
 from offerd.model.resource_encoding import Format
 from offerd.model.services import EventStream, Timer
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.allocator_pb2 import InverseOfferStatus
 
 if TYPE_CHECKING:
     from offerd.master.validation.executors import ExecutorSpec
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 
 TaskState: TypeAlias = "pb.TaskState.ValueType"
 Capability = pb.FrameworkInfo.Capability
+
+
+def tally() -> defaultdict[Any, int]:
+    return defaultdict(int)
 
 
 class Listing:
@@ -63,6 +68,14 @@ class Framework:
     unreachable_tasks: dict[bytes, Task] = field(default_factory=dict)
     executors: dict[Executor, None] = field(default_factory=dict)
     operations: dict[bytes, Operation] = field(default_factory=dict)  # Those with an ID, by it.
+    inverse_offers: dict[bytes, Notice] = field(default_factory=dict)
+
+    # For metrics, by type. A task counts under its present state, and stays counted once that is terminal.
+    task_counts: defaultdict[int, int] = field(default_factory=tally)
+    call_counts: defaultdict[int, int] = field(default_factory=tally)
+    event_counts: defaultdict[int, int] = field(default_factory=tally)
+    operation_counts: defaultdict[int, int] = field(default_factory=tally)
+    offer_counts: defaultdict[str, int] = field(default_factory=tally)
 
     def describe(self, info: pb.FrameworkInfo) -> None:
         self.encoded_info = info.SerializeToString()
@@ -73,6 +86,7 @@ class Framework:
 
     def send(self, event: bytes) -> None:
         if self.stream:
+            self.event_counts[event[1]] += 1  # An event starts with its type: one byte of tag, and one of value.
             self.stream.send(event)
 
     def agents(self) -> set[Agent]:
@@ -91,6 +105,11 @@ class Agent:
     capabilities: frozenset[int] = frozenset()
     resource_version: bytes = b""  # A ResourceVersionUUID, if the agent has one.
     offer_part: bytes = b""  # The fields that all its offers have in common.
+    machine: bytes = b""  # See `machines.machine_key`.
+    window: bytes | None = None  # The Unavailability of its planned maintenance.
+    deactivated: bool = False
+    drain: pb.DrainInfo | None = None
+    drain_started_at: float = 0.0
 
     connected: bool = True
     removed: bool = False
@@ -140,6 +159,21 @@ class Operation:
     agent: Agent
     message: pb.Operation
     crossed_a_return: bool = False  # See `admission._crosses_an_operation`.
+
+
+@dataclass(slots=True, eq=False)
+class Notice:
+    """What one framework has been asked, and has answered, about one agent's maintenance."""
+
+    agent: Agent
+    framework: Framework
+    status: InverseOfferStatus
+    quiet_until: float = 0.0
+    # The inverse offer that is out, if there is one.
+    offer_id: bytes = b""
+    encoded: bytes = b""
+    made_at: float = 0.0
+    stream: EventStream | None = None
 
 
 def capabilities_of(info: pb.FrameworkInfo) -> frozenset[int]:

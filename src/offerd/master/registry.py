@@ -7,9 +7,12 @@ from google.protobuf.message import Message
 
 from offerd.model.services import Store
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.maintenance_pb2 import Schedule
 from offerd.wire.proto.quota_pb2 import QuotaConfig
 
 M = TypeVar("M", bound=Message)
+
+SCHEDULE = b"schedule"
 
 
 class Table(Mapping[bytes, M], Generic[M]):
@@ -47,6 +50,29 @@ class Registry:
         # By the agent's ID. An agent is in at most one of these.
         self.agents = Table(store, "agents", pb.AgentInfo)
         self.unreachable = Table(store, "unreachable", pb.TimeInfo)
+        self.gone = Table(store, "gone", pb.TimeInfo)
+        # By the ID of an agent that is admitted or unreachable. One that is drained is deactivated too.
+        self.deactivated = Table(store, "deactivated", pb.AgentID)
+        self.drains = Table(store, "drains", pb.DrainInfo)
+        self.schedule = Table(store, "schedule", Schedule)  # Its one key is SCHEDULE.
+        self.down_machines = Table(store, "down_machines", pb.MachineID)  # By `machines.machine_key`.
         # By the role's name.
         self.weights = Table(store, "weights", pb.WeightInfo)
         self.quotas = Table(store, "quotas", QuotaConfig)
+
+    def reactivate(self, agent_id: bytes) -> None:
+        self.deactivated.discard(agent_id)
+        self.drains.discard(agent_id)
+
+    def forget(self, agent_id: bytes) -> None:
+        self.reactivate(agent_id)
+        for table in (self.agents, self.unreachable, self.gone):
+            table.discard(agent_id)
+
+    def is_empty(self) -> bool:
+        return not any(vars(self).values())
+
+    def clear(self) -> None:
+        for table in vars(self).values():
+            for key in list(table):
+                table.discard(key)

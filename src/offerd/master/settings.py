@@ -18,6 +18,13 @@ class Settings:
     agent_ping_timeout: float = 15.0
     max_agent_ping_timeouts: int = 5
     agent_reregister_timeout: float = 600.0
+    seconds_between_removals: float = 0.0
+    recovery_agent_removal_limit: float = 1.0  # The part of the agents that may fail to return after a failover.
+    registry_gc_interval: float = 900.0
+    registry_max_agent_age: float = 14 * 86400.0
+    registry_max_agent_count: int = 102_400
+    max_operator_event_stream_subscribers: int = 1000
+    publish_per_framework_metrics: bool = True
     max_completed_frameworks: int = 50
     max_completed_tasks_per_framework: int = 1000
     max_unreachable_tasks_per_framework: int = 1000

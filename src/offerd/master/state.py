@@ -3,17 +3,23 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
+from typing import TYPE_CHECKING
 
 from google.protobuf.message import Message
 
 from offerd.allocator import Allocator, Offer
 from offerd.master.pings import Pinger
-from offerd.master.records import Agent, Framework, Operation, Task
+from offerd.master.records import Agent, Framework, Notice, Operation, Task, tally
 from offerd.master.registry import Registry
+from offerd.master.removal_limit import RemovalLimit
 from offerd.master.settings import Settings
+from offerd.model.errors import OfferdError
 from offerd.model.services import Clock, Mailer, Store, address_of
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
+
+if TYPE_CHECKING:
+    from offerd.master.watchers import Watchers
 
 STEPS_PER_TURN = 250
 
@@ -25,18 +31,21 @@ class Services:
     mailer: Mailer
     new_uuid: Callable[[], bytes]
     draw: Callable[[], float]  # A random number from 0 to 1.
+    halt: Callable[[OfferdError], None]
 
 
 class Master:
-    """Made by `startup.start`, which also sets the two parts that call back into the handlers."""
+    """Made by `startup.start`, which also sets the parts that call back into the handlers."""
 
     allocator: Allocator
     pinger: Pinger
+    watchers: "Watchers"
+    on_agent_emptied: Callable[[Agent], None]  # The last task or operation of a draining agent has gone.
 
     def __init__(self, info: pb.MasterInfo, settings: Settings, services: Services) -> None:
         self.info, self.settings = info, settings
         self.clock, self.store, self.mailer = services.clock, services.store, services.mailer
-        self.new_uuid = services.new_uuid
+        self.new_uuid, self.halt = services.new_uuid, services.halt
         self.started_at = self.clock.time()
         self.registry = Registry(self.store)
 
@@ -53,7 +62,18 @@ class Master:
         self.agents_in_transit: set[bytes | str] = set()
         self.stale_agents: set[Agent] = set()  # Changed since a reader last looked: see `views.snapshot`.
 
-        self._framework_numbers, self._agent_numbers = count(), count()
+        self.windows: dict[bytes, bytes] = {}  # The Unavailability of each machine in the maintenance schedule.
+        self.notices: dict[Agent, dict[Framework, Notice]] = {}  # For each agent that has a window.
+        self.inverse_offers: dict[bytes, Notice] = {}
+        self.is_giving_notice = False
+
+        # For metrics: by Mesos's name; by type of call; by state, source and reason; by type and state.
+        self.counts, self.call_counts, self.task_ends, self.operation_counts = tally(), tally(), tally(), tally()
+        self.removal_limit = RemovalLimit(self.clock, settings.seconds_between_removals, self.counts)
+        self._framework_numbers, self._agent_numbers, self.inverse_offer_numbers = count(), count(), count()
+
+    def now(self) -> pb.TimeInfo:
+        return pb.TimeInfo(nanoseconds=int(self.clock.time() * 1e9))
 
     def new_framework_id(self) -> bytes:
         return ids.encode(f"{self.info.id}-{next(self._framework_numbers):04}")
@@ -62,14 +82,15 @@ class Master:
         return ids.encode(f"{self.info.id}-S{next(self._agent_numbers)}")
 
     def agent_at(self, pid: str) -> Agent | None:
-        return agents.get(pid) if (agents := self.agents_by_address.get(address_of(pid))) else None
+        agent = agents.get(pid) if (agents := self.agents_by_address.get(address_of(pid))) else None
+        return None if agent is None or agent.removed else agent
 
     def move_agent(self, agent: Agent, pid: str) -> None:
         """Note where an agent is now. An empty pid is nowhere."""
         if pid == agent.pid:
             return
-        if agent.pid:
-            neighbours = self.agents_by_address[address_of(agent.pid)]
+        neighbours = self.agents_by_address.get(address_of(agent.pid), {})
+        if neighbours.get(agent.pid) is agent:
             del neighbours[agent.pid]
             if not neighbours:
                 del self.agents_by_address[address_of(agent.pid)]
@@ -81,7 +102,7 @@ class Master:
     def agent_sending(self, sender: str, agent_id: bytes) -> Agent | None:
         """The agent that a message names, if the message is from it."""
         agent = self.agents.get(agent_id)
-        return agent if agent and agent.pid == sender else None
+        return agent if agent and agent.pid == sender and not agent.removed else None
 
     def tell(self, pid: str, message: Message) -> None:
         self.mailer.send(pid, message.DESCRIPTOR.full_name, message.SerializeToString())

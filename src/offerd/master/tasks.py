@@ -17,32 +17,49 @@ MAX_STATUSES = 32  # In one task's history. Only a task that swings between two 
 
 Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
 
+_PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED)
+
 
 def add_task(master: Master, task: Task) -> None:
     task.agent.tasks[task.framework.id, task.id] = task
     if task.framework.tasks.setdefault(task.id, task) is not task:
         task.framework.shadowed_tasks.add(task)
+    task.framework.task_counts[task.state] += 1
     master.stale_agents.add(task.agent)
+    if master.watchers.streams:
+        master.watchers.task_added(task)
 
 
 def record_status(master: Master, task: Task, status: views.TaskStatus, latest_state: TaskState) -> None:
     """This empties the status's `data`, which may be large, so forward the status first."""
     record = views.Task.FromString(task.listing.encoded)
     if task.state not in TERMINAL_TASK_STATES:
+        task.framework.task_counts[task.state] -= 1
         record.state = task.state = latest_state
         if latest_state in TERMINAL_TASK_STATES:
             release_task(master, task)
+        _count(master, task.framework, latest_state, status)
     if uuid := status.uuid:
         record.status_update_state = task.update_state = status.state
         record.status_update_uuid = task.update_uuid = uuid
     history = record.statuses
-    if history and views.TaskStatus.FromString(history[-1]).state == status.state:
+    is_repeat = bool(history) and views.TaskStatus.FromString(history[-1]).state == status.state
+    if master.watchers.streams and (not is_repeat or status.reason in _PROBE_REASONS):
+        master.watchers.task_updated(task, status.SerializeToString())
+    if is_repeat:
         del history[-1]
     elif len(history) >= MAX_STATUSES:
         del history[0]
     status.ClearField("data")
     history.append(status.SerializeToString())
     task.listing = Listing(record.SerializeToString())
+
+
+def _count(master: Master, framework: Framework, state: TaskState, status: views.TaskStatus) -> None:
+    framework.task_counts[state] += 1
+    if state in TERMINAL_TASK_STATES:
+        has_reason = status.HasField("reason") and status.state == state
+        master.task_ends[state, status.source, status.reason if has_reason else None] += 1
 
 
 def release_task(master: Master, task: Task) -> None:
@@ -59,6 +76,18 @@ def remove_task(master: Master, task: Task) -> None:
         del task.framework.tasks[task.id]
     else:
         task.framework.shadowed_tasks.remove(task)
+    if task.agent.drain and not task.agent.tasks:
+        master.on_agent_emptied(task.agent)
+
+
+def unlist_unreachable(master: Master, agent_id: bytes) -> list[Task]:
+    """Take an agent's tasks off their frameworks' lists of unreachable ones, and return those that were on them."""
+    listed = [
+        it for it in master.unreachable_tasks.pop(agent_id, ()) if it.framework.unreachable_tasks.get(it.id) is it
+    ]
+    for task in listed:
+        del task.framework.unreachable_tasks[task.id]
+    return listed
 
 
 def complete_task(master: Master, task: Task) -> None:
@@ -76,6 +105,15 @@ def declare(master: Master, task: Task, state: TaskState, reason: Reason, messag
 def report(master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, **more: Any) -> None:
     """Tell the framework of a state, and record nothing."""
     framework.send(events.update(master_status(master, framework, state, reason, message, **more).SerializeToString()))
+
+
+def refuse_task(
+    master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, **more: Any
+) -> None:
+    """`report`, of a task that was never launched."""
+    status = master_status(master, framework, state, reason, message, **more)
+    framework.send(events.update(status.SerializeToString()))
+    _count(master, framework, status.state, status)
 
 
 def report_known(master: Master, task: Task, state: TaskState, reason: Reason, message: str) -> None:

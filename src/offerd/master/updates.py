@@ -26,6 +26,7 @@ def on_status_update(master: Master, sender: str, message: views.StatusUpdateMes
     update = message.update
     agent = master.agent_sending(sender, update.slave_id)
     if agent is None:  # It sends the update again once it has registered.
+        master.counts["invalid_status_updates"] += 1
         return
     status, framework_id, uuid = update.status, update.framework_id, update.uuid
     check_uuid(uuid)
@@ -39,20 +40,21 @@ def on_status_update(master: Master, sender: str, message: views.StatusUpdateMes
         framework.send(events.update(status.SerializeToString()))
     if task:
         record_status(master, task, status, update.latest_state if update.HasField("latest_state") else status.state)
+    if not (task and task.framework.stream):
+        master.counts["invalid_status_updates"] += 1
 
 
 def acknowledge(master: Master, framework: Framework, call: views.SchedulerCall.Acknowledge) -> None:
     task_id, uuid = call.task_id, call.uuid
     check_uuid(uuid)
     agent = master.agents.get(call.agent_id)
-    if agent is None or not agent.connected:
+    task = agent.tasks.get((framework.id, task_id)) if agent else None
+    # If no update of the task has passed this master, an earlier one sent it, and this one must not miss its repeat.
+    if agent is None or not agent.connected or (task and task.update_state is None):
+        master.counts["invalid_status_update_acknowledgements"] += 1
         return
-    if task := agent.tasks.get((framework.id, task_id)):
-        if task.update_state is None:
-            # An earlier master sent that update. Passing this on would hide the task's end from this master.
-            return
-        if task.update_state in TERMINAL_TASK_STATES and task.update_uuid == uuid:
-            complete_task(master, task)
+    if task and task.update_state in TERMINAL_TASK_STATES and task.update_uuid == uuid:
+        complete_task(master, task)
     message = views.StatusUpdateAcknowledgementMessage(
         slave_id=agent.id, framework_id=framework.id, task_id=task_id, uuid=uuid
     )
@@ -100,12 +102,16 @@ def message_executor(master: Master, framework: Framework, call: views.Scheduler
             data=call.data,
         )
         master.tell(agent.pid, message)
+    else:
+        master.counts["invalid_framework_to_executor_messages"] += 1
 
 
 def on_executor_message(master: Master, sender: str, message: internal.ExecutorToFrameworkMessage) -> None:
     framework = master.frameworks.get(message.framework_id.SerializeToString())
     if framework and master.agent_sending(sender, message.slave_id.SerializeToString()):
         framework.send(events.message(message.slave_id, message.executor_id, message.data))
+    else:
+        master.counts["invalid_executor_to_framework_messages"] += 1
 
 
 def on_executor_exit(master: Master, sender: str, message: internal.ExitedExecutorMessage) -> None:

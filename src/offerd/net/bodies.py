@@ -17,10 +17,10 @@ GZIP_WINDOW = 16 + zlib.MAX_WBITS
 def frame(request: Request | None, response: Response) -> Iterator[bytes]:
     """`request` is None where it could not be parsed."""
     body = response.body
-    slices = _slices(_cut(body) if isinstance(body, bytes) else body)
-    first, is_last = next(slices)
+    rest = slices(_cut(body) if isinstance(body, bytes) else body)
+    first, is_last = next(rest)
     framing = [] if request and request.keep_alive and request.chunks_allowed else ["Connection: close"]
-    pieces: Iterator[bytes] = chain([first], (piece for piece, _ in slices))
+    pieces: Iterator[bytes] = chain([first], (piece for piece, _ in rest))
     if request and b"gzip" in request.headers.get(b"accept-encoding", b"") and (not is_last or _worth_gzip(first)):
         framing.append("Content-Encoding: gzip")
         pieces = _gzip(pieces)
@@ -46,7 +46,7 @@ def _cut(body: bytes) -> Iterator[bytes]:
     return (body[start : start + SLICE_BYTES] for start in range(0, len(body), SLICE_BYTES))
 
 
-def _slices(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+def slices(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
     """Join pieces until a slice is large, or has taken long to make. Each comes with whether it is the last."""
     gathered, size, deadline = [], 0, time.monotonic() + SLICE_SECONDS
     for piece in pieces:

@@ -2,16 +2,27 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any
 
+from offerd.net.bodies import slices
 from offerd.net.http import Takeover, chunk
 from offerd.net.turn import Outbox, Turn
 from offerd.wire import recordio
 from offerd.wire.codec import JSON, Encoding
+from offerd.wire.documents import Pieces
+from offerd.wire.json_out import ascii_only
 
 HEARTBEAT_SECONDS = 15.0
 QUIET_SECONDS = 0.02
 CLOSE_SECONDS = 30  # For a closed stream's peer to read what is left.
+
+
+@cache
+def _framer(encoding: Encoding, event: Any) -> Callable[[bytes], bytes]:
+    """It remembers the last event, which may go to many subscribers in a row."""
+    encode = encoding.encoder(event)
+    return lru_cache(1)(lambda data: chunk(recordio.encode(encode(data))))
 
 
 class RecordStream:
@@ -24,8 +35,9 @@ class RecordStream:
     def __init__(self, turn: Turn, encoding: Encoding, event: Any, heartbeat_seconds: float = HEARTBEAT_SECONDS):
         """`event` is the API's `Event` class."""
         self._turn, self._encoding, self._heartbeat_seconds = turn, encoding, heartbeat_seconds
-        self._encode = encoding.encoder(event)
-        self._heartbeat = chunk(recordio.encode(encoding.encode(event(type=event.HEARTBEAT))))
+        self._frame = _framer(encoding, event)
+        self._heartbeat = self._frame(event(type=event.HEARTBEAT).SerializeToString())
+        self._opening: asyncio.Task[None] | None = None
         self._outbox = Outbox(turn)
         self._transport: asyncio.Transport | None = None
         self._beat_timer: asyncio.TimerHandle | None = None
@@ -33,8 +45,11 @@ class RecordStream:
         self._last_event = 0.0
         self.closed = False
 
-    def response(self, on_lost: Callable[[], object], **headers: str) -> Takeover:
-        """Events sent so far go first, then a heartbeat. `on_lost` is not called if `close` was."""
+    def response(self, on_lost: Callable[[], object], first: Pieces | None = None, **headers: str) -> Takeover:
+        """Events sent so far go first, then a heartbeat. `on_lost` is not called if `close` was.
+
+        `first` is a large event, already in the stream's encoding, that goes before all others.
+        """
         lines = [
             "HTTP/1.1 200 OK",
             f"Content-Type: {self._encoding.value}",
@@ -43,18 +58,18 @@ class RecordStream:
         ]
 
         def lost() -> None:
+            if self._opening:
+                self._opening.cancel()
             if not self.closed:
                 self._stop()
                 on_lost()
 
         def begin(transport: asyncio.Transport) -> Callable[[], None]:
             transport.write(("\r\n".join(lines) + "\r\n\r\n").encode())
-            self._transport = transport
-            self._outbox.attach(transport)
-            if self.closed:
-                self._hang_up(transport)
+            if first is None:
+                self._attach(transport)
             else:
-                self._beat()
+                self._opening = asyncio.create_task(self._open_with(first, transport))
             return lost
 
         return Takeover(begin)
@@ -62,7 +77,7 @@ class RecordStream:
     def send(self, event: bytes) -> None:
         if self.closed:
             return
-        self._outbox.write(chunk(recordio.encode(self._encode(event))))
+        self._outbox.write(self._frame(event))
         if self._encoding is JSON and self._transport:
             self._last_event = self._turn.loop.time()
             if not self._quiet_timer:
@@ -74,6 +89,26 @@ class RecordStream:
             self._outbox.write(chunk(b""))
             if self._transport:
                 self._hang_up(self._transport)
+
+    async def _open_with(self, first: Pieces, transport: asyncio.Transport) -> None:
+        record = []  # Its length comes first, so all of it is made before any is sent.
+        for piece, _ in slices(first):
+            record.append(ascii_only(piece) if self._encoding is JSON else piece)
+            await asyncio.sleep(0)
+        size = sum(map(len, record))
+        length = b"%d\n" % size
+        transport.writelines([b"%x\r\n" % (len(length) + size), length, *record, b"\r\n"])
+        self._outbox.limit += size
+        self._opening = None
+        self._attach(transport)
+
+    def _attach(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._outbox.attach(transport)
+        if self.closed:
+            self._hang_up(transport)
+        else:
+            self._beat()
 
     def _hang_up(self, transport: asyncio.Transport) -> None:
         self._outbox.flush()

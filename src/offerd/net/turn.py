@@ -52,11 +52,12 @@ class Turn:
 class Outbox:
     """What waits to be written to one peer. A peer that falls too far behind is cut off, and delays nobody."""
 
-    __slots__ = ("_pending", "_transport", "_turn")
+    __slots__ = ("_pending", "_transport", "_turn", "limit")
 
     def __init__(self, turn: Turn, transport: asyncio.Transport | None = None) -> None:
         self._turn, self._transport = turn, transport
         self._pending: list[bytes] = []
+        self.limit = MAX_BACKLOG_BYTES
 
     def attach(self, transport: asyncio.Transport) -> None:
         self._transport = transport
@@ -74,7 +75,7 @@ class Outbox:
         self._pending = []
         if transport.is_closing():
             return
-        if transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
+        if transport.get_write_buffer_size() > self.limit:
             log.warning("dropping a peer that does not read", peer=transport.get_extra_info("peername"))
             transport.abort()
         else:

@@ -2,8 +2,9 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -106,6 +107,17 @@ class SqliteStore:
 
     def _unreadable(self, error: Exception) -> StoreError:
         return StoreError(f"Cannot read {self._path}: {error}. Restore it from a backup, or use an empty --work_dir.")
+
+
+@asynccontextmanager
+async def open_store(path: Path) -> AsyncIterator[SqliteStore]:
+    """For a command that writes and then ends. It raises if what was written is not durable."""
+    outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    store = SqliteStore(path, outcome.set_exception)
+    yield store
+    store.when_durable(lambda: outcome.set_result(None))
+    await outcome
+    await store.close()
 
 
 def _open(path: Path) -> sqlite3.Connection:

@@ -5,7 +5,7 @@ An empty piece carries nothing, and only lets the reader pause.
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
@@ -15,6 +15,7 @@ from offerd.wire.json_out import renderer
 
 ITEMS_PER_PIECE = 64
 
+T = TypeVar("T")
 Pieces: TypeAlias = Iterator[bytes]
 
 
@@ -43,7 +44,7 @@ def json_object(members: Mapping[str, object], /, **large: Pieces) -> Pieces:
 def json_list(items: Iterable[bytes]) -> Pieces:
     """Of small items, each already JSON."""
     yield b"["
-    for number, batch in enumerate(_batches(items)):
+    for number, batch in enumerate(batches(items)):
         yield b"," * (number > 0) + b",".join(batch)
     yield b"]"
 
@@ -77,12 +78,12 @@ def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, l
             inner = yield from _protobuf_message(declared.message_type, content)
             pieces += field_head(number, sum(map(len, inner))), *inner
         else:
-            for batch in _batches(content):
+            for batch in batches(content):
                 pieces.append(b"".join([field(number, item) for item in batch]))
                 yield b""
     return pieces
 
 
-def _batches(items: Iterable[bytes]) -> Iterator[list[bytes]]:
+def batches(items: Iterable[T]) -> Iterator[list[T]]:
     items = iter(items)
     return iter(lambda: list(islice(items, ITEMS_PER_PIECE)), [])

@@ -20,6 +20,18 @@ def _roles(text: str) -> frozenset[str]:
     return frozenset(map(validate_role, names(text)))
 
 
+def _seconds_apart(text: str) -> float:
+    """From a rate such as 1/10mins."""
+    count, slash, time = text.partition("/")
+    if not slash:
+        raise ValueError("expected so many in a time, such as 1/10mins")
+    return period(time.strip()) / integer(1)(count.strip())
+
+
+def _percentage(text: str) -> float:
+    return number(0, 100)(text.removesuffix("%")) / 100
+
+
 def _alternatives(text: str) -> tuple[dict[str, int], ...]:
     return tuple(filter(None, map(parse_quantities, text.split("|"))))
 
@@ -33,7 +45,10 @@ class MasterFlags(AuthenticationFlags):
             "http_authenticators",
             "http_framework_authenticators",
             "log_auto_initialize",
-            "publish_per_framework_metrics",
+            "max_executors_per_agent",
+            "modules_dir",
+            "quorum",
+            "zk_session_timeout",
             "registry",
             "registry_fetch_timeout",
             "registry_store_timeout",
@@ -47,6 +62,8 @@ class MasterFlags(AuthenticationFlags):
         "authenticate_http_readonly": _NO_AUTHENTICATION,
         "authenticate_http_readwrite": _NO_AUTHENTICATION,
         "firewall_rules": "endpoints cannot be turned off",
+        **dict.fromkeys(("hooks", "master_contender", "master_detector", "modules"), "C++ modules cannot be loaded"),
+        "whitelist": "agents are not filtered by name; deactivate the others",
         "rate_limits": "calls are not rate-limited",
         "zk": "there is no election, so two masters would both lead",
     }
@@ -60,7 +77,16 @@ class MasterFlags(AuthenticationFlags):
     agent_ping_timeout: float = flag(period, "15secs", "How long an agent has to answer a ping.")
     max_agent_ping_timeouts: int = flag(integer(1), "5", "After so many missed pings, an agent is unreachable.")
     agent_reregister_timeout: float = flag(period, "10mins", "How long an agent has to return after either restarts.")
+    agent_removal_rate_limit: float | None = optional(
+        _seconds_apart, "How fast agents become unreachable, as 1/10mins."
+    )
+    recovery_agent_removal_limit: float = flag(_percentage, "100%", "Stop if more fail to return after a failover.")
+    registry_gc_interval: float = flag(period, "15mins", "How often old unreachable and gone agents are forgotten.")
+    registry_max_agent_age: float = flag(duration, "2weeks", "How long unreachable and gone agents are remembered.")
+    registry_max_agent_count: int = flag(integer(), "102400", "How many of each are remembered.")
 
+    max_operator_event_stream_subscribers: int = flag(integer(), "1000", "One more than this puts out the oldest.")
+    publish_per_framework_metrics: bool = flag(boolean, "true", "List metrics for each framework.")
     max_completed_frameworks: int = flag(integer(), "50", "How many removed frameworks are remembered.")
     max_completed_tasks_per_framework: int = flag(integer(), "1000", "How many ended tasks are remembered.")
     max_unreachable_tasks_per_framework: int = flag(integer(), "1000", "How many unreachable tasks are listed.")

@@ -22,14 +22,16 @@ from offerd.model import MESOS_VERSION
 from offerd.net.router import POST
 from offerd.wire.proto import mesos_pb2 as pb
 
+REGISTRY_FILE = "registry.sqlite3"
+
 
 def run(flags: MasterFlags) -> None:
     run_daemon(flags, partial(_serve, flags))
 
 
 async def _serve(flags: MasterFlags) -> None:
-    shell = Shell(flags, "master", "registry.sqlite3")
-    services = Services(shell.clock, shell.store, shell.post, lambda: uuid.uuid4().bytes, random.random)
+    shell = Shell(flags, "master", REGISTRY_FILE)
+    services = Services(shell.clock, shell.store, shell.post, lambda: uuid.uuid4().bytes, random.random, shell.stop)
     master = start(_master_info(shell), _settings(flags, shell.domain), services)
     shell.post.handle(message_handlers(master))
     add_v0(master, shell.post, flags)
@@ -84,6 +86,13 @@ def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> Settings:
         agent_ping_timeout=flags.agent_ping_timeout,
         max_agent_ping_timeouts=flags.max_agent_ping_timeouts,
         agent_reregister_timeout=flags.agent_reregister_timeout,
+        seconds_between_removals=flags.agent_removal_rate_limit or 0,
+        recovery_agent_removal_limit=flags.recovery_agent_removal_limit,
+        registry_gc_interval=flags.registry_gc_interval,
+        registry_max_agent_age=flags.registry_max_agent_age,
+        registry_max_agent_count=flags.registry_max_agent_count,
+        max_operator_event_stream_subscribers=flags.max_operator_event_stream_subscribers,
+        publish_per_framework_metrics=flags.publish_per_framework_metrics,
         max_completed_frameworks=flags.max_completed_frameworks,
         max_completed_tasks_per_framework=flags.max_completed_tasks_per_framework,
         max_unreachable_tasks_per_framework=flags.max_unreachable_tasks_per_framework,

@@ -1,23 +1,36 @@
 """The master's v1 operator API."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from offerd.daemons.common_routes import flag_messages, version_info
+from offerd.daemons import common_routes as common
 from offerd.daemons.shell import Shell
-from offerd.master import frameworks, operations, roles
+from offerd.master import draining, frameworks, losses, maintenance, operations, roles
+from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state import Master
 from offerd.master.views import operator as views
+from offerd.master.views.metrics import metrics
 from offerd.master.views.snapshot import Snapshot, take_snapshot
-from offerd.model.errors import UnsupportedError
+from offerd.model.errors import NotFoundError, UnsupportedError
 from offerd.net import http
 from offerd.net.calls import accepted_encoding, parse_call, payload_of, reply, type_name
+from offerd.net.streams import RecordStream
 from offerd.wire.codec import Encoding
 from offerd.wire.documents import Parts, Pieces, message_pieces
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto.master_pb2 import Call, Response
+from offerd.wire.proto.master_pb2 import Call, Event, Response
 
 Operation = pb.Offer.Operation
+
+
+def no_files(path: str) -> NotFoundError:
+    return NotFoundError(f"No file at {path!r}: the master serves none, and logs to its standard error")
+
+
+def _read_file(master: Master, call: Call.ListFiles | Call.ReadFile) -> None:
+    raise no_files(call.path)
+
 
 _SNAPSHOT_READS: dict[str, Callable[[Snapshot], Parts]] = {
     "GET_STATE": views.get_state,
@@ -29,24 +42,40 @@ _SNAPSHOT_READS: dict[str, Callable[[Snapshot], Parts]] = {
 _LARGE_READS: dict[str, Callable[[Master], Parts]] = {
     "GET_OPERATIONS": views.get_operations,
     "GET_ROLES": views.get_roles,
+    "GET_METRICS": lambda master: Parts(
+        metrics=map(pb.Metric.SerializeToString, common.metric_messages(metrics(master)))
+    ),
 }
 _SMALL_READS: dict[str, Callable[[Master, Shell], Any]] = {
     "GET_HEALTH": lambda master, shell: Response.GetHealth(healthy=True),
-    "GET_VERSION": lambda master, shell: Response.GetVersion(version_info=version_info()),
-    "GET_FLAGS": lambda master, shell: Response.GetFlags(flags=flag_messages(shell)),
+    "GET_VERSION": lambda master, shell: Response.GetVersion(version_info=common.version_info()),
+    "GET_FLAGS": lambda master, shell: Response.GetFlags(flags=common.flag_messages(shell)),
+    "GET_LOGGING_LEVEL": lambda master, shell: Response.GetLoggingLevel(level=common.logging_level()),
     "GET_MASTER": lambda master, shell: Response.GetMaster(
         master_info=master.info, start_time=master.started_at, elected_time=master.started_at
     ),
     "GET_WEIGHTS": lambda master, shell: Response.GetWeights(weight_infos=master.registry.weights.values()),
     "GET_QUOTA": lambda master, shell: Response.GetQuota(status=roles.quota_status(master)),
+    "GET_MAINTENANCE_STATUS": lambda master, shell: {"status": maintenance.maintenance_status(master)},
+    "GET_MAINTENANCE_SCHEDULE": lambda master, shell: {"schedule": maintenance.schedule_of(master)},
 }
 # Each takes the call's payload. The answer is 200, once what it changed is durable.
-_CHANGES: dict[str, Callable[[Master, Any], None]] = {
+_COMMANDS: dict[str, Callable[[Master, Any], None]] = {
+    "SET_LOGGING_LEVEL": lambda master, call: common.set_logging_level(call.level, call.duration),
+    "LIST_FILES": _read_file,
+    "READ_FILE": _read_file,
     "UPDATE_WEIGHTS": lambda master, call: roles.update_weights(master, call.weight_infos),
     "UPDATE_QUOTA": lambda master, call: roles.update_quota(master, call.quota_configs, call.force),
     "SET_QUOTA": lambda master, call: roles.set_quota(master, call.quota_request),
     "REMOVE_QUOTA": lambda master, call: roles.remove_quota(master, call.role),
     "TEARDOWN": lambda master, call: frameworks.tear_down(master, call.framework_id.value),
+    "UPDATE_MAINTENANCE_SCHEDULE": lambda master, call: maintenance.update_schedule(master, call.schedule),
+    "START_MAINTENANCE": lambda master, call: maintenance.start_maintenance(master, call.machines),
+    "STOP_MAINTENANCE": lambda master, call: maintenance.stop_maintenance(master, call.machines),
+    "DRAIN_AGENT": draining.drain_agent,
+    "DEACTIVATE_AGENT": lambda master, call: draining.deactivate_agent(master, call.agent_id),
+    "REACTIVATE_AGENT": lambda master, call: draining.reactivate_agent(master, call.agent_id),
+    "MARK_AGENT_GONE": lambda master, call: losses.mark_gone(master, call.agent_id.value),
 }
 # The offer operation that each of these calls is. Apart from `agent_id`, the two have the same fields.
 _OPERATIONS = {
@@ -71,12 +100,15 @@ class OperatorApi:
             return reply(encoding, Response(type=Response.Type.Value(name), **payload))
         if name in _SNAPSHOT_READS or name in _LARGE_READS:
             return http.Response(200, self._read(name, encoding), encoding.value)
-        if change := _CHANGES.get(name):
-            change(self._master, payload_of(call))
+        if command := _COMMANDS.get(name):
+            command(self._master, payload_of(call))
             return when_durable(self._shell)
         if kind := _OPERATIONS.get(name):
             fields = {field.name: value for field, value in payload_of(call).ListFields()}
             return operate(self._master, fields.pop("agent_id", pb.AgentID()).value, kind, **fields)
+        if call.type == Call.SUBSCRIBE:
+            stream = RecordStream(self._shell.turn, encoding, Event, HEARTBEAT_SECONDS)
+            return stream.response(partial(self._master.watchers.remove, stream), self._subscribed(stream, encoding))
         raise UnsupportedError(f"The call {name} is not supported")
 
     def _read(self, name: str, encoding: Encoding) -> Pieces:
@@ -86,6 +118,15 @@ class OperatorApi:
             parts = _SNAPSHOT_READS[name]((yield from take_snapshot(self._master)))
         whole = Parts(Response(type=Response.Type.Value(name)).SerializeToString(), **{name.lower(): parts})
         yield from message_pieces(Response, whole, encoding)
+
+    def _subscribed(self, stream: RecordStream, encoding: Encoding) -> Pieces:
+        snapshot = yield from take_snapshot(self._master)
+        self._master.watchers.add(stream)  # In the step that took the snapshot, so no event is missed or told twice.
+        head = Event.Subscribed(heartbeat_interval_seconds=HEARTBEAT_SECONDS).SerializeToString()
+        subscribed = Parts(head, get_state=views.get_state(snapshot))
+        yield from message_pieces(
+            Event, Parts(Event(type=Event.SUBSCRIBED).SerializeToString(), subscribed=subscribed), encoding
+        )
 
 
 def operate(master: Master, agent_id: str, kind: str, **fields: Any) -> http.Response:

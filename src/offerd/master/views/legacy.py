@@ -7,12 +7,13 @@ import msgspec
 from offerd.allocator import Offer
 from offerd.master.records import Capability, Executor, Listing, capabilities_of
 from offerd.master.state import Master
-from offerd.master.views.snapshot import AgentListing, FrameworkListing, take_snapshot
+from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot, take_snapshot
 from offerd.model.legacy_json import (
     Json,
     agent_info_json,
     by_reservation,
     executor_json,
+    full_resources_json,
     labels_json,
     quantities_json,
     resources_json,
@@ -54,11 +55,28 @@ def state(master: Master, about: Mapping[str, object]) -> Pieces:
     yield from json_object(
         members,
         slaves=json_list(map(_agent, snapshot.agents)),
-        recovered_slaves=json_list(
-            _encode(agent_info_json(pb.AgentInfo.FromString(it))) for it in snapshot.awaited_agents
-        ),
+        recovered_slaves=_awaited(snapshot),
         frameworks=json_nested_list(map(_framework, snapshot.frameworks)),
         completed_frameworks=json_nested_list(map(_framework, snapshot.completed_frameworks)),
+    )
+
+
+def slaves(master: Master, only: str | None) -> Pieces:
+    snapshot = yield from take_snapshot(master)
+    chosen = [agent for agent in snapshot.agents if agent.id == ids.encode(only)] if only else snapshot.agents
+    yield from json_object({}, slaves=json_list(map(_agent_in_full, chosen)), recovered_slaves=_awaited(snapshot, only))
+
+
+def frameworks(master: Master, only: str | None) -> Pieces:
+    snapshot = yield from take_snapshot(master)
+
+    def chosen(listings: list[FrameworkListing]) -> Pieces:
+        return json_nested_list(_framework(it) for it in listings if only in (None, it.info.id.value))
+
+    yield from json_object(
+        {"unregistered_frameworks": []},
+        frameworks=chosen(snapshot.frameworks),
+        completed_frameworks=chosen(snapshot.completed_frameworks),
     )
 
 
@@ -93,42 +111,78 @@ def _amounts(resources: Resources) -> Json:
     return amounts
 
 
+def agent_members(agent: AgentListing) -> Json:
+    listed = agent_info_json(pb.AgentInfo.FromString(agent.encoded_info)) | {
+        "pid": agent.pid,
+        "registered_time": agent.registered_at,
+        "resources": resources_json(agent.total),
+        "used_resources": resources_json(Resources.sum(agent.used.values())),
+        "offered_resources": resources_json(Resources.sum(agent.offered.values())),
+        "reserved_resources": {role: resources_json(it) for role, it in by_reservation(agent.total).items()},
+        "unreserved_resources": resources_json(_unreserved(agent)),
+        "active": agent.active,
+        "deactivated": agent.deactivated,
+        "version": agent.version,
+        "capabilities": [name for name, it in pb.AgentInfo.Capability.Type.items() if it and it in agent.capabilities],
+    }
+    if agent.reregistered_at:
+        listed["reregistered_time"] = agent.reregistered_at
+    if agent.drain:
+        listed["drain_info"] = fragment(agent.drain)
+    if agent.drain_started_at:
+        listed["estimated_drain_start_time_seconds"] = agent.drain_started_at
+    return listed
+
+
 def _agent(agent: AgentListing) -> bytes:
-    if agent.legacy_json is None:
-        listed = agent_info_json(pb.AgentInfo.FromString(agent.encoded_info)) | {
-            "pid": agent.pid,
-            "registered_time": agent.registered_at,
-            "resources": resources_json(agent.total),
-            "used_resources": resources_json(Resources.sum(agent.used.values())),
-            "offered_resources": resources_json(Resources.sum(agent.offered.values())),
-            "reserved_resources": {role: resources_json(it) for role, it in by_reservation(agent.total).items()},
-            "unreserved_resources": resources_json(agent.total.filter(lambda kind: not kind.reserved)),
-            "active": agent.active,
-            "deactivated": False,
-            "version": agent.version,
-            "capabilities": [pb.AgentInfo.Capability.Type.Name(it) for it in sorted(agent.capabilities)],  # type: ignore[arg-type]
-        }
-        if agent.reregistered_at:
-            listed["reregistered_time"] = agent.reregistered_at
-        agent.legacy_json = _encode(listed)
+    agent.legacy_json = agent.legacy_json or _encode(agent_members(agent))
     return agent.legacy_json
 
 
-def _framework(framework: FrameworkListing) -> Pieces:
+def _agent_in_full(agent: AgentListing) -> bytes:
+    def allocated(by_role: Mapping[str, Resources]) -> list[msgspec.Raw]:
+        return [entry for role, resources in by_role.items() for entry in full_resources_json(resources, role)]
+
+    more = {
+        "reserved_resources_full": {role: full_resources_json(it) for role, it in by_reservation(agent.total).items()},
+        "unreserved_resources_full": full_resources_json(_unreserved(agent)),
+        "used_resources_full": allocated(agent.used),
+        "offered_resources_full": allocated(agent.offered),
+    }
+    return b"%b,%b" % (_agent(agent)[:-1], _encode(more)[1:])
+
+
+def _unreserved(agent: AgentListing) -> Resources:
+    return agent.total.filter(lambda kind: not kind.reserved)
+
+
+def _awaited(snapshot: Snapshot, only: str | None = None) -> Pieces:
+    infos = map(pb.AgentInfo.FromString, snapshot.awaited_agents)
+    return json_list(_encode(agent_info_json(info)) for info in infos if only in (None, info.id.value))
+
+
+def framework_summary(framework: FrameworkListing) -> Json:
     info = framework.info
-    used, offered = Resources.sum(framework.used.values()), Resources.sum(it.resources for it in framework.offers)
-    listed: Json = {
+    return {
         "id": info.id.value,
         "name": info.name,
-        "used_resources": resources_json(used),
-        "offered_resources": resources_json(offered),
-        "resources": resources_json(used + offered),
+        **({"pid": framework.pid} if framework.pid else {}),
+        "used_resources": resources_json(Resources.sum(framework.used.values())),
+        "offered_resources": resources_json(Resources.sum(offer.resources for offer in framework.offers)),
         "capabilities": [Capability.Type.Name(it.type) for it in info.capabilities],
         "hostname": info.hostname,
         "webui_url": info.webui_url,
         "active": framework.active,
         "connected": framework.connected,
         "recovered": framework.recovered,
+    }
+
+
+def _framework(framework: FrameworkListing) -> Pieces:
+    info = framework.info
+    held = Resources.sum([*framework.used.values(), *(offer.resources for offer in framework.offers)])
+    listed = framework_summary(framework) | {
+        "resources": resources_json(held),
         "user": info.user,
         "failover_timeout": info.failover_timeout,
         "checkpoint": info.checkpoint,
@@ -137,8 +191,6 @@ def _framework(framework: FrameworkListing) -> Pieces:
         "offer_constraints": renderer(OfferConstraints.DESCRIPTOR).members(framework.offer_constraints),
     }
     listed |= {"roles": info.roles[:]} if Capability.MULTI_ROLE in capabilities_of(info) else {"role": info.role}
-    if framework.pid:
-        listed["pid"] = framework.pid
     if info.HasField("principal"):
         listed["principal"] = info.principal
     if info.HasField("labels"):
@@ -147,15 +199,15 @@ def _framework(framework: FrameworkListing) -> Pieces:
         listed["reregistered_time"] = framework.reregistered_at
     return json_object(
         listed,
-        tasks=_tasks(framework.tasks),
-        unreachable_tasks=_tasks(framework.unreachable_tasks),
-        completed_tasks=_tasks(framework.completed_tasks),
+        tasks=task_list(framework.tasks),
+        unreachable_tasks=task_list(framework.unreachable_tasks),
+        completed_tasks=task_list(framework.completed_tasks),
         offers=json_list(map(_offer, framework.offers)),
         executors=json_list(map(_executor, framework.executors)),
     )
 
 
-def _tasks(listings: Iterable[Listing]) -> Pieces:
+def task_list(listings: Iterable[Listing]) -> Pieces:
     return json_list(listing.legacy_json or _render_task(listing) for listing in listings)
 
 

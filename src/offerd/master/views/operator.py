@@ -65,7 +65,9 @@ def encode_agent(agent: AgentListing) -> bytes:
     if agent.encoded is None:
         message = Agent(
             active=agent.active,
-            deactivated=False,
+            deactivated=agent.deactivated,
+            drain_info=agent.drain,
+            estimated_drain_start_time=_time(agent.drain_started_at),
             version=agent.version,
             pid=agent.pid,
             registered_time=_time(agent.registered_at),
@@ -103,6 +105,7 @@ def encode_framework(framework: FrameworkListing) -> bytes:
             *_fields(
                 Framework.OFFERS_FIELD_NUMBER, (encode_offer(it, it.role, Format.STACK) for it in framework.offers)
             ),
+            *_fields(Framework.INVERSE_OFFERS_FIELD_NUMBER, framework.inverse_offers),
             *_fields(Framework.ALLOCATED_RESOURCES_FIELD_NUMBER, _allocated(framework.used)),
             *_fields(Framework.OFFERED_RESOURCES_FIELD_NUMBER, _allocated(offered)),
             field(Framework.OFFER_CONSTRAINTS_FIELD_NUMBER, framework.offer_constraints),

@@ -5,7 +5,8 @@ reader renders from a listing serves every later reader until that task or agent
 """
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 
 from offerd.allocator import Offer
@@ -27,6 +28,9 @@ class AgentListing:
     version: str
     capabilities: frozenset[int]
     active: bool
+    deactivated: bool
+    drain: pb.DrainInfo | None
+    drain_started_at: float
     registered_at: float
     reregistered_at: float
     total: Resources
@@ -49,10 +53,11 @@ class FrameworkListing:
     unregistered_at: float
     used: dict[str, Resources]
     offers: list[Offer]
-    executors: list[Executor]
-    tasks: list[Listing]
-    unreachable_tasks: list[Listing]
-    completed_tasks: list[Listing]
+    inverse_offers: list[bytes]
+    executors: list[Executor] = field(default_factory=list)
+    tasks: list[Listing] = field(default_factory=list)
+    unreachable_tasks: list[Listing] = field(default_factory=list)
+    completed_tasks: list[Listing] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -93,6 +98,9 @@ def list_agent(agent: Agent) -> AgentListing:
         version=agent.version,
         capabilities=agent.capabilities,
         active=account.active,
+        deactivated=agent.deactivated,
+        drain=agent.drain,
+        drain_started_at=agent.drain_started_at,
         registered_at=agent.registered_at,
         reregistered_at=agent.reregistered_at,
         total=account.total,
@@ -101,8 +109,8 @@ def list_agent(agent: Agent) -> AgentListing:
     )
 
 
-def list_framework(framework: Framework) -> FrameworkListing:
-    return FrameworkListing(
+def list_framework(framework: Framework, with_work: bool = True) -> FrameworkListing:
+    listing = FrameworkListing(
         info=framework.info,
         pid=framework.pid,
         offer_constraints=framework.offer_constraints,
@@ -114,11 +122,14 @@ def list_framework(framework: Framework) -> FrameworkListing:
         unregistered_at=framework.unregistered_at,
         used=framework.account.used_by_role(),
         offers=list(framework.account.offers),
-        executors=list(framework.executors),
-        tasks=[*map(_listing, framework.tasks.values()), *map(_listing, framework.shadowed_tasks)],
-        unreachable_tasks=list(map(_listing, framework.unreachable_tasks.values())),
-        completed_tasks=list(framework.completed_tasks),
+        inverse_offers=[notice.encoded for notice in framework.inverse_offers.values()],
     )
+    if with_work:
+        listing.executors += framework.executors
+        listing.tasks += map(_listing, chain(framework.tasks.values(), framework.shadowed_tasks))
+        listing.unreachable_tasks += map(_listing, framework.unreachable_tasks.values())
+        listing.completed_tasks += framework.completed_tasks
+    return listing
 
 
 def _refresh(agents: Iterable[Agent]) -> None:

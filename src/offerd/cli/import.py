@@ -1,0 +1,50 @@
+"""`offerd import`."""
+
+import argparse
+import asyncio
+from collections.abc import Sequence
+
+from offerd.cli.options import Parser, checked
+from offerd.client.http import Http, master_url
+from offerd.daemons.flag_values import path
+from offerd.daemons.master.registry_import import fill_registry
+from offerd.model.errors import InvalidError
+from offerd.wire.codec import JSON
+from offerd.wire.errors import WireError
+from offerd.wire.proto.registry_pb2 import Registry
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser(
+        "import", epilog="Run it just before the switch: what changes on the old master later is not copied."
+    )
+    parser.add_argument("--from", dest="source", required=True, metavar="HOST:PORT", help="any of the old masters")
+    parser.add_argument("--work_dir", required=True, type=checked(path), help="the --work_dir of the new master")
+    parser.add_argument("--replace", action="store_true", help="overwrite a registry that is there")
+    whole = asyncio.run(_copy(parser.parse_args(arguments)))
+    agents = [*whole.slaves.slaves, *whole.unreachable.slaves]
+    counts = {
+        "agents": len(whole.slaves.slaves),
+        "unreachable agents": len(whole.unreachable.slaves),
+        "gone agents": len(whole.gone.slaves),
+        "drains": sum(agent.HasField("drain_info") for agent in agents),
+        "weights": len(whole.weights),
+        "quotas": len(whole.quota_configs),
+        "machines with maintenance": len(whole.machines.machines),
+    }
+    print("Imported", ", ".join(f"{name}: {count}" for name, count in counts.items()))
+    return 0
+
+
+async def _copy(options: argparse.Namespace) -> Registry:
+    async with Http("master") as http:
+        # A standby's registry is empty, and it does not redirect a request for it.
+        async with http.open(master_url(options.source) / "weights", None, {}) as response:
+            leader = response.url.origin()
+        body = await http.fetch(leader / "registrar(1)" / "registry", headers={})
+    try:
+        whole = JSON.parse(Registry, body)
+    except WireError as error:
+        raise InvalidError(f"The master at {leader} did not answer with a registry: {error}") from None
+    await fill_registry(options.work_dir, whole, options.replace)
+    return whole

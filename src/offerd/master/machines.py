@@ -1,0 +1,36 @@
+"""A machine, as maintenance knows it: a hostname, in any letter case, and an IP address."""
+
+from collections.abc import Iterable
+from ipaddress import IPv4Address
+
+from offerd.model.errors import InvalidError
+from offerd.model.services import address_of
+from offerd.wire.proto import mesos_pb2 as pb
+
+
+def machine_key(machine: pb.MachineID) -> bytes:
+    return f"{machine.hostname.lower()} {machine.ip}".encode()
+
+
+def machine_of(hostname: str, pid: str) -> bytes:
+    return machine_key(pb.MachineID(hostname=hostname, ip=address_of(pid).rpartition(":")[0]))
+
+
+def check_machines(machines: Iterable[pb.MachineID]) -> dict[bytes, pb.MachineID]:
+    """By key."""
+    checked = {}
+    for machine in machines:
+        if not machine.hostname and not machine.ip:
+            raise InvalidError("Both 'hostname' and 'ip' for a machine are empty")
+        try:
+            IPv4Address(machine.ip or 0)
+        except ValueError:
+            raise InvalidError(f"Machine {describe(machine)} does not have a valid IPv4 address") from None
+        if machine_key(machine) in checked:
+            raise InvalidError(f"Machine {describe(machine)} appears more than once")
+        checked[machine_key(machine)] = machine
+    return checked
+
+
+def describe(machine: pb.MachineID) -> str:
+    return f"'{machine.hostname}' ({machine.ip})"

@@ -1,0 +1,59 @@
+"""The operator API's event stream: who subscribes, and what they are told."""
+
+from typing import Any
+
+from offerd.master.records import Agent, Framework, Task
+from offerd.master.views.operator import encode_agent, encode_framework
+from offerd.master.views.snapshot import list_agent, list_framework
+from offerd.model.services import EventStream
+from offerd.wire.framing import field
+from offerd.wire.proto.master_pb2 import Event
+
+
+class Watchers:
+    """Nothing is encoded while nobody listens. On a task's path, test `streams` before calling."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.streams: dict[EventStream, None] = {}
+
+    def add(self, stream: EventStream) -> None:
+        """As in Mesos, one too many puts out the oldest."""
+        self.streams[stream] = None
+        if len(self.streams) > self._most:
+            oldest = next(iter(self.streams))
+            self.remove(oldest)
+            oldest.close()
+
+    def remove(self, stream: EventStream) -> None:
+        self.streams.pop(stream, None)
+
+    def task_added(self, task: Task) -> None:
+        self._publish("TASK_ADDED", task=task.listing.encoded)
+
+    def task_updated(self, task: Task, status: bytes) -> None:
+        state = Event.TaskUpdated(state=task.state).SerializePartialToString()
+        self._publish("TASK_UPDATED", state, framework_id=task.framework.id, status=status)
+
+    def agent_added(self, agent: Agent) -> None:
+        if self.streams:
+            self._publish("AGENT_ADDED", agent=encode_agent(list_agent(agent)))
+
+    def agent_removed(self, agent_id: bytes) -> None:
+        self._publish("AGENT_REMOVED", agent_id=agent_id)
+
+    def framework_changed(self, framework: Framework, is_new: bool) -> None:
+        if self.streams:
+            listed = encode_framework(list_framework(framework, with_work=False))
+            self._publish("FRAMEWORK_ADDED" if is_new else "FRAMEWORK_UPDATED", framework=listed)
+
+    def framework_removed(self, framework: Framework) -> None:
+        self._publish("FRAMEWORK_REMOVED", framework_info=framework.encoded_info)
+
+    def _publish(self, kind: str, head: bytes = b"", **parts: bytes) -> None:
+        payload: Any = Event.DESCRIPTOR.fields_by_name[kind.lower()]
+        fields = payload.message_type.fields_by_name
+        details = head + b"".join([field(fields[name].number, part) for name, part in parts.items()])
+        event = Event(type=Event.Type.Value(kind)).SerializeToString() + field(payload.number, details)
+        for stream in self.streams:
+            stream.send(event)
