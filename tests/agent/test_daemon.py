@@ -207,7 +207,7 @@ def test_calls_are_answered_or_refused_by_name(cluster):
     assert "Traceback" not in agent.log.read_text()
 
 
-@pytest.mark.parametrize("flag", ["--resources=cpus:lots", "--attributes=rack", "--isolation=cgroups/mem"])
+@pytest.mark.parametrize("flag", ["--resources=cpus:lots", "--attributes=rack", "--isolation=network/cni"])
 def test_bad_flag_gets_one_line_and_changes_nothing(tmp_path, flag):
     command = [*OFFERD, "agent", "--master=127.0.0.1:1", "--port=0", f"--work_dir={tmp_path}/work", flag]
     result = subprocess.run(command, capture_output=True, text=True, timeout=30)

@@ -264,7 +264,13 @@ class Cluster:
             daemon.kill()
         for stream in self._streams:
             stream.close()
-        # Executors, supervisors and tasks outlive their agent.
+        # Executors, supervisors and tasks outlive their agent. Told to stop, a supervisor also removes its cgroups.
+        supervisors = [it for it in processes_under(self.directory) if "supervisor/__main__" in str(it.info["cmdline"])]
+        for process in supervisors:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not any(is_running(process.pid) for process in supervisors))
         for process in processes_under(self.directory):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

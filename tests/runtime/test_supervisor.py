@@ -1,85 +1,44 @@
-"""The real supervisor, with the test in the place of the agent."""
+"""The real supervisor, with and without cgroups."""
 
-import asyncio
 import json
 import os
 import resource
 import signal
-import uuid
+from pathlib import Path
 
 import psutil
 import pytest
 
 from harness.cluster import is_running
-from harness.waiting import becomes, eventually, stays
+from harness.waiting import becomes, stays
 from offerd.model.errors import OfferdError
 from offerd.runtime import supervisor
 from offerd.runtime.supervisor import journal
-from offerd.runtime.supervisor_link import SupervisorLink
 
-OPEN_FILES = (321, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-
-
-class StandIn:
-    def __init__(self, directory):
-        self.directory, self.loop, self.reports = directory, asyncio.new_event_loop(), {}
-        # Longer than the path of a Unix socket may be.
-        self.link = SupervisorLink(directory / ("s" * 120), OPEN_FILES)
-
-    def connect(self):
-        self.reports = {report.key: report for report in self.loop.run_until_complete(self.link.connect())}
-        self.listening = self.loop.create_task(self.link.listen(lambda it: self.reports.update({it.key: it})))
-
-    def disconnect(self, wait=False):
-        self.loop.run_until_complete(self.link.close(wait_for_exit=wait))
-        self.loop.run_until_complete(self.listening)
-
-    def until(self, condition):
-        return eventually(lambda: self.loop.run_until_complete(asyncio.sleep(0.001)) or condition())
-
-    def launch(self, script, survives=60, program="/bin/sh"):
-        key = uuid.uuid4().hex
-        (sandbox := self.directory / key).mkdir()
-        environment = {"PATH": os.defpath, "MESOS_SANDBOX": str(sandbox)}
-        command = {"program": program, "argv": ["sh", "-c", script], "environment": environment}
-        self.link.request("launch", key=key, sandbox=str(sandbox), user=None, survives=survives, **command)
-        self.until(lambda: key in self.reports)
-        return key
-
-    def ended(self, key):
-        self.until(lambda: not self.reports[key].running)
-        return self.reports[key]
-
-    def line(self, key):
-        path = self.directory / key / "stdout"
-        return eventually(lambda: path.read_text().endswith("\n") and path.read_text().strip())
+from .machine import shell
 
 
-@pytest.fixture
-def agent(tmp_path):
-    agent = StandIn(tmp_path)
-    agent.connect()
-    yield agent
-    for key in agent.reports:
-        agent.link.request("signal", key=key, number=signal.SIGKILL)
-    agent.disconnect(wait=True)
-    agent.loop.close()
+@pytest.fixture(params=["linux", "posix"])
+def agent(request, start, public):
+    # Longer than the path of a Unix socket may be.
+    return start(public / ("s" * 120), launcher=request.param)
 
 
-def test_task_starts_clean_in_a_session_of_its_own(agent):
-    key = agent.launch("echo $(cut -d' ' -f6 /proc/$$/stat) $(ulimit -n) $(ls /proc/$$/fd | wc -l) $PWD; exit 3")
-    report = agent.ended(key)
-    session, open_files, descriptors, directory = agent.line(key).split()
-    assert (report.status, int(session), int(open_files)) == (3 << 8, report.pid, OPEN_FILES[0])
-    assert int(descriptors) <= 5, "the standard three, and the shell's own pipe"
-    assert directory == str(agent.directory / key)
+def test_task_starts_clean_in_a_session_of_its_own(machine):
+    key = machine.launch("echo $(cut -d' ' -f6 /proc/$$/stat) $(ulimit -n); ls /proc/self/fd; pwd; exit 3")
+    report = machine.ended(key)
+    first, *descriptors, directory = machine.read(key).splitlines()
+    assert report.status == 3 << 8
+    assert first == f"{report.pid} {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}"
+    assert descriptors == ["0", "1", "2", "3"], "the standard three, and the listing itself"
+    assert directory == str(machine.sandbox(key))
+    assert machine.run("grep SigIgn /proc/self/status").split()[1].endswith("0" * 7)
 
 
 @pytest.mark.parametrize(("program", "cause"), [("absent", "No such file"), ("/etc", "denied"), ("a\0b", "null")])
-def test_program_that_cannot_run_is_reported(agent, program, cause):
-    report = agent.ended(agent.launch("", program=program))
-    assert (report.pid, report.status) == (0, None)
-    assert cause in report.error
+def test_program_that_cannot_run_is_reported(machine, program, cause):
+    assert cause in machine.refusal(shell(program, shell=False))
+    assert machine.cgroups() == []
 
 
 @pytest.mark.parametrize("prefix", ["", "timeout 100", "setsid"], ids=["group", "session", "daemon"])
@@ -87,63 +46,119 @@ def test_what_a_task_leaves_behind_goes_with_it_and_not_sooner(agent, prefix):
     owner = agent.launch(f"({prefix} sh -c 'echo $$; exec sleep 100' &); sleep 100")
     agent.launch("sleep 100")
     leftover = int(agent.line(owner))
-    agent.ended(agent.launch("true"))
-    stays(lambda: is_running(leftover), True, seconds=0.3)
-    agent.link.request("signal", key=owner, number=signal.SIGKILL)
-    agent.ended(owner)
+    agent.run("true")
+    stays(lambda: is_running(leftover), True, seconds=0.2)
+    agent.kill(owner)
     becomes(lambda: is_running(leftover), False)
 
 
 def test_whole_group_gets_its_grace_period(agent):
     key = agent.launch("""sh -c 'trap "sleep 0.3; touch saved; exit" TERM; echo up; sleep 100 & wait' & wait""")
     agent.line(key)
-    agent.link.request("signal", key=key, number=signal.SIGTERM)
+    agent.host.signal(key, signal.SIGTERM)
     assert agent.ended(key).status == signal.SIGTERM
-    assert (agent.directory / key / "saved").exists()
+    assert (agent.sandbox(key) / "saved").exists()
+
+
+def test_signal_that_follows_the_launch_at_once_is_not_lost(machine):
+    keys = [machine.open() for _ in range(20)]
+    for key in keys:
+        machine.host.launch(machine.runs[key][0], shell("sleep", shell=False, arguments=["sleep", "100"]))
+        machine.host.signal(key, signal.SIGTERM)
+    machine.until(lambda: len(machine.reports) == len(keys))
+    assert {machine.ended(key).status for key in keys} == {signal.SIGTERM}
 
 
 def test_status_outlives_both_the_agent_and_the_supervisor(agent):
-    key = agent.launch("until [ -e ../go ]; do sleep 0.02; done; exit 5")
+    key = agent.launch("until [ -e go ]; do sleep 0.02; done; exit 5")
     agent.disconnect()
-    stays(lambda: is_running(agent.link.pid), True, seconds=0.2)
-    (agent.directory / "go").touch()
-    becomes(lambda: is_running(agent.link.pid), False)
+    stays(lambda: is_running(agent.host.supervisor.pid), True, seconds=0.2)
+    (agent.sandbox(key) / "go").touch()
+    becomes(lambda: is_running(agent.host.supervisor.pid), False)
+    assert not any(map(os.path.exists, agent.layout.directories))
     agent.connect()
     assert agent.reports[key].status == 5 << 8
-    agent.link.request("forget", key=key)
+    agent.host.forget(key)
     agent.disconnect(wait=True)
     agent.connect()
     assert agent.reports == {}
 
 
-def test_task_is_stopped_when_the_agent_stays_away(agent):
-    doomed, spared = agent.launch("sleep 100", survives=0), agent.launch("sleep 100")
-    agent.disconnect()
-    becomes(lambda: is_running(agent.reports[doomed].pid), False)
-    agent.connect()
-    assert "--recovery_timeout" in agent.ended(doomed).error
-    assert agent.reports[spared].running
+def test_task_is_stopped_when_the_agent_stays_away(machine):
+    doomed, spared = machine.launch(shell("sleep 100", survives=0)), machine.launch("sleep 100")
+    machine.disconnect()
+    becomes(lambda: is_running(machine.reports[doomed].pid), False)
+    machine.connect()
+    assert "--recovery_timeout" in machine.ended(doomed).error
+    assert machine.reports[spared].running
 
 
 def test_next_supervisor_ends_what_a_killed_one_left(agent):
-    key = agent.launch("sleep 100")
-    psutil.Process(agent.link.pid).kill()
-    agent.until(agent.listening.done)
+    key, before = agent.launch("sleep 100"), agent.layout
+    psutil.Process(agent.host.supervisor.pid).kill()
+    agent.until(agent.chores[0].done)
+    agent.disconnect()
     agent.connect()
     report = agent.reports[key]
     assert (report.running, report.status) == (False, None)
     becomes(lambda: is_running(report.pid), False)
+    assert not any(map(os.path.exists, before.directories))
 
 
-def test_newer_supervisor_is_refused(agent, monkeypatch):
-    agent.launch("sleep 100")
-    agent.disconnect()
+def test_process_inside_a_container_has_its_streams_and_ends_with_it(agent):
+    key = agent.launch("echo here > note; echo up; sleep 100")
+    agent.line(key)
+    reader, writer = os.pipe()
+    inner = agent.inside(
+        key, shell("cat note; sleep 100", stdio=(os.devnull, *[f"/proc/{os.getpid()}/fd/{writer}"] * 2))
+    )
+    os.close(writer)
+    assert os.read(reader, 100) == b"here\n"
+    agent.kill(key)
+    assert agent.ended(inner).status == signal.SIGKILL
+    assert os.read(reader, 100) == b""
+    os.close(reader)
+    assert "not running" in agent.ended(agent.inside(key, shell("true"))).error
+
+
+def test_terminal_becomes_the_controlling_one(machine):
+    key, (primary, secondary) = machine.launch("sleep 100"), os.openpty()
+    inner = machine.inside(
+        key, shell("sleep", shell=False, arguments=["sleep", "100"], stdio=[os.ttyname(secondary)] * 3)
+    )
+    os.write(primary, b"\x03")
+    assert machine.ended(inner).status == signal.SIGINT
+    os.close(primary)
+    os.close(secondary)
+
+
+def test_logs_are_rotated_without_losing_a_byte(start):
+    machine = start(container_log_max_size="64KB", container_log_max_files=1000)
+    key = machine.launch("seq 100000; echo oops >/dev/stderr")
+    machine.ended(key)
+    files = sorted(machine.sandbox(key).glob("stdout*"), key=lambda path: -int(path.suffix[1:] or 0))
+    assert "".join(map(Path.read_text, files)) == "".join(f"{n}\n" for n in range(1, 100001))
+    assert max(path.stat().st_size for path in files) <= 64 << 10
+    assert machine.read(key, "stderr") == "oops\n"
+
+
+def test_old_logs_go_unless_the_task_keeps_them(start):
+    machine = start(container_log_max_size="4KB", container_log_max_files=2)
+    machine.ended(key := machine.launch("seq 100000"))
+    assert sorted(path.name for path in machine.sandbox(key).iterdir()) == ["stderr", "stdout", "stdout.1", "stdout.2"]
+    assert (machine.read(key, "stdout.1") + machine.read(key)).endswith("99999\n100000\n")
+    assert machine.run(shell("seq 100000", {"OFFERD_KEEP_LOGS": "1"})).count("\n") == 100000
+
+
+def test_newer_supervisor_is_refused(machine, monkeypatch):
+    machine.launch("sleep 100")
+    machine.disconnect()
     with monkeypatch.context() as patch:
         patch.setattr(supervisor, "VERSION", 0)
         with pytest.raises(OfferdError, match="newer offerd"):
-            agent.connect()
-    agent.disconnect()
-    agent.connect()
+            machine.connect()
+    machine.disconnect()
+    machine.connect()
 
 
 def test_journal_skips_half_a_line(tmp_path):

@@ -60,6 +60,9 @@ class Host(Protocol):
     def open_sandbox(self, run: Run, user: str | None) -> None:
         """Make the sandbox, or take it up again after a restart. Raises `HostError`."""
 
+    def name_task(self, run: Run, task_id: str) -> None:
+        """Link to a nested sandbox from `tasks/TASK_ID` in its parent's. Raises `HostError`."""
+
     def attach_volumes(self, run: Run, volumes: Mapping[str, Volume]) -> None:
         """Make exactly these volumes appear, each at its path in the sandbox. Raises `HostError`."""
 

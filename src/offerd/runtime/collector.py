@@ -12,7 +12,7 @@ import shutil
 import stat
 import time
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 import structlog
@@ -21,6 +21,8 @@ log = structlog.get_logger()
 
 MAX_REMEMBERED = 10_000
 MIN_AGE_SECONDS = 60.0  # However full the disk, there is time to read the output of a task that has just ended.
+ROOM_TO_START_BYTES = 32 << 20
+ROOM_TO_START_FILES = 256
 _DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
 
 
@@ -39,6 +41,14 @@ def _directories(top: Path) -> Iterator[Path]:
     yield top
     for parent, names, _ in os.walk(top):
         yield from (child for name in names if not (child := Path(parent, name)).is_symlink())
+
+
+_removals: set[asyncio.Task[None]] = set()
+
+
+def remove_later(path: Path) -> None:
+    _removals.add(removal := asyncio.create_task(remove_in_background(path)))
+    removal.add_done_callback(_removals.discard)
 
 
 async def remove_in_background(path: Path) -> None:
@@ -72,7 +82,7 @@ class Collector:
             await asyncio.sleep(min(self._interval, max(self._delay / 10, 0.1)))
 
     async def collect(self) -> None:
-        cutoff = time.time() - self._max_age()
+        cutoff = time.time() - self.max_age()
         kept: set[str] = set()  # What cannot be removed must not hold up the rest.
         while True:
             if not self._oldest and not self._remembers_all:
@@ -86,13 +96,29 @@ class Collector:
             else:
                 self._remove_empty_parents(sandbox)
 
-    def _max_age(self) -> float:
-        try:
-            disk = shutil.disk_usage(self._root)
-        except FileNotFoundError:
-            return self._delay
-        room = 1 - self._headroom - disk.used / max(disk.total, 1)
-        return max(self._delay * room, min(self._delay, MIN_AGE_SECONDS))
+    def max_age(self) -> float:
+        disk = os.statvfs(self._root.parent)
+        free = min(
+            disk.f_bfree / disk.f_blocks if disk.f_blocks else 1, disk.f_ffree / disk.f_files if disk.f_files else 1
+        )
+        return max(self._delay * (free - self._headroom), min(self._delay, MIN_AGE_SECONDS))
+
+    def make_room(self, supervised: Mapping[str, bool]) -> None:
+        """On a full disk, free enough for the agent to open its records, which alone say what is live.
+
+        `supervised` says of each container that the supervisor remembers whether it runs.
+        """
+        if not _is_full(self._root):
+            return
+        log.warning("The disk is full, so the oldest sandboxes go now", path=str(self._root))
+        finished = ((Path(path), when) for when, path in self._finished(()))
+        ranked = ((it.name in supervised, when, it) for it, when in finished if not supervised.get(it.name))
+        for _, _, sandbox in heapq.nsmallest(MAX_REMEMBERED, ranked):
+            with contextlib.suppress(OSError, RecursionError):
+                remove_tree(sandbox)
+                self._remove_empty_parents(sandbox)
+            if not _is_full(self._root):
+                return
 
     async def _search(self, skipped: Container[str]) -> None:
         # Sandboxes that finish during the search join the queue as usual, behind what it finds.
@@ -117,6 +143,14 @@ class Collector:
                 latest.unlink(missing_ok=True)
             for parent in sandbox.parents[:_DEPTH_BELOW_ROOT]:
                 parent.rmdir()
+
+
+def _is_full(directory: Path) -> bool:
+    if not directory.exists():
+        return False
+    disk = os.statvfs(directory)
+    few_bytes = disk.f_bavail < min(ROOM_TO_START_BYTES // disk.f_frsize, disk.f_blocks // 4)
+    return few_bytes or disk.f_favail < min(ROOM_TO_START_FILES, disk.f_files // 4)
 
 
 def _subdirectories(directory: str) -> Iterator[os.DirEntry[str]]:

@@ -61,5 +61,6 @@ def _hand_over(directory: int, owner: tuple[int, int]) -> None:
     opened = reopen(directory, os.O_DIRECTORY)
     try:
         os.chown(opened, *owner)
+        os.fchmod(opened, 0o755)  # Whatever the agent's umask.
     finally:
         os.close(opened)

@@ -14,11 +14,12 @@ SPARED_DISK_MB = 5 * 1024
 DEFAULT_PORTS = "[31000-32000]"
 
 
-def agent_resources(declared: str, default_role: str, work_dir: Path) -> Resources:
+def agent_resources(declared: str, default_role: str, work_dir: Path, gpus: int = 0) -> Resources:
     """A name that is declared, even as zero, is not detected."""
     entries = parse_resource_entries(declared, default_role)
     named = {entry.kind.name for entry in entries}
-    detected = ";".join(f"{name}:{amount}" for name, amount in _detect(work_dir).items() if name not in named)
+    found = _detect(work_dir) | {"gpus": gpus}
+    detected = ";".join(f"{name}:{amount}" for name, amount in found.items() if name not in named)
     return from_entries(entries) + parse_resources(detected, default_role)
 
 

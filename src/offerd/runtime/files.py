@@ -71,8 +71,9 @@ class SandboxFiles:
         return [(f"{path.rstrip('/')}/{name}", status) for name, status in sorted(found.items())]
 
     def _volumes(self, sandbox: str) -> dict[str, Path]:
-        live = self._sandboxes.live.get(sandbox.rpartition("/")[2])
-        return dict(live.links) if live else {}
+        """By path in the sandbox, with those of the sandboxes that are nested in it."""
+        family = (it for it in self._sandboxes.live.values() if it.links and it.way[0] == sandbox)
+        return {"/".join([*it.way[1:], place]): volume for it in family for place, volume in it.links.items()}
 
     def _locate(self, path: str) -> tuple[str, Sequence[str]]:
         """A directory of ours, and the way from there to the file with no link on it."""

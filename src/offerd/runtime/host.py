@@ -1,70 +1,213 @@
 """The real machine behind the core's `Host`."""
 
+import asyncio
 import contextlib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
-from offerd.agent.ports import Command, Run, Volume
+import msgspec
+
+from offerd.agent.allotments import Allotment
+from offerd.agent.ports import Command, HostError, ProcessReport, Run, Volume
 from offerd.model.errors import OfferdError
-from offerd.runtime.collector import Collector
+from offerd.runtime import statistics
+from offerd.runtime.collector import Collector, remove_in_background, remove_later
+from offerd.runtime.disk_watch import DiskWatch, Quota
 from offerd.runtime.files import open_regular
+from offerd.runtime.gpus import Gpus
+from offerd.runtime.launcher import Container, Launcher, Notes
+from offerd.runtime.limits import check_enforceable, limits_of
+from offerd.runtime.prelude import fetch_cache, image_index, orders
 from offerd.runtime.sandboxes import Sandboxes
+from offerd.runtime.settings import Settings
+from offerd.runtime.supervisor import JOURNAL_PREFIX, VERSION, journal
+from offerd.runtime.supervisor.plan import Plan
 from offerd.runtime.supervisor_link import SupervisorLink
 from offerd.runtime.volumes import Volumes
+from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
 STDERR_TAIL_BYTES = 1024
 
 
 class LinuxHost:
-    def __init__(
-        self, sandboxes: Sandboxes, volumes: Volumes, collector: Collector, supervisor: SupervisorLink
-    ) -> None:
-        self._sandboxes = sandboxes
-        self._volumes = volumes
-        self._collector = collector
-        self._supervisor = supervisor
+    def __init__(self, settings: Settings, gpus: Gpus) -> None:
+        self._settings = settings
+        self.gpus = gpus
+        self.sandboxes = Sandboxes(settings.work_dir)
+        self.volumes = Volumes(settings.work_dir)
+        self.supervisor = SupervisorLink(settings.work_dir / "supervisor", settings.hierarchy)
+        self._launcher = Launcher(settings, gpus)
+        self._disk = DiskWatch(settings.disk_watch_interval, self._quotas, self._over_quota)
+        self.collector = Collector(
+            self.sandboxes.root,
+            self.sandboxes.live,
+            delay=settings.gc_delay,
+            headroom=settings.gc_headroom,
+            interval=settings.gc_interval,
+        )
+        self._containers: dict[str, Container] = {}
+        self._pids: dict[str, int] = {}  # Of what the supervisor runs, by key.
+        self._has_connected = False
+
+    # The daemon's side.
+
+    def make_room(self) -> None:
+        """Before the agent's records are opened, which a full disk would prevent."""
+        records = journal.read(self._settings.work_dir / "supervisor" / f"{JOURNAL_PREFIX}{VERSION}")
+        running = {key: True for it in records if it["running"] for key in (it["key"], it.get("parent", ""))}
+        self.collector.make_room({it["key"]: False for it in records} | running)
+
+    async def connect(self) -> list[ProcessReport]:
+        """Reach the supervisor, and return every process that it knows."""
+        reports = await self.supervisor.connect()
+        self._pids = {report.key: report.pid for report in reports if report.running}
+        for key, notes in self.supervisor.notes.items():
+            self.gpus.restore(key, msgspec.convert(notes, Notes).gpus)
+        if not self._has_connected:
+            self._has_connected = True
+            check_enforceable(self.supervisor.layout, self._settings)
+            fetch_cache.empty(self._settings.fetch)
+            self._launcher.scratched = {path.name for path in self._launcher.scratch_root.glob("*")}
+            for key in self._launcher.scratched - self._pids.keys():
+                self._drop_scratch(key)
+        return reports
+
+    async def listen(self, on_report: Callable[[ProcessReport], None]) -> None:
+        """Pass reports on until the supervisor dies."""
+
+        def note(report: ProcessReport) -> None:
+            self._pids[report.key] = report.pid
+            if not report.running:
+                del self._pids[report.key]
+                self.gpus.release(report.key)
+                self._drop_scratch(report.key)
+            on_report(report)
+
+        await self.supervisor.listen(note)
+
+    async def keep_house(self) -> None:
+        await asyncio.gather(self.collector.run(), self._disk.run(), self._prune_old_images())
+
+    async def prune_images(self, excluded: Iterable[str] = (), *, unused_for: float = 0) -> None:
+        """Remove the images that no container uses, but for those of these names."""
+        arguments = self._settings.images, self._launcher.scratch_root, list(excluded), unused_for
+        for path in await asyncio.to_thread(image_index.prune, *arguments):
+            await remove_in_background(path)
+
+    async def _prune_old_images(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.gc_interval)
+            with contextlib.suppress(OSError):  # The next round tries again.
+                await self.prune_images(unused_for=self.collector.max_age())
+
+    # The core's side.
 
     def sandbox_path(self, run: Run) -> str:
-        return self._sandboxes.path(run)
+        return self.sandboxes.path(run)
 
     def open_sandbox(self, run: Run, user: str | None) -> None:
-        self._sandboxes.open(run, user)
+        key = run.container_id
+        try:
+            self.sandboxes.open(run, user)
+        finally:
+            if sandbox := self.sandboxes.live.get(key):
+                notes = self.supervisor.notes.pop(key, {} if key in self._pids else None)
+                found = None if notes is None else msgspec.convert(notes, Notes)
+                self._containers[key] = Container(run, sandbox, self._containers.get(run.parent), notes=found)
+
+    def name_task(self, run: Run, task_id: str) -> None:
+        self.sandboxes.name_task(run, task_id)
 
     def attach_volumes(self, run: Run, volumes: Mapping[str, Volume]) -> None:
-        self._sandboxes.attach(run, {place: self._volumes.path(volume) for place, volume in volumes.items()})
+        self.sandboxes.attach(run, {place: self.volumes.path(volume) for place, volume in volumes.items()})
 
     def close_sandbox(self, run: Run) -> None:
-        if sandbox := self._sandboxes.live.get(run.container_id):
-            self._collector.retire(sandbox.path)  # First, or a search under way could see it finished and old.
-            self._sandboxes.close(run)
+        if container := self._containers.pop(run.container_id, None):
+            if not run.parent:  # First, or a search under way could see it finished and old.
+                self.collector.retire(container.sandbox.path)
+            self.sandboxes.close(run)
+            self.gpus.release(run.container_id)
 
     def stderr_tail(self, run: Run) -> str:
-        with contextlib.suppress(OfferdError, OSError), open_regular(self.sandbox_path(run), ["stderr"]) as file:
+        top, *names = self.sandboxes.way(run)
+        with contextlib.suppress(OfferdError, OSError), open_regular(top, [*names, "stderr"]) as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - STDERR_TAIL_BYTES))
             return file.read(STDERR_TAIL_BYTES).decode(errors="replace").strip()
         return ""
 
+    def allot(self, run: Run, allotment: Allotment) -> None:
+        container = self._containers.get(run.container_id)
+        if container is None or container.allotment == allotment:
+            return
+        if container.notes:
+            self._launcher.check_change(container, allotment)
+        container.allotment = allotment
+        if container.notes or not run.parent:  # One without a process may have members that run.
+            self.supervisor.request("limit", key=run.container_id, limits=limits_of(allotment, self._settings))
+
     def launch(self, run: Run, command: Command) -> None:
-        sandbox = self._sandboxes.live[run.container_id]
-        self._supervisor.request(
-            "launch",
-            key=run.container_id,
-            program=command.program,
-            argv=command.argv,
-            environment=command.environment,
-            sandbox=sandbox.path,
-            user=sandbox.account and sandbox.account._asdict(),
-            survives=command.survives,
-        )
+        key = run.container_id
+        self._request(key, run, lambda container: self._launcher.plan(container, command, self.supervisor.layout))
+
+    def launch_inside(self, key: str, run: Run, command: Command) -> None:
+        self._request(key, run, lambda container: self._launcher.plan_inside(key, container, command))
 
     def signal(self, key: str, number: int) -> None:
-        self._supervisor.request("signal", key=key, number=number)
+        self.supervisor.request("signal", key=key, number=number)
 
     def forget(self, key: str) -> None:
-        self._supervisor.request("forget", key=key)
+        self.supervisor.request("forget", key=key)
+        self.gpus.release(key)
+        self._drop_scratch(key)
+
+    def statistics(self, run: Run) -> ResourceStatistics:
+        key = run.container_id
+        allotment = container.allotment if (container := self._containers.get(key)) else Allotment()
+        found = statistics.allotted(allotment, limits_of(allotment, self._settings), self._disk.used.get(key))
+        if container:
+            statistics.add_usage(found, self.supervisor.layout, container.group, self._sessions(container))
+        return found
 
     def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
         for volume in destroyed:
-            self._volumes.destroy(volume)
+            self.volumes.destroy(volume)
         for volume in created:
-            self._volumes.create(volume)
+            self.volumes.create(volume)
+
+    def _request(self, key: str, run: Run, make_plan: Callable[[Container], Plan]) -> None:
+        try:
+            if run.container_id not in self._containers:
+                raise HostError("its container has ended")
+            plan = make_plan(self._containers[run.container_id])
+        except HostError as error:  # The supervisor reports it, so that it is in order with all else.
+            plan = Plan(key, "", [], {}, [], 0, refusal=str(error))
+        defaults = Plan._field_defaults
+        self.supervisor.request("launch", **{k: v for k, v in plan._asdict().items() if k not in defaults or v})
+
+    def _drop_scratch(self, key: str) -> None:
+        if key in self._launcher.scratched:
+            self._launcher.scratched.remove(key)
+            remove_later(self._launcher.scratch_root / key)
+
+    def _sessions(self, container: Container) -> Iterator[int]:
+        members = (
+            (container,) if container.notes else (it for it in self._containers.values() if it.parent is container)
+        )
+        yield from filter(None, (self._pids.get(member.run.container_id) for member in members))
+
+    def _quotas(self) -> Iterator[Quota]:
+        layers: dict[str, list[str]] = {}  # What tasks have written into their images.
+        for key in self._launcher.scratched & self._containers.keys():
+            top = self._containers[key].run.parent or key
+            layers.setdefault(top, []).append(f"{self._launcher.scratch_root}/{key}/{orders.WRITTEN_LAYER}")
+        for key, container in self._containers.items():
+            sandbox, allotment = container.sandbox, container.allotment
+            if allotment.disk and not container.run.parent:
+                yield Quota(key, "", [sandbox.path, *layers.get(key, ())], allotment.disk)
+            for share in allotment.volumes:
+                if share.place in sandbox.links and not share.read_only:
+                    yield Quota(key, share.place, [str(sandbox.links[share.place])], share.size)
+
+    def _over_quota(self, key: str, cause: str) -> None:
+        if self._settings.enforces_disk:
+            self.supervisor.request("evict", key=key, limitation="disk", error=cause)

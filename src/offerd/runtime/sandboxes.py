@@ -5,7 +5,8 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,9 +17,16 @@ from offerd.runtime.users import Account, account_for
 
 @dataclass(slots=True)
 class Sandbox:
-    path: str
+    way: list[str]  # One that is nested lies in a directory that a task owns.
     account: Account | None
     links: dict[str, Path] = field(default_factory=dict)  # The volume behind each path in the sandbox.
+
+    @property
+    def path(self) -> str:
+        return "/".join(self.way)
+
+    def descend(self, names: Sequence[str], *, create: bool = False) -> AbstractContextManager[int]:
+        return descend(self.way[0], [*self.way[1:], *names], create_for=self.owner if create else None)
 
     @property
     def owner(self) -> tuple[int, int]:
@@ -31,23 +39,36 @@ class Sandboxes:
         self.live: dict[str, Sandbox] = {}  # By container ID.
 
     def path(self, run: Run) -> str:
+        return "/".join(self.way(run))
+
+    def way(self, run: Run) -> list[str]:
         agent, framework, executor, container, parent = run
         runs = f"{self.root}/{agent}/frameworks/{framework}/executors/{executor}/runs"
-        return f"{runs}/{parent}/containers/{container}" if parent else f"{runs}/{container}"
+        return [f"{runs}/{parent}", "containers", container] if parent else [f"{runs}/{container}"]
 
     def latest(self, run: Run) -> str:
         """The container ID of the newest run of the same executor."""
         return os.readlink(self.path(run._replace(container_id="latest"))).rpartition("/")[2]
 
     def open(self, run: Run, user: str | None) -> None:
-        for name in run[:4]:
+        for name in run if run.parent else run[:-1]:
             file_name(name)
         # It counts as live first, so that the collector leaves it alone whatever fails below.
-        sandbox = self.live[run.container_id] = Sandbox(self.path(run), None)
+        sandbox = self.live[run.container_id] = Sandbox(self.way(run), None)
         sandbox.account = account_for(user)
         with host_errors("create the sandbox"), contextlib.suppress(FileExistsError):
-            _make_directories(sandbox.path, 0o750)
-            _replace_link(self.path(run._replace(container_id="latest")), sandbox.path)
+            if run.parent:
+                _nest(sandbox, self.live.get(run.parent, sandbox))
+            else:
+                _make_directories(sandbox.path, 0o750)
+                _replace_link(self.path(run._replace(container_id="latest")), sandbox.path)
+
+    def name_task(self, run: Run, task_id: str) -> None:
+        parent = self.live[run.parent]
+        with host_errors("link to the task's sandbox"), parent.descend(["tasks"], create=True) as tasks:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(file_name(task_id), dir_fd=tasks)
+            os.symlink(f"../containers/{run.container_id}", task_id, dir_fd=tasks)
 
     def attach(self, run: Run, volumes: Mapping[str, Path]) -> None:
         sandbox = self.live[run.container_id]
@@ -81,13 +102,21 @@ def _make_directories(path: str, mode: int) -> None:
     os.chmod(path, mode)
 
 
+def _nest(sandbox: Sandbox, parent: Sandbox) -> None:
+    os.chown(sandbox.way[0], *parent.owner)  # It may have no process, whose launch would have done this.
+    if parent.owner != sandbox.owner:
+        os.chmod(sandbox.way[0], 0o751)
+    with sandbox.descend([], create=True):
+        pass
+
+
 def _replace_link(link: str, target: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(link)
     os.symlink(target, link)
 
 
-def _names(place: str) -> list[str]:
+def names_of(place: str) -> list[str]:
     names = [file_name(name) for name in place.split("/") if name not in ("", ".")]
     if place.startswith("/") or not names or names[0] in ("stdout", "stderr"):
         raise HostError(f"a volume's container_path must be a free path inside the sandbox, not '{place}'")
@@ -95,8 +124,8 @@ def _names(place: str) -> list[str]:
 
 
 def _link(sandbox: Sandbox, place: str, target: Path) -> None:
-    *parents, name = _names(place)
-    with descend(sandbox.path, parents, create_for=sandbox.owner) as directory:
+    *parents, name = names_of(place)
+    with sandbox.descend(parents, create=True) as directory:
         try:
             os.symlink(target, name, dir_fd=directory)
         except FileExistsError:
@@ -106,8 +135,8 @@ def _link(sandbox: Sandbox, place: str, target: Path) -> None:
 
 
 def _unlink(sandbox: Sandbox, place: str) -> None:
-    *parents, name = _names(place)
+    *parents, name = names_of(place)
     target = sandbox.links.pop(place)
-    with contextlib.suppress(OSError), descend(sandbox.path, parents) as directory:
+    with contextlib.suppress(OSError), sandbox.descend(parents) as directory:
         if os.readlink(name, dir_fd=directory) == str(target):
             os.unlink(name, dir_fd=directory)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import resource
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import structlog
 from offerd.agent.ports import ProcessReport
 from offerd.model.errors import OfferdError
 from offerd.runtime import supervisor
+from offerd.runtime.supervisor.layout import Layout
 
 log = structlog.get_logger()
 
@@ -29,21 +29,28 @@ EXIT_TIMEOUT_SECONDS = 3.0
 class _Greeting(msgspec.Struct):
     version: int
     pid: int = 0
-    processes: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class _Inventory(msgspec.Struct):
+    layout: Layout
+    processes: list[ProcessReport]
+    notes: dict[str, Any]
 
 
 _decode_report = msgspec.json.Decoder(ProcessReport).decode
 
 
 class SupervisorLink:
-    def __init__(self, directory: Path, open_files: tuple[int, int]) -> None:
-        """`open_files` is the limit that tasks inherit. The agent has raised its own."""
-        self._open_files = open_files
+    def __init__(self, directory: Path, hierarchy: str) -> None:
+        """A new supervisor uses the cgroups that are mounted in `hierarchy`, and none if that is empty."""
+        self._hierarchy = hierarchy
         self._directory = directory
         self._spawned: subprocess.Popen[bytes] | None = None
         self._reader: asyncio.StreamReader
         self._writer: asyncio.StreamWriter
         self.pid = 0
+        self.layout = Layout("", {}, [])
+        self.notes: dict[str, Any] = {}  # What was left with each process that ran when we connected.
 
     async def connect(self) -> list[ProcessReport]:
         """Reach the supervisor, and return every process that it knows."""
@@ -92,8 +99,9 @@ class SupervisorLink:
                 f"The task supervisor in {self._directory} (PID {greeting.pid}) belongs to a newer offerd. "
                 "Run that release, or let its tasks end first."
             )
-        self.pid = greeting.pid
-        return msgspec.json.decode(greeting.processes, type=list[ProcessReport])
+        inventory = msgspec.json.decode(line, type=_Inventory)
+        self.pid, self.layout, self.notes = greeting.pid, inventory.layout, inventory.notes
+        return inventory.processes
 
     def _dial(self) -> socket.socket:
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -125,7 +133,7 @@ class SupervisorLink:
             listener.listen()
             connection.connect(address)
             self._spawned = subprocess.Popen(
-                [sys.executable, "-IS", "-Xutf8", main, self._directory, str(listener.fileno())],
+                [sys.executable, "-IS", "-Xutf8", main, self._directory, str(listener.fileno()), self._hierarchy],
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=errors,
@@ -133,7 +141,6 @@ class SupervisorLink:
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
             )
-        resource.prlimit(self._spawned.pid, resource.RLIMIT_NOFILE, self._open_files)
         log.info("Started the task supervisor", pid=self._spawned.pid)
 
     def _reap(self) -> None:

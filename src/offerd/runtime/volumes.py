@@ -1,19 +1,17 @@
 """The directories of persistent volumes, laid out as in Mesos."""
 
-import asyncio
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 from offerd.agent.ports import Volume
-from offerd.runtime.collector import remove_in_background, remove_tree
+from offerd.runtime.collector import remove_later, remove_tree
 from offerd.runtime.confined import file_name, host_errors
 
 
 class Volumes:
     def __init__(self, work_dir: Path) -> None:
         self._work_dir = work_dir
-        self._removals: set[asyncio.Task[None]] = set()
 
     def path(self, volume: Volume) -> Path:
         disk = self._work_dir / volume.disk_root
@@ -36,21 +34,16 @@ class Volumes:
                 return
             trash = self._trash(volume.disk_root)
             trash.mkdir(mode=0o700, exist_ok=True)
-            self._remove_later(path.rename(trash / uuid.uuid4().hex))
+            remove_later(path.rename(trash / uuid.uuid4().hex))
 
     def empty_trash(self, disk_roots: Iterable[str]) -> None:
         """Finish the removals that a restart cut short."""
         for root in disk_roots:
             for path in self._trash(root).glob("*"):
-                self._remove_later(path)
+                remove_later(path)
 
     def _trash(self, disk_root: str) -> Path:
         return self._work_dir / disk_root / "volumes" / "trash"
-
-    def _remove_later(self, path: Path) -> None:
-        removal = asyncio.create_task(remove_in_background(path))
-        self._removals.add(removal)
-        removal.add_done_callback(self._removals.discard)
 
 
 def _empty(mount_point: Path) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from offerd.daemons.flag_values import boolean, choice, duration, integer, names, number, port_number, positive_duration
-from offerd.daemons.flags import DaemonFlags, flag, optional, required
-
-_PLAIN_ISOLATORS = frozenset({"posix/cpu", "posix/mem", "filesystem/posix", "environment_secret", "process"})
+from offerd.daemons.agent.runtime_flags import RuntimeFlags
+from offerd.daemons.flag_values import boolean, choice, duration, integer, port_number
+from offerd.daemons.flags import flag, optional, required
 
 
 def _master_address(text: str) -> tuple[str, int]:
@@ -27,28 +26,22 @@ def _variables(text: str) -> Mapping[str, str]:
     return variables
 
 
-def _isolators(text: str) -> tuple[str, ...]:
-    if lacking := [name for name in names(text) if name not in _PLAIN_ISOLATORS]:
-        raise ValueError(f"{', '.join(lacking)} would not be enforced; expected posix/cpu,posix/mem")
-    return names(text)
-
-
 @dataclass(frozen=True, kw_only=True)
-class AgentFlags(DaemonFlags):
+class AgentFlags(RuntimeFlags):
     IGNORED: ClassVar = frozenset(
         """agent_features agent_subsystems appc_simple_discovery_uri_prefix appc_store_dir authenticatee
         authentication_backoff_factor authentication_timeout_max authentication_timeout_min authorizer
-        cgroups_cpu_enable_pids_and_tids_count cgroups_destroy_timeout cgroups_hierarchy cgroups_root
-        check_agent_port_range_only container_disk_watch_interval container_ports_watch_interval containerizers
-        default_container_dns default_container_shm_size docker docker_config docker_ignore_runtime docker_kill_orphans
-        docker_mesos_image docker_registry docker_remove_delay docker_socket docker_stop_timeout docker_store_dir
+        cgroups_cpu_enable_pids_and_tids_count cgroups_destroy_timeout cgroups_root
+        check_agent_port_range_only container_ports_watch_interval containerizers
+        default_container_dns default_container_shm_size docker docker_ignore_runtime docker_kill_orphans
+        docker_mesos_image docker_remove_delay docker_socket docker_stop_timeout docker_store_dir
         docker_volume_checkpoint_dir docker_volume_chown domain_socket_location executor_reregistration_retry_interval
-        fetcher_cache_dir fetcher_cache_size fetcher_stall_timeout frameworks_home gc_non_executor_container_sandboxes
+        gc_non_executor_container_sandboxes
         hadoop_home host_path_volume_force_creation http_authenticators http_command_executor
         http_executor_domain_sockets http_heartbeat_interval image_gc_config image_providers image_provisioner_backend
-        launcher launcher_dir memory_profiling network_cni_config_dir network_cni_metrics network_cni_plugins_dir
+        launcher_dir memory_profiling network_cni_config_dir network_cni_metrics network_cni_plugins_dir
         network_cni_root_dir_persist nvidia_gpu_devices oversubscribed_resources_interval perf_duration perf_events
-        perf_interval qos_correction_interval_min revocable_cpu_low_priority runtime_dir sandbox_directory strict
+        perf_interval qos_correction_interval_min revocable_cpu_low_priority runtime_dir strict
         systemd_enable_support systemd_runtime_directory xfs_project_range zk_session_timeout""".split()  # noqa: SIM905
     )
     REFUSED: ClassVar = {
@@ -59,11 +52,11 @@ class AgentFlags(DaemonFlags):
                 "http_credentials jwt_secret_key"
             ),
             "access is not restricted": "acls firewall_rules",
-            "tasks are not isolated": (
-                "allowed_devices bounding_capabilities cgroups_enable_cfs cgroups_limit_swap default_container_info "
+            "tasks are not isolated in this way": (
+                "allowed_devices bounding_capabilities default_container_info "
                 "cgroups_net_cls_primary_handle cgroups_net_cls_secondary_handles container_ports_isolated_range "
                 "disallow_sharing_agent_ipc_namespace disallow_sharing_agent_pid_namespace effective_capabilities "
-                "enforce_container_disk_quota enforce_container_ports seccomp_config_dir seccomp_profile_name "
+                "enforce_container_ports seccomp_config_dir seccomp_profile_name "
                 "volume_gid_range xfs_kill_containers"
             ),
             "C++ modules cannot be loaded": (
@@ -84,7 +77,6 @@ class AgentFlags(DaemonFlags):
     attributes: str | None = optional(str, "Facts about this machine for frameworks, as rack:r1;level:3.")
     hostname_lookup: bool = flag(boolean, "true", "Without --hostname, use the machine's name, and not its address.")
     default_role: str = flag(str, "*", "The role for which detected resources, and those without one, are reserved.")
-    isolation: tuple[str, ...] = flag(_isolators, "posix/cpu,posix/mem", "Only the posix isolators are accepted.")
     switch_user: bool = flag(boolean, "true", "Run each task as its user, and not as the agent's.")
     registration_backoff_factor: float = flag(duration, "1secs", "Scales the random waits between registrations.")
     executor_environment_variables: Mapping[str, str] | None = optional(
@@ -100,7 +92,4 @@ class AgentFlags(DaemonFlags):
     reconfiguration_policy: str = flag(
         choice("additive", "equal"), "additive", "Whether a restart may add resources, attributes and a domain."
     )
-    gc_delay: float = flag(duration, "1weeks", "How long a finished sandbox is kept on an empty disk.")
-    gc_disk_headroom: float = flag(number(0, 1), "0.1", "The share of the disk to keep free of finished sandboxes.")
-    disk_watch_interval: float = flag(positive_duration, "1mins", "How often finished sandboxes are looked at.")
     max_completed_executors_per_framework: int = flag(integer(), "150", "How many finished executors /state lists.")

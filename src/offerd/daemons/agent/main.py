@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import random
-import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -20,6 +19,7 @@ from offerd.daemons.agent.executor_api import serve_executor
 from offerd.daemons.agent.files_api import FilesApi
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.agent.operator_api import OperatorApi
+from offerd.daemons.agent.runtime_setup import build_host
 from offerd.daemons.common_routes import VERSION_JSON, add_common_routes
 from offerd.daemons.shell import Shell, run_daemon
 from offerd.model.errors import InvalidError, OfferdError
@@ -28,13 +28,9 @@ from offerd.model.roles import validate_role
 from offerd.model.text_forms import parse_attributes, parse_resources
 from offerd.net.http import Response
 from offerd.net.router import POST
-from offerd.runtime.collector import Collector
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.files import SandboxFiles
 from offerd.runtime.host import LinuxHost
-from offerd.runtime.sandboxes import Sandboxes
-from offerd.runtime.supervisor_link import SupervisorLink
-from offerd.runtime.volumes import Volumes
 from offerd.wire.proto import mesos_pb2 as pb
 
 log = structlog.get_logger()
@@ -49,42 +45,38 @@ def run(flags: AgentFlags) -> None:
     with _flag("attributes"):
         attributes = parse_attributes(flags.attributes or "")
     master = _master_pid(*flags.master)
-    supervisor = SupervisorLink(flags.work_dir / "supervisor", resource.getrlimit(resource.RLIMIT_NOFILE))
-    run_daemon(flags, partial(_serve, flags, attributes, master, supervisor))
+    host = build_host(flags, flags.resources or "", flags.default_role)
+    run_daemon(flags, partial(_serve, flags, attributes, master, host))
 
 
-async def _serve(flags: AgentFlags, attributes: list[pb.Attribute], master: str, supervisor: SupervisorLink) -> None:
+async def _serve(flags: AgentFlags, attributes: list[pb.Attribute], master: str, host: LinuxHost) -> None:
     shell = Shell(flags, "slave(1)", "agent.sqlite3")
-    sandboxes, volumes = Sandboxes(flags.work_dir), Volumes(flags.work_dir)
-    collector = Collector(
-        sandboxes.root,
-        sandboxes.live,
-        delay=flags.gc_delay,
-        headroom=flags.gc_disk_headroom,
-        interval=flags.disk_watch_interval,
-    )
-    host = LinuxHost(sandboxes, volumes, collector, supervisor)
     agent = Agent(
-        _config(flags, shell, attributes, master), shell.clock, shell.store, shell.post, host, random.Random()
+        _config(flags, shell, attributes, master, host.gpus.detected),
+        shell.clock,
+        shell.store,
+        shell.post,
+        host,
+        random.Random(),
     )
     cleanup = flags.recover == "cleanup"
     lifecycle.restore(agent, check=not cleanup)
-    _connect(shell, agent, FilesApi(SandboxFiles(sandboxes, lambda: agent.id)))
+    _connect(shell, agent, FilesApi(SandboxFiles(host.sandboxes, lambda: agent.id)))
 
-    (lifecycle.clean_up if cleanup else lifecycle.start)(agent, await supervisor.connect())
-    volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
+    (lifecycle.clean_up if cleanup else lifecycle.start)(agent, await host.connect())
+    host.volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
     shell.loop.add_signal_handler(signal.SIGUSR1, lifecycle.leave, agent)
-    chores = [asyncio.create_task(_follow(shell, supervisor, agent)), asyncio.create_task(collector.run())]
+    chores = [asyncio.create_task(_follow(shell, host, agent)), asyncio.create_task(host.keep_house())]
     try:
         await shell.serve(partial(_stop_gently_on_signals, shell, agent))
     finally:
         for chore in chores:
             chore.cancel()
-        await supervisor.close(wait_for_exit=not agent.runs)
+        await host.supervisor.close(wait_for_exit=not agent.runs)
 
 
-def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], master: str) -> Config:
-    resources = to_messages(agent_resources(flags.resources or "", flags.default_role, flags.work_dir))
+def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], master: str, gpus: int) -> Config:
+    resources = to_messages(agent_resources(flags.resources or "", flags.default_role, flags.work_dir, gpus))
     hostname = shell.hostname if flags.hostname or flags.hostname_lookup else shell.ip
     info = pb.AgentInfo(
         hostname=hostname, port=shell.port, resources=resources, attributes=attributes, domain=shell.domain
@@ -131,12 +123,12 @@ def _stop_gently_on_signals(shell: Shell, agent: Agent) -> None:
         shell.loop.add_signal_handler(number, on_signal, number)
 
 
-async def _follow(shell: Shell, supervisor: SupervisorLink, agent: Agent) -> None:
+async def _follow(shell: Shell, host: LinuxHost, agent: Agent) -> None:
     try:
         while True:
-            await supervisor.listen(partial(lifecycle.on_process, agent))
-            log.error("The task supervisor died, and its tasks are lost", pid=supervisor.pid)
-            lifecycle.on_all_processes(agent, await supervisor.connect())
+            await host.listen(partial(lifecycle.on_process, agent))
+            log.error("The task supervisor died, and its tasks are lost", pid=host.supervisor.pid)
+            lifecycle.on_all_processes(agent, await host.connect())
     except Exception as error:
         # An agent that no longer hears of exits would hold their resources for ever. A restart hears of them again.
         log.exception("Cannot follow the task supervisor")

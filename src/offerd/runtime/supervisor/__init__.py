@@ -1,19 +1,21 @@
 """The supervisor: one small process that is the parent of all of an agent's tasks and executors.
 
 Only a parent learns how a process ended, so the parent has to outlive the agent. It imports the standard
-library alone, and exits once it has neither an agent nor a running process.
+library alone. It exits once it has neither an agent nor a running process, and on SIGTERM, which ends them all.
 
 The agent talks to it over a Unix socket, one JSON object per line. A process is named by a key that the agent picks.
 
-    agent:       {"launch": {"key", "program", "argv", "environment", "sandbox", "user", "survives"}}
+    agent:       {"launch": PLAN}                                   see `plan`
                  {"signal": {"key", "number"}}
+                 {"limit": {"key", "limits"}}                       see `cgroups`
+                 {"evict": {"key", "limitation", "error"}}          kill it and its members, and report this cause
                  {"forget": {"key"}}
-    supervisor:  {"version", "pid", "processes": [REPORT...]}      once, on connection
-                 REPORT                                            whenever a process starts or ends
+    supervisor:  {"version", "pid", "layout", "processes": [REPORT...], "notes": {KEY: NOTES}}     on connection
+                 REPORT                                             whenever a process starts or ends
 
-A REPORT is {"key", "pid", "running", "status", "error"}, where `status` is a wait status. An ended process is
-reported to every new agent until one says `forget`. An upgraded agent meets the supervisor of the older release,
-so a change to these messages or to the journal needs a new VERSION.
+A REPORT is {"key", "pid", "running", "status", "error", "limitation"}, where `status` is a wait status. An ended
+process is reported to every new agent until one says `forget`. An upgraded agent meets the supervisor of the older
+release, so a change to these messages or to the journal needs a new VERSION.
 """
 
 VERSION = 1

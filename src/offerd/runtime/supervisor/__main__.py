@@ -1,4 +1,4 @@
-"""Usage: python -IS __main__.py DIRECTORY LISTENING_FD"""
+"""Usage: python -IS __main__.py DIRECTORY LISTENING_FD CGROUPS_HIERARCHY"""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parents[3]))
     from offerd.runtime.supervisor.server import serve
 
-    serve(Path(sys.argv[1]), int(sys.argv[2]))
+    serve(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -1,86 +1,85 @@
 """The supervisor's children: starting them, signalling them, reaping them and clearing up after them.
 
-Each child leads a session of its own. When it ends, its process group is killed. Processes that left the group
-become the supervisor's children once their parent dies, since it is a subreaper, and are killed then.
+Each child leads a session of its own, in a cgroup of its own. Its end is reported once all that it started is gone.
 """
 
 import contextlib
 import os
 import signal
-import subprocess
+import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 
-from offerd.runtime.supervisor import procfs
-from offerd.runtime.supervisor.journal import Journal, Record
+from offerd.runtime.supervisor import procfs, spawning
+from offerd.runtime.supervisor.cgroups import Cgroups
+from offerd.runtime.supervisor.child import Child, Stage, inherit
+from offerd.runtime.supervisor.journal import Journal
+from offerd.runtime.supervisor.loop import Loop
+from offerd.runtime.supervisor.plan import ERROR_FILE, PID_FILE, Limits, Plan
 
-MARKER = "MESOS_SANDBOX"  # The variable by which a daemon is traced to its task.
-
-
-class Child:
-    __slots__ = ("birth", "error", "key", "pid", "running", "sandbox", "status", "survives", "terminating")
-
-    def __init__(self, key: str, sandbox: str = "", survives: float = 0) -> None:
-        self.key = key
-        self.sandbox = sandbox
-        self.survives = survives  # For how many seconds it may run without an agent.
-        self.pid = 0
-        self.birth = ""
-        self.running = False
-        self.terminating = False  # It was asked to stop, so its whole group may take the time that it was given.
-        self.status: int | None = None
-        self.error = ""
-
-    def report(self) -> Record:
-        return {"key": self.key, "pid": self.pid, "running": self.running, "status": self.status, "error": self.error}
-
-    def record(self) -> Record:
-        return self.report() | {"birth": self.birth}
+MAX_PREPARING = 64
+FIRST_RETRY_SECONDS = 0.001
+LAST_RETRY_SECONDS = 30.0  # A process that SIGKILL has not ended by now is stuck in the kernel.
 
 
 class Family:
-    def __init__(self, journal: Journal, on_change: Callable[[Child], None]) -> None:
-        self.children = {record["key"]: _inherit(record) for record in journal.read()}
-        self.running: dict[int, Child] = {}
-        self._lingering: set[Child] = set()  # Reaped, while the rest of the group uses its grace period.
-        self._journal = journal
-        self._on_change = on_change
+    def __init__(self, loop: Loop, cgroups: Cgroups, journal: Journal, on_change: Callable[[Child], None]) -> None:
+        self.children = {record["key"]: inherit(record) for record in journal.read()}
+        self.live: dict[str, Child] = {}
+        self.leaders: dict[int, Child] = {}
+        self._members: dict[str, set[Child]] = {}  # By the key of their parent.
+        self._queue: dict[Child, None] = {}
+        self._preparing: set[Child] = set()
+        self._lingering: set[Child] = set()
+        self._loop, self._cgroups, self._journal, self._on_change = loop, cgroups, journal, on_change
         self.save()
 
-    def launch(
-        self,
-        key: str,
-        program: str,
-        argv: list[str],
-        environment: dict[str, str],
-        sandbox: str,
-        user: Record | None,
-        survives: float,
-    ) -> None:
-        if key in self.children:
+    def launch(self, plan: Plan) -> None:
+        if plan.key in self.children:
             return
-        child = self.children[key] = Child(key, environment.get(MARKER, ""), survives)
-        try:
-            child.pid = _spawn(program, argv, environment, sandbox, user or {})
-        except OSError as error:
-            child.error = f"{error.strerror}: '{error.filename or program}'"
-        except (ValueError, subprocess.SubprocessError) as error:
-            child.error = f"cannot run '{program}': {error}"
-        else:
-            child.running, child.birth = True, procfs.birth(child.pid)
-            self.running[child.pid] = child
-        self._announce(child)
+        child = self.children[plan.key] = self.live[plan.key] = Child(plan.key, plan)
+        with self._failing(child):
+            if plan.refusal:
+                raise ValueError(plan.refusal)
+            child.streams.open(plan, self._loop)
+            self._enclose(child, plan)
+            if not plan.prelude:
+                self._start(child, plan)
+            elif plan.is_queued and len(self._preparing) >= MAX_PREPARING:
+                self._queue[child] = None
+            else:
+                self._prepare(child, plan)
 
     def signal(self, key: str, number: int) -> None:
-        child = self.children.get(key)
-        if child is None or not child.running:
+        child = self.live.get(key)
+        if child is None or child.stage is Stage.CLEARING:
             return
-        child.terminating = number != signal.SIGKILL
-        _signal_group(child.pid, number)
-        if child in self._lingering:
-            self.reap()
+        child.signal = number
+        if child.stage is Stage.QUEUED:
+            child.status = signal.SIGKILL
+            self._clear(child)
+        elif child.stage is Stage.PREPARING or (child.stage is Stage.STARTING and number == signal.SIGKILL):
+            os.kill(child.leader, signal.SIGKILL)  # It may not lead a group yet.
+        elif child.stage is not Stage.STARTING:  # Or the supervisor's own handler, not yet replaced, would take it.
+            child.signal_group(number)
+            self._end_lingering()
+
+    def evict(self, key: str, limitation: str, error: str) -> None:
+        for child in filter(None, [self.live.get(key), *self._members.get(key, ())]):
+            if child.stage is not Stage.CLEARING and not child.limitation:
+                child.limitation, child.error = limitation, error
+                self.signal(child.key, signal.SIGKILL)
+
+    def limit(self, key: str, limits: Limits) -> None:
+        child = self.live.get(key)
+        if child.stage is not Stage.CLEARING if child else key in self._members:
+            try:
+                self._cgroups.limit(child.group if child else key, limits)
+            except OSError as error:
+                print(f"Cannot change the limits of {key}: {error}", file=sys.stderr)
 
     def forget(self, key: str) -> None:
-        if key in self.children and not self.children[key].running:
+        if key in self.children and key not in self.live:
             del self.children[key]
             if self._journal.is_bloated(len(self.children)):
                 self.save()
@@ -90,93 +89,164 @@ class Family:
 
     def reap(self) -> None:
         for pid, status in _exits():
-            if child := self.running.get(pid):
-                child.status = status
-                self._lingering.add(child)
-        ended = [c for c in self._lingering if not (c.terminating and _signal_group(c.pid, 0))]
-        for child in ended:
-            _signal_group(child.pid, signal.SIGKILL)
-            child.running = False
-            self._lingering.remove(child)
-            del self.running[child.pid]
-            self._announce(child)
+            if child := self.leaders.get(pid):
+                self._exited(child, status)
+            else:  # It may have been started by a prelude that is still there.
+                for child in self._preparing:
+                    if _adoptee(child) == pid:
+                        child.status = status
+        self._end_lingering()
 
-    def kill_strays(self) -> bool:
-        """Kill the adopted processes whose task has ended. Their deaths bring us their children, and another round."""
-        adopted = procfs.children(os.getpid(), known=self.running)
-        sandboxes = {child.sandbox for child in self.running.values()} if adopted else set()
-        killed = False
-        for pid in adopted:
-            with contextlib.suppress(OSError):
-                if not self._may_be_wanted(pid, sandboxes):
-                    os.kill(pid, signal.SIGKILL)
-                    killed = True
-        return killed
+    def evict_out_of_memory(self) -> None:
+        """On v1 the kernel kills one process, which may not be the task's first."""
+        for child in list(self.live.values()):
+            if cause := self._cgroups.out_of_memory(child.group, has_engine=child.is_adopted):
+                self.evict(child.key, "mem", cause)
 
-    def _may_be_wanted(self, pid: int, sandboxes: set[str]) -> bool:
-        if os.getsid(pid) in self.running:
-            return True
-        sandbox = procfs.variable(pid, MARKER.encode())
-        # A daemon that also dropped its environment could be any task's, so it stays while any task runs.
-        return bool(sandboxes) if sandbox is None else sandbox in sandboxes
+    @contextlib.contextmanager
+    def _failing(self, child: Child) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            child.error = spawning.describe(error)
+            self._clear(child)
+
+    def _enclose(self, child: Child, plan: Plan) -> None:
+        parent = self.children.get(plan.parent)
+        if parent and parent.stage is not Stage.RUNNING:
+            raise ValueError("the container that it was to run in is not running")
+        if plan.parent:
+            members = self._members.setdefault(plan.parent, set())
+            members.add(child)
+            if len(members) == 1 and not parent:
+                self._cgroups.create(plan.parent, plan.parent_limits or {}, for_members=True)
+        child.group = f"{parent.group if parent else plan.parent}/{plan.key}".lstrip("/")
+        self._cgroups.create(child.group, plan.limits or {})
+
+    def _prepare(self, child: Child, plan: Plan) -> None:
+        command = plan.prelude or [], plan.prelude_environment or {}
+        self._fork(child, Stage.PREPARING, partial(spawning.become_prelude, *command, child.streams.descriptors))
+        child.is_adopted = not plan.program
+        self._preparing.add(child)
+        self._announce(child)
+
+    def _start(self, child: Child, plan: Plan) -> None:
+        join_files = self._cgroups.layout.join_files(child.group)
+        self._fork(child, Stage.STARTING, partial(spawning.become_task, plan, child.streams.descriptors, join_files))
+        child.streams.let_go()
+
+    def _fork(self, child: Child, stage: Stage, become: Callable[[], object]) -> None:
+        pid, child.errors = spawning.fork(become)
+        self._lead(child, pid, stage)
+        self._loop.watch(child.errors, partial(self._hear, child))
+
+    def _lead(self, child: Child, pid: int, stage: Stage) -> None:
+        self.leaders.pop(child.leader, None)
+        child.leader, child.birth, child.stage = pid, procfs.birth(pid), stage
+        self.leaders[pid] = child
+
+    def _hear(self, child: Child) -> None:
+        try:
+            cause = os.read(child.errors, spawning.MAX_ERROR_BYTES)
+        except BlockingIOError:
+            return
+        self._loop.unwatch(child.errors)
+        os.close(child.errors)
+        child.errors = -1
+        if cause:
+            child.error = cause.decode(errors="replace")
+        elif child.stage is Stage.STARTING:
+            self._started(child)
+
+    def _started(self, child: Child) -> None:
+        child.stage, child.pid, child.plan = Stage.RUNNING, child.leader, None
+        self._announce(child)
+        if child.signal:
+            child.signal_group(child.signal)
+
+    def _exited(self, child: Child, status: int) -> None:
+        if child.errors >= 0:
+            self._hear(child)
+        if child.stage is Stage.PREPARING:
+            self._preparing.remove(child)
+            with self._failing(child):
+                self._prepared(child, status)
+            self._advance_queue()
+        elif child.stage is Stage.STARTING:
+            self._clear(child)
+        else:
+            child.status, child.stage = status, Stage.LINGERING
+            self._lingering.add(child)
+
+    def _prepared(self, child: Child, status: int) -> None:
+        assert child.plan
+        if child.signal:
+            child.status = signal.SIGKILL
+            self._clear(child)
+        elif status:
+            cause = procfs.read(f"{child.plan.scratch}/{ERROR_FILE}").strip().rpartition(b"\n")[2]
+            raise ValueError(child.error or cause.decode(errors="replace") or "its preparation failed; see its stderr")
+        elif not child.is_adopted:
+            self._start(child, child.plan)
+        elif pid := _adoptee(child):
+            self._lead(child, pid, Stage.STARTING)
+            child.streams.let_go()
+            self._started(child)
+            if child.status is not None:
+                self._clear(child)
+        else:
+            raise ValueError("its container engine gave no process ID")
+
+    def _advance_queue(self) -> None:
+        while self._queue and len(self._preparing) < MAX_PREPARING:
+            del self._queue[child := next(iter(self._queue))]
+            assert child.plan
+            with self._failing(child):
+                self._prepare(child, child.plan)
+
+    def _end_lingering(self) -> None:
+        for child in [it for it in self._lingering if it.signal in (0, signal.SIGKILL) or not it.signal_group(0)]:
+            if child in self._lingering:
+                self._clear(child)
+
+    def _clear(self, child: Child) -> None:
+        child.stage, child.plan = Stage.CLEARING, None
+        self._lingering.discard(child)
+        self._queue.pop(child, None)
+        self.leaders.pop(child.leader, None)
+        child.signal_group(signal.SIGKILL)
+        if child.group and (cause := self._cgroups.out_of_memory(child.group, has_engine=child.is_adopted)):
+            child.limitation, child.error = "mem", cause
+        for member in list(self._members.get(child.key, ())):
+            self.signal(member.key, signal.SIGKILL)
+        self._finish(child, FIRST_RETRY_SECONDS)
+
+    def _finish(self, child: Child, retry: float) -> None:
+        is_gone = not child.group or self._cgroups.clear(child.group, has_engine=child.is_adopted)
+        if not is_gone and retry < LAST_RETRY_SECONDS:
+            self._loop.call_later(retry, partial(self._finish, child, retry * 1.5))
+            return
+        child.stage = Stage.ENDED
+        child.streams.close()
+        del self.live[child.key]
+        if child in (members := self._members.get(child.parent, set())):
+            members.remove(child)
+            if not members:
+                del self._members[child.parent]
+                if child.parent not in self.children:
+                    self._cgroups.clear(child.parent)
+        self._announce(child)
 
     def _announce(self, child: Child) -> None:
         self._journal.append(child.record())
         self._on_change(child)
 
 
-def _inherit(record: Record) -> Child:
-    """A child of an earlier supervisor. If it still runs nobody can learn how it ends, so it ends now."""
-    child = Child(record["key"])
-    child.pid, child.status, child.error = record["pid"], record["status"], record["error"]
-    if record["running"]:
-        child.error = "its supervisor died, or the machine restarted"
-        if procfs.birth(child.pid) == record["birth"]:
-            _signal_group(child.pid, signal.SIGKILL)
-    return child
-
-
-def _spawn(program: str, argv: list[str], environment: dict[str, str], sandbox: str, user: Record) -> int:
-    with _new_log(f"{sandbox}/stdout") as stdout, _new_log(f"{sandbox}/stderr") as stderr:
-        if user:
-            # The sandbox changes hands last: until then its user cannot put a link in the place of a log.
-            for target in (stdout, stderr, sandbox):
-                os.chown(target, user["uid"], user["gid"])
-        process = subprocess.Popen(
-            argv,
-            executable=program,
-            env=environment,
-            cwd=sandbox,
-            stdout=stdout,
-            stderr=stderr,
-            start_new_session=True,
-            user=user.get("uid"),
-            group=user.get("gid"),
-            extra_groups=user.get("groups"),
-        )
-    process.returncode = 0  # Or `subprocess` would reap it, and the status would be lost.
-    return process.pid
-
-
-@contextlib.contextmanager
-def _new_log(path: str) -> Iterator[int]:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o644)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def _adoptee(child: Child) -> int:
+    return int(procfs.read(f"{child.plan.scratch}/{PID_FILE}") or 0) if child.plan and child.is_adopted else 0
 
 
 def _exits() -> Iterator[tuple[int, int]]:
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             yield ended
-
-
-def _signal_group(group: int, number: int) -> bool:
-    """Whether the group had a member."""
-    try:
-        os.killpg(group, number)
-    except OSError:
-        return False
-    return True

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from offerd.runtime.supervisor import procfs
+
 Record = dict[str, Any]
 
 SLACK_LINES = 4096  # Outdated lines that may pile up before the file is rewritten.
@@ -22,12 +24,7 @@ class Journal:
         self._lines = 0
 
     def read(self) -> list[Record]:
-        latest: dict[str, Record] = {}
-        for line in self._path.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # A full disk or a power cut leaves half a line.
-                record = json.loads(line)
-                latest[record["key"]] = record
-        return list(latest.values())
+        return read(self._path)
 
     def append(self, record: Record) -> None:
         self._lines += 1
@@ -45,6 +42,15 @@ class Journal:
             draft.replace(self._path)
             outdated, self._file = self._file, self._path.open("ab", buffering=0)
             outdated.close()
+
+
+def read(path: Path) -> list[Record]:
+    latest: dict[str, Record] = {}
+    for line in procfs.read(str(path)).splitlines():
+        with contextlib.suppress(ValueError):  # A full disk or a power cut leaves half a line.
+            record = json.loads(line)
+            latest[record["key"]] = record
+    return list(latest.values())
 
 
 def _line(record: Record) -> bytes:

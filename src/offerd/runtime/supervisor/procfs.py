@@ -1,4 +1,4 @@
-"""Questions about processes, answered from /proc. A process may vanish at any moment, and then has no answer."""
+"""The kernel's files, and what /proc says of processes. Either may vanish at any moment, and then reads as empty."""
 
 import os
 from collections.abc import Container
@@ -10,32 +10,56 @@ _PARENT_FIELD = 1
 _START_TIME_FIELD = 19
 
 
-def _read(path: str) -> bytes:
+def read(path: str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path doubles the cost, on every launch)
+        with open(path, "rb", buffering=0) as file:
             return file.read()
     except OSError:
         return b""
 
 
-def _stat(pid: int) -> list[bytes]:
-    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+def write(path: str, value: object) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    except OSError as error:
+        error.filename = path
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def counters(path: str) -> dict[bytes, int]:
+    """A file with a name and a number on each line."""
+    words = read(path).split()
+    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
+
+
+def counter(path: str, name: bytes) -> int:
+    return int((b"\n" + read(path)).partition(b"\n%b " % name)[2].partition(b"\n")[0] or 0)
+
+
+def stat(pid: int) -> list[bytes]:
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def birth(pid: int) -> str:
     """What tells this process from any other that has had, or will have, its PID."""
-    fields = _stat(pid)
+    fields = stat(pid)
     return f"{_BOOT_ID}/{int(fields[_START_TIME_FIELD])}" if fields else ""
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
 def children(parent: int, known: Container[int]) -> list[int]:
     """The children that are not known yet. This reads all of /proc, as not every kernel lists a process's children."""
-    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())  # noqa: PTH208
     wanted = [b"%d" % parent]
-    return [pid for pid in pids if pid not in known and _stat(pid)[_PARENT_FIELD : _PARENT_FIELD + 1] == wanted]
+    return [pid for pid in pids() if pid not in known and stat(pid)[_PARENT_FIELD : _PARENT_FIELD + 1] == wanted]
 
 
 def variable(pid: int, name: bytes) -> str | None:
     """A variable of the environment that the process started with."""
-    _, found, rest = (b"\0" + _read(f"/proc/{pid}/environ")).partition(b"\0" + name + b"=")
+    _, found, rest = (b"\0" + read(f"/proc/{pid}/environ")).partition(b"\0" + name + b"=")
     return os.fsdecode(rest.partition(b"\0")[0]) if found else None

@@ -1,0 +1,60 @@
+"""Builds the machine's side of an agent from its flags."""
+
+import resource
+
+from offerd.daemons.agent.runtime_flags import CONTROLLERS, DISK_ISOLATORS, RuntimeFlags
+from offerd.model.errors import InvalidError
+from offerd.model.text_forms import parse_resource_entries
+from offerd.runtime import gpus
+from offerd.runtime.host import LinuxHost
+from offerd.runtime.prelude.orders import FetchSettings, ImageSettings
+from offerd.runtime.settings import Settings
+
+MAX_GPUS = 4096
+
+
+def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxHost:
+    """Before the daemon raises its limit on open files, or opens its records."""
+    declared = [it.amount for it in parse_resource_entries(resources, default_role) if it.kind.name == "gpus"]
+    thousandths = sum(amount for amount in declared if isinstance(amount, int))
+    if thousandths % 1000 or thousandths > MAX_GPUS * 1000:
+        raise InvalidError(f"Bad --resources: gpus must be a whole number, of at most {MAX_GPUS}.")
+    detected = gpus.detect() if thousandths or not declared else []
+    host = LinuxHost(_settings(flags), gpus.Gpus(detected, thousandths // 1000 if declared else len(detected)))
+    host.make_room()
+    return host
+
+
+def _settings(flags: RuntimeFlags) -> Settings:
+    measures_disk = any(name in flags.isolation for name in DISK_ISOLATORS)
+    return Settings(
+        work_dir=flags.work_dir,
+        open_files=resource.getrlimit(resource.RLIMIT_NOFILE),
+        hierarchy=str(flags.cgroups_hierarchy) if flags.launcher == "linux" else "",
+        controllers=frozenset(name for isolator in flags.isolation for name in CONTROLLERS.get(isolator, ())),
+        insists="isolation" in flags.given or flags.cgroups_enable_cfs or flags.cgroups_limit_swap,
+        caps_cpus=flags.cgroups_enable_cfs,
+        caps_swap=flags.cgroups_limit_swap,
+        max_pids=flags.container_pids_limit,
+        enforces_disk=flags.enforce_container_disk_quota
+        and (measures_disk or "enforce_container_disk_quota" in flags.given),
+        disk_watch_interval=flags.container_disk_watch_interval,
+        log_bytes=flags.container_log_max_size or 0,
+        log_files=flags.container_log_max_files,
+        gc_delay=flags.gc_delay,
+        gc_headroom=flags.gc_disk_headroom,
+        gc_interval=flags.disk_watch_interval,
+        fetch=FetchSettings(
+            cache_dir=str(flags.fetcher_cache_dir or flags.work_dir / "fetch"),
+            cache_bytes=flags.fetcher_cache_size,
+            stall_timeout=flags.fetcher_stall_timeout,
+            frameworks_home=str(flags.frameworks_home or ""),
+        ),
+        images=ImageSettings(
+            store=str(flags.work_dir / "images"),
+            registry=flags.docker_registry or "",
+            docker_config=flags.docker_config or "",
+            pull_timeout=flags.image_pull_timeout,
+            sandbox_directory=str(flags.sandbox_directory),
+        ),
+    )

@@ -1,0 +1,244 @@
+"""Turns the core's commands into plans for the supervisor."""
+
+import os
+import resource
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from offerd.agent.allotments import Allotment
+from offerd.agent.ports import Command, HostError, Run
+from offerd.runtime import options
+from offerd.runtime.confined import file_name, host_errors
+from offerd.runtime.gpus import Gpus
+from offerd.runtime.limits import limits_of
+from offerd.runtime.prelude import orders
+from offerd.runtime.sandboxes import Sandbox
+from offerd.runtime.settings import Settings
+from offerd.runtime.supervisor.layout import Layout
+from offerd.runtime.supervisor.plan import ERROR_FILE, PID_FILE, Mount, Plan
+from offerd.wire.proto import mesos_pb2 as pb
+
+UNROTATED_VARIABLE = "OFFERD_KEEP_LOGS"
+_NO_OPTIONS = pb.ContainerInfo(type=pb.ContainerInfo.MESOS)
+
+
+class Notes(msgspec.Struct, omit_defaults=True):
+    """How a container was started. The supervisor keeps this for the next agent."""
+
+    gpus: list[str] = []
+    mounts: list[Mount] = []
+    has_image: bool = False
+
+
+@dataclass(slots=True)
+class Container:
+    run: Run
+    sandbox: Sandbox
+    parent: "Container | None"
+    allotment: Allotment = field(default_factory=Allotment)
+    notes: Notes | None = None  # None until it has a process.
+
+    @property
+    def group(self) -> str:
+        return f"{self.run.parent}/{self.run.container_id}".lstrip("/")
+
+
+class Launcher:
+    def __init__(self, settings: Settings, gpus: Gpus) -> None:
+        self._settings = settings
+        self._gpus = gpus
+        self.scratch_root = settings.work_dir / "launches"
+        self.scratched: set[str] = set()  # The keys that have a directory there.
+
+    def plan(self, container: Container, command: Command, layout: Layout) -> Plan:
+        """Raises `HostError`."""
+        key, parent = container.run.container_id, container.parent
+        wishes = command.container or _NO_OPTIONS
+        if command.container:
+            options.check_supported(wishes, has_terminal=bool(command.stdio))
+        image = options.image_of(wishes)
+        gpus = self._take_gpus(container)
+        mounts = self._mounts(container, wishes, has_image=bool(image)) + ([] if image else self._gpus.barriers(gpus))
+        notes = container.notes = Notes(gpus, mounts, bool(image))
+        plan = self._basics(key, container, command)._replace(
+            limits=limits_of(container.allotment, self._settings),
+            parent=container.run.parent,
+            parent_limits=limits_of(parent.allotment, self._settings) if parent else None,
+            mounts=mounts,
+            notes=notes,
+        )
+        engine = self._engine_order(image, plan, container, command, layout) if image else None
+        return self._with_prelude(plan, container, command, engine)
+
+    def plan_inside(self, key: str, container: Container, command: Command) -> Plan:
+        """Raises `HostError`."""
+        notes = container.notes or Notes()
+        plan = self._basics(key, container, command)._replace(
+            parent=container.run.container_id,
+            parent_limits=limits_of(container.allotment, self._settings),
+            mounts=() if notes.has_image else notes.mounts,
+            stdio=command.stdio or [os.devnull] * 3,
+        )
+        if notes.has_image:
+            return self._through_runc(plan, container, command)
+        return self._with_prelude(plan, container, command, None)
+
+    def check_change(self, container: Container, allotment: Allotment) -> None:
+        """A process that runs keeps the mounts and the environment that it started with. Raises `HostError`."""
+        assert container.notes
+        for share in allotment.volumes:
+            place = container.sandbox.links.get(share.place)
+            mount = str(place), os.ST_RDONLY * share.read_only
+            shown = [(target, flags) for _, target, flags in container.notes.mounts if target == str(place)]
+            if place and mount not in shown and (shown or share.read_only or container.notes.has_image):
+                raise HostError(
+                    f"the volume at '{share.place}' needs a mount, which a running executor cannot be given"
+                )
+        if not (container.parent and container.parent.notes):
+            self._gpus.resize(container.run.container_id, int(allotment.gpus), container.notes.gpus)
+
+    def _basics(self, key: str, container: Container, command: Command) -> Plan:
+        settings = self._settings
+        rotates = settings.log_bytes and UNROTATED_VARIABLE not in command.environment
+        rlimits = {resource.RLIMIT_NOFILE: (resource.RLIMIT_NOFILE, *settings.open_files)}
+        if command.container:
+            rlimits |= {limit[0]: limit for limit in options.rlimits_of(command.container)}
+        return Plan(
+            key=key,
+            program=command.program,
+            argv=command.argv,
+            environment={
+                **command.environment,
+                **self._gpus.environment(container.notes.gpus if container.notes else ()),
+            },
+            sandbox=container.sandbox.way,
+            survives=command.survives,
+            user=container.sandbox.account,
+            rlimits=list(rlimits.values()),
+            stdio=command.stdio,
+            rotation=(settings.log_bytes, settings.log_files) if rotates else None,
+        )
+
+    def _take_gpus(self, container: Container) -> list[str]:
+        if container.parent and container.parent.notes:  # An executor shares out its own.
+            return container.parent.notes.gpus
+        return self._gpus.take(container.run.container_id, int(container.allotment.gpus))
+
+    def _mounts(self, container: Container, wishes: pb.ContainerInfo, *, has_image: bool) -> list[Mount]:
+        """A persistent volume is a link in the sandbox, so in an image it appears at the path that it has outside."""
+        sandbox, parent = container.sandbox, container.parent
+        shares = [share for it in (container, parent) if it for share in it.allotment.volumes if share.read_only]
+        links = {**(parent.sandbox.links if parent else {}), **sandbox.links}
+        protected = {os.path.realpath(links[share.place]) for share in shares if share.place in links}
+        if (protected or wishes.volumes) and os.geteuid():
+            raise HostError("read-only volumes and container.volumes need an agent that runs as root")
+        mounts: list[Mount] = [
+            ([real], str(volume), os.ST_RDONLY * (real in protected))
+            for volume in links.values()
+            if (real := os.path.realpath(volume)) in protected or has_image
+        ]
+        shown_at = self._settings.images.sandbox_directory if has_image else sandbox.path
+        for source, target, flags in options.mounts_of(wishes, sandbox, parent.sandbox if parent else None, shown_at):
+            mounts.append((source, target, flags | os.ST_RDONLY * (source[0] in protected)))
+        return mounts
+
+    def _engine_order(
+        self, image: orders.Image, plan: Plan, container: Container, command: Command, layout: Layout
+    ) -> orders.Engine:
+        if os.geteuid() or not layout.roots:
+            raise HostError("images need an agent that runs as root and has cgroups")
+        if missing := [name for name in ("runc", "skopeo", "umoci") if not shutil.which(name)]:
+            raise HostError(f"images need programs that this agent lacks; install {', '.join(missing)}")
+        assert command.container and container.notes
+        info, wishes = command.info or pb.CommandInfo(), command.container
+        inner = layout.engine_group(plan.key)
+        return orders.Engine(
+            settings=self._settings.images,
+            image=image,
+            shell=info.shell,
+            value=info.value,
+            arguments=info.arguments[:],
+            names_user=info.HasField("user"),
+            defaults=plan.environment,
+            environment=self._in_image(plan, command),
+            mounts=plan.mounts,
+            rlimits={
+                name: limit[1:] for limit in plan.rlimits for name, it in options.RLIMITS.items() if it == limit[0]
+            },
+            devices=self._gpus.devices(container.notes.gpus),
+            hostname=wishes.hostname,
+            shm_megabytes=wishes.linux_info.shm_size,
+            labels=dict(it.value.partition("=")[::2] for it in wishes.docker.parameters),
+            cgroup=f"{layout.directories[0].removeprefix(layout.mount)}/{container.group}/{inner}"
+            if layout.mount
+            else inner,
+            join_files=[] if layout.mount else layout.join_files(container.group),
+        )
+
+    def _in_image(self, plan: Plan, command: Command) -> dict[str, str]:
+        """The variables that win over those of an image."""
+        named = {variable.name for variable in command.info.environment.variables} if command.info else set()
+        named |= self._gpus.environment(()).keys()
+        chosen = {name: value for name, value in plan.environment.items() if name in named or name.startswith("MESOS_")}
+        return chosen | {"MESOS_SANDBOX": self._settings.images.sandbox_directory}
+
+    def _with_prelude(self, plan: Plan, container: Container, command: Command, engine: orders.Engine | None) -> Plan:
+        if not (engine or plan.program):
+            raise HostError("the command has no value, and there is no image with an entry point")
+        if not (engine or (command.info and command.info.uris)):
+            return plan
+        order = orders.Order(
+            key=plan.key,
+            sandbox=plan.sandbox,
+            volumes=[str(volume) for volume in container.sandbox.links.values()],
+            user=plan.user,
+            fetch=self._settings.fetch,
+            uris=[
+                orders.Uri(uri.value, uri.executable, uri.extract, uri.cache, uri.output_file)
+                for uri in (command.info.uris if command.info else ())
+            ],
+            engine=engine,
+        )
+        scratch = self._scratch(plan.key, {orders.ORDER_FILE: msgspec.json.encode(order)})
+        return plan._replace(
+            program="" if engine else plan.program,
+            prelude=[sys.executable, "-P", "-Xutf8", "-m", "offerd.runtime.prelude", str(scratch)],
+            prelude_environment={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            scratch=str(scratch),
+            is_queued=True,
+        )
+
+    def _through_runc(self, plan: Plan, container: Container, command: Command) -> Plan:
+        """runc fills in the user, the working directory and the other variables from the container's own."""
+        key = container.run.container_id
+        scratch, runc = self._scratch(plan.key, {}), shutil.which("runc") or "runc"
+        start = [
+            runc,
+            "--root",
+            f"{self.scratch_root / key}/{orders.ENGINE_STATE}",
+            "--log",
+            f"{scratch}/{ERROR_FILE}",
+            "exec",
+        ]
+        variables = [f"--env={name}={value}" for name, value in self._in_image(plan, command).items()]
+        rest = [*variables, key, command.program, *command.argv[1:]]
+        plan = plan._replace(user=None, environment={"PATH": os.environ.get("PATH", os.defpath)})
+        if command.stdio and os.path.realpath(command.stdio[0]).startswith("/dev/pts/"):
+            return plan._replace(program=runc, argv=[*start, "--tty", *rest])  # It stays, to copy the terminal.
+        prelude = [*start, "--detach", f"--pid-file={scratch}/{PID_FILE}", *rest]
+        return plan._replace(program="", prelude=prelude, prelude_environment=plan.environment, scratch=str(scratch))
+
+    def _scratch(self, key: str, files: Mapping[str, bytes]) -> Path:
+        scratch = self.scratch_root / file_name(key)
+        with host_errors("prepare the launch"):
+            self.scratch_root.mkdir(mode=0o700, exist_ok=True)
+            scratch.mkdir()
+            self.scratched.add(key)
+            for name, content in files.items():
+                (scratch / name).write_bytes(content)
+        return scratch

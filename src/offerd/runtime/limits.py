@@ -1,0 +1,55 @@
+"""From an allotment to the limits of a cgroup."""
+
+import math
+import os
+
+import structlog
+
+from offerd.agent.allotments import Allotment
+from offerd.model.errors import OfferdError
+from offerd.runtime.settings import Settings
+from offerd.runtime.supervisor.cgroups import MEGABYTE, UNLIMITED
+from offerd.runtime.supervisor.layout import Layout
+from offerd.runtime.supervisor.plan import Limits
+
+log = structlog.get_logger()
+
+MIN_MEMORY_MB = 32
+
+
+def limits_of(allotment: Allotment, settings: Settings) -> Limits:
+    """A resource of which nothing was allotted is not limited."""
+    limits = Limits()
+    if "cpu" in settings.controllers:
+        if allotment.cpus:
+            limits["cpus"] = allotment.cpus
+        if 0 < (cap := allotment.cpus_limit or allotment.cpus * settings.caps_cpus) < math.inf:
+            limits["cpus_cap"] = cap
+    if "memory" in settings.controllers:
+        if allotment.mem and allotment.mem_limit:
+            limits["mem"] = memory_bytes(allotment.mem)
+        if 0 < (cap := allotment.mem_limit or allotment.mem) < math.inf:
+            limits["mem_cap"], limits["caps_swap"] = memory_bytes(cap), settings.caps_swap
+    if "pids" in settings.controllers:
+        limits["pids"] = settings.max_pids
+    return limits
+
+
+def memory_bytes(megabytes: float) -> int:
+    return int(min(max(megabytes, MIN_MEMORY_MB) * MEGABYTE, UNLIMITED))
+
+
+def check_enforceable(layout: Layout, settings: Settings) -> None:
+    if not (lacking := sorted(settings.controllers - layout.roots.keys())):
+        return
+    if not settings.hierarchy:
+        cause = "--launcher=posix uses no cgroups"
+    elif os.geteuid():
+        cause = "the agent is not root, and has not been delegated cgroups with them"
+    else:
+        cause = f"{settings.hierarchy} has no writable cgroups with them"
+    if settings.insists:
+        raise OfferdError(
+            f"Cannot enforce the limits of --isolation on {', '.join(lacking)}: {cause}. Leave it out to run without."
+        )
+    log.warning("Some limits on tasks are not enforced", limits=",".join(lacking), cause=cause)

@@ -1,0 +1,39 @@
+"""Usage: python -m offerd.runtime.prelude SCRATCH_DIRECTORY"""
+
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+
+from offerd.runtime.prelude.orders import ORDER_FILE, Order, PreludeError
+from offerd.runtime.supervisor.plan import ERROR_FILE
+
+MAX_ERROR_LENGTH = 2000
+
+
+def prepare(scratch: Path) -> None:
+    order = msgspec.json.decode((scratch / ORDER_FILE).read_bytes(), type=Order)
+    if order.uris:
+        from offerd.runtime.prelude import fetcher
+
+        fetcher.fetch_all(order)
+    if order.engine:
+        from offerd.runtime.prelude import engine
+
+        engine.start(order, order.engine, scratch)
+
+
+def main(scratch: Path) -> int:
+    os.umask(0o022)
+    with (scratch / ERROR_FILE).open("w", errors="replace") as errors:
+        try:
+            prepare(scratch)
+        except (PreludeError, OSError) as error:
+            errors.write(" ".join(str(error).split())[:MAX_ERROR_LENGTH])
+            return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

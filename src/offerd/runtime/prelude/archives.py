@@ -1,0 +1,147 @@
+"""Writing files and archives into a sandbox, and nowhere else.
+
+An archive may hold a link to anywhere, as a virtual environment does, but nothing is written through one that leads
+outside. The kernel resolves each directory, and is then asked where it is.
+"""
+
+# `Path` has no `dir_fd`.
+# ruff: noqa: PTH115
+
+import bz2  # noqa: F401 (the task's user may be unable to read Python's library later on)
+import contextlib
+import encodings.cp437  # noqa: F401
+import gzip
+import os
+import shutil
+import stat
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, BinaryIO
+
+from offerd.runtime.prelude.orders import PreludeError
+
+MAX_LINK_BYTES = 4096
+_TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz")
+_PERMISSIONS = 0o777
+
+
+class Destination:
+    def __init__(self, sandbox: int, volumes: Sequence[str]) -> None:
+        self._sandbox = sandbox
+        self._roots = [_location(sandbox), *(Path(volume).resolve() for volume in volumes)]
+
+    def create(self, path: str, mode: int = 0o644) -> BinaryIO:
+        with self._vacated(path) as (directory, name):
+            descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=directory)
+        os.fchmod(descriptor, mode & _PERMISSIONS)
+        return os.fdopen(descriptor, "r+b")
+
+    def write(
+        self, path: str, content: IO[bytes] | gzip.GzipFile, mode: int = 0o644, when: float | None = None
+    ) -> None:
+        with self.create(path, mode) as file:
+            shutil.copyfileobj(content, file)
+            file.flush()
+            if when is not None:
+                os.utime(file.fileno(), (when, when))
+
+    def remove(self, path: str) -> None:
+        with self._vacated(path):
+            pass
+
+    def make_directory(self, path: str) -> None:
+        with self._directory(path, _names(path)):
+            pass
+
+    def symlink(self, path: str, target: str) -> None:
+        with self._vacated(path) as (directory, name):
+            os.symlink(target, name, dir_fd=directory)
+
+    def hard_link(self, path: str, target: str) -> None:
+        *parents, original = _names(target) or [""]
+        with self._directory(target, parents) as source, self._vacated(path) as (directory, name):
+            os.link(original, name, src_dir_fd=source, dst_dir_fd=directory, follow_symlinks=False)
+
+    @contextlib.contextmanager
+    def _vacated(self, path: str) -> Iterator[tuple[int, str]]:
+        names = _names(path)
+        if names in ([], ["stdout"], ["stderr"]):
+            raise PreludeError(f"'{path}' cannot be the name of a file in the sandbox")
+        with self._directory(path, names[:-1]) as directory:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(names[-1], dir_fd=directory)
+            yield directory, names[-1]
+
+    @contextlib.contextmanager
+    def _directory(self, path: str, names: Sequence[str]) -> Iterator[int]:
+        descriptor = os.dup(self._sandbox)
+        try:
+            for name in names:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, 0o755, dir_fd=descriptor)
+                is_link = stat.S_ISLNK(os.lstat(name, dir_fd=descriptor).st_mode)
+                parent, descriptor = descriptor, os.open(name, os.O_PATH | os.O_DIRECTORY, dir_fd=descriptor)
+                os.close(parent)
+                if is_link and not any(map(_location(descriptor).is_relative_to, self._roots)):
+                    raise _outside(path)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def extractor_for(name: str) -> Callable[[BinaryIO, str, Destination], None] | None:
+    """By the suffix, as in Mesos."""
+    name = name.lower()
+    if name.endswith(_TAR_SUFFIXES):
+        return _untar
+    return _unzip if name.endswith(".zip") else _gunzip if name.endswith(".gz") else None
+
+
+def _untar(file: BinaryIO, _: str, destination: Destination) -> None:
+    with tarfile.open(fileobj=file) as archive:
+        for member in archive:
+            if member.isdir():
+                destination.make_directory(member.name)
+            elif member.issym():
+                destination.symlink(member.name, member.linkname)
+            elif member.islnk():
+                destination.hard_link(member.name, member.linkname)
+            elif content := archive.extractfile(member):
+                destination.write(member.name, content, member.mode, member.mtime)
+            else:
+                raise PreludeError(f"'{member.name}' is a device or a pipe")
+
+
+def _unzip(file: BinaryIO, _: str, destination: Destination) -> None:
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            mode = member.external_attr >> 16
+            with archive.open(member) as content:
+                if member.is_dir():
+                    destination.make_directory(member.filename)
+                elif stat.S_ISLNK(mode):
+                    destination.symlink(member.filename, os.fsdecode(content.read(MAX_LINK_BYTES)))
+                else:
+                    destination.write(member.filename, content, mode & _PERMISSIONS or 0o644)
+
+
+def _gunzip(file: BinaryIO, name: str, destination: Destination) -> None:
+    with gzip.GzipFile(fileobj=file, mode="rb") as content:
+        destination.write(Path(name).stem, content)
+
+
+def _names(path: str) -> list[str]:
+    names = [name for name in path.split("/") if name not in ("", ".")]
+    if path.startswith("/") or ".." in names:
+        raise _outside(path)
+    return names
+
+
+def _outside(path: str) -> PreludeError:
+    return PreludeError(f"'{path}' reaches outside the sandbox")
+
+
+def _location(descriptor: int) -> Path:
+    return Path(os.readlink(f"/proc/self/fd/{descriptor}"))

@@ -1,0 +1,91 @@
+"""Starts a container with runc, and leaves its first process to the supervisor.
+
+The mounts are made in a namespace of this process's own, so the machine never sees them and none can be left behind.
+"""
+
+import contextlib
+import json
+import os
+import stat
+import subprocess
+from pathlib import Path
+
+from offerd.runtime.prelude.identity import acting_as
+from offerd.runtime.prelude.oci_spec import spec_of, user_of
+from offerd.runtime.prelude.orders import ENGINE_STATE, IMAGE_LINK, WRITTEN_LAYER, Engine, Order, PreludeError
+from offerd.runtime.prelude.puller import Puller, last_complaint
+from offerd.runtime.supervisor import linux, procfs
+from offerd.runtime.supervisor.plan import PID_FILE, Mount
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def start(order: Order, engine: Engine, scratch: Path) -> None:
+    if engine.image.is_docker:
+        engine.image.docker_config = _fetched_docker_config(order)
+    Puller(engine.settings, engine.image, scratch).provide()
+    config = json.loads((scratch / IMAGE_LINK / "config.json").read_bytes())
+    os.chdir(scratch)  # Overlay's options cannot hold every path.
+    linux.leave_mount_namespace()
+    _mount_image()
+    mounts = [(order.sandbox, engine.settings.sandbox_directory, 0), *engine.mounts]
+    binds = [_pin(mount, scratch / f"mount{index}") for index, mount in enumerate(mounts)]
+    Path("config.json").write_text(json.dumps(spec_of(order, engine, config, binds)))
+    user = user_of(order, engine, config)
+    if user["uid"] and not order.user:
+        for path in (binds[0][0], *order.volumes, "/proc/self/fd/1", "/proc/self/fd/2"):
+            with contextlib.suppress(OSError):  # A volume may be read-only.
+                os.chown(path, user["uid"], user["gid"])
+    _run(order.key, engine, scratch)
+
+
+def _fetched_docker_config(order: Order) -> str:
+    """Frameworks for Docker bring their credentials as a URI, which unpacks to .docker/config.json."""
+    way = [*order.sandbox, ".docker", "config.json"]
+    with contextlib.suppress(OSError), linux.opened(way) as found:
+        if stat.S_ISREG(os.fstat(found).st_mode):
+            with acting_as(order.user), Path(*way).open(errors="replace") as file:
+                return file.read(MAX_CONFIG_BYTES)
+    return ""
+
+
+def _mount_image() -> None:
+    for name in (WRITTEN_LAYER, "work", "rootfs"):
+        Path(name).mkdir()
+    try:
+        linux.mount(
+            "overlay", "rootfs", "overlay", 0, f"lowerdir={IMAGE_LINK}/rootfs,upperdir={WRITTEN_LAYER},workdir=work"
+        )
+    except OSError:  # The work directory is on a file system that cannot be an upper layer, such as another overlay.
+        copy = subprocess.run(["cp", "-aT", f"{IMAGE_LINK}/rootfs", "rootfs"], capture_output=True, check=False)
+        if copy.returncode:
+            raise PreludeError(f"cannot copy the image: {last_complaint(copy.stderr)}") from None
+
+
+def _pin(mount: Mount, place: Path) -> tuple[str, str, int]:
+    """runc follows links in a source, so it is given one that no task can swap."""
+    source, target, flags = mount
+    place.mkdir() if Path(*source).is_dir() else place.touch()
+    linux.bind(source, str(place), flags)
+    return str(place), target, flags
+
+
+def _run(key: str, engine: Engine, scratch: Path) -> None:
+    def join() -> None:
+        for file in engine.join_files:
+            procfs.write(file, 0)
+
+    command = [
+        "runc",
+        f"--root={scratch / ENGINE_STATE}",
+        "--log=runc.log",
+        "run",
+        "--detach",
+        f"--pid-file={PID_FILE}",
+        key,
+    ]
+    # With the agent's own variables, runc would answer to systemd in its place.
+    if subprocess.run(
+        command, preexec_fn=join, env={"PATH": os.environ.get("PATH", os.defpath)}, check=False
+    ).returncode:
+        raise PreludeError(last_complaint(procfs.read("runc.log")) or "runc failed")

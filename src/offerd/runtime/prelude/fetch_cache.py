@@ -1,0 +1,72 @@
+"""Downloads that are kept for later tasks of the same user. The least recently used make room for a new one."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from offerd.runtime.prelude import locks
+from offerd.runtime.prelude.orders import FetchSettings, PreludeError
+
+MAX_ENTRIES = 10_000
+_SUFFIX = ".v1"
+
+
+class Entry:
+    def __init__(self, path: Path, max_bytes: int, cache_locks: locks.Locks) -> None:
+        self._path, self._max_bytes, self._locks = path, max_bytes, cache_locks
+
+    def open(self) -> BinaryIO | None:
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(self._path)
+            return self._path.open("rb")
+        return None
+
+    def store(self, source: BinaryIO) -> None:
+        """The task has its file already, so it does not matter to it if this fails."""
+        size = os.fstat(source.fileno()).st_size
+        if size > self._max_bytes:
+            return
+        draft = self._path.with_name("draft")
+        with contextlib.suppress(OSError), self._locks.holding(locks.WHOLE_CACHE):
+            try:
+                self._make_room(size)
+                with draft.open("wb") as copy:
+                    done = 0
+                    while done < size and (sent := os.sendfile(copy.fileno(), source.fileno(), done, size - done)):
+                        done += sent
+                draft.replace(self._path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def _make_room(self, size: int) -> None:
+        found = [(path.stat(), path) for path in self._path.parent.glob(f"*{_SUFFIX}")]
+        for count, (status, path) in enumerate(sorted(found, key=lambda it: -it[0].st_mtime_ns), start=1):
+            size += status.st_size
+            if size > self._max_bytes or count >= MAX_ENTRIES:
+                path.unlink()
+
+
+@contextlib.contextmanager
+def entry(settings: FetchSettings, uid: int, uri: str) -> Iterator[Entry]:
+    """Others who want the same entry wait, so that it is downloaded once."""
+    directory = _directory(settings)
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if directory.lstat().st_uid != os.geteuid():
+        raise PreludeError(f"the cache {directory} belongs to another user; choose another --fetcher_cache_dir")
+    digest = hashlib.sha256(f"{uid} {uri}".encode()).hexdigest()
+    with locks.opened(directory) as cache_locks, cache_locks.holding(digest):
+        yield Entry(directory / f"{digest}{_SUFFIX}", settings.cache_bytes, cache_locks)
+
+
+def empty(settings: FetchSettings) -> None:
+    """As in Mesos, a restart of the agent is what refreshes a URI whose content has changed."""
+    with contextlib.suppress(OSError):
+        for path in _directory(settings).glob(f"{'[0-9a-f]' * 64}{_SUFFIX}"):
+            path.unlink()
+
+
+def _directory(settings: FetchSettings) -> Path:
+    return Path(settings.cache_dir, "downloads")

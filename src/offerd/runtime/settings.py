@@ -1,0 +1,27 @@
+"""What the operator has chosen for the runtime."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from offerd.runtime.prelude.orders import FetchSettings, ImageSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    work_dir: Path
+    open_files: tuple[int, int]  # The limit that tasks get. The agent raises its own.
+    hierarchy: str  # Where cgroups are mounted. Empty for none.
+    controllers: frozenset[str]  # Those of "cpu", "memory" and "pids" that should limit tasks.
+    insists: bool  # The operator named them, so the agent does not start without them.
+    caps_cpus: bool
+    caps_swap: bool
+    max_pids: int
+    enforces_disk: bool
+    disk_watch_interval: float
+    log_bytes: int  # 0 for logs that are not rotated.
+    log_files: int
+    gc_delay: float
+    gc_headroom: float
+    gc_interval: float
+    fetch: FetchSettings
+    images: ImageSettings

@@ -1,0 +1,39 @@
+"""A minimal event loop. `asyncio` would double the supervisor's memory, and with it the cost of every fork."""
+
+import heapq
+import itertools
+import select
+import time
+from collections.abc import Callable
+
+LONGEST_WAIT_SECONDS = 3600.0
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._poller = select.epoll()
+        self._callbacks: dict[int, Callable[[], object]] = {}
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = itertools.count()
+
+    def watch(self, descriptor: int, callback: Callable[[], object], *, writing: bool = False) -> None:
+        """The callback must not block: it may be called for a closed descriptor that had the same number."""
+        register = self._poller.modify if descriptor in self._callbacks else self._poller.register
+        register(descriptor, select.EPOLLIN | select.EPOLLOUT * writing)
+        self._callbacks[descriptor] = callback
+
+    def unwatch(self, descriptor: int) -> None:
+        del self._callbacks[descriptor]
+        self._poller.unregister(descriptor)
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), callback))
+
+    def turn(self) -> None:
+        wait = self._timers[0][0] - time.monotonic() if self._timers else LONGEST_WAIT_SECONDS
+        for descriptor, _ in self._poller.poll(min(max(0, wait), LONGEST_WAIT_SECONDS)):
+            if callback := self._callbacks.get(descriptor):
+                callback()
+        now = time.monotonic()
+        while self._timers and self._timers[0][0] <= now:
+            heapq.heappop(self._timers)[2]()
