@@ -63,6 +63,7 @@ class Schedulers:
         self._handle(sender, old_messages.as_call(kind, body))
 
     def _on_deactivate(self, sender: str, body: bytes) -> None:
+        self._master.counts["messages_deactivate_framework"] += 1
         framework_id = codec.parse(internal.DeactivateFrameworkMessage, body).framework_id.SerializeToString()
         framework = self._master.frameworks.get(framework_id)
         if framework and framework.pid == sender:  # A driver that was failed over sends this too, as it aborts.

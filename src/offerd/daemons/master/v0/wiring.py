@@ -22,6 +22,8 @@ def add_v0(master: Master, post: Post, flags: AuthenticationFlags) -> None:
     """Call this once `post` has the handlers for agents' messages, since it guards two of them."""
     authenticator = Authenticator(post, master.clock, _credentials(flags), flags.authentication_v0_timeout)
     post.handle(Schedulers(master, post, authenticator, flags.authenticate_frameworks).handlers())
+    name = internal.AuthenticateMessage.DESCRIPTOR.full_name
+    post.handle({name: partial(_count_authentication, master, post.handlers[name])})
     for kind in (internal.RegisterSlaveMessage, internal.ReregisterSlaveMessage):
         admit = post.handlers[kind.DESCRIPTOR.full_name]
         if flags.authenticate_agents:
@@ -38,6 +40,11 @@ def _credentials(flags: AuthenticationFlags) -> dict[str, Credential]:
         name = "--authenticate_agents" if flags.authenticate_agents else "--authenticate_frameworks"
         raise FlagError(f"{name} would admit nobody without --credentials. Give both, or neither.")
     return {}
+
+
+def _count_authentication(master: Master, authenticate: MessageHandler, sender: str, body: bytes) -> None:
+    master.counts["messages_authenticate"] += 1
+    authenticate(sender, body)
 
 
 def _if_authenticated(authenticator: Authenticator, admit: MessageHandler, sender: str, body: bytes) -> None:
