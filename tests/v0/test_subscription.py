@@ -22,9 +22,7 @@ def test_a_repeated_subscription_makes_one_framework(cluster, new_driver):
     driver.send("RegisterFrameworkMessage", framework={"user": "someone", "name": "v0"})
     assert driver.take("FrameworkRegisteredMessage") == first
     assert first["sender"] == first["master_info"]["pid"] == driver.master
-    assert [(it["id"], it["pid"]) for it in cluster.master.get("/state")["frameworks"]] == [
-        (driver.id, driver.pid)
-    ]
+    assert [(it["id"], it["pid"]) for it in cluster.master.get("/state")["frameworks"]] == [(driver.id, driver.pid)]
 
 
 def test_suppressed_roles_and_constraints_are_read_from_their_v0_fields(cluster, new_driver):

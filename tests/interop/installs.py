@@ -1,0 +1,61 @@
+"""Installs real clients on first use, and keeps them in ~/.cache/offerd-interop."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+CACHE = Path.home() / ".cache" / "offerd-interop"
+CLIENTS = Path(__file__).with_name("clients")
+DEBIAN_GOPATH = Path("/usr/share/gocode")
+
+
+def interpreter(version):
+    """The one that INTEROP_PYTHON_3_10 or the like names, or else one on PATH, or else one of pyenv's."""
+    name, setting = f"python{version}", f"INTEROP_PYTHON_{version.replace('.', '_')}"
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for candidate in [os.environ.get(setting), shutil.which(name), *pyenv.glob(f"versions/*/bin/{name}")]:
+        if candidate and subprocess.run([candidate, "-c", ""], capture_output=True, check=False).returncode == 0:
+            return candidate
+    return pytest.skip(f"there is no {name}; name one in {setting}")
+
+
+def environment(version, *requirements):
+    """The `bin` folder of a virtual environment with these packages."""
+
+    def install(folder):
+        subprocess.run([interpreter(version), "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *requirements], check=True)
+
+    return _cached(install, version, *requirements) / "bin"
+
+
+def user_base(version, *requirements):
+    """A PYTHONUSERBASE with these packages, for a Python that has no `venv`."""
+
+    def install(folder):
+        command = [interpreter(version), "-m", "pip", "install", "--quiet", "--user", "--ignore-installed"]
+        subprocess.run([*command, *requirements], env=os.environ | {"PYTHONUSERBASE": str(folder)}, check=True)
+
+    return _cached(install, version, *requirements)
+
+
+def go_program(name):
+    """One of ours in clients/, built on Debian's mesos-go."""
+    if not (shutil.which("go") and (DEBIAN_GOPATH / "src/github.com/mesos/mesos-go").exists()):
+        pytest.skip("needs: apt-get install golang-go golang-github-mesos-mesos-go-dev")
+    settings = os.environ | {"GO111MODULE": "off", "GOPATH": str(DEBIAN_GOPATH), "GOCACHE": str(CACHE / "go")}
+    subprocess.run(["go", "build", "-o", CACHE / name, CLIENTS / f"{name}.go"], env=settings, check=True)
+    return CACHE / name
+
+
+def _cached(install, *key):
+    folder = CACHE / hashlib.sha256(" ".join(key).encode()).hexdigest()[:16]
+    if not (folder / "installed").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        install(folder)
+        (folder / "installed").write_text(" ".join(key))
+    return folder
