@@ -112,15 +112,12 @@ SECRET = {"variables": [{"name": "KEY", "type": "SECRET", "secret": {}}]}
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"command": {"value": "x", "uris": [{"value": "http://files/x"}]}}, "command.uris"),
-        ({"command": {"value": "x", "environment": SECRET}}, "secrets"),
-        ({"container": {"type": "DOCKER", "docker": {"image": "x"}}}, "container.docker"),
-        ({"container": {"type": "MESOS", "mesos": {"image": {"type": "DOCKER"}}}}, "container.mesos.image"),
-        ({"container": {"type": "MESOS", "hostname": "h"}}, "container.hostname"),
-        ({"health_check": {"type": "TCP"}}, "health_check"),
-        ({"check": {"type": "TCP"}}, "(check)"),
-        ({"limits": {"cpus": {"value": 2}}}, "limits"),
-        ({"executor": executor_info(type="DEFAULT")}, "DEFAULT executor"),
+        ({"command": {"value": "x", "environment": SECRET}}, "secrets by reference (KEY"),
+        ({"health_check": {"type": "TCP"}}, "(health_check)"),
+        ({"check": {"type": "HTTP", "http": {"port": 70000}}}, "port 70000"),
+        ({"check": {"tcp": {"port": 1}, "interval_seconds": float("nan")}}, "check.interval_seconds"),
+        ({"resources": to_messages(parse_resources("gpus:1"), "web")}, "no free GPU"),
+        ({"executor": executor_info(type="DEFAULT", container={"type": "MESOS", "hostname": "h"})}, "hostname"),
         ({"command": {"value": "x", "user": "nobody-at-all"}}, "no such user"),
     ],
 )
@@ -131,6 +128,25 @@ def test_what_cannot_be_honoured_fails_the_task_by_name(world, fields, named):
     assert named in status.message
     assert (world.machine.launches, world.stored(), world.agent.frameworks) == ([], set(), {})
     assert len(world.take(internal.ExitedExecutorMessage)) == ("executor" in fields)
+
+
+def test_secret_by_value_is_a_variable(world):
+    secret = {"name": "KEY", "type": "SECRET", "secret": {"type": "VALUE", "value": {"data": b"open"}}}
+    world.run(command={"value": "x", "environment": {"variables": [secret]}})
+    assert world.machine.launches[0][1].environment["KEY"] == "open"
+
+
+def test_limits_outlast_a_restart_and_breaking_one_is_told(world):
+    world.run(resources=to_messages(parse_resources("cpus:1;mem:64"), "web"), limits={"mem": {"value": 128}})
+    world.machine.allotments.clear()
+    world.start()
+    world.accept_registration()
+    [allotment] = world.machine.allotments.values()
+    assert (allotment.cpus, allotment.mem, allotment.mem_limit) == (1, 64, 128)
+    world.end(status=0, limitation="mem", error="Memory limit exceeded")
+    last = world.statuses()[-1]
+    assert (last.state, last.reason) == (pb.TASK_FAILED, pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY)
+    assert [resource.name for resource in last.limitation.resources] == ["mem"]
 
 
 def test_revocable_resources_run_although_none_were_declared(world):

@@ -16,31 +16,7 @@ from harness.waiting import becomes, eventually
 from offerd.wire import recordio
 from offerd.wire.proto.executor_pb2 import Call, Event
 
-WAIT_FOR_GO = "until [ -e go ]; do sleep 0.02; done"
-
-
-def command_task(agent, name, value, resources=None, **command):
-    resources = resources or [m.cpus(0.1), m.mem(32)]
-    ids = {"name": name, "task_id": m.ident(name), "agent_id": m.ident(agent.id)}
-    return ids | {"resources": resources, "command": {"value": value, **command}}
-
-
-def start(framework, agent, name, script):
-    """The PID of the task, once it runs."""
-    framework.launch(agent, command_task(agent, name, script))
-    return framework.update(name, state="TASK_RUNNING")["container_status"]["executor_pid"]
-
-
-def latest(framework, name):
-    return f"/frameworks/{framework.id}/executors/{name}/runs/latest"
-
-
-def sandbox(agent, framework, name):
-    return Path(f"{agent.flags['work_dir']}/slaves/{agent.id}{latest(framework, name)}")
-
-
-def output(agent, framework, name, file="stdout"):
-    return m.decode(agent.query("READ_FILE", path=f"{latest(framework, name)}/{file}", offset=0)["data"]).decode()
+from .tasks import WAIT_FOR_GO, command_task, latest, output, sandbox, start
 
 
 def test_commands_run_as_given_and_their_output_stays_readable(cluster):
@@ -123,7 +99,7 @@ def test_restart_finds_running_tasks_and_the_ends_of_the_others(cluster):
     becomes(lambda: is_running(unkept), False)
     (sandbox(agent, framework, "during") / "go").touch()
     becomes(lambda: is_running(pids["during"]), False)
-    agent.flags["attributes"] = "rack:new"
+    agent.flags |= {"attributes": "rack:new", "resources": agent.flags["resources"].replace("31099", "32000")}
     agent.start()
     assert framework.update("during", state="TASK_FAILED")["message"] == "Command exited with status 7"
     assert is_running(pids["after"])
@@ -163,7 +139,7 @@ def test_missing_executor_is_explained(cluster):
 
 
 def test_executor_api_in_protobuf(cluster):
-    agent = cluster.add_agent()
+    agent = cluster.add_agent(http_heartbeat_interval="300ms")
     framework = cluster.subscribe()
     framework.launch(agent, framework.task(agent, "t", executor=framework.executor(command={"value": "sleep 100"})))
     becomes(lambda: agent.task_states("queued_tasks"), {"t": "TASK_STAGING"})
@@ -182,13 +158,26 @@ def test_executor_api_in_protobuf(cluster):
     assert post(type="UPDATE", update={"status": status | {"uuid": b"F" * 16}}).status == 202
     while Event.ACKNOWLEDGED not in events:
         events += [Event.FromString(record).type for record in decoder.feed(stream.read1())]
-    assert events == [Event.SUBSCRIBED, Event.LAUNCH, Event.HEARTBEAT, Event.ACKNOWLEDGED]
+    assert [it for it in events if it != Event.HEARTBEAT] == [Event.SUBSCRIBED, Event.LAUNCH, Event.ACKNOWLEDGED]
+    while events.count(Event.HEARTBEAT) < 3:  # They keep an idle stream open through a proxy.
+        events += [Event.FromString(record).type for record in decoder.feed(stream.read1())]
     framework.update("t", state="TASK_FINISHED")
 
 
 def test_calls_are_answered_or_refused_by_name(cluster):
     agent = cluster.add_agent()
-    for name in ("VERSION", "FLAGS", "AGENT", "STATE", "FRAMEWORKS", "EXECUTORS", "TASKS", "OPERATIONS"):
+    for name in (
+        "VERSION",
+        "FLAGS",
+        "AGENT",
+        "STATE",
+        "FRAMEWORKS",
+        "EXECUTORS",
+        "TASKS",
+        "OPERATIONS",
+        "METRICS",
+        "LOGGING_LEVEL",
+    ):
         assert agent.post(f"GET_{name}") == 200
     unknown_caller = {"type": "SUBSCRIBE", "subscribe": {}, "framework_id": m.ident("F"), "executor_id": m.ident("e")}
     for path, body, status, cause in [
@@ -196,7 +185,7 @@ def test_calls_are_answered_or_refused_by_name(cluster):
         ("/api/v1", {"type": "READ_FILE"}, 400, b"read_file"),
         ("/api/v1", {"type": "READ_FILE", "read_file": {"path": str(agent.log), "offset": 0}}, 404, b"sandbox"),
         ("/api/v1", {"type": "LIST_FILES", "list_files": {"path": agent.flags["work_dir"]}}, 404, b"sandbox"),
-        ("/api/v1", {"type": "PRUNE_IMAGES"}, 501, b"PRUNE_IMAGES"),
+        ("/api/v1", {"type": "ADD_RESOURCE_PROVIDER_CONFIG"}, 501, b"no resource providers"),
         ("/api/v1/executor", {"type": "SUBSCRIBE"}, 400, b"executor_id"),
         ("/api/v1/executor", unknown_caller, 400, b"Framework cannot be found"),
         ("/files/read?path=x&offset=-5", {}, 400, b"offset"),
@@ -205,6 +194,30 @@ def test_calls_are_answered_or_refused_by_name(cluster):
         response = agent.request("POST", path, body)
         assert (response.status, cause in response.body) == (status, True), (path, body, response.body)
     assert "Traceback" not in agent.log.read_text()
+
+
+def test_monitors_see_a_running_task(cluster):
+    agent = cluster.add_agent()
+    framework = cluster.subscribe()
+    pid = start(framework, agent, "t", "sleep 100")
+    [container], [measured] = agent.get("/containers"), agent.get("/monitor/statistics")
+    assert (container["executor_id"], container["status"]["executor_pid"]) == ("t", pid)
+    assert (measured["framework_id"], measured["statistics"]["cpus_limit"]) == (framework.id, 0.1)
+    assert agent.get("/containers", container_id="other") == []
+    assert agent.metrics("slave/tasks_running", "slave/cpus_used") == {"slave/tasks_running": 1, "slave/cpus_used": 0.1}
+    assert sandbox(agent, framework, "t").samefile(agent.get("/files/debug")[latest(framework, "t")])
+
+
+def test_credential_is_proved_again_to_a_restarted_master(cluster):
+    secrets = {"credentials": [{"principal": "agent", "secret": "open"}]}
+    master = cluster.start_master(credentials=cluster.file("all", secrets), authenticate_agents=True)
+    agent = cluster.add_agent(credential=cluster.file("right", secrets["credentials"][0]))
+    master.restart()
+    becomes(lambda: list(master.agents()), [agent.id])
+    impostor = cluster.new_agent(credential=cluster.file("wrong", {"principal": "agent", "secret": "shut"}))
+    impostor.spawn()
+    assert impostor.process.wait(20) == 1
+    assert "refused authentication" in impostor.log.read_text()
 
 
 @pytest.mark.parametrize("flag", ["--resources=cpus:lots", "--attributes=rack", "--isolation=network/cni"])

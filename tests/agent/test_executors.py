@@ -7,7 +7,7 @@ from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
-from .world import executor_info, framework_info, task_info
+from .world import executor_info
 
 
 def subscribed(world):
@@ -15,12 +15,6 @@ def subscribed(world):
     stream = world.call("SUBSCRIBE")
     assert stream.take() == ["SUBSCRIBED", "LAUNCH"]
     return stream
-
-
-def run_group(world, *names):
-    tasks = [task_info(name) for name in names]
-    order = {"framework": framework_info(), "executor": executor_info(), "task_group": {"tasks": tasks}}
-    world.tell(internal.RunTaskGroupMessage(**order))
 
 
 def test_update_is_acknowledged_only_once_stored(world):
@@ -77,14 +71,14 @@ def test_flood_of_updates_is_refused_but_for_the_last(world, monkeypatch):
 
 
 def test_group_is_delivered_as_one(world):
-    run_group(world, "a", "b")
+    world.run_group("a", "b")
     stream = world.call("SUBSCRIBE")
     assert [task.name for task in stream.events[-1].launch_group.task_group.tasks] == ["a", "b"]
     assert stream.take() == ["SUBSCRIBED", "LAUNCH_GROUP"]
 
 
 def test_kill_before_delivery_ends_the_whole_group_and_the_idle_executor(world):
-    run_group(world, "a", "b")
+    world.run_group("a", "b")
     world.kill("b")
     assert [status.reason for status in world.statuses()] == [pb.TaskStatus.REASON_TASK_KILLED_DURING_LAUNCH] * 2
     assert world.call("SUBSCRIBE").take() == ["SHUTDOWN"]

@@ -8,6 +8,7 @@ from collections import defaultdict
 from offerd.agent import executor_calls, lifecycle, messages
 from offerd.agent.ports import HostError, ProcessReport
 from offerd.agent.state import Agent, Config
+from offerd.daemons.agent import executor_v0
 from offerd.model.resource_encoding import to_messages
 from offerd.model.text_forms import parse_attributes, parse_resources
 from offerd.wire.proto import internal_pb2 as internal
@@ -82,6 +83,7 @@ class Machine:
     def __init__(self):
         self.launches, self.processes, self.signals = [], {}, []
         self.sandboxes, self.volumes, self.failure = {}, set(), None
+        self.allotments, self.guests, self.probes = {}, [], []
 
     def sandbox_path(self, run):
         return "/" + "/".join(run)
@@ -96,6 +98,23 @@ class Machine:
 
     def close_sandbox(self, run):
         self.sandboxes.pop(run.container_id, None)
+        self.allotments.pop(run.container_id, None)
+
+    def name_task(self, run, task_id):
+        assert run.parent in self.sandboxes
+
+    def allot(self, run, allotment):
+        if allotment.gpus:
+            raise HostError("no free GPU")
+        self.allotments[run.container_id] = allotment
+
+    def launch_inside(self, key, run, command):
+        self.guests.append((key, command))
+        self.processes[key] = ProcessReport(key, 99, True)
+
+    def probe(self, endpoint, on_result):
+        self.probes.append((endpoint, timer := Timer(on_result, ())))
+        return timer
 
     def stderr_tail(self, run):
         return "last words"
@@ -147,9 +166,9 @@ class World:
         )
         config = Config(info=info, pid="slave(1)@10.0.0.2:5051", master=MASTER, **options)
         self.clock, self.store, self.mail = Clock(self.clock.now), Store(self.disk), []
-        self.agent = Agent(config, self.clock, self.store, self, self.machine, self.random)
+        self.agent = Agent(config, self.clock, self.store, self, self.machine, self.machine, self.random)
         self.agent.on_stopped = lambda: setattr(self, "stopped", True)
-        self.handlers = messages.handlers(self.agent)
+        self.handlers = messages.handlers(self.agent) | executor_v0.handlers(self.agent)
         lifecycle.restore(self.agent, check=not cleanup)
         self.reported = dict(self.machine.processes)
         (lifecycle.clean_up if cleanup else lifecycle.start)(self.agent, list(self.reported.values()))
@@ -214,6 +233,11 @@ class World:
         order = {"framework": framework or framework_info(), "task": task, "launch_executor": launch_executor}
         self.tell(internal.RunTaskMessage(**order))
 
+    def run_group(self, *names, executor=None, framework=None, **fields):
+        tasks = [task_info(name, **{"command": {"value": name}, **fields}) for name in names]
+        order = {"framework": framework or framework_info(), "executor": executor or executor_info()}
+        self.tell(internal.RunTaskGroupMessage(**order, task_group={"tasks": tasks}))
+
     def kill(self, name="t", grace=None):
         policy = None if grace is None else {"grace_period": duration(grace)}
         self.tell(internal.KillTaskMessage(framework_id={"value": "F"}, task_id={"value": name}, kill_policy=policy))
@@ -240,15 +264,17 @@ class World:
     # Processes.
 
     def key(self, executor="t"):
-        return next(run.container_id for run, _ in reversed(self.machine.launches) if run.executor_id == executor)
+        """Of an executor, a command task, or the task of a group whose command is its name."""
+        launches = reversed(self.machine.launches)
+        return next(run.container_id for run, command in launches if executor in (run.executor_id, command.info.value))
 
     def signals(self):
         taken, self.machine.signals = self.machine.signals, []
         return [number for _, number in taken]
 
-    def end(self, executor="t", status=0, heard=True):
-        key = self.key(executor)
-        self.machine.processes[key] = ProcessReport(key, self.machine.processes[key].pid, False, status)
+    def end(self, executor="t", status=0, heard=True, **report):
+        key = executor if executor in self.machine.processes else self.key(executor)
+        self.machine.processes[key] = ProcessReport(key, self.machine.processes[key].pid, False, status, **report)
         if heard:
             self.settle()
 

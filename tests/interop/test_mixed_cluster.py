@@ -59,6 +59,17 @@ def test_task_survives_a_restart_of_each_daemon(cluster, agent):
     after.update("t", state="TASK_KILLED")
 
 
+def test_agent_proves_its_credential_to_the_real_master_and_is_drained(cluster):
+    secrets = {"credentials": [{"principal": "agent", "secret": "open"}]}
+    master = cluster.start_master(command=MESOS, credentials=cluster.file("all", secrets), authenticate_agents=True)
+    agent = cluster.add_agent(command=OFFERD, credential=cluster.file("own", secrets["credentials"][0]))
+    framework = cluster.subscribe()
+    framework.run(agent, "t")
+    assert master.post("DRAIN_AGENT", agent_id=m.ident(agent.id)) == 200
+    assert framework.update("t", state="TASK_KILLED")["reason"] == "REASON_AGENT_DRAINING"
+    becomes(lambda: master.agents()[agent.id]["drain_info"]["state"], "DRAINED")
+
+
 def test_command_task_under_the_real_master(cluster):
     cluster.start_master(command=MESOS)
     agent = cluster.add_agent(command=OFFERD)

@@ -1,6 +1,6 @@
 """What the agent stores, and how it is read back. Of a framework that does not checkpoint, nothing is stored.
 
-    agent        info: AgentInfo; resources: dynamic reservations and volumes
+    agent        info: AgentInfo; resources: dynamic reservations and volumes; drain: DrainConfig
     frameworks   FRAMEWORK
     executors    CONTAINER, until its process has ended
     tasks        FRAMEWORK NUL TASK, until its last update is acknowledged
@@ -12,8 +12,9 @@ Records that are not protobuf are MessagePack maps, so a field with a default ca
 
 from msgspec import Struct, msgpack
 
+from offerd.agent.allotments import allotment_of
 from offerd.agent.ports import Run, Volume
-from offerd.agent.records import Executor, Framework, Operation, PendingUpdate, Phase, Task, TaskState, Verdict
+from offerd.agent.records import Executor, Framework, Kind, Operation, PendingUpdate, Phase, Task, TaskState, Verdict
 from offerd.agent.state import Agent
 from offerd.model.operations import needs_checkpoint
 from offerd.model.resource_decoding import from_encoded
@@ -24,7 +25,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 AGENT, FRAMEWORKS, EXECUTORS, TASKS = "agent", "frameworks", "executors", "tasks"
 UPDATES, OPERATIONS = "updates", "operations"
-_INFO, _RESOURCES = b"info", b"resources"
+_INFO, _RESOURCES, _DRAIN = b"info", b"resources", b"drain"
 _NUMBER_BYTES = 8
 
 
@@ -38,9 +39,14 @@ class _SavedExecutor(Struct):
     run: Run
     info: bytes
     user: str | None
-    is_command: bool
+    kind: Kind
     phase: Phase
     volumes: dict[str, Volume]
+    variables: dict[str, str]
+    driver: str
+    group: str
+    shares_limits: bool
+    checks: bytes
     shutdown_grace: float
     kill_grace: float
     pid: int
@@ -72,6 +78,13 @@ def forget_identity(agent: Agent) -> None:
 
 def save_resources(agent: Agent) -> None:
     agent.store.put(AGENT, _RESOURCES, msgpack.encode(encode_resources(agent.total.filter(needs_checkpoint))))
+
+
+def save_drain(agent: Agent) -> None:
+    if agent.drain is None:
+        agent.store.delete(AGENT, _DRAIN)
+    else:
+        agent.store.put(AGENT, _DRAIN, agent.drain.SerializeToString())
 
 
 def save_framework(agent: Agent, framework: Framework) -> None:
@@ -143,8 +156,9 @@ def load_work(agent: Agent) -> None:
         framework = agent.framework(key.decode())
         framework.describe(pb.FrameworkInfo.FromString(saved.info), saved.pid)
         framework.terminating = saved.terminating
-    for row in agent.store.load(EXECUTORS).values():
-        _load_executor(agent, msgpack.decode(row, type=_SavedExecutor))
+    executors = [msgpack.decode(row, type=_SavedExecutor) for row in agent.store.load(EXECUTORS).values()]
+    for executor in sorted(executors, key=lambda it: it.run.parent):  # Parents first.
+        _load_executor(agent, executor)
     for row in agent.store.load(TASKS).values():
         _load_task(agent, msgpack.decode(row, type=_SavedTask))
     for key, row in agent.store.load(UPDATES).items():
@@ -152,13 +166,15 @@ def load_work(agent: Agent) -> None:
         task = agent.frameworks[update.framework_id.value].tasks[update.status.task_id.value]
         task.pending[update.uuid] = PendingUpdate(int.from_bytes(key[-_NUMBER_BYTES:]), update.status.state, row)
     agent.operations = {uuid: Operation(row) for uuid, row in agent.store.load(OPERATIONS).items()}
+    if (drain := agent.store.load(AGENT).get(_DRAIN)) is not None:
+        agent.drain, agent.drain_started_at = pb.DrainConfig.FromString(drain), agent.clock.time()
 
 
 def _load_executor(agent: Agent, saved: _SavedExecutor) -> None:
     framework = agent.frameworks[saved.run.framework_id]
     fields = {name: getattr(saved, name) for name in saved.__struct_fields__}
-    executor = Executor(framework=framework, launched=True, **fields)
-    framework.executors[saved.run.executor_id] = agent.runs[saved.run.container_id] = executor
+    parent = agent.runs.get(saved.run.parent)
+    agent.add(Executor(framework=framework, parent=parent, launched=saved.kind is not Kind.DEFAULT, **fields))
 
 
 def _load_task(agent: Agent, saved: _SavedTask) -> None:
@@ -168,3 +184,5 @@ def _load_task(agent: Agent, saved: _SavedTask) -> None:
     framework.tasks[task.id] = task
     if executor and not task.ended:
         executor.tasks[task.id] = task
+        body = pb.Task.FromString(task.body)
+        task.allotment = allotment_of(body.resources, body.limits)

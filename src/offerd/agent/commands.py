@@ -1,9 +1,10 @@
 """Mesos's command executor, as a behaviour of the agent: the supervised process is the task's own command."""
 
 import signal
+from functools import partial
 
-from offerd.agent import checkpoints, runs, updates
-from offerd.agent.environment import command_for, seconds
+from offerd.agent import checkpoints, checks, runs, updates
+from offerd.agent.environment import command_for, seconds, variables_of
 from offerd.agent.ports import ProcessReport
 from offerd.agent.records import Capability, Executor, Phase, Verdict
 from offerd.agent.state import Agent
@@ -11,6 +12,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 DEFAULT_KILL_GRACE_SECONDS = 3.0
 _SHOWN_COMMAND_LENGTH = 15
+_UNHEALTHY = pb.TaskStatus(healthy=False).SerializePartialToString()
 
 
 def executor_info(task: pb.TaskInfo) -> pb.ExecutorInfo:
@@ -37,7 +39,10 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo) -> None:
     if limit := seconds(info.max_completion_time):
         executor.expires_at = agent.clock.time() + limit
     role = info.resources[0].allocation_info.role if info.resources else ""
-    runs.start(agent, executor, command_for(agent, executor, info.command, MESOS_ALLOCATION_ROLE=role))
+    executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
+    executor.checks = checks.declared_by(info)
+    container = info.container if info.HasField("container") else None
+    runs.start(agent, executor, command_for(agent, executor, info.command, container))
     _announce(agent, executor, pb.TASK_STARTING)
     watch(agent, executor)
 
@@ -56,11 +61,11 @@ def kill(agent: Agent, executor: Executor, policy: pb.KillPolicy) -> None:
     stop(agent, executor, _grace(policy, executor.kill_grace))
 
 
-def stop(agent: Agent, executor: Executor, grace: float) -> None:
+def stop(agent: Agent, executor: Executor, grace: float, details: bytes = b"") -> None:
     if executor.verdict:
         runs.kill_within(agent, executor, grace)
         return
-    _terminate(agent, executor, Verdict(pb.TASK_KILLED, None, ""), grace)
+    _terminate(agent, executor, Verdict(pb.TASK_KILLED, None, "", details), grace)
     if Capability.TASK_KILLING_STATE in executor.framework.capabilities:
         _announce(agent, executor, pb.TASK_KILLING)
 
@@ -73,8 +78,11 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
         if all(task.state == pb.TASK_STARTING for task in executor.tasks.values()):
             _announce(agent, executor, pb.TASK_RUNNING)
     if report.running:
-        return
-    if report.status is None:
+        if executor.checks and executor.pid and not executor.checkers and not executor.verdict:
+            checks.start(agent, executor, on_unhealthy=partial(stop, agent, executor, executor.kill_grace, _UNHEALTHY))
+    elif report.limitation:
+        runs.finish(agent, executor, runs.verdict_of_limitation(executor, report), report.status)
+    elif report.status is None:
         runs.finish(agent, executor, runs.verdict_without_status(report), None)
     else:
         runs.finish(agent, executor, _verdict(executor, report.status, report.error), report.status, as_executor=True)

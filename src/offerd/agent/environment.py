@@ -31,13 +31,34 @@ def format_duration(duration: float) -> str:
     return next(whole) if nanoseconds else "0ns"
 
 
-def command_for(agent: Agent, executor: Executor, info: pb.CommandInfo, **extra: str) -> Command:
-    environment = {"PATH": DEFAULT_PATH, **agent.config.environment, **_mesos_variables(agent, executor)}
-    environment |= {variable.name: variable.value for variable in info.environment.variables} | extra
+def variables_of(info: pb.CommandInfo) -> dict[str, str]:
+    return {variable.name: _value(variable) for variable in info.environment.variables}
+
+
+def _value(variable: pb.Environment.Variable) -> str:
+    is_secret = variable.type == pb.Environment.Variable.SECRET
+    return variable.secret.value.data.decode(errors="replace") if is_secret else variable.value
+
+
+def command_for(agent: Agent, executor: Executor, info: pb.CommandInfo, container: pb.ContainerInfo | None) -> Command:
+    """The container's own process."""
     survives = agent.config.recovery_timeout if executor.framework.checkpoint else 0
-    if info.shell:
-        return Command("/bin/sh", ["sh", "-c", info.value], environment, survives)
-    return Command(info.value, info.arguments[:] or [info.value], environment, survives)
+    if container is None and not executor.parent:
+        container = agent.config.default_container
+    return Command(*_invocation(info), _environment(agent, executor), survives, info, container)
+
+
+def guest_command(agent: Agent, executor: Executor, info: pb.CommandInfo) -> Command:
+    """A check or a session. It has the container's environment under its own, and no use without the agent."""
+    return Command(*_invocation(info), _environment(agent, executor) | variables_of(info), 0, info)
+
+
+def _invocation(info: pb.CommandInfo) -> tuple[str, list[str]]:
+    return ("/bin/sh", ["sh", "-c", info.value]) if info.shell else (info.value, info.arguments[:] or [info.value])
+
+
+def _environment(agent: Agent, executor: Executor) -> dict[str, str]:
+    return {"PATH": DEFAULT_PATH, **agent.config.environment, **_mesos_variables(agent, executor), **executor.variables}
 
 
 def _mesos_variables(agent: Agent, executor: Executor) -> dict[str, str]:
@@ -56,6 +77,8 @@ def _mesos_variables(agent: Agent, executor: Executor) -> dict[str, str]:
         "MESOS_SLAVE_ID": run.agent_id,
         "MESOS_SLAVE_PID": config.pid,
     }
+    if executor.parent:
+        variables["MESOS_CONTAINER_IP"] = agent.ip
     if checkpoint:
         variables["MESOS_RECOVERY_TIMEOUT"] = format_duration(config.recovery_timeout)
         variables["MESOS_SUBSCRIPTION_BACKOFF_MAX"] = format_duration(config.executor_reregistration_timeout)

@@ -1,7 +1,7 @@
 """The calls of the v1 executor API. Each is checked in full before it changes anything."""
 
 from offerd.agent import checkpoints, executors, updates
-from offerd.agent.records import Executor, Phase, Verdict
+from offerd.agent.records import Executor, Kind, Phase, Verdict
 from offerd.agent.state import Agent
 from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError, UnsupportedError
 from offerd.model.services import EventStream
@@ -22,7 +22,7 @@ def caller_of(agent: Agent, call: Call) -> Executor:
     if framework is None:
         raise InvalidError("Framework cannot be found")
     executor = framework.executors.get(call.executor_id.value)
-    if executor is None or executor.is_command:
+    if executor is None or executor.kind is not Kind.CUSTOM:
         raise InvalidError("Executor cannot be found")
     if executor.phase is Phase.REGISTERING and call.type not in (Call.SUBSCRIBE, Call.HEARTBEAT):
         raise ForbiddenError("Executor is not subscribed")
@@ -59,7 +59,11 @@ def handle(agent: Agent, executor: Executor, call: Call) -> None:
             raise UnavailableError(f"The framework has yet to acknowledge {MAX_PENDING_UPDATES} updates of this task")
         _take_update(agent, executor, status)
         _acknowledge(agent, executor, status)
-    elif call.type == Call.MESSAGE and agent.registered and not executor.framework.terminating:
+    elif call.type == Call.MESSAGE:
+        is_deliverable = agent.registered and not executor.framework.terminating
+        agent.counts["valid_framework_messages" if is_deliverable else "invalid_framework_messages"] += 1
+        if not is_deliverable:
+            return
         message = internal.ExecutorToFrameworkMessage(
             framework_id=call.framework_id, executor_id=call.executor_id, data=call.message.data
         )
@@ -99,6 +103,7 @@ def _take_update(agent: Agent, executor: Executor, status: pb.TaskStatus) -> Non
     """A repeat is dropped, and so is anything after a task's end: the first terminal state stands."""
     task = executor.tasks.get(status.task_id.value)
     if task is None or task.id in executor.queue or status.uuid in task.pending or status.uuid in task.acknowledged:
+        agent.counts["invalid_status_updates"] += 1
         return
     if not executor.has_reported:
         executor.has_reported = True

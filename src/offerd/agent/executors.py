@@ -1,10 +1,11 @@
 """Custom executors: their start, their events and their end. `executor_calls` takes what they send."""
 
 from offerd.agent import checkpoints, runs, updates
-from offerd.agent.environment import command_for, format_duration
+from offerd.agent.environment import command_for, format_duration, variables_of
 from offerd.agent.ports import ProcessReport
 from offerd.agent.records import Delivery, Executor, Phase, Task, Verdict
 from offerd.agent.state import Agent
+from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Event
 
@@ -14,7 +15,9 @@ SHUTDOWN_EVENT = Event(type=Event.SHUTDOWN).SerializeToString()
 
 
 def start(agent: Agent, executor: Executor, info: pb.ExecutorInfo) -> None:
-    runs.start(agent, executor, command_for(agent, executor, info.command))
+    executor.variables = variables_of(info.command)
+    container = info.container if info.HasField("container") else None
+    runs.start(agent, executor, command_for(agent, executor, info.command, container))
     timeout = agent.config.executor_registration_timeout
     reason = pb.TaskStatus.REASON_EXECUTOR_REGISTRATION_TIMEOUT
     verdict = Verdict(pb.TASK_FAILED, reason, f"Executor did not register within {format_duration(timeout)}")
@@ -22,7 +25,9 @@ def start(agent: Agent, executor: Executor, info: pb.ExecutorInfo) -> None:
 
 
 def expect_back(agent: Agent, executor: Executor) -> None:
-    """After a restart of the agent."""
+    """After a restart of the agent. One on the v1 API keeps calling, and one on the v0 driver waits to be called."""
+    if executor.driver:
+        agent.send(internal.ReconnectExecutorMessage(slave_id=pb.AgentID(value=agent.id)), to=executor.driver)
     if executor.kill_at is not None:
         runs.kill_within(agent, executor, executor.kill_at - agent.clock.time())
         return
@@ -86,6 +91,8 @@ def _ended(agent: Agent, executor: Executor, report: ProcessReport) -> None:
 
 
 def _verdict(agent: Agent, executor: Executor, report: ProcessReport) -> Verdict:
+    if report.limitation:
+        return runs.verdict_of_limitation(executor, report)
     if report.status is None:
         return runs.verdict_without_status(report)
     message = f"Executor terminated: it {runs.describe_status(report.status)}"

@@ -1,7 +1,7 @@
 """What the master orders for a framework that is here: updates of its details, kills, messages and shutdowns."""
 
-from offerd.agent import checkpoints, commands, executors, updates
-from offerd.agent.records import Executor, Framework, Phase
+from offerd.agent import checkpoints, commands, executors, groups, updates
+from offerd.agent.records import Executor, Framework, Kind, Phase, Task
 from offerd.agent.state import Agent
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -39,12 +39,17 @@ def kill_task(agent: Agent, message: internal.KillTaskMessage) -> None:
     if task is None:
         reason = pb.TaskStatus.REASON_EXECUTOR_TERMINATED
         updates.announce_unknown(agent, framework, message.task_id.value, reason, "Cannot find executor")
-    elif task.ended or task.executor is None:
-        return
-    elif task.executor.is_command:
-        commands.kill(agent, task.executor, message.kill_policy)
     else:
-        executors.kill(agent, task.executor, task, message.kill_policy if message.HasField("kill_policy") else None)
+        kill(agent, task, message.kill_policy if message.HasField("kill_policy") else None)
+
+
+def kill(agent: Agent, task: Task, policy: pb.KillPolicy | None) -> None:
+    if task.ended or task.executor is None:
+        return
+    if task.executor.is_command:
+        commands.kill(agent, task.executor, policy or pb.KillPolicy())
+    else:
+        executors.kill(agent, task.executor, task, policy)
 
 
 def reconcile(agent: Agent, message: internal.ReconcileTasksMessage) -> None:
@@ -64,7 +69,9 @@ def reconcile(agent: Agent, message: internal.ReconcileTasksMessage) -> None:
 def pass_message(agent: Agent, message: internal.FrameworkToExecutorMessage) -> None:
     framework = _active(agent, message.framework_id)
     executor = framework.executors.get(message.executor_id.value) if framework else None
-    if executor and executor.phase is Phase.RUNNING:
+    is_deliverable = executor and executor.stream and executor.phase is Phase.RUNNING
+    agent.counts["valid_framework_messages" if is_deliverable else "invalid_framework_messages"] += 1
+    if executor and is_deliverable:
         event = Event(type=Event.MESSAGE, message=Event.Message(data=message.data))
         executors.tell(agent, executor, event.SerializeToString())
 
@@ -72,7 +79,7 @@ def pass_message(agent: Agent, message: internal.FrameworkToExecutorMessage) -> 
 def on_shutdown_executor(agent: Agent, message: internal.ShutdownExecutorMessage) -> None:
     framework = _active(agent, message.framework_id)
     if framework and (executor := framework.executors.get(message.executor_id.value)):
-        _shut_down_executor(agent, executor)
+        shut_down_executor(agent, executor)
 
 
 def on_shutdown_framework(agent: Agent, message: internal.ShutdownFrameworkMessage) -> None:
@@ -86,12 +93,14 @@ def shut_down(agent: Agent, framework: Framework) -> None:
     for task in list(framework.tasks.values()):
         updates.abandon(agent, task)
     for executor in framework.executors.values():
-        _shut_down_executor(agent, executor)
+        shut_down_executor(agent, executor)
 
 
-def _shut_down_executor(agent: Agent, executor: Executor) -> None:
+def shut_down_executor(agent: Agent, executor: Executor) -> None:
     if executor.is_command:
         commands.stop(agent, executor, executor.shutdown_grace)
+    elif executor.kind is Kind.DEFAULT:
+        groups.shut_down(agent, executor)
     else:
         executors.shut_down(agent, executor)
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import structlog
 
-from offerd.agent import checkpoints, commands, executors, frameworks, runs, updates, volumes
+from offerd.agent import checkpoints, commands, executors, frameworks, groups, holdings, runs, updates
+from offerd.agent.allotments import allotment_of
 from offerd.agent.environment import seconds
 from offerd.agent.ports import HostError, Run
-from offerd.agent.records import Delivery, Executor, Framework, Phase, Task, Verdict
+from offerd.agent.records import Delivery, Executor, Framework, Kind, Phase, Task, Verdict
 from offerd.agent.state import Agent, Standing
 from offerd.agent.support import unsupported_in_executor, unsupported_in_task
 from offerd.model.errors import InvalidError
@@ -29,11 +30,18 @@ class Order(NamedTuple):
     message: internal.RunTaskMessage | internal.RunTaskGroupMessage
     tasks: Sequence[pb.TaskInfo]
     executor: pb.ExecutorInfo
-    event: Event | None  # What a custom executor is sent. None for a command task.
+    kind: Kind
 
     @property
     def is_command(self) -> bool:
-        return self.event is None
+        return self.kind is Kind.COMMAND
+
+    def event(self) -> bytes:
+        """What a custom executor is sent."""
+        if isinstance(self.message, internal.RunTaskMessage):
+            return Event(type=Event.LAUNCH, launch=Event.Launch(task=self.message.task)).SerializeToString()
+        group = Event.LaunchGroup(task_group=self.message.task_group)
+        return Event(type=Event.LAUNCH_GROUP, launch_group=group).SerializeToString()
 
     @property
     def wants_new_executor(self) -> bool | None:
@@ -44,15 +52,18 @@ class Order(NamedTuple):
 def run_task(agent: Agent, message: internal.RunTaskMessage) -> None:
     task = message.task
     if task.HasField("executor"):
-        order = Order(message, [task], task.executor, Event(type=Event.LAUNCH, launch=Event.Launch(task=task)))
+        order = Order(message, [task], task.executor, _kind(task.executor))
     else:
-        order = Order(message, [task], commands.executor_info(task), None)
+        order = Order(message, [task], commands.executor_info(task), Kind.COMMAND)
     _run(agent, order, message.pid)
 
 
 def run_task_group(agent: Agent, message: internal.RunTaskGroupMessage) -> None:
-    event = Event(type=Event.LAUNCH_GROUP, launch_group=Event.LaunchGroup(task_group=message.task_group))
-    _run(agent, Order(message, message.task_group.tasks, message.executor, event), None)
+    _run(agent, Order(message, message.task_group.tasks, message.executor, _kind(message.executor)), None)
+
+
+def _kind(executor: pb.ExecutorInfo) -> Kind:
+    return Kind.DEFAULT if executor.type == pb.ExecutorInfo.DEFAULT else Kind.CUSTOM
 
 
 def _run(agent: Agent, order: Order, pid: str | None) -> None:
@@ -85,14 +96,20 @@ def _is_for_us(agent: Agent, order: Order) -> bool:
 def _body(info: pb.TaskInfo, order: Order) -> bytes:
     copied = {field.name: value for field, value in info.ListFields() if field.name in _COPIED_FIELDS}
     task = pb.Task(framework_id=order.message.framework.id, state=pb.TASK_STAGING, **copied)
+    for name, limit in info.limits.items():
+        task.limits[name].value = limit.value
     if not order.is_command:
         task.executor_id.CopyFrom(order.executor.executor_id)
-    if order.executor.command.HasField("user"):
-        task.user = order.executor.command.user
+    for command in (order.executor.command, info.command):
+        if command.HasField("user"):
+            task.user = command.user
     return task.SerializeToString()
 
 
 def _refusal(agent: Agent, order: Order) -> Verdict | None:
+    if agent.drain is not None:
+        message = "Task was received while agent was already draining"
+        return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_DRAINING, message)
     versions = [it.uuid.value for it in order.message.resource_version_uuids if not it.HasField("resource_provider_id")]
     if versions and agent.resource_version not in versions:
         return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_INVALID_OFFERS, "Task assumes outdated resource state")
@@ -104,7 +121,7 @@ def _refusal(agent: Agent, order: Order) -> Verdict | None:
         if made not in agent.total:
             message = f"The checkpointed resources being used by the task are unknown to the agent: {made}"
             return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_RESOURCES_UNKNOWN, message)
-    lacking = [what for task in order.tasks for what in unsupported_in_task(task, is_command=order.is_command)]
+    lacking = [what for task in order.tasks for what in unsupported_in_task(task) if order.kind is not Kind.CUSTOM]
     if lacking := [*lacking, *unsupported_in_executor(order.executor)]:
         return runs.launch_failure(f"offerd does not support {', '.join(dict.fromkeys(lacking))}")
     return None
@@ -115,7 +132,7 @@ def _executor_mismatch(order: Order, existing: Executor | None) -> Verdict | Non
         if order.is_command or order.wants_new_executor is not False:
             return None
         message = "No executor is expected to launch and there is none running"
-    elif order.is_command or existing.is_command or order.wants_new_executor:
+    elif order.is_command or existing.kind is not order.kind or order.wants_new_executor:
         message = "Master wants to launch executor, but one already exists"
     elif existing.phase is Phase.TERMINATING:
         message = "Executor terminating"
@@ -134,7 +151,7 @@ def _refuse(agent: Agent, order: Order, tasks: list[Task], verdict: Verdict, exi
     if existing is None or existing.is_command:
         runs.report_exit(agent, tasks[0].framework.id, order.executor.executor_id.value, None)
     elif order.wants_new_executor:
-        executors.shut_down(agent, existing)
+        frameworks.shut_down_executor(agent, existing)
 
 
 def _new_executor(agent: Agent, framework: Framework, order: Order) -> Executor:
@@ -146,42 +163,52 @@ def _new_executor(agent: Agent, framework: Framework, order: Order) -> Executor:
         framework=framework,
         info=info.SerializeToString(),
         user=user if config.switch_user else None,
-        is_command=order.is_command,
-        phase=Phase.REGISTERING,
-        volumes={},
+        kind=order.kind,
+        phase=Phase.REGISTERING if order.kind is Kind.CUSTOM else Phase.RUNNING,
         shutdown_grace=seconds(info.shutdown_grace_period) if has_grace else config.executor_shutdown_grace_period,
     )
-    framework.executors[executor.run.executor_id] = agent.runs[executor.run.container_id] = executor
-    return executor
+    return agent.add(executor)
 
 
 def _hand_over(agent: Agent, order: Order, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
-    for task in tasks:
-        task.executor, executor.tasks[task.id] = executor, task
+    holders = (
+        groups.add_children(agent, executor, order.tasks) if order.kind is Kind.DEFAULT else [executor] * len(tasks)
+    )
+    for task, holder in zip(tasks, holders, strict=True):
+        task.executor, holder.tasks[task.id] = holder, task
     try:
-        _prepare_sandbox(agent, order, tasks, executor, is_new=is_new)
+        _prepare_sandboxes(agent, order, tasks, executor, is_new=is_new)
     except HostError as error:
-        verdict = runs.launch_failure(str(error))
-        log.warning("Cannot run a task", task=tasks[0].id, framework=executor.framework.id, cause=verdict.message)
-        if is_new:
-            return runs.finish(agent, executor, verdict, None)
-        for task in tasks:
-            updates.announce(agent, task, verdict)
-        return None
-    if order.event is None:
-        return commands.start(agent, executor, order.tasks[0])
+        _fail(agent, tasks, executor, runs.launch_failure(str(error)), is_new=is_new)
+        return
+    if order.kind is not Kind.CUSTOM:
+        for holder, info in zip(holders, order.tasks, strict=True):
+            commands.start(agent, holder, info)
+        return
     for task in tasks:
         checkpoints.save_task(agent, task)
     if is_new:
         executors.start(agent, executor, order.executor)
-    return executors.deliver(agent, executor, Delivery(tasks, order.event.SerializeToString()))
+    executors.deliver(agent, executor, Delivery(tasks, order.event()))
 
 
-def _prepare_sandbox(agent: Agent, order: Order, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
-    if is_new:
-        agent.host.open_sandbox(executor.run, executor.user)
-        executor.volumes = volumes.wanted_by(order.executor.resources)
+def _prepare_sandboxes(agent: Agent, order: Order, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
     for task, info in zip(tasks, order.tasks, strict=True):
-        task.volumes = volumes.wanted_by(info.resources)
-    if executor.volumes or any(task.volumes for task in tasks):
-        volumes.attach(agent, executor)
+        task.volumes, task.allotment = holdings.wanted_by(info.resources), allotment_of(info.resources, info.limits)
+    if is_new:
+        executor.volumes = holdings.wanted_by(order.executor.resources)
+        agent.host.open_sandbox(executor.run, executor.user)
+    holdings.apply(agent, executor)
+    if order.kind is Kind.DEFAULT:
+        groups.open_sandboxes(agent, executor, tasks)
+
+
+def _fail(agent: Agent, tasks: list[Task], executor: Executor, verdict: Verdict, *, is_new: bool) -> None:
+    log.warning("Cannot run a task", task=tasks[0].id, framework=executor.framework.id, cause=verdict.message)
+    for task in tasks:
+        if task.executor and task.executor.parent:
+            runs.finish(agent, task.executor, verdict, None)
+        elif not is_new:
+            updates.announce(agent, task, verdict)
+    if is_new:
+        runs.finish(agent, executor, verdict, None)

@@ -8,11 +8,22 @@ stop(agent) or leave(agent) end what must not outlive this process, or everythin
 import contextlib
 import signal
 from collections.abc import Iterable, Sequence
+from functools import partial
 
-from offerd.agent import checkpoints, commands, executors, frameworks, operations, registration, volumes
+from offerd.agent import (
+    checkpoints,
+    commands,
+    draining,
+    executors,
+    frameworks,
+    groups,
+    holdings,
+    operations,
+    registration,
+)
 from offerd.agent.ports import HostError, ProcessReport
 from offerd.agent.reconfiguration import forbidden_changes
-from offerd.agent.records import Framework, Phase
+from offerd.agent.records import Framework, Kind, Phase
 from offerd.agent.state import Agent, Standing
 from offerd.model.errors import ConflictError
 from offerd.model.operations import apply_checkpointed
@@ -46,7 +57,7 @@ def restore(agent: Agent, *, check: bool = True) -> None:
 def _forbidden_changes(agent: Agent, before: pb.AgentInfo) -> list[str]:
     now = agent.config.info
     changes = list(forbidden_changes(before, now, additive=agent.config.additive))
-    if before.port != now.port and not all(executor.is_command for executor in agent.runs.values()):
+    if before.port != now.port and any(executor.kind is Kind.CUSTOM for executor in agent.runs.values()):
         changes.append(f"--port is now {now.port}, and its executors know it at {before.port}")
     return changes
 
@@ -56,7 +67,13 @@ def start(agent: Agent, processes: Sequence[ProcessReport]) -> None:
         checkpoints.save_identity(agent)
     _take_up(agent, processes)
     expected = {executor for executor in agent.runs.values() if executor.phase is Phase.REGISTERING}
-    agent.wait_for(expected, lambda: registration.begin(agent))
+    agent.wait_for(expected, partial(_recovered, agent))
+
+
+def _recovered(agent: Agent) -> None:
+    agent.recovered_at = agent.clock.time()
+    draining.kill_all(agent)
+    registration.begin(agent)
 
 
 def clean_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
@@ -71,10 +88,10 @@ def _take_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
     for executor in agent.runs.values():
         with contextlib.suppress(HostError):  # A process that runs is worth more than its sandbox.
             agent.host.open_sandbox(executor.run, executor.user)
-            volumes.attach(agent, executor)
+            holdings.apply(agent, executor)
         if executor.is_command:
             commands.watch(agent, executor)
-        else:
+        elif executor.kind is Kind.CUSTOM:
             executors.expect_back(agent, executor)
     on_all_processes(agent, processes)
 
@@ -82,19 +99,24 @@ def _take_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
 def on_all_processes(agent: Agent, processes: Sequence[ProcessReport]) -> None:
     """All that the supervisor knows. It is a new one, or the agent is."""
     known = {report.key for report in processes}
-    missing = [key for key, executor in agent.runs.items() if executor.launched and key not in known]
+    launched = [*agent.guests, *(key for key, executor in agent.runs.items() if executor.launched)]
+    missing = [key for key in launched if key not in known]
     cause = "the agent or its supervisor died during the launch, or the machine restarted"
     for report in (*processes, *(ProcessReport(key, _UNKNOWN_PID, False, None, cause) for key in missing)):
         on_process(agent, report)
 
 
 def on_process(agent: Agent, report: ProcessReport) -> None:
-    executor = agent.runs.get(report.key)
-    if executor:
+    if executor := agent.runs.get(report.key):
         (commands if executor.is_command else executors).on_process(agent, executor, report)
+        if executor.parent and not report.running:
+            groups.on_child_ended(agent, executor.parent, executor, succeeded=report.status == 0 and not report.error)
+        return
+    if report.key in agent.guests:
+        (agent.guests[report.key] if report.running else agent.guests.pop(report.key))(report)
     elif report.running:  # It was not checkpointed.
         agent.then(agent.host.signal, report.key, int(signal.SIGKILL))
-    else:
+    if not report.running:
         agent.then(agent.host.forget, report.key)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 from google.protobuf.message import Message
 
-from offerd.agent import frameworks, launching, lifecycle, operations, registration, updates
+from offerd.agent import draining, frameworks, launching, lifecycle, operations, registration, updates
 from offerd.agent.state import Agent, Standing
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of
@@ -45,6 +45,7 @@ _HANDLERS: dict[type[Message], Callable[[Agent, Any], None]] = {
     internal.SlaveRegisteredMessage: registration.on_registered,
     internal.SlaveReregisteredMessage: registration.on_reregistered,
     internal.ShutdownMessage: _on_shutdown,
+    internal.DrainSlaveMessage: draining.begin,
     internal.RunTaskMessage: launching.run_task,
     internal.RunTaskGroupMessage: launching.run_task_group,
     internal.KillTaskMessage: frameworks.kill_task,

@@ -4,11 +4,11 @@ from functools import partial
 
 import structlog
 
-from offerd.agent import checkpoints
+from offerd.agent import checkpoints, updates
+from offerd.agent.holdings import volumes_in
 from offerd.agent.records import Operation
 from offerd.agent.retries import Retry
 from offerd.agent.state import Agent
-from offerd.agent.volumes import volumes_in
 from offerd.model.errors import OfferdError
 from offerd.model.operations import apply_checkpointed, conversion_of
 from offerd.model.resource_decoding import from_messages
@@ -75,6 +75,7 @@ def acknowledge(agent: Agent, message: internal.AcknowledgeOperationStatusMessag
 def forget(agent: Agent, uuid: bytes) -> None:
     pause(agent.operations.pop(uuid))
     agent.store.delete(checkpoints.OPERATIONS, uuid)
+    updates.end_drain_if_done(agent)
 
 
 def reconcile(agent: Agent, message: internal.ReconcileOperationsMessage) -> None:

@@ -1,6 +1,7 @@
 """What the agent knows of frameworks, executors and tasks. Messages are kept as bytes, which are far smaller.
 
 A command task has an executor record too, as in Mesos, but the process of that executor is the task itself.
+The default executor has no process at all. Each of its tasks is a command task, whose record is its child.
 An executor leaves its framework when its process ends. A task leaves when its last update is acknowledged.
 """
 
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
+from offerd.agent.allotments import Allotment
 from offerd.agent.ports import Run, Volume
 from offerd.agent.retries import Retry
 from offerd.model.services import EventStream, Timer
@@ -20,6 +22,12 @@ Reason: TypeAlias = pb.TaskStatus.Reason.ValueType
 Capability = pb.FrameworkInfo.Capability
 
 MAX_COMPLETED_TASKS = 1000  # For each framework.
+
+
+class Kind(Enum):
+    COMMAND = "command"
+    CUSTOM = "custom"
+    DEFAULT = "default"
 
 
 class Phase(Enum):
@@ -35,6 +43,7 @@ class Verdict(NamedTuple):
     state: int
     reason: int | None
     message: str
+    details: bytes = b""  # More fields of the TaskStatus.
 
 
 class PendingUpdate(NamedTuple):
@@ -56,6 +65,7 @@ class Task:
     acknowledged: list[bytes] = field(default_factory=list)  # The latest UUIDs, by which a repeat is known.
     updates_made: int = 0
     retry: Retry | None = None
+    allotment: Allotment = field(default_factory=Allotment)
 
     @property
     def ended(self) -> bool:
@@ -84,10 +94,18 @@ class Executor:
     framework: "Framework"
     info: bytes
     user: str | None
-    is_command: bool
+    kind: Kind
     phase: Phase
-    volumes: dict[str, Volume]
     shutdown_grace: float
+    volumes: dict[str, Volume] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)  # What the framework put in its environment.
+    driver: str = ""  # The pid of a custom executor on the v0 driver.
+    parent: "Executor | None" = None
+    children: dict[str, "Executor"] = field(default_factory=dict)  # By container ID.
+    group: str = ""  # The same for the children of one task group.
+    shares_limits: bool = False  # A child with no limits of its own, only its parent's.
+    checks: bytes = b""  # A TaskInfo with nothing but a command's check and health check.
+    checkers: list[Timer] = field(default_factory=list)
     kill_grace: float = 0  # A command's own time between SIGTERM and SIGKILL.
     launched: bool = False  # The supervisor has been asked to start it.
     pid: int = 0
@@ -99,6 +117,18 @@ class Executor:
     stream: EventStream | None = None
     tasks: dict[str, Task] = field(default_factory=dict)  # Those that have not ended.
     queue: dict[str, Delivery] = field(default_factory=dict)  # By task ID: a group is listed under each of its tasks.
+
+    @property
+    def is_command(self) -> bool:
+        return self.kind is Kind.COMMAND
+
+    def container_id(self) -> pb.ContainerID:
+        parent = pb.ContainerID(value=self.run.parent) if self.run.parent else None
+        return pb.ContainerID(value=self.run.container_id, parent=parent)
+
+    def stop_checks(self) -> None:
+        while self.checkers:
+            self.checkers.pop().cancel()
 
     def set_timer(self, timer: Timer | None) -> None:
         """An executor waits for one thing at a time."""

@@ -4,6 +4,8 @@ The agent registers anew when its link breaks, when pings stop, or when a ping s
 While it is not registered its tasks run on, and their updates wait.
 """
 
+from functools import partial
+
 import structlog
 
 from offerd.agent import checkpoints, frameworks, operations, updates
@@ -16,7 +18,6 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 log = structlog.get_logger()
 
-# Draining is left out: with it, a master would send orders that the agent does not follow.
 CAPABILITIES = [
     pb.AgentInfo.Capability(type=pb.AgentInfo.Capability.Type.Value(name))
     for name in (
@@ -26,6 +27,7 @@ CAPABILITIES = [
         "RESOURCE_PROVIDER",
         "RESIZE_VOLUME",
         "AGENT_OPERATION_FEEDBACK",
+        "AGENT_DRAINING",
         "TASK_RESOURCE_LIMITS",
     )
 ]
@@ -145,7 +147,13 @@ def _attempt(agent: Agent) -> None:
     wait = _doubled(_first_backoff(agent), link.unanswered)
     link.unanswered, link.announced = link.unanswered + 1, True
     _attempt_in(agent, agent.entropy.uniform(wait / 2, wait))
-    agent.send(_request(agent))
+    # A master forgets who has authenticated whenever its link to them breaks, and does not say so.
+    agent.authenticate(partial(_ask, agent))
+
+
+def _ask(agent: Agent) -> None:
+    if agent.standing is Standing.DISCONNECTED:
+        agent.send(_request(agent))
 
 
 def _request(agent: Agent) -> internal.RegisterSlaveMessage | internal.ReregisterSlaveMessage:

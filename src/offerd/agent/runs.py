@@ -1,8 +1,9 @@
 """What command tasks and custom executors share: a sandbox, one process, and the way that both end."""
 
 import signal
+from collections.abc import Callable
 
-from offerd.agent import checkpoints, updates
+from offerd.agent import checkpoints, holdings, updates
 from offerd.agent.ports import Command, ProcessReport
 from offerd.agent.records import Executor, Phase, Verdict
 from offerd.agent.state import Agent, Standing
@@ -11,6 +12,10 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 UNKNOWN_EXIT_STATUS = -1
 _SIGNAL_BITS, _CORE_BIT = 0x7F, 0x80
+_LIMITATIONS = {
+    "mem": pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY,
+    "disk": pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK,
+}
 
 
 def start(agent: Agent, executor: Executor, command: Command) -> None:
@@ -24,6 +29,16 @@ def _launch(agent: Agent, executor: Executor, command: Command) -> None:
     agent.host.launch(executor.run, command)
 
 
+def start_guest(
+    agent: Agent, executor: Executor, command: Command, on_report: Callable[[ProcessReport], object]
+) -> str:
+    """One more process in a running container. Returns its key. It is not stored, so a restart kills it."""
+    key = agent.new_container_id()
+    agent.guests[key] = on_report
+    agent.host.launch_inside(key, executor.run, command)
+    return key
+
+
 def send_signal(agent: Agent, executor: Executor, number: int) -> None:
     agent.then(agent.host.signal, executor.run.container_id, int(number))
 
@@ -32,16 +47,29 @@ def kill_within(agent: Agent, executor: Executor, grace: float) -> None:
     """A later order may bring SIGKILL forward, and never puts it off."""
     now = agent.clock.time()
     executor.phase = Phase.TERMINATING
+    executor.stop_checks()
     executor.kill_at = now + grace if executor.kill_at is None else min(executor.kill_at, now + grace)
     checkpoints.save_executor(agent, executor)
     wait = max(0, executor.kill_at - now)
     executor.set_timer(agent.clock.call_later(wait, send_signal, agent, executor, signal.SIGKILL))
 
 
+def exit_code(status: int | None) -> int | None:
+    return None if status is None or status & _SIGNAL_BITS else status >> 8
+
+
 def describe_status(status: int) -> str:
     if number := status & _SIGNAL_BITS:
         return f"terminated with signal {signal.strsignal(number)}" + " (core dumped)" * bool(status & _CORE_BIT)
     return f"exited with status {status >> 8}"
+
+
+def verdict_of_limitation(executor: Executor, report: ProcessReport) -> Verdict:
+    status = pb.TaskStatus()
+    own = pb.ExecutorInfo.FromString(executor.info).resources
+    for resources in (own, *(task.message().resources for task in executor.tasks.values())):
+        status.limitation.resources.extend(it for it in resources if it.name == report.limitation)
+    return Verdict(pb.TASK_FAILED, _LIMITATIONS[report.limitation], report.error, status.SerializePartialToString())
 
 
 def verdict_without_status(report: ProcessReport) -> Verdict:
@@ -62,22 +90,33 @@ def finish(
     framework, run = executor.framework, executor.run
     executor.phase = Phase.TERMINATED
     executor.set_timer(None)
-    for task in executor.tasks.values():
-        task.volumes = {}  # They go with the sandbox, all at once.
+    executor.stop_checks()
+    if verdict.reason == pb.TaskStatus.REASON_CONTAINER_LAUNCH_FAILED:
+        agent.counts["container_launch_errors"] += 1
     for task in list(executor.tasks.values()):
         updates.announce(agent, task, verdict, as_executor=as_executor)
     if executor.stream:
         agent.then(executor.stream.close)
         executor.stream = None
-    del agent.runs[run.container_id], framework.executors[run.executor_id]
-    framework.completed_executors.append(executor)
+    del agent.runs[run.container_id]
     checkpoints.forget_executor(agent, executor)
     agent.host.close_sandbox(run)
+    _unlist(agent, executor)
     if not executor.is_command:
         report_exit(agent, framework.id, run.executor_id, status)
     updates.retire_if_idle(agent, framework)
     agent.then(agent.host.forget, run.container_id)
+    agent.on_run_ended(executor, verdict, status)
     agent.stop_waiting_for(executor)
+
+
+def _unlist(agent: Agent, executor: Executor) -> None:
+    if executor.parent:
+        del executor.parent.children[executor.run.container_id]
+        holdings.release_unused(agent, executor.parent)
+    else:
+        executor.framework.completed_executors.append(executor.framework.executors.pop(executor.run.executor_id))
+        agent.counts["executors_terminated"] += 1
 
 
 def report_exit(agent: Agent, framework_id: str, executor_id: str, status: int | None) -> None:

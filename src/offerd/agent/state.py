@@ -3,7 +3,7 @@
 Every effect waits until what was stored before it is durable, so effects also keep their order.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -12,8 +12,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from offerd.agent.ports import Entropy, Host
-from offerd.agent.records import Executor, Framework, Operation, Task
+from offerd.agent.ports import Entropy, Host, ProcessReport
+from offerd.agent.probing import Prober
+from offerd.agent.records import Executor, Framework, Operation, Task, Verdict
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
 from offerd.model.services import Clock, Mailer, Store, Timer, address_of
@@ -29,6 +30,7 @@ class Config:
     pid: str
     master: str
     environment: Mapping[str, str] = field(default_factory=dict)
+    default_container: pb.ContainerInfo | None = None
     switch_user: bool = True
     additive: bool = True
     registration_backoff_factor: float = 1.0
@@ -63,13 +65,14 @@ class MasterLink:
 
 class Agent:
     def __init__(
-        self, config: Config, clock: Clock, store: Store, mailer: Mailer, host: Host, entropy: Entropy
+        self, config: Config, clock: Clock, store: Store, mailer: Mailer, host: Host, prober: Prober, entropy: Entropy
     ) -> None:
         self.config = config
         self.clock = clock
         self.store = store
         self.mailer = mailer
         self.host = host
+        self.prober = prober
         self.entropy = entropy
 
         self.id = ""
@@ -77,16 +80,24 @@ class Agent:
         self.standing = Standing.RECOVERING
         self.link = MasterLink()
         self.started_at = clock.time()
+        self.recovered_at: float | None = None
         self.declared: Resources = from_messages(config.info.resources)
         self.total = self.declared  # With reservations and volumes.
         self.resource_version = self.new_uuid()
         self.frameworks: dict[str, Framework] = {}
         self.completed_frameworks: dict[str, Framework] = {}
         self.runs: dict[str, Executor] = {}  # By container ID.
+        self.guests: dict[str, Callable[[ProcessReport], object]] = {}  # Checks and sessions, by key.
         self.operations: dict[bytes, Operation] = {}
+        self.drain: pb.DrainConfig | None = None
+        self.drain_started_at = 0.0
+        self.counts: Counter[str] = Counter()  # By the name of the metric.
         # What the agent as a whole waits for, and what it does then.
         self.awaited: set[Executor] = set()
         self.after_awaited: Callable[[], object] | None = None
+        # For the daemon to replace.
+        self.authenticate: Callable[[Callable[[], None]], object] = lambda then: then()
+        self.on_run_ended: Callable[[Executor, Verdict, int | None], object] = lambda *_: None
         self.on_stopped: Callable[[], object] = lambda: None
 
     @property
@@ -111,6 +122,14 @@ class Agent:
             framework.terminating, framework.info = False, b""
             self.frameworks[framework_id] = framework
         return self.frameworks[framework_id]
+
+    def add(self, executor: Executor) -> Executor:
+        self.runs[executor.run.container_id] = executor
+        if executor.parent:
+            executor.parent.children[executor.run.container_id] = executor
+        else:
+            executor.framework.executors[executor.run.executor_id] = executor
+        return executor
 
     def wait_for(self, executors: set[Executor], then: Callable[[], object]) -> None:
         self.awaited, self.after_awaited = executors, then

@@ -1,50 +1,34 @@
-"""What a task may ask for and offerd does not do. Such a task fails, and is told the field."""
+"""What a task may ask for and the agent does not do. Such a task fails, and is told the field.
 
-from collections.abc import Iterable, Iterator
+The host refuses, in the same way, the container options that it cannot honour.
+"""
 
+from collections.abc import Iterator
+
+from offerd.agent.probing import faults_in_checks
 from offerd.wire.proto import mesos_pb2 as pb
 
 
 def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
-    if executor.type == pb.ExecutorInfo.DEFAULT:
-        yield "the DEFAULT executor (executor.type)"
-    yield from _in_command(executor.command, "executor.command")
-    if executor.HasField("container"):
-        yield from _in_container(executor.container, "executor.container")
-    yield from _in_resources(executor.resources)
+    yield from unsupported_in_command(executor.command, "executor.command")
+    if executor.type == pb.ExecutorInfo.DEFAULT:  # It has no process that these could be applied to.
+        if executor.command.uris:
+            yield "URIs on the default executor, only on its tasks (executor.command.uris)"
+        for field, value in executor.container.ListFields():
+            if field.name != "type" and value != pb.ContainerInfo.MesosInfo():
+                yield f"container options on the default executor (executor.container.{field.name})"
 
 
-def unsupported_in_task(task: pb.TaskInfo, *, is_command: bool) -> Iterator[str]:
-    if task.limits:
-        yield "resource limits (limits)"
-    yield from _in_resources(task.resources)
-    if not is_command:  # All else is for its executor to honour.
-        return
-    yield from _in_command(task.command, "command")
-    if task.HasField("container"):
-        yield from _in_container(task.container, "container")
-    if task.HasField("health_check"):
-        yield "health checks (health_check)"
-    if task.HasField("check"):
-        yield "checks (check)"
+def unsupported_in_task(task: pb.TaskInfo) -> Iterator[str]:
+    """Of a task that the agent runs itself. What a custom executor's task asks for is that executor's business."""
+    yield from unsupported_in_command(task.command, "command")
+    if task.HasField("health_check") or task.HasField("check"):
+        yield from unsupported_in_command(task.health_check.command, "health_check.command")
+        yield from unsupported_in_command(task.check.command.command, "check.command")
+        yield from faults_in_checks(task)
 
 
-def _in_command(command: pb.CommandInfo, path: str) -> Iterator[str]:
-    if command.uris:
-        yield f"fetching URIs ({path}.uris)"
-    if any(variable.type == pb.Environment.Variable.SECRET for variable in command.environment.variables):
-        yield f"secrets ({path}.environment)"
-
-
-def _in_container(container: pb.ContainerInfo, path: str) -> Iterator[str]:
-    if container.type == pb.ContainerInfo.DOCKER or container.mesos.HasField("image"):
-        yield f"container images ({path}.{'mesos.image' if container.mesos.HasField('image') else 'docker'})"
-    for field, _ in container.ListFields():
-        if field.name not in ("type", "docker", "mesos"):
-            yield f"container options ({path}.{field.name})"
-
-
-def _in_resources(resources: Iterable[pb.Resource]) -> Iterator[str]:
-    for resource in resources:
-        if resource.disk.HasField("volume") and resource.disk.volume.mode == pb.Volume.RO:
-            yield f"read-only volumes (the mode of '{resource.disk.persistence.id}')"
+def unsupported_in_command(command: pb.CommandInfo, path: str) -> Iterator[str]:
+    for variable in command.environment.variables:
+        if variable.type == pb.Environment.Variable.SECRET and not variable.secret.HasField("value"):
+            yield f"secrets by reference ({variable.name} in {path}.environment)"

@@ -5,8 +5,9 @@ The master learns a task's present state sooner than the framework does, from `l
 
 from functools import partial
 
-from offerd.agent import checkpoints, volumes
-from offerd.agent.records import Framework, PendingUpdate, Reason, Task, Verdict
+from offerd.agent import checkpoints, holdings
+from offerd.agent.probing import blank_check_status
+from offerd.agent.records import Capability, Framework, PendingUpdate, Phase, Reason, Task, Verdict
 from offerd.agent.retries import Retry
 from offerd.agent.state import MAX_COMPLETED_FRAMEWORKS, Agent
 from offerd.wire.proto import internal_pb2 as internal
@@ -14,6 +15,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_STATUSES_KEPT = 16
 MAX_ACKNOWLEDGED_KEPT = 32
+_METRIC_OF = {state: name.lower().replace("task_", "tasks_") for name, state in pb.TaskState.items()}
 
 
 def announce(agent: Agent, task: Task, verdict: Verdict, *, as_executor: bool = False) -> None:
@@ -26,6 +28,9 @@ def announce(agent: Agent, task: Task, verdict: Verdict, *, as_executor: bool = 
         uuid=agent.new_uuid(),
     )
     status.task_id.value = task.id
+    if task.executor and task.executor.checks:
+        status.MergeFrom(blank_check_status(pb.TaskInfo.FromString(task.executor.checks).check))
+    status.MergeFromString(verdict.details)
     record(agent, task, status)
 
 
@@ -36,6 +41,12 @@ def announce_unknown(agent: Agent, framework: Framework, task_id: str, reason: R
 
 
 def record(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
+    if agent.drain is not None and status.state in (pb.TASK_KILLING, pb.TASK_KILLED):
+        status.reason = pb.TaskStatus.REASON_AGENT_DRAINING
+        is_told_of_partitions = Capability.PARTITION_AWARE in task.framework.capabilities
+        if agent.drain.mark_gone and is_told_of_partitions and status.state == pb.TASK_KILLED:
+            status.state = pb.TASK_GONE_BY_OPERATOR
+    agent.counts["valid_status_updates"] += 1
     update = _wrap(agent, task, status)
     _advance(agent, task, update.status)
     if task.framework.terminating:  # Nobody is left to acknowledge it.
@@ -89,6 +100,13 @@ def retire_if_idle(agent: Agent, framework: Framework) -> None:
         _unlink(agent.completed_frameworks.pop(next(iter(agent.completed_frameworks))))
 
 
+def end_drain_if_done(agent: Agent) -> None:
+    """The master keeps a drained agent deactivated, and does not tell it when that ends."""
+    if agent.drain is not None and not agent.operations and not any(agent.tasks()):
+        agent.drain = None
+        checkpoints.save_drain(agent)
+
+
 def _unlink(framework: Framework) -> None:
     """Records point back at their framework, and the daemon does not count on the cycle collector."""
     framework.completed_tasks.clear()
@@ -105,7 +123,7 @@ def _wrap(agent: Agent, task: Task, status: pb.TaskStatus) -> internal.StatusUpd
         update.executor_id.value = status.executor_id.value = executor.run.executor_id
         container = status.container_status
         if not container.HasField("container_id"):
-            container.container_id.value = executor.run.container_id
+            container.container_id.CopyFrom(executor.container_id())
         if executor.pid:
             container.executor_pid = executor.pid
         if not container.network_infos:
@@ -120,11 +138,14 @@ def _advance(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
     earlier = task.statuses[:-1] if status.state == task.state else task.statuses
     task.statuses = [*earlier, kept.SerializeToString()][-MAX_STATUSES_KEPT:]
     task.state = status.state
-    if task.ended and (executor := task.executor):
+    if not task.ended:
+        return
+    agent.counts[_METRIC_OF[task.state]] += 1
+    if executor := task.executor:
         del executor.tasks[task.id]
         executor.queue.pop(task.id, None)
-        if task.volumes:
-            volumes.detach_unused(agent, executor)
+        if executor.phase is not Phase.TERMINATED:
+            holdings.release_unused(agent, executor)
 
 
 def _settle(agent: Agent, task: Task) -> None:
@@ -137,6 +158,7 @@ def _settle(agent: Agent, task: Task) -> None:
     if task.body:
         framework.completed_tasks.append(task)
     retire_if_idle(agent, framework)
+    end_drain_if_done(agent)
 
 
 def _forward(agent: Agent, task: Task) -> None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from offerd.agent.records import Framework, Task
+from offerd.agent.environment import NANOSECONDS
+from offerd.agent.records import Executor, Framework, Task
 from offerd.agent.state import Agent
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Response
@@ -52,15 +53,33 @@ def get_state(agent: Agent) -> Response.GetState:
     )
 
 
-def get_containers(agent: Agent) -> Response.GetContainers:
-    listing = Response.GetContainers()
-    for run, pid, info in ((it.run, it.pid, it.info) for it in agent.runs.values()):
-        container_id = pb.ContainerID(value=run.container_id)
-        listing.containers.add(
-            framework_id=pb.FrameworkID(value=run.framework_id),
-            executor_id=pb.ExecutorID(value=run.executor_id),
-            executor_name=pb.ExecutorInfo.FromString(info).name,
-            container_id=container_id,
-            container_status=pb.ContainerStatus(container_id=container_id, executor_pid=pid or None),
-        )
-    return listing
+def get_agent(agent: Agent) -> Response.GetAgent:
+    started = pb.TimeInfo(nanoseconds=int(agent.drain_started_at * NANOSECONDS)) if agent.drain is not None else None
+    return Response.GetAgent(agent_info=agent.info(), drain_config=agent.drain, estimated_drain_start_time=started)
+
+
+def sandbox_paths(agent: Agent) -> dict[str, str]:
+    """The real path of each listed executor's sandbox, by itself and by its virtual path."""
+    paths = {}
+    for framework in all_frameworks(agent):
+        for executor in (*framework.completed_executors, *framework.executors.values()):
+            real = agent.host.sandbox_path(executor.run)
+            paths[real] = paths[f"/frameworks/{framework.id}/executors/{executor.run.executor_id}/runs/latest"] = real
+    return paths
+
+
+def containers(agent: Agent, *, nested: bool) -> list[Executor]:
+    return [executor for executor in agent.runs.values() if nested or not executor.parent]
+
+
+def container(agent: Agent, executor: Executor) -> Response.GetContainers.Container:
+    """Statistics are read from the machine, so take many containers in slices. One that has ended has none."""
+    run, container_id = executor.run, executor.container_id()
+    return Response.GetContainers.Container(
+        framework_id=pb.FrameworkID(value=run.framework_id),
+        executor_id=pb.ExecutorID(value=run.executor_id),
+        executor_name=pb.ExecutorInfo.FromString(executor.info).name,
+        container_id=container_id,
+        container_status=pb.ContainerStatus(container_id=container_id, executor_pid=executor.pid or None),
+        resource_statistics=agent.host.statistics(run) if run.container_id in agent.runs else None,
+    )

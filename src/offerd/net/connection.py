@@ -12,11 +12,12 @@ import httptools
 import structlog
 
 from offerd.net.bodies import frame
-from offerd.net.http import Answer, Handler, HttpError, Request, Response, Takeover, refusal
+from offerd.net.http import RECORDIO, Answer, Handler, HttpError, Request, Response, Takeover, refusal
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_BYTES = 64 << 20
 LINGER_SECONDS = 2  # After a refusal, so that a peer that is still sending gets to read it.
+_STREAMED = RECORDIO.encode()
 
 log = structlog.get_logger()
 
@@ -31,7 +32,8 @@ class Connection(asyncio.Protocol):
         self._waiting: deque[Request | HttpError] = deque()
         self._sending: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None  # Set while the peer is behind.
-        self._on_lost: Callable[[], None] | None = None
+        self._on_lost: Callable[[], object] | None = None
+        self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
         self._peer_is_done = False
 
     # asyncio's callbacks.
@@ -56,11 +58,14 @@ class Connection(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         self._peer_is_done = True
+        if self._stream:
+            self._stream.feed_eof()
         return self._sending is not None
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None  # It refers back to this, and old cycles are never collected.
         self._waiting.clear()
+        self._stream = None
         if self._sending:
             self._sending.cancel()
         if on_lost := self._on_lost:
@@ -89,18 +94,34 @@ class Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         headers = self._headers
-        if len(length := headers.get(b"content-length", b"")) > 6:
+        if self._stream:
+            raise HttpError(400, "No request may follow a streamed one")
+        if headers.get(b"content-type") == _STREAMED:
+            self._stream = asyncio.StreamReader()
+            self._stream.set_transport(self._transport)  # It stops reading while the handler is behind.
+        elif len(length := headers.get(b"content-length", b"")) > 6:
             self._check_size(int(length))
         if b"expect" in headers and not self._waiting and not self._sending:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if self._stream:
+            self._enqueue()
 
     def on_body(self, part: bytes) -> None:
         self._head_bytes = 0
+        if self._stream:
+            self._stream.feed_data(part)
+            return
         self._body += part
         if len(self._body) > MAX_BODY_BYTES:
             self._check_size(len(self._body))
 
     def on_message_complete(self) -> None:
+        if self._stream:
+            self._stream.feed_eof()
+        else:
+            self._enqueue()
+
+    def _enqueue(self) -> None:
         parser = cast(httptools.HttpRequestParser, self._parser)
         self._waiting.append(
             Request(
@@ -109,8 +130,9 @@ class Connection(asyncio.Protocol):
                 self._headers,
                 bytes(self._body),
                 self._transport,
-                parser.should_keep_alive(),
+                parser.should_keep_alive() and not self._stream,
                 parser.get_http_version() != "1.0",
+                self._stream,
             )
         )
         self._target, self._headers, self._head_bytes = b"", {}, 0
@@ -133,6 +155,8 @@ class Connection(asyncio.Protocol):
     def _refuse(self, error: HttpError) -> None:
         self._parser = None
         self._body.clear()
+        if self._stream:
+            self._stream.set_exception(error)
         self._waiting.append(error)
 
     # Answering.
@@ -171,11 +195,17 @@ class Connection(asyncio.Protocol):
         self._transport.resume_reading()  # Only to notice the end.
         self._on_lost = takeover.begin(self._transport)
 
-    async def _send(self, request: Request, answer: Response | Awaitable[Response]) -> None:
+    async def _send(self, request: Request, answer: Response | Awaitable[Response | Takeover]) -> None:
         try:
             response = answer if isinstance(answer, Response) else await answer
         except Exception as error:
             response = _failure(error)
+        if isinstance(response, Takeover):
+            self._sending = None
+            self._hand_over(response)
+            if self._peer_is_done:
+                self._transport.close()
+            return
         try:
             for number, data in enumerate(frame(request, response)):
                 if number:

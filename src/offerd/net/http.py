@@ -14,6 +14,7 @@ from offerd.model import errors
 from offerd.wire.errors import WireError
 
 TEXT = "text/plain; charset=utf-8"
+RECORDIO = "application/recordio"
 MAX_FORM_FIELDS = 100
 
 _STATUS_OF = {
@@ -36,6 +37,7 @@ class Request:
     transport: asyncio.Transport
     keep_alive: bool
     chunks_allowed: bool  # HTTP/1.0 has no chunks.
+    stream: asyncio.StreamReader | None = None  # In place of `body`, for RecordIO, which is read as it arrives.
 
     @property
     def path(self) -> str:
@@ -77,10 +79,10 @@ class Response:
 class Takeover:
     """A response without an end. `begin` writes it, head included, and returns what to call when the peer has gone."""
 
-    begin: Callable[[asyncio.Transport], Callable[[], None]]
+    begin: Callable[[asyncio.Transport], Callable[[], object]]
 
 
-Answer: TypeAlias = Response | Takeover | Awaitable[Response]
+Answer: TypeAlias = Response | Takeover | Awaitable[Response | Takeover]
 Handler: TypeAlias = Callable[[Request], Answer]
 
 OK, ACCEPTED = Response(200), Response(202)

@@ -9,13 +9,13 @@ from offerd.net.turn import Turn
 from offerd.wire.proto.executor_pb2 import Call, Event
 
 
-def serve_executor(turn: Turn, agent: Agent, request: Request) -> Answer:
+def serve_executor(turn: Turn, agent: Agent, heartbeat_seconds: float, request: Request) -> Answer:
     call = calls.parse_call(request, Call)
     executor = executor_calls.caller_of(agent, call)
     if call.type != Call.SUBSCRIBE:
         executor_calls.handle(agent, executor, call)
         return ACCEPTED
-    stream = RecordStream(turn, calls.accepted_encoding(request), Event)
+    stream = RecordStream(turn, calls.accepted_encoding(request), Event, heartbeat_seconds)
     executor_calls.subscribe(agent, executor, call.subscribe, stream)
     # As in Mesos, an executor is gone when its process is. One that only lost its connection subscribes again.
     return stream.response(on_lost=lambda: None)

@@ -12,8 +12,9 @@ from functools import cache
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
+from offerd.daemons.common_routes import legacy_json
 from offerd.model.errors import InvalidError
-from offerd.net.http import Request, Response, json_response
+from offerd.net.http import Request, Response
 from offerd.runtime.files import SandboxFiles
 from offerd.wire.proto import agent_pb2
 from offerd.wire.proto import mesos_pb2 as pb
@@ -51,14 +52,14 @@ class FilesApi:
         query = request.query
         offset, length = _number(query, "offset"), _number(query, "length")
         if offset is None:
-            return json_response({"offset": self._files.read(_path(query), 0, 0)[0], "data": ""})
+            return legacy_json(request, {"offset": self._files.read(_path(query), 0, 0)[0], "data": ""})
         _, data = self._files.read(_path(query), offset, length)
         # A character that the end of the read cuts in two is left for the next read.
         text = codecs.getincrementaldecoder("utf-8")("replace").decode(data) or data.decode(errors="replace")
-        return json_response({"offset": offset, "data": text})
+        return legacy_json(request, {"offset": offset, "data": text})
 
     async def browse(self, request: Request) -> Response:
-        return await asyncio.to_thread(self._browse, _path(request.query))
+        return await asyncio.to_thread(self._browse, request)
 
     def download(self, request: Request) -> Response:
         path = _path(request.query)
@@ -66,13 +67,14 @@ class FilesApi:
         pieces = _pieces(self._files.open(path))
         return Response(200, pieces, "application/octet-stream", {"Content-Disposition": disposition})
 
-    def _browse(self, path: str) -> Response:
-        return json_response(
+    def _browse(self, request: Request) -> Response:
+        return legacy_json(
+            request,
             [
                 {name: getattr(info, name) for name in ("path", "nlink", "size", "uid", "gid")}
                 | {"mtime": float(info.mtime.nanoseconds // 10**9), "mode": stat.filemode(info.mode)}
-                for info in self.list_files(path).file_infos
-            ]
+                for info in self.list_files(_path(request.query)).file_infos
+            ],
         )
 
 

@@ -3,11 +3,15 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from offerd.daemons.agent.runtime_flags import RuntimeFlags
-from offerd.daemons.flag_values import boolean, choice, duration, integer, port_number
+from offerd.daemons.flag_values import boolean, choice, duration, integer, path, port_number, positive_duration
 from offerd.daemons.flags import flag, optional, required
+
+if TYPE_CHECKING:
+    from offerd.wire.proto.mesos_pb2 import ContainerInfo
 
 
 def _master_address(text: str) -> tuple[str, int]:
@@ -26,6 +30,14 @@ def _variables(text: str) -> Mapping[str, str]:
     return variables
 
 
+def _container(text: str) -> "ContainerInfo":
+    # Imported late, so that `--help` is quick.
+    from offerd.wire.codec import JSON
+    from offerd.wire.proto.mesos_pb2 import ContainerInfo
+
+    return JSON.parse(ContainerInfo, text.encode())
+
+
 @dataclass(frozen=True, kw_only=True)
 class AgentFlags(RuntimeFlags):
     IGNORED: ClassVar = frozenset(
@@ -38,7 +50,7 @@ class AgentFlags(RuntimeFlags):
         docker_volume_checkpoint_dir docker_volume_chown domain_socket_location executor_reregistration_retry_interval
         gc_non_executor_container_sandboxes
         hadoop_home host_path_volume_force_creation http_authenticators http_command_executor
-        http_executor_domain_sockets http_heartbeat_interval image_gc_config image_providers image_provisioner_backend
+        http_executor_domain_sockets image_gc_config image_providers image_provisioner_backend
         launcher_dir memory_profiling network_cni_config_dir network_cni_metrics network_cni_plugins_dir
         network_cni_root_dir_persist nvidia_gpu_devices oversubscribed_resources_interval perf_duration perf_events
         perf_interval qos_correction_interval_min revocable_cpu_low_priority runtime_dir strict
@@ -48,12 +60,12 @@ class AgentFlags(RuntimeFlags):
         name: lack
         for lack, group in {
             "there is no authentication": (
-                "authenticate_http_executors authenticate_http_readonly authenticate_http_readwrite credential "
+                "authenticate_http_executors authenticate_http_readonly authenticate_http_readwrite "
                 "http_credentials jwt_secret_key"
             ),
             "access is not restricted": "acls firewall_rules",
             "tasks are not isolated in this way": (
-                "allowed_devices bounding_capabilities default_container_info "
+                "allowed_devices bounding_capabilities "
                 "cgroups_net_cls_primary_handle cgroups_net_cls_secondary_handles container_ports_isolated_range "
                 "disallow_sharing_agent_ipc_namespace disallow_sharing_agent_pid_namespace effective_capabilities "
                 "enforce_container_ports seccomp_config_dir seccomp_profile_name "
@@ -75,6 +87,11 @@ class AgentFlags(RuntimeFlags):
         str, "What to offer, as cpus:4;mem(web):1024;ports:[31000-32000] or JSON. What is left out is detected."
     )
     attributes: str | None = optional(str, "Facts about this machine for frameworks, as rack:r1;level:3.")
+    credential: Path | None = optional(path, "A file with the principal and secret that the master wants of agents.")
+    default_container_info: "ContainerInfo | None" = optional(
+        _container, "For tasks and executors that have no container of their own, as the JSON of a ContainerInfo."
+    )
+    http_heartbeat_interval: float = flag(positive_duration, "30secs", "How often an executor is sent a heartbeat.")
     hostname_lookup: bool = flag(boolean, "true", "Without --hostname, use the machine's name, and not its address.")
     default_role: str = flag(str, "*", "The role for which detected resources, and those without one, are reserved.")
     switch_user: bool = flag(boolean, "true", "Run each task as its user, and not as the agent's.")

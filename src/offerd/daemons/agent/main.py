@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import os
+import ipaddress
 import random
 import signal
 import socket
@@ -12,25 +12,23 @@ from functools import partial
 import structlog
 
 from offerd.agent import lifecycle, messages
+from offerd.agent.holdings import disk_root
 from offerd.agent.state import Agent, Config
-from offerd.agent.volumes import disk_root
-from offerd.daemons.agent import state_json
-from offerd.daemons.agent.executor_api import serve_executor
-from offerd.daemons.agent.files_api import FilesApi
+from offerd.daemons.agent import executor_v0
+from offerd.daemons.agent.authentication import Authentication
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.agent.operator_api import OperatorApi
+from offerd.daemons.agent.routes import add_routes
 from offerd.daemons.agent.runtime_setup import build_host
-from offerd.daemons.common_routes import VERSION_JSON, add_common_routes
+from offerd.daemons.credential_files import read_credential
 from offerd.daemons.shell import Shell, run_daemon
+from offerd.model.credentials import Credential
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.resource_encoding import to_messages
 from offerd.model.roles import validate_role
 from offerd.model.text_forms import parse_attributes, parse_resources
-from offerd.net.http import Response
-from offerd.net.router import POST
 from offerd.runtime.detection import agent_resources
-from offerd.runtime.files import SandboxFiles
 from offerd.runtime.host import LinuxHost
+from offerd.runtime.probes import NetworkProber
 from offerd.wire.proto import mesos_pb2 as pb
 
 log = structlog.get_logger()
@@ -45,23 +43,21 @@ def run(flags: AgentFlags) -> None:
     with _flag("attributes"):
         attributes = parse_attributes(flags.attributes or "")
     master = _master_pid(*flags.master)
+    credential = read_credential(flags.credential) if flags.credential else None
     host = build_host(flags, flags.resources or "", flags.default_role)
-    run_daemon(flags, partial(_serve, flags, attributes, master, host))
+    run_daemon(flags, partial(_serve, flags, attributes, master, credential, host))
 
 
-async def _serve(flags: AgentFlags, attributes: list[pb.Attribute], master: str, host: LinuxHost) -> None:
+async def _serve(
+    flags: AgentFlags, attributes: list[pb.Attribute], master: str, credential: Credential | None, host: LinuxHost
+) -> None:
     shell = Shell(flags, "slave(1)", "agent.sqlite3")
-    agent = Agent(
-        _config(flags, shell, attributes, master, host.gpus.detected),
-        shell.clock,
-        shell.store,
-        shell.post,
-        host,
-        random.Random(),
-    )
+    config = _config(flags, shell, attributes, master, host.gpus.detected)
+    agent = Agent(config, shell.clock, shell.store, shell.post, host, NetworkProber(), random.Random())
     cleanup = flags.recover == "cleanup"
     lifecycle.restore(agent, check=not cleanup)
-    _connect(shell, agent, FilesApi(SandboxFiles(host.sandboxes, lambda: agent.id)))
+    _connect(shell, agent, credential)
+    add_routes(flags, shell, agent, host)
 
     (lifecycle.clean_up if cleanup else lifecycle.start)(agent, await host.connect())
     host.volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
@@ -81,12 +77,14 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
     info = pb.AgentInfo(
         hostname=hostname, port=shell.port, resources=resources, attributes=attributes, domain=shell.domain
     )
-    inherited = {name: value for name, value in os.environ.items() if name == "LIBPROCESS_IP"}
+    # An executor on the v0 driver listens too: where the agent does, and not on every interface.
+    inherited = {} if ipaddress.ip_address(flags.ip).is_unspecified else {"LIBPROCESS_IP": flags.ip}
     return Config(
         info=info,
         pid=shell.pid,
         master=master,
         environment={**inherited, **(flags.executor_environment_variables or {})},
+        default_container=flags.default_container_info,
         switch_user=flags.switch_user,
         additive=flags.reconfiguration_policy == "additive",
         registration_backoff_factor=flags.registration_backoff_factor,
@@ -98,18 +96,12 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
     )
 
 
-def _connect(shell: Shell, agent: Agent, files: FilesApi) -> None:
+def _connect(shell: Shell, agent: Agent, credential: Credential | None) -> None:
     agent.on_stopped = shell.stop
-    shell.post.handle(messages.handlers(agent))
+    if credential:
+        agent.authenticate = Authentication(shell, agent.config.master, credential)
+    shell.post.handle(messages.handlers(agent) | executor_v0.handlers(agent))
     shell.post.on_exit = partial(messages.on_exit, agent)
-    common = {**VERSION_JSON, "flags": shell.flags.as_strings()}
-    add_common_routes(shell)
-    shell.router.add("/api/v1", OperatorApi(shell, agent, files), POST)
-    shell.router.add("/api/v1/executor", partial(serve_executor, shell.turn, agent), POST)
-    shell.router.add("/state", lambda _: Response(200, state_json.state(agent, common), "application/json"))
-    shell.router.add("/files/read", files.read)
-    shell.router.add("/files/browse", files.browse)
-    shell.router.add("/files/download", files.download)
 
 
 def _stop_gently_on_signals(shell: Shell, agent: Agent) -> None:

@@ -16,6 +16,7 @@ from offerd.model.legacy_json import Json, by_reservation, full_resources_json, 
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
 from offerd.model.services import address_of
+from offerd.wire.json_out import fragment
 from offerd.wire.proto import mesos_pb2 as pb
 
 
@@ -53,13 +54,21 @@ def _object(members: Json, **arrays: Iterable[Iterable[bytes]]) -> Iterator[byte
 
 
 def _identity(agent: Agent) -> Json:
-    return legacy_json.agent_info_json(agent.info()) | {
-        "start_time": agent.started_at,
-        "pid": agent.config.pid,
-        "capabilities": [pb.AgentInfo.Capability.Type.Name(capability.type) for capability in CAPABILITIES],
-        "master_hostname": address_of(agent.config.master).rpartition(":")[0],
-        "resource_providers": [],
-    }
+    draining: Json = {}
+    if agent.drain is not None:
+        draining["drain_config"] = fragment(agent.drain)
+        draining["estimated_drain_start_time_seconds"] = int(agent.drain_started_at)
+    return (
+        legacy_json.agent_info_json(agent.info())
+        | draining
+        | {
+            "start_time": agent.started_at,
+            "pid": agent.config.pid,
+            "capabilities": [pb.AgentInfo.Capability.Type.Name(capability.type) for capability in CAPABILITIES],
+            "master_hostname": address_of(agent.config.master).rpartition(":")[0],
+            "resource_providers": [],
+        }
+    )
 
 
 def _resources(total: Resources, allocated: Resources) -> Json:
@@ -78,7 +87,7 @@ def _resources(total: Resources, allocated: Resources) -> Json:
 def _snapshot(agent: Agent, framework: Framework) -> _FrameworkSnapshot:
     tasks: defaultdict[Executor | None, list[Task]] = defaultdict(list)
     for task in chain(framework.completed_tasks, framework.tasks.values()):
-        tasks[task.executor].append(task)
+        tasks[task.executor and (task.executor.parent or task.executor)].append(task)
     return _FrameworkSnapshot(
         framework.info,
         [_executor_snapshot(agent, executor, tasks[executor]) for executor in framework.executors.values()],

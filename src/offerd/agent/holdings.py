@@ -1,8 +1,9 @@
-"""Which persistent volumes an executor's sandbox shows: its own, and those of its tasks that have not ended."""
+"""What a container holds of the machine: volumes and an allotment, its own and those of its live tasks."""
 
 import contextlib
 from collections.abc import Iterable
 
+from offerd.agent.allotments import Allotment, allotment_of, combined
 from offerd.agent.ports import HostError, Volume
 from offerd.agent.records import Executor
 from offerd.agent.state import Agent
@@ -31,15 +32,24 @@ def wanted_by(resources: Iterable[pb.Resource]) -> dict[str, Volume]:
     return _merge({it.disk.volume.container_path: volume_of(entry_of(it).kind)} for it in persistent)
 
 
-def attach(agent: Agent, executor: Executor) -> None:
+def apply(agent: Agent, executor: Executor) -> None:
     """Raises `HostError`."""
     wanted = _merge([executor.volumes, *(task.volumes for task in executor.tasks.values())])
     agent.host.attach_volumes(executor.run, wanted)
+    agent.host.allot(executor.run, _allotment(executor))
 
 
-def detach_unused(agent: Agent, executor: Executor) -> None:
-    with contextlib.suppress(HostError):  # What is in the way of a volume was reported when its task was launched.
-        attach(agent, executor)
+def release_unused(agent: Agent, executor: Executor) -> None:
+    with contextlib.suppress(HostError):  # What cannot be had was reported when its task was launched.
+        apply(agent, executor)
+
+
+def _allotment(executor: Executor) -> Allotment:
+    parts = [task.allotment for holder in (executor, *executor.children.values()) for task in holder.tasks.values()]
+    if not executor.is_command:
+        parts.append(allotment_of(pb.ExecutorInfo.FromString(executor.info).resources))
+    allotment = parts[0] if len(parts) == 1 else combined(parts)
+    return allotment._replace(cpus=0, mem=0, disk=0) if executor.shares_limits else allotment
 
 
 def _merge(parts: Iterable[dict[str, Volume]]) -> dict[str, Volume]:

@@ -1,0 +1,37 @@
+"""Draining: every task is killed and no new one is taken, until the last update has been acknowledged."""
+
+import structlog
+
+from offerd.agent import checkpoints, frameworks, updates
+from offerd.agent.records import Task
+from offerd.agent.state import Agent
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+log = structlog.get_logger()
+
+
+def begin(agent: Agent, message: internal.DrainSlaveMessage) -> None:
+    log.info("Draining")
+    agent.drain = pb.DrainConfig.FromString(message.config.SerializeToString())
+    agent.drain_started_at = agent.clock.time()
+    checkpoints.save_drain(agent)
+    kill_all(agent)
+
+
+def kill_all(agent: Agent) -> None:
+    """Also after a restart, since a custom executor may not have heard."""
+    if (drain := agent.drain) is None:
+        return
+    for task in list(agent.tasks()):
+        frameworks.kill(agent, task, _policy(task, drain))
+    updates.end_drain_if_done(agent)
+
+
+def _policy(task: Task, drain: pb.DrainConfig) -> pb.KillPolicy | None:
+    """As in Mesos, the drain's longest grace period is also that of a task which has none of its own."""
+    own = pb.Task.FromString(task.body).kill_policy
+    is_shorter = own.HasField("grace_period") and own.grace_period.nanoseconds <= drain.max_grace_period.nanoseconds
+    if is_shorter or not drain.HasField("max_grace_period"):
+        return None
+    return pb.KillPolicy(grace_period=drain.max_grace_period)

@@ -1,0 +1,59 @@
+"""Mesos's default executor, as a behaviour of the agent.
+
+Each task of a group is a command task in a container nested in the executor's. When one fails or is killed, the rest
+of its group is killed; one that finishes leaves them running. The executor ends with its last task.
+"""
+
+from collections.abc import Sequence
+
+from offerd.agent import checkpoints, commands, holdings, runs
+from offerd.agent.records import Executor, Kind, Phase, Task, Verdict
+from offerd.agent.state import Agent
+from offerd.wire.proto import mesos_pb2 as pb
+
+
+def add_children(agent: Agent, parent: Executor, tasks: Sequence[pb.TaskInfo]) -> list[Executor]:
+    group = agent.new_container_id()
+    return [agent.add(_child(agent, parent, task, group)) for task in tasks]
+
+
+def _child(agent: Agent, parent: Executor, task: pb.TaskInfo, group: str) -> Executor:
+    has_own_user = agent.config.switch_user and task.command.HasField("user")
+    return Executor(
+        run=parent.run._replace(container_id=agent.new_container_id(), parent=parent.run.container_id),
+        framework=parent.framework,
+        info=commands.executor_info(task).SerializeToString(),
+        user=task.command.user if has_own_user else parent.user,
+        kind=Kind.COMMAND,
+        phase=Phase.RUNNING,
+        shutdown_grace=parent.shutdown_grace,
+        parent=parent,
+        group=group,
+        shares_limits=task.container.linux_info.share_cgroups and not task.limits,
+    )
+
+
+def open_sandboxes(agent: Agent, parent: Executor, tasks: Sequence[Task]) -> None:
+    """Raises `HostError`."""
+    checkpoints.save_executor(agent, parent)
+    for task in tasks:
+        if child := task.executor:
+            agent.host.open_sandbox(child.run, child.user)
+            agent.host.name_task(child.run, task.id)
+            holdings.apply(agent, child)
+
+
+def on_child_ended(agent: Agent, parent: Executor, child: Executor, *, succeeded: bool) -> None:
+    if not parent.children:
+        runs.finish(agent, parent, Verdict(pb.TASK_FINISHED, None, ""), 0)
+    elif child.verdict or not succeeded:
+        for sibling in parent.children.values():
+            if sibling.group == child.group and not sibling.verdict:
+                commands.stop(agent, sibling, sibling.kill_grace)
+
+
+def shut_down(agent: Agent, parent: Executor) -> None:
+    parent.phase = Phase.TERMINATING
+    checkpoints.save_executor(agent, parent)
+    for child in parent.children.values():
+        commands.stop(agent, child, min(child.kill_grace, parent.shutdown_grace))

@@ -1,0 +1,62 @@
+"""What a check asks of a task, and what it can find. Health checks and checks differ only in what is made of that."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+from offerd.model.services import Timer
+from offerd.wire.proto import mesos_pb2 as pb
+
+LAST_PORT = 65535
+_SCHEMES = ("tcp", "http", "https")
+
+
+class Endpoint(NamedTuple):
+    """On this machine, whose network every task shares."""
+
+    scheme: str  # "tcp", "http" or "https".
+    ipv6: bool
+    port: int
+    path: str = ""
+
+
+class Prober(Protocol):
+    def probe(self, endpoint: Endpoint, on_result: Callable[[int | None], object]) -> Timer:
+        """The result is the HTTP status, 0 for a TCP connection, or None. A cancelled probe has none."""
+
+
+def target_of(spec: pb.HealthCheck | pb.CheckInfo) -> pb.CommandInfo | Endpoint | None:
+    """Early frameworks set no `type`, so the field that is there decides."""
+    kinds = [type(spec).Type.Name(spec.type).lower()] if spec.type else ["command", "http", "tcp"]  # type: ignore[arg-type]
+    kind = next((field.name for field, _ in spec.ListFields() if field.name in kinds), None)
+    if kind == "command":
+        return spec.command if isinstance(spec, pb.HealthCheck) else spec.command.command
+    if kind is None:
+        return None
+    network = spec.http if kind == "http" else spec.tcp
+    ipv6 = getattr(network, "protocol", None) == pb.NetworkInfo.IPv6
+    return Endpoint(getattr(network, "scheme", "") or kind, ipv6, network.port, getattr(network, "path", ""))
+
+
+def faults_in_checks(task: pb.TaskInfo) -> Iterator[str]:
+    for field, spec in task.ListFields():
+        if field.name not in ("health_check", "check"):
+            continue
+        target = target_of(spec)
+        if target is None:
+            yield f"a check without the command, http or tcp that its type calls for ({field.name})"
+        elif isinstance(target, Endpoint) and not (0 < target.port <= LAST_PORT and target.scheme in _SCHEMES):
+            yield f"checking port {target.port} by {target.scheme} ({field.name})"
+        for part, value in spec.ListFields():
+            if part.name.endswith("_seconds") and not 0 <= value < math.inf:
+                yield f"a time of {value} seconds ({field.name}.{part.name})"
+
+
+def blank_check_status(check: pb.CheckInfo) -> pb.TaskStatus:
+    """Every update of a task with a check names the check's type, with or without a result."""
+    status, target = pb.TaskStatus(), target_of(check)
+    if target is not None:
+        kind = target.scheme if isinstance(target, Endpoint) else "command"
+        status.check_status.type = pb.CheckInfo.Type.Value(kind.upper())
+        getattr(status.check_status, kind).SetInParent()
+    return status
