@@ -105,7 +105,7 @@ class Machine:
     def run(self, command, **options):
         """The output of a command that must succeed."""
         report = self.ended(key := self.launch(command, **options))
-        assert (report.status, report.error) == (0, ""), report.pid and self.read(key, "stderr")
+        assert (report.status, report.error) == (0, ""), report.error or self.read(key, "stderr")
         return self.read(key)
 
     def refusal(self, command, **options):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -20,7 +21,7 @@ class Entry:
 
     def open(self) -> BinaryIO | None:
         with contextlib.suppress(FileNotFoundError):
-            os.utime(self._path)
+            self._touch()
             return self._path.open("rb")
         return None
 
@@ -38,8 +39,12 @@ class Entry:
                     while done < size and (sent := os.sendfile(copy.fileno(), source.fileno(), done, size - done)):
                         done += sent
                 draft.replace(self._path)
+                self._touch()
             finally:
                 draft.unlink(missing_ok=True)
+
+    def _touch(self) -> None:
+        os.utime(self._path, ns=(time.time_ns(),) * 2)  # The kernel's own stamps are too coarse to keep the order.
 
     def _make_room(self, size: int) -> None:
         found = [(path.stat(), path) for path in self._path.parent.glob(f"*{_SUFFIX}")]

@@ -107,7 +107,7 @@ def _through_fsspec(uri: str, scheme: str) -> Source:
         kind = fsspec.get_filesystem_class(scheme)
     except (ImportError, ValueError) as error:
         raise PreludeError(f"{scheme}:// needs fsspec and its plug-in, in the agent's Python: {error}") from None
-    if "::" in uri or kind.local_file:
+    if "::" in uri or getattr(kind, "local_file", False):
         raise PreludeError("chained URIs and fsspec's local file systems are not supported")
 
     def chunks() -> Iterator[bytes]:

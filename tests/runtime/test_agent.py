@@ -1,0 +1,114 @@
+"""The runtime as a framework meets it, through a master and `offerd agent`."""
+
+import contextlib
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import messages as m
+from harness.cluster import OFFERD, is_running
+from harness.waiting import eventually
+
+from .test_images import docker
+from .test_isolation import hog
+
+
+def task(agent, name, script, *more, uris=(), **fields):
+    ids = {"name": name, "task_id": m.ident(name), "agent_id": m.ident(agent.id)}
+    command = {"value": script, "uris": [{"value": uri} for uri in uris]}
+    return ids | {"resources": [m.cpus(1), m.mem(32), *more], "command": command, **fields}
+
+
+def sandbox(agent, framework, name):
+    return Path(
+        agent.flags["work_dir"], "slaves", agent.id, "frameworks", framework.id, "executors", name, "runs/latest"
+    )
+
+
+def test_limitations_have_their_reasons(cluster, machine):
+    machine.require("memory")
+    agent, framework = cluster.add_agent(container_disk_watch_interval="100ms"), cluster.subscribe()
+    framework.launch(
+        agent,
+        task(agent, "mem", hog(100)),
+        task(agent, "burst", hog(100), limits={"mem": {"value": 128}}),
+        task(agent, "disk", "head -c 3M /dev/zero > file; sleep 100", m.disk(2)),
+    )
+    framework.update("mem", state="TASK_FAILED", reason="REASON_CONTAINER_LIMITATION_MEMORY")
+    framework.update("disk", state="TASK_FAILED", reason="REASON_CONTAINER_LIMITATION_DISK")
+    framework.update("burst", state="TASK_FINISHED")
+
+
+def test_kill_during_a_hung_fetch_gives_one_update_and_frees_all(cluster, web):
+    agent, framework = cluster.add_agent(), cluster.subscribe()
+    framework.launch(agent, task(agent, "t", "true", uris=[f"{web.url}/hang"]))
+    eventually(lambda: web.hits["/hang"])
+    [supervisor] = psutil.Process(agent.process.pid).children()
+    [fetcher] = supervisor.children()
+    framework.kill("t")
+    framework.update("t", state="TASK_KILLED")
+    assert not is_running(fetcher.pid)
+    framework.expect_offered(agent, cpus=4, mem=4096)
+    assert [state for state in framework.states("t") if state != "TASK_STARTING"] == ["TASK_KILLED"]
+
+
+def test_image_and_uris_reach_the_task(cluster, registry, web):
+    agent, framework, image = cluster.add_agent(), cluster.subscribe(), registry.push("app")
+    framework.launch(
+        agent,
+        task(agent, "t", "cat /etc/release $MESOS_SANDBOX/file", uris=[f"{web.url}/file"], container=docker(image)),
+        task(agent, "bridged", "true", container=docker(image, network="BRIDGE")),
+    )
+    framework.update("t", state="TASK_FINISHED")
+    assert (sandbox(agent, framework, "t") / "stdout").read_text() == "inside\ncontent\n"
+    assert "docker.network" in framework.update("bridged", reason="REASON_CONTAINER_LAUNCH_FAILED")["message"]
+
+
+def test_agent_without_cgroups_runs_tasks_and_says_so_once(cluster, tmp_path):
+    agent, framework = cluster.add_agent(cgroups_hierarchy=str(tmp_path)), cluster.subscribe()
+    framework.launch(agent, task(agent, "a", hog(100)), task(agent, "b", "true"))
+    framework.update("a", state="TASK_FINISHED")
+    framework.update("b", state="TASK_FINISHED")
+    [line] = [line for line in agent.log.read_text().splitlines() if "not enforced" in line]
+    assert "cpu,memory,pids" in line
+
+
+def test_run_loses_no_output_where_logs_are_rotated(cluster):
+    cluster.add_agent(container_log_max_size="4KB", container_log_max_files=1)
+    command = [*OFFERD, "run", "--master", cluster.master.address, "--", "seq", "100000"]
+    assert subprocess.run(command, capture_output=True, check=True, timeout=60).stdout.count(b"\n") == 100000
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("needs to mount a file system")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_agent_starts_on_a_full_disk_and_spares_live_sandboxes(small_disk, cluster):
+    agent, framework = cluster.add_agent(work_dir=str(small_disk)), cluster.subscribe(checkpoint=True)
+    framework.launch(agent, task(agent, "live", "until [ -e go ]; do sleep 0.05; done"))
+    framework.update("live", state="TASK_RUNNING")
+    agent.process.terminate()
+    agent.process.wait()
+    live = sandbox(agent, framework, "live").resolve()
+    os.utime(live, (0, 0))
+    finished = [live.parents[2] / f"t{index}/runs/c{index}" for index in range(5000)]
+    for index, path in enumerate(finished):
+        path.mkdir(parents=True)
+        (path / "stdout").write_bytes(b"x" * 4096)
+        os.utime(path, (time.time() - 50 + index / 1000,) * 2)
+    with contextlib.suppress(OSError), (small_disk / "filler").open("wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(4096))
+    agent.start()
+    assert (finished[0].exists(), finished[-1].exists()) == (False, True)
+    (live / "go").touch()
+    framework.update("live", state="TASK_FINISHED")
