@@ -1,16 +1,21 @@
 import asyncio
+import random
+import shutil
 import sqlite3
+from contextlib import closing
 
 import pytest
 
-from offerd.store.sqlite import FORMAT_VERSION, SqliteStore, StoreError
+from offerd.store.grouping import GroupedStore, StoreError
+from offerd.store.sqlite import FORMAT_VERSION, Database
 
 
 def run(path, work):
     async def main():
-        store = SqliteStore(path, pytest.fail)
-        result = await work(store)
-        await store.close()
+        with closing(Database(path)) as database:
+            store = GroupedStore(database, pytest.fail)
+            result = await work(store)
+            await store.close()
         return result
 
     return asyncio.run(main())
@@ -55,7 +60,7 @@ def test_the_last_write_of_a_key_stands(tmp_path):
 def test_failed_write_is_reported_and_never_called_durable(tmp_path):
     async def main():
         failure, told = asyncio.get_running_loop().create_future(), []
-        store = SqliteStore(tmp_path / "store", failure.set_result)
+        store = GroupedStore(Database(tmp_path / "store"), failure.set_result)
         with sqlite3.connect(tmp_path / "store") as other:
             other.execute("DROP TABLE records")
         store.put("table", b"key", b"value")
@@ -79,3 +84,58 @@ def test_damaged_file_is_refused_and_left_alone(tmp_path):
     with pytest.raises(StoreError, match="Cannot read"):
         run(tmp_path / "store", load)
     assert (tmp_path / "store").read_bytes() == b"rubbish" * 1000
+
+
+def crashed_store(tmp_path):
+    """The files as a killed daemon leaves them, with the last commits still in the log, and what they hold."""
+    rows = {b"key %d" % number: b"value %d " % number * 20 for number in range(200)}
+    (tmp_path / "live").mkdir()
+    for keys in (list(rows)[:190], list(rows)[190:]):
+        with closing(Database(tmp_path / "live/store")) as database:
+            for key in keys:
+                database.write({("table", key): rows[key]})
+            shutil.copytree(tmp_path / "live", tmp_path / "crashed", dirs_exist_ok=True)
+    (tmp_path / "crashed/store-shm").unlink()
+    return tmp_path / "crashed", rows
+
+
+@pytest.mark.parametrize("emptied", [["store-wal"], ["store", "store-wal"]])
+def test_lost_commits_are_noticed(tmp_path, emptied):
+    folder, _ = crashed_store(tmp_path)
+    for name in emptied:
+        (folder / name).write_bytes(b"")
+    with pytest.raises(StoreError, match=r"of the 200 commits.* remove .*store-commits"):
+        Database(folder / "store")
+    (folder / "store-commits").unlink()
+    Database(folder / "store").close()
+
+
+def test_any_damaged_byte_is_harmless_or_refused(tmp_path):
+    folder, rows = crashed_store(tmp_path)
+    chance, refusals = random.Random(1), 0
+    for number in range(150):
+        copy = shutil.copytree(folder, tmp_path / str(number))
+        file = copy / chance.choice(["store", "store-wal"])
+        content = bytearray(file.read_bytes())
+        content[chance.randrange(len(content))] ^= chance.randrange(1, 256)
+        file.write_bytes(content)
+        try:
+            with closing(Database(copy / "store")) as database:
+                assert database.load("table") == rows
+        except StoreError:
+            refusals += 1
+    assert refusals > 50
+
+
+def test_an_abandoned_store_calls_nothing_back(tmp_path):
+    async def main():
+        store, told = GroupedStore(Database(tmp_path / "store"), pytest.fail), []
+        store.put("table", b"key", b"value")
+        store.when_durable(lambda: told.append("before"))
+        await asyncio.sleep(0)
+        store.abandon()
+        store.when_durable(lambda: told.append("after"))
+        await asyncio.sleep(0.1)
+        return told
+
+    assert asyncio.run(main()) == []

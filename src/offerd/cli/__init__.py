@@ -18,6 +18,7 @@ COMMANDS = {
     "quota": "List, set or remove the guarantees and limits of roles.",
     "weights": "List or set the weights of roles.",
     "import": "Copy the registry of a running Mesos master, before taking its place.",
+    "registry": "Copy a registry between a work directory, ZooKeeper and a backup file.",
     "master": "Run the master daemon, with the flags of mesos-master.",
     "agent": "Run the agent daemon, with the flags of mesos-agent.",
 }
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _help() -> str:
-    commands = "".join(f"  {name:<9}{summary}\n" for name, summary in COMMANDS.items())
+    commands = "".join(f"  {name:<10}{summary}\n" for name, summary in COMMANDS.items())
     return (
         "usage: offerd COMMAND [OPTIONS]\n\n"
         "A cluster manager that takes the place of Apache Mesos.\n\n"

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from offerd.cli.options import Parser, checked
 from offerd.client.http import Http, master_url
 from offerd.daemons.flag_values import path
-from offerd.daemons.master.registry_import import fill_registry
+from offerd.daemons.master.places import WorkDir, ZooKeeper
+from offerd.daemons.master.registry_import import tables_of
 from offerd.model.errors import InvalidError
+from offerd.store.zookeeper.address import parse_zk
 from offerd.wire.codec import JSON
 from offerd.wire.errors import WireError
 from offerd.wire.proto.registry_pb2 import Registry
@@ -19,7 +21,9 @@ def main(arguments: Sequence[str]) -> int:
         "import", epilog="Run it just before the switch: what changes on the old master later is not copied."
     )
     parser.add_argument("--from", dest="source", required=True, metavar="HOST:PORT", help="any of the old masters")
-    parser.add_argument("--work_dir", required=True, type=checked(path), help="the --work_dir of the new master")
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument("--work_dir", type=checked(path), help="the --work_dir of the new master")
+    target.add_argument("--zk", type=checked(parse_zk), metavar="URL", help="the --zk of the new masters")
     parser.add_argument("--replace", action="store_true", help="overwrite a registry that is there")
     whole = asyncio.run(_copy(parser.parse_args(arguments)))
     agents = [*whole.slaves.slaves, *whole.unreachable.slaves]
@@ -46,5 +50,6 @@ async def _copy(options: argparse.Namespace) -> Registry:
         whole = JSON.parse(Registry, body)
     except WireError as error:
         raise InvalidError(f"The master at {leader} did not answer with a registry: {error}") from None
-    await fill_registry(options.work_dir, whole, options.replace)
+    target = ZooKeeper(options.zk) if options.zk else WorkDir(options.work_dir)
+    await target.write(tables_of(whole), options.replace)
     return whole

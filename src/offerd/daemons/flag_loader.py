@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from offerd.daemons.flag_values import boolean, names, path
 from offerd.daemons.flags import DaemonFlags, Flag
 from offerd.model.errors import OfferdError
+from offerd.store.zookeeper.address import without_credentials
 
 F = TypeVar("F", bound=DaemonFlags)
 
@@ -82,7 +83,7 @@ def _split(arguments: Sequence[str], declared: Mapping[str, Flag], known: Collec
     while rest:
         argument = rest.popleft()
         if not argument.startswith("--"):
-            raise FlagError(f"Unexpected argument {argument!r}: flags are written --name=value.")
+            raise FlagError(f"Unexpected argument {without_credentials(argument)!r}: flags are written --name=value.")
         typed, has_value, text = argument[2:].partition("=")
         name = _current_name(typed.removeprefix("no-"))
         if name not in known:
@@ -139,7 +140,8 @@ def _as_argument(entry: Path, declared: Mapping[str, Flag]) -> str:
 
 def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
     """The text that a flag stands for, and its value."""
-    typed = f"{source}={textwrap.shorten(text, 200) if len(text) > 200 else text!r}"
+    shown = without_credentials(text)
+    typed = f"{source}={textwrap.shorten(shown, 200) if len(shown) > 200 else shown!r}"
     try:
         if text.startswith("file://") and spec.parse is not path:
             text = read_text(path(text)).strip()
@@ -148,7 +150,7 @@ def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
         raise FlagError(f"Cannot read {typed}: {error.strerror}.") from None
     except (ValueError, OfferdError) as error:
         raise FlagError(f"Bad {typed}: {str(error).rstrip('.')}.") from None
-    return (str(value).lower() if spec.parse is boolean else text), value
+    return (str(value).lower() if spec.parse is boolean else without_credentials(text)), value
 
 
 def read_text(file: Path) -> str:

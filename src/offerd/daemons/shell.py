@@ -10,9 +10,11 @@ import signal
 import socket
 import subprocess
 import time
+import weakref
 from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 import structlog
 import uvloop
@@ -25,8 +27,9 @@ from offerd.model.services import Timer
 from offerd.net.connection import Connection
 from offerd.net.libprocess import Post
 from offerd.net.router import Router
-from offerd.net.turn import Turn
-from offerd.store.sqlite import SqliteStore
+from offerd.net.turn import Turn, reset
+from offerd.store.grouping import GroupedStore
+from offerd.store.sqlite import Database
 from offerd.wire.codec import JSON
 from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
@@ -55,10 +58,49 @@ class LoopClock:
         return self._loop.call_later(delay, callback, *args)
 
 
-class Shell:
-    """Add routes to `router` and handlers to `post`, then `await serve()`."""
+class _TermClock(LoopClock):
+    """Its timers end with the term, so that they neither act nor keep the core in memory."""
 
-    def __init__(self, flags: DaemonFlags, actor: str, store_name: str) -> None:
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
+        self._timers: weakref.WeakSet[Timer] = weakref.WeakSet()
+        self._stopped = False
+
+    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Timer:
+        timer = self._loop.call_later(delay, callback, *args)
+        if self._stopped:
+            timer.cancel()
+        else:
+            self._timers.add(timer)
+        return timer
+
+    def stop(self) -> None:
+        self._stopped = True
+        for timer in list(self._timers):
+            timer.cancel()
+
+
+class _Inbound(Connection):
+    def __init__(self, router: Router, transports: dict[Connection, asyncio.Transport]) -> None:
+        super().__init__(router)
+        self._transports = transports
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._transports[self] = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        del self._transports[self]
+        super().connection_lost(exc)
+
+
+class Shell:
+    """Add routes to `router` and handlers to `post`, then `await serve()`.
+
+    A master that is elected has no store of its own. It has a turn, clock, post and store for each of its terms.
+    """
+
+    def __init__(self, flags: DaemonFlags, actor: str, store_name: str | None) -> None:
         self.flags = flags
         self.domain = _parse_domain(flags.domain)
         ip = _discover_ip(flags.ip_discovery_command) if flags.ip_discovery_command else flags.ip
@@ -75,25 +117,52 @@ class Shell:
         self.clock = LoopClock(self.turn)
         self.post = Post(self.turn, self.pid)
         self.router = Router(actor, self.post.receive)
-        self.store = SqliteStore(flags.work_dir / store_name, self.stop)
+        self._inbound: dict[Connection, asyncio.Transport] = {}
+        self._database = Database(flags.work_dir / store_name) if store_name else None
+        if self._database:
+            self.store = GroupedStore(self._database, self.stop)
         self._stopped: asyncio.Future[OfferdError | None] = self.loop.create_future()
 
     async def serve(self, on_serving: Callable[[], object] = lambda: None) -> None:
         """Return after SIGTERM, SIGINT or `stop()`. Raise what `stop` was given."""
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(number, self.stop)
-        server = await self.loop.create_server(lambda: Connection(self.router), sock=self._socket, backlog=BACKLOG)
+        accept = partial(_Inbound, self.router, self._inbound)
+        server = await self.loop.create_server(accept, sock=self._socket, backlog=BACKLOG)
         address = self.flags.work_dir / "address"
-        address.with_suffix(".new").write_text(f"{self.ip}:{self.port}")
-        address.with_suffix(".new").replace(address)
+        try:
+            address.with_suffix(".new").write_text(f"{self.ip}:{self.port}")
+            address.with_suffix(".new").replace(address)
+        except OSError as error:
+            raise OfferdError(f"Cannot write {address}: {error.strerror}. Free or mend the disk.") from None
         log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir))
         on_serving()
-        error = await self._stopped
+        failure = await self._stopped
         server.close()
         address.unlink(missing_ok=True)
-        if error:
-            raise error
-        await self.store.close()
+        if failure:
+            raise failure
+        if self._database:
+            await self.store.close()
+            self._database.close()
+
+    def begin_term(self, store: GroupedStore, leads: Callable[[], bool]) -> None:
+        """Nothing is answered or sent once `leads()` is false."""
+        self.store, self.turn = store, Turn(self.loop, leads)
+        self.clock, self.post = _TermClock(self.turn), Post(self.turn, self.pid)
+        self.router.start_over(self.post.receive, leads)
+
+    def end_term(self) -> None:
+        """Every peer is cut off, and so looks for the leader again."""
+        self.turn.may_act = lambda: False
+        self.post.on_exit = lambda address: None
+        self.store.abandon()
+        cast(_TermClock, self.clock).stop()
+        for link in self.post.links.values():
+            link.outbox.abort()
+        for transport in list(self._inbound.values()):
+            reset(transport)
+        del self.store, self.turn, self.clock, self.post
 
     def stop(self, error: OfferdError | None = None) -> None:
         if not self._stopped.done():
@@ -127,6 +196,12 @@ def _shorten_collections() -> None:
     gc.freeze()
     gc.set_threshold(*GC_THRESHOLDS)
     gc.callbacks.append(freeze_survivors)
+
+
+def collect_everything() -> None:
+    """Free even the exempt cycles. It stalls, so it is for when a whole core has been dropped."""
+    gc.unfreeze()
+    gc.collect()
 
 
 def _discover_ip(command: str) -> str:

@@ -1,10 +1,10 @@
 """Which handler a request goes to."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from offerd.model.errors import NotFoundError
+from offerd.model.errors import NotFoundError, UnavailableError
 from offerd.net.http import Answer, Handler, HttpError, Request
 from offerd.wire.memo import Memo
 
@@ -22,15 +22,22 @@ class Router:
 
     def __init__(self, actor: str, libprocess: Handler) -> None:
         self._prefix = f"/{actor}"
-        self._libprocess = libprocess
-        self._routes: dict[str, Route] = {}
         self._matches = Memo(self._match)
+        self.start_over(libprocess)
+
+    def start_over(self, libprocess: Handler, may_answer: Callable[[], bool] = lambda: True) -> None:
+        """Forget every route."""
+        self._libprocess, self._may_answer = libprocess, may_answer
+        self._routes: dict[str, Route] = {}
+        self._matches.clear()
 
     def add(self, path: str, handler: Handler, methods: Collection[str] = READ) -> None:
         self._routes[path] = Route(handler, frozenset(method.encode() for method in methods))
         self._matches.clear()
 
     def __call__(self, request: Request) -> Answer:
+        if not self._may_answer():
+            raise UnavailableError("No leader elected: this master has lost its lead")
         headers = request.headers
         if b"libprocess-from" in headers or headers.get(b"user-agent", b"").startswith(b"libprocess/"):
             return self._libprocess(request)

@@ -16,6 +16,9 @@ from offerd.wire.json_out import ascii_only
 HEARTBEAT_SECONDS = 15.0
 QUIET_SECONDS = 0.02
 CLOSE_SECONDS = 30  # For a closed stream's peer to read what is left.
+# One that opens with the whole state loses nothing by subscribing again, so it is given less room than a scheduler.
+SUBSCRIBER_BACKLOG_BYTES = 32 << 20
+STALLED_SUBSCRIBER_BACKLOG_BYTES = 4 << 20
 
 
 @cache
@@ -97,8 +100,11 @@ class RecordStream:
             await asyncio.sleep(0)
         size = sum(map(len, record))
         length = b"%d\n" % size
+        if not self._turn.may_act():
+            return
         transport.writelines([b"%x\r\n" % (len(length) + size), length, *record, b"\r\n"])
-        self._outbox.limit += size
+        self._outbox.limit = size + SUBSCRIBER_BACKLOG_BYTES
+        self._outbox.stall_limit = size + STALLED_SUBSCRIBER_BACKLOG_BYTES
         self._opening = None
         self._attach(transport)
 

@@ -1,11 +1,15 @@
 """The end of a turn of the event loop: deferred work runs, and then each connection gets one write."""
 
 import asyncio
+import contextlib
+import socket
+import struct
 from collections.abc import Callable
 
 import structlog
 
 MAX_BACKLOG_BYTES = 128 << 20
+STALL_SECONDS = 2.0
 
 log = structlog.get_logger()
 
@@ -13,8 +17,9 @@ log = structlog.get_logger()
 class Turn:
     """A write to a socket costs more than handling a call, so all that a turn sends to one peer is joined."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
+    def __init__(self, loop: asyncio.AbstractEventLoop, may_act: Callable[[], bool] = lambda: True) -> None:
+        """`may_act` is asked last of all before anything leaves. Once it says no, it must stay so."""
+        self.loop, self.may_act = loop, may_act
         self._deferred: list[Callable[[], object]] = []
         self._filled: list[Outbox] = []
         self._armed = False
@@ -36,7 +41,7 @@ class Turn:
 
     def _end(self) -> None:
         deferred, self._deferred = self._deferred, []
-        for callback in deferred:
+        for callback in deferred if self.may_act() else ():
             try:
                 callback()
             except Exception as error:
@@ -52,16 +57,25 @@ class Turn:
 class Outbox:
     """What waits to be written to one peer. A peer that falls too far behind is cut off, and delays nobody."""
 
-    __slots__ = ("_pending", "_transport", "_turn", "limit")
+    __slots__ = ("_pending", "_read", "_read_at", "_transport", "_turn", "_written", "limit", "stall_limit")
 
     def __init__(self, turn: Turn, transport: asyncio.Transport | None = None) -> None:
         self._turn, self._transport = turn, transport
         self._pending: list[bytes] = []
-        self.limit = MAX_BACKLOG_BYTES
+        self.limit = self.stall_limit = MAX_BACKLOG_BYTES  # The second holds for a peer that has stopped reading.
+        self._written = self._read = 0
+        self._read_at = 0.0
 
     def attach(self, transport: asyncio.Transport) -> None:
         self._transport = transport
-        self.flush()
+        if self._turn.may_act():
+            self.flush()
+        else:
+            self.abort()
+
+    def abort(self) -> None:
+        if self._transport:
+            reset(self._transport)
 
     def write(self, data: bytes) -> None:
         if not self._pending:
@@ -73,10 +87,27 @@ class Outbox:
         if transport is None or not pending:
             return
         self._pending = []
-        if transport.is_closing():
+        if transport.is_closing() or not self._turn.may_act():
             return
-        if transport.get_write_buffer_size() > self.limit:
+        backlog = transport.get_write_buffer_size()
+        if backlog > self.stall_limit and (backlog > self.limit or self._has_stalled(backlog)):
             log.warning("dropping a peer that does not read", peer=transport.get_extra_info("peername"))
-            transport.abort()
+            reset(transport)
         else:
-            transport.write(b"".join(pending))
+            data = b"".join(pending)
+            self._written += len(data)
+            transport.write(data)
+
+    def _has_stalled(self, backlog: int) -> bool:
+        read, now = self._written - backlog, self._turn.loop.time()
+        if read != self._read or not self._read_at:
+            self._read, self._read_at = read, now
+        return now - self._read_at > STALL_SECONDS
+
+
+def reset(transport: asyncio.Transport) -> None:
+    """Close, and drop even what the kernel holds, which it would otherwise deliver whenever the peer is back."""
+    if not transport.is_closing():
+        with contextlib.suppress(OSError):
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    transport.abort()

@@ -1,134 +1,113 @@
-"""The `Store` of one machine: a SQLite file, written by one thread in grouped commits."""
+"""The store of one machine: a SQLite file.
 
-import asyncio
+SQLite takes an empty file for a new database, skips a damaged end of its log without a word, and has no checksums. So
+each record carries one, and the number of commits is also kept in a file beside the database, which is written after
+each commit and therefore is never ahead of a sound one.
+"""
+
+import contextlib
+import os
 import sqlite3
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
-from offerd.model.errors import OfferdError
+from offerd.store.grouping import Changes, StoreError, Tables
 
 FORMAT_VERSION = 1
 
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE records (kind TEXT NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, PRIMARY KEY (kind, key));
+CREATE TABLE records (
+    kind TEXT NOT NULL, key BLOB NOT NULL, value BLOB NOT NULL, checksum INTEGER NOT NULL, PRIMARY KEY (kind, key)
+);
+CREATE TABLE commits (number INTEGER NOT NULL);
+INSERT INTO commits VALUES (0);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+_COUNT_BYTES = 8
+_DISK_FAULTS = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY")
 
 
-class StoreError(OfferdError):
-    """The store cannot be read or written."""
+class Database:
+    """A `Medium`. Any number of processes may read it, while the one that holds the work directory writes."""
 
-
-@dataclass
-class _Batch:
-    changes: dict[tuple[str, bytes], bytes | None] = field(default_factory=dict)  # None deletes.
-    waiting: list[Callable[[], object]] = field(default_factory=list)
-
-
-class SqliteStore:
-    """While one batch is being committed the next fills up, so a slow disk makes batches larger, not more."""
-
-    def __init__(self, path: Path, on_failure: Callable[[StoreError], object]) -> None:
-        self._path, self._on_failure = path, on_failure
-        self._loop = asyncio.get_running_loop()
-        self._writer = ThreadPoolExecutor(1, "store")
-        self._filling: _Batch | None = None
-        self._committing: _Batch | None = None
-        try:
-            self._database = _open(path)
-        except (sqlite3.Error, OSError) as error:
-            raise self._unreadable(error) from None
+    def __init__(self, path: Path) -> None:
+        self._path, self._count_path = path, path.with_name(f"{path.name}-commits")
+        with self._reading(), contextlib.ExitStack() as opened:
+            # Tasks' environments are stored, and may hold secrets.
+            self._count_file = os.open(self._count_path, os.O_RDWR | os.O_CREAT, 0o600)
+            opened.callback(os.close, self._count_file)
+            if not path.exists():
+                path.touch(0o600)
+            self._connection = sqlite3.connect(path, check_same_thread=False)
+            opened.callback(self._connection.close)
+            self._prepare(int.from_bytes(os.pread(self._count_file, _COUNT_BYTES, 0)))
+            self.close = opened.pop_all().close
 
     def load(self, table: str) -> dict[bytes, bytes]:
+        return self._select("WHERE kind = ?", table).get(table, {})
+
+    def load_all(self) -> Tables:
+        return self._select("")
+
+    def write(self, changes: Changes) -> None:
+        puts = [(*place, value, _checksum(place[1], value)) for place, value in changes.items() if value is not None]
+        deletes = [place for place, value in changes.items() if value is None]
         try:
-            return dict(self._database.execute("SELECT key, value FROM records WHERE kind = ? ORDER BY key", [table]))
-        except sqlite3.Error as error:
-            raise self._unreadable(error) from None
+            with self._connection as connection:
+                connection.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)", puts)
+                connection.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deletes)
+                connection.execute("UPDATE commits SET number = ?", [self._commits + 1])
+            self._commits += 1
+            os.pwrite(self._count_file, self._commits.to_bytes(_COUNT_BYTES), 0)
+        except (sqlite3.Error, OSError) as error:
+            raise StoreError(f"Cannot write to {self._path}: {error}. Free or mend the disk, then restart.") from None
 
-    def put(self, table: str, key: bytes, value: bytes) -> None:
-        self._batch().changes[table, key] = value
+    def _prepare(self, commits_made: int) -> None:
+        execute = self._connection.execute
+        [version] = execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise StoreError(
+                f"{self._path} has format {version}, and this offerd reads up to {FORMAT_VERSION}. Upgrade offerd."
+            )
+        [verdict] = execute("PRAGMA integrity_check(1)").fetchone()
+        if verdict != "ok":
+            raise self._damaged(verdict.splitlines()[-1])
+        self._commits: int = execute("SELECT number FROM commits").fetchone()[0] if version else 0
+        if self._commits < commits_made:
+            raise StoreError(
+                f"Cannot read {self._path}: it holds {self._commits} of the {commits_made} commits made to it. "
+                f"Restore it from a backup or, to go on without those changes, remove {self._count_path}."
+            )
+        execute("PRAGMA journal_mode = WAL")
+        execute("PRAGMA synchronous = FULL")
+        if version == 0:
+            self._connection.executescript(_SCHEMA)
 
-    def delete(self, table: str, key: bytes) -> None:
-        self._batch().changes[table, key] = None
+    def _select(self, condition: str, *values: str) -> Tables:
+        tables: Tables = {}
+        with self._reading():
+            query = f"SELECT kind, key, value, checksum FROM records {condition} ORDER BY kind, key"
+            for kind, key, value, checksum in self._connection.execute(query, values):
+                if _checksum(key, value) != checksum:
+                    raise self._damaged(f"a record of {kind!r} does not match its checksum")
+                tables.setdefault(kind, {})[key] = value
+        return tables
 
-    def when_durable(self, callback: Callable[[], object]) -> None:
-        if batch := self._filling or self._committing:
-            batch.waiting.append(callback)
-        else:
-            callback()
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError, TypeError, UnicodeError) as error:  # Damage can also change a column's type.
+            if isinstance(error, OSError) or getattr(error, "sqlite_errorname", "").startswith(_DISK_FAULTS):
+                raise StoreError(f"Cannot open {self._path}: {error}. Free or mend the disk, then restart.") from None
+            raise self._damaged(error) from None
 
-    async def durable(self) -> None:
-        done = asyncio.Event()
-        self.when_durable(done.set)
-        await done.wait()
-
-    async def close(self) -> None:
-        """Finish what was written. Do not call this after a failure."""
-        await self.durable()
-        self._writer.shutdown()
-        self._database.close()
-
-    def _batch(self) -> _Batch:
-        if not self._filling:
-            self._filling = _Batch()
-            self._loop.call_soon(self._commit_next)
-        return self._filling
-
-    def _commit_next(self) -> None:
-        if self._filling and not self._committing:
-            self._committing, self._filling = self._filling, None
-            written = self._loop.run_in_executor(self._writer, self._write, self._committing)
-            written.add_done_callback(self._committed)
-
-    def _write(self, batch: _Batch) -> None:
-        puts = [(*place, value) for place, value in batch.changes.items() if value is not None]
-        deletes = [place for place, value in batch.changes.items() if value is None]
-        with self._database:
-            self._database.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", puts)
-            self._database.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deletes)
-
-    def _committed(self, written: "asyncio.Future[None]") -> None:
-        if error := written.exception():
-            self._on_failure(StoreError(f"Cannot write to {self._path}: {error}. Free or mend the disk, then restart."))
-            return
-        # A callback that asks again joins this list, and so keeps its place in the order.
-        for callback in self._committing.waiting if self._committing else ():
-            try:
-                callback()
-            except Exception as bug:
-                self._loop.call_exception_handler({"message": "work after a commit failed", "exception": bug})
-        self._committing = None
-        self._commit_next()
-
-    def _unreadable(self, error: Exception) -> StoreError:
-        return StoreError(f"Cannot read {self._path}: {error}. Restore it from a backup, or use an empty --work_dir.")
+    def _damaged(self, cause: object) -> StoreError:
+        return StoreError(f"Cannot read {self._path}: {cause}. Restore it from a backup, or use an empty --work_dir.")
 
 
-@asynccontextmanager
-async def open_store(path: Path) -> AsyncIterator[SqliteStore]:
-    """For a command that writes and then ends. It raises if what was written is not durable."""
-    outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    store = SqliteStore(path, outcome.set_exception)
-    yield store
-    store.when_durable(lambda: outcome.set_result(None))
-    await outcome
-    await store.close()
-
-
-def _open(path: Path) -> sqlite3.Connection:
-    path.touch(0o600)  # Tasks' environments are stored, and may hold secrets.
-    database = sqlite3.connect(path, check_same_thread=False)
-    [version] = database.execute("PRAGMA user_version").fetchone()
-    if version > FORMAT_VERSION:
-        database.close()
-        raise StoreError(f"{path} has format {version}, and this offerd reads up to {FORMAT_VERSION}. Upgrade offerd.")
-    database.execute("PRAGMA journal_mode = WAL")
-    database.execute("PRAGMA synchronous = FULL")
-    if version == 0:
-        database.executescript(_SCHEMA)
-    return database
+def _checksum(key: bytes, value: bytes) -> int:
+    return zlib.crc32(value, zlib.crc32(key))

@@ -11,6 +11,7 @@ from offerd.daemons.flags import flag, optional
 from offerd.daemons.master.v0.flags import AuthenticationFlags
 from offerd.model.roles import validate_role
 from offerd.model.text_forms import parse_quantities, parse_weights
+from offerd.store.zookeeper.address import ZkAddress, parse_zk
 
 _sorter = choice("drf", "random")
 _NO_AUTHENTICATION = "HTTP callers are not authenticated"
@@ -48,7 +49,6 @@ class MasterFlags(AuthenticationFlags):
             "max_executors_per_agent",
             "modules_dir",
             "quorum",
-            "zk_session_timeout",
             "registry",
             "registry_fetch_timeout",
             "registry_store_timeout",
@@ -65,10 +65,11 @@ class MasterFlags(AuthenticationFlags):
         **dict.fromkeys(("hooks", "master_contender", "master_detector", "modules"), "C++ modules cannot be loaded"),
         "whitelist": "agents are not filtered by name; deactivate the others",
         "rate_limits": "calls are not rate-limited",
-        "zk": "there is no election, so two masters would both lead",
     }
 
     port: int = flag(port_number, "5050", "The port to listen on; 0 takes a free one.")
+    zk: ZkAddress | None = optional(parse_zk, "Elect a leader and keep the registry at zk://host:2181,.../path.")
+    zk_session_timeout: float = flag(period, "10secs", "How long after a leader falls silent another is elected.")
     cluster: str | None = optional(str, "A name for the cluster, shown in its state.")
     roles: frozenset[str] | None = optional(_roles, "The only roles that may be used, separated by commas.")
     root_submissions: bool = flag(boolean, "true", "Let frameworks run as root.")

@@ -10,6 +10,7 @@ from offerd.daemons.common_routes import add_common_routes
 from offerd.daemons.master.endpoints import add_endpoints
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.operator_api import OperatorApi
+from offerd.daemons.master.places import REGISTRY_FILE
 from offerd.daemons.master.scheduler_api import SchedulerApi
 from offerd.daemons.master.v0.wiring import add_v0
 from offerd.daemons.shell import Shell, run_daemon
@@ -17,12 +18,10 @@ from offerd.master.calls import message_handlers
 from offerd.master.losses import on_link_closed
 from offerd.master.settings import Settings
 from offerd.master.startup import start
-from offerd.master.state import Services
+from offerd.master.state import Master, Services
 from offerd.model import MESOS_VERSION
 from offerd.net.router import POST
 from offerd.wire.proto import mesos_pb2 as pb
-
-REGISTRY_FILE = "registry.sqlite3"
 
 
 def run(flags: MasterFlags) -> None:
@@ -30,9 +29,20 @@ def run(flags: MasterFlags) -> None:
 
 
 async def _serve(flags: MasterFlags) -> None:
-    shell = Shell(flags, "master", REGISTRY_FILE)
+    shell = Shell(flags, "master", None if flags.zk else REGISTRY_FILE)
+    if flags.zk:
+        from offerd.daemons.master.terms import Candidate
+
+        candidate = Candidate(shell, _master_info(shell), partial(_start_core, shell, flags))
+        await candidate.serve(flags.zk, flags.zk_session_timeout)
+    else:
+        _start_core(shell, flags, _master_info(shell))
+        await shell.serve()
+
+
+def _start_core(shell: Shell, flags: MasterFlags, info: pb.MasterInfo) -> Master:
     services = Services(shell.clock, shell.store, shell.post, lambda: uuid.uuid4().bytes, random.random, shell.stop)
-    master = start(_master_info(shell), _settings(flags, shell.domain), services)
+    master = start(info, _settings(flags, shell.domain), services)
     shell.post.handle(message_handlers(master))
     add_v0(master, shell.post, flags)
     shell.post.on_exit = partial(on_link_closed, master)
@@ -40,7 +50,7 @@ async def _serve(flags: MasterFlags) -> None:
     shell.router.add("/api/v1", OperatorApi(master, shell), POST)
     add_common_routes(shell)
     add_endpoints(master, shell, flags)
-    await shell.serve()
+    return master
 
 
 def _master_info(shell: Shell) -> pb.MasterInfo:

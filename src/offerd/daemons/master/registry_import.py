@@ -1,20 +1,33 @@
-"""Filling a master's registry while no master runs on it."""
+"""The tables of a registry that another master has exported."""
 
-from pathlib import Path
+from collections.abc import Callable
 
-from offerd.daemons.master.main import REGISTRY_FILE
-from offerd.daemons.shell import claim_work_dir
 from offerd.master.registry import Registry
 from offerd.master.transfer import import_registry
-from offerd.model.errors import ConflictError
-from offerd.store.sqlite import open_store
+from offerd.store.grouping import Tables
 from offerd.wire.proto import registry_pb2 as stored
 
 
-async def fill_registry(work_dir: Path, whole: stored.Registry, replace: bool) -> None:
-    with claim_work_dir(work_dir):
-        async with open_store(work_dir / REGISTRY_FILE) as store:
-            registry = Registry(store)
-            if not registry.is_empty() and not replace:
-                raise ConflictError(f"{work_dir} has a registry already. Add --replace to overwrite it.")
-            import_registry(registry, whole)
+class _Draft:
+    """A `Store` that only collects."""
+
+    def __init__(self) -> None:
+        self.tables: Tables = {}
+
+    def load(self, table: str) -> dict[bytes, bytes]:
+        return {}
+
+    def put(self, table: str, key: bytes, value: bytes) -> None:
+        self.tables.setdefault(table, {})[key] = value
+
+    def delete(self, table: str, key: bytes) -> None:
+        del self.tables[table][key]
+
+    def when_durable(self, callback: Callable[[], object]) -> None:
+        callback()
+
+
+def tables_of(whole: stored.Registry) -> Tables:
+    draft = _Draft()
+    import_registry(Registry(draft), whole)
+    return draft.tables

@@ -1,0 +1,30 @@
+"""`offerd registry`."""
+
+import asyncio
+from collections.abc import Sequence
+
+from offerd.cli.options import Parser, checked
+from offerd.daemons.master.places import BACKUP_SUFFIX, Place, parse_place
+from offerd.store.grouping import Tables
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser(
+        "registry",
+        epilog=f"A PLACE is a master's --work_dir, a zk:// URL, or a file whose name ends in {BACKUP_SUFFIX}. "
+        "Masters may be running on the source, but not on the target.",
+    )
+    parser.add_argument("--from", dest="source", required=True, type=checked(parse_place), metavar="PLACE")
+    parser.add_argument("--to", dest="target", required=True, type=checked(parse_place), metavar="PLACE")
+    parser.add_argument("--replace", action="store_true", help="overwrite a registry that is there")
+    options = parser.parse_args(arguments)
+    tables = asyncio.run(_copy(options.source, options.target, options.replace))
+    counts = ", ".join(f"{name}: {len(rows)}" for name, rows in sorted(tables.items()) if rows)
+    print("Copied", counts or "an empty registry")
+    return 0
+
+
+async def _copy(source: Place, target: Place, replace: bool) -> Tables:
+    tables = await source.read()
+    await target.write(tables, replace)
+    return tables

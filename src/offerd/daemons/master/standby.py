@@ -1,0 +1,44 @@
+"""What a master answers while it does not lead."""
+
+import time
+from urllib.parse import quote
+
+from offerd.daemons.common_routes import add_common_routes, legacy_json, metrics_json
+from offerd.daemons.shell import Shell
+from offerd.model.errors import NotFoundError, UnavailableError
+from offerd.net.http import ACCEPTED, Request, Response
+from offerd.wire.proto import mesos_pb2 as pb
+
+_METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
+_URL_PUNCTUATION = "!#$%&'()*+,/:;=?@[]"
+
+
+class Standby:
+    def __init__(self, shell: Shell) -> None:
+        self._shell, self._started = shell, time.monotonic()
+        self.leader: pb.MasterInfo | None = None
+
+    def take_the_port(self) -> None:
+        """As in Mesos, messages are dropped: those who send them follow ZooKeeper."""
+        router = self._shell.router
+        router.start_over(lambda request: ACCEPTED)
+        router.add("", self._pass_on, _METHODS)
+        router.add("/redirect", lambda request: self._redirect(""))
+        router.add("/metrics/snapshot", self._metrics)
+        add_common_routes(self._shell)
+
+    def _metrics(self, request: Request) -> Response:
+        metrics = {"master/elected": 0, "master/uptime_secs": time.monotonic() - self._started}
+        return legacy_json(request, metrics_json(metrics.items()))
+
+    def _pass_on(self, request: Request) -> Response:
+        if not request.target.startswith(b"/"):  # Anything else would become part of the leader's address.
+            raise NotFoundError(f"No endpoint at {request.path!r}")
+        return self._redirect(quote(request.target, _URL_PUNCTUATION))
+
+    def _redirect(self, target: str) -> Response:
+        leader = self.leader
+        if not leader or leader.pid == self._shell.pid:  # The node of an earlier run or term has yet to expire.
+            raise UnavailableError("No leader elected")
+        host = quote(leader.hostname or leader.address.ip, "")
+        return Response(307, headers={"Location": f"//{host}:{leader.port}{target}"})

@@ -1,0 +1,60 @@
+"""A store's tables as one file: JSON, in gzip for its checksum. Values and keys are in base64."""
+
+import gzip
+import os
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from offerd.store.grouping import StoreError, Tables
+
+FORMAT_VERSION = 1
+
+
+class _Label(msgspec.Struct):
+    kind: Literal["offerd registry"]
+    format: int
+
+
+class _Backup(_Label):
+    tables: dict[str, list[tuple[bytes, bytes]]]
+
+
+def write_backup(path: Path, tables: Tables) -> None:
+    """An earlier file of that name stays whole until this one is."""
+    backup = _Backup("offerd registry", FORMAT_VERSION, {name: sorted(rows.items()) for name, rows in tables.items()})
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.touch(0o600)
+            draft.write_bytes(gzip.compress(msgspec.json.encode(backup), 6))
+            _sync(draft)
+            draft.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        raise StoreError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def read_backup(path: Path) -> Tables:
+    try:
+        text = gzip.decompress(path.read_bytes())
+        if (version := msgspec.json.decode(text, type=_Label).format) > FORMAT_VERSION:
+            raise StoreError(
+                f"{path} has format {version}, and this offerd reads up to {FORMAT_VERSION}. Upgrade offerd."
+            )
+        return {name: dict(rows) for name, rows in msgspec.json.decode(text, type=_Backup).tables.items()}
+    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
+        raise StoreError(f"{path} is damaged, or is no backup of a registry: {error}.") from None
+    except OSError as error:
+        raise StoreError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

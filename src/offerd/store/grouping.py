@@ -1,0 +1,108 @@
+"""The `Store` that daemons use: writes are gathered, and one thread commits them to SQLite or ZooKeeper."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+from offerd.model.errors import OfferdError
+
+Tables: TypeAlias = dict[str, dict[bytes, bytes]]
+Changes: TypeAlias = dict[tuple[str, bytes], bytes | None]  # By table and key. None deletes.
+
+
+class StoreError(OfferdError):
+    """The store cannot be read or written."""
+
+
+class Medium(Protocol):
+    """Its methods block, and raise `OfferdError`."""
+
+    def load(self, table: str) -> dict[bytes, bytes]:
+        """In order of key."""
+
+    def write(self, changes: Changes) -> None:
+        """All or nothing, and durable on return."""
+
+
+@dataclass
+class _Batch:
+    changes: Changes = field(default_factory=dict)
+    waiting: list[Callable[[], object]] = field(default_factory=list)
+
+
+class GroupedStore:
+    """While one batch is being committed the next fills up, so a slow medium makes batches larger, not more."""
+
+    def __init__(self, medium: Medium, on_failure: Callable[[OfferdError], object]) -> None:
+        self._medium, self._on_failure = medium, on_failure
+        self._loop = asyncio.get_running_loop()
+        self._writer = ThreadPoolExecutor(1, "store")
+        self._filling: _Batch | None = None
+        self._committing: _Batch | None = None
+        self._abandoned = False
+        self._on_closed: asyncio.Future[None] | None = None
+
+    def load(self, table: str) -> dict[bytes, bytes]:
+        return self._medium.load(table)
+
+    def put(self, table: str, key: bytes, value: bytes) -> None:
+        self._batch().changes[table, key] = value
+
+    def delete(self, table: str, key: bytes) -> None:
+        self._batch().changes[table, key] = None
+
+    def when_durable(self, callback: Callable[[], object]) -> None:
+        if batch := self._filling or self._committing:
+            batch.waiting.append(callback)
+        else:
+            callback()
+
+    async def durable(self) -> None:
+        done = asyncio.Event()
+        self.when_durable(done.set)
+        await done.wait()
+
+    async def close(self) -> None:
+        """Finish what was written, or raise why that failed. Do not call this after a failure."""
+        self._on_closed = closed = self._loop.create_future()
+        self.when_durable(lambda: closed.set_result(None))
+        try:
+            await closed
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Nothing more is written or called back. A commit that has begun may still succeed."""
+        self._abandoned, self._committing = True, _Batch()
+        self._writer.shutdown(wait=False)
+
+    def _batch(self) -> _Batch:
+        if not self._filling:
+            self._filling = _Batch()
+            self._loop.call_soon(self._commit_next)
+        return self._filling
+
+    def _commit_next(self) -> None:
+        if self._filling and not self._committing:
+            self._committing, self._filling = self._filling, None
+            written = self._loop.run_in_executor(self._writer, self._medium.write, self._committing.changes)
+            written.add_done_callback(self._committed)
+
+    def _committed(self, written: "asyncio.Future[None]") -> None:
+        error = written.exception()
+        if self._abandoned:
+            return
+        if error:
+            failure = error if isinstance(error, OfferdError) else StoreError(f"Cannot write to the store: {error!r}")
+            (self._on_closed.set_exception if self._on_closed else self._on_failure)(failure)
+            return
+        # A callback that asks again joins this list, and so keeps its place in the order.
+        for callback in self._committing.waiting if self._committing else ():
+            try:
+                callback()
+            except Exception as bug:
+                self._loop.call_exception_handler({"message": "work after a commit failed", "exception": bug})
+        self._committing = None
+        self._commit_next()

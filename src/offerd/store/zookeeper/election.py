@@ -1,0 +1,148 @@
+"""Standing for election, and the lease under which the winner speaks.
+
+The order of the candidates' nodes says who leads, as in Mesos. That alone does not silence a leader that was paused,
+since it learns late that its session has expired. So a leader may speak only for a stated time after it *sent* its
+last successful renewal, and its successor waits for that time after it *saw* that renewal. Neither needs the other's
+clock, nor the timeout that ZooKeeper really granted. The time is shorter than a session, so after a crash it is over
+when the leader's node goes; a leader that resigns says so, and nobody waits.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from kazoo.exceptions import ConnectionLoss, NoNodeError
+
+from offerd.store.grouping import StoreError
+from offerd.store.zookeeper.detector import LABEL, candidates, first_of
+from offerd.store.zookeeper.session import Session, SessionError, failure_of
+from offerd.wire.codec import JSON
+from offerd.wire.proto import mesos_pb2 as pb
+
+LEASE = "lease"
+LEASE_PART = 0.8  # Of the session timeout.
+RENEWALS_PER_LEASE = 8
+CLOCK_DRIFT = 1.02
+
+_MARK = b',"offerd":true'  # Mesos and its clients skip a key that they do not know.
+
+
+class _Terms(msgspec.Struct):
+    seconds: float
+
+
+def _now() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)  # It also runs while the machine is suspended.
+
+
+class Lease:
+    """Renewed by a thread, so that a master that is merely busy stays the leader. Once lapsed, it is over."""
+
+    def __init__(self, session: Session, node: str) -> None:
+        self.node, self._session = node, session
+        self._seconds = session.timeout * LEASE_PART
+        self._until = 0.0
+        self._over = threading.Event()
+        self._cause = f"ZooKeeper has not confirmed this master's lead for {self._seconds:g} seconds."
+
+    async def begin(self) -> None:
+        sent = _now()
+        if failure := failure_of(await self._session.result(self._state(self._seconds))):
+            raise failure
+        self._until = sent + self._seconds
+        threading.Thread(target=self._keep_renewing, name="lease", daemon=True).start()
+
+    def holds(self) -> bool:
+        if _now() >= self._until:
+            self._over.set()
+        return not self._over.is_set()
+
+    def give_up(self, cause: object) -> None:
+        if not self._over.is_set():
+            self._cause = str(cause)
+            self._over.set()
+        self._session.wake()
+
+    async def lapse(self) -> SessionError:
+        """Wait until it is over, and return why."""
+        while self.holds():
+            await self._session.news(self._until - _now())
+        return SessionError(self._cause)
+
+    def resign(self) -> None:
+        """Closing the session comes next, which waits for this to be sent."""
+        self._over.set()
+        self._state(0)
+
+    def _state(self, seconds: float) -> Any:
+        transaction = self._session.client.transaction()
+        transaction.check(self.node, 0)
+        transaction.set_data(f"{self._session.own_path}/{LEASE}", msgspec.json.encode(_Terms(seconds)))
+        return transaction.commit_async()
+
+    def _keep_renewing(self) -> None:
+        while not self._over.wait(self._seconds / RENEWALS_PER_LEASE):
+            sent, renewal = _now(), self._state(self._seconds)
+            if not renewal.wait(self._seconds) or isinstance(renewal.exception, ConnectionLoss):
+                continue
+            if not renewal.successful() or failure_of(renewal.value):
+                self.give_up("This master's place in the election has expired, or was deleted.")
+            else:
+                self._until = sent + self._seconds
+
+
+async def win(session: Session, info: pb.MasterInfo, on_leader: Callable[[pb.MasterInfo | None], object]) -> Lease:
+    """Stand, and return once this master leads and no other may still speak. Until then, tell who does lead."""
+    await session.prepare(LEASE)
+    path, data = f"{session.address.path}/{LABEL}", JSON.encode(info).removesuffix(b"}") + _MARK + b"}"
+    node = await session.result(
+        session.client.create_async(path, data, session.public_acl, ephemeral=True, sequence=True)
+    )
+    predecessor = _Predecessor(session)
+    while True:
+        if not session.client.connected:
+            on_leader(None)
+            await session.connected()
+        with contextlib.suppress(ConnectionLoss):
+            nodes = await candidates(session)
+            if node not in nodes:
+                raise SessionError("This master's place in the election has expired, or was deleted.")
+            leader = await first_of(session, nodes[: nodes.index(node)])
+            on_leader(leader.info if leader else None)
+            wait = await predecessor.seconds_left()  # Read second: once its node has gone, it cannot renew.
+            if not leader and wait <= 0:
+                lease = Lease(session, node)
+                await lease.begin()
+                return lease
+            await session.news(None if leader else wait)
+
+
+async def has_offerd_masters(session: Session) -> bool:
+    for node in await candidates(session):
+        with contextlib.suppress(NoNodeError):
+            data, _ = await session.result(session.client.get_async(node))
+            if _MARK in data:
+                return True
+    return False
+
+
+class _Predecessor:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._renewal, self._silent_at = 0, 0.0
+
+    async def seconds_left(self) -> float:
+        """For how long an earlier leader may still speak."""
+        session = self._session
+        path = f"{session.own_path}/{LEASE}"
+        data, stat = await session.result(session.client.get_async(path, session.wake))
+        if data and stat.mzxid != self._renewal:
+            try:
+                seconds = msgspec.json.decode(data, type=_Terms).seconds
+            except msgspec.DecodeError as error:
+                raise StoreError(f"Cannot read the ZooKeeper node {path}: {error}. Delete it.") from None
+            self._renewal, self._silent_at = stat.mzxid, _now() + seconds * CLOCK_DRIFT
+        return self._silent_at - _now()

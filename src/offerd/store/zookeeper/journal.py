@@ -1,0 +1,218 @@
+"""The registry in ZooKeeper: a snapshot and the commits since, cut into nodes that are under the size limit.
+
+The node `registry` holds the head, which names the range of its numbered children that count. Pieces are written
+first and the head last, so a commit of any size is all or nothing. Every transaction also rewrites the head at the
+version that this writer left it, and a new writer begins by rewriting it, so an earlier one can store nothing more.
+"""
+
+import contextlib
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from kazoo.exceptions import BadVersionError, ConnectionLoss, NoNodeError
+
+from offerd.store.grouping import Changes, StoreError, Tables
+from offerd.store.zookeeper.session import Session, SessionError, failure_of
+
+FORMAT_VERSION = 1
+REGISTRY = "registry"
+PIECE_BYTES = 512 << 10  # ZooKeeper takes a little under 1 MB in one request.
+MAX_COMMITS = 500  # After a snapshot. A new leader reads them all.
+MIN_SNAPSHOT_BYTES = 1 << 20
+DELETES_PER_TRANSACTION = 1000
+POLL_SECONDS = 0.05
+ATTEMPTS = 5
+
+_Commit = list[tuple[str, bytes, bytes | None]]
+
+
+class _DamageError(StoreError):
+    """Unlike a registry of a newer format, this one may be overwritten."""
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+class _Head(_Version):
+    first: int = 0
+    end: int = 0
+    writer: str = ""
+
+
+class Journal:
+    """A `Medium`, once `take_over` has returned."""
+
+    def __init__(self, session: Session, node: str | None = None, may_write: Callable[[], bool] = lambda: True) -> None:
+        """A leader gives its `node` in the election, without which no write succeeds."""
+        self._session, self._client, self._node, self._may_write = session, session.client, node, may_write
+        self._path, self._writer = f"{session.own_path}/{REGISTRY}", str(uuid.uuid4())
+        self._head, self._version = _Head(FORMAT_VERSION), 0
+        self._commits = self._snapshot_bytes = self._commit_bytes = 0
+        self.tables: Tables = {}
+
+    def read(self) -> Tables | None:
+        """One consistent state, even while a leader writes. None if no registry was ever made here."""
+        with self._session.translating():
+            for _ in range(ATTEMPTS):
+                try:
+                    self._read_head()
+                except NoNodeError:
+                    return None
+                with contextlib.suppress(NoNodeError):  # A new snapshot has replaced the pieces.
+                    self._read_pieces()
+                    return self.tables
+        raise self._damaged("a part of it is missing")
+
+    def take_over(self, *, discard: bool = False) -> None:
+        """Shut out every earlier writer, and read what they stored. With `discard`, `replace` must come next."""
+        with self._session.translating():
+            try:
+                self._read_head()
+            except _DamageError:
+                if not discard:
+                    raise
+                self._head = _Head(FORMAT_VERSION, 0, max(self._numbers(), default=-1) + 1)
+            self._transact(self._head.first, self._head.end)
+            if not discard:
+                try:
+                    self._read_pieces()
+                except NoNodeError:
+                    raise self._damaged("a part of it is missing") from None
+            self._sweep()
+
+    def load(self, table: str) -> dict[bytes, bytes]:
+        return dict(sorted(self.tables.get(table, {}).items()))
+
+    def write(self, changes: Changes) -> None:
+        commit = [(table, key, value) for (table, key), value in changes.items()]
+        self._apply(commit)
+        if self._commits >= MAX_COMMITS or self._commit_bytes > max(self._snapshot_bytes, MIN_SNAPSHOT_BYTES):
+            self.replace(self.tables)
+            return
+        with self._session.translating():
+            self._commit_bytes += self._append(commit, self._head.first)
+        self._commits += 1
+
+    def replace(self, tables: Tables) -> None:
+        """Store a snapshot, in place of all that was there."""
+        whole: _Commit = [(table, key, value) for table, rows in tables.items() for key, value in rows.items()]
+        with self._session.translating():
+            self._snapshot_bytes = self._append(whole, self._head.end)
+            self.tables, self._commits, self._commit_bytes = tables, 0, 0
+            self._sweep()
+
+    def _read_head(self) -> None:
+        data, stat = self._await(self._client.get_async(self._path))
+        self._version = stat.version
+        if stat.version and not data:
+            raise self._damaged("its head is empty")
+        try:
+            if data and (version := msgspec.json.decode(data, type=_Version).format) > FORMAT_VERSION:
+                raise StoreError(
+                    f"The registry at {self._session.address} has format {version}, "
+                    f"and this offerd reads up to {FORMAT_VERSION}. Upgrade offerd."
+                )
+            self._head = msgspec.json.decode(data, type=_Head) if data else _Head(FORMAT_VERSION)
+        except msgspec.DecodeError as error:
+            raise self._damaged(error) from None
+
+    def _read_pieces(self) -> None:
+        requests = [self._client.get_async(self._piece(number)) for number in range(self._head.first, self._head.end)]
+        self.tables, sizes, parts, inflater = {}, [], [], zlib.decompressobj()
+        try:
+            for request in requests:
+                parts.append(inflater.decompress(self._await(request)[0] or b""))
+                if inflater.eof:
+                    self._apply(msgspec.msgpack.decode(b"".join(parts), type=_Commit))
+                    sizes.append(sum(map(len, parts)))
+                    parts, inflater = [], zlib.decompressobj()
+        except (zlib.error, msgspec.DecodeError) as error:
+            raise self._damaged(error) from None
+        if parts:
+            raise self._damaged("its last commit is cut short")
+        self._commits, self._snapshot_bytes, self._commit_bytes = len(sizes), sum(sizes[:1]), sum(sizes[1:])
+
+    def _apply(self, commit: _Commit) -> None:
+        for table, key, value in commit:
+            if value is None:
+                self.tables.get(table, {}).pop(key, None)
+            else:
+                self.tables.setdefault(table, {})[key] = value
+
+    def _append(self, commit: _Commit, first: int) -> int:
+        """Store it, make the registry start at the piece `first`, and return the commit's plain size."""
+        plain = msgspec.msgpack.encode(commit)
+        packed, before = zlib.compress(plain, 1), self._head
+        cut = (packed[at : at + PIECE_BYTES] for at in range(0, len(packed), PIECE_BYTES))
+        *pieces, last = enumerate(cut, before.end)
+        for piece in pieces:
+            self._transact(before.first, before.end, create=[piece])
+        self._transact(first, last[0] + 1, create=[last])
+        return len(plain)
+
+    def _sweep(self) -> None:
+        """Delete the pieces that a snapshot has replaced, and those of a commit that was never finished."""
+        live = range(self._head.first, self._head.end)
+        dead = [number for number in self._numbers() if number not in live]
+        for at in range(0, len(dead), DELETES_PER_TRANSACTION):
+            self._transact(live.start, live.stop, delete=dead[at : at + DELETES_PER_TRANSACTION])
+
+    def _transact(
+        self, first: int, end: int, create: Sequence[tuple[int, bytes]] = (), delete: Sequence[int] = ()
+    ) -> None:
+        head = _Head(FORMAT_VERSION, first, end, self._writer)
+        encoded = msgspec.json.encode(head)
+
+        def commit() -> Any:
+            transaction = self._client.transaction()
+            if self._node:
+                transaction.check(self._node, 0)
+            transaction.set_data(self._path, encoded, self._version)
+            for number, data in create:
+                transaction.create(self._piece(number), data, self._session.private_acl)
+            for number in delete:
+                transaction.delete(self._piece(number))
+            return transaction.commit_async()
+
+        failure = failure_of(self._insist(commit))
+        if isinstance(failure, BadVersionError):  # Perhaps an attempt whose answer was lost has succeeded.
+            data, stat = self._insist(lambda: self._client.get_async(self._path))
+            if (data, stat.version) != (encoded, self._version + 1):
+                raise SessionError(f"Another writer has taken over the registry at {self._session.address}.")
+        elif failure:
+            raise failure
+        self._head, self._version = head, self._version + 1
+
+    def _insist(self, ask: Callable[[], Any]) -> Any:
+        """Ask again over a new connection, so that losing one server of the ensemble costs no election."""
+        for _ in range(ATTEMPTS - 1):
+            with contextlib.suppress(ConnectionLoss):
+                return self._await(ask())
+            time.sleep(POLL_SECONDS)
+        return self._await(ask())
+
+    def _await(self, request: Any) -> Any:
+        for _ in range(round(self._session.timeout / POLL_SECONDS)):
+            if request.wait(POLL_SECONDS):
+                return request.get()
+            if not self._may_write():
+                break
+        raise self._session.unreachable()
+
+    def _numbers(self) -> list[int]:
+        children = self._insist(lambda: self._client.get_children_async(self._path))
+        return [int(child) for child in children if child.isdecimal()]
+
+    def _piece(self, number: int) -> str:
+        return f"{self._path}/{number}"
+
+    def _damaged(self, cause: object) -> StoreError:
+        return _DamageError(
+            f"Cannot read the registry at {self._session.address}: {cause}. "
+            "Restore it from a backup, with 'offerd registry --replace'."
+        )

@@ -1,0 +1,147 @@
+"""One ZooKeeper session, for the event loop. kazoo keeps it alive from threads of its own."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+from kazoo import exceptions
+from kazoo.client import KazooClient
+from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE, READ_ACL_UNSAFE, Permissions
+
+from offerd.model.errors import ForbiddenError, UnavailableError
+from offerd.store.zookeeper.address import SESSION_SECONDS, ZkAddress
+
+CLOSE_SECONDS = 1.0
+REDIAL = {"max_tries": -1, "delay": 0.05, "max_delay": 0.5}
+
+_SILENT = logging.Logger("kazoo", logging.CRITICAL + 1)  # Its debug lines hold the password.
+
+
+class SessionError(UnavailableError):
+    """This session is of no more use. Another may do better."""
+
+
+class Session:
+    """Use it inside `async with`, which waits for the connection and turns kazoo's errors into ours."""
+
+    def __init__(self, address: ZkAddress, timeout: float = SESSION_SECONDS) -> None:
+        self.address, self.timeout = address, timeout
+        self.own_path = f"{address.path}/offerd"  # Mesos's clients skip a node whose name ends in no number.
+        self.private_acl = CREATOR_ALL_ACL if address.credentials else OPEN_ACL_UNSAFE
+        # As in Mesos, finding the leader needs no credentials.
+        self.public_acl = CREATOR_ALL_ACL + READ_ACL_UNSAFE if address.credentials else OPEN_ACL_UNSAFE
+        self._loop = asyncio.get_running_loop()
+        self._news = asyncio.Event()
+        auth_data = [("digest", address.credentials)] if address.credentials else None
+        self.client = KazooClient(
+            address.servers, timeout, auth_data=auth_data, connection_retry=REDIAL, logger=_SILENT
+        )
+        self.client.add_listener(self.wake)
+
+    async def __aenter__(self) -> Self:
+        self.client.start_async()
+        try:
+            await self.connected()
+        except BaseException:
+            await self._close()
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self._close()
+        if isinstance(error, exceptions.KazooException):
+            with self.translating():
+                raise error
+
+    def wake(self, cause: object = None) -> None:
+        """Ends a wait for `news`. Any thread may call it, so it serves as a watch."""
+        self._set(self._news)
+
+    async def news(self, longest: float | None = None) -> None:
+        """Wait until a watch has fired or the connection has changed, since the last such wait."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(longest):
+                await self._news.wait()
+        self._news.clear()
+
+    async def connected(self) -> None:
+        deadline = self._loop.time() + self.timeout
+        while not self.client.connected:
+            if self._loop.time() >= deadline:
+                raise self.unreachable()
+            await self.news(deadline - self._loop.time())
+
+    async def result(self, request: Any) -> Any:
+        """The outcome of one of kazoo's `*_async` calls."""
+        done = asyncio.Event()
+        request.rawlink(lambda _: self._set(done))
+        try:
+            async with asyncio.timeout(self.timeout):
+                await done.wait()
+        except TimeoutError:
+            if not request.ready():
+                raise self.unreachable() from None
+        return request.get()
+
+    async def prepare(self, *names: str) -> None:
+        """Make the cluster's path, and these nodes of our own below it."""
+        await self.result(self.client.ensure_path_async(self.address.path, self.public_acl))
+        for name in names:
+            await self.result(self.client.ensure_path_async(f"{self.own_path}/{name}", self.private_acl))
+        if self.address.credentials and await self._is_open(self.own_path):
+            await self._protect_tree(self.own_path)
+        if self.address.credentials and await self._is_open(self.address.path):
+            await self.result(self.client.set_acls_async(self.address.path, self.public_acl))
+
+    def unreachable(self) -> SessionError:
+        return SessionError(f"Cannot reach ZooKeeper at {self.address.servers}.")
+
+    @contextlib.contextmanager
+    def translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.NoAuthError, exceptions.AuthFailedError):
+            raise ForbiddenError(
+                f"ZooKeeper denies access to {self.address}. "
+                "Give the credentials that it was made with, as in zk://user:password@host:2181/mesos."
+            ) from None
+        except exceptions.KazooException as error:
+            raise SessionError(f"A request to {self.address} failed: {type(error).__name__}.") from None
+
+    async def _is_open(self, path: str) -> bool:
+        """It was made before there were credentials."""
+        entries, _ = await self.result(self.client.get_acls_async(path))
+        return any(entry.id.scheme == "world" and entry.perms & ~Permissions.READ for entry in entries)
+
+    async def _protect_tree(self, path: str) -> None:
+        for child in await self.result(self.client.get_children_async(path)):
+            await self._protect_tree(f"{path}/{child}")
+        await self.result(self.client.set_acls_async(path, self.private_acl))
+
+    async def _close(self) -> None:
+        """kazoo cannot be interrupted while it dials, so it is left to finish alone if it takes long."""
+        closed = asyncio.Event()
+
+        def close() -> None:
+            self.client.stop()
+            self.client.close()
+            self._set(closed)
+
+        was_connected = self.client.connected
+        threading.Thread(target=close, daemon=True).start()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CLOSE_SECONDS if was_connected else 0):
+                await closed.wait()
+
+    def _set(self, event: asyncio.Event) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(event.set)
+
+
+def failure_of(results: list[object]) -> Exception | None:
+    """Why a transaction failed, if it did. The steps that were not at fault have errors that say only that."""
+    bystanders = (exceptions.RolledBackError, exceptions.RuntimeInconsistency)
+    return next((it for it in results if isinstance(it, Exception) and not isinstance(it, bystanders)), None)
