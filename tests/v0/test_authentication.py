@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.cluster import MESOS
 from harness.waiting import becomes, eventually, stays
 
 ALICE, BOB = ("alice", "rabbit hole"), ("bob", "can-we-fix-it")
@@ -79,10 +80,21 @@ def test_a_master_without_credentials_says_so(new_driver, only_offerd):
     assert "without --credentials" in driver.take("AuthenticationErrorMessage")["error"]
 
 
-def test_an_agent_needs_a_right_credential(cluster):
-    master = start(cluster, authenticate_slaves=True)
-    quick = {"authentication_backoff_factor": "10ms"}
-    anonymous, wrong = cluster.new_agent(), cluster.new_agent(credential=credential(cluster, "bob", "wrong"), **quick)
+@pytest.mark.parametrize(
+    ("master_command", "agent_command"),
+    [
+        pytest.param(None, None, id="alike"),
+        pytest.param(MESOS, None, id="mesos_master", marks=pytest.mark.interop),
+        pytest.param(None, MESOS, id="mesos_agents", marks=pytest.mark.interop),
+    ],
+)
+def test_an_agent_needs_a_right_credential(cluster, master_command, agent_command):
+    master = start(cluster, command=master_command, authenticate_slaves=True)
+    quick = {"command": agent_command, "authentication_backoff_factor": "10ms"}
+    anonymous, wrong = (
+        cluster.new_agent(**quick),
+        cluster.new_agent(credential=credential(cluster, "bob", "wrong"), **quick),
+    )
     anonymous.spawn()
     wrong.spawn()
     agent = cluster.add_agent(credential=credential(cluster, *ALICE), **quick)

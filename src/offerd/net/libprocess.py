@@ -105,8 +105,8 @@ class Post(Actor):
         self.link_to(address_of(pid))
 
     def unlink(self, pid: str) -> None:
-        """A link stays for as long as it is watched."""
-        if (link := self.links.get(address_of(pid))) and not link.watchers:
+        """A link stays while anyone else watches it or waits for it."""
+        if (link := self.links.get(address_of(pid))) and not link.watchers and not link.waiting:
             del self.links[link.address]
             link.close()
 
@@ -125,10 +125,6 @@ class Post(Actor):
                 link.waiting[sender] = (handler, body)
 
         return handle
-
-    def unwatch(self, pid: str, on_exit: ExitHandler) -> None:
-        if link := self.links.get(address_of(pid)):
-            link.watchers.pop(on_exit, None)
 
     def link_to(self, address: str) -> "Link":
         if address not in self.links:
