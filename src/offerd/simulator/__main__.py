@@ -1,0 +1,65 @@
+"""`python -m offerd.simulator`: fault runs for many seeds, or the trace of one."""
+
+import argparse
+import os
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+from offerd.simulator.faults.run import STORM_SECONDS, run_seed
+
+SEEDS_PER_BATCH = 25
+SHOWN_FAILURES = 20
+SHOWN_TRACE_LINES = 60
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    if options.trace is not None:
+        outcome = run_seed(options.trace, storm_seconds=options.storm, traced=True)
+        print(*outcome.trace, f"Seed {outcome.seed}: {outcome.failure or 'passed'}", sep="\n")
+        return bool(outcome.failure)
+    return _run_many(range(options.first, options.first + options.seeds), options.storm, options.jobs)
+
+
+def _run_many(seeds: range, storm_seconds: float, jobs: int) -> int:
+    began, steps, failed = time.monotonic(), 0, []
+    run = partial(run_seed, storm_seconds=storm_seconds)
+    with ProcessPoolExecutor(jobs) as pool:
+        for outcome in pool.map(run, seeds, chunksize=SEEDS_PER_BATCH):
+            steps += outcome.steps
+            if outcome.failure:
+                failed.append(outcome.seed)
+                if len(failed) <= SHOWN_FAILURES:
+                    print(f"Seed {outcome.seed}: {outcome.failure}", flush=True)
+    if failed:
+        print(f"\nThe end of seed {failed[0]}:", *run(failed[0], traced=True).trace[-SHOWN_TRACE_LINES:], sep="\n")
+        print(f"\nFor all of it: python -m offerd.simulator --storm {storm_seconds:g} --trace {failed[0]}")
+    print(f"{len(seeds) - len(failed)} of {len(seeds)} seeds passed: {steps} steps in {time.monotonic() - began:.0f} s")
+    return bool(failed)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m offerd.simulator", description="Run the real master, allocator and agent through seeded faults."
+    )
+    cores = len(os.sched_getaffinity(0))
+    parser.add_argument("--seeds", type=_positive, default=200, help="how many runs (default: %(default)s)")
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first (default: %(default)s)")
+    parser.add_argument("--jobs", type=_positive, default=cores, help="how many processes (default: one for each core)")
+    parser.add_argument(
+        "--storm", type=_positive, default=STORM_SECONDS, help="virtual seconds of faults (default: %(default)g)"
+    )
+    parser.add_argument("--trace", type=int, metavar="SEED", help="print all that happens in this one run")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

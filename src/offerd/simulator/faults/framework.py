@@ -1,0 +1,187 @@
+"""A framework that does all that the scheduler API allows, as a careful author would."""
+
+from itertools import count
+
+from offerd.model.errors import require
+from offerd.model.resource_decoding import from_messages
+from offerd.model.states import TERMINAL_OPERATION_STATES, TERMINAL_TASK_STATES
+from offerd.simulator.faults.launching import OfferUse, gang_request
+from offerd.simulator.faults.master import MasterDaemon, Subscription
+from offerd.simulator.faults.operations import choose_change
+from offerd.simulator.faults.promises import Mark
+from offerd.simulator.faults.stage import ROLES, Stage
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+Capability = pb.FrameworkInfo.Capability
+
+REDIAL_SECONDS = 1.5
+REFUSE_SECONDS = 6.0
+_OPTIONAL = (Capability.PARTITION_AWARE, Capability.REVOCABLE_RESOURCES, Capability.TASK_KILLING_STATE)
+
+
+class ModelFramework:
+    def __init__(self, stage: Stage, master: MasterDaemon, name: str) -> None:
+        self._stage, self._master, self.name = stage, master, name
+        self._process = stage.process(name)
+        optional = [kind for kind in _OPTIONAL if stage.chance(0.6)]
+        self.info = pb.FrameworkInfo(
+            user="user",
+            name=name,
+            roles=[stage.random.choice(ROLES)],
+            checkpoint=stage.chance(0.75),
+            failover_timeout=stage.random.choice([2, 1e6, 1e6]),
+            capabilities=[
+                Capability(type=kind) for kind in (Capability.MULTI_ROLE, Capability.RESERVATION_REFINEMENT, *optional)
+            ],
+        )
+        self.is_subscribed = False
+        self.tasks: dict[str, pb.AgentID] = {}  # Those that it takes to be alive.
+        self.probes: list[str] = []  # The hostnames on which it has yet to run a last task.
+        self._operations: dict[str, Mark | None] = {}
+        self._numbers = count()
+        self._wanted = stage.random.randint(1, 3)
+        self._changes_share = stage.random.choice([0, 0.5])
+        self._subscribe()
+        stage.repeat(2.5, self._act)
+
+    def fail_over(self) -> None:
+        """Sometimes the old scheduler keeps its connection, until the master drops it."""
+        if self.is_subscribed:
+            self.is_subscribed = False
+            if self._stage.chance(0.5):
+                self._subscription.drop()
+            self._subscribe()
+
+    def tear_down(self) -> None:
+        self._call(Call(type=Call.TEARDOWN))
+
+    def kill_all(self) -> None:
+        """A kill may be lost, so this is done until no task is left."""
+        for task_id in self.tasks:
+            self._kill(task_id)
+
+    def reconcile(self) -> None:
+        listed = [Call.Reconcile.Task(task_id=pb.TaskID(value=it), agent_id=at) for it, at in self.tasks.items()]
+        if listed:
+            self._call(Call(type=Call.RECONCILE, reconcile=Call.Reconcile(tasks=listed)))
+        self._call(Call(type=Call.RECONCILE, reconcile=Call.Reconcile()))
+
+    def probe(self, hostname: str) -> None:
+        self.probes.append(hostname)
+        self._call(Call(type=Call.REVIVE))
+
+    def _subscribe(self) -> None:
+        def if_latest(encoded: bytes) -> None:
+            if subscription is self._subscription:
+                self._on_event(Event.FromString(encoded))
+
+        def on_end() -> None:
+            if subscription is self._subscription:
+                self.is_subscribed = False
+                self._process.call_later(self._stage.random.uniform(0, REDIAL_SECONDS), self._subscribe)
+
+        self._subscription: Subscription = Subscription(self._master, self._process, if_latest, on_end)
+        subscription, framework_id = self._subscription, self.info.id if self.info.HasField("id") else None
+        request = Call.Subscribe(framework_info=self.info)
+        subscription.call(Call(type=Call.SUBSCRIBE, framework_id=framework_id, subscribe=request))
+
+    def _call(self, call: Call) -> None:
+        """Now and then it repeats a call, as it would after losing the response."""
+        if self.is_subscribed:
+            call.framework_id.value = self.info.id.value
+            self._subscription.call(call)
+            if self._stage.mishap(0.04):
+                self._process.call_later(self._stage.random.expovariate(2), self._subscription.call, call)
+
+    def _act(self) -> None:
+        stage = self._stage
+        if not stage.is_stormy:
+            return
+        if self.tasks and stage.chance(0.3):
+            self._kill(stage.random.choice(list(self.tasks)))
+        elif stage.chance(0.2):
+            self.reconcile()
+        elif stage.chance(0.2):
+            self._call(Call(type=Call.REQUEST, request=Call.Request(requests=[gang_request(stage)])))
+        elif len(self.tasks) < self._wanted:
+            self._call(Call(type=Call.REVIVE))
+
+    def _kill(self, task_id: str) -> None:
+        self._call(Call(type=Call.KILL, kill=Call.Kill(task_id=pb.TaskID(value=task_id), agent_id=self.tasks[task_id])))
+
+    def _on_event(self, event: Event) -> None:
+        self._stage.trace.note(self.name, "gets", event)
+        match event.type:
+            case Event.SUBSCRIBED:
+                self.is_subscribed, self.info.id.value = True, event.subscribed.framework_id.value
+                self.reconcile()
+            case Event.OFFERS:
+                for offer in event.offers.offers:
+                    pause = self._stage.random.uniform(0, 6) if self._stage.mishap(0.1) else 0
+                    self._process.call_later(pause, self._answer, self._subscription, offer)
+            case Event.UPDATE:
+                self._on_update(event.update.status)
+            case Event.UPDATE_OPERATION_STATUS:
+                self._on_operation_update(event.update_operation_status.status)
+            case Event.INVERSE_OFFERS:
+                named = [offer.id for offer in event.inverse_offers.inverse_offers]
+                answer = Call.AcceptInverseOffers(inverse_offer_ids=named, filters=pb.Filters(refuse_seconds=30))
+                self._call(Call(type=Call.ACCEPT_INVERSE_OFFERS, accept_inverse_offers=answer))
+            case Event.ERROR if "failed over" not in event.error.message:
+                is_fair = self.info.id.value in self._stage.witness.removed_frameworks
+                require(is_fair, "a framework was refused for no reason", error=event.error.message)
+                self.info.ClearField("id")
+                self.tasks.clear()
+
+    def _answer(self, subscription: Subscription, offer: pb.Offer) -> None:
+        stage = self._stage
+        if subscription is not self._subscription or not self.is_subscribed:
+            return
+        use = OfferUse(stage, self.info, offer, from_messages(offer.resources), self._new_name)
+        if offer.hostname in self.probes and use.launch_probe():
+            self.probes.remove(offer.hostname)
+        while stage.mishap(self._changes_share):
+            self._change(use, offer)
+        if stage.is_stormy and (offer.request_name or len(self.tasks) < self._wanted):
+            for _ in range(stage.random.randint(1, 2)):
+                use.launch_something()
+        self.tasks |= dict.fromkeys(use.task_ids, offer.agent_id)
+        filters = pb.Filters(refuse_seconds=REFUSE_SECONDS)
+        if use.operations:
+            accept = Call.Accept(offer_ids=[offer.id], operations=use.operations, filters=filters)
+            self._call(Call(type=Call.ACCEPT, accept=accept))
+            return
+        if not self.probes and (len(self.tasks) >= self._wanted or not stage.is_stormy):
+            self._call(Call(type=Call.SUPPRESS))
+        self._call(Call(type=Call.DECLINE, decline=Call.Decline(offer_ids=[offer.id], filters=filters)))
+
+    def _change(self, use: OfferUse, offer: pb.Offer) -> None:
+        if change := choose_change(self._stage, use.left, self.info.roles[0], offer.hostname, offer.agent_id.value):
+            if self._stage.chance(0.7):
+                change.operation.id.value = self._new_name()
+                self._operations[change.operation.id.value] = change.mark
+            use.left = change.apply(use.left)
+            use.operations.append(change.operation)
+
+    def _new_name(self) -> str:
+        return f"{self.name}.{next(self._numbers)}"
+
+    def _on_update(self, status: pb.TaskStatus) -> None:
+        self._stage.witness.on_update(status)
+        if status.state in TERMINAL_TASK_STATES or status.state == pb.TASK_UNKNOWN:
+            self.tasks.pop(status.task_id.value, None)
+        else:
+            self.tasks[status.task_id.value] = status.agent_id
+        if status.uuid and not self._stage.mishap(0.05):
+            acknowledge = Call.Acknowledge(agent_id=status.agent_id, task_id=status.task_id, uuid=status.uuid)
+            self._call(Call(type=Call.ACKNOWLEDGE, acknowledge=acknowledge))
+
+    def _on_operation_update(self, status: pb.OperationStatus) -> None:
+        if status.state == pb.OPERATION_FINISHED and (mark := self._operations[status.operation_id.value]):
+            mark.promised = True
+        if status.HasField("uuid") and status.state in TERMINAL_OPERATION_STATES:
+            acknowledge = Call.AcknowledgeOperationStatus(
+                agent_id=status.agent_id, uuid=status.uuid.value, operation_id=status.operation_id
+            )
+            self._call(Call(type=Call.ACKNOWLEDGE_OPERATION_STATUS, acknowledge_operation_status=acknowledge))

@@ -1,0 +1,107 @@
+"""A machine: its disk, its processes, and an agent's daemon that is started again whenever it ends."""
+
+import signal
+from collections.abc import Callable
+from functools import partial
+
+from offerd.agent import lifecycle, messages
+from offerd.agent.state import Agent, Config, Standing
+from offerd.model.errors import require
+from offerd.model.resource_encoding import to_messages
+from offerd.model.text_forms import parse_resources
+from offerd.simulator.clock import Process
+from offerd.simulator.faults.executor import EXECUTOR_COMMAND, ModelExecutor
+from offerd.simulator.faults.host import Program, Supervisor, VirtualHost
+from offerd.simulator.faults.master import MASTER_PID
+from offerd.simulator.faults.stage import Stage
+from offerd.simulator.network import VirtualMailer
+from offerd.simulator.store import VirtualStore
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+CAPACITY = parse_resources("cpus:3;mem:1024;disk:256;ports:[1-8]")
+
+_SHUTDOWN = internal.ShutdownMessage.DESCRIPTOR.full_name
+_RESOURCES = to_messages(CAPACITY)
+
+
+class Machine:
+    core: Agent
+    process: Process
+
+    def __init__(self, stage: Stage, number: int) -> None:
+        self.stage, self.hostname, self.ip = stage, f"agent{number}", f"10.0.1.{number}"
+        self.disk = stage.disk()
+        self.disk.on_write = stage.witness.on_agent_write
+        self.supervisor = Supervisor(stage, self.hostname, self._begin)
+        self.may_be_shut_down = False  # The operator has asked for something that leads to that.
+        self._needs_cleanup = False
+        self._config = Config(
+            info=pb.AgentInfo(hostname=self.hostname, port=5051, resources=_RESOURCES),
+            pid=f"{self.hostname}@{self.ip}:5051",
+            master=MASTER_PID,
+            executor_registration_timeout=5.0,
+            executor_shutdown_grace_period=2.0,
+        )
+        stage.witness.capacities[self.hostname] = CAPACITY
+        self._start()
+
+    def lose_power(self) -> None:
+        self.supervisor.lose_power()
+        self.process.die()
+
+    def stop(self) -> None:
+        if self.process.alive and self.core.standing is not Standing.STOPPING:
+            lifecycle.stop(self.core)
+
+    def leave(self) -> None:
+        if self.process.alive and self.core.standing is not Standing.STOPPING:
+            self.stage.witness.excuse(self.hostname)
+            lifecycle.leave(self.core)
+
+    def _start(self) -> None:
+        stage, cleans_up = self.stage, self._needs_cleanup
+        stage.trace.note(self.hostname, "starts with --recover=cleanup" if cleans_up else "starts")
+        self.process = process = stage.process(self.hostname)
+        process.on_death += [
+            partial(stage.trace.note, self.hostname, "DIES"),
+            partial(stage.after_downtime, self._start),
+        ]
+        mailer = VirtualMailer(stage.network, process, self._config.pid)
+        store, host = VirtualStore(self.disk, process), VirtualHost(self.supervisor, process)
+        self.core = core = Agent(self._config, process, store, mailer, host, host, stage.random)
+        core.on_stopped = process.die
+        handlers = messages.handlers(core)
+        mailer.handlers = handlers | {_SHUTDOWN: partial(self._on_shutdown, handlers[_SHUTDOWN])}
+        mailer.on_exit = partial(self._on_exit, core)
+        self._needs_cleanup = False
+        lifecycle.restore(core, check=not cleans_up)
+        if cleans_up:
+            stage.witness.excuse(self.hostname)
+        reports = self.supervisor.connect(process, partial(lifecycle.on_process, core))
+        (lifecycle.clean_up if cleans_up else lifecycle.start)(core, reports)
+
+    def _on_exit(self, core: Agent, address: str) -> None:
+        self.stage.trace.note(self.hostname, "loses its link to", address)
+        messages.on_exit(core, address)
+
+    def _on_shutdown(self, handle: Callable[[str, bytes], None], sender: str, body: bytes) -> None:
+        require(self.may_be_shut_down, "an agent was shut down for no reason", machine=self.hostname)
+        self.stage.witness.excuse(self.hostname)
+        is_gone = "gone" in internal.ShutdownMessage.FromString(body).message
+        self._needs_cleanup = is_gone and not self.stage.mishap(0.5)  # Or else it first tries to come back.
+        handle(sender, body)
+
+    def _begin(self, program: Program, command: str) -> None:
+        stage = self.stage
+        stage.trace.note(self.hostname, "runs", command, "as", program.run.executor_id)
+        program.process.on_death.append(partial(stage.trace.note, self.hostname, "ends", program.run.executor_id))
+        if command == EXECUTOR_COMMAND:
+            ModelExecutor(stage, program, lambda: (self.core, self.process))
+            return
+        job = stage.witness.jobs[command]
+        stage.witness.start(job)
+        program.process.on_death.append(partial(stage.witness.stop, job))
+        program.process.call_later(job.seconds, program.exit, stage.mishap(0.1) << 8)
+        if stage.chance(0.7):
+            program.on_terminate = partial(program.exit, signal.SIGTERM)

@@ -1,0 +1,127 @@
+"""The master's daemon: the real core behind thin edges, started again whenever it dies."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+from offerd import allocator
+from offerd.master import calls, frameworks, losses, startup
+from offerd.master.records import Framework
+from offerd.master.settings import Settings
+from offerd.master.state import Master, Services
+from offerd.model.errors import OfferdError
+from offerd.simulator.clock import Process
+from offerd.simulator.faults.stage import Stage
+from offerd.simulator.network import Pipe, VirtualMailer, VirtualStream
+from offerd.simulator.store import VirtualStore
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.scheduler_pb2 import Call
+
+MASTER_HOST = "master"
+MASTER_PID = "master@10.0.0.1:5050"
+
+
+class MasterDaemon:
+    core: Master
+    process: Process
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.disk, self._lives = stage, stage.disk(), count()
+        choice = stage.random.choice
+        self._settings = Settings(
+            allocator=allocator.Settings(
+                offer_timeout=choice([None, 4.0]), contested_offer_timeout=3.0, recovery_timeout=10.0
+            ),
+            agent_ping_timeout=choice([2.5, 6.0]),
+            max_agent_ping_timeouts=2,
+            agent_reregister_timeout=choice([4.0, 15.0]),
+            seconds_between_removals=choice([0.0, 0.0, 3.0]),
+        )
+        self._start()
+
+    def _start(self) -> None:
+        stage, name = self.stage, f"M{next(self._lives)}"
+        stage.trace.note(MASTER_HOST, "starts as", name)
+        self.process = process = stage.process(MASTER_HOST)
+        process.on_death += [partial(stage.trace.note, MASTER_HOST, "DIES"), partial(stage.after_downtime, self._start)]
+        mailer = VirtualMailer(stage.network, process, MASTER_PID)
+        new_uuid, store = partial(stage.random.randbytes, 16), VirtualStore(self.disk, process)
+        services = Services(process, store, mailer, new_uuid, stage.random.random, lambda error: process.die())
+        self.core = startup.start(pb.MasterInfo(id=name, ip=0, port=5050, pid=MASTER_PID), self._settings, services)
+        mailer.handlers, mailer.on_exit = calls.message_handlers(self.core), partial(self._on_exit, self.core)
+        process.wake()
+
+    def _on_exit(self, core: Master, address: str) -> None:
+        self.stage.trace.note(MASTER_HOST, "loses its link to", address)
+        losses.on_link_closed(core, address)
+
+    def command(self, client: Process, change: Callable[[Master], object], on_done: Callable[[], object]) -> None:
+        """An operator's call. There is no answer to one that is refused or lost."""
+        network, process, core = self.stage.network, self.process, self.core
+
+        def answer() -> None:
+            pipe = Pipe(network, process, client)
+            pipe.send(on_done)
+            pipe.close()
+
+        def handle() -> None:
+            try:
+                change(core)
+            except OfferdError as refusal:
+                self.stage.trace.note(MASTER_HOST, "refuses:", refusal)
+            else:
+                core.store.when_durable(answer)
+
+        pipe = Pipe(network, client, process)
+        pipe.send(handle)
+        pipe.close()
+
+
+class Subscription:
+    """A scheduler's two connections to one life of the master: its calls, and its events."""
+
+    def __init__(
+        self, master: MasterDaemon, client: Process, on_event: Callable[[bytes], object], on_end: Callable[[], object]
+    ) -> None:
+        self._stage, self._core, self._on_event, self._on_end = master.stage, master.core, on_event, on_end
+        self._calls = Pipe(self._stage.network, client, master.process, on_lost=self._end)
+        self._events: Pipe | None = None
+        self._stream: VirtualStream | None = None
+        self._framework: Framework | None = None
+        self._is_open = True
+
+    def call(self, call: Call) -> None:
+        self._calls.send(self._handle, call)
+
+    def drop(self) -> None:
+        self._is_open = False
+        self._calls.cut()
+        if self._events:
+            self._events.cut()
+
+    def _end(self) -> None:
+        if self._is_open:
+            self.drop()
+            self._on_end()
+
+    def _receive(self, event: bytes) -> None:
+        if self._is_open:
+            self._on_event(event)
+
+    def _handle(self, message: Call) -> None:
+        self._stage.trace.note(MASTER_HOST, "gets from", self._calls.source.host, message)
+        call = views.SchedulerCall.FromString(message.SerializeToString())
+        calls.check_call(call)
+        if call.type == Call.SUBSCRIBE:
+            self._events = Pipe(self._stage.network, self._calls.target, self._calls.source, self._on_lost, self._end)
+            self._stream = VirtualStream(self._events, self._receive)
+            self._framework = frameworks.subscribe(self._core, call.subscribe, self._stream)
+            if not self._is_open:
+                self._events.cut()
+        elif self._framework and self._framework.stream is self._stream:
+            calls.handle_call(self._core, self._framework, call)
+
+    def _on_lost(self) -> None:
+        if self._framework and self._framework.stream is self._stream:
+            frameworks.disconnect(self._core, self._framework)

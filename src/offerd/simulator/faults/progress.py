@@ -1,0 +1,72 @@
+"""What must come true once the faults are over. Each function lists what has not, so far."""
+
+from collections.abc import Iterator
+
+from offerd.master.records import Agent
+from offerd.master.state import Master
+from offerd.simulator.faults.framework import ModelFramework
+from offerd.simulator.faults.machine import Machine
+from offerd.simulator.faults.stage import Stage
+from offerd.wire import ids
+
+
+def disagreements(
+    stage: Stage, master: Master, machines: list[Machine], frameworks: list[ModelFramework]
+) -> Iterator[str]:
+    """Everybody is back, has heard everything, and believes what is so."""
+    for machine in machines:
+        agent = master.agents.get(ids.encode(machine.core.id))
+        if not (agent and agent.connected and machine.process.alive and machine.core.registered):
+            yield f"{machine.hostname} is not registered"
+        else:
+            yield from _about_machine(stage, agent, machine)
+    if len(master.agents) > len(machines) or master.awaited_agents or master.agents_in_transit:
+        yield "the master waits for an agent that does not exist"
+    if len(master.frameworks) > len(frameworks):
+        yield "the master has a framework that does not exist"
+    for framework in frameworks:
+        known = master.frameworks.get(ids.encode(framework.info.id.value))
+        if not (framework.is_subscribed and known and known.stream):
+            yield f"{framework.name} is not subscribed"
+        elif (listed := sorted(map(ids.text, known.tasks))) != sorted(framework.tasks):
+            yield f"{framework.name} has the tasks {sorted(framework.tasks)}, and the master says {listed}"
+    if undelivered := stage.witness.undelivered():
+        yield f"updates of {undelivered} have not arrived"
+
+
+def _about_machine(stage: Stage, agent: Agent, machine: Machine) -> Iterator[str]:
+    name, core = machine.hostname, machine.core
+    running = sorted(job.id for job in stage.witness.jobs.values() if job.running and job.hostname == name)
+    if (listed := sorted(ids.text(task.id) for task in agent.tasks.values())) != running:
+        yield f"{name} runs {running}, and the master says {listed}"
+    if (listed := sorted(task.id for task in core.tasks())) != running:
+        yield f"{name} runs {running}, and its agent says {listed}"
+    executors = sorted(it.run.executor_id for it in core.runs.values() if not (it.is_command or it.parent))
+    if (listed := sorted(ids.text(it.spec.id) for it in agent.all_executors())) != executors:
+        yield f"{name} has the executors {executors}, and the master says {listed}"
+    if agent.account.total != core.total:
+        yield f"{name} has {core.total}, and the master says {agent.account.total}"
+    if agent.account.overdrawn:
+        yield f"the tasks of {name} hold more than it has"
+    if agent.operations or core.operations:
+        yield f"{name} has operations that are not settled"
+    if missing := stage.promises.missing_from(name, core.total):
+        yield f"{name} lacks the acknowledged reservations or volumes {missing}"
+    kept = {mark.text for mark in stage.promises.kept()}
+    if lost := sorted(kept & {kind.volume_id or "" for kind in core.total.scalars} - machine.supervisor.volumes):
+        yield f"{name} has lost the directories of {lost}"
+
+
+def leftovers(master: Master, machines: list[Machine], frameworks: list[ModelFramework]) -> Iterator[str]:
+    """Nothing runs, nothing is held, and no agent stores anything of what ran."""
+    for framework in frameworks:
+        if framework.tasks or framework.probes:
+            yield f"{framework.name} has the tasks {list(framework.tasks)}, and none yet on {framework.probes}"
+    for agent in master.agents.values():
+        if agent.account.holdings or not agent.account.active:
+            yield f"{agent.hostname} is not free for use"
+    for machine in machines:
+        if machine.supervisor.programs:
+            yield f"{machine.hostname} still has processes"
+        if tables := sorted(name for name, rows in machine.disk.tables.items() if rows and name != "agent"):
+            yield f"{machine.hostname} still stores {tables}"

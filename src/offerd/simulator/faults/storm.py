@@ -1,0 +1,121 @@
+"""The faults. Each run has its own few kinds and its own delays, which finds more than all kinds at once would."""
+
+from math import inf
+
+from offerd.simulator.clock import Process
+from offerd.simulator.faults.framework import ModelFramework
+from offerd.simulator.faults.machine import Machine
+from offerd.simulator.faults.master import MASTER_HOST, MasterDaemon
+from offerd.simulator.faults.stage import CALM, Stage
+from offerd.simulator.network import Delays, Pipe
+
+_LATENCIES = (CALM, Delays(usual=0.2), Delays(usual=0.02, long=2.5, long_share=0.1))
+_AFTERMATHS = (CALM, Delays(usual=0.05, long=6, long_share=0.5))
+_COMMIT_TIMES = (CALM, Delays(usual=0.3), Delays(usual=0.02, long=3, long_share=0.15))
+_DOWNTIMES = (Delays(usual=0.5), Delays(usual=1, long=20, long_share=0.3))
+
+
+def set_weather(stage: Stage) -> None:
+    choice, network = stage.random.choice, stage.network
+    network.latency, network.aftermath = choice(_LATENCIES), choice(_AFTERMATHS)
+    stage.commit_time, stage.downtime = choice(_COMMIT_TIMES), choice(_DOWNTIMES)
+
+
+class Storm:
+    def __init__(
+        self, stage: Stage, master: MasterDaemon, machines: list[Machine], frameworks: list[ModelFramework]
+    ) -> None:
+        self._stage, self._master, self._machines, self._frameworks = stage, master, machines, frameworks
+        self._random = stage.random
+        usual = [self._crash_master, self._crash_agent, self._cut_soon, self._cut_link_soon, self._partition]
+        rare = [self._fail_write, self._lose_power, self._stop_agent, self._leave, self._fail_over, self._tear_down]
+        chosen = [fault for fault in usual if stage.chance(0.6)] * 2 + [fault for fault in rare if stage.chance(0.3)]
+        self._faults = chosen or usual
+        self._cuts_in = self._link_cuts_in = inf  # Counted in messages, so that faults fall where things happen.
+        stage.network.on_send = self._on_send
+        stage.repeat(self._random.choice([1.0, 2.0, 4.0]), self._strike)
+
+    def end(self) -> None:
+        """Partitions and restarts that are under way run their course."""
+        stage = self._stage
+        stage.trace.note("storm", "ends")
+        stage.is_stormy = False
+        stage.network.latency = stage.network.aftermath = stage.commit_time = CALM
+        stage.downtime = _DOWNTIMES[0]
+        self._cuts_in = self._link_cuts_in = inf
+        for daemon in self._daemons():
+            daemon.process.effects_left, daemon.disk.fails_next_write = inf, False
+
+    def _daemons(self) -> list[MasterDaemon | Machine]:
+        return [self._master, *self._machines]
+
+    def _strike(self) -> None:
+        if self._stage.is_stormy:
+            self._random.choice(self._faults)()
+
+    def _machine(self, what: str) -> Machine:
+        machine = self._random.choice(self._machines)
+        self._stage.trace.note("storm", machine.hostname, what)
+        return machine
+
+    def _crash_master(self) -> None:
+        self._crash(self._master.process, 25)
+
+    def _crash_agent(self) -> None:
+        self._crash(self._random.choice(self._machines).process, 12)
+
+    def _crash(self, process: Process, most_effects: int) -> None:
+        if self._stage.chance(0.2):
+            process.die()
+        else:
+            process.effects_left = min(process.effects_left, self._random.randrange(most_effects))
+
+    def _fail_write(self) -> None:
+        self._random.choice(self._daemons()).disk.fails_next_write = True
+
+    def _lose_power(self) -> None:
+        self._machine("loses power").lose_power()
+
+    def _stop_agent(self) -> None:
+        self._machine("gets SIGTERM").stop()
+
+    def _leave(self) -> None:
+        self._machine("gets SIGUSR1").leave()
+
+    def _fail_over(self) -> None:
+        self._random.choice(self._frameworks).fail_over()
+
+    def _tear_down(self) -> None:
+        self._random.choice(self._frameworks).tear_down()
+
+    def _cut_soon(self) -> None:
+        self._cuts_in = min(self._cuts_in, self._random.randrange(20))
+
+    def _cut_link_soon(self) -> None:
+        self._link_cuts_in = min(self._link_cuts_in, self._random.randrange(10))
+
+    def _on_send(self, pipe: Pipe) -> None:
+        hosts = {pipe.source.host, pipe.target.host}
+        self._cuts_in -= 1
+        if MASTER_HOST in hosts and any(machine.hostname in hosts for machine in self._machines):
+            self._link_cuts_in -= 1
+        if min(self._cuts_in, self._link_cuts_in) < 0:
+            self._cuts_in = self._link_cuts_in = inf
+            both_ways = [it for it in self._stage.network.pipes if {it.source.host, it.target.host} == hosts]
+            for victim in both_ways if self._stage.chance(0.3) else [pipe]:
+                self._cut(victim)
+
+    def _cut(self, pipe: Pipe) -> None:
+        self._stage.trace.note("storm", "cuts a connection from", pipe.source.host, "to", pipe.target.host)
+        pipe.cut()
+
+    def _partition(self) -> None:
+        network, random = self._stage.network, self._random
+        host = random.choice([*(it.hostname for it in self._machines), random.choice(self._frameworks).name])
+        seconds, outward, inward = random.uniform(0, 20), (host, MASTER_HOST), (MASTER_HOST, host)
+        for way in random.choice([[outward], [inward], [outward, inward], [outward, inward]]):
+            self._stage.trace.note("storm", f"lets nothing pass from {way[0]} to {way[1]} for {seconds:.1f} s")
+            network.block(*way, seconds)
+            for pipe in [pipe for pipe in network.pipes if (pipe.source.host, pipe.target.host) == way]:
+                if self._stage.chance(0.3):  # It times out.
+                    self._stage.timeline.after(random.uniform(0, seconds), self._cut, pipe)

@@ -1,0 +1,94 @@
+"""What happened in a run. Nothing is put into words until somebody asks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import structlog
+from google.protobuf import symbol_database
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+from structlog.typing import EventDict
+
+from offerd.model.resource_decoding import from_messages
+from offerd.simulator.clock import Timeline
+from offerd.wire.proto import mesos_pb2 as pb
+
+_UNSHOWN = frozenset(
+    (
+        *("agent_capabilities", "attributes", "capabilities", "command", "connection", "container_status", "filters"),
+        *("framework", "framework_info", "frameworks", "hostname", "master_info", "name", "pid", "port", "source"),
+        *("statuses", "timestamp", "type", "url", "version"),
+    )
+)
+_SHOWN_BYTES = 3
+
+
+class Trace:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._entries: list[tuple[float, str, tuple[object, ...]]] = []
+
+    def note(self, who: str, *what: object) -> None:
+        self._entries.append((self._timeline.now, who, what))
+
+    def mail(self, sender: str, receiver: str, name: str, body: bytes) -> None:
+        self.note(receiver.partition("@")[0], "gets from", sender.partition("@")[0], _Mail(name, body))
+
+    def lines(self) -> list[str]:
+        return [f"{when:9.3f} {who:<9} {' '.join(map(_shown, what))}" for when, who, what in self._entries]
+
+    @contextmanager
+    def taking_logs(self) -> Iterator[None]:
+        def take(logger: object, level: str, event: EventDict) -> EventDict:
+            self.note("log", event.pop("event"), event)
+            raise structlog.DropEvent
+
+        before = structlog.get_config()["processors"]
+        structlog.configure(processors=[take])
+        try:
+            yield
+        finally:
+            structlog.configure(processors=before)
+
+
+class _Mail:
+    __slots__ = ("body", "name")
+
+    def __init__(self, name: str, body: bytes) -> None:
+        self.name, self.body = name, body
+
+    def __str__(self) -> str:
+        return _shown(symbol_database.Default().GetSymbol(self.name).FromString(self.body))
+
+
+def _shown(thing: object) -> str:
+    if not isinstance(thing, Message):
+        return str(thing)
+    kind = thing.DESCRIPTOR.fields_by_name.get("type")
+    name = _value(kind, getattr(thing, kind.name)) if kind else thing.DESCRIPTOR.name.removesuffix("Message")
+    return f"{name} {_fields(thing)}"
+
+
+def _fields(message: Message) -> str:
+    shown = []
+    for field, value in message.ListFields():
+        if field.name in _UNSHOWN:
+            continue
+        if field.message_type is pb.Resource.DESCRIPTOR and field.is_repeated:
+            text = f"<{from_messages(value)}>"
+        elif field.is_repeated:
+            text = f"[{', '.join(_value(field, item) for item in value)}]"
+        else:
+            text = _value(field, value)
+        shown.append(text if field.name == "value" else f"{field.name}={text}")
+    return " ".join(shown)
+
+
+def _value(field: Any, value: Any) -> str:
+    if field.type == FieldDescriptor.TYPE_MESSAGE:
+        text = _fields(value)
+        return f"({text})" if "=" in text else text
+    if field.type == FieldDescriptor.TYPE_ENUM:
+        return str(field.enum_type.values_by_number[value].name)
+    return value[:_SHOWN_BYTES].hex() if isinstance(value, bytes) else str(value)
