@@ -4,6 +4,7 @@ The agent registers anew when its link breaks, when pings stop, or when a ping s
 While it is not registered its tasks run on, and their updates wait.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import structlog
@@ -50,6 +51,18 @@ def reconnect(agent: Agent, cause: str) -> None:
     agent.standing = Standing.DISCONNECTED
     pause(agent)
     _attempt_in(agent, agent.entropy.uniform(0, agent.config.registration_backoff_factor))
+
+
+def follow(agent: Agent, master: str) -> None:
+    """This master has been elected. The new version drops a task that an earlier one's term still has on its way."""
+    earlier = agent.config.master
+    agent.config, agent.resource_version = replace(agent.config, master=master), agent.new_uuid()
+    agent.link.refused = agent.link.unanswered = 0
+    if earlier:
+        agent.mailer.unlink(earlier)
+    if agent.standing is Standing.DISCONNECTED:
+        _attempt_in(agent, agent.entropy.uniform(0, agent.config.registration_backoff_factor) if earlier else 0)
+    reconnect(agent, "there was an election")
 
 
 def pause(agent: Agent) -> None:
@@ -139,6 +152,8 @@ def _attempt_in(agent: Agent, wait: float) -> None:
 
 
 def _attempt(agent: Agent) -> None:
+    if not agent.config.master:  # None has been elected yet.
+        return
     link = agent.link
     if link.unanswered == 3:
         log.warning(

@@ -147,7 +147,8 @@ class Agent:
 
     def send(self, message: Message, to: str = "") -> None:
         """To the master, unless another pid is given."""
-        self.then(self.mailer.send, to or self.config.master, message.DESCRIPTOR.full_name, message.SerializeToString())
+        if pid := to or self.config.master:
+            self.then(self.mailer.send, pid, message.DESCRIPTOR.full_name, message.SerializeToString())
 
     def new_uuid(self) -> bytes:
         """Mesos checks the version bits."""

@@ -5,7 +5,8 @@ import asyncio
 from collections.abc import Sequence
 
 from offerd.cli.options import Parser, checked
-from offerd.client.http import Http, master_url
+from offerd.client.http import Http
+from offerd.client.leader import Leader
 from offerd.daemons.flag_values import path
 from offerd.daemons.master.places import WorkDir, ZooKeeper
 from offerd.daemons.master.registry_import import tables_of
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser(
         "import", epilog="Run it just before the switch: what changes on the old master later is not copied."
     )
-    parser.add_argument("--from", dest="source", required=True, metavar="HOST:PORT", help="any of the old masters")
+    parser.add_argument("--from", dest="source", required=True, metavar="HOST:PORT", help="any old master, or their --zk")
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--work_dir", type=checked(path), help="the --work_dir of the new master")
     target.add_argument("--zk", type=checked(parse_zk), metavar="URL", help="the --zk of the new masters")
@@ -41,9 +42,9 @@ def main(arguments: Sequence[str]) -> int:
 
 
 async def _copy(options: argparse.Namespace) -> Registry:
-    async with Http("master") as http:
+    async with Http("master") as http, Leader(options.source) as source:
         # A standby's registry is empty, and it does not redirect a request for it.
-        async with http.open(master_url(options.source) / "weights", None, {}) as response:
+        async with http.open(await source.url() / "weights", None, {}) as response:
             leader = response.url.origin()
         body = await http.fetch(leader / "registrar(1)" / "registry", headers={})
     try:

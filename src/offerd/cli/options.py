@@ -27,7 +27,7 @@ class Parser(argparse.ArgumentParser):
             "--master",
             metavar="HOST:PORT",
             default=os.environ.get("OFFERD_MASTER") or DEFAULT_MASTER,
-            help=f"any master of the cluster (default: $OFFERD_MASTER, or {DEFAULT_MASTER})",
+            help=f"any master of the cluster, or a zk:// URL (default: $OFFERD_MASTER, or {DEFAULT_MASTER})",
         )
 
     def add_json(self) -> None:

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from yarl import URL
 
 from offerd.model import errors
+from offerd.store.zookeeper.address import without_credentials
 from offerd.wire.errors import WireError
 
 DEFAULT_PORT = 5050
@@ -38,15 +39,14 @@ class NoLeaderError(errors.UnavailableError):
 def master_url(master: str) -> URL:
     """From `host`, `host:port`, `master@host:port` or a URL."""
     text = master.strip().removeprefix("master@")
-    if text.startswith("zk://"):
-        raise errors.UnsupportedError("zk:// addresses are not supported. Name any one master, as host:port.")
     try:
         url = URL(text if "://" in text else f"http://{text}")
         if url.scheme not in ("http", "https") or not url.host:
             raise ValueError(text)
         return url.origin().with_port(url.explicit_port or (url.port if "://" in text else DEFAULT_PORT))
     except ValueError:
-        raise errors.InvalidError(f"{master!r} is not a master's address. Write host:port, or a URL.") from None
+        shown = without_credentials(master)
+        raise errors.InvalidError(f"{shown!r} is not a master's address. Write host:port, or a URL.") from None
 
 
 class Http:

@@ -1,17 +1,21 @@
 """The master's operator API."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from offerd.client.http import Http, master_url
+from offerd.client.http import Http
+from offerd.client.leader import Leader
 from offerd.client.placement import Agent, Lot
-from offerd.model.errors import InvalidError, UnsupportedError
+from offerd.model.errors import InvalidError, UnavailableError, UnsupportedError
 from offerd.model.resource_decoding import from_messages
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call, Response
 from offerd.wire.proto.quota_pb2 import QuotaConfig
+
+GREETING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -26,20 +30,24 @@ class Operator:
     """Use it inside `async with`. `call` reaches what has no method of its own."""
 
     def __init__(self, master: str) -> None:
-        self._url = master_url(master)
+        self.leader = Leader(master)
 
     async def __aenter__(self) -> Self:
+        await self.leader.__aenter__()
         self._http = Http("master")
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._http.close()
+        await self.leader.__aexit__()
 
     async def call(self, call: Call) -> Response:
+        self._url = await self.leader.url()
         return Response.FromString(await self._http.fetch(self._url / "api/v1", call.SerializeToString()))
 
     async def get(self, path: str, **query: str) -> dict[str, Any]:
         """The JSON of an endpoint such as `/master/state`."""
+        self._url = await self.leader.url()
         body = await self._http.fetch(self._url.with_path(path).with_query(query), None, {})
         try:
             return dict(json.loads(body))
@@ -47,7 +55,11 @@ class Operator:
             raise InvalidError(f"{self._url.authority} is not a master: {path} did not answer in JSON.") from None
 
     async def is_offerd(self) -> bool:
-        return "offerd_version" in await self.get("/version")
+        """This is the first call of most commands, and any master answers it at once, however busy."""
+        try:
+            return "offerd_version" in await asyncio.wait_for(self.get("/version"), GREETING_SECONDS)
+        except TimeoutError:
+            raise UnavailableError(f"Cannot reach the master at {self._url.authority}: it does not answer.") from None
 
     async def why(self, name: str) -> dict[str, Any]:
         """What stands between a framework or role, given by name or ID, and an offer."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack
 from typing import Self
 
-from offerd.client.http import Http, master_url
+from offerd.client.http import Http
 from offerd.client.job import Job
 from offerd.client.matcher import Matcher
 from offerd.client.operator import Operator
@@ -79,7 +79,7 @@ class Scheduler:
             self.operator = await stack.enter_async_context(Operator(self.master))
             self.on_offerd = await self.operator.is_offerd()
             http = await stack.enter_async_context(Http("master"))
-            self._subscription = Subscription(http, master_url(self.master), self._info, self._receive, self._lost)
+            self._subscription = Subscription(http, self.operator.leader, self._info, self._receive, self._lost)
             self._matcher = Matcher(self._subscription, self._jobs, master_takes_requests=self.on_offerd)
             stack.push_async_callback(self._stop, asyncio.create_task(self._run()))
             await self._subscribed.wait()

@@ -14,6 +14,7 @@ from aiohttp import ClientResponse
 from yarl import URL
 
 from offerd.client.http import ANSWER_SECONDS, ELECTION_SECONDS, PROTOBUF, Http, NoLeaderError
+from offerd.client.leader import Leader
 from offerd.client.racing import race
 from offerd.model.errors import OfferdError, UnavailableError
 from offerd.wire import recordio
@@ -45,14 +46,14 @@ class Subscription:
     def __init__(
         self,
         http: Http,
-        master: URL,
+        leader: Leader,
         info: FrameworkInfo,
         on_event: Callable[[Event], None],
         on_lost: Callable[[OfferdError], None],
     ) -> None:
         self.info = info
         self._http = http
-        self._url = master / "api/v1/scheduler"
+        self._leader = leader
         self._on_event = on_event
         self._on_lost = on_lost
         self._link: _Link | None = None
@@ -75,7 +76,8 @@ class Subscription:
         deadline, pause = clock() + ELECTION_SECONDS, FIRST_RETRY_SECONDS
         while not self._leaving:
             try:
-                await self._subscribe()
+                master = await self._leader.url()
+                await race(self._subscribe(master / "api/v1/scheduler"), self._leader.raise_when_replaced(master))
             except UnavailableError as error:
                 if self._link and not self._leaving:
                     self._link = None
@@ -98,7 +100,7 @@ class Subscription:
                     await race(link.acknowledgements.join(), asyncio.sleep(GOODBYE_SECONDS / 2))
                     await self._http.fetch(link.url, call.SerializeToString(), link.headers)
 
-    async def _subscribe(self) -> None:
+    async def _subscribe(self, url: URL) -> None:
         subscribe = Call.Subscribe(framework_info=self.info, suppressed_roles=self.info.roles)
         call = Call(type=Call.SUBSCRIBE, subscribe=subscribe)
         if self.info.HasField("id"):
@@ -106,14 +108,14 @@ class Subscription:
         try:
             async with (
                 asyncio.timeout(ANSWER_SECONDS) as silence,
-                self._http.open(self._url, call.SerializeToString(), PROTOBUF, endless=True) as response,
+                self._http.open(url, call.SerializeToString(), PROTOBUF, endless=True) as response,
             ):
                 link = _Link(response.url, {**PROTOBUF, "Mesos-Stream-Id": response.headers.get("Mesos-Stream-Id", "")})
                 queues = [link.calls, *[link.acknowledgements] * ACKNOWLEDGERS]
                 await race(self._read(response, link, silence), *(self._post(link, queue) for queue in queues))
         except TimeoutError:
-            raise UnavailableError(f"The master at {self._url.authority} has fallen silent.") from None
-        raise UnavailableError(f"The master at {self._url.authority} closed the connection.")
+            raise UnavailableError(f"The master at {url.authority} has fallen silent.") from None
+        raise UnavailableError(f"The master at {url.authority} closed the connection.")
 
     async def _read(self, response: ClientResponse, link: _Link, silence: asyncio.Timeout) -> None:
         clock, decoder, longest_silence = asyncio.get_running_loop().time, recordio.Decoder(), float(ANSWER_SECONDS)

@@ -5,6 +5,7 @@ from functools import partial
 
 import structlog
 
+from offerd.agent.state import Agent
 from offerd.daemons.shell import Shell
 from offerd.model.credentials import Credential
 from offerd.model.errors import ForbiddenError, OfferdError
@@ -16,14 +17,15 @@ log = structlog.get_logger()
 class Authentication:
     """An attempt that hangs is replaced by the next, so the backoff of registration is its timeout too."""
 
-    def __init__(self, shell: Shell, master: str, credential: Credential) -> None:
-        self._shell, self._master, self._credential = shell, master, credential
+    def __init__(self, shell: Shell, agent: Agent, credential: Credential) -> None:
+        self._shell, self._agent, self._credential = shell, agent, credential
         self._attempt: Authenticatee | None = None
 
     def __call__(self, then: Callable[[], None]) -> None:
         if self._attempt:
             self._attempt.cancel()
-        self._attempt = Authenticatee(self._shell.post, self._master, self._credential, partial(self._on_done, then))
+        master = self._agent.config.master
+        self._attempt = Authenticatee(self._shell.post, master, self._credential, partial(self._on_done, then))
 
     def _on_done(self, then: Callable[[], None], error: OfferdError | None) -> None:
         if error is None:
@@ -31,4 +33,4 @@ class Authentication:
         elif isinstance(error, ForbiddenError):
             self._shell.stop(error)
         else:
-            log.warning("Cannot authenticate, and will try again", master=self._master, cause=str(error))
+            log.warning("Cannot authenticate, and will try again", master=self._agent.config.master, cause=str(error))

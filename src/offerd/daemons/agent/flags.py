@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, ClassVar
 from offerd.daemons.agent.runtime_flags import RuntimeFlags
 from offerd.daemons.flag_values import boolean, choice, duration, integer, path, port_number, positive_duration
 from offerd.daemons.flags import flag, optional, required
+from offerd.store.zookeeper.address import ZkAddress, is_zk, parse_zk
 
 if TYPE_CHECKING:
     from offerd.wire.proto.mesos_pb2 import ContainerInfo
 
 
-def _master_address(text: str) -> tuple[str, int]:
-    if text.startswith("zk://"):
-        raise ValueError("ZooKeeper is not supported; expected the master's HOST:PORT")
+def _master_address(text: str) -> tuple[str, int] | ZkAddress:
+    if is_zk(text):
+        return parse_zk(text)
     host, _, port = text.removeprefix("http://").removeprefix("master@").rstrip("/").partition(":")
     if not host:
         raise ValueError("expected HOST:PORT, such as 127.0.0.1:5050")
@@ -54,7 +55,7 @@ class AgentFlags(RuntimeFlags):
         launcher_dir memory_profiling network_cni_config_dir network_cni_metrics network_cni_plugins_dir
         network_cni_root_dir_persist nvidia_gpu_devices oversubscribed_resources_interval perf_duration perf_events
         perf_interval qos_correction_interval_min revocable_cpu_low_priority runtime_dir strict
-        systemd_enable_support systemd_runtime_directory xfs_project_range zk_session_timeout""".split()  # noqa: SIM905
+        systemd_enable_support systemd_runtime_directory xfs_project_range""".split()  # noqa: SIM905
     )
     REFUSED: ClassVar = {
         name: lack
@@ -82,7 +83,8 @@ class AgentFlags(RuntimeFlags):
     }
 
     port: int = flag(port_number, "5051", "The port to listen on; 0 takes a free one.")
-    master: tuple[str, int] = required(_master_address, "The master's HOST:PORT.")
+    master: tuple[str, int] | ZkAddress = required(_master_address, "The master's HOST:PORT, or the masters' --zk.")
+    zk_session_timeout: float = flag(positive_duration, "10secs", "How long ZooKeeper may be silent.")
     resources: str | None = optional(
         str, "What to offer, as cpus:4;mem(web):1024;ports:[31000-32000] or JSON. What is left out is detected."
     )

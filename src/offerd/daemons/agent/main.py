@@ -17,6 +17,7 @@ from offerd.agent.state import Agent, Config
 from offerd.daemons.agent import executor_v0
 from offerd.daemons.agent.authentication import Authentication
 from offerd.daemons.agent.flags import AgentFlags
+from offerd.daemons.agent.following import follow_masters
 from offerd.daemons.agent.routes import add_routes
 from offerd.daemons.agent.runtime_setup import build_host
 from offerd.daemons.credential_files import read_credential
@@ -29,6 +30,7 @@ from offerd.model.text_forms import parse_attributes, parse_resources
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.host import LinuxHost
 from offerd.runtime.probes import NetworkProber
+from offerd.store.zookeeper.address import ZkAddress
 from offerd.wire.proto import mesos_pb2 as pb
 
 log = structlog.get_logger()
@@ -42,7 +44,7 @@ def run(flags: AgentFlags) -> None:
         parse_resources(flags.resources or "", flags.default_role)
     with _flag("attributes"):
         attributes = parse_attributes(flags.attributes or "")
-    master = _master_pid(*flags.master)
+    master = "" if isinstance(flags.master, ZkAddress) else _master_pid(*flags.master)
     credential = read_credential(flags.credential) if flags.credential else None
     host = build_host(flags, flags.resources or "", flags.default_role)
     run_daemon(flags, partial(_serve, flags, attributes, master, credential, host))
@@ -63,6 +65,8 @@ async def _serve(
     host.volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
     shell.loop.add_signal_handler(signal.SIGUSR1, lifecycle.leave, agent)
     chores = [asyncio.create_task(_follow(shell, host, agent)), asyncio.create_task(host.keep_house())]
+    if isinstance(flags.master, ZkAddress):
+        chores.append(asyncio.create_task(follow_masters(shell, agent, flags.master, flags.zk_session_timeout)))
     try:
         await shell.serve(partial(_stop_gently_on_signals, shell, agent))
     finally:
@@ -99,7 +103,7 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
 def _connect(shell: Shell, agent: Agent, credential: Credential | None) -> None:
     agent.on_stopped = shell.stop
     if credential:
-        agent.authenticate = Authentication(shell, agent.config.master, credential)
+        agent.authenticate = Authentication(shell, agent, credential)
     shell.post.handle(messages.handlers(agent) | executor_v0.handlers(agent))
     shell.post.on_exit = partial(messages.on_exit, agent)
 

@@ -1,0 +1,29 @@
+"""An agent whose --master is a zk:// URL follows whichever master leads."""
+
+import structlog
+
+from offerd.agent import registration
+from offerd.agent.state import Agent
+from offerd.daemons.shell import Shell
+from offerd.model.errors import OfferdError
+from offerd.net.libprocess import validate_pid
+from offerd.store.zookeeper.address import ZkAddress
+from offerd.wire.proto.mesos_pb2 import MasterInfo
+
+log = structlog.get_logger()
+
+
+async def follow_masters(shell: Shell, agent: Agent, address: ZkAddress, timeout: float) -> None:
+    from offerd.store.zookeeper.detector import follow_leader
+
+    def on_leader(info: MasterInfo | None) -> None:
+        if info:
+            log.info("Following the leading master", master=info.pid)
+            registration.follow(agent, validate_pid(info.pid))
+        else:
+            log.warning("No master leads", zk=str(address))
+
+    try:
+        await follow_leader(address, timeout, on_leader, lambda error: log.warning("Still trying", cause=str(error)))
+    except OfferdError as error:
+        shell.stop(error)
