@@ -97,8 +97,13 @@ def test_task_that_exits_cleanly_when_killed_is_killed(world):
     assert world.signals() == [SIGTERM]
 
 
-def test_max_completion_time(world):
+def test_max_completion_time_counts_from_the_start_of_the_process(world):
+    world.commits_at_once = False
     world.run(max_completion_time=duration(5))
+    world.advance(60)
+    world.commits_at_once = True
+    world.settle()
+    assert world.signals() == []
     world.advance(5)
     assert SIGKILL in world.signals()
     world.end(status=SIGKILL)

@@ -108,6 +108,16 @@ def test_other_changes_are_refused_with_a_way_out_that_works(change, named):
     assert isinstance(world.accept_registration(), internal.RegisterSlaveMessage)
 
 
+@pytest.mark.parametrize(("memory", "keeps_id"), [(4096, True), (4000, False)])
+def test_reboot_loses_the_tasks_and_a_smaller_machine_joins_anew(world, memory, keeps_id):
+    world.run()
+    world.statuses()
+    world.machine.processes.clear()
+    world.start(RESOURCES.replace("mem:4096", f"mem:{memory}"), boot_id="later")
+    assert world.accept_registration().slave.HasField("id") == keeps_id
+    assert (world.states(), world.stored(), len(world.machine.launches)) == (["LOST"] * keeps_id, set(), 1)
+
+
 class Chaos:
     """Orders, commits, exits, acknowledgements and crashes in a random order."""
 

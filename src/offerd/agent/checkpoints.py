@@ -1,6 +1,6 @@
 """What the agent stores, and how it is read back. Of a framework that does not checkpoint, nothing is stored.
 
-    agent        info: AgentInfo; resources: dynamic reservations and volumes; drain: DrainConfig
+    agent        info: AgentInfo; resources: dynamic reservations and volumes; drain: DrainConfig; boot: the boot ID
     frameworks   FRAMEWORK
     executors    CONTAINER, until its process has ended
     tasks        FRAMEWORK NUL TASK, until its last update is acknowledged
@@ -25,7 +25,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 AGENT, FRAMEWORKS, EXECUTORS, TASKS = "agent", "frameworks", "executors", "tasks"
 UPDATES, OPERATIONS = "updates", "operations"
-_INFO, _RESOURCES, _DRAIN = b"info", b"resources", b"drain"
+_INFO, _RESOURCES, _DRAIN, _BOOT = b"info", b"resources", b"drain", b"boot"
 _NUMBER_BYTES = 8
 
 
@@ -54,6 +54,7 @@ class _SavedExecutor(Struct):
     verdict: Verdict | None
     kill_at: float | None
     expires_at: float | None
+    time_limit: float = 0
 
 
 class _SavedTask(Struct):
@@ -70,10 +71,22 @@ class _SavedTask(Struct):
 
 def save_identity(agent: Agent) -> None:
     agent.store.put(AGENT, _INFO, agent.info().SerializeToString())
+    agent.store.put(AGENT, _BOOT, agent.config.boot_id.encode())
 
 
 def forget_identity(agent: Agent) -> None:
     agent.store.delete(AGENT, _INFO)
+
+
+def forget_all_but_resources(agent: Agent) -> None:
+    for table in (AGENT, FRAMEWORKS, EXECUTORS, TASKS, UPDATES, OPERATIONS):
+        for key in agent.store.load(table):
+            if (table, key) != (AGENT, _RESOURCES):
+                agent.store.delete(table, key)
+
+
+def has_rebooted(agent: Agent) -> bool:
+    return agent.store.load(AGENT).get(_BOOT, boot := agent.config.boot_id.encode()) != boot
 
 
 def save_resources(agent: Agent) -> None:

@@ -36,15 +36,13 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo) -> None:
     executor.kill_grace = _grace(info.kill_policy, DEFAULT_KILL_GRACE_SECONDS)
     if info.kill_policy.HasField("grace_period"):
         executor.shutdown_grace = executor.kill_grace
-    if limit := seconds(info.max_completion_time):
-        executor.expires_at = agent.clock.time() + limit
+    executor.time_limit = seconds(info.max_completion_time)
     role = info.resources[0].allocation_info.role if info.resources else ""
     executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
     executor.checks = checks.declared_by(info)
     container = info.container if info.HasField("container") else None
     runs.start(agent, executor, command_for(agent, executor, info.command, container))
     _announce(agent, executor, pb.TASK_STARTING)
-    watch(agent, executor)
 
 
 def watch(agent: Agent, executor: Executor) -> None:
@@ -73,10 +71,7 @@ def stop(agent: Agent, executor: Executor, grace: float, details: bytes = b"") -
 def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
     # A command that ran and ended while the agent was away has still been running.
     if report.pid > 0 and not executor.pid:
-        executor.pid = report.pid
-        checkpoints.save_executor(agent, executor)
-        if all(task.state == pb.TASK_STARTING for task in executor.tasks.values()):
-            _announce(agent, executor, pb.TASK_RUNNING)
+        _on_started(agent, executor, report.pid)
     if report.running:
         if executor.checks and executor.pid and not executor.checkers and not executor.verdict:
             checks.start(agent, executor, on_unhealthy=partial(stop, agent, executor, executor.kill_grace, _UNHEALTHY))
@@ -86,6 +81,16 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
         runs.finish(agent, executor, runs.verdict_without_status(report), None)
     else:
         runs.finish(agent, executor, _verdict(executor, report.status, report.error), report.status, as_executor=True)
+
+
+def _on_started(agent: Agent, executor: Executor, pid: int) -> None:
+    executor.pid = pid
+    if executor.time_limit and not executor.verdict:
+        executor.expires_at = agent.clock.time() + executor.time_limit
+        watch(agent, executor)
+    checkpoints.save_executor(agent, executor)
+    if all(task.state == pb.TASK_STARTING for task in executor.tasks.values()):
+        _announce(agent, executor, pb.TASK_RUNNING)
 
 
 def _verdict(executor: Executor, status: int, why_stopped: str) -> Verdict:

@@ -1,14 +1,16 @@
 """The start and the stop of an agent, and the processes that it finds or loses on the way.
 
-restore(agent)              read the store, and refuse flags that contradict it; nothing is changed
+restore(agent)              read the store, and refuse flags that contradict it
 start(agent, processes)     take up what still runs, wait for custom executors to return, and register
 stop(agent) or leave(agent) end what must not outlive this process, or everything; then `agent.on_stopped`
 """
 
 import contextlib
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+
+import structlog
 
 from offerd.agent import (
     checkpoints,
@@ -27,26 +29,35 @@ from offerd.agent.records import Framework, Kind, Phase
 from offerd.agent.state import Agent, Standing
 from offerd.model.errors import ConflictError
 from offerd.model.operations import apply_checkpointed
-from offerd.model.resources import ShortfallError
+from offerd.model.resources import Resources, ShortfallError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
+
+log = structlog.get_logger()
 
 _UNKNOWN_PID = -1
 
 
 def restore(agent: Agent, *, check: bool = True) -> None:
     before, checkpointed = checkpoints.load_identity(agent)
-    checkpoints.load_work(agent)
-    agent.id = before.id.value if before else ""
-    if not check:
+    if check:
+        agent.total = _total(agent, checkpointed)
+    changes = list(forbidden_changes(before, agent.config.info, additive=agent.config.additive)) if before else []
+    if changes and check and checkpoints.has_rebooted(agent):
+        # As in Mesos. Nothing runs any more, and a machine that came back with less memory should come back by itself.
+        log.warning("The machine has restarted and changed, so it joins as a new agent", changes="; ".join(changes))
+        checkpoints.forget_all_but_resources(agent)
         return
-    if before and (changes := _forbidden_changes(agent, before)):
-        raise ConflictError(
-            f"Cannot recover agent {agent.id}: {'; '.join(changes)}. Restore the old flags, or run once with "
-            "--recover=cleanup, which ends the agent's tasks so that it can join as a new one."
-        )
+    checkpoints.load_work(agent)
+    if before:
+        agent.id = before.id.value
+        if check:
+            _refuse([*changes, *_port_change(agent, before)], agent.id)
+
+
+def _total(agent: Agent, checkpointed: Resources) -> Resources:
     try:
-        agent.total = apply_checkpointed(agent.declared, checkpointed)
+        return apply_checkpointed(agent.declared, checkpointed)
     except ShortfallError:
         raise ConflictError(
             f"--resources gives '{agent.declared}', too little for the reservations and volumes '{checkpointed}'. "
@@ -54,12 +65,18 @@ def restore(agent: Agent, *, check: bool = True) -> None:
         ) from None
 
 
-def _forbidden_changes(agent: Agent, before: pb.AgentInfo) -> list[str]:
-    now = agent.config.info
-    changes = list(forbidden_changes(before, now, additive=agent.config.additive))
-    if before.port != now.port and any(executor.kind is Kind.CUSTOM for executor in agent.runs.values()):
-        changes.append(f"--port is now {now.port}, and its executors know it at {before.port}")
-    return changes
+def _port_change(agent: Agent, before: pb.AgentInfo) -> Iterator[str]:
+    has_callers = any(executor.kind is Kind.CUSTOM for executor in agent.runs.values())
+    if before.port != agent.config.info.port and has_callers and not checkpoints.has_rebooted(agent):
+        yield f"--port is now {agent.config.info.port}, and its executors know it at {before.port}"
+
+
+def _refuse(changes: list[str], agent_id: str) -> None:
+    if changes:
+        raise ConflictError(
+            f"Cannot recover agent {agent_id}: {'; '.join(changes)}. Restore the old flags, or run once with "
+            "--recover=cleanup, which ends the agent's tasks so that it can join as a new one."
+        )
 
 
 def start(agent: Agent, processes: Sequence[ProcessReport]) -> None:

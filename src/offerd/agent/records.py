@@ -112,7 +112,8 @@ class Executor:
     has_reported: bool = False  # It has sent an update, so it knows what it is for.
     verdict: Verdict | None = None  # For its tasks, if the agent is ending it.
     kill_at: float | None = None  # When SIGKILL is due.
-    expires_at: float | None = None  # From a command's `max_completion_time`.
+    time_limit: float = 0  # A command's `max_completion_time`, which does not count the fetching of its files.
+    expires_at: float | None = None
     timer: Timer | None = None
     stream: EventStream | None = None
     tasks: dict[str, Task] = field(default_factory=dict)  # Those that have not ended.

@@ -31,6 +31,7 @@ class Config:
     master: str
     environment: Mapping[str, str] = field(default_factory=dict)
     default_container: pb.ContainerInfo | None = None
+    boot_id: str = ""
     switch_user: bool = True
     additive: bool = True
     registration_backoff_factor: float = 1.0

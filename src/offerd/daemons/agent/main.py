@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import structlog
 
@@ -89,6 +90,7 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
         master=master,
         environment={**inherited, **(flags.executor_environment_variables or {})},
         default_container=flags.default_container_info,
+        boot_id=Path("/proc/sys/kernel/random/boot_id").read_text(),
         switch_user=flags.switch_user,
         additive=flags.reconfiguration_policy == "additive",
         registration_backoff_factor=flags.registration_backoff_factor,
