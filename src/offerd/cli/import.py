@@ -21,7 +21,9 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser(
         "import", epilog="Run it just before the switch: what changes on the old master later is not copied."
     )
-    parser.add_argument("--from", dest="source", required=True, metavar="HOST:PORT", help="any old master, or their --zk")
+    parser.add_argument(
+        "--from", dest="source", required=True, metavar="HOST:PORT", help="any old master, or their --zk"
+    )
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--work_dir", type=checked(path), help="the --work_dir of the new master")
     target.add_argument("--zk", type=checked(parse_zk), metavar="URL", help="the --zk of the new masters")

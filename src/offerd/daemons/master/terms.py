@@ -30,7 +30,7 @@ class Candidate:
         self._shell, self._info, self._start_core = shell, info, start_core
         self._standby = Standby(shell)
         self._standby.take_the_port()
-        self._core: Callable[[], Master | None] = lambda: None
+        self._core: weakref.finalize[..., Master] | None = None
 
     async def serve(self, address: ZkAddress, timeout: float) -> None:
         """Until the shell stops."""
@@ -59,7 +59,7 @@ class Candidate:
                 log.warning("standing for election again", cause=str(error))
             self._follow(None)
             self._shell.loop.call_later(RETRY_SECONDS, self._free_memory, self._core)
-            self._core = lambda: None
+            self._core = None
             await asyncio.sleep(RETRY_SECONDS)
 
     def _follow(self, leader: pb.MasterInfo | None) -> None:
@@ -76,8 +76,10 @@ class Candidate:
         store = GroupedStore(journal, lease.give_up)
         try:
             self._shell.begin_term(store, lease.holds)
-            self._core = weakref.ref(self._start_core(pb.MasterInfo.FromString(self._info.SerializeToString())))
-            log.info("elected", id=self._info.id)
+            info = pb.MasterInfo.FromString(self._info.SerializeToString())
+            self._core = weakref.finalize(self._start_core(info), log.info, "freed a term's memory", id=info.id)
+            self._core.atexit = False
+            log.info("elected", id=info.id)
             raise await lease.lapse()
         finally:
             self._shell.end_term()
@@ -92,7 +94,7 @@ class Candidate:
                 f"'offerd registry --from {work_dir} --to {address}', or use an empty --work_dir."
             )
 
-    def _free_memory(self, core: Callable[[], Master | None]) -> None:
+    def _free_memory(self, core: "weakref.finalize[..., Master] | None") -> None:
         collect_everything()
-        if core():  # A link that is still being dialled holds on to it.
+        if core and core.alive:  # A link that is still being dialled holds on to it.
             self._shell.loop.call_later(CONNECT_SECONDS, collect_everything)
