@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.cluster import is_running
+from harness.cluster import OFFERD, is_running
 from harness.waiting import TIMEOUT, becomes, eventually
 
 
@@ -66,6 +66,18 @@ def test_a_closed_pipe_ends_the_job_quietly(terminal, cluster, agent):
     run.stdout.close()
     assert (run.wait(TIMEOUT), run.stderr.read()) == (128 + signal.SIGPIPE, b"")
     assert not is_running(pid)
+
+
+def test_a_closed_stdout_is_like_dev_null(terminal, agent):
+    assert terminal.run("-c", '"$@" >&-', "sh", *OFFERD, "run", "echo", "hello", program=["sh"]).returncode == 0
+
+
+def test_an_interrupt_ends_a_job_whose_reader_has_stopped(terminal, cluster, agent):
+    run = terminal.start("run", "sh", "-c", "seq 200000; sleep 600")
+    run.stdout.readline()
+    run.send_signal(signal.SIGINT)
+    assert run.wait(TIMEOUT) == 128 + signal.SIGINT
+    assert cluster.master.frameworks() == {}
 
 
 def test_output_that_cannot_be_written_is_an_error(terminal, agent):

@@ -23,6 +23,7 @@ def test_every_command_has_help(command, capsys):
     [
         ("rum", "Did you mean 'run'"),
         ("run", "no command"),
+        ("run echo \udcff", "not UTF-8"),
         ("run --count=0 true", "at least 1"),
         ("run --cpus=nan true", "--cpus"),
         ("run --mem=2X true", "such as 512MB"),

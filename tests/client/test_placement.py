@@ -116,7 +116,7 @@ def test_bad_master_addresses(text):
         master_url(text)
 
 
-@pytest.mark.parametrize("argv", ["echo hello", [], [""], ["echo", "\udcff"]])
+@pytest.mark.parametrize("argv", ["echo hello", [], [""]])
 def test_bad_commands(argv):
     with pytest.raises(InvalidError):
         Command(argv)

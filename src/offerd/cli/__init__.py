@@ -39,9 +39,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         hint = f"Did you mean {nearest[0]!r}?" if nearest else "'offerd --help' lists the commands."
         print(f"offerd: Unknown command {command!r}. {hint}", file=sys.stderr)
         return EXIT_USAGE
+    if garbled := [word for word in rest if word.encode(errors="replace").decode() != word]:
+        print(
+            f"offerd {command}: {os.fsencode(garbled[0])!r} is not UTF-8 text, as arguments must be.", file=sys.stderr
+        )
+        return EXIT_USAGE
+    _fill_closed_descriptors()
     try:
         status: int = importlib.import_module(f"{__name__}.{command}").main(rest)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
         return 128 + signal.SIGPIPE
@@ -51,6 +57,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return status
+
+
+def _fill_closed_descriptors() -> None:
+    """After `>&-`, a socket or a database would take the place of stdout, and be written to."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _help() -> str:

@@ -20,12 +20,21 @@ from offerd.model.errors import InvalidError
 # If this command is killed, its tasks end after so long. It is also how long a broken connection may take to mend.
 FAILOVER_SECONDS = 10
 KILL_SECONDS = 15
+LAST_WORDS_SECONDS = 3
 MAX_FAILURES_SHOWN = 20
 
 
 async def run(options: argparse.Namespace, cluster: LocalCluster | None) -> int:
     logging.basicConfig(format="offerd run: %(message)s")
     return await Run(options, cluster).until_done_or_interrupted()
+
+
+async def _last_words(job: Job) -> None:
+    """As long as killed tasks may take to end, and their output to pass a reader that has stopped reading."""
+    for _ in range(10 * KILL_SECONDS):
+        if not job.done:
+            await asyncio.sleep(0.1)
+    await asyncio.sleep(LAST_WORDS_SECONDS)
 
 
 class Run:
@@ -45,8 +54,10 @@ class Run:
             same=options.same,
             prefer=Prefer(options.prefer),
         )
-        # On this machine, a program's name should mean what it does in the user's shell.
-        self._command = Command(options.command, {"PATH": os.environ.get("PATH", os.defpath)} if cluster else {})
+        environment = {"OFFERD_KEEP_LOGS": "1"}  # An agent that rotates logs would drop output that is yet to be read.
+        if cluster:  # On this machine, a program's name should mean what it does in the user's shell.
+            environment["PATH"] = os.environ.get("PATH", os.defpath)
+        self._command = Command(options.command, environment)
         self._interrupts = Interrupts()
         self._console = Console(on_closed=lambda: self._interrupts.raise_signal(signal.SIGPIPE))
         self._running: tuple[Scheduler, Job] | None = None
@@ -68,7 +79,7 @@ class Run:
         scheduler, job = self._running
         scheduler.kill(job)
         if scheduler.connected:
-            await race(self._interrupts.next(), asyncio.sleep(KILL_SECONDS))
+            await race(self._interrupts.next(), _last_words(job))
         elif job.live:
             await self._console.note(f"The master is away, so {len(job.live)} tasks may still be running.")
 

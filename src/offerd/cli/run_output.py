@@ -14,7 +14,7 @@ STDOUT, STDERR = 1, 2
 CONCURRENT_READS = 8  # Each holds a chunk until it is written, so this bounds memory behind a slow reader.
 MAX_LINE_BYTES = 16 << 20  # A longer line is written in pieces.
 # A running task is polled ever less often while it is quiet, and the more so the more tasks there are.
-SHORTEST_POLL_SECONDS, MOST_POLLS_A_SECOND = 0.05, 200
+SHORTEST_POLL_SECONDS, MOST_POLLS_A_SECOND = 0.05, 50
 LONGEST_POLL_SECONDS, IDLE_POLLS_A_SECOND = 0.5, 20
 AGENT_PATIENCE_SECONDS = 15
 _GONE_WITH_AGENT = ("TASK_UNREACHABLE", "TASK_GONE_BY_OPERATOR", "TASK_UNKNOWN")
@@ -27,7 +27,7 @@ class Console:
         self.lost_output = False
         self._on_closed = on_closed
         self._lock = asyncio.Lock()  # One for both, which may be the same pipe.
-        self._closed: set[int] = set()
+        self.closed: set[int] = set()
 
     async def note(self, text: str) -> None:
         printable = "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
@@ -36,10 +36,10 @@ class Console:
     async def write(self, descriptor: int, data: bytes | bytearray) -> None:
         try:
             async with self._lock:
-                if descriptor not in self._closed:
+                if descriptor not in self.closed:
                     await _write_all(descriptor, memoryview(data))
         except OSError as error:
-            self._closed.add(descriptor)
+            self.closed.add(descriptor)
             if not isinstance(error, BrokenPipeError):
                 await self.note(f"Cannot write the tasks' output: {error.strerror}.")
             self._on_closed()
@@ -124,7 +124,7 @@ class Output:
         copied = False
         for stream in streams:
             end = None
-            while end is None or stream.offset < end:
+            while (end is None or stream.offset < end) and stream.descriptor not in self._console.closed:
                 async with self._reads:
                     data, size = await self._sandboxes.read_chunk(task, stream.name, stream.offset)
                     if not data:

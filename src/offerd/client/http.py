@@ -93,6 +93,8 @@ class Http:
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> errors.OfferdError:
         reason = " ".join((await response.content.read(MAX_REASON_BYTES)).decode(errors="replace").split())
+        if response.content_type == "text/html":
+            reason = f"a web page. Check that this is the {self._peer}'s address."
         if response.status == 503:
             kind: type[errors.OfferdError] = NoLeaderError
         else:

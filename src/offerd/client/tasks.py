@@ -39,11 +39,6 @@ class Command:
     def __post_init__(self) -> None:
         if isinstance(self.argv, str) or not self.argv or not self.argv[0]:
             raise InvalidError("A command is a list that starts with a program, such as ['echo', 'hello'].")
-        for word in (*self.argv, *self.environment, *self.environment.values()):
-            try:
-                word.encode()
-            except UnicodeEncodeError:
-                raise InvalidError(f"{word!r} is not UTF-8 text, which is all that a command can hold.") from None
 
     def fill(self, task: pb.TaskInfo, variables: Mapping[str, str]) -> None:
         task.command.shell = False
