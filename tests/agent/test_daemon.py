@@ -175,10 +175,11 @@ def test_calls_are_answered_or_refused_by_name(cluster):
         "EXECUTORS",
         "TASKS",
         "OPERATIONS",
-        "METRICS",
         "LOGGING_LEVEL",
     ):
         assert agent.post(f"GET_{name}") == 200
+    assert {"name": "slave/registered", "value": 1} in agent.query("GET_METRICS", timeout={"nanoseconds": 1})["metrics"]
+    assert agent.query("GET_TASKS")["launched_tasks"] == []
     unknown_caller = {"type": "SUBSCRIBE", "subscribe": {}, "framework_id": m.ident("F"), "executor_id": m.ident("e")}
     for path, body, status, cause in [
         ("/api/v1", {}, 400, b"type"),

@@ -78,6 +78,8 @@ class Task:
         if self.pending:
             task.status_update_uuid, oldest = next(iter(self.pending.items()))
             task.status_update_state = oldest.state
+        elif task.statuses:
+            task.status_update_uuid, task.status_update_state = task.statuses[-1].uuid, self.state
         return task
 
 

@@ -1,10 +1,12 @@
 """The agent's state as the v1 operator API gives it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from offerd.agent.environment import NANOSECONDS
 from offerd.agent.records import Executor, Framework, Task
 from offerd.agent.state import Agent
+from offerd.wire.documents import Parts
+from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Response
 
@@ -18,39 +20,38 @@ def is_queued(task: Task) -> bool:
     return task.executor is not None and task.id in task.executor.queue
 
 
-def get_frameworks(agent: Agent) -> Response.GetFrameworks:
-    listing = Response.GetFrameworks()
-    for framework in all_frameworks(agent):
-        entries = listing.frameworks if framework.id in agent.frameworks else listing.completed_frameworks
-        entries.add().framework_info.MergeFromString(framework.info)
-    return listing
+def get_frameworks(agent: Agent) -> Parts:
+    return Parts(
+        frameworks=_entries(agent.frameworks.values()),
+        completed_frameworks=_entries(agent.completed_frameworks.values()),
+    )
 
 
-def get_executors(agent: Agent) -> Response.GetExecutors:
-    listing = Response.GetExecutors()
-    for framework in all_frameworks(agent):
-        for executor in framework.executors.values():
-            listing.executors.add().executor_info.MergeFromString(executor.info)
-        for executor in framework.completed_executors:
-            listing.completed_executors.add().executor_info.MergeFromString(executor.info)
-    return listing
+def get_executors(agent: Agent) -> Parts:
+    return Parts(
+        executors=_entries(it for framework in agent.frameworks.values() for it in framework.executors.values()),
+        completed_executors=_entries(it for framework in all_frameworks(agent) for it in framework.completed_executors),
+    )
 
 
-def get_tasks(agent: Agent) -> Response.GetTasks:
-    listing = Response.GetTasks()
+def _entries(records: Iterable[Framework | Executor]) -> list[bytes]:
+    """Either kind of entry is its info, as field 1."""
+    return [field(1, record.info) for record in records]
+
+
+def get_tasks(agent: Agent) -> Parts:
+    live: dict[str, list[bytes]] = {f"{name}_tasks": [] for name in ("pending", "queued", "launched", "terminated")}
     for task in agent.tasks():
         if task.body:
-            live = listing.queued_tasks if is_queued(task) else listing.launched_tasks
-            (listing.terminated_tasks if task.ended else live).append(task.message())
-    for framework in all_frameworks(agent):
-        listing.completed_tasks.extend(task.message() for task in framework.completed_tasks)
-    return listing
+            name = "terminated" if task.ended else "queued" if is_queued(task) else "launched"
+            live[f"{name}_tasks"].append(task.message().SerializeToString())
+    # These no longer change, so they can be encoded as the answer is sent.
+    completed = [task for framework in all_frameworks(agent) for task in framework.completed_tasks]
+    return Parts(**live, completed_tasks=(task.message().SerializeToString() for task in completed))
 
 
-def get_state(agent: Agent) -> Response.GetState:
-    return Response.GetState(
-        get_tasks=get_tasks(agent), get_executors=get_executors(agent), get_frameworks=get_frameworks(agent)
-    )
+def get_state(agent: Agent) -> Parts:
+    return Parts(get_tasks=get_tasks(agent), get_executors=get_executors(agent), get_frameworks=get_frameworks(agent))
 
 
 def get_agent(agent: Agent) -> Response.GetAgent:
@@ -59,12 +60,13 @@ def get_agent(agent: Agent) -> Response.GetAgent:
 
 
 def sandbox_paths(agent: Agent) -> dict[str, str]:
-    """The real path of each listed executor's sandbox, by itself and by its virtual path."""
+    """The real path of each listed executor's sandbox, by each path that names it."""
     paths = {}
     for framework in all_frameworks(agent):
         for executor in (*framework.completed_executors, *framework.executors.values()):
             real = agent.host.sandbox_path(executor.run)
-            paths[real] = paths[f"/frameworks/{framework.id}/executors/{executor.run.executor_id}/runs/latest"] = real
+            virtual = f"/frameworks/{framework.id}/executors/{executor.run.executor_id}/runs/latest"
+            paths[real] = paths[f"{real.rpartition('/')[0]}/latest"] = paths[virtual] = real
     return paths
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
@@ -20,10 +21,13 @@ from offerd.net.calls import payload_of
 from offerd.runtime.host import LinuxHost
 from offerd.wire import recordio
 from offerd.wire.codec import Encoding
+from offerd.wire.documents import Parts, message_pieces
 from offerd.wire.proto.agent_pb2 import Call, Response
 
 MAX_INPUT_RECORD_BYTES = 4 << 20
 READ_BYTES = 64 << 10
+
+Payload: TypeAlias = Message | Parts | dict[str, Any] | None  # None makes an empty response.
 
 _LACKING = {
     **dict.fromkeys(
@@ -47,12 +51,11 @@ class OperatorApi:
         metrics: Callable[[], Iterable[tuple[str, float]]],
     ) -> None:
         containers = self._containers = ContainerApi(agent)
-        # Each gives the payload of the response, or None for an empty one, at once or later.
-        self._answers: dict[str, Callable[[Call], Message | Awaitable[Message | dict[str, Any] | None] | None]] = {
+        self._answers: dict[str, Callable[[Call], Payload | Awaitable[Payload]]] = {
             "GET_HEALTH": lambda _: Response.GetHealth(healthy=True),
             "GET_VERSION": lambda _: Response.GetVersion(version_info=version_info()),
             "GET_FLAGS": lambda _: Response.GetFlags(flags=flag_messages(shell)),
-            "GET_METRICS": lambda _: Response.GetMetrics(metrics=metric_messages(metrics())),
+            "GET_METRICS": partial(_get_metrics, metrics),
             "GET_LOGGING_LEVEL": lambda _: Response.GetLoggingLevel(level=logging_level()),
             "SET_LOGGING_LEVEL": lambda call: set_logging_level(payload_of(call).level, payload_of(call).duration),
             "GET_AGENT": lambda _: views.get_agent(agent),
@@ -86,9 +89,9 @@ class OperatorApi:
             raise UnsupportedError(f"offerd's agent does not support the call {name}{remedy}")
         encoding = calls.accepted_encoding(request)
         payload = self._answers[name](call)
-        if payload is None or isinstance(payload, Message):
-            return _reply(encoding, name, payload)
-        return _reply_later(encoding, name, payload)
+        return (
+            _reply_later(encoding, name, payload) if isinstance(payload, Awaitable) else _reply(encoding, name, payload)
+        )
 
     async def _attach_input(self, stream: AsyncIterator[Call]) -> http.Response:
         first = await anext(stream, None)
@@ -98,12 +101,20 @@ class OperatorApi:
         return http.OK
 
 
-def _reply(encoding: Encoding, name: str, payload: Message | dict[str, Any] | None) -> http.Response:
+def _get_metrics(metrics: Callable[[], Iterable[tuple[str, float]]], call: Call) -> Response.GetMetrics:
+    payload_of(call)  # Mesos insists on it. Its timeout has no use, since no metric is waited for.
+    return Response.GetMetrics(metrics=metric_messages(metrics()))
+
+
+def _reply(encoding: Encoding, name: str, payload: Payload) -> http.Response:
+    if isinstance(payload, Parts):
+        whole = Parts(Response(type=Response.Type.Value(name)).SerializeToString(), **{name.lower(): payload})
+        return http.Response(200, message_pieces(Response, whole, encoding), encoding.value)
     fields: dict[str, Any] = {"type": name, name.lower(): payload}
     return http.OK if payload is None else calls.reply(encoding, Response(**fields))
 
 
-async def _reply_later(encoding: Encoding, name: str, payload: Awaitable[Any]) -> http.Response:
+async def _reply_later(encoding: Encoding, name: str, payload: Awaitable[Payload]) -> http.Response:
     return _reply(encoding, name, await payload)
 
 

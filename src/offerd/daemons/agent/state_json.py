@@ -1,7 +1,7 @@
 """`/state`, in Mesos's shape. What it lists is fixed when it is asked, and rendered piece by piece."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from offerd.model.legacy_json import Json, by_reservation, full_resources_json, 
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
 from offerd.model.services import address_of
+from offerd.wire.documents import Pieces, json_list, json_nested_list, json_object
 from offerd.wire.json_out import fragment
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -33,7 +34,7 @@ class _FrameworkSnapshot(NamedTuple):
     completed_executors: list[_ExecutorSnapshot]
 
 
-def state(agent: Agent, common: Json) -> Iterator[bytes]:
+def state(agent: Agent, common: Json) -> Pieces:
     live = [_snapshot(agent, framework) for framework in agent.frameworks.values()]
     completed = [_snapshot(agent, framework) for framework in agent.completed_frameworks.values()]
     allocated = Resources.sum(executor.resources for framework in live for executor in framework.executors)
@@ -41,16 +42,8 @@ def state(agent: Agent, common: Json) -> Iterator[bytes]:
     return _object(head, frameworks=map(_framework, live), completed_frameworks=map(_framework, completed))
 
 
-def _object(members: Json, **arrays: Iterable[Iterable[bytes]]) -> Iterator[bytes]:
-    """A JSON object that ends with arrays, whose items come in pieces."""
-    yield msgspec.json.encode(members)[:-1]
-    for key, items in arrays.items():
-        yield f',"{key}":['.encode()
-        for index, item in enumerate(items):
-            yield b"," if index else b""
-            yield from item
-        yield b"]"
-    yield b"}"
+def _object(members: Json, **lists: Iterable[Pieces]) -> Pieces:
+    return json_object(members, **{key: json_nested_list(items) for key, items in lists.items()})
 
 
 def _identity(agent: Agent) -> Json:
@@ -106,7 +99,7 @@ def _executor_snapshot(agent: Agent, executor: Executor, tasks: list[Task]) -> _
     return _ExecutorSnapshot(executor, agent.host.sandbox_path(executor.run), from_messages(used), listed)
 
 
-def _framework(snapshot: _FrameworkSnapshot) -> Iterator[bytes]:
+def _framework(snapshot: _FrameworkSnapshot) -> Pieces:
     info = pb.FrameworkInfo.FromString(snapshot.info)
     members: Json = {"id": info.id.value}
     members |= {name: getattr(info, name) for name in ("name", "user", "failover_timeout", "checkpoint", "hostname")}
@@ -121,7 +114,7 @@ def _framework(snapshot: _FrameworkSnapshot) -> Iterator[bytes]:
     )
 
 
-def _executor(snapshot: _ExecutorSnapshot) -> Iterator[bytes]:
+def _executor(snapshot: _ExecutorSnapshot) -> Pieces:
     info = pb.ExecutorInfo.FromString(snapshot.executor.info)
     described = legacy_json.executor_json(info)
     members = {key: described[key] for key in ("name", "role", "labels", "type") if key in described} | {
@@ -131,8 +124,8 @@ def _executor(snapshot: _ExecutorSnapshot) -> Iterator[bytes]:
         "directory": snapshot.directory,
         "resources": resources_json(snapshot.resources),
     }
-    return _object(members, **{key: map(_task, tasks) for key, tasks in snapshot.tasks.items()})
+    return json_object(members, **{key: json_list(map(_task, tasks)) for key, tasks in snapshot.tasks.items()})
 
 
-def _task(task: bytes) -> list[bytes]:
-    return [msgspec.json.encode(legacy_json.task_json(task))]
+def _task(task: bytes) -> bytes:
+    return msgspec.json.encode(legacy_json.task_json(task))
