@@ -97,7 +97,7 @@ class Clock:
         return timer
 
     def settle(self):
-        for _ in range(200_000):
+        for _ in range(5000):
             if not self.soon:
                 return
             self.calls += 1

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from offerd.allocator.desk import joined
 from offerd.allocator.records import Holding, Offer
 from offerd.model.errors import ConflictError
-from offerd.model.kinds import Kind
 from offerd.model.operations import Conversion
 from offerd.model.resources import Resources
 
@@ -27,14 +27,14 @@ class Acceptance:
             parts.desk.close(offer)
             self._requested |= offer.request is not None
             if offer is not first:
-                self.remaining += offer.resources - (offer.resources & self.remaining).filter(_is_shared)
+                self.remaining = joined(self.remaining, offer.resources)
 
     def take(self, resources: Resources, owner: object) -> Holding:
         """For a task or an executor. Raises `ShortfallError`, and changes nothing, unless they remain."""
         if self._agent.plain:
             self.remaining -= resources
         else:
-            shared = resources.filter(_is_shared)
+            shared = resources.filter(lambda kind: kind.shared)
             once = Resources({kind: kind.unit for kind in shared.scalars})
             self.remaining = self.remaining - (resources - shared + once) + once
         self._launched = True
@@ -61,7 +61,3 @@ class Acceptance:
         else:
             parts.conduct.declined(client, self._requested)
         parts.agenda.returned(agent)
-
-
-def _is_shared(kind: Kind) -> bool:
-    return kind.shared

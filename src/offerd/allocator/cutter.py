@@ -88,15 +88,16 @@ class Cutter:
         with self._quotas.pretending(aside):
             return self._quotas.room(client.role)
 
-    def loan(self, client: Client, agent: Agent, pool: Resources, cut: Resources) -> Resources:
-        """What it may borrow of the rest of the pool, marked revocable."""
+    def loan(self, client: Client, agent: Agent, cut: Resources) -> Resources:
+        """What it may borrow of what is free besides its cut, marked revocable."""
         lanes, quotas = self._lanes, self._quotas
-        if quotas.returning or not (self._root.owed_below or agent.plan):
+        held_back = agent.plan.short if agent.plan else self._root.owed_below  # A complete plan calls its loans in.
+        if quotas.returning or not held_back or agent.reclaimed_by & self.owners():
             return NOTHING
         own_revocable = {kind.name for kind in agent.total.scalars if kind.revocable}
         spare = {
             kind: amount - cut.scalars.get(kind, 0)
-            for kind, amount in pool.scalars.items()
+            for kind, amount in agent.free.scalars.items()
             if _is_common(kind) and not kind.has_disk_info and kind.name not in own_revocable
         }
         room = lanes.beyond(lanes.least(self.lendable(), quotas.room_to_borrow(client.role)), lanes.measure(cut)[1])
@@ -104,9 +105,14 @@ class Cutter:
 
     def lendable(self) -> Packed:
         """What is free, less what the owners of guarantees want."""
-        demand = self._demand
-        wanted = self._quotas.wanted(demand.wanting & (demand.offerable | demand.asking))
+        owners = self.owners()
+        wanted = sum(role.slack for role in self._quotas.owed.roles if role.mask & owners) if owners else 0
         return self._lanes.beyond(self._quotas.unconsumed(), self._root.borrowed + wanted)
+
+    def owners(self) -> int:
+        """The clients that want a guarantee that is not met."""
+        demand = self._demand
+        return demand.wanting & self._quotas.owed.mask & (demand.offerable | demand.asking)
 
     def _common(self, agent: Agent) -> tuple[Resources, int]:
         common, favoured, borrowers = agent.free, self._demand.borrowers if agent.plan else 0, self._demand.borrowers

@@ -98,7 +98,7 @@ class Dealer:
 
     def _serve_requests(self, client: Client, agent: Agent) -> None:
         before = agent.plan
-        if self._matcher.serve(client, agent, self._guarded):
+        if self._matcher.serve(client, agent, self._guarded, self._askers != client.mask):
             self._guarded = self._guarded or (agent.plan is not None and agent.plan is not before)
             self._askers &= self._board.askers(agent)
         else:
@@ -115,10 +115,7 @@ class Dealer:
         if by_right and self._claim(client, agent, resources, idle):
             return
         if bit & self._demand.borrowers and resources is not agent.free:
-            # A plan that lacks nothing is calling its loans in.
-            resources += cutter.loan(
-                client, agent, pool if agent.plan and not agent.plan.short else agent.free, resources
-            )
+            resources += cutter.loan(client, agent, resources)
         if not cutter.accepts(client, agent, resources):
             self._takers ^= bit
         elif self._offer(client, agent, resources, idle):
@@ -132,13 +129,14 @@ class Dealer:
             return True
         if bit & self._had_cut or not client.role.is_in_tree:
             return False
-        if (cut := self.delegation.cut(client, self._claimants, resources)) is None:
+        if (cut := self.delegation.cut(client, self._claimants, resources, agent.free_firm)) is None:
             return False
         if cut and not self._cutter.accepts(client, agent, cut):
             self._refused_cut |= bit
         elif cut:
             if self._refused_cut:  # What they refused passes on.
-                cut = self.delegation.cut(client, self._claimants ^ self._refused_cut, resources) or resources
+                claimants = self._claimants ^ self._refused_cut
+                cut = self.delegation.cut(client, claimants, resources, agent.free_firm) or resources
             if not self._offer(client, agent, cut, idle):
                 return True
         self._had_cut |= bit

@@ -7,8 +7,10 @@ from offerd.allocator.lanes import VITAL, Lanes, Packed
 from offerd.allocator.records import Client
 from offerd.allocator.terms import meets
 from offerd.allocator.tree import Group, Role
+from offerd.model.kinds import GPUS
 from offerd.model.ranges import Ranges
 from offerd.model.resources import NOTHING, Amount, Resources
+from offerd.model.scalars import UNIT
 
 
 class Delegation:
@@ -20,7 +22,7 @@ class Delegation:
         """Weights, quota or the owners of bits have changed."""
         self._families.clear()
 
-    def cut(self, client: Client, claimants: int, resources: Resources) -> Resources | None:
+    def cut(self, client: Client, claimants: int, resources: Resources, free: Packed) -> Resources | None:
         """The client's part of what it could be offered. None if it shares no guarantee with another claimant."""
         lanes, role = self._lanes, client.role
         if (due := self._due(role, claimants)) is None:
@@ -29,12 +31,14 @@ class Delegation:
         if lanes.support(due) & VITAL & ~lanes.support(left):  # No task could run on the rest.
             return NOTHING
         amounts = dict.fromkeys(lanes.unpack(due), 0) | lanes.unpack(left)
-        cut = _in_proportion(resources, amounts)
+        whole = lanes.unpack(free)
+        cut = _in_proportion(resources, amounts, whole)
         for minimum in client.minimum:
             if not cut or meets(cut, client.minimum):
                 break
             if meets(resources, [minimum]):
-                cut = _in_proportion(resources, amounts | {it: max(minimum[it], amounts.get(it, 0)) for it in minimum})
+                raised = {name: max(amount, amounts[name]) for name, amount in minimum.items() if name in amounts}
+                cut = _in_proportion(resources, amounts | raised, whole)
         return resources if cut and not meets(cut, client.minimum) else cut
 
     def _due(self, role: Role, claimants: int) -> Packed | None:
@@ -60,10 +64,11 @@ class Delegation:
         return known[1:]
 
 
-def _in_proportion(resources: Resources, amounts: dict[str, int]) -> Resources:
+def _in_proportion(resources: Resources, amounts: dict[str, int], whole: dict[str, int]) -> Resources:
     """Reservations whole, so much of each name, and of the other names the largest fraction that this takes of any."""
     shared_out = {kind: it for kind, it in resources.scalars.items() if kind.name in amounts and not kind.reserved}
-    fraction = min(1, max((Fraction(amounts[kind.name], it) for kind, it in shared_out.items()), default=0))
+    fractions = (Fraction(min(amounts[kind.name], it), whole.get(kind.name, it)) for kind, it in shared_out.items())
+    fraction = min(1, max(fractions, default=0))
     if not fraction:
         return NOTHING
     left = dict(amounts)
@@ -75,7 +80,7 @@ def _in_proportion(resources: Resources, amounts: dict[str, int]) -> Resources:
         elif not kind.reserved:
             amount = _part(amount, fraction)
         if isinstance(amount, int):
-            amount -= amount % (kind.unit or (1000 if kind.name == "gpus" else 1))
+            amount -= amount % (kind.unit or (UNIT if kind.name == GPUS.name else 1))
         entries.append((kind, amount))
     return Resources.of(entries)
 

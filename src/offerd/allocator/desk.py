@@ -34,12 +34,18 @@ class Desk:
             agent.free_firm -= offer.firm + offer.lent
         offer.made = self._agenda.now
         offer.serial = client.served = client.role.own.served = serial = next(self._serials)
+        newcomer = None if client.last_launch else client
         for role in client.role.path:
-            role.served = serial
+            role.served, role.newcomer = serial, newcomer
         self._ledger.count(offer, 1)
         agent.offers[offer] = client.framework.offers[offer] = self.fresh[offer] = None
         self._unsent.append(offer)
         return offer
+
+    def enlarge(self, offer: Offer, more: Resources) -> Offer:
+        """Replace one that has not been sent."""
+        self.take_back(offer)
+        return self.make(offer.client, offer.agent, joined(offer.resources, more))
 
     def send(self) -> None:
         by_framework: dict[Framework, list[Offer]] = {}
@@ -81,3 +87,8 @@ class Desk:
                     self._listener.rescinded(offer)
             if request is not None:
                 self.reopened.append(request)
+
+
+def joined(one: Resources, other: Resources) -> Resources:
+    """Two offers of one agent as one. A shared volume that is in both is there once."""
+    return one + other - (one & other).filter(lambda kind: kind.shared)

@@ -1,146 +1,169 @@
-"""Taking back what was lent: offers first, then as few tasks as will do, youngest first."""
+"""Taking back what was lent, for the owner of a guarantee or for the request that it was set aside for."""
 
-from collections.abc import Iterable
+from collections import Counter
 from math import inf
+from typing import TYPE_CHECKING
 
-from offerd.allocator.agenda import Agenda
-from offerd.allocator.cutter import Cutter
-from offerd.allocator.demand import Demand
-from offerd.allocator.desk import Desk
-from offerd.allocator.lanes import Lanes, Packed
-from offerd.allocator.ledger import Ledger
-from offerd.allocator.matcher import Matcher
-from offerd.allocator.plan import Plan
-from offerd.allocator.planner import Planner
-from offerd.allocator.quota import Quotas
-from offerd.allocator.records import Agent, Client, Grant, Holding, Offer
-from offerd.allocator.survey import Survey
+from offerd.allocator.lanes import Packed
+from offerd.allocator.records import Agent, Client, Grant, Holding
+from offerd.allocator.request import Request
 from offerd.allocator.tree import Role
+from offerd.allocator.victims import choose_victims
+
+if TYPE_CHECKING:
+    from offerd.allocator.parts import Parts
 
 FREE_LOOKS = 256
 SECONDS_PER_LOOK = 0.00002  # The pause after looking at many agents and loans, which keeps that to a few % of a core.
 
 
 class Lender:
-    def __init__(
-        self,
-        lanes: Lanes,
-        demand: Demand,
-        quotas: Quotas,
-        ledger: Ledger,
-        agenda: Agenda,
-        desk: Desk,
-        cutter: Cutter,
-        survey: Survey,
-        planner: Planner,
-        matcher: Matcher,
-    ) -> None:
-        self._lanes, self._demand, self._quotas, self._ledger, self._agenda = lanes, demand, quotas, ledger, agenda
-        self._desk, self._cutter, self._survey, self._planner, self._matcher = desk, cutter, survey, planner, matcher
+    def __init__(self, parts: "Parts") -> None:
+        self._parts, self._lanes, self._ledger = parts, parts.lanes, parts.ledger
         self.victims: list[Holding] = []  # The listener has not been told of these.
         self.next_time = inf
         self._not_before = -inf
         self._looks = 0
 
+        # Of the reckoning at hand.
+        self._coming: Counter[Agent] = Counter()  # Held by tasks that are being killed.
+        self._promised: Counter[Agent] = Counter()  # Of what is free or coming, to the owners seen so far.
+
     def reclaim(self) -> None:
+        parts, now = self._parts, self._parts.agenda.now
         self.next_time = inf
         if len(self._ledger.loans) == len(self._ledger.doomed):
             return
-        self._planner.plan_for_owners()
-        for plan in list(self._planner.plans.values()):
-            if not (plan.short or plan.reclaimed) and self._matcher.has_room(plan.request):
-                self._reclaim_for_plan(plan)
-        if not (owners := self._demand.wanting & self._demand.offerable & self._quotas.owed.mask):
+        owners = parts.cutter.owners()
+        if not (owners or parts.planner.plans):
             return
-        if self._agenda.now < self._not_before:
+        if now < self._not_before:
             self.next_time = self._not_before
             return
-        self._looks = -FREE_LOOKS
-        self._reclaim_for_owners(owners)
-        self._not_before = self._agenda.now + self._looks * SECONDS_PER_LOOK
+        self._looks, self._coming, self._promised = len(self._ledger.doomed) - FREE_LOOKS, Counter(), Counter()
+        for holding in self._ledger.doomed:
+            self._coming[holding.agent] += holding.lent
+        self._for_plans(owners)
+        self._for_owners(owners)
+        self._not_before = now + self._looks * SECONDS_PER_LOOK
 
-    def _reclaim_for_plan(self, plan: Plan) -> None:
-        plan.reclaimed = True
-        lanes, request = self._lanes, plan.request
-        for agent, slots in list(plan.slots.items()):
-            if agent.lent:
-                free = request.slot.take(self._cutter.usable(request.client, agent, agent.free), slots)
-                loans = [grant for grant in (*reversed(agent.offers), *reversed(agent.holdings)) if grant.lent]
-                coming = sum(loan.lent for loan in loans if loan in self._ledger.doomed)
-                self._take_back(lanes.beyond(request.need * slots, lanes.measure(free)[0] + coming), loans)
+    def _for_plans(self, owners: int) -> None:
+        parts = self._parts
+        parts.planner.plan_gangs(owners)
+        for client, plan in list(parts.planner.plans.items()):
+            request = plan.request
+            seen_to = client.mask & owners and not request.together
+            if not (plan.short or plan.reclaimed or seen_to) and parts.matcher.has_room(request):
+                plan.reclaimed = True
+                for agent, slots in list(plan.slots.items()):
+                    self._clear_slots(request, agent, slots)
 
-    def _reclaim_for_owners(self, owners: int) -> None:
-        lanes = self._lanes
-        slack = {role: role.slack for role in self._quotas.owed.roles}
-        promised: dict[Agent, Packed] = {}  # Of what is free or coming, to the owners before this one.
-        for client in self._demand.members(owners):
+    def _for_owners(self, owners: int) -> None:
+        parts = self._parts
+        slack = {role: role.slack for role in parts.quotas.owed.roles}
+        for client in parts.demand.members(owners):
             self._looks += 1
-            wanted = self._claim(client, slack) & lanes.support(client.role.path[-1].borrowed)
-            if wanted and (lacking := self._lacking(client, wanted, promised)):
-                self._looks += len(self._ledger.loans)
-                loans = (it for it in reversed(self._ledger.loans) if it.client is not client)
-                for loan in self._take_back(lacking, [loan for loan in loans if self._could_use(client, loan.agent)]):
-                    promised[loan.agent] = promised.get(loan.agent, 0) + (part := lanes.least(loan.lent, lacking))
-                    lacking -= part
+            claim = self._claim(client, slack) & self._lanes.support(parts.roles.root.borrowed)
+            for request in parts.board.open.by_client.get(client, ()):
+                if request.search is None and not request.together and claim & self._lanes.support(request.need):
+                    claim = self._for_request(request, claim)
+            if claim and client.mask & parts.demand.offerable:
+                claim = self._for_offers(client, claim)
+            self._unclaim(client, slack, claim)
 
     def _claim(self, client: Client, slack: dict[Role, Packed]) -> Packed:
-        """What it can claim of the slack that other owners have left."""
-        room, claim = self._quotas.room(client.role), 0
+        """Take what it can use of the slack that other owners have left."""
+        room, claim = self._parts.quotas.room(client.role), 0
         for role in reversed(client.role.ruled):
             if part := self._lanes.least(slack.get(role, 0), room - claim):
                 slack[role] -= part
                 claim += part
         return claim
 
-    def _lacking(self, client: Client, wanted: Packed, promised: dict[Agent, Packed]) -> Packed:
-        """What is left of `wanted` after all that is free, or about to be, where the client could use it."""
+    def _unclaim(self, client: Client, slack: dict[Role, Packed], unused: Packed) -> None:
+        for role in client.role.ruled:
+            if role in slack:
+                slack[role] += (part := self._lanes.least(unused, role.slack - slack[role]))
+                unused -= part
+
+    def _for_request(self, request: Request, claim: Packed) -> Packed:
+        """Make room for whole slots, where that is nearest to done. Returns what is left of the claim."""
+        parts, lanes, client = self._parts, self._lanes, request.client
+        self._looks += len(self._ledger.loans)
+        lending = {
+            loan.agent: None for loan in reversed(self._ledger.loans) if parts.survey.reaches(request, loan.agent)
+        }
+        # The first slot decides where the others of one `same` go.
+        missing = 1 if request.same is not None and request.same_value is None else request.missing
+        room, values = parts.quotas.room(client.role) + client.role.path[-2].reserved, set()
+        for killing in (False, True):
+            for agent in lending:
+                value = agent if request.distinct is None else agent.facts.values[request.distinct]
+                while missing and value not in values and claim & lanes.support(request.need):
+                    if not (lanes.fits(request.need, room) and self._has_slot(request, agent, killing)):
+                        break
+                    self._clear_slots(request, agent, 1)
+                    missing, room, claim = missing - 1, room - request.need, lanes.beyond(claim, request.need)
+                    if request.distinct is not None:
+                        values.add(value)
+        return claim
+
+    def _has_slot(self, request: Request, agent: Agent, killing: bool) -> bool:
+        self._looks += 10
+        own = sum(loan.lent for loan in self._loans_on(agent) if loan.client is request.client)
+        pool = agent.free + self._lanes.resources(agent.lent - own if killing else self._coming[agent])
+        pool = self._parts.cutter.usable(request.client, agent, pool)
+        enough = self._lanes.fits(request.need + self._promised[agent], self._lanes.measure(pool)[0])
+        return enough and request.slot.count(pool) > 0
+
+    def _clear_slots(self, request: Request, agent: Agent, slots: int) -> None:
+        self._promised[agent] += request.need * slots
+        if agent.lent:
+            free = self._lanes.measure(self._parts.cutter.usable(request.client, agent, agent.free))[0]
+            lacking = self._lanes.beyond(self._promised[agent], free + self._coming[agent])
+            loans = self._loans_on(agent)
+            self._take_back(request.client, lacking, sorted(loans, key=lambda loan: loan.client is request.client))
+
+    def _for_offers(self, client: Client, claim: Packed) -> Packed:
+        """A guarantee is an amount, on whichever agents. Returns what could not be had."""
         lanes = self._lanes
-        coming: dict[Agent, Packed] = {}
-        for holding in self._ledger.doomed:
-            coming[holding.agent] = coming.get(holding.agent, 0) + holding.lent
-        support = lanes.support(wanted)
-        for agent in self._survey.agents.values():
+        for agent in self._parts.survey.agents.values():
             self._looks += 1
-            if (there := agent.free_firm + coming.get(agent, 0) & support) and self._could_use(client, agent):
-                part = lanes.least(lanes.beyond(there, promised.get(agent, 0)), wanted)
-                promised[agent] = promised.get(agent, 0) + part
-                if not (wanted := wanted - part):
-                    break
-        return wanted
+            if agent.free_firm or agent in self._coming:
+                claim = self._promise(client, agent, claim)
+                if not claim:
+                    return 0
+        self._looks += len(self._ledger.loans)
+        loans = [loan for loan in reversed(self._ledger.loans) if loan.lent & lanes.support(claim)]
+        loans = [loan for loan in loans if loan.client is not client and self._could_use(client, loan.agent)]
+        for loan in self._take_back(client, claim, loans):
+            claim = self._promise(client, loan.agent, claim)
+        return claim
+
+    def _promise(self, client: Client, agent: Agent, claim: Packed) -> Packed:
+        spare = self._lanes.beyond(agent.free_firm + self._coming[agent], self._promised[agent])
+        if (part := self._lanes.least(spare, claim)) and self._could_use(client, agent):
+            self._promised[agent] += part
+            return claim - part
+        return claim
 
     def _could_use(self, client: Client, agent: Agent) -> bool:
-        return bool(agent.active and self._cutter.allowed(agent, client.mask) and self._cutter.admits(client, agent))
+        cutter = self._parts.cutter
+        return bool(agent.active and cutter.allowed(agent, client.mask) and cutter.admits(client, agent))
 
-    def _take_back(self, lacking: Packed, youngest_first: list[Grant]) -> list[Grant]:
+    def _loans_on(self, agent: Agent) -> list[Grant]:
+        grants: list[Grant] = [*reversed(agent.offers), *reversed(agent.holdings)]
+        return [grant for grant in grants if grant.lent and grant not in self._ledger.doomed]
+
+    def _take_back(self, client: Client, lacking: Packed, youngest_first: list[Grant]) -> list[Grant]:
         doomed = self._ledger.doomed
-        offers, lacking = self._enough(lacking, (loan for loan in youngest_first if isinstance(loan, Offer)))
-        running = (loan for loan in youngest_first if isinstance(loan, Holding) and loan not in doomed)
-        holdings = self._fewest(lacking, self._enough(lacking, running)[0])
-        self._desk.rescind(offer for offer in offers if isinstance(offer, Offer))
+        offers, holdings = choose_victims(self._lanes, lacking, [it for it in youngest_first if it not in doomed])
+        self._parts.desk.rescind(offers)
         for holding in holdings:
-            if isinstance(holding, Holding):
-                doomed[holding] = None
-                self.victims.append(holding)
-        return offers + holdings
-
-    def _enough(self, lacking: Packed, loans: Iterable[Grant]) -> tuple[list[Grant], Packed]:
-        """The first loans that cover what is lacking, and what they leave uncovered."""
-        chosen = []
+            doomed[holding] = None
+            self._coming[holding.agent] += holding.lent
+        self.victims += holdings
+        loans: list[Grant] = [*offers, *holdings]
         for loan in loans:
-            if not lacking:
-                break
-            if (rest := self._lanes.beyond(lacking, loan.lent)) != lacking:
-                chosen.append(loan)
-                lacking = rest
-        return chosen, lacking
-
-    def _fewest(self, lacking: Packed, chosen: list[Grant]) -> list[Grant]:
-        """Spare those that a larger one, chosen after them, has made needless."""
-        total = sum(loan.lent for loan in chosen)
-        goal, kept = self._lanes.least(lacking, total), []
-        for loan in reversed(chosen):
-            if self._lanes.fits(goal, total - loan.lent):
-                total -= loan.lent
-            else:
-                kept.append(loan)
-        return kept[::-1]
+            loan.agent.reclaimed_by |= client.mask
+        return loans

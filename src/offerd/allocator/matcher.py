@@ -17,6 +17,7 @@ from offerd.allocator.request import Request
 from offerd.allocator.survey import Survey
 from offerd.model.resources import Resources
 
+TURNS_FOR_SMALL_SLOTS = 32  # Where very many fit, a turn takes this part of them, and not just one.
 SCAN_SLICE = 256  # Agents that a search passes over in one go.
 SCAN_STEPS = 10  # What that costs, in steps of the allocator's budget.
 
@@ -46,6 +47,7 @@ class Matcher:
         old, framework.requests = framework.requests, requests
         for request in requests:
             request.need = self._lanes.known(request.slot.quantities)
+            request.client.last_launch = request.need  # It is the best guess at what comes next.
             request.anchor = self._survey.best_anchor(request)
             self.open(request)
         for plan in kept:
@@ -96,7 +98,7 @@ class Matcher:
         pool = self._cutter.cut(request.client, agent, pool, spent)
         return min(request.slot.count(pool), request.most_per_agent), pool
 
-    def serve(self, client: Client, agent: Agent, guarded: bool) -> bool:
+    def serve(self, client: Client, agent: Agent, guarded: bool, rivals: bool) -> bool:
         """It is the client's turn on the agent. False once there is nothing more that it asks for there."""
         for request in self._board.requests(client, agent):
             own = agent.plan is not None and agent.plan.request is request
@@ -104,7 +106,7 @@ class Matcher:
             if request.together:
                 if self._gather(request, agent, pool):
                     return True
-            elif self._answer(request, agent, pool):
+            elif self._answer(request, agent, pool, rivals):
                 return True
             guarded = guarded or own
         return False
@@ -135,8 +137,10 @@ class Matcher:
                         yield agent
                 yield None
 
-    def _answer(self, request: Request, agent: Agent, pool: Resources) -> bool:
+    def _answer(self, request: Request, agent: Agent, pool: Resources, rivals: bool) -> bool:
         slots, pool = self.slots_on(request, agent, pool)
+        if rivals and slots:  # Requests share an agent slot by slot, which whole offers cannot do.
+            slots = max(1, slots // TURNS_FOR_SMALL_SLOTS)
         if slots and self._planner.unplanned and self._planner.guard(agent, request.client, request):
             return True
         if slots:
@@ -184,7 +188,11 @@ class Matcher:
         return agent.free if agent.plan is None or agent.plan.request is request else self._planner.visible(agent)
 
     def _offer(self, request: Request, agent: Agent, resources: Resources, slots: int) -> None:
-        request.fill(self._desk.make(request.client, agent, resources), slots)
+        if (earlier := next((it for it in agent.offers if it.request is request and not it.sent), None)) is None:
+            request.fill(self._desk.make(request.client, agent, resources), slots)
+        else:
+            request.reopen(earlier)
+            request.fill(self._desk.enlarge(earlier, resources), earlier.slots + slots)
         if (plan := self._planner.plans.get(request.client)) and plan.request is request:
             self._planner.drop(plan)
         if agent.plan is not None:

@@ -7,6 +7,10 @@ A parent's share (Bhattacharya et al., SoCC 2013, section 3.4) is taken from the
 each child that has demand scaled down to the least share among those. Two things differ from the paper, since a master
 cannot see demand. A client has demand if it could take what is on offer now, so the caller says who has. And the
 resources that count toward a parent's share are those that the clients with demand below it use.
+
+The paper's tasks are slivers. With real ones, a parent with more leaves than tasks always has an empty leaf, so its
+share would stay at zero and it would take everything. A parent's share therefore has a floor: the least that it really
+holds of any scarce resource that a client with demand below it relies on, be that cpus, mem or its dominant one.
 """
 
 from bisect import bisect_left, insort
@@ -15,11 +19,17 @@ from operator import add, sub
 from typing import cast
 
 from offerd.allocator.demand import Demand, switched, without
-from offerd.allocator.lanes import LANE, VITAL, Lanes
+from offerd.allocator.lanes import VITAL, Lanes
 from offerd.allocator.records import Client
 from offerd.allocator.settings import Settings
 from offerd.allocator.shares import Shares
 from offerd.allocator.tree import Branch, Entry, Group, Node, Role, Roles
+
+SCARCE = 0.75  # A resource is scarce if it is at least this full, next to the fullest.
+
+# `needs` packs three counts of clients into each lane, so that one addition keeps them all.
+_COUNT = (1 << 24) - 1
+_USES, _RELIES_ON, _NEVER_LAUNCHED = 0, 24, 48  # The last is only in the first lane.
 
 
 class FairOrder:
@@ -156,11 +166,33 @@ class FairOrder:
             role.vector, role.wants = role.own.vector, role.own.needs
             role.share = role.own.share / role.weight
             return
-        least = role.queue[0][3].share if role.queue else 0.0
-        role.vector = [least * scaled + plain for scaled, plain in zip(role.rescaled, role.plain)]  # noqa: B905
-        role.wants = needs = role.needs
-        counted = [part for part, shift in zip(role.vector, self._shares.shifts) if needs >> shift & LANE]  # noqa: B905
-        role.share = max(counted, default=0.0) / role.weight
+        role.wants = role.needs
+        if not role.queue:
+            role.vector, role.share = role.plain, 0.0
+            return
+        least = role.queue[0][3].share
+        role.vector = [least * scaled + plain for scaled, plain in zip(role.rescaled, role.plain, strict=True)]
+        role.share = max([self._floor(role), *self._entries(role.vector, role.needs >> _USES)]) / role.weight
+
+    def _floor(self, role: Role) -> float:
+        # A client that never launched may need anything. One at a time is given the benefit of the doubt.
+        if role.needs >> _NEVER_LAUNCHED & _COUNT and not (role.newcomer and role.newcomer.held):
+            return 0.0
+        real = self._shares.vector(role)
+        if not (held := self._entries(real, relied_on := role.needs >> _RELIES_ON)):
+            return max(real, default=0.0)
+        taken = self._entries(self._shares.vector(self._roles.root), relied_on)
+        scarce = SCARCE * max(taken)
+        return min([part for part, of_all in zip(held, taken, strict=True) if of_all >= scarce])
+
+    def _entries(self, vector: list[float], counts: int) -> list[float]:
+        return [part for part, shift in zip(vector, self._shares.shifts, strict=True) if counts >> shift & _COUNT]
+
+    def _needs(self, client: Client) -> int:
+        if not (used := client.used or client.last_launch):
+            return 1 << _NEVER_LAUNCHED
+        uses = self._lanes.ones(used)
+        return uses << _USES | (uses & VITAL | 1 << self._shares.dominant_lane(used)) << _RELIES_ON
 
     def _rate_group(self, group: Group, role: Role) -> None:
         shares, alone, nested = self._shares, len(group.clients) == 1, role.is_in_tree
@@ -175,7 +207,7 @@ class FairOrder:
                 client.entry = (key, client.served, client.serial, client)
                 insort(group.queue, client.entry)
                 if nested:
-                    needs = self._lanes.ones(client.used or client.last_launch or VITAL)
+                    needs = self._needs(client)
             group.needs += needs - client.needs
             client.needs = needs
         group.stale.clear()

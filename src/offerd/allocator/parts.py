@@ -54,7 +54,7 @@ class Parts:
         )
         self.matcher = matcher = Matcher(lanes, quotas, agenda, desk, precedence, cutter, survey, board, planner)
         self.dealer = Dealer(settings, lanes, demand, quotas, agenda, desk, precedence, cutter, board, planner, matcher)
-        self.lender = Lender(lanes, demand, quotas, ledger, agenda, desk, cutter, survey, planner, matcher)
+        self.lender = Lender(self)
         self.contest = Contest(settings, demand, quotas, agenda, desk, precedence, cutter, board, planner, matcher)
         self.conduct = Conduct(settings, demand, agenda, planner)
         self.roster = Roster(self)

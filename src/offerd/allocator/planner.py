@@ -77,10 +77,11 @@ class Planner:
             field = without(field & self.unplanned, client.mask)
         return agent.plan is not before and agent.plan is not None
 
-    def plan_for_owners(self) -> None:
-        """A request within a guarantee need not be overtaken first, since what it lacks may be lent."""
-        for client in self._demand.members(self.unplanned & self._quotas.owed.mask):
-            self._attempt(client, [])
+    def plan_gangs(self, owners: int) -> None:
+        """A gang within a guarantee need not be overtaken first, since what it lacks may be lent."""
+        for client in self._demand.members(self.unplanned & owners):
+            if (request := self._waiting(client)) is not None and request.together:
+                self._attempt(client, [])
 
     def visible(self, agent: Agent) -> Resources:
         """What is free, without what is set aside."""
@@ -201,6 +202,7 @@ class Planner:
                 self.drop(agent.plan)
             self._assign(plan, agent, count)
         self.plans[client] = plan
+        self._precedence.win_ties(client)
         self.follow(client)
         return True
 

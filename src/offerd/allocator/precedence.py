@@ -23,5 +23,11 @@ class Precedence:
         field = uncapped or field
         return self._order.first(field, field), False
 
+    def win_ties(self, client: Client) -> None:
+        """Until it, or another client in its roles, is next served."""
+        for node in (client, client.role.own, *client.role.path):
+            node.served = 0
+        self._order.changed[client] = None
+
     def is_ahead(self, one: Client, other: Client) -> bool:
         return one is not other and self.first(one.mask | other.mask)[0] is one

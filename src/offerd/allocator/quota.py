@@ -106,12 +106,6 @@ class Quotas:
             room = self._lanes.least(room, self.below_limit(it, it.borrowed))
         return room
 
-    def wanted(self, wanting: int) -> Packed:
-        """The unmet guarantees that these clients could claim."""
-        if not wanting & self.owed.mask:
-            return 0
-        return sum(role.slack for role in self.owed.roles if role.mask & wanting)
-
     def could_allow(self, client: Client, need: Packed) -> bool:
         """Whether it could have so much more, if only other clients let go of what they hold."""
         lanes, role = self._lanes, client.role
@@ -133,7 +127,10 @@ class Quotas:
 
     def has_leeway(self, role: Role) -> bool:
         """Whether there is room now in a lane in which it has been short."""
-        return role not in self.capped.roles and bool(self.room(role) & (role.withheld | self._root.withheld))
+        room = 0 if role in self.capped.roles else self.room(role)
+        if role.limited:  # A limit that was forced below the use may have stopped a descendant's guarantee.
+            room += self._lanes.least(role.owed_below, self.below_limit(role, 0))
+        return bool(room & (role.withheld | self._root.withheld))
 
     def _shift(self, amounts: Mapping[Role, Packed], sign: int) -> None:
         for role, amount in amounts.items():

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Reason: TypeAlias = dict[str, Any]
 
 MAX_NAMED = 5
+MAX_RIVALS = 50  # Looked at to name those ahead, and agents looked at for each of their requests.
 
 _PLAIN = {
     "agent_inactive": "Disconnected, deactivated or draining: {agents}.",
@@ -194,7 +195,12 @@ class Reasons:
         demand, client, order = self._parts.demand, self._client, self._parts.order
         field = without(demand.offerable, demand.idle) | demand.asking | client.mask
         ahead: list[Reason] = []
-        while len(ahead) < MAX_NAMED and (first := self._parts.precedence.first(field)[0]) is not client:
+        for _ in range(MAX_RIVALS):
+            if len(ahead) == MAX_NAMED or (first := self._parts.precedence.first(field)[0]) is client:
+                break
+            if not (first.mask & demand.offerable or self._asks_for_the_possible(first)):
+                field ^= first.mask
+                continue
             sibling = first.role is client.role
             field = without(field, first.mask if sibling else first.role.own.mask)
             share = order.share_of(first if sibling else first.role)
@@ -207,6 +213,15 @@ class Reasons:
             share = order.share_of(client.role)
             message = f"In fair order it comes after {named}. Its role's weighted share is {share:.1%}."
             yield reason("behind", message, share=share, ahead=ahead)
+
+    def _asks_for_the_possible(self, client: Client) -> bool:
+        survey = self._parts.survey
+        return any(
+            survey.reaches(request, agent) and survey.capacity(request, agent)
+            for request in islice(self._parts.board.open.by_client[client], MAX_NAMED)
+            if not survey.is_hopeless(request)
+            for agent in islice(survey.having(request.anchor), MAX_RIVALS)
+        )
 
     def _epoch(self, monotonic: float) -> float:
         return self._parts.clock.time() + monotonic - self._parts.agenda.now

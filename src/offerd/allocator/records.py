@@ -42,6 +42,7 @@ class Agent:
 
     refusals: list["Refusal"] = field(default_factory=list)
     unmatched: int = 0  # The clients whose offer constraints are known to exclude it.
+    reclaimed_by: int = 0  # The owners that took loans back here. Nothing here is lent while they want it.
     turn: int = 0  # Among idle clients, it is the turn of the first at or after this index.
     next_turn: int = 0  # What `turn` becomes when something is launched.
     rationed_until: float = -inf

@@ -1,6 +1,7 @@
 """Frameworks, their clients, and the life of the roles that they are in."""
 
 from collections.abc import Collection
+from math import inf
 from typing import TYPE_CHECKING
 
 from offerd.allocator.conduct import DECLINES_UNTIL_IDLE
@@ -111,8 +112,9 @@ class Roster:
         parts, client, agent = self._parts, holding.client, holding.agent
         parts.ledger.release(holding)
         parts.agenda.freed(agent)
-        if client.mask & parts.demand.idle:  # Of all idle frameworks, it is the likeliest to want this.
-            agent.turn = client.index
+        if client.mask & parts.demand.idle:
+            # It may be idle only from declining slivers. If it then lost each gap of its own, it would lose its share.
+            agent.turn, agent.rationed_until = client.index, -inf
         if not client.holdings:
             self._retire_if_done(client)
 

@@ -53,6 +53,10 @@ class Shares:
             for name, (shift, scale) in zip(self._names, self._scale, strict=True)
         ]
 
+    def dominant_lane(self, packed: Packed) -> int:
+        """The shift of the lane that is the largest part of the cluster."""
+        return max([((packed >> shift & LANE) * scale, shift) for shift, scale in self._scale], default=(0, 0))[1]
+
     def age(self, node: Node) -> dict[str, float]:
         """Bring its usage up to date. This must come before each change of what it holds."""
         now, usage, held = self._clock.monotonic(), node.usage or {}, self._lanes.unpack(node.held)

@@ -37,7 +37,7 @@ class Node:
     held: Packed = 0  # In tasks and offers.
     served: int = 0
     share: float = 0.0
-    needs: Packed = 0  # For each name, how many listed clients at or below it use that.
+    needs: Packed = 0  # Counts of the clients with demand at or below it, by what they use.
     entry: Entry | None = None  # In its parent's queue, while it has demand.
     usage: dict[str, float] | None = None  # Holdings averaged over time, as of `usage_at`.
     usage_at: float = 0.0
@@ -69,6 +69,7 @@ class Role(Branch):
     stale: dict["Role | Group", None] = field(default_factory=dict)
     rescaled: list[float] = field(default_factory=list)  # The sum of vector / share, over children with demand.
     plain: list[float] = field(default_factory=list)  # The sum of the other children's vectors.
+    newcomer: "Client | None" = None  # The client below it that was served last, if that had never launched.
 
     # These count the whole subtree.
     reservations: int = 0
@@ -129,6 +130,6 @@ class Roles:
     def remove(self, role: Role, parent: Role) -> None:
         del self.by_name[role.name], parent.children[role.name]
         self.reshaped.pop(role, None)
-        role.path = role.ruled = ()  # Frozen cycles are never collected.
+        role.path, role.ruled, role.newcomer = (), (), None  # Frozen cycles are never collected.
         if parent.parent and not parent.children:
             self.reshaped[parent] = None

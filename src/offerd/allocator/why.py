@@ -112,22 +112,22 @@ def _barrier(parts: "Parts", client: Client, agent: Agent) -> str | None:
 
 
 def _offer_verdict(parts: "Parts", client: Client, agent: Agent) -> str:
-    verdict, cut = _verdict(parts, client, agent, lambda pool: meets(pool, client.minimum))
+    verdict, cut = _verdict(parts, client, None, agent, lambda pool: meets(pool, client.minimum))
     return "refused" if verdict == "available" and refusers(agent, cut, client.mask) else verdict
 
 
 def _slot_verdict(parts: "Parts", request: Request, agent: Agent) -> str:
     if not parts.survey.capacity(request, agent):
         return "too_large"
-    return _verdict(parts, request.client, agent, lambda pool: request.slot.count(pool) > 0)[0]
+    return _verdict(parts, request.client, request, agent, lambda pool: request.slot.count(pool) > 0)[0]
 
 
 def _verdict(
-    parts: "Parts", client: Client, agent: Agent, enough: Callable[[Resources], bool]
+    parts: "Parts", client: Client, request: Request | None, agent: Agent, enough: Callable[[Resources], bool]
 ) -> tuple[str, Resources]:
     """The first step from the agent's total to the client's cut that leaves too little."""
     cutter = parts.cutter
-    own_plan = agent.plan is not None and agent.plan.request.client is client
+    own_plan = agent.plan is not None and agent.plan.request is request
     visible = agent.free if own_plan else parts.planner.visible(agent)
     cut = cutter.cut(client, agent, visible)
     if enough(cut):

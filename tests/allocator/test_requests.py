@@ -1,0 +1,326 @@
+"""Requests: slots, constraints, gangs, and what is set aside for them."""
+
+import pytest
+
+from allocator.rig import FOREVER, amounts, constraint, declining, launching, request, res, revocable
+from offerd.model.errors import InvalidError
+from offerd.model.kinds import PORTS
+from offerd.wire.proto import mesos_pb2 as pb
+
+
+def asker(rig, *requests, role="ask", **options):
+    scheduler = rig.subscribe(role, suppressed=True, **options)
+    scheduler.request(*requests)
+    return scheduler
+
+
+def racks(scheduler):
+    return sorted(offer.agent.facts.values["rack"] for offer in scheduler.offers)
+
+
+def test_five_machines_at_once(rig):
+    scheduler = asker(rig, request("cpus:2;mem:512", name="train", count=5, together=True, distinct="hostname"))
+    for _ in range(5):
+        assert not scheduler.events
+        rig.agent()
+    [event] = scheduler.events
+    assert [(amounts(offer), offer.request_name) for offer in event] == [({"cpus": 2, "mem": 512}, "train")] * 5
+    assert {offer.agent for offer in event} == set(rig.agents)
+
+
+def test_each_slot_is_offered_once_and_regardless_of_filters(rig):
+    rig.agent(), rig.agent()
+    scheduler = rig.subscribe()
+    scheduler.decline()
+    scheduler.request(request("cpus:1", count=6))
+    assert sorted(amounts(offer)["cpus"] for offer in scheduler.offers) == [2, 4]
+    scheduler.decline()
+    rig.advance(60)
+    assert not scheduler.offers
+
+
+def test_a_slot_is_drawn_from_reservations_first(rig):
+    rig.agent("cpus:4;cpus(ask):1;cpus(other):9;ports:[10-19];ports(ask):[1-1]")
+    assert asker(rig, request("cpus:1.5;ports:3")).offers[0].resources == res(
+        "cpus(ask):1;cpus:0.5;ports(ask):[1-1];ports:[10-11]"
+    )
+
+
+def test_a_slot_may_name_a_reservation_or_a_port(rig):
+    plain, reserved = rig.agent("cpus:4;ports:[80-90]"), rig.agent("cpus:4;cpus(ask):2")
+    assert [(it.agent, amounts(it)) for it in asker(rig, request("cpus(ask):1", count=5)).offers] == [
+        (reserved, {"cpus": 2})
+    ]
+    [offer] = asker(rig, request("cpus:1;ports:[80-80]", count=2)).offers
+    assert (offer.agent, list(offer.resources.members[PORTS])) == (plain, [80])
+
+
+@pytest.mark.parametrize(
+    ("wish", "chosen"),
+    [
+        (constraint("rack", value="r1"), [1]),
+        (constraint("rack", "text_not_equals", value="r1"), [0, 2]),
+        (constraint("rack", "text_matches", regex="r[01]"), [0, 1]),
+        (constraint("rack", "not_exists"), [2]),
+        (constraint("hostname", value="agent2"), [2]),
+        (constraint("zone", value="east-1"), [0]),
+        (constraint("level", value="2"), [1]),
+    ],
+)
+def test_constraints_choose_the_agents(new_rig, wish, chosen):
+    rig = new_rig(region="east")
+    rig.agent(attributes="rack:r0;level:1", region="east"), rig.agent(attributes="rack:r1;level:2"), rig.agent()
+    scheduler = asker(rig, request("cpus:4", count=9, constraints=[wish]))
+    assert sorted(rig.agents.index(offer.agent) for offer in scheduler.offers) == chosen
+
+
+def test_a_request_may_name_an_agent(rig):
+    agents = [rig.agent() for _ in range(3)]
+    assert [offer.agent for offer in asker(rig, request("cpus:1", agent=agents[1], count=9)).offers] == [agents[1]]
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_distinct_and_same(rig, together):
+    for rack in "aabbbc":
+        rig.agent(attributes=f"rack:{rack}")
+    rig.agent()
+    assert racks(asker(rig, request("cpus:1", count=3, distinct="rack", together=together))) == ["a", "b", "c"]
+    assert (
+        racks(asker(rig, request("cpus:1", count=3, distinct="hostname", same="rack", together=together))) == ["b"] * 3
+    )
+
+
+def test_a_call_replaces_open_requests_and_a_disconnection_clears_them(rig):
+    scheduler = asker(rig, request("cpus:1", name="old"))
+    scheduler.request(request("cpus:2", name="new", count=2))
+    rig.agent("cpus:3")
+    assert [offer.request_name for offer in scheduler.offers] == ["new"]
+    scheduler.call("deactivate_framework")
+    scheduler.call("activate_framework")
+    assert not scheduler.offers
+    scheduler.request(request("cpus:9"))
+    scheduler.request()
+    rig.agent("cpus:9")
+    assert not scheduler.offers
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (pb.Request(), "names no resources"),
+        (request("cpus:1", count=0, name="x"), "request 'x': 'count'"),
+        (request("cpus:1", role="c"), "one of the framework's roles"),
+        (request("cpus(z):1", role="a"), "reserved for a role other"),
+        (request(revocable("cpus:1"), role="a"), "capability"),
+        (request("cpus:1", role="a", constraints=[constraint("rack", "text_matches", regex="(")]), "regex"),
+        (pb.Request(role="a", distinct={}, resources=request("cpus:1").resources), "Exactly one"),
+        (pb.Request(role="a", resources=[{"name": "ports", "type": "SCALAR", "scalar": {"value": 1.5}}]), "whole"),
+        (pb.Request(role="a", resources=[{"name": "cpus", "type": "SCALAR", "scalar": {"value": -1}}]), "scalar"),
+        (request("cpus:1"), "'role' must be"),
+    ],
+)
+def test_a_malformed_request_is_refused_and_the_earlier_ones_stay(rig, bad, message):
+    scheduler = rig.subscribe("a", "b", suppressed=True)
+    scheduler.request(request("cpus:1", role="b"))
+    if not bad.resources or not bad.count:
+        bad.role = "a"
+    with pytest.raises(InvalidError, match=message):
+        scheduler.request(request("cpus:2", role="a"), bad)
+    rig.agent()
+    assert [(offer.role, amounts(offer)) for offer in scheduler.offers] == [("b", {"cpus": 1})]
+
+
+def test_a_rescinded_slot_reopens(rig):
+    first = rig.agent()
+    scheduler = asker(rig, request("cpus:1", distinct="hostname"))
+    second = rig.agent()
+    rig.allocator.remove_agent(first)
+    rig.settle()
+    assert [offer.agent for offer in scheduler.offers] == [second]
+
+
+def test_a_gang_is_rescinded_and_reopened_whole(rig):
+    agents = [rig.agent() for _ in range(3)]
+    scheduler = asker(rig, request("cpus:4", count=3, together=True))
+    rig.allocator.remove_agent(agents[0])
+    rig.settle()
+    assert (len(scheduler.rescinds), scheduler.offers) == (3, [])
+    rig.agent()
+    assert [len(event) for event in scheduler.events] == [3, 3]
+
+
+def test_requests_take_turns_in_fair_order(rig):
+    askers = [asker(rig, request("cpus:1", count=100), role=role) for role in "ab"]
+    plain = rig.subscribe("c")
+    for _ in range(9):
+        rig.agent("cpus:1")
+    assert [len(it.offers) for it in (*askers, plain)] == [3, 3, 3]
+
+
+def test_requests_share_one_agent_by_weight_in_one_offer_each(rig):
+    rig.allocator.set_weights({"heavy": 3})
+    askers = [asker(rig, request("cpus:1", count=1000), role=role) for role in ("light", "heavy")]
+    rig.agent("cpus:8")
+    assert [[amounts(offer) for offer in it.offers] for it in askers] == [[{"cpus": 2}], [{"cpus": 6}]]
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_requests_stay_within_limits_and_go_on_when_there_is_room(rig, together):
+    rig.quota(ask=("", "cpus:4"))
+    scheduler = rig.subscribe("ask", suppressed=True)
+    task = scheduler.run(rig.agent("cpus:2"), "cpus:2")
+    rig.allocator.deactivate_agent(rig.agents[0])
+    rig.agent("cpus:2"), rig.agent("cpus:2")
+    scheduler.request(request("cpus:1", count=4, together=together))
+    assert scheduler.offered == ({} if together else {"cpus": 2})
+    rig.end(task)
+    assert scheduler.offered == {"cpus": 4}
+
+
+def test_a_request_contests_a_hoarded_offer(rig):
+    rig.agent(), rig.agent()
+    rig.subscribe("hoarder")
+    gang = asker(rig, request("cpus:4", count=2, together=True))
+    rig.advance(31.1)
+    assert gang.offered == {"cpus": 8}
+
+
+def stream(rig, agents=3, role="small"):
+    """Full agents, and a framework that refills any gap."""
+    for _ in range(agents):
+        rig.agent("cpus:4")
+    return rig.subscribe(role, then=launching("cpus:1"))
+
+
+def turn_over(rig, small, count, until=lambda: False, keep=()):
+    for _ in range(count):
+        if not until():
+            rig.end(next(task for task in small.tasks if task not in keep))
+            rig.advance(1)
+
+
+@pytest.mark.parametrize("wish", [request("cpus:4"), request("cpus:3", count=3, together=True)])
+def test_small_tasks_do_not_starve_a_large_slot_or_a_gang(rig, wish):
+    small = stream(rig)
+    large = asker(rig, wish)
+    turn_over(rig, small, 12, lambda: large.offers)
+    assert large.offered == {"cpus": wish.count * wish.resources[0].scalar.value}
+    assert len(small.tasks) == 12 - large.offered["cpus"]
+
+
+def test_only_the_chosen_agents_drain_and_that_counts_toward_no_share(rig):
+    small = stream(rig)
+    large = asker(rig, request("cpus:4"))
+    for agent in rig.agents:
+        rig.end(*list(agent.holdings)[:3])
+    assert sorted(len(agent.holdings) for agent in rig.agents) == [1, 4, 4]
+    assert rig.allocator.role_view("ask").share == 0
+    assert large.why()["gathering"]["resources"] == {"cpus": 3}
+    assert small.why()["set_aside"]["requests"][0]["framework_name"] == large.framework.name
+
+
+def test_nothing_is_set_aside_for_a_request_that_is_behind_or_could_never_fit(rig):
+    small = stream(rig)
+    behind = asker(rig, request("cpus:4"), role="rich")
+    behind.run(rig.agent("cpus:100", settle=False), "cpus:100")
+    asker(rig, request("cpus:4", count=30, together=True))
+    rig.quota(capped=("", "cpus:3"))
+    asker(rig, request("cpus:4"), role="capped")
+    turn_over(rig, small, 24)
+    assert len(small.tasks) == 12
+
+
+def test_a_request_that_is_sent_again_keeps_what_was_set_aside(rig):
+    small = stream(rig, 1)
+    large = asker(rig, request("cpus:4"))
+    for _ in range(4):
+        turn_over(rig, small, 1)
+        if not large.offers:
+            large.request(request("cpus:4"))
+    assert large.offered == {"cpus": 4}
+
+
+def test_a_task_that_never_ends_does_not_hold_a_large_slot_up(rig):
+    small = stream(rig, 2)
+    large = asker(rig, request("cpus:4"))
+    turn_over(rig, small, 60, lambda: large.offers, keep=[list(rig.agents[0].holdings)[-1]])
+    assert [offer.agent for offer in large.offers] == [rig.agents[1]]
+
+
+def test_two_gangs_that_each_need_most_of_the_cluster_both_run(rig):
+    small = stream(rig)
+    gangs = [asker(rig, request("cpus:4", count=2, together=True), role=role) for role in "ab"]
+    turn_over(rig, small, 24, lambda: any(gang.offers for gang in gangs))
+    first, second = sorted(gangs, key=lambda gang: not gang.offers)
+    rig.end(*[task for offer in first.offers for task in first.launch("cpus:4", offers=[offer])])
+    assert second.offered == {"cpus": 8}
+
+
+def test_idle_frameworks_do_not_keep_a_gang_from_gathering(rig):
+    def decline_slowly(scheduler, offer):
+        rig.clock.call_later(0.9, lambda: offer.open and scheduler.decline(0, [offer]))
+
+    for _ in range(5):
+        rig.subscribe("idle", then=decline_slowly)
+    for _ in range(10):
+        rig.agent("cpus:4")
+        rig.advance(0.1)
+    rig.advance(30)
+    gang = asker(rig, request("cpus:4", count=10, together=True))
+    rig.advance(2.5)
+    assert len(gang.offers) == 10
+
+
+def test_a_sibling_does_not_starve_a_gang_of_room_under_their_parents_limit(rig):
+    rig.quota(org=("", "cpus:6"))
+    small = stream(rig, role="org/small")
+    gang = asker(rig, request("cpus:1", count=3, together=True), role="org/gang")
+    turn_over(rig, small, 6, lambda: gang.offers)
+    assert gang.offered == {"cpus": 3}
+
+
+def test_what_is_set_aside_is_lent_until_the_gang_is_complete(rig):
+    small = stream(rig, 1)
+    borrower = rig.subscribe("batch", able=["REVOCABLE_RESOURCES"], suppressed=True)
+    large = asker(rig, request("cpus:4"))
+    turn_over(rig, small, 2)
+    borrower.call("revive")
+    [loan] = borrower.launch(revocable("cpus:2"))
+    borrower.call("suppress")
+    turn_over(rig, small, 1)
+    assert not rig.preempted
+    turn_over(rig, small, 1)
+    assert rig.preempted == [loan]
+    rig.end(loan)
+    assert large.offered == {"cpus": 4}
+
+
+@pytest.mark.parametrize("cause", ["timeout", "decline"])
+def test_nothing_is_set_aside_for_ten_minutes_after_a_timeout_or_a_declined_answer(rig, cause):
+    small = stream(rig, 1)
+    large = asker(rig, request("cpus:4"))
+    if cause == "timeout":
+        turn_over(rig, small, 1)
+        rig.advance(3598)
+        assert len(small.tasks) == 3
+        rig.advance(2)
+    else:
+        turn_over(rig, small, 4)
+        large.decline(FOREVER)
+        assert len(small.tasks) == 4
+        large.request(request("cpus:4"))
+    rig.advance(590)
+    turn_over(rig, small, 4)
+    assert (len(small.tasks), "nothing_aside" in large.why()) == (4, True)
+    rig.advance(10)
+    turn_over(rig, small, 4)
+    assert large.offered == {"cpus": 4}
+
+
+def test_a_request_ends_idleness(rig):
+    rig.agent()
+    scheduler = rig.subscribe(then=declining(0))
+    rig.advance(20)
+    assert "idle" in scheduler.why()
+    scheduler.request(request("cpus:9"))
+    assert "idle" not in scheduler.why()

@@ -1,0 +1,116 @@
+"""Explanations name what stands between a framework and an offer, with numbers."""
+
+import json
+import re
+
+import pytest
+
+from allocator.rig import constraint, offer_constraints, request
+from offerd.model.errors import NotFoundError
+
+
+def test_suppressed_inactive_and_without_agents(rig):
+    scheduler = rig.subscribe("web")
+    assert list(scheduler.why()) == ["no_agents"]
+    scheduler.call("suppress")
+    assert list(scheduler.why()) == ["suppressed"]
+    scheduler.call("deactivate_framework")
+    assert list(scheduler.why()) == ["inactive"]
+
+
+def test_at_an_ancestors_limit(rig):
+    rig.agent()
+    rig.quota(org=("", "cpus:2"))
+    scheduler = rig.subscribe("org/web")
+    scheduler.launch("cpus:2")
+    limit = scheduler.why()["limit"]
+    assert [limit[key] for key in ("role", "at_role", "resource", "limit", "consumed")] == [
+        "org/web",
+        "org",
+        "cpus",
+        2,
+        2,
+    ]
+
+
+def test_refused_so_many_agents_until_when(rig):
+    rig.agent(), rig.agent()
+    scheduler = rig.subscribe()
+    scheduler.decline(600)
+    rig.advance(100)
+    refused = scheduler.why()["refused"]
+    assert (refused["agents"], refused["until"]) == (2, pytest.approx(rig.clock.time() + 500, abs=0.1))
+    assert "2 agents, for 500 to 500 s more" in refused["message"]
+
+
+def test_agents_that_it_may_not_have(rig):
+    rig.agent(), rig.agent("cpus:1;gpus:1"), rig.agent(region="away"), rig.agent("cpus(other):1", "rack:r1")
+    rig.allocator.deactivate_agent(rig.agent())
+    why = rig.subscribe("web", constraints=offer_constraints("web", [constraint("rack", value="r1")])).why()
+    assert {code: it["agents"] for code, it in why.items()} == dict.fromkeys(
+        ["constraints", "gpu_agent", "remote_agent", "reserved", "agent_inactive"], 1
+    )
+    assert "rack=r1" in why["constraints"]["message"]
+
+
+def test_held_back_for_a_guarantee(rig):
+    rig.agent("cpus:4")
+    rig.quota(prod=("cpus:4", ""))
+    assert rig.subscribe("web").why()["guarantee"]["guarantees"] == {"prod": {"cpus": 4}}
+
+
+def test_behind_other_roles_on_a_full_cluster(rig):
+    rig.agent("cpus:4")
+    rich = rig.subscribe("rich")
+    rich.launch("cpus:4")
+    rig.subscribe("poor")
+    rig.subscribe("dreamer", suppressed=True).request(request("cpus:99"))
+    why = rich.why()
+    assert (why["in_use"]["agents"], why["behind"]["share"]) == (1, 1)
+    assert why["behind"]["ahead"] == [{"role": "poor", "share": 0}]
+
+
+@pytest.mark.parametrize(
+    ("wish", "code", "numbers", "words"),
+    [
+        (request("cpus:1;mem:2048"), "too_large", {"needed": 2048, "largest": 1024}, "mem:2048.*mem:1024"),
+        (request("cpus:1;fpgas:1"), "too_large", {"resource": "fpgas", "largest": 0}, "fpgas:0"),
+        (request("cpus:4;mem:1024"), "too_large", {}, "no one matching agent"),
+        (request("cpus:1", constraints=[constraint("rack", value="r9")]), "no_match", {"agents": 2}, "rack=r9"),
+        (
+            request("cpus:1", count=3, together=True, distinct="hostname"),
+            "too_many",
+            {"slots": 3, "room": 2},
+            "hostname",
+        ),
+    ],
+)
+def test_a_request_that_no_agent_could_meet_says_so_at_once(rig, wish, code, numbers, words):
+    rig.agent("cpus:2;mem:1024"), rig.agent("cpus:4;mem:512")
+    scheduler = rig.subscribe(suppressed=True)
+    wish.name = "job"
+    scheduler.request(wish)
+    [reason] = scheduler.why("job").values()
+    assert {"code": code, "request": "job", **numbers}.items() <= reason.items()
+    assert re.search(words, reason["message"])
+    assert scheduler.why() == {code: reason}
+
+
+def test_a_gang_beyond_a_limit(rig):
+    rig.agent()
+    rig.quota(web=("", "cpus:2"))
+    scheduler = rig.subscribe("web", suppressed=True)
+    scheduler.request(request("cpus:1", count=3, together=True))
+    assert scheduler.why()["limit"]["limit"] == 2
+    with pytest.raises(NotFoundError):
+        scheduler.why("other")
+
+
+def test_a_role_is_explained_by_the_frameworks_below_it(rig):
+    rig.agent()
+    rig.subscribe("org/a", name="first"), rig.subscribe("org/b", name="second")
+    reasons = json.loads(json.dumps(rig.allocator.why_role("org")))["reasons"]
+    assert {("first", "has_offers"), ("second", "held_in_offers")} <= {
+        (it["framework_name"], it["code"]) for it in reasons
+    }
+    assert rig.allocator.why_role("nobody")["reasons"][0]["code"] == "no_frameworks"
