@@ -1,0 +1,108 @@
+"""Peers that do not keep up, and a master that does not."""
+
+import contextlib
+import itertools
+import json
+import socket
+import threading
+import time
+
+from harness import wire
+from harness.cluster import USER
+from harness.messages import cpus, ident, labels, launch, mem
+from harness.waiting import TIMEOUT, becomes, eventually, stays
+from offerd.net.streams import SUBSCRIBER_BACKLOG_BYTES
+from offerd.net.turn import MAX_BACKLOG_BYTES
+
+MB = 1 << 20
+KERNEL_BYTES = 24 * MB  # More than the two sockets of a connection hold.
+DROPPED = "dropping a peer that does not read"
+
+
+def post(path, call, headers=""):
+    body = json.dumps(call)
+    head = f"POST {path} HTTP/1.1\r\nContent-Type: application/json\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
+    return (head + body).encode()
+
+
+def connect(master, request):
+    connection = socket.create_connection((wire.HOST, master.port), TIMEOUT)
+    connection.sendall(request)
+    return connection
+
+
+def test_a_subscriber_that_stops_reading_is_dropped_and_delays_nobody(cluster):
+    master, agent, framework = cluster.master, cluster.add_agent(), cluster.subscribe()
+    attentive, name = cluster.watch(), "master/operator_event_stream_subscribers"
+    with connect(master, post("/api/v1", {"type": "SUBSCRIBE"})):
+        becomes(lambda: master.metrics(name), {name: 2})
+        for number in itertools.count():
+            task = {"name": "big", "task_id": ident(f"t{number}"), "agent_id": ident(agent.id)}
+            task |= {"resources": [cpus(0.1), mem(32)], "command": {"value": "true"}, "labels": labels(x="x" * 2 * MB)}
+            framework.accept(framework.offers(agent, cpus=0.1, mem=32), launch(task))
+            framework.update(f"t{number}", state="TASK_FINISHED")
+            if master.metrics(name) == {name: 1}:
+                break
+            assert number * 2 * MB < SUBSCRIBER_BACKLOG_BYTES + KERNEL_BYTES
+    assert DROPPED in master.log.read_text()
+    becomes(lambda: len(attentive.seen("TASK_ADDED")), number + 1)
+    assert not attentive.ended
+
+
+def test_an_agent_that_stops_reading_is_cut_off_and_returns(cluster):
+    master, slow, other = cluster.master, cluster.add_agent(), cluster.add_agent()
+    framework = cluster.subscribe()
+    slow.pause()
+    for _ in range((MAX_BACKLOG_BYTES + KERNEL_BYTES) // (6 * MB)):
+        framework.call("MESSAGE", agent_id=ident(slow.id), executor_id=ident("none"), data="AAAA" * 2 * MB)
+    assert DROPPED in master.log.read_text()
+    framework.run(other, "meanwhile")
+    slow.resume()
+    eventually(lambda: master.agents()[slow.id]["active"] and "reregistered_time" in master.agents()[slow.id])
+
+
+def test_a_scheduler_that_stops_reading_is_disconnected(cluster):
+    master, other = cluster.master, cluster.subscribe()
+    info = {"user": USER, "name": "slow", "failover_timeout": 600}
+    with connect(master, post("/api/v1/scheduler", wire.call_body("SUBSCRIBE", {"framework_info": info}))) as slow:
+        stream_id = slow.recv(4096).partition(b"Mesos-Stream-Id: ")[2].split()[0].decode()
+        [slow_id] = master.frameworks().keys() - {other.id}
+        call = wire.call_body("RECONCILE", {"tasks": [{"task_id": ident("x" * 4 * MB)}]})
+        for _ in range((MAX_BACKLOG_BYTES + KERNEL_BYTES) // (4 * MB)):
+            body = call | {"framework_id": ident(slow_id)}
+            master.request("POST", "/api/v1/scheduler", body, {"Mesos-Stream-Id": stream_id})
+        becomes(lambda: master.frameworks()[slow_id]["connected"], False)
+    assert other.reconcile("nothing")["state"] == "TASK_LOST"
+
+
+def test_a_master_that_is_paused_or_flooded_blames_no_agent(cluster):
+    master = cluster.start_master(agent_ping_timeout="500ms", max_agent_ping_timeouts=4)
+    agent, framework = cluster.add_agent(), cluster.subscribe()
+    master.pause()
+    time.sleep(3)
+    master.resume()
+
+    depth, call = 100_000, wire.call_body("DECLINE", {"offer_ids": [ident("stale")]})
+    stream_id = f"Mesos-Stream-Id: {framework.headers['Mesos-Stream-Id']}\r\n"
+    request = post("/api/v1/scheduler", call | {"framework_id": ident(framework.id)}, stream_id)
+    with connect(master, b"") as flood, flood.makefile("rb") as answers:
+        flood.settimeout(None)
+        threading.Thread(target=flood.sendall, args=[request * depth], daemon=True).start()
+        assert {answers.readline() for _ in range(3 * depth)} == {
+            b"HTTP/1.1 202 Accepted\r\n",
+            b"Content-Length: 0\r\n",
+            b"\r\n",
+        }
+    stays(lambda: list(master.agents()), [agent.id])
+    assert master.metrics("master/slave_removals") == {"master/slave_removals": 0}
+
+
+def test_a_client_that_pipelines_and_never_reads_is_no_longer_read(cluster):
+    master, requests = cluster.master, b"GET /nothing HTTP/1.1\r\n\r\n" * 40_000
+    with connect(master, b"") as deaf, contextlib.suppress(TimeoutError):
+        deaf.settimeout(1)
+        for _ in range(KERNEL_BYTES // len(requests)):
+            deaf.sendall(requests)
+            assert master.post("GET_HEALTH") == 200
+        raise AssertionError("the master has buffered all the answers")
+    assert master.post("GET_HEALTH") == 200
