@@ -14,6 +14,7 @@ from harness.cluster import OFFERD
 from harness.messages import ident
 from harness.waiting import TIMEOUT, becomes, eventually
 
+OURS = "log_replicas/offerd"
 SHORT = {"zk_session_timeout": "3secs"}
 
 
@@ -45,10 +46,16 @@ def test_a_standby_redirects_and_takes_over_with_everything(elected):
     framework = elected.subscribe(checkpoint=True, failover_timeout=600)
     framework.run(agent, "survivor")
     assert first.set_weights({"web": 3}) == 200
+    gone = elected.add_agent()
+    gone.pause()
+    assert first.post("MARK_AGENT_GONE", agent_id=ident(gone.id)) == 200
+    gone.kill()
     first.signal(signal.SIGTERM)
     assert first.process.wait(TIMEOUT) == 0
     elected.expect_leader(second)
     becomes(second.task_states, {"survivor": "TASK_RUNNING"})
+    gone.spawn()
+    eventually(lambda: "marked gone" in gone.log.read_text())
     assert list(second.agents()) == [agent.id]
     assert second.query("GET_WEIGHTS")["weight_infos"] == [{"role": "web", "weight": 3}]
     elected.resubscribe(framework).offers(agent)
@@ -106,7 +113,7 @@ def test_nobody_leads_while_a_deposed_leader_may_still_speak(elected):
     first, second = elected.add_master(**SHORT), elected.add_master()
     first.pause()
     elected.zookeeper.delete(f"{elected.path}/{next(iter(elected.candidates()))}")
-    renewed = elected.zookeeper.exists(f"{elected.path}/offerd/lease").last_modified
+    renewed = elected.zookeeper.exists(f"{elected.path}/{OURS}/lease").last_modified
     elected.expect_leader(second)
     assert time.time() - renewed >= 0.8 * 3
 
@@ -129,12 +136,12 @@ def test_a_job_outlives_its_leader(elected, tmp_path):
 
 def test_credentials_protect_the_nodes_and_are_never_shown(elected):
     secret = elected.url_at(elected.zookeeper.port, "ops:hunter2@")
-    elected.zookeeper.ensure_path(f"{elected.path}/offerd/registry")  # From before there were any.
+    elected.zookeeper.ensure_path(f"{elected.path}/{OURS}/registry")  # From before there were any.
     master = elected.add_master(zk=secret, logging_level="DEBUG")
     agent = elected.add_agent(master=secret, logging_level="DEBUG")
     assert master.set_weights({"web": 3}) == 200
     [node] = elected.candidates()
-    for attempt, name in [("delete", node), ("create", "json.info_"), ("get", "offerd/registry/0"), ("get", "offerd")]:
+    for attempt, name in [("delete", node), ("create", "json.info_"), ("get", f"{OURS}/registry/0"), ("get", OURS)]:
         with pytest.raises(NoAuthError):
             getattr(elected.zookeeper, attempt)(f"{elected.path}/{name}")
 

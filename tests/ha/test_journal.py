@@ -33,7 +33,7 @@ def connect(zookeeper, path):
 
 @pytest.fixture
 def head(path):
-    return f"{path}/offerd/registry"
+    return f"{path}/log_replicas/offerd/registry"
 
 
 def writer(connect, **options):

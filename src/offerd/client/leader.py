@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NoReturn, Self
 
 from yarl import URL
 
 from offerd.client.http import ELECTION_SECONDS, NoLeaderError, master_url
+from offerd.client.racing import race
 from offerd.model.errors import OfferdError
 from offerd.store.zookeeper.address import SESSION_SECONDS, ZkAddress, is_zk, parse_zk
 from offerd.wire.proto.mesos_pb2 import MasterInfo
@@ -20,6 +21,7 @@ class Leader:
         self._zk = parse_zk(master) if is_zk(master) else None
         self._url = None if self._zk else master_url(master)
         self._absence: OfferdError = NoLeaderError(f"Cannot reach ZooKeeper at {self._zk}.")
+        self._elections = 0
         self._changed = asyncio.Event()
         self._following: asyncio.Task[None] | None = None
 
@@ -41,10 +43,14 @@ class Leader:
             raise self._absence
         return self._url
 
-    async def raise_when_replaced(self, url: URL) -> NoReturn:
+    async def while_it_leads(self, work: Callable[[URL], Awaitable[None]]) -> None:
         """A leader that is paused or cut off leaves its connections open, and only ZooKeeper tells."""
-        await self._until(lambda: self._url not in (url, None))
-        raise NoLeaderError(f"The master at {url.authority} no longer leads.")
+        url = await self.url()
+        await race(work(url), self._raise_after_election(self._elections, url))
+
+    async def _raise_after_election(self, last: int, url: URL) -> NoReturn:
+        await self._until(lambda: self._elections > last)
+        raise NoLeaderError(f"The term of the master at {url.authority} is over.")
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -61,5 +67,6 @@ class Leader:
     def _on_leader(self, info: MasterInfo | None) -> None:
         self._absence = NoLeaderError(f"No master is running on {self._zk}.")
         self._url = master_url(info.pid) if info else None
+        self._elections += info is not None
         self._changed.set()
         self._changed.clear()

@@ -76,8 +76,7 @@ class Subscription:
         deadline, pause = clock() + ELECTION_SECONDS, FIRST_RETRY_SECONDS
         while not self._leaving:
             try:
-                master = await self._leader.url()
-                await race(self._subscribe(master / "api/v1/scheduler"), self._leader.raise_when_replaced(master))
+                await self._leader.while_it_leads(lambda master: self._subscribe(master / "api/v1/scheduler"))
             except UnavailableError as error:
                 if self._link and not self._leaving:
                     self._link = None

@@ -153,11 +153,14 @@ class Shell:
         self.router.start_over(self.post.receive, leads)
 
     def end_term(self) -> None:
-        """Every peer is cut off, and so looks for the leader again."""
+        """Fall silent, and leave the connections to `cut_off_peers`."""
         self.turn.may_act = lambda: False
         self.post.on_exit = lambda address: None
         self.store.abandon()
         cast(_TermClock, self.clock).stop()
+
+    def cut_off_peers(self) -> None:
+        """After a term, so that they look for the leader again."""
         for link in self.post.links.values():
             link.outbox.abort()
         for transport in list(self._inbound.values()):

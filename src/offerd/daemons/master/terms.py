@@ -22,6 +22,9 @@ from offerd.store.zookeeper.journal import REGISTRY, Journal
 from offerd.store.zookeeper.session import Session, SessionError
 from offerd.wire.proto import mesos_pb2 as pb
 
+# A client that finds the port closed before ZooKeeper has named the successor backs off for seconds.
+HANDOVER_SECONDS = 0.3
+
 log = structlog.get_logger()
 
 
@@ -43,6 +46,8 @@ class Candidate:
             await asyncio.wait([campaign])
         if not campaign.cancelled():
             campaign.result()
+        if self._core:
+            await asyncio.sleep(HANDOVER_SECONDS)
 
     async def _campaign(self, address: ZkAddress, timeout: float) -> NoReturn:
         while True:
@@ -52,7 +57,7 @@ class Candidate:
                     await session.prepare(REGISTRY)
                     lease = await win(session, self._info, self._follow)
                     try:
-                        await self._lead(session, lease)
+                        raise await self._lead(session, lease)
                     finally:
                         lease.resign()
             except SessionError as error:
@@ -67,7 +72,8 @@ class Candidate:
             log.info("standing by", leader=leader.pid)
         self._standby.leader = leader
 
-    async def _lead(self, session: Session, lease: Lease) -> NoReturn:
+    async def _lead(self, session: Session, lease: Lease) -> SessionError:
+        """Return why the term has ended."""
         journal = Journal(session, lease.node, lease.holds)
         # This blocks on purpose: those who have heard of the election wait in their sockets, and are not refused.
         journal.take_over()
@@ -80,11 +86,13 @@ class Candidate:
             self._core = weakref.finalize(self._start_core(info), log.info, "freed a term's memory", id=info.id)
             self._core.atexit = False
             log.info("elected", id=info.id)
-            raise await lease.lapse()
+            cause = await lease.lapse()
         finally:
             self._shell.end_term()
-            self._standby.take_the_port()
             log.info("stepped down")
+        self._shell.cut_off_peers()
+        self._standby.take_the_port()
+        return cause
 
     def _check_that_nothing_is_left_behind(self, address: ZkAddress) -> None:
         work_dir = self._shell.flags.work_dir

@@ -29,7 +29,8 @@ class Session:
 
     def __init__(self, address: ZkAddress, timeout: float = SESSION_SECONDS) -> None:
         self.address, self.timeout = address, timeout
-        self.own_path = f"{address.path}/offerd"  # Mesos's clients skip a node whose name ends in no number.
+        self._replicas_path = f"{address.path}/log_replicas"  # Some clients take any other node for a master.
+        self.own_path = f"{self._replicas_path}/offerd"
         self.private_acl = CREATOR_ALL_ACL if address.credentials else OPEN_ACL_UNSAFE
         # As in Mesos, finding the leader needs no credentials.
         self.public_acl = CREATOR_ALL_ACL + READ_ACL_UNSAFE if address.credentials else OPEN_ACL_UNSAFE
@@ -88,13 +89,11 @@ class Session:
 
     async def prepare(self, *names: str) -> None:
         """Make the cluster's path, and these nodes of our own below it."""
-        await self.result(self.client.ensure_path_async(self.address.path, self.public_acl))
+        await self.result(self.client.ensure_path_async(self._replicas_path, self.public_acl))
         for name in names:
             await self.result(self.client.ensure_path_async(f"{self.own_path}/{name}", self.private_acl))
-        if self.address.credentials and await self._is_open(self.own_path):
-            await self._protect_tree(self.own_path)
-        if self.address.credentials and await self._is_open(self.address.path):
-            await self.result(self.client.set_acls_async(self.address.path, self.public_acl))
+        if self.address.credentials:
+            await self._protect()
 
     def unreachable(self) -> SessionError:
         return SessionError(f"Cannot reach ZooKeeper at {self.address.servers}.")
@@ -111,8 +110,15 @@ class Session:
         except exceptions.KazooException as error:
             raise SessionError(f"A request to {self.address} failed: {type(error).__name__}.") from None
 
+    async def _protect(self) -> None:
+        """Close what was made before there were credentials."""
+        if await self._is_open(self.own_path):
+            await self._protect_tree(self.own_path)
+        for path in (self._replicas_path, self.address.path):
+            if await self._is_open(path):
+                await self.result(self.client.set_acls_async(path, self.public_acl))
+
     async def _is_open(self, path: str) -> bool:
-        """It was made before there were credentials."""
         entries, _ = await self.result(self.client.get_acls_async(path))
         return any(entry.id.scheme == "world" and entry.perms & ~Permissions.READ for entry in entries)
 
