@@ -1,6 +1,8 @@
 """Bringing the books in line with what a returning agent says that it runs."""
 
 from offerd.master.frameworks import recover_framework, shut_down_on, tell_agent_of
+from offerd.master.operations import add_operation
+from offerd.master.pledges import pledges_of
 from offerd.master.records import Agent, Executor, Listing, Task
 from offerd.master.reports import Report
 from offerd.master.state import Master
@@ -30,6 +32,7 @@ def adopt(master: Master, agent: Agent, report: Report) -> list[Task]:
     """Returns the tasks that are new to the books."""
     _adopt_frameworks(master, agent, report)
     _adopt_executors(master, agent, report)
+    _recall_pledges(master, agent)
     return _adopt_tasks(master, agent, report)
 
 
@@ -54,6 +57,17 @@ def _adopt_executors(master: Master, agent: Agent, report: Report) -> None:
             resources = spec.claim.spelled_as(agent.account.total)
             executor.holding = master.allocator.charge(framework.account, agent.account, role, resources, executor)
             add_executor(master, executor)
+
+
+def _recall_pledges(master: Master, agent: Agent) -> None:
+    """The agent lists its operations next, and is then asked about any of these that it lacks."""
+    pledged = pledges_of(master, agent)
+    agent.awaits_pledges = bool(pledged)
+    for record in pledged:
+        if operation := agent.operations.get(record.uuid.value):
+            operation.resent = False
+        else:
+            add_operation(master, agent, record)
 
 
 def _adopt_tasks(master: Master, agent: Agent, report: Report) -> list[Task]:

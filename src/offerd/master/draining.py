@@ -29,6 +29,8 @@ def drain_agent(master: Master, call: Call.DrainAgent) -> None:
     key = call.agent_id.SerializeToString()
     if (agent := master.agents.get(key)) and pb.AgentInfo.Capability.AGENT_DRAINING not in agent.capabilities:
         raise InvalidError(f"Agent '{call.agent_id.value}' is too old to be drained; deactivate it, and kill its tasks")
+    if agent and agent.machine in master.windows:
+        raise InvalidError(f"Agent '{call.agent_id.value}' is part of a maintenance schedule; take it out of that first")
     if key in master.registry.agents or key in master.registry.unreachable:
         master.registry.drains.put(key, pb.DrainInfo(state=pb.DRAINING, config=config))
     deactivate_agent(master, call.agent_id)
@@ -49,7 +51,7 @@ def apply_service_state(master: Master, agent: Agent) -> None:
     agent.deactivated = agent.id in master.registry.deactivated
     agent.drain = master.registry.drains.get(agent.id)
     master.stale_agents.add(agent)
-    if agent.connected and not agent.deactivated:
+    if agent.connected and not agent.deactivated and not agent.awaits_pledges:
         master.allocator.activate_agent(agent.account)
     else:
         master.allocator.deactivate_agent(agent.account)

@@ -3,8 +3,10 @@
 A framework acknowledges those of its operations that have an ID. The master acknowledges all others itself.
 """
 
-from offerd.master import events
-from offerd.master.operations import add_operation, framework_awaiting, remove_operation
+from functools import partial
+
+from offerd.master import events, pledges
+from offerd.master.operations import add_operation, framework_awaiting, remove_operation, send_operation
 from offerd.master.records import Agent, Framework, Operation
 from offerd.master.state import Master
 from offerd.master.updates import check_uuid
@@ -30,6 +32,13 @@ def on_operation_status(master: Master, sender: str, message: internal.UpdateOpe
         elif status.HasField("operation_id") and (framework := _framework_named(master, message)):
             framework.send(events.operation_update(status))
         return
+    if pledges.is_pledged(master, agent, message.operation_uuid):
+        if status.state == pb.OPERATION_DROPPED:
+            if not operation.resent:  # Mesos's agent would apply it twice.
+                operation.resent = True
+                send_operation(master, agent, operation.message)
+            return
+        pledges.settle(master, agent, message.operation_uuid)
     _record(master, operation, message)
     if framework := framework_awaiting(master, operation):
         status.operation_id.CopyFrom(operation.message.info.id)
@@ -116,7 +125,7 @@ def _record(master: Master, operation: Operation, message: internal.UpdateOperat
     latest = message.latest_status if message.HasField("latest_status") else message.status
     if _set_latest(master, record, latest) and latest.state in (pb.OPERATION_FAILED, pb.OPERATION_ERROR):
         # The books assumed success. This makes the agent register again, with the resources that it really has.
-        master.tell(operation.agent.pid, internal.PingSlaveMessage(connected=False))
+        master.ask_to_register(operation.agent)
     if message.status not in record.statuses:
         record.statuses.append(message.status)
 
@@ -147,7 +156,7 @@ def _framework_may_return(master: Master, operation: Operation) -> bool:
 def _acknowledge(master: Master, agent: Agent, operation_uuid: pb.UUID, status_uuid: pb.UUID) -> None:
     if operation_uuid.value:
         message = internal.AcknowledgeOperationStatusMessage(status_uuid=status_uuid, operation_uuid=operation_uuid)
-        master.tell(agent.pid, message)
+        master.store.when_durable(partial(master.tell, agent.pid, message))  # See `pledges.settle`.
 
 
 def _latest(operation: Operation) -> pb.OperationStatus:
@@ -174,4 +183,5 @@ def _status_of_unknown(master: Master, asked: Call.ReconcileOperations.Operation
         state=state,
         message=f"Reconciliation: {finding}",
         agent_id=asked.agent_id if asked.HasField("agent_id") else None,
+        resource_provider_id=asked.resource_provider_id if asked.HasField("resource_provider_id") else None,
     )

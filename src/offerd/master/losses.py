@@ -67,7 +67,7 @@ def on_silence(master: Master, agent: Agent) -> None:
 
 def give_up_on_awaited(master: Master, admitted: int) -> Iterator[None]:
     """The time for agents to return after a failover is over."""
-    missing = list(master.awaited_agents)
+    missing = sorted(master.awaited_agents)
     if len(missing) > admitted * master.settings.recovery_agent_removal_limit:
         cause = f"{len(missing)} of {admitted} agents have not returned, which is over --recovery_agent_removal_limit."
         master.halt(OfferdError(f"{cause} Find out why, or raise the limit."))

@@ -7,7 +7,7 @@ the agent's next registration brings the books back to what it has.
 import structlog
 
 from offerd.allocator import Acceptance
-from offerd.master import events
+from offerd.master import events, pledges
 from offerd.master.records import Agent, Framework, Operation
 from offerd.master.state import Master
 from offerd.master.validation.operations import check_framework_operation, check_operation, resources_in
@@ -50,8 +50,10 @@ def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: 
     conversion = check_operation(info, agent, principal)
     if not agent.connected:
         raise ConflictError(f"Agent {agent_id} is disconnected, and could not store this; try when it is back")
+    pledges.check_room(master, agent)
     master.allocator.convert(agent.account, conversion)
     _send(master, agent, info)
+    pledges.pledge(master, agent)
 
 
 def add_operation(master: Master, agent: Agent, message: pb.Operation) -> None:
@@ -99,10 +101,14 @@ def _send(
     )
     record = pb.Operation(framework_id=framework_id, agent_id=agent_id, info=info, latest_status=pending, uuid=uuid)
     add_operation(master, agent, record)
+    send_operation(master, agent, record)
+
+
+def send_operation(master: Master, agent: Agent, record: pb.Operation) -> None:
     message = internal.ApplyOperationMessage(
-        framework_id=framework_id,
-        operation_info=info,
-        operation_uuid=uuid,
+        framework_id=record.framework_id if record.HasField("framework_id") else None,
+        operation_info=record.info,
+        operation_uuid=record.uuid,
         resource_version_uuid=internal.ResourceVersionUUID.FromString(agent.resource_version),
     )
     master.tell(agent.pid, message)

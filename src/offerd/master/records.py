@@ -64,7 +64,7 @@ class Framework:
 
     tasks: dict[bytes, Task] = field(default_factory=dict)
     # Tasks that came back with their agent after their ID had been given to another.
-    shadowed_tasks: set[Task] = field(default_factory=set)
+    shadowed_tasks: dict[Task, None] = field(default_factory=dict)
     unreachable_tasks: dict[bytes, Task] = field(default_factory=dict)
     executors: dict[Executor, None] = field(default_factory=dict)
     operations: dict[bytes, Operation] = field(default_factory=dict)  # Those with an ID, by it.
@@ -89,9 +89,10 @@ class Framework:
             self.event_counts[event[1]] += 1  # An event starts with its type: one byte of tag, and one of value.
             self.stream.send(event)
 
-    def agents(self) -> set[Agent]:
+    def agents(self) -> list[Agent]:
         """Where it has something running."""
-        return set(map(attrgetter("agent"), chain(self.tasks.values(), self.shadowed_tasks, self.executors)))
+        work = chain(self.tasks.values(), self.shadowed_tasks, self.executors)
+        return list(dict.fromkeys(map(attrgetter("agent"), work)))
 
 
 @dataclass(slots=True, eq=False)
@@ -108,6 +109,7 @@ class Agent:
     machine: bytes = b""  # See `machines.machine_key`.
     window: bytes | None = None  # The Unavailability of its planned maintenance.
     deactivated: bool = False
+    awaits_pledges: bool = False  # See `pledges`.
     drain: pb.DrainInfo | None = None
     drain_started_at: float = 0.0
 
@@ -158,6 +160,7 @@ class Executor:
 class Operation:
     agent: Agent
     message: pb.Operation
+    resent: bool = False  # Since its agent last returned.
     crossed_a_return: bool = False  # See `admission._crosses_an_operation`.
 
 

@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from offerd.model.services import Store
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.internal_pb2 import UpdateSlaveMessage
 from offerd.wire.proto.maintenance_pb2 import Schedule
 from offerd.wire.proto.quota_pb2 import QuotaConfig
 
@@ -54,6 +55,7 @@ class Registry:
         # By the ID of an agent that is admitted or unreachable. One that is drained is deactivated too.
         self.deactivated = Table(store, "deactivated", pb.AgentID)
         self.drains = Table(store, "drains", pb.DrainInfo)
+        self.operations = Table(store, "operations", UpdateSlaveMessage.Operations)  # See `pledges`.
         self.schedule = Table(store, "schedule", Schedule)  # Its one key is SCHEDULE.
         self.down_machines = Table(store, "down_machines", pb.MachineID)  # By `machines.machine_key`.
         # By the role's name.
@@ -66,7 +68,7 @@ class Registry:
 
     def forget(self, agent_id: bytes) -> None:
         self.reactivate(agent_id)
-        for table in (self.agents, self.unreachable, self.gone):
+        for table in (self.agents, self.unreachable, self.gone, self.operations):
             table.discard(agent_id)
 
     def is_empty(self) -> bool:

@@ -16,6 +16,7 @@ from offerd.master.settings import Settings
 from offerd.model.errors import OfferdError
 from offerd.model.services import Clock, Mailer, Store, address_of
 from offerd.wire import ids
+from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 if TYPE_CHECKING:
@@ -106,6 +107,10 @@ class Master:
 
     def tell(self, pid: str, message: Message) -> None:
         self.mailer.send(pid, message.DESCRIPTOR.full_name, message.SerializeToString())
+
+    def ask_to_register(self, agent: Agent) -> None:
+        """For a new report of what it has and runs. Mesos has no message for that, but this has the effect."""
+        self.tell(agent.pid, internal.PingSlaveMessage(connected=False))
 
     def spread(self, steps: Iterator[None]) -> None:
         """Do long work a slice at a time, the first of them now. Anything may change between two steps."""

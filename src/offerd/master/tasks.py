@@ -23,7 +23,7 @@ _PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.
 def add_task(master: Master, task: Task) -> None:
     task.agent.tasks[task.framework.id, task.id] = task
     if task.framework.tasks.setdefault(task.id, task) is not task:
-        task.framework.shadowed_tasks.add(task)
+        task.framework.shadowed_tasks[task] = None
     task.framework.task_counts[task.state] += 1
     master.stale_agents.add(task.agent)
     if master.watchers.streams:
@@ -75,7 +75,7 @@ def remove_task(master: Master, task: Task) -> None:
     if task.framework.tasks.get(task.id) is task:
         del task.framework.tasks[task.id]
     else:
-        task.framework.shadowed_tasks.remove(task)
+        del task.framework.shadowed_tasks[task]
     if task.agent.drain and not task.agent.tasks:
         master.on_agent_emptied(task.agent)
 

@@ -6,6 +6,7 @@ There is no task or future for a request that needs none: those cost several tim
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from itertools import count
 from typing import cast
 
 import httptools
@@ -18,13 +19,14 @@ MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_BYTES = 64 << 20
 LINGER_SECONDS = 2  # After a refusal, so that a peer that is still sending gets to read it.
 _STREAMED = RECORDIO.encode()
+_numbers = count()
 
 log = structlog.get_logger()
 
 
 class Connection(asyncio.Protocol):
     def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+        self._handler, self._number = handler, next(_numbers)
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._target, self._body = b"", bytearray()
         self._headers: dict[bytes, bytes] = {}
@@ -133,6 +135,7 @@ class Connection(asyncio.Protocol):
                 parser.should_keep_alive() and not self._stream,
                 parser.get_http_version() != "1.0",
                 self._stream,
+                self._number,
             )
         )
         self._target, self._headers, self._head_bytes = b"", {}, 0

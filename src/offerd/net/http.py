@@ -38,6 +38,7 @@ class Request:
     keep_alive: bool
     chunks_allowed: bool  # HTTP/1.0 has no chunks.
     stream: asyncio.StreamReader | None = None  # In place of `body`, for RecordIO, which is read as it arrives.
+    connection: int = 0  # A later one has a higher number.
 
     @property
     def path(self) -> str:

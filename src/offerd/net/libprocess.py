@@ -15,6 +15,7 @@ import structlog
 from google.protobuf.message import Message
 
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError
+from offerd.model.link_order import LinkOrder
 from offerd.model.services import address_of
 from offerd.net.http import ACCEPTED, HttpError, Request, Response
 from offerd.net.turn import Outbox, Turn
@@ -70,6 +71,7 @@ class Post(Actor):
         self._turn = turn
         self._actors: dict[str, Actor] = {pid: self}
         self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
+        self._order = LinkOrder()
         self._routes = Memo(self._route)
         self._senders = Memo(_parse_sender, CACHED_PID_BYTES)
 
@@ -94,6 +96,9 @@ class Post(Actor):
             raise HttpError(405, "A libprocess message must be a POST", Allow="POST")
         headers = request.headers
         sender = self._senders[headers.get(b"libprocess-from") or headers.get(b"user-agent", b"").partition(b"/")[2]]
+        if not self._order.admits(sender, request.connection, request.target):
+            request.transport.close()
+            raise HttpError(409, "This connection is older than the one on which its sender last registered")
         try:
             self._routes[request.target](sender, request.body)
         except (OfferdError, WireError) as error:

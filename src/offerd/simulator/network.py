@@ -7,9 +7,11 @@ on are lost, the rest may arrive after those of a newer pipe, and each end learn
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import count
 from random import Random
 from typing import Any, TypeAlias
 
+from offerd.model.link_order import LinkOrder
 from offerd.model.services import address_of
 from offerd.simulator.clock import Process, Timeline
 
@@ -37,6 +39,7 @@ class Network:
         self.pipes: dict[Pipe, None] = {}  # Those that are open.
         self.tap: Tap = lambda sender, receiver, name, body: None
         self.on_send: Callable[[Pipe], object] = lambda pipe: None
+        self.pipe_numbers = count()
         self._blocked: dict[tuple[str, str], float] = {}
 
     def block(self, source: str, target: str, seconds: float) -> None:
@@ -68,7 +71,7 @@ class Pipe:
         on_end: Callable[[], object] | None = None,
     ) -> None:
         """`on_lost` tells the source of a cut. `on_end` tells the target that nothing more will come."""
-        self.source, self.target = source, target
+        self.source, self.target, self.number = source, target, next(network.pipe_numbers)
         self._network, self._on_lost, self._on_end = network, on_lost, on_end
         self._queue: deque[tuple[float, Callable[..., object], tuple[Any, ...]]] = deque()
         self._moving = False
@@ -147,13 +150,13 @@ class VirtualMailer:
         self.pid, self.process = pid, process
         self.handlers: Mapping[str, Callable[[str, bytes], object]] = {}
         self.on_exit: Callable[[str], object] = lambda address: None
-        self._network = network
+        self._network, self._order = network, LinkOrder()
         self._links: dict[str, tuple[Pipe, VirtualMailer]] = {}
         network.mailers[address_of(pid)] = self
 
     def send(self, pid: str, name: str, body: bytes) -> None:
         pipe, peer = self._links.get(address := address_of(pid)) or self._connect(address)
-        pipe.send(peer.receive, self.pid, name, body)
+        pipe.send(peer.receive, pipe, self.pid, name, body)
 
     def link(self, pid: str) -> None:
         if (address := address_of(pid)) not in self._links:
@@ -163,9 +166,12 @@ class VirtualMailer:
         if link := self._links.pop(address_of(pid), None):
             link[0].close()
 
-    def receive(self, sender: str, name: str, body: bytes) -> None:
-        self._network.tap(sender, self.pid, name, body)
-        self.handlers[name](sender, body)
+    def receive(self, pipe: Pipe, sender: str, name: str, body: bytes) -> None:
+        if self._order.admits(sender, pipe.number, name.encode()):
+            self._network.tap(sender, self.pid, name, body)
+            self.handlers[name](sender, body)
+        else:
+            pipe.cut()
 
     def _connect(self, address: str) -> "tuple[Pipe, VirtualMailer]":
         def on_lost() -> None:

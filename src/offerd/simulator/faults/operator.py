@@ -32,6 +32,9 @@ class ModelOperator:
         """`living` are the IDs of the frameworks that still have a scheduler."""
         for machine in self._machines:
             self._bring_back(machine)
+        for agent_id in map(ids.text, self._master.core.registry.unreachable):
+            if all(machine.core.id != agent_id for machine in self._machines):
+                self._ask(f"mark {agent_id} gone", partial(losses.mark_gone, agent_id=agent_id))
         for role in self._master.core.allocator.quotas:
             self._set_value("quota", role, None, partial(roles.remove_quota, role=role))
         for framework_id in map(ids.text, self._master.core.frameworks):

@@ -19,7 +19,7 @@ from offerd.wire import ids
 STORM_SECONDS = 25.0
 PATIENCE_SECONDS = 400.0  # For each stage of recovery. An agent's retries are minutes apart after a long absence.
 LOOK_SECONDS = 2.0
-MAX_STEPS = 200_000
+MAX_STEPS = 20_000
 STEPS_PER_AUDIT = 25  # Of the master. The allocator's recount of its own sums costs as much as twenty steps.
 
 
