@@ -14,6 +14,7 @@ from harness.waiting import becomes
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.ports import Volume
 from offerd.model.errors import OfferdError
+from offerd.runtime.supervisor import layout
 
 from .machine import needs_root, shell
 
@@ -56,6 +57,15 @@ def test_cgroups_go_with_the_supervisor(either):
     becomes(lambda: is_running(either.host.supervisor.pid), False)
     assert not is_running(either.reports[key].pid)
     assert not any(map(os.path.exists, either.layout.directories))
+
+
+def test_v2_cgroup_with_processes_hands_down_no_controllers(either):
+    """An agent in a container may have no other kind."""
+    if not either.layout.mount:
+        pytest.skip("needs cgroups v2")
+    key = either.launch("sleep 100")
+    layout.delegate(f"{either.layout.directories[0]}/{key}")
+    assert either.ended(either.inside(key, shell("true"))).status == 0
 
 
 def test_any_agent_removes_the_empty_cgroups_of_a_dead_one_and_spares_the_living(start):

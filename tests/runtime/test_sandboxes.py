@@ -1,5 +1,6 @@
 import asyncio
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -129,6 +130,12 @@ def test_collector_removes_only_old_finished_sandboxes(tmp_path, sandboxes, box,
     assert [path.name for path in (sandboxes.root / "S0/frameworks").iterdir()] == ["F"]
     assert sorted(path.name for path in box.parent.iterdir()) == ["c1", "c2", "latest"]
     assert (outside / "keep").exists()
+
+
+def test_tree_of_any_depth_is_removed(tmp_path):
+    subprocess.run(["mkdir", "-p", "/".join(["d"] * 1500)], cwd=tmp_path, check=True)
+    collector.remove_tree(tmp_path / "d")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_only_what_the_flag_leaves_out_is_detected(tmp_path):

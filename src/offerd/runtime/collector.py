@@ -9,7 +9,7 @@ import contextlib
 import heapq
 import os
 import shutil
-import stat
+import subprocess
 import time
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
@@ -27,20 +27,16 @@ _DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
 
 
 def remove_tree(path: Path) -> None:
-    """Remove what a task left, even directories that it made read-only."""
-    shutil.rmtree(path, ignore_errors=True)
+    """Remove what a task left, even directories that it made read-only or nested too deep for Python."""
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(path, ignore_errors=True)
     if not path.exists():
         return
     if os.geteuid() != 0:
-        for directory in _directories(path):
-            directory.chmod(stat.S_IRWXU)
-    shutil.rmtree(path)
-
-
-def _directories(top: Path) -> Iterator[Path]:
-    yield top
-    for parent, names, _ in os.walk(top):
-        yield from (child for name in names if not (child := Path(parent, name)).is_symlink())
+        subprocess.run(["chmod", "-R", "u+rwX", "--", path], capture_output=True, check=False)
+    removal = subprocess.run(["rm", "-rf", "--one-file-system", "--", path], capture_output=True, check=False)
+    if removal.returncode:
+        raise OSError(removal.stderr.decode(errors="replace").partition("\n")[0])
 
 
 _removals: set[asyncio.Task[None]] = set()
@@ -54,7 +50,7 @@ def remove_later(path: Path) -> None:
 async def remove_in_background(path: Path) -> None:
     try:
         await asyncio.to_thread(remove_tree, path)
-    except (OSError, RecursionError) as error:
+    except OSError as error:
         log.warning("Cannot remove a directory", path=str(path), error=str(error))
 
 
@@ -67,6 +63,11 @@ class Collector:
         self._interval = interval
         self._oldest: deque[tuple[float, str]] = deque()
         self._remembers_all = False
+        self._outcomes = {"succeeded": 0, "failed": 0}
+
+    def removals(self) -> dict[str, int]:
+        """At most `MAX_REMEMBERED` are known to be pending."""
+        return {**self._outcomes, "pending": len(self._oldest)}
 
     def retire(self, sandbox: str) -> None:
         with contextlib.suppress(OSError):  # It may never have been made.
@@ -91,7 +92,8 @@ class Collector:
                 return
             sandbox = Path(self._oldest.popleft()[1])
             await remove_in_background(sandbox)
-            if sandbox.exists():
+            self._outcomes["failed" if (is_left := sandbox.exists()) else "succeeded"] += 1
+            if is_left:
                 kept.add(str(sandbox))
             else:
                 self._remove_empty_parents(sandbox)
@@ -114,7 +116,7 @@ class Collector:
         finished = ((Path(path), when) for when, path in self._finished(()))
         ranked = ((it.name in supervised, when, it) for it, when in finished if not supervised.get(it.name))
         for _, _, sandbox in heapq.nsmallest(MAX_REMEMBERED, ranked):
-            with contextlib.suppress(OSError, RecursionError):
+            with contextlib.suppress(OSError):
                 remove_tree(sandbox)
                 self._remove_empty_parents(sandbox)
             if not _is_full(self._root):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import msgspec
@@ -12,6 +13,7 @@ from offerd.agent.ports import Command, HostError, ProcessReport, Run, Volume
 from offerd.model.errors import OfferdError
 from offerd.runtime import statistics
 from offerd.runtime.collector import Collector, remove_in_background, remove_later
+from offerd.runtime.confined import host_errors
 from offerd.runtime.disk_watch import DiskWatch, Quota
 from offerd.runtime.files import open_regular
 from offerd.runtime.gpus import Gpus
@@ -48,6 +50,8 @@ class LinuxHost:
         self._containers: dict[str, Container] = {}
         self._pids: dict[str, int] = {}  # Of what the supervisor runs, by key.
         self._has_connected = False
+        self._fetching: set[str] = set()
+        self._fetches = {"succeeded": 0, "failed": 0}
 
     # The daemon's side.
 
@@ -77,6 +81,8 @@ class LinuxHost:
 
         def note(report: ProcessReport) -> None:
             self._pids[report.key] = report.pid
+            if report.key in self._fetching and (report.pid or not report.running):
+                self._count_fetch(report)
             if not report.running:
                 del self._pids[report.key]
                 self.gpus.release(report.key)
@@ -84,6 +90,22 @@ class LinuxHost:
             on_report(report)
 
         await self.supervisor.listen(note)
+
+    def metrics(self) -> dict[str, float]:
+        """Under Mesos's names."""
+        return {
+            "slave/executor_directory_max_allowed_age_secs": self.collector.max_age(),
+            "containerizer/fetcher/cache_size_total_bytes": self._settings.fetch.cache_bytes,
+            "containerizer/fetcher/cache_size_used_bytes": fetch_cache.used_bytes(self._settings.fetch),
+            **{f"containerizer/fetcher/task_fetches_{name}": count for name, count in self._fetches.items()},
+            **{f"gc/path_removals_{name}": count for name, count in self.collector.removals().items()},
+        }
+
+    def _count_fetch(self, report: ProcessReport) -> None:
+        """One that a kill cut short has failed, as in Mesos. A program that cannot run is not the fetch's fault."""
+        self._fetching.remove(report.key)
+        has_failed = not report.pid and (report.status is not None or report.error.startswith(orders.FETCH_FAILURE))
+        self._fetches["failed" if has_failed else "succeeded"] += 1
 
     async def keep_house(self) -> None:
         await asyncio.gather(self.collector.run(), self._disk.run(), self._prune_old_images())
@@ -113,7 +135,9 @@ class LinuxHost:
             if sandbox := self.sandboxes.live.get(key):
                 notes = self.supervisor.notes.pop(key, {} if key in self._pids else None)
                 found = None if notes is None else msgspec.convert(notes, Notes)
-                self._containers[key] = Container(run, sandbox, self._containers.get(run.parent), notes=found)
+                if parent := self._containers.get(run.parent):
+                    parent.has_members = True
+                self._containers[key] = Container(run, sandbox, parent, notes=found)
 
     def name_task(self, run: Run, task_id: str) -> None:
         self.sandboxes.name_task(run, task_id)
@@ -123,10 +147,21 @@ class LinuxHost:
 
     def close_sandbox(self, run: Run) -> None:
         if container := self._containers.pop(run.container_id, None):
-            if not run.parent:  # First, or a search under way could see it finished and old.
+            if run.agent_id and not run.parent:  # First, or a search under way could see it finished and old.
                 self.collector.retire(container.sandbox.path)
             self.sandboxes.close(run)
             self.gpus.release(run.container_id)
+
+    def remove_sandbox(self, run: Run) -> None:
+        """It goes among the scratch directories, which a restart clears, so that its name is free at once."""
+        trash = self._launcher.scratch_root / uuid.uuid4().hex
+        with host_errors("remove the sandbox"):
+            trash.parent.mkdir(mode=0o700, exist_ok=True)
+            trash.mkdir()
+            try:
+                self.sandboxes.move_out(run, trash / "sandbox")
+            finally:
+                remove_later(trash)
 
     def stderr_tail(self, run: Run) -> str:
         top, *names = self.sandboxes.way(run)
@@ -142,15 +177,15 @@ class LinuxHost:
         if container.notes:
             self._launcher.check_change(container, allotment)
         container.allotment = allotment
-        if container.notes or not run.parent:  # One without a process may have members that run.
+        if container.notes or container.has_members:
             self.supervisor.request("limit", key=run.container_id, limits=limits_of(allotment, self._settings))
 
     def launch(self, run: Run, command: Command) -> None:
         key = run.container_id
-        self._request(key, run, lambda container: self._launcher.plan(container, command, self.supervisor.layout))
+        self._request(key, run, command, lambda container: self._launcher.plan(container, command, self.supervisor.layout))
 
     def launch_inside(self, key: str, run: Run, command: Command) -> None:
-        self._request(key, run, lambda container: self._launcher.plan_inside(key, container, command))
+        self._request(key, run, command, lambda container: self._launcher.plan_inside(key, container, command))
 
     def signal(self, key: str, number: int) -> None:
         self.supervisor.request("signal", key=key, number=number)
@@ -174,11 +209,13 @@ class LinuxHost:
         for volume in created:
             self.volumes.create(volume)
 
-    def _request(self, key: str, run: Run, make_plan: Callable[[Container], Plan]) -> None:
+    def _request(self, key: str, run: Run, command: Command, make_plan: Callable[[Container], Plan]) -> None:
         try:
             if run.container_id not in self._containers:
                 raise HostError("its container has ended")
             plan = make_plan(self._containers[run.container_id])
+            if plan.is_queued and command.info and command.info.uris:
+                self._fetching.add(key)
         except HostError as error:  # The supervisor reports it, so that it is in order with all else.
             plan = Plan(key, "", [], {}, [], 0, refusal=str(error))
         defaults = Plan._field_defaults

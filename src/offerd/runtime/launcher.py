@@ -42,6 +42,7 @@ class Container:
     parent: "Container | None"
     allotment: Allotment = field(default_factory=Allotment)
     notes: Notes | None = None  # None until it has a process.
+    has_members: bool = False
 
     @property
     def group(self) -> str:
@@ -77,7 +78,7 @@ class Launcher:
 
     def plan_inside(self, key: str, container: Container, command: Command) -> Plan:
         """Raises `HostError`."""
-        notes = container.notes or Notes()
+        notes, container.has_members = container.notes or Notes(), True
         plan = self._basics(key, container, command)._replace(
             parent=container.run.container_id,
             parent_limits=limits_of(container.allotment, self._settings),

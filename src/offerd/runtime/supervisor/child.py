@@ -1,7 +1,8 @@
 """One process of the supervisor, from the agent's request until the agent has heard how it ended.
 
-QUEUED -> PREPARING -> STARTING -> RUNNING -> LINGERING -> CLEARING -> ENDED
-Without a prelude it begins at STARTING. A failure or an early kill leads straight to CLEARING.
+QUEUED -> PREPARING -> QUEUED -> STARTING -> RUNNING -> LINGERING -> CLEARING -> ENDED
+It is QUEUED whenever it waits for a fork, and skips PREPARING if it has no prelude.
+A failure or an early kill leads straight to CLEARING.
 """
 
 import os

@@ -29,6 +29,7 @@ class Family:
         self.leaders: dict[int, Child] = {}
         self._members: dict[str, set[Child]] = {}  # By the key of their parent.
         self._queue: dict[Child, None] = {}
+        self._ready: dict[Child, spawning.Steps] = {}
         self._preparing: set[Child] = set()
         self._lingering: set[Child] = set()
         self._loop, self._cgroups, self._journal, self._on_change = loop, cgroups, journal, on_change
@@ -49,6 +50,14 @@ class Family:
                 self._queue[child] = None
             else:
                 self._prepare(child, plan)
+
+    def start_ready(self) -> None:
+        """Forks come in a row, since after each one every page that the supervisor writes to costs it a fault."""
+        ready, self._ready = self._ready, {}
+        for child, outcome in zip(ready, list(map(spawning.fork, ready.values())), strict=True):
+            with self._failing(child):
+                self._forked(child, Stage.STARTING, outcome)
+                child.streams.let_go()
 
     def signal(self, key: str, number: int) -> None:
         child = self.live.get(key)
@@ -125,18 +134,21 @@ class Family:
 
     def _prepare(self, child: Child, plan: Plan) -> None:
         command = plan.prelude or [], plan.prelude_environment or {}
-        self._fork(child, Stage.PREPARING, partial(spawning.become_prelude, *command, child.streams.descriptors))
+        self._forked(child, Stage.PREPARING, spawning.fork(spawning.prelude(*command, child.streams.descriptors)))
         child.is_adopted = not plan.program
         self._preparing.add(child)
         self._announce(child)
 
     def _start(self, child: Child, plan: Plan) -> None:
         join_files = self._cgroups.layout.join_files(child.group)
-        self._fork(child, Stage.STARTING, partial(spawning.become_task, plan, child.streams.descriptors, join_files))
-        child.streams.let_go()
+        self.leaders.pop(child.leader, None)
+        child.stage, child.leader = Stage.QUEUED, 0
+        self._ready[child] = spawning.task(plan, child.streams.descriptors, join_files)
 
-    def _fork(self, child: Child, stage: Stage, become: Callable[[], object]) -> None:
-        pid, child.errors = spawning.fork(become)
+    def _forked(self, child: Child, stage: Stage, outcome: tuple[int, int] | OSError) -> None:
+        if isinstance(outcome, OSError):
+            raise outcome
+        pid, child.errors = outcome
         self._lead(child, pid, stage)
         self._loop.watch(child.errors, partial(self._hear, child))
 
@@ -213,6 +225,7 @@ class Family:
         child.stage, child.plan = Stage.CLEARING, None
         self._lingering.discard(child)
         self._queue.pop(child, None)
+        self._ready.pop(child, None)
         self.leaders.pop(child.leader, None)
         child.signal_group(signal.SIGKILL)
         if child.group and (cause := self._cgroups.out_of_memory(child.group, has_engine=child.is_adopted)):

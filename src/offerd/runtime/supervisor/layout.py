@@ -9,6 +9,8 @@ import contextlib
 import fcntl
 import json
 import os
+import signal
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,9 +52,14 @@ def claim(hierarchy: str, memo: Path) -> Layout:
     layout = _choose(hierarchy, ROOT_PREFIX + os.urandom(6).hex())
     with contextlib.suppress(OSError):  # The disk may be full.
         memo.write_text(json.dumps(layout))
-    if layout.roots:
-        _remove_abandoned(layout)
-        _make(layout)
+    try:
+        if layout.roots:
+            _remove_abandoned(layout)
+            _make(layout)
+    except OSError as error:
+        print(f"Cannot make cgroups: {error}", file=sys.stderr)
+        release(layout)
+        return Layout(layout.name, {}, [])
     return layout
 
 
@@ -72,7 +79,7 @@ def clear(directories: list[str]) -> bool:
                 procfs.write(f"{directory}/{name}", value)
     for pid in {pid for directory in busy for pid in members(directory)}:
         with contextlib.suppress(OSError):
-            os.kill(pid, 9)
+            os.kill(pid, signal.SIGKILL)
     return not busy
 
 
@@ -82,10 +89,15 @@ def members(directory: str, listing: str = "cgroup.procs") -> Iterator[int]:
 
 
 def delegate(directory: str) -> None:
-    """Let the children of a v2 cgroup have limits. That is refused while it has processes of its own."""
-    for controller in CONTROLLERS[:3]:
+    """Let the children of a v2 cgroup have limits, if they can."""
+    for controller in CONTROLLERS[:3] if _can_delegate(directory) else ():
         with contextlib.suppress(OSError):
             procfs.write(f"{directory}/cgroup.subtree_control", f"+{controller}")
+
+
+def _can_delegate(directory: str) -> bool:
+    """Below the top, one with processes would take cpu and pids, and its children could then hold no process."""
+    return not (os.path.exists(f"{directory}/cgroup.type") and procfs.read(f"{directory}/cgroup.procs"))
 
 
 def _remove_tree(directory: str) -> bool:
@@ -105,7 +117,7 @@ def _remove(directory: str) -> bool:
 
 
 def _choose(hierarchy: str, name: str) -> Layout:
-    own = {names: place for names, place in _own_cgroups().items() if os.access(place[0], os.F_OK)}
+    own = _own_cgroups()
     usable = {names: place for names, place in own.items() if hierarchy and Path(place[0]).is_relative_to(hierarchy)}
     roots = {
         controller: f"{directory}/{name}"
@@ -137,14 +149,12 @@ def _own_cgroups() -> dict[str, tuple[str, str]]:
 
 
 def _unified_parent(mount: str, own: str) -> str | None:
-    """On v2 only a cgroup without processes, or the top one, can hand controllers down."""
+    """The nearest of those that can hand down the most controllers."""
     line = [str(it) for it in (Path(own), *Path(own).parents) if it.is_relative_to(mount)]
     writable = [directory for directory in line if os.access(f"{directory}/cgroup.procs", os.W_OK)]
 
     def merit(directory: str) -> int:
-        is_top = not Path(directory, "cgroup.type").exists()
-        can_delegate = is_top or not procfs.read(f"{directory}/cgroup.procs")
-        return len(_wanted(f"{directory}/cgroup.controllers")) * can_delegate
+        return len(_wanted(f"{directory}/cgroup.controllers")) * _can_delegate(directory)
 
     return max(writable, key=merit, default=None)
 

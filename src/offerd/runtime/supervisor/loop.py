@@ -23,8 +23,8 @@ class Loop:
         self._callbacks[descriptor] = callback
 
     def unwatch(self, descriptor: int) -> None:
-        del self._callbacks[descriptor]
-        self._poller.unregister(descriptor)
+        if self._callbacks.pop(descriptor, None):
+            self._poller.unregister(descriptor)
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), callback))

@@ -13,13 +13,14 @@ from pathlib import Path
 
 from offerd.runtime.supervisor import JOURNAL_PREFIX, VERSION, layout, linux, procfs
 from offerd.runtime.supervisor.cgroups import Cgroups
+from offerd.runtime.supervisor.child import Child, Stage
 from offerd.runtime.supervisor.family import Family
 from offerd.runtime.supervisor.journal import Journal, Record
 from offerd.runtime.supervisor.loop import Loop
 from offerd.runtime.supervisor.plan import Plan
 from offerd.runtime.supervisor.strays import kill_strays
 
-READ_BYTES = 8192  # A few launches: between them, exits are reaped and reports go out.
+READ_BYTES = 1 << 15  # Some twenty launches: between them, exits are reaped and reports go out.
 ABANDONED_GRACE_SECONDS = 3.0
 WATCH_SECONDS = 0.5
 SWEEP_CPU_SHARE = 0.02  # The search for leftover processes reads all of /proc, so it is rationed.
@@ -48,6 +49,8 @@ class Server:
         self._accept()
         while self._agent or self._family.live:
             self._flush()
+            self._family.start_ready()
+            self._flush()
             if self._family.live and not self._is_watching:
                 self._is_watching = True
                 self._loop.call_later(WATCH_SECONDS, self._watch)
@@ -59,8 +62,10 @@ class Server:
         signals.recv(READ_BYTES)
         self._family.reap()
         if self.must_leave:
+            self._loop.unwatch(self._listener.fileno())
+            self.must_leave = False
             self._disconnect()
-            for child in list(self._family.live.values()):
+            for child in self._unended():
                 child.error = "its supervisor was told to stop"
                 self._family.signal(child.key, signal.SIGKILL)
         if not self._layout.roots and self._sweep_not_before is not None:
@@ -83,12 +88,15 @@ class Server:
 
     def _stop_abandoned(self) -> None:
         alone = time.monotonic() - self._alone_since
-        for child in [child for child in self._family.live.values() if child.survives <= alone]:
+        for child in [child for child in self._unended() if child.survives <= alone]:
             child.error = child.error or "it was stopped because its agent stayed away for over --recovery_timeout"
             if alone >= child.survives + ABANDONED_GRACE_SECONDS:
                 self._family.signal(child.key, signal.SIGKILL)
             elif not child.signal:
                 self._family.signal(child.key, signal.SIGTERM)
+
+    def _unended(self) -> list[Child]:
+        return [child for child in self._family.live.values() if child.stage is not Stage.CLEARING]
 
     def _accept(self) -> None:
         # Whatever the previous agent wrote and we have not read is dropped, so the greeting is the whole truth.

@@ -1,88 +1,95 @@
-"""From a fork to the task's program. The supervisor does not wait for this, since a cgroup or a disk can stall it."""
+"""From a fork to the task's program. The supervisor does not wait for this, since a cgroup or a disk can stall it.
+
+Whatever a forked child touches is copied for it, so its steps are worked out beforehand, and are mostly system calls.
+"""
 
 import errno
 import fcntl
 import os
 import resource
 import termios
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
-from offerd.runtime.supervisor import linux, procfs
+from offerd.runtime.supervisor import linux
 from offerd.runtime.supervisor.plan import Plan
 
 MAX_ERROR_BYTES = 4096
 _FAILED = 127
 
+Steps: TypeAlias = list[tuple[Callable[..., object], tuple[Any, ...]]]
 
-def fork(become: Callable[[], object]) -> tuple[int, int]:
+
+def fork(steps: Steps) -> tuple[int, int] | OSError:
     """The child's PID, and a pipe that closes when it runs its program, or else says why it cannot."""
-    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    pipe: tuple[int, ...] = ()
     try:
-        if pid := os.fork():
-            return pid, reader
-        _run_child(become, writer)
-    except OSError:
-        os.close(reader)
-        raise
-    finally:
-        os.close(writer)
-
-
-def _run_child(become: Callable[[], object], errors: int) -> NoReturn:
+        pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        pid = os.fork()
+    except OSError as error:
+        for descriptor in pipe:
+            os.close(descriptor)
+        return error
+    if pid:
+        os.close(pipe[1])
+        return pid, pipe[0]
     try:
-        become()
+        for step, arguments in steps:
+            step(*arguments)
     except Exception as error:
-        os.write(errors, describe(error).encode(errors="replace")[:MAX_ERROR_BYTES])
+        os.write(pipe[1], describe(error).encode(errors="replace")[:MAX_ERROR_BYTES])
     finally:
         os._exit(_FAILED)
 
 
 def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.strerror}: '{error.filename}'"
+        return f"{error.strerror}: '{os.fsdecode(error.filename)}'"
     return str(error)
 
 
-def become_task(plan: Plan, stdio: Sequence[int], join_files: Sequence[str]) -> NoReturn:
-    _detach(stdio)
-    for file in join_files:
-        procfs.write(file, 0)
-    if plan.stdio and os.isatty(0):
-        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+def task(plan: Plan, stdio: Sequence[int], join_files: Sequence[str]) -> Steps:
+    steps = _detach(stdio)
+    steps += [(_join, (os.fsencode(file),)) for file in join_files]
+    if plan.stdio and os.isatty(stdio[0]):
+        steps.append((fcntl.ioctl, (0, termios.TIOCSCTTY, 0)))
     if plan.mounts:
-        linux.leave_mount_namespace()
-    for mount in plan.mounts:
-        linux.bind(*mount)
-    with linux.opened(plan.sandbox) as sandbox:
-        os.fchdir(sandbox)
-    for kind, soft, hard in plan.rlimits:
-        resource.setrlimit(kind, (soft, hard))
+        steps += [(linux.leave_mount_namespace, ()), *((linux.bind, tuple(mount)) for mount in plan.mounts)]
+    steps += [(_enter, (os.fsencode(name),)) for name in plan.sandbox]
+    steps += [(resource.setrlimit, (kind, (soft, hard))) for kind, soft, hard in plan.rlimits]
     if plan.user:
         uid, gid, groups = plan.user
-        os.setgroups(groups)
-        os.setgid(gid)
-        os.setuid(uid)
-    _execute(plan.program, list(plan.argv), plan.environment)
+        steps += [(os.setgroups, (groups,)), (os.setgid, (gid,)), (os.setuid, (uid,))]
+    return steps + _execution(plan.program, plan.argv, plan.environment)
 
 
-def become_prelude(argv: list[str], environment: dict[str, str], stdio: Sequence[int]) -> NoReturn:
-    _detach(stdio)
-    _execute(argv[0], argv, environment)
+def prelude(argv: Sequence[str], environment: Mapping[str, str], stdio: Sequence[int]) -> Steps:
+    return _detach(stdio) + _execution(argv[0], argv, environment)
 
 
-def _detach(stdio: Sequence[int]) -> None:
-    os.setsid()
-    for number, descriptor in enumerate(stdio):
-        os.dup2(descriptor, number)
+def _detach(stdio: Sequence[int]) -> Steps:
+    return [(os.setsid, ()), *((os.dup2, (descriptor, number)) for number, descriptor in enumerate(stdio))]
 
 
-def _execute(program: str, argv: list[str], environment: dict[str, str]) -> NoReturn:
-    """As `os.execvpe`, at a fraction of its page faults."""
+def _join(file: bytes) -> None:
+    os.write(os.open(file, os.O_WRONLY), b"0")
+
+
+def _enter(name: bytes) -> None:
+    os.fchdir(os.open(name, os.O_PATH | os.O_NOFOLLOW))
+
+
+def _execution(program: str, argv: Sequence[str], environment: Mapping[str, str]) -> Steps:
+    directories = [""] if "/" in program else environment.get("PATH", os.defpath).split(":")
+    paths = [(f"{directory}/{program}" if directory else program).encode() for directory in directories]
+    variables = {name.encode(): value.encode() for name, value in environment.items()}
+    return [(_execute, (program, paths, [word.encode() for word in argv], variables))]
+
+
+def _execute(program: str, paths: list[bytes], argv: list[bytes], environment: dict[bytes, bytes]) -> NoReturn:
     cause = errno.ENOENT
-    for directory in [""] if "/" in program else environment.get("PATH", os.defpath).split(":"):
-        path = f"{directory}/{program}" if directory else program
-        if "/" in program or os.access(path, os.F_OK):
+    for path in paths:
+        if len(paths) == 1 or os.access(path, os.F_OK):
             try:
                 os.execve(path, argv, environment)
             except OSError as error:
