@@ -5,13 +5,14 @@ the reason has gone. Sweeps that overlap share their steps.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from math import inf
 
 from offerd.allocator.records import Agent
 from offerd.allocator.settings import Settings
 from offerd.allocator.terms import meets
 from offerd.allocator.timetable import Timetable
+from offerd.model.resources import Resources
 
 SHORT_SWEEP = 64  # A longer one for the same reason is repeated once an interval at most.
 
@@ -80,6 +81,9 @@ class Agenda:
 
     def is_sweeping(self, reason: Hashable) -> bool:
         return reason in self._sweeps
+
+    def parked_for(self, needed: Resources) -> Collection[Agent]:
+        return self.parked if meets(needed, self._minimum) else [*self.parked, *self.crumbs]
 
     def include_crumbs(self) -> None:
         self.parked.update(self.crumbs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 
 from offerd.allocator.agenda import Agenda
 from offerd.allocator.board import Board, Pile
@@ -18,8 +19,8 @@ from offerd.allocator.survey import Survey
 from offerd.model.resources import Resources
 
 TURNS_FOR_SMALL_SLOTS = 32  # Where very many fit, a turn takes this part of them, and not just one.
-SCAN_SLICE = 256  # Agents that a search passes over in one go.
-SCAN_STEPS = 10  # What that costs, in steps of the allocator's budget.
+SCAN_SLICE = 64  # Agents that a search passes over in one go.
+SCAN_STEPS = 4  # What that costs in steps of the allocator's budget, and ten times that for each constraint.
 
 
 class Matcher:
@@ -84,7 +85,7 @@ class Matcher:
         if agent is False:
             self._end_search(request)
         elif not isinstance(agent, Agent):
-            return SCAN_STEPS
+            return SCAN_STEPS * (1 + 10 * len(request.constraints))
         elif request.together:
             self._gather(request, agent, self._pool(request, agent))
         else:
@@ -124,18 +125,15 @@ class Matcher:
 
     def _scan(self, request: Request) -> Iterator[Agent | None]:
         """Yields None now and then, so that a long search can be put aside."""
-        agenda = self._agenda
-        agents = self._survey.having(request.anchor)
-        indexed = request.anchor is not None and len(agents) <= len(agenda.parked) + len(agenda.crumbs)
-        for source in (agents,) if indexed else (agenda.parked, agenda.crumbs):
-            snapshot = list(source)
-            for start in range(0, len(snapshot), SCAN_SLICE):
-                need, guards = request.need, self._lanes.guards
-                for agent in snapshot[start : start + SCAN_SLICE]:
-                    fits = (agent.free_size | guards) - need & guards == guards
-                    if fits and request.admits(agent) and not agenda.is_held(agent):
-                        yield agent
-                yield None
+        agenda, need = self._agenda, request.need
+        parked = agenda.parked_for(request.slot.resources)
+        shortcut = self._survey.shortcut(request) if len(parked) > SCAN_SLICE else None
+        agents: Iterator[Agent | None] = shortcut or iter(list(parked))
+        while some := list(islice(agents, SCAN_SLICE)):
+            for agent in filter(None, some):
+                if self._lanes.fits(need, agent.free_size) and request.admits(agent) and not agenda.is_held(agent):
+                    yield agent
+            yield None
 
     def _answer(self, request: Request, agent: Agent, pool: Resources, rivals: bool) -> bool:
         slots, pool = self.slots_on(request, agent, pool)

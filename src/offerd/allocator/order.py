@@ -164,15 +164,19 @@ class FairOrder:
         self._rate_children(role)
         if not role.children:
             role.vector, role.wants = role.own.vector, role.own.needs
-            role.share = role.own.share / role.weight
+            role.share, role.step = role.own.share / role.weight, role.own.step / role.weight
             return
         role.wants = role.needs
         if not role.queue:
             role.vector, role.share = role.plain, 0.0
             return
-        least = role.queue[0][3].share
-        role.vector = [least * scaled + plain for scaled, plain in zip(role.rescaled, role.plain, strict=True)]
-        role.share = max([self._floor(role), *self._entries(role.vector, role.needs >> _USES)]) / role.weight
+        first = cast("Branch", role.queue[0][3])
+        role.vector = _scaled(role, first.share)
+        floor = self._floor(role)
+        if first.step:  # A child that is more than a task behind is starving, and its parent must not look content.
+            floor = min(floor, max(self._entries(_scaled(role, first.share + first.step), role.needs), default=0.0))
+        role.share = max([floor, *self._entries(role.vector, role.needs >> _USES)]) / role.weight
+        role.step = first.step * first.weight / role.weight
 
     def _floor(self, role: Role) -> float:
         # A client that never launched may need anything. One at a time is given the benefit of the doubt.
@@ -192,7 +196,7 @@ class FairOrder:
         if not (used := client.used or client.last_launch):
             return 1 << _NEVER_LAUNCHED
         uses = self._lanes.ones(used)
-        return uses << _USES | (uses & VITAL | 1 << self._shares.dominant_lane(used)) << _RELIES_ON
+        return uses << _USES | (uses & VITAL | 1 << self._shares.dominant(used)[1]) << _RELIES_ON
 
     def _rate_group(self, group: Group, role: Role) -> None:
         shares, alone, nested = self._shares, len(group.clients) == 1, role.is_in_tree
@@ -213,6 +217,13 @@ class FairOrder:
         group.stale.clear()
         group.vector, group.wants = shares.vector(group), group.needs
         group.share = max(group.vector, default=0.0)
+        if nested and group.queue:
+            group.step = shares.dominant(cast("Client", group.queue[0][3]).last_launch)[0]
+
+
+def _scaled(role: Role, share: float) -> list[float]:
+    """Its vector, with each child that has demand taken to have this share."""
+    return [share * scaled + plain for scaled, plain in zip(role.rescaled, role.plain, strict=True)]
 
 
 def _dequeue(parent: Branch, child: Node) -> None:

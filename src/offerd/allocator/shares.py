@@ -53,9 +53,9 @@ class Shares:
             for name, (shift, scale) in zip(self._names, self._scale, strict=True)
         ]
 
-    def dominant_lane(self, packed: Packed) -> int:
-        """The shift of the lane that is the largest part of the cluster."""
-        return max([((packed >> shift & LANE) * scale, shift) for shift, scale in self._scale], default=(0, 0))[1]
+    def dominant(self, packed: Packed) -> tuple[float, int]:
+        """The largest part of the cluster that it is of any resource, and the shift of that lane."""
+        return max([((packed >> shift & LANE) * scale, shift) for shift, scale in self._scale], default=(0.0, 0))
 
     def age(self, node: Node) -> dict[str, float]:
         """Bring its usage up to date. This must come before each change of what it holds."""

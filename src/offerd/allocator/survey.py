@@ -1,11 +1,13 @@
 """Which agents could serve a request, were they empty."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, zip_longest
 
 from offerd.allocator.cutter import Cutter
 from offerd.allocator.lanes import Lanes
 from offerd.allocator.records import Agent
 from offerd.allocator.request import Anchor, Request
+from offerd.model.constraints import HOSTNAME, Selector
 
 
 class Survey:
@@ -13,26 +15,46 @@ class Survey:
         self._lanes, self._cutter = lanes, cutter
         self.agents: dict[bytes, Agent] = {}
         self.generation = 0  # Counts changes to agents, and to who may have them.
-        self._by_fact: dict[Anchor, list[Agent]] = {}
+        self._by_fact: dict[Selector | None, dict[str, list[Agent]]] = {}
 
     def add(self, agent: Agent) -> None:
         self.agents[agent.id] = agent
-        for fact in agent.facts.values.items():
-            self._by_fact.setdefault(fact, []).append(agent)
+        for selector, value in agent.facts.values.items():
+            self._by_fact.setdefault(selector, {}).setdefault(value, []).append(agent)
 
     def remove(self, agent: Agent) -> None:
         del self.agents[agent.id]
-        for fact in agent.facts.values.items():
-            self._by_fact[fact].remove(agent)
-            if not self._by_fact[fact]:
-                del self._by_fact[fact]
+        for selector, value in agent.facts.values.items():
+            by_value = self._by_fact[selector]
+            by_value[value].remove(agent)
+            if not by_value[value]:
+                del by_value[value]
+            if not by_value:
+                del self._by_fact[selector]
 
     def having(self, anchor: Anchor | None) -> Collection[Agent]:
         if anchor is None:
             return self.agents.values()
         if isinstance(value := anchor[1], bytes):
             return [self.agents[value]] if value in self.agents else []
-        return self._by_fact.get(anchor, ())
+        return self._by_fact.get(anchor[0], {}).get(value, ())
+
+    def shortcut(self, request: Request) -> Iterator[Agent | None] | None:
+        """The agents that may match, in an order that ends a search soonest, if the index knows one.
+
+        Agents may come and go while this is read. None stands for a value that was passed over.
+        """
+        if request.anchor is not None:
+            return iter(list(self.having(request.anchor)))
+        if request.same is not None:
+            return (agent for _, agents in self._groups(request.same) for agent in agents[:])
+        for constraint in request.constraints:
+            if (test := constraint.test) is not None and not constraint.negated:
+                groups = self._groups(constraint.selector)
+                return (agent for value, agents in groups for agent in (agents[:] if test(value) else [None]))
+        if request.distinct not in (None, HOSTNAME):
+            return chain.from_iterable(zip_longest(*(agents[:] for _, agents in self._groups(request.distinct))))
+        return None
 
     def best_anchor(self, request: Request) -> Anchor | None:
         return min(request.anchors(), key=lambda anchor: len(self.having(anchor)), default=None)
@@ -51,6 +73,9 @@ class Survey:
         self._refresh(request)
         return request.hopeless
 
+    def _groups(self, selector: Selector | None) -> Iterable[tuple[str, list[Agent]]]:
+        return self._by_fact.get(selector, {}).copy().items()
+
     def _may_use(self, request: Request, agent: Agent) -> bool:
         client, cutter = request.client, self._cutter
         return bool(
@@ -67,7 +92,7 @@ class Survey:
         self._refresh(request)
         if (value := agent.facts.values[request.same]) not in request.roomy:
             placement = request.placement()
-            for other in self._by_fact[request.same, value]:
+            for other in self.having((request.same, value)):
                 slots = self._may_use(request, other) and self.capacity(request, other)
                 if slots and placement.record(other, slots).slots >= request.missing:
                     break

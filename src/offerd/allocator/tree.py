@@ -48,6 +48,7 @@ class Branch(Node):
     queue: list[Entry] = field(default_factory=list)
     vector: list[float] = field(default_factory=list)  # Fractions of the cluster.
     part: list[float] | None = None  # What it adds to its parent's `rescaled` or `plain`.
+    step: float = 0.0  # What the next task of its first client is likely to add to its share. Zero if unknown.
     wants: Packed = 0  # What it adds to its parent's `needs`.
 
 

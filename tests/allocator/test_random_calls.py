@@ -1,0 +1,163 @@
+"""Every call of the allocator in seeded random order, with recounts along the way."""
+
+from contextlib import suppress
+
+import pytest
+
+from allocator.rig import constraint, offer_constraints, request, res, reserve, revocable
+from allocator.test_properties import random_leaves, random_quotas, roles_above
+from offerd.model.errors import ConflictError, InvalidError
+from offerd.model.operations import Conversion
+from offerd.model.resources import Resources
+from offerd.model.text_forms import parse_attributes
+from offerd.wire.proto import mesos_pb2 as pb
+
+CAPABILITIES = ["REVOCABLE_RESOURCES", "GPU_RESOURCES", "RESERVATION_REFINEMENT"]
+
+
+class Chaos:
+    def __init__(self, rig):
+        self.rig, self.random, self.allocator = rig, rig.random, rig.allocator
+        self.roles = roles_above(random_leaves(self.random))
+
+    def step(self):
+        weights = {"answer": 30, "end_task": 12, "wait": 8, "ask": 6, "change_demand": 6, "add_framework": 3}
+        weights |= {"add_agent": 2, "change_agent": 3, "change_framework": 3, "set_rules": 1}
+        if self.rig.agents and self.rig.schedulers:
+            [name] = self.random.choices(list(weights), list(weights.values()))
+            getattr(self, name)()
+        else:
+            self.add_agent(), self.add_framework()
+        if self.random.random() < 0.7:
+            self.rig.settle()
+
+    def total(self):
+        extras = ["gpus:1", f"cpus({self.random.choice(self.roles)}):2", "disk:100", "ports:[1-9]"]
+        chosen = self.random.sample(extras, self.random.randint(0, 2))
+        return res(";".join([f"cpus:{self.random.randint(2, 8)};mem:4096", *chosen]))
+
+    def add_agent(self):
+        self.rig.agent(self.total(), f"rack:r{self.random.randrange(3)}", settle=False)
+
+    def change_agent(self):
+        agent, dice = self.random.choice(self.rig.agents), self.random.random()
+        if dice < 0.2:
+            self.rig.agents.remove(agent)
+            self.allocator.remove_agent(agent)
+        elif dice < 0.5:
+            (self.allocator.deactivate_agent if agent.active else self.allocator.activate_agent)(agent)
+        elif dice < 0.6:
+            self.allocator.update_agent(agent, info=pb.AgentInfo(hostname="h", attributes=parse_attributes("row:1")))
+        elif dice < 0.7:
+            self.allocator.update_agent(agent, total=agent.total + self.random.choice([res, revocable])("mem:64"))
+        else:
+            conversion = reserve("cpus:1", self.random.choice(self.roles))
+            with suppress(ConflictError):
+                self.allocator.convert(agent, conversion if dice < 0.9 else Conversion(*reversed(conversion)))
+
+    def add_framework(self):
+        roles = self.random.sample(self.roles, self.random.randint(1, 2))
+        picky = offer_constraints(roles[0], [constraint("rack", "text_not_equals", value="r0")])
+        self.rig.subscribe(
+            *roles,
+            able=self.random.sample(CAPABILITIES, self.random.randint(0, 3)),
+            suppressed=self.random.random() < 0.3,
+            constraints=picky if self.random.random() < 0.2 else None,
+        )
+
+    def change_framework(self):
+        scheduler, dice = self.random.choice(self.rig.schedulers), self.random.random()
+        if dice < 0.5:
+            self.rig.schedulers.remove(scheduler)
+            scheduler.call("remove_framework")
+        elif dice < 0.75:
+            scheduler.call("deactivate_framework" if scheduler.framework.active else "activate_framework")
+        else:
+            scheduler.update(*self.random.sample(self.roles, self.random.randint(1, 2)))
+
+    def change_demand(self):
+        getattr(self.allocator, self.random.choice(["suppress", "revive"]))(
+            self.random.choice(self.rig.schedulers).framework
+        )
+
+    def ask(self):
+        scheduler, random = self.random.choice(self.rig.schedulers), self.random
+        shapes = [{}, {}, {"distinct": "rack"}, {"same": "rack"}, {"constraints": [constraint("rack", value="r1")]}]
+        wishes = [
+            request(
+                random.choice(["cpus:1", "cpus:2;mem:512", "cpus:5", "cpus:1;ports:2"]),
+                role=random.choice(scheduler.roles),
+                count=random.randint(1, 4),
+                together=random.random() < 0.5,
+                **random.choice(shapes),
+            )
+            for _ in range(random.randint(0, 2))
+        ]
+        self.allocator.request(scheduler.framework, wishes)
+
+    def answer(self):
+        if not (offers := [offer for agent in self.rig.agents for offer in agent.offers]):
+            return
+        offer, dice, refuse = self.random.choice(offers), self.random.random(), self.random.choice([0, 0, 3, 500])
+        if dice < 0.35:
+            self.allocator.decline(offer, refuse)
+        elif dice < 0.4:
+            self.random.choice([self.allocator.rescind, self.allocator.discard])(offer)
+        else:
+            acceptance = self.allocator.accept([it for it in offer.agent.offers if it.client is offer.client])
+            if dice < 0.45:
+                with suppress(ConflictError):
+                    acceptance.convert(reserve("cpus:1", offer.role))
+            for _ in range(self.random.randint(0, 3)):
+                task = Resources.of((kind, min(it, 1000)) for kind, it in acceptance.remaining.scalars.items())
+                acceptance.take(task, None)
+            acceptance.finish(refuse)
+
+    def end_task(self):
+        tasks = [task for task in self.rig.preempted if task.open]
+        if tasks := tasks or [task for agent in self.rig.agents for task in agent.holdings]:
+            self.allocator.release(self.random.choice(tasks))
+
+    def wait(self):
+        self.rig.advance(self.random.choice([0.1, 1.1, 1.1, 6, 35]))
+
+    def set_rules(self):
+        self.allocator.set_weights({self.random.choice(self.roles): self.random.randint(1, 4)})
+        quotas = random_quotas(self.random, self.roles, self.allocator.totals().total["cpus"] // 1000)
+        with suppress(InvalidError):
+            self.allocator.check_quotas(quotas, force=True)
+            self.allocator.set_quotas(quotas)
+
+    def check_nothing_waits_for_what_is_free(self):
+        """A missed wake-up would leave a client without an offer that the explanation says it could have."""
+        self.rig.advance(2.1)
+        for scheduler in self.rig.schedulers:
+            reasons = self.allocator.why_framework(scheduler.framework)["reasons"]
+            idle = any(it["code"] == "idle" for it in reasons)
+            gangs = {
+                (it.client.role.name, it.name or "") for it in scheduler.framework.requests if it.together or it.same
+            }
+            waiting = [
+                it for it in reasons if it["code"] == "available" and (it["role"], it.get("request")) not in gangs
+            ]
+            assert idle or not waiting or any(agent.hold_until < 1e9 for agent in self.rig.agents), reasons
+
+
+SETTINGS = [{}, {}, {"offer_timeout": 20}, {"fair_share_half_life": 30}, {"set_aside_timeout": 50}]
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_the_books_stay_right_and_nothing_is_overlooked(new_rig, seed):
+    rig = new_rig(seed=seed, **SETTINGS[seed % len(SETTINGS)])
+    chaos = Chaos(rig)
+    for number in range(400):
+        chaos.step()
+        if number % 4 == 0:
+            rig.allocator.check_invariants()
+        if number % 20 == 0:
+            chaos.check_nothing_waits_for_what_is_free()
+    assert all(task.lent for task in rig.preempted)
+
+    for scheduler in rig.schedulers:
+        scheduler.call("remove_framework")
+    assert all(agent.free == agent.total and not agent.refusals for agent in rig.agents)
