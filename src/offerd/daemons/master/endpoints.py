@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 from offerd.daemons.common_routes import VERSION_JSON, legacy_json, metrics_json
+from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.operator_api import no_files, operate, when_durable
 from offerd.daemons.shell import Shell
@@ -15,7 +17,7 @@ from offerd.master.views import legacy, summaries
 from offerd.master.views.metrics import metrics
 from offerd.master.views.why import why
 from offerd.model.errors import InvalidError
-from offerd.net.http import OK, Answer, Request, Response, parameter
+from offerd.net.http import ACCEPTED, OK, Answer, Request, Response, parameter
 from offerd.net.router import POST, READ
 from offerd.wire.codec import JSON, parse_json_list
 from offerd.wire.json_out import fragment
@@ -24,6 +26,8 @@ from offerd.wire.proto.maintenance_pb2 import Schedule
 from offerd.wire.proto.quota_pb2 import QuotaRequest
 
 DEFAULT_TASK_LIMIT = 100
+
+Read: TypeAlias = Callable[[Master, Request], object]
 
 # Older tools ask for these with `.json` at the end.
 _ALIASED = ("/state", "/roles", "/tasks", "/state-summary", "/slaves", "/frameworks", "/files/debug")
@@ -36,44 +40,49 @@ _FORM_OPERATIONS = {
 }
 
 
-def add_endpoints(master: Master, shell: Shell, flags: MasterFlags) -> None:
+def add_endpoints(master: Master, shell: Shell, flags: MasterFlags, access: MasterAccess) -> None:
     add = shell.router.add
-    for path, read in _reads(master, flags).items():
+    for path, read in _reads(flags, access).items():
         for alias in (path, f"{path}.json") if path in _ALIASED else (path,):
-            add(alias, partial(_read, read), ("GET", "HEAD") if path.startswith("/maintenance") else READ)
-    add("/weights", partial(_weights, master, shell), ("GET", "PUT"))
-    add("/quota", partial(_quota, master, shell), ("GET", "POST", "DELETE"))
+            methods = ("GET", "HEAD") if path.startswith("/maintenance") else READ
+            add(alias, partial(_read_as_seen, master, shell, access, read), methods)
+    add("/weights", partial(_weights, master, shell, access), ("GET", "PUT"))
+    add("/quota", partial(_quota, master, shell, access), ("GET", "POST", "DELETE"))
     add("/maintenance/schedule", partial(_schedule, master, shell), ("GET", "POST"))
     add("/machine/down", partial(_machines, master, shell, maintenance.start_maintenance), POST)
     add("/machine/up", partial(_machines, master, shell, maintenance.stop_maintenance), POST)
-    add("/teardown", partial(_teardown, master), POST)
+    add("/teardown", partial(_teardown, master, access), POST)
     add("/redirect", lambda request: Response(307, headers={"Location": f"//{shell.hostname}:{shell.port}"}))
     for path in ("/files/browse", "/files/read", "/files/download"):
         add(path, _file)
     for path, (kind, listed) in _FORM_OPERATIONS.items():
-        add(path, partial(_operate, master, kind, listed), POST)
+        add(path, partial(_operate, master, shell, kind, listed), POST)
 
 
-def _reads(master: Master, flags: MasterFlags) -> dict[str, Callable[[dict[str, str]], object]]:
-    """What each path gives for a query."""
+def _reads(flags: MasterFlags, access: MasterAccess) -> dict[str, Read]:
+    """What each path gives of the master, as the caller sees it."""
     cluster = {"cluster": flags.cluster} if flags.cluster else {}
     return {
-        "/state": lambda query: legacy.state(master, {**VERSION_JSON, "flags": flags.as_strings(), **cluster}),
-        "/state-summary": lambda query: summaries.state_summary(master, {"hostname": master.info.hostname, **cluster}),
-        "/frameworks": lambda query: legacy.frameworks(master, query.get("framework_id")),
-        "/slaves": lambda query: legacy.slaves(master, query.get("slave_id")),
-        "/tasks": lambda query: summaries.tasks(master, _task_query(query)),
-        "/roles": lambda query: legacy.roles(master),
-        "/maintenance/status": lambda query: fragment(maintenance.maintenance_status(master)),
-        "/metrics/snapshot": lambda query: metrics_json(metrics(master)),
-        "/registrar(1)/registry": lambda query: fragment(export_registry(master.registry)),
-        "/files/debug": lambda query: {},
-        "/offerd/why": lambda query: why(master, parameter(query, "name"), query.get("request")),
+        "/state": lambda master, request: legacy.state(master, {**VERSION_JSON, **access.visible_flags(request.caller), **cluster}),
+        "/state-summary": lambda master, request: summaries.state_summary(master, {"hostname": master.info.hostname, **cluster}),
+        "/frameworks": lambda master, request: legacy.frameworks(master, request.query.get("framework_id")),
+        "/slaves": lambda master, request: legacy.slaves(master, request.query.get("slave_id")),
+        "/tasks": lambda master, request: summaries.tasks(master, _task_query(request.query)),
+        "/roles": lambda master, request: legacy.roles(master),
+        "/maintenance/status": lambda master, request: fragment(maintenance.maintenance_status(master)),
+        "/metrics/snapshot": lambda master, request: metrics_json(metrics(master)),
+        "/registrar(1)/registry": lambda master, request: fragment(export_registry(master.registry)),
+        "/files/debug": lambda master, request: {},
+        "/offerd/why": lambda master, request: why(master, parameter(request.query, "name"), request.query.get("request")),
     }
 
 
-def _read(read: Callable[[dict[str, str]], object], request: Request) -> Response:
-    return legacy_json(request, read(request.query))
+def _read_as_seen(master: Master, shell: Shell, access: MasterAccess, read: Read, request: Request) -> Answer:
+    return _read(shell, read(access.view(master, request.caller), request), request)
+
+
+def _read(shell: Shell, value: object, request: Request) -> Answer:
+    return when_durable(shell, legacy_json(request, value))
 
 
 def _task_query(query: dict[str, str]) -> summaries.TaskQuery:
@@ -92,19 +101,24 @@ def _task_query(query: dict[str, str]) -> summaries.TaskQuery:
     )
 
 
-def _weights(master: Master, shell: Shell, request: Request) -> Answer:
+def _weights(master: Master, shell: Shell, access: MasterAccess, request: Request) -> Answer:
     if request.method == b"GET":
-        return legacy_json(request, [fragment(info) for info in master.registry.weights.values()])
-    roles.update_weights(master, parse_json_list(pb.WeightInfo, request.body))
+        return _read(shell, list(map(fragment, access.view(master, request.caller).registry.weights.values())), request)
+    infos = parse_json_list(pb.WeightInfo, request.body)
+    access.admit_like(master, request.caller, "UPDATE_WEIGHTS", weight_infos=infos)
+    roles.update_weights(master, infos)
     return when_durable(shell)
 
 
-def _quota(master: Master, shell: Shell, request: Request) -> Answer:
+def _quota(master: Master, shell: Shell, access: MasterAccess, request: Request) -> Answer:
     if request.method == b"GET":
-        return legacy_json(request, fragment(roles.quota_status(master)))
+        return _read(shell, fragment(roles.quota_status(access.view(master, request.caller))), request)
     if request.method == b"POST":
-        roles.set_quota(master, JSON.parse(QuotaRequest, request.body))
-    elif role := request.path.partition("/quota/")[2].strip("/"):
+        quota = JSON.parse(QuotaRequest, request.body)
+        access.admit_like(master, request.caller, "SET_QUOTA", quota_request=quota)
+        roles.set_quota(master, quota)
+    elif role := request.path.partition("/quota/")[2]:
+        access.admit_like(master, request.caller, "REMOVE_QUOTA", role=role)
         roles.remove_quota(master, role)
     else:
         raise InvalidError("Name the role whose quota to remove, as in DELETE /quota/web")
@@ -113,7 +127,7 @@ def _quota(master: Master, shell: Shell, request: Request) -> Answer:
 
 def _schedule(master: Master, shell: Shell, request: Request) -> Answer:
     if request.method == b"GET":
-        return legacy_json(request, fragment(maintenance.schedule_of(master)))
+        return _read(shell, fragment(maintenance.schedule_of(master)), request)
     maintenance.update_schedule(master, JSON.parse(Schedule, request.body))
     return when_durable(shell)
 
@@ -125,16 +139,19 @@ def _machines(
     return when_durable(shell)
 
 
-def _teardown(master: Master, request: Request) -> Response:
-    frameworks.tear_down(master, parameter(request.form, "frameworkId"))
+def _teardown(master: Master, access: MasterAccess, request: Request) -> Response:
+    framework_id = parameter(request.form, "frameworkId")
+    access.admit_like(master, request.caller, "TEARDOWN", framework_id={"value": framework_id})
+    frameworks.tear_down(master, framework_id)
     return OK
 
 
-def _operate(master: Master, kind: str, listed: str, request: Request) -> Response:
+def _operate(master: Master, shell: Shell, kind: str, listed: str, request: Request) -> Answer:
     form = request.form
     names = [listed, "source"] if kind == "RESERVE" and "source" in form else [listed]
     fields = {name: parse_json_list(pb.Resource, parameter(form, name).encode()) for name in names}
-    return operate(master, parameter(form, "slaveId"), kind, **fields)
+    operate(master, parameter(form, "slaveId"), kind, request.caller.principal, **fields)
+    return when_durable(shell, ACCEPTED)
 
 
 def _file(request: Request) -> Response:

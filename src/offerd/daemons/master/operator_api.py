@@ -1,19 +1,26 @@
 """The master's v1 operator API."""
 
+import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from offerd.daemons import common_routes as common
+from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.shell import Shell
 from offerd.master import draining, frameworks, losses, maintenance, operations, roles
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state import Master
 from offerd.master.views import operator as views
 from offerd.master.views.metrics import metrics
-from offerd.master.views.snapshot import Snapshot, take_snapshot
+from offerd.master.views.restricted import RestrictedMaster
+from offerd.master.views.snapshot import Snapshot, take_raw_snapshot, take_snapshot
 from offerd.model.errors import NotFoundError, UnsupportedError
+from offerd.model.services import EventStream
 from offerd.net import http
+from offerd.net.bodies import slices
 from offerd.net.calls import accepted_encoding, parse_call, payload_of, reply, type_name
 from offerd.net.streams import RecordStream
 from offerd.wire.codec import Encoding
@@ -89,52 +96,64 @@ _OPERATIONS = {
 
 
 class OperatorApi:
-    def __init__(self, master: Master, shell: Shell) -> None:
-        self._master, self._shell = master, shell
+    def __init__(self, master: Master, shell: Shell, access: MasterAccess) -> None:
+        self._master, self._shell, self._access = master, shell, access
 
     def __call__(self, request: http.Request) -> http.Answer:
         call = parse_call(request, Call)
         name, encoding = type_name(call), accepted_encoding(request)
+        self._access.admit(self._master, request.caller, name, call)
+        seen = self._access.view(self._master, request.caller)
         if read := _SMALL_READS.get(name):
-            payload = {name.lower(): read(self._master, self._shell)}
-            return reply(encoding, Response(type=Response.Type.Value(name), **payload))
+            payload = {name.lower(): read(seen, self._shell)}
+            return when_durable(self._shell, reply(encoding, Response(type=Response.Type.Value(name), **payload)))
+        if call.type == Call.GET_METRICS:
+            payload_of(call)
         if name in _SNAPSHOT_READS or name in _LARGE_READS:
-            return http.Response(200, self._read(name, encoding), encoding.value)
+            return when_durable(self._shell, http.Response(200, self._read(seen, name, encoding), encoding.value))
         if command := _COMMANDS.get(name):
             command(self._master, payload_of(call))
             return when_durable(self._shell)
         if kind := _OPERATIONS.get(name):
             fields = {field.name: value for field, value in payload_of(call).ListFields()}
-            return operate(self._master, fields.pop("agent_id", pb.AgentID()).value, kind, **fields)
+            operate(self._master, fields.pop("agent_id", pb.AgentID()).value, kind, request.caller.principal, **fields)
+            return when_durable(self._shell, http.ACCEPTED)
         if call.type == Call.SUBSCRIBE:
             stream = RecordStream(self._shell.turn, encoding, Event, HEARTBEAT_SECONDS)
-            return stream.response(partial(self._master.watchers.remove, stream), self._subscribed(stream, encoding))
+            events = seen.visible_events(stream) if isinstance(seen, RestrictedMaster) else stream
+            return stream.response(partial(seen.watchers.remove, events), self._subscribed(seen, events, encoding))
         raise UnsupportedError(f"The call {name} is not supported")
 
-    def _read(self, name: str, encoding: Encoding) -> Pieces:
+    def _read(self, seen: Master, name: str, encoding: Encoding) -> Pieces:
         if name in _LARGE_READS:
-            parts = _LARGE_READS[name](self._master)
+            parts = _LARGE_READS[name](seen)
         else:
-            parts = _SNAPSHOT_READS[name]((yield from take_snapshot(self._master)))
+            parts = _SNAPSHOT_READS[name]((yield from take_snapshot(seen)))
         whole = Parts(Response(type=Response.Type.Value(name)).SerializeToString(), **{name.lower(): parts})
         yield from message_pieces(Response, whole, encoding)
 
-    def _subscribed(self, stream: RecordStream, encoding: Encoding) -> Pieces:
-        snapshot = yield from take_snapshot(self._master)
+    def _subscribed(self, seen: Master, stream: EventStream, encoding: Encoding) -> Pieces:
+        snapshot = yield from take_raw_snapshot(seen)
         self._master.watchers.add(stream)  # In the step that took the snapshot, so no event is missed or told twice.
         head = Event.Subscribed(heartbeat_interval_seconds=HEARTBEAT_SECONDS).SerializeToString()
-        subscribed = Parts(head, get_state=views.get_state(snapshot))
+        subscribed = Parts(head, get_state=views.get_state((yield from seen.visible_part(snapshot))))
         yield from message_pieces(
             Event, Parts(Event(type=Event.SUBSCRIBED).SerializeToString(), subscribed=subscribed), encoding
         )
 
 
-def operate(master: Master, agent_id: str, kind: str, **fields: Any) -> http.Response:
+def operate(master: Master, agent_id: str, kind: str, principal: str | None, **fields: Any) -> None:
     details: dict[str, Any] = {kind.lower(): fields}
-    operations.operate(master, agent_id, Operation(type=Operation.Type.Value(kind), **details))
-    return http.ACCEPTED
+    operations.operate(master, agent_id, Operation(type=Operation.Type.Value(kind), **details), principal)
 
 
-async def when_durable(shell: Shell) -> http.Response:
+async def when_durable(shell: Shell, response: http.Response = http.OK) -> http.Response:
+    """Neither a read nor a command tells of what a crash could still undo."""
+    if not isinstance(response.body, bytes):
+        # A large answer takes its snapshot just before its first bytes, and the wait must come after that.
+        rest = slices(response.body)
+        while (first := next(rest)) == (b"", False):
+            await asyncio.sleep(0)
+        response = replace(response, body=chain([first[0]], (piece for piece, _ in rest)))
     await shell.store.durable()
-    return http.OK
+    return response
