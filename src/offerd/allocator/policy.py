@@ -32,7 +32,7 @@ class Policy(Protocol):
 
 def load_policy(name: str) -> Policy | None:
     """None stands for the built-in policy."""
-    if name == BUILT_IN:
+    if name in (BUILT_IN, "hierarchical"):  # Mesos has both names for its own.
         return None
     try:
         policy = resolve_name(name)()

@@ -46,7 +46,6 @@ def read_terms(
     roles = dict.fromkeys(info.roles if Capability.MULTI_ROLE in able else [info.role])
     agent_filters = read_offer_constraints(constraints, limits) if constraints else {}
     check_roles("Suppressed roles", suppressed_roles, roles)
-    check_roles("Offer constraints' roles", agent_filters, roles)
     return Terms(
         name=info.name,
         roles=roles,

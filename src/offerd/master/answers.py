@@ -81,7 +81,8 @@ def _refuse_all(master: Master, framework: Framework, call: views.SchedulerCall.
             master.allocator.discard(offer)
     for operation in call.operations:
         if operation.type in (Operation.LAUNCH, Operation.LAUNCH_GROUP):
-            tasks = [*operation.launch.task_infos, *operation.launch_group.task_group.tasks]
+            is_group = operation.type == Operation.LAUNCH_GROUP
+            tasks = operation.launch_group.task_group.tasks if is_group else operation.launch.task_infos
             message = f"Task launched with invalid offers: {cause}"
             fail_tasks(master, framework, tasks, pb.TaskStatus.REASON_INVALID_OFFERS, message, pb.TASK_DROPPED)
         else:
@@ -89,4 +90,9 @@ def _refuse_all(master: Master, framework: Framework, call: views.SchedulerCall.
 
 
 def _in_full(operation: views.Offer.Operation) -> pb.Offer.Operation:
-    return codec.mend_text(Operation.FromString(operation.SerializeToString()))
+    """Without the details of any other type of operation, which count for nothing."""
+    full = Operation.FromString(operation.SerializeToString())
+    for field, _ in full.ListFields():
+        if field.name not in ("type", "id", Operation.Type.Name(full.type).lower()):
+            full.ClearField(field.name)  # type: ignore[arg-type]
+    return codec.mend_text(full)

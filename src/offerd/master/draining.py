@@ -30,7 +30,9 @@ def drain_agent(master: Master, call: Call.DrainAgent) -> None:
     if (agent := master.agents.get(key)) and pb.AgentInfo.Capability.AGENT_DRAINING not in agent.capabilities:
         raise InvalidError(f"Agent '{call.agent_id.value}' is too old to be drained; deactivate it, and kill its tasks")
     if agent and agent.machine in master.windows:
-        raise InvalidError(f"Agent '{call.agent_id.value}' is part of a maintenance schedule; take it out of that first")
+        raise InvalidError(
+            f"Agent '{call.agent_id.value}' is part of a maintenance schedule; take it out of that first"
+        )
     if key in master.registry.agents or key in master.registry.unreachable:
         master.registry.drains.put(key, pb.DrainInfo(state=pb.DRAINING, config=config))
     deactivate_agent(master, call.agent_id)

@@ -17,6 +17,8 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 
+REMEMBERED_OPERATIONS = 64
+
 
 def on_operation_status(master: Master, sender: str, message: internal.UpdateOperationStatusMessage) -> None:
     agent = master.agent_at(sender)
@@ -96,7 +98,9 @@ def on_agent_update(master: Master, sender: str, message: internal.UpdateSlaveMe
     if missing:  # They may still be on their way, so it is for the agent to say that they were dropped.
         master.tell(agent.pid, internal.ReconcileOperationsMessage(operations=missing))
     for uuid, operation in reported.items():
-        if uuid not in agent.operations:
+        if uuid in agent.settled_operations:  # The acknowledgement was lost, or has crossed this list.
+            _acknowledge(master, agent, operation.uuid, operation.latest_status.uuid)
+        elif uuid not in agent.operations:
             add_operation(master, agent, operation)
 
 
@@ -155,6 +159,7 @@ def _framework_may_return(master: Master, operation: Operation) -> bool:
 
 def _acknowledge(master: Master, agent: Agent, operation_uuid: pb.UUID, status_uuid: pb.UUID) -> None:
     if operation_uuid.value:
+        agent.settled_operations = (*agent.settled_operations[-REMEMBERED_OPERATIONS:], operation_uuid.value)
         message = internal.AcknowledgeOperationStatusMessage(status_uuid=status_uuid, operation_uuid=operation_uuid)
         master.store.when_durable(partial(master.tell, agent.pid, message))  # See `pledges.settle`.
 

@@ -36,16 +36,14 @@ def set_window(master: Master, agent: Agent) -> None:
 
 
 def answer(master: Master, framework: Framework, call: Call.AcceptInverseOffers | Call.DeclineInverseOffers) -> None:
-    accepted = isinstance(call, Call.AcceptInverseOffers)
+    verdict = InverseOfferStatus.ACCEPT if isinstance(call, Call.AcceptInverseOffers) else InverseOfferStatus.DECLINE
     seconds = call.filters.refuse_seconds
     for offer_id in call.inverse_offer_ids:
         notice = master.inverse_offers.get(offer_id.SerializeToString())
         if notice and notice.framework is framework:
             _withdraw(master, notice, tell=False)
             notice.quiet_until = master.clock.monotonic() + (seconds if seconds >= 0 else pb.Filters().refuse_seconds)
-            notice.status = _status(
-                master, framework, InverseOfferStatus.ACCEPT if accepted else InverseOfferStatus.DECLINE
-            )
+            notice.status = InverseOfferStatus(status=verdict, framework_id=framework.info.id, timestamp=master.now())
 
 
 def _inverse_offer(notice: Notice) -> pb.InverseOffer:
@@ -85,7 +83,7 @@ def _give_notice(master: Master, agent: Agent) -> None:
         del master.notices[agent]
     for framework in _present(agent) if is_active else ():
         if framework not in notices:
-            notices[framework] = Notice(agent, framework, _status(master, framework, InverseOfferStatus.UNKNOWN))
+            notices[framework] = Notice(agent, framework, InverseOfferStatus())
         notice = notices[framework]
         if not notice.offer_id and now >= notice.quiet_until:
             notice.offer_id = ids.encode(f"{master.info.id}-I{next(master.inverse_offer_numbers)}")
@@ -110,7 +108,3 @@ def _withdraw(master: Master, notice: Notice, tell: bool = True) -> None:
         if tell:
             notice.framework.send(events.rescind_inverse_offer(notice.offer_id))
         notice.offer_id = b""
-
-
-def _status(master: Master, framework: Framework, answer: InverseOfferStatus.Status.ValueType) -> InverseOfferStatus:
-    return InverseOfferStatus(status=answer, framework_id=framework.info.id, timestamp=master.now())

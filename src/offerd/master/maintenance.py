@@ -74,7 +74,9 @@ def maintenance_status(master: Master) -> ClusterStatus:
     }
     for agent, notices in master.notices.items():
         if agent.machine in draining:
-            draining[agent.machine].statuses.extend(notice.status for notice in notices.values())
+            draining[agent.machine].statuses.extend(
+                it.status for it in notices.values() if it.status.HasField("status")
+            )
     return status
 
 

@@ -7,7 +7,12 @@ from offerd.master.views.operator import encode_agent, encode_framework
 from offerd.master.views.snapshot import list_agent, list_framework
 from offerd.model.services import EventStream
 from offerd.wire.framing import field
-from offerd.wire.proto.master_pb2 import Event
+from offerd.wire.proto.master_pb2 import Event, Response
+
+# In an event, Mesos gives a framework all of its times, with zero for what has not happened.
+_ZERO_TIMES = Response.GetFrameworks.Framework(
+    **{f"{name}_time": {"nanoseconds": 0} for name in ("registered", "reregistered", "unregistered")}  # type: ignore[arg-type]
+).SerializePartialToString()
 
 
 class Watchers:
@@ -44,7 +49,7 @@ class Watchers:
 
     def framework_changed(self, framework: Framework, is_new: bool) -> None:
         if self.streams:
-            listed = encode_framework(list_framework(framework, with_work=False))
+            listed = _ZERO_TIMES + encode_framework(list_framework(framework, with_work=False))
             self._publish("FRAMEWORK_ADDED" if is_new else "FRAMEWORK_UPDATED", framework=listed)
 
     def framework_removed(self, framework: Framework) -> None:

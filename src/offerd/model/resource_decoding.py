@@ -44,7 +44,7 @@ def _decode(data: bytes) -> Entry:
     resource = mend_text(pb.Resource.FromString(data))
     if not resource.name:
         raise InvalidError("Empty resource name")
-    allocated_to = resource.allocation_info.role if resource.allocation_info.HasField("role") else None
+    allocated_to = resource.allocation_info.role if resource.HasField("allocation_info") else None
     try:
         amount = _amount(resource)
         _stack_reservations(resource)

@@ -55,21 +55,20 @@ class AgentFlags(RuntimeFlags):
         launcher_dir memory_profiling network_cni_config_dir network_cni_metrics network_cni_plugins_dir
         network_cni_root_dir_persist nvidia_gpu_devices oversubscribed_resources_interval perf_duration perf_events
         perf_interval qos_correction_interval_min revocable_cpu_low_priority runtime_dir strict
+        eth0_name lo_name network_enable_snmp_statistics network_enable_socket_statistics_details
+        network_enable_socket_statistics_summary
         systemd_enable_support systemd_runtime_directory xfs_project_range""".split()  # noqa: SIM905
     )
     REFUSED: ClassVar = {
         name: lack
         for lack, group in {
-            "there is no authentication": (
-                "authenticate_http_executors authenticate_http_readonly authenticate_http_readwrite "
-                "http_credentials jwt_secret_key"
-            ),
-            "access is not restricted": "acls firewall_rules",
             "tasks are not isolated in this way": (
                 "allowed_devices bounding_capabilities "
                 "cgroups_net_cls_primary_handle cgroups_net_cls_secondary_handles container_ports_isolated_range "
                 "disallow_sharing_agent_ipc_namespace disallow_sharing_agent_pid_namespace effective_capabilities "
                 "enforce_container_ports seccomp_config_dir seccomp_profile_name "
+                "egress_flow_classifier_parent egress_rate_limit_per_container egress_unique_flow_per_container "
+                "ephemeral_ports_per_container "
                 "volume_gid_range xfs_kill_containers"
             ),
             "C++ modules cannot be loaded": (
@@ -90,6 +89,11 @@ class AgentFlags(RuntimeFlags):
     )
     attributes: str | None = optional(str, "Facts about this machine for frameworks, as rack:r1;level:3.")
     credential: Path | None = optional(path, "A file with the principal and secret that the master wants of agents.")
+    http_credentials: Path | None = optional(path, "A file of principals and secrets. Callers must then prove one.")
+    jwt_secret_key: Path | None = optional(path, "A file with the key that signs a token for each executor.")
+    authenticate_http_executors: bool | None = optional(
+        boolean, "Ask all v1 executors for their tokens, or none. Unset, a task's own user needs none."
+    )
     default_container_info: "ContainerInfo | None" = optional(
         _container, "For tasks and executors that have no container of their own, as the JSON of a ContainerInfo."
     )

@@ -148,8 +148,10 @@ def _allocator(master: Master) -> Metrics:
         held = totals.used.get(name, 0) + totals.offered.get(name, 0)
         yield f"{prefix}/resources/{name}/offered_or_allocated", to_float(held)
     for role in map(master.allocator.role_view, master.allocator.role_names()):
+        yield f"{prefix}/offer_filters/roles/{role.name}/active", role.filters
+        for name, consumed in role.consumed.items():
+            yield f"{prefix}/quota/roles/{role.name}/resources/{name}/consumed", to_float(consumed)
         if role.frameworks:
-            yield f"{prefix}/offer_filters/roles/{role.name}/active", role.filters
             yield f"{prefix}/roles/{role.name}/shares/dominant", role.share
         guarantees, limits = role.quota.guarantees, role.quota.limits
         for name in {*guarantees, *limits}:

@@ -8,6 +8,7 @@ from offerd.master.offers import encode_offer
 from offerd.master.records import Executor
 from offerd.master.state import Master
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
+from offerd.model.kinds import plain_kind
 from offerd.model.resource_encoding import Format, encode_resources, to_messages
 from offerd.model.resources import NOTHING, Resources
 from offerd.wire.documents import Parts
@@ -54,7 +55,7 @@ def get_agents(snapshot: Snapshot) -> Parts:
 
 def get_operations(master: Master) -> Parts:
     operations = [operation for agent in master.agents.values() for operation in agent.operations.values()]
-    return Parts(operations=(operation.message.SerializeToString() for operation in operations))
+    return Parts(operations=(it.message.SerializeToString() for it in operations if master.sees_operation(it.message)))
 
 
 def get_roles(master: Master) -> Parts:
@@ -120,7 +121,7 @@ def _executor(executor: Executor) -> bytes:
 
 def _role(master: Master, name: str) -> pb.Role:
     role = master.allocator.role_view(name)
-    held = Resources((role.allocated + role.offered).scalars)
+    held = Resources({plain_kind(name): amount for name, amount in (role.allocated + role.offered).quantities.items()})
     frameworks = [pb.FrameworkID.FromString(framework.id) for framework in role.frameworks]
     return pb.Role(name=name, weight=role.weight, frameworks=frameworks, resources=to_messages(held))
 
