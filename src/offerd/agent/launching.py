@@ -90,7 +90,10 @@ def _is_for_us(agent: Agent, order: Order) -> bool:
     if len(task_ids) < max(1, len(order.tasks)) or any(task.agent_id.value != agent.id for task in order.tasks):
         return False
     framework = agent.frameworks.get(order.message.framework.id.value)
-    return not (framework and (framework.terminating or any(it in framework.tasks for it in task_ids)))
+    if framework and framework.terminating:
+        framework.miscounted = True
+        return False
+    return not (framework and any(it in framework.tasks for it in task_ids))
 
 
 def _body(info: pb.TaskInfo, order: Order) -> bytes:

@@ -59,6 +59,14 @@ _HANDLERS: dict[type[Message], Callable[[Agent, Any], None]] = {
     internal.AcknowledgeOperationStatusMessage: operations.acknowledge,
     internal.ReconcileOperationsMessage: operations.reconcile,
 }
+# These change what a registration says.
+_BOOKED_ORDERS = (
+    internal.RunTaskMessage,
+    internal.RunTaskGroupMessage,
+    internal.StatusUpdateAcknowledgementMessage,
+    internal.ApplyOperationMessage,
+    internal.ShutdownFrameworkMessage,
+)
 
 
 def handlers(agent: Agent) -> dict[str, Callable[[str, bytes], None]]:
@@ -71,6 +79,11 @@ def _receive(agent: Agent, kind: type[Message], sender: str, body: bytes) -> Non
     # A scheduler on the v0 driver writes to its executors without the master.
     if kind is not internal.FrameworkToExecutorMessage:
         _require_master(agent, sender)
+    if kind in _BOOKED_ORDERS:
+        # Our registration may be on its way, and must stay true. What is ignored here is settled after it.
+        if not agent.registered:
+            return
+        agent.link.has_news = True
     if agent.standing is not Standing.RECOVERING:
         _HANDLERS[kind](agent, codec.parse(kind, body))
 

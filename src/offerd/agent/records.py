@@ -149,6 +149,7 @@ class Framework:
     checkpoint: bool = False
     capabilities: frozenset[int] = frozenset()
     terminating: bool = False
+    miscounted: bool = False  # It is terminating, so it sends no updates, and yet a master counts tasks of it.
     executors: dict[str, Executor] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
     completed_tasks: deque[Task] = field(default_factory=lambda: deque(maxlen=MAX_COMPLETED_TASKS))

@@ -39,6 +39,7 @@ _MAX_DOUBLINGS = 16
 
 
 def begin(agent: Agent) -> None:
+    agent.register_again = partial(_register_again, agent)
     agent.standing = Standing.DISCONNECTED
     _attempt(agent)
 
@@ -51,6 +52,11 @@ def reconnect(agent: Agent, cause: str) -> None:
     agent.standing = Standing.DISCONNECTED
     pause(agent)
     _attempt_in(agent, agent.entropy.uniform(0, agent.config.registration_backoff_factor))
+
+
+def _register_again(agent: Agent) -> None:
+    agent.link.has_news = True
+    reconnect(agent, "it counts tasks that have ended without an update")
 
 
 def follow(agent: Agent, master: str) -> None:
@@ -104,6 +110,8 @@ def on_reregistered(agent: Agent, message: internal.SlaveReregisteredMessage) ->
     if _accepted(agent, message):
         for reconciliation in message.reconciliations:
             frameworks.reconcile(agent, reconciliation)
+        if agent.link.has_news:  # The master has set its books back to what we told it.
+            reconnect(agent, "it has answered a registration that is out of date")
 
 
 def _accepted(agent: Agent, message: internal.SlaveRegisteredMessage | internal.SlaveReregisteredMessage) -> bool:
@@ -168,6 +176,7 @@ def _attempt(agent: Agent) -> None:
 
 def _ask(agent: Agent) -> None:
     if agent.standing is Standing.DISCONNECTED:
+        agent.link.has_news = False
         agent.send(_request(agent))
 
 
@@ -185,8 +194,9 @@ def _reregistration(agent: Agent) -> internal.ReregisterSlaveMessage:
     message = internal.ReregisterSlaveMessage()
     for framework in agent.frameworks.values():
         tasks = [task.message() for task in framework.tasks.values() if task.body]
-        if tasks or framework.executors:
+        if framework.tasks or framework.executors:
             message.frameworks.add().MergeFromString(framework.info)
+        framework.miscounted = framework.terminating
         message.tasks.extend(tasks)
         for executor in framework.executors.values():
             if not executor.is_command:

@@ -56,6 +56,7 @@ class MasterLink:
     unanswered: int = 0
     refused: int = 0
     announced: bool = False  # The master may have been told our executors since we lost it.
+    has_news: bool = False  # Our last registration is out of date, in a way that no update will put right.
     exits_owed: list[Message] = field(default_factory=list)
 
     def set_timer(self, timer: Timer | None) -> None:
@@ -94,11 +95,15 @@ class Agent:
         self.drain_started_at = 0.0
         self.counts: Counter[str] = Counter()  # By the name of the metric.
         # What the agent as a whole waits for, and what it does then.
-        self.awaited: set[Executor] = set()
+        self.awaited: set[Executor | Container] = set()
         self.after_awaited: Callable[[], object] | None = None
+        self.register_again: Callable[[], object] = lambda: None  # Set by `registration.begin`.
         # For the daemon to replace.
+        self.acls: Acls | None = None
+        self.secrets_for: Callable[[Run], dict[str, str]] = lambda run: {}  # Variables for a custom executor.
         self.authenticate: Callable[[Callable[[], None]], object] = lambda then: then()
         self.on_run_ended: Callable[[Executor, Verdict, int | None], object] = lambda *_: None
+        self.on_container_changed: Callable[[Container], object] = lambda _: None
         self.on_stopped: Callable[[], object] = lambda: None
 
     @property

@@ -94,6 +94,9 @@ def pause(task: Task) -> None:
 def retire_if_idle(agent: Agent, framework: Framework) -> None:
     if framework.tasks or framework.executors or framework.id not in agent.frameworks:
         return
+    if framework.miscounted:
+        framework.miscounted = False
+        agent.register_again()
     checkpoints.forget_framework(agent, framework)
     agent.completed_frameworks[framework.id] = agent.frameworks.pop(framework.id)
     if len(agent.completed_frameworks) > MAX_COMPLETED_FRAMEWORKS:

@@ -40,12 +40,14 @@ def on_register(master: Master, sender: str, message: internal.RegisterSlaveMess
             return
         _displace(master, earlier)
     report.info.id.ParseFromString(master.new_agent_id())
-    _when_stored(master, report, lambda: _admit(master, report))
+    _when_stored(master, report, _admit)
 
 
 def on_reregister(master: Master, sender: str, message: views.ReregisterSlaveMessage) -> None:
     """As in Mesos, an agent that the registry does not have is admitted, with what it runs."""
     agent_id = ids.encode(message.slave.id.value)
+    if (waiting := master.waiting_reports.get(agent_id)) and waiting.pid == sender and waiting.info == message.slave:
+        master.waiting_reports[agent_id] = read_reregistration(sender, message)  # The one answer is for the latest.
     if _must_wait(master, sender) or agent_id in master.agents_in_transit:
         return
     report = read_reregistration(sender, message)
@@ -58,7 +60,7 @@ def on_reregister(master: Master, sender: str, message: views.ReregisterSlaveMes
         return
     if (earlier := master.agent_at(sender)) and earlier is not agent:
         _displace(master, earlier)
-    _when_stored(master, report, lambda: _take_back(master, report))
+    _when_stored(master, report, _take_back)
 
 
 def _must_wait(master: Master, sender: str) -> bool:
@@ -104,19 +106,21 @@ def _crosses_an_operation(agent: Agent, report: Report) -> bool:
     return bool(crossed)
 
 
-def _when_stored(master: Master, report: Report, then: Callable[[], None]) -> None:
+def _when_stored(master: Master, report: Report, then: Callable[[Master, Report], None]) -> None:
     agent_id = report.info.id.SerializeToString()
     master.registry.unreachable.discard(agent_id)
     master.registry.agents.put(agent_id, report.info)
     master.agents_in_transit.update((agent_id, report.pid))
+    master.waiting_reports[agent_id] = report
 
     def stored() -> None:
+        report = master.waiting_reports.pop(agent_id)
         master.agents_in_transit.difference_update((agent_id, report.pid))
         if cause := _ban(master, report):  # An operator may have acted meanwhile.
             master.registry.agents.discard(agent_id)
             shut_down(master, report.pid, cause)
         elif agent_id in master.registry.agents:
-            then()
+            then(master, report)
 
     master.store.when_durable(stored)
 
@@ -176,7 +180,8 @@ def _take_back(master: Master, report: Report) -> None:
     if not known:
         master.watchers.agent_added(agent)
     for task in adopt(master, agent, report):
-        if not was_awaited:  # Its framework has been told that it is lost or unreachable.
+        # Its framework has been told that it is lost or unreachable, unless this is an end whose update is repeated.
+        if not was_awaited and (task.holding or not known):
             report_known(master, task, task.state, pb.TaskStatus.REASON_AGENT_REREGISTERED, "Agent reregistered")
     apply_service_state(master, agent)
 

@@ -6,7 +6,7 @@ from offerd.master.pledges import pledges_of
 from offerd.master.records import Agent, Executor, Listing, Task
 from offerd.master.reports import Report
 from offerd.master.state import Master
-from offerd.master.tasks import add_executor, add_task, ids_of, master_status, remove_executor
+from offerd.master.tasks import add_executor, add_task, complete_task, ids_of, master_status, remove_executor
 from offerd.master.updates import send_kill
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
@@ -17,7 +17,7 @@ def doubts(master: Master, agent: Agent, report: Report) -> list[internal.Reconc
     """Tasks that the agent did not list. They may be on their way to it, so it has the last word."""
     doubts: dict[bytes, internal.ReconcileTasksMessage] = {}
     for key, task in agent.tasks.items():
-        if key not in report.tasks:
+        if key not in report.tasks and task.holding:
             framework, reason = task.framework, pb.TaskStatus.REASON_RECONCILIATION
             if framework.id not in doubts:
                 doubts[framework.id] = internal.ReconcileTasksMessage(
@@ -71,6 +71,8 @@ def _recall_pledges(master: Master, agent: Agent) -> None:
 
 
 def _adopt_tasks(master: Master, agent: Agent, report: Report) -> list[Task]:
+    for task in [task for key, task in agent.tasks.items() if key not in report.tasks and not task.holding]:
+        complete_task(master, task)  # It has ended, and its agent has had the acknowledgement.
     adopted = []
     for key, (record, role, claim) in report.tasks.items():
         is_live = record.state not in TERMINAL_TASK_STATES

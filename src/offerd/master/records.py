@@ -124,6 +124,7 @@ class Agent:
     tasks: dict[tuple[bytes, bytes], Task] = field(default_factory=dict)  # By framework's ID and task's ID.
     executors: dict[bytes, dict[bytes, Executor]] = field(default_factory=dict)  # By framework's ID, then its own.
     operations: dict[bytes, Operation] = field(default_factory=dict)  # By UUID.
+    settled_operations: tuple[bytes, ...] = ()  # The UUIDs of the last few that were acknowledged.
 
     def executor(self, framework_id: bytes, executor_id: bytes) -> Executor | None:
         return executors.get(executor_id) if (executors := self.executors.get(framework_id)) else None

@@ -1,6 +1,6 @@
 """The master's state, and the services that it acts through. The modules beside this one are functions of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from offerd.master.pings import Pinger
 from offerd.master.records import Agent, Framework, Notice, Operation, Task, tally
 from offerd.master.registry import Registry
 from offerd.master.removal_limit import RemovalLimit
+from offerd.master.reports import Report
 from offerd.master.settings import Settings
 from offerd.model.errors import OfferdError
 from offerd.model.services import Clock, Mailer, Store, address_of
@@ -20,6 +21,7 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 if TYPE_CHECKING:
+    from offerd.master.views.snapshot import Snapshot
     from offerd.master.watchers import Watchers
 
 STEPS_PER_TURN = 250
@@ -61,6 +63,7 @@ class Master:
         self.unreachable_tasks: dict[bytes, list[Task]] = {}  # By the agent's ID.
         # IDs and pids of agents whose change in the registry is being written. They register again, and so can wait.
         self.agents_in_transit: set[bytes | str] = set()
+        self.waiting_reports: dict[bytes, Report] = {}  # Of those of them that are joining or returning.
         self.stale_agents: set[Agent] = set()  # Changed since a reader last looked: see `views.snapshot`.
 
         self.windows: dict[bytes, bytes] = {}  # The Unavailability of each machine in the maintenance schedule.
@@ -111,6 +114,14 @@ class Master:
     def ask_to_register(self, agent: Agent) -> None:
         """For a new report of what it has and runs. Mesos has no message for that, but this has the effect."""
         self.tell(agent.pid, internal.PingSlaveMessage(connected=False))
+
+    def visible_part(self, snapshot: "Snapshot") -> Generator[bytes, None, "Snapshot"]:
+        """All of it. This and `sees_operation` are where `views.restricted` differs."""
+        yield from ()
+        return snapshot
+
+    def sees_operation(self, operation: pb.Operation) -> bool:
+        return True
 
     def spread(self, steps: Iterator[None]) -> None:
         """Do long work a slice at a time, the first of them now. Anything may change between two steps."""

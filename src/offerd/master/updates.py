@@ -38,6 +38,8 @@ def on_status_update(master: Master, sender: str, message: views.StatusUpdateMes
         status.reason = pb.TaskStatus.REASON_CONTAINER_PREEMPTED
     if framework := master.frameworks.get(framework_id):
         framework.send(events.update(status.SerializeToString()))
+    elif removed := master.completed_frameworks.get(framework_id):  # Or else the agent would repeat this for ever.
+        master.tell(agent.pid, internal.ShutdownFrameworkMessage(framework_id=removed.info.id))
     if task:
         record_status(master, task, status, update.latest_state if update.HasField("latest_state") else status.state)
     if not (task and task.framework.stream):

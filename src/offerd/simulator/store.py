@@ -18,6 +18,7 @@ class Disk:
         self.commit_seconds = commit_seconds
         self.on_write: Callable[[Changes], object] = lambda changes: None
         self.fails_next_write = False
+        self.writes = 0
 
     def write(self, changes: Changes) -> None:
         for (table, key), value in changes.items():
@@ -25,6 +26,7 @@ class Disk:
                 self.tables[table].pop(key, None)
             else:
                 self.tables[table][key] = value
+        self.writes += 1
         self.on_write(changes)
 
 

@@ -97,6 +97,9 @@ class VirtualHost:
     def sandbox_path(self, run: Run) -> str:
         return f"/{run.container_id}"
 
+    def remove_sandbox(self, run: Run) -> None:
+        pass
+
     def stderr_tail(self, run: Run) -> str:
         return ""
 

@@ -23,6 +23,7 @@ class Mark:
     agent_id: str
     promised: bool = False
     released: bool = False  # Somebody has asked to undo it.
+    seen_at: int = -1  # The number of writes to its two disks when it was last looked for.
 
 
 class Promises:
@@ -63,7 +64,11 @@ class Promises:
     def check_disks(self, registry: Disk, machines: dict[str, Disk]) -> None:
         """Until the agent has it, the master must. One that the master has removed takes its promises with it."""
         for mark in self.kept():
-            if not _holds(machines[mark.hostname].tables["agent"].values(), mark):
+            machine = machines[mark.hostname]
+            if mark.seen_at == (writes := registry.writes + machine.writes):
+                continue
+            mark.seen_at = writes
+            if not _holds(machine.tables["agent"].values(), mark):
                 known = (ids.encode(mark.agent_id) in registry.tables[table] for table in ("agents", "unreachable"))
                 mark.released = not any(known)
                 is_safe = mark.released or any(_holds(table.values(), mark) for table in registry.tables.values())

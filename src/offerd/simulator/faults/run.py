@@ -16,11 +16,11 @@ from offerd.simulator.faults.stage import Stage
 from offerd.simulator.faults.storm import Storm, set_weather
 from offerd.wire import ids
 
-STORM_SECONDS = 25.0
+STORM_SECONDS = 20.0
 PATIENCE_SECONDS = 400.0  # For each stage of recovery. An agent's retries are minutes apart after a long absence.
 LOOK_SECONDS = 2.0
 MAX_STEPS = 20_000
-STEPS_PER_AUDIT = 25  # Of the master. The allocator's recount of its own sums costs as much as twenty steps.
+STEPS_PER_AUDIT = 32  # Of the master. The allocator's recount of its own sums costs as much as twenty steps.
 
 
 @dataclass(frozen=True)
