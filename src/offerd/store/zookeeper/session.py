@@ -9,12 +9,14 @@ from typing import Any, Self
 
 from kazoo import exceptions
 from kazoo.client import KazooClient
+from kazoo.handlers.threading import SequentialThreadingHandler
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE, READ_ACL_UNSAFE, Permissions
 
 from offerd.model.errors import ForbiddenError, UnavailableError
 from offerd.store.zookeeper.address import SESSION_SECONDS, ZkAddress
 
 CLOSE_SECONDS = 1.0
+DIAL_SECONDS = 1.5
 REDIAL = {"max_tries": -1, "delay": 0.05, "max_delay": 0.5}
 
 _SILENT = logging.Logger("kazoo", logging.CRITICAL + 1)  # Its debug lines hold the password.
@@ -22,6 +24,12 @@ _SILENT = logging.Logger("kazoo", logging.CRITICAL + 1)  # Its debug lines hold 
 
 class SessionError(UnavailableError):
     """This session is of no more use. Another may do better."""
+
+
+class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
+    def create_connection(self, timeout: float, **options: Any) -> Any:
+        """kazoo would spend a whole session on one server whose machine is down."""
+        return super().create_connection(timeout=min(timeout, DIAL_SECONDS), **options)
 
 
 class Session:
@@ -38,7 +46,7 @@ class Session:
         self._news = asyncio.Event()
         auth_data = [("digest", address.credentials)] if address.credentials else None
         self.client = KazooClient(
-            address.servers, timeout, auth_data=auth_data, connection_retry=REDIAL, logger=_SILENT
+            address.servers, timeout, handler=_Handler(), auth_data=auth_data, connection_retry=REDIAL, logger=_SILENT
         )
         self.client.add_listener(self.wake)
 

@@ -1,0 +1,119 @@
+"""How soon offers resume when the leader is killed or stopped, and what a large registry in ZooKeeper costs."""
+
+import argparse
+import asyncio
+import contextlib
+import getpass
+import resource
+import shlex
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from load.cluster import Cluster
+from offerd.client.http import Http
+from offerd.client.leader import Leader
+from offerd.client.racing import race
+from offerd.client.subscription import Subscription
+from offerd.model.errors import UnavailableError
+from offerd.wire.proto.mesos_pb2 import FrameworkInfo
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+OFFERD = [sys.executable, "-m", "offerd"]
+ZOOKEEPER = Path(__file__).resolve().parents[1] / "scripts" / "zookeeper"
+SETTLE_SECONDS = 3  # For the next standby to start.
+
+
+class Processes(contextlib.ExitStack):
+    def __init__(self, directory: str) -> None:
+        super().__init__()
+        self.directory = directory
+
+    def start(self, *command: object) -> subprocess.Popen:
+        process = self.enter_context(subprocess.Popen(list(map(str, command))))
+        self.callback(process.kill)
+        return process
+
+    def daemon(self, mode: str, *flags: str) -> subprocess.Popen:
+        work_dir = tempfile.mkdtemp(dir=self.directory)
+        process = self.start(*OFFERD, mode, "--port=0", "--quiet", f"--work_dir={work_dir}", *flags)
+        self.callback(process.wait)
+        self.callback(process.terminate)  # An idle agent then takes its supervisor with it.
+        return process
+
+
+async def failovers(processes: Processes, url: str, rounds: int) -> None:
+    """One real agent and a scheduler on the library's connection. Every timeout and backoff is the default."""
+    offered = asyncio.Event()
+
+    def on_event(event: Event) -> None:
+        if event.type == Event.SUBSCRIBED:
+            subscription.send(Call(type=Call.REVIVE))
+        elif event.type == Event.OFFERS:
+            offered.set()
+
+    async def measure(leading: subprocess.Popen) -> None:
+        await offered.wait()
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            delays = []
+            for _ in range(rounds):
+                standby = processes.daemon("master", f"--zk={url}")
+                await asyncio.sleep(SETTLE_SECONDS)
+                offered.clear()
+                start = time.perf_counter()
+                leading.send_signal(number)
+                await offered.wait()
+                delays.append(time.perf_counter() - start)
+                leading = standby
+            print(
+                f"{number.name} to the next offer: median {statistics.median(delays):.2f} s, most {max(delays):.2f} s"
+            )
+
+    first = processes.daemon("master", f"--zk={url}")
+    processes.daemon("agent", f"--master={url}")
+    info = FrameworkInfo(name="failover", user=getpass.getuser(), roles=["*"], failover_timeout=600)
+    info.capabilities.add(type=FrameworkInfo.Capability.MULTI_ROLE)
+    async with Http("master") as http, Leader(url) as leader:
+        for _ in range(10):
+            with contextlib.suppress(UnavailableError):
+                await leader.url()
+        subscription = Subscription(http, leader, info, on_event, lambda error: None)
+        await race(subscription.run(patience=60), measure(first))
+
+
+async def large_registry(url: str, agents: int) -> None:
+    async with Cluster(shlex.join([*OFFERD, "master", "--quiet", f"--zk={url}"]), seed=1) as cluster:
+        print(f"{agents} simulated agents join: {(await cluster.add_agents(agents)).wall:.2f} s")
+        greetings = cluster.fleet.greetings()
+        cluster.master.terminate()
+        cluster.master.wait()
+        start = time.perf_counter()
+        await cluster.start_master()
+        print(f"a new master starts and reads them: {time.perf_counter() - start:.2f} s")
+        await cluster.join(greetings)
+        print(f"and all are back: {time.perf_counter() - start:.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--agents", type=int, default=50_000)
+    options = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory(prefix="failover-") as directory, Processes(directory) as processes:
+        processes.start(ZOOKEEPER, f"{directory}/zookeeper", "127.0.0.1", port)
+        if options.rounds:
+            asyncio.run(failovers(processes, f"zk://127.0.0.1:{port}/small", options.rounds))
+        if options.agents:
+            asyncio.run(large_registry(f"zk://127.0.0.1:{port}/large", options.agents))
+
+
+if __name__ == "__main__":
+    main()
