@@ -15,13 +15,17 @@ class HostError(OfferdError):
 
 
 class Run(NamedTuple):
-    """A container: one run of an executor, or one nested in it. It has a sandbox and at most one process."""
+    """A container: one run of an executor, or one nested in it. It has a sandbox and at most one process.
+
+    A standalone container has no agent or framework ID, and its name stands in the place of the executor's.
+    """
 
     agent_id: str
     framework_id: str
     executor_id: str
     container_id: str
     parent: str = ""  # The ID of the container that it is nested in. It counts towards that one's limits too.
+    name: str = ""  # What a client calls a container that it has nested. That is only unique within the parent.
 
 
 class Volume(NamedTuple):
@@ -68,6 +72,9 @@ class Host(Protocol):
 
     def close_sandbox(self, run: Run) -> None:
         """Its files stay readable until they are collected."""
+
+    def remove_sandbox(self, run: Run) -> None:
+        """Of a standalone container or a named one, if it is there. Raises `HostError`."""
 
     def stderr_tail(self, run: Run) -> str: ...
 

@@ -50,6 +50,16 @@ class SandboxFiles:
     def open(self, path: str) -> BinaryIO:
         return open_regular(*self._locate(path))
 
+    def way(self, path: str) -> list[str]:
+        """To a directory that exists, with no link on it."""
+        root, names = self._locate(path)
+        with _file_errors(path), descend(root, names):
+            return [root, *names]
+
+    def is_live(self, way: Sequence[str]) -> bool:
+        """Whether this is the sandbox of an executor or a task that has not ended."""
+        return way[-1].rpartition("/")[2] in self._sandboxes.live
+
     def read(self, path: str, offset: int, length: int | None) -> tuple[int, bytes]:
         """The size of the file, and at most `MAX_READ_BYTES` of it."""
         with self.open(path) as file, _file_errors(path):

@@ -182,7 +182,9 @@ class LinuxHost:
 
     def launch(self, run: Run, command: Command) -> None:
         key = run.container_id
-        self._request(key, run, command, lambda container: self._launcher.plan(container, command, self.supervisor.layout))
+        self._request(
+            key, run, command, lambda container: self._launcher.plan(container, command, self.supervisor.layout)
+        )
 
     def launch_inside(self, key: str, run: Run, command: Command) -> None:
         self._request(key, run, command, lambda container: self._launcher.plan_inside(key, container, command))

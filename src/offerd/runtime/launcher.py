@@ -215,9 +215,16 @@ class Launcher:
         )
 
     def _through_runc(self, plan: Plan, container: Container, command: Command) -> Plan:
-        """runc fills in the user, the working directory and the other variables from the container's own."""
+        """The process is like the container's own. It is described in a file, since any user can read arguments."""
         key = container.run.container_id
-        scratch, runc = self._scratch(plan.key, {}), shutil.which("runc") or "runc"
+        has_terminal = bool(command.stdio and os.path.realpath(command.stdio[0]).startswith("/dev/pts/"))
+        with host_errors("read how the container was started"):
+            process = msgspec.json.decode((self.scratch_root / key / "config.json").read_bytes())["process"]
+        variables = dict(entry.partition("=")[::2] for entry in process["env"]) | self._in_image(plan, command)
+        process |= {"args": [command.program, *command.argv[1:]], "terminal": has_terminal}
+        process["env"] = [f"{name}={value}" for name, value in variables.items()]
+        scratch = self._scratch(plan.key, {"process.json": msgspec.json.encode(process)})
+        runc = shutil.which("runc") or "runc"
         start = [
             runc,
             "--root",
@@ -226,11 +233,10 @@ class Launcher:
             f"{scratch}/{ERROR_FILE}",
             "exec",
         ]
-        variables = [f"--env={name}={value}" for name, value in self._in_image(plan, command).items()]
-        rest = [*variables, key, command.program, *command.argv[1:]]
+        rest = [f"--process={scratch}/process.json", key]
         plan = plan._replace(user=None, environment={"PATH": os.environ.get("PATH", os.defpath)})
-        if command.stdio and os.path.realpath(command.stdio[0]).startswith("/dev/pts/"):
-            return plan._replace(program=runc, argv=[*start, "--tty", *rest])  # It stays, to copy the terminal.
+        if has_terminal:
+            return plan._replace(program=runc, argv=[*start, *rest])  # It stays, to copy the terminal.
         prelude = [*start, "--detach", f"--pid-file={scratch}/{PID_FILE}", *rest]
         return plan._replace(program="", prelude=prelude, prelude_environment=plan.environment, scratch=str(scratch))
 

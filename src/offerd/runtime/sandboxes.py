@@ -36,31 +36,36 @@ class Sandbox:
 class Sandboxes:
     def __init__(self, work_dir: Path) -> None:
         self.root = work_dir / "slaves"
+        self._standalone_root = work_dir / "containers"
         self.live: dict[str, Sandbox] = {}  # By container ID.
 
     def path(self, run: Run) -> str:
         return "/".join(self.way(run))
 
     def way(self, run: Run) -> list[str]:
-        agent, framework, executor, container, parent = run
-        runs = f"{self.root}/{agent}/frameworks/{framework}/executors/{executor}/runs"
-        return [f"{runs}/{parent}", "containers", container] if parent else [f"{runs}/{container}"]
+        agent, framework, executor, container, parent, name = run
+        if agent:
+            top = f"{self.root}/{agent}/frameworks/{framework}/executors/{executor}/runs/{parent or container}"
+        else:
+            top = f"{self._standalone_root}/{executor}"
+        return [top, "containers", name or container] if parent else [top]
 
     def latest(self, run: Run) -> str:
         """The container ID of the newest run of the same executor."""
         return os.readlink(self.path(run._replace(container_id="latest"))).rpartition("/")[2]
 
     def open(self, run: Run, user: str | None) -> None:
-        for name in run if run.parent else run[:-1]:
+        for name in run[:4] if run.agent_id else [run.executor_id]:
             file_name(name)
         # It counts as live first, so that the collector leaves it alone whatever fails below.
         sandbox = self.live[run.container_id] = Sandbox(self.way(run), None)
         sandbox.account = account_for(user)
         with host_errors("create the sandbox"), contextlib.suppress(FileExistsError):
             if run.parent:
-                _nest(sandbox, self.live.get(run.parent, sandbox))
-            else:
-                _make_directories(sandbox.path, 0o750)
+                _nest(sandbox, self.live.get(run.parent, sandbox), is_task=not run.name)
+                return
+            _make_directories(sandbox.path, 0o750)
+            if run.agent_id:
                 _replace_link(self.path(run._replace(container_id="latest")), sandbox.path)
 
     def name_task(self, run: Run, task_id: str) -> None:
@@ -84,6 +89,11 @@ class Sandboxes:
         self.attach(run, {})
         del self.live[run.container_id]
 
+    def move_out(self, run: Run, target: Path) -> None:
+        top, *names = self.path(run).rsplit("/", 1) if not run.parent else self.way(run)
+        with contextlib.suppress(FileNotFoundError), descend(top, names[:-1]) as directory:
+            os.rename(file_name(names[-1]), target, src_dir_fd=directory)
+
     def _hand_over(self, volume: Path, sandbox: Sandbox) -> None:
         """As in Mesos, a volume becomes its task's user's, unless it is shared and another task has it."""
         if not sandbox.account or volume.stat().st_uid == sandbox.account.uid:
@@ -102,8 +112,9 @@ def _make_directories(path: str, mode: int) -> None:
     os.chmod(path, mode)
 
 
-def _nest(sandbox: Sandbox, parent: Sandbox) -> None:
-    os.chown(sandbox.way[0], *parent.owner)  # It may have no process, whose launch would have done this.
+def _nest(sandbox: Sandbox, parent: Sandbox, *, is_task: bool) -> None:
+    if is_task:  # Its executor has no process, whose launch would have done this.
+        os.chown(sandbox.way[0], *parent.owner)
     if parent.owner != sandbox.owner:
         os.chmod(sandbox.way[0], 0o751)
     with sandbox.descend([], create=True):

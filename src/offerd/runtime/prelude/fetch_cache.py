@@ -73,5 +73,14 @@ def empty(settings: FetchSettings) -> None:
             path.unlink()
 
 
+def used_bytes(settings: FetchSettings) -> int:
+    total = 0
+    with contextlib.suppress(OSError), os.scandir(_directory(settings)) as entries:
+        for found in entries:
+            with contextlib.suppress(FileNotFoundError):
+                total += found.stat().st_size
+    return total
+
+
 def _directory(settings: FetchSettings) -> Path:
     return Path(settings.cache_dir, "downloads")

@@ -7,7 +7,7 @@ from typing import BinaryIO
 from offerd.runtime.prelude import fetch_cache, sources
 from offerd.runtime.prelude.archives import Destination, extractor_for
 from offerd.runtime.prelude.identity import acting_as
-from offerd.runtime.prelude.orders import Order, PreludeError, Uri
+from offerd.runtime.prelude.orders import FETCH_FAILURE, Order, PreludeError, Uri
 from offerd.runtime.supervisor.linux import opened
 
 
@@ -19,7 +19,7 @@ def fetch_all(order: Order) -> None:
                 _fetch(order, uri, destination)
             except Exception as error:  # Every format and every plug-in of fsspec has errors of its own.
                 cause = str(error).replace(uri.value, sources.shown(uri.value)) or type(error).__name__
-                raise PreludeError(f"cannot fetch '{sources.shown(uri.value)}': {cause}") from error
+                raise PreludeError(f"{FETCH_FAILURE} '{sources.shown(uri.value)}': {cause}") from error
 
 
 def _fetch(order: Order, uri: Uri, destination: Destination) -> None:

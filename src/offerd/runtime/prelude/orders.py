@@ -13,6 +13,8 @@ IMAGE_LINK = "image"  # While it exists, the image is not pruned.
 WRITTEN_LAYER = "upper"
 ENGINE_STATE = "runc"
 
+FETCH_FAILURE = "cannot fetch"  # How the cause of one begins.
+
 User = tuple[int, int, list[int]]
 
 

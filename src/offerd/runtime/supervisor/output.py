@@ -32,7 +32,11 @@ class Streams:
             _give(sandbox, plan)
 
     def _open_log(self, plan: Plan, loop: Loop, sandbox: int, name: str) -> None:
-        self.descriptors.append(_new_log(sandbox, name, plan))
+        try:
+            self.descriptors.append(_new_log(sandbox, name, plan))
+        except FileExistsError:  # A container of the same name has run in this sandbox.
+            os.rename(name, f"{name}.previous", src_dir_fd=sandbox, dst_dir_fd=sandbox)
+            self.descriptors.append(_new_log(sandbox, name, plan))
         if plan.rotation:
             reader, writer = os.pipe()
             self._logs.append(RotatedLog(loop, plan, name, reader, self.descriptors[-1]))
