@@ -1,9 +1,7 @@
 import pytest
 
 # Cases that need what offerd does not support yet, by feature: a file, or one case in it.
-NOT_SUPPORTED = {
-    "authentication and ACLs": ["test_security"],
-}
+NOT_SUPPORTED = {}
 
 
 @pytest.fixture(autouse=True)

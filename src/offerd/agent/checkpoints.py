@@ -3,6 +3,7 @@
     agent        info: AgentInfo; resources: dynamic reservations and volumes; drain: DrainConfig; boot: the boot ID
     frameworks   FRAMEWORK
     executors    CONTAINER, until its process has ended
+    containers   KEY, of one launched through the API: until it is removed, or its parent ends
     tasks        FRAMEWORK NUL TASK, until its last update is acknowledged
     updates      FRAMEWORK NUL TASK NUL NUMBER: StatusUpdate, until it is acknowledged
     operations   UUID: Operation, until its status is acknowledged
@@ -14,7 +15,18 @@ from msgspec import Struct, msgpack
 
 from offerd.agent.allotments import allotment_of
 from offerd.agent.ports import Run, Volume
-from offerd.agent.records import Executor, Framework, Kind, Operation, PendingUpdate, Phase, Task, TaskState, Verdict
+from offerd.agent.records import (
+    Container,
+    Executor,
+    Framework,
+    Kind,
+    Operation,
+    PendingUpdate,
+    Phase,
+    Task,
+    TaskState,
+    Verdict,
+)
 from offerd.agent.state import Agent
 from offerd.model.operations import needs_checkpoint
 from offerd.model.resource_decoding import from_encoded
@@ -24,7 +36,7 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 AGENT, FRAMEWORKS, EXECUTORS, TASKS = "agent", "frameworks", "executors", "tasks"
-UPDATES, OPERATIONS = "updates", "operations"
+UPDATES, OPERATIONS, CONTAINERS = "updates", "operations", "containers"
 _INFO, _RESOURCES, _DRAIN, _BOOT = b"info", b"resources", b"drain", b"boot"
 _NUMBER_BYTES = 8
 
@@ -79,7 +91,7 @@ def forget_identity(agent: Agent) -> None:
 
 
 def forget_all_but_resources(agent: Agent) -> None:
-    for table in (AGENT, FRAMEWORKS, EXECUTORS, TASKS, UPDATES, OPERATIONS):
+    for table in (AGENT, FRAMEWORKS, EXECUTORS, TASKS, UPDATES, OPERATIONS, CONTAINERS):
         for key in agent.store.load(table):
             if (table, key) != (AGENT, _RESOURCES):
                 agent.store.delete(table, key)
@@ -120,6 +132,16 @@ def save_executor(agent: Agent, executor: Executor) -> None:
 def forget_executor(agent: Agent, executor: Executor) -> None:
     if executor.framework.checkpoint:
         agent.store.delete(EXECUTORS, executor.run.container_id.encode())
+
+
+def save_container(agent: Agent, container: Container) -> None:
+    if container.is_stored:
+        agent.store.put(CONTAINERS, container.run.container_id.encode(), msgpack.encode(container))
+
+
+def forget_container(agent: Agent, container: Container) -> None:
+    if container.is_stored:
+        agent.store.delete(CONTAINERS, container.run.container_id.encode())
 
 
 def save_task(agent: Agent, task: Task) -> None:
@@ -163,7 +185,7 @@ def load_identity(agent: Agent) -> tuple[pb.AgentInfo | None, Resources]:
 
 
 def load_work(agent: Agent) -> None:
-    """Fill in frameworks, executors, tasks, updates and operations. This has no effect beyond the records."""
+    """Fill in all but the identity. This has no effect beyond the records."""
     for key, row in agent.store.load(FRAMEWORKS).items():
         saved = msgpack.decode(row, type=_SavedFramework)
         framework = agent.framework(key.decode())
@@ -172,6 +194,10 @@ def load_work(agent: Agent) -> None:
     executors = [msgpack.decode(row, type=_SavedExecutor) for row in agent.store.load(EXECUTORS).values()]
     for executor in sorted(executors, key=lambda it: it.run.parent):  # Parents first.
         _load_executor(agent, executor)
+    containers = [msgpack.decode(row, type=Container) for row in agent.store.load(CONTAINERS).values()]
+    for container in sorted(containers, key=lambda it: it.run.parent):
+        container.launched = True
+        agent.add_container(container)
     for row in agent.store.load(TASKS).values():
         _load_task(agent, msgpack.decode(row, type=_SavedTask))
     for key, row in agent.store.load(UPDATES).items():

@@ -1,7 +1,7 @@
 """The program, arguments and environment of an executor or a command task, as Mesos makes them."""
 
 from offerd.agent.ports import Command
-from offerd.agent.records import Executor
+from offerd.agent.records import Container, Executor, Kind
 from offerd.agent.state import Agent
 from offerd.model.services import address_of
 from offerd.wire.proto import mesos_pb2 as pb
@@ -45,20 +45,25 @@ def command_for(agent: Agent, executor: Executor, info: pb.CommandInfo, containe
     survives = agent.config.recovery_timeout if executor.framework.checkpoint else 0
     if container is None and not executor.parent:
         container = agent.config.default_container
-    return Command(*_invocation(info), _environment(agent, executor), survives, info, container)
+    return Command(*invocation(info), _environment(agent, executor), survives, info, container)
 
 
-def guest_command(agent: Agent, executor: Executor, info: pb.CommandInfo) -> Command:
+def guest_command(agent: Agent, owner: Executor | Container, info: pb.CommandInfo) -> Command:
     """A check or a session. It has the container's environment under its own, and no use without the agent."""
-    return Command(*_invocation(info), _environment(agent, executor) | variables_of(info), 0, info)
+    inherited = owner.environment if isinstance(owner, Container) else _environment(agent, owner)
+    return Command(*invocation(info), inherited | variables_of(info), 0, info)
 
 
-def _invocation(info: pb.CommandInfo) -> tuple[str, list[str]]:
+def base_environment(agent: Agent) -> dict[str, str]:
+    return {"PATH": DEFAULT_PATH, **agent.config.environment}
+
+
+def invocation(info: pb.CommandInfo) -> tuple[str, list[str]]:
     return ("/bin/sh", ["sh", "-c", info.value]) if info.shell else (info.value, info.arguments[:] or [info.value])
 
 
 def _environment(agent: Agent, executor: Executor) -> dict[str, str]:
-    return {"PATH": DEFAULT_PATH, **agent.config.environment, **_mesos_variables(agent, executor), **executor.variables}
+    return base_environment(agent) | _mesos_variables(agent, executor) | executor.variables
 
 
 def _mesos_variables(agent: Agent, executor: Executor) -> dict[str, str]:
@@ -77,6 +82,8 @@ def _mesos_variables(agent: Agent, executor: Executor) -> dict[str, str]:
         "MESOS_SLAVE_ID": run.agent_id,
         "MESOS_SLAVE_PID": config.pid,
     }
+    if executor.kind is Kind.CUSTOM:
+        variables |= agent.secrets_for(run)
     if executor.parent:
         variables["MESOS_CONTAINER_IP"] = agent.ip
     if checkpoint:

@@ -4,10 +4,14 @@ Each task of a group is a command task in a container nested in the executor's. 
 of its group is killed; one that finishes leaves them running. The executor ends with its last task.
 """
 
+import signal
 from collections.abc import Sequence
+from functools import partial
 
 from offerd.agent import checkpoints, commands, holdings, runs
-from offerd.agent.records import Executor, Kind, Phase, Task, Verdict
+from offerd.agent.environment import guest_command
+from offerd.agent.ports import ProcessReport
+from offerd.agent.records import Executor, Fetch, Kind, Phase, Task, Verdict
 from offerd.agent.state import Agent
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -43,7 +47,38 @@ def open_sandboxes(agent: Agent, parent: Executor, tasks: Sequence[Task]) -> Non
             holdings.apply(agent, child)
 
 
-def on_child_ended(agent: Agent, parent: Executor, child: Executor, *, succeeded: bool) -> None:
+def fetch_uris(agent: Agent, parent: Executor, info: pb.CommandInfo) -> None:
+    """The executor has no process, so one that does nothing brings its files. Call this before its tasks start."""
+    command = guest_command(agent, parent, pb.CommandInfo(value=":", uris=info.uris))
+    key = runs.start_guest(agent, parent, command, partial(_on_fetch, agent, parent))
+    parent.fetch = Fetch(key, {}, partial(_on_early_signal, agent))
+
+
+def _on_fetch(agent: Agent, parent: Executor, report: ProcessReport) -> None:
+    if report.running or not parent.fetch:
+        return
+    held, parent.fetch = parent.fetch.held, None
+    if report.status == 0:
+        for child, command in held.items():
+            runs.start(agent, child, command)
+        return
+    cause = report.error or "the fetching of its executor's URIs was cut short"
+    for child in held:
+        on_process(agent, child, ProcessReport(child.name, 0, False, None, cause))
+
+
+def _on_early_signal(agent: Agent, child: Executor) -> None:
+    """It ends as one that is signalled during its own fetch."""
+    agent.clock.call_later(0, on_process, agent, child, ProcessReport(child.name, 0, False, int(signal.SIGKILL)))
+
+
+def on_process(agent: Agent, child: Executor, report: ProcessReport) -> None:
+    commands.on_process(agent, child, report)
+    if child.parent and not report.running:
+        _on_child_ended(agent, child.parent, child, succeeded=report.status == 0 and not report.error)
+
+
+def _on_child_ended(agent: Agent, parent: Executor, child: Executor, *, succeeded: bool) -> None:
     if not parent.children:
         runs.finish(agent, parent, Verdict(pb.TASK_FINISHED, None, ""), 0)
     elif child.verdict or not succeeded:

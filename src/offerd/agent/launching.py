@@ -12,7 +12,7 @@ from offerd.agent.ports import HostError, Run
 from offerd.agent.records import Delivery, Executor, Framework, Kind, Phase, Task, Verdict
 from offerd.agent.state import Agent, Standing
 from offerd.agent.support import unsupported_in_executor, unsupported_in_task
-from offerd.model.errors import InvalidError
+from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.operations import needs_checkpoint
 from offerd.model.resource_decoding import from_messages
 from offerd.wire.proto import internal_pb2 as internal
@@ -73,7 +73,7 @@ def _run(agent: Agent, order: Order, pid: str | None) -> None:
     framework = frameworks.admit(agent, info, pid)
     order.executor.framework_id.value = framework.id
     existing = framework.executors.get(order.executor.executor_id.value)
-    verdict = _refusal(agent, order) or _executor_mismatch(order, existing)
+    verdict = _unauthorized(agent, order) or _refusal(agent, order) or _executor_mismatch(order, existing)
     tasks = [Task(task.task_id.value, framework, None, _body(task, order)) for task in order.tasks]
     framework.tasks |= {task.id: task for task in tasks}
     if verdict:
@@ -107,6 +107,21 @@ def _body(info: pb.TaskInfo, order: Order) -> bytes:
         if command.HasField("user"):
             task.user = command.user
     return task.SerializeToString()
+
+
+def _unauthorized(agent: Agent, order: Order) -> Verdict | None:
+    if agent.acls is None:
+        return None
+    info = order.message.framework
+    inherited = order.executor.command.user or info.user
+    users = [task.command.user or inherited for task in order.tasks] + [inherited] * (order.kind is Kind.CUSTOM)
+    try:
+        agent.acls.permits[info.principal if info.HasField("principal") else None].require("run_tasks", users)
+    except ForbiddenError as error:
+        is_group = isinstance(order.message, internal.RunTaskGroupMessage)
+        reason = pb.TaskStatus.REASON_TASK_GROUP_UNAUTHORIZED if is_group else pb.TaskStatus.REASON_TASK_UNAUTHORIZED
+        return Verdict(pb.TASK_ERROR, reason, str(error))
+    return None
 
 
 def _refusal(agent: Agent, order: Order) -> Verdict | None:
@@ -184,6 +199,8 @@ def _hand_over(agent: Agent, order: Order, tasks: list[Task], executor: Executor
     except HostError as error:
         _fail(agent, tasks, executor, runs.launch_failure(str(error)), is_new=is_new)
         return
+    if is_new and order.kind is Kind.DEFAULT and order.executor.command.uris:
+        groups.fetch_uris(agent, executor, order.executor.command)
     if order.kind is not Kind.CUSTOM:
         for holder, info in zip(holders, order.tasks, strict=True):
             commands.start(agent, holder, info)

@@ -15,6 +15,7 @@ import structlog
 from offerd.agent import (
     checkpoints,
     commands,
+    containers,
     draining,
     executors,
     frameworks,
@@ -98,7 +99,7 @@ def clean_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
     _take_up(agent, processes)
     for uuid in list(agent.operations):
         operations.forget(agent, uuid)
-    _wind_down(agent, agent.frameworks.values(), forget_identity=True)
+    shut_down(agent, forget_identity=True)
 
 
 def _take_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
@@ -110,13 +111,14 @@ def _take_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
             commands.watch(agent, executor)
         elif executor.kind is Kind.CUSTOM:
             executors.expect_back(agent, executor)
+    containers.take_up(agent)
     on_all_processes(agent, processes)
 
 
 def on_all_processes(agent: Agent, processes: Sequence[ProcessReport]) -> None:
     """All that the supervisor knows. It is a new one, or the agent is."""
     known = {report.key for report in processes}
-    launched = [*agent.guests, *(key for key, executor in agent.runs.items() if executor.launched)]
+    launched = [*agent.guests, *(key for key, it in (agent.runs | agent.containers).items() if it.launched)]
     missing = [key for key in launched if key not in known]
     cause = "the agent or its supervisor died during the launch, or the machine restarted"
     for report in (*processes, *(ProcessReport(key, _UNKNOWN_PID, False, None, cause) for key in missing)):
@@ -125,9 +127,12 @@ def on_all_processes(agent: Agent, processes: Sequence[ProcessReport]) -> None:
 
 def on_process(agent: Agent, report: ProcessReport) -> None:
     if executor := agent.runs.get(report.key):
-        (commands if executor.is_command else executors).on_process(agent, executor, report)
-        if executor.parent and not report.running:
-            groups.on_child_ended(agent, executor.parent, executor, succeeded=report.status == 0 and not report.error)
+        (groups if executor.parent else commands if executor.is_command else executors).on_process(
+            agent, executor, report
+        )
+        return
+    if container := agent.containers.get(report.key):
+        containers.on_process(agent, container, report)
         return
     if report.key in agent.guests:
         (agent.guests[report.key] if report.running else agent.guests.pop(report.key))(report)
@@ -138,13 +143,14 @@ def on_process(agent: Agent, report: ProcessReport) -> None:
 
 
 def stop(agent: Agent) -> None:
-    """Checkpointed tasks run on, for the next agent in this work directory."""
+    """Checkpointed tasks and standalone containers run on, for the next agent in this work directory."""
     _wind_down(agent, [framework for framework in agent.frameworks.values() if not framework.checkpoint])
 
 
-def shut_down(agent: Agent) -> None:
-    """On the master's order."""
-    _wind_down(agent, agent.frameworks.values())
+def shut_down(agent: Agent, *, forget_identity: bool = False) -> None:
+    """End everything."""
+    containers.end_family(agent, "")
+    _wind_down(agent, agent.frameworks.values(), forget_identity=forget_identity)
 
 
 def leave(agent: Agent) -> None:
@@ -164,5 +170,5 @@ def _wind_down(agent: Agent, doomed: Iterable[Framework], *, forget_identity: bo
     registration.pause(agent)
     for framework in list(doomed):
         frameworks.shut_down(agent, framework)
-    ending = {executor for executor in agent.runs.values() if executor.framework.terminating}
-    agent.wait_for(ending, done)
+    ending = [executor for executor in agent.runs.values() if executor.framework.terminating]
+    agent.wait_for([*ending, *(it for it in agent.containers.values() if not it.is_stored)], done)

@@ -6,12 +6,13 @@ An executor leaves its framework when its process ends. A task leaves when its l
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from offerd.agent.allotments import Allotment
-from offerd.agent.ports import Run, Volume
+from offerd.agent.ports import Command, ProcessReport, Run, Volume
 from offerd.agent.retries import Retry
 from offerd.model.services import EventStream, Timer
 from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
@@ -90,6 +91,14 @@ class Delivery(NamedTuple):
     event: bytes
 
 
+class Fetch(NamedTuple):
+    """The fetching of a default executor's own URIs, for which its tasks wait."""
+
+    key: str
+    held: "dict[Executor, Command]"
+    on_signal: "Callable[[Executor], object]"
+
+
 @dataclass(eq=False, slots=True)
 class Executor:
     run: Run
@@ -105,6 +114,7 @@ class Executor:
     parent: "Executor | None" = None
     children: dict[str, "Executor"] = field(default_factory=dict)  # By container ID.
     group: str = ""  # The same for the children of one task group.
+    fetch: Fetch | None = None
     shares_limits: bool = False  # A child with no limits of its own, only its parent's.
     checks: bytes = b""  # A TaskInfo with nothing but a command's check and health check.
     checkers: list[Timer] = field(default_factory=list)
@@ -125,6 +135,11 @@ class Executor:
     def is_command(self) -> bool:
         return self.kind is Kind.COMMAND
 
+    @property
+    def name(self) -> str:
+        """In the calls of the agent's API."""
+        return self.run.container_id
+
     def container_id(self) -> pb.ContainerID:
         parent = pb.ContainerID(value=self.run.parent) if self.run.parent else None
         return pb.ContainerID(value=self.run.container_id, parent=parent)
@@ -138,6 +153,39 @@ class Executor:
         if self.timer:
             self.timer.cancel()
         self.timer = timer
+
+
+@dataclass(eq=False, slots=True)
+class Container:
+    """One that was launched through the agent's API. Its key, `run.container_id`, is the agent's own choice."""
+
+    run: Run
+    user: str | None
+    allotment: Allotment
+    environment: dict[str, str]
+    is_stored: bool = True
+    launched: bool = False
+    report: ProcessReport | None = None
+
+    @property
+    def name(self) -> str:
+        return self.run.name or self.run.executor_id
+
+    @property
+    def family(self) -> str:
+        """The name of its parent. Empty for a standalone container."""
+        return self.run.parent and (self.run.parent if self.run.agent_id else self.run.executor_id)
+
+    @property
+    def pid(self) -> int:
+        return self.report.pid if self.report and self.report.running else 0
+
+    @property
+    def ended(self) -> bool:
+        return self.report is not None and not self.report.running
+
+    def container_id(self) -> pb.ContainerID:
+        return pb.ContainerID(value=self.name, parent=pb.ContainerID(value=self.family) if self.family else None)
 
 
 @dataclass(eq=False, slots=True)

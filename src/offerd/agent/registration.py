@@ -49,7 +49,8 @@ def reconnect(agent: Agent, cause: str) -> None:
     if not agent.registered:
         return
     log.warning("Lost the master, and will register again", master=agent.config.master, cause=cause)
-    agent.standing = Standing.DISCONNECTED
+    # A task that is still on its way over an old link will not be in our report, and so must not start.
+    agent.standing, agent.resource_version = Standing.DISCONNECTED, agent.new_uuid()
     pause(agent)
     _attempt_in(agent, agent.entropy.uniform(0, agent.config.registration_backoff_factor))
 

@@ -3,16 +3,16 @@
 import signal
 from collections.abc import Callable
 
-from offerd.agent import checkpoints, holdings, updates
+from offerd.agent import checkpoints, containers, holdings, updates
 from offerd.agent.ports import Command, ProcessReport
-from offerd.agent.records import Executor, Phase, Verdict
+from offerd.agent.records import Container, Executor, Phase, Verdict
 from offerd.agent.state import Agent, Standing
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 UNKNOWN_EXIT_STATUS = -1
 _SIGNAL_BITS, _CORE_BIT = 0x7F, 0x80
-_LIMITATIONS = {
+LIMITATIONS = {
     "mem": pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY,
     "disk": pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK,
 }
@@ -21,7 +21,10 @@ _LIMITATIONS = {
 def start(agent: Agent, executor: Executor, command: Command) -> None:
     """The record is durable before the process exists, and a recovered record is never started: so, at most once."""
     checkpoints.save_executor(agent, executor)
-    agent.then(_launch, agent, executor, command)
+    if fetch := executor.parent and executor.parent.fetch:
+        fetch.held[executor] = command
+    else:
+        agent.then(_launch, agent, executor, command)
 
 
 def _launch(agent: Agent, executor: Executor, command: Command) -> None:
@@ -30,17 +33,21 @@ def _launch(agent: Agent, executor: Executor, command: Command) -> None:
 
 
 def start_guest(
-    agent: Agent, executor: Executor, command: Command, on_report: Callable[[ProcessReport], object]
+    agent: Agent, owner: Executor | Container, command: Command, on_report: Callable[[ProcessReport], object]
 ) -> str:
     """One more process in a running container. Returns its key. It is not stored, so a restart kills it."""
     key = agent.new_container_id()
     agent.guests[key] = on_report
-    agent.host.launch_inside(key, executor.run, command)
+    agent.host.launch_inside(key, owner.run, command)
     return key
 
 
 def send_signal(agent: Agent, executor: Executor, number: int) -> None:
-    agent.then(agent.host.signal, executor.run.container_id, int(number))
+    fetch = executor.parent and executor.parent.fetch
+    if fetch and fetch.held.pop(executor, None):
+        fetch.on_signal(executor)
+    else:
+        agent.then(agent.host.signal, executor.run.container_id, int(number))
 
 
 def kill_within(agent: Agent, executor: Executor, grace: float) -> None:
@@ -69,7 +76,7 @@ def verdict_of_limitation(executor: Executor, report: ProcessReport) -> Verdict:
     own = pb.ExecutorInfo.FromString(executor.info).resources
     for resources in (own, *(task.message().resources for task in executor.tasks.values())):
         status.limitation.resources.extend(it for it in resources if it.name == report.limitation)
-    return Verdict(pb.TASK_FAILED, _LIMITATIONS[report.limitation], report.error, status.SerializePartialToString())
+    return Verdict(pb.TASK_FAILED, LIMITATIONS[report.limitation], report.error, status.SerializePartialToString())
 
 
 def verdict_without_status(report: ProcessReport) -> Verdict:
@@ -100,6 +107,10 @@ def finish(
         executor.stream = None
     del agent.runs[run.container_id]
     checkpoints.forget_executor(agent, executor)
+    containers.end_family(agent, executor.name)
+    if executor.fetch:
+        agent.host.signal(executor.fetch.key, int(signal.SIGKILL))
+        executor.fetch = None
     agent.host.close_sandbox(run)
     _unlist(agent, executor)
     if not executor.is_command:

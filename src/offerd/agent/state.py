@@ -4,7 +4,7 @@ Every effect waits until what was stored before it is durable, so effects also k
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -12,9 +12,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from offerd.agent.ports import Entropy, Host, ProcessReport
+from offerd.agent.ports import Entropy, Host, ProcessReport, Run
 from offerd.agent.probing import Prober
-from offerd.agent.records import Executor, Framework, Operation, Task, Verdict
+from offerd.agent.records import Container, Executor, Framework, Operation, Task, Verdict
+from offerd.model.acls import Acls
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
 from offerd.model.services import Clock, Mailer, Store, Timer, address_of
@@ -90,6 +91,8 @@ class Agent:
         self.completed_frameworks: dict[str, Framework] = {}
         self.runs: dict[str, Executor] = {}  # By container ID.
         self.guests: dict[str, Callable[[ProcessReport], object]] = {}  # Checks and sessions, by key.
+        self.containers: dict[str, Container] = {}  # Those that have not ended, by key.
+        self.families: dict[str, dict[str, Container]] = {}  # Ended ones too, by their parent's name and their own.
         self.operations: dict[bytes, Operation] = {}
         self.drain: pb.DrainConfig | None = None
         self.drain_started_at = 0.0
@@ -137,11 +140,16 @@ class Agent:
             executor.framework.executors[executor.run.executor_id] = executor
         return executor
 
-    def wait_for(self, executors: set[Executor], then: Callable[[], object]) -> None:
-        self.awaited, self.after_awaited = executors, then
+    def add_container(self, container: Container) -> None:
+        self.families.setdefault(container.family, {})[container.name] = container
+        if not container.ended:
+            self.containers[container.run.container_id] = container
+
+    def wait_for(self, executors: Iterable[Executor | Container], then: Callable[[], object]) -> None:
+        self.awaited, self.after_awaited = set(executors), then
         self.stop_waiting_for(None)
 
-    def stop_waiting_for(self, executor: Executor | None) -> None:
+    def stop_waiting_for(self, executor: Executor | Container | None) -> None:
         if executor:
             self.awaited.discard(executor)
         if not self.awaited and (then := self.after_awaited):

@@ -6,14 +6,14 @@ The host refuses, in the same way, the container options that it cannot honour.
 from collections.abc import Iterator
 
 from offerd.agent.probing import faults_in_checks
+from offerd.model.resource_decoding import entry_of
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.agent_pb2 import Call
 
 
 def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
     yield from unsupported_in_command(executor.command, "executor.command")
     if executor.type == pb.ExecutorInfo.DEFAULT:  # It has no process that these could be applied to.
-        if executor.command.uris:
-            yield "URIs on the default executor, only on its tasks (executor.command.uris)"
         for field, value in executor.container.ListFields():
             if field.name != "type" and value != pb.ContainerInfo.MesosInfo():
                 yield f"container options on the default executor (executor.container.{field.name})"
@@ -26,6 +26,21 @@ def unsupported_in_task(task: pb.TaskInfo) -> Iterator[str]:
         yield from unsupported_in_command(task.health_check.command, "health_check.command")
         yield from unsupported_in_command(task.check.command.command, "check.command")
         yield from faults_in_checks(task)
+
+
+def unsupported_in_launch(call: Call.LaunchContainer) -> Iterator[str]:
+    """The master does not count such a container, so it may not take what the master hands out to one user."""
+    yield from unsupported_in_command(call.command, "command")
+    if call.container_id.parent.HasField("parent"):
+        yield "more than one level of nesting, but for sessions (container_id.parent.parent)"
+    for kind in (entry_of(resource).kind for resource in call.resources):
+        if kind.volume_id is not None:
+            yield "persistent volumes (resources)"
+        elif not call.container_id.HasField("parent") and (kind.reserved or kind.revocable or kind.name == "gpus"):
+            yield f"reserved or revocable resources, or gpus, in a standalone container (resources: {kind.name})"
+    for name, limit in call.limits.items():
+        if name not in ("cpus", "mem") or not limit.value > 0:
+            yield f"a limit of {limit.value} on {name} (limits)"
 
 
 def unsupported_in_command(command: pb.CommandInfo, path: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from offerd.agent.environment import NANOSECONDS
-from offerd.agent.records import Executor, Framework, Task
+from offerd.agent.records import Container, Executor, Framework, Task
 from offerd.agent.state import Agent
 from offerd.wire.documents import Parts
 from offerd.wire.framing import field
@@ -70,18 +70,29 @@ def sandbox_paths(agent: Agent) -> dict[str, str]:
     return paths
 
 
-def containers(agent: Agent, *, nested: bool) -> list[Executor]:
-    return [executor for executor in agent.runs.values() if nested or not executor.parent]
+def containers(agent: Agent, *, nested: bool = False, standalone: bool = False) -> list[Executor | Container]:
+    every = (agent.runs | agent.containers).values()
+    return [it for it in every if (nested or not it.run.parent) and (standalone or it.run.agent_id)]
 
 
-def container(agent: Agent, executor: Executor) -> Response.GetContainers.Container:
-    """Statistics are read from the machine, so take many containers in slices. One that has ended has none."""
-    run, container_id = executor.run, executor.container_id()
-    return Response.GetContainers.Container(
-        framework_id=pb.FrameworkID(value=run.framework_id),
-        executor_id=pb.ExecutorID(value=run.executor_id),
-        executor_name=pb.ExecutorInfo.FromString(executor.info).name,
+def executor_info(agent: Agent, record: Executor | Container) -> pb.ExecutorInfo | None:
+    executor = agent.runs.get(record.run.container_id) or agent.runs.get(record.run.parent)
+    return pb.ExecutorInfo.FromString(executor.info) if executor else None
+
+
+def is_live(agent: Agent, record: Executor | Container) -> bool:
+    return record.run.container_id in agent.runs or record.run.container_id in agent.containers
+
+
+def container(agent: Agent, record: Executor | Container) -> Response.GetContainers.Container:
+    """Of a live one. Statistics are read from the machine, so take many containers in slices."""
+    container_id = record.container_id()
+    entry = Response.GetContainers.Container(
         container_id=container_id,
-        container_status=pb.ContainerStatus(container_id=container_id, executor_pid=executor.pid or None),
-        resource_statistics=agent.host.statistics(run) if run.container_id in agent.runs else None,
+        container_status=pb.ContainerStatus(container_id=container_id, executor_pid=record.pid or None),
+        resource_statistics=agent.host.statistics(record.run),
     )
+    if info := executor_info(agent, record):
+        entry.framework_id.value, entry.executor_id.value = record.run.framework_id, record.run.executor_id
+        entry.executor_name = info.name
+    return entry

@@ -1,4 +1,4 @@
-"""The files that --credentials and --credential name. The flags hold only the path, so no secret is in the state."""
+"""The files that hold secrets. The flags have only the path, so no secret is in the state."""
 
 import stat
 from collections.abc import Callable
@@ -16,12 +16,24 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 
-def read_credentials(file: Path) -> dict[str, Credential]:
-    return _read("--credentials", file, parse_credentials)
+def read_credentials(file: Path, flag: str = "--credentials") -> dict[str, Credential]:
+    return _read(flag, file, parse_credentials)
 
 
 def read_credential(file: Path) -> Credential:
     return _read("--credential", file, parse_credential)
+
+
+def read_key(file: Path) -> bytes:
+    """Any bytes will do."""
+    try:
+        key = file.read_bytes()
+    except OSError as error:  # What was given may be the key itself, so it is not quoted.
+        raise FlagError(f"Cannot read the file that --jwt_secret_key names: {error.strerror}.") from None
+    if not key.strip():
+        raise FlagError(f"--jwt_secret_key={file} is empty. Fill it with 32 random bytes or more.")
+    _warn_if_exposed("--jwt_secret_key", file)
+    return key
 
 
 def _read(flag: str, file: Path, parse: Callable[[str], T]) -> T:
@@ -33,6 +45,10 @@ def _read(flag: str, file: Path, parse: Callable[[str], T]) -> T:
         raise FlagError(f"Cannot read {flag}={file}: {error.strerror}.") from None
     except (ValueError, InvalidError) as error:
         raise FlagError(f"Bad {flag}={file}: {error}.") from None
+    _warn_if_exposed(flag, file)
+    return parsed
+
+
+def _warn_if_exposed(flag: str, file: Path) -> None:
     if file.stat().st_mode & stat.S_IRWXO:
         log.warning("other users can reach the secrets; run chmod o-rwx on the file", flag=flag, file=str(file))
-    return parsed

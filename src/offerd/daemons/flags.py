@@ -11,9 +11,13 @@ A parser is any function of the text that raises `ValueError` or `OfferdError`. 
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
+from offerd.daemons.access_values import acl_rules, disabled_endpoints, user_ids
 from offerd.daemons.flag_values import boolean, choice, integer, ip_address, names, path, port_number
+
+if TYPE_CHECKING:
+    from offerd.model.acls import Acls
 
 T = TypeVar("T")
 
@@ -37,6 +41,12 @@ def flag(parse: Callable[[str], T], default: str, help: str) -> T:
 
 def optional(parse: Callable[[str], T], help: str) -> T | None:
     return cast(T | None, _declare(Flag(parse, help), lambda: None))
+
+
+def switch(callers: str) -> bool | None:
+    return optional(
+        boolean, f"Ask all {callers} for credentials, or none. Unset, all but root and the daemon's user are asked."
+    )
 
 
 def required(parse: Callable[[str], T], help: str) -> T:
@@ -65,7 +75,13 @@ class DaemonFlags:
     quiet: bool = flag(boolean, "false", "Log errors only.")
     logging_level: str = flag(choice("DEBUG", "INFO", "WARNING", "ERROR"), "INFO", "DEBUG, INFO, WARNING or ERROR.")
     domain: str | None = optional(str, "The region and zone of this machine, as the JSON of a DomainInfo.")
-    allow_unauthenticated: bool = flag(boolean, "false", "Trust everyone who can reach the port.")
+    allow_unauthenticated: bool = flag(boolean, "false", "Without credentials, trust everyone who can reach the port.")
+    trusted_users: frozenset[int] | None = optional(user_ids, "Users of this machine who are trusted as root is.")
+    authenticate_http_readonly: bool | None = switch("who read")
+    authenticate_http_readwrite: bool | None = switch("who make changes or call /api/v1")
+    acls: "Acls | None" = optional(acl_rules, "What each principal may do and see, as JSON.")
+    firewall_rules: frozenset[str] | None = optional(disabled_endpoints, "Endpoints to turn off, as JSON.")
+    require_peer_address_ip_match: bool = flag(boolean, "true", "A libprocess sender must write from its pid's IP.")
 
     given: Mapping[str, str] = field(default_factory=dict, repr=False)
     ignored: tuple[str, ...] = ()

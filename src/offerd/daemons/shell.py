@@ -19,12 +19,14 @@ from typing import Any, TextIO, cast
 import structlog
 import uvloop
 
+from offerd.daemons.access import Access
 from offerd.daemons.flag_values import ip_address
 from offerd.daemons.flags import DaemonFlags
 from offerd.daemons.logs import configure_logs
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.services import Timer
 from offerd.net.connection import Connection
+from offerd.net.gate import Door
 from offerd.net.libprocess import Post
 from offerd.net.router import Router
 from offerd.net.turn import Turn, reset
@@ -81,16 +83,19 @@ class _TermClock(LoopClock):
 
 
 class _Inbound(Connection):
-    def __init__(self, router: Router, transports: dict[Connection, asyncio.Transport]) -> None:
-        super().__init__(router)
+    def __init__(self, access: Access, router: Router, transports: dict[Connection, asyncio.Transport]) -> None:
+        self._door = Door(access.gate, router.__call__)
+        super().__init__(self._door.enter)
         self._transports = transports
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._transports[self] = cast(asyncio.Transport, transport)
+        self._door.open(self._transports[self])
 
     def connection_lost(self, exc: Exception | None) -> None:
         del self._transports[self]
+        self._door.close()
         super().connection_lost(exc)
 
 
@@ -100,15 +105,16 @@ class Shell:
     A master that is elected has no store of its own. It has a turn, clock, post and store for each of its terms.
     """
 
-    def __init__(self, flags: DaemonFlags, actor: str, store_name: str | None) -> None:
+    def __init__(self, flags: DaemonFlags, access: Access, actor: str, store_name: str | None) -> None:
         self.flags = flags
         self.domain = _parse_domain(flags.domain)
         ip = _discover_ip(flags.ip_discovery_command) if flags.ip_discovery_command else flags.ip
-        _refuse_open_port(ip, flags)
+        access.listen_on(ip)
         self._socket = _bind(ip, flags.port)
         self._lock = claim_work_dir(flags.work_dir)
         self.ip = flags.advertise_ip or _own_address(ip)
         self.hostname = flags.hostname or (socket.getfqdn(self.ip) if flags.hostname_lookup else self.ip)
+        self._access, access.gate.hostname = access, self.hostname
         self.port = flags.advertise_port or self._socket.getsockname()[1]
         self.pid = f"{actor}@{self.ip}:{self.port}"
         self.loop = asyncio.get_running_loop()
@@ -116,7 +122,7 @@ class Shell:
         self.turn = Turn(self.loop)
         self.clock = LoopClock(self.turn)
         self.post = Post(self.turn, self.pid)
-        self.router = Router(actor, self.post.receive)
+        self.router = Router(actor, self.post.receive, access.guard)
         self._inbound: dict[Connection, asyncio.Transport] = {}
         self._database = Database(flags.work_dir / store_name) if store_name else None
         if self._database:
@@ -127,7 +133,7 @@ class Shell:
         """Return after SIGTERM, SIGINT or `stop()`. Raise what `stop` was given."""
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(number, self.stop)
-        accept = partial(_Inbound, self.router, self._inbound)
+        accept = partial(_Inbound, self._access, self.router, self._inbound)
         server = await self.loop.create_server(accept, sock=self._socket, backlog=BACKLOG)
         address = self.flags.work_dir / "address"
         try:
@@ -212,14 +218,6 @@ def _discover_ip(command: str) -> str:
         return ip_address(subprocess.check_output(command, shell=True, text=True, timeout=DISCOVERY_SECONDS).strip())
     except (subprocess.SubprocessError, ValueError) as error:
         raise InvalidError(f"Bad --ip_discovery_command: {error}") from None
-
-
-def _refuse_open_port(ip: str, flags: DaemonFlags) -> None:
-    if not ipaddress.ip_address(ip).is_loopback and not flags.allow_unauthenticated:
-        raise InvalidError(
-            f"--ip={ip} would let anyone who can reach it run commands on the cluster. "
-            "Listen on 127.0.0.1, or add --allow_unauthenticated if the network is trusted."
-        )
 
 
 def _bind(ip: str, port: int) -> socket.socket:

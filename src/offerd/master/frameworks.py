@@ -7,12 +7,13 @@ import structlog
 
 from offerd.allocator import Terms
 from offerd.master import events
+from offerd.master.authority import authorize_roles
 from offerd.master.feedback import adopt_operations
 from offerd.master.records import Agent, Framework
 from offerd.master.state import Master
 from offerd.master.tasks import complete_task, declare, remove_executor
 from offerd.master.validation.frameworks import check_change, check_framework
-from offerd.model.errors import InvalidError
+from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.services import EventStream
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
@@ -30,7 +31,7 @@ def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: st
         info.user, info.checkpoint = framework.info.user, framework.info.checkpoint
     try:
         terms = _check(master, framework, call)
-    except InvalidError as error:
+    except (InvalidError, ForbiddenError) as error:
         log.warning("refused a framework", name=info.name, reason=str(error))
         stream.send(events.error(str(error)))
         stream.close()
@@ -132,6 +133,8 @@ def shut_down_on(master: Master, agent: Agent, framework_id: pb.FrameworkID) -> 
 def _check(master: Master, framework: Framework | None, call: Call.Subscribe | Call.UpdateFramework) -> Terms:
     info = call.framework_info
     check_framework(info, master.settings)
+    if master.settings.acls:
+        authorize_roles(master.settings.acls, info)
     if ids.encode(info.id.value) in master.completed_frameworks:
         raise InvalidError("Framework has been removed")
     if framework:

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from offerd.allocator import Acceptance
+from offerd.master.authority import authorize_tasks
 from offerd.master.records import Agent, Executor, Framework, Listing, Task, TaskState
 from offerd.master.state import Master
 from offerd.master.tasks import Reason, add_executor, add_task, refuse_task
 from offerd.master.validation.claims import Claim, check_together
 from offerd.master.validation.executors import ExecutorSpec, group_executor, task_executor
 from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
-from offerd.model.errors import InvalidError
+from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.resources import Resources
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
@@ -37,6 +38,8 @@ class Launcher:
                 self._launch_task(task)
             except InvalidError as error:
                 fail_tasks(self.master, self.framework, [task], pb.TaskStatus.REASON_TASK_INVALID, str(error))
+            except ForbiddenError as error:
+                fail_tasks(self.master, self.framework, [task], pb.TaskStatus.REASON_TASK_UNAUTHORIZED, str(error))
 
     def launch_group(self, operation: views.Offer.Operation) -> None:
         """All of a group's tasks are launched, or none."""
@@ -47,10 +50,14 @@ class Launcher:
                 self._launch_group(group, tasks)
             except InvalidError as error:
                 fail_tasks(self.master, self.framework, tasks, pb.TaskStatus.REASON_TASK_GROUP_INVALID, str(error))
+            except ForbiddenError as error:
+                fail_tasks(self.master, self.framework, tasks, pb.TaskStatus.REASON_TASK_GROUP_UNAUTHORIZED, str(error))
 
     def _launch_task(self, task: views.TaskInfo) -> None:
         claim = check_task(task, self.framework, self.agent, self.role)
         check_lone_task(task)
+        if acls := self.master.settings.acls:
+            authorize_tasks(acls, self.framework.info, [task])
         spec = None
         if task.executor:
             spec = task_executor(self.framework.id, self.role, task.executor)
@@ -72,6 +79,8 @@ class Launcher:
     def _launch_group(self, group: views.Offer.Operation.LaunchGroup, tasks: list[views.TaskInfo]) -> None:
         spec = group_executor(self.framework.id, self.role, group.executor)
         claims = [self._check_member(task, spec) for task in tasks]
+        if acls := self.master.settings.acls:
+            authorize_tasks(acls, self.framework.info, tasks)
         if len({task.task_id for task in tasks}) < len(tasks):
             raise InvalidError("Two tasks of the group have the same ID")
         if len({shares_cgroups(container) for container in self._containers(spec, tasks)}) > 1:

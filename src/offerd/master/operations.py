@@ -8,11 +8,12 @@ import structlog
 
 from offerd.allocator import Acceptance
 from offerd.master import events, pledges
+from offerd.master.authority import authorize_operation, principal_of
 from offerd.master.records import Agent, Framework, Operation
 from offerd.master.state import Master
-from offerd.master.validation.operations import check_framework_operation, check_operation, resources_in
+from offerd.master.validation.operations import check_framework_operation, check_operation
 from offerd.model.errors import ConflictError, InvalidError, OfferdError
-from offerd.model.operations import needs_checkpoint
+from offerd.model.operations import needs_checkpoint, resources_in
 from offerd.model.resource_decoding import entry_of
 from offerd.model.resource_encoding import encode_entry, to_messages
 from offerd.wire import ids
@@ -26,7 +27,10 @@ def accept_operation(
     master: Master, framework: Framework, agent: Agent, role: str, acceptance: Acceptance, info: pb.Offer.Operation
 ) -> None:
     try:
-        acceptance.convert(check_framework_operation(info, framework, agent, role))
+        conversion = check_framework_operation(info, framework, agent, role)
+        if acls := master.settings.acls:
+            authorize_operation(acls, principal_of(framework.info), info, conversion)
+        acceptance.convert(conversion)
     except OfferdError as error:
         refuse_operation(framework, info, str(error))
     else:
@@ -48,6 +52,8 @@ def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: 
     if agent is None:
         raise InvalidError(f"No agent found with specified ID '{agent_id}'")
     conversion = check_operation(info, agent, principal)
+    if acls := master.settings.acls:
+        authorize_operation(acls, principal, info, conversion)
     if not agent.connected:
         raise ConflictError(f"Agent {agent_id} is disconnected, and could not store this; try when it is back")
     pledges.check_room(master, agent)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from offerd.allocator import Settings as AllocatorSettings
+from offerd.model.acls import Acls
 
 HEARTBEAT_SECONDS = 15.0
 
@@ -13,6 +14,7 @@ class Settings:
     allocator: AllocatorSettings = field(default_factory=AllocatorSettings)
     weights: Mapping[str, float] = field(default_factory=dict)  # Only for a registry that has none.
     roles: frozenset[str] | None = None  # The only roles that may be used, if there is such a list.
+    acls: Acls | None = None
     root_submissions: bool = True
     require_agent_domain: bool = False
     agent_ping_timeout: float = 15.0

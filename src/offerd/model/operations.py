@@ -1,6 +1,6 @@
 """What each offer operation does to resources. Master and agent apply the same conversion, so their books agree."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from offerd.model.errors import InvalidError, UnsupportedError
@@ -46,6 +46,13 @@ def conversion_of(operation: Operation) -> Conversion:
     if not conversion.consumed:
         raise InvalidError(f"The {Operation.Type.Name(operation.type)} operation names no resources")
     return conversion
+
+
+def resources_in(operation: Operation) -> Iterator[pb.Resource]:
+    for _, details in operation.ListFields():
+        for field, value in details.ListFields() if hasattr(details, "ListFields") else ():
+            if field.message_type is pb.Resource.DESCRIPTOR:
+                yield from value if field.is_repeated else [value]
 
 
 def needs_checkpoint(kind: Kind) -> bool:

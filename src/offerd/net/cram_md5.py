@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from typing import NamedTuple, cast
 
 import structlog
 from google.protobuf.message import Message
@@ -22,7 +23,10 @@ from google.protobuf.message import Message
 from offerd.model.credentials import Credential
 from offerd.model.errors import ForbiddenError, OfferdError, UnavailableError
 from offerd.model.services import Clock, Timer, address_of
-from offerd.net.libprocess import MessageHandler, Post, validate_pid
+from offerd.net.bonds import keeps_one_connection
+from offerd.net.callers import Peer
+from offerd.net.http import Request
+from offerd.net.libprocess import MessageHandler, Post, by_full_name, validate_pid
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 
@@ -41,22 +45,32 @@ class _Session:
     challenge: bytes = b""
 
 
+class Proof(NamedTuple):
+    principal: str
+    peer: Peer  # The connection that brought the right answer.
+    keeps_one_connection: bool
+
+
 class Authenticator:
     """The master's side. What a peer has proved holds until the link to it is lost."""
 
     def __init__(self, post: Post, clock: Clock, credentials: Mapping[str, Credential], timeout: float) -> None:
         self._post, self._clock, self._credentials, self._timeout = post, clock, credentials, timeout
         self._sessions: dict[str, _Session] = {}  # By the pid that speaks for the client.
-        self._principals: dict[str, dict[str, str]] = {}  # By address, then pid.
-        post.handle(_by_name({internal.AuthenticateMessage: post.once_linked(self._on_request)}))
+        self._proofs: dict[str, dict[str, Proof]] = {}  # By address, then pid.
+        # For the owner to replace. The first raises `ForbiddenError` if the pid is not the claimant's to take.
+        self.check_claim: Callable[[str, Proof, Request], None] = lambda pid, claim, request: None
+        self.on_change: Callable[[str], None] = lambda pid: None
+        post.handle(by_full_name({internal.AuthenticateMessage: post.once_linked(self._on_request)}))
         steps = {internal.AuthenticationStartMessage: self._on_start, internal.AuthenticationStepMessage: self._on_step}
-        self._actor = post.spawn("crammd5-authenticator-session(1)", _by_name(steps))
+        self._actor = post.spawn("crammd5-authenticator-session(1)", by_full_name(steps))
 
-    def principal_of(self, pid: str) -> str | None:
-        return self._principals.get(address_of(pid), {}).get(pid)
+    def proof_of(self, pid: str) -> Proof | None:
+        return self._proofs.get(address_of(pid), {}).get(pid)
 
     def forget(self, pid: str) -> None:
-        self._principals.get(address_of(pid), {}).pop(pid, None)
+        if self._proofs.get(address_of(pid), {}).pop(pid, None):
+            self.on_change(pid)
 
     def _on_request(self, sender: str, body: bytes) -> None:
         client = validate_pid(codec.parse(internal.AuthenticateMessage, body).pid)
@@ -88,15 +102,26 @@ class Authenticator:
             return
         credential = self._credentials.get(answer.rpartition(b" ")[0].decode(errors="replace"))
         if credential and hmac.compare_digest(answer, _answer(credential, session.challenge)):
-            self._principals.setdefault(address_of(session.client), {})[session.client] = credential.principal
-            self._post.watch(session.client, self._on_exit)
-            self._actor.tell(sender, internal.AuthenticationCompletedMessage())
-            log.info("authenticated", pid=session.client, principal=credential.principal)
+            self._complete(sender, session.client, credential.principal)
         else:
             self._actor.tell(sender, internal.AuthenticationFailedMessage())
             # An unknown principal is not quoted: it may be a secret typed in the wrong place.
             reason = f"wrong secret for {credential.principal}" if credential else "unknown principal"
             log.warning("authentication failed", pid=session.client, reason=reason)
+
+    def _complete(self, sender: str, client: str, principal: str) -> None:
+        request = cast(Request, self._post.receiving)
+        proof = Proof(principal, request.caller.peer, keeps_one_connection(request))
+        try:
+            self.check_claim(client, proof, request)
+        except ForbiddenError as error:
+            self._fail(sender, str(error))
+            return
+        self._proofs.setdefault(address_of(client), {})[client] = proof
+        self.on_change(client)
+        self._post.watch(client, self._on_exit)
+        self._actor.tell(sender, internal.AuthenticationCompletedMessage())
+        log.info("authenticated", pid=client, principal=principal)
 
     def _fail(self, sender: str, reason: str) -> None:
         self._end(sender)
@@ -113,7 +138,8 @@ class Authenticator:
         return session
 
     def _on_exit(self, address: str) -> None:
-        del self._principals[address]
+        for pid in self._proofs.pop(address):
+            self.on_change(pid)
 
 
 class Authenticatee:
@@ -136,7 +162,7 @@ class Authenticatee:
         }
         guarded = {kind: partial(self._from_master, handler) for kind, handler in steps.items()}
         # A new name for each attempt, so that a late answer to an earlier one finds nobody.
-        self._actor = post.spawn(f"crammd5-authenticatee({next(_attempts)})", _by_name(guarded))
+        self._actor = post.spawn(f"crammd5-authenticatee({next(_attempts)})", by_full_name(guarded))
         self._actor.tell(master, internal.AuthenticateMessage(pid=post.pid))
 
     def cancel(self) -> None:
@@ -175,7 +201,3 @@ class Authenticatee:
 def _answer(credential: Credential, challenge: bytes) -> bytes:
     digest = hmac.digest(credential.secret.encode(), challenge, "md5").hex()
     return f"{credential.principal} {digest}".encode()
-
-
-def _by_name(handlers: Mapping[type[Message], MessageHandler]) -> dict[str, MessageHandler]:
-    return {kind.DESCRIPTOR.full_name: handler for kind, handler in handlers.items()}

@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, unquote
 import msgspec
 
 from offerd.model import errors
+from offerd.net.callers import Caller
 from offerd.wire.errors import WireError
 
 TEXT = "text/plain; charset=utf-8"
@@ -39,6 +40,7 @@ class Request:
     chunks_allowed: bool  # HTTP/1.0 has no chunks.
     stream: asyncio.StreamReader | None = None  # In place of `body`, for RecordIO, which is read as it arrives.
     connection: int = 0  # A later one has a higher number.
+    caller: Caller = field(init=False, repr=False)  # Set by the connection's `Door`.
 
     @property
     def path(self) -> str:

@@ -5,16 +5,18 @@ opened is how a peer's exit is noticed.
 """
 
 import asyncio
+import contextlib
 import re
+import socket
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeAlias, cast
+from typing import TypeAlias, TypeVar, cast
 from urllib.parse import unquote
 
 import structlog
 from google.protobuf.message import Message
 
-from offerd.model.errors import InvalidError, NotFoundError, OfferdError
+from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError
 from offerd.model.link_order import LinkOrder
 from offerd.model.services import address_of
 from offerd.net.http import ACCEPTED, HttpError, Request, Response
@@ -22,13 +24,17 @@ from offerd.net.turn import Outbox, Turn
 from offerd.wire.errors import WireError
 from offerd.wire.memo import Memo
 
+T = TypeVar("T")
+
 CONNECT_SECONDS = 20
 CACHED_PID_BYTES = 32 << 20
 REMEMBERED_FAILURES = 10_000
 
 MessageHandler: TypeAlias = Callable[[str, bytes], object]  # Takes the sender's pid and the message's bytes.
 ExitHandler: TypeAlias = Callable[[str], object]  # Takes the `ip:port` of the peer.
+Screen: TypeAlias = Callable[[Request, str], object]  # Raises unless the request may come from this pid.
 
+_IP_BIND_ADDRESS_NO_PORT = 24
 _PID = re.compile(r"([!-~]{1,255})@([A-Za-z0-9._-]{1,255}):([0-9]{1,5})")
 
 _CANNOT_CALL_BACK = (
@@ -68,16 +74,24 @@ class Post(Actor):
         self.on_exit: ExitHandler = lambda address: None
         self.links: dict[str, Link] = {}
         self.targets = Memo(_parse_target, CACHED_PID_BYTES)
-        self._turn = turn
+        self._turn, self._ip = turn, address_of(pid).rpartition(":")[0]
         self._actors: dict[str, Actor] = {pid: self}
         self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
         self._order = LinkOrder()
+        self._screens: Mapping[str, Screen] | None = None
+        self._unhandled: Screen = _let_pass
+        self.receiving: Request | None = None  # While a handler runs, the request that brought its message.
         self._routes = Memo(self._route)
         self._senders = Memo(_parse_sender, CACHED_PID_BYTES)
 
     def handle(self, handlers: Mapping[str, MessageHandler]) -> None:
         """By the full name of each message's type. A handler refuses a message by raising an `OfferdError`."""
         self.handlers.update(handlers)
+        self._routes.clear()
+
+    def screen(self, screens: Mapping[str, Screen], unhandled: Screen) -> None:
+        """From now on a message that has a handler, in any actor, is refused unless it has a screen and passes it."""
+        self._screens, self._unhandled = screens, unhandled
         self._routes.clear()
 
     def spawn(self, name: str, handlers: Mapping[str, MessageHandler]) -> Actor:
@@ -96,14 +110,19 @@ class Post(Actor):
             raise HttpError(405, "A libprocess message must be a POST", Allow="POST")
         headers = request.headers
         sender = self._senders[headers.get(b"libprocess-from") or headers.get(b"user-agent", b"").partition(b"/")[2]]
-        if not self._order.admits(sender, request.connection, request.target):
-            request.transport.close()
-            raise HttpError(409, "This connection is older than the one on which its sender last registered")
         try:
-            self._routes[request.target](sender, request.body)
+            screen, handler = self._routes[request.target]
+            screen(request, sender)
+            if not self._order.admits(sender, request.connection, request.target):
+                request.transport.close()
+                raise HttpError(409, "This connection is older than the one on which its sender last registered")
+            self.receiving = request
+            handler(sender, request.body)
         except (OfferdError, WireError) as error:
             _log_refusal(request.path, sender, error)
             raise
+        finally:
+            self.receiving = None
         return ACCEPTED
 
     def link(self, pid: str) -> None:
@@ -133,7 +152,7 @@ class Post(Actor):
 
     def link_to(self, address: str) -> "Link":
         if address not in self.links:
-            self.links[address] = Link(self._turn, address, self._opened, self._lost)
+            self.links[address] = Link(self._turn, address, self._opened, self._lost, self._ip)
         return self.links[address]
 
     def _opened(self, link: "Link") -> None:
@@ -158,20 +177,30 @@ class Post(Actor):
             for on_exit in [*link.watchers, self.on_exit]:
                 on_exit(link.address)
 
-    def _route(self, target: bytes) -> MessageHandler:
+    def _route(self, target: bytes) -> tuple[Screen, MessageHandler]:
         actor_name, _, name = unquote(target.decode(errors="replace")).removeprefix("/").partition("/")
         actor = self._actors.get(f"{actor_name}@{address_of(self.pid)}")
         if actor is None:
             raise NotFoundError(f"There is no process {actor_name!r} here; this is {self.pid}")
-        return actor.handlers.get(name) or partial(_drop, name)
+        if name not in actor.handlers:
+            return self._unhandled, partial(_drop, name)
+        if self._screens is not None and name not in self._screens:
+            raise ForbiddenError(f"The message {name} has no rule of access")
+        return self._screens[name] if self._screens else _let_pass, actor.handlers[name]
 
 
 class Link(asyncio.Protocol):
     """An outbound connection. What is written before it opens waits, and the peer's responses are discarded."""
 
     def __init__(
-        self, turn: Turn, address: str, on_open: Callable[["Link"], None], on_lost: Callable[["Link", str], None]
+        self,
+        turn: Turn,
+        address: str,
+        on_open: Callable[["Link"], None],
+        on_lost: Callable[["Link", str], None],
+        own_ip: str,
     ) -> None:
+        self._own_ip = own_ip
         self.address, self.outbox, self._on_open, self._on_lost = address, Outbox(turn), on_open, on_lost
         self.waiting: dict[str, tuple[MessageHandler, bytes]] = {}  # The peer's messages, by sender.
         self.watchers: dict[ExitHandler, None] = {}
@@ -194,10 +223,23 @@ class Link(asyncio.Protocol):
         host, _, port = self.address.rpartition(":")
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                await loop.create_connection(lambda: self, host, int(port))
+                await loop.create_connection(lambda: self, sock=await self._dial(loop, host, int(port)))
         except (OSError, UnicodeError) as error:
             self._on_lost(self, str(error) or "timed out")
         self._opening = None
+
+    async def _dial(self, loop: asyncio.AbstractEventLoop, host: str, port: int) -> socket.socket:
+        """From the address in our pid where that can be, since the peer checks that it is ours."""
+        with contextlib.ExitStack() as on_failure:
+            link = on_failure.enter_context(socket.socket())
+            link.setblocking(False)
+            if host.startswith("127.") or not self._own_ip.startswith("127."):
+                link.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)  # Or each link would use up a port.
+                with contextlib.suppress(OSError):  # Behind NAT, the address is another machine's.
+                    link.bind((self._own_ip, 0))
+            await loop.sock_connect(link, (host, port))
+            on_failure.pop_all()
+        return link
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -216,6 +258,14 @@ def validate_pid(pid: str) -> str:
     if not (match := _PID.fullmatch(pid)) or not 0 < int(match[3]) < 1 << 16:
         raise InvalidError(f"{pid!r} is not a libprocess pid, which looks like name@127.0.0.1:5051")
     return pid
+
+
+def by_full_name(by_kind: Mapping[type[Message], T]) -> dict[str, T]:
+    return {kind.DESCRIPTOR.full_name: value for kind, value in by_kind.items()}
+
+
+def _let_pass(request: Request, sender: str) -> None:
+    """For a `Post` that has been given no screens."""
 
 
 def _parse_sender(header: bytes) -> str:

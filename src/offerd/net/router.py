@@ -20,8 +20,11 @@ class Route(NamedTuple):
 class Router:
     """As in Mesos, a route matches every path below it, with or without the daemon's name in front."""
 
-    def __init__(self, actor: str, libprocess: Handler) -> None:
-        self._prefix = f"/{actor}"
+    def __init__(
+        self, actor: str, libprocess: Handler, guard: Callable[[str, Handler], Handler] = lambda path, handler: handler
+    ) -> None:
+        """`guard` is given each route, and returns the handler that first sees whether the caller may use it."""
+        self._prefix, self._guard = f"/{actor}", guard
         self._matches = Memo(self._match)
         self.start_over(libprocess)
 
@@ -32,7 +35,7 @@ class Router:
         self._matches.clear()
 
     def add(self, path: str, handler: Handler, methods: Collection[str] = READ) -> None:
-        self._routes[path] = Route(handler, frozenset(method.encode() for method in methods))
+        self._routes[path] = Route(self._guard(path, handler), frozenset(method.encode() for method in methods))
         self._matches.clear()
 
     def __call__(self, request: Request) -> Answer:

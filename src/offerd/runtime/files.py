@@ -56,6 +56,9 @@ class SandboxFiles:
         with _file_errors(path), descend(root, names):
             return [root, *names]
 
+    def sandbox_of(self, path: str) -> str:
+        return self._split(path)[0]
+
     def is_live(self, way: Sequence[str]) -> bool:
         """Whether this is the sandbox of an executor or a task that has not ended."""
         return way[-1].rpartition("/")[2] in self._sandboxes.live

@@ -2,6 +2,7 @@
 
 from offerd.agent import executor_calls
 from offerd.agent.state import Agent
+from offerd.daemons.agent.access import AgentAccess
 from offerd.net import calls
 from offerd.net.http import ACCEPTED, Answer, Request
 from offerd.net.streams import RecordStream
@@ -9,8 +10,9 @@ from offerd.net.turn import Turn
 from offerd.wire.proto.executor_pb2 import Call, Event
 
 
-def serve_executor(turn: Turn, agent: Agent, heartbeat_seconds: float, request: Request) -> Answer:
+def serve_executor(turn: Turn, agent: Agent, access: AgentAccess, heartbeat_seconds: float, request: Request) -> Answer:
     call = calls.parse_call(request, Call)
+    access.admit_executor(request.caller, call.framework_id.value, call.executor_id.value)
     executor = executor_calls.caller_of(agent, call)
     if call.type != Call.SUBSCRIBE:
         executor_calls.handle(agent, executor, call)

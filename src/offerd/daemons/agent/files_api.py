@@ -1,4 +1,4 @@
-"""Sandbox files over HTTP: `/files/*`, and the calls LIST_FILES and READ_FILE."""
+"""Sandbox files over HTTP: `/files/*`, `/offerd/logs`, and the calls LIST_FILES and READ_FILE."""
 
 import asyncio
 import codecs
@@ -8,13 +8,14 @@ import pwd
 import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
+from offerd.daemons.agent.process_io import OutputAnswer, copy_logs
 from offerd.daemons.common_routes import legacy_json
 from offerd.model.errors import InvalidError
-from offerd.net.http import Request, Response
+from offerd.net.http import Request, Response, Takeover
 from offerd.runtime.files import SandboxFiles
 from offerd.wire.proto import agent_pb2
 from offerd.wire.proto import mesos_pb2 as pb
@@ -66,6 +67,11 @@ class FilesApi:
         disposition = f"attachment; filename={quote(path.rpartition('/')[2])}"
         pieces = _pieces(self._files.open(path))
         return Response(200, pieces, "application/octet-stream", {"Content-Disposition": disposition})
+
+    def logs(self, request: Request) -> Takeover:
+        answer, sandbox = OutputAnswer(request), self._files.way(_path(request.query))
+        follows = request.query.get("follow") == "true"
+        return answer.of(partial(copy_logs, sandbox, lambda: follows and self._files.is_live(sandbox)))
 
     def _browse(self, request: Request) -> Response:
         return legacy_json(

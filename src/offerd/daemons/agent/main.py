@@ -16,11 +16,13 @@ from offerd.agent import lifecycle, messages
 from offerd.agent.holdings import disk_root
 from offerd.agent.state import Agent, Config
 from offerd.daemons.agent import executor_v0
+from offerd.daemons.agent.access import AgentAccess
 from offerd.daemons.agent.authentication import Authentication
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.agent.following import follow_masters
 from offerd.daemons.agent.routes import add_routes
 from offerd.daemons.agent.runtime_setup import build_host
+from offerd.daemons.agent.senders import Senders
 from offerd.daemons.credential_files import read_credential
 from offerd.daemons.shell import Shell, run_daemon
 from offerd.model.credentials import Credential
@@ -54,13 +56,15 @@ def run(flags: AgentFlags) -> None:
 async def _serve(
     flags: AgentFlags, attributes: list[pb.Attribute], master: str, credential: Credential | None, host: LinuxHost
 ) -> None:
-    shell = Shell(flags, "slave(1)", "agent.sqlite3")
+    access = AgentAccess(flags)
+    shell = Shell(flags, access, "slave(1)", "agent.sqlite3")
     config = _config(flags, shell, attributes, master, host.gpus.detected)
     agent = Agent(config, shell.clock, shell.store, shell.post, host, NetworkProber(), random.Random())
+    access.attach(agent, host)
     cleanup = flags.recover == "cleanup"
     lifecycle.restore(agent, check=not cleanup)
-    _connect(shell, agent, credential)
-    add_routes(flags, shell, agent, host)
+    _connect(shell, agent, credential, Senders(access, agent))
+    add_routes(flags, shell, agent, host, access)
 
     (lifecycle.clean_up if cleanup else lifecycle.start)(agent, await host.connect())
     host.volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
@@ -73,7 +77,7 @@ async def _serve(
     finally:
         for chore in chores:
             chore.cancel()
-        await host.supervisor.close(wait_for_exit=not agent.runs)
+        await host.supervisor.close(wait_for_exit=not (agent.runs or agent.containers))
 
 
 def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], master: str, gpus: int) -> Config:
@@ -102,11 +106,12 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
     )
 
 
-def _connect(shell: Shell, agent: Agent, credential: Credential | None) -> None:
+def _connect(shell: Shell, agent: Agent, credential: Credential | None, senders: Senders) -> None:
     agent.on_stopped = shell.stop
     if credential:
         agent.authenticate = Authentication(shell, agent, credential)
     shell.post.handle(messages.handlers(agent) | executor_v0.handlers(agent))
+    shell.post.screen(senders.screens(messages.handlers(agent)), unhandled=senders.from_masters_machine)
     shell.post.on_exit = partial(messages.on_exit, agent)
 
 

@@ -4,59 +4,56 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from offerd.agent import views
-from offerd.agent.records import Executor
+from offerd.agent.records import Container, Executor
 from offerd.agent.state import Agent
 from offerd.daemons.common_routes import legacy_json
 from offerd.model.legacy_json import Json
 from offerd.net.http import Request, Response
 from offerd.wire.json_out import fragment
 from offerd.wire.proto import agent_pb2
-from offerd.wire.proto import mesos_pb2 as pb
 
 CONTAINERS_PER_SLICE = 32  # Statistics are read from the machine, and other work goes on between slices.
 
-Container = agent_pb2.Response.GetContainers.Container
+Measured = agent_pb2.Response.GetContainers.Container
+Record = Executor | Container
 
 
-async def get_containers(agent: Agent, *, nested: bool) -> agent_pb2.Response.GetContainers:
-    measured = _measure(agent, views.containers(agent, nested=nested))
+async def get_containers(agent: Agent, call: agent_pb2.Call.GetContainers) -> agent_pb2.Response.GetContainers:
+    measured = _measure(agent, views.containers(agent, nested=call.show_nested, standalone=call.show_standalone))
     return agent_pb2.Response.GetContainers(containers=[container async for _, container in measured])
 
 
 async def containers(agent: Agent, request: Request) -> Response:
     query = request.query
-    listed = views.containers(agent, nested=query.get("show_nested") == "true")
+    nested, standalone = (query.get(f"show_{kind}") == "true" for kind in ("nested", "standalone"))
+    listed = views.containers(agent, nested=nested, standalone=standalone)
     if "container_id" in query:
-        listed = [executor for executor in listed if executor.run.container_id == query["container_id"]]
+        listed = [record for record in listed if record.name == query["container_id"]]
     return legacy_json(
         request,
         [
-            _entry(executor, container)
-            | {"container_id": executor.run.container_id, "status": fragment(container.container_status)}
-            async for executor, container in _measure(agent, listed)
+            _entry(agent, record, container)
+            | {"container_id": record.name, "status": fragment(container.container_status)}
+            async for record, container in _measure(agent, listed)
         ],
     )
 
 
 async def statistics(agent: Agent, request: Request) -> Response:
-    return legacy_json(
-        request, [_entry(*pair) async for pair in _measure(agent, views.containers(agent, nested=False))]
-    )
+    return legacy_json(request, [_entry(agent, *pair) async for pair in _measure(agent, views.containers(agent))])
 
 
-async def _measure(agent: Agent, executors: list[Executor]) -> AsyncIterator[tuple[Executor, Container]]:
-    for index, executor in enumerate(executors, start=1):
-        if executor.run.container_id in agent.runs:
-            yield executor, views.container(agent, executor)
+async def _measure(agent: Agent, records: list[Record]) -> AsyncIterator[tuple[Record, Measured]]:
+    for index, record in enumerate(records, start=1):
+        if views.is_live(agent, record):
+            yield record, views.container(agent, record)
         if index % CONTAINERS_PER_SLICE == 0:
             await asyncio.sleep(0)
 
 
-def _entry(executor: Executor, container: Container) -> Json:
-    return {
-        "framework_id": executor.run.framework_id,
-        "executor_id": executor.run.executor_id,
-        "executor_name": container.executor_name,
-        "source": pb.ExecutorInfo.FromString(executor.info).source,
-        "statistics": fragment(container.resource_statistics),
-    }
+def _entry(agent: Agent, record: Record, container: Measured) -> Json:
+    entry: Json = {}
+    if info := views.executor_info(agent, record):
+        entry = {"framework_id": record.run.framework_id, "executor_id": record.run.executor_id}
+        entry |= {"executor_name": info.name, "source": info.source}
+    return entry | {"statistics": fragment(container.resource_statistics)}

@@ -7,9 +7,9 @@ import os
 import struct
 import termios
 from collections.abc import Callable
-from typing import Any, TypeAlias
 
 from offerd.agent.ports import ProcessReport
+from offerd.daemons.agent.process_io import Deliver, Stream
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import ProcessIO
 
@@ -17,8 +17,6 @@ READ_BYTES = 64 << 10
 MAX_BYTES_AFTER_END = 2 << 20  # More than any pipe holds. A daemon that the command left could write for ever.
 END_OF_TEXT = b"\x04"
 _LARGEST_WINDOW = 0xFFFF
-
-Stream: TypeAlias = ProcessIO.Data.Type.ValueType
 
 
 class Session:
@@ -63,8 +61,14 @@ class Session:
             if not self.is_attached:
                 self.close_input()
 
-    async def copy_output(self, stream: Stream, deliver: Callable[[Stream, bytes], Any]) -> None:
-        """Until the command has ended and what it wrote has been delivered. `deliver` is awaited."""
+    async def copy_outputs(self, deliver: Deliver) -> None:
+        """Until the command has ended and what it wrote has been delivered."""
+        async with asyncio.TaskGroup() as copies:
+            for stream in self.outputs:
+                copies.create_task(self._copy_output(stream, deliver))
+        await self.ended.wait()
+
+    async def _copy_output(self, stream: Stream, deliver: Deliver) -> None:
         descriptor, loop, left = self.outputs[stream], asyncio.get_running_loop(), MAX_BYTES_AFTER_END
         while left > 0:
             try:

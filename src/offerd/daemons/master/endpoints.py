@@ -63,8 +63,12 @@ def _reads(flags: MasterFlags, access: MasterAccess) -> dict[str, Read]:
     """What each path gives of the master, as the caller sees it."""
     cluster = {"cluster": flags.cluster} if flags.cluster else {}
     return {
-        "/state": lambda master, request: legacy.state(master, {**VERSION_JSON, **access.visible_flags(request.caller), **cluster}),
-        "/state-summary": lambda master, request: summaries.state_summary(master, {"hostname": master.info.hostname, **cluster}),
+        "/state": lambda master, request: legacy.state(
+            master, {**VERSION_JSON, **access.visible_flags(request.caller), **cluster}
+        ),
+        "/state-summary": lambda master, request: summaries.state_summary(
+            master, {"hostname": master.info.hostname, **cluster}
+        ),
         "/frameworks": lambda master, request: legacy.frameworks(master, request.query.get("framework_id")),
         "/slaves": lambda master, request: legacy.slaves(master, request.query.get("slave_id")),
         "/tasks": lambda master, request: summaries.tasks(master, _task_query(request.query)),
@@ -73,7 +77,9 @@ def _reads(flags: MasterFlags, access: MasterAccess) -> dict[str, Read]:
         "/metrics/snapshot": lambda master, request: metrics_json(metrics(master)),
         "/registrar(1)/registry": lambda master, request: fragment(export_registry(master.registry)),
         "/files/debug": lambda master, request: {},
-        "/offerd/why": lambda master, request: why(master, parameter(request.query, "name"), request.query.get("request")),
+        "/offerd/why": lambda master, request: why(
+            master, parameter(request.query, "name"), request.query.get("request")
+        ),
     }
 
 

@@ -14,7 +14,6 @@ from offerd.model.text_forms import parse_quantities, parse_weights
 from offerd.store.zookeeper.address import ZkAddress, parse_zk
 
 _sorter = choice("drf", "random")
-_NO_AUTHENTICATION = "HTTP callers are not authenticated"
 
 
 def _roles(text: str) -> frozenset[str]:
@@ -57,14 +56,8 @@ class MasterFlags(AuthenticationFlags):
         }
     )
     REFUSED: ClassVar[Mapping[str, str]] = {
-        "acls": "ACLs are not enforced",
-        "authenticate_http_frameworks": _NO_AUTHENTICATION,
-        "authenticate_http_readonly": _NO_AUTHENTICATION,
-        "authenticate_http_readwrite": _NO_AUTHENTICATION,
-        "firewall_rules": "endpoints cannot be turned off",
         **dict.fromkeys(("hooks", "master_contender", "master_detector", "modules"), "C++ modules cannot be loaded"),
         "whitelist": "agents are not filtered by name; deactivate the others",
-        "rate_limits": "calls are not rate-limited",
     }
 
     port: int = flag(port_number, "5050", "The port to listen on; 0 takes a free one.")

@@ -7,6 +7,7 @@ from functools import partial
 
 from offerd import allocator
 from offerd.daemons.common_routes import add_common_routes
+from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.endpoints import add_endpoints
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.operator_api import OperatorApi
@@ -20,6 +21,7 @@ from offerd.master.settings import Settings
 from offerd.master.startup import start
 from offerd.master.state import Master, Services
 from offerd.model import MESOS_VERSION
+from offerd.model.throttles import Throttles
 from offerd.net.router import POST
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -29,27 +31,29 @@ def run(flags: MasterFlags) -> None:
 
 
 async def _serve(flags: MasterFlags) -> None:
-    shell = Shell(flags, "master", None if flags.zk else REGISTRY_FILE)
+    access = MasterAccess(flags)
+    shell = Shell(flags, access, "master", None if flags.zk else REGISTRY_FILE)
     if flags.zk:
         from offerd.daemons.master.terms import Candidate
 
-        candidate = Candidate(shell, _master_info(shell), partial(_start_core, shell, flags))
+        candidate = Candidate(shell, _master_info(shell), partial(_start_core, shell, flags, access))
         await candidate.serve(flags.zk, flags.zk_session_timeout)
     else:
-        _start_core(shell, flags, _master_info(shell))
+        _start_core(shell, flags, access, _master_info(shell))
         await shell.serve()
 
 
-def _start_core(shell: Shell, flags: MasterFlags, info: pb.MasterInfo) -> Master:
+def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb.MasterInfo) -> Master:
     services = Services(shell.clock, shell.store, shell.post, lambda: uuid.uuid4().bytes, random.random, shell.stop)
     master = start(info, _settings(flags, shell.domain), services)
     shell.post.handle(message_handlers(master))
-    add_v0(master, shell.post, flags)
+    throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
+    add_v0(master, shell.post, access, flags.authentication_v0_timeout, throttles)
     shell.post.on_exit = partial(on_link_closed, master)
-    shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn), POST)
-    shell.router.add("/api/v1", OperatorApi(master, shell), POST)
+    shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles), POST)
+    shell.router.add("/api/v1", OperatorApi(master, shell, access), POST)
     add_common_routes(shell)
-    add_endpoints(master, shell, flags)
+    add_endpoints(master, shell, flags, access)
     return master
 
 
@@ -91,6 +95,7 @@ def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> Settings:
         ),
         weights=flags.weights or {},
         roles=flags.roles or None,
+        acls=flags.acls,
         root_submissions=flags.root_submissions,
         require_agent_domain=flags.require_agent_domain,
         agent_ping_timeout=flags.agent_ping_timeout,

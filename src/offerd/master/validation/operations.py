@@ -1,10 +1,9 @@
 """Whether this caller may apply this operation on this agent."""
 
-from collections.abc import Iterator
-
+from offerd.master.authority import principal_of
 from offerd.master.records import Agent, Capability, Framework
 from offerd.model.errors import InvalidError
-from offerd.model.operations import Conversion, Operation, check_unique_volumes, conversion_of
+from offerd.model.operations import Conversion, Operation, check_unique_volumes, conversion_of, resources_in
 from offerd.model.resource_decoding import entry_of
 from offerd.model.resources import Resources
 from offerd.wire.proto import mesos_pb2 as pb
@@ -20,7 +19,7 @@ def check_framework_operation(operation: Operation, framework: Framework, agent:
             raise InvalidError("Operation requested feedback, but the agent lacks AGENT_OPERATION_FEEDBACK")
         if operation.id.SerializeToString() in framework.operations:
             raise InvalidError(f"Operation ID '{operation.id.value}' is in use; acknowledge its status first")
-    principal = framework.info.principal if framework.info.HasField("principal") else None
+    principal = principal_of(framework.info)
     conversion = check_operation(operation, agent, principal, role)
     for kind in conversion.converted.kinds():
         if operation.type == Operation.RESERVE and kind.role != role:
@@ -58,13 +57,6 @@ def check_operation(operation: Operation, agent: Agent, principal: str | None, r
             if AgentCapability.RESIZE_VOLUME not in agent.capabilities:
                 raise InvalidError("A volume cannot be resized on an agent without RESIZE_VOLUME capability")
     return conversion
-
-
-def resources_in(operation: Operation) -> Iterator[pb.Resource]:
-    for _, details in operation.ListFields():
-        for field, value in details.ListFields() if hasattr(details, "ListFields") else ():
-            if field.message_type is pb.Resource.DESCRIPTOR:
-                yield from value if field.is_repeated else [value]
 
 
 def _check_principal(principal: str | None, named: str, place: str) -> None:

@@ -70,6 +70,11 @@ class Snapshot:
 
 
 def take_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
+    """As much as this master lets its reader see."""
+    return (yield from master.visible_part((yield from take_raw_snapshot(master))))
+
+
+def take_raw_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
     """Yields empty pieces while it brings the agents' listings up to date, and takes the snapshot in its last step."""
     stale = master.stale_agents
     # Twice through at most, or a reader would never catch up with a cluster that changes faster than this.

@@ -5,6 +5,7 @@ A driver aborts on any error that it is sent, so most bad calls are only logged,
 
 from functools import partial
 
+import structlog
 from google.protobuf.message import DecodeError, Message
 
 from offerd.daemons.master.v0 import old_messages
@@ -13,10 +14,11 @@ from offerd.master import frameworks
 from offerd.master.calls import check_call, handle_call
 from offerd.master.records import Framework
 from offerd.master.state import Master
-from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnsupportedError
+from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError, UnsupportedError
 from offerd.model.services import address_of
+from offerd.model.throttles import Throttles
 from offerd.net.cram_md5 import Authenticator
-from offerd.net.libprocess import MessageHandler, Post
+from offerd.net.libprocess import MessageHandler, Post, by_full_name
 from offerd.wire import codec, ids
 from offerd.wire.errors import WireError
 from offerd.wire.proto import internal_pb2 as internal
@@ -32,11 +34,13 @@ _NO_FEEDBACK = (
     "API; use the HTTP scheduler API for it"
 )
 
+log = structlog.get_logger()
+
 
 class Schedulers:
-    def __init__(self, master: Master, post: Post, authenticator: Authenticator, must_authenticate: bool) -> None:
+    def __init__(self, master: Master, post: Post, authenticator: Authenticator, throttles: Throttles | None) -> None:
         self._master, self._post = master, post
-        self._authenticator, self._must_authenticate = authenticator, must_authenticate
+        self._authenticator, self._throttles = authenticator, throttles
         self._streams: dict[str, dict[str, DriverStream]] = {}  # The open ones, by address and then pid.
         self._subscribe_once_linked = post.once_linked(self._on_subscribe)
 
@@ -47,7 +51,10 @@ class Schedulers:
             internal.DeactivateFrameworkMessage: self._on_deactivate,
             **{kind: partial(self._on_old_message, kind) for kind in old_messages.TRANSLATIONS},
         }
-        return {CALL: self._on_call} | {kind.DESCRIPTOR.full_name: handler for kind, handler in by_kind.items()}
+        return {CALL: self._on_call} | by_full_name(by_kind)
+
+    def is_subscribed(self, pid: str) -> bool:
+        return pid in self._streams.get(address_of(pid), ())
 
     def _on_call(self, sender: str, body: bytes) -> None:
         try:
@@ -73,6 +80,21 @@ class Schedulers:
         call = views.SchedulerCall.FromString(encoded_call)
         check_call(call)
         framework = self._caller(sender, call.framework_id)
+        if self._throttles and (throttle := self._throttles.of(framework.info.principal)):
+            try:
+                throttle.submit(partial(self._perform_in_turn, sender, call), len(encoded_call))
+            except UnavailableError as error:
+                raise self.abort(sender, error) from None
+        else:
+            self._perform(sender, framework, call)
+
+    def _perform_in_turn(self, sender: str, call: views.SchedulerCall) -> None:
+        try:
+            self._perform(sender, self._caller(sender, call.framework_id), call)
+        except (OfferdError, WireError) as error:
+            log.warning("refused a call", sender=sender, reason=str(error))
+
+    def _perform(self, sender: str, framework: Framework, call: views.SchedulerCall) -> None:
         kind = call.type
         if kind == Call.ACCEPT:
             self._drop_feedback_requests(sender, call.accept)
@@ -80,9 +102,9 @@ class Schedulers:
             raise UnsupportedError(f"'{Call.Type.Name(kind)}' is not supported by the v0 API")
         try:
             handle_call(self._master, framework, call)
-        except InvalidError as error:
+        except (InvalidError, ForbiddenError) as error:
             if kind == Call.UPDATE_FRAMEWORK:
-                self._abort(sender, error)
+                self.abort(sender, error)
             raise
 
     def _caller(self, sender: str, framework_id: bytes) -> Framework:
@@ -92,13 +114,13 @@ class Schedulers:
         if framework.pid != sender:
             raise ForbiddenError(f"Call is not from the scheduler of framework '{ids.text(framework_id)}'")
         if framework.stream is None:  # Without heartbeats, it has no other way to learn that.
-            raise self._abort(sender, ForbiddenError("Framework disconnected"))
+            raise self.abort(sender, ForbiddenError("Framework disconnected"))
         return framework
 
     def _drop_feedback_requests(self, sender: str, call: views.SchedulerCall.Accept) -> None:
         for position in reversed([at for at, it in enumerate(call.operations) if it.id and it.type not in _LAUNCHES]):
             del call.operations[position]
-            self._abort(sender, UnsupportedError(_NO_FEEDBACK))
+            self.abort(sender, UnsupportedError(_NO_FEEDBACK))
 
     def _on_subscribe(self, sender: str, body: bytes) -> None:
         call = codec.parse(v0.Call, body)
@@ -117,13 +139,13 @@ class Schedulers:
     def _on_register(self, sender: str, body: bytes) -> None:
         info = codec.parse(internal.RegisterFrameworkMessage, body).framework
         if info.id.value:
-            raise self._abort(sender, InvalidError("Registering with 'id' already set"))
+            raise self.abort(sender, InvalidError("Registering with 'id' already set"))
         self._subscribe(sender, Call.Subscribe(framework_info=info), force=False)
 
     def _on_reregister(self, sender: str, body: bytes) -> None:
         message = codec.parse(internal.ReregisterFrameworkMessage, body)
         if not message.framework.id.value:
-            raise self._abort(sender, InvalidError("Re-registering without an 'id'"))
+            raise self.abort(sender, InvalidError("Re-registering without an 'id'"))
         self._subscribe(sender, Call.Subscribe(framework_info=message.framework), message.failover)
 
     def _subscribe(self, pid: str, call: Call.Subscribe, force: bool) -> None:
@@ -142,24 +164,23 @@ class Schedulers:
         resuming = False
         if known and not known.recovered and not force:
             if known.pid != pid:  # It was cut off, and another scheduler has taken its place.
-                raise self._abort(pid, ForbiddenError("Framework failed over"))
+                raise self.abort(pid, ForbiddenError("Framework failed over"))
             resuming = True
         stream = streams[pid] = DriverStream(master, pid, resuming, self._on_close)
         if not frameworks.subscribe(master, call, stream, pid) and current:
             streams[pid] = current
 
     def _check_principal(self, pid: str, info: pb.FrameworkInfo) -> None:
-        principal = self._authenticator.principal_of(pid)
-        if principal is None:
-            if self._must_authenticate:
-                raise self._abort(pid, ForbiddenError(f"Framework at {pid} is not authenticated"))
-        elif not info.HasField("principal"):
+        if (proof := self._authenticator.proof_of(pid)) is None:
+            return
+        principal = proof.principal
+        if not info.HasField("principal"):
             info.principal = principal
         elif info.principal != principal:
             mismatch = f"Framework principal '{info.principal}' does not match authenticated principal '{principal}'"
-            raise self._abort(pid, ForbiddenError(mismatch))
+            raise self.abort(pid, ForbiddenError(mismatch))
 
-    def _abort(self, pid: str, error: OfferdError) -> OfferdError:
+    def abort(self, pid: str, error: OfferdError) -> OfferdError:
         self._master.tell(pid, internal.FrameworkErrorMessage(message=str(error)))
         return error
 
@@ -172,5 +193,5 @@ class Schedulers:
 
     def _on_exit(self, address: str) -> None:
         for pid, stream in self._streams.pop(address).items():
-            self._abort(pid, ForbiddenError("Framework disconnected"))  # In case only the link has died.
+            self.abort(pid, ForbiddenError("Framework disconnected"))  # In case only the link has died.
             frameworks.disconnect(self._master, self._master.frameworks[stream.framework_id])

@@ -1,0 +1,164 @@
+"""What master and agent have in common in deciding who may do what. Each has its tables in its own `access`."""
+
+import ipaddress
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+from offerd.daemons.flag_loader import FlagError
+from offerd.daemons.flags import DaemonFlags
+from offerd.model.acls import Permits
+from offerd.model.credentials import Credential
+from offerd.model.errors import ForbiddenError
+from offerd.net.bonds import require_own_address
+from offerd.net.callers import Caller, Realm
+from offerd.net.gate import Demand, Gate
+from offerd.net.http import Answer, Handler, Request
+
+_READS = (b"GET", b"HEAD")
+
+
+class Rule(NamedTuple):
+    """For a route or an operator call. `action` is the ACL that must allow it, if that needs no look at the request."""
+
+    realm: Realm
+    action: str = ""
+    name: str | None = None
+
+
+def endpoint(realm: Realm, path: str) -> dict[str, Rule]:
+    """One of those that `get_endpoints` has a say over."""
+    return {path: Rule(realm, "get_endpoints", path)}
+
+
+PUBLIC, READ, CHANGE = Rule(Realm.PUBLIC), Rule(Realm.READ), Rule(Realm.CHANGE)
+
+# By path. `GET /path` is for the reads of a path that otherwise changes something.
+COMMON_ROUTES = {
+    "/health": PUBLIC,
+    "/version": PUBLIC,
+    "/api/v1": Rule(Realm.CALLS),
+    "/state": READ,
+    "/flags": Rule(Realm.READ, "view_flags"),
+    **endpoint(Realm.CHANGE, "/logging/toggle"),
+    **endpoint(Realm.READ, "/metrics/snapshot"),
+    **endpoint(Realm.READ, "/files/debug"),
+    **dict.fromkeys(("/files/browse", "/files/read", "/files/download"), Rule(Realm.SANDBOX)),
+}
+COMMON_CALLS = {
+    **dict.fromkeys(("GET_HEALTH", "GET_VERSION", "UNKNOWN"), PUBLIC),
+    **dict.fromkeys(("GET_STATE", "GET_FRAMEWORKS", "GET_EXECUTORS", "GET_TASKS", "GET_OPERATIONS"), READ),
+    "GET_LOGGING_LEVEL": READ,
+    "GET_METRICS": Rule(Realm.READ, "get_endpoints", "/metrics/snapshot"),
+    "GET_FLAGS": Rule(Realm.READ, "view_flags"),
+    "SET_LOGGING_LEVEL": Rule(Realm.CHANGE, "set_log_level"),
+    **dict.fromkeys(("LIST_FILES", "READ_FILE"), Rule(Realm.SANDBOX)),
+}
+
+
+class Access:
+    """`credentials_flag` is the one that gave `credentials`. `switches` has the flag of each further realm."""
+
+    def __init__(
+        self,
+        flags: DaemonFlags,
+        credentials_flag: str,
+        credentials: Mapping[str, Credential],
+        switches: Mapping[Realm, str],
+        routes: Mapping[str, Rule],
+        calls: Mapping[str, Rule],
+    ) -> None:
+        self.flags, self.credentials, self._credentials_flag = flags, credentials, credentials_flag
+        self._routes, self._calls = routes, calls
+        self._switches = {Realm.CHANGE: "authenticate_http_readwrite", **switches}
+        self.safeguards = list(self._switches.values())  # None may be off where the port is open to others.
+        self.gate = Gate(self._demands(), {0, os.geteuid(), *(flags.trusted_users or ())}, credentials)
+
+    def listen_on(self, ip: str) -> None:
+        self.gate.is_on_loopback = ipaddress.ip_address(ip).is_loopback
+        if self.gate.is_on_loopback or self.flags.allow_unauthenticated:
+            return
+        turned_off = [f"--{name}" for name in self.safeguards if getattr(self.flags, name) is False]
+        if turned_off or not self.credentials:
+            remedy = f"Turn on {' and '.join(turned_off)}" if self.credentials else f"Give {self._credentials_flag}"
+            raise FlagError(
+                f"--ip={ip} listens beyond this machine, and callers would not be authenticated. "
+                f"{remedy}, or add --allow_unauthenticated if everyone on the network may run commands on the cluster."
+            )
+
+    def guard(self, path: str, handler: Handler) -> Handler:
+        """For `Router`. A path that no table has is refused to everyone."""
+        path = path.removesuffix(".json")
+        if path in (self.flags.firewall_rules or ()):
+            return partial(_refuse, f"Endpoint '{path}' is disabled by --firewall_rules")
+        if (rule := self._routes.get(path)) is None:
+            return partial(_refuse, f"The path '{path}' has no rule of access")
+        if rule.realm in (Realm.SCHEDULER, Realm.EXECUTOR):
+            return _lean_guard(self.gate, rule.realm, handler)
+        return partial(self._serve, self._routes.get(f"GET {path}", rule), rule, handler)
+
+    def permits(self, caller: Caller) -> Permits | None:
+        """None where there are no ACLs."""
+        return self.flags.acls.permits[caller.principal] if self.flags.acls else None
+
+    def admit_call(self, caller: Caller, name: str) -> None:
+        if (rule := self._calls.get(name)) is None:
+            raise ForbiddenError(f"The call {name} has no rule of access")
+        # As in Mesos, it is --authenticate_http_readwrite alone that asks credentials of every caller here.
+        self._admit(caller, rule._replace(realm=Realm.CALLS) if caller.is_trusted and not caller.executor else rule)
+
+    def check_address(self, sender: str, caller: Caller) -> None:
+        if self.flags.require_peer_address_ip_match:
+            require_own_address(sender, caller.peer)
+
+    def visible_flags(self, caller: Caller) -> dict[str, dict[str, str]]:
+        """For /state."""
+        permits = self.permits(caller)
+        return {} if permits and not permits.allow("view_flags") else {"flags": self.flags.as_strings()}
+
+    def _serve(self, for_reads: Rule, otherwise: Rule, handler: Handler, request: Request) -> Answer:
+        rule = for_reads if request.method in _READS else otherwise
+        self._admit(request.caller, rule)
+        # A link or an image on a page makes a GET that has no Origin.
+        if rule.realm is Realm.CHANGE and request.headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
+            raise ForbiddenError("A page from another site may not change anything here")
+        return handler(request)
+
+    def _admit(self, caller: Caller, rule: Rule) -> None:
+        self.gate.require(caller, rule.realm)
+        if rule.action and (permits := self.permits(caller)):
+            permits.require(rule.action, [rule.name])
+
+    def _demands(self) -> dict[Realm, Demand]:
+        demands = {realm: self._demand(name) for realm, name in self._switches.items()}
+        read, change = self._demand("authenticate_http_readonly"), demands[Realm.CHANGE]
+        return demands | {
+            Realm.PUBLIC: Demand.NOTHING,
+            Realm.READ: read if self.credentials else Demand.NOTHING,
+            Realm.CALLS: change if self.credentials else Demand.NOTHING,
+            # Opening the state to monitors does not open what tasks have written.
+            Realm.SANDBOX: Demand.TRUSTED_USER if read is Demand.NOTHING and change is not Demand.NOTHING else read,
+        }
+
+    def _demand(self, name: str) -> Demand:
+        is_on = getattr(self.flags, name)
+        if is_on and not self.credentials:
+            raise FlagError(f"--{name} would admit nobody without {self._credentials_flag}. Give both, or neither.")
+        is_open = is_on is False if self.credentials else self.flags.allow_unauthenticated
+        return Demand.CREDENTIALS if is_on else Demand.NOTHING if is_open else Demand.TRUSTED_USER
+
+
+def _lean_guard(gate: Gate, realm: Realm, handler: Handler) -> Handler:
+    """For the routes that every task passes through."""
+
+    def serve(request: Request) -> Answer:
+        if realm not in request.caller.realms:
+            raise gate.refusal(request.caller, realm)
+        return handler(request)
+
+    return serve
+
+
+def _refuse(cause: str, request: Request) -> Answer:
+    raise ForbiddenError(cause)

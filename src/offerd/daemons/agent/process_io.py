@@ -1,0 +1,120 @@
+"""Answers that stream a process's output, as `ProcessIO` records."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import structlog
+
+from offerd.model.errors import OfferdError
+from offerd.net import calls
+from offerd.net.http import RECORDIO, Request, Response, Takeover, chunk
+from offerd.runtime.logs import LogReader
+from offerd.wire import recordio
+from offerd.wire.codec import Encoding
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.agent_pb2 import ProcessIO
+
+log = structlog.get_logger()
+
+MAX_UNSENT_BYTES = 1 << 20  # Past this, the source waits for the client.
+DRAIN_POLL_SECONDS = 0.01
+LOG_POLL_SECONDS = 0.1
+HEARTBEAT_SECONDS = 30
+_HEARTBEAT = ProcessIO(
+    type=ProcessIO.CONTROL,
+    control=ProcessIO.Control(
+        type=ProcessIO.Control.HEARTBEAT,
+        heartbeat=ProcessIO.Control.Heartbeat(interval=pb.DurationInfo(nanoseconds=HEARTBEAT_SECONDS * 10**9)),
+    ),
+)
+
+Stream: TypeAlias = ProcessIO.Data.Type.ValueType
+Deliver: TypeAlias = Callable[[Stream, bytes], Awaitable[None]]
+Source: TypeAlias = Callable[[Deliver], Awaitable[None]]
+
+_streams: set[asyncio.Task[None]] = set()
+
+
+def of_records(request: Request) -> Request:
+    """Where a body is RecordIO, `Message-Content-Type` and `Message-Accept` speak of its records."""
+    prefix = b"message-"
+    headers = {name.removeprefix(prefix): value for name, value in request.headers.items() if name.startswith(prefix)}
+    return dataclasses.replace(request, headers=headers)
+
+
+class OutputAnswer:
+    """Making one checks what the client accepts, so do that before starting anything."""
+
+    def __init__(self, request: Request) -> None:
+        is_framed = request.headers.get(b"accept") == RECORDIO.encode()  # Before 1.2, clients name the records' type.
+        self._encoding = calls.accepted_encoding(of_records(request) if is_framed else request)
+        kind = self._encoding.value
+        self._headers = (
+            {"Content-Type": RECORDIO, "Message-Content-Type": kind} if is_framed else {"Content-Type": kind}
+        )
+
+    def of(self, source: Source, on_end: Callable[[], object] = lambda: None) -> Takeover:
+        """`source` is cancelled when the client goes."""
+
+        def begin(transport: asyncio.Transport) -> Callable[[], object]:
+            transport.write(Response(headers=self._headers).head("Transfer-Encoding: chunked"))
+            _streams.add(stream := asyncio.create_task(_copy(source, self._encoding, transport)))
+            stream.add_done_callback(_streams.discard)
+            stream.add_done_callback(lambda _: on_end())
+            return stream.cancel
+
+        return Takeover(begin)
+
+
+async def _copy(source: Source, encoding: Encoding, transport: asyncio.Transport) -> None:
+    async def deliver(stream: Stream, data: bytes) -> None:
+        await send(ProcessIO(type=ProcessIO.DATA, data=ProcessIO.Data(type=stream, data=data)))
+
+    send = partial(_send, encoding, transport)
+    beating = asyncio.create_task(_beat(send))
+    try:
+        await source(deliver)
+        if not transport.is_closing():
+            transport.write(chunk(b""))
+    except (OfferdError, OSError) as error:  # Without the last chunk, the client knows that it has not got all.
+        log.warning("Cannot stream a container's output", cause=str(error))
+    finally:
+        beating.cancel()
+        transport.close()
+
+
+async def _send(encoding: Encoding, transport: asyncio.Transport, record: ProcessIO) -> None:
+    if not transport.is_closing():
+        transport.write(chunk(recordio.encode(encoding.encode(record))))
+    await asyncio.sleep(0)
+    while transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+        await asyncio.sleep(DRAIN_POLL_SECONDS)
+
+
+async def _beat(send: Callable[[ProcessIO], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        await send(_HEARTBEAT)
+
+
+async def copy_logs(sandbox: Sequence[str], may_grow: Callable[[], bool], deliver: Deliver) -> None:
+    with contextlib.ExitStack() as files:
+        readers = {
+            stream: files.enter_context(contextlib.closing(LogReader(sandbox, name)))
+            for stream, name in ((ProcessIO.Data.STDOUT, "stdout"), (ProcessIO.Data.STDERR, "stderr"))
+        }
+        while True:
+            is_last = not may_grow()
+            for stream, reader in readers.items():
+                for piece in reader.pieces():
+                    if reader.has_gap:
+                        reader.has_gap = False
+                        await deliver(ProcessIO.Data.STDERR, b"offerd: Rotation may have removed unread output here.\n")
+                    await deliver(stream, piece)
+            if is_last:
+                return
+            await asyncio.sleep(LOG_POLL_SECONDS)

@@ -1,0 +1,93 @@
+"""Whose messages the agent takes: its master's, each executor's own, and a v0 scheduler's to its executors."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from google.protobuf.message import Message
+
+from offerd.agent.state import Agent
+from offerd.daemons.agent.access import AgentAccess
+from offerd.model.errors import ForbiddenError
+from offerd.model.services import address_of
+from offerd.net.bonds import Bonds, keeps_one_connection, require_unopposed
+from offerd.net.callers import Realm, is_own_address, owner_of_port
+from offerd.net.http import Request
+from offerd.net.libprocess import Screen, by_full_name
+from offerd.wire import codec
+from offerd.wire.proto import internal_pb2 as internal
+
+_OF_EXECUTORS = (
+    internal.RegisterExecutorMessage,
+    internal.ReregisterExecutorMessage,
+    internal.StatusUpdateMessage,
+    internal.ExecutorToFrameworkMessage,
+)
+_OF_AUTHENTICATION = (
+    internal.AuthenticationMechanismsMessage,
+    internal.AuthenticationStepMessage,
+    internal.AuthenticationCompletedMessage,
+    internal.AuthenticationFailedMessage,
+    internal.AuthenticationErrorMessage,
+)
+
+
+class Senders:
+    def __init__(self, access: AgentAccess, agent: Agent) -> None:
+        self._access, self._agent = access, agent
+        self._masters, self._executors = Bonds(), Bonds()
+
+    def screens(self, orders: Iterable[str]) -> dict[str, Screen]:
+        """`orders` are the names of the messages that the core takes from the master."""
+        special: dict[type[Message], Screen] = {
+            internal.FrameworkToExecutorMessage: self._from_framework,
+            **{kind: partial(self._from_executor, kind) for kind in _OF_EXECUTORS},
+            **dict.fromkeys(_OF_AUTHENTICATION, self.from_masters_machine),
+        }
+        return dict.fromkeys(orders, self._from_master) | by_full_name(special)
+
+    def from_masters_machine(self, request: Request, sender: str) -> None:
+        master, caller = self._agent.config.master, request.caller
+        if address_of(sender) != address_of(master):
+            raise ForbiddenError(f"This agent follows {master}. --master must be the master's own address.")
+        ip, peer = address_of(master).rpartition(":")[0], caller.peer
+        if peer.uid is not None or is_own_address(peer.ip):
+            self._access.gate.require(caller, Realm.MASTER)
+        # On this machine, Mesos calls from whichever address the kernel picks.
+        is_neighbour = peer.uid is not None and peer.ip == "127.0.0.1" and is_own_address(ip)
+        if peer.ip != ip and not is_neighbour and self._access.flags.require_peer_address_ip_match:
+            raise ForbiddenError(f"This agent follows {master}, and takes no orders from {peer.ip}")
+
+    def _from_master(self, request: Request, sender: str) -> None:
+        """Once registered, it listens to the connection on which the master said so."""
+        master, peer = self._agent.config.master, request.caller.peer
+        if (holder := self._masters.holders.get(master)) is not peer:
+            self.from_masters_machine(request, sender)
+            require_unopposed(holder if self._agent.registered else None, sender, request)
+            self._masters.bind(master, peer)
+
+    def _from_executor(self, kind: type[Message], request: Request, sender: str) -> None:
+        caller = request.caller
+        if Realm.ANY_EXECUTOR not in caller.realms:
+            if caller.peer.uid is None:
+                raise self._access.gate.refusal(caller, Realm.ANY_EXECUTOR)
+            message: Any = codec.parse(kind, request.body)
+            named = message.update if kind is internal.StatusUpdateMessage else message
+            self._access.admit_executor(caller, named.framework_id.value, named.executor_id.value)
+        if (holder := self._executors.holders.get(sender)) is not caller.peer:
+            self._access.check_address(sender, caller)
+            require_unopposed(holder, sender, request)
+            if keeps_one_connection(request):
+                self._executors.bind(sender, caller.peer)
+
+    def _from_framework(self, request: Request, sender: str) -> None:
+        """Apache's driver hangs up as soon as it has written, so the kernel may no longer know whose it was."""
+        if address_of(sender) == address_of(self._agent.config.master):
+            self._from_master(request, sender)
+            return
+        caller, message = request.caller, codec.parse(internal.FrameworkToExecutorMessage, request.body)
+        framework = self._agent.frameworks.get(message.framework_id.value)
+        is_its_user = Realm.MASTER in caller.realms or caller.peer.uid in (None, owner_of_port(address_of(sender)))
+        if framework is None or framework.pid != sender or not is_its_user:
+            raise ForbiddenError(f"Only its own scheduler may write to executors of '{message.framework_id.value}'")
+        self._access.check_address(sender, caller)

@@ -1,0 +1,93 @@
+"""Who may use each of the master's endpoints and operator calls. `v0.senders` does the same for messages."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, PUBLIC, READ, Access, Rule
+from offerd.daemons.credential_files import read_credentials
+from offerd.daemons.master.v0.flags import AuthenticationFlags
+from offerd.master.state import Master
+from offerd.master.views.restricted import RestrictedMaster
+from offerd.net.callers import Caller, Realm
+from offerd.net.calls import payload_of
+from offerd.wire import ids
+from offerd.wire.proto.master_pb2 import Call
+
+_GET_SCHEDULE = Rule(Realm.READ, "get_maintenance_schedules")
+_GET_STATUS = Rule(Realm.READ, "get_maintenance_statuses")
+_SET_SCHEDULE = Rule(Realm.CHANGE, "update_maintenance_schedules")
+_START = Rule(Realm.CHANGE, "start_maintenances")
+_STOP = Rule(Realm.CHANGE, "stop_maintenances")
+
+ROUTES = COMMON_ROUTES | {
+    "": PUBLIC,  # A master that does not lead sends every caller to the one that does.
+    "/redirect": PUBLIC,
+    "/api/v1/scheduler": Rule(Realm.SCHEDULER),
+    **dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/offerd/why"), READ),
+    **dict.fromkeys(("/registrar(1)/registry", "GET /weights", "GET /quota"), READ),
+    **dict.fromkeys(("/weights", "/quota", "/teardown"), CHANGE),
+    **dict.fromkeys(("/reserve", "/unreserve", "/create-volumes", "/destroy-volumes"), CHANGE),
+    "/maintenance/status": _GET_STATUS,
+    "GET /maintenance/schedule": _GET_SCHEDULE,
+    "/maintenance/schedule": _SET_SCHEDULE,
+    "/machine/down": _START,
+    "/machine/up": _STOP,
+}
+CALLS = COMMON_CALLS | {
+    **dict.fromkeys(("GET_AGENTS", "GET_ROLES", "GET_WEIGHTS", "GET_QUOTA", "GET_MASTER", "SUBSCRIBE"), READ),
+    **dict.fromkeys(("UPDATE_WEIGHTS", "UPDATE_QUOTA", "SET_QUOTA", "REMOVE_QUOTA", "TEARDOWN"), CHANGE),
+    # The core asks the ACLs about these, as it does when a framework makes them.
+    **dict.fromkeys(("RESERVE_RESOURCES", "UNRESERVE_RESOURCES", "CREATE_VOLUMES", "DESTROY_VOLUMES"), CHANGE),
+    **dict.fromkeys(("GROW_VOLUME", "SHRINK_VOLUME"), CHANGE),
+    "GET_MAINTENANCE_STATUS": _GET_STATUS,
+    "GET_MAINTENANCE_SCHEDULE": _GET_SCHEDULE,
+    "UPDATE_MAINTENANCE_SCHEDULE": _SET_SCHEDULE,
+    "START_MAINTENANCE": _START,
+    "STOP_MAINTENANCE": _STOP,
+    "DRAIN_AGENT": Rule(Realm.CHANGE, "drain_agents"),
+    "DEACTIVATE_AGENT": Rule(Realm.CHANGE, "deactivate_agents"),
+    "REACTIVATE_AGENT": Rule(Realm.CHANGE, "reactivate_agents"),
+    "MARK_AGENT_GONE": Rule(Realm.CHANGE, "mark_agents_gone"),
+}
+
+
+def _framework_principals(master: Master, call: Call.Teardown) -> list[str]:
+    framework = master.frameworks.get(ids.encode(call.framework_id.value))
+    return [framework.info.principal] if framework else []
+
+
+# The calls whose ACL is about what they name.
+_OBJECTS: dict[str, tuple[str, Callable[[Master, Any], Iterable[str]]]] = {
+    "UPDATE_WEIGHTS": ("update_weights", lambda master, call: (it.role.strip() for it in call.weight_infos)),
+    "UPDATE_QUOTA": ("update_quotas", lambda master, call: (it.role for it in call.quota_configs)),
+    "SET_QUOTA": ("update_quotas", lambda master, call: [call.quota_request.role]),
+    "REMOVE_QUOTA": ("update_quotas", lambda master, call: [call.role]),
+    "TEARDOWN": ("teardown_frameworks", _framework_principals),
+}
+_SWITCHES = {
+    Realm.SCHEDULER: "authenticate_http_frameworks",
+    Realm.DRIVER: "authenticate_frameworks",
+    Realm.AGENT: "authenticate_agents",
+}
+
+
+class MasterAccess(Access):
+    def __init__(self, flags: AuthenticationFlags) -> None:
+        credentials = read_credentials(flags.credentials) if flags.credentials else {}
+        super().__init__(flags, "--credentials", credentials, _SWITCHES, ROUTES, CALLS)
+
+    def admit(self, master: Master, caller: Caller, name: str, call: Call) -> None:
+        self.admit_call(caller, name)
+        if name in _OBJECTS and (permits := self.permits(caller)):
+            action, named = _OBJECTS[name]
+            permits.require(action, named(master, payload_of(call)))
+
+    def admit_like(self, master: Master, caller: Caller, name: str, **fields: Any) -> None:
+        """For a legacy endpoint that does what this call does."""
+        payload: dict[str, Any] = {name.lower(): fields}
+        self.admit(master, caller, name, Call(type=Call.Type.Value(name), **payload))
+
+    def view(self, master: Master, caller: Caller) -> Master:
+        """What to give to a function that only reads."""
+        permits = self.permits(caller)
+        return RestrictedMaster.of(master, permits) if permits else master

@@ -1,0 +1,207 @@
+"""The master as far as the ACLs let one principal see it. The views read it as they do the real one."""
+
+import copy
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+from offerd.allocator import Allocator
+from offerd.allocator import Framework as Account
+from offerd.master.records import Framework, Listing
+from offerd.master.state import Master
+from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
+from offerd.model.acls import Permits
+from offerd.model.legacy_json import Json
+from offerd.model.resources import Resources
+from offerd.model.role_sight import sees_resources, visible_info, visible_resources
+from offerd.model.services import EventStream
+from offerd.wire import ids
+from offerd.wire.documents import batches
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.master_pb2 import Event
+
+_VIEWS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
+_WITHHELD = "This reason concerns a framework or a role that you may not view."
+
+
+class RestrictedMaster(Master):
+    """Only for reading. What is not overridden is the real master's, and nothing is copied until it is asked for."""
+
+    def __init__(self, master: Master, permits: Permits) -> None:
+        self._master, self.permits = master, permits
+        self.allocator = cast(Allocator, _RestrictedAllocator(master.allocator, permits, self._sees_id))
+
+    @classmethod
+    def of(cls, master: Master, permits: Permits) -> Master:
+        return master if permits.allow_all(*_VIEWS) else cls(master, permits)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._master, name)
+        if name in ("frameworks", "completed_frameworks"):
+            return {key: it for key, it in value.items() if self._sees(it)}
+        if name == "registry":
+            value = copy.copy(value)
+            value.weights = self._by_role("view_roles", value.weights)
+            value.quotas = self._by_role("get_quotas", value.quotas)
+        return value
+
+    def visible_part(self, snapshot: Snapshot) -> Generator[bytes, None, Snapshot]:
+        """`take_raw_snapshot` has left out the frameworks that are hidden. This goes through the rest in slices."""
+        permits = self.permits
+        for framework in (*snapshot.frameworks, *snapshot.completed_frameworks):
+            yield from self._restrict_work(framework)
+        if not permits.allow_all("view_roles"):
+            agents: list[AgentListing] = []
+            for batch in batches(snapshot.agents):
+                agents += map(self._agent, batch)
+                yield b""
+            snapshot.agents, snapshot.awaited_agents = agents, list(map(self._info, snapshot.awaited_agents))
+        return snapshot
+
+    def visible_events(self, stream: EventStream) -> EventStream:
+        return _RestrictedStream(stream, self)
+
+    def sees_operation(self, operation: pb.Operation) -> bool:
+        return sees_resources(self.permits, operation.info)
+
+    def sees_task(self, framework_user: str, task: bytes) -> bool:
+        return self.permits.allow("view_tasks", _text(views.Task.FromString(task).user) or framework_user)
+
+    def framework(self, framework_id: bytes) -> Framework | None:
+        master = self._master
+        framework = master.frameworks.get(framework_id) or master.completed_frameworks.get(framework_id)
+        return framework if framework and self._sees(framework) else None
+
+    def _sees(self, framework: Framework) -> bool:
+        return self.permits.allow("view_frameworks", framework.info.user)
+
+    def _sees_id(self, framework_id: bytes) -> bool:
+        return self.framework(framework_id) is not None
+
+    def _by_role(self, action: str, table: Mapping[bytes, Any]) -> dict[bytes, Any]:
+        return {role: table[role] for role in table if self.permits.allow(action, role.decode())}
+
+    def _restrict_work(self, framework: FrameworkListing) -> Generator[bytes, None, None]:
+        permits, user = self.permits, framework.info.user
+        framework.executors = [
+            it for it in framework.executors if permits.allow("view_executors", _text(it.spec.user) or user)
+        ]
+        if permits.allow_all("view_tasks"):
+            return
+        for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
+            visible: list[Listing] = []
+            for batch in batches(tasks):
+                visible += (it for it in batch if self.sees_task(user, it.encoded))
+                yield b""
+            tasks[:] = visible
+
+    def _agent(self, agent: AgentListing) -> AgentListing:
+        """One with nothing to hide keeps what earlier readers have rendered."""
+        permits = self.permits
+
+        def by_role(held: dict[str, Resources]) -> dict[str, Resources]:
+            return {it: visible_resources(permits, held[it]) for it in held if permits.allow("view_roles", it)}
+
+        total, used, offered = visible_resources(permits, agent.total), by_role(agent.used), by_role(agent.offered)
+        if (total, used, offered) == (agent.total, agent.used, agent.offered):
+            return agent
+        info = self._info(agent.encoded_info)
+        return replace(
+            agent, encoded_info=info, total=total, used=used, offered=offered, legacy_json=None, encoded=None
+        )
+
+    def _info(self, encoded: bytes) -> bytes:
+        return visible_info(self.permits, pb.AgentInfo.FromString(encoded)).SerializePartialToString()
+
+
+class _RestrictedAllocator:
+    def __init__(self, allocator: Allocator, permits: Permits, sees_framework: Callable[[bytes], bool]) -> None:
+        self._allocator, self._permits, self._sees_framework = allocator, permits, sees_framework
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._allocator, name)
+
+    def role_names(self) -> Iterable[str]:
+        return [name for name in self._allocator.role_names() if self._permits.allow("view_roles", name)]
+
+    def why_framework(self, account: Account, request: str | None) -> Json:
+        return self._explanation(self._allocator.why_framework(account, request))
+
+    def why_role(self, name: str) -> Json:
+        return self._explanation(self._allocator.why_role(name))
+
+    def _explanation(self, explanation: Json) -> Json:
+        """A reason that names a hidden framework or role keeps only its code."""
+        reasons = [
+            {"code": it["code"], "message": _WITHHELD} if self._names_hidden(it) else it
+            for it in explanation["reasons"]
+        ]
+        return explanation | {"reasons": reasons}
+
+    def _names_hidden(self, value: object) -> bool:
+        if not isinstance(value, dict):
+            return isinstance(value, list) and any(map(self._names_hidden, value))
+        roles = [*filter(None, map(value.get, ("role", "at_role"))), *value.get("guarantees", ())]
+        return (
+            ("framework_id" in value and not self._sees_framework(ids.encode(value["framework_id"])))
+            or not all(self._permits.allow("view_roles", role) for role in roles)
+            or any(map(self._names_hidden, value.values()))
+        )
+
+    def role_view(self, name: str) -> Any:
+        role = self._allocator.role_view(name)
+        return replace(role, frameworks=[it for it in role.frameworks if self._sees_framework(it.id)])
+
+
+class _RestrictedStream:
+    """An `EventStream` that passes on those of the operator API's events that its reader may see."""
+
+    def __init__(self, stream: EventStream, master: RestrictedMaster) -> None:
+        self._stream, self._master, self._permits = stream, master, master.permits
+
+    def send(self, event: bytes) -> None:
+        parsed = Event.FromString(event)
+        if parsed.type == Event.AGENT_ADDED:
+            self._stream.send(self._without_hidden_roles(parsed))
+        elif self._is_visible(parsed):
+            self._stream.send(event)
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _is_visible(self, event: Event) -> bool:
+        match event.type:
+            case Event.TASK_ADDED:
+                task = event.task_added.task
+                framework = self._master.framework(task.framework_id.SerializeToString())
+                return framework is not None and self._permits.allow("view_tasks", task.user or framework.info.user)
+            case Event.TASK_UPDATED:
+                return self._sees_update(event.task_updated)
+            case Event.FRAMEWORK_ADDED | Event.FRAMEWORK_UPDATED:
+                listed = event.framework_added if event.type == Event.FRAMEWORK_ADDED else event.framework_updated
+                return self._permits.allow("view_frameworks", listed.framework.framework_info.user)
+            case Event.FRAMEWORK_REMOVED:
+                return self._permits.allow("view_frameworks", event.framework_removed.framework_info.user)
+        return event.type == Event.AGENT_REMOVED
+
+    def _sees_update(self, update: Event.TaskUpdated) -> bool:
+        if (framework := self._master.framework(update.framework_id.SerializeToString())) is None:
+            return False
+        task_id = update.status.task_id.SerializeToString()
+        if task := framework.tasks.get(task_id) or framework.unreachable_tasks.get(task_id):
+            return self._master.sees_task(framework.info.user, task.listing.encoded)
+        return self._permits.allow_all("view_tasks")
+
+    def _without_hidden_roles(self, event: Event) -> bytes:
+        """A new agent has nothing allocated or offered."""
+        agent = event.agent_added.agent
+        total = visible_info(self._permits, pb.AgentInfo(resources=agent.total_resources)).resources
+        agent.agent_info.CopyFrom(visible_info(self._permits, agent.agent_info))
+        del agent.total_resources[:]
+        agent.total_resources.extend(total)
+        return event.SerializeToString()
+
+
+def _text(user: bytes | None) -> str:
+    return user.decode(errors="replace") if user else ""

@@ -1,0 +1,26 @@
+"""Reservations name roles, so whoever may not view a role does not see what is reserved for it."""
+
+from offerd.model.acls import Permits
+from offerd.model.operations import resources_in
+from offerd.model.resources import Resources
+from offerd.wire.proto import mesos_pb2 as pb
+
+
+def visible_resources(permits: Permits, resources: Resources) -> Resources:
+    return resources.filter(lambda kind: not kind.reserved or permits.allow("view_roles", kind.role))
+
+
+def visible_info(permits: Permits, info: pb.AgentInfo) -> pb.AgentInfo:
+    seen = pb.AgentInfo.FromString(info.SerializePartialToString())
+    del seen.resources[:]
+    seen.resources.extend(it for it in info.resources if _sees(permits, it))
+    return seen
+
+
+def sees_resources(permits: Permits, operation: pb.Offer.Operation) -> bool:
+    return all(_sees(permits, resource) for resource in resources_in(operation))
+
+
+def _sees(permits: Permits, resource: pb.Resource) -> bool:
+    role = resource.reservations[-1].role if resource.reservations else resource.role
+    return role == "*" or permits.allow("view_roles", role)

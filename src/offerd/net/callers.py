@@ -1,0 +1,113 @@
+"""Who is at the other end of a connection, and what they have proved."""
+
+import ipaddress
+import socket
+import struct
+from asyncio import Transport
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cache
+from typing import NamedTuple
+
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _TCP_LISTEN = 4, 20, 1, 10
+# From linux/inet_diag.h: a netlink header and inet_diag_req_v2, up to the ports; and what inet_diag_msg gives back.
+_QUESTION = struct.pack(
+    "=IHHIIBBxxI", 72, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0, socket.AF_INET, socket.IPPROTO_TCP, 0xFFFFFFFF
+)
+_SOCKET_ID = struct.Struct("!HH16s16s4xq")
+_ANSWER = struct.Struct("=4xH10xxB62xII")
+_NO_COOKIE = -1
+
+
+class Realm(StrEnum):
+    """What a route or a message lets its caller do."""
+
+    PUBLIC = "check the daemon's health"
+    READ = "read the state"
+    SANDBOX = "read a sandbox"
+    CALLS = "make operator calls"  # Each call is then a read or a change.
+    CHANGE = "change anything"
+    SCHEDULER = "run a framework"
+    EXECUTOR = "be an executor"  # Which one is checked with each call.
+    ANY_EXECUTOR = "speak for every executor"
+    DRIVER = "run a v0 framework"
+    AGENT = "join as an agent"
+    MASTER = "give orders to this agent"
+
+
+class ExecutorClaims(NamedTuple):
+    framework_id: str
+    executor_id: str
+    container_id: str
+
+
+@dataclass(slots=True, eq=False)
+class Peer:
+    """One connection."""
+
+    transport: Transport
+    ip: str
+    uid: int | None  # None if it is on another machine, or hung up before the kernel could be asked.
+    on_lost: list[Callable[["Peer"], object]] = field(default_factory=list)
+
+    @property
+    def is_certified(self) -> bool:
+        return bool(self.transport.get_extra_info("peercert"))
+
+    @property
+    def is_open(self) -> bool:
+        return not self.transport.is_closing()
+
+    def is_like(self, other: "Peer") -> bool:
+        """As far as the kernel can tell, it is the same user on the same machine."""
+        return (self.ip, self.uid) == (other.ip, other.uid)
+
+    def __str__(self) -> str:
+        return f"an unidentified caller at {self.ip}" if self.uid is None else f"the user with ID {self.uid}"
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    peer: Peer
+    realms: frozenset[Realm]
+    is_trusted: bool = False  # Root, the daemon's user or one of --trusted_users.
+    principal: str | None = None
+    executor: ExecutorClaims | None = None
+    is_mistaken: bool = False  # It sent credentials, and they were wrong.
+
+
+def peer_of(transport: Transport) -> Peer:
+    theirs, ours = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+    return Peer(transport, theirs[0], _owner(theirs, ours)) if theirs and ours else Peer(transport, "", None)
+
+
+def owner_of_port(address: str) -> int | None:
+    """The user who listens at this `ip:port`, if it is on this machine."""
+    ip, _, port = address.rpartition(":")
+    return _owner((ip, int(port)), ("0.0.0.0", 0), is_listener=True)
+
+
+def is_own_address(ip: str) -> bool:
+    """The route to an address of this machine starts at that address."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:  # Connecting it sends nothing.
+        return ipaddress.ip_address(ip).is_loopback or (not probe.connect_ex((ip, 1)) and probe.getsockname()[0] == ip)
+
+
+def _owner(theirs: tuple[str, int], ours: tuple[str, int], is_listener: bool = False) -> int | None:
+    """The user whose socket has these two ends. The kernel looks it up in its hash table, and answers at once."""
+    try:
+        ends = _SOCKET_ID.pack(theirs[1], ours[1], socket.inet_aton(theirs[0]), socket.inet_aton(ours[0]), _NO_COOKIE)
+        _kernel().send(_QUESTION + ends)
+        kind, state, uid, inode = _ANSWER.unpack_from(_kernel().recv(4096))
+    except (OSError, struct.error):
+        return None
+    # A closed socket has no inode, and says that it is root's. Where none matches, a listener on the port is given.
+    return uid if kind == _SOCK_DIAG_BY_FAMILY and inode and (state == _TCP_LISTEN) == is_listener else None
+
+
+@cache
+def _kernel() -> socket.socket:
+    link = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, _NETLINK_SOCK_DIAG)
+    link.connect((0, 0))  # No process can then send to it.
+    return link
