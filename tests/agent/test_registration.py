@@ -7,7 +7,7 @@ from offerd.model.errors import ForbiddenError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
-from .world import AGENT_ID, World, executor_info, framework_info
+from .world import AGENT_ID, World, executor_info, framework_info, task_info
 
 
 def test_first_attempt_is_at_once_and_later_ones_back_off():
@@ -112,3 +112,15 @@ def test_stop_ends_only_what_is_not_checkpointed(world):
     world.end("doomed", status=signal.SIGTERM)
     assert world.stopped
     assert list(world.machine.processes) == [world.key("kept")]
+
+
+def test_task_that_was_sent_before_a_reregistration_and_arrives_after_it_is_dropped(world):
+    world.break_link()
+    world.advance(1)
+    version = world.accept_registration().resource_version_uuid
+    world.break_link()
+    world.advance(1)
+    world.accept_registration()
+    late = {"framework": framework_info(), "task": task_info("late"), "resource_version_uuids": [{"uuid": version}]}
+    world.tell(internal.RunTaskMessage(**late))
+    assert [status.state for status in world.statuses()] == [pb.TASK_LOST]

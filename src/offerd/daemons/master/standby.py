@@ -19,13 +19,17 @@ class Standby:
         self.leader: pb.MasterInfo | None = None
 
     def take_the_port(self) -> None:
-        """As in Mesos, messages are dropped: those who send them follow ZooKeeper."""
         router = self._shell.router
-        router.start_over(lambda request: ACCEPTED)
+        router.start_over(self._hang_up)
         router.add("", self._pass_on, _METHODS)
         router.add("/redirect", lambda request: self._redirect(""))
         router.add("/metrics/snapshot", self._metrics)
         add_common_routes(self._shell)
+
+    def _hang_up(self, request: Request) -> Response:
+        """An agent that is cut off tries again soon, where one that is ignored backs off for up to a minute."""
+        self._shell.loop.call_soon(request.transport.close)
+        return ACCEPTED
 
     def _metrics(self, request: Request) -> Response:
         metrics = {"master/elected": 0, "master/uptime_secs": time.monotonic() - self._started}
