@@ -41,15 +41,18 @@ def sleepers(count: int, seconds: float) -> None:
         try:
             processes = once_all_sleep(psutil.Process(client.pid), count)
             time.sleep(SETTLING_SECONDS)
-            before = {name: cpu_seconds(process) for name, process in processes.items()}
-            time.sleep(seconds)
-            rows = {name: usage(process, before[name], seconds) for name, process in processes.items()}
+            followed = cpu_shares(processes, seconds)
+            client.send_signal(signal.SIGSTOP)  # It then is a framework that asks for nothing.
+            idle = cpu_shares(processes, seconds)
+            rows = {name: (*megabytes(process), idle[name], followed[name]) for name, process in processes.items()}
         finally:
+            client.send_signal(signal.SIGCONT)
             client.send_signal(signal.SIGINT)
-    daemons = [rows[name] for name in ("master", "agent", "supervisor")]
-    rows |= {"the daemons": map(sum, zip(*daemons, strict=True)), "all": map(sum, zip(*rows.values(), strict=True))}
-    print(f"{count} sleeping tasks, over {seconds:g} s\n{'':14}{'RSS, MB':>10}{'PSS, MB':>10}{'% of core':>10}")
-    for name, row in rows.items():
+    sums = {"on the agent": ["agent", "supervisor"], "with master": ["master", "agent", "supervisor"], "all": rows}
+    totals = {title: map(sum, zip(*map(rows.get, names), strict=True)) for title, names in sums.items()}
+    print(f"{count} sleeping tasks; % of a core over {seconds:g} s, idle and while `offerd run` follows their output")
+    print(f"{'':14}", *(f"{title:>9}" for title in ("RSS, MB", "PSS, MB", "idle", "followed")))
+    for name, row in (rows | totals).items():
         print(f"  {name:12}", *(f"{value:9.1f}" for value in row))
 
 
@@ -73,9 +76,16 @@ def cpu_seconds(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:4])  # With that of the programs that it ran.
 
 
-def usage(process: psutil.Process, cpu_before: float, seconds: float) -> tuple[float, float, float]:
-    cpu, memory = cpu_seconds(process) - cpu_before, process.memory_full_info()
-    return memory.rss / 2**20, memory.pss / 2**20, 100 * cpu / seconds
+def cpu_shares(processes: dict[str, psutil.Process], seconds: float) -> dict[str, float]:
+    before = {name: cpu_seconds(process) for name, process in processes.items()}
+    time.sleep(seconds)
+    return {name: 100 * (cpu_seconds(process) - before[name]) / seconds for name, process in processes.items()}
+
+
+def megabytes(process: psutil.Process) -> tuple[float, float]:
+    """RSS counts the libraries that processes share once for each, and PSS shares them out."""
+    memory = process.memory_full_info()
+    return memory.rss / 2**20, memory.pss / 2**20
 
 
 def main() -> None:
