@@ -1,12 +1,15 @@
 """Checks, task groups and crashes, with real processes."""
 
 import http.server
+import json
 import os
 import random
+import signal
 import socket
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from pathlib import Path
 
 import psutil
 import pytest
@@ -143,5 +146,12 @@ def test_agent_that_is_killed_again_and_again(cluster, tmp_path):
         else:
             assert state in ("TASK_DROPPED", "TASK_GONE"), message
     assert len(list(witness.iterdir())) > launched / 3, "too few tasks ran for this to show anything"
+    print(Counter(end for [end] in ends_of(framework).values() if not end[1].startswith("Command exited")))
     becomes(lambda: agent.get("/state")["frameworks"], [])
+    _, used, others, _ = json.loads(Path(agent.flags["work_dir"], "supervisor/cgroups").read_bytes())
+    roots = [Path(root) for root in (*used.values(), *others)]
+    assert [group for root in roots for group in root.glob("*/")] == []
+    agent.signal(signal.SIGTERM)
+    becomes(lambda: [root for root in roots if root.exists()], [])
+    assert str(agent.flags["work_dir"]) not in Path("/proc/self/mountinfo").read_text()
     assert [it for it in psutil.process_iter(["cmdline"]) if str(witness) in " ".join(it.info["cmdline"] or ())] == []

@@ -4,14 +4,11 @@ Each task of a group is a command task in a container nested in the executor's. 
 of its group is killed; one that finishes leaves them running. The executor ends with its last task.
 """
 
-import signal
 from collections.abc import Sequence
-from functools import partial
 
 from offerd.agent import checkpoints, commands, holdings, runs
-from offerd.agent.environment import guest_command
 from offerd.agent.ports import ProcessReport
-from offerd.agent.records import Executor, Fetch, Kind, Phase, Task, Verdict
+from offerd.agent.records import Executor, Kind, Phase, Task, Verdict
 from offerd.agent.state import Agent
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -45,31 +42,6 @@ def open_sandboxes(agent: Agent, parent: Executor, tasks: Sequence[Task]) -> Non
             agent.host.open_sandbox(child.run, child.user)
             agent.host.name_task(child.run, task.id)
             holdings.apply(agent, child)
-
-
-def fetch_uris(agent: Agent, parent: Executor, info: pb.CommandInfo) -> None:
-    """The executor has no process, so one that does nothing brings its files. Call this before its tasks start."""
-    command = guest_command(agent, parent, pb.CommandInfo(value=":", uris=info.uris))
-    key = runs.start_guest(agent, parent, command, partial(_on_fetch, agent, parent))
-    parent.fetch = Fetch(key, {}, partial(_on_early_signal, agent))
-
-
-def _on_fetch(agent: Agent, parent: Executor, report: ProcessReport) -> None:
-    if report.running or not parent.fetch:
-        return
-    held, parent.fetch = parent.fetch.held, None
-    if report.status == 0:
-        for child, command in held.items():
-            runs.start(agent, child, command)
-        return
-    cause = report.error or "the fetching of its executor's URIs was cut short"
-    for child in held:
-        on_process(agent, child, ProcessReport(child.name, 0, False, None, cause))
-
-
-def _on_early_signal(agent: Agent, child: Executor) -> None:
-    """It ends as one that is signalled during its own fetch."""
-    agent.clock.call_later(0, on_process, agent, child, ProcessReport(child.name, 0, False, int(signal.SIGKILL)))
 
 
 def on_process(agent: Agent, child: Executor, report: ProcessReport) -> None:

@@ -199,8 +199,6 @@ def _hand_over(agent: Agent, order: Order, tasks: list[Task], executor: Executor
     except HostError as error:
         _fail(agent, tasks, executor, runs.launch_failure(str(error)), is_new=is_new)
         return
-    if is_new and order.kind is Kind.DEFAULT and order.executor.command.uris:
-        groups.fetch_uris(agent, executor, order.executor.command)
     if order.kind is not Kind.CUSTOM:
         for holder, info in zip(holders, order.tasks, strict=True):
             commands.start(agent, holder, info)

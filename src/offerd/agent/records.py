@@ -6,13 +6,12 @@ An executor leaves its framework when its process ends. A task leaves when its l
 """
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from offerd.agent.allotments import Allotment
-from offerd.agent.ports import Command, ProcessReport, Run, Volume
+from offerd.agent.ports import ProcessReport, Run, Volume
 from offerd.agent.retries import Retry
 from offerd.model.services import EventStream, Timer
 from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
@@ -91,14 +90,6 @@ class Delivery(NamedTuple):
     event: bytes
 
 
-class Fetch(NamedTuple):
-    """The fetching of a default executor's own URIs, for which its tasks wait."""
-
-    key: str
-    held: "dict[Executor, Command]"
-    on_signal: "Callable[[Executor], object]"
-
-
 @dataclass(eq=False, slots=True)
 class Executor:
     run: Run
@@ -114,7 +105,6 @@ class Executor:
     parent: "Executor | None" = None
     children: dict[str, "Executor"] = field(default_factory=dict)  # By container ID.
     group: str = ""  # The same for the children of one task group.
-    fetch: Fetch | None = None
     shares_limits: bool = False  # A child with no limits of its own, only its parent's.
     checks: bytes = b""  # A TaskInfo with nothing but a command's check and health check.
     checkers: list[Timer] = field(default_factory=list)

@@ -21,10 +21,7 @@ LIMITATIONS = {
 def start(agent: Agent, executor: Executor, command: Command) -> None:
     """The record is durable before the process exists, and a recovered record is never started: so, at most once."""
     checkpoints.save_executor(agent, executor)
-    if fetch := executor.parent and executor.parent.fetch:
-        fetch.held[executor] = command
-    else:
-        agent.then(_launch, agent, executor, command)
+    agent.then(_launch, agent, executor, command)
 
 
 def _launch(agent: Agent, executor: Executor, command: Command) -> None:
@@ -43,11 +40,7 @@ def start_guest(
 
 
 def send_signal(agent: Agent, executor: Executor, number: int) -> None:
-    fetch = executor.parent and executor.parent.fetch
-    if fetch and fetch.held.pop(executor, None):
-        fetch.on_signal(executor)
-    else:
-        agent.then(agent.host.signal, executor.run.container_id, int(number))
+    agent.then(agent.host.signal, executor.run.container_id, int(number))
 
 
 def kill_within(agent: Agent, executor: Executor, grace: float) -> None:
@@ -108,9 +101,6 @@ def finish(
     del agent.runs[run.container_id]
     checkpoints.forget_executor(agent, executor)
     containers.end_family(agent, executor.name)
-    if executor.fetch:
-        agent.host.signal(executor.fetch.key, int(signal.SIGKILL))
-        executor.fetch = None
     agent.host.close_sandbox(run)
     _unlist(agent, executor)
     if not executor.is_command:
