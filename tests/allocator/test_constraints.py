@@ -58,6 +58,5 @@ def test_malformed_constraints_are_refused(groups, message):
         read_offer_constraints(offer_constraints("a", *groups), RegexLimits())
 
 
-def test_constraints_for_a_role_that_the_framework_lacks_are_refused(rig):
-    with pytest.raises(InvalidError, match=r"{ b }"):
-        rig.subscribe("a", constraints=offer_constraints("b", [constraint("rack", "exists")]))
+def test_constraints_for_a_role_that_the_framework_lacks_are_accepted_as_in_mesos(rig):
+    assert rig.subscribe("a", constraints=offer_constraints("b", [constraint("rack", "exists")])).framework.active

@@ -50,6 +50,8 @@ def load_flags(kind: type[F], arguments: Sequence[str], environment: Mapping[str
     ignored = []
     for name, (source, text) in settings.items():
         if name in declared:
+            if declared[name].parse is path and not text:  # An empty path is none, as in Mesos.
+                continue
             given[name], values[name] = _parse(source, text.strip(), declared[name])
         elif name in kind.REFUSED and text.lower() not in ("", "false", "0"):
             raise FlagError(f"{source} is not supported: {kind.REFUSED[name]}. Remove it to run without.")

@@ -177,13 +177,13 @@ def _take_back(master: Master, report: Report) -> None:
         slave_id=report.info.id, connection=_connection(master), reconciliations=doubts(master, agent, report)
     )
     master.tell(agent.pid, answer)
-    if not known:
-        master.watchers.agent_added(agent)
     for task in adopt(master, agent, report):
         # Its framework has been told that it is lost or unreachable, unless this is an end whose update is repeated.
         if not was_awaited and (task.holding or not known):
             report_known(master, task, task.state, pb.TaskStatus.REASON_AGENT_REREGISTERED, "Agent reregistered")
     apply_service_state(master, agent)
+    if not known:
+        master.watchers.agent_added(agent)
 
 
 def _reconnect(master: Master, agent: Agent, report: Report) -> None:

@@ -57,7 +57,7 @@ def record_status(master: Master, task: Task, status: views.TaskStatus, latest_s
 
 def _count(master: Master, framework: Framework, state: TaskState, status: views.TaskStatus) -> None:
     framework.task_counts[state] += 1
-    if state in TERMINAL_TASK_STATES:
+    if state in TERMINAL_TASK_STATES or state == pb.TASK_UNREACHABLE:
         has_reason = status.HasField("reason") and status.state == state
         master.task_ends[state, status.source, status.reason if has_reason else None] += 1
 

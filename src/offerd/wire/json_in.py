@@ -77,6 +77,8 @@ def _tidy(descriptor: Any, document: object) -> object:
     tidied = {}
     for name, value in document.items():
         if value is not None and (field := descriptor.fields_by_name.get(name)):
+            if is_map(field) and value == []:  # PHP and Lua write an empty map so.
+                continue
             if is_map(field) and isinstance(value, dict):
                 item_field = field.message_type.fields_by_name["value"]
                 value = {key: _tidy_item(item_field, item) for key, item in value.items()}

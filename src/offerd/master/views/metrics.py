@@ -113,7 +113,8 @@ def _tasks(master: Master) -> Metrics:
     for framework in master.frameworks.values():
         counts.update(_live_tasks(framework))
     for (state, source, reason), count in master.task_ends.items():
-        counts[state] += count
+        if state in TERMINAL_TASK_STATES:
+            counts[state] += count
         if reason is not None:
             path = (TASK_STATE_NAMES[state], pb.TaskStatus.Source.Name(source), pb.TaskStatus.Reason.Name(reason))
             yield "/".join(path).lower().replace("agent", "slave"), count
