@@ -68,6 +68,30 @@ def test_image_and_uris_reach_the_task(cluster, registry, web):
     assert "docker.network" in framework.update("bridged", reason="REASON_CONTAINER_LAUNCH_FAILED")["message"]
 
 
+def test_run_and_exec_in_an_image(cluster, registry):
+    cluster.add_agent()
+    master, image = f"--master={cluster.master.address}", registry.push("app")
+    run = [*OFFERD, "run", master, "--name=job", f"--image={image}", "sh", "-c", "cat /etc/release; sleep 100"]
+    with subprocess.Popen(run, stdout=subprocess.PIPE) as job:
+        try:
+            assert job.stdout.readline() == b"inside\n"
+            command = [
+                *OFFERD,
+                "exec",
+                master,
+                "-t",
+                "--env=A=b",
+                "job",
+                "sh",
+                "-c",
+                "echo $A; cat /etc/release; exit 3",
+            ]
+            done = subprocess.run(command, capture_output=True, timeout=60)
+            assert (done.stdout.split(), done.returncode) == ([b"b", b"inside"], 3)
+        finally:
+            job.terminate()
+
+
 def test_agent_without_cgroups_runs_tasks_and_says_so_once(cluster, tmp_path):
     agent, framework = cluster.add_agent(cgroups_hierarchy=str(tmp_path)), cluster.subscribe()
     framework.launch(agent, task(agent, "a", hog(100)), task(agent, "b", "true"))

@@ -12,6 +12,8 @@ from offerd.model.errors import OfferdError
 
 COMMANDS = {
     "run": "Run a command as one or more tasks, and show their output.",
+    "logs": "Show the stdout and stderr of a task, running or finished.",
+    "exec": "Run a command inside a running task.",
     "local": "Keep a master and agents running on this machine.",
     "why": "Say what stands between a framework or role and an offer.",
     "roles": "List the roles, with their weights, quota and what they hold.",

@@ -30,6 +30,21 @@ class Parser(argparse.ArgumentParser):
             help=f"any master of the cluster, or a zk:// URL (default: $OFFERD_MASTER, or {DEFAULT_MASTER})",
         )
 
+    def add_task(self) -> None:
+        self.add_argument("task", metavar="TASK", help="a task's ID, the start of it, or its name")
+        self.add_argument("--framework", default="", metavar="ID", help="whose task, if several have its ID")
+        self.add_master()
+
+    def add_variables(self) -> None:
+        self.add_argument(
+            *("-e", "--env"),
+            type=_variable,
+            action="append",
+            default=[],
+            metavar="NAME[=VALUE]",
+            help="a variable for the command; without a value, your own",
+        )
+
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
 
@@ -38,6 +53,16 @@ class Parser(argparse.ArgumentParser):
         group.add_argument("--agents", type=checked(integer(1, MAX_LOCAL_AGENTS)), metavar="N", help="default: 1")
         group.add_argument("--resources", help="of each agent, such as 'cpus:8;mem:4096' (default: this machine's)")
         group.add_argument("--attributes", help="of each agent, such as 'rack:r1'")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, has_value, value = text.partition("=")
+    if not name or not (has_value or name in os.environ):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, or the name of a variable that is set, not {text!r}")
+    value = value if has_value else os.environ[name]
+    if value.encode(errors="replace").decode() != value:
+        raise argparse.ArgumentTypeError(f"the value of {name} is not UTF-8 text")
+    return name, value
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import Path
 
 from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.options import Parser, checked
@@ -35,6 +36,18 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--count", type=checked(integer(1)), default=1, metavar="N", help="tasks to run (default: 1)")
     parser.add_argument("--role", type=checked(validate_role), default=DEFAULT_ROLE, help="whose share to use")
     parser.add_argument("--name", help="of the job's framework, for 'offerd why' (default: the program's)")
+    parser.add_argument(
+        "--retries",
+        type=checked(integer(0, 1000)),
+        default=0,
+        metavar="N",
+        help="run a task that fails up to N more times",
+    )
+    parser.add_argument("--image", default="", help="a Docker or OCI image to run in; with no command, its own runs")
+    parser.add_argument(
+        "--fetch", action="append", default=[], metavar="URI", help="a file or an archive to put in the sandbox first"
+    )
+    parser.add_variables()
     _add_size(parser)
     _add_placement(parser)
     parser.add_local_cluster()
@@ -44,13 +57,24 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     flags = arguments[: len(arguments) - len(options.command)]
     if options.command[:1] == ["--"]:
         del options.command[0]
-    if not options.command:
+    if not (options.command or options.image):
         parser.error("there is no command; give one after --, as in: offerd run --local -- echo hello")
     if options.local and any(flag.partition("=")[0] == "--master" for flag in flags):
         parser.error("give either --local or --master")
     if not options.local and (options.agents or options.resources or options.attributes):
         parser.error("--agents, --resources and --attributes describe the cluster of --local")
+    if options.retries and options.gang:
+        parser.error("a gang's tasks cannot be retried one by one; give either --gang or --retries")
+    options.fetch = [_uri(parser, text, is_local=options.local) for text in options.fetch]
     return options
+
+
+def _uri(parser: Parser, text: str, *, is_local: bool) -> str:
+    if "://" in text or text.startswith("/"):
+        return text
+    if not is_local:
+        parser.error(f"agents do the fetching, so --fetch needs a URL or an absolute path that they have, not {text!r}")
+    return str(Path(text).absolute())
 
 
 def _add_size(parser: Parser) -> None:

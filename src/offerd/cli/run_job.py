@@ -55,14 +55,16 @@ class Run:
             prefer=Prefer(options.prefer),
         )
         environment = {"OFFERD_KEEP_LOGS": "1"}  # An agent that rotates logs would drop output that is yet to be read.
-        if cluster:  # On this machine, a program's name should mean what it does in the user's shell.
+        if cluster and not options.image:  # Here, a program's name should mean what it does in the user's shell.
             environment["PATH"] = os.environ.get("PATH", os.defpath)
-        self._command = Command(options.command, environment)
+        self._command = Command(
+            options.command, environment | dict(options.env), image=options.image, uris=options.fetch
+        )
         self._interrupts = Interrupts()
         self._console = Console(on_closed=lambda: self._interrupts.raise_signal(signal.SIGPIPE))
         self._running: tuple[Scheduler, Job] | None = None
         self._signal: signal.Signals | None = None
-        self._failures = 0
+        self._failures = self._retried = 0
         self._exit_code = 0
 
     async def until_done_or_interrupted(self) -> int:
@@ -97,7 +99,7 @@ class Run:
                 why := find_obstacle(self._request, scheduler.role, await scheduler.operator.agents())
             ):
                 raise InvalidError(f"{why} --resources and --agents change what --local starts.")
-            job = scheduler.submit(self._request, self._command)
+            job = scheduler.submit(self._request, self._command, retries=self._options.retries)
             self._running = scheduler, job
             output = Output(sandboxes, self._console, whole_lines=self._request.count > 1, on_drained=self._judge)
             await race(output.follow(job), explain_waits(scheduler, job, self._console))
@@ -113,7 +115,7 @@ class Run:
         }
         return Scheduler(
             master,
-            self._options.name or PurePath(self._command.argv[0]).name or "run",
+            self._options.name or PurePath([*self._command.argv, self._command.image][0]).name or "run",
             role=self._options.role,
             capabilities=[name for name, wanted in capabilities.items() if wanted],
             checkpoint=not self._cluster,
@@ -123,10 +125,19 @@ class Run:
     async def _judge(self, task: Task) -> None:
         if task.succeeded or self._signal:
             return
+        if task.is_retried:
+            self._retried += 1
+            if self._retried <= MAX_FAILURES_SHOWN:
+                await self._console.note(f"{_describe(task).rstrip('.')}. Trying again.")
+            return
         self._failures += 1
         self._exit_code = self._exit_code or task.exit_code or EXIT_FAILURE
         speaks_for_itself = self._request.count == 1 and task.message.startswith("Command exited")
         if self._failures <= MAX_FAILURES_SHOWN and not speaks_for_itself:
-            state = task.state.removeprefix("TASK_").lower().replace("_", " ")
-            cause = task.message or task.reason or "no cause was given"
-            await self._console.note(f"Task {task.index} on {task.slot.agent.hostname}: {state}: {cause}")
+            await self._console.note(_describe(task))
+
+
+def _describe(task: Task) -> str:
+    state = task.state.removeprefix("TASK_").lower().replace("_", " ")
+    cause = task.message or task.reason or "no cause was given"
+    return f"Task {task.index} on {task.slot.agent.hostname}: {state}: {cause}"

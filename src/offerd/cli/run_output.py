@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import os
-import select
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from offerd.cli.console import STDERR, STDOUT, write_all
 from offerd.client import Job, Sandboxes, Task
 from offerd.model.errors import OfferdError, UnavailableError
 
-STDOUT, STDERR = 1, 2
 CONCURRENT_READS = 8  # Each holds a chunk until it is written, so this bounds memory behind a slow reader.
 MAX_LINE_BYTES = 16 << 20  # A longer line is written in pieces.
 # A running task is polled ever less often while it is quiet, and the more so the more tasks there are.
@@ -37,22 +35,12 @@ class Console:
         try:
             async with self._lock:
                 if descriptor not in self.closed:
-                    await _write_all(descriptor, memoryview(data))
+                    await write_all(descriptor, data)
         except OSError as error:
             self.closed.add(descriptor)
             if not isinstance(error, BrokenPipeError):
                 await self.note(f"Cannot write the tasks' output: {error.strerror}.")
             self._on_closed()
-
-
-async def _write_all(descriptor: int, data: memoryview) -> None:
-    """The descriptor is shared with the shell, so it stays blocking; when writable, it has room for `PIPE_BUF`."""
-    poller = select.poll()
-    poller.register(descriptor, select.POLLOUT)
-    while data:
-        while not poller.poll(0):
-            await asyncio.to_thread(poller.poll, 100)
-        data = data[os.write(descriptor, data[: select.PIPE_BUF]) :]
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Self
 
@@ -78,7 +78,7 @@ class Http:
 
     @asynccontextmanager
     async def open(
-        self, url: URL, body: bytes | None, headers: Mapping[str, str], *, endless: bool = False
+        self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], *, endless: bool = False
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         method, timeout = "GET" if body is None else "POST", _NO_READ_TIMEOUT if endless else _TIMEOUT
         try:

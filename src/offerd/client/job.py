@@ -9,6 +9,7 @@ from dataclasses import replace
 from offerd.client.placement import Agent, Lot, Place, place
 from offerd.client.request import Prefer, Request
 from offerd.client.tasks import Command, Slot, Task
+from offerd.model.errors import InvalidError
 from offerd.model.ranges import Ranges
 from offerd.model.resource_encoding import to_messages
 from offerd.model.states import TASK_STATE_NAMES
@@ -20,7 +21,9 @@ MAX_PLACEMENTS = 10  # Of one task whose launches keep being dropped.
 class Job:
     """Made by `Scheduler.submit`. Read it with either `updates` or `wait`."""
 
-    def __init__(self, request: Request, command: Command | Callable[[Slot], Command]) -> None:
+    def __init__(self, request: Request, command: Command | Callable[[Slot], Command], retries: int = 0) -> None:
+        if retries and request.gang:
+            raise InvalidError("A gang's tasks cannot be retried one by one, since they know each other's addresses.")
         self.id = secrets.token_hex(4)
         self.request = request
         self.live: dict[str, Task] = {}
@@ -32,6 +35,8 @@ class Job:
         self._next_index = 0
         self._dropped: list[int] = []
         self._drops: Counter[int] = Counter()
+        self._retries = retries
+        self._failures: Counter[int] = Counter()
         self._used: dict[int, Agent] = {}  # By task index; only kept where it narrows the next placement.
         self._updates: asyncio.Queue[Task | Exception | None] = asyncio.Queue()
 
@@ -53,8 +58,9 @@ class Job:
             raise update
 
     async def wait(self) -> list[Task]:
-        """Every task that was launched, by index, once all have ended."""
-        return sorted([task async for task in self.updates() if task.ended], key=lambda task: task.index)
+        """The last try of every task that was launched, by index, once all have ended."""
+        last = {task.index: task async for task in self.updates() if task.ended}
+        return [last[index] for index in sorted(last)]
 
     # The rest is for the scheduler.
 
@@ -78,9 +84,12 @@ class Job:
             del self.live[task.id]
         if before.state == "TASK_STAGING" and _never_ran(status) and self._may_place_again(task):
             self._drops[task.index] += 1
-            self._dropped.append(task.index)
-            self._used.pop(task.index, None)
+            self._place_again(task.index)
             return None
+        if task.ended and not task.succeeded and not self.killed and self._failures[task.index] < self._retries:
+            self._failures[task.index] += 1
+            self._place_again(task.index)
+            task = replace(task, is_retried=True)
         self._updates.put_nowait(task)
         return task
 
@@ -91,6 +100,13 @@ class Job:
         # The other tasks of a gang have been told this one's address.
         return not (self.killed or self.request.gang) and self._drops[task.index] + 1 < MAX_PLACEMENTS
 
+    def _place_again(self, index: int) -> None:
+        self._dropped.append(index)
+        if len(self._dropped) == self._next_index:
+            self._used.clear()
+        elif self.request.one_per:  # With `same` alone, the one entry stands for all the tasks.
+            self._used.pop(index, None)
+
     def _take_index(self) -> int:
         if self._dropped:
             return self._dropped.pop()
@@ -98,14 +114,17 @@ class Job:
         return self._next_index - 1
 
     def _launch(self, slot: Slot, where: Place, shared: dict[str, str], framework: pb.FrameworkInfo) -> pb.TaskInfo:
-        drops = self._drops[slot.index]
+        failures = self._failures[slot.index]
+        earlier = self._drops[slot.index] + failures
         info = pb.TaskInfo(
             name=framework.name,
-            task_id=pb.TaskID(value=f"{self.id}.{slot.index}" + (f".{drops}" if drops else "")),
+            task_id=pb.TaskID(value=f"{self.id}.{slot.index}" + (f".{earlier}" if earlier else "")),
             agent_id=pb.AgentID(value=slot.agent.id),
             resources=to_messages(where.resources, framework.roles[0]),
         )
         own = {"OFFERD_TASK_INDEX": str(slot.index), "OFFERD_HOST": slot.agent.hostname}
+        if self._retries:
+            own["OFFERD_TASK_RETRY"] = str(failures)
         if slot.ports:
             own["OFFERD_PORTS"] = ",".join(map(str, slot.ports))
         (self._command if isinstance(self._command, Command) else self._command(slot)).fill(info, shared | own)

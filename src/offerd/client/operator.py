@@ -11,6 +11,7 @@ from offerd.client.leader import Leader
 from offerd.client.placement import Agent, Lot
 from offerd.model.errors import InvalidError, UnavailableError, UnsupportedError
 from offerd.model.resource_decoding import from_messages
+from offerd.model.services import address_of
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call, Response
 from offerd.wire.proto.quota_pb2 import QuotaConfig
@@ -75,6 +76,10 @@ class Operator:
             for it in response.get_agents.agents
             if it.active
         ]
+
+    async def agent_url(self, agent_id: str) -> str | None:
+        listed = (await self.get("/master/slaves", slave_id=agent_id))["slaves"]
+        return next((f"http://{address_of(agent['pid'])}" for agent in listed), None)
 
     async def weights(self) -> dict[str, float]:
         response = await self.call(Call(type=Call.GET_WEIGHTS))

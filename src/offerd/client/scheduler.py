@@ -91,13 +91,13 @@ class Scheduler:
     async def __aexit__(self, *_: object) -> None:
         await self._exit.aclose()
 
-    def submit(self, request: Request, command: Command | Callable[[Slot], Command]) -> Job:
+    def submit(self, request: Request, command: Command | Callable[[Slot], Command], *, retries: int = 0) -> Job:
         """Run the command in each of the request's tasks. A function makes each task's command from its place."""
         if self._failure:
             raise self._failure
         if request.gpus and "GPU_RESOURCES" not in self._capabilities:
             raise InvalidError("A scheduler that asks for GPUs needs capabilities=['GPU_RESOURCES'].")
-        job = Job(request, command)
+        job = Job(request, command, retries)
         self._jobs[job.id] = job
         self._matcher.ask()
         return job

@@ -35,15 +35,26 @@ class Command:
     environment: Mapping[str, str] = field(default_factory=dict)
     # Fields of `TaskInfo` to set beside these. One that has an `executor` replaces the command.
     extra: pb.TaskInfo | None = None
+    image: str = ""  # A Docker or OCI image to run in. With an empty `argv`, its own command runs.
+    uris: Sequence[
+        str
+    ] = ()  # Fetched into the sandbox first. One that is the program, as `./NAME`, is made executable.
 
     def __post_init__(self) -> None:
-        if isinstance(self.argv, str) or not self.argv or not self.argv[0]:
+        if isinstance(self.argv, str) or not (self.argv[0] if self.argv else self.image):
             raise InvalidError("A command is a list that starts with a program, such as ['echo', 'hello'].")
 
     def fill(self, task: pb.TaskInfo, variables: Mapping[str, str]) -> None:
         task.command.shell = False
-        task.command.value = self.argv[0]
-        task.command.arguments.extend(self.argv)
+        if self.argv:
+            task.command.value = self.argv[0]
+            task.command.arguments.extend(self.argv)
+        if self.image:
+            task.container.type, task.container.mesos.image.type = pb.ContainerInfo.MESOS, pb.Image.DOCKER
+            task.container.mesos.image.docker.name = self.image
+        for uri in self.uris:
+            name = uri.partition("?")[0].rpartition("/")[2]
+            task.command.uris.add(value=uri, executable=task.command.value == f"./{name}")
         for name, value in {**variables, **self.environment}.items():
             task.command.environment.variables.add(name=name, value=value)
         if self.extra is not None:
@@ -62,6 +73,7 @@ class Task:
     state: str = "TASK_STAGING"
     reason: str | None = None
     message: str = ""
+    is_retried: bool = False  # It has failed, and another with the same index takes its place.
 
     @property
     def index(self) -> int:

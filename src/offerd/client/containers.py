@@ -1,0 +1,106 @@
+"""A task's container, through its agent: its logs, and commands inside it."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+
+import aiohttp
+from yarl import URL
+
+from offerd.client.http import PROTOBUF, Http
+from offerd.client.lookup import FoundTask
+from offerd.model.errors import ConflictError, UnavailableError
+from offerd.wire import recordio
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.agent_pb2 import Call, ProcessIO, Response
+
+HEARTBEAT_SECONDS = 30
+SILENCE_SECONDS = 3 * HEARTBEAT_SECONDS
+
+_RECORDIO, _RECORD = "application/recordio", PROTOBUF["Accept"]
+_OUTPUT = {**PROTOBUF, "Accept": _RECORDIO, "Message-Accept": _RECORD}
+_INPUT = {**PROTOBUF, "Content-Type": _RECORDIO, "Message-Content-Type": _RECORD}
+
+
+async def read_logs(http: Http, task: FoundTask, *, follow: bool) -> AsyncGenerator[ProcessIO.Data]:
+    """Its stdout and stderr, each from its oldest rotated file on. To follow is to go on until its container ends."""
+    url = URL(task.agent_url).with_path("/offerd/logs").with_query(path=task.sandbox, follow=str(follow).lower())
+    async with http.open(url, None, _OUTPUT, endless=True) as response:
+        async for data in _output(response):
+            yield data
+
+
+class Session:
+    """One command inside a running task's container. It is killed when `run` is left."""
+
+    def __init__(self, http: Http, task: FoundTask) -> None:
+        if task.ended or task.container_id is None or task.state in ("TASK_STAGING", "TASK_STARTING"):
+            raise ConflictError(f"Task {task.id!r} is not running: it is {task.state}.")
+        self._http, self._api = http, URL(task.agent_url) / "api/v1"
+        self._id = pb.ContainerID(value=str(uuid.uuid4()), parent=task.container_id)
+
+    @asynccontextmanager
+    async def run(
+        self, argv: Sequence[str], environment: Mapping[str, str], terminal: pb.TTYInfo | None = None
+    ) -> AsyncIterator[AsyncIterator[ProcessIO.Data]]:
+        """Gives the command's output, once it has started."""
+        launch = Call.LaunchNestedContainerSession(
+            container_id=self._id,
+            command=pb.CommandInfo(shell=False, value=argv[0], arguments=argv),
+            container=None if terminal is None else pb.ContainerInfo(type=pb.ContainerInfo.MESOS, tty_info=terminal),
+        )
+        for name, value in environment.items():
+            launch.command.environment.variables.add(name=name, value=value)
+        call = Call(type=Call.LAUNCH_NESTED_CONTAINER_SESSION, launch_nested_container_session=launch)
+        async with self._http.open(self._api, call.SerializeToString(), _OUTPUT, endless=True) as response:
+            yield _output(response)
+
+    async def feed(self, inputs: "asyncio.Queue[bytes | pb.TTYInfo]") -> None:
+        """Pass on bytes for stdin, which empty ones end, and changes of the window. Cancel this to stop."""
+        async with self._http.open(self._api, self._input_records(inputs), _INPUT, endless=True):
+            pass
+
+    async def signal(self, number: int) -> None:
+        kill = Call.KillContainer(container_id=self._id, signal=number)
+        await self._call(Call(type=Call.KILL_CONTAINER, kill_container=kill))
+
+    async def wait(self) -> int:
+        """Its wait status."""
+        wait = Call.WaitContainer(container_id=self._id)
+        ending = (await self._call(Call(type=Call.WAIT_CONTAINER, wait_container=wait))).wait_container
+        if not ending.HasField("exit_status"):
+            raise UnavailableError(f"The agent does not know how the command ended: {ending.message}")
+        return ending.exit_status
+
+    async def _call(self, call: Call) -> Response:
+        return Response.FromString(await self._http.fetch(self._api, call.SerializeToString()))
+
+    async def _input_records(self, inputs: "asyncio.Queue[bytes | pb.TTYInfo]") -> AsyncIterable[bytes]:
+        part = Call.AttachContainerInput(type=Call.AttachContainerInput.CONTAINER_ID, container_id=self._id)
+        while True:
+            call = Call(type=Call.ATTACH_CONTAINER_INPUT, attach_container_input=part)
+            yield recordio.encode(call.SerializeToString())
+            record = await _next_input(inputs)
+            part = Call.AttachContainerInput(type=Call.AttachContainerInput.PROCESS_IO, process_io=record)
+
+
+async def _next_input(inputs: "asyncio.Queue[bytes | pb.TTYInfo]") -> ProcessIO:
+    control = ProcessIO.Control
+    try:
+        async with asyncio.timeout(HEARTBEAT_SECONDS):
+            given = await inputs.get()
+    except TimeoutError:
+        beat = control.Heartbeat(interval=pb.DurationInfo(nanoseconds=HEARTBEAT_SECONDS * 10**9))
+        return ProcessIO(type=ProcessIO.CONTROL, control=control(type=control.HEARTBEAT, heartbeat=beat))
+    if isinstance(given, bytes):
+        return ProcessIO(type=ProcessIO.DATA, data=ProcessIO.Data(type=ProcessIO.Data.STDIN, data=given))
+    return ProcessIO(type=ProcessIO.CONTROL, control=control(type=control.TTY_INFO, tty_info=given))
+
+
+async def _output(response: aiohttp.ClientResponse) -> AsyncIterator[ProcessIO.Data]:
+    decoder = recordio.Decoder()
+    while piece := await asyncio.wait_for(response.content.readany(), SILENCE_SECONDS):
+        for record in map(ProcessIO.FromString, decoder.feed(piece)):
+            if record.type == ProcessIO.DATA:
+                yield record.data
