@@ -104,6 +104,8 @@ def on_registered(agent: Agent, message: internal.SlaveRegisteredMessage) -> Non
     if agent.standing is not Standing.STOPPING and (is_unused or not agent.id):
         agent.id = message.slave_id.value
         checkpoints.save_identity(agent)
+    if message.slave_id.value != agent.id:
+        reconnect(agent, "it has given this agent a second ID")
     _accepted(agent, message)
 
 

@@ -64,10 +64,10 @@ def _recall_pledges(master: Master, agent: Agent) -> None:
     pledged = pledges_of(master, agent)
     agent.awaits_pledges = bool(pledged)
     for record in pledged:
-        if operation := agent.operations.get(record.uuid.value):
-            operation.resent = False
-        else:
+        if record.uuid.value not in agent.operations:
             add_operation(master, agent, record)
+    for operation in agent.operations.values():
+        operation.is_fresh = False
 
 
 def _adopt_tasks(master: Master, agent: Agent, report: Report) -> list[Task]:

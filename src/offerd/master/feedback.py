@@ -36,8 +36,8 @@ def on_operation_status(master: Master, sender: str, message: internal.UpdateOpe
         return
     if pledges.is_pledged(master, agent, message.operation_uuid):
         if status.state == pb.OPERATION_DROPPED:
-            if not operation.resent:  # Mesos's agent would apply it twice.
-                operation.resent = True
+            if not operation.is_fresh:  # Mesos's agent would apply it twice.
+                operation.is_fresh = True
                 send_operation(master, agent, operation.message)
             return
         pledges.settle(master, agent, message.operation_uuid)

@@ -23,7 +23,7 @@ def check_room(master: Master, agent: Agent) -> None:
 
 def pledge(master: Master, agent: Agent) -> None:
     """Keep all that is on its way to the agent, since an operator's operation may build on a framework's."""
-    messages = (operation.message for operation in agent.operations.values())
+    messages = (operation.message for operation in agent.operations.values() if operation.is_fresh)
     _store(master, agent, [it for it in messages if it.latest_status.state == pb.OPERATION_PENDING])
 
 

@@ -161,7 +161,7 @@ class Executor:
 class Operation:
     agent: Agent
     message: pb.Operation
-    resent: bool = False  # Since its agent last returned.
+    is_fresh: bool = True  # Sent since its agent last returned, which set the books back to the agent's word.
     crossed_a_return: bool = False  # See `admission._crosses_an_operation`.
 
 

@@ -33,7 +33,7 @@ class ModelOperator:
         for machine in self._machines:
             self._bring_back(machine)
         for agent_id in map(ids.text, self._master.core.registry.unreachable):
-            if all(machine.core.id != agent_id for machine in self._machines):
+            if all(machine.core.registered and machine.core.id != agent_id for machine in self._machines):
                 self._ask(f"mark {agent_id} gone", partial(losses.mark_gone, agent_id=agent_id))
         for role in self._master.core.allocator.quotas:
             self._set_value("quota", role, None, partial(roles.remove_quota, role=role))
