@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from offerd.simulator.faults.run import run_seed
+
+
+def simulate(*arguments, **environment):
+    command = [sys.executable, "-m", "offerd.simulator", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+@pytest.mark.parametrize("first", range(0, 100, 25))
+def test_the_guarantees_hold_through_faults(first):
+    for seed in range(first, first + 25):
+        failure = run_seed(seed).failure
+        assert not failure, f"{failure}\nFor the trace: python -m offerd.simulator --trace {seed}"
+
+
+def test_a_seed_gives_the_same_run_in_any_process():
+    outcome = run_seed(7, storm_seconds=60, traced=True)
+    assert any("DIES" in line for line in outcome.trace)
+    for hash_seed in "12":
+        printed = simulate("--trace", "7", "--storm", "60", PYTHONHASHSEED=hash_seed).stdout
+        assert printed.splitlines() == [*outcome.trace, "Seed 7: passed"]
+
+
+def test_a_long_run_is_one_command():
+    finished = simulate("--seeds", "3", "--first", "100", "--jobs", "2")
+    assert finished.returncode == 0
+    assert finished.stdout.startswith("3 of 3 seeds passed")
