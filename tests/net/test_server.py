@@ -12,9 +12,10 @@ import pytest
 import uvloop
 
 from offerd.model.errors import ConflictError
-from offerd.net.connection import MAX_BODY_BYTES, MAX_HEAD_BYTES, Connection
+from offerd.net.connection import Connection
 from offerd.net.http import ACCEPTED, Response
 from offerd.net.libprocess import Post
+from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES
 from offerd.net.router import POST, Router
 from offerd.net.turn import Turn
 
@@ -136,3 +137,17 @@ def test_closed_link_is_an_exit(server):
         server.call(server.post.link, f"peer@{address}")
         peer.accept()[0].close()
         assert server.inbox.get(timeout=20) == address
+
+
+def test_link_older_than_a_registration_is_closed(server):
+    def post(peer, name):
+        peer.sendall(b"POST /actor(1)/a.%b HTTP/1.1\r\nLibprocess-From: peer@127.0.0.1:1\r\n\r\n" % name)
+        return statuses(peer.recv(1000))
+
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as old:
+        assert post(old, b"Note") == [202]
+        with socket.create_connection(("127.0.0.1", server.port), timeout=20) as new:
+            assert post(new, b"Note") == post(old, b"Note") == [202]
+            assert post(new, b"ReregisterSlaveMessage") == [202]
+            assert post(old, b"Note") == []
+    assert server.inbox.qsize() == 3

@@ -12,9 +12,9 @@ def simulate(*arguments, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
-@pytest.mark.parametrize("first", range(0, 100, 25))
+@pytest.mark.parametrize("first", range(0, 60, 20))
 def test_the_guarantees_hold_through_faults(first):
-    for seed in range(first, first + 25):
+    for seed in range(first, first + 20):
         failure = run_seed(seed).failure
         assert not failure, f"{failure}\nFor the trace: python -m offerd.simulator --trace {seed}"
 

@@ -94,8 +94,10 @@ def test_an_agent_that_loses_its_updates_in_a_restart(monkeypatch):
 def test_a_failure_prints_its_seed_and_its_trace(monkeypatch, capsys):
     monkeypatch.setattr(pledges, "pledge", lambda master, agent: None)
     seed = seed_that_says("was lost")
-    monkeypatch.setattr("sys.argv", ["simulator", "--trace", str(seed)])
+    monkeypatch.setattr("sys.argv", ["simulator", "--first", str(seed), "--seeds", "1"])
     assert command_line.main()
-    *trace, verdict = capsys.readouterr().out.splitlines()
+    verdict, *trace, _, replay, summary = capsys.readouterr().out.splitlines()
+    assert replay.endswith(f"--trace {seed}")
+    assert summary.startswith("0 of 1 seeds passed")
     assert verdict.startswith(f"Seed {seed}: an acknowledged reservation or volume was lost")
     assert "operator  is told that this is done" in trace[-1]

@@ -44,10 +44,14 @@ class Supervisor:
         self.programs: dict[str, Program] = {}
         self.volumes: set[str] = set()
         self.tell: Callable[[Program], object] = lambda program: None
+        self._reports: list[Alarm] = []
         self._pids = count(100)
 
     def connect(self, agent: Process, on_report: Callable[[ProcessReport], object]) -> list[ProcessReport]:
-        self.tell = lambda program: agent.call_later(REPORT_SECONDS, on_report, program.report())
+        def tell(program: Program) -> None:
+            self._reports.append(agent.call_later(REPORT_SECONDS, on_report, program.report()))
+
+        self.tell = tell
         agent.on_death.append(self._on_agent_death)
         return [program.report() for program in self.programs.values()]
 
@@ -57,7 +61,10 @@ class Supervisor:
         self.tell(program)
         self._begin(program, command.argv[-1])
 
-    def lose_power(self) -> None:
+    def die(self) -> None:
+        """Its programs end with it, and nobody learns how."""
+        for report in self._reports:
+            report.cancel()
         for program in self.programs.values():
             program.process.die()
         self.programs = {}

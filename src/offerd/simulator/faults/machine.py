@@ -4,15 +4,15 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
-from offerd.agent import lifecycle, messages
+from offerd.agent import lifecycle, messages, registration
 from offerd.agent.state import Agent, Config, Standing
-from offerd.model.errors import require
+from offerd.model.errors import ForbiddenError, require
 from offerd.model.resource_encoding import to_messages
 from offerd.model.text_forms import parse_resources
 from offerd.simulator.clock import Process
 from offerd.simulator.faults.executor import EXECUTOR_COMMAND, ModelExecutor
 from offerd.simulator.faults.host import Program, Supervisor, VirtualHost
-from offerd.simulator.faults.master import MASTER_PID
+from offerd.simulator.faults.master import MasterDaemon
 from offerd.simulator.faults.stage import Stage
 from offerd.simulator.network import VirtualMailer
 from offerd.simulator.store import VirtualStore
@@ -29,7 +29,8 @@ class Machine:
     core: Agent
     process: Process
 
-    def __init__(self, stage: Stage, number: int) -> None:
+    def __init__(self, stage: Stage, master: MasterDaemon, number: int) -> None:
+        self._master = master
         self.stage, self.hostname, self.ip = stage, f"agent{number}", f"10.0.1.{number}"
         self.disk = stage.disk()
         self.disk.on_write = stage.witness.on_agent_write
@@ -39,16 +40,23 @@ class Machine:
         self._config = Config(
             info=pb.AgentInfo(hostname=self.hostname, port=5051, resources=_RESOURCES),
             pid=f"{self.hostname}@{self.ip}:5051",
-            master=MASTER_PID,
+            master="" if master.is_elected else master.pid,
             executor_registration_timeout=5.0,
             executor_shutdown_grace_period=2.0,
         )
         stage.witness.capacities[self.hostname] = CAPACITY
+        if master.is_elected:
+            master.on_elected.append(self._look_for_leader)
         self._start()
 
     def lose_power(self) -> None:
-        self.supervisor.lose_power()
+        self.supervisor.die()
         self.process.die()
+
+    def lose_supervisor(self) -> None:
+        self.supervisor.die()
+        if self.process.alive:
+            lifecycle.on_all_processes(self.core, [])
 
     def stop(self) -> None:
         if self.process.alive and self.core.standing is not Standing.STOPPING:
@@ -71,8 +79,9 @@ class Machine:
         store, host = VirtualStore(self.disk, process), VirtualHost(self.supervisor, process)
         self.core = core = Agent(self._config, process, store, mailer, host, host, stage.random)
         core.on_stopped = process.die
-        handlers = messages.handlers(core)
-        mailer.handlers = handlers | {_SHUTDOWN: partial(self._on_shutdown, handlers[_SHUTDOWN])}
+        mailer.handlers = {
+            name: partial(self._receive, name, handle) for name, handle in messages.handlers(core).items()
+        }
         mailer.on_exit = partial(self._on_exit, core)
         self._needs_cleanup = False
         lifecycle.restore(core, check=not cleans_up)
@@ -80,17 +89,34 @@ class Machine:
             stage.witness.excuse(self.hostname)
         reports = self.supervisor.connect(process, partial(lifecycle.on_process, core))
         (lifecycle.clean_up if cleans_up else lifecycle.start)(core, reports)
+        if self._master.is_elected:
+            self._look_for_leader()
+
+    def _look_for_leader(self) -> None:
+        def follow() -> None:
+            self.stage.trace.note(self.hostname, "follows", self._master.pid)
+            registration.follow(self.core, self._master.pid)
+
+        self.process.call_later(self.stage.network.aftermath.draw(self.stage.random), follow)
+
+    def _receive(self, name: str, handle: Callable[[str, bytes], None], sender: str, body: bytes) -> None:
+        try:
+            handle(sender, body)
+        except ForbiddenError:
+            require(sender != self.core.config.master, "an agent refused its own master", machine=self.hostname)
+        else:
+            if name == _SHUTDOWN:
+                self._on_shutdown(body)
 
     def _on_exit(self, core: Agent, address: str) -> None:
         self.stage.trace.note(self.hostname, "loses its link to", address)
         messages.on_exit(core, address)
 
-    def _on_shutdown(self, handle: Callable[[str, bytes], None], sender: str, body: bytes) -> None:
+    def _on_shutdown(self, body: bytes) -> None:
         require(self.may_be_shut_down, "an agent was shut down for no reason", machine=self.hostname)
         self.stage.witness.excuse(self.hostname)
         is_gone = "gone" in internal.ShutdownMessage.FromString(body).message
         self._needs_cleanup = is_gone and not self.stage.mishap(0.5)  # Or else it first tries to come back.
-        handle(sender, body)
 
     def _begin(self, program: Program, command: str) -> None:
         stage = self.stage

@@ -19,15 +19,17 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
 
 MASTER_HOST = "master"
-MASTER_PID = "master@10.0.0.1:5050"
 
 
 class MasterDaemon:
     core: Master
     process: Process
+    pid: str
 
     def __init__(self, stage: Stage) -> None:
         self.stage, self.disk, self._lives = stage, stage.disk(), count()
+        self.is_elected = stage.chance(0.4)  # If so, each life is one of three masters, which share the registry.
+        self.on_elected: list[Callable[[], object]] = []
         choice = stage.random.choice
         self._settings = Settings(
             allocator=allocator.Settings(
@@ -42,15 +44,18 @@ class MasterDaemon:
 
     def _start(self) -> None:
         stage, name = self.stage, f"M{next(self._lives)}"
-        stage.trace.note(MASTER_HOST, "starts as", name)
+        self.pid = f"master@10.0.0.{stage.random.randint(1, 3) if self.is_elected else 1}:5050"
+        stage.trace.note(MASTER_HOST, "starts as", name, "at", self.pid)
         self.process = process = stage.process(MASTER_HOST)
         process.on_death += [partial(stage.trace.note, MASTER_HOST, "DIES"), partial(stage.after_downtime, self._start)]
-        mailer = VirtualMailer(stage.network, process, MASTER_PID)
+        mailer = VirtualMailer(stage.network, process, self.pid)
         new_uuid, store = partial(stage.random.randbytes, 16), VirtualStore(self.disk, process)
         services = Services(process, store, mailer, new_uuid, stage.random.random, lambda error: process.die())
-        self.core = startup.start(pb.MasterInfo(id=name, ip=0, port=5050, pid=MASTER_PID), self._settings, services)
+        self.core = startup.start(pb.MasterInfo(id=name, ip=0, port=5050, pid=self.pid), self._settings, services)
         mailer.handlers, mailer.on_exit = calls.message_handlers(self.core), partial(self._on_exit, self.core)
         process.wake()
+        for callback in self.on_elected:
+            callback()
 
     def _on_exit(self, core: Master, address: str) -> None:
         self.stage.trace.note(MASTER_HOST, "loses its link to", address)

@@ -108,9 +108,13 @@ class ModelOperator:
         window = Window(machine_ids=named, unavailability=pb.Unavailability(start=pb.TimeInfo(nanoseconds=0)))
         schedule = partial(maintenance.update_schedule, schedule=Schedule(windows=[window]))
         down = partial(maintenance.start_maintenance, machines=named)
-        pause = self._stage.random.uniform(0, 5)
+
+        def take_down() -> None:
+            if self._stage.is_stormy:
+                self._ask(f"{machine.hostname} down", down)
+
         self._ask(f"schedule {machine.hostname}", schedule)
-        self._process.call_later(pause, lambda: self._stage.is_stormy and self._ask(f"{machine.hostname} down", down))
+        self._process.call_later(self._stage.random.uniform(0, 5), take_down)
 
     def _bring_back(self, machine: Machine) -> None:
         registry, agent_id = self._master.core.registry, pb.AgentID(value=machine.core.id)

@@ -49,7 +49,7 @@ class _Run:
         set_weather(stage)
         self._stage, self._audits = stage, cycle(range(steps_per_audit))
         self._master = master = MasterDaemon(stage)
-        self._machines = [Machine(stage, number) for number in range(stage.random.randint(1, 3))]
+        self._machines = [Machine(stage, master, number) for number in range(stage.random.randint(1, 3))]
         self._frameworks = [ModelFramework(stage, master, f"f{number}") for number in range(stage.random.randint(1, 3))]
         self._operator = ModelOperator(stage, master, self._machines)
         self._storm = Storm(stage, master, self._machines, self._frameworks)

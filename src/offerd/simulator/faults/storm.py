@@ -29,6 +29,7 @@ class Storm:
         self._random = stage.random
         usual = [self._crash_master, self._crash_agent, self._cut_soon, self._cut_link_soon, self._partition]
         rare = [self._fail_write, self._lose_power, self._stop_agent, self._leave, self._fail_over, self._tear_down]
+        rare.append(self._crash_supervisor)
         chosen = [fault for fault in usual if stage.chance(0.6)] * 2 + [fault for fault in rare if stage.chance(0.3)]
         self._faults = chosen or usual
         self._cuts_in = self._link_cuts_in = inf  # Counted in messages, so that faults fall where things happen.
@@ -75,6 +76,9 @@ class Storm:
 
     def _lose_power(self) -> None:
         self._machine("loses power").lose_power()
+
+    def _crash_supervisor(self) -> None:
+        self._machine("loses its supervisor").lose_supervisor()
 
     def _stop_agent(self) -> None:
         self._machine("gets SIGTERM").stop()
