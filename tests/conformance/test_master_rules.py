@@ -3,7 +3,7 @@
 import gzip
 import json
 
-from harness.messages import ident
+from harness.messages import cpus, ident
 from harness.waiting import becomes, eventually
 
 
@@ -30,6 +30,18 @@ def test_refused_subscriptions_and_bounded_histories(cluster):
         assert second.take("FRAMEWORK_REMOVED")["framework_info"]["id"] == ident(framework.id)
     becomes(lambda: set(master.frameworks("completed_frameworks")), {it.id for it in frameworks[1:]})
     cluster.connect("web", id=ident(frameworks[2].id)).take("ERROR")
+
+
+def test_older_quota_call_minds_capacity_and_not_consumption(cluster):
+    agent = cluster.add_agent()
+    cluster.subscribe("web").run(agent, "t", cpus=2)
+
+    def set_quota(role, amount, **options):
+        return cluster.master.request("POST", "/quota", {"role": role, "guarantee": [cpus(amount)], **options}).status
+
+    assert [set_quota("web", 5), set_quota("web", 1), set_quota("web", 2)] == [409, 200, 400]
+    assert [set_quota("db", 4), set_quota("db", 4, force=True)] == [409, 200]
+    assert cluster.master.quotas() == {"web": {"cpus": 1}, "db": {"cpus": 4}}
 
 
 def test_http_details(cluster):

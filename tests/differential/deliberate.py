@@ -7,6 +7,7 @@ REFUSED_BY_OFFERD = {
     "default '*' role": "Mesos refuses this too, except in its older calls.",
     "Unknown offer operation": "Mesos drops it without the feedback that it asked for.",
     "Resource 'disk': '": "A volume's ID is always checked. Mesos may refuse the same call later, with 409.",
+    "Resource 'disk': ID": "The same.",
     "has no quota set": "Removing a quota that is not there can crash Mesos.",
 }
 
@@ -22,12 +23,14 @@ DIFFERENT_FACTS = {
     r"only Mesos \.body\.get_operations = \{\}": "The other half of that.",
     r"only offerd .*(offerd_version|executor_pid|status(es\[\])?\.executor_id|statistics\.|body\.port)": "Extra keys.",
     r"\.(build_date|build_user|git_sha|git_tag) =": "They describe a build of Mesos.",
-    r"only Mesos .*((info|agents\[\])\.checkpoint =|capabilities\[\] = \{\})": "Mesos leaks these from its v0 schema into v1.",
+    r"only Mesos .*((info|agents\[\])\.checkpoint =|capabilities\[\] = \{\})": "They are not in the v1 schema.",
     r"only Mesos .*statuses\[\]\.data": "The data of old statuses, which may be large, is not kept.",
-    r"only offerd .*agent_removed": "Subscribers are also told of an agent that is unreachable or gone.",
+    r"only offerd .*(agent_removed|AGENT_REMOVED)": "It is also sent for an agent that is unreachable or gone.",
     r"mark_gone: .*(unreachable_tasks|completed_tasks)": "Mesos lists a gone agent's lost task as unreachable.",
     r"mark_gone: .*roles\[\]\.frameworks": "A framework that has not subscribed is in a role only while it uses it.",
-    r"/registry .*\.(master|minimum_capabilities|machines|resources|\w+ = \{\})": "It holds what `offerd import` needs.",
+    r"/registry .*\.(master|minimum_capabilities|machines|resources|\w+ = \{\})": "It holds what import needs.",
+    r"charset=utf-8|HEAD /maintenance/status": "These are taken, where Mesos refuses them.",
+    r"0\.0001.*\.quotas": "Quota is kept in thousandths.",
     r"only Mesos .*consumed\.ports": "Quota counts scalars only.",
     r"only Mesos \.body\.(allocator/mesos/(allocation_run|quota/roles//)|registrar/(state_|registry_size|log/ens))": (
         "Measurements of parts that only Mesos has."

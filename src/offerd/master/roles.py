@@ -7,7 +7,7 @@ import structlog
 from offerd.allocator import Quota
 from offerd.master.state import Master
 from offerd.master.validation.frameworks import check_role
-from offerd.model.errors import InvalidError
+from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.kinds import plain_kind
 from offerd.model.resource_decoding import entry_of, from_messages
 from offerd.model.resources import Quantities
@@ -48,9 +48,7 @@ def update_quota(master: Master, configs: Iterable[QuotaConfig], force: bool) ->
     """All or nothing. A config with no guarantees and no limits removes the role's quota."""
     quotas: dict[str, Quota] = {}
     for config in configs:
-        check_role(config.role, master.settings)
-        if config.role == DEFAULT_ROLE:
-            raise InvalidError("Setting quota for the default '*' role is not supported")
+        _check_quota_role(master, config.role)
         if config.role in quotas:
             raise InvalidError(f"Role '{config.role}' is listed twice")
         quotas[config.role] = _quota_of(config)
@@ -65,7 +63,8 @@ def update_quota(master: Master, configs: Iterable[QuotaConfig], force: bool) ->
 
 
 def set_quota(master: Master, request: QuotaRequest) -> None:
-    """The older call, whose guarantee is the limit too."""
+    """The older call. Its guarantee is the limit too, which may be below what the role already uses."""
+    _check_quota_role(master, request.role)
     if request.role.encode() in master.registry.quotas:
         raise InvalidError(f"Cannot set quota for role '{request.role}' which already has quota; use UPDATE_QUOTA")
     kinds = [entry_of(resource).kind for resource in request.guarantee]
@@ -73,7 +72,13 @@ def set_quota(master: Master, request: QuotaRequest) -> None:
         raise InvalidError("'guarantee' must list unreserved scalar resources, at least one and each name once")
     quantities = from_messages(request.guarantee).quantities
     amounts = _scalars({kind.name: quantities.get(kind.name, 0) for kind in kinds})
-    update_quota(master, [QuotaConfig(role=request.role, guarantees=amounts, limits=amounts)], request.force)
+    guarantee = {request.role: _quota_of(QuotaConfig(role=request.role, guarantees=amounts))}
+    master.allocator.check_quotas(guarantee, force=True)
+    try:
+        master.allocator.check_quotas(guarantee, request.force)
+    except InvalidError as error:  # Only the cluster's capacity is left to be in the way.
+        raise ConflictError(str(error)) from None
+    update_quota(master, [QuotaConfig(role=request.role, guarantees=amounts, limits=amounts)], force=True)
 
 
 def remove_quota(master: Master, role: str) -> None:
@@ -94,6 +99,12 @@ def quota_status(master: Master) -> QuotaStatus:
         for config in configs
     ]
     return QuotaStatus(infos=infos, configs=configs)
+
+
+def _check_quota_role(master: Master, role: str) -> None:
+    check_role(role, master.settings)
+    if role == DEFAULT_ROLE:
+        raise InvalidError("Setting quota for the default '*' role is not supported")
 
 
 def _quota_of(config: QuotaConfig) -> Quota:

@@ -15,6 +15,8 @@ from offerd.wire.codec import mend_text
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 
+MAX_PARTS = 65_536  # Ranges or items in one resource. Ports cannot fall into more than half as many.
+
 _VALUE_FIELDS = {pb.Value.SCALAR: "scalar", pb.Value.RANGES: "ranges", pb.Value.SET: "set"}
 
 
@@ -68,6 +70,8 @@ def _amount(resource: pb.Resource) -> Amount:
         raise InvalidError("Unsupported resource type: use SCALAR, RANGES or SET")
     if [field.name for field, _ in resource.ListFields() if field.name in _VALUE_FIELDS.values()] != [wanted]:
         raise InvalidError(f"Invalid {wanted} resource: it must have '{wanted}', and no other value")
+    if len(resource.ranges.range) + len(resource.set.item) > MAX_PARTS:
+        raise InvalidError(f"A resource may have at most {MAX_PARTS} ranges or items")
     if resource.type == pb.Value.RANGES:
         return _ranges(resource.ranges)
     if resource.type == pb.Value.SET:
@@ -140,6 +144,10 @@ def _check_disk(resource: pb.Resource) -> None:
         raise InvalidError("DiskInfo should only be set for the scalar resource 'disk'")
     if disk.HasField("source") and disk.source.type == Source.UNKNOWN:
         raise InvalidError("Unsupported 'DiskInfo.Source.Type'")
+    if disk.source.type in (Source.BLOCK, Source.RAW) and (
+        disk.source.HasField("path") or disk.source.HasField("mount")
+    ):
+        raise InvalidError("A BLOCK or RAW disk source has no 'path' or 'mount'")
     if disk.HasField("persistence"):
         _check_volume(resource)
     elif disk.HasField("volume"):
