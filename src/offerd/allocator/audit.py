@@ -64,8 +64,7 @@ def _check_agent(parts: "Parts", agent: Agent) -> None:
 
 def _check_client(parts: "Parts", client: Client, grants: list[Grant]) -> None:
     name = f"{client.framework.name} in {client.role.name}"
-    offers = [offer for offer in client.framework.offers if offer.client is client]
-    require({*client.holdings, *offers} == set(grants), "a client's records are off", client=name)
+    require({*client.holdings, *client.offers} == set(grants), "a client's records are off", client=name)
     require(client.held == sum(parts.lanes.measure(it.resources)[0] for it in grants), "held is off", client=name)
     require(client.used == sum(holding.size for holding in client.holdings), "used is off", client=name)
     used = Resources.sum(holding.resources for holding in client.holdings)

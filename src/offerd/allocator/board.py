@@ -9,12 +9,14 @@ from offerd.allocator.demand import Demand
 from offerd.allocator.lanes import Lanes, Packed
 from offerd.allocator.records import Agent, Client
 from offerd.allocator.request import Anchor, Request
+from offerd.model.constraints import Facts
 
 
 class Pile:
-    __slots__ = ("by_client", "mask")
+    __slots__ = ("by_client", "mask", "need")
 
-    def __init__(self) -> None:
+    def __init__(self, need: Packed = 0) -> None:
+        self.need = need
         self.by_client: dict[Client, dict[Request, None]] = {}
         self.mask = 0
 
@@ -38,11 +40,13 @@ class Board:
         self._lanes, self._demand = lanes, demand
         self.open = Pile()
         self._piles: dict[Anchor | None, dict[Packed, Pile]] = {}
+        self._last: tuple[Facts, Packed, list[Pile]] | None = None
 
     def post(self, request: Request) -> None:
+        self._last = None
         self.open.add(request)
         self._demand.asking = self.open.mask
-        self._piles.setdefault(request.anchor, {}).setdefault(request.need, Pile()).add(request)
+        self._piles.setdefault(request.anchor, {}).setdefault(request.need, Pile(request.need)).add(request)
 
     def withdraw(self, request: Request) -> None:
         self.open.remove(request)
@@ -69,12 +73,14 @@ class Board:
         return sorted(requests, key=attrgetter("position"))
 
     def _fitting(self, agent: Agent) -> list[Pile]:
-        piles, guards = self._piles, self._lanes.guards
+        """An agent is asked about at each turn of a round, and what is free on it only shrinks meanwhile."""
+        if self._last is not None and self._last[0] is agent.facts and self._lanes.fits(agent.free_size, self._last[1]):
+            piles = self._last[2]
+        else:
+            anchors = (None, (None, agent.id), *agent.facts.values.items())
+            piles = [pile for anchor in anchors if anchor in self._piles for pile in self._piles[anchor].values()]
+        guards = self._lanes.guards
         free = agent.free_size | guards
-        return [
-            pile
-            for anchor in (None, (None, agent.id), *agent.facts.values.items())
-            if anchor in piles
-            for need, pile in piles[anchor].items()
-            if free - need & guards == guards
-        ]
+        piles = [pile for pile in piles if free - pile.need & guards == guards]
+        self._last = agent.facts, agent.free_size, piles
+        return piles

@@ -5,8 +5,8 @@ from collections import Counter
 from offerd.allocator.demand import Demand, without
 from offerd.allocator.filters import refusers
 from offerd.allocator.lanes import Lanes, Packed
-from offerd.allocator.order import FairOrder
 from offerd.allocator.plan import Plan
+from offerd.allocator.precedence import Precedence
 from offerd.allocator.quota import Quotas
 from offerd.allocator.records import Agent, Client
 from offerd.allocator.settings import Settings
@@ -18,10 +18,10 @@ from offerd.model.resources import NOTHING, Resources
 
 class Cutter:
     def __init__(
-        self, settings: Settings, lanes: Lanes, roles: Roles, demand: Demand, quotas: Quotas, order: FairOrder
+        self, settings: Settings, lanes: Lanes, roles: Roles, demand: Demand, quotas: Quotas, precedence: Precedence
     ) -> None:
         self._minimum, self._lanes, self._demand, self._quotas = settings.min_allocatable, lanes, demand, quotas
-        self._roles, self._root, self._order = roles.by_name, roles.root, order
+        self._roles, self._root, self._precedence = roles.by_name, roles.root, precedence
         self.plans: dict[Client, Plan] = {}
 
     def takers(self, agent: Agent) -> int:
@@ -83,7 +83,7 @@ class Cutter:
             return room
         aside: Counter[Role] = Counter()
         for planner, plan in self.plans.items():
-            if self._order.is_ahead(planner, client):
+            if self._precedence.is_ahead(planner, client):
                 aside[planner.role] += plan.total_aside
         with self._quotas.pretending(aside):
             return self._quotas.room(client.role)

@@ -38,7 +38,7 @@ class Desk:
         for role in client.role.path:
             role.served, role.newcomer = serial, newcomer
         self._ledger.count(offer, 1)
-        agent.offers[offer] = client.framework.offers[offer] = self.fresh[offer] = None
+        agent.offers[offer] = client.offers[offer] = client.framework.offers[offer] = self.fresh[offer] = None
         self._unsent.append(offer)
         return offer
 
@@ -61,7 +61,7 @@ class Desk:
     def close(self, offer: Offer) -> None:
         """Its resources are then in nobody's books, until the caller gives them back."""
         offer.open = False
-        del offer.agent.offers[offer], offer.client.framework.offers[offer]
+        del offer.agent.offers[offer], offer.client.offers[offer], offer.client.framework.offers[offer]
         if self.fresh.pop(offer, True):
             del self.stale[offer]
         if offer.request is not None:

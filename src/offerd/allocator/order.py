@@ -40,7 +40,7 @@ class FairOrder:
         self._random_roles = settings.role_sorter == "random"
         self._random_frameworks = settings.framework_sorter == "random"
         self.changed: dict[Client, None] = {}  # Whoever changes what a client holds adds it here.
-        self._listed = 0  # The clients that the queues take to have demand.
+        self.listed = 0  # The clients that the queues take to have demand.
         self._flat = 0  # Those in a top-level role without children: their demand changes nobody's share.
 
     def first(self, view: int, among: int) -> Client:
@@ -53,15 +53,6 @@ class FairOrder:
             node = cast("Branch", self._choose(node.queue, among, self._random_roles))
         return cast("Client", self._choose(node.queue, among, self._random_frameworks))
 
-    def is_ahead(self, one: Client, other: Client) -> bool:
-        both = one.mask | other.mask
-        return one is not other and self.first(both, both) is one
-
-    def share_of(self, node: Node) -> float:
-        """The plain dominant share, divided by the weight."""
-        self._rescale()
-        return max(self._shares.vector(node), default=0.0) / node.weight
-
     def add(self, client: Client) -> None:
         role = client.role
         self._flat = switched(self._flat, client.mask, not role.is_in_tree)
@@ -70,7 +61,7 @@ class FairOrder:
 
     def remove(self, client: Client) -> None:
         group = client.role.own
-        self._listed = without(self._listed, client.mask)
+        self.listed = without(self.listed, client.mask)
         self.changed.pop(client, None)
         _dequeue(group, client)
         group.needs -= client.needs
@@ -112,9 +103,9 @@ class FairOrder:
             self._follow_reshaping()
         # Flat clients stay listed while they are busy, and the walk steps over those that are not wanted.
         listed = view | (without(demand.offerable, demand.idle) | demand.asking) & self._flat
-        if listed != self._listed:
-            changed.update(dict.fromkeys(demand.members(listed ^ self._listed)))
-            self._listed = listed
+        if listed != self.listed:
+            changed.update(dict.fromkeys(demand.members(listed ^ self.listed)))
+            self.listed = listed
         for client in changed:
             client.role.own.stale.append(client)
             self.touch(client.role)
@@ -130,7 +121,7 @@ class FairOrder:
 
     def _rescale(self) -> None:
         if self._shares.rescale(len(self._demand.clients)):
-            self.changed.update(dict.fromkeys(self._demand.members(self._listed)))
+            self.changed.update(dict.fromkeys(self._demand.members(self.listed)))
             for role in self._roles.by_name.values():
                 role.part = role.own.part = None
                 role.rescaled, role.plain = [], []
@@ -203,7 +194,7 @@ class FairOrder:
         for client in group.stale:
             _dequeue(group, client)
             needs = 0
-            if client.mask & self._listed:
+            if client.mask & self.listed:
                 key = 0.0
                 if not alone:
                     client.share = max(shares.vector(client), default=0.0)

@@ -25,6 +25,7 @@ from offerd.allocator.survey import Survey
 from offerd.model.resources import Resources
 
 MAX_PLANS = 32
+MAX_ATTEMPTS = 4  # At plans, for one offer.
 PAUSE_SECONDS = 600.0  # After a timeout or a declined answer.
 FIRST_PATIENCE_INTERVALS = 10
 RETRY_SECONDS_PER_AGENT = 0.0001  # Keeps fruitless searches to a few hundredths of a core.
@@ -69,12 +70,15 @@ class Planner:
         if served is not None and self._waiting(winner) in (served, None):
             field = without(field, winner.mask)
         rival_of_all = winner.mask if served is not None or not winner.mask & self._demand.idle else 0
-        while field and agent.plan is before:
-            client = self._precedence.first(field | rival_of_all)[0]
-            if not client.mask & field:
+        for _ in range(MAX_ATTEMPTS):
+            if not field or agent.plan is not before:
+                break
+            if not (client := self._precedence.first(field | rival_of_all)[0]).mask & field:
                 break
             self._attempt(client, [agent])
             field = without(field & self.unplanned, client.mask)
+        if field.bit_count() > MAX_ATTEMPTS:  # So many wait that they are not considered at every offer.
+            self._put_off_for_now(field)
         return agent.plan is not before and agent.plan is not None
 
     def plan_gangs(self, owners: int) -> None:

@@ -192,7 +192,7 @@ class Reasons:
         return reason("held_in_offers", f"Offers are out on {text}: {', '.join(sentences)}.", holders=holders)
 
     def _behind(self) -> Iterator[Reason]:
-        demand, client, order = self._parts.demand, self._client, self._parts.order
+        demand, client, shares = self._parts.demand, self._client, self._parts.shares
         field = without(demand.offerable, demand.idle) | demand.asking | client.mask
         ahead: list[Reason] = []
         for _ in range(MAX_RIVALS):
@@ -203,14 +203,14 @@ class Reasons:
                 continue
             sibling = first.role is client.role
             field = without(field, first.mask if sibling else first.role.own.mask)
-            share = order.share_of(first if sibling else first.role)
+            share = shares.exact(first if sibling else first.role)
             ahead.append({"role": first.role.name, "share": share} | (_named(first.framework) if sibling else {}))
         if ahead:
             named = ", ".join(
                 f"framework '{it['framework_name']}'" if "framework_name" in it else f"role '{it['role']}'"
                 for it in ahead
             )
-            share = order.share_of(client.role)
+            share = shares.exact(client.role)
             message = f"In fair order it comes after {named}. Its role's weighted share is {share:.1%}."
             yield reason("behind", message, share=share, ahead=ahead)
 

@@ -110,6 +110,7 @@ class Client(Node):
     unmatched: set[Agent] = field(default_factory=set)
     refusals: dict["Refusal", float] = field(default_factory=dict)  # Until when.
     holdings: dict["Holding", None] = field(default_factory=dict)
+    offers: dict["Offer", None] = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
     used: Packed = 0
     last_launch: Packed = 0

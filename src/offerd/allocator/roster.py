@@ -43,7 +43,7 @@ class Roster:
                 if request.client.role.name not in terms.roles:
                     parts.matcher.cancel(request)
             framework.requests = [request for request in framework.requests if not request.replaced]
-            parts.desk.rescind(offer for offer in framework.offers if offer.role not in terms.roles)
+            parts.desk.rescind(offer for client in left for offer in client.offers)
         for role in terms.roles:
             client = self.client(framework, role)
             client.minimum = terms.minimums.get(role, parts.settings.min_allocatable)

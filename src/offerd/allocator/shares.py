@@ -11,7 +11,7 @@ from offerd.allocator.tree import Node
 from offerd.model.scalars import to_float
 from offerd.model.services import Clock
 
-MAX_DRIFT = 512  # Shares are taken afresh when a total has moved by one part in this many.
+MAX_DRIFT = 0.002  # Shares are taken afresh when the proportions of the cluster's resources have moved by this much.
 AGING_SECONDS_PER_CLIENT = 0.001  # Keeps the cost of following decay under a hundredth of a core.
 
 log = structlog.get_logger()
@@ -25,7 +25,7 @@ class Shares:
         self.shifts: list[int] = []  # The lanes that count, in the order of a vector.
         self._names: list[str] = []
         self._scale: list[tuple[int, float]] = []
-        self._scaled_for: Packed = 0
+        self._checked_for: Packed = 0
         self._aged_at = -inf
         self._policy_failed = False
 
@@ -36,11 +36,21 @@ class Shares:
             if now >= self._aged_at + max(self._settings.allocation_interval / 10, clients * AGING_SECONDS_PER_CLIENT):
                 self._aged_at = now
                 return self._take_totals()
-        if self.total == self._scaled_for:
+        if self.total == self._checked_for:
             return False
-        lanes = self._lanes
-        drift = lanes.beyond(self.total, self._scaled_for) + lanes.beyond(self._scaled_for, self.total)
-        return not lanes.fits(drift * MAX_DRIFT, self.total) and self._take_totals()
+        self._checked_for = self.total
+        totals = self._totals()
+        if list(totals) != self._names or not totals:
+            return self._take_totals()
+        # Growth that keeps the proportions changes no order. Only a plug-in could tell.
+        growth = [total * scale for total, (_, scale) in zip(totals.values(), self._scale, strict=True)]
+        growth += [1.0] if self._settings.policy else []
+        return max(growth) > min(growth) * (1 + MAX_DRIFT) and self._take_totals()
+
+    def exact(self, node: Node) -> float:
+        """Its dominant share of the cluster as it is now, divided by its weight."""
+        held, totals = self._lanes.unpack(node.held), self._totals()
+        return max((held.get(name, 0) / total for name, total in totals.items()), default=0.0) / node.weight
 
     def vector(self, node: Node) -> list[float]:
         held = node.held
@@ -80,13 +90,16 @@ class Shares:
             return node.share
         return key
 
-    def _take_totals(self) -> bool:
+    def _totals(self) -> dict[str, int]:
         excluded = self._settings.excluded_names
-        totals = {name: total for name, total in self._lanes.unpack(self.total).items() if name not in excluded}
+        return {name: total for name, total in self._lanes.unpack(self.total).items() if name not in excluded}
+
+    def _take_totals(self) -> bool:
+        totals = self._totals()
         self._names = list(totals)
         self.shifts = [self._lanes[name] for name in totals]
         self._scale = [(self._lanes[name], 1 / total) for name, total in totals.items()]
-        self._scaled_for = self.total
+        self._checked_for = self.total
         return True
 
     def _floats(self, packed: Packed) -> dict[str, float]:

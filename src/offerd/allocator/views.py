@@ -53,9 +53,8 @@ def role_view(parts: "Parts", name: str) -> RoleView:
         return RoleView(name, weight, quota, {}, {}, NOTHING, NOTHING, [], 0, 0.0)
     offered = Tally()
     for client in parts.demand.members(role.mask):
-        for offer in client.framework.offers:
-            if offer.client is client:
-                offered.add(offer.resources, 1)
+        for offer in client.offers:
+            offered.add(offer.resources, 1)
     return RoleView(
         name=name,
         weight=weight,
@@ -66,7 +65,7 @@ def role_view(parts: "Parts", name: str) -> RoleView:
         offered=Tally.sum([offered]),
         frameworks=[client.framework for client in role.own.clients],
         filters=sum(len(client.refusals) for client in role.own.clients),
-        share=parts.order.share_of(role),
+        share=parts.shares.exact(role),
     )
 
 
@@ -75,7 +74,7 @@ def consumed(parts: "Parts", role: Role | None) -> Quantities:
     if role is None:
         return {}
     clients = parts.demand.members(role.mask)
-    offered = sum(offer.firm for client in clients for offer in client.framework.offers if offer.client is client)
+    offered = sum(offer.firm for client in clients for offer in client.offers)
     return parts.lanes.unpack(role.consumed - offered)
 
 

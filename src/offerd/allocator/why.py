@@ -63,7 +63,7 @@ def _about_client(parts: "Parts", client: Client, most: int) -> Iterator[Reason]
     if not framework.active:
         yield reason("inactive", "The framework is disconnected or deactivated, so it is offered nothing.")
         return
-    if offers := sum(offer.client is client for offer in framework.offers):
+    if offers := len(client.offers):
         yield reason("has_offers", f"It holds {counted(offers, 'offer')} that it has not answered.", offers=offers)
     if client.mask & demand.last:
         yield reason("goes_last", "An offer that it did not answer was contested. It goes last until it answers one.")
