@@ -6,17 +6,21 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+import structlog
+
 from offerd.daemons.flag_loader import FlagError
 from offerd.daemons.flags import DaemonFlags
 from offerd.model.acls import Permits
 from offerd.model.credentials import Credential
 from offerd.model.errors import ForbiddenError
 from offerd.net.bonds import require_own_address
-from offerd.net.callers import Caller, Realm
+from offerd.net.callers import Caller, Realm, kernel_names_owners
 from offerd.net.gate import Demand, Gate
 from offerd.net.http import Answer, Handler, Request
 
 _READS = (b"GET", b"HEAD")
+
+log = structlog.get_logger()
 
 
 class Rule(NamedTuple):
@@ -77,6 +81,12 @@ class Access:
 
     def listen_on(self, ip: str) -> None:
         self.gate.is_on_loopback = ipaddress.ip_address(ip).is_loopback
+        needs_owners = self.gate.is_on_loopback and not (self.credentials or self.flags.allow_unauthenticated)
+        if needs_owners and not kernel_names_owners():
+            raise FlagError(
+                "This kernel does not say who owns a connection, so nobody would be admitted. Load its tcp_diag "
+                f"module, give {self._credentials_flag}, or add --allow_unauthenticated to trust every user here."
+            )
         if self.gate.is_on_loopback or self.flags.allow_unauthenticated:
             return
         turned_off = [f"--{name}" for name in self.safeguards if getattr(self.flags, name) is False]
@@ -93,6 +103,7 @@ class Access:
         if path in (self.flags.firewall_rules or ()):
             return partial(_refuse, f"Endpoint '{path}' is disabled by --firewall_rules")
         if (rule := self._routes.get(path)) is None:
+            log.error("a route has no rule of access, so everyone is refused", path=path)
             return partial(_refuse, f"The path '{path}' has no rule of access")
         if rule.realm in (Realm.SCHEDULER, Realm.EXECUTOR):
             return _lean_guard(self.gate, rule.realm, handler)

@@ -15,7 +15,8 @@ def principal_of(info: pb.FrameworkInfo) -> str | None:
 
 
 def authorize_roles(acls: Acls, info: pb.FrameworkInfo) -> None:
-    acls.permits[principal_of(info)].require("register_frameworks", roles_of(info))
+    permits = acls.permits[principal_of(info)]
+    permits.require("register_frameworks", roles_of(info) or ([] if permits.permissive else [None]))
 
 
 def authorize_tasks(acls: Acls, info: pb.FrameworkInfo, tasks: Iterable[views.TaskInfo]) -> None:

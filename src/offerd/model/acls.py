@@ -43,7 +43,7 @@ class Permits:
     """What one principal may do."""
 
     def __init__(self, principal: str | None, rules: dict[str, list[_Rule]], permissive: bool) -> None:
-        self.principal, self._permissive = principal, permissive
+        self.principal, self.permissive = principal, permissive
         self._rules = {
             action: [rule for rule in listed if rule.principals is None or principal in rule.principals]
             for action, listed in rules.items()
@@ -53,7 +53,7 @@ class Permits:
         for rule in self._rules[action]:
             if rule.fits(name):
                 return rule.allows
-        return self._permissive
+        return self.permissive
 
     def allow_all(self, *actions: str) -> bool:
         """Whether there is no need to ask about each object."""
@@ -70,7 +70,7 @@ class Permits:
         for rule in self._rules[action]:
             if not rule.allows or rule.objects is None:
                 return rule.allows
-        return self._permissive
+        return self.permissive
 
 
 class Acls:

@@ -59,7 +59,8 @@ def require_own_address(sender: str, peer: Peer) -> None:
     if peer.ip == ("127.0.0.1" if host == "localhost" else host) or peer.is_certified:
         return
     # On this machine, libprocess goes by LIBPROCESS_IP or the machine's name, and calls from whatever the kernel picks.
-    if peer.uid is None or host not in (peer.transport.get_extra_info("sockname")[0], _default_address()):
+    ours = peer.transport.get_extra_info("sockname")[0]
+    if peer.uid is None or peer.ip not in (ours, "127.0.0.1") or host not in (ours, _default_address()):
         raise ForbiddenError(
             f"{sender} wrote from another address, {peer.ip}. "
             "If NAT or a proxy is between, start this daemon with --no-require_peer_address_ip_match."

@@ -88,6 +88,12 @@ def owner_of_port(address: str) -> int | None:
     return _owner((ip, int(port)), ("0.0.0.0", 0), is_listener=True)
 
 
+def kernel_names_owners() -> bool:
+    """Some sandboxed kernels have no sock_diag."""
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        return owner_of_port(f"127.0.0.1:{own.getsockname()[1]}") is not None
+
+
 def is_own_address(ip: str) -> bool:
     """The route to an address of this machine starts at that address."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:  # Connecting it sends nothing.

@@ -3,11 +3,12 @@
 import copy
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from offerd.allocator import Allocator
 from offerd.allocator import Framework as Account
-from offerd.master.records import Framework, Listing
+from offerd.master.records import Framework
+from offerd.master.registry import Table
 from offerd.master.state import Master
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
 from offerd.model.acls import Permits
@@ -20,6 +21,8 @@ from offerd.wire.documents import batches
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Event
+
+T = TypeVar("T")
 
 _VIEWS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
 _WITHHELD = "This reason concerns a framework or a role that you may not view."
@@ -42,6 +45,7 @@ class RestrictedMaster(Master):
             return {key: it for key, it in value.items() if self._sees(it)}
         if name == "registry":
             value = copy.copy(value)
+            value.agents = _RestrictedAgents(value.agents, self.permits)
             value.weights = self._by_role("view_roles", value.weights)
             value.quotas = self._by_role("get_quotas", value.quotas)
         return value
@@ -84,17 +88,13 @@ class RestrictedMaster(Master):
 
     def _restrict_work(self, framework: FrameworkListing) -> Generator[bytes, None, None]:
         permits, user = self.permits, framework.info.user
-        framework.executors = [
-            it for it in framework.executors if permits.allow("view_executors", _text(it.spec.user) or user)
-        ]
-        if permits.allow_all("view_tasks"):
-            return
-        for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
-            visible: list[Listing] = []
-            for batch in batches(tasks):
-                visible += (it for it in batch if self.sees_task(user, it.encoded))
-                yield b""
-            tasks[:] = visible
+        if not permits.allow_all("view_executors"):
+            yield from _keep(
+                framework.executors, lambda it: permits.allow("view_executors", _text(it.spec.user) or user)
+            )
+        if not permits.allow_all("view_tasks"):
+            for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
+                yield from _keep(tasks, lambda it: self.sees_task(user, it.encoded))
 
     def _agent(self, agent: AgentListing) -> AgentListing:
         """One with nothing to hide keeps what earlier readers have rendered."""
@@ -113,6 +113,14 @@ class RestrictedMaster(Master):
 
     def _info(self, encoded: bytes) -> bytes:
         return visible_info(self.permits, pb.AgentInfo.FromString(encoded)).SerializePartialToString()
+
+
+class _RestrictedAgents(Table[pb.AgentInfo]):
+    def __init__(self, table: Table[pb.AgentInfo], permits: Permits) -> None:
+        self._table, self._permits, self.encoded = table, permits, table.encoded
+
+    def __getitem__(self, key: bytes) -> pb.AgentInfo:
+        return visible_info(self._permits, self._table[key])
 
 
 class _RestrictedAllocator:
@@ -201,6 +209,14 @@ class _RestrictedStream:
         del agent.total_resources[:]
         agent.total_resources.extend(total)
         return event.SerializeToString()
+
+
+def _keep(items: list[T], is_visible: Callable[[T], bool]) -> Generator[bytes, None, None]:
+    visible: list[T] = []
+    for batch in batches(items):
+        visible += filter(is_visible, batch)
+        yield b""
+    items[:] = visible
 
 
 def _text(user: bytes | None) -> str:
