@@ -106,8 +106,9 @@ class Run:
         while time.monotonic() < deadline:
             demand(judge.judge_daemons(self._testbed.host_of))
             with contextlib.suppress(UnavailableError, TimeoutError):
-                if result := await asyncio.wait_for(probe(), 1):
-                    return result
+                async with asyncio.timeout(1):
+                    if result := await probe():
+                        return result
             await asyncio.sleep(0.05)
         raise AssertionError(complaint)
 

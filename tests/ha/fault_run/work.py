@@ -50,10 +50,11 @@ class Work:
     async def keep_operating(self):
         for role in map("role{}".format, itertools.count()):
             with contextlib.suppress(UnavailableError, TimeoutError):
-                await asyncio.wait_for(self._operator.set_weights({role: 2}), 1)
-                self.weights.add(role)
-                await asyncio.wait_for(self._operator.set_quotas({role: Quota(limits={"cpus": 1})}), 1)
-                self.quotas.add(role)
+                async with asyncio.timeout(2):
+                    await self._operator.set_weights({role: 2})
+                    self.weights.add(role)
+                    await self._operator.set_quotas({role: Quota(limits={"cpus": 1})})
+                    self.quotas.add(role)
             await asyncio.sleep(0.25)
 
     def _send(self, kind, **fields):
