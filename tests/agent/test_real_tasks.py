@@ -144,7 +144,7 @@ def test_agent_that_is_killed_again_and_again(cluster, tmp_path):
         if (path := witness / str(number)).exists():
             assert (path.read_text(), message) == (f"{number % 7}\n", f"Command exited with status {number % 7}")
         else:
-            assert state in ("TASK_DROPPED", "TASK_GONE"), message
+            assert state == "TASK_DROPPED", message
     assert len(list(witness.iterdir())) > launched / 3, "too few tasks ran for this to show anything"
     print(Counter(end for [end] in ends_of(framework).values() if not end[1].startswith("Command exited")))
     becomes(lambda: agent.get("/state")["frameworks"], [])

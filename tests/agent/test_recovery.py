@@ -165,9 +165,11 @@ class Chaos:
 
     def heal(self):
         self.world.commits_at_once = True
-        for _ in range(5 * len(self.names) + 5):
-            for step in (self.exit, self.world.settle, self.listen, self.answer):
+        for _ in range(len(self.names) + 5):
+            for step in (self.exit, self.world.settle, self.listen):
                 step()
+            while self.unanswered:
+                self.answer()
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -80,8 +80,9 @@ def test_status_outlives_both_the_agent_and_the_supervisor(agent):
     (agent.sandbox(key) / "go").touch()
     becomes(lambda: is_running(agent.host.supervisor.pid), False)
     assert not any(map(os.path.exists, agent.layout.directories))
+    history = agent.host.supervisor.history
     agent.connect()
-    assert agent.reports[key].status == 5 << 8
+    assert (agent.reports[key].status, agent.host.supervisor.history) == (5 << 8, history)
     agent.host.forget(key)
     agent.disconnect(wait=True)
     agent.connect()
@@ -98,13 +99,14 @@ def test_task_is_stopped_when_the_agent_stays_away(machine):
 
 
 def test_next_supervisor_ends_what_a_killed_one_left(agent):
-    key, before = agent.launch("sleep 100"), agent.layout
+    key, before, history = agent.launch("sleep 100"), agent.layout, agent.host.supervisor.history
     psutil.Process(agent.host.supervisor.pid).kill()
     agent.until(agent.chores[0].done)
     agent.disconnect()
     agent.connect()
     report = agent.reports[key]
     assert (report.running, report.status) == (False, None)
+    assert agent.host.supervisor.history != history, "it may have started what its journal lacks"
     becomes(lambda: is_running(report.pid), False)
     assert not any(map(os.path.exists, before.directories))
 

@@ -1,6 +1,7 @@
 """What the agent stores, and how it is read back. Of a framework that does not checkpoint, nothing is stored.
 
-    agent        info: AgentInfo; resources: dynamic reservations and volumes; drain: DrainConfig; boot: the boot ID
+    agent        info: AgentInfo; resources: dynamic reservations and volumes; drain: DrainConfig; boot: the boot ID;
+                 history: the supervisor's
     frameworks   FRAMEWORK
     executors    CONTAINER, until its process has ended
     containers   KEY, of one launched through the API: until it is removed, or its parent ends
@@ -37,7 +38,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 AGENT, FRAMEWORKS, EXECUTORS, TASKS = "agent", "frameworks", "executors", "tasks"
 UPDATES, OPERATIONS, CONTAINERS = "updates", "operations", "containers"
-_INFO, _RESOURCES, _DRAIN, _BOOT = b"info", b"resources", b"drain", b"boot"
+_INFO, _RESOURCES, _DRAIN, _BOOT, _HISTORY = b"info", b"resources", b"drain", b"boot", b"history"
 _NUMBER_BYTES = 8
 
 
@@ -99,6 +100,14 @@ def forget_all_but_resources(agent: Agent) -> None:
 
 def has_rebooted(agent: Agent) -> bool:
     return agent.store.load(AGENT).get(_BOOT, boot := agent.config.boot_id.encode()) != boot
+
+
+def continues_history(agent: Agent, history: str) -> bool:
+    """Whether this is the supervisor's history that was last seen. From now on it is."""
+    if not history or agent.store.load(AGENT).get(_HISTORY) == history.encode():
+        return bool(history)
+    agent.store.put(AGENT, _HISTORY, history.encode())
+    return False
 
 
 def save_resources(agent: Agent) -> None:

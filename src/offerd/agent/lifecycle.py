@@ -80,10 +80,11 @@ def _refuse(changes: list[str], agent_id: str) -> None:
         )
 
 
-def start(agent: Agent, processes: Sequence[ProcessReport]) -> None:
+def start(agent: Agent, processes: Sequence[ProcessReport], history: str = "") -> None:
     if agent.id:
         checkpoints.save_identity(agent)
-    _take_up(agent, processes)
+    _take_up(agent)
+    on_all_processes(agent, processes, history)
     expected = {executor for executor in agent.runs.values() if executor.phase is Phase.REGISTERING}
     agent.wait_for(expected, partial(_recovered, agent))
 
@@ -96,13 +97,14 @@ def _recovered(agent: Agent) -> None:
 
 def clean_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
     """In place of `start`: end everything and forget the agent's ID. Reservations and volumes stay."""
-    _take_up(agent, processes)
+    _take_up(agent)
+    on_all_processes(agent, processes)
     for uuid in list(agent.operations):
         operations.forget(agent, uuid)
     shut_down(agent, forget_identity=True)
 
 
-def _take_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
+def _take_up(agent: Agent) -> None:
     for executor in agent.runs.values():
         with contextlib.suppress(HostError):  # A process that runs is worth more than its sandbox.
             agent.host.open_sandbox(executor.run, executor.user)
@@ -112,16 +114,20 @@ def _take_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
         elif executor.kind is Kind.CUSTOM:
             executors.expect_back(agent, executor)
     containers.take_up(agent)
-    on_all_processes(agent, processes)
 
 
-def on_all_processes(agent: Agent, processes: Sequence[ProcessReport]) -> None:
-    """All that the supervisor knows. It is a new one, or the agent is."""
+def on_all_processes(agent: Agent, processes: Sequence[ProcessReport], history: str = "") -> None:
+    """All that the supervisor knows. It is a new one, or the agent is.
+
+    While its history stays the same it has forgotten nothing by itself, so what it does not know has never started.
+    """
+    is_whole = checkpoints.continues_history(agent, history)
     known = {report.key for report in processes}
     launched = [*agent.guests, *(key for key, it in (agent.runs | agent.containers).items() if it.launched)]
     missing = [key for key in launched if key not in known]
-    cause = "the agent or its supervisor died during the launch, or the machine restarted"
-    for report in (*processes, *(ProcessReport(key, _UNKNOWN_PID, False, None, cause) for key in missing)):
+    cause = "the agent died during the launch" if is_whole else "its supervisor died, or the machine restarted"
+    lost = partial(ProcessReport, pid=_UNKNOWN_PID, running=False, error=cause, is_dropped=is_whole)
+    for report in (*processes, *map(lost, missing)):
         on_process(agent, report)
 
 

@@ -54,6 +54,7 @@ class ProcessReport:
     status: int | None = None  # A wait status.
     error: str = ""  # Why it did not start, has no status, or was stopped.
     limitation: str = ""  # "mem" or "disk", if it was ended for using more than its allotment. `error` says how much.
+    is_dropped: bool = False  # The order to start it never reached the supervisor.
 
 
 class Host(Protocol):

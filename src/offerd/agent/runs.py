@@ -73,6 +73,8 @@ def verdict_of_limitation(executor: Executor, report: ProcessReport) -> Verdict:
 
 
 def verdict_without_status(report: ProcessReport) -> Verdict:
+    if report.is_dropped:
+        return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_RESTARTED, "Task launched during agent restart")
     if report.pid:
         message = f"Lost track of the process: {report.error}"
         return Verdict(pb.TASK_GONE, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)

@@ -87,7 +87,7 @@ class Output:
             if not (await asyncio.wait([ending], timeout=pause))[0]:
                 with contextlib.suppress(OfferdError):  # The last read reports what is wrong, if it still is.
                     pause = 0.0 if await self._copy(task, streams) else pause
-        await self._drain(ending.result(), streams, has_run)
+        await self._drain(ending.result(), streams, has_run and ending.result().state != "TASK_DROPPED")
         await self._on_drained(ending.result())
 
     async def _drain(self, task: Task, streams: list[_Stream], has_run: bool) -> None:

@@ -82,11 +82,13 @@ class Job:
         task = self.live[before.id] = replace(before, state=state, reason=reason, message=status.message)
         if task.ended:
             del self.live[task.id]
-        if before.state == "TASK_STAGING" and _never_ran(status) and self._may_place_again(task):
+        if _never_ran(before, status) and self._may_place_again(task):
             self._drops[task.index] += 1
             self._place_again(task.index)
-            return None
-        if task.ended and not task.succeeded and not self.killed and self._failures[task.index] < self._retries:
+            if before.state == "TASK_STAGING":
+                return None
+            task = replace(task, is_retried=True)
+        elif task.ended and not task.succeeded and not self.killed and self._failures[task.index] < self._retries:
             self._failures[task.index] += 1
             self._place_again(task.index)
             task = replace(task, is_retried=True)
@@ -136,10 +138,14 @@ class Job:
         return info
 
 
-def _never_ran(status: pb.TaskStatus) -> bool:
+def _never_ran(before: Task, status: pb.TaskStatus) -> bool:
     """Dropped, or not known on its own agent although no update of it was ever acknowledged: the call was lost."""
-    return status.state == pb.TASK_DROPPED or (
-        status.state == pb.TASK_GONE and status.reason == pb.TaskStatus.REASON_RECONCILIATION
+    if status.state == pb.TASK_DROPPED:
+        return before.state in ("TASK_STAGING", "TASK_STARTING")
+    return (
+        before.state == "TASK_STAGING"
+        and status.state == pb.TASK_GONE
+        and status.reason == pb.TaskStatus.REASON_RECONCILIATION
     )
 
 

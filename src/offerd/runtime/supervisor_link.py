@@ -35,6 +35,7 @@ class _Inventory(msgspec.Struct):
     layout: Layout
     processes: list[ProcessReport]
     notes: dict[str, Any]
+    history: str = ""
 
 
 _decode_report = msgspec.json.Decoder(ProcessReport).decode
@@ -49,6 +50,7 @@ class SupervisorLink:
         self._reader: asyncio.StreamReader
         self._writer: asyncio.StreamWriter
         self.pid = 0
+        self.history = ""  # See `journal`.
         self.layout = Layout("", {}, [])
         self.notes: dict[str, Any] = {}  # What was left with each process that ran when we connected.
 
@@ -101,6 +103,7 @@ class SupervisorLink:
             )
         inventory = msgspec.json.decode(line, type=_Inventory)
         self.pid, self.layout, self.notes = greeting.pid, inventory.layout, inventory.notes
+        self.history = inventory.history
         return inventory.processes
 
     def _dial(self) -> socket.socket:

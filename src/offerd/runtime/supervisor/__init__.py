@@ -10,7 +10,7 @@ The agent talks to it over a Unix socket, one JSON object per line. A process is
                  {"limit": {"key", "limits"}}                       see `cgroups`
                  {"evict": {"key", "limitation", "error"}}          kill it and its members, and report this cause
                  {"forget": {"key"}}
-    supervisor:  {"version", "pid", "layout", "processes": [REPORT...], "notes": {KEY: NOTES}}     on connection
+    supervisor:  {"version", "pid", "history", "layout", "processes": [REPORT...], "notes": {KEY: NOTES}}  at first
                  REPORT                                             whenever a process starts or ends
 
 A REPORT is {"key", "pid", "running", "status", "error", "limitation"}, where `status` is a wait status. An ended

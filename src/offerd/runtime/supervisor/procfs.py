@@ -4,7 +4,7 @@ import os
 from collections.abc import Container
 from pathlib import Path
 
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 # Fields of /proc/PID/stat, counted from the one after the command name.
 _PARENT_FIELD = 1
 _START_TIME_FIELD = 19
@@ -46,7 +46,7 @@ def stat(pid: int) -> list[bytes]:
 def birth(pid: int) -> str:
     """What tells this process from any other that has had, or will have, its PID."""
     fields = stat(pid)
-    return f"{_BOOT_ID}/{int(fields[_START_TIME_FIELD])}" if fields else ""
+    return f"{BOOT_ID}/{int(fields[_START_TIME_FIELD])}" if fields else ""
 
 
 def pids() -> list[int]:

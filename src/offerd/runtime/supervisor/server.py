@@ -31,6 +31,7 @@ class Server:
     def __init__(self, listener: socket.socket, journal: Journal, places: layout.Layout) -> None:
         self._listener = listener
         self._layout = places
+        self._journal = journal
         self._loop = Loop()
         self._family = Family(self._loop, Cgroups(places), journal, lambda child: self._send(child.report()))
         self._agent: socket.socket | None = None
@@ -107,7 +108,14 @@ class Server:
         reports = [child.report() for child in self._family.children.values()]
         notes = {key: child.notes for key, child in self._family.live.items() if child.notes}
         self._send(
-            {"version": VERSION, "pid": os.getpid(), "layout": self._layout, "processes": reports, "notes": notes}
+            {
+                "version": VERSION,
+                "pid": os.getpid(),
+                "history": self._journal.history,
+                "layout": self._layout,
+                "processes": reports,
+                "notes": notes,
+            }
         )
 
     def _disconnect(self) -> None:
@@ -166,6 +174,7 @@ class Server:
             time.sleep(0.01)
             self._family.reap()
         self._family.save()
+        self._journal.seal()
 
 
 def serve(directory: Path, listening_fd: int, hierarchy: str) -> None:
