@@ -1,7 +1,7 @@
 import pytest
 
 from offerd.client import Command, Constraint, Prefer, Request, Slot, Task
-from offerd.client.http import master_url
+from offerd.client.login import master_url
 from offerd.client.obstacles import find_obstacle
 from offerd.client.placement import Agent, Lot, place, take
 from offerd.model.errors import InvalidError, OfferdError

@@ -21,6 +21,7 @@ COMMANDS = {
     "weights": "List or set the weights of roles.",
     "import": "Copy the registry of a running Mesos master, before taking its place.",
     "registry": "Copy a registry between a work directory, ZooKeeper and a backup file.",
+    "init-security": "Make the CA, certificates and credentials for a cluster.",
     "master": "Run the master daemon, with the flags of mesos-master.",
     "agent": "Run the agent daemon, with the flags of mesos-agent.",
 }
@@ -48,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return EXIT_USAGE
     _fill_closed_descriptors()
     try:
-        status: int = importlib.import_module(f"{__name__}.{command}").main(rest)
+        status: int = importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(rest)
         print(end="", flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
@@ -69,7 +70,7 @@ def _fill_closed_descriptors() -> None:
 
 
 def _help() -> str:
-    commands = "".join(f"  {name:<10}{summary}\n" for name, summary in COMMANDS.items())
+    commands = "".join(f"  {name:<15}{summary}\n" for name, summary in COMMANDS.items())
     return (
         "usage: offerd COMMAND [OPTIONS]\n\n"
         "A cluster manager that takes the place of Apache Mesos.\n\n"

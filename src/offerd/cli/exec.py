@@ -63,7 +63,7 @@ async def _run(options: argparse.Namespace) -> int:
         task = await find_task(operator, options.task, options.framework)
     own = {"TERM": os.environ["TERM"]} if options.tty and "TERM" in os.environ else {}
     window = terminal.window() if options.tty else None
-    async with Http("agent") as http:
+    async with Http("agent", operator.login) as http:
         session = Session(http, task)
         async with session.run(options.command, own | dict(options.env), window) as output:
             with terminal.inputs(reads=options.interactive, has_window=options.tty) as inputs:

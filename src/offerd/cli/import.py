@@ -44,7 +44,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 async def _copy(options: argparse.Namespace) -> Registry:
-    async with Http("master") as http, Leader(options.source) as source:
+    async with Leader(options.source) as source, Http("master", source.login) as http:
         # A standby's registry is empty, and it does not redirect a request for it.
         async with http.open(await source.url() / "weights", None, {}) as response:
             leader = response.url.origin()

@@ -24,6 +24,7 @@ START_POLL_SECONDS = 0.005
 WATCH_POLL_SECONDS = 0.5
 STOP_SECONDS = 10.0
 STRAGGLER_SECONDS = 2.0
+_SETTINGS = ("MESOS_", "LIBPROCESS_SSL_", "SSL_ENABLED")  # They are meant for another cluster.
 
 
 class DaemonError(Exception):
@@ -38,7 +39,7 @@ class Daemon:
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "offerd", kind, f"--work_dir={work_dir}", *flags],
-                env={name: value for name, value in os.environ.items() if not name.startswith("MESOS_")},
+                env={name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ class LocalCluster:
         self.master = self.directory = ""
 
     def __enter__(self) -> Self:
+        os.environ.pop("OFFERD_CA_FILE", None)  # It would have the client speak TLS to this cluster.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         self._keeper = subprocess.Popen(
             [sys.executable, "-P", "-m", "offerd.cli.keeper", json.dumps(self._plan)],

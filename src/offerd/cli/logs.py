@@ -10,6 +10,7 @@ from offerd.cli.options import Parser
 from offerd.client import Operator
 from offerd.client.containers import read_logs
 from offerd.client.http import Http
+from offerd.client.login import Login
 from offerd.client.lookup import FoundTask, find_task
 from offerd.model.errors import NotFoundError
 
@@ -26,8 +27,9 @@ def main(arguments: Sequence[str]) -> int:
 
 async def _show_logs(options: argparse.Namespace) -> None:
     task = await _find(options)
+    login = Login.find(options.master)
     try:
-        async with Http("agent") as http, aclosing(read_logs(http, task, follow=options.follow)) as output:
+        async with Http("agent", login) as http, aclosing(read_logs(http, task, follow=options.follow)) as output:
             await show(output)
     except NotFoundError as error:
         raise NotFoundError(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from offerd.cli import COMMANDS, EXIT_USAGE
+from offerd.daemons.client_config import read_config
 from offerd.daemons.flag_values import integer
 from offerd.model.errors import OfferdError
 
@@ -26,8 +27,8 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--master",
             metavar="HOST:PORT",
-            default=os.environ.get("OFFERD_MASTER") or DEFAULT_MASTER,
-            help=f"any master of the cluster, or a zk:// URL (default: $OFFERD_MASTER, or {DEFAULT_MASTER})",
+            default=os.environ.get("OFFERD_MASTER") or next(iter(read_config().masters), DEFAULT_MASTER),
+            help=f"any master of the cluster, or a zk:// URL (default: $OFFERD_MASTER, config.toml, {DEFAULT_MASTER})",
         )
 
     def add_task(self) -> None:

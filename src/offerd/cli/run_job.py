@@ -93,7 +93,7 @@ class Run:
             await self._run_on(self._options.master)
 
     async def _run_on(self, master: str) -> None:
-        async with self._scheduler(master) as scheduler, Sandboxes() as sandboxes:
+        async with self._scheduler(master) as scheduler, Sandboxes(scheduler.login) as sandboxes:
             # No agent will ever join a private cluster, so there is nothing to wait for.
             if self._cluster and (
                 why := find_obstacle(self._request, scheduler.role, await scheduler.operator.agents())

@@ -3,18 +3,19 @@
 import asyncio
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Self
 
 import aiohttp
 from google.protobuf.message import DecodeError
 from yarl import URL
 
+from offerd.client.login import Login
 from offerd.model import errors
-from offerd.store.zookeeper.address import without_credentials
 from offerd.wire.errors import WireError
 
-DEFAULT_PORT = 5050
+MAX_REDIRECTS = 5
 CONNECT_SECONDS = 5
 ANSWER_SECONDS = 60
 ELECTION_SECONDS = 5  # A master that has just started answers 503 until it has recovered.
@@ -23,6 +24,10 @@ PROTOBUF = {"Content-Type": "application/x-protobuf", "Accept": "application/x-p
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=ANSWER_SECONDS)
 _NO_READ_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
+_NO_CREDENTIALS = (
+    "it needs credentials. Put them in ~/.config/offerd/config.toml, or OFFERD_PRINCIPAL and OFFERD_SECRET."
+)
+_UNVOUCHED = "credentials were not sent to it. Use https://, or list it among the masters in config.toml."
 _ERRORS = {
     401: errors.ForbiddenError,
     403: errors.ForbiddenError,
@@ -36,25 +41,14 @@ class NoLeaderError(errors.UnavailableError):
     """The master answers, but does not lead and knows of no leader yet."""
 
 
-def master_url(master: str) -> URL:
-    """From `host`, `host:port`, `master@host:port` or a URL."""
-    text = master.strip().removeprefix("master@")
-    try:
-        url = URL(text if "://" in text else f"http://{text}")
-        if url.scheme not in ("http", "https") or not url.host:
-            raise ValueError(text)
-        return url.origin().with_port(url.explicit_port or (url.port if "://" in text else DEFAULT_PORT))
-    except ValueError:
-        shown = without_credentials(master)
-        raise errors.InvalidError(f"{shown!r} is not a master's address. Write host:port, or a URL.") from None
-
-
 class Http:
     """A pool of connections to one kind of peer. It follows a standby master's redirect to the leader."""
 
-    def __init__(self, peer: str) -> None:
-        self._peer = peer
-        self._session = aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar())
+    def __init__(self, peer: str, login: Login | None = None) -> None:
+        self._peer, self._login = peer, login or Login()
+        self._strangers: set[URL] = set()  # Origins that only a redirect has named. They get no credentials.
+        connector = aiohttp.TCPConnector(ssl=self._login.tls or True)
+        self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
     async def __aenter__(self) -> Self:
         return self
@@ -81,20 +75,46 @@ class Http:
         self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], *, endless: bool = False
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         method, timeout = "GET" if body is None else "POST", _NO_READ_TIMEOUT if endless else _TIMEOUT
+        request, named = partial(self._session.request, method, data=body, timeout=timeout), url.origin()
         try:
-            async with self._session.request(method, url, data=body, headers=headers, timeout=timeout) as response:
-                if response.status >= 300:
-                    raise await self._refusal(response)
-                yield response
+            for _ in range(MAX_REDIRECTS):
+                async with request(url, headers={**headers, **self._proof(url)}, allow_redirects=False) as response:
+                    if response.status < 300:
+                        yield response
+                        return
+                    if not (target := self._redirect(response)):
+                        raise await self._refusal(response)
+                url = target
+                if url.origin() != named and not self._login.vouches_for(url):
+                    self._strangers.add(url.origin())
+            raise errors.UnavailableError(f"Cannot reach the {self._name(url)}: it redirects in a circle.")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise errors.UnavailableError(f"Cannot reach the {self._name(url)}: {_cause(error)}.") from error
         except (WireError, DecodeError) as error:
             raise errors.InvalidError(f"The {self._name(url)} does not speak the Mesos API: {error}.") from error
 
+    def _proof(self, url: URL) -> dict[str, str]:
+        is_stranger = self._strangers and url.origin() in self._strangers
+        return {} if is_stranger else self._login.headers(url, is_agent=self._peer == "agent")
+
+    def _redirect(self, response: aiohttp.ClientResponse) -> URL | None:
+        """Only a master's, and never from TLS to none."""
+        if self._peer == "agent" or response.status not in (307, 308) or "Location" not in response.headers:
+            return None
+        with suppress(ValueError):
+            if (target := response.url.join(URL(response.headers["Location"]))).scheme in (
+                response.url.scheme,
+                "https",
+            ):
+                return target.origin().join(target.relative())
+        return None
+
     async def _refusal(self, response: aiohttp.ClientResponse) -> errors.OfferdError:
         reason = " ".join((await response.content.read(MAX_REASON_BYTES)).decode(errors="replace").split())
         if response.content_type == "text/html":
             reason = f"a web page. Check that this is the {self._peer}'s address."
+        if response.status == 401 and not self._proof(response.url):
+            reason = _UNVOUCHED if self._login.config.principal else _NO_CREDENTIALS
         if response.status == 503:
             kind: type[errors.OfferdError] = NoLeaderError
         else:
@@ -113,9 +133,12 @@ def _cause(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return "the name is not known"
     if isinstance(error, aiohttp.ClientResponseError):
-        return "its answer is not HTTP, or redirects in a circle"
+        return "its answer is not HTTP"
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        reason = getattr(error.certificate_error, "verify_message", "")
+        return f"its certificate is not trusted ({reason}); check the address, and ca_file or OFFERD_CA_FILE"
     if isinstance(error, aiohttp.ClientSSLError):
-        return str(error)
+        return f"TLS failed ({error.os_error}); check that it has TLS on"
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno).lower()
     return "the connection was lost"

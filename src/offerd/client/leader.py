@@ -7,7 +7,8 @@ from typing import NoReturn, Self
 
 from yarl import URL
 
-from offerd.client.http import ELECTION_SECONDS, NoLeaderError, master_url
+from offerd.client.http import ELECTION_SECONDS, NoLeaderError
+from offerd.client.login import Login, master_url
 from offerd.client.racing import race
 from offerd.model.errors import OfferdError
 from offerd.store.zookeeper.address import SESSION_SECONDS, ZkAddress, is_zk, parse_zk
@@ -19,7 +20,8 @@ class Leader:
 
     def __init__(self, master: str) -> None:
         self._zk = parse_zk(master) if is_zk(master) else None
-        self._url = None if self._zk else master_url(master)
+        self.login = Login.find(master)
+        self._url = None if self._zk else master_url(master, self.login.scheme)
         self._absence: OfferdError = NoLeaderError(f"Cannot reach ZooKeeper at {self._zk}.")
         self._elections = 0
         self._changed = asyncio.Event()
@@ -66,7 +68,7 @@ class Leader:
 
     def _on_leader(self, info: MasterInfo | None) -> None:
         self._absence = NoLeaderError(f"No master is running on {self._zk}.")
-        self._url = master_url(info.pid) if info else None
+        self._url = master_url(info.pid, self.login.scheme) if info else None
         self._elections += info is not None
         self._changed.set()
         self._changed.clear()

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 from offerd.client.http import Http
@@ -32,10 +33,11 @@ class Operator:
 
     def __init__(self, master: str) -> None:
         self.leader = Leader(master)
+        self.login = self.leader.login
 
     async def __aenter__(self) -> Self:
         await self.leader.__aenter__()
-        self._http = Http("master")
+        self._http = Http("master", self.login)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -71,15 +73,16 @@ class Operator:
     async def agents(self) -> list[Lot]:
         """The active agents, each with its total resources."""
         response = await self.call(Call(type=Call.GET_AGENTS))
+        url_of = partial(_url_of, self._url.scheme)
         return [
-            Lot(Agent.of(it.agent_info.id.value, it.agent_info, _url_of(it.pid)), from_messages(it.total_resources))
+            Lot(Agent.of(it.agent_info.id.value, it.agent_info, url_of(it.pid)), from_messages(it.total_resources))
             for it in response.get_agents.agents
             if it.active
         ]
 
     async def agent_url(self, agent_id: str) -> str | None:
         listed = (await self.get("/master/slaves", slave_id=agent_id))["slaves"]
-        return next((f"http://{address_of(agent['pid'])}" for agent in listed), None)
+        return next((f"{self._url.scheme}://{address_of(agent['pid'])}" for agent in listed), None)
 
     async def weights(self) -> dict[str, float]:
         response = await self.call(Call(type=Call.GET_WEIGHTS))
@@ -104,9 +107,9 @@ class Operator:
         await self.call(Call(type=Call.UPDATE_QUOTA, update_quota=Call.UpdateQuota(force=force, quota_configs=configs)))
 
 
-def _url_of(pid: str) -> pb.URL:
+def _url_of(scheme: str, pid: str) -> pb.URL:
     ip, _, port = pid.rpartition("@")[2].rpartition(":")
-    return pb.URL(address=pb.Address(ip=ip, port=int(port or 0)))
+    return pb.URL(scheme=scheme, address=pb.Address(ip=ip, port=int(port or 0)))
 
 
 def _numbers(scalars: Mapping[str, pb.Value.Scalar]) -> dict[str, float]:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 from yarl import URL
 
 from offerd.client.http import Http
+from offerd.client.login import Login
 from offerd.client.tasks import Task
 from offerd.wire.proto.agent_pb2 import Call, Response
 
@@ -20,8 +21,12 @@ class Chunk(NamedTuple):
 class Sandboxes:
     """Use it inside `async with`. A file that is not there raises `NotFoundError`."""
 
+    def __init__(self, login: Login | None = None) -> None:
+        """Agents that ask for credentials need the `login` of a `Scheduler` or an `Operator`."""
+        self._login = login
+
     async def __aenter__(self) -> Self:
-        self._http = Http("agent")
+        self._http = Http("agent", self._login)
         return self
 
     async def __aexit__(self, *_: object) -> None:

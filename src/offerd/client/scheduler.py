@@ -78,7 +78,10 @@ class Scheduler:
         async with AsyncExitStack() as stack:
             self.operator = await stack.enter_async_context(Operator(self.master))
             self.on_offerd = await self.operator.is_offerd()
-            http = await stack.enter_async_context(Http("master"))
+            self.login = self.operator.login
+            if self.login.config.principal:
+                self._info.principal = self.login.config.principal
+            http = await stack.enter_async_context(Http("master", self.login))
             self._subscription = Subscription(http, self.operator.leader, self._info, self._receive, self._lost)
             self._matcher = Matcher(self._subscription, self._jobs, master_takes_requests=self.on_offerd)
             stack.push_async_callback(self._stop, asyncio.create_task(self._run()))

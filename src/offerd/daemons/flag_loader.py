@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from offerd.daemons.flag_values import boolean, names, path
 from offerd.daemons.flags import DaemonFlags, Flag
+from offerd.daemons.tls_settings import from_security_dir, from_ssl_variables
 from offerd.model.errors import OfferdError
 from offerd.store.zookeeper.address import without_credentials
 
@@ -44,6 +45,12 @@ def load_flags(kind: type[F], arguments: Sequence[str], environment: Mapping[str
     settings = variables | {name: (f"--{name}", text) for name, text in _split(arguments, declared, known).items()}
     if "flags_dir" in settings:
         settings = _from_folders(names(settings["flags_dir"][1]), declared, known) | settings
+    try:
+        settings = from_ssl_variables(environment) | settings
+        if "security_dir" in settings:
+            settings = from_security_dir(settings["security_dir"][1], declared) | settings
+    except OfferdError as error:
+        raise FlagError(str(error)) from None
 
     values: dict[str, Any] = {}
     given: dict[str, str] = {}
@@ -144,6 +151,8 @@ def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
     """The text that a flag stands for, and its value."""
     shown = without_credentials(text)
     typed = f"{source}={textwrap.shorten(shown, 200) if len(shown) > 200 else shown!r}"
+    if text.encode(errors="replace").decode() != text:
+        raise FlagError(f"Bad {source}: it is not UTF-8 text.")
     try:
         if text.startswith("file://") and spec.parse is not path:
             text = read_text(path(text)).strip()

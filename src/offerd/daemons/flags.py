@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from offerd.daemons.access_values import acl_rules, disabled_endpoints, user_ids
-from offerd.daemons.flag_values import boolean, choice, integer, ip_address, names, path, port_number
+from offerd.daemons.flag_values import boolean, choice, integer, ip_address, names, path, port_number, positive_duration
 
 if TYPE_CHECKING:
     from offerd.model.acls import Acls
@@ -41,6 +41,10 @@ def flag(parse: Callable[[str], T], default: str, help: str) -> T:
 
 def optional(parse: Callable[[str], T], help: str) -> T | None:
     return cast(T | None, _declare(Flag(parse, help), lambda: None))
+
+
+def _tls_versions(text: str) -> tuple[str, ...]:
+    return tuple(map(choice("1.2", "1.3"), names(text) or [""]))
 
 
 def switch(callers: str) -> bool | None:
@@ -82,6 +86,23 @@ class DaemonFlags:
     acls: "Acls | None" = optional(acl_rules, "What each principal may do and see, as JSON.")
     firewall_rules: frozenset[str] | None = optional(disabled_endpoints, "Endpoints to turn off, as JSON.")
     require_peer_address_ip_match: bool = flag(boolean, "true", "A libprocess sender must write from its pid's IP.")
+
+    security_dir: Path | None = optional(path, "This machine's folder from 'offerd init-security': TLS and secrets.")
+    tls_cert_file: Path | None = optional(path, "This daemon's certificate. With it, the port and all links use TLS.")
+    tls_key_file: Path | None = optional(path, "The key of that certificate, without a passphrase.")
+    tls_ca_file: Path | None = optional(path, "The CAs that peers' certificates must come from.")
+    tls_ca_dir: Path | None = optional(path, "More CAs, in a folder that 'openssl rehash' has prepared.")
+    tls_verify: bool = flag(boolean, "true", "A peer's certificate must come from the CA, and name its address.")
+    tls_reverse_lookup: bool = flag(boolean, "false", "It may instead have the name that DNS gives for the address.")
+    tls_require_client_cert: bool = flag(boolean, "false", "Every caller needs a certificate from the CA.")
+    tls_allow_plain: bool = flag(boolean, "false", "Also talk to peers without TLS, while a cluster changes over.")
+    tls_versions: tuple[str, ...] = flag(_tls_versions, "1.2,1.3", "The versions of TLS to speak.")
+    tls_ciphers: str | None = optional(str, "The ciphers of TLS 1.2, as OpenSSL lists them.")
+    tls_curve: str = flag(str, "auto", "The curve for exchanging keys.")
+
+    max_connections: int = flag(integer(1), "100000", "How many connections the port takes.")
+    max_open_requests: int = flag(integer(1), "20000", "How many requests may be waiting for the end of their answers.")
+    request_timeout: float = flag(positive_duration, "1mins", "How long a caller may take to send, or stop reading.")
 
     given: Mapping[str, str] = field(default_factory=dict, repr=False)
     ignored: tuple[str, ...] = ()

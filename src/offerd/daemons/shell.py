@@ -23,12 +23,15 @@ from offerd.daemons.access import Access
 from offerd.daemons.flag_values import ip_address
 from offerd.daemons.flags import DaemonFlags
 from offerd.daemons.logs import configure_logs
+from offerd.daemons.tls_setup import check_own_certificate, load_tls
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.services import Timer
 from offerd.net.connection import Connection
 from offerd.net.gate import Door
 from offerd.net.libprocess import Post
+from offerd.net.limits import Limits
 from offerd.net.router import Router
+from offerd.net.tls_listener import TlsListener
 from offerd.net.turn import Turn, reset
 from offerd.store.grouping import GroupedStore
 from offerd.store.sqlite import Database
@@ -37,6 +40,7 @@ from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 
 BACKLOG = 8192  # After a restart every agent connects at once.
+INBOUND_SHARE = 0.75  # Of the descriptors. The rest are for links and files.
 DISCOVERY_SECONDS = 60
 GC_THRESHOLDS = (50_000, 20, 100)
 
@@ -83,9 +87,11 @@ class _TermClock(LoopClock):
 
 
 class _Inbound(Connection):
-    def __init__(self, access: Access, router: Router, transports: dict[Connection, asyncio.Transport]) -> None:
+    def __init__(
+        self, access: Access, router: Router, limits: Limits, transports: dict[Connection, asyncio.Transport]
+    ) -> None:
         self._door = Door(access.gate, router.__call__)
-        super().__init__(self._door.enter)
+        super().__init__(self._door.enter, limits)
         self._transports = transports
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -110,10 +116,15 @@ class Shell:
         self.domain = _parse_domain(flags.domain)
         ip = _discover_ip(flags.ip_discovery_command) if flags.ip_discovery_command else flags.ip
         access.listen_on(ip)
+        self.tls = load_tls(flags)
         self._socket = _bind(ip, flags.port)
         self._lock = claim_work_dir(flags.work_dir)
         self.ip = flags.advertise_ip or _own_address(ip)
         self.hostname = flags.hostname or (socket.getfqdn(self.ip) if flags.hostname_lookup else self.ip)
+        if self.tls:
+            check_own_certificate(self.tls, self.ip, self.hostname)
+            if actor == "master" and not flags.hostname and self.tls.objection_to(self.hostname):
+                self.hostname = self.ip  # Callers are redirected to it.
         self._access, access.gate.hostname = access, self.hostname
         self.port = flags.advertise_port or self._socket.getsockname()[1]
         self.pid = f"{actor}@{self.ip}:{self.port}"
@@ -121,7 +132,7 @@ class Shell:
         self.loop.set_exception_handler(self._on_bug)
         self.turn = Turn(self.loop)
         self.clock = LoopClock(self.turn)
-        self.post = Post(self.turn, self.pid)
+        self.post = Post(self.turn, self.pid, self.tls)
         self.router = Router(actor, self.post.receive, access.guard)
         self._inbound: dict[Connection, asyncio.Transport] = {}
         self._database = Database(flags.work_dir / store_name) if store_name else None
@@ -133,8 +144,7 @@ class Shell:
         """Return after SIGTERM, SIGINT or `stop()`. Raise what `stop` was given."""
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(number, self.stop)
-        accept = partial(_Inbound, self._access, self.router, self._inbound)
-        server = await self.loop.create_server(accept, sock=self._socket, backlog=BACKLOG)
+        server = await self._listen()
         address = self.flags.work_dir / "address"
         try:
             address.with_suffix(".new").write_text(f"{self.ip}:{self.port}")
@@ -152,10 +162,19 @@ class Shell:
             await self.store.close()
             self._database.close()
 
+    async def _listen(self) -> asyncio.Server | TlsListener:
+        flags, (most_files, _) = self.flags, resource.getrlimit(resource.RLIMIT_NOFILE)
+        most_connections = min(flags.max_connections, int(most_files * INBOUND_SHARE))
+        limits = Limits(most_connections, flags.max_open_requests, flags.request_timeout)
+        accept = partial(_Inbound, self._access, self.router, limits, self._inbound)
+        if self.tls:
+            return TlsListener(self._socket, self.tls, limits, accept)
+        return await self.loop.create_server(accept, sock=self._socket, backlog=BACKLOG)
+
     def begin_term(self, store: GroupedStore, leads: Callable[[], bool]) -> None:
         """Nothing is answered or sent once `leads()` is false."""
         self.store, self.turn = store, Turn(self.loop, leads)
-        self.clock, self.post = _TermClock(self.turn), Post(self.turn, self.pid)
+        self.clock, self.post = _TermClock(self.turn), Post(self.turn, self.pid, self.tls)
         self.router.start_over(self.post.receive, leads)
 
     def end_term(self) -> None:

@@ -147,7 +147,7 @@ def _describe(master: Master, agent: Agent, report: Report) -> None:
     agent.hostname, agent.encoded_info = report.info.hostname, report.info.SerializeToString()
     agent.version, agent.capabilities = report.version, report.capabilities
     agent.resource_version = report.resource_version
-    agent.machine, agent.offer_part = machine_of(agent.hostname, agent.pid), offer_part(agent)
+    agent.machine, agent.offer_part = machine_of(agent.hostname, agent.pid), offer_part(master, agent)
     set_window(master, agent)
     master.stale_agents.add(agent)
 

@@ -13,6 +13,8 @@ from offerd.wire.proto import views_pb2 as views
 
 Operation = pb.Offer.Operation
 
+MAX_OPERATIONS = 10_000
+
 
 def decline(master: Master, framework: Framework, call: views.SchedulerCall.Decline) -> None:
     seconds = call.filters.refuse_seconds
@@ -23,6 +25,8 @@ def decline(master: Master, framework: Framework, call: views.SchedulerCall.Decl
 
 
 def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accept) -> None:
+    if len(call.operations) > MAX_OPERATIONS:
+        raise InvalidError(f"An ACCEPT may have at most {MAX_OPERATIONS} operations; a LAUNCH may hold many tasks")
     try:
         offers = _usable_offers(master, framework, call.offer_ids[:])
     except InvalidError as error:

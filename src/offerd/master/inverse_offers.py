@@ -22,7 +22,7 @@ def set_window(master: Master, agent: Agent) -> None:
     if window == agent.window:
         return
     agent.window = window
-    agent.offer_part = offer_part(agent)
+    agent.offer_part = offer_part(master, agent)
     for offer in list(agent.account.offers):
         master.allocator.rescind(offer)
     master.allocator.clear_filters(agent.account)
@@ -46,12 +46,12 @@ def answer(master: Master, framework: Framework, call: Call.AcceptInverseOffers 
             notice.status = InverseOfferStatus(status=verdict, framework_id=framework.info.id, timestamp=master.now())
 
 
-def _inverse_offer(notice: Notice) -> pb.InverseOffer:
+def _inverse_offer(master: Master, notice: Notice) -> pb.InverseOffer:
     return pb.InverseOffer(
         id=pb.OfferID.FromString(notice.offer_id),
         framework_id=notice.framework.info.id,
         agent_id=pb.AgentID.FromString(notice.agent.id),
-        url=agent_url(notice.agent),
+        url=agent_url(master, notice.agent),
         unavailability=pb.Unavailability.FromString(notice.agent.window or b""),
     )
 
@@ -88,7 +88,7 @@ def _give_notice(master: Master, agent: Agent) -> None:
         if not notice.offer_id and now >= notice.quiet_until:
             notice.offer_id = ids.encode(f"{master.info.id}-I{next(master.inverse_offer_numbers)}")
             notice.stream, notice.made_at = framework.stream, now
-            notice.encoded = _inverse_offer(notice).SerializeToString()
+            notice.encoded = _inverse_offer(master, notice).SerializeToString()
             master.inverse_offers[notice.offer_id] = framework.inverse_offers[notice.offer_id] = notice
             framework.send(events.inverse_offer(notice.encoded))
 

@@ -64,19 +64,19 @@ def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> byte
     return message.SerializeToString() + agent.offer_part
 
 
-def agent_url(agent: Agent) -> pb.URL:
+def agent_url(master: Master, agent: Agent) -> pb.URL:
     ip, _, port = address_of(agent.pid).rpartition(":")
     address = pb.Address(hostname=agent.hostname, ip=ip, port=int(port))
-    return pb.URL(scheme="http", address=address, path="/" + agent.pid.rpartition("@")[0])
+    return pb.URL(scheme=master.settings.agent_scheme, address=address, path="/" + agent.pid.rpartition("@")[0])
 
 
-def offer_part(agent: Agent) -> bytes:
+def offer_part(master: Master, agent: Agent) -> bytes:
     """The fields that every offer of an agent has."""
     info = pb.AgentInfo.FromString(agent.encoded_info)
     return pb.Offer(
         agent_id=info.id,
         hostname=info.hostname,
-        url=agent_url(agent),
+        url=agent_url(master, agent),
         unavailability=None if agent.window is None else pb.Unavailability.FromString(agent.window),
         attributes=info.attributes,
         domain=info.domain if info.HasField("domain") else None,

@@ -15,6 +15,7 @@ class Settings:
     weights: Mapping[str, float] = field(default_factory=dict)  # Only for a registry that has none.
     roles: frozenset[str] | None = None  # The only roles that may be used, if there is such a list.
     acls: Acls | None = None
+    agent_scheme: str = "http"
     root_submissions: bool = True
     require_agent_domain: bool = False
     agent_ping_timeout: float = 15.0

@@ -5,18 +5,17 @@ There is no task or future for a request that needs none: those cost several tim
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from itertools import count
-from typing import cast
+from typing import Any, cast
 
 import httptools
 import structlog
 
 from offerd.net.bodies import frame
 from offerd.net.http import RECORDIO, Answer, Handler, HttpError, Request, Response, Takeover, refusal
+from offerd.net.limits import MAX_HEAD_BYTES, SMALL_BODY_BYTES, Limits, body_limit
 
-MAX_HEAD_BYTES = 64 << 10
-MAX_BODY_BYTES = 64 << 20
 LINGER_SECONDS = 2  # After a refusal, so that a peer that is still sending gets to read it.
 _STREAMED = RECORDIO.encode()
 _numbers = count()
@@ -25,8 +24,12 @@ log = structlog.get_logger()
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, handler: Handler) -> None:
-        self._handler, self._number = handler, next(_numbers)
+    def __init__(self, handler: Handler, limits: Limits | None = None) -> None:
+        self._handler, self._limits, self._number = handler, limits or Limits(), next(_numbers)
+        self.takes_place_of: Hashable = None  # What counted as this connection until it was made.
+        self._is_silent = True
+        self._held_bytes = 0  # Of the allowance for large bodies.
+        self._deadline: asyncio.TimerHandle | None = None  # Runs only while a request has partly arrived.
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._target, self._body = b"", bytearray()
         self._headers: dict[bytes, bytes] = {}
@@ -38,10 +41,29 @@ class Connection(asyncio.Protocol):
         self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
         self._peer_is_done = False
 
+    def screen(self, check: Callable[[Request], None]) -> None:
+        """Have each request pass this first."""
+        handler = self._handler
+
+        def handle(request: Request) -> Answer:
+            check(request)
+            return handler(request)
+
+        self._handler = handle
+
     # asyncio's callbacks.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._transport, limits = cast(asyncio.Transport, transport), self._limits
+        limits.remove(self.takes_place_of)
+        self.takes_place_of = None
+        if limits.make_room():
+            limits.add(self, self._transport.abort)
+        else:
+            self._parser = None
+            error = HttpError(503, f"{limits.max_connections} connections are open already (--max_connections)")
+            self._transport.writelines(list(frame(None, _failure(error))))
+            self._transport.close()
 
     def data_received(self, data: bytes) -> None:
         if self._parser is None:
@@ -55,7 +77,9 @@ class Connection(asyncio.Protocol):
             cause = error.__context__
             self._refuse(cause if isinstance(cause, HttpError) else HttpError(400, f"Malformed HTTP: {error}"))
         if self._head_bytes > MAX_HEAD_BYTES and self._parser:
-            self._refuse(HttpError(431, f"The request's headers are over the limit of {MAX_HEAD_BYTES} bytes"))
+            self._refuse(_long_head())
+        if self._target and not self._deadline and self._parser:
+            self._wait_for_rest(self._wait_for_rest, self._time_out)
         self._serve()
 
     def eof_received(self) -> bool:
@@ -67,6 +91,8 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None  # It refers back to this, and old cycles are never collected.
         self._waiting.clear()
+        self._forget_request()
+        self._limits.remove(self)
         self._stream = None
         if self._sending:
             self._sending.cancel()
@@ -98,6 +124,8 @@ class Connection(asyncio.Protocol):
         headers = self._headers
         if self._stream:
             raise HttpError(400, "No request may follow a streamed one")
+        if self._head_bytes > MAX_HEAD_BYTES and _size(self._target, headers) > MAX_HEAD_BYTES:
+            raise _long_head()
         if headers.get(b"content-type") == _STREAMED:
             self._stream = asyncio.StreamReader()
             self._stream.set_transport(self._transport)  # It stops reading while the handler is behind.
@@ -114,8 +142,10 @@ class Connection(asyncio.Protocol):
             self._stream.feed_data(part)
             return
         self._body += part
-        if len(self._body) > MAX_BODY_BYTES:
-            self._check_size(len(self._body))
+        if (size := len(self._body)) > SMALL_BODY_BYTES:
+            self._check_size(size)
+            self._limits.hold(size - self._held_bytes)
+            self._held_bytes = size
 
     def on_message_complete(self) -> None:
         if self._stream:
@@ -140,10 +170,34 @@ class Connection(asyncio.Protocol):
         )
         self._target, self._headers, self._head_bytes = b"", {}, 0
         self._body.clear()
+        if self._deadline or self._held_bytes:
+            self._forget_request()
+        if self._is_silent:
+            self._is_silent = False
+            self._limits.keep(self)
+
+    def _forget_request(self) -> None:
+        self._body.clear()
+        self._limits.arriving_bytes -= self._held_bytes
+        self._held_bytes = 0
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
 
     def _check_size(self, size: int) -> None:
-        if size > MAX_BODY_BYTES:
-            raise HttpError(413, f"The request's body is over the limit of {MAX_BODY_BYTES} bytes; split the call")
+        if size > (limit := body_limit(self._target, self._headers)):
+            raise HttpError(413, f"The request's body is over the limit of {limit} bytes; split the call")
+
+    def _wait_for_rest(self, *then: Any) -> None:
+        """Half of the time. It runs twice, so that a daemon that was paused reads what came meanwhile."""
+        self._deadline = asyncio.get_running_loop().call_later(self._limits.request_seconds / 2, *then)
+
+    def _time_out(self) -> None:
+        if self._sending or self._on_lost:  # It is we who do not read.
+            self._wait_for_rest(self._wait_for_rest, self._time_out)
+            return
+        self._refuse(HttpError(408, f"The request took over {self._limits.request_seconds:g} s (--request_timeout)"))
+        self._serve()
 
     def _ignore_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with every request, and llhttp then stops before the body: parse it again."""
@@ -157,7 +211,7 @@ class Connection(asyncio.Protocol):
 
     def _refuse(self, error: HttpError) -> None:
         self._parser = None
-        self._body.clear()
+        self._forget_request()
         if self._stream:
             self._stream.set_exception(error)
         self._waiting.append(error)
@@ -166,16 +220,19 @@ class Connection(asyncio.Protocol):
 
     def _serve(self) -> None:
         """Answer what waits, up to the first request whose answer is not a bare status."""
-        waiting = self._waiting
+        waiting, limits = self._waiting, self._limits
         output: list[bytes] = []
         while waiting and not self._sending:
             request = waiting.popleft()
             if isinstance(request, HttpError):
                 self._transport.writelines([*output, *frame(None, _failure(request))])
-                self._transport.write_eof()
-                asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transport.close)
+                if self._transport.can_write_eof():
+                    self._transport.write_eof()
+                asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transport.abort)
                 return
             try:
+                if limits.open_requests >= limits.max_open_requests:
+                    limits.shed(request)
                 answer: Answer = self._handler(request)
             except Exception as error:
                 answer = _failure(error)
@@ -187,6 +244,8 @@ class Connection(asyncio.Protocol):
                 return
             else:
                 self._sending = asyncio.create_task(self._send(request, answer))
+                self._sending.add_done_callback(limits.on_answered)
+                limits.open_requests += 1
         if output:
             self._transport.write(b"".join(output))
         if waiting:
@@ -212,8 +271,12 @@ class Connection(asyncio.Protocol):
         try:
             for number, data in enumerate(frame(request, response)):
                 if number:
-                    await (self._writable or asyncio.sleep(0))
+                    async with asyncio.timeout(self._limits.request_seconds if self._writable else None):
+                        await (self._writable or asyncio.sleep(0))
                 self._transport.write(data)
+        except TimeoutError:  # The peer has stopped reading.
+            self._transport.abort()
+            return
         except Exception:
             log.exception("a response broke off", path=request.path)
             self._transport.abort()
@@ -227,6 +290,14 @@ class Connection(asyncio.Protocol):
         self._serve()
         if self._peer_is_done and not self._sending:
             self._transport.close()
+
+
+def _size(target: bytes, headers: dict[bytes, bytes]) -> int:
+    return len(target) + sum(map(len, headers)) + sum(map(len, headers.values()))
+
+
+def _long_head() -> HttpError:
+    return HttpError(431, f"The request's headers are over the limit of {MAX_HEAD_BYTES} bytes")
 
 
 def _failure(error: Exception) -> Response:

@@ -100,6 +100,11 @@ class HttpError(errors.OfferdError):
         self.headers = {name.replace("_", "-"): value for name, value in headers.items()}
 
 
+def is_message(headers: dict[bytes, bytes]) -> bool:
+    """Of libprocess."""
+    return b"libprocess-from" in headers or headers.get(b"user-agent", b"").startswith(b"libprocess/")
+
+
 def parameter(fields: dict[str, str], name: str) -> str:
     """From a query or a form that must have it."""
     if name not in fields:

@@ -20,6 +20,7 @@ from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, Off
 from offerd.model.link_order import LinkOrder
 from offerd.model.services import address_of
 from offerd.net.http import ACCEPTED, HttpError, Request, Response
+from offerd.net.tls import Tls
 from offerd.net.turn import Outbox, Turn
 from offerd.wire.errors import WireError
 from offerd.wire.memo import Memo
@@ -69,8 +70,9 @@ class Actor:
 class Post(Actor):
     """A daemon's messages, in and out. It is the daemon's main actor, and the `Mailer` of its core."""
 
-    def __init__(self, turn: Turn, pid: str) -> None:
+    def __init__(self, turn: Turn, pid: str, tls: Tls | None = None) -> None:
         super().__init__(self, pid)
+        self._tls = tls
         self.on_exit: ExitHandler = lambda address: None
         self.links: dict[str, Link] = {}
         self.targets = Memo(_parse_target, CACHED_PID_BYTES)
@@ -91,6 +93,8 @@ class Post(Actor):
 
     def screen(self, screens: Mapping[str, Screen], unhandled: Screen) -> None:
         """From now on a message that has a handler, in any actor, is refused unless it has a screen and passes it."""
+        for name in {name for actor in self._actors.values() for name in actor.handlers}.difference(screens):
+            log.error("a message has no rule of access, so everyone is refused", message=name)
         self._screens, self._unhandled = screens, unhandled
         self._routes.clear()
 
@@ -152,7 +156,7 @@ class Post(Actor):
 
     def link_to(self, address: str) -> "Link":
         if address not in self.links:
-            self.links[address] = Link(self._turn, address, self._opened, self._lost, self._ip)
+            self.links[address] = Link(self._turn, address, self._opened, self._lost, self._ip, self._tls)
         return self.links[address]
 
     def _opened(self, link: "Link") -> None:
@@ -199,8 +203,9 @@ class Link(asyncio.Protocol):
         on_open: Callable[["Link"], None],
         on_lost: Callable[["Link", str], None],
         own_ip: str,
+        tls: Tls | None,
     ) -> None:
-        self._own_ip = own_ip
+        self._own_ip, self._tls = own_ip, tls
         self.address, self.outbox, self._on_open, self._on_lost = address, Outbox(turn), on_open, on_lost
         self.waiting: dict[str, tuple[MessageHandler, bytes]] = {}  # The peer's messages, by sender.
         self.watchers: dict[ExitHandler, None] = {}
@@ -212,19 +217,29 @@ class Link(asyncio.Protocol):
     def is_open(self) -> bool:
         return self._transport is not None
 
+    @property
+    def certificate(self) -> object:
+        """The peer's, once it has been verified."""
+        return self._transport and self._transport.get_extra_info("peercert")
+
     def close(self) -> None:
         self._closed = True
         if self._transport:
             self.outbox.flush()
-            self._transport.write_eof()  # Closing with responses unread would reset, and could lose what was sent.
+            # Without TLS, closing with responses unread would reset, and could lose what was sent.
+            (self._transport.write_eof if self._transport.can_write_eof() else self._transport.close)()
             asyncio.get_running_loop().call_later(CONNECT_SECONDS, self._transport.abort)
 
     async def _connect(self, loop: asyncio.AbstractEventLoop) -> None:
         host, _, port = self.address.rpartition(":")
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                await loop.create_connection(lambda: self, sock=await self._dial(loop, host, int(port)))
-        except (OSError, UnicodeError) as error:
+                dial = partial(self._dial, loop, host, int(port))
+                if self._tls:
+                    await self._tls.connect(self, self.address, dial)
+                else:
+                    await loop.create_connection(lambda: self, sock=await dial())
+        except (OSError, ValueError) as error:
             self._on_lost(self, str(error) or "timed out")
         self._opening = None
 

@@ -9,10 +9,13 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, EncodeError, Message
 
 from offerd.wire.errors import WireError
+from offerd.wire.field_counts import FEW_BYTES, require_few_fields
 from offerd.wire.json_in import from_json, is_map
 from offerd.wire.json_out import ascii_only, renderer
 
 M = TypeVar("M", bound=Message)
+
+MAX_LISTED = 50_000
 
 
 class Encoding(Enum):
@@ -21,7 +24,11 @@ class Encoding(Enum):
 
     def check(self, kind: type[Message], body: bytes) -> bytes:
         """A whole, valid `kind` as protobuf bytes without unknown fields, which a view can be trusted to read."""
-        return _serialize(from_json(kind, body)) if self is JSON else check(kind, body)
+        if self is PROTOBUF:
+            return check(kind, body)
+        if len(body) > FEW_BYTES:
+            require_few_fields(kind, body, is_json=True)
+        return _serialize(from_json(kind, body))
 
     def parse(self, kind: type[M], body: bytes) -> M:
         return mend_text(kind.FromString(self.check(kind, body)))
@@ -46,10 +53,14 @@ def parse_json_list(kind: type[M], body: bytes) -> list[M]:
         items = msgspec.json.decode(body, type=list[msgspec.Raw])
     except (msgspec.DecodeError, RecursionError) as error:
         raise WireError(f"Failed to parse JSON as a list of {kind.DESCRIPTOR.full_name}: {error}") from None
+    if len(items) > MAX_LISTED:
+        raise WireError(f"The list has more than {MAX_LISTED} items; split it")
     return [JSON.parse(kind, bytes(item)) for item in items]
 
 
 def check(kind: type[Message], data: bytes) -> bytes:
+    if len(data) > FEW_BYTES:
+        require_few_fields(kind, data)
     try:
         message = kind.FromString(data)
     except DecodeError as error:

@@ -23,6 +23,7 @@ from offerd.daemons.agent.following import follow_masters
 from offerd.daemons.agent.routes import add_routes
 from offerd.daemons.agent.runtime_setup import build_host
 from offerd.daemons.agent.senders import Senders
+from offerd.daemons.agent.tls import adapt_tls, executor_variables, master_check
 from offerd.daemons.credential_files import read_credential
 from offerd.daemons.shell import Shell, run_daemon
 from offerd.model.credentials import Credential
@@ -61,12 +62,18 @@ async def _serve(
     config = _config(flags, shell, attributes, master, host.gpus.detected)
     agent = Agent(config, shell.clock, shell.store, shell.post, host, NetworkProber(), random.Random())
     access.attach(agent, host)
+    if shell.tls:
+        adapt_tls(shell.tls, flags, agent)
     cleanup = flags.recover == "cleanup"
     lifecycle.restore(agent, check=not cleanup)
     _connect(shell, agent, credential, Senders(access, agent))
     add_routes(flags, shell, agent, host, access)
 
-    (lifecycle.clean_up if cleanup else lifecycle.start)(agent, await host.connect())
+    processes = await host.connect()
+    if cleanup:
+        lifecycle.clean_up(agent, processes)
+    else:
+        lifecycle.start(agent, processes, host.supervisor.history)
     host.volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
     shell.loop.add_signal_handler(signal.SIGUSR1, lifecycle.leave, agent)
     chores = [asyncio.create_task(_follow(shell, host, agent)), asyncio.create_task(host.keep_house())]
@@ -92,7 +99,7 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
         info=info,
         pid=shell.pid,
         master=master,
-        environment={**inherited, **(flags.executor_environment_variables or {})},
+        environment={**inherited, **executor_variables(flags), **(flags.executor_environment_variables or {})},
         default_container=flags.default_container_info,
         boot_id=Path("/proc/sys/kernel/random/boot_id").read_text(),
         switch_user=flags.switch_user,
@@ -108,6 +115,8 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
 
 def _connect(shell: Shell, agent: Agent, credential: Credential | None, senders: Senders) -> None:
     agent.on_stopped = shell.stop
+    if shell.tls and shell.tls.proves_peers:
+        senders.check_master = master_check(shell.post, agent)
     if credential:
         agent.authenticate = Authentication(shell, agent, credential)
     shell.post.handle(messages.handlers(agent) | executor_v0.handlers(agent))
@@ -131,7 +140,7 @@ async def _follow(shell: Shell, host: LinuxHost, agent: Agent) -> None:
         while True:
             await host.listen(partial(lifecycle.on_process, agent))
             log.error("The task supervisor died, and its tasks are lost", pid=host.supervisor.pid)
-            lifecycle.on_all_processes(agent, await host.connect())
+            lifecycle.on_all_processes(agent, await host.connect(), host.supervisor.history)
     except Exception as error:
         # An agent that no longer hears of exits would hold their resources for ever. A restart hears of them again.
         log.exception("Cannot follow the task supervisor")

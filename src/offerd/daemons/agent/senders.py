@@ -1,6 +1,6 @@
 """Whose messages the agent takes: its master's, each executor's own, and a v0 scheduler's to its executors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,13 @@ from offerd.daemons.agent.access import AgentAccess
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of
 from offerd.net.bonds import Bonds, keeps_one_connection, require_unopposed
-from offerd.net.callers import Realm, is_own_address, owner_of_port
+from offerd.net.callers import Peer, Realm, is_own_address, owner_of_port
 from offerd.net.http import Request
 from offerd.net.libprocess import Screen, by_full_name
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 
-_OF_EXECUTORS = (
+OF_EXECUTORS = (
     internal.RegisterExecutorMessage,
     internal.ReregisterExecutorMessage,
     internal.StatusUpdateMessage,
@@ -36,12 +36,13 @@ class Senders:
     def __init__(self, access: AgentAccess, agent: Agent) -> None:
         self._access, self._agent = access, agent
         self._masters, self._executors = Bonds(), Bonds()
+        self.check_master: Callable[[Peer], None] = lambda peer: None
 
     def screens(self, orders: Iterable[str]) -> dict[str, Screen]:
         """`orders` are the names of the messages that the core takes from the master."""
         special: dict[type[Message], Screen] = {
             internal.FrameworkToExecutorMessage: self._from_framework,
-            **{kind: partial(self._from_executor, kind) for kind in _OF_EXECUTORS},
+            **{kind: partial(self._from_executor, kind) for kind in OF_EXECUTORS},
             **dict.fromkeys(_OF_AUTHENTICATION, self.from_masters_machine),
         }
         return dict.fromkeys(orders, self._from_master) | by_full_name(special)
@@ -57,6 +58,7 @@ class Senders:
         is_neighbour = peer.uid is not None and peer.ip == "127.0.0.1" and is_own_address(ip)
         if peer.ip != ip and not is_neighbour and self._access.flags.require_peer_address_ip_match:
             raise ForbiddenError(f"This agent follows {master}, and takes no orders from {peer.ip}")
+        self.check_master(peer)
 
     def _from_master(self, request: Request, sender: str) -> None:
         """Once registered, it listens to the connection on which the master said so."""

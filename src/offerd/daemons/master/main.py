@@ -96,6 +96,7 @@ def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> Settings:
         weights=flags.weights or {},
         roles=flags.roles or None,
         acls=flags.acls,
+        agent_scheme="https" if flags.tls_cert_file else "http",
         root_submissions=flags.root_submissions,
         require_agent_domain=flags.require_agent_domain,
         agent_ping_timeout=flags.agent_ping_timeout,

@@ -1,0 +1,50 @@
+"""What TLS asks of an agent beyond what it asks of a master."""
+
+from collections.abc import Callable
+
+from offerd.agent.state import Agent
+from offerd.daemons.agent.flags import AgentFlags
+from offerd.daemons.agent.senders import OF_EXECUTORS
+from offerd.model.errors import ForbiddenError
+from offerd.model.services import address_of
+from offerd.net.callers import Peer, is_own_address
+from offerd.net.http import Request, is_message
+from offerd.net.libprocess import Post
+from offerd.net.tls import Tls
+
+_EXECUTOR_MESSAGES = tuple(f"/{kind.DESCRIPTOR.full_name}" for kind in OF_EXECUTORS)
+
+
+def adapt_tls(tls: Tls, flags: AgentFlags, agent: Agent) -> None:
+    """An executor may do without TLS: it is on this machine, and a task's user must not have the agent's key."""
+
+    def is_plain_peer(address: str) -> bool:
+        ip = address.rpartition(":")[0]
+        return address != address_of(agent.config.master) and ip.replace(".", "").isdecimal() and is_own_address(ip)
+
+    tls.is_plain_request, tls.is_plain_peer = _is_of_executor, is_plain_peer
+    if isinstance(flags.master, tuple) and agent.config.master:
+        tls.names[address_of(agent.config.master).rpartition(":")[0]] = flags.master[0]
+
+
+def executor_variables(flags: AgentFlags) -> dict[str, str]:
+    """For an executor that does speak TLS, to verify its agent with."""
+    places = {"LIBPROCESS_SSL_CA_FILE": flags.tls_ca_file, "LIBPROCESS_SSL_CA_DIR": flags.tls_ca_dir}
+    return {name: str(place) for name, place in places.items() if place}
+
+
+def master_check(post: Post, agent: Agent) -> Callable[[Peer], None]:
+    """An address can be forged, so orders must come with the certificate that our link to the master verified."""
+
+    def check(peer: Peer) -> None:
+        link = post.links.get(address_of(agent.config.master))
+        if not (link and link.certificate and link.certificate == peer.transport.get_extra_info("peercert")):
+            raise ForbiddenError(f"This agent takes orders only with the certificate of {agent.config.master}")
+
+    return check
+
+
+def _is_of_executor(request: Request) -> bool:
+    if is_message(request.headers):
+        return request.path.endswith(_EXECUTOR_MESSAGES)
+    return request.path.removeprefix("/slave(1)") == "/api/v1/executor"

@@ -1,0 +1,63 @@
+"""The file, and the variables, that tell the command line and the library how to reach a cluster.
+
+It is below `client`, whose import is slow, since the command line reads it while it parses its arguments.
+"""
+
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from offerd.model.errors import InvalidError
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class ClientConfig:
+    masters: tuple[str, ...] = ()
+    principal: str = ""
+    secret: str = field(default="", repr=False)
+    agent_secret: str = field(default="", repr=False)  # So that an agent never learns the secret for the masters.
+    ca_file: str = ""
+    cert_file: str = ""
+    key_file: str = ""
+
+
+_TEXTS = [it.name for it in fields(ClientConfig) if it.name != "masters"]
+
+
+def from_environment() -> dict[str, Any]:
+    return {name: text for name in _TEXTS if (text := os.environ.get(f"OFFERD_{name.upper()}"))}
+
+
+def read_config() -> ClientConfig:
+    """From $OFFERD_CONFIG, or else from ~/.config/offerd/config.toml if that is there."""
+    named = os.environ.get("OFFERD_CONFIG")
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "offerd", "config.toml")
+    file = Path(os.path.expanduser(named or usual))  # noqa: PTH111  This one does not raise for a user without a home.
+    if not named and not os.path.exists(file):  # noqa: PTH110  Nor this, for a home that cannot be entered.
+        return ClientConfig()
+    import tomllib
+
+    try:
+        return _config(tomllib.loads(file.read_text("utf-8-sig")), file.absolute().parent)
+    except OSError as error:
+        raise InvalidError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InvalidError(f"Bad {file}: it is not UTF-8 text; save it as UTF-8.") from None
+    except ValueError as error:
+        raise InvalidError(f"Bad {file}: {error}.") from None
+
+
+def _config(table: dict[str, Any], folder: Path) -> ClientConfig:
+    if table.pop("version", VERSION) != VERSION:
+        raise ValueError(f"this offerd reads only version {VERSION}; upgrade it")
+    masters = table.pop("masters", None)
+    if not (masters and isinstance(masters, list) and all(isinstance(it, str) for it in masters)):
+        raise ValueError('say which cluster it is for, as in masters = ["https://master1:5050"]')
+    for name, value in table.items():
+        if name not in _TEXTS or not isinstance(value, str):
+            raise ValueError(f"{name!r} must be one of {', '.join(_TEXTS)}, with its value in quotes")
+    files = {name: str(folder / value) for name, value in table.items() if name.endswith("_file") and value}
+    return ClientConfig(tuple(masters), **table | files)

@@ -1,0 +1,102 @@
+"""Accepts connections for a daemon that has TLS. A look at the first byte tells whether the caller speaks it."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+
+import structlog
+
+from offerd.net.callers import is_own_address
+from offerd.net.connection import Connection
+from offerd.net.http import HttpError, Request
+from offerd.net.limits import Limits
+from offerd.net.tls import Tls
+
+PAUSE_SECONDS = 0.1  # When there is no descriptor left.
+SECONDS_BETWEEN_WARNINGS = 5
+_HANDSHAKE_RECORD = b"\x16"
+
+log = structlog.get_logger()
+
+
+class TlsListener:
+    def __init__(self, port: socket.socket, tls: Tls, limits: Limits, accept: Callable[[], Connection]) -> None:
+        self._port, self._tls, self._limits, self._accept = port, tls, limits, accept
+        self._greetings: set[asyncio.Task[None]] = set()
+        self._quiet_until = 0.0
+        port.setblocking(False)
+        self._loop = asyncio.get_running_loop()
+        self._listen()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._port)
+        self._port.close()
+        for greeting in self._greetings:
+            greeting.cancel()
+
+    def _listen(self) -> None:
+        if self._port.fileno() >= 0:
+            self._loop.add_reader(self._port, self._on_caller)
+
+    def _on_caller(self) -> None:
+        while True:
+            try:
+                caller, (ip, _) = self._port.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError:
+                self._loop.remove_reader(self._port)
+                self._loop.call_later(PAUSE_SECONDS, self._listen)
+                return
+            if not self._limits.make_room():
+                caller.close()
+                continue
+            greeting = self._loop.create_task(self._greet(caller, ip))
+            self._greetings.add(greeting)
+            self._limits.add(greeting, greeting.cancel)
+            greeting.add_done_callback(partial(self._on_greeted, caller))
+            if len(self._greetings) % 64 == 0:  # Under a flood, let the others have their turn.
+                return
+
+    async def _greet(self, caller: socket.socket, ip: str) -> None:
+        try:
+            speaks_tls = await self._first_byte(caller) == _HANDSHAKE_RECORD
+            connection, owned = self._accept(), socket.socket(fileno=caller.detach())
+            connection.takes_place_of = asyncio.current_task()
+            if speaks_tls:
+                await self._loop.connect_accepted_socket(
+                    lambda: connection, owned, ssl=self._tls.server, ssl_handshake_timeout=self._limits.request_seconds
+                )
+                return
+            if not self._tls.allows_plain:
+                connection.screen(partial(self._refuse_plain, ip))
+            await self._loop.connect_accepted_socket(lambda: connection, owned)
+        except OSError as error:
+            self._warn(ip, str(error) or "it hung up, perhaps because it does not trust our certificate")
+
+    async def _first_byte(self, caller: socket.socket) -> bytes:
+        readable = asyncio.Event()
+        self._loop.add_reader(caller, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            self._loop.remove_reader(caller)
+        return caller.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+
+    def _on_greeted(self, caller: socket.socket, greeting: asyncio.Task[None]) -> None:
+        self._greetings.remove(greeting)
+        self._limits.remove(greeting)
+        caller.close()
+
+    def _refuse_plain(self, ip: str, request: Request) -> None:
+        if not (self._tls.is_plain_request(request) and is_own_address(ip)):
+            self._warn(ip, "it speaks plain HTTP")
+            request.keep_alive = False
+            raise HttpError(400, "This port speaks TLS: use https://")
+
+    def _warn(self, ip: str, reason: str) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + SECONDS_BETWEEN_WARNINGS
+            log.warning("no TLS with a caller", ip=ip, reason=reason)

@@ -1,0 +1,60 @@
+"""A limit on the fields in one message, checked before it is parsed.
+
+Time and memory go by the count of fields, not of bytes: a megabyte holds half a million empty messages.
+"""
+
+from typing import Any
+
+from offerd.wire.errors import WireError
+
+MAX_CALL_FIELDS = 300_000
+MAX_MESSAGE_FIELDS = 1_000_000  # More, since daemons pass on what was in a call.
+FEW_BYTES = 2 * MAX_CALL_FIELDS  # A field takes at least two, so there is no need to count.
+
+_AS_LARGE_AS_THE_CLUSTER = ("ReregisterSlaveMessage", "Registry", "Response")
+_VARINT, _LENGTH_PREFIXED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+
+
+def require_few_fields(kind: Any, data: bytes, is_json: bool = False) -> None:
+    name = kind.DESCRIPTOR.name
+    limit = MAX_CALL_FIELDS if name == "Call" else MAX_MESSAGE_FIELDS
+    if len(data) < 2 * limit or name in _AS_LARGE_AS_THE_CLUSTER:
+        return
+    if (data.count(b"{") + data.count(b",") if is_json else _count(kind.DESCRIPTOR, data, limit)) > limit:
+        raise WireError(f"This {name} has more than {limit} fields; split it")
+
+
+def _count(descriptor: Any, data: bytes, limit: int) -> int:
+    """It stops past the limit, or where the bytes end too soon, which is for the parser to refuse."""
+    count, at, open_messages = 0, 0, [(descriptor.fields_by_number, len(data))]
+    try:
+        while at < len(data) and count <= limit:
+            while at >= open_messages[-1][1]:
+                open_messages.pop()
+            count += 1
+            tag, at = _varint(data, at)
+            if tag & 7 == _VARINT:
+                at = _varint(data, at)[1]
+            elif tag & 7 != _LENGTH_PREFIXED:
+                at += _FIXED_BYTES.get(tag & 7, 0)
+            else:
+                length, at = _varint(data, at)
+                if (field := open_messages[-1][0].get(tag >> 3)) and field.message_type:
+                    open_messages.append((field.message_type.fields_by_number, at + length))
+                else:
+                    at += length
+    except IndexError:
+        pass
+    return count
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    if (byte := data[at]) < 0x80:
+        return byte, at + 1
+    value = 0
+    for place in range(10):
+        value |= ((byte := data[at + place]) & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value, at + place + 1
+    raise IndexError
