@@ -79,6 +79,8 @@ def test_nested_containers_have_their_parents_user_and_end_with_it(cluster, tmp_
     assert launch(agent, in_b, "touch own; sleep 100", "LAUNCH_NESTED_CONTAINER") == 200
     becomes(lambda: output(agent, framework, "a", "containers/same/stdout"), "a\n")
 
+    assert Session(agent, in_a, "echo own > /dev/stdout").read() == b"own\n"
+
     agent.restart()
     assert agent.post("KILL_NESTED_CONTAINER", container_id=in_b, signal=signal.SIGTERM) == 200
     assert agent.query("WAIT_NESTED_CONTAINER", container_id=in_b) == {"exit_status": signal.SIGTERM}

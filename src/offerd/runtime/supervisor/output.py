@@ -25,6 +25,8 @@ class Streams:
             if plan.stdio:
                 for number, path in enumerate(plan.stdio):
                     self.descriptors.append(_open_stream(path, os.O_WRONLY if number else os.O_RDONLY))
+                    if path != os.devnull:  # Or its user could not open /dev/stderr.
+                        _give(self.descriptors[-1], plan)
             else:
                 self.descriptors.append(os.dup(STDIN))
                 self._open_log(plan, loop, sandbox, "stdout")
