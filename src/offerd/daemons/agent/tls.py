@@ -23,8 +23,9 @@ def adapt_tls(tls: Tls, flags: AgentFlags, agent: Agent) -> None:
         return address != address_of(agent.config.master) and ip.replace(".", "").isdecimal() and is_own_address(ip)
 
     tls.is_plain_request, tls.is_plain_peer = _is_of_executor, is_plain_peer
-    if isinstance(flags.master, tuple) and agent.config.master:
-        tls.names[address_of(agent.config.master).rpartition(":")[0]] = flags.master[0]
+    master_ip = address_of(agent.config.master).rpartition(":")[0]
+    if isinstance(flags.master, tuple) and flags.master[0] != master_ip:
+        tls.names[master_ip] = flags.master[0]
 
 
 def executor_variables(flags: AgentFlags) -> dict[str, str]:
