@@ -8,6 +8,7 @@ REFUSED_BY_OFFERD = {
     "Unknown offer operation": "Mesos drops it without the feedback that it asked for.",
     "Resource 'disk': '": "A volume's ID is always checked. Mesos may refuse the same call later, with 409.",
     "Resource 'disk': ID": "The same.",
+    "acknowledge its status first": "Mesos lets two open operations share an ID, and cannot tell them apart.",
     "has no quota set": "Removing a quota that is not there can crash Mesos.",
 }
 
@@ -36,7 +37,7 @@ DIFFERENT_FACTS = {
         "Measurements of parts that only Mesos has."
     ),
     r"only Mesos \.body\.resource_provider_manager/": "The same, on the agent.",
-    r"only Mesos \.body\.(containerizer|gc)/": "The agent does not count fetches and clean-ups.",
+    r"only Mesos \.body\.containerizer/mesos/": "The same.",
     r"drained: agent .* only Mesos .*drain_(config|start)": "An agent's drain ends with its last task, not executor.",
     r"\.master_hostname =": "An agent does not look up the name of its master.",
     r"agent \S+ +only Mesos \.body\.(master|allocator|registrar)/": "The real agent's process also holds a master.",
