@@ -25,6 +25,7 @@ from offerd.allocator.settings import Settings
 from offerd.allocator.shares import Shares
 from offerd.allocator.tree import Branch, Entry, Group, Node, Role, Roles
 
+STEPS_PER_RATING = 32
 SCARCE = 0.75  # A resource is scarce if it is at least this full, next to the fullest.
 
 # `needs` packs three counts of clients into each lane, so that one addition keeps them all.
@@ -41,6 +42,7 @@ class FairOrder:
         self._random_frameworks = settings.framework_sorter == "random"
         self.changed: dict[Client, None] = {}  # Whoever changes what a client holds adds it here.
         self.listed = 0  # The clients that the queues take to have demand.
+        self._stepped_over = 0
         self._flat = 0  # Those in a top-level role without children: their demand changes nobody's share.
 
     def first(self, view: int, among: int) -> Client:
@@ -86,10 +88,12 @@ class FairOrder:
 
     def _choose(self, queue: list[Entry], among: int, at_random: bool) -> Node:
         if not at_random:
-            for entry in queue:
+            for steps, entry in enumerate(queue):
                 if entry[3].mask & among:
+                    self._stepped_over += steps
                     return entry[3]
         nodes = [entry[3] for entry in queue if entry[3].mask & among]
+        self._stepped_over += len(queue) - len(nodes)
         left = self._draw() * sum(node.weight for node in nodes)
         for node in nodes:
             if (left := left - node.weight) < 0:
@@ -101,8 +105,13 @@ class FairOrder:
         self._rescale()
         if self._roles.reshaped:
             self._follow_reshaping()
-        # Flat clients stay listed while they are busy, and the walk steps over those that are not wanted.
-        listed = view | (without(demand.offerable, demand.idle) | demand.asking) & self._flat
+        # Flat clients stay listed when they have no demand, until stepping over them has cost more than to remove them.
+        listed = view | self.listed & self._flat
+        if (
+            self._stepped_over > STEPS_PER_RATING
+            and self._stepped_over > STEPS_PER_RATING * (listed ^ view).bit_count()
+        ):
+            listed, self._stepped_over = view, 0
         if listed != self.listed:
             changed.update(dict.fromkeys(demand.members(listed ^ self.listed)))
             self.listed = listed
