@@ -11,7 +11,7 @@ from offerd.wire.proto.scheduler_pb2 import Call
 
 
 class Driver(Framework):
-    async def subscribe(self, port: int) -> None:
+    async def subscribe(self, port: int, security=None) -> None:
         loop = asyncio.get_running_loop()
         self.server = await loop.create_server(lambda: Inbox({self.name: self}), "127.0.0.1", 0)
         self.pid = f"{self.name}@127.0.0.1:{self.server.sockets[0].getsockname()[1]}"

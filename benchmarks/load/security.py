@@ -1,0 +1,55 @@
+"""What `--secure` adds: TLS, a credential for every agent and call, and ACLs that deny by default."""
+
+import hmac
+import json
+import secrets
+import ssl
+from base64 import b64encode
+from pathlib import Path
+
+from offerd.cli.certificates import issue, new_ca
+
+PRINCIPAL = "load"
+_SWITCHES = ("agents", "frameworks", "http_frameworks", "http_readonly", "http_readwrite")
+_OBJECTS = {
+    "register_agents": "agents",
+    **dict.fromkeys(("register_frameworks", "update_weights", "update_quotas", "view_roles"), "roles"),
+    **dict.fromkeys(("view_frameworks", "view_tasks", "view_executors"), "users"),
+}
+
+
+class Security:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._ca, self._secret = folder, new_ca(), secrets.token_hex()
+        self.authorization = "Basic " + b64encode(f"{PRINCIPAL}:{self._secret}".encode()).decode()
+        self.client = ssl.create_default_context(cadata=self._ca.certificate_pem)
+        own = {"principals": {"values": [PRINCIPAL]}}
+        acls = {action: [own | {name: {"type": "ANY"}}] for action, name in _OBJECTS.items()}
+        acls |= {"run_tasks": [own | {"users": {"values": ["nobody"]}}], "permissive": False}
+        identity = self._identity(["127.0.0.1"])
+        self.flags = [
+            *(f"--authenticate_{name}" for name in _SWITCHES),
+            "--authentication_v0_timeout=10mins",  # Simulated agents do not try again.
+            f"--credentials={self._file('credentials', f'{PRINCIPAL} {self._secret}')}",
+            f"--acls={json.dumps(acls)}",
+            f"--tls_ca_file={self._file('ca.pem', self._ca.certificate_pem)}",
+            f"--tls_cert_file={identity}",
+            f"--tls_key_file={identity}",
+        ]
+
+    def server(self, host: str) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self._identity([host], "agent.pem"))
+        return context
+
+    def answer(self, challenge: bytes) -> bytes:
+        return f"{PRINCIPAL} {hmac.digest(self._secret.encode(), challenge, 'md5').hex()}".encode()
+
+    def _identity(self, hosts: list[str], name: str = "master.pem") -> Path:
+        made = issue(self._ca, name, hosts)
+        return self._file(name, made.certificate_pem + made.key_pem)
+
+    def _file(self, name: str, text: str) -> Path:
+        (self._folder / name).touch(0o600)
+        (self._folder / name).write_text(text)
+        return self._folder / name
