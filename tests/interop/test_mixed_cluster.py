@@ -79,3 +79,14 @@ def test_command_task_under_the_real_master(cluster):
     framework.launch(agent, task)
     assert framework.update("t", state="TASK_FAILED")["message"] == "Command exited with status 3"
     framework.expect_offered(cpus=4)
+
+
+def test_mesos_agent_is_sent_again_a_reservation_that_it_missed(cluster):
+    master = cluster.start_master()
+    agent = cluster.add_agent(command=MESOS)
+    agent.pause()
+    assert master.reserve(agent, m.cpus(3, DB)) == 202
+    agent.kill()
+    master.restart()
+    agent.start()
+    assert m.by_reservation(cluster.subscribe("db").offers(cpus=4)[0]["resources"], "cpus") == {"*": 1, "db": 3}

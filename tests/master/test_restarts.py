@@ -93,3 +93,14 @@ def test_framework_torn_down_while_its_agent_was_away_is_shut_down_there(cluster
     agent.start()
     becomes(agent.frameworks, {})
     cluster.subscribe().expect_offered(cpus=4)
+
+
+def test_operator_reservation_outlasts_both_daemons_before_the_agent_has_it(cluster):
+    master = cluster.start_master()
+    agent = cluster.add_agent()
+    agent.pause()
+    assert master.reserve(agent, cpus(3, DB)) == 202
+    agent.kill()
+    master.restart()
+    agent.start()
+    assert by_reservation(cluster.subscribe("db").offers(cpus=4)[0]["resources"], "cpus") == {"*": 1, "db": 3}
