@@ -179,7 +179,8 @@ def _attempt(agent: Agent) -> None:
 
 def _ask(agent: Agent) -> None:
     if agent.standing is Standing.DISCONNECTED:
-        agent.link.has_news = False
+        # This leaves out the executors that have exited. A late word of that could be taken to be of their next run.
+        agent.link.has_news, agent.link.exits_owed = False, []
         agent.send(_request(agent))
 
 
