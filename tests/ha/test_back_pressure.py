@@ -1,5 +1,6 @@
 """Peers that do not keep up, and a master that does not."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -7,12 +8,14 @@ import socket
 import threading
 import time
 
+import uvloop
+
 from harness import wire
 from harness.cluster import USER
 from harness.messages import cpus, ident, labels, launch, mem
 from harness.waiting import TIMEOUT, becomes, eventually, stays
 from offerd.net.streams import SUBSCRIBER_BACKLOG_BYTES
-from offerd.net.turn import MAX_BACKLOG_BYTES
+from offerd.net.turn import MAX_BACKLOG_BYTES, Outbox, Turn
 
 MB = 1 << 20
 KERNEL_BYTES = 24 * MB  # More than the two sockets of a connection hold.
@@ -106,3 +109,29 @@ def test_a_client_that_pipelines_and_never_reads_is_no_longer_read(cluster):
             assert master.post("GET_HEALTH") == 200
         raise AssertionError("the master has buffered all the answers")
     assert master.post("GET_HEALTH") == 200
+
+
+def test_a_dial_that_times_out_as_it_opens_silences_no_other_peer():
+    """That happens to a master that is far behind."""
+
+    async def main():
+        loop, bugs = asyncio.get_running_loop(), []
+        loop.set_exception_handler(lambda loop, context: bugs.append(context))
+        turn, (near, far) = Turn(loop), socket.socketpair()
+        late, sound = Outbox(turn), Outbox(turn, (await loop.create_connection(asyncio.Protocol, sock=near))[0])
+
+        class TimingOut(asyncio.Protocol):
+            def connection_made(self, transport):
+                late.attach(transport)
+                dial.cancel()
+
+        with socket.create_server((wire.HOST, 0)) as listener, far:
+            dial = loop.create_task(loop.create_connection(TimingOut, *listener.getsockname()))
+            await asyncio.wait([dial])
+            late.write(b"lost")
+            sound.write(b"heard")
+            far.setblocking(False)
+            assert (await asyncio.wait_for(loop.sock_recv(far, 100), TIMEOUT), bugs) == (b"heard", [])
+            sound.abort()
+
+    uvloop.run(main())

@@ -48,7 +48,10 @@ class Turn:
                 self.loop.call_exception_handler({"message": "deferred work failed", "exception": error})
         filled, self._filled = self._filled, []
         for outbox in filled:
-            outbox.flush()
+            try:
+                outbox.flush()
+            except Exception as error:  # Left armed, this would never write to anyone again.
+                self.loop.call_exception_handler({"message": "a write failed", "exception": error})
         self._armed = False
         if self._deferred:
             self._arm()
@@ -96,7 +99,11 @@ class Outbox:
         else:
             data = b"".join(pending)
             self._written += len(data)
-            transport.write(data)
+            # uvloop does not call a transport closing if its dial timed out just as it opened, but refuses to write.
+            try:  # noqa: SIM105
+                transport.write(data)
+            except RuntimeError:
+                pass
 
     def _has_stalled(self, backlog: int) -> bool:
         read, now = self._written - backlog, self._turn.loop.time()

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import random
 import shutil
+import signal
 import statistics
 import sys
 import tempfile
@@ -135,6 +136,7 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="chooses the faults")
     options, directory = parser.parse_args(), Path(tempfile.mkdtemp(prefix="offerd-faults-"))
     print(f"Seed {options.seed}, in {directory}", flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the daemons are stopped.
     try:
         asyncio.run(run(directory, options))
     except AssertionError as failure:
