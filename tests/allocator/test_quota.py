@@ -40,6 +40,17 @@ def test_room_that_opens_under_a_limit_is_offered_on_other_agents(rig):
     assert (dev.offered, dev.offers[0].agent) == ({"cpus": 2}, second)
 
 
+def test_one_of_many_roles_at_their_limit_is_offered_a_parked_agent_when_it_has_room(rig):
+    roles = [f"team{number}" for number in range(8)]
+    rig.quota(**dict.fromkeys(roles, ("", "cpus:1")))
+    first = rig.agent("cpus:8")
+    schedulers = [rig.subscribe(role, then=launching("cpus:1")) for role in roles]
+    second = rig.agent("cpus:8")
+    rig.allocator.deactivate_agent(first)
+    rig.end(*schedulers[3].tasks)
+    assert [task.owner for task in second.holdings] == [schedulers[3]]
+
+
 def test_a_role_at_its_limit_does_not_strip_agents_of_memory_that_others_want(rig):
     rig.quota(dev=("", "cpus:0"))
     dev, other = rig.subscribe("dev"), rig.subscribe("other")

@@ -34,7 +34,7 @@ def check_invariants(parts: "Parts") -> None:
     offers = {offer for agent in agents for offer in agent.offers}
     require(offers == {*parts.desk.fresh, *parts.desk.stale}, "the list of offers is off")
     require(parts.demand.asking == _union(client.mask for client in parts.board.open.by_client), "askers are off")
-    for marked in (parts.quotas.ruled, parts.quotas.owed, parts.quotas.capped):
+    for marked in parts.quotas.marks:
         require(marked.mask == _union(role.mask for role in marked.roles), "a mask of roles is off")
     for client, plan in parts.planner.plans.items():
         require(plan.request in parts.board.open and plan.request.client is client, "a plan has no request")

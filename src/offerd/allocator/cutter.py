@@ -4,7 +4,7 @@ from collections import Counter
 
 from offerd.allocator.demand import Demand, without
 from offerd.allocator.filters import refusers
-from offerd.allocator.lanes import Lanes, Packed
+from offerd.allocator.lanes import CPUS_LANE, MEM_LANE, VITAL, Lanes, Packed
 from offerd.allocator.plan import Plan
 from offerd.allocator.precedence import Precedence
 from offerd.allocator.quota import Quotas
@@ -14,6 +14,8 @@ from offerd.allocator.terms import meets
 from offerd.allocator.tree import Role, Roles
 from offerd.model.kinds import Kind
 from offerd.model.resources import NOTHING, Resources
+
+FEW = 4  # So many clients are quicker to try one by one than to rule out together.
 
 
 class Cutter:
@@ -37,6 +39,9 @@ class Cutter:
             common, favoured = self._common(agent)
         if not meets(common, self._minimum):
             mask &= favoured | demand.own_minimum if common else favoured
+        if self._quotas.capped.mask and (capped := mask & self._quotas.capped.mask).bit_count() > FEW:
+            hopeful = favoured | demand.own_minimum | demand.borrowers | self._quotas.owed.mask
+            mask ^= self._left_with_too_little(without(capped, hopeful), common)
         if agent.refusals:
             mask ^= refusers(agent, common, without(mask, favoured))
         return mask
@@ -113,6 +118,15 @@ class Cutter:
         """The clients that want a guarantee that is not met."""
         demand = self._demand
         return demand.wanting & self._quotas.owed.mask & (demand.offerable | demand.asking)
+
+    def _left_with_too_little(self, capped: int, common: Resources) -> int:
+        """Those whose limits leave less than the minimum."""
+        no_cpus, no_mem = (capped & self._quotas.out_of[lane].mask for lane in (CPUS_LANE, MEM_LANE))
+        mask = 0
+        for clients, lanes in ((no_cpus, CPUS_LANE), (no_mem, MEM_LANE), (no_cpus & no_mem, VITAL)):
+            if clients and not meets(self._lanes.clip(common, self._lanes.plenty & ~lanes), self._minimum):
+                mask |= clients
+        return mask
 
     def _common(self, agent: Agent) -> tuple[Resources, int]:
         common, favoured, borrowers = agent.free, self._demand.borrowers if agent.plan else 0, self._demand.borrowers

@@ -13,7 +13,8 @@ Packed: TypeAlias = int
 
 WIDTH = 80
 LANE = (1 << WIDTH - 1) - 1
-VITAL: Packed = LANE | LANE << WIDTH  # cpus and mem, which every task needs.
+CPUS_LANE, MEM_LANE = LANE, LANE << WIDTH
+VITAL: Packed = CPUS_LANE | MEM_LANE  # What every task needs.
 _PLENTY = 1 << WIDTH - 4
 
 

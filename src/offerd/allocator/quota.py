@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from offerd.allocator.demand import Marked
-from offerd.allocator.lanes import LANE, VITAL, Lanes, Packed
+from offerd.allocator.lanes import CPUS_LANE, LANE, MEM_LANE, VITAL, Lanes, Packed
 from offerd.allocator.records import Client
 from offerd.allocator.tree import Quota, Role, Roles
 
@@ -24,6 +24,8 @@ class Quotas:
         self.ruled = Marked()
         self.owed = Marked()  # With slack.
         self.capped = Marked()  # At the limit of cpus or mem.
+        self.out_of = {CPUS_LANE: Marked(), MEM_LANE: Marked()}
+        self.marks = (self.ruled, self.owed, self.capped, *self.out_of.values())
         self.loosened: dict[Role, None] = {}  # Those that cut an offer short, and have more room since.
         self.returning = False  # Agents are still coming back after a failover, so nothing is lent.
         self.blind = False  # So many are missing that what roles consume is unknown, and those with quota wait.
@@ -37,14 +39,13 @@ class Quotas:
         role.limited = self._lanes.pack(dict.fromkeys(quota.limits, LANE))
         for it in role.subtree():
             it.ruled = tuple(above for above in reversed(it.path) if above.name in self._roles.quotas)
-        self.ruled.set(role, bool(quota))
-        self.owed.set(role, False)
-        self.capped.set(role, False)
+        for marked in self.marks:
+            marked.set(role, marked is self.ruled and bool(quota))
         role.slack = 0
         self._review(role)
 
     def follow(self, client: Client, present: bool) -> None:
-        for marked in (self.ruled, self.owed, self.capped):
+        for marked in self.marks:
             marked.follow(client, present)
 
     def changed(self, role: Role, fell: bool) -> None:
@@ -145,8 +146,17 @@ class Quotas:
                 role.slack = lanes.beyond(role.guarantee, role.consumed + role.owed_below)
                 self.owed.set(role, role.slack != 0)
             if role.limited:
-                left = lanes.beyond(role.limit, role.consumed + role.owed_below)
-                self.capped.set(role, role.limited & VITAL & ~lanes.support(left) != 0)
+                self._mark_capped(role)
             owed = role.slack + role.owed_below
             parent.owed_below += owed - role.owed
             role.owed, role = owed, parent
+
+    def _mark_capped(self, role: Role) -> None:
+        left = self._lanes.beyond(role.limit, role.consumed + role.owed_below)
+        exhausted = role.limited & VITAL & ~self._lanes.support(left)
+        self.capped.set(role, exhausted != 0)
+        for lane, marked in self.out_of.items():
+            marked.set(role, exhausted & lane != 0)
+        if exhausted:  # Its clients may now be passed over without a turn.
+            role.withheld |= exhausted
+            role.stinted = True
