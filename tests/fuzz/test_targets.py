@@ -9,6 +9,7 @@ from .targets import TARGETS, load
 
 FINDINGS = [
     ("flags", b"MESOS_CLUSTER=\xda"),  # It was taken, and then broke /state.
+    ("flags", b"--firewall_rules=" + b"[" * 5000),
 ]
 
 
@@ -22,7 +23,7 @@ def test_nearly_valid_inputs(name):
             target.run(bytes(data))
 
 
-@pytest.mark.parametrize(("name", "data"), FINDINGS)
+@pytest.mark.parametrize(("name", "data"), FINDINGS, ids=lambda it: repr(it[:20]))
 def test_findings(name, data):
     with contextlib.closing(load(name)) as target:
         target.run(data)

@@ -154,6 +154,14 @@ def test_a_slow_request_times_out_and_an_idle_connection_never(cluster, sockets)
         assert answer(link)[0] == 200
 
 
+def test_a_caller_who_stops_reading_gives_up_its_open_request(cluster, sockets):
+    master = cluster.start_master(max_open_requests=1, request_timeout="1secs")
+    for _ in range(12):
+        cluster.subscribe(name="n" * 1_000_000)
+    assert sockets(master, b"GET /state HTTP/1.1\r\n\r\n").recv(12) == b"HTTP/1.1 200"
+    eventually(lambda: master.post("GET_VERSION") == 200)
+
+
 def test_silent_connections_give_way_and_those_in_use_do_not(cluster, sockets):
     master = cluster.start_master(max_connections=4)
     silent, used = [sockets(master) for _ in range(20)], []

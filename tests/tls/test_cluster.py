@@ -24,6 +24,19 @@ def test_the_command_line_runs_a_task_and_reads_its_output(secured):
     assert (done.returncode, done.stdout) == (0, "-----BEGIN CERTIFICATE-----\n"), done.stderr
 
 
+def test_exec_streams_both_ways(secured):
+    environment = secured[2]
+    command = [*OFFERD, "run", "--name=host", "--", "sh", "-c", "echo up; sleep 100"]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as job:
+        try:
+            assert job.stdout.readline() == b"up\n"
+            data, command = b"line\n" * 500_000, [*OFFERD, "exec", "-i", "host", "--", "cat"]
+            done = subprocess.run(command, env=environment, input=data, capture_output=True, timeout=60)
+            assert (done.returncode, done.stdout == data) == (0, True), done.stderr
+        finally:
+            job.terminate()
+
+
 def test_each_daemon_wants_tls_and_its_own_secret(secured, security):
     master, agent, _ = secured
     context, secrets = trusting(security), [operator_of(security), operator_of(security, "http_credentials")]
@@ -38,9 +51,15 @@ def test_a_refusal_reaches_a_caller_who_is_still_sending(secured, security):
     assert secured[0].fetch("/api/v1", trusting(security), b" " * (MAX_BODY_BYTES + 1))[0] == 413
 
 
-def test_an_executor_on_the_agents_machine_may_do_without_tls(secured):
-    status, reason = secured[1].fetch("/api/v1/executor", None, b"{}", Content_Type="application/json")
-    assert status == 400 and b"TLS" not in reason
+def test_a_v0_executor_on_the_agents_machine_may_do_without_tls(secured):
+    hello = internal.RegisterExecutorMessage(framework_id={"value": "f"}, executor_id={"value": "unknown"})
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        port.settimeout(30)
+        sender, path = f"executor@127.0.0.1:{port.getsockname()[1]}", f"/slave(1)/{hello.DESCRIPTOR.full_name}"
+        secured[1].fetch(path, None, hello.SerializeToString(), Libprocess_From=sender)
+        port.accept()[0].close()  # The agent tries TLS first.
+        with port.accept()[0] as link:
+            assert b"ShutdownExecutorMessage" in link.recv(4096)
 
 
 @pytest.mark.parametrize("identity", [None, "client", f"agents/{AGENT_IP}"])
@@ -85,9 +104,13 @@ def test_a_cluster_can_change_over_a_daemon_at_a_time(cluster, security):
     tls = {f"tls_{name}_file": str(own / f"{name}.pem") for name in ("cert", "key", "ca")} | {"tls_allow_plain": True}
     cluster.start_master(**tls)
     cluster.add_agent()
-    cluster.add_agent(**tls)
+    strict = cluster.new_agent(**tls | {"tls_allow_plain": False})
+    strict.spawn()
     framework = cluster.subscribe()
-    assert eventually(framework.held)[0]["url"]["scheme"] == "https"
+    [offer] = eventually(lambda: [it for it in framework.held() if it["hostname"] == strict.hostname])
+    assert offer["url"]["scheme"] == "https"
+    strict.id = offer["agent_id"]["value"]
+    framework.run(strict, "of an executor without TLS")
 
 
 def test_init_security_keeps_secrets_private_and_adds_machines(security):

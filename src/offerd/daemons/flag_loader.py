@@ -150,7 +150,7 @@ def _as_argument(entry: Path, declared: Mapping[str, Flag]) -> str:
 def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
     """The text that a flag stands for, and its value."""
     shown = without_credentials(text)
-    typed = f"{source}={textwrap.shorten(shown, 200) if len(shown) > 200 else shown!r}"
+    typed = source if spec.is_secret else f"{source}={textwrap.shorten(shown, 200) if len(shown) > 200 else shown!r}"
     if text.encode(errors="replace").decode() != text:
         raise FlagError(f"Bad {source}: it is not UTF-8 text.")
     try:
@@ -159,8 +159,12 @@ def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
         value = spec.parse(text)
     except OSError as error:
         raise FlagError(f"Cannot read {typed}: {error.strerror}.") from None
+    except RecursionError:
+        raise FlagError(f"Bad {source}: it is nested too deeply.") from None
     except (ValueError, OfferdError) as error:
         raise FlagError(f"Bad {typed}: {str(error).rstrip('.')}.") from None
+    if spec.is_secret:
+        return "(hidden)", value
     return (str(value).lower() if spec.parse is boolean else without_credentials(text)), value
 
 

@@ -86,7 +86,7 @@ class Connection(asyncio.Protocol):
         self._peer_is_done = True
         if self._stream:
             self._stream.feed_eof()
-        return self._sending is not None
+        return self._sending is not None and self._transport.can_write_eof()  # TLS cannot stay half open.
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None  # It refers back to this, and old cycles are never collected.

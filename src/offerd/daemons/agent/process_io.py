@@ -61,7 +61,7 @@ class OutputAnswer:
         """`source` is cancelled when the client goes."""
 
         def begin(transport: asyncio.Transport) -> Callable[[], object]:
-            transport.write(Response(headers=self._headers).head("Transfer-Encoding: chunked"))
+            transport.write(Response(headers=self._headers).head("Transfer-Encoding: chunked", "Connection: close"))
             _streams.add(stream := asyncio.create_task(_copy(source, self._encoding, transport)))
             stream.add_done_callback(_streams.discard)
             stream.add_done_callback(lambda _: on_end())
