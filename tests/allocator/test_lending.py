@@ -118,6 +118,22 @@ def test_a_gang_takes_back_all_that_it_needs_or_nothing(rig):
     assert owner.offered == {"cpus": 3}
 
 
+@pytest.mark.parametrize("wish", [request("cpus:2;mem:100"), request("cpus:1;mem:50", count=2, together=True)])
+@pytest.mark.parametrize(("mem", "refuse"), [(300, FOREVER), (10, 0)], ids=["in its tasks", "in its offer"])
+def test_a_borrowers_own_memory_does_not_keep_a_request_from_the_guarantee(rig, wish, mem, refuse):
+    rig.agent("cpus:4;mem:900")
+    rig.quota(prod=("cpus:4", ""))
+    borrower = rig.subscribe("batch", able=BORROWS)
+    tasks = borrower.launch(*[revocable("cpus:1") + res(f"mem:{mem}")] * 3, refuse=refuse)
+    owner = rig.subscribe("prod", suppressed=True)
+    owner.request(wish)
+    rig.advance(5)
+    assert rig.preempted == [tasks[2]]
+    rig.end(tasks[2])
+    rig.advance(1.1)
+    assert (owner.offered, len(rig.preempted)) == ({"cpus": 2, "mem": 100}, 1)
+
+
 def test_borrowing_stays_within_limits(rig):
     rig.agent("cpus:10")
     rig.quota(org=("cpus:4", "cpus:4"), org_prod=("cpus:3", ""))

@@ -30,7 +30,9 @@ class Chooser:
 
     def obtainable(self, request: Request, agent: Agent) -> Resources:
         """What is free for it on the agent, or only lent."""
-        pool = agent.free + self._lanes.resources(agent.lent) if agent.lent else agent.free
+        pool = agent.free
+        if agent.lent:
+            pool += self._lanes.resources(sum(self._cutter.recallable(request.client, it) for it in agent.loans()))
         return self._cutter.usable(request.client, agent, pool)
 
     def _candidates(self, request: Request, likely: Iterable[Agent], available: Callable[[Agent], bool]) -> Placement:

@@ -8,7 +8,7 @@ from offerd.allocator.lanes import CPUS_LANE, MEM_LANE, VITAL, Lanes, Packed
 from offerd.allocator.plan import Plan
 from offerd.allocator.precedence import Precedence
 from offerd.allocator.quota import Quotas
-from offerd.allocator.records import Agent, Client
+from offerd.allocator.records import Agent, Client, Grant
 from offerd.allocator.settings import Settings
 from offerd.allocator.terms import meets
 from offerd.allocator.tree import Role, Roles
@@ -113,6 +113,11 @@ class Cutter:
         owners = self.owners()
         wanted = sum(role.slack for role in self._quotas.owed.roles if role.mask & owners) if owners else 0
         return self._lanes.beyond(self._quotas.unconsumed(), self._root.borrowed + wanted)
+
+    def recallable(self, client: Client, loan: Grant) -> Packed:
+        """What it gains by calling the loan in. A borrower's own mem must not keep an owner from its cpus."""
+        is_owner = loan.lent & self._lanes.support(self._quotas.entitlement(client.role))
+        return loan.lent + loan.firm if is_owner else loan.lent
 
     def owners(self) -> int:
         """The clients that want a guarantee that is not met."""

@@ -42,7 +42,7 @@ class Lender:
             return
         self._looks, self._coming, self._promised = len(self._ledger.doomed) - FREE_LOOKS, Counter(), Counter()
         for holding in self._ledger.doomed:
-            self._coming[holding.agent] += holding.lent
+            self._coming[holding.agent] += holding.lent + holding.firm
         self._for_plans(owners)
         self._for_owners(owners)
         self._not_before = now + self._looks * SECONDS_PER_LOOK
@@ -110,9 +110,10 @@ class Lender:
 
     def _has_slot(self, request: Request, agent: Agent, killing: bool) -> bool:
         self._looks += 10
-        own = sum(loan.lent for loan in self._loans_on(agent) if loan.client is request.client)
-        pool = agent.free + self._lanes.resources(agent.lent - own if killing else self._coming[agent])
-        pool = self._parts.cutter.usable(request.client, agent, pool)
+        cutter, client = self._parts.cutter, request.client
+        loans = [loan for loan in self._loans_on(agent) if loan.client is not client] if killing else []
+        coming = self._coming[agent] + sum(cutter.recallable(client, loan) for loan in loans)
+        pool = cutter.usable(client, agent, agent.free + self._lanes.resources(coming))
         enough = self._lanes.fits(request.need + self._promised[agent], self._lanes.measure(pool)[0])
         return enough and request.slot.count(pool) > 0
 
@@ -152,16 +153,16 @@ class Lender:
         return bool(agent.active and cutter.allowed(agent, client.mask) and cutter.admits(client, agent))
 
     def _loans_on(self, agent: Agent) -> list[Grant]:
-        grants: list[Grant] = [*reversed(agent.offers), *reversed(agent.holdings)]
-        return [grant for grant in grants if grant.lent and grant not in self._ledger.doomed]
+        return [loan for loan in agent.loans() if loan not in self._ledger.doomed]
 
     def _take_back(self, client: Client, lacking: Packed, youngest_first: list[Grant]) -> list[Grant]:
-        doomed = self._ledger.doomed
-        offers, holdings = choose_victims(self._lanes, lacking, [it for it in youngest_first if it not in doomed])
+        doomed, cutter = self._ledger.doomed, self._parts.cutter
+        gains = {loan: cutter.recallable(client, loan) for loan in youngest_first if loan not in doomed}
+        offers, holdings = choose_victims(self._lanes, lacking, gains)
         self._parts.desk.rescind(offers)
         for holding in holdings:
             doomed[holding] = None
-            self._coming[holding.agent] += holding.lent
+            self._coming[holding.agent] += holding.lent + holding.firm
         self.victims += holdings
         loans: list[Grant] = [*offers, *holdings]
         for loan in loans:

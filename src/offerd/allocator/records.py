@@ -59,6 +59,11 @@ class Agent:
     def offered(self) -> Resources:
         return Resources.sum(offer.resources for offer in self.offers)
 
+    def loans(self) -> list["Grant"]:
+        """Its offers and then its holdings with lent resources, youngest first."""
+        grants: list[Grant] = [*reversed(self.offers), *reversed(self.holdings)]
+        return [grant for grant in grants if grant.lent]
+
     def used_by_role(self) -> dict[str, Resources]:
         return _by_role(self.holdings)
 
