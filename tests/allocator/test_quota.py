@@ -2,7 +2,7 @@
 
 import pytest
 
-from allocator.rig import FOREVER, amounts, declining, launching, res
+from allocator.rig import FOREVER, amounts, declining, launching, request, res
 from offerd.allocator import Quota
 from offerd.model.errors import InvalidError
 from offerd.model.kinds import PORTS
@@ -79,7 +79,9 @@ def test_an_unmet_guarantee_goes_before_a_lower_share(rig):
 def test_a_childs_guarantee_is_kept_from_its_sibling_within_the_parents_limit(rig):
     rig.agent("cpus:100")
     rig.quota(x=("cpus:80", "cpus:80"), x_y=("cpus:40", ""))
-    assert rig.subscribe("x/z").offered == {"cpus": 40}
+    sibling = rig.subscribe("x/z")
+    assert sibling.offered == {"cpus": 40}
+    sibling.launch("cpus:40")
     assert rig.subscribe("other").offered == {"cpus": 20}
     assert rig.subscribe("x/y").offered == {"cpus": 40}
 
@@ -149,6 +151,32 @@ def test_a_parents_spare_guarantee_is_shared_on_top_of_the_childs_own(rig):
     parent, child = delegate(rig)
     assert (parent.offered, child.offered) == ({"cpus": 0.5, "mem": 256}, {"cpus": 1.5, "mem": 768})
     assert [it.offers[0].resources.members[PORTS].size for it in (parent, child)] == [25, 75]
+
+
+@pytest.mark.parametrize("roles", [("a", "a/b"), ("a/b", "a")])
+def test_offers_are_cut_anew_for_a_claimant_that_subscribes_later(rig, roles):
+    rig.agent("cpus:2;mem:1024;ports:[1-100]")
+    rig.quota(a=("cpus:2;mem:1024", ""), a_b=("cpus:1;mem:512", ""))
+    schedulers = {role: rig.subscribe(role) for role in roles}
+    assert schedulers["a"].offered == {"cpus": 0.5, "mem": 256}
+    assert schedulers["a/b"].offered == {"cpus": 1.5, "mem": 768}
+    rig.subscribe("a/b"), rig.subscribe("a/c", suppressed=True)  # These change nobody's part.
+    assert [len(schedulers[role].rescinds) for role in roles] == [1, 0]
+
+
+@pytest.mark.parametrize("askers", [["a"], ["a/b"], ["a", "a/b"]])
+def test_requests_keep_to_the_parts_of_a_guarantee_under_churn(rig, askers):
+    rig.quota(force=True, a=("cpus:2;mem:1024", ""), a_b=("cpus:1;mem:512", ""))
+    task = "cpus:0.25;mem:128"
+    schedulers = [rig.subscribe(it, suppressed=it in askers, then=launching(task, per_offer=9)) for it in ("a", "a/b")]
+    for scheduler in schedulers:
+        if scheduler.roles[0] in askers:
+            scheduler.request(request(task, count=1000))
+    rig.agent("cpus:2;mem:1024")
+    for _ in range(20):
+        assert [len(it.tasks) for it in schedulers] == [2, 6]
+        rig.end(rig.random.choice(rig.random.choice(schedulers).tasks))
+        rig.advance(1.1)
 
 
 def test_delegation_follows_weights_down_the_tree(rig):

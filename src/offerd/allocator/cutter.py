@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from offerd.allocator.delegation import Delegation
 from offerd.allocator.demand import Demand, without
 from offerd.allocator.filters import refusers
 from offerd.allocator.lanes import CPUS_LANE, MEM_LANE, VITAL, Lanes, Packed
@@ -25,6 +26,7 @@ class Cutter:
         self._minimum, self._lanes, self._demand, self._quotas = settings.min_allocatable, lanes, demand, quotas
         self._roles, self._root, self._precedence = roles.by_name, roles.root, precedence
         self.plans: dict[Client, Plan] = {}
+        self.delegation = Delegation(lanes)
 
     def takers(self, agent: Agent) -> int:
         """A quick first test for all clients at once. It keeps all that could take an offer, and perhaps a few more."""

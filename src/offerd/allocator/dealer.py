@@ -5,7 +5,6 @@ from math import inf
 from offerd.allocator.agenda import Agenda
 from offerd.allocator.board import Board
 from offerd.allocator.cutter import Cutter
-from offerd.allocator.delegation import Delegation
 from offerd.allocator.demand import Demand, without
 from offerd.allocator.desk import Desk
 from offerd.allocator.lanes import Lanes
@@ -38,7 +37,7 @@ class Dealer:
         self._interval, self._lanes, self._demand, self._quotas = settings.allocation_interval, lanes, demand, quotas
         self._agenda, self._desk, self._precedence, self._cutter = agenda, desk, precedence, cutter
         self._board, self._planner, self._matcher = board, planner, matcher
-        self.delegation = Delegation(lanes)
+        self._delegation = cutter.delegation
 
         # The round at hand.
         self._takers = 0  # Clients that may still take an ordinary offer.
@@ -90,15 +89,19 @@ class Dealer:
                 if self._demand.clients[agent.next_turn - 1].role.is_in_tree:  # It must not lower its parent's share.
                     client, by_right = self._precedence.first(busy, self._no_claim, self._had_cut)
             if client.mask & self._askers:
-                self._serve_requests(client, agent)
+                self._serve_requests(client, agent, by_right)
             else:
                 self._take_turn(client, agent, by_right, client.mask == turn)
             if not agent.free:
                 return steps
 
-    def _serve_requests(self, client: Client, agent: Agent) -> None:
-        before = agent.plan
-        if self._matcher.serve(client, agent, self._guarded, self._askers != client.mask):
+    def _serve_requests(self, client: Client, agent: Agent, by_right: bool) -> None:
+        before, left = agent.plan, None
+        if by_right and client.role.is_in_tree and not client.mask & self._had_cut:
+            left = self._delegation.left(client.role, self._claimants)
+        if left == 0:
+            self._had_cut |= client.mask
+        elif self._matcher.serve(client, agent, self._guarded, self._askers != client.mask or left is not None):
             self._guarded = self._guarded or (agent.plan is not None and agent.plan is not before)
             self._askers &= self._board.askers(agent)
         else:
@@ -129,14 +132,14 @@ class Dealer:
             return True
         if bit & self._had_cut or not client.role.is_in_tree:
             return False
-        if (cut := self.delegation.cut(client, self._claimants, resources, agent.free_firm)) is None:
+        if (cut := self._delegation.cut(client, self._claimants, resources, agent.free_firm)) is None:
             return False
         if cut and not self._cutter.accepts(client, agent, cut):
             self._refused_cut |= bit
         elif cut:
             if self._refused_cut:  # What they refused passes on.
                 claimants = self._claimants ^ self._refused_cut
-                cut = self.delegation.cut(client, claimants, resources, agent.free_firm) or resources
+                cut = self._delegation.cut(client, claimants, resources, agent.free_firm) or resources
             if not self._offer(client, agent, cut, idle):
                 return True
         self._had_cut |= bit

@@ -1,10 +1,11 @@
 """Sharing a parent's guarantee among the children that claim it, by weight, on top of their own guarantees."""
 
+from collections.abc import Iterator
 from fractions import Fraction
 from itertools import pairwise
 
 from offerd.allocator.lanes import VITAL, Lanes, Packed
-from offerd.allocator.records import Client
+from offerd.allocator.records import Client, Offer
 from offerd.allocator.terms import meets
 from offerd.allocator.tree import Group, Role
 from offerd.model.kinds import GPUS
@@ -24,11 +25,10 @@ class Delegation:
 
     def cut(self, client: Client, claimants: int, resources: Resources, free: Packed) -> Resources | None:
         """The client's part of what it could be offered. None if it shares no guarantee with another claimant."""
-        lanes, role = self._lanes, client.role
-        if (due := self._due(role, claimants)) is None:
+        lanes = self._lanes
+        if (due := self._due(client.role, claimants)) is None:
             return None
-        left = lanes.beyond(due, role.consumed - sum(child.consumed for child in role.children.values()))
-        if lanes.support(due) & VITAL & ~lanes.support(left):  # No task could run on the rest.
+        if not (left := self._left(client.role, due)):
             return NOTHING
         amounts = dict.fromkeys(lanes.unpack(due), 0) | lanes.unpack(left)
         whole = lanes.unpack(free)
@@ -40,6 +40,25 @@ class Delegation:
                 raised = {name: max(amount, amounts[name]) for name, amount in minimum.items() if name in amounts}
                 cut = _in_proportion(resources, amounts | raised, whole)
         return resources if cut and not meets(cut, client.minimum) else cut
+
+    def left(self, role: Role, claimants: int) -> Packed | None:
+        """What its frameworks have yet to get of their part. None if they share no guarantee with another claimant."""
+        due = self._due(role, claimants)
+        return None if due is None else self._left(role, due)
+
+    def excess_offers(self, client: Client, claimants: int, short: Packed) -> Iterator[Offer]:
+        """Youngest first, for as long as its role has more than its part of something that is short."""
+        lanes, due = self._lanes, self._due(client.role, claimants)
+        for offer in list(reversed(client.offers)):
+            if due is None or not (excess := lanes.least(lanes.beyond(_consumed(client.role), due), short)):
+                return
+            if offer.request is None and offer.firm & lanes.support(excess):
+                yield offer
+
+    def _left(self, role: Role, due: Packed) -> Packed:
+        lanes = self._lanes
+        left = lanes.beyond(due, _consumed(role))
+        return 0 if lanes.support(due) & VITAL & ~lanes.support(left) else left  # No task could run on the rest.
 
     def _due(self, role: Role, claimants: int) -> Packed | None:
         nodes: list[Role | Group] = [*reversed(role.path[:-1]), role.own]
@@ -62,6 +81,11 @@ class Delegation:
             known = claimants, sum(weights), len(weights), sum(child.guarantee for child in children)
             self._families[parent] = known
         return known[1:]
+
+
+def _consumed(role: Role) -> Packed:
+    """By its own frameworks."""
+    return role.consumed - sum(child.consumed for child in role.children.values())
 
 
 def _in_proportion(resources: Resources, amounts: dict[str, int], whole: dict[str, int]) -> Resources:

@@ -160,7 +160,7 @@ class Allocator:
     def set_weights(self, weights: Mapping[str, float]) -> None:
         parts = self._change()
         parts.roles.weights.update(weights)
-        parts.dealer.delegation.forget()
+        parts.cutter.delegation.forget()
         for name, weight in weights.items():
             if (role := parts.roles.by_name.get(name)) is not None:
                 role.weight = weight

@@ -89,7 +89,7 @@ class Parts:
 
     def reconsider(self) -> None:
         """The rules have changed for everybody."""
-        self.dealer.delegation.forget()
+        self.cutter.delegation.forget()
         self.conduct.seek(self.demand.offerable)
         self.planner.agents_changed()
         self.matcher.search_anew()

@@ -75,7 +75,8 @@ class Planner:
                 break
             if not (client := self._precedence.first(field | rival_of_all)[0]).mask & field:
                 break
-            self._attempt(client, [agent])
+            if not self._yields_to(client, winner):
+                self._attempt(client, [agent])
             field = without(field & self.unplanned, client.mask)
         if field.bit_count() > MAX_ATTEMPTS:  # So many wait that they are not considered at every offer.
             self._put_off_for_now(field)
@@ -156,6 +157,14 @@ class Planner:
     def _waiting(self, client: Client) -> Request | None:
         requests = self._open.get(client, ())
         return next((it for it in requests if it.search is None and not self._survey.is_hopeless(it)), None)
+
+    def _yields_to(self, client: Client, winner: Client) -> bool:
+        """It has its part of a guarantee that the two share, and the winner has not."""
+        demand, delegation, top = self._demand, self._cutter.delegation, client.role.path[-2]
+        if not (top.children and top.guarantee and winner.mask & top.mask):
+            return False
+        claimants = without(demand.offerable, demand.idle) | demand.asking
+        return delegation.left(client.role, claimants) == 0 and bool(delegation.left(winner.role, claimants))
 
     def _attempt(self, client: Client, likely: list[Agent]) -> None:
         if (request := self._waiting(client)) is None:

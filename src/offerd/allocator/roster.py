@@ -1,11 +1,13 @@
 """Frameworks, their clients, and the life of the roles that they are in."""
 
 from collections.abc import Collection
+from itertools import islice
 from math import inf
 from typing import TYPE_CHECKING
 
 from offerd.allocator.conduct import DECLINES_UNTIL_IDLE
 from offerd.allocator.demand import switched, without
+from offerd.allocator.lanes import Packed
 from offerd.allocator.records import Client, Framework, Holding
 from offerd.allocator.terms import NO_TERMS, Terms, check_roles
 from offerd.allocator.tree import Role
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
 
 HALF_LIVES_REMEMBERED = 10  # How long a role that is out of use keeps its history.
+MAX_SIBLINGS = 256  # Whose offers are looked at for one newcomer.
 
 
 class Roster:
@@ -72,6 +75,9 @@ class Roster:
         parts.demand.wanting |= framework.mask
         parts.conduct.rouse(framework)
         parts.conduct.seek(framework.mask)
+        for client in framework.clients.values():
+            if client.mask & parts.demand.offerable and client.role.is_in_tree and client.role.path[-2].guarantee:
+                self._make_way(client)
 
     def deactivate(self, framework: Framework) -> None:
         parts = self._parts
@@ -128,6 +134,22 @@ class Roster:
         while roles.lingering and next(iter(roles.lingering.values())) <= now:
             self._remove_unused(roles.lingering.popitem(last=False)[0])
 
+    def _make_way(self, newcomer: Client) -> None:
+        """Offers that were cut before it came may hold its part of a parent's guarantee."""
+        parts, role, delegation = self._parts, newcomer.role, self._parts.cutter.delegation
+        claimants = without(parts.demand.offerable, parts.demand.idle) & role.path[-2].mask
+        left = delegation.left(role, claimants) or 0
+
+        def short() -> Packed:
+            return parts.lanes.beyond(left, parts.lanes.least(parts.quotas.room(role), parts.quotas.unconsumed()))
+
+        siblings = without(claimants, role.own.mask) if short() else 0
+        for sibling in islice(parts.demand.members(siblings), MAX_SIBLINGS):
+            for offer in delegation.excess_offers(sibling, claimants, short()) if sibling.offers else ():
+                parts.desk.rescind([offer])
+                if not short():
+                    return
+
     def _remove_unused(self, role: Role) -> None:
         roles = self._parts.roles
         while (parent := role.parent) and role.path and not roles.in_use(role) and role not in roles.lingering:
@@ -152,7 +174,7 @@ class Roster:
         for node in (client.role.own, *client.role.path):
             node.mask ^= client.mask
         self._parts.quotas.follow(client, present)
-        self._parts.dealer.delegation.forget()
+        self._parts.cutter.delegation.forget()
 
 
 def _forget_verdicts(client: Client) -> None:
