@@ -90,6 +90,15 @@ def test_distinct_and_same(rig, together):
     )
 
 
+def test_slots_that_fit_no_rack_at_once_follow_each_other_on_the_roomiest(rig):
+    for rack in "abb":
+        rig.agent("cpus:2", f"rack:{rack}")
+    scheduler = asker(rig, request("cpus:1", count=5, same="rack"), then=launching("cpus:1", per_offer=9))
+    assert (len(scheduler.tasks), "too_many" in scheduler.why()) == (4, False)
+    rig.end(scheduler.tasks[0])
+    assert [task.agent.facts.values["rack"] for task in scheduler.tasks] == ["b"] * 4
+
+
 def test_a_call_replaces_open_requests_and_a_disconnection_clears_them(rig):
     scheduler = asker(rig, request("cpus:1", name="old"))
     scheduler.request(request("cpus:2", name="new", count=2))

@@ -78,7 +78,8 @@ class Reasons:
     def obstacle(self, request: Request, barrier: Callable[[Agent], str | None]) -> Reason | None:
         """Why even an empty cluster could not answer the request."""
         survey, placement = self._parts.survey, request.placement()
-        wanted = request.missing if request.together or (request.same is not None and not request.same_value) else 1
+        needs_one_site = None not in (request.same, request.distinct) and not request.same_value
+        wanted = request.missing if request.together or needs_one_site else 1
         matching, barred = [], Counter[str]()
         for agent in survey.having(request.anchor):
             if not request.admits(agent):

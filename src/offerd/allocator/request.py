@@ -53,7 +53,8 @@ class Request:
     # These hold until agents change, which `Survey.generation` counts.
     generation: int = 0
     hopeless: bool = False  # Not even an empty cluster could answer it.
-    roomy: dict[str, bool] = field(default_factory=dict)  # Whether the agents of a value of `same` could hold it all.
+    room: dict[str, int] = field(default_factory=dict)  # How many of its slots the agents of a value of `same` hold.
+    most_room: int | None = None
 
     @property
     def at_once(self) -> int:

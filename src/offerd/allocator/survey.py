@@ -90,15 +90,28 @@ class Survey:
         if request.same is None or request.together or request.same_value is not None:
             return True
         self._refresh(request)
-        if (value := agent.facts.values[request.same]) not in request.roomy:
+        room = self._room(request, agent.facts.values[request.same])
+        if room >= request.missing or request.distinct is not None:
+            return room >= request.missing
+        # If they fit nowhere at once, they follow each other where most of them fit.
+        if request.most_room is None:
+            request.most_room = 0
+            for value in self._by_fact[request.same]:
+                request.most_room = max(request.most_room, self._room(request, value))
+                if request.most_room >= request.missing:
+                    break
+        return room >= request.most_room
+
+    def _room(self, request: Request, value: str) -> int:
+        if value not in request.room:
             placement = request.placement()
             for other in self.having((request.same, value)):
                 slots = self._may_use(request, other) and self.capacity(request, other)
                 if slots and placement.record(other, slots).slots >= request.missing:
                     break
-            request.roomy[value] = placement.most() >= request.missing
-        return request.roomy[value]
+            request.room[value] = placement.most()
+        return request.room[value]
 
     def _refresh(self, request: Request) -> None:
         if request.generation != self.generation:
-            request.generation, request.hopeless, request.roomy = self.generation, False, {}
+            request.generation, request.hopeless, request.room, request.most_room = self.generation, False, {}, None
