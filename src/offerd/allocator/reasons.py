@@ -64,7 +64,9 @@ class Reasons:
         for code, agents in verdicts.items():
             numbers = {"agents": len(agents) * self._stride, "estimated": self._stride > 1}
             text = f"{'about ' * (self._stride > 1)}{counted(len(agents) * self._stride, 'agent')}"
-            if code in _PLAIN:
+            if code == "available" and request and request.at_once > 1:
+                yield reason(code, f"At least one of its slots is free on {text}.", **numbers)
+            elif code in _PLAIN:
                 yield reason(code, _PLAIN[code].format(agents=text, constraints=self._client.agent_filter), **numbers)
             elif code == "refused":
                 yield self._refused(agents, text) | numbers
@@ -106,7 +108,7 @@ class Reasons:
 
     def progress(self, request: Request) -> Iterator[Reason]:
         parts, now = self._parts, self._parts.agenda.now
-        message = f"It waits for {counted(request.missing, 'slot')}{_spread(request)} of {request.slot.resources}."
+        message = f"It waits for {counted(request.missing, 'slot')} of {request.slot.resources}{_spread(request)}."
         yield reason("waiting", message, slots=request.missing)
         if (plan := parts.planner.plans.get(self._client)) and plan.request is request:
             aside, agents, short = parts.lanes.unpack(plan.total_aside), len(plan.slots), len(plan.short)
@@ -147,6 +149,8 @@ class Reasons:
                     f"Role '{it.name}' is limited to {name}:{format_scalar(limit)} and has {format_scalar(consumed)}"
                 )
                 message += f", with {format_scalar(kept)} kept for guarantees below it." if kept else "."
+                if request:
+                    message += f" The request needs {format_scalar(lanes.unpack(wanted)[name])} more."
                 numbers = {"limit": to_float(limit), "consumed": to_float(consumed), "kept": to_float(kept)}
                 yield reason("limit", message, at_role=it.name, resource=name, **numbers)
         short = lanes.support(lanes.beyond(wanted, quotas.surplus() + kept_for_it))
