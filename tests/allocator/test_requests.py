@@ -217,6 +217,19 @@ def test_small_tasks_do_not_starve_a_large_slot_or_a_gang(rig, wish):
     assert len(small.tasks) == 12 - large.offered["cpus"]
 
 
+@pytest.mark.parametrize(("less", "more"), [(1, 3), (2, 3), (1, 5)])
+def test_many_large_slots_reach_their_share_beside_small_tasks(rig, less, more):
+    for _ in range(6):
+        rig.agent("cpus:8;mem:8000")
+    small = rig.subscribe("small", then=launching(f"cpus:{less};mem:10", per_offer=8, refuse=1))
+    task = f"cpus:{more};mem:10"
+    large = asker(rig, request(task, count=10_000), then=launching(task, per_offer=8))
+    for _ in range(400):
+        rig.end(rig.random.choice(small.tasks + large.tasks))
+        rig.advance(0.5)
+    assert len(large.tasks) * more >= 24 - more
+
+
 def test_only_the_chosen_agents_drain_and_that_counts_toward_no_share(rig):
     small = stream(rig)
     large = asker(rig, request("cpus:4"))

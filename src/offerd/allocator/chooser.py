@@ -55,7 +55,9 @@ class Chooser:
     def _spread(self, request: Request, site: Site) -> dict[Agent, int]:
         """First what is free, then what is lent, then the agents that are closest to another slot."""
         agents = sorted(
-            site.agents, key=lambda it: (not it.plan, self._closeness(request, it), it.freed_at), reverse=True
+            site.agents,
+            key=lambda it: (not it.plan, self._would_gain(request, it), self._closeness(request, it), it.freed_at),
+            reverse=True,
         )
         measures: list[Callable[[Agent], int]] = [
             lambda agent: request.slot.count(self._cutter.usable(request.client, agent, agent.free)),
@@ -74,6 +76,13 @@ class Chooser:
                     slots[agent] = slots.get(agent, 0) + more
                     missing -= more
         return slots
+
+    def _would_gain(self, request: Request, agent: Agent) -> bool:
+        """A slot that only one of its own tasks can free brings it no nearer to its share."""
+        if request.together or not request.client.held:
+            return True
+        own = sum(it.size for it in (*agent.holdings, *agent.offers) if it.client is request.client)
+        return self._lanes.fits(request.need + own, agent.size)
 
     def _readiness(self, request: Request, slots: dict[Agent, int]) -> float:
         return sum(min(count, self._closeness(request, agent)) for agent, count in slots.items())
