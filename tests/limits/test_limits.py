@@ -21,10 +21,12 @@ from harness.waiting import eventually
 from offerd.master.answers import MAX_OPERATIONS
 from offerd.model.names import MAX_ID_BYTES
 from offerd.model.resource_decoding import MAX_PARTS
-from offerd.model.roles import MAX_ROLE_DEPTH, MAX_ROLE_LENGTH
+from offerd.model.roles import MAX_ROLE_DEPTH, MAX_ROLE_LENGTH, MAX_ROLES_IN_A_CALL
 from offerd.net import limits
-from offerd.wire.codec import MAX_LISTED
+from offerd.wire.codec import JSON, MAX_DEPTH, MAX_LISTED
+from offerd.wire.errors import WireError
 from offerd.wire.framing import field
+from offerd.wire.proto import agent_pb2
 from offerd.wire.proto.master_pb2 import Call
 
 SPARE_MEMORY = 400 << 20
@@ -68,8 +70,10 @@ def answer(link):
     return response.status, response.read().decode()
 
 
-def weight_of(role):
-    return post("/api/v1", wire.call_body("UPDATE_WEIGHTS", {"weight_infos": [{"role": role, "weight": 1}]}))
+def weight_of(*roles):
+    return post(
+        "/api/v1", wire.call_body("UPDATE_WEIGHTS", {"weight_infos": [{"role": it, "weight": 1} for it in roles]})
+    )
 
 
 def nested_container(depth):
@@ -103,6 +107,7 @@ PAST_A_LIMIT = {
     "form": (lambda: post("/teardown", b"a=b&" * 100_000), 400, "at most"),
     "role length": (lambda: weight_of("a" * (MAX_ROLE_LENGTH + 1)), 400, "characters"),
     "role depth": (lambda: weight_of("a/" * MAX_ROLE_DEPTH + "a"), 400, "levels"),
+    "roles": (lambda: weight_of(*(f"{it}/a" for it in range(MAX_ROLES_IN_A_CALL // 2 + 1))), 400, "ancestors"),
     "ranges": (many_ranges, 400, "ranges or items"),
 }
 
@@ -116,6 +121,12 @@ def test_a_request_past_a_limit_is_refused_at_once(capped, sockets, name):
     assert status == expected and cause in reason, reason
     assert sum(process.cpu_times()[:2]) - before < 1
     assert answer(sockets(master, HEALTH))[0] == 200
+
+
+def test_json_is_held_to_the_nesting_of_protobuf():
+    container = b'{"value":"c","parent":' * MAX_DEPTH + b'{"value":"c"}' + b"}" * MAX_DEPTH
+    with pytest.raises(WireError, match="Failed to parse"):
+        JSON.check(agent_pb2.Call, b'{"wait_container":{"container_id":%b}}' % container)
 
 
 def test_a_framework_past_a_limit_is_refused(capped, sockets):

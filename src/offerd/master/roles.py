@@ -11,7 +11,7 @@ from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.kinds import plain_kind
 from offerd.model.resource_decoding import entry_of, from_messages
 from offerd.model.resources import Quantities
-from offerd.model.roles import DEFAULT_ROLE
+from offerd.model.roles import DEFAULT_ROLE, require_few_roles
 from offerd.model.scalars import to_float, to_thousandths
 from offerd.model.text_forms import validate_weight
 from offerd.wire.proto import mesos_pb2 as pb
@@ -32,6 +32,7 @@ def recover_roles(master: Master) -> None:
 
 def update_weights(master: Master, infos: Iterable[pb.WeightInfo]) -> None:
     weights = {info.role.strip(): info.weight for info in infos}
+    require_few_roles(weights)
     for role, weight in weights.items():
         check_role(role, master.settings)
         validate_weight(role, weight)
@@ -52,6 +53,7 @@ def update_quota(master: Master, configs: Iterable[QuotaConfig], force: bool) ->
         if config.role in quotas:
             raise InvalidError(f"Role '{config.role}' is listed twice")
         quotas[config.role] = _quota_of(config)
+    require_few_roles(quotas)
     master.allocator.check_quotas(quotas, force)
     for role, quota in quotas.items():
         if quota.guarantees or quota.limits:

@@ -1,13 +1,14 @@
 """Role names. A role is a path such as `eng/web`, or `*` for frameworks that name none."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from offerd.model.errors import InvalidError
 
 DEFAULT_ROLE = "*"
 MAX_ROLE_LENGTH = 1024
 MAX_ROLE_DEPTH = 32
+MAX_ROLES_IN_A_CALL = 20_000
 
 _FORBIDDEN = re.compile(r"[\x00-\x20\x7f]")
 
@@ -29,6 +30,15 @@ def validate_role(role: str) -> str:
         if _FORBIDDEN.search(part):
             raise InvalidError(f"Role {role!r} contains white space or a control character")
     return role
+
+
+def require_few_roles(roles: Iterable[str]) -> None:
+    """Their ancestors count too, since the allocator makes a record for each."""
+    named: set[str] = set()
+    for role in roles:
+        named.update(lineage(role[:MAX_ROLE_LENGTH]))
+        if len(named) > MAX_ROLES_IN_A_CALL:
+            raise InvalidError(f"A call may name at most {MAX_ROLES_IN_A_CALL} roles, with their ancestors; split it")
 
 
 def parent_of(role: str) -> str | None:

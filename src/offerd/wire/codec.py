@@ -16,6 +16,7 @@ from offerd.wire.json_out import ascii_only, renderer
 M = TypeVar("M", bound=Message)
 
 MAX_LISTED = 50_000
+MAX_DEPTH = 100  # It is protobuf's.
 
 
 class Encoding(Enum):
@@ -28,7 +29,9 @@ class Encoding(Enum):
             return check(kind, body)
         if len(body) > FEW_BYTES:
             require_few_fields(kind, body, is_json=True)
-        return _serialize(from_json(kind, body))
+        data = _serialize(from_json(kind, body))
+        # JSON can be nested more deeply than protobuf will parse, and only parsing tells.
+        return check(kind, data) if len(body) > 10 * MAX_DEPTH and body.count(b"{") > MAX_DEPTH else data
 
     def parse(self, kind: type[M], body: bytes) -> M:
         return mend_text(kind.FromString(self.check(kind, body)))

@@ -6,7 +6,7 @@ from offerd.master.records import Capability, capabilities_of, roles_of
 from offerd.master.settings import Settings
 from offerd.model.errors import InvalidError
 from offerd.model.names import validate_id
-from offerd.model.roles import DEFAULT_ROLE, validate_role
+from offerd.model.roles import DEFAULT_ROLE, require_few_roles, validate_role
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_DURATION_SECONDS = 2**63 / 1e9  # Mesos keeps nanoseconds in 64 bits.
@@ -18,6 +18,7 @@ def check_framework(info: pb.FrameworkInfo, settings: Settings) -> None:
             raise InvalidError("'FrameworkInfo.role' must not be set when the framework is MULTI_ROLE capable")
     elif info.roles:
         raise InvalidError("'FrameworkInfo.roles' must not be set when the framework is not MULTI_ROLE capable")
+    require_few_roles(info.roles)
     for role, times in Counter(roles_of(info)).items():
         if times > 1:
             raise InvalidError(f"'FrameworkInfo.roles' contains duplicate items: {role}")
