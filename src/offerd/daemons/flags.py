@@ -28,6 +28,7 @@ class Flag:
     help: str
     default: str | None = None
     required: bool = False
+    is_secret: bool = False  # Its text is in no answer and no error.
 
 
 def _declare(spec: Flag, default_factory: Any = MISSING) -> Any:
@@ -39,8 +40,8 @@ def flag(parse: Callable[[str], T], default: str, help: str) -> T:
     return cast(T, _declare(Flag(parse, help, default), lambda: parse(default)))
 
 
-def optional(parse: Callable[[str], T], help: str) -> T | None:
-    return cast(T | None, _declare(Flag(parse, help), lambda: None))
+def optional(parse: Callable[[str], T], help: str, *, is_secret: bool = False) -> T | None:
+    return cast(T | None, _declare(Flag(parse, help, is_secret=is_secret), lambda: None))
 
 
 def _tls_versions(text: str) -> tuple[str, ...]:

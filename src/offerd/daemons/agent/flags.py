@@ -105,7 +105,7 @@ class AgentFlags(RuntimeFlags):
     switch_user: bool = flag(boolean, "true", "Run each task as its user, and not as the agent's.")
     registration_backoff_factor: float = flag(duration, "1secs", "Scales the random waits between registrations.")
     executor_environment_variables: Mapping[str, str] | None = optional(
-        _variables, "Variables for every task and executor, as a JSON object."
+        _variables, "Variables for every task and executor, as a JSON object.", is_secret=True
     )
     executor_registration_timeout: float = flag(duration, "1mins", "How long a new executor has to subscribe.")
     executor_reregistration_timeout: float = flag(

@@ -79,12 +79,11 @@ class RuntimeFlags(DaemonFlags):
     docker_registry: str | None = optional(
         str, "For images whose name has no registry: a URL, or a directory of NAME.tar archives."
     )
-    docker_config: str | None = optional(_docker_config, "Credentials for registries, as Docker's config.json.")
+    docker_config: str | None = optional(
+        _docker_config, "Credentials for registries, as Docker's config.json.", is_secret=True
+    )
     image_pull_timeout: float = flag(positive_duration, "30mins", "How long each step of pulling an image may take.")
     sandbox_directory: Path = flag(path, "/mnt/mesos/sandbox", "Where a task with an image sees its sandbox.")
     gc_delay: float = flag(duration, "1weeks", "How long a finished sandbox or unused image is kept on an empty disk.")
     gc_disk_headroom: float = flag(number(0, 1), "0.1", "The share of the disk to keep free of those.")
     disk_watch_interval: float = flag(positive_duration, "1mins", "How often those are looked at.")
-
-    def as_strings(self) -> dict[str, str]:
-        return {name: "(hidden)" if name == "docker_config" else text for name, text in super().as_strings().items()}
