@@ -15,6 +15,7 @@ from offerd.agent.support import unsupported_in_executor, unsupported_in_task
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.operations import needs_checkpoint
 from offerd.model.resource_decoding import from_messages
+from offerd.model.secrecy import hide_secrets
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Event
@@ -99,6 +100,8 @@ def _is_for_us(agent: Agent, order: Order) -> bool:
 def _body(info: pb.TaskInfo, order: Order) -> bytes:
     copied = {field.name: value for field, value in info.ListFields() if field.name in _COPIED_FIELDS}
     task = pb.Task(framework_id=order.message.framework.id, state=pb.TASK_STAGING, **copied)
+    hide_secrets(task.container)
+    hide_secrets(task.health_check)
     for name, limit in info.limits.items():
         task.limits[name].value = limit.value
     if not order.is_command:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from offerd.agent.environment import NANOSECONDS
 from offerd.agent.records import Container, Executor, Framework, Task
 from offerd.agent.state import Agent
+from offerd.model.secrecy import shown_executors
 from offerd.wire.documents import Parts
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
@@ -36,7 +37,7 @@ def get_executors(agent: Agent) -> Parts:
 
 def _entries(records: Iterable[Framework | Executor]) -> list[bytes]:
     """Either kind of entry is its info, as field 1."""
-    return [field(1, record.info) for record in records]
+    return [field(1, shown_executors[it.info] if isinstance(it, Executor) else it.info) for it in records]
 
 
 def get_tasks(agent: Agent) -> Parts:

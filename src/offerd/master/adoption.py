@@ -8,6 +8,7 @@ from offerd.master.reports import Report
 from offerd.master.state import Master
 from offerd.master.tasks import add_executor, add_task, complete_task, ids_of, master_status, remove_executor
 from offerd.master.updates import send_kill
+from offerd.model.secrecy import shown_containers, shown_health_checks
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -80,6 +81,10 @@ def _adopt_tasks(master: Master, agent: Agent, report: Report) -> list[Task]:
             if known.kill_asked and is_live:
                 send_kill(master, known)
         elif framework := master.frameworks.get(key[0]):
+            if record.container:  # An agent of Mesos reports these two with their secrets.
+                record.container = shown_containers[record.container]
+            if record.health_check:
+                record.health_check = shown_health_checks[record.health_check]
             task = Task(key[1], framework, agent, record.executor_id, Listing(record.SerializeToString()), record.state)
             if record.status_update_uuid:
                 task.update_state, task.update_uuid = record.status_update_state, record.status_update_uuid

@@ -13,6 +13,7 @@ from offerd.master.validation.executors import ExecutorSpec, group_executor, tas
 from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.resources import Resources
+from offerd.model.secrecy import shown_containers, shown_health_checks
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -150,9 +151,9 @@ class Launcher:
             resources=claim.encoded,
             labels=info.labels or None,
             discovery=info.discovery or None,
-            container=info.container or None,
+            container=shown_containers[info.container] or None,
             user=info.command.user or (spec.user if spec else None),
-            health_check=info.health_check or None,
+            health_check=shown_health_checks[info.health_check] or None,
             kill_policy=info.kill_policy or None,
             limits=info.limits or None,
         )

@@ -20,6 +20,7 @@ from offerd.model.legacy_json import (
     task_json,
 )
 from offerd.model.resources import Resources
+from offerd.model.secrecy import shown_executors
 from offerd.wire import ids
 from offerd.wire.documents import Pieces, json_list, json_nested_list, json_object
 from offerd.wire.json_out import fragment, renderer
@@ -229,5 +230,5 @@ def _offer(offer: Offer) -> bytes:
 
 
 def _executor(executor: Executor) -> bytes:
-    listed = executor_json(pb.ExecutorInfo.FromString(executor.spec.encoded))
+    listed = executor_json(pb.ExecutorInfo.FromString(shown_executors[executor.spec.encoded]))
     return _encode(listed | {"slave_id": ids.text(executor.agent.id)})

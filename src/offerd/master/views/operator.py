@@ -11,6 +11,7 @@ from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapsho
 from offerd.model.kinds import plain_kind
 from offerd.model.resource_encoding import Format, encode_resources, to_messages
 from offerd.model.resources import NOTHING, Resources
+from offerd.model.secrecy import shown_executors
 from offerd.wire.documents import Parts
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
@@ -115,7 +116,7 @@ def encode_framework(framework: FrameworkListing) -> bytes:
 
 
 def _executor(executor: Executor) -> bytes:
-    info = field(ListedExecutor.EXECUTOR_INFO_FIELD_NUMBER, executor.spec.encoded)
+    info = field(ListedExecutor.EXECUTOR_INFO_FIELD_NUMBER, shown_executors[executor.spec.encoded])
     return info + field(ListedExecutor.AGENT_ID_FIELD_NUMBER, executor.agent.id)
 
 
