@@ -25,10 +25,10 @@ def authorize_tasks(acls: Acls, info: pb.FrameworkInfo, tasks: Iterable[views.Ta
     if permits.allow_all("run_tasks"):
         return
     for task in tasks:
-        command = pb.ExecutorInfo.FromString(task.executor).command
-        inherited = command.user or info.user
+        executor = pb.ExecutorInfo.FromString(task.executor)
+        inherited = executor.command.user or info.user
         own = task.command.user.decode(errors="replace") or inherited
-        permits.require("run_tasks", [own, inherited] if command.HasField("value") else [own])
+        permits.require("run_tasks", [own, inherited] if executor.HasField("command") else [own])
 
 
 def authorize_operation(acls: Acls, principal: str | None, operation: Operation, conversion: Conversion) -> None:

@@ -1,5 +1,7 @@
 """Reservations name roles, so whoever may not view a role does not see what is reserved for it."""
 
+from collections.abc import Iterable
+
 from offerd.model.acls import Permits
 from offerd.model.operations import resources_in
 from offerd.model.resources import Resources
@@ -13,8 +15,18 @@ def visible_resources(permits: Permits, resources: Resources) -> Resources:
 def visible_info(permits: Permits, info: pb.AgentInfo) -> pb.AgentInfo:
     seen = pb.AgentInfo.FromString(info.SerializePartialToString())
     del seen.resources[:]
-    seen.resources.extend(it for it in info.resources if _sees(permits, it))
+    seen.resources.extend(visible_messages(permits, info.resources))
     return seen
+
+
+def visible_messages(permits: Permits, resources: Iterable[pb.Resource]) -> list[pb.Resource]:
+    """Nor does it see what is allocated to that role."""
+    return [
+        it
+        for it in resources
+        if _sees(permits, it)
+        and (not it.HasField("allocation_info") or permits.allow("view_roles", it.allocation_info.role))
+    ]
 
 
 def sees_resources(permits: Permits, operation: pb.Offer.Operation) -> bool:

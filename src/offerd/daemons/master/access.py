@@ -78,9 +78,13 @@ class MasterAccess(Access):
 
     def admit(self, master: Master, caller: Caller, name: str, call: Call) -> None:
         self.admit_call(caller, name)
-        if name in _OBJECTS and (permits := self.permits(caller)):
+        if (permits := self.permits(caller)) is None:
+            return
+        if name in _OBJECTS:
             action, named = _OBJECTS[name]
             permits.require(action, named(master, payload_of(call)))
+        elif name == "DRAIN_AGENT" and call.drain_agent.mark_gone:
+            permits.require("mark_agents_gone")
 
     def admit_like(self, master: Master, caller: Caller, name: str, **fields: Any) -> None:
         """For a legacy endpoint that does what this call does."""

@@ -75,7 +75,7 @@ def _reads(flags: MasterFlags, access: MasterAccess) -> dict[str, Read]:
         "/roles": lambda master, request: legacy.roles(master),
         "/maintenance/status": lambda master, request: fragment(maintenance.maintenance_status(master)),
         "/metrics/snapshot": lambda master, request: metrics_json(metrics(master)),
-        "/registrar(1)/registry": lambda master, request: fragment(export_registry(master.registry)),
+        "/registrar(1)/registry": partial(_registry, access),
         "/files/debug": lambda master, request: {},
         "/offerd/why": lambda master, request: why(
             master, parameter(request.query, "name"), request.query.get("request")
@@ -89,6 +89,14 @@ def _read_as_seen(master: Master, shell: Shell, access: MasterAccess, read: Read
 
 def _read(shell: Shell, value: object, request: Request) -> Answer:
     return when_durable(shell, legacy_json(request, value))
+
+
+def _registry(access: MasterAccess, master: Master, request: Request) -> object:
+    whole, permits = export_registry(master.registry), access.permits(request.caller)
+    if permits and not permits.allow_all("get_maintenance_schedules", "get_maintenance_statuses"):
+        whole.ClearField("schedules")
+        whole.ClearField("machines")
+    return fragment(whole)
 
 
 def _task_query(query: dict[str, str]) -> summaries.TaskQuery:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-from offerd.allocator import Allocator
+from offerd.allocator import Allocator, Quota
 from offerd.allocator import Framework as Account
 from offerd.master.records import Framework
 from offerd.master.registry import Table
@@ -14,7 +14,7 @@ from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapsho
 from offerd.model.acls import Permits
 from offerd.model.legacy_json import Json
 from offerd.model.resources import Resources
-from offerd.model.role_sight import sees_resources, visible_info, visible_resources
+from offerd.model.role_sight import sees_resources, visible_info, visible_messages, visible_resources
 from offerd.model.services import EventStream
 from offerd.wire import ids
 from offerd.wire.documents import batches
@@ -25,7 +25,7 @@ from offerd.wire.proto.master_pb2 import Event
 T = TypeVar("T")
 
 _VIEWS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
-_WITHHELD = "This reason concerns a framework or a role that you may not view."
+_WITHHELD = "This reason concerns a framework, a role or a quota that you may not view."
 
 
 class RestrictedMaster(Master):
@@ -150,16 +150,19 @@ class _RestrictedAllocator:
     def _names_hidden(self, value: object) -> bool:
         if not isinstance(value, dict):
             return isinstance(value, list) and any(map(self._names_hidden, value))
-        roles = [*filter(None, map(value.get, ("role", "at_role"))), *value.get("guarantees", ())]
+        with_quota = [*filter(None, [value.get("at_role")]), *value.get("guarantees", ())]
+        roles = [*filter(None, [value.get("role")]), *with_quota]
         return (
             ("framework_id" in value and not self._sees_framework(ids.encode(value["framework_id"])))
             or not all(self._permits.allow("view_roles", role) for role in roles)
+            or not all(self._permits.allow("get_quotas", role) for role in with_quota)
             or any(map(self._names_hidden, value.values()))
         )
 
     def role_view(self, name: str) -> Any:
         role = self._allocator.role_view(name)
-        return replace(role, frameworks=[it for it in role.frameworks if self._sees_framework(it.id)])
+        quota = role.quota if self._permits.allow("get_quotas", name) else Quota()
+        return replace(role, quota=quota, frameworks=[it for it in role.frameworks if self._sees_framework(it.id)])
 
 
 class _RestrictedStream:
@@ -202,12 +205,12 @@ class _RestrictedStream:
         return self._permits.allow_all("view_tasks")
 
     def _without_hidden_roles(self, event: Event) -> bytes:
-        """A new agent has nothing allocated or offered."""
         agent = event.agent_added.agent
-        total = visible_info(self._permits, pb.AgentInfo(resources=agent.total_resources)).resources
         agent.agent_info.CopyFrom(visible_info(self._permits, agent.agent_info))
-        del agent.total_resources[:]
-        agent.total_resources.extend(total)
+        for resources in (agent.total_resources, agent.allocated_resources, agent.offered_resources):
+            visible = visible_messages(self._permits, resources)
+            del resources[:]
+            resources.extend(visible)
         return event.SerializeToString()
 
 
