@@ -86,6 +86,8 @@ class OperatorApi:
 
     def __call__(self, request: http.Request) -> http.Answer:
         if request.stream:
+            if not request.caller.executor:  # Or anyone could keep a request open, with a record's worth of memory.
+                self._access.admit_call(request.caller, "ATTACH_CONTAINER_INPUT")
             return self._attach_input(
                 request.caller, _read_calls(request.stream, calls.sent_encoding(of_records(request)))
             )

@@ -11,9 +11,11 @@ from offerd.model.errors import ForbiddenError
 from offerd.net.bonds import Bonds, keeps_one_connection, require_unopposed
 from offerd.net.callers import Realm
 from offerd.net.cram_md5 import Authenticator, Proof
-from offerd.net.http import Request
+from offerd.net.http import HttpError, Request
 from offerd.net.libprocess import Screen, by_full_name
 from offerd.wire.proto import internal_pb2 as internal
+
+MAX_STRANGER_BYTES = 2048  # A first message is kept until its sender has been called back.
 
 _REMEDIES = {
     Realm.AGENT: "Agent at {} is not authenticated: start it with --credential",
@@ -69,6 +71,8 @@ class Senders:
         if not self._access.credentials:
             self._access.gate.require(request.caller, Realm.DRIVER)
         self._access.check_address(sender, request.caller)
+        if len(request.body) > MAX_STRANGER_BYTES:
+            raise HttpError(413, f"A message of authentication may have at most {MAX_STRANGER_BYTES} bytes")
 
     def _admit(self, realm: Realm, bonds: Bonds, request: Request, sender: str, takes_over: bool = False) -> None:
         peer = request.caller.peer
