@@ -85,6 +85,20 @@ def test_overstating_a_need_does_not_pay_beyond_rounding(rig, claim, grants):
     assert counts(fill(rig, (90, 180), {"a": claim, "b": (3, 1)}))[0] == grants
 
 
+@pytest.mark.parametrize(
+    ("pool", "task", "tasks"),
+    [
+        pytest.param((4.5, 9), (1, 4), 2, id="F1: A on half the pool, against its 3"),
+        pytest.param((4.5, 9), (3, 1), 1, id="F1: B on half the pool, against its 2"),
+        pytest.param((15, 15), (1, 1), 15, id="F4: B on half the pool, against its 15"),
+        pytest.param((6, 2), (1, 4), 0, id="F1: A on the bundle of B"),
+        pytest.param((3, 12), (3, 1), 1, id="F1: B on the bundle of A"),
+    ],
+)
+def test_nobody_would_gain_by_a_private_half_or_by_swapping(rig, pool, task, tasks):
+    assert counts(fill(rig, pool, {"a": task})) == [tasks]
+
+
 def test_small_weighted_pool_ends_at_either_side_of_a_tie(rig):
     assert counts(fill(rig, (9, 18), {"a": (1, 4), "b": (3, 1)}, {"a": 2})) in ([4, 1], [3, 2])
 

@@ -179,6 +179,19 @@ def test_requests_keep_to_the_parts_of_a_guarantee_under_churn(rig, askers):
         rig.advance(1.1)
 
 
+def test_small_tasks_beyond_their_part_do_not_keep_large_slots_from_theirs(rig):
+    for _ in range(6):
+        rig.agent("cpus:8")
+    rig.quota(a=("cpus:48", ""), a_b=("cpus:24", ""))
+    small = rig.subscribe("a", then=launching("cpus:1", per_offer=8, refuse=1))
+    large = rig.subscribe("a/b", suppressed=True, then=launching("cpus:3", per_offer=8))
+    large.request(request("cpus:3", count=1000))
+    for _ in range(400):
+        rig.end(rig.random.choice(small.tasks + large.tasks))
+        rig.advance(0.5)
+    assert 3 * len(large.tasks) in (33, 36)
+
+
 def test_delegation_follows_weights_down_the_tree(rig):
     rig.allocator.set_weights({"a/b": 3})
     rig.quota(force=True, a=("cpus:10", ""), a_b=("cpus:2", ""), a_b_x=("cpus:1", ""))

@@ -1,5 +1,7 @@
 """What offerd adds to Mesos's allocation, through real daemons."""
 
+import re
+
 from harness.messages import (
     amount,
     by_reservation,
@@ -37,6 +39,30 @@ def test_idle_guarantee_is_lent_and_taken_back(cluster):
     owner = cluster.subscribe("prod")
     assert borrower.update("borrowed", state="TASK_KILLED")["reason"] == "REASON_CONTAINER_PREEMPTED"
     owner.run(agent, "own", cpus=4)
+
+
+def test_parts_of_a_parents_guarantee_do_not_depend_on_who_subscribed_first(cluster):
+    cluster.add_agent("cpus:2;mem:1024")
+    assert cluster.master.set_quota("a", guarantees={"cpus": 2, "mem": 1024}) == 200
+    assert cluster.master.set_quota("a/b", guarantees={"cpus": 1, "mem": 512}) == 200
+    child = cluster.subscribe("a/b")
+    child.offers(cpus=2)
+    cluster.subscribe("a").expect_offered(cpus=0.5, mem=256)
+    child.expect_offered(cpus=1.5, mem=768)
+
+
+def test_new_executor_is_charged_once_and_amounts_are_exact(cluster):
+    agent = cluster.add_agent("cpus:1;mem:1024")
+    framework = cluster.subscribe()
+    executor = framework.executor(resources=[cpus(0.1)])
+    framework.launch(agent, framework.task(agent, "whole", cpus=1, executor=executor))
+    wanted, _, available = framework.update("whole", state="TASK_ERROR")["message"].partition("more than")
+    assert re.search(r"cpus[^;]*:1\.1\b", wanted)
+    assert re.search(r"cpus[^;]*:1(;|$)", available)
+    framework.run(agent, "first", cpus=0.6, executor=executor)
+    rest = framework.task(agent, "rest", cpus=0.30000000000000004, executor=executor)
+    framework.accept(framework.expect_offered(cpus=0.3), launch(rest))
+    framework.update("rest", state="TASK_RUNNING")
 
 
 def test_gang_comes_in_one_event_to_a_suppressed_framework(cluster):

@@ -74,7 +74,9 @@ class Planner:
             if not field or agent.plan is not before:
                 break
             if not (client := self._precedence.first(field | rival_of_all)[0]).mask & field:
-                break
+                kin = field & top.mask if (top := winner.role.path[-2]).guarantee else 0
+                if not (kin and self._yields_to(winner, client := self._precedence.first(kin)[0])):
+                    break
             if not self._yields_to(client, winner):
                 self._attempt(client, [agent])
             field = without(field & self.unplanned, client.mask)
