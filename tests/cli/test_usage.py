@@ -28,6 +28,7 @@ def test_every_command_has_help(command, capsys):
         ("run --cpus=nan true", "--cpus"),
         ("run --mem=2X true", "such as 512MB"),
         ("run --role=a//b true", "slash"),
+        ("run --one-per= true", "is empty"),
         ("run --cuont=2 true", "--cuont"),
         ("run --local --master=m true", "either"),
         ("run --agents=2 true", "--local"),

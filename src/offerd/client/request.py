@@ -69,6 +69,8 @@ class Request:
     def __post_init__(self) -> None:
         if not 1 <= self.count <= MAX_COUNT:
             raise InvalidError(f"A job has 1 to {MAX_COUNT:,} tasks, not {self.count:,}.")
+        if "" in (self.one_per, self.same):
+            raise InvalidError("The name that spreads or joins tasks is empty. Give an attribute, or hostname.")
         if not self.quantities:
             raise InvalidError("A task needs some resources: at least 0.001 cpus, say.")
 
