@@ -29,7 +29,6 @@ class Security:
         identity = self._identity(["127.0.0.1"])
         self.flags = [
             *(f"--authenticate_{name}" for name in _SWITCHES),
-            "--authentication_v0_timeout=10mins",  # Simulated agents do not try again.
             f"--credentials={self._file('credentials', f'{PRINCIPAL} {self._secret}')}",
             f"--acls={json.dumps(acls)}",
             f"--tls_ca_file={self._file('ca.pem', self._ca.certificate_pem)}",
