@@ -97,7 +97,9 @@ class AgentFlags(RuntimeFlags):
         boolean, "Ask all v1 executors for their tokens, or none. Unset, a task's own user needs none."
     )
     default_container_info: "ContainerInfo | None" = optional(
-        _container, "For tasks and executors that have no container of their own, as the JSON of a ContainerInfo."
+        _container,
+        "For tasks and executors that have no container of their own, as the JSON of a ContainerInfo.",
+        is_secret=True,
     )
     http_heartbeat_interval: float = flag(positive_duration, "30secs", "How often an executor is sent a heartbeat.")
     hostname_lookup: bool = flag(boolean, "true", "Without --hostname, use the machine's name, and not its address.")
