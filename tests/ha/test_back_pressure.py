@@ -16,6 +16,7 @@ from harness.messages import cpus, ident, labels, launch, mem
 from harness.waiting import TIMEOUT, becomes, eventually, stays
 from offerd.net.streams import SUBSCRIBER_BACKLOG_BYTES
 from offerd.net.turn import MAX_BACKLOG_BYTES, Outbox, Turn
+from offerd.wire.proto.scheduler_pb2 import Call
 
 MB = 1 << 20
 KERNEL_BYTES = 24 * MB  # More than the two sockets of a connection hold.
@@ -32,6 +33,14 @@ def connect(master, request):
     connection = socket.create_connection((wire.HOST, master.port), TIMEOUT)
     connection.sendall(request)
     return connection
+
+
+def overfill(master, stream_id, call):
+    """Repeat a call that makes the master send as much as it is given."""
+    body, headers = call.SerializeToString(), {"Content-Type": "application/x-protobuf", "Mesos-Stream-Id": stream_id}
+    for _ in range((MAX_BACKLOG_BYTES + KERNEL_BYTES) // len(body)):
+        master.request("POST", "/api/v1/scheduler", body, headers)
+    assert DROPPED in master.log.read_text()
 
 
 def test_a_subscriber_that_stops_reading_is_dropped_and_delays_nobody(cluster):
@@ -53,12 +62,13 @@ def test_a_subscriber_that_stops_reading_is_dropped_and_delays_nobody(cluster):
 
 
 def test_an_agent_that_stops_reading_is_cut_off_and_returns(cluster):
-    master, slow, other = cluster.master, cluster.add_agent(), cluster.add_agent()
+    master = cluster.start_master(agent_ping_timeout="500ms", max_agent_ping_timeouts=1000)  # A ping calls it back.
+    slow, other = cluster.add_agent(), cluster.add_agent()
     framework = cluster.subscribe()
     slow.pause()
-    for _ in range((MAX_BACKLOG_BYTES + KERNEL_BYTES) // (6 * MB)):
-        framework.call("MESSAGE", agent_id=ident(slow.id), executor_id=ident("none"), data="AAAA" * 2 * MB)
-    assert DROPPED in master.log.read_text()
+    message = {"agent_id": ident(slow.id), "executor_id": ident("none"), "data": bytes(MB // 4)}
+    call = Call(type="MESSAGE", framework_id=ident(framework.id), message=message)
+    overfill(master, framework.headers["Mesos-Stream-Id"], call)
     framework.run(other, "meanwhile")
     slow.resume()
     eventually(lambda: master.agents()[slow.id]["active"] and "reregistered_time" in master.agents()[slow.id])
@@ -67,13 +77,12 @@ def test_an_agent_that_stops_reading_is_cut_off_and_returns(cluster):
 def test_a_scheduler_that_stops_reading_is_disconnected(cluster):
     master, other = cluster.master, cluster.subscribe()
     info = {"user": USER, "name": "slow", "failover_timeout": 600}
-    with connect(master, post("/api/v1/scheduler", wire.call_body("SUBSCRIBE", {"framework_info": info}))) as slow:
+    subscribe = wire.call_body("SUBSCRIBE", {"framework_info": info})
+    with connect(master, post("/api/v1/scheduler", subscribe, "Accept: application/x-protobuf\r\n")) as slow:
         stream_id = slow.recv(4096).partition(b"Mesos-Stream-Id: ")[2].split()[0].decode()
         [slow_id] = master.frameworks().keys() - {other.id}
-        call = wire.call_body("RECONCILE", {"tasks": [{"task_id": ident("x" * 4 * MB)}]})
-        for _ in range((MAX_BACKLOG_BYTES + KERNEL_BYTES) // (4 * MB)):
-            body = call | {"framework_id": ident(slow_id)}
-            master.request("POST", "/api/v1/scheduler", body, {"Mesos-Stream-Id": stream_id})
+        reconcile = {"tasks": [{"task_id": ident("x" * (MB // 4))}]}
+        overfill(master, stream_id, Call(type="RECONCILE", framework_id=ident(slow_id), reconcile=reconcile))
         becomes(lambda: master.frameworks()[slow_id]["connected"], False)
     assert other.reconcile("nothing")["state"] == "TASK_LOST"
 
