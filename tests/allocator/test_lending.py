@@ -93,6 +93,7 @@ def test_a_request_takes_back_only_what_it_asks_for(rig):
     assert not rig.preempted
     owner.request(request("cpus:2"))
     assert rig.preempted == [tasks[3], tasks[2]]
+    assert owner.why()["reclaiming"]["tasks"] == 2
     rig.end(tasks[3])
     rig.end(tasks[2])
     assert (owner.offered, len(rig.preempted)) == ({"cpus": 2}, 2)

@@ -7,6 +7,7 @@ import pytest
 from offerd.daemons.flag_loader import FlagError, describe_flags, load_flags
 from offerd.daemons.flag_values import boolean, byte_size, duration, names, path
 from offerd.daemons.flags import DaemonFlags, flag, optional
+from offerd.daemons.master.flags import MasterFlags
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,12 @@ def load(*arguments, **environment):
 def test_defaults_are_parsed_and_listen_on_loopback():
     flags = load()
     assert (flags.ip, flags.agent_ping_timeout, flags.roles, flags.work_dir) == ("127.0.0.1", 15, None, Path("/w"))
+
+
+def test_scheduling_defaults_are_as_documented():
+    flags = load_flags(MasterFlags, ["--work_dir=/w"], {})
+    assert (flags.allocation_interval, flags.contested_offer_timeout, flags.set_aside_timeout) == (1, 30, 3600)
+    assert flags.fair_share_half_life is None
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,19 @@ def test_a_wait_at_the_limit_is_explained(terminal, cluster, agent):
     assert "limit" in run.stderr.readline()
 
 
+def test_a_wait_is_explained_by_options_and_not_by_calls(terminal, cluster):
+    agent = cluster.add_agent("cpus:2;mem:512")
+    cluster.add_agent("cpus:2;mem:512;gpus:1")
+    other = cluster.subscribe()
+    terminal.use(cluster.master.address)
+    other.run(agent, "half")
+    other.call("SUPPRESS")
+    other.decline(other.offers())
+    line = terminal.start("run", "--prefer=unreserved", "--cpus=2", "true", text=True).stderr.readline()
+    assert "--gpus" in line
+    assert "REVIVE" not in line
+
+
 def test_constraints_and_gpus_choose_the_agent(terminal, cluster, agent):
     cluster.add_agent(attributes="rack:r2")
     cluster.add_agent("cpus:1;mem:512;gpus:1")

@@ -74,6 +74,10 @@ class Reasons:
                 yield self._set_aside(agents, text) | numbers
             elif code == "held_in_offers":
                 yield self._held(agents, text) | numbers
+        doomed = self._parts.ledger.doomed if "in_use" in verdicts else ()
+        if tasks := sum(1 for holding in doomed if holding.agent.reclaimed_by & self._client.mask):
+            message = f"What was lent is being taken back from {counted(tasks, 'task')}, after a kill grace period."
+            yield reason("reclaiming", message, tasks=tasks)
         if verdicts.keys() & {"in_use", "held_in_offers", "set_aside", "quota"}:
             yield from self._behind()
 

@@ -13,6 +13,9 @@ from offerd.model.errors import OfferdError
 FIRST_LOOK_SECONDS = 0.3
 STALL_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 60.0
+# These tell of the job's own calls, which its user neither made nor can change.
+_NOT_FOR_USERS = ("waiting", "refused", "idle", "has_offers")
+_REMEDIES = {"gpu_agent": " A job has that with --gpus.", "remote_agent": " Name one: --constraint domain.region=NAME."}
 
 
 async def explain_waits(scheduler: Scheduler, job: Job, console: Console) -> NoReturn:
@@ -36,7 +39,12 @@ async def _reasons(scheduler: Scheduler, job: Job) -> list[str]:
     if obstacle := find_obstacle(job.request, scheduler.role, await scheduler.operator.agents()):
         return [f"{obstacle} The job starts when agents that suit it join."]
     subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
-    reasons = [it["message"] for subject in subjects for it in subject["reasons"] if it["code"] != "waiting"]
+    reasons = [
+        reason["message"] + _REMEDIES.get(reason["code"], "")
+        for subject in subjects
+        for reason in subject["reasons"]
+        if reason["code"] not in _NOT_FOR_USERS
+    ]
     return reasons or ["No offer has been large enough yet."]
 
 
