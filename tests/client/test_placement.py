@@ -110,7 +110,7 @@ def test_master_addresses(text, url):
     assert str(master_url(text)) == url
 
 
-@pytest.mark.parametrize("text", ["", "m:port", "m:70000", "ftp://m", "zk://m:2181/mesos"])
+@pytest.mark.parametrize("text", ["", "m:port", "m:0", "m:70000", "ftp://m", "zk://m:2181/mesos"])
 def test_bad_master_addresses(text):
     with pytest.raises(OfferdError, match="host:port"):
         master_url(text)

@@ -20,9 +20,9 @@ def master_url(master: str, scheme: str = "http") -> URL:
     text = master.strip().removeprefix("master@")
     try:
         url = URL(text if "://" in text else f"{scheme}://{text}")
-        if url.scheme not in ("http", "https") or not url.host:
+        if url.scheme not in ("http", "https") or not url.host or url.explicit_port == 0:
             raise ValueError(text)
-        return url.origin().with_port(url.explicit_port or (url.port if "://" in text else DEFAULT_PORT))
+        return url.origin().with_port(DEFAULT_PORT if url.explicit_port is None and "://" not in text else url.port)
     except ValueError:
         shown = without_credentials(master)
         raise InvalidError(f"{shown!r} is not a master's address. Write host:port, or a URL.") from None
