@@ -50,7 +50,7 @@ ROUTES = {
     | dict.fromkeys(("POST /maintenance/schedule", "POST /machine/down", "POST /machine/up"), CHANGE),
     "agent": COMMON_ROUTES
     | dict.fromkeys(("/containers", "/monitor/statistics"), READ)
-    | dict.fromkeys((*FILES, "/offerd/logs"), CHANGE)
+    | dict.fromkeys((*FILES, "/offerd/logs", "POST /offerd/log-sizes"), CHANGE)
     | {"POST /api/v1/resource_provider": ANY_PRINCIPAL, "POST /api/v1/executor": (403, 403, 403, 403)},
 }
 COMMON_CALLS = {
@@ -180,6 +180,7 @@ def request_for(route, payloads):
     bodies = {
         "PUT /weights": payloads["UPDATE_WEIGHTS"]["weight_infos"],
         "POST /quota": {"role": "db"},
+        "POST /offerd/log-sizes": [payloads["LIST_FILES"]["path"]],
         "POST /teardown": urlencode({"frameworkId": payloads["others"]["framework_id"]["value"]}).encode(),
         "POST /reserve": form("RESERVE_RESOURCES"),
         "POST /unreserve": form("UNRESERVE_RESOURCES"),

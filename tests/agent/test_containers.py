@@ -12,7 +12,7 @@ from harness.cluster import is_running
 from harness.waiting import becomes
 from offerd.wire import recordio
 
-from .tasks import WAIT_FOR_GO, command_task, output, sandbox
+from .tasks import WAIT_FOR_GO, command_task, latest, output, sandbox
 from .test_sessions import Session
 
 
@@ -136,3 +136,14 @@ def test_metrics_count_fetches_and_removals(cluster, tmp_path):
         **{f"gc/path_removals_{name}": int(name == "succeeded") for name in ("succeeded", "failed", "pending")},
     }
     becomes(lambda: agent.metrics(*expected), expected)
+
+
+def test_sizes_of_logs_come_in_one_answer(cluster):
+    agent, framework = cluster.add_agent(), cluster.subscribe()
+    scripts = {"plain": "echo out; echo error >&2", "linked": "ln -sf /etc/passwd stdout"}
+    framework.launch(agent, *(command_task(agent, *it) for it in scripts.items()))
+    for name in scripts:
+        framework.update(name, state="TASK_FINISHED")
+    paths = [latest(framework, name) for name in (*scripts, "absent", "..")]
+    assert agent.request("POST", "/offerd/log-sizes", paths).json() == [[4, 6], None, None, None]
+    assert agent.request("POST", "/offerd/log-sizes", paths * 251).status == 400

@@ -9,12 +9,14 @@ import ctypes
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 from offerd.runtime.supervisor import procfs
@@ -24,6 +26,8 @@ START_POLL_SECONDS = 0.005
 WATCH_POLL_SECONDS = 0.5
 STOP_SECONDS = 10.0
 STRAGGLER_SECONDS = 2.0
+REMOVERS = 8
+REMOVALS_AT_ONCE = 10_000
 _SETTINGS = ("MESOS_", "LIBPROCESS_SSL_", "SSL_ENABLED")  # They are meant for another cluster.
 
 
@@ -77,6 +81,7 @@ def main(master_flags: list[str], agent_flags: list[list[str]]) -> None:
             pass
         finally:
             _stop(daemons)
+            _remove_sandboxes(Path(directory))
 
 
 def _watch(daemons: list[Daemon], done: Callable[[], bool], interval: float) -> None:
@@ -99,6 +104,21 @@ def _stop(daemons: list[Daemon]) -> None:
     _wait(lambda: all(daemon.process.poll() is not None for daemon in daemons), STOP_SECONDS)
     _wait(_reap_all, STRAGGLER_SECONDS)
     _wait(_kill_all, STOP_SECONDS)
+
+
+def _remove_sandboxes(directory: Path) -> None:
+    """In parallel, since the user waits for it and it mostly waits for the disk. The caller removes what is left."""
+    from concurrent.futures import ThreadPoolExecutor, wait
+
+    executors = directory.glob("*/slaves/*/frameworks/*/executors/*")
+    with ThreadPoolExecutor(REMOVERS) as pool:
+        while batch := list(islice(executors, REMOVALS_AT_ONCE)):
+            wait([pool.submit(_remove_all, batch[start::REMOVERS]) for start in range(REMOVERS)])
+
+
+def _remove_all(paths: list[Path]) -> None:
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _wait(done: Callable[[], bool], seconds: float) -> None:

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from offerd.cli.console import STDERR, STDOUT, write_all
 from offerd.client import Job, Sandboxes, Task
+from offerd.client.log_sizes import LogSizes
 from offerd.model.errors import OfferdError, UnavailableError
 
 CONCURRENT_READS = 8  # Each holds a chunk until it is written, so this bounds memory behind a slow reader.
 MAX_LINE_BYTES = 16 << 20  # A longer line is written in pieces.
 # A running task is polled ever less often while it is quiet, and the more so the more tasks there are.
 SHORTEST_POLL_SECONDS, MOST_POLLS_A_SECOND = 0.05, 50
-LONGEST_POLL_SECONDS, IDLE_POLLS_A_SECOND = 0.5, 20
+LONGEST_POLL_SECONDS, IDLE_POLLS_A_SECOND = 0.5, 50
 AGENT_PATIENCE_SECONDS = 15
 _GONE_WITH_AGENT = ("TASK_UNREACHABLE", "TASK_GONE_BY_OPERATOR", "TASK_UNKNOWN")
 
@@ -56,6 +58,7 @@ class Output:
         self, sandboxes: Sandboxes, console: Console, whole_lines: bool, on_drained: Callable[[Task], Awaitable[None]]
     ) -> None:
         self._sandboxes = sandboxes
+        self._sizes = LogSizes(sandboxes) if whole_lines else None
         self._console = console
         self._whole_lines = whole_lines
         self._on_drained = on_drained
@@ -84,7 +87,8 @@ class Output:
             shortest = max(SHORTEST_POLL_SECONDS, running / MOST_POLLS_A_SECOND)
             longest = max(LONGEST_POLL_SECONDS, running / IDLE_POLLS_A_SECOND)
             pause = min(max(2 * pause, shortest), longest)
-            if not (await asyncio.wait([ending], timeout=pause))[0]:
+            wait = pause - time.monotonic() % pause  # Quiet tasks wake together, and so share a request.
+            if not (await asyncio.wait([ending], timeout=wait if pause == longest else pause))[0]:
                 with contextlib.suppress(OfferdError):  # The last read reports what is wrong, if it still is.
                     pause = 0.0 if await self._copy(task, streams) else pause
         await self._drain(ending.result(), streams, has_run and ending.result().state != "TASK_DROPPED")
@@ -110,8 +114,8 @@ class Output:
     async def _copy(self, task: Task, streams: list[_Stream]) -> bool:
         """Copy what the files hold now, and say whether that was anything."""
         copied = False
-        for stream in streams:
-            end = None
+        sizes = self._sizes and await self._sizes.of(task)
+        for stream, end in zip(streams, sizes or (None, None), strict=True):
             while (end is None or stream.offset < end) and stream.descriptor not in self._console.closed:
                 async with self._reads:
                     data, size = await self._sandboxes.read_chunk(task, stream.name, stream.offset)

@@ -35,7 +35,7 @@ def inputs(*, reads: bool, has_window: bool) -> Iterator[Inputs]:
     loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as undo:
         if has_window:
-            loop.add_signal_handler(signal.SIGWINCH, lambda: queue.full() or queue.put_nowait(window()))
+            loop.add_signal_handler(signal.SIGWINCH, lambda: asyncio.ensure_future(queue.put(window())))
             undo.callback(loop.remove_signal_handler, signal.SIGWINCH)
         if has_window and reads:
             undo.callback(_restore, termios.tcgetattr(STDIN))

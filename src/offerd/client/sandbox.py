@@ -1,13 +1,16 @@
 """Reading the files in tasks' sandboxes, through their agents."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Self
 
+import msgspec
 from yarl import URL
 
 from offerd.client.http import Http
 from offerd.client.login import Login
 from offerd.client.tasks import Task
+from offerd.model.errors import InvalidError
 from offerd.wire.proto.agent_pb2 import Call, Response
 
 CHUNK_BYTES = 1 << 20
@@ -38,6 +41,15 @@ class Sandboxes:
         call = Call(type=Call.READ_FILE, read_file=read).SerializeToString()
         answer = Response.FromString(await self._http.fetch(_api(task.slot.agent.url), call)).read_file
         return Chunk(answer.data, answer.size)
+
+    async def log_sizes(self, agent_url: str, sandboxes: Sequence[str]) -> list[tuple[int, int] | None]:
+        """Of stdout and stderr in each of up to 1,000 sandboxes, where the agent can tell. Mesos's has no such call."""
+        url, body = URL(agent_url) / "offerd/log-sizes", msgspec.json.encode(sandboxes)
+        answer = await self._http.fetch(url, body, {"Content-Type": "application/json"})
+        try:
+            return msgspec.json.decode(answer, type=list[tuple[int, int] | None])
+        except msgspec.DecodeError as error:
+            raise InvalidError(f"The agent at {url.authority} gave no sizes of logs: {error}") from None
 
     async def read(self, task: Task, name: str = "stdout") -> bytes:
         """The whole file as it is now."""

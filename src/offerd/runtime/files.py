@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from offerd.agent.ports import Run
-from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError
+from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError
 from offerd.runtime.confined import descend, reopen
 from offerd.runtime.sandboxes import Sandboxes
 
@@ -58,6 +58,15 @@ class SandboxFiles:
 
     def sandbox_of(self, path: str) -> str:
         return self._split(path)[0]
+
+    def log_sizes(self, path: str) -> tuple[int, ...] | None:
+        """Of stdout and stderr in an executor's sandbox. None if only reading them can tell."""
+        with contextlib.suppress(OfferdError, OSError):
+            sandbox, rest = self._split(path)
+            logs = os.lstat(f"{sandbox}/stdout"), os.lstat(f"{sandbox}/stderr")
+            if not rest and all(stat.S_ISREG(log.st_mode) for log in logs):
+                return tuple(log.st_size for log in logs)
+        return None
 
     def is_live(self, way: Sequence[str]) -> bool:
         """Whether this is the sandbox of an executor or a task that has not ended."""

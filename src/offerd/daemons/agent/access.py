@@ -1,9 +1,9 @@
 """Who may use each of the agent's endpoints and operator calls. `senders` does the same for messages."""
 
 import contextlib
-import pwd
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ ROUTES = COMMON_ROUTES | {
     "/api/v1/executor": Rule(Realm.EXECUTOR),
     "/api/v1/resource_provider": CHANGE,
     "/offerd/logs": Rule(Realm.SANDBOX),
+    "/offerd/log-sizes": Rule(Realm.SANDBOX),
     **endpoint(Realm.READ, "/containers"),
     **endpoint(Realm.READ, "/monitor/statistics"),
 }
@@ -116,12 +117,24 @@ class AgentAccess(Access):
         if caller.executor:
             if executor is None or _claims(executor.run) != caller.executor:
                 raise ForbiddenError(f"This token is not that of a running executor '{executor_id}'")
-        elif executor is None or executor.user is None or not _is_user(caller.peer.uid, executor.user):
+        elif executor is None or not self._runs_as(executor, caller.peer.uid):
             raise ForbiddenError(f"Not admitted: {caller.peer} runs no executor '{executor_id}' here")
 
+    def _runs_as(self, executor: Executor, uid: int | None) -> bool:
+        """An image may choose the user, and whoever it is has been given the sandbox."""
+        try:
+            return Path(self._agent.host.sandbox_path(executor.run)).stat().st_uid == uid
+        except OSError:
+            return False
+
+    def admit_to_sandboxes(self, caller: Caller, paths: Iterable[str]) -> None:
+        if permits := self.permits(caller):
+            for path in paths:
+                permits.require("access_sandboxes", [self._user_of_sandbox(path)])
+
     def _serve_file(self, handler: Handler, request: Request) -> Answer:
-        if (path := request.query.get("path")) and (permits := self.permits(request.caller)):
-            permits.require("access_sandboxes", [self._user_of_sandbox(path)])
+        if path := request.query.get("path"):
+            self.admit_to_sandboxes(request.caller, [path])
         return handler(request)
 
     def _user_of_sandbox(self, path: str) -> str | None:
@@ -138,14 +151,22 @@ class AgentAccess(Access):
 
     def _admit_to_container(self, permits: Permits, name: str, call: Any) -> None:
         action, owner, verb = _ON_CONTAINERS[name], self._owner(call.container_id), name.partition("_")[0]
-        if owner is None and (verb == "LAUNCH" or name == f"{verb}_CONTAINER"):
-            permits.require(f"{verb.lower()}_standalone_containers")
+        if owner is None:
+            self._admit_without_owner(permits, verb, action, call.container_id)
             return
         task = self._agent.runs.get(call.container_id.value)  # One of a group may have a user of its own.
         users = [user_of(it) for it in (owner, task) if it]
-        permits.require(action, users or [None])
+        permits.require(action, users)
         if verb == "LAUNCH":
             permits.require(action.replace("under_parent_with", "as"), [call.command.user or users[0]])
+
+    def _admit_without_owner(self, permits: Permits, verb: str, action: str, container_id: pb.ContainerID) -> None:
+        """A standalone container, or a session in a launched one. Either may be any user's."""
+        if verb != "ATTACH":
+            permits.require(f"{verb.lower()}_standalone_containers")
+        parent, standalone = container_id.parent.value, self._agent.families.get("", ())
+        if (verb == "ATTACH" or (parent and parent not in standalone)) and not permits.allow_all(action):
+            raise ForbiddenError(f"Not authorized: for this container, '{action}' in --acls must allow every user")
 
     def _admit_to_own_container(self, claims: ExecutorClaims, call: Any) -> None:
         owner = self._owner(call.container_id)
@@ -161,11 +182,3 @@ class AgentAccess(Access):
 
 def _claims(run: Run) -> ExecutorClaims:
     return ExecutorClaims(run.framework_id, run.executor_id, run.container_id)
-
-
-@lru_cache(1024)
-def _is_user(uid: int | None, name: str) -> bool:
-    try:
-        return pwd.getpwnam(name).pw_uid == uid
-    except (KeyError, ValueError):
-        return False

@@ -1,4 +1,4 @@
-"""Sandbox files over HTTP: `/files/*`, `/offerd/logs`, and the calls LIST_FILES and READ_FILE."""
+"""Sandbox files over HTTP: `/files/*`, `/offerd/*`, and the calls LIST_FILES and READ_FILE."""
 
 import asyncio
 import codecs
@@ -9,19 +9,24 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 from urllib.parse import quote
+
+import msgspec
 
 from offerd.daemons.agent.process_io import OutputAnswer, copy_logs
 from offerd.daemons.common_routes import legacy_json
 from offerd.model.errors import InvalidError
-from offerd.net.http import Request, Response, Takeover
+from offerd.net.callers import Caller
+from offerd.net.http import Request, Response, Takeover, json_response
 from offerd.runtime.files import SandboxFiles
 from offerd.wire.proto import agent_pb2
 from offerd.wire.proto import mesos_pb2 as pb
 
 DOWNLOAD_PIECE_BYTES = 256 << 10
+MAX_SANDBOXES_AT_ONCE = 1000
 _UNSET = -1
+_Paths = Annotated[list[str], msgspec.Meta(max_length=MAX_SANDBOXES_AT_ONCE)]
 
 
 class FilesApi:
@@ -72,6 +77,15 @@ class FilesApi:
         answer, sandbox = OutputAnswer(request), self._files.way(_path(request.query))
         follows = request.query.get("follow") == "true"
         return answer.of(partial(copy_logs, sandbox, lambda: follows and self._files.is_live(sandbox)))
+
+    def log_sizes(self, admit: Callable[[Caller, list[str]], None], request: Request) -> Response:
+        """One request in place of two reads for each task, most of which would find nothing new."""
+        try:
+            paths = msgspec.json.decode(request.body, type=_Paths)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InvalidError(f"Expecting a JSON list of the paths of sandboxes: {error}") from None
+        admit(request.caller, paths)
+        return json_response([self._files.log_sizes(path) for path in paths])
 
     def _browse(self, request: Request) -> Response:
         return legacy_json(

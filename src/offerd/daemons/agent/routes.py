@@ -31,6 +31,7 @@ def add_routes(flags: AgentFlags, shell: Shell, agent: Agent, host: LinuxHost, a
     add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(measure())))
     add("/containers", lambda request: monitoring.containers(access.view(request.caller), request))
     add("/offerd/logs", files.logs)
+    add("/offerd/log-sizes", partial(files.log_sizes, access.admit_to_sandboxes), POST)
     for suffix in ("", ".json"):  # Mesos had both names until 1.7.
         add(f"/monitor/statistics{suffix}", lambda request: monitoring.statistics(access.view(request.caller), request))
         add(f"/files/read{suffix}", files.read)
