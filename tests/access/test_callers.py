@@ -184,6 +184,16 @@ def test_an_executor_speaks_only_for_itself(closed, me, nobody):
     framework.call("TEARDOWN")
 
 
+def test_an_executor_is_admitted_as_the_user_that_its_image_chose(closed, nobody):
+    """Its command stands in for the engine, which gives that user the sandbox."""
+    framework = closed.subscribe()
+    executor = {"executor_id": ident("imaged"), "command": {"value": "chown nobody . && exec sleep 300"}}
+    framework.launch(closed.agent, framework.task(closed.agent, "task", executor=executor))
+    call = {"type": "HEARTBEAT", "framework_id": ident(framework.id), "executor_id": ident("imaged")}
+    eventually(lambda: nobody.ask(closed.agent, "POST", "/api/v1/executor", call) == 202)
+    framework.call("TEARDOWN")
+
+
 def teardown_of(framework):
     return Call(type=Call.TEARDOWN, framework_id=ident(framework.id)).SerializeToString()
 
