@@ -51,6 +51,13 @@ def test_one_of_many_roles_at_their_limit_is_offered_a_parked_agent_when_it_has_
     assert [task.owner for task in second.holdings] == [schedulers[3]]
 
 
+def test_a_role_at_its_limit_is_offered_the_memory_of_a_few_agents_only(rig):
+    rig.quota(dev=("", "cpus:4"))
+    for _ in range(10):
+        rig.agent()
+    assert rig.subscribe("dev").offered == {"cpus": 4, "mem": 3 * 4096}
+
+
 def test_a_role_at_its_limit_does_not_strip_agents_of_memory_that_others_want(rig):
     rig.quota(dev=("", "cpus:0"))
     dev, other = rig.subscribe("dev"), rig.subscribe("other")

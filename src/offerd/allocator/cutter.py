@@ -41,9 +41,12 @@ class Cutter:
             common, favoured = self._common(agent)
         if not meets(common, self._minimum):
             mask &= favoured | demand.own_minimum if common else favoured
-        if self._quotas.capped.mask and (capped := mask & self._quotas.capped.mask).bit_count() > FEW:
-            hopeful = favoured | demand.own_minimum | demand.borrowers | self._quotas.owed.mask
-            mask ^= self._left_with_too_little(without(capped, hopeful), common)
+        if capped := mask & self._quotas.capped.mask:
+            capped = without(capped, favoured | demand.own_minimum | demand.borrowers | self._quotas.owed.mask)
+            # No task fits in what such a role may have. Mesos offers it that of every agent; here a few will do.
+            mask ^= capped & demand.laden
+            if (capped := capped & mask).bit_count() > FEW:
+                mask ^= self._left_with_too_little(capped, common)
         if agent.refusals:
             mask ^= refusers(agent, common, without(mask, favoured))
         return mask

@@ -16,6 +16,7 @@ class Demand:
         self.asking = 0  # With an open request.
         self.idle = 0
         self.last = 0  # Lost a contested offer, and has answered none since.
+        self.laden = 0  # With several offers unanswered.
         self.wanting = 0  # Has not declined since it last subscribed, revived, requested or launched.
 
         self.gpus = 0

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from offerd.allocator.agenda import Agenda
+from offerd.allocator.demand import Demand
 from offerd.allocator.ledger import Ledger
 from offerd.allocator.records import Agent, Client, Framework, Offer
 from offerd.allocator.settings import Listener
@@ -14,9 +15,12 @@ from offerd.model.resources import NOTHING, Resources
 if TYPE_CHECKING:
     from offerd.allocator.request import Request
 
+LADEN_OFFERS = 3
+
 
 class Desk:
-    def __init__(self, listener: Listener, roles: Roles, ledger: Ledger, agenda: Agenda) -> None:
+    def __init__(self, listener: Listener, roles: Roles, demand: Demand, ledger: Ledger, agenda: Agenda) -> None:
+        self._demand = demand
         self._listener, self._serials, self._ledger, self._agenda = listener, roles.serials, ledger, agenda
         self.fresh: OrderedDict[Offer, None] = OrderedDict()  # Oldest first.
         self.stale: OrderedDict[Offer, None] = OrderedDict()  # Unanswered for so long that they can be contested.
@@ -39,6 +43,8 @@ class Desk:
             role.served, role.newcomer = serial, newcomer
         self._ledger.count(offer, 1)
         agent.offers[offer] = client.offers[offer] = client.framework.offers[offer] = self.fresh[offer] = None
+        if len(client.offers) == LADEN_OFFERS:
+            self._demand.laden ^= client.mask
         self._unsent.append(offer)
         return offer
 
@@ -61,6 +67,8 @@ class Desk:
     def close(self, offer: Offer) -> None:
         """Its resources are then in nobody's books, until the caller gives them back."""
         offer.open = False
+        if len(offer.client.offers) == LADEN_OFFERS:
+            self._demand.laden ^= offer.client.mask
         del offer.agent.offers[offer], offer.client.offers[offer], offer.client.framework.offers[offer]
         if self.fresh.pop(offer, True):
             del self.stale[offer]

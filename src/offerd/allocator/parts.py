@@ -45,7 +45,7 @@ class Parts:
         self.precedence = precedence = Precedence(demand, quotas, order)
         self.ledger = ledger = Ledger(lanes, roles, quotas, shares, order)
         self.filters = Filters(settings, demand, agenda)
-        self.desk = desk = Desk(listener, roles, ledger, agenda)
+        self.desk = desk = Desk(listener, roles, demand, ledger, agenda)
         self.cutter = cutter = Cutter(settings, lanes, roles, demand, quotas, precedence)
         self.survey = survey = Survey(lanes, cutter)
         self.board = board = Board(lanes, demand)

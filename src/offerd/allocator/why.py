@@ -113,6 +113,8 @@ def _barrier(parts: "Parts", client: Client, agent: Agent) -> str | None:
 
 def _offer_verdict(parts: "Parts", client: Client, agent: Agent) -> str:
     verdict, cut = _verdict(parts, client, None, agent, lambda pool: meets(pool, client.minimum))
+    if verdict == "available" and client.mask & parts.quotas.capped.mask:
+        verdict = verdict if refusers(agent, cut, client.mask) else "quota"  # It is offered only what no task fits in.
     return "refused" if verdict == "available" and refusers(agent, cut, client.mask) else verdict
 
 
