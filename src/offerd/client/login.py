@@ -79,7 +79,11 @@ class Login:
 
 
 def _place(master: str) -> str:
+    """A setting for another cluster must not stop this command, so a bad address just equals no other."""
     if is_zk(master):
         return master.strip().rpartition("@")[2].removeprefix("zk://")
-    url = master_url(master)
+    try:
+        url = master_url(master)
+    except InvalidError:
+        return master
     return f"{url.host}:{url.port}"
