@@ -28,6 +28,7 @@ from offerd.wire.memo import Memo
 T = TypeVar("T")
 
 CONNECT_SECONDS = 20
+SYN_RETRIES = 3  # About 15 s in all.
 CACHED_PID_BYTES = 32 << 20
 REMEMBERED_FAILURES = 10_000
 
@@ -233,7 +234,8 @@ class Link(asyncio.Protocol):
     async def _connect(self, loop: asyncio.AbstractEventLoop) -> None:
         host, _, port = self.address.rpartition(":")
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            # The kernel bounds the dialling. Our own clock would blame peers when this daemon is behind.
+            async with asyncio.timeout(CONNECT_SECONDS if self._tls else None):
                 dial = partial(self._dial, loop, host, int(port))
                 if self._tls:
                     await self._tls.connect(self, self.address, dial)
@@ -248,6 +250,7 @@ class Link(asyncio.Protocol):
         with contextlib.ExitStack() as on_failure:
             link = on_failure.enter_context(socket.socket())
             link.setblocking(False)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
             if host.startswith("127.") or not self._own_ip.startswith("127."):
                 link.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)  # Or each link would use up a port.
                 with contextlib.suppress(OSError):  # Behind NAT, the address is another machine's.
