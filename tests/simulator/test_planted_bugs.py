@@ -57,9 +57,9 @@ def test_an_agent_that_tells_before_the_write(monkeypatch):
 def test_an_agent_that_starts_again_what_a_reboot_ended(monkeypatch):
     take_up = lifecycle.on_all_processes
 
-    def relaunch(agent, processes):
+    def relaunch(agent, processes, *more):
         if processes:
-            return take_up(agent, processes)
+            return take_up(agent, processes, *more)
         for executor in agent.runs.values():
             for task_id in executor.tasks if executor.is_command else ():
                 runs.start(agent, executor, Command("sh", [task_id], {}, 1))
