@@ -37,6 +37,8 @@ def on_register(master: Master, sender: str, message: internal.RegisterSlaveMess
     if earlier := master.agent_at(sender):
         if earlier.connected:  # The answer is on its way.
             _answer_new(master, earlier)
+            if earlier.tasks or earlier.operations:  # If it missed the first answer, it missed these too.
+                master.ask_to_register(earlier)
             return
         _displace(master, earlier)
     report.info.id.ParseFromString(master.new_agent_id())
