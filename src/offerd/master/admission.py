@@ -59,6 +59,7 @@ def on_reregister(master: Master, sender: str, message: views.ReregisterSlaveMes
         return
     agent = master.agents.get(agent_id)
     if agent and _crosses_an_operation(agent, report):
+        master.ask_to_register(agent)  # It may yet get the answer to an earlier report, and then not repeat this one.
         return
     if (earlier := master.agent_at(sender)) and earlier is not agent:
         _displace(master, earlier)
