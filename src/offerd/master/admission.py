@@ -96,13 +96,18 @@ def _displace(master: Master, earlier: Agent) -> None:
 
 
 def _crosses_an_operation(agent: Agent, report: Report) -> bool:
-    """The report may be older than an operation on its way to the agent. The agent's next one will not be."""
+    """The report may be older than an operation on its way to the agent.
+
+    One that repeats the version of the last may be so for as long as the link stalls. Any other is set aside once.
+    """
     if not agent.connected or report.total == agent.account.total:
         return False
+    is_repeat = report.resource_version == agent.resource_version
     crossed = [
         operation
         for operation in agent.operations.values()
-        if operation.message.latest_status.state == pb.OPERATION_PENDING and not operation.crossed_a_return
+        if operation.message.latest_status.state == pb.OPERATION_PENDING
+        and (not operation.crossed_a_return or (is_repeat and operation.is_fresh))
     ]
     for operation in crossed:
         operation.crossed_a_return = True
