@@ -63,14 +63,16 @@ class Promises:
 
     def check_disks(self, registry: Disk, machines: dict[str, Disk]) -> None:
         """Until the agent has it, the master must. One that the master has removed takes its promises with it."""
+        for mark in self.marks.values():
+            if not mark.promised and not mark.released:  # The answer may be on its way while its agent is removed.
+                mark.released = not _is_registered(mark, registry) and not _is_stored(mark, machines[mark.hostname])
         for mark in self.kept():
             machine = machines[mark.hostname]
             if mark.seen_at == (writes := registry.writes + machine.writes):
                 continue
             mark.seen_at = writes
-            if not _holds(machine.tables["agent"].values(), mark):
-                known = (ids.encode(mark.agent_id) in registry.tables[table] for table in ("agents", "unreachable"))
-                mark.released = not any(known)
+            if not _is_stored(mark, machine):
+                mark.released = not _is_registered(mark, registry)
                 is_safe = mark.released or any(_holds(table.values(), mark) for table in registry.tables.values())
                 require(is_safe, "an acknowledged reservation or volume was lost", mark=mark.text)
 
@@ -85,6 +87,15 @@ class Promises:
 def reserved(kind: Kind, role: str, mark: Mark) -> Kind:
     labels = pb.Labels(labels=[pb.Label(key=mark.text)])
     return kind.with_reservations([Reservation(type=Reservation.DYNAMIC, role=role, labels=labels)])
+
+
+def _is_registered(mark: Mark, registry: Disk) -> bool:
+    agent_id = ids.encode(mark.agent_id)
+    return agent_id in registry.tables["agents"] or agent_id in registry.tables["unreachable"]
+
+
+def _is_stored(mark: Mark, machine: Disk) -> bool:
+    return _holds(machine.tables["agent"].values(), mark)
 
 
 def _holds(rows: Iterable[bytes], mark: Mark) -> bool:
