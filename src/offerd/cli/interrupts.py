@@ -12,6 +12,7 @@ class Interrupts:
             numbers.append(signal.SIGHUP)
         for number in numbers:
             asyncio.get_running_loop().add_signal_handler(number, self.raise_signal, number)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
     def raise_signal(self, number: signal.Signals) -> None:
         self._received.put_nowait(number)

@@ -32,6 +32,8 @@ class LocalCluster:
             bufsize=0,
             start_new_session=True,
         )
+        # Until `Interrupts` takes them: an exception that a signal raises inside an import can be swallowed.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         return self
 
     def __exit__(self, *_: object) -> None:
