@@ -28,7 +28,7 @@ folder = options.out / options.target
 (folder / "corpus").mkdir(parents=True, exist_ok=True)
 for seed in range(SAMPLES):
     (folder / "corpus" / f"sample-{seed}").write_bytes(target.sample(random.Random(seed)))
-findings, runs, began, began_cpu = set(), 0, time.monotonic(), time.process_time()
+findings, runs, began = set(), 0, time.process_time()
 
 
 def run(data):
@@ -45,8 +45,7 @@ def run(data):
             file.write_bytes(data)
             file.with_suffix(".txt").write_text("".join(traceback.format_exception(error)))
             print(f"finding: {file}", flush=True)
-    if time.monotonic() - began > options.seconds:
-        cpu = time.process_time() - began_cpu
+    if (cpu := time.process_time() - began) > options.seconds:
         print(f"{options.target}: {runs} runs, {cpu:.0f} s of CPU, {len(findings)} findings", flush=True)
         os._exit(bool(findings))  # libFuzzer never returns.
 
