@@ -5,10 +5,10 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
-import aiohttp
 from yarl import URL
 
 from offerd.client.http import PROTOBUF, Http
+from offerd.client.http import Response as HttpResponse
 from offerd.client.lookup import FoundTask
 from offerd.model.errors import ConflictError, UnavailableError
 from offerd.wire import recordio
@@ -98,9 +98,9 @@ async def _next_input(inputs: "asyncio.Queue[bytes | pb.TTYInfo]") -> ProcessIO:
     return ProcessIO(type=ProcessIO.CONTROL, control=control(type=control.TTY_INFO, tty_info=given))
 
 
-async def _output(response: aiohttp.ClientResponse) -> AsyncIterator[ProcessIO.Data]:
-    decoder = recordio.Decoder()
-    while piece := await asyncio.wait_for(response.content.readany(), SILENCE_SECONDS):
+async def _output(response: HttpResponse) -> AsyncIterator[ProcessIO.Data]:
+    decoder, pieces = recordio.Decoder(), response.chunks()
+    while piece := await asyncio.wait_for(anext(pieces, b""), SILENCE_SECONDS):
         for record in map(ProcessIO.FromString, decoder.feed(piece)):
             if record.type == ProcessIO.DATA:
                 yield record.data

@@ -1,29 +1,31 @@
 """HTTP to masters and agents, with every failure turned into an `OfferdError`."""
 
 import asyncio
-import os
+import ssl
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from typing import Self
 
-import aiohttp
 from google.protobuf.message import DecodeError
 from yarl import URL
 
+from offerd.client.connection import BrokenError, Connection, Response
 from offerd.client.login import Login
 from offerd.model import errors
 from offerd.wire.errors import WireError
 
+__all__ = ["ANSWER_SECONDS", "ELECTION_SECONDS", "JSON", "PROTOBUF", "Http", "NoLeaderError", "Response"]
+
 MAX_REDIRECTS = 5
-CONNECT_SECONDS = 5
+MAX_CONNECTIONS = 100  # Both of those that `fetch` uses at once, and of those that are kept idle.
+IDLE_SECONDS = 15  # Well before a daemon closes an idle connection, which could cross a request.
 ANSWER_SECONDS = 60
 ELECTION_SECONDS = 5  # A master that has just started answers 503 until it has recovered.
 MAX_REASON_BYTES = 2000
 PROTOBUF = {"Content-Type": "application/x-protobuf", "Accept": "application/x-protobuf"}
+JSON = {"Content-Type": "application/json", "Accept": "application/json"}
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=ANSWER_SECONDS)
-_NO_READ_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
 _NO_CREDENTIALS = (
     "it needs credentials. Put them in ~/.config/offerd/config.toml, or OFFERD_PRINCIPAL and OFFERD_SECRET."
 )
@@ -47,8 +49,10 @@ class Http:
     def __init__(self, peer: str, login: Login | None = None) -> None:
         self._peer, self._login = peer, login or Login()
         self._strangers: set[URL] = set()  # Origins that only a redirect has named. They get no credentials.
-        connector = aiohttp.TCPConnector(ssl=self._login.tls or True)
-        self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        self._tls = self._login.tls
+        self._idle: dict[Connection, tuple[URL, float]] = {}  # With its origin, and since when. The oldest is first.
+        self._fetches = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._is_closed = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -57,13 +61,16 @@ class Http:
         await self.close()
 
     async def close(self) -> None:
-        await self._session.close()
+        self._is_closed = True
+        while self._idle:
+            self._idle.popitem()[0].close()
+        await asyncio.sleep(0)  # A transport closes its socket in the next turn.
 
     async def fetch(self, url: URL, body: bytes | None = None, headers: Mapping[str, str] = PROTOBUF) -> bytes:
         """POST the body, or GET without one, and return the answer."""
         for _ in range(ELECTION_SECONDS * 10):
             try:
-                async with self.open(url, body, headers) as response:
+                async with self._fetches, self.open(url, body, headers) as response:
                     return await response.read()
             except NoLeaderError as error:
                 refusal = error
@@ -73,12 +80,11 @@ class Http:
     @asynccontextmanager
     async def open(
         self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], *, endless: bool = False
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        method, timeout = "GET" if body is None else "POST", _NO_READ_TIMEOUT if endless else _TIMEOUT
-        request, named = partial(self._session.request, method, data=body, timeout=timeout), url.origin()
+    ) -> AsyncIterator[Response]:
+        named, patience = url.origin(), None if endless else ANSWER_SECONDS
         try:
             for _ in range(MAX_REDIRECTS):
-                async with request(url, headers={**headers, **self._proof(url)}, allow_redirects=False) as response:
+                async with self._exchange(url, body, {**headers, **self._proof(url)}, patience) as response:
                     if response.status < 300:
                         yield response
                         return
@@ -88,30 +94,70 @@ class Http:
                 if url.origin() != named and not self._login.vouches_for(url):
                     self._strangers.add(url.origin())
             raise errors.UnavailableError(f"Cannot reach the {self._name(url)}: it redirects in a circle.")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise errors.UnavailableError(f"Cannot reach the {self._name(url)}: {_cause(error)}.") from error
+        except (BrokenError, TimeoutError) as error:
+            cause = error if isinstance(error, BrokenError) else "it does not answer"
+            raise errors.UnavailableError(f"Cannot reach the {self._name(url)}: {cause}.") from error
         except (WireError, DecodeError) as error:
             raise errors.InvalidError(f"The {self._name(url)} does not speak the Mesos API: {error}.") from error
+
+    @asynccontextmanager
+    async def _exchange(
+        self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], patience: float | None
+    ) -> AsyncIterator[Response]:
+        """A request is sent once, and never again: only its caller knows whether it may be repeated."""
+        origin = url.origin()
+        connection = self._take_idle(origin) or await self._dial(url)
+        response = None
+        try:
+            response = connection.send(url, body, headers, patience)
+            await response.read_head()
+            yield response
+        finally:
+            if response:
+                response.release()
+            if response and response.is_complete and response.keeps_alive and connection.is_usable:
+                self._keep(connection, origin)
+            else:
+                connection.close()
+
+    async def _dial(self, url: URL) -> Connection:
+        if url.scheme != "https":
+            return await Connection.dial(url, None)
+        self._tls = self._tls or ssl.create_default_context()
+        return await Connection.dial(url, self._tls)
+
+    def _take_idle(self, origin: URL) -> Connection | None:
+        while connection := next((it for it in reversed(self._idle) if self._idle[it][0] == origin), None):
+            if time.monotonic() - self._idle.pop(connection)[1] < IDLE_SECONDS and connection.is_usable:
+                return connection
+            connection.close()
+        return None
+
+    def _keep(self, connection: Connection, origin: URL) -> None:
+        self._idle[connection] = origin, time.monotonic()
+        if len(self._idle) > MAX_CONNECTIONS or self._is_closed:
+            del self._idle[oldest := next(iter(self._idle))]
+            oldest.close()
 
     def _proof(self, url: URL) -> dict[str, str]:
         is_stranger = self._strangers and url.origin() in self._strangers
         return {} if is_stranger else self._login.headers(url, is_agent=self._peer == "agent")
 
-    def _redirect(self, response: aiohttp.ClientResponse) -> URL | None:
+    def _redirect(self, response: Response) -> URL | None:
         """Only a master's, and never from TLS to none."""
-        if self._peer == "agent" or response.status not in (307, 308) or "Location" not in response.headers:
+        if self._peer == "agent" or response.status not in (307, 308) or "location" not in response.headers:
             return None
         with suppress(ValueError):
-            if (target := response.url.join(URL(response.headers["Location"]))).scheme in (
+            if (target := response.url.join(URL(response.headers["location"]))).scheme in (
                 response.url.scheme,
                 "https",
             ):
                 return target.origin().join(target.relative())
         return None
 
-    async def _refusal(self, response: aiohttp.ClientResponse) -> errors.OfferdError:
-        reason = " ".join((await response.content.read(MAX_REASON_BYTES)).decode(errors="replace").split())
-        if response.content_type == "text/html":
+    async def _refusal(self, response: Response) -> errors.OfferdError:
+        reason = " ".join((await response.read(MAX_REASON_BYTES)).decode(errors="replace").split())
+        if response.headers.get("content-type", "").startswith("text/html"):
             reason = f"a web page. Check that this is the {self._peer}'s address."
         if response.status == 401 and not self._proof(response.url):
             reason = _UNVOUCHED if self._login.config.principal else _NO_CREDENTIALS
@@ -121,24 +167,7 @@ class Http:
             kind = _ERRORS.get(
                 response.status, errors.InvalidError if response.status < 500 else errors.UnavailableError
             )
-        return kind(f"The {self._name(response.url)} answered {response.status}: {reason or response.reason}")
+        return kind(f"The {self._name(response.url)} answered {response.status}: {reason or 'no reason was given'}")
 
     def _name(self, url: URL) -> str:
         return f"{self._peer} at {url.host}:{url.port}"
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "it does not answer"
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return "the name is not known"
-    if isinstance(error, aiohttp.ClientResponseError):
-        return "its answer is not HTTP"
-    if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        reason = getattr(error.certificate_error, "verify_message", "")
-        return f"its certificate is not trusted ({reason}); check the address, and ca_file or OFFERD_CA_FILE"
-    if isinstance(error, aiohttp.ClientSSLError):
-        return f"TLS failed ({error.os_error}); check that it has TLS on"
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno).lower()
-    return "the connection was lost"

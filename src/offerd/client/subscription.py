@@ -10,10 +10,9 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from aiohttp import ClientResponse
 from yarl import URL
 
-from offerd.client.http import ANSWER_SECONDS, ELECTION_SECONDS, PROTOBUF, Http, NoLeaderError
+from offerd.client.http import ANSWER_SECONDS, ELECTION_SECONDS, PROTOBUF, Http, NoLeaderError, Response
 from offerd.client.leader import Leader
 from offerd.client.racing import race
 from offerd.model.errors import OfferdError, UnavailableError
@@ -109,16 +108,16 @@ class Subscription:
                 asyncio.timeout(ANSWER_SECONDS) as silence,
                 self._http.open(url, call.SerializeToString(), PROTOBUF, endless=True) as response,
             ):
-                link = _Link(response.url, {**PROTOBUF, "Mesos-Stream-Id": response.headers.get("Mesos-Stream-Id", "")})
+                link = _Link(response.url, {**PROTOBUF, "Mesos-Stream-Id": response.headers.get("mesos-stream-id", "")})
                 queues = [link.calls, *[link.acknowledgements] * ACKNOWLEDGERS]
                 await race(self._read(response, link, silence), *(self._post(link, queue) for queue in queues))
         except TimeoutError:
             raise UnavailableError(f"The master at {url.authority} has fallen silent.") from None
         raise UnavailableError(f"The master at {url.authority} closed the connection.")
 
-    async def _read(self, response: ClientResponse, link: _Link, silence: asyncio.Timeout) -> None:
+    async def _read(self, response: Response, link: _Link, silence: asyncio.Timeout) -> None:
         clock, decoder, longest_silence = asyncio.get_running_loop().time, recordio.Decoder(), float(ANSWER_SECONDS)
-        async for data in response.content.iter_any():
+        async for data in response.chunks():
             for event in map(Event.FromString, decoder.feed(data)):
                 if event.type == Event.ERROR:
                     raise FrameworkError(f"The master ended framework {self.info.name!r}: {event.error.message}")
