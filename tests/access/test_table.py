@@ -36,6 +36,7 @@ COMMON_ROUTES = {
     "/state": FILTERED,
     "/flags": READ,
     "/metrics/snapshot": READ,
+    "/metrics": READ,
     "/files/debug": READ,
     "/logging/toggle": CHANGE,
 }

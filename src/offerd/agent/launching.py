@@ -75,7 +75,8 @@ def _run(agent: Agent, order: Order, pid: str | None) -> None:
     order.executor.framework_id.value = framework.id
     existing = framework.executors.get(order.executor.executor_id.value)
     verdict = _unauthorized(agent, order) or _refusal(agent, order) or _executor_mismatch(order, existing)
-    tasks = [Task(task.task_id.value, framework, None, _body(task, order)) for task in order.tasks]
+    now = agent.clock.monotonic()
+    tasks = [Task(task.task_id.value, framework, None, _body(task, order), received_at=now) for task in order.tasks]
     framework.tasks |= {task.id: task for task in tasks}
     if verdict:
         _refuse(agent, order, tasks, verdict, existing)

@@ -64,6 +64,7 @@ class Task:
     pending: dict[bytes, PendingUpdate] = field(default_factory=dict)  # By UUID, oldest first.
     acknowledged: list[bytes] = field(default_factory=list)  # The latest UUIDs, by which a repeat is known.
     updates_made: int = 0
+    received_at: float | None = None  # By the monotonic clock, until it runs. None after a restart.
     retry: Retry | None = None
     allotment: Allotment = field(default_factory=Allotment)
 

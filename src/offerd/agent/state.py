@@ -16,6 +16,7 @@ from offerd.agent.ports import Entropy, Host, ProcessReport, Run
 from offerd.agent.probing import Prober
 from offerd.agent.records import Container, Executor, Framework, Operation, Task, Verdict
 from offerd.model.acls import Acls
+from offerd.model.figures import Histogram
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
 from offerd.model.services import Clock, Mailer, Store, Timer, address_of
@@ -97,6 +98,7 @@ class Agent:
         self.drain: pb.DrainConfig | None = None
         self.drain_started_at = 0.0
         self.counts: Counter[str] = Counter()  # By the name of the metric.
+        self.launch_latency = Histogram()
         # What the agent as a whole waits for, and what it does then.
         self.awaited: set[Executor | Container] = set()
         self.after_awaited: Callable[[], object] | None = None

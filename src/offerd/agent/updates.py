@@ -141,6 +141,9 @@ def _advance(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
     earlier = task.statuses[:-1] if status.state == task.state else task.statuses
     task.statuses = [*earlier, kept.SerializeToString()][-MAX_STATUSES_KEPT:]
     task.state = status.state
+    if task.received_at is not None and status.state == pb.TASK_RUNNING:
+        agent.launch_latency.observe(agent.clock.monotonic() - task.received_at)
+        task.received_at = None
     if not task.ended:
         return
     agent.counts[_METRIC_OF[task.state]] += 1

@@ -46,7 +46,7 @@ COMMON_ROUTES = {
     "/state": READ,
     "/flags": Rule(Realm.READ, "view_flags"),
     **endpoint(Realm.CHANGE, "/logging/toggle"),
-    **endpoint(Realm.READ, "/metrics/snapshot"),
+    **dict.fromkeys(("/metrics/snapshot", "/metrics"), Rule(Realm.READ, "get_endpoints", "/metrics/snapshot")),
     **endpoint(Realm.READ, "/files/debug"),
     **dict.fromkeys(("/files/browse", "/files/read", "/files/download"), Rule(Realm.SANDBOX)),
 }

@@ -13,6 +13,7 @@ from offerd.daemons.logs import threshold
 from offerd.daemons.shell import Shell
 from offerd.model import MESOS_VERSION
 from offerd.model.errors import ForbiddenError, InvalidError
+from offerd.model.figures import Figure, by_key
 from offerd.net.http import OK, Request, Response, parameter
 from offerd.wire.codec import JSON
 from offerd.wire.documents import Pieces, batches
@@ -66,16 +67,18 @@ def set_logging_level(level: int, lasting: pb.DurationInfo) -> None:
     threshold.set_verbosity(level, lasting.nanoseconds / 1e9)
 
 
-def metrics_json(metrics: Iterable[tuple[str, float]]) -> Pieces:
+def metrics_json(figures: Iterable[Figure]) -> Pieces:
     """For /metrics/snapshot. The machine's own metrics are added."""
-    for number, batch in enumerate(batches(chain(metrics, _system_metrics()))):
-        yield (b"," if number else b"{") + msgspec.json.encode({name: float(value) for name, value in batch})[1:-1]
+    yield msgspec.json.encode({name: float(value) for name, value in _system_metrics()})[:-1]
+    for batch in batches(figures):
+        members = msgspec.json.encode({name: float(value) for name, value in by_key(batch)})[1:-1]
+        yield members and b"," + members
     yield b"}"
 
 
-def metric_messages(metrics: Iterable[tuple[str, float]]) -> Iterator[pb.Metric]:
+def metric_messages(figures: Iterable[Figure]) -> Iterator[pb.Metric]:
     """For GET_METRICS. The machine's own metrics are added."""
-    return (pb.Metric(name=name, value=value) for name, value in chain(metrics, _system_metrics()))
+    return (pb.Metric(name=name, value=value) for name, value in chain(by_key(figures), _system_metrics()))
 
 
 def _system_metrics() -> Iterator[tuple[str, float]]:

@@ -143,7 +143,7 @@ def _admit(master: Master, report: Report) -> None:
 def _add_agent(master: Master, report: Report) -> Agent:
     agent = Agent(report.info.id.SerializeToString(), registered_at=master.clock.time())
     agent.account = master.allocator.add_agent(agent.id, report.info, report.total, agent)
-    master.agents[agent.id] = agent
+    master.agents[agent.id], agent.offered_at = agent, master.clock.monotonic()
     _describe(master, agent, report)
     master.pinger.watch(agent)
     log.info("agent registered", id=report.info.id.value, pid=agent.pid, hostname=agent.hostname)

@@ -84,6 +84,7 @@ def _suppress(master: Master, framework: Framework, call: Call.Suppress) -> None
 
 def _revive(master: Master, framework: Framework, call: Call.Revive) -> None:
     if _has_roles(framework, call):
+        framework.asked_at = master.clock.monotonic()
         master.allocator.revive(framework.account, call.roles[:])
 
 
@@ -96,6 +97,7 @@ def _has_roles(framework: Framework, call: Call.Suppress | Call.Revive) -> bool:
 
 
 def _request(master: Master, framework: Framework, call: Call.Request) -> None:
+    framework.asked_at = master.clock.monotonic()
     master.allocator.request(framework.account, codec.mend_text(call).requests[:])
 
 

@@ -47,7 +47,7 @@ def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: st
     else:
         _drop_stream(master, framework, events.error("Framework failed over"))
     framework.stream, framework.pid = stream, pid
-    framework.reregistered_at = master.clock.time()
+    framework.reregistered_at, framework.asked_at = master.clock.time(), master.clock.monotonic()
     if framework.recovered:
         framework.recovered, framework.registered_at = False, framework.reregistered_at
     framework.send(events.subscribed(info.id, master.info))

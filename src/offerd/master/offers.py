@@ -27,11 +27,15 @@ class OfferDesk:
         master = self._master
         framework: Framework = account.owner
         names_roles = Capability.MULTI_ROLE in framework.capabilities
-        encoded = []
+        encoded, now = [], master.clock.monotonic()
         for offer in offers:
+            agent: Agent = offer.agent.owner
+            if (due_at := max(offer.agent.freed_at, framework.asked_at)) > agent.offered_at:
+                master.offer_latency.observe(now - due_at)
+            agent.offered_at = now
             offer.owner = ids.encode(f"{self._id_prefix}{offer.serial}")
             master.offers[offer.owner] = offer
-            master.stale_agents.add(offer.agent.owner)
+            master.stale_agents.add(agent)
             encoded.append(encode_offer(offer, offer.role if names_roles else None, framework.resource_format))
         framework.offer_counts["sent"] += len(offers)
         framework.send(events.offers(encoded))
@@ -48,6 +52,7 @@ class OfferDesk:
 
 def forget_offer(master: Master, offer: allocator.Offer) -> None:
     del master.offers[offer.owner]
+    master.offer_held.observe(master.clock.monotonic() - offer.made)
     master.stale_agents.add(offer.agent.owner)
 
 

@@ -61,6 +61,7 @@ class Framework:
     registered_at: float = 0.0
     reregistered_at: float = 0.0
     unregistered_at: float = 0.0
+    asked_at: float = 0.0  # When it last subscribed, revived or requested, by the monotonic clock.
 
     tasks: dict[bytes, Task] = field(default_factory=dict)
     # Tasks that came back with their agent after their ID had been given to another.
@@ -119,6 +120,7 @@ class Agent:
     return_timer: Timer | None = None
     registered_at: float = 0.0
     reregistered_at: float = 0.0
+    offered_at: float = 0.0  # Its last offer, or else its joining, by the monotonic clock.
     listing: AgentListing | None = None  # Out of date while the agent is in `Master.stale_agents`.
 
     tasks: dict[tuple[bytes, bytes], Task] = field(default_factory=dict)  # By framework's ID and task's ID.
@@ -141,6 +143,7 @@ class Task:
     executor_id: bytes  # Empty for a command task.
     listing: Listing
     state: TaskState  # The latest that the agent knows of.
+    accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.
     holding: allocator.Holding | None = None  # None once its resources are free.
     # The update on its way to the framework. It is behind `state` while earlier ones wait to be acknowledged.
     update_state: TaskState | None = None

@@ -15,6 +15,7 @@ from offerd.master.removal_limit import RemovalLimit
 from offerd.master.reports import Report
 from offerd.master.settings import Settings
 from offerd.model.errors import OfferdError
+from offerd.model.figures import Histogram
 from offerd.model.services import Clock, Mailer, Store, address_of
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
@@ -73,6 +74,7 @@ class Master:
 
         # For metrics: by Mesos's name; by type of call; by state, source and reason; by type and state.
         self.counts, self.call_counts, self.task_ends, self.operation_counts = tally(), tally(), tally(), tally()
+        self.offer_latency, self.offer_held, self.launch_latency = Histogram(), Histogram(), Histogram()
         self.removal_limit = RemovalLimit(self.clock, settings.seconds_between_removals, self.counts)
         self._framework_numbers, self._agent_numbers, self.inverse_offer_numbers = count(), count(), count()
 

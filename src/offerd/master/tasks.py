@@ -39,6 +39,9 @@ def record_status(master: Master, task: Task, status: views.TaskStatus, latest_s
         if latest_state in TERMINAL_TASK_STATES:
             release_task(master, task)
         _count(master, task.framework, latest_state, status)
+    if task.accepted_at is not None and status.state == pb.TASK_RUNNING:
+        master.launch_latency.observe(master.clock.monotonic() - task.accepted_at)
+        task.accepted_at = None
     if uuid := status.uuid:
         record.status_update_state = task.update_state = status.state
         record.status_update_uuid = task.update_uuid = uuid

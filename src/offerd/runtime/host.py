@@ -8,9 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import msgspec
 
+from offerd.agent import metrics
 from offerd.agent.allotments import Allotment
 from offerd.agent.ports import Command, HostError, ProcessReport, Run, Volume
 from offerd.model.errors import OfferdError
+from offerd.model.figures import Figure, Figures
 from offerd.runtime import statistics
 from offerd.runtime.collector import Collector, remove_in_background, remove_later
 from offerd.runtime.confined import host_errors
@@ -91,15 +93,16 @@ class LinuxHost:
 
         await self.supervisor.listen(note)
 
-    def metrics(self) -> dict[str, float]:
-        """Under Mesos's names."""
-        return {
-            "slave/executor_directory_max_allowed_age_secs": self.collector.max_age(),
-            "containerizer/fetcher/cache_size_total_bytes": self._settings.fetch.cache_bytes,
-            "containerizer/fetcher/cache_size_used_bytes": fetch_cache.used_bytes(self._settings.fetch),
-            **{f"containerizer/fetcher/task_fetches_{name}": count for name, count in self._fetches.items()},
-            **{f"gc/path_removals_{name}": count for name, count in self.collector.removals().items()},
-        }
+    def metrics(self) -> Figures:
+        fetch, fetcher = self._settings.fetch, "containerizer/fetcher"
+        yield Figure("slave/executor_directory_max_allowed_age_secs", self.collector.max_age(), metrics.SANDBOX_AGE)
+        yield Figure(f"{fetcher}/cache_size_total_bytes", fetch.cache_bytes, metrics.CACHE_CAPACITY)
+        yield Figure(f"{fetcher}/cache_size_used_bytes", fetch_cache.used_bytes(fetch), metrics.CACHE_USED)
+        for name, count in self._fetches.items():
+            yield Figure(f"{fetcher}/task_fetches_{name}", count, metrics.FETCHES, (name,))
+        for name, count in self.collector.removals().items():
+            family, labels = (metrics.SANDBOXES_KEPT, ()) if name == "pending" else (metrics.REMOVALS, (name,))
+            yield Figure(f"gc/path_removals_{name}", count, family, labels)
 
     def _count_fetch(self, report: ProcessReport) -> None:
         """One that a kill cut short has failed, as in Mesos. A program that cannot run is not the fetch's fault."""

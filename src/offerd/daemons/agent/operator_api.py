@@ -17,6 +17,7 @@ from offerd.daemons.agent.process_io import OutputAnswer, of_records
 from offerd.daemons.common_routes import flag_messages, logging_level, metric_messages, set_logging_level, version_info
 from offerd.daemons.shell import Shell
 from offerd.model.errors import InvalidError, UnsupportedError
+from offerd.model.figures import Figure
 from offerd.net import calls, http
 from offerd.net.callers import Caller
 from offerd.net.calls import payload_of
@@ -46,7 +47,7 @@ class OperatorApi:
         agent: Agent,
         host: LinuxHost,
         files: FilesApi,
-        metrics: Callable[[], Iterable[tuple[str, float]]],
+        metrics: Callable[[], Iterable[Figure]],
         access: AgentAccess,
     ) -> None:
         self._access = access
@@ -117,7 +118,7 @@ class OperatorApi:
         return http.OK
 
 
-def _get_metrics(metrics: Callable[[], Iterable[tuple[str, float]]], call: Call) -> Response.GetMetrics:
+def _get_metrics(metrics: Callable[[], Iterable[Figure]], call: Call) -> Response.GetMetrics:
     payload_of(call)  # Mesos insists on it. Its timeout has no use, since no metric is waited for.
     return Response.GetMetrics(metrics=metric_messages(metrics()))
 

@@ -11,8 +11,10 @@ from offerd.daemons.agent.files_api import FilesApi
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.agent.operator_api import OperatorApi
 from offerd.daemons.common_routes import VERSION_JSON, add_common_routes, legacy_json, metrics_json
+from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
 from offerd.model.errors import UnsupportedError
+from offerd.model.figures import Figure
 from offerd.net.http import Request, Response
 from offerd.net.router import POST
 from offerd.runtime.files import SandboxFiles
@@ -29,6 +31,7 @@ def add_routes(flags: AgentFlags, shell: Shell, agent: Agent, host: LinuxHost, a
     for path in ("/state", "/state.json"):
         add(path, partial(_state, access))
     add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(measure())))
+    add("/metrics", lambda request: scrape(measure()))
     add("/containers", lambda request: monitoring.containers(access.view(request.caller), request))
     add("/offerd/logs", files.logs)
     add("/offerd/log-sizes", partial(files.log_sizes, access.admit_to_sandboxes), POST)
@@ -45,8 +48,8 @@ def _state(access: AgentAccess, request: Request) -> Response:
     return legacy_json(request, state_json.state(access.view(request.caller), common))
 
 
-def _metrics(agent: Agent, host: LinuxHost) -> list[tuple[str, float]]:
-    return list((metrics.snapshot(agent) | host.metrics()).items())
+def _metrics(agent: Agent, host: LinuxHost) -> list[Figure]:
+    return [*metrics.metrics(agent), *host.metrics()]
 
 
 def _refuse_providers(request: Request) -> Response:

@@ -9,6 +9,7 @@ from offerd.daemons.common_routes import VERSION_JSON, legacy_json, metrics_json
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.operator_api import no_files, operate, when_durable
+from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
 from offerd.master import frameworks, maintenance, roles
 from offerd.master.state import Master
@@ -46,6 +47,7 @@ def add_endpoints(master: Master, shell: Shell, flags: MasterFlags, access: Mast
         for alias in (path, f"{path}.json") if path in _ALIASED else (path,):
             methods = ("GET", "HEAD") if path.startswith("/maintenance") else READ
             add(alias, partial(_read_as_seen, master, shell, access, read), methods)
+    add("/metrics", lambda request: scrape(metrics(access.view(master, request.caller))))
     add("/weights", partial(_weights, master, shell, access), ("GET", "PUT"))
     add("/quota", partial(_quota, master, shell, access), ("GET", "POST", "DELETE"))
     add("/maintenance/schedule", partial(_schedule, master, shell), ("GET", "POST"))

@@ -4,8 +4,11 @@ import time
 from urllib.parse import quote
 
 from offerd.daemons.common_routes import add_common_routes, legacy_json, metrics_json
+from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
+from offerd.master.views.metrics import standing
 from offerd.model.errors import NotFoundError, UnavailableError
+from offerd.model.figures import Figures
 from offerd.net.http import ACCEPTED, Request, Response
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -23,7 +26,8 @@ class Standby:
         router.start_over(self._hang_up)
         router.add("", self._pass_on, _METHODS)
         router.add("/redirect", lambda request: self._redirect(""))
-        router.add("/metrics/snapshot", self._metrics)
+        router.add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(self._metrics())))
+        router.add("/metrics", lambda request: scrape(self._metrics()))
         add_common_routes(self._shell)
 
     def _hang_up(self, request: Request) -> Response:
@@ -31,9 +35,8 @@ class Standby:
         self._shell.loop.call_soon(request.transport.close)
         return ACCEPTED
 
-    def _metrics(self, request: Request) -> Response:
-        metrics = {"master/elected": 0, "master/uptime_secs": time.monotonic() - self._started}
-        return legacy_json(request, metrics_json(metrics.items()))
+    def _metrics(self) -> Figures:
+        return standing(False, time.monotonic() - self._started)
 
     def _pass_on(self, request: Request) -> Response:
         if not request.target.startswith(b"/"):  # Anything else would become part of the leader's address.

@@ -1,20 +1,27 @@
-"""The master's metrics, by Mesos's names. Gauges are read from the state, and counters from its tallies."""
+"""The master's figures. Gauges are read from the state, and counters from its tallies."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Sequence
+from operator import attrgetter
+from typing import TypeVar
 from urllib.parse import quote
 
+from offerd.allocator import RoleView
 from offerd.master.records import Framework
 from offerd.master.state import Master
+from offerd.master.views import families
+from offerd.model.figures import PAUSE, Family, Figure, Figures, resource_figures
+from offerd.model.resources import Quantities
 from offerd.model.scalars import to_float
 from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 
-Metrics = Iterator[tuple[str, float]]
+T = TypeVar("T")
 
-_RESOURCES = ("cpus", "gpus", "mem", "disk")
+RECORDS_PER_PAUSE = 32
+
 _OPERATION_TYPES = {it: name.lower() for name, it in pb.Offer.Operation.Type.items() if name != "UNKNOWN"}
 _OPERATION_STATES = {
     number: name.removeprefix("OPERATION_").lower()
@@ -56,71 +63,127 @@ _COUNTERS = (
     "slave_shutdowns_canceled slave_shutdowns_completed slave_shutdowns_scheduled "
     "slave_unreachable_canceled slave_unreachable_completed slave_unreachable_scheduled"
 )
+_COUNTER_FAMILIES = {
+    "slave_registrations": (families.AGENT_REGISTRATIONS, ("new",)),
+    "slave_reregistrations": (families.AGENT_REGISTRATIONS, ("returning",)),
+    "slave_removals/reason_registered": (families.AGENT_REMOVALS, ("replaced",)),
+    "slave_removals/reason_unhealthy": (families.AGENT_REMOVALS, ("unhealthy",)),
+    "slave_removals/reason_unregistered": (families.AGENT_REMOVALS, ("unregistered",)),
+}
+_CALLS = {number: name.lower() for name, number in Call.Type.items() if name != "UNKNOWN"}
+_EVENTS = {number: name.lower() for name, number in Event.Type.items() if name != "UNKNOWN"}
+_STATES = {number: name.removeprefix("TASK_").lower() for number, name in TASK_STATE_NAMES.items()}
 
 
-def metrics(master: Master) -> Metrics:
+def metrics(master: Master) -> Figures:
     """Made one at a time, so that a reader can pause."""
-    for name, value in (*_counters(master), *_cluster(master), *_tasks(master), *_operations(master)):
-        yield f"master/{name}", value
-    yield "registrar/log/recovered", 1
-    yield "registrar/queued_operations", len(master.agents_in_transit)
-    yield from _allocator(master)
+    yield from standing(True, master.clock.time() - master.started_at)
+    for part in (_counters, _members, _resources, _tasks, _operations, _latencies):
+        yield from part(master)
+    for name in master.allocator.role_names():
+        yield from _role(master.allocator.role_view(name))
     if master.settings.publish_per_framework_metrics:
         for framework in [*master.frameworks.values(), *master.completed_frameworks.values()]:
-            prefix = f"master/frameworks/{quote(framework.info.name, safe='')}/{ids.text(framework.id)}"
-            yield from ((f"{prefix}/{name}", value) for name, value in _framework(framework))
+            figures = _framework(framework)
+            # Every name and label that Prometheus has seen costs it memory, and these no longer change.
+            yield from (Figure(it.key, it.value) for it in figures) if framework.removed else figures
 
 
-def _counters(master: Master) -> Metrics:
-    counts = Counter(master.counts)
-    counts.update({f"messages_{name}": master.call_counts[kind] for kind, name in _CALL_MESSAGES.items()})
-    for name in (*_COUNTERS.split(), *(f"messages_{it}" for it in (*_MESSAGES.split(), *_CALL_MESSAGES.values()))):
-        yield name, counts[name]
+def standing(leads: bool, uptime: float) -> Figures:
+    """All that a standby has to tell."""
+    yield Figure("master/elected", leads, families.ELECTED)
+    yield Figure("master/uptime_secs", uptime, families.UPTIME)
+
+
+def _counters(master: Master) -> Figures:
+    counts, calls = Counter(master.counts), Counter(master.call_counts)
+    for name in _COUNTERS.split():
+        yield Figure(f"master/{name}", counts[name], *_COUNTER_FAMILIES.get(name, (None, ())))
+    for name in _MESSAGES.split():
+        label = name.replace("slave", "agent")
+        yield Figure(f"master/messages_{name}", counts[f"messages_{name}"], families.MESSAGES, (label,))
+    for kind, name in _CALLS.items():
+        if kind != Call.SUBSCRIBE:
+            key = f"master/messages_{_CALL_MESSAGES[kind]}" if kind in _CALL_MESSAGES else ""
+            yield Figure(key, calls[kind], families.CALLS, (name,))
+    counts.update({f"messages_{name}": calls[kind] for kind, name in _CALL_MESSAGES.items()})
     for name, total in _JUDGED.items():
-        yield f"invalid_{name}", counts[f"invalid_{name}"]
-        yield f"valid_{name}", counts[f"messages_{total}"] - counts[f"invalid_{name}"]
+        yield Figure(f"master/invalid_{name}", counts[f"invalid_{name}"], families.INVALID, (total,))
+        yield Figure(f"master/valid_{name}", counts[f"messages_{total}"] - counts[f"invalid_{name}"])
+    yield Figure("registrar/log/recovered", 1)
+    yield Figure("allocator/event_queue_dispatches", 0)
+    yield Figure("allocator/mesos/event_queue_dispatches", 0)
 
 
-def _cluster(master: Master) -> Metrics:
-    yield "elected", 1
-    yield "uptime_secs", master.clock.time() - master.started_at
-    yield "outstanding_offers", len(master.offers)
-    yield "operator_event_stream_subscribers", len(master.watchers.streams)
-    yield "slaves_unreachable", len(master.registry.unreachable)
-    agents, frameworks = master.agents.values(), master.frameworks.values()
-    yield from _split("slaves", "active", "inactive", [agent.account.active for agent in agents])
-    yield from _split("slaves", "connected", "disconnected", [agent.connected for agent in agents])
-    yield from _split("frameworks", "active", "inactive", [it.account.active for it in frameworks])
-    yield from _split("frameworks", "connected", "disconnected", [it.stream is not None for it in frameworks])
+def _members(master: Master) -> Figures:
+    yield Figure("master/outstanding_offers", len(master.offers), families.OFFERS)
+    yield Figure("master/operator_event_stream_subscribers", len(master.watchers.streams), families.WATCHERS)
+    yield Figure("registrar/queued_operations", len(master.agents_in_transit), families.AGENTS_IN_TRANSIT)
+    yield Figure("master/slaves_unreachable", len(master.registry.unreachable), families.AGENTS, ("unreachable",))
+    agents, frameworks = list(master.agents.values()), list(master.frameworks.values())
+    # An agent that is removed during a pause has lost its account.
+    active = yield from _count(agents, lambda it: not it.removed and it.account.active)
+    connected = yield from _count(agents, attrgetter("connected"))
+    yield from _split("slaves", len(agents), active, connected, families.AGENTS, families.AGENTS_DISCONNECTED)
+    active = yield from _count(frameworks, attrgetter("account.active"))
+    connected = yield from _count(frameworks, lambda it: it.stream is not None)
+    yield from _split(
+        "frameworks", len(frameworks), active, connected, families.FRAMEWORKS, families.FRAMEWORKS_DISCONNECTED
+    )
+    requested = yield from _count(frameworks, lambda it: sum(request.missing for request in it.account.requests))
+    yield Figure("", requested, families.REQUESTED)
+
+
+def _count(records: Sequence[T], count_of: Callable[[T], int]) -> Generator[Figure, None, int]:
+    total = 0
+    for start in range(0, len(records), RECORDS_PER_PAUSE):
+        total += sum(map(count_of, records[start : start + RECORDS_PER_PAUSE]))
+        yield PAUSE
+    return total
+
+
+def _split(what: str, total: int, active: int, connected: int, by_state: Family, disconnected: Family) -> Figures:
+    yield Figure(f"master/{what}_active", active, by_state, ("active",))
+    yield Figure(f"master/{what}_inactive", total - active, by_state, ("inactive",))
+    yield Figure(f"master/{what}_connected", connected)
+    yield Figure(f"master/{what}_disconnected", total - connected, disconnected)
+
+
+def _resources(master: Master) -> Figures:
     totals = master.allocator.totals()
-    for infix, total, used in (
-        ("", totals.total, totals.used),
-        ("_revocable", totals.revocable_total, totals.revocable_used),
-    ):
-        for name in _RESOURCES:
-            yield f"{name}{infix}_total", to_float(total.get(name, 0))
-            yield f"{name}{infix}_used", to_float(used.get(name, 0))
-            yield f"{name}{infix}_percent", used.get(name, 0) / total[name] if total.get(name) else 0
+    yield from resource_figures("master/{}", totals.total, totals.used, families.CAPACITY, families.USED)
+    yield from resource_figures(
+        "master/{}_revocable",
+        totals.revocable_total,
+        totals.revocable_used,
+        families.REVOCABLE_CAPACITY,
+        families.REVOCABLE_USED,
+    )
+    for name in totals.total:
+        yield Figure("", to_float(totals.offered.get(name, 0)), families.OFFERED, (name,))
+    for name in ("cpus", "mem", "disk"):
+        held = totals.used.get(name, 0) + totals.offered.get(name, 0)
+        yield Figure(f"allocator/mesos/resources/{name}/total", to_float(totals.total.get(name, 0)))
+        yield Figure(f"allocator/mesos/resources/{name}/offered_or_allocated", to_float(held))
 
 
-def _split(what: str, yes: str, no: str, answers: list[bool]) -> Metrics:
-    yield f"{what}_{yes}", (count := sum(answers))
-    yield f"{what}_{no}", len(answers) - count
-
-
-def _tasks(master: Master) -> Metrics:
+def _tasks(master: Master) -> Figures:
     counts: Counter[int] = Counter()
-    for framework in master.frameworks.values():
+    for framework in list(master.frameworks.values()):
         counts.update(_live_tasks(framework))
-    for (state, source, reason), count in master.task_ends.items():
+        yield PAUSE
+    for (state, source, reason), count in list(master.task_ends.items()):
         if state in TERMINAL_TASK_STATES:
             counts[state] += count
         if reason is not None:
             path = (TASK_STATE_NAMES[state], pb.TaskStatus.Source.Name(source), pb.TaskStatus.Reason.Name(reason))
-            yield "/".join(path).lower().replace("agent", "slave"), count
-    for state, name in TASK_STATE_NAMES.items():
+            labels = tuple(part.partition("_")[2].lower() for part in path)
+            key = "/".join(("master", *path)).lower().replace("agent", "slave")
+            yield Figure(key, count, families.TASK_REASONS, labels)
+    for state, name in _STATES.items():
         if state != pb.TASK_UNKNOWN:
-            yield name.lower().replace("task_", "tasks_"), counts[state]
+            family = families.TASKS_ENDED if state in TERMINAL_TASK_STATES else families.TASKS
+            yield Figure(f"master/tasks_{name}", counts[state], family, (name,))
 
 
 def _live_tasks(framework: Framework) -> dict[int, int]:
@@ -129,56 +192,67 @@ def _live_tasks(framework: Framework) -> dict[int, int]:
     return live
 
 
-def _operations(master: Master) -> Metrics:
+def _operations(master: Master) -> Figures:
     overall: Counter[str] = Counter()
     for kind, kind_name in _OPERATION_TYPES.items():
         if not kind_name.startswith("launch"):
             counts = {name: master.operation_counts[kind, state] for state, name in _OPERATION_STATES.items()}
-            counts["total"] = sum(counts.values())
-            overall.update(counts)
-            yield from ((f"operations/{kind_name}/{name}", count) for name, count in counts.items())
-    yield from ((f"operations/{name}", count) for name, count in overall.items())
+            total = sum(counts.values())
+            overall.update(counts, total=total)
+            yield Figure(f"master/operations/{kind_name}/total", total)
+            for name, count in counts.items():
+                family = families.OPERATIONS if total else None
+                yield Figure(f"master/operations/{kind_name}/{name}", count, family, (kind_name, name))
+    yield from (Figure(f"master/operations/{name}", count) for name, count in overall.items())
 
 
-def _allocator(master: Master) -> Metrics:
-    totals, prefix = master.allocator.totals(), "allocator/mesos"
-    yield "allocator/event_queue_dispatches", 0
-    yield f"{prefix}/event_queue_dispatches", 0
-    for name in ("cpus", "mem", "disk"):
-        yield f"{prefix}/resources/{name}/total", to_float(totals.total.get(name, 0))
-        held = totals.used.get(name, 0) + totals.offered.get(name, 0)
-        yield f"{prefix}/resources/{name}/offered_or_allocated", to_float(held)
-    for role in map(master.allocator.role_view, master.allocator.role_names()):
-        yield f"{prefix}/offer_filters/roles/{role.name}/active", role.filters
-        for name, consumed in role.consumed.items():
-            yield f"{prefix}/quota/roles/{role.name}/resources/{name}/consumed", to_float(consumed)
-        if role.frameworks:
-            yield f"{prefix}/roles/{role.name}/shares/dominant", role.share
-        guarantees, limits = role.quota.guarantees, role.quota.limits
-        for name in {*guarantees, *limits}:
-            amounts = {"guarantee": guarantees.get(name), "limit": limits.get(name)}
-            if name in guarantees:
-                amounts["offered_or_allocated"] = (role.allocated + role.offered).quantities.get(name, 0)
-            for gauge, amount in amounts.items():
-                if amount is not None:
-                    yield f"{prefix}/quota/roles/{role.name}/resources/{name}/{gauge}", to_float(amount)
+def _latencies(master: Master) -> Figures:
+    yield from master.offer_latency.figures(families.OFFER_LATENCY)
+    yield from master.offer_held.figures(families.OFFER_HELD)
+    yield from master.launch_latency.figures(families.LAUNCH_LATENCY)
 
 
-def _framework(framework: Framework) -> Metrics:
-    yield "subscribed", framework.account.active
-    tallies = (
-        ("calls", {it: name.lower() for name, it in Call.Type.items() if name != "UNKNOWN"}, framework.call_counts),
-        ("events", {it: name.lower() for name, it in Event.Type.items() if name != "UNKNOWN"}, framework.event_counts),
+def _role(role: RoleView) -> Figures:
+    def amounts(quantities: Quantities, family: Family | None, gauge: str = "") -> Figures:
+        for name, amount in quantities.items():
+            key = gauge and f"allocator/mesos/quota/roles/{role.name}/resources/{name}/{gauge}"
+            yield Figure(key, to_float(amount), family, (role.name, name))
+
+    label, used, offered = (role.name,), role.allocated.quantities, role.offered.quantities
+    yield Figure("", role.weight, families.ROLE_WEIGHT, label)
+    yield Figure(f"allocator/mesos/offer_filters/roles/{role.name}/active", role.filters, families.ROLE_FILTERS, label)
+    if role.frameworks:
+        yield Figure(f"allocator/mesos/roles/{role.name}/shares/dominant", role.share, families.ROLE_SHARE, label)
+    yield from amounts(used, families.ROLE_USED)
+    yield from amounts(offered, families.ROLE_OFFERED)
+    yield from amounts(role.consumed, families.ROLE_CONSUMED, "consumed")
+    yield from amounts(role.quota.guarantees, families.ROLE_GUARANTEE, "guarantee")
+    yield from amounts(role.quota.limits, families.ROLE_LIMIT, "limit")
+    if role.quota.guarantees:
+        held = (role.allocated + role.offered).quantities
+        yield from amounts({name: held.get(name, 0) for name in role.quota.guarantees}, None, "offered_or_allocated")
+
+
+def _framework(framework: Framework) -> Figures:
+    labels = (ids.text(framework.id), framework.info.name)
+    prefix = f"master/frameworks/{quote(framework.info.name, safe='')}/{labels[0]}"
+    yield Figure(f"{prefix}/subscribed", framework.account.active, families.FRAMEWORK_ACTIVE, labels)
+    for group, names, counts in (
+        ("calls", _CALLS, framework.call_counts),
+        ("events", _EVENTS, framework.event_counts),
         ("operations", _OPERATION_TYPES, framework.operation_counts),
-    )
-    for group, names, counts in tallies:
-        yield group, sum(counts.values())
-        yield from ((f"{group}/{name}", counts[number]) for number, name in names.items())
+    ):
+        yield Figure(f"{prefix}/{group}", sum(counts.values()))
+        yield from (Figure(f"{prefix}/{group}/{name}", counts[number]) for number, name in names.items())
     for name in ("sent", "accepted", "declined", "rescinded"):
-        yield f"offers/{name}", framework.offer_counts[name]
+        count = framework.offer_counts[name]
+        yield Figure(f"{prefix}/offers/{name}", count, families.FRAMEWORK_OFFERS, (*labels, name))
     for role in framework.roles:
-        yield f"roles/{role}/suppressed", role in framework.account.suppressed_roles
+        yield Figure(f"{prefix}/roles/{role}/suppressed", role in framework.account.suppressed_roles)
     live = _live_tasks(framework)
-    for state, name in TASK_STATE_NAMES.items():
-        group = "active" if state in live else "terminal"
-        yield f"tasks/{group}/{name.lower()}", live.get(state, framework.task_counts[state])
+    for state, name in _STATES.items():
+        count = live.get(state, framework.task_counts[state])
+        group, family = (
+            ("active", families.FRAMEWORK_TASKS) if state in live else ("terminal", families.FRAMEWORK_ENDED)
+        )
+        yield Figure(f"{prefix}/tasks/{group}/task_{name}", count, family if count else None, (*labels, name))
