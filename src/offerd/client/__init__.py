@@ -1,28 +1,58 @@
-"""The library for frameworks and operators. It works with offerd and with Apache Mesos.
+"""The library for frameworks, executors and operators. It works with offerd and with Apache Mesos.
 
-async with Scheduler("127.0.0.1:5050", "hello") as scheduler:
-    job = scheduler.submit(Request(cpus=0.5, count=4), Command(["echo", "hello"]))
+async with offerd.Scheduler("127.0.0.1:5050", "hello") as scheduler:
+    job = scheduler.submit(offerd.Request(cpus=0.5, count=4), offerd.Command(["echo", "hello"]))
     for task in await job.wait():
         print(task.index, task.state, task.exit_code)
+
+A name is loaded on first use, so that a program pays only for what it uses. Each is listed twice: by its module in
+`_NAMES`, and as an import for type checkers and editors.
 """
 
-from offerd.client.job import Job
-from offerd.client.operator import Operator, Quota
-from offerd.client.request import Constraint, Prefer, Request
-from offerd.client.sandbox import Sandboxes
-from offerd.client.scheduler import Scheduler
-from offerd.client.tasks import Command, Slot, Task
+_NAMES = {
+    "client.job": ["Job"],
+    "client.operator": ["Operator", "Quota"],
+    "client.placement": ["Agent"],
+    "client.request": ["Constraint", "Prefer", "Request"],
+    "client.sandbox": ["Sandboxes"],
+    "client.scheduler": ["Scheduler"],
+    "client.subscription": ["FrameworkError"],
+    "client.tasks": ["Command", "Slot", "Task"],
+    "model.errors": ["ConflictError", "ForbiddenError", "InvalidError", "NotFoundError", "OfferdError", "UnavailableError", "UnsupportedError"],
+}
 
-__all__ = [
-    "Command",
-    "Constraint",
-    "Job",
-    "Operator",
-    "Prefer",
-    "Quota",
-    "Request",
-    "Sandboxes",
-    "Scheduler",
-    "Slot",
-    "Task",
-]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from offerd.client.job import Job as Job
+    from offerd.client.operator import Operator as Operator
+    from offerd.client.operator import Quota as Quota
+    from offerd.client.placement import Agent as Agent
+    from offerd.client.request import Constraint as Constraint
+    from offerd.client.request import Prefer as Prefer
+    from offerd.client.request import Request as Request
+    from offerd.client.sandbox import Sandboxes as Sandboxes
+    from offerd.client.scheduler import Scheduler as Scheduler
+    from offerd.client.subscription import FrameworkError as FrameworkError
+    from offerd.client.tasks import Command as Command
+    from offerd.client.tasks import Slot as Slot
+    from offerd.client.tasks import Task as Task
+    from offerd.model.errors import ConflictError as ConflictError
+    from offerd.model.errors import ForbiddenError as ForbiddenError
+    from offerd.model.errors import InvalidError as InvalidError
+    from offerd.model.errors import NotFoundError as NotFoundError
+    from offerd.model.errors import OfferdError as OfferdError
+    from offerd.model.errors import UnavailableError as UnavailableError
+    from offerd.model.errors import UnsupportedError as UnsupportedError
+else:
+    _MODULES = {name: f"offerd.{module}" for module, names in _NAMES.items() for name in names}
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        if name not in _MODULES:
+            raise AttributeError(f"module 'offerd.client' has no attribute {name!r}", name=name)
+        return getattr(import_module(_MODULES[name]), name)
+
+    def __dir__():
+        return [*globals(), *__all__]
