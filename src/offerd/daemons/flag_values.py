@@ -20,6 +20,11 @@ _SECONDS = {
 _BYTES = {"b": 1} | {
     prefix + suffix: 1024**power for power, prefix in enumerate("kmgt", start=1) for suffix in ("", "b", "ib")
 }
+_SIZED = re.compile(
+    r"((?:^|;)[ \t]*(?:mem|disk)[ \t]*(?:\([^();]*\)[ \t]*)?:[ \t]*)"
+    r"((?:\d+\.?\d*|\.\d+)[ \t]*([A-Za-z]+))(?=[ \t\r]*(?:;|$))",
+    re.MULTILINE,
+)
 MEGABYTE = _BYTES["mb"]
 _LARGEST = 2**63 - 1  # Mesos keeps nanoseconds and bytes in 64 bits.
 
@@ -55,6 +60,15 @@ def byte_size(text: str, default_unit: str = "") -> int:
     if (size := float(match[1]) * _BYTES[unit]) > _LARGEST:
         raise ValueError("expected a size under 8 million TB")
     return round(size)
+
+
+def with_megabytes(resources: str) -> str:
+    """A list of resources in which sizes such as `mem:2G` have become plain numbers."""
+
+    def convert(match: re.Match[str]) -> str:
+        return f"{match[1]}{byte_size(match[2]) / MEGABYTE:.3f}" if match[3].lower() in _BYTES else match[0]
+
+    return _SIZED.sub(convert, resources)
 
 
 def integer(lowest: int = 0, highest: int = _LARGEST) -> Callable[[str], int]:

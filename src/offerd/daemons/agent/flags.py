@@ -7,7 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from offerd.daemons.agent.runtime_flags import RuntimeFlags
-from offerd.daemons.flag_values import boolean, choice, duration, integer, path, port_number, positive_duration
+from offerd.daemons.flag_values import (
+    boolean,
+    choice,
+    duration,
+    integer,
+    path,
+    port_number,
+    positive_duration,
+    with_megabytes,
+)
 from offerd.daemons.flags import flag, optional, required
 from offerd.store.zookeeper.address import ZkAddress, is_zk, parse_zk
 
@@ -87,7 +96,8 @@ class AgentFlags(RuntimeFlags):
     master: tuple[str, int] | ZkAddress = required(_master_address, "The master's HOST:PORT, or the masters' --zk.")
     zk_session_timeout: float = flag(positive_duration, "10secs", "How long ZooKeeper may be silent.")
     resources: str | None = optional(
-        str, "What to offer, as cpus:4;mem(web):1024;ports:[31000-32000] or JSON. What is left out is detected."
+        with_megabytes,
+        "What to offer, as cpus:4;mem(web):2G;ports:[31000-32000] or JSON. What is left out is detected.",
     )
     attributes: str | None = optional(str, "Facts about this machine for frameworks, as rack:r1;level:3.")
     credential: Path | None = optional(path, "A file with the principal and secret that the master wants of agents.")
