@@ -46,7 +46,7 @@ ROUTES = {
     | dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/weights", "/quota"), FILTERED)
     | dict.fromkeys(("/offerd/why", "/registrar(1)/registry"), FILTERED)
     | dict.fromkeys((*FILES, "POST /api/v1/scheduler"), ANY_PRINCIPAL)
-    | dict.fromkeys(("PUT /weights", "POST /quota", "DELETE /quota/db", "POST /teardown"), CHANGE)
+    | dict.fromkeys(("PUT /weights", "POST /quota", "DELETE /quota/db", "POST /teardown", "POST /offerd/kill"), CHANGE)
     | dict.fromkeys(("POST /reserve", "POST /unreserve", "POST /create-volumes", "POST /destroy-volumes"), CHANGE)
     | dict.fromkeys(("POST /maintenance/schedule", "POST /machine/down", "POST /machine/up"), CHANGE),
     "agent": COMMON_ROUTES
@@ -183,6 +183,7 @@ def request_for(route, payloads):
         "POST /quota": {"role": "db"},
         "POST /offerd/log-sizes": [payloads["LIST_FILES"]["path"]],
         "POST /teardown": urlencode({"frameworkId": payloads["others"]["framework_id"]["value"]}).encode(),
+        "POST /offerd/kill": f"frameworkId={payloads['others']['framework_id']['value']}&taskId=t".encode(),
         "POST /reserve": form("RESERVE_RESOURCES"),
         "POST /unreserve": form("UNRESERVE_RESOURCES"),
         "POST /create-volumes": form("CREATE_VOLUMES"),

@@ -25,7 +25,7 @@ ROUTES = COMMON_ROUTES | {
     "/api/v1/scheduler": Rule(Realm.SCHEDULER),
     **dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/offerd/why"), READ),
     **dict.fromkeys(("/registrar(1)/registry", "GET /weights", "GET /quota"), READ),
-    **dict.fromkeys(("/weights", "/quota", "/teardown"), CHANGE),
+    **dict.fromkeys(("/weights", "/quota", "/teardown", "/offerd/kill"), CHANGE),
     **dict.fromkeys(("/reserve", "/unreserve", "/create-volumes", "/destroy-volumes"), CHANGE),
     "/maintenance/status": _GET_STATUS,
     "GET /maintenance/schedule": _GET_SCHEDULE,

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from offerd.daemons.common_routes import VERSION_JSON, legacy_json, metrics_json
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.flags import MasterFlags
+from offerd.daemons.master.kill_api import kill_task
 from offerd.daemons.master.operator_api import no_files, operate, when_durable
 from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
@@ -54,6 +55,7 @@ def add_endpoints(master: Master, shell: Shell, flags: MasterFlags, access: Mast
     add("/machine/down", partial(_machines, master, shell, maintenance.start_maintenance), POST)
     add("/machine/up", partial(_machines, master, shell, maintenance.stop_maintenance), POST)
     add("/teardown", partial(_teardown, master, access), POST)
+    add("/offerd/kill", partial(kill_task, master, access), POST)
     add("/redirect", lambda request: Response(307, headers={"Location": f"//{shell.hostname}:{shell.port}"}))
     for path in ("/files/browse", "/files/read", "/files/download"):
         add(path, _file)
