@@ -5,7 +5,7 @@ import asyncio
 from load.agents import Inbox, request
 from load.cluster import Cluster
 from load.frameworks import Framework
-from load.workloads import run_tasks
+from load.workloads import TEAMS, run_tasks
 from offerd.wire.proto import v0_pb2
 from offerd.wire.proto.scheduler_pb2 import Call
 
@@ -44,6 +44,6 @@ class Driver(Framework):
 
 async def churn_v0(cluster: Cluster, scale: float):
     await cluster.add_agents(int(1000 * scale))
-    await cluster.add_frameworks(20, [f"team{n}" for n in range(5)], kind=Driver)
+    await cluster.add_frameworks(20, TEAMS, kind=Driver)
     async for figure in run_tasks(cluster, int(20_000 * scale)):
         yield figure

@@ -4,11 +4,10 @@ import asyncio
 import statistics
 import time
 
-from load.agents import scalar
+from load.agents import AGENTS_PER_RACK, scalar
 from load.cluster import Cluster
-from load.frameworks import Framework
+from load.frameworks import Framework, rack_is
 
-AGENTS_PER_RACK = 40
 SLOT = [scalar("cpus", 2), scalar("mem", 512)]
 
 
@@ -28,10 +27,6 @@ class Asker(Framework):
         self.answer.append(offer)
         if len(self.answer) == self.expected:
             self.done.set_result(time.perf_counter())
-
-
-def rack_is(predicate: str, **value: str) -> list[dict]:
-    return [{"selector": {"attribute_name": "rack"}, "predicate": {predicate: value}}]
 
 
 async def requests(cluster: Cluster, scale: float):

@@ -1,0 +1,181 @@
+"""Large things done to a cluster of long tasks. Its agents join with those running, as after a failover."""
+
+import json
+import statistics
+import time
+from collections import Counter
+
+from load.agents import Agent, claims_of, scalar
+from load.cluster import Cluster
+from load.frameworks import STATES, Framework
+from load.stalls import probed, timed_read
+from load.workloads import GET_STATE, TEAMS, expect, expect_tasks
+from offerd.wire.proto.internal_pb2 import RunTaskMessage
+
+TASKS_PER_AGENT = 20
+TASKS_PER_CALL = 1000
+PING_SECONDS, PINGS = 2, 2
+PING_FLAGS = [f"--agent_ping_timeout={PING_SECONDS}secs", f"--max_agent_ping_timeouts={PINGS}"]
+
+
+def _only(kind: str, names: list[str]) -> list[dict]:
+    anyone = {"type": "ANY"}
+    return [{"principals": anyone, kind: {"values": names}}, {"principals": {"type": "NONE"}, kind: anyone}]
+
+
+_VIEWS = {action: _only("users", ["nobody"]) for action in ("view_frameworks", "view_tasks", "view_executors")}
+ACL_FLAGS = [f"--acls={json.dumps(_VIEWS | {'view_roles': _only('roles', TEAMS[:-1])})}"]
+
+
+class Owner(Framework):
+    """Notes what the master says of its tasks."""
+
+    def __init__(self, *arguments) -> None:
+        super().__init__(*arguments)
+        self.told: dict[str, int] = {}
+
+    def acknowledge(self, status) -> None:
+        self.told[status.task_id.value] = status.state
+
+
+class Heir(Framework):
+    """Holds on to every offer, and adds up their CPUs."""
+
+    def __init__(self, *arguments) -> None:
+        super().__init__(*arguments)
+        self.held: dict[str, int] = {}
+        self.cpus = 0
+
+    def consider(self, offer) -> None:
+        self.held[offer.id.value] = cpus = claims_of(offer.resources).get("cpus", 0)
+        self.cpus += cpus
+
+    def handle(self, kind: str, event) -> None:
+        if kind == "RESCIND":
+            self.cpus -= self.held.pop(event.rescind.offer_id.value)
+        super().handle(kind, event)
+
+
+class Host(Agent):
+    """It can fall silent, and counts what it is told to shut down."""
+
+    is_silent, missed, due_at, shutdowns = False, 0, 0.0, 0
+
+    def PingSlaveMessage(self, ping) -> None:
+        if not self.is_silent:
+            return super().PingSlaveMessage(ping)
+        self.missed += 1
+        if self.missed == PINGS:
+            self.due_at = time.perf_counter() + PING_SECONDS
+        return None
+
+    def ShutdownFrameworkMessage(self, _) -> None:
+        self.shutdowns += 1
+
+
+async def populate(cluster: Cluster, agents: int, users: list[str]) -> list[Owner]:
+    """A framework for each user, and last of all an `Heir` with no tasks."""
+    fleet = cluster.fleet
+    owners = [Owner(n, TEAMS[n % len(TEAMS)], "protobuf", cluster.seed, cluster.faults) for n in range(len(users))]
+    infos = {}
+    for owner, user in zip(owners, users, strict=True):
+        owner.user = user
+        infos[owner] = owner.subscription()["framework_info"] | {"id": {"value": f"earlier-{owner.name}"}}
+    fleet.kind = Host
+    await fleet.create(agents)
+    for number, agent in enumerate(fleet.agents.values()):
+        agent.info.id.value = agent_id = f"earlier-S{number}"
+        for owner in fleet.random.choices(owners, k=TASKS_PER_AGENT):
+            cpus, mem = owner.random.choice(owner.sizes)
+            allocated = {"allocation_info": {"role": owner.role}}
+            task = owner.new_task(agent_id, [scalar("cpus", cpus / 5) | allocated, scalar("mem", mem // 2) | allocated])
+            agent.add_task(RunTaskMessage(framework=infos[owner], task=task))
+    await cluster.join(fleet.greetings())
+    cluster.frameworks += owners
+    for owner in owners:
+        await owner.subscribe(cluster.port, known_as=infos[owner]["id"]["value"])
+    await cluster.add_frameworks(1, ["heir"], kind=Heir)
+    return owners
+
+
+def figures(name: str, spent):
+    yield f"{name}, CPU s", spent.cpu
+    yield f"{name}, wall s", spent.wall
+    yield f"{name}, longest scheduler stall, ms", spent.stall * 1e3
+
+
+async def read_thrice(cluster: Cluster, name: str, check, *request: object):
+    first, *later = reads = [await timed_read(cluster, cluster.frameworks[-1], *request) for _ in range(3)]
+    check(json.loads(reads[-1].body))
+    yield f"{name}, first, CPU s", first.cpu
+    yield f"{name}, first, wall s", first.wall
+    yield f"{name}, later, CPU s", statistics.mean(it.cpu for it in later)
+    yield f"{name}, later, wall s", statistics.mean(it.wall for it in later)
+    yield f"{name}, longest scheduler stall, ms", max(it.stall for it in reads) * 1e3
+
+
+def expect_told(owners: list[Owner], state: str, count: int) -> None:
+    states = Counter(STATES[it] for owner in owners for it in owner.told.values())
+    expect("tasks that frameworks were told of", states, {state: count})
+
+
+async def large(cluster: Cluster, scale: float):
+    """One framework with 100,000 tasks: it is read in JSON, reconciled both ways, and torn down."""
+    [owner] = await populate(cluster, int(5000 * scale), ["nobody"])
+    heir, agents, total = cluster.frameworks[-1], cluster.fleet.agents.values(), owner.launched
+
+    def check(answer: dict) -> None:
+        expect("tasks in GET_STATE", len(answer["get_state"]["get_tasks"]["tasks"]), total)
+
+    async for figure in read_thrice(cluster, "GET_STATE JSON", check, "/api/v1", GET_STATE):
+        yield figure
+
+    named = [{"task_id": {"value": name}, "agent_id": it.info.id} for it in agents for name in it.tasks]
+    by_name = [named[at : at + TASKS_PER_CALL] for at in range(0, total, TASKS_PER_CALL)]
+    for name, calls in {"reconcile all": [[]], "reconcile by name": by_name}.items():
+        owner.told.clear()
+        async with probed(cluster, heir) as spent:
+            for tasks in calls:
+                owner.call("reconcile", tasks=tasks)
+                await cluster.until(lambda: owner.answered >= owner.called - 1)
+            await cluster.until(lambda: len(owner.told) == total)
+        expect_told([owner], "TASK_RUNNING", total)
+        for figure in figures(name, spent):
+            yield figure
+
+    capacity, used = sum(it.capacity["cpus"] for it in agents), sum(it.used["cpus"] for it in agents)
+    heir.revive()
+    await cluster.until(lambda: heir.cpus == capacity - used)
+    async with probed(cluster, heir) as spent:
+        owner.post(owner.calls, {"framework_id": {"value": owner.id}, "type": "TEARDOWN"})
+        await cluster.until(lambda: heir.cpus == capacity)
+        await cluster.until(lambda: all(agent.shutdowns for agent in agents))
+    expect("tasks left", json.loads(cluster.fetch("/metrics/snapshot"))["master/tasks_running"], 0)
+    for figure in figures("teardown", spent):
+        yield figure
+
+
+async def acls(cluster: Cluster, scale: float):
+    """`/state` for a reader who may not see one user in four, or one role in five."""
+    owners = await populate(cluster, int(4000 * scale), ["nobody", "nobody", "nobody", "hidden"] * 5)
+    visible = sum(it.launched for it in owners if it.user == "nobody")
+    async for figure in read_thrice(cluster, "/state", lambda state: expect_tasks(state, visible), "/master/state"):
+        yield figure
+
+
+async def losses(cluster: Cluster, scale: float):
+    """Half of 2,000 agents fall silent. The meter starts when each has missed its last ping."""
+    count = int(1000 * scale)
+    owners = await populate(cluster, 2 * count, ["nobody"] * 20)
+    lost = cluster.fleet.random.sample(list(cluster.fleet.agents.values()), count)
+    for agent in lost:
+        agent.is_silent = True
+    await cluster.until(lambda: all(agent.due_at for agent in lost))
+    async with probed(cluster, cluster.frameworks[-1]) as spent:
+        await cluster.until(lambda: all(it.failures >= count for it in owners))
+        late = time.perf_counter() - max(agent.due_at for agent in lost)
+    expect("agents lost", {it.failures for it in owners}, {count})
+    expect_told(owners, "TASK_UNREACHABLE", count * TASKS_PER_AGENT)
+    yield "CPU per agent, us", spent.cpu / count * 1e6
+    yield "last timeout until all are told, s", late
+    yield "longest scheduler stall, ms", spent.stall * 1e3
