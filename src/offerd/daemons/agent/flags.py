@@ -97,7 +97,7 @@ class AgentFlags(RuntimeFlags):
     zk_session_timeout: float = flag(positive_duration, "10secs", "How long ZooKeeper may be silent.")
     resources: str | None = optional(
         with_megabytes,
-        "What to offer, as cpus:4;mem(web):2G;ports:[31000-32000] or JSON. What is left out is detected.",
+        "What to offer, as cpus:4;mem(web):2G;ports:[31000-32000] or JSON. The rest is detected.",
     )
     attributes: str | None = optional(str, "Facts about this machine for frameworks, as rack:r1;level:3.")
     credential: Path | None = optional(path, "A file with the principal and secret that the master wants of agents.")
