@@ -12,7 +12,7 @@ log = structlog.get_logger()
 
 
 def begin(agent: Agent, message: internal.DrainSlaveMessage) -> None:
-    log.info("Draining")
+    log.info("draining")
     agent.drain = pb.DrainConfig.FromString(message.config.SerializeToString())
     agent.drain_started_at = agent.clock.time()
     checkpoints.save_drain(agent)

@@ -164,7 +164,7 @@ def _executor_mismatch(order: Order, existing: Executor | None) -> Verdict | Non
 
 
 def _refuse(agent: Agent, order: Order, tasks: list[Task], verdict: Verdict, existing: Executor | None) -> None:
-    log.warning("Cannot run a task", task=tasks[0].id, framework=tasks[0].framework.id, cause=verdict.message)
+    log.warning("cannot run a task", task_id=tasks[0].id, framework_id=tasks[0].framework.id, reason=verdict.message)
     for task in tasks:
         updates.announce(agent, task, verdict)
     if order.is_command or order.wants_new_executor is False:
@@ -226,7 +226,7 @@ def _prepare_sandboxes(agent: Agent, order: Order, tasks: list[Task], executor: 
 
 
 def _fail(agent: Agent, tasks: list[Task], executor: Executor, verdict: Verdict, *, is_new: bool) -> None:
-    log.warning("Cannot run a task", task=tasks[0].id, framework=executor.framework.id, cause=verdict.message)
+    log.warning("cannot run a task", task_id=tasks[0].id, framework_id=executor.framework.id, reason=verdict.message)
     for task in tasks:
         if task.executor and task.executor.parent:
             runs.finish(agent, task.executor, verdict, None)

@@ -46,7 +46,7 @@ def restore(agent: Agent, *, check: bool = True) -> None:
     changes = list(forbidden_changes(before, agent.config.info, additive=agent.config.additive)) if before else []
     if changes and check and checkpoints.has_rebooted(agent):
         # As in Mesos. Nothing runs any more, and a machine that came back with less memory should come back by itself.
-        log.warning("The machine has restarted and changed, so it joins as a new agent", changes="; ".join(changes))
+        log.warning("the machine has restarted and changed, so it joins as a new agent", changes="; ".join(changes))
         checkpoints.forget_all_but_resources(agent)
         return
     checkpoints.load_work(agent)

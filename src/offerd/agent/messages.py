@@ -19,8 +19,9 @@ log = structlog.get_logger()
 
 def _on_shutdown(agent: Agent, message: internal.ShutdownMessage) -> None:
     log.warning(
-        "The master has shut this agent down. If it was marked gone, run once with --recover=cleanup to get a new ID.",
-        cause=message.message,
+        "shut down by the master",
+        reason=message.message,
+        remedy="if it was marked gone, run once with --recover=cleanup to get a new ID",
     )
     lifecycle.shut_down(agent)
 

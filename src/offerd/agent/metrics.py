@@ -29,9 +29,7 @@ REVOCABLE_USED = Family("offerd_agent_revocable_used", "gauge", "What more they 
 FETCHES = Family("offerd_agent_fetches", "counter", "Tasks whose files were fetched, or could not be.", ("outcome",))
 CACHE_CAPACITY = Family("offerd_agent_fetch_cache_capacity_bytes", "gauge", "The limit of the fetcher's cache.")
 CACHE_USED = Family("offerd_agent_fetch_cache_used_bytes", "gauge", "The size of the fetcher's cache.")
-SANDBOX_AGE = Family(
-    "offerd_agent_sandbox_max_age_seconds", "gauge", "How long sandboxes are kept, as the disk is now."
-)
+SANDBOX_AGE = Family("offerd_agent_sandbox_max_age_seconds", "gauge", "How long sandboxes are kept at present.")
 SANDBOXES_KEPT = Family("offerd_agent_sandboxes_kept", "gauge", "Sandboxes of ended tasks that await removal.")
 REMOVALS = Family("offerd_agent_sandbox_removals", "counter", "Removals of old sandboxes.", ("outcome",))
 

@@ -31,7 +31,7 @@ def apply(agent: Agent, message: internal.ApplyOperationMessage) -> bool:
         conversion = conversion_of(info)
         _set_total(agent, conversion.apply(agent.total), conversion.consumed, conversion.converted)
     except OfferdError as error:
-        log.error("Cannot apply an operation", type=pb.Offer.Operation.Type.Name(info.type), cause=str(error))
+        log.error("cannot apply an operation", type=pb.Offer.Operation.Type.Name(info.type), reason=str(error))
         status.state, status.message = pb.OPERATION_FAILED, str(error)
     body = pb.Operation(
         framework_id=message.framework_id if message.HasField("framework_id") else None,
@@ -53,7 +53,7 @@ def adopt(agent: Agent, message: internal.CheckpointResourcesMessage) -> bool:
         total = apply_checkpointed(agent.declared, from_messages(message.resources))
         _set_total(agent, total, agent.total, total)
     except OfferdError as error:
-        log.error("Cannot take the master's reservations and volumes", cause=str(error))
+        log.error("cannot take the master's reservations and volumes", reason=str(error))
         return False
     return True
 

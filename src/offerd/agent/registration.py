@@ -48,7 +48,7 @@ def reconnect(agent: Agent, cause: str) -> None:
     """A master that has just come back meets all its agents at once, so each waits for a random time."""
     if not agent.registered:
         return
-    log.warning("Lost the master, and will register again", master=agent.config.master, cause=cause)
+    log.warning("lost the master, and will register again", master=agent.config.master, reason=cause)
     # A task that is still on its way over an old link will not be in our report, and so must not start.
     agent.standing, agent.resource_version = Standing.DISCONNECTED, agent.new_uuid()
     pause(agent)
@@ -126,7 +126,7 @@ def _accepted(agent: Agent, message: internal.SlaveRegisteredMessage | internal.
     _expect_ping(agent)
     agent.send(_operations_update(agent))
     if not was_registered:
-        log.info("Registered", agent_id=agent.id, master=agent.config.master)
+        log.info("registered", agent_id=agent.id, master=agent.config.master)
         _send_what_waited(agent)
     return True
 
@@ -168,7 +168,7 @@ def _attempt(agent: Agent) -> None:
     link = agent.link
     if link.unanswered == 3:
         log.warning(
-            "The master does not answer. Can it reach this agent?", master=agent.config.master, agent=agent.config.pid
+            "the master does not answer; can it reach this agent?", master=agent.config.master, agent=agent.config.pid
         )
     wait = _doubled(_first_backoff(agent), link.unanswered)
     link.unanswered, link.announced = link.unanswered + 1, True

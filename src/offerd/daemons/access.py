@@ -4,6 +4,7 @@ import ipaddress
 import os
 from collections.abc import Mapping
 from functools import partial
+from http import HTTPStatus
 from typing import NamedTuple
 
 import structlog
@@ -16,7 +17,7 @@ from offerd.model.errors import ForbiddenError
 from offerd.net.bonds import require_own_address
 from offerd.net.callers import Caller, Realm, kernel_names_owners
 from offerd.net.gate import Demand, Gate
-from offerd.net.http import Answer, Handler, Request
+from offerd.net.http import Answer, Handler, HttpError, Request
 
 _READS = (b"GET", b"HEAD")
 
@@ -118,6 +119,8 @@ class Access:
             raise ForbiddenError(f"The call {name} has no rule of access")
         # As in Mesos, it is --authenticate_http_readwrite alone that asks credentials of every caller here.
         self._admit(caller, rule._replace(realm=Realm.CALLS) if caller.is_trusted and not caller.executor else rule)
+        if rule.realm is Realm.CHANGE and not caller.executor:
+            log.info("operator call", call=name, **_who(caller))
 
     def check_address(self, sender: str, caller: Caller) -> None:
         if self.flags.require_peer_address_ip_match:
@@ -130,11 +133,18 @@ class Access:
 
     def _serve(self, for_reads: Rule, otherwise: Rule, handler: Handler, request: Request) -> Answer:
         rule = for_reads if request.method in _READS else otherwise
-        self._admit(request.caller, rule)
-        # A link or an image on a page makes a GET that has no Origin.
-        if rule.realm is Realm.CHANGE and request.headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
-            raise ForbiddenError("A page from another site may not change anything here")
-        return handler(request)
+        try:
+            self._admit(request.caller, rule)
+            if rule.realm is Realm.CHANGE:
+                # A link or an image on a page makes a GET that has no Origin.
+                if request.headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
+                    raise ForbiddenError("A page from another site may not change anything here")
+                log.info("operator request", method=request.method.decode(), path=request.path, **_who(request.caller))
+            return handler(request)
+        except (ForbiddenError, HttpError) as error:
+            if not isinstance(error, HttpError) or error.status == HTTPStatus.UNAUTHORIZED:
+                _log_refusal(request, error)
+            raise
 
     def _admit(self, caller: Caller, rule: Rule) -> None:
         self.gate.require(caller, rule.realm)
@@ -165,10 +175,20 @@ def _lean_guard(gate: Gate, realm: Realm, handler: Handler) -> Handler:
 
     def serve(request: Request) -> Answer:
         if realm not in request.caller.realms:
-            raise gate.refusal(request.caller, realm)
+            _log_refusal(request, error := gate.refusal(request.caller, realm))
+            raise error
         return handler(request)
 
     return serve
+
+
+def _log_refusal(request: Request, error: Exception) -> None:
+    log.warning("refused a request", path=request.path, **_who(request.caller), reason=str(error))
+
+
+def _who(caller: Caller) -> dict[str, object]:
+    known = {"ip": caller.peer.ip, "uid": caller.peer.uid, "principal": caller.principal}
+    return {name: value for name, value in known.items() if value is not None}
 
 
 def _refuse(cause: str, request: Request) -> Answer:

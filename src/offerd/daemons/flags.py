@@ -79,6 +79,7 @@ class DaemonFlags:
     work_dir: Path = required(path, "The directory for what must outlast a restart.")
     quiet: bool = flag(boolean, "false", "Log errors only.")
     logging_level: str = flag(choice("DEBUG", "INFO", "WARNING", "ERROR"), "INFO", "DEBUG, INFO, WARNING or ERROR.")
+    log_format: str = flag(choice("logfmt", "json"), "logfmt", "logfmt or json: one line for each event.")
     domain: str | None = optional(str, "The region and zone of this machine, as the JSON of a DomainInfo.")
     allow_unauthenticated: bool = flag(boolean, "false", "Without credentials, trust everyone who can reach the port.")
     trusted_users: frozenset[int] | None = optional(user_ids, "Users of this machine who are trusted as root is.")

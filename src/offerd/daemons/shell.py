@@ -19,6 +19,7 @@ from typing import Any, TextIO, cast
 import structlog
 import uvloop
 
+from offerd import __version__
 from offerd.daemons.access import Access
 from offerd.daemons.flag_values import ip_address
 from offerd.daemons.flags import DaemonFlags
@@ -151,9 +152,10 @@ class Shell:
             address.with_suffix(".new").replace(address)
         except OSError as error:
             raise OfferdError(f"Cannot write {address}: {error.strerror}. Free or mend the disk.") from None
-        log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir))
+        log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir), version=__version__)
         on_serving()
         failure = await self._stopped
+        log.info("stopping", reason=str(failure or "asked to"))
         server.close()
         address.unlink(missing_ok=True)
         if failure:
@@ -202,7 +204,7 @@ class Shell:
 
 def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Prepare the process, and run `main`, which makes a `Shell` and serves."""
-    configure_logs("ERROR" if flags.quiet else flags.logging_level)
+    configure_logs("ERROR" if flags.quiet else flags.logging_level, flags.log_format)
     if flags.ignored:
         log.warning("these flags of Mesos have no effect in offerd", flags=",".join(flags.ignored))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -146,7 +146,7 @@ def _add_agent(master: Master, report: Report) -> Agent:
     master.agents[agent.id], agent.offered_at = agent, master.clock.monotonic()
     _describe(master, agent, report)
     master.pinger.watch(agent)
-    log.info("agent registered", id=report.info.id.value, pid=agent.pid, hostname=agent.hostname)
+    log.info("agent registered", agent_id=report.info.id.value, pid=agent.pid, hostname=agent.hostname)
     return agent
 
 
@@ -201,4 +201,4 @@ def _reconnect(master: Master, agent: Agent, report: Report) -> None:
     if (report.info.SerializeToString(), report.total) != (agent.encoded_info, agent.account.total):
         master.allocator.update_agent(agent.account, info=report.info, total=report.total)
     _describe(master, agent, report)
-    log.info("agent reconnected", id=report.info.id.value, pid=agent.pid)
+    log.info("agent reconnected", agent_id=report.info.id.value, pid=agent.pid)

@@ -55,7 +55,7 @@ def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: st
     master.allocator.activate_framework(framework.account)
     framework.call_counts[Call.SUBSCRIBE] += 1
     master.watchers.framework_changed(framework, is_new)
-    log.info("framework subscribed", id=info.id.value, name=info.name, roles=",".join(framework.roles))
+    log.info("framework subscribed", framework_id=info.id.value, name=info.name, roles=",".join(framework.roles))
     return framework
 
 
@@ -94,7 +94,7 @@ def disconnect(master: Master, framework: Framework) -> None:
     _drop_stream(master, framework)
     timeout = max(framework.info.failover_timeout, 0)
     framework.failover_timer = master.clock.call_later(timeout, remove_framework, master, framework)
-    log.info("framework disconnected", id=ids.text(framework.id), failover_timeout=timeout)
+    log.info("framework disconnected", framework_id=ids.text(framework.id), failover_timeout=timeout)
 
 
 def tear_down(master: Master, framework_id: str) -> None:
@@ -114,7 +114,7 @@ def remove_framework(master: Master, framework: Framework) -> None:
     completed[framework.id] = framework
     if len(completed) > master.settings.max_completed_frameworks:
         del completed[next(iter(completed))]
-    log.info("framework removed", id=ids.text(framework.id), tasks=len(framework.tasks))
+    log.info("framework removed", framework_id=ids.text(framework.id), tasks=len(framework.tasks))
     master.spread(_dismantle(master, framework))
 
 

@@ -101,6 +101,7 @@ def mark_gone(master: Master, agent_id: str) -> None:
 
 def shut_down(master: Master, pid: str, cause: str) -> None:
     """The agent kills its tasks, so what leads to that must be durable first."""
+    log.warning("shutting an agent down", pid=pid, reason=cause)
     master.store.when_durable(partial(master.tell, pid, internal.ShutdownMessage(message=cause)))
 
 
@@ -123,7 +124,7 @@ def prune_registry(master: Master) -> Iterator[None]:
 
 
 def _disconnect(master: Master, agent: Agent) -> None:
-    log.info("agent disconnected", id=ids.text(agent.id), pid=agent.pid)
+    log.info("agent disconnected", agent_id=ids.text(agent.id), pid=agent.pid)
     agent.connected = False
     master.allocator.deactivate_agent(agent.account)
     master.stale_agents.add(agent)
@@ -181,7 +182,7 @@ def _write_off(master: Master, agent_id: bytes, fate: Fate, message: str, since:
         master.watchers.agent_removed(agent_id)
     master.agents_in_transit.discard(agent_id)
     if agent or agent_id in master.awaited_agents:
-        log.warning("agent lost", id=ids.text(agent_id), reason=message)
+        log.warning("agent lost", agent_id=ids.text(agent_id), reason=message)
         master.awaited_agents.discard(agent_id)
         master.counts["slave_removals"] += 1
         event = events.failure(pb.AgentID.FromString(agent_id))

@@ -40,7 +40,7 @@ def accept_operation(
 def refuse_operation(framework: Framework, info: pb.Offer.Operation, cause: str) -> None:
     """Only an operation with an ID gets feedback, so for others the log is all there is."""
     kind = pb.Offer.Operation.Type.Name(info.type)
-    log.warning("dropped an operation", type=kind, framework=ids.text(framework.id), reason=cause)
+    log.warning("dropped an operation", type=kind, framework_id=ids.text(framework.id), reason=cause)
     if info.HasField("id"):
         status = pb.OperationStatus(operation_id=info.id, state=pb.OPERATION_ERROR, message=cause)
         framework.send(events.operation_update(status))

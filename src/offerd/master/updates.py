@@ -73,7 +73,7 @@ def kill(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -
     if task and call.agent_id not in (b"", task.agent.id):
         agent = master.agents.get(call.agent_id)
         if not (task := agent.tasks.get((framework.id, call.task_id)) if agent else None):
-            log.warning("ignored a kill that names the wrong agent", task=ids.text(call.task_id))
+            log.warning("ignored a kill that names the wrong agent", task_id=ids.text(call.task_id))
             return
     if task:
         send_kill(master, task, call.kill_policy or None)

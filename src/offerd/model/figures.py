@@ -1,4 +1,4 @@
-"""What a daemon counts and times. Each figure is made once, and has a name for Mesos's monitors, Prometheus, or both."""
+"""What a daemon counts and times. A figure is made once, and has a name for Mesos's tools, Prometheus, or both."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator

@@ -51,7 +51,7 @@ async def remove_in_background(path: Path) -> None:
     try:
         await asyncio.to_thread(remove_tree, path)
     except OSError as error:
-        log.warning("Cannot remove a directory", path=str(path), error=str(error))
+        log.warning("cannot remove a directory", path=str(path), reason=str(error))
 
 
 class Collector:
@@ -112,7 +112,7 @@ class Collector:
         """
         if not _is_full(self._root):
             return
-        log.warning("The disk is full, so the oldest sandboxes go now", path=str(self._root))
+        log.warning("the disk is full, so the oldest sandboxes go now", path=str(self._root))
         finished = ((Path(path), when) for when, path in self._finished(()))
         ranked = ((it.name in supervised, when, it) for it, when in finished if not supervised.get(it.name))
         for _, _, sandbox in heapq.nsmallest(MAX_REMEMBERED, ranked):

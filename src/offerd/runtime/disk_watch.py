@@ -40,7 +40,7 @@ class DiskWatch:
             try:
                 await self._check()
             except OSError as error:
-                log.warning("Cannot measure the disk that tasks use", error=str(error))
+                log.warning("cannot measure the disk that tasks use", reason=str(error))
             took = time.monotonic() - started
 
     async def _check(self) -> None:

@@ -34,7 +34,7 @@ def detect(devices: Path = Path("/dev")) -> list[Gpu]:
         )
         cards = ElementTree.fromstring(answer.stdout).findall("gpu")
     except (OSError, subprocess.SubprocessError, ElementTree.ParseError) as error:
-        log.warning("Cannot detect GPUs; declare them in --resources", error=str(error))
+        log.warning("cannot detect GPUs; declare them in --resources", reason=str(error))
         return []
     return [Gpu(card.findtext("uuid", ""), f"{devices}/nvidia{card.findtext('minor_number')}") for card in cards]
 

@@ -52,4 +52,4 @@ def check_enforceable(layout: Layout, settings: Settings) -> None:
         raise OfferdError(
             f"Cannot enforce the limits of --isolation on {', '.join(lacking)}: {cause}. Leave it out to run without."
         )
-    log.warning("Some limits on tasks are not enforced", limits=",".join(lacking), cause=cause)
+    log.warning("some limits on tasks are not enforced", limits=",".join(lacking), reason=cause)

@@ -144,7 +144,7 @@ class SupervisorLink:
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
             )
-        log.info("Started the task supervisor", pid=self._spawned.pid)
+        log.info("started the task supervisor", pid=self._spawned.pid)
 
     def _reap(self) -> None:
         if self._spawned:

@@ -33,4 +33,4 @@ class Authentication:
         elif isinstance(error, ForbiddenError):
             self._shell.stop(error)
         else:
-            log.warning("Cannot authenticate, and will try again", master=self._agent.config.master, cause=str(error))
+            log.warning("cannot authenticate, and will try again", master=self._agent.config.master, reason=str(error))

@@ -18,12 +18,12 @@ async def follow_masters(shell: Shell, agent: Agent, address: ZkAddress, timeout
 
     def on_leader(info: MasterInfo | None) -> None:
         if info:
-            log.info("Following the leading master", master=info.pid)
+            log.info("following the leading master", master=info.pid)
             registration.follow(agent, validate_pid(info.pid))
         else:
-            log.warning("No master leads", zk=str(address))
+            log.warning("no master leads", zk=str(address))
 
     try:
-        await follow_leader(address, timeout, on_leader, lambda error: log.warning("Still trying", cause=str(error)))
+        await follow_leader(address, timeout, on_leader, lambda error: log.warning("still trying", reason=str(error)))
     except OfferdError as error:
         shell.stop(error)

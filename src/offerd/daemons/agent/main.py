@@ -139,11 +139,11 @@ async def _follow(shell: Shell, host: LinuxHost, agent: Agent) -> None:
     try:
         while True:
             await host.listen(partial(lifecycle.on_process, agent))
-            log.error("The task supervisor died, and its tasks are lost", pid=host.supervisor.pid)
+            log.error("the task supervisor died, and its tasks are lost", pid=host.supervisor.pid)
             lifecycle.on_all_processes(agent, await host.connect(), host.supervisor.history)
     except Exception as error:
         # An agent that no longer hears of exits would hold their resources for ever. A restart hears of them again.
-        log.exception("Cannot follow the task supervisor")
+        log.exception("cannot follow the task supervisor")
         shell.stop(OfferdError(f"Cannot follow the task supervisor: {error}"))
 
 

@@ -81,7 +81,7 @@ async def _copy(source: Source, encoding: Encoding, transport: asyncio.Transport
         if not transport.is_closing():
             transport.write(chunk(b""))
     except (OfferdError, OSError) as error:  # Without the last chunk, the client knows that it has not got all.
-        log.warning("Cannot stream a container's output", cause=str(error))
+        log.warning("cannot stream a container's output", reason=str(error))
     finally:
         beating.cancel()
         transport.close()

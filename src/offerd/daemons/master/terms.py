@@ -61,7 +61,7 @@ class Candidate:
                     finally:
                         lease.resign()
             except SessionError as error:
-                log.warning("standing for election again", cause=str(error))
+                log.warning("standing for election again", reason=str(error))
             self._follow(None)
             self._shell.loop.call_later(RETRY_SECONDS, self._free_memory, self._core)
             self._core = None
@@ -85,7 +85,7 @@ class Candidate:
             info = pb.MasterInfo.FromString(self._info.SerializeToString())
             self._core = weakref.finalize(self._start_core(info), log.info, "freed a term's memory", id=info.id)
             self._core.atexit = False
-            log.info("elected", id=info.id)
+            log.info("elected", master_id=info.id)
             cause = await lease.lapse()
         finally:
             self._shell.end_term()
