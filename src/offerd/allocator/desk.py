@@ -25,7 +25,7 @@ class Desk:
         self.fresh: OrderedDict[Offer, None] = OrderedDict()  # Oldest first.
         self.stale: OrderedDict[Offer, None] = OrderedDict()  # Unanswered for so long that they can be contested.
         self.reopened: list[Request] = []
-        self._unsent: list[Offer] = []
+        self.unsent: list[Offer] = []
 
     def make(self, client: Client, agent: Agent, resources: Resources) -> Offer:
         if resources is agent.free:
@@ -45,7 +45,7 @@ class Desk:
         agent.offers[offer] = client.offers[offer] = client.framework.offers[offer] = self.fresh[offer] = None
         if len(client.offers) == LADEN_OFFERS:
             self._demand.laden ^= client.mask
-        self._unsent.append(offer)
+        self.unsent.append(offer)
         return offer
 
     def enlarge(self, offer: Offer, more: Resources) -> Offer:
@@ -55,9 +55,9 @@ class Desk:
 
     def send(self) -> None:
         by_framework: dict[Framework, list[Offer]] = {}
-        for offer in self._unsent:
+        for offer in self.unsent:
             by_framework.setdefault(offer.client.framework, []).append(offer)
-        self._unsent = []
+        self.unsent = []
         for framework, made in by_framework.items():
             if offers := [offer for offer in made if offer.open]:
                 for offer in offers:

@@ -196,6 +196,10 @@ class Allocator:
         self._agenda.now = self._clock.monotonic()
         return {"reasons": why.about_framework(self._parts, framework, request_name)}
 
+    def why_never(self, framework: Framework, message: pb.Request) -> dict[str, Any] | None:
+        """Why such a request could not be answered even on an empty cluster. Nothing is requested."""
+        return why.never(self._parts, read_requests(framework, [message], self._parts.settings.regex_limits)[0])
+
     def why_role(self, name: str) -> dict[str, Any]:
         self._agenda.now = self._clock.monotonic()
         return {"reasons": why.about_role(self._parts, name)}

@@ -76,7 +76,8 @@ class Parts:
         self._follow_up()
 
         steps, visit = STEPS, self.dealer.visit
-        while steps > 0:
+        enough = self.desk.unsent if self.settings.prompt else ()
+        while steps > 0 and not enough:
             if matcher.searching.mask and not agenda.due:
                 steps -= matcher.search()
             elif (agent := agenda.next_agent()) is not None:

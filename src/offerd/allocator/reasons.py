@@ -113,7 +113,8 @@ class Reasons:
     def progress(self, request: Request) -> Iterator[Reason]:
         parts, now = self._parts, self._parts.agenda.now
         message = f"It waits for {counted(request.missing, 'slot')} of {request.slot.resources}{_spread(request)}."
-        yield reason("waiting", message, slots=request.missing)
+        wishes = {"together": request.together, "constraints": [it.text for it in request.constraints]}
+        yield reason("waiting", message, slots=request.missing, slot=_floats(request.slot.quantities), **wishes)
         if (plan := parts.planner.plans.get(self._client)) and plan.request is request:
             aside, agents, short = parts.lanes.unpack(plan.total_aside), len(plan.slots), len(plan.short)
             message = f"{format_quantities(aside)} is set aside for it on {counted(agents, 'agent')}"

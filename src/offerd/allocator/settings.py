@@ -29,6 +29,7 @@ class Settings:
     regex_limits: RegexLimits = field(default_factory=RegexLimits)
     recovery_timeout: float = 600.0
     recovery_factor: float = 0.8
+    prompt: bool = False  # Send each agent's offers before the next is dealt, for frameworks that answer at once.
 
 
 class Listener(Protocol):

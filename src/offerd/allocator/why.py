@@ -43,6 +43,23 @@ def about_role(parts: "Parts", name: str) -> list[Reason]:
     return _about_clients(parts, clients[::-1])
 
 
+def never(parts: "Parts", request: Request) -> Reason | None:
+    """Why it could not be answered even on an empty cluster."""
+    client = request.client
+    request.need = parts.lanes.known(request.slot.quantities)
+    request.anchor = parts.survey.best_anchor(request)
+    if obstacle := Reasons(parts, client).obstacle(request, lambda agent: _barrier(parts, client, agent)):
+        return obstacle
+    need, wanted = request.need * request.at_once, f"{counted(request.at_once, 'slot')} of {request.slot.resources}"
+    firm = parts.lanes.beyond(need, client.role.path[-2].reserved)
+    for role in client.role.ruled:
+        if not parts.lanes.fits(firm & role.limited, role.limit):
+            return reason("limit", f"It needs {wanted}, which is more than the limit of role '{role.name}'.")
+    if client.framework.terms.revocable or parts.quotas.could_allow(client, need - client.held):
+        return None
+    return reason("guarantee", f"It needs {wanted}, which is more than the guarantees of other roles leave.")
+
+
 def _about_clients(parts: "Parts", clients: list[Client]) -> list[Reason]:
     shown, reasons = clients[:MAX_SUBJECTS], []
     for client in shown:
