@@ -15,7 +15,7 @@ from offerd.client.login import Login
 from offerd.model import errors
 from offerd.wire.errors import WireError
 
-__all__ = ["ANSWER_SECONDS", "ELECTION_SECONDS", "JSON", "PROTOBUF", "Http", "NoLeaderError", "Response"]
+__all__ = ["ANSWER_SECONDS", "ELECTION_SECONDS", "JSON", "PROTOBUF", "Http", "NoLeaderError", "Response", "UnreachableError"]
 
 MAX_REDIRECTS = 5
 MAX_CONNECTIONS = 100  # Both of those that `fetch` uses at once, and of those that are kept idle.
@@ -41,6 +41,16 @@ _ERRORS = {
 
 class NoLeaderError(errors.UnavailableError):
     """The master answers, but does not lead and knows of no leader yet."""
+
+
+class UnreachableError(errors.UnavailableError):
+    peer = ""
+
+    @classmethod
+    def of(cls, peer: str, url: URL, cause: object) -> Self:
+        error = cls(f"Cannot reach the {peer} at {url.host}:{url.port}: {cause}.")
+        error.peer = peer
+        return error
 
 
 class Http:
@@ -93,10 +103,10 @@ class Http:
                 url = target
                 if url.origin() != named and not self._login.vouches_for(url):
                     self._strangers.add(url.origin())
-            raise errors.UnavailableError(f"Cannot reach the {self._name(url)}: it redirects in a circle.")
+            raise UnreachableError.of(self._peer, url, "it redirects in a circle")
         except (BrokenError, TimeoutError) as error:
             cause = error if isinstance(error, BrokenError) else "it does not answer"
-            raise errors.UnavailableError(f"Cannot reach the {self._name(url)}: {cause}.") from error
+            raise UnreachableError.of(self._peer, url, cause) from error
         except (WireError, DecodeError) as error:
             raise errors.InvalidError(f"The {self._name(url)} does not speak the Mesos API: {error}.") from error
 

@@ -3,22 +3,26 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from yarl import URL
 
 from offerd.client.http import ELECTION_SECONDS, NoLeaderError
 from offerd.client.login import Login, master_url
 from offerd.client.racing import race
+from offerd.daemons.client_config import default_master
 from offerd.model.errors import OfferdError
 from offerd.store.zookeeper.address import SESSION_SECONDS, ZkAddress, is_zk, parse_zk
-from offerd.wire.proto.mesos_pb2 import MasterInfo
+
+if TYPE_CHECKING:
+    from offerd.wire.proto.mesos_pb2 import MasterInfo
 
 
 class Leader:
     """Use it inside `async with`."""
 
-    def __init__(self, master: str) -> None:
+    def __init__(self, master: str | None = None) -> None:
+        master = default_master() if master is None else master
         self._zk = parse_zk(master) if is_zk(master) else None
         self.login = Login.find(master)
         self._url = None if self._zk else master_url(master, self.login.scheme)
@@ -66,7 +70,7 @@ class Leader:
         except OfferdError as error:
             self._absence = error
 
-    def _on_leader(self, info: MasterInfo | None) -> None:
+    def _on_leader(self, info: "MasterInfo | None") -> None:
         self._absence = NoLeaderError(f"No master is running on {self._zk}.")
         self._url = master_url(info.pid, self.login.scheme) if info else None
         self._elections += info is not None

@@ -11,6 +11,7 @@ from typing import Any
 from offerd.model.errors import InvalidError
 
 VERSION = 1
+DEFAULT_MASTER = "127.0.0.1:5050"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class ClientConfig:
 
 
 _TEXTS = [it.name for it in fields(ClientConfig) if it.name != "masters"]
+
+
+def default_master() -> str:
+    return os.environ.get("OFFERD_MASTER") or next(iter(read_config().masters), DEFAULT_MASTER)
 
 
 def from_environment() -> dict[str, Any]:
