@@ -4,6 +4,7 @@ There is no task or future for a request that needs none: those cost several tim
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from itertools import count
@@ -17,6 +18,7 @@ from offerd.net.http import RECORDIO, Answer, Handler, HttpError, Request, Respo
 from offerd.net.limits import MAX_HEAD_BYTES, SMALL_BODY_BYTES, Limits, body_limit
 
 LINGER_SECONDS = 2  # After a refusal, so that a peer that is still sending gets to read it.
+SERVE_SECONDS = 0.005  # After so long on one peer's pipelined requests, the others get a turn.
 _STREAMED = RECORDIO.encode()
 _numbers = count()
 
@@ -222,6 +224,7 @@ class Connection(asyncio.Protocol):
         """Answer what waits, up to the first request whose answer is not a bare status."""
         waiting, limits = self._waiting, self._limits
         output: list[bytes] = []
+        deadline = time.monotonic() + SERVE_SECONDS
         while waiting and not self._sending:
             request = waiting.popleft()
             if isinstance(request, HttpError):
@@ -238,6 +241,8 @@ class Connection(asyncio.Protocol):
                 answer = _failure(error)
             if type(answer) is Response and answer.bare and request.keep_alive:
                 output.append(answer.bare)
+                if waiting and time.monotonic() > deadline:
+                    self._sending = asyncio.create_task(self._serve_rest())
             elif isinstance(answer, Takeover):
                 self._transport.writelines(output)
                 self._hand_over(answer)
@@ -281,10 +286,14 @@ class Connection(asyncio.Protocol):
             log.exception("a response broke off", path=request.path)
             self._transport.abort()
             return
-        self._sending = None
-        if not (request.keep_alive and request.chunks_allowed):
+        if request.keep_alive and request.chunks_allowed:
+            await self._serve_rest()
+        else:
+            self._sending = None
             self._transport.close()
-            return
+
+    async def _serve_rest(self) -> None:
+        self._sending = None
         if not self._writable:
             self._transport.resume_reading()
         self._serve()
