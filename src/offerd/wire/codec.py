@@ -12,6 +12,7 @@ from offerd.wire.errors import WireError
 from offerd.wire.field_counts import FEW_BYTES, require_few_fields
 from offerd.wire.json_in import from_json, is_map
 from offerd.wire.json_out import ascii_only, renderer
+from offerd.wire.strict_text import is_all_utf8
 
 M = TypeVar("M", bound=Message)
 
@@ -81,6 +82,8 @@ def _serialize(message: Message) -> bytes:
 
 def mend_text(message: M) -> M:
     """Mesos lets a string field hold any bytes, and protobuf then returns `bytes`. Make each a `str`, in place."""
+    if is_all_utf8(message):
+        return message
     field: Any
     for field, value in message.ListFields():
         if field.type == FieldDescriptor.TYPE_STRING:

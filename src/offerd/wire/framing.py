@@ -4,6 +4,10 @@ Two encoded messages of one type, one after the other, are read as their merger.
 once and sent many times.
 """
 
+from functools import lru_cache
+
+CACHED_HEADS = 1 << 13
+
 _ONE_BYTE = [bytes([number]) for number in range(0x80)]
 
 
@@ -13,6 +17,7 @@ def varint(number: int) -> bytes:
     return bytes([number & 0x7F | 0x80]) + varint(number >> 7)
 
 
+@lru_cache(CACHED_HEADS)
 def field_head(number: int, length: int) -> bytes:
     """What precedes `length` bytes of a message, string or bytes field."""
     return varint(number << 3 | 2) + varint(length)
