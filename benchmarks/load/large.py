@@ -35,7 +35,10 @@ class Owner(Framework):
         self.told: dict[str, int] = {}
 
     def acknowledge(self, status) -> None:
-        self.told[status.task_id.value] = status.state
+        if status.uuid:
+            super().acknowledge(status)
+        else:
+            self.told[status.task_id.value] = status.state
 
 
 class Heir(Framework):
@@ -105,13 +108,26 @@ def figures(name: str, spent):
 
 
 async def read_thrice(cluster: Cluster, name: str, check, *request: object):
-    first, *later = reads = [await timed_read(cluster, cluster.frameworks[-1], *request) for _ in range(3)]
+    """Before each read, a task ends on one agent in five. That is one task in a hundred."""
+    fleet, reads = cluster.fleet, []
+    for _ in range(3):
+        chosen = fleet.random.sample(list(fleet.agents.values()), len(fleet.agents) // 5)
+        finished = fleet.finished + len(chosen)
+        for agent in chosen:
+            agent.finish(next(iter(agent.tasks.values())))
+        await cluster.until(lambda finished=finished: fleet.finished == finished)
+        reads.append(await timed_read(cluster, cluster.frameworks[-1], *request))
+    first, *later = reads
     check(json.loads(reads[-1].body))
     yield f"{name}, first, CPU s", first.cpu
     yield f"{name}, first, wall s", first.wall
     yield f"{name}, later, CPU s", statistics.mean(it.cpu for it in later)
     yield f"{name}, later, wall s", statistics.mean(it.wall for it in later)
     yield f"{name}, longest scheduler stall, ms", max(it.stall for it in reads) * 1e3
+
+
+def running(cluster: Cluster, user: str = "nobody") -> int:
+    return sum(it.launch.framework.user == user for agent in cluster.fleet.agents.values() for it in agent.tasks.values())
 
 
 def expect_told(owners: list[Owner], state: str, count: int) -> None:
@@ -122,14 +138,15 @@ def expect_told(owners: list[Owner], state: str, count: int) -> None:
 async def large(cluster: Cluster, scale: float):
     """One framework with 100,000 tasks: it is read in JSON, reconciled both ways, and torn down."""
     [owner] = await populate(cluster, int(5000 * scale), ["nobody"])
-    heir, agents, total = cluster.frameworks[-1], cluster.fleet.agents.values(), owner.launched
+    heir, agents = cluster.frameworks[-1], cluster.fleet.agents.values()
 
     def check(answer: dict) -> None:
-        expect("tasks in GET_STATE", len(answer["get_state"]["get_tasks"]["tasks"]), total)
+        expect("tasks in GET_STATE", len(answer["get_state"]["get_tasks"]["tasks"]), running(cluster))
 
     async for figure in read_thrice(cluster, "GET_STATE JSON", check, "/api/v1", GET_STATE):
         yield figure
 
+    total = running(cluster)
     named = [{"task_id": {"value": name}, "agent_id": it.info.id} for it in agents for name in it.tasks]
     by_name = [named[at : at + TASKS_PER_CALL] for at in range(0, total, TASKS_PER_CALL)]
     for name, calls in {"reconcile all": [[]], "reconcile by name": by_name}.items():
@@ -157,9 +174,8 @@ async def large(cluster: Cluster, scale: float):
 
 async def acls(cluster: Cluster, scale: float):
     """`/state` for a reader who may not see one user in four, or one role in five."""
-    owners = await populate(cluster, int(4000 * scale), ["nobody", "nobody", "nobody", "hidden"] * 5)
-    visible = sum(it.launched for it in owners if it.user == "nobody")
-    async for figure in read_thrice(cluster, "/state", lambda state: expect_tasks(state, visible), "/master/state"):
+    await populate(cluster, int(4000 * scale), ["nobody", "nobody", "nobody", "hidden"] * 5)
+    async for figure in read_thrice(cluster, "/state", lambda it: expect_tasks(it, running(cluster)), "/master/state"):
         yield figure
 
 
