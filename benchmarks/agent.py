@@ -12,7 +12,7 @@ import time
 import psutil
 
 RUN = [sys.executable, "-m", "offerd", "run", "--local", "--cpus", "0.1", "--mem", "32"]
-ROLES = {"master": "master", "agent": "agent", "supervisor/__main__.py": "supervisor", "offerd.cli.keeper": "keeper"}
+ROLES = {"master": "master", "agent": "agent", "supervisor/__main__.py": "supervisor", "offerd.local.keeper": "keeper"}
 SETTLING_SECONDS = 5
 START_TIMEOUT_SECONDS = 300
 

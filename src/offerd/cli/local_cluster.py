@@ -1,13 +1,12 @@
-"""A private master and agents that last as long as a `with` block. `keeper` runs them."""
+"""A private master and agents that last as long as a `with` block. `offerd.local` runs them."""
 
 import argparse
-import json
 import os
 import signal
-import subprocess
 import sys
 from typing import NoReturn, Self
 
+from offerd.local.link import KeeperLink, agent_flags
 from offerd.model.errors import UnavailableError
 
 FIRST_TASK_PORT, LAST_TASK_PORT = 31000, 32000
@@ -19,25 +18,19 @@ class LocalCluster:
 
     def __init__(self, options: argparse.Namespace, master_flags: list[str]) -> None:
         self._agents: int = options.agents or 1
-        self._plan = [master_flags, [self._agent_flags(options, index) for index in range(self._agents)]]
+        self._plan = master_flags, [self._agent_flags(options, index) for index in range(self._agents)]
         self.master = self.directory = ""
 
     def __enter__(self) -> Self:
         os.environ.pop("OFFERD_CA_FILE", None)  # It would have the client speak TLS to this cluster.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "offerd.cli.keeper", json.dumps(self._plan)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._keeper = KeeperLink(*self._plan)
         # Until `Interrupts` takes them: an exception that a signal raises inside an import can be swallowed.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._keeper.communicate()
+        self._keeper.close()
 
     async def ready(self) -> None:
         """Wait until every agent has joined the master."""
@@ -64,30 +57,18 @@ class LocalCluster:
     async def _news(self) -> dict[str, str]:
         import asyncio
 
-        assert self._keeper.stdout
-        loop, readable, pipe = asyncio.get_running_loop(), asyncio.Event(), self._keeper.stdout
+        loop, readable, pipe = asyncio.get_running_loop(), asyncio.Event(), self._keeper.pipe
         loop.add_reader(pipe.fileno(), readable.set)
         try:
             await readable.wait()
         finally:
             loop.remove_reader(pipe.fileno())
-        news: dict[str, str] = json.loads(pipe.readline() or b'{"error": "The local cluster was stopped."}')
+        news = self._keeper.news()
         if "error" in news:
             raise UnavailableError(news["error"])
         return news
 
     def _agent_flags(self, options: argparse.Namespace, index: int) -> list[str]:
-        """Each agent has a host name and task ports of its own, as if it were another machine."""
-        flags = [
-            "--port=0",
-            f"--hostname=127.0.0.{index + 1}",
-            "--registration_backoff_factor=10ms",
-            "--no-switch_user",
-        ]
-        resources = (options.resources or "").strip()
-        if self._agents > 1 and "ports" not in resources and not resources.startswith(("[", "file://")):
-            share = (LAST_TASK_PORT - FIRST_TASK_PORT) // self._agents
-            first = FIRST_TASK_PORT + index * share
-            resources += f";ports:[{first}-{first + share - 1}]"
-        given = {"resources": resources, "attributes": options.attributes}
-        return flags + [f"--{name}={value}" for name, value in given.items() if value]
+        share = (LAST_TASK_PORT - FIRST_TASK_PORT) // self._agents
+        ports = range(FIRST_TASK_PORT + index * share, FIRST_TASK_PORT + (index + 1) * share)
+        return agent_flags(index + 1, options.resources, options.attributes, ports if self._agents > 1 else None)

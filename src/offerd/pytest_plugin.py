@@ -1,0 +1,36 @@
+"""The fixture `offerd_cluster`. pytest loads this module in every run, so it imports the rest only when it is used."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from offerd.testing import Cluster
+
+LOG_LINES = 20
+_LOGIN = ("PRINCIPAL", "SECRET", "AGENT_SECRET", "CA_FILE", "CERT_FILE", "KEY_FILE")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "offerd(agents, resources, attributes, master_flags, agent_flags): describe the offerd_cluster"
+    )
+
+
+@pytest.fixture
+def offerd_cluster(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator["Cluster"]:
+    """A master and agents of the test's own, at `$OFFERD_MASTER`. `@pytest.mark.offerd` describes them."""
+    from offerd.testing import Cluster
+
+    marks = list(request.node.iter_markers("offerd"))  # The test's own first.
+    if any(mark.args for mark in marks):
+        raise TypeError("The offerd mark takes only keywords, as in @pytest.mark.offerd(agents=2).")
+    with Cluster(**{name: value for mark in reversed(marks) for name, value in mark.kwargs.items()}) as cluster:
+        monkeypatch.setenv("OFFERD_MASTER", cluster.address)
+        for name in _LOGIN:  # They are meant for another cluster.
+            monkeypatch.delenv(f"OFFERD_{name}", raising=False)
+        yield cluster
+        for daemon in (cluster.master, *cluster.agents):  # pytest shows these under a failure.
+            tail = "\n".join(daemon.log.splitlines()[-LOG_LINES:])
+            request.node.add_report_section("teardown", f"log of {daemon.name}", tail)
