@@ -10,9 +10,9 @@ from typing import Self
 from google.protobuf.message import DecodeError
 from yarl import URL
 
-from offerd.client.connection import BrokenError, Connection, Response
 from offerd.client.login import Login
 from offerd.model import errors
+from offerd.net.outbound import BrokenError, Connection, Response
 from offerd.wire.errors import WireError
 
 __all__ = ["ANSWER_SECONDS", "ELECTION_SECONDS", "JSON", "PROTOBUF", "Http", "NoLeaderError", "Response", "UnreachableError"]
