@@ -60,9 +60,14 @@ class Heir(Framework):
 
 
 class Host(Agent):
-    """It can fall silent, and counts what it is told to shut down."""
+    """It says where each task runs, can fall silent, and counts what it is told to shut down."""
 
     is_silent, missed, due_at, shutdowns = False, 0, 0.0, 0
+
+    def status(self, launch, state: str, **more: object) -> dict:
+        address = {"ip_addresses": [{"protocol": "IPv4", "ip_address": self.link.address.partition(":")[0]}]}
+        container = {"container_id": {"value": f"container-of-{launch.task.name}"}, "network_infos": [address]}
+        return super().status(launch, state, container_status=container, **more)
 
     def PingSlaveMessage(self, ping) -> None:
         if not self.is_silent:
@@ -127,7 +132,9 @@ async def read_thrice(cluster: Cluster, name: str, check, *request: object):
 
 
 def running(cluster: Cluster, user: str = "nobody") -> int:
-    return sum(it.launch.framework.user == user for agent in cluster.fleet.agents.values() for it in agent.tasks.values())
+    return sum(
+        it.launch.framework.user == user for agent in cluster.fleet.agents.values() for it in agent.tasks.values()
+    )
 
 
 def expect_told(owners: list[Owner], state: str, count: int) -> None:

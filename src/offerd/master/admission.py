@@ -16,7 +16,8 @@ from offerd.master.offers import offer_part
 from offerd.master.records import Agent
 from offerd.master.reports import Report, read_registration, read_reregistration
 from offerd.master.state import Master
-from offerd.master.tasks import report_known, unlist_unreachable
+from offerd.master.statuses import report_known
+from offerd.master.tasks import unlist_unreachable
 from offerd.model.errors import InvalidError
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal

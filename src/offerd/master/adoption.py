@@ -6,7 +6,8 @@ from offerd.master.pledges import pledges_of
 from offerd.master.records import Agent, Executor, Listing, Task
 from offerd.master.reports import Report
 from offerd.master.state import Master
-from offerd.master.tasks import add_executor, add_task, complete_task, ids_of, master_status, remove_executor
+from offerd.master.statuses import about, master_status
+from offerd.master.tasks import add_executor, add_task, complete_task, remove_executor
 from offerd.master.updates import send_kill
 from offerd.model.secrecy import shown_containers, shown_health_checks
 from offerd.model.states import TERMINAL_TASK_STATES
@@ -24,8 +25,9 @@ def doubts(master: Master, agent: Agent, report: Report) -> list[internal.Reconc
                 doubts[framework.id] = internal.ReconcileTasksMessage(
                     framework_id=framework.info.id, framework=framework.info
                 )
-            status = master_status(master, framework, task.state, reason, "Reconciliation request", **ids_of(task))
-            doubts[framework.id].statuses.add().ParseFromString(status.SerializeToString())
+            subject = about(task.id, agent.id, task.executor_id)
+            status = master_status(master, framework, task.state, reason, "Reconciliation request", subject)
+            doubts[framework.id].statuses.add().ParseFromString(status)
     return list(doubts.values())
 
 

@@ -7,7 +7,8 @@ from offerd.allocator import Acceptance
 from offerd.master.authority import authorize_tasks
 from offerd.master.records import Agent, Executor, Framework, Listing, Task, TaskState
 from offerd.master.state import Master
-from offerd.master.tasks import Reason, add_executor, add_task, refuse_task
+from offerd.master.statuses import Reason
+from offerd.master.tasks import add_executor, add_task, refuse_task
 from offerd.master.validation.claims import Claim, check_together
 from offerd.master.validation.executors import ExecutorSpec, group_executor, task_executor
 from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
@@ -176,7 +177,7 @@ def fail_tasks(
     state: TaskState = pb.TASK_ERROR,
 ) -> None:
     for task in tasks:
-        refuse_task(master, framework, state, reason, message, task_id=task.task_id, agent_id=task.agent_id)
+        refuse_task(master, framework, state, reason, message, task)
 
 
 def _check_no_id(operation: views.Offer.Operation) -> None:

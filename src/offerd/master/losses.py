@@ -15,7 +15,8 @@ from offerd.master import events
 from offerd.master.feedback import abandon_operations
 from offerd.master.records import Agent, Capability, Task, TaskState
 from offerd.master.state import Master
-from offerd.master.tasks import Reason, complete_task, declare, remove_executor, remove_task, unlist_unreachable
+from offerd.master.statuses import Reason
+from offerd.master.tasks import complete_task, declare, remove_executor, remove_task, unlist_unreachable
 from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
@@ -208,4 +209,4 @@ def _end(master: Master, task: Task, fate: Fate, message: str, since: pb.TimeInf
 def _declare(master: Master, task: Task, fate: Fate, message: str, since: pb.TimeInfo | None = None) -> None:
     is_plain = fate is GONE and Capability.PARTITION_AWARE not in task.framework.capabilities
     reason = REMOVED.reason if is_plain else fate.reason
-    declare(master, task, fate.task_state, reason, message, unreachable_time=since)
+    declare(master, task, fate.task_state, reason, message, since)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from offerd.master.records import Framework
 from offerd.master.state import Master
-from offerd.master.tasks import report, report_known
+from offerd.master.statuses import about, report, report_known
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
@@ -34,8 +34,8 @@ def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_i
         state, finding = pb.TASK_GONE_BY_OPERATOR, "gone"
     else:
         state, finding = pb.TASK_UNKNOWN, "unknown"
-    details = {"task_id": task_id, "agent_id": agent_id or None, "unreachable_time": since}
-    report(master, framework, state, RECONCILIATION, f"Reconciliation: Task is {finding}", **details)
+    subject = about(task_id, agent_id, since=since)
+    report(master, framework, state, RECONCILIATION, f"Reconciliation: Task is {finding}", subject)
 
 
 def _answers(master: Master, framework: Framework, call: views.SchedulerCall.Reconcile) -> Iterator[None]:

@@ -4,18 +4,15 @@ Its resources are free as soon as the agent says that it has ended. It stays lis
 that, and is then one of the framework's completed tasks.
 """
 
-from typing import Any, TypeAlias
-
 from offerd.master import events
-from offerd.master.records import Capability, Executor, Framework, Listing, Task, TaskState
+from offerd.master.records import Executor, Framework, Listing, Task, TaskState
 from offerd.master.state import Master
-from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
+from offerd.master.statuses import Reason, about, master_status
+from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
 MAX_STATUSES = 32  # In one task's history. Only a task that swings between two states reaches it.
-
-Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
 
 _PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED)
 
@@ -98,48 +95,27 @@ def complete_task(master: Master, task: Task) -> None:
     task.framework.completed_tasks.append(task.listing)
 
 
-def declare(master: Master, task: Task, state: TaskState, reason: Reason, message: str, **more: Any) -> None:
+def declare(
+    master: Master, task: Task, state: TaskState, reason: Reason, message: str, since: pb.TimeInfo | None = None
+) -> None:
     """Record a state that the master has decided on, and tell the framework."""
-    status = master_status(master, task.framework, state, reason, message, **ids_of(task), **more)
-    task.framework.send(events.update(status.SerializeToString()))
+    subject = about(task.id, task.agent.id, task.executor_id, since)
+    status = _tell(task.framework, master_status(master, task.framework, state, reason, message, subject))
     record_status(master, task, status, status.state)
 
 
-def report(master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, **more: Any) -> None:
-    """Tell the framework of a state, and record nothing."""
-    framework.send(events.update(master_status(master, framework, state, reason, message, **more).SerializeToString()))
-
-
 def refuse_task(
-    master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, **more: Any
+    master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, task: views.TaskInfo
 ) -> None:
-    """`report`, of a task that was never launched."""
-    status = master_status(master, framework, state, reason, message, **more)
-    framework.send(events.update(status.SerializeToString()))
+    """Tell the framework of a task that was never launched."""
+    subject = about(task.task_id, task.agent_id)
+    status = _tell(framework, master_status(master, framework, state, reason, message, subject))
     _count(master, framework, status.state, status)
 
 
-def report_known(master: Master, task: Task, state: TaskState, reason: Reason, message: str) -> None:
-    """`report`, with what the task's last status said of its health and its container."""
-    details = {}
-    if history := views.Task.FromString(task.listing.encoded).statuses:
-        fields = views.TaskStatus.FromString(history[-1]).ListFields()
-        details = {it.name: value for it, value in fields if it.name in ("healthy", "check_status", "container_status")}
-    report(master, task.framework, state, reason, message, **ids_of(task), **details)
-
-
-def master_status(
-    master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, **more: Any
-) -> views.TaskStatus:
-    """It has no `uuid`: it is not sent again, and not acknowledged."""
-    if state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in framework.capabilities:
-        state = pb.TASK_LOST
-    source, now = pb.TaskStatus.SOURCE_MASTER, master.clock.time()
-    return views.TaskStatus(state=state, source=source, reason=reason, message=message, timestamp=now, **more)
-
-
-def ids_of(task: Task) -> dict[str, bytes | None]:
-    return {"task_id": task.id, "agent_id": task.agent.id, "executor_id": task.executor_id or None}
+def _tell(framework: Framework, status: bytes) -> views.TaskStatus:
+    framework.send(events.update(status))
+    return views.TaskStatus.FromString(status)
 
 
 def add_executor(master: Master, executor: Executor) -> None:

@@ -249,6 +249,53 @@ class TaskStatus(_message.Message):
 Global___TaskStatus: _TypeAlias = TaskStatus  # noqa: Y015
 
 @_typing.final
+class TaskHistory(_message.Message):
+    """mesos.v1.Task"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Details(_message.Message):
+        """mesos.v1.TaskStatus"""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        HEALTHY_FIELD_NUMBER: _builtins.int
+        CONTAINER_STATUS_FIELD_NUMBER: _builtins.int
+        CHECK_STATUS_FIELD_NUMBER: _builtins.int
+        healthy: _builtins.bool
+        container_status: _builtins.bytes
+        check_status: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            healthy: _builtins.bool | None = ...,
+            container_status: _builtins.bytes | None = ...,
+            check_status: _builtins.bytes | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["check_status", b"check_status", "container_status", b"container_status", "healthy", b"healthy"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["check_status", b"check_status", "container_status", b"container_status", "healthy", b"healthy"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STATUSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskHistory.Details]: ...
+    def __init__(
+        self,
+        *,
+        statuses: _abc.Iterable[Global___TaskHistory.Details] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["statuses", b"statuses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TaskHistory: _TypeAlias = TaskHistory  # noqa: Y015
+
+@_typing.final
 class Offer(_message.Message):
     """mesos.v1.Offer"""
 
