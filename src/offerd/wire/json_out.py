@@ -34,20 +34,23 @@ class Renderer:
     """The JSON of one type of message. `fragments[data]` can be placed in any value that msgspec encodes."""
 
     def __init__(self, descriptor: Any) -> None:
-        self._parse = _shallow_class(descriptor).FromString
-        self._fields = {field.number: (field.name, _converter(field)) for field in descriptor.fields}
+        shallow = _shallow_class(descriptor)
+        self._parse = shallow.FromString
+        # Holding these keys also saves protobuf from making and freeing an object for each field that it lists.
+        keys = shallow.DESCRIPTOR.fields_by_number
+        self._fields = {keys[field.number]: (field.name, _converter(field)) for field in descriptor.fields}
         # Mesos writes an unset field if the schema gives it a default.
         self._defaults = {
             field.name: _default(field)
             for field in descriptor.fields
             if field.has_default_value and not field.GetOptions().deprecated
         }
-        self.fragments: Memo[bytes, msgspec.Raw] = Memo(lambda data: msgspec.Raw(self.render(data)))
+        self.fragments: Memo[bytes, msgspec.Raw] = Memo(lambda data: msgspec.Raw(_encode(self.members(data))))
 
     def members(self, data: bytes) -> dict[str, Any]:
         members, fields = self._defaults.copy(), self._fields
         for field, value in self._parse(data).ListFields():
-            name, convert = fields[field.number]
+            name, convert = fields[field]
             members[name] = convert(value) if convert else value
         return members
 
@@ -114,7 +117,7 @@ def _item_converter(field: Any) -> Convert | None:
 
 
 def _text(data: bytes) -> str:
-    return data.decode(errors="replace")
+    return data.decode("utf-8", "replace")
 
 
 def json_number(number: float) -> float | str:
