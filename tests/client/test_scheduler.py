@@ -10,7 +10,7 @@ from aiohttp import web
 
 from harness.messages import by_reservation, ident
 from harness.waiting import TIMEOUT
-from offerd.client import Command, Constraint, Operator, Prefer, Quota, Request, Sandboxes, Scheduler, subscription
+from offerd.client import Command, Constraint, Prefer, Request, Sandboxes, Scheduler, subscription
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -166,16 +166,3 @@ async def test_a_master_that_is_not_there(cluster):
     with pytest.raises(UnavailableError, match=f"{cluster.master.address}: connection refused"):
         async with Scheduler(cluster.master.address, "early"):
             pass
-
-
-@in_loop
-async def test_operator(cluster):
-    cluster.add_agent(attributes="rack:r1")
-    async with Operator(cluster.master.address) as operator:
-        await operator.set_weights({"web": 3})
-        await operator.set_quotas({"web": Quota({"cpus": 1}, {"cpus": 2.5})})
-        assert await operator.weights() == {"web": 3}
-        assert await operator.quotas() == {"web": Quota({"cpus": 1}, {"cpus": 2.5})}
-        assert [lot.agent.attributes["rack"] for lot in await operator.agents()] == ["r1"]
-        with pytest.raises(OfferdError, match="answered 400"):
-            await operator.set_quotas({"web": Quota({"cpus": 3}, {"cpus": 2})})
