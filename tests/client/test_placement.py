@@ -51,19 +51,18 @@ RACKS = [
 
 
 @pytest.mark.parametrize(
-    ("wishes", "used", "expected"),
+    ("wishes", "earlier", "expected"),
     [
-        ({"constraints": [Constraint.parse("rack=r1")]}, "", "aa"),
-        ({"constraints": [Constraint.parse("rack != r2"), Constraint.parse("hostname!=d")]}, "", "aa"),
-        ({"one_per": "hostname"}, "b", "acd"),
-        ({"one_per": "rack"}, "", "ab"),
-        ({"same": "rack"}, "", "bbc"),
-        ({"same": "rack"}, "a", "aa"),
+        ({"constraints": [Constraint.parse("rack=r1")]}, {}, "aa"),
+        ({"constraints": [Constraint.parse("rack != r2"), Constraint.parse("hostname!=d")]}, {}, "aa"),
+        ({"one_per": "hostname"}, {"occupied": {"b"}}, "acd"),
+        ({"one_per": "rack"}, {}, "ab"),
+        ({"same": "rack"}, {}, "bbc"),
+        ({"same": "rack"}, {"same": "r1"}, "aa"),
     ],
 )
-def test_where_tasks_go(wishes, used, expected):
-    agents = [it.agent for it in RACKS if it.agent.id in used]
-    assert "".join(hosts(place(Request(mem=0, **wishes), 9, RACKS, agents))) == expected
+def test_where_tasks_go(wishes, earlier, expected):
+    assert "".join(hosts(place(Request(mem=0, **wishes), 9, RACKS, **earlier))) == expected
 
 
 @pytest.mark.parametrize(

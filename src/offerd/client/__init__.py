@@ -10,20 +10,45 @@ A name is loaded on first use, so that a program pays only for what it uses. Eac
 """
 
 _NAMES = {
+    "client.checks": ["Check", "HealthCheck"],
+    "client.command": ["Command"],
+    "client.events": ["Downtime", "Failure", "InverseOffer", "Message", "OperationResult"],
+    "client.executor": ["Assignment", "Executor"],
     "client.job": ["Job"],
+    "client.offers": ["Offer", "Portion"],
     "client.operator": ["Operator", "Quota"],
     "client.placement": ["Agent"],
     "client.request": ["Constraint", "Prefer", "Request"],
     "client.sandbox": ["Sandboxes"],
     "client.scheduler": ["Scheduler"],
     "client.subscription": ["FrameworkError"],
-    "client.tasks": ["Command", "Slot", "Task"],
-    "model.errors": ["ConflictError", "ForbiddenError", "InvalidError", "NotFoundError", "OfferdError", "UnavailableError", "UnsupportedError"],
+    "client.tasks": ["Slot", "Task"],
+    "model.errors": [
+        "ConflictError",
+        "ForbiddenError",
+        "InvalidError",
+        "NotFoundError",
+        "OfferdError",
+        "UnavailableError",
+        "UnsupportedError",
+    ],
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from offerd.client.checks import Check as Check
+    from offerd.client.checks import HealthCheck as HealthCheck
+    from offerd.client.command import Command as Command
+    from offerd.client.events import Downtime as Downtime
+    from offerd.client.events import Failure as Failure
+    from offerd.client.events import InverseOffer as InverseOffer
+    from offerd.client.events import Message as Message
+    from offerd.client.events import OperationResult as OperationResult
+    from offerd.client.executor import Assignment as Assignment
+    from offerd.client.executor import Executor as Executor
     from offerd.client.job import Job as Job
+    from offerd.client.offers import Offer as Offer
+    from offerd.client.offers import Portion as Portion
     from offerd.client.operator import Operator as Operator
     from offerd.client.operator import Quota as Quota
     from offerd.client.placement import Agent as Agent
@@ -33,7 +58,6 @@ if TYPE_CHECKING:
     from offerd.client.sandbox import Sandboxes as Sandboxes
     from offerd.client.scheduler import Scheduler as Scheduler
     from offerd.client.subscription import FrameworkError as FrameworkError
-    from offerd.client.tasks import Command as Command
     from offerd.client.tasks import Slot as Slot
     from offerd.client.tasks import Task as Task
     from offerd.model.errors import ConflictError as ConflictError

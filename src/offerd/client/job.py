@@ -1,160 +1,146 @@
-"""The tasks of one request, from waiting for a place to their end."""
+"""A job as its user sees it, and the record of its tasks."""
 
 import asyncio
+import re
 import secrets
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Mapping
 
-from offerd.client.placement import Agent, Lot, Place, place
-from offerd.client.request import Prefer, Request
-from offerd.client.tasks import Command, Slot, Task
+from offerd.client.command import Command
+from offerd.client.placement import Place, ports_of
+from offerd.client.request import Request
+from offerd.client.tasks import Slot, Task, sandbox_of
 from offerd.model.errors import InvalidError
-from offerd.model.ranges import Ranges
 from offerd.model.resource_encoding import to_messages
-from offerd.model.states import TASK_STATE_NAMES
 from offerd.wire.proto import mesos_pb2 as pb
 
-MAX_PLACEMENTS = 10  # Of one task whose launches keep being dropped.
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")  # It starts the IDs of the job's tasks, up to their first dot.
 
 
 class Job:
-    """Made by `Scheduler.submit`. Read it with either `updates` or `wait`."""
+    """Tasks that belong together. `Scheduler.submit` makes one, and so does a launch on an offer."""
 
-    def __init__(self, request: Request, command: Command | Callable[[Slot], Command], retries: int = 0) -> None:
-        if retries and request.gang:
-            raise InvalidError("A gang's tasks cannot be retried one by one, since they know each other's addresses.")
-        self.id = secrets.token_hex(4)
-        self.request = request
-        self.live: dict[str, Task] = {}
+    request: Request  # Only a job from `Scheduler.submit` has one.
+
+    def __init__(self, job_id: str) -> None:
+        self.id = job_id  # Its name, if it was given one.
+        self.live: dict[str, Task] = {}  # By ID, the tasks that have been launched and have not ended.
         self.launched = 0
         self.killed = False
-        # The master draws on reservations first, so the other strategies must choose from whole offers.
-        self.uses_requests = request.prefer == Prefer.RESERVED
-        self._command = command
-        self._next_index = 0
-        self._dropped: list[int] = []
-        self._drops: Counter[int] = Counter()
-        self._retries = retries
-        self._failures: Counter[int] = Counter()
-        self._used: dict[int, Agent] = {}  # By task index; only kept where it narrows the next placement.
-        self._updates: asyncio.Queue[Task | Exception | None] = asyncio.Queue()
+        self._latest: dict[int, Task] = {}
+        self._updates: asyncio.Queue[Task | None] = asyncio.Queue()
+        self._closed = asyncio.Event()
+        self._error: Exception | None = None
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}: {self.waiting} waiting, {len(self.live)} live, {self.launched} launched>"
 
     @property
     def waiting(self) -> int:
         """How many tasks have no place yet."""
-        return 0 if self.killed else self.request.count - self._next_index + len(self._dropped)
+        return 0
 
     @property
     def done(self) -> bool:
         return not self.waiting and not self.live
 
+    @property
+    def tasks(self) -> list[Task]:
+        """The last try of every task that has been launched, by index."""
+        return [self._latest[index] for index in sorted(self._latest)]
+
     async def updates(self) -> AsyncIterator[Task]:
-        """Each task whenever its state changes, until all have ended. Raises if the scheduler cannot go on."""
-        while isinstance(update := await self._updates.get(), Task):
+        """Each task whenever it changes, until all have ended. Each update is read once, and none is missed."""
+        while update := await self._updates.get():
             yield update
-        self._updates.put_nowait(update)  # For the next reader.
-        if update:
-            raise update
+        self._updates.put_nowait(None)  # For the next reader.
+        if self._error:
+            raise self._error
 
     async def wait(self) -> list[Task]:
-        """The last try of every task that was launched, by index, once all have ended."""
-        last = {task.index: task async for task in self.updates() if task.ended}
-        return [last[index] for index in sorted(last)]
+        """`tasks`, once all have ended. This and `updates` raise if the scheduler cannot go on."""
+        await self._closed.wait()
+        if self._error:
+            raise self._error
+        return self.tasks
 
-    # The rest is for the scheduler.
 
-    def find_places(self, lots: Sequence[Lot]) -> list[Place]:
-        return place(self.request, self.waiting, lots, list(self._used.values()))
+class TrackedJob(Job):
+    """The scheduler's side of a job. A task that ends is not replaced."""
 
-    def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
-        slots = [Slot(self._take_index(), it.lot.agent, _ports(it)) for it in places]
-        shared = {"OFFERD_TASK_COUNT": str(self.request.count)} | (_gang_variables(slots) if self.request.gang else {})
-        self.launched += len(slots)
-        return [self._launch(slot, it, shared, framework) for slot, it in zip(slots, places, strict=True)]
+    def __init__(self, name: str | None) -> None:
+        if name is not None and not _NAME.fullmatch(name):
+            raise InvalidError(f"{name!r} cannot name a job. Use up to 100 letters, digits, '-' and '_'.")
+        super().__init__(name or secrets.token_hex(4))
+        self._name = name
 
-    def record(self, status: pb.TaskStatus) -> Task | None:
+    def describe(
+        self, command: Command, index: int, where: Place, framework: pb.FrameworkInfo, variables: Mapping[str, str]
+    ) -> pb.TaskInfo:
+        agent, ports = where.lot.agent, ports_of(where.resources)
+        info = pb.TaskInfo(
+            name=self._name or framework.name,
+            task_id=pb.TaskID(value=f"{self.id}.{index}{self._suffix(index)}"),
+            agent_id=pb.AgentID(value=agent.id),
+            resources=to_messages(where.resources, where.lot.role),
+        )
+        own = {"OFFERD_TASK_INDEX": str(index), "OFFERD_HOST": agent.hostname}
+        if ports:
+            own |= {"OFFERD_PORT": str(ports[0]), "OFFERD_PORTS": ",".join(map(str, ports))}
+        command.fill(info, ports, {**variables, **own})
+        return info
+
+    def start(self, info: pb.TaskInfo, slot: Slot, framework_id: str, executor_id: str | None = None) -> Task:
+        task_id, executor_id = info.task_id.value, executor_id or info.executor.executor_id.value or None
+        labels = {label.key: label.value for label in info.labels.labels}
+        sandbox = sandbox_of(framework_id, task_id, executor_id)
+        return self.add(Task(task_id, slot, sandbox, name=info.name, labels=labels, executor_id=executor_id))
+
+    def add(self, task: Task) -> Task:
+        self.live[task.id] = self._latest[task.index] = task
+        self.launched += 1
+        return task
+
+    def adopt(self, task: Task) -> bool:
+        """Take a task that an earlier scheduler launched, if it is wanted."""
+        if not self.killed:
+            self._updates.put_nowait(self.add(task))
+        return not self.killed
+
+    def record(self, status: pb.TaskStatus, was_killed: bool) -> Task | None:
         """The task in its new state, or None if that is no news to the job's reader."""
         before = self.live[status.task_id.value]
-        if (state := TASK_STATE_NAMES[status.state]) == before.state:
+        task = before.after(status)
+        if not _is_news(before, task, is_report=bool(status.uuid)):
             return None
-        reason = pb.TaskStatus.Reason.Name(status.reason) if status.HasField("reason") else None
-        task = self.live[before.id] = replace(before, state=state, reason=reason, message=status.message)
+        self.live[task.id] = self._latest[task.index] = task
         if task.ended:
             del self.live[task.id]
-        if _never_ran(before, status) and self._may_place_again(task):
-            self._drops[task.index] += 1
-            self._place_again(task.index)
-            if before.state == "TASK_STAGING":
+            if not (ended := self._follow_up(before, task, was_killed)):
                 return None
-            task = replace(task, is_retried=True)
-        elif task.ended and not task.succeeded and not self.killed and self._failures[task.index] < self._retries:
-            self._failures[task.index] += 1
-            self._place_again(task.index)
-            task = replace(task, is_retried=True)
+            task = self._latest[task.index] = ended
         self._updates.put_nowait(task)
         return task
 
+    def kill(self) -> None:
+        self.killed = True
+
     def close(self, error: Exception | None = None) -> None:
-        self._updates.put_nowait(error)
+        self._error = self._error or error
+        self._updates.put_nowait(None)
+        self._closed.set()
 
-    def _may_place_again(self, task: Task) -> bool:
-        # The other tasks of a gang have been told this one's address.
-        return not (self.killed or self.request.gang) and self._drops[task.index] + 1 < MAX_PLACEMENTS
+    def _suffix(self, index: int) -> str:
+        """A name is used again, also by later schedulers, and a task's ID must not be."""
+        return f".{secrets.token_hex(4)}" if self._name else ""
 
-    def _place_again(self, index: int) -> None:
-        self._dropped.append(index)
-        if len(self._dropped) == self._next_index:
-            self._used.clear()
-        elif self.request.one_per:  # With `same` alone, the one entry stands for all the tasks.
-            self._used.pop(index, None)
-
-    def _take_index(self) -> int:
-        if self._dropped:
-            return self._dropped.pop()
-        self._next_index += 1
-        return self._next_index - 1
-
-    def _launch(self, slot: Slot, where: Place, shared: dict[str, str], framework: pb.FrameworkInfo) -> pb.TaskInfo:
-        failures = self._failures[slot.index]
-        earlier = self._drops[slot.index] + failures
-        info = pb.TaskInfo(
-            name=framework.name,
-            task_id=pb.TaskID(value=f"{self.id}.{slot.index}" + (f".{earlier}" if earlier else "")),
-            agent_id=pb.AgentID(value=slot.agent.id),
-            resources=to_messages(where.resources, framework.roles[0]),
-        )
-        own = {"OFFERD_TASK_INDEX": str(slot.index), "OFFERD_HOST": slot.agent.hostname}
-        if self._retries:
-            own["OFFERD_TASK_RETRY"] = str(failures)
-        if slot.ports:
-            own["OFFERD_PORTS"] = ",".join(map(str, slot.ports))
-        (self._command if isinstance(self._command, Command) else self._command(slot)).fill(info, shared | own)
-        executor_id = info.executor.executor_id.value or info.task_id.value
-        sandbox = f"/frameworks/{framework.id.value}/executors/{executor_id}/runs/latest"
-        self.live[info.task_id.value] = Task(info.task_id.value, slot, sandbox)
-        if self.request.one_per or (self.request.same and not self._used):
-            self._used[slot.index] = slot.agent
-        return info
+    def _follow_up(self, before: Task, task: Task, was_killed: bool) -> Task | None:
+        """What the reader is told of a task that has ended."""
+        return task
 
 
-def _never_ran(before: Task, status: pb.TaskStatus) -> bool:
-    """Dropped, or not known on its own agent although no update of it was ever acknowledged: the call was lost."""
-    if status.state == pb.TASK_DROPPED:
-        return before.state in ("TASK_STAGING", "TASK_STARTING")
-    return (
-        before.state == "TASK_STAGING"
-        and status.state == pb.TASK_GONE
-        and status.reason == pb.TaskStatus.REASON_RECONCILIATION
-    )
-
-
-def _ports(where: Place) -> tuple[int, ...]:
-    return tuple(sorted(port for span in where.resources.members.values() if isinstance(span, Ranges) for port in span))
-
-
-def _gang_variables(slots: Sequence[Slot]) -> dict[str, str]:
-    return {
-        "OFFERD_GANG_HOSTS": ",".join(slot.agent.hostname for slot in slots),
-        "OFFERD_GANG_ADDRESSES": ",".join(":".join([slot.agent.hostname, *map(str, slot.ports)]) for slot in slots),
-    }
+def _is_news(before: Task, task: Task, is_report: bool) -> bool:
+    """Updates are repeated, and one from the master lacks the executor's words."""
+    if (task.state, task.healthy, task.check) != (before.state, before.healthy, before.check):
+        return True
+    has_words = bool(task.data or (task.message and task.executor_id))
+    return is_report and has_words and (task.data, task.message) != (before.data, before.message)

@@ -1,7 +1,7 @@
 """Fitting tasks into what agents offer. Nothing here does any input or output."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from offerd.client.request import HOSTNAME, REGION, ZONE, Prefer, Request
 from offerd.model.kinds import Kind
 from offerd.model.ranges import Ranges
 from offerd.model.resource_decoding import from_messages
-from offerd.model.resources import Amount, Resources
+from offerd.model.resources import Amount, Quantities, Resources
 from offerd.model.scalars import UNIT
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -44,11 +44,15 @@ class Agent:
 
 @dataclass(eq=False)
 class Lot:
-    """What is free on one agent, with the offers that it was merged from."""
+    """What is free on one agent for one role, with the offers that it was merged from."""
 
     agent: Agent
     free: Resources
-    offer_ids: list[str] = field(default_factory=list)
+    offers: list[pb.Offer] = field(default_factory=list)
+
+    @property
+    def role(self) -> str:
+        return self.offers[0].allocation_info.role
 
 
 class Place(NamedTuple):
@@ -57,34 +61,45 @@ class Place(NamedTuple):
 
 
 def merge_offers(offers: Iterable[pb.Offer]) -> list[Lot]:
-    lots: dict[str, Lot] = {}
+    """Offers to different roles stay apart, since one call cannot accept both."""
+    lots: dict[tuple[str, str], Lot] = {}
     for offer in offers:
         agent_id, resources = offer.agent_id.value, from_messages(offer.resources)
-        if lot := lots.get(agent_id):
+        if lot := lots.get(key := (agent_id, offer.allocation_info.role)):
             lot.free += resources
         else:
-            lot = lots[agent_id] = Lot(Agent.of(agent_id, offer, offer.url), resources)
-        lot.offer_ids.append(offer.id.value)
+            lot = lots[key] = Lot(Agent.of(agent_id, offer, offer.url), resources)
+        lot.offers.append(offer)
     return list(lots.values())
 
 
-def is_usable(kind: Kind, prefer: Prefer) -> bool:
+def is_usable(kind: Kind, prefer: Prefer | str) -> bool:
     """Volumes and special disks belong to someone, and revocable resources can be taken back."""
-    return not (kind.has_disk_info or kind.revocable) and (kind.reserved or prefer != Prefer.RESERVED_ONLY)
+    barred = Prefer.UNRESERVED_ONLY if kind.reserved else Prefer.RESERVED_ONLY
+    return not (kind.has_disk_info or kind.revocable) and prefer != barred
 
 
 def take(free: Resources, request: Request) -> Resources | None:
-    """One task's resources out of `free`, or None. Each name is filled in the preferred order, mixing if need be."""
-    lacking = dict(request.quantities)
-    direction = 1 if request.prefer == Prefer.UNRESERVED else -1
+    """One task's resources out of `free`, or None."""
+    return take_quantities(free, request.quantities, request.prefer)
+
+
+def take_quantities(free: Resources, quantities: Quantities, prefer: Prefer | str) -> Resources | None:
+    """Each name is filled in the preferred order, mixing if need be."""
+    lacking = dict(quantities)
+    direction = 1 if prefer == Prefer.UNRESERVED else -1
     taken: list[tuple[Kind, Amount]] = []
     for kind, amount in sorted(free.items(), key=lambda entry: direction * len(entry[0].roles)):
-        if not (wanted := lacking.get(kind.name)) or not is_usable(kind, request.prefer):
+        if not (wanted := lacking.get(kind.name)) or not is_usable(kind, prefer) or isinstance(amount, frozenset):
             continue
-        part = amount.lowest(wanted // UNIT) if isinstance(amount, Ranges) else min(wanted, quantity(amount))
+        part = amount.lowest(wanted // UNIT) if isinstance(amount, Ranges) else min(wanted, amount)
         taken.append((kind, part))
         lacking[kind.name] -= quantity(part)
     return None if any(lacking.values()) else Resources.of(taken)
+
+
+def ports_of(resources: Resources) -> tuple[int, ...]:
+    return tuple(sorted(port for kind, ports in resources.members.items() if kind.name == "ports" for port in ports))
 
 
 def quantity(amount: Amount) -> int:
@@ -94,24 +109,28 @@ def quantity(amount: Amount) -> int:
     return UNIT * (amount.size if isinstance(amount, Ranges) else len(amount))
 
 
-def place(request: Request, count: int, lots: Iterable[Lot], used: Sequence[Agent] = ()) -> list[Place]:
-    """Places for up to `count` tasks, beside those that the job has put on the `used` agents."""
+def place(
+    request: Request, count: int, lots: Iterable[Lot], occupied: Container[str] = (), same: str | None = None
+) -> list[Place]:
+    """Places for up to `count` tasks. Earlier tasks have the `occupied` values of `one_per`, and that of `same`."""
     groups: defaultdict[str | None, list[Lot]] = defaultdict(list)
     for lot in lots:
         if lot.agent.suits(request):
             groups[_value(lot.agent, request.same)].append(lot)
-    candidates = [groups[_value(used[0], request.same)]] if used else groups.values()
-    return max((list(islice(_places(request, group, used), count)) for group in candidates), key=len, default=[])
+    candidates = groups.values() if same is None else [groups[same]]
+    return max((list(islice(_places(request, group, occupied), count)) for group in candidates), key=len, default=[])
 
 
-def _places(request: Request, lots: list[Lot], used: Sequence[Agent]) -> Iterator[Place]:
-    occupied = {_value(agent, request.one_per) for agent in used} if request.one_per else set()
+def _places(request: Request, lots: list[Lot], occupied: Container[str]) -> Iterator[Place]:
+    chosen: set[str] = set()
     for lot in lots:
         free, value = lot.free, _value(lot.agent, request.one_per)
-        while value not in occupied and (resources := take(free, request)):
-            free -= resources
-            if request.one_per:
-                occupied.add(value)
+        if value is None:
+            while resources := take(free, request):
+                free -= resources
+                yield Place(lot, resources)
+        elif value not in occupied and value not in chosen and (resources := take(free, request)):
+            chosen.add(value)
             yield Place(lot, resources)
 
 

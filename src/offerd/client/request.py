@@ -1,10 +1,12 @@
 """What a job asks for: the size of one task, how many there are, and where they may run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from typing import NoReturn
 
+from offerd.daemons.flag_values import MEGABYTE, byte_size
 from offerd.model.errors import InvalidError
 from offerd.model.scalars import to_float, to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
@@ -23,6 +25,11 @@ class Prefer(StrEnum):
     RESERVED = "reserved"
     UNRESERVED = "unreserved"
     RESERVED_ONLY = "reserved-only"
+    UNRESERVED_ONLY = "unreserved-only"
+
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise InvalidError(f"{value!r} is not a strategy. Choose from {', '.join(cls)}.")
 
 
 @dataclass(frozen=True)
@@ -52,23 +59,28 @@ class Constraint:
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """`count` tasks of one size. `mem` and `disk` are in megabytes, and `ports` is how many of any."""
+    """`count` tasks of one size. `mem` and `disk` are megabytes or text such as "2G", and `ports` is how many."""
 
     cpus: float = 1
-    mem: float = 128
-    disk: float = 0
+    mem: float | str = 128
+    disk: float | str = 0
     gpus: int = 0
     ports: int = 0
+    resources: Mapping[str, float] = field(default_factory=dict)  # Other scalars that agents declare, by name.
     count: int = 1
     constraints: Sequence[Constraint] = ()
     gang: bool = False  # All tasks start together, or none does.
     one_per: str | None = None  # No two tasks share this attribute's value.
     same: str | None = None  # All tasks share this attribute's value.
-    prefer: Prefer = Prefer.RESERVED
+    prefer: Prefer | str = Prefer.RESERVED
+    role: str | None = None  # One of the scheduler's; by default its first.
 
     def __post_init__(self) -> None:
-        if not 1 <= self.count <= MAX_COUNT:
-            raise InvalidError(f"A job has 1 to {MAX_COUNT:,} tasks, not {self.count:,}.")
+        Prefer(self.prefer)
+        if not isinstance(self.count, int) or not 1 <= self.count <= MAX_COUNT:
+            raise InvalidError(f"A job has 1 to {MAX_COUNT:,} tasks, not {self.count!r}.")
+        if not all(isinstance(it, Constraint) for it in self.constraints):
+            raise InvalidError("Constraints are a list such as [Constraint('rack', 'r1')].")
         if "" in (self.one_per, self.same):
             raise InvalidError("The name that spreads or joins tasks is empty. Give an attribute, or hostname.")
         if not self.quantities:
@@ -77,12 +89,12 @@ class Request:
     @cached_property
     def quantities(self) -> dict[str, int]:
         """What one task needs, in thousandths by name."""
-        sizes = {"cpus": self.cpus, "gpus": self.gpus, "mem": self.mem, "disk": self.disk, "ports": self.ports}
-        return {name: amount for name, size in sizes.items() if (amount := to_thousandths(size))}
+        return quantities_of(self.cpus, self.gpus, self.mem, self.disk, self.ports, self.resources)
 
-    def message(self, name: str, count: int) -> pb.Request:
+    def message(self, name: str, role: str, count: int) -> pb.Request:
         return pb.Request(
             name=name,
+            role=role,
             count=count,
             resources=[
                 pb.Resource(name=resource, type=pb.Value.SCALAR, scalar=pb.Value.Scalar(value=to_float(amount)))
@@ -93,6 +105,22 @@ class Request:
             distinct=_selector(self.one_per) if self.one_per else None,
             same=_selector(self.same) if self.same else None,
         )
+
+
+def quantities_of(
+    cpus: float, gpus: int, mem: float | str, disk: float | str, ports: int, others: Mapping[str, float]
+) -> dict[str, int]:
+    if ports % 1:
+        raise InvalidError(f"`ports` is how many ports a task needs, so it cannot be {ports!r}.")
+    sizes = {"cpus": cpus, "gpus": gpus, "mem": _megabytes(mem), "disk": _megabytes(disk), "ports": ports, **others}
+    return {name: amount for name, size in sizes.items() if (amount := to_thousandths(size))}
+
+
+def _megabytes(size: float | str) -> float:
+    try:
+        return byte_size(size.strip(), "mb") / MEGABYTE if isinstance(size, str) else size
+    except ValueError as error:
+        raise InvalidError(f"{size!r} is not a size: {error}.") from None
 
 
 def _selector(name: str) -> Selector:

@@ -38,6 +38,10 @@ class _Link:
     calls: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
     acknowledgements: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
 
+    async def drain(self) -> None:
+        await self.calls.join()
+        await self.acknowledgements.join()
+
 
 class Subscription:
     """Subscribes with every role suppressed, so that offers only come once they are asked for."""
@@ -88,15 +92,18 @@ class Subscription:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, LONGEST_RETRY_SECONDS)
 
-    async def tear_down(self) -> None:
-        """End the framework and its tasks. If the master cannot be told, the failover timeout does that."""
+    async def leave(self, tear_down: bool) -> bool:
+        """Send what is queued, maybe end the framework and its tasks, and return whether the master has heard."""
         self._leaving = True
         if link := self._link:
-            call = Call(type=Call.TEARDOWN, framework_id=self.info.id)
             with contextlib.suppress(OfferdError, TimeoutError):
                 async with asyncio.timeout(GOODBYE_SECONDS):
-                    await race(link.acknowledgements.join(), asyncio.sleep(GOODBYE_SECONDS / 2))
-                    await self._http.fetch(link.url, call.SerializeToString(), link.headers)
+                    await race(link.drain(), asyncio.sleep(GOODBYE_SECONDS / 2))
+                    if tear_down:
+                        call = Call(type=Call.TEARDOWN, framework_id=self.info.id)
+                        await self._http.fetch(link.url, call.SerializeToString(), link.headers)
+                    return True
+        return False
 
     async def _subscribe(self, url: URL) -> None:
         subscribe = Call.Subscribe(framework_info=self.info, suppressed_roles=self.info.roles)

@@ -1,15 +1,15 @@
-"""One task of a job: where it runs, what it runs, and how it stands."""
+"""One task of a job: where it runs, and how it stands."""
 
 import re
 import signal
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from offerd.client.placement import Agent
-from offerd.model.errors import InvalidError
 from offerd.model.states import PARTITION_AWARE_STATES, TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 
+GROUP_SUFFIX = ".offerd-group"  # Ends the ID of a task group's executor, whose sandbox holds those of its tasks.
 # A job does not wait for an unreachable agent to return.
 _ENDED = frozenset(TASK_STATE_NAMES[state] for state in TERMINAL_TASK_STATES | PARTITION_AWARE_STATES)
 # Mesos has no field for how a command ended, only these words.
@@ -18,7 +18,7 @@ _SIGNALLED = re.compile(r"terminated with signal (.+?)(?: \(core dumped\))?$")
 _SIGNALS = {signal.strsignal(number): int(number) for number in signal.valid_signals()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Slot:
     """The place that a task has been given."""
 
@@ -27,53 +27,53 @@ class Slot:
     ports: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Command:
-    """A program and its arguments, run with no shell in the task's sandbox."""
-
-    argv: Sequence[str]
-    environment: Mapping[str, str] = field(default_factory=dict)
-    # Fields of `TaskInfo` to set beside these. One that has an `executor` replaces the command.
-    extra: pb.TaskInfo | None = None
-    image: str = ""  # A Docker or OCI image to run in. With an empty `argv`, its own command runs.
-    uris: Sequence[
-        str
-    ] = ()  # Fetched into the sandbox first. One that is the program, as `./NAME`, is made executable.
-
-    def __post_init__(self) -> None:
-        if isinstance(self.argv, str) or not (self.argv[0] if self.argv else self.image):
-            raise InvalidError("A command is a list that starts with a program, such as ['echo', 'hello'].")
-
-    def fill(self, task: pb.TaskInfo, variables: Mapping[str, str]) -> None:
-        task.command.shell = False
-        if self.argv:
-            task.command.value = self.argv[0]
-            task.command.arguments.extend(self.argv)
-        if self.image:
-            task.container.type, task.container.mesos.image.type = pb.ContainerInfo.MESOS, pb.Image.DOCKER
-            task.container.mesos.image.docker.name = self.image
-        for uri in self.uris:
-            name = uri.partition("?")[0].rpartition("/")[2]
-            task.command.uris.add(value=uri, executable=task.command.value == f"./{name}")
-        for name, value in {**variables, **self.environment}.items():
-            task.command.environment.variables.add(name=name, value=value)
-        if self.extra is not None:
-            task.MergeFrom(self.extra)
-            if task.HasField("executor"):
-                task.ClearField("command")
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Task:
     """A task at one moment. `state` and `reason` have Mesos's names, such as `TASK_RUNNING`."""
 
     id: str
     slot: Slot
-    sandbox: str  # The path under which its agent serves its files.
+    sandbox: str = field(repr=False)  # The path under which its agent serves its files.
     state: str = "TASK_STAGING"
     reason: str | None = None
     message: str = ""
-    is_retried: bool = False  # It has failed, and another with the same index takes its place.
+    is_retried: bool = False  # It has ended, and another with the same index takes its place.
+    name: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    executor_id: str | None = None  # Of a custom executor, or of its group's.
+    healthy: bool | None = None  # None until its health check has a verdict.
+    check: int | None = None  # The last result of its check: an exit code, an HTTP status, or whether TCP connects.
+    data: bytes = b""  # What its executor sent with this update.
+    _status: bytes = field(default=b"", repr=False, compare=False)  # Encoded, since a message costs kilobytes.
+
+    def after(self, status: pb.TaskStatus) -> "Task":
+        return replace(
+            self,
+            state=TASK_STATE_NAMES[status.state],
+            reason=pb.TaskStatus.Reason.Name(status.reason) if status.HasField("reason") else None,
+            message=status.message,
+            healthy=status.healthy if status.HasField("healthy") else self.healthy,
+            check=_result(status.check_status) if status.HasField("check_status") else self.check,
+            data=status.data,
+            _status=status.SerializeToString(),
+        )
+
+    @property
+    def raw(self) -> pb.TaskStatus | None:
+        """Its last update as a protobuf message, if it has had one."""
+        return pb.TaskStatus.FromString(self._status) if self._status else None
+
+    @property
+    def agent(self) -> Agent:
+        return self.slot.agent
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        return self.slot.ports
+
+    @property
+    def running(self) -> bool:
+        return self.state == "TASK_RUNNING"
 
     @property
     def index(self) -> int:
@@ -97,3 +97,14 @@ class Task:
         if (signalled := _SIGNALLED.search(self.message)) and signalled[1] in _SIGNALS:
             return 128 + _SIGNALS[signalled[1]]
         return None
+
+
+def sandbox_of(framework_id: str, task_id: str, executor_id: str | None) -> str:
+    sandbox = f"/frameworks/{framework_id}/executors/{executor_id or task_id}/runs/latest"
+    return f"{sandbox}/tasks/{task_id}" if executor_id and executor_id.endswith(GROUP_SUFFIX) else sandbox
+
+
+def _result(check: pb.CheckStatusInfo) -> int | None:
+    """Each kind of result has one field, which is left out until there is a result."""
+    results = (value for kind in (check.command, check.http, check.tcp) for _, value in kind.ListFields())
+    return next(results, None)
