@@ -45,6 +45,10 @@ ROUTES = {
     | {"/": PUBLIC, "/redirect": PUBLIC, "/maintenance/status": READ, "/maintenance/schedule": READ}
     | dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/weights", "/quota"), FILTERED)
     | dict.fromkeys(("/offerd/why", "/registrar(1)/registry"), FILTERED)
+    | {f"/offerd/{name}": FILTERED for name in ("overview", "history", "agent-map", "offers", "requests", "roles")}
+    | {f"/offerd/{name}{many}": FILTERED for name in ("task", "agent", "framework") for many in ("", "s")}
+    | {"/offerd/web": PUBLIC}
+    | {f"/offerd/sandbox/{name}": ANY_PRINCIPAL for name in ("browse", "read", "download")}
     | dict.fromkeys((*FILES, "POST /api/v1/scheduler"), ANY_PRINCIPAL)
     | dict.fromkeys(("PUT /weights", "POST /quota", "DELETE /quota/db", "POST /teardown", "POST /offerd/kill"), CHANGE)
     | dict.fromkeys(("POST /reserve", "POST /unreserve", "POST /create-volumes", "POST /destroy-volumes"), CHANGE)

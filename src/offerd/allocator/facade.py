@@ -9,7 +9,7 @@ from offerd.allocator.acceptance import Acceptance
 from offerd.allocator.parts import Parts
 from offerd.allocator.quota_rules import check_quotas
 from offerd.allocator.records import Agent, Framework, Holding, Offer
-from offerd.allocator.request import read_requests
+from offerd.allocator.request import Request, read_requests
 from offerd.allocator.settings import Listener, Settings
 from offerd.allocator.terms import Terms, read_terms
 from offerd.allocator.tree import Quota
@@ -186,6 +186,9 @@ class Allocator:
     def role_view(self, name: str) -> views.RoleView:
         return views.role_view(self._parts, name)
 
+    def framework_view(self, framework: Framework) -> views.Held:
+        return views.held(self._parts, framework.clients.values())
+
     def totals(self) -> views.Totals:
         return views.totals(self._parts)
 
@@ -199,6 +202,11 @@ class Allocator:
     def why_never(self, framework: Framework, message: pb.Request) -> dict[str, Any] | None:
         """Why such a request could not be answered even on an empty cluster. Nothing is requested."""
         return why.never(self._parts, read_requests(framework, [message], self._parts.settings.regex_limits)[0])
+
+    def why_request(self, request: Request) -> dict[str, Any]:
+        """From a smaller sample of the agents, for those who ask about many requests."""
+        self._agenda.now = self._clock.monotonic()
+        return {"reasons": why.glance_at_request(self._parts, request)}
 
     def why_role(self, name: str) -> dict[str, Any]:
         self._agenda.now = self._clock.monotonic()

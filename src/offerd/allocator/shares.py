@@ -49,8 +49,11 @@ class Shares:
 
     def exact(self, node: Node) -> float:
         """Its dominant share of the cluster as it is now, divided by its weight."""
-        held, totals = self._lanes.unpack(node.held), self._totals()
-        return max((held.get(name, 0) / total for name, total in totals.items()), default=0.0) / node.weight
+        return self.of_cluster(node.held) / node.weight
+
+    def of_cluster(self, packed: Packed) -> float:
+        held, totals = self._lanes.unpack(packed), self._totals()
+        return max((held.get(name, 0) / total for name, total in totals.items()), default=0.0)
 
     def vector(self, node: Node) -> list[float]:
         held = node.held

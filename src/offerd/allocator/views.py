@@ -1,16 +1,24 @@
 """Figures for the master's endpoints and metrics."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from offerd.allocator.records import Framework
+from offerd.allocator.records import Client, Framework
 from offerd.allocator.tally import Tally
 from offerd.allocator.tree import Quota, Role
-from offerd.model.resources import NOTHING, Quantities, Resources
+from offerd.model.resources import Quantities, Resources
 from offerd.model.roles import lineage
 
 if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    used: Quantities
+    offered: Quantities
+    share: float  # Of both together: the largest part of the cluster that they are of any resource.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,11 +30,23 @@ class RoleView:
     quota: Quota
     consumed: Quantities  # Reservations, and unreserved resources in use.
     reserved: Quantities
-    allocated: Resources
-    offered: Resources
+    held: Held
+    clients: list[Client]
     frameworks: list[Framework]
     filters: int
     share: float
+
+    @property
+    def allocated(self) -> Resources:
+        return Tally.sum(client.tally for client in self.clients)
+
+    @property
+    def offered(self) -> Resources:
+        offered = Tally()
+        for client in self.clients:
+            for offer in client.offers:
+                offered.add(offer.resources, 1)
+        return Tally.sum([offered])
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,23 +70,25 @@ def role_view(parts: "Parts", name: str) -> RoleView:
     roles = parts.roles
     weight, quota = roles.weights.get(name, 1.0), roles.quotas.get(name, Quota())
     if (role := roles.by_name.get(name)) is None:
-        return RoleView(name, weight, quota, {}, {}, NOTHING, NOTHING, [], 0, 0.0)
-    offered = Tally()
-    for client in parts.demand.members(role.mask):
-        for offer in client.offers:
-            offered.add(offer.resources, 1)
+        return RoleView(name, weight, quota, {}, {}, held(parts, []), [], [], 0, 0.0)
+    clients = list(parts.demand.members(role.mask))
     return RoleView(
         name=name,
         weight=weight,
         quota=quota,
         consumed=consumed(parts, role),
         reserved=parts.lanes.unpack(role.reserved),
-        allocated=Tally.sum(client.tally for client in parts.demand.members(role.mask)),
-        offered=Tally.sum([offered]),
+        held=held(parts, clients),
+        clients=clients,
         frameworks=[client.framework for client in role.own.clients],
         filters=sum(len(client.refusals) for client in role.own.clients),
         share=parts.shares.exact(role),
     )
+
+
+def held(parts: "Parts", clients: Collection[Client]) -> Held:
+    unpack, whole, used = parts.lanes.unpack, sum(it.held for it in clients), sum(it.used for it in clients)
+    return Held(unpack(used), unpack(whole - used), parts.shares.of_cluster(whole))
 
 
 def consumed(parts: "Parts", role: Role | None) -> Quantities:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
 
 MAX_JUDGED = 3000  # Verdicts on agents in one answer. Past that, counts are of an even sample.
+MAX_GLANCED = 200
 MAX_SUBJECTS = 20  # Clients, and requests of each.
 
 
@@ -33,6 +34,10 @@ def about_framework(parts: "Parts", framework: Framework, request_name: str | No
     if not framework.terms.roles:
         return [reason("no_roles", "The framework has not subscribed to any role.")]
     return _about_clients(parts, [framework.clients[role] for role in framework.terms.roles])
+
+
+def glance_at_request(parts: "Parts", request: Request) -> list[Reason]:
+    return _labelled(request.client, _about_request(parts, request, MAX_GLANCED))
 
 
 def about_role(parts: "Parts", name: str) -> list[Reason]:

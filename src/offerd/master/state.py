@@ -22,7 +22,7 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 if TYPE_CHECKING:
-    from offerd.master.views.snapshot import Snapshot
+    from offerd.master.views.snapshot import AgentListing, Snapshot
     from offerd.master.watchers import Watchers
 
 STEPS_PER_TURN = 250
@@ -118,9 +118,12 @@ class Master:
         self.tell(agent.pid, internal.PingSlaveMessage(connected=False))
 
     def visible_part(self, snapshot: "Snapshot") -> Generator[bytes, None, "Snapshot"]:
-        """All of it. This and `sees_operation` are where `views.restricted` differs."""
+        """All of it. This and the next two are where `views.restricted` differs."""
         yield from ()
         return snapshot
+
+    def visible_agent(self, agent: "AgentListing") -> "AgentListing":
+        return agent
 
     def sees_operation(self, operation: pb.Operation) -> bool:
         return True

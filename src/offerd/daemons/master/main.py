@@ -8,10 +8,13 @@ from functools import partial
 from offerd import allocator
 from offerd.daemons.common_routes import add_common_routes
 from offerd.daemons.master.access import MasterAccess
+from offerd.daemons.master.dashboard import add_dashboard
 from offerd.daemons.master.endpoints import add_endpoints
 from offerd.daemons.master.flags import MasterFlags
+from offerd.daemons.master.listings import add_listings
 from offerd.daemons.master.operator_api import OperatorApi
 from offerd.daemons.master.places import REGISTRY_FILE
+from offerd.daemons.master.sandbox_api import SandboxApi
 from offerd.daemons.master.scheduler_api import SchedulerApi
 from offerd.daemons.master.v0.wiring import add_v0
 from offerd.daemons.shell import Shell, run_daemon
@@ -54,6 +57,9 @@ def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb
     shell.router.add("/api/v1", OperatorApi(master, shell, access), POST)
     add_common_routes(shell)
     add_endpoints(master, shell, flags, access)
+    add_listings(master, shell, flags, access)
+    SandboxApi(master, shell, access).add_routes()
+    add_dashboard(shell.router)
     return master
 
 

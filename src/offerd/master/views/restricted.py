@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from offerd.allocator import Allocator, Quota
 from offerd.allocator import Framework as Account
+from offerd.allocator.request import Request
 from offerd.master.records import Framework
 from offerd.master.registry import Table
 from offerd.master.state import Master
@@ -58,7 +59,7 @@ class RestrictedMaster(Master):
         if not permits.allow_all("view_roles"):
             agents: list[AgentListing] = []
             for batch in batches(snapshot.agents):
-                agents += map(self._agent, batch)
+                agents += map(self.visible_agent, batch)
                 yield b""
             snapshot.agents, snapshot.awaited_agents = agents, list(map(self._info, snapshot.awaited_agents))
         return snapshot
@@ -96,7 +97,7 @@ class RestrictedMaster(Master):
             for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
                 yield from _keep(tasks, lambda it: self.sees_task(user, it.encoded))
 
-    def _agent(self, agent: AgentListing) -> AgentListing:
+    def visible_agent(self, agent: AgentListing) -> AgentListing:
         """One with nothing to hide keeps what earlier readers have rendered."""
         permits = self.permits
 
@@ -135,6 +136,9 @@ class _RestrictedAllocator:
 
     def why_framework(self, account: Account, request: str | None) -> Json:
         return self._explanation(self._allocator.why_framework(account, request))
+
+    def why_request(self, request: Request) -> Json:
+        return self._explanation(self._allocator.why_request(request))
 
     def why_role(self, name: str) -> Json:
         return self._explanation(self._allocator.why_role(name))

@@ -1,0 +1,144 @@
+"""Frameworks, the offers that they hold, and their requests that wait."""
+
+from collections.abc import Iterator
+from functools import partial
+from operator import attrgetter
+
+from offerd.allocator import Offer
+from offerd.allocator.request import Request
+from offerd.master.records import Capability, Framework
+from offerd.master.state import Master
+from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, keep, page
+from offerd.master.views.restricted import RestrictedMaster
+from offerd.model.errors import NotFoundError
+from offerd.model.legacy_json import Json, labels_json, quantities_json
+from offerd.model.states import TASK_STATE_NAMES
+from offerd.wire import ids
+from offerd.wire.documents import Pieces
+
+_LIVE = ("active", "inactive", "disconnected", "recovered")
+STATES = {"live": _LIVE, **{state: (state,) for state in (*_LIVE, "completed")}}
+
+
+def frameworks(master: Master, query: Query) -> Pieces:
+    """The live ones and then the completed, each newest first."""
+    states = query.states(STATES)
+
+    def passes(it: Framework) -> bool:
+        return (
+            state_of(it) in states
+            and (not query.role or any(map(query.has_role, it.roles)))
+            and (not query.search or query.finds(ids.text(it.id), it.info.name))
+        )
+
+    chosen = yield from keep([*master.completed_frameworks.values(), *master.frameworks.values()][::-1], passes)
+    if query.match:
+        (chosen,) = yield from best_matches([chosen], lambda it: query.rank(ids.text(it.id), it.info.name))
+    yield from page("frameworks", len(chosen), map(partial(_row, master), query.cut(chosen)))
+
+
+def framework(master: Master, query: Query) -> Json:
+    if not (found := master.frameworks.get(query.id) or master.completed_frameworks.get(query.id)):
+        raise NotFoundError(f"There is no framework {ids.text(query.id)!r}.")
+    return _row(master, found) | {
+        "capabilities": [Capability.Type.Name(it.type) for it in found.info.capabilities],
+        "checkpoint": found.info.checkpoint,
+        "failover_timeout": found.info.failover_timeout,
+        "labels": labels_json(found.info.labels.SerializeToString()),
+    }
+
+
+def offers(master: Master, query: Query) -> Pieces:
+    """Those that have been held longest come first."""
+    holders = {it.account for it in _live(master, query)}
+
+    def passes(offer: Offer) -> bool:
+        return offer.framework in holders and query.agent in (b"", offer.agent.id) and query.has_role(offer.role)
+
+    chosen = yield from keep(list(master.offers.values()), passes)
+    rows = (_offer(master, offer) for offer in query.cut(chosen) if offer.open)
+    yield from page("offers", len(chosen), rows)
+
+
+def requests(master: Master, query: Query) -> Pieces:
+    chosen = yield from waiting_requests(master, query)
+    rows = (_request(master, it) for it in query.cut(chosen) if it.missing and not it.replaced)
+    yield from page("requests", len(chosen), rows)
+
+
+def waiting_requests(master: Master, query: Query) -> Steps[list[Request]]:
+    chosen: list[Request] = []
+    for account in (yield from gather(_live(master, query), partial(map, attrgetter("account")))):
+        chosen += yield from keep(account.requests, lambda it: it.missing and query.has_role(it.client.role.name))
+    return chosen
+
+
+def state_of(framework: Framework) -> str:
+    if framework.removed:
+        return "completed"
+    if framework.recovered:
+        return "recovered"
+    return "disconnected" if framework.stream is None else "active" if framework.account.active else "inactive"
+
+
+def task_counts(master: Master, framework: Framework) -> Iterator[tuple[str, int]]:
+    """By state. Those that have ended are counted since this master was elected."""
+    if not isinstance(master, RestrictedMaster) or master.permits.allow("view_tasks", framework.info.user):
+        yield from ((TASK_STATE_NAMES[state], count) for state, count in framework.task_counts.items() if count)
+
+
+def _live(master: Master, query: Query) -> list[Framework]:
+    return [it for it in master.frameworks.values() if query.framework in (b"", it.id)]
+
+
+def _row(master: Master, framework: Framework) -> Json:
+    info, account = framework.info, framework.account
+    held = master.allocator.framework_view(account)
+    return {
+        "id": ids.text(framework.id),
+        "name": info.name,
+        "state": state_of(framework),
+        "user": info.user,
+        "principal": info.principal or None,
+        "hostname": info.hostname,
+        "webui_url": info.webui_url,
+        "roles": framework.roles,
+        "suppressed_roles": sorted(account.suppressed_roles),
+        "used": quantities_json(held.used),
+        "offered": quantities_json(held.offered),
+        "share": held.share,
+        "offers": len(account.offers),
+        "requests": sum(1 for request in account.requests if request.missing),
+        "tasks": dict(task_counts(master, framework)),
+        "registered": framework.registered_at or None,
+        "unregistered": framework.unregistered_at or None,
+    }
+
+
+def _offer(master: Master, offer: Offer) -> Json:
+    return {
+        "id": ids.text(offer.owner),
+        "framework_id": ids.text(offer.framework.id),
+        "framework_name": offer.framework.name,
+        "agent_id": ids.text(offer.agent.id),
+        "hostname": offer.agent.owner.hostname,
+        "role": offer.role,
+        "resources": quantities_json(offer.resources.quantities),
+        "age": master.clock.monotonic() - offer.made,
+        "request": offer.request_name,
+    }
+
+
+def _request(master: Master, request: Request) -> Json:
+    account = request.client.framework
+    return {
+        "framework_id": ids.text(account.id),
+        "framework_name": account.name,
+        "role": request.client.role.name,
+        "name": request.name,
+        "count": request.count,
+        "missing": request.missing,
+        "together": request.together,
+        "resources": quantities_json(request.slot.resources.quantities),
+        "constraints": [constraint.text for constraint in request.constraints],
+    } | master.allocator.why_request(request)

@@ -1,0 +1,33 @@
+"""The tree of roles, depth first: a parent comes right before its children."""
+
+from functools import partial
+
+from offerd.master.state import Master
+from offerd.master.views.paged.paging import Query, keep, page
+from offerd.model.legacy_json import Json, quantities_json
+from offerd.wire.documents import Pieces
+
+
+def roles(master: Master, query: Query) -> Pieces:
+    names = yield from keep(master.allocator.role_names(), lambda name: query.has_role(name) and query.finds(name))
+    names.sort(key=lambda name: name.replace("/", " "))  # No name has a space, and all that one has sorts after it.
+    cluster = quantities_json(master.allocator.totals().total)
+    yield from page("roles", len(names), map(partial(_row, master), query.cut(names)), cluster=cluster)
+
+
+def _row(master: Master, name: str) -> Json:
+    role = master.allocator.role_view(name)
+    return {
+        "name": name,
+        "depth": name.count("/"),
+        "weight": role.weight,
+        "guarantee": quantities_json(role.quota.guarantees),
+        "limit": quantities_json(role.quota.limits),
+        "consumed": quantities_json(role.consumed),
+        "used": quantities_json(role.held.used),
+        "offered": quantities_json(role.held.offered),
+        "reserved": quantities_json(role.reserved),
+        "share": role.held.share,
+        "weighted_share": role.share,
+        "frameworks": len(role.frameworks),
+    }

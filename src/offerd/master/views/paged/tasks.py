@@ -1,0 +1,213 @@
+"""Tasks: the live ones, newest first, and then those that have ended, latest first.
+
+There is no index, which every launch would pay for. A framework keeps its tasks in order already, so a page is a merge
+of those lists that parses only what it passes. Filters look at a task's record or its bytes before they parse it.
+"""
+
+import heapq
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import inf
+from typing import NamedTuple
+
+from offerd.master.records import Framework, Listing, Task
+from offerd.master.state import Master
+from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, keep, page
+from offerd.master.views.restricted import RestrictedMaster
+from offerd.model.errors import NotFoundError
+from offerd.model.legacy_json import Json, labels_json, quantities_json, resources_json
+from offerd.model.resource_decoding import decode_entry, from_entries
+from offerd.model.resources import Resources
+from offerd.model.sandbox_paths import container_of, sandbox_of
+from offerd.model.services import address_of
+from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
+from offerd.wire import ids
+from offerd.wire.documents import Pieces, json_object
+from offerd.wire.json_out import fragment
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+
+STATES = {
+    "active": TASK_STATE_NAMES.keys() - TERMINAL_TASK_STATES,
+    "ended": TERMINAL_TASK_STATES,
+    **{name.removeprefix("TASK_").lower(): {state} for state, name in TASK_STATE_NAMES.items()},
+}
+
+
+class _Group(NamedTuple):
+    """Some tasks of one framework, oldest first."""
+
+    framework: Framework
+    is_over: bool
+    listings: Sequence[Listing]
+
+
+class Found(NamedTuple):
+    framework: Framework
+    listing: Listing
+
+
+def tasks(master: Master, query: Query) -> Pieces:
+    groups = yield from _select(master, query)
+    chosen = yield from _newest(groups, query.offset + query.limit if query.limit else 0)
+    rows = (_row(master, *found) for found in query.cut(chosen))
+    yield from page("tasks", sum(len(group.listings) for group in groups), rows)
+
+
+def task(master: Master, query: Query) -> Pieces:
+    framework, listing = yield from find(master, query)
+    whole = pb.Task.FromString(listing.encoded)
+    agent, container = master.agents.get(whole.agent_id.SerializeToString()), container_of(whole)
+    image = whole.container.docker.image or whole.container.mesos.image.docker.name
+    details = {
+        "executor_id": whole.executor_id.value or None,
+        "labels": labels_json(whole.labels.SerializeToString()),
+        "image": image or None,
+        "ports": resources_json(_resources(views.Task.FromString(listing.encoded))).get("ports"),
+        "statuses": list(map(_status, whole.statuses)),
+        "agent_url": f"{master.settings.agent_scheme}://{address_of(agent.pid)}" if agent else None,
+        "sandbox": sandbox_of(whole),
+        "container_id": fragment(container) if container else None,
+    }
+    yield from json_object(_row(master, framework, listing) | details)
+
+
+def find(master: Master, query: Query) -> Steps[Found]:
+    """The last task to have had this ID."""
+    groups = yield from _select(master, Query(id=query.id, framework=query.framework))
+    if not (newest := (yield from _newest(groups, 1))):
+        raise NotFoundError(f"There is no task {ids.text(query.id)!r}. The master keeps only the last that have ended.")
+    return newest[0]
+
+
+def _select(master: Master, query: Query) -> Steps[list[_Group]]:
+    states, groups = query.states(STATES), []
+    for framework in [*master.frameworks.values(), *master.completed_frameworks.values()]:
+        if query.framework not in (b"", framework.id):
+            continue
+        # Both are taken in one step, or a task that ends in between would be listed twice.
+        records = _records(framework, query.id)
+        over = list(framework.completed_tasks) if states & TERMINAL_TASK_STATES else []
+        live = yield from gather(records, partial(_live_listings, query, states))
+        for test in _tests_of_ended(query, states):
+            over = yield from keep(over, test)
+        for is_over, listings in ((False, live), (True, over)):
+            for test in _tests_of_all(master, framework, query):
+                listings = yield from keep(listings, test)
+            groups += [_Group(framework, is_over, listings)] * bool(listings)
+        yield b""
+    if not query.match:
+        return groups
+    matches = yield from best_matches([it.listings for it in groups], lambda it: query.rank(*_id_and_name(it)))
+    return [group._replace(listings=listings) for group, listings in zip(groups, matches, strict=True) if listings]
+
+
+def _records(framework: Framework, only: bytes) -> list[Task]:
+    if only:
+        return [table[only] for table in (framework.unreachable_tasks, framework.tasks) if only in table]
+    return [*framework.unreachable_tasks.values(), *framework.shadowed_tasks, *framework.tasks.values()]
+
+
+def _live_listings(query: Query, states: frozenset[int], records: Sequence[Task]) -> list[Listing]:
+    if agent_id := query.agent:
+        records = [it for it in records if it.agent.id == agent_id]
+    if query.role:
+        records = [it for it in records if query.has_role(it.holding.role if it.holding else _role(_parse(it.listing)))]
+    return [it.listing for it in records if it.state in states]
+
+
+def _tests_of_ended(query: Query, states: frozenset[int]) -> list[Callable[[Listing], bool]]:
+    """What `_records` and `_live_listings` ask, for tasks of which only the listing is left."""
+    tests: list[Callable[[Listing], bool]] = []
+    if query.id:
+        tests.append(lambda it: query.id in it.encoded and _parse(it).task_id == query.id)
+    if query.agent:
+        tests.append(lambda it: query.agent in it.encoded and _parse(it).agent_id == query.agent)
+    if not states >= TERMINAL_TASK_STATES:
+        tests.append(lambda it: _parse(it).state in states)
+    if query.role:
+        tests.append(lambda it: query.has_role(_role(_parse(it))))
+    return tests
+
+
+def _tests_of_all(master: Master, framework: Framework, query: Query) -> list[Callable[[Listing], bool]]:
+    tests: list[Callable[[Listing], bool]] = []
+    match, search, user = query.match.encode(), query.search.encode(), framework.info.user
+    if match:
+        tests.append(lambda it: match in it.encoded)
+    if search and search.isascii():  # Bytes know the letter case of nothing else.
+        tests.append(lambda it: search in it.encoded.lower())
+    if search:
+        tests.append(lambda it: query.finds(*_id_and_name(it)))
+    if isinstance(master, RestrictedMaster) and not master.permits.allow_all("view_tasks"):
+        tests.append(lambda it: master.sees_task(user, it.encoded))
+    return tests
+
+
+def _newest(groups: Sequence[_Group], count: int) -> Steps[list[Found]]:
+    def entry(number: int, index: int) -> tuple[bool, float, int, int]:
+        group = groups[number]
+        statuses = _parse(group.listings[index]).statuses
+        time = views.TaskStatus.FromString(statuses[-1 if group.is_over else 0]).timestamp if statuses else inf
+        return group.is_over, -time, -number, index
+
+    heap = yield from gather(range(len(groups)), lambda batch: [entry(n, len(groups[n].listings) - 1) for n in batch])
+    heapq.heapify(heap)
+    chosen: list[Found] = []
+    while heap and len(chosen) < count:
+        _, _, negated, index = heapq.heappop(heap)
+        chosen.append(Found(groups[-negated].framework, groups[-negated].listings[index]))
+        if index:
+            heapq.heappush(heap, entry(-negated, index - 1))
+        yield b""
+    return chosen
+
+
+def _row(master: Master, framework: Framework, listing: Listing) -> Json:
+    record = _parse(listing)
+    statuses, agent = record.statuses, master.agents.get(record.agent_id)
+    first, last = (views.TaskStatus.FromString(statuses[it] if statuses else b"") for it in (0, -1))
+    return {
+        "id": ids.text(record.task_id),
+        "name": record.name.decode(errors="replace"),
+        "state": TASK_STATE_NAMES[record.state],
+        "framework_id": ids.text(framework.id),
+        "framework_name": framework.info.name,
+        "agent_id": ids.text(record.agent_id),
+        "hostname": agent.hostname if agent else None,
+        "role": _role(record),
+        "user": record.user.decode(errors="replace") or framework.info.user,
+        "resources": quantities_json(_resources(record).quantities),
+        "started": first.timestamp or None,
+        "updated": last.timestamp or None,
+        "healthy": last.healthy if last.HasField("healthy") else None,
+        "message": last.message,
+    }
+
+
+def _status(status: pb.TaskStatus) -> Json:
+    return {
+        "state": TASK_STATE_NAMES[status.state],
+        "time": status.timestamp or None,
+        "source": pb.TaskStatus.Source.Name(status.source) if status.HasField("source") else None,
+        "reason": pb.TaskStatus.Reason.Name(status.reason) if status.HasField("reason") else None,
+        "message": status.message,
+        "healthy": status.healthy if status.HasField("healthy") else None,
+    }
+
+
+def _parse(listing: Listing) -> views.Task:
+    return views.Task.FromString(listing.encoded)
+
+
+def _id_and_name(listing: Listing) -> tuple[str, str]:
+    record = _parse(listing)
+    return ids.text(record.task_id), record.name.decode(errors="replace")
+
+
+def _resources(record: views.Task) -> Resources:
+    return from_entries(map(decode_entry, record.resources))
+
+
+def _role(record: views.Task) -> str:
+    return (decode_entry(record.resources[0]).allocated_to or "") if record.resources else ""

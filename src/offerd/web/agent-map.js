@@ -1,0 +1,109 @@
+// Every agent as a square, darker the fuller it is. A canvas, since there may be many thousands.
+
+import { get } from "./api.js";
+import { h, patch } from "./dom.js";
+import { amount, counted, percent, sum } from "./format.js";
+import { here, href } from "./route.js";
+import { badge, card, choice, empty, muted, picked, problem, resourceChoices, toneOf } from "./widgets.js";
+
+const MAX_GROUPS = 48;
+const SIZES = [[60, 36], [300, 24], [1500, 16], [Infinity, 10]]; // Up to so many agents, the pitch in pixels.
+
+export function agentMap(scope, none) {
+  const [groups, tip] = [h("div.map"), h("div.tip.floating", { hidden: true })];
+  const resource = choice(scope, "Color by", "resource", resourceChoices({}));
+  const group = choice(scope, "Group by", "group", [["", "Nothing"]]);
+  const colored = () => here().fields.resource ?? "cpus";
+  const repaint = () => groups.querySelectorAll("canvas").forEach(paint);
+
+  const show = ({ columns, agents, attributes, resources }) => {
+    const cells = agents.map((row) => Object.fromEntries(columns.map((name, index) => [name, row[index]])));
+    const parts = grouped(cells);
+    const pitch = SIZES.find(([most]) => cells.length <= most)[1];
+    resource.offer(resourceChoices(resources));
+    group.offer([["", "Nothing"], ...attributes.map((name) => [name, name])]);
+    groups.classList.toggle("grouped", parts.length > 1);
+    patch(groups, parts.length ? parts.map(figure) : empty(none()));
+    groups.querySelectorAll("canvas").forEach((canvas, index) => Object.assign(canvas, { cells: parts[index][1], pitch }));
+    repaint();
+  };
+  groups.onpointermove = (event) => {
+    const cell = cellAt(event);
+    tip.hidden = !cell;
+    event.target.classList.toggle("pointing", Boolean(cell));
+    if (!cell) return;
+    const [used, offered, total] = [cell.used, cell.offered, cell.total].map((value) => amount(colored(), value));
+    patch(tip, h("strong", cell.hostname || cell.id), h("div", badge(cell.state)), `${used} of ${total} ${colored()} used, ${offered} offered`);
+    tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
+    tip.style.top = `${event.clientY + 14}px`;
+  };
+  groups.onpointerleave = () => (tip.hidden = true);
+  groups.onclick = (event) => cellAt(event) && (location.hash = href("agent", { id: cellAt(event).id }));
+
+  const observers = [new ResizeObserver(() => requestAnimationFrame(repaint)), new MutationObserver(repaint)];
+  observers[0].observe(groups);
+  observers[1].observe(document.documentElement, { attributeFilter: ["style"] }); // The theme.
+  scope.signal.addEventListener("abort", () => observers.forEach((it) => it.disconnect()));
+  const load = () => get("agent-map", picked("search", "state", "resource", "group"));
+  scope.onChange(scope.watch({ load, show, fail: (error) => patch(groups, problem(error)), seconds: 3 }));
+
+  const key = h(
+    "ul.legend",
+    h("li", "Empty", h("i.swatch.ramp"), "Full"),
+    h("li", h("i.swatch.warn"), "Out of service"),
+    h("li", h("i.swatch.bad"), "Not connected"),
+  );
+  return card("Map", [key, resource, group], groups, tip);
+}
+
+/** Pairs of a title and its agents. Past `MAX_GROUPS`, the rest are together. */
+function grouped(cells) {
+  const attribute = here().fields.group;
+  const parts = [...Map.groupBy(cells, (cell) => (attribute ? (cell.group ?? `No ${attribute}`) : "All"))];
+  parts.sort(([one], [other]) => one.localeCompare(other, "en", { numeric: true }));
+  const rest = parts.splice(MAX_GROUPS);
+  return rest.length ? [...parts, [`${rest.length} more`, rest.flatMap(([, members]) => members)]] : parts;
+}
+
+function figure([title, cells]) {
+  const total = sum(cells.map((cell) => cell.total));
+  const summary = `${counted(cells.length, "agent")}, ${percent(sum(cells.map((cell) => cell.used)) / (total || 1))} used`;
+  const label = `${title}: ${summary}. The list below has each agent.`;
+  return h("figure", h("figcaption", h("span", title), muted(summary)), h("canvas", { role: "img", "aria-label": label }));
+}
+
+function paint(canvas) {
+  const { cells, pitch } = canvas;
+  const width = canvas.parentElement.clientWidth;
+  canvas.across = Math.max(1, Math.floor(width / pitch));
+  const height = Math.ceil(cells.length / canvas.across) * pitch;
+  Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+  Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
+  const [pen, colors, side] = [canvas.getContext("2d"), palette(canvas), pitch - Math.ceil(pitch / 9)];
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  cells.forEach((cell, index) => {
+    const square = (color, alpha) => {
+      Object.assign(pen, { fillStyle: color, globalAlpha: alpha });
+      pen.beginPath();
+      pen.roundRect((index % canvas.across) * pitch, Math.floor(index / canvas.across) * pitch, side, side, pitch / 8);
+      pen.fill();
+    };
+    const isCutOff = ["disconnected", "unreachable", "recovering"].includes(cell.state);
+    square(isCutOff ? colors.bad : toneOf(cell.state) === "good" ? colors.track : colors.offered, 1);
+    if (cell.state === "active" && cell.used) square(colors.used, 0.1 + 0.9 * Math.min(1, cell.used / cell.total));
+  });
+}
+
+/** A canvas does not understand the style sheet's variables, so each is read as a color of the element. */
+function palette(element) {
+  const read = (name) => {
+    element.style.color = `var(--${name})`;
+    return [name, getComputedStyle(element).color];
+  };
+  return Object.fromEntries(["used", "track", "offered", "bad"].map(read));
+}
+
+function cellAt({ target: { cells, pitch, across }, offsetX, offsetY }) {
+  const column = Math.floor(offsetX / pitch);
+  return column < across ? cells[Math.floor(offsetY / pitch) * across + column] : undefined;
+}

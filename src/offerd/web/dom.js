@@ -1,0 +1,56 @@
+// Making and updating elements. Text only ever becomes a text node, so a name that holds markup stays a name.
+
+const SVG_TAGS = new Set(["svg", "path", "line", "text"]);
+
+/** `h("td.number", {title}, ...children)`. Children may be nested in lists, and null, false and undefined are left out. */
+export function h(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = SVG_TAGS.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (isNothing(value)) continue;
+    if (name === "style") for (const entry of Object.entries(value)) element.style.setProperty(...entry);
+    else if (name.startsWith("on")) element[name] = value;
+    else element.setAttribute(name, value === true ? "" : value);
+  }
+  element.classList.add(...classes.filter(Boolean));
+  element.append(...nodes(children));
+  return element;
+}
+
+/** Make `parent` hold these children while keeping its elements, so that focus and selection survive an update. */
+export function patch(parent, ...children) {
+  const wanted = nodes(children);
+  wanted.forEach((node, index) => {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(node);
+    else if (old.nodeName !== node.nodeName) old.replaceWith(node);
+    else if (old.nodeType === Node.TEXT_NODE) old.data === node.data || (old.data = node.data);
+    else if (old !== node) copy(node, old);
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+function copy(from, to) {
+  for (const { name } of [...to.attributes]) if (!from.hasAttribute(name)) to.removeAttribute(name);
+  for (const { name, value } of from.attributes) {
+    if (to.getAttribute(name) === value) continue;
+    if (name === "style") to.style.cssText = from.style.cssText; // The Content-Security-Policy forbids the attribute.
+    else to.setAttribute(name, value);
+  }
+  to.onclick = from.onclick;
+  patch(to, [...from.childNodes]);
+}
+
+function nodes(children) {
+  return children
+    .flat(Infinity)
+    .filter((child) => !isNothing(child))
+    .map((child) => (child instanceof Node ? child : document.createTextNode(child)));
+}
+
+function isNothing(value) {
+  return value === null || value === undefined || value === false;
+}
