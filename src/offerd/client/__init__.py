@@ -15,15 +15,33 @@ _NAMES = {
     "client.events": ["Downtime", "Failure", "InverseOffer", "Message", "OperationResult"],
     "client.executor": ["Assignment", "Executor"],
     "client.job": ["Job"],
+    "client.lookup": ["find_agent", "find_framework", "find_task"],
     "client.offers": ["Offer", "Portion"],
-    "client.operator": ["Operator", "Quota"],
+    "client.operator": ["Operator"],
     "client.placement": ["Agent"],
+    "client.records": [
+        "AgentDetail",
+        "AgentRecord",
+        "FrameworkDetail",
+        "FrameworkRecord",
+        "Machine",
+        "Maintenance",
+        "Page",
+        "Quota",
+        "Reservation",
+        "RoleRecord",
+        "StatusRecord",
+        "TaskDetail",
+        "TaskRecord",
+        "Volume",
+    ],
     "client.request": ["Constraint", "Prefer", "Request"],
     "client.sandbox": ["Sandboxes"],
     "client.scheduler": ["Scheduler"],
     "client.subscription": ["FrameworkError"],
     "client.tasks": ["Slot", "Task"],
     "model.errors": [
+        "AmbiguousError",
         "ConflictError",
         "ForbiddenError",
         "InvalidError",
@@ -47,11 +65,27 @@ if TYPE_CHECKING:
     from offerd.client.executor import Assignment as Assignment
     from offerd.client.executor import Executor as Executor
     from offerd.client.job import Job as Job
+    from offerd.client.lookup import find_agent as find_agent
+    from offerd.client.lookup import find_framework as find_framework
+    from offerd.client.lookup import find_task as find_task
     from offerd.client.offers import Offer as Offer
     from offerd.client.offers import Portion as Portion
     from offerd.client.operator import Operator as Operator
-    from offerd.client.operator import Quota as Quota
     from offerd.client.placement import Agent as Agent
+    from offerd.client.records import AgentDetail as AgentDetail
+    from offerd.client.records import AgentRecord as AgentRecord
+    from offerd.client.records import FrameworkDetail as FrameworkDetail
+    from offerd.client.records import FrameworkRecord as FrameworkRecord
+    from offerd.client.records import Machine as Machine
+    from offerd.client.records import Maintenance as Maintenance
+    from offerd.client.records import Page as Page
+    from offerd.client.records import Quota as Quota
+    from offerd.client.records import Reservation as Reservation
+    from offerd.client.records import RoleRecord as RoleRecord
+    from offerd.client.records import StatusRecord as StatusRecord
+    from offerd.client.records import TaskDetail as TaskDetail
+    from offerd.client.records import TaskRecord as TaskRecord
+    from offerd.client.records import Volume as Volume
     from offerd.client.request import Constraint as Constraint
     from offerd.client.request import Prefer as Prefer
     from offerd.client.request import Request as Request
@@ -60,6 +94,7 @@ if TYPE_CHECKING:
     from offerd.client.subscription import FrameworkError as FrameworkError
     from offerd.client.tasks import Slot as Slot
     from offerd.client.tasks import Task as Task
+    from offerd.model.errors import AmbiguousError as AmbiguousError
     from offerd.model.errors import ConflictError as ConflictError
     from offerd.model.errors import ForbiddenError as ForbiddenError
     from offerd.model.errors import InvalidError as InvalidError
