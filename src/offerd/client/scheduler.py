@@ -20,6 +20,7 @@ from offerd.client.racing import race
 from offerd.client.recovery import find_tasks, read_id, write_id
 from offerd.client.request import Request
 from offerd.client.requested_job import Recipe, RequestedJob
+from offerd.client.sandbox import Sandboxes
 from offerd.client.subscription import FrameworkError, Subscription
 from offerd.client.tasks import Task
 from offerd.client.tracker import Tracker
@@ -121,6 +122,7 @@ class Scheduler:
             self.login = self.operator.login
             if self.login.config.principal:
                 self._info.principal = self.login.config.principal
+            self._sandboxes = await stack.enter_async_context(Sandboxes(self.login))
             http = await stack.enter_async_context(Http("master", self.login))
             self._subscription = Subscription(http, self.operator.leader, self._info, self._receive, self._lost)
             self._tracker = Tracker(self._subscription, self._events.put)
@@ -182,6 +184,11 @@ class Scheduler:
             self._tracker.kill_task(target.id)
         elif self._tracker.jobs.get(target.id) is target:
             self._tracker.kill_job(target.id)
+
+    async def read(self, task: Task, name: str = "stdout") -> bytes:
+        """A file in the task's sandbox, as it is now."""
+        self._check_entered()
+        return await self._sandboxes.read(task, name)
 
     def send(self, to: Task | Message, data: bytes) -> None:
         """A message to a custom executor. As in Mesos, it is sent once and may be lost."""
