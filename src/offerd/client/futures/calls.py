@@ -1,0 +1,75 @@
+"""A call on its way to a worker, and its answer on the way back."""
+
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from offerd.client.futures.remote import RAISED, UNREADABLE_CALL, VALUE
+
+_IMPORT_REMEDY = " Install the module on the agents, or send it with cloudpickle.register_pickle_by_value."
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of what a worker has raised, so that both tracebacks are printed."""
+
+
+class Call(Future[Any]):
+    def __init__(self, payload: bytes, on_cancel: Callable[["Call"], object]) -> None:
+        super().__init__()
+        self.payload, self._on_cancel = payload, on_cancel
+        self.tries = 0
+
+    def cancel(self) -> bool:
+        if is_cancelled := super().cancel():
+            self._on_cancel(self)
+        return is_cancelled
+
+    def settle(self, kind: int, answer: bytearray, host: str) -> None:
+        self.payload = b""
+        try:
+            result = read_answer(kind, answer, host)
+        except BaseException as error:
+            self.set_exception(error.with_traceback(None))
+        else:
+            self.set_result(result)
+
+
+def main_anchor() -> FunctionType:
+    """Functions that are pickled together still share their globals, so this leads a worker to those of `__main__`."""
+    return FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
+
+
+def write_call(
+    anchor: FunctionType | None, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> bytes:
+    try:
+        payload: bytes = cloudpickle.dumps((anchor, function, args, kwargs))
+    except Exception as error:
+        raise pickle.PicklingError(f"The function or its arguments cannot be sent to a worker: {error}") from error
+    return payload
+
+
+def read_answer(kind: int, answer: bytearray, host: str) -> object:
+    """The call's result. Raises what the call raised."""
+    if kind == VALUE:
+        try:
+            return pickle.loads(answer)
+        except Exception as error:
+            raise pickle.UnpicklingError(f"The function's result cannot be read here: {error!r}") from error
+    text, pickled = pickle.loads(answer)
+    cause, last_line = RemoteTraceback(f"On {host}:\n{text.rstrip()}"), text.rstrip().rpartition("\n")[2]
+    if kind == UNREADABLE_CALL:
+        remedy = _IMPORT_REMEDY * last_line.startswith("ModuleNotFoundError")
+        raise pickle.UnpicklingError(f"The worker on {host} cannot read the call: {last_line}.{remedy}") from cause
+    if kind != RAISED:
+        raise pickle.PicklingError(f"The function's result cannot be sent back: {last_line}") from cause
+    try:
+        raised = pickle.loads(pickled)
+    except Exception:
+        raised = pickle.PicklingError(f"The function raised an exception that cannot be sent back: {last_line}")
+    raise raised from cause

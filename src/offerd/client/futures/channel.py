@@ -1,0 +1,121 @@
+"""The client's end of the connection to a worker. `remote` tells how each knows the other."""
+
+import asyncio
+import hashlib
+import socket
+import ssl
+import tempfile
+from collections import deque
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Self, cast
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from offerd.client.futures.remote import HEADER, ONE_WRITE_BYTES, TOKEN_BYTES, VALUE, tune
+
+WRITE_BYTES = 1 << 18
+
+
+class Identity:
+    """A key that is made for one pool, and the certificate by which its workers know it."""
+
+    def __init__(self) -> None:
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "offerd client")])
+        # It ends with this process, and an agent's clock must not matter.
+        span = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+        draft = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *span)
+        pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+        self.certificate = draft.sign(key, hashes.SHA256()).public_bytes(pem).decode()
+        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.context.minimum_version = ssl.TLSVersion.TLSv1_3
+        with tempfile.NamedTemporaryFile(buffering=0) as file:  # `ssl` reads a key only from a file.
+            file.write(key.private_bytes(pem, form, serialization.NoEncryption()) + self.certificate.encode())
+            self.context.load_cert_chain(file.name)
+
+
+class Channel(asyncio.Protocol):
+    """Each message that is sent has one answer. Until the peer has shown its token, nothing else is read or sent."""
+
+    def __init__(self, token_hash: str) -> None:
+        self._token_hash = token_hash
+        self._is_proven: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._input = bytearray()
+        self._output: deque[memoryview] = deque()
+        self._is_full = False
+        self._on_answer: Callable[[int, bytearray], object] | None = None
+        self.closed = asyncio.Event()
+
+    @classmethod
+    async def open(cls, host: str, port: int, token_hash: str, identity: Identity) -> Self:
+        loop, channel, connection = asyncio.get_running_loop(), cls(token_hash), socket.socket()
+        try:
+            tune(connection)
+            connection.setblocking(False)
+            await loop.sock_connect(connection, (host, port))
+        except BaseException:
+            connection.close()
+            raise
+        await loop.connect_accepted_socket(lambda: channel, connection, ssl=identity.context)
+        try:
+            if not await channel._is_proven:
+                raise ConnectionError("what answered is not the worker")
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+    def send(self, body: bytes, on_answer: Callable[[int, bytearray], object] | None = None) -> None:
+        self._on_answer, header = on_answer, HEADER.pack(VALUE, len(body))
+        if len(body) < ONE_WRITE_BYTES:
+            self._output.append(memoryview(header + body))
+        else:
+            whole = memoryview(body)
+            self._output.append(memoryview(header))
+            self._output.extend(whole[start : start + WRITE_BYTES] for start in range(0, len(body), WRITE_BYTES))
+        self._flush()
+
+    def close(self) -> None:
+        self._on_answer = None
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._prove(False)
+        self.closed.set()
+
+    def data_received(self, data: bytes) -> None:
+        self._input += data
+        if len(self._input) < HEADER.size:
+            return
+        kind, size = HEADER.unpack_from(self._input)
+        if not self._on_answer and (self._is_proven.done() or size != TOKEN_BYTES):
+            self.close()
+        elif len(self._input) >= HEADER.size + size:
+            body, self._input = self._input, bytearray()
+            del body[: HEADER.size]
+            on_answer, self._on_answer = self._on_answer, None
+            if on_answer:
+                on_answer(kind, body)
+            else:
+                self._prove(hashlib.sha256(body).hexdigest() == self._token_hash)
+
+    def pause_writing(self) -> None:
+        self._is_full = True
+
+    def resume_writing(self) -> None:
+        self._is_full = False
+        asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        while self._output and not (self._is_full or self._transport.is_closing()):
+            self._transport.write(self._output.popleft())
+
+    def _prove(self, is_proven: bool) -> None:
+        if not self._is_proven.done():
+            self._is_proven.set_result(is_proven)

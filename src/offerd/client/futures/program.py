@@ -1,0 +1,80 @@
+"""What a worker's task runs, and what it is told first."""
+
+import ipaddress
+import json
+import pickle
+import site
+import stat
+import sys
+import sysconfig
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from offerd.client.command import Command
+from offerd.client.futures.channel import Identity
+from offerd.client.tasks import Slot
+
+SHELL = "/bin/sh"
+_VERSION = "{}.{}".format(*sys.version_info)
+# Any Python can run this, even 2. A function travels as bytecode, which changes with each minor version.
+_FIRST_LINES = f"""import os, sys
+if "%d.%d" % sys.version_info[:2] != "{_VERSION}" or sys.implementation.name != "{sys.implementation.name}":
+    sys.exit("%s is Python %s, but the client has {_VERSION}. Name another with python=." % (
+        sys.executable, sys.version.split()[0]))
+exec(compile(os.environ.pop("OFFERD_WORKER"), "<offerd worker>", "exec"))"""
+_RUN_FIRST_FOUND = """lines=$1; shift
+for python; do command -v "$python" >/dev/null && exec "$python" -uc "$lines"; done
+echo "The agent has none of these: $*. Install Python there, or name it with python= or image=." >&2; exit 127"""
+
+
+@dataclass(frozen=True)
+class Program:
+    python: str | None
+    base: Command  # The user's image, files and variables.
+    identity: Identity = field(default_factory=Identity)
+
+    def command(self, slot: Slot) -> Command:
+        terms = [host_of(slot) if _is_here(slot) else "", slot.ports[0], self.identity.certificate]
+        own = {"OFFERD_WORKER": _source(), "OFFERD_WORKER_TERMS": json.dumps(terms)}
+        pythons = [self.python] if self.python else [*self._usable([sys.executable], slot), f"python{_VERSION}"]
+        argv = [SHELL, "-c", _RUN_FIRST_FOUND, "offerd-worker", _FIRST_LINES, *pythons]
+        return replace(self.base, argv=argv, environment={**self.base.environment, **own})
+
+    def greeting(self, slot: Slot) -> bytes:
+        """The user's own folders of modules. A Python has its own standard library and packages."""
+        installed = [*map(sysconfig.get_path, ("stdlib", "platstdlib")), *site.getsitepackages()]
+        path = [Path(entry).absolute() for entry in sys.path]
+        own = [str(it) for it in path if it.is_dir() and not any(map(it.is_relative_to, installed))]
+        return pickle.dumps((_cloudpickle_files(), self._usable(own, slot)))
+
+    def _usable(self, paths: list[str], slot: Slot) -> list[str]:
+        """On another machine, any user could have made what is below a folder such as /tmp."""
+        return [] if self.base.image else [it for it in paths if _is_here(slot) or not _is_below_a_common_folder(it)]
+
+
+def host_of(slot: Slot) -> str:
+    return urlsplit(slot.agent.url).hostname or slot.agent.hostname
+
+
+def _is_here(slot: Slot) -> bool:
+    try:
+        return ipaddress.ip_address(host_of(slot)).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_below_a_common_folder(text: str) -> bool:
+    return any(it.exists() and it.stat().st_mode & stat.S_IWOTH for it in (Path(text), *Path(text).parents))
+
+
+@cache
+def _source() -> str:
+    return files(__package__).joinpath("remote.py").read_text()
+
+
+@cache
+def _cloudpickle_files() -> dict[str, bytes]:
+    return {it.name: it.read_bytes() for it in files("cloudpickle").iterdir() if it.name.endswith(".py")}

@@ -1,0 +1,174 @@
+"""A worker's program. Its source travels with the task, so it may import nothing but the standard library.
+
+Nothing secret travels with the task, since other users may see that. The task has the client's certificate, so the
+worker knows its client. The worker makes a token and puts the token's hash in its sandbox, where only its user can
+write, so the client knows its worker. The client dials, since it can reach agents and they may not reach it, but in TLS
+it is the server.
+"""
+
+import hashlib
+import json
+import os
+import pickle
+import queue
+import select
+import socket
+import ssl
+import struct
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+ANNOUNCEMENT = "worker.json"
+TOKEN_BYTES = 32
+HEADER = struct.Struct("!BQ")  # The kind of a message, and its length.
+VALUE, RAISED, UNREADABLE_CALL, UNWRITABLE_RESULT = range(4)
+HANDSHAKE_SECONDS = 20
+CLIENT_SECONDS = 120
+EXIT_SECONDS = 5
+ONE_WRITE_BYTES = 1 << 16
+# A peer whose machine has vanished is given up after a minute and a half.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
+
+Message = tuple[int, bytes]
+
+
+def tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in {socket.TCP_NODELAY: 1, **_KEEPALIVE}.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def main() -> None:
+    host, port, certificate = json.loads(os.environ.pop("OFFERD_WORKER_TERMS"))
+    token = os.urandom(TOKEN_BYTES)
+    try:
+        listener = socket.create_server((host, port))
+    except OSError:  # Nothing keeps other programs off a task's port.
+        listener = socket.create_server((host, 0))
+    draft = Path(f"{ANNOUNCEMENT}.new")
+    draft.write_text(json.dumps([listener.getsockname()[1], hashlib.sha256(token).hexdigest()]))
+    draft.replace(ANNOUNCEMENT)
+    with listener:
+        connection = _await_client(listener, certificate)
+        listener.shutdown(socket.SHUT_RDWR)
+    _Session(connection).serve(token)
+
+
+def _await_client(listener: socket.socket, certificate: str) -> ssl.SSLSocket:
+    """Each caller has a thread, so that a stranger who says nothing keeps nobody out."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False  # It trusts this one certificate, and nothing else.
+    context.load_verify_locations(cadata=certificate)
+    proven: queue.SimpleQueue[ssl.SSLSocket] = queue.SimpleQueue()
+
+    def check(caller: socket.socket) -> None:
+        caller.settimeout(HANDSHAKE_SECONDS)
+        try:
+            proven.put(context.wrap_socket(caller))
+        except OSError as error:
+            print(f"Refused a caller that is not the client: {error}", file=sys.stderr)
+
+    def accept() -> None:
+        try:
+            while True:
+                threading.Thread(target=check, args=[listener.accept()[0]], daemon=True).start()
+        except OSError:
+            return
+
+    threading.Thread(target=accept, daemon=True).start()
+    try:
+        return proven.get(timeout=CLIENT_SECONDS)
+    except queue.Empty:
+        sys.exit(f"The client has not connected in {CLIENT_SECONDS} seconds.")
+
+
+class _Session:
+    def __init__(self, connection: ssl.SSLSocket) -> None:
+        connection.settimeout(None)
+        tune(connection)
+        self._connection, self._input = connection, connection.makefile("rb")
+        self._is_busy = False
+        self._kept: dict[str, Any] | None = None  # The globals of `__main__` that the initializer uses.
+
+    def serve(self, token: bytes) -> None:
+        threading.Thread(target=self._exit_with_client, daemon=True).start()
+        try:
+            self._send(VALUE, token)
+            self._dumps = _install(*pickle.loads(self._receive()))
+            while True:
+                self._send(*self._answer(self._receive()))
+        except (EOFError, ConnectionError, TimeoutError, ssl.SSLError):
+            return
+
+    def _answer(self, call: bytes) -> Message:
+        self._is_busy, failure = True, UNREADABLE_CALL
+        try:
+            anchor, function, args, kwargs = pickle.loads(call)
+            failure = RAISED
+            result = self._run(anchor.__globals__ if anchor else {}, lambda: function(*args, **kwargs))
+            failure = UNWRITABLE_RESULT
+            return VALUE, self._dumps(result)
+        except BaseException as error:
+            return failure, pickle.dumps(("".join(traceback.format_exception(error)), self._dump_error(error)))
+        finally:
+            self._is_busy = False
+
+    def _run(self, main_globals: dict[str, Any], call: Callable[[], object]) -> object:
+        """A function that is sent whole brings its own copy of its globals, which would undo the initializer's work."""
+        if self._kept is None:
+            self._kept = main_globals
+            return call()
+        main_globals.update(self._kept)
+        try:
+            return call()
+        finally:
+            self._kept.update({name: main_globals[name] for name in self._kept if name in main_globals})
+
+    def _dump_error(self, error: BaseException) -> bytes:
+        try:
+            return self._dumps(error)
+        except Exception:
+            return b""
+
+    def _receive(self) -> bytes:
+        return self._read(HEADER.unpack(self._read(HEADER.size))[1])
+
+    def _read(self, size: int) -> bytes:
+        if len(data := self._input.read(size)) < size:
+            raise EOFError
+        return data
+
+    def _send(self, kind: int, body: bytes) -> None:
+        header = HEADER.pack(kind, len(body))
+        for piece in (header + body,) if len(body) < ONE_WRITE_BYTES else (header, body):
+            self._connection.sendall(piece)
+
+    def _exit_with_client(self) -> None:
+        """An idle worker ends by itself, which runs what `atexit` has."""
+        poller = select.poll()
+        poller.register(self._connection, select.POLLRDHUP)
+        poller.poll()
+        time.sleep(0 if self._is_busy else EXIT_SECONDS)
+        os._exit(1)
+
+
+def _install(cloudpickle_files: dict[str, bytes], client_path: list[str]) -> Callable[[object], bytes]:
+    """Both ends need the same version of cloudpickle, so the client sends its own."""
+    package = Path(".worker", "cloudpickle").absolute()
+    package.mkdir(parents=True)
+    for name, source in cloudpickle_files.items():
+        (package / name).write_bytes(source)
+    sys.path[:] = [str(package.parent), str(Path.cwd()), *client_path, *filter(None, sys.path)]
+    import cloudpickle
+
+    dumps: Callable[[object], bytes] = cloudpickle.dumps
+    return dumps
+
+
+if __name__ == "__main__":
+    main()

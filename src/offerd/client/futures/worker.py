@@ -1,0 +1,148 @@
+"""One worker as the client sees it: a job of one task, and the connection to that task."""
+
+import asyncio
+import contextlib
+import json
+from concurrent.futures import BrokenExecutor
+
+from offerd.client.futures.calls import Call, read_answer
+from offerd.client.futures.channel import Channel
+from offerd.client.futures.program import Program, host_of
+from offerd.client.futures.remote import ANNOUNCEMENT, HANDSHAKE_SECONDS
+from offerd.client.racing import race
+from offerd.client.request import Request
+from offerd.client.sandbox import Sandboxes
+from offerd.client.scheduler import Scheduler
+from offerd.client.tasks import Task
+from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
+
+ANNOUNCE_SECONDS = 60
+FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.01, 0.25
+NEWS_SECONDS = 5  # How long the agent has to tell how a task ended.
+LAST_WORDS_BYTES = 1000
+_OWN_FAULT = ("TASK_FAILED", "TASK_ERROR", "TASK_FINISHED")
+
+
+class WorkerLostError(OfferdError):
+    """The worker died during the call, which may have run in part or in full. The executor goes on."""
+
+
+class Worker:
+    """Making one asks the cluster for its resources."""
+
+    task: Task
+    channel: Channel
+
+    def __init__(self, scheduler: Scheduler, sandboxes: Sandboxes, request: Request, program: Program) -> None:
+        self._scheduler, self._sandboxes, self._program = scheduler, sandboxes, program
+        self._job = scheduler.submit(request, program.command)
+        self._is_running, self._has_ended = asyncio.Event(), asyncio.Event()
+        self._is_connected = self.is_dismissed = False
+        self.call: Call | None = None
+
+    @property
+    def is_placed(self) -> bool:
+        return not self._job.waiting
+
+    @property
+    def host(self) -> str:
+        return self.task.slot.agent.hostname
+
+    async def follow_task(self) -> None:
+        """Until it has ended. Raises if the scheduler cannot go on."""
+        async for task in self._job.updates():
+            self.task = task
+            if task.state == "TASK_RUNNING":
+                self._is_running.set()
+        self._has_ended.set()
+
+    async def start(self, first_call: bytes) -> bool:
+        """False if it was dismissed, or the cluster took it away. Raises `BrokenExecutor` if another would fail too."""
+        try:
+            if await race(self._connect(first_call), self._await_end()):
+                return True
+            cause = ""
+        except (OSError, OfferdError) as error:
+            cause = str(error)
+        if self.is_dismissed:
+            return False
+        fate = await self.fate()
+        if self.task.ended and self.task.state not in _OWN_FAULT:
+            return False
+        raise BrokenExecutor(f"A worker on {self.host} did not start. {fate if self.task.ended else cause or fate}")
+
+    async def await_loss(self) -> None:
+        await race(self.channel.closed.wait(), self._has_ended.wait())
+        self.channel.close()
+
+    def dismiss(self) -> None:
+        self.is_dismissed = True
+        if self._is_connected:
+            self.channel.close()  # It then exits by itself.
+        else:
+            self._scheduler.kill(self._job)
+
+    async def stop(self) -> None:
+        self.dismiss()
+        await self._await_end(NEWS_SECONDS)
+        self._scheduler.kill(self._job)
+        await self._await_end(NEWS_SECONDS)
+
+    async def fate(self) -> str:
+        """How it ended, in sentences."""
+        await self._await_end(NEWS_SECONDS)
+        task = self.task
+        if not task.ended:
+            return f"The connection to its task {task.id} broke."
+        reason = f" ({task.reason})" if task.reason else ""
+        ending = f"Its task {task.id} is {task.state}{reason}: {task.message.rstrip('.')}."
+        with contextlib.suppress(OfferdError, TimeoutError):
+            async with asyncio.timeout(NEWS_SECONDS):
+                _, size = await self._sandboxes.read_chunk(task, "stderr", 0)
+                tail, _ = await self._sandboxes.read_chunk(task, "stderr", max(0, size - LAST_WORDS_BYTES))
+            if tail.strip():
+                return f"{ending} Its standard error ends:\n{tail.decode(errors='replace').strip()}"
+        return ending
+
+    async def _await_end(self, seconds: float | None = None) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._has_ended.wait(), seconds)
+        return False
+
+    async def _connect(self, first_call: bytes) -> bool:
+        await self._is_running.wait()
+        port, token_hash = await self._announcement()
+        host = host_of(self.task.slot)
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                self.channel = await Channel.open(host, port, token_hash, self._program.identity)
+        except OSError as error:
+            raise UnavailableError(
+                f"Cannot connect to it at {host}:{port}: {str(error) or 'no answer'}. Open the agents' task ports."
+            ) from None
+        self._is_connected = True
+        answers: asyncio.Queue[tuple[int, bytearray]] = asyncio.Queue()
+        self.channel.send(self._program.greeting(self.task.slot))
+        self.channel.send(first_call, lambda *answer: answers.put_nowait(answer))
+        answer = await race(answers.get(), self.channel.closed.wait())
+        if not isinstance(answer, tuple):
+            return False
+        kind, body = answer
+        try:
+            read_answer(kind, body, self.host)
+        except BaseException as error:
+            raise BrokenExecutor(f"The initializer failed on {self.host}: {error!r}") from error
+        return not self.is_dismissed
+
+    async def _announcement(self) -> tuple[int, str]:
+        loop, pause = asyncio.get_running_loop(), FIRST_POLL_SECONDS
+        deadline = loop.time() + ANNOUNCE_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            try:
+                port, token_hash = json.loads(await self._sandboxes.read(self.task, ANNOUNCEMENT))
+                return port, token_hash
+            except (NotFoundError, UnavailableError):
+                if loop.time() > deadline:
+                    raise
+            pause = min(pause * 1.5, LAST_POLL_SECONDS)
