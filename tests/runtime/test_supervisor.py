@@ -54,7 +54,8 @@ def test_what_a_task_leaves_behind_goes_with_it_and_not_sooner(agent, prefix):
 
 
 def test_whole_group_gets_its_grace_period(agent):
-    key = agent.launch("""sh -c 'trap "sleep 0.3; touch saved; exit" TERM; echo up; sleep 100 & wait' & wait""")
+    script = 'trap "sleep 0.3; touch saved; exit" TERM; echo up; while :; do sleep 0.05; done'
+    key = agent.launch(f"sh -c '{script}' & wait")
     agent.line(key)
     agent.host.signal(key, signal.SIGTERM)
     assert agent.ended(key).status == signal.SIGTERM
