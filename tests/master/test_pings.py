@@ -1,0 +1,33 @@
+"""The pinger alone, on virtual time."""
+
+from collections import Counter, defaultdict
+
+from allocator.rig import Clock
+from offerd.master.pings import Pinger
+from offerd.master.records import Agent
+from offerd.master.settings import Settings
+
+
+class Mailer:
+    def __init__(self, clock):
+        self.clock, self.times = clock, defaultdict(list)
+
+    def send(self, pid, name, body):
+        self.times[pid].append(self.clock.monotonic())
+
+
+def test_agents_that_join_at_once_are_pinged_apart_and_once_an_interval():
+    clock, settings, silent = Clock(), Settings(agent_ping_timeout=15, max_agent_ping_timeouts=3), {}
+    mailer, start = Mailer(clock), clock.monotonic()
+
+    def on_silent(agent):
+        silent[agent.pid], agent.removed = clock.monotonic() - start, True
+
+    pinger = Pinger(settings, clock, mailer, on_silent)
+    for number in range(5000):
+        pinger.watch(Agent(b"", pid=str(number)))
+    clock.advance(100)
+    assert len(silent) == 5000
+    assert 45 <= min(silent.values()) <= max(silent.values()) < 60
+    assert {tuple(round(time - times[0]) for time in times) for times in mailer.times.values()} == {(0, 15, 30)}
+    assert max(Counter(int(times[0] - start) for times in mailer.times.values()).values()) < 1.3 * 5000 / 15
