@@ -10,6 +10,8 @@ from .targets import TARGETS, load
 FINDINGS = [
     ("flags", b"MESOS_CLUSTER=\xda"),  # It was taken, and then broke /state.
     ("flags", b"--firewall_rules=" + b"[" * 5000),
+    # An agent's ID that is not UTF-8.
+    ("libprocess", b"slave(1)@127.0.0.1:5051 mesos.internal.ReregisterSlaveMessage\n\x12\x0a\n\x03one2\x03\n\x01\xd3"),
 ]
 
 

@@ -3,11 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offerd.model.errors import InvalidError
+from offerd.model.kinds import CPUS, PORTS
 from offerd.model.legacy_json import resources_json
 from offerd.model.ranges import Ranges
 from offerd.model.resource_decoding import from_encoded, from_messages
 from offerd.model.resource_encoding import Format, encode_resources, to_messages
-from offerd.model.resources import NOTHING, ShortfallError
+from offerd.model.resources import NOTHING, Resources, ShortfallError
 from offerd.model.text_forms import parse_attributes, parse_resources, parse_weights
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -37,6 +38,19 @@ def test_ranges_behave_as_sets(one, other):
     assert (ranges(one) <= ranges(other)) == (one <= other)
     assert (list(ranges(one)), ranges(one).size) == (sorted(one), len(one))
     assert list(ranges(one).lowest(len(other))) == sorted(one)[: len(other)]
+
+
+@settings(derandomize=True, max_examples=200)
+@given(st.lists(numbers, max_size=5))
+def test_sum_of_many_is_their_union_and_notices_overlaps(parts):
+    held = [Resources.of([(CPUS, 1), (PORTS, ranges(part))]) for part in parts]
+    union = frozenset().union(*parts)
+    assert Resources.sum(held) == Resources.of([(CPUS, len(parts)), (PORTS, ranges(union))])
+    if len(union) == sum(map(len, parts)):
+        assert Resources.disjoint_sum(held) == Resources.sum(held)
+    else:
+        with pytest.raises(ShortfallError):
+            Resources.disjoint_sum(held)
 
 
 def test_subtraction_is_exact_and_never_clamps():

@@ -7,7 +7,6 @@ from operator import or_
 from typing import TYPE_CHECKING
 
 from offerd.allocator.records import Agent, Client, Grant
-from offerd.allocator.tally import Tally
 from offerd.allocator.tree import Role
 from offerd.model.errors import require
 from offerd.model.resources import Resources
@@ -68,7 +67,7 @@ def _check_client(parts: "Parts", client: Client, grants: list[Grant]) -> None:
     require(client.held == sum(parts.lanes.measure(it.resources)[0] for it in grants), "held is off", client=name)
     require(client.used == sum(holding.size for holding in client.holdings), "used is off", client=name)
     used = Resources.sum(holding.resources for holding in client.holdings)
-    require(Tally.sum([client.tally]) == used, "the tally is off", client=name)
+    require(client.tally.resources == used, "the tally is off", client=name)
     require(all(refusal.mask & client.mask for refusal in client.refusals), "a filter is lost", client=name)
 
 

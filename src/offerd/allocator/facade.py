@@ -1,6 +1,6 @@
 """The one class that the master calls."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import inf
 from typing import Any
 
@@ -141,10 +141,16 @@ class Allocator:
     def rescind(self, offer: Offer) -> None:
         self._change().desk.rescind([offer])
 
-    def charge(self, framework: Framework, agent: Agent, role: str, resources: Resources, owner: Any) -> Holding:
-        """For what a returning agent reports. Revocable resources that the agent does not have are lent ones."""
+    def charge(self, agent: Agent, reported: Iterable[tuple[Framework, str, Resources, Any]]) -> list[Holding]:
+        """For what a returning agent reports, each with its role and owner.
+
+        Revocable resources that the agent does not have are lent ones.
+        """
         parts = self._change()
-        return parts.fleet.charge(parts.roster.client(framework, role), agent, resources, owner)
+        hold, client = parts.ledger.hold, parts.roster.client
+        holdings = [hold(client(it, role), agent, resources, owner) for it, role, resources, owner in reported]
+        parts.fleet.take_from_free(agent, holdings)
+        return holdings
 
     def release(self, holding: Holding) -> None:
         """Releasing it again does nothing."""

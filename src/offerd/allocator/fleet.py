@@ -3,7 +3,7 @@
 from math import inf
 from typing import TYPE_CHECKING
 
-from offerd.allocator.records import Agent, Client, Holding
+from offerd.allocator.records import Agent, Holding
 from offerd.model.constraints import REGION, Facts
 from offerd.model.errors import ConflictError
 from offerd.model.operations import Conversion
@@ -66,18 +66,14 @@ class Fleet:
         parts.agenda.forget(agent)
         agent.owner = None
 
-    def charge(self, client: Client, agent: Agent, resources: Resources, owner: object) -> Holding:
+    def take_from_free(self, agent: Agent, holdings: list[Holding]) -> None:
+        """For holdings that came from no offer. They may be more than is free, or overlap."""
         parts = self._parts
-        holding = parts.ledger.hold(client, agent, resources, owner)
         try:
-            agent.free -= holding.taken
+            parts.ledger.set_free(agent, agent.free - Resources.disjoint_sum([it.taken for it in holdings]))
         except ShortfallError:
             parts.desk.rescind(agent.offers)
             parts.ledger.recount_free(agent)
-        else:
-            agent.free_size -= holding.size
-            agent.free_firm -= holding.firm + holding.lent
-        return holding
 
     def convert_free(self, agent: Agent, conversion: Conversion) -> None:
         parts = self._parts

@@ -65,10 +65,10 @@ class Agent:
         return [grant for grant in grants if grant.lent]
 
     def used_by_role(self) -> dict[str, Resources]:
-        return _by_role(self.holdings)
+        return by_role(self.holdings)
 
     def offered_by_role(self) -> dict[str, Resources]:
-        return _by_role(self.offers)
+        return by_role(self.offers)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -97,10 +97,10 @@ class Framework:
         return Resources.sum(offer.resources for offer in self.offers)
 
     def used_by_role(self) -> dict[str, Resources]:
-        return {role: Tally.sum([client.tally]) for role, client in self.clients.items() if client.holdings}
+        return {role: client.tally.resources for role, client in self.clients.items() if client.holdings}
 
     def offered_by_role(self) -> dict[str, Resources]:
-        return _by_role(self.offers)
+        return by_role(self.offers)
 
 
 @dataclass(slots=True, eq=False, repr=False, kw_only=True)
@@ -162,8 +162,8 @@ class Offer(Grant):
         return self.request.name if self.request else None
 
 
-def _by_role(grants: Iterable[Grant]) -> dict[str, Resources]:
+def by_role(grants: Iterable[Grant]) -> dict[str, Resources]:
     parts = defaultdict(list)
     for grant in grants:
-        parts[grant.role].append(grant.resources)
-    return {role: Resources.sum(resources) for role, resources in parts.items()}
+        parts[grant.client.role].append(grant.resources)
+    return {role.name: Resources.sum(resources) for role, resources in parts.items()}

@@ -2,41 +2,47 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from offerd.model.kinds import Kind
 from offerd.model.ranges import Ranges
-from offerd.model.resources import Amount, Members, Resources
+from offerd.model.resources import Resources
 
 
 class Tally:
     """One port may be held on many agents, so ranges and sets are counted here, and only joined when they are read."""
 
-    __slots__ = ("members", "scalars")
+    __slots__ = ("_sum", "ranges", "scalars", "sets")
 
     def __init__(self) -> None:
         self.scalars: dict[Kind, int] = {}
-        self.members: dict[tuple[Kind, Members], int] = {}
+        self.ranges: defaultdict[Kind, dict[Any, int]] = defaultdict(dict)  # By their edges, which hash in C.
+        self.sets: defaultdict[Kind, dict[Any, int]] = defaultdict(dict)
+        self._sum: Resources | None = None
 
     def add(self, resources: Resources, times: int) -> None:
-        scalars, members = self.scalars, self.members
+        scalars, self._sum = self.scalars, None
         for kind, amount in resources.scalars.items():
             if total := scalars.get(kind, 0) + amount * times:
                 scalars[kind] = total
             else:
                 del scalars[kind]
-        for entry in resources.members.items():
-            if total := members.pop(entry, 0) + times:
-                members[entry] = total
+        for kind, members in resources.members.items():
+            by_kind, key = (self.ranges, members.edges) if type(members) is Ranges else (self.sets, members)
+            counts = by_kind[kind]
+            if total := counts.pop(key, 0) + times:
+                counts[key] = total
+            elif not counts:
+                del by_kind[kind]
+
+    @property
+    def resources(self) -> Resources:
+        if self._sum is None:
+            members = {kind: Ranges.union(counts) for kind, counts in self.ranges.items()}
+            sets = {kind: frozenset[str]().union(*counts) for kind, counts in self.sets.items()}
+            self._sum = Resources(self.scalars.copy(), members | sets)
+        return self._sum
 
     @staticmethod
     def sum(tallies: Iterable["Tally"]) -> Resources:
-        entries: list[tuple[Kind, Amount]] = []
-        spans: dict[Kind, list[tuple[int, int]]] = defaultdict(list)
-        for tally in tallies:
-            entries += tally.scalars.items()
-            for kind, members in tally.members:
-                if isinstance(members, Ranges):
-                    spans[kind] += members.spans()
-                else:
-                    entries.append((kind, members))
-        return Resources.of([*entries, *((kind, Ranges.of(parts)) for kind, parts in spans.items())])
+        return Resources.sum(tally.resources for tally in tallies)

@@ -11,23 +11,24 @@ from offerd.master.adoption import adopt, doubts
 from offerd.master.draining import apply_service_state
 from offerd.master.inverse_offers import set_window
 from offerd.master.losses import remove_agent, shut_down
-from offerd.master.machines import machine_of
-from offerd.master.offers import offer_part
+from offerd.master.offers import renew_offer_part
 from offerd.master.records import Agent
 from offerd.master.reports import Report, read_registration, read_reregistration
 from offerd.master.state import Master
 from offerd.master.statuses import report_known
 from offerd.master.tasks import unlist_unreachable
 from offerd.model.errors import InvalidError
-from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
+_REGISTERED = internal.SlaveRegisteredMessage.DESCRIPTOR.full_name
+_REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
+
 log = structlog.get_logger()
 
 
-def on_register(master: Master, sender: str, message: internal.RegisterSlaveMessage) -> None:
+def on_register(master: Master, sender: str, message: views.RegisterSlaveMessage) -> None:
     if _must_wait(master, sender):
         return
     report = read_registration(sender, message)
@@ -42,18 +43,19 @@ def on_register(master: Master, sender: str, message: internal.RegisterSlaveMess
                 master.ask_to_register(earlier)
             return
         _displace(master, earlier)
-    report.info.id.ParseFromString(master.new_agent_id())
+    report.id = master.new_agent_id()
+    report.info.id.ParseFromString(report.id)
     _when_stored(master, report, _admit)
 
 
 def on_reregister(master: Master, sender: str, message: views.ReregisterSlaveMessage) -> None:
     """As in Mesos, an agent that the registry does not have is admitted, with what it runs."""
-    agent_id = ids.encode(message.slave.id.value)
-    if (waiting := master.waiting_reports.get(agent_id)) and waiting.pid == sender and waiting.info == message.slave:
-        master.waiting_reports[agent_id] = read_reregistration(sender, message)  # The one answer is for the latest.
+    report = read_reregistration(sender, message)
+    agent_id = report.id
+    if (waiting := master.waiting_reports.get(agent_id)) and waiting.pid == sender and waiting.info == report.info:
+        master.waiting_reports[agent_id] = report  # The one answer is for the latest.
     if _must_wait(master, sender) or agent_id in master.agents_in_transit:
         return
-    report = read_reregistration(sender, message)
     _check_domain(master, report.info)
     if cause := _ban(master, report):
         shut_down(master, sender, cause)
@@ -81,7 +83,7 @@ def _check_domain(master: Master, info: pb.AgentInfo) -> None:
 
 def _ban(master: Master, report: Report) -> str | None:
     """Why the agent must shut down, if it must."""
-    agent_id, machine = ids.encode(report.info.id.value), machine_of(report.info.hostname, report.pid)
+    agent_id, machine = report.id, report.machine
     if agent_id in master.registry.gone:
         return "Agent has been marked gone"
     if machine in master.registry.down_machines:
@@ -116,7 +118,7 @@ def _crosses_an_operation(agent: Agent, report: Report) -> bool:
 
 
 def _when_stored(master: Master, report: Report, then: Callable[[Master, Report], None]) -> None:
-    agent_id = report.info.id.SerializeToString()
+    agent_id = report.id
     master.registry.unreachable.discard(agent_id)
     master.registry.agents.put(agent_id, report.info)
     master.agents_in_transit.update((agent_id, report.pid))
@@ -142,7 +144,7 @@ def _admit(master: Master, report: Report) -> None:
 
 
 def _add_agent(master: Master, report: Report) -> Agent:
-    agent = Agent(report.info.id.SerializeToString(), registered_at=master.clock.time())
+    agent = Agent(report.id, registered_at=master.clock.time())
     agent.account = master.allocator.add_agent(agent.id, report.info, report.total, agent)
     master.agents[agent.id], agent.offered_at = agent, master.clock.monotonic()
     _describe(master, agent, report)
@@ -155,24 +157,24 @@ def _describe(master: Master, agent: Agent, report: Report) -> None:
     master.move_agent(agent, report.pid)
     agent.hostname, agent.encoded_info = report.info.hostname, report.info.SerializeToString()
     agent.version, agent.capabilities = report.version, report.capabilities
-    agent.resource_version = report.resource_version
-    agent.machine, agent.offer_part = machine_of(agent.hostname, agent.pid), offer_part(master, agent)
+    agent.resource_version, agent.machine = report.resource_version, report.machine
+    renew_offer_part(master, agent)
     set_window(master, agent)
     master.stale_agents.add(agent)
 
 
 def _answer_new(master: Master, agent: Agent) -> None:
-    agent_id = pb.AgentID.FromString(agent.id)
-    master.tell(agent.pid, internal.SlaveRegisteredMessage(slave_id=agent_id, connection=_connection(master)))
+    answer = views.SlaveRegisteredMessage(slave_id=agent.id, connection=_connection(master))
+    master.mailer.send(agent.pid, _REGISTERED, answer.SerializeToString())
 
 
-def _connection(master: Master) -> internal.MasterSlaveConnection:
+def _connection(master: Master) -> bytes:
     patience = master.settings.agent_ping_timeout * master.settings.max_agent_ping_timeouts
-    return internal.MasterSlaveConnection(total_ping_timeout_seconds=patience)
+    return internal.MasterSlaveConnection(total_ping_timeout_seconds=patience).SerializeToString()
 
 
 def _take_back(master: Master, report: Report) -> None:
-    agent_id = report.info.id.SerializeToString()
+    agent_id = report.id
     was_awaited = agent_id in master.awaited_agents
     master.awaited_agents.discard(agent_id)
     if known := master.agents.get(agent_id):
@@ -182,10 +184,9 @@ def _take_back(master: Master, report: Report) -> None:
         master.counts["slave_reregistrations"] += 1
     agent = known or _add_agent(master, report)
     agent.reregistered_at = master.clock.time()
-    answer = internal.SlaveReregisteredMessage(
-        slave_id=report.info.id, connection=_connection(master), reconciliations=doubts(master, agent, report)
-    )
-    master.tell(agent.pid, answer)
+    doubted = [it.SerializeToString() for it in doubts(master, agent, report)]
+    answer = views.SlaveReregisteredMessage(slave_id=agent_id, connection=_connection(master), reconciliations=doubted)
+    master.mailer.send(agent.pid, _REREGISTERED, answer.SerializeToString())
     for task in adopt(master, agent, report):
         # Its framework has been told that it is lost or unreachable, unless this is an end whose update is repeated.
         if not was_awaited and (task.holding or not known):

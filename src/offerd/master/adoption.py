@@ -9,7 +9,6 @@ from offerd.master.state import Master
 from offerd.master.statuses import about, master_status
 from offerd.master.tasks import add_executor, add_task, complete_task, remove_executor
 from offerd.master.updates import send_kill
-from offerd.model.secrecy import shown_containers, shown_health_checks
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -57,8 +56,8 @@ def _adopt_executors(master: Master, agent: Agent, report: Report) -> None:
     for framework_id, role, spec in report.executors:
         if (framework := master.frameworks.get(framework_id)) and not agent.executor(framework_id, spec.id):
             executor = Executor(spec, framework, agent)
-            resources = spec.claim.spelled_as(agent.account.total)
-            executor.holding = master.allocator.charge(framework.account, agent.account, role, resources, executor)
+            held = framework.account, role, spec.claim.spelled_as(agent.account.total), executor
+            [executor.holding] = master.allocator.charge(agent.account, [held])
             add_executor(master, executor)
 
 
@@ -76,23 +75,20 @@ def _recall_pledges(master: Master, agent: Agent) -> None:
 def _adopt_tasks(master: Master, agent: Agent, report: Report) -> list[Task]:
     for task in [task for key, task in agent.tasks.items() if key not in report.tasks and not task.holding]:
         complete_task(master, task)  # It has ended, and its agent has had the acknowledgement.
-    adopted = []
-    for key, (record, role, claim) in report.tasks.items():
-        is_live = record.state not in TERMINAL_TASK_STATES
+    adopted, live = [], []
+    for key, reported in report.tasks.items():
+        is_live = reported.state not in TERMINAL_TASK_STATES
         if known := agent.tasks.get(key):
             if known.kill_asked and is_live:
                 send_kill(master, known)
         elif framework := master.frameworks.get(key[0]):
-            if record.container:  # An agent of Mesos reports these two with their secrets.
-                record.container = shown_containers[record.container]
-            if record.health_check:
-                record.health_check = shown_health_checks[record.health_check]
-            task = Task(key[1], framework, agent, record.executor_id, Listing(record.SerializeToString()), record.state)
-            if record.status_update_uuid:
-                task.update_state, task.update_uuid = record.status_update_state, record.status_update_uuid
-            if is_live:
-                resources = claim.spelled_as(agent.account.total)
-                task.holding = master.allocator.charge(framework.account, agent.account, role, resources, task)
-            add_task(master, task)
+            task = Task(key[1], framework, agent, reported.executor_id, Listing(reported.encoded), reported.state)
+            task.update_state, task.update_uuid = reported.update_state, reported.update_uuid
             adopted.append(task)
+            if is_live:
+                live.append((framework.account, reported.role, reported.claim.spelled_as(agent.account.total), task))
+    for holding in master.allocator.charge(agent.account, live):
+        holding.owner.holding = holding
+    for task in adopted:
+        add_task(master, task)
     return adopted

@@ -125,7 +125,7 @@ _HANDLERS = {
 }
 
 _MESSAGES = [
-    _Route(internal.RegisterSlaveMessage, admission.on_register, "messages_register_slave"),
+    _Route(internal.RegisterSlaveMessage, admission.on_register, "messages_register_slave", views.RegisterSlaveMessage),
     _Route(
         internal.ReregisterSlaveMessage,
         admission.on_reregister,

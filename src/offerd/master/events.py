@@ -1,9 +1,9 @@
 """The events that schedulers get, as protobuf bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from offerd.master.settings import HEARTBEAT_SECONDS
-from offerd.wire.framing import field
+from offerd.wire.framing import field, fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Event
 
@@ -18,9 +18,8 @@ def subscribed(framework_id: pb.FrameworkID, master: pb.MasterInfo) -> bytes:
     return Event(type=Event.SUBSCRIBED, subscribed=details).SerializeToString()
 
 
-def offers(encoded: Iterable[bytes]) -> bytes:
-    listed = b"".join([field(Event.Offers.OFFERS_FIELD_NUMBER, offer) for offer in encoded])
-    return _OFFERS + field(Event.OFFERS_FIELD_NUMBER, listed)
+def offers(encoded: Sequence[bytes]) -> bytes:
+    return _OFFERS + field(Event.OFFERS_FIELD_NUMBER, fields(Event.Offers.OFFERS_FIELD_NUMBER, encoded))
 
 
 def rescind(offer_id: bytes) -> bytes:

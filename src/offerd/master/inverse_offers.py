@@ -7,7 +7,7 @@ path of a task needs to know about maintenance.
 from collections.abc import Iterator
 
 from offerd.master import events
-from offerd.master.offers import agent_url, offer_part
+from offerd.master.offers import agent_url, renew_offer_part
 from offerd.master.records import Agent, Framework, Notice
 from offerd.master.state import Master
 from offerd.wire import ids
@@ -22,7 +22,7 @@ def set_window(master: Master, agent: Agent) -> None:
     if window == agent.window:
         return
     agent.window = window
-    agent.offer_part = offer_part(master, agent)
+    renew_offer_part(master, agent)
     for offer in list(agent.account.offers):
         master.allocator.rescind(offer)
     master.allocator.clear_filters(agent.account)

@@ -9,11 +9,15 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 
 def machine_key(machine: pb.MachineID) -> bytes:
-    return f"{machine.hostname.lower()} {machine.ip}".encode()
+    return _key(machine.hostname, machine.ip)
 
 
 def machine_of(hostname: str, pid: str) -> bytes:
-    return machine_key(pb.MachineID(hostname=hostname, ip=address_of(pid).rpartition(":")[0]))
+    return _key(hostname, address_of(pid).rpartition(":")[0])
+
+
+def _key(hostname: str, ip: str) -> bytes:
+    return f"{hostname.lower()} {ip}".encode()
 
 
 def check_machines(machines: Iterable[pb.MachineID]) -> dict[bytes, pb.MachineID]:

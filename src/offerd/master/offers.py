@@ -33,6 +33,7 @@ class OfferDesk:
             if (due_at := max(offer.agent.freed_at, framework.asked_at)) > agent.offered_at:
                 master.offer_latency.observe(now - due_at)
             agent.offered_at = now
+            agent.offer_part = agent.offer_part or _offer_part(master, agent)
             offer.owner = ids.encode(f"{self._id_prefix}{offer.serial}")
             master.offers[offer.owner] = offer
             master.stale_agents.add(agent)
@@ -75,7 +76,12 @@ def agent_url(master: Master, agent: Agent) -> pb.URL:
     return pb.URL(scheme=master.settings.agent_scheme, address=address, path="/" + agent.pid.rpartition("@")[0])
 
 
-def offer_part(master: Master, agent: Agent) -> bytes:
+def renew_offer_part(master: Master, agent: Agent) -> None:
+    """After a change to the agent. Its first waits for its first offer, which a full agent may never have."""
+    agent.offer_part = agent.offer_part and _offer_part(master, agent)
+
+
+def _offer_part(master: Master, agent: Agent) -> bytes:
     """The fields that every offer of an agent has."""
     info = pb.AgentInfo.FromString(agent.encoded_info)
     return pb.Offer(

@@ -2,28 +2,33 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import NamedTuple
 
-from offerd.master.records import roles_of
+from offerd.master.machines import machine_of
+from offerd.master.records import TaskState, roles_of
 from offerd.master.validation.claims import Claim, claim_of
 from offerd.master.validation.executors import ExecutorSpec, spec_of
 from offerd.model.errors import InvalidError
 from offerd.model.names import validate_id
 from offerd.model.operations import apply_checkpointed
-from offerd.model.resource_decoding import decode_entry, from_messages
+from offerd.model.resource_decoding import decode_entry, from_encoded, from_messages
 from offerd.model.resources import Resources
+from offerd.model.secrecy import shown_containers, shown_health_checks
 from offerd.wire import codec, ids
-from offerd.wire.memo import Memo
+from offerd.wire.framing import field as encode_field
+from offerd.wire.memo import Memo, total_length
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
-CACHED_CAPABILITY_SETS = 64
 
-
-class ReportedTask(NamedTuple):
-    record: views.Task
+@dataclass(slots=True)
+class ReportedTask:
+    encoded: bytes  # As it may be shown.
+    state: TaskState
+    executor_id: bytes
+    update_state: "TaskState | None"
+    update_uuid: bytes
     role: str
     claim: Claim
 
@@ -36,7 +41,9 @@ class ReportedExecutor(NamedTuple):
 
 @dataclass(slots=True)
 class Report:
+    id: bytes  # Empty until a new agent has been given one.
     pid: str
+    machine: bytes
     info: pb.AgentInfo
     total: Resources
     version: str
@@ -47,35 +54,48 @@ class Report:
     executors: list[ReportedExecutor] = field(default_factory=list)
 
 
-def read_registration(pid: str, message: internal.RegisterSlaveMessage | views.ReregisterSlaveMessage) -> Report:
+def read_registration(pid: str, message: views.RegisterSlaveMessage | views.ReregisterSlaveMessage) -> Report:
     info = codec.mend_text(message.slave)
-    total = apply_checkpointed(from_messages(info.resources), from_messages(message.checkpointed_resources))
+    total = apply_checkpointed(from_messages(info.resources[:]), from_encoded(message.checkpointed_resources))
     resource_version = b""
-    if message.HasField("resource_version_uuid"):
-        resource_version = internal.ResourceVersionUUID(uuid=message.resource_version_uuid).SerializeToString()
-    capabilities = _shared_set(tuple(capability.type for capability in message.agent_capabilities))
-    version = message.version.decode(errors="replace") if isinstance(message.version, bytes) else message.version
-    return Report(pid, info, total, version, capabilities, resource_version)
+    if uuid := message.resource_version_uuid:
+        resource_version = encode_field(internal.ResourceVersionUUID.UUID_FIELD_NUMBER, uuid)
+    capabilities = _capability_sets[tuple(message.agent_capabilities[:])]
+    version = message.version.decode(errors="replace")
+    return Report(b"", pid, machine_of(info.hostname, pid), info, total, version, capabilities, resource_version)
 
 
 def read_reregistration(pid: str, message: views.ReregisterSlaveMessage) -> Report:
     report = read_registration(pid, message)
     validate_id(report.info.id.value.encode())
-    agent_id = report.info.id.SerializeToString()
+    report.id = report.info.id.SerializeToString()
     report.frameworks = dict(map(_frameworks.__getitem__, message.frameworks[:]))
-    for record in message.tasks:
-        key = (record.framework_id, record.task_id)
-        if record.agent_id != agent_id or key in report.tasks:
-            raise InvalidError(f"Task '{ids.text(record.task_id)}' is listed twice, or is of another agent")
-        role = _role_of(report, record.framework_id, resources := record.resources[:])
-        claim = claim_of(role, resources)
-        record.resources[:] = claim.encoded
-        report.tasks[key] = ReportedTask(record, role, claim)
+    for encoded in message.tasks[:]:
+        _read_task(report, encoded)
     for info in map(codec.mend_text, message.executor_infos):
         framework_id = ids.encode(info.framework_id.value)
         role = _role_of(report, framework_id, (resource.SerializeToString() for resource in info.resources))
         report.executors.append(ReportedExecutor(framework_id, role, spec_of(info, role)))
     return report
+
+
+def _read_task(report: Report, encoded: bytes) -> None:
+    record = views.Task.FromString(encoded)
+    key = (record.framework_id, record.task_id)
+    if record.agent_id != report.id or key in report.tasks:
+        raise InvalidError(f"Task '{ids.text(record.task_id)}' is listed twice, or is of another agent")
+    role = _role_of(report, key[0], resources := record.resources[:])
+    claim = claim_of(role, resources)
+    if resources != claim.encoded or record.container or record.health_check:
+        record.resources[:] = claim.encoded
+        if record.container:  # An agent of Mesos reports these two with their secrets.
+            record.container = shown_containers[record.container]
+        if record.health_check:
+            record.health_check = shown_health_checks[record.health_check]
+        encoded = record.SerializeToString()
+    uuid = record.status_update_uuid
+    update_state = record.status_update_state if uuid else None
+    report.tasks[key] = ReportedTask(encoded, record.state, record.executor_id, update_state, uuid, role, claim)
 
 
 def _role_of(report: Report, framework_id: bytes, resources: Iterable[bytes]) -> str:
@@ -93,5 +113,9 @@ def _read_framework(encoded: bytes) -> tuple[bytes, pb.FrameworkInfo]:
     return info.id.SerializeToString(), info
 
 
+def _read_capabilities(encoded: tuple[bytes, ...]) -> frozenset[int]:
+    return frozenset(pb.AgentInfo.Capability.FromString(capability).type for capability in encoded)
+
+
 _frameworks = Memo(_read_framework)  # After a failover, every agent reports the same few.
-_shared_set = lru_cache(CACHED_CAPABILITY_SETS)(frozenset[int])
+_capability_sets = Memo(_read_capabilities, size=total_length)

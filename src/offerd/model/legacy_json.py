@@ -8,35 +8,39 @@ from typing import Any
 
 import msgspec
 
-from offerd.model.resource_decoding import decode_entry, from_entries, from_messages
+from offerd.model.resource_decoding import from_messages
 from offerd.model.resource_encoding import Format, encode_resources
 from offerd.model.resources import Quantities, Resources, format_amount
-from offerd.model.scalars import to_float
-from offerd.model.states import TASK_STATE_NAMES
-from offerd.wire import ids
+from offerd.model.scalars import UNIT, to_float
 from offerd.wire.json_out import fragment, json_number, renderer
-from offerd.wire.memo import Memo, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
 Json = dict[str, Any]
 
-_ALWAYS_LISTED = ("cpus", "gpus", "mem", "disk")
-_TASK_DETAILS = [pb.Task.DESCRIPTOR.fields_by_name[name] for name in ("discovery", "container", "health_check")]
-_LIMIT = pb.Task.DESCRIPTOR.fields_by_name["limits"].message_type
+_ALWAYS_LISTED: Json = dict.fromkeys(("cpus", "gpus", "mem", "disk"), 0.0)
+
+
+class Label(msgspec.Struct, omit_defaults=True, gc=False):
+    key: str
+    value: str | None = None
 
 
 def resources_json(resources: Resources) -> Json:
     """Totals by name, with ranges and sets as text."""
-    totals: Json = dict.fromkeys(_ALWAYS_LISTED, 0)
-    for kind, amount in resources.items():
+    thousandths: dict[str, int] = {}
+    for kind, amount in resources.scalars.items():
         name = f"{kind.name}_revocable" if kind.revocable else kind.name
-        earlier = totals.get(name)
-        if isinstance(amount, int):
-            totals[name] = (kind.unit if kind.shared else amount) + (earlier if isinstance(earlier, int) else 0)
-        else:
-            totals[name] = amount | earlier if isinstance(earlier, type(amount)) else amount  # type: ignore[operator]
-    return {name: to_float(it) if isinstance(it, int) else format_amount(it) for name, it in totals.items()}
+        thousandths[name] = thousandths.get(name, 0) + (kind.unit if kind.shared else amount)
+    totals = _ALWAYS_LISTED.copy()
+    members: dict[str, Any] = {}
+    for name, amount in thousandths.items():
+        totals[name] = amount / UNIT
+    for kind, held in resources.members.items():
+        name = f"{kind.name}_revocable" if kind.revocable else kind.name
+        members[name] = held | members[name] if isinstance(members.get(name), type(held)) else held
+        totals[name] = format_amount(members[name])
+    return totals
 
 
 def quantities_json(quantities: Quantities) -> Json:
@@ -69,8 +73,16 @@ def agent_info_json(info: pb.AgentInfo) -> Json:
     return listed
 
 
-def labels_json(labels: bytes) -> Any:
-    return renderer(pb.Labels.DESCRIPTOR).members(labels).get("labels", [])
+def labels_json(labels: bytes) -> list[Label]:
+    return labels_of(views.Labels.FromString(labels))
+
+
+def labels_of(labels: views.Labels) -> list[Label]:
+    listed = []
+    for label in labels.labels[:]:
+        value = label.value.decode("utf-8", "replace")
+        listed.append(Label(label.key.decode("utf-8", "replace"), value if value or label.HasField("value") else None))
+    return listed
 
 
 def command_json(command: pb.CommandInfo) -> Json:
@@ -99,46 +111,6 @@ def executor_json(info: pb.ExecutorInfo) -> Json:
     return listed
 
 
-def task_json(encoded: bytes) -> Json:
-    """From the bytes of a `Task`."""
-    task = views.Task.FromString(encoded)
-    resources, role = _task_resources[tuple(task.resources[:])]
-    listed: Json = {
-        "id": ids.text(task.task_id),
-        "name": task.name.decode(errors="replace"),
-        "framework_id": _id_texts[task.framework_id],
-        "executor_id": _id_texts[task.executor_id],
-        "slave_id": _id_texts[task.agent_id],
-        "state": TASK_STATE_NAMES[task.state],
-        "resources": resources,
-        "role": role,
-        "statuses": [_status_json(status) for status in task.statuses[:]],
-    }
-    if task.limits:
-        entries = map(renderer(_LIMIT).members, task.limits[:])
-        listed["limits"] = {entry["key"]: msgspec.json.decode(entry["value"])["value"] for entry in entries}
-    if task.HasField("user"):
-        listed["user"] = task.user.decode(errors="replace")
-    if task.HasField("labels"):
-        listed["labels"] = labels_json(task.labels)
-    for field in _TASK_DETAILS:
-        if detail := getattr(task, field.name):
-            listed[field.name] = renderer(field.message_type).fragments[detail]
-    return listed
-
-
-def _status_json(encoded: bytes) -> Json:
-    status = views.TaskStatus.FromString(encoded)
-    listed: Json = {"state": TASK_STATE_NAMES[status.state], "timestamp": status.timestamp}
-    if status.labels:
-        listed["labels"] = labels_json(status.labels)
-    if status.container_status:
-        listed["container_status"] = renderer(pb.ContainerStatus.DESCRIPTOR).fragments[status.container_status]
-    if status.HasField("healthy"):
-        listed["healthy"] = status.healthy
-    return listed
-
-
 def _attribute_value(attribute: pb.Attribute) -> object:
     match attribute.type:
         case pb.Value.SCALAR:
@@ -148,13 +120,3 @@ def _attribute_value(attribute: pb.Attribute) -> object:
         case pb.Value.SET:
             return format_amount(frozenset(attribute.set.item))
     return attribute.text.value
-
-
-def _resources_and_role(encoded: tuple[bytes, ...]) -> tuple[msgspec.Raw, str]:
-    entries = [decode_entry(data) for data in encoded]
-    totals = msgspec.Raw(msgspec.json.encode(resources_json(from_entries(entries))))
-    return totals, (entries and entries[0].allocated_to) or ""
-
-
-_task_resources = Memo(_resources_and_role, size=total_length)
-_id_texts: Memo[bytes, str] = Memo(lambda encoded: ids.text(encoded) if encoded else "")

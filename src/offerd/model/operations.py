@@ -62,7 +62,7 @@ def needs_checkpoint(kind: Kind) -> bool:
 
 def apply_checkpointed(declared: Resources, checkpointed: Resources) -> Resources:
     """An agent's total: what its flags declare, with its dynamic reservations and volumes made again."""
-    return Conversion(checkpointed.map_kinds(_as_declared), checkpointed).apply(declared)
+    return Conversion(checkpointed.map_kinds(_as_declared), checkpointed).apply(declared) if checkpointed else declared
 
 
 def check_unique_volumes(resources: Resources) -> None:

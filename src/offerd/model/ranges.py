@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, compress
+from operator import lt
 
 
 class Ranges:
@@ -27,6 +28,14 @@ class Ranges:
             else:
                 edges += first, last + 1
         return cls(tuple(edges))
+
+    @classmethod
+    def union(cls, parts: Iterable[tuple[int, ...]]) -> "Ranges":
+        """From the edges of each part. There is a gap wherever as many spans have stopped as have started."""
+        edges = list(chain.from_iterable(parts))
+        starts, stops = sorted(edges[::2]), sorted(edges[1::2])
+        gaps = compress(zip(stops, starts[1:]), map(lt, stops, starts[1:]))  # noqa: B905
+        return cls((*starts[:1], *chain.from_iterable(gaps), *stops[-1:]))
 
     def spans(self) -> list[tuple[int, int]]:
         """(first, last) pairs."""
@@ -84,7 +93,7 @@ class Ranges:
         return hash(self.edges)
 
     def __repr__(self) -> str:
-        return "[" + ", ".join(f"{first}-{last}" for first, last in self.spans()) + "]"
+        return "[" + ", ".join([f"{start}-{stop - 1}" for start, stop in self._pairs()]) + "]"
 
     def _pairs(self) -> Iterator[tuple[int, int]]:
         edges = iter(self.edges)

@@ -1,8 +1,9 @@
 """From `Resource` messages, in either reservation format, to `Resources`. All that Mesos refuses is refused here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Literal, NamedTuple, TypeVar
 
 from offerd.model.errors import InvalidError
 from offerd.model.kinds import Kind, Reservation, Source, kind_of
@@ -12,12 +13,18 @@ from offerd.model.resources import Amount, Resources
 from offerd.model.roles import DEFAULT_ROLE, is_within, validate_role
 from offerd.model.scalars import UNIT, to_thousandths
 from offerd.wire.codec import mend_text
-from offerd.wire.memo import Memo
+from offerd.wire.memo import Memo, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_PARTS = 65_536  # Ranges or items in one resource. Ports cannot fall into more than half as many.
 
-_VALUE_FIELDS = {pb.Value.SCALAR: "scalar", pb.Value.RANGES: "ranges", pb.Value.SET: "set"}
+T = TypeVar("T")
+
+_VALUE_FIELDS: dict[int, Literal["scalar", "ranges", "set"]] = {
+    pb.Value.SCALAR: "scalar",
+    pb.Value.RANGES: "ranges",
+    pb.Value.SET: "set",
+}
 
 
 class Entry(NamedTuple):
@@ -27,15 +34,15 @@ class Entry(NamedTuple):
 
 
 def from_messages(messages: Iterable[pb.Resource]) -> Resources:
-    return from_entries(entry_of(message) for message in messages)
+    return from_encoded(map(pb.Resource.SerializeToString, messages))
 
 
 def from_encoded(encoded: Iterable[bytes]) -> Resources:
-    return from_entries(map(decode_entry, encoded))
+    return _lists[tuple(encoded)]
 
 
 def from_entries(entries: Iterable[Entry]) -> Resources:
-    return Resources.of(entry[:2] for entry in entries)
+    return Resources.of(map(itemgetter(0, 1), entries))
 
 
 def entry_of(message: pb.Resource) -> Entry:
@@ -43,57 +50,87 @@ def entry_of(message: pb.Resource) -> Entry:
 
 
 def _decode(data: bytes) -> Entry:
-    resource = mend_text(pb.Resource.FromString(data))
+    """Amounts seldom repeat, and all the rest of a resource does, so that is remembered apart."""
+    resource = pb.Resource.FromString(data)
     if not resource.name:
         raise InvalidError("Empty resource name")
-    allocated_to = resource.allocation_info.role if resource.HasField("allocation_info") else None
     try:
-        amount = _amount(resource)
-        _stack_reservations(resource)
-        _check_reservations(resource)
-        _check_disk(resource)
+        amount = _take_amount(resource)
+        kind, allocated_to = _kinds[resource.SerializeToString()]
     except InvalidError as error:
-        raise InvalidError(f"Resource {resource.name!r}: {error}") from None
-    resource.ClearField("scalar")
-    resource.ClearField("ranges")
-    resource.ClearField("set")
+        raise InvalidError(f"Resource {mend_text(resource).name!r}: {error}") from None
+    return Entry(kind.resized(amount) if kind.unit and isinstance(amount, int) else kind, amount, allocated_to)
+
+
+def _decode_kind(data: bytes) -> tuple[Kind, str | None]:
+    """What is used whole comes with a size of 1."""
+    resource = mend_text(pb.Resource.FromString(data))
+    if any(map(resource.HasField, _VALUE_FIELDS.values())):
+        raise _wrong_value(resource)
+    allocated_to = resource.allocation_info.role if resource.HasField("allocation_info") else None
     resource.ClearField("allocation_info")
-    return Entry(kind_of(resource, amount if isinstance(amount, int) else 0), amount, allocated_to)
+    _stack_reservations(resource)
+    _check_reservations(resource)
+    _check_disk(resource)
+    return kind_of(resource, 1), allocated_to
 
 
 decode_entry = Memo(_decode, budget=8 << 20).__getitem__
+_kinds = Memo(_decode_kind)
+# Most agents are alike.
+_lists: Memo[tuple[bytes, ...], Resources] = Memo(lambda key: from_entries(map(decode_entry, key)), size=total_length)
 
 
-def _amount(resource: pb.Resource) -> Amount:
+def _take_amount(resource: pb.Resource) -> Amount:
+    """It is cleared in the message."""
     wanted = _VALUE_FIELDS.get(resource.type)
     if wanted is None:
         raise InvalidError("Unsupported resource type: use SCALAR, RANGES or SET")
-    if [field.name for field, _ in resource.ListFields() if field.name in _VALUE_FIELDS.values()] != [wanted]:
-        raise InvalidError(f"Invalid {wanted} resource: it must have '{wanted}', and no other value")
-    if len(resource.ranges.range) + len(resource.set.item) > MAX_PARTS:
-        raise InvalidError(f"A resource may have at most {MAX_PARTS} ranges or items")
-    if resource.type == pb.Value.RANGES:
-        return _ranges(resource.ranges)
-    if resource.type == pb.Value.SET:
-        if len(items := frozenset(resource.set.item)) != len(resource.set.item):
-            raise InvalidError("Invalid set resource: duplicated elements")
-        return items
-    amount = to_thousandths(resource.scalar.value)
-    if resource.scalar.value and not amount:
-        raise InvalidError(f"Invalid scalar resource: {resource.scalar.value} is less than the precision of 0.001")
-    if resource.name == "gpus" and amount % UNIT:
+    if not resource.HasField(wanted):
+        raise _wrong_value(resource)
+    amount = _scalar(resource) if wanted == "scalar" else _ranges(resource) if wanted == "ranges" else _set(resource)
+    resource.ClearField(wanted)
+    return amount
+
+
+def _wrong_value(resource: pb.Resource) -> InvalidError:
+    wanted = _VALUE_FIELDS[resource.type]
+    return InvalidError(f"Invalid {wanted} resource: it must have '{wanted}', and no other value")
+
+
+def _scalar(resource: pb.Resource) -> int:
+    amount = to_thousandths(value := resource.scalar.value)
+    if value and not amount:
+        raise InvalidError(f"Invalid scalar resource: {value} is less than the precision of 0.001")
+    if amount % UNIT and resource.name == "gpus":
         raise InvalidError("The 'gpus' resource must be an unsigned integer")
     return amount
 
 
-def _ranges(message: pb.Value.Ranges) -> Ranges:
-    spans = [(span.begin, span.end) for span in message.range]
-    if any(first > last for first, last in spans):
-        raise InvalidError("Invalid ranges resource: begin > end")
-    ranges = Ranges.of(spans)
-    if ranges.size != sum(last - first + 1 for first, last in spans):
+def _ranges(resource: pb.Resource) -> Ranges:
+    spans, size = [], 0
+    for span in _limited(resource.ranges.range):
+        first, last = span.begin, span.end
+        if first > last:
+            raise InvalidError("Invalid ranges resource: begin > end")
+        spans.append((first, last))
+        size += last - first + 1
+    if (ranges := Ranges.of(spans)).size != size:
         raise InvalidError("Invalid ranges resource: overlapping ranges")
     return ranges
+
+
+def _set(resource: pb.Resource) -> frozenset[str]:
+    listed = _limited(mend_text(resource.set).item)
+    if len(items := frozenset(listed)) != len(listed):
+        raise InvalidError("Invalid set resource: duplicated elements")
+    return items
+
+
+def _limited(parts: Sequence[T]) -> Sequence[T]:
+    if len(parts) > MAX_PARTS:
+        raise InvalidError(f"A resource may have at most {MAX_PARTS} ranges or items")
+    return parts[:]
 
 
 def _stack_reservations(resource: pb.Resource) -> None:

@@ -28,13 +28,10 @@ class Format(IntEnum):
 
 def encode_resources(resources: Resources, role: str | None = None, form: Format = Format.STACK) -> list[bytes]:
     """One encoded `Resource` for each kind, or each copy of a volume, allocated to `role` if that is given."""
-    encoded = []
-    for kind, amount in sorted(resources.items(), key=_order):
-        if kind.unit and isinstance(amount, int):
-            encoded += [encode_entry(kind, kind.unit, role, form)] * (amount // kind.unit)
-        else:
-            encoded.append(encode_entry(kind, amount, role, form))
-    return encoded
+    if resources.encoded is None or resources.encoded[0] is not form:  # What is declined is offered again as it is.
+        resources.encoded = form, _encode_unallocated(resources, form)
+    allocation = _encode_allocation(role)
+    return [entry + allocation for entry in resources.encoded[1]]
 
 
 def to_messages(resources: Resources, role: str | None = None, form: Format = Format.STACK) -> list[pb.Resource]:
@@ -42,7 +39,21 @@ def to_messages(resources: Resources, role: str | None = None, form: Format = Fo
 
 
 def encode_entry(kind: Kind, amount: Amount, role: str | None = None, form: Format = Format.STACK) -> bytes:
-    head = _encode_template(kind.template, role, form)
+    return _encode_amount(kind, amount, form) + _encode_allocation(role)
+
+
+def _encode_unallocated(resources: Resources, form: Format) -> list[bytes]:
+    encoded = []
+    for kind, amount in sorted(resources.items(), key=_order):
+        if kind.unit and isinstance(amount, int):
+            encoded += [_encode_amount(kind, kind.unit, form)] * (amount // kind.unit)
+        else:
+            encoded.append(_encode_amount(kind, amount, form))
+    return encoded
+
+
+def _encode_amount(kind: Kind, amount: Amount, form: Format) -> bytes:
+    head = _encode_template(kind.template, form) if form else kind.template
     if isinstance(amount, int):
         return head + _SCALAR_HEAD + _pack_double(amount / UNIT)
     if isinstance(amount, Ranges):
@@ -61,12 +72,17 @@ def _encode_span(start: int, stop: int) -> bytes:
 
 
 @lru_cache(CACHED_PARTS)
-def _encode_template(template: bytes, role: str | None, form: Format) -> bytes:
-    """Keyed by bytes and not by kind, since equal kinds may be spelled differently."""
+def _encode_allocation(role: str | None) -> bytes:
+    if role is None:
+        return b""
+    return pb.Resource(allocation_info=pb.Resource.AllocationInfo(role=role)).SerializePartialToString()
+
+
+@lru_cache(CACHED_PARTS)
+def _encode_template(template: bytes, form: Format) -> bytes:
+    """With flat reservations. Keyed by bytes and not by kind, since equal kinds may be spelled differently."""
     resource = pb.Resource.FromString(template)
-    if role is not None:
-        resource.allocation_info.role = role
-    if form != Format.STACK and len(resource.reservations) <= 1:  # A refinement has no flat form.
+    if len(resource.reservations) <= 1:  # A refinement has no flat form.
         resource.role = DEFAULT_ROLE
         for reservation in resource.reservations:
             resource.role = reservation.role

@@ -1,6 +1,7 @@
 """The resource algebra: amounts by kind, which add and subtract exactly."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from offerd.model.errors import ConflictError
@@ -27,12 +28,13 @@ class Resources:
     A shared volume may be held several times over, and its amount is then a multiple of its `unit`.
     """
 
-    __slots__ = ("_quantities", "members", "scalars")
+    __slots__ = ("_quantities", "encoded", "members", "scalars")
 
     def __init__(self, scalars: dict[Kind, int], members: dict[Kind, Any] = _NO_MEMBERS) -> None:
         self.scalars = scalars
         self.members = members
         self._quantities: Quantities | None = None
+        self.encoded: tuple[int, list[bytes]] | None = None  # Kept by `resource_encoding`, with its format.
 
     @classmethod
     def of(cls, entries: Iterable[tuple[Kind, Amount]]) -> "Resources":
@@ -50,7 +52,22 @@ class Resources:
 
     @classmethod
     def sum(cls, parts: Iterable["Resources"]) -> "Resources":
-        return cls.of(entry for part in parts for entry in part.items())
+        scalars: dict[Kind, int] = {}
+        members: defaultdict[Kind, list[Any]] = defaultdict(list)
+        for part in parts:
+            for kind, amount in part.scalars.items():
+                scalars[kind] = scalars.get(kind, 0) + amount
+            for kind, held in part.members.items():
+                members[kind].append(held)
+        return cls(scalars, {kind: _union(held) for kind, held in members.items()} if members else _NO_MEMBERS)
+
+    @classmethod
+    def disjoint_sum(cls, parts: Sequence["Resources"]) -> "Resources":
+        """What to subtract in place of each part. Raises `ShortfallError` if two have a port or an item in common."""
+        total = cls.sum(parts)
+        if total.members and _count_members(parts) != _count_members([total]):
+            raise ShortfallError(f"Something of {total} is held twice")
+        return total
 
     def items(self) -> list[tuple[Kind, Amount]]:
         return [*self.scalars.items(), *self.members.items()]
@@ -151,6 +168,18 @@ class Resources:
 
 
 NOTHING = Resources({})
+
+
+def _union(parts: Sequence[Any]) -> Members:
+    """Of `Ranges` or of frozensets, and of at least one."""
+    first: Members = parts[0]
+    if len(parts) == 1:
+        return first
+    return Ranges.union([part.edges for part in parts]) if isinstance(first, Ranges) else first.union(*parts)
+
+
+def _count_members(parts: Iterable[Resources]) -> int:
+    return sum([it.size if type(it) is Ranges else len(it) for part in parts for it in part.members.values()])
 
 
 def format_amount(amount: Amount) -> str:

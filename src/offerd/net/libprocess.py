@@ -37,6 +37,7 @@ ExitHandler: TypeAlias = Callable[[str], object]  # Takes the `ip:port` of the p
 Screen: TypeAlias = Callable[[Request, str], object]  # Raises unless the request may come from this pid.
 
 _IP_BIND_ADDRESS_NO_PORT = 24
+_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 _PID = re.compile(r"([!-~]{1,255})@([A-Za-z0-9._-]{1,255}):([0-9]{1,5})")
 
 _CANNOT_CALL_BACK = (
@@ -234,29 +235,32 @@ class Link(asyncio.Protocol):
     async def _connect(self, loop: asyncio.AbstractEventLoop) -> None:
         host, _, port = self.address.rpartition(":")
         try:
-            # The kernel bounds the dialling. Our own clock would blame peers when this daemon is behind.
-            async with asyncio.timeout(CONNECT_SECONDS if self._tls else None):
-                dial = partial(self._dial, loop, host, int(port))
-                if self._tls:
-                    await self._tls.connect(self, self.address, dial)
-                else:
-                    await loop.create_connection(lambda: self, sock=await dial())
+            if self._tls:
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    await self._tls.connect(self, self.address, partial(self._dial, loop, host, int(port)))
+            else:  # The kernel bounds the dialling. Our own clock would blame peers when this daemon is behind.
+                await loop.create_connection(lambda: self, sock=await self._dial(loop, host, int(port)))
         except (OSError, ValueError) as error:
             self._on_lost(self, str(error) or "timed out")
         self._opening = None
 
     async def _dial(self, loop: asyncio.AbstractEventLoop, host: str, port: int) -> socket.socket:
         """From the address in our pid where that can be, since the peer checks that it is ours."""
-        with contextlib.ExitStack() as on_failure:
-            link = on_failure.enter_context(socket.socket())
-            link.setblocking(False)
+        link = socket.socket(socket.AF_INET, _STREAM)
+        try:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
             if host.startswith("127.") or not self._own_ip.startswith("127."):
                 link.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)  # Or each link would use up a port.
                 with contextlib.suppress(OSError):  # Behind NAT, the address is another machine's.
                     link.bind((self._own_ip, 0))
+            # When many peers come at once, a turn outlasts the handshake, and the loop need not watch for its end.
+            with contextlib.suppress(OSError):  # A name is left to the loop, which resolves it in a thread.
+                link.connect_ex((socket.inet_ntoa(socket.inet_aton(host)), port))
+            await asyncio.sleep(0)
             await loop.sock_connect(link, (host, port))
-            on_failure.pop_all()
+        except BaseException:
+            link.close()
+            raise
         return link
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -3,14 +3,14 @@
 An empty piece carries nothing, and only lets the reader pause.
 """
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
 from offerd.wire.codec import JSON, Encoding
-from offerd.wire.framing import field, field_head
+from offerd.wire.framing import field_head, fields
 from offerd.wire.json_out import renderer
 
 ITEMS_PER_PIECE = 64
@@ -24,6 +24,29 @@ class Parts:
 
     def __init__(self, head: bytes = b"", /, **fields: "Parts | Iterable[bytes]") -> None:
         self.head, self.fields = head, fields
+
+
+class _Keeper(Protocol):
+    json: bytes | None
+
+
+K = TypeVar("K", bound=_Keeper)
+
+
+class Kept(Generic[K]):
+    """A list in `Parts` whose items never change, and so can keep their JSON for the next reader."""
+
+    def __init__(self, items: Iterable[K], encode: Callable[[K], bytes]) -> None:
+        self._items, self._encode = items, encode
+
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self._encode, self._items)
+
+    def as_json(self, render: Callable[[bytes], bytes]) -> Iterator[bytes]:
+        for item in self._items:
+            if item.json is None:
+                item.json = render(self._encode(item))
+            yield item.json
 
 
 def message_pieces(kind: Any, parts: Parts, encoding: Encoding) -> Pieces:
@@ -64,7 +87,8 @@ def _json_message(descriptor: Any, parts: Parts) -> Pieces:
         if isinstance(content, Parts):
             large[name] = _json_message(inner, content)
         else:
-            large[name] = json_list(map(renderer(inner).render, content))
+            render = renderer(inner).render
+            large[name] = json_list(content.as_json(render) if isinstance(content, Kept) else map(render, content))
     return json_object(renderer(descriptor).members(parts.head), **large)
 
 
@@ -79,7 +103,7 @@ def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, l
             pieces += field_head(number, sum(map(len, inner))), *inner
         else:
             for batch in batches(content):
-                pieces.append(b"".join([field(number, item) for item in batch]))
+                pieces.append(fields(number, batch))
                 yield b""
     return pieces
 

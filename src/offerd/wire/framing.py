@@ -4,7 +4,9 @@ Two encoded messages of one type, one after the other, are read as their merger.
 once and sent many times.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain, repeat
 
 CACHED_HEADS = 1 << 13
 
@@ -25,3 +27,9 @@ def field_head(number: int, length: int) -> bytes:
 
 def field(number: int, payload: bytes) -> bytes:
     return field_head(number, len(payload)) + payload
+
+
+def fields(number: int, payloads: Sequence[bytes]) -> bytes:
+    """A repeated field. No Python code runs for an item whose length has been seen."""
+    heads = map(field_head, repeat(number), map(len, payloads))
+    return b"".join(chain.from_iterable(zip(heads, payloads)))  # noqa: B905

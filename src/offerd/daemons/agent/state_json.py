@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
-import msgspec
-
 from offerd.agent.records import Capability, Executor, Framework, Task
 from offerd.agent.registration import CAPABILITIES
 from offerd.agent.state import Agent
@@ -16,6 +14,7 @@ from offerd.model.legacy_json import Json, by_reservation, full_resources_json, 
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
 from offerd.model.services import address_of
+from offerd.model.task_json import task_json
 from offerd.wire.documents import Pieces, json_list, json_nested_list, json_object
 from offerd.wire.json_out import fragment
 from offerd.wire.proto import mesos_pb2 as pb
@@ -124,8 +123,4 @@ def _executor(snapshot: _ExecutorSnapshot) -> Pieces:
         "directory": snapshot.directory,
         "resources": resources_json(snapshot.resources),
     }
-    return json_object(members, **{key: json_list(map(_task, tasks)) for key, tasks in snapshot.tasks.items()})
-
-
-def _task(task: bytes) -> bytes:
-    return msgspec.json.encode(legacy_json.task_json(task))
+    return json_object(members, **{key: json_list(map(task_json, tasks)) for key, tasks in snapshot.tasks.items()})

@@ -1,17 +1,20 @@
 """The resources that a task or an executor asks for."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from offerd.model.errors import InvalidError
 from offerd.model.operations import check_unique_volumes
-from offerd.model.resource_decoding import decode_entry, from_entries
+from offerd.model.resource_decoding import Entry, decode_entry, from_entries
 from offerd.model.resource_encoding import encode_entry
 from offerd.model.resources import Resources
 from offerd.wire.memo import Memo, total_length
+from offerd.wire.proto import mesos_pb2 as pb
 
 
-class Claim(NamedTuple):
+@dataclass(slots=True)
+class Claim:
     """Tasks that ask for the same share one of these."""
 
     resources: Resources
@@ -38,18 +41,27 @@ def check_together(parts: Iterable[Resources]) -> Resources:
 
 
 def _make_claim(key: tuple[Any, ...]) -> Claim:
-    role, *encoded = key
-    entries = [decode_entry(data) for data in encoded]
-    for entry in entries:
-        if entry.allocated_to not in (None, role):
-            raise InvalidError(f"{entry.kind} is allocated to role '{entry.allocated_to}', and the offer to '{role}'")
+    role, entries, encoded, is_plain = key[0], [], [], True
+    for asked in key[1:]:
+        entry, data = _parts[role, asked]
+        entries.append(entry)
+        encoded.append(data)
+        is_plain = is_plain and not (entry.kind.unit or entry.kind.revocable)
     resources = from_entries(entries)
-    has_volumes = any(kind.unit for kind in resources.scalars)
-    if has_volumes or any(entry.kind.revocable for entry in entries):
+    if not is_plain:
         _check_whole(resources)
-    return Claim(resources, [encode_entry(kind, amount, role) for kind, amount, _ in entries], has_volumes)
+    return Claim(resources, encoded, not is_plain and any(kind.unit for kind in resources.scalars))
 
 
+def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:
+    role, entry = key[0], decode_entry(key[1])
+    if entry.allocated_to not in (None, role):
+        raise InvalidError(f"{entry.kind} is allocated to role '{entry.allocated_to}', and the offer to '{role}'")
+    # In the order of fields that agents report it in, so that a task that returns need not be encoded again.
+    return entry, pb.Resource.FromString(encode_entry(entry.kind, entry.amount, role)).SerializeToString()
+
+
+_parts = Memo(_make_part, budget=4 << 20, size=total_length)  # A port makes a claim new, though its parts are not.
 _claims = Memo(_make_claim, budget=4 << 20, size=total_length)
 
 

@@ -1,6 +1,7 @@
 """The JSON of the legacy endpoints, which says `slave` for an agent."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 import msgspec
 
@@ -17,15 +18,17 @@ from offerd.model.legacy_json import (
     labels_json,
     quantities_json,
     resources_json,
-    task_json,
 )
 from offerd.model.resources import Resources
 from offerd.model.secrecy import shown_executors
+from offerd.model.task_json import task_json
 from offerd.wire import ids
 from offerd.wire.documents import Pieces, json_list, json_nested_list, json_object
 from offerd.wire.json_out import fragment, renderer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
+
+CACHED_AGENT_SHAPES = 256
 
 _encode = msgspec.json.Encoder().encode
 
@@ -116,15 +119,13 @@ def agent_members(agent: AgentListing) -> Json:
     listed = agent_info_json(pb.AgentInfo.FromString(agent.encoded_info)) | {
         "pid": agent.pid,
         "registered_time": agent.registered_at,
-        "resources": resources_json(agent.total),
+        **_total_members(agent.total),
         "used_resources": resources_json(Resources.sum(agent.used.values())),
         "offered_resources": resources_json(Resources.sum(agent.offered.values())),
-        "reserved_resources": {role: resources_json(it) for role, it in by_reservation(agent.total).items()},
-        "unreserved_resources": resources_json(_unreserved(agent)),
         "active": agent.active,
         "deactivated": agent.deactivated,
         "version": agent.version,
-        "capabilities": [name for name, it in pb.AgentInfo.Capability.Type.items() if it and it in agent.capabilities],
+        "capabilities": _capability_names(agent.capabilities),
     }
     if agent.reregistered_at:
         listed["reregistered_time"] = agent.reregistered_at
@@ -133,6 +134,20 @@ def agent_members(agent: AgentListing) -> Json:
     if agent.drain_started_at:
         listed["estimated_drain_start_time_seconds"] = agent.drain_started_at
     return listed
+
+
+@lru_cache(CACHED_AGENT_SHAPES)
+def _total_members(total: Resources) -> Json:
+    return {
+        "resources": resources_json(total),
+        "reserved_resources": {role: resources_json(it) for role, it in by_reservation(total).items()},
+        "unreserved_resources": resources_json(_unreserved(total)),
+    }
+
+
+@lru_cache(CACHED_AGENT_SHAPES)
+def _capability_names(capabilities: frozenset[int]) -> list[str]:
+    return [name for name, it in pb.AgentInfo.Capability.Type.items() if it and it in capabilities]
 
 
 def _agent(agent: AgentListing) -> bytes:
@@ -146,15 +161,15 @@ def _agent_in_full(agent: AgentListing) -> bytes:
 
     more = {
         "reserved_resources_full": {role: full_resources_json(it) for role, it in by_reservation(agent.total).items()},
-        "unreserved_resources_full": full_resources_json(_unreserved(agent)),
+        "unreserved_resources_full": full_resources_json(_unreserved(agent.total)),
         "used_resources_full": allocated(agent.used),
         "offered_resources_full": allocated(agent.offered),
     }
     return b"%b,%b" % (_agent(agent)[:-1], _encode(more)[1:])
 
 
-def _unreserved(agent: AgentListing) -> Resources:
-    return agent.total.filter(lambda kind: not kind.reserved)
+def _unreserved(total: Resources) -> Resources:
+    return total.filter(lambda kind: not kind.reserved)
 
 
 def _awaited(snapshot: Snapshot, only: str | None = None) -> Pieces:
@@ -213,7 +228,7 @@ def task_list(listings: Iterable[Listing]) -> Pieces:
 
 
 def _render_task(listing: Listing) -> bytes:
-    listing.legacy_json = _encode(task_json(listing.encoded))
+    listing.legacy_json = task_json(listing.encoded)
     return listing.legacy_json
 
 

@@ -1,23 +1,26 @@
 """The answers to the operator API's reads, as parts that can be written in either encoding."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
+from functools import cache
 from itertools import chain
 from operator import attrgetter
+from typing import Any
 
+from offerd.allocator.records import by_role
 from offerd.master.offers import encode_offer
-from offerd.master.records import Executor
+from offerd.master.records import Executor, Listing
 from offerd.master.state import Master
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
 from offerd.model.kinds import plain_kind
 from offerd.model.resource_encoding import Format, encode_resources, to_messages
-from offerd.model.resources import NOTHING, Resources
+from offerd.model.resources import Resources
 from offerd.model.secrecy import shown_executors
-from offerd.wire.documents import Parts
-from offerd.wire.framing import field
+from offerd.wire.documents import Kept, Parts
+from offerd.wire.framing import field, fields
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Response
 
-Agent = Response.GetAgents.Agent
 Framework = Response.GetFrameworks.Framework
 ListedExecutor = Response.GetExecutors.Executor
 
@@ -32,9 +35,9 @@ def get_state(snapshot: Snapshot) -> Parts:
 
 
 def get_tasks(snapshot: Snapshot) -> Parts:
-    def listed(name: str) -> Iterator[bytes]:
+    def listed(name: str) -> Kept[Listing]:
         lists = map(attrgetter(name), chain(snapshot.frameworks, snapshot.completed_frameworks))
-        return map(attrgetter("encoded"), chain.from_iterable(lists))
+        return Kept(chain.from_iterable(lists), attrgetter("encoded"))
 
     return Parts(**{name: listed(name) for name in ("tasks", "unreachable_tasks", "completed_tasks")})
 
@@ -51,7 +54,7 @@ def get_frameworks(snapshot: Snapshot) -> Parts:
 
 
 def get_agents(snapshot: Snapshot) -> Parts:
-    return Parts(agents=map(encode_agent, snapshot.agents), recovered_agents=snapshot.awaited_agents)
+    return Parts(agents=Kept(snapshot.agents, encode_agent), recovered_agents=snapshot.awaited_agents)
 
 
 def get_operations(master: Master) -> Parts:
@@ -65,7 +68,8 @@ def get_roles(master: Master) -> Parts:
 
 def encode_agent(agent: AgentListing) -> bytes:
     if agent.encoded is None:
-        message = Agent(
+        agent.encoded = views.ListedAgent(
+            agent_info=agent.encoded_info,
             active=agent.active,
             deactivated=agent.deactivated,
             drain_info=agent.drain,
@@ -74,18 +78,17 @@ def encode_agent(agent: AgentListing) -> bytes:
             pid=agent.pid,
             registered_time=_time(agent.registered_at),
             reregistered_time=_time(agent.reregistered_at),
-            capabilities=[pb.AgentInfo.Capability(type=it) for it in sorted(agent.capabilities)],  # type: ignore[arg-type]
-        )
-        agent.encoded = b"".join(
-            [
-                field(Agent.AGENT_INFO_FIELD_NUMBER, agent.encoded_info),
-                message.SerializePartialToString(),
-                *_fields(Agent.TOTAL_RESOURCES_FIELD_NUMBER, encode_resources(agent.total, None, Format.BOTH)),
-                *_fields(Agent.ALLOCATED_RESOURCES_FIELD_NUMBER, _allocated(agent.used)),
-                *_fields(Agent.OFFERED_RESOURCES_FIELD_NUMBER, _allocated(agent.offered)),
-            ]
-        )
+            capabilities=_capabilities(agent.capabilities),
+            total_resources=encode_resources(agent.total, None, Format.BOTH),
+            allocated_resources=_allocated(agent.used),
+            offered_resources=_allocated(agent.offered),
+        ).SerializeToString()
     return agent.encoded
+
+
+@cache  # They are sets of a few known numbers.
+def _capabilities(capabilities: frozenset[Any]) -> list[bytes]:
+    return [pb.AgentInfo.Capability(type=it).SerializeToString() for it in sorted(capabilities)]
 
 
 def encode_framework(framework: FrameworkListing) -> bytes:
@@ -98,18 +101,13 @@ def encode_framework(framework: FrameworkListing) -> bytes:
         reregistered_time=_time(framework.reregistered_at),
         unregistered_time=_time(framework.unregistered_at),
     )
-    offered: dict[str, Resources] = {}
-    for offer in framework.offers:
-        offered[offer.role] = offered.get(offer.role, NOTHING) + offer.resources
     return b"".join(
         [
             message.SerializeToString(),
-            *_fields(
-                Framework.OFFERS_FIELD_NUMBER, (encode_offer(it, it.role, Format.STACK) for it in framework.offers)
-            ),
-            *_fields(Framework.INVERSE_OFFERS_FIELD_NUMBER, framework.inverse_offers),
-            *_fields(Framework.ALLOCATED_RESOURCES_FIELD_NUMBER, _allocated(framework.used)),
-            *_fields(Framework.OFFERED_RESOURCES_FIELD_NUMBER, _allocated(offered)),
+            fields(Framework.OFFERS_FIELD_NUMBER, [encode_offer(it, it.role, Format.STACK) for it in framework.offers]),
+            fields(Framework.INVERSE_OFFERS_FIELD_NUMBER, framework.inverse_offers),
+            fields(Framework.ALLOCATED_RESOURCES_FIELD_NUMBER, _allocated(framework.used)),
+            fields(Framework.OFFERED_RESOURCES_FIELD_NUMBER, _allocated(by_role(framework.offers))),
             field(Framework.OFFER_CONSTRAINTS_FIELD_NUMBER, framework.offer_constraints),
         ]
     )
@@ -127,12 +125,8 @@ def _role(master: Master, name: str) -> pb.Role:
     return pb.Role(name=name, weight=role.weight, frameworks=frameworks, resources=to_messages(held))
 
 
-def _allocated(by_role: Mapping[str, Resources]) -> Iterator[bytes]:
-    return (data for role, resources in by_role.items() for data in encode_resources(resources, role, Format.BOTH))
-
-
-def _fields(number: int, items: Iterable[bytes]) -> Iterator[bytes]:
-    return (field(number, item) for item in items)
+def _allocated(held: Mapping[str, Resources]) -> list[bytes]:
+    return [data for role, resources in held.items() for data in encode_resources(resources, role, Format.BOTH)]
 
 
 def _time(seconds: float) -> pb.TimeInfo | None:

@@ -296,6 +296,119 @@ class TaskHistory(_message.Message):
 Global___TaskHistory: _TypeAlias = TaskHistory  # noqa: Y015
 
 @_typing.final
+class Labels(_message.Message):
+    """mesos.v1.Labels"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Label(_message.Message):
+        """mesos.v1.Label"""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.bytes
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.bytes | None = ...,
+            value: _builtins.bytes | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LABELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedCompositeFieldContainer[Global___Labels.Label]: ...
+    def __init__(
+        self,
+        *,
+        labels: _abc.Iterable[Global___Labels.Label] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Labels: _TypeAlias = Labels  # noqa: Y015
+
+@_typing.final
+class ShownTask(_message.Message):
+    """mesos.v1.Task"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Status(_message.Message):
+        """mesos.v1.TaskStatus"""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STATE_FIELD_NUMBER: _builtins.int
+        TIMESTAMP_FIELD_NUMBER: _builtins.int
+        HEALTHY_FIELD_NUMBER: _builtins.int
+        LABELS_FIELD_NUMBER: _builtins.int
+        CONTAINER_STATUS_FIELD_NUMBER: _builtins.int
+        state: _mesos_pb2.TaskState.ValueType
+        timestamp: _builtins.float
+        healthy: _builtins.bool
+        labels: _builtins.bytes
+        container_status: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            state: _mesos_pb2.TaskState.ValueType | None = ...,
+            timestamp: _builtins.float | None = ...,
+            healthy: _builtins.bool | None = ...,
+            labels: _builtins.bytes | None = ...,
+            container_status: _builtins.bytes | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["container_status", b"container_status", "healthy", b"healthy", "labels", b"labels", "state", b"state", "timestamp", b"timestamp"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["container_status", b"container_status", "healthy", b"healthy", "labels", b"labels", "state", b"state", "timestamp", b"timestamp"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    AGENT_ID_FIELD_NUMBER: _builtins.int
+    STATUSES_FIELD_NUMBER: _builtins.int
+    STATUS_UPDATE_UUID_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    name: _builtins.bytes
+    task_id: _builtins.bytes
+    agent_id: _builtins.bytes
+    status_update_uuid: _builtins.bytes
+    @_builtins.property
+    def statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShownTask.Status]: ...
+    @_builtins.property
+    def labels(self) -> Global___Labels: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.bytes | None = ...,
+        task_id: _builtins.bytes | None = ...,
+        agent_id: _builtins.bytes | None = ...,
+        statuses: _abc.Iterable[Global___ShownTask.Status] | None = ...,
+        status_update_uuid: _builtins.bytes | None = ...,
+        labels: Global___Labels | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "labels", b"labels", "name", b"name", "status_update_uuid", b"status_update_uuid", "task_id", b"task_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "labels", b"labels", "name", b"name", "status_update_uuid", b"status_update_uuid", "statuses", b"statuses", "task_id", b"task_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShownTask: _TypeAlias = ShownTask  # noqa: Y015
+
+@_typing.final
 class Offer(_message.Message):
     """mesos.v1.Offer"""
 
@@ -408,6 +521,71 @@ class Offer(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class ListedAgent(_message.Message):
+    """mesos.v1.master.Response.GetAgents.Agent"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_INFO_FIELD_NUMBER: _builtins.int
+    ACTIVE_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    REGISTERED_TIME_FIELD_NUMBER: _builtins.int
+    REREGISTERED_TIME_FIELD_NUMBER: _builtins.int
+    TOTAL_RESOURCES_FIELD_NUMBER: _builtins.int
+    ALLOCATED_RESOURCES_FIELD_NUMBER: _builtins.int
+    OFFERED_RESOURCES_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
+    DEACTIVATED_FIELD_NUMBER: _builtins.int
+    DRAIN_INFO_FIELD_NUMBER: _builtins.int
+    ESTIMATED_DRAIN_START_TIME_FIELD_NUMBER: _builtins.int
+    agent_info: _builtins.bytes
+    active: _builtins.bool
+    version: _builtins.str
+    pid: _builtins.str
+    deactivated: _builtins.bool
+    @_builtins.property
+    def registered_time(self) -> _mesos_pb2.TimeInfo: ...
+    @_builtins.property
+    def reregistered_time(self) -> _mesos_pb2.TimeInfo: ...
+    @_builtins.property
+    def total_resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def allocated_resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def offered_resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def drain_info(self) -> _mesos_pb2.DrainInfo: ...
+    @_builtins.property
+    def estimated_drain_start_time(self) -> _mesos_pb2.TimeInfo: ...
+    def __init__(
+        self,
+        *,
+        agent_info: _builtins.bytes | None = ...,
+        active: _builtins.bool | None = ...,
+        version: _builtins.str | None = ...,
+        pid: _builtins.str | None = ...,
+        registered_time: _mesos_pb2.TimeInfo | None = ...,
+        reregistered_time: _mesos_pb2.TimeInfo | None = ...,
+        total_resources: _abc.Iterable[_builtins.bytes] | None = ...,
+        allocated_resources: _abc.Iterable[_builtins.bytes] | None = ...,
+        offered_resources: _abc.Iterable[_builtins.bytes] | None = ...,
+        capabilities: _abc.Iterable[_builtins.bytes] | None = ...,
+        deactivated: _builtins.bool | None = ...,
+        drain_info: _mesos_pb2.DrainInfo | None = ...,
+        estimated_drain_start_time: _mesos_pb2.TimeInfo | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "agent_info", b"agent_info", "deactivated", b"deactivated", "drain_info", b"drain_info", "estimated_drain_start_time", b"estimated_drain_start_time", "pid", b"pid", "registered_time", b"registered_time", "reregistered_time", b"reregistered_time", "version", b"version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "agent_info", b"agent_info", "allocated_resources", b"allocated_resources", "capabilities", b"capabilities", "deactivated", b"deactivated", "drain_info", b"drain_info", "estimated_drain_start_time", b"estimated_drain_start_time", "offered_resources", b"offered_resources", "pid", b"pid", "registered_time", b"registered_time", "reregistered_time", b"reregistered_time", "total_resources", b"total_resources", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListedAgent: _TypeAlias = ListedAgent  # noqa: Y015
 
 @_typing.final
 class TaskGroupInfo(_message.Message):
@@ -912,32 +1090,31 @@ class ReregisterSlaveMessage(_message.Message):
     FRAMEWORKS_FIELD_NUMBER: _builtins.int
     AGENT_CAPABILITIES_FIELD_NUMBER: _builtins.int
     RESOURCE_VERSION_UUID_FIELD_NUMBER: _builtins.int
-    version: _builtins.str
+    version: _builtins.bytes
+    resource_version_uuid: _builtins.bytes
     @_builtins.property
     def slave(self) -> _mesos_pb2.AgentInfo: ...
     @_builtins.property
-    def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Task]: ...
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def executor_infos(self) -> _containers.RepeatedCompositeFieldContainer[_mesos_pb2.ExecutorInfo]: ...
     @_builtins.property
-    def checkpointed_resources(self) -> _containers.RepeatedCompositeFieldContainer[_mesos_pb2.Resource]: ...
+    def checkpointed_resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def frameworks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
-    def agent_capabilities(self) -> _containers.RepeatedCompositeFieldContainer[_mesos_pb2.AgentInfo.Capability]: ...
-    @_builtins.property
-    def resource_version_uuid(self) -> _mesos_pb2.UUID: ...
+    def agent_capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
         slave: _mesos_pb2.AgentInfo | None = ...,
-        tasks: _abc.Iterable[Global___Task] | None = ...,
+        tasks: _abc.Iterable[_builtins.bytes] | None = ...,
         executor_infos: _abc.Iterable[_mesos_pb2.ExecutorInfo] | None = ...,
-        version: _builtins.str | None = ...,
-        checkpointed_resources: _abc.Iterable[_mesos_pb2.Resource] | None = ...,
+        version: _builtins.bytes | None = ...,
+        checkpointed_resources: _abc.Iterable[_builtins.bytes] | None = ...,
         frameworks: _abc.Iterable[_builtins.bytes] | None = ...,
-        agent_capabilities: _abc.Iterable[_mesos_pb2.AgentInfo.Capability] | None = ...,
-        resource_version_uuid: _mesos_pb2.UUID | None = ...,
+        agent_capabilities: _abc.Iterable[_builtins.bytes] | None = ...,
+        resource_version_uuid: _builtins.bytes | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -946,3 +1123,91 @@ class ReregisterSlaveMessage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReregisterSlaveMessage: _TypeAlias = ReregisterSlaveMessage  # noqa: Y015
+
+@_typing.final
+class SlaveRegisteredMessage(_message.Message):
+    """mesos.internal.SlaveRegisteredMessage"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLAVE_ID_FIELD_NUMBER: _builtins.int
+    CONNECTION_FIELD_NUMBER: _builtins.int
+    slave_id: _builtins.bytes
+    connection: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        slave_id: _builtins.bytes | None = ...,
+        connection: _builtins.bytes | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "slave_id", b"slave_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "slave_id", b"slave_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SlaveRegisteredMessage: _TypeAlias = SlaveRegisteredMessage  # noqa: Y015
+
+@_typing.final
+class SlaveReregisteredMessage(_message.Message):
+    """mesos.internal.SlaveReregisteredMessage"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLAVE_ID_FIELD_NUMBER: _builtins.int
+    RECONCILIATIONS_FIELD_NUMBER: _builtins.int
+    CONNECTION_FIELD_NUMBER: _builtins.int
+    slave_id: _builtins.bytes
+    connection: _builtins.bytes
+    @_builtins.property
+    def reconciliations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        slave_id: _builtins.bytes | None = ...,
+        reconciliations: _abc.Iterable[_builtins.bytes] | None = ...,
+        connection: _builtins.bytes | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "slave_id", b"slave_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "reconciliations", b"reconciliations", "slave_id", b"slave_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SlaveReregisteredMessage: _TypeAlias = SlaveReregisteredMessage  # noqa: Y015
+
+@_typing.final
+class RegisterSlaveMessage(_message.Message):
+    """mesos.internal.RegisterSlaveMessage"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLAVE_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    CHECKPOINTED_RESOURCES_FIELD_NUMBER: _builtins.int
+    AGENT_CAPABILITIES_FIELD_NUMBER: _builtins.int
+    RESOURCE_VERSION_UUID_FIELD_NUMBER: _builtins.int
+    version: _builtins.bytes
+    resource_version_uuid: _builtins.bytes
+    @_builtins.property
+    def slave(self) -> _mesos_pb2.AgentInfo: ...
+    @_builtins.property
+    def checkpointed_resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def agent_capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        slave: _mesos_pb2.AgentInfo | None = ...,
+        version: _builtins.bytes | None = ...,
+        checkpointed_resources: _abc.Iterable[_builtins.bytes] | None = ...,
+        agent_capabilities: _abc.Iterable[_builtins.bytes] | None = ...,
+        resource_version_uuid: _builtins.bytes | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RegisterSlaveMessage: _TypeAlias = RegisterSlaveMessage  # noqa: Y015
