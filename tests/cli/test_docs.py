@@ -20,7 +20,7 @@ SECTIONS = {
     if "```console" in section
 }
 PRELUDE = f'offerd() {{ exec {shlex.join(OFFERD)} "$@"; }}; '
-ONLY_READS = ("offerd roles", "offerd why")
+ONLY_READS = ("offerd roles", "offerd why", "offerd ps")
 
 
 def blocks(text, language):
@@ -58,7 +58,11 @@ def test_console_examples(terminal, section):
             check(terminal, *step.split("\n", 1))
 
 
-def test_python_example(terminal):
-    [program] = blocks((DOCS / "command-line.md").read_text(), "python")
-    terminal.start_local()
-    assert terminal.run("-c", program, program=[sys.executable]).stdout == "[1, 4, 9]\n"
+def test_python_examples(terminal):
+    """Each prints what the block after it shows."""
+    page = (DOCS / "operator-client.md").read_text()
+    terminal.start_local("--resources", "cpus:4;mem:4G")
+    assert terminal.start("run", "--name=web", "sh", "-c", "echo up; sleep 100").stdout.readline() == b"up\n"
+    for program, expected in zip(blocks(page, "python"), blocks(page, "text"), strict=True):
+        done = terminal.run("-c", program, program=[sys.executable])
+        assert matches(expected, done.stdout), done.stdout + done.stderr

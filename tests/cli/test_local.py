@@ -41,21 +41,21 @@ def test_the_death_of_a_local_daemon_ends_the_job(terminal):
     [keeper] = psutil.Process(run.pid).children()
     next(it for it in keeper.children() if "agent" in it.cmdline()).kill()
     _, stderr = run.communicate(timeout=TIMEOUT)
-    assert run.returncode == 1
+    assert run.returncode == 125
     assert "The local agent stopped" in stderr
     assert terminal.leftovers() == []
 
 
 def test_a_job_too_large_for_the_private_cluster_fails_at_once(terminal):
     result = terminal.run("run", "--local", "--resources", "mem:1024", "--mem", "2G", "true")
-    assert result.returncode == 1
+    assert result.returncode == 125
     assert "2048 MB" in result.stderr
     assert "1024 MB" in result.stderr
 
 
 def test_a_bad_flag_of_a_local_daemon_is_one_line(terminal):
     result = terminal.run("local", "--port=0", "--resources", "cpus:many")
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert (result.returncode, result.stderr.count("\n")) == (3, 1)
     assert "many" in result.stderr
     assert terminal.leftovers() == []
 

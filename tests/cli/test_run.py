@@ -174,5 +174,5 @@ def test_a_job_outlives_restarts_of_both_daemons(terminal, cluster, agent, tmp_p
 
 def test_why_names_what_it_does_not_know(terminal, agent):
     result = terminal.run("why", "no such&thing")
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert (result.returncode, result.stderr.count("\n")) == (5, 1)
     assert "no such&thing" in result.stderr

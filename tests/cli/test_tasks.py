@@ -66,6 +66,8 @@ def test_task_is_named_without_doubt(running, terminal):
     agent, framework = running
     framework.launch(agent, command_task(agent, "web.2", "true"))
     framework.update("web.2", state="TASK_FINISHED")
+    assert terminal.run("exec", "web", "true").returncode == 0  # Only one of the two is live.
+    start(framework, agent, "web.3", "sleep 100")
     for task, words in (("web", "matches 2 tasks"), ("db", "knows no task"), ("web.2", "TASK_FINISHED")):
         done = terminal.run("exec", task, "true")
         assert (done.returncode, words in done.stderr) == (125, True), done.stderr
@@ -87,7 +89,7 @@ def test_logs_come_in_order_across_rotations_and_after_the_end(cluster, terminal
     (log := sandbox(agent, framework, "t") / "stdout").unlink()
     log.symlink_to(agent.log)
     refused = terminal.run("logs", "t")
-    assert (refused.returncode, refused.stdout) == (1, "")
+    assert (refused.returncode, refused.stdout) == (3, "")
 
 
 def test_run_fetches_sets_variables_and_retries(terminal, tmp_path):

@@ -39,7 +39,7 @@ def test_every_command_has_help(command, capsys):
     ],
 )
 def test_a_mistake_is_one_line(arguments, words, capsys):
-    assert exit_code(arguments.split()) in (1, 2)
+    assert exit_code(arguments.split()) in (1, 2, 125)
     [line] = capsys.readouterr().err.splitlines()
     assert words in line
 
@@ -51,5 +51,5 @@ def test_a_master_that_is_not_there_is_one_line(terminal, arguments):
         terminal.use(address := f"127.0.0.1:{deaf.getsockname()[1]}")
         result = terminal.run(*arguments.split())
     [line] = result.stderr.splitlines()
-    assert result.returncode == 1
+    assert result.returncode == (125 if arguments.startswith("run") else 3)
     assert f"Cannot reach the master at {address}" in line

@@ -163,7 +163,7 @@ def test_a_registry_moves_between_sqlite_zookeeper_and_a_backup(elected, tmp_pat
     before = master.get(registry)
 
     assert offerd("registry", "--from", elected.url, "--to", backup).stdout == "Copied quotas: 1, weights: 1\n"
-    assert "Stop them all" in offerd("registry", "--from", backup, "--to", elected.url, "--replace").stderr
+    assert "Stop them all" in offerd("registry", "--from", backup, "--to", elected.url, "--replace", "-y").stderr
     assert offerd("import", "--from", elected.url, "--zk", f"{elected.url}-imported").returncode == 0
     work_dir = master.flags["work_dir"]
     master.signal(signal.SIGTERM)

@@ -29,7 +29,7 @@ def test_every_part_of_a_registry_is_copied(cluster, tmp_path):
     assert "Another daemon" in offerd_import(master, master.flags["work_dir"]).stderr
     assert "gone agents: 1" in offerd_import(master, tmp_path / "new").stdout
     assert "--replace" in offerd_import(master, tmp_path / "new").stderr
-    assert offerd_import(master, tmp_path / "new", "--replace").returncode == 0
+    assert offerd_import(master, tmp_path / "new", "--replace", "--yes").returncode == 0
     master.flags["work_dir"] = str(tmp_path / "new")
     master.restart()
     assert master.get(REGISTRY) == before

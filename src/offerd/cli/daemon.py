@@ -1,15 +1,19 @@
 """What `offerd master` and `offerd agent` share."""
 
+import argparse
 import os
 from collections.abc import Sequence
 
 from offerd import __version__
+from offerd.cli import is_completing
 from offerd.daemons.flag_loader import F, describe_flags, load_flags
 
 
 def flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | None:
     """The daemon's flags, or None once `--help` or `--version` has been answered."""
-    if "--version" in arguments:
+    if is_completing():
+        _complete(kind)
+    elif "--version" in arguments:
         print(f"offerd {__version__}")
     elif "--help" in arguments or "-h" in arguments:
         print(
@@ -20,3 +24,12 @@ def flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | 
     else:
         return load_flags(kind, arguments, os.environ)
     return None
+
+
+def _complete(kind: type[F]) -> None:
+    from offerd.cli.completion import complete
+
+    parser = argparse.ArgumentParser()
+    for name, flag in kind.declared().items():
+        parser.add_argument(f"--{name}", nargs="?", help=flag.help.replace("%", "%%"))
+    complete(parser)

@@ -6,21 +6,22 @@ import contextlib
 import errno
 import os
 import signal
-import sys
 from collections.abc import Sequence
 
 from offerd.cli import terminal
 from offerd.cli.console import STDIN, show
+from offerd.cli.exits import fail
 from offerd.cli.interrupts import Interrupts
+from offerd.cli.operating import operate
 from offerd.cli.options import Parser
-from offerd.client import Operator
 from offerd.client.containers import Session
 from offerd.client.http import Http
-from offerd.client.lookup import find_task
+from offerd.client.lookup import locate_task
+from offerd.client.operator import Operator
 from offerd.client.racing import race
 from offerd.model.errors import InvalidError, OfferdError
 
-EXIT_OWN_FAILURE, EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 125, 126, 127
+EXIT_CANNOT_RUN, EXIT_NOT_FOUND = 126, 127
 
 _USAGE = "offerd exec [OPTIONS] TASK [--] COMMAND [ARGUMENT...]"
 _EPILOG = (
@@ -33,11 +34,11 @@ _NOT_FOUND = (os.strerror(errno.ENOENT).lower(), "not found")  # The supervisor'
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
     try:
-        return asyncio.run(_run(options))
+        return operate(options, _run)
     except OfferdError as error:
-        print("offerd exec:", *str(error).splitlines(), file=sys.stderr)
         if not (cause := str(error).partition("Failed to launch container")[2].lower()):
-            return EXIT_OWN_FAILURE
+            raise
+        fail("exec", error)
         return EXIT_NOT_FOUND if any(words in cause for words in _NOT_FOUND) else EXIT_CANNOT_RUN
 
 
@@ -56,11 +57,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-async def _run(options: argparse.Namespace) -> int:
+async def _run(operator: Operator, options: argparse.Namespace) -> int:
     if options.tty and options.interactive and not os.isatty(STDIN):
         raise InvalidError("Standard input is not a terminal. Leave out -t.")
-    async with Operator(options.master) as operator:
-        task = await find_task(operator, options.task, options.framework)
+    task = await locate_task(operator, options.task, options.framework)
     own = {"TERM": os.environ["TERM"]} if options.tty and "TERM" in os.environ else {}
     window = terminal.window() if options.tty else None
     async with Http("agent", operator.login) as http:

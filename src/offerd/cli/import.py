@@ -4,7 +4,9 @@ import argparse
 import asyncio
 from collections.abc import Sequence
 
+from offerd.cli.confirm import confirm
 from offerd.cli.options import Parser, checked
+from offerd.cli.progress import Bar, progress
 from offerd.client.http import Http
 from offerd.client.leader import Leader
 from offerd.daemons.flag_values import path
@@ -28,7 +30,12 @@ def main(arguments: Sequence[str]) -> int:
     target.add_argument("--work_dir", type=checked(path), help="the --work_dir of the new master")
     target.add_argument("--zk", type=checked(parse_zk), metavar="URL", help="the --zk of the new masters")
     parser.add_argument("--replace", action="store_true", help="overwrite a registry that is there")
-    whole = asyncio.run(_copy(parser.parse_args(arguments)))
+    parser.add_yes()
+    options = parser.parse_args(arguments)
+    if options.replace:
+        confirm(options, f"overwrite the registry in {options.zk or options.work_dir}")
+    with progress("Importing", 3, delay=0) as bar:
+        whole = asyncio.run(_copy(options, bar))
     agents = [*whole.slaves.slaves, *whole.unreachable.slaves]
     counts = {
         "agents": len(whole.slaves.slaves),
@@ -43,16 +50,19 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-async def _copy(options: argparse.Namespace) -> Registry:
+async def _copy(options: argparse.Namespace, bar: Bar) -> Registry:
+    bar.update(0, "reading the registry")
     async with Leader(options.source) as source, Http("master", source.login) as http:
         # A standby's registry is empty, and it does not redirect a request for it.
         async with http.open(await source.url() / "weights", None, {}) as response:
             leader = response.url.origin()
         body = await http.fetch(leader / "registrar(1)" / "registry", headers={})
+    bar.update(1, "checking it")
     try:
         whole = JSON.parse(Registry, body)
     except WireError as error:
         raise InvalidError(f"The master at {leader} did not answer with a registry: {error}") from None
     target = ZooKeeper(options.zk) if options.zk else WorkDir(options.work_dir)
+    bar.update(2, "writing it")
     await target.write(tables_of(whole), options.replace)
     return whole

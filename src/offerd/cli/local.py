@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.options import Parser, checked
+from offerd.daemons.client_config import default_master
 from offerd.daemons.flag_values import port_number
 
 
@@ -35,8 +36,14 @@ async def _announce_and_watch(cluster: LocalCluster) -> signal.Signals:
     await cluster.ready()
     print(
         f"The cluster is up at {cluster.master}, with its logs and sandboxes in {cluster.directory}.\n"
-        f"Try: offerd run --master {cluster.master} -- echo hello\n"
+        f"Its dashboard is at http://{cluster.master}/\n"
+        f"{_invitation(cluster.master)}\n"
         "Ctrl-C stops it.",
         flush=True,
     )
     await cluster.failure()
+
+
+def _invitation(master: str) -> str:
+    setting = f"export OFFERD_MASTER={master}; " * (default_master() != master)
+    return f"In another terminal, try: {setting}offerd run -- echo hello"

@@ -51,7 +51,7 @@ class LocalCluster:
         from offerd.client import Operator
 
         async with Operator(self.master) as operator:
-            while len(await operator.agents()) < self._agents:
+            while len(await operator.lots()) < self._agents:
                 await asyncio.sleep(JOIN_POLL_SECONDS)
 
     async def _news(self) -> dict[str, str]:

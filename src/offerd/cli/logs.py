@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from contextlib import aclosing
 
 from offerd.cli.console import show
+from offerd.cli.formats import word
+from offerd.cli.operating import operate
 from offerd.cli.options import Parser
-from offerd.client import Operator
 from offerd.client.containers import read_logs
 from offerd.client.http import Http
-from offerd.client.login import Login
-from offerd.client.lookup import FoundTask, find_task
+from offerd.client.lookup import locate_task
+from offerd.client.operator import Operator
 from offerd.model.errors import NotFoundError
 
 STAGING_POLL_SECONDS = 0.5
@@ -21,27 +22,27 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser("logs")
     parser.add_task()
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
-    asyncio.run(_show_logs(parser.parse_args(arguments)))
+    operate(parser.parse_args(arguments), _show_logs)
     return 0
 
 
-async def _show_logs(options: argparse.Namespace) -> None:
-    task = await _find(options)
-    login = Login.find(options.master)
+async def _show_logs(operator: Operator, options: argparse.Namespace) -> None:
+    task = await locate_task(operator, options.task, options.framework)
+    while options.follow and task.state == "TASK_STAGING":
+        await asyncio.sleep(STAGING_POLL_SECONDS)
+        task = await operator.task(task.framework_id, task.id)
+
+    async def has_ended() -> bool:
+        return (await operator.task(task.framework_id, task.id)).ended
+
     try:
-        async with Http("agent", login) as http, aclosing(read_logs(http, task, follow=options.follow)) as output:
+        async with (
+            Http("agent", operator.login) as http,
+            aclosing(read_logs(http, task, until=has_ended if options.follow else None)) as output,
+        ):
             await show(output)
     except NotFoundError as error:
         raise NotFoundError(
-            f"Task {task.id!r} ({task.state}) has no logs: it has not started, its sandbox has been cleaned up, "
-            f"or its agent is not offerd's. {error}"
+            f"Task {task.id!r} ({word(task.state)}) has no logs: it has not started, or its sandbox has been "
+            f"cleaned up. {error}"
         ) from None
-
-
-async def _find(options: argparse.Namespace) -> FoundTask:
-    async with Operator(options.master) as operator:
-        task = await find_task(operator, options.task, options.framework)
-        while options.follow and task.state == "TASK_STAGING":
-            await asyncio.sleep(STAGING_POLL_SECONDS)
-            task = await find_task(operator, task.id, options.framework)
-    return task

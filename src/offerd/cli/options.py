@@ -2,17 +2,20 @@
 
 import argparse
 import os
-from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
-from offerd.cli import COMMANDS, EXIT_USAGE
-from offerd.daemons.client_config import read_config
-from offerd.daemons.flag_values import integer
+from offerd.cli import COMMANDS, is_completing
+from offerd.cli.exits import Exit
+from offerd.daemons import flag_values
+from offerd.daemons.client_config import DEFAULT_MASTER, default_master
 from offerd.model.errors import OfferdError
+from offerd.model.roles import validate_role
 
 T = TypeVar("T")
 
-DEFAULT_MASTER = "127.0.0.1:5050"
+DEFAULT_ROWS = 100
 MAX_LOCAL_AGENTS = 64
 
 
@@ -21,19 +24,34 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"offerd {command}", usage, COMMANDS[command], epilog, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(EXIT_USAGE, f"{self.prog}: {message.rstrip('.')}. See '{self.prog} --help'.\n")
+        self.exit(Exit.USAGE, f"{self.prog}: {message.rstrip('.')}. See '{self.prog} --help'.\n")
+
+    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+        self._complete()
+        return super().parse_args(args, namespace)
+
+    def parse_intermixed_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+        self._complete()
+        return super().parse_intermixed_args(args, namespace)
 
     def add_master(self) -> None:
         self.add_argument(
             "--master",
             metavar="HOST:PORT",
-            default=os.environ.get("OFFERD_MASTER") or next(iter(read_config().masters), DEFAULT_MASTER),
+            default=default_master(),
             help=f"any master of the cluster, or a zk:// URL (default: $OFFERD_MASTER, config.toml, {DEFAULT_MASTER})",
         )
 
+    def add_name(self, argument: str, kind: str = "", **options: Any) -> None:
+        """Of a task, agent, framework or role, as `kind` or else the argument says. A shell can complete it."""
+        kind = kind or argument.removeprefix("--")
+        usual = {"type": checked(validate_role) if kind == "role" else _name, "metavar": kind.upper()}
+        action = self.add_argument(argument, **usual | options)
+        action.completer = partial(_live_names, kind)  # type: ignore[attr-defined]
+
     def add_task(self) -> None:
-        self.add_argument("task", metavar="TASK", help="a task's ID, the start of it, or its name")
-        self.add_argument("--framework", default="", metavar="ID", help="whose task, if several have its ID")
+        self.add_name("task", help="a task's ID or name, or the start of either")
+        self.add_name("--framework", help="whose task, if several have its ID")
         self.add_master()
 
     def add_variables(self) -> None:
@@ -49,11 +67,81 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
 
+    def add_states(self, states: Sequence[str], all_means: str = "") -> None:
+        if all_means:
+            self.add_argument("-a", "--all", action="store_true", help=all_means)
+        words = f"only in these states, with commas between: {', '.join(states)}"
+        action = self.add_argument("--state", type=checked(partial(_states, states)), default="", help=words)
+        action.completer = lambda **_: states  # type: ignore[attr-defined]
+
+    def add_listing(self, searched: str) -> None:
+        self.add_argument("-s", "--search", default="", metavar="TEXT", help=f"any part of {searched}")
+        self.add_argument(
+            *("-n", "--limit"),
+            type=checked(flag_values.integer(0, 10**9)),
+            metavar="N",
+            help=f"at most so many, or 0 for all (default: {DEFAULT_ROWS} in a table, else all)",
+        )
+        self.add_argument("-q", "--quiet", action="store_true", help="print only IDs")
+        self.add_json()
+        self.add_master()
+
+    def add_resources(self, purpose: str) -> None:
+        words = f"{purpose}, such as cpus:2, mem:1G or 'ports:[80-80]'"
+        self.add_argument("resources", nargs="*", default=[], type=checked(_resources), metavar="RESOURCE", help=words)
+
+    def add_yes(self) -> None:
+        self.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+
+    def add_waiting(self, grace: str) -> None:
+        self.add_argument("--grace", type=checked(_seconds), metavar="TIME", help=grace)
+        self.add_argument("-d", "--detach", action="store_true", help="do not wait for the end")
+        self.add_argument("--timeout", type=checked(_seconds), metavar="TIME", help="wait no longer, such as 5m")
+
     def add_local_cluster(self) -> None:
         group = self.add_argument_group("the local cluster")
-        group.add_argument("--agents", type=checked(integer(1, MAX_LOCAL_AGENTS)), metavar="N", help="default: 1")
-        group.add_argument("--resources", help="of each agent, such as 'cpus:8;mem:4096' (default: this machine's)")
+        agents = checked(flag_values.integer(1, MAX_LOCAL_AGENTS))
+        group.add_argument("--agents", type=agents, metavar="N", help="default: 1")
+        group.add_argument("--resources", help="of each agent, such as 'cpus:8;mem:4G' (default: this machine's)")
         group.add_argument("--attributes", help="of each agent, such as 'rack:r1'")
+
+    def _complete(self) -> None:
+        if is_completing():
+            from offerd.cli.completion import complete
+
+            complete(self)
+
+
+def megabytes(text: str) -> float:
+    return flag_values.byte_size(text, default_unit="mb") / flag_values.MEGABYTE
+
+
+def _seconds(text: str) -> float:
+    return flag_values.duration(text + "s" * text[-1:].isdigit())
+
+
+def _name(text: str) -> str:
+    if not text:  # As from a variable that is not set. It must not stand for all, or for the only one.
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _states(allowed: Sequence[str], text: str) -> str:
+    words = flag_values.names(text.lower().replace("task_", ""))
+    return ",".join(map(flag_values.choice(*allowed), words))
+
+
+def _resources(text: str) -> str:
+    from offerd.client.reservations import parse_plain
+
+    parse_plain(text)
+    return text
+
+
+def _live_names(kind: str, **context: Any) -> dict[str, str]:
+    from offerd.cli.completion import live_names
+
+    return live_names(kind, **context)
 
 
 def _variable(text: str) -> tuple[str, str]:

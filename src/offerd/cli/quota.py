@@ -1,24 +1,23 @@
 """`offerd quota`."""
 
 import argparse
-import asyncio
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from offerd.cli.formats import amounts
+from offerd.cli.operating import operate
 from offerd.cli.options import Parser, checked
-from offerd.cli.tables import format_quantities, print_table
-from offerd.client import Operator, Quota
-from offerd.model.roles import validate_role
+from offerd.cli.tables import print_json, print_table
+from offerd.client.operator import Operator
+from offerd.client.records import Quota
+from offerd.daemons.flag_values import with_megabytes
 from offerd.model.scalars import to_float
-from offerd.model.text_forms import parse_quantities
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("quota", epilog="Quantities are written as 'cpus:4;mem:2048', with mem and disk in MB; '' clears.")
-    parser.add_argument(
-        "role", nargs="?", type=checked(validate_role), metavar="ROLE", help="the role to show or change"
-    )
+    parser = Parser("quota", epilog="Quantities are written as 'cpus:4;mem:2G'. A bare size is in MB, and '' clears.")
+    parser.add_name("role", nargs="?", help="the role to show or change")
     parser.add_argument("--guarantee", type=checked(_quantities), metavar="QUANTITIES", help="held back for the role")
     parser.add_argument("--limit", type=checked(_quantities), metavar="QUANTITIES", help="the most that it may hold")
     parser.add_argument("--remove", action="store_true", help="clear both")
@@ -35,27 +34,28 @@ def main(arguments: Sequence[str]) -> int:
     if changes and not options.role:
         parser.error("name the role to change")
 
-    quotas = dict(sorted(asyncio.run(_update(options, changes)).items()))
+    options.changes = changes
+    quotas = dict(sorted(operate(options, _update).items()))
     if options.role and not changes:
         quotas = {options.role: quotas.get(options.role, Quota())}
     if options.json:
-        print(json.dumps({role: asdict(quota) for role, quota in quotas.items()}))
+        print_json(quotas)
     else:
-        rows = [
-            (role, format_quantities(quota.guarantees), format_quantities(quota.limits))
-            for role, quota in quotas.items()
-        ]
+        rows = (
+            (role, amounts(it.guarantees, exact=True), amounts(it.limits, exact=True)) for role, it in quotas.items()
+        )
         print_table(("ROLE", "GUARANTEE", "LIMIT"), rows)
     return 0
 
 
-async def _update(options: argparse.Namespace, changes: dict[str, Mapping[str, float]]) -> dict[str, Quota]:
-    async with Operator(options.master) as operator:
-        if changes:
-            present = (await operator.quotas()).get(options.role, Quota())
-            await operator.set_quotas({options.role: replace(present, **changes)}, force=options.force)
-        return await operator.quotas()
+async def _update(operator: Operator, options: argparse.Namespace) -> dict[str, Quota]:
+    if options.changes:
+        present = (await operator.quotas()).get(options.role, Quota())
+        await operator.set_quotas({options.role: replace(present, **options.changes)}, force=options.force)
+    return await operator.quotas()
 
 
 def _quantities(text: str) -> dict[str, float]:
-    return {name: to_float(amount) for name, amount in parse_quantities(text).items()}
+    from offerd.model.text_forms import parse_quantities
+
+    return {name: to_float(amount) for name, amount in parse_quantities(with_megabytes(text)).items()}

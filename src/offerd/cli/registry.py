@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
+from offerd.cli.confirm import confirm
 from offerd.cli.options import Parser, checked
+from offerd.cli.progress import progress
 from offerd.daemons.master.places import BACKUP_SUFFIX, Place, parse_place
 from offerd.store.grouping import Tables
 
@@ -17,7 +19,10 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--from", dest="source", required=True, type=checked(parse_place), metavar="PLACE")
     parser.add_argument("--to", dest="target", required=True, type=checked(parse_place), metavar="PLACE")
     parser.add_argument("--replace", action="store_true", help="overwrite a registry that is there")
+    parser.add_yes()
     options = parser.parse_args(arguments)
+    if options.replace:
+        confirm(options, "overwrite the registry that --to names")
     tables = asyncio.run(_copy(options.source, options.target, options.replace))
     counts = ", ".join(f"{name}: {len(rows)}" for name, rows in sorted(tables.items()) if rows)
     print("Copied", counts or "an empty registry")
@@ -25,6 +30,9 @@ def main(arguments: Sequence[str]) -> int:
 
 
 async def _copy(source: Place, target: Place, replace: bool) -> Tables:
-    tables = await source.read()
-    await target.write(tables, replace)
+    with progress("Copying", 2, delay=0) as bar:
+        bar.update(0, "reading the registry")
+        tables = await source.read()
+        bar.update(1, f"writing {sum(map(len, tables.values())):,} records")
+        await target.write(tables, replace)
     return tables

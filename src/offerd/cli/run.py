@@ -6,15 +6,16 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from offerd.cli.local_cluster import LocalCluster
-from offerd.cli.options import Parser, checked
-from offerd.daemons.flag_values import MEGABYTE, byte_size, integer, number
-from offerd.model.roles import DEFAULT_ROLE, validate_role
+from offerd.cli.options import Parser, checked, megabytes
+from offerd.daemons.flag_values import integer, number
+from offerd.model.roles import DEFAULT_ROLE
 
 _USAGE = "offerd run [OPTIONS] [--] COMMAND [ARGUMENT...]"
 _EPILOG = (
     "The command runs as given, with no shell, in a fresh directory on an agent. Each task has OFFERD_TASK_INDEX "
     "(from 0), OFFERD_TASK_COUNT, OFFERD_HOST and OFFERD_PORTS in its environment; a gang's also have "
-    "OFFERD_GANG_HOSTS and OFFERD_GANG_ADDRESSES. The exit code is that of the first task to fail, or 0."
+    "OFFERD_GANG_HOSTS and OFFERD_GANG_ADDRESSES. The exit code is that of the first task to fail, "
+    "or 0; it is 125 if the job could not be run."
 )
 
 
@@ -34,7 +35,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_master()
     parser.add_argument("--local", action="store_true", help="start a private cluster on this machine for the job")
     parser.add_argument("--count", type=checked(integer(1)), default=1, metavar="N", help="tasks to run (default: 1)")
-    parser.add_argument("--role", type=checked(validate_role), default=DEFAULT_ROLE, help="whose share to use")
+    parser.add_name("--role", default=DEFAULT_ROLE, help="whose share to use")
     parser.add_argument("--name", help="of the job's framework, for 'offerd why' (default: the program's)")
     parser.add_argument(
         "--retries",
@@ -80,8 +81,8 @@ def _uri(parser: Parser, text: str, *, is_local: bool) -> str:
 def _add_size(parser: Parser) -> None:
     add = parser.add_argument_group("what each task needs").add_argument
     add("--cpus", type=checked(number(0.001, 1e6)), default=1, metavar="N", help="may be a fraction (default: 1)")
-    add("--mem", type=checked(_megabytes), default=128, metavar="SIZE", help="in MB, or such as 2G (default: 128)")
-    add("--disk", type=checked(_megabytes), default=0, metavar="SIZE", help="in MB, or such as 10G")
+    add("--mem", type=checked(megabytes), default=128, metavar="SIZE", help="in MB, or such as 2G (default: 128)")
+    add("--disk", type=checked(megabytes), default=0, metavar="SIZE", help="in MB, or such as 10G")
     add("--gpus", type=checked(integer(0, 10**6)), default=0, metavar="N", help="how many GPUs")
     add("--ports", type=checked(integer(0, 65535)), default=0, metavar="N", help="how many ports")
 
@@ -98,7 +99,3 @@ def _add_placement(parser: Parser) -> None:
         default="reserved",
         help="which of an agent's resources to take first (default: those reserved for the role)",
     )
-
-
-def _megabytes(text: str) -> float:
-    return byte_size(text, default_unit="mb") / MEGABYTE

@@ -6,10 +6,12 @@ import logging
 import os
 import signal
 from pathlib import PurePath
+from typing import NoReturn
 
-from offerd.cli import EXIT_FAILURE
+from offerd.cli.exits import Exit
 from offerd.cli.interrupts import Interrupts
 from offerd.cli.local_cluster import LocalCluster
+from offerd.cli.progress import progress
 from offerd.cli.run_output import Console, Output
 from offerd.cli.run_waiting import explain_waits
 from offerd.client import Command, Constraint, Job, Prefer, Request, Sandboxes, Scheduler, Task
@@ -22,6 +24,7 @@ FAILOVER_SECONDS = 10
 KILL_SECONDS = 15
 LAST_WORDS_SECONDS = 3
 MAX_FAILURES_SHOWN = 20
+PROGRESS_SECONDS = 0.25
 
 
 async def run(options: argparse.Namespace, cluster: LocalCluster | None) -> int:
@@ -60,18 +63,19 @@ class Run:
         self._command = Command(
             options.command, environment | dict(options.env), image=options.image, uris=options.fetch
         )
+        self._name = options.name or PurePath([*self._command.argv, self._command.image][0]).name or "run"
         self._interrupts = Interrupts()
         self._console = Console(on_closed=lambda: self._interrupts.raise_signal(signal.SIGPIPE))
         self._running: tuple[Scheduler, Job] | None = None
         self._signal: signal.Signals | None = None
-        self._failures = self._retried = 0
+        self._ended = self._failures = self._retried = 0
         self._exit_code = 0
 
     async def until_done_or_interrupted(self) -> int:
         await race(self._run(), self._obey_interrupts())
         if self._signal:
             return 128 + self._signal
-        return self._exit_code or (EXIT_FAILURE if self._console.lost_output else 0)
+        return self._exit_code or (Exit.OWN_FAILURE if self._console.lost_output else 0)
 
     async def _obey_interrupts(self) -> None:
         """The first signal kills the tasks and lets them say their last words. The second does not wait."""
@@ -95,16 +99,23 @@ class Run:
     async def _run_on(self, master: str) -> None:
         async with self._scheduler(master) as scheduler, Sandboxes(scheduler.login) as sandboxes:
             # No agent will ever join a private cluster, so there is nothing to wait for.
-            if self._cluster and (
-                why := find_obstacle(self._request, scheduler.role, await scheduler.operator.agents())
-            ):
+            if self._cluster and (why := find_obstacle(self._request, scheduler.role, await scheduler.operator.lots())):
                 raise InvalidError(f"{why} --resources and --agents change what --local starts.")
             job = scheduler.submit(self._request, self._command, retries=self._options.retries)
             self._running = scheduler, job
             output = Output(sandboxes, self._console, whole_lines=self._request.count > 1, on_drained=self._judge)
-            await race(output.follow(job), explain_waits(scheduler, job, self._console))
+            await race(output.follow(job), explain_waits(scheduler, job, self._console), self._show_progress(job))
         if self._failures and self._request.count > 1:
             await self._console.note(f"{self._failures} of {self._request.count} tasks failed.")
+
+    async def _show_progress(self, job: Job) -> NoReturn:
+        with progress(self._name, self._request.count) as self._console.bar:
+            while True:
+                await asyncio.sleep(PROGRESS_SECONDS)
+                if self._request.count > 1 and self._console.has_room_for_bar:
+                    counts = {"running": len(job.live), "waiting": job.waiting, "failed": self._failures}
+                    detail = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+                    self._console.bar.update(self._ended, detail)
 
     def _scheduler(self, master: str) -> Scheduler:
         request = self._request
@@ -115,7 +126,7 @@ class Run:
         }
         return Scheduler(
             master,
-            self._options.name or PurePath([*self._command.argv, self._command.image][0]).name or "run",
+            self._name,
             role=self._options.role,
             capabilities=[name for name, wanted in capabilities.items() if wanted],
             checkpoint=not self._cluster,
@@ -123,6 +134,7 @@ class Run:
         )
 
     async def _judge(self, task: Task) -> None:
+        self._ended += not task.is_retried
         if task.succeeded or self._signal:
             return
         if task.is_retried:
@@ -131,7 +143,7 @@ class Run:
                 await self._console.note(f"{_describe(task).rstrip('.')}. Trying again.")
             return
         self._failures += 1
-        self._exit_code = self._exit_code or task.exit_code or EXIT_FAILURE
+        self._exit_code = self._exit_code or task.exit_code or Exit.FAILURE
         speaks_for_itself = self._request.count == 1 and task.message.startswith("Command exited")
         if self._failures <= MAX_FAILURES_SHOWN and not speaks_for_itself:
             await self._console.note(_describe(task))

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import os
+import stat
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from offerd.cli.console import STDERR, STDOUT, write_all
+from offerd.cli.progress import Bar
 from offerd.client import Job, Sandboxes, Task
 from offerd.client.log_sizes import LogSizes
 from offerd.model.errors import OfferdError, UnavailableError
@@ -28,6 +31,14 @@ class Console:
         self._on_closed = on_closed
         self._lock = asyncio.Lock()  # One for both, which may be the same pipe.
         self.closed: set[int] = set()
+        self.bar: Bar | None = None
+        self._terminals = set(filter(os.isatty, (STDOUT, STDERR)))
+        self._is_piped = stat.S_ISFIFO(os.fstat(STDOUT).st_mode)  # What reads the pipe may write to the terminal.
+        self._is_in_line = False
+
+    @property
+    def has_room_for_bar(self) -> bool:
+        return not (self._is_piped or self._is_in_line)
 
     async def note(self, text: str) -> None:
         printable = "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
@@ -36,8 +47,13 @@ class Console:
     async def write(self, descriptor: int, data: bytes | bytearray) -> None:
         try:
             async with self._lock:
+                if descriptor in self._terminals and self.bar:
+                    self.bar.hide()
+                    self._is_in_line = True
                 if descriptor not in self.closed:
                     await write_all(descriptor, data)
+                if descriptor in self._terminals:
+                    self._is_in_line = not data.endswith(b"\n")
         except OSError as error:
             self.closed.add(descriptor)
             if not isinstance(error, BrokenPipeError):

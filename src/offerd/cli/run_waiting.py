@@ -36,7 +36,7 @@ async def explain_waits(scheduler: Scheduler, job: Job, console: Console) -> NoR
 
 
 async def _reasons(scheduler: Scheduler, job: Job) -> list[str]:
-    if obstacle := find_obstacle(job.request, scheduler.role, await scheduler.operator.agents()):
+    if obstacle := find_obstacle(job.request, scheduler.role, await scheduler.operator.lots()):
         return [f"{obstacle} The job starts when agents that suit it join."]
     subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
     reasons = [

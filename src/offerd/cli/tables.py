@@ -1,13 +1,108 @@
-"""Listings."""
+"""Tables and JSON. On a terminal a table fits its width; anywhere else it is whole, and plain."""
 
-from collections.abc import Mapping, Sequence
+import os
+import sys
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TextIO
+
+GAP = "  "
+ROOMY_WIDTH, LEAST_WIDTH = 20, 8  # A column is cut to the first before others are left out, and then to the second.
+
+_BOLD, _RED, _GREEN, _YELLOW = "1", "31", "32", "33"
+_STATE_COLOURS = {
+    **dict.fromkeys(("running", "active"), _GREEN),
+    **dict.fromkeys(("staging", "starting", "killing", "draining", "drained", "deactivated", "inactive"), _YELLOW),
+    **dict.fromkeys(("failed", "error", "lost", "dropped", "unreachable", "disconnected", "unhealthy"), _RED),
+}
 
 
-def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    for row in (headings, *rows):
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+def printable(text: str) -> str:
+    """Others' text may not move the cursor, start a line or turn the writing around."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def format_quantities(quantities: Mapping[str, float]) -> str:
-    return ";".join(f"{name}:{amount:.15g}" for name, amount in sorted(quantities.items())) or "-"
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def note(text: str) -> None:
+    """For people, and not for whatever reads the output."""
+    sys.stdout.flush()
+    print(printable(text), file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    import json
+
+    import msgspec
+
+    print(json.dumps(msgspec.to_builtins(value), indent=2 if sys.stdout.isatty() else None))
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """One thing's details. Those that it does not have are left out."""
+    print_table((), [(name, str(value)) for name, value in fields.items() if value not in (None, "")])
+
+
+def print_table(
+    headings: Sequence[str],
+    rows: Iterable[Sequence[str | None]],
+    *,
+    spare: Sequence[str] | None = None,
+    file: TextIO | None = None,
+    indent: str = "",
+) -> None:
+    """`spare` has the columns that a narrow terminal goes without, in order. Without it, nothing is cut either."""
+    file = file or sys.stdout
+    lines = [list(headings)] * bool(headings) + [[printable(cell or "-") for cell in row] for row in rows]
+    widths = dict(enumerate(max(map(_width, column)) for column in zip(*lines, strict=True)))
+    if file.isatty() and spare is not None:
+        widths = _fit(headings, widths, spare, int(os.get_terminal_size(file.fileno()).columns or 80))
+    has_colour = file.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    for number, line in enumerate(lines):
+        cells = []
+        for place, width in widths.items():
+            text = _cut(line[place], width)
+            colour = has_colour and headings and _colour(headings[place], text, is_heading=not number)
+            cells.append((f"\x1b[{colour}m{text}\x1b[0m" if colour else text) + " " * (width - _width(text)))
+        file.write(indent + GAP.join(cells).rstrip() + "\n")
+
+
+def _colour(heading: str, text: str, is_heading: bool) -> str | None:
+    return _BOLD if is_heading else _STATE_COLOURS.get(text) if heading == "STATE" else None
+
+
+def _fit(headings: Sequence[str], natural: dict[int, int], spare: Sequence[str], room: int) -> dict[int, int]:
+    """The first column and IDs are what one types next, so they are whole or absent."""
+    whole = {place for place, heading in enumerate(headings) if not place or heading == "ID"}
+
+    def capped(cap: int) -> dict[int, int]:
+        return {place: width if place in whole else min(width, cap) for place, width in natural.items()}
+
+    def fits(cap: int) -> bool:
+        return sum(capped(cap).values()) + len(GAP) * (len(natural) - 1) <= room
+
+    for heading in spare:
+        if heading in headings and not fits(ROOMY_WIDTH):
+            del natural[headings.index(heading)]
+    return capped(next(filter(fits, range(room, LEAST_WIDTH, -1)), LEAST_WIDTH))
+
+
+def _cut(text: str, width: int) -> str:
+    if _width(text) <= width:
+        return text
+    text = text[: width - 1]
+    while _width(text) >= width:
+        text = text[:-1]
+    return text + "…"
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else sum(map(_letter_width, text))
+
+
+def _letter_width(letter: str) -> int:
+    return 0 if unicodedata.category(letter) in ("Mn", "Me") else 1 + (unicodedata.east_asian_width(letter) in "WF")

@@ -1,30 +1,35 @@
 """`offerd why`."""
 
-import asyncio
-import json
+import argparse
 from collections.abc import Sequence
 from typing import Any
 
+from offerd.cli.operating import operate
 from offerd.cli.options import Parser
-from offerd.client import Operator
+from offerd.cli.tables import print_json, say
+from offerd.client.lookup import find_framework
+from offerd.client.operator import Operator
+from offerd.model.errors import NotFoundError
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("why")
-    parser.add_argument("name", metavar="FRAMEWORK|ROLE", help="a framework's name or ID, or a role")
+    parser.add_name(
+        "name", "framework,role", metavar="FRAMEWORK|ROLE", help="a role, or a framework's name or ID or its start"
+    )
     parser.add_master()
     parser.add_json()
     options = parser.parse_args(arguments)
-    answer = asyncio.run(_ask(options.master, options.name))
+    answer = operate(options, _ask)
     if options.json:
-        print(json.dumps(answer, indent=2))
+        print_json(answer)
         return 0
     for subject in answer["subjects"]:
-        print(
+        say(
             f"{subject['kind'].capitalize()} {subject['name']!r}" + (f" ({subject['id']}):" if "id" in subject else ":")
         )
         for sentence in [_sentence(reason, subject) for reason in subject["reasons"]] or ["Nothing holds it back."]:
-            print(f"  {sentence}")
+            say(f"  {sentence}")
     return 0
 
 
@@ -33,6 +38,12 @@ def _sentence(reason: dict[str, Any], subject: dict[str, Any]) -> str:
     return f"{whose!r}: " * bool(whose) + str(reason["message"])
 
 
-async def _ask(master: str, name: str) -> dict[str, Any]:
-    async with Operator(master) as operator:
-        return await operator.why(name)
+async def _ask(operator: Operator, options: argparse.Namespace) -> dict[str, Any]:
+    try:
+        return await operator.why(options.name)
+    except NotFoundError:
+        if not await operator.frameworks(match=options.name, limit=1):
+            raise
+    if (framework := await find_framework(operator, options.name)).state == "completed":
+        raise NotFoundError(f"Framework {framework.name!r} has completed, so it waits for nothing.")
+    return await operator.why(framework.id)

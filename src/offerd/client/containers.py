@@ -1,20 +1,23 @@
 """A task's container, through its agent: its logs, and commands inside it."""
 
 import asyncio
+import re
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 from yarl import URL
 
 from offerd.client.http import PROTOBUF, Http
 from offerd.client.http import Response as HttpResponse
-from offerd.client.lookup import FoundTask
-from offerd.model.errors import ConflictError, UnavailableError
+from offerd.client.records import ContainerId, TaskDetail
+from offerd.client.sandbox import read_file
+from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
 from offerd.wire import recordio
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call, ProcessIO, Response
 
+POLL_SECONDS = 0.5
 HEARTBEAT_SECONDS = 30
 SILENCE_SECONDS = 3 * HEARTBEAT_SECONDS
 
@@ -23,22 +26,41 @@ _OUTPUT = {**PROTOBUF, "Accept": _RECORDIO, "Message-Accept": _RECORD}
 _INPUT = {**PROTOBUF, "Content-Type": _RECORDIO, "Message-Content-Type": _RECORD}
 
 
-async def read_logs(http: Http, task: FoundTask, *, follow: bool) -> AsyncGenerator[ProcessIO.Data]:
-    """Its stdout and stderr, each from its oldest rotated file on. To follow is to go on until its container ends."""
-    url = URL(task.agent_url).with_path("/offerd/logs").with_query(path=task.sandbox, follow=str(follow).lower())
-    async with http.open(url, None, _OUTPUT, endless=True) as response:
-        async for data in _output(response):
-            yield data
+async def read_logs(
+    http: Http, task: TaskDetail, *, until: Callable[[], Awaitable[bool]] | None = None
+) -> AsyncGenerator[ProcessIO.Data]:
+    """Its stdout and stderr, each from its oldest rotated file on. With `until`, it goes on while the task runs.
+
+    offerd's agent knows when that is. For Mesos's, which has only files to read, `until` says whether it has ended.
+    """
+    agent = _agent_of(task)
+    if b"offerd_version" in await http.fetch(agent / "version", None, {}):
+        url = agent.with_path("/offerd/logs").with_query(path=task.sandbox, follow="true" if until else "false")
+        async with http.open(url, None, _OUTPUT, endless=True) as response:
+            async for data in _output(response):
+                yield data
+        return
+    sandbox = re.sub(r"/runs/[^/]+(/containers/[^/]+)?$", r"/runs/latest\1", task.sandbox)  # It serves no other run.
+    offsets, is_last = {ProcessIO.Data.STDOUT: 0, ProcessIO.Data.STDERR: 0}, False
+    while not is_last:
+        is_last = until is None or await until()
+        for stream in offsets:
+            path, end = f"{sandbox}/{ProcessIO.Data.Type.Name(stream).lower()}", None
+            while end is None or offsets[stream] < end:
+                piece, size = await read_file(http, str(agent), path, offsets[stream])
+                offsets[stream], end = offsets[stream] + len(piece), (end or size) if piece else 0
+                yield ProcessIO.Data(type=stream, data=piece)
+        await asyncio.sleep(0 if is_last else POLL_SECONDS)
 
 
 class Session:
     """One command inside a running task's container. It is killed when `run` is left."""
 
-    def __init__(self, http: Http, task: FoundTask) -> None:
+    def __init__(self, http: Http, task: TaskDetail) -> None:
         if task.ended or task.container_id is None or task.state in ("TASK_STAGING", "TASK_STARTING"):
             raise ConflictError(f"Task {task.id!r} is not running: it is {task.state}.")
-        self._http, self._api = http, URL(task.agent_url) / "api/v1"
-        self._id = pb.ContainerID(value=str(uuid.uuid4()), parent=task.container_id)
+        self._http, self._api = http, _agent_of(task) / "api/v1"
+        self._id = pb.ContainerID(value=str(uuid.uuid4()), parent=_message(task.container_id))
 
     @asynccontextmanager
     async def run(
@@ -83,6 +105,16 @@ class Session:
             yield recordio.encode(call.SerializeToString())
             record = await _next_input(inputs)
             part = Call.AttachContainerInput(type=Call.AttachContainerInput.PROCESS_IO, process_io=record)
+
+
+def _agent_of(task: TaskDetail) -> URL:
+    if task.agent_url is None:
+        raise NotFoundError(f"The agent of task {task.id!r}, {task.agent_id}, is not in the cluster now.")
+    return URL(task.agent_url)
+
+
+def _message(container: ContainerId) -> pb.ContainerID:
+    return pb.ContainerID(value=container.value, parent=container.parent and _message(container.parent))
 
 
 async def _next_input(inputs: "asyncio.Queue[bytes | pb.TTYInfo]") -> ProcessIO:

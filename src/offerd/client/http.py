@@ -15,7 +15,16 @@ from offerd.model import errors
 from offerd.net.outbound import BrokenError, Connection, Response
 from offerd.wire.errors import WireError
 
-__all__ = ["ANSWER_SECONDS", "ELECTION_SECONDS", "JSON", "PROTOBUF", "Http", "NoLeaderError", "Response", "UnreachableError"]
+__all__ = [
+    "ANSWER_SECONDS",
+    "ELECTION_SECONDS",
+    "JSON",
+    "PROTOBUF",
+    "Http",
+    "NoLeaderError",
+    "Response",
+    "UnreachableError",
+]
 
 MAX_REDIRECTS = 5
 MAX_CONNECTIONS = 100  # Both of those that `fetch` uses at once, and of those that are kept idle.

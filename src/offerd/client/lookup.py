@@ -1,63 +1,67 @@
-"""Finding any framework's task by what an operator types."""
+"""Finding a task, an agent or a framework by what a person types: its ID, its name, or the start of either."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from offerd.client.operator import Operator
-from offerd.model.errors import ConflictError, NotFoundError
-from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
-from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto.master_pb2 import Call
+from offerd.client.records import AgentRecord, FrameworkRecord, TaskDetail, TaskRecord
+from offerd.model.errors import AmbiguousError, InvalidError, NotFoundError
 
-MAX_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class FoundTask:
-    id: str
-    state: str
-    ended: bool
-    agent_url: str
-    sandbox: str  # The path under which its agent serves its files.
-    container_id: pb.ContainerID | None  # Its updates name it, so None before the first.
+MAX_SHOWN = 10
+MAX_RUNS = 200  # Of one task's ID, that are looked through.
 
 
-async def find_task(operator: Operator, text: str, framework_id: str = "") -> FoundTask:
-    """By its ID, else the start of its ID, else its name. Of the tasks that have had one ID, the last counts."""
-    listed = (await operator.call(Call(type=Call.GET_TASKS))).get_tasks
-    tasks = [*listed.completed_tasks, *listed.unreachable_tasks, *listed.tasks]
-    task = _choose([it for it in tasks if framework_id in ("", it.framework_id.value)], text)
-    task_id, agent_id = task.task_id.value, task.agent_id.value
-    if not (url := await operator.agent_url(agent_id)):
-        raise NotFoundError(f"Task {task_id!r} was on the agent {agent_id}, which is not in the cluster now.")
-    named = (it.container_status for it in reversed(task.statuses) if it.container_status.HasField("container_id"))
-    container_id = next((it.container_id for it in named), None)
-    ended = task.state in TERMINAL_TASK_STATES
-    return FoundTask(task_id, TASK_STATE_NAMES[task.state], ended, url, _sandbox(task, container_id), container_id)
-
-
-def _choose(tasks: Sequence[pb.Task], text: str) -> pb.Task:
-    matches = [it for it in tasks if it.task_id.value == text]
-    if matches:  # Several frameworks may have used the ID, and one that has ended is seldom meant.
-        matches = [it for it in matches if it.state not in TERMINAL_TASK_STATES] or matches
-    matches = matches or [it for it in tasks if it.task_id.value.startswith(text)]
-    matches = matches or [it for it in tasks if it.name == text]
-    distinct = {(it.framework_id.value, it.task_id.value): it for it in matches}
-    if not distinct:
-        raise NotFoundError(f"The master knows no task whose ID starts with {text!r}, or that has this name.")
+async def find_task(operator: Operator, text: str, framework_id: str = "") -> TaskRecord:
+    """One that is live is meant rather than any that have ended. Of the tasks that have had one ID, the last counts."""
+    page = await operator.tasks(match=_given(text, "task"), framework=framework_id, limit=MAX_RUNS)
+    if not page:
+        raise NotFoundError(
+            f"The master knows no task whose ID or name starts with {text!r}. 'offerd ps --all' lists the tasks."
+        )
+    distinct: dict[tuple[str, str], TaskRecord] = {}
+    for task in [it for it in page if not it.ended] or page:
+        distinct.setdefault((task.framework_id, task.id), task)
     if len(distinct) == 1:
         return distinct.popitem()[1]
     is_one_id = len({task_id for _, task_id in distinct}) == 1
-    choices = [framework if is_one_id else repr(task_id) for framework, task_id in reversed(distinct)]
-    shown = ", ".join(choices[:MAX_SHOWN]) + ", ..." * (len(choices) > MAX_SHOWN)
-    remedy = "Choose a --framework" if is_one_id else "Give more of the ID"
-    raise ConflictError(f"{text!r} matches {len(distinct)} tasks. {remedy}: {shown}")
+    rows = [(it.id, it.name, it.state, it.framework_name, it.framework_id) for it in distinct.values()]
+    count = page.total if len(distinct) == len(page) else len(distinct)
+    raise _ambiguous(text, count, "tasks", "Choose a --framework" if is_one_id else "Give more of the ID", rows)
 
 
-def _sandbox(task: pb.Task, container_id: pb.ContainerID | None) -> str:
-    runs = f"/frameworks/{task.framework_id.value}/executors/{task.executor_id.value or task.task_id.value}/runs"
-    if container_id is None:
-        return f"{runs}/latest"
-    if container_id.HasField("parent"):
-        return f"{runs}/{container_id.parent.value}/containers/{container_id.value}"
-    return f"{runs}/{container_id.value}"
+async def locate_task(operator: Operator, text: str, framework: str | None = None) -> TaskDetail:
+    """With all its details. Its framework too is named as a person would."""
+    task = await find_task(operator, text, (await find_framework(operator, framework)).id if framework else "")
+    return await operator.task(task.framework_id, task.id)
+
+
+async def find_agent(operator: Operator, text: str) -> AgentRecord:
+    page = await operator.agents(match=_given(text, "agent"), limit=MAX_SHOWN)
+    if not page:
+        raise NotFoundError(f"No agent's hostname or ID starts with {text!r}. 'offerd agents' lists them.")
+    if page.total > 1:
+        rows = [(it.hostname, it.state, it.id) for it in page]
+        raise _ambiguous(text, page.total, "agents", "Give more of the hostname, or the ID", rows)
+    return page[0]
+
+
+async def find_framework(operator: Operator, text: str) -> FrameworkRecord:
+    """One that is live is meant rather than any that have completed."""
+    page = await operator.frameworks(match=_given(text, "framework"), limit=MAX_SHOWN)
+    if not page:
+        raise NotFoundError(f"No framework's name or ID starts with {text!r}. 'offerd frameworks --all' lists them.")
+    meant = [it for it in page if it.state != "completed"] or page.items
+    if len(meant) > 1:
+        count = page.total if len(meant) == len(page) else len(meant)
+        raise _ambiguous(text, count, "frameworks", "Give its ID", [(it.name, it.state, it.id) for it in meant])
+    return meant[0]
+
+
+def _given(text: str, kind: str) -> str:
+    """An unset variable in a script must not stand for the only one that there is."""
+    if not text:
+        raise InvalidError(f"The name of the {kind} is empty.")
+    return text
+
+
+def _ambiguous(text: str, count: int, kinds: str, remedy: str, rows: Sequence[Sequence[str]]) -> AmbiguousError:
+    return AmbiguousError(f"{text!r} matches {count:,} {kinds}. {remedy}.", rows[:MAX_SHOWN], count)

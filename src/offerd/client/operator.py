@@ -1,120 +1,237 @@
-"""The master's operator API."""
+"""The operator client. What needs protobuf is in other modules, imported late so that listings start quickly."""
 
-import asyncio
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlencode
 
-from offerd.client.http import Http
-from offerd.client.leader import Leader
-from offerd.client.placement import Agent, Lot
-from offerd.model.errors import InvalidError, UnavailableError, UnsupportedError
-from offerd.model.resource_decoding import from_messages
-from offerd.model.services import address_of
-from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto.master_pb2 import Call, Response
-from offerd.wire.proto.quota_pb2 import QuotaConfig
+import msgspec
 
-GREETING_SECONDS = 10
+from offerd.client import maintenance as schedules
+from offerd.client.master_link import MasterLink
+from offerd.client.records import (
+    AgentDetail,
+    AgentRecord,
+    Amounts,
+    FrameworkDetail,
+    FrameworkRecord,
+    Machine,
+    Maintenance,
+    Page,
+    Quota,
+    Reservation,
+    RoleRecord,
+    TaskDetail,
+    TaskRecord,
+    Volume,
+)
+from offerd.model.errors import InvalidError
+
+if TYPE_CHECKING:
+    from offerd.client.cluster_events import ClusterEvent
+    from offerd.client.placement import Lot
+
+T = TypeVar("T")
+
+_FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 
 
-@dataclass(frozen=True)
-class Quota:
-    """Quantities by resource name. With neither guarantees nor limits, a role has no quota."""
+class Operator(MasterLink):
+    """Use it inside `async with`. `call` and `call_json` reach what has no method of its own.
 
-    guarantees: Mapping[str, float] = field(default_factory=dict)
-    limits: Mapping[str, float] = field(default_factory=dict)
+    In a listing, `search` is any part of an ID or a name, and `match` is what a person would type: a whole ID, else a
+    whole name, else the start of an ID, else the start of a name. Without a `limit`, the page has all there is.
+    """
 
+    async def tasks(
+        self,
+        *,
+        state: str = "",
+        framework: str = "",
+        agent: str = "",
+        role: str = "",
+        search: str = "",
+        match: str = "",
+        offset: int = 0,
+        limit: int | None = None,
+    ) -> Page[TaskRecord]:
+        """Live ones first, and the newest first. `state` lists `active`, `ended` or states, with commas between."""
+        query = {"state": state, "framework": framework, "agent": agent, "role": role, "search": search, "match": match}
+        return await self._page("tasks", TaskRecord, query, offset, limit)
 
-class Operator:
-    """Use it inside `async with`. `call` reaches what has no method of its own."""
+    async def task(self, framework_id: str, task_id: str) -> TaskDetail:
+        return await self._read("task", TaskDetail, {"framework": framework_id, "id": task_id})
 
-    def __init__(self, master: str) -> None:
-        self.leader = Leader(master)
-        self.login = self.leader.login
+    async def agents(
+        self, *, state: str = "", search: str = "", match: str = "", offset: int = 0, limit: int | None = None
+    ) -> Page[AgentRecord]:
+        """By hostname."""
+        return await self._page(
+            "agents", AgentRecord, {"state": state, "search": search, "match": match}, offset, limit
+        )
 
-    async def __aenter__(self) -> Self:
-        await self.leader.__aenter__()
-        self._http = Http("master", self.login)
-        return self
+    async def agent(self, agent_id: str) -> AgentDetail:
+        return await self._read("agent", AgentDetail, {"id": agent_id})
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._http.close()
-        await self.leader.__aexit__()
+    async def frameworks(
+        self,
+        *,
+        state: str = "",
+        role: str = "",
+        search: str = "",
+        match: str = "",
+        offset: int = 0,
+        limit: int | None = None,
+    ) -> Page[FrameworkRecord]:
+        """The state `live` stands for all but `completed`."""
+        query = {"state": state, "role": role, "search": search, "match": match}
+        return await self._page("frameworks", FrameworkRecord, query, offset, limit)
 
-    async def call(self, call: Call) -> Response:
-        self._url = await self.leader.url()
-        return Response.FromString(await self._http.fetch(self._url / "api/v1", call.SerializeToString()))
+    async def framework(self, framework_id: str) -> FrameworkDetail:
+        return await self._read("framework", FrameworkDetail, {"id": framework_id})
 
-    async def get(self, path: str, **query: str) -> dict[str, Any]:
-        """The JSON of an endpoint such as `/master/state`."""
-        self._url = await self.leader.url()
-        body = await self._http.fetch(self._url.with_path(path).with_query(query), None, {})
-        try:
-            return dict(json.loads(body))
-        except (ValueError, TypeError):
-            raise InvalidError(f"{self._url.authority} is not a master: {path} did not answer in JSON.") from None
+    async def roles(self, *, role: str = "", search: str = "", limit: int | None = None) -> Page[RoleRecord]:
+        """All, or `role` and those below it. A parent comes right before its children."""
+        return await self._page("roles", RoleRecord, {"role": role, "search": search}, 0, limit)
 
-    async def is_offerd(self) -> bool:
-        """This is the first call of most commands, and any master answers it at once, however busy."""
-        try:
-            return "offerd_version" in await asyncio.wait_for(self.get("/version"), GREETING_SECONDS)
-        except TimeoutError:
-            raise UnavailableError(f"Cannot reach the master at {self._url.authority}: it does not answer.") from None
+    async def lots(self) -> "list[Lot]":
+        """The active agents, each with all its resources, in the form that tasks are fitted into."""
+        from offerd.client.state_records import lot_of
+        from offerd.wire.proto.master_pb2 import Call
+
+        agents = (await self.call(Call(type=Call.GET_AGENTS))).get_agents.agents
+        return [lot_of(agent, self.login.scheme) for agent in agents if agent.active]
 
     async def why(self, name: str) -> dict[str, Any]:
         """What stands between a framework or role, given by name or ID, and an offer."""
-        if not await self.is_offerd():
-            raise UnsupportedError(f"The master at {self._url.authority} is Apache Mesos, which cannot say why.")
+        await self.require_offerd("cannot say why.")
         return await self.get("/offerd/why", name=name)
 
-    async def agents(self) -> list[Lot]:
-        """The active agents, each with its total resources."""
-        response = await self.call(Call(type=Call.GET_AGENTS))
-        url_of = partial(_url_of, self._url.scheme)
-        return [
-            Lot(Agent.of(it.agent_info.id.value, it.agent_info, url_of(it.pid)), from_messages(it.total_resources))
-            for it in response.get_agents.agents
-            if it.active
-        ]
+    def events(self, *, patience: float = 60) -> "AsyncGenerator[ClusterEvent]":
+        """`Subscribed`, then every change. After a break of up to `patience` seconds it starts over."""
+        from offerd.client.cluster_events import follow
 
-    async def agent_url(self, agent_id: str) -> str | None:
-        listed = (await self.get("/master/slaves", slave_id=agent_id))["slaves"]
-        return next((f"{self._url.scheme}://{address_of(agent['pid'])}" for agent in listed), None)
+        return follow(self, patience)
+
+    async def kill(self, framework_id: str, task_id: str, *, grace: float | None = None) -> None:
+        """Returns once the master has taken the order. `grace` is the seconds between SIGTERM and SIGKILL."""
+        await self.require_kill()
+        form = {"frameworkId": framework_id, "taskId": task_id} | ({} if grace is None else {"grace": str(grace)})
+        await self.http.fetch(await self.leader.url() / "offerd/kill", urlencode(form).encode(), _FORM)
+
+    async def require_kill(self) -> None:
+        await self.require_offerd("lets only its framework kill a task. Ask the framework, or tear it down.")
+
+    async def teardown(self, framework_id: str) -> None:
+        """Ends the framework and all its tasks, for good."""
+        await self.call_json("TEARDOWN", framework_id={"value": framework_id})
 
     async def weights(self) -> dict[str, float]:
-        response = await self.call(Call(type=Call.GET_WEIGHTS))
-        return {info.role: info.weight for info in response.get_weights.weight_infos}
+        return {it["role"]: it["weight"] for it in (await self.call_json("GET_WEIGHTS")).get("weight_infos", ())}
 
     async def set_weights(self, weights: Mapping[str, float]) -> None:
-        infos = [pb.WeightInfo(role=role, weight=weight) for role, weight in weights.items()]
-        await self.call(Call(type=Call.UPDATE_WEIGHTS, update_weights=Call.UpdateWeights(weight_infos=infos)))
+        infos = [{"role": role, "weight": weight} for role, weight in weights.items()]
+        await self.call_json("UPDATE_WEIGHTS", weight_infos=infos)
 
     async def quotas(self) -> dict[str, Quota]:
-        response = await self.call(Call(type=Call.GET_QUOTA))
-        return {
-            it.role: Quota(_numbers(it.guarantees), _numbers(it.limits)) for it in response.get_quota.status.configs
-        }
+        configs = (await self.call_json("GET_QUOTA"))["status"].get("configs", ())
+        return {it["role"]: Quota(_numbers(it.get("guarantees", {})), _numbers(it.get("limits", {}))) for it in configs}
 
     async def set_quotas(self, quotas: Mapping[str, Quota], *, force: bool = False) -> None:
         """Replace the quota of these roles, all or nothing. `force` skips the checks against capacity and use."""
         configs = [
-            QuotaConfig(role=role, guarantees=_scalars(quota.guarantees), limits=_scalars(quota.limits))
+            {"role": role, "guarantees": _scalars(quota.guarantees), "limits": _scalars(quota.limits)}
             for role, quota in quotas.items()
         ]
-        await self.call(Call(type=Call.UPDATE_QUOTA, update_quota=Call.UpdateQuota(force=force, quota_configs=configs)))
+        await self.call_json("UPDATE_QUOTA", force=force, quota_configs=configs)
+
+    async def reservations(self, agent_id: str = "") -> list[Reservation]:
+        from offerd.client import reservations
+
+        return await reservations.list_reservations(self, agent_id)
+
+    async def reserve(self, agent_id: str, role: str, resources: str) -> None:
+        """Out of what is unreserved, and not used by a task. Write them as `cpus:2;mem:1G;ports:[80-80]`."""
+        from offerd.client import reservations
+
+        await reservations.reserve(self, agent_id, role, resources)
+
+    async def unreserve(self, agent_id: str, role: str, resources: str | None = None) -> None:
+        """Without `resources`, all that the role has reserved there, apart from volumes."""
+        from offerd.client import reservations
+
+        await reservations.unreserve(self, agent_id, role, resources)
+
+    async def volumes(self, agent_id: str = "") -> list[Volume]:
+        from offerd.client import reservations
+
+        return await reservations.list_volumes(self, agent_id)
+
+    async def create_volume(self, agent_id: str, role: str, volume_id: str, size: float, *, path: str = "data") -> None:
+        """Of so many megabytes of the disk that is reserved for the role."""
+        from offerd.client import reservations
+
+        await reservations.create_volume(self, agent_id, role, volume_id, size, path)
+
+    async def destroy_volume(self, agent_id: str, role: str, volume_id: str) -> None:
+        """With its files. The disk stays reserved."""
+        from offerd.client import reservations
+
+        await reservations.destroy_volume(self, agent_id, role, volume_id)
+
+    async def drain(self, agent_id: str, *, grace: float | None = None, mark_gone: bool = False) -> None:
+        """Starts to kill its tasks, giving each at most `grace` seconds. Its state then becomes `drained`."""
+        limit = {}
+        if grace is not None:
+            seconds, nanos = divmod(round(grace * 1e9), 10**9)
+            limit["max_grace_period"] = {"seconds": seconds, "nanos": nanos}
+        await self.call_json("DRAIN_AGENT", agent_id={"value": agent_id}, mark_gone=mark_gone, **limit)
+
+    async def deactivate(self, agent_id: str) -> None:
+        """It is offered to nobody, and its tasks run on."""
+        await self.call_json("DEACTIVATE_AGENT", agent_id={"value": agent_id})
+
+    async def reactivate(self, agent_id: str) -> None:
+        await self.call_json("REACTIVATE_AGENT", agent_id={"value": agent_id})
+
+    async def mark_gone(self, agent_id: str) -> None:
+        """Its tasks end, and it can never return under this ID."""
+        await self.call_json("MARK_AGENT_GONE", agent_id={"value": agent_id})
+
+    async def maintenance(self) -> list[Maintenance]:
+        return await schedules.read(self)
+
+    async def set_maintenance(self, schedule: Iterable[Maintenance]) -> None:
+        """Replaces the whole schedule."""
+        await schedules.write(self, schedule)
+
+    async def start_maintenance(self, machines: Iterable[Machine]) -> None:
+        """Shuts down their agents, and keeps them out. They must be in the schedule."""
+        await self.call_json("START_MAINTENANCE", machines=list(machines))
+
+    async def stop_maintenance(self, machines: Iterable[Machine]) -> None:
+        """Lets their agents join again, and takes them out of the schedule."""
+        await self.call_json("STOP_MAINTENANCE", machines=list(machines))
+
+    async def _page(self, name: str, row: type[T], query: Mapping[str, str], offset: int, limit: int | None) -> Page[T]:
+        if offset < 0 or (limit or 0) < 0:
+            raise InvalidError("An offset or a limit cannot be negative.")
+        given: dict[str, str | int] = {key: value for key, value in query.items() if value}
+        given |= {"offset": offset, "limit": 2**31 - 1 if limit is None else limit}
+        answer: Any = msgspec.defstruct("Answer", [("total", int), (name, list[row])])  # type: ignore[valid-type]
+        page = await self._read(name, answer, given)
+        return Page(getattr(page, name), page.total)
+
+    async def _read(self, name: str, kind: type[T], query: Mapping[str, str | int]) -> T:
+        if await self.is_offerd():
+            return await self.get_as(kind, f"/offerd/{name}", query)
+        from offerd.client import mesos_listings
+
+        return msgspec.convert(await mesos_listings.read(self, name, query), kind, from_attributes=True)
 
 
-def _url_of(scheme: str, pid: str) -> pb.URL:
-    ip, _, port = pid.rpartition("@")[2].rpartition(":")
-    return pb.URL(scheme=scheme, address=pb.Address(ip=ip, port=int(port or 0)))
+def _numbers(scalars: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    return {name: scalars[name]["value"] for name in sorted(scalars)}
 
 
-def _numbers(scalars: Mapping[str, pb.Value.Scalar]) -> dict[str, float]:
-    return {name: scalars[name].value for name in sorted(scalars)}
-
-
-def _scalars(numbers: Mapping[str, float]) -> dict[str, pb.Value.Scalar]:
-    return {name: pb.Value.Scalar(value=value) for name, value in numbers.items()}
+def _scalars(numbers: Amounts) -> dict[str, dict[str, float]]:
+    return {name: {"value": value} for name, value in numbers.items()}

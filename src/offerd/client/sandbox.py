@@ -37,10 +37,7 @@ class Sandboxes:
 
     async def read_chunk(self, task: Task, name: str, offset: int) -> Chunk:
         """Some of the file from `offset` on: the agent decides how much."""
-        read = Call.ReadFile(path=f"{task.sandbox}/{name}", offset=offset, length=CHUNK_BYTES)
-        call = Call(type=Call.READ_FILE, read_file=read).SerializeToString()
-        answer = Response.FromString(await self._http.fetch(_api(task.slot.agent.url), call)).read_file
-        return Chunk(answer.data, answer.size)
+        return await read_file(self._http, task.slot.agent.url, f"{task.sandbox}/{name}", offset)
 
     async def log_sizes(self, agent_url: str, sandboxes: Sequence[str]) -> list[tuple[int, int] | None]:
         """Of stdout and stderr in each of up to 1,000 sandboxes, where the agent can tell. Mesos's has no such call."""
@@ -59,6 +56,12 @@ class Sandboxes:
             data, _ = await self.read_chunk(task, name, len(content))
             content += data
         return bytes(content)
+
+
+async def read_file(http: Http, agent_url: str, path: str, offset: int) -> Chunk:
+    call = Call(type=Call.READ_FILE, read_file=Call.ReadFile(path=path, offset=offset, length=CHUNK_BYTES))
+    answer = Response.FromString(await http.fetch(_api(agent_url), call.SerializeToString())).read_file
+    return Chunk(answer.data, answer.size)
 
 
 @lru_cache(maxsize=4096)

@@ -1,5 +1,7 @@
 """Errors. The text of each names the thing, the cause and, where there is one, the remedy."""
 
+from collections.abc import Sequence
+
 
 class OfferdError(Exception):
     """Something that a user or a peer can put right. It is shown as one line, without a traceback."""
@@ -19,6 +21,14 @@ class NotFoundError(OfferdError):
 
 class ConflictError(OfferdError):
     """The input is sound, but the present state does not allow it."""
+
+
+class AmbiguousError(OfferdError):
+    """A name fits `count` things. `candidates` describes the first few, each in some words."""
+
+    def __init__(self, message: str, candidates: Sequence[Sequence[str]] = (), count: int = 0) -> None:
+        super().__init__(message)
+        self.candidates, self.count = candidates, count
 
 
 class UnsupportedError(OfferdError):

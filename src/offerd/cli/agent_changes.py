@@ -1,0 +1,33 @@
+"""What the commands that take agents out of service, and back, have in common."""
+
+from collections.abc import Iterable, Sequence
+
+from offerd.cli import formats
+from offerd.cli.options import Parser
+from offerd.client.lookup import find_agent
+from offerd.client.operator import Operator
+from offerd.client.records import AgentRecord
+
+MAX_NAMED = 5
+
+
+def parser_for(command: str, epilog: str) -> Parser:
+    parser = Parser(command, epilog=epilog)
+    parser.add_name("agent", nargs="+", help="an agent's hostname or ID, or the start of either")
+    parser.add_master()
+    return parser
+
+
+async def find_agents(operator: Operator, texts: Iterable[str]) -> list[AgentRecord]:
+    """All of them, before any is changed."""
+    found = [await find_agent(operator, text) for text in texts]
+    return list({agent.id: agent for agent in found}.values())
+
+
+def describe(agents: Sequence[AgentRecord]) -> str:
+    named = ", ".join(agent.hostname or agent.id for agent in agents[:MAX_NAMED])
+    return named + f" and {len(agents) - MAX_NAMED:,} more" * (len(agents) > MAX_NAMED)
+
+
+def tasks_on(agents: Sequence[AgentRecord]) -> str:
+    return formats.count(sum(agent.tasks for agent in agents), "task")

@@ -1,0 +1,70 @@
+"""What the commands that talk to a master share: connecting, listing and waiting."""
+
+import argparse
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from offerd.cli.exits import TimedOutError, UsageError
+from offerd.cli.options import DEFAULT_ROWS
+from offerd.cli.tables import note, print_json, printable
+from offerd.client.operator import Operator
+from offerd.client.records import Page
+from offerd.model.errors import InvalidError
+
+T = TypeVar("T")
+
+
+def operate(options: argparse.Namespace, work: Callable[[Operator, argparse.Namespace], Awaitable[T]]) -> T:
+    async def connected() -> T:
+        try:
+            operator = Operator(options.master)
+        except InvalidError as error:
+            raise UsageError(str(error)) from None
+        async with operator:
+            return await work(operator, options)
+
+    return asyncio.run(connected())
+
+
+def limit_of(options: argparse.Namespace) -> int | None:
+    """A script gets all there is, unless it asks for less."""
+    if options.limit is None:
+        return None if options.json or options.quiet else DEFAULT_ROWS
+    return options.limit or None
+
+
+def print_one(options: argparse.Namespace, record: Any, print_details: Callable[[Any], None]) -> None:
+    if options.json:
+        print_json(record)
+    elif options.quiet:
+        print(printable(record.id))
+    else:
+        print_details(record)
+
+
+def print_page(
+    options: argparse.Namespace, page: Page[Any], noun: str, print_rows: Callable[[Page[Any]], None]
+) -> None:
+    if options.json:
+        print_json(page.items)
+    elif options.quiet:
+        print("".join(printable(row.id) + "\n" for row in page), end="")
+    else:
+        print_rows(page)
+        if len(page) < page.total:
+            note(f"{len(page):,} of {page.total:,} {noun}. Narrow them with --search, or show all with --limit 0.")
+
+
+@asynccontextmanager
+async def waiting(options: argparse.Namespace, what: str) -> AsyncIterator[None]:
+    """For `what`, which goes on in the cluster whether or not this command stays."""
+    try:
+        async with asyncio.timeout(options.timeout):
+            yield
+    except TimeoutError:
+        raise TimedOutError(f"Stopped waiting after {options.timeout:g} seconds. {what}") from None
+    except asyncio.CancelledError:
+        note(f"Stopped waiting. {what}")
+        raise

@@ -1,0 +1,86 @@
+"""Raw calls to the leading master. This imports no protobuf until a message is given to it."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import msgspec
+from yarl import URL
+
+from offerd.client.http import JSON, Http, UnreachableError
+from offerd.client.leader import Leader
+from offerd.model.errors import InvalidError, UnsupportedError
+
+if TYPE_CHECKING:
+    from offerd.wire.proto.master_pb2 import Call, Response
+
+T = TypeVar("T")
+
+GREETING_SECONDS = 10
+
+
+class MasterLink:
+    """Use it inside `async with`."""
+
+    def __init__(self, master: str | None = None) -> None:
+        """Without a master, it is the one that the command line would use."""
+        self.leader = Leader(master)
+        self.login = self.leader.login
+        self.http = Http("master", self.login)
+        self._is_offerd: dict[URL, bool] = {}  # In a cluster that is moving over, masters differ.
+
+    async def __aenter__(self) -> Self:
+        await self.leader.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.http.close()
+        await self.leader.__aexit__()
+
+    async def call(self, call: "Call") -> "Response":
+        """Any call of the v1 operator API, in protobuf."""
+        from offerd.wire.proto.master_pb2 import Response
+
+        return Response.FromString(await self.http.fetch(await self.leader.url() / "api/v1", call.SerializeToString()))
+
+    async def call_json(self, name: str, /, **fields: object) -> dict[str, Any]:
+        """The same in JSON. The fields and the result are the parts of the call and the response that have its name."""
+        url, part = await self.leader.url() / "api/v1", name.lower()
+        body = await self.http.fetch(
+            url, msgspec.json.encode({"type": name} | ({part: fields} if fields else {})), JSON
+        )
+        return dict(_decode(url, body or b"{}", dict[str, Any]).get(part, {}))
+
+    async def get(self, path: str, **query: str) -> dict[str, Any]:
+        """The JSON of an endpoint such as `/master/state`."""
+        return await self.get_as(dict[str, Any], path, query)
+
+    async def get_as(self, kind: type[T], path: str, query: Mapping[str, str | int]) -> T:
+        url = (await self.leader.url()).with_path(path).with_query(query)
+        return _decode(url, await self.http.fetch(url, None, {}), kind)
+
+    async def is_offerd(self) -> bool:
+        """This is the first call of most commands, and any master answers it at once, however busy."""
+        if (url := await self.leader.url()) not in self._is_offerd:
+            try:
+                async with asyncio.timeout(GREETING_SECONDS):
+                    self._is_offerd[url] = "offerd_version" in await self.get("/version")
+            except TimeoutError:
+                raise UnreachableError.of("master", url, "it does not answer") from None
+        return self._is_offerd[url]
+
+    async def require_offerd(self, lack: str) -> None:
+        if not await self.is_offerd():
+            raise UnsupportedError(f"The master at {(await self.leader.url()).authority} is Apache Mesos, which {lack}")
+
+
+def _decode(url: URL, body: bytes, kind: type[T]) -> T:
+    try:
+        # Mesos passes on names that are not UTF-8.
+        return msgspec.json.decode(body.decode(errors="replace"), type=kind)
+    except msgspec.ValidationError as error:
+        raise InvalidError(
+            f"Cannot read {url.path} of {url.authority}, which may be another version: {error}"
+        ) from None
+    except msgspec.DecodeError:
+        raise InvalidError(f"{url.authority} is not a master: {url.path} did not answer in JSON.") from None

@@ -1,0 +1,67 @@
+"""The client's HTTP, against a server that says exactly these bytes."""
+
+import asyncio
+
+import pytest
+from yarl import URL
+
+from offerd.client.http import Http
+from offerd.model.errors import InvalidError, UnavailableError
+
+OK = b"HTTP/1.1 200 OK\r\n"
+
+
+def fetch(answer, times=1, closes=True):
+    """The bodies, and how many connections they took."""
+
+    async def serve(reader, writer):
+        writers.append(writer)
+        while not writer.is_closing() and (line := await reader.readline()):
+            if line == b"\r\n":
+                writer.write(answer)
+                if closes:
+                    writer.close()
+
+    async def run():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, Http("master") as http:
+            url = URL.build(scheme="http", host="127.0.0.1", port=server.sockets[0].getsockname()[1])
+            try:
+                return [await http.fetch(url) for _ in range(times)], len(writers)
+            finally:
+                for writer in writers:
+                    writer.close()
+
+    writers = []
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("answer", "closes"),
+    [
+        (OK + b"Content-Length: 2\r\n\r\nhi", False),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\nh\r\n1\r\ni\r\n0\r\n\r\n", False),
+        (b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK + b"Content-Length: 2\r\n\r\nhi", False),
+        (OK + b"Connection: close\r\nContent-Length: 2\r\n\r\nhi", True),
+        (b"HTTP/1.0 200 OK\r\n\r\nhi", True),
+    ],
+)
+def test_every_framing_is_read_and_a_connection_is_kept_if_it_may_be(answer, closes):
+    assert fetch(answer, 3, closes) == ([b"hi"] * 3, 3 if closes else 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "error", "words"),
+    [
+        (b"", UnavailableError, "was lost"),
+        (OK + b"Content-Length: 5\r\n\r\nhi", UnavailableError, "was lost"),
+        (OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\nh\r\n", UnavailableError, "was lost"),
+        (b"SSH-2.0-OpenSSH\r\n", UnavailableError, "not HTTP"),
+        (OK + b"A: " + b"b" * (2 << 20), UnavailableError, "not HTTP"),
+        (b"HTTP/1.1 307 Go\r\nLocation: /\r\nConnection: close\r\n\r\n", UnavailableError, "in a circle"),
+        (b"HTTP/1.0 400 No\r\nContent-Type: text/html\r\n\r\n<html>", InvalidError, "a web page"),
+    ],
+    ids=range(7),
+)
+def test_a_broken_answer_is_never_taken_for_a_whole_one(answer, error, words):
+    with pytest.raises(error, match=words):
+        fetch(answer)
