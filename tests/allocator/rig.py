@@ -92,8 +92,8 @@ class Clock:
     def call_soon(self, callback):
         self.soon.append(callback)
 
-    def call_later(self, delay, callback):
-        heapq.heappush(self.timers, (self.now + delay, next(self.serials), timer := Timer(callback)))
+    def call_later(self, delay, callback, *args):
+        heapq.heappush(self.timers, (self.now + delay, next(self.serials), timer := Timer(lambda: callback(*args))))
         return timer
 
     def settle(self):
