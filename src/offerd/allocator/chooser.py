@@ -1,6 +1,6 @@
 """Choosing the agents on which a waiting request will have to wait least."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain
 
 from offerd.allocator.cutter import Cutter
@@ -38,7 +38,7 @@ class Chooser:
     def _candidates(self, request: Request, likely: Iterable[Agent], available: Callable[[Agent], bool]) -> Placement:
         survey, wanted, spare = self._survey, request.at_once, SPARE_CANDIDATES
         possible, placement, seen = request.placement(), request.placement(), set()
-        for agent in chain(likely, survey.having(request.anchor)):
+        for agent in chain(likely, self._unplanned_first(request)):
             self.examined += 1
             if agent in seen or not self._lanes.fits(request.need, agent.size) or not survey.reaches(request, agent):
                 continue
@@ -52,15 +52,29 @@ class Chooser:
         request.hopeless = possible.most() < wanted
         return placement
 
+    def _unplanned_first(self, request: Request) -> Iterator[Agent]:
+        """An agent in another's plan is a last resort, unless a slot is free there, and costs a comparison."""
+        planned = []
+        for agent in self._survey.having(request.anchor):
+            if agent.plan is None or self._lanes.fits(request.need, agent.free_size + agent.lent):
+                yield agent
+            else:
+                planned.append(agent)
+        yield from planned
+
     def _spread(self, request: Request, site: Site) -> dict[Agent, int]:
         """First what is free, then what is lent, then the agents that are closest to another slot."""
+        closeness, fits = self._closeness(request), self._lanes.fits
         agents = sorted(
             site.agents,
-            key=lambda it: (not it.plan, self._would_gain(request, it), self._closeness(request, it), it.freed_at),
+            key=lambda it: (not it.plan, self._would_gain(request, it), closeness(it), it.freed_at),
             reverse=True,
         )
         measures: list[Callable[[Agent], int]] = [
-            lambda agent: request.slot.count(self._cutter.usable(request.client, agent, agent.free)),
+            lambda it: (
+                fits(request.need, it.free_size)
+                and request.slot.count(self._cutter.usable(request.client, it, it.free))
+            ),
             lambda agent: request.slot.count(self.obtainable(request, agent)) if agent.lent else 0,
             site.agents.__getitem__,
         ]
@@ -81,13 +95,15 @@ class Chooser:
         """A slot that only one of its own tasks can free brings it no nearer to its share."""
         if request.together or not request.client.held:
             return True
-        own = sum(it.size for it in (*agent.holdings, *agent.offers) if it.client is request.client)
+        client = request.client
+        own = sum([it.size for it in (*agent.holdings, *agent.offers) if it.client is client])
         return self._lanes.fits(request.need + own, agent.size)
 
     def _readiness(self, request: Request, slots: dict[Agent, int]) -> float:
-        return sum(min(count, self._closeness(request, agent)) for agent, count in slots.items())
+        closeness = self._closeness(request)
+        return sum(min(count, closeness(agent)) for agent, count in slots.items())
 
-    def _closeness(self, request: Request, agent: Agent) -> float:
-        """How many slots are free or lent, with the fraction."""
-        there, needs = agent.free_size + agent.lent, self._lanes.unpack(request.need).items()
-        return min(((there >> self._lanes[name] & LANE) / amount for name, amount in needs), default=0.0)
+    def _closeness(self, request: Request) -> Callable[[Agent], float]:
+        """How many slots are free or lent on an agent, with the fraction."""
+        needs = [(self._lanes[name], amount) for name, amount in self._lanes.unpack(request.need).items()]
+        return lambda it: min([(it.free_size + it.lent >> shift & LANE) / amount for shift, amount in needs] or [0.0])

@@ -47,6 +47,7 @@ class Dealer:
         self._no_claim = 0  # Nothing here counts toward their guarantees.
         self._had_cut = 0  # They were given, or refused, their cut of a parent's guarantee.
         self._refused_cut = 0
+        self._measured = 0  # Their own minimums have been held against what is free.
 
     def visit(self, agent: Agent) -> int:
         """Returns the steps that it took."""
@@ -71,7 +72,7 @@ class Dealer:
         return steps
 
     def _go_round(self, agent: Agent) -> int:
-        steps = 1
+        steps, self._measured = 1, 0
         self._guarded, self._claimants, self._no_claim, self._had_cut, self._refused_cut = False, 0, 0, 0, 0
         while True:
             idle = self._takers & self._demand.idle
@@ -107,6 +108,8 @@ class Dealer:
         else:
             self._askers ^= client.mask
             self._guarded = self._guarded or (agent.plan is not None and agent.plan.request.client is client)
+        if self._guarded and agent.plan is not None and self._askers:
+            self._askers &= self._board.askers(agent, self._lanes.measure(self._planner.visible(agent))[0])
 
     def _take_turn(self, client: Client, agent: Agent, by_right: bool, idle: bool) -> None:
         cutter, bit = self._cutter, client.mask
@@ -121,6 +124,9 @@ class Dealer:
             resources += cutter.loan(client, agent, resources)
         if not cutter.accepts(client, agent, resources):
             self._takers ^= bit
+            if choosy := without(self._takers & self._demand.own_minimum, self._measured):
+                self._measured |= choosy  # All at once, since each turn that is lost changes the order.
+                self._takers ^= cutter.wanting_more(agent, choosy)
         elif self._offer(client, agent, resources, idle):
             self._takers = without(self._takers, bit)
 

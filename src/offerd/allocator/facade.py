@@ -60,8 +60,8 @@ class Allocator:
         """Its holdings are released."""
         self._change().fleet.remove(agent)
 
-    def clear_filters(self, agent: Agent) -> None:
-        self._change().filters.clear_agent(agent)
+    def clear_filters(self, agent: Agent, framework: Framework | None = None) -> None:
+        self._change().filters.clear_agent(agent, framework.mask if framework else -1)
 
     def convert(self, agent: Agent, conversion: Conversion) -> None:
         """An operator's operation. It rescinds the offers in its way, or raises `ConflictError` and changes nothing."""

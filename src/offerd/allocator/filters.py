@@ -53,9 +53,9 @@ class Filters:
         for refusal in list(client.refusals):
             self._drop(client, refusal)
 
-    def clear_agent(self, agent: Agent) -> None:
+    def clear_agent(self, agent: Agent, among: int = -1) -> None:
         for refusal in agent.refusals[:]:
-            for client in self._demand.members(refusal.mask):
+            for client in self._demand.members(refusal.mask & among):
                 self._drop(client, refusal)
 
     def _make_room(self, client: Client, agent: Agent, resources: Resources, until: float) -> None:

@@ -1,8 +1,8 @@
 """Answering requests. A new one searches the parked agents once; after that, agents that change come to it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 
 from offerd.allocator.agenda import Agenda
 from offerd.allocator.board import Board, Pile
@@ -42,15 +42,23 @@ class Matcher:
         self.searching = Pile()
 
     def replace(self, framework: Framework, requests: list[Request]) -> None:
-        """A request that is sent again, perhaps with another count, keeps what was set aside for it if it can."""
+        """A request that is sent again, perhaps with another count, keeps what was set aside for it if it can.
+
+        Nor does it search again: what the last search passed over comes to it when that changes.
+        """
         plans = self._planner.plans
         kept = [plans[client] for client in framework.clients.values() if client in plans]
         old, framework.requests = framework.requests, requests
+        searched = {(it.need, it.at_once): it for it in old if it.missing and not (it.search or it.taken_values)}
         for request in requests:
             request.need = self._lanes.known(request.slot.quantities)
             request.client.last_launch = request.need  # It is the best guess at what comes next.
             request.anchor = self._survey.best_anchor(request)
-            self.open(request)
+            if (twin := searched.get((request.need, request.at_once))) is not None and request.waits_like(twin):
+                self._board.post(request)
+                request.found = twin.found
+            else:
+                self.open(request)
         for plan in kept:
             plan.request = next((request for request in requests if request.waits_like(plan.request)), plan.request)
         for request in old:
@@ -104,6 +112,8 @@ class Matcher:
         for request in self._board.requests(client, agent):
             own = agent.plan is not None and agent.plan.request is request
             pool = self._planner.visible(agent) if guarded and not own else agent.free
+            if pool is not agent.free and not self._lanes.fits(request.need, self._lanes.measure(pool)[0]):
+                continue
             if request.together:
                 if self._gather(request, agent, pool):
                     return True
@@ -128,9 +138,10 @@ class Matcher:
         agenda, need = self._agenda, request.need
         parked = agenda.parked_for(request.slot.resources)
         shortcut = self._survey.shortcut(request) if len(parked) > SCAN_SLICE else None
-        agents: Iterator[Agent | None] = shortcut or iter(list(parked))
+        agents: Iterator[Agent | None] = shortcut or _lazy_copy(parked)
         while some := list(islice(agents, SCAN_SLICE)):
-            for agent in filter(None, some):
+            guards = self._lanes.guards
+            for agent in [it for it in some if it and (it.free_size | guards) - need & guards == guards]:
                 if self._lanes.fits(need, agent.free_size) and request.admits(agent) and not agenda.is_held(agent):
                     yield agent
             yield None
@@ -211,3 +222,9 @@ class Matcher:
             self._planner.drop(plan)
         request.found = None
         self._end_search(request)
+
+
+def _lazy_copy(agents: Collection[Agent]) -> Iterator[Agent]:
+    """Most searches end among the first few, and must not pay for a copy of all."""
+    ends = (SCAN_SLICE, None) if len(agents) > SCAN_SLICE else (None,)
+    return chain.from_iterable(list(islice(agents, end)) for end in ends)

@@ -5,6 +5,8 @@ from offerd.allocator.order import FairOrder
 from offerd.allocator.quota import Quotas
 from offerd.allocator.records import Client
 
+FEW_ASKERS = 16  # With more, to rate anew all whose slots fit one agent and not the next would cost milliseconds.
+
 
 class Precedence:
     def __init__(self, demand: Demand, quotas: Quotas, order: FairOrder) -> None:
@@ -18,6 +20,8 @@ class Precedence:
         if self._demand.last:
             field = without(field, self._demand.last) or field
         uncapped = without(field, self._capped.mask) if self._capped.mask else field
+        if self._demand.asking.bit_count() > FEW_ASKERS:
+            others |= without(self._order.listed & self._demand.asking, self._capped.mask)
         if self._owed.mask and (owed := without(field & self._owed.mask, no_claim)):
             return self._order.first(uncapped | owed | others, without(owed, later) or owed), True
         field = uncapped or field
