@@ -2,15 +2,14 @@
 
 import argparse
 import gc
-import json
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from offerd.cli.options import Parser, checked
-from offerd.cli.tables import print_table
+from offerd.cli.progress import progress
+from offerd.cli.tables import print_json, print_table, say
 from offerd.daemons.flag_values import integer
 from offerd.model.errors import OfferdError
 
@@ -32,7 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     results = [outcome.result for outcome in outcomes]
     if options.json:
         report = {"title": scenario.title, "seed": scenario.seed, "notes": scenario.notes}
-        print(json.dumps(report | {"policies": list(map(asdict, results))}, indent=2))
+        print_json(report | {"policies": results})
     else:
         _print(scenario, results)
     if options.html:
@@ -89,7 +88,7 @@ def _seconds(text: str) -> float:
     return parsed
 
 
-def _pair(form: str) -> Any:
+def _pair(form: str) -> Callable[[str], tuple[str, str]]:
     def parse(text: str) -> tuple[str, str]:
         name, equals, value = text.rpartition("=")
         if not (name and equals):
@@ -133,8 +132,9 @@ def _simulate(scenario: "Scenario") -> list["Outcome"]:
     outcomes = []
     for policy in scenario.policies:
         engine = Engine(policy, scenario.workloads, scenario.seed, scenario.until)
-        engine.run()
-        outcomes.append(sum_up(engine))
+        with progress(f"Simulating {policy.name}", engine.tasks) as bar:
+            engine.run(bar.update)
+            outcomes.append(sum_up(engine))
     return outcomes
 
 
@@ -142,19 +142,21 @@ def _print(scenario: "Scenario", results: Sequence["Result"]) -> None:
     from offerd.simulator.whatif.summary import joined, overview, role_table
 
     for note in scenario.notes:
-        print(note)
+        say(note)
     if len(results) > 1:
-        print(f"{results[0].name} -> {results[1].name}")
+        say(f"{results[0].name} -> {results[1].name}")
         for difference in scenario.policies[0].differences(scenario.policies[1]):
-            print(f"  {difference}")
-    print(", ".join(f"{name}: {joined(cell)}" for name, cell in overview(results).items()), end="\n\n")
+            say(f"  {difference}")
+    say(", ".join(f"{name}: {joined(cell)}" for name, cell in overview(results).items()))
+    print()
     headings, rows = role_table(results)
     print_table(["ROLE", *map(str.upper, headings)], [[role, *map(joined, cells)] for role, cells in rows.items()])
     for result in results:
         if result.never_started:
-            print("\nNever started" + f" under {result.name}" * (len(results) > 1) + ":")
+            print()
+            say("Never started" + f" under {result.name}" * (len(results) > 1) + ":")
         for it in result.never_started[:MAX_STUCK]:
             whose = it.role if it.framework == it.role else f"{it.framework} in {it.role}"
-            print(f"  {whose}: {it.tasks:,} such as {it.example}. {it.reason}")
+            say(f"  {whose}: {it.tasks:,} such as {it.example}. {it.reason}")
         if (more := len(result.never_started) - MAX_STUCK) > 0:
-            print(f"  {more:,} more are in --json and --html.")
+            say(f"  {more:,} more are in --json and --html.")

@@ -95,7 +95,10 @@ def read_rows(section: Section, file: Path, text: str, resources: Collection[str
         lambda: (cells[index] for _, cells in records() for index in counted if index < len(cells)),
     )
     readers = [(column, lru_cache(4096)(partial(_read_cell, column, numerals))) for column in columns]
+    odd_quotes = text.count('"') % 2
     for line, cells in records():
+        if odd_quotes and "\n" in cells[-1]:
+            raise InvalidError(f"{file}, line {line}: a quote is not closed. Close it, or remove it.")
         if len(cells) > len(header):
             remedy = f"Put quotes around a cell that holds {delimiter!r}."
             raise InvalidError(

@@ -17,7 +17,7 @@ from offerd.simulator.whatif.model import Job, Workload
 from offerd.simulator.whatif.policy import Policy
 from offerd.wire import ids
 
-STEPS_PER_REPORT = 2000
+STEPS_PER_REPORT = 500
 SETTLING_SECONDS = 3600.0  # With no task left to come or to end, the allocator has this long beyond its timeouts.
 
 
@@ -57,25 +57,26 @@ class Engine:
         self._arrivals: list[tuple[float, Framework, Job]] = sorted(arrivals, key=itemgetter(0))
         self.runs: list[Run] = []
         self.end = 0.0  # Of the simulated time.
-        self._arrived = self._running = 0
+        self.tasks = sum(job.tasks for _, _, job in arrivals)
+        self._arrived = self._started = self._running = 0
 
-    def run(self, report: Callable[[float], object] = lambda fraction: None) -> None:
+    def run(self, report: Callable[[int], object] = lambda started: None) -> None:
         timeline, until = self.timeline, self._until
         timeline.advance(0)  # All agents are there before the first job.
         self._expect_arrival()
-        total = sum(job.tasks / (job.shape.gang or 1) for _, _, job in self._arrivals) or 1
         patience = self._settings.set_aside_timeout + SETTLING_SECONDS
         while timeline.step(
             until if until < inf or self._running or self._arrived < len(self._arrivals) else self.end + patience
         ):
             if not timeline.steps % STEPS_PER_REPORT:
-                report(min(max(len(self.runs) / total, timeline.now / until), 1.0))
+                report(self._started)
         self.end = self.end if until == inf else until
 
     def start(self, framework: Framework, line: Line, tasks: int) -> Run:
         waiting, duration = framework.backlog.take(line, tasks)
         self.runs.append(run := Run(framework, waiting, tasks, self.timeline.now, duration))
         self._running += 1
+        self._started += tasks * (not waiting.again)
         if duration < inf:
             self.timeline.after(duration, self._finish, run, False)
         return run

@@ -1,6 +1,7 @@
 """Simulated frameworks. Each answers an offer in no time, and knows nothing of the allocator's rules."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -25,12 +26,15 @@ if TYPE_CHECKING:
 
 JOBS_IN_ORDER = 4  # Of one shape. The rest of them share one request, and are asked for anew before their turn comes.
 SECONDS_BETWEEN_REVIVES = 5.0
+SECONDS_BETWEEN_LIFTS = 1.0
+SHAPES_REMEMBERED = 8
 
 
 class Framework(ABC):
     def __init__(self, engine: "Engine", workload: Workload, number: int) -> None:
         self.engine, self.workload, self.allocator = engine, workload, engine.allocator
         self.backlog = Backlog()
+        self._possible: list[Shape] = []  # Some of the hardest that could start.
         self.account = self.allocator.add_framework(ids.encode(str(number)), self)
         shapes = {job.shape for job in workload.jobs}
         gpus = workload.gpu_agents or any(name == "gpus" for shape in shapes for name, _ in shape.amounts)
@@ -54,8 +58,13 @@ class Framework(ABC):
 
     def judge(self, line: Line) -> bool:
         """Whether it could ever start."""
-        if not line.judged:
-            line.judged, line.never = True, self.allocator.why_never(self.account, need_of(line.shape).message)
+        shape = line.shape
+        if not line.judged and not any(_is_easier(shape, other) for other in self._possible):
+            line.never = self.allocator.why_never(self.account, need_of(shape).message)
+            if line.never is None:
+                harder = [other for other in self._possible if not _is_easier(other, shape)]
+                self._possible = [shape, *harder[:SHAPES_REMEMBERED]]
+        line.judged = True
         return line.never is None
 
     def _narrow(self, info: pb.FrameworkInfo, shapes: set[Shape]) -> OfferConstraints | None:
@@ -87,7 +96,6 @@ class Requester(Framework):
     def __init__(self, engine: "Engine", workload: Workload, number: int) -> None:
         super().__init__(engine, workload, number)
         self._asked: list[_Asked] = []
-        self._lines_open = 0
         self._stale = False
 
     def submit(self, waiting: Waiting) -> None:
@@ -163,6 +171,7 @@ class OfferTaker(Framework):
     def __init__(self, engine: "Engine", workload: Workload, number: int) -> None:
         super().__init__(engine, workload, number)
         self._refused: dict[Agent, Quantities] = {}  # The most of each resource.
+        self._unfiltered: list[Line] = []  # Their tasks fit in nothing that is refused.
         self._suppressed = True
         self._declined = False  # Since it last revived or launched. Its unused guarantee may then be lent.
         self._revived_at = -inf
@@ -172,9 +181,9 @@ class OfferTaker(Framework):
 
     def ask(self) -> None:
         backlog, now = self.backlog, self.engine.timeline.now
-        known: list[Line] = []
+        known: set[Line] = set()
         if refilled := bool(backlog.behind) and len(backlog.window) < self.workload.lookahead:
-            known = list(backlog.window)
+            known = set(backlog.window)
             self._refill()
         is_due = self._declined and now >= self._revived_at + SECONDS_BETWEEN_REVIVES
         if not backlog.window:
@@ -185,7 +194,7 @@ class OfferTaker(Framework):
             self._suppressed, self._declined, self._revived_at = False, False, now
             self._refused.clear()
             self.allocator.revive(self.account)
-        elif refilled and self._refused:
+        elif refilled:
             self._reconsider(known)
 
     def offered(self, offers: list[Offer]) -> None:
@@ -207,14 +216,26 @@ class OfferTaker(Framework):
         if not self._declined or not self.backlog.window:
             self.ask()
 
-    def _reconsider(self, known: list[Line]) -> None:
-        for line in sorted(self.backlog.window.keys() - known, key=lambda it: it.shape.amounts):
-            shape, needs = line.shape, dict(line.shape.amounts)
-            if not any(it.shape.constraints == shape.constraints and _fits(it.shape, needs) for it in known):
-                known.append(line)
-                for agent in [agent for agent, most in self._refused.items() if _fits(shape, most)]:
-                    del self._refused[agent]
-                    self.allocator.clear_filters(agent)
+    def _reconsider(self, known: Collection[Line]) -> None:
+        self._unfiltered = [line for line in self._unfiltered if line in self.backlog.window]
+        for line in self.backlog.window:
+            if line not in known:
+                self._lift_filters(line, line.tasks)
+
+    def _lift_filters(self, line: Line, most: int) -> None:
+        """A few at a time, as the first are likely to do."""
+        if line not in self.backlog.window or any(
+            _is_easier(it.shape, line.shape) for it in self._unfiltered if it.jobs
+        ):
+            return
+        agents = list(islice((agent for agent, left in self._refused.items() if _fits(line.shape, left)), most))
+        for agent in agents:
+            del self._refused[agent]
+            self.allocator.clear_filters(agent, self.account)
+        if len(agents) < most:
+            self._unfiltered.append(line)
+        else:
+            self.engine.timeline.after(SECONDS_BETWEEN_LIFTS, self._lift_filters, line, 2 * most)
 
     def _narrow(self, info: pb.FrameworkInfo, shapes: set[Shape]) -> OfferConstraints | None:
         if not shapes:
@@ -238,6 +259,11 @@ def _fits(shape: Shape, quantities: Quantities) -> bool:
         if quantities.get(name, 0) < amount:
             return False
     return True
+
+
+def _is_easier(shape: Shape, other: Shape) -> bool:
+    """Or the same. It could start wherever the other could."""
+    return shape[1:] == other[1:] and _fits(shape, dict(other.amounts))
 
 
 def _suits(shape: Shape, agent: Agent) -> bool:

@@ -29,6 +29,7 @@ FLAGS = {  # The master's flags that count here, and the allocator's names for t
 }
 POLICY_KEYS = ("agents", "roles", "policy")
 
+_ROLE_KEYS = ("weight", "guarantee", "limit")
 _DECLARED = MasterFlags.declared()
 
 
@@ -91,7 +92,12 @@ class Policy:
 
 def _roles(section: Section) -> Iterator[tuple[str, Section]]:
     for name in section.table:
-        yield section.parse(name, name, validate_role), section.section(name).allow("weight", "guarantee", "limit")
+        table = section.section(name)
+        if child := next(
+            (key for key, it in table.table.items() if isinstance(it, dict) and key not in _ROLE_KEYS), None
+        ):
+            raise table.error("", f'unknown key {child!r}. For a role below it, write [roles."{name}/{child}"]')
+        yield section.parse(name, name, validate_role), table.allow(*_ROLE_KEYS)
 
 
 def _quantities(text: str) -> Quantities:

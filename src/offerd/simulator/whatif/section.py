@@ -10,6 +10,8 @@ from offerd.model.errors import InvalidError
 T = TypeVar("T")
 D = TypeVar("D")
 
+_ONLY_AT_THE_TOP = ("title", "seed", "until")
+
 
 def nearest(word: str, known: Collection[str]) -> str:
     matches = difflib.get_close_matches(word.lower(), known, n=1)
@@ -37,6 +39,8 @@ class Section:
     def allow(self, *keys: str) -> "Section":
         for key in self.table:
             if key not in keys:
+                if key in _ONLY_AT_THE_TOP and self._path:
+                    raise self.error("", f"{key!r} belongs at the top of the file, before the first table")
                 raise self.error("", f"unknown key {key!r}. {nearest(key, keys)}")
         return self
 

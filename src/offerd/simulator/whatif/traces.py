@@ -13,6 +13,8 @@ from offerd.simulator.whatif.policy import Policy
 from offerd.simulator.whatif.section import Section
 from offerd.simulator.whatif.workloads import FRAMEWORK_KEYS, NO_GANGS_IN_OFFERS, ONLY_FOR_GANGS, read_framework
 
+EARLIEST_DATE = 20 * 365 * 86400.0  # A later time is counted from 1970, and not from the start of the trace.
+
 _KEYS = (*FRAMEWORK_KEYS, "file", "format", "start", "speed", "gang", "ignore")
 
 
@@ -48,8 +50,10 @@ def read_trace(section: Section, file: Path, policy: Policy, notes: list[str]) -
     if not workloads:
         raise InvalidError(f"{file}: there are no jobs in it that could be simulated. Each needs a time and a size.")
 
-    first = min(job.arrival for workload in workloads.values() for job in workload.jobs)
-    origin = first if first > values.LONGEST / 10 else 0.0  # Those are dates.
+    times = [job.arrival for workload in workloads.values() for job in workload.jobs]
+    origin = min(times) if max(times) > EARLIEST_DATE else 0.0
+    if max(times) - origin > EARLIEST_DATE:
+        raise InvalidError(f"{file}: some submit times are dates and some are not. Write them all in one way.")
     for workload in workloads.values():
         workload.jobs = [Job(start + (job.arrival - origin) / speed, *job[1:]) for job in workload.jobs]
     return list(workloads.values())
