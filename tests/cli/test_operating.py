@@ -3,7 +3,6 @@
 import contextlib
 import json
 import socket
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +12,7 @@ from harness.waiting import becomes
 from offerd.cli import main
 from offerd.cli.exits import Exit
 
+LOG = "line\n" * 30_000  # More than Mesos gives in one read.
 HOSTILE = "\x1b[2J[bold]x\n\u202e$(y)"
 
 
@@ -26,7 +26,9 @@ def shared(request, tmp_path_factory):
         cluster.two = cluster.add_agent("cpus:2;cpus(db):1;mem:2048;disk:4096", hostname="node-two.localhost")
         cluster.site = cluster.subscribe("eng/web", name="site")
         for name in ("web.1", "web.2"):
-            cluster.site.run(cluster.one, name, executor=cluster.site.executor(name), cpus=1, mem=1536)
+            cluster.site.run(
+                cluster.one, name, executor=cluster.site.executor(name), cpus=1, mem=1536, write={"stdout": LOG}
+            )
         odd = cluster.site.task(cluster.one, "odd", cpus=0.5, states=["TASK_RUNNING", "TASK_FAILED"])
         cluster.site.launch(cluster.one, odd | {"name": HOSTILE})
         cluster.site.update("odd", state="TASK_FAILED")
@@ -91,7 +93,7 @@ def test_agents_and_frameworks(offerd, shared):
     assert offerd("agents", shared.two.id).rows[-1] == ["db", "cpus:1", "-"]
     [row] = offerd("frameworks").rows
     assert row[:3] + row[4:7] == ["site", "active", "eng/web", "2", "cpus:2;mem:3G", "50%"]
-    assert "2 running, 1 failed" in offerd("frameworks s").out or "1 failed, 2 running" in offerd("frameworks s").out
+    assert "2 running, 1 failed" in offerd("frameworks s").out
     assert offerd("frameworks site --json").json["id"] == shared.site.id
 
 
@@ -110,10 +112,8 @@ def test_roles_are_a_tree(offerd):
     assert offerd("quota eng --remove").rows == []
 
 
-def test_logs_of_a_task_by_its_prefix(offerd, shared):
-    [log] = Path(shared.one.flags["work_dir"]).glob("slaves/*-S*/frameworks/*/executors/web.1/runs/latest/stdout")
-    log.write_text(text := "line\n" * 300_000)
-    assert offerd("logs web.1 --framework sit").out == text
+def test_logs_of_a_task_by_its_prefix(offerd):
+    assert offerd("logs web.1 --framework sit").out == LOG
 
 
 def test_reservations_and_volumes(offerd):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import argcomplete
+from argcomplete.completers import ChoicesCompleter
 
 from offerd.cli import COMMANDS, command_main
 from offerd.cli.options import Parser
@@ -48,7 +49,7 @@ def answer_shell() -> None:
 
 def complete(parser: argparse.ArgumentParser) -> None:
     # Where nothing is offered, the shell goes on to the names of files.
-    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=_nothing)
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=ChoicesCompleter([]))
 
 
 def live_names(kinds: str, prefix: str, parsed_args: argparse.Namespace, **_: object) -> dict[str, str]:
@@ -83,7 +84,3 @@ async def _fetch(operator: "Operator", kind: str, prefix: str) -> tuple[dict[str
         usual, other = (row.id, name) if kind == "task" else (name or row.id, row.id)
         names.setdefault(usual if usual.startswith(prefix) else other, state)
     return names, all(len(page) == page.total for page in pages)
-
-
-def _nothing(**_: object) -> list[str]:
-    return []

@@ -9,7 +9,7 @@ from offerd.cli.options import Parser
 from offerd.cli.tables import print_fields, print_table
 from offerd.client.lookup import find_framework
 from offerd.client.operator import Operator
-from offerd.client.records import FrameworkDetail, FrameworkRecord, Page
+from offerd.client.records import LIVE_STATES, FrameworkDetail, FrameworkRecord, Page
 
 _STATES = ("active", "inactive", "disconnected", "recovered", "completed")
 
@@ -54,6 +54,7 @@ def _print_frameworks(frameworks: Page[FrameworkRecord]) -> None:
 
 
 def _print_framework(framework: FrameworkDetail) -> None:
+    counts = sorted(framework.tasks.items(), key=lambda it: (it[0] not in LIVE_STATES, it[0]))
     print_fields(
         {
             "Name": framework.name,
@@ -64,7 +65,7 @@ def _print_framework(framework: FrameworkDetail) -> None:
             "Principal": framework.principal,
             "Hostname": framework.hostname,
             "Web page": framework.webui_url,
-            "Tasks": ", ".join(f"{count:,} {formats.word(state)}" for state, count in framework.tasks.items()),
+            "Tasks": ", ".join(f"{count:,} {formats.word(state)}" for state, count in counts),
             "Uses": formats.amounts(framework.used),
             "Is offered": formats.amounts(framework.offered),
             "Share": formats.percent(framework.share),

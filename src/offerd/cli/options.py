@@ -26,13 +26,13 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(Exit.USAGE, f"{self.prog}: {message.rstrip('.')}. See '{self.prog} --help'.\n")
 
-    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+    def parse_args(self, args: Sequence[str]) -> argparse.Namespace:  # type: ignore[override]
         self._complete()
-        return super().parse_args(args, namespace)
+        return super().parse_args(args)
 
-    def parse_intermixed_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+    def parse_intermixed_args(self, args: Sequence[str]) -> argparse.Namespace:  # type: ignore[override]
         self._complete()
-        return super().parse_intermixed_args(args, namespace)
+        return super().parse_intermixed_args(args)
 
     def add_master(self) -> None:
         self.add_argument(
@@ -45,7 +45,7 @@ class Parser(argparse.ArgumentParser):
     def add_name(self, argument: str, kind: str = "", **options: Any) -> None:
         """Of a task, agent, framework or role, as `kind` or else the argument says. A shell can complete it."""
         kind = kind or argument.removeprefix("--")
-        usual = {"type": checked(validate_role) if kind == "role" else _name, "metavar": kind.upper()}
+        usual: dict[str, Any] = {"type": checked(validate_role) if kind == "role" else _name, "metavar": kind.upper()}
         action = self.add_argument(argument, **usual | options)
         action.completer = partial(_live_names, kind)  # type: ignore[attr-defined]
 

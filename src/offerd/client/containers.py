@@ -114,7 +114,7 @@ def _agent_of(task: TaskDetail) -> URL:
 
 
 def _message(container: ContainerId) -> pb.ContainerID:
-    return pb.ContainerID(value=container.value, parent=container.parent and _message(container.parent))
+    return pb.ContainerID(value=container.value, parent=_message(container.parent) if container.parent else None)
 
 
 async def _next_input(inputs: "asyncio.Queue[bytes | pb.TTYInfo]") -> ProcessIO:

@@ -20,11 +20,10 @@ async def read(link: MasterLink, name: str, fields: Mapping[str, str | int]) -> 
     query = Query.of({key: str(value) for key, value in fields.items()})
     state = codec.mend_text((await link.call(Call(type=Call.GET_STATE))).get_state)
     records = StateRecords(state, link.login.scheme)
-    rows: list[Any]
     if name == "roles":
-        rows = _roles((await link.get("/master/roles"))["roles"], records, query)
-    else:
-        rows = _LISTS[name.removesuffix("s")](records, query)
+        roles = _roles((await link.get("/master/roles"))["roles"], records, query)
+        return {"total": len(roles), name: query.cut(roles)}
+    rows = _LISTS[name.removesuffix("s")](records, query)
     if name.endswith("s"):
         return {"total": len(rows), name: query.cut(rows)}
     if found := next((row for row in rows if ids.encode(row.id) == query.id), None):

@@ -134,7 +134,10 @@ class Operator(MasterLink):
 
     async def quotas(self) -> dict[str, Quota]:
         configs = (await self.call_json("GET_QUOTA"))["status"].get("configs", ())
-        return {it["role"]: Quota(_numbers(it.get("guarantees", {})), _numbers(it.get("limits", {}))) for it in configs}
+        quotas = {
+            it["role"]: Quota(*(_numbers(it.get(part, {})) for part in ("guarantees", "limits"))) for it in configs
+        }
+        return {role: quota for role, quota in quotas.items() if quota != Quota()}  # Mesos may list such a one.
 
     async def set_quotas(self, quotas: Mapping[str, Quota], *, force: bool = False) -> None:
         """Replace the quota of these roles, all or nothing. `force` skips the checks against capacity and use."""

@@ -72,7 +72,7 @@ async def reserve(link: MasterLink, agent_id: str, role: str, text: str) -> None
     if validate_role(role) == DEFAULT_ROLE:
         raise InvalidError("Nothing can be reserved for the default role '*'. Name another.")
     principal = link.login.config.principal or None
-    reservation = pb.Resource.ReservationInfo(type="DYNAMIC", role=role, principal=principal)
+    reservation = pb.Resource.ReservationInfo(type=pb.Resource.ReservationInfo.DYNAMIC, role=role, principal=principal)
     resources = to_messages(parse_plain(text).map_kinds(lambda kind: kind.with_reservations([reservation])))
     call = Call.ReserveResources(agent_id=pb.AgentID(value=agent_id), resources=resources)
     await link.call(Call(type=Call.RESERVE_RESOURCES, reserve_resources=call))
