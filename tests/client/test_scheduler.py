@@ -1,7 +1,6 @@
 """The library against real daemons. Tasks bring an executor, so `--mesos` runs these on the real Mesos too."""
 
 import asyncio
-import functools
 import json
 import uuid
 
@@ -9,20 +8,13 @@ import pytest
 from aiohttp import web
 
 from harness.messages import by_reservation, ident
-from harness.waiting import TIMEOUT
 from offerd.client import Command, Constraint, Prefer, Request, Sandboxes, Scheduler, subscription
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
 from offerd.wire.proto import mesos_pb2 as pb
 
+from .support import in_loop, running, until
+
 FINISH = ["TASK_RUNNING", "TASK_FINISHED"]
-
-
-def in_loop(test):
-    @functools.wraps(test)
-    def run(**fixtures):
-        asyncio.run(asyncio.wait_for(test(**fixtures), 3 * TIMEOUT))
-
-    return run
 
 
 def scripted(cluster, **script):
@@ -31,21 +23,6 @@ def scripted(cluster, **script):
         executor_id=pb.ExecutorID(value=uuid.uuid4().hex), command=pb.CommandInfo(value=cluster.executor_command)
     )
     return Command(["unused"], extra=pb.TaskInfo(executor=executor, data=json.dumps(script).encode()))
-
-
-async def running(job, count=1):
-    tasks = []
-    async for task in job.updates():
-        assert not task.ended, task
-        tasks += [task] * (task.state == "TASK_RUNNING")
-        if len(tasks) == count:
-            break
-    return tasks
-
-
-async def until(probe):
-    while not await asyncio.to_thread(probe):
-        await asyncio.sleep(0.02)
 
 
 @in_loop

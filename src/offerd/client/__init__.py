@@ -14,6 +14,7 @@ _NAMES = {
     "client.command": ["Command"],
     "client.events": ["Downtime", "Failure", "InverseOffer", "Message", "OperationResult"],
     "client.executor": ["Assignment", "Executor"],
+    "client.futures": ["ClusterExecutor", "WorkerLostError"],
     "client.job": ["Job"],
     "client.lookup": ["find_agent", "find_framework", "find_task"],
     "client.offers": ["Offer", "Portion"],
@@ -64,6 +65,8 @@ if TYPE_CHECKING:
     from offerd.client.events import OperationResult as OperationResult
     from offerd.client.executor import Assignment as Assignment
     from offerd.client.executor import Executor as Executor
+    from offerd.client.futures import ClusterExecutor as ClusterExecutor
+    from offerd.client.futures import WorkerLostError as WorkerLostError
     from offerd.client.job import Job as Job
     from offerd.client.lookup import find_agent as find_agent
     from offerd.client.lookup import find_framework as find_framework

@@ -67,6 +67,7 @@ class Executor:
         self._run, self._on_message = run, on_message
         self._link = ExecutorLink(self._receive)
         self.id, self.framework_id = self._link.executor_id, self._link.framework_id
+        self.hostname = ""  # The agent's, which is known before the first task.
         self._running: dict[str, asyncio.Task[bytes]] = {}
         self._stopping = asyncio.Event()
         self._shutting_down = asyncio.Event()
@@ -99,6 +100,8 @@ class Executor:
 
     def _receive(self, event: Event) -> None:
         match event.type:
+            case Event.SUBSCRIBED:
+                self.hostname = event.subscribed.agent_info.hostname
             case Event.LAUNCH:
                 self._launch(event.launch.task)
             case Event.LAUNCH_GROUP:

@@ -12,7 +12,7 @@ from yarl import URL
 from offerd.client.http import PROTOBUF, Http, Response
 from offerd.client.racing import race
 from offerd.daemons.flag_values import duration
-from offerd.model.errors import InvalidError, OfferdError, UnavailableError
+from offerd.model.errors import InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.wire import recordio
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event
@@ -60,7 +60,7 @@ class ExecutorLink:
             while True:
                 try:
                     await self._subscribe(http)
-                except UnavailableError:
+                except (UnavailableError, NotFoundError):  # Mesos listens before it has its routes.
                     if self._connected.is_set():
                         self._connected.clear()
                         deadline = time.monotonic() + self._patience

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+from collections import deque
 from collections.abc import AsyncIterator, Mapping
 
 from offerd.client.command import Command
@@ -27,8 +28,9 @@ class Job:
         self.launched = 0
         self.killed = False
         self._latest: dict[int, Task] = {}
-        self._updates: asyncio.Queue[Task | None] = asyncio.Queue()
-        self._closed = asyncio.Event()
+        self._updates: deque[Task] = deque()
+        self._changed = asyncio.Event()
+        self._is_closed = False
         self._error: Exception | None = None
 
     def __repr__(self) -> str:
@@ -50,15 +52,18 @@ class Job:
 
     async def updates(self) -> AsyncIterator[Task]:
         """Each task whenever it changes, until all have ended. Each update is read once, and none is missed."""
-        while update := await self._updates.get():
-            yield update
-        self._updates.put_nowait(None)  # For the next reader.
+        while self._updates or not self._is_closed:
+            if self._updates:
+                yield self._updates.popleft()
+            else:
+                await self._changed.wait()
         if self._error:
             raise self._error
 
     async def wait(self) -> list[Task]:
         """`tasks`, once all have ended. This and `updates` raise if the scheduler cannot go on."""
-        await self._closed.wait()
+        while not self._is_closed:
+            await self._changed.wait()
         if self._error:
             raise self._error
         return self.tasks
@@ -103,7 +108,7 @@ class TrackedJob(Job):
     def adopt(self, task: Task) -> bool:
         """Take a task that an earlier scheduler launched, if it is wanted."""
         if not self.killed:
-            self._updates.put_nowait(self.add(task))
+            self._publish(self.add(task))
         return not self.killed
 
     def record(self, status: pb.TaskStatus, was_killed: bool) -> Task | None:
@@ -118,7 +123,7 @@ class TrackedJob(Job):
             if not (ended := self._follow_up(before, task, was_killed)):
                 return None
             task = self._latest[task.index] = ended
-        self._updates.put_nowait(task)
+        self._publish(task)
         return task
 
     def kill(self) -> None:
@@ -126,8 +131,13 @@ class TrackedJob(Job):
 
     def close(self, error: Exception | None = None) -> None:
         self._error = self._error or error
-        self._updates.put_nowait(None)
-        self._closed.set()
+        self._is_closed = True
+        self._changed.set()
+
+    def _publish(self, task: Task) -> None:
+        self._updates.append(task)
+        self._changed.set()
+        self._changed.clear()
 
     def _suffix(self, index: int) -> str:
         """A name is used again, also by later schedulers, and a task's ID must not be."""

@@ -15,16 +15,18 @@ from yarl import URL
 from offerd.client.http import ANSWER_SECONDS, ELECTION_SECONDS, PROTOBUF, Http, NoLeaderError, Response
 from offerd.client.leader import Leader
 from offerd.client.racing import race
-from offerd.model.errors import OfferdError, UnavailableError
+from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
 from offerd.wire import recordio
 from offerd.wire.proto.mesos_pb2 import FrameworkInfo
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 
 MISSED_HEARTBEATS = 3
-ACKNOWLEDGERS = 4  # Acknowledgements need no order, so several may share a round trip.
+CONNECTIONS = 8  # For acknowledgements, and as many for other calls, so that several share a round trip.
 FIRST_RETRY_SECONDS = 0.05
 LONGEST_RETRY_SECONDS = 2.0
 GOODBYE_SECONDS = 5.0
+# Calls of one group may overtake each other. Any other call waits until those before it have been answered.
+_GROUPS = {Call.ACCEPT: "answers", Call.DECLINE: "answers", Call.KILL: "kills"}
 
 
 class FrameworkError(OfferdError):
@@ -35,11 +37,23 @@ class FrameworkError(OfferdError):
 class _Link:
     url: URL
     headers: dict[str, str]
-    calls: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
+    calls: asyncio.Queue[tuple[str | None, bytes]] = field(default_factory=asyncio.Queue)  # With their groups.
+    released: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
     acknowledgements: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
+
+    async def release_calls(self) -> None:
+        last = None
+        while True:
+            group, body = await self.calls.get()
+            if group is None or group != last:
+                await self.released.join()
+            self.released.put_nowait(body)
+            self.calls.task_done()
+            last = group
 
     async def drain(self) -> None:
         await self.calls.join()
+        await self.released.join()
         await self.acknowledgements.join()
 
 
@@ -70,8 +84,10 @@ class Subscription:
     def send(self, call: Call) -> None:
         if self._link:
             call.framework_id.CopyFrom(self.info.id)
-            queue = self._link.acknowledgements if call.type == Call.ACKNOWLEDGE else self._link.calls
-            queue.put_nowait(call.SerializeToString())
+            if call.type == Call.ACKNOWLEDGE:
+                self._link.acknowledgements.put_nowait(call.SerializeToString())
+            else:
+                self._link.calls.put_nowait((_GROUPS.get(call.type), call.SerializeToString()))
 
     async def run(self, patience: float) -> None:
         """Stay subscribed. Raises if the master is not there at first, or is later away for `patience` seconds."""
@@ -80,7 +96,7 @@ class Subscription:
         while not self._leaving:
             try:
                 await self._leader.while_it_leads(lambda master: self._subscribe(master / "api/v1/scheduler"))
-            except UnavailableError as error:
+            except (UnavailableError, NotFoundError) as error:  # Mesos listens before it has its routes.
                 if self._link and not self._leaving:
                     self._link = None
                     deadline, pause = clock() + patience, FIRST_RETRY_SECONDS
@@ -116,8 +132,8 @@ class Subscription:
                 self._http.open(url, call.SerializeToString(), PROTOBUF, endless=True) as response,
             ):
                 link = _Link(response.url, {**PROTOBUF, "Mesos-Stream-Id": response.headers.get("mesos-stream-id", "")})
-                queues = [link.calls, *[link.acknowledgements] * ACKNOWLEDGERS]
-                await race(self._read(response, link, silence), *(self._post(link, queue) for queue in queues))
+                posts = [self._post(link, queue) for queue in [link.released, link.acknowledgements] * CONNECTIONS]
+                await race(self._read(response, link, silence), link.release_calls(), *posts)
         except TimeoutError:
             raise UnavailableError(f"The master at {url.authority} has fallen silent.") from None
         raise UnavailableError(f"The master at {url.authority} closed the connection.")
