@@ -108,12 +108,19 @@ def _item_converter(field: Any) -> Convert | None:
     if (inner := field.message_type) is not None:
         if inner is field.containing_type:  # Its renderer is still being made.
             return lambda data: renderer(inner).fragments[data]
-        return renderer(inner).fragments.__getitem__
+        return renderer(inner).members if _is_one_off(inner) else renderer(inner).fragments.__getitem__
     if field.enum_type:
         return {value.number: value.name for value in field.enum_type.values}.get
     if field.type == FieldDescriptor.TYPE_STRING:
         return _text
     return json_number if field.type == FieldDescriptor.TYPE_DOUBLE else None
+
+
+@cache
+def _is_one_off(descriptor: Any) -> bool:
+    """A status or an offer is never the same twice, and nor is what holds one. Remembering it would be wasted."""
+    inner = {field.message_type for field in descriptor.fields} - {None, descriptor}
+    return descriptor.name in ("TaskStatus", "OfferID") or any(map(_is_one_off, inner))
 
 
 def _text(data: bytes) -> str:
