@@ -2,11 +2,18 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 
 from offerd import __version__
 from offerd.cli import is_completing
 from offerd.daemons.flag_loader import F, describe_flags, load_flags
+
+if "rich" not in sys.modules:  # structlog would load it for colours that no daemon uses: a fifth of the start.
+    sys.modules["rich"] = None  # type: ignore[assignment]
+    import structlog  # noqa: F401
+
+    del sys.modules["rich"]
 
 
 def flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | None:
