@@ -33,11 +33,13 @@ def tally() -> defaultdict[Any, int]:
 class Listing:
     """A task at one moment, as the bytes of a `Task`. A change makes a new one, so a reader's list stays consistent."""
 
-    __slots__ = ("encoded", "legacy_json")
+    __slots__ = ("encoded", "json", "legacy_json", "user")
 
     def __init__(self, encoded: bytes) -> None:
         self.encoded = encoded
-        self.legacy_json: bytes | None = None  # Filled in by the first reader.
+        self.json: bytes | None = None  # These three are filled in by the first reader of each.
+        self.legacy_json: bytes | None = None
+        self.user: bytes | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from offerd.allocator import Allocator, Quota
 from offerd.allocator import Framework as Account
 from offerd.allocator.request import Request
-from offerd.master.records import Framework
+from offerd.master.records import Framework, Listing
 from offerd.master.registry import Table
 from offerd.master.state import Master
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
@@ -19,6 +20,7 @@ from offerd.model.role_sight import sees_resources, visible_info, visible_messag
 from offerd.model.services import EventStream
 from offerd.wire import ids
 from offerd.wire.documents import batches
+from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Event
@@ -71,7 +73,10 @@ class RestrictedMaster(Master):
         return sees_resources(self.permits, operation.info)
 
     def sees_task(self, framework_user: str, task: bytes) -> bool:
-        return self.permits.allow("view_tasks", _text(views.Task.FromString(task).user) or framework_user)
+        return self._sees_tasks_of(framework_user, views.Task.FromString(task).user)
+
+    def _sees_tasks_of(self, framework_user: str, user: bytes) -> bool:
+        return self.permits.allow("view_tasks", _text(user) or framework_user)
 
     def framework(self, framework_id: bytes) -> Framework | None:
         master = self._master
@@ -94,11 +99,18 @@ class RestrictedMaster(Master):
                 framework.executors, lambda it: permits.allow("view_executors", _text(it.spec.user) or user)
             )
         if not permits.allow_all("view_tasks"):
+            verdicts = Memo(partial(self._sees_tasks_of, user))
             for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
-                yield from _keep(tasks, lambda it: self.sees_task(user, it.encoded))
+                yield from _keep(tasks, lambda it: verdicts[_user_of(it)])
 
     def visible_agent(self, agent: AgentListing) -> AgentListing:
-        """One with nothing to hide keeps what earlier readers have rendered."""
+        """A listing keeps its last reader's version, and with it what that reader has rendered."""
+        if agent.restricted is None or agent.restricted[0] is not self.permits:
+            agent.restricted = self.permits, self._redacted(agent)
+        return agent.restricted[1] or agent
+
+    def _redacted(self, agent: AgentListing) -> AgentListing | None:
+        """None if there is nothing to hide."""
         permits = self.permits
 
         def by_role(held: dict[str, Resources]) -> dict[str, Resources]:
@@ -106,11 +118,8 @@ class RestrictedMaster(Master):
 
         total, used, offered = visible_resources(permits, agent.total), by_role(agent.used), by_role(agent.offered)
         if (total, used, offered) == (agent.total, agent.used, agent.offered):
-            return agent
-        info = self._info(agent.encoded_info)
-        return replace(
-            agent, encoded_info=info, total=total, used=used, offered=offered, legacy_json=None, encoded=None
-        )
+            return None
+        return replace(agent, encoded_info=self._info(agent.encoded_info), total=total, used=used, offered=offered)
 
     def _info(self, encoded: bytes) -> bytes:
         return visible_info(self.permits, pb.AgentInfo.FromString(encoded)).SerializePartialToString()
@@ -224,6 +233,12 @@ def _keep(items: list[T], is_visible: Callable[[T], bool]) -> Generator[bytes, N
         visible += filter(is_visible, batch)
         yield b""
     items[:] = visible
+
+
+def _user_of(task: Listing) -> bytes:
+    if task.user is None:
+        task.user = views.Task.FromString(task.encoded).user
+    return task.user
 
 
 def _text(user: bytes | None) -> str:

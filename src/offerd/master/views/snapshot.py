@@ -12,6 +12,7 @@ from operator import attrgetter
 from offerd.allocator import Offer
 from offerd.master.records import Agent, Executor, Framework, Listing
 from offerd.master.state import Master
+from offerd.model.acls import Permits
 from offerd.model.resources import Resources
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -36,8 +37,11 @@ class AgentListing:
     total: Resources
     used: dict[str, Resources]  # By the role that it is allocated to.
     offered: dict[str, Resources]
-    legacy_json: bytes | None = None  # These two are filled in by the first reader of each.
-    encoded: bytes | None = None
+    # The rest are filled in by the first reader of each. `replace` does not copy them.
+    legacy_json: bytes | None = field(default=None, init=False)
+    encoded: bytes | None = field(default=None, init=False)
+    json: bytes | None = field(default=None, init=False)
+    restricted: "tuple[Permits, AgentListing | None] | None" = field(default=None, init=False)  # See `restricted`.
 
 
 @dataclass(slots=True)
