@@ -5,8 +5,9 @@ becomes unreachable, and may still return. One that says goodbye, or whose addre
 that an operator marks gone is shut down if it ever returns.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat
 from typing import NamedTuple
 
 import structlog
@@ -22,6 +23,8 @@ from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
+
+STEPS_PER_AGENT = 10
 
 log = structlog.get_logger()
 
@@ -163,7 +166,16 @@ def _leave(master: Master, agent_id: bytes, fate: Fate, message: str) -> None:
         master.allocator.deactivate_agent(agent.account)
     master.agents_in_transit.add(agent_id)
     since = master.registry.unreachable.get(agent_id)
-    master.store.when_durable(partial(_write_off, master, agent_id, fate, message, since))
+    write_off = partial(_write_off, master, agent_id, fate, message, since)
+    if fate is UNREACHABLE:  # A fault of the network takes many at once.
+        write_off = partial(master.backlog.add, _in_turn(write_off, len(agent.tasks) if agent else 0))
+    master.store.when_durable(write_off)
+
+
+def _in_turn(write_off: Callable[[], None], tasks: int) -> Iterator[None]:
+    """It is done whole, and then uses up as many steps as it was worth."""
+    write_off()
+    yield from repeat(None, STEPS_PER_AGENT + tasks)
 
 
 def _write_off(master: Master, agent_id: bytes, fate: Fate, message: str, since: pb.TimeInfo | None) -> None:

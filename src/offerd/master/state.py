@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count
 from typing import TYPE_CHECKING
 
 from google.protobuf.message import Message
 
 from offerd.allocator import Allocator, Offer
+from offerd.master.backlog import Backlog
 from offerd.master.pings import Pinger
 from offerd.master.records import Agent, Framework, Notice, Operation, Task, tally
 from offerd.master.registry import Registry
@@ -24,8 +25,6 @@ from offerd.wire.proto import mesos_pb2 as pb
 if TYPE_CHECKING:
     from offerd.master.views.snapshot import AgentListing, Snapshot
     from offerd.master.watchers import Watchers
-
-STEPS_PER_TURN = 250
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Master:
         self.clock, self.store, self.mailer = services.clock, services.store, services.mailer
         self.new_uuid, self.halt = services.new_uuid, services.halt
         self.started_at = self.clock.time()
-        self.registry = Registry(self.store)
+        self.registry, self.backlog = Registry(self.store), Backlog(self.clock)
 
         self.frameworks: dict[bytes, Framework] = {}
         self.completed_frameworks: dict[bytes, Framework] = {}  # Oldest first.
@@ -130,5 +129,4 @@ class Master:
 
     def spread(self, steps: Iterator[None]) -> None:
         """Do long work a slice at a time, the first of them now. Anything may change between two steps."""
-        if sum(1 for _ in islice(steps, STEPS_PER_TURN)) == STEPS_PER_TURN:
-            self.clock.call_soon(lambda: self.spread(steps))
+        self.backlog.begin(steps)
