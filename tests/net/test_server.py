@@ -90,6 +90,12 @@ def test_pipelined_requests_of_every_kind_are_answered_in_order(server):
     assert server.inbox.get_nowait() == ("peer@127.0.0.1:1", b"ab")
 
 
+def test_long_pipeline_gives_way_and_is_answered_whole(server, monkeypatch):
+    monkeypatch.setattr("offerd.net.connection.SERVE_SECONDS", -1)
+    requests = b"GET /bare HTTP/1.1\r\n\r\n" * 500 + b"GET /refuse HTTP/1.1\r\n\r\n"
+    assert statuses(exchange(server, requests * 2)) == ([202] * 500 + [409]) * 2
+
+
 def test_large_body_in_each_framing(server):
     whole = b"".join(PIECES)
     assert fetch(server, "GET", "/large") == (200, whole)

@@ -124,3 +124,11 @@ def test_memo_stays_within_its_budget():
     assert all(memo[b"key%d" % number] == b"KEY%d" % number for number in range(1000))
     assert memo[b"x" * 20_000] == b"X" * 20_000
     assert sum(map(len, memo)) < 10_000
+
+
+@given(st.binary(max_size=6) | st.text(max_size=3).map(str.encode))
+def test_text_is_mended_at_any_depth(text):
+    labels = field(1, field(1, text)) + field(1, field(1, b"sound"))
+    resource = pb.Resource.FromString(field(13, field(2, labels)))
+    keys = [label.key for label in codec.mend_text(resource).reservations[0].labels.labels]
+    assert keys == [text.decode(errors="replace"), "sound"]
