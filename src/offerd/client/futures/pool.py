@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 from offerd.client.futures.calls import Call
 from offerd.client.futures.worker import Worker, WorkerLostError
@@ -110,7 +111,7 @@ class Pool:
             self._lose_cluster(error)
             return
         if (surplus := len(self._starting) - wanted) > 0:
-            for worker in [it for it in self._starting if not it.is_placed][-surplus:]:
+            for worker in list(islice((it for it in reversed(self._starting) if not it.is_placed), surplus)):
                 del self._starting[worker]
                 worker.dismiss()
         if self._start_failure and not (self._starting or self._busy or self._idle):

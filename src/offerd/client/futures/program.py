@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import pickle
 import site
 import stat
@@ -47,7 +48,7 @@ class Program:
         """The user's own folders of modules. A Python has its own standard library and packages."""
         installed = [*map(sysconfig.get_path, ("stdlib", "platstdlib")), *site.getsitepackages()]
         path = [Path(entry).absolute() for entry in sys.path]
-        own = [str(it) for it in path if it.is_dir() and not any(map(it.is_relative_to, installed))]
+        own = [str(it) for it in path if os.access(it, os.R_OK) and not any(map(it.is_relative_to, installed))]
         return pickle.dumps((_cloudpickle_files(), self._usable(own, slot)))
 
     def _usable(self, paths: list[str], slot: Slot) -> list[str]:
