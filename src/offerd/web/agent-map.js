@@ -7,7 +7,12 @@ import { here, href } from "./route.js";
 import { badge, card, choice, empty, muted, picked, problem, resourceChoices, toneOf } from "./widgets.js";
 
 const MAX_GROUPS = 48;
-const SIZES = [[60, 36], [300, 24], [1500, 16], [Infinity, 10]]; // Up to so many agents, the pitch in pixels.
+const SIZES = [
+  [60, 36],
+  [300, 24],
+  [1500, 16],
+  [Infinity, 10],
+]; // Up to so many agents, the pitch in pixels.
 
 export function agentMap(scope, none) {
   const [groups, tip] = [h("div.map"), h("div.tip.floating", { hidden: true })];
@@ -24,7 +29,9 @@ export function agentMap(scope, none) {
     group.offer([["", "Nothing"], ...attributes.map((name) => [name, name])]);
     groups.classList.toggle("grouped", parts.length > 1);
     patch(groups, parts.length ? parts.map(figure) : empty(none()));
-    groups.querySelectorAll("canvas").forEach((canvas, index) => Object.assign(canvas, { cells: parts[index][1], pitch }));
+    groups
+      .querySelectorAll("canvas")
+      .forEach((canvas, index) => Object.assign(canvas, { cells: parts[index][1], pitch }));
     repaint();
   };
   groups.onpointermove = (event) => {
@@ -33,7 +40,12 @@ export function agentMap(scope, none) {
     event.target.classList.toggle("pointing", Boolean(cell));
     if (!cell) return;
     const [used, offered, total] = [cell.used, cell.offered, cell.total].map((value) => amount(colored(), value));
-    patch(tip, h("strong", cell.hostname || cell.id), h("div", badge(cell.state)), `${used} of ${total} ${colored()} used, ${offered} offered`);
+    patch(
+      tip,
+      h("strong", cell.hostname || cell.id),
+      h("div", badge(cell.state)),
+      `${used} of ${total} ${colored()} used, ${offered} offered`,
+    );
     tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20))}px`;
     tip.style.top = `${event.clientY + 14}px`;
   };
@@ -69,7 +81,11 @@ function figure([title, cells]) {
   const total = sum(cells.map((cell) => cell.total));
   const summary = `${counted(cells.length, "agent")}, ${percent(sum(cells.map((cell) => cell.used)) / (total || 1))} used`;
   const label = `${title}: ${summary}. The list below has each agent.`;
-  return h("figure", h("figcaption", h("span", title), muted(summary)), h("canvas", { role: "img", "aria-label": label }));
+  return h(
+    "figure",
+    h("figcaption", h("span", title), muted(summary)),
+    h("canvas", { role: "img", "aria-label": label }),
+  );
 }
 
 function paint(canvas) {

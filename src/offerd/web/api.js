@@ -36,7 +36,11 @@ export async function ask(path, fields, { form, read = "json" } = {}) {
   const post = form ? { method: "POST", body: new URLSearchParams(form) } : {};
   let response, body;
   try {
-    response = await fetch(url(path, fields), { ...post, redirect: "manual", signal: AbortSignal.timeout(PATIENCE_MS) });
+    response = await fetch(url(path, fields), {
+      ...post,
+      redirect: "manual",
+      signal: AbortSignal.timeout(PATIENCE_MS),
+    });
     body = await (response.ok ? response[read]() : response.text());
   } catch {
     throw new Outage("The master does not answer.");
@@ -78,7 +82,10 @@ export class Scope {
       watch.isDue = false;
       const started = performance.now();
       const mine = (latest = {});
-      const outcome = await load().then((value) => ({ value }), (error) => ({ error }));
+      const outcome = await load().then(
+        (value) => ({ value }),
+        (error) => ({ error }),
+      );
       if (mine !== latest || this.signal.aborted) return;
       let rest = Math.max(seconds * 1000, Math.min(REST_FOR_WORK * (performance.now() - started), MAX_REST_MS));
       if (outcome.error instanceof Outage) {

@@ -20,12 +20,18 @@ export function h(selector, ...children) {
   return element;
 }
 
-/** Make `parent` hold these children while keeping its elements, so that focus and selection survive an update. */
+/**
+ * Make `parent` hold these children while keeping its elements, so that focus and selection survive an update.
+ * A child with a `data-key` keeps the element that had that key, so the focus stays with a row as others come and go.
+ */
 export function patch(parent, ...children) {
   const wanted = nodes(children);
+  const keyOf = (node) => node?.dataset?.key;
+  const keys = new Set(wanted.map(keyOf));
+  for (const old of [...parent.children]) if (keyOf(old) && !keys.has(keyOf(old))) old.remove();
   wanted.forEach((node, index) => {
     const old = parent.childNodes[index];
-    if (!old) parent.append(node);
+    if (!old || keyOf(old) !== keyOf(node)) parent.insertBefore(node, old ?? null);
     else if (old.nodeName !== node.nodeName) old.replaceWith(node);
     else if (old.nodeType === Node.TEXT_NODE) old.data === node.data || (old.data = node.data);
     else if (old !== node) copy(node, old);
@@ -37,7 +43,8 @@ function copy(from, to) {
   for (const { name } of [...to.attributes]) if (!from.hasAttribute(name)) to.removeAttribute(name);
   for (const { name, value } of from.attributes) {
     if (to.getAttribute(name) === value) continue;
-    if (name === "style") to.style.cssText = from.style.cssText; // The Content-Security-Policy forbids the attribute.
+    if (name === "style")
+      to.style.cssText = from.style.cssText; // The Content-Security-Policy forbids the attribute.
     else to.setAttribute(name, value);
   }
   to.onclick = from.onclick;

@@ -3,14 +3,23 @@
 const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 3 });
 const ROUGH = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 const FIRST_RESOURCES = ["cpus", "mem", "gpus", "disk"];
-const TITLES = new Map([["cpus", "CPUs"], ["mem", "Memory"], ["gpus", "GPUs"], ["disk", "Disk"]]);
+const NOUNS = new Map([
+  ["cpus", "CPU"],
+  ["gpus", "GPU"],
+]);
+const TITLES = new Map([
+  ["cpus", "CPUs"],
+  ["mem", "Memory"],
+  ["gpus", "GPUs"],
+  ["disk", "Disk"],
+]);
 
 export const number = (value) => (value < 10 ? NUMBER : ROUGH).format(value);
 export const percent = (part) => (part > 0 && part < 0.01 ? "<1%" : `${Math.round(part * 100)}%`);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 export const resourceTitle = (name) => TITLES.get(name) ?? name;
-export const isSize = (name) => name === "mem" || name === "disk";
+const isSize = (name) => name === "mem" || name === "disk";
 
 /** Agents choose the names of resources, and one may be called `constructor`. */
 export const own = (amounts, name) => (Object.hasOwn(amounts, name) ? amounts[name] : undefined);
@@ -26,25 +35,32 @@ export function amount(name, value = 0) {
 }
 
 export function resourceNames(amounts) {
-  const rank = (name) => (FIRST_RESOURCES.indexOf(name) + 1 || FIRST_RESOURCES.length + 1);
+  const rank = (name) => FIRST_RESOURCES.indexOf(name) + 1 || FIRST_RESOURCES.length + 1;
   return Object.keys(amounts).sort((one, other) => rank(one) - rank(other) || one.localeCompare(other));
 }
 
 export function amounts(resources) {
-  const parts = resourceNames(resources).map((name) => `${amount(name, resources[name])} ${name}`);
-  return parts.join(" · ") || "–";
+  const noun = (name) => (NOUNS.has(name) ? NOUNS.get(name) + (resources[name] === 1 ? "" : "s") : name);
+  return (
+    resourceNames(resources)
+      .map((name) => `${amount(name, resources[name])} ${noun(name)}`)
+      .join(" · ") || "–"
+  );
 }
 
 export function duration(seconds) {
   const whole = Math.max(0, Math.floor(seconds));
   if (whole < 60) return `${whole} s`;
   if (whole < 3600) return `${Math.floor(whole / 60)} min`;
-  if (whole < 86400) return `${Math.floor(whole / 3600)} h ${Math.floor(whole / 60) % 60} min`;
-  return `${Math.floor(whole / 86400)} d ${Math.floor(whole / 3600) % 24} h`;
+  const [days, hours, minutes] = [whole / 86400, (whole / 3600) % 24, (whole / 60) % 60].map(Math.floor);
+  return days ? `${number(days)} d${hours ? ` ${hours} h` : ""}` : `${hours} h${minutes ? ` ${minutes} min` : ""}`;
 }
 
 export function clock(seconds, withSeconds = true) {
-  return new Date(seconds * 1000).toLocaleTimeString([], { hourCycle: "h23", timeStyle: withSeconds ? "medium" : "short" });
+  return new Date(seconds * 1000).toLocaleTimeString([], {
+    hourCycle: "h23",
+    timeStyle: withSeconds ? "medium" : "short",
+  });
 }
 
 export function moment(seconds) {
@@ -53,5 +69,8 @@ export function moment(seconds) {
 
 /** `TASK_GONE_BY_OPERATOR` becomes `gone by operator`. */
 export function words(constant) {
-  return constant.replace(/^(TASK|REASON|SOURCE)_/, "").replaceAll("_", " ").toLowerCase();
+  return constant
+    .replace(/^(TASK|REASON|SOURCE)_/, "")
+    .replaceAll("_", " ")
+    .toLowerCase();
 }

@@ -31,7 +31,8 @@ function open() {
   const subject = JSON.stringify([view, fields.id, fields.id && fields.framework]);
   if (subject === opened) return;
   const [, title, draw] = VIEWS.find(([name]) => name === view) ?? NOWHERE;
-  const tab = ([name, text]) => h("a", { href: href(name), "aria-current": [view, `${view}s`].includes(name) && "page" }, text);
+  const tab = ([name, text]) =>
+    h("a", { href: href(name), "aria-current": [view, `${view}s`].includes(name) && "page" }, text);
   scope?.close();
   scope = new Scope();
   document.title = `${[title, fields.id].filter(Boolean).join(" ")} · offerd`;
@@ -53,7 +54,8 @@ function showConnection() {
 }
 
 function showTheme() {
-  const theme = localStorage.getItem("theme") ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  const theme =
+    localStorage.getItem("theme") ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
   const other = theme === "dark" ? "light" : "dark";
   document.documentElement.style.colorScheme = theme;
   patch(element("theme"), other === "dark" ? "Dark" : "Light");

@@ -4,29 +4,44 @@ import { get } from "./api.js";
 import { chart } from "./chart.js";
 import { h, patch } from "./dom.js";
 import { amount, counted, duration, number, own, percent, resourceNames, resourceTitle, sum, words } from "./format.js";
-import { roleSummary } from "./roles.js";
+import { QUOTA_MARKS, roleSummary } from "./roles.js";
 import { here, href } from "./route.js";
 import { requestList } from "./waiting.js";
 import { card, choice, heading, legend, muted, panel, problem, toneOf } from "./widgets.js";
 
-const SPANS = [["3600", "Last hour"], ["300", "Last 5 minutes"], ["21600", "Last 6 hours"], ["86400", "Last day"]];
-const LAYERS = [["used", "used"], ["offered", "offered"]];
+const SPANS = [
+  ["3600", "Last hour"],
+  ["300", "Last 5 minutes"],
+  ["21600", "Last 6 hours"],
+  ["86400", "Last day"],
+];
+const LAYERS = [
+  ["used", "used"],
+  ["offered", "offered"],
+];
 const TASKS_ON_THE_WAY = ["TASK_STAGING", "TASK_STARTING", "TASK_KILLING", "TASK_UNREACHABLE"];
 
 export function overview(scope) {
   const about = muted();
   const draw = (cluster) => {
-    patch(about, `offerd ${cluster.version} on ${cluster.hostname}, leading for ${duration(cluster.time - cluster.elected)}`);
+    patch(
+      about,
+      `offerd ${cluster.version} on ${cluster.hostname}, leading for ${duration(cluster.time - cluster.elected)}`,
+    );
     return tiles(cluster);
   };
   const more = (view, text) => h("a", { href: href(view) }, text);
   return [
     heading("Overview", about),
     panel(scope, () => get("overview"), draw),
-    card("Use over time", [legend({ Used: "used", Offered: "offered", Total: "total" }), choice(scope, "Show", "seconds", SPANS)], charts(scope)),
+    card(
+      "Use over time",
+      [legend({ Used: "used", Offered: "offered", Total: "total" }), choice(scope, "Show", "seconds", SPANS)],
+      charts(scope),
+    ),
     h(
       "div.columns",
-      card("Roles", more("roles", "All roles"), roleSummary(scope)),
+      card("Roles", [legend(QUOTA_MARKS), more("roles", "All roles")], roleSummary(scope)),
       card("Waiting", more("waiting", "All requests"), requestList(scope, { size: 3, isBrief: true })),
     ),
   ];
@@ -34,15 +49,45 @@ export function overview(scope) {
 
 function tiles({ agents, frameworks, tasks, offers, offered, requests }) {
   const others = (counts, states) =>
-    states.filter((it) => counts[it]).map((it) => h("span", h(`i.dot.${toneOf(it)}`), `${number(counts[it])} ${words(it)}`));
-  const besides = (counts, ...left) => others(counts, Object.keys(counts).filter((it) => !left.includes(it)));
+    states
+      .filter((it) => counts[it])
+      .map((it) => h("span", h(`i.dot.${toneOf(it)}`), `${number(counts[it])} ${words(it)}`));
+  const besides = (counts, ...left) =>
+    others(
+      counts,
+      Object.keys(counts).filter((it) => !left.includes(it)),
+    );
   const tile = (view, title, count, notes, otherwise) =>
-    h("a.tile", { href: href(view) }, muted(title), h("strong", number(count ?? 0)), h("span.notes", notes.length ? notes : otherwise));
+    h(
+      "a.tile",
+      { href: href(view) },
+      muted(title),
+      h("strong", number(count ?? 0)),
+      h("span.notes", notes.length ? notes : otherwise),
+    );
   return h(
     "div.tiles",
-    tile("agents", "Active agents", agents.active, besides(agents, "active"), agents.active ? "All are well" : "None has joined yet"),
-    tile("frameworks", "Active frameworks", frameworks.active, besides(frameworks, "active"), sum(Object.values(frameworks)) ? "All are connected" : "None has subscribed yet"),
-    tile("tasks", "Running tasks", tasks.TASK_RUNNING, others(tasks, [...TASKS_ON_THE_WAY, "TASK_FAILED", "TASK_FINISHED"]), "None has ended"),
+    tile(
+      "agents",
+      "Active agents",
+      agents.active,
+      besides(agents, "active"),
+      agents.active ? "All are well" : "None has joined yet",
+    ),
+    tile(
+      "frameworks",
+      "Active frameworks",
+      frameworks.active,
+      besides(frameworks, "active"),
+      sum(Object.values(frameworks)) ? "All are connected" : "None has subscribed yet",
+    ),
+    tile(
+      "tasks",
+      "Running tasks",
+      tasks.TASK_RUNNING,
+      others(tasks, [...TASKS_ON_THE_WAY, "TASK_FAILED", "TASK_FINISHED"]),
+      "None has ended",
+    ),
     tile("offers", "Open offers", offers, [], offers ? `${counted(offered.cpus ?? 0, "CPU")} in all` : "None is held"),
     tile("waiting", "Waiting requests", requests, [], requests ? "See why" : "Nothing waits"),
   );
@@ -60,9 +105,15 @@ function charts(scope) {
       const [used, offered, total] = own(resources, name) ?? [0, 0, 0];
       return { time, values: [used, offered], total };
     });
-    const { values: [used], total } = points.at(-1);
+    const {
+      values: [used],
+      total,
+    } = points.at(-1);
     const [title, format] = [resourceTitle(name), (value) => amount(name, value)];
-    const shown = figure(`of ${name}`, title, [h("strong", percent(used / total)), muted(`${format(used)} of ${format(total)}`)]);
+    const shown = figure(`of ${name}`, title, [
+      h("strong", percent(used / total)),
+      muted(`${format(used)} of ${format(total)}`),
+    ]);
     shown.lastChild.plot(points, { label: `${title} in use over time`, layers: LAYERS, format });
     return shown;
   };
@@ -73,8 +124,12 @@ function charts(scope) {
     return shown;
   };
   const show = ({ samples }) => {
-    const figures = [...resourceNames(samples.at(-1).resources).map((name) => ofResource(samples, name)), ofTasks(samples)];
-    if (figures.length !== box.children.length || figures.some((it, index) => it !== box.children[index])) box.replaceChildren(...figures);
+    const figures = [
+      ...resourceNames(samples.at(-1).resources).map((name) => ofResource(samples, name)),
+      ofTasks(samples),
+    ];
+    if (figures.length !== box.children.length || figures.some((it, index) => it !== box.children[index]))
+      box.replaceChildren(...figures);
   };
   const load = () => get("history", { seconds: here().fields.seconds });
   scope.onChange(scope.watch({ load, show, fail: (error) => box.replaceChildren(problem(error)) }));

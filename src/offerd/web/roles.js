@@ -5,9 +5,26 @@ import { h } from "./dom.js";
 import { amount, number, own, percent, resourceTitle } from "./format.js";
 import { here, href } from "./route.js";
 import { whyCard } from "./waiting.js";
-import { bar, card, choice, empty, filters, heading, legend, list, muted, panel, picked, resourceChoices, searchBox, table } from "./widgets.js";
+import {
+  bar,
+  card,
+  choice,
+  empty,
+  filters,
+  heading,
+  legend,
+  list,
+  muted,
+  panel,
+  picked,
+  resourceChoices,
+  searchBox,
+  table,
+} from "./widgets.js";
 
 const SUMMARIZED = 9;
+const HEADROOM = 1.1; // All bars have one scale, which ends a little past the largest figure.
+export const QUOTA_MARKS = { Guarantee: "guarantee", Limit: "limit" };
 const NONE = "No role is known yet. A role appears once a framework, a weight, a quota or a reservation names it.";
 
 export function roles(scope) {
@@ -17,9 +34,9 @@ export function roles(scope) {
     return table("Roles", columns(here().fields.resource ?? "cpus", rows, cluster), rows);
   };
   const none = () => (here().fields.search || here().fields.role ? "No role matches." : NONE);
-  const key = legend({ Used: "used", Offered: "offered", Guarantee: "guarantee", Limit: "limit" });
+  const key = legend({ Used: "used", Offered: "offered", ...QUOTA_MARKS });
   return [
-    heading("Roles", muted("Amounts include the roles below. A bar's whole length is the cluster.")),
+    heading("Roles", muted("Amounts include the roles below. A share is a role's largest part of any resource.")),
     card(
       "",
       [searchBox(scope, "Search roles"), resource, filters(scope, "role"), key],
@@ -41,12 +58,23 @@ function columns(resource, rows, cluster) {
   const names = new Set(rows.map((role) => role.name));
   const of = (amounts) => own(amounts, resource);
   const figure = (kind) => (role) => (of(role[kind]) === undefined ? muted("–") : amount(resource, of(role[kind])));
-  const standing = (role) => bar(of(role.used), of(role.offered), of(cluster), { guarantee: of(role.guarantee), limit: of(role.limit) });
+  const reach = (role) => [
+    (of(role.used) ?? 0) + (of(role.offered) ?? 0),
+    of(role.guarantee) ?? 0,
+    of(role.limit) ?? 0,
+  ];
+  const scale = Math.min(of(cluster) ?? Infinity, HEADROOM * Math.max(...rows.flatMap(reach)));
+  const standing = (role) =>
+    bar(of(role.used), of(role.offered), scale, { guarantee: of(role.guarantee), limit: of(role.limit) });
   const count = (role) => h("a", { href: href("frameworks", { role: role.name }) }, number(role.frameworks));
   return [
     ["Role", (role) => branch(role, names)],
     ["Weight", (role) => number(role.weight), "right"],
-    ["Share", (role) => h("span", { title: `${percent(role.weighted_share)} after its weight` }, percent(role.share)), "right"],
+    [
+      "Share",
+      (role) => h("span", { title: `${percent(role.weighted_share)} after its weight` }, percent(role.share)),
+      "right",
+    ],
     ["Used", figure("used"), "right"],
     [`${resourceTitle(resource)} against quota`, standing, "stretch"],
     ["Guarantee", figure("guarantee"), "right"],
@@ -54,7 +82,11 @@ function columns(resource, rows, cluster) {
     ["Reserved", figure("reserved"), "right.wide"],
     ["Quota", verdict, "wide"],
     ["Frameworks", (role) => (role.frameworks ? count(role) : muted("–")), "right.wide"],
-    ["", (role) => h("a", { href: href("tasks", { role: role.name }), "aria-label": `Tasks of ${role.name}` }, "Tasks"), "wide"],
+    [
+      "See",
+      (role) => h("a", { href: href("tasks", { role: role.name }), "aria-label": `Tasks of ${role.name}` }, "Tasks"),
+      "wide",
+    ],
   ];
 }
 

@@ -43,22 +43,36 @@ function browser(scope, task, fail) {
   const isFolder = ({ mode }) => mode.startsWith("d");
   const toFolder = (path, text) => h("a.name", { href: changed({ folder: path, files: "" }), title: text }, text);
   const toFile = (it) =>
-    h("a.name", { href: changed({ file: pathOf(it) }), title: it.name, "aria-current": pathOf(it) === shownFile() && "true" }, it.name);
-  const save = (it) => h("button.quiet", { type: "button", "aria-label": `Download ${it.name}`, onclick: () => download(task, pathOf(it)) }, "Download");
+    h(
+      "a.name",
+      { href: changed({ file: pathOf(it) }), title: it.name, "aria-current": pathOf(it) === shownFile() && "true" },
+      it.name,
+    );
+  const save = (it) =>
+    h(
+      "button.quiet",
+      { type: "button", "aria-label": `Download ${it.name}`, onclick: () => download(task, pathOf(it)) },
+      "Download",
+    );
   const columns = [
     ["Name", (it) => (isFolder(it) ? toFolder(pathOf(it), `${it.name}/`) : toFile(it))],
     ["Size", (it) => !isFolder(it) && bytes(it.size), "right"],
     ["Changed", (it) => ago(it.modified), "right.wide"],
-    ["", (it) => it.mode.startsWith("-") && save(it), "right"],
+    ["Save", (it) => it.mode.startsWith("-") && save(it), "right"],
   ];
   const trail = h("nav.trail", { "aria-label": "Folder" });
   const drawTrail = () => {
     const names = folder().split("/").filter(Boolean);
-    patch(trail, toFolder("", "sandbox"), names.map((name, index) => [muted("/"), toFolder(names.slice(0, index + 1).join("/"), name)]));
+    patch(
+      trail,
+      toFolder("", "sandbox"),
+      names.map((name, index) => [muted("/"), toFolder(names.slice(0, index + 1).join("/"), name)]),
+    );
   };
   scope.onChange(drawTrail);
   drawTrail();
-  const load = async (page) => (await ask("sandbox/browse", { ...task, ...page, path: folder() }, { form: agentLogin })).body;
+  const load = async (page) =>
+    (await ask("sandbox/browse", { ...task, ...page, path: folder() }, { form: agentLogin })).body;
   const draw = (rows) => table("Files", columns, rows);
   const listing = list(scope, "files", { load, draw, fail, key: "files", none: "This folder is empty.", seconds: 5 });
   return Object.assign(card("Files", trail, listing), { refresh: listing.refresh });
@@ -81,7 +95,12 @@ function shownFile() {
 const NOTHING = { path: null, start: 0, data: new Uint8Array() };
 
 function tail(scope, task, fail) {
-  const [text, notice, range, tabs] = [h("pre.log", { tabindex: 0, role: "region", "aria-label": "The file's text" }), h("div"), muted(), h("nav.tabs", { "aria-label": "Logs" })];
+  const [text, notice, range, tabs] = [
+    h("pre.log", { tabindex: 0, role: "region", "aria-label": "The file's text" }),
+    h("div"),
+    muted(),
+    h("nav.tabs", { "aria-label": "Logs" }),
+  ];
   const earlier = h("button", { type: "button", hidden: true }, "Show earlier");
   let [shown, wantedStart] = [NOTHING, null];
 
@@ -113,10 +132,19 @@ function tail(scope, task, fail) {
   };
   const show = (file) => {
     const isBinary = file.data.includes(0);
-    patch(notice, (isBinary || !file.data.length) && h("p.empty", isBinary ? "This is not text. Download it to open it." : "This file is empty so far."));
+    patch(
+      notice,
+      (isBinary || !file.data.length) &&
+        h("p.empty", isBinary ? "This is not text. Download it to open it." : "This file is empty so far."),
+    );
     text.hidden = isBinary || !file.data.length;
     earlier.hidden = isBinary || !file.start || file.data.length + TAIL_BYTES > MAX_SHOWN_BYTES;
-    patch(range, file.start ? `The last ${bytes(file.data.length)} of ${bytes(file.start + file.data.length)}` : bytes(file.data.length));
+    patch(
+      range,
+      file.start
+        ? `The last ${bytes(file.data.length)} of ${bytes(file.start + file.data.length)}`
+        : bytes(file.data.length),
+    );
     if (file !== shown) {
       const below = file.path === shown.path ? text.scrollHeight - text.scrollTop - text.clientHeight : 0;
       const keepsBottom = below < 8 || file.start < shown.start;
@@ -132,7 +160,8 @@ function tail(scope, task, fail) {
   };
   const refresh = scope.watch({ load, show, fail: refuse, seconds: 1 });
   const drawTabs = () => {
-    const tab = (path) => h("a.name", { href: changed({ file: path }), "aria-current": path === shownFile() && "true" }, path);
+    const tab = (path) =>
+      h("a.name", { href: changed({ file: path }), "aria-current": path === shownFile() && "true" }, path);
     patch(tabs, [...new Set(["stdout", "stderr", shownFile()])].map(tab));
   };
   earlier.onclick = () => {

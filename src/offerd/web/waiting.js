@@ -3,7 +3,20 @@
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { amounts, clock, counted, number, words } from "./format.js";
-import { card, chips, empty, filters, frameworkLink, heading, list, muted, panel, picked, problem, roleLink } from "./widgets.js";
+import {
+  card,
+  chips,
+  empty,
+  filters,
+  frameworkLink,
+  heading,
+  list,
+  muted,
+  panel,
+  picked,
+  problem,
+  roleLink,
+} from "./widgets.js";
 
 const HOPELESS = ["no_agents", "no_match", "too_large", "too_many"];
 const OF_QUOTA = ["limit", "guarantee"];
@@ -11,7 +24,11 @@ const NONE = "No request waits. A framework that only takes offers makes none: i
 
 export function waiting(scope) {
   return [
-    heading("Waiting", muted("Requests that the master cannot answer yet, and why."), filters(scope, "framework", "role")),
+    heading(
+      "Waiting",
+      muted("Requests that the master cannot answer yet, and why."),
+      filters(scope, "framework", "role"),
+    ),
     card("", null, requestList(scope, { fields: () => picked("framework", "role"), size: 20 })),
   ];
 }
@@ -20,18 +37,31 @@ export function waiting(scope) {
 export function requestList(scope, { fields, size, isBrief = false }) {
   const item = (request) => {
     const causes = request.reasons.filter((reason) => reason.code !== "waiting");
-    const slots = request.missing < request.count ? `${number(request.missing)} of ${counted(request.count, "slot")}` : counted(request.count, "slot");
+    const slots =
+      request.missing < request.count
+        ? `${number(request.missing)} of ${counted(request.count, "slot")}`
+        : counted(request.count, "slot");
     const wishes = [request.together && "all at once", ...request.constraints].filter(Boolean);
     return h(
       "li",
-      h("div.request", frameworkLink(request), request.name && h("span.name", request.name), muted("in ", roleLink(request.role))),
+      h(
+        "div.request",
+        frameworkLink(request),
+        request.name && h("span.name", request.name),
+        muted("in ", roleLink(request.role)),
+      ),
       h("div.request", muted(`${slots} of ${amounts(request.resources)}`), chips(wishes)),
       reasons(isBrief ? causes.slice(0, 1) : causes),
     );
   };
   const draw = (rows) => h("ul.requests", rows.map(item));
   if (!isBrief) return list(scope, "requests", { fields, size, key: "requests", none: NONE, draw, seconds: 3 });
-  return panel(scope, () => get("requests", { limit: size }), (it) => (it.total ? draw(it.requests) : empty("No request waits.")), { seconds: 3 });
+  return panel(
+    scope,
+    () => get("requests", { limit: size }),
+    (it) => (it.total ? draw(it.requests) : empty("No request waits.")),
+    { seconds: 3 },
+  );
 }
 
 /** For the framework or role that `name()` gives. It looks at every agent, so it is only asked for on a click. */
@@ -63,6 +93,12 @@ export function whyCard(scope, name) {
 
 function reasons(found, withSubject = false) {
   const tone = ({ code }) => (HOPELESS.includes(code) ? "bad" : OF_QUOTA.includes(code) ? "warn" : "plain");
-  const subject = (it) => withSubject && it.framework_name && muted(` (${[it.framework_name, it.role, it.request].filter(Boolean).join(", ")})`);
-  return h("ul.reasons", found.map((it) => h("li", h(`span.badge.${tone(it)}`, words(it.code)), h("span", it.message, subject(it)))));
+  const subject = (it) =>
+    withSubject &&
+    it.framework_name &&
+    muted(` (${[it.framework_name, it.role, it.request].filter(Boolean).join(", ")})`);
+  return h(
+    "ul.reasons",
+    found.map((it) => h("li", h(`span.badge.${tone(it)}`, words(it.code)), h("span", it.message, subject(it)))),
+  );
 }

@@ -16,11 +16,16 @@ const TONES = {
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(words(state))) ?? "plain";
 export const badge = (state) => h(`span.badge.${toneOf(state)}`, words(state));
-export const chips = (texts) => h("span.chips", texts.map((text) => h("span.chip", text)));
+export const chips = (texts) =>
+  h(
+    "span.chips",
+    texts.map((text) => h("span.chip", text)),
+  );
 export const muted = (...content) => h("span.muted", content);
 export const empty = (...content) => h("p.empty", content);
 export const link = (view, fields, text) => h("a.name", { href: href(view, fields), title: text }, text);
-export const frameworkLink = (row) => link("framework", { id: row.framework_id }, row.framework_name || row.framework_id);
+export const frameworkLink = (row) =>
+  link("framework", { id: row.framework_id }, row.framework_name || row.framework_id);
 export const roleLink = (role) => link("roles", { role }, role);
 
 export function agentLink({ agent_id: id, hostname }) {
@@ -28,7 +33,9 @@ export function agentLink({ agent_id: id, hostname }) {
 }
 
 export function ago(seconds) {
-  return seconds ? h("span.time", { title: moment(seconds) }, duration(Date.now() / 1000 - seconds), " ago") : muted("–");
+  return seconds
+    ? h("span.time", { title: moment(seconds) }, duration(Date.now() / 1000 - seconds), " ago")
+    : muted("–");
 }
 
 export function heading(title, ...beside) {
@@ -36,13 +43,20 @@ export function heading(title, ...beside) {
 }
 
 export function card(title, tools, ...content) {
-  return h("section.card", (title || tools) && h("div.card-head", title && h("h2", title), h("div.tools", tools)), content);
+  return h(
+    "section.card",
+    (title || tools) && h("div.card-head", title && h("h2", title), h("div.tools", tools)),
+    content,
+  );
 }
 
 /** Pairs of a name and a value. Those without a value are left out. */
 export function facts(pairs) {
   const known = Object.entries(pairs).filter(([, value]) => value);
-  return h("dl.facts", known.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    known.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 }
 
 export function labels(list) {
@@ -50,7 +64,10 @@ export function labels(list) {
 }
 
 export function legend(entries) {
-  return h("ul.legend", Object.entries(entries).map(([text, kind]) => h("li", h(`i.swatch.${kind}`), text)));
+  return h(
+    "ul.legend",
+    Object.entries(entries).map(([text, kind]) => h("li", h(`i.swatch.${kind}`), text)),
+  );
 }
 
 /** What is used and offered of a total. `marks` are amounts by the class of their mark. */
@@ -70,18 +87,34 @@ export function meter(name, holder) {
   const [used, offered, total] = [holder.used, holder.offered, holder.total].map((it) => own(it, name) ?? 0);
   if (!total) return muted("–");
   const title = `${percent(used / total)} used, ${percent(offered / total)} offered`;
-  return h("span.meter", { title }, h("span", amount(name, used), muted(" / ", amount(name, total))), bar(used, offered, total));
+  return h(
+    "span.meter",
+    { title },
+    h("span", amount(name, used), muted(" / ", amount(name, total))),
+    bar(used, offered, total),
+  );
 }
 
 export function meters(holder) {
-  return facts(Object.fromEntries(resourceNames(holder.total).map((name) => [resourceTitle(name), meter(name, holder)])));
+  return facts(
+    Object.fromEntries(resourceNames(holder.total).map((name) => [resourceTitle(name), meter(name, holder)])),
+  );
 }
 
 /** Each column is its title, a function of a row, and maybe a class: `right`, or `wide` to hide it in a narrow window. */
 export function table(label, columns, rows) {
   const shown = columns.filter(Boolean);
-  const head = h("tr", shown.map(([title, , kind = ""]) => h(`th.${kind}`, { scope: "col" }, title)));
-  const body = rows.map((row) => h("tr", shown.map(([, cell, kind = ""]) => h(`td.${kind}`, cell(row)))));
+  const head = h(
+    "tr",
+    shown.map(([title, , kind = ""]) => h(`th.${kind}`, { scope: "col" }, title)),
+  );
+  const body = rows.map((row) =>
+    h(
+      "tr",
+      { "data-key": row.id ?? row.name },
+      shown.map(([, cell, kind = ""]) => h(`td.${kind}`, cell(row))),
+    ),
+  );
   return h("div.scroller", h("table", { "aria-label": label }, h("thead", head), h("tbody", body)));
 }
 
@@ -106,7 +139,10 @@ export function list(scope, kind, { fields = () => ({}), draw, none, size = 50, 
   const drawPage = (answer) => {
     const rows = answer[kind];
     if (!answer.total) return empty(typeof none === "function" ? none() : none);
-    return [rows.length ? draw(rows, answer) : empty("This page is past the end."), pager(answer.total, page(), size, key)];
+    return [
+      rows.length ? draw(rows, answer) : empty("This page is past the end."),
+      pager(answer.total, page(), size, key),
+    ];
   };
   return panel(scope, () => fetchPage({ ...fields(), offset: (page() - 1) * size, limit: size }), drawPage, options);
 }
@@ -118,7 +154,12 @@ function pager(total, page, size, key) {
       ? h("a.button", { href: changed({ [key]: to > 1 && to }) }, text)
       : h("a.button", { role: "link", "aria-disabled": "true", tabindex: -1 }, text);
   const range = page <= last && `${number((page - 1) * size + 1)}–${number(Math.min(page * size, total))} of `;
-  const steps = [step("First", 1), step("Previous", Math.min(page - 1, last)), step("Next", page + 1), step("Last", last)];
+  const steps = [
+    step("First", 1),
+    step("Previous", Math.min(page - 1, last)),
+    step("Next", page + 1),
+    step("Last", last),
+  ];
   return (last > 1 || page > 1) && h("nav.pager", { "aria-label": "Pages" }, muted(range, number(total)), steps);
 }
 
@@ -150,7 +191,10 @@ export function choice(scope, label, name, choices) {
   const offer = (pairs) => {
     const chosen = here().fields[name] ?? pairs[0][0];
     const all = pairs.some(([value]) => value === chosen) ? pairs : [...pairs, [chosen, chosen]];
-    patch(select, all.map(([value, title]) => h("option", { value }, title)));
+    patch(
+      select,
+      all.map(([value, title]) => h("option", { value }, title)),
+    );
     if (select.value !== chosen) select.value = chosen;
   };
   offer(choices);
@@ -165,7 +209,11 @@ export function filters(scope, ...names) {
   const box = h("span.chips");
   const chip = (name, value) =>
     h("a.chip", { href: changed({ [name]: "", page: "" }), title: "Remove this filter" }, `${name}: ${value} ×`);
-  const draw = () => patch(box, names.map((name) => here().fields[name] && chip(name, here().fields[name])));
+  const draw = () =>
+    patch(
+      box,
+      names.map((name) => here().fields[name] && chip(name, here().fields[name])),
+    );
   scope.onChange(draw);
   draw();
   return box;

@@ -9,7 +9,7 @@ import contextlib
 import re
 import stat
 from base64 import b64encode
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 from urllib.parse import quote
@@ -31,7 +31,8 @@ from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.net.bodies import slices
 from offerd.net.callers import Caller
 from offerd.net.http import Request, Response, Takeover, chunk
-from offerd.wire.codec import JSON
+from offerd.wire import ids
+from offerd.wire.codec import JSON, mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 
@@ -66,10 +67,10 @@ class SandboxApi:
     ) -> Response | Takeover:
         master, fields = self._master, request.query
         framework, listing = await _finish(tasks.find(self._access.view(master, request.caller), one(fields)))
-        task = pb.Task.FromString(listing.encoded)
+        task = mend_text(pb.Task.FromString(listing.encoded))
         agent = master.agents.get(task.agent_id.SerializeToString())
         if permits := self._access.permits(request.caller):
-            executor = agent.executor(framework.id, task.executor_id.SerializeToString()) if agent else None
+            executor = agent.executor(framework.id, ids.encode(task.executor_id.value)) if agent else None
             users = [task.user, *([(executor.spec.user or b"").decode(errors="replace")] if executor else [])]
             permits.require("access_sandboxes", [user or framework.info.user for user in users])
         if agent is None:
@@ -92,13 +93,15 @@ class SandboxApi:
             # Without the last chunk, the browser knows that it has not got all.
             with contextlib.closing(transport), contextlib.suppress(OfferdError):
                 transport.write(head.head("Transfer-Encoding: chunked", "Connection: close") + first)
-                async for piece in pieces:
-                    transport.write(piece)
-                    await self._drain(transport)
+                async with contextlib.aclosing(pieces):
+                    async for piece in pieces:
+                        await self._send(transport, piece)
 
         return Takeover(lambda transport: asyncio.create_task(copy(transport)).cancel)
 
-    async def _drain(self, transport: asyncio.Transport) -> None:
+    async def _send(self, transport: asyncio.Transport, data: bytes) -> None:
+        if not transport.is_closing():
+            transport.write(data)
         deadline = self._shell.loop.time() + self._shell.flags.request_timeout
         await asyncio.sleep(0)
         while transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
@@ -107,7 +110,7 @@ class SandboxApi:
             await asyncio.sleep(DRAIN_POLL_SECONDS)
 
 
-async def _pieces(file: _File) -> AsyncIterator[bytes]:
+async def _pieces(file: _File) -> AsyncGenerator[bytes, None]:
     async with file.link.open("/files/download", path=file.path) as response:
         async for data in response.chunks():
             yield chunk(data)
@@ -118,17 +121,16 @@ async def _browse(file: _File) -> Response:
     """A page of a folder, by name."""
     query, call = Query.of(file.fields), Call(type=Call.LIST_FILES, list_files=Call.ListFiles(path=file.path))
     infos = (await file.link.call(call)).list_files.file_infos
-    listing = {"total": len(infos), "files": list(map(_entry, query.cut(infos)))}
+    listing = {"total": len(infos), "files": [_entry(mend_text(info)) for info in query.cut(infos)]}
     return Response(200, msgspec.json.encode(listing), JSON.value, _INERT)
 
 
 def _entry(info: pb.FileInfo) -> Json:
-    path = info.path.decode(errors="replace") if isinstance(info.path, bytes) else info.path
     return {
-        "name": path.rpartition("/")[2],
+        "name": info.path.rpartition("/")[2],
         "mode": stat.filemode(info.mode & 0xFFFF),
         "size": info.size,
-        "owner": str(info.uid),
+        "owner": info.uid,
         "modified": info.mtime.nanoseconds / 1e9,
     }
 
@@ -147,7 +149,7 @@ async def _read(file: _File) -> Response:
 def _login(caller: Caller, form: dict[str, str]) -> dict[str, str]:
     """An agent on this machine trusts the master's user, unless it sees wrong credentials: so send empty ones."""
     principal, secret = form.get("agent_principal", ""), form.get("agent_secret", "")
-    if caller.is_trusted and not principal:
+    if caller.is_trusted and not (caller.principal or principal):
         return {}
     return {"Authorization": "Basic " + b64encode(f"{principal}:{secret}".encode()).decode()}
 

@@ -84,7 +84,8 @@ def state_of(framework: Framework) -> str:
 def task_counts(master: Master, framework: Framework) -> Iterator[tuple[str, int]]:
     """By state. Those that have ended are counted since this master was elected."""
     if not isinstance(master, RestrictedMaster) or master.permits.allow("view_tasks", framework.info.user):
-        yield from ((TASK_STATE_NAMES[state], count) for state, count in framework.task_counts.items() if count)
+        counts = framework.task_counts
+        yield from ((name, counts[state]) for state, name in TASK_STATE_NAMES.items() if counts.get(state))
 
 
 def _live(master: Master, query: Query) -> list[Framework]:

@@ -70,7 +70,7 @@ class Query:
         return not self.role or is_within(role, self.role)
 
     def finds(self, *texts: str) -> bool:
-        return any(self.search in text.lower() for text in texts)
+        return self.search in "\n".join(texts).lower()
 
     def rank(self, key: str, name: str) -> int:
         """How well `match` names the thing that has this ID and this name. Zero for not at all."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from offerd.master.records import Framework, Listing, Task
 from offerd.master.state import Master
-from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, keep, page
+from offerd.master.views.paged.paging import ITEMS_PER_STEP, Query, Steps, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import Json, labels_json, quantities_json, resources_json
@@ -22,6 +22,7 @@ from offerd.model.sandbox_paths import container_of, sandbox_of
 from offerd.model.services import address_of
 from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire import ids
+from offerd.wire.codec import mend_text
 from offerd.wire.documents import Pieces, json_object
 from offerd.wire.json_out import fragment
 from offerd.wire.proto import mesos_pb2 as pb
@@ -49,21 +50,20 @@ class Found(NamedTuple):
 
 def tasks(master: Master, query: Query) -> Pieces:
     groups = yield from _select(master, query)
-    chosen = yield from _newest(groups, query.offset + query.limit if query.limit else 0)
-    rows = (_row(master, *found) for found in query.cut(chosen))
-    yield from page("tasks", sum(len(group.listings) for group in groups), rows)
+    chosen = yield from _newest(groups, query.offset, query.limit)
+    yield from page("tasks", sum(len(it.listings) for it in groups), (_row(master, *found) for found in chosen))
 
 
 def task(master: Master, query: Query) -> Pieces:
     framework, listing = yield from find(master, query)
-    whole = pb.Task.FromString(listing.encoded)
+    whole = mend_text(pb.Task.FromString(listing.encoded))
     agent, container = master.agents.get(whole.agent_id.SerializeToString()), container_of(whole)
     image = whole.container.docker.image or whole.container.mesos.image.docker.name
     details = {
         "executor_id": whole.executor_id.value or None,
-        "labels": labels_json(whole.labels.SerializeToString()),
+        "labels": labels_json(_parse(listing).labels),
         "image": image or None,
-        "ports": resources_json(_resources(views.Task.FromString(listing.encoded))).get("ports"),
+        "ports": resources_json(_resources(_parse(listing))).get("ports"),
         "statuses": list(map(_status, whole.statuses)),
         "agent_url": f"{master.settings.agent_scheme}://{address_of(agent.pid)}" if agent else None,
         "sandbox": sandbox_of(whole),
@@ -75,7 +75,7 @@ def task(master: Master, query: Query) -> Pieces:
 def find(master: Master, query: Query) -> Steps[Found]:
     """The last task to have had this ID."""
     groups = yield from _select(master, Query(id=query.id, framework=query.framework))
-    if not (newest := (yield from _newest(groups, 1))):
+    if not (newest := (yield from _newest(groups, 0, 1))):
         raise NotFoundError(f"There is no task {ids.text(query.id)!r}. The master keeps only the last that have ended.")
     return newest[0]
 
@@ -120,9 +120,9 @@ def _tests_of_ended(query: Query, states: frozenset[int]) -> list[Callable[[List
     """What `_records` and `_live_listings` ask, for tasks of which only the listing is left."""
     tests: list[Callable[[Listing], bool]] = []
     if query.id:
-        tests.append(lambda it: query.id in it.encoded and _parse(it).task_id == query.id)
+        tests.append(lambda it: it.encoded.find(query.id) >= 0 and _parse(it).task_id == query.id)
     if query.agent:
-        tests.append(lambda it: query.agent in it.encoded and _parse(it).agent_id == query.agent)
+        tests.append(lambda it: it.encoded.find(query.agent) >= 0 and _parse(it).agent_id == query.agent)
     if not states >= TERMINAL_TASK_STATES:
         tests.append(lambda it: _parse(it).state in states)
     if query.role:
@@ -134,9 +134,9 @@ def _tests_of_all(master: Master, framework: Framework, query: Query) -> list[Ca
     tests: list[Callable[[Listing], bool]] = []
     match, search, user = query.match.encode(), query.search.encode(), framework.info.user
     if match:
-        tests.append(lambda it: match in it.encoded)
+        tests.append(lambda it: it.encoded.find(match) >= 0)  # Several times as fast as `in`.
     if search and search.isascii():  # Bytes know the letter case of nothing else.
-        tests.append(lambda it: search in it.encoded.lower())
+        tests.append(lambda it: it.encoded.lower().find(search) >= 0)
     if search:
         tests.append(lambda it: query.finds(*_id_and_name(it)))
     if isinstance(master, RestrictedMaster) and not master.permits.allow_all("view_tasks"):
@@ -144,7 +144,7 @@ def _tests_of_all(master: Master, framework: Framework, query: Query) -> list[Ca
     return tests
 
 
-def _newest(groups: Sequence[_Group], count: int) -> Steps[list[Found]]:
+def _newest(groups: Sequence[_Group], skipped: int, count: int) -> Steps[list[Found]]:
     def entry(number: int, index: int) -> tuple[bool, float, int, int]:
         group = groups[number]
         statuses = _parse(group.listings[index]).statuses
@@ -156,10 +156,12 @@ def _newest(groups: Sequence[_Group], count: int) -> Steps[list[Found]]:
     chosen: list[Found] = []
     while heap and len(chosen) < count:
         _, _, negated, index = heapq.heappop(heap)
-        chosen.append(Found(groups[-negated].framework, groups[-negated].listings[index]))
+        if (skipped := skipped - 1) < 0:
+            chosen.append(Found(groups[-negated].framework, groups[-negated].listings[index]))
         if index:
             heapq.heappush(heap, entry(-negated, index - 1))
-        yield b""
+        if skipped % ITEMS_PER_STEP == 0:
+            yield b""
     return chosen
 
 
@@ -181,7 +183,7 @@ def _row(master: Master, framework: Framework, listing: Listing) -> Json:
         "started": first.timestamp or None,
         "updated": last.timestamp or None,
         "healthy": last.healthy if last.HasField("healthy") else None,
-        "message": last.message,
+        "message": mend_text(last).message,
     }
 
 
