@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from offerd.allocator.demand import Demand
-from offerd.allocator.lanes import Lanes, Packed
+from offerd.allocator.lanes import CPUS_LANE, Lanes, Packed
 from offerd.allocator.records import Agent, Client
 from offerd.allocator.request import Anchor, Request
 from offerd.model.constraints import Facts
@@ -45,7 +45,7 @@ class Board:
         self._files: dict[tuple[Client, Anchor | None], dict[Packed, dict[Request, None]]] = {}
         self._smallest: dict[tuple[Client, Anchor | None], list[Packed]] = {}
         self._stale: dict[tuple[Client, Anchor | None], None] = {}
-        self._masks: dict[Anchor | None, dict[Packed, int]] = {}  # Whose smallest slots have each size.
+        self._masks: dict[Anchor | None, dict[int, dict[Packed, int]]] = {}  # Whose smallest slots, by cpus and size.
         self._last: tuple[Facts, Packed, list[tuple[Packed, int]]] | None = None
 
     def post(self, request: Request) -> None:
@@ -106,7 +106,8 @@ class Board:
         if last and not self._stale and last[0] is agent.facts and self._lanes.fits(agent.free_size, last[1]):
             groups = [last[2]]
         else:
-            groups = [self._masks[anchor].items() for anchor in self._anchors(agent)]
+            free_cpus, files = agent.free_size & CPUS_LANE, [self._masks[it] for it in self._anchors(agent)]
+            groups = [masks.items() for by_cpus in files for cpus, masks in by_cpus.items() if cpus <= free_cpus]
         free = agent.free_size | guards
         fitting = [entry for group in groups for entry in group if free - entry[0] & guards == guards]
         self._last = agent.facts, agent.free_size, fitting
@@ -125,11 +126,14 @@ class Board:
 
     def _index(self, key: tuple[Client, Anchor | None], smallest: list[Packed]) -> None:
         (client, anchor), self._last = key, None
-        masks = self._masks.setdefault(anchor, {})
+        by_cpus = self._masks.setdefault(anchor, {})
         for need in set(self._smallest.pop(key, ())).symmetric_difference(smallest):
+            masks = by_cpus.setdefault(need & CPUS_LANE, {})
             if mask := masks.pop(need, 0) ^ client.mask:
                 masks[need] = mask
+            elif not masks:
+                del by_cpus[need & CPUS_LANE]
         if smallest:
             self._smallest[key] = smallest
-        if not masks:
+        if not by_cpus:
             del self._masks[anchor]

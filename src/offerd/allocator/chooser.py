@@ -36,7 +36,7 @@ class Chooser:
         return self._cutter.usable(request.client, agent, pool)
 
     def _candidates(self, request: Request, likely: Iterable[Agent], available: Callable[[Agent], bool]) -> Placement:
-        survey, wanted, spare = self._survey, request.at_once, SPARE_CANDIDATES
+        survey, wanted, spare, hopeless = self._survey, request.at_once, SPARE_CANDIDATES, True
         possible, placement, seen = request.placement(), request.placement(), set()
         for agent in chain(likely, self._unplanned_first(request)):
             self.examined += 1
@@ -44,12 +44,13 @@ class Chooser:
                 continue
             seen.add(agent)
             slots = survey.capacity(request, agent)
-            possible.record(agent, slots)
+            if hopeless:
+                hopeless = possible.record(agent, slots).slots < wanted
             if slots and available(agent) and placement.record(agent, slots).slots >= wanted:
                 spare -= 1
             if not spare:
                 break
-        request.hopeless = possible.most() < wanted
+        request.hopeless = hopeless
         return placement
 
     def _unplanned_first(self, request: Request) -> Iterator[Agent]:

@@ -53,6 +53,7 @@ class Planner:
         self._put_off = 0  # Those that could not have one, until `_retry_at`.
         self._hopeless = 0  # Until agents change.
         self._retry_at = inf
+        self._review_at: float | None = inf  # Of the first plan that is due. None if plans have changed since.
 
     def follow(self, client: Client) -> None:
         """One of its requests began or ceased to wait."""
@@ -126,6 +127,7 @@ class Planner:
     def drop(self, plan: Plan) -> None:
         client = plan.request.client
         del self.plans[client]
+        self._review_at = None
         for agent in list(plan.slots):
             self._assign(plan, agent, 0)
         self._quotas.loosen(client.role)
@@ -138,12 +140,13 @@ class Planner:
                 self.drop(self.plans[client])
 
     def review(self) -> None:
-        now = self._agenda.now
+        if self.next_time() > (now := self._agenda.now):
+            return
         if self._retry_at <= now:
             for client in self._demand.members(self._put_off & self._demand.asking):
                 self.follow(client)
             self._put_off, self._retry_at, self.chooser.examined = 0, inf, 0
-        for client, plan in list(self.plans.items()):
+        for client, plan in list(self.plans.items()) if self.next_time() <= now else ():
             if self.plans.get(client) is not plan or plan.next_time() > now:
                 continue
             if plan.ends_at <= now:
@@ -152,9 +155,9 @@ class Planner:
                 self._leave_stuck_agents(plan)
 
     def next_time(self) -> float:
-        return (
-            min(self._retry_at, *(plan.next_time() for plan in self.plans.values())) if self.plans else self._retry_at
-        )
+        if self._review_at is None:
+            self._review_at = min([plan.next_time() for plan in self.plans.values()], default=inf)
+        return min(self._retry_at, self._review_at)
 
     def _waiting(self, client: Client) -> Request | None:
         requests = self._open.get(client, ())
@@ -216,7 +219,7 @@ class Planner:
             if agent.plan is not None:
                 self.drop(agent.plan)
             self._assign(plan, agent, count)
-        self.plans[client] = plan
+        self.plans[client], self._review_at = plan, None
         self._precedence.win_ties(client)
         self.follow(client)
         return True
@@ -229,7 +232,7 @@ class Planner:
             if not self._place(plan, list(plan.slots)):
                 plan.tried.clear()
         plan.progressed.clear()
-        plan.reviewed_at = self._agenda.now
+        plan.reviewed_at, self._review_at = self._agenda.now, None
 
     def _assign(self, plan: Plan, agent: Agent, slots: int) -> None:
         if slots or agent in plan.slots:

@@ -33,7 +33,9 @@ class Shares:
         """Follow the cluster's size and the time. True if every share must be taken afresh."""
         if self.half_life:
             now = self._clock.monotonic()
-            if now >= self._aged_at + max(self._settings.allocation_interval / 10, clients * AGING_SECONDS_PER_CLIENT):
+            interval = self._settings.allocation_interval
+            unnoticed = min(self.half_life * MAX_DRIFT, 10 * interval)  # So little decays meanwhile.
+            if now >= self._aged_at + max(interval / 10, unnoticed, clients * AGING_SECONDS_PER_CLIENT):
                 self._aged_at = now
                 return self._take_totals()
         if self.total == self._checked_for:
