@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from offerd.cli.formats import count
 from offerd.cli.options import Parser, checked
 from offerd.cli.progress import progress
 from offerd.cli.tables import print_json, print_table, say
@@ -157,6 +158,6 @@ def _print(scenario: "Scenario", results: Sequence["Result"]) -> None:
             say("Never started" + f" under {result.name}" * (len(results) > 1) + ":")
         for it in result.never_started[:MAX_STUCK]:
             whose = it.role if it.framework == it.role else f"{it.framework} in {it.role}"
-            say(f"  {whose}: {it.tasks:,} such as {it.example}. {it.reason}")
+            say(f"  {whose}: {count(it.tasks, 'task')} such as {it.example}. {it.reason}")
         if (more := len(result.never_started) - MAX_STUCK) > 0:
             say(f"  {more:,} more are in --json and --html.")

@@ -50,6 +50,15 @@ def test_options_of_a_csv_trace(simulate):
     assert (report["policies"][0]["seconds"], column(report["policies"][0], "finished")) == (1124, [2])
 
 
+def test_dates_as_a_spreadsheet_has_them(simulate):
+    local = replay(simulate, "submit,duration\n01.02.26 9:00,5\n02.02.26 9:00,5", date_format="%d.%m.%y %H:%M")
+    assert simulate(local)["seconds"] == 86405
+    assert simulate(replay(simulate, "submit (days),duration\n46000.25,5\n46001.25,5"))["seconds"] == 86405
+    notes = simulate.report(replay(simulate, "submit,duration,role\n46000.25,5,web\n46001.25,5,Web"))["notes"]
+    assert "head the column 'submit (days)'" in notes[0]
+    assert notes[1] == "'Web' and 'web' are spelled differently, so they are two roles."
+
+
 SWF = """; Version: 2.2
 1   0 5 100  4 -1 1024 -1 -1      -1 1 7  1 -1 1 -1 -1 -1
 2  10 0  50 -1 -1   -1  2 60 2097152 0 8  2 -1 1 -1 -1 -1
@@ -88,7 +97,7 @@ def test_a_swf_trace(simulate, name, content):
         ("t.csv", "submit,duration\n0,\n", "line 2, column 'duration': it is empty"),
         ("t.csv", "submit,duration\n0,1,5\n", "line 2: it has 3 cells, and the header 2"),
         ("t.csv", "submit;duration\n0;1,024\n", "could be for decimals or thousands"),
-        ("t.csv", "submit,duration\n01/02/2026 10:00,1\n", "day and month could be in either order"),
+        ("t.csv", "submit,duration\n01/02/2026 10:00,1\n", "for others, put date_format = "),
         ("t.csv", "submit,duration\n0,1\n2026-01-02,1\n", "some submit times are dates"),
         ("t.csv", "submit,duration,role\n0,1,my team\n", "line 2, column 'role': Role 'my team' contains white"),
         ("t.csv", 'submit,duration,note\n0,1,"open\n1,1,x\n', "line 2: a quote is not closed"),

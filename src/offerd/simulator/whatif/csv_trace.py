@@ -21,7 +21,7 @@ from offerd.simulator.whatif.numerals import Numerals
 from offerd.simulator.whatif.section import Section
 from offerd.simulator.whatif.workloads import RESOURCES
 
-KEYS = ("columns", "decimal")
+KEYS = ("columns", "decimal", "date_format")
 HEADER_LINES = 30  # Titles and comments may come before it.
 DELIMITERS = ",;\t|"
 
@@ -39,15 +39,17 @@ _DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")
 _LOCAL_DATE = re.compile(r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}\b")
 
 
-def _moment(text: str) -> float:
-    if _LOCAL_DATE.match(text):
-        raise ValueError("day and month could be in either order: expected a date such as 2026-03-31 14:05:00")
-    if not _DATE.match(text):
+def _moment(text: str, date_format: str = "") -> float:
+    if not (date_format or _DATE.match(text) or _LOCAL_DATE.match(text)):
         return values.seconds(text)
     try:
-        moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
-    except ValueError:
-        raise ValueError("expected a date such as 2026-03-31 14:05:00") from None
+        if date_format:
+            moment = datetime.strptime(text, date_format)
+        else:
+            moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
+    except (ValueError, re.error):
+        usual = 'such as 2026-03-31 14:05:00 (for others, put date_format = "%d/%m/%Y %H:%M" in [[traces]])'
+        raise ValueError(f"expected a date {f'of the form {date_format}' if date_format else usual}") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
@@ -94,7 +96,10 @@ def read_rows(section: Section, file: Path, text: str, resources: Collection[str
         "." if delimiter == "," else None,
         lambda: (cells[index] for _, cells in records() for index in counted if index < len(cells)),
     )
-    readers = [(column, lru_cache(4096)(partial(_read_cell, column, numerals))) for column in columns]
+    parsers = {column.name: partial(_read_cell, column, numerals) for column in columns}
+    if date_format := section.get("date_format", str):
+        parsers["submit"] = partial(_moment, date_format=date_format)
+    readers = [(column, lru_cache(4096)(parsers[column.name])) for column in columns]
     odd_quotes = text.count('"') % 2
     for line, cells in records():
         if odd_quotes and "\n" in cells[-1]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from offerd.client import Constraint
 from offerd.model.errors import InvalidError
 from offerd.model.resources import Resources
-from offerd.model.scalars import format_scalar, to_thousandths
+from offerd.model.scalars import UNIT, format_scalar, to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_AGENTS = 100_000
@@ -15,6 +15,7 @@ MAX_JOBS = 2_000_000
 MAX_TASKS = 1_000_000  # In one job.
 MAX_STARTS = 10_000_000  # Of tasks, where a gang counts as one.
 LOOKAHEAD = 16
+SIZED = ("mem", "disk")  # In megabytes.
 
 
 class Shape(NamedTuple):
@@ -27,8 +28,18 @@ class Shape(NamedTuple):
     same: str = ""
 
     def __str__(self) -> str:
-        size = ";".join(f"{name}:{format_scalar(amount)}" for name, amount in self.amounts)
+        size = in_words(dict(self.amounts))
         return " ".join([f"a gang of {self.gang} x {size}" if self.gang else size, *map(str, self.constraints)])
+
+
+def in_words(amounts: Mapping[str, int]) -> str:
+    """As a user would type them."""
+
+    def word(name: str, amount: int) -> str:
+        gigabytes, rest = divmod(amount, 1024 * UNIT)
+        return f"{gigabytes}G" if name in SIZED and gigabytes and not rest else format_scalar(amount)
+
+    return ";".join(f"{name}:{word(name, amount)}" for name, amount in sorted(amounts.items()))
 
 
 def amounts_of(sizes: Mapping[str, float]) -> tuple[tuple[str, int], ...]:

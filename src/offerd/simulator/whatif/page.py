@@ -12,6 +12,7 @@ from offerd.simulator.whatif.scenario import Scenario
 from offerd.simulator.whatif.summary import Cell, number, overview, percent, role_table, span
 
 COLOURS = ("#3b78d8", "#e8862e", "#2fa47a", "#d9506b", "#8d68cf", "#c2a323", "#35adc9", "#a06a4b", "#8b94a3")
+RESOURCE_COLOURS = ("#56637a", "#b455b8", "#7fae3a", "#b98f55")
 OTHERS = "(other roles)"
 ARROW = " \u2192 "
 
@@ -123,7 +124,7 @@ def _plots(body: Element, outcomes: Sequence[Outcome]) -> None:
     section("Tasks that wait", queues, time, Axis.of_numbers(max(longest, 5), number), True)
     if worst := max((result.cluster.wait.worst for result in results if result.cluster.wait), default=0):
         waits = by_role(lambda _, history: list(zip(history.wait_quantiles(_FRACTIONS), _FRACTIONS, strict=False)))
-        section("Started within so long", waits, Axis.of_time(worst), whole, False)
+        section("Tasks that started, by their wait", waits, Axis.of_time(worst), whole, False)
 
 
 def _grouped(outcomes: Sequence[Outcome]) -> list[dict[str, History]]:
@@ -151,7 +152,7 @@ def _use(result: Result, histories: Iterable[History]) -> list[Curve]:
             totals[name].include(series)
     return [
         Curve(name, colour, _points(result, totals[name], capacity))
-        for (name, capacity), colour in zip(result.capacity.items(), cycle(COLOURS))
+        for (name, capacity), colour in zip(result.capacity.items(), cycle(RESOURCE_COLOURS))
     ]
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from offerd.allocator import Quota, Settings
-from offerd.allocator.quota_rules import check_quotas, format_quantities
-from offerd.daemons.flag_values import integer, number
+from offerd.allocator.quota_rules import check_quotas
+from offerd.daemons.flag_values import integer, number, with_megabytes
 from offerd.daemons.master.flags import MasterFlags
 from offerd.model.resources import Quantities, Resources
 from offerd.model.roles import validate_role
 from offerd.model.text_forms import parse_attributes, parse_quantities, parse_resources, validate_weight
 from offerd.simulator.whatif import values
-from offerd.simulator.whatif.model import MAX_AGENTS, Machine
+from offerd.simulator.whatif.model import MAX_AGENTS, Machine, in_words
 from offerd.simulator.whatif.section import Section
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -76,7 +76,7 @@ class Policy:
         facts |= {f"weight of {role}": f"{weight:g}" for role, weight in self.weights.items() if weight != 1}
         for role, quota in self.quotas.items():
             parts = {f"guarantee of {role}": quota.guarantees, f"limit of {role}": quota.limits}
-            facts |= {name: format_quantities(amounts) for name, amounts in parts.items() if amounts}
+            facts |= {name: in_words(amounts) for name, amounts in parts.items() if amounts}
         return facts | {flag: text for flag, text in self.flags.items() if text not in ("", _DECLARED[flag].default)}
 
     def differences(self, other: "Policy") -> list[str]:
@@ -101,7 +101,7 @@ def _roles(section: Section) -> Iterator[tuple[str, Section]]:
 
 
 def _quantities(text: str) -> Quantities:
-    return parse_quantities(values.in_megabytes(text))
+    return parse_quantities(with_megabytes(text))
 
 
 def _checked(flag: str) -> Callable[[str], str]:
@@ -118,7 +118,7 @@ def _machines(group: Section, before: int) -> Iterator[Machine]:
     name, count = group.get("name", values.name, "agent"), group.get("count", integer(0, MAX_AGENTS), 1)
     if before + count > MAX_AGENTS:
         raise group.error("count", f"a simulation has at most {MAX_AGENTS:,} agents")
-    total = group.pairs("resources", lambda text: parse_resources(values.in_megabytes(text)))
+    total = group.pairs("resources", lambda text: parse_resources(with_megabytes(text)))
     if total is None or not total.scalars:
         raise group.error("resources", 'an agent needs some, such as "cpus:16;mem:64G"')
     if isinstance(group.table.get("attributes"), dict):

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
-from offerd.allocator.quota_rules import format_quantities
 from offerd.daemons.flag_values import integer
 from offerd.model.errors import InvalidError
 from offerd.model.roles import lineage
 from offerd.simulator.whatif import values
 from offerd.simulator.whatif.files import read_text
 from offerd.simulator.whatif.live import LIVE_SECONDS, Live, full_load
-from offerd.simulator.whatif.model import Workload
+from offerd.simulator.whatif.model import Workload, in_words
 from offerd.simulator.whatif.policy import POLICY_KEYS, Policy
 from offerd.simulator.whatif.section import Section, nearest
 from offerd.simulator.whatif.traces import read_trace
@@ -125,11 +125,15 @@ def _doubts(policies: list[Policy], workloads: list[Workload]) -> list[str]:
     for role in sorted({*policy.weights, *policy.quotas}.difference(busy)):
         if (first.weights.get(role), first.quotas.get(role)) != (policy.weights.get(role), policy.quotas.get(role)):
             doubts.append(f"Role {role!r} is changed, but has no work. {nearest(role, busy[:20])}")
+    spellings: dict[str, str] = {}
+    for role in sorted({*busy, *policy.weights, *policy.quotas}):
+        if (other := spellings.setdefault(normalize("NFKC", role).casefold().rstrip("."), role)) != role:
+            doubts.append(f"{other!r} and {role!r} are spelled differently, so they are two roles.")
     named = {name for quota in policy.quotas.values() for name in (*quota.guarantees, *quota.limits)}
     doubts += [f"Quota names {it!r}, which no agent has. {nearest(it, capacity)}" for it in sorted(named - {*capacity})]
     for name, total in capacity.items():
         promised = sum(quota.guarantees.get(name, 0) for role, quota in policy.quotas.items() if "/" not in role)
         if promised > total:
-            amounts = format_quantities({name: promised})
+            amounts = in_words({name: promised})
             doubts.append(f"The guarantees come to {amounts}, more than the cluster has. A master needs --force.")
     return doubts

@@ -35,7 +35,8 @@ def joined(cell: Cell, arrow: str = " -> ") -> str:
 def overview(results: Sequence[Result]) -> dict[str, Cell]:
     cells = {"agents": [it.settings["agents"] for it in results], "time": [span(it.seconds) for it in results]}
     for name in results[-1].capacity:
-        cells[f"use of {name}"] = [percent(it.cluster.use.get(name, 0)) for it in results]
+        if any(use := [it.cluster.use.get(name, 0) for it in results]):
+            cells[f"use of {name}"] = list(map(percent, use))
     if any(it.cluster.preempted for it in results):
         cells["cpu-hours lost to preemption"] = [number(it.cluster.lost_cpu_seconds / 3600) for it in results]
     return cells

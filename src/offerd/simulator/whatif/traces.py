@@ -14,6 +14,7 @@ from offerd.simulator.whatif.section import Section
 from offerd.simulator.whatif.workloads import FRAMEWORK_KEYS, NO_GANGS_IN_OFFERS, ONLY_FOR_GANGS, read_framework
 
 EARLIEST_DATE = 20 * 365 * 86400.0  # A later time is counted from 1970, and not from the start of the trace.
+SPREADSHEET_DAYS = (36526, 55000)  # How they count the days from 2000 to 2050.
 
 _KEYS = (*FRAMEWORK_KEYS, "file", "format", "start", "speed", "gang", "ignore")
 
@@ -54,6 +55,9 @@ def read_trace(section: Section, file: Path, policy: Policy, notes: list[str]) -
     origin = min(times) if max(times) > EARLIEST_DATE else 0.0
     if max(times) - origin > EARLIEST_DATE:
         raise InvalidError(f"{file}: some submit times are dates and some are not. Write them all in one way.")
+    if not is_swf and SPREADSHEET_DAYS[0] < min(times) <= max(times) < SPREADSHEET_DAYS[1]:
+        remedy = "If they are a spreadsheet's numbers for dates, head the column 'submit (days)'."
+        notes.append(f"{file.name}: the submit times, from {min(times):g}, are read as seconds. {remedy}")
     for workload in workloads.values():
         workload.jobs = [Job(start + (job.arrival - origin) / speed, *job[1:]) for job in workload.jobs]
     return list(workloads.values())

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from offerd.client import Constraint
 from offerd.daemons import flag_values
 from offerd.model.scalars import MAX_SCALAR
-from offerd.simulator.whatif.model import MAX_TASKS
+from offerd.simulator.whatif.model import MAX_TASKS, SIZED
 
 LONGEST = 100 * 365 * 86400.0
 
 _CLOCK = re.compile(r"(?:(\d{1,5})(?:-| days?,? ))?(\d{1,6}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _PART = re.compile(r"[\d.]+\s*[a-z]+\s*")
 _WORDS = re.compile(r"(s)econds?|(m)inutes?|(h)ours?")
-_SIZED = re.compile(r"\b((?:mem|disk)\s*(?:\([^()]*\))?\s*:)\s*([\d.]+\s*[a-zA-Z]+)(?![\w.])")
 
 amount = flag_values.number(0, MAX_SCALAR)
 task_count = flag_values.integer(1, MAX_TASKS)
@@ -49,17 +49,12 @@ def megabytes(text: str) -> float:
 
 
 def size_of(resource: str) -> Callable[[str], float]:
-    return megabytes if resource in ("mem", "disk") else amount
-
-
-def in_megabytes(resources: str) -> str:
-    """`cpus:4;mem:2G` as `cpus:4;mem:2048`."""
-    return _SIZED.sub(lambda match: f"{match[1]}{megabytes(match[2])}", resources)
+    return megabytes if resource in SIZED else amount
 
 
 def name(text: str) -> str:
-    if not (text and text.isprintable()):
-        raise ValueError("expected a name of printable characters")
+    if not text or _CONTROL.search(text):
+        raise ValueError("expected a name without control characters")
     return text
 
 
