@@ -346,3 +346,25 @@ def test_a_request_ends_idleness(rig):
     assert "idle" in scheduler.why()
     scheduler.request(request("cpus:9"))
     assert "idle" not in scheduler.why()
+
+
+def test_a_search_finds_the_one_agent_with_room_among_many(rig):
+    for _ in range(200):
+        rig.agent("cpus:1.99;mem:4096", settle=False)
+    roomy = rig.agent("cpus:4;mem:1000")
+    task = rig.subscribe("other", suppressed=True).run(roomy, "cpus:3")
+    scheduler = asker(rig, request("cpus:2;mem:1000"))
+    assert not scheduler.offers
+    scheduler.request()
+    rig.end(task)
+    scheduler.request(request("cpus:2;mem:1000"))
+    assert [offer.agent for offer in scheduler.offers] == [roomy]
+
+
+def test_a_gang_that_is_sent_again_still_knows_what_it_found(rig):
+    rig.agent()
+    gang = request("cpus:4", count=2, together=True)
+    scheduler = asker(rig, gang)
+    scheduler.request(gang, request("cpus:9"))
+    rig.agent()
+    assert {offer.agent for offer in scheduler.offers} == set(rig.agents)

@@ -5,13 +5,16 @@ the reason has gone. Sweeps that overlap share their steps.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
+from itertools import chain, islice
 from math import inf
 
+from offerd.allocator.lanes import Packed
 from offerd.allocator.records import Agent
 from offerd.allocator.settings import Settings
 from offerd.allocator.terms import meets
 from offerd.allocator.timetable import Timetable
+from offerd.allocator.vacancies import Vacancies
 from offerd.model.resources import Resources
 
 SHORT_SWEEP = 64  # A longer one for the same reason is repeated once an interval at most.
@@ -24,6 +27,7 @@ class Agenda:
         self.due: OrderedDict[Agent, None] = OrderedDict()
         self.parked: OrderedDict[Agent, None] = OrderedDict()
         self.crumbs: dict[Agent, None] = {}  # Parked with less free than the usual minimum.
+        self._vacancies = Vacancies()
         self._wakes: Timetable[Agent] = Timetable(self._interval)
         self._swept = 0
         self._sweeps: dict[Hashable, tuple[int, Callable[[], object], bool]] = {}
@@ -60,7 +64,7 @@ class Agenda:
 
     def park(self, agent: Agent) -> None:
         if meets(agent.free, self._minimum):
-            self.parked[agent] = None
+            self.parked[agent] = self._vacancies.unfiled[agent] = None
         else:
             self.crumbs[agent] = None
 
@@ -68,6 +72,7 @@ class Agenda:
         self.due.pop(agent, None)
         self.parked.pop(agent, None)
         self.crumbs.pop(agent, None)
+        self._vacancies.remove(agent)
         if agent.wakes_at < inf:
             self._wakes.discard(agent, agent.wakes_at)
             agent.wakes_at = inf
@@ -85,8 +90,16 @@ class Agenda:
     def parked_for(self, needed: Resources) -> Collection[Agent]:
         return self.parked if meets(needed, self._minimum) else [*self.parked, *self.crumbs]
 
+    def candidates(self, parked: Collection[Agent], need: Packed, first: int) -> Iterator[Agent]:
+        """Of `parked_for`. Most searches end among the first few, and must not pay for all the others."""
+        if parked is not self.parked or len(parked) <= first:
+            return iter(list(parked))
+        others = (agent for agent in self._vacancies.with_room_for(need) if agent in parked)
+        return chain(list(islice(parked, first)), others)
+
     def include_crumbs(self) -> None:
         self.parked.update(self.crumbs)
+        self._vacancies.unfiled.update(self.crumbs)
         self.crumbs.clear()
 
     def ring(self, most: int) -> None:

@@ -1,8 +1,8 @@
 """Answering requests. A new one searches the parked agents once; after that, agents that change come to it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cache
-from itertools import chain, islice
+from itertools import islice
 
 from offerd.allocator.agenda import Agenda
 from offerd.allocator.board import Board, Pile
@@ -138,10 +138,9 @@ class Matcher:
         agenda, need = self._agenda, request.need
         parked = agenda.parked_for(request.slot.resources)
         shortcut = self._survey.shortcut(request) if len(parked) > SCAN_SLICE else None
-        agents: Iterator[Agent | None] = shortcut or _lazy_copy(parked)
+        agents: Iterator[Agent | None] = shortcut or agenda.candidates(parked, need, SCAN_SLICE)
         while some := list(islice(agents, SCAN_SLICE)):
-            guards = self._lanes.guards
-            for agent in [it for it in some if it and (it.free_size | guards) - need & guards == guards]:
+            for agent in filter(None, some):
                 if self._lanes.fits(need, agent.free_size) and request.admits(agent) and not agenda.is_held(agent):
                     yield agent
             yield None
@@ -222,9 +221,3 @@ class Matcher:
             self._planner.drop(plan)
         request.found = None
         self._end_search(request)
-
-
-def _lazy_copy(agents: Collection[Agent]) -> Iterator[Agent]:
-    """Most searches end among the first few, and must not pay for a copy of all."""
-    ends = (SCAN_SLICE, None) if len(agents) > SCAN_SLICE else (None,)
-    return chain.from_iterable(list(islice(agents, end)) for end in ends)
