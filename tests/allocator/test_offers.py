@@ -313,3 +313,22 @@ def test_scattered_ports_merge_back_into_one_range(rig):
     assert set(scheduler.framework.used.members[PORTS]) == set(ports)
     rig.end(*tasks)
     assert agent.offered.members[PORTS].spans() == [(31000, 32000)]
+
+
+def test_a_framework_is_withdrawn_in_steps(rig):
+    for _ in range(40):
+        rig.agent()
+    leaving = rig.subscribe()
+    for offer in leaving.offers[:20]:
+        rig.allocator.decline(offer, FOREVER)
+    heir, held = rig.subscribe(), [20]
+    for _ in rig.allocator.withdraw_framework(leaving.framework):
+        rig.settle()
+        held.append(len(leaving.offers))
+    assert held[:21] == list(range(20, -1, -1))
+    assert len(heir.offers) == 40
+    heir.decline()
+    rig.allocator.deactivate_framework(heir.framework)
+    rig.allocator.activate_framework(leaving.framework)
+    rig.advance(2)
+    assert len(leaving.offers) == 40

@@ -1,6 +1,6 @@
 """The one class that the master calls."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from math import inf
 from typing import Any
 
@@ -95,6 +95,12 @@ class Allocator:
     def deactivate_framework(self, framework: Framework) -> None:
         """Its offers are rescinded, and its filters and requests are cleared."""
         self._change().roster.deactivate(framework)
+
+    def withdraw_framework(self, framework: Framework) -> Iterator[None]:
+        """`deactivate_framework` in steps, from the first of which it is inactive. Call that to finish at once."""
+        for _ in self._change().roster.withdraw(framework):
+            yield
+            self._change()
 
     def remove_framework(self, framework: Framework) -> None:
         """Its holdings are released."""

@@ -1,6 +1,7 @@
 """What clients have refused. As in Mesos, a filter stops offers of that agent that hold no more than was refused."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from offerd.allocator.agenda import Agenda
 from offerd.allocator.demand import Demand
@@ -49,8 +50,8 @@ class Filters:
             del client.refusals[refusal]
             self._lift(client, refusal)
 
-    def clear_client(self, client: Client) -> None:
-        for refusal in list(client.refusals):
+    def clear_client(self, client: Client, most: int | None = None) -> None:
+        for refusal in list(islice(reversed(client.refusals), most))[::-1]:
             self._drop(client, refusal)
 
     def clear_agent(self, agent: Agent, among: int = -1) -> None:

@@ -1,6 +1,6 @@
 """Frameworks, their clients, and the life of the roles that they are in."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
 from math import inf
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
 
 HALF_LIVES_REMEMBERED = 10  # How long a role that is out of use keeps its history.
+FILTERS_PER_STEP = 8
 MAX_SIBLINGS = 256  # Whose offers are looked at for one newcomer.
 
 
@@ -80,13 +81,23 @@ class Roster:
                 self._make_way(client)
 
     def deactivate(self, framework: Framework) -> None:
+        for _ in self.withdraw(framework):
+            pass
+
+    def withdraw(self, framework: Framework) -> Iterator[None]:
+        """`deactivate`, in steps."""
         parts = self._parts
         framework.active = False
         parts.matcher.replace(framework, [])
-        parts.desk.rescind(framework.offers)
         for client in framework.clients.values():
             parts.demand.update(client)
-            parts.filters.clear_client(client)
+        for offer in list(framework.offers):
+            parts.desk.rescind([offer])
+            yield
+        for client in list(framework.clients.values()):
+            while client.refusals and not framework.active:
+                parts.filters.clear_client(client, FILTERS_PER_STEP)
+                yield
 
     def remove(self, framework: Framework) -> None:
         self.deactivate(framework)

@@ -46,6 +46,7 @@ def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: st
         _drop_stream(master, framework)
     else:
         _drop_stream(master, framework, events.error("Framework failed over"))
+    master.allocator.deactivate_framework(framework.account)  # No offer of an earlier stream may outlast this.
     framework.stream, framework.pid = stream, pid
     framework.reregistered_at, framework.asked_at = master.clock.time(), master.clock.monotonic()
     if framework.recovered:
@@ -167,7 +168,7 @@ def _drop_stream(master: Master, framework: Framework, last_event: bytes | None 
         if last_event:
             stream.send(last_event)
         stream.close()
-        master.allocator.deactivate_framework(framework.account)
+        master.spread(master.allocator.withdraw_framework(framework.account))
 
 
 def _dismantle(master: Master, framework: Framework) -> Iterator[None]:
@@ -189,6 +190,7 @@ def _dismantle(master: Master, framework: Framework) -> Iterator[None]:
         if executor in framework.executors:
             remove_executor(master, executor)
         yield
+    yield from master.allocator.withdraw_framework(framework.account)
     master.allocator.remove_framework(framework.account)
     framework.account.owner = None
     master.watchers.framework_removed(framework)
