@@ -111,12 +111,13 @@ class _LooseKind(Kind):
             essence.disk.ClearField("volume")
             essence.disk.persistence.ClearField("principal")
         self._essence = (essence.SerializeToString(), unit)
+        self._hash = hash(self._essence)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _LooseKind) and self._essence == other._essence
 
     def __hash__(self) -> int:
-        return hash(self._essence)
+        return self._hash
 
 
 _kinds: WeakValueDictionary[tuple[bytes, int], Kind] = WeakValueDictionary()

@@ -1,7 +1,7 @@
 """What each offer operation does to resources. Master and agent apply the same conversion, so their books agree."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from offerd.model.errors import InvalidError, UnsupportedError
 from offerd.model.kinds import Kind, Source
@@ -11,6 +11,16 @@ from offerd.model.scalars import to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
 
 Operation = pb.Offer.Operation
+
+# Where the details of each type of operation hold resources.
+_RESOURCE_FIELDS: dict[Any, list[tuple[str, bool]]] = {
+    field: [
+        (it.name, it.is_repeated)
+        for it in (field.message_type.fields if field.message_type else ())
+        if it.message_type is pb.Resource.DESCRIPTOR
+    ]
+    for field in Operation.DESCRIPTOR.fields
+}
 
 
 class Conversion(NamedTuple):
@@ -49,10 +59,12 @@ def conversion_of(operation: Operation) -> Conversion:
 
 
 def resources_in(operation: Operation) -> Iterator[pb.Resource]:
-    for _, details in operation.ListFields():
-        for field, value in details.ListFields() if hasattr(details, "ListFields") else ():
-            if field.message_type is pb.Resource.DESCRIPTOR:
-                yield from value if field.is_repeated else [value]
+    for field, details in operation.ListFields():
+        for name, is_repeated in _RESOURCE_FIELDS[field]:
+            if is_repeated:
+                yield from getattr(details, name)[:]
+            elif details.HasField(name):
+                yield getattr(details, name)
 
 
 def needs_checkpoint(kind: Kind) -> bool:
