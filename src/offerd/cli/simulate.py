@@ -24,6 +24,8 @@ EXAMPLES = (
     " offerd simulate --from-master --limit 'batch=cpus:100;mem:400G'"
 )
 
+_OF_ROLES = ("guarantee", "limit", "weight")
+
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
@@ -74,6 +76,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         options.scenario, options.from_master = Path(options.from_master), ""
     if not options.scenario and options.from_master is None:
         parser.error("name a scenario, or give --from-master")
+    for key in _OF_ROLES:
+        if len(dict(pairs := getattr(options, key))) < len(pairs):
+            parser.error(f"--{key} names a role twice; several resources go together, as in 'web=cpus:8;mem:16G'")
     if options.html and options.html.suffix.lower() not in (".html", ".htm"):  # It might be the scenario.
         parser.error(f"--html takes the name of a file to write, such as report.html, not {str(options.html)!r}")
     if options.html and not options.html.parent.is_dir():
@@ -106,7 +111,7 @@ def _read(options: argparse.Namespace) -> "Scenario":
     from offerd.simulator.whatif.scenario import Question, read_scenario
 
     roles: dict[str, dict[str, str]] = {}
-    for key in ("guarantee", "limit", "weight"):
+    for key in _OF_ROLES:
         for role, value in getattr(options, key):
             roles.setdefault(role, {})[key] = value
     policy = dict(options.set) | ({"allocator": options.allocator} if options.allocator else {})

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from offerd.daemons.flag_values import number
 from offerd.simulator.whatif.section import Section
+from offerd.simulator.whatif.values import LONGEST
 
 Draw: TypeAlias = Callable[[], float]
 Parse: TypeAlias = Callable[[str], float]
@@ -38,7 +39,7 @@ def read_draw(section: Section, key: str, parse: Parse, seed: str, default: floa
     if len(kinds := [kind for kind in _PARAMETERS if kind in table]) != 1:
         raise table.error("", f"name exactly one of {', '.join(_PARAMETERS)}, as in {{ exponential = 30 }}")
     draw = _distribution(table.allow(kinds[0], *_PARAMETERS[kinds[0]], "min", "max"), kinds[0], parse, random)
-    lowest, highest = table.get("min", parse, 0.0), table.get("max", parse, inf)
+    lowest, highest = table.get("min", parse, 0.0), table.get("max", parse, inf if "choice" in table else LONGEST)
     if lowest > highest:
         raise table.error("", "'min' is above 'max'")
     return lambda: min(max(draw(), lowest), highest)

@@ -12,9 +12,11 @@ from offerd.model.resources import Resources
 from offerd.model.roles import lineage
 from offerd.simulator.clock import Process, Timeline
 from offerd.simulator.whatif.backlog import Line, Waiting
-from offerd.simulator.whatif.frameworks import Framework, OfferTaker, Requester
+from offerd.simulator.whatif.framework import Framework
 from offerd.simulator.whatif.model import Job, Workload
+from offerd.simulator.whatif.offer_taker import OfferTaker
 from offerd.simulator.whatif.policy import Policy
+from offerd.simulator.whatif.requester import Requester
 from offerd.wire import ids
 
 STEPS_PER_REPORT = 500

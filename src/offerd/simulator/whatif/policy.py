@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from offerd.allocator import Quota, Settings
@@ -57,13 +58,12 @@ class Policy:
             machines += _machines(group, len(machines))
         for role, table in _roles(section.section("roles")):
             if "weight" in table:
-                with table.blaming("weight"):
-                    weights[role] = validate_weight(role, table.parse("weight", table.table["weight"], number()))
+                weights[role] = table.get("weight", partial(_weight, role), 1.0)
             given = {"guarantees": table.pairs("guarantee", _quantities), "limits": table.pairs("limit", _quantities)}
             if changes := {name: amounts for name, amounts in given.items() if amounts is not None}:
                 quotas[role] = replace(self.quotas.get(role, Quota()), **changes)
         table = section.section("policy").allow(*FLAGS)
-        flags = {flag: table.parse(flag, value, _checked(flag)) for flag, value in table.table.items()}
+        flags = {flag: table.parse(flag, ",".join(table.each(flag, str)), _checked(flag)) for flag in table.table}
         with section.blaming("roles"):
             check_quotas(quotas, self.quotas, {}, lambda role: {}, force=True)
         return replace(
@@ -98,6 +98,10 @@ def _roles(section: Section) -> Iterator[tuple[str, Section]]:
         ):
             raise table.error("", f'unknown key {child!r}. For a role below it, write [roles."{name}/{child}"]')
         yield section.parse(name, name, validate_role), table.allow(*_ROLE_KEYS)
+
+
+def _weight(role: str, text: str) -> float:
+    return validate_weight(role, number()(text))
 
 
 def _quantities(text: str) -> Quantities:

@@ -11,7 +11,7 @@ from offerd.model.roles import lineage
 from offerd.model.scalars import UNIT, to_float
 from offerd.simulator.whatif.backlog import Line, need_of
 from offerd.simulator.whatif.engine import Engine
-from offerd.simulator.whatif.frameworks import Framework
+from offerd.simulator.whatif.framework import Framework
 
 POINTS = 240  # In a series over time.
 MAX_EXPLAINED = 200  # Frameworks. Each explanation looks at thousands of agents.
@@ -213,5 +213,9 @@ def _why(framework: Framework, line: Line) -> tuple[str, str]:
     allocator.request(framework.account, [need_of(line.shape).message])
     reasons = [it for it in allocator.why_framework(framework.account)["reasons"] if it["code"] != "waiting"]
     causes = sorted((it for it in reasons if it["code"] in _CAUSES), key=lambda it: _CAUSES.index(it["code"]))
-    chosen = causes[: 1 if causes and causes[0]["code"] == "limit" else 2] or reasons[:1] or [{"code": "waiting", "message": "The simulation ended first."}]
+    chosen = (
+        causes[: 1 if causes and causes[0]["code"] == "limit" else 2]
+        or reasons[:1]
+        or [{"code": "waiting", "message": "The simulation ended first."}]
+    )
     return chosen[0]["code"], " ".join(it["message"] for it in chosen)

@@ -47,6 +47,8 @@ def read_workloads(sections: list[Section], seed: int, until: float) -> list[Wor
     workloads: dict[str, Workload] = {}
     jobs = starts = 0
     for section in sections:
+        if "count" in section:
+            raise section.error("", "unknown key 'count'. Did you mean 'jobs', or the 'tasks' of each job?")
         workload = read_framework(section.allow(*FRAMEWORK_KEYS, *_JOB_KEYS, *_PLACEMENT_KEYS))
         name, number = workload.name, 1
         while workload.name in workloads:
