@@ -56,6 +56,14 @@ def test_a_live_cluster_gives_agents_reservations_weights_quota_and_flags(simula
     assert (column(before, "started"), column(after, "started")) == ([1, 7], [2, 6])
 
 
+@pytest.mark.parametrize(("teams", "shown"), [(3, 3), (12, 9)])
+def test_the_plots_of_many_roles_go_by_their_parents(simulate, teams, shown):
+    loads = [hungry(f"team{number % teams}/role{number}", tasks=1) for number in range(24)]
+    assert simulate.run(toml("cpus:24", *loads, until=60), "--html", "report.html")[0] == 0
+    names = set(re.findall(r"<polygon[^>]*><title>(.*?)</title>", Path("report.html").read_text()))
+    assert (len(names), "team0" in names, "(other roles)" in names) == (shown, True, teams > shown)
+
+
 def test_the_page_in_a_browser(simulate):
     from playwright.sync_api import sync_playwright
 

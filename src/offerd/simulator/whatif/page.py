@@ -29,7 +29,8 @@ def render(scenario: Scenario, outcomes: Sequence[Outcome]) -> str:
     add(head, "title", f"{scenario.title}: offerd simulation")
     add(head, "style", files(__package__).joinpath("page.css").read_text("utf-8"))
     add(body, "h1", scenario.title)
-    add(body, "p", f"An offerd simulation with seed {scenario.seed}: {ARROW.join(it.name for it in results)}.")
+    compared = f": {ARROW.join(it.name for it in results)}" * (len(results) > 1)
+    add(body, "p", f"An offerd simulation with seed {scenario.seed}{compared}.")
     for note in scenario.notes:
         add(body, "p", note)
     if differences := scenario.policies[0].differences(scenario.policies[-1]):
@@ -128,19 +129,22 @@ def _plots(body: Element, outcomes: Sequence[Outcome]) -> None:
 
 
 def _grouped(outcomes: Sequence[Outcome]) -> list[dict[str, History]]:
-    """The roles with the most work, and the rest as one, since colours can tell only a few apart."""
-    first = outcomes[0]
-
-    def bulk(role: str) -> float:
-        history = first.histories[role]
-        return sum(history.held["cpus"].values()) + sum(history.queue.values())
-
-    shown = sorted(sorted(first.histories, key=bulk, reverse=True)[: len(COLOURS) - 1])
+    """Colours can tell only a few roles apart. Many go by their ancestors, and those with least work as one."""
+    histories, most = outcomes[0].histories, len(COLOURS) - 1
+    names = {role: role for role in histories}
+    for depth in range(max(role.count("/") for role in histories), 0, -1):
+        coarser = {role: "/".join(role.split("/")[:depth]) for role in histories}
+        if len(set(names.values())) > most and len(set(coarser.values())) > 1:
+            names = coarser
+    bulk = defaultdict[str, float](float)
+    for role, history in histories.items():
+        bulk[names[role]] += sum(history.held["cpus"].values()) + sum(history.queue.values())
+    shown = sorted(sorted(bulk, key=bulk.__getitem__, reverse=True)[:most])
     groups = []
     for outcome in outcomes:
-        group = {role: outcome.histories[role] for role in shown}
-        for role in sorted(outcome.histories.keys() - group.keys()):
-            group.setdefault(OTHERS, History(outcome.result.seconds)).include(outcome.histories[role])
+        group = {name: History(outcome.result.seconds) for name in [*shown, *[OTHERS] * (len(bulk) > most)]}
+        for role, history in outcome.histories.items():
+            group[names[role] if names[role] in shown else OTHERS].include(history)
         groups.append(group)
     return groups
 

@@ -213,9 +213,6 @@ def _why(framework: Framework, line: Line) -> tuple[str, str]:
     allocator.request(framework.account, [need_of(line.shape).message])
     reasons = [it for it in allocator.why_framework(framework.account)["reasons"] if it["code"] != "waiting"]
     causes = sorted((it for it in reasons if it["code"] in _CAUSES), key=lambda it: _CAUSES.index(it["code"]))
-    chosen = (
-        causes[: 1 if causes and causes[0]["code"] == "limit" else 2]
-        or reasons[:1]
-        or [{"code": "waiting", "message": "The simulation ended first."}]
-    )
-    return chosen[0]["code"], " ".join(it["message"] for it in chosen)
+    first, *others = causes or reasons or [{"code": "waiting", "message": "The simulation ended first."}]
+    chosen = [first] if first["code"] == "limit" else [first, *others[:1]]
+    return first["code"], " ".join(it["message"] for it in chosen)
