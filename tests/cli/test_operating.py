@@ -86,15 +86,16 @@ def test_a_name_stays_text(offerd):
 
 def test_agents_and_frameworks(offerd, shared):
     assert offerd("agents").rows == [
-        ["node-one.localhost", "active", "2/4", "3G/4G", "0/4G", "2", "rack:r1;level:3", shared.one.id],
-        ["node-two.localhost", "active", "0/3", "0/2G", "0/4G", "0", "-", shared.two.id],
+        ["node-one.localhost", shared.one.id, "active", "2/4", "3G/4G", "0/4G", "2", "rack:r1;level:3"],
+        ["node-two.localhost", shared.two.id, "active", "0/3", "0/2G", "0/4G", "0", "-"],
     ]
     assert offerd("agents -q --search rack:r1").out == shared.one.id + "\n"
     assert offerd("agents", shared.two.id).rows[-1] == ["db", "cpus:1", "-"]
     [row] = offerd("frameworks").rows
-    assert row[:3] + row[4:7] == ["site", "active", "eng/web", "2", "cpus:2;mem:3G", "50%"]
+    assert row[:4] + row[5:8] == [shared.site.id, "site", "active", "eng/web", "2", "cpus:2;mem:3G", "50%"]
     assert "2 running, 1 failed" in offerd("frameworks s").out
-    assert offerd("frameworks site --json").json["id"] == shared.site.id
+    assert offerd("agents S1 -q").out == shared.two.id + "\n"
+    assert offerd("frameworks 0000 --json").json["id"] == shared.site.id
 
 
 def test_roles_are_a_tree(offerd):
@@ -141,6 +142,7 @@ def test_reservations_and_volumes(offerd):
         ("ps --framework=", Exit.USAGE, "empty"),
         ("ps --master=a:b", Exit.USAGE, "host:port"),
         ("reserve node-t db mem:2X", Exit.USAGE, "'2X'"),
+        ("reserve node-t cpus:1 mem:1G", Exit.USAGE, "the role"),
         ("ps nothing", Exit.NOT_FOUND, "offerd ps --all"),
         ("drain node-one nowhere --yes", Exit.NOT_FOUND, "offerd agents"),
         ("roles nobody", Exit.NOT_FOUND, "no role"),
@@ -156,7 +158,7 @@ def test_reservations_and_volumes(offerd):
 def test_a_failure_has_its_own_code_and_changes_nothing(offerd, line, code, words):
     failed = offerd(line, code=code)
     assert (failed.out, words in failed.err) == ("", True), failed.err
-    assert [row[1] for row in offerd("agents").rows] + [row[2] for row in offerd("ps").rows] == [
+    assert [row[2] for row in offerd("agents").rows] + [row[2] for row in offerd("ps").rows] == [
         *["active"] * 2,
         *["running"] * 2,
     ]
@@ -167,6 +169,10 @@ def test_a_master_that_is_not_there_names_the_remedy(offerd):
         deaf.bind(("127.0.0.1", 0))
         failed = offerd(f"ps --master=127.0.0.1:{deaf.getsockname()[1]}", code=Exit.UNREACHABLE)
     assert "connection refused" in failed.err and "offerd local" in failed.err
+
+
+def test_an_agent_is_not_taken_for_a_master(offerd, shared):
+    offerd(f"ps --master={shared.one.address}", code=Exit.REFUSED)
 
 
 def test_kill(offerd, shared):
@@ -204,7 +210,7 @@ def test_an_agent_leaves_service_and_returns(offerd, shared):
     assert state() == "active"
 
     assert "Tore down" in offerd("teardown slow --yes").out
-    assert [row[:2] for row in offerd("frameworks -a --search slow").rows] == [["slow", "completed"]]
+    assert [row[1:3] for row in offerd("frameworks -a --search slow").rows] == [["slow", "completed"]]
     offerd("drain node-t --mark-gone --yes")
     assert offerd("agents -q").out == shared.one.id + "\n"
     offerd("mark-gone node-o --yes")

@@ -23,7 +23,7 @@ GROUPS = {
         "teardown": "End a framework, with all its tasks.",
     },
     "Share the cluster": {
-        "roles": "Draw the tree of roles, with their weights, quota, use and share.",
+        "roles": "Draw the tree of roles, with weight, quota, use and share.",
         "quota": "List, set or remove the guarantees and limits of roles.",
         "weights": "List or set the weights of roles.",
         "reserve": "List reservations, or reserve part of an agent for a role.",
@@ -39,13 +39,13 @@ GROUPS = {
         "mark-gone": "Remove agents from the cluster for good.",
     },
     "Set up": {
-        "local": "Keep a master, agents and the dashboard running on this machine.",
+        "local": "Run a master, agents and the dashboard on this machine.",
         "master": "Run the master daemon, with the flags of mesos-master.",
         "agent": "Run the agent daemon, with the flags of mesos-agent.",
         "init-security": "Make the CA, certificates and credentials for a cluster.",
-        "import": "Copy the registry of a running Mesos master, before taking its place.",
-        "registry": "Copy a registry between a work directory, ZooKeeper and a backup file.",
-        "completion": "Print the script with which bash, zsh or fish completes these commands.",
+        "import": "Copy a running Mesos master's registry, to take its place.",
+        "registry": "Copy a registry between a work directory, ZooKeeper and a file.",
+        "completion": "Print the script for completion in bash, zsh or fish.",
     },
 }
 COMMANDS = {name: summary for group in GROUPS.values() for name, summary in group.items()}
@@ -132,5 +132,5 @@ def _help() -> str:
     return (
         "usage: offerd COMMAND [OPTIONS]\n\n"
         "A cluster manager that takes the place of Apache Mesos.\n\n"
-        f"{groups}'offerd COMMAND --help' describes a command, and 'offerd --version' prints the version."
+        f"{groups}'offerd COMMAND --help' describes a command, and --version prints the version."
     )

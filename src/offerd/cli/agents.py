@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from offerd.cli import formats
-from offerd.cli.operating import limit_of, operate, print_one, print_page
+from offerd.cli.operating import limit_of, operate, print_one, print_page, shown_id
 from offerd.cli.options import Parser
 from offerd.cli.tables import print_fields, print_table
 from offerd.client.lookup import find_agent
@@ -34,11 +34,11 @@ async def _show(operator: Operator, options: argparse.Namespace) -> None:
 def _print_agents(agents: Page[AgentRecord]) -> None:
     names = ["cpus", *["gpus"] * any("gpus" in agent.total for agent in agents), "mem", "disk"]
     rows = (
-        (it.hostname or it.id, it.state, *(_use(it, name) for name in names), str(it.tasks), _attributes(it), it.id)
+        (it.hostname, shown_id(it.id), it.state, *(_use(it, name) for name in names), str(it.tasks), _attributes(it))
         for it in agents
     )
-    headings = ("HOSTNAME", "STATE", *map(str.upper, names), "TASKS", "ATTRIBUTES", "ID")
-    print_table(headings, rows, spare=("ID", "ATTRIBUTES", "DISK"))
+    headings = ("HOSTNAME", "ID", "STATE", *map(str.upper, names), "TASKS", "ATTRIBUTES")
+    print_table(headings, rows, spare=("DISK", "ATTRIBUTES", "ID"))
 
 
 def _print_agent(agent: AgentDetail) -> None:

@@ -4,10 +4,9 @@ import argparse
 import asyncio
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import argcomplete
-from argcomplete.completers import ChoicesCompleter
 
 from offerd.cli import COMMANDS, command_main
 from offerd.cli.options import Parser
@@ -48,8 +47,7 @@ def answer_shell() -> None:
 
 
 def complete(parser: argparse.ArgumentParser) -> None:
-    # Where nothing is offered, the shell goes on to the names of files.
-    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=ChoicesCompleter([]))
+    argcomplete.autocomplete(parser, always_complete_options=False)
 
 
 def live_names(kinds: str, prefix: str, parsed_args: argparse.Namespace, **_: object) -> dict[str, str]:
@@ -77,10 +75,16 @@ async def _fetch(operator: "Operator", kind: str, prefix: str) -> tuple[dict[str
     listing = getattr(operator, f"{kind}s")
     # The first has no name that goes on from a whole one, and the second may be full of those that start otherwise.
     pages = [await listing(**{how: prefix}, limit=MAX_NAMES) for how in ("match", "search")[: 1 + bool(prefix)]]
-    names: dict[str, str] = {}
+    live: dict[str, str] = {}
+    ended: dict[str, str] = {}
     for row in (row for page in pages for row in page):
         name = row.hostname if kind == "agent" else row.name
-        state = row.state.removeprefix("TASK_").lower()
         usual, other = (row.id, name) if kind == "task" else (name or row.id, row.id)
-        names.setdefault(usual if usual.startswith(prefix) else other, state)
-    return names, all(len(page) == page.total for page in pages)
+        if (word := usual if usual.startswith(prefix) else other).startswith(prefix):
+            (ended if _has_ended(row) else live).setdefault(word, row.state.removeprefix("TASK_").lower())
+    # Those that have ended come last, and are offered only where no live one fits.
+    return live or ended, all(len(page) == page.total or (live and _has_ended(page[-1])) for page in pages)
+
+
+def _has_ended(row: Any) -> bool:
+    return bool(row.state == "completed" or getattr(row, "ended", False))

@@ -15,9 +15,9 @@ def confirm(options: argparse.Namespace, deed: str) -> None:
         return
     if not (os.isatty(0) and os.isatty(2)):
         raise NotConfirmedError(f"This would {deed}. There is no terminal to ask on, so add --yes to go ahead.")
-    print(f"This will {printable(deed)}. Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
     before, answer = signal.signal(signal.SIGINT, signal.default_int_handler), b""  # asyncio's would not end the read.
     try:
+        print(f"This will {printable(deed)}. Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
         answer = sys.stdin.buffer.readline()
     finally:
         signal.signal(signal.SIGINT, before)

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from offerd.cli import formats
-from offerd.cli.operating import limit_of, operate, print_one, print_page
+from offerd.cli.operating import limit_of, operate, print_one, print_page, shown_id
 from offerd.cli.options import Parser
 from offerd.cli.tables import print_fields, print_table
 from offerd.client.lookup import find_framework
@@ -37,6 +37,7 @@ async def _show(operator: Operator, options: argparse.Namespace) -> None:
 def _print_frameworks(frameworks: Page[FrameworkRecord]) -> None:
     rows = (
         (
+            shown_id(it.id),
             it.name,
             it.state,
             ",".join(it.roles),
@@ -45,12 +46,11 @@ def _print_frameworks(frameworks: Page[FrameworkRecord]) -> None:
             formats.amounts(it.used),
             formats.percent(it.share),
             formats.age(it.registered),
-            it.id,
         )
         for it in frameworks
     )
-    headings = ("NAME", "STATE", "ROLES", "USER", "TASKS", "USE", "SHARE", "AGE", "ID")
-    print_table(headings, rows, spare=("ID", "USER", "AGE", "USE"))
+    headings = ("ID", "NAME", "STATE", "ROLES", "USER", "TASKS", "USE", "SHARE", "AGE")
+    print_table(headings, rows, spare=("USER", "AGE", "USE"))
 
 
 def _print_framework(framework: FrameworkDetail) -> None:

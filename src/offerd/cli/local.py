@@ -35,15 +35,15 @@ async def _serve(cluster: LocalCluster) -> None:
 async def _announce_and_watch(cluster: LocalCluster) -> signal.Signals:
     await cluster.ready()
     print(
-        f"The cluster is up at {cluster.master}, with its logs and sandboxes in {cluster.directory}.\n"
-        f"Its dashboard is at http://{cluster.master}/\n"
-        f"{_invitation(cluster.master)}\n"
-        "Ctrl-C stops it.",
+        f"The cluster is up at {cluster.master}, until Ctrl-C stops it.\n"
+        f"  Dashboard           http://{cluster.master}/\n"
+        f"  Logs and sandboxes  {cluster.directory}\n"
+        f"{_invitation(cluster.master)}",
         flush=True,
     )
     await cluster.failure()
 
 
 def _invitation(master: str) -> str:
-    setting = f"export OFFERD_MASTER={master}; " * (default_master() != master)
-    return f"In another terminal, try: {setting}offerd run -- echo hello"
+    setting = f"  export OFFERD_MASTER={master}\n" * (default_master() != master)
+    return f"In another terminal, try:\n{setting}  offerd run -- echo hello"

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from offerd.cli.exits import TimedOutError, UsageError
 from offerd.cli.options import DEFAULT_ROWS
 from offerd.cli.tables import note, print_json, printable
+from offerd.client.lookup import short_id
 from offerd.client.operator import Operator
 from offerd.client.records import Page
 from offerd.model.errors import InvalidError
@@ -26,6 +28,11 @@ def operate(options: argparse.Namespace, work: Callable[[Operator, argparse.Name
             return await work(operator, options)
 
     return asyncio.run(connected())
+
+
+def shown_id(whole: str) -> str:
+    """Of an agent or a framework, in a table."""
+    return short_id(whole) if sys.stdout.isatty() else whole
 
 
 def limit_of(options: argparse.Namespace) -> int | None:

@@ -11,6 +11,7 @@ from offerd.client.lookup import find_agent
 from offerd.client.operator import Operator
 
 _USAGE = "offerd reserve [OPTIONS] [AGENT [ROLE RESOURCE...]]"
+_RESOURCES = ("cpus:", "gpus:", "mem:", "disk:", "ports:")  # A role may have a colon, but here the role was left out.
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -21,7 +22,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_master()
     parser.add_json()
     options = parser.parse_intermixed_args(arguments)
-    if options.role and not options.resources:
+    if options.role and (not options.resources or options.role.startswith(_RESOURCES)):
         parser.error("give the agent, the role and what to reserve, as in: offerd reserve AGENT web cpus:2 mem:1G")
     operate(options, _reserve)
     return 0

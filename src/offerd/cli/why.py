@@ -41,9 +41,11 @@ def _sentence(reason: dict[str, Any], subject: dict[str, Any]) -> str:
 async def _ask(operator: Operator, options: argparse.Namespace) -> dict[str, Any]:
     try:
         return await operator.why(options.name)
-    except NotFoundError:
-        if not await operator.frameworks(match=options.name, limit=1):
-            raise
-    if (framework := await find_framework(operator, options.name)).state == "completed":
+    except NotFoundError as unknown:
+        try:
+            framework = await find_framework(operator, options.name)
+        except NotFoundError:
+            raise unknown from None
+    if framework.state == "completed":
         raise NotFoundError(f"Framework {framework.name!r} has completed, so it waits for nothing.")
     return await operator.why(framework.id)

@@ -1,13 +1,26 @@
 """Finding a task, an agent or a framework by what a person types: its ID, its name, or the start of either."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from offerd.client.operator import Operator
-from offerd.client.records import AgentRecord, FrameworkRecord, TaskDetail, TaskRecord
+from offerd.client.records import AgentRecord, FrameworkRecord, Page, TaskDetail, TaskRecord
 from offerd.model.errors import AmbiguousError, InvalidError, NotFoundError
+
+R = TypeVar("R", AgentRecord, FrameworkRecord)
 
 MAX_SHOWN = 10
 MAX_RUNS = 200  # Of one task's ID, that are looked through.
+
+# A master gives out IDs that all start with its own. What sets them apart is the end: `S12` or `0012`.
+_SHORT_ID = re.compile(r"S[0-9]+|[0-9]{4,}")
+
+
+def short_id(whole: str) -> str:
+    """Of an agent or a framework."""
+    end = whole.rpartition("-")[2]
+    return end if _SHORT_ID.fullmatch(end) else whole
 
 
 async def find_task(operator: Operator, text: str, framework_id: str = "") -> TaskRecord:
@@ -23,7 +36,11 @@ async def find_task(operator: Operator, text: str, framework_id: str = "") -> Ta
     if len(distinct) == 1:
         return distinct.popitem()[1]
     is_one_id = len({task_id for _, task_id in distinct}) == 1
-    rows = [(it.id, it.name, it.state, it.framework_name, it.framework_id) for it in distinct.values()]
+    rows = [
+        (it.id, it.name, it.state.removeprefix("TASK_").lower(), f"on {it.hostname or it.agent_id}")
+        + (f"of {it.framework_name} ({it.framework_id})",) * is_one_id
+        for it in distinct.values()
+    ]
     count = page.total if len(distinct) == len(page) else len(distinct)
     raise _ambiguous(text, count, "tasks", "Choose a --framework" if is_one_id else "Give more of the ID", rows)
 
@@ -35,7 +52,7 @@ async def locate_task(operator: Operator, text: str, framework: str | None = Non
 
 
 async def find_agent(operator: Operator, text: str) -> AgentRecord:
-    page = await operator.agents(match=_given(text, "agent"), limit=MAX_SHOWN)
+    page = await _matches(operator.agents, _given(text, "agent"), lambda it: it.hostname)
     if not page:
         raise NotFoundError(f"No agent's hostname or ID starts with {text!r}. 'offerd agents' lists them.")
     if page.total > 1:
@@ -46,14 +63,24 @@ async def find_agent(operator: Operator, text: str) -> AgentRecord:
 
 async def find_framework(operator: Operator, text: str) -> FrameworkRecord:
     """One that is live is meant rather than any that have completed."""
-    page = await operator.frameworks(match=_given(text, "framework"), limit=MAX_SHOWN)
+    page = await _matches(operator.frameworks, _given(text, "framework"), lambda it: it.name)
     if not page:
         raise NotFoundError(f"No framework's name or ID starts with {text!r}. 'offerd frameworks --all' lists them.")
     meant = [it for it in page if it.state != "completed"] or page.items
     if len(meant) > 1:
         count = page.total if len(meant) == len(page) else len(meant)
-        raise _ambiguous(text, count, "frameworks", "Give its ID", [(it.name, it.state, it.id) for it in meant])
+        rows = [(it.id, it.name, it.state, ",".join(it.roles)) for it in meant]
+        raise _ambiguous(text, count, "frameworks", "Give the ID, or the number that ends it", rows)
     return meant[0]
+
+
+async def _matches(listing: Callable[..., Awaitable[Page[R]]], text: str, name_of: Callable[[R], str]) -> Page[R]:
+    """A short ID counts for more than the start of anything, and for less than a whole ID or name."""
+    page = await listing(match=text, limit=MAX_SHOWN)
+    if _SHORT_ID.fullmatch(text) and not any(text in (it.id, name_of(it)) for it in page):
+        meant = [it for it in await listing(search=f"-{text}") if short_id(it.id) == text]
+        return Page(meant, len(meant)) if meant else page
+    return page
 
 
 def _given(text: str, kind: str) -> str:

@@ -19,6 +19,8 @@ T = TypeVar("T")
 async def read(link: MasterLink, name: str, fields: Mapping[str, str | int]) -> object:
     query = Query.of({key: str(value) for key, value in fields.items()})
     state = codec.mend_text((await link.call(Call(type=Call.GET_STATE))).get_state)
+    if not state.HasField("get_agents"):  # An agent answers the same call.
+        raise NotFoundError(f"The state of {(await link.leader.url()).authority} has no list of agents")
     records = StateRecords(state, link.login.scheme)
     if name == "roles":
         roles = _roles((await link.get("/master/roles"))["roles"], records, query)

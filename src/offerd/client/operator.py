@@ -24,7 +24,7 @@ from offerd.client.records import (
     TaskRecord,
     Volume,
 )
-from offerd.model.errors import InvalidError
+from offerd.model.errors import InvalidError, NotFoundError
 
 if TYPE_CHECKING:
     from offerd.client.cluster_events import ClusterEvent
@@ -221,7 +221,10 @@ class Operator(MasterLink):
         given: dict[str, str | int] = {key: value for key, value in query.items() if value}
         given |= {"offset": offset, "limit": 2**31 - 1 if limit is None else limit}
         answer: Any = msgspec.defstruct("Answer", [("total", int), (name, list[row])])  # type: ignore[valid-type]
-        page = await self._read(name, answer, given)
+        try:
+            page = await self._read(name, answer, given)
+        except NotFoundError as error:
+            raise InvalidError(f"{error}. Check that this is a master's address, and not an agent's.") from None
         return Page(getattr(page, name), page.total)
 
     async def _read(self, name: str, kind: type[T], query: Mapping[str, str | int]) -> T:

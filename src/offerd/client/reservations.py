@@ -75,7 +75,7 @@ async def reserve(link: MasterLink, agent_id: str, role: str, text: str) -> None
     reservation = pb.Resource.ReservationInfo(type=pb.Resource.ReservationInfo.DYNAMIC, role=role, principal=principal)
     resources = to_messages(parse_plain(text).map_kinds(lambda kind: kind.with_reservations([reservation])))
     call = Call.ReserveResources(agent_id=pb.AgentID(value=agent_id), resources=resources)
-    await link.call(Call(type=Call.RESERVE_RESOURCES, reserve_resources=call))
+    await _change(link, Call(type=Call.RESERVE_RESOURCES, reserve_resources=call), "unreserved")
 
 
 async def unreserve(link: MasterLink, agent_id: str, role: str, text: str | None) -> None:
@@ -87,7 +87,7 @@ async def unreserve(link: MasterLink, agent_id: str, role: str, text: str | None
         )
     resources = to_messages(held if text is None else _take(held, parse_plain(text), role))
     call = Call.UnreserveResources(agent_id=pb.AgentID(value=agent_id), resources=resources)
-    await link.call(Call(type=Call.UNRESERVE_RESOURCES, unreserve_resources=call))
+    await _change(link, Call(type=Call.UNRESERVE_RESOURCES, unreserve_resources=call), "reserved")
 
 
 async def create_volume(link: MasterLink, agent_id: str, role: str, volume_id: str, size: float, path: str) -> None:
@@ -107,7 +107,7 @@ async def create_volume(link: MasterLink, agent_id: str, role: str, volume_id: s
     volume.disk.volume.CopyFrom(pb.Volume(container_path=path, mode=pb.Volume.RW))
     volumes = to_messages(Resources.of([(kind_of(volume, amount), amount)]))
     call = Call.CreateVolumes(agent_id=pb.AgentID(value=agent_id), volumes=volumes)
-    await link.call(Call(type=Call.CREATE_VOLUMES, create_volumes=call))
+    await _change(link, Call(type=Call.CREATE_VOLUMES, create_volumes=call), "reserved")
 
 
 async def destroy_volume(link: MasterLink, agent_id: str, role: str, volume_id: str) -> None:
@@ -122,6 +122,14 @@ def parse_plain(text: str) -> Resources:
     if not resources or any(kind.reserved for kind in resources.kinds()):
         raise InvalidError(f"Write resources as cpus:2;mem:1G, above zero and with no role, and not as {text!r}.")
     return resources
+
+
+async def _change(link: MasterLink, call: Call, source: str) -> None:
+    try:
+        await link.call(call)
+    except ConflictError as error:
+        remedy = f"This takes only what is {source} and used by no task, on an agent that is connected."
+        raise ConflictError(f"{str(error).rstrip('.')}. {remedy}") from None
 
 
 def _take(held: Resources, wanted: Resources, role: str) -> Resources:
