@@ -10,7 +10,7 @@ import offerd
 from harness.cluster import MESOS, OFFERD, Cluster
 from harness.waiting import TIMEOUT
 from offerd.client import cluster_events as events
-from offerd.client.records import LIVE_STATES, Machine, Maintenance
+from offerd.client.records import LIVE_STATES
 from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire.proto.master_pb2 import Call
 
@@ -92,8 +92,8 @@ def test_reservations_carry_the_principal_and_any_may_undo_them(operate, shared)
 
 def test_maintenance(operate):
     async def work(operator):
-        one, two, start = Machine("one"), Machine("two", "192.0.2.2"), int(time.time())
-        await operator.set_maintenance([Maintenance(one, start, 60), Maintenance(two, start, None)])
+        one, two, start = offerd.Machine("one"), offerd.Machine("two", "192.0.2.2"), int(time.time())
+        await operator.set_maintenance([offerd.Maintenance(one, start, 60), offerd.Maintenance(two, start, None)])
         await operator.start_maintenance([two])
         listed = [(it.machine, round(it.start), it.seconds, it.down) for it in await operator.maintenance()]
         assert listed == [(one, start, 60, False), (two, start, None, True)]
