@@ -112,6 +112,13 @@ async def test_files_variables_and_other_resources(master, tmp_path):
 
 
 @in_loop
+async def test_an_executor_that_just_exits_gives_its_task_no_exit_code(master):
+    async with Scheduler(master) as scheduler:
+        [task] = await scheduler.submit(Request(**SMALL), Command(["true"], executor=True)).wait()
+        assert (task.state, task.exit_code) == ("TASK_FAILED", None)
+
+
+@in_loop
 async def test_a_group_falls_together(master):
     async with Scheduler(master) as scheduler:
         async for offer in scheduler.offers():

@@ -157,6 +157,23 @@ async def test_a_later_scheduler_takes_over_tasks_by_their_names(system, tmp_pat
         await fresh.tear_down()
 
 
+@in_loop
+async def test_tasks_of_an_agent_that_returns_late_are_taken_over_too(system, tmp_path, monkeypatch):
+    monkeypatch.setattr("offerd.client.scheduler.RECONCILE_SECONDS", 0.1)
+    monkeypatch.setattr("offerd.client.scheduler.LONGEST_SEARCH_PAUSE_SECONDS", 0.1)
+    async with Scheduler(system.master.address, id_file=tmp_path / "id") as earlier:
+        before = await running(earlier.submit(Request(**SMALL, count=2), order("stay"), name="web"), 2)
+    system.agent.kill()
+    await asyncio.to_thread(system.master.restart)
+    async with Scheduler(system.master.address, id_file=tmp_path / "id", keep_tasks=False) as later:
+        job = later.submit(Request(cpus=100), order("stay"), name="web")  # Only an old task can fill its place.
+        assert not job.live
+        await asyncio.to_thread(system.agent.start)
+        [task] = await running(job)
+        assert (task.index, task.id in map(_id, before), job.waiting) == (0, True, 0)
+        await until(lambda: system.master.task_states().keys() & map(_id, before) == {task.id})
+
+
 def _id(task):
     return task.id
 

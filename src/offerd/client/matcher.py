@@ -5,6 +5,7 @@ Mesos or has answered with something unusable, the role is revived and tasks are
 """
 
 import asyncio
+import math
 import random
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
@@ -43,7 +44,9 @@ class Matcher:
         self._asking: asyncio.TimerHandle | None = None
         self._next_ask = 0.0
         self._requested = self._has_launched = False
+        self._launches_until_ask = math.inf  # Finite while more waits than one call could ask for.
         self._revived: set[str] = set()
+        self._newly_read: set[str] = set()  # A new loop must see what earlier ones have refused.
 
     def reset(self) -> None:
         """Offers, requests and revivals all end with the connection."""
@@ -57,6 +60,8 @@ class Matcher:
     def close(self) -> None:
         self._backlog.clear()
         self._tray.close()
+        for offer in self._in_hand:
+            offer.answer()
         self.reset()
 
     def recount(self, job: RequestedJob) -> None:
@@ -65,8 +70,9 @@ class Matcher:
 
     def take_turns(self) -> None:
         """Call this now and then, so that lines that cannot be served do not keep those behind from being asked for."""
-        if self._backlog.overflows and not self._has_launched:
-            self._backlog.rotate()
+        if self._launches_until_ask < math.inf:
+            if not self._has_launched:
+                self._backlog.rotate()
             self._ask_soon()
         self._has_launched = False
 
@@ -92,6 +98,7 @@ class Matcher:
 
     async def read(self, roles: Sequence[str], refuse_seconds: float) -> AsyncGenerator[Offer, None]:
         self._tray.readers.update(roles)
+        self._newly_read.update(roles)
         self._ask_soon()
         try:
             while lot := await self._tray.next(roles):
@@ -117,11 +124,17 @@ class Matcher:
         self._send_declines()  # Their filters must not outlast the revival.
         self._asking, lines = None, list(self._backlog.front())
         self._next_ask = self._loop.time() + PAUSE_SECONDS_PER_LINE * len(lines)
+        asked = sum(min(line.waiting, MAX_COUNT) for line in lines)
+        is_all = not self._backlog.overflows and asked == sum(line.waiting for line in lines)
+        self._launches_until_ask = math.inf if is_all else asked / 2
         requests = [line.message() for line in lines if line.uses_requests]
         if requests or self._requested:
             self._subscription.send(Call(type=Call.REQUEST, request=Call.Request(requests=requests)))
         self._requested = bool(requests)
-        if roles := self._wanting_offers():
+        roles = {line.role for line in lines if not line.uses_requests}
+        roles |= {role for role in +self._tray.readers if role in self._newly_read or role not in self._revived}
+        self._newly_read.clear()
+        if roles:
             self._revived |= roles
             self._subscription.send(Call(type=Call.REVIVE, revive=Call.Revive(roles=sorted(roles))))
         self._match_held()
@@ -164,7 +177,7 @@ class Matcher:
         places = line.first.find_places(lots, line.waiting)
         if line.first.request.gang and len(places) < line.waiting:
             return places
-        needs_new_request, start = self._backlog.overflows or line.waiting > MAX_COUNT, 0
+        start = 0
         while start < len(places) and line.waiting:
             job = line.first
             own = places[start : start + job.waiting]
@@ -181,7 +194,8 @@ class Matcher:
             start += len(own)
         if places:
             self._has_launched = True
-            if needs_new_request:
+            self._launches_until_ask -= len(places)
+            if self._launches_until_ask <= 0:
                 self._ask_soon()
         return []
 

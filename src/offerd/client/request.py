@@ -66,7 +66,7 @@ class Request:
     disk: float | str = 0
     gpus: int = 0
     ports: int = 0
-    resources: Mapping[str, float] = field(default_factory=dict)  # Other scalars that agents declare, by name.
+    resources: Mapping[str, float] = field(default_factory=dict, hash=False)  # Other scalars, by name.
     count: int = 1
     constraints: Sequence[Constraint] = ()
     gang: bool = False  # All tasks start together, or none does.
@@ -81,6 +81,7 @@ class Request:
             raise InvalidError(f"A job has 1 to {MAX_COUNT:,} tasks, not {self.count!r}.")
         if not all(isinstance(it, Constraint) for it in self.constraints):
             raise InvalidError("Constraints are a list such as [Constraint('rack', 'r1')].")
+        object.__setattr__(self, "constraints", tuple(self.constraints))  # The caller may go on to change its list.
         if "" in (self.one_per, self.same):
             raise InvalidError("The name that spreads or joins tasks is empty. Give an attribute, or hostname.")
         if not self.quantities:

@@ -92,6 +92,8 @@ class Task:
         """As a shell reports it, so 128 plus the number of a fatal signal. None if the command did not get to end."""
         if self.succeeded:
             return 0
+        if self.reason == "REASON_EXECUTOR_TERMINATED":  # The message tells how the executor ended, maybe with 0.
+            return None
         if exited := _EXITED.search(self.message):
             return int(exited[1])
         if (signalled := _SIGNALLED.search(self.message)) and signalled[1] in _SIGNALS:

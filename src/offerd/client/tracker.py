@@ -60,8 +60,10 @@ class Tracker:
         self._unconfirmed.add(task.id)
         if job_id not in self.jobs:
             self.add(RecoveredJob(job_id))
-        self._hand_over(task, self.jobs[job_id])
-        self._on_update(task)
+        job = self.jobs[job_id]
+        self._hand_over(task, None if _is_gang(job) else job)  # Its peers are gone, or will not know of it.
+        if task.id in self._owners:
+            self._on_update(task)
 
     def kill_job(self, job_id: str) -> None:
         if (job := self.jobs.get(job_id)) and not job.killed:
@@ -125,7 +127,7 @@ class Tracker:
         if status.state not in TERMINAL_TASK_STATES:
             self._abandoned.add(task_id)
         self._retire_if_done(job)
-        if task and task.exit_code is None and isinstance(job, RequestedJob) and job.request.gang:
+        if task and task.exit_code is None and _is_gang(job):
             self.kill_job(job.id)  # The others would wait for a peer that never came, or has vanished.
 
     def _hand_over(self, task: Task, job: TrackedJob | None) -> None:
@@ -148,6 +150,10 @@ class Tracker:
 
     def _send_kill(self, task_id: str) -> None:
         self._subscription.send(Call(type=Call.KILL, kill=Call.Kill(task_id=pb.TaskID(value=task_id))))
+
+
+def _is_gang(job: TrackedJob) -> bool:
+    return isinstance(job, RequestedJob) and job.request.gang
 
 
 def _will_be_told_more(task: Task, status: pb.TaskStatus) -> bool:
