@@ -77,10 +77,13 @@ def time_pages(port: int, chromium: str) -> None:
     ):
         for view, sign in PAGES.items():
             with it.new_page() as page:
-                start = time.perf_counter()
+                meters, start = page.context.new_cdp_session(page), time.perf_counter()
+                meters.send("Performance.enable", {"timeDomain": "threadTicks"})
                 page.goto(f"http://127.0.0.1:{port}/#/{view}")
                 page.wait_for_selector(sign)
-                print(f"{'page /#/' + view:32} {(time.perf_counter() - start) * 1e3:10.0f} ms until it shows")
+                wall, metrics = time.perf_counter() - start, meters.send("Performance.getMetrics")["metrics"]
+                (cpu,) = (metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
+                print(f"page /#/{view:12} shows after {wall * 1e3:5.0f} ms, with {cpu * 1e3:4.0f} ms of its own CPU")
 
 
 async def main(scale: float) -> None:

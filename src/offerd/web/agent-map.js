@@ -6,7 +6,8 @@ import { amount, counted, percent, sum } from "./format.js";
 import { here, href } from "./route.js";
 import { badge, card, choice, empty, muted, picked, problem, resourceChoices, toneOf } from "./widgets.js";
 
-const MAX_GROUPS = 48;
+const MAX_GROUPS = 200;
+const LARGE_GROUP = 600; // One with more agents takes the whole width.
 const SIZES = [
   [60, 36],
   [300, 24],
@@ -82,7 +83,7 @@ function figure([title, cells]) {
   const summary = `${counted(cells.length, "agent")}, ${percent(sum(cells.map((cell) => cell.used)) / (total || 1))} used`;
   const label = `${title}: ${summary}. The list below has each agent.`;
   return h(
-    "figure",
+    cells.length > LARGE_GROUP ? "figure.large" : "figure",
     h("figcaption", h("span", title), muted(summary)),
     h("canvas", { role: "img", "aria-label": label }),
   );

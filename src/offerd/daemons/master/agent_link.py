@@ -69,6 +69,8 @@ class AgentLink:
                 else:
                     await loop.create_connection(lambda: protocol, sock=await _dial(self._address))
                 return Connection(reader, await opened)
+        except ConnectionRefusedError:
+            raise BrokenError("it is not running, or its port is closed to the master") from None
         except OSError as error:
             raise BrokenError(error.strerror or str(error) or "it does not answer") from None
 
