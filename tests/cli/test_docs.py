@@ -15,7 +15,7 @@ from harness.waiting import TIMEOUT, eventually
 DOCS = Path(__file__).parents[2] / "docs"
 SECTIONS = {
     f"{page}: {section.splitlines()[0]}": section
-    for page in ("command-line.md", "roles-and-quota.md")
+    for page in ("../README.md", "command-line.md", "roles-and-quota.md")
     for section in (DOCS / page).read_text().split("\n## ")
     if "```console" in section
 }
@@ -56,13 +56,18 @@ def test_console_examples(terminal, section):
     for block in blocks(SECTIONS[section], "console"):
         for step in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
             check(terminal, *step.split("\n", 1))
+    if "```python" in SECTIONS[section]:
+        check_programs(terminal, SECTIONS[section])
 
 
 def test_python_examples(terminal):
-    """Each prints what the block after it shows."""
-    page = (DOCS / "operator-client.md").read_text()
     terminal.start_local("--resources", "cpus:4;mem:4G")
     assert terminal.start("run", "--name=web", "sh", "-c", "echo up; sleep 100").stdout.readline() == b"up\n"
-    for program, expected in zip(blocks(page, "python"), blocks(page, "text"), strict=True):
+    check_programs(terminal, (DOCS / "operator-client.md").read_text())
+
+
+def check_programs(terminal, text):
+    """Each prints what the block after it shows."""
+    for program, expected in zip(blocks(text, "python"), blocks(text, "text"), strict=True):
         done = terminal.run("-c", program, program=[sys.executable])
         assert matches(expected, done.stdout), done.stdout + done.stderr
