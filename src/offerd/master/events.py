@@ -1,9 +1,10 @@
 """The events that schedulers get, as protobuf bytes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from offerd.master.settings import HEARTBEAT_SECONDS
-from offerd.wire.framing import field, fields
+from offerd.wire.framing import CACHED_HEADS, field, field_head, fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Event
 
@@ -38,7 +39,13 @@ def rescind_inverse_offer(offer_id: bytes) -> bytes:
 
 
 def update(status: bytes) -> bytes:
-    return _UPDATE + field(Event.UPDATE_FIELD_NUMBER, field(Event.Update.STATUS_FIELD_NUMBER, status))
+    return _update_head(len(status)) + status
+
+
+@lru_cache(CACHED_HEADS)
+def _update_head(length: int) -> bytes:
+    inner = field_head(Event.Update.STATUS_FIELD_NUMBER, length)
+    return _UPDATE + field_head(Event.UPDATE_FIELD_NUMBER, len(inner) + length) + inner
 
 
 def operation_update(status: pb.OperationStatus) -> bytes:

@@ -23,9 +23,15 @@ STALLED_SUBSCRIBER_BACKLOG_BYTES = 4 << 20
 
 @cache
 def _framer(encoding: Encoding, event: Any) -> Callable[[bytes], bytes]:
-    """It remembers the last event, which may go to many subscribers in a row."""
+    """An event may go to many subscribers in a row, so the last one is remembered if it took work to encode."""
+    if encoding is not JSON:
+        return _frame
     encode = encoding.encoder(event)
-    return lru_cache(1)(lambda data: chunk(recordio.encode(encode(data))))
+    return lru_cache(1)(lambda data: _frame(encode(data)))
+
+
+def _frame(record: bytes) -> bytes:
+    return chunk(recordio.encode(record))
 
 
 class RecordStream:
