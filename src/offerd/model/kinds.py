@@ -25,7 +25,7 @@ class Kind:
         self.type = resource.type
         # A volume or a mounted disk is used whole. Its size is part of its kind, and amounts are multiples of that.
         self.unit = unit
-        self.roles = tuple(reservation.role for reservation in resource.reservations)
+        self.roles = tuple([reservation.role for reservation in resource.reservations[:]])
         self.role = self.roles[-1] if self.roles else DEFAULT_ROLE
         self.reserved = bool(self.roles)
         self.refined = len(self.roles) > 1
@@ -52,7 +52,9 @@ class Kind:
     @cached_property
     def popped(self) -> "Kind":
         """Without its last reservation."""
-        return self.with_reservations(self.message().reservations[:-1])
+        resource = self.message()
+        del resource.reservations[-1:]
+        return kind_of(resource, self.unit)
 
     @cached_property
     def unreserved(self) -> "Kind":
@@ -104,8 +106,8 @@ class _LooseKind(Kind):
     def __init__(self, resource: pb.Resource, template: bytes, unit: int) -> None:
         super().__init__(resource, template, unit)
         essence = self.message()
-        for reservation in essence.reservations:
-            if reservation.labels.labels:
+        for reservation in essence.reservations[:]:
+            if len(reservation.labels.labels) > 1:
                 reservation.labels.labels.sort(key=lambda label: (label.key, label.value))
         if self.volume_id is not None:
             essence.disk.ClearField("volume")
