@@ -57,6 +57,11 @@ class Response:
             if (received := received + await self._receive()) > MAX_HEAD_BYTES:
                 raise BrokenError("its answer is not HTTP")
 
+    def be_lenient(self) -> None:
+        """For a server that may be a shell script, whose lines end without a CR."""
+        if self._parser:
+            self._parser.set_dangerous_leniencies(lenient_headers=True, lenient_optional_cr_before_lf=True)
+
     def release(self) -> None:
         self._parser = None  # It refers back to this.
 
@@ -106,7 +111,8 @@ class Connection:
         self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], patience: float | None
     ) -> Response:
         """POST the body, or GET without one. `patience` is the longest silence to bear in the answer."""
-        lines = [f"{'GET' if body is None else 'POST'} {url.raw_path_qs} HTTP/1.1", f"Host: {url.raw_authority}"]
+        host = url.host_port_subcomponent
+        lines = [f"{'GET' if body is None else 'POST'} {url.raw_path_qs} HTTP/1.1", f"Host: {host}"]
         lines += (f"{name}: {value}" for name, value in headers.items())
         if isinstance(body, bytes):
             lines.append(f"Content-Length: {len(body)}")

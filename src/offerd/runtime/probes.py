@@ -1,12 +1,20 @@
 """HTTP and TCP checks, made by the agent itself: no process is started for one."""
 
 import asyncio
-import importlib
+import ssl
 from collections.abc import Callable
-from functools import partial
+from contextlib import closing
+from functools import cache, partial
 from typing import NamedTuple
 
+from yarl import URL
+
 from offerd.agent.probing import Endpoint
+from offerd.net.outbound import BrokenError, Connection, Response
+
+MAX_REQUESTS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
+_HEADERS = {"Accept": "*/*", "User-Agent": "offerd", "Connection": "close"}
 
 
 class _Probe(NamedTuple):
@@ -37,9 +45,36 @@ async def _connect(endpoint: Endpoint) -> int | None:
 
 async def _get(endpoint: Endpoint) -> int | None:
     """As in Mesos, redirects are followed and the task's certificate is not verified. The body is not read."""
-    # Most agents never need the library, and importing it would hold the event loop.
-    aiohttp = await asyncio.to_thread(importlib.import_module, "aiohttp")
     host = "[::1]" if endpoint.ipv6 else "127.0.0.1"
-    url = f"{endpoint.scheme}://{host}:{endpoint.port}/{endpoint.path.removeprefix('/')}"
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session, session.get(url, ssl=False) as answer:
-        return int(answer.status)
+    url = URL(f"{endpoint.scheme}://{host}:{endpoint.port}/{endpoint.path.removeprefix('/')}")
+    for _ in range(MAX_REQUESTS):
+        response = await _head_of(url)
+        if response.status not in _REDIRECTS or not response.headers.get("location"):
+            return response.status
+        url = url.join(URL(response.headers["location"].encode("latin-1").decode(errors="replace")))
+        if url.scheme not in ("http", "https") or not url.host:
+            break
+    return None
+
+
+async def _head_of(url: URL) -> Response:
+    """Only the check's own timeout limits the wait."""
+    tls = _unverified_tls() if url.scheme == "https" else None
+    with closing(Connection(*await asyncio.open_connection(url.raw_host, url.port, ssl=tls))) as connection:
+        response = connection.send(url, None, _HEADERS, None)
+        response.be_lenient()
+        try:
+            await response.read_head()
+        except BrokenError:
+            if not response.status:  # Otherwise the fault is in the body.
+                raise
+        finally:
+            response.release()
+    return response
+
+
+@cache
+def _unverified_tls() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
