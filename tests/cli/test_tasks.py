@@ -89,7 +89,7 @@ def test_logs_come_in_order_across_rotations_and_after_the_end(cluster, terminal
     (log := sandbox(agent, framework, "t") / "stdout").unlink()
     log.symlink_to(agent.log)
     refused = terminal.run("logs", "t")
-    assert (refused.returncode, refused.stdout) == (3, "")
+    assert (refused.returncode, refused.stdout, "special file" in refused.stderr) == (7, "", True)
 
 
 def test_run_fetches_sets_variables_and_retries(terminal, tmp_path):

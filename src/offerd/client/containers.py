@@ -38,6 +38,9 @@ async def read_logs(
         url = agent.with_path("/offerd/logs").with_query(path=task.sandbox, follow="true" if until else "false")
         async with http.open(url, None, _OUTPUT, endless=True) as response:
             async for data in _output(response):
+                if data.type == ProcessIO.Data.UNKNOWN:
+                    reason = data.data.decode(errors="replace")
+                    raise ConflictError(f"The agent cannot read the logs of task {task.id!r}: {reason}")
                 yield data
         return
     sandbox = re.sub(r"/runs/[^/]+(/containers/[^/]+)?$", r"/runs/latest\1", task.sandbox)  # It serves no other run.

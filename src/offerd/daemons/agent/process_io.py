@@ -102,6 +102,15 @@ async def _beat(send: Callable[[ProcessIO], Awaitable[None]]) -> None:
 
 
 async def copy_logs(sandbox: Sequence[str], may_grow: Callable[[], bool], deliver: Deliver) -> None:
+    """The status has been sent by now, so a last record, of neither stream, says why a log cannot be read."""
+    try:
+        await _copy_logs(sandbox, may_grow, deliver)
+    except OfferdError as error:
+        await deliver(ProcessIO.Data.UNKNOWN, str(error).encode(errors="replace"))
+        raise
+
+
+async def _copy_logs(sandbox: Sequence[str], may_grow: Callable[[], bool], deliver: Deliver) -> None:
     with contextlib.ExitStack() as files:
         readers = {
             stream: files.enter_context(contextlib.closing(LogReader(sandbox, name)))
