@@ -17,6 +17,7 @@ from offerd.allocator.settings import Settings
 from offerd.model.resources import Resources
 
 TURN_STEPS = 4  # What one client's turn costs, where a look at an agent that nobody wants costs 1.
+FEW_MINIMUMS = 16  # So many are quicker to check beforehand than to put in order.
 
 
 class Dealer:
@@ -63,6 +64,9 @@ class Dealer:
         if not agent.free:
             return 1
         self._takers = self._cutter.takers(agent)
+        self._measured = 0
+        if self._demand.own_minimum and (self._takers & self._demand.own_minimum).bit_count() <= FEW_MINIMUMS:
+            self._drop_those_wanting_more(agent)
         self._askers = self._board.askers(agent) if self._demand.asking else 0
         steps = self._go_round(agent) if self._takers or self._askers else 1
         if agent.plan is not None:
@@ -72,7 +76,7 @@ class Dealer:
         return steps
 
     def _go_round(self, agent: Agent) -> int:
-        steps, self._measured = 1, 0
+        steps = 1
         self._guarded, self._claimants, self._no_claim, self._had_cut, self._refused_cut = False, 0, 0, 0, 0
         while True:
             idle = self._takers & self._demand.idle
@@ -124,11 +128,15 @@ class Dealer:
             resources += cutter.loan(client, agent, resources)
         if not cutter.accepts(client, agent, resources):
             self._takers ^= bit
-            if choosy := without(self._takers & self._demand.own_minimum, self._measured):
-                self._measured |= choosy  # All at once, since each turn that is lost changes the order.
-                self._takers ^= cutter.wanting_more(agent, choosy)
+            self._drop_those_wanting_more(agent)
         elif self._offer(client, agent, resources, idle):
             self._takers = without(self._takers, bit)
+
+    def _drop_those_wanting_more(self, agent: Agent) -> None:
+        """All at once, since each turn that is lost changes the order."""
+        if choosy := without(self._takers & self._demand.own_minimum, self._measured):
+            self._measured |= choosy
+            self._takers ^= self._cutter.wanting_more(agent, choosy)
 
     def _claim(self, client: Client, agent: Agent, resources: Resources, idle: bool) -> bool:
         """The turn of a client with an unmet guarantee. False if it is to be offered all that it may have."""
