@@ -42,6 +42,20 @@ def test_exit_codes(terminal, agent):
     assert "no-such-program" in result.stderr
 
 
+def test_a_program_that_cannot_start_names_the_remedy(terminal, agent, tmp_path):
+    for name, text in {"windows": b"#!/bin/sh\r\ntrue\r\n", "foreign": b"#!/bin/absent\n"}.items():
+        (tmp_path / name).write_bytes(text)
+        (tmp_path / name).chmod(0o755)
+    cases = {
+        tmp_path / "windows": "line ends",
+        tmp_path / "foreign": "/bin/absent",
+        "./job": "--fetch",
+        "ls -l": "sh -c",
+    }
+    for program, words in cases.items():
+        assert words in terminal.run("run", program).stderr
+
+
 def test_large_binary_output_arrives_whole(terminal, agent, tmp_path):
     data = random.Random(1).randbytes(5_000_000)
     (tmp_path / "data").write_bytes(data)

@@ -2,13 +2,14 @@
 
 import argparse
 import asyncio
+import errno
 import logging
 import os
 import signal
 from pathlib import PurePath
 from typing import NoReturn
 
-from offerd.cli.exits import Exit
+from offerd.cli.exits import Exit, UsageError
 from offerd.cli.interrupts import Interrupts
 from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.progress import progress
@@ -40,11 +41,9 @@ async def _last_words(job: Job) -> None:
     await asyncio.sleep(LAST_WORDS_SECONDS)
 
 
-class Run:
-    def __init__(self, options: argparse.Namespace, cluster: LocalCluster | None) -> None:
-        self._options = options
-        self._cluster = cluster
-        self._request = Request(
+def _request_of(options: argparse.Namespace) -> Request:
+    try:
+        return Request(
             cpus=options.cpus,
             mem=options.mem,
             disk=options.disk,
@@ -57,6 +56,15 @@ class Run:
             same=options.same,
             prefer=Prefer(options.prefer),
         )
+    except InvalidError as error:
+        raise UsageError(str(error)) from None
+
+
+class Run:
+    def __init__(self, options: argparse.Namespace, cluster: LocalCluster | None) -> None:
+        self._options = options
+        self._cluster = cluster
+        self._request = _request_of(options)
         environment = {"OFFERD_KEEP_LOGS": "1"}  # An agent that rotates logs would drop output that is yet to be read.
         if cluster and not options.image:  # Here, a program's name should mean what it does in the user's shell.
             environment["PATH"] = os.environ.get("PATH", os.defpath)
@@ -146,7 +154,18 @@ class Run:
         self._exit_code = self._exit_code or task.exit_code or Exit.FAILURE
         speaks_for_itself = self._request.count == 1 and task.message.startswith("Command exited")
         if self._failures <= MAX_FAILURES_SHOWN and not speaks_for_itself:
-            await self._console.note(_describe(task))
+            await self._console.note(_describe(task) + _remedy(task, self._options.command))
+
+
+def _remedy(task: Task, argv: list[str]) -> str:
+    """For a program that the agent does not find."""
+    if not argv or not task.message.endswith(f"{os.strerror(errno.ENOENT)}: '{argv[0]}'"):
+        return ""
+    if len(argv) == 1 and " " in argv[0]:
+        return ". There is no shell: give each word apart, or use sh -c."
+    if "/" in argv[0] and not argv[0].startswith("/"):
+        return ". A task starts in a directory of its own: give an absolute path, or use --fetch."
+    return ""
 
 
 def _describe(task: Task) -> str:

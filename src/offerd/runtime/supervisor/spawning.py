@@ -15,6 +15,7 @@ from offerd.runtime.supervisor import linux
 from offerd.runtime.supervisor.plan import Plan
 
 MAX_ERROR_BYTES = 4096
+FIRST_LINE_BYTES = 256
 _FAILED = 127
 
 Steps: TypeAlias = list[tuple[Callable[..., object], tuple[Any, ...]]]
@@ -87,11 +88,22 @@ def _execution(program: str, argv: Sequence[str], environment: Mapping[str, str]
 
 
 def _execute(program: str, paths: list[bytes], argv: list[bytes], environment: dict[bytes, bytes]) -> NoReturn:
-    cause = errno.ENOENT
+    cause, why = errno.ENOENT, ""
     for path in paths:
         if len(paths) == 1 or os.access(path, os.F_OK):
             try:
                 os.execve(path, argv, environment)
             except OSError as error:
                 cause = error.errno or cause
-    raise OSError(cause, os.strerror(cause), program)
+                why = _lack_of(path) if cause == errno.ENOENT and os.access(path, os.R_OK) else ""
+    raise OSError(cause, os.strerror(cause) + why, program)
+
+
+def _lack_of(program: bytes) -> str:
+    """The kernel says the same of a missing interpreter as of a missing program."""
+    line = os.read(os.open(program, os.O_RDONLY), FIRST_LINE_BYTES).partition(b"\n")[0]
+    if not line.startswith(b"#!"):
+        return " for the loader of this program, which may be built for another system"
+    if line.endswith(b"\r"):
+        return " for the interpreter of this script, which has Windows line ends. Save it with LF"
+    return f" for the interpreter {line[2:].strip().decode(errors='replace')} of this script"
