@@ -172,7 +172,13 @@ def test_a_master_that_is_not_there_names_the_remedy(offerd):
 
 
 def test_an_agent_is_not_taken_for_a_master(offerd, shared):
-    offerd(f"ps --master={shared.one.address}", code=Exit.REFUSED)
+    for command in ("ps", "quota", "volumes"):
+        offerd(f"{command} --master={shared.one.address}", code=Exit.REFUSED)
+
+
+def test_a_limit_on_a_misspelled_resource_is_pointed_out(offerd):
+    assert "No agent has 'cpu'" in offerd("quota typist --limit=cpu:1").err
+    assert offerd("quota typist --remove").err == ""
 
 
 def test_kill(offerd, shared):

@@ -1,4 +1,5 @@
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +34,7 @@ def test_every_command_has_help(command, capsys):
         ("run --local --master=m true", "either"),
         ("run --agents=2 true", "--local"),
         ("quota --limit=cpus:1", "name the role"),
+        ("quota web --limit=cpus:2,mem:1G", "';'"),
         ("weights web=0", "positive"),
         ("master --work_dir=w --prot=1", "Did you mean --port"),
         ("agent --work_dir=w", "--master is required"),
@@ -42,6 +44,12 @@ def test_a_mistake_is_one_line(arguments, words, capsys):
     assert exit_code(arguments.split()) in (1, 2, 125)
     [line] = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+def test_a_full_disk_is_one_line(terminal):
+    with Path("/dev/full").open("w") as full:
+        result = terminal.run("completion", "bash", stdout=full)
+    assert result.stderr == "offerd completion: Cannot write the output: No space left on device.\n"
 
 
 @pytest.mark.parametrize("arguments", ["run true", "why web", "roles"])

@@ -22,7 +22,8 @@ REFUSED_BY_MESOS = {
 DIFFERENT_FACTS = {
     r"only offerd .* = (\[\]|\{\})$": "An empty list or object where Mesos has no key.",
     r"only Mesos \.body\.get_operations = \{\}": "The other half of that.",
-    r"only offerd .*(offerd_version|executor_pid|status(es\[\])?\.executor_id|statistics\.|body\.port)": "Extra keys.",
+    r"only offerd .*offerd_(version|daemon)": "It says what it is.",
+    r"only offerd .*(executor_pid|status(es\[\])?\.executor_id|statistics\.|body\.port)": "Extra keys.",
     r"\.(build_date|build_user|git_sha|git_tag) =": "They describe a build of Mesos.",
     r"only Mesos .*((info|agents\[\])\.checkpoint =|capabilities\[\] = \{\})": "They are not in the v1 schema.",
     r"only Mesos .*statuses\[\]\.data": "The data of old statuses, which may be large, is not kept.",

@@ -1,5 +1,6 @@
 """The `offerd` command. Each subcommand is a module with `main(arguments)`, imported only when it is run."""
 
+import errno
 import importlib
 import io
 import os
@@ -88,9 +89,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status = command_main(command)(rest)
         print(end="", flush=True)
-    except BrokenPipeError:
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail again.
-        return 128 + signal.SIGPIPE
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        return fail(command, OfferdError(f"Cannot write {error.filename or 'the output'}: {error.strerror}."))
     except OfferdError as error:
         return fail(command, error)
     except KeyboardInterrupt:

@@ -25,6 +25,7 @@ def operate(options: argparse.Namespace, work: Callable[[Operator, argparse.Name
         except InvalidError as error:
             raise UsageError(str(error)) from None
         async with operator:
+            await operator.is_offerd()  # It tells at once if what is there is silent, or is no master.
             return await work(operator, options)
 
     return asyncio.run(connected())

@@ -8,11 +8,14 @@ from msgspec.structs import replace
 from offerd.cli.formats import amounts
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser, checked
-from offerd.cli.tables import print_json, print_table
+from offerd.cli.tables import note, print_json, print_table
 from offerd.client.operator import Operator
 from offerd.client.records import Quota
 from offerd.daemons.flag_values import with_megabytes
+from offerd.model.errors import InvalidError
 from offerd.model.scalars import to_float
+
+_USUAL = {"cpus", "mem", "disk", "gpus"}
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -52,10 +55,24 @@ async def _update(operator: Operator, options: argparse.Namespace) -> dict[str, 
     if options.changes:
         present = (await operator.quotas()).get(options.role, Quota())
         await operator.set_quotas({options.role: replace(present, **options.changes)}, force=options.force)
+        await _warn_of_unknown(operator, {name for it in options.changes.values() for name in it} - _USUAL)
     return await operator.quotas()
+
+
+async def _warn_of_unknown(operator: Operator, names: set[str]) -> None:
+    """A limit on `cpu` limits nothing. It is not refused, since agents that have the resource may join."""
+    if names:
+        known = {name for agent in await operator.agents() for name in agent.total}
+        for name in sorted(names - known):
+            note(f"offerd quota: No agent has {name!r}. Did you mean one of {', '.join(sorted(known | _USUAL))}?")
 
 
 def _quantities(text: str) -> dict[str, float]:
     from offerd.model.text_forms import parse_quantities
 
-    return {name: to_float(amount) for name, amount in parse_quantities(with_megabytes(text)).items()}
+    try:
+        return {name: to_float(amount) for name, amount in parse_quantities(with_megabytes(text)).items()}
+    except InvalidError as error:
+        if "';'" in str(error):
+            raise
+        raise InvalidError(f"{error}. Write 'cpus:4;mem:2G', in quotes and with ';' between items") from None

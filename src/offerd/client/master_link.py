@@ -64,9 +64,12 @@ class MasterLink:
         if (url := await self.leader.url()) not in self._is_offerd:
             try:
                 async with asyncio.timeout(GREETING_SECONDS):
-                    self._is_offerd[url] = "offerd_version" in await self.get("/version")
+                    version = await self.get("/version")
             except TimeoutError:
                 raise UnreachableError.of("master", url, "it does not answer") from None
+            if version.get("offerd_daemon") == "agent":
+                raise InvalidError(f"{url.authority} is an agent. Give the master's address, whose usual port is 5050.")
+            self._is_offerd[url] = "offerd_version" in version
         return self._is_offerd[url]
 
     async def require_offerd(self, lack: str) -> None:

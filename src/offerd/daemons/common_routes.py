@@ -31,9 +31,9 @@ VERSION_JSON = {
 _CALLBACK = re.compile(r"[A-Za-z_$][\w$.]{0,200}", re.ASCII)
 
 
-def add_common_routes(shell: Shell) -> None:
+def add_common_routes(shell: Shell, daemon: str = "master") -> None:
     shell.router.add("/health", lambda request: OK)
-    shell.router.add("/version", lambda request: legacy_json(request, VERSION_JSON))
+    shell.router.add("/version", lambda request: legacy_json(request, {**VERSION_JSON, "offerd_daemon": daemon}))
     shell.router.add("/flags", lambda request: legacy_json(request, {"flags": shell.flags.as_strings()}))
     shell.router.add("/logging/toggle", _toggle_logging)
 

@@ -24,7 +24,7 @@ from offerd.runtime.host import LinuxHost
 def add_routes(flags: AgentFlags, shell: Shell, agent: Agent, host: LinuxHost, access: AgentAccess) -> None:
     add, files = shell.router.add, FilesApi(SandboxFiles(host.sandboxes, lambda: agent.id))
     measure = partial(_metrics, agent, host)
-    add_common_routes(shell)
+    add_common_routes(shell, "agent")
     add("/api/v1", OperatorApi(shell, agent, host, files, measure, access), POST)
     add("/api/v1/executor", partial(serve_executor, shell.turn, agent, access, flags.http_heartbeat_interval), POST)
     add("/api/v1/resource_provider", _refuse_providers, POST)
