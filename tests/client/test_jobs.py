@@ -41,6 +41,18 @@ async def test_more_jobs_than_the_master_takes_requests(master):
 
 
 @in_loop
+async def test_a_service_keeps_only_its_last_unread_updates(master, monkeypatch):
+    monkeypatch.setattr(requested_job, "MIN_UNREAD", 2)
+    monkeypatch.setattr(requested_job, "UNREAD_PER_TASK", 1)
+    async with Scheduler(master) as scheduler:
+        job = scheduler.submit(Request(**SMALL), TRUE, keep_alive=True)
+        await first(scheduler.events(), lambda _: job.launched == 2)
+        scheduler.kill(job)
+        await job.wait()
+        assert [task.ended async for task in job.updates()][1:] == [True]
+
+
+@in_loop
 async def test_jobs_that_cannot_start_do_not_hold_up_those_behind(master, monkeypatch):
     monkeypatch.setattr(backlog, "MAX_LINES", 2)
     monkeypatch.setattr("offerd.client.scheduler.RECONCILE_SECONDS", 0.1)
@@ -193,6 +205,9 @@ async def test_mistakes_with_a_scheduler_name_their_remedy(master, tmp_path):
     ("words", "make"),
     [
         ("not a size", lambda: Request(mem="lots")),
+        ("is a number", lambda: Request(cpus="1")),
+        ("how many", lambda: Request(ports=[8080])),
+        ("seconds", lambda: Command(["true"], time_limit="5m")),
         ("reserved-only", lambda: Request(prefer="mine")),
         ("Constraint", lambda: Request(constraints=["rack=r1"])),
         ("str()", lambda: Command(["sleep", 1])),

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
 
 from offerd.client.checks import Check, HealthCheck
 from offerd.model.errors import InvalidError
@@ -23,7 +24,8 @@ class Command:
     environment: Mapping[str, str] = field(default_factory=dict)
     _: KW_ONLY
     image: str = ""  # A Docker or OCI image to run in. With an empty `argv`, its own command runs.
-    uris: Sequence[str] = ()  # Fetched into the sandbox first. The program, if it is `./NAME`, is made executable.
+    # Fetched into the sandbox first. The program, if it is `./NAME`, is made executable.
+    uris: Sequence[str | os.PathLike[str]] = ()
     name: str = ""  # The task's. By default its job's, or else its framework's.
     labels: Mapping[str, str] = field(default_factory=dict)
     health_check: HealthCheck | None = None
@@ -37,8 +39,11 @@ class Command:
     def __post_init__(self) -> None:
         if isinstance(self.argv, str) or not (self.argv[0] if self.argv else self.image):
             raise InvalidError("A command is a list that starts with a program, such as ['echo', 'hello'].")
-        if isinstance(self.uris, str):
+        if isinstance(self.uris, str | os.PathLike):
             raise InvalidError(f"`uris` is a list. Write [{self.uris!r}].")
+        for name, seconds in (("time_limit", self.time_limit), ("grace_period", self.grace_period)):
+            if not isinstance(seconds, Real | None):
+                raise InvalidError(f"`{name}` is a number of seconds, so it cannot be {seconds!r}.")
         for word in self.argv:
             if not isinstance(word, str | os.PathLike):
                 raise InvalidError(f"A command's arguments are text, and {word!r} is not. Pass it through str().")
@@ -81,7 +86,7 @@ class Command:
         if self.image:
             owner.container.type, owner.container.mesos.image.type = pb.ContainerInfo.MESOS, pb.Image.DOCKER
             owner.container.mesos.image.docker.name = self.image
-        for uri in self.uris:
+        for uri in [os.fspath(it) for it in self.uris]:
             name = uri.partition("?")[0].rpartition("/")[2]
             command.uris.add(value=uri, executable=command.value == f"./{name}")
         for name, value in {**variables, **self.environment}.items():

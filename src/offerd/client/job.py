@@ -22,13 +22,13 @@ class Job:
 
     request: Request  # Only a job from `Scheduler.submit` has one.
 
-    def __init__(self, job_id: str) -> None:
+    def __init__(self, job_id: str, most_unread: int | None = None) -> None:
         self.id = job_id  # Its name, if it was given one.
         self.live: dict[str, Task] = {}  # By ID, the tasks that have been launched and have not ended.
         self.launched = 0
         self.killed = False
         self._latest: dict[int, Task] = {}
-        self._updates: deque[Task] = deque()
+        self._updates: deque[Task] = deque(maxlen=most_unread)
         self._changed = asyncio.Event()
         self._is_closed = False
         self._error: Exception | None = None
@@ -51,7 +51,10 @@ class Job:
         return [self._latest[index] for index in sorted(self._latest)]
 
     async def updates(self) -> AsyncIterator[Task]:
-        """Each task whenever it changes, until all have ended. Each update is read once, and none is missed."""
+        """Each task whenever it changes, until all have ended. Each update is read once.
+
+        None is missed, except that a job with `keep_alive` holds only the latest of very many that are not read.
+        """
         while self._updates or not self._is_closed:
             if self._updates:
                 yield self._updates.popleft()
@@ -72,10 +75,10 @@ class Job:
 class TrackedJob(Job):
     """The scheduler's side of a job. A task that ends is not replaced."""
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, name: str | None, most_unread: int | None = None) -> None:
         if name is not None and not _NAME.fullmatch(name):
             raise InvalidError(f"{name!r} cannot name a job. Use up to 100 letters, digits, '-' and '_'.")
-        super().__init__(name or secrets.token_hex(4))
+        super().__init__(name or secrets.token_hex(4), most_unread)
         self._name = name
 
     def describe(

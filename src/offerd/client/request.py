@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from numbers import Real
 from typing import NoReturn
 
 from offerd.daemons.flag_values import MEGABYTE, byte_size
@@ -111,9 +112,12 @@ class Request:
 def quantities_of(
     cpus: float, gpus: int, mem: float | str, disk: float | str, ports: int, others: Mapping[str, float]
 ) -> dict[str, int]:
-    if ports % 1:
+    if not isinstance(ports, Real) or ports % 1:
         raise InvalidError(f"`ports` is how many ports a task needs, so it cannot be {ports!r}.")
     sizes = {"cpus": cpus, "gpus": gpus, "mem": _megabytes(mem), "disk": _megabytes(disk), "ports": ports, **others}
+    for name, size in sizes.items():
+        if not isinstance(size, Real):
+            raise InvalidError(f"`{name}` is a number, so it cannot be {size!r}.")
     return {name: amount for name, size in sizes.items() if (amount := to_thousandths(size))}
 
 

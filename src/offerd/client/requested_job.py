@@ -18,6 +18,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 MAX_PLACEMENTS = 10  # Of one task whose launches keep being dropped.
 # A task that is kept alive rests before it starts again, twice as long each time, until one run outlasts the longest.
 FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 0.25, 60.0
+MIN_UNREAD, UNREAD_PER_TASK = 1000, 10
 
 Recipe: TypeAlias = Command | Callable[[Slot], Command]
 
@@ -38,7 +39,8 @@ class RequestedJob(TrackedJob):
             raise InvalidError("A gang's tasks cannot be retried one by one, since they know each other's addresses.")
         if not (isinstance(command, Command) or callable(command)):
             raise InvalidError(f"{command!r} is not a command. Write Command(['echo', 'hello']).")
-        super().__init__(name)
+        # A service has no end, so its updates would fill the memory of a scheduler that never reads them.
+        super().__init__(name, max(MIN_UNREAD, UNREAD_PER_TASK * request.count) if keep_alive else None)
         self.request, self.role = request, role
         self._command, self._retries, self._keep_alive, self._on_waiting = command, retries, keep_alive, on_waiting
         self._next_index = 0

@@ -150,6 +150,8 @@ class Scheduler:
         A job with a `name` takes over the tasks that an earlier scheduler of the framework ran under that name.
         """
         self._check_open()
+        if not isinstance(request, Request):
+            raise InvalidError("The request comes first, as in submit(Request(cpus=1), Command(['echo', 'hello'])).")
         if request.gpus and "GPU_RESOURCES" not in self._capabilities:
             raise InvalidError("A scheduler that asks for GPUs needs capabilities=['GPU_RESOURCES'].")
         role = self._own_role(request.role or self.role)
