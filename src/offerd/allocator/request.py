@@ -95,7 +95,7 @@ class Request:
         """Whether what is set aside for the other would answer this."""
 
         def essence(it: Request) -> object:
-            wishes = it.constraints and [constraint.text for constraint in it.constraints]
+            wishes = [constraint.text for constraint in it.constraints] if it.constraints else None
             return it.client, it.slot.resources, it.together, it.at_once, it.agent_id, wishes, it.distinct, it.same
 
         return (self.same is None or self.together) and essence(self) == essence(other)
