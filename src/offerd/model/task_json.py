@@ -15,6 +15,7 @@ from offerd.wire.json_out import renderer
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.stencils import Stencils
 
 _OWN_FIELDS: list[Any] = [field.name for field in views.ShownTask.DESCRIPTOR.fields]
 _DETAILS = [pb.Task.DESCRIPTOR.fields_by_name[name] for name in ("discovery", "container", "health_check")]
@@ -39,8 +40,7 @@ class _Own(msgspec.Struct, omit_defaults=True, gc=False):
     labels: list[Label] | None = None
 
 
-def task_json(encoded: bytes) -> bytes:
-    """From the bytes of a `Task`."""
+def _render(encoded: bytes) -> bytes:
     task = views.ShownTask.FromString(encoded)
     own = _Own(
         ids.text(task.task_id),
@@ -89,3 +89,7 @@ def _render_shared(encoded: bytes) -> bytes:
 
 
 _shared_members = Memo(_render_shared, budget=2 << 20)
+_SHARED_FIELDS = {field.number for field in pb.Task.DESCRIPTOR.fields if field.name not in _OWN_FIELDS}
+
+# From the bytes of a `Task`.
+task_json = Stencils(pb.Task.DESCRIPTOR, _render, _SHARED_FIELDS, _shared_members.__getitem__).render

@@ -6,6 +6,7 @@ Time and memory go by the count of fields, not of bytes: a megabyte holds half a
 from typing import Any
 
 from offerd.wire.errors import WireError
+from offerd.wire.framing import read_varint
 
 MAX_CALL_FIELDS = 300_000
 MAX_MESSAGE_FIELDS = 1_000_000  # More, since daemons pass on what was in a call.
@@ -33,13 +34,13 @@ def _count(descriptor: Any, data: bytes, limit: int) -> int:
             while at >= open_messages[-1][1]:
                 open_messages.pop()
             count += 1
-            tag, at = _varint(data, at)
+            tag, at = read_varint(data, at)
             if tag & 7 == _VARINT:
-                at = _varint(data, at)[1]
+                at = read_varint(data, at)[1]
             elif tag & 7 != _LENGTH_PREFIXED:
                 at += _FIXED_BYTES.get(tag & 7, 0)
             else:
-                length, at = _varint(data, at)
+                length, at = read_varint(data, at)
                 if (field := open_messages[-1][0].get(tag >> 3)) and field.message_type:
                     open_messages.append((field.message_type.fields_by_number, at + length))
                 else:
@@ -47,14 +48,3 @@ def _count(descriptor: Any, data: bytes, limit: int) -> int:
     except IndexError:
         pass
     return count
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    if (byte := data[at]) < 0x80:
-        return byte, at + 1
-    value = 0
-    for place in range(10):
-        value |= ((byte := data[at + place]) & 0x7F) << 7 * place
-        if byte < 0x80:
-            return value, at + place + 1
-    raise IndexError

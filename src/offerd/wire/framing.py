@@ -19,6 +19,18 @@ def varint(number: int) -> bytes:
     return bytes([number & 0x7F | 0x80]) + varint(number >> 7)
 
 
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
+    """Its value, and where it ends. Raises `IndexError` if it does not."""
+    if (byte := data[at]) < 0x80:
+        return byte, at + 1
+    value = 0
+    for place in range(10):
+        value |= ((byte := data[at + place]) & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value, at + place + 1
+    raise IndexError
+
+
 @lru_cache(CACHED_HEADS)
 def field_head(number: int, length: int) -> bytes:
     """What precedes `length` bytes of a message, string or bytes field."""

@@ -19,6 +19,7 @@ from google.protobuf.message import Message
 
 from offerd.wire.json_in import is_map
 from offerd.wire.memo import Memo
+from offerd.wire.stencils import Stencils
 
 Convert = Callable[[Any], Any]
 
@@ -45,6 +46,7 @@ class Renderer:
             for field in descriptor.fields
             if field.has_default_value and not field.GetOptions().deprecated
         }
+        self.render = Stencils(descriptor, lambda data: _encode(self.members(data))).render
         self.fragments: Memo[bytes, msgspec.Raw] = Memo(lambda data: msgspec.Raw(_encode(self.members(data))))
 
     def members(self, data: bytes) -> dict[str, Any]:
@@ -53,9 +55,6 @@ class Renderer:
             name, convert = fields[field]
             members[name] = convert(value) if convert else value
         return members
-
-    def render(self, data: bytes) -> bytes:
-        return _encode(self.members(data))
 
 
 @cache

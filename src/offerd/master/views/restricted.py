@@ -119,7 +119,8 @@ class RestrictedMaster(Master):
         total, used, offered = visible_resources(permits, agent.total), by_role(agent.used), by_role(agent.offered)
         if (total, used, offered) == (agent.total, agent.used, agent.offered):
             return None
-        return replace(agent, encoded_info=self._info(agent.encoded_info), total=total, used=used, offered=offered)
+        info = self._info(agent.encoded_info) if any(it.reserved for it in agent.total.kinds()) else agent.encoded_info
+        return replace(agent, encoded_info=info, total=total, used=used, offered=offered)
 
     def _info(self, encoded: bytes) -> bytes:
         return visible_info(self.permits, pb.AgentInfo.FromString(encoded)).SerializePartialToString()

@@ -1,0 +1,76 @@
+"""Whatever a stencil gives is what the renderer would have given."""
+
+import random
+
+import msgspec
+import pytest
+
+from offerd.model import task_json
+from offerd.wire import stencils
+from offerd.wire.json_out import renderer
+from offerd.wire.proto import mesos_pb2 as pb
+
+ODD_LETTERS = ['"', "\\", "\n", "%", "\x7f", "é"]
+NUMBERS = [0.0, 1.0, -2.5, 1e22, 1e-7, 1999000001.0, 1798866517.2314737, float("inf"), float("nan")]
+
+
+def task(draw):
+    """Few shapes, so that stencils are used, and values of every kind."""
+
+    def text(size=10):
+        if draw.random() < 0.02:
+            return "1999000001"[:size]
+        letters = draw.choices("abc-.019 ", k=size)
+        if draw.random() < 0.03:
+            odd = draw.choice(ODD_LETTERS)
+            letters[: len(odd.encode())] = odd
+        return "".join(letters)
+
+    port = draw.randrange(16000, 17000)  # Varints of two and of three bytes.
+    status = {
+        "task_id": {"value": text()},
+        "state": draw.choice(["TASK_RUNNING", "TASK_RUNNING", "TASK_FAILED"]),
+        "timestamp": draw.choice(NUMBERS),
+        "uuid": draw.randbytes(16),
+        "healthy": draw.random() < 0.9,
+        "container_status": {"container_id": {"value": text()}, "executor_pid": draw.randrange(200, 9000)},
+    }
+    return pb.Task(
+        name=text(draw.choice([0, 10, 10, 10])),
+        task_id={"value": text()},
+        framework_id={"value": text()},
+        agent_id={"value": text()},
+        state="TASK_RUNNING",
+        resources=[
+            {"name": draw.choice(["cpus", "disk"]), "type": "SCALAR", "scalar": {"value": draw.randrange(9) / 4}},
+            {"name": "ports", "type": "RANGES", "ranges": {"range": [{"begin": port, "end": port}]}},
+        ],
+        statuses=[status],
+        labels={"labels": [{"key": text(3), "value": text()}]},
+        limits={"1999000001": {"value": 2}} if draw.random() < 0.1 else None,
+    ).SerializeToString()
+
+
+def plain(data):
+    return msgspec.json.encode(renderer(pb.Task.DESCRIPTOR).members(data))
+
+
+@pytest.mark.parametrize(
+    ("render", "more"),
+    [(plain, ()), (task_json._render, (task_json._SHARED_FIELDS, task_json._shared_members.__getitem__))],
+    ids=["v1", "legacy"],
+)
+def test_stencils_change_nothing_and_spare_most_renderings(render, more):
+    draw, rendered = random.Random(1), []
+    cached = stencils.Stencils(pb.Task.DESCRIPTOR, lambda data: rendered.append(data) or render(data), *more)
+    tasks = [task(draw) for _ in range(4000)]
+    assert [cached.render(data) for data in tasks] == [render(data) for data in tasks]
+    assert len(rendered) < 0.7 * len(tasks)
+
+
+def test_text_that_is_not_utf8_and_unknown_fields():
+    cached = stencils.Stencils(pb.Label.DESCRIPTOR, render := renderer(pb.Label.DESCRIPTOR).render)
+    for unknown in (b"", b"\x78\x01", b"\x7b\x08\x01\x7c", b"\x7d1234"):
+        for key in [b"abc"] * 100 + [b"a\xffc"]:
+            data = b"\x0a\x03" + key + unknown
+            assert cached.render(data) == render(data) == msgspec.json.encode({"key": key.decode(errors="replace")})
