@@ -245,6 +245,23 @@ def test_an_offer_that_nobody_ahead_could_take_stays(rig, rival):
     assert (hoarder.offered, hoarder.rescinds) == (WHOLE, [])
 
 
+@pytest.mark.parametrize(
+    ("pause", "place", "keeps"), [(0.5, 0, True), (5, 0, False), (0.5, -1, False)], ids=["busy", "slow", "newest first"]
+)
+def test_a_framework_that_works_through_its_offers_keeps_the_rest(rig, pause, place, keeps):
+    for _ in range(120):
+        rig.agent("cpus:1")
+    holder = rig.subscribe("a")
+    rig.subscribe("b", then=launching("cpus:1"))
+    for _ in range(int(35 / pause)):
+        rig.advance(pause)
+        if holder.offers:
+            holder.launch("cpus:1", offers=[holder.offers[place]])
+    assert bool(holder.rescinds) != keeps
+    rig.advance(32)
+    assert holder.rescinds
+
+
 def test_an_old_offer_is_contested_as_soon_as_a_rival_comes(rig):
     rig.agent()
     rig.subscribe("a")

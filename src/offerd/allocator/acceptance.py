@@ -25,6 +25,7 @@ class Acceptance:
         self.remaining = first.resources
         for offer in offers:
             parts.desk.close(offer)
+            parts.contest.answered(offer)
             self._requested |= offer.request is not None
             if offer is not first:
                 self.remaining = joined(self.remaining, offer.resources)

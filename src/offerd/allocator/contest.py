@@ -15,6 +15,7 @@ from offerd.allocator.records import Client, Offer
 from offerd.allocator.settings import Settings
 
 SECONDS_PER_STALE_OFFER = 0.0005  # Between looks at all of them, which keeps that to a few hundredths of a core.
+ANSWERS_PER_TIMEOUT = 30  # A framework that answers so many late offers is working through a queue, and not hoarding.
 
 
 class Contest:
@@ -44,6 +45,15 @@ class Contest:
         pause = max(self._settings.allocation_interval, len(self._desk.stale) * SECONDS_PER_STALE_OFFER)
         self._next_look = min(self._next_look, self._looked_at + pause)
 
+    def answered(self, offer: Offer) -> None:
+        """A late answer gains time for the offers that were made after this one."""
+        now, framework = self._agenda.now, offer.client.framework
+        framework.last_answered = offer.serial
+        if now - offer.made > self._settings.allocation_interval:
+            timeout = self._settings.contested_offer_timeout
+            earned = max(framework.excused_until, now) + timeout / ANSWERS_PER_TIMEOUT
+            framework.excused_until = min(earned, now + timeout)
+
     def run(self, most: int) -> None:
         now, fresh, stale = self._agenda.now, self._desk.fresh, self._desk.stale
         for offers in (stale, fresh):
@@ -57,8 +67,11 @@ class Contest:
         if self._next_look <= now and not self._to_examine:
             self._to_examine, self._looked_at, self._next_look = list(stale), now, inf
         for _ in range(min(most, len(self._to_examine))):
-            if (offer := self._to_examine.pop()).open and self._is_contested(offer):
-                self._demand.last |= offer.client.framework.mask
+            framework = (offer := self._to_examine.pop()).client.framework
+            if now < framework.excused_until and offer.serial > framework.last_answered:
+                self.stir()
+            elif offer.open and self._is_contested(offer):
+                self._demand.last |= framework.mask
                 self._desk.rescind([offer])
                 self.stir()
 

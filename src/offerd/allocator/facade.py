@@ -133,6 +133,7 @@ class Allocator:
     def decline(self, offer: Offer, refuse_seconds: float) -> None:
         parts = self._change()
         parts.desk.take_back(offer)
+        parts.contest.answered(offer)
         parts.conduct.declined(offer.client, offer.request is not None)
         parts.filters.add(offer.client, offer.agent, offer.resources, refuse_seconds)
         parts.agenda.returned(offer.agent)

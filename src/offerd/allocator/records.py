@@ -87,6 +87,8 @@ class Framework:
     declines: int = 0  # In a row.
     revived_at: float = -inf
     nothing_aside_until: float = -inf
+    last_answered: int = 0  # An offer's serial.
+    excused_until: float = -inf  # Until then, later offers than that one are not contested.
 
     @property
     def used(self) -> Resources:
