@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 import re
 import socket
+import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeAlias, TypeVar, cast
@@ -31,6 +33,7 @@ CONNECT_SECONDS = 20
 SYN_RETRIES = 3  # About 15 s in all.
 CACHED_PID_BYTES = 32 << 20
 REMEMBERED_FAILURES = 10_000
+SLICE_SECONDS = 0.01
 
 MessageHandler: TypeAlias = Callable[[str, bytes], object]  # Takes the sender's pid and the message's bytes.
 ExitHandler: TypeAlias = Callable[[str], object]  # Takes the `ip:port` of the peer.
@@ -81,6 +84,7 @@ class Post(Actor):
         self._turn, self._ip = turn, address_of(pid).rpartition(":")[0]
         self._actors: dict[str, Actor] = {pid: self}
         self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
+        self._answerable: deque[Link] = deque()  # Open, with first messages that wait.
         self._order = LinkOrder()
         self._screens: Mapping[str, Screen] | None = None
         self._unhandled: Screen = _let_pass
@@ -149,7 +153,7 @@ class Post(Actor):
 
         def handle(sender: str, body: bytes) -> None:
             link = self.link_to(address_of(sender))
-            if link.is_open:
+            if link.is_open and not link.waiting:
                 handler(sender, body)
             else:
                 link.waiting[sender] = (handler, body)
@@ -163,12 +167,27 @@ class Post(Actor):
 
     def _opened(self, link: "Link") -> None:
         self._failures.pop(link.address, None)
-        while link.waiting:
-            sender, (handler, body) = link.waiting.popitem()
-            try:
-                handler(sender, body)
-            except (OfferdError, WireError) as error:
-                _log_refusal("registration", sender, error)
+        if link.waiting:
+            if not self._answerable:
+                self._turn.defer(self._handle_waiting)
+            self._answerable.append(link)
+
+    def _handle_waiting(self) -> None:
+        """A slice in each turn, since after a failover thousands of links open in one."""
+        links, deadline = self._answerable, time.monotonic() + SLICE_SECONDS
+        try:
+            while links and time.monotonic() < deadline:
+                if not (links[0].waiting and links[0].is_open):
+                    links.popleft()
+                    continue
+                sender, (handler, body) = links[0].waiting.popitem()
+                try:
+                    handler(sender, body)
+                except (OfferdError, WireError) as error:
+                    _log_refusal("registration", sender, error)
+        finally:
+            if links:
+                self._turn.defer(self._handle_waiting)
 
     def _lost(self, link: "Link", failure: str) -> None:
         """Peers retry without end, so a failure to connect is logged once."""

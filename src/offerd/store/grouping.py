@@ -1,12 +1,16 @@
 """The `Store` that daemons use: writes are gathered, and one thread commits them to SQLite or ZooKeeper."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from offerd.model.errors import OfferdError
+
+SLICE_SECONDS = 0.01  # One commit may admit thousands of agents.
 
 Tables: TypeAlias = dict[str, dict[bytes, bytes]]
 Changes: TypeAlias = dict[tuple[str, bytes], bytes | None]  # By table and key. None deletes.
@@ -29,7 +33,7 @@ class Medium(Protocol):
 @dataclass
 class _Batch:
     changes: Changes = field(default_factory=dict)
-    waiting: list[Callable[[], object]] = field(default_factory=list)
+    waiting: deque[Callable[[], object]] = field(default_factory=deque)
 
 
 class GroupedStore:
@@ -98,11 +102,19 @@ class GroupedStore:
             failure = error if isinstance(error, OfferdError) else StoreError(f"Cannot write to the store: {error!r}")
             (self._on_closed.set_exception if self._on_closed else self._on_failure)(failure)
             return
-        # A callback that asks again joins this list, and so keeps its place in the order.
-        for callback in self._committing.waiting if self._committing else ():
+        self._call_back()
+
+    def _call_back(self) -> None:
+        """Whoever asks meanwhile joins this queue, and so keeps their place in the order."""
+        deadline = time.monotonic() + SLICE_SECONDS
+        while self._committing and self._committing.waiting and not self._abandoned:
+            if time.monotonic() > deadline:
+                self._loop.call_soon(self._call_back)
+                return
             try:
-                callback()
+                self._committing.waiting.popleft()()
             except Exception as bug:
                 self._loop.call_exception_handler({"message": "work after a commit failed", "exception": bug})
-        self._committing = None
-        self._commit_next()
+        if not self._abandoned:
+            self._committing = None
+            self._commit_next()
