@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from offerd.allocator import Allocator, Offer
 from offerd.master.backlog import Backlog
 from offerd.master.pings import Pinger
-from offerd.master.records import Agent, Framework, Notice, Operation, Task, tally
+from offerd.master.records import Agent, Framework, Listing, Notice, Operation, Task, tally
 from offerd.master.registry import Registry
 from offerd.master.removal_limit import RemovalLimit
 from offerd.master.reports import Report
@@ -65,6 +65,7 @@ class Master:
         self.agents_in_transit: set[bytes | str] = set()
         self.waiting_reports: dict[bytes, Report] = {}  # Of those of them that are joining or returning.
         self.stale_agents: set[Agent] = set()  # Changed since a reader last looked: see `views.snapshot`.
+        self.earlier_listings: dict[int, dict[Task, Listing]] = {}  # As they were, for each snapshot being filled.
 
         self.windows: dict[bytes, bytes] = {}  # The Unavailability of each machine in the maintenance schedule.
         self.notices: dict[Agent, dict[Framework, Notice]] = {}  # For each agent that has a window.

@@ -52,6 +52,8 @@ def record_status(master: Master, task: Task, status: views.TaskStatus, latest_s
         del history[0]
     status.ClearField("data")
     history.append(status.SerializeToString())
+    for earlier in master.earlier_listings.values():
+        earlier.setdefault(task, task.listing)
     task.listing = Listing(record.SerializeToString())
 
 

@@ -49,7 +49,7 @@ class Watchers:
 
     def framework_changed(self, framework: Framework, is_new: bool) -> None:
         if self.streams:
-            listed = _ZERO_TIMES + encode_framework(list_framework(framework, with_work=False))
+            listed = _ZERO_TIMES + encode_framework(list_framework(framework))
             self._publish("FRAMEWORK_ADDED" if is_new else "FRAMEWORK_UPDATED", framework=listed)
 
     def framework_removed(self, framework: Framework) -> None:

@@ -16,7 +16,7 @@ from offerd.master.state import Master
 from offerd.master.views import operator as views
 from offerd.master.views.metrics import metrics
 from offerd.master.views.restricted import RestrictedMaster
-from offerd.master.views.snapshot import Snapshot, take_raw_snapshot, take_snapshot
+from offerd.master.views.snapshot import Snapshot, finish_snapshot, take_raw_snapshot, take_snapshot
 from offerd.model.errors import NotFoundError, UnsupportedError
 from offerd.model.services import EventStream
 from offerd.net import http
@@ -136,7 +136,7 @@ class OperatorApi:
         snapshot = yield from take_raw_snapshot(seen)
         self._master.watchers.add(stream)  # In the step that took the snapshot, so no event is missed or told twice.
         head = Event.Subscribed(heartbeat_interval_seconds=HEARTBEAT_SECONDS).SerializeToString()
-        subscribed = Parts(head, get_state=views.get_state((yield from seen.visible_part(snapshot))))
+        subscribed = Parts(head, get_state=views.get_state((yield from finish_snapshot(seen, snapshot))))
         yield from message_pieces(
             Event, Parts(Event(type=Event.SUBSCRIBED).SerializeToString(), subscribed=subscribed), encoding
         )

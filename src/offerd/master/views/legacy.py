@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import chain
+from operator import attrgetter
 
 import msgspec
 
@@ -23,7 +25,7 @@ from offerd.model.resources import Resources
 from offerd.model.secrecy import shown_executors
 from offerd.model.task_json import task_json
 from offerd.wire import ids
-from offerd.wire.documents import Pieces, json_list, json_nested_list, json_object
+from offerd.wire.documents import Pieces, batches, json_list, json_nested_list, json_object
 from offerd.wire.json_out import fragment, renderer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
@@ -31,6 +33,7 @@ from offerd.wire.proto.constraints_pb2 import OfferConstraints
 CACHED_AGENT_SHAPES = 256
 
 _encode = msgspec.json.Encoder().encode
+_legacy_json = attrgetter("legacy_json")
 
 
 def state(master: Master, about: Mapping[str, object]) -> Pieces:
@@ -224,12 +227,14 @@ def _framework(framework: FrameworkListing) -> Pieces:
 
 
 def task_list(listings: Iterable[Listing]) -> Pieces:
-    return json_list(listing.legacy_json or _render_task(listing) for listing in listings)
+    return json_list(chain.from_iterable(map(_rendered, batches(listings))))
 
 
-def _render_task(listing: Listing) -> bytes:
-    listing.legacy_json = task_json(listing.encoded)
-    return listing.legacy_json
+def _rendered(listings: list[Listing]) -> list[bytes]:
+    if not all(rendered := list(map(_legacy_json, listings))):
+        for place, listing in enumerate(listings):
+            rendered[place] = listing.legacy_json = listing.legacy_json or task_json(listing.encoded)
+    return rendered
 
 
 def _offer(offer: Offer) -> bytes:

@@ -4,9 +4,8 @@ Tasks and agents each keep an immutable listing, so taking a snapshot copies ref
 reader renders from a listing serves every later reader until that task or agent changes.
 """
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 from operator import attrgetter
 
 from offerd.allocator import Offer
@@ -14,6 +13,7 @@ from offerd.master.records import Agent, Executor, Framework, Listing
 from offerd.master.state import Master
 from offerd.model.acls import Permits
 from offerd.model.resources import Resources
+from offerd.wire.documents import batches
 from offerd.wire.proto import mesos_pb2 as pb
 
 AGENTS_PER_STEP = 64
@@ -71,11 +71,18 @@ class Snapshot:
     unreachable_agents: int
     frameworks: list[FrameworkListing]
     completed_frameworks: list[FrameworkListing]
+    filling: Iterator[None]  # The lists of tasks are whole once this has ended.
 
 
 def take_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
     """As much as this master lets its reader see."""
-    return (yield from master.visible_part((yield from take_raw_snapshot(master))))
+    return (yield from finish_snapshot(master, (yield from take_raw_snapshot(master))))
+
+
+def finish_snapshot(master: Master, snapshot: Snapshot) -> Generator[bytes, None, Snapshot]:
+    for _ in snapshot.filling:
+        yield b""
+    return (yield from master.visible_part(snapshot))
 
 
 def take_raw_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
@@ -89,13 +96,33 @@ def take_raw_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
         yield b""
     _refresh(stale)
     stale.clear()
+    frameworks = {it: list_framework(it) for it in (*master.frameworks.values(), *master.completed_frameworks.values())}
+    master.spread(filling := _list_work(master, frameworks))  # So that it ends even if the reader leaves.
     return Snapshot(
         agents=list(map(_listing, master.agents.values())),
         awaited_agents=list(filter(None, map(master.registry.agents.encoded.get, master.awaited_agents))),
         unreachable_agents=len(master.registry.unreachable),
-        frameworks=list(map(list_framework, master.frameworks.values())),
-        completed_frameworks=list(map(list_framework, master.completed_frameworks.values())),
+        frameworks=[frameworks[it] for it in master.frameworks.values()],
+        completed_frameworks=[frameworks[it] for it in master.completed_frameworks.values()],
+        filling=filling,
     )
+
+
+def _list_work(master: Master, frameworks: dict[Framework, FrameworkListing]) -> Iterator[None]:
+    """Its first step notes which tasks there are. Looking into them all would take ten times as long, so it waits."""
+    lists = []
+    for framework, listing in frameworks.items():
+        listing.executors += framework.executors
+        listing.completed_tasks += framework.completed_tasks
+        lists.append(([*framework.tasks.values(), *framework.shadowed_tasks], listing.tasks))
+        lists.append((list(framework.unreachable_tasks.values()), listing.unreachable_tasks))
+    earlier = master.earlier_listings[id(lists)] = {}
+    while lists:
+        tasks, listings = lists.pop()
+        for batch in batches(tasks):
+            listings += map(earlier.get, batch, map(_listing, batch))
+            yield
+    del master.earlier_listings[id(lists)]
 
 
 def list_agent(agent: Agent) -> AgentListing:
@@ -118,8 +145,9 @@ def list_agent(agent: Agent) -> AgentListing:
     )
 
 
-def list_framework(framework: Framework, with_work: bool = True) -> FrameworkListing:
-    listing = FrameworkListing(
+def list_framework(framework: Framework) -> FrameworkListing:
+    """Without its tasks and executors."""
+    return FrameworkListing(
         info=framework.info,
         pid=framework.pid,
         offer_constraints=framework.offer_constraints,
@@ -133,12 +161,6 @@ def list_framework(framework: Framework, with_work: bool = True) -> FrameworkLis
         offers=list(framework.account.offers),
         inverse_offers=[notice.encoded for notice in framework.inverse_offers.values()],
     )
-    if with_work:
-        listing.executors += framework.executors
-        listing.tasks += map(_listing, chain(framework.tasks.values(), framework.shadowed_tasks))
-        listing.unreachable_tasks += map(_listing, framework.unreachable_tasks.values())
-        listing.completed_tasks += framework.completed_tasks
-    return listing
 
 
 def _refresh(agents: Iterable[Agent]) -> None:
