@@ -43,7 +43,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 BACKLOG = 8192  # After a restart every agent connects at once.
 INBOUND_SHARE = 0.75  # Of the descriptors. The rest are for links and files.
 DISCOVERY_SECONDS = 60
-GC_THRESHOLDS = (50_000, 20, 100)
+GC_THRESHOLDS = (20_000, 1, 100)  # A collection then looks at 60,000 objects at most.
 
 log = structlog.get_logger()
 
