@@ -71,9 +71,6 @@ class Registry:
         for table in (self.agents, self.unreachable, self.gone, self.operations):
             table.discard(agent_id)
 
-    def is_empty(self) -> bool:
-        return not any(vars(self).values())
-
     def clear(self) -> None:
         for table in vars(self).values():
             for key in list(table):

@@ -26,7 +26,8 @@ from offerd.model.services import Clock, Timer, address_of
 from offerd.net.bonds import keeps_one_connection
 from offerd.net.callers import Peer
 from offerd.net.http import Request
-from offerd.net.libprocess import MessageHandler, Post, by_full_name, validate_pid
+from offerd.net.libprocess import Post, by_full_name, validate_pid
+from offerd.net.link import MessageHandler
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 

@@ -4,15 +4,12 @@ A message is answered by another message, on a link that the answering side open
 opened is how a peer's exit is noticed.
 """
 
-import asyncio
-import contextlib
 import re
-import socket
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeVar
 from urllib.parse import unquote
 
 import structlog
@@ -22,25 +19,20 @@ from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, Off
 from offerd.model.link_order import LinkOrder
 from offerd.model.services import address_of
 from offerd.net.http import ACCEPTED, HttpError, Request, Response
+from offerd.net.link import ExitHandler, Link, MessageHandler
 from offerd.net.tls import Tls
-from offerd.net.turn import Outbox, Turn
+from offerd.net.turn import Turn
 from offerd.wire.errors import WireError
 from offerd.wire.memo import Memo
 
 T = TypeVar("T")
 
-CONNECT_SECONDS = 20
-SYN_RETRIES = 3  # About 15 s in all.
 CACHED_PID_BYTES = 32 << 20
 REMEMBERED_FAILURES = 10_000
 SLICE_SECONDS = 0.01
 
-MessageHandler: TypeAlias = Callable[[str, bytes], object]  # Takes the sender's pid and the message's bytes.
-ExitHandler: TypeAlias = Callable[[str], object]  # Takes the `ip:port` of the peer.
 Screen: TypeAlias = Callable[[Request, str], object]  # Raises unless the request may come from this pid.
 
-_IP_BIND_ADDRESS_NO_PORT = 24
-_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
 _PID = re.compile(r"([!-~]{1,255})@([A-Za-z0-9._-]{1,255}):([0-9]{1,5})")
 
 _CANNOT_CALL_BACK = (
@@ -160,12 +152,12 @@ class Post(Actor):
 
         return handle
 
-    def link_to(self, address: str) -> "Link":
+    def link_to(self, address: str) -> Link:
         if address not in self.links:
             self.links[address] = Link(self._turn, address, self._opened, self._lost, self._ip, self._tls)
         return self.links[address]
 
-    def _opened(self, link: "Link") -> None:
+    def _opened(self, link: Link) -> None:
         self._failures.pop(link.address, None)
         if link.waiting:
             if not self._answerable:
@@ -189,7 +181,7 @@ class Post(Actor):
             if links:
                 self._turn.defer(self._handle_waiting)
 
-    def _lost(self, link: "Link", failure: str) -> None:
+    def _lost(self, link: Link, failure: str) -> None:
         """Peers retry without end, so a failure to connect is logged once."""
         event = _CANNOT_CALL_BACK if link.waiting else "cannot connect to a peer"
         if failure and self._failures.get(link.address) not in (event, _CANNOT_CALL_BACK):
@@ -212,87 +204,6 @@ class Post(Actor):
         if self._screens is not None and name not in self._screens:
             raise ForbiddenError(f"The message {name} has no rule of access")
         return self._screens[name] if self._screens else _let_pass, actor.handlers[name]
-
-
-class Link(asyncio.Protocol):
-    """An outbound connection. What is written before it opens waits, and the peer's responses are discarded."""
-
-    def __init__(
-        self,
-        turn: Turn,
-        address: str,
-        on_open: Callable[["Link"], None],
-        on_lost: Callable[["Link", str], None],
-        own_ip: str,
-        tls: Tls | None,
-    ) -> None:
-        self._own_ip, self._tls = own_ip, tls
-        self.address, self.outbox, self._on_open, self._on_lost = address, Outbox(turn), on_open, on_lost
-        self.waiting: dict[str, tuple[MessageHandler, bytes]] = {}  # The peer's messages, by sender.
-        self.watchers: dict[ExitHandler, None] = {}
-        self._transport: asyncio.Transport | None = None
-        self._closed = False
-        self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))
-
-    @property
-    def is_open(self) -> bool:
-        return self._transport is not None
-
-    @property
-    def certificate(self) -> object:
-        """The peer's, once it has been verified."""
-        return self._transport and self._transport.get_extra_info("peercert")
-
-    def close(self) -> None:
-        self._closed = True
-        if self._transport:
-            self.outbox.flush()
-            # Without TLS, closing with responses unread would reset, and could lose what was sent.
-            (self._transport.write_eof if self._transport.can_write_eof() else self._transport.close)()
-            asyncio.get_running_loop().call_later(CONNECT_SECONDS, self._transport.abort)
-
-    async def _connect(self, loop: asyncio.AbstractEventLoop) -> None:
-        host, _, port = self.address.rpartition(":")
-        try:
-            if self._tls:
-                async with asyncio.timeout(CONNECT_SECONDS):
-                    await self._tls.connect(self, self.address, partial(self._dial, loop, host, int(port)))
-            else:  # The kernel bounds the dialling. Our own clock would blame peers when this daemon is behind.
-                await loop.create_connection(lambda: self, sock=await self._dial(loop, host, int(port)))
-        except (OSError, ValueError) as error:
-            self._on_lost(self, str(error) or "timed out")
-        self._opening = None
-
-    async def _dial(self, loop: asyncio.AbstractEventLoop, host: str, port: int) -> socket.socket:
-        """From the address in our pid where that can be, since the peer checks that it is ours."""
-        link = socket.socket(socket.AF_INET, _STREAM)
-        try:
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
-            if host.startswith("127.") or not self._own_ip.startswith("127."):
-                link.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)  # Or each link would use up a port.
-                with contextlib.suppress(OSError):  # Behind NAT, the address is another machine's.
-                    link.bind((self._own_ip, 0))
-            # When many peers come at once, a turn outlasts the handshake, and the loop need not watch for its end.
-            with contextlib.suppress(OSError):  # A name is left to the loop, which resolves it in a thread.
-                link.connect_ex((socket.inet_ntoa(socket.inet_aton(host)), port))
-            await asyncio.sleep(0)
-            await loop.sock_connect(link, (host, port))
-        except BaseException:
-            link.close()
-            raise
-        return link
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self.outbox.attach(self._transport)
-        if self._closed:
-            self.close()
-        else:
-            self._on_open(self)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._transport = None
-        self._on_lost(self, "")
 
 
 def validate_pid(pid: str) -> str:

@@ -13,7 +13,7 @@ from offerd.daemons.master.standby import Standby
 from offerd.daemons.shell import Shell, collect_everything
 from offerd.master.state import Master
 from offerd.model.errors import ConflictError
-from offerd.net.libprocess import CONNECT_SECONDS
+from offerd.net.link import CONNECT_SECONDS
 from offerd.store.grouping import GroupedStore
 from offerd.store.zookeeper.address import ZkAddress
 from offerd.store.zookeeper.detector import RETRY_SECONDS

@@ -18,7 +18,8 @@ from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, Unava
 from offerd.model.services import address_of
 from offerd.model.throttles import Throttles
 from offerd.net.cram_md5 import Authenticator
-from offerd.net.libprocess import MessageHandler, Post, by_full_name
+from offerd.net.libprocess import Post, by_full_name
+from offerd.net.link import MessageHandler
 from offerd.wire import codec, ids
 from offerd.wire.errors import WireError
 from offerd.wire.proto import internal_pb2 as internal

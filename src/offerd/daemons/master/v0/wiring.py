@@ -8,7 +8,8 @@ from offerd.daemons.master.v0.senders import Senders
 from offerd.master.state import Master
 from offerd.model.throttles import Throttles
 from offerd.net.cram_md5 import Authenticator
-from offerd.net.libprocess import MessageHandler, Post
+from offerd.net.libprocess import Post
+from offerd.net.link import MessageHandler
 from offerd.wire.proto import internal_pb2 as internal
 
 
