@@ -368,3 +368,12 @@ def test_a_gang_that_is_sent_again_still_knows_what_it_found(rig):
     scheduler.request(gang, request("cpus:9"))
     rig.agent()
     assert {offer.agent for offer in scheduler.offers} == set(rig.agents)
+
+
+def test_a_request_that_is_sent_again_as_its_answer_is_rescinded_searches_anew(rig):
+    rig.agent(), rig.agent()
+    scheduler = asker(rig, request("cpus:4"))
+    [offer] = scheduler.offers
+    rig.allocator.deactivate_agent(offer.agent)
+    scheduler.request(request("cpus:4"))  # In the same turn.
+    assert [it.agent for it in scheduler.offers] == [agent for agent in rig.agents if agent is not offer.agent]

@@ -49,7 +49,9 @@ class Matcher:
         plans = self._planner.plans
         kept = [plans[client] for client in framework.clients.values() if client in plans]
         old, framework.requests = framework.requests, requests
-        searched = {(it.need, it.at_once): it for it in old if it.missing and not (it.search or it.taken_values)}
+        reopened = set(self._desk.reopened)  # Their next search has yet to begin.
+        waiting = (it for it in old if it.missing and it not in reopened)
+        searched = {(it.need, it.at_once): it for it in waiting if not (it.search or it.taken_values)}
         for request in requests:
             request.need = self._lanes.known(request.slot.quantities)
             request.client.last_launch = request.need  # It is the best guess at what comes next.
