@@ -31,3 +31,17 @@ def test_agents_that_join_at_once_are_pinged_apart_and_once_an_interval():
     assert 45 <= min(silent.values()) <= max(silent.values()) < 60
     assert {tuple(round(time - times[0]) for time in times) for times in mailer.times.values()} == {(0, 15, 30)}
     assert max(Counter(int(times[0] - start) for times in mailer.times.values()).values()) < 1.3 * 5000 / 15
+
+
+def test_pings_that_a_stall_has_bunched_draw_apart_again():
+    clock = Clock()
+    mailer = Mailer(clock)
+    pinger = Pinger(Settings(agent_ping_timeout=15, max_agent_ping_timeouts=100), clock, mailer, None)
+    for number in range(5000):
+        pinger.watch(Agent(b"", pid=str(number)))
+    clock.now += 40
+    clock.timers[:] = sorted((clock.now, *rest) for _, *rest in clock.timers)
+    clock.advance(40)
+    assert {times[0] for times in mailer.times.values()} == {clock.now - 40}
+    assert all(7.5 <= times[1] - times[0] <= 22.5 for times in mailer.times.values())
+    assert max(Counter(int(times[1]) for times in mailer.times.values()).values()) < 1.3 * 5000 / 15

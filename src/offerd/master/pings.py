@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import count
+from math import remainder
 
 from offerd.master.records import Agent
 from offerd.master.settings import Settings
@@ -32,13 +33,17 @@ class Pinger:
         shift = next(self._serials) // AGENTS_IN_A_ROW * STRIDE % SHIFTS
         if shift not in self._shifts:
             self._shifts[shift] = []
-            self._clock.call_later(shift / SHIFTS * self._interval, self._ping, shift)
+            self._arm(shift, shift / SHIFTS * self._interval)
         self._shifts[shift].append(agent)
 
-    def _ping(self, shift: int) -> None:
+    def _arm(self, shift: int, delay: float) -> None:
+        self._clock.call_later(delay, self._ping, shift, self._clock.monotonic() + delay)
+
+    def _ping(self, shift: int, due_at: float) -> None:
         if agents := [agent for agent in self._shifts.pop(shift) if not agent.removed]:
             self._shifts[shift] = agents
-            self._clock.call_later(self._interval, self._ping, shift)
+            # Back to its own point, or the shifts that one stall delays would stay together for ever.
+            self._arm(shift, self._interval - remainder(self._clock.monotonic() - due_at, self._interval))
         for agent in agents:
             if agent.unanswered_pings >= self._patience and not agent.removed:
                 self._on_silent(agent)
