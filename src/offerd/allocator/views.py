@@ -46,7 +46,7 @@ class RoleView:
         for client in self.clients:
             for offer in client.offers:
                 offered.add(offer.resources, 1)
-        return Tally.sum([offered])
+        return offered.resources
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,7 +83,7 @@ class Candidate:
         try:
             self._shell.begin_term(store, lease.holds)
             info = pb.MasterInfo.FromString(self._info.SerializeToString())
-            self._core = weakref.finalize(self._start_core(info), log.info, "freed a term's memory", id=info.id)
+            self._core = weakref.finalize(self._start_core(info), log.info, "freed a term's memory", master_id=info.id)
             self._core.atexit = False
             log.info("elected", master_id=info.id)
             cause = await lease.lapse()
