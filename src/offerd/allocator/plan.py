@@ -25,6 +25,7 @@ class Plan:
     progressed: set[Agent] = field(default_factory=set)  # Since the last review.
     tried: set[Agent] = field(default_factory=set)  # Given up, for they freed nothing.
     reclaimed: bool = False  # What it lent has been called in.
+    displaced: int = 0  # The clients that lost agents to it, and so may not take them back.
 
     def next_time(self) -> float:
         return min(self.ends_at, self.reviewed_at + self.patience)

@@ -195,15 +195,24 @@ class Planner:
 
     def _make_room(self, client: Client) -> bool:
         if len(self.plans) >= MAX_PLANS:
-            if (behind := next((it for it in self.plans if self._precedence.is_ahead(client, it)), None)) is None:
+            if (behind := next((it for it in self.plans.values() if self._may_displace(client, it)), None)) is None:
                 return False
-            self.drop(self.plans[behind])
+            self._displace(behind)
         return True
+
+    def _may_displace(self, client: Client, plan: Plan) -> bool:
+        """In a tree, who is ahead depends on who else has demand, so two could displace each other without end."""
+        has_lost = client.displaced_at == self._agenda.now or client.mask & plan.displaced
+        return not has_lost and self._precedence.is_ahead(client, plan.request.client)
+
+    def _displace(self, plan: Plan) -> None:
+        plan.request.client.displaced_at = self._agenda.now
+        self.drop(plan)
 
     def _place(self, plan: Plan, likely: Iterable[Agent]) -> bool:
         """Choose its agents anew. It may take them from plans that are behind it in fair order."""
         request, client = plan.request, plan.request.client
-        outranks = cache(lambda other: other is plan or self._precedence.is_ahead(client, other.request.client))
+        outranks = cache(lambda other: other is plan or self._may_displace(client, other))
         found = [agent for site in request.found.sites.values() for agent in site.agents] if request.found else []
         choice = self.chooser.choose(
             request,
@@ -217,7 +226,8 @@ class Planner:
         plan.site, slots = choice
         for agent, count in slots.items():
             if agent.plan is not None:
-                self.drop(agent.plan)
+                plan.displaced |= agent.plan.displaced | agent.plan.request.client.mask
+                self._displace(agent.plan)
             self._assign(plan, agent, count)
         self.plans[client], self._review_at = plan, None
         self._precedence.win_ties(client)

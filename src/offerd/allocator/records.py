@@ -121,6 +121,7 @@ class Client(Node):
     tally: Tally = field(default_factory=Tally)
     used: Packed = 0
     last_launch: Packed = 0
+    displaced_at: float = -inf  # When it last lost its plan to another client's.
 
 
 @dataclass(slots=True, eq=False, repr=False)
