@@ -2,13 +2,19 @@
 
 import argparse
 import os
+import signal
 import sys
 import time
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from types import FrameType
 
-from offerd.simulator.faults.run import STORM_SECONDS, run_seed
+from offerd.model.errors import InvariantError
+from offerd.simulator.faults.run import STORM_SECONDS, Outcome, run_seed
 
+MIN_CPU_SECONDS = 20  # A usual run takes a tenth of a second.
+SHOWN_FRAMES = 10
 SEEDS_PER_BATCH = 25
 SHOWN_FAILURES = 20
 SHOWN_TRACE_LINES = 60
@@ -17,7 +23,7 @@ SHOWN_TRACE_LINES = 60
 def main() -> int:
     options = _parser().parse_args()
     if options.trace is not None:
-        outcome = run_seed(options.trace, storm_seconds=options.storm, traced=True)
+        outcome = _run_watched(options.trace, options.storm, traced=True)
         print(*outcome.trace, f"Seed {outcome.seed}: {outcome.failure or 'passed'}", sep="\n")
         return bool(outcome.failure)
     return _run_many(range(options.first, options.first + options.seeds), options.storm, options.jobs)
@@ -25,7 +31,7 @@ def main() -> int:
 
 def _run_many(seeds: range, storm_seconds: float, jobs: int) -> int:
     began, steps, failed = time.monotonic(), 0, []
-    run = partial(run_seed, storm_seconds=storm_seconds)
+    run = partial(_run_watched, storm_seconds=storm_seconds)
     with ProcessPoolExecutor(jobs) as pool:
         for outcome in pool.map(run, seeds, chunksize=SEEDS_PER_BATCH):
             steps += outcome.steps
@@ -38,6 +44,20 @@ def _run_many(seeds: range, storm_seconds: float, jobs: int) -> int:
         print(f"\nFor all of it: python -m offerd.simulator --storm {storm_seconds:g} --trace {failed[0]}")
     print(f"{len(seeds) - len(failed)} of {len(seeds)} seeds passed: {steps} steps in {time.monotonic() - began:.0f} s")
     return bool(failed)
+
+
+def _run_watched(seed: int, storm_seconds: float, traced: bool = False) -> Outcome:
+    """A handler that never returns fails its seed, and does not hang the whole run."""
+
+    def give_up(number: int, frame: FrameType | None) -> None:
+        raise InvariantError(f"a handler does not return:\n{''.join(traceback.format_stack(frame, SHOWN_FRAMES))}")
+
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, MIN_CPU_SECONDS + storm_seconds / 10)
+    try:
+        return run_seed(seed, storm_seconds=storm_seconds, traced=traced)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _positive(text: str) -> int:
