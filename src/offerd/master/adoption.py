@@ -64,7 +64,7 @@ def _adopt_executors(master: Master, agent: Agent, report: Report) -> None:
 def _recall_pledges(master: Master, agent: Agent) -> None:
     """The agent lists its operations next, and is then asked about any of these that it lacks."""
     pledged = pledges_of(master, agent)
-    agent.awaits_pledges = bool(pledged)
+    agent.awaits_pledges, agent.missed_an_operation = bool(pledged), False
     for record in pledged:
         if record.uuid.value not in agent.operations:
             add_operation(master, agent, record)

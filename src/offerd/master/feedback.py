@@ -127,8 +127,10 @@ def abandon_operations(master: Master, agent: Agent, state: pb.OperationState.Va
 def _record(master: Master, operation: Operation, message: internal.UpdateOperationStatusMessage) -> None:
     record = operation.message
     latest = message.latest_status if message.HasField("latest_status") else message.status
-    if _set_latest(master, record, latest) and latest.state in (pb.OPERATION_FAILED, pb.OPERATION_ERROR):
+    is_lost = latest.state == pb.OPERATION_DROPPED and operation.is_fresh
+    if _set_latest(master, record, latest) and (is_lost or latest.state in (pb.OPERATION_FAILED, pb.OPERATION_ERROR)):
         # The books assumed success. This makes the agent register again, with the resources that it really has.
+        operation.agent.missed_an_operation = True
         master.ask_to_register(operation.agent)
     if message.status not in record.statuses:
         record.statuses.append(message.status)

@@ -17,7 +17,7 @@ Operations = internal.UpdateSlaveMessage.Operations
 
 
 def check_room(master: Master, agent: Agent) -> None:
-    if agent.awaits_pledges or len(pledges_of(master, agent)) >= MAX_PLEDGES:
+    if agent.awaits_pledges or agent.missed_an_operation or len(pledges_of(master, agent)) >= MAX_PLEDGES:
         raise UnavailableError(f"Agent {agent.hostname} has yet to confirm earlier operations; try again shortly")
 
 

@@ -113,6 +113,7 @@ class Agent:
     window: bytes | None = None  # The Unavailability of its planned maintenance.
     deactivated: bool = False
     awaits_pledges: bool = False  # See `pledges`.
+    missed_an_operation: bool = False  # The books have its result, until the agent registers again.
     drain: pb.DrainInfo | None = None
     drain_started_at: float = 0.0
 
