@@ -20,7 +20,7 @@ from offerd.daemons import shell
 from offerd.daemons.flag_loader import load_flags
 from offerd.daemons.master import main
 from offerd.daemons.master.flags import MasterFlags
-from offerd.net import bodies
+from offerd.net import bodies, connection, libprocess, link, lull
 from offerd.simulator.clock import EPOCH
 
 MAX_TURNS = 10_000
@@ -95,11 +95,7 @@ class _Loop(asyncio.SelectorEventLoop):
         self.accept = accept
         return sock
 
-    async def sock_connect(self, *_):
-        """The socket stays unconnected."""
-
-    async def create_connection(self, make_protocol, sock, **_):
-        sock.close()
+    async def create_connection(self, make_protocol, **_):
         wire = Wire(self, make_protocol())
         return wire, wire.protocol
 
@@ -160,7 +156,8 @@ class Rig(contextlib.ExitStack):
             (shell, "GroupedStore", lambda *_: self.store),
             (shell, "claim_work_dir", lambda path: None),
             (shell, "time", SimpleNamespace(time=lambda: EPOCH + self.loop.now, monotonic=self.loop.time)),
-            (bodies, "time", SimpleNamespace(monotonic=self.loop.time)),
+            *((it, "time", SimpleNamespace(monotonic=self.loop.time)) for it in (bodies, connection, libprocess, lull)),
+            (link.Link, "_dial", mock.AsyncMock()),
             (socket.socket, "connect", _connect_to_kernel_only),
             (socket, "getaddrinfo", None),
             (main, "start", keep_core),

@@ -11,7 +11,7 @@ from functools import cache
 from offerd.model.errors import ForbiddenError, UnavailableError
 from offerd.model.services import address_of
 from offerd.net.callers import Peer
-from offerd.net.http import Request
+from offerd.net.http import Request, is_libprocess_itself
 
 MAX_BONDS = 500_000
 
@@ -41,8 +41,7 @@ class Bonds:
 
 
 def keeps_one_connection(request: Request) -> bool:
-    """mesos-go does not, and sends the User-Agent of Go's HTTP client."""
-    return request.headers.get(b"user-agent", b"").startswith(b"libprocess/")
+    return is_libprocess_itself(request.headers)
 
 
 def require_unopposed(holder: Peer | None, sender: str, request: Request) -> None:

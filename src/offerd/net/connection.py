@@ -14,11 +14,22 @@ import httptools
 import structlog
 
 from offerd.net.bodies import frame
-from offerd.net.http import RECORDIO, Answer, Handler, HttpError, Request, Response, Takeover, refusal
+from offerd.net.http import (
+    RECORDIO,
+    Answer,
+    Handler,
+    HttpError,
+    Request,
+    Response,
+    Takeover,
+    is_libprocess_itself,
+    refusal,
+)
 from offerd.net.limits import MAX_HEAD_BYTES, SMALL_BODY_BYTES, Limits, body_limit
 
 LINGER_SECONDS = 2  # After a refusal, so that a peer that is still sending gets to read it.
 SERVE_SECONDS = 0.005  # After so long on one peer's pipelined requests, the others get a turn.
+MAX_UNWRITTEN_ANSWERS = 256
 _STREAMED = RECORDIO.encode()
 _numbers = count()
 
@@ -37,6 +48,7 @@ class Connection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._head_bytes = 0
         self._waiting: deque[Request | HttpError] = deque()
+        self._output: list[bytes] = []
         self._sending: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None  # Set while the peer is behind.
         self._on_lost: Callable[[], object] | None = None
@@ -86,6 +98,7 @@ class Connection(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         self._peer_is_done = True
+        self._flush()
         if self._stream:
             self._stream.feed_eof()
         return self._sending is not None and self._transport.can_write_eof()  # TLS cannot stay half open.
@@ -134,7 +147,8 @@ class Connection(asyncio.Protocol):
         elif len(length := headers.get(b"content-length", b"")) > 6:
             self._check_size(int(length))
         if b"expect" in headers and not self._waiting and not self._sending:
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._output.append(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._flush()
         if self._stream:
             self._enqueue()
 
@@ -156,7 +170,7 @@ class Connection(asyncio.Protocol):
             self._enqueue()
 
     def _enqueue(self) -> None:
-        parser = cast(httptools.HttpRequestParser, self._parser)
+        parser: Any = self._parser
         self._waiting.append(
             Request(
                 parser.get_method(),
@@ -222,13 +236,13 @@ class Connection(asyncio.Protocol):
 
     def _serve(self) -> None:
         """Answer what waits, up to the first request whose answer is not a bare status."""
-        waiting, limits = self._waiting, self._limits
-        output: list[bytes] = []
+        waiting, limits, output, request = self._waiting, self._limits, self._output, None
         deadline = time.monotonic() + SERVE_SECONDS
         while waiting and not self._sending:
             request = waiting.popleft()
             if isinstance(request, HttpError):
-                self._transport.writelines([*output, *frame(None, _failure(request))])
+                output += frame(None, _failure(request))
+                self._flush()
                 if self._transport.can_write_eof():
                     self._transport.write_eof()
                 asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transport.abort)
@@ -244,17 +258,25 @@ class Connection(asyncio.Protocol):
                 if waiting and time.monotonic() > deadline:
                     self._sending = asyncio.create_task(self._serve_rest())
             elif isinstance(answer, Takeover):
-                self._transport.writelines(output)
+                self._flush()
                 self._hand_over(answer)
                 return
             else:
                 self._sending = asyncio.create_task(self._send(request, answer))
                 self._sending.add_done_callback(limits.on_answered)
                 limits.open_requests += 1
-        if output:
-            self._transport.write(b"".join(output))
+        # A write costs more than a message does, so a busy daemon saves up the answers that nobody reads.
+        if type(request) is Request and is_libprocess_itself(request.headers) and len(output) < MAX_UNWRITTEN_ANSWERS:
+            limits.lull.add(self._flush)
+        else:
+            self._flush()
         if waiting:
             self._transport.pause_reading()
+
+    def _flush(self) -> None:
+        if self._output and not self._transport.is_closing():
+            self._transport.write(b"".join(self._output))
+        self._output.clear()
 
     def _hand_over(self, takeover: Takeover) -> None:
         self._parser = None
@@ -263,6 +285,7 @@ class Connection(asyncio.Protocol):
         self._on_lost = takeover.begin(self._transport)
 
     async def _send(self, request: Request, answer: Response | Awaitable[Response | Takeover]) -> None:
+        self._flush()
         try:
             response = answer if isinstance(answer, Response) else await answer
         except Exception as error:
@@ -298,6 +321,7 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
         self._serve()
         if self._peer_is_done and not self._sending:
+            self._flush()
             self._transport.close()
 
 

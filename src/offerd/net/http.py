@@ -102,7 +102,12 @@ class HttpError(errors.OfferdError):
 
 def is_message(headers: dict[bytes, bytes]) -> bool:
     """Of libprocess."""
-    return b"libprocess-from" in headers or headers.get(b"user-agent", b"").startswith(b"libprocess/")
+    return b"libprocess-from" in headers or is_libprocess_itself(headers)
+
+
+def is_libprocess_itself(headers: dict[bytes, bytes]) -> bool:
+    """It keeps to one connection and discards responses. mesos-go does neither, and sends Go's User-Agent."""
+    return headers.get(b"user-agent", b"").startswith(b"libprocess/")
 
 
 def parameter(fields: dict[str, str], name: str) -> str:

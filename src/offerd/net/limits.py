@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from offerd.net.http import HttpError, Request, is_message
+from offerd.net.lull import Lull
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_BYTES = 2 << 20
@@ -32,6 +33,7 @@ class Limits:
     request_seconds: float = 60.0
     open_requests: int = 0
     arriving_bytes: int = 0
+    lull: Lull = field(default_factory=Lull)
     _connections: set[Hashable] = field(default_factory=set)
     _silent: dict[Hashable, Callable[[], object]] = field(default_factory=dict)  # Oldest first, with what drops each.
 

@@ -71,7 +71,7 @@ class Link(asyncio.Protocol):
 
     async def _dial(self, loop: asyncio.AbstractEventLoop, host: str, port: int) -> socket.socket:
         """From the address in our pid where that can be, since the peer checks that it is ours."""
-        link = socket.socket(socket.AF_INET, _STREAM)
+        link = cast(socket.socket, socket.SocketType(socket.AF_INET, _STREAM))  # Its wrapper would double the cost.
         try:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
             if host.startswith("127.") or not self._own_ip.startswith("127."):
