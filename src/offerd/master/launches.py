@@ -159,7 +159,7 @@ class Launcher:
             limits=info.limits or None,
         )
         listing = Listing(record.SerializeToString())
-        task = Task(info.task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING)
+        task = Task(info.task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, b"")
         task.accepted_at = self.master.clock.monotonic()
         task.holding = self.acceptance.take(claim.spelled_as(self.acceptance.remaining), task)
         add_task(self.master, task)

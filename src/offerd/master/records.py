@@ -146,6 +146,7 @@ class Task:
     executor_id: bytes  # Empty for a command task.
     listing: Listing
     state: TaskState  # The latest that the agent knows of.
+    history: bytes | None = None  # The state of each status in its listing. None until someone has looked.
     accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.
     holding: allocator.Holding | None = None  # None once its resources are free.
     # The update on its way to the framework. It is behind `state` while earlier ones wait to be acknowledged.

@@ -9,12 +9,18 @@ from offerd.master.records import Executor, Framework, Listing, Task, TaskState
 from offerd.master.state import Master
 from offerd.master.statuses import Reason, about, master_status
 from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
 MAX_STATUSES = 32  # In one task's history. Only a task that swings between two states reaches it.
 
 _PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED)
+
+
+_STATES = {it: views.Task(state=it).SerializeToString() for it in pb.TaskState.values()}
+_UPDATE_STATES = {it: views.Task(status_update_state=it).SerializeToString() for it in pb.TaskState.values()}
+_AS_BYTE = {it: bytes([it]) for it in pb.TaskState.values()}
 
 
 def add_task(master: Master, task: Task) -> None:
@@ -28,33 +34,47 @@ def add_task(master: Master, task: Task) -> None:
 
 
 def record_status(master: Master, task: Task, status: views.TaskStatus, latest_state: TaskState) -> None:
-    """This empties the status's `data`, which may be large, so forward the status first."""
-    record = views.Task.FromString(task.listing.encoded)
+    """This empties the status's `data`, which may be large, so forward the status first.
+
+    What changes is appended to the task's bytes, where the last value of a field counts.
+    """
+    encoded, state = task.listing.encoded, status.state
     if task.state not in TERMINAL_TASK_STATES:
         task.framework.task_counts[task.state] -= 1
-        record.state = task.state = latest_state
+        task.state = latest_state
         if latest_state in TERMINAL_TASK_STATES:
             release_task(master, task)
         _count(master, task.framework, latest_state, status)
-    if task.accepted_at is not None and status.state == pb.TASK_RUNNING:
+    if task.accepted_at is not None and state == pb.TASK_RUNNING:
         master.launch_latency.observe(master.clock.monotonic() - task.accepted_at)
         task.accepted_at = None
+    update = b""
     if uuid := status.uuid:
-        record.status_update_state = task.update_state = status.state
-        record.status_update_uuid = task.update_uuid = uuid
-    history = record.statuses
-    is_repeat = bool(history) and views.TaskStatus.FromString(history[-1]).state == status.state
+        task.update_state, task.update_uuid = state, uuid
+        update = _UPDATE_STATES[state] + field(pb.Task.STATUS_UPDATE_UUID_FIELD_NUMBER, uuid)
+    history = _history_of(encoded) if task.history is None else task.history
+    is_repeat = bool(history) and history[-1] == state
     if master.watchers.streams and (not is_repeat or status.reason in _PROBE_REASONS):
         master.watchers.task_updated(task, status.SerializeToString())
-    if is_repeat:
-        del history[-1]
-    elif len(history) >= MAX_STATUSES:
-        del history[0]
+    if is_repeat or len(history) >= MAX_STATUSES:
+        encoded = _without_status(encoded, -1 if is_repeat else 0)
+        history = history[:-1] if is_repeat else history[1:]
+    task.history = history + _AS_BYTE[state]
     status.ClearField("data")
-    history.append(status.SerializeToString())
+    listed = field(pb.Task.STATUSES_FIELD_NUMBER, status.SerializeToString())
     for earlier in master.earlier_listings.values():
         earlier.setdefault(task, task.listing)
-    task.listing = Listing(record.SerializeToString())
+    task.listing = Listing(b"".join((encoded, _STATES[task.state], listed, update)))
+
+
+def _history_of(encoded: bytes) -> bytes:
+    return bytes(status.state for status in views.ShownTask.FromString(encoded).statuses)
+
+
+def _without_status(encoded: bytes, place: int) -> bytes:
+    record = views.Task.FromString(encoded)
+    del record.statuses[place]
+    return record.SerializeToString()
 
 
 def _count(master: Master, framework: Framework, state: TaskState, status: views.TaskStatus) -> None:
