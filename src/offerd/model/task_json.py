@@ -12,7 +12,7 @@ from offerd.model.resource_decoding import decode_entry, from_entries
 from offerd.model.states import TASK_STATE_NAMES
 from offerd.wire import ids
 from offerd.wire.json_out import renderer
-from offerd.wire.memo import Memo
+from offerd.wire.memo import Memo, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.stencils import Stencils
@@ -69,13 +69,13 @@ def _status(status: views.ShownTask.Status) -> _Status:
 def _render_shared(encoded: bytes) -> bytes:
     """The end of the JSON object, from a comma on."""
     task = views.Task.FromString(encoded)
-    entries = list(map(decode_entry, task.resources[:]))
+    resources, role = _resources_and_roles[tuple(task.resources[:])]
     listed: Json = {
         "framework_id": ids.text(task.framework_id),
         "executor_id": ids.text(task.executor_id) if task.executor_id else "",
         "state": TASK_STATE_NAMES[task.state],
-        "resources": resources_json(from_entries(entries)),
-        "role": (entries and entries[0].allocated_to) or "",
+        "resources": resources,
+        "role": role,
     }
     if task.limits:
         limits = map(renderer(_LIMIT).members, task.limits[:])
@@ -88,6 +88,12 @@ def _render_shared(encoded: bytes) -> bytes:
     return b"," + _encode(listed)[1:]
 
 
+def _render_resources(encoded: tuple[bytes, ...]) -> tuple[msgspec.Raw, str]:
+    entries = list(map(decode_entry, encoded))
+    return msgspec.Raw(_encode(resources_json(from_entries(entries)))), (entries and entries[0].allocated_to) or ""
+
+
+_resources_and_roles = Memo(_render_resources, budget=2 << 20, size=total_length)
 _shared_members = Memo(_render_shared, budget=2 << 20)
 _SHARED_FIELDS = {field.number for field in pb.Task.DESCRIPTOR.fields if field.name not in _OWN_FIELDS}
 

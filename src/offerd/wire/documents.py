@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 import msgspec
 
 from offerd.wire.codec import JSON, Encoding
-from offerd.wire.framing import field_head, fields
+from offerd.wire.framing import field_head, field_parts
 from offerd.wire.json_out import renderer
 
 ITEMS_PER_PIECE = 64
@@ -53,7 +53,10 @@ def message_pieces(kind: Any, parts: Parts, encoding: Encoding) -> Pieces:
     if encoding is JSON:
         yield from _json_message(kind.DESCRIPTOR, parts)
     else:
-        yield from (yield from _protobuf_message(kind.DESCRIPTOR, parts))
+        pieces, _ = yield from _protobuf_message(kind.DESCRIPTOR, parts)
+        pieces.reverse()
+        while pieces:  # Each is freed as it goes, and not all at the end.
+            yield b"".join(pieces.pop())
 
 
 def json_object(members: Mapping[str, object], /, **large: Pieces) -> Pieces:
@@ -92,20 +95,22 @@ def _json_message(descriptor: Any, parts: Parts) -> Pieces:
     return json_object(renderer(descriptor).members(parts.head), **large)
 
 
-def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, list[bytes]]:
-    """Returns the pieces, since a message's length comes before it. It only yields to pause."""
-    pieces = [parts.head]
+def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, tuple[list[list[bytes]], int]]:
+    """Returns what to join for each piece, and the length, which must be sent first. It only yields to pause."""
+    pieces, size = [[parts.head]], len(parts.head)
     for name, content in parts.fields.items():
         declared = descriptor.fields_by_name[name]
         number = declared.number
         if isinstance(content, Parts):
-            inner = yield from _protobuf_message(declared.message_type, content)
-            pieces += field_head(number, sum(map(len, inner))), *inner
+            inner, inner_size = yield from _protobuf_message(declared.message_type, content)
+            pieces += [head := field_head(number, inner_size)], *inner
+            size += len(head) + inner_size
         else:
             for batch in batches(content):
-                pieces.append(fields(number, batch))
+                pieces.append(field_parts(number, batch))
+                size += sum(map(len, pieces[-1]))
                 yield b""
-    return pieces
+    return pieces, size
 
 
 def batches(items: Iterable[T]) -> Iterator[list[T]]:

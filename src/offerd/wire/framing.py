@@ -6,7 +6,7 @@ once and sent many times.
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import repeat
 
 CACHED_HEADS = 1 << 13
 
@@ -42,6 +42,11 @@ def field(number: int, payload: bytes) -> bytes:
 
 
 def fields(number: int, payloads: Sequence[bytes]) -> bytes:
-    """A repeated field. No Python code runs for an item whose length has been seen."""
-    heads = map(field_head, repeat(number), map(len, payloads))
-    return b"".join(chain.from_iterable(zip(heads, payloads)))  # noqa: B905
+    return b"".join(field_parts(number, payloads))
+
+
+def field_parts(number: int, payloads: Sequence[bytes]) -> list[bytes]:
+    """Of a repeated field. No Python code runs for an item whose length has been seen."""
+    parts = [b""] * (2 * len(payloads))
+    parts[::2], parts[1::2] = map(field_head, repeat(number), map(len, payloads)), payloads
+    return parts
