@@ -43,7 +43,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 BACKLOG = 8192  # After a restart every agent connects at once.
 INBOUND_SHARE = 0.75  # Of the descriptors. The rest are for links and files.
 DISCOVERY_SECONDS = 60
-GC_THRESHOLDS = (20_000, 1, 100)  # A collection then looks at 60,000 objects at most.
+OBJECTS_PER_COLLECTION = 50_000
 
 log = structlog.get_logger()
 
@@ -51,12 +51,7 @@ log = structlog.get_logger()
 class LoopClock:
     def __init__(self, turn: Turn) -> None:
         self._turn, self._loop = turn, turn.loop
-
-    def time(self) -> float:
-        return time.time()
-
-    def monotonic(self) -> float:
-        return time.monotonic()
+        self.time, self.monotonic = time.time, time.monotonic
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         self._turn.defer(callback)
@@ -214,17 +209,17 @@ def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]
 
 
 def _shorten_collections() -> None:
-    """Exempt whatever has survived twice from later collections, which would otherwise stall for 400 ms at a time.
+    """Exempt whatever survives a collection from later ones, which would otherwise stall for 400 ms at a time.
 
     The price is that a long-lived cycle is never freed, so records unlink themselves when they are removed.
     """
 
     def freeze_survivors(phase: str, info: dict[str, int]) -> None:
-        if phase == "stop" and info["generation"] > 0:
+        if phase == "stop":
             gc.freeze()
 
     gc.freeze()
-    gc.set_threshold(*GC_THRESHOLDS)
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
     gc.callbacks.append(freeze_survivors)
 
 

@@ -22,6 +22,8 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
+AGENTS_PER_LINE = 1000  # In the log, of those that return after a failover.
+
 _REGISTERED = internal.SlaveRegisteredMessage.DESCRIPTOR.full_name
 _REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
 
@@ -149,7 +151,10 @@ def _add_agent(master: Master, report: Report) -> Agent:
     master.agents[agent.id], agent.offered_at = agent, master.clock.monotonic()
     _describe(master, agent, report)
     master.pinger.watch(agent)
-    log.info("agent registered", agent_id=report.info.id.value, pid=agent.pid, hostname=agent.hostname)
+    if report.id not in master.awaited_agents:
+        log.info("agent registered", agent_id=report.info.id.value, pid=agent.pid, hostname=agent.hostname)
+    elif (back := len(master.agents)) % AGENTS_PER_LINE == 1 or len(master.awaited_agents) == 1:
+        log.info("agents are returning", back=back, awaited=len(master.awaited_agents) - 1)
     return agent
 
 
@@ -176,13 +181,13 @@ def _connection(master: Master) -> bytes:
 def _take_back(master: Master, report: Report) -> None:
     agent_id = report.id
     was_awaited = agent_id in master.awaited_agents
-    master.awaited_agents.discard(agent_id)
     if known := master.agents.get(agent_id):
         _reconnect(master, known, report)
     else:
         unlist_unreachable(master, agent_id)
         master.counts["slave_reregistrations"] += 1
     agent = known or _add_agent(master, report)
+    master.awaited_agents.discard(agent_id)
     agent.reregistered_at = master.clock.time()
     doubted = [it.SerializeToString() for it in doubts(master, agent, report)]
     answer = views.SlaveReregisteredMessage(slave_id=agent_id, connection=_connection(master), reconciliations=doubted)
