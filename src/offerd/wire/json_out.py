@@ -47,7 +47,7 @@ class Renderer:
             if field.has_default_value and not field.GetOptions().deprecated
         }
         self.render = Stencils(descriptor, lambda data: _encode(self.members(data))).render
-        self.fragments: Memo[bytes, msgspec.Raw] = Memo(lambda data: msgspec.Raw(_encode(self.members(data))))
+        self.fragments: Memo[bytes, msgspec.Raw] = Memo(lambda data: msgspec.Raw(self.render(data)))
 
     def members(self, data: bytes) -> dict[str, Any]:
         members, fields = self._defaults.copy(), self._fields
