@@ -19,6 +19,11 @@ def test_the_guarantees_hold_through_faults(first):
         assert not failure, f"{failure}\nFor the trace: python -m offerd.simulator --trace {seed}"
 
 
+@pytest.mark.parametrize("seed", [367, 4042])
+def test_seeds_that_have_found_faults(seed):
+    assert not run_seed(seed).failure
+
+
 def test_a_seed_gives_the_same_run_in_any_process():
     outcome = run_seed(7, storm_seconds=60, traced=True)
     assert any("DIES" in line for line in outcome.trace)
