@@ -135,7 +135,8 @@ def test_credentials_hold_for_one_request(secured, nobody):
     with nobody.connect(secured.master.port) as link:
         assert [status(it) for it in (right, b"", right, wrong)] == [b"200", b"401", b"200", b"401"]
     shown = secured.master.log.read_text() + str(secured.master.get("/state"))
-    assert "secret" not in shown.replace("the secrets", "")
+    assert "-secret" not in shown  # How each of them ends.
+    assert encode(b"admin:admin-secret") not in shown
 
 
 def test_an_endpoint_can_be_turned_off(secured, me):
