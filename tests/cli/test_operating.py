@@ -172,6 +172,8 @@ def test_a_master_that_is_not_there_names_the_remedy(offerd):
 
 
 def test_an_agent_is_not_taken_for_a_master(offerd, shared):
+    if shared.is_mesos:
+        pytest.skip("this build of Mesos runs a master in each agent's process")
     for command in ("ps", "quota", "volumes"):
         offerd(f"{command} --master={shared.one.address}", code=Exit.REFUSED)
 

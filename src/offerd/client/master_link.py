@@ -41,11 +41,11 @@ class MasterLink:
         """Any call of the v1 operator API, in protobuf."""
         from offerd.wire.proto.master_pb2 import Response
 
-        return Response.FromString(await self.http.fetch(await self.leader.url() / "api/v1", call.SerializeToString()))
+        return Response.FromString(await self.http.fetch(await self._api(), call.SerializeToString()))
 
     async def call_json(self, name: str, /, **fields: object) -> dict[str, Any]:
         """The same in JSON. The fields and the result are the parts of the call and the response that have its name."""
-        url, part = await self.leader.url() / "api/v1", name.lower()
+        url, part = await self._api(), name.lower()
         body = await self.http.fetch(
             url, msgspec.json.encode({"type": name} | ({part: fields} if fields else {})), JSON
         )
@@ -71,6 +71,10 @@ class MasterLink:
                 raise InvalidError(f"{url.authority} is an agent. Give the master's address, whose usual port is 5050.")
             self._is_offerd[url] = "offerd_version" in version
         return self._is_offerd[url]
+
+    async def _api(self) -> URL:
+        await self.is_offerd()  # An agent would take the call for another, which has the same number.
+        return await self.leader.url() / "api/v1"
 
     async def require_offerd(self, lack: str) -> None:
         if not await self.is_offerd():
