@@ -137,6 +137,10 @@ class Agent(Daemon):
         super().start()
         self.id = eventually(registered, explain=lambda: "the agent did not register")[0]
 
+    def wait_until_it_knows_its_id(self):
+        """For a cluster's only agent, which sends its first update once it has stored that."""
+        eventually(lambda: all(self.master.metrics("master/messages_update_slave").values()))
+
 
 class Cluster:
     """Daemons run `command`, unless they are started with one of their own."""

@@ -84,6 +84,7 @@ def test_command_task_under_the_real_master(cluster):
 def test_mesos_agent_is_sent_again_a_reservation_that_it_missed(cluster):
     master = cluster.start_master()
     agent = cluster.add_agent(command=MESOS)
+    agent.wait_until_it_knows_its_id()
     agent.pause()
     assert master.reserve(agent, m.cpus(3, DB)) == 202
     agent.kill()

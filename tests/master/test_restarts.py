@@ -98,8 +98,7 @@ def test_framework_torn_down_while_its_agent_was_away_is_shut_down_there(cluster
 def test_operator_reservation_outlasts_both_daemons_before_the_agent_has_it(cluster):
     master = cluster.start_master()
     agent = cluster.add_agent()
-    updates = "master/messages_update_slave"  # An agent sends its first once it has stored its ID.
-    eventually(lambda: master.metrics(updates)[updates])
+    agent.wait_until_it_knows_its_id()
     agent.pause()
     assert master.reserve(agent, cpus(3, DB)) == 202
     agent.kill()
