@@ -14,6 +14,8 @@ from offerd.model.errors import InvalidError
 from offerd.model.resource_encoding import to_messages
 from offerd.wire.proto import mesos_pb2 as pb
 
+ID_BYTES = 8  # With half as many, two of 20,000 jobs would share an ID in one run of twenty.
+
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")  # It starts the IDs of the job's tasks, up to their first dot.
 
 
@@ -78,7 +80,7 @@ class TrackedJob(Job):
     def __init__(self, name: str | None, most_unread: int | None = None) -> None:
         if name is not None and not _NAME.fullmatch(name):
             raise InvalidError(f"{name!r} cannot name a job. Use up to 100 letters, digits, '-' and '_'.")
-        super().__init__(name or secrets.token_hex(4), most_unread)
+        super().__init__(name or secrets.token_hex(ID_BYTES), most_unread)
         self._name = name
 
     def describe(
