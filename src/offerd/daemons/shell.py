@@ -43,7 +43,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 BACKLOG = 8192  # After a restart every agent connects at once.
 INBOUND_SHARE = 0.75  # Of the descriptors. The rest are for links and files.
 DISCOVERY_SECONDS = 60
-OBJECTS_PER_COLLECTION = 50_000
+OBJECTS_PER_COLLECTION = 20_000
 
 log = structlog.get_logger()
 

@@ -75,7 +75,7 @@ def _decode_kind(data: bytes) -> tuple[Kind, str | None]:
     return kind_of(resource, 1), allocated_to
 
 
-decode_entry = Memo(_decode, budget=8 << 20).__getitem__
+decode_entry = Memo(_decode, budget=2 << 20).__getitem__
 _kinds = Memo(_decode_kind)
 # Most agents are alike.
 _lists: Memo[tuple[bytes, ...], Resources] = Memo(lambda key: from_entries(map(decode_entry, key)), size=total_length)

@@ -12,7 +12,7 @@ from offerd.model.scalars import UNIT
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
 
-CACHED_PARTS = 1 << 16
+CACHED_PARTS = 1 << 14
 
 _pack_double = struct.Struct("<d").pack
 _SCALAR_HEAD = pb.Resource(scalar=pb.Value.Scalar(value=0)).SerializePartialToString()[: -len(_pack_double(0))]

@@ -20,7 +20,7 @@ from offerd.wire.json_in import is_map
 from offerd.wire.memo import Memo
 
 MAX_MESSAGE_BYTES = 4096
-MAX_STENCILS = 1024
+MAX_STENCILS = 512
 STENCILS_PER_LENGTH = 8
 MISSES_PER_STENCIL = 32  # Cutting one costs about five renderings.
 MAX_INTEGER_BYTES = 4  # A longer one may be negative, and is left in the stencil.

@@ -61,8 +61,8 @@ def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:
     return entry, pb.Resource.FromString(encode_entry(entry.kind, entry.amount, role)).SerializeToString()
 
 
-_parts = Memo(_make_part, budget=4 << 20, size=total_length)  # A port makes a claim new, though its parts are not.
-_claims = Memo(_make_claim, budget=4 << 20, size=total_length)
+_parts = Memo(_make_part, budget=2 << 20, size=total_length)  # A port makes a claim new, though its parts are not.
+_claims = Memo(_make_claim, budget=2 << 20, size=total_length)
 
 
 def _check_disjoint(one: Resources, other: Resources) -> None:

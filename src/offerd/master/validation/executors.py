@@ -85,8 +85,8 @@ def _for_group(key: tuple[Any, ...]) -> ExecutorSpec:
     return spec
 
 
-_task_executors = Memo(_for_task, budget=4 << 20, size=total_length)
-_group_executors = Memo(_for_group, budget=4 << 20, size=total_length)
+_task_executors = Memo(_for_task, size=total_length)
+_group_executors = Memo(_for_group, size=total_length)
 
 
 def _check(info: pb.ExecutorInfo, framework_id: bytes, role: str) -> ExecutorSpec:
