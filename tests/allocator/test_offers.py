@@ -262,6 +262,21 @@ def test_a_framework_that_works_through_its_offers_keeps_the_rest(rig, pause, pl
     assert holder.rescinds
 
 
+def test_a_rival_that_is_swamped_with_offers_contests_none(rig):
+    for _ in range(100):
+        rig.agent("cpus:1")
+    rival = rig.subscribe("b")
+    rival.call("suppress")
+    holder = rig.subscribe("a")
+    rig.agent("cpus:1000")
+    rival.call("revive")
+    rig.advance(100)
+    assert not holder.rescinds
+    rival.launch("cpus:1", offers=rival.offers[:1])
+    rig.advance(5)
+    assert holder.rescinds
+
+
 def test_an_old_offer_is_contested_as_soon_as_a_rival_comes(rig):
     rig.agent()
     rig.subscribe("a")

@@ -16,6 +16,7 @@ from offerd.allocator.settings import Settings
 
 SECONDS_PER_STALE_OFFER = 0.0005  # Between looks at all of them, which keeps that to a few hundredths of a core.
 ANSWERS_PER_TIMEOUT = 30  # A framework that answers so many late offers is working through a queue, and not hoarding.
+SWAMPING_OFFERS = 100  # With so many unanswered, it has no use for one more.
 
 
 class Contest:
@@ -66,11 +67,13 @@ class Contest:
             most -= 1
         if self._next_look <= now and not self._to_examine:
             self._to_examine, self._looked_at, self._next_look = list(stale), now, inf
+        laden = self._demand.members(self._demand.laden if self._to_examine else 0)
+        swamped = sum(client.mask for client in laden if len(client.offers) >= SWAMPING_OFFERS)
         for _ in range(min(most, len(self._to_examine))):
             framework = (offer := self._to_examine.pop()).client.framework
             if now < framework.excused_until and offer.serial > framework.last_answered:
                 self.stir()
-            elif offer.open and self._is_contested(offer):
+            elif offer.open and self._is_contested(offer, swamped):
                 self._demand.last |= framework.mask
                 self._desk.rescind([offer])
                 self.stir()
@@ -83,9 +86,9 @@ class Contest:
             when = min(when, next(iter(fresh)).made + min(self._timeout, self._settings.contested_offer_timeout))
         return min(when, next(iter(stale)).made + self._timeout) if stale else when
 
-    def _is_contested(self, offer: Offer) -> bool:
+    def _is_contested(self, offer: Offer, swamped: int) -> bool:
         demand, holder, agent = self._demand, offer.client, offer.agent
-        takers = without(demand.offerable, demand.idle | agent.unmatched)
+        takers = without(demand.offerable, demand.idle | agent.unmatched | swamped)
         rivals = without(self._cutter.allowed(agent, takers | demand.asking), holder.framework.mask | demand.last)
         if rivals & self._planner.unplanned:
             self._planner.guard(agent, holder, None)
