@@ -144,8 +144,8 @@ class Driver(Scheduler):
 
     def drop_inbound(self):
         """Break the daemons' links to it, and live on."""
-        while self._inbound:
-            _end(self._inbound.pop())
+        for link in [self._inbound.pop() for _ in range(len(self._inbound))]:  # Not one that is opened in answer.
+            _end(link)
 
     def drop_outbound(self):
         with self._lock:
