@@ -47,6 +47,7 @@ def test_a_standby_redirects_and_takes_over_with_everything(elected):
     framework.run(agent, "survivor")
     assert first.set_weights({"web": 3}) == 200
     gone = elected.add_agent()
+    gone.wait_until_it_knows_its_id()
     gone.pause()
     assert first.post("MARK_AGENT_GONE", agent_id=ident(gone.id)) == 200
     gone.kill()

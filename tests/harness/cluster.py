@@ -138,8 +138,9 @@ class Agent(Daemon):
         self.id = eventually(registered, explain=lambda: "the agent did not register")[0]
 
     def wait_until_it_knows_its_id(self):
-        """For a cluster's only agent, which sends its first update once it has stored that."""
-        eventually(lambda: all(self.master.metrics("master/messages_update_slave").values()))
+        """Each agent sends its first update once it has stored that."""
+        updates = "master/messages_update_slave"
+        eventually(lambda: self.master.metrics(updates)[updates] >= len(self.master.agents()))
 
 
 class Cluster:
