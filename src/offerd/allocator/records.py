@@ -92,7 +92,7 @@ class Framework:
 
     @property
     def used(self) -> Resources:
-        return Tally.sum(client.tally for client in self.clients.values())
+        return Resources.sum(client.tally.resources for client in self.clients.values())
 
     @property
     def offered(self) -> Resources:

@@ -1,7 +1,6 @@
 """A running sum of resources over many agents."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 from offerd.model.kinds import Kind
@@ -42,7 +41,3 @@ class Tally:
             sets = {kind: frozenset[str]().union(*counts) for kind, counts in self.sets.items()}
             self._sum = Resources(self.scalars.copy(), members | sets)
         return self._sum
-
-    @staticmethod
-    def sum(tallies: Iterable["Tally"]) -> Resources:
-        return Resources.sum(tally.resources for tally in tallies)

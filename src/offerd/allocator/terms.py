@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from offerd.model.constraints import AgentFilter, RegexLimits, read_offer_constraints
 from offerd.model.errors import InvalidError
 from offerd.model.kinds import Kind
-from offerd.model.ranges import Ranges
-from offerd.model.resources import Quantities, Resources
+from offerd.model.resources import Quantities, Resources, size_of
 from offerd.model.scalars import UNIT, to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
@@ -85,7 +84,7 @@ def count_members(resources: Resources, name: str) -> int:
     count = 0
     for kind, members in resources.members.items():
         if kind.name == name:
-            count += members.size if isinstance(members, Ranges) else len(members)
+            count += size_of(members)
     return count
 
 

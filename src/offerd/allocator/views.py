@@ -38,7 +38,7 @@ class RoleView:
 
     @property
     def allocated(self) -> Resources:
-        return Tally.sum(client.tally for client in self.clients)
+        return Resources.sum(client.tally.resources for client in self.clients)
 
     @property
     def offered(self) -> Resources:

@@ -20,7 +20,6 @@ _PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.
 
 _STATES = {it: views.Task(state=it).SerializeToString() for it in pb.TaskState.values()}
 _UPDATE_STATES = {it: views.Task(status_update_state=it).SerializeToString() for it in pb.TaskState.values()}
-_AS_BYTE = {it: bytes([it]) for it in pb.TaskState.values()}
 
 
 def add_task(master: Master, task: Task) -> None:
@@ -59,7 +58,7 @@ def record_status(master: Master, task: Task, status: views.TaskStatus, latest_s
     if is_repeat or len(history) >= MAX_STATUSES:
         encoded = _without_status(encoded, -1 if is_repeat else 0)
         history = history[:-1] if is_repeat else history[1:]
-    task.history = history + _AS_BYTE[state]
+    task.history = history + state.to_bytes()
     status.ClearField("data")
     listed = field(pb.Task.STATUSES_FIELD_NUMBER, status.SerializeToString())
     for earlier in master.earlier_listings.values():

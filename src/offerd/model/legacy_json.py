@@ -11,7 +11,7 @@ import msgspec
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resource_encoding import Format, encode_resources
 from offerd.model.resources import Quantities, Resources, format_amount
-from offerd.model.scalars import UNIT, to_float
+from offerd.model.scalars import to_float
 from offerd.wire.json_out import fragment, json_number, renderer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
@@ -35,7 +35,7 @@ def resources_json(resources: Resources) -> Json:
     totals = _ALWAYS_LISTED.copy()
     members: dict[str, Any] = {}
     for name, amount in thousandths.items():
-        totals[name] = amount / UNIT
+        totals[name] = to_float(amount)
     for kind, held in resources.members.items():
         name = f"{kind.name}_revocable" if kind.revocable else kind.name
         members[name] = held | members[name] if isinstance(members.get(name), type(held)) else held

@@ -179,7 +179,11 @@ def _union(parts: Sequence[Any]) -> Members:
 
 
 def _count_members(parts: Iterable[Resources]) -> int:
-    return sum([it.size if type(it) is Ranges else len(it) for part in parts for it in part.members.values()])
+    return sum([size_of(it) for part in parts for it in part.members.values()])
+
+
+def size_of(members: Members) -> int:
+    return members.size if isinstance(members, Ranges) else len(members)
 
 
 def format_amount(amount: Amount) -> str:

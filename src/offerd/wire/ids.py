@@ -20,4 +20,4 @@ def raw(encoded: bytes) -> bytes:
 
 
 def text(encoded: bytes) -> str:
-    return (encoded[2:] if encoded[1] < 0x80 else raw(encoded)).decode("utf-8", "replace")
+    return raw(encoded).decode("utf-8", "replace")

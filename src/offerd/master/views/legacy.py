@@ -21,7 +21,7 @@ from offerd.model.legacy_json import (
     quantities_json,
     resources_json,
 )
-from offerd.model.resources import Resources
+from offerd.model.resources import Resources, size_of
 from offerd.model.secrecy import shown_executors
 from offerd.model.task_json import task_json
 from offerd.wire import ids
@@ -114,7 +114,7 @@ def _amounts(resources: Resources) -> Json:
     """Ranges and sets by their sizes."""
     amounts = quantities_json(resources.quantities)
     for kind, members in resources.members.items():
-        amounts[kind.name] = amounts.get(kind.name, 0.0) + (len(members) if kind.type == pb.Value.SET else members.size)
+        amounts[kind.name] = amounts.get(kind.name, 0.0) + size_of(members)
     return amounts
 
 
