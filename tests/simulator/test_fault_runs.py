@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from offerd.simulator.faults import run
 from offerd.simulator.faults.run import run_seed
 
 
@@ -22,6 +23,14 @@ def test_the_guarantees_hold_through_faults(first):
 @pytest.mark.parametrize("seed", [367, 4042])
 def test_seeds_that_have_found_faults(seed):
     assert not run_seed(seed).failure
+
+
+def test_only_a_long_storm_may_take_many_steps(monkeypatch):
+    monkeypatch.setattr(run, "MAX_STEPS", 2000)
+    outcome = run_seed(1, storm_seconds=400)
+    assert (outcome.failure, outcome.steps > run.MAX_STEPS) == ("", True)
+    monkeypatch.setattr(run, "MAX_STEPS", 20)
+    assert run_seed(1).failure == "the run does not come to an end"
 
 
 def test_a_seed_gives_the_same_run_in_any_process():

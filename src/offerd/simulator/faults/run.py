@@ -19,7 +19,7 @@ from offerd.wire import ids
 STORM_SECONDS = 20.0
 PATIENCE_SECONDS = 400.0  # For each stage of recovery. An agent's retries are minutes apart after a long absence.
 LOOK_SECONDS = 2.0
-MAX_STEPS = 20_000
+MAX_STEPS = 20_000  # With the usual storm. A longer one may take more, in proportion.
 STEPS_PER_AUDIT = 32  # Of the master. The allocator's recount of its own sums costs as much as twenty steps.
 
 
@@ -36,7 +36,7 @@ def run_seed(seed: int, *, storm_seconds: float = STORM_SECONDS, traced: bool = 
     stage, failure = Stage(seed), ""
     with stage.trace.taking_logs():
         try:
-            _Run(stage, 1 if traced else STEPS_PER_AUDIT).play(storm_seconds)
+            _Run(stage, storm_seconds, 1 if traced else STEPS_PER_AUDIT).play()
         except InvariantError as error:
             failure = str(error)
         except Exception as error:
@@ -45,8 +45,9 @@ def run_seed(seed: int, *, storm_seconds: float = STORM_SECONDS, traced: bool = 
 
 
 class _Run:
-    def __init__(self, stage: Stage, steps_per_audit: int) -> None:
+    def __init__(self, stage: Stage, storm_seconds: float, steps_per_audit: int) -> None:
         set_weather(stage)
+        self._storm_seconds, self._max_steps = storm_seconds, MAX_STEPS * max(1, storm_seconds / STORM_SECONDS)
         self._stage, self._audits = stage, cycle(range(steps_per_audit))
         self._master = master = MasterDaemon(stage)
         self._machines = [Machine(stage, master, number) for number in range(stage.random.randint(1, 3))]
@@ -55,8 +56,8 @@ class _Run:
         self._storm = Storm(stage, master, self._machines, self._frameworks)
         self._disks = {machine.hostname: machine.disk for machine in self._machines}
 
-    def play(self, storm_seconds: float) -> None:
-        self._advance(storm_seconds)
+    def play(self) -> None:
+        self._advance(self._storm_seconds)
         self._storm.end()
         self._demand("agreement", self._disagreements, ModelFramework.reconcile)
         self._demand("the end of all tasks", self._leftovers, ModelFramework.kill_all)
@@ -89,7 +90,7 @@ class _Run:
         timeline, promises = self._stage.timeline, self._stage.promises
         until = timeline.now + seconds
         while timeline.step(until):
-            if timeline.steps > MAX_STEPS:
+            if timeline.steps > self._max_steps:
                 raise InvariantError("the run does not come to an end")
             if self._master.process.has_run:
                 self._check_master()
