@@ -32,6 +32,8 @@ def test_a_csv_trace(simulate):
         CLEAN.replace("1200.5", '"1,200.5"').replace("2048", '"2,048"').replace("web", ' "web"'),
         "Jobs of March\n\n" + CLEAN.replace("submit,duration,role", " Submit Time , RUN TIME (s),Role"),
         "submit,duration,role,cpus,Memory (GB),tasks\n0,20m0.5s,web,1.5,2,2.0\n1m,0:10:00,équipe,4,512M,\n",
+        "submit,duration (ms),role,cpus,mem (bytes),tasks\n"
+        "0,1.2005E+06,web,1.5,2.147483648e9,2\n60,6E+05,équipe,4,536870912,1\n",
         CLEAN.replace("\n0,", "\n2026-03-31 23:59:30,").replace("\n60,", "\n2026-04-01T02:00:30+02:00,"),
         CLEAN.replace("\n0,", "\n1800000000,").replace("\n60,", "\n1800000060,"),
         "submit,duration,role,cpus,mem,tasks\n60,600,équipe,4,512,1\n0,1200.5,web,1.5,2048,2",

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from decimal import Decimal
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -35,6 +36,7 @@ _ALIASES = {
     "count": "tasks",
 }
 _UNIT = re.compile(r"(.+)_(ms|s|secs?|seconds|mins?|minutes|h|hrs?|hours|days|[kmgt]i?b|bytes)")
+_BARE_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 _DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")
 _LOCAL_DATE = re.compile(r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}\b")
 
@@ -128,8 +130,8 @@ def _read_cell(column: _Column, numerals: Numerals, cell: str) -> Any:
     if column.name in _TEXTS:
         return _TEXTS[column.name](cell)
     text = numerals.plain(cell)
-    if column.unit and text.replace(".", "").isdigit():
-        text += column.unit
+    if column.unit and _BARE_NUMBER.fullmatch(text):
+        text = f"{Decimal(text):f}{column.unit}"
     return (_NUMBERS.get(column.name) or values.size_of(column.name))(text)
 
 
