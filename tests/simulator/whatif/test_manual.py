@@ -64,6 +64,13 @@ def test_the_plots_of_many_roles_go_by_their_parents(simulate, teams, shown):
     assert (len(names), "team0" in names, "(other roles)" in names) == (shown, True, teams > shown)
 
 
+def test_a_resource_has_one_colour_when_added_agents_bring_another(simulate):
+    scenario = toml("cpus:4;mem:4G", hungry("a"), until=60, compare={"agents": [{"resources": "cpus:4;gpus:1"}]})
+    assert simulate.run(scenario, "--html", "report.html")[0] == 0
+    curves = re.findall(r'stroke="([^"]*)"><title>(cpus|gpus|mem)<', Path("report.html").read_text())
+    assert (len(curves), len(set(curves)), len(dict(curves))) == (5, 3, 3)
+
+
 def test_the_page_in_a_browser(simulate):
     from playwright.sync_api import sync_playwright
 

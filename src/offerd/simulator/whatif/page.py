@@ -1,7 +1,7 @@
 """The report as one HTML file, with no script and nothing to fetch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.resources import files
 from itertools import cycle
 from xml.etree.ElementTree import Element, tostring
@@ -112,7 +112,8 @@ def _plots(body: Element, outcomes: Sequence[Outcome]) -> None:
             for result, histories in zip(results, groups, strict=True)
         ]
 
-    use = [_use(result, histories.values()) for result, histories in zip(results, groups, strict=True)]
+    paints = dict(zip(results[-1].capacity, cycle(RESOURCE_COLOURS)))  # Added agents may bring a new resource.
+    use = [_use(result, histories.values(), paints) for result, histories in zip(results, groups, strict=True)]
     section("Use of the cluster", use, time, whole, False)
     for name in results[-1].capacity:
         if any(result.cluster.use.get(name) for result in results):
@@ -149,14 +150,14 @@ def _grouped(outcomes: Sequence[Outcome]) -> list[dict[str, History]]:
     return groups
 
 
-def _use(result: Result, histories: Iterable[History]) -> list[Curve]:
+def _use(result: Result, histories: Iterable[History], colours: Mapping[str, str]) -> list[Curve]:
     totals = defaultdict[str, Series](lambda: Series(result.seconds))
     for history in histories:
         for name, series in history.held.items():
             totals[name].include(series)
     return [
-        Curve(name, colour, _points(result, totals[name], capacity))
-        for (name, capacity), colour in zip(result.capacity.items(), cycle(RESOURCE_COLOURS))
+        Curve(name, colours[name], _points(result, totals[name], capacity))
+        for name, capacity in result.capacity.items()
     ]
 
 
