@@ -3,11 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 from offerd.simulator.clock import Process
-
-Changes: TypeAlias = dict[tuple[str, bytes], bytes | None]  # By table and key. None deletes.
+from offerd.store.grouping import Changes
 
 
 class Disk:

@@ -7,7 +7,7 @@ from offerd.model.errors import require
 from offerd.model.kinds import Kind
 from offerd.model.resources import Resources
 from offerd.model.states import TERMINAL_TASK_STATES
-from offerd.simulator.store import Changes
+from offerd.store.grouping import Changes
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -28,8 +28,8 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{round(value, 1):g}"
 
 
-def joined(cell: Cell, arrow: str = " -> ") -> str:
-    return arrow.join(dict.fromkeys(cell))
+def joined(cell: Cell) -> str:
+    return " -> ".join(dict.fromkeys(cell))
 
 
 def overview(results: Sequence[Result]) -> dict[str, Cell]:
