@@ -5,7 +5,7 @@ import pwd
 import re
 from typing import TYPE_CHECKING
 
-from offerd.daemons.flag_values import names, path
+from offerd.daemons.flag_values import names, path, read_text
 
 if TYPE_CHECKING:
     from offerd.model.acls import Acls
@@ -46,6 +46,4 @@ def _user_id(name: str) -> int:
 
 def _json_text(text: str) -> str:
     """As in Mesos, an absolute path stands for what the file holds."""
-    from offerd.daemons.flag_loader import read_text
-
     return read_text(path(text)) if text.startswith("/") else text

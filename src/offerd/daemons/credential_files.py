@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import structlog
 
-from offerd.daemons.flag_loader import FlagError, read_text
+from offerd.daemons.flag_loader import FlagError
+from offerd.daemons.flag_values import read_text
 from offerd.model.credentials import Credential, parse_credential, parse_credentials
 from offerd.model.errors import InvalidError
 
@@ -32,7 +33,7 @@ def read_key(file: Path) -> bytes:
         raise FlagError(f"Cannot read the file that --jwt_secret_key names: {error.strerror}.") from None
     if not key.strip():
         raise FlagError(f"--jwt_secret_key={file} is empty. Fill it with 32 random bytes or more.")
-    _warn_if_exposed("--jwt_secret_key", file)
+    warn_if_exposed("--jwt_secret_key", file)
     return key
 
 
@@ -45,10 +46,10 @@ def _read(flag: str, file: Path, parse: Callable[[str], T]) -> T:
         raise FlagError(f"Cannot read {flag}={file}: {error.strerror}.") from None
     except (ValueError, InvalidError) as error:
         raise FlagError(f"Bad {flag}={file}: {error}.") from None
-    _warn_if_exposed(flag, file)
+    warn_if_exposed(flag, file)
     return parsed
 
 
-def _warn_if_exposed(flag: str, file: Path) -> None:
+def warn_if_exposed(flag: str, file: Path) -> None:
     if file.stat().st_mode & stat.S_IRWXO:
         log.warning("other users can reach the secrets; run chmod o-rwx on the file", flag=flag, file=str(file))

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from offerd.daemons.flag_values import boolean, names, path
+from offerd.daemons.flag_values import boolean, names, path, read_text
 from offerd.daemons.flags import DaemonFlags, Flag
 from offerd.daemons.tls_settings import from_security_dir, from_ssl_variables
 from offerd.model.errors import OfferdError
@@ -15,7 +15,6 @@ from offerd.store.zookeeper.address import without_credentials
 
 F = TypeVar("F", bound=DaemonFlags)
 
-MAX_FILE_BYTES = 16 * 1024 * 1024
 _VARIABLE_PREFIX = "MESOS_"
 _IGNORED_BY_BOTH = frozenset(
     {"external_log_file", "initialize_driver_logging", "log_dir", "logbufsecs", "memory_profiling"}
@@ -166,14 +165,3 @@ def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
     if spec.is_secret:
         return "(hidden)", value
     return (str(value).lower() if spec.parse is boolean else without_credentials(text)), value
-
-
-def read_text(file: Path) -> str:
-    try:
-        with file.open(encoding="utf-8-sig") as stream:
-            text = stream.read(MAX_FILE_BYTES + 1)
-    except UnicodeDecodeError:
-        raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > MAX_FILE_BYTES:
-        raise ValueError(f"the file is larger than {MAX_FILE_BYTES >> 20} MB")
-    return text

@@ -26,6 +26,7 @@ _SIZED = re.compile(
     re.MULTILINE,
 )
 MEGABYTE = _BYTES["mb"]
+MAX_FILE_BYTES = 16 * MEGABYTE
 _LARGEST = 2**63 - 1  # Mesos keeps nanoseconds and bytes in 64 bits.
 
 
@@ -124,6 +125,18 @@ def path(text: str) -> Path:
     if not (name := text.removeprefix("file://")):
         raise ValueError("expected a path")
     return Path(name).absolute()
+
+
+def read_text(file: Path) -> str:
+    """Of a file that a flag names."""
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(MAX_FILE_BYTES + 1)
+    except UnicodeDecodeError:
+        raise ValueError("the file is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise ValueError(f"the file is larger than {MAX_FILE_BYTES >> 20} MB")
+    return text
 
 
 port_number = integer(0, 65535)

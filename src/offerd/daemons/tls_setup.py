@@ -2,12 +2,12 @@
 
 import contextlib
 import ssl
-import stat
 from collections.abc import Iterator
 from typing import NoReturn
 
 import structlog
 
+from offerd.daemons.credential_files import warn_if_exposed
 from offerd.daemons.flag_loader import FlagError
 from offerd.daemons.flags import DaemonFlags
 from offerd.net.tls import Tls
@@ -37,8 +37,7 @@ def load_tls(flags: DaemonFlags) -> Tls | None:
     tls = Tls(server, client, flags.tls_allow_plain, flags.tls_reverse_lookup)
     if not tls.proves_peers:
         log.warning("with --no-tls_verify or --tls_allow_plain, whoever controls the network can pass for a peer")
-    if flags.tls_key_file.stat().st_mode & stat.S_IRWXO:
-        log.warning("other users can reach the key; run chmod o-rwx on the file", file=str(flags.tls_key_file))
+    warn_if_exposed("--tls_key_file", flags.tls_key_file)
     return tls
 
 
@@ -81,9 +80,8 @@ def _blaming(flags: str) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError as error:
-        cause = (getattr(error, "reason", None) or "it is not what this flag takes; files must be PEM").replace(
-            "_", " "
-        )
-        raise FlagError(f"Cannot use {flags}: {cause.lower() if cause.isupper() else cause}.") from None
+        reason = (getattr(error, "reason", None) or "").replace("_", " ").lower()
+        cause = reason or "it is not what this flag takes; files must be PEM"
+        raise FlagError(f"Cannot use {flags}: {cause}.") from None
     except (OSError, ValueError) as error:
         raise FlagError(f"Cannot use {flags}: {getattr(error, 'strerror', error)}.") from None
