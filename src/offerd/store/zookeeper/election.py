@@ -28,6 +28,7 @@ RENEWALS_PER_LEASE = 8
 CLOCK_DRIFT = 1.02
 
 _MARK = b',"offerd":true'  # Mesos and its clients skip a key that they do not know.
+_PLACE_LOST = "This master's place in the election has expired, or was deleted."
 
 
 class _Terms(msgspec.Struct):
@@ -89,7 +90,7 @@ class Lease:
             if not renewal.wait(self._seconds) or isinstance(renewal.exception, ConnectionLoss):
                 continue
             if not renewal.successful() or failure_of(renewal.value):
-                self.give_up("This master's place in the election has expired, or was deleted.")
+                self.give_up(_PLACE_LOST)
             else:
                 self._until = sent + self._seconds
 
@@ -109,7 +110,7 @@ async def win(session: Session, info: pb.MasterInfo, on_leader: Callable[[pb.Mas
         with contextlib.suppress(ConnectionLoss):
             nodes = await candidates(session)
             if node not in nodes:
-                raise SessionError("This master's place in the election has expired, or was deleted.")
+                raise SessionError(_PLACE_LOST)
             leader = await first_of(session, nodes[: nodes.index(node)])
             on_leader(leader.info if leader else None)
             wait = await predecessor.seconds_left()  # Read second: once its node has gone, it cannot renew.
@@ -124,7 +125,7 @@ async def has_offerd_masters(session: Session) -> bool:
     for node in await candidates(session):
         with contextlib.suppress(NoNodeError):
             data, _ = await session.result(session.client.get_async(node))
-            if _MARK in data:
+            if data and _MARK in data:
                 return True
     return False
 
