@@ -108,6 +108,15 @@ def test_a_log_is_followed_and_files_are_browsed_and_saved(site, visit):
     assert saving.value.url.count(AGENT_LOGIN["agent_secret"]) == 0
 
 
+def test_the_overview_counts_tasks_however_they_ended(cluster, visit):
+    agent, framework = cluster.add_agent(), cluster.subscribe()
+    framework.run(agent, "t")
+    tile = visit(f"http://{cluster.master.address}/", ADMIN).get_by_role("link", name="Running tasks")
+    expect(tile).to_have_text("Running tasks1None has ended")
+    framework.kill("t")
+    expect(tile).to_have_text("Running tasks01 killed")
+
+
 def test_acls_hold(site, visit):
     page = visit(site.url("tasks"), ALICE)
     expect(rows(page, "Tasks")).to_have_count(BATCH - 1)

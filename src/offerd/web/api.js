@@ -8,7 +8,7 @@ const MAX_REST_MS = 30_000;
 const REST_FOR_WORK = 10; // Wait so many times as long as an answer took, so that a busy master is asked less.
 
 /** The master has answered, and said no. */
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(response, message) {
     super(message || `The master answered ${response.status}.`);
     this.status = response.status;

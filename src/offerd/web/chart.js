@@ -1,7 +1,7 @@
 // Stacked areas over time.
 
 import { h, patch } from "./dom.js";
-import { clock } from "./format.js";
+import { clock, sum } from "./format.js";
 
 const TIME_TICKS = 4;
 const MIN_SECONDS = 60;
@@ -15,7 +15,7 @@ export function chart() {
   const box = h("div.chart", drawing, cursor);
   let pointAt = () => {};
   box.onpointermove = ({ clientX }) => {
-    const { left, width } = cursor.parentElement.getBoundingClientRect();
+    const { left, width } = box.getBoundingClientRect();
     pointAt((clientX - left) / width);
   };
   box.onpointerleave = () => (cursor.hidden = true);
@@ -27,7 +27,7 @@ export function chart() {
     const x = (time) => (100 * (time - start)) / (end - start);
     const line = (height) =>
       points.map((it) => `${x(it.time).toFixed(2)},${(100 - (100 * height(it)) / most).toFixed(2)}`);
-    const stacked = (count) => line((it) => it.values.slice(0, count).reduce((total, value) => total + value, 0));
+    const stacked = (count) => line((it) => sum(it.values.slice(0, count)));
     const areas = layers.map(([, kind], index) => [
       h(`path.area.${kind}`, { d: `M${stacked(index + 1).join("L")}L${stacked(index).reverse().join("L")}Z` }),
       index === 0 && h(`path.edge.${kind}`, { d: `M${stacked(1).join("L")}` }),

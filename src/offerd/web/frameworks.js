@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { amount, amounts, duration, moment, number, percent, words } from "./format.js";
+import { amount, amounts, duration, moment, number, percent } from "./format.js";
 import { here } from "./route.js";
 import { taskCard } from "./tasks.js";
 import { requestList, whyCard } from "./waiting.js";
@@ -27,8 +27,8 @@ import {
   roleLink,
   searchBox,
   table,
+  tally,
   titled,
-  toneOf,
 } from "./widgets.js";
 
 const STATES = [["", "All"], ...titled("live", "active", "inactive", "disconnected", "recovered", "completed")];
@@ -70,7 +70,6 @@ export function frameworks(scope) {
 }
 
 export function framework(scope, { id }) {
-  const count = ([state, tasks]) => h("span", h(`i.dot.${toneOf(state)}`), `${number(tasks)} ${words(state)}`);
   const draw = (it) => [
     heading(it.name || it.id, badge(it.state)),
     card(
@@ -80,7 +79,7 @@ export function framework(scope, { id }) {
         Used: amounts(it.used),
         Offered: amounts(it.offered),
         "Dominant share": percent(it.share),
-        Tasks: Object.keys(it.tasks).length && h("span.notes", Object.entries(it.tasks).map(count)),
+        Tasks: Object.keys(it.tasks).length && h("span.notes", tally(it.tasks)),
       }),
       facts({
         ID: h("code", it.id),

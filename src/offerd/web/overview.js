@@ -3,11 +3,11 @@
 import { get } from "./api.js";
 import { chart } from "./chart.js";
 import { h, patch } from "./dom.js";
-import { amount, counted, duration, number, own, percent, resourceNames, resourceTitle, sum, words } from "./format.js";
+import { amount, counted, duration, number, own, percent, resourceNames, resourceTitle, sum } from "./format.js";
 import { QUOTA_MARKS, roleSummary } from "./roles.js";
 import { here, href } from "./route.js";
 import { requestList } from "./waiting.js";
-import { card, choice, heading, legend, muted, panel, problem, toneOf } from "./widgets.js";
+import { card, choice, heading, legend, muted, panel, problem, tally } from "./widgets.js";
 
 const SPANS = [
   ["3600", "Last hour"],
@@ -19,7 +19,6 @@ const LAYERS = [
   ["used", "used"],
   ["offered", "offered"],
 ];
-const TASKS_ON_THE_WAY = ["TASK_STAGING", "TASK_STARTING", "TASK_KILLING", "TASK_UNREACHABLE"];
 
 export function overview(scope) {
   const about = muted();
@@ -48,15 +47,6 @@ export function overview(scope) {
 }
 
 function tiles({ agents, frameworks, tasks, offers, offered, requests }) {
-  const others = (counts, states) =>
-    states
-      .filter((it) => counts[it])
-      .map((it) => h("span", h(`i.dot.${toneOf(it)}`), `${number(counts[it])} ${words(it)}`));
-  const besides = (counts, ...left) =>
-    others(
-      counts,
-      Object.keys(counts).filter((it) => !left.includes(it)),
-    );
   const tile = (view, title, count, notes, otherwise) =>
     h(
       "a.tile",
@@ -71,23 +61,17 @@ function tiles({ agents, frameworks, tasks, offers, offered, requests }) {
       "agents",
       "Active agents",
       agents.active,
-      besides(agents, "active"),
+      tally(agents, "active"),
       agents.active ? "All are well" : "None has joined yet",
     ),
     tile(
       "frameworks",
       "Active frameworks",
       frameworks.active,
-      besides(frameworks, "active"),
+      tally(frameworks, "active"),
       sum(Object.values(frameworks)) ? "All are connected" : "None has subscribed yet",
     ),
-    tile(
-      "tasks",
-      "Running tasks",
-      tasks.TASK_RUNNING,
-      others(tasks, [...TASKS_ON_THE_WAY, "TASK_FAILED", "TASK_FINISHED"]),
-      "None has ended",
-    ),
+    tile("tasks", "Running tasks", tasks.TASK_RUNNING, tally(tasks, "TASK_RUNNING"), "None has ended"),
     tile("offers", "Open offers", offers, [], offers ? `${counted(offered.cpus ?? 0, "CPU")} in all` : "None is held"),
     tile("waiting", "Waiting requests", requests, [], requests ? "See why" : "Nothing waits"),
   );

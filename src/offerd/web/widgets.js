@@ -28,6 +28,13 @@ export const frameworkLink = (row) =>
   link("framework", { id: row.framework_id }, row.framework_name || row.framework_id);
 export const roleLink = (role) => link("roles", { role }, role);
 
+/** How many there are in each state, but for the one that is `shownElsewhere`. */
+export function tally(counts, shownElsewhere) {
+  return Object.entries(counts)
+    .filter(([state, count]) => count && state !== shownElsewhere)
+    .map(([state, count]) => h("span", h(`i.dot.${toneOf(state)}`), `${number(count)} ${words(state)}`));
+}
+
 export function agentLink({ agent_id: id, hostname }) {
   return hostname === null ? h("span.name.muted", { title: `${id} has left` }, id) : link("agent", { id }, hostname);
 }
