@@ -49,9 +49,8 @@ def install() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         # The package's version is not PEP 440 and it has no setup.py: only an old pip finds it,
         # and that pip unpacks it and then fails, which is all that is needed.
-        pip = [sys.executable, "-m", "pip", "-q"]
         subprocess.run([sys.executable, "-m", "venv", f"{scratch}/env"], check=True)
-        pip[0] = f"{scratch}/env/bin/python"
+        pip = [f"{scratch}/env/bin/python", "-m", "pip", "-q"]
         subprocess.run([*pip, "install", "pip==23.2.1"], check=True, capture_output=True)
         wanted = "mesos.scheduler===1.11.0.linux-x86_64"
         download = subprocess.run(

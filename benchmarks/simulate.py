@@ -65,6 +65,8 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="of agents and tasks")
     parser.add_argument("--seed", default="1")
     options = parser.parse_args()
+    if unknown := set(options.loads) - set(LOADS):
+        parser.error(f"there is no load {min(unknown)!r}; choose from {', '.join(LOADS)}")
     print(f"{'load':<14}{'started':>9}{'cpus used':>11}{'p95 wait':>10}{'CPU s':>8}{'MB':>6}")
     for name in options.loads or LOADS:
         with tempfile.TemporaryDirectory() as folder:
