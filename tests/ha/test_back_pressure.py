@@ -65,6 +65,7 @@ def test_an_agent_that_stops_reading_is_cut_off_and_returns(cluster):
     master = cluster.start_master(agent_ping_timeout="500ms", max_agent_ping_timeouts=1000)  # A ping calls it back.
     slow, other = cluster.add_agent(), cluster.add_agent()
     framework = cluster.subscribe()
+    slow.wait_until_it_knows_its_id()
     slow.pause()
     message = {"agent_id": ident(slow.id), "executor_id": ident("none"), "data": bytes(MB // 4)}
     call = Call(type="MESSAGE", framework_id=ident(framework.id), message=message)
@@ -90,6 +91,7 @@ def test_a_scheduler_that_stops_reading_is_disconnected(cluster):
 def test_a_master_that_is_paused_or_flooded_blames_no_agent(cluster):
     master = cluster.start_master(agent_ping_timeout="500ms", max_agent_ping_timeouts=4)
     agent, framework = cluster.add_agent(), cluster.subscribe()
+    agent.wait_until_it_knows_its_id()
     master.pause()
     time.sleep(3)
     master.resume()
