@@ -62,6 +62,16 @@ def test_whole_group_gets_its_grace_period(agent):
     assert (agent.sandbox(key) / "saved").exists()
 
 
+def test_signal_that_is_no_kill_gives_no_grace_period(agent):
+    script = "trap '' HUP; sleep 100 & echo $!; until [ -e go ]; do sleep 0.02; done"
+    leftover = int(agent.line(key := agent.launch(script)))
+    agent.host.signal(key, signal.SIGHUP)
+    agent.run("true")  # The supervisor has read all that came before.
+    (agent.sandbox(key) / "go").touch()
+    assert agent.ended(key).status == 0
+    becomes(lambda: is_running(leftover), False)
+
+
 def test_signal_that_follows_the_launch_at_once_is_not_lost(machine):
     keys = [machine.open() for _ in range(20)]
     for index, key in enumerate(keys):
@@ -97,6 +107,15 @@ def test_task_is_stopped_when_the_agent_stays_away(machine):
     machine.connect()
     assert "--recovery_timeout" in machine.ended(doomed).error
     assert machine.reports[spared].running
+
+
+def test_stop_that_has_begun_is_finished_although_the_agent_returns(machine):
+    key = machine.launch(shell("""sh -c 'trap "" TERM; echo up; exec sleep 100' & wait""", survives=0))
+    machine.line(key)
+    machine.disconnect()
+    becomes(lambda: is_running(machine.reports[key].pid), False)
+    machine.connect()
+    assert "--recovery_timeout" in machine.ended(key).error
 
 
 def test_next_supervisor_ends_what_a_killed_one_left(agent):

@@ -44,6 +44,7 @@ class Child:
         self.is_adopted = False  # A container engine may have started it, in cgroups of the engine's.
         self.pid = 0
         self.signal = 0  # The last one that it was sent.
+        self.is_abandoned = False  # It is being stopped because its agent stayed away.
         self.status: int | None = None
         self.error = ""
         self.limitation = ""

@@ -217,7 +217,8 @@ class Family:
                 self._prepare(child, child.plan)
 
     def _end_lingering(self) -> None:
-        for child in [it for it in self._lingering if it.signal in (0, signal.SIGKILL) or not it.signal_group(0)]:
+        """Only SIGTERM opens a grace period. After any other signal, no SIGKILL would come to end the wait."""
+        for child in [it for it in self._lingering if it.signal != signal.SIGTERM or not it.signal_group(0)]:
             if child in self._lingering:
                 self._clear(child)
 

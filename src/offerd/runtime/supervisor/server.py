@@ -88,12 +88,13 @@ class Server:
             self._stop_abandoned()
 
     def _stop_abandoned(self) -> None:
+        """An agent that returns within the grace period does not know of it, so the SIGKILL comes in any case."""
         alone = time.monotonic() - self._alone_since
-        for child in [child for child in self._unended() if child.survives <= alone]:
+        for child in [child for child in self._unended() if child.survives <= alone and not child.is_abandoned]:
+            child.is_abandoned = True
             child.error = child.error or "it was stopped because its agent stayed away for over --recovery_timeout"
-            if alone >= child.survives + ABANDONED_GRACE_SECONDS:
-                self._family.signal(child.key, signal.SIGKILL)
-            elif not child.signal:
+            self._loop.call_later(ABANDONED_GRACE_SECONDS, partial(self._family.signal, child.key, signal.SIGKILL))
+            if child.signal not in (signal.SIGTERM, signal.SIGKILL):
                 self._family.signal(child.key, signal.SIGTERM)
 
     def _unended(self) -> list[Child]:
