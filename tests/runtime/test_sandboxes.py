@@ -1,7 +1,10 @@
 import asyncio
 import os
 import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +15,7 @@ from offerd.model.text_forms import parse_resources
 from offerd.runtime import collector
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.files import MAX_READ_BYTES, SandboxFiles
-from offerd.runtime.sandboxes import Sandboxes
+from offerd.runtime.sandboxes import Sandbox, Sandboxes
 from offerd.runtime.volumes import Volumes
 
 RUN = Run("S0", "F", "job:1 é", "c1")
@@ -55,6 +58,18 @@ def test_latest_is_the_newest_run(sandboxes, files):
     sandboxes.open(second := RUN._replace(container_id="c2"), None)
     Path(sandboxes.path(second), "new").touch()
     assert [name for name, _ in files.list(LATEST)] == [f"{LATEST}/new"]
+
+
+def test_thread_lists_a_directory_while_tasks_come_and_go(sandboxes, files, request):
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
+    sandboxes.live |= {str(number): Sandbox([], None) for number in range(5000)}
+    with ThreadPoolExecutor(1) as pool:
+        listings = [pool.submit(files.list, LATEST) for _ in range(100)]
+        while not listings[-1].done():
+            if not sandboxes.live.pop("brief", None):
+                sandboxes.live["brief"] = Sandbox([], None)
+    assert [listing.result() for listing in listings] == [[]] * 100
 
 
 def test_nothing_outside_a_sandbox_is_read(tmp_path, box, files):
@@ -107,6 +122,12 @@ def test_volume_made_again_starts_empty(tmp_path, root, fills_disk):
 
     asyncio.run(case())
     assert list(tmp_path.rglob("data")) == []
+
+
+def test_strict_umask_leaves_the_way_to_a_volume_open(tmp_path, request):
+    request.addfinalizer(partial(os.umask, os.umask(0o077)))
+    Volumes(tmp_path).create(Volume("db", "v1", "", False))
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")] == [0o755] * 4
 
 
 def test_collector_removes_only_old_finished_sandboxes(tmp_path, sandboxes, box, monkeypatch):

@@ -93,9 +93,12 @@ class SandboxFiles:
         return [(f"{path.rstrip('/')}/{name}", status) for name, status in sorted(found.items())]
 
     def _volumes(self, sandbox: str) -> dict[str, Path]:
-        """By path in the sandbox, with those of the sandboxes that are nested in it."""
-        family = (it for it in self._sandboxes.live.values() if it.links and it.way[0] == sandbox)
-        return {"/".join([*it.way[1:], place]): volume for it in family for place, volume in it.links.items()}
+        """By path in the sandbox, with those of the sandboxes that are nested in it.
+
+        A listing runs in a thread while the event loop opens and closes sandboxes, so this reads copies.
+        """
+        family = (it for it in self._sandboxes.live.copy().values() if it.links and it.way[0] == sandbox)
+        return {"/".join([*it.way[1:], place]): volume for it in family for place, volume in it.links.copy().items()}
 
     def _locate(self, path: str) -> tuple[str, Sequence[str]]:
         """A directory of ours, and the way from there to the file with no link on it."""

@@ -64,7 +64,7 @@ class Sandboxes:
             if run.parent:
                 _nest(sandbox, self.live.get(run.parent, sandbox), is_task=not run.name)
                 return
-            _make_directories(sandbox.path, 0o750)
+            make_directories(sandbox.path, 0o750)
             if run.agent_id:
                 _replace_link(self.path(run._replace(container_id="latest")), sandbox.path)
 
@@ -102,12 +102,12 @@ class Sandboxes:
             os.chown(volume, *sandbox.owner)
 
 
-def _make_directories(path: str, mode: int) -> None:
-    # `os.makedirs` would let a strict umask close the way to a task's own sandbox.
+def make_directories(path: str, mode: int) -> None:
+    """`os.makedirs` would let a strict umask close the way to a task's own sandbox or volume."""
     try:
         os.mkdir(path, mode)
     except FileNotFoundError:
-        _make_directories(path.rpartition("/")[0], 0o755)
+        make_directories(path.rpartition("/")[0], 0o755)
         os.mkdir(path, mode)
     os.chmod(path, mode)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from offerd.agent.ports import Volume
 from offerd.runtime.collector import remove_later, remove_tree
 from offerd.runtime.confined import file_name, host_errors
+from offerd.runtime.sandboxes import make_directories
 
 
 class Volumes:
@@ -21,7 +22,8 @@ class Volumes:
 
     def create(self, volume: Volume) -> None:
         with host_errors(f"create the volume '{volume.id}'"):
-            self.path(volume).mkdir(parents=True, exist_ok=True)
+            if not (path := self.path(volume)).is_dir():
+                make_directories(str(path), 0o755)
 
     def destroy(self, volume: Volume) -> None:
         """The data is out of reach on return, so a new volume of the same name starts empty."""
