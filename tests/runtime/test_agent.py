@@ -56,6 +56,41 @@ def test_kill_during_a_hung_fetch_gives_one_update_and_frees_all(cluster, web):
     assert [state for state in framework.states("t") if state != "TASK_STARTING"] == ["TASK_KILLED"]
 
 
+def test_fetch_that_is_lost_with_the_supervisor_has_failed(cluster, web):
+    agent, framework = cluster.add_agent(), cluster.subscribe()
+    framework.launch(agent, task(agent, "t", "true", uris=[f"{web.url}/hang"]))
+    eventually(lambda: web.hits["/hang"])
+    [supervisor] = psutil.Process(agent.process.pid).children()
+    supervisor.kill()
+    framework.update("t", state="TASK_LOST")
+    assert list(agent.metrics("containerizer/fetcher/task_fetches_failed").values()) == [1]
+
+
+def test_group_that_fails_before_it_has_a_sandbox_frees_all(cluster):
+    agent, framework = cluster.add_agent("cpus:4;mem:512;disk(db):100"), cluster.subscribe("db")
+    clashing = [m.volume(name, 8, m.static("db")) for name in ("v1", "v2")]
+    names = {"executor_id": m.ident("pod"), "framework_id": m.ident(framework.id)}
+    executor = {"type": "DEFAULT", "resources": [m.cpus(0.1), m.mem(32), m.disk(32, m.static("db"))], **names}
+    group = {"tasks": [task(agent, "a", "true", *clashing), task(agent, "b", "true")]}
+    launch = m.operation("LAUNCH_GROUP", executor=executor, task_group=group)
+    framework.accept(framework.offers(cpus=4), m.create(*clashing), launch)
+    for name in "ab":
+        assert "are both wanted at 'data'" in framework.update(name, state="TASK_FAILED")["message"]
+    framework.expect_offered(cpus=4)
+
+
+def test_image_to_spare_from_pruning_needs_a_sound_name(cluster):
+    agent = cluster.add_agent()
+
+    def prune(*images):
+        call = {"type": "PRUNE_IMAGES", "prune_images": {"excluded_images": images}}
+        return agent.request("POST", "/api/v1", call)
+
+    refusal = prune({"type": "DOCKER", "docker": {"name": "a b"}})
+    assert (refusal.status, b"'a b' is not the name of an image" in refusal.body) == (400, True)
+    assert prune({"type": "DOCKER", "docker": {"name": "app"}}, {"type": "APPC", "appc": {"name": "x"}}).status == 200
+
+
 def test_image_and_uris_reach_the_task(cluster, registry, web):
     agent, framework, image = cluster.add_agent(), cluster.subscribe(), registry.push("app")
     framework.launch(

@@ -69,7 +69,7 @@ class Host(Protocol):
         """Link to a nested sandbox from `tasks/TASK_ID` in its parent's. Raises `HostError`."""
 
     def attach_volumes(self, run: Run, volumes: Mapping[str, Volume]) -> None:
-        """Make exactly these volumes appear, each at its path in the sandbox. Raises `HostError`."""
+        """Make exactly these volumes appear, each at its path in the sandbox, if that is open. Raises `HostError`."""
 
     def close_sandbox(self, run: Run) -> None:
         """Its files stay readable until they are collected."""

@@ -11,7 +11,7 @@ import msgspec
 from offerd.agent import metrics
 from offerd.agent.allotments import Allotment
 from offerd.agent.ports import Command, HostError, ProcessReport, Run, Volume
-from offerd.model.errors import OfferdError
+from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.figures import Figure, Figures
 from offerd.runtime import statistics
 from offerd.runtime.collector import Collector, remove_in_background, remove_later
@@ -67,6 +67,8 @@ class LinuxHost:
         """Reach the supervisor, and return every process that it knows."""
         reports = await self.supervisor.connect()
         self._pids = {report.key: report.pid for report in reports if report.running}
+        self._fetches["failed"] += len(self._fetching)  # They were lost with the last supervisor.
+        self._fetching.clear()
         for key, notes in self.supervisor.notes.items():
             self.gpus.restore(key, msgspec.convert(notes, Notes).gpus)
         if not self._has_connected:
@@ -115,7 +117,11 @@ class LinuxHost:
 
     async def prune_images(self, excluded: Iterable[str] = (), *, unused_for: float = 0) -> None:
         """Remove the images that no container uses, but for those of these names."""
-        arguments = self._settings.images, self._launcher.scratch_root, list(excluded), unused_for
+        try:
+            spared = {str(image_index.parse_name(name)) for name in excluded}
+        except orders.PreludeError as error:
+            raise InvalidError(f"Nothing was pruned: {error}") from None
+        arguments = self._settings.images, self._launcher.scratch_root, spared, unused_for
         for path in await asyncio.to_thread(image_index.prune, *arguments):
             await remove_in_background(path)
 
@@ -146,7 +152,8 @@ class LinuxHost:
         self.sandboxes.name_task(run, task_id)
 
     def attach_volumes(self, run: Run, volumes: Mapping[str, Volume]) -> None:
-        self.sandboxes.attach(run, {place: self.volumes.path(volume) for place, volume in volumes.items()})
+        if run.container_id in self._containers:
+            self.sandboxes.attach(run, {place: self.volumes.path(volume) for place, volume in volumes.items()})
 
     def close_sandbox(self, run: Run) -> None:
         if container := self._containers.pop(run.container_id, None):

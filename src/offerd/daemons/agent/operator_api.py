@@ -62,7 +62,7 @@ class OperatorApi:
             "GET_RESOURCE_PROVIDERS": lambda _: Response.GetResourceProviders(),
             "READ_FILE": lambda call: files.read_file(payload_of(call)),
             "LIST_FILES": lambda call: asyncio.to_thread(files.list_files, payload_of(call).path),
-            "PRUNE_IMAGES": lambda call: host.prune_images(it.docker.name for it in call.prune_images.excluded_images),
+            "PRUNE_IMAGES": partial(_prune_images, host),
         }
         self._responders: dict[str, Callable[[Any, http.Request], http.Answer]] = {
             "LAUNCH_CONTAINER": lambda call, _: containers.launch(call),
@@ -121,6 +121,10 @@ class OperatorApi:
 def _get_metrics(metrics: Callable[[], Iterable[Figure]], call: Call) -> Response.GetMetrics:
     payload_of(call)  # Mesos insists on it. Its timeout has no use, since no metric is waited for.
     return Response.GetMetrics(metrics=metric_messages(metrics()))
+
+
+def _prune_images(host: LinuxHost, call: Call) -> Awaitable[None]:
+    return host.prune_images(it.docker.name for it in call.prune_images.excluded_images if it.HasField("docker"))
 
 
 def _reply(encoding: Encoding, name: str, payload: Payload) -> http.Response:

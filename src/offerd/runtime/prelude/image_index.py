@@ -55,12 +55,11 @@ def read_name(record: Path) -> tuple[str, str]:
     return name, digest
 
 
-def prune(settings: ImageSettings, launches: Path, excluded: Collection[str], unused_for: float) -> list[Path]:
-    """Take images out of the store, and return the directories to remove."""
+def prune(settings: ImageSettings, launches: Path, spared: Collection[str], unused_for: float) -> list[Path]:
+    """Take images out of the store, and return the directories to remove. `spared` are names in their full form."""
     root = root_of(settings)
     if not root.exists():
         return []
-    spared = {str(parse_name(name)) for name in excluded}
     with _pruning, locks.opened(root) as store_locks, store_locks.holding(locks.WHOLE_CACHE):
         names = {record: read_name(record) for record in (root / "names").iterdir()}
         kept = {digest for name, digest in names.values() if name in spared}
