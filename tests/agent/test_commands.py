@@ -2,9 +2,11 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
+from offerd.agent import metrics
 from offerd.agent.records import MAX_COMPLETED_TASKS
 from offerd.agent.state import MAX_COMPLETED_FRAMEWORKS
 from offerd.model.resource_encoding import to_messages
+from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.model.text_forms import parse_resources
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -163,6 +165,13 @@ def test_order_for_an_earlier_life_of_the_agent_is_dropped(world):
     stale = [{"uuid": {"value": bytes(16)}}]
     world.tell(internal.RunTaskMessage(framework=framework_info(), task=task_info("t"), resource_version_uuids=stale))
     assert [status.reason for status in world.statuses()] == [pb.TaskStatus.REASON_INVALID_OFFERS]
+
+
+def test_every_way_to_end_is_counted(world):
+    world.run(framework=framework_info("PARTITION_AWARE"), executor=executor_info(), launch_executor=False)
+    ended = {it.labels[0]: it.value for it in metrics.metrics(world.agent) if it.family is metrics.TASKS_ENDED}
+    assert {pb.TaskState.Value(f"TASK_{name.upper()}") for name in ended} == TERMINAL_TASK_STATES
+    assert (ended["dropped"], sum(ended.values())) == (1, 1)
 
 
 def test_removed_framework_loses_its_tasks_and_updates(world):

@@ -45,6 +45,7 @@ _COUNTERS: dict[str, tuple[Family | None, tuple[str, ...]]] = {
     "executors_preempted": (None, ()),
     "recovery_errors": (None, ()),
 }
+_ENDS_WITHOUT_KEY = ("dropped", "error", "gone_by_operator")  # Only Prometheus is given these.
 _LIVE_STATES = ("staging", "starting", "running", "killing")
 _LIVE_PHASES = ("registering", "running", "terminating")
 
@@ -57,6 +58,8 @@ def metrics(agent: Agent) -> Figures:
         yield Figure("slave/recovery_time_secs", agent.recovered_at - agent.started_at, RECOVERY)
     for name, (family, labels) in _COUNTERS.items():
         yield Figure(f"slave/{name}", agent.counts[name], family, labels)
+    for name in _ENDS_WITHOUT_KEY:
+        yield Figure("", agent.counts[f"tasks_{name}"], TASKS_ENDED, (name,))
     states = Counter(task.state for task in agent.tasks())
     for name in _LIVE_STATES:
         yield Figure(f"slave/tasks_{name}", states[pb.TaskState.Value(f"TASK_{name.upper()}")], TASKS, (name,))
