@@ -37,6 +37,7 @@ def attach(agent, container_id):
 
 def test_standalone_container_outlasts_the_agent_until_it_is_removed(cluster):
     agent, solo, inner = cluster.add_agent(), m.ident("solo"), {"value": "tasks", "parent": m.ident("solo")}
+    agent.wait_until_it_knows_its_id()
     home = Path(agent.flags["work_dir"], "containers", "solo")
     script = f"echo $MESOS_SANDBOX; {WAIT_FOR_GO}; rm go; echo bye >&2; exit 3"
     assert [launch(agent, solo, script, resources=[m.cpus(0.5), m.mem(64)]) for _ in range(2)] == [200, 202]

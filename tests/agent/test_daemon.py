@@ -166,6 +166,7 @@ def test_executor_api_in_protobuf(cluster):
 
 def test_calls_are_answered_or_refused_by_name(cluster):
     agent = cluster.add_agent()
+    agent.wait_until_it_knows_its_id()
     for name in (
         "VERSION",
         "FLAGS",
@@ -213,6 +214,7 @@ def test_credential_is_proved_again_to_a_restarted_master(cluster):
     secrets = {"credentials": [{"principal": "agent", "secret": "open"}]}
     master = cluster.start_master(credentials=cluster.file("all", secrets), authenticate_agents=True)
     agent = cluster.add_agent(credential=cluster.file("right", secrets["credentials"][0]))
+    agent.wait_until_it_knows_its_id()
     master.restart()
     becomes(lambda: list(master.agents()), [agent.id])
     impostor = cluster.new_agent(credential=cluster.file("wrong", {"principal": "agent", "secret": "shut"}))

@@ -117,6 +117,7 @@ def test_agent_that_is_killed_again_and_again(cluster, tmp_path):
     """`OFFERD_TEST_KILLS=100` makes this the long run, with 20 tasks for each kill."""
     kills, dice = int(os.environ.get("OFFERD_TEST_KILLS", "5")), random.Random(1)
     agent = cluster.add_agent("cpus:1;mem:4096")
+    agent.wait_until_it_knows_its_id()
     framework = cluster.subscribe(checkpoint=True, capabilities=["PARTITION_AWARE"])
     (witness := tmp_path / "witness").mkdir()
     launched = 0
