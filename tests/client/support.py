@@ -1,5 +1,8 @@
 import asyncio
+import contextlib
 import functools
+
+from aiohttp import web
 
 from harness.waiting import TIMEOUT
 
@@ -33,3 +36,15 @@ async def first(source, wanted):
         if wanted(item):
             return item
     raise AssertionError("it never came")
+
+
+@contextlib.asynccontextmanager
+async def serving(answer):
+    """The address of a server on loopback that answers every request with this function."""
+    runner = web.ServerRunner(web.Server(answer), shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        yield f"127.0.0.1:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()

@@ -12,7 +12,7 @@ from offerd.client.http import PROTOBUF
 from offerd.client.master_link import MasterLink
 from offerd.client.records import AgentDetail, FrameworkDetail, StatusRecord, TaskDetail
 from offerd.client.state_records import StateRecords, status_of
-from offerd.model.errors import UnavailableError
+from offerd.model.errors import NotFoundError, UnavailableError
 from offerd.model.states import TASK_STATE_NAMES
 from offerd.wire import codec, recordio
 from offerd.wire.proto.master_pb2 import Call, Event
@@ -84,7 +84,7 @@ async def follow(link: MasterLink, patience: float) -> AsyncGenerator[ClusterEve
                         records = StateRecords(event.subscribed.get_state, link.login.scheme)
                     if records and (record := _record(event, records)):
                         yield record
-        except UnavailableError:
+        except (UnavailableError, NotFoundError):  # Mesos listens before it has its routes.
             deadline = clock() + patience if records else deadline
             if clock() >= deadline:
                 raise

@@ -7,15 +7,17 @@ queued, and subscribes again under the same framework ID. Its owner then puts th
 import asyncio
 import contextlib
 import random
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from yarl import URL
 
-from offerd.client.http import ANSWER_SECONDS, ELECTION_SECONDS, PROTOBUF, Http, NoLeaderError, Response
+from offerd.client.http import ANSWER_SECONDS, ELECTION_SECONDS, PROTOBUF, Http, NoLeaderError
 from offerd.client.leader import Leader
 from offerd.client.racing import race
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
+from offerd.net.outbound import Response
 from offerd.wire import recordio
 from offerd.wire.proto.mesos_pb2 import FrameworkInfo
 from offerd.wire.proto.scheduler_pb2 import Call, Event
@@ -25,12 +27,20 @@ CONNECTIONS = 8  # For acknowledgements, and as many for other calls, so that se
 FIRST_RETRY_SECONDS = 0.05
 LONGEST_RETRY_SECONDS = 2.0
 GOODBYE_SECONDS = 5.0
+REFUSAL_MEMORY_SECONDS = 60.0
 # Calls of one group may overtake each other. Any other call waits until those before it have been answered.
 _GROUPS = {Call.ACCEPT: "answers", Call.DECLINE: "answers", Call.KILL: "kills"}
 
 
 class FrameworkError(OfferdError):
     """The master has ended this framework, or will not have it."""
+
+
+class _RefusedCallError(Exception):
+    """It ends the link, so that calls that are refused together are judged once."""
+
+    def __init__(self, refusal: OfferdError) -> None:
+        self.refusal = refusal
 
 
 @dataclass
@@ -74,7 +84,7 @@ class Subscription:
         self._on_event = on_event
         self._on_lost = on_lost
         self._link: _Link | None = None
-        self._last_refusal = ""
+        self._last_refusal = "", 0.0  # With its time.
         self._leaving = False
 
     @property
@@ -136,7 +146,16 @@ class Subscription:
                 await race(self._read(response, link, silence), link.release_calls(), *posts)
         except TimeoutError:
             raise UnavailableError(f"The master at {url.authority} has fallen silent.") from None
+        except _RefusedCallError as error:
+            raise self._judge(error.refusal) from None
         raise UnavailableError(f"The master at {url.authority} closed the connection.")
+
+    def _judge(self, refusal: OfferdError) -> OfferdError:
+        """A new master refuses an old stream's calls too. Only a refusal that soon comes again is the call's fault."""
+        (words, when), now = self._last_refusal, time.monotonic()
+        self._last_refusal = str(refusal), now
+        is_repeated = str(refusal) == words and now - when < REFUSAL_MEMORY_SECONDS
+        return refusal if is_repeated else UnavailableError(str(refusal))
 
     async def _read(self, response: Response, link: _Link, silence: asyncio.Timeout) -> None:
         clock, decoder, longest_silence = asyncio.get_running_loop().time, recordio.Decoder(), float(ANSWER_SECONDS)
@@ -160,9 +179,5 @@ class Subscription:
             except UnavailableError:
                 raise
             except OfferdError as error:
-                # A new master refuses calls on an old stream too. Only a refusal that comes again is the call's fault.
-                if str(error) == self._last_refusal:
-                    raise
-                self._last_refusal = str(error)
-                raise UnavailableError(str(error)) from error
+                raise _RefusedCallError(error) from None
             queue.task_done()
