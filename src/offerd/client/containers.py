@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager
 from yarl import URL
 
 from offerd.client.http import PROTOBUF, Http
-from offerd.client.http import Response as HttpResponse
 from offerd.client.records import ContainerId, TaskDetail
 from offerd.client.sandbox import read_file
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
+from offerd.net.outbound import Response as HttpResponse
 from offerd.wire import recordio
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call, ProcessIO, Response

@@ -9,10 +9,11 @@ from typing import NoReturn
 
 from yarl import URL
 
-from offerd.client.http import PROTOBUF, Http, Response
+from offerd.client.http import PROTOBUF, Http
 from offerd.client.racing import race
 from offerd.daemons.flag_values import duration
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError, UnavailableError
+from offerd.net.outbound import Response
 from offerd.wire import recordio
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event

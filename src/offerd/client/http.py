@@ -15,17 +15,6 @@ from offerd.model import errors
 from offerd.net.outbound import BrokenError, Connection, Response
 from offerd.wire.errors import WireError
 
-__all__ = [
-    "ANSWER_SECONDS",
-    "ELECTION_SECONDS",
-    "JSON",
-    "PROTOBUF",
-    "Http",
-    "NoLeaderError",
-    "Response",
-    "UnreachableError",
-]
-
 MAX_REDIRECTS = 5
 MAX_CONNECTIONS = 100  # Both of those that `fetch` uses at once, and of those that are kept idle.
 IDLE_SECONDS = 15  # Well before a daemon closes an idle connection, which could cross a request.
@@ -39,13 +28,6 @@ _NO_CREDENTIALS = (
     "it needs credentials. Put them in ~/.config/offerd/config.toml, or OFFERD_PRINCIPAL and OFFERD_SECRET."
 )
 _UNVOUCHED = "credentials were not sent to it. Use https://, or list it among the masters in config.toml."
-_ERRORS = {
-    401: errors.ForbiddenError,
-    403: errors.ForbiddenError,
-    404: errors.NotFoundError,
-    409: errors.ConflictError,
-    501: errors.UnsupportedError,
-}
 
 
 class NoLeaderError(errors.UnavailableError):
@@ -60,6 +42,16 @@ class UnreachableError(errors.UnavailableError):
         error = cls(f"Cannot reach the {peer} at {url.host}:{url.port}: {cause}.")
         error.peer = peer
         return error
+
+
+_ERRORS = {
+    401: errors.ForbiddenError,
+    403: errors.ForbiddenError,
+    404: errors.NotFoundError,
+    409: errors.ConflictError,
+    501: errors.UnsupportedError,
+    503: NoLeaderError,
+}
 
 
 class Http:
@@ -167,10 +159,8 @@ class Http:
         if self._peer == "agent" or response.status not in (307, 308) or "location" not in response.headers:
             return None
         with suppress(ValueError):
-            if (target := response.url.join(URL(response.headers["location"]))).scheme in (
-                response.url.scheme,
-                "https",
-            ):
+            target = response.url.join(URL(response.headers["location"]))
+            if target.scheme in (response.url.scheme, "https"):
                 return target.origin().join(target.relative())
         return None
 
@@ -180,12 +170,7 @@ class Http:
             reason = f"a web page. Check that this is the {self._peer}'s address."
         if response.status == 401 and not self._proof(response.url):
             reason = _UNVOUCHED if self._login.config.principal else _NO_CREDENTIALS
-        if response.status == 503:
-            kind: type[errors.OfferdError] = NoLeaderError
-        else:
-            kind = _ERRORS.get(
-                response.status, errors.InvalidError if response.status < 500 else errors.UnavailableError
-            )
+        kind = _ERRORS.get(response.status, errors.InvalidError if response.status < 500 else errors.UnavailableError)
         return kind(f"The {self._name(response.url)} answered {response.status}: {reason or 'no reason was given'}")
 
     def _name(self, url: URL) -> str:
