@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import offerd
-from offerd import Check, Command, HealthCheck, Request, Scheduler
+from offerd import Check, Command, Constraint, HealthCheck, Request, Scheduler
 from offerd.client import backlog, requested_job
 from offerd.testing import Cluster
 
@@ -187,6 +187,7 @@ async def test_mistakes_with_a_scheduler_name_their_remedy(master, tmp_path):
             ("choose another name", Request(), {"name": "taken"}),
             ("letters, digits", Request(), {"name": "a.b"}),
             ("no role 'web'", Request(role="web"), {}),
+            ("how many more times", Request(), {"retries": None}),
             ("one by one", Request(gang=True), {"keep_alive": True}),
         ]:
             with pytest.raises(offerd.OfferdError, match=words):
@@ -210,6 +211,12 @@ async def test_mistakes_with_a_scheduler_name_their_remedy(master, tmp_path):
         ("seconds", lambda: Command(["true"], time_limit="5m")),
         ("reserved-only", lambda: Request(prefer="mine")),
         ("Constraint", lambda: Request(constraints=["rack=r1"])),
+        ("Constraint", lambda: Request(constraints=Constraint("rack", "r1"))),
+        ("as text", lambda: Constraint("level", 2)),
+        ("as text", lambda: Constraint("", "r1")),
+        ("one attribute", lambda: Request(one_per=True)),
+        ("one attribute", lambda: Request(same=["rack"])),
+        ("True or False", lambda: Request(gang="yes")),
         ("str()", lambda: Command(["sleep", 1])),
         ("str()", lambda: Command(["true"], {"N": 1})),
         ("one of", lambda: HealthCheck(http="/", tcp=True)),

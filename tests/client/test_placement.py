@@ -6,6 +6,7 @@ from offerd.client.obstacles import find_obstacle
 from offerd.client.placement import Agent, Lot, place, take
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.text_forms import parse_resources
+from offerd.wire.proto import mesos_pb2 as pb
 
 
 def lot(name, resources, **attributes):
@@ -119,3 +120,18 @@ def test_bad_master_addresses(text):
 def test_bad_commands(argv):
     with pytest.raises(InvalidError):
         Command(argv)
+
+
+def test_a_command_and_a_request_keep_what_they_were_given():
+    argv, environment, uris, extra = ["echo", "1"], {"N": "1"}, ["/one"], pb.TaskInfo(name="one")
+    command = Command(argv, environment, uris=uris, labels=environment, extra=extra)
+    argv[1] = environment["N"] = uris[0] = extra.name = "2"
+    assert command == Command(
+        ["echo", "1"], {"N": "1"}, uris=["/one"], labels={"N": "1"}, extra=pb.TaskInfo(name="one")
+    )
+    assert Request(constraints=map(Constraint.parse, ["rack=r1"])).constraints == (Constraint("rack", "r1"),)
+
+
+def test_tasks_and_agents_can_be_in_sets():
+    tasks = {Task(name, Slot(0, RACKS[0].agent, ()), "") for name in "aab"}
+    assert (len(tasks), {task.agent for task in tasks}) == (2, {RACKS[0].agent})

@@ -1,5 +1,6 @@
 """What a task runs."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -50,6 +51,16 @@ class Command:
         for key, value in [*self.environment.items(), *self.labels.items()]:
             if not isinstance(value, str):
                 raise InvalidError(f"The value of {key!r} must be text, not {value!r}. Pass it through str().")
+        # It is read only when its task finds a place, and the caller may go on to change what it gave.
+        own = {
+            "argv": list(self.argv),
+            "environment": dict(self.environment),
+            "uris": tuple(self.uris),
+            "labels": dict(self.labels),
+            "extra": copy.deepcopy(self.extra),
+        }
+        for name, copied in own.items():
+            object.__setattr__(self, name, copied)
 
     def fill(self, task: pb.TaskInfo, ports: Sequence[int], variables: Mapping[str, str]) -> None:
         """`task` has its ID already."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from offerd.client.request import HOSTNAME, REGION, ZONE, Prefer, Request
 from offerd.model.kinds import Kind
@@ -12,7 +12,11 @@ from offerd.model.ranges import Ranges
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Amount, Quantities, Resources
 from offerd.model.scalars import UNIT
+from offerd.model.services import address_of
 from offerd.wire.proto import mesos_pb2 as pb
+
+if TYPE_CHECKING:
+    from offerd.wire.proto.master_pb2 import Response
 
 DEFAULT_AGENT_PORT = 5051
 
@@ -21,7 +25,7 @@ DEFAULT_AGENT_PORT = 5051
 class Agent:
     id: str
     hostname: str
-    attributes: dict[str, str]  # As text, with `hostname`, `domain.region` and `domain.zone` among them.
+    attributes: dict[str, str] = field(hash=False)  # As text, with `hostname`, `domain.region` and `domain.zone`.
     url: str
 
     @classmethod
@@ -34,6 +38,13 @@ class Agent:
             attributes |= {REGION: domain.region.name, ZONE: domain.zone.name}
         host, port = url.address.ip or source.hostname, url.address.port or DEFAULT_AGENT_PORT
         return cls(agent_id, source.hostname, attributes, f"{url.scheme or 'http'}://{host}:{port}")
+
+    @classmethod
+    def listed(cls, agent: "Response.GetAgents.Agent", scheme: str) -> "Agent":
+        """From the master's list of agents, which gives a pid where an offer has a URL."""
+        ip, _, port = address_of(agent.pid).rpartition(":")
+        url = pb.URL(scheme=scheme, address=pb.Address(ip=ip, port=int(port or 0)))
+        return cls.of(agent.agent_info.id.value, agent.agent_info, url)
 
     def suits(self, request: Request) -> bool:
         attributes = self.attributes

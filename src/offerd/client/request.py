@@ -1,6 +1,6 @@
 """What a job asks for: the size of one task, how many there are, and where they may run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -41,6 +41,10 @@ class Constraint:
     value: str
     equal: bool = True
 
+    def __post_init__(self) -> None:
+        if not (self.name and isinstance(self.name, str) and isinstance(self.value, str)):
+            raise InvalidError(f"{self!r} needs a name and a value as text, as in Constraint('level', '2').")
+
     @classmethod
     def parse(cls, text: str) -> "Constraint":
         """From `rack=r1` or `rack!=r1`."""
@@ -80,9 +84,14 @@ class Request:
         Prefer(self.prefer)
         if not isinstance(self.count, int) or not 1 <= self.count <= MAX_COUNT:
             raise InvalidError(f"A job has 1 to {MAX_COUNT:,} tasks, not {self.count!r}.")
-        if not all(isinstance(it, Constraint) for it in self.constraints):
+        if isinstance(self.constraints, Iterable):  # The caller may go on to change its list.
+            object.__setattr__(self, "constraints", tuple(self.constraints))
+        if not (isinstance(self.constraints, tuple) and all(isinstance(it, Constraint) for it in self.constraints)):
             raise InvalidError("Constraints are a list such as [Constraint('rack', 'r1')].")
-        object.__setattr__(self, "constraints", tuple(self.constraints))  # The caller may go on to change its list.
+        if self.gang not in (True, False, None):
+            raise InvalidError(f"`gang` is True or False, so it cannot be {self.gang!r}.")
+        if not all(isinstance(it, str | None) for it in (self.one_per, self.same)):
+            raise InvalidError("`one_per` and `same` each name one attribute, such as 'rack' or 'hostname'.")
         if "" in (self.one_per, self.same):
             raise InvalidError("The name that spreads or joins tasks is empty. Give an attribute, or hostname.")
         if not self.quantities:

@@ -35,6 +35,8 @@ class RequestedJob(TrackedJob):
         on_waiting: Callable[["RequestedJob"], None],
     ) -> None:
         """`on_waiting` is called when tasks begin to wait again, and when they stop waiting without a launch."""
+        if not isinstance(retries, int | float) or retries < 0:
+            raise InvalidError(f"`retries` is how many more times to try a task, so it cannot be {retries!r}.")
         if (retries or keep_alive) and request.gang:
             raise InvalidError("A gang's tasks cannot be retried one by one, since they know each other's addresses.")
         if not (isinstance(command, Command) or callable(command)):
