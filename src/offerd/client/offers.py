@@ -11,10 +11,11 @@ from offerd.client.events import Downtime
 from offerd.client.job import Job, TrackedJob
 from offerd.client.placement import Agent, Lot, Place, ports_of, quantity, take_quantities
 from offerd.client.request import Prefer, quantities_of
+from offerd.client.reserving import as_reserved, as_volume
 from offerd.client.tasks import GROUP_SUFFIX, Slot
 from offerd.client.tracker import Tracker
 from offerd.model.errors import ConflictError, InvalidError
-from offerd.model.kinds import Kind, Reservation, kind_of
+from offerd.model.kinds import Kind
 from offerd.model.names import validate_id
 from offerd.model.resource_encoding import to_messages
 from offerd.model.resources import NOTHING, Resources
@@ -200,12 +201,7 @@ class Portion:
             raise InvalidError("Nothing can be reserved for the role '*'. Give the Scheduler a role.")
         if any(kind.role == role for kind in self._resources.kinds()):
             raise InvalidError(f"Some of {self} is reserved for {role!r} already. Use prefer='unreserved-only'.")
-        reservation = Reservation(type=Reservation.DYNAMIC, role=role, principal=self._principal)
-        for key, value in (labels or {}).items():
-            reservation.labels.labels.add(key=key, value=value)
-        self._resources = self._resources.map_kinds(
-            lambda kind: kind.with_reservations([*kind.message().reservations, reservation])
-        )
+        self._resources = as_reserved(self._resources, role, self._offer._framework.principal, labels)
         return self._apply(Operation(type=Operation.RESERVE, reserve=Operation.Reserve(resources=self.raw)))
 
     def unreserve(self) -> Self:
@@ -222,10 +218,7 @@ class Portion:
         if len(disk.scalars) != 1 or not disk.kinds()[0].reserved:
             raise InvalidError(f"A volume is made of the disk of one reservation, and {self} has no such disk.")
         [(kind, size)] = disk.scalars.items()
-        resource = kind.message()
-        resource.disk.persistence.MergeFrom(pb.Resource.DiskInfo.Persistence(id=volume_id, principal=self._principal))
-        resource.disk.volume.container_path, resource.disk.volume.mode = path, pb.Volume.RW
-        volume = Resources({kind_of(resource, size): size})
+        volume = as_volume(kind, size, volume_id, path, self._offer._framework.principal)
         self._resources = self._resources - disk + volume
         create = Operation.Create(volumes=to_messages(volume, self._offer.role))
         return self._apply(Operation(type=Operation.CREATE, create=create))
@@ -237,10 +230,6 @@ class Portion:
         self._resources = self._resources - volume + volume.map_kinds(lambda kind: kind.without_volume)
         destroy = Operation.Destroy(volumes=to_messages(volume, self._offer.role))
         return self._apply(Operation(type=Operation.DESTROY, destroy=destroy))
-
-    @property
-    def _principal(self) -> str | None:
-        return self._offer._framework.principal or None
 
     def _apply(self, operation: Operation) -> Self:
         self._check_unused()

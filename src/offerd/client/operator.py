@@ -95,11 +95,14 @@ class Operator(MasterLink):
 
     async def lots(self) -> "list[Lot]":
         """The active agents, each with all its resources, in the form that tasks are fitted into."""
-        from offerd.client.state_records import lot_of
+        from offerd.client.placement import Agent, Lot
+        from offerd.model.resource_decoding import from_messages
         from offerd.wire.proto.master_pb2 import Call
 
         agents = (await self.call(Call(type=Call.GET_AGENTS))).get_agents.agents
-        return [lot_of(agent, self.login.scheme) for agent in agents if agent.active]
+        return [
+            Lot(Agent.listed(it, self.login.scheme), from_messages(it.total_resources)) for it in agents if it.active
+        ]
 
     async def why(self, name: str) -> dict[str, Any]:
         """What stands between a framework or role, given by name or ID, and an offer."""

@@ -11,7 +11,6 @@ from offerd.client.tasks import Slot, Task, sandbox_of
 from offerd.model.errors import InvalidError
 from offerd.model.ranges import Ranges
 from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
-from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call
 
 _FRAMEWORK_ID = re.compile(r"[!-.0-~]{0,255}")
@@ -51,13 +50,8 @@ async def find_tasks(operator: Operator, framework_id: str) -> list[tuple[str, T
     if not listed:
         return []
     scheme, response = (await operator.leader.url()).scheme, await operator.call(Call(type=Call.GET_AGENTS))
-    agents = {it.agent_info.id.value: _agent(it.agent_info, it.pid, scheme) for it in response.get_agents.agents}
+    agents = {it.agent_info.id.value: Agent.listed(it, scheme) for it in response.get_agents.agents}
     return [_task(task, agents[task["slave_id"]]) for task in listed if task["slave_id"] in agents]
-
-
-def _agent(info: pb.AgentInfo, pid: str, scheme: str) -> Agent:
-    address = pb.Address(ip=pid.rpartition("@")[2].rpartition(":")[0], port=int(pid.rpartition(":")[2]))
-    return Agent.of(info.id.value, info, pb.URL(scheme=scheme, address=address))
 
 
 def _task(listed: dict[str, Any], agent: Agent) -> tuple[str, Task]:

@@ -8,9 +8,10 @@ import msgspec
 
 from offerd.client.master_link import MasterLink
 from offerd.client.records import Reservation, Volume
+from offerd.client.reserving import as_reserved, as_volume
 from offerd.daemons.flag_values import with_megabytes
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
-from offerd.model.kinds import Kind, kind_of
+from offerd.model.kinds import Kind
 from offerd.model.legacy_json import resources_json
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resource_encoding import to_messages
@@ -71,9 +72,7 @@ async def list_volumes(link: MasterLink, agent_id: str) -> list[Volume]:
 async def reserve(link: MasterLink, agent_id: str, role: str, text: str) -> None:
     if validate_role(role) == DEFAULT_ROLE:
         raise InvalidError("Nothing can be reserved for the default role '*'. Name another.")
-    principal = link.login.config.principal or None
-    reservation = pb.Resource.ReservationInfo(type=pb.Resource.ReservationInfo.DYNAMIC, role=role, principal=principal)
-    resources = to_messages(parse_plain(text).map_kinds(lambda kind: kind.with_reservations([reservation])))
+    resources = to_messages(as_reserved(parse_plain(text), role, link.login.config.principal))
     call = Call.ReserveResources(agent_id=pb.AgentID(value=agent_id), resources=resources)
     await _change(link, Call(type=Call.RESERVE_RESOURCES, reserve_resources=call), "unreserved")
 
@@ -101,11 +100,7 @@ async def create_volume(link: MasterLink, agent_id: str, role: str, volume_id: s
             f"The volume needs {format_scalar(amount)} MB of disk that is reserved for role {role!r}, "
             f"and the agent has {most} MB. Reserve more first."
         )
-    volume = fitting[0].message()
-    principal = link.login.config.principal or None
-    volume.disk.persistence.CopyFrom(pb.Resource.DiskInfo.Persistence(id=volume_id, principal=principal))
-    volume.disk.volume.CopyFrom(pb.Volume(container_path=path, mode=pb.Volume.RW))
-    volumes = to_messages(Resources.of([(kind_of(volume, amount), amount)]))
+    volumes = to_messages(as_volume(fitting[0], amount, volume_id, path, link.login.config.principal))
     call = Call.CreateVolumes(agent_id=pb.AgentID(value=agent_id), volumes=volumes)
     await _change(link, Call(type=Call.CREATE_VOLUMES, create_volumes=call), "reserved")
 

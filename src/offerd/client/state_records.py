@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 import msgspec
 
-from offerd.client.placement import Agent, Lot
 from offerd.client.records import (
     AgentDetail,
     Amounts,
@@ -157,12 +156,6 @@ def status_of(status: pb.TaskStatus) -> StatusRecord:
         message=status.message,
         healthy=status.healthy if status.HasField("healthy") else None,
     )
-
-
-def lot_of(agent: Response.GetAgents.Agent, scheme: str) -> Lot:
-    ip, _, port = address_of(agent.pid).rpartition(":")
-    url = pb.URL(scheme=scheme, address=pb.Address(ip=ip, port=int(port or 0)))
-    return Lot(Agent.of(agent.agent_info.id.value, agent.agent_info, url), from_messages(agent.total_resources))
 
 
 def _attributes(info: pb.AgentInfo) -> dict[str, str | float]:
