@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from offerd.testing import Cluster
 
 LOG_LINES = 20
-_LOGIN = ("PRINCIPAL", "SECRET", "AGENT_SECRET", "CA_FILE", "CERT_FILE", "KEY_FILE")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -21,6 +20,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def offerd_cluster(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator["Cluster"]:
     """A master and agents of the test's own, at `$OFFERD_MASTER`. `@pytest.mark.offerd` describes them."""
+    from offerd.daemons.client_config import from_environment
     from offerd.testing import Cluster
 
     marks = list(request.node.iter_markers("offerd"))  # The test's own first.
@@ -28,8 +28,8 @@ def offerd_cluster(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPat
         raise TypeError("The offerd mark takes only keywords, as in @pytest.mark.offerd(agents=2).")
     with Cluster(**{name: value for mark in reversed(marks) for name, value in mark.kwargs.items()}) as cluster:
         monkeypatch.setenv("OFFERD_MASTER", cluster.address)
-        for name in _LOGIN:  # They are meant for another cluster.
-            monkeypatch.delenv(f"OFFERD_{name}", raising=False)
+        for name in from_environment():  # They are meant for another cluster.
+            monkeypatch.delenv(f"OFFERD_{name.upper()}")
         yield cluster
         for daemon in (cluster.master, *cluster.agents):  # pytest shows these under a failure.
             tail = "\n".join(daemon.log.splitlines()[-LOG_LINES:])

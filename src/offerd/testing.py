@@ -3,21 +3,21 @@
 import contextlib
 import http.client
 import json
+import math
 import signal
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
 from offerd.local.link import KeeperLink, agent_flags, as_arguments
 from offerd.model.errors import InvalidError, UnavailableError
+from offerd.model.services import address_of
 
 RESOURCES = "cpus:4;mem:4096;disk:4096"
 # Declined offers return soon, and a silent agent is unreachable after ten seconds.
 MASTER_FLAGS = {
-    "port": 0,
-    "hostname": "127.0.0.1",
     "allocation_interval": "50ms",
     "agent_ping_timeout": "1secs",
     "max_agent_ping_timeouts": 10,
@@ -108,12 +108,12 @@ class Cluster:
             self._claims = stack.enter_context(contextlib.ExitStack())
             numbers = range(1, self._first_agents + 1)
             flags = [self._flags(number, self._resources, self._attributes, {}) for number in numbers]
-            self._keeper = KeeperLink(as_arguments(self._master_flags), flags)
+            self._keeper = KeeperLink(self._master_flags, flags)
             stack.callback(self._keeper.close)
             news = self._answer()
             self.directory, self.master = Path(news["directory"]), Daemon(self, "master", news["master"])
             self.agents = [Agent(self, f"agent{number}", news[f"agent{number}"]) for number in numbers]
-            self._await_agents()
+            self._await_new(self.agents, earlier_updates=0)
             self._exit = stack.pop_all()
         return self
 
@@ -125,8 +125,9 @@ class Cluster:
         number = len(self.agents) + 1
         attributes = self._attributes if attributes is None else attributes
         name, arguments = f"agent{number}", self._flags(number, resources or self._resources, attributes, flags)
+        earlier_updates = self._updates() if self.master.is_up else 0
         self.agents.append(Agent(self, name, self._order("add", name, arguments)["address"]))
-        self._await_agents()
+        self._await_new(self.agents[-1:], earlier_updates)
         return self.agents[-1]
 
     def _flags(self, number: int, resources: str, attributes: str, more: Mapping[str, object]) -> list[str]:
@@ -156,23 +157,40 @@ class Cluster:
         return news
 
     def _await_agents(self) -> None:
+        self._await(self._absent_agents)
+
+    def _await_new(self, agents: list[Agent], earlier_updates: float) -> None:
+        """The master lists an agent before it has stored its ID. If it crashed then, it would return as another."""
+        self._await_agents()
+        self._await(lambda: agents if self._updates() < earlier_updates + len(agents) else [])
+
+    def _await(self, find_late: Callable[[], list[Agent]]) -> None:
         deadline = time.monotonic() + JOIN_SECONDS
-        while self.master.is_up and (absent := self._absent_agents()):
-            if time.monotonic() > deadline:
-                last_lines = "\n".join(absent[0].log.splitlines()[-5:])
-                raise UnavailableError(f"The local {absent[0].name} has not joined. Its log ends:\n{last_lines}")
+        while self.master.is_up and (late := find_late()):
             time.sleep(JOIN_POLL_SECONDS)
             self._order("signal", "master", 0)  # For the news of any that has stopped.
+            for agent in late:
+                if time.monotonic() > deadline or not (agent.is_up or agent.id):
+                    last_lines = "\n".join(agent.log.splitlines()[-5:])
+                    raise UnavailableError(f"The local {agent.name} has not joined. Its log ends:\n{last_lines}")
 
     def _absent_agents(self) -> list[Agent]:
-        with contextlib.closing(http.client.HTTPConnection(self.address, timeout=JOIN_SECONDS)) as connection:
-            connection.request("GET", "/slaves")
-            response = connection.getresponse()
-            body = response.read()
-        if response.status != http.HTTPStatus.OK:
+        is_allowed, body = self._get("/slaves")
+        if not is_allowed:
             raise UnavailableError(f"The test's master must let its own user read /slaves: {body.decode()}")
         listed = json.loads(body)["slaves"]
-        ids = {it["pid"].partition("@")[2]: it["id"] for it in listed if it["active"] or it.get("deactivated")}
+        ids = {address_of(it["pid"]): it["id"] for it in listed if it["active"] or it.get("deactivated")}
         for agent in self.agents:
             agent.id = ids.get(agent.address, agent.id)
         return [agent for agent in self.agents if agent.is_up and agent.address not in ids]
+
+    def _updates(self) -> float:
+        """An agent sends the master one once it has stored its ID. Where ACLs hide the count, none is waited for."""
+        is_allowed, body = self._get("/metrics/snapshot")
+        return float(json.loads(body)["master/messages_update_slave"]) if is_allowed else math.inf
+
+    def _get(self, path: str) -> tuple[bool, bytes]:
+        with contextlib.closing(http.client.HTTPConnection(self.address, timeout=JOIN_SECONDS)) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.status == http.HTTPStatus.OK, response.read()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from offerd.cli.certificates import Identity, issue, new_ca
 from offerd.cli.options import Parser, checked
-from offerd.daemons.client_config import VERSION
+from offerd.daemons.client_config import DEFAULT_PORT, VERSION
 from offerd.daemons.flag_values import integer, names
 from offerd.model.credentials import parse_credentials
 from offerd.model.errors import InvalidError
@@ -28,7 +28,9 @@ def main(arguments: Sequence[str]) -> int:
         parser.add_argument(
             f"--{kind}", type=checked(_hosts), default=(), metavar="HOST,...", help="names or addresses"
         )
-    parser.add_argument("--port", type=checked(integer(1, 65535)), default=5050, help="the masters' (default: 5050)")
+    parser.add_argument(
+        "--port", type=checked(integer(1, 65535)), default=DEFAULT_PORT, help="the masters' (default: %(default)s)"
+    )
     options = parser.parse_args(arguments)
     folder, masters, agents = options.dir, options.masters, options.agents
     if not (masters or agents or (folder / "ca").exists()):

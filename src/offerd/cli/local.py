@@ -5,20 +5,19 @@ from collections.abc import Sequence
 
 from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.options import Parser, checked
-from offerd.daemons.client_config import default_master
+from offerd.daemons.client_config import DEFAULT_PORT, default_master
 from offerd.daemons.flag_values import port_number
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("local", epilog="Ctrl-C stops the cluster, kills its tasks and removes its files.")
-    parser.add_argument("--port", type=checked(port_number), default=5050, help="the master's; 0 takes a free one")
+    parser.add_argument(
+        "--port", type=checked(port_number), default=DEFAULT_PORT, help="the master's; 0 takes a free one"
+    )
     parser.add_argument("--weights", help="of roles, such as web=3,batch=1")
     parser.add_local_cluster()
     options = parser.parse_args(arguments)
-    flags = [f"--port={options.port}", "--hostname=127.0.0.1"] + [f"--weights={options.weights}"] * bool(
-        options.weights
-    )
-    with LocalCluster(options, flags) as cluster:
+    with LocalCluster(options, port=options.port, weights=options.weights) as cluster:
         import asyncio
 
         asyncio.run(_serve(cluster))

@@ -16,9 +16,10 @@ JOIN_POLL_SECONDS = 0.01
 class LocalCluster:
     """Entering starts the daemons and returns at once. This module imports little, so that they start early."""
 
-    def __init__(self, options: argparse.Namespace, master_flags: list[str]) -> None:
+    def __init__(self, options: argparse.Namespace, **master_flags: object) -> None:
         self._agents: int = options.agents or 1
-        self._plan = master_flags, [self._agent_flags(options, index) for index in range(self._agents)]
+        given = {name: value for name, value in master_flags.items() if value}
+        self._plan = given, [self._agent_flags(options, index) for index in range(self._agents)]
         self.master = self.directory = ""
 
     def __enter__(self) -> Self:

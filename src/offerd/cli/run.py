@@ -21,7 +21,7 @@ _EPILOG = (
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    with LocalCluster(options, ["--port=0", "--hostname=127.0.0.1"]) if options.local else nullcontext() as cluster:
+    with LocalCluster(options) if options.local else nullcontext() as cluster:
         # Imported while the local daemons start.
         import uvloop
 

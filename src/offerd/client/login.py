@@ -8,11 +8,9 @@ from functools import cached_property
 
 from yarl import URL
 
-from offerd.daemons.client_config import ClientConfig, from_environment, read_config
+from offerd.daemons.client_config import DEFAULT_PORT, ClientConfig, from_environment, read_config
 from offerd.model.errors import InvalidError
 from offerd.store.zookeeper.address import is_zk, without_credentials
-
-DEFAULT_PORT = 5050
 
 
 def master_url(master: str, scheme: str = "http") -> URL:

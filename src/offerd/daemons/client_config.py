@@ -11,7 +11,8 @@ from typing import Any
 from offerd.model.errors import InvalidError
 
 VERSION = 1
-DEFAULT_MASTER = "127.0.0.1:5050"
+DEFAULT_PORT = 5050
+DEFAULT_MASTER = f"127.0.0.1:{DEFAULT_PORT}"
 
 
 @dataclass(frozen=True)

@@ -109,15 +109,16 @@ class Keeper:
     def serve(self) -> None:
         with open(0, "rb", buffering=0, closefd=False) as orders:
             while True:
-                if not select.select([0], [], [], WATCH_POLL_SECONDS)[0]:
-                    self._report_stopped()
-                elif line := orders.readline().strip():
-                    try:
-                        _tell(address=self._obey(*json.loads(line)).address)
-                    except DaemonError as error:
-                        _tell(error=str(error))
-                else:
+                has_order = select.select([0], [], [], WATCH_POLL_SECONDS)[0]
+                self._report_stopped()
+                if not has_order:
+                    continue
+                if not (line := orders.readline().strip()):
                     return
+                try:
+                    _tell(address=self._obey(*json.loads(line)).address)
+                except DaemonError as error:
+                    _tell(error=str(error))
 
     def stop(self) -> None:
         daemons = self._daemons.values()

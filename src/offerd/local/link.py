@@ -1,6 +1,7 @@
 """Starting a `keeper` and talking to it. This module imports little, so that the daemons start early."""
 
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from collections.abc import Mapping
 def agent_flags(number: int, resources: str | None, attributes: str | None, ports: range | None) -> list[str]:
     """Each agent, counted from 1, has a host name and task ports of its own, as if it were another machine."""
     resources = (resources or "").strip()
-    if ports and "ports" not in resources and not resources.startswith(("[", "file://")):
+    if ports and not re.search(r"(^|[;\n])\s*ports\s*[(:]", resources) and not resources.startswith(("[", "file://")):
         resources += f";ports:[{ports[0]}-{ports[-1]}]"
     given = {"resources": resources, "attributes": attributes}
     fixed = {"port": 0, "hostname": f"127.0.0.{number}", "registration_backoff_factor": "10ms", "switch_user": False}
@@ -23,9 +24,10 @@ def as_arguments(flags: Mapping[str, object]) -> list[str]:
 class KeeperLink:
     """Making one starts the daemons, and returns at once."""
 
-    def __init__(self, master_flags: list[str], flags_of_agents: list[list[str]]) -> None:
+    def __init__(self, master_flags: Mapping[str, object], flags_of_agents: list[list[str]]) -> None:
+        plan = as_arguments({"port": 0, "hostname": "127.0.0.1", **master_flags}), flags_of_agents
         self._keeper = subprocess.Popen(
-            [sys.executable, "-P", "-m", "offerd.local.keeper", json.dumps([master_flags, flags_of_agents])],
+            [sys.executable, "-P", "-m", "offerd.local.keeper", json.dumps(plan)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
