@@ -12,6 +12,8 @@ from harness.waiting import becomes
 from offerd.cli import main
 from offerd.cli.exits import Exit
 
+from .support import give_back_all_offers
+
 LOG = "line\n" * 30_000  # More than Mesos gives in one read.
 HOSTILE = "\x1b[2J[bold]x\n\u202e$(y)"
 
@@ -32,13 +34,7 @@ def shared(request, tmp_path_factory):
         odd = cluster.site.task(cluster.one, "odd", cpus=0.5, states=["TASK_RUNNING", "TASK_FAILED"])
         cluster.site.launch(cluster.one, odd | {"name": HOSTILE})
         cluster.site.update("odd", state="TASK_FAILED")
-        cluster.site.call("SUPPRESS")
-        becomes(
-            lambda: (
-                cluster.site.decline(cluster.site.held()) or cluster.master.get("/state")["frameworks"][0]["offers"]
-            ),
-            [],
-        )
+        give_back_all_offers(cluster, cluster.site)
         yield cluster
 
 

@@ -20,6 +20,8 @@ from harness.cluster import OFFERD, Cluster
 from harness.waiting import TIMEOUT
 from offerd.cli.exits import Exit
 
+from .support import give_back_all_offers
+
 LONG_NAME = "名前" * 40
 # As a login would, it makes the terminal the controlling one of a new session.
 IN_SESSION = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
@@ -31,8 +33,7 @@ def shared(tmp_path_factory):
         cluster.agent, cluster.site = cluster.add_agent(), cluster.subscribe("eng/web", name=LONG_NAME)
         for name in ("web.1", "web.2"):
             start(cluster.site, cluster.agent, name, "trap '' TERM; sleep 600")
-        cluster.site.call("SUPPRESS")
-        cluster.site.decline(cluster.site.held())
+        give_back_all_offers(cluster, cluster.site)
         cluster.environment = {**os.environ, "OFFERD_MASTER": cluster.master.address, "TERM": "xterm", "NO_COLOR": ""}
         yield cluster
 

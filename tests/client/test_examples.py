@@ -107,7 +107,7 @@ def test_cron(start, shared):
     cron = start("cron.py", "--every", "0.2", "exit 3", "--every", "0.3", "true")
     cron.find("exit 3: Command exited with status 3", 2)
     cron.find("true: Command exited with status 0", 2)
-    assert ("127.0.0.3", "1") in cron.find(r"starts on (\S+), with (\d) reserved")
+    assert cron.find(r"starts on (\S+), with 1 reserved")[0] == "127.0.0.3"
     cron.interrupt()
 
 

@@ -105,8 +105,9 @@ async def test_a_volume_is_made_found_again_and_destroyed(system):
     labels = {"owner": "test"}
     async with Scheduler(system.master.address, role="db") as scheduler:
         async for offer in scheduler.offers():
-            offer.take(cpus=0.5, disk=10).reserve(labels).create_volume("v", "data")
-            break
+            if portion := offer.take(cpus=0.5, disk=10):  # An earlier test may still be giving some back.
+                portion.reserve(labels).create_volume("v", "data")
+                break
         results = [await first(scheduler.events(), lambda it: isinstance(it, offerd.OperationResult)) for _ in "12"]
         assert sorted((it.operation, it.succeeded) for it in results) == [("CREATE", True), ("RESERVE", True)]
         await until(lambda: not system.agent.query("GET_OPERATIONS").get("operations"))
