@@ -11,6 +11,8 @@ import pytest
 from harness.cluster import OFFERD, is_running
 from harness.waiting import TIMEOUT, becomes, eventually
 
+from .support import give_back_all_offers
+
 
 @pytest.fixture
 def agent(cluster, terminal):
@@ -95,10 +97,11 @@ def test_an_interrupt_ends_a_job_whose_reader_has_stopped(terminal, cluster, age
 
 
 def test_output_that_cannot_be_written_is_an_error(terminal, agent):
+    terminal.environment.pop("PYTHONUNBUFFERED", None)  # With it, the last flush would fail too.
     with Path("/dev/full").open("wb") as full:
         result = terminal.run("run", "echo", "hello", stdout=full)
-    assert result.returncode != 0
-    assert "No space left" in result.stderr
+    assert result.returncode == 125
+    assert result.stderr == "offerd run: Cannot write the tasks' output: No space left on device.\n"
 
 
 def test_an_interrupt_kills_the_tasks_and_shows_their_last_words(terminal, cluster, agent):
@@ -158,8 +161,7 @@ def test_a_wait_is_explained_by_options_and_not_by_calls(terminal, cluster):
     other = cluster.subscribe()
     terminal.use(cluster.master.address)
     other.run(agent, "half")
-    other.call("SUPPRESS")
-    other.decline(other.offers())
+    give_back_all_offers(cluster, other)
     line = terminal.start("run", "--prefer=unreserved", "--cpus=2", "true", text=True).stderr.readline()
     assert "--gpus" in line
     assert "REVIVE" not in line

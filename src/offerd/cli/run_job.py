@@ -81,6 +81,8 @@ class Run:
 
     async def until_done_or_interrupted(self) -> int:
         await race(self._run(), self._obey_interrupts())
+        if self._console.has_failed:
+            return Exit.OWN_FAILURE
         if self._signal:
             return 128 + self._signal
         return self._exit_code or (Exit.OWN_FAILURE if self._console.lost_output else 0)

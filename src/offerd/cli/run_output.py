@@ -17,8 +17,8 @@ from offerd.model.errors import OfferdError, UnavailableError
 CONCURRENT_READS = 8  # Each holds a chunk until it is written, so this bounds memory behind a slow reader.
 MAX_LINE_BYTES = 16 << 20  # A longer line is written in pieces.
 # A running task is polled ever less often while it is quiet, and the more so the more tasks there are.
-SHORTEST_POLL_SECONDS, MOST_POLLS_A_SECOND = 0.05, 50
-LONGEST_POLL_SECONDS, IDLE_POLLS_A_SECOND = 0.5, 50
+SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.05, 0.5
+MOST_POLLS_A_SECOND = 50
 AGENT_PATIENCE_SECONDS = 15
 _GONE_WITH_AGENT = ("TASK_UNREACHABLE", "TASK_GONE_BY_OPERATOR", "TASK_UNKNOWN")
 
@@ -27,7 +27,7 @@ class Console:
     """Writes each piece whole, and waits for a slow reader without holding up the event loop."""
 
     def __init__(self, on_closed: Callable[[], None]) -> None:
-        self.lost_output = False
+        self.lost_output = self.has_failed = False  # Some could not be read; some could not be written.
         self._on_closed = on_closed
         self._lock = asyncio.Lock()  # One for both, which may be the same pipe.
         self.closed: set[int] = set()
@@ -57,6 +57,7 @@ class Console:
         except OSError as error:
             self.closed.add(descriptor)
             if not isinstance(error, BrokenPipeError):
+                self.has_failed = True
                 await self.note(f"Cannot write the tasks' output: {error.strerror}.")
             self._on_closed()
 
@@ -99,9 +100,8 @@ class Output:
         streams = [_Stream("stdout", STDOUT), _Stream("stderr", STDERR)]
         has_run, pause = not task.ended, 0.0
         while not ending.done():
-            running = len(self._endings)
-            shortest = max(SHORTEST_POLL_SECONDS, running / MOST_POLLS_A_SECOND)
-            longest = max(LONGEST_POLL_SECONDS, running / IDLE_POLLS_A_SECOND)
+            one_round = len(self._endings) / MOST_POLLS_A_SECOND
+            shortest, longest = max(SHORTEST_POLL_SECONDS, one_round), max(LONGEST_POLL_SECONDS, one_round)
             pause = min(max(2 * pause, shortest), longest)
             wait = pause - time.monotonic() % pause  # Quiet tasks wake together, and so share a request.
             if not (await asyncio.wait([ending], timeout=wait if pause == longest else pause))[0]:
