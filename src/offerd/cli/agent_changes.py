@@ -8,8 +8,6 @@ from offerd.client.lookup import find_agent
 from offerd.client.operator import Operator
 from offerd.client.records import AgentRecord
 
-MAX_NAMED = 5
-
 
 def parser_for(command: str, epilog: str) -> Parser:
     parser = Parser(command, epilog=epilog)
@@ -25,8 +23,7 @@ async def find_agents(operator: Operator, texts: Iterable[str]) -> list[AgentRec
 
 
 def describe(agents: Sequence[AgentRecord]) -> str:
-    named = ", ".join(agent.hostname or agent.id for agent in agents[:MAX_NAMED])
-    return named + f" and {len(agents) - MAX_NAMED:,} more" * (len(agents) > MAX_NAMED)
+    return formats.first_few([agent.hostname or agent.id for agent in agents])
 
 
 def tasks_on(agents: Sequence[AgentRecord]) -> str:

@@ -1,7 +1,9 @@
 """Amounts, times and states, as people read them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+MAX_NAMED = 5
 
 _SIZED = ("mem", "disk")
 _USUAL_ORDER = {name: place for place, name in enumerate(("cpus", "gpus", "mem", "disk", "ports"))}
@@ -67,3 +69,7 @@ def word(constant: str | None) -> str:
 
 def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}{'s' * (how_many != 1)}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:MAX_NAMED]) + f" and {len(names) - MAX_NAMED:,} more" * (len(names) > MAX_NAMED)

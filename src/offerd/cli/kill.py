@@ -17,7 +17,6 @@ from offerd.client.records import TaskRecord
 from offerd.model.errors import NotFoundError
 
 POLL_SECONDS = 0.1
-MAX_NAMED = 5
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -83,5 +82,4 @@ async def _is_live(operator: Operator, task: TaskRecord) -> bool:
 def _describe(tasks: Sequence[TaskRecord]) -> str:
     if len(tasks) == 1:
         return f"task {tasks[0].id} of {tasks[0].framework_name!r} on {tasks[0].hostname or tasks[0].agent_id}"
-    named = ", ".join(task.id for task in tasks[:MAX_NAMED]) + " and more" * (len(tasks) > MAX_NAMED)
-    return f"{len(tasks):,} tasks: {named}"
+    return f"{len(tasks):,} tasks: {formats.first_few([task.id for task in tasks])}"
