@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import dataclasses
+import copy
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -42,8 +42,9 @@ _streams: set[asyncio.Task[None]] = set()
 def of_records(request: Request) -> Request:
     """Where a body is RecordIO, `Message-Content-Type` and `Message-Accept` speak of its records."""
     prefix = b"message-"
-    headers = {name.removeprefix(prefix): value for name, value in request.headers.items() if name.startswith(prefix)}
-    return dataclasses.replace(request, headers=headers)
+    records = copy.copy(request)
+    records.headers = {name.removeprefix(prefix): it for name, it in request.headers.items() if name.startswith(prefix)}
+    return records
 
 
 class OutputAnswer:
