@@ -4,7 +4,8 @@ import signal
 from functools import partial
 
 from offerd.agent import checkpoints, checks, runs, updates
-from offerd.agent.environment import command_for, seconds, variables_of
+from offerd.agent.durations import seconds
+from offerd.agent.environment import command_for, variables_of
 from offerd.agent.ports import ProcessReport
 from offerd.agent.records import Capability, Executor, Phase, Verdict
 from offerd.agent.state import Agent
@@ -40,8 +41,7 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo) -> None:
     role = info.resources[0].allocation_info.role if info.resources else ""
     executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
     executor.checks = checks.declared_by(info)
-    container = info.container if info.HasField("container") else None
-    runs.start(agent, executor, command_for(agent, executor, info.command, container))
+    runs.start(agent, executor, command_for(agent, executor, info))
     _announce(agent, executor, pb.TASK_STARTING)
 
 

@@ -9,7 +9,7 @@ import signal
 
 from offerd.agent import checkpoints
 from offerd.agent.allotments import allotment_of
-from offerd.agent.environment import base_environment, invocation, variables_of
+from offerd.agent.environment import base_environment, invocation, user_for, variables_of
 from offerd.agent.ports import Command, HostError, ProcessReport, Run
 from offerd.agent.records import Container, Executor
 from offerd.agent.state import Agent
@@ -28,11 +28,10 @@ def run_for(name: str, parent: Executor | Container | None, key: str = "") -> Ru
 def launch(agent: Agent, call: Call.LaunchContainer, parent: Executor | Container | None) -> Container:
     """It takes the place of an ended one of the same name, and of its sandbox. Raises `HostError`."""
     run = run_for(call.container_id.value, parent, agent.new_container_id())
-    has_own_user = agent.config.switch_user and call.command.HasField("user")
     sandbox = agent.host.sandbox_path(run)
     container = Container(
         run=run,
-        user=call.command.user if has_own_user else parent.user if parent else None,
+        user=user_for(agent, call.command, parent),
         allotment=allotment_of(call.resources, call.limits),
         environment=base_environment(agent) | {"MESOS_SANDBOX": sandbox} | variables_of(call.command),
         is_stored=not isinstance(parent, Executor) or parent.framework.checkpoint,

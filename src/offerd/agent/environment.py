@@ -1,5 +1,6 @@
-"""The program, arguments and environment of an executor or a command task, as Mesos makes them."""
+"""The program, arguments, user and environment of an executor or a command task, as Mesos makes them."""
 
+from offerd.agent.durations import format_duration
 from offerd.agent.ports import Command
 from offerd.agent.records import Container, Executor, Kind
 from offerd.agent.state import Agent
@@ -7,28 +8,6 @@ from offerd.model.services import address_of
 from offerd.wire.proto import mesos_pb2 as pb
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-NANOSECONDS = 10**9
-_UNITS = {
-    "weeks": 604800 * NANOSECONDS,
-    "days": 86400 * NANOSECONDS,
-    "hrs": 3600 * NANOSECONDS,
-    "mins": 60 * NANOSECONDS,
-    "secs": NANOSECONDS,
-    "ms": 10**6,
-    "us": 10**3,
-    "ns": 1,
-}
-
-
-def seconds(duration: pb.DurationInfo) -> float:
-    return max(duration.nanoseconds, 0) / NANOSECONDS
-
-
-def format_duration(duration: float) -> str:
-    """`5secs`, `15mins`: the largest unit that gives a whole number."""
-    nanoseconds = round(duration * NANOSECONDS)
-    whole = (f"{nanoseconds // size}{unit}" for unit, size in _UNITS.items() if nanoseconds % size == 0)
-    return next(whole) if nanoseconds else "0ns"
 
 
 def variables_of(info: pb.CommandInfo) -> dict[str, str]:
@@ -40,18 +19,25 @@ def _value(variable: pb.Environment.Variable) -> str:
     return variable.secret.value.data.decode(errors="replace") if is_secret else variable.value
 
 
-def command_for(agent: Agent, executor: Executor, info: pb.CommandInfo, container: pb.ContainerInfo | None) -> Command:
+def command_for(agent: Agent, executor: Executor, info: pb.TaskInfo | pb.ExecutorInfo) -> Command:
     """The container's own process."""
     survives = agent.config.recovery_timeout if executor.framework.checkpoint else 0
-    if container is None and not executor.parent:
-        container = agent.config.default_container
-    return Command(*invocation(info), _environment(agent, executor), survives, info, container)
+    default = None if executor.parent else agent.config.default_container
+    container = info.container if info.HasField("container") else default
+    return Command(*invocation(info.command), _environment(agent, executor), survives, info.command, container)
 
 
 def guest_command(agent: Agent, owner: Executor | Container, info: pb.CommandInfo) -> Command:
     """A check or a session. It has the container's environment under its own, and no use without the agent."""
     inherited = owner.environment if isinstance(owner, Container) else _environment(agent, owner)
     return Command(*invocation(info), inherited | variables_of(info), 0, info)
+
+
+def user_for(agent: Agent, info: pb.CommandInfo, parent: Executor | Container | None) -> str | None:
+    """Of a nested or standalone container. None is the agent's own."""
+    if agent.config.switch_user and info.HasField("user"):
+        return info.user
+    return parent.user if parent else None
 
 
 def base_environment(agent: Agent) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """The calls of the v1 executor API. Each is checked in full before it changes anything."""
 
-from offerd.agent import checkpoints, executors, updates
-from offerd.agent.records import Executor, Kind, Phase, Verdict
+from offerd.agent import checkpoints, executors, runs, updates
+from offerd.agent.records import Executor, Kind, Phase
 from offerd.agent.state import Agent
 from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError, UnsupportedError
 from offerd.model.services import EventStream
@@ -119,10 +119,9 @@ def _acknowledge(agent: Agent, executor: Executor, status: pb.TaskStatus) -> Non
 
 def _drop_undelivered(agent: Agent, executor: Executor, received: set[str]) -> None:
     """A task that was sent and never arrived is not sent again, in case it did."""
-    verdict = Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_RESTARTED, "Task launched during agent restart")
     for task in list(executor.tasks.values()):
         if task.state == pb.TASK_STAGING and task.id not in received and task.id not in executor.queue:
-            updates.announce(agent, task, verdict)
+            updates.announce(agent, task, runs.DROPPED_IN_RESTART)
 
 
 def _welcome(agent: Agent, executor: Executor, stream: EventStream) -> None:

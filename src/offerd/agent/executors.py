@@ -1,7 +1,8 @@
 """Custom executors: their start, their events and their end. `executor_calls` takes what they send."""
 
 from offerd.agent import checkpoints, runs, updates
-from offerd.agent.environment import command_for, format_duration, variables_of
+from offerd.agent.durations import format_duration
+from offerd.agent.environment import command_for, variables_of
 from offerd.agent.ports import ProcessReport
 from offerd.agent.records import Delivery, Executor, Phase, Task, Verdict
 from offerd.agent.state import Agent
@@ -16,8 +17,7 @@ SHUTDOWN_EVENT = Event(type=Event.SHUTDOWN).SerializeToString()
 
 def start(agent: Agent, executor: Executor, info: pb.ExecutorInfo) -> None:
     executor.variables = variables_of(info.command)
-    container = info.container if info.HasField("container") else None
-    runs.start(agent, executor, command_for(agent, executor, info.command, container))
+    runs.start(agent, executor, command_for(agent, executor, info))
     timeout = agent.config.executor_registration_timeout
     reason = pb.TaskStatus.REASON_EXECUTOR_REGISTRATION_TIMEOUT
     verdict = Verdict(pb.TASK_FAILED, reason, f"Executor did not register within {format_duration(timeout)}")

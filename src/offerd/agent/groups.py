@@ -7,6 +7,7 @@ of its group is killed; one that finishes leaves them running. The executor ends
 from collections.abc import Sequence
 
 from offerd.agent import checkpoints, commands, holdings, runs
+from offerd.agent.environment import user_for
 from offerd.agent.ports import ProcessReport
 from offerd.agent.records import Executor, Kind, Phase, Task, Verdict
 from offerd.agent.state import Agent
@@ -19,12 +20,11 @@ def add_children(agent: Agent, parent: Executor, tasks: Sequence[pb.TaskInfo]) -
 
 
 def _child(agent: Agent, parent: Executor, task: pb.TaskInfo, group: str) -> Executor:
-    has_own_user = agent.config.switch_user and task.command.HasField("user")
     return Executor(
         run=parent.run._replace(container_id=agent.new_container_id(), parent=parent.run.container_id),
         framework=parent.framework,
         info=commands.executor_info(task).SerializeToString(),
-        user=task.command.user if has_own_user else parent.user,
+        user=user_for(agent, task.command, parent),
         kind=Kind.COMMAND,
         phase=Phase.RUNNING,
         shutdown_grace=parent.shutdown_grace,

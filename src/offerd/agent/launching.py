@@ -7,7 +7,7 @@ import structlog
 
 from offerd.agent import checkpoints, commands, executors, frameworks, groups, holdings, runs, updates
 from offerd.agent.allotments import allotment_of
-from offerd.agent.environment import seconds
+from offerd.agent.durations import seconds
 from offerd.agent.ports import HostError, Run
 from offerd.agent.records import Delivery, Executor, Framework, Kind, Phase, Task, Verdict
 from offerd.agent.state import Agent, Standing

@@ -133,9 +133,8 @@ def on_all_processes(agent: Agent, processes: Sequence[ProcessReport], history: 
 
 def on_process(agent: Agent, report: ProcessReport) -> None:
     if executor := agent.runs.get(report.key):
-        (groups if executor.parent else commands if executor.is_command else executors).on_process(
-            agent, executor, report
-        )
+        keeper = groups if executor.parent else commands if executor.is_command else executors
+        keeper.on_process(agent, executor, report)
         return
     if container := agent.containers.get(report.key):
         containers.on_process(agent, container, report)

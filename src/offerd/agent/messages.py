@@ -79,7 +79,7 @@ def handlers(agent: Agent) -> dict[str, Callable[[str, bytes], None]]:
 def _receive(agent: Agent, kind: type[Message], sender: str, body: bytes) -> None:
     # A scheduler on the v0 driver writes to its executors without the master.
     if kind is not internal.FrameworkToExecutorMessage:
-        _require_master(agent, sender)
+        require_master(agent, sender)
     if kind in _BOOKED_ORDERS:
         # Our registration may be on its way, and must stay true. What is ignored here is settled after it.
         if not agent.registered:
@@ -91,12 +91,12 @@ def _receive(agent: Agent, kind: type[Message], sender: str, body: bytes) -> Non
 
 def _on_ping(agent: Agent, sender: str, body: bytes) -> None:
     """Mesos's master pings from a process of its own for each agent, and the answer must go there."""
-    _require_master(agent, sender)
+    require_master(agent, sender)
     registration.on_ping(agent, codec.parse(internal.PingSlaveMessage, body))
     agent.mailer.send(sender, internal.PongSlaveMessage.DESCRIPTOR.full_name, b"")
 
 
-def _require_master(agent: Agent, sender: str) -> None:
+def require_master(agent: Agent, sender: str) -> None:
     if address_of(sender) != address_of(agent.config.master):
         raise ForbiddenError(f"This agent follows {agent.config.master}. --master must be the master's own address.")
 

@@ -1,7 +1,7 @@
 """What the core asks of the machine that it manages."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from offerd.agent.allotments import Allotment
@@ -41,7 +41,7 @@ class Command:
     argv: Sequence[str]
     environment: Mapping[str, str]
     survives: float  # For how many seconds it may run on without an agent.
-    info: pb.CommandInfo | None = None  # As the framework wrote it: for its URIs, and for an image's entry point.
+    info: pb.CommandInfo = field(default_factory=pb.CommandInfo)  # As it was given: for URIs and an entry point.
     container: pb.ContainerInfo | None = None  # What cannot be honoured fails the launch, by name.
     stdio: tuple[str, str, str] | None = None  # Paths of pipes or a terminal, in place of the sandbox's logs.
 
@@ -58,7 +58,7 @@ class ProcessReport:
 
 
 class Host(Protocol):
-    """Processes are reported to `Agent.on_process`, and never from within one of these calls."""
+    """Processes are reported to `lifecycle.on_process`, and never from within one of these calls."""
 
     def sandbox_path(self, run: Run) -> str: ...
 

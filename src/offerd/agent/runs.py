@@ -12,6 +12,9 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 UNKNOWN_EXIT_STATUS = -1
 _SIGNAL_BITS, _CORE_BIT = 0x7F, 0x80
+DROPPED_IN_RESTART = Verdict(
+    pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_RESTARTED, "Task launched during agent restart"
+)
 LIMITATIONS = {
     "mem": pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY,
     "disk": pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK,
@@ -74,7 +77,7 @@ def verdict_of_limitation(executor: Executor, report: ProcessReport) -> Verdict:
 
 def verdict_without_status(report: ProcessReport) -> Verdict:
     if report.is_dropped:
-        return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_RESTARTED, "Task launched during agent restart")
+        return DROPPED_IN_RESTART
     if report.pid:
         message = f"Lost track of the process: {report.error}"
         return Verdict(pb.TASK_GONE, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)

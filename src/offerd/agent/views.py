@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from offerd.agent.environment import NANOSECONDS
+from offerd.agent.durations import NANOSECONDS
 from offerd.agent.records import Container, Executor, Framework, Task
 from offerd.agent.state import Agent
 from offerd.model.secrecy import shown_executors

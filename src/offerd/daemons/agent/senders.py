@@ -6,13 +6,14 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from offerd.agent.messages import require_master
 from offerd.agent.state import Agent
 from offerd.daemons.agent.access import AgentAccess
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of
-from offerd.net.bonds import Bonds, keeps_one_connection, require_unopposed
+from offerd.net.bonds import Bonds, require_unopposed
 from offerd.net.callers import Peer, Realm, is_own_address, owner_of_port
-from offerd.net.http import Request
+from offerd.net.http import Request, is_libprocess_itself
 from offerd.net.libprocess import Screen, by_full_name
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
@@ -48,9 +49,8 @@ class Senders:
         return dict.fromkeys(orders, self._from_master) | by_full_name(special)
 
     def from_masters_machine(self, request: Request, sender: str) -> None:
+        require_master(self._agent, sender)
         master, caller = self._agent.config.master, request.caller
-        if address_of(sender) != address_of(master):
-            raise ForbiddenError(f"This agent follows {master}. --master must be the master's own address.")
         ip, peer = address_of(master).rpartition(":")[0], caller.peer
         if peer.uid is not None or is_own_address(peer.ip):
             self._access.gate.require(caller, Realm.MASTER)
@@ -79,7 +79,7 @@ class Senders:
         if (holder := self._executors.holders.get(sender)) is not caller.peer:
             self._access.check_address(sender, caller)
             require_unopposed(holder, sender, request)
-            if keeps_one_connection(request):
+            if is_libprocess_itself(request.headers):
                 self._executors.bind(sender, caller.peer)
 
     def _from_framework(self, request: Request, sender: str) -> None:
