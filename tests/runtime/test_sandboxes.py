@@ -15,6 +15,7 @@ from offerd.model.text_forms import parse_resources
 from offerd.runtime import collector
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.files import MAX_READ_BYTES, SandboxFiles
+from offerd.runtime.removal import remove_tree
 from offerd.runtime.sandboxes import Sandbox, Sandboxes
 from offerd.runtime.volumes import Volumes
 
@@ -155,7 +156,7 @@ def test_collector_removes_only_old_finished_sandboxes(tmp_path, sandboxes, box,
 
 def test_tree_of_any_depth_is_removed(tmp_path):
     subprocess.run(["mkdir", "-p", "/".join(["d"] * 1500)], cwd=tmp_path, check=True)
-    collector.remove_tree(tmp_path / "d")
+    remove_tree(tmp_path / "d")
     assert list(tmp_path.iterdir()) == []
 
 

@@ -8,14 +8,14 @@ import asyncio
 import contextlib
 import heapq
 import os
-import shutil
-import subprocess
 import time
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 import structlog
+
+from offerd.runtime.removal import remove_in_background, remove_tree
 
 log = structlog.get_logger()
 
@@ -24,34 +24,6 @@ MIN_AGE_SECONDS = 60.0  # However full the disk, there is time to read the outpu
 ROOM_TO_START_BYTES = 32 << 20
 ROOM_TO_START_FILES = 256
 _DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
-
-
-def remove_tree(path: Path) -> None:
-    """Remove what a task left, even directories that it made read-only or nested too deep for Python."""
-    with contextlib.suppress(RecursionError):
-        shutil.rmtree(path, ignore_errors=True)
-    if not path.exists():
-        return
-    if os.geteuid() != 0:
-        subprocess.run(["chmod", "-R", "u+rwX", "--", path], capture_output=True, check=False)
-    removal = subprocess.run(["rm", "-rf", "--one-file-system", "--", path], capture_output=True, check=False)
-    if removal.returncode:
-        raise OSError(removal.stderr.decode(errors="replace").partition("\n")[0])
-
-
-_removals: set[asyncio.Task[None]] = set()
-
-
-def remove_later(path: Path) -> None:
-    _removals.add(removal := asyncio.create_task(remove_in_background(path)))
-    removal.add_done_callback(_removals.discard)
-
-
-async def remove_in_background(path: Path) -> None:
-    try:
-        await asyncio.to_thread(remove_tree, path)
-    except OSError as error:
-        log.warning("cannot remove a directory", path=str(path), reason=str(error))
 
 
 class Collector:

@@ -20,6 +20,11 @@ def file_name(text: str) -> str:
     return text
 
 
+def file_names(path: str) -> list[str]:
+    """The components of somebody's path, none of which leads upwards."""
+    return [file_name(name) for name in path.split("/") if name not in ("", ".")]
+
+
 @contextlib.contextmanager
 def host_errors(action: str) -> Iterator[None]:
     try:

@@ -7,8 +7,8 @@ from pathlib import Path
 from offerd.model.resource_decoding import from_entries
 from offerd.model.resources import Resources
 from offerd.model.text_forms import parse_resource_entries, parse_resources
+from offerd.runtime.supervisor.cgroups import MEGABYTE
 
-MEGABYTE = 1 << 20
 SPARED_MEM_MB = 1024
 SPARED_DISK_MB = 5 * 1024
 DEFAULT_PORTS = "[31000-32000]"

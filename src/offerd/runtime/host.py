@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import msgspec
@@ -14,7 +13,7 @@ from offerd.agent.ports import Command, HostError, ProcessReport, Run, Volume
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.figures import Figure, Figures
 from offerd.runtime import statistics
-from offerd.runtime.collector import Collector, remove_in_background, remove_later
+from offerd.runtime.collector import Collector
 from offerd.runtime.confined import host_errors
 from offerd.runtime.disk_watch import DiskWatch, Quota
 from offerd.runtime.files import open_regular
@@ -22,7 +21,9 @@ from offerd.runtime.gpus import Gpus
 from offerd.runtime.launcher import Container, Launcher, Notes
 from offerd.runtime.limits import check_enforceable, limits_of
 from offerd.runtime.prelude import fetch_cache, image_index, orders
+from offerd.runtime.removal import remove_in_background
 from offerd.runtime.sandboxes import Sandboxes
+from offerd.runtime.scratch import Scratch
 from offerd.runtime.settings import Settings
 from offerd.runtime.supervisor import JOURNAL_PREFIX, VERSION, journal
 from offerd.runtime.supervisor.plan import Plan
@@ -40,7 +41,8 @@ class LinuxHost:
         self.sandboxes = Sandboxes(settings.work_dir)
         self.volumes = Volumes(settings.work_dir)
         self.supervisor = SupervisorLink(settings.work_dir / "supervisor", settings.hierarchy)
-        self._launcher = Launcher(settings, gpus)
+        self._scratch = Scratch(settings.work_dir)
+        self._launcher = Launcher(settings, gpus, self._scratch)
         self._disk = DiskWatch(settings.disk_watch_interval, self._quotas, self._over_quota)
         self.collector = Collector(
             self.sandboxes.root,
@@ -75,9 +77,7 @@ class LinuxHost:
             self._has_connected = True
             check_enforceable(self.supervisor.layout, self._settings)
             fetch_cache.empty(self._settings.fetch)
-            self._launcher.scratched = {path.name for path in self._launcher.scratch_root.glob("*")}
-            for key in self._launcher.scratched - self._pids.keys():
-                self._drop_scratch(key)
+            self._scratch.take_up(self._pids)
         return reports
 
     async def listen(self, on_report: Callable[[ProcessReport], None]) -> None:
@@ -90,7 +90,7 @@ class LinuxHost:
             if not report.running:
                 del self._pids[report.key]
                 self.gpus.release(report.key)
-                self._drop_scratch(report.key)
+                self._scratch.drop(report.key)
             on_report(report)
 
         await self.supervisor.listen(note)
@@ -121,7 +121,7 @@ class LinuxHost:
             spared = {str(image_index.parse_name(name)) for name in excluded}
         except orders.PreludeError as error:
             raise InvalidError(f"Nothing was pruned: {error}") from None
-        arguments = self._settings.images, self._launcher.scratch_root, spared, unused_for
+        arguments = self._settings.images, self._scratch.root, spared, unused_for
         for path in await asyncio.to_thread(image_index.prune, *arguments):
             await remove_in_background(path)
 
@@ -163,15 +163,9 @@ class LinuxHost:
             self.gpus.release(run.container_id)
 
     def remove_sandbox(self, run: Run) -> None:
-        """It goes among the scratch directories, which a restart clears, so that its name is free at once."""
-        trash = self._launcher.scratch_root / uuid.uuid4().hex
-        with host_errors("remove the sandbox"):
-            trash.parent.mkdir(mode=0o700, exist_ok=True)
-            trash.mkdir()
-            try:
-                self.sandboxes.move_out(run, trash / "sandbox")
-            finally:
-                remove_later(trash)
+        """It is moved away first, so that its name is free at once."""
+        with host_errors("remove the sandbox"), self._scratch.trash() as trash:
+            self.sandboxes.move_out(run, trash / "sandbox")
 
     def stderr_tail(self, run: Run) -> str:
         top, *names = self.sandboxes.way(run)
@@ -205,7 +199,7 @@ class LinuxHost:
     def forget(self, key: str) -> None:
         self.supervisor.request("forget", key=key)
         self.gpus.release(key)
-        self._drop_scratch(key)
+        self._scratch.drop(key)
 
     def statistics(self, run: Run) -> ResourceStatistics:
         key = run.container_id
@@ -226,17 +220,12 @@ class LinuxHost:
             if run.container_id not in self._containers:
                 raise HostError("its container has ended")
             plan = make_plan(self._containers[run.container_id])
-            if plan.is_queued and command.info and command.info.uris:
+            if plan.is_queued and command.info.uris:
                 self._fetching.add(key)
         except HostError as error:  # The supervisor reports it, so that it is in order with all else.
             plan = Plan(key, "", [], {}, [], 0, refusal=str(error))
         defaults = Plan._field_defaults
         self.supervisor.request("launch", **{k: v for k, v in plan._asdict().items() if k not in defaults or v})
-
-    def _drop_scratch(self, key: str) -> None:
-        if key in self._launcher.scratched:
-            self._launcher.scratched.remove(key)
-            remove_later(self._launcher.scratch_root / key)
 
     def _sessions(self, container: Container) -> Iterator[int]:
         members = (
@@ -246,9 +235,9 @@ class LinuxHost:
 
     def _quotas(self) -> Iterator[Quota]:
         layers: dict[str, list[str]] = {}  # What tasks have written into their images.
-        for key in self._launcher.scratched & self._containers.keys():
+        for key in self._scratch.keys & self._containers.keys():
             top = self._containers[key].run.parent or key
-            layers.setdefault(top, []).append(f"{self._launcher.scratch_root}/{key}/{orders.WRITTEN_LAYER}")
+            layers.setdefault(top, []).append(f"{self._scratch.root}/{key}/{orders.WRITTEN_LAYER}")
         for key, container in self._containers.items():
             sandbox, allotment = container.sandbox, container.allotment
             if allotment.disk and not container.run.parent:

@@ -4,20 +4,19 @@ import os
 import resource
 import shutil
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import msgspec
 
 from offerd.agent.allotments import Allotment
 from offerd.agent.ports import Command, HostError, Run
 from offerd.runtime import options
-from offerd.runtime.confined import file_name, host_errors
+from offerd.runtime.confined import host_errors
 from offerd.runtime.gpus import Gpus
 from offerd.runtime.limits import limits_of
 from offerd.runtime.prelude import orders
 from offerd.runtime.sandboxes import Sandbox
+from offerd.runtime.scratch import Scratch
 from offerd.runtime.settings import Settings
 from offerd.runtime.supervisor.layout import Layout
 from offerd.runtime.supervisor.plan import ERROR_FILE, PID_FILE, Mount, Plan
@@ -42,7 +41,7 @@ class Container:
     parent: "Container | None"
     allotment: Allotment = field(default_factory=Allotment)
     notes: Notes | None = None  # None until it has a process.
-    has_members: bool = False
+    has_members: bool = False  # Containers have been nested in it, so it may have a cgroup without a process.
 
     @property
     def group(self) -> str:
@@ -50,11 +49,10 @@ class Container:
 
 
 class Launcher:
-    def __init__(self, settings: Settings, gpus: Gpus) -> None:
+    def __init__(self, settings: Settings, gpus: Gpus, scratch: Scratch) -> None:
         self._settings = settings
         self._gpus = gpus
-        self.scratch_root = settings.work_dir / "launches"
-        self.scratched: set[str] = set()  # The keys that have a directory there.
+        self._scratch = scratch
 
     def plan(self, container: Container, command: Command, layout: Layout) -> Plan:
         """Raises `HostError`."""
@@ -78,7 +76,7 @@ class Launcher:
 
     def plan_inside(self, key: str, container: Container, command: Command) -> Plan:
         """Raises `HostError`."""
-        notes, container.has_members = container.notes or Notes(), True
+        notes = container.notes or Notes()
         plan = self._basics(key, container, command)._replace(
             parent=container.run.container_id,
             parent_limits=limits_of(container.allotment, self._settings),
@@ -156,7 +154,7 @@ class Launcher:
         if missing := [name for name in ("runc", "skopeo", "umoci") if not shutil.which(name)]:
             raise HostError(f"images need programs that this agent lacks; install {', '.join(missing)}")
         assert command.container and container.notes
-        info, wishes = command.info or pb.CommandInfo(), command.container
+        info, wishes = command.info, command.container
         inner = layout.engine_group(plan.key)
         return orders.Engine(
             settings=self._settings.images,
@@ -183,7 +181,7 @@ class Launcher:
 
     def _in_image(self, plan: Plan, command: Command) -> dict[str, str]:
         """The variables that win over those of an image."""
-        named = {variable.name for variable in command.info.environment.variables} if command.info else set()
+        named = {variable.name for variable in command.info.environment.variables}
         named |= self._gpus.environment(()).keys()
         chosen = {name: value for name, value in plan.environment.items() if name in named or name.startswith("MESOS_")}
         return chosen | {"MESOS_SANDBOX": self._settings.images.sandbox_directory}
@@ -191,7 +189,7 @@ class Launcher:
     def _with_prelude(self, plan: Plan, container: Container, command: Command, engine: orders.Engine | None) -> Plan:
         if not (engine or plan.program):
             raise HostError("the command has no value, and there is no image with an entry point")
-        if not (engine or (command.info and command.info.uris)):
+        if not (engine or command.info.uris):
             return plan
         order = orders.Order(
             key=plan.key,
@@ -201,11 +199,11 @@ class Launcher:
             fetch=self._settings.fetch,
             uris=[
                 orders.Uri(uri.value, uri.executable, uri.extract, uri.cache, uri.output_file)
-                for uri in (command.info.uris if command.info else ())
+                for uri in command.info.uris
             ],
             engine=engine,
         )
-        scratch = self._scratch(plan.key, {orders.ORDER_FILE: msgspec.json.encode(order)})
+        scratch = self._scratch.make(plan.key, {orders.ORDER_FILE: msgspec.json.encode(order)})
         return plan._replace(
             program="" if engine else plan.program,
             prelude=[sys.executable, "-P", "-Xutf8", "-m", "offerd.runtime.prelude", str(scratch)],
@@ -219,16 +217,16 @@ class Launcher:
         key = container.run.container_id
         has_terminal = bool(command.stdio and os.path.realpath(command.stdio[0]).startswith("/dev/pts/"))
         with host_errors("read how the container was started"):
-            process = msgspec.json.decode((self.scratch_root / key / "config.json").read_bytes())["process"]
+            process = msgspec.json.decode((self._scratch.root / key / "config.json").read_bytes())["process"]
         variables = dict(entry.partition("=")[::2] for entry in process["env"]) | self._in_image(plan, command)
         process |= {"args": [command.program, *command.argv[1:]], "terminal": has_terminal}
         process["env"] = [f"{name}={value}" for name, value in variables.items()]
-        scratch = self._scratch(plan.key, {"process.json": msgspec.json.encode(process)})
+        scratch = self._scratch.make(plan.key, {"process.json": msgspec.json.encode(process)})
         runc = shutil.which("runc") or "runc"
         start = [
             runc,
             "--root",
-            f"{self.scratch_root / key}/{orders.ENGINE_STATE}",
+            f"{self._scratch.root / key}/{orders.ENGINE_STATE}",
             "--log",
             f"{scratch}/{ERROR_FILE}",
             "exec",
@@ -239,13 +237,3 @@ class Launcher:
             return plan._replace(program=runc, argv=[*start, *rest])  # It stays, to copy the terminal.
         prelude = [*start, "--detach", f"--pid-file={scratch}/{PID_FILE}", *rest]
         return plan._replace(program="", prelude=prelude, prelude_environment=plan.environment, scratch=str(scratch))
-
-    def _scratch(self, key: str, files: Mapping[str, bytes]) -> Path:
-        scratch = self.scratch_root / file_name(key)
-        with host_errors("prepare the launch"):
-            self.scratch_root.mkdir(mode=0o700, exist_ok=True)
-            scratch.mkdir()
-            self.scratched.add(key)
-            for name, content in files.items():
-                (scratch / name).write_bytes(content)
-        return scratch

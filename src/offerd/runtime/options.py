@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from offerd.agent.ports import HostError
-from offerd.runtime.confined import file_name, host_errors
+from offerd.runtime.confined import file_names, host_errors
 from offerd.runtime.prelude.orders import Image
 from offerd.runtime.sandboxes import Sandbox, names_of
 from offerd.runtime.supervisor.plan import Mount, Way
@@ -118,7 +118,7 @@ def _source(volume: pb.Volume, sandbox: Sandbox, parent: Sandbox | None, *, crea
         if parent is None:
             raise HostError(f"the volume at '{volume.container_path}' is in a PARENT sandbox, and there is none")
         sandbox = parent
-    names = [file_name(name) for name in path.split("/") if name not in ("", ".")]
+    names = file_names(path)
     for place, directory in sandbox.links.items():
         if names[: len(prefix := names_of(place))] == prefix:
             sandbox, names = Sandbox([os.path.realpath(directory)], sandbox.account), names[len(prefix) :]

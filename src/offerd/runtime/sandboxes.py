@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from offerd.agent.ports import HostError, Run
-from offerd.runtime.confined import descend, file_name, host_errors
+from offerd.runtime.confined import descend, file_name, file_names, host_errors
 from offerd.runtime.users import Account, account_for
 
 
@@ -128,7 +128,7 @@ def _replace_link(link: str, target: str) -> None:
 
 
 def names_of(place: str) -> list[str]:
-    names = [file_name(name) for name in place.split("/") if name not in ("", ".")]
+    names = file_names(place)
     if place.startswith("/") or not names or names[0] in ("stdout", "stderr"):
         raise HostError(f"a volume's container_path must be a free path inside the sandbox, not '{place}'")
     return names

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from offerd.agent.ports import Volume
-from offerd.runtime.collector import remove_later, remove_tree
 from offerd.runtime.confined import file_name, host_errors
+from offerd.runtime.removal import remove_later, remove_tree
 from offerd.runtime.sandboxes import make_directories
 
 

@@ -83,9 +83,10 @@ def clear(directories: list[str]) -> bool:
     return not busy
 
 
-def members(directory: str, listing: str = "cgroup.procs") -> Iterator[int]:
+def members(directory: str) -> Iterator[int]:
     for group, _, _ in os.walk(directory):
-        yield from filter(None, map(int, procfs.read(f"{group}/{listing}").split()))  # 0 is in another PID namespace.
+        pids = map(int, procfs.read(f"{group}/cgroup.procs").split())
+        yield from filter(None, pids)  # 0 is in another PID namespace.
 
 
 def delegate(directory: str) -> None:
