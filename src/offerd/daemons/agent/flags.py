@@ -63,7 +63,7 @@ class AgentFlags(RuntimeFlags):
         gc_non_executor_container_sandboxes
         hadoop_home host_path_volume_force_creation http_authenticators http_command_executor
         http_executor_domain_sockets image_gc_config image_providers image_provisioner_backend
-        launcher_dir memory_profiling network_cni_config_dir network_cni_metrics network_cni_plugins_dir
+        launcher_dir network_cni_config_dir network_cni_metrics network_cni_plugins_dir
         network_cni_root_dir_persist nvidia_gpu_devices oversubscribed_resources_interval perf_duration perf_events
         perf_interval qos_correction_interval_min revocable_cpu_low_priority runtime_dir strict
         eth0_name lo_name network_enable_snmp_statistics network_enable_socket_statistics_details
@@ -87,7 +87,7 @@ class AgentFlags(RuntimeFlags):
                 "resource_estimator secret_resolver"
             ),
             "there are no resource providers": "csi_plugin_config_dir resource_provider_config_dir",
-            "the address comes from --ip, as IPv4": "ip6 ip6_discovery_command ip_discovery_command",
+            "the address comes from --ip, as IPv4": "ip6 ip6_discovery_command",
         }.items()
         for name in group.split()
     }
@@ -112,7 +112,6 @@ class AgentFlags(RuntimeFlags):
         is_secret=True,
     )
     http_heartbeat_interval: float = flag(positive_duration, "30secs", "How often an executor is sent a heartbeat.")
-    hostname_lookup: bool = flag(boolean, "true", "Without --hostname, use the machine's name, and not its address.")
     default_role: str = flag(str, "*", "The role for which detected resources, and those without one, are reserved.")
     switch_user: bool = flag(boolean, "true", "Run each task as its user, and not as the agent's.")
     registration_backoff_factor: float = flag(duration, "1secs", "Scales the random waits between registrations.")

@@ -89,9 +89,8 @@ async def _serve(
 
 def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], master: str, gpus: int) -> Config:
     resources = to_messages(agent_resources(flags.resources or "", flags.default_role, flags.work_dir, gpus))
-    hostname = shell.hostname if flags.hostname or flags.hostname_lookup else shell.ip
     info = pb.AgentInfo(
-        hostname=hostname, port=shell.port, resources=resources, attributes=attributes, domain=shell.domain
+        hostname=shell.hostname, port=shell.port, resources=resources, attributes=attributes, domain=shell.domain
     )
     # An executor on the v0 driver listens too: where the agent does, and not on every interface.
     inherited = {} if ipaddress.ip_address(flags.ip).is_unspecified else {"LIBPROCESS_IP": flags.ip}

@@ -32,13 +32,6 @@ READ_BYTES = 64 << 10
 
 Payload: TypeAlias = Message | Parts | dict[str, Any] | None  # None makes an empty response.
 
-_LACKING = {
-    **dict.fromkeys(
-        (f"{verb}_RESOURCE_PROVIDER_CONFIG" for verb in ("ADD", "UPDATE", "REMOVE")), "it has no resource providers"
-    ),
-    "MARK_RESOURCE_PROVIDER_GONE": "it has no resource providers",
-}
-
 
 class OperatorApi:
     def __init__(
@@ -100,8 +93,8 @@ class OperatorApi:
         if name == "ATTACH_CONTAINER_INPUT":
             raise http.HttpError(415, f"Expecting 'Content-Type' to be {http.RECORDIO} for {name}")
         if name not in self._answers and name not in self._views:
-            remedy = f": {_LACKING[name]}" if name in _LACKING else ""
-            raise UnsupportedError(f"offerd's agent does not support the call {name}{remedy}")
+            cause = ": it has no resource providers" if "RESOURCE_PROVIDER" in name else ""
+            raise UnsupportedError(f"offerd's agent does not support the call {name}{cause}")
         encoding = calls.accepted_encoding(request)
         view = self._views.get(name)
         payload = view(self._access.view(request.caller), call) if view else self._answers[name](call)
