@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import select
 import signal
 import struct
 import termios
@@ -10,7 +11,7 @@ import pytest
 
 from agent.tasks import WAIT_FOR_GO, command_task, sandbox, start
 from harness.cluster import is_running
-from harness.waiting import becomes
+from harness.waiting import TIMEOUT, becomes
 
 
 @pytest.fixture
@@ -46,6 +47,7 @@ def test_exec_lends_its_terminal_and_restores_it(running, terminal):
 
     def expect(text, seen=b""):
         while text not in seen:
+            assert select.select([ours], [], [], TIMEOUT)[0], seen
             seen += os.read(ours, 1000)
 
     resize(20)
