@@ -215,7 +215,8 @@ class Scheduler:
 
     def run(self, agent, resources, role=None):
         """As if a returning agent had reported the task."""
-        self.launched += self.allocator.charge(agent, [(self.framework, role or self.roles[0], res(resources), self)])
+        uses = {(self.framework, role or self.roles[0]): [(res(resources), self)]}
+        self.launched += self.allocator.charge(agent, uses)
         return self.launched[-1]
 
     def decline(self, refuse=FOREVER, offers=None):

@@ -21,7 +21,8 @@ class Acceptance:
     def __init__(self, parts: "Parts", offers: Sequence[Offer]) -> None:
         first = offers[0]
         self._parts, self._client, self._agent = parts, first.client, first.agent
-        self._launched = self._changed = self._requested = False
+        self._launched: list[Holding] = []
+        self._changed = self._requested = False
         self.remaining = first.resources
         for offer in offers:
             parts.desk.close(offer)
@@ -38,8 +39,8 @@ class Acceptance:
             shared = resources.filter(lambda kind: kind.shared)
             once = Resources({kind: kind.unit for kind in shared.scalars})
             self.remaining = self.remaining - (resources - shared + once) + once
-        self._launched = True
-        return self._parts.ledger.hold(self._client, self._agent, resources, owner)
+        self._launched.append(holding := self._parts.ledger.hold(self._client, self._agent, resources, owner))
+        return holding
 
     def convert(self, conversion: Conversion) -> None:
         """Raises `ConflictError`, and changes nothing, if what it consumes does not remain, or is in use or lent."""
@@ -51,6 +52,8 @@ class Acceptance:
 
     def finish(self, refuse_seconds: float) -> None:
         parts, client, agent, rest = self._parts, self._client, self._agent, self.remaining
+        if self._launched:
+            parts.ledger.count_use(client, self._launched, 1)
         taken, size, firm, lent = parts.ledger.weigh(agent, rest)
         parts.ledger.give_back(agent, taken, size, firm + lent)
         used = self._launched or self._changed

@@ -41,7 +41,7 @@ class Desk:
         newcomer = None if client.last_launch else client
         for role in client.role.path:
             role.served, role.newcomer = serial, newcomer
-        self._ledger.count(offer, 1)
+        self._ledger.count_offer(offer, 1)
         agent.offers[offer] = client.offers[offer] = client.framework.offers[offer] = self.fresh[offer] = None
         if len(client.offers) == LADEN_OFFERS:
             self._demand.laden ^= client.mask
@@ -74,7 +74,7 @@ class Desk:
             del self.stale[offer]
         if offer.request is not None:
             del offer.request.offers[offer]
-        self._ledger.count(offer, -1)
+        self._ledger.count_offer(offer, -1)
 
     def take_back(self, offer: Offer) -> None:
         self.close(offer)

@@ -1,8 +1,8 @@
 """The one class that the master calls."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from math import inf
-from typing import Any
+from typing import Any, TypeAlias
 
 from offerd.allocator import audit, views, why
 from offerd.allocator.acceptance import Acceptance
@@ -21,6 +21,8 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 
 TIMER_SLACK = 0.001  # An event loop may wake a little early.
+
+Use: TypeAlias = tuple[Resources, Any]  # With its owner.
 
 
 class Allocator:
@@ -148,14 +150,18 @@ class Allocator:
     def rescind(self, offer: Offer) -> None:
         self._change().desk.rescind([offer])
 
-    def charge(self, agent: Agent, reported: Iterable[tuple[Framework, str, Resources, Any]]) -> list[Holding]:
-        """For what a returning agent reports, each with its role and owner.
+    def charge(self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]]) -> list[Holding]:
+        """For what a returning agent reports, by framework and role.
 
         Revocable resources that the agent does not have are lent ones.
         """
         parts = self._change()
-        hold, client = parts.ledger.hold, parts.roster.client
-        holdings = [hold(client(it, role), agent, resources, owner) for it, role, resources, owner in reported]
+        hold, holdings = parts.ledger.hold, []
+        for (framework, role), uses in reported.items():
+            client = parts.roster.client(framework, role)
+            held = [hold(client, agent, resources, owner) for resources, owner in uses]
+            parts.ledger.count_use(client, held, 1)
+            holdings += held
         parts.fleet.take_from_free(agent, holdings)
         return holdings
 

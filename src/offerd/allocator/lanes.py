@@ -49,13 +49,16 @@ class Lanes(dict[str, int]):
 
     def measure(self, resources: Resources) -> tuple[Packed, Packed]:
         """All scalars but shared volumes, and the part of them that is *firm*: neither reserved nor revocable."""
+        if (known := resources.measured) and known[0] is self:  # Tasks that ask for the same share their resources.
+            return known[1]
         firm = other = 0
         for kind, amount in resources.scalars.items():
             if not (kind.reserved or kind.revocable):
                 firm += amount << self[kind.name]
             elif not kind.shared:
                 other += amount << self[kind.name]
-        return firm + other if other else firm, firm
+        resources.measured = self, (sizes := (firm + other if other else firm, firm))
+        return sizes
 
     def fits(self, wanted: Packed, within: Packed) -> bool:
         guards = self.guards

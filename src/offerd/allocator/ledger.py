@@ -1,9 +1,11 @@
 """The books: what each agent has, what is free on it, and what each client and role holds."""
 
+from collections.abc import Iterable
+
 from offerd.allocator.lanes import Lanes, Packed
 from offerd.allocator.order import FairOrder
 from offerd.allocator.quota import Quotas
-from offerd.allocator.records import Agent, Client, Grant, Holding
+from offerd.allocator.records import Agent, Client, Grant, Holding, Offer
 from offerd.allocator.shares import Shares
 from offerd.allocator.tree import Role, Roles
 from offerd.model.kinds import Kind
@@ -21,10 +23,10 @@ class Ledger:
 
     def set_total(self, agent: Agent, total: Resources) -> list[Role]:
         """The caller sees to `free`. Returns the roles that lost a reservation, and so may be out of use."""
+        agent.plain = not any(map(_is_special, total.kinds()))
         self._count_total(total, 1)
         unreserved = self._count_total(agent.total, -1)
         agent.total, agent.size = total, self._lanes.measure(total)[0]
-        agent.plain = not any(kind.reserved or kind.revocable for kind in total.kinds())
         agent.shared = NOTHING if agent.plain else total.filter(lambda kind: kind.shared)
         return unreserved
 
@@ -66,12 +68,11 @@ class Ledger:
         return taken, size, firm, 0
 
     def hold(self, client: Client, agent: Agent, resources: Resources, owner: object) -> Holding:
-        """The caller has taken the resources from an offer, or takes them from `free`."""
+        """The caller has taken the resources from an offer, or takes them from `free`. It then calls `count_use`."""
         taken, size, firm, lent = self.weigh(agent, resources)
         holding = Holding(client, agent, resources, taken, size, firm, lent, owner)
         agent.holdings[holding] = client.holdings[holding] = None
         client.last_launch = size
-        self._count_use(holding, 1)
         return holding
 
     def release(self, holding: Holding) -> None:
@@ -79,13 +80,35 @@ class Ledger:
         del holding.agent.holdings[holding], holding.client.holdings[holding]
         if holding.lent:
             self.doomed.pop(holding, None)
-        self._count_use(holding, -1)
+        self.count_use(holding.client, (holding,), -1)
         self.give_back(holding.agent, holding.taken, holding.size, holding.firm + holding.lent)
 
-    def count(self, grant: Grant, sign: int) -> None:
+    def count_offer(self, offer: Offer, sign: int) -> None:
         """Add it to its client's and its roles' sums, or take it off."""
-        client = grant.client
-        role, size, firm = client.role, grant.size * sign, grant.firm * sign
+        self._count(offer.client, offer.size, offer.firm, sign)
+        if offer.lent:
+            self._count_loan(offer, sign)
+
+    def count_use(self, client: Client, holdings: Iterable[Holding], sign: int) -> None:
+        """The same for holdings. The roles above are walked once for them all."""
+        size = firm = 0
+        for holding in holdings:
+            size += holding.size
+            firm += holding.firm
+            client.tally.add(holding.resources, sign)
+            if holding.size != holding.firm:
+                self.revocable_used += sign * self._lanes.measure(holding.resources.filter(_is_revocable))[0]
+            if holding.lent:
+                self._count_loan(holding, sign)
+        self._count(client, size, firm, sign)
+        size *= sign
+        client.used += size
+        self.used += size
+
+    def _count(self, client: Client, size: Packed, firm: Packed, sign: int) -> None:
+        role = client.role
+        if sign < 0:
+            size, firm = -size, -firm
         if self._shares.half_life:
             for node in (client, role.own, *role.path):
                 self._shares.age(node)
@@ -97,17 +120,6 @@ class Ledger:
             it.consumed += firm
         if role.ruled or self._root.stinted:
             self._quotas.changed(role, sign < 0)
-        if grant.lent:
-            self._count_loan(grant, sign)
-
-    def _count_use(self, holding: Holding, sign: int) -> None:
-        client, size = holding.client, holding.size * sign
-        client.used += size
-        self.used += size
-        client.tally.add(holding.resources, sign)
-        if holding.size != holding.firm:
-            self.revocable_used += sign * self._lanes.measure(holding.resources.filter(_is_revocable))[0]
-        self.count(holding, sign)
 
     def _count_loan(self, grant: Grant, sign: int) -> None:
         grant.agent.lent += grant.lent * sign
@@ -119,21 +131,27 @@ class Ledger:
             del self.loans[grant]
 
     def _count_total(self, total: Resources, sign: int) -> list[Role]:
+        firm = self._lanes.measure(total)[1] * sign
+        self._shares.total += firm
+        self._quotas.capacity += firm
         reserved_for = []
-        for kind, amount in total.items():
-            size = amount * sign << self._lanes[kind.name] if isinstance(amount, int) else 0
+        for kind in filter(_is_special, total.kinds()):
+            size = total.scalars[kind] * sign << self._lanes[kind.name] if kind in total.scalars else 0
             self._shares.total += size
             if kind.revocable:
                 continue
             self._quotas.capacity += size
-            if kind.reserved:
-                reserved_for.append(role := self._roles.ensure(kind.role))
-                for it in role.path:
-                    it.reservations += sign
-                    it.reserved += size
-                    it.consumed += size
-                self._quotas.changed(role, sign < 0)
+            reserved_for.append(role := self._roles.ensure(kind.role))
+            for it in role.path:
+                it.reservations += sign
+                it.reserved += size
+                it.consumed += size
+            self._quotas.changed(role, sign < 0)
         return reserved_for
+
+
+def _is_special(kind: Kind) -> bool:
+    return kind.reserved or kind.revocable
 
 
 def _is_revocable(kind: Kind) -> bool:

@@ -1,10 +1,12 @@
 """Agents, frameworks, offers and holdings. The master keeps these as handles: it sets `owner`, and reads the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from offerd.allocator.lanes import Packed
 from offerd.allocator.tally import Tally
@@ -124,8 +126,7 @@ class Client(Node):
     displaced_at: float = -inf  # When it last lost its plan to another client's.
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Grant:
+class Grant(msgspec.Struct, eq=False):
     """Resources of one agent that a client has, in an offer or in use."""
 
     client: Client
@@ -147,12 +148,10 @@ class Grant:
         return self.client.role.name
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Holding(Grant):
     """The resources of a task or an executor."""
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Offer(Grant):
     serial: int = 0
     made: float = 0.0
@@ -165,7 +164,9 @@ class Offer(Grant):
         return self.request.name if self.request else None
 
 
-def by_role(grants: Iterable[Grant]) -> dict[str, Resources]:
+def by_role(grants: Collection[Grant]) -> dict[str, Resources]:
+    if not grants:
+        return {}
     parts = defaultdict(list)
     for grant in grants:
         parts[grant.client.role].append(grant.resources)

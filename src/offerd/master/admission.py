@@ -4,6 +4,7 @@ An agent repeats its registration until it is answered, so one that comes at a b
 """
 
 from collections.abc import Callable
+from functools import cache, partial
 
 import structlog
 
@@ -18,11 +19,12 @@ from offerd.master.state import Master
 from offerd.master.statuses import report_known
 from offerd.master.tasks import unlist_unreachable
 from offerd.model.errors import InvalidError
+from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
-AGENTS_PER_LINE = 1000  # In the log, of those that return after a failover.
+NEWCOMERS_PER_LINE, RETURNS_PER_LINE = 16, 1000  # In the log.
 
 _REGISTERED = internal.SlaveRegisteredMessage.DESCRIPTOR.full_name
 _REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
@@ -50,9 +52,9 @@ def on_register(master: Master, sender: str, message: views.RegisterSlaveMessage
     _when_stored(master, report, _admit)
 
 
-def on_reregister(master: Master, sender: str, message: views.ReregisterSlaveMessage) -> None:
+def on_reregister(master: Master, sender: str, body: bytes) -> None:
     """As in Mesos, an agent that the registry does not have is admitted, with what it runs."""
-    report = read_reregistration(sender, message)
+    report = read_reregistration(sender, body)
     agent_id = report.id
     if (waiting := master.waiting_reports.get(agent_id)) and waiting.pid == sender and waiting.info == report.info:
         master.waiting_reports[agent_id] = report  # The one answer is for the latest.
@@ -152,10 +154,20 @@ def _add_agent(master: Master, report: Report) -> Agent:
     _describe(master, agent, report)
     master.pinger.watch(agent)
     if report.id not in master.awaited_agents:
-        log.info("agent registered", agent_id=report.info.id.value, pid=agent.pid, hostname=agent.hostname)
-    elif (back := len(master.agents)) % AGENTS_PER_LINE == 1 or len(master.awaited_agents) == 1:
+        if not master.newcomers:
+            master.clock.call_soon(partial(_log_newcomers, master))
+        master.newcomers.append((ids.text(agent.id), agent.pid, agent.hostname))
+    elif (back := len(master.agents)) % RETURNS_PER_LINE == 1 or len(master.awaited_agents) == 1:
         log.info("agents are returning", back=back, awaited=len(master.awaited_agents) - 1)
     return agent
+
+
+def _log_newcomers(master: Master) -> None:
+    """Those that come together share lines, since a line costs half as much as all the rest of admitting one."""
+    newcomers, master.newcomers = master.newcomers, []
+    for at in range(0, len(newcomers), NEWCOMERS_PER_LINE):
+        agent_ids, pids, hostnames = map(",".join, zip(*newcomers[at : at + NEWCOMERS_PER_LINE], strict=True))
+        log.info("agent registered", agent_id=agent_ids, pid=pids, hostname=hostnames)
 
 
 def _describe(master: Master, agent: Agent, report: Report) -> None:
@@ -174,7 +186,11 @@ def _answer_new(master: Master, agent: Agent) -> None:
 
 
 def _connection(master: Master) -> bytes:
-    patience = master.settings.agent_ping_timeout * master.settings.max_agent_ping_timeouts
+    return _encode_connection(master.settings.agent_ping_timeout * master.settings.max_agent_ping_timeouts)
+
+
+@cache
+def _encode_connection(patience: float) -> bytes:
     return internal.MasterSlaveConnection(total_ping_timeout_seconds=patience).SerializeToString()
 
 

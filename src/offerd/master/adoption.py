@@ -1,9 +1,11 @@
 """Bringing the books in line with what a returning agent says that it runs."""
 
+from collections import defaultdict
+
 from offerd.master.frameworks import recover_framework, shut_down_on, tell_agent_of
 from offerd.master.operations import add_operation
 from offerd.master.pledges import pledges_of
-from offerd.master.records import Agent, Executor, Listing, Task
+from offerd.master.records import Agent, Executor, Task
 from offerd.master.reports import Report
 from offerd.master.state import Master
 from offerd.master.statuses import about, master_status
@@ -56,8 +58,8 @@ def _adopt_executors(master: Master, agent: Agent, report: Report) -> None:
     for framework_id, role, spec in report.executors:
         if (framework := master.frameworks.get(framework_id)) and not agent.executor(framework_id, spec.id):
             executor = Executor(spec, framework, agent)
-            held = framework.account, role, spec.claim.spelled_as(agent.account.total), executor
-            [executor.holding] = master.allocator.charge(agent.account, [held])
+            use = spec.claim.spelled_as(agent.account.total), executor
+            [executor.holding] = master.allocator.charge(agent.account, {(framework.account, role): [use]})
             add_executor(master, executor)
 
 
@@ -75,18 +77,17 @@ def _recall_pledges(master: Master, agent: Agent) -> None:
 def _adopt_tasks(master: Master, agent: Agent, report: Report) -> list[Task]:
     for task in [task for key, task in agent.tasks.items() if key not in report.tasks and not task.holding]:
         complete_task(master, task)  # It has ended, and its agent has had the acknowledgement.
-    adopted, live = [], []
-    for key, reported in report.tasks.items():
-        is_live = reported.state not in TERMINAL_TASK_STATES
+    adopted, live, total = [], defaultdict(list), agent.account.total
+    for key, it in report.tasks.items():
+        is_live = it.state not in TERMINAL_TASK_STATES
         if known := agent.tasks.get(key):
             if known.kill_asked and is_live:
                 send_kill(master, known)
         elif framework := master.frameworks.get(key[0]):
-            task = Task(key[1], framework, agent, reported.executor_id, Listing(reported.encoded), reported.state)
-            task.update_state, task.update_uuid = reported.update_state, reported.update_uuid
+            task = Task(key[1], framework, agent, it.executor_id, it.listing, it.state, it.update_state, it.update_uuid)
             adopted.append(task)
             if is_live:
-                live.append((framework.account, reported.role, reported.claim.spelled_as(agent.account.total), task))
+                live[framework.account, it.role].append((it.claim.spelled_as(total), task))
     for holding in master.allocator.charge(agent.account, live):
         holding.owner.holding = holding
     for task in adopted:

@@ -16,6 +16,8 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
 
+_SUBSCRIBE = Call.SUBSCRIBE
+
 log = structlog.get_logger()
 
 
@@ -29,14 +31,14 @@ class _Route(NamedTuple):
     kind: type[Message]
     handle: Callable[[Master, str, Any], None]
     counter: str
-    view: type[Message] | None = None
+    read: Callable[[bytes], object] | None = None  # In place of parsing it in full.
 
 
-def check_call(call: views.SchedulerCall) -> None:
-    """What can be said of a call without knowing its framework."""
-    if not call.HasField("type"):
+def check_call(call: views.SchedulerCall) -> int:
+    """What can be said of a call without knowing its framework. Returns its type."""
+    if not (kind := call.type) and not call.HasField("type"):
         raise InvalidError("Expecting 'type' to be present, and to be the name of a call")
-    if call.type == Call.SUBSCRIBE:
+    if kind == _SUBSCRIBE:
         if not call.HasField("subscribe"):
             raise InvalidError("Expecting 'subscribe' to be present")
         claimed = codec.mend_text(call.subscribe).framework_info.id.value
@@ -44,29 +46,39 @@ def check_call(call: views.SchedulerCall) -> None:
             raise InvalidError("'framework_id' differs from 'subscribe.framework_info.id'")
     elif not call.framework_id:
         raise InvalidError("Expecting 'framework_id' to be present")
+    return kind
 
 
-def handle_call(master: Master, framework: Framework, call: views.SchedulerCall) -> None:
-    """Any call of a subscribed framework."""
-    handler = _HANDLERS.get(kind := call.type)
-    if handler is None:
-        raise UnsupportedError(f"The call {Call.Type.Name(call.type)} is not supported")
-    if handler.required and not call.HasField(handler.payload):  # type: ignore[arg-type]
-        raise InvalidError(f"Expecting '{handler.payload}' to be present")
+def handle_call(master: Master, framework: Framework, call: views.SchedulerCall) -> int:
+    """Any call of a subscribed framework. Returns its type."""
+    if (kind := call.type) not in _HANDLERS:
+        raise UnsupportedError(f"The call {Call.Type.Name(kind)} is not supported")
+    handle, payload, required = _HANDLERS[kind]
+    if required and not call.HasField(payload):  # type: ignore[arg-type]
+        raise InvalidError(f"Expecting '{payload}' to be present")
     master.call_counts[kind] += 1
     framework.call_counts[kind] += 1
-    handler.handle(master, framework, getattr(call, handler.payload))
+    handle(master, framework, getattr(call, payload))
+    return kind
 
 
 def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:
     """For libprocess messages from agents, by full name."""
-    return {route.kind.DESCRIPTOR.full_name: partial(_receive, master, route) for route in _MESSAGES}
+    return {route.kind.DESCRIPTOR.full_name: _receiver(master, route) for route in _MESSAGES}
 
 
-def _receive(master: Master, route: _Route, sender: str, body: bytes) -> None:
-    kind, handle, counter, view = route
-    master.counts[counter] += 1
-    handle(master, sender, view.FromString(codec.check(kind, body)) if view else codec.parse(kind, body))
+def _receiver(master: Master, route: _Route) -> Callable[[str, bytes], None]:
+    handle, counter, read = route.handle, route.counter, route.read or partial(codec.parse, route.kind)
+
+    def receive(sender: str, body: bytes) -> None:
+        master.counts[counter] += 1
+        handle(master, sender, read(body))
+
+    return receive
+
+
+def _viewed(kind: type[Message], view: type[Message], handle: Callable[[Master, str, Any], None], name: str) -> _Route:
+    return _Route(kind, handle, name, lambda body: view.FromString(codec.check(kind, body)))
 
 
 def _teardown(master: Master, framework: Framework, _: object) -> None:
@@ -125,18 +137,17 @@ _HANDLERS = {
 }
 
 _MESSAGES = [
-    _Route(internal.RegisterSlaveMessage, admission.on_register, "messages_register_slave", views.RegisterSlaveMessage),
-    _Route(
-        internal.ReregisterSlaveMessage,
-        admission.on_reregister,
-        "messages_reregister_slave",
-        views.ReregisterSlaveMessage,
+    _viewed(
+        internal.RegisterSlaveMessage, views.RegisterSlaveMessage, admission.on_register, "messages_register_slave"
     ),
+    _Route(internal.ReregisterSlaveMessage, admission.on_reregister, "messages_reregister_slave", read=bytes),
     _Route(internal.UnregisterSlaveMessage, losses.on_unregister, "messages_unregister_slave"),
     _Route(internal.PongSlaveMessage, losses.on_pong, "messages_pong"),
     _Route(internal.UpdateSlaveMessage, feedback.on_agent_update, "messages_update_slave"),
     _Route(internal.UpdateOperationStatusMessage, feedback.on_operation_status, "messages_operation_status_update"),
-    _Route(internal.StatusUpdateMessage, updates.on_status_update, "messages_status_update", views.StatusUpdateMessage),
+    _viewed(
+        internal.StatusUpdateMessage, views.StatusUpdateMessage, updates.on_status_update, "messages_status_update"
+    ),
     _Route(internal.ExecutorToFrameworkMessage, updates.on_executor_message, "messages_executor_to_framework"),
     _Route(internal.ExitedExecutorMessage, updates.on_executor_exit, "messages_exited_executor"),
 ]

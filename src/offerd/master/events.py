@@ -1,10 +1,10 @@
 """The events that schedulers get, as protobuf bytes."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from offerd.master.settings import HEARTBEAT_SECONDS
-from offerd.wire.framing import CACHED_HEADS, field, field_head, fields
+from offerd.wire.framing import field, field_head, fields
+from offerd.wire.memo import Memo, no_size
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Event
 
@@ -39,13 +39,15 @@ def rescind_inverse_offer(offer_id: bytes) -> bytes:
 
 
 def update(status: bytes) -> bytes:
-    return _update_head(len(status)) + status
+    return _update_heads[len(status)] + status
 
 
-@lru_cache(CACHED_HEADS)
 def _update_head(length: int) -> bytes:
     inner = field_head(Event.Update.STATUS_FIELD_NUMBER, length)
     return _UPDATE + field_head(Event.UPDATE_FIELD_NUMBER, len(inner) + length) + inner
+
+
+_update_heads = Memo(_update_head, size=no_size)
 
 
 def operation_update(status: pb.OperationStatus) -> bytes:

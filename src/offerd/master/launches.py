@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from offerd.allocator import Acceptance
 from offerd.master.authority import authorize_tasks
-from offerd.master.records import Agent, Executor, Framework, Listing, Task, TaskState
+from offerd.master.records import Agent, Executor, Framework, Listing, Task, TaskState, user_named
 from offerd.master.state import Master
 from offerd.master.statuses import Reason
 from offerd.master.tasks import add_executor, add_task, refuse_task
@@ -141,10 +141,10 @@ class Launcher:
             raise InvalidError(f"Total resources {wanted} required by {what} is more than available {available}")
 
     def _add(self, info: views.TaskInfo, claim: Claim, spec: ExecutorSpec | None) -> None:
-        executor_id = spec.id if spec else b""
+        task_id, executor_id, user = info.task_id, spec.id if spec else b"", info.command.user or (spec and spec.user)
         record = views.Task(
             name=info.name,
-            task_id=info.task_id,
+            task_id=task_id,
             framework_id=self.framework.id,
             executor_id=executor_id or None,
             agent_id=self.agent.id,
@@ -153,13 +153,13 @@ class Launcher:
             labels=info.labels or None,
             discovery=info.discovery or None,
             container=shown_containers[info.container] or None,
-            user=info.command.user or (spec.user if spec else None),
+            user=user,
             health_check=shown_health_checks[info.health_check] or None,
             kill_policy=info.kill_policy or None,
             limits=info.limits or None,
         )
-        listing = Listing(record.SerializeToString())
-        task = Task(info.task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, b"")
+        listing = Listing(record.SerializeToString(), user_named[user or b""])
+        task = Task(task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, history=b"")
         task.accepted_at = self.master.clock.monotonic()
         task.holding = self.acceptance.take(claim.spelled_as(self.acceptance.remaining), task)
         add_task(self.master, task)

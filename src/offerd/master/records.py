@@ -12,9 +12,12 @@ from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import msgspec
+
 from offerd import allocator
 from offerd.model.resource_encoding import Format
 from offerd.model.services import EventStream, Timer
+from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.allocator_pb2 import InverseOfferStatus
 
@@ -26,20 +29,20 @@ TaskState: TypeAlias = "pb.TaskState.ValueType"
 Capability = pb.FrameworkInfo.Capability
 
 
+user_named: Memo[bytes, bytes] = Memo(bytes)  # One copy of a name for all its tasks.
+
+
 def tally() -> defaultdict[Any, int]:
     return defaultdict(int)
 
 
-class Listing:
+class Listing(msgspec.Struct, eq=False, gc=False):
     """A task at one moment, as the bytes of a `Task`. A change makes a new one, so a reader's list stays consistent."""
 
-    __slots__ = ("encoded", "json", "legacy_json", "user")
-
-    def __init__(self, encoded: bytes) -> None:
-        self.encoded = encoded
-        self.json: bytes | None = None  # These three are filled in by the first reader of each.
-        self.legacy_json: bytes | None = None
-        self.user: bytes | None = None
+    encoded: bytes
+    user: bytes  # Empty if it is its framework's.
+    json: bytes | None = None  # These two are filled in by the first reader of each.
+    legacy_json: bytes | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -138,20 +141,19 @@ class Agent:
         return [executor for executors in self.executors.values() for executor in executors.values()]
 
 
-@dataclass(slots=True, eq=False)
-class Task:
+class Task(msgspec.Struct, eq=False):
     id: bytes
     framework: Framework
     agent: Agent
     executor_id: bytes  # Empty for a command task.
     listing: Listing
     state: TaskState  # The latest that the agent knows of.
-    history: bytes | None = None  # The state of each status in its listing. None until someone has looked.
-    accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.
-    holding: allocator.Holding | None = None  # None once its resources are free.
     # The update on its way to the framework. It is behind `state` while earlier ones wait to be acknowledged.
     update_state: TaskState | None = None
     update_uuid: bytes = b""
+    history: bytes | None = None  # The state of each status in its listing. None until someone has looked.
+    accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.
+    holding: allocator.Holding | None = None  # None once its resources are free.
     kill_asked: bool = False
     preempted: bool = False
 

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+
 from offerd.master.machines import machine_of
-from offerd.master.records import TaskState, roles_of
+from offerd.master.records import Listing, TaskState, roles_of, user_named
 from offerd.master.validation.claims import Claim, claim_of
 from offerd.master.validation.executors import ExecutorSpec, spec_of
 from offerd.model.errors import InvalidError
@@ -17,14 +19,14 @@ from offerd.model.secrecy import shown_containers, shown_health_checks
 from offerd.wire import codec, ids
 from offerd.wire.framing import field as encode_field
 from offerd.wire.memo import Memo, total_length
+from offerd.wire.picker import Picker
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
 
-@dataclass(slots=True)
-class ReportedTask:
-    encoded: bytes  # As it may be shown.
+class ReportedTask(msgspec.Struct, gc=False):
+    listing: Listing
     state: TaskState
     executor_id: bytes
     update_state: "TaskState | None"
@@ -65,12 +67,13 @@ def read_registration(pid: str, message: views.RegisterSlaveMessage | views.Rere
     return Report(b"", pid, machine_of(info.hostname, pid), info, total, version, capabilities, resource_version)
 
 
-def read_reregistration(pid: str, message: views.ReregisterSlaveMessage) -> Report:
+def read_reregistration(pid: str, body: bytes) -> Report:
+    message, tasks = codec.check_around(internal.ReregisterSlaveMessage, views.ReregisterSlaveMessage, "tasks", body)
     report = read_registration(pid, message)
     validate_id(report.info.id.value.encode())
     report.id = report.info.id.SerializeToString()
     report.frameworks = dict(map(_frameworks.__getitem__, message.frameworks[:]))
-    for encoded in message.tasks[:]:
+    for encoded in tasks:
         _read_task(report, encoded)
     for info in map(codec.mend_text, message.executor_infos):
         framework_id = ids.encode(info.framework_id.value)
@@ -79,23 +82,23 @@ def read_reregistration(pid: str, message: views.ReregisterSlaveMessage) -> Repo
     return report
 
 
-def _read_task(report: Report, encoded: bytes) -> None:
-    record = views.Task.FromString(encoded)
-    key = (record.framework_id, record.task_id)
-    if record.agent_id != report.id or key in report.tasks:
-        raise InvalidError(f"Task '{ids.text(record.task_id)}' is listed twice, or is of another agent")
-    role = _role_of(report, key[0], resources := record.resources[:])
+def _read_task(report: Report, unchecked: bytes) -> None:
+    encoded, values = _pick_task(unchecked)
+    framework_id, task_id, agent_id, executor_id, state, update_state, uuid, user, resources, container, probe = values
+    if agent_id != report.id or (key := (framework_id, task_id)) in report.tasks:
+        raise InvalidError(f"Task '{ids.text(task_id)}' is listed twice, or is of another agent")
+    role = _role_of(report, framework_id, resources)
     claim = claim_of(role, resources)
-    if resources != claim.encoded or record.container or record.health_check:
+    if resources != claim.encoded or container or probe:
+        record = views.Task.FromString(encoded)
         record.resources[:] = claim.encoded
-        if record.container:  # An agent of Mesos reports these two with their secrets.
-            record.container = shown_containers[record.container]
-        if record.health_check:
-            record.health_check = shown_health_checks[record.health_check]
+        if container:  # An agent of Mesos reports these two with their secrets.
+            record.container = shown_containers[container]
+        if probe:
+            record.health_check = shown_health_checks[probe]
         encoded = record.SerializeToString()
-    uuid = record.status_update_uuid
-    update_state = record.status_update_state if uuid else None
-    report.tasks[key] = ReportedTask(encoded, record.state, record.executor_id, update_state, uuid, role, claim)
+    listing = Listing(encoded, user_named[user])
+    report.tasks[key] = ReportedTask(listing, state, executor_id, update_state if uuid else None, uuid, role, claim)
 
 
 def _role_of(report: Report, framework_id: bytes, resources: Iterable[bytes]) -> str:
@@ -117,5 +120,7 @@ def _read_capabilities(encoded: tuple[bytes, ...]) -> frozenset[int]:
     return frozenset(pb.AgentInfo.Capability.FromString(capability).type for capability in encoded)
 
 
+_TASK_FIELDS = "framework_id task_id agent_id executor_id state status_update_state status_update_uuid user"
+_pick_task = Picker(pb.Task, views.Task, *_TASK_FIELDS.split(), "resources", "container", "health_check").pick
 _frameworks = Memo(_read_framework)  # After a failover, every agent reports the same few.
 _capability_sets = Memo(_read_capabilities, size=total_length)

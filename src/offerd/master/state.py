@@ -64,6 +64,7 @@ class Master:
         # IDs and pids of agents whose change in the registry is being written. They register again, and so can wait.
         self.agents_in_transit: set[bytes | str] = set()
         self.waiting_reports: dict[bytes, Report] = {}  # Of those of them that are joining or returning.
+        self.newcomers: list[tuple[str, str, str]] = []  # Yet to be logged: ID, pid and hostname.
         self.stale_agents: set[Agent] = set()  # Changed since a reader last looked: see `views.snapshot`.
         self.earlier_listings: dict[int, dict[Task, Listing]] = {}  # As they were, for each snapshot being filled.
 

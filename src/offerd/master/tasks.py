@@ -16,8 +16,7 @@ from offerd.wire.proto import views_pb2 as views
 MAX_STATUSES = 32  # In one task's history. Only a task that swings between two states reaches it.
 
 _PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED)
-
-
+_STATUSES, _UPDATE_UUID = pb.Task.STATUSES_FIELD_NUMBER, pb.Task.STATUS_UPDATE_UUID_FIELD_NUMBER
 _STATES = {it: views.Task(state=it).SerializeToString() for it in pb.TaskState.values()}
 _UPDATE_STATES = {it: views.Task(status_update_state=it).SerializeToString() for it in pb.TaskState.values()}
 
@@ -32,12 +31,13 @@ def add_task(master: Master, task: Task) -> None:
         master.watchers.task_added(task)
 
 
-def record_status(master: Master, task: Task, status: views.TaskStatus, latest_state: TaskState) -> None:
-    """This empties the status's `data`, which may be large, so forward the status first.
-
-    What changes is appended to the task's bytes, where the last value of a field counts.
-    """
+def record_status(
+    master: Master, task: Task, status: views.TaskStatus, told: bytes, latest_state: "TaskState | None" = None
+) -> None:
+    """`told` is the status's bytes. What changes is appended to the task's, where the last value of a field counts."""
     encoded, state = task.listing.encoded, status.state
+    if latest_state is None:
+        latest_state = state
     if task.state not in TERMINAL_TASK_STATES:
         task.framework.task_counts[task.state] -= 1
         task.state = latest_state
@@ -50,20 +50,22 @@ def record_status(master: Master, task: Task, status: views.TaskStatus, latest_s
     update = b""
     if uuid := status.uuid:
         task.update_state, task.update_uuid = state, uuid
-        update = _UPDATE_STATES[state] + field(pb.Task.STATUS_UPDATE_UUID_FIELD_NUMBER, uuid)
+        update = _UPDATE_STATES[state] + field(_UPDATE_UUID, uuid)
     history = _history_of(encoded) if task.history is None else task.history
     is_repeat = bool(history) and history[-1] == state
     if master.watchers.streams and (not is_repeat or status.reason in _PROBE_REASONS):
-        master.watchers.task_updated(task, status.SerializeToString())
+        master.watchers.task_updated(task, told)
     if is_repeat or len(history) >= MAX_STATUSES:
         encoded = _without_status(encoded, -1 if is_repeat else 0)
         history = history[:-1] if is_repeat else history[1:]
     task.history = history + state.to_bytes()
-    status.ClearField("data")
-    listed = field(pb.Task.STATUSES_FIELD_NUMBER, status.SerializeToString())
-    for earlier in master.earlier_listings.values():
-        earlier.setdefault(task, task.listing)
-    task.listing = Listing(b"".join((encoded, _STATES[task.state], listed, update)))
+    if status.HasField("data"):  # It may be large.
+        status.ClearField("data")
+        told = status.SerializeToString()
+    if master.earlier_listings:
+        for earlier in master.earlier_listings.values():
+            earlier.setdefault(task, task.listing)
+    task.listing = Listing(b"".join((encoded, _STATES[task.state], field(_STATUSES, told), update)), task.listing.user)
 
 
 def _history_of(encoded: bytes) -> bytes:
@@ -121,8 +123,8 @@ def declare(
 ) -> None:
     """Record a state that the master has decided on, and tell the framework."""
     subject = about(task.id, task.agent.id, task.executor_id, since)
-    status = _tell(task.framework, master_status(master, task.framework, state, reason, message, subject))
-    record_status(master, task, status, status.state)
+    status = master_status(master, task.framework, state, reason, message, subject)
+    record_status(master, task, _tell(task.framework, status), status)
 
 
 def refuse_task(

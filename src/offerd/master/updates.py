@@ -10,6 +10,7 @@ from offerd.master.tasks import complete_task, record_status, remove_executor
 from offerd.model.errors import InvalidError
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
+from offerd.wire.framing import writer
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
@@ -18,6 +19,8 @@ UUID_BYTES = 16
 
 _ACKNOWLEDGEMENT = internal.StatusUpdateAcknowledgementMessage.DESCRIPTOR.full_name
 _KILL = internal.KillTaskMessage.DESCRIPTOR.full_name
+
+_acknowledgement = writer(internal.StatusUpdateAcknowledgementMessage, "slave_id", "framework_id", "task_id", "uuid")
 
 log = structlog.get_logger()
 
@@ -36,12 +39,13 @@ def on_status_update(master: Master, sender: str, message: views.StatusUpdateMes
     task = agent.tasks.get((framework_id, status.task_id))
     if task and task.preempted and status.state in TERMINAL_TASK_STATES and status.state != pb.TASK_FINISHED:
         status.reason = pb.TaskStatus.REASON_CONTAINER_PREEMPTED
+    encoded = status.SerializeToString()
     if framework := master.frameworks.get(framework_id):
-        framework.send(events.update(status.SerializeToString()))
+        framework.send(events.update(encoded))
     elif removed := master.completed_frameworks.get(framework_id):  # Or else the agent would repeat this for ever.
         master.tell(agent.pid, internal.ShutdownFrameworkMessage(framework_id=removed.info.id))
     if task:
-        record_status(master, task, status, update.latest_state if update.HasField("latest_state") else status.state)
+        record_status(master, task, status, encoded, update.latest_state if update.HasField("latest_state") else None)
     if not (task and task.framework.stream):
         master.counts["invalid_status_updates"] += 1
 
@@ -57,10 +61,7 @@ def acknowledge(master: Master, framework: Framework, call: views.SchedulerCall.
         return
     if task and task.update_state in TERMINAL_TASK_STATES and task.update_uuid == uuid:
         complete_task(master, task)
-    message = views.StatusUpdateAcknowledgementMessage(
-        slave_id=agent.id, framework_id=framework.id, task_id=task_id, uuid=uuid
-    )
-    master.mailer.send(agent.pid, _ACKNOWLEDGEMENT, message.SerializeToString())
+    master.mailer.send(agent.pid, _ACKNOWLEDGEMENT, _acknowledgement(agent.id, framework.id, task_id, uuid))
 
 
 def check_uuid(uuid: bytes) -> None:

@@ -5,41 +5,35 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, compress
 from operator import lt
 
+import msgspec
 
-class Ranges:
+
+class Ranges(msgspec.Struct, frozen=True, gc=False):
     """Immutable, with the operators of `frozenset`.
 
     `edges` holds each span's first number and the one after its last. A number is inside if an odd count of edges
     are at or below it, so taking one port from many spans is a binary search and a copy.
     """
 
-    __slots__ = ("edges",)
-
-    def __init__(self, edges: tuple[int, ...] = ()) -> None:
-        self.edges = edges
+    edges: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, spans: Iterable[tuple[int, int]]) -> "Ranges":
         """From (first, last) pairs, in any order. Spans that touch or overlap are merged."""
-        edges: list[int] = []
-        for first, last in sorted(spans):
-            if edges and first <= edges[-1]:
-                edges[-1] = max(edges[-1], last + 1)
-            else:
-                edges += first, last + 1
-        return cls(tuple(edges))
+        return cls.union([(first, last + 1) for first, last in spans])
 
     @classmethod
     def union(cls, parts: Iterable[tuple[int, ...]]) -> "Ranges":
         """From the edges of each part. There is a gap wherever as many spans have stopped as have started."""
-        edges = list(chain.from_iterable(parts))
+        if len(edges := list(chain.from_iterable(parts))) <= 2:
+            return cls(tuple(edges))
         starts, stops = sorted(edges[::2]), sorted(edges[1::2])
         gaps = compress(zip(stops, starts[1:]), map(lt, stops, starts[1:]))  # noqa: B905
         return cls((*starts[:1], *chain.from_iterable(gaps), *stops[-1:]))
 
     def spans(self) -> list[tuple[int, int]]:
         """(first, last) pairs."""
-        return [(start, stop - 1) for start, stop in self._pairs()]
+        return [(start, stop - 1) for start, stop in self.pairs()]
 
     @property
     def size(self) -> int:
@@ -49,7 +43,7 @@ class Ranges:
     def lowest(self, count: int) -> "Ranges":
         """The first `count` numbers, or all if there are fewer."""
         edges: list[int] = []
-        for start, stop in self._pairs():
+        for start, stop in self.pairs():
             if count <= 0:
                 break
             edges += start, min(stop, start + count)
@@ -57,7 +51,7 @@ class Ranges:
         return Ranges(tuple(edges))
 
     def __iter__(self) -> Iterator[int]:
-        return chain.from_iterable(range(start, stop) for start, stop in self._pairs())
+        return chain.from_iterable(range(start, stop) for start, stop in self.pairs())
 
     def __contains__(self, number: int) -> bool:
         return bisect_right(self.edges, number) % 2 == 1
@@ -80,22 +74,17 @@ class Ranges:
         edges = other.edges
         if self.edges == edges:
             return True
-        for start, stop in self._pairs():
+        for start, stop in self.pairs():
             at = bisect_right(edges, start)
             if at % 2 == 0 or edges[at] < stop:
                 return False
         return True
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Ranges) and self.edges == other.edges
-
-    def __hash__(self) -> int:
-        return hash(self.edges)
-
     def __repr__(self) -> str:
-        return "[" + ", ".join([f"{start}-{stop - 1}" for start, stop in self._pairs()]) + "]"
+        return "[" + ", ".join([f"{start}-{stop - 1}" for start, stop in self.pairs()]) + "]"
 
-    def _pairs(self) -> Iterator[tuple[int, int]]:
+    def pairs(self) -> Iterator[tuple[int, int]]:
+        """Of edges."""
         edges = iter(self.edges)
         return zip(edges, edges)  # noqa: B905  A keyword would double the cost of this call.
 
@@ -103,7 +92,7 @@ class Ranges:
         """Fill or erase the other's spans: the edges under a span go, and its own stay where they mark a change."""
         edges, done = self.edges, 0
         painted: list[int] = []
-        for start, stop in other._pairs():
+        for start, stop in other.pairs():
             left = bisect_left(edges, start, done)
             painted += edges[done:left]
             done = bisect_right(edges, stop, left)

@@ -3,19 +3,24 @@
 import struct
 from enum import IntEnum
 from functools import lru_cache
+from operator import attrgetter
 
 from offerd.model.kinds import Kind, Reservation
 from offerd.model.ranges import Ranges
 from offerd.model.resources import Amount, Resources
 from offerd.model.roles import DEFAULT_ROLE
 from offerd.model.scalars import UNIT
-from offerd.wire.framing import field
+from offerd.wire.framing import field, varint
+from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 
-CACHED_PARTS = 1 << 14
+CACHED_PARTS = 1 << 12
 
+_RANGES = pb.Resource.RANGES_FIELD_NUMBER
+_BEGIN, _END = (it.SerializePartialToString()[:-1] for it in (pb.Value.Range(begin=0), pb.Value.Range(end=0)))
 _pack_double = struct.Struct("<d").pack
 _SCALAR_HEAD = pb.Resource(scalar=pb.Value.Scalar(value=0)).SerializePartialToString()[: -len(_pack_double(0))]
+_order = attrgetter("order")
 
 
 class Format(IntEnum):
@@ -44,7 +49,9 @@ def encode_entry(kind: Kind, amount: Amount, role: str | None = None, form: Form
 
 def _encode_unallocated(resources: Resources, form: Format) -> list[bytes]:
     encoded = []
-    for kind, amount in sorted(resources.items(), key=_order):
+    amounts: dict[Kind, Amount] = resources.scalars | resources.members
+    for kind in sorted(amounts, key=_order):
+        amount = amounts[kind]
         if kind.unit and isinstance(amount, int):
             encoded += [_encode_amount(kind, kind.unit, form)] * (amount // kind.unit)
         else:
@@ -57,18 +64,15 @@ def _encode_amount(kind: Kind, amount: Amount, form: Format) -> bytes:
     if isinstance(amount, int):
         return head + _SCALAR_HEAD + _pack_double(amount / UNIT)
     if isinstance(amount, Ranges):
-        spans = b"".join(map(_encode_span, amount.edges[::2], amount.edges[1::2]))
-        return head + field(pb.Resource.RANGES_FIELD_NUMBER, spans)
+        return head + field(_RANGES, b"".join(map(_spans.__getitem__, amount.pairs())))
     return head + field(pb.Resource.SET_FIELD_NUMBER, pb.Value.Set(item=sorted(amount)).SerializeToString())
 
 
-def _order(entry: tuple[Kind, Amount]) -> tuple[object, ...]:
-    return entry[0].order
+def _encode_span(edges: tuple[int, int]) -> bytes:
+    return field(pb.Value.Ranges.RANGE_FIELD_NUMBER, b"".join((_BEGIN, varint(edges[0]), _END, varint(edges[1] - 1))))
 
 
-@lru_cache(CACHED_PARTS)
-def _encode_span(start: int, stop: int) -> bytes:
-    return pb.Value.Ranges(range=[pb.Value.Range(begin=start, end=stop - 1)]).SerializeToString()
+_spans = Memo(_encode_span, budget=2 << 20)
 
 
 @lru_cache(CACHED_PARTS)

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import msgspec
+
 from offerd.model.errors import ConflictError
 from offerd.model.kinds import Kind
 from offerd.model.ranges import Ranges
@@ -20,7 +22,7 @@ class ShortfallError(ConflictError):
     """More was subtracted than there is."""
 
 
-class Resources:
+class Resources(msgspec.Struct, eq=False, gc=False):
     """Immutable: neither dictionary is ever changed, so results share them. No entry is zero or empty.
 
     `scalars` are in thousandths. `members` holds `Ranges` and frozensets, and adding them is their union, so a sum
@@ -28,13 +30,11 @@ class Resources:
     A shared volume may be held several times over, and its amount is then a multiple of its `unit`.
     """
 
-    __slots__ = ("_quantities", "encoded", "members", "scalars")
-
-    def __init__(self, scalars: dict[Kind, int], members: dict[Kind, Any] = _NO_MEMBERS) -> None:
-        self.scalars = scalars
-        self.members = members
-        self._quantities: Quantities | None = None
-        self.encoded: tuple[int, list[bytes]] | None = None  # Kept by `resource_encoding`, with its format.
+    scalars: dict[Kind, int]
+    members: dict[Kind, Any] = {}
+    _quantities: Quantities | None = None
+    encoded: tuple[int, list[bytes]] | None = None  # Kept by `resource_encoding`, with its format.
+    measured: tuple[object, tuple[int, int]] | None = None  # Kept by the allocator, with its lanes.
 
     @classmethod
     def of(cls, entries: Iterable[tuple[Kind, Amount]]) -> "Resources":
@@ -155,6 +155,9 @@ class Resources:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Resources) and self.scalars == other.scalars and self.members == other.members
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __hash__(self) -> int:
         return hash(frozenset(self.items()))

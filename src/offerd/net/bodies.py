@@ -21,13 +21,16 @@ def frame(request: Request | None, response: Response) -> Iterator[bytes]:
     first, is_last = next(rest)
     framing = [] if request and request.keep_alive and request.chunks_allowed else ["Connection: close"]
     pieces: Iterator[bytes] = chain([first], (piece for piece, _ in rest))
+    length = response.length
     if request and b"gzip" in request.headers.get(b"accept-encoding", b"") and (not is_last or _worth_gzip(first)):
         framing.append("Content-Encoding: gzip")
-        pieces = _gzip(pieces)
+        pieces, length = _gzip(pieces), None
     if is_last:
         whole = b"".join(pieces)
         framing.append(f"Content-Length: {len(whole)}")
         pieces = iter([whole])
+    elif length is not None:
+        framing.append(f"Content-Length: {length}")
     elif request and request.chunks_allowed:
         framing.append("Transfer-Encoding: chunked")
         pieces = chain((piece and chunk(piece) for piece in pieces), [chunk(b"")])

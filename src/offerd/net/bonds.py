@@ -11,7 +11,7 @@ from functools import cache
 from offerd.model.errors import ForbiddenError, UnavailableError
 from offerd.model.services import address_of
 from offerd.net.callers import Peer
-from offerd.net.http import Request, is_libprocess_itself
+from offerd.net.http import Request
 
 MAX_BONDS = 500_000
 
@@ -38,10 +38,6 @@ class Bonds:
     def _on_lost(self, peer: Peer) -> None:
         for name in self._held.pop(peer):
             del self.holders[name]
-
-
-def keeps_one_connection(request: Request) -> bool:
-    return is_libprocess_itself(request.headers)
 
 
 def require_unopposed(holder: Peer | None, sender: str, request: Request) -> None:

@@ -6,7 +6,7 @@ There is no task or future for a request that needs none: those cost several tim
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from itertools import count
 from typing import Any, cast
 
@@ -23,6 +23,7 @@ from offerd.net.http import (
     Response,
     Takeover,
     is_libprocess_itself,
+    is_message,
     refusal,
 )
 from offerd.net.limits import MAX_HEAD_BYTES, SMALL_BODY_BYTES, Limits, body_limit
@@ -31,6 +32,7 @@ LINGER_SECONDS = 2  # After a refusal, so that a peer that is still sending gets
 SERVE_SECONDS = 0.005  # After so long on one peer's pipelined requests, the others get a turn.
 MAX_UNWRITTEN_ANSWERS = 256
 _STREAMED = RECORDIO.encode()
+_NO_HEADERS: Mapping[bytes, bytes] = {}
 _numbers = count()
 
 log = structlog.get_logger()
@@ -43,9 +45,12 @@ class Connection(asyncio.Protocol):
         self._is_silent = True
         self._held_bytes = 0  # Of the allowance for large bodies.
         self._deadline: asyncio.TimerHandle | None = None  # Runs only while a request has partly arrived.
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._target, self._body = b"", bytearray()
-        self._headers: dict[bytes, bytes] = {}
+        self._fields: dict[bytes, bytes] = {}  # The headers that are arriving, as they are spelled.
+        self._usual_fields: dict[bytes, bytes] | None = None  # With these, all of the next line still holds.
+        self._headers, self._is_message, self._discards_answers = _NO_HEADERS, False, False
+        self.on_header = self._fields.__setitem__
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._head_bytes = 0
         self._waiting: deque[Request | HttpError] = deque()
         self._output: list[bytes] = []
@@ -132,23 +137,31 @@ class Connection(asyncio.Protocol):
     def on_url(self, part: bytes) -> None:
         self._target += part
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.lower()] = value
-
     def on_headers_complete(self) -> None:
-        headers = self._headers
+        """A busy peer repeats its headers, so they are only looked into when they change."""
+        if self._fields != self._usual_fields or self._head_bytes > MAX_HEAD_BYTES:
+            self._read_headers()
+
+    def _read_headers(self) -> None:
+        headers = self._headers = dict(zip(map(bytes.lower, self._fields), self._fields.values()))  # noqa: B905
+        self._is_message, self._discards_answers = is_message(headers), is_libprocess_itself(headers)
+        # A secret must not be compared in a way that takes longer the more of it is right.
+        self._usual_fields = None if b"authorization" in headers else self._fields.copy()
         if self._stream:
             raise HttpError(400, "No request may follow a streamed one")
         if self._head_bytes > MAX_HEAD_BYTES and _size(self._target, headers) > MAX_HEAD_BYTES:
             raise _long_head()
         if headers.get(b"content-type") == _STREAMED:
-            self._stream = asyncio.StreamReader()
+            self._stream, self._usual_fields = asyncio.StreamReader(), None
             self._stream.set_transport(self._transport)  # It stops reading while the handler is behind.
         elif len(length := headers.get(b"content-length", b"")) > 6:
+            self._usual_fields = None
             self._check_size(int(length))
-        if b"expect" in headers and not self._waiting and not self._sending:
-            self._output.append(b"HTTP/1.1 100 Continue\r\n\r\n")
-            self._flush()
+        if b"expect" in headers:
+            self._usual_fields = None
+            if not self._waiting and not self._sending:
+                self._output.append(b"HTTP/1.1 100 Continue\r\n\r\n")
+                self._flush()
         if self._stream:
             self._enqueue()
 
@@ -176,6 +189,7 @@ class Connection(asyncio.Protocol):
                 parser.get_method(),
                 self._target,
                 self._headers,
+                self._is_message,
                 bytes(self._body),
                 self._transport,
                 parser.should_keep_alive() and not self._stream,
@@ -184,7 +198,8 @@ class Connection(asyncio.Protocol):
                 self._number,
             )
         )
-        self._target, self._headers, self._head_bytes = b"", {}, 0
+        self._target, self._head_bytes = b"", 0
+        self._fields.clear()
         self._body.clear()
         if self._deadline or self._held_bytes:
             self._forget_request()
@@ -218,10 +233,10 @@ class Connection(asyncio.Protocol):
     def _ignore_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with every request, and llhttp then stops before the body: parse it again."""
         request = cast(Request, self._waiting.pop())
-        if request.headers.pop(b"upgrade", None) is None:
+        if b"upgrade" not in request.headers:
             self._refuse(HttpError(405, "CONNECT is not supported"))
             return
-        headers = b"".join(b"%b: %b\r\n" % header for header in request.headers.items())
+        headers = b"".join(b"%b: %b\r\n" % header for header in request.headers.items() if header[0] != b"upgrade")
         self._parser = httptools.HttpRequestParser(self)
         self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method, request.target, headers, rest))
 
@@ -236,7 +251,7 @@ class Connection(asyncio.Protocol):
 
     def _serve(self) -> None:
         """Answer what waits, up to the first request whose answer is not a bare status."""
-        waiting, limits, output, request = self._waiting, self._limits, self._output, None
+        waiting, limits, output = self._waiting, self._limits, self._output
         deadline = time.monotonic() + SERVE_SECONDS
         while waiting and not self._sending:
             request = waiting.popleft()
@@ -266,7 +281,7 @@ class Connection(asyncio.Protocol):
                 self._sending.add_done_callback(limits.on_answered)
                 limits.open_requests += 1
         # A write costs more than a message does, so a busy daemon saves up the answers that nobody reads.
-        if type(request) is Request and is_libprocess_itself(request.headers) and len(output) < MAX_UNWRITTEN_ANSWERS:
+        if self._discards_answers and len(output) < MAX_UNWRITTEN_ANSWERS:
             limits.lull.add(self._flush)
         else:
             self._flush()
@@ -325,7 +340,7 @@ class Connection(asyncio.Protocol):
             self._transport.close()
 
 
-def _size(target: bytes, headers: dict[bytes, bytes]) -> int:
+def _size(target: bytes, headers: Mapping[bytes, bytes]) -> int:
     return len(target) + sum(map(len, headers)) + sum(map(len, headers.values()))
 
 

@@ -23,9 +23,8 @@ from google.protobuf.message import Message
 from offerd.model.credentials import Credential
 from offerd.model.errors import ForbiddenError, OfferdError, UnavailableError
 from offerd.model.services import Clock, Timer, address_of
-from offerd.net.bonds import keeps_one_connection
 from offerd.net.callers import Peer
-from offerd.net.http import Request
+from offerd.net.http import Request, is_libprocess_itself
 from offerd.net.libprocess import Post, by_full_name, validate_pid
 from offerd.net.link import MessageHandler
 from offerd.wire import codec
@@ -112,7 +111,7 @@ class Authenticator:
 
     def _complete(self, sender: str, client: str, principal: str) -> None:
         request = cast(Request, self._post.receiving)
-        proof = Proof(principal, request.caller.peer, keeps_one_connection(request))
+        proof = Proof(principal, request.caller.peer, is_libprocess_itself(request.headers))
         try:
             self.check_claim(client, proof, request)
         except ForbiddenError as error:

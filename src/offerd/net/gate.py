@@ -115,10 +115,11 @@ class Gate:
 class Door:
     """Give `enter` to a connection as its handler."""
 
-    __slots__ = ("_authorization", "_caller", "_gate", "_handler", "_host", "_peer")
+    __slots__ = ("_authorization", "_caller", "_gate", "_handler", "_headers", "_host", "_peer")
 
     def __init__(self, gate: Gate, handler: Handler) -> None:
         self._gate, self._handler = gate, handler
+        self._headers: Mapping[bytes, bytes] | None = None  # The last that passed.
         self._host: bytes | None = None
         self._authorization = b""
 
@@ -131,12 +132,16 @@ class Door:
             self._peer.on_lost.pop()(self._peer)
 
     def enter(self, request: Request) -> Answer:
-        headers = request.headers
+        if request.headers is not self._headers:
+            self._examine(request.headers)
+        request.caller = self._caller
+        return self._handler(request)
+
+    def _examine(self, headers: Mapping[bytes, bytes]) -> None:
         host, authorization = headers.get(b"host", b""), headers.get(b"authorization", b"")
         if b"origin" in headers and headers[b"origin"].lower() not in (b"http://" + host, b"https://" + host):
             raise ForbiddenError("A page from another 'Origin' may not call this daemon")
         if host != self._host or not hmac.compare_digest(authorization, self._authorization):
             self._caller = self._gate.identify(self._peer, host, authorization)
             self._host, self._authorization = host, authorization
-        request.caller = self._caller
-        return self._handler(request)
+        self._headers = headers

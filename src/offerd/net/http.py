@@ -1,11 +1,11 @@
 """Requests and responses, as handlers see them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from http import HTTPStatus
-from typing import TypeAlias
+from typing import TypeAlias, cast
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
@@ -29,18 +29,18 @@ _STATUS_OF = {
 }
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct, eq=False):
     method: bytes
     target: bytes
-    headers: dict[bytes, bytes]  # Names are in lower case.
+    headers: Mapping[bytes, bytes]  # Names are in lower case. The next request shares this if its headers are equal.
+    is_message: bool  # See the function of this name.
     body: bytes
     transport: asyncio.Transport
     keep_alive: bool
     chunks_allowed: bool  # HTTP/1.0 has no chunks.
     stream: asyncio.StreamReader | None = None  # In place of `body`, for RecordIO, which is read as it arrives.
     connection: int = 0  # A later one has a higher number.
-    caller: Caller = field(init=False, repr=False)  # Set by the connection's `Door`.
+    caller: Caller = cast(Caller, None)  # Set by the connection's `Door`.
 
     @property
     def path(self) -> str:
@@ -63,6 +63,7 @@ class Response:
     body: bytes | Iterator[bytes] = b""
     content_type: str = TEXT
     headers: dict[str, str] = field(default_factory=dict)
+    length: int | None = None  # Of a body that is an iterator, if it is known. The reader can then make room at once.
 
     def head(self, *framing: str) -> bytes:
         lines = [f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}", *framing]
@@ -100,12 +101,12 @@ class HttpError(errors.OfferdError):
         self.headers = {name.replace("_", "-"): value for name, value in headers.items()}
 
 
-def is_message(headers: dict[bytes, bytes]) -> bool:
+def is_message(headers: Mapping[bytes, bytes]) -> bool:
     """Of libprocess."""
     return b"libprocess-from" in headers or is_libprocess_itself(headers)
 
 
-def is_libprocess_itself(headers: dict[bytes, bytes]) -> bool:
+def is_libprocess_itself(headers: Mapping[bytes, bytes]) -> bool:
     """It keeps to one connection and discards responses. mesos-go does neither, and sends Go's User-Agent."""
     return headers.get(b"user-agent", b"").startswith(b"libprocess/")
 

@@ -21,13 +21,13 @@ from offerd.model.services import address_of
 from offerd.net.http import ACCEPTED, HttpError, Request, Response
 from offerd.net.link import ExitHandler, Link, MessageHandler
 from offerd.net.tls import Tls
-from offerd.net.turn import Turn
+from offerd.net.turn import Outbox, Turn
 from offerd.wire.errors import WireError
-from offerd.wire.memo import Memo
+from offerd.wire.memo import Memo, no_size
 
 T = TypeVar("T")
 
-CACHED_PID_BYTES = 32 << 20
+CACHED_PIDS_PER_LINK = 256
 REMEMBERED_FAILURES = 10_000
 SLICE_SECONDS = 0.01
 
@@ -40,6 +40,8 @@ _CANNOT_CALL_BACK = (
     "is reachable from here (LIBPROCESS_ADVERTISE_IP for a scheduler, --advertise_ip for an agent)"
 )
 
+_lengths: Memo[int, bytes] = Memo(b"%d\r\n\r\n".__mod__, size=no_size)
+
 log = structlog.get_logger()
 
 
@@ -49,16 +51,15 @@ class Actor:
     def __init__(self, post: "Post", pid: str) -> None:
         self.pid, self._post = pid, post
         self.handlers: dict[str, MessageHandler] = {}
-        self._headers = (
+        headers = (
             f" HTTP/1.1\r\nUser-Agent: libprocess/{pid}\r\nLibprocess-From: {pid}\r\n"
             "Connection: Keep-Alive\r\nHost: \r\nContent-Length: "
-        ).encode()
+        )
+        self._heads: Memo[str, bytes] = Memo(lambda name: f"{name}{headers}".encode())
 
     def send(self, pid: str, name: str, body: bytes) -> None:
-        post = self._post
-        address, start = post.targets[pid]
-        link = post.links.get(address) or post.link_to(address)
-        link.outbox.write(b"%b%b%b%d\r\n\r\n%b" % (start, name.encode(), self._headers, len(body), body))
+        outbox, start = self._post.targets.get(pid) or self._post.aim_at(pid)
+        outbox.write(b"".join((start, self._heads[name], _lengths[len(body)], body)))
 
     def tell(self, pid: str, message: Message) -> None:
         self.send(pid, message.DESCRIPTOR.full_name, message.SerializeToString())
@@ -72,17 +73,16 @@ class Post(Actor):
         self._tls = tls
         self.on_exit: ExitHandler = lambda address: None
         self.links: dict[str, Link] = {}
-        self.targets = Memo(_parse_target, CACHED_PID_BYTES)
+        self.targets: dict[str, tuple[Outbox, bytes]] = {}  # For each pid, with the start of a request to it.
         self._turn, self._ip = turn, address_of(pid).rpartition(":")[0]
         self._actors: dict[str, Actor] = {pid: self}
         self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
         self._answerable: deque[Link] = deque()  # Open, with first messages that wait.
-        self._order = LinkOrder()
+        self._order = LinkOrder(time.monotonic)
         self._screens: Mapping[str, Screen] | None = None
         self._unhandled: Screen = _let_pass
         self.receiving: Request | None = None  # While a handler runs, the request that brought its message.
         self._routes = Memo(self._route)
-        self._senders = Memo(_parse_sender, CACHED_PID_BYTES)
 
     def handle(self, handlers: Mapping[str, MessageHandler]) -> None:
         """By the full name of each message's type. A handler refuses a message by raising an `OfferdError`."""
@@ -111,7 +111,9 @@ class Post(Actor):
         if request.method != b"POST":
             raise HttpError(405, "A libprocess message must be a POST", Allow="POST")
         headers = request.headers
-        sender = self._senders[headers.get(b"libprocess-from") or headers.get(b"user-agent", b"").partition(b"/")[2]]
+        named = headers.get(b"libprocess-from") or headers.get(b"user-agent", b"").partition(b"/")[2]
+        if (sender := named.strip().decode("utf-8", "replace")) not in self.targets:
+            validate_pid(sender)
         try:
             screen, handler = self._routes[request.target]
             screen(request, sender)
@@ -134,6 +136,7 @@ class Post(Actor):
         """A link stays while anyone else watches it or waits for it."""
         if (link := self.links.get(address_of(pid))) and not link.watchers and not link.waiting:
             del self.links[link.address]
+            self._forget_pids(link)
             link.close()
 
     def watch(self, pid: str, on_exit: ExitHandler) -> None:
@@ -156,6 +159,19 @@ class Post(Actor):
         if address not in self.links:
             self.links[address] = Link(self._turn, address, self._opened, self._lost, self._ip, self._tls)
         return self.links[address]
+
+    def aim_at(self, pid: str) -> tuple[Outbox, bytes]:
+        actor, _, address = validate_pid(pid).rpartition("@")
+        link = self.link_to(address)
+        if len(link.pids) >= CACHED_PIDS_PER_LINK:
+            self._forget_pids(link)
+        link.pids.append(pid)
+        target = self.targets[pid] = link.outbox, f"POST /{actor}/".encode()
+        return target
+
+    def _forget_pids(self, link: Link) -> None:
+        while link.pids:
+            del self.targets[link.pids.pop()]
 
     def _opened(self, link: Link) -> None:
         self._failures.pop(link.address, None)
@@ -191,6 +207,7 @@ class Post(Actor):
             log.warning(event, address=link.address, reason=failure)
         if self.links.get(link.address) is link:
             del self.links[link.address]
+            self._forget_pids(link)
             for on_exit in [*link.watchers, self.on_exit]:
                 on_exit(link.address)
 
@@ -218,16 +235,6 @@ def by_full_name(by_kind: Mapping[type[Message], T]) -> dict[str, T]:
 
 def _let_pass(request: Request, sender: str) -> None:
     """For a `Post` that has been given no screens."""
-
-
-def _parse_sender(header: bytes) -> str:
-    return validate_pid(header.strip().decode(errors="replace"))
-
-
-def _parse_target(pid: str) -> tuple[str, bytes]:
-    """The address, and the start of a request to the process."""
-    actor, _, address = validate_pid(pid).rpartition("@")
-    return address, f"POST /{actor}/".encode()
 
 
 def _log_refusal(name: str, sender: str, error: Exception) -> None:

@@ -1,6 +1,6 @@
 """What a daemon's port takes: of one request, and of all connections together."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from offerd.net.http import HttpError, Request, is_message
@@ -16,7 +16,7 @@ MAX_ARRIVING_BYTES = 256 << 20  # Of all bodies that are not small, and have yet
 _TASK_APIS = (b"/api/v1/scheduler", b"/api/v1/executor")
 
 
-def body_limit(target: bytes, headers: dict[bytes, bytes]) -> int:
+def body_limit(target: bytes, headers: Mapping[bytes, bytes]) -> int:
     if is_message(headers):
         return MAX_MESSAGE_BYTES
     return MAX_TASK_CALL_BYTES if _path(target) in _TASK_APIS else MAX_BODY_BYTES
@@ -69,5 +69,5 @@ class Limits:
 
     def shed(self, request: Request) -> None:
         """For when too many requests are open. What keeps tasks running is answered at once, and so goes on."""
-        if not is_message(request.headers) and _path(request.target) not in (*_TASK_APIS, b"/health"):
+        if not request.is_message and _path(request.target) not in (*_TASK_APIS, b"/health"):
             raise HttpError(503, f"{self.max_open_requests} requests are open already (--max_open_requests); try again")

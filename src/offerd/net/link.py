@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import socket
 from collections.abc import Callable
-from functools import partial
 from typing import TypeAlias, cast
 
 from offerd.net.tls import Tls
@@ -36,8 +36,10 @@ class Link(asyncio.Protocol):
         self.address, self.outbox, self._on_open, self._on_lost = address, Outbox(turn), on_open, on_lost
         self.waiting: dict[str, tuple[MessageHandler, bytes]] = {}  # The peer's messages, by sender.
         self.watchers: dict[ExitHandler, None] = {}
+        self.pids: list[str] = []  # Those that `Post.targets` leads here.
         self._transport: asyncio.Transport | None = None
         self._closed = False
+        self._host, _, self._port = address.rpartition(":")
         self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))
 
     @property
@@ -58,35 +60,42 @@ class Link(asyncio.Protocol):
             asyncio.get_running_loop().call_later(CONNECT_SECONDS, self._transport.abort)
 
     async def _connect(self, loop: asyncio.AbstractEventLoop) -> None:
-        host, _, port = self.address.rpartition(":")
         try:
             if self._tls:
                 async with asyncio.timeout(CONNECT_SECONDS):
-                    await self._tls.connect(self, self.address, partial(self._dial, loop, host, int(port)))
+                    await self._tls.connect(self, self.address, self._dial)
             else:  # The kernel bounds the dialling. Our own clock would blame peers when this daemon is behind.
-                await loop.create_connection(lambda: self, sock=await self._dial(loop, host, int(port)))
+                await loop.create_connection(lambda: self, sock=await self._dial())
         except (OSError, ValueError) as error:
             self._on_lost(self, str(error) or "timed out")
         self._opening = None
 
-    async def _dial(self, loop: asyncio.AbstractEventLoop, host: str, port: int) -> socket.socket:
+    async def _dial(self) -> socket.socket:
         """From the address in our pid where that can be, since the peer checks that it is ours."""
         link = cast(socket.socket, socket.SocketType(socket.AF_INET, _STREAM))  # Its wrapper would double the cost.
         try:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
-            if host.startswith("127.") or not self._own_ip.startswith("127."):
+            if self._host.startswith("127.") or not self._own_ip.startswith("127."):
                 link.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)  # Or each link would use up a port.
                 with contextlib.suppress(OSError):  # Behind NAT, the address is another machine's.
                     link.bind((self._own_ip, 0))
             # When many peers come at once, a turn outlasts the handshake, and the loop need not watch for its end.
-            with contextlib.suppress(OSError):  # A name is left to the loop, which resolves it in a thread.
-                link.connect_ex((socket.inet_ntoa(socket.inet_aton(host)), port))
+            self._is_connected(link)
             await asyncio.sleep(0)
-            await loop.sock_connect(link, (host, port))
+            if not self._is_connected(link):
+                await asyncio.get_running_loop().sock_connect(link, (self._host, int(self._port)))
         except BaseException:
             link.close()
             raise
         return link
+
+    def _is_connected(self, link: socket.socket) -> bool:
+        """Asking dials, unless that is under way. A name is left to the loop, which resolves it in a thread."""
+        try:
+            socket.inet_pton(socket.AF_INET, self._host)
+        except OSError:
+            return False
+        return link.connect_ex((self._host, int(self._port))) in (0, errno.EISCONN)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from offerd.model.errors import NotFoundError, UnavailableError
-from offerd.net.http import Answer, Handler, HttpError, Request, is_message
+from offerd.net.http import Answer, Handler, HttpError, Request
 from offerd.wire.memo import Memo
 
 READ = ("GET", "HEAD", "POST")  # Mesos answers a POST to a read-only endpoint as it does a GET.
@@ -41,7 +41,7 @@ class Router:
     def __call__(self, request: Request) -> Answer:
         if not self._may_answer():
             raise UnavailableError("No leader elected: this master has lost its lead")
-        if is_message(request.headers):
+        if request.is_message:
             return self._libprocess(request)
         handler, methods = self._matches[request.target.partition(b"?")[0]]
         if request.method not in methods:

@@ -12,6 +12,7 @@ from offerd.wire import recordio
 from offerd.wire.codec import JSON, Encoding
 from offerd.wire.documents import Pieces
 from offerd.wire.json_out import ascii_only
+from offerd.wire.memo import Memo, no_size
 
 HEARTBEAT_SECONDS = 15.0
 QUIET_SECONDS = 0.02
@@ -31,7 +32,16 @@ def _framer(encoding: Encoding, event: Any) -> Callable[[bytes], bytes]:
 
 
 def _frame(record: bytes) -> bytes:
-    return chunk(recordio.encode(record))
+    return b"".join((_heads[len(record)], record, b"\r\n"))
+
+
+def _head(size: int) -> bytes:
+    """Of the chunk, and of the record in it."""
+    length = recordio.head(size)
+    return b"%x\r\n%b" % (len(length) + size, length)
+
+
+_heads = Memo(_head, size=no_size)
 
 
 class RecordStream:
@@ -105,10 +115,9 @@ class RecordStream:
             record.append(ascii_only(piece) if self._encoding is JSON else piece)
             await asyncio.sleep(0)
         size = sum(map(len, record))
-        length = b"%d\n" % size
         if not self._turn.may_act():
             return
-        transport.writelines([b"%x\r\n" % (len(length) + size), length, *record, b"\r\n"])
+        transport.writelines([_head(size), *record, b"\r\n"])
         self._outbox.limit = size + SUBSCRIBER_BACKLOG_BYTES
         self._outbox.stall_limit = size + STALLED_SUBSCRIBER_BACKLOG_BYTES
         self._opening = None

@@ -150,7 +150,7 @@ class VirtualMailer:
         self.pid, self.process = pid, process
         self.handlers: Mapping[str, Callable[[str, bytes], object]] = {}
         self.on_exit: Callable[[str], object] = lambda address: None
-        self._network, self._order = network, LinkOrder()
+        self._network, self._order = network, LinkOrder(process.monotonic)
         self._links: dict[str, tuple[Pipe, VirtualMailer]] = {}
         network.mailers[address_of(pid)] = self
 

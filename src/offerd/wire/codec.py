@@ -1,5 +1,6 @@
 """The two encodings of the APIs. Inside offerd there are only protobuf bytes, and JSON ends here."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
@@ -12,12 +13,16 @@ from offerd.wire.errors import WireError
 from offerd.wire.field_counts import FEW_BYTES, require_few_fields
 from offerd.wire.json_in import from_json, is_map
 from offerd.wire.json_out import ascii_only, renderer
+from offerd.wire.skeletons import Skeletons, Survey
 from offerd.wire.strict_text import is_all_utf8
 
 M = TypeVar("M", bound=Message)
 
 MAX_LISTED = 50_000
 MAX_DEPTH = 100  # It is protobuf's.
+MAX_SKELETON_BYTES = 700  # Updates, acknowledgements and declines are smaller. What is larger is seldom alike.
+
+_valid_skeletons: defaultdict[type[Message], Skeletons[bool]] = defaultdict(Skeletons)
 
 
 class Encoding(Enum):
@@ -63,14 +68,31 @@ def parse_json_list(kind: type[M], body: bytes) -> list[M]:
 
 
 def check(kind: type[Message], data: bytes) -> bytes:
+    """Protobuf's rules say nothing of what is in a text or a number, so one valid message vouches for its skeleton."""
+    if (valid := _valid_skeletons[kind]).find(data):
+        return data
     if len(data) > FEW_BYTES:
         require_few_fields(kind, data)
+    message = _parse(kind, data)
+    message.DiscardUnknownFields()
+    checked = _serialize(message)
+    if len(data) <= MAX_SKELETON_BYTES and checked == data and valid.wants_another():
+        valid.add(Survey(kind.DESCRIPTOR, data), True)
+    return checked
+
+
+def check_around(kind: type[Message], view: type[M], name: Any, data: bytes) -> tuple[M, list[bytes]]:
+    """A checked view without one repeated field, and that field's items, which are for the caller to check."""
+    items = getattr(message := _parse(view, data), name)[:]
+    message.ClearField(name)
+    return view.FromString(check(kind, message.SerializePartialToString())), items
+
+
+def _parse(kind: type[M], data: bytes) -> M:
     try:
-        message = kind.FromString(data)
+        return kind.FromString(data)
     except DecodeError as error:
         raise WireError(f"Failed to parse protobuf as {kind.DESCRIPTOR.full_name}: {error}") from None
-    message.DiscardUnknownFields()
-    return _serialize(message)
 
 
 def _serialize(message: Message) -> bytes:

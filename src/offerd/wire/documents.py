@@ -4,13 +4,14 @@ An empty piece carries nothing, and only lets the reader pause.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
 from offerd.wire.codec import JSON, Encoding
-from offerd.wire.framing import field_head, field_parts
+from offerd.wire.framing import field_head, fields, fields_length
 from offerd.wire.json_out import renderer
 
 ITEMS_PER_PIECE = 64
@@ -36,27 +37,27 @@ K = TypeVar("K", bound=_Keeper)
 class Kept(Generic[K]):
     """A list in `Parts` whose items never change, and so can keep their JSON for the next reader."""
 
-    def __init__(self, items: Iterable[K], encode: Callable[[K], bytes]) -> None:
-        self._items, self._encode = items, encode
+    def __init__(self, lists: list[list[K]], encode: Callable[[K], bytes]) -> None:
+        self._lists, self._encode = lists, encode
 
     def __iter__(self) -> Iterator[bytes]:
-        return map(self._encode, self._items)
+        return map(self._encode, chain.from_iterable(self._lists))
 
     def as_json(self, render: Callable[[bytes], bytes]) -> Iterator[bytes]:
-        for item in self._items:
+        for item in chain.from_iterable(self._lists):
             if item.json is None:
                 item.json = render(self._encode(item))
             yield item.json
 
 
-def message_pieces(kind: Any, parts: Parts, encoding: Encoding) -> Pieces:
+def message_pieces(kind: Any, parts: Parts, encoding: Encoding, on_length: Callable[[int], object] = int) -> Pieces:
+    """Of protobuf, the length is known before the first byte."""
     if encoding is JSON:
         yield from _json_message(kind.DESCRIPTOR, parts)
     else:
-        pieces, _ = yield from _protobuf_message(kind.DESCRIPTOR, parts)
-        pieces.reverse()
-        while pieces:  # Each is freed as it goes, and not all at the end.
-            yield b"".join(pieces.pop())
+        pieces, length = yield from _protobuf_message(kind.DESCRIPTOR, parts)
+        on_length(length)
+        yield from chain.from_iterable(pieces)
 
 
 def json_object(members: Mapping[str, object], /, **large: Pieces) -> Pieces:
@@ -95,9 +96,10 @@ def _json_message(descriptor: Any, parts: Parts) -> Pieces:
     return json_object(renderer(descriptor).members(parts.head), **large)
 
 
-def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, tuple[list[list[bytes]], int]]:
-    """Returns what to join for each piece, and the length, which must be sent first. It only yields to pause."""
-    pieces, size = [[parts.head]], len(parts.head)
+def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, tuple[list[Iterable[bytes]], int]]:
+    """Returns the pieces, and their length, which must be sent first. It only yields to pause."""
+    pieces: list[Iterable[bytes]] = [[parts.head]]
+    size = len(parts.head)
     for name, content in parts.fields.items():
         declared = descriptor.fields_by_name[name]
         number = declared.number
@@ -105,10 +107,15 @@ def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, t
             inner, inner_size = yield from _protobuf_message(declared.message_type, content)
             pieces += [head := field_head(number, inner_size)], *inner
             size += len(head) + inner_size
+        elif isinstance(content, Kept):  # Going through it twice costs less than keeping what the first time finds.
+            for lengths in batches(map(len, content)):
+                size += fields_length(number, lengths)
+                yield b""
+            pieces.append(map(partial(fields, number), batches(content)))
         else:
             for batch in batches(content):
-                pieces.append(field_parts(number, batch))
-                size += sum(map(len, pieces[-1]))
+                pieces.append([piece := fields(number, batch)])
+                size += len(piece)
                 yield b""
     return pieces, size
 

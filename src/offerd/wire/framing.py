@@ -4,19 +4,21 @@ Two encoded messages of one type, one after the other, are read as their merger.
 once and sent many times.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
-from itertools import repeat
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
-CACHED_HEADS = 1 << 13
+from offerd.wire.memo import Memo, no_size
 
-_ONE_BYTE = [bytes([number]) for number in range(0x80)]
+HEAD_BYTES_PER_NUMBER = 1 << 18
+
+_ONE_BYTE = [bytes([number]) for number in range(0x100)]
 
 
 def varint(number: int) -> bytes:
     if number < 0x80:
         return _ONE_BYTE[number]
-    return bytes([number & 0x7F | 0x80]) + varint(number >> 7)
+    return _ONE_BYTE[number & 0x7F | 0x80] + varint(number >> 7)
 
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
@@ -31,22 +33,39 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise IndexError
 
 
-@lru_cache(CACHED_HEADS)
 def field_head(number: int, length: int) -> bytes:
     """What precedes `length` bytes of a message, string or bytes field."""
     return varint(number << 3 | 2) + varint(length)
 
 
+# `heads[number][length]` is `field_head`, with no call.
+heads: Memo[int, Memo[int, bytes]] = Memo(
+    lambda number: Memo(partial(field_head, number), HEAD_BYTES_PER_NUMBER, no_size), size=no_size
+)
+
+
 def field(number: int, payload: bytes) -> bytes:
-    return field_head(number, len(payload)) + payload
+    return heads[number][len(payload)] + payload
+
+
+def writer(kind: Any, *names: str) -> Callable[..., bytes]:
+    """Takes the bytes of these fields, and leaves out the empty ones. It is thrice as quick as making a message."""
+    numbers = [kind.DESCRIPTOR.fields_by_name[name].number for name in names]
+
+    def template(lengths: tuple[int, ...]) -> bytes:
+        made = (field_head(number, length) if length else b"" for number, length in zip(numbers, lengths, strict=True))
+        return b"".join(head.replace(b"%", b"%%") + b"%b" for head in made)
+
+    templates = Memo(template)
+    return lambda *payloads: templates[(*map(len, payloads),)] % payloads
 
 
 def fields(number: int, payloads: Sequence[bytes]) -> bytes:
-    return b"".join(field_parts(number, payloads))
-
-
-def field_parts(number: int, payloads: Sequence[bytes]) -> list[bytes]:
     """Of a repeated field. No Python code runs for an item whose length has been seen."""
     parts = [b""] * (2 * len(payloads))
-    parts[::2], parts[1::2] = map(field_head, repeat(number), map(len, payloads)), payloads
-    return parts
+    parts[::2], parts[1::2] = map(heads[number].__getitem__, map(len, payloads)), payloads
+    return b"".join(parts)
+
+
+def fields_length(number: int, lengths: Sequence[int]) -> int:
+    return sum(lengths) + len(b"".join(map(heads[number].__getitem__, lengths)))

@@ -34,5 +34,9 @@ class Memo(dict[K, V]):
         return value
 
 
+def no_size(key: object) -> int:
+    return 0
+
+
 def total_length(parts: tuple[bytes, ...]) -> int:
     return sum(map(len, parts))

@@ -7,7 +7,11 @@ MAX_LENGTH_DIGITS = 20
 
 
 def encode(record: bytes) -> bytes:
-    return b"%d\n%b" % (len(record), record)
+    return head(len(record)) + record
+
+
+def head(size: int) -> bytes:
+    return b"%d\n" % size
 
 
 class Decoder:

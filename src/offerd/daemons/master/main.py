@@ -53,7 +53,7 @@ def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb
     throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
     add_v0(master, shell.post, access, flags.authentication_v0_timeout, throttles)
     shell.post.on_exit = partial(on_link_closed, master)
-    shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles), POST)
+    shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles).serve, POST)
     shell.router.add("/api/v1", OperatorApi(master, shell, access), POST)
     add_common_routes(shell)
     add_endpoints(master, shell, flags, access)

@@ -110,7 +110,7 @@ class OperatorApi:
         if call.type == Call.GET_METRICS:
             payload_of(call)
         if name in _SNAPSHOT_READS or name in _LARGE_READS:
-            return when_durable(self._shell, http.Response(200, self._read(seen, name, encoding), encoding.value))
+            return self._answer_read(seen, name, encoding)
         if command := _COMMANDS.get(name):
             command(self._master, payload_of(call))
             return when_durable(self._shell)
@@ -124,13 +124,19 @@ class OperatorApi:
             return stream.response(partial(seen.watchers.remove, events), self._subscribed(seen, events, encoding))
         raise UnsupportedError(f"The call {name} is not supported")
 
-    def _read(self, seen: Master, name: str, encoding: Encoding) -> Pieces:
+    async def _answer_read(self, seen: Master, name: str, encoding: Encoding) -> http.Response:
+        lengths: list[int] = []
+        pieces = self._read(seen, name, encoding, lengths.append)
+        response = await when_durable(self._shell, http.Response(200, pieces, encoding.value))
+        return replace(response, length=lengths[0]) if lengths else response
+
+    def _read(self, seen: Master, name: str, encoding: Encoding, on_length: Callable[[int], object]) -> Pieces:
         if name in _LARGE_READS:
             parts = _LARGE_READS[name](seen)
         else:
             parts = _SNAPSHOT_READS[name]((yield from take_snapshot(seen)))
         whole = Parts(Response(type=Response.Type.Value(name)).SerializeToString(), **{name.lower(): parts})
-        yield from message_pieces(Response, whole, encoding)
+        yield from message_pieces(Response, whole, encoding, on_length)
 
     def _subscribed(self, seen: Master, stream: EventStream, encoding: Encoding) -> Pieces:
         snapshot = yield from take_raw_snapshot(seen)

@@ -21,15 +21,16 @@ from offerd.wire.proto.scheduler_pb2 import Call, Event
 
 STREAM_ID = b"mesos-stream-id"
 
+_SUBSCRIBE, _UPDATE_FRAMEWORK, _read_call = Call.SUBSCRIBE, Call.UPDATE_FRAMEWORK, views.SchedulerCall.FromString
+
 
 class SchedulerApi:
     def __init__(self, master: Master, turn: Turn, throttles: Throttles | None) -> None:
         self._master, self._turn, self._throttles = master, turn, throttles
 
-    def __call__(self, request: Request) -> Answer:
-        call = views.SchedulerCall.FromString(sent_encoding(request).check(Call, request.body))
-        check_call(call)
-        if call.type == Call.SUBSCRIBE:
+    def serve(self, request: Request) -> Answer:
+        call = _read_call(sent_encoding(request).check(Call, request.body))
+        if check_call(call) == _SUBSCRIBE:
             return self._subscribe(request, call.subscribe)
         framework = self._caller(request, call)
         if self._throttles and (throttle := self._throttles.of(framework.info.principal)):
@@ -53,8 +54,7 @@ class SchedulerApi:
         return framework
 
     def _perform(self, framework: Framework, call: views.SchedulerCall) -> Response:
-        handle_call(self._master, framework, call)
-        return OK if call.type == Call.UPDATE_FRAMEWORK else ACCEPTED
+        return OK if handle_call(self._master, framework, call) == _UPDATE_FRAMEWORK else ACCEPTED
 
     def _perform_in_turn(self, request: Request, call: views.SchedulerCall, answer: asyncio.Future[Response]) -> None:
         if not answer.cancelled():

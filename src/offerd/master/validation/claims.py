@@ -18,7 +18,7 @@ class Claim:
     """Tasks that ask for the same share one of these."""
 
     resources: Resources
-    encoded: list[bytes]  # Entry for entry, with the role and in the format that agents expect.
+    encoded: tuple[bytes, ...]  # Entry for entry, with the role and in the format that agents expect.
     has_volumes: bool
 
     def spelled_as(self, owned: Resources) -> Resources:
@@ -26,7 +26,7 @@ class Claim:
         return self.resources.spelled_as(owned) if self.has_volumes else self.resources
 
 
-def claim_of(role: str, encoded: list[bytes]) -> Claim:
+def claim_of(role: str, encoded: Iterable[bytes]) -> Claim:
     return _claims[(role, *encoded)]
 
 
@@ -50,7 +50,7 @@ def _make_claim(key: tuple[Any, ...]) -> Claim:
     resources = from_entries(entries)
     if not is_plain:
         _check_whole(resources)
-    return Claim(resources, encoded, not is_plain and any(kind.unit for kind in resources.scalars))
+    return Claim(resources, tuple(encoded), not is_plain and any(kind.unit for kind in resources.scalars))
 
 
 def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:

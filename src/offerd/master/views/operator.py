@@ -36,8 +36,8 @@ def get_state(snapshot: Snapshot) -> Parts:
 
 def get_tasks(snapshot: Snapshot) -> Parts:
     def listed(name: str) -> Kept[Listing]:
-        lists = map(attrgetter(name), chain(snapshot.frameworks, snapshot.completed_frameworks))
-        return Kept(chain.from_iterable(lists), attrgetter("encoded"))
+        lists = [getattr(it, name) for it in chain(snapshot.frameworks, snapshot.completed_frameworks)]
+        return Kept(lists, attrgetter("encoded"))
 
     return Parts(**{name: listed(name) for name in ("tasks", "unreachable_tasks", "completed_tasks")})
 
@@ -54,7 +54,7 @@ def get_frameworks(snapshot: Snapshot) -> Parts:
 
 
 def get_agents(snapshot: Snapshot) -> Parts:
-    return Parts(agents=Kept(snapshot.agents, encode_agent), recovered_agents=snapshot.awaited_agents)
+    return Parts(agents=Kept([snapshot.agents], encode_agent), recovered_agents=snapshot.awaited_agents)
 
 
 def get_operations(master: Master) -> Parts:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from offerd.allocator import Allocator, Quota
 from offerd.allocator import Framework as Account
 from offerd.allocator.request import Request
-from offerd.master.records import Framework, Listing
+from offerd.master.records import Framework
 from offerd.master.registry import Table
 from offerd.master.state import Master
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
@@ -22,7 +22,6 @@ from offerd.wire import ids
 from offerd.wire.documents import batches
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Event
 
 T = TypeVar("T")
@@ -72,10 +71,7 @@ class RestrictedMaster(Master):
     def sees_operation(self, operation: pb.Operation) -> bool:
         return sees_resources(self.permits, operation.info)
 
-    def sees_task(self, framework_user: str, task: bytes) -> bool:
-        return self._sees_tasks_of(framework_user, views.Task.FromString(task).user)
-
-    def _sees_tasks_of(self, framework_user: str, user: bytes) -> bool:
+    def sees_tasks_of(self, framework_user: str, user: bytes) -> bool:
         return self.permits.allow("view_tasks", _text(user) or framework_user)
 
     def framework(self, framework_id: bytes) -> Framework | None:
@@ -99,9 +95,9 @@ class RestrictedMaster(Master):
                 framework.executors, lambda it: permits.allow("view_executors", _text(it.spec.user) or user)
             )
         if not permits.allow_all("view_tasks"):
-            verdicts = Memo(partial(self._sees_tasks_of, user))
+            verdicts = Memo(partial(self.sees_tasks_of, user))
             for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
-                yield from _keep(tasks, lambda it: verdicts[_user_of(it)])
+                yield from _keep(tasks, lambda it: verdicts[it.user])
 
     def visible_agent(self, agent: AgentListing) -> AgentListing:
         """A listing keeps its last reader's version, and with it what that reader has rendered."""
@@ -215,7 +211,7 @@ class _RestrictedStream:
             return False
         task_id = update.status.task_id.SerializeToString()
         if task := framework.tasks.get(task_id) or framework.unreachable_tasks.get(task_id):
-            return self._master.sees_task(framework.info.user, task.listing.encoded)
+            return self._master.sees_tasks_of(framework.info.user, task.listing.user)
         return self._permits.allow_all("view_tasks")
 
     def _without_hidden_roles(self, event: Event) -> bytes:
@@ -234,12 +230,6 @@ def _keep(items: list[T], is_visible: Callable[[T], bool]) -> Generator[bytes, N
         visible += filter(is_visible, batch)
         yield b""
     items[:] = visible
-
-
-def _user_of(task: Listing) -> bytes:
-    if task.user is None:
-        task.user = views.Task.FromString(task.encoded).user
-    return task.user
 
 
 def _text(user: bytes | None) -> str:

@@ -951,36 +951,6 @@ class StatusUpdateMessage(_message.Message):
 Global___StatusUpdateMessage: _TypeAlias = StatusUpdateMessage  # noqa: Y015
 
 @_typing.final
-class StatusUpdateAcknowledgementMessage(_message.Message):
-    """mesos.internal.StatusUpdateAcknowledgementMessage"""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SLAVE_ID_FIELD_NUMBER: _builtins.int
-    FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
-    TASK_ID_FIELD_NUMBER: _builtins.int
-    UUID_FIELD_NUMBER: _builtins.int
-    slave_id: _builtins.bytes
-    framework_id: _builtins.bytes
-    task_id: _builtins.bytes
-    uuid: _builtins.bytes
-    def __init__(
-        self,
-        *,
-        slave_id: _builtins.bytes | None = ...,
-        framework_id: _builtins.bytes | None = ...,
-        task_id: _builtins.bytes | None = ...,
-        uuid: _builtins.bytes | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["framework_id", b"framework_id", "slave_id", b"slave_id", "task_id", b"task_id", "uuid", b"uuid"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework_id", b"framework_id", "slave_id", b"slave_id", "task_id", b"task_id", "uuid", b"uuid"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___StatusUpdateAcknowledgementMessage: _TypeAlias = StatusUpdateAcknowledgementMessage  # noqa: Y015
-
-@_typing.final
 class RunTaskMessage(_message.Message):
     """mesos.internal.RunTaskMessage"""
 

@@ -8,10 +8,10 @@ from offerd.daemons.access import Access
 from offerd.daemons.master.v0 import old_messages
 from offerd.daemons.master.v0.schedulers import CALL, Schedulers
 from offerd.model.errors import ForbiddenError
-from offerd.net.bonds import Bonds, keeps_one_connection, require_unopposed
+from offerd.net.bonds import Bonds, require_unopposed
 from offerd.net.callers import Realm
 from offerd.net.cram_md5 import Authenticator, Proof
-from offerd.net.http import HttpError, Request
+from offerd.net.http import HttpError, Request, is_libprocess_itself
 from offerd.net.libprocess import Screen, by_full_name
 from offerd.wire.proto import internal_pb2 as internal
 
@@ -86,7 +86,7 @@ class Senders:
             require_unopposed(bonds.holders.get(sender), sender, request)
         if realm is Realm.AGENT and (acls := self._access.flags.acls):
             acls.permits[proof.principal if proof else None].require("register_agents")
-        if keeps_one_connection(request):
+        if is_libprocess_itself(request.headers):
             bonds.bind(sender, peer)
 
     def _admit_without_proof(self, realm: Realm, request: Request, sender: str) -> None:

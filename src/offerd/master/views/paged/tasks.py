@@ -140,7 +140,7 @@ def _tests_of_all(master: Master, framework: Framework, query: Query) -> list[Ca
     if search:
         tests.append(lambda it: query.finds(*_id_and_name(it)))
     if isinstance(master, RestrictedMaster) and not master.permits.allow_all("view_tasks"):
-        tests.append(lambda it: master.sees_task(user, it.encoded))
+        tests.append(lambda it: master.sees_tasks_of(user, it.user))
     return tests
 
 
