@@ -52,5 +52,4 @@ if __name__ == "__main__":
     parser.add_argument("--agents", type=int, default=5000, help="each has 20 tasks")
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.run(main(options.agents, options.repeats))

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import gc
 import json
-import resource
 import shutil
 import statistics
 import sys
@@ -102,7 +101,6 @@ async def main(scale: float) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1.0)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     sys.setswitchinterval(0.001)  # The thread that measures stalls must not wait long for this one.
     gc.disable()
     uvloop.run(main(parser.parse_args().scale))

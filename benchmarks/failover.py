@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import contextlib
 import getpass
-import resource
 import shlex
 import signal
 import socket
@@ -105,7 +104,6 @@ def main() -> None:
     parser.add_argument("--agents", type=int, default=50_000)
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the daemons are stopped.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory(prefix="failover-") as directory, Processes(directory) as processes:

@@ -78,6 +78,9 @@ async def _replace_agents(cluster: Cluster, numbers: list[int]) -> None:
         old = fleet.agents.pop(name)
         old.send("UnregisterSlaveMessage", slave_id=old.info.id)
         fleet.connected -= 1
+        earlier = old.link.out
+        await fleet.dial(old.link, cluster.port)
+        earlier.write_eof()
         fleet.agents[f"slave({number})"] = new = Allrounder(fleet, number, old.link)
         new.link.out.write(new.greeting())
     await cluster.until(lambda: fleet.connected == len(fleet.agents))
