@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import http.client
 import queue
+import re
 import socket
 import threading
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from offerd.model.errors import ConflictError
 from offerd.net.connection import Connection
 from offerd.net.http import ACCEPTED, Response
 from offerd.net.libprocess import Post
-from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES
+from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES, Limits
 from offerd.net.router import POST, Router
 from offerd.net.turn import Turn
 
@@ -43,12 +44,16 @@ def server():
     router.add("/echo", lambda request: Response(200, request.body), POST)
     router.add("/bare", lambda request: ACCEPTED)
     router.add("/large", lambda request: Response(200, iter(PIECES)))
+    router.add("/measured", lambda request: Response(200, iter(PIECES), length=sum(map(len, PIECES))))
+    router.add("/header", lambda request: Response(200, b"<%b>" % request.headers.get(b"x-note", b"")))
     router.add("/slow", slow)
+    router.add("/never", lambda request: loop.create_future())
     router.add("/refuse", refuse)
-    listening = loop.run_until_complete(loop.create_server(lambda: Connection(router), sock=listener))
+    limits = Limits()
+    listening = loop.run_until_complete(loop.create_server(lambda: Connection(router, limits), sock=listener))
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
-    yield SimpleNamespace(port=port, inbox=inbox, post=post, call=loop.call_soon_threadsafe)
+    yield SimpleNamespace(port=port, inbox=inbox, post=post, limits=limits, call=loop.call_soon_threadsafe)
     loop.call_soon_threadsafe(listening.close)
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
@@ -103,6 +108,26 @@ def test_large_body_in_each_framing(server):
     assert gzip.decompress(fetch(server, "GET", "/large", Accept_Encoding="gzip")[1]) == whole
     assert exchange(server, b"GET /large HTTP/1.0\r\n\r\n").partition(b"\r\n\r\n")[2] == whole
     assert fetch(server, "POST", "/echo", whole[:MAX_BODY_BYTES]) == (200, whole[:MAX_BODY_BYTES])
+
+
+def test_a_known_length_is_announced_unless_the_body_is_compressed(server):
+    whole = b"".join(PIECES)
+    head, _, body = exchange(server, b"GET /measured HTTP/1.1\r\n\r\n").partition(b"\r\n\r\n")
+    assert b"Content-Length: %d" % len(whole) in head.split(b"\r\n")
+    assert body == whole
+    assert gzip.decompress(fetch(server, "GET", "/measured", Accept_Encoding="gzip")[1]) == whole
+
+
+def test_each_request_has_its_own_headers_however_they_repeat(server):
+    plain = [b"GET /header HTTP/1.1\r\n%b\r\n" % it for it in (b"X-Note: a\r\n", b"x-note: b\r\n", b"")]
+    trailed = b"POST /header HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nX-Note: c\r\n\r\n"
+    replies = exchange(server, b"".join([plain[0], plain[0], plain[1], plain[2], trailed, plain[2], plain[0]]))
+    assert re.findall(rb"<(.?)>", replies) == [b"a", b"a", b"b", b"", b"", b"", b"a"]
+
+
+def test_a_wait_whose_caller_has_gone_is_given_up(server):
+    server.limits.request_seconds = 0.1
+    assert exchange(server, b"GET /never HTTP/1.1\r\n\r\n") == b""
 
 
 def test_offer_of_another_protocol_is_ignored(server):

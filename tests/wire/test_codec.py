@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from offerd.wire import codec, ids, recordio
 from offerd.wire.codec import JSON, PROTOBUF
 from offerd.wire.errors import WireError
-from offerd.wire.framing import field
+from offerd.wire.framing import field, writer
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
 
 TASK = pb.TaskInfo(
@@ -132,3 +133,10 @@ def test_text_is_mended_at_any_depth(text):
     resource = pb.Resource.FromString(field(13, field(2, labels)))
     keys = [label.key for label in codec.mend_text(resource).reservations[0].labels.labels]
     assert keys == [text.decode(errors="replace"), "sound"]
+
+
+@pytest.mark.parametrize("size", [0, 1, ord("%"), 127, 128, 20_000])
+def test_a_writer_writes_what_a_message_does(size):
+    text = b"%" * size
+    written = writer(views.Task, "name", "labels", "user")(text, b"", b"%b")
+    assert written == views.Task(name=text or None, user=b"%b").SerializeToString()

@@ -58,7 +58,7 @@ class Connection(asyncio.Protocol):
         self._writable: asyncio.Future[None] | None = None  # Set while the peer is behind.
         self._on_lost: Callable[[], object] | None = None
         self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
-        self._peer_is_done = False
+        self._peer_is_done = self._awaits_answer = False
 
     def screen(self, check: Callable[[Request], None]) -> None:
         """Have each request pass this first."""
@@ -106,7 +106,10 @@ class Connection(asyncio.Protocol):
         self._flush()
         if self._stream:
             self._stream.feed_eof()
-        return self._sending is not None and self._transport.can_write_eof()  # TLS cannot stay half open.
+        if stays_open := self._sending is not None and self._transport.can_write_eof():  # TLS cannot stay half open.
+            self._forget_request()
+            self._wait_for_rest(self._wait_for_rest, self._give_up)
+        return stays_open
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None  # It refers back to this, and old cycles are never collected.
@@ -230,6 +233,13 @@ class Connection(asyncio.Protocol):
         self._refuse(HttpError(408, f"The request took over {self._limits.request_seconds:g} s (--request_timeout)"))
         self._serve()
 
+    def _give_up(self) -> None:
+        """A peer that sends no more may have gone. Only writing would tell, and a wait for a container can be long."""
+        if self._awaits_answer:
+            self._transport.abort()
+        else:
+            self._wait_for_rest(self._wait_for_rest, self._give_up)
+
     def _ignore_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 with every request, and llhttp then stops before the body: parse it again."""
         request = cast(Request, self._waiting.pop())
@@ -301,10 +311,12 @@ class Connection(asyncio.Protocol):
 
     async def _send(self, request: Request, answer: Response | Awaitable[Response | Takeover]) -> None:
         self._flush()
+        self._awaits_answer = True
         try:
             response = answer if isinstance(answer, Response) else await answer
         except Exception as error:
             response = _failure(error)
+        self._awaits_answer = False
         if isinstance(response, Takeover):
             self._sending = None
             self._hand_over(response)

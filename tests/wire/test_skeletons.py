@@ -1,4 +1,4 @@
-"""Whatever a stencil gives is what the renderer would have given."""
+"""What is remembered of a skeleton changes no JSON, no verdict and no value."""
 
 import random
 
@@ -6,11 +6,15 @@ import msgspec
 import pytest
 
 from offerd.model import task_json
-from offerd.wire import stencils
+from offerd.wire import codec, stencils
+from offerd.wire.errors import WireError
 from offerd.wire.json_out import renderer
+from offerd.wire.picker import Picker
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
 
 ODD_LETTERS = ['"', "\\", "\n", "%", "\x7f", "é"]
+NAMES = ("name", "task_id", "executor_id", "state", "status_update_state", "resources", "statuses", "labels", "limits")
 NUMBERS = [0.0, 1.0, -2.5, 1e22, 1e-7, 1999000001.0, 1798866517.2314737, float("inf"), float("nan")]
 
 
@@ -74,3 +78,57 @@ def test_text_that_is_not_utf8_and_unknown_fields():
         for key in [b"abc"] * 100 + [b"a\xffc"]:
             data = b"\x0a\x03" + key + unknown
             assert cached.render(data) == render(data) == msgspec.json.encode({"key": key.decode(errors="replace")})
+
+
+def tasks_and_damaged_ones():
+    draw = random.Random(2)
+    for _ in range(8000):
+        data = bytearray(task(draw))
+        if draw.random() < 0.4:
+            data[draw.randrange(len(data))] ^= 1 << draw.randrange(8)
+        yield bytes(data)
+
+
+def parsed(data):
+    """By protobuf alone. None if it is not a whole task."""
+    try:
+        message = pb.Task.FromString(data)
+    except codec.DecodeError:
+        return None
+    message.DiscardUnknownFields()
+    return message if message.IsInitialized() else None
+
+
+@pytest.fixture
+def parses(monkeypatch):
+    calls, parse = [], codec._parse
+    monkeypatch.setattr(codec, "_parse", lambda *arguments: calls.append(1) or parse(*arguments))
+    return calls
+
+
+def test_checking_gives_what_protobuf_gives_and_spares_parsing(parses):
+    tasks = list(tasks_and_damaged_ones())
+    for data in tasks:
+        if (message := parsed(data)) is None:
+            with pytest.raises(WireError):
+                codec.check(pb.Task, data)
+        else:
+            checked = pb.Task.FromString(codec.check(pb.Task, data))
+            assert checked.SerializeToString() == message.SerializeToString()
+    assert len(parses) < 0.7 * len(tasks)
+
+
+def test_picked_fields_are_those_of_the_view(monkeypatch):
+    picker, checks, check = Picker(pb.Task, views.Task, *NAMES), [], codec.check
+    monkeypatch.setattr(codec, "check", lambda *arguments: checks.append(1) or check(*arguments))
+    tasks = list(tasks_and_damaged_ones())
+    for data in tasks:
+        if parsed(data) is None:
+            with pytest.raises(WireError):
+                picker.pick(data)
+            continue
+        checked, values = picker.pick(data)
+        assert pb.Task.FromString(checked).SerializeToString() == parsed(data).SerializeToString()
+        expected = [getattr(views.Task.FromString(checked), name) for name in NAMES]
+        assert list(values) == [it if isinstance(it, bytes | int) else tuple(it) for it in expected]
+    assert len(checks) < 0.7 * len(tasks)
