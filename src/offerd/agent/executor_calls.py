@@ -4,6 +4,7 @@ from offerd.agent import checkpoints, executors, runs, updates
 from offerd.agent.records import Executor, Kind, Phase
 from offerd.agent.state import Agent
 from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError, UnsupportedError
+from offerd.model.names import UUID_BYTES
 from offerd.model.services import EventStream
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
@@ -11,7 +12,6 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event
 
 MAX_PENDING_UPDATES = 10_000  # For each task. A terminal update is always taken.
-UUID_BYTES = 16
 _PAYLOADS = {Call.SUBSCRIBE: "subscribe", Call.UPDATE: "update", Call.MESSAGE: "message"}
 
 

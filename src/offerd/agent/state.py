@@ -19,7 +19,7 @@ from offerd.model.acls import Acls
 from offerd.model.figures import Histogram
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
-from offerd.model.services import Clock, Mailer, Store, Timer, address_of
+from offerd.model.services import Clock, Mailer, Store, Timer, host_of
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_COMPLETED_FRAMEWORKS = 50
@@ -80,7 +80,7 @@ class Agent:
         self.entropy = entropy
 
         self.id = ""
-        self.ip = address_of(config.pid).rpartition(":")[0]
+        self.ip = host_of(config.pid)
         self.standing = Standing.RECOVERING
         self.link = MasterLink()
         self.started_at = clock.time()

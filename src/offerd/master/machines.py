@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address
 
 from offerd.model.errors import InvalidError
-from offerd.model.services import address_of
+from offerd.model.services import host_of
 from offerd.wire.proto import mesos_pb2 as pb
 
 
@@ -13,7 +13,7 @@ def machine_key(machine: pb.MachineID) -> bytes:
 
 
 def machine_of(hostname: str, pid: str) -> bytes:
-    return _key(hostname, address_of(pid).rpartition(":")[0])
+    return _key(hostname, host_of(pid))
 
 
 def _key(hostname: str, ip: str) -> bytes:

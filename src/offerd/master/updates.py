@@ -8,14 +8,13 @@ from offerd.master.records import Framework, Task
 from offerd.master.state import Master
 from offerd.master.tasks import complete_task, record_status, remove_executor
 from offerd.model.errors import InvalidError
+from offerd.model.names import UUID_BYTES
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.framing import writer
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
-
-UUID_BYTES = 16
 
 _ACKNOWLEDGEMENT = internal.StatusUpdateAcknowledgementMessage.DESCRIPTOR.full_name
 _KILL = internal.KillTaskMessage.DESCRIPTOR.full_name

@@ -1,10 +1,11 @@
-"""The rule for IDs that users choose. Such an ID becomes a folder's name on an agent."""
+"""The rules for IDs. One that a user chooses becomes a folder's name on an agent."""
 
 import re
 
 from offerd.model.errors import InvalidError
 
 MAX_ID_BYTES = 255
+UUID_BYTES = 16
 
 _FORBIDDEN = re.compile(r"[\x00-\x1f\x7f/\\\ufffd]")
 

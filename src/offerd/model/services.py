@@ -63,3 +63,7 @@ class EventStream(Protocol):
 def address_of(pid: str) -> str:
     """The `ip:port` of a pid. Processes at one address share a link, and exit together."""
     return pid.rpartition("@")[2]
+
+
+def host_of(pid: str) -> str:
+    return pid.rpartition("@")[2].rpartition(":")[0]

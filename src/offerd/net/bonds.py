@@ -9,7 +9,7 @@ import socket
 from functools import cache
 
 from offerd.model.errors import ForbiddenError, UnavailableError
-from offerd.model.services import address_of
+from offerd.model.services import host_of
 from offerd.net.callers import Peer
 from offerd.net.http import Request
 
@@ -50,7 +50,7 @@ def require_unopposed(holder: Peer | None, sender: str, request: Request) -> Non
 
 def require_own_address(sender: str, peer: Peer) -> None:
     """Answers go to the address in a pid, so a false one would have the daemon call wherever the sender likes."""
-    host = address_of(sender).rpartition(":")[0]
+    host = host_of(sender)
     if peer.ip == ("127.0.0.1" if host == "localhost" else host) or peer.is_certified:
         return
     # On this machine, libprocess goes by LIBPROCESS_IP or the machine's name, and calls from whatever the kernel picks.

@@ -17,7 +17,7 @@ from google.protobuf.message import Message
 
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError
 from offerd.model.link_order import LinkOrder
-from offerd.model.services import address_of
+from offerd.model.services import address_of, host_of
 from offerd.net.http import ACCEPTED, HttpError, Request, Response
 from offerd.net.link import ExitHandler, Link, MessageHandler
 from offerd.net.tls import Tls
@@ -74,7 +74,7 @@ class Post(Actor):
         self.on_exit: ExitHandler = lambda address: None
         self.links: dict[str, Link] = {}
         self.targets: dict[str, tuple[Outbox, bytes]] = {}  # For each pid, with the start of a request to it.
-        self._turn, self._ip = turn, address_of(pid).rpartition(":")[0]
+        self._turn, self._ip = turn, host_of(pid)
         self._actors: dict[str, Actor] = {pid: self}
         self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
         self._answerable: deque[Link] = deque()  # Open, with first messages that wait.

@@ -10,7 +10,7 @@ from offerd.agent.messages import require_master
 from offerd.agent.state import Agent
 from offerd.daemons.agent.access import AgentAccess
 from offerd.model.errors import ForbiddenError
-from offerd.model.services import address_of
+from offerd.model.services import address_of, host_of
 from offerd.net.bonds import Bonds, require_unopposed
 from offerd.net.callers import Peer, Realm, is_own_address, owner_of_port
 from offerd.net.http import Request, is_libprocess_itself
@@ -51,7 +51,7 @@ class Senders:
     def from_masters_machine(self, request: Request, sender: str) -> None:
         require_master(self._agent, sender)
         master, caller = self._agent.config.master, request.caller
-        ip, peer = address_of(master).rpartition(":")[0], caller.peer
+        ip, peer = host_of(master), caller.peer
         if peer.uid is not None or is_own_address(peer.ip):
             self._access.gate.require(caller, Realm.MASTER)
         # On this machine, Mesos calls from whichever address the kernel picks.

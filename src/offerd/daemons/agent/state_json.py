@@ -13,7 +13,7 @@ from offerd.model import legacy_json
 from offerd.model.legacy_json import Json, by_reservation, full_resources_json, resources_json
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
-from offerd.model.services import address_of
+from offerd.model.services import host_of
 from offerd.model.task_json import task_json
 from offerd.wire.documents import Pieces, json_list, json_nested_list, json_object
 from offerd.wire.json_out import fragment
@@ -57,7 +57,7 @@ def _identity(agent: Agent) -> Json:
             "start_time": agent.started_at,
             "pid": agent.config.pid,
             "capabilities": [pb.AgentInfo.Capability.Type.Name(capability.type) for capability in CAPABILITIES],
-            "master_hostname": address_of(agent.config.master).rpartition(":")[0],
+            "master_hostname": host_of(agent.config.master),
             "resource_providers": [],
         }
     )

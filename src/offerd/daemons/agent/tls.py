@@ -6,7 +6,7 @@ from offerd.agent.state import Agent
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.agent.senders import OF_EXECUTORS
 from offerd.model.errors import ForbiddenError
-from offerd.model.services import address_of
+from offerd.model.services import address_of, host_of
 from offerd.net.callers import Peer, is_own_address
 from offerd.net.http import Request, is_message
 from offerd.net.libprocess import Post
@@ -23,7 +23,7 @@ def adapt_tls(tls: Tls, flags: AgentFlags, agent: Agent) -> None:
         return address != address_of(agent.config.master) and ip.replace(".", "").isdecimal() and is_own_address(ip)
 
     tls.is_plain_request, tls.is_plain_peer = _is_of_executor, is_plain_peer
-    master_ip = address_of(agent.config.master).rpartition(":")[0]
+    master_ip = host_of(agent.config.master)
     if isinstance(flags.master, tuple) and flags.master[0] != master_ip:
         tls.names[master_ip] = flags.master[0]
 
