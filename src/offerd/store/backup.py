@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from offerd.store.grouping import StoreError, Tables
+from offerd.store.grouping import StoreError, Tables, check_format
 
 FORMAT_VERSION = 1
 
@@ -41,10 +41,7 @@ def write_backup(path: Path, tables: Tables) -> None:
 def read_backup(path: Path) -> Tables:
     try:
         text = gzip.decompress(path.read_bytes())
-        if (version := msgspec.json.decode(text, type=_Label).format) > FORMAT_VERSION:
-            raise StoreError(
-                f"{path} has format {version}, and this offerd reads up to {FORMAT_VERSION}. Upgrade offerd."
-            )
+        check_format(path, msgspec.json.decode(text, type=_Label).format, FORMAT_VERSION)
         return {name: dict(rows) for name, rows in msgspec.json.decode(text, type=_Backup).tables.items()}
     except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
         raise StoreError(f"{path} is damaged, or is no backup of a registry: {error}.") from None

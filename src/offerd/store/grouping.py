@@ -20,6 +20,11 @@ class StoreError(OfferdError):
     """The store cannot be read or written."""
 
 
+def check_format(what: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise StoreError(f"{what} has format {version}, and this offerd reads up to {newest}. Upgrade offerd.")
+
+
 class Medium(Protocol):
     """Its methods block, and raise `OfferdError`."""
 

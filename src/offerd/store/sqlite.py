@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from offerd.store.grouping import Changes, StoreError, Tables
+from offerd.store.grouping import Changes, StoreError, Tables, check_format
 
 FORMAT_VERSION = 1
 
@@ -68,10 +68,7 @@ class Database:
     def _prepare(self, commits_made: int) -> None:
         execute = self._connection.execute
         [version] = execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            raise StoreError(
-                f"{self._path} has format {version}, and this offerd reads up to {FORMAT_VERSION}. Upgrade offerd."
-            )
+        check_format(self._path, version, FORMAT_VERSION)
         [verdict] = execute("PRAGMA integrity_check(1)").fetchone()
         if verdict != "ok":
             raise self._damaged(verdict.splitlines()[-1])

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from kazoo.exceptions import BadVersionError, ConnectionLoss, NoNodeError
 
-from offerd.store.grouping import Changes, StoreError, Tables
+from offerd.store.grouping import Changes, StoreError, Tables, check_format
 from offerd.store.zookeeper.session import Session, SessionError, failure_of
 
 FORMAT_VERSION = 1
@@ -112,11 +112,9 @@ class Journal:
         if stat.version and not data:
             raise self._damaged("its head is empty")
         try:
-            if data and (version := msgspec.json.decode(data, type=_Version).format) > FORMAT_VERSION:
-                raise StoreError(
-                    f"The registry at {self._session.address} has format {version}, "
-                    f"and this offerd reads up to {FORMAT_VERSION}. Upgrade offerd."
-                )
+            if data:
+                version = msgspec.json.decode(data, type=_Version).format
+                check_format(f"The registry at {self._session.address}", version, FORMAT_VERSION)
             self._head = msgspec.json.decode(data, type=_Head) if data else _Head(FORMAT_VERSION)
         except msgspec.DecodeError as error:
             raise self._damaged(error) from None
