@@ -4,15 +4,11 @@ A rule pairs principals with objects. `ANY` and `NONE` fit everything, and a `NO
 principal, or names no object, fits only those two. If no rule fits, `permissive` decides.
 """
 
-import json
-from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from google.protobuf.descriptor import Descriptor
-
 from offerd.model.errors import ForbiddenError, InvalidError
-from offerd.wire.codec import JSON
+from offerd.model.strict_json import parse_strictly
 from offerd.wire.memo import Memo
 from offerd.wire.proto.acls_pb2 import ACL, ACLs
 
@@ -83,26 +79,7 @@ class Acls:
 
 
 def parse_acls(text: str) -> Acls:
-    message = JSON.parse(ACLs, text.encode())
-    for mistake in unknown_names(json.loads(text), ACLs.DESCRIPTOR):
-        raise InvalidError(mistake)
-    return Acls(message)
-
-
-def unknown_names(value: Any, kind: Descriptor) -> Iterator[str]:
-    """Mesos skips a misspelt name, and so leaves open what was meant to be closed."""
-    for members in value if isinstance(value, list) else [value]:
-        for name, member in members.items() if isinstance(members, dict) else ():
-            if (field := kind.fields_by_name.get(name)) is None:
-                yield f"there is no '{name}' in {kind.name}" + _hint(name, kind.fields_by_name)
-            elif field.message_type:
-                yield from unknown_names(member, field.message_type)
-            elif field.enum_type and member not in list(field.enum_type.values_by_name):
-                yield f"'{name}' must be one of {', '.join(field.enum_type.values_by_name)}, and not {member!r}"
-
-
-def _hint(name: str, known: Iterable[str]) -> str:
-    return "".join(f"; did you mean '{it}'" for it in get_close_matches(name, list(known), n=1))
+    return Acls(parse_strictly(ACLs, text))
 
 
 def _rule(action: str, message: Any) -> _Rule:

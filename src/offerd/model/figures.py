@@ -6,10 +6,10 @@ from itertools import accumulate
 from math import inf
 from typing import Literal, NamedTuple, TypeAlias
 
+from offerd.model.kinds import USUAL_SCALARS
 from offerd.model.resources import Quantities
 from offerd.model.scalars import to_float
 
-_LISTED_BY_MESOS = ("cpus", "gpus", "mem", "disk")
 # In seconds. From a turn of the event loop to the pull of a large image.
 BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -42,9 +42,9 @@ def by_key(figures: Iterable[Figure]) -> Iterator[tuple[str, float]]:
 
 def resource_figures(key: str, total: Quantities, used: Quantities, capacity: Family, use: Family) -> Figures:
     """`key` has a place for the name of the resource."""
-    for name in dict.fromkeys((*_LISTED_BY_MESOS, *total)):
+    for name in dict.fromkeys((*USUAL_SCALARS, *total)):
         whole, part = to_float(total.get(name, 0)), to_float(used.get(name, 0))
-        prefix = key.format(name) if name in _LISTED_BY_MESOS else ""
+        prefix = key.format(name) if name in USUAL_SCALARS else ""
         yield Figure(prefix and f"{prefix}_total", whole, capacity, (name,))
         yield Figure(prefix and f"{prefix}_used", part, use, (name,))
         yield Figure(prefix and f"{prefix}_percent", part / whole if whole else 0)

@@ -13,7 +13,9 @@ from offerd.wire.proto import mesos_pb2 as pb
 Reservation = pb.Resource.ReservationInfo
 Source = pb.Resource.DiskInfo.Source
 
-_USUAL_ORDER = {name: place for place, name in enumerate(("cpus", "gpus", "mem", "disk", "ports"))}
+USUAL_SCALARS = ("cpus", "gpus", "mem", "disk")  # Mesos lists these even where there are none.
+
+_USUAL_ORDER = {name: place for place, name in enumerate((*USUAL_SCALARS, "ports"))}
 
 
 class Kind:
@@ -143,5 +145,5 @@ def plain_kind(name: str, value_type: pb.Value.Type.ValueType = pb.Value.SCALAR,
     return kind_of(pb.Resource(name=name, type=value_type, reservations=reservations))
 
 
-CPUS, GPUS, MEM, DISK = map(plain_kind, ("cpus", "gpus", "mem", "disk"))
+CPUS, GPUS, MEM, DISK = map(plain_kind, USUAL_SCALARS)
 PORTS = plain_kind("ports", pb.Value.RANGES)

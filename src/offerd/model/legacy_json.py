@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from offerd.model.kinds import USUAL_SCALARS
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resource_encoding import Format, encode_resources
 from offerd.model.resources import Quantities, Resources, format_amount
@@ -18,7 +19,7 @@ from offerd.wire.proto import views_pb2 as views
 
 Json = dict[str, Any]
 
-_ALWAYS_LISTED: Json = dict.fromkeys(("cpus", "gpus", "mem", "disk"), 0.0)
+_ALWAYS_LISTED: Json = dict.fromkeys(USUAL_SCALARS, 0.0)
 
 
 class Label(msgspec.Struct, omit_defaults=True, gc=False):

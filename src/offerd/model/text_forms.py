@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from offerd.model.errors import InvalidError
-from offerd.model.kinds import Kind, Reservation
+from offerd.model.kinds import USUAL_SCALARS, Kind, Reservation
 from offerd.model.ranges import Ranges
 from offerd.model.resource_decoding import Entry, entry_of, from_entries
 from offerd.model.resources import Resources
@@ -16,10 +16,7 @@ from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_RANGE_END = 2**64 - 1
-KNOWN_TYPES = {
-    **dict.fromkeys(("cpus", "gpus", "mem", "disk"), pb.Value.SCALAR),
-    "ports": pb.Value.RANGES,
-}
+KNOWN_TYPES = {**dict.fromkeys(USUAL_SCALARS, pb.Value.SCALAR), "ports": pb.Value.RANGES}
 
 _NAME_AND_ROLE = re.compile(r"([^()]+?)\s*(?:\(\s*([^()]*?)\s*\))?")
 _SPAN = re.compile(r"([0-9]{1,20})-([0-9]{1,20})")

@@ -1,14 +1,12 @@
 """--rate_limits: the calls of a principal's frameworks wait in one queue, and leave it at a set rate."""
 
-import json
 import math
 from collections import deque
 from collections.abc import Callable
 
-from offerd.model.acls import unknown_names
 from offerd.model.errors import InvalidError, UnavailableError
 from offerd.model.services import Clock
-from offerd.wire.codec import JSON
+from offerd.model.strict_json import parse_strictly
 from offerd.wire.proto.mesos_pb2 import RateLimit, RateLimits
 
 DEFAULT_CAPACITY = 100_000
@@ -65,9 +63,7 @@ class Throttles:
 
 
 def parse_rate_limits(text: str) -> RateLimits:
-    limits = JSON.parse(RateLimits, text.encode())
-    for mistake in unknown_names(json.loads(text), RateLimits.DESCRIPTOR):
-        raise InvalidError(mistake)
+    limits = parse_strictly(RateLimits, text)
     if len({it.principal for it in limits.limits}) < len(limits.limits):
         raise InvalidError("a principal is listed twice; keep one")
     rates = [it.qps for it in limits.limits if it.HasField("qps")]
