@@ -14,7 +14,7 @@ from offerd.wire.proto.master_pb2 import Call
 
 def deactivate_agent(master: Master, agent_id: pb.AgentID) -> None:
     key = agent_id.SerializeToString()
-    if key not in master.registry.agents and key not in master.registry.unreachable:
+    if not master.registry.has_agent(key):
         raise InvalidError(f"Unknown agent '{agent_id.value}'")
     master.registry.deactivated.put(key, agent_id)
     master.store.when_durable(partial(_apply, master, key))
@@ -33,7 +33,7 @@ def drain_agent(master: Master, call: Call.DrainAgent) -> None:
         raise InvalidError(
             f"Agent '{call.agent_id.value}' is part of a maintenance schedule; take it out of that first"
         )
-    if key in master.registry.agents or key in master.registry.unreachable:
+    if master.registry.has_agent(key):
         master.registry.drains.put(key, pb.DrainInfo(state=pb.DRAINING, config=config))
     deactivate_agent(master, call.agent_id)
 

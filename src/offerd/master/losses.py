@@ -94,7 +94,7 @@ def mark_gone(master: Master, agent_id: str) -> None:
     key, registry = ids.encode(agent_id), master.registry
     if key in registry.gone:
         return
-    if key not in registry.agents and key not in registry.unreachable:
+    if not registry.has_agent(key):
         raise NotFoundError(f"Agent '{agent_id}' not found")
     registry.forget(key)
     registry.gone.put(key, master.now())

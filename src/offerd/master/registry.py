@@ -62,6 +62,10 @@ class Registry:
         self.weights = Table(store, "weights", pb.WeightInfo)
         self.quotas = Table(store, "quotas", QuotaConfig)
 
+    def has_agent(self, agent_id: bytes) -> bool:
+        """Admitted or unreachable."""
+        return agent_id in self.agents or agent_id in self.unreachable
+
     def reactivate(self, agent_id: bytes) -> None:
         self.deactivated.discard(agent_id)
         self.drains.discard(agent_id)
@@ -70,8 +74,3 @@ class Registry:
         self.reactivate(agent_id)
         for table in (self.agents, self.unreachable, self.gone, self.operations):
             table.discard(agent_id)
-
-    def clear(self) -> None:
-        for table in vars(self).values():
-            for key in list(table):
-                table.discard(key)

@@ -34,10 +34,9 @@ def export_registry(registry: Registry) -> stored.Registry:
 
 
 def import_registry(registry: Registry, whole: stored.Registry) -> None:
-    """Replace all that the registry holds. If this raises, nothing was changed."""
-    totals = [to_messages(from_messages(agent.info.resources)) for agent in whole.slaves.slaves]
-    registry.clear()
-    for agent, resources in zip(whole.slaves.slaves, totals, strict=True):
+    """Fill an empty registry. What `whole` has in older formats is brought up to date, in place."""
+    for agent in whole.slaves.slaves:
+        resources = to_messages(from_messages(agent.info.resources))
         del agent.info.resources[:]
         agent.info.resources.extend(resources)
         registry.agents.put(agent.info.id.SerializeToString(), agent.info)

@@ -2,14 +2,13 @@
 
 from offerd.daemons.flag_values import number
 from offerd.daemons.master.access import MasterAccess
-from offerd.master import updates
 from offerd.master.state import Master
+from offerd.master.updates import send_kill
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
 from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.net.http import ACCEPTED, Request, Response, parameter
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto import views_pb2 as views
 
 MAX_GRACE_SECONDS = 10**9
 
@@ -20,16 +19,16 @@ def kill_task(master: Master, access: MasterAccess, request: Request) -> Respons
     framework_id, task_id = parameter(form, "frameworkId"), parameter(form, "taskId")
     # An ACL of its own would be missing from every existing list of rules, and so be open to all by default.
     access.admit_like(master, request.caller, "TEARDOWN", framework_id={"value": framework_id})
-    call = views.SchedulerCall.Kill(task_id=ids.encode(task_id), kill_policy=_policy(form.get("grace")))
+    key, policy = ids.encode(task_id), _policy(form.get("grace"))
     if (framework := master.frameworks.get(ids.encode(framework_id))) is None:
         raise NotFoundError(f"No framework has the ID {framework_id!r}")
-    if call.task_id not in framework.tasks and call.task_id in framework.unreachable_tasks:
+    if key not in framework.tasks and key in framework.unreachable_tasks:
         raise ConflictError(f"The agent of task {task_id!r} is unreachable; wait for it, or mark it gone")
-    if (task := framework.tasks.get(call.task_id)) is None:
+    if (task := framework.tasks.get(key)) is None:
         raise NotFoundError(f"Framework {framework_id} has no live task {task_id!r}")
     if task.state in TERMINAL_TASK_STATES:
         raise NotFoundError(f"Task {task_id!r} has ended already, as {TASK_STATE_NAMES[task.state]}")
-    updates.kill(master, framework, call)
+    send_kill(master, task, policy)
     return ACCEPTED
 
 
