@@ -27,3 +27,9 @@ def test_a_folder_is_one_flag_with_an_item_for_each_file(tmp_path):
 def test_a_bad_file_is_named(tmp_path, files, cause):
     with pytest.raises(FlagError, match=cause):
         load_flags(MasterFlags, [write(tmp_path, files), "--work_dir=/x"], {})
+
+
+@pytest.mark.parametrize("kind", [MasterFlags, AgentFlags])
+def test_a_folder_of_modules_stops_the_start(tmp_path, kind):
+    with pytest.raises(FlagError, match="modules cannot be loaded"):
+        load_flags(kind, [write(tmp_path, {"work_dir": "/x", "modules_dir": "/etc/mesos-modules"})], {})

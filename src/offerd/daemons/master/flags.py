@@ -46,7 +46,6 @@ class MasterFlags(AuthenticationFlags):
             "http_framework_authenticators",
             "log_auto_initialize",
             "max_executors_per_agent",
-            "modules_dir",
             "quorum",
             "registry",
             "registry_fetch_timeout",
@@ -56,7 +55,9 @@ class MasterFlags(AuthenticationFlags):
         }
     )
     REFUSED: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(("hooks", "master_contender", "master_detector", "modules"), "C++ modules cannot be loaded"),
+        **dict.fromkeys(
+            ("hooks", "master_contender", "master_detector", "modules", "modules_dir"), "C++ modules cannot be loaded"
+        ),
         "whitelist": "agents are not filtered by name; deactivate the others",
     }
 
