@@ -17,7 +17,7 @@ from offerd.master.records import Agent
 from offerd.master.reports import Report, read_registration, read_reregistration
 from offerd.master.state import Master
 from offerd.master.statuses import report_known
-from offerd.master.tasks import unlist_unreachable
+from offerd.master.unreachable import forget_unreachable
 from offerd.model.errors import InvalidError
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
@@ -200,7 +200,7 @@ def _take_back(master: Master, report: Report) -> None:
     if known := master.agents.get(agent_id):
         _reconnect(master, known, report)
     else:
-        unlist_unreachable(master, agent_id)
+        forget_unreachable(master, agent_id)
         master.counts["slave_reregistrations"] += 1
     agent = known or _add_agent(master, report)
     master.awaited_agents.discard(agent_id)

@@ -1,7 +1,7 @@
 """Long work, done a slice at a time. Anything may change between two of a job's steps."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import islice
 
 from offerd.model.services import Clock
@@ -15,6 +15,7 @@ class Backlog:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._jobs: deque[Iterator[None]] = deque()
+        self._next_runs: dict[Hashable, Iterator[None] | None] = {}  # For each repeated job that is under way.
         self._is_due = False
 
     def begin(self, steps: Iterator[None]) -> None:
@@ -26,6 +27,21 @@ class Backlog:
         """It waits for its turn."""
         self._jobs.append(steps)
         self._arrange()
+
+    def repeat(self, job: Hashable, steps: Iterator[None]) -> None:
+        """`begin`, for a job of which one run serves all who asked before it began. Only the last to ask waits."""
+        is_under_way = job in self._next_runs
+        self._next_runs[job] = steps
+        if not is_under_way:
+            self.begin(self._runs_of(job))
+
+    def _runs_of(self, job: Hashable) -> Iterator[None]:
+        try:
+            while steps := self._next_runs[job]:
+                self._next_runs[job] = None
+                yield from steps
+        finally:
+            del self._next_runs[job]
 
     def _arrange(self) -> None:
         if self._jobs and not self._is_due:

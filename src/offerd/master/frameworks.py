@@ -12,6 +12,7 @@ from offerd.master.feedback import adopt_operations
 from offerd.master.records import Agent, Framework
 from offerd.master.state import Master
 from offerd.master.tasks import complete_task, declare, remove_executor
+from offerd.master.unreachable import complete_unreachable
 from offerd.master.validation.frameworks import check_change, check_framework
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.services import EventStream
@@ -149,7 +150,7 @@ def _change(master: Master, framework: Framework, call: Call.Subscribe | Call.Up
     framework.offer_constraints = call.offer_constraints.SerializeToString()
     master.allocator.update_framework(framework.account, terms)
     if changed:
-        master.spread(_tell_agents(master, framework))
+        master.backlog.repeat((_tell_agents, framework), _tell_agents(master, framework))
 
 
 def _tell_agents(master: Master, framework: Framework) -> Iterator[None]:
@@ -182,9 +183,9 @@ def _dismantle(master: Master, framework: Framework) -> Iterator[None]:
             complete_task(master, task)
         yield
     while framework.unreachable_tasks:
-        _, task = framework.unreachable_tasks.popitem()
+        task = next(reversed(framework.unreachable_tasks.values()))
         declare(master, task, pb.TASK_KILLED, reason, message)
-        framework.completed_tasks.append(task.listing)
+        complete_unreachable(master, task)
         yield
     for executor in list(framework.executors):
         if executor in framework.executors:

@@ -17,7 +17,8 @@ from offerd.master.feedback import abandon_operations
 from offerd.master.records import Agent, Capability, Task, TaskState
 from offerd.master.state import Master
 from offerd.master.statuses import Reason
-from offerd.master.tasks import complete_task, declare, remove_executor, remove_task, unlist_unreachable
+from offerd.master.tasks import complete_task, declare, remove_executor, remove_task
+from offerd.master.unreachable import complete_unreachable, forget_unreachable, list_unreachable
 from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
@@ -123,7 +124,7 @@ def prune_registry(master: Master) -> Iterator[None]:
             is_unchanged = table.encoded.get(agent_id) == since
             if is_unchanged and (nanoseconds < too_old or newer >= settings.registry_max_agent_count):
                 master.registry.forget(agent_id)
-                unlist_unreachable(master, agent_id)
+                forget_unreachable(master, agent_id)
             yield
 
 
@@ -179,9 +180,9 @@ def _in_turn(write_off: Callable[[], None], tasks: int) -> Iterator[None]:
 
 
 def _write_off(master: Master, agent_id: bytes, fate: Fate, message: str, since: pb.TimeInfo | None) -> None:
-    for task in unlist_unreachable(master, agent_id):
+    for task in list(master.unreachable_tasks.get(agent_id, ())):
         _declare(master, task, fate, message)
-        task.framework.completed_tasks.append(task.listing)
+        complete_unreachable(master, task)
     if agent := master.agents.pop(agent_id, None):
         for task in list(agent.tasks.values()):
             _end(master, task, fate, message, since)
@@ -209,13 +210,9 @@ def _end(master: Master, task: Task, fate: Fate, message: str, since: pb.TimeInf
     _declare(master, task, fate, message, since)
     if since is None:
         complete_task(master, task)
-        return
-    remove_task(master, task)
-    master.unreachable_tasks.setdefault(task.agent.id, []).append(task)
-    listed = task.framework.unreachable_tasks
-    listed[task.id] = task
-    if len(listed) > master.settings.max_unreachable_tasks_per_framework:
-        del listed[next(iter(listed))]
+    else:
+        remove_task(master, task)
+        list_unreachable(master, task)
 
 
 def _declare(master: Master, task: Task, fate: Fate, message: str, since: pb.TimeInfo | None = None) -> None:

@@ -5,14 +5,22 @@ from collections.abc import Iterator
 from offerd.master.records import Framework
 from offerd.master.state import Master
 from offerd.master.statuses import about, report, report_known
+from offerd.model.errors import UnavailableError
+from offerd.model.services import EventStream
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
+MAX_WAITING_TASKS = 1_000_000  # For each framework.
 RECONCILIATION = pb.TaskStatus.REASON_RECONCILIATION
 
 
 def reconcile(master: Master, framework: Framework, call: views.SchedulerCall.Reconcile) -> None:
-    master.spread(_answers(master, framework, call))
+    if not call.tasks:
+        master.backlog.repeat((_answer_all, framework), _answer_all(master, framework, framework.stream))
+    elif (waiting := framework.tasks_to_reconcile) < MAX_WAITING_TASKS:
+        master.spread(_answer_named(master, framework, call))
+    else:
+        raise UnavailableError(f"{waiting} tasks are being reconciled already; wait for their updates, and ask again")
 
 
 def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_id: bytes) -> None:
@@ -38,11 +46,24 @@ def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_i
     report(master, framework, state, RECONCILIATION, f"Reconciliation: Task is {finding}", subject)
 
 
-def _answers(master: Master, framework: Framework, call: views.SchedulerCall.Reconcile) -> Iterator[None]:
-    stream = framework.stream
-    asked = ((task.task_id, task.agent_id) for task in call.tasks)
+def _answer_all(master: Master, framework: Framework, stream: EventStream | None) -> Iterator[None]:
     live = ((task_id, b"") for task_id in list(framework.tasks) if task_id in framework.tasks)
-    for task_id, agent_id in asked if call.tasks else live:
+    yield from _answer(master, framework, stream, live)
+
+
+def _answer_named(master: Master, framework: Framework, call: views.SchedulerCall.Reconcile) -> Iterator[None]:
+    framework.tasks_to_reconcile += len(call.tasks)
+    try:
+        yield from _answer(master, framework, framework.stream, ((it.task_id, it.agent_id) for it in call.tasks))
+    finally:
+        framework.tasks_to_reconcile -= len(call.tasks)
+
+
+def _answer(
+    master: Master, framework: Framework, stream: EventStream | None, asked: Iterator[tuple[bytes, bytes]]
+) -> Iterator[None]:
+    """`stream` is that of the scheduler that asked."""
+    for task_id, agent_id in asked:
         if framework.stream is not stream:
             return
         reconcile_task(master, framework, task_id, agent_id)

@@ -67,6 +67,7 @@ class Framework:
     reregistered_at: float = 0.0
     unregistered_at: float = 0.0
     asked_at: float = 0.0  # When it last subscribed, revived or requested, by the monotonic clock.
+    tasks_to_reconcile: int = 0  # Named in calls that are not yet answered in full.
 
     tasks: dict[bytes, Task] = field(default_factory=dict)
     # Tasks that came back with their agent after their ID had been given to another.

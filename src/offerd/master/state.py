@@ -60,7 +60,7 @@ class Master:
         self.agents: dict[bytes, Agent] = {}
         self.agents_by_address: dict[str, dict[str, Agent]] = {}  # Then by pid.
         self.awaited_agents = set(self.registry.agents)  # Admitted by an earlier master, and not back yet.
-        self.unreachable_tasks: dict[bytes, list[Task]] = {}  # By the agent's ID.
+        self.unreachable_tasks: dict[bytes, dict[Task, None]] = {}  # By the agent's ID.
         # IDs and pids of agents whose change in the registry is being written. They register again, and so can wait.
         self.agents_in_transit: set[bytes | str] = set()
         self.waiting_reports: dict[bytes, Report] = {}  # Of those of them that are joining or returning.

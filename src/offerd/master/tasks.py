@@ -103,16 +103,6 @@ def remove_task(master: Master, task: Task) -> None:
         master.on_agent_emptied(task.agent)
 
 
-def unlist_unreachable(master: Master, agent_id: bytes) -> list[Task]:
-    """Take an agent's tasks off their frameworks' lists of unreachable ones, and return those that were on them."""
-    listed = [
-        it for it in master.unreachable_tasks.pop(agent_id, ()) if it.framework.unreachable_tasks.get(it.id) is it
-    ]
-    for task in listed:
-        del task.framework.unreachable_tasks[task.id]
-    return listed
-
-
 def complete_task(master: Master, task: Task) -> None:
     remove_task(master, task)
     task.framework.completed_tasks.append(task.listing)

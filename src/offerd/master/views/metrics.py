@@ -187,9 +187,7 @@ def _tasks(master: Master) -> Figures:
 
 
 def _live_tasks(framework: Framework) -> dict[int, int]:
-    live: dict[int, int] = {it: framework.task_counts[it] for it in TASK_STATE_NAMES if it not in TERMINAL_TASK_STATES}
-    live[pb.TASK_UNREACHABLE] = sum(it.state == pb.TASK_UNREACHABLE for it in framework.unreachable_tasks.values())
-    return live
+    return {it: framework.task_counts[it] for it in TASK_STATE_NAMES if it not in TERMINAL_TASK_STATES}
 
 
 def _operations(master: Master) -> Figures:
@@ -249,10 +247,7 @@ def _framework(framework: Framework) -> Figures:
         yield Figure(f"{prefix}/offers/{name}", count, families.FRAMEWORK_OFFERS, (*labels, name))
     for role in framework.roles:
         yield Figure(f"{prefix}/roles/{role}/suppressed", role in framework.account.suppressed_roles)
-    live = _live_tasks(framework)
     for state, name in _STATES.items():
-        count = live.get(state, framework.task_counts[state])
-        group, family = (
-            ("active", families.FRAMEWORK_TASKS) if state in live else ("terminal", families.FRAMEWORK_ENDED)
-        )
+        count, has_ended = framework.task_counts[state], state in TERMINAL_TASK_STATES
+        group, family = ("terminal", families.FRAMEWORK_ENDED) if has_ended else ("active", families.FRAMEWORK_TASKS)
         yield Figure(f"{prefix}/tasks/{group}/task_{name}", count, family if count else None, (*labels, name))
