@@ -364,3 +364,27 @@ def test_a_framework_is_withdrawn_in_steps(rig):
     rig.allocator.activate_framework(leaving.framework)
     rig.advance(2)
     assert len(leaving.offers) == 40
+
+
+def test_filters_are_bounded_also_where_frameworks_refuse_the_same(rig):
+    agent = rig.agent("cpus:4;ports:[1-100]")
+    bystander = rig.subscribe("other", suppressed=True)
+    task = bystander.run(agent, "ports:[100-100]")
+    for role in "ab":
+        rig.subscribe(role, then=declining(FOREVER))
+    for port in range(1, 61):
+        rig.allocator.release(task)
+        task = bystander.run(agent, f"ports:[{port}-{port}]")
+        rig.advance(3)
+    assert [rig.allocator.role_view(role).filters for role in "ab"] == [16, 16]
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_a_minimum_of_zero_brings_no_empty_offer(new_rig, own):
+    rig = new_rig() if own else new_rig(min_allocatable=[{"cpus": 0}])
+    rig.agent("cpus:1")
+    rig.quota(batch=("", "cpus:0"))
+    scheduler = rig.subscribe("batch", minimum=[{"cpus": 0}] if own else None)
+    assert not scheduler.offers
+    rig.agent("disk:1")
+    assert scheduler.offered == {"disk": 1}

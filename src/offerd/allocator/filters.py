@@ -35,6 +35,8 @@ class Filters:
         until = self._agenda.now + seconds
         for refusal in agent.refusals:
             if refusal.resources is resources or refusal.resources == resources:
+                if len(agent.refusals) > MAX_PER_CLIENT_AND_AGENT and refusal not in client.refusals:
+                    self._make_room(client, agent, resources, until)
                 break
         else:
             self._make_room(client, agent, resources, until)

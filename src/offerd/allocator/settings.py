@@ -6,6 +6,7 @@ from typing import Protocol
 
 from offerd.allocator.policy import Policy
 from offerd.allocator.records import Framework, Holding, Offer
+from offerd.allocator.terms import without_zero
 from offerd.model.constraints import RegexLimits
 from offerd.model.resources import Quantities
 
@@ -30,6 +31,9 @@ class Settings:
     recovery_timeout: float = 600.0
     recovery_factor: float = 0.8
     prompt: bool = False  # Send each agent's offers before the next is dealt, for frameworks that answer at once.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "min_allocatable", without_zero(self.min_allocatable))
 
 
 class Listener(Protocol):

@@ -80,6 +80,11 @@ def meets(resources: Resources, minimum: Sequence[Quantities]) -> bool:
     return not minimum and bool(resources)
 
 
+def without_zero(minimum: Sequence[Quantities]) -> Sequence[Quantities]:
+    """An entry that asks for nothing is the same as no minimum, except that `meets` would pass an empty offer."""
+    return minimum if all(any(wanted.values()) for wanted in minimum) else ()
+
+
 def count_members(resources: Resources, name: str) -> int:
     count = 0
     for kind, members in resources.members.items():
@@ -88,12 +93,12 @@ def count_members(resources: Resources, name: str) -> int:
     return count
 
 
-def _read_minimum(role: str, message: pb.OfferFilters.MinAllocatableResources) -> list[Quantities]:
+def _read_minimum(role: str, message: pb.OfferFilters.MinAllocatableResources) -> Sequence[Quantities]:
     try:
         if not all(entry.quantities for entry in message.quantities):
             raise InvalidError("Resource quantities must contain at least one quantity")
-        return [
-            {name: to_thousandths(it.value) for name, it in entry.quantities.items()} for entry in message.quantities
-        ]
+        return without_zero(
+            [{name: to_thousandths(it.value) for name, it in entry.quantities.items()} for entry in message.quantities]
+        )
     except InvalidError as error:
         raise InvalidError(f"Invalid offer filters for role '{role}': {error}") from None
