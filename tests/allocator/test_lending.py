@@ -156,3 +156,16 @@ def test_what_is_lent_cannot_be_reserved(rig):
     with pytest.raises(ConflictError, match="only lent"):
         acceptance.convert(reserve(revocable("cpus:1"), "batch"))
     acceptance.finish(5)
+
+
+def test_an_owner_that_has_left_keeps_nothing_from_being_lent(rig):
+    rig.agent("cpus:4")
+    rig.quota(prod=("cpus:2", ""), web=("cpus:2", ""))
+    borrower = rig.subscribe("batch", able=BORROWS)
+    owner = rig.subscribe("prod")
+    assert borrower.rescinds
+    borrower.call("deactivate_framework")
+    owner.call("remove_framework")
+    rig.subscribe("web", suppressed=True).request(request("cpus:1", constraints=[constraint("rack", value="none")]))
+    borrower.call("activate_framework")
+    assert borrower.offered == {"cpus": 2}

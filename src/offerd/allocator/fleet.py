@@ -7,7 +7,7 @@ from offerd.allocator.records import Agent, Holding
 from offerd.model.constraints import REGION, Facts
 from offerd.model.errors import ConflictError
 from offerd.model.operations import Conversion
-from offerd.model.resources import Resources, ShortfallError
+from offerd.model.resources import NOTHING, Resources, ShortfallError
 
 if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
@@ -60,10 +60,11 @@ class Fleet:
         for holding in list(agent.holdings):
             parts.roster.release(holding)
         self._forget_verdicts(agent)
-        self._set_total(agent, Resources({}))
+        self._set_total(agent, NOTHING)
         parts.ledger.recount_free(agent)
         parts.survey.remove(agent)
         parts.agenda.forget(agent)
+        parts.matcher.agent_left()
         agent.owner = None
 
     def take_from_free(self, agent: Agent, holdings: list[Holding]) -> None:

@@ -4,6 +4,7 @@ from collections import Counter
 from math import inf
 from typing import TYPE_CHECKING
 
+from offerd.allocator.demand import without
 from offerd.allocator.lanes import Packed
 from offerd.allocator.records import Agent, Client, Grant, Holding
 from offerd.allocator.request import Request
@@ -24,6 +25,7 @@ class Lender:
         self.next_time = inf
         self._not_before = -inf
         self._looks = 0
+        self._reclaimers = 0  # The clients that may be in an agent's `reclaimed_by`.
 
         # Of the reckoning at hand.
         self._coming: Counter[Agent] = Counter()  # Held by tasks that are being killed.
@@ -40,12 +42,20 @@ class Lender:
         if now < self._not_before:
             self.next_time = self._not_before
             return
-        self._looks, self._coming, self._promised = len(self._ledger.doomed) - FREE_LOOKS, Counter(), Counter()
+        self._looks = len(self._ledger.doomed) - FREE_LOOKS
         for holding in self._ledger.doomed:
             self._coming[holding.agent] += holding.lent + holding.firm
         self._for_plans(owners)
         self._for_owners(owners)
+        self._coming, self._promised = Counter(), Counter()
         self._not_before = now + self._looks * SECONDS_PER_LOOK
+
+    def forget(self, client: Client) -> None:
+        """Its bit will be another client's."""
+        if self._reclaimers & client.mask:
+            self._reclaimers ^= client.mask
+            for agent in self._parts.survey.agents.values():
+                agent.reclaimed_by = without(agent.reclaimed_by, client.mask)
 
     def _for_plans(self, owners: int) -> None:
         parts = self._parts
@@ -167,4 +177,5 @@ class Lender:
         loans: list[Grant] = [*offers, *holdings]
         for loan in loans:
             loan.agent.reclaimed_by |= client.mask
+            self._reclaimers |= client.mask
         return loans

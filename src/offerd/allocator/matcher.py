@@ -40,6 +40,7 @@ class Matcher:
         self._precedence, self._cutter, self._survey = precedence, cutter, survey
         self._board, self._planner = board, planner
         self.searching = Pile()
+        self._departures = 0  # Of agents, since waiting gangs last forgot them.
 
     def replace(self, framework: Framework, requests: list[Request]) -> None:
         """A request that is sent again, perhaps with another count, keeps what was set aside for it if it can.
@@ -86,6 +87,16 @@ class Matcher:
         for requests in list(self._board.open.by_client.values()):
             for request in list(requests):
                 self.open(request)
+
+    def agent_left(self) -> None:
+        """Waiting gangs may have noted it. They are gone through only when more agents have left than remain."""
+        self._departures += 1
+        if self._departures > len(self._survey.agents):
+            self._departures = 0
+            for requests in self._board.open.by_client.values():
+                for request in requests:
+                    if request.found:
+                        request.found.forget_inactive()
 
     def search(self) -> int:
         """Take the search of the first client one agent further. Returns the steps that it took."""

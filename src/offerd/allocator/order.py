@@ -67,6 +67,9 @@ class FairOrder:
         self.changed.pop(client, None)
         _dequeue(group, client)
         group.needs -= client.needs
+        for role in client.role.path:
+            if role.newcomer is client:
+                role.newcomer = None
         self.touch(client.role)
 
     def remove_role(self, role: Role, parent: Role) -> None:

@@ -41,5 +41,12 @@ class Placement:
             site.slots = len(site.values)
         return site
 
+    def forget_inactive(self) -> None:
+        for key, site in list(self.sites.items()):
+            for agent in [it for it in site.agents if not it.active]:
+                self.record(agent, 0)
+            if not site.agents:
+                del self.sites[key]
+
     def most(self) -> int:
         return max((site.slots for site in self.sites.values()), default=0)

@@ -177,6 +177,7 @@ class Roster:
         del framework.clients[role.name], role.own.clients[client]
         self._toggle(client, False)
         parts.order.remove(client)
+        parts.lender.forget(client)
         parts.demand.remove(client)
         self.prune(role)
 

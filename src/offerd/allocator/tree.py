@@ -131,6 +131,6 @@ class Roles:
     def remove(self, role: Role, parent: Role) -> None:
         del self.by_name[role.name], parent.children[role.name]
         self.reshaped.pop(role, None)
-        role.path, role.ruled, role.newcomer = (), (), None  # Frozen cycles are never collected.
+        role.path, role.ruled = (), ()  # Frozen cycles are never collected.
         if parent.parent and not parent.children:
             self.reshaped[parent] = None
