@@ -25,7 +25,7 @@ def test_each_change_is_allocated_without_time_passing(rig):
     assert second.offered == {"cpus": 3, "mem": 4000}
     second.decline()
     rig.end(task)
-    assert (agent.offered, agent.used) == (agent.total, Resources({}))
+    assert (agent.offered_by_role(), agent.used) == ({"*": agent.total}, Resources({}))
 
 
 def test_a_cluster_at_rest_does_no_work(rig):
@@ -331,7 +331,7 @@ def test_tenths_of_a_cpu_return_exactly(rig):
     for _ in range(10_000):
         [task] = scheduler.launch(tenth, refuse=FOREVER)
         rig.end(task)
-    assert agent.offered == agent.total
+    assert agent.offered_by_role() == {"*": agent.total}
     scheduler.launch(Resources({CPUS: to_thousandths(0.1 + 0.2)}))
     assert rig.allocator.totals().used == {"cpus": 300}
 
@@ -342,9 +342,9 @@ def test_scattered_ports_merge_back_into_one_range(rig):
     tasks = scheduler.launch(*(Resources({}, {PORTS: Ranges.of([(it, it)])}) for it in ports), refuse=FOREVER)
     edges = agent.free.members[PORTS].edges
     assert list(edges) == sorted(set(edges))
-    assert set(scheduler.framework.used.members[PORTS]) == set(ports)
+    assert set(scheduler.framework.used_by_role()["*"].members[PORTS]) == set(ports)
     rig.end(*tasks)
-    assert agent.offered.members[PORTS].spans() == [(31000, 32000)]
+    assert agent.offered_by_role()["*"].members[PORTS].spans() == [(31000, 32000)]
 
 
 def test_a_framework_is_withdrawn_in_steps(rig):

@@ -5,7 +5,7 @@ from collections import Counter
 from offerd.allocator.delegation import Delegation
 from offerd.allocator.demand import Demand, without
 from offerd.allocator.filters import refusers
-from offerd.allocator.lanes import CPUS_LANE, MEM_LANE, VITAL, Lanes, Packed
+from offerd.allocator.lanes import CPUS_LANE, MEM_LANE, VITAL, Lanes, Packed, is_firm
 from offerd.allocator.plan import Plan
 from offerd.allocator.precedence import Precedence
 from offerd.allocator.quota import Quotas
@@ -13,7 +13,6 @@ from offerd.allocator.records import Agent, Client, Grant
 from offerd.allocator.settings import Settings
 from offerd.allocator.terms import meets
 from offerd.allocator.tree import Role, Roles
-from offerd.model.kinds import Kind
 from offerd.model.resources import NOTHING, Resources
 
 FEW = 4  # So many clients are quicker to try one by one than to rule out together.
@@ -113,7 +112,7 @@ class Cutter:
         spare = {
             kind: amount - cut.scalars.get(kind, 0)
             for kind, amount in agent.free.scalars.items()
-            if _is_common(kind) and not kind.has_disk_info and kind.name not in own_revocable
+            if is_firm(kind) and not kind.has_disk_info and kind.name not in own_revocable
         }
         room = lanes.beyond(lanes.least(self.lendable(), quotas.room_to_borrow(client.role)), lanes.measure(cut)[1])
         return lanes.clip(Resources(spare), room).map_kinds(lambda kind: kind.as_revocable)
@@ -146,7 +145,7 @@ class Cutter:
     def _common(self, agent: Agent) -> tuple[Resources, int]:
         common, favoured, borrowers = agent.free, self._demand.borrowers if agent.plan else 0, self._demand.borrowers
         if not agent.plain:
-            common = common.filter(_is_common)
+            common = common.filter(is_firm)
             for kind in (*agent.free.kinds(), *agent.shared.scalars):
                 if kind.revocable:
                     favoured |= borrowers
@@ -157,7 +156,3 @@ class Cutter:
             common = self._lanes.clip(common, surplus)
             favoured |= self._quotas.owed.mask | borrowers
         return common, favoured
-
-
-def _is_common(kind: Kind) -> bool:
-    return not (kind.reserved or kind.revocable)

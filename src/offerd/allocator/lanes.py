@@ -6,7 +6,7 @@ just the lanes that did not go below zero.
 
 from typing import TypeAlias
 
-from offerd.model.kinds import plain_kind
+from offerd.model.kinds import Kind, plain_kind
 from offerd.model.resources import Quantities, Resources
 
 Packed: TypeAlias = int
@@ -16,6 +16,11 @@ LANE = (1 << WIDTH - 1) - 1
 CPUS_LANE, MEM_LANE = LANE, LANE << WIDTH
 VITAL: Packed = CPUS_LANE | MEM_LANE  # What every task needs.
 _PLENTY = 1 << WIDTH - 4
+
+
+def is_firm(kind: Kind) -> bool:
+    """`Lanes` spells this out, since a call would cost more than the rest of its loops."""
+    return not (kind.reserved or kind.revocable)
 
 
 class Lanes(dict[str, int]):
@@ -48,7 +53,7 @@ class Lanes(dict[str, int]):
         return Resources({plain_kind(name): amount for name, amount in self.unpack(packed).items()})
 
     def measure(self, resources: Resources) -> tuple[Packed, Packed]:
-        """All scalars but shared volumes, and the part of them that is *firm*: neither reserved nor revocable."""
+        """All scalars but shared volumes, and the part of them that is firm."""
         if (known := resources.measured) and known[0] is self:  # Tasks that ask for the same share their resources.
             return known[1]
         firm = other = 0

@@ -1,8 +1,9 @@
 """The books: what each agent has, what is free on it, and what each client and role holds."""
 
 from collections.abc import Iterable
+from itertools import filterfalse
 
-from offerd.allocator.lanes import Lanes, Packed
+from offerd.allocator.lanes import Lanes, Packed, is_firm
 from offerd.allocator.order import FairOrder
 from offerd.allocator.quota import Quotas
 from offerd.allocator.records import Agent, Client, Grant, Holding, Offer
@@ -23,7 +24,7 @@ class Ledger:
 
     def set_total(self, agent: Agent, total: Resources) -> list[Role]:
         """The caller sees to `free`. Returns the roles that lost a reservation, and so may be out of use."""
-        agent.plain = not any(map(_is_special, total.kinds()))
+        agent.plain = all(map(is_firm, total.kinds()))
         self._count_total(total, 1)
         unreserved = self._count_total(agent.total, -1)
         agent.total, agent.size = total, self._lanes.measure(total)[0]
@@ -135,7 +136,7 @@ class Ledger:
         self._shares.total += firm
         self._quotas.capacity += firm
         reserved_for = []
-        for kind in filter(_is_special, total.kinds()):
+        for kind in filterfalse(is_firm, total.kinds()):
             size = total.scalars[kind] * sign << self._lanes[kind.name] if kind in total.scalars else 0
             self._shares.total += size
             if kind.revocable:
@@ -148,10 +149,6 @@ class Ledger:
                 it.consumed += size
             self._quotas.changed(role, sign < 0)
         return reserved_for
-
-
-def _is_special(kind: Kind) -> bool:
-    return kind.reserved or kind.revocable
 
 
 def _is_revocable(kind: Kind) -> bool:

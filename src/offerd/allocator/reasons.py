@@ -13,7 +13,7 @@ from offerd.allocator.records import Agent, Client, Framework
 from offerd.allocator.request import Request
 from offerd.allocator.terms import count_members
 from offerd.model.constraints import selector_name
-from offerd.model.resources import Quantities
+from offerd.model.legacy_json import quantities_json
 from offerd.model.scalars import UNIT, format_scalar, to_float
 from offerd.wire import ids
 
@@ -58,7 +58,7 @@ class Reasons:
 
     def sum_up(self, verdicts: Mapping[str, list[Agent]], request: Request | None) -> Iterator[Reason]:
         if not self._parts.survey.agents:
-            yield reason("no_agents", "The cluster has no agents.")
+            yield _no_agents()
         # Quota also trims offers that are still large enough to be made.
         yield from self._quota(request, certain="quota" in verdicts)
         for code, agents in verdicts.items():
@@ -97,7 +97,7 @@ class Reasons:
             if (slots := survey.capacity(request, agent)) and placement.record(agent, slots).slots >= wanted:
                 return None
         if not survey.agents:
-            return reason("no_agents", "The cluster has no agents.")
+            return _no_agents()
         if barred and not matching:
             code, count = barred.most_common(1)[0]
             text = _PLAIN[code].format(agents=counted(count, "agent"), constraints=self._client.agent_filter)
@@ -114,12 +114,13 @@ class Reasons:
         parts, now = self._parts, self._parts.agenda.now
         message = f"It waits for {counted(request.missing, 'slot')} of {request.slot.resources}{_spread(request)}."
         wishes = {"together": request.together, "constraints": [it.text for it in request.constraints]}
-        yield reason("waiting", message, slots=request.missing, slot=_floats(request.slot.quantities), **wishes)
+        slot = quantities_json(request.slot.quantities)
+        yield reason("waiting", message, slots=request.missing, slot=slot, **wishes)
         if (plan := parts.planner.plans.get(self._client)) and plan.request is request:
             aside, agents, short = parts.lanes.unpack(plan.total_aside), len(plan.slots), len(plan.short)
             message = f"{format_quantities(aside)} is set aside for it on {counted(agents, 'agent')}"
             message += f", of which {short} must free more."
-            yield reason("gathering", message, agents=agents, short=short, resources=_floats(aside))
+            yield reason("gathering", message, agents=agents, short=short, resources=quantities_json(aside))
         elif (seconds := self._client.framework.nothing_aside_until - now) > 0:
             message = f"Nothing is set aside for it for {seconds:.0f} s more, after a timeout or a declined answer."
             yield reason("nothing_aside", message, until=self._epoch(now + seconds))
@@ -168,8 +169,8 @@ class Reasons:
         owed = {role.name: lanes.unpack(role.slack) for role in islice(owners, MAX_NAMED)}
         named = ", ".join(f"'{name}' ({format_quantities(amounts)})" for name, amounts in owed.items())
         message = f"{format_quantities(lanes.unpack(held))} is held back for the unmet guarantees of {named}."
-        guarantees = {name: _floats(amounts) for name, amounts in owed.items()}
-        return reason("guarantee", message, resources=_floats(lanes.unpack(held)), guarantees=guarantees)
+        guarantees = {name: quantities_json(amounts) for name, amounts in owed.items()}
+        return reason("guarantee", message, resources=quantities_json(lanes.unpack(held)), guarantees=guarantees)
 
     def _refused(self, agents: list[Agent], text: str) -> Reason:
         refusals, now = self._client.refusals, self._parts.agenda.now
@@ -181,7 +182,7 @@ class Reasons:
     def _set_aside(self, agents: list[Agent], text: str) -> Reason:
         requests = list({agent.plan.request: None for agent in agents if agent.plan})[:MAX_NAMED]
         named = ", ".join(f"request '{it.name or ''}' of framework '{it.client.framework.name}'" for it in requests)
-        gangs = [_named(request.client.framework) | {"request": request.name or ""} for request in requests]
+        gangs = [naming(request.client.framework) | {"request": request.name or ""} for request in requests]
         return reason("set_aside", f"What is free on {text} is set aside for {named}.", requests=gangs)
 
     def _held(self, agents: list[Agent], text: str) -> Reason:
@@ -194,8 +195,8 @@ class Reasons:
         for framework in sorted(times, key=lambda it: min(times[it]))[:MAX_NAMED]:
             since, held = min(times[framework]), self._parts.lanes.unpack(amounts[framework])
             seconds = self._parts.agenda.now - since
-            numbers = {"offers": len(times[framework]), "resources": _floats(held), "since": self._epoch(since)}
-            holders.append(_named(framework) | numbers)
+            numbers = {"offers": len(times[framework]), "resources": quantities_json(held), "since": self._epoch(since)}
+            holders.append(naming(framework) | numbers)
             sentences.append(
                 f"framework '{framework.name}' has held {format_quantities(held)} for up to {seconds:.0f} s"
             )
@@ -214,7 +215,7 @@ class Reasons:
             sibling = first.role is client.role
             field = without(field, first.mask if sibling else first.role.own.mask)
             share = shares.exact(first if sibling else first.role)
-            ahead.append({"role": first.role.name, "share": share} | (_named(first.framework) if sibling else {}))
+            ahead.append({"role": first.role.name, "share": share} | (naming(first.framework) if sibling else {}))
         if ahead:
             named = ", ".join(
                 f"framework '{it['framework_name']}'" if "framework_name" in it else f"role '{it['role']}'"
@@ -237,12 +238,12 @@ class Reasons:
         return self._parts.clock.time() + monotonic - self._parts.agenda.now
 
 
-def _named(framework: Framework) -> Reason:
+def naming(framework: Framework) -> Reason:
     return {"framework_id": ids.text(framework.id), "framework_name": framework.name}
 
 
-def _floats(quantities: Quantities) -> dict[str, float]:
-    return {name: to_float(amount) for name, amount in quantities.items()}
+def _no_agents() -> Reason:
+    return reason("no_agents", "The cluster has no agents.")
 
 
 def _wishes(request: Request) -> str:

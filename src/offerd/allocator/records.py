@@ -57,10 +57,6 @@ class Agent:
     def used(self) -> Resources:
         return Resources.sum(holding.resources for holding in self.holdings)
 
-    @property
-    def offered(self) -> Resources:
-        return Resources.sum(offer.resources for offer in self.offers)
-
     def loans(self) -> list["Grant"]:
         """Its offers and then its holdings with lent resources, youngest first."""
         grants: list[Grant] = [*reversed(self.offers), *reversed(self.holdings)]
@@ -92,19 +88,8 @@ class Framework:
     last_answered: int = 0  # An offer's serial.
     excused_until: float = -inf  # Until then, later offers than that one are not contested.
 
-    @property
-    def used(self) -> Resources:
-        return Resources.sum(client.tally.resources for client in self.clients.values())
-
-    @property
-    def offered(self) -> Resources:
-        return Resources.sum(offer.resources for offer in self.offers)
-
     def used_by_role(self) -> dict[str, Resources]:
         return {role: client.tally.resources for role, client in self.clients.items() if client.holdings}
-
-    def offered_by_role(self) -> dict[str, Resources]:
-        return by_role(self.offers)
 
 
 @dataclass(slots=True, eq=False, repr=False, kw_only=True)

@@ -29,13 +29,13 @@ class Quota:
 
 @dataclass(slots=True, eq=False, repr=False, kw_only=True)
 class Node:
-    """A place in fair order. All but the first four fields belong to `FairOrder`."""
+    """A place in fair order. `share`, `needs` and `entry` belong to `FairOrder`, and the usage to `Shares`."""
 
     serial: int
     weight: float = 1.0
     mask: int = 0  # The clients at or below it.
     held: Packed = 0  # In tasks and offers.
-    served: int = 0
+    served: int = 0  # The serial of its last offer, which breaks ties.
     share: float = 0.0
     needs: Packed = 0  # Counts of the clients with demand at or below it, by what they use.
     entry: Entry | None = None  # In its parent's queue, while it has demand.

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 
 from offerd.allocator.conduct import DECLINES_UNTIL_IDLE
 from offerd.allocator.filters import refusers
-from offerd.allocator.reasons import Reason, Reasons, counted, reason
+from offerd.allocator.reasons import Reason, Reasons, counted, naming, reason
 from offerd.allocator.records import Agent, Client, Framework
 from offerd.allocator.request import Request
 from offerd.allocator.terms import meets
 from offerd.model.errors import NotFoundError
 from offerd.model.resources import Resources
-from offerd.wire import ids
 
 if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
@@ -75,8 +74,7 @@ def _about_clients(parts: "Parts", clients: list[Client]) -> list[Reason]:
 
 
 def _labelled(client: Client, reasons: Iterator[Reason]) -> list[Reason]:
-    framework = client.framework
-    label = {"role": client.role.name, "framework_id": ids.text(framework.id), "framework_name": framework.name}
+    label = {"role": client.role.name} | naming(client.framework)
     return [it | label for it in reasons]
 
 

@@ -84,7 +84,7 @@ class Ranges(msgspec.Struct, frozen=True, gc=False):
         return "[" + ", ".join([f"{start}-{stop - 1}" for start, stop in self.pairs()]) + "]"
 
     def pairs(self) -> Iterator[tuple[int, int]]:
-        """Of edges."""
+        """Of edges: each span's first number, and the one after its last."""
         edges = iter(self.edges)
         return zip(edges, edges)  # noqa: B905  A keyword would double the cost of this call.
 

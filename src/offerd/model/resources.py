@@ -157,6 +157,7 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         return isinstance(other, Resources) and self.scalars == other.scalars and self.members == other.members
 
     def __ne__(self, other: object) -> bool:
+        """`Struct` has one of its own, which would compare by identity."""
         return not self == other
 
     def __hash__(self) -> int:
