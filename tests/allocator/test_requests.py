@@ -388,3 +388,29 @@ def test_a_request_that_is_sent_again_as_its_answer_is_rescinded_searches_anew(r
     rig.allocator.deactivate_agent(offer.agent)
     scheduler.request(request("cpus:4"))  # In the same turn.
     assert [it.agent for it in scheduler.offers] == [agent for agent in rig.agents if agent is not offer.agent]
+
+
+def test_an_idle_framework_deep_in_a_guarantee_has_its_turn_while_a_request_waits(rig):
+    agent = rig.agent("cpus:4")
+    rig.quota(eng=("cpus:2", ""))
+    web, batch = rig.subscribe("eng/web", suppressed=True), rig.subscribe("eng/batch", suppressed=True)
+    web.run(agent, "cpus:1"), batch.run(agent, "cpus:1")
+    idle = rig.subscribe("eng/lab/nightly", then=declining(1))
+    rig.advance(15)
+    assert "idle" in idle.why()
+    web.request(request("cpus:4")), batch.request(request("cpus:3"))
+    before = len(idle.events)
+    rig.advance(3)
+    assert len(idle.events) > before
+
+
+def test_a_suppressed_framework_deep_in_a_guarantee_keeps_its_offer_from_a_request_behind_it(rig):
+    agent = rig.agent("cpus:4")
+    rig.quota(eng=("cpus:2", ""))
+    web = rig.subscribe("eng/web", suppressed=True)
+    web.run(agent, "cpus:3")
+    holder = rig.subscribe("eng/lab/nightly")
+    holder.call("suppress")
+    web.request(request("cpus:1"))
+    rig.advance(60)
+    assert (holder.offered, holder.rescinds) == ({"cpus": 1}, [])

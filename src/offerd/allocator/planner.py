@@ -169,7 +169,9 @@ class Planner:
         if not (top.children and top.guarantee and winner.mask & top.mask):
             return False
         claimants = without(demand.offerable, demand.idle) | demand.asking
-        return delegation.left(client.role, claimants) == 0 and bool(delegation.left(winner.role, claimants))
+        # Either may be idle or suppressed, and has no part to be reckoned unless it counts as a claimant.
+        has_its_part = delegation.left(client.role, claimants | client.mask) == 0
+        return has_its_part and bool(delegation.left(winner.role, claimants | winner.mask))
 
     def _attempt(self, client: Client, likely: list[Agent]) -> None:
         if (request := self._waiting(client)) is None:
