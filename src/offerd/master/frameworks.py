@@ -193,5 +193,4 @@ def _dismantle(master: Master, framework: Framework) -> Iterator[None]:
         yield
     yield from master.allocator.withdraw_framework(framework.account)
     master.allocator.remove_framework(framework.account)
-    framework.account.owner = None
     master.watchers.framework_removed(framework)

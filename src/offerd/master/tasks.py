@@ -139,7 +139,6 @@ def add_executor(master: Master, executor: Executor) -> None:
 
 def remove_executor(master: Master, executor: Executor) -> None:
     master.allocator.release(executor.holding)
-    executor.holding.owner = None
     siblings = executor.agent.executors[executor.framework.id]
     del siblings[executor.spec.id], executor.framework.executors[executor]
     if not siblings:

@@ -23,7 +23,7 @@ Pieces: TypeAlias = Iterator[bytes]
 class Parts:
     """A message: its small fields already encoded, then each message field as `Parts`, or each list as its items."""
 
-    def __init__(self, head: bytes = b"", /, **fields: "Parts | Iterable[bytes]") -> None:
+    def __init__(self, head: bytes = b"", /, **fields: "Parts | Kept[Any] | Iterable[bytes]") -> None:
         self.head, self.fields = head, fields
 
 
@@ -40,14 +40,22 @@ class Kept(Generic[K]):
     def __init__(self, lists: list[list[K]], encode: Callable[[K], bytes]) -> None:
         self._lists, self._encode = lists, encode
 
-    def __iter__(self) -> Iterator[bytes]:
-        return map(self._encode, chain.from_iterable(self._lists))
+    def lengths(self) -> Iterator[int]:
+        return map(len, map(self._encode, chain.from_iterable(self._lists)))
+
+    def as_protobuf(self) -> Iterator[bytes]:
+        return map(self._encode, self._use_up())
 
     def as_json(self, render: Callable[[bytes], bytes]) -> Iterator[bytes]:
-        for item in chain.from_iterable(self._lists):
+        for item in self._use_up():
             if item.json is None:
                 item.json = render(self._encode(item))
             yield item.json
+
+    def _use_up(self) -> Iterator[K]:
+        """The last pass frees each list as it goes, since freeing them all at once would stall."""
+        self._lists.reverse()
+        return chain.from_iterable(self._lists.pop() for _ in range(len(self._lists)))
 
 
 def message_pieces(kind: Any, parts: Parts, encoding: Encoding, on_length: Callable[[int], object] = int) -> Pieces:
@@ -108,10 +116,10 @@ def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, t
             pieces += [head := field_head(number, inner_size)], *inner
             size += len(head) + inner_size
         elif isinstance(content, Kept):  # Going through it twice costs less than keeping what the first time finds.
-            for lengths in batches(map(len, content)):
+            for lengths in batches(content.lengths()):
                 size += fields_length(number, lengths)
                 yield b""
-            pieces.append(map(partial(fields, number), batches(content)))
+            pieces.append(map(partial(fields, number), batches(content.as_protobuf())))
         else:
             for batch in batches(content):
                 pieces.append([piece := fields(number, batch)])

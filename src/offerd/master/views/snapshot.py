@@ -4,12 +4,14 @@ Tasks and agents each keep an immutable listing, so taking a snapshot copies ref
 reader renders from a listing serves every later reader until that task or agent changes.
 """
 
-from collections.abc import Generator, Iterable, Iterator
+import gc
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from offerd.allocator import Offer
-from offerd.master.records import Agent, Executor, Framework, Listing
+from offerd.master.records import Agent, Executor, Framework, Listing, Task
 from offerd.master.state import Master
 from offerd.model.acls import Permits
 from offerd.model.resources import Resources
@@ -17,6 +19,7 @@ from offerd.wire.documents import batches
 from offerd.wire.proto import mesos_pb2 as pb
 
 AGENTS_PER_STEP = 64
+MANY_TASKS = 50_000
 
 _listing = attrgetter("listing")
 
@@ -71,7 +74,7 @@ class Snapshot:
     unreachable_agents: int
     frameworks: list[FrameworkListing]
     completed_frameworks: list[FrameworkListing]
-    filling: Iterator[None]  # The lists of tasks are whole once this has ended.
+    filling: Generator[None, None, None]  # The lists of tasks are whole once this has ended.
 
 
 def take_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
@@ -80,8 +83,9 @@ def take_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
 
 
 def finish_snapshot(master: Master, snapshot: Snapshot) -> Generator[bytes, None, Snapshot]:
-    for _ in snapshot.filling:
-        yield b""
+    with closing(snapshot.filling):  # If the reader leaves, the rest is not worth doing.
+        for _ in snapshot.filling:
+            yield b""
     return (yield from master.visible_part(snapshot))
 
 
@@ -93,6 +97,8 @@ def take_raw_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
         if len(stale) <= AGENTS_PER_STEP:
             break
         _refresh([stale.pop() for _ in range(AGENTS_PER_STEP)])
+        yield b""
+    if _collect_if_large(master):  # That leaves little for the collection in the last step, which is long enough.
         yield b""
     _refresh(stale)
     stale.clear()
@@ -108,21 +114,35 @@ def take_raw_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
     )
 
 
-def _list_work(master: Master, frameworks: dict[Framework, FrameworkListing]) -> Iterator[None]:
+def _list_work(master: Master, frameworks: dict[Framework, FrameworkListing]) -> Generator[None, None, None]:
     """Its first step notes which tasks there are. Looking into them all would take ten times as long, so it waits."""
-    lists = []
+    lists: list[tuple[list[Task], list[Listing]]] = []
+    live: dict[Framework, list[Task]] = {framework: [] for framework in frameworks}
+    _collect_if_large(
+        master
+    )  # A list is only looked through by its first collection, so these have theirs while empty.
     for framework, listing in frameworks.items():
         listing.executors += framework.executors
         listing.completed_tasks += framework.completed_tasks
-        lists.append(([*framework.tasks.values(), *framework.shadowed_tasks], listing.tasks))
+        live[framework] += framework.tasks.values()
+        live[framework] += framework.shadowed_tasks
+        lists.append((live.pop(framework), listing.tasks))
         lists.append((list(framework.unreachable_tasks.values()), listing.unreachable_tasks))
     earlier = master.earlier_listings[id(lists)] = {}
-    while lists:
-        tasks, listings = lists.pop()
-        for batch in batches(tasks):
-            listings += map(earlier.get, batch, map(_listing, batch))
-            yield
-    del master.earlier_listings[id(lists)]
+    try:
+        while lists:
+            tasks, listings = lists.pop()
+            for batch in batches(tasks):
+                listings += map(earlier.get, batch, map(_listing, batch))
+                yield
+    finally:
+        del master.earlier_listings[id(lists)]
+
+
+def _collect_if_large(master: Master) -> bool:
+    if is_large := sum(len(framework.tasks) for framework in master.frameworks.values()) > MANY_TASKS:
+        gc.collect(0)
+    return is_large
 
 
 def list_agent(agent: Agent) -> AgentListing:
