@@ -63,6 +63,10 @@ class Dealer:
             agent.hold_until = inf
         if not agent.free:
             return 1
+        if agent.rationed_until > self._agenda.now and agent.plan is None and self._demand.is_only_idle():
+            self._agenda.wake(agent, agent.rationed_until)
+            self._agenda.park(agent)
+            return 1
         self._takers = self._cutter.takers(agent)
         self._measured = 0
         if self._demand.own_minimum and (self._takers & self._demand.own_minimum).bit_count() <= FEW_MINIMUMS:

@@ -47,6 +47,9 @@ class Demand:
         del self.clients[client.index]
         heappush(self._spare_indexes, client.index)
 
+    def is_only_idle(self) -> bool:
+        return not self.asking and self.offerable & self.idle == self.offerable
+
     def capable(self, agent: Agent, mask: int) -> int:
         """Those that may be offered an agent with GPUs, or in another region, if this is one."""
         if agent.gpu:

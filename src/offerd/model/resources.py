@@ -52,6 +52,8 @@ class Resources(msgspec.Struct, eq=False, gc=False):
 
     @classmethod
     def sum(cls, parts: Iterable["Resources"]) -> "Resources":
+        if len(parts := list(parts)) <= 1:
+            return parts[0] if parts else NOTHING
         scalars: dict[Kind, int] = {}
         members: defaultdict[Kind, list[Any]] = defaultdict(list)
         for part in parts:
