@@ -30,6 +30,9 @@ DIFFERENT_FACTS = {
     r"only offerd .*(agent_removed|AGENT_REMOVED)": "It is also sent for an agent that is unreachable or gone.",
     r"mark_gone: .*(unreachable_tasks|completed_tasks)": "Mesos lists a gone agent's lost task as unreachable.",
     r"mark_gone: .*roles\[\]\.frameworks": "A framework that has not subscribed is in a role only while it uses it.",
+    r"later mark_gone: .*only Mesos .*frameworks\[\]\.reregistered_time": (
+        "When a framework returns after a failover, Mesos reads its clock twice, and shows this if it ticked between."
+    ),
     r"/registry .*\.(master|minimum_capabilities|machines|resources|\w+ = \{\})": "It holds what import needs.",
     r"charset=utf-8|HEAD /maintenance/status": "These are taken, where Mesos refuses them.",
     r"0\.0001.*\.quotas": "Quota is kept in thousandths.",
