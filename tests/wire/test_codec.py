@@ -140,3 +140,10 @@ def test_a_writer_writes_what_a_message_does(size):
     text = b"%" * size
     written = writer(views.Task, "name", "labels", "user")(text, b"", b"%b")
     assert written == views.Task(name=text or None, user=b"%b").SerializeToString()
+
+
+def test_memo_forgets_what_is_old_at_its_next_miss(monkeypatch):
+    monkeypatch.setattr("offerd.wire.memo.LIFE_SECONDS", -1)
+    memo = Memo(bytes.upper)
+    assert (memo[b"a"], memo[b"b"]) == (b"A", b"B")
+    assert memo == {b"b": b"B"}

@@ -1,7 +1,5 @@
 """The allocator's decisions, carried out: offers sent and rescinded, and borrowed resources taken back."""
 
-from functools import lru_cache
-
 from offerd import allocator
 from offerd.master import events
 from offerd.master.preemption import preempt
@@ -10,10 +8,9 @@ from offerd.master.state import Master
 from offerd.model.resource_encoding import Format, encode_resources
 from offerd.model.services import address_of
 from offerd.wire import ids
+from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
-
-CACHED_ROLES = 1 << 14
 
 
 class OfferDesk:
@@ -64,7 +61,7 @@ def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> byte
         framework_id=offer.framework.id,
         resources=encode_resources(offer.resources, role, form),
         executor_ids=agent.executors.get(offer.framework.id),
-        allocation_info=None if role is None else _allocation_info(role),
+        allocation_info=None if role is None else _allocation_infos[role],
         request_name=offer.request_name,
     )
     return message.SerializeToString() + agent.offer_part
@@ -94,6 +91,4 @@ def _offer_part(master: Master, agent: Agent) -> bytes:
     ).SerializePartialToString()
 
 
-@lru_cache(CACHED_ROLES)
-def _allocation_info(role: str) -> bytes:
-    return pb.Resource.AllocationInfo(role=role).SerializeToString()
+_allocation_infos: Memo[str, bytes] = Memo(lambda role: pb.Resource.AllocationInfo(role=role).SerializeToString())

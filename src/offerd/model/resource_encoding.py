@@ -14,7 +14,7 @@ from offerd.wire.framing import field, varint
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 
-CACHED_PARTS = 1 << 12
+CACHED_TEMPLATES = 1 << 12
 
 _RANGES = pb.Resource.RANGES_FIELD_NUMBER
 _BEGIN, _END = (it.SerializePartialToString()[:-1] for it in (pb.Value.Range(begin=0), pb.Value.Range(end=0)))
@@ -35,7 +35,7 @@ def encode_resources(resources: Resources, role: str | None = None, form: Format
     """One encoded `Resource` for each kind, or each copy of a volume, allocated to `role` if that is given."""
     if resources.encoded is None or resources.encoded[0] is not form:  # What is declined is offered again as it is.
         resources.encoded = form, _encode_unallocated(resources, form)
-    allocation = _encode_allocation(role)
+    allocation = b"" if role is None else _allocations[role]
     return [entry + allocation for entry in resources.encoded[1]]
 
 
@@ -44,7 +44,7 @@ def to_messages(resources: Resources, role: str | None = None, form: Format = Fo
 
 
 def encode_entry(kind: Kind, amount: Amount, role: str | None = None, form: Format = Format.STACK) -> bytes:
-    return _encode_amount(kind, amount, form) + _encode_allocation(role)
+    return _encode_amount(kind, amount, form) + (b"" if role is None else _allocations[role])
 
 
 def _encode_unallocated(resources: Resources, form: Format) -> list[bytes]:
@@ -75,14 +75,14 @@ def _encode_span(edges: tuple[int, int]) -> bytes:
 _spans = Memo(_encode_span, budget=2 << 20)
 
 
-@lru_cache(CACHED_PARTS)
-def _encode_allocation(role: str | None) -> bytes:
-    if role is None:
-        return b""
+def _encode_allocation(role: str) -> bytes:
     return pb.Resource(allocation_info=pb.Resource.AllocationInfo(role=role)).SerializePartialToString()
 
 
-@lru_cache(CACHED_PARTS)
+_allocations = Memo(_encode_allocation)
+
+
+@lru_cache(CACHED_TEMPLATES)
 def _encode_template(template: bytes, form: Format) -> bytes:
     """With flat reservations. Keyed by bytes and not by kind, since equal kinds may be spelled differently."""
     resource = pb.Resource.FromString(template)

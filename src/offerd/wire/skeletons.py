@@ -4,6 +4,7 @@ The updates of one job have the same fields with the same lengths, and differ on
 message's *holes*, and the rest is its *skeleton*. One masked comparison tells whether another message has the same.
 """
 
+import time
 from collections.abc import Collection
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -11,6 +12,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 
 from offerd.wire.framing import read_varint
 from offerd.wire.json_in import is_map
+from offerd.wire.memo import LIFE_SECONDS
 
 T = TypeVar("T")
 
@@ -31,11 +33,11 @@ class Hole(NamedTuple):
 
 
 class Skeletons(Generic[T]):
-    """A bounded map from skeletons."""
+    """A map from skeletons. Like a `Memo`, it starts afresh when it is full or old."""
 
     def __init__(self) -> None:
         self._by_length: dict[int, list[tuple[int, int, T]]] = {}
-        self._misses = self._added = 0
+        self._misses, self._added, self._old_at = 0, 0, 0.0
 
     def find(self, data: bytes) -> T | None:
         if known := self._by_length.get(len(data)):
@@ -51,9 +53,10 @@ class Skeletons(Generic[T]):
         return self._misses % MISSES_PER_SKELETON == 0
 
     def add(self, survey: "Survey", value: T) -> None:
-        self._added += 1
-        if self._added % MAX_SKELETONS == 0:
+        if (now := time.monotonic()) > self._old_at or self._added == MAX_SKELETONS:
             self._by_length.clear()
+            self._added, self._old_at = 0, now + LIFE_SECONDS
+        self._added += 1
         mask, known = int.from_bytes(survey.mask), self._by_length.setdefault(len(survey.data), [])
         known[:] = (mask, int.from_bytes(survey.data) & mask, value), *known[: SKELETONS_PER_LENGTH - 1]
 
