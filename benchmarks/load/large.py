@@ -103,6 +103,7 @@ async def populate(cluster: Cluster, agents: int, users: list[str]) -> list[Owne
     for owner in owners:
         await owner.subscribe(cluster.port, known_as=infos[owner]["id"]["value"])
     await cluster.add_frameworks(1, ["heir"], kind=Heir)
+    await cluster.settle()  # Or telling the agents of those frameworks would count as part of what is measured next.
     return owners
 
 

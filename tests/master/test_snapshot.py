@@ -55,8 +55,9 @@ def test_what_changes_while_it_fills_does_not_show(master):
     assert states(take_snapshot(master)) == [pb.TASK_FINISHED] * len(TASK_IDS)
 
 
-def test_a_reader_that_leaves_costs_nothing_later(master):
-    next(take_snapshot(master))
+@pytest.mark.parametrize("leaves", [True, False], ids=["leaves", "stalls"])
+def test_a_reader_that_does_not_finish_costs_nothing_later(master, leaves):
+    next(reader := take_snapshot(master))
     assert master.earlier_listings
-    master.clock.settle()
+    (reader.close if leaves else master.clock.settle)()
     assert not master.earlier_listings

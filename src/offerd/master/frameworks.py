@@ -21,6 +21,8 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 
+_UPDATE_FRAMEWORK = internal.UpdateFrameworkMessage.DESCRIPTOR.full_name
+
 log = structlog.get_logger()
 
 
@@ -121,10 +123,7 @@ def remove_framework(master: Master, framework: Framework) -> None:
 
 
 def tell_agent_of(master: Master, agent: Agent, framework: Framework) -> None:
-    message = internal.UpdateFrameworkMessage(
-        framework_id=framework.info.id, framework_info=framework.info, pid=framework.pid
-    )
-    master.tell(agent.pid, message)
+    master.mailer.send(agent.pid, _UPDATE_FRAMEWORK, framework.introduction)
 
 
 def shut_down_on(master: Master, agent: Agent, framework_id: pb.FrameworkID) -> None:

@@ -20,6 +20,7 @@ from offerd.model.services import EventStream, Timer
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.allocator_pb2 import InverseOfferStatus
+from offerd.wire.proto.internal_pb2 import UpdateFrameworkMessage
 
 if TYPE_CHECKING:
     from offerd.master.validation.executors import ExecutorSpec
@@ -52,6 +53,7 @@ class Framework:
     completed_tasks: deque[Listing]
     info: pb.FrameworkInfo = field(init=False)
     encoded_info: bytes = b""
+    introduction: bytes = b""  # The UpdateFrameworkMessage for its agents.
     capabilities: frozenset[int] = frozenset()
     roles: tuple[str, ...] = ()
     resource_format: Format = Format.FLAT
@@ -85,7 +87,10 @@ class Framework:
     offer_counts: defaultdict[str, int] = field(default_factory=tally)
 
     def describe(self, info: pb.FrameworkInfo) -> None:
+        """Call it after a change of `pid` too."""
         self.encoded_info = info.SerializeToString()
+        introduction = UpdateFrameworkMessage(framework_id=info.id, framework_info=info, pid=self.pid)
+        self.introduction = introduction.SerializeToString()
         self.info = pb.FrameworkInfo.FromString(self.encoded_info)  # A part of a call would keep all the call alive.
         self.capabilities = capabilities_of(info)
         self.roles = roles_of(info)

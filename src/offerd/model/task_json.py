@@ -69,13 +69,18 @@ def _status(status: views.ShownTask.Status) -> _Status:
 def _render_shared(encoded: bytes) -> bytes:
     """The end of the JSON object, from a comma on."""
     task = views.Task.FromString(encoded)
-    resources, role = _resources_and_roles[tuple(task.resources[:])]
+    resources = _resources_members[tuple(task.resources[:])]
+    task.ClearField("resources")
+    return _job_members[task.SerializeToString()] + resources
+
+
+def _render_job(encoded: bytes) -> bytes:
+    """A port makes a task's resources new, and the rest is still that of its job."""
+    task = views.Task.FromString(encoded)
     listed: Json = {
         "framework_id": ids.text(task.framework_id),
         "executor_id": ids.text(task.executor_id) if task.executor_id else "",
         "state": TASK_STATE_NAMES[task.state],
-        "resources": resources,
-        "role": role,
     }
     if task.limits:
         limits = map(renderer(_LIMIT).members, task.limits[:])
@@ -85,15 +90,17 @@ def _render_shared(encoded: bytes) -> bytes:
     for field in _DETAILS:
         if detail := getattr(task, field.name):
             listed[field.name] = renderer(field.message_type).fragments[detail]
-    return b"," + _encode(listed)[1:]
+    return b",%b," % _encode(listed)[1:-1]
 
 
-def _render_resources(encoded: tuple[bytes, ...]) -> tuple[msgspec.Raw, str]:
+def _render_resources(encoded: tuple[bytes, ...]) -> bytes:
     entries = list(map(decode_entry, encoded))
-    return msgspec.Raw(_encode(resources_json(from_entries(entries)))), (entries and entries[0].allocated_to) or ""
+    role = (entries and entries[0].allocated_to) or ""
+    return _encode({"resources": resources_json(from_entries(entries)), "role": role})[1:]
 
 
-_resources_and_roles = Memo(_render_resources, budget=2 << 20, size=total_length)
+_job_members = Memo(_render_job)
+_resources_members = Memo(_render_resources, budget=2 << 20, size=total_length)
 _shared_members = Memo(_render_shared, budget=2 << 20)
 _SHARED_FIELDS = {field.number for field in pb.Task.DESCRIPTOR.fields if field.name not in _OWN_FIELDS}
 

@@ -64,7 +64,7 @@ class Skeletons(Generic[T]):
 class Survey:
     """A valid message's holes, and the mask of the bits that another must share with it.
 
-    The top-level fields in `apart` are listed by themselves, each as one hole with its tag.
+    The top-level fields in `apart` are listed by themselves, each run of them as one hole with its tags.
     """
 
     def __init__(self, descriptor: Any, data: bytes, apart: Collection[int] = ()) -> None:
@@ -94,7 +94,8 @@ class Survey:
             spans.append((tag >> 3, start, at))
             if tag >> 3 in apart:
                 self._uncover(tag, start, at)
-                self.apart.append(Hole(TEXT, head, at))
+                follows = self.apart and self.apart[-1].stop == head
+                self.apart.append(Hole(TEXT, self.apart.pop().start if follows else head, at))
             elif declared and at > start:
                 content = self._enter(declared, tag, start, at)
             outline.append((tag, self.data[head:at] if content is None else content))

@@ -21,7 +21,8 @@ MAX_MESSAGE_BYTES = 4096
 
 _FIRST_TOKEN = 1_999_000_000
 _TOKEN = re.compile(rb"1999([0-9]{6})(?:\.0|AA)?")
-_NEEDS_NO_ESCAPE = bytes(range(0x20, 0x7F)).translate(None, b'"\\')
+_SPOIL_ESCAPES = bytes(it if 0x20 <= it < 0x7F and it not in b'"\\' else ord("?") for it in range(256))
+_START_OF_NULL = ord("n")
 _TOKEN_FIELDS: dict[int, Callable[[int, int], bytes]] = {
     TEXT: lambda tag, token: field(tag >> 3, b"%d" % token),
     DOUBLE: lambda tag, token: varint(tag) + pack("<d", token),
@@ -91,10 +92,10 @@ def _filler(
 
     def fill(data: bytes) -> bytes | None:
         values = list(texts(data)) if texts else []
-        if b"".join(values).translate(None, _NEEDS_NO_ESCAPE):
+        if (text := b"".join(values)).translate(_SPOIL_ESCAPES) != text:
             return None
         if doubles:
-            if b"null" in (numbers := _encode(doubles(data))):
+            if _START_OF_NULL in (numbers := _encode(doubles(data))):
                 return None
             values += numbers[1:-1].split(b",")
         if integers:
