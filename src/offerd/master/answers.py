@@ -53,7 +53,7 @@ def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accep
 
 def _take_offer(master: Master, framework: Framework, offer_id: bytes) -> Offer | None:
     offer = master.offers.get(offer_id)
-    if offer is None or offer.framework is not framework.account:
+    if offer is None or offer.client.framework is not framework.account:
         return None
     forget_offer(master, offer)
     return offer

@@ -8,9 +8,12 @@ from offerd.master.state import Master
 from offerd.model.resource_encoding import Format, encode_resources
 from offerd.model.services import address_of
 from offerd.wire import ids
+from offerd.wire.framing import field, fields, writer
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto import views_pb2 as views
+
+_RESOURCES = pb.Offer.RESOURCES_FIELD_NUMBER
+_own_part = writer(pb.Offer, "id", "framework_id", "allocation_info")
 
 
 class OfferDesk:
@@ -27,8 +30,8 @@ class OfferDesk:
         encoded, now = [], master.clock.monotonic()
         for offer in offers:
             agent: Agent = offer.agent.owner
-            if (due_at := max(offer.agent.freed_at, framework.asked_at)) > agent.offered_at:
-                master.offer_latency.observe(now - due_at)
+            if offer.agent.freed_at > agent.offered_at or framework.asked_at > agent.offered_at:
+                master.offer_latency.observe(now - max(offer.agent.freed_at, framework.asked_at))
             agent.offered_at = now
             agent.offer_part = agent.offer_part or _offer_part(master, agent)
             offer.owner = ids.encode(f"{self._id_prefix}{offer.serial}")
@@ -56,15 +59,14 @@ def forget_offer(master: Master, offer: allocator.Offer) -> None:
 
 def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> bytes:
     agent: Agent = offer.agent.owner  # A removed agent keeps this link, since a snapshot may hold its offers.
-    message = views.Offer(
-        id=offer.owner,
-        framework_id=offer.framework.id,
-        resources=encode_resources(offer.resources, role, form),
-        executor_ids=agent.executors.get(offer.framework.id),
-        allocation_info=None if role is None else _allocation_infos[role],
-        request_name=offer.request_name,
-    )
-    return message.SerializeToString() + agent.offer_part
+    framework_id, allocation = offer.client.framework.id, b"" if role is None else _allocation_infos[role]
+    encoded = _own_part(offer.owner, framework_id, allocation)
+    encoded += fields(_RESOURCES, encode_resources(offer.resources, role, form))
+    if framework_id in agent.executors:
+        encoded += fields(pb.Offer.EXECUTOR_IDS_FIELD_NUMBER, list(agent.executors[framework_id]))
+    if offer.request is not None and offer.request_name is not None:
+        encoded += field(pb.Offer.REQUEST_NAME_FIELD_NUMBER, offer.request_name.encode())
+    return encoded + agent.offer_part
 
 
 def agent_url(master: Master, agent: Agent) -> pb.URL:

@@ -487,36 +487,12 @@ class Offer(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    ID_FIELD_NUMBER: _builtins.int
-    FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
-    AGENT_ID_FIELD_NUMBER: _builtins.int
-    RESOURCES_FIELD_NUMBER: _builtins.int
-    EXECUTOR_IDS_FIELD_NUMBER: _builtins.int
-    ALLOCATION_INFO_FIELD_NUMBER: _builtins.int
-    REQUEST_NAME_FIELD_NUMBER: _builtins.int
-    id: _builtins.bytes
-    framework_id: _builtins.bytes
-    agent_id: _builtins.bytes
-    allocation_info: _builtins.bytes
-    request_name: _builtins.str
-    @_builtins.property
-    def resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
-    @_builtins.property
-    def executor_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
-        *,
-        id: _builtins.bytes | None = ...,
-        framework_id: _builtins.bytes | None = ...,
-        agent_id: _builtins.bytes | None = ...,
-        resources: _abc.Iterable[_builtins.bytes] | None = ...,
-        executor_ids: _abc.Iterable[_builtins.bytes] | None = ...,
-        allocation_info: _builtins.bytes | None = ...,
-        request_name: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "framework_id", b"framework_id", "id", b"id", "request_name", b"request_name"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "allocation_info", b"allocation_info", "executor_ids", b"executor_ids", "framework_id", b"framework_id", "id", b"id", "request_name", b"request_name", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
