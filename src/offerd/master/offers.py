@@ -64,8 +64,8 @@ def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> byte
     encoded += fields(_RESOURCES, encode_resources(offer.resources, role, form))
     if framework_id in agent.executors:
         encoded += fields(pb.Offer.EXECUTOR_IDS_FIELD_NUMBER, list(agent.executors[framework_id]))
-    if offer.request is not None and offer.request_name is not None:
-        encoded += field(pb.Offer.REQUEST_NAME_FIELD_NUMBER, offer.request_name.encode())
+    if (request_name := offer.request_name) is not None:
+        encoded += field(pb.Offer.REQUEST_NAME_FIELD_NUMBER, request_name.encode())
     return encoded + agent.offer_part
 
 

@@ -29,8 +29,8 @@ def pledge(master: Master, agent: Agent) -> None:
 
 def pledges_of(master: Master, agent: Agent) -> list[pb.Operation]:
     """In the order in which they were sent."""
-    stored = master.registry.operations
-    return stored[agent.id].operations[:] if agent.id in stored else []
+    stored = master.registry.operations.get(agent.id)
+    return stored.operations[:] if stored else []
 
 
 def is_pledged(master: Master, agent: Agent, uuid: pb.UUID) -> bool:

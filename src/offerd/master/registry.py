@@ -1,7 +1,7 @@
 """What the master stores. Everything else it learns again from the agents and frameworks that return."""
 
 from collections.abc import Iterator, Mapping
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, overload
 
 from google.protobuf.message import Message
 
@@ -12,6 +12,7 @@ from offerd.wire.proto.maintenance_pb2 import Schedule
 from offerd.wire.proto.quota_pb2 import QuotaConfig
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 SCHEDULE = b"schedule"
 
@@ -25,6 +26,14 @@ class Table(Mapping[bytes, M], Generic[M]):
 
     def __getitem__(self, key: bytes) -> M:
         return self._kind.FromString(self.encoded[key])
+
+    @overload
+    def get(self, key: bytes, /) -> M | None: ...
+    @overload
+    def get(self, key: bytes, /, default: M | T) -> M | T: ...
+    def get(self, key: bytes, /, default: object = None) -> object:
+        """Most agents are in no table but one, and the inherited method raises and catches for each miss."""
+        return self[key] if key in self.encoded else default
 
     def __contains__(self, key: object) -> bool:
         return key in self.encoded

@@ -62,9 +62,8 @@ def record_status(
     if status.HasField("data"):  # It may be large.
         status.ClearField("data")
         told = status.SerializeToString()
-    if master.earlier_listings:
-        for earlier in master.earlier_listings.values():
-            earlier.setdefault(task, task.listing)
+    for earlier in master.earlier_listings.values():
+        earlier.setdefault(task, task.listing)
     task.listing = Listing(b"".join((encoded, _STATES[task.state], field(_STATUSES, told), update)), task.listing.user)
 
 

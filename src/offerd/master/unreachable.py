@@ -24,9 +24,8 @@ def complete_unreachable(master: Master, task: Task) -> None:
 
 def forget_unreachable(master: Master, agent_id: bytes) -> None:
     """The agent is back, with its own word on what it runs, or is itself forgotten."""
-    if agent_id in master.unreachable_tasks:
-        for task in list(master.unreachable_tasks[agent_id]):
-            _forget(master, task)
+    for task in list(master.unreachable_tasks.get(agent_id, ())):
+        _forget(master, task)
 
 
 def _forget(master: Master, task: Task) -> None:

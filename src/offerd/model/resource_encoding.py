@@ -35,7 +35,7 @@ def encode_resources(resources: Resources, role: str | None = None, form: Format
     """One encoded `Resource` for each kind, or each copy of a volume, allocated to `role` if that is given."""
     if resources.encoded is None or resources.encoded[0] is not form:  # What is declined is offered again as it is.
         resources.encoded = form, _encode_unallocated(resources, form)
-    allocation = b"" if role is None else _allocations[role]
+    allocation = _allocations[role]
     return [entry + allocation for entry in resources.encoded[1]]
 
 
@@ -44,7 +44,7 @@ def to_messages(resources: Resources, role: str | None = None, form: Format = Fo
 
 
 def encode_entry(kind: Kind, amount: Amount, role: str | None = None, form: Format = Format.STACK) -> bytes:
-    return _encode_amount(kind, amount, form) + (b"" if role is None else _allocations[role])
+    return _encode_amount(kind, amount, form) + _allocations[role]
 
 
 def _encode_unallocated(resources: Resources, form: Format) -> list[bytes]:
@@ -75,11 +75,13 @@ def _encode_span(edges: tuple[int, int]) -> bytes:
 _spans = Memo(_encode_span, budget=2 << 20)
 
 
-def _encode_allocation(role: str) -> bytes:
+def _encode_allocation(role: str | None) -> bytes:
+    if role is None:
+        return b""
     return pb.Resource(allocation_info=pb.Resource.AllocationInfo(role=role)).SerializePartialToString()
 
 
-_allocations = Memo(_encode_allocation)
+_allocations = Memo(_encode_allocation, size=lambda role: len(role or ""))
 
 
 @lru_cache(CACHED_TEMPLATES)

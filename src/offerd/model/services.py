@@ -66,4 +66,4 @@ def address_of(pid: str) -> str:
 
 
 def host_of(pid: str) -> str:
-    return pid.rpartition("@")[2].rpartition(":")[0]
+    return address_of(pid).rpartition(":")[0]

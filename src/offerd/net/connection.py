@@ -148,23 +148,22 @@ class Connection(asyncio.Protocol):
     def _read_headers(self) -> None:
         headers = self._headers = dict(zip(map(bytes.lower, self._fields), self._fields.values()))  # noqa: B905
         self._is_message, self._discards_answers = is_message(headers), is_libprocess_itself(headers)
-        # A secret must not be compared in a way that takes longer the more of it is right.
-        self._usual_fields = None if b"authorization" in headers else self._fields.copy()
         if self._stream:
             raise HttpError(400, "No request may follow a streamed one")
         if self._head_bytes > MAX_HEAD_BYTES and _size(self._target, headers) > MAX_HEAD_BYTES:
             raise _long_head()
+        is_large, expects = len(length := headers.get(b"content-length", b"")) > 6, b"expect" in headers
         if headers.get(b"content-type") == _STREAMED:
-            self._stream, self._usual_fields = asyncio.StreamReader(), None
+            self._stream = asyncio.StreamReader()
             self._stream.set_transport(self._transport)  # It stops reading while the handler is behind.
-        elif len(length := headers.get(b"content-length", b"")) > 6:
-            self._usual_fields = None
+        elif is_large:
             self._check_size(int(length))
-        if b"expect" in headers:
-            self._usual_fields = None
-            if not self._waiting and not self._sending:
-                self._output.append(b"HTTP/1.1 100 Continue\r\n\r\n")
-                self._flush()
+        if expects and not self._waiting and not self._sending:
+            self._output.append(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._flush()
+        # The first three must be acted on each time. Comparing a secret would take longer the more of it is right.
+        is_unusual = self._stream or is_large or expects or b"authorization" in headers
+        self._usual_fields = None if is_unusual else self._fields.copy()
         if self._stream:
             self._enqueue()
 

@@ -22,7 +22,7 @@ MAX_LISTED = 50_000
 MAX_DEPTH = 100  # It is protobuf's.
 MAX_SKELETON_BYTES = 700  # Updates, acknowledgements and declines are smaller. What is larger is seldom alike.
 
-_valid_skeletons: defaultdict[type[Message], Skeletons[bool]] = defaultdict(Skeletons)
+_valid_skeletons: defaultdict[type[Message], Skeletons[bool]] = defaultdict(lambda: Skeletons(MAX_SKELETON_BYTES))
 
 
 class Encoding(Enum):
@@ -76,7 +76,7 @@ def check(kind: type[Message], data: bytes) -> bytes:
     message = _parse(kind, data)
     message.DiscardUnknownFields()
     checked = _serialize(message)
-    if len(data) <= MAX_SKELETON_BYTES and checked == data and valid.wants_another():
+    if checked == data and valid.wants(data):
         valid.add(Survey(kind.DESCRIPTOR, data), True)
     return checked
 

@@ -49,7 +49,7 @@ def field(number: int, payload: bytes) -> bytes:
 
 
 def writer(kind: Any, *names: str) -> Callable[..., bytes]:
-    """Takes the bytes of these fields, and leaves out the empty ones. It is thrice as quick as making a message."""
+    """Takes the bytes of these fields, and leaves out the empty ones. It spares making a message."""
     numbers = [kind.DESCRIPTOR.fields_by_name[name].number for name in names]
 
     def template(lengths: tuple[int, ...]) -> bytes:

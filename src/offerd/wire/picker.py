@@ -8,8 +8,6 @@ from typing import Any
 from offerd.wire import codec
 from offerd.wire.skeletons import Skeletons, Survey
 
-MAX_MESSAGE_BYTES = 4096
-
 Values = tuple[Any, ...]
 
 
@@ -27,7 +25,7 @@ class Picker:
             return data, cut(data)
         message = self._view.FromString(checked := codec.check(self._kind, data))
         values = tuple([it if type(it) in (bytes, int) else tuple(it[:]) for it in self._read(message)])
-        if len(data) <= MAX_MESSAGE_BYTES and checked == data and self._cutters.wants_another():
+        if checked == data and self._cutters.wants(data):
             survey = Survey(self._kind.DESCRIPTOR, data)
             self._cutters.add(survey, self._cutter(survey, values))
         return checked, values

@@ -16,6 +16,7 @@ from offerd.wire.memo import LIFE_SECONDS
 
 T = TypeVar("T")
 
+MAX_MESSAGE_BYTES = 4096
 MAX_SKELETONS = 512
 SKELETONS_PER_LENGTH = 8
 MISSES_PER_SKELETON = 32  # Adding one costs as much as several misses do.
@@ -35,7 +36,8 @@ class Hole(NamedTuple):
 class Skeletons(Generic[T]):
     """A map from skeletons. Like a `Memo`, it starts afresh when it is full or old."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
+        self._max_bytes = max_bytes
         self._by_length: dict[int, list[tuple[int, int, T]]] = {}
         self._misses, self._added, self._old_at = 0, 0, 0.0
 
@@ -47,8 +49,10 @@ class Skeletons(Generic[T]):
                     return value
         return None
 
-    def wants_another(self) -> bool:
+    def wants(self, data: bytes) -> bool:
         """Ask after each miss."""
+        if len(data) > self._max_bytes:
+            return False
         self._misses += 1
         return self._misses % MISSES_PER_SKELETON == 0
 

@@ -17,8 +17,6 @@ from offerd.wire.framing import field, read_varint, varint
 from offerd.wire.memo import Memo
 from offerd.wire.skeletons import BLOB, DOUBLE, INTEGER, TEXT, Hole, Outline, Skeletons, Survey
 
-MAX_MESSAGE_BYTES = 4096
-
 _FIRST_TOKEN = 1_999_000_000
 _TOKEN = re.compile(rb"1999([0-9]{6})(?:\.0|AA)?")
 _SPOIL_ESCAPES = bytes(it if 0x20 <= it < 0x7F and it not in b'"\\' else ord("?") for it in range(256))
@@ -54,7 +52,7 @@ class Stencils:
         if fill := self._fillers.find(data):
             return fill(data) or self._render(data)
         rendered = self._render(data)
-        if len(data) <= MAX_MESSAGE_BYTES and self._fillers.wants_another():
+        if self._fillers.wants(data):
             self._cut(Survey(self._descriptor, data, self._apart), rendered)
         return rendered
 

@@ -8,7 +8,7 @@ from offerd.daemons.agent.senders import OF_EXECUTORS
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
 from offerd.net.callers import Peer, is_own_address
-from offerd.net.http import Request, is_message
+from offerd.net.http import Request
 from offerd.net.libprocess import Post
 from offerd.net.tls import Tls
 
@@ -46,6 +46,6 @@ def master_check(post: Post, agent: Agent) -> Callable[[Peer], None]:
 
 
 def _is_of_executor(request: Request) -> bool:
-    if is_message(request.headers):
+    if request.is_message:
         return request.path.endswith(_EXECUTOR_MESSAGES)
     return request.path.removeprefix("/slave(1)") == "/api/v1/executor"

@@ -118,9 +118,8 @@ def _list_work(master: Master, frameworks: dict[Framework, FrameworkListing]) ->
     """Its first step notes which tasks there are. Looking into them all would take ten times as long, so it waits."""
     lists: list[tuple[list[Task], list[Listing]]] = []
     live: dict[Framework, list[Task]] = {framework: [] for framework in frameworks}
-    _collect_if_large(
-        master
-    )  # A list is only looked through by its first collection, so these have theirs while empty.
+    # A list is only looked through by its first collection, so these have theirs while empty.
+    _collect_if_large(master)
     for framework, listing in frameworks.items():
         listing.executors += framework.executors
         listing.completed_tasks += framework.completed_tasks
