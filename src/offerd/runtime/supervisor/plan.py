@@ -42,5 +42,6 @@ class Plan(NamedTuple):
     prelude_environment: dict[str, str] | None = None
     scratch: str = ""
     is_queued: bool = False  # The prelude is a large process, so only so many run at once.
+    tenant: tuple[str, str] = ("", "")  # The role and the framework, by which queued preludes take turns.
     notes: object = None  # Kept for the next agent.
     refusal: str = ""  # Why it cannot start, if the agent knows that already.
