@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from harness.waiting import eventually
-from offerd.daemons.logs import MAX_REFUSALS_PER_SECOND, MAX_VALUE_LENGTH
+from offerd.daemons.logs import MAX_VALUE_LENGTH, MAX_WARNINGS_PER_SECOND
 
 from .conftest import ADMIN, ODD_NAME
 
@@ -52,4 +52,4 @@ def test_text_stays_text_and_is_bounded(form):
     assert max(map(len, lines)) < 3 * MAX_VALUE_LENGTH
     refusals = sum("refused a stranger" in line for line in lines)
     assert len(lines) - refusals == 4
-    assert MAX_REFUSALS_PER_SECOND <= refusals < 1000
+    assert MAX_WARNINGS_PER_SECOND <= refusals < 1000

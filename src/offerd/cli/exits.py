@@ -1,5 +1,6 @@
 """Exit codes, and what a command says when it fails."""
 
+import os
 import sys
 from enum import IntEnum
 
@@ -51,6 +52,15 @@ _NO_MASTER = " Name yours with --master or OFFERD_MASTER, or start one with 'off
 
 def fail(command: str, error: errors.OfferdError) -> int:
     """Say what went wrong, and return the exit code."""
+    try:
+        _explain(command, error)
+    except OSError:  # The exit code must still be right, and Python's flush at the exit would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), Exit.FAILURE)
+    return code if code is Exit.USAGE else _FIXED_CODES.get(command, code)
+
+
+def _explain(command: str, error: errors.OfferdError) -> None:
     from offerd.cli.tables import print_table, printable
 
     remedy = _NO_MASTER * (getattr(error, "peer", "") == "master" and command not in ("import", "simulate"))
@@ -59,5 +69,3 @@ def fail(command: str, error: errors.OfferdError) -> int:
         print_table((), error.candidates, file=sys.stderr, indent="  ")
         if more := error.count - len(error.candidates):
             print(f"  and {more:,} more", file=sys.stderr)
-    code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), Exit.FAILURE)
-    return code if code is Exit.USAGE else _FIXED_CODES.get(command, code)

@@ -1,16 +1,18 @@
 """A daemon's log: one line for each event on standard error, of `key=value` pairs or of JSON."""
 
 import logging
+import os
 import re
-import sys
 import time
 from collections import Counter
+from typing import TextIO, cast
 
 import structlog
 from structlog.typing import EventDict, Processor
 
 MAX_VALUE_LENGTH = 2000
-MAX_REFUSALS_PER_SECOND = 20
+MAX_WARNINGS_PER_SECOND = 20  # Of each kind.
+STDERR = 2
 
 _LEVELS = {name.lower(): number for name, number in logging.getLevelNamesMapping().items()}
 _LINE = re.compile(r"[^\n]+")
@@ -36,8 +38,8 @@ class _Threshold:
         return event
 
 
-class _RefusalLimit:
-    """Anyone who can reach the port can be refused, and must not be able to fill the disk by that."""
+class _RateLimit:
+    """A caller can cause a warning or a refusal with each call, and must not be able to fill the disk by that."""
 
     def __init__(self) -> None:
         self._second = 0
@@ -45,18 +47,46 @@ class _RefusalLimit:
         self._skipped: Counter[str] = Counter()
 
     def __call__(self, logger: object, method: str, event: EventDict) -> EventDict:
-        if not (name := event["event"]).startswith(("refused ", "authentication failed")):
+        if method in ("debug", "info"):
             return event
+        name = event.get("logger") or event["event"]  # A library's events have their values in their text.
         if (second := int(time.monotonic())) != self._second:
             self._second = second
             self._logged.clear()
-        if self._logged[name] >= MAX_REFUSALS_PER_SECOND:
+        if self._logged[name] >= MAX_WARNINGS_PER_SECOND:
             self._skipped[name] += 1
             raise structlog.DropEvent
         self._logged[name] += 1
         if name in self._skipped:
             event["skipped"] = self._skipped.pop(name)
         return event
+
+
+class _Output:
+    """Standard error. A line that cannot be written is lost, and whoever logged it goes on with its work."""
+
+    def __init__(self) -> None:
+        self._lost = 0
+        self._is_mid_line = False
+
+    def count_losses(self, logger: object, method: str, event: EventDict) -> EventDict:
+        if self._lost:
+            event["lost_lines"] = self._lost
+        return event
+
+    def write(self, line: str) -> None:
+        # Python's own stream would keep what it could not write, and fail on it again at the exit.
+        rest = b"\n" * self._is_mid_line + line.encode(errors="backslashreplace")
+        try:
+            while rest:
+                rest = rest[os.write(STDERR, rest) :]
+                self._is_mid_line = bool(rest)
+            self._lost = 0
+        except OSError:
+            self._lost += 1
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
 
 
 class _Relay(logging.Handler):
@@ -78,10 +108,12 @@ def configure_logs(level: str, form: str) -> None:
         ],
         "json": [structlog.processors.JSONRenderer()],  # Its output is ASCII, with every control character escaped.
     }
+    output = _Output()
     structlog.configure(
         processors=[
             threshold,
-            _RefusalLimit(),
+            _RateLimit(),
+            output.count_losses,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper("iso", key="time"),
             _shorten,
@@ -89,7 +121,7 @@ def configure_logs(level: str, form: str) -> None:
             *renderers[form.lower()],
         ],
         wrapper_class=structlog.make_filtering_bound_logger(logging.DEBUG),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(cast(TextIO, output)),
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_Relay()], force=True)

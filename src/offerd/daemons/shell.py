@@ -1,8 +1,8 @@
 """What master and agent both need around their cores: a port, a clock, a store, logs and signals."""
 
 import asyncio
+import contextlib
 import fcntl
-import gc
 import ipaddress
 import os
 import resource
@@ -20,6 +20,7 @@ import structlog
 import uvloop
 
 from offerd import __version__
+from offerd.daemons import garbage
 from offerd.daemons.access import Access
 from offerd.daemons.flag_values import ip_address
 from offerd.daemons.flags import DaemonFlags
@@ -43,7 +44,10 @@ from offerd.wire.proto import mesos_pb2 as pb
 BACKLOG = 8192  # After a restart every agent connects at once.
 INBOUND_SHARE = 0.75  # Of the descriptors. The rest are for links and files.
 DISCOVERY_SECONDS = 60
-OBJECTS_PER_COLLECTION = 20_000
+_STOPPED_BY_BUG = (
+    "Stopped after an internal error ({}), which may have left a change half made. What was acknowledged is stored. "
+    "Start the daemon again, and report the traceback in its log."
+)
 
 log = structlog.get_logger()
 
@@ -135,6 +139,12 @@ class Shell:
         if self._database:
             self.store = GroupedStore(self._database, self.stop)
         self._stopped: asyncio.Future[OfferdError | None] = self.loop.create_future()
+        self._chores: set[asyncio.Task[None]] = set()
+
+    def run_in_background(self, chore: Coroutine[Any, Any, None]) -> None:
+        """The chore is cancelled when the daemon stops, and the daemon stops if the chore raises."""
+        self._chores.add(task := self.loop.create_task(chore))
+        task.add_done_callback(self._on_chore_done)
 
     async def serve(self, on_serving: Callable[[], object] = lambda: None) -> None:
         """Return after SIGTERM, SIGINT or `stop()`. Raise what `stop` was given."""
@@ -149,10 +159,14 @@ class Shell:
             raise OfferdError(f"Cannot write {address}: {error.strerror}. Free or mend the disk.") from None
         log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir), version=__version__)
         on_serving()
+        self.run_in_background(garbage.keep_collecting())
         failure = await self._stopped
+        for chore in self._chores:
+            chore.cancel()
         log.info("stopping", reason=str(failure or "asked to"))
         server.close()
-        address.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # The disk may be the cause of the stop. The next start removes the file.
+            address.unlink()
         if failure:
             raise failure
         if self._database:
@@ -176,9 +190,8 @@ class Shell:
 
     def end_term(self) -> None:
         """Fall silent, and leave the connections to `cut_off_peers`."""
-        self.turn.may_act = lambda: False
+        self._fall_silent()
         self.post.on_exit = lambda address: None
-        self.store.abandon()
         cast(_TermClock, self.clock).stop()
 
     def cut_off_peers(self) -> None:
@@ -194,7 +207,28 @@ class Shell:
             self._stopped.set_result(error)
 
     def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        log.error(context["message"], exc_info=context.get("exception"))
+        """An exception that nobody expected may have left a change half made, so the daemon stops as if it crashed."""
+        error = context.get("exception")
+        # asyncio also reports here a background read or dial that failed after its caller had left.
+        was_expected = "future" in context and isinstance(error, OSError | OfferdError)
+        if error and not was_expected:
+            self._fall_silent()  # At once, so that nothing of that change is stored or sent.
+            self.stop(OfferdError(_STOPPED_BY_BUG.format(type(error).__name__)))
+        log.error(context["message"], exc_info=error)
+
+    def _fall_silent(self) -> None:
+        if hasattr(self, "turn"):  # A master has none between two terms.
+            self.turn.may_act = lambda: False
+        if hasattr(self, "store"):
+            self.store.abandon()
+
+    def _on_chore_done(self, chore: asyncio.Task[None]) -> None:
+        self._chores.discard(chore)
+        if not chore.cancelled() and (error := chore.exception()):
+            if isinstance(error, OfferdError):
+                self.stop(error)
+            else:
+                self._on_bug(self.loop, {"message": "background work failed", "exception": error})
 
 
 def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -204,29 +238,8 @@ def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]
         log.warning("these flags of Mesos have no effect in offerd", flags=",".join(flags.ignored))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    _shorten_collections()
+    garbage.freeze_survivors()
     uvloop.run(main())
-
-
-def _shorten_collections() -> None:
-    """Exempt whatever survives a collection from later ones, which would otherwise stall for 400 ms at a time.
-
-    The price is that a long-lived cycle is never freed, so records unlink themselves when they are removed.
-    """
-
-    def freeze_survivors(phase: str, info: dict[str, int]) -> None:
-        if phase == "stop":
-            gc.freeze()
-
-    gc.freeze()
-    gc.set_threshold(OBJECTS_PER_COLLECTION)
-    gc.callbacks.append(freeze_survivors)
-
-
-def collect_everything() -> None:
-    """Free even the exempt cycles. It stalls, so it is for when a whole core has been dropped."""
-    gc.unfreeze()
-    gc.collect()
 
 
 def _discover_ip(command: str) -> str:

@@ -8,9 +8,10 @@ from typing import NoReturn
 
 import structlog
 
+from offerd.daemons.garbage import collect_everything
 from offerd.daemons.master.places import WorkDir
 from offerd.daemons.master.standby import Standby
-from offerd.daemons.shell import Shell, collect_everything
+from offerd.daemons.shell import Shell
 from offerd.master.state import Master
 from offerd.model.errors import ConflictError
 from offerd.net.link import CONNECT_SECONDS

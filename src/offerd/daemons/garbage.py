@@ -1,0 +1,78 @@
+"""When a daemon looks for reference cycles.
+
+A full collection visits every record, and holds the daemon meanwhile. So whatever survives a young collection is
+frozen, which exempts it from the next ones, and records unlink themselves when they are removed. A cycle that is left
+behind all the same is freed by a full collection, which is made rarely and, if possible, while the daemon is idle.
+"""
+
+import asyncio
+import gc
+import time
+from pathlib import Path
+
+import structlog
+
+OBJECTS_PER_YOUNG_COLLECTION = 20_000
+CHECK_SECONDS = 5.0
+IDLE_CPU_SHARE = 0.2  # Pinging 50,000 agents takes less.
+GROWTH = 1.125  # Of the resident memory since the last full collection, at which the next is due.
+LONGEST_INTERVAL_SECONDS = 24 * 3600.0  # A cycle that is too small to show in the resident memory is freed too.
+LONGEST_WAIT_FOR_IDLE_SECONDS = 300.0
+MAX_CPU_SHARE = 0.002  # That full collections take.
+
+log = structlog.get_logger()
+
+
+def freeze_survivors() -> None:
+    def freeze(phase: str, info: dict[str, int]) -> None:
+        if phase == "stop":
+            gc.freeze()
+
+    gc.freeze()
+    gc.set_threshold(OBJECTS_PER_YOUNG_COLLECTION)
+    gc.callbacks.append(freeze)
+
+
+def collect_everything() -> int:
+    """Free the frozen cycles too, and return how many objects were in cycles."""
+    gc.unfreeze()
+    return gc.collect()
+
+
+class Schedule:
+    """Decides when a full collection is made. Times are in seconds, and sizes in any one unit."""
+
+    def __init__(self, now: float, size: int) -> None:
+        self.collected(now, size, 0)
+
+    def collected(self, now: float, size: int, took: float) -> None:
+        self._last, self._size, self._not_before = now, size, now + took / MAX_CPU_SHARE
+        self._due_since: float | None = None
+
+    def is_time(self, now: float, size: int, is_idle: bool) -> bool:
+        self._size = min(self._size, size)
+        if now < self._not_before or (size < self._size * GROWTH and now < self._last + LONGEST_INTERVAL_SECONDS):
+            self._due_since = None
+            return False
+        if self._due_since is None:
+            self._due_since = now
+        return is_idle or now >= self._due_since + LONGEST_WAIT_FOR_IDLE_SECONDS
+
+
+async def keep_collecting() -> None:
+    # It stays open, since a daemon that has run out of descriptors must still be able to read it.
+    with Path("/proc/self/statm").open("rb", buffering=0) as statm:
+
+        def resident_pages() -> int:
+            statm.seek(0)
+            return int(statm.readall().split()[1])
+
+        schedule = Schedule(time.monotonic(), resident_pages())
+        while True:
+            before = time.process_time()
+            await asyncio.sleep(CHECK_SECONDS)
+            start = time.process_time()
+            if schedule.is_time(time.monotonic(), resident_pages(), start - before < CHECK_SECONDS * IDLE_CPU_SHARE):
+                freed, took = collect_everything(), time.process_time() - start
+                log.debug("collected garbage", objects=freed, seconds=round(took, 3))
+                schedule.collected(time.monotonic(), resident_pages(), took)
