@@ -57,6 +57,9 @@ class Stencils:
         return rendered
 
     def _cut(self, survey: Survey, rendered: bytes) -> None:
+        # A value outside the holes is in the probe's JSON as it is in this one, where it would be taken for a hole.
+        if _TOKEN.search(rendered):
+            return
         ending = self._ending(b"".join(survey.data[hole.start : hole.stop] for hole in survey.apart))
         pieces = _TOKEN.split(self._render(_probe(survey.outline, survey.holes)).removesuffix(ending))
         numbers = list(map(int, pieces[1::2]))
