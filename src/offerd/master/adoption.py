@@ -10,7 +10,7 @@ from offerd.master.reports import Report
 from offerd.master.state import Master
 from offerd.master.statuses import about, master_status
 from offerd.master.tasks import add_executor, add_task, complete_task, remove_executor
-from offerd.master.updates import send_kill
+from offerd.master.updates import repeat_kill
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -81,8 +81,8 @@ def _adopt_tasks(master: Master, agent: Agent, report: Report) -> list[Task]:
     for key, it in report.tasks.items():
         is_live = it.state not in TERMINAL_TASK_STATES
         if known := agent.tasks.get(key):
-            if known.kill_asked and is_live:
-                send_kill(master, known)
+            if known.kill and is_live:
+                repeat_kill(master, known)
         elif framework := master.frameworks.get(key[0]):
             task = Task(key[1], framework, agent, it.executor_id, it.listing, it.state, it.update_state, it.update_uuid)
             adopted.append(task)

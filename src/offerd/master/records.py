@@ -160,7 +160,7 @@ class Task(msgspec.Struct, eq=False):
     history: bytes | None = None  # The state of each status in its listing. None until someone has looked.
     accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.
     holding: allocator.Holding | None = None  # None once its resources are free.
-    kill_asked: bool = False
+    kill: bytes = b""  # The last KillTaskMessage, which is sent again whenever its agent returns.
     preempted: bool = False
 
 

@@ -45,7 +45,9 @@ class Table(Mapping[bytes, M], Generic[M]):
         return len(self.encoded)
 
     def put(self, key: bytes, message: M) -> None:
-        value = message.SerializeToString(deterministic=True)
+        self.put_encoded(key, message.SerializeToString(deterministic=True))
+
+    def put_encoded(self, key: bytes, value: bytes) -> None:
         if self.encoded.get(key) != value:
             self.encoded[key] = value
             self._store.put(self._name, key, value)

@@ -81,18 +81,26 @@ def kill(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -
         reconcile_task(master, framework, call.task_id, call.agent_id)
 
 
-def send_kill(master: Master, task: Task, policy: bytes | None = None) -> None:
-    """An agent that is away is asked when it returns."""
-    task.kill_asked = True
+def send_kill(master: Master, task: Task, policy: bytes | None = None, cause: internal.KillCause | None = None) -> None:
+    """`cause` is for a kill that its framework did not ask for. An agent that is away is asked when it returns."""
+    task.kill = views.KillTaskMessage(
+        framework_id=task.framework.id, task_id=task.id, kill_policy=policy, cause=cause and cause.SerializeToString()
+    ).SerializeToString()
+    repeat_kill(master, task)
+
+
+def repeat_kill(master: Master, task: Task) -> None:
     if task.agent.connected:
-        message = views.KillTaskMessage(framework_id=task.framework.id, task_id=task.id, kill_policy=policy)
-        master.mailer.send(task.agent.pid, _KILL, message.SerializeToString())
+        master.mailer.send(task.agent.pid, _KILL, task.kill)
 
 
-def shut_down_executor(master: Master, framework: Framework, agent_id: bytes, executor_id: bytes) -> None:
+def shut_down_executor(
+    master: Master, framework: Framework, agent_id: bytes, executor_id: bytes, cause: internal.KillCause | None = None
+) -> None:
     if (agent := master.agents.get(agent_id)) and agent.connected:
         executor = pb.ExecutorID.FromString(executor_id)
-        master.tell(agent.pid, internal.ShutdownExecutorMessage(executor_id=executor, framework_id=framework.info.id))
+        message = internal.ShutdownExecutorMessage(executor_id=executor, framework_id=framework.info.id, cause=cause)
+        master.tell(agent.pid, message)
 
 
 def message_executor(master: Master, framework: Framework, call: views.SchedulerCall.Message) -> None:

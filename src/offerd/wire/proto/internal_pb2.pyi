@@ -578,28 +578,56 @@ class RunTaskGroupMessage(_message.Message):
 Global___RunTaskGroupMessage: _TypeAlias = RunTaskGroupMessage  # noqa: Y015
 
 @_typing.final
+class KillCause(_message.Message):
+    """offerd: why a task is killed although its framework did not ask for that."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    reason: _mesos_pb2.TaskStatus.Reason.ValueType
+    message: _builtins.str
+    def __init__(
+        self,
+        *,
+        reason: _mesos_pb2.TaskStatus.Reason.ValueType | None = ...,
+        message: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "reason", b"reason"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KillCause: _TypeAlias = KillCause  # noqa: Y015
+
+@_typing.final
 class KillTaskMessage(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
     TASK_ID_FIELD_NUMBER: _builtins.int
     KILL_POLICY_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def framework_id(self) -> _mesos_pb2.FrameworkID: ...
     @_builtins.property
     def task_id(self) -> _mesos_pb2.TaskID: ...
     @_builtins.property
     def kill_policy(self) -> _mesos_pb2.KillPolicy: ...
+    @_builtins.property
+    def cause(self) -> Global___KillCause: ...
     def __init__(
         self,
         *,
         framework_id: _mesos_pb2.FrameworkID | None = ...,
         task_id: _mesos_pb2.TaskID | None = ...,
         kill_policy: _mesos_pb2.KillPolicy | None = ...,
+        cause: Global___KillCause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["framework_id", b"framework_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "framework_id", b"framework_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework_id", b"framework_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "framework_id", b"framework_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -813,7 +841,10 @@ class RegisterSlaveMessage(_message.Message):
     CHECKPOINTED_RESOURCES_FIELD_NUMBER: _builtins.int
     AGENT_CAPABILITIES_FIELD_NUMBER: _builtins.int
     RESOURCE_VERSION_UUID_FIELD_NUMBER: _builtins.int
+    OFFERD_VERSION_FIELD_NUMBER: _builtins.int
     version: _builtins.str
+    offerd_version: _builtins.str
+    """An agent that gives one takes a CancelDrainMessage."""
     @_builtins.property
     def slave(self) -> _mesos_pb2.AgentInfo: ...
     @_builtins.property
@@ -830,10 +861,11 @@ class RegisterSlaveMessage(_message.Message):
         checkpointed_resources: _abc.Iterable[_mesos_pb2.Resource] | None = ...,
         agent_capabilities: _abc.Iterable[_mesos_pb2.AgentInfo.Capability] | None = ...,
         resource_version_uuid: _mesos_pb2.UUID | None = ...,
+        offerd_version: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -854,7 +886,12 @@ class ReregisterSlaveMessage(_message.Message):
     FRAMEWORKS_FIELD_NUMBER: _builtins.int
     AGENT_CAPABILITIES_FIELD_NUMBER: _builtins.int
     RESOURCE_VERSION_UUID_FIELD_NUMBER: _builtins.int
+    OFFERD_VERSION_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     version: _builtins.str
+    offerd_version: _builtins.str
+    draining: _builtins.bool
+    """offerd: so that the master can tell it of a cancellation that it has missed."""
     @_builtins.property
     def slave(self) -> _mesos_pb2.AgentInfo: ...
     @_builtins.property
@@ -883,14 +920,37 @@ class ReregisterSlaveMessage(_message.Message):
         frameworks: _abc.Iterable[_mesos_pb2.FrameworkInfo] | None = ...,
         agent_capabilities: _abc.Iterable[_mesos_pb2.AgentInfo.Capability] | None = ...,
         resource_version_uuid: _mesos_pb2.UUID | None = ...,
+        offerd_version: _builtins.str | None = ...,
+        draining: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "completed_frameworks", b"completed_frameworks", "executor_infos", b"executor_infos", "frameworks", b"frameworks", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "tasks", b"tasks", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "completed_frameworks", b"completed_frameworks", "draining", b"draining", "executor_infos", b"executor_infos", "frameworks", b"frameworks", "offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "tasks", b"tasks", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReregisterSlaveMessage: _TypeAlias = ReregisterSlaveMessage  # noqa: Y015
+
+@_typing.final
+class RegistrationRefusedMessage(_message.Message):
+    """offerd: for the agent's log. Mesos's master refuses a registration in silence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RegistrationRefusedMessage: _TypeAlias = RegistrationRefusedMessage  # noqa: Y015
 
 @_typing.final
 class SlaveRegisteredMessage(_message.Message):
@@ -1045,19 +1105,23 @@ class ShutdownExecutorMessage(_message.Message):
 
     EXECUTOR_ID_FIELD_NUMBER: _builtins.int
     FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def executor_id(self) -> _mesos_pb2.ExecutorID: ...
     @_builtins.property
     def framework_id(self) -> _mesos_pb2.FrameworkID: ...
+    @_builtins.property
+    def cause(self) -> Global___KillCause: ...
     def __init__(
         self,
         *,
         executor_id: _mesos_pb2.ExecutorID | None = ...,
         framework_id: _mesos_pb2.FrameworkID | None = ...,
+        cause: Global___KillCause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["executor_id", b"executor_id", "framework_id", b"framework_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "executor_id", b"executor_id", "framework_id", b"framework_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["executor_id", b"executor_id", "framework_id", b"framework_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "executor_id", b"executor_id", "framework_id", b"framework_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1587,6 +1651,23 @@ class DrainSlaveMessage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainSlaveMessage: _TypeAlias = DrainSlaveMessage  # noqa: Y015
+
+@_typing.final
+class CancelDrainMessage(_message.Message):
+    """offerd: the agent takes tasks again. Those that it is killing still end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelDrainMessage: _TypeAlias = CancelDrainMessage  # noqa: Y015
 
 @_typing.final
 class ShutdownMessage(_message.Message):

@@ -419,7 +419,10 @@ class Call(_message.Message):
         AGENT_ID_FIELD_NUMBER: _builtins.int
         MAX_GRACE_PERIOD_FIELD_NUMBER: _builtins.int
         MARK_GONE_FIELD_NUMBER: _builtins.int
+        FORCE_FIELD_NUMBER: _builtins.int
         mark_gone: _builtins.bool
+        force: _builtins.bool
+        """offerd: see DrainConfig."""
         @_builtins.property
         def agent_id(self) -> _mesos_pb2.AgentID: ...
         @_builtins.property
@@ -430,10 +433,11 @@ class Call(_message.Message):
             agent_id: _mesos_pb2.AgentID | None = ...,
             max_grace_period: _duration_pb2.Duration | None = ...,
             mark_gone: _builtins.bool | None = ...,
+            force: _builtins.bool | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "force", b"force", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "force", b"force", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -460,16 +464,20 @@ class Call(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         AGENT_ID_FIELD_NUMBER: _builtins.int
+        CANCEL_DRAIN_FIELD_NUMBER: _builtins.int
+        cancel_drain: _builtins.bool
+        """offerd: also if it is still DRAINING."""
         @_builtins.property
         def agent_id(self) -> _mesos_pb2.AgentID: ...
         def __init__(
             self,
             *,
             agent_id: _mesos_pb2.AgentID | None = ...,
+            cancel_drain: _builtins.bool | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cancel_drain", b"cancel_drain"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cancel_drain", b"cancel_drain"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

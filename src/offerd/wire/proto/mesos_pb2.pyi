@@ -5090,7 +5090,10 @@ class DrainConfig(_message.Message):
 
     MAX_GRACE_PERIOD_FIELD_NUMBER: _builtins.int
     MARK_GONE_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
     mark_gone: _builtins.bool
+    force: _builtins.bool
+    """offerd: DRAINED once the tasks have ended, without waiting for acknowledgements."""
     @_builtins.property
     def max_grace_period(self) -> Global___DurationInfo: ...
     def __init__(
@@ -5098,10 +5101,11 @@ class DrainConfig(_message.Message):
         *,
         max_grace_period: Global___DurationInfo | None = ...,
         mark_gone: _builtins.bool | None = ...,
+        force: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "mark_gone", b"mark_gone", "max_grace_period", b"max_grace_period"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,35 +27,37 @@ from offerd.wire.proto import mesos_pb2 as offerd_dot_wire_dot_proto_dot_mesos__
 from offerd.wire.proto import quota_pb2 as offerd_dot_wire_dot_proto_dot_quota__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n offerd/wire/proto/registry.proto\x12\x0emesos.internal\x1a#offerd/wire/proto/maintenance.proto\x1a\x1dofferd/wire/proto/mesos.proto\x1a\x1dofferd/wire/proto/quota.proto\"\x8c\n\n\x08Registry\x12/\n\x06master\x18\x01 \x01(\x0b\x32\x1f.mesos.internal.Registry.Master\x12/\n\x06slaves\x18\x02 \x01(\x0b\x32\x1f.mesos.internal.Registry.Slaves\x12\x33\n\x08machines\x18\x03 \x01(\x0b\x32!.mesos.internal.Registry.Machines\x12\x31\n\tschedules\x18\x04 \x03(\x0b\x32\x1e.mesos.v1.maintenance.Schedule\x12.\n\x06quotas\x18\x05 \x03(\x0b\x32\x1e.mesos.internal.Registry.Quota\x12\x30\n\x07weights\x18\x06 \x03(\x0b\x32\x1f.mesos.internal.Registry.Weight\x12?\n\x0bunreachable\x18\x07 \x01(\x0b\x32*.mesos.internal.Registry.UnreachableSlaves\x12\x31\n\x04gone\x18\x08 \x01(\x0b\x32#.mesos.internal.Registry.GoneSlaves\x12\x32\n\rquota_configs\x18\x0b \x03(\x0b\x32\x1b.mesos.v1.quota.QuotaConfig\x1a,\n\x06Master\x12\"\n\x04info\x18\x01 \x02(\x0b\x32\x14.mesos.v1.MasterInfo\x1ao\n\x05Slave\x12!\n\x04info\x18\x01 \x02(\x0b\x32\x13.mesos.v1.AgentInfo\x12\'\n\ndrain_info\x18\x02 \x01(\x0b\x32\x13.mesos.v1.DrainInfo\x12\x1a\n\x0b\x64\x65\x61\x63tivated\x18\x03 \x01(\x08:\x05\x66\x61lse\x1a\x38\n\x06Slaves\x12.\n\x06slaves\x18\x01 \x03(\x0b\x32\x1e.mesos.internal.Registry.Slave\x1a\x9d\x01\n\x10UnreachableSlave\x12\x1d\n\x02id\x18\x01 \x02(\x0b\x32\x11.mesos.v1.AgentID\x12%\n\ttimestamp\x18\x02 \x02(\x0b\x32\x12.mesos.v1.TimeInfo\x12\'\n\ndrain_info\x18\x03 \x01(\x0b\x32\x13.mesos.v1.DrainInfo\x12\x1a\n\x0b\x64\x65\x61\x63tivated\x18\x04 \x01(\x08:\x05\x66\x61lse\x1aN\n\x11UnreachableSlaves\x12\x39\n\x06slaves\x18\x01 \x03(\x0b\x32).mesos.internal.Registry.UnreachableSlave\x1aQ\n\tGoneSlave\x12\x1d\n\x02id\x18\x01 \x02(\x0b\x32\x11.mesos.v1.AgentID\x12%\n\ttimestamp\x18\x02 \x02(\x0b\x32\x12.mesos.v1.TimeInfo\x1a@\n\nGoneSlaves\x12\x32\n\x06slaves\x18\x01 \x03(\x0b\x32\".mesos.internal.Registry.GoneSlave\x1a.\n\x07Machine\x12#\n\x04info\x18\x01 \x02(\x0b\x32\x15.mesos.v1.MachineInfo\x1a>\n\x08Machines\x12\x32\n\x08machines\x18\x01 \x03(\x0b\x32 .mesos.internal.Registry.Machine\x1a\x30\n\x05Quota\x12\'\n\x04info\x18\x01 \x02(\x0b\x32\x19.mesos.v1.quota.QuotaInfo\x1a,\n\x06Weight\x12\"\n\x04info\x18\x01 \x02(\x0b\x32\x14.mesos.v1.WeightInfo')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n offerd/wire/proto/registry.proto\x12\x0emesos.internal\x1a#offerd/wire/proto/maintenance.proto\x1a\x1dofferd/wire/proto/mesos.proto\x1a\x1dofferd/wire/proto/quota.proto\"o\n\x10RemovedFramework\x12%\n\ttimestamp\x18\x01 \x02(\x0b\x32\x12.mesos.v1.TimeInfo\x12\x12\n\nrun_length\x18\x02 \x01(\x04\x12\x0e\n\x06tenant\x18\x03 \x01(\x0c\x12\x10\n\x08had_work\x18\x04 \x01(\x08\"\x8c\n\n\x08Registry\x12/\n\x06master\x18\x01 \x01(\x0b\x32\x1f.mesos.internal.Registry.Master\x12/\n\x06slaves\x18\x02 \x01(\x0b\x32\x1f.mesos.internal.Registry.Slaves\x12\x33\n\x08machines\x18\x03 \x01(\x0b\x32!.mesos.internal.Registry.Machines\x12\x31\n\tschedules\x18\x04 \x03(\x0b\x32\x1e.mesos.v1.maintenance.Schedule\x12.\n\x06quotas\x18\x05 \x03(\x0b\x32\x1e.mesos.internal.Registry.Quota\x12\x30\n\x07weights\x18\x06 \x03(\x0b\x32\x1f.mesos.internal.Registry.Weight\x12?\n\x0bunreachable\x18\x07 \x01(\x0b\x32*.mesos.internal.Registry.UnreachableSlaves\x12\x31\n\x04gone\x18\x08 \x01(\x0b\x32#.mesos.internal.Registry.GoneSlaves\x12\x32\n\rquota_configs\x18\x0b \x03(\x0b\x32\x1b.mesos.v1.quota.QuotaConfig\x1a,\n\x06Master\x12\"\n\x04info\x18\x01 \x02(\x0b\x32\x14.mesos.v1.MasterInfo\x1ao\n\x05Slave\x12!\n\x04info\x18\x01 \x02(\x0b\x32\x13.mesos.v1.AgentInfo\x12\'\n\ndrain_info\x18\x02 \x01(\x0b\x32\x13.mesos.v1.DrainInfo\x12\x1a\n\x0b\x64\x65\x61\x63tivated\x18\x03 \x01(\x08:\x05\x66\x61lse\x1a\x38\n\x06Slaves\x12.\n\x06slaves\x18\x01 \x03(\x0b\x32\x1e.mesos.internal.Registry.Slave\x1a\x9d\x01\n\x10UnreachableSlave\x12\x1d\n\x02id\x18\x01 \x02(\x0b\x32\x11.mesos.v1.AgentID\x12%\n\ttimestamp\x18\x02 \x02(\x0b\x32\x12.mesos.v1.TimeInfo\x12\'\n\ndrain_info\x18\x03 \x01(\x0b\x32\x13.mesos.v1.DrainInfo\x12\x1a\n\x0b\x64\x65\x61\x63tivated\x18\x04 \x01(\x08:\x05\x66\x61lse\x1aN\n\x11UnreachableSlaves\x12\x39\n\x06slaves\x18\x01 \x03(\x0b\x32).mesos.internal.Registry.UnreachableSlave\x1aQ\n\tGoneSlave\x12\x1d\n\x02id\x18\x01 \x02(\x0b\x32\x11.mesos.v1.AgentID\x12%\n\ttimestamp\x18\x02 \x02(\x0b\x32\x12.mesos.v1.TimeInfo\x1a@\n\nGoneSlaves\x12\x32\n\x06slaves\x18\x01 \x03(\x0b\x32\".mesos.internal.Registry.GoneSlave\x1a.\n\x07Machine\x12#\n\x04info\x18\x01 \x02(\x0b\x32\x15.mesos.v1.MachineInfo\x1a>\n\x08Machines\x12\x32\n\x08machines\x18\x01 \x03(\x0b\x32 .mesos.internal.Registry.Machine\x1a\x30\n\x05Quota\x12\'\n\x04info\x18\x01 \x02(\x0b\x32\x19.mesos.v1.quota.QuotaInfo\x1a,\n\x06Weight\x12\"\n\x04info\x18\x01 \x02(\x0b\x32\x14.mesos.v1.WeightInfo')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'offerd.wire.proto.registry_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REGISTRY']._serialized_start=152
-  _globals['_REGISTRY']._serialized_end=1444
-  _globals['_REGISTRY_MASTER']._serialized_start=632
-  _globals['_REGISTRY_MASTER']._serialized_end=676
-  _globals['_REGISTRY_SLAVE']._serialized_start=678
-  _globals['_REGISTRY_SLAVE']._serialized_end=789
-  _globals['_REGISTRY_SLAVES']._serialized_start=791
-  _globals['_REGISTRY_SLAVES']._serialized_end=847
-  _globals['_REGISTRY_UNREACHABLESLAVE']._serialized_start=850
-  _globals['_REGISTRY_UNREACHABLESLAVE']._serialized_end=1007
-  _globals['_REGISTRY_UNREACHABLESLAVES']._serialized_start=1009
-  _globals['_REGISTRY_UNREACHABLESLAVES']._serialized_end=1087
-  _globals['_REGISTRY_GONESLAVE']._serialized_start=1089
-  _globals['_REGISTRY_GONESLAVE']._serialized_end=1170
-  _globals['_REGISTRY_GONESLAVES']._serialized_start=1172
-  _globals['_REGISTRY_GONESLAVES']._serialized_end=1236
-  _globals['_REGISTRY_MACHINE']._serialized_start=1238
-  _globals['_REGISTRY_MACHINE']._serialized_end=1284
-  _globals['_REGISTRY_MACHINES']._serialized_start=1286
-  _globals['_REGISTRY_MACHINES']._serialized_end=1348
-  _globals['_REGISTRY_QUOTA']._serialized_start=1350
-  _globals['_REGISTRY_QUOTA']._serialized_end=1398
-  _globals['_REGISTRY_WEIGHT']._serialized_start=1400
-  _globals['_REGISTRY_WEIGHT']._serialized_end=1444
+  _globals['_REMOVEDFRAMEWORK']._serialized_start=151
+  _globals['_REMOVEDFRAMEWORK']._serialized_end=262
+  _globals['_REGISTRY']._serialized_start=265
+  _globals['_REGISTRY']._serialized_end=1557
+  _globals['_REGISTRY_MASTER']._serialized_start=745
+  _globals['_REGISTRY_MASTER']._serialized_end=789
+  _globals['_REGISTRY_SLAVE']._serialized_start=791
+  _globals['_REGISTRY_SLAVE']._serialized_end=902
+  _globals['_REGISTRY_SLAVES']._serialized_start=904
+  _globals['_REGISTRY_SLAVES']._serialized_end=960
+  _globals['_REGISTRY_UNREACHABLESLAVE']._serialized_start=963
+  _globals['_REGISTRY_UNREACHABLESLAVE']._serialized_end=1120
+  _globals['_REGISTRY_UNREACHABLESLAVES']._serialized_start=1122
+  _globals['_REGISTRY_UNREACHABLESLAVES']._serialized_end=1200
+  _globals['_REGISTRY_GONESLAVE']._serialized_start=1202
+  _globals['_REGISTRY_GONESLAVE']._serialized_end=1283
+  _globals['_REGISTRY_GONESLAVES']._serialized_start=1285
+  _globals['_REGISTRY_GONESLAVES']._serialized_end=1349
+  _globals['_REGISTRY_MACHINE']._serialized_start=1351
+  _globals['_REGISTRY_MACHINE']._serialized_end=1397
+  _globals['_REGISTRY_MACHINES']._serialized_start=1399
+  _globals['_REGISTRY_MACHINES']._serialized_end=1461
+  _globals['_REGISTRY_QUOTA']._serialized_start=1463
+  _globals['_REGISTRY_QUOTA']._serialized_end=1511
+  _globals['_REGISTRY_WEIGHT']._serialized_start=1513
+  _globals['_REGISTRY_WEIGHT']._serialized_end=1557
 # @@protoc_insertion_point(module_scope)

@@ -449,6 +449,9 @@ class Call(_message.Message):
         OFFER_IDS_FIELD_NUMBER: _builtins.int
         OPERATIONS_FIELD_NUMBER: _builtins.int
         FILTERS_FIELD_NUMBER: _builtins.int
+        KEEP_REST_FIELD_NUMBER: _builtins.int
+        keep_rest: _builtins.bool
+        """offerd: what the operations leave stays offered, under the ID of the first offer, for a further call."""
         @_builtins.property
         def offer_ids(self) -> _containers.RepeatedCompositeFieldContainer[_mesos_pb2.OfferID]: ...
         @_builtins.property
@@ -461,10 +464,11 @@ class Call(_message.Message):
             offer_ids: _abc.Iterable[_mesos_pb2.OfferID] | None = ...,
             operations: _abc.Iterable[_mesos_pb2.Offer.Operation] | None = ...,
             filters: _mesos_pb2.Filters | None = ...,
+            keep_rest: _builtins.bool | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["filters", b"filters"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["filters", b"filters", "keep_rest", b"keep_rest"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["filters", b"filters", "offer_ids", b"offer_ids", "operations", b"operations"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["filters", b"filters", "keep_rest", b"keep_rest", "offer_ids", b"offer_ids", "operations", b"operations"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

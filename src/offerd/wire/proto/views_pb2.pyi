@@ -600,6 +600,8 @@ class SchedulerCall(_message.Message):
         OFFER_IDS_FIELD_NUMBER: _builtins.int
         OPERATIONS_FIELD_NUMBER: _builtins.int
         FILTERS_FIELD_NUMBER: _builtins.int
+        KEEP_REST_FIELD_NUMBER: _builtins.int
+        keep_rest: _builtins.bool
         @_builtins.property
         def offer_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
         @_builtins.property
@@ -612,10 +614,11 @@ class SchedulerCall(_message.Message):
             offer_ids: _abc.Iterable[_builtins.bytes] | None = ...,
             operations: _abc.Iterable[Global___Offer.Operation] | None = ...,
             filters: _mesos_pb2.Filters | None = ...,
+            keep_rest: _builtins.bool | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["filters", b"filters"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["filters", b"filters", "keep_rest", b"keep_rest"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["filters", b"filters", "offer_ids", b"offer_ids", "operations", b"operations"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["filters", b"filters", "keep_rest", b"keep_rest", "offer_ids", b"offer_ids", "operations", b"operations"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1004,19 +1007,22 @@ class KillTaskMessage(_message.Message):
     FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
     TASK_ID_FIELD_NUMBER: _builtins.int
     KILL_POLICY_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.bytes
     task_id: _builtins.bytes
     kill_policy: _builtins.bytes
+    cause: _builtins.bytes
     def __init__(
         self,
         *,
         framework_id: _builtins.bytes | None = ...,
         task_id: _builtins.bytes | None = ...,
         kill_policy: _builtins.bytes | None = ...,
+        cause: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["framework_id", b"framework_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "framework_id", b"framework_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework_id", b"framework_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "framework_id", b"framework_id", "kill_policy", b"kill_policy", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1036,8 +1042,12 @@ class ReregisterSlaveMessage(_message.Message):
     FRAMEWORKS_FIELD_NUMBER: _builtins.int
     AGENT_CAPABILITIES_FIELD_NUMBER: _builtins.int
     RESOURCE_VERSION_UUID_FIELD_NUMBER: _builtins.int
+    OFFERD_VERSION_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     version: _builtins.bytes
     resource_version_uuid: _builtins.bytes
+    offerd_version: _builtins.bytes
+    draining: _builtins.bool
     @_builtins.property
     def slave(self) -> _mesos_pb2.AgentInfo: ...
     @_builtins.property
@@ -1061,10 +1071,12 @@ class ReregisterSlaveMessage(_message.Message):
         frameworks: _abc.Iterable[_builtins.bytes] | None = ...,
         agent_capabilities: _abc.Iterable[_builtins.bytes] | None = ...,
         resource_version_uuid: _builtins.bytes | None = ...,
+        offerd_version: _builtins.bytes | None = ...,
+        draining: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "executor_infos", b"executor_infos", "frameworks", b"frameworks", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "tasks", b"tasks", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "draining", b"draining", "executor_infos", b"executor_infos", "frameworks", b"frameworks", "offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "tasks", b"tasks", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1133,8 +1145,10 @@ class RegisterSlaveMessage(_message.Message):
     CHECKPOINTED_RESOURCES_FIELD_NUMBER: _builtins.int
     AGENT_CAPABILITIES_FIELD_NUMBER: _builtins.int
     RESOURCE_VERSION_UUID_FIELD_NUMBER: _builtins.int
+    OFFERD_VERSION_FIELD_NUMBER: _builtins.int
     version: _builtins.bytes
     resource_version_uuid: _builtins.bytes
+    offerd_version: _builtins.bytes
     @_builtins.property
     def slave(self) -> _mesos_pb2.AgentInfo: ...
     @_builtins.property
@@ -1149,10 +1163,11 @@ class RegisterSlaveMessage(_message.Message):
         checkpointed_resources: _abc.Iterable[_builtins.bytes] | None = ...,
         agent_capabilities: _abc.Iterable[_builtins.bytes] | None = ...,
         resource_version_uuid: _builtins.bytes | None = ...,
+        offerd_version: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
