@@ -3,6 +3,8 @@
 Its root is a directory of its own in each hierarchy, as near its own cgroup as may be, so that whatever limits
 the agent limits the tasks too. It holds a lock on the root. One that is not locked was left by a supervisor that
 was killed, and any other removes it once it is empty.
+
+Beside the root is one cgroup for all that fetch and pull. It shares out the cpu, and leaves the tasks' memory to them.
 """
 
 import contextlib
@@ -21,6 +23,8 @@ from offerd.runtime.supervisor import procfs
 CONTROLLERS = ("memory", "cpu", "pids", "cpuacct")
 UNIFIED = ""  # The name of the v2 hierarchy, as in /proc/self/cgroup.
 ROOT_PREFIX = "offerd-"
+PREPARING_SUFFIX = "-preparing"
+MAX_PREPARING_PIDS = 2048
 CLEARING_SECONDS = 10.0
 
 
@@ -34,6 +38,12 @@ class Layout(NamedTuple):
     def directories(self) -> list[str]:
         return list(dict.fromkeys(self.roots.values()))
 
+    @property
+    def preparing(self) -> "Layout":
+        """The cgroup of preludes. On v1 they stay in the agent's for all else."""
+        controllers = self.roots.keys() & {"cpu", "pids"}
+        return self._replace(roots={it: self.roots[it] + PREPARING_SUFFIX for it in controllers}, others=[])
+
     def join_files(self, group: str) -> list[str]:
         """A process with one thread joins by writing 0 to each. `tasks` spares it the kernel's global lock."""
         return [f"{root}/{group}/{'cgroup.procs' if self.mount else 'tasks'}" for root in self.directories]
@@ -43,15 +53,21 @@ class Layout(NamedTuple):
         return f"{self.name}/{key}"
 
 
-def claim(hierarchy: str, memo: Path) -> Layout:
-    """Make the root, after clearing out that of an earlier supervisor of the same agent."""
+def claim(hierarchy: str, memo: Path, *, resume: bool = False) -> Layout:
+    """Make the root. That of an earlier supervisor of the same agent is cleared out, or with `resume` taken over.
+
+    Raises `OSError` if the memo cannot be written, since the next supervisor would not find the tasks.
+    """
     with contextlib.suppress(OSError, ValueError):
         earlier = Layout(*json.loads(memo.read_bytes()))
+        if resume:
+            if earlier.roots:
+                _make(earlier)
+            return earlier
         with _if_abandoned(earlier.directories):
             release(earlier)
     layout = _choose(hierarchy, ROOT_PREFIX + os.urandom(6).hex())
-    with contextlib.suppress(OSError):  # The disk may be full.
-        memo.write_text(json.dumps(layout))
+    _remember(layout, memo)
     try:
         if layout.roots:
             _remove_abandoned(layout)
@@ -59,13 +75,19 @@ def claim(hierarchy: str, memo: Path) -> Layout:
     except OSError as error:
         print(f"Cannot make cgroups: {error}", file=sys.stderr)
         release(layout)
-        return Layout(layout.name, {}, [])
+        _remember(layout := Layout(layout.name, {}, []), memo)
     return layout
+
+
+def _remember(layout: Layout, memo: Path) -> None:
+    (draft := memo.with_suffix(".new")).write_text(json.dumps(layout))
+    draft.replace(memo)
 
 
 def release(layout: Layout) -> None:
     deadline = time.monotonic() + CLEARING_SECONDS
-    while not clear([*layout.directories, *layout.others]) and time.monotonic() < deadline:
+    directories = [*layout.preparing.directories, *layout.directories, *layout.others]
+    while not clear(directories) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
@@ -87,6 +109,17 @@ def members(directory: str) -> Iterator[int]:
     for group, _, _ in os.walk(directory):
         pids = map(int, procfs.read(f"{group}/cgroup.procs").split())
         yield from filter(None, pids)  # 0 is in another PID namespace.
+
+
+def enclosing(layout: Layout, controller: str) -> list[str]:
+    """The cgroups whose limits hold for all tasks: those above the root or, if there is none, this process's."""
+    own = _own_cgroups()
+    names = next((names for names in own if controller in names.split(",")), UNIFIED)
+    if names not in own:
+        return []
+    mount, directory = own[names]
+    nearest = Path(layout.roots[controller]).parent if controller in layout.roots else Path(directory)
+    return [str(it) for it in (nearest, *nearest.parents) if it.is_relative_to(mount)]
 
 
 def delegate(directory: str) -> None:
@@ -166,12 +199,11 @@ def _wanted(listing: str) -> list[str]:
 
 def _make(layout: Layout) -> None:
     first, *rest = layout.directories
-    while not os.access(first, os.F_OK):  # Until it is locked, another supervisor may take it for abandoned.
-        os.mkdir(first)
-        with contextlib.suppress(FileNotFoundError):
-            fcntl.flock(os.open(first, os.O_RDONLY), fcntl.LOCK_EX)
-    for directory in rest:
-        os.mkdir(directory)
+    while not _lock(first):  # Until it is locked, another supervisor may take it for abandoned.
+        Path(first).mkdir(exist_ok=True)
+    for directory in (*rest, *layout.preparing.directories):
+        Path(directory).mkdir(exist_ok=True)
+    _limit_preparing(layout.preparing)
     if layout.mount:
         delegate(first)
     elif "memory" in layout.roots:
@@ -179,11 +211,28 @@ def _make(layout: Layout) -> None:
             procfs.write(f"{layout.roots['memory']}/memory.use_hierarchy", 1)
 
 
+def _lock(root: str) -> bool:
+    """For as long as this process lives. Says whether the root is still there."""
+    with contextlib.suppress(FileNotFoundError):
+        fcntl.flock(descriptor := os.open(root, os.O_RDONLY), fcntl.LOCK_EX)
+        return os.path.samestat(os.fstat(descriptor), os.stat(root))
+    return False
+
+
+def _limit_preparing(preparing: Layout) -> None:
+    """On a busy machine, preludes together get a quarter of what tasks together get."""
+    if cpu := preparing.roots.get("cpu"):
+        procfs.write(*((f"{cpu}/cpu.weight", 25) if preparing.mount else (f"{cpu}/cpu.shares", 256)))
+    if pids := preparing.roots.get("pids"):
+        procfs.write(f"{pids}/pids.max", MAX_PREPARING_PIDS)
+
+
 def _remove_abandoned(layout: Layout) -> None:
     parents = [Path(root).parent for root in (*layout.directories, *layout.others)]
     for root in parents[0].glob(ROOT_PREFIX + "[0-9a-f]" * 12):
         with contextlib.suppress(OSError), _if_abandoned([str(root)]):
             for parent in reversed(parents):  # The first goes last, since it is how the rest are found.
+                _remove_tree(f"{parent}/{root.name}{PREPARING_SUFFIX}")
                 _remove_tree(f"{parent}/{root.name}")
 
 
