@@ -76,5 +76,7 @@ def test_an_agent_takes_only_one(save):
 
 
 def test_json_in_place_of_a_path_is_not_echoed():
-    with pytest.raises(FlagError, match=r"^--credential takes the path of a file, and not the JSON itself\.$"):
+    with pytest.raises(
+        FlagError, match=r"^[^{]* --credential takes the path of a file, and not what the file holds\.$"
+    ):
         read_credential(Path(json.dumps(ENTRIES[0])))

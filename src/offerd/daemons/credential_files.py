@@ -1,5 +1,6 @@
 """The files that hold secrets. The flags have only the path, so no secret is in the state."""
 
+import os
 import stat
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TypeVar
 import structlog
 
 from offerd.daemons.flag_loader import FlagError
-from offerd.daemons.flag_values import read_text
+from offerd.daemons.flag_values import describe_file, read_text
 from offerd.model.credentials import Credential, parse_credential, parse_credentials
 from offerd.model.errors import InvalidError
 
@@ -29,8 +30,8 @@ def read_key(file: Path) -> bytes:
     """Any bytes will do."""
     try:
         key = file.read_bytes()
-    except OSError as error:  # What was given may be the key itself, so it is not quoted.
-        raise FlagError(f"Cannot read the file that --jwt_secret_key names: {error.strerror}.") from None
+    except OSError as error:
+        raise _unreadable("--jwt_secret_key", file, error) from None
     if not key.strip():
         raise FlagError(f"--jwt_secret_key={file} is empty. Fill it with 32 random bytes or more.")
     warn_if_exposed("--jwt_secret_key", file)
@@ -38,16 +39,19 @@ def read_key(file: Path) -> bytes:
 
 
 def _read(flag: str, file: Path, parse: Callable[[str], T]) -> T:
-    if "{" in str(file):  # The error would quote the secrets as a path.
-        raise FlagError(f"{flag} takes the path of a file, and not the JSON itself.")
     try:
         parsed = parse(read_text(file))
     except OSError as error:
-        raise FlagError(f"Cannot read {flag}={file}: {error.strerror}.") from None
+        raise _unreadable(flag, file, error) from None
     except (ValueError, InvalidError) as error:
-        raise FlagError(f"Bad {flag}={file}: {error}.") from None
+        raise FlagError(f"Bad {describe_file(flag, file)}: {error}.") from None
     warn_if_exposed(flag, file)
     return parsed
+
+
+def _unreadable(flag: str, file: Path, error: OSError) -> FlagError:
+    remedy = "" if os.path.lexists(file) else f" {flag} takes the path of a file, and not what the file holds."
+    return FlagError(f"Cannot read {describe_file(flag, file)}: {error.strerror}.{remedy}")
 
 
 def warn_if_exposed(flag: str, file: Path) -> None:

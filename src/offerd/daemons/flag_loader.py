@@ -103,7 +103,7 @@ def _split(arguments: Sequence[str], declared: Mapping[str, Flag], known: Collec
         needs_value = name in declared and declared[name].parse is not boolean
         if typed.startswith("no-"):
             if needs_value or has_value:
-                raise FlagError(f"{argument!r} is not valid: write --{name}=VALUE.")
+                raise FlagError(f"--{typed} {'takes no' if has_value else 'gives no'} value: write --{name}=VALUE.")
             text = "false"
         elif not has_value:
             if rest and not rest[0].startswith("--"):
@@ -149,7 +149,9 @@ def _as_argument(entry: Path, declared: Mapping[str, Flag]) -> str:
 def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
     """The text that a flag stands for, and its value."""
     shown = without_credentials(text)
-    typed = source if spec.is_secret else f"{source}={textwrap.shorten(shown, 200) if len(shown) > 200 else shown!r}"
+    # A file or a variable may hold a secret that was meant for another flag. The command line is no secret to anyone.
+    may_quote = not spec.is_secret and (source.startswith("--") or (text.startswith("file://") and "\n" not in text))
+    typed = f"{source}={textwrap.shorten(shown, 200) if len(shown) > 200 else shown!r}" if may_quote else source
     if text.encode(errors="replace").decode() != text:
         raise FlagError(f"Bad {source}: it is not UTF-8 text.")
     try:

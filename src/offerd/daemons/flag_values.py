@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -125,6 +126,14 @@ def path(text: str) -> Path:
     if not (name := text.removeprefix("file://")):
         raise ValueError("expected a path")
     return Path(name).absolute()
+
+
+def describe_file(flag: str, file: Path) -> str:
+    """A flag's file, for an error. What names no file may be the secret itself, so only its folder is given."""
+    if os.path.lexists(file):
+        return f"{flag}={file}"
+    folder = next(parent for parent in file.parents if os.path.lexists(parent))
+    return f"what {flag} names in {folder}"
 
 
 def read_text(file: Path) -> str:

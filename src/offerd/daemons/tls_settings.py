@@ -5,7 +5,7 @@ Each gives, by the name of a flag, where its text came from and the text.
 
 from collections.abc import Collection, Mapping
 
-from offerd.daemons.flag_values import boolean, choice, path
+from offerd.daemons.flag_values import boolean, choice, describe_file, path
 from offerd.model.errors import InvalidError
 
 Settings = dict[str, tuple[str, str]]
@@ -41,8 +41,10 @@ def from_security_dir(text: str, declared: Collection[str]) -> Settings:
     try:
         folder = path(text.strip())
         present = {entry.name for entry in folder.iterdir()}
-    except (OSError, ValueError) as error:
-        raise InvalidError(f"Cannot read --security_dir={text}: {getattr(error, 'strerror', error)}.") from None
+    except OSError as error:
+        raise InvalidError(f"Cannot read {describe_file('--security_dir', folder)}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InvalidError(f"Bad --security_dir: {error}.") from None
     needed, kind = ("credentials", "masters") if "credentials" in declared else ("http_credentials", "agents")
     if missing := {needed, "cert.pem", "key.pem", "ca.pem"} - present:
         raise InvalidError(
@@ -87,7 +89,7 @@ def _switch(variable: str, text: str) -> bool:
     try:
         return boolean(text.strip())
     except ValueError as error:
-        raise InvalidError(f"Bad {variable}={text!r}: {error}.") from None
+        raise InvalidError(f"Bad {variable}: {error}.") from None
 
 
 def _scheme(given: Settings) -> str | None:

@@ -9,6 +9,7 @@ import structlog
 
 from offerd.daemons.credential_files import warn_if_exposed
 from offerd.daemons.flag_loader import FlagError
+from offerd.daemons.flag_values import describe_file
 from offerd.daemons.flags import DaemonFlags
 from offerd.net.tls import Tls
 
@@ -52,13 +53,15 @@ def _context(side: "ssl._SSLMethod", flags: DaemonFlags) -> ssl.SSLContext:
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.minimum_version = _VERSIONS[min(flags.tls_versions)]
     context.maximum_version = _VERSIONS[max(flags.tls_versions)]
-    with _blaming(f"--tls_cert_file={flags.tls_cert_file} with --tls_key_file={flags.tls_key_file}"):
+    assert flags.tls_cert_file and flags.tls_key_file
+    key = describe_file("--tls_key_file", flags.tls_key_file)
+    with _blaming(f"{describe_file('--tls_cert_file', flags.tls_cert_file)} with {key}"):
         context.load_cert_chain(str(flags.tls_cert_file), flags.tls_key_file, _refuse_passphrase)
     if flags.tls_ca_file:
-        with _blaming(f"--tls_ca_file={flags.tls_ca_file}"):
+        with _blaming(describe_file("--tls_ca_file", flags.tls_ca_file)):
             context.load_verify_locations(flags.tls_ca_file)
     if flags.tls_ca_dir:
-        with _blaming(f"--tls_ca_dir={flags.tls_ca_dir}"):
+        with _blaming(describe_file("--tls_ca_dir", flags.tls_ca_dir)):
             if not any(entry.suffix == ".0" for entry in flags.tls_ca_dir.iterdir()):
                 raise ValueError("it has no file with a hashed name; run 'openssl rehash' on it")
             context.load_verify_locations(capath=flags.tls_ca_dir)
