@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import ipaddress
 import os
 import resource
@@ -14,7 +13,7 @@ import weakref
 from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import Any, cast
 
 import structlog
 import uvloop
@@ -26,6 +25,7 @@ from offerd.daemons.flag_values import ip_address
 from offerd.daemons.flags import DaemonFlags
 from offerd.daemons.logs import configure_logs
 from offerd.daemons.tls_setup import check_own_certificate, load_tls
+from offerd.daemons.work_dir import claim_work_dir, publish_address, withdraw_address
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.services import Timer
 from offerd.net.connection import Connection
@@ -111,7 +111,14 @@ class Shell:
     A master that is elected has no store of its own. It has a turn, clock, post and store for each of its terms.
     """
 
-    def __init__(self, flags: DaemonFlags, access: Access, actor: str, store_name: str | None) -> None:
+    def __init__(
+        self,
+        flags: DaemonFlags,
+        access: Access,
+        actor: str,
+        store_name: str | None,
+        open_store: Callable[[Path], Database] = Database,
+    ) -> None:
         self.flags = flags
         self.domain = _parse_domain(flags.domain)
         ip = _discover_ip(flags.ip_discovery_command) if flags.ip_discovery_command else flags.ip
@@ -135,7 +142,7 @@ class Shell:
         self.post = Post(self.turn, self.pid, self.tls)
         self.router = Router(actor, self.post.receive, access.guard)
         self._inbound: dict[Connection, asyncio.Transport] = {}
-        self._database = Database(flags.work_dir / store_name) if store_name else None
+        self._database = open_store(flags.work_dir / store_name) if store_name else None
         if self._database:
             self.store = GroupedStore(self._database, self.stop)
         self._stopped: asyncio.Future[OfferdError | None] = self.loop.create_future()
@@ -151,12 +158,7 @@ class Shell:
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(number, self.stop)
         server = await self._listen()
-        address = self.flags.work_dir / "address"
-        try:
-            address.with_suffix(".new").write_text(f"{self.ip}:{self.port}")
-            address.with_suffix(".new").replace(address)
-        except OSError as error:
-            raise OfferdError(f"Cannot write {address}: {error.strerror}. Free or mend the disk.") from None
+        publish_address(self.flags.work_dir, f"{self.ip}:{self.port}")
         log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir), version=__version__)
         on_serving()
         self.run_in_background(garbage.keep_collecting())
@@ -165,8 +167,8 @@ class Shell:
             chore.cancel()
         log.info("stopping", reason=str(failure or "asked to"))
         server.close()
-        with contextlib.suppress(OSError):  # The disk may be the cause of the stop. The next start removes the file.
-            address.unlink()
+        with contextlib.suppress(OSError, OfferdError):  # The next start removes the file, or says why not.
+            withdraw_address(self.flags.work_dir)
         if failure:
             raise failure
         if self._database:
@@ -255,19 +257,6 @@ def _bind(ip: str, port: int) -> socket.socket:
     except OSError as error:
         cause = os.strerror(error.errno or 0)
         raise OfferdError(f"Cannot listen on {ip}:{port}: {cause}. Choose another --ip or --port.") from None
-
-
-def claim_work_dir(work_dir: Path) -> TextIO:
-    try:
-        work_dir.mkdir(parents=True, exist_ok=True)
-        lock = (work_dir / "lock").open("a")
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        (work_dir / "address").unlink(missing_ok=True)
-    except BlockingIOError:
-        raise OfferdError(f"Another daemon is using {work_dir}. Give each its own --work_dir.") from None
-    except OSError as error:
-        raise OfferdError(f"Cannot use {work_dir}: {error.strerror}. Choose another --work_dir.") from None
-    return lock
 
 
 def _own_address(ip: str) -> str:

@@ -11,7 +11,7 @@ import msgspec
 
 from offerd.store.grouping import StoreError, Tables, check_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has the same form, and lacks only some tables.
 
 
 class _Label(msgspec.Struct):
@@ -27,12 +27,14 @@ def write_backup(path: Path, tables: Tables) -> None:
     """An earlier file of that name stays whole until this one is."""
     backup = _Backup("offerd registry", FORMAT_VERSION, {name: sorted(rows.items()) for name, rows in tables.items()})
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.touch(0o600)
-            draft.write_bytes(gzip.compress(msgspec.json.encode(backup), 6))
-            _sync(draft)
-            draft.replace(path)
+        descriptor, name = tempfile.mkstemp(dir=path.parent)
+        try:
+            with os.fdopen(descriptor, "wb") as draft:
+                draft.write(gzip.compress(msgspec.json.encode(backup), 6))
+            _sync(Path(name))
+            Path(name).replace(path)
+        finally:
+            Path(name).unlink(missing_ok=True)
         _sync(path.parent)
     except OSError as error:
         raise StoreError(f"Cannot write {path}: {error.strerror}.") from None

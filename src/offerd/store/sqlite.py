@@ -14,7 +14,7 @@ from pathlib import Path
 
 from offerd.store.grouping import Changes, StoreError, Tables, check_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has the same schema, and lacks only some kinds of record.
 
 _SCHEMA = f"""
 BEGIN;
@@ -35,6 +35,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self._path, self._count_path = path, path.with_name(f"{path.name}-commits")
+        self._version = FORMAT_VERSION
         with self._reading(), contextlib.ExitStack() as opened:
             # Tasks' environments are stored, and may hold secrets.
             self._count_file = os.open(self._count_path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -60,6 +61,9 @@ class Database:
                 connection.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)", puts)
                 connection.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deletes)
                 connection.execute("UPDATE commits SET number = ?", [self._commits + 1])
+                if self._version < FORMAT_VERSION:  # Not on opening, since an older daemon may be the writer.
+                    connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            self._version = FORMAT_VERSION
             self._commits += 1
             os.pwrite(self._count_file, self._commits.to_bytes(_COUNT_BYTES), 0)
         except (sqlite3.Error, OSError) as error:
@@ -82,6 +86,7 @@ class Database:
         execute("PRAGMA synchronous = FULL")
         if version == 0:
             self._connection.executescript(_SCHEMA)
+        self._version = version or FORMAT_VERSION
 
     def _select(self, condition: str, *values: str) -> Tables:
         tables: Tables = {}
@@ -104,6 +109,16 @@ class Database:
 
     def _damaged(self, cause: object) -> StoreError:
         return StoreError(f"Cannot read {self._path}: {cause}. Restore it from a backup, or use an empty --work_dir.")
+
+
+def differences(old: Tables, new: Tables) -> Changes:
+    """The changes that make the new tables of the old."""
+    changes: Changes = {
+        (name, key): None for name, rows in old.items() for key in rows.keys() - new.get(name, {}).keys()
+    }
+    for name, rows in new.items():
+        changes.update(((name, key), value) for key, value in rows.items() - old.get(name, {}).items())
+    return changes
 
 
 def _checksum(key: bytes, value: bytes) -> int:

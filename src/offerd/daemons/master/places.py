@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Protocol
 
 from offerd.daemons.flag_values import path
-from offerd.daemons.shell import claim_work_dir
+from offerd.daemons.work_dir import claim_work_dir
 from offerd.model.errors import ConflictError, NotFoundError
 from offerd.store.backup import read_backup, write_backup
-from offerd.store.grouping import Changes, Tables
-from offerd.store.sqlite import Database
+from offerd.store.grouping import Tables
+from offerd.store.sqlite import Database, differences
 from offerd.store.zookeeper.address import ZkAddress, is_zk, parse_zk, without_credentials
+from offerd.store.zookeeper.local_copy import FOLDER, LocalCopy
 
 REGISTRY_FILE = "registry.sqlite3"
 BACKUP_SUFFIX = ".backup"
@@ -38,7 +39,19 @@ class WorkDir:
     def has_registry(self) -> bool:
         return (self.path / REGISTRY_FILE).exists() and bool(self._read())
 
+    def check_not_of_zookeeper(self) -> None:
+        """Before a master starts here without ZooKeeper, on a registry that would be empty or out of date."""
+        if self._copied() is not None:
+            raise ConflictError(
+                f"The master of {self.path} has kept its registry in ZooKeeper. Give --zk again, or move the registry "
+                f"here with 'offerd registry --from zk://... --to {self.path} --replace'. To go on without that "
+                f"registry, remove {self.path / FOLDER}."
+            )
+
     async def read(self) -> Tables:
+        """Of a master on ZooKeeper, that is its own copy."""
+        if (copied := self._copied()) is not None:
+            return copied
         if not (self.path / REGISTRY_FILE).is_file():
             raise NotFoundError(
                 f"There is no registry in {self.path}. Name a master's --work_dir, a zk:// URL or a *{BACKUP_SUFFIX}."
@@ -49,8 +62,16 @@ class WorkDir:
         with claim_work_dir(self.path), closing(Database(self.path / REGISTRY_FILE)) as database:
             if (old := database.load_all()) and not replace:
                 raise _occupied(self.path)
-            changes: Changes = {(table, key): None for table, rows in old.items() for key in rows}
-            database.write(changes | {(table, key): row for table, rows in tables.items() for key, row in rows.items()})
+            database.write(differences(old, tables))
+            if LocalCopy.is_in(self.path):
+                with closing(LocalCopy(self.path)) as copy:
+                    copy.clear()
+
+    def _copied(self) -> Tables | None:
+        if not LocalCopy.is_in(self.path):
+            return None
+        with closing(LocalCopy(self.path)) as copy:
+            return copy.read() if copy.position else None
 
     def _read(self) -> Tables:
         with closing(Database(self.path / REGISTRY_FILE)) as database:
@@ -101,7 +122,7 @@ class ZooKeeper:
             await refuse_masters()  # One that starts later shuts this writer out, or reads what it wrote.
             if any(journal.tables.values()):
                 raise _occupied(self.address)
-            journal.replace(tables)
+            journal.restore(tables)
 
 
 def _occupied(place: object) -> ConflictError:

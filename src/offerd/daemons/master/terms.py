@@ -1,6 +1,9 @@
 """A master on ZooKeeper: it stands by, leads for a term, and stands again."""
 
 import asyncio
+import contextlib
+import threading
+import time
 import uuid
 import weakref
 from collections.abc import Callable
@@ -15,18 +18,37 @@ from offerd.daemons.shell import Shell
 from offerd.master.state import Master
 from offerd.model.errors import ConflictError
 from offerd.net.link import CONNECT_SECONDS
-from offerd.store.grouping import GroupedStore
+from offerd.store.grouping import Changes, GroupedStore, StoreError
 from offerd.store.zookeeper.address import ZkAddress
 from offerd.store.zookeeper.detector import RETRY_SECONDS
 from offerd.store.zookeeper.election import Lease, win
 from offerd.store.zookeeper.journal import REGISTRY, Journal
+from offerd.store.zookeeper.local_copy import LocalCopy
 from offerd.store.zookeeper.session import Session, SessionError
 from offerd.wire.proto import mesos_pb2 as pb
 
 # A client that finds the port closed before ZooKeeper has named the successor backs off for seconds.
 HANDOVER_SECONDS = 0.3
+COPY_SECONDS = 0.5  # How often a standby looks whether the registry has changed.
+COPY_TIME_SHARE = 0.05  # Of its time, a standby spends at most this on copying.
 
 log = structlog.get_logger()
+
+
+class _CopiedJournal:
+    """The leader's `Medium`: the registry in ZooKeeper, and then this master's copy of it."""
+
+    def __init__(self, journal: Journal, copy: LocalCopy) -> None:
+        self._journal, self._copy, self.load = journal, copy, journal.load
+        # The copy catches up while the core starts. It reads the tables, so the first commit waits for it.
+        self._catching_up = threading.Thread(target=copy.update, args=(journal.position, journal.tables, None, {}))
+        self._catching_up.start()
+
+    def write(self, changes: Changes) -> None:
+        self._catching_up.join()
+        before = self._journal.position
+        self._journal.write(changes)
+        self._copy.update(self._journal.position, self._journal.tables, before, changes)
 
 
 class Candidate:
@@ -34,6 +56,7 @@ class Candidate:
         self._shell, self._info, self._start_core = shell, info, start_core
         self._standby = Standby(shell)
         self._standby.take_the_port()
+        self._copy = LocalCopy(shell.flags.work_dir)
         self._core: weakref.finalize[..., Master] | None = None
 
     async def serve(self, address: ZkAddress, timeout: float) -> None:
@@ -56,7 +79,7 @@ class Candidate:
             try:
                 async with Session(address, timeout) as session:
                     await session.prepare(REGISTRY)
-                    lease = await win(session, self._info, self._follow)
+                    lease = await self._stand_by(session)
                     try:
                         raise await self._lead(session, lease)
                     finally:
@@ -68,6 +91,33 @@ class Candidate:
             self._core = None
             await asyncio.sleep(RETRY_SECONDS)
 
+    async def _stand_by(self, session: Session) -> Lease:
+        """Return once this master has won the election."""
+        journal = Journal(session, may_write=lambda: session.client.connected)
+        await asyncio.to_thread(journal.read)
+        self._check_that_nothing_is_lost(journal, session.address)
+        if self._copy.position is None:  # Without a first copy a wipe would go unnoticed, so a failure stops the start.
+            await asyncio.to_thread(self._copy.replace, journal.position, journal.tables)
+        copying = asyncio.create_task(self._keep_copying(journal))
+        try:
+            return await win(session, self._info, self._follow)
+        finally:
+            copying.cancel()
+
+    async def _keep_copying(self, journal: Journal) -> NoReturn:
+        def copy() -> None:
+            with contextlib.suppress(SessionError, StoreError):  # The election finds what is wrong, and reports it.
+                is_behind = journal.position != self._copy.position or journal.has_changed()
+                if is_behind and (tables := journal.read()) is not None:
+                    self._copy.update(journal.position, tables, None, {})
+
+        took = 0.0
+        while True:
+            await asyncio.sleep(max(COPY_SECONDS, took / COPY_TIME_SHARE))
+            start = time.monotonic()
+            await asyncio.to_thread(copy)
+            took = time.monotonic() - start
+
     def _follow(self, leader: pb.MasterInfo | None) -> None:
         if leader and leader != self._standby.leader:
             log.info("standing by", leader=leader.pid)
@@ -78,9 +128,8 @@ class Candidate:
         journal = Journal(session, lease.node, lease.holds)
         # This blocks on purpose: those who have heard of the election wait in their sockets, and are not refused.
         journal.take_over()
-        if not journal.tables:
-            self._check_that_nothing_is_left_behind(session.address)
-        store = GroupedStore(journal, lease.give_up)
+        self._check_that_nothing_is_lost(journal, session.address)
+        store = GroupedStore(_CopiedJournal(journal, self._copy), lease.give_up)
         try:
             self._shell.begin_term(store, lease.holds)
             info = pb.MasterInfo.FromString(self._info.SerializeToString())
@@ -95,9 +144,10 @@ class Candidate:
         self._standby.take_the_port()
         return cause
 
-    def _check_that_nothing_is_left_behind(self, address: ZkAddress) -> None:
+    def _check_that_nothing_is_lost(self, journal: Journal, address: ZkAddress) -> None:
+        self._copy.check(address, journal.position)
         work_dir = self._shell.flags.work_dir
-        if WorkDir(work_dir).has_registry():
+        if self._copy.position is None and not journal.tables and WorkDir(work_dir).has_registry():
             raise ConflictError(
                 f"{work_dir} holds a registry, and {address} has none. Move it with "
                 f"'offerd registry --from {work_dir} --to {address}', or use an empty --work_dir."

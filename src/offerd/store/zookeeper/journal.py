@@ -16,9 +16,10 @@ import msgspec
 from kazoo.exceptions import BadVersionError, ConnectionLoss, NoNodeError
 
 from offerd.store.grouping import Changes, StoreError, Tables, check_format
+from offerd.store.zookeeper.local_copy import Position
 from offerd.store.zookeeper.session import Session, SessionError, failure_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks only some tables, and `restored` in its head.
 REGISTRY = "registry"
 PIECE_BYTES = 512 << 10  # ZooKeeper takes a little under 1 MB in one request.
 MAX_COMMITS = 500  # After a snapshot. A new leader reads them all.
@@ -42,6 +43,7 @@ class _Head(_Version):
     first: int = 0
     end: int = 0
     writer: str = ""
+    restored: int = 0  # See `Position`.
 
 
 class Journal:
@@ -53,11 +55,24 @@ class Journal:
         self._path, self._writer = f"{session.own_path}/{REGISTRY}", str(uuid.uuid4())
         self._head, self._version = _Head(FORMAT_VERSION), 0
         self._commits = self._snapshot_bytes = self._commit_bytes = 0
+        self._created = 0
         self.tables: Tables = {}
+
+    @property
+    def position(self) -> Position:
+        """Of `tables`."""
+        return Position(self._session.address.path, self._created, self._head.restored, self._head.end)
+
+    def has_changed(self) -> bool:
+        """Whether anyone has written since `read`."""
+        with self._session.translating():
+            stat = self._await(self._client.exists_async(self._path))
+        return stat is not None and (stat.ctime, stat.version) != (self._created, self._version)
 
     def read(self) -> Tables | None:
         """One consistent state, even while a leader writes. None if no registry was ever made here."""
         with self._session.translating():
+            self._await(self._client.sync_async(self._path))  # Or a server that lags would show an earlier state.
             for _ in range(ATTEMPTS):
                 try:
                     self._read_head()
@@ -69,7 +84,7 @@ class Journal:
         raise self._damaged("a part of it is missing")
 
     def take_over(self, *, discard: bool = False) -> None:
-        """Shut out every earlier writer, and read what they stored. With `discard`, `replace` must come next."""
+        """Shut out every earlier writer, and read what they stored. With `discard`, `restore` must come next."""
         with self._session.translating():
             try:
                 self._read_head()
@@ -98,17 +113,21 @@ class Journal:
             self._commit_bytes += self._append(commit, self._head.first)
         self._commits += 1
 
-    def replace(self, tables: Tables) -> None:
+    def replace(self, tables: Tables, restored: int = 0) -> None:
         """Store a snapshot, in place of all that was there."""
         whole: _Commit = [(table, key, value) for table, rows in tables.items() for key, value in rows.items()]
         with self._session.translating():
-            self._snapshot_bytes = self._append(whole, self._head.end)
+            self._snapshot_bytes = self._append(whole, self._head.end, restored)
             self.tables, self._commits, self._commit_bytes = tables, 0, 0
             self._sweep()
 
+    def restore(self, tables: Tables) -> None:
+        """`replace`, by an operator. Masters accept the result even though they have seen other changes."""
+        self.replace(tables, restored=max(time.time_ns(), self._head.restored + 1))
+
     def _read_head(self) -> None:
         data, stat = self._await(self._client.get_async(self._path))
-        self._version = stat.version
+        self._created, self._version = stat.ctime, stat.version
         if stat.version and not data:
             raise self._damaged("its head is empty")
         try:
@@ -142,7 +161,7 @@ class Journal:
             else:
                 self.tables.setdefault(table, {})[key] = value
 
-    def _append(self, commit: _Commit, first: int) -> int:
+    def _append(self, commit: _Commit, first: int, restored: int = 0) -> int:
         """Store it, make the registry start at the piece `first`, and return the commit's plain size."""
         plain = msgspec.msgpack.encode(commit)
         packed, before = zlib.compress(plain, 1), self._head
@@ -150,7 +169,7 @@ class Journal:
         *pieces, last = enumerate(cut, before.end)
         for piece in pieces:
             self._transact(before.first, before.end, create=[piece])
-        self._transact(first, last[0] + 1, create=[last])
+        self._transact(first, last[0] + 1, create=[last], restored=restored)
         return len(plain)
 
     def _sweep(self) -> None:
@@ -161,9 +180,14 @@ class Journal:
             self._transact(live.start, live.stop, delete=dead[at : at + DELETES_PER_TRANSACTION])
 
     def _transact(
-        self, first: int, end: int, create: Sequence[tuple[int, bytes]] = (), delete: Sequence[int] = ()
+        self,
+        first: int,
+        end: int,
+        create: Sequence[tuple[int, bytes]] = (),
+        delete: Sequence[int] = (),
+        restored: int = 0,
     ) -> None:
-        head = _Head(FORMAT_VERSION, first, end, self._writer)
+        head = _Head(FORMAT_VERSION, first, end, self._writer, restored or self._head.restored)
         encoded = msgspec.json.encode(head)
 
         def commit() -> Any:
