@@ -37,7 +37,7 @@ def test_update_is_retried_with_backoff_and_carries_the_latest_state(world):
     world.run()
     [first] = world.updates()
     world.end()
-    for wait in (10, 20, 40, 80, 160, 320, 600, 600):
+    for wait in (2, 10, 20, 40, 80, 160, 320, 600, 600):
         world.advance(wait - 0.5)
         assert world.updates() == []
         world.advance(0.5)

@@ -14,6 +14,7 @@ from offerd.model.text_forms import parse_attributes, parse_resources
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event
+from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
 MASTER = "master@10.0.0.1:5050"
 AGENT_ID = "S0"
@@ -84,6 +85,7 @@ class Machine:
         self.launches, self.processes, self.signals = [], {}, []
         self.sandboxes, self.volumes, self.failure = {}, set(), None
         self.allotments, self.guests, self.probes = {}, [], []
+        self.gpus = 0
 
     def sandbox_path(self, run):
         return "/" + "/".join(run)
@@ -104,7 +106,8 @@ class Machine:
         assert run.parent in self.sandboxes
 
     def allot(self, run, allotment):
-        if allotment.gpus:
+        others = sum(it.gpus for key, it in self.allotments.items() if key != run.container_id)
+        if allotment.gpus and allotment.gpus + others > self.gpus:
             raise HostError("no free GPU")
         self.allotments[run.container_id] = allotment
 
@@ -115,6 +118,9 @@ class Machine:
     def probe(self, endpoint, on_result):
         self.probes.append((endpoint, timer := Timer(on_result, ())))
         return timer
+
+    def statistics(self, run):
+        return ResourceStatistics()
 
     def stderr_tail(self, run):
         return "last words"
@@ -238,9 +244,13 @@ class World:
         order = {"framework": framework or framework_info(), "executor": executor or executor_info()}
         self.tell(internal.RunTaskGroupMessage(**order, task_group={"tasks": tasks}))
 
-    def kill(self, name="t", grace=None):
+    def kill(self, name="t", grace=None, cause=None):
         policy = None if grace is None else {"grace_period": duration(grace)}
-        self.tell(internal.KillTaskMessage(framework_id={"value": "F"}, task_id={"value": name}, kill_policy=policy))
+        names = {"framework_id": {"value": "F"}, "task_id": {"value": name}}
+        self.tell(internal.KillTaskMessage(**names, kill_policy=policy, cause=cause))
+
+    def tear_down(self, framework="F"):
+        self.tell(internal.ShutdownFrameworkMessage(framework_id={"value": framework}))
 
     def updates(self):
         return [message.update for message in self.take(internal.StatusUpdateMessage)]

@@ -25,12 +25,14 @@ class Allotment(NamedTuple):
     cpus_limit: float | None = None
     mem_limit: float | None = None
     volumes: tuple[VolumeShare, ...] = ()
+    role: str = ""  # That its resources are allocated to.
 
 
 def allotment_of(resources: Iterable[pb.Resource], limits: Mapping[str, pb.Value.Scalar] | None = None) -> Allotment:
     amounts = dict.fromkeys(_AMOUNTS, 0.0)
-    volumes = []
+    volumes, role = [], ""
     for resource in resources:
+        role = role or resource.allocation_info.role
         if resource.name == "disk" and resource.disk.HasField("persistence"):
             volume = resource.disk.volume
             volumes.append(VolumeShare(volume.container_path, resource.scalar.value, volume.mode == pb.Volume.RO))
@@ -38,7 +40,7 @@ def allotment_of(resources: Iterable[pb.Resource], limits: Mapping[str, pb.Value
             amounts[resource.name] += resource.scalar.value
     cpus_limit, mem_limit = (limits[name].value if limits and name in limits else None for name in ("cpus", "mem"))
     cpus, mem, disk, gpus = amounts.values()
-    return Allotment(cpus, mem, disk, gpus, cpus_limit, mem_limit, tuple(volumes))
+    return Allotment(cpus, mem, disk, gpus, cpus_limit, mem_limit, tuple(volumes), role)
 
 
 def combined(parts: Iterable[Allotment]) -> Allotment:
@@ -52,6 +54,7 @@ def combined(parts: Iterable[Allotment]) -> Allotment:
         cpus_limit=_joint_limit([(part.cpus, part.cpus_limit) for part in parts]),
         mem_limit=_joint_limit([(part.mem, part.mem_limit) for part in parts]),
         volumes=tuple(dict.fromkeys(volume for part in parts for volume in part.volumes)),
+        role=next((part.role for part in parts if part.role), ""),
     )
 
 

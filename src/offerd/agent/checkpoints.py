@@ -1,7 +1,7 @@
 """What the agent stores, and how it is read back. Of a framework that does not checkpoint, nothing is stored.
 
     agent        info: AgentInfo; resources: dynamic reservations and volumes; drain: DrainConfig; boot: the boot ID;
-                 history: the supervisor's
+                 history: the supervisor's; doomed: destroyed volumes whose directories are still there
     frameworks   FRAMEWORK
     executors    CONTAINER, until its process has ended
     containers   KEY, of one launched through the API: until it is removed, or its parent ends
@@ -12,11 +12,12 @@
 Records that are not protobuf are MessagePack maps, so a field with a default can be added without a new version.
 """
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
 from offerd.agent.allotments import allotment_of
 from offerd.agent.ports import Run, Volume
 from offerd.agent.records import (
+    Cause,
     Container,
     Executor,
     Framework,
@@ -30,7 +31,7 @@ from offerd.agent.records import (
 )
 from offerd.agent.state import Agent
 from offerd.model.operations import needs_checkpoint
-from offerd.model.resource_decoding import from_encoded
+from offerd.model.resource_decoding import from_encoded, from_messages
 from offerd.model.resource_encoding import encode_resources
 from offerd.model.resources import NOTHING, Resources
 from offerd.wire.proto import internal_pb2 as internal
@@ -39,6 +40,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 AGENT, FRAMEWORKS, EXECUTORS, TASKS = "agent", "frameworks", "executors", "tasks"
 UPDATES, OPERATIONS, CONTAINERS = "updates", "operations", "containers"
 _INFO, _RESOURCES, _DRAIN, _BOOT, _HISTORY = b"info", b"resources", b"drain", b"boot", b"history"
+_DOOMED = b"doomed"
 _NUMBER_BYTES = 8
 
 
@@ -68,6 +70,7 @@ class _SavedExecutor(Struct):
     kill_at: float | None
     expires_at: float | None
     time_limit: float = 0
+    released: list[bytes] = field(default_factory=list)
 
 
 class _SavedTask(Struct):
@@ -80,6 +83,7 @@ class _SavedTask(Struct):
     statuses: list[bytes]
     acknowledged: list[bytes]
     updates_made: int
+    cause: Cause | None = None
 
 
 def save_identity(agent: Agent) -> None:
@@ -94,7 +98,7 @@ def forget_identity(agent: Agent) -> None:
 def forget_all_but_resources(agent: Agent) -> None:
     for table in (AGENT, FRAMEWORKS, EXECUTORS, TASKS, UPDATES, OPERATIONS, CONTAINERS):
         for key in agent.store.load(table):
-            if (table, key) != (AGENT, _RESOURCES):
+            if table != AGENT or key not in (_RESOURCES, _DOOMED):
                 agent.store.delete(table, key)
 
 
@@ -112,6 +116,10 @@ def continues_history(agent: Agent, history: str) -> bool:
 
 def save_resources(agent: Agent) -> None:
     agent.store.put(AGENT, _RESOURCES, msgpack.encode(encode_resources(agent.total.filter(needs_checkpoint))))
+
+
+def save_doomed_volumes(agent: Agent) -> None:
+    agent.store.put(AGENT, _DOOMED, msgpack.encode(list(agent.doomed_volumes)))
 
 
 def save_drain(agent: Agent) -> None:
@@ -158,7 +166,7 @@ def save_task(agent: Agent, task: Task) -> None:
         container_id = task.executor.run.container_id if task.executor else ""
         saved = _SavedTask(
             *(task.framework.id, task.id, container_id, task.body, task.volumes),
-            *(task.state, task.statuses, task.acknowledged, task.updates_made),
+            *(task.state, task.statuses, task.acknowledged, task.updates_made, task.cause),
         )
         agent.store.put(TASKS, _task_key(task), msgpack.encode(saved))
 
@@ -191,6 +199,11 @@ def load_identity(agent: Agent) -> tuple[pb.AgentInfo | None, Resources]:
     rows = agent.store.load(AGENT)
     info = pb.AgentInfo.FromString(rows[_INFO]) if _INFO in rows else None
     return info, from_encoded(msgpack.decode(rows[_RESOURCES])) if _RESOURCES in rows else NOTHING
+
+
+def load_doomed_volumes(agent: Agent) -> None:
+    if row := agent.store.load(AGENT).get(_DOOMED):
+        agent.doomed_volumes = dict.fromkeys(msgpack.decode(row, type=list[Volume]), "")
 
 
 def load_work(agent: Agent) -> None:
@@ -228,9 +241,9 @@ def _load_executor(agent: Agent, saved: _SavedExecutor) -> None:
 def _load_task(agent: Agent, saved: _SavedTask) -> None:
     framework, executor = agent.frameworks[saved.framework_id], agent.runs.get(saved.container_id)
     task = Task(saved.id, framework, executor, saved.body, saved.volumes, TaskState(saved.state), saved.statuses)
-    task.acknowledged, task.updates_made = saved.acknowledged, saved.updates_made
+    task.acknowledged, task.updates_made, task.cause = saved.acknowledged, saved.updates_made, saved.cause
     framework.tasks[task.id] = task
     if executor and not task.ended:
         executor.tasks[task.id] = task
         body = pb.Task.FromString(task.body)
-        task.allotment = allotment_of(body.resources, body.limits)
+        task.allotment, task.resources = allotment_of(body.resources, body.limits), from_messages(body.resources)

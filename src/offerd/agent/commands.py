@@ -4,16 +4,15 @@ import signal
 from functools import partial
 
 from offerd.agent import checkpoints, checks, runs, updates
-from offerd.agent.durations import seconds
+from offerd.agent.durations import format_duration, seconds
 from offerd.agent.environment import command_for, variables_of
 from offerd.agent.ports import ProcessReport
-from offerd.agent.records import Capability, Executor, Phase, Verdict
+from offerd.agent.records import Capability, Cause, Executor, Phase, Verdict
 from offerd.agent.state import Agent
 from offerd.wire.proto import mesos_pb2 as pb
 
 DEFAULT_KILL_GRACE_SECONDS = 3.0
 _SHOWN_COMMAND_LENGTH = 15
-_UNHEALTHY = pb.TaskStatus(healthy=False).SerializePartialToString()
 
 
 def executor_info(task: pb.TaskInfo) -> pb.ExecutorInfo:
@@ -59,11 +58,11 @@ def kill(agent: Agent, executor: Executor, policy: pb.KillPolicy) -> None:
     stop(agent, executor, _grace(policy, executor.kill_grace))
 
 
-def stop(agent: Agent, executor: Executor, grace: float, details: bytes = b"") -> None:
+def stop(agent: Agent, executor: Executor, grace: float, cause: Cause | None = None) -> None:
     if executor.verdict:
         runs.kill_within(agent, executor, grace)
         return
-    _terminate(agent, executor, Verdict(pb.TASK_KILLED, None, "", details), grace)
+    _terminate(agent, executor, Verdict(pb.TASK_KILLED, None, ""), grace, cause)
     if Capability.TASK_KILLING_STATE in executor.framework.capabilities:
         _announce(agent, executor, pb.TASK_KILLING)
 
@@ -74,7 +73,7 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
         _on_started(agent, executor, report.pid)
     if report.running:
         if executor.checks and executor.pid and not executor.checkers and not executor.verdict:
-            checks.start(agent, executor, on_unhealthy=partial(stop, agent, executor, executor.kill_grace, _UNHEALTHY))
+            checks.start(agent, executor, on_unhealthy=partial(stop, agent, executor, executor.kill_grace))
     elif report.limitation:
         runs.finish(agent, executor, runs.verdict_of_limitation(executor, report), report.status)
     elif report.status is None:
@@ -94,7 +93,7 @@ def _on_started(agent: Agent, executor: Executor, pid: int) -> None:
 
 
 def _verdict(executor: Executor, status: int, why_stopped: str) -> Verdict:
-    message = f"Command {runs.describe_status(status)}"
+    message = f"Command {runs.describe_end(executor, status)}"
     if executor.verdict:
         return executor.verdict._replace(message=message)
     if why_stopped:
@@ -103,10 +102,13 @@ def _verdict(executor: Executor, status: int, why_stopped: str) -> Verdict:
 
 
 def _expire(agent: Agent, executor: Executor) -> None:
-    _terminate(agent, executor, Verdict(pb.TASK_FAILED, pb.TaskStatus.REASON_MAX_COMPLETION_TIME_REACHED, ""), 0)
+    cause = Cause(f"it ran for longer than its max_completion_time of {format_duration(executor.time_limit)}")
+    _terminate(agent, executor, Verdict(pb.TASK_FAILED, pb.TaskStatus.REASON_MAX_COMPLETION_TIME_REACHED, ""), 0, cause)
 
 
-def _terminate(agent: Agent, executor: Executor, verdict: Verdict, grace: float) -> None:
+def _terminate(agent: Agent, executor: Executor, verdict: Verdict, grace: float, cause: Cause | None) -> None:
+    for task in executor.tasks.values():
+        updates.note_cause(agent, task, cause)
     executor.verdict = verdict
     runs.kill_within(agent, executor, grace)
     runs.send_signal(agent, executor, signal.SIGTERM)

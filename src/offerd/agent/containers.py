@@ -62,6 +62,7 @@ def on_process(agent: Agent, container: Container, report: ProcessReport) -> Non
     container.report = report
     if not report.running:
         del agent.containers[report.key]
+        container.environment = {}
         checkpoints.save_container(agent, container)
         if not container.family:
             end_family(agent, container.name)
@@ -79,6 +80,7 @@ def end_family(agent: Agent, parent_name: str) -> None:
         checkpoints.forget_container(agent, container)
         container.is_stored = False
         if not container.ended:
+            agent.strays.add(container.run.container_id)  # It may use the volumes and ports of its parent.
             agent.then(agent.host.signal, container.run.container_id, int(signal.SIGKILL))
 
 

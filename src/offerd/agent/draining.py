@@ -3,12 +3,14 @@
 import structlog
 
 from offerd.agent import checkpoints, frameworks, updates
-from offerd.agent.records import Task
+from offerd.agent.records import Cause, Task
 from offerd.agent.state import Agent
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 log = structlog.get_logger()
+
+_DRAINING = Cause("its agent is being drained", pb.TaskStatus.REASON_AGENT_DRAINING)
 
 
 def begin(agent: Agent, message: internal.DrainSlaveMessage) -> None:
@@ -19,12 +21,20 @@ def begin(agent: Agent, message: internal.DrainSlaveMessage) -> None:
     kill_all(agent)
 
 
+def cancel(agent: Agent, message: internal.CancelDrainMessage) -> None:
+    """The tasks that are being killed still end."""
+    if agent.drain is not None:
+        log.info("the drain is cancelled")
+        agent.drain = None
+        checkpoints.save_drain(agent)
+
+
 def kill_all(agent: Agent) -> None:
     """Also after a restart, since a custom executor may not have heard."""
     if (drain := agent.drain) is None:
         return
     for task in list(agent.tasks()):
-        frameworks.kill(agent, task, _policy(task, drain))
+        frameworks.kill(agent, task, _policy(task, drain), _DRAINING)
     updates.end_drain_if_done(agent)
 
 

@@ -57,12 +57,8 @@ def deliver(agent: Agent, executor: Executor, delivery: Delivery) -> None:
 
 def kill(agent: Agent, executor: Executor, task: Task, policy: pb.KillPolicy | None) -> None:
     if delivery := executor.queue.get(task.id):
-        subject = "Killed" if len(delivery.tasks) == 1 else "A task within the task group was killed"
-        reason = pb.TaskStatus.REASON_TASK_KILLED_DURING_LAUNCH
         for member in delivery.tasks:
-            updates.announce(
-                agent, member, Verdict(pb.TASK_KILLED, reason, f"{subject} before delivery to the executor")
-            )
+            updates.announce(agent, member, runs.killed_before_delivery(delivery.tasks))
     elif executor.phase is Phase.RUNNING:
         order = Event.Kill(task_id=pb.TaskID(value=task.id), kill_policy=policy)
         tell(agent, executor, Event(type=Event.KILL, kill=order).SerializeToString())
@@ -95,7 +91,7 @@ def _verdict(agent: Agent, executor: Executor, report: ProcessReport) -> Verdict
         return runs.verdict_of_limitation(executor, report)
     if report.status is None:
         return runs.verdict_without_status(report)
-    message = f"Executor terminated: it {runs.describe_status(report.status)}"
+    message = f"Executor terminated: it {runs.describe_end(executor, report.status)}"
     verdict = executor.verdict or Verdict(pb.TASK_FAILED, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)
     stderr = agent.host.stderr_tail(executor.run) if executor.tasks else ""
     details = [verdict.message, report.error, stderr and f"its stderr ends with: {stderr}"]

@@ -1,11 +1,14 @@
 """What the master orders for a framework that is here: updates of its details, kills, messages and shutdowns."""
 
-from offerd.agent import checkpoints, commands, executors, groups, updates
-from offerd.agent.records import Executor, Framework, Kind, Phase, Task
+from offerd.agent import checkpoints, commands, executors, groups, runs, updates, waiting
+from offerd.agent.records import Cause, Executor, Framework, Kind, Phase, Task
 from offerd.agent.state import Agent
+from offerd.model.eviction import MAX_EVICTION_SECONDS
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Event
+
+_REMOVED = Cause("its framework was removed", pb.TaskStatus.REASON_FRAMEWORK_REMOVED)
 
 
 def admit(agent: Agent, info: pb.FrameworkInfo, pid: str | None) -> Framework:
@@ -40,15 +43,21 @@ def kill_task(agent: Agent, message: internal.KillTaskMessage) -> None:
         reason = pb.TaskStatus.REASON_EXECUTOR_TERMINATED
         updates.announce_unknown(agent, framework, message.task_id.value, reason, "Cannot find executor")
     else:
-        kill(agent, task, message.kill_policy if message.HasField("kill_policy") else None)
+        kill(agent, task, message.kill_policy if message.HasField("kill_policy") else None, _cause_in(message))
 
 
-def kill(agent: Agent, task: Task, policy: pb.KillPolicy | None) -> None:
-    if task.ended or task.executor is None:
+def kill(agent: Agent, task: Task, policy: pb.KillPolicy | None, cause: Cause | None) -> None:
+    if task.ended:
         return
-    if task.executor.is_command:
+    delivery = task.launch or (task.executor.queue.get(task.id) if task.executor else None)
+    for member in delivery.tasks if delivery else [task]:
+        updates.note_cause(agent, member, cause)
+    if task.launch:
+        waiting.kill(task.launch)
+    elif task.executor and task.executor.is_command:
         commands.kill(agent, task.executor, policy or pb.KillPolicy())
-    else:
+        _limit_grace(agent, task.executor, cause)
+    elif task.executor:
         executors.kill(agent, task.executor, task, policy)
 
 
@@ -77,32 +86,50 @@ def pass_message(agent: Agent, message: internal.FrameworkToExecutorMessage) -> 
 
 
 def on_shutdown_executor(agent: Agent, message: internal.ShutdownExecutorMessage) -> None:
-    framework = _active(agent, message.framework_id)
-    if framework and (executor := framework.executors.get(message.executor_id.value)):
-        shut_down_executor(agent, executor)
+    if framework := _active(agent, message.framework_id):
+        executor_id, cause = message.executor_id.value, _cause_in(message)
+        waiting.kill_all(agent, framework, executor_id, cause)
+        if executor := framework.executors.get(executor_id):
+            shut_down_executor(agent, executor, cause)
 
 
 def on_shutdown_framework(agent: Agent, message: internal.ShutdownFrameworkMessage) -> None:
     if framework := _active(agent, message.framework_id):
-        shut_down(agent, framework)
+        shut_down(agent, framework, _REMOVED)
 
 
-def shut_down(agent: Agent, framework: Framework) -> None:
-    framework.terminating = True
+def shut_down(agent: Agent, framework: Framework, cause: Cause) -> None:
+    framework.terminating, agent.unavailable = True, None
     checkpoints.save_framework(agent, framework)
+    for executor_id in list(framework.waiting):
+        waiting.kill_all(agent, framework, executor_id, cause)
     for task in list(framework.tasks.values()):
         updates.abandon(agent, task)
     for executor in framework.executors.values():
-        shut_down_executor(agent, executor)
+        shut_down_executor(agent, executor, cause)
 
 
-def shut_down_executor(agent: Agent, executor: Executor) -> None:
+def shut_down_executor(agent: Agent, executor: Executor, cause: Cause | None) -> None:
+    for holder in (executor, *executor.children.values()):
+        for task in holder.tasks.values():
+            updates.note_cause(agent, task, cause)
     if executor.is_command:
         commands.stop(agent, executor, executor.shutdown_grace)
     elif executor.kind is Kind.DEFAULT:
         groups.shut_down(agent, executor)
     else:
         executors.shut_down(agent, executor)
+    _limit_grace(agent, executor, cause)
+
+
+def _limit_grace(agent: Agent, executor: Executor, cause: Cause | None) -> None:
+    if cause and cause.reason == pb.TaskStatus.REASON_CONTAINER_PREEMPTED:
+        runs.hasten(agent, executor, MAX_EVICTION_SECONDS)
+
+
+def _cause_in(message: internal.KillTaskMessage | internal.ShutdownExecutorMessage) -> Cause | None:
+    cause = message.cause
+    return Cause(cause.message, cause.reason if cause.HasField("reason") else None) if cause.message else None
 
 
 def _active(agent: Agent, framework_id: pb.FrameworkID) -> Framework | None:

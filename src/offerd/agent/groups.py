@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from offerd.agent import checkpoints, commands, holdings, runs
 from offerd.agent.environment import user_for
 from offerd.agent.ports import ProcessReport
-from offerd.agent.records import Executor, Kind, Phase, Task, Verdict
+from offerd.agent.records import Cause, Executor, Kind, Phase, Task, Verdict
 from offerd.agent.state import Agent
+from offerd.model.states import TASK_STATE_NAMES
 from offerd.wire.proto import mesos_pb2 as pb
 
 
@@ -45,18 +46,20 @@ def open_sandboxes(agent: Agent, parent: Executor, tasks: Sequence[Task]) -> Non
 
 
 def on_process(agent: Agent, child: Executor, report: ProcessReport) -> None:
+    tasks = list(child.tasks.values())
     commands.on_process(agent, child, report)
     if child.parent and not report.running:
-        _on_child_ended(agent, child.parent, child, succeeded=report.status == 0 and not report.error)
+        _on_child_ended(agent, child.parent, child.group, *tasks)
 
 
-def _on_child_ended(agent: Agent, parent: Executor, child: Executor, *, succeeded: bool) -> None:
+def _on_child_ended(agent: Agent, parent: Executor, group: str, task: Task) -> None:
     if not parent.children:
         runs.finish(agent, parent, Verdict(pb.TASK_FINISHED, None, ""), 0)
-    elif child.verdict or not succeeded:
+    elif task.state != pb.TASK_FINISHED:
+        cause = Cause(f"task '{task.id}' of its group ended as {TASK_STATE_NAMES[task.state]}")
         for sibling in parent.children.values():
-            if sibling.group == child.group and not sibling.verdict:
-                commands.stop(agent, sibling, sibling.kill_grace)
+            if sibling.group == group and not sibling.verdict:
+                commands.stop(agent, sibling, sibling.kill_grace, cause)
 
 
 def shut_down(agent: Agent, parent: Executor) -> None:

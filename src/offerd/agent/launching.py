@@ -1,20 +1,23 @@
 """From the master's order to a task with an executor, or to the update that says why not."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import structlog
 
-from offerd.agent import checkpoints, commands, executors, frameworks, groups, holdings, runs, updates
+from offerd.agent import checkpoints, commands, executors, frameworks, groups, holdings, runs, updates, volumes, waiting
 from offerd.agent.allotments import allotment_of
+from offerd.agent.claims import volumes_in
 from offerd.agent.durations import seconds
 from offerd.agent.ports import HostError, Run
-from offerd.agent.records import Delivery, Executor, Framework, Kind, Phase, Task, Verdict
+from offerd.agent.records import Cause, Delivery, Executor, Framework, Kind, Launch, Phase, Task, Verdict
 from offerd.agent.state import Agent, Standing
 from offerd.agent.support import unsupported_in_executor, unsupported_in_task
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.operations import needs_checkpoint
 from offerd.model.resource_decoding import from_messages
+from offerd.model.resources import Resources
 from offerd.model.secrecy import hide_secrets
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -36,6 +39,10 @@ class Order(NamedTuple):
     @property
     def is_command(self) -> bool:
         return self.kind is Kind.COMMAND
+
+    @property
+    def executor_id(self) -> str:
+        return self.executor.executor_id.value
 
     def event(self) -> bytes:
         """What a custom executor is sent."""
@@ -73,13 +80,38 @@ def _run(agent: Agent, order: Order, pid: str | None) -> None:
         return
     framework = frameworks.admit(agent, info, pid)
     order.executor.framework_id.value = framework.id
-    existing = framework.executors.get(order.executor.executor_id.value)
-    verdict = _unauthorized(agent, order) or _refusal(agent, order) or _executor_mismatch(order, existing)
+    verdict = _unauthorized(agent, order) or _refusal(agent, order)
     now = agent.clock.monotonic()
     tasks = [Task(task.task_id.value, framework, None, _body(task, order), received_at=now) for task in order.tasks]
     framework.tasks |= {task.id: task for task in tasks}
     if verdict:
-        _refuse(agent, order, tasks, verdict, existing)
+        _refuse(agent, order, tasks, verdict)
+    else:
+        _start_or_wait(agent, framework, order, tasks)
+
+
+def _start_or_wait(agent: Agent, framework: Framework, order: Order, tasks: list[Task]) -> None:
+    for task, info in zip(tasks, order.tasks, strict=True):
+        task.resources = from_messages(info.resources)
+    existing, parts = framework.executors.get(order.executor_id), [task.resources for task in tasks]
+    if brings_executor := not (existing or order.is_command or order.wants_new_executor is False):
+        parts.append(from_messages(order.executor.resources))
+    resources, is_refused = Resources.sum(parts), _executor_mismatch(order, existing)
+    if existing and not is_refused:  # It is not about to exit, and may use again what its earlier tasks had.
+        holdings.free_released(agent, existing)
+    if order.executor_id not in framework.waiting and (is_refused or waiting.admits(agent, resources)):
+        _start(agent, order, tasks)
+        return
+    new_executor = order.executor.SerializeToString() if brings_executor else b""
+    outcomes = partial(_start, agent, order, tasks), partial(_refuse, agent, order, tasks)
+    waiting.add(agent, Launch(tasks, order.executor_id, new_executor, resources, agent.clock.monotonic(), *outcomes))
+
+
+def _start(agent: Agent, order: Order, tasks: list[Task]) -> None:
+    framework = tasks[0].framework
+    existing = framework.executors.get(order.executor_id)
+    if verdict := _executor_mismatch(order, existing):
+        _refuse(agent, order, tasks, verdict)
     else:
         _hand_over(agent, order, tasks, existing or _new_executor(agent, framework, order), is_new=not existing)
 
@@ -163,7 +195,8 @@ def _executor_mismatch(order: Order, existing: Executor | None) -> Verdict | Non
     return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)
 
 
-def _refuse(agent: Agent, order: Order, tasks: list[Task], verdict: Verdict, existing: Executor | None) -> None:
+def _refuse(agent: Agent, order: Order, tasks: list[Task], verdict: Verdict) -> None:
+    existing = tasks[0].framework.executors.get(order.executor_id)
     log.warning("cannot run a task", task_id=tasks[0].id, framework_id=tasks[0].framework.id, reason=verdict.message)
     for task in tasks:
         updates.announce(agent, task, verdict)
@@ -171,9 +204,9 @@ def _refuse(agent: Agent, order: Order, tasks: list[Task], verdict: Verdict, exi
         return
     # The master counts an executor that will not start. It must hear of an exit: ours, or that of the old one.
     if existing is None or existing.is_command:
-        runs.report_exit(agent, tasks[0].framework.id, order.executor.executor_id.value, None)
+        runs.report_exit(agent, tasks[0].framework.id, order.executor_id, None)
     elif order.wants_new_executor:
-        frameworks.shut_down_executor(agent, existing)
+        frameworks.shut_down_executor(agent, existing, Cause("the master ordered a new executor with the same ID"))
 
 
 def _new_executor(agent: Agent, framework: Framework, order: Order) -> Executor:
@@ -219,6 +252,11 @@ def _prepare_sandboxes(agent: Agent, order: Order, tasks: list[Task], executor: 
         task.volumes, task.allotment = holdings.wanted_by(info.resources), allotment_of(info.resources, info.limits)
     if is_new:
         executor.volumes = holdings.wanted_by(order.executor.resources)
+    if agent.doomed_volumes:
+        volumes.require_fresh(
+            agent, volumes_in(Resources.sum(map(holdings.held_by, [executor, *executor.children.values()])))
+        )
+    if is_new:
         agent.host.open_sandbox(executor.run, executor.user)
     holdings.apply(agent, executor)
     if order.kind is Kind.DEFAULT:

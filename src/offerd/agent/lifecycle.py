@@ -23,10 +23,11 @@ from offerd.agent import (
     holdings,
     operations,
     registration,
+    waiting,
 )
 from offerd.agent.ports import HostError, ProcessReport
 from offerd.agent.reconfiguration import forbidden_changes
-from offerd.agent.records import Framework, Kind, Phase
+from offerd.agent.records import Cause, Framework, Kind, Phase
 from offerd.agent.state import Agent, Standing
 from offerd.model.errors import ConflictError
 from offerd.model.operations import apply_checkpointed
@@ -41,6 +42,7 @@ _UNKNOWN_PID = -1
 
 def restore(agent: Agent, *, check: bool = True) -> None:
     before, checkpointed = checkpoints.load_identity(agent)
+    checkpoints.load_doomed_volumes(agent)
     if check:
         agent.total = _total(agent, checkpointed)
     changes = list(forbidden_changes(before, agent.config.info, additive=agent.config.additive)) if before else []
@@ -85,6 +87,8 @@ def start(agent: Agent, processes: Sequence[ProcessReport], history: str = "") -
         checkpoints.save_identity(agent)
     _take_up(agent)
     on_all_processes(agent, processes, history)
+    if agent.doomed_volumes:
+        waiting.review_soon(agent)
     expected = {executor for executor in agent.runs.values() if executor.phase is Phase.REGISTERING}
     agent.wait_for(expected, partial(_recovered, agent))
 
@@ -113,6 +117,10 @@ def _take_up(agent: Agent) -> None:
             commands.watch(agent, executor)
         elif executor.kind is Kind.CUSTOM:
             executors.expect_back(agent, executor)
+        if executor.released:
+            holdings.await_exit(agent, executor)
+    for task in [task for task in agent.tasks() if not (task.executor or task.ended)]:
+        waiting.drop_after_restart(agent, task)
     containers.take_up(agent)
 
 
@@ -123,15 +131,22 @@ def on_all_processes(agent: Agent, processes: Sequence[ProcessReport], history: 
     """
     is_whole = checkpoints.continues_history(agent, history)
     known = {report.key for report in processes}
+    agent.strays &= known
     launched = [*agent.guests, *(key for key, it in (agent.runs | agent.containers).items() if it.launched)]
     missing = [key for key in launched if key not in known]
-    cause = "the agent died during the launch" if is_whole else "its supervisor died, or the machine restarted"
+    cause = (
+        "the agent died during the launch"
+        if is_whole
+        else "the machine restarted, or the supervisor's journal was lost"
+    )
     lost = partial(ProcessReport, pid=_UNKNOWN_PID, running=False, error=cause, is_dropped=is_whole)
     for report in (*processes, *map(lost, missing)):
         on_process(agent, report)
 
 
 def on_process(agent: Agent, report: ProcessReport) -> None:
+    if not report.running:
+        agent.strays.discard(report.key)
     if executor := agent.runs.get(report.key):
         keeper = groups if executor.parent else commands if executor.is_command else executors
         keeper.on_process(agent, executor, report)
@@ -142,6 +157,7 @@ def on_process(agent: Agent, report: ProcessReport) -> None:
     if report.key in agent.guests:
         (agent.guests[report.key] if report.running else agent.guests.pop(report.key))(report)
     elif report.running:  # It was not checkpointed.
+        agent.strays.add(report.key)
         agent.then(agent.host.signal, report.key, int(signal.SIGKILL))
     if not report.running:
         agent.then(agent.host.forget, report.key)
@@ -174,6 +190,6 @@ def _wind_down(agent: Agent, doomed: Iterable[Framework], *, forget_identity: bo
     agent.standing = Standing.STOPPING
     registration.pause(agent)
     for framework in list(doomed):
-        frameworks.shut_down(agent, framework)
+        frameworks.shut_down(agent, framework, Cause("its agent was shut down"))
     ending = [executor for executor in agent.runs.values() if executor.framework.terminating]
     agent.wait_for([*ending, *(it for it in agent.containers.values() if not it.is_stored)], done)

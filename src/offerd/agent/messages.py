@@ -45,8 +45,10 @@ def _correct_the_master(agent: Agent) -> None:
 _HANDLERS: dict[type[Message], Callable[[Agent, Any], None]] = {
     internal.SlaveRegisteredMessage: registration.on_registered,
     internal.SlaveReregisteredMessage: registration.on_reregistered,
+    internal.RegistrationRefusedMessage: registration.on_refused,
     internal.ShutdownMessage: _on_shutdown,
     internal.DrainSlaveMessage: draining.begin,
+    internal.CancelDrainMessage: draining.cancel,
     internal.RunTaskMessage: launching.run_task,
     internal.RunTaskGroupMessage: launching.run_task_group,
     internal.KillTaskMessage: frameworks.kill_task,

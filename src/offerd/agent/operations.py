@@ -4,8 +4,8 @@ from functools import partial
 
 import structlog
 
-from offerd.agent import checkpoints, updates
-from offerd.agent.holdings import volumes_in
+from offerd.agent import checkpoints, updates, volumes, waiting
+from offerd.agent.claims import volumes_in
 from offerd.agent.records import Operation
 from offerd.agent.retries import Retry
 from offerd.agent.state import Agent
@@ -61,7 +61,9 @@ def adopt(agent: Agent, message: internal.CheckpointResourcesMessage) -> bool:
 def _set_total(agent: Agent, total: Resources, consumed: Resources, converted: Resources) -> None:
     # The directories change first. A crash in between can leave an empty volume, but never one with old data.
     before, after = volumes_in(consumed), volumes_in(converted)
-    agent.host.change_volumes(created=after - before, destroyed=before - after)
+    volumes.change(agent, created=after - before, destroyed=before - after)
+    if agent.doomed_volumes:
+        waiting.review_soon(agent)
     agent.total = total
     checkpoints.save_resources(agent)
 

@@ -53,7 +53,7 @@ class ProcessReport:
     running: bool
     status: int | None = None  # A wait status.
     error: str = ""  # Why it did not start, has no status, or was stopped.
-    limitation: str = ""  # "mem" or "disk", if it was ended for using more than its allotment. `error` says how much.
+    limitation: str = ""  # "mem", "disk" or "pids", if it was ended for using too much of that. `error` says how much.
     is_dropped: bool = False  # The order to start it never reached the supervisor.
 
 

@@ -19,10 +19,16 @@ class Endpoint(NamedTuple):
     port: int
     path: str = ""
 
+    def __str__(self) -> str:
+        address = f"{'[::1]' if self.ipv6 else '127.0.0.1'}:{self.port}"
+        if self.scheme == "tcp":
+            return f"a TCP connection to {address}"
+        return f"GET {self.scheme}://{address}/{self.path.removeprefix('/')}"
+
 
 class Prober(Protocol):
-    def probe(self, endpoint: Endpoint, on_result: Callable[[int | None], object]) -> Timer:
-        """The result is the HTTP status, 0 for a TCP connection, or None. A cancelled probe has none."""
+    def probe(self, endpoint: Endpoint, on_result: Callable[[int | str | None], object]) -> Timer:
+        """The result is the HTTP status, 0 for a TCP connection, or an error. A cancelled probe has none."""
 
 
 def target_of(spec: pb.HealthCheck | pb.CheckInfo) -> pb.CommandInfo | Endpoint | None:

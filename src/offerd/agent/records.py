@@ -5,14 +5,17 @@ The default executor has no process at all. Each of its tasks is a command task,
 An executor leaves its framework when its process ends. A task leaves when its last update is acknowledged.
 """
 
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from offerd.agent.allotments import Allotment
+from offerd.agent.claims import Claim
+from offerd.agent.history import History
 from offerd.agent.ports import ProcessReport, Run, Volume
 from offerd.agent.retries import Retry
+from offerd.model.resources import NOTHING, Resources
 from offerd.model.services import EventStream, Timer
 from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
@@ -46,6 +49,13 @@ class Verdict(NamedTuple):
     details: bytes = b""  # More fields of the TaskStatus.
 
 
+class Cause(NamedTuple):
+    """Why a task is killed although its framework did not ask for that."""
+
+    message: str
+    reason: int | None = None  # Mesos has none for some causes.
+
+
 class PendingUpdate(NamedTuple):
     number: int
     state: TaskState
@@ -56,7 +66,7 @@ class PendingUpdate(NamedTuple):
 class Task:
     id: str
     framework: "Framework"
-    executor: "Executor | None"  # None if it never got one, or if that had ended before the agent restarted.
+    executor: "Executor | None"  # None until it gets one, and if that had ended before the agent restarted.
     body: bytes  # A Task without its state. Empty for a task of which only the ID is known.
     volumes: dict[str, Volume] = field(default_factory=dict)
     state: TaskState = pb.TASK_STAGING
@@ -67,21 +77,41 @@ class Task:
     received_at: float | None = None  # By the monotonic clock, until it runs. None after a restart.
     retry: Retry | None = None
     allotment: Allotment = field(default_factory=Allotment)
+    resources: Resources = NOTHING
+    launch: "Launch | None" = None  # While it waits for resources.
+    cause: Cause | None = None
 
     @property
     def ended(self) -> bool:
         return self.state in TERMINAL_TASK_STATES
 
-    def message(self) -> pb.Task:
-        task = pb.Task.FromString(self.body)
-        task.state = self.state
-        task.statuses.extend(map(pb.TaskStatus.FromString, self.statuses))
+    def encoded(self) -> bytes:
+        """As a Task. The body may be large, so it is not parsed: a later value of a field replaces an earlier one."""
+        rest = pb.Task(state=self.state, statuses=map(pb.TaskStatus.FromString, self.statuses))
         if self.pending:
-            task.status_update_uuid, oldest = next(iter(self.pending.items()))
-            task.status_update_state = oldest.state
-        elif task.statuses:
-            task.status_update_uuid, task.status_update_state = task.statuses[-1].uuid, self.state
-        return task
+            rest.status_update_uuid, oldest = next(iter(self.pending.items()))
+            rest.status_update_state = oldest.state
+        elif rest.statuses:
+            rest.status_update_uuid, rest.status_update_state = rest.statuses[-1].uuid, self.state
+        return self.body + rest.SerializePartialToString()
+
+
+@dataclass(eq=False, slots=True)
+class Launch:
+    """A task, or a group of them, that waits for resources."""
+
+    tasks: list[Task]
+    executor_id: str
+    new_executor: bytes  # The ExecutorInfo of one that it will start, and that the master counts already.
+    resources: Resources
+    since: float  # By the monotonic clock.
+    start: Callable[[], object]
+    refuse: Callable[[Verdict], object]
+
+
+class Unavailable(NamedTuple):
+    held: Claim  # By dying processes.
+    free: dict[str, int]  # What no process has, of each amount of which a dying one has some.
 
 
 class Delivery(NamedTuple):
@@ -118,6 +148,11 @@ class Executor:
     time_limit: float = 0  # A command's `max_completion_time`, which does not count the fetching of its files.
     expires_at: float | None = None
     timer: Timer | None = None
+    released: list[bytes] = field(
+        default_factory=list
+    )  # Resources of ended tasks that a custom executor may still use.
+    release_timer: Timer | None = None
+    operator_signal: int = 0  # The last one that was sent through the agent's API.
     stream: EventStream | None = None
     tasks: dict[str, Task] = field(default_factory=dict)  # Those that have not ended.
     queue: dict[str, Delivery] = field(default_factory=dict)  # By task ID: a group is listed under each of its tasks.
@@ -182,16 +217,18 @@ class Container:
 @dataclass(eq=False, slots=True)
 class Framework:
     id: str
-    completed_executors: deque[Executor]
+    completed_executors: History[Executor]
     info: bytes = b""
     pid: str = ""  # Of a scheduler on the v0 driver.
     checkpoint: bool = False
     capabilities: frozenset[int] = frozenset()
     terminating: bool = False
     miscounted: bool = False  # It is terminating, so it sends no updates, and yet a master counts tasks of it.
+    next_check_at: float = 0  # By the monotonic clock.
     executors: dict[str, Executor] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
-    completed_tasks: deque[Task] = field(default_factory=lambda: deque(maxlen=MAX_COMPLETED_TASKS))
+    waiting: dict[str, list[Launch]] = field(default_factory=dict)  # By executor ID, oldest first.
+    completed_tasks: History[Task] = field(default_factory=lambda: History(MAX_COMPLETED_TASKS))
 
     def describe(self, info: pb.FrameworkInfo, pid: str) -> None:
         if not self.info:  # What is stored of a framework is all or nothing, so this is settled when it arrives.

@@ -4,16 +4,19 @@ The agent registers anew when its link breaks, when pings stop, or when a ping s
 While it is not registered its tasks run on, and their updates wait.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import structlog
 
+from offerd import __version__
 from offerd.agent import checkpoints, frameworks, operations, updates
 from offerd.agent.state import DEFAULT_MASTER_SILENCE_SECONDS, Agent, Standing
 from offerd.model import MESOS_VERSION
 from offerd.model.operations import needs_checkpoint
 from offerd.model.resource_encoding import to_messages
+from offerd.wire.framing import field
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -35,6 +38,7 @@ CAPABILITIES = [
 FIRST_REDIAL_SECONDS = 0.02
 MIN_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 60.0
+REPORT_BYTES_PER_SECOND = 10 << 20  # A master is given this long to read a report before another is sent.
 _MAX_DOUBLINGS = 16
 
 
@@ -117,12 +121,18 @@ def on_reregistered(agent: Agent, message: internal.SlaveReregisteredMessage) ->
             reconnect(agent, "it has answered a registration that is out of date")
 
 
+def on_refused(agent: Agent, message: internal.RegistrationRefusedMessage) -> None:
+    if message.reason != agent.link.refusal:
+        agent.link.refusal = message.reason
+        log.error("the master refused this agent's registration", master=agent.config.master, reason=message.reason)
+
+
 def _accepted(agent: Agent, message: internal.SlaveRegisteredMessage | internal.SlaveReregisteredMessage) -> bool:
     if message.slave_id.value != agent.id or agent.standing not in (Standing.DISCONNECTED, Standing.REGISTERED):
         return False
     was_registered, agent.standing, link = agent.registered, Standing.REGISTERED, agent.link
     link.silence = message.connection.total_ping_timeout_seconds or DEFAULT_MASTER_SILENCE_SECONDS
-    link.refused = link.unanswered = 0
+    link.refused, link.unanswered, link.refusal = 0, 0, ""
     _expect_ping(agent)
     agent.send(_operations_update(agent))
     if not was_registered:
@@ -172,40 +182,46 @@ def _attempt(agent: Agent) -> None:
         )
     wait = _doubled(_first_backoff(agent), link.unanswered)
     link.unanswered, link.announced = link.unanswered + 1, True
-    _attempt_in(agent, agent.entropy.uniform(wait / 2, wait))
+    _attempt_in(agent, wait := agent.entropy.uniform(wait / 2, wait))
     # A master forgets who has authenticated whenever its link to them breaks, and does not say so.
-    agent.authenticate(partial(_ask, agent))
+    agent.authenticate(partial(_ask, agent, wait))
 
 
-def _ask(agent: Agent) -> None:
-    if agent.standing is Standing.DISCONNECTED:
-        # This leaves out the executors that have exited. A late word of that could be taken to be of their next run.
-        agent.link.has_news, agent.link.exits_owed = False, []
-        agent.send(_request(agent))
+def _ask(agent: Agent, wait: float) -> None:
+    if agent.standing is not Standing.DISCONNECTED:
+        return
+    # This leaves out the executors that have exited. A late word of that could be taken to be of their next run.
+    agent.link.has_news, agent.link.exits_owed = False, []
+    message = _request(agent)
+    body = b"".join([message.SerializeToString(), *(_report(agent) if agent.id else ())])
+    agent.send_encoded(type(message), body)
+    _attempt_in(agent, wait + len(body) / REPORT_BYTES_PER_SECOND)
 
 
 def _request(agent: Agent) -> internal.RegisterSlaveMessage | internal.ReregisterSlaveMessage:
-    message = _reregistration(agent) if agent.id else internal.RegisterSlaveMessage()
+    is_draining = agent.drain is not None
+    message = internal.ReregisterSlaveMessage(draining=is_draining) if agent.id else internal.RegisterSlaveMessage()
     message.slave.CopyFrom(agent.info())
-    message.version = MESOS_VERSION
+    message.version, message.offerd_version = MESOS_VERSION, __version__
     message.agent_capabilities.extend(CAPABILITIES)
     message.checkpointed_resources.extend(to_messages(agent.total.filter(needs_checkpoint)))
     message.resource_version_uuid.value = agent.resource_version
     return message
 
 
-def _reregistration(agent: Agent) -> internal.ReregisterSlaveMessage:
-    message = internal.ReregisterSlaveMessage()
+def _report(agent: Agent) -> Iterator[bytes]:
+    """The fields of a ReregisterSlaveMessage that list what runs. They may be large, so they stay encoded."""
+    kind = internal.ReregisterSlaveMessage
     for framework in agent.frameworks.values():
-        tasks = [task.message() for task in framework.tasks.values() if task.body]
-        if framework.tasks or framework.executors:
-            message.frameworks.add().MergeFromString(framework.info)
         framework.miscounted = framework.terminating
-        message.tasks.extend(tasks)
-        for executor in framework.executors.values():
-            if not executor.is_command:
-                message.executor_infos.add().MergeFromString(executor.info)
-    return message
+        if framework.tasks or framework.executors:
+            yield field(kind.FRAMEWORKS_FIELD_NUMBER, framework.info)
+        yield from (field(kind.TASKS_FIELD_NUMBER, task.encoded()) for task in framework.tasks.values() if task.body)
+        executors = {
+            it.executor_id: it.new_executor for queue in framework.waiting.values() for it in queue if it.new_executor
+        }
+        executors |= {name: it.info for name, it in framework.executors.items() if not it.is_command}
+        yield from (field(kind.EXECUTOR_INFOS_FIELD_NUMBER, info) for info in executors.values())
 
 
 def _operations_update(agent: Agent) -> internal.UpdateSlaveMessage:

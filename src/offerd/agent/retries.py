@@ -21,6 +21,10 @@ class Retry:
     def cancel(self) -> None:
         self._timer.cancel()
 
+    def repeat_in(self, seconds: float) -> None:
+        self._timer.cancel()
+        self._timer = self._clock.call_later(seconds, self._attempt, FIRST_RETRY_SECONDS)
+
     def _attempt(self, wait: float) -> None:
         self._timer = self._clock.call_later(wait, self._attempt, min(2 * wait, LAST_RETRY_SECONDS))
         self._send()

@@ -1,11 +1,11 @@
 """What command tasks and custom executors share: a sandbox, one process, and the way that both end."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from offerd.agent import checkpoints, containers, holdings, updates
 from offerd.agent.ports import Command, ProcessReport
-from offerd.agent.records import Container, Executor, Phase, Verdict
+from offerd.agent.records import Container, Executor, Kind, Phase, Task, Verdict
 from offerd.agent.state import Agent, Standing
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -18,6 +18,7 @@ DROPPED_IN_RESTART = Verdict(
 LIMITATIONS = {
     "mem": pb.TaskStatus.REASON_CONTAINER_LIMITATION_MEMORY,
     "disk": pb.TaskStatus.REASON_CONTAINER_LIMITATION_DISK,
+    "pids": pb.TaskStatus.REASON_CONTAINER_LIMITATION,
 }
 
 
@@ -57,6 +58,13 @@ def kill_within(agent: Agent, executor: Executor, grace: float) -> None:
     executor.set_timer(agent.clock.call_later(wait, send_signal, agent, executor, signal.SIGKILL))
 
 
+def hasten(agent: Agent, executor: Executor, grace: float) -> None:
+    """If its processes are being stopped, SIGKILL comes within this time."""
+    for holder in executor.children.values() if executor.kind is Kind.DEFAULT else [executor]:
+        if holder.kill_at is not None and holder.kill_at > agent.clock.time() + grace:
+            kill_within(agent, holder, grace)
+
+
 def exit_code(status: int | None) -> int | None:
     return None if status is None or status & _SIGNAL_BITS else status >> 8
 
@@ -67,10 +75,21 @@ def describe_status(status: int) -> str:
     return f"exited with status {status >> 8}"
 
 
+def describe_end(executor: Executor, status: int) -> str:
+    is_by_operator = executor.operator_signal and status & _SIGNAL_BITS == executor.operator_signal
+    return describe_status(status) + ("; the signal was sent through the agent's API" if is_by_operator else "")
+
+
+def killed_before_delivery(tasks: Sequence[Task]) -> Verdict:
+    subject = "Killed" if len(tasks) == 1 else "A task within the task group was killed"
+    reason = pb.TaskStatus.REASON_TASK_KILLED_DURING_LAUNCH
+    return Verdict(pb.TASK_KILLED, reason, f"{subject} before delivery to the executor")
+
+
 def verdict_of_limitation(executor: Executor, report: ProcessReport) -> Verdict:
     status = pb.TaskStatus()
     own = pb.ExecutorInfo.FromString(executor.info).resources
-    for resources in (own, *(task.message().resources for task in executor.tasks.values())):
+    for resources in (own, *(pb.Task.FromString(task.body).resources for task in executor.tasks.values())):
         status.limitation.resources.extend(it for it in resources if it.name == report.limitation)
     return Verdict(pb.TASK_FAILED, LIMITATIONS[report.limitation], report.error, status.SerializePartialToString())
 
@@ -104,6 +123,8 @@ def finish(
         agent.then(executor.stream.close)
         executor.stream = None
     del agent.runs[run.container_id]
+    holdings.stop_awaiting_exit(agent, executor)
+    executor.variables, executor.checks, executor.released = {}, b"", []  # The record stays, for listings.
     checkpoints.forget_executor(agent, executor)
     containers.end_family(agent, executor.name)
     agent.host.close_sandbox(run)
@@ -121,7 +142,8 @@ def _unlist(agent: Agent, executor: Executor) -> None:
         del executor.parent.children[executor.run.container_id]
         holdings.release_unused(agent, executor.parent)
     else:
-        executor.framework.completed_executors.append(executor.framework.executors.pop(executor.run.executor_id))
+        del executor.framework.executors[executor.run.executor_id]
+        executor.framework.completed_executors.add(executor, len(executor.info))
         agent.counts["executors_terminated"] += 1
 
 

@@ -3,7 +3,7 @@
 Every effect waits until what was stored before it is durable, so effects also keep their order.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -12,9 +12,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from offerd.agent.ports import Entropy, Host, ProcessReport, Run
+from offerd.agent.history import History
+from offerd.agent.ports import Entropy, Host, ProcessReport, Run, Volume
 from offerd.agent.probing import Prober
-from offerd.agent.records import Container, Executor, Framework, Operation, Task, Verdict
+from offerd.agent.records import Container, Executor, Framework, Operation, Task, Unavailable, Verdict
 from offerd.model.acls import Acls
 from offerd.model.figures import Histogram
 from offerd.model.resource_decoding import from_messages
@@ -59,6 +60,7 @@ class MasterLink:
     refused: int = 0
     announced: bool = False  # The master may have been told our executors since we lost it.
     has_news: bool = False  # Our last registration is out of date, in a way that no update will put right.
+    refusal: str = ""  # The last reason that a master gave for refusing our registration.
     exits_owed: list[Message] = field(default_factory=list)
 
     def set_timer(self, timer: Timer | None) -> None:
@@ -94,6 +96,11 @@ class Agent:
         self.guests: dict[str, Callable[[ProcessReport], object]] = {}  # Checks and sessions, by key.
         self.containers: dict[str, Container] = {}  # Those that have not ended, by key.
         self.families: dict[str, dict[str, Container]] = {}  # Ended ones too, by their parent's name and their own.
+        self.strays: set[str] = set()  # The keys of killed processes whose resources are not known.
+        self.releasing: dict[Executor, None] = {}  # Those that have `released` something.
+        self.doomed_volumes: dict[Volume, str] = {}  # Each with the error of the last attempt to destroy it, if any.
+        self.unavailable: Unavailable | None = None  # Kept by `waiting`. Clear it when a process begins to die.
+        self.review_timer: Timer | None = None
         self.operations: dict[bytes, Operation] = {}
         self.drain: pb.DrainConfig | None = None
         self.drain_started_at = 0.0
@@ -125,10 +132,13 @@ class Agent:
     def tasks(self) -> Iterator[Task]:
         return (task for framework in self.frameworks.values() for task in framework.tasks.values())
 
+    def is_live(self, record: Executor | Container) -> bool:
+        return record.run.container_id in self.runs or record.run.container_id in self.containers
+
     def framework(self, framework_id: str) -> Framework:
         """Take the framework in, with its history if it has one."""
         if framework_id not in self.frameworks:
-            history: deque[Executor] = deque(maxlen=self.config.max_completed_executors_per_framework)
+            history: History[Executor] = History(self.config.max_completed_executors_per_framework)
             framework = self.completed_frameworks.pop(framework_id, None) or Framework(framework_id, history)
             framework.terminating, framework.info = False, b""
             self.frameworks[framework_id] = framework
@@ -163,8 +173,11 @@ class Agent:
 
     def send(self, message: Message, to: str = "") -> None:
         """To the master, unless another pid is given."""
+        self.send_encoded(type(message), message.SerializeToString(), to)
+
+    def send_encoded(self, kind: type[Message], body: bytes, to: str = "") -> None:
         if pid := to or self.config.master:
-            self.then(self.mailer.send, pid, message.DESCRIPTOR.full_name, message.SerializeToString())
+            self.then(self.mailer.send, pid, kind.DESCRIPTOR.full_name, body)
 
     def new_uuid(self) -> bytes:
         """Mesos checks the version bits."""

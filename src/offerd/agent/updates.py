@@ -7,14 +7,17 @@ from functools import partial
 
 from offerd.agent import checkpoints, holdings
 from offerd.agent.probing import blank_check_status
-from offerd.agent.records import Capability, Framework, PendingUpdate, Phase, Reason, Task, Verdict
+from offerd.agent.records import Capability, Cause, Framework, PendingUpdate, Phase, Reason, Task, Verdict
 from offerd.agent.retries import Retry
 from offerd.agent.state import MAX_COMPLETED_FRAMEWORKS, Agent
+from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_STATUSES_KEPT = 16
 MAX_ACKNOWLEDGED_KEPT = 32
+END_REPEAT_SECONDS = 2.0
+_STATES_OF_A_KILL = TERMINAL_TASK_STATES - {pb.TASK_FINISHED} | {pb.TASK_KILLING}
 _METRIC_OF = {state: name.lower().replace("task_", "tasks_") for name, state in pb.TaskState.items()}
 
 
@@ -40,7 +43,16 @@ def announce_unknown(agent: Agent, framework: Framework, task_id: str, reason: R
     announce(agent, task, Verdict(pb.TASK_DROPPED, reason, message))
 
 
+def note_cause(agent: Agent, task: Task, cause: Cause | None) -> None:
+    """Call this before the kill. Its updates give the first cause, and none if the task was being stopped already."""
+    if cause and not (task.cause or task.ended or (task.executor and task.executor.verdict)):
+        task.cause = cause
+        checkpoints.save_task(agent, task)
+
+
 def record(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
+    if task.cause and status.state in _STATES_OF_A_KILL:
+        _explain(status, task.cause)
     if agent.drain is not None and status.state in (pb.TASK_KILLING, pb.TASK_KILLED):
         status.reason = pb.TaskStatus.REASON_AGENT_DRAINING
         is_told_of_partitions = Capability.PARTITION_AWARE in task.framework.capabilities
@@ -57,6 +69,8 @@ def record(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
     checkpoints.save_task(agent, task)
     if len(task.pending) == 1:
         resume(agent, task)
+    elif task.ended and task.retry:  # The master frees the task's resources once a repeat has told it of the end.
+        task.retry.repeat_in(END_REPEAT_SECONDS)
     return None
 
 
@@ -110,6 +124,16 @@ def end_drain_if_done(agent: Agent) -> None:
         checkpoints.save_drain(agent)
 
 
+def _explain(status: pb.TaskStatus, cause: Cause) -> None:
+    """Clients parse Mesos's words, so those come first."""
+    text = cause.message
+    status.message = f"{status.message}; {text}" if status.message else text[:1].upper() + text[1:]
+    if cause.reason is not None and not status.HasField("reason"):
+        status.reason = Reason(cause.reason)
+    if cause.reason == pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED:
+        status.healthy = False
+
+
 def _unlink(framework: Framework) -> None:
     """Records point back at their framework, and the daemon does not count on the cycle collector."""
     framework.completed_tasks.clear()
@@ -149,9 +173,9 @@ def _advance(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
     agent.counts[_METRIC_OF[task.state]] += 1
     if executor := task.executor:
         del executor.tasks[task.id]
-        executor.queue.pop(task.id, None)
         if executor.phase is not Phase.TERMINATED:
-            holdings.release_unused(agent, executor)
+            holdings.on_task_ended(agent, executor, task)
+        executor.queue.pop(task.id, None)
 
 
 def _settle(agent: Agent, task: Task) -> None:
@@ -162,7 +186,8 @@ def _settle(agent: Agent, task: Task) -> None:
     framework = task.framework
     checkpoints.forget_task(agent, framework.tasks.pop(task.id))
     if task.body:
-        framework.completed_tasks.append(task)
+        pinned = len(task.executor.info) if task.executor else 0
+        framework.completed_tasks.add(task, len(task.body) + sum(map(len, task.statuses)) + pinned)
     retire_if_idle(agent, framework)
     end_drain_if_done(agent)
 

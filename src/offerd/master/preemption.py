@@ -3,23 +3,31 @@
 from offerd.master.records import Executor, Task
 from offerd.master.state import Master
 from offerd.master.updates import send_kill, shut_down_executor
+from offerd.model.eviction import MAX_EVICTION_SECONDS
+from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
 PATIENCE_SECONDS = 10  # Beyond a task's own grace period, for its executor to obey.
+
+_CAUSE = internal.KillCause(
+    reason=pb.TaskStatus.REASON_CONTAINER_PREEMPTED,
+    message="it was preempted, because the owner of the resources that it had borrowed wants them back",
+)
 
 
 def preempt(master: Master, victim: Task | Executor) -> None:
     if isinstance(victim, Executor):
         for task in _live_tasks(victim):
             task.preempted = True
-        shut_down_executor(master, victim.framework, victim.agent.id, victim.spec.id)
+        shut_down_executor(master, victim.framework, victim.agent.id, victim.spec.id, _CAUSE)
         return
     victim.preempted = True
-    send_kill(master, victim)
+    send_kill(master, victim, cause=_CAUSE)
     if victim.executor_id:
         policy = pb.KillPolicy.FromString(views.Task.FromString(victim.listing.encoded).kill_policy)
-        master.clock.call_later(policy.grace_period.nanoseconds / 1e9 + PATIENCE_SECONDS, _insist, master, victim)
+        grace = min(policy.grace_period.nanoseconds / 1e9, MAX_EVICTION_SECONDS)
+        master.clock.call_later(grace + PATIENCE_SECONDS, _insist, master, victim)
 
 
 def _insist(master: Master, task: Task) -> None:

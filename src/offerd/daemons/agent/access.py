@@ -10,7 +10,7 @@ from typing import Any
 
 from offerd.agent.ports import Run
 from offerd.agent.records import Executor
-from offerd.agent.restricted import restrict, user_of
+from offerd.agent.restricted import AgentView, restrict, user_of
 from offerd.agent.state import Agent
 from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, READ, Access, Rule, endpoint
 from offerd.daemons.agent.flags import AgentFlags
@@ -93,10 +93,9 @@ class AgentAccess(Access):
             handler = partial(self._serve_file, handler)
         return super().guard(path, handler)
 
-    def view(self, caller: Caller) -> Agent:
+    def view(self, caller: Caller) -> AgentView:
         """What to give to a function that only reads."""
-        permits = self.permits(caller)
-        return restrict(self._agent, permits) if permits else self._agent
+        return restrict(self._agent, self.permits(caller))
 
     def admit(self, caller: Caller, name: str, call: Call) -> None:
         if name in _ON_CONTAINERS and caller.executor:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from offerd.agent import containers, runs, views
+from offerd.agent import containers, runs
 from offerd.agent.ports import HostError, ProcessReport
 from offerd.agent.records import Container, Executor, Kind, Verdict
 from offerd.agent.state import Agent, Standing
@@ -39,7 +39,7 @@ class ContainerApi:
     async def launch(self, call: Call.LaunchContainer) -> Response:
         """The answer comes once the command runs, so after its files and its image have been fetched."""
         agent, known = self._agent, self._find(call.container_id)
-        if self._sessions.get(call.container_id) or (known and views.is_live(agent, known)):
+        if self._sessions.get(call.container_id) or (known and agent.is_live(known)):
             return ACCEPTED
         parent = self._parent_of(call.container_id)
         self._admit(call, parent)
@@ -74,7 +74,7 @@ class ContainerApi:
         if self._sessions.get(call.container_id):
             raise ConflictError("The output of a session goes to the client that launched it")
         record = self._known(call.container_id)
-        is_live = partial(views.is_live, self._agent, record)
+        is_live = partial(self._agent.is_live, record)
         return answer.of(partial(copy_logs, self._sandboxes.way(record.run), is_live))
 
     async def wait(self, container_id: pb.ContainerID) -> Ending:
@@ -96,12 +96,13 @@ class ContainerApi:
             agent.then(agent.host.signal, record.run.container_id, number)
         else:
             for target in record.children.values() if record.kind is Kind.DEFAULT else [record]:
+                target.operator_signal = number
                 runs.send_signal(agent, target, number)
 
     def remove(self, container_id: pb.ContainerID) -> None:
         """As in Mesos, a container that is not known has been removed."""
         session, record = self._sessions.get(container_id), self._find(container_id)
-        if (record and views.is_live(self._agent, record)) or (session and not session.ended.is_set()):
+        if (record and self._agent.is_live(record)) or (session and not session.ended.is_set()):
             raise ConflictError(f"Container {container_id.value} has not terminated yet")
         self._sessions.forget(container_id)
         if not session and not container_id.parent.HasField("parent"):
@@ -125,7 +126,7 @@ class ContainerApi:
         raise NotFoundError(f"Container {container_id.value} cannot be found")
 
     def _running(self, container_id: pb.ContainerID) -> Executor | Container:
-        if views.is_live(self._agent, record := self._known(container_id)):
+        if self._agent.is_live(record := self._known(container_id)):
             return record
         raise NotFoundError(f"Container {container_id.value} cannot be found: it has ended")
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from offerd.agent import views
 from offerd.agent.records import Container, Executor
-from offerd.agent.state import Agent
+from offerd.agent.restricted import AgentView
 from offerd.daemons.common_routes import legacy_json
 from offerd.model.legacy_json import Json
 from offerd.net.http import Request, Response
@@ -18,12 +18,12 @@ Measured = agent_pb2.Response.GetContainers.Container
 Record = Executor | Container
 
 
-async def get_containers(agent: Agent, call: agent_pb2.Call.GetContainers) -> agent_pb2.Response.GetContainers:
+async def get_containers(agent: AgentView, call: agent_pb2.Call.GetContainers) -> agent_pb2.Response.GetContainers:
     measured = _measure(agent, views.containers(agent, nested=call.show_nested, standalone=call.show_standalone))
     return agent_pb2.Response.GetContainers(containers=[container async for _, container in measured])
 
 
-async def containers(agent: Agent, request: Request) -> Response:
+async def containers(agent: AgentView, request: Request) -> Response:
     query = request.query
     nested, standalone = (query.get(f"show_{kind}") == "true" for kind in ("nested", "standalone"))
     listed = views.containers(agent, nested=nested, standalone=standalone)
@@ -39,19 +39,19 @@ async def containers(agent: Agent, request: Request) -> Response:
     )
 
 
-async def statistics(agent: Agent, request: Request) -> Response:
+async def statistics(agent: AgentView, request: Request) -> Response:
     return legacy_json(request, [_entry(agent, *pair) async for pair in _measure(agent, views.containers(agent))])
 
 
-async def _measure(agent: Agent, records: list[Record]) -> AsyncIterator[tuple[Record, Measured]]:
+async def _measure(agent: AgentView, records: list[Record]) -> AsyncIterator[tuple[Record, Measured]]:
     for index, record in enumerate(records, start=1):
-        if views.is_live(agent, record):
+        if agent.is_live(record):
             yield record, views.container(agent, record)
         if index % CONTAINERS_PER_SLICE == 0:
             await asyncio.sleep(0)
 
 
-def _entry(agent: Agent, record: Record, container: Measured) -> Json:
+def _entry(agent: AgentView, record: Record, container: Measured) -> Json:
     entry: Json = {}
     if info := views.executor_info(agent, record):
         entry = {"framework_id": record.run.framework_id, "executor_id": record.run.executor_id}

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
-from offerd.agent import operations, views
+from offerd.agent import views
+from offerd.agent.restricted import AgentView
 from offerd.agent.state import Agent
 from offerd.daemons.agent import monitoring
 from offerd.daemons.agent.access import AgentAccess
@@ -64,13 +65,13 @@ class OperatorApi:
             "ATTACH_CONTAINER_OUTPUT": lambda call, it: containers.attach_output(call, OutputAnswer(it)),
         }
         # Each is given the agent as its caller may see it.
-        self._views: dict[str, Callable[[Agent, Call], Payload | Awaitable[Payload]]] = {
+        self._views: dict[str, Callable[[AgentView, Call], Payload | Awaitable[Payload]]] = {
             "GET_AGENT": lambda agent, _: views.get_agent(agent),
             "GET_STATE": lambda agent, _: views.get_state(agent),
             "GET_FRAMEWORKS": lambda agent, _: views.get_frameworks(agent),
             "GET_EXECUTORS": lambda agent, _: views.get_executors(agent),
             "GET_TASKS": lambda agent, _: views.get_tasks(agent),
-            "GET_OPERATIONS": lambda agent, _: Response.GetOperations(operations=operations.listed(agent)),
+            "GET_OPERATIONS": lambda agent, _: Response.GetOperations(operations=agent.operations()),
             "GET_CONTAINERS": lambda agent, call: monitoring.get_containers(agent, call.get_containers),
         }
         for name in ("CONTAINER", "NESTED_CONTAINER"):

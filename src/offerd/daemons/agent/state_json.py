@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
-from offerd.agent.records import Capability, Executor, Framework, Task
+from offerd.agent.records import Capability, Executor, Task
 from offerd.agent.registration import CAPABILITIES
-from offerd.agent.state import Agent
+from offerd.agent.restricted import AgentView, FrameworkView
 from offerd.agent.views import is_queued
 from offerd.model import legacy_json
 from offerd.model.legacy_json import Json, by_reservation, full_resources_json, resources_json
@@ -33,11 +33,11 @@ class _FrameworkSnapshot(NamedTuple):
     completed_executors: list[_ExecutorSnapshot]
 
 
-def state(agent: Agent, common: Json) -> Pieces:
-    live = [_snapshot(agent, framework) for framework in agent.frameworks.values()]
-    completed = [_snapshot(agent, framework) for framework in agent.completed_frameworks.values()]
+def state(agent: AgentView, common: Json) -> Pieces:
+    live = [_snapshot(agent, framework) for framework in agent.frameworks()]
+    completed = [_snapshot(agent, framework) for framework in agent.completed_frameworks()]
     allocated = Resources.sum(executor.resources for framework in live for executor in framework.executors)
-    head = common | _identity(agent) | _resources(agent.total, allocated)
+    head = common | _identity(agent) | _resources(agent.total, agent.visible(allocated))
     return _object(head, frameworks=map(_framework, live), completed_frameworks=map(_framework, completed))
 
 
@@ -45,19 +45,19 @@ def _object(members: Json, **lists: Iterable[Pieces]) -> Pieces:
     return json_object(members, **{key: json_nested_list(items) for key, items in lists.items()})
 
 
-def _identity(agent: Agent) -> Json:
+def _identity(agent: AgentView) -> Json:
     draining: Json = {}
     if agent.drain is not None:
         draining["drain_config"] = fragment(agent.drain)
         draining["estimated_drain_start_time_seconds"] = int(agent.drain_started_at)
     return (
-        legacy_json.agent_info_json(agent.info())
+        legacy_json.agent_info_json(agent.info)
         | draining
         | {
             "start_time": agent.started_at,
-            "pid": agent.config.pid,
+            "pid": agent.pid,
             "capabilities": [pb.AgentInfo.Capability.Type.Name(capability.type) for capability in CAPABILITIES],
-            "master_hostname": host_of(agent.config.master),
+            "master_hostname": host_of(agent.master),
             "resource_providers": [],
         }
     )
@@ -76,26 +76,25 @@ def _resources(total: Resources, allocated: Resources) -> Json:
     }
 
 
-def _snapshot(agent: Agent, framework: Framework) -> _FrameworkSnapshot:
+def _snapshot(agent: AgentView, framework: FrameworkView) -> _FrameworkSnapshot:
     tasks: defaultdict[Executor | None, list[Task]] = defaultdict(list)
-    for task in chain(framework.completed_tasks, framework.tasks.values()):
+    for task in chain(framework.completed_tasks, framework.tasks):
         tasks[task.executor and (task.executor.parent or task.executor)].append(task)
     return _FrameworkSnapshot(
         framework.info,
-        [_executor_snapshot(agent, executor, tasks[executor]) for executor in framework.executors.values()],
+        [_executor_snapshot(agent, executor, tasks[executor]) for executor in framework.executors],
         [_executor_snapshot(agent, executor, tasks[executor]) for executor in framework.completed_executors],
     )
 
 
-def _executor_snapshot(agent: Agent, executor: Executor, tasks: list[Task]) -> _ExecutorSnapshot:
+def _executor_snapshot(agent: AgentView, executor: Executor, tasks: list[Task]) -> _ExecutorSnapshot:
     listed: dict[str, list[bytes]] = {"tasks": [], "queued_tasks": [], "completed_tasks": []}
-    used = pb.ExecutorInfo.FromString(executor.info).resources[:]
+    used = [from_messages(pb.ExecutorInfo.FromString(executor.info).resources)]
     for task in tasks:
-        message = task.message()
         key = "completed_tasks" if task.ended else "queued_tasks" if is_queued(task) else "tasks"
-        listed[key].append(message.SerializeToString())
-        used += () if task.ended else message.resources
-    return _ExecutorSnapshot(executor, agent.host.sandbox_path(executor.run), from_messages(used), listed)
+        listed[key].append(task.encoded())
+        used += () if task.ended else [task.resources]
+    return _ExecutorSnapshot(executor, agent.sandbox_path(executor.run), Resources.sum(used), listed)
 
 
 def _framework(snapshot: _FrameworkSnapshot) -> Pieces:

@@ -8,6 +8,7 @@ from offerd.model.errors import ConflictError, InvalidError, NotFoundError
 from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.net.http import ACCEPTED, Request, Response, parameter
 from offerd.wire import ids
+from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_GRACE_SECONDS = 10**9
@@ -28,7 +29,7 @@ def kill_task(master: Master, access: MasterAccess, request: Request) -> Respons
         raise NotFoundError(f"Framework {framework_id} has no live task {task_id!r}")
     if task.state in TERMINAL_TASK_STATES:
         raise NotFoundError(f"Task {task_id!r} has ended already, as {TASK_STATE_NAMES[task.state]}")
-    send_kill(master, task, policy)
+    send_kill(master, task, policy, internal.KillCause(message="an operator killed it"))
     return ACCEPTED
 
 

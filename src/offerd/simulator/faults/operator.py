@@ -1,6 +1,6 @@
 """An operator who changes things at random during the storm, and afterwards puts the cluster back in service."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 
@@ -48,7 +48,7 @@ class ModelOperator:
     def _ask(self, what: object, change: Callable[[Master], object], on_done: Callable[[], object] = bool) -> None:
         def handle(master: Master) -> None:
             self._stage.trace.note("master", "gets from the operator:", what)
-            change(master)
+            _run_whole(change(master))
 
         def done() -> None:
             self._stage.trace.note("operator", "is told that this is done:", what)
@@ -71,7 +71,7 @@ class ModelOperator:
         promises = self._stage.promises
 
         def take(master: Master) -> None:
-            change(master)
+            _run_whole(change(master))
             promises.value_taken(what, role, value)
 
         self._ask(f"{what} of {role} = {value}", take, partial(promises.value_acknowledged, what, role, value))
@@ -122,6 +122,13 @@ class ModelOperator:
             self._ask(f"{machine.hostname} up", partial(maintenance.stop_maintenance, machines=[_machine_id(machine)]))
         if agent_id.SerializeToString() in registry.deactivated:
             self._ask(f"reactivate {agent_id.value}", partial(draining.reactivate_agent, agent_id=agent_id))
+
+
+def _run_whole(command: object) -> None:
+    """A long command is an iterator of steps."""
+    if isinstance(command, Iterator):
+        for _ in command:
+            pass
 
 
 def _machine_id(machine: Machine) -> pb.MachineID:
