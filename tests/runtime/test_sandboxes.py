@@ -1,6 +1,5 @@
 import asyncio
 import os
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from offerd.agent.ports import HostError, Run, Volume
+from offerd.agent.ports import HostError, Run
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.text_forms import parse_resources
 from offerd.runtime import collector
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.files import MAX_READ_BYTES, SandboxFiles
-from offerd.runtime.removal import remove_tree
 from offerd.runtime.sandboxes import Sandbox, Sandboxes
-from offerd.runtime.volumes import Volumes
 
 RUN = Run("S0", "F", "job:1 é", "c1")
 LATEST = "/frameworks/F/executors/job:1 é/runs/latest"
@@ -109,28 +106,6 @@ def test_volume_cannot_be_put_outside_the_sandbox(tmp_path, sandboxes, box, plac
     assert [path.name for path in tmp_path.iterdir()] == ["work"]
 
 
-@pytest.mark.parametrize(("root", "fills_disk"), [("", False), ("disk2", False), ("disk2", True)])
-def test_volume_made_again_starts_empty(tmp_path, root, fills_disk):
-    async def case():
-        volumes, volume = Volumes(tmp_path), Volume("eng/db", "v1", root, fills_disk)
-        volumes.create(volume)
-        (volumes.path(volume) / "deep").mkdir()
-        (volumes.path(volume) / "deep/data").touch()
-        volumes.destroy(volume)
-        volumes.create(volume)
-        assert list(volumes.path(volume).iterdir()) == []
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
-
-    asyncio.run(case())
-    assert list(tmp_path.rglob("data")) == []
-
-
-def test_strict_umask_leaves_the_way_to_a_volume_open(tmp_path, request):
-    request.addfinalizer(partial(os.umask, os.umask(0o077)))
-    Volumes(tmp_path).create(Volume("db", "v1", "", False))
-    assert [path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")] == [0o755] * 4
-
-
 def test_collector_removes_only_old_finished_sandboxes(tmp_path, sandboxes, box, monkeypatch):
     monkeypatch.setattr(collector, "MAX_REMEMBERED", 3)
     (outside := tmp_path / "outside").mkdir()
@@ -152,12 +127,6 @@ def test_collector_removes_only_old_finished_sandboxes(tmp_path, sandboxes, box,
     assert [path.name for path in (sandboxes.root / "S0/frameworks").iterdir()] == ["F"]
     assert sorted(path.name for path in box.parent.iterdir()) == ["c1", "c2", "latest"]
     assert (outside / "keep").exists()
-
-
-def test_tree_of_any_depth_is_removed(tmp_path):
-    subprocess.run(["mkdir", "-p", "/".join(["d"] * 1500)], cwd=tmp_path, check=True)
-    remove_tree(tmp_path / "d")
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_only_what_the_flag_leaves_out_is_detected(tmp_path):

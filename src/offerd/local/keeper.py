@@ -10,7 +10,6 @@ import ctypes
 import json
 import os
 import select
-import shutil
 import signal
 import string
 import subprocess
@@ -23,6 +22,8 @@ from pathlib import Path
 from typing import Any
 
 from offerd.runtime.supervisor import procfs
+from offerd.runtime.supervisor.stopping import end_all_tasks
+from offerd.runtime.trees import remove_tree
 
 PR_SET_CHILD_SUBREAPER = 36
 START_POLL_SECONDS = 0.005
@@ -84,16 +85,8 @@ class Daemon:
         self.process.wait()
 
     def kill_tasks(self) -> None:
-        """Of an agent that has gone, whose supervisor is now a child of this process. That also clears its cgroups."""
-        mark = os.fsencode(f"\0{self._work_dir}/")
-
-        def supervises(pid: int) -> bool:
-            return mark in (line := procfs.read(f"/proc/{pid}/cmdline")) and b"supervisor/__main__" in line
-
-        supervisors = list(filter(supervises, procfs.children(os.getpid(), ())))
-        for pid in supervisors:
-            os.kill(pid, signal.SIGTERM)
-        _wait(lambda: not any(map(supervises, supervisors)), STOP_SECONDS)
+        """Of an agent that has gone. That also clears its cgroups."""
+        end_all_tasks(self._work_dir)
 
 
 class Keeper:
@@ -168,18 +161,22 @@ def main(master_flags: list[str], agent_flags: list[list[str]]) -> None:
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os.dup2(os.open(os.devnull, os.O_RDONLY), 0))  # As if input had ended.
-    with tempfile.TemporaryDirectory(prefix="offerd-", ignore_cleanup_errors=True) as directory:
-        keeper = Keeper(Path(directory))
+    directory = Path(tempfile.mkdtemp(prefix="offerd-"))
+    keeper = Keeper(directory)
+    try:
+        _tell(**keeper.start_all(master_flags, agent_flags))
+        keeper.serve()
+    except DaemonError as error:
+        _tell(error=str(error))
+    except EOFError:
+        pass
+    finally:
+        keeper.stop()
+        _remove_sandboxes(directory)
         try:
-            _tell(**keeper.start_all(master_flags, agent_flags))
-            keeper.serve()
-        except DaemonError as error:
-            _tell(error=str(error))
-        except EOFError:
-            pass
-        finally:
-            keeper.stop()
-            _remove_sandboxes(Path(directory))
+            remove_tree(directory)
+        except OSError as error:
+            print(f"offerd: Cannot remove all of {directory}: {error}. Remove it by hand.", file=sys.stderr)
 
 
 def _await_serving(daemons: list[Daemon]) -> None:
@@ -200,12 +197,13 @@ def _remove_sandboxes(directory: Path) -> None:
     executors = directory.glob("*/slaves/*/frameworks/*/executors/*")
     with ThreadPoolExecutor(REMOVERS) as pool:
         while batch := list(islice(executors, REMOVALS_AT_ONCE)):
-            wait([pool.submit(_remove_all, batch[start::REMOVERS]) for start in range(REMOVERS)])
+            wait([pool.submit(_remove_all, batch[start::REMOVERS], directory) for start in range(REMOVERS)])
 
 
-def _remove_all(paths: list[Path]) -> None:
+def _remove_all(paths: list[Path], within: Path) -> None:
     for path in paths:
-        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            remove_tree(path, within)
 
 
 def _wait(done: Callable[[], bool], seconds: float) -> None:

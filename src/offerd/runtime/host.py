@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 
 import msgspec
+import structlog
 
 from offerd.agent import metrics
 from offerd.agent.allotments import Allotment
@@ -15,23 +17,32 @@ from offerd.model.figures import Figure, Figures
 from offerd.runtime import statistics
 from offerd.runtime.collector import Collector
 from offerd.runtime.confined import host_errors
-from offerd.runtime.disk_watch import DiskWatch, Quota
+from offerd.runtime.disk_pressure import DiskPressure
+from offerd.runtime.disk_usage import Quota
+from offerd.runtime.disk_watch import DiskWatch
 from offerd.runtime.files import open_regular
 from offerd.runtime.gpus import Gpus
 from offerd.runtime.launcher import Container, Launcher, Notes
 from offerd.runtime.limits import check_enforceable, limits_of
 from offerd.runtime.prelude import fetch_cache, image_index, orders
-from offerd.runtime.removal import remove_in_background
+from offerd.runtime.quotas import quotas_of
+from offerd.runtime.removal import Trash, remove_in_background
+from offerd.runtime.reserve import Reserve
 from offerd.runtime.sandboxes import Sandboxes
 from offerd.runtime.scratch import Scratch
 from offerd.runtime.settings import Settings
-from offerd.runtime.supervisor import JOURNAL_PREFIX, VERSION, journal
 from offerd.runtime.supervisor.plan import Plan
 from offerd.runtime.supervisor_link import SupervisorLink
-from offerd.runtime.volumes import Volumes
+from offerd.runtime.volumes import Holder, Volumes
+from offerd.store.padded import PaddedDatabase
+from offerd.store.sqlite import Database
 from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
+log = structlog.get_logger()
+
 STDERR_TAIL_BYTES = 1024
+END_POLL_SECONDS = 0.01
+EVICTION_SECONDS = 10.0  # After that, the disk is watched again although its space has not come back.
 
 
 class LinuxHost:
@@ -39,17 +50,30 @@ class LinuxHost:
         self._settings = settings
         self.gpus = gpus
         self.sandboxes = Sandboxes(settings.work_dir)
-        self.volumes = Volumes(settings.work_dir)
+        self._trash = Trash()
+        self.volumes = Volumes(settings.work_dir, self._trash)
         self.supervisor = SupervisorLink(settings.work_dir / "supervisor", settings.hierarchy)
-        self._scratch = Scratch(settings.work_dir)
+        self._scratch = Scratch(settings.work_dir, self._trash)
         self._launcher = Launcher(settings, gpus, self._scratch)
-        self._disk = DiskWatch(settings.disk_watch_interval, self._quotas, self._over_quota)
+        self._reserve = Reserve(settings.work_dir)
+        on_excess = self._evict if settings.enforces_disk else None
+        self._disk = DiskWatch(settings.disk_watch_interval, self._quotas, on_excess)
         self.collector = Collector(
             self.sandboxes.root,
             self.sandboxes.live,
             delay=settings.gc_delay,
             headroom=settings.gc_headroom,
             interval=settings.gc_interval,
+        )
+        self._pressure = DiskPressure(
+            settings.work_dir,
+            self.collector,
+            self._reserve,
+            quotas=self._quotas,
+            is_idle=lambda: not self._containers,
+            measure_slowly=self._disk.measure,
+            drop_caches=self._drop_caches,
+            evict=self._evict_and_remove,
         )
         self._containers: dict[str, Container] = {}
         self._pids: dict[str, int] = {}  # Of what the supervisor runs, by key.
@@ -60,13 +84,15 @@ class LinuxHost:
     # The daemon's side.
 
     def make_room(self) -> None:
-        """Before the agent's records are opened, which a full disk would prevent."""
-        records = journal.read(self._settings.work_dir / "supervisor" / f"{JOURNAL_PREFIX}{VERSION}")
-        running = {key: True for it in records if it["running"] for key in (it["key"], it.get("parent", ""))}
-        self.collector.make_room({it["key"]: False for it in records} | running)
+        self._reserve.release_if_needed()
+
+    def open_store(self, path: Path) -> Database:
+        """Under the work directory's lock."""
+        return PaddedDatabase(path, self._reserve.release_if_needed)
 
     async def connect(self) -> list[ProcessReport]:
         """Reach the supervisor, and return every process that it knows."""
+        self._reserve.release_if_needed()
         reports = await self.supervisor.connect()
         self._pids = {report.key: report.pid for report in reports if report.running}
         self._fetches["failed"] += len(self._fetching)  # They were lost with the last supervisor.
@@ -113,7 +139,11 @@ class LinuxHost:
         self._fetches["failed" if has_failed else "succeeded"] += 1
 
     async def keep_house(self) -> None:
-        await asyncio.gather(self.collector.run(), self._disk.run(), self._prune_old_images())
+        """Once the core has opened the sandboxes of all that it knows."""
+        strangers = self._pids.keys() - self._containers.keys()
+        while strangers := strangers & self._pids.keys():  # The core kills them. Their sandboxes look finished.
+            await asyncio.sleep(END_POLL_SECONDS)
+        await asyncio.gather(self.collector.run(), self._disk.run(), self._pressure.run(), self._prune_old_images())
 
     async def prune_images(self, excluded: Iterable[str] = (), *, unused_for: float = 0) -> None:
         """Remove the images that no container uses, but for those of these names."""
@@ -131,6 +161,28 @@ class LinuxHost:
             with contextlib.suppress(OSError):  # The next round tries again.
                 await self.prune_images(unused_for=self.collector.max_age())
 
+    async def _drop_caches(self) -> None:
+        await asyncio.to_thread(fetch_cache.empty, self._settings.fetch)
+        with contextlib.suppress(OSError):
+            await self.prune_images()
+        await self._trash.settled(EVICTION_SECONDS)
+
+    async def _evict_and_remove(self, reasons: Mapping[str, str]) -> None:
+        victims = [self._containers[key] for key in reasons if key in self._containers]
+        for key, reason in reasons.items():
+            log.warning("ending a container because the disk is low", container=key, reason=reason)
+            self._evict(key, reason)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(EVICTION_SECONDS):
+                while reasons.keys() & self._containers.keys():
+                    await asyncio.sleep(END_POLL_SECONDS)
+        in_use = {sandbox.way[0] for sandbox in self.sandboxes.live.values()}
+        for victim in victims:
+            if victim.sandbox.path not in in_use:
+                with contextlib.suppress(HostError):  # The collector takes it instead.
+                    self.remove_sandbox(victim.run)
+        await self._trash.settled(EVICTION_SECONDS)
+
     # The core's side.
 
     def sandbox_path(self, run: Run) -> str:
@@ -147,25 +199,28 @@ class LinuxHost:
                 if parent := self._containers.get(run.parent):
                     parent.has_members = True
                 self._containers[key] = Container(run, sandbox, parent, notes=found)
+        self._hold_volumes(self._containers[key])
 
     def name_task(self, run: Run, task_id: str) -> None:
         self.sandboxes.name_task(run, task_id)
 
     def attach_volumes(self, run: Run, volumes: Mapping[str, Volume]) -> None:
-        if run.container_id in self._containers:
+        if container := self._containers.get(run.container_id):
             self.sandboxes.attach(run, {place: self.volumes.path(volume) for place, volume in volumes.items()})
+            self._hold_volumes(container)
 
     def close_sandbox(self, run: Run) -> None:
         if container := self._containers.pop(run.container_id, None):
             if run.agent_id and not run.parent:  # First, or a search under way could see it finished and old.
                 self.collector.retire(container.sandbox.path)
             self.sandboxes.close(run)
+            self.volumes.release(run.container_id)
             self.gpus.release(run.container_id)
 
     def remove_sandbox(self, run: Run) -> None:
         """It is moved away first, so that its name is free at once."""
         with host_errors("remove the sandbox"), self._scratch.trash() as trash:
-            self.sandboxes.move_out(run, trash / "sandbox")
+            self.sandboxes.move_out(run, trash)
 
     def stderr_tail(self, run: Run) -> str:
         top, *names = self.sandboxes.way(run)
@@ -210,16 +265,23 @@ class LinuxHost:
         return found
 
     def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
-        for volume in destroyed:
-            self.volumes.destroy(volume)
-        for volume in created:
-            self.volumes.create(volume)
+        self.volumes.change(created, destroyed)
+
+    def _hold_volumes(self, container: Container) -> None:
+        """A nested container can be given its parent's. Raises `HostError`."""
+        paths = {path for it in (container, container.parent) if it for path in it.sandbox.links.values()}
+        if paths:
+            has_image = bool(container.notes and container.notes.has_image)
+            self.volumes.hold(container.run.container_id, paths, Holder(container.sandbox.owner[0], has_image))
+        else:
+            self.volumes.release(container.run.container_id)
 
     def _request(self, key: str, run: Run, command: Command, make_plan: Callable[[Container], Plan]) -> None:
         try:
             if run.container_id not in self._containers:
                 raise HostError("its container has ended")
             plan = make_plan(self._containers[run.container_id])
+            self._hold_volumes(self._containers[run.container_id])
             if plan.is_queued and command.info.uris:
                 self._fetching.add(key)
         except HostError as error:  # The supervisor reports it, so that it is in order with all else.
@@ -234,18 +296,12 @@ class LinuxHost:
         yield from filter(None, (self._pids.get(member.run.container_id) for member in members))
 
     def _quotas(self) -> Iterator[Quota]:
-        layers: dict[str, list[str]] = {}  # What tasks have written into their images.
-        for key in self._scratch.keys & self._containers.keys():
-            top = self._containers[key].run.parent or key
-            layers.setdefault(top, []).append(f"{self._scratch.root}/{key}/{orders.WRITTEN_LAYER}")
+        families: dict[str, list[Container]] = {}
         for key, container in self._containers.items():
-            sandbox, allotment = container.sandbox, container.allotment
-            if allotment.disk and not container.run.parent:
-                yield Quota(key, "", [sandbox.path, *layers.get(key, ())], allotment.disk)
-            for share in allotment.volumes:
-                if share.place in sandbox.links and not share.read_only:
-                    yield Quota(key, share.place, [str(sandbox.links[share.place])], share.size)
+            families.setdefault(container.run.parent or key, []).append(container)
+        in_image = self._settings.images.sandbox_directory
+        for family in families.values():
+            yield from quotas_of(family, self.supervisor.layout, self._pids, self._scratch, in_image)
 
-    def _over_quota(self, key: str, cause: str) -> None:
-        if self._settings.enforces_disk:
-            self.supervisor.request("evict", key=key, limitation="disk", error=cause)
+    def _evict(self, key: str, cause: str) -> None:
+        self.supervisor.request("evict", key=key, limitation="disk", error=cause)

@@ -1,7 +1,7 @@
 """Sandboxes, laid out as in Mesos: WORK_DIR/slaves/AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs/CONTAINER."""
 
 # Paths are plain strings here: `Path` objects cost more than the system calls, on every launch.
-# ruff: noqa: PTH101, PTH102, PTH108, PTH115, PTH211
+# ruff: noqa: PTH101, PTH102, PTH105, PTH108, PTH115, PTH211
 
 import contextlib
 import os
@@ -12,7 +12,10 @@ from pathlib import Path
 
 from offerd.agent.ports import HostError, Run
 from offerd.runtime.confined import descend, file_name, file_names, host_errors
+from offerd.runtime.permissions import admit
 from offerd.runtime.users import Account, account_for
+
+_DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
 
 
 @dataclass(slots=True)
@@ -20,6 +23,7 @@ class Sandbox:
     way: list[str]  # One that is nested lies in a directory that a task owns.
     account: Account | None
     links: dict[str, Path] = field(default_factory=dict)  # The volume behind each path in the sandbox.
+    guests: frozenset[int] = frozenset()  # The other users whose sandboxes are nested in it.
 
     @property
     def path(self) -> str:
@@ -82,24 +86,45 @@ class Sandboxes:
         for place, target in volumes.items():
             if place not in sandbox.links:
                 with host_errors(f"attach a volume at '{place}'"):
-                    self._hand_over(target, sandbox)
-                    _link(sandbox, place, target)
+                    status = target.stat()
+                    is_in_use = any(target in other.links.values() for other in self.live.values())
+                    # As in Mesos, a volume becomes its task's user's, unless it is shared and another task has it.
+                    if _link(sandbox, place, target) and not is_in_use and status.st_uid != sandbox.owner[0]:
+                        _hand_over(target, sandbox)
 
     def close(self, run: Run) -> None:
         self.attach(run, {})
         del self.live[run.container_id]
 
     def move_out(self, run: Run, target: Path) -> None:
+        self._refuse_foreign(run)
         top, *names = self.path(run).rsplit("/", 1) if not run.parent else self.way(run)
         with contextlib.suppress(FileNotFoundError), descend(top, names[:-1]) as directory:
             os.rename(file_name(names[-1]), target, src_dir_fd=directory)
 
-    def _hand_over(self, volume: Path, sandbox: Sandbox) -> None:
-        """As in Mesos, a volume becomes its task's user's, unless it is shared and another task has it."""
-        if not sandbox.account or volume.stat().st_uid == sandbox.account.uid:
-            return
-        if not any(volume in other.links.values() for other in self.live.values()):
-            os.chown(volume, *sandbox.owner)
+    def _refuse_foreign(self, run: Run) -> None:
+        """A client names a standalone container, and the name may be that of a directory that is not the agent's."""
+        if not (run.agent_id or run.parent):
+            path = Path(self.path(run))
+            if any(path.glob("*")) and not any(os.path.lexists(path / log) for log in ("stdout", "stderr")):
+                raise HostError(f"{path} has files and no logs, so it may be no sandbox; remove it by hand if it is")
+
+
+def _hand_over(volume: Path, sandbox: Sandbox) -> None:
+    if os.geteuid() == 0:
+        os.chown(volume, *sandbox.owner)
+
+
+def remove_empty_parents(sandbox: Path) -> None:
+    """Of one that is gone. This runs on the event loop, as does the making of sandboxes, so the two never cross."""
+    with contextlib.suppress(OSError):
+        latest = sandbox.with_name("latest")
+        if latest.readlink().parent == sandbox.parent and not latest.exists():
+            latest.unlink()
+    with contextlib.suppress(OSError):
+        for parent in sandbox.parents[:_DEPTH_BELOW_ROOT]:
+            with contextlib.suppress(FileNotFoundError):
+                parent.rmdir()
 
 
 def make_directories(path: str, mode: int) -> None:
@@ -115,16 +140,22 @@ def make_directories(path: str, mode: int) -> None:
 def _nest(sandbox: Sandbox, parent: Sandbox, *, is_task: bool) -> None:
     if is_task:  # Its executor has no process, whose launch would have done this.
         os.chown(sandbox.way[0], *parent.owner)
-    if parent.owner != sandbox.owner:
-        os.chmod(sandbox.way[0], 0o751)
+    if sandbox.owner[0] not in (0, parent.owner[0], *parent.guests):
+        guests = parent.guests | {sandbox.owner[0]}
+        os.chmod(sandbox.way[0], 0o750 if admit(sandbox.way[0], guests) else 0o751)
+        parent.guests = guests
     with sandbox.descend([], create=True):
         pass
 
 
 def _replace_link(link: str, target: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(link)
-    os.symlink(target, link)
+    try:
+        os.symlink(target, link)
+    except FileExistsError:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft := f"{link}.new")
+        os.symlink(target, draft)
+        os.replace(draft, link)
 
 
 def names_of(place: str) -> list[str]:
@@ -134,7 +165,9 @@ def names_of(place: str) -> list[str]:
     return names
 
 
-def _link(sandbox: Sandbox, place: str, target: Path) -> None:
+def _link(sandbox: Sandbox, place: str, target: Path) -> bool:
+    """False if an earlier agent has made the link."""
+    is_new = True
     *parents, name = names_of(place)
     with sandbox.descend(parents, create=True) as directory:
         try:
@@ -142,7 +175,9 @@ def _link(sandbox: Sandbox, place: str, target: Path) -> None:
         except FileExistsError:
             if os.readlink(name, dir_fd=directory) != str(target):
                 raise
+            is_new = False
     sandbox.links[place] = target
+    return is_new
 
 
 def _unlink(sandbox: Sandbox, place: str) -> None:

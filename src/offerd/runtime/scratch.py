@@ -1,29 +1,37 @@
 """WORK_DIR/launches: a directory for each launch that needs files of its own, until its process has ended."""
 
 import contextlib
+import re
 import uuid
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 from offerd.runtime.confined import file_name, host_errors
-from offerd.runtime.removal import remove_later
+from offerd.runtime.removal import Trash
+
+_KEY = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}")  # Whatever else is there is somebody else's.
 
 
 class Scratch:
-    def __init__(self, work_dir: Path) -> None:
+    def __init__(self, work_dir: Path, trash: Trash) -> None:
         self.root = work_dir / "launches"
         self.keys: set[str] = set()  # Those that have a directory.
+        self._trash = trash
 
     def take_up(self, running: Container[str]) -> None:
         """Keep what an earlier agent made for the processes that still run, and remove the rest."""
-        self.keys = {path.name for path in self.root.glob("*")}
+        with contextlib.suppress(OSError):  # Now, so that `trash` works on a full disk.
+            self.root.mkdir(mode=0o700, exist_ok=True)
+        self.keys = {path.name for path in self.root.glob("*") if _KEY.fullmatch(path.name)}
         for key in [key for key in self.keys if key not in running]:
             self.drop(key)
 
     def make(self, key: str, files: Mapping[str, bytes]) -> Path:
         """Raises `HostError`."""
         with host_errors("prepare the launch"):
-            directory = self._add(file_name(key))
+            self.root.mkdir(mode=0o700, exist_ok=True)
+            (directory := self.root / file_name(key)).mkdir(mode=0o700)
+            self.keys.add(key)
             for name, content in files.items():
                 (directory / name).write_bytes(content)
         return directory
@@ -31,19 +39,11 @@ class Scratch:
     def drop(self, key: str) -> None:
         if key in self.keys:
             self.keys.remove(key)
-            remove_later(self.root / key)
+            self._trash.add(self.root / key)
 
     @contextlib.contextmanager
     def trash(self) -> Iterator[Path]:
-        """What is moved into this directory is removed in the background, or else by the next agent."""
-        directory = self._add(uuid.uuid4().hex)
-        try:
-            yield directory
-        finally:
-            self.drop(directory.name)
-
-    def _add(self, key: str) -> Path:
+        """What is renamed to this path is removed in the background, or else by the next agent."""
         self.root.mkdir(mode=0o700, exist_ok=True)
-        (directory := self.root / key).mkdir()
-        self.keys.add(key)
-        return directory
+        yield (path := self.root / uuid.uuid4().hex)
+        self._trash.add(path)

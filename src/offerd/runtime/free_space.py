@@ -1,0 +1,40 @@
+"""When a file system counts as low, in bytes or in inodes. This module needs the standard library alone."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Space(NamedTuple):
+    bytes: int
+    files: int
+
+
+BYTES, FILES = UNITS = range(2)  # The fields of a `Space`.
+LOW_SHARE, MAX_LOW = 0.1, Space(1 << 30, 100_000)
+TRIVIAL_SHARE, MIN_TRIVIAL, MAX_TRIVIAL = 0.001, Space(1 << 16, 16), Space(1 << 20, 256)
+
+
+class Disk(NamedTuple):
+    size: Space  # A file system without a fixed number of inodes has 0 files.
+    free: Space
+
+    @classmethod
+    def at(cls, place: Path | int) -> "Disk":
+        found = os.statvfs(place)
+        return cls(
+            Space(found.f_blocks * found.f_frsize, found.f_files),
+            Space(found.f_bavail * found.f_frsize, found.f_favail),
+        )
+
+    def low(self, unit: int) -> float:
+        """With less than this free, the agent makes room."""
+        return min(self.size[unit] * LOW_SHARE, MAX_LOW[unit])
+
+    def trivial(self, unit: int) -> float:
+        """Nothing is ended or removed early for this little."""
+        return min(max(self.size[unit] * TRIVIAL_SHARE, MIN_TRIVIAL[unit]), MAX_TRIVIAL[unit])
+
+    def short_units(self, share: float = 1.0) -> list[int]:
+        """Those of which less is free than this share of `low`."""
+        return [unit for unit in UNITS if self.free[unit] < self.low(unit) * share]

@@ -1,0 +1,100 @@
+"""A SQLite store that goes on working on a disk that others have filled.
+
+Space that is merely freed goes to whoever writes fastest. So the room is kept inside the store's own files: as free
+pages of the database, and as a write-ahead log that is reused and never given back.
+"""
+
+import contextlib
+import errno
+import os
+import sqlite3
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from offerd.store.grouping import Changes, StoreError
+from offerd.store.sqlite import Database
+
+DISK_SHARE, MAX_PADDING_BYTES = 0.02, 1 << 20
+RETRY_SECONDS = 0.1
+RETRIES = 600  # Then the daemon stops, since it can promise nothing.
+RETRIES_BEFORE_HELP = 20  # By then a task that fills the disk has been ended, and cannot take what is freed.
+_WAL_HEADER_BYTES = 32
+_FULL = ("SQLITE_FULL", "SQLITE_IOERR_SHM")
+
+
+class PaddedDatabase(Database):
+    def __init__(self, path: Path, free_room: Callable[[], object]) -> None:
+        """`free_room` is called, in the thread that writes, if the padding does not suffice."""
+        self._free_room = free_room
+        self._log, self._spare = (path.with_name(f"{path.name}-{suffix}") for suffix in ("wal", "spare"))
+        self._is_exclusive = False
+        self._reuse_spare_log()
+        try:
+            super().__init__(path)
+        except StoreError as error:
+            if not _is_full(error) and getattr(error.__context__, "sqlite_errorname", "") != "SQLITE_CANTOPEN":
+                raise
+            free_room()
+            self._is_exclusive = True
+            super().__init__(path)
+        self._close, self.close = self.close, self._keep_log_and_close
+        disk = os.statvfs(path)
+        self._padding_bytes = min(int(disk.f_blocks * disk.f_frsize * DISK_SHARE), MAX_PADDING_BYTES)
+        self._page_bytes: int = self._connection.execute("PRAGMA page_size").fetchone()[0]
+        self._pad()
+
+    def write(self, changes: Changes) -> None:
+        for attempt in range(RETRIES + 1):
+            try:
+                super().write(changes)
+                return self._pad()
+            except StoreError as error:
+                if not _is_full(error) or attempt == RETRIES:
+                    raise
+            if attempt == RETRIES_BEFORE_HELP:
+                self._free_room()
+            time.sleep(RETRY_SECONDS * bool(attempt))
+            with contextlib.suppress(sqlite3.Error):  # The next commit then starts at the beginning of the log.
+                self._connection.execute("PRAGMA wal_checkpoint")
+        return None
+
+    def _prepare(self, commits_made: int) -> None:
+        if self._is_exclusive:  # This needs no shared memory, whose file SQLite makes anew at each start.
+            self._connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+        super()._prepare(commits_made)
+
+    def _pad(self) -> None:
+        execute = self._connection.execute
+        with contextlib.suppress(sqlite3.Error, OSError):  # The next commit tries again.
+            if execute("PRAGMA freelist_count").fetchone()[0] * self._page_bytes >= self._padding_bytes / 2:
+                return
+            disk = os.statvfs(self._path)
+            if disk.f_bavail * disk.f_frsize >= 4 * self._padding_bytes:
+                execute(f"CREATE TABLE IF NOT EXISTS padding AS SELECT zeroblob({self._padding_bytes})")
+                execute("PRAGMA wal_checkpoint")
+                execute("DROP TABLE padding")
+
+    def _keep_log_and_close(self) -> None:
+        """SQLite unlinks the log when it closes."""
+        with contextlib.suppress(OSError):
+            self._spare.hardlink_to(self._log)
+        self._close()
+
+    def _reuse_spare_log(self) -> None:
+        """SQLite takes a log without a valid header for an empty one."""
+        with contextlib.suppress(OSError):
+            if self._log.exists():
+                return self._spare.unlink()
+            with self._spare.open("r+b", buffering=0) as spare:
+                spare.write(bytes(_WAL_HEADER_BYTES))
+                os.fsync(spare.fileno())
+            self._spare.rename(self._log)
+        return None
+
+
+def _is_full(error: StoreError) -> bool:
+    cause = error.__context__
+    if isinstance(cause, OSError):
+        return cause.errno in (errno.ENOSPC, errno.EDQUOT)
+    return getattr(cause, "sqlite_errorname", "").startswith(_FULL)
