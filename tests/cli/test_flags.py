@@ -107,7 +107,7 @@ def test_a_bad_flag_is_one_line_that_names_the_cause(argument, message):
 
 
 def test_a_bad_variable_is_named():
-    with pytest.raises(FlagError, match="^Bad MESOS_PORT: expected a whole number"):
+    with pytest.raises(FlagError, match=r"^Bad MESOS_PORT: expected a whole number"):
         load(MESOS_PORT="x")
 
 
