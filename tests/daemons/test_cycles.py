@@ -102,7 +102,7 @@ def live_and_end(cluster, agent, number):
         assert daemon.post("NO_SUCH_CALL") in (400, 501)
     framework.call("TEARDOWN")
     watcher.close()
-    becomes(lambda: agent.query("GET_EXECUTORS").get("executors"), None)
+    becomes(lambda: agent.query("GET_EXECUTORS")["executors"], [])
     assert master.unreserve(agent, disk(8, ours)) == 202
     assert (master.set_quota(role), master.set_weights({role: 1})) == (200, 200)
 
@@ -112,7 +112,7 @@ def test_what_has_ended_leaves_no_cycle(cluster):
     master = cluster.start_master(command=command, max_completed_frameworks=1)
     agent = cluster.add_agent(command=command, max_completed_executors_per_framework=1)
     live_and_end(cluster, agent, 0)
-    cycles(master), cycles(agent)  # Those of imports and of first uses.
+    assert cycles(master) and cycles(agent)  # Imports and first uses leave some, which shows that they are seen.
     for number in (1, 2):
         live_and_end(cluster, agent, number)
     assert (cycles(master), cycles(agent)) == ({}, {})
