@@ -14,6 +14,7 @@ from offerd.daemons.client_config import DEFAULT_PORT, VERSION
 from offerd.daemons.flag_values import integer, names
 from offerd.model.credentials import parse_credentials
 from offerd.model.errors import InvalidError
+from offerd.runtime.trees import remove_tree
 
 OPERATOR, AGENT = "admin", "agent"
 SECRET_BYTES = 32
@@ -126,11 +127,14 @@ def _secrets(*principals: str) -> str:
 def _write(folder: Path, files: dict[str, str]) -> None:
     """All of it or nothing. Others may enter it, since executors read the CA's certificate."""
     folder.parent.mkdir(0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as private:
-        (draft := Path(private, "draft")).mkdir()
+    private = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
+    try:
+        (draft := private / "draft").mkdir()
         for name, text in files.items():
             (draft / name).write_text(text)
             (draft / name).chmod(0o644 if name in _PUBLIC else 0o600)
         draft.chmod(0o755)
         draft.rename(folder)
+    finally:
+        remove_tree(private)
     print(f"made {folder}")
