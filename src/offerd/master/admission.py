@@ -200,7 +200,7 @@ def _take_back(master: Master, report: Report) -> None:
     if known := master.agents.get(agent_id):
         _reconnect(master, known, report)
     else:
-        forget_unreachable(master, agent_id)
+        forget_unreachable(master, agent_id, pb.TASK_GONE, "Agent reregistered without this task", report.tasks)
         master.counts["slave_reregistrations"] += 1
     agent = known or _add_agent(master, report)
     master.awaited_agents.discard(agent_id)
@@ -208,7 +208,7 @@ def _take_back(master: Master, report: Report) -> None:
     doubted = [it.SerializeToString() for it in doubts(master, agent, report)]
     answer = views.SlaveReregisteredMessage(slave_id=agent_id, connection=_connection(master), reconciliations=doubted)
     master.mailer.send(agent.pid, _REREGISTERED, answer.SerializeToString())
-    for task in adopt(master, agent, report):
+    for task in adopt(master, agent, report, was_awaited):
         # Its framework has been told that it is lost or unreachable, unless this is an end whose update is repeated.
         if not was_awaited and (task.holding or not known):
             report_known(master, task, task.state, pb.TaskStatus.REASON_AGENT_REREGISTERED, "Agent reregistered")

@@ -32,22 +32,24 @@ def doubts(master: Master, agent: Agent, report: Report) -> list[internal.Reconc
     return list(doubts.values())
 
 
-def adopt(master: Master, agent: Agent, report: Report) -> list[Task]:
+def adopt(master: Master, agent: Agent, report: Report, was_awaited: bool) -> list[Task]:
     """Returns the tasks that are new to the books."""
     _adopt_frameworks(master, agent, report)
     _adopt_executors(master, agent, report)
     _recall_pledges(master, agent)
-    return _adopt_tasks(master, agent, report)
+    adopted = _adopt_tasks(master, agent, report)
+    _repeat_kills(master, agent, report, was_awaited)
+    return adopted
 
 
 def _adopt_frameworks(master: Master, agent: Agent, report: Report) -> None:
     for framework_id, info in report.frameworks.items():
-        if framework_id in master.completed_frameworks:
-            shut_down_on(master, agent, info.id)
-        elif (framework := master.frameworks.get(framework_id)) is None:
-            recover_framework(master, info)
-        elif not framework.recovered:
+        if (framework := master.frameworks.get(framework_id)) and not framework.recovered:
             tell_agent_of(master, agent, framework)
+        elif master.is_removed(framework_id):
+            shut_down_on(master, agent, info.id)
+        else:
+            recover_framework(master, framework, info)
 
 
 def _adopt_executors(master: Master, agent: Agent, report: Report) -> None:
@@ -79,17 +81,27 @@ def _adopt_tasks(master: Master, agent: Agent, report: Report) -> list[Task]:
         complete_task(master, task)  # It has ended, and its agent has had the acknowledgement.
     adopted, live, total = [], defaultdict(list), agent.account.total
     for key, it in report.tasks.items():
-        is_live = it.state not in TERMINAL_TASK_STATES
-        if known := agent.tasks.get(key):
-            if known.kill and is_live:
-                repeat_kill(master, known)
-        elif framework := master.frameworks.get(key[0]):
+        if key not in agent.tasks and (framework := master.frameworks.get(key[0])):
             task = Task(key[1], framework, agent, it.executor_id, it.listing, it.state, it.update_state, it.update_uuid)
             adopted.append(task)
-            if is_live:
+            if it.state not in TERMINAL_TASK_STATES:
                 live[framework.account, it.role].append((it.claim.spelled_as(total), task))
     for holding in master.allocator.charge(agent.account, live):
         holding.owner.holding = holding
     for task in adopted:
         add_task(master, task)
     return adopted
+
+
+def _repeat_kills(master: Master, agent: Agent, report: Report, was_awaited: bool) -> None:
+    stored, unplaced = master.registry.kills, master.kills_without_agent
+    for key, message in list(stored.of(agent.id).items()):
+        if (task := agent.tasks.get(key)) and task.holding:
+            task.kill = task.kill or message
+        else:
+            stored.discard(agent.id, key)
+    for key, task in agent.tasks.items():
+        if was_awaited and key in unplaced:
+            task.kill = unplaced.pop(key)
+        if task.kill and key in report.tasks and report.tasks[key].state not in TERMINAL_TASK_STATES:
+            repeat_kill(master, task)

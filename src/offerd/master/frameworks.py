@@ -1,7 +1,10 @@
-"""A framework's life: subscription, failover to a new connection, and removal."""
+"""A framework's life: subscription, failover to a new connection, and removal.
 
-from collections import deque
+A framework without a scheduler always has a timer that removes it. A removal takes effect once the registry has it.
+"""
+
 from collections.abc import Iterator
+from functools import partial
 
 import structlog
 
@@ -15,12 +18,18 @@ from offerd.master.tasks import complete_task, declare, remove_executor
 from offerd.master.unreachable import complete_unreachable
 from offerd.master.validation.frameworks import check_change, check_framework
 from offerd.model.errors import ForbiddenError, InvalidError
+from offerd.model.history import History
 from offerd.model.services import EventStream
+from offerd.model.states import FAILED_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 
+MAX_HISTORY_BYTES = 32 << 20  # Of one framework's completed tasks.
+BY_ITSELF = "its scheduler tore it down"
+
+_REMOVED = "Framework has been removed"  # Marathon knows it by this very text.
 _UPDATE_FRAMEWORK = internal.UpdateFrameworkMessage.DESCRIPTOR.full_name
 
 log = structlog.get_logger()
@@ -70,15 +79,25 @@ def update_framework(master: Master, framework: Framework, call: Call.UpdateFram
     master.watchers.framework_changed(framework, is_new=False)
 
 
-def recover_framework(master: Master, info: pb.FrameworkInfo) -> None:
-    """It is known only from an agent's report, until it subscribes."""
-    master.watchers.framework_changed(_add_framework(master, info), is_new=True)
+def recover_framework(master: Master, known: Framework | None, info: pb.FrameworkInfo) -> None:
+    """It is known only from agents' reports, until it subscribes. Of their failover timeouts, the longest counts."""
+    if known and info.failover_timeout <= known.info.failover_timeout:
+        return
+    if known:
+        known.describe(info)
+    framework = known or _add_framework(master, info)
+    timeout = max(master.settings.min_recovered_timeout, info.failover_timeout)
+    left = timeout - (master.clock.monotonic() - master.started_at_monotonic)
+    _expire_in(master, framework, left, f"it did not subscribe within {timeout:g} seconds of the master's election")
+    master.watchers.framework_changed(framework, is_new=not known)
 
 
 def _add_framework(master: Master, info: pb.FrameworkInfo) -> Framework:
     framework_id = info.id.SerializeToString()
     account = master.allocator.add_framework(framework_id)
-    framework = Framework(framework_id, account, deque(maxlen=master.settings.max_completed_tasks_per_framework))
+    framework = Framework(
+        framework_id, account, History(master.settings.max_completed_tasks_per_framework, MAX_HISTORY_BYTES)
+    )
     framework.describe(info)
     account.owner, account.name = framework, info.name
     master.frameworks[framework_id] = framework
@@ -97,7 +116,7 @@ def disconnect(master: Master, framework: Framework) -> None:
     """Its tasks run on for its failover timeout."""
     _drop_stream(master, framework)
     timeout = max(framework.info.failover_timeout, 0)
-    framework.failover_timer = master.clock.call_later(timeout, remove_framework, master, framework)
+    _expire_in(master, framework, timeout, f"its failover timeout of {timeout:g} seconds ran out")
     log.info("framework disconnected", framework_id=ids.text(framework.id), failover_timeout=timeout)
 
 
@@ -105,21 +124,17 @@ def tear_down(master: Master, framework_id: str) -> None:
     """At an operator's request."""
     if (framework := master.frameworks.get(ids.encode(framework_id))) is None:
         raise InvalidError(f"No framework found with specified ID '{framework_id}'")
-    remove_framework(master, framework)
+    remove_framework(master, framework, "an operator tore it down")
 
 
-def remove_framework(master: Master, framework: Framework) -> None:
-    """Its agents kill its tasks. Their resources are free at once, as in Mesos."""
-    _drop_stream(master, framework)
-    framework.removed, framework.unregistered_at = True, master.clock.time()
-    del master.frameworks[framework.id]
-    framework.operations.clear()
-    completed = master.completed_frameworks
-    completed[framework.id] = framework
-    if len(completed) > master.settings.max_completed_frameworks:
-        del completed[next(iter(completed))]
-    log.info("framework removed", framework_id=ids.text(framework.id), tasks=len(framework.tasks))
-    master.spread(_dismantle(master, framework))
+def remove_framework(master: Master, framework: Framework, cause: str = BY_ITSELF) -> None:
+    """For good. Its agents kill its tasks, whose resources are free without waiting for that, as in Mesos."""
+    removed = master.removed_frameworks
+    if framework.id not in removed:
+        had_work = bool(framework.tasks or framework.executors or framework.unreachable_tasks)
+        removed.add(framework.info, had_work, master.now())
+        master.store.when_durable(partial(_remove, master, framework, cause))
+        master.spread(removed.prune())
 
 
 def tell_agent_of(master: Master, agent: Agent, framework: Framework) -> None:
@@ -136,8 +151,8 @@ def _check(master: Master, framework: Framework | None, call: Call.Subscribe | C
     check_framework(info, master.settings)
     if master.settings.acls:
         authorize_roles(master.settings.acls, info)
-    if ids.encode(info.id.value) in master.completed_frameworks:
-        raise InvalidError("Framework has been removed")
+    if master.is_removed(ids.encode(info.id.value)):
+        raise InvalidError(_REMOVED)
     if framework:
         check_change(framework.info, info)
     return master.allocator.read_terms(info, call.suppressed_roles[:], call.offer_constraints)
@@ -159,10 +174,20 @@ def _tell_agents(master: Master, framework: Framework) -> Iterator[None]:
         yield
 
 
-def _drop_stream(master: Master, framework: Framework, last_event: bytes | None = None) -> None:
+def _expire_in(master: Master, framework: Framework, seconds: float, cause: str) -> None:
+    _stop_timer(framework)
+    framework.expires_at = master.clock.time() + max(seconds, 0)
+    framework.failover_timer = master.clock.call_later(max(seconds, 0), remove_framework, master, framework, cause)
+
+
+def _stop_timer(framework: Framework) -> None:
     if framework.failover_timer:
         framework.failover_timer.cancel()
-        framework.failover_timer = None
+        framework.failover_timer = framework.expires_at = None
+
+
+def _drop_stream(master: Master, framework: Framework, last_event: bytes | None = None) -> None:
+    _stop_timer(framework)
     if stream := framework.stream:
         framework.stream = None
         if last_event:
@@ -171,11 +196,32 @@ def _drop_stream(master: Master, framework: Framework, last_event: bytes | None 
         master.spread(master.allocator.withdraw_framework(framework.account))
 
 
-def _dismantle(master: Master, framework: Framework) -> Iterator[None]:
+def _remove(master: Master, framework: Framework, cause: str) -> None:
+    is_told = framework.pid and cause != BY_ITSELF  # A v0 driver has no stream whose end it would notice.
+    _drop_stream(master, framework, events.error(_REMOVED) if is_told else None)
+    framework.removed, framework.unregistered_at = True, master.clock.time()
+    del master.frameworks[framework.id]
+    framework.operations.clear()
+    _list_completed(master, framework)
+    log.info("framework removed", framework_id=ids.text(framework.id), tasks=len(framework.tasks), reason=cause)
+    master.spread(_dismantle(master, framework, cause))
+
+
+def _list_completed(master: Master, framework: Framework) -> None:
+    master.completed_frameworks[framework.id] = framework
+    failed = framework.completed_tasks.failures or any(map(framework.task_counts.get, FAILED_TASK_STATES))
+    for dropped in master.framework_history.add(framework, bool(failed)):
+        del master.completed_frameworks[dropped.id]
+        ended = dropped.completed_tasks
+        master.dropped_tasks += ended.dropped + len(ended) + len(dropped.tasks) + len(dropped.unreachable_tasks)
+        master.dropped_failed_tasks += ended.dropped_failures + ended.failures
+
+
+def _dismantle(master: Master, framework: Framework, cause: str) -> Iterator[None]:
     for agent in framework.agents():
         shut_down_on(master, agent, framework.info.id)
         yield
-    reason, message = pb.TaskStatus.REASON_FRAMEWORK_REMOVED, f"Framework {ids.text(framework.id)} removed"
+    reason, message = pb.TaskStatus.REASON_FRAMEWORK_REMOVED, f"Framework {ids.text(framework.id)} removed; {cause}"
     for task in [*framework.tasks.values(), *framework.shadowed_tasks]:
         if task.agent.tasks.get((framework.id, task.id)) is task:
             declare(master, task, pb.TASK_KILLED, reason, message)

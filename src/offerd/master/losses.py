@@ -19,6 +19,7 @@ from offerd.master.state import Master
 from offerd.master.statuses import Reason
 from offerd.master.tasks import complete_task, declare, remove_executor, remove_task
 from offerd.master.unreachable import complete_unreachable, forget_unreachable, list_unreachable
+from offerd.master.updates import store_kills
 from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
@@ -72,6 +73,7 @@ def on_silence(master: Master, agent: Agent) -> None:
 
 def give_up_on_awaited(master: Master, admitted: int) -> Iterator[None]:
     """The time for agents to return after a failover is over."""
+    master.kills_without_agent.clear()
     missing = sorted(master.awaited_agents)
     if len(missing) > admitted * master.settings.recovery_agent_removal_limit:
         cause = f"{len(missing)} of {admitted} agents have not returned, which is over --recovery_agent_removal_limit."
@@ -124,7 +126,7 @@ def prune_registry(master: Master) -> Iterator[None]:
             is_unchanged = table.encoded.get(agent_id) == since
             if is_unchanged and (nanoseconds < too_old or newer >= settings.registry_max_agent_count):
                 master.registry.forget(agent_id)
-                forget_unreachable(master, agent_id)
+                forget_unreachable(master, agent_id, pb.TASK_UNKNOWN, "Agent is forgotten, as it did not return")
             yield
 
 
@@ -133,9 +135,10 @@ def _disconnect(master: Master, agent: Agent) -> None:
     agent.connected = False
     master.allocator.deactivate_agent(agent.account)
     master.stale_agents.add(agent)
-    # What is not checkpointed dies with the agent.
+    store_kills(master, agent)
+    message = f"Agent {agent.hostname} disconnected; a task whose framework does not checkpoint ends with its agent"
     for task in [task for task in agent.tasks.values() if not task.framework.info.checkpoint]:
-        _end(master, task, DISCONNECTED, f"Agent {agent.hostname} disconnected")
+        _end(master, task, DISCONNECTED, message)
     for executor in agent.all_executors():
         if not executor.framework.info.checkpoint:
             remove_executor(master, executor)
@@ -165,6 +168,7 @@ def _leave(master: Master, agent_id: bytes, fate: Fate, message: str) -> None:
             agent.return_timer.cancel()
         agent.removed, agent.connected, agent.return_timer = True, False, None
         master.allocator.deactivate_agent(agent.account)
+        store_kills(master, agent)
     master.agents_in_transit.add(agent_id)
     since = master.registry.unreachable.get(agent_id)
     write_off = partial(_write_off, master, agent_id, fate, message, since)

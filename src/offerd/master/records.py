@@ -6,7 +6,7 @@ there. IDs are the bytes of their messages (see `offerd.wire.ids`).
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import msgspec
 
 from offerd import allocator
+from offerd.model.history import History
 from offerd.model.resource_encoding import Format
 from offerd.model.services import EventStream, Timer
 from offerd.wire.memo import Memo
@@ -50,7 +51,7 @@ class Listing(msgspec.Struct, eq=False, gc=False):
 class Framework:
     id: bytes
     account: allocator.Framework
-    completed_tasks: deque[Listing]
+    completed_tasks: History[Listing]
     info: pb.FrameworkInfo = field(init=False)
     encoded_info: bytes = b""
     introduction: bytes = b""  # The UpdateFrameworkMessage for its agents.
@@ -65,11 +66,13 @@ class Framework:
     recovered: bool = True  # Known only from agents' reports, so far.
     removed: bool = False
     failover_timer: Timer | None = None
+    expires_at: float | None = None  # When that timer is due.
     registered_at: float = 0.0
     reregistered_at: float = 0.0
     unregistered_at: float = 0.0
     asked_at: float = 0.0  # When it last subscribed, revived or requested, by the monotonic clock.
     tasks_to_reconcile: int = 0  # Named in calls that are not yet answered in full.
+    kills_of_unknown_tasks: int = 0  # How many have been kept for agents that were away.
 
     tasks: dict[bytes, Task] = field(default_factory=dict)
     # Tasks that came back with their agent after their ID had been given to another.

@@ -1,18 +1,22 @@
 """What the master stores. Everything else it learns again from the agents and frameworks that return."""
 
 from collections.abc import Iterator, Mapping
-from typing import Generic, TypeVar, overload
+from typing import Generic, TypeAlias, TypeVar, overload
 
 from google.protobuf.message import Message
 
 from offerd.model.services import Store
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.internal_pb2 import UpdateSlaveMessage
 from offerd.wire.proto.maintenance_pb2 import Schedule
 from offerd.wire.proto.quota_pb2 import QuotaConfig
+from offerd.wire.proto.registry_pb2 import RemovedFramework
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
+
+TaskKey: TypeAlias = tuple[bytes, bytes]  # The IDs of a framework and of its task.
 
 SCHEDULE = b"schedule"
 
@@ -57,6 +61,42 @@ class Table(Mapping[bytes, M], Generic[M]):
             self._store.delete(self._name, key)
 
 
+class Kills:
+    """The `KillTaskMessage`s that an agent may not have had. Each is stored under a `Task` with only the three IDs."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store, self._name, self._count = store, name, 0
+        self._by_agent: dict[bytes, dict[TaskKey, bytes]] = {}
+        for key, message in store.load(name).items():
+            task = views.Task.FromString(key)
+            self._by_agent.setdefault(task.agent_id, {})[task.framework_id, task.task_id] = message
+            self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def of(self, agent_id: bytes) -> Mapping[TaskKey, bytes]:
+        return self._by_agent.get(agent_id, {})
+
+    def put(self, agent_id: bytes, task: TaskKey, message: bytes) -> None:
+        kills = self._by_agent.setdefault(agent_id, {})
+        if kills.get(task) != message:
+            self._count += task not in kills
+            kills[task] = message
+            self._store.put(self._name, _key_of_kill(agent_id, task), message)
+
+    def discard(self, agent_id: bytes, task: TaskKey) -> None:
+        if (kills := self._by_agent.get(agent_id)) and kills.pop(task, None):
+            self._count -= 1
+            self._store.delete(self._name, _key_of_kill(agent_id, task))
+            if not kills:
+                del self._by_agent[agent_id]
+
+
+def _key_of_kill(agent_id: bytes, task: TaskKey) -> bytes:
+    return views.Task(agent_id=agent_id, framework_id=task[0], task_id=task[1]).SerializeToString()
+
+
 class Registry:
     def __init__(self, store: Store) -> None:
         # By the agent's ID. An agent is in at most one of these.
@@ -67,11 +107,13 @@ class Registry:
         self.deactivated = Table(store, "deactivated", pb.AgentID)
         self.drains = Table(store, "drains", pb.DrainInfo)
         self.operations = Table(store, "operations", UpdateSlaveMessage.Operations)  # See `pledges`.
+        self.kills = Kills(store, "kills")
         self.schedule = Table(store, "schedule", Schedule)  # Its one key is SCHEDULE.
         self.down_machines = Table(store, "down_machines", pb.MachineID)  # By `machines.machine_key`.
         # By the role's name.
         self.weights = Table(store, "weights", pb.WeightInfo)
         self.quotas = Table(store, "quotas", QuotaConfig)
+        self.removed_frameworks = Table(store, "removed_frameworks", RemovedFramework)  # See `removed_frameworks`.
 
     def has_agent(self, agent_id: bytes) -> bool:
         """Admitted or unreachable."""
@@ -85,3 +127,5 @@ class Registry:
         self.reactivate(agent_id)
         for table in (self.agents, self.unreachable, self.gone, self.operations):
             table.discard(agent_id)
+        for task in list(self.kills.of(agent_id)):
+            self.kills.discard(agent_id, task)

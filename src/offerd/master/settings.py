@@ -21,6 +21,7 @@ class Settings:
     agent_ping_timeout: float = 15.0
     max_agent_ping_timeouts: int = 5
     agent_reregister_timeout: float = 600.0
+    min_recovered_timeout: float = 120.0  # A framework has at least this long after an election to subscribe again.
     seconds_between_removals: float = 0.0
     recovery_agent_removal_limit: float = 1.0  # The part of the agents that may fail to return after a failover.
     registry_gc_interval: float = 900.0

@@ -11,12 +11,14 @@ from offerd.allocator import Allocator, Offer
 from offerd.master.backlog import Backlog
 from offerd.master.pings import Pinger
 from offerd.master.records import Agent, Framework, Listing, Notice, Operation, Task, tally
-from offerd.master.registry import Registry
+from offerd.master.registry import Registry, TaskKey
 from offerd.master.removal_limit import RemovalLimit
+from offerd.master.removed_frameworks import RemovedFrameworks
 from offerd.master.reports import Report
 from offerd.master.settings import Settings
 from offerd.model.errors import OfferdError
 from offerd.model.figures import Histogram
+from offerd.model.history import History
 from offerd.model.services import Clock, Mailer, Store, address_of
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
@@ -49,17 +51,21 @@ class Master:
         self.info, self.settings = info, settings
         self.clock, self.store, self.mailer = services.clock, services.store, services.mailer
         self.new_uuid, self.halt = services.new_uuid, services.halt
-        self.started_at = self.clock.time()
+        self.started_at, self.started_at_monotonic = self.clock.time(), self.clock.monotonic()
         self.registry, self.backlog = Registry(self.store), Backlog(self.clock)
 
         self.frameworks: dict[bytes, Framework] = {}
-        self.completed_frameworks: dict[bytes, Framework] = {}  # Oldest first.
+        self.completed_frameworks: dict[bytes, Framework] = {}  # Those in the history below, in its order.
+        self.framework_history = History[Framework](settings.max_completed_frameworks)
+        self.dropped_tasks = self.dropped_failed_tasks = 0  # Of the frameworks that this history has dropped.
+        self.removed_frameworks = RemovedFrameworks(self.registry.removed_frameworks, info.id)
         self.offers: dict[bytes, Offer] = {}
         self.orphaned_operations: set[Operation] = set()  # They want feedback, for a framework that is not known.
 
         self.agents: dict[bytes, Agent] = {}
         self.agents_by_address: dict[str, dict[str, Agent]] = {}  # Then by pid.
         self.awaited_agents = set(self.registry.agents)  # Admitted by an earlier master, and not back yet.
+        self.kills_without_agent: dict[TaskKey, bytes] = {}  # For whichever of them turns out to have the task.
         self.unreachable_tasks: dict[bytes, dict[Task, None]] = {}  # By the agent's ID.
         # IDs and pids of agents whose change in the registry is being written. They register again, and so can wait.
         self.agents_in_transit: set[bytes | str] = set()
@@ -77,13 +83,19 @@ class Master:
         self.counts, self.call_counts, self.task_ends, self.operation_counts = tally(), tally(), tally(), tally()
         self.offer_latency, self.offer_held, self.launch_latency = Histogram(), Histogram(), Histogram()
         self.removal_limit = RemovalLimit(self.clock, settings.seconds_between_removals, self.counts)
-        self._framework_numbers, self._agent_numbers, self.inverse_offer_numbers = count(), count(), count()
+        self._agent_numbers, self.inverse_offer_numbers = count(), count()
 
     def now(self) -> pb.TimeInfo:
         return pb.TimeInfo(nanoseconds=int(self.clock.time() * 1e9))
 
     def new_framework_id(self) -> bytes:
-        return ids.encode(f"{self.info.id}-{next(self._framework_numbers):04}")
+        """Not one that a scheduler has chosen for itself."""
+        candidates = iter(self.removed_frameworks.next_id, None)
+        return next(it for it in candidates if it not in self.frameworks and it not in self.removed_frameworks)
+
+    def is_removed(self, framework_id: bytes) -> bool:
+        """A framework stays in `frameworks` until its removal is durable."""
+        return framework_id not in self.frameworks and framework_id in self.removed_frameworks
 
     def new_agent_id(self) -> bytes:
         return ids.encode(f"{self.info.id}-S{next(self._agent_numbers)}")

@@ -8,7 +8,7 @@ from offerd.master import events
 from offerd.master.records import Executor, Framework, Listing, Task, TaskState
 from offerd.master.state import Master
 from offerd.master.statuses import Reason, about, master_status
-from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.model.states import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
@@ -89,6 +89,8 @@ def release_task(master: Master, task: Task) -> None:
         master.allocator.release(task.holding)
         task.holding = None
         master.stale_agents.add(task.agent)
+        if task.kill and task.agent.connected:  # On an agent that is away, it may run on.
+            master.registry.kills.discard(task.agent.id, (task.framework.id, task.id))
 
 
 def remove_task(master: Master, task: Task) -> None:
@@ -104,7 +106,15 @@ def remove_task(master: Master, task: Task) -> None:
 
 def complete_task(master: Master, task: Task) -> None:
     remove_task(master, task)
-    task.framework.completed_tasks.append(task.listing)
+    list_completed(task)
+
+
+def list_completed(task: Task) -> None:
+    """A kill counts as a failure only if nobody asked the master for it, as after a failed health check."""
+    framework = task.framework
+    was_killed_unasked = task.state == pb.TASK_KILLED and not (task.kill or framework.removed)
+    failed = task.state in FAILED_TASK_STATES or was_killed_unasked
+    framework.completed_tasks.add(task.listing, failed, len(task.listing.encoded))
 
 
 def declare(

@@ -1,8 +1,13 @@
 """The tasks of unreachable agents. Each is listed by its framework and by its agent's ID, or by neither."""
 
-from offerd.master.records import Task
+from collections.abc import Container
+
+from offerd.master.records import Capability, Task, TaskState
+from offerd.master.registry import TaskKey
 from offerd.master.state import Master
+from offerd.master.tasks import declare, list_completed
 from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.wire.proto import mesos_pb2 as pb
 
 
 def list_unreachable(master: Master, task: Task) -> None:
@@ -19,13 +24,22 @@ def list_unreachable(master: Master, task: Task) -> None:
 def complete_unreachable(master: Master, task: Task) -> None:
     """Once its end has been declared."""
     _forget(master, task)
-    task.framework.completed_tasks.append(task.listing)
+    list_completed(task)
 
 
-def forget_unreachable(master: Master, agent_id: bytes) -> None:
-    """The agent is back, with its own word on what it runs, or is itself forgotten."""
+def forget_unreachable(
+    master: Master, agent_id: bytes, state: TaskState, message: str, reported: Container[TaskKey] = ()
+) -> None:
+    """The agent is back with the `reported` tasks, or is itself forgotten. The others get this last state."""
     for task in list(master.unreachable_tasks.get(agent_id, ())):
+        framework = task.framework
+        # Any other has been told that it is lost. One that has used the ID again would take this for the new task's.
+        is_waiting = Capability.PARTITION_AWARE in framework.capabilities and task.id not in framework.tasks
+        if is_waiting and (framework.id, task.id) not in reported:
+            declare(master, task, state, pb.TaskStatus.REASON_RECONCILIATION, message)
         _forget(master, task)
+        if task.state in TERMINAL_TASK_STATES and (framework.id, task.id) not in reported:
+            list_completed(task)
 
 
 def _forget(master: Master, task: Task) -> None:

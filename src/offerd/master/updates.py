@@ -4,17 +4,20 @@ import structlog
 
 from offerd.master import events
 from offerd.master.reconciliation import reconcile_task
-from offerd.master.records import Framework, Task
+from offerd.master.records import Agent, Framework, Task
 from offerd.master.state import Master
 from offerd.master.tasks import complete_task, record_status, remove_executor
 from offerd.model.errors import InvalidError
-from offerd.model.names import UUID_BYTES
+from offerd.model.names import MAX_ID_BYTES, UUID_BYTES
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.framing import writer
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+
+# Kills of tasks that the master does not know, which are kept for agents that are away: of one framework, and of all.
+MAX_UNKNOWN_KILLS, MAX_KEPT_KILLS = 10_000, 100_000
 
 _ACKNOWLEDGEMENT = internal.StatusUpdateAcknowledgementMessage.DESCRIPTOR.full_name
 _KILL = internal.KillTaskMessage.DESCRIPTOR.full_name
@@ -41,8 +44,8 @@ def on_status_update(master: Master, sender: str, message: views.StatusUpdateMes
     encoded = status.SerializeToString()
     if framework := master.frameworks.get(framework_id):
         framework.send(events.update(encoded))
-    elif removed := master.completed_frameworks.get(framework_id):  # Or else the agent would repeat this for ever.
-        master.tell(agent.pid, internal.ShutdownFrameworkMessage(framework_id=removed.info.id))
+    elif master.is_removed(framework_id):  # Or else the agent would repeat this for ever.
+        master.tell(agent.pid, internal.ShutdownFrameworkMessage(framework_id=pb.FrameworkID.FromString(framework_id)))
     if task:
         record_status(master, task, status, encoded, update.latest_state if update.HasField("latest_state") else None)
     if not (task and task.framework.stream):
@@ -69,29 +72,69 @@ def check_uuid(uuid: bytes) -> None:
 
 
 def kill(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -> None:
-    task = framework.tasks.get(call.task_id)
-    if task and call.agent_id not in (b"", task.agent.id):
-        agent = master.agents.get(call.agent_id)
-        if not (task := agent.tasks.get((framework.id, call.task_id)) if agent else None):
-            log.warning("ignored a kill that names the wrong agent", task_id=ids.text(call.task_id))
-            return
+    task_id, agent_id, policy = call.task_id, call.agent_id, call.kill_policy or None
+    task = live = framework.tasks.get(task_id)
+    if live and agent_id not in (b"", live.agent.id):
+        task = agent.tasks.get((framework.id, task_id)) if (agent := master.agents.get(agent_id)) else None
     if task:
-        send_kill(master, task, call.kill_policy or None)
+        send_kill(master, task, policy)
+        return
+    if (away := framework.unreachable_tasks.get(task_id)) and agent_id in (b"", away.agent.id):
+        send_kill(master, away, policy)
     else:
-        reconcile_task(master, framework, call.task_id, call.agent_id)
+        _keep_kill_of_unknown(master, framework, call)
+    if live:
+        log.warning("a kill names another agent than that of the live task", task_id=ids.text(task_id))
+    else:
+        reconcile_task(master, framework, task_id, agent_id)
 
 
 def send_kill(master: Master, task: Task, policy: bytes | None = None, cause: internal.KillCause | None = None) -> None:
-    """`cause` is for a kill that its framework did not ask for. An agent that is away is asked when it returns."""
+    """`cause` is for a kill that its framework did not ask for, and so would not repeat after a failover."""
+    encoded_cause = cause.SerializeToString() if cause else None
     task.kill = views.KillTaskMessage(
-        framework_id=task.framework.id, task_id=task.id, kill_policy=policy, cause=cause and cause.SerializeToString()
+        framework_id=task.framework.id, task_id=task.id, kill_policy=policy, cause=encoded_cause
     ).SerializeToString()
+    if cause or not task.agent.connected:
+        _store_kill(master, task)
     repeat_kill(master, task)
 
 
 def repeat_kill(master: Master, task: Task) -> None:
     if task.agent.connected:
         master.mailer.send(task.agent.pid, _KILL, task.kill)
+
+
+def store_kills(master: Master, agent: Agent) -> None:
+    """It has gone away, maybe before it had them."""
+    for task in agent.tasks.values():
+        if task.kill:
+            _store_kill(master, task)
+
+
+def _store_kill(master: Master, task: Task) -> None:
+    may_run = task.holding or task.framework.unreachable_tasks.get(task.id) is task
+    if may_run and master.registry.has_agent(task.agent.id):
+        master.registry.kills.put(task.agent.id, (task.framework.id, task.id), task.kill)
+
+
+def _keep_kill_of_unknown(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -> None:
+    """The task may be on an agent that has not reported to this master."""
+    agent_id, key, kills = call.agent_id, (framework.id, call.task_id), master.registry.kills
+    if agent_id:
+        is_away = agent_id not in master.agents or agent_id in master.agents_in_transit
+        may_run = is_away and master.registry.has_agent(agent_id)
+    else:
+        may_run = bool(master.awaited_agents)
+    kept = len(kills) + len(master.kills_without_agent)
+    has_room = framework.kills_of_unknown_tasks < MAX_UNKNOWN_KILLS and kept < MAX_KEPT_KILLS
+    if may_run and has_room and len(ids.raw(call.task_id)) <= MAX_ID_BYTES:
+        framework.kills_of_unknown_tasks += 1
+        message = views.KillTaskMessage(framework_id=key[0], task_id=key[1], kill_policy=call.kill_policy or None)
+        if agent_id:
+            kills.put(agent_id, key, message.SerializeToString())
+        else:
+            master.kills_without_agent[key] = message.SerializeToString()
 
 
 def shut_down_executor(

@@ -1,5 +1,7 @@
 """The operator API's event stream: who subscribes, and what they are told."""
 
+from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
 from offerd.master.records import Agent, Framework, Task
@@ -20,13 +22,14 @@ class Watchers:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self.streams: dict[EventStream, None] = {}
+        self.streams: dict[EventStream, Hashable] = {}  # With who subscribed.
 
-    def add(self, stream: EventStream) -> None:
-        """As in Mesos, one too many puts out the oldest."""
-        self.streams[stream] = None
+    def add(self, stream: EventStream, subscriber: Hashable = None) -> None:
+        """One too many puts out the oldest of the subscriber who has the most."""
+        self.streams[stream] = subscriber
         if len(self.streams) > self._most:
-            oldest = next(iter(self.streams))
+            [(greediest, _)] = Counter(self.streams.values()).most_common(1)
+            oldest = next(it for it, owner in self.streams.items() if owner == greediest)
             self.remove(oldest)
             oldest.close()
 

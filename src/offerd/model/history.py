@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from math import inf
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -13,13 +14,11 @@ class History(Generic[T]):
     The newest tenth stays whatever it is, or old failures would hide each success from the moment that it ends.
     """
 
-    __slots__ = ("_added", "_failures", "_items", "_limit", "_successes", "dropped", "dropped_failures")
-
-    def __init__(self, limit: int) -> None:
-        self._limit, self._added = limit, 0
-        self._items: dict[int, T] = {}  # By serial number, as in the two queues.
-        self._successes: deque[int] = deque()
-        self._failures: deque[int] = deque()
+    def __init__(self, limit: int, max_bytes: float = inf) -> None:
+        self._limit, self._max_bytes, self._added, self._bytes = limit, max_bytes, 0, 0
+        self._items: dict[int, T] = {}  # By serial number.
+        self._successes: deque[tuple[int, int]] = deque()  # The serial number and the size of each.
+        self._failures: deque[tuple[int, int]] = deque()
         self.dropped = self.dropped_failures = 0  # The first includes the second.
 
     def __iter__(self) -> Iterator[T]:
@@ -33,15 +32,27 @@ class History(Generic[T]):
         """How many of those that it holds."""
         return len(self._failures)
 
-    def add(self, item: T, failed: bool) -> T | None:
-        """Returns the item that was dropped to make room, which may be this one."""
-        self._added = serial = self._added + 1
-        self._items[serial] = item
-        (self._failures if failed else self._successes).append(serial)
-        if len(self._items) <= self._limit:
-            return None
-        self.dropped += 1
-        if self._successes and self._successes[0] <= serial - self._limit // 10:
-            return self._items.pop(self._successes.popleft())
-        self.dropped_failures += 1
-        return self._items.pop(self._failures.popleft())
+    def add(self, item: T, failed: bool, size: int = 0) -> list[T]:
+        """Returns what was dropped to make room, which may be this item."""
+        if size > self._max_bytes:
+            self.dropped, self.dropped_failures = self.dropped + 1, self.dropped_failures + failed
+            return [item]
+        self._added, self._bytes = self._added + 1, self._bytes + size
+        self._items[self._added] = item
+        (self._failures if failed else self._successes).append((self._added, size))
+        dropped = []
+        while len(self._items) > self._limit or self._bytes > self._max_bytes:
+            dropped.append(self._drop_one())
+        return dropped
+
+    def clear(self) -> None:
+        self._bytes = 0
+        for part in (self._items, self._successes, self._failures):
+            part.clear()
+
+    def _drop_one(self) -> T:
+        is_success = bool(self._successes) and self._successes[0][0] <= self._added - len(self._items) // 10
+        serial, size = (self._successes if is_success else self._failures).popleft()
+        self._bytes -= size
+        self.dropped, self.dropped_failures = self.dropped + 1, self.dropped_failures + (not is_success)
+        return self._items.pop(serial)

@@ -14,6 +14,7 @@ TERMINAL_TASK_STATES = frozenset(
         pb.TASK_GONE_BY_OPERATOR,
     }
 )
+FAILED_TASK_STATES = TERMINAL_TASK_STATES - {pb.TASK_FINISHED, pb.TASK_KILLED}
 
 # A framework without the capability PARTITION_AWARE is told TASK_LOST in place of each of these.
 PARTITION_AWARE_STATES = frozenset(

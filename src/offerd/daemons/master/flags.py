@@ -82,8 +82,10 @@ class MasterFlags(AuthenticationFlags):
 
     max_operator_event_stream_subscribers: int = flag(integer(), "1000", "One more than this puts out the oldest.")
     publish_per_framework_metrics: bool = flag(boolean, "true", "List metrics for each framework.")
-    max_completed_frameworks: int = flag(integer(), "50", "How many removed frameworks are remembered.")
-    max_completed_tasks_per_framework: int = flag(integer(), "1000", "How many ended tasks are remembered.")
+    max_completed_frameworks: int = flag(integer(), "50", "How many removed frameworks are listed.")
+    max_completed_tasks_per_framework: int = flag(
+        integer(), "1000", "How many of a framework's ended tasks are listed."
+    )
     max_unreachable_tasks_per_framework: int = flag(integer(), "1000", "How many unreachable tasks are listed.")
 
     weights: dict[str, float] | None = optional(parse_weights, "Weights such as web=3,batch=1, for a new registry.")

@@ -13,7 +13,7 @@ from offerd.daemons.master.endpoints import add_endpoints
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.listings import add_listings
 from offerd.daemons.master.operator_api import OperatorApi
-from offerd.daemons.master.places import REGISTRY_FILE
+from offerd.daemons.master.places import REGISTRY_FILE, WorkDir
 from offerd.daemons.master.sandbox_api import SandboxApi
 from offerd.daemons.master.scheduler_api import SchedulerApi
 from offerd.daemons.master.v0.wiring import add_v0
@@ -34,6 +34,8 @@ def run(flags: MasterFlags) -> None:
 
 
 async def _serve(flags: MasterFlags) -> None:
+    if not flags.zk:
+        WorkDir(flags.work_dir).check_not_of_zookeeper()
     access = MasterAccess(flags)
     shell = Shell(flags, access, "master", None if flags.zk else REGISTRY_FILE)
     if flags.zk:

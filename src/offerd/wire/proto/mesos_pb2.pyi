@@ -559,6 +559,7 @@ class FrameworkInfo(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
     OFFER_FILTERS_FIELD_NUMBER: _builtins.int
+    DRIVER_TOKEN_DIGEST_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     name: _builtins.str
     failover_timeout: _builtins.float
@@ -572,6 +573,10 @@ class FrameworkInfo(_message.Message):
     hostname: _builtins.str
     principal: _builtins.str
     webui_url: _builtins.str
+    driver_token_digest: _builtins.bytes
+    """offerd: set by the master for a v0 scheduler. It is the SHA-256 of the token with which its driver signs its calls,
+    by which agents check its messages to executors.
+    """
     @_builtins.property
     def id(self) -> Global___FrameworkID: ...
     @_builtins.property
@@ -598,10 +603,11 @@ class FrameworkInfo(_message.Message):
         labels: Global___Labels | None = ...,
         roles: _abc.Iterable[_builtins.str] | None = ...,
         offer_filters: _abc.Mapping[_builtins.str, Global___OfferFilters] | None = ...,
+        driver_token_digest: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "failover_timeout", b"failover_timeout", "hostname", b"hostname", "id", b"id", "labels", b"labels", "name", b"name", "principal", b"principal", "role", b"role", "user", b"user", "webui_url", b"webui_url"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "driver_token_digest", b"driver_token_digest", "failover_timeout", b"failover_timeout", "hostname", b"hostname", "id", b"id", "labels", b"labels", "name", b"name", "principal", b"principal", "role", b"role", "user", b"user", "webui_url", b"webui_url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "checkpoint", b"checkpoint", "failover_timeout", b"failover_timeout", "hostname", b"hostname", "id", b"id", "labels", b"labels", "name", b"name", "offer_filters", b"offer_filters", "principal", b"principal", "role", b"role", "roles", b"roles", "user", b"user", "webui_url", b"webui_url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities", "checkpoint", b"checkpoint", "driver_token_digest", b"driver_token_digest", "failover_timeout", b"failover_timeout", "hostname", b"hostname", "id", b"id", "labels", b"labels", "name", b"name", "offer_filters", b"offer_filters", "principal", b"principal", "role", b"role", "roles", b"roles", "user", b"user", "webui_url", b"webui_url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

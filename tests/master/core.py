@@ -1,0 +1,134 @@
+"""The master's core on virtual time, with a real store, and agents and schedulers that are only their messages."""
+
+import random
+from collections import defaultdict
+from itertools import count
+
+from offerd.master import frameworks, losses
+from offerd.master.calls import handle_call, message_handlers
+from offerd.master.settings import Settings
+from offerd.master.startup import start
+from offerd.master.state import Services
+from offerd.simulator.clock import Process, Timeline
+from offerd.simulator.store import Disk, VirtualStore
+from offerd.wire import ids
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+COMMIT_SECONDS = 0.01
+MOMENT = 0.1
+
+
+def scalar(name, value):
+    return {"name": name, "type": "SCALAR", "scalar": {"value": value}}
+
+
+class Core:
+    """It is the master's `Mailer`."""
+
+    def __init__(self, **settings):
+        self.timeline, self.disk = Timeline(), Disk(lambda: COMMIT_SECONDS)
+        self.settings = Settings(**{"max_agent_ping_timeouts": 10**9} | settings)
+        self.process, self._terms, self._random = None, count(), random.Random(1)
+        self.restart()
+
+    def restart(self):
+        if self.process:
+            self.process.die()
+        self.process, self.mail = Process(self.timeline), defaultdict(list)
+        store, draw = VirtualStore(self.disk, self.process), self._random
+        services = Services(self.process, store, self, lambda: draw.randbytes(16), draw.random, None)
+        self.master = start(pb.MasterInfo(id=f"m{next(self._terms)}", ip=0, port=1), self.settings, services)
+        self.handlers = message_handlers(self.master)
+
+    def wait(self, seconds=MOMENT):
+        self.timeline.advance(seconds)
+
+    def send(self, pid, name, body):
+        self.mail[pid, name].append(body)
+
+    def unlink(self, pid):
+        pass
+
+
+class Agent:
+    def __init__(self, core, name="a", **facts):
+        self.core, self.id, self.pid, self.facts = core, {"value": name}, f"slave(1)@{name}:1", facts
+        self.key, self.tasks, self.infos = ids.encode(name), {}, {}
+
+    def runs(self, info, task_id, **fields):
+        self.infos[info.id.value] = info
+        self.tasks[task_id] = pb.Task(
+            **{"name": task_id, "task_id": {"value": task_id}, "framework_id": info.id, "agent_id": self.id}
+            | {"state": "TASK_RUNNING", "resources": [scalar("cpus", 0.001)]}
+            | fields
+        )
+        return self
+
+    def report(self, **fields):
+        return internal.ReregisterSlaveMessage(
+            slave={"hostname": self.id["value"], "id": self.id, "resources": [scalar("cpus", 64), scalar("mem", 1e5)]},
+            agent_capabilities=[{"type": it} for it in pb.AgentInfo.Capability.Type.keys()[1:]],
+            resource_version_uuid={"value": bytes(16)},
+            **{"tasks": self.tasks.values(), "frameworks": self.infos.values()} | self.facts | fields,
+        )
+
+    def tell(self, message):
+        self.core.handlers[message.DESCRIPTOR.full_name](self.pid, message.SerializeToString())
+
+    def returns(self, **fields):
+        self.tell(self.report(**fields))
+        self.core.wait()
+        return self
+
+    def leaves(self):
+        losses.on_link_closed(self.core.master, self.pid.partition("@")[2])
+        self.core.wait()
+
+    def update(self, task_id, state, **fields):
+        """Returns the status."""
+        task, uuid = self.tasks[task_id], random.Random(task_id + state).randbytes(16)
+        task.state, task.status_update_state, task.status_update_uuid = state, state, uuid
+        status = pb.TaskStatus(task_id=task.task_id, agent_id=self.id, state=state, uuid=uuid, **fields)
+        update = {"framework_id": task.framework_id, "slave_id": self.id, "timestamp": self.core.process.time()}
+        self.tell(internal.StatusUpdateMessage(update=update | {"status": status, "uuid": uuid}))
+        return status
+
+    def take(self, kind):
+        """What it has been sent of this type since it was last asked."""
+        return list(map(kind.FromString, self.core.mail.pop((self.pid, kind.DESCRIPTOR.full_name), ())))
+
+
+class Scheduler:
+    """It is its own `EventStream`."""
+
+    def __init__(self, core, info=None, **fields):
+        usual = {"user": "nobody", "name": "f", "checkpoint": True, "capabilities": [{"type": "PARTITION_AWARE"}]}
+        self.core, self.events, self.is_open = core, [], True
+        call = Call.Subscribe(framework_info=info or usual | fields)
+        self.framework, self.info = frameworks.subscribe(core.master, call, self), call.framework_info
+
+    def send(self, event):
+        self.events.append(Event.FromString(event))
+
+    def close(self):
+        self.is_open = False
+
+    def leaves(self):
+        frameworks.disconnect(self.core.master, self.framework)
+
+    def call(self, name, **payload):
+        call = Call(type=name, framework_id=self.info.id, **({name.lower(): payload} if payload else {}))
+        handle_call(self.core.master, self.framework, views.SchedulerCall.FromString(call.SerializeToString()))
+
+    def acknowledge(self, status):
+        self.call("ACKNOWLEDGE", agent_id=status.agent_id, task_id=status.task_id, uuid=status.uuid)
+
+    def states(self, task_id):
+        statuses = (it.update.status for it in self.events if it.type == Event.UPDATE)
+        return [pb.TaskState.Name(it.state) for it in statuses if it.task_id.value == task_id]
+
+    def errors(self):
+        return [it.error.message for it in self.events if it.type == Event.ERROR]
