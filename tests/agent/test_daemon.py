@@ -107,14 +107,14 @@ def test_restart_finds_running_tasks_and_the_ends_of_the_others(cluster):
     assert framework.update("after", state="TASK_FAILED")["message"] == "Command exited with status 7"
 
 
-def test_death_of_the_supervisor_loses_its_tasks_but_not_the_agent(cluster):
-    agent = cluster.add_agent()
-    framework = cluster.subscribe(capabilities=["PARTITION_AWARE"])
-    pid = start(framework, agent, "t", "sleep 100")
-    psutil.Process(pid).parent().kill()
-    assert "supervisor died" in framework.update("t", state="TASK_GONE")["message"]
-    becomes(lambda: is_running(pid), False)
-    start(framework, agent, "next", "true")
+def test_task_that_kills_its_parent_harms_no_other(cluster):
+    agent, framework = cluster.add_agent(), cluster.subscribe()
+    start(framework, agent, "t", "until [ -e go ]; do sleep 0.02; done; echo done; exit 7")
+    start(framework, agent, "killer", "kill $PPID; kill -9 $PPID")
+    framework.update("killer", state="TASK_FINISHED")
+    (sandbox(agent, framework, "t") / "go").touch()
+    assert framework.update("t", state="TASK_FAILED")["message"] == "Command exited with status 7"
+    assert (sandbox(agent, framework, "t") / "stdout").read_text() == "done\n"
 
 
 def test_sigterm_leaves_checkpointed_tasks_and_sigusr1_leaves_nothing(cluster):

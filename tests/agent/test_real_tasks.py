@@ -149,7 +149,7 @@ def test_agent_that_is_killed_again_and_again(cluster, tmp_path):
     assert len(list(witness.iterdir())) > launched / 3, "too few tasks ran for this to show anything"
     print(Counter(end for [end] in ends_of(framework).values() if not end[1].startswith("Command exited")))
     becomes(lambda: agent.get("/state")["frameworks"], [])
-    _, used, others, _ = json.loads(Path(agent.flags["work_dir"], "supervisor/cgroups").read_bytes())
+    _, used, others, _ = json.loads(Path(agent.flags["work_dir"], "supervisor/cgroups.v2").read_bytes())
     roots = [Path(root) for root in (*used.values(), *others)]
     assert [group for root in roots for group in root.glob("*/")] == []
     agent.signal(signal.SIGTERM)

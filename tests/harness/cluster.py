@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from offerd.runtime.supervisor.stopping import end_all_tasks
+
 from . import wire
 from .operator_client import Operator
 from .scheduler import Scheduler
@@ -270,12 +272,9 @@ class Cluster:
         for stream in self._streams:
             stream.close()
         # Executors, supervisors and tasks outlive their agent. Told to stop, a supervisor also removes its cgroups.
-        supervisors = [it for it in processes_under(self.directory) if "supervisor/__main__" in str(it.info["cmdline"])]
-        for process in supervisors:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.terminate()
-        with contextlib.suppress(AssertionError):
-            eventually(lambda: not any(is_running(process.pid) for process in supervisors))
+        for supervisor in self.directory.glob("*/supervisor"):
+            with contextlib.suppress(OSError):
+                end_all_tasks(supervisor.parent)
         for process in processes_under(self.directory):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

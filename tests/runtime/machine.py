@@ -1,7 +1,6 @@
 """The real runtime and its supervisor, with the test in the place of the agent's core."""
 
 import asyncio
-import contextlib
 import os
 import signal
 import uuid
@@ -16,6 +15,7 @@ from offerd.agent.ports import Command, Run
 from offerd.daemons.agent.runtime_flags import RuntimeFlags
 from offerd.daemons.agent.runtime_setup import build_host
 from offerd.daemons.flag_loader import load_flags
+from offerd.runtime.supervisor.stopping import end_all_tasks
 from offerd.wire.proto import mesos_pb2 as pb
 
 PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -42,24 +42,34 @@ class Machine:
         """As a new agent."""
         self.host = build_host(self.flags, self.resources, "*")
         self.reports = {report.key: report for report in self.loop.run_until_complete(self.host.connect())}
-        listening = self.host.listen(lambda report: self.reports.update({report.key: report}))
-        self.chores = [self.loop.create_task(listening), self.loop.create_task(self.host.keep_house())]
+        self.chores = [self.loop.create_task(self._follow()), self.loop.create_task(self.host.keep_house())]
         self.layout = self.host.supervisor.layout
         for run, user, allotment in self.runs.values():
             self.host.open_sandbox(run, user)
             if run.container_id not in self.reports or self.reports[run.container_id].running:
                 self.host.allot(run, allotment)
 
+    async def _follow(self):
+        while True:
+            await self.host.listen(lambda report: self.reports.update({report.key: report}))
+            self.reports |= {
+                report.key: report for report in await self.host.connect() if report.pid or not report.running
+            }
+
+    def kill_supervisor_and_reaper(self):
+        """At once, so that neither replaces the other. They are the only members of their process group."""
+        os.killpg(group := os.getpgid(pid := self.host.supervisor.pid), signal.SIGKILL)
+        becomes(lambda: is_running(pid) or is_running(group), False)
+
     def disconnect(self, wait=False):
-        self.loop.run_until_complete(self.host.supervisor.close(wait_for_exit=wait))
         for chore in self.chores:
             chore.cancel()
+        self.loop.run_until_complete(self.host.supervisor.close(wait_for_exit=wait))
         self.until(lambda: all(chore.done() for chore in self.chores))
 
     def close(self):
         self.disconnect()
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.host.supervisor.pid, signal.SIGTERM)
+        end_all_tasks(self.work_dir)
         becomes(lambda: is_running(self.host.supervisor.pid), False)
         self.until(lambda: not asyncio.all_tasks(self.loop))
         self.loop.close()

@@ -1,13 +1,9 @@
 """The runtime as a framework meets it, through a master and `offerd agent`."""
 
-import contextlib
-import os
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
-import pytest
 
 from harness import messages as m
 from harness.cluster import OFFERD, is_running
@@ -47,8 +43,7 @@ def test_kill_during_a_hung_fetch_gives_one_update_and_frees_all(cluster, web):
     agent, framework = cluster.add_agent(), cluster.subscribe()
     framework.launch(agent, task(agent, "t", "true", uris=[f"{web.url}/hang"]))
     eventually(lambda: web.hits["/hang"])
-    [supervisor] = psutil.Process(agent.process.pid).children()
-    [fetcher] = supervisor.children()
+    _reaper, _supervisor, fetcher = psutil.Process(agent.process.pid).children(recursive=True)
     framework.kill("t")
     framework.update("t", state="TASK_KILLED")
     assert not is_running(fetcher.pid)
@@ -56,13 +51,14 @@ def test_kill_during_a_hung_fetch_gives_one_update_and_frees_all(cluster, web):
     assert [state for state in framework.states("t") if state != "TASK_STARTING"] == ["TASK_KILLED"]
 
 
-def test_fetch_that_is_lost_with_the_supervisor_has_failed(cluster, web):
+def test_fetch_outlasts_the_supervisor_and_is_counted_once(cluster, web):
     agent, framework = cluster.add_agent(), cluster.subscribe()
     framework.launch(agent, task(agent, "t", "true", uris=[f"{web.url}/hang"]))
     eventually(lambda: web.hits["/hang"])
-    [supervisor] = psutil.Process(agent.process.pid).children()
+    _reaper, supervisor, _fetcher = psutil.Process(agent.process.pid).children(recursive=True)
     supervisor.kill()
-    framework.update("t", state="TASK_LOST")
+    framework.kill("t")
+    framework.update("t", state="TASK_KILLED")
     assert list(agent.metrics("containerizer/fetcher/task_fetches_failed").values()) == [1]
 
 
@@ -140,34 +136,3 @@ def test_run_loses_no_output_where_logs_are_rotated(cluster):
     cluster.add_agent(container_log_max_size="4KB", container_log_max_files=1)
     command = [*OFFERD, "run", "--master", cluster.master.address, "--", "seq", "100000"]
     assert subprocess.run(command, capture_output=True, check=True, timeout=60).stdout.count(b"\n") == 100000
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", disk], capture_output=True).returncode:
-        pytest.skip("needs to mount a file system")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-def test_agent_starts_on_a_full_disk_and_spares_live_sandboxes(small_disk, cluster):
-    agent, framework = cluster.add_agent(work_dir=str(small_disk)), cluster.subscribe(checkpoint=True)
-    framework.launch(agent, task(agent, "live", "until [ -e go ]; do sleep 0.05; done"))
-    framework.update("live", state="TASK_RUNNING")
-    agent.process.terminate()
-    agent.process.wait()
-    live = sandbox(agent, framework, "live").resolve()
-    os.utime(live, (0, 0))
-    finished = [live.parents[2] / f"t{index}/runs/c{index}" for index in range(5000)]
-    for index, path in enumerate(finished):
-        path.mkdir(parents=True)
-        (path / "stdout").write_bytes(b"x" * 4096)
-        os.utime(path, (time.time() - 50 + index / 1000,) * 2)
-    with contextlib.suppress(OSError), (small_disk / "filler").open("wb", buffering=0) as filler:
-        while True:
-            filler.write(bytes(4096))
-    agent.start()
-    assert (finished[0].exists(), finished[-1].exists()) == (False, True)
-    (live / "go").touch()
-    framework.update("live", state="TASK_FINISHED")

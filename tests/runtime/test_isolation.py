@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 import time
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from offerd.agent.allotments import VolumeShare
 from offerd.agent.ports import Volume
 from offerd.model.errors import OfferdError
 from offerd.runtime.supervisor import layout
+from offerd.runtime.supervisor.stopping import end_all_tasks
 
 from .machine import needs_root, shell
 
@@ -53,7 +53,7 @@ def test_kill_leaves_no_process_however_it_hides(either):
 
 def test_cgroups_go_with_the_supervisor(either):
     key = either.launch("sleep 100")
-    os.kill(either.host.supervisor.pid, signal.SIGTERM)
+    end_all_tasks(either.work_dir)
     becomes(lambda: is_running(either.host.supervisor.pid), False)
     assert not is_running(either.reports[key].pid)
     assert not any(map(os.path.exists, either.layout.directories))
@@ -71,8 +71,7 @@ def test_v2_cgroup_with_processes_hands_down_no_controllers(either):
 def test_any_agent_removes_the_empty_cgroups_of_a_dead_one_and_spares_the_living(start):
     dead, living = start(), start()
     dead.require()
-    os.kill(dead.host.supervisor.pid, signal.SIGKILL)
-    becomes(lambda: is_running(dead.host.supervisor.pid), False)
+    dead.kill_supervisor_and_reaper()
     start()
     becomes(lambda: any(map(os.path.exists, dead.layout.directories)), False)
     assert living.run("echo alive") == "alive\n"

@@ -1,20 +1,16 @@
 """The real supervisor, with and without cgroups."""
 
-import json
 import os
 import resource
 import signal
 import time
-from pathlib import Path
 
-import psutil
 import pytest
 
 from harness.cluster import is_running
 from harness.waiting import becomes, stays
 from offerd.model.errors import OfferdError
 from offerd.runtime import supervisor
-from offerd.runtime.supervisor import journal
 
 from .machine import shell
 
@@ -118,19 +114,6 @@ def test_stop_that_has_begun_is_finished_although_the_agent_returns(machine):
     assert "--recovery_timeout" in machine.ended(key).error
 
 
-def test_next_supervisor_ends_what_a_killed_one_left(agent):
-    key, before, history = agent.launch("sleep 100"), agent.layout, agent.host.supervisor.history
-    psutil.Process(agent.host.supervisor.pid).kill()
-    agent.until(agent.chores[0].done)
-    agent.disconnect()
-    agent.connect()
-    report = agent.reports[key]
-    assert (report.running, report.status) == (False, None)
-    assert agent.host.supervisor.history != history, "it may have started what its journal lacks"
-    becomes(lambda: is_running(report.pid), False)
-    assert not any(map(os.path.exists, before.directories))
-
-
 def test_process_inside_a_container_has_its_streams_and_ends_with_it(agent):
     key = agent.launch("echo here > note; echo up; sleep 100")
     agent.line(key)
@@ -158,24 +141,6 @@ def test_terminal_becomes_the_controlling_one(machine):
     os.close(secondary)
 
 
-def test_logs_are_rotated_without_losing_a_byte(start):
-    machine = start(container_log_max_size="64KB", container_log_max_files=1000)
-    key = machine.launch("seq 100000; echo oops >/dev/stderr")
-    machine.ended(key)
-    files = sorted(machine.sandbox(key).glob("stdout*"), key=lambda path: -int(path.suffix[1:] or 0))
-    assert "".join(map(Path.read_text, files)) == "".join(f"{n}\n" for n in range(1, 100001))
-    assert max(path.stat().st_size for path in files) <= 64 << 10
-    assert machine.read(key, "stderr") == "oops\n"
-
-
-def test_old_logs_go_unless_the_task_keeps_them(start):
-    machine = start(container_log_max_size="4KB", container_log_max_files=2)
-    machine.ended(key := machine.launch("seq 100000"))
-    assert sorted(path.name for path in machine.sandbox(key).iterdir()) == ["stderr", "stdout", "stdout.1", "stdout.2"]
-    assert (machine.read(key, "stdout.1") + machine.read(key)).endswith("99999\n100000\n")
-    assert machine.run(shell("seq 100000", {"OFFERD_KEEP_LOGS": "1"})).count("\n") == 100000
-
-
 def test_newer_supervisor_is_refused(machine, monkeypatch):
     machine.launch("sleep 100")
     machine.disconnect()
@@ -185,11 +150,3 @@ def test_newer_supervisor_is_refused(machine, monkeypatch):
             machine.connect()
     machine.disconnect()
     machine.connect()
-
-
-def test_journal_skips_half_a_line(tmp_path):
-    path = tmp_path / "journal"
-    path.write_text(json.dumps({"key": "a", "pid": 1}) + '\n{"key": "b", "p')
-    log = journal.Journal(path)
-    log.append({"key": "a", "pid": 2})
-    assert log.read() == [{"key": "a", "pid": 2}]

@@ -8,6 +8,7 @@ from offerd.model.errors import NotFoundError, UnavailableError
 from offerd.runtime.files import open_regular
 
 READ_BYTES = 64 << 10
+TAIL_BYTES = 256
 MAX_AGE = 1000  # The most files that rotation can keep.
 MAX_SEARCHES = 100
 
@@ -18,7 +19,8 @@ class LogReader:
     def __init__(self, sandbox: Sequence[str], name: str) -> None:
         self._sandbox, self._name = sandbox, name
         self._file: BinaryIO | None = None
-        self.has_gap = False  # Rotation has removed a file before it was read, or may have.
+        self._offset, self._tail = 0, b""  # How far it has been read, and the last bytes before that.
+        self.has_gap = False  # Rotation or the task has removed a file before it was read, or may have.
 
     def pieces(self) -> Iterator[bytes]:
         """What has been written since the last call. Each file is read up to its size when it is reached."""
@@ -29,7 +31,7 @@ class LogReader:
             finally:
                 if newer:
                     self.close()
-                    self._file = newer
+                    self._file, self._offset, self._tail = newer, 0, b""
             if not newer:
                 return
 
@@ -41,10 +43,16 @@ class LogReader:
         if not (file := self._file):
             return
         size = os.fstat(file.fileno()).st_size
-        if size < file.tell():  # The task has truncated it.
-            file.seek(0)
-        while piece := file.read(min(READ_BYTES, max(0, size - file.tell()))):
-            yield piece
+        while True:
+            # What was last read is read again, since a log that the task has truncated may have grown back.
+            found = os.pread(file.fileno(), len(self._tail) + READ_BYTES, self._offset - len(self._tail))
+            if not found.startswith(self._tail):
+                self._offset, self._tail = 0, b""
+            elif self._offset < size and (piece := found[len(self._tail) :]):
+                self._offset, self._tail = self._offset + len(piece), found[-TAIL_BYTES:]
+                yield piece
+            else:
+                return
 
     def _successor(self) -> BinaryIO | None:
         """A search counts only if a second one finds the same, since it may have crossed a rotation."""

@@ -1,6 +1,5 @@
 """Puts an agent together, and runs it until it is stopped."""
 
-import asyncio
 import contextlib
 import ipaddress
 import random
@@ -13,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from offerd.agent import lifecycle, messages
-from offerd.agent.holdings import disk_root
+from offerd.agent.claims import disk_root, volumes_in
 from offerd.agent.state import Agent, Config
 from offerd.daemons.agent import executor_v0
 from offerd.daemons.agent.access import AgentAccess
@@ -27,7 +26,7 @@ from offerd.daemons.agent.tls import adapt_tls, executor_variables, master_check
 from offerd.daemons.credential_files import read_credential
 from offerd.daemons.shell import Shell, run_daemon
 from offerd.model.credentials import Credential
-from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.errors import InvalidError
 from offerd.model.resource_encoding import to_messages
 from offerd.model.roles import validate_role
 from offerd.model.text_forms import parse_attributes, parse_resources
@@ -58,7 +57,7 @@ async def _serve(
     flags: AgentFlags, attributes: list[pb.Attribute], master: str, credential: Credential | None, host: LinuxHost
 ) -> None:
     access = AgentAccess(flags)
-    shell = Shell(flags, access, "slave(1)", "agent.sqlite3")
+    shell = Shell(flags, access, "slave(1)", "agent.sqlite3", host.open_store)
     config = _config(flags, shell, attributes, master, host.gpus.detected)
     agent = Agent(config, shell.clock, shell.store, shell.post, host, NetworkProber(), random.Random())
     access.attach(agent, host)
@@ -75,15 +74,15 @@ async def _serve(
     else:
         lifecycle.start(agent, processes, host.supervisor.history)
     host.volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
+    host.volumes.take_up(volumes_in(agent.total))
     shell.loop.add_signal_handler(signal.SIGUSR1, lifecycle.leave, agent)
-    chores = [asyncio.create_task(_follow(shell, host, agent)), asyncio.create_task(host.keep_house())]
+    shell.run_in_background(_follow(host, agent))
+    shell.run_in_background(host.keep_house())
     if isinstance(flags.master, ZkAddress):
-        chores.append(asyncio.create_task(follow_masters(shell, agent, flags.master, flags.zk_session_timeout)))
+        shell.run_in_background(follow_masters(shell, agent, flags.master, flags.zk_session_timeout))
     try:
         await shell.serve(partial(_stop_gently_on_signals, shell, agent))
     finally:
-        for chore in chores:
-            chore.cancel()
         await host.supervisor.close(wait_for_exit=not (agent.runs or agent.containers))
 
 
@@ -134,16 +133,11 @@ def _stop_gently_on_signals(shell: Shell, agent: Agent) -> None:
         shell.loop.add_signal_handler(number, on_signal, number)
 
 
-async def _follow(shell: Shell, host: LinuxHost, agent: Agent) -> None:
-    try:
-        while True:
-            await host.listen(partial(lifecycle.on_process, agent))
-            log.error("the task supervisor died, and its tasks are lost", pid=host.supervisor.pid)
-            lifecycle.on_all_processes(agent, await host.connect(), host.supervisor.history)
-    except Exception as error:
-        # An agent that no longer hears of exits would hold their resources for ever. A restart hears of them again.
-        log.exception("cannot follow the task supervisor")
-        shell.stop(OfferdError(f"Cannot follow the task supervisor: {error}"))
+async def _follow(host: LinuxHost, agent: Agent) -> None:
+    while True:
+        await host.listen(partial(lifecycle.on_process, agent))
+        log.warning("the task supervisor died, and the next one takes its tasks over", pid=host.supervisor.pid)
+        lifecycle.on_all_processes(agent, await host.connect(), host.supervisor.history)
 
 
 def _master_pid(host: str, port: int) -> str:

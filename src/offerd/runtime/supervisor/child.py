@@ -6,15 +6,19 @@ A failure or an early kill leads straight to CLEARING.
 """
 
 import os
-import signal
 from enum import Enum, auto
 
-from offerd.runtime.supervisor import procfs
 from offerd.runtime.supervisor.journal import Record
-from offerd.runtime.supervisor.output import Streams
+from offerd.runtime.supervisor.logfiles import Logs
 from offerd.runtime.supervisor.plan import Plan
 
 MARKER = "MESOS_SANDBOX"  # The variable by which a daemon is traced to its task, where there are no cgroups.
+_OUTCOME = ("pid", "status", "error", "limitation")
+_RECORDED = (
+    *_OUTCOME,
+    *("parent", "marker", "survives", "notes", "group", "logs"),
+    *("leader", "birth", "leader_status", "is_adopted", "signal"),
+)
 
 
 class Stage(Enum):
@@ -23,7 +27,7 @@ class Stage(Enum):
     STARTING = auto()  # Forked, and not yet running its program.
     RUNNING = auto()
     LINGERING = auto()  # Reaped, while the rest of its process group uses the grace period.
-    CLEARING = auto()  # What it left is being killed.
+    CLEARING = auto()  # What it left is being killed, and the rest of its output written.
     ENDED = auto()
 
 
@@ -37,9 +41,10 @@ class Child:
         self.survives = plan.survives if plan else 0
         self.notes = plan.notes if plan else None
         self.group = ""
-        self.streams = Streams()
+        self.logs: Logs | None = None
         self.leader = 0  # The PID of its prelude or of itself, which leads a session.
         self.birth = ""
+        self.leader_status: int | None = None
         self.errors = -1  # The pipe from the leader, until that runs its program.
         self.is_adopted = False  # A container engine may have started it, in cgroups of the engine's.
         self.pid = 0
@@ -50,12 +55,14 @@ class Child:
         self.limitation = ""
 
     def report(self) -> Record:
-        running = self.stage is not Stage.ENDED
-        outcome = {"status": self.status, "error": self.error, "limitation": self.limitation}
-        return {"key": self.key, "pid": self.pid, "running": running, **outcome}
+        return {"key": self.key, "running": self.stage is not Stage.ENDED, **self._fields(_OUTCOME)}
 
     def record(self) -> Record:
-        return self.report() | {"leader": self.leader, "birth": self.birth, "parent": self.parent}
+        """A plan is large, so only that of a launch with a prelude is kept."""
+        if self.stage is Stage.ENDED:
+            return {"key": self.key, "stage": self.stage.name, **self._fields(_OUTCOME)}
+        plan = self.plan._asdict() if self.plan and self.plan.prelude and self.stage is not Stage.STARTING else None
+        return {"key": self.key, "stage": self.stage.name, "plan": plan, **self._fields(_RECORDED)}
 
     def signal_group(self, number: int) -> bool:
         """Whether its process group had a member."""
@@ -66,16 +73,17 @@ class Child:
             return False
         return bool(self.leader)
 
+    def _fields(self, names: tuple[str, ...]) -> Record:
+        return {name: getattr(self, name) for name in names}
 
-def inherit(record: Record) -> Child:
-    """A child of an earlier supervisor. If it still runs nobody can learn how it ends, so it ends now."""
+
+def restore(record: Record) -> Child:
+    """A child of an earlier supervisor."""
     child = Child(record["key"])
-    child.pid, child.status, child.error = record["pid"], record["status"], record["error"]
-    child.limitation = record["limitation"]
-    if record["running"]:
-        child.pid, child.status = child.pid or -1, None
-        child.error = "its supervisor died, or the machine restarted"
-        if record["birth"] and procfs.birth(record["leader"]) == record["birth"]:
-            child.leader = record["leader"]
-            child.signal_group(signal.SIGKILL)
+    child.stage = Stage[record["stage"]]
+    for name in record.keys() & (_OUTCOME if child.stage is Stage.ENDED else _RECORDED):
+        setattr(child, name, record[name])
+    child.logs = child.logs and Logs(*child.logs)
+    if record.get("plan") and child.stage is not Stage.ENDED:
+        child.plan = Plan(**record["plan"])
     return child

@@ -1,39 +1,73 @@
 """The supervisor's children: starting them, signalling them, reaping them and clearing up after them.
 
-Each child leads a session of its own, in a cgroup of its own. Its end is reported once all that it started is gone.
+Each child leads a session of its own, in a cgroup of its own. Its end is reported once all that it started is gone,
+and all that it printed is in its logs.
 """
 
 import contextlib
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
+from itertools import islice
 
-from offerd.runtime.supervisor import procfs, spawning
+from offerd.runtime.supervisor import linux, procfs, spawning
 from offerd.runtime.supervisor.cgroups import Cgroups
-from offerd.runtime.supervisor.child import Child, Stage, inherit
+from offerd.runtime.supervisor.child import Child, Stage, restore
+from offerd.runtime.supervisor.flushing import Flusher
+from offerd.runtime.supervisor.gate import Gate
 from offerd.runtime.supervisor.journal import Journal
 from offerd.runtime.supervisor.loop import Loop
+from offerd.runtime.supervisor.orphans import Orphans
+from offerd.runtime.supervisor.output import Output, logs_of
 from offerd.runtime.supervisor.plan import ERROR_FILE, PID_FILE, Limits, Plan
+from offerd.runtime.supervisor.strays import marked_groups
+from offerd.runtime.supervisor.turns import Turns
 
-MAX_PREPARING = 64
+FORKS_AT_ONCE = 32
 FIRST_RETRY_SECONDS = 0.001
 LAST_RETRY_SECONDS = 30.0  # A process that SIGKILL has not ended by now is stuck in the kernel.
 
 
 class Family:
-    def __init__(self, loop: Loop, cgroups: Cgroups, journal: Journal, on_change: Callable[[Child], None]) -> None:
-        self.children = {record["key"]: inherit(record) for record in journal.read()}
+    def __init__(
+        self, loop: Loop, cgroups: Cgroups, journal: Journal, output: Output, on_change: Callable[[Child], None]
+    ) -> None:
+        self.children: dict[str, Child] = {}
         self.live: dict[str, Child] = {}
         self.leaders: dict[int, Child] = {}
         self._members: dict[str, set[Child]] = {}  # By the key of their parent.
-        self._queue: dict[Child, None] = {}
-        self._ready: dict[Child, spawning.Steps] = {}
+        self._turns: Turns[Child] = Turns()
+        self._ready: dict[Child, tuple[Stage, spawning.Steps]] = {}
         self._preparing: set[Child] = set()
         self._lingering: set[Child] = set()
         self._loop, self._cgroups, self._journal, self._on_change = loop, cgroups, journal, on_change
+        self._output = output
+        self._orphans = Orphans(loop, lambda: output.channel.peer, self.on_exit)
+        self.flusher = Flusher(loop, output, self.live, on_flushed=self._end, evict=self.evict)
+
+    def take_over(self) -> None:
+        """Carry on with the children of the last supervisor, where its journal leaves off."""
+        for child in map(restore, self._journal.found.values()):
+            self.children[child.key] = child
+            if child.stage is not Stage.ENDED and not self._journal.is_continued:
+                child.stage, child.pid, child.status = Stage.ENDED, child.pid or -1, None
+                child.error = "the machine restarted"
+        self._journal.found.clear()
+        self.live |= {key: child for key, child in self.children.items() if child.stage is not Stage.ENDED}
+        self._output.take_over({key: child.logs for key, child in self.live.items() if child.logs})
+        for child in self.live.values():
+            self._restore_links(child)
+        groups = cache(marked_groups)
+        for child in [child for child in self.live.values() if child.stage is not Stage.QUEUED]:
+            self._adopt(child, groups)
         self.save()
+
+    def become_orphans(self) -> None:
+        """Before a fork that leaves the children to another process."""
+        for pid, child in self.leaders.items():
+            if child.stage is not Stage.LINGERING:
+                self._orphans.watch(pid, child.birth)
 
     def launch(self, plan: Plan) -> None:
         if plan.key in self.children:
@@ -42,41 +76,51 @@ class Family:
         with self._failing(child):
             if plan.refusal:
                 raise ValueError(plan.refusal)
-            child.streams.open(plan, self._loop)
+            child.logs = logs_of(plan)
+            self._output.open(plan)
             self._enclose(child, plan)
             if not plan.prelude:
                 self._start(child, plan)
-            elif plan.is_queued and len(self._preparing) >= MAX_PREPARING:
-                self._queue[child] = None
+            elif plan.is_queued:
+                self._turns.join(child, _tenant(plan))
+                self._note(child)
             else:
                 self._prepare(child, plan)
 
+    @property
+    def has_forks_due(self) -> bool:
+        return bool(self._ready)
+
     def start_ready(self) -> None:
-        """Forks come in a row, since after each one every page that the supervisor writes to costs it a fault."""
-        ready, self._ready = self._ready, {}
-        for child, outcome in zip(ready, list(map(spawning.fork, ready.values())), strict=True):
-            with self._failing(child):
-                self._forked(child, Stage.STARTING, outcome)
-                child.streams.let_go()
+        self._admit()
+        while self._ready:
+            self._fork({child: self._ready.pop(child) for child in list(islice(self._ready, FORKS_AT_ONCE))})
+            self._admit()  # A failure may have freed a place.
+        if self._journal.is_bloated(len(self.children)):
+            self.save()
 
     def signal(self, key: str, number: int) -> None:
-        child = self.live.get(key)
-        if child is None or child.stage is Stage.CLEARING:
+        if not (child := self.live.get(key)):
             return
         child.signal = number
+        if child.stage is Stage.CLEARING:
+            return
+        self._note(child)
         if child.stage is Stage.QUEUED:
             child.status = signal.SIGKILL
             self._clear(child)
         elif child.stage is Stage.PREPARING or (child.stage is Stage.STARTING and number == signal.SIGKILL):
-            os.kill(child.leader, signal.SIGKILL)  # It may not lead a group yet.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child.leader, signal.SIGKILL)  # It may not lead a group yet.
         elif child.stage is not Stage.STARTING:  # Or the supervisor's own handler, not yet replaced, would take it.
             child.signal_group(number)
-            self._end_lingering()
+            self.end_lingering()
 
     def evict(self, key: str, limitation: str, error: str) -> None:
         for child in filter(None, [self.live.get(key), *self._members.get(key, ())]):
-            if child.stage is not Stage.CLEARING and not child.limitation:
-                child.limitation, child.error = limitation, error
+            if not child.limitation:
+                if child.stage is not Stage.CLEARING:
+                    child.limitation, child.error = limitation, error
                 self.signal(child.key, signal.SIGKILL)
 
     def limit(self, key: str, limits: Limits) -> None:
@@ -85,26 +129,48 @@ class Family:
             try:
                 self._cgroups.limit(child.group if child else key, limits)
             except OSError as error:
-                print(f"Cannot change the limits of {key}: {error}", file=sys.stderr)
+                self.evict(key, "", f"its limits could not be changed: {spawning.describe(error)}")
 
     def forget(self, key: str) -> None:
         if key in self.children and key not in self.live:
             del self.children[key]
-            if self._journal.is_bloated(len(self.children)):
-                self.save()
+            self._journal.unwritten.pop(key, None)
 
     def save(self) -> None:
         self._journal.rewrite(child.record() for child in self.children.values())
 
     def reap(self) -> None:
-        for pid, status in _exits():
-            if child := self.leaders.get(pid):
-                self._exited(child, status)
-            else:  # It may have been started by a prelude that is still there.
-                for child in self._preparing:
-                    if _adoptee(child) == pid:
-                        child.status = status
-        self._end_lingering()
+        while zombie := linux.next_zombie():
+            self.record_exit(*zombie)
+            os.waitpid(zombie[0], 0)
+            self.on_exit(*zombie)
+        self.end_lingering()
+
+    def record_exit(self, pid: int, status: int) -> None:
+        """Before the process is reaped, after which only this supervisor would know."""
+        if child := self.leaders.get(pid):
+            child.leader_status = status
+            self._journal.note(child.key, {"leader_status": status})
+        else:  # It may have been started by a prelude that is still there.
+            for child in self._preparing:
+                if _adoptee(child) == pid:
+                    child.status = status
+                    self._note(child)
+        self._journal.try_to_write()
+
+    def on_exit(self, pid: int, status: int | None) -> None:
+        is_orphan = pid in self._orphans
+        self._orphans.unwatch(pid)
+        if child := self.leaders.get(pid):
+            self._exited(child, status)
+        if is_orphan:
+            self.end_lingering()
+
+    def end_lingering(self) -> None:
+        """Only SIGTERM opens a grace period. After any other signal, no SIGKILL would come to end the wait."""
+        for child in [it for it in self._lingering if it.signal != signal.SIGTERM or not it.signal_group(0)]:
+            if child in self._lingering:
+                self._clear(child)
 
     def evict_out_of_memory(self) -> None:
         """On v1 the kernel kills one process, which may not be the task's first."""
@@ -116,9 +182,32 @@ class Family:
     def _failing(self, child: Child) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:
+        except Exception as error:  # Whatever a plan causes fails that launch alone.
             child.error = spawning.describe(error)
             self._clear(child)
+
+    def _restore_links(self, child: Child) -> None:
+        if child.parent:
+            self._members.setdefault(child.parent, set()).add(child)
+        if child.stage is Stage.STARTING:
+            child.stage, child.pid = Stage.RUNNING, child.leader
+        if child.stage is Stage.PREPARING:
+            self._preparing.add(child)
+        if child.plan and child.plan.is_queued:
+            self._turns.join(child, _tenant(child.plan), has_place=child.stage is Stage.PREPARING)
+
+    def _adopt(self, child: Child, groups: Callable[[], set[tuple[int, str | None]]]) -> None:
+        is_there = bool(child.birth) and procfs.birth(child.leader) == child.birth
+        if is_there or (child.leader, child.marker) in groups():
+            self.leaders[child.leader] = child
+        else:  # The number may be another process's by now.
+            child.leader = 0
+        if child.stage is Stage.CLEARING:
+            self._clear(child)
+        elif is_there and child.leader_status is None:
+            self._orphans.watch(child.leader, child.birth)
+        else:
+            self._exited(child, child.leader_status)
 
     def _enclose(self, child: Child, plan: Plan) -> None:
         parent = self.children.get(plan.parent)
@@ -132,30 +221,57 @@ class Family:
         child.group = f"{parent.group if parent else plan.parent}/{plan.key}".lstrip("/")
         self._cgroups.create(child.group, plan.limits or {})
 
+    def _admit(self) -> None:
+        for child in self._turns.admit():
+            assert child.plan
+            with self._failing(child):
+                self._prepare(child, child.plan)
+
     def _prepare(self, child: Child, plan: Plan) -> None:
         command = plan.prelude or [], plan.prelude_environment or {}
-        self._forked(child, Stage.PREPARING, spawning.fork(spawning.prelude(*command, child.streams.descriptors)))
         child.is_adopted = not plan.program
-        self._preparing.add(child)
-        self._announce(child)
+        self._ready[child] = Stage.PREPARING, spawning.prelude(*command, self._output.descriptors(plan))
 
     def _start(self, child: Child, plan: Plan) -> None:
         join_files = self._cgroups.layout.join_files(child.group)
         self.leaders.pop(child.leader, None)
         child.stage, child.leader = Stage.QUEUED, 0
-        self._ready[child] = spawning.task(plan, child.streams.descriptors, join_files)
+        self._ready[child] = Stage.STARTING, spawning.task(plan, self._output.descriptors(plan), join_files)
 
-    def _forked(self, child: Child, stage: Stage, outcome: tuple[int, int] | OSError) -> None:
-        if isinstance(outcome, OSError):
-            raise outcome
-        pid, child.errors = outcome
-        self._lead(child, pid, stage)
-        self._loop.watch(child.errors, partial(self._hear, child))
+    def _fork(self, ready: dict[Child, tuple[Stage, spawning.Steps]]) -> None:
+        """Forks come in a row, since after each one every page that the supervisor writes to costs it a fault."""
+        gate = Gate(self._journal.path)
+        plans = [gate.steps(child.key) + steps for child, (_, steps) in ready.items()]
+        outcomes = dict(zip(ready, list(map(spawning.fork, plans)), strict=True))
+        failures = {child: outcome for child, outcome in outcomes.items() if isinstance(outcome, OSError)}
+        forked = {child: outcome for child, outcome in outcomes.items() if not isinstance(outcome, OSError)}
+        for child, (pid, _) in forked.items():
+            self._lead(child, pid, ready[child][0])
+        try:
+            self._journal.write()
+        except OSError as error:
+            failures |= dict.fromkeys(forked, error)
+        gate.answer(len(forked), are_recorded=not self._journal.unwritten)
+        for child, (_, errors) in forked.items():
+            os.close(errors) if child in failures else self._listen_to(child, errors)
+        for child, failure in failures.items():
+            child.error = spawning.describe(failure)
+            self._clear(child)
+
+    def _listen_to(self, child: Child, errors: int) -> None:
+        child.errors = errors
+        self._loop.watch(errors, partial(self._hear, child))
+        if child.stage is Stage.PREPARING:
+            self._preparing.add(child)
+            self._on_change(child)
+        else:
+            self._output.let_go(child.key)
 
     def _lead(self, child: Child, pid: int, stage: Stage) -> None:
         self.leaders.pop(child.leader, None)
-        child.leader, child.birth, child.stage = pid, procfs.birth(pid), stage
+        child.leader, child.birth, child.leader_status, child.stage = pid, procfs.birth(pid), None, stage
         self.leaders[pid] = child
+        self._note(child)
 
     def _hear(self, child: Child) -> None:
         try:
@@ -172,29 +288,34 @@ class Family:
 
     def _started(self, child: Child) -> None:
         child.stage, child.pid, child.plan = Stage.RUNNING, child.leader, None
-        self._announce(child)
+        self._on_change(child)
         if child.signal:
             child.signal_group(child.signal)
 
-    def _exited(self, child: Child, status: int) -> None:
+    def _exited(self, child: Child, status: int | None) -> None:
         if child.errors >= 0:
             self._hear(child)
         if child.stage is Stage.PREPARING:
             self._preparing.remove(child)
+            self._turns.leave(child)
             with self._failing(child):
                 self._prepared(child, status)
-            self._advance_queue()
         elif child.stage is Stage.STARTING:
             self._clear(child)
-        else:
+        elif child.stage is Stage.RUNNING:
             child.status, child.stage = status, Stage.LINGERING
+            if status is None:
+                child.error = child.error or "its supervisor died, and how it ended cannot be known"
+        if child.stage is Stage.LINGERING:
             self._lingering.add(child)
 
-    def _prepared(self, child: Child, status: int) -> None:
+    def _prepared(self, child: Child, status: int | None) -> None:
         assert child.plan
         if child.signal:
             child.status = signal.SIGKILL
             self._clear(child)
+        elif status is None:
+            raise ValueError("its supervisor died, and how its preparation ended cannot be known")
         elif status:
             cause = procfs.read(f"{child.plan.scratch}/{ERROR_FILE}").strip().rpartition(b"\n")[2]
             raise ValueError(child.error or cause.decode(errors="replace") or "its preparation failed; see its stderr")
@@ -202,35 +323,25 @@ class Family:
             self._start(child, child.plan)
         elif pid := _adoptee(child):
             self._lead(child, pid, Stage.STARTING)
-            child.streams.let_go()
+            self._output.let_go(child.key)
             self._started(child)
             if child.status is not None:
                 self._clear(child)
+            elif procfs.parent(pid) != os.getpid():
+                self._orphans.watch(pid, child.birth)
         else:
             raise ValueError("its container engine gave no process ID")
-
-    def _advance_queue(self) -> None:
-        while self._queue and len(self._preparing) < MAX_PREPARING:
-            del self._queue[child := next(iter(self._queue))]
-            assert child.plan
-            with self._failing(child):
-                self._prepare(child, child.plan)
-
-    def _end_lingering(self) -> None:
-        """Only SIGTERM opens a grace period. After any other signal, no SIGKILL would come to end the wait."""
-        for child in [it for it in self._lingering if it.signal != signal.SIGTERM or not it.signal_group(0)]:
-            if child in self._lingering:
-                self._clear(child)
 
     def _clear(self, child: Child) -> None:
         child.stage, child.plan = Stage.CLEARING, None
         self._lingering.discard(child)
-        self._queue.pop(child, None)
+        self._turns.leave(child)
         self._ready.pop(child, None)
         self.leaders.pop(child.leader, None)
         child.signal_group(signal.SIGKILL)
         if child.group and (cause := self._cgroups.out_of_memory(child.group, has_engine=child.is_adopted)):
             child.limitation, child.error = "mem", cause
+            self._note(child)  # The evidence goes with the cgroup.
         for member in list(self._members.get(child.key, ())):
             self.signal(member.key, signal.SIGKILL)
         self._finish(child, FIRST_RETRY_SECONDS)
@@ -239,9 +350,12 @@ class Family:
         is_gone = not child.group or self._cgroups.clear(child.group, has_engine=child.is_adopted)
         if not is_gone and retry < LAST_RETRY_SECONDS:
             self._loop.call_later(retry, partial(self._finish, child, retry * 1.5))
-            return
-        child.stage = Stage.ENDED
-        child.streams.close()
+        else:
+            self.flusher.flush(child)
+
+    def _end(self, child: Child) -> None:
+        child.stage, child.logs = Stage.ENDED, None
+        self._output.close(child.key)
         del self.live[child.key]
         if child in (members := self._members.get(child.parent, set())):
             members.remove(child)
@@ -249,18 +363,16 @@ class Family:
                 del self._members[child.parent]
                 if child.parent not in self.children:
                     self._cgroups.clear(child.parent)
-        self._announce(child)
-
-    def _announce(self, child: Child) -> None:
-        self._journal.append(child.record())
+        self._note(child)
         self._on_change(child)
+
+    def _note(self, child: Child) -> None:
+        self._journal.note(child.key, child.record())
+
+
+def _tenant(plan: Plan) -> tuple[str, str]:
+    return plan.tenant[0], plan.tenant[1]  # JSON has made a list of it.
 
 
 def _adoptee(child: Child) -> int:
     return int(procfs.read(f"{child.plan.scratch}/{PID_FILE}") or 0) if child.plan and child.is_adopted else 0
-
-
-def _exits() -> Iterator[tuple[int, int]]:
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            yield ended

@@ -1,10 +1,9 @@
-"""The supervisor's memory on disk, from which the next supervisor learns how processes ended.
+"""The supervisor's memory on disk, from which the next supervisor takes its processes over.
 
-Each line is the latest record of one process. Nothing is synced: a power cut ends the processes as well,
-and the agent reports as lost whatever the journal lacks.
+Each line updates some fields of one record. No process runs before its record is written. Any other change that cannot
+be written is kept and tried again. Nothing is synced, since a power cut ends the processes as well.
 
-A history is a run of supervisors, each of which has left a whole journal to the next. Within one, a process that is
-not known has never been started.
+A history is the life of one journal during one boot. Within it, a process that is not known has never been started.
 """
 
 import contextlib
@@ -19,59 +18,92 @@ from offerd.runtime.supervisor import procfs
 Record = dict[str, Any]
 
 SLACK_LINES = 4096  # Outdated lines that may pile up before the file is rewritten.
+HEADER = ""  # The key of the record about the supervisor itself.
 
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file = path.open("ab", buffering=0)
+        self.path = path
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._lines = 0
-        self._is_whole = False
-        self._seal = path.with_name("history")
-        self.history = f"{procfs.BOOT_ID}/{os.urandom(8).hex()}"
+        self.unwritten: dict[str, Record] = {}
+        self.found = read(path)
+        self.header = self.found.pop(HEADER, {})
+        self.is_continued = self.header.get("history", "").startswith(procfs.BOOT_ID)
+        if not self.is_continued:
+            self.note_header(**new_header())
+
+    def note(self, key: str, fields: Record) -> None:
+        """For the next `write`."""
+        self.unwritten.setdefault(key, {"key": key}).update(fields)
+
+    def note_header(self, **fields: object) -> None:
+        self.header |= fields
+        self.note(HEADER, self.header)
+
+    def write(self) -> None:
+        """Raises `OSError`, and then keeps all that was noted."""
+        if self.unwritten:
+            self._lines += len(self.unwritten)
+            try:
+                _write(self._file, self.unwritten.values())
+            except OSError as error:
+                error.filename = str(self.path)
+                raise
+            self.unwritten.clear()
+
+    def try_to_write(self) -> None:
         with contextlib.suppress(OSError):
-            earlier = self._seal.read_text()
-            self._seal.unlink()
-            if earlier.startswith(procfs.BOOT_ID):
-                self.history = earlier
-
-    def read(self) -> list[Record]:
-        return read(self._path)
-
-    def append(self, record: Record) -> None:
-        self._lines += 1
-        with contextlib.suppress(OSError):  # A full disk must not take the parent of all tasks down.
-            self._file.write(_line(record))
+            self.write()
 
     def is_bloated(self, records: int) -> bool:
         return self._lines > 4 * records + SLACK_LINES
 
     def rewrite(self, records: Iterable[Record]) -> None:
-        self._lines, self._is_whole = 0, False
-        draft = self._path.with_suffix(".new")
+        """If this fails, the file serves on as it is."""
+        self._lines = 0
         with contextlib.suppress(OSError):
-            draft.write_bytes(b"".join(map(_line, records)))
-            draft.replace(self._path)
-            outdated, self._file = self._file, self._path.open("ab", buffering=0)
-            outdated.close()
-            self._is_whole = True
-
-    def seal(self) -> None:
-        """Right after the last `rewrite`."""
-        if self._is_whole:
-            with contextlib.suppress(OSError):
-                self._seal.write_text(self.history)
+            outdated, self._file = self._file, create(self.path, [self.header, *records])
+            self.unwritten.clear()
+            os.close(outdated)
 
 
-def read(path: Path) -> list[Record]:
-    latest: dict[str, Record] = {}
-    for line in procfs.read(str(path)).splitlines():
-        with contextlib.suppress(ValueError):  # A full disk or a power cut leaves half a line.
-            record = json.loads(line)
-            latest[record["key"]] = record
-    return list(latest.values())
+def new_header() -> Record:
+    """`alone_since` is when the last agent hung up, on the monotonic clock, or None while one is connected."""
+    return {"key": HEADER, "history": f"{procfs.BOOT_ID}/{os.urandom(8).hex()}", "alone_since": None}
 
 
-def _line(record: Record) -> bytes:
+def has_unended(records: dict[str, Record]) -> bool:
+    return any(record.get("stage", "ENDED") != "ENDED" for record in records.values())
+
+
+def create(path: Path, records: Iterable[Record]) -> int:
+    """Puts a whole journal in the place of another, and returns it, open for appending."""
+    draft = path.with_suffix(".new")
+    file = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    try:
+        _write(file, records)
+        draft.replace(path)
+    except OSError:
+        os.close(file)
+        draft.unlink()
+        raise
+    return file
+
+
+def read(path: Path) -> dict[str, Record]:
+    """Raises `OSError` if it cannot, since a journal that was taken for empty would disown running tasks."""
+    records: dict[str, Record] = {}
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError):  # A full disk or a power cut leaves half a line.
+                fields = json.loads(line)
+                records.setdefault(fields["key"], {}).update(fields)
+    return records
+
+
+def _write(file: int, records: Iterable[Record]) -> None:
     # The newline comes first, so that half a line never spoils the next one.
-    return b"\n" + json.dumps(record).encode()
+    data = memoryview("".join(f"\n{json.dumps(record)}" for record in records).encode())
+    while data:
+        data = data[os.write(file, data) :]

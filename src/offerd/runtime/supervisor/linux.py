@@ -2,8 +2,12 @@
 
 import contextlib
 import ctypes
+import errno
+import fcntl
 import os
-from collections.abc import Iterator
+import resource
+import struct
+from collections.abc import Container, Iterator
 
 from offerd.runtime.supervisor.plan import Way
 
@@ -11,12 +15,51 @@ _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWNS = 0x20000
 _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x20, 0x1000, 0x4000, 0x80000
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # These have the same values for `mount`.
+_CORE_DUMPED = 0x80
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_INFO = struct.Struct("=Q52xi")  # The mask of what is filled in, and the wait status.
+SPARE_DESCRIPTORS = 256
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def adopt_orphans() -> None:
     _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0), "prctl")
+
+
+def next_zombie() -> tuple[int, int] | None:
+    """The PID and wait status of a child that has ended. It is not reaped."""
+    try:
+        found = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return None
+    if found and found.si_code == os.CLD_EXITED:
+        return found.si_pid, found.si_status << 8
+    return found and (found.si_pid, found.si_status | _CORE_DUMPED * (found.si_code == os.CLD_DUMPED))
+
+
+def status_of_reaped(pidfd: int) -> int | None:
+    """The wait status of a process that another has reaped. Linux tells it since 6.15."""
+    with contextlib.suppress(OSError):
+        mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)))
+        return int(status) if mask & _PIDFD_INFO_EXIT else None
+    return None
+
+
+def keep(descriptor: int) -> int:
+    """For one that stays open as long as a task runs. The last few are refused, since ending a task needs some."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if descriptor >= most - min(SPARE_DESCRIPTORS, most // 4):
+        os.close(descriptor)
+        raise OSError(errno.EMFILE, f"The agent runs as many tasks as its limit of {most} open files allows")
+    return descriptor
+
+
+def close_all_but(kept: Container[int]) -> None:
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor not in kept:
+            with contextlib.suppress(OSError):  # The listing's own.
+                os.close(descriptor)
 
 
 def leave_mount_namespace() -> None:

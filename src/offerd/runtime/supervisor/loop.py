@@ -1,8 +1,11 @@
 """A minimal event loop. `asyncio` would double the supervisor's memory, and with it the cost of every fork."""
 
+import contextlib
 import heapq
 import itertools
+import os
 import select
+import signal
 import time
 from collections.abc import Callable
 
@@ -26,6 +29,23 @@ class Loop:
         if self._callbacks.pop(descriptor, None):
             self._poller.unregister(descriptor)
 
+    def watch_signals(self, callback: Callable[[], object]) -> None:
+        """For any signal that has a handler."""
+
+        def on_signals() -> None:
+            with contextlib.suppress(BlockingIOError):
+                os.read(reader, select.PIPE_BUF)
+            callback()
+
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        self.watch(reader, on_signals)
+
+    def close(self) -> None:
+        """After a fork, this leaves the loop of the other process as it is."""
+        signal.set_wakeup_fd(-1)
+        self._poller.close()
+
     def call_later(self, delay: float, callback: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), callback))
 
@@ -37,3 +57,9 @@ class Loop:
         now = time.monotonic()
         while self._timers and self._timers[0][0] <= now:
             heapq.heappop(self._timers)[2]()
+
+
+def complain(text: str) -> None:
+    """Into the supervisor's log, if its disk allows."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"{time.strftime('%F %T')} {text}\n".encode(errors="replace"))

@@ -1,117 +1,134 @@
-"""A process's standard streams: log files that it writes by itself, pipes that are copied to rotated ones, or paths."""
+"""The standard streams of processes: paths that the agent names, or else pipes that the reaper copies into logs.
+
+The pipes have names, so that a new supervisor can open them again. A task has them open for reading too, so while
+nobody copies them it is held back, and gets no SIGPIPE.
+"""
 
 import contextlib
 import os
-from itertools import pairwise
+import select
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
 
-from offerd.runtime.supervisor.linux import opened
-from offerd.runtime.supervisor.loop import Loop
+from offerd.runtime.supervisor import linux, logfiles
+from offerd.runtime.supervisor.channel import Channel
+from offerd.runtime.supervisor.logfiles import Logs
+from offerd.runtime.supervisor.loop import complain
 from offerd.runtime.supervisor.plan import Plan
 
-CHUNK_BYTES = 1 << 16
-MAX_PIPE_BYTES = 1 << 20  # What a task can make its pipe hold.
+STREAMS = ("stdout", "stderr")
 STDIN = 0  # The supervisor's own is /dev/null.
+# Whichever user a task changes to may open /dev/stdout. Nobody else reaches a pipe, since its directory is closed.
+PIPE_MODE = 0o666
 
 
-class Streams:
-    __slots__ = ("_logs", "descriptors")
+class Capture(NamedTuple):
+    pipes: list[int]  # One for each of `STREAMS`.
+    logs: Logs
 
-    def __init__(self) -> None:
-        self.descriptors: list[int] = []
-        self._logs: list[RotatedLog] = []
 
-    def open(self, plan: Plan, loop: Loop) -> None:
-        with opened(plan.sandbox, os.O_DIRECTORY) as sandbox:
-            if plan.stdio:
-                for number, path in enumerate(plan.stdio):
-                    self.descriptors.append(_open_stream(path, os.O_WRONLY if number else os.O_RDONLY))
-                    if path != os.devnull:  # Or its user could not open /dev/stderr.
-                        _give(self.descriptors[-1], plan)
-            else:
-                self.descriptors.append(os.dup(STDIN))
-                self._open_log(plan, loop, sandbox, "stdout")
-                self._open_log(plan, loop, sandbox, "stderr")
+def logs_of(plan: Plan) -> Logs | None:
+    return None if plan.stdio else Logs(plan.sandbox, plan.user and plan.user[:2], plan.rotation)
+
+
+class Output:
+    def __init__(self, directory: Path, channel: Channel, captures: dict[str, Capture]) -> None:
+        self.channel = channel
+        self._directory, self._captures = directory, captures
+        self._opened: dict[str, list[int]] = {}  # What plans name, until the process has its own copies.
+
+    def take_over(self, wanted: Mapping[str, Logs]) -> None:
+        """Of the pipes that an earlier supervisor made, keep these."""
+        for key in self._captures.keys() - wanted.keys():
+            self.close(key)
+        for path in self._directory.glob("*"):
+            if path.stem not in wanted:
+                _remove(path)
+        for key in wanted.keys() - self._captures.keys():
+            try:
+                self._capture(key, wanted[key], is_new=False)
+            except OSError as error:
+                complain(f"Cannot take over the output of {key}: {error}")
+
+    def open(self, plan: Plan) -> None:
+        with linux.opened(plan.sandbox, os.O_DIRECTORY) as sandbox:
+            if logs := logs_of(plan):
+                for name in STREAMS:
+                    logfiles.begin(sandbox, logs, name)
+                self._capture(plan.key, logs, is_new=True)
             _give(sandbox, plan)
 
-    def _open_log(self, plan: Plan, loop: Loop, sandbox: int, name: str) -> None:
+    def descriptors(self, plan: Plan) -> list[int]:
+        """The three that the process starts with."""
+        if not plan.stdio:
+            if plan.key not in self._captures:
+                raise ValueError("the pipes for its output were lost with a supervisor")
+            return [STDIN, *self._captures[plan.key].pipes]
+        opened = self._opened.setdefault(plan.key, [])
+        for number, path in enumerate([] if opened else plan.stdio):
+            opened.append(_open_stream(path, os.O_WRONLY if number else os.O_RDONLY))
+            if path != os.devnull:  # Or its user could not open /dev/stderr.
+                _give(opened[-1], plan)
+        return opened
+
+    def let_go(self, key: str) -> None:
+        for descriptor in self._opened.pop(key, ()):
+            os.close(descriptor)
+
+    def unwritten(self, key: str) -> set[str]:
+        """The streams that have bytes which are not in the log yet."""
+        pipes = self._captures[key].pipes if key in self._captures else []
+        poller = select.poll()  # Unlike other calls, this does not wait for the pipe's lock.
+        for pipe in pipes:
+            poller.register(pipe, select.POLLIN)
+        return {STREAMS[pipes.index(pipe)] for pipe, _ in poller.poll(0)}
+
+    def close(self, key: str) -> None:
+        self.let_go(key)
+        if capture := self._captures.pop(key, None):
+            self.channel.send("drop", key)
+            self._discard(key, capture.pipes)
+
+    def _capture(self, key: str, logs: Logs, *, is_new: bool) -> None:
+        pipes: list[int] = []
         try:
-            self.descriptors.append(_new_log(sandbox, name, plan))
-        except FileExistsError:  # A container of the same name has run in this sandbox.
-            os.rename(name, f"{name}.previous", src_dir_fd=sandbox, dst_dir_fd=sandbox)
-            self.descriptors.append(_new_log(sandbox, name, plan))
-        if plan.rotation:
-            reader, writer = os.pipe()
-            self._logs.append(RotatedLog(loop, plan, name, reader, self.descriptors[-1]))
-            self.descriptors[-1] = _give(writer, plan)
+            for path in self._paths(key):
+                if is_new:
+                    self._make(path)
+                pipes.append(linux.keep(os.open(path, os.O_RDWR)))
+                os.fchmod(pipes[-1], PIPE_MODE)
+            self.channel.send("copy", key, logs, descriptors=pipes)
+        except OSError:
+            self._discard(key, pipes)
+            raise
+        self._captures[key] = Capture(pipes, logs)
 
-    def let_go(self) -> None:
-        """The process has its own copies."""
-        while self.descriptors:
-            os.close(self.descriptors.pop())
-
-    def close(self) -> None:
-        self.let_go()
-        while self._logs:
-            self._logs.pop().close()
-
-
-class RotatedLog:
-    def __init__(self, loop: Loop, plan: Plan, name: str, pipe: int, file: int) -> None:
-        assert plan.rotation
-        self._loop, self._name, self._pipe, self._file = loop, name, pipe, file
-        self._plan = Plan("", "", [], {}, plan.sandbox, 0, plan.user)  # The rest need not be kept in memory.
-        self._max_bytes, self._kept = plan.rotation
-        self._size = 0
-        self._is_open = True
-        os.set_blocking(pipe, False)
-        loop.watch(pipe, self._copy)
-
-    def close(self) -> None:
-        left = MAX_PIPE_BYTES
-        while self._is_open and left > 0 and (copied := self._copy()):
-            left -= copied
-        self._stop()
-
-    def _copy(self) -> int:
+    def _make(self, path: str) -> None:
         try:
-            data = os.read(self._pipe, min(CHUNK_BYTES, self._max_bytes))
-        except BlockingIOError:
-            return 0
-        if not data:
-            self._stop()
-            return 0
-        if self._size + len(data) > self._max_bytes:
-            with contextlib.suppress(OSError):  # The task may have removed its sandbox. The old file serves on.
-                self._rotate()
-        with contextlib.suppress(OSError):  # A full disk loses output, and must not stop the other tasks.
-            self._size += os.write(self._file, data)
-        return len(data)
+            os.mkfifo(path)
+        except FileNotFoundError:
+            self._directory.mkdir(mode=0o700)
+            os.mkfifo(path)
 
-    def _rotate(self) -> None:
-        names = [self._name, *(f"{self._name}.{age}" for age in range(1, self._kept + 1))]
-        with opened(self._plan.sandbox, os.O_DIRECTORY) as sandbox:
-            for newer, older in reversed(list(pairwise(names))):
-                with contextlib.suppress(FileNotFoundError):
-                    os.rename(newer, older, src_dir_fd=sandbox, dst_dir_fd=sandbox)
-            full, self._file, self._size = self._file, _new_log(sandbox, self._name, self._plan), 0
-        os.close(full)
+    def _discard(self, key: str, pipes: list[int]) -> None:
+        for path in self._paths(key):
+            _remove(path)
+        for pipe in pipes:
+            os.close(pipe)
 
-    def _stop(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._loop.unwatch(self._pipe)
-            os.close(self._pipe)
-            os.close(self._file)
+    def _paths(self, key: str) -> list[str]:
+        return [f"{self._directory}/{key}.{name}" for name in STREAMS]
 
 
-def _new_log(sandbox: int, name: str, plan: Plan) -> int:
-    return _give(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o644, dir_fd=sandbox), plan)
+def _remove(path: str | Path) -> None:
+    with contextlib.suppress(OSError):  # The next supervisor tries again.
+        os.unlink(path)
 
 
-def _give(descriptor: int, plan: Plan) -> int:
+def _give(descriptor: int, plan: Plan) -> None:
     if plan.user:
         os.fchown(descriptor, plan.user[0], plan.user[1])
-    return descriptor
 
 
 def _open_stream(path: str, mode: int) -> int:

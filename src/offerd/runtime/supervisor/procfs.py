@@ -6,8 +6,7 @@ from pathlib import Path
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 # Fields of /proc/PID/stat, counted from the one after the command name.
-_PARENT_FIELD = 1
-_START_TIME_FIELD = 19
+STATE_FIELD, PARENT_FIELD, GROUP_FIELD, THREADS_FIELD, _START_TIME_FIELD, STATUS_FIELD = 0, 1, 2, 17, 19, 49
 
 
 def read(path: str) -> bytes:
@@ -45,18 +44,30 @@ def stat(pid: int) -> list[bytes]:
 
 def birth(pid: int) -> str:
     """What tells this process from any other that has had, or will have, its PID."""
-    fields = stat(pid)
+    return birth_in(stat(pid))
+
+
+def birth_in(fields: list[bytes]) -> str:
     return f"{BOOT_ID}/{int(fields[_START_TIME_FIELD])}" if fields else ""
+
+
+def is_zombie(fields: list[bytes]) -> bool:
+    """A process whose first thread alone has ended has that state too."""
+    return fields[STATE_FIELD] in b"ZX" and int(fields[THREADS_FIELD]) <= 1
+
+
+def parent(pid: int) -> int:
+    fields = stat(pid)
+    return int(fields[PARENT_FIELD]) if fields else 0
 
 
 def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def children(parent: int, known: Container[int]) -> list[int]:
+def children(of: int, known: Container[int]) -> list[int]:
     """The children that are not known yet. This reads all of /proc, as not every kernel lists a process's children."""
-    wanted = [b"%d" % parent]
-    return [pid for pid in pids() if pid not in known and stat(pid)[_PARENT_FIELD : _PARENT_FIELD + 1] == wanted]
+    return [pid for pid in pids() if pid not in known and parent(pid) == of]
 
 
 def variable(pid: int, name: bytes) -> str | None:

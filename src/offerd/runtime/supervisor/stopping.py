@@ -9,22 +9,40 @@ import socket
 import sys
 from pathlib import Path
 
-from offerd.runtime.supervisor import SOCKET_NAME
+from offerd.runtime.supervisor import JOURNAL_NAME, dialing, journal, version1
 
 STOP_SECONDS = 10.0
 
 
 def end_all_tasks(work_dir: Path) -> None:
-    """Returns when the supervisor has removed their cgroups and has exited, or when it has had its time."""
-    with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as cleanup:
-        cleanup.callback(os.close, directory := os.open(work_dir / "supervisor", os.O_PATH))
-        connection = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    """Returns when their supervisors have removed their cgroups and have exited, or have had their time."""
+    directory = work_dir / "supervisor"
+    if connection := dialing.dial(directory, version1.SOCKET_NAME):
+        _stop(connection)
+    for place in (directory / version1.SUCCESSOR, directory):
+        if connection := dialing.dial(place):
+            _stop(connection)
+        elif journal.has_unended(journal.read(place / JOURNAL_NAME)):
+            connection, reaper = dialing.spawn(place, "")
+            _stop(connection)
+            reaper.wait()
+
+
+def _stop(connection: socket.socket) -> None:
+    # One that is just leaving hangs up without a greeting.
+    with connection, contextlib.suppress(ConnectionError, ProcessLookupError, ValueError):
         connection.settimeout(STOP_SECONDS)
-        connection.connect(f"/proc/self/fd/{directory}/{SOCKET_NAME}")
-        greeting = json.loads(cleanup.enter_context(connection.makefile("rb")).readline())
-        cleanup.callback(os.close, process := os.pidfd_open(greeting["pid"]))
-        signal.pidfd_send_signal(process, signal.SIGTERM)
-        select.select([process], [], [], STOP_SECONDS)
+        with connection.makefile("rb") as lines:
+            greeting = json.loads(lines.readline())
+        process = os.pidfd_open(greeting["pid"])
+        try:
+            if greeting["version"] == 1:
+                signal.pidfd_send_signal(process, signal.SIGTERM)
+            else:
+                connection.sendall(b'{"stop": {}}\n')
+            select.select([process], [], [], STOP_SECONDS)
+        finally:
+            os.close(process)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,88 @@
+"""The connection between the supervisor and its reaper. A message is a JSON list, and may carry descriptors.
+
+    supervisor:  ["copy", KEY, LOGS] with two pipes     copy them into the logs from now on
+                 ["flush", KEY]                         say when what is in the pipes now has been copied
+                 ["drop", KEY]
+                 ["reap", PID]                          its status is in the journal
+    reaper:      ["exited", PID, STATUS]
+                 ["flushed", KEY, STREAM]
+                 ["failed", KEY, ERRNO, CAUSE]          a log cannot be written
+
+The reaper never waits for the supervisor. Each of its messages is repeated, or asked for again, if it is lost.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from offerd.runtime.supervisor import linux
+
+MAX_MESSAGE_BYTES = 1 << 15
+MAX_DESCRIPTORS = 2
+PATIENCE_MILLISECONDS = 50
+
+
+class Channel:
+    def __init__(self, end: socket.socket, peer: int, *, is_reaper: bool) -> None:
+        self._socket, self.peer, self.is_reaper = end, peer, is_reaper
+        self.is_broken = False
+        self.fileno, self.close = end.fileno, end.close
+        end.setblocking(False)
+
+    def send(self, *message: object, descriptors: Sequence[int] = ()) -> None:
+        data = [json.dumps(message).encode()]
+        while True:
+            try:
+                socket.send_fds(self._socket, data, descriptors) if descriptors else self._socket.sendmsg(data)
+            except BlockingIOError:
+                if not self.is_reaper:
+                    self._wait_for_room()
+                    continue
+            except OSError as error:  # A dead peer's successor starts from what this process knows.
+                if not (self.is_reaper or isinstance(error, ConnectionError)):
+                    raise
+            return
+
+    def receive(self) -> Iterator[tuple[list[Any], list[int]]]:
+        """All messages that have arrived."""
+        while not self.is_broken:
+            try:
+                data, descriptors, _, _ = socket.recv_fds(self._socket, MAX_MESSAGE_BYTES, MAX_DESCRIPTORS)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:  # It comes once, before the messages that the peer had still sent.
+                continue
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            if data:
+                yield json.loads(data), descriptors
+            self.is_broken = not data
+
+    def resume_peer(self) -> None:
+        """A task may have sent SIGSTOP to its parent."""
+        if self.is_reaper or os.getppid() == self.peer:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.peer, signal.SIGCONT)
+
+    def _wait_for_room(self) -> None:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLOUT)
+        if not poller.poll(PATIENCE_MILLISECONDS):
+            self.resume_peer()
+
+
+def fork_with_channel() -> Channel:
+    """The parent is the reaper, and the child the supervisor."""
+    parent = os.getpid()
+    linux.adopt_orphans()
+    reapers, supervisors = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with reapers, supervisors:
+        if child := os.fork():
+            return Channel(reapers.dup(), child, is_reaper=True)
+        linux.adopt_orphans()
+        return Channel(supervisors.dup(), parent, is_reaper=False)

@@ -1,0 +1,45 @@
+"""The supervisor and its reaper: two processes, each of which replaces the other by a fork when that is killed.
+
+If the supervisor dies, its tasks become children of the reaper, whose fork takes them over from the journal. If the
+reaper dies, the supervisor forks: the child carries on, and the parent, whose children the tasks are, is the reaper.
+Both hold the agent's socket and every task's pipes, so nothing that waits in those is lost with one of them.
+"""
+
+import gc
+import os
+import resource
+import signal
+import socket
+from pathlib import Path
+
+from offerd.runtime.supervisor import linux
+from offerd.runtime.supervisor.channel import Channel, fork_with_channel
+from offerd.runtime.supervisor.output import Capture
+from offerd.runtime.supervisor.reaper import Reaper
+from offerd.runtime.supervisor.server import Server
+
+_FAULTS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGSYS, signal.SIGTRAP}
+
+
+def serve(directory: Path, listening_fd: int, hierarchy: str) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Any task may signal its parent. These get a handler, since an ignored signal would stay ignored in every task.
+    for number in signal.valid_signals() - _FAULTS - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT}:
+        signal.signal(number, lambda *_: None)
+    listener = socket.socket(fileno=listening_fd)
+    listener.set_inheritable(False)
+    listener.setblocking(False)
+    captures: dict[str, Capture] = {}
+    channel: Channel | None = fork_with_channel()
+    while channel:
+        pipes = [pipe for capture in captures.values() for pipe in capture.pipes]
+        linux.close_all_but({listening_fd, channel.fileno(), *pipes})
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+        if channel.is_reaper:
+            channel = Reaper(channel, captures).run()
+        else:
+            channel = Server(directory, hierarchy, listener, channel, captures).run()
+    os._exit(0)  # The socket closes last of all, so the next supervisor starts only when this one has finished.

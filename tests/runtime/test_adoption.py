@@ -1,0 +1,155 @@
+"""Tasks outlive the supervisor, its reaper or both, with their output and their exit statuses."""
+
+import os
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+from harness.cluster import is_running
+from harness.waiting import becomes
+from offerd.runtime.supervisor import linux
+from offerd.runtime.supervisor.stopping import end_all_tasks
+
+from .machine import shell
+from .test_output import WAIT, numbers
+
+PARENT = "$(cut -d' ' -f4 /proc/$$/stat)"
+
+
+@pytest.fixture(params=["linux", "posix"])
+def agent(request, start):
+    return start(launcher=request.param)
+
+
+def release(machine, key):
+    (machine.sandbox(key) / "go").touch()
+
+
+def kernel_tells_statuses():
+    pidfd = os.pidfd_open(pid := os.posix_spawn("/bin/true", ["true"], {}))
+    os.waitpid(pid, 0)
+    status = linux.status_of_reaped(pidfd)
+    os.close(pidfd)
+    return status is not None
+
+
+def test_no_signal_to_the_parent_harms_another_task(machine):
+    key, pid = machine.launch(f"{WAIT}; exit 3"), machine.host.supervisor.pid
+    machine.run("for name in TERM HUP INT QUIT USR1 USR2 ALRM TSTP STOP; do kill -$name $PPID; done")
+    release(machine, key)
+    assert (machine.ended(key).status, machine.host.supervisor.pid) == (3 << 8, pid)
+
+
+def test_next_supervisor_adopts_the_tasks(agent):
+    ending = agent.launch(shell(f"echo one; {WAIT}; echo two; exit 3", survives=0))
+    killed = agent.launch("(setsid sh -c 'echo $$; exec sleep 100' &); sleep 100")
+    daemon, before = int(agent.line(killed)), (agent.host.supervisor.history, agent.layout)
+    assert agent.run("kill -9 $PPID; echo done") == "done\n"
+    assert (agent.host.supervisor.history, agent.host.supervisor.layout) == before
+    assert agent.ended(agent.inside(killed, shell("true"))).status == 0
+    release(agent, ending)
+    assert (agent.ended(ending).status, agent.read(ending)) == (3 << 8, "one\ntwo\n")
+    assert agent.kill(killed).status == signal.SIGKILL
+    becomes(lambda: is_running(daemon), False)
+    assert agent.cgroups() == []
+
+
+def test_tasks_print_and_end_while_the_agent_is_down_and_the_supervisor_is_killed(agent):
+    key = agent.launch(f"{WAIT}; kill -9 $PPID; seq 100000; exit 5")
+    agent.disconnect()
+    release(agent, key)
+    becomes(lambda: any(map(os.path.exists, [f"/proc/{agent.reports[key].pid}", *agent.layout.directories])), False)
+    agent.connect()
+    assert (agent.ended(key).status, agent.read(key)) == (5 << 8, numbers(100000))
+
+
+def test_supervisor_replaces_its_reaper(machine):
+    key = machine.launch(f"{WAIT}; seq 100000; exit 3")
+    supervisor = psutil.Process(machine.host.supervisor.pid)
+    supervisor.parent().kill()
+    machine.until(
+        lambda: (
+            len(supervisor.children()) > 1 and any(it.cmdline() == supervisor.cmdline() for it in supervisor.children())
+        )
+    )
+    machine.run("kill -9 $PPID")
+    release(machine, key)
+    assert (machine.ended(key).status, machine.read(key)) == (3 << 8, numbers(100000))
+
+
+def test_stopped_reaper_is_resumed(machine):
+    key = machine.launch(f"kill -9 $PPID; {WAIT}; kill -STOP {PARENT}; seq 100000; exit 3")
+    machine.run("true")
+    release(machine, key)
+    assert (machine.ended(key).status, machine.read(key)) == (3 << 8, numbers(100000))
+
+
+def test_tasks_outlive_both_and_an_unknown_end_is_no_success(agent):
+    early, late = agent.launch(WAIT), agent.launch(f"{WAIT}; seq 100000; until [ -e end ]; do sleep 0.01; done; exit 3")
+    agent.disconnect()
+    agent.kill_supervisor_and_reaper()
+    release(agent, early)
+    release(agent, late)
+    becomes(lambda: is_running(agent.reports[early].pid), False)
+    is_zombie = psutil.pid_exists(agent.reports[early].pid)
+    agent.connect()
+    report = agent.ended(early)
+    assert (report.status is None and "cannot be known" in report.error) or (is_zombie and report.status == 0)
+    (agent.sandbox(late) / "end").touch()
+    assert agent.ended(late).status in ([3 << 8] if kernel_tells_statuses() else [3 << 8, None])
+    assert agent.read(late) == numbers(100000)
+    assert agent.cgroups() == []
+
+
+def test_operator_ends_the_tasks_that_nobody_supervises(agent):
+    key = agent.launch("sleep 100")
+    agent.disconnect()
+    agent.kill_supervisor_and_reaper()
+    end_all_tasks(agent.work_dir)
+    becomes(lambda: is_running(agent.reports[key].pid), False)
+    assert not any(map(os.path.exists, agent.layout.directories))
+
+
+def test_grace_period_outlasts_the_supervisor(agent):
+    script = f'trap "{WAIT}; touch saved; exit" TERM; echo up; while :; do sleep 0.02; done'
+    key = agent.launch(f"sh -c '{script}' & wait")
+    agent.line(key)
+    agent.host.signal(key, signal.SIGTERM)
+    agent.until(lambda: not psutil.pid_exists(agent.reports[key].pid))
+    agent.run("kill -9 $PPID")
+    release(agent, key)
+    assert agent.ended(key).status == signal.SIGTERM
+    assert (agent.sandbox(key) / "saved").exists()
+
+
+def test_fetch_goes_on_under_the_next_supervisor(machine, web):
+    web.files["/file"] = b"fetched"
+    key = machine.launch(shell("cat file", uris=[{"value": f"{web.url}/file"}]))
+    os.kill(machine.host.supervisor.pid, signal.SIGKILL)
+    assert (machine.ended(key).status, machine.read(key)) == (0, "fetched")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_each_task_runs_once_whenever_the_supervisor_is_killed(machine, seed):
+    chance, keys, doomed = random.Random(seed), [], []
+    reaper = psutil.Process(machine.host.supervisor.pid).parent()
+    for _ in range(12):
+        supervisor = machine.host.supervisor.pid
+        for _ in range(5):
+            keys.append(key := machine.open())
+            machine.host.launch(machine.runs[key][0], shell(f"echo ran >> runs; seq 30000; exit {len(keys)}"))
+        doomed.append(key := machine.open())
+        machine.host.launch(machine.runs[key][0], shell("sleep 100"))
+        machine.host.signal(key, signal.SIGKILL)
+        time.sleep(chance.random() * 0.03)
+        os.kill(supervisor, signal.SIGKILL)
+        machine.until(lambda before=supervisor: machine.host.supervisor.pid != before)
+    machine.until(lambda: machine.reports.keys() == {*keys, *doomed})
+    assert [machine.ended(key).status >> 8 for key in keys] == list(range(1, len(keys) + 1))
+    assert {(machine.read(key, "runs"), machine.read(key)) for key in keys} == {("ran\n", numbers(30000))}
+    assert {machine.ended(key).status for key in doomed} == {signal.SIGKILL}
+    machine.until(lambda: len(reaper.children(recursive=True)) == 1)
+    assert machine.cgroups() == []
