@@ -6,12 +6,13 @@ import errno
 import fcntl
 import os
 import resource
+import stat
 import struct
 from collections.abc import Container, Iterator
 
-from offerd.runtime.supervisor.plan import Way
+from offerd.runtime.supervisor.plan import User, Way
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 _CLONE_NEWNS = 0x20000
 _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x20, 0x1000, 0x4000, 0x80000
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # These have the same values for `mount`.
@@ -62,6 +63,31 @@ def close_all_but(kept: Container[int]) -> None:
                 os.close(descriptor)
 
 
+def forbid_new_privileges() -> None:
+    _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "prctl")
+
+
+@contextlib.contextmanager
+def rights_of(user: User | None) -> Iterator[None]:
+    """Meanwhile this thread, which is root's, has the user's rights to files. Other threads keep root's."""
+    if user is None:
+        yield
+        return
+    uid, gid, groups = user
+    own_groups = os.getgroups()
+    os.setgroups(groups)
+    _libc.setfsgid(gid)
+    _libc.setfsuid(uid)
+    try:
+        if (_libc.setfsuid(-1), _libc.setfsgid(-1)) != (ctypes.c_int(uid).value, ctypes.c_int(gid).value):
+            raise PermissionError(errno.EPERM, f"cannot take the rights of user {uid}")  # Neither call reports failure.
+        yield
+    finally:
+        _libc.setfsuid(os.geteuid())
+        _libc.setfsgid(os.getegid())
+        os.setgroups(own_groups)
+
+
 def leave_mount_namespace() -> None:
     """From now on, what this process mounts is its own, and goes when it and its children are gone."""
     _check(_libc.unshare(_CLONE_NEWNS), "a mount namespace")
@@ -73,8 +99,11 @@ def mount(source: str, target: str, kind: str, flags: int = 0, options: str = ""
     _check(_libc.mount(*arguments, ctypes.c_ulong(flags), os.fsencode(options)), target)
 
 
-def bind(source: Way, target: str, flags: int) -> None:
-    with opened(source) as descriptor:
+def bind(source: Way, target: str, flags: int, user: User | None = None) -> None:
+    """What is mounted is the very file that the user could reach, whatever has been renamed since."""
+    with opened(source, user=user) as descriptor:
+        if stat.S_ISLNK(os.fstat(descriptor).st_mode):
+            raise OSError(errno.ELOOP, "the source of a volume is a link", os.path.join(*source))
         # A remount does not reach the mounts below, so a restricted view goes without them.
         mount(f"/proc/self/fd/{descriptor}", target, "", _MS_BIND if flags else _MS_BIND | _MS_REC)
     if flags:
@@ -82,12 +111,17 @@ def bind(source: Way, target: str, flags: int) -> None:
 
 
 @contextlib.contextmanager
-def opened(way: Way, flags: int = os.O_PATH) -> Iterator[int]:
+def opened(way: Way, flags: int = os.O_PATH, user: User | None = None, *, create: bool = False) -> Iterator[int]:
+    """The names are followed, and with `create` missing ones are made as directories, with the user's rights."""
     descriptor = os.open(way[0], flags | os.O_NOFOLLOW)
     try:
-        for name in way[1:]:
-            parent, descriptor = descriptor, os.open(name, flags | os.O_NOFOLLOW, dir_fd=descriptor)
-            os.close(parent)
+        with rights_of(user):
+            for name in way[1:]:
+                if create:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, 0o755, dir_fd=descriptor)
+                parent, descriptor = descriptor, os.open(name, flags | os.O_NOFOLLOW, dir_fd=descriptor)
+                os.close(parent)
         yield descriptor
     finally:
         os.close(descriptor)

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias, TypedDict
 
 # A path that no task can replace, then the names that lead on from it. A link among those is not followed.
 Way: TypeAlias = Sequence[str]
+User: TypeAlias = tuple[int, int, list[int]]  # UID, GID and groups.
 Mount: TypeAlias = tuple[Way, str, int]  # Source, target, and `os.ST_RDONLY` or `os.ST_NODEV`.
 
 # Files in a plan's scratch directory, which its prelude may write.
@@ -15,10 +16,12 @@ PID_FILE = "pid"  # It has started the process itself, and the supervisor adopts
 class Limits(TypedDict, total=False):
     """What is left out is not limited."""
 
-    cpus: float  # A weight.
+    cpus: float  # A weight. With 0 a container gets what others leave, and a member competes within its container.
     cpus_cap: float
     mem: int  # Bytes that it should keep when memory is short.
     mem_cap: int
+    mem_ceiling: int  # The agent's whole memory, for a container that has no lower cap. Members are under theirs.
+    oom_score: int
     caps_swap: bool
     pids: int
 
@@ -30,7 +33,7 @@ class Plan(NamedTuple):
     environment: dict[str, str]
     sandbox: Way
     survives: float  # For how many seconds it may run without an agent.
-    user: tuple[int, int, list[int]] | None = None  # UID, GID and groups.
+    user: User | None = None
     limits: Limits | None = None
     parent: str = ""  # The key of the container that it is a member of, which needs no process.
     parent_limits: Limits | None = None
@@ -44,4 +47,5 @@ class Plan(NamedTuple):
     is_queued: bool = False  # The prelude is a large process, so only so many run at once.
     tenant: tuple[str, str] = ("", "")  # The role and the framework, by which queued preludes take turns.
     notes: object = None  # Kept for the next agent.
+    no_new_privileges: bool = False  # Set-user-ID programs do not work.
     refusal: str = ""  # Why it cannot start, if the agent knows that already.
