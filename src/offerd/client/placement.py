@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from offerd.client.request import HOSTNAME, REGION, ZONE, Prefer, Request
+from offerd.client.request import PSEUDOATTRIBUTES, Prefer, Request
+from offerd.model.constraints import Facts
 from offerd.model.kinds import Kind
 from offerd.model.ranges import Ranges
 from offerd.model.resource_decoding import from_messages
@@ -30,12 +31,9 @@ class Agent:
 
     @classmethod
     def of(cls, agent_id: str, source: pb.Offer | pb.AgentInfo, url: pb.URL) -> "Agent":
-        domain = source.domain.fault_domain
-        # As in Mesos's constraints, the first attribute of a name is the one that counts.
-        attributes = {attribute.name: _text(attribute) for attribute in reversed(source.attributes)}
-        attributes[HOSTNAME] = source.hostname
-        if source.HasField("domain"):
-            attributes |= {REGION: domain.region.name, ZONE: domain.zone.name}
+        facts = Facts.of(source).values
+        attributes = {it: text for it, text in facts.items() if isinstance(it, str) and it not in PSEUDOATTRIBUTES}
+        attributes |= {name: facts[it] for name, it in PSEUDOATTRIBUTES.items() if it in facts}
         host, port = url.address.ip or source.hostname, url.address.port or DEFAULT_AGENT_PORT
         return cls(agent_id, source.hostname, attributes, f"{url.scheme or 'http'}://{host}:{port}")
 
@@ -48,7 +46,7 @@ class Agent:
 
     def suits(self, request: Request) -> bool:
         attributes = self.attributes
-        return all((attributes.get(it.name) == it.value) == it.equal for it in request.constraints) and all(
+        return all(it.holds(attributes) for it in request.constraints) and all(
             name in attributes for name in (request.one_per, request.same) if name
         )
 
@@ -147,11 +145,3 @@ def _places(request: Request, lots: list[Lot], occupied: Container[str]) -> Iter
 
 def _value(agent: Agent, attribute: str | None) -> str | None:
     return agent.attributes[attribute] if attribute else None
-
-
-def _text(attribute: pb.Attribute) -> str:
-    if attribute.type == pb.Value.SCALAR:
-        return f"{attribute.scalar.value:.15g}"
-    if attribute.type == pb.Value.RANGES:
-        return repr(Ranges.of((span.begin, span.end) for span in attribute.ranges.range)).replace(" ", "")
-    return attribute.text.value

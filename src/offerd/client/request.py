@@ -8,6 +8,8 @@ from numbers import Real
 from typing import NoReturn
 
 from offerd.daemons.flag_values import MEGABYTE, byte_size
+from offerd.model.attributes import spellings
+from offerd.model.constraints import MAX_CONSTRAINTS
 from offerd.model.errors import InvalidError
 from offerd.model.scalars import to_float, to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
@@ -16,8 +18,10 @@ from offerd.wire.proto.constraints_pb2 import AttributeConstraint
 Selector = AttributeConstraint.Selector
 
 MAX_COUNT = 1_000_000
+MAX_REQUEST_BYTES = 500_000  # With its name and role, it fits in a call.
+_ITEM_BYTES = 32  # The most that a resource or a constraint takes beyond its texts.
 HOSTNAME, REGION, ZONE = "hostname", "domain.region", "domain.zone"  # Plain `zone` is a common attribute.
-_PSEUDOATTRIBUTES = {HOSTNAME: Selector.HOSTNAME, REGION: Selector.REGION, ZONE: Selector.ZONE}
+PSEUDOATTRIBUTES = {HOSTNAME: Selector.HOSTNAME, REGION: Selector.REGION, ZONE: Selector.ZONE}
 
 
 class Prefer(StrEnum):
@@ -55,6 +59,13 @@ class Constraint:
 
     def __str__(self) -> str:
         return f"{self.name}{'=' if self.equal else '!='}{self.value}"
+
+    def holds(self, attributes: Mapping[str, str]) -> bool:
+        return (attributes.get(self.name) in self._passing) == self.equal
+
+    @cached_property
+    def _passing(self) -> frozenset[str]:
+        return frozenset({self.value}) if self.name in PSEUDOATTRIBUTES else spellings(self.value)
 
     def message(self) -> AttributeConstraint:
         constraint = AttributeConstraint(selector=_selector(self.name))
@@ -96,6 +107,23 @@ class Request:
             raise InvalidError("The name that spreads or joins tasks is empty. Give an attribute, or hostname.")
         if not self.quantities:
             raise InvalidError("A task needs some resources: at least 0.001 cpus, say.")
+        if len(self.constraints) > MAX_CONSTRAINTS or self.size > MAX_REQUEST_BYTES:
+            raise InvalidError(
+                f"A request has at most {MAX_CONSTRAINTS:,} constraints and {MAX_REQUEST_BYTES:,} bytes, "
+                f"and this one has {len(self.constraints):,} and {self.size:,}. "
+                "Give the agents an attribute that one constraint can name."
+            )
+
+    @cached_property
+    def size(self) -> int:
+        """No fewer than the bytes of its message, name and role aside."""
+        texts = [
+            *self.quantities,
+            *(it.name + it.value for it in self.constraints),
+            self.one_per or "",
+            self.same or "",
+        ]
+        return len("".join(texts).encode(errors="replace")) + _ITEM_BYTES * len(texts)
 
     @cached_property
     def quantities(self) -> dict[str, int]:
@@ -138,6 +166,6 @@ def _megabytes(size: float | str) -> float:
 
 
 def _selector(name: str) -> Selector:
-    if name in _PSEUDOATTRIBUTES:
-        return Selector(pseudoattribute_type=_PSEUDOATTRIBUTES[name])
+    if name in PSEUDOATTRIBUTES:
+        return Selector(pseudoattribute_type=PSEUDOATTRIBUTES[name])
     return Selector(attribute_name=name)

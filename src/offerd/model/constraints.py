@@ -6,9 +6,8 @@ from typing import TypeAlias
 
 import re2
 
+from offerd.model.attributes import spellings, text_of
 from offerd.model.errors import InvalidError
-from offerd.model.ranges import Ranges
-from offerd.model.resources import format_amount
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint, OfferConstraints
@@ -39,7 +38,7 @@ class Facts:
     not_text: tuple[Selector, ...] = ()
 
     @classmethod
-    def of(cls, info: pb.AgentInfo) -> "Facts":
+    def of(cls, info: pb.AgentInfo | pb.Offer) -> "Facts":
         values: dict[Selector, str] = {HOSTNAME: info.hostname}
         if info.domain.HasField("fault_domain"):
             values[REGION] = info.domain.fault_domain.region.name
@@ -47,7 +46,7 @@ class Facts:
         not_text = []
         for attribute in info.attributes:
             if attribute.name not in values:
-                values[attribute.name] = _text_of(attribute)
+                values[attribute.name] = text_of(attribute)
                 if attribute.type != pb.Value.TEXT:
                     not_text.append(attribute.name)
         return cls(values, tuple(not_text))
@@ -94,7 +93,8 @@ def check_count(counts: Iterable[int]) -> None:
         raise InvalidError(f"The call has {count} attribute constraints, and the most is {MAX_CONSTRAINTS}")
 
 
-def read_constraint(message: AttributeConstraint, limits: RegexLimits) -> Constraint:
+def read_constraint(message: AttributeConstraint, limits: RegexLimits, exact: bool = False) -> Constraint:
+    """Mesos's offer constraints are `exact`. In a request, a value also stands for its other spelling."""
     selector, predicate = read_selector(message.selector), message.predicate
     name, which = selector_name(selector), predicate.WhichOneof("predicate")
     negated = which in _NEGATED
@@ -104,7 +104,10 @@ def read_constraint(message: AttributeConstraint, limits: RegexLimits) -> Constr
         case "text_equals" | "text_not_equals":
             value: str = getattr(predicate, which).value
             text = f"{name}{'!=' if negated else '='}{value}"
-            return Constraint(selector, value.__eq__, negated, None if negated else value, text)
+            passing = spellings(value) if isinstance(selector, str) and not exact else frozenset({value})
+            return Constraint(
+                selector, passing.__contains__, negated, None if negated or len(passing) > 1 else value, text
+            )
         case "text_matches" | "text_not_matches":
             pattern: str = getattr(predicate, which).regex
             text = f"{name}{'!~' if negated else '~'}{pattern}"
@@ -139,7 +142,10 @@ def _read_filter(role: str, message: OfferConstraints.RoleConstraints, limits: R
             f"'OfferConstraints::RoleConstraints::groups' for role {role} contains an empty RoleConstraints::Group"
         )
     try:
-        groups = [tuple(read_constraint(it, limits) for it in group.attribute_constraints) for group in message.groups]
+        groups = [
+            tuple(read_constraint(it, limits, exact=True) for it in group.attribute_constraints)
+            for group in message.groups
+        ]
     except InvalidError as error:
         raise InvalidError(f"A role {role} has an invalid 'AttributeConstraint': {error}") from None
     return AgentFilter(tuple(groups))
@@ -159,14 +165,3 @@ def _matcher(pattern: str, limits: RegexLimits) -> Callable[[str], bool]:
         )
     verdicts: Memo[str, bool] = Memo(lambda value: regex.fullmatch(value) is not None, VERDICT_BUDGET)
     return verdicts.__getitem__
-
-
-def _text_of(attribute: pb.Attribute) -> str:
-    match attribute.type:
-        case pb.Value.SCALAR:
-            return f"{attribute.scalar.value:.15g}"
-        case pb.Value.RANGES:
-            return format_amount(Ranges.of((span.begin, span.end) for span in attribute.ranges.range))
-        case pb.Value.SET:
-            return format_amount(frozenset(attribute.set.item))
-    return attribute.text.value
