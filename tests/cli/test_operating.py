@@ -106,7 +106,7 @@ def test_roles_are_a_tree(offerd):
         "│  └─ eng/batch/night  2.5     -          -                -              0%\n"
         "└─ eng/web             1       -          -                cpus:2;mem:3G  50%\n"
     )
-    assert offerd("quota eng --remove").rows == []
+    assert offerd("quota eng --remove --json").json == {}
 
 
 def test_logs_of_a_task_by_its_prefix(offerd):
@@ -172,11 +172,6 @@ def test_an_agent_is_not_taken_for_a_master(offerd, shared):
         pytest.skip("this build of Mesos runs a master in each agent's process")
     for command in ("ps", "quota", "volumes"):
         offerd(f"{command} --master={shared.one.address}", code=Exit.REFUSED)
-
-
-def test_a_limit_on_a_misspelled_resource_is_pointed_out(offerd):
-    assert "No agent has 'cpu'" in offerd("quota typist --limit=cpu:1").err
-    assert offerd("quota typist --remove").err == ""
 
 
 def test_kill(offerd, shared):

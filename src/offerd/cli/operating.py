@@ -63,6 +63,9 @@ def print_page(
         print_rows(page)
         if len(page) < page.total:
             note(f"{len(page):,} of {page.total:,} {noun}. Narrow them with --search, or show all with --limit 0.")
+    if page.dropped:
+        failed = f" {page.dropped_failures:,} of them had failed." * bool(page.dropped_failures)
+        note(f"Not listed: {page.dropped:,} ended {noun}, which the master has dropped from its history.{failed}")
 
 
 @asynccontextmanager

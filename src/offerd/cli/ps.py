@@ -49,6 +49,7 @@ async def _show(operator: Operator, options: argparse.Namespace) -> None:
 
 
 def _print_tasks(tasks: Page[TaskRecord]) -> None:
+    has_trouble = any(map(_trouble, tasks))
     rows = (
         (
             task.id,
@@ -59,10 +60,11 @@ def _print_tasks(tasks: Page[TaskRecord]) -> None:
             task.hostname,
             *(formats.amount(name, task.resources.get(name, 0)) for name in ("cpus", "mem")),
             formats.age(task.started),
+            *[_trouble(task)] * has_trouble,
         )
         for task in tasks
     )
-    headings = ("ID", "NAME", "STATE", "FRAMEWORK", "ROLE", "AGENT", "CPUS", "MEM", "AGE")
+    headings = ("ID", "NAME", "STATE", "FRAMEWORK", "ROLE", "AGENT", "CPUS", "MEM", "AGE", *["MESSAGE"] * has_trouble)
     print_table(headings, rows, spare=("FRAMEWORK", "ROLE", "MEM", "CPUS", "NAME"))
 
 
@@ -89,6 +91,12 @@ def _print_task(task: TaskDetail) -> None:
         for it in task.statuses
     )
     print_table(("TIME", "STATE", "SOURCE", "REASON", "MESSAGE"), rows)
+
+
+def _trouble(task: TaskRecord) -> str | None:
+    """Why it failed, was killed or is unhealthy."""
+    has_trouble = task.state != "TASK_FINISHED" if task.ended else task.healthy is False
+    return task.message if has_trouble else None
 
 
 def _state(task: TaskRecord) -> str:

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from offerd.cli import formats
+from offerd.cli.changes import point_out_misspelt_roles
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser
 from offerd.cli.tables import print_json, print_table
@@ -31,6 +32,7 @@ def main(arguments: Sequence[str]) -> int:
 async def _reserve(operator: Operator, options: argparse.Namespace) -> None:
     agent_id = (await find_agent(operator, options.agent)).id if options.agent else ""
     if options.resources:
+        await point_out_misspelt_roles(operator, [options.role])
         await operator.reserve(agent_id, options.role, ";".join(options.resources))
     await print_reservations(operator, agent_id, options)
 

@@ -30,6 +30,8 @@ def main(arguments: Sequence[str]) -> int:
         parser.error("name the agent")
     if options.create is not None and not (options.role and options.size):
         parser.error("--create needs a --role, and a --size above zero")
+    if options.create is None and options.size is not None:
+        parser.error("--size goes with --create; this command does not resize a volume")
     operate(options, _change_and_list)
     return 0
 

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
+from offerd.cli.changes import point_out_misspelt_roles, report_change
 from offerd.cli.formats import number
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser, checked
@@ -28,6 +29,10 @@ def main(arguments: Sequence[str]) -> int:
 
 
 async def _update(operator: Operator, options: argparse.Namespace) -> dict[str, float]:
-    if options.weights:
-        await operator.set_weights({role: weight for given in options.weights for role, weight in given.items()})
+    if weights := {role: weight for given in options.weights for role, weight in given.items()}:
+        await point_out_misspelt_roles(operator, weights)
+        old = await operator.weights()
+        await operator.set_weights(weights)
+        for role, weight in weights.items():
+            report_change(options, f"Weight of {role}", number(old.get(role, 1)), number(weight))
     return await operator.weights()

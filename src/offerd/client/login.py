@@ -5,10 +5,12 @@ import ssl
 from base64 import b64encode
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from yarl import URL
 
 from offerd.daemons.client_config import DEFAULT_PORT, ClientConfig, from_environment, read_config
+from offerd.daemons.flag_values import describe_file
 from offerd.model.errors import InvalidError
 from offerd.store.zookeeper.address import is_zk, without_credentials
 
@@ -71,7 +73,8 @@ class Login:
             if config.cert_file:
                 context.load_cert_chain(config.cert_file, config.key_file or None)
         except OSError as error:
-            files = ", ".join(filter(None, (config.ca_file, config.cert_file, config.key_file)))
+            given = {"ca_file": config.ca_file, "cert_file": config.cert_file, "key_file": config.key_file}
+            files = ", ".join(describe_file(name, Path(value).absolute()) for name, value in given.items() if value)
             raise InvalidError(f"Cannot use {files} for TLS: {error.strerror}.") from None
         return context
 

@@ -27,9 +27,8 @@ async def find_task(operator: Operator, text: str, framework_id: str = "") -> Ta
     """One that is live is meant rather than any that have ended. Of the tasks that have had one ID, the last counts."""
     page = await operator.tasks(match=_given(text, "task"), framework=framework_id, limit=MAX_RUNS)
     if not page:
-        raise NotFoundError(
-            f"The master knows no task whose ID or name starts with {text!r}. 'offerd ps --all' lists the tasks."
-        )
+        dropped = f" It has dropped {page.dropped:,} that ended, and keeps failures longest." * bool(page.dropped)
+        raise NotFoundError(f"The master knows no task {text!r}.{dropped} 'offerd ps --all' lists the tasks.")
     distinct: dict[tuple[str, str], TaskRecord] = {}
     for task in [it for it in page if not it.ended] or page:
         distinct.setdefault((task.framework_id, task.id), task)

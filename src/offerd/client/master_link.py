@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import msgspec
 from yarl import URL
 
-from offerd.client.http import JSON, Http, UnreachableError
+from offerd.client.http import JSON, PROTOBUF, Http, UnreachableError
 from offerd.client.leader import Leader
 from offerd.model.errors import InvalidError, UnsupportedError
 
@@ -41,14 +41,12 @@ class MasterLink:
         """Any call of the v1 operator API, in protobuf."""
         from offerd.wire.proto.master_pb2 import Response
 
-        return Response.FromString(await self.http.fetch(await self._api(), call.SerializeToString()))
+        return Response.FromString(await self._post(await self._api(), call.SerializeToString(), PROTOBUF))
 
     async def call_json(self, name: str, /, **fields: object) -> dict[str, Any]:
         """The same in JSON. The fields and the result are the parts of the call and the response that have its name."""
         url, part = await self._api(), name.lower()
-        body = await self.http.fetch(
-            url, msgspec.json.encode({"type": name} | ({part: fields} if fields else {})), JSON
-        )
+        body = await self._post(url, msgspec.json.encode({"type": name} | ({part: fields} if fields else {})), JSON)
         return dict(_decode(url, body or b"{}", dict[str, Any]).get(part, {}))
 
     async def get(self, path: str, **query: str) -> dict[str, Any]:
@@ -75,6 +73,16 @@ class MasterLink:
     async def _api(self) -> URL:
         await self.is_offerd()  # An agent would take the call for another, which has the same number.
         return await self.leader.url() / "api/v1"
+
+    async def _post(self, url: URL, body: bytes, headers: Mapping[str, str]) -> bytes:
+        from offerd.net.limits import MAX_BODY_BYTES
+
+        if len(body) > MAX_BODY_BYTES and await self.is_offerd():
+            raise InvalidError(
+                f"The call has {len(body):,} bytes, over the master's limit of {MAX_BODY_BYTES:,}. "
+                "Nothing was changed. Make the change in several smaller ones."
+            )
+        return await self.http.fetch(url, body, headers)
 
     async def require_offerd(self, lack: str) -> None:
         if not await self.is_offerd():

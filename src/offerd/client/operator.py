@@ -11,7 +11,6 @@ from offerd.client.master_link import MasterLink
 from offerd.client.records import (
     AgentDetail,
     AgentRecord,
-    Amounts,
     FrameworkDetail,
     FrameworkRecord,
     Machine,
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+ITEMS_PER_CALL = 500  # So many roles or machines are within the limits, however long and deep their names.
 _FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 
 
@@ -132,8 +132,9 @@ class Operator(MasterLink):
         return {it["role"]: it["weight"] for it in (await self.call_json("GET_WEIGHTS")).get("weight_infos", ())}
 
     async def set_weights(self, weights: Mapping[str, float]) -> None:
-        infos = [{"role": role, "weight": weight} for role, weight in weights.items()]
-        await self.call_json("UPDATE_WEIGHTS", weight_infos=infos)
+        """Those of other roles stay as they are."""
+        for infos in _batches({"role": role, "weight": weight} for role, weight in weights.items()):
+            await self.call_json("UPDATE_WEIGHTS", weight_infos=infos)
 
     async def quotas(self) -> dict[str, Quota]:
         configs = (await self.call_json("GET_QUOTA"))["status"].get("configs", ())
@@ -142,13 +143,27 @@ class Operator(MasterLink):
         }
         return {role: quota for role, quota in quotas.items() if quota != Quota()}  # Mesos may list such a one.
 
+    async def update_quota(
+        self,
+        role: str,
+        *,
+        guarantees: Mapping[str, float | None] | None = None,
+        limits: Mapping[str, float | None] | None = None,
+        force: bool = False,
+    ) -> None:
+        """Change the amounts that are named, and keep the others. None removes one. `force` is as in `set_quotas`."""
+        from offerd.client.quotas import update
+
+        await update(self, role, guarantees or {}, limits or {}, force)
+
     async def set_quotas(self, quotas: Mapping[str, Quota], *, force: bool = False) -> None:
-        """Replace the quota of these roles, all or nothing. `force` skips the checks against capacity and use."""
-        configs = [
-            {"role": role, "guarantees": _scalars(quota.guarantees), "limits": _scalars(quota.limits)}
-            for role, quota in quotas.items()
-        ]
-        await self.call_json("UPDATE_QUOTA", force=force, quota_configs=configs)
+        """Replace the whole quota of these roles, all or nothing.
+
+        `force` allows a resource that no agent has, and skips the checks against capacity and use.
+        """
+        from offerd.client.quotas import replace
+
+        await replace(self, quotas, force)
 
     async def reservations(self, agent_id: str = "") -> list[Reservation]:
         from offerd.client import reservations
@@ -184,20 +199,32 @@ class Operator(MasterLink):
 
         await reservations.destroy_volume(self, agent_id, role, volume_id)
 
-    async def drain(self, agent_id: str, *, grace: float | None = None, mark_gone: bool = False) -> None:
-        """Starts to kill its tasks, giving each at most `grace` seconds. Its state then becomes `drained`."""
-        limit = {}
+    async def drain(
+        self, agent_id: str, *, grace: float | None = None, mark_gone: bool = False, force: bool = False
+    ) -> None:
+        """Starts to kill its tasks, giving each at most `grace` seconds. Its state then becomes `drained`.
+
+        With `force`, it is drained once its tasks have ended, even if their frameworks are away.
+        """
+        options: dict[str, object] = {}
+        if force:
+            await self.require_offerd("cannot force a drain.")
+            options["force"] = True
         if grace is not None:
             seconds, nanos = divmod(round(grace * 1e9), 10**9)
-            limit["max_grace_period"] = {"seconds": seconds, "nanos": nanos}
-        await self.call_json("DRAIN_AGENT", agent_id={"value": agent_id}, mark_gone=mark_gone, **limit)
+            options["max_grace_period"] = {"seconds": seconds, "nanos": nanos}
+        await self.call_json("DRAIN_AGENT", agent_id={"value": agent_id}, mark_gone=mark_gone, **options)
 
     async def deactivate(self, agent_id: str) -> None:
         """It is offered to nobody, and its tasks run on."""
         await self.call_json("DEACTIVATE_AGENT", agent_id={"value": agent_id})
 
-    async def reactivate(self, agent_id: str) -> None:
-        await self.call_json("REACTIVATE_AGENT", agent_id={"value": agent_id})
+    async def reactivate(self, agent_id: str, *, cancel_drain: bool = False) -> None:
+        """With `cancel_drain`, also an agent that is still draining. Tasks that are being killed still end."""
+        if cancel_drain:
+            await self.require_offerd("cannot cancel a drain.")
+        options = {"cancel_drain": True} if cancel_drain else {}
+        await self.call_json("REACTIVATE_AGENT", agent_id={"value": agent_id}, **options)
 
     async def mark_gone(self, agent_id: str) -> None:
         """Its tasks end, and it can never return under this ID."""
@@ -206,29 +233,40 @@ class Operator(MasterLink):
     async def maintenance(self) -> list[Maintenance]:
         return await schedules.read(self)
 
+    async def add_maintenance(self, entries: Iterable[Maintenance], *, force: bool = False) -> None:
+        """Sets the times of these machines, and keeps those of the others. `force` allows a machine with no agent."""
+        await schedules.add(self, entries, force)
+
+    async def cancel_maintenance(self, machines: Iterable[Machine]) -> None:
+        """Takes these machines out of the schedule, and keeps the others."""
+        await schedules.cancel(self, machines)
+
     async def set_maintenance(self, schedule: Iterable[Maintenance]) -> None:
         """Replaces the whole schedule."""
         await schedules.write(self, schedule)
 
     async def start_maintenance(self, machines: Iterable[Machine]) -> None:
         """Shuts down their agents, and keeps them out. They must be in the schedule."""
-        await self.call_json("START_MAINTENANCE", machines=list(machines))
+        for batch in _batches(machines):
+            await self.call_json("START_MAINTENANCE", machines=batch)
 
     async def stop_maintenance(self, machines: Iterable[Machine]) -> None:
         """Lets their agents join again, and takes them out of the schedule."""
-        await self.call_json("STOP_MAINTENANCE", machines=list(machines))
+        for batch in _batches(machines):
+            await self.call_json("STOP_MAINTENANCE", machines=batch)
 
     async def _page(self, name: str, row: type[T], query: Mapping[str, str], offset: int, limit: int | None) -> Page[T]:
         if offset < 0 or (limit or 0) < 0:
             raise InvalidError("An offset or a limit cannot be negative.")
         given: dict[str, str | int] = {key: value for key, value in query.items() if value}
         given |= {"offset": offset, "limit": 2**31 - 1 if limit is None else limit}
-        answer: Any = msgspec.defstruct("Answer", [("total", int), (name, list[row])])  # type: ignore[valid-type]
+        fields: Any = [("total", int), (name, list[row]), ("dropped", int, 0), ("dropped_failures", int, 0)]  # type: ignore[valid-type]
+        answer: Any = msgspec.defstruct("Answer", fields)
         try:
             page = await self._read(name, answer, given)
         except NotFoundError as error:
             raise InvalidError(f"{error}. Check that this is a master's address, and not an agent's.") from None
-        return Page(getattr(page, name), page.total)
+        return Page(getattr(page, name), page.total, page.dropped, page.dropped_failures)
 
     async def _read(self, name: str, kind: type[T], query: Mapping[str, str | int]) -> T:
         if await self.is_offerd():
@@ -238,9 +276,10 @@ class Operator(MasterLink):
         return msgspec.convert(await mesos_listings.read(self, name, query), kind, from_attributes=True)
 
 
+def _batches(items: Iterable[T]) -> list[list[T]]:
+    listed = list(items)
+    return [listed[start : start + ITEMS_PER_CALL] for start in range(0, len(listed), ITEMS_PER_CALL)]
+
+
 def _numbers(scalars: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     return {name: scalars[name]["value"] for name in sorted(scalars)}
-
-
-def _scalars(numbers: Amounts) -> dict[str, dict[str, float]]:
-    return {name: {"value": value} for name, value in numbers.items()}

@@ -1,6 +1,6 @@
 """What the operator client returns. Times are Unix seconds, and states of tasks are Mesos's names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, TypeAlias, TypeVar
 
 from msgspec import Struct, field
@@ -18,6 +18,8 @@ class Page(Struct, Generic[T], frozen=True):
 
     items: list[T]
     total: int
+    dropped: int = 0  # Ended ones that the master has forgotten, and that may have matched.
+    dropped_failures: int = 0  # The tasks among those that had failed.
 
     def __iter__(self) -> Iterator[T]:
         return iter(self.items)
@@ -80,6 +82,17 @@ class TaskDetail(TaskRecord, frozen=True, kw_only=True):
     container_id: ContainerId | None  # Its updates name it, so None before the first.
 
 
+class DrainBlocker(Struct, frozen=True, kw_only=True):
+    """A framework for which a drain waits."""
+
+    framework_id: str | None  # None for all those that you may not view.
+    framework_name: str | None
+    state: str | None  # The framework's.
+    running: int  # Tasks that have yet to end.
+    unacknowledged: int  # Ends of tasks, and operations, that it has yet to acknowledge.
+    expires: float | None  # When its failover timeout ends, if it is away.
+
+
 class AgentRecord(Struct, frozen=True, kw_only=True):
     id: str
     hostname: str
@@ -92,6 +105,7 @@ class AgentRecord(Struct, frozen=True, kw_only=True):
     offered: Amounts
     tasks: int  # How many it has, until the end of each is acknowledged.
     registered: float | None
+    waiting_for: Sequence[DrainBlocker] = ()  # Only while it drains.
 
 
 class AgentDetail(AgentRecord, frozen=True, kw_only=True):

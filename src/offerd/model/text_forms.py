@@ -59,10 +59,18 @@ def parse_quantities(text: str) -> dict[str, int]:
     """`cpus:0.5;mem:32`, in thousandths."""
     quantities: dict[str, int] = {}
     for name, written in _pairs(text, "cpus:1"):
-        if (value := parse_value(written)).type != pb.Value.SCALAR:
-            raise InvalidError(f"The quantity of {name!r} must be a number, not {written!r}")
-        quantities[name] = quantities.get(name, 0) + to_thousandths(value.scalar.value)
+        quantities[name] = quantities.get(name, 0) + _quantity(name, written)
     return quantities
+
+
+def parse_quantity_changes(text: str) -> dict[str, int | None]:
+    """As `parse_quantities`, and with None for `mem:none`."""
+    changes: dict[str, int | None] = {}
+    for name, written in _pairs(text, "cpus:1"):
+        if name in changes:
+            raise InvalidError(f"{name!r} is named twice")
+        changes[name] = None if written.lower() == "none" else _quantity(name, written)
+    return changes
 
 
 def parse_weights(text: str) -> dict[str, float]:
@@ -98,6 +106,12 @@ def parse_value(text: str) -> pb.Value:
             raise InvalidError(f"Invalid scalar value {text!r}: it must be finite, and not negative")
         return pb.Value(type=pb.Value.SCALAR, scalar=pb.Value.Scalar(value=float(text)))
     return pb.Value(type=pb.Value.TEXT, text=pb.Value.Text(value=text))
+
+
+def _quantity(name: str, written: str) -> int:
+    if (value := parse_value(written)).type != pb.Value.SCALAR:
+        raise InvalidError(f"The quantity of {name!r} must be a number, not {written!r}")
+    return to_thousandths(value.scalar.value)
 
 
 def _parse_span(text: str) -> tuple[int, int]:

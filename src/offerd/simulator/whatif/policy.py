@@ -9,9 +9,10 @@ from offerd.allocator import Quota, Settings
 from offerd.allocator.quota_rules import check_quotas
 from offerd.daemons.flag_values import integer, number, with_megabytes
 from offerd.daemons.master.flags import MasterFlags
+from offerd.model.quantity_changes import changed
 from offerd.model.resources import Quantities, Resources
 from offerd.model.roles import validate_role
-from offerd.model.text_forms import parse_attributes, parse_quantities, parse_resources, validate_weight
+from offerd.model.text_forms import parse_attributes, parse_quantity_changes, parse_resources, validate_weight
 from offerd.simulator.whatif import values
 from offerd.simulator.whatif.model import MAX_AGENTS, Machine, in_words
 from offerd.simulator.whatif.section import Section
@@ -59,9 +60,12 @@ class Policy:
         for role, table in _roles(section.section("roles")):
             if "weight" in table:
                 weights[role] = table.get("weight", partial(_weight, role), 1.0)
-            given = {"guarantees": table.pairs("guarantee", _quantities), "limits": table.pairs("limit", _quantities)}
+            quota = self.quotas.get(role, Quota())
+            guarantees = table.pairs("guarantee", partial(_changed, quota.guarantees))
+            limits = table.pairs("limit", partial(_changed, quota.limits))
+            given = {"guarantees": guarantees, "limits": limits}
             if changes := {name: amounts for name, amounts in given.items() if amounts is not None}:
-                quotas[role] = replace(self.quotas.get(role, Quota()), **changes)
+                quotas[role] = replace(quota, **changes)
         table = section.section("policy").allow(*FLAGS)
         flags = {flag: table.parse(flag, ",".join(table.each(flag, str)), _checked(flag)) for flag in table.table}
         with section.blaming("roles"):
@@ -86,8 +90,8 @@ class Policy:
             default = _DECLARED[name].default if name in FLAGS else "1" if name.startswith("weight") else None
             return facts.get(name) or default or "none"
 
-        changed = [name for name in before | after if before.get(name) != after.get(name)]
-        return [f"{name}: {value(before, name)} -> {value(after, name)}" for name in changed]
+        differing = [name for name in before | after if before.get(name) != after.get(name)]
+        return [f"{name}: {value(before, name)} -> {value(after, name)}" for name in differing]
 
 
 def _roles(section: Section) -> Iterator[tuple[str, Section]]:
@@ -104,8 +108,10 @@ def _weight(role: str, text: str) -> float:
     return validate_weight(role, number()(text))
 
 
-def _quantities(text: str) -> Quantities:
-    return parse_quantities(with_megabytes(text))
+def _changed(present: Quantities, text: str) -> Quantities:
+    """As `offerd quota` would."""
+    changes = parse_quantity_changes(with_megabytes(text))
+    return changed(present, changes) if changes else {}
 
 
 def _checked(flag: str) -> Callable[[str], str]:
