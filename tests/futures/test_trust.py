@@ -36,7 +36,7 @@ def worker(tmp_path):
                 eventually((tmp_path / ANNOUNCEMENT).exists)
                 yield program, *json.loads((tmp_path / ANNOUNCEMENT).read_text())
             finally:
-                process.kill()
+                process.terminate()
 
 
 def test_a_worker_serves_only_its_client(worker, tmp_path):

@@ -2,12 +2,15 @@
 
 import asyncio
 import hashlib
+import os
 import socket
 import ssl
 import tempfile
+import weakref
 from collections import deque
 from collections.abc import Callable
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Self, cast
 
 from cryptography import x509
@@ -17,6 +20,19 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from offerd.client.futures.remote import HEADER, ONE_WRITE_BYTES, TOKEN_BYTES, VALUE, tune
 
 WRITE_BYTES = 1 << 18
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _let_go_of_workers() -> None:
+    """A worker ends when its connection closes, so a forked child of the client must not keep that open."""
+    with Path(os.devnull).open("rb") as nothing:
+        for connection in _sockets:
+            if connection.fileno() >= 0:
+                os.dup2(nothing.fileno(), connection.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go_of_workers)
 
 
 class Identity:
@@ -52,6 +68,7 @@ class Channel(asyncio.Protocol):
     @classmethod
     async def open(cls, host: str, port: int, token_hash: str, identity: Identity) -> Self:
         loop, channel, connection = asyncio.get_running_loop(), cls(token_hash), socket.socket()
+        _sockets.add(connection)
         try:
             tune(connection)
             connection.setblocking(False)

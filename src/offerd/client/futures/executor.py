@@ -27,6 +27,8 @@ from offerd.model.roles import DEFAULT_ROLE
 P = ParamSpec("P")
 T = TypeVar("T")
 
+FAILOVER_SECONDS = 10  # If the client dies, the master then kills the workers that had yet to connect to it.
+
 
 class ClusterExecutor(Executor):
     """Runs functions on up to `max_workers` workers, each a task with `cpus`, `mem`, `disk` and `gpus`.
@@ -70,7 +72,14 @@ class ClusterExecutor(Executor):
 
         self._anchor = main_anchor() if initializer else None
         self._thread = _PoolThread(
-            partial(Scheduler, master, name, role=role, capabilities=["GPU_RESOURCES"] * bool(gpus)),
+            partial(
+                Scheduler,
+                master,
+                name,
+                role=role,
+                capabilities=["GPU_RESOURCES"] * bool(gpus),
+                failover_timeout=FAILOVER_SECONDS,
+            ),
             Request(cpus=cpus, mem=mem, disk=disk, gpus=gpus, ports=1, constraints=constraints),
             Program(python, Command([SHELL], environment or {}, image=image, uris=uris)),
             Policy(name, max_workers, retries, idle_timeout, write_call(self._anchor, initialize, (), {})),

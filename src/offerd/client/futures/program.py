@@ -40,7 +40,9 @@ class Program:
     def command(self, slot: Slot) -> Command:
         terms = [host_of(slot) if _is_here(slot) else "", slot.ports[0], self.identity.certificate]
         own = {"OFFERD_WORKER": _source(), "OFFERD_WORKER_TERMS": json.dumps(terms)}
-        pythons = [self.python] if self.python else [*self._usable([sys.executable], slot), f"python{_VERSION}"]
+        pythons = (
+            [self.python] if self.python else [*self._usable([sys.executable], slot), f"python{_VERSION}", "python3"]
+        )
         argv = [SHELL, "-c", _RUN_FIRST_FOUND, "offerd-worker", _FIRST_LINES, *pythons]
         return replace(self.base, argv=argv, environment={**self.base.environment, **own})
 

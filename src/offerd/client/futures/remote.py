@@ -6,12 +6,15 @@ write, so the client knows its worker. The client dials, since it can reach agen
 it is the server.
 """
 
+import contextlib
 import hashlib
 import json
+import mmap
 import os
 import pickle
 import queue
 import select
+import signal
 import socket
 import ssl
 import struct
@@ -21,14 +24,14 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 ANNOUNCEMENT = "worker.json"
 TOKEN_BYTES = 32
 HEADER = struct.Struct("!BQ")  # The kind of a message, and its length.
 VALUE, RAISED, UNREADABLE_CALL, UNWRITABLE_RESULT = range(4)
 HANDSHAKE_SECONDS = 20
-CLIENT_SECONDS = 120
+CLIENT_SECONDS = 30
 EXIT_SECONDS = 5
 ONE_WRITE_BYTES = 1 << 16
 # A peer whose machine has vanished is given up after a minute and a half.
@@ -44,19 +47,62 @@ def tune(connection: socket.socket) -> None:
 
 
 def main() -> None:
-    host, port, certificate = json.loads(os.environ.pop("OFFERD_WORKER_TERMS"))
+    """A second process watches the client, since a call can hold the interpreter's lock for any time.
+
+    It is the parent, because in an image nothing inside the container can kill the first process.
+    """
+    is_busy = mmap.mmap(-1, 1)
+    from_worker, to_watcher = socket.socketpair()
+    if worker := os.fork():
+        threading.Thread(target=_end_with_client, args=[worker, from_worker, is_busy], daemon=True).start()
+        _exit_as(worker)
+    from_worker.close()
     token = os.urandom(TOKEN_BYTES)
+    connection = _connect(token)
+    with to_watcher:
+        socket.send_fds(to_watcher, [b"."], [connection.fileno()])
+    _Session(connection, is_busy).serve(token)
+
+
+def _end_with_client(worker: int, from_worker: socket.socket, is_busy: mmap.mmap) -> None:
+    """An idle worker ends by itself, which runs what `atexit` has."""
+    poller = select.poll()
+    poller.register(socket.recv_fds(from_worker, 1, 1)[1][0], select.POLLRDHUP)
+    poller.poll()
+    time.sleep(0 if is_busy[0] else EXIT_SECONDS)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(worker, signal.SIGKILL)
+
+
+def _exit_as(worker: int) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda number, _: os.kill(worker, number))
+    while (ended := os.wait())[0] != worker:  # The first process of a container inherits orphans.
+        pass
+    if (code := os.waitstatus_to_exitcode(ended[1])) < 0:
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code if code >= 0 else 128 - code)
+
+
+def _sandbox() -> Path:
+    """An image may have another working directory."""
+    return Path(os.environ.get("MESOS_SANDBOX", ".")).absolute()
+
+
+def _connect(token: bytes) -> ssl.SSLSocket:
+    host, port, certificate = json.loads(os.environ.pop("OFFERD_WORKER_TERMS"))
     try:
         listener = socket.create_server((host, port))
     except OSError:  # Nothing keeps other programs off a task's port.
         listener = socket.create_server((host, 0))
-    draft = Path(f"{ANNOUNCEMENT}.new")
+    draft = _sandbox() / f"{ANNOUNCEMENT}.new"
     draft.write_text(json.dumps([listener.getsockname()[1], hashlib.sha256(token).hexdigest()]))
-    draft.replace(ANNOUNCEMENT)
+    draft.replace(_sandbox() / ANNOUNCEMENT)
     with listener:
         connection = _await_client(listener, certificate)
         listener.shutdown(socket.SHUT_RDWR)
-    _Session(connection).serve(token)
+    return connection
 
 
 def _await_client(listener: socket.socket, certificate: str) -> ssl.SSLSocket:
@@ -88,15 +134,14 @@ def _await_client(listener: socket.socket, certificate: str) -> ssl.SSLSocket:
 
 
 class _Session:
-    def __init__(self, connection: ssl.SSLSocket) -> None:
+    def __init__(self, connection: ssl.SSLSocket, is_busy: mmap.mmap) -> None:
         connection.settimeout(None)
         tune(connection)
         self._connection, self._input = connection, connection.makefile("rb")
-        self._is_busy = False
+        self._is_busy = is_busy
         self._kept: dict[str, Any] | None = None  # The globals of `__main__` that the initializer uses.
 
     def serve(self, token: bytes) -> None:
-        threading.Thread(target=self._exit_with_client, daemon=True).start()
         try:
             self._send(VALUE, token)
             self._dumps = _install(*pickle.loads(self._receive()))
@@ -106,7 +151,7 @@ class _Session:
             return
 
     def _answer(self, call: bytes) -> Message:
-        self._is_busy, failure = True, UNREADABLE_CALL
+        self._is_busy[0], failure = True, UNREADABLE_CALL
         try:
             anchor, function, args, kwargs = pickle.loads(call)
             failure = RAISED
@@ -116,7 +161,7 @@ class _Session:
         except BaseException as error:
             return failure, pickle.dumps(("".join(traceback.format_exception(error)), self._dump_error(error)))
         finally:
-            self._is_busy = False
+            self._is_busy[0] = False
 
     def _run(self, main_globals: dict[str, Any], call: Callable[[], object]) -> object:
         """A function that is sent whole brings its own copy of its globals, which would undo the initializer's work."""
@@ -148,22 +193,14 @@ class _Session:
         for piece in (header + body,) if len(body) < ONE_WRITE_BYTES else (header, body):
             self._connection.sendall(piece)
 
-    def _exit_with_client(self) -> None:
-        """An idle worker ends by itself, which runs what `atexit` has."""
-        poller = select.poll()
-        poller.register(self._connection, select.POLLRDHUP)
-        poller.poll()
-        time.sleep(0 if self._is_busy else EXIT_SECONDS)
-        os._exit(1)
-
 
 def _install(cloudpickle_files: dict[str, bytes], client_path: list[str]) -> Callable[[object], bytes]:
     """Both ends need the same version of cloudpickle, so the client sends its own."""
-    package = Path(".worker", "cloudpickle").absolute()
+    package = _sandbox() / ".worker/cloudpickle"
     package.mkdir(parents=True)
     for name, source in cloudpickle_files.items():
         (package / name).write_bytes(source)
-    sys.path[:] = [str(package.parent), str(Path.cwd()), *client_path, *filter(None, sys.path)]
+    sys.path[:] = [str(package.parent), str(_sandbox()), str(Path.cwd()), *client_path, *filter(None, sys.path)]
     import cloudpickle
 
     dumps: Callable[[object], bytes] = cloudpickle.dumps

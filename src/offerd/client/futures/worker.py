@@ -16,7 +16,7 @@ from offerd.client.scheduler import Scheduler
 from offerd.client.tasks import Task
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
 
-ANNOUNCE_SECONDS = 60
+ANNOUNCE_SECONDS = 30
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.01, 0.25
 NEWS_SECONDS = 5  # How long the agent has to tell how a task ended.
 LAST_WORDS_BYTES = 1000
@@ -142,7 +142,9 @@ class Worker:
             try:
                 port, token_hash = json.loads(await self._sandboxes.read(self.task, ANNOUNCEMENT))
                 return port, token_hash
-            except (NotFoundError, UnavailableError):
+            except (NotFoundError, UnavailableError) as error:
                 if loop.time() > deadline:
-                    raise
+                    raise UnavailableError(
+                        f"It has not announced its port in {ANNOUNCE_SECONDS} seconds. {error}"
+                    ) from None
             pause = min(pause * 1.5, LAST_POLL_SECONDS)
