@@ -23,7 +23,9 @@ async def refusing_master(at_once=1):
     async def answer(request):
         if request.path == "/version":
             return web.json_response({})
-        if Call.FromString(await request.read()).type != Call.SUBSCRIBE:
+        if (kind := Call.FromString(await request.read()).type) == Call.TEARDOWN:
+            return web.Response(status=202)
+        if kind != Call.SUBSCRIBE:
             await calls.wait()
             return web.Response(status=403, text="Framework is not subscribed")
         await (stream := web.StreamResponse()).prepare(request)

@@ -11,11 +11,8 @@ class Interrupts:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
             numbers.append(signal.SIGHUP)
         for number in numbers:
-            asyncio.get_running_loop().add_signal_handler(number, self.raise_signal, number)
+            asyncio.get_running_loop().add_signal_handler(number, self._received.put_nowait, number)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-
-    def raise_signal(self, number: signal.Signals) -> None:
-        self._received.put_nowait(number)
 
     async def next(self) -> signal.Signals:
         return await self._received.get()

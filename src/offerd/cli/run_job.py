@@ -2,9 +2,12 @@
 
 import argparse
 import asyncio
+import contextlib
 import errno
 import logging
 import os
+import re
+import shlex
 import signal
 from pathlib import PurePath
 from typing import NoReturn
@@ -13,32 +16,25 @@ from offerd.cli.exits import Exit, UsageError
 from offerd.cli.interrupts import Interrupts
 from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.progress import progress
-from offerd.cli.run_output import Console, Output
+from offerd.cli.run_output import Console, ConsoleHandler, Output
 from offerd.cli.run_waiting import explain_waits
 from offerd.client import Command, Constraint, Job, Prefer, Request, Sandboxes, Scheduler, Task
 from offerd.client.obstacles import find_obstacle
 from offerd.client.racing import race
-from offerd.model.errors import InvalidError
+from offerd.daemons.client_config import default_master
+from offerd.model.errors import InvalidError, OfferdError
 
 # If this command is killed, its tasks end after so long. It is also how long a broken connection may take to mend.
 FAILOVER_SECONDS = 10
 KILL_SECONDS = 15
 LAST_WORDS_SECONDS = 3
+TEARDOWN_SECONDS = 5
 MAX_FAILURES_SHOWN = 20
 PROGRESS_SECONDS = 0.25
 
 
 async def run(options: argparse.Namespace, cluster: LocalCluster | None) -> int:
-    logging.basicConfig(format="offerd run: %(message)s")
     return await Run(options, cluster).until_done_or_interrupted()
-
-
-async def _last_words(job: Job) -> None:
-    """As long as killed tasks may take to end, and their output to pass a reader that has stopped reading."""
-    for _ in range(10 * KILL_SECONDS):
-        if not job.done:
-            await asyncio.sleep(0.1)
-    await asyncio.sleep(LAST_WORDS_SECONDS)
 
 
 def _request_of(options: argparse.Namespace) -> Request:
@@ -73,50 +69,95 @@ class Run:
         )
         self._name = options.name or PurePath([*self._command.argv, self._command.image][0]).name or "run"
         self._interrupts = Interrupts()
-        self._console = Console(on_closed=lambda: self._interrupts.raise_signal(signal.SIGPIPE))
-        self._running: tuple[Scheduler, Job] | None = None
-        self._signal: signal.Signals | None = None
-        self._ended = self._failures = self._retried = 0
-        self._exit_code = 0
+        self._console = Console(self._on_closed)
+        logging.basicConfig(format="%(message)s", handlers=[ConsoleHandler(self._console)])
+        self._running: tuple[Scheduler, Job, Output] | None = None
+        self._stopped: asyncio.Future[int] = asyncio.get_running_loop().create_future()  # With the exit code.
+        self._ended = self._failures = self._retried = self._killed_with_gang = 0
 
     async def until_done_or_interrupted(self) -> int:
-        await race(self._run(), self._obey_interrupts())
-        if self._console.has_failed:
-            return Exit.OWN_FAILURE
-        if self._signal:
-            return 128 + self._signal
-        return self._exit_code or (Exit.OWN_FAILURE if self._console.lost_output else 0)
+        work = asyncio.create_task(self._run())
+        await race(asyncio.wait([work]), self._obey_interrupts())
+        if work.cancel():  # It leaves the scheduler's block, which ends the framework.
+            seconds = TEARDOWN_SECONDS if not self._running or self._running[0].connected else 0
+            await race(asyncio.wait([work], timeout=seconds), self._interrupts.next())
+            while work.cancel():  # Each block that it leaves may wait again.
+                await asyncio.wait([work], timeout=0.1)
+            if self._running and self._running[2].undrained and not self._console.closed:
+                self._console.note_soon("Stopped before all the tasks' output was shown.")
+        if self._stopped.done() and not work.cancelled() and (error := work.exception()):
+            self._console.note_soon(str(error))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1 if self._stopped.done() else None):
+                await race(self._console.flush(), self._interrupts.next())
+        return self._stopped.result() if self._stopped.done() else work.result()
+
+    def _on_closed(self, error: OSError) -> None:
+        if isinstance(error, BrokenPipeError):
+            self._stop(128 + signal.SIGPIPE)
+        else:
+            self._console.note_soon(f"Cannot write the tasks' output: {error.strerror}.")
+            self._stop(Exit.OWN_FAILURE)
+
+    def _stop(self, exit_code: int) -> None:
+        """The first cause decides: after SIGHUP, writes to the terminal fail too."""
+        if not self._stopped.done():
+            self._stopped.set_result(exit_code)
 
     async def _obey_interrupts(self) -> None:
-        """The first signal kills the tasks and lets them say their last words. The second does not wait."""
-        self._signal = await self._interrupts.next()
+        """A signal or a failed write kills the tasks and lets them say their last words. A further signal does not."""
+        self._stop(await race(asyncio.shield(self._stopped), self._next_signal()))
         if not self._running:
             return
-        scheduler, job = self._running
+        scheduler, job, _ = self._running
         scheduler.kill(job)
-        if scheduler.connected:
-            await race(self._interrupts.next(), _last_words(job))
-        elif job.live:
-            await self._console.note(f"The master is away, so {len(job.live)} tasks may still be running.")
+        if job.live and not scheduler.connected:
+            self._console.note_soon(f"The master is away. Waiting up to {KILL_SECONDS} seconds to kill the tasks.")
+        await race(self._interrupts.next(), self._last_words(job))
 
-    async def _run(self) -> None:
-        if self._cluster:
-            await self._cluster.ready()
-            await race(self._run_on(self._cluster.master), self._cluster.failure())
-        else:
-            await self._run_on(self._options.master)
+    async def _next_signal(self) -> int:
+        return 128 + await self._interrupts.next()
 
-    async def _run_on(self, master: str) -> None:
+    async def _last_words(self, job: Job) -> None:
+        """As long as killed tasks may take to end, and then for as long as a pipe or a file takes their output."""
+        with contextlib.suppress(TimeoutError, OfferdError):
+            await asyncio.wait_for(job.wait(), KILL_SECONDS)
+        written = -1
+        while job.done and written < (written := self._console.written):
+            await asyncio.sleep(LAST_WORDS_SECONDS)
+
+    async def _run(self) -> int:
+        if not self._cluster:
+            return await self._run_on(self._options.master)
+        await self._cluster.ready()
+        return await race(self._run_on(self._cluster.master), self._cluster.failure())
+
+    async def _run_on(self, master: str) -> int:
         async with self._scheduler(master) as scheduler, Sandboxes(scheduler.login) as sandboxes:
             # No agent will ever join a private cluster, so there is nothing to wait for.
             if self._cluster and (why := find_obstacle(self._request, scheduler.role, await scheduler.operator.lots())):
                 raise InvalidError(f"{why} --resources and --agents change what --local starts.")
             job = scheduler.submit(self._request, self._command, retries=self._options.retries)
-            self._running = scheduler, job
-            output = Output(sandboxes, self._console, whole_lines=self._request.count > 1, on_drained=self._judge)
+            output = Output(sandboxes, scheduler.operator, self._console, self._request.count > 1, self._judge)
+            self._running = scheduler, job, output
             await race(output.follow(job), explain_waits(scheduler, job, self._console), self._show_progress(job))
+        if not (first := output.first_failure):
+            return Exit.OWN_FAILURE if output.is_incomplete else 0
         if self._failures and self._request.count > 1:
-            await self._console.note(f"{self._failures} of {self._request.count} tasks failed.")
+            await self._console.note(self._summary(first, scheduler.framework_id))
+        return first.exit_code or Exit.FAILURE
+
+    def _summary(self, first: Task, framework_id: str) -> str:
+        summary = f"{self._failures} of {self._request.count} tasks failed"
+        if self._killed_with_gang:
+            summary += f", which ended the gang and killed {self._killed_with_gang} more"
+        if self._cluster:  # Its logs go with it.
+            return f"{summary}. The first was task {first.index}."
+        master = f" --master {shlex.quote(self._options.master)}" * (self._options.master != default_master())
+        summary += f". The first was task {first.index}: offerd logs {first.id}{master}"
+        if self._failures > 1:
+            summary += f"\nTo list them: offerd ps --all --framework {framework_id}{master}"
+        return summary
 
     async def _show_progress(self, job: Job) -> NoReturn:
         with progress(self._name, self._request.count) as self._console.bar:
@@ -145,17 +186,22 @@ class Run:
 
     async def _judge(self, task: Task) -> None:
         self._ended += not task.is_retried
-        if task.succeeded or self._signal:
+        if task.succeeded or self._stopped.done() or not self._running:
             return
         if task.is_retried:
             self._retried += 1
             if self._retried <= MAX_FAILURES_SHOWN:
                 await self._console.note(f"{_describe(task).rstrip('.')}. Trying again.")
             return
+        is_first = task is self._running[2].first_failure
+        if self._request.gang and task.state == "TASK_KILLED" and not is_first:
+            self._killed_with_gang += 1
+            return
         self._failures += 1
-        self._exit_code = self._exit_code or task.exit_code or Exit.FAILURE
-        speaks_for_itself = self._request.count == 1 and task.message.startswith("Command exited")
-        if self._failures <= MAX_FAILURES_SHOWN and not speaks_for_itself:
+        speaks_for_itself = self._request.count == 1 and re.fullmatch(r"Command exited with status \d+", task.message)
+        if (is_first or self._failures <= MAX_FAILURES_SHOWN) and not (
+            speaks_for_itself and task.state == "TASK_FAILED"
+        ):
             await self._console.note(_describe(task) + _remedy(task, self._options.command))
 
 

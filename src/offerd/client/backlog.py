@@ -4,8 +4,10 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 
+from offerd.client.call_limits import PART_BYTES
 from offerd.client.request import MAX_COUNT, Prefer
 from offerd.client.requested_job import RequestedJob
+from offerd.model.constraints import MAX_CONSTRAINTS
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_LINES = 1000  # Served at once: the most requests that the master takes in a call.
@@ -18,6 +20,8 @@ class Line:
         self.uses_requests = master_takes_requests and first.request.prefer == Prefer.RESERVED
         self.jobs: OrderedDict[RequestedJob, int] = OrderedDict()  # With how many of its tasks wait.
         self.waiting = 0
+        self.size = first.request.size + len(name) + len(self.role)  # Of its message.
+        self.constraints = len(first.request.constraints)
 
     @property
     def first(self) -> RequestedJob:
@@ -34,12 +38,17 @@ class Backlog:
         self._named: dict[str, Line] = {}
         self._numbers = itertools.count(1)
 
-    @property
-    def overflows(self) -> bool:
-        return len(self._lines) > MAX_LINES
+    def __len__(self) -> int:
+        return len(self._lines)
 
     def front(self) -> Iterator[Line]:
-        return itertools.islice(self._lines.values(), MAX_LINES)
+        """As many as one call can ask for. Each REQUEST replaces the last, so it cannot be split."""
+        size = constraints = 0
+        for line in itertools.islice(self._lines.values(), MAX_LINES):
+            size, constraints = size + line.size, constraints + line.constraints
+            if size > PART_BYTES or constraints > MAX_CONSTRAINTS:
+                return
+            yield line
 
     def named(self, name: str) -> Line | None:
         return self._named.get(name)
@@ -57,7 +66,7 @@ class Backlog:
             del self._lines[shape], self._named[line.name]
 
     def rotate(self) -> None:
-        for shape in list(itertools.islice(self._lines, MAX_LINES)):
+        for shape in [shape for shape, _ in zip(self._lines, self.front(), strict=False)]:
             self._lines.move_to_end(shape)
 
     def clear(self) -> None:

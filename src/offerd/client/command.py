@@ -4,10 +4,12 @@ import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import chain
 from numbers import Real
 
 from offerd.client.checks import Check, HealthCheck
 from offerd.model.errors import InvalidError
+from offerd.net.limits import MAX_TASK_CALL_BYTES
 from offerd.wire.proto import mesos_pb2 as pb
 
 NANOSECONDS = 10**9
@@ -51,6 +53,12 @@ class Command:
         for key, value in [*self.environment.items(), *self.labels.items()]:
             if not isinstance(value, str):
                 raise InvalidError(f"The value of {key!r} must be text, not {value!r}. Pass it through str().")
+        texts = chain(map(str, self.argv), self.environment.values(), self.labels.values())
+        if (size := sum(map(len, texts)) + len(self.data)) > MAX_TASK_CALL_BYTES:
+            raise InvalidError(
+                f"The command has {size:,} bytes, over the limit of {MAX_TASK_CALL_BYTES:,}. "
+                "Put large data in a file to fetch."
+            )
         # It is read only when its task finds a place, and the caller may go on to change what it gave.
         own = {
             "argv": list(self.argv),

@@ -37,7 +37,8 @@ class ExecutorLink:
         self._connected = asyncio.Event()
 
     def received(self, task: pb.TaskInfo) -> None:
-        self._tasks[task.task_id.value] = task
+        # The agent looks only at the ID, and the whole of many tasks would be too large for a call.
+        self._tasks[task.task_id.value] = pb.TaskInfo(name="", task_id=task.task_id, agent_id=task.agent_id)
 
     def update(self, status: pb.TaskStatus) -> None:
         status.executor_id.value, status.source = self.executor_id, pb.TaskStatus.SOURCE_EXECUTOR
@@ -74,12 +75,13 @@ class ExecutorLink:
         return call.SerializeToString()
 
     async def _subscribe(self, http: Http) -> NoReturn:
-        while not self._calls.empty():  # The updates among them go with this call.
+        """Updates follow one by one: together they could be over the limit of a call."""
+        while not self._calls.empty():
             self._calls.get_nowait()
             self._calls.task_done()
-        subscribe = Call.Subscribe(
-            unacknowledged_tasks=self._tasks.values(), unacknowledged_updates=self._updates.values()
-        )
+        for update in self._updates.values():
+            self._calls.put_nowait(self._encode(Call(type=Call.UPDATE, update=update)))
+        subscribe = Call.Subscribe(unacknowledged_tasks=self._tasks.values())
         body = self._encode(Call(type=Call.SUBSCRIBE, subscribe=subscribe))
         async with http.open(self._url, body, self._headers, endless=True) as response:
             await race(self._read(response), self._post(http))
@@ -104,7 +106,7 @@ class ExecutorLink:
         while True:
             body = await self._calls.get()
             try:
-                await http.fetch(self._url, body, self._headers)
+                await http.fetch_when_ready(self._url, body, self._headers)
             finally:
                 self._calls.task_done()
 

@@ -1,6 +1,7 @@
 """HTTP to masters and agents, with every failure turned into an `OfferdError`."""
 
 import asyncio
+import logging
 import ssl
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
@@ -14,6 +15,8 @@ from offerd.client.login import Login
 from offerd.model import errors
 from offerd.net.outbound import BrokenError, Connection, Response
 from offerd.wire.errors import WireError
+
+log = logging.getLogger(__name__)
 
 MAX_REDIRECTS = 5
 MAX_CONNECTIONS = 100  # Both of those that `fetch` uses at once, and of those that are kept idle.
@@ -63,7 +66,7 @@ class Http:
         self._tls = self._login.tls
         self._idle: dict[Connection, tuple[URL, float]] = {}  # With its origin, and since when. The oldest is first.
         self._fetches = asyncio.Semaphore(MAX_CONNECTIONS)
-        self._is_closed = False
+        self._is_closed = self._has_told_of_delay = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -87,6 +90,16 @@ class Http:
                 refusal = error
                 await asyncio.sleep(0.1)
         raise refusal
+
+    async def fetch_when_ready(self, url: URL, body: bytes, headers: Mapping[str, str]) -> bytes:
+        """Through any number of 503s. It is for calls beside a stream, which ends if the peer is more than busy."""
+        while True:
+            try:
+                return await self.fetch(url, body, headers)
+            except NoLeaderError as error:
+                if not self._has_told_of_delay:
+                    self._has_told_of_delay = True
+                    log.warning("%s. Calls are repeated until it takes them.", str(error).rstrip("."))
 
     @asynccontextmanager
     async def open(
@@ -126,7 +139,8 @@ class Http:
         finally:
             if response:
                 response.release()
-            if response and response.is_complete and response.keeps_alive and connection.is_usable:
+            # A daemon closes the connection after a stream, which has no `patience`.
+            if patience and response and response.is_complete and response.keeps_alive and connection.is_usable:
                 self._keep(connection, origin)
             else:
                 connection.close()

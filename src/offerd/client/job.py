@@ -6,6 +6,7 @@ import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
 
+from offerd.client.call_limits import check_task
 from offerd.client.command import Command
 from offerd.client.placement import Place, ports_of
 from offerd.client.request import Request
@@ -97,6 +98,7 @@ class TrackedJob(Job):
         if ports:
             own |= {"OFFERD_PORT": str(ports[0]), "OFFERD_PORTS": ",".join(map(str, ports))}
         command.fill(info, ports, {**variables, **own})
+        check_task(info)
         return info
 
     def start(self, info: pb.TaskInfo, slot: Slot, framework_id: str, executor_id: str | None = None) -> Task:

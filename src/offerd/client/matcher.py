@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from offerd.client.backlog import Backlog, Line
 from offerd.client.offers import Offer, Operation
+from offerd.client.operations import Operations
 from offerd.client.placement import Lot, Place, merge_offers
 from offerd.client.request import MAX_COUNT
 from offerd.client.requested_job import RequestedJob
@@ -32,8 +33,10 @@ Launches: TypeAlias = dict[Lot, list[pb.TaskInfo]]
 
 
 class Matcher:
-    def __init__(self, subscription: Subscription, tracker: Tracker, master_takes_requests: bool) -> None:
-        self._subscription, self._tracker = subscription, tracker
+    def __init__(
+        self, subscription: Subscription, tracker: Tracker, operations: Operations, master_takes_requests: bool
+    ) -> None:
+        self._subscription, self._tracker, self._operations = subscription, tracker, operations
         self._loop = asyncio.get_running_loop()
         self._backlog = Backlog(master_takes_requests)
         self._tray = Tray()
@@ -125,7 +128,7 @@ class Matcher:
         self._asking, lines = None, list(self._backlog.front())
         self._next_ask = self._loop.time() + PAUSE_SECONDS_PER_LINE * len(lines)
         asked = sum(min(line.waiting, MAX_COUNT) for line in lines)
-        is_all = not self._backlog.overflows and asked == sum(line.waiting for line in lines)
+        is_all = len(lines) == len(self._backlog) and asked == sum(line.waiting for line in lines)
         self._launches_until_ask = math.inf if is_all else asked / 2
         requests = [line.message() for line in lines if line.uses_requests]
         if requests or self._requested:
@@ -217,6 +220,7 @@ class Matcher:
         for offer_id in offer_ids:
             self.rescinded(offer_id.value)
         if operations:
+            self._operations.add(operations, lot.agent.id)
             filters = pb.Filters(refuse_seconds=refuse_seconds)
             accept = Call.Accept(offer_ids=offer_ids, operations=operations, filters=filters)
             self._subscription.send(Call(type=Call.ACCEPT, accept=accept))

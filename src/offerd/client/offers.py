@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Self
 
+from offerd.client.call_limits import check_operation
 from offerd.client.command import Command
 from offerd.client.events import Downtime
 from offerd.client.job import Job, TrackedJob
@@ -130,6 +131,7 @@ class Offer:
                 f"The offer of {self.agent.hostname} has been answered. "
                 "Use an offer inside its loop, and await nothing between its first launch or reservation and its last."
             )
+        check_operation(operation, f"The operation {Operation.Type.Name(operation.type)}")
         if not self._operations:
             asyncio.get_running_loop().call_soon(self.answer)
         self._operations.append(operation)

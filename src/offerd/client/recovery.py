@@ -1,7 +1,9 @@
 """What a scheduler needs to take the place of an earlier one: the framework's ID, and its tasks."""
 
+import contextlib
 import os
 import re
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +34,24 @@ def read_id(file: Path) -> str:
 
 
 def write_id(file: Path, framework_id: str) -> None:
-    draft = file.with_name(f"{file.name}.new")
+    draft = file.with_name(f".offerd-{secrets.token_hex(8)}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w") as output:
+        with draft.open("x") as output:
             print(framework_id, file=output, flush=True)
             os.fsync(output.fileno())
         draft.replace(file)
     except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
         raise InvalidError(f"Cannot keep the framework's ID in {file}: {error.strerror}.") from None
+
+
+def forget_id(file: Path, framework_id: str) -> None:
+    """Unless the file has been given to another framework since."""
+    with contextlib.suppress(InvalidError):
+        if read_id(file) == framework_id:
+            file.unlink(missing_ok=True)
 
 
 async def find_tasks(operator: Operator, framework_id: str) -> list[tuple[str, Task]]:

@@ -19,6 +19,7 @@ MAX_PLACEMENTS = 10  # Of one task whose launches keep being dropped.
 # A task that is kept alive rests before it starts again, twice as long each time, until one run outlasts the longest.
 FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 0.25, 60.0
 MIN_UNREAD, UNREAD_PER_TASK = 1000, 10
+MAX_VARIABLE_BYTES = 128 << 10  # Linux starts no program with a longer one.
 
 Recipe: TypeAlias = Command | Callable[[Slot], Command]
 
@@ -68,8 +69,9 @@ class RequestedJob(TrackedJob):
     def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
         """If the user's function raises, nothing is launched, and the job's readers get the exception at its end."""
         slots = [Slot(self._take_index(), it.lot.agent, ports_of(it.resources)) for it in places]
-        shared = {"OFFERD_TASK_COUNT": str(self.request.count)} | (_gang_variables(slots) if self.request.gang else {})
+        shared = {"OFFERD_TASK_COUNT": str(self.request.count)}
         try:
+            shared |= _gang_variables(slots) if self.request.gang else {}
             infos = [self._describe(slot, it, framework, shared) for slot, it in zip(slots, places, strict=True)]
         except Exception as error:
             self._error = error
@@ -172,7 +174,10 @@ def _never_ran(before: Task, task: Task) -> bool:
 
 
 def _gang_variables(slots: Sequence[Slot]) -> dict[str, str]:
-    return {
-        "OFFERD_GANG_HOSTS": ",".join(slot.agent.hostname for slot in slots),
-        "OFFERD_GANG_ADDRESSES": ",".join(":".join([slot.agent.hostname, *map(str, slot.ports)]) for slot in slots),
-    }
+    addresses = ",".join(":".join([slot.agent.hostname, *map(str, slot.ports)]) for slot in slots)
+    if len(f"OFFERD_GANG_ADDRESSES={addresses}".encode()) >= MAX_VARIABLE_BYTES:
+        raise InvalidError(
+            f"The addresses of a gang of {len(slots):,} take {len(addresses):,} bytes, and Linux allows a variable "
+            f"{MAX_VARIABLE_BYTES:,}. Use fewer tasks or ports."
+        )
+    return {"OFFERD_GANG_HOSTS": ",".join(slot.agent.hostname for slot in slots), "OFFERD_GANG_ADDRESSES": addresses}

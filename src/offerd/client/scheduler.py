@@ -10,14 +10,16 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from offerd.client.events import Downtime, Events, Failure, InverseOffer, Message, OperationResult, SchedulerEvent
+from offerd.client.call_limits import check_call
+from offerd.client.events import Downtime, Events, Failure, InverseOffer, Message, SchedulerEvent
 from offerd.client.http import Http
 from offerd.client.job import Job
 from offerd.client.matcher import Matcher
 from offerd.client.offers import Offer
+from offerd.client.operations import Operations
 from offerd.client.operator import Operator
 from offerd.client.racing import race
-from offerd.client.recovery import find_tasks, read_id, write_id
+from offerd.client.recovery import find_tasks, forget_id, read_id, write_id
 from offerd.client.request import Request
 from offerd.client.requested_job import Recipe, RequestedJob
 from offerd.client.sandbox import Sandboxes
@@ -35,6 +37,8 @@ log = logging.getLogger(__name__)
 RECONCILE_SECONDS = 5.0
 LONGEST_SEARCH_PAUSE_SECONDS = 600.0
 FAILOVER_SECONDS, KEPT_FAILOVER_SECONDS = 60.0, 7 * 24 * 3600.0
+# How long leaving the block waits for the master: if only the framework is left to end, and if tasks depend on it.
+GOODBYE_SECONDS, LONG_GOODBYE_SECONDS = 5.0, 15.0
 _Capability = pb.FrameworkInfo.Capability
 _CAPABILITIES = frozenset({"MULTI_ROLE", "PARTITION_AWARE", "RESERVATION_REFINEMENT"})
 
@@ -93,7 +97,8 @@ class Scheduler:
         self._subscribed = asyncio.Event()
         self._failure: Exception | None = None
         self._exit: contextlib.AsyncExitStack | None = None
-        self._has_predecessor = self._is_closed = self._has_left = False
+        self._has_predecessor = self._is_closed = self._is_leaving = self._has_left = False
+        self._orphans = 0  # Tasks that were live when the scheduler failed.
 
     @property
     def framework_id(self) -> str:
@@ -124,9 +129,12 @@ class Scheduler:
                 self._info.principal = self.login.config.principal
             self._sandboxes = await stack.enter_async_context(Sandboxes(self.login))
             http = await stack.enter_async_context(Http("master", self.login))
-            self._subscription = Subscription(http, self.operator.leader, self._info, self._receive, self._lost)
+            self._subscription = Subscription(
+                http, self.operator.leader, self._info, self._receive, self._lost, master_has_limits=self.on_offerd
+            )
             self._tracker = Tracker(self._subscription, self._events.put)
-            self._matcher = Matcher(self._subscription, self._tracker, master_takes_requests=self.on_offerd)
+            self._operations = Operations(self._subscription, self._events.put)
+            self._matcher = Matcher(self._subscription, self._tracker, self._operations, self.on_offerd)
             await self._succeed()
             stack.push_async_callback(self._stop, asyncio.create_task(self._run()))
             await self._subscribed.wait()
@@ -202,6 +210,8 @@ class Scheduler:
     def send_raw(self, call: Call) -> None:
         """Any call, as a protobuf message. It is dropped if the master is away."""
         self._check_open()
+        call.framework_id.CopyFrom(self._info.id)
+        check_call(call, f"The call {Call.Type.Name(call.type)}")
         self._matcher.flush()
         self._subscription.send(call)
 
@@ -250,7 +260,7 @@ class Scheduler:
         try:
             await self._subscription.run(self._patience)
         except FrameworkError as error:
-            if self._subscribed.is_set() or not self._id_file or "has been removed" not in str(error):
+            if self._subscribed.is_set() or not self._id_file or not error.is_removed:
                 raise
             log.warning("Framework %s has ended, with its tasks. Starting a new one.", self.framework_id)
             self._info.ClearField("id")
@@ -258,28 +268,46 @@ class Scheduler:
             await self._subscription.run(self._patience)
 
     async def _stop(self, running: asyncio.Task[None]) -> None:
-        self._is_closed = not self._failure
+        self._is_closed, self._is_leaving = not self._failure, True
         # A framework whose ID nobody has learned could never be taken up again.
         tear_down = not (self._keep_tasks and (self._exit or self._has_predecessor))
+        self._matcher.flush()
+        unwanted = self._orphans + len(self.tasks) if tear_down else self._tracker.being_killed
+        if unwanted and running.done() and not isinstance(self._failure, FrameworkError | UnavailableError):
+            running = asyncio.create_task(self._run())  # The master refused some call, and may take a teardown.
+        leaving = asyncio.create_task(self._subscription.leave(tear_down))
         try:
-            self._matcher.flush()
-            self._has_left = await self._subscription.leave(tear_down)
-            if self._has_left and tear_down and self._id_file and self._exit:
-                self._id_file.unlink(missing_ok=True)
+            if unwanted or self._subscription.connected or (self._exit and tear_down):
+                seconds = LONG_GOODBYE_SECONDS if unwanted or not tear_down else GOODBYE_SECONDS
+                await asyncio.wait([leaving, running], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
+            is_ended = isinstance(self._failure, FrameworkError) and self._failure.is_removed
+            self._has_left = leaving.done() or is_ended
+            if self._has_left and tear_down and self._id_file and self._exit:
+                forget_id(self._id_file, self.framework_id)
+            if unwanted and not self._has_left and not isinstance(self._failure, FrameworkError):
+                log.warning(
+                    "The master is away, so %d tasks that were to be killed may still be running. "
+                    "'offerd teardown %s' ends the framework before its failover timeout does.",
+                    unwanted,
+                    self.framework_id,
+                )
+            leaving.cancel()
             running.cancel()
             self._fail(FrameworkError(f"The scheduler of framework {self._info.name!r} has been closed."))
-            await asyncio.wait([running])
+            await asyncio.wait([leaving, running])
 
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
         self._subscribed.set()
         self._matcher.close()
+        self._orphans += len(self.tasks)
         self._tracker.fail(error)
         self._events.close()
 
     def _lost(self, error: OfferdError) -> None:
-        log.warning("%s Reconnecting.", error)
+        if not self._is_leaving:
+            log.warning("%s. Reconnecting.", str(error).rstrip("."))
         self._matcher.reset()
 
     def _receive(self, event: Event) -> None:
@@ -293,6 +321,7 @@ class Scheduler:
             case Event.SUBSCRIBED:
                 self._subscribed.set()
                 self._tracker.resume()
+                self._operations.resume()
                 self._matcher.reset()
             case Event.MESSAGE:
                 message = event.message
@@ -300,30 +329,18 @@ class Scheduler:
             case Event.FAILURE:
                 self._events.put(Failure(event.failure.agent_id.value, event.failure.executor_id.value or None))
             case Event.UPDATE_OPERATION_STATUS:
-                self._report_operation(event.update_operation_status.status)
+                self._operations.update(event.update_operation_status.status)
             case Event.INVERSE_OFFERS:
                 for it in event.inverse_offers.inverse_offers:
                     downtime = Downtime.of(it.unavailability)
                     self._events.put(InverseOffer(it.agent_id.value, downtime, it.id.value, self._subscription.send))
-
-    def _report_operation(self, status: pb.OperationStatus) -> None:
-        if status.HasField("uuid"):
-            acknowledge = Call.AcknowledgeOperationStatus(
-                agent_id=status.agent_id, uuid=status.uuid.value, operation_id=status.operation_id
-            )
-            call = Call(type=Call.ACKNOWLEDGE_OPERATION_STATUS, acknowledge_operation_status=acknowledge)
-            self._subscription.send(call)
-        operation = status.operation_id.value.partition(".")[0]
-        result = OperationResult(operation, pb.OperationState.Name(status.state), status.message)
-        if not result.succeeded:
-            log.warning("%s: %s: %r", operation, result.state, result.message)
-        self._events.put(result)
 
     async def _keep_reconciling(self) -> NoReturn:
         """A new master says nothing of tasks whose agents have yet to return."""
         while True:
             await asyncio.sleep(RECONCILE_SECONDS)
             self._tracker.reconcile()
+            self._operations.reconcile()
             self._matcher.take_turns()
             if self._tracker.strangers and self._has_predecessor:
                 with contextlib.suppress(OfferdError):  # They are still strangers next time.

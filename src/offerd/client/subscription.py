@@ -1,7 +1,8 @@
 """A framework's link to the leading master: one event stream, the calls beside it, and getting both back.
 
-Calls are sent at most once. When one fails, or heartbeats stop, the whole link is dropped with whatever is still
-queued, and subscribes again under the same framework ID. Its owner then puts things right by reconciling.
+A call takes effect at most once: it is sent again only after a 503, which says that it was not taken. When one fails in
+another way, or heartbeats stop, the whole link is dropped with whatever is still queued, and subscribes again under the
+same framework ID. Its owner then puts things right by reconciling.
 """
 
 import asyncio
@@ -10,9 +11,11 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from yarl import URL
 
+from offerd.client.call_limits import bodies_of
 from offerd.client.http import ANSWER_SECONDS, ELECTION_SECONDS, PROTOBUF, Http, NoLeaderError
 from offerd.client.leader import Leader
 from offerd.client.racing import race
@@ -26,7 +29,7 @@ MISSED_HEARTBEATS = 3
 CONNECTIONS = 8  # For acknowledgements, and as many for other calls, so that several share a round trip.
 FIRST_RETRY_SECONDS = 0.05
 LONGEST_RETRY_SECONDS = 2.0
-GOODBYE_SECONDS = 5.0
+DRAIN_SECONDS = 2.5  # How long queued calls may delay a teardown.
 REFUSAL_MEMORY_SECONDS = 60.0
 # Calls of one group may overtake each other. Any other call waits until those before it have been answered.
 _GROUPS = {Call.ACCEPT: "answers", Call.DECLINE: "answers", Call.KILL: "kills"}
@@ -34,6 +37,10 @@ _GROUPS = {Call.ACCEPT: "answers", Call.DECLINE: "answers", Call.KILL: "kills"}
 
 class FrameworkError(OfferdError):
     """The master has ended this framework, or will not have it."""
+
+    @property
+    def is_removed(self) -> bool:
+        return "has been removed" in str(self)
 
 
 class _RefusedCallError(Exception):
@@ -77,15 +84,17 @@ class Subscription:
         info: FrameworkInfo,
         on_event: Callable[[Event], None],
         on_lost: Callable[[OfferdError], None],
+        master_has_limits: bool,
     ) -> None:
         self.info = info
         self._http = http
         self._leader = leader
         self._on_event = on_event
         self._on_lost = on_lost
+        self._master_has_limits = master_has_limits
         self._link: _Link | None = None
+        self._linked = asyncio.Event()
         self._last_refusal = "", 0.0  # With its time.
-        self._leaving = False
 
     @property
     def connected(self) -> bool:
@@ -96,18 +105,20 @@ class Subscription:
             call.framework_id.CopyFrom(self.info.id)
             if call.type == Call.ACKNOWLEDGE:
                 self._link.acknowledgements.put_nowait(call.SerializeToString())
-            else:
-                self._link.calls.put_nowait((_GROUPS.get(call.type), call.SerializeToString()))
+                return
+            bodies = bodies_of(call) if self._master_has_limits else [call.SerializeToString()]
+            for body in bodies:
+                self._link.calls.put_nowait((_GROUPS.get(call.type) if len(bodies) == 1 else None, body))
 
-    async def run(self, patience: float) -> None:
+    async def run(self, patience: float) -> NoReturn:
         """Stay subscribed. Raises if the master is not there at first, or is later away for `patience` seconds."""
         clock = asyncio.get_running_loop().time
         deadline, pause = clock() + ELECTION_SECONDS, FIRST_RETRY_SECONDS
-        while not self._leaving:
+        while True:
             try:
                 await self._leader.while_it_leads(lambda master: self._subscribe(master / "api/v1/scheduler"))
             except (UnavailableError, NotFoundError) as error:  # Mesos listens before it has its routes.
-                if self._link and not self._leaving:
+                if self._link:
                     self._link = None
                     deadline, pause = clock() + patience, FIRST_RETRY_SECONDS
                     self._on_lost(error)
@@ -118,18 +129,29 @@ class Subscription:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, LONGEST_RETRY_SECONDS)
 
-    async def leave(self, tear_down: bool) -> bool:
-        """Send what is queued, maybe end the framework and its tasks, and return whether the master has heard."""
-        self._leaving = True
-        if link := self._link:
-            with contextlib.suppress(OfferdError, TimeoutError):
-                async with asyncio.timeout(GOODBYE_SECONDS):
-                    await race(link.drain(), asyncio.sleep(GOODBYE_SECONDS / 2))
-                    if tear_down:
-                        call = Call(type=Call.TEARDOWN, framework_id=self.info.id)
-                        await self._http.fetch(link.url, call.SerializeToString(), link.headers)
-                    return True
-        return False
+    async def leave(self, tear_down: bool) -> None:
+        """Send what is queued, and maybe end the framework and its tasks. While the master is away, this waits."""
+        while True:
+            self._linked.clear()
+            if link := self._link:
+                has_left = await race(self._leave_by(link, tear_down), self._until_linked())
+                if has_left:
+                    return
+            await race(self._until_linked(), asyncio.sleep(LONGEST_RETRY_SECONDS))
+
+    async def _until_linked(self) -> None:
+        await self._linked.wait()
+
+    async def _leave_by(self, link: _Link, tear_down: bool) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(link.drain(), DRAIN_SECONDS if tear_down else None)
+        try:
+            if tear_down:
+                call = Call(type=Call.TEARDOWN, framework_id=self.info.id)
+                await self._http.fetch_when_ready(link.url, call.SerializeToString(), link.headers)
+        except OfferdError:
+            return False
+        return True
 
     async def _subscribe(self, url: URL) -> None:
         subscribe = Call.Subscribe(framework_info=self.info, suppressed_roles=self.info.roles)
@@ -166,6 +188,7 @@ class Subscription:
                 if event.type == Event.SUBSCRIBED:
                     self.info.id.CopyFrom(event.subscribed.framework_id)
                     self._link = link
+                    self._linked.set()
                     longest_silence = MISSED_HEARTBEATS * event.subscribed.heartbeat_interval_seconds or longest_silence
                 self._on_event(event)
             if not silence.expired():
@@ -175,7 +198,7 @@ class Subscription:
         while True:
             body = await queue.get()
             try:
-                await self._http.fetch(link.url, body, link.headers)
+                await self._http.fetch_when_ready(link.url, body, link.headers)
             except UnavailableError:
                 raise
             except OfferdError as error:

@@ -13,9 +13,10 @@ GROUP_SUFFIX = ".offerd-group"  # Ends the ID of a task group's executor, whose 
 # A job does not wait for an unreachable agent to return.
 _ENDED = frozenset(TASK_STATE_NAMES[state] for state in TERMINAL_TASK_STATES | PARTITION_AWARE_STATES)
 # Mesos has no field for how a command ended, only these words.
-_EXITED = re.compile(r"exited with status (\d+)")
-_SIGNALLED = re.compile(r"terminated with signal (.+?)(?: \(core dumped\))?$")
-_SIGNALS = {signal.strsignal(number): int(number) for number in signal.valid_signals()}
+_SIGNALS = {signal.strsignal(number) or "": int(number) for number in signal.valid_signals()}
+_SIGNAL_NAMES = "|".join(map(re.escape, filter(None, _SIGNALS)))
+# The first counts: a cause that follows may tell how a health check ended.
+_ENDING = re.compile(rf"exited with status (\d+)|terminated with signal ({_SIGNAL_NAMES})(?! ?\w)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +48,15 @@ class Task:
     _status: bytes = field(default=b"", repr=False, compare=False)  # Encoded, since a message costs kilobytes.
 
     def after(self, status: pb.TaskStatus) -> "Task":
+        # A task that has ended is not healthy, but it may have been unhealthy.
+        healthy = status.healthy if status.HasField("healthy") else self.healthy
+        has_ended = TASK_STATE_NAMES[status.state] in _ENDED
         return replace(
             self,
             state=TASK_STATE_NAMES[status.state],
             reason=pb.TaskStatus.Reason.Name(status.reason) if status.HasField("reason") else None,
             message=status.message,
-            healthy=status.healthy if status.HasField("healthy") else self.healthy,
+            healthy=None if healthy and has_ended else healthy,
             check=_result(status.check_status) if status.HasField("check_status") else self.check,
             data=status.data,
             _status=status.SerializeToString(),
@@ -94,10 +98,8 @@ class Task:
             return 0
         if self.reason == "REASON_EXECUTOR_TERMINATED":  # The message tells how the executor ended, maybe with 0.
             return None
-        if exited := _EXITED.search(self.message):
-            return int(exited[1])
-        if (signalled := _SIGNALLED.search(self.message)) and signalled[1] in _SIGNALS:
-            return 128 + _SIGNALS[signalled[1]]
+        if ending := _ENDING.search(self.message):
+            return int(ending[1]) if ending[1] else 128 + _SIGNALS[ending[2]]
         return None
 
 

@@ -1,7 +1,6 @@
 """Which job each live task belongs to, and keeping that true over broken connections."""
 
 from collections.abc import Callable, Iterable
-from itertools import islice
 
 from offerd.client.job import TrackedJob
 from offerd.client.requested_job import RequestedJob
@@ -11,8 +10,6 @@ from offerd.model.errors import ConflictError
 from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
-
-RECONCILED_AT_ONCE = 10_000  # The master limits the size of a call.
 
 
 class RecoveredJob(TrackedJob):
@@ -33,6 +30,10 @@ class Tracker:
         self._unconfirmed: set[str] = set()  # Tasks that were live when the connection broke, and not heard of since.
         self._abandoned: set[str] = set()  # Tasks that may run, and that no job wants any more.
         self._killed: set[str] = set()
+
+    @property
+    def being_killed(self) -> int:
+        return len(self._killed)
 
     def check_name(self, name: str | None) -> None:
         if name in self.jobs:
@@ -80,15 +81,15 @@ class Tracker:
     def resume(self) -> None:
         self._unconfirmed = set(self._owners)
         self.reconcile()
-        for task_id in self._abandoned:
+        for task_id in self._abandoned | self._killed:  # A KILL may have been lost with the connection.
             self._send_kill(task_id)
 
     def reconcile(self) -> None:
-        tasks = (self._owners[task_id].live[task_id] for task_id in self._unconfirmed)
-        while batch := list(islice(tasks, RECONCILED_AT_ONCE)):
-            call = Call(type=Call.RECONCILE)
-            for task in batch:
-                call.reconcile.tasks.add(task_id=pb.TaskID(value=task.id), agent_id=pb.AgentID(value=task.agent.id))
+        call = Call(type=Call.RECONCILE)
+        for task_id in self._unconfirmed:
+            agent_id = self._owners[task_id].live[task_id].agent.id
+            call.reconcile.tasks.add(task_id=pb.TaskID(value=task_id), agent_id=pb.AgentID(value=agent_id))
+        if self._unconfirmed:
             self._subscription.send(call)
 
     def update(self, status: pb.TaskStatus) -> None:
@@ -97,7 +98,7 @@ class Tracker:
             acknowledge = Call.Acknowledge(agent_id=status.agent_id, task_id=status.task_id, uuid=status.uuid)
             self._subscription.send(Call(type=Call.ACKNOWLEDGE, acknowledge=acknowledge))
         if job := self._owners.get(task_id):
-            if not _will_be_told_more(job.live[task_id], status):
+            if not _will_be_told_more(job.live[task_id], status, task_id in self._killed):
                 self._record(job, task_id, status)
         elif status.state in TERMINAL_TASK_STATES:
             self._abandoned.discard(task_id)
@@ -120,15 +121,15 @@ class Tracker:
             self._on_update(task)
         if task_id in job.live:
             if was_killed and task_id in self._unconfirmed:
-                self._send_kill(task_id)  # The first KILL may have been lost with the connection.
+                self._send_kill(task_id)  # A new master drops a KILL until the task's agent is back.
             self._unconfirmed.discard(task_id)
             return
         self._forget(task_id)
         if status.state not in TERMINAL_TASK_STATES:
             self._abandoned.add(task_id)
         self._retire_if_done(job)
-        if task and task.exit_code is None and _is_gang(job):
-            self.kill_job(job.id)  # The others would wait for a peer that never came, or has vanished.
+        if task and not task.succeeded and _is_gang(job):
+            self.kill_job(job.id)  # The others would wait for a peer that never came, or is gone.
 
     def _hand_over(self, task: Task, job: TrackedJob | None) -> None:
         if job and job.adopt(task):
@@ -156,7 +157,11 @@ def _is_gang(job: TrackedJob) -> bool:
     return isinstance(job, RequestedJob) and job.request.gang
 
 
-def _will_be_told_more(task: Task, status: pb.TaskStatus) -> bool:
-    """The agent will send its own update again, and only that has the exit code, or the executor's result."""
-    has_details = status.state == pb.TASK_FAILED or (status.state == pb.TASK_FINISHED and bool(task.executor_id))
+def _will_be_told_more(task: Task, status: pb.TaskStatus, was_killed: bool) -> bool:
+    """The agent will send its own update again, and only that has the exit code, the cause or the executor's result."""
+    has_details = (
+        status.state == pb.TASK_FAILED
+        or (status.state == pb.TASK_KILLED and not was_killed)
+        or (status.state == pb.TASK_FINISHED and bool(task.executor_id))
+    )
     return has_details and not status.uuid and status.reason == pb.TaskStatus.REASON_RECONCILIATION
