@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import itertools
 import json
+import resource
 import signal
 import subprocess
 from pathlib import Path
@@ -16,6 +17,8 @@ from harness.messages import cpus, ident, mem
 from harness.waiting import TIMEOUT, becomes, eventually
 from offerd.store.backup import FORMAT_VERSION, read_backup, write_backup
 from offerd.store.grouping import StoreError
+
+SMALLER_THAN_A_PAGE = 4000  # As a limit on files, it fails every commit and leaves room for the log.
 
 
 @pytest.fixture
@@ -73,14 +76,13 @@ def test_a_daemon_that_starts_on_a_full_disk_says_so(cluster, small_disk):
     assert "Free or mend the disk" in last_words(cluster.master)
 
 
-def test_an_agent_on_a_full_disk_stops_and_loses_no_update(cluster, small_disk):
-    agent = cluster.add_agent(work_dir=str(small_disk / "agent"))
+def test_an_agent_that_cannot_write_its_store_stops_and_loses_no_update(cluster):
+    agent = cluster.add_agent()
     framework, _ = start_waiting_task(cluster, agent)
-    fill(small_disk)
+    resource.prlimit(agent.process.pid, resource.RLIMIT_FSIZE, (SMALLER_THAN_A_PAGE, resource.RLIM_INFINITY))
     (cluster.directory / "go").touch()
     assert "Free or mend the disk" in last_words(agent)
     assert "TASK_FINISHED" not in framework.states("t")
-    (small_disk / "ballast").unlink()
     agent.start()
     framework.update("t", state="TASK_FINISHED")
 
