@@ -21,7 +21,7 @@ from .machine import shell
 from .test_images import mesos
 
 MB = 1 << 20
-UNLINKED = "exec 3> {0}; rm {0}; head -c 3M /dev/zero >&3; echo done; exec sleep 100"
+UNLINKED = "exec 3> {0}; rm {0}; head -c 3000000 /dev/zero >&3; echo done; exec sleep 100"
 MAPPED = """
 import ctypes, os, time
 file = os.open("file", os.O_RDWR | os.O_CREAT)

@@ -86,7 +86,7 @@ class Measurement(Walk):
         if not (descriptors := os.listdir(f"{process}/fd")):  # Its first thread may have ended, and others run on.
             process = f"/proc/{os.listdir(f'{process}/task')[-1]}"
             descriptors = os.listdir(f"{process}/fd")
-        root = os.stat(f"{process}/root").st_dev if self.quota.has_image else None
+        root = _image_device(process) if self.quota.has_image else None
         for link in (f"{process}/fd/{number}" for number in descriptors):
             with contextlib.suppress(OSError):
                 if (path := self._target_of(link)).endswith(_DELETED):
@@ -121,6 +121,12 @@ class Measurement(Walk):
         )
         if (is_here or status.st_dev == root) and not status.st_nlink and self._is_new(status.st_ino):
             self._add(status)
+
+
+def _image_device(process: str) -> int | None:
+    """None for a process of the same family that has no image."""
+    device = os.stat(f"{process}/root").st_dev
+    return None if device == os.stat("/").st_dev else device
 
 
 class _Mapping(NamedTuple):
