@@ -74,7 +74,7 @@ def test_each_kind_of_offender_is_ended_and_its_space_is_freed(site):
         site.launch({name: script})
         assert "disk ran low" in site.framework.update(name, **EVICTED)["message"]
         eventually(site.has_room)
-    site.launch({f"many{number}": "yes; sleep 100" for number in range(5)}, m.disk(1))
+    site.launch({f"many{number}": offenders["writes"] for number in range(5)}, m.disk(1))
     for number in range(5):
         site.framework.update(f"many{number}", **EVICTED)
     site.finish("within")
@@ -82,12 +82,12 @@ def test_each_kind_of_offender_is_ended_and_its_space_is_freed(site):
 
 
 def test_finished_sandboxes_go_before_any_task(site):
-    for name, script in {"small": "echo result", "large": "head -c 20M /dev/zero > file"}.items():
+    for name, script in {"small": "echo result", "large": "echo result; head -c 20M /dev/zero > file"}.items():
         site.launch({name: script})
         site.framework.update(name, state="TASK_FINISHED")
     site.run("next", "head -c 10M /dev/zero > file")
-    eventually(lambda: not site.sandbox("large").exists())
-    assert (site.sandbox("small") / "stdout").read_text() == "result\n"
+    eventually(lambda: not (site.sandbox("large") / "file").exists())
+    assert [(site.sandbox(name) / "stdout").read_text() for name in ("small", "large")] == ["result\n"] * 2
     site.finish("next")
 
 

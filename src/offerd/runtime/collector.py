@@ -14,8 +14,9 @@ from collections import deque
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 
-from offerd.runtime.removal import remove_in_background
+from offerd.runtime.removal import remove_in_background, run_to_end
 from offerd.runtime.sandboxes import remove_empty_parents
+from offerd.runtime.trees import removal_steps
 
 MAX_REMEMBERED = 10_000
 MIN_AGE_SECONDS = 60.0  # There is time to read the output of a task that has just ended.
@@ -70,11 +71,14 @@ class Collector:
     async def make_room(self, is_low: Callable[[], bool]) -> None:
         await self._remove_older(LOW_DISK_AGE_SECONDS, is_low)
 
-    async def remove(self, sandbox: str) -> bool:
-        """One that is pending. Returns whether it is gone."""
-        if is_gone := await remove_in_background(Path(sandbox), self._root):
-            remove_empty_parents(Path(sandbox))
-        return is_gone
+    async def strip(self, sandbox: str, log_bytes: float) -> None:
+        """Free the space of one that is finished, but for logs of at most this size."""
+
+        def is_small_log(directory: int, name: str) -> bool:
+            return name in ("stdout", "stderr") and os.lstat(name, dir_fd=directory).st_blocks * 512 <= log_bytes
+
+        with contextlib.suppress(OSError):  # Its removal, later on, says why.
+            await run_to_end(removal_steps(sandbox, self._root, is_small_log))
 
     def max_age(self) -> float:
         disk = os.statvfs(self._root.parent)
@@ -92,7 +96,8 @@ class Collector:
             if not self._oldest or self._oldest[0][0] > cutoff:
                 return
             sandbox = self._oldest.popleft()[1]
-            if await self.remove(sandbox):
+            if await remove_in_background(Path(sandbox), self._root):
+                remove_empty_parents(Path(sandbox))
                 self._outcomes["succeeded"] += 1
             else:
                 self._outcomes["failed"] += 1

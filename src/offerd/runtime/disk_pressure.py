@@ -70,7 +70,7 @@ def _reason(disk: Disk, unit: int, excess: int) -> str:
     free, beyond = (f"{it / MEGABYTE:.2f}MB" if unit == BYTES else f"{it:,} files" for it in (disk.free[unit], excess))
     return (
         f"The agent's disk ran low (room for {free}), and this container was furthest beyond the disk that it asked "
-        f"for, by {beyond}. Its sandbox is removed. Ask for more disk, or write less."
+        f"for, by {beyond}. Its files are removed, but for small logs. Ask for more disk, or write less."
     )
 
 
@@ -85,7 +85,7 @@ class DiskPressure:
         is_idle: Callable[[], bool],
         measure_slowly: Callable[[Measurement], Awaitable[object]],
         drop_caches: Callable[[], Awaitable[None]],
-        evict: Callable[[Mapping[str, str]], Awaitable[None]],
+        evict: Callable[[Mapping[str, str], float], Awaitable[None]],
     ) -> None:
         self._work_dir, self._collector, self._reserve = work_dir, collector, reserve
         self._quotas, self._is_idle = quotas, is_idle
@@ -115,19 +115,17 @@ class DiskPressure:
         return not self._last or any(self._last.is_outdated(disk, unit) for unit in UNITS)
 
     async def _check(self) -> None:
-        if self._is_low():
-            await self._collector.make_room(self._is_low)
-        else:
-            self._reserve.fill()
+        await self._collector.make_room(self._is_low)
+        self._reserve.fill()
         if self._has_changed() and self._is_low():
-            await self._remove_large_sandboxes()
+            await self._strip_large_sandboxes()
         if self._has_changed() and self._is_low():
             await self._drop_caches()
         if self._has_changed():
             await self._survey()
 
-    async def _remove_large_sandboxes(self) -> None:
-        """Of those that have only just finished. The small ones are left, since their output may be unread."""
+    async def _strip_large_sandboxes(self) -> None:
+        """Of those that have only just finished. The small ones are left, since their files may be unread."""
         disk, large = Disk.at(self._work_dir), []
         for sandbox in self._collector.pending():
             measurement = Measurement(Quota("", "", [sandbox], 0))
@@ -136,7 +134,7 @@ class DiskPressure:
                 large.append((size, sandbox))
         for _, sandbox in sorted(large, reverse=True):
             if self._is_low():
-                await self._collector.remove(sandbox)
+                await self._collector.strip(sandbox, disk.trivial(BYTES))
 
     async def _survey(self) -> None:
         disk, device = Disk.at(self._work_dir), self._work_dir.stat().st_dev
@@ -163,7 +161,7 @@ class DiskPressure:
         free = Space(*map(sum, zip(Disk.at(self._work_dir).free, *freed, strict=True)))
         self._last = Survey(free, {quota[:2]: space for quota, space in used})
         if victims:
-            await self._evict(victims)
+            await self._evict(victims, disk.trivial(BYTES))
         elif short:
             log.warning(
                 "the disk is low, and ending a task would not mend that",

@@ -167,7 +167,7 @@ class LinuxHost:
             await self.prune_images()
         await self._trash.settled(EVICTION_SECONDS)
 
-    async def _evict_and_remove(self, reasons: Mapping[str, str]) -> None:
+    async def _evict_and_remove(self, reasons: Mapping[str, str], log_bytes: float) -> None:
         victims = [self._containers[key] for key in reasons if key in self._containers]
         for key, reason in reasons.items():
             log.warning("ending a container because the disk is low", container=key, reason=reason)
@@ -176,10 +176,13 @@ class LinuxHost:
             async with asyncio.timeout(EVICTION_SECONDS):
                 while reasons.keys() & self._containers.keys():
                     await asyncio.sleep(END_POLL_SECONDS)
-        in_use = {sandbox.way[0] for sandbox in self.sandboxes.live.values()}
         for victim in victims:
-            if victim.sandbox.path not in in_use:
-                with contextlib.suppress(HostError):  # The collector takes it instead.
+            if any(sandbox.way[0] == victim.sandbox.path for sandbox in self.sandboxes.live.values()):
+                continue
+            if victim.run.agent_id:
+                await self.collector.strip(victim.sandbox.path, log_bytes)
+            else:  # A standalone container may be launched again at any moment, in the same sandbox.
+                with contextlib.suppress(HostError):
                     self.remove_sandbox(victim.run)
         await self._trash.settled(EVICTION_SECONDS)
 

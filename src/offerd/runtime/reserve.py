@@ -17,8 +17,8 @@ class Reserve:
         self._is_filled = False
 
     def fill(self) -> None:
-        """As far as the disk allows."""
-        if self._is_filled:
+        """Unless it is filled, or the disk is nearly full."""
+        if self._is_filled or self._is_disk_within(4):
             return
         self._is_filled = True
         with contextlib.suppress(OSError):
@@ -31,14 +31,18 @@ class Reserve:
     def release_if_needed(self) -> None:
         """Any thread may call this."""
         with contextlib.suppress(OSError):
-            disk = Disk.at(self._directory)
-            if disk.free.bytes < self._size() or disk.free.files < min(FILES, disk.size.files):
+            if self._is_disk_within(1):
                 for path in self._files():
                     path.unlink(missing_ok=True)
                 self._is_filled = False
+
+    def _is_disk_within(self, reserves: int) -> bool:
+        """Whether it has less room than so many reserves take."""
+        disk = Disk.at(self._directory.parent)
+        return disk.free.bytes < reserves * self._size() or disk.free.files < min(reserves * FILES, disk.size.files)
 
     def _files(self) -> list[Path]:
         return [self._directory / str(number) for number in range(FILES)]
 
     def _size(self) -> int:
-        return min(int(Disk.at(self._directory).size.bytes * DISK_SHARE), MAX_BYTES)
+        return min(int(Disk.at(self._directory.parent).size.bytes * DISK_SHARE), MAX_BYTES)

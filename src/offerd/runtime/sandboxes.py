@@ -86,11 +86,10 @@ class Sandboxes:
         for place, target in volumes.items():
             if place not in sandbox.links:
                 with host_errors(f"attach a volume at '{place}'"):
-                    status = target.stat()
-                    is_in_use = any(target in other.links.values() for other in self.live.values())
                     # As in Mesos, a volume becomes its task's user's, unless it is shared and another task has it.
-                    if _link(sandbox, place, target) and not is_in_use and status.st_uid != sandbox.owner[0]:
-                        _hand_over(target, sandbox)
+                    changes_hands = target.stat().st_uid != sandbox.owner[0] and not self._is_attached(target)
+                    if _link(sandbox, place, target) and changes_hands and os.geteuid() == 0:
+                        os.chown(target, *sandbox.owner)
 
     def close(self, run: Run) -> None:
         self.attach(run, {})
@@ -102,17 +101,15 @@ class Sandboxes:
         with contextlib.suppress(FileNotFoundError), descend(top, names[:-1]) as directory:
             os.rename(file_name(names[-1]), target, src_dir_fd=directory)
 
+    def _is_attached(self, volume: Path) -> bool:
+        return any(volume in sandbox.links.values() for sandbox in self.live.values())
+
     def _refuse_foreign(self, run: Run) -> None:
         """A client names a standalone container, and the name may be that of a directory that is not the agent's."""
         if not (run.agent_id or run.parent):
             path = Path(self.path(run))
             if any(path.glob("*")) and not any(os.path.lexists(path / log) for log in ("stdout", "stderr")):
                 raise HostError(f"{path} has files and no logs, so it may be no sandbox; remove it by hand if it is")
-
-
-def _hand_over(volume: Path, sandbox: Sandbox) -> None:
-    if os.geteuid() == 0:
-        os.chown(volume, *sandbox.owner)
 
 
 def remove_empty_parents(sandbox: Path) -> None:

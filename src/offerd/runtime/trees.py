@@ -15,7 +15,7 @@ import ctypes
 import errno
 import os
 import stat
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -23,6 +23,7 @@ from typing import TypeAlias
 from offerd.runtime.supervisor.linux import opened
 
 Steps: TypeAlias = Generator[None, None, None]  # Long work, which may be paused after each step.
+Spare: TypeAlias = Callable[[int, str], bool]  # Given a directory and the name of a file in it.
 
 OPEN_LEVELS = 16  # Deeper directories are closed on the way down, and found again through "..".
 REMOVAL_PASSES = 3  # One is enough unless the tree changes meanwhile.
@@ -143,8 +144,12 @@ class Walk:
 class _Removal(Walk):
     rights = stat.S_IRWXU
 
+    def __init__(self, spare: Spare | None) -> None:
+        super().__init__()
+        self._spare = spare
+
     def on_file(self, directory: int, name: str) -> None:
-        while True:
+        while not (self._spare and self._spare(directory, name)):
             try:
                 return os.unlink(name, dir_fd=directory)
             except OSError as error:
@@ -154,6 +159,7 @@ class _Removal(Walk):
                     if mount_id(place) == self.mount:
                         raise
                     self.on_mount(place)
+        return None
 
     def after_directory(self, parent: int, name: str) -> None:
         os.rmdir(name, dir_fd=parent)
@@ -171,6 +177,8 @@ class _Removal(Walk):
         for passes_left in reversed(range(REMOVAL_PASSES)):
             self.error = None
             yield from self.steps(parent, name)
+            if self._spare:
+                return None
             try:
                 try:
                     return os.rmdir(name, dir_fd=parent)
@@ -184,10 +192,11 @@ class _Removal(Walk):
         return None
 
 
-def removal_steps(path: str | Path, within: str | Path | None = None) -> Steps:
+def removal_steps(path: str | Path, within: str | Path | None = None, spare: Spare | None = None) -> Steps:
     """Remove `path`, if it exists. What is mounted on it or in it is unmounted, and keeps its files.
 
     The way from `within`, by default its parent, must have no link or mount on it. Raises `OSError` if some is left.
+    With `spare`, the files that it chooses stay, as do their directories and whatever cannot be removed.
     """
     top = Path(within or Path(path).parent)
     *way, name = Path(path).relative_to(top).parts
@@ -196,7 +205,7 @@ def removal_steps(path: str | Path, within: str | Path | None = None) -> Steps:
             raise OSError(errno.EXDEV, f"something is mounted between {top} and {name}")
         if name == "..":
             raise OSError(errno.EINVAL, f"{path} does not end in the name of a file")
-        yield from _Removal().remove(parent, name)
+        yield from _Removal(spare).remove(parent, name)
 
 
 def remove_tree(path: str | Path, within: str | Path | None = None) -> None:
