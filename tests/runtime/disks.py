@@ -57,7 +57,7 @@ def as_ordinary_user(function):
         finally:
             os._exit(0)
     os.close(writer)
-    with open(reader, "rb") as results:
+    with os.fdopen(reader, "rb") as results:
         result = pickle.load(results)
     os.waitpid(pid, 0)
     return result

@@ -18,6 +18,10 @@ from offerd.runtime.trees import OPEN_LEVELS, removal_steps, remove_tree
 from .disks import NOBODY, as_ordinary_user, make_deep, mount, mounts_under, tmpfs
 
 
+def names(directory):
+    return [path.name for path in Path(directory).iterdir()]
+
+
 @pytest.fixture
 def disk(public):
     with tmpfs(public / "disk", "size=8m") as disk:
@@ -36,7 +40,7 @@ def test_mounts_are_unmounted_and_keep_their_files(disk, place):
     for _ in range(2):
         mount("--bind", disk / "share", disk / place)
     remove_tree(disk / "tree")
-    assert (os.listdir(disk), mounts_under(disk)) == (["share"], [])
+    assert (names(disk), mounts_under(disk)) == (["share"], [])
 
 
 def test_unmounting_a_copy_leaves_the_original_mounted(disk):
@@ -52,7 +56,7 @@ def test_user_who_cannot_unmount_removes_the_rest_and_names_the_mount(disk):
     mount("--bind", disk / "share", disk / "tree/a")
     subprocess.run(["chown", "-R", str(NOBODY), disk], check=True)
     assert f"cannot unmount {disk}/tree/a" in str(as_ordinary_user(lambda: remove_tree(disk / "tree")))
-    assert os.listdir(disk / "tree") == ["a"]
+    assert names(disk / "tree") == ["a"]
 
 
 def test_collector_is_not_led_astray_by_a_mount_above_a_sandbox(disk):
@@ -69,7 +73,7 @@ def test_local_cluster_leaves_a_share_alone_and_nothing_mounted(disk):
     script = f"mkdir d && mount --bind {disk}/share d"
     environment = os.environ | {"TMPDIR": str(disk / "tree/a")}
     subprocess.run([*OFFERD, "run", "--local", "--", "sh", "-c", script], env=environment, check=True, timeout=60)
-    assert (os.listdir(disk / "tree/a"), mounts_under(disk)) == ([], [])
+    assert (names(disk / "tree/a"), mounts_under(disk)) == ([], [])
 
 
 def test_any_depth_and_modes_with_few_descriptors(public):
@@ -83,11 +87,11 @@ def test_any_depth_and_modes_with_few_descriptors(public):
             (top / f"{mode}/link").symlink_to(public)
             (top / str(mode)).chmod(mode << 6)
         top.chmod(0)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 2 * OPEN_LEVELS,) * 2)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(names("/proc/self/fd")) + 2 * OPEN_LEVELS,) * 2)
         remove_tree(top)
 
     (public / "keep").touch()
-    assert (as_ordinary_user(case), os.listdir(public)) == (None, ["keep"])
+    assert (as_ordinary_user(case), names(public)) == (None, ["keep"])
 
 
 @pytest.mark.parametrize("depth", [2, OPEN_LEVELS + 4])
@@ -102,7 +106,7 @@ def test_rename_at_any_step_leads_nowhere_else(tmp_path, depth):
             if number == step and moved.exists():
                 moved.rename(outside / "moved")
                 moved.symlink_to(outside)
-        assert {"empty", "keep"} <= set(os.listdir(outside))
+        assert {"empty", "keep"} <= set(names(outside))
         assert not (tmp_path / "tree").exists()
 
 

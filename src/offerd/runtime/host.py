@@ -95,8 +95,10 @@ class LinuxHost:
         self._reserve.release_if_needed()
         reports = await self.supervisor.connect()
         self._pids = {report.key: report.pid for report in reports if report.running}
-        self._fetches["failed"] += len(self._fetching)  # They were lost with the last supervisor.
-        self._fetching.clear()
+        for report in reports:
+            self._note(report)
+        self._fetches["failed"] += len(self._fetching - self._pids.keys())  # They were lost with a journal.
+        self._fetching &= self._pids.keys()
         for key, notes in self.supervisor.notes.items():
             self.gpus.restore(key, msgspec.convert(notes, Notes).gpus)
         if not self._has_connected:
@@ -108,18 +110,17 @@ class LinuxHost:
 
     async def listen(self, on_report: Callable[[ProcessReport], None]) -> None:
         """Pass reports on until the supervisor dies."""
+        await self.supervisor.listen(lambda report: on_report(self._note(report)))
 
-        def note(report: ProcessReport) -> None:
-            self._pids[report.key] = report.pid
-            if report.key in self._fetching and (report.pid or not report.running):
-                self._count_fetch(report)
-            if not report.running:
-                del self._pids[report.key]
-                self.gpus.release(report.key)
-                self._scratch.drop(report.key)
-            on_report(report)
-
-        await self.supervisor.listen(note)
+    def _note(self, report: ProcessReport) -> ProcessReport:
+        self._pids[report.key] = report.pid
+        if report.key in self._fetching and (report.pid or not report.running):
+            self._count_fetch(report)
+        if not report.running:
+            del self._pids[report.key]
+            self.gpus.release(report.key)
+            self._scratch.drop(report.key)
+        return report
 
     def metrics(self) -> Figures:
         fetch, fetcher = self._settings.fetch, "containerizer/fetcher"
@@ -244,9 +245,8 @@ class LinuxHost:
 
     def launch(self, run: Run, command: Command) -> None:
         key = run.container_id
-        self._request(
-            key, run, command, lambda container: self._launcher.plan(container, command, self.supervisor.layout)
-        )
+        layout = self.supervisor.layout_of(key, run.parent)
+        self._request(key, run, command, lambda container: self._launcher.plan(container, command, layout))
 
     def launch_inside(self, key: str, run: Run, command: Command) -> None:
         self._request(key, run, command, lambda container: self._launcher.plan_inside(key, container, command))
@@ -264,7 +264,7 @@ class LinuxHost:
         allotment = container.allotment if (container := self._containers.get(key)) else Allotment()
         found = statistics.allotted(allotment, limits_of(allotment, self._settings), self._disk.used.get(key))
         if container:
-            statistics.add_usage(found, self.supervisor.layout, container.group, self._sessions(container))
+            statistics.add_usage(found, self.supervisor.layout_of(key), container.group, self._sessions(container))
         return found
 
     def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
@@ -303,8 +303,8 @@ class LinuxHost:
         for key, container in self._containers.items():
             families.setdefault(container.run.parent or key, []).append(container)
         in_image = self._settings.images.sandbox_directory
-        for family in families.values():
-            yield from quotas_of(family, self.supervisor.layout, self._pids, self._scratch, in_image)
+        for top, family in families.items():
+            yield from quotas_of(family, self.supervisor.layout_of(top), self._pids, self._scratch, in_image)
 
     def _evict(self, key: str, cause: str) -> None:
         self.supervisor.request("evict", key=key, limitation="disk", error=cause)
