@@ -2,15 +2,19 @@
 
 import pytest
 
-from offerd.agent import checkpoints, lifecycle, runs, updates
+from offerd.agent import checkpoints, holdings, lifecycle, runs, updates, volumes, waiting
 from offerd.agent.ports import Command
 from offerd.agent.state import Agent
-from offerd.master import admission, adoption, pledges
+from offerd.allocator import Allocator
+from offerd.master import admission, adoption, frameworks, pledges
+from offerd.master.removed_frameworks import RemovedFrameworks
+from offerd.master.state import Master
 from offerd.simulator import __main__ as command_line
 from offerd.simulator.faults.run import run_seed
+from offerd.simulator.network import VirtualStream
 from offerd.simulator.store import VirtualStore
+from offerd.store.grouping import GroupCommit
 from offerd.wire.proto import internal_pb2 as internal
-from offerd.wire.proto import mesos_pb2 as pb
 
 MOST_SEEDS = 400
 
@@ -83,12 +87,74 @@ def test_an_agent_that_loses_its_updates_in_a_restart(monkeypatch):
 
     def load_without_updates(agent):
         load(agent)
-        for task in agent.tasks():
-            if task.state == pb.TASK_RUNNING:
-                task.pending.clear()
+        for task in [task for task in agent.tasks() if task.ended]:
+            updates.abandon(agent, task)
 
     monkeypatch.setattr(checkpoints, "load_work", load_without_updates)
     seed_that_says("have not arrived")
+
+
+def test_a_store_that_takes_a_failed_write_for_done(monkeypatch):
+    monkeypatch.setattr(GroupCommit, "_committed", lambda store, error: store._call_back())
+    seed_that_says("before it was stored", "was lost")
+
+
+def test_an_agent_that_does_not_wait_for_dying_processes(monkeypatch):
+    monkeypatch.setattr(waiting, "admits", lambda agent, resources: True)
+    seed_that_says("was taken from a process that is dying")
+
+
+def test_an_agent_that_takes_an_executors_word_for_a_tasks_end(monkeypatch):
+    monkeypatch.setattr(holdings, "on_task_ended", lambda agent, executor, task: None)
+    seed_that_says("was taken from a process that is dying")
+
+
+def test_an_agent_that_destroys_a_volume_at_once(monkeypatch):
+    monkeypatch.setattr(volumes, "change", lambda agent, **change: agent.host.change_volumes(**change))
+    seed_that_says("a volume was destroyed under a process")
+
+
+def test_an_agent_that_leaves_a_destroyed_volumes_files(monkeypatch):
+    monkeypatch.setattr(volumes, "_destroy", lambda agent, volume: agent.doomed_volumes.pop(volume))
+    seed_that_says("still has the directories of the destroyed volumes")
+
+
+def test_a_master_that_keeps_a_recovered_framework_for_ever(monkeypatch):
+    expire_in = frameworks._expire_in
+
+    def unless_recovered(master, framework, *more):
+        if not framework.recovered:
+            expire_in(master, framework, *more)
+
+    monkeypatch.setattr(frameworks, "_expire_in", unless_recovered)
+    seed_that_says("which have no scheduler")
+
+
+def test_a_master_that_knows_removed_frameworks_only_from_its_history(monkeypatch):
+    monkeypatch.setattr(Master, "is_removed", lambda master, framework_id: framework_id in master.completed_frameworks)
+    seed_that_says("a removed framework has come back")
+
+
+def test_a_master_that_forgets_removals_in_a_failover(monkeypatch):
+    start = RemovedFrameworks.__init__
+
+    def start_afresh(removed, table, master_id):
+        for key in list(table):
+            table.discard(key)
+        start(removed, table, master_id)
+
+    monkeypatch.setattr(RemovedFrameworks, "__init__", start_afresh)
+    seed_that_says("a removed framework has come back")
+
+
+def test_a_master_that_keeps_the_offers_of_a_framework_that_has_left(monkeypatch):
+    monkeypatch.setattr(Allocator, "withdraw_framework", lambda allocator, account: iter(()))
+    seed_that_says("an absent framework gets offers", "an offer of")
+
+
+def test_a_master_that_leaves_a_removed_frameworks_stream_open(monkeypatch):
+    monkeypatch.setattr(VirtualStream, "close", lambda stream: None)
+    seed_that_says("a connection from master to")
 
 
 def test_a_failure_prints_its_seed_and_its_trace(monkeypatch, capsys):

@@ -25,6 +25,7 @@ from offerd.agent.records import (
     Operation,
     PendingUpdate,
     Phase,
+    Release,
     Task,
     TaskState,
     Verdict,
@@ -70,7 +71,7 @@ class _SavedExecutor(Struct):
     kill_at: float | None
     expires_at: float | None
     time_limit: float = 0
-    released: list[bytes] = field(default_factory=list)
+    released: list[Release] = field(default_factory=list)
 
 
 class _SavedTask(Struct):

@@ -6,6 +6,7 @@ from typing import Any
 from offerd.agent.ports import Volume
 from offerd.model.kinds import Kind, Source
 from offerd.model.resources import Resources
+from offerd.wire.proto import mesos_pb2 as pb
 
 _NOT_WAITED_FOR = ("cpus", "disk")  # Processors are shared by weight, and a sandbox's files outlast its process.
 
@@ -21,6 +22,11 @@ def volume_of(kind: Kind) -> Volume:
 
 def volumes_in(resources: Resources) -> set[Volume]:
     return {volume_of(kind) for kind in resources.scalars if kind.volume_id is not None}
+
+
+def is_exclusive(kind: Kind) -> bool:
+    """A volume, a GPU, or ports and the like."""
+    return kind.type != pb.Value.SCALAR or kind.volume_id is not None or kind.name == "gpus"
 
 
 def directory_of(volume: Volume) -> Volume:
@@ -53,11 +59,6 @@ class Claim:
     @property
     def all_directories(self) -> set[Volume]:
         return self.directories | self.shared_directories
-
-    @property
-    def is_exclusive(self) -> bool:
-        """Whether it has a volume, a port or a GPU."""
-        return bool(self.members or self.directories or self.shared_directories or "gpus" in self.amounts)
 
     def overlaps(self, other: "Claim") -> bool:
         """Amounts do not count: whether they fit depends on all that runs."""

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from offerd.agent import checkpoints
 from offerd.agent.allotments import Allotment, allotment_of, combined
-from offerd.agent.claims import Claim, volume_of
-from offerd.agent.claims import disk_root as disk_root
+from offerd.agent.claims import is_exclusive, volume_of
 from offerd.agent.ports import HostError, Volume
-from offerd.agent.records import Executor, Kind, Phase, Task
+from offerd.agent.records import Executor, Kind, Phase, Release, Task
 from offerd.agent.state import Agent
 from offerd.model.resource_decoding import entry_of, from_encoded, from_messages
 from offerd.model.resource_encoding import encode_resources
 from offerd.model.resources import Resources
+from offerd.model.scalars import UNIT
 from offerd.wire.proto import mesos_pb2 as pb
 
 
@@ -37,42 +37,58 @@ def release_unused(agent: Agent, executor: Executor) -> None:
 def held_by(executor: Executor) -> Resources:
     """All that this one process may be using."""
     own = from_messages(pb.ExecutorInfo.FromString(executor.info).resources)
-    return Resources.sum([own, from_encoded(executor.released), *(it.resources for it in executor.tasks.values())])
+    return Resources.sum([own, released_by(executor), *(it.resources for it in executor.tasks.values())])
+
+
+def released_by(executor: Executor) -> Resources:
+    return Resources.sum(from_encoded(release.resources) for release in executor.released)
 
 
 def on_task_ended(agent: Agent, executor: Executor, task: Task) -> None:
-    """Many executors report a task's end and then exit, so its volumes, ports and GPUs are not free at once."""
-    if executor.kind is Kind.CUSTOM and task.id not in executor.queue and Claim.of(task.resources).is_exclusive:
-        exclusive = task.resources.filter(
-            lambda kind: kind.type != pb.Value.SCALAR or kind.volume_id or kind.name == "gpus"
-        )
-        executor.released = [*executor.released, *encode_resources(exclusive)]
-        checkpoints.save_executor(agent, executor)
-        await_exit(agent, executor)
+    """Many executors report a task's end and then exit, so its volumes, ports and GPUs are not free at once.
+
+    They are free when the executor exits or, unless it is being shut down, when it has run on for a while.
+    """
+    was_delivered = executor.kind is Kind.CUSTOM and task.id not in executor.queue
+    if was_delivered and (exclusive := task.resources.filter(is_exclusive)):
+        until = agent.clock.time() + agent.config.executor_shutdown_grace_period
+        _set_released(agent, executor, [*executor.released, Release(encode_resources(exclusive), until)])
     release_unused(agent, executor)
 
 
-def await_exit(agent: Agent, executor: Executor) -> None:
-    """What it has released is free when it exits or, unless it is being shut down, once it has run on for a while."""
-    stop_awaiting_exit(agent, executor)
-    agent.releasing[executor] = agent.unavailable = None
-    wait = agent.config.executor_shutdown_grace_period
-    executor.release_timer = agent.clock.call_later(wait, free_released, agent, executor)
+def reuse(agent: Agent, executor: Executor, resources: Resources) -> None:
+    """An executor's new task does not wait for what the same executor has released."""
+    if executor.released and released_by(executor) & resources:
+        held = [(from_encoded(release.resources), release.until) for release in executor.released]
+        rest = [(had - (had & resources), until) for had, until in held]
+        _set_released(agent, executor, [Release(encode_resources(left), until) for left, until in rest if left])
 
 
-def stop_awaiting_exit(agent: Agent, executor: Executor) -> None:
+def watch_released(agent: Agent, executor: Executor) -> None:
+    """Bring the timer and the agent's list in line with what the executor has released."""
     if executor.release_timer:
         executor.release_timer.cancel()
         executor.release_timer = None
         del agent.releasing[executor]
+    if executor.released:
+        until = executor.released[0].until
+        wait = min(
+            until - agent.clock.time(), agent.config.executor_shutdown_grace_period
+        )  # The clock may be set back.
+        executor.release_timer = agent.clock.call_later(max(wait, 0), _free_oldest, agent, executor)
+        agent.releasing[executor] = None
 
 
-def free_released(agent: Agent, executor: Executor) -> None:
-    if executor.released and executor.phase is not Phase.TERMINATING:
-        stop_awaiting_exit(agent, executor)
-        executor.released, agent.unavailable = [], None
-        checkpoints.save_executor(agent, executor)
+def _free_oldest(agent: Agent, executor: Executor) -> None:
+    if executor.phase is not Phase.TERMINATING:
+        _set_released(agent, executor, executor.released[1:])
         release_unused(agent, executor)
+
+
+def _set_released(agent: Agent, executor: Executor, released: list[Release]) -> None:
+    executor.released, agent.unavailable = released, None
+    checkpoints.save_executor(agent, executor)
+    watch_released(agent, executor)
 
 
 def _allotment(executor: Executor) -> Allotment:
@@ -80,7 +96,7 @@ def _allotment(executor: Executor) -> Allotment:
     if not executor.is_command:
         parts.append(allotment_of(pb.ExecutorInfo.FromString(executor.info).resources))
     if executor.released:
-        parts.append(Allotment(gpus=allotment_of(map(pb.Resource.FromString, executor.released)).gpus))
+        parts.append(Allotment(gpus=released_by(executor).quantities.get("gpus", 0) / UNIT))
     allotment = parts[0] if len(parts) == 1 else combined(parts)
     return allotment._replace(cpus=0, mem=0, disk=0) if executor.shares_limits else allotment
 

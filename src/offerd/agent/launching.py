@@ -97,8 +97,8 @@ def _start_or_wait(agent: Agent, framework: Framework, order: Order, tasks: list
     if brings_executor := not (existing or order.is_command or order.wants_new_executor is False):
         parts.append(from_messages(order.executor.resources))
     resources, is_refused = Resources.sum(parts), _executor_mismatch(order, existing)
-    if existing and not is_refused:  # It is not about to exit, and may use again what its earlier tasks had.
-        holdings.free_released(agent, existing)
+    if existing and not is_refused:
+        holdings.reuse(agent, existing, resources)
     if order.executor_id not in framework.waiting and (is_refused or waiting.admits(agent, resources)):
         _start(agent, order, tasks)
         return

@@ -117,8 +117,7 @@ def _take_up(agent: Agent) -> None:
             commands.watch(agent, executor)
         elif executor.kind is Kind.CUSTOM:
             executors.expect_back(agent, executor)
-        if executor.released:
-            holdings.await_exit(agent, executor)
+        holdings.watch_released(agent, executor)
     for task in [task for task in agent.tasks() if not (task.executor or task.ended)]:
         waiting.drop_after_restart(agent, task)
     containers.take_up(agent)

@@ -59,13 +59,14 @@ def adopt(agent: Agent, message: internal.CheckpointResourcesMessage) -> bool:
 
 
 def _set_total(agent: Agent, total: Resources, consumed: Resources, converted: Resources) -> None:
-    # The directories change first. A crash in between can leave an empty volume, but never one with old data.
+    # A new directory is made first, so that a failure can be reported. A crash can then leave it behind, empty.
     before, after = volumes_in(consumed), volumes_in(converted)
     volumes.change(agent, created=after - before, destroyed=before - after)
-    if agent.doomed_volumes:
-        waiting.review_soon(agent)
     agent.total = total
     checkpoints.save_resources(agent)
+    if agent.doomed_volumes:
+        volumes.destroy_unused(agent)
+        waiting.review_soon(agent)
 
 
 def acknowledge(agent: Agent, message: internal.AcknowledgeOperationStatusMessage) -> None:

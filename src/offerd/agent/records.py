@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeAlias
 
 from offerd.agent.allotments import Allotment
 from offerd.agent.claims import Claim
-from offerd.agent.history import History
 from offerd.agent.ports import ProcessReport, Run, Volume
 from offerd.agent.retries import Retry
+from offerd.model.history import History
 from offerd.model.resources import NOTHING, Resources
 from offerd.model.services import EventStream, Timer
 from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
@@ -25,6 +25,7 @@ Reason: TypeAlias = pb.TaskStatus.Reason.ValueType
 Capability = pb.FrameworkInfo.Capability
 
 MAX_COMPLETED_TASKS = 1000  # For each framework.
+MAX_HISTORY_BYTES = 4 << 20  # Of its completed tasks, and again of its completed executors.
 
 
 class Kind(Enum):
@@ -109,6 +110,13 @@ class Launch:
     refuse: Callable[[Verdict], object]
 
 
+class Release(NamedTuple):
+    """Volumes, ports and GPUs of a task that has ended, which its custom executor may still be using."""
+
+    resources: list[bytes]
+    until: float
+
+
 class Unavailable(NamedTuple):
     held: Claim  # By dying processes.
     free: dict[str, int]  # What no process has, of each amount of which a dying one has some.
@@ -148,9 +156,7 @@ class Executor:
     time_limit: float = 0  # A command's `max_completion_time`, which does not count the fetching of its files.
     expires_at: float | None = None
     timer: Timer | None = None
-    released: list[bytes] = field(
-        default_factory=list
-    )  # Resources of ended tasks that a custom executor may still use.
+    released: list[Release] = field(default_factory=list)  # Oldest first.
     release_timer: Timer | None = None
     operator_signal: int = 0  # The last one that was sent through the agent's API.
     stream: EventStream | None = None
@@ -228,7 +234,7 @@ class Framework:
     executors: dict[str, Executor] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
     waiting: dict[str, list[Launch]] = field(default_factory=dict)  # By executor ID, oldest first.
-    completed_tasks: History[Task] = field(default_factory=lambda: History(MAX_COMPLETED_TASKS))
+    completed_tasks: History[Task] = field(default_factory=lambda: History(MAX_COMPLETED_TASKS, MAX_HISTORY_BYTES))
 
     def describe(self, info: pb.FrameworkInfo, pid: str) -> None:
         if not self.info:  # What is stored of a framework is all or nothing, so this is settled when it arrives.

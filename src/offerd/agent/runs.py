@@ -7,6 +7,7 @@ from offerd.agent import checkpoints, containers, holdings, updates
 from offerd.agent.ports import Command, ProcessReport
 from offerd.agent.records import Container, Executor, Kind, Phase, Task, Verdict
 from offerd.agent.state import Agent, Standing
+from offerd.model.states import FAILED_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -123,12 +124,12 @@ def finish(
         agent.then(executor.stream.close)
         executor.stream = None
     del agent.runs[run.container_id]
-    holdings.stop_awaiting_exit(agent, executor)
     executor.variables, executor.checks, executor.released = {}, b"", []  # The record stays, for listings.
+    holdings.watch_released(agent, executor)
     checkpoints.forget_executor(agent, executor)
     containers.end_family(agent, executor.name)
     agent.host.close_sandbox(run)
-    _unlist(agent, executor)
+    _unlist(agent, executor, failed=status != 0 and verdict.state in FAILED_TASK_STATES)
     if not executor.is_command:
         report_exit(agent, framework.id, run.executor_id, status)
     updates.retire_if_idle(agent, framework)
@@ -137,13 +138,13 @@ def finish(
     agent.stop_waiting_for(executor)
 
 
-def _unlist(agent: Agent, executor: Executor) -> None:
+def _unlist(agent: Agent, executor: Executor, *, failed: bool) -> None:
     if executor.parent:
         del executor.parent.children[executor.run.container_id]
         holdings.release_unused(agent, executor.parent)
     else:
         del executor.framework.executors[executor.run.executor_id]
-        executor.framework.completed_executors.add(executor, len(executor.info))
+        executor.framework.completed_executors.add(executor, failed, len(executor.info))
         agent.counts["executors_terminated"] += 1
 
 

@@ -12,12 +12,21 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from offerd.agent.history import History
 from offerd.agent.ports import Entropy, Host, ProcessReport, Run, Volume
 from offerd.agent.probing import Prober
-from offerd.agent.records import Container, Executor, Framework, Operation, Task, Unavailable, Verdict
+from offerd.agent.records import (
+    MAX_HISTORY_BYTES,
+    Container,
+    Executor,
+    Framework,
+    Operation,
+    Task,
+    Unavailable,
+    Verdict,
+)
 from offerd.model.acls import Acls
 from offerd.model.figures import Histogram
+from offerd.model.history import History
 from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
 from offerd.model.services import Clock, Mailer, Store, Timer, host_of
@@ -138,7 +147,7 @@ class Agent:
     def framework(self, framework_id: str) -> Framework:
         """Take the framework in, with its history if it has one."""
         if framework_id not in self.frameworks:
-            history: History[Executor] = History(self.config.max_completed_executors_per_framework)
+            history: History[Executor] = History(self.config.max_completed_executors_per_framework, MAX_HISTORY_BYTES)
             framework = self.completed_frameworks.pop(framework_id, None) or Framework(framework_id, history)
             framework.terminating, framework.info = False, b""
             self.frameworks[framework_id] = framework

@@ -10,7 +10,7 @@ from offerd.agent.probing import blank_check_status
 from offerd.agent.records import Capability, Cause, Framework, PendingUpdate, Phase, Reason, Task, Verdict
 from offerd.agent.retries import Retry
 from offerd.agent.state import MAX_COMPLETED_FRAMEWORKS, Agent
-from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.model.states import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -186,8 +186,8 @@ def _settle(agent: Agent, task: Task) -> None:
     framework = task.framework
     checkpoints.forget_task(agent, framework.tasks.pop(task.id))
     if task.body:
-        pinned = len(task.executor.info) if task.executor else 0
-        framework.completed_tasks.add(task, len(task.body) + sum(map(len, task.statuses)) + pinned)
+        size = sum(map(len, [task.body, *task.statuses, task.executor.info if task.executor else b""]))
+        framework.completed_tasks.add(task, task.state in FAILED_TASK_STATES, size)
     retire_if_idle(agent, framework)
     end_drain_if_done(agent)
 

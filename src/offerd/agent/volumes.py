@@ -1,8 +1,8 @@
 """The directories of persistent volumes. One is never removed or emptied while a process may be using it.
 
-The master lets a volume be destroyed as soon as it counts no task on it, which may be before the last process has gone.
-Such a volume leaves the agent's resources at once, and is stored as doomed until its directory can follow. A new volume
-that has the same directory is made after that.
+A destroyed volume leaves the agent's resources at once, and is stored as doomed until its directory can follow: when
+that is durable, and the last process that had it is gone. The master does not wait for that process. A new volume that
+has the same directory is made afterwards.
 """
 
 from collections.abc import Collection, Iterable
@@ -20,15 +20,10 @@ log = structlog.get_logger()
 
 def change(agent: Agent, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
     """Raises `HostError`."""
-    in_use = _in_use(agent, destroyed)
-    later = {directory_of(it) for it in (*agent.doomed_volumes, *in_use)}
-    agent.host.change_volumes(
-        created=[it for it in created if directory_of(it) not in later],
-        destroyed=[it for it in destroyed if directory_of(it) not in later],
-    )
-    if in_use:
-        log.info("a process may still use a destroyed volume, so its files stay until that has ended")
-        agent.doomed_volumes |= dict.fromkeys(in_use, "")
+    later = {directory_of(it) for it in (*agent.doomed_volumes, *destroyed)}
+    agent.host.change_volumes(created=[it for it in created if directory_of(it) not in later], destroyed=())
+    if destroyed:
+        agent.doomed_volumes |= dict.fromkeys(destroyed, "")
         checkpoints.save_doomed_volumes(agent)
 
 
@@ -38,11 +33,8 @@ def awaited(agent: Agent) -> set[Volume]:
 
 
 def destroy_unused(agent: Agent) -> None:
-    doomed = [volume for volume, error in agent.doomed_volumes.items() if not error]
-    in_use = _in_use(agent, doomed)
-    for volume in doomed:
-        if volume not in in_use:
-            _destroy(agent, volume)
+    if doomed := [volume for volume, error in agent.doomed_volumes.items() if not error]:
+        agent.then(_destroy_unused, agent, doomed)
 
 
 def require_fresh(agent: Agent, wanted: Iterable[Volume]) -> None:
@@ -66,8 +58,10 @@ def _destroy(agent: Agent, volume: Volume) -> None:
         checkpoints.save_doomed_volumes(agent)
 
 
-def _in_use(agent: Agent, volumes: Collection[Volume]) -> list[Volume]:
-    if agent.strays or not volumes:
-        return list(volumes)
+def _destroy_unused(agent: Agent, doomed: list[Volume]) -> None:
+    if agent.strays:
+        return
     used = set(map(directory_of, volumes_in(Resources.sum(map(holdings.held_by, agent.runs.values())))))
-    return [volume for volume in volumes if directory_of(volume) in used]
+    for volume in doomed:
+        if agent.doomed_volumes.get(volume) == "" and directory_of(volume) not in used:
+            _destroy(agent, volume)

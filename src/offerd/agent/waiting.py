@@ -12,11 +12,10 @@ from collections.abc import Iterator
 import structlog
 
 from offerd.agent import checkpoints, holdings, runs, updates, volumes
-from offerd.agent.claims import Claim
+from offerd.agent.claims import Claim, is_exclusive
 from offerd.agent.records import Cause, Executor, Framework, Launch, Task, Unavailable, Verdict
 from offerd.agent.state import Agent, Standing
 from offerd.model.eviction import MAX_EVICTION_SECONDS
-from offerd.model.resource_decoding import from_encoded
 from offerd.model.resources import Resources
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -30,7 +29,7 @@ def admits(agent: Agent, resources: Resources) -> bool:
     if not (unavailable := _unavailable(agent)):
         return True
     claim = Claim.of(resources)
-    if (agent.strays and claim.is_exclusive) or _lacks(claim, unavailable):
+    if (agent.strays and resources.filter(is_exclusive)) or _lacks(claim, unavailable):
         return False
     if agent.doomed_volumes and not volumes.awaited(agent).isdisjoint(claim.all_directories):
         return False
@@ -134,4 +133,4 @@ def _dying(agent: Agent) -> Iterator[tuple[Executor, Resources]]:
                 yield from ((it, holdings.held_by(it)) for it in (executor, *executor.children.values()))
     for executor in agent.releasing:
         if not executor.framework.terminating:
-            yield executor, from_encoded(executor.released)
+            yield executor, holdings.released_by(executor)

@@ -2,23 +2,45 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import count
 
+from offerd.model.errors import OfferdError
 from offerd.simulator.clock import Process
-from offerd.store.grouping import Changes
+from offerd.store.grouping import SLICE_SECONDS, Changes, GroupCommit, StoreError
+
+CALLBACKS_PER_SLICE = 5
+STOP_SECONDS = 0.5  # A daemon handles more input between a failed write and its exit.
+
+
+class Failure(Enum):
+    """A medium that raises does not say whether it has the changes."""
+
+    BEFORE_WRITING = auto()
+    AFTER_WRITING = auto()
 
 
 class Disk:
-    """What outlives a process."""
+    """A `Medium`, which outlives a process."""
 
     def __init__(self, commit_seconds: Callable[[], float] = lambda: 0.0) -> None:
         self.tables: defaultdict[str, dict[bytes, bytes]] = defaultdict(dict)
         self.commit_seconds = commit_seconds
         self.on_write: Callable[[Changes], object] = lambda changes: None
-        self.fails_next_write = False
+        self.next_failure: Failure | None = None
         self.writes = 0
 
+    def load(self, table: str) -> dict[bytes, bytes]:
+        return dict(sorted(self.tables[table].items()))
+
     def write(self, changes: Changes) -> None:
+        failure, self.next_failure = self.next_failure, None
+        if failure is not Failure.BEFORE_WRITING:
+            self._apply(changes)
+        if failure:
+            raise StoreError("Cannot write to the virtual disk")
+
+    def _apply(self, changes: Changes) -> None:
         for (table, key), value in changes.items():
             if value is None:
                 self.tables[table].pop(key, None)
@@ -28,54 +50,29 @@ class Disk:
         self.on_write(changes)
 
 
-@dataclass
-class _Batch:
-    changes: Changes = field(default_factory=dict)
-    waiting: list[Callable[[], object]] = field(default_factory=list)
-
-
-class VirtualStore:
-    """As in a real store, one batch fills while another is committed, and a failed write stops the process."""
+class VirtualStore(GroupCommit):
+    """The daemons' group commit. A failed write stops the process."""
 
     def __init__(self, disk: Disk, process: Process) -> None:
-        self._disk, self._process = disk, process
-        self._filling: _Batch | None = None
-        self._committing: _Batch | None = None
+        super().__init__(disk, lambda error: process.call_later(STOP_SECONDS, process.die))
+        self._disk, self._process, self._readings = disk, process, count()
 
-    def load(self, table: str) -> dict[bytes, bytes]:
-        return dict(sorted(self._disk.tables[table].items()))
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        self._process.call_soon(callback)
 
-    def put(self, table: str, key: bytes, value: bytes) -> None:
-        self._batch().changes[table, key] = value
+    def _monotonic(self) -> float:
+        """A step takes no virtual time, so this counts callbacks. Other work then comes between two slices."""
+        return next(self._readings) * SLICE_SECONDS / CALLBACKS_PER_SLICE
 
-    def delete(self, table: str, key: bytes) -> None:
-        self._batch().changes[table, key] = None
+    def _begin_write(self, changes: Changes) -> None:
+        self._process.call_later(self._disk.commit_seconds(), self._write, changes)
 
-    def when_durable(self, callback: Callable[[], object]) -> None:
-        if batch := self._filling or self._committing:
-            batch.waiting.append(callback)
-        else:
-            callback()
-
-    def _batch(self) -> _Batch:
-        if not self._filling:
-            self._filling = _Batch()
-            self._process.call_soon(self._commit_next)
-        return self._filling
-
-    def _commit_next(self) -> None:
-        if self._filling and not self._committing:
-            self._committing, self._filling = self._filling, None
-            self._process.call_later(self._disk.commit_seconds(), self._commit, self._committing)
-
-    def _commit(self, batch: _Batch) -> None:
-        if self._disk.fails_next_write:
-            self._disk.fails_next_write = False
-            self._process.die()
+    def _write(self, changes: Changes) -> None:
+        error = None
         if self._process.acts():
-            self._disk.write(batch.changes)
+            try:
+                self._disk.write(changes)
+            except OfferdError as failure:
+                error = failure
         if self._process.acts():  # It may die without learning that the batch is durable.
-            for callback in batch.waiting:
-                callback()
-            self._committing = None
-            self._commit_next()
+            self._committed(error)

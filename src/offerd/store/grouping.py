@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -41,17 +42,27 @@ class _Batch:
     waiting: deque[Callable[[], object]] = field(default_factory=deque)
 
 
-class GroupedStore:
-    """While one batch is being committed the next fills up, so a slow medium makes batches larger, not more."""
+class GroupCommit(ABC):
+    """While one batch is being committed the next fills up, so a slow medium makes batches larger, not more.
+
+    A subclass supplies the loop and the thread, so the fault simulator runs this same code on virtual time.
+    """
 
     def __init__(self, medium: Medium, on_failure: Callable[[OfferdError], object]) -> None:
         self._medium, self._on_failure = medium, on_failure
-        self._loop = asyncio.get_running_loop()
-        self._writer = ThreadPoolExecutor(1, "store")
         self._filling: _Batch | None = None
         self._committing: _Batch | None = None
         self._abandoned = False
-        self._on_closed: asyncio.Future[None] | None = None
+
+    @abstractmethod
+    def _call_soon(self, callback: Callable[[], object]) -> None: ...
+
+    @abstractmethod
+    def _monotonic(self) -> float: ...
+
+    @abstractmethod
+    def _begin_write(self, changes: Changes) -> None:
+        """Write to the medium in the background, and then call `_committed` on the loop."""
 
     def load(self, table: str) -> dict[bytes, bytes]:
         return self._medium.load(table)
@@ -68,6 +79,54 @@ class GroupedStore:
         else:
             callback()
 
+    def abandon(self) -> None:
+        """Nothing more is written or called back. A commit that has begun may still succeed."""
+        self._abandoned, self._committing = True, _Batch()
+
+    def _batch(self) -> _Batch:
+        if not self._filling:
+            self._filling = _Batch()
+            self._call_soon(self._commit_next)
+        return self._filling
+
+    def _commit_next(self) -> None:
+        if self._filling and not self._committing:
+            self._committing, self._filling = self._filling, None
+            self._begin_write(self._committing.changes)
+
+    def _committed(self, error: BaseException | None) -> None:
+        """A failed batch stays the one that is being committed, so nothing after it is written or called back."""
+        if self._abandoned:
+            return
+        if error is None:
+            self._call_back()
+        elif isinstance(error, OfferdError):
+            self._on_failure(error)
+        else:
+            self._on_failure(StoreError(f"Cannot write to the store: {error!r}"))
+
+    def _call_back(self) -> None:
+        """Whoever asks meanwhile joins this queue, and so keeps their place in the order.
+
+        A callback that raises may have left half a change, so it halts the store as a failed write does.
+        """
+        deadline = self._monotonic() + SLICE_SECONDS
+        while self._committing and self._committing.waiting and not self._abandoned:
+            if self._monotonic() > deadline:
+                self._call_soon(self._call_back)
+                return
+            self._committing.waiting.popleft()()
+        if not self._abandoned:
+            self._committing = None
+            self._commit_next()
+
+
+class GroupedStore(GroupCommit):
+    def __init__(self, medium: Medium, on_failure: Callable[[OfferdError], object]) -> None:
+        super().__init__(medium, on_failure)
+        self._loop = asyncio.get_running_loop()
+        self._writer = ThreadPoolExecutor(1, "store")
+
     async def durable(self) -> None:
         done = asyncio.Event()
         self.when_durable(done.set)
@@ -75,7 +134,8 @@ class GroupedStore:
 
     async def close(self) -> None:
         """Finish what was written, or raise why that failed. Do not call this after a failure."""
-        self._on_closed = closed = self._loop.create_future()
+        closed = self._loop.create_future()
+        self._on_failure = closed.set_exception
         self.when_durable(lambda: closed.set_result(None))
         try:
             await closed
@@ -83,43 +143,15 @@ class GroupedStore:
             self.abandon()
 
     def abandon(self) -> None:
-        """Nothing more is written or called back. A commit that has begun may still succeed."""
-        self._abandoned, self._committing = True, _Batch()
+        super().abandon()
         self._writer.shutdown(wait=False)
 
-    def _batch(self) -> _Batch:
-        if not self._filling:
-            self._filling = _Batch()
-            self._loop.call_soon(self._commit_next)
-        return self._filling
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        self._loop.call_soon(callback)
 
-    def _commit_next(self) -> None:
-        if self._filling and not self._committing:
-            self._committing, self._filling = self._filling, None
-            written = self._loop.run_in_executor(self._writer, self._medium.write, self._committing.changes)
-            written.add_done_callback(self._committed)
+    def _monotonic(self) -> float:
+        return time.monotonic()
 
-    def _committed(self, written: "asyncio.Future[None]") -> None:
-        error = written.exception()
-        if self._abandoned:
-            return
-        if error:
-            failure = error if isinstance(error, OfferdError) else StoreError(f"Cannot write to the store: {error!r}")
-            (self._on_closed.set_exception if self._on_closed else self._on_failure)(failure)
-            return
-        self._call_back()
-
-    def _call_back(self) -> None:
-        """Whoever asks meanwhile joins this queue, and so keeps their place in the order."""
-        deadline = time.monotonic() + SLICE_SECONDS
-        while self._committing and self._committing.waiting and not self._abandoned:
-            if time.monotonic() > deadline:
-                self._loop.call_soon(self._call_back)
-                return
-            try:
-                self._committing.waiting.popleft()()
-            except Exception as bug:
-                self._loop.call_exception_handler({"message": "work after a commit failed", "exception": bug})
-        if not self._abandoned:
-            self._committing = None
-            self._commit_next()
+    def _begin_write(self, changes: Changes) -> None:
+        written = self._loop.run_in_executor(self._writer, self._medium.write, changes)
+        written.add_done_callback(lambda _: self._committed(written.exception()))

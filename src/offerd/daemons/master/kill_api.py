@@ -1,12 +1,14 @@
 """POST /offerd/kill: an operator kills one task of any framework. Mesos has no such call."""
 
+import asyncio
+
 from offerd.daemons.flag_values import number
 from offerd.daemons.master.access import MasterAccess
 from offerd.master.state import Master
 from offerd.master.updates import send_kill
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
 from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
-from offerd.net.http import ACCEPTED, Request, Response, parameter
+from offerd.net.http import ACCEPTED, Answer, Request, Response, parameter
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -14,7 +16,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 MAX_GRACE_SECONDS = 10**9
 
 
-def kill_task(master: Master, access: MasterAccess, request: Request) -> Response:
+def kill_task(master: Master, access: MasterAccess, request: Request) -> Answer:
     """The form has `frameworkId`, `taskId`, and maybe `grace` in seconds."""
     form = request.form
     framework_id, task_id = parameter(form, "frameworkId"), parameter(form, "taskId")
@@ -30,6 +32,13 @@ def kill_task(master: Master, access: MasterAccess, request: Request) -> Respons
     if task.state in TERMINAL_TASK_STATES:
         raise NotFoundError(f"Task {task_id!r} has ended already, as {TASK_STATE_NAMES[task.state]}")
     send_kill(master, task, policy, internal.KillCause(message="an operator killed it"))
+    return _accepted_once_stored(master)
+
+
+async def _accepted_once_stored(master: Master) -> Response:
+    stored = asyncio.Event()
+    master.store.when_durable(stored.set)
+    await stored.wait()
     return ACCEPTED
 
 

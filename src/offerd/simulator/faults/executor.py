@@ -19,6 +19,7 @@ EXECUTOR_COMMAND = "executor"
 EXECUTOR_RESOURCES = parse_resources("cpus:0.5;mem:32")
 REDIAL_SECONDS = 0.7
 IDLE_SECONDS = 3.0
+LINGER_SECONDS = 1.5  # Less than the agent's shutdown grace period.
 
 
 class ModelExecutor:
@@ -33,16 +34,24 @@ class ModelExecutor:
         self._calls: Pipe | None = None
         self._told: set[bytes] = set()  # The updates that went with the latest subscription.
         self._is_subscribed = False
+        self._is_exiting = False  # It keeps the resources of the tasks that it has left, and takes no new ones.
+        program.on_abandoned = self._begin_exit
         stage.witness.occupy(self, self._process.host, program.run.framework_id, EXECUTOR_RESOURCES)
         self._process.on_death.append(self._on_death)
         if stage.mishap(0.15):
             self._process.call_later(stage.random.uniform(0, 8), program.exit, 1 << 8)
         self._process.call_later(10 if stage.mishap(0.05) else stage.random.random(), self._subscribe)
 
-    def _on_death(self) -> None:
-        self._stage.witness.vacate(self)
+    def _begin_exit(self) -> None:
+        self._is_exiting = True
+        self._stage.witness.begin_dying(self)
         for job in self._jobs.values():
             self._stage.witness.stop(job)
+
+    def _on_death(self) -> None:
+        self._begin_exit()
+        for user in (self, *self._jobs.values()):
+            self._stage.witness.vacate(user)
 
     def _subscribe(self) -> None:
         self._agent, process = self._find_agent()
@@ -97,7 +106,7 @@ class ModelExecutor:
                     if uuid not in self._told:
                         self._call(Call(type=Call.UPDATE, update=update))
                 self._process.call_later(IDLE_SECONDS, self._exit_if_idle)
-            case Event.LAUNCH:
+            case Event.LAUNCH if not self._is_exiting:
                 self._launch(event.launch.task)
             case Event.KILL:
                 self._end(event.kill.task_id.value, pb.TASK_KILLED)
@@ -107,7 +116,7 @@ class ModelExecutor:
                 self._unacknowledged_tasks.pop(task_id, None)
                 self._unacknowledged_updates.pop(uuid, None)
             case Event.SHUTDOWN if not self._stage.mishap(0.3):
-                self._program.exit(0)
+                self._program.exit_slowly(0)
 
     def _launch(self, task: pb.TaskInfo) -> None:
         job = self._stage.witness.jobs[task.task_id.value]
@@ -118,9 +127,15 @@ class ModelExecutor:
         self._process.call_later(job.seconds, self._end, job.id, pb.TASK_FINISHED)
 
     def _end(self, task_id: str, state: pb.TaskState.ValueType) -> None:
-        if job := self._jobs.pop(task_id, None):
-            self._stage.witness.stop(job)
-            self._update(task_id, state)
+        if self._is_exiting or task_id not in self._jobs:
+            return
+        if len(self._jobs) == 1 and self._stage.chance(0.4):  # It reports the end first, and clears up afterwards.
+            self._begin_exit()
+            self._process.call_later(self._stage.random.uniform(0, LINGER_SECONDS), self._program.exit, 0)
+        else:
+            self._stage.witness.stop(job := self._jobs.pop(task_id))
+            self._stage.witness.vacate(job)
+        self._update(task_id, state)
 
     def _exit_if_idle(self) -> None:
         if self._jobs or self._unacknowledged_updates:

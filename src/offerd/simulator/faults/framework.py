@@ -9,7 +9,7 @@ from offerd.simulator.faults.launching import OfferUse, gang_request
 from offerd.simulator.faults.master import MasterDaemon, Subscription
 from offerd.simulator.faults.operations import choose_change
 from offerd.simulator.faults.promises import Mark
-from offerd.simulator.faults.stage import ROLES, Stage
+from offerd.simulator.faults.stage import FOR_EVER, ROLES, Stage
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 
@@ -17,6 +17,7 @@ Capability = pb.FrameworkInfo.Capability
 
 REDIAL_SECONDS = 1.5
 REFUSE_SECONDS = 6.0
+_USUAL = (Capability.MULTI_ROLE, Capability.RESERVATION_REFINEMENT, Capability.GPU_RESOURCES)
 _OPTIONAL = (Capability.PARTITION_AWARE, Capability.REVOCABLE_RESOURCES, Capability.TASK_KILLING_STATE)
 
 
@@ -30,18 +31,16 @@ class ModelFramework:
             name=name,
             roles=[stage.random.choice(ROLES)],
             checkpoint=stage.chance(0.75),
-            failover_timeout=stage.random.choice([2, 1e6, 1e6]),
-            capabilities=[
-                Capability(type=kind) for kind in (Capability.MULTI_ROLE, Capability.RESERVATION_REFINEMENT, *optional)
-            ],
+            failover_timeout=stage.random.choice([2, 30, FOR_EVER, FOR_EVER]),
+            capabilities=[Capability(type=kind) for kind in (*_USUAL, *optional)],
         )
-        self.is_subscribed = False
+        self.is_subscribed = self._has_left = False
         self.tasks: dict[str, pb.AgentID] = {}  # Those that it takes to be alive.
         self.probes: list[str] = []  # The hostnames on which it has yet to run a last task.
         self._operations: dict[str, Mark | None] = {}
         self._numbers = count()
         self._wanted = stage.random.randint(1, 3)
-        self._changes_share = stage.random.choice([0, 0.5])
+        self._changes_share = stage.random.choice([0, 0.5, 0.75])
         self._subscribe()
         stage.repeat(2.5, self._act)
 
@@ -55,6 +54,22 @@ class ModelFramework:
 
     def tear_down(self) -> None:
         self._call(Call(type=Call.TEARDOWN))
+
+    def vanish(self) -> None:
+        """Its scheduler dies and tells nobody. Another starts, as a new framework."""
+        self._stage.trace.note(self.name, "vanishes")
+        self._subscription.drop()
+        self._forget_identity()
+        self._subscribe()
+
+    def leave(self) -> None:
+        """For good, with a teardown if its failover timeout would not end it."""
+        self._has_left = True
+        if self.info.failover_timeout == FOR_EVER:
+            self.tear_down()
+        else:
+            self.is_subscribed = False
+            self._subscription.drop()
 
     def kill_all(self) -> None:
         """A kill may be lost, so this is done until no task is left."""
@@ -71,6 +86,11 @@ class ModelFramework:
         self.probes.append(hostname)
         self._call(Call(type=Call.REVIVE))
 
+    def _forget_identity(self) -> None:
+        self.is_subscribed = False
+        self.info.ClearField("id")
+        self.tasks.clear()
+
     def _subscribe(self) -> None:
         def if_latest(encoded: bytes) -> None:
             if subscription is self._subscription:
@@ -79,7 +99,11 @@ class ModelFramework:
         def on_end() -> None:
             if subscription is self._subscription:
                 self.is_subscribed = False
-                self._process.call_later(self._stage.random.uniform(0, REDIAL_SECONDS), self._subscribe)
+                self._process.call_later(self._stage.random.uniform(0, REDIAL_SECONDS), redial)
+
+        def redial() -> None:
+            if subscription is self._subscription and not self._has_left:
+                self._subscribe()
 
         self._subscription: Subscription = Subscription(self._master, self._process, if_latest, on_end)
         subscription, framework_id = self._subscription, self.info.id if self.info.HasField("id") else None
@@ -131,8 +155,7 @@ class ModelFramework:
             case Event.ERROR if "failed over" not in event.error.message:
                 is_fair = self.info.id.value in self._stage.witness.removed_frameworks
                 require(is_fair, "a framework was refused for no reason", error=event.error.message)
-                self.info.ClearField("id")
-                self.tasks.clear()
+                self._forget_identity()
 
     def _answer(self, subscription: Subscription, offer: pb.Offer) -> None:
         stage = self._stage
@@ -185,3 +208,15 @@ class ModelFramework:
                 agent_id=status.agent_id, uuid=status.uuid.value, operation_id=status.operation_id
             )
             self._call(Call(type=Call.ACKNOWLEDGE_OPERATION_STATUS, acknowledge_operation_status=acknowledge))
+
+
+def come_and_go(stage: Stage, master: MasterDaemon) -> None:
+    """A framework that subscribes and tears itself down, and so pushes an older one out of the master's history."""
+
+    def on_event(encoded: bytes) -> None:
+        if (event := Event.FromString(encoded)).type == Event.SUBSCRIBED:
+            subscription.call(Call(type=Call.TEARDOWN, framework_id=event.subscribed.framework_id))
+
+    subscription = Subscription(master, stage.process("visitor"), on_event, on_end=lambda: None)
+    request = Call.Subscribe(framework_info=pb.FrameworkInfo(user="user", name="visitor"))
+    subscription.call(Call(type=Call.SUBSCRIBE, subscribe=request))

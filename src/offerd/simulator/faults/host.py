@@ -13,6 +13,7 @@ from offerd.simulator.faults.stage import Stage
 from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
 REPORT_SECONDS = 0.002
+LONGEST_DEATH_SECONDS = 3.0
 
 
 @dataclass(eq=False)
@@ -25,10 +26,20 @@ class Program:
     pid: int
     outlives_agent: bool
     on_terminate: Callable[[], object] = field(default=lambda: None)
+    on_abandoned: Callable[[], object] = field(default=lambda: None)  # It is killed because its agent has died.
     status: int | None = None
+    is_status_lost: bool = False
 
     def report(self) -> ProcessReport:
-        return ProcessReport(self.run.container_id, self.pid, self.status is None, self.status)
+        status = None if self.is_status_lost else self.status
+        return ProcessReport(self.run.container_id, self.pid, self.status is None, status)
+
+    def exit_slowly(self, status: int) -> None:
+        stage = self.supervisor.stage
+        if stage.chance(0.5):
+            self.exit(status)
+        else:
+            self.process.call_later(stage.random.uniform(0, LONGEST_DEATH_SECONDS), self.exit, status)
 
     def exit(self, status: int) -> None:
         if self.process.alive:
@@ -53,7 +64,7 @@ class Supervisor:
 
         self.tell = tell
         agent.on_death.append(self._on_agent_death)
-        return [program.report() for program in self.programs.values()]
+        return self._inventory()
 
     def launch(self, run: Run, command: Command) -> None:
         program = Program(self, run, self.stage.process(self.hostname), next(self._pids), command.survives > 0)
@@ -61,18 +72,32 @@ class Supervisor:
         self.tell(program)
         self._begin(program, command.argv[-1])
 
-    def die(self) -> None:
-        """Its programs end with it, and nobody learns how."""
-        for report in self._reports:
-            report.cancel()
+    def restart(self) -> list[ProcessReport]:
+        """The next supervisor adopts the programs, and may never learn their exit statuses."""
+        self._drop_reports()
+        if self.stage.chance(0.3):
+            for program in self.programs.values():
+                program.is_status_lost |= program.status is None
+        return self._inventory()
+
+    def lose_power(self) -> None:
+        self._drop_reports()
         for program in self.programs.values():
             program.process.die()
         self.programs = {}
 
+    def _inventory(self) -> list[ProcessReport]:
+        return [program.report() for program in self.programs.values()]
+
+    def _drop_reports(self) -> None:
+        while self._reports:
+            self._reports.pop().cancel()
+
     def _on_agent_death(self) -> None:
         for program in self.programs.values():
-            if not program.outlives_agent:
-                program.exit(signal.SIGKILL)
+            if not program.outlives_agent and program.process.alive:
+                program.on_abandoned()
+                program.exit_slowly(signal.SIGKILL)
 
 
 class VirtualHost:
@@ -88,7 +113,7 @@ class VirtualHost:
     def signal(self, key: str, number: int) -> None:
         if self._agent.acts() and (program := self._supervisor.programs.get(key)):
             if number == signal.SIGKILL:
-                program.exit(number)
+                program.exit_slowly(number)
             else:
                 program.process.call_soon(program.on_terminate)
 
@@ -98,6 +123,8 @@ class VirtualHost:
 
     def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
         if self._agent.acts():
+            for volume in destroyed:
+                self._supervisor.stage.witness.on_volume_destroyed(self._supervisor.hostname, volume.id)
             self._supervisor.volumes -= {volume.id for volume in destroyed}
             self._supervisor.volumes |= {volume.id for volume in created}
 

@@ -10,7 +10,7 @@ from offerd.model.resource_encoding import to_messages
 from offerd.model.resources import Amount, Resources
 from offerd.model.text_forms import parse_resources
 from offerd.simulator.faults.executor import EXECUTOR_COMMAND, EXECUTOR_RESOURCES
-from offerd.simulator.faults.stage import Stage
+from offerd.simulator.faults.stage import FOR_EVER, Stage
 from offerd.simulator.faults.witness import Job
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint
@@ -18,7 +18,7 @@ from offerd.wire.proto.constraints_pb2 import AttributeConstraint
 Operation = pb.Offer.Operation
 
 PROBE_SECONDS = 0.1
-_LENGTHS = (0.01, 1.0, 4.0, 10.0, 1e6)
+_LENGTHS = (0.01, 1.0, 4.0, 10.0, FOR_EVER)
 _MEMORY = Resources({MEM: 32_000})
 _GROUP_RESOURCES = EXECUTOR_RESOURCES + parse_resources("disk:8")
 _SLOT = to_messages(parse_resources("cpus:2;mem:64"))
@@ -69,7 +69,7 @@ class OfferUse:
             self.operations.append(Operation(type=Operation.LAUNCH, launch=Operation.Launch(task_infos=[task])))
 
     def _task(self, executor: pb.ExecutorInfo | None = None, *, may_borrow: bool = False) -> pb.TaskInfo | None:
-        """The first free port is always taken, so that a double booking shows at once."""
+        """The GPU and the first free port are always taken, so that a double booking shows at once."""
         random, kinds = self.stage.random, sorted(self.left.scalars, key=lambda kind: kind.order)
         cpus = [kind for kind in kinds if kind.name == "cpus" and (may_borrow or not kind.revocable)]
         if not cpus:
@@ -77,6 +77,7 @@ class OfferUse:
         kind = random.choice(cpus)
         parts: list[tuple[Kind, Amount]] = [(kind, min(self.left.scalars[kind], random.choice([500, 1000, 2000])))]
         parts += [(kind, kind.unit) for kind in kinds if kind.volume_id][:1]
+        parts += [(kind, 1000) for kind in kinds if kind.name == "gpus" and not kind.revocable]
         parts += next((port.items() for port in _ONE_PORT if port in self.left), [])
         return self._describe(Resources.of(parts), random.choice(_LENGTHS), executor)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from offerd.agent import lifecycle, messages, registration
+from offerd.agent.checkpoints import AGENT
 from offerd.agent.state import Agent, Config, Standing
 from offerd.model.errors import ForbiddenError, require
 from offerd.model.resource_encoding import to_messages
@@ -16,10 +17,11 @@ from offerd.simulator.faults.master import MasterDaemon
 from offerd.simulator.faults.stage import Stage
 from offerd.simulator.network import VirtualMailer
 from offerd.simulator.store import VirtualStore
+from offerd.store.grouping import Changes
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
-CAPACITY = parse_resources("cpus:3;mem:1024;disk:256;ports:[1-8]")
+CAPACITY = parse_resources("cpus:3;gpus:1;mem:1024;disk:256;ports:[1-8]")
 
 _SHUTDOWN = internal.ShutdownMessage.DESCRIPTOR.full_name
 _RESOURCES = to_messages(CAPACITY)
@@ -33,7 +35,8 @@ class Machine:
         self._master = master
         self.stage, self.hostname, self.ip = stage, f"agent{number}", f"10.0.1.{number}"
         self.disk = stage.disk()
-        self.disk.on_write = stage.witness.on_agent_write
+        self.disk.on_write = self._on_write
+        self.stored_volumes: set[str] = set()  # At any time. A crash may leave the empty directory of any other.
         self.supervisor = Supervisor(stage, self.hostname, self._begin)
         self.may_be_shut_down = False  # The operator has asked for something that leads to that.
         self._needs_cleanup = False
@@ -49,14 +52,17 @@ class Machine:
             master.on_elected.append(self._look_for_leader)
         self._start()
 
+    def volumes(self) -> set[str]:
+        return {kind.volume_id for kind in self.core.total.scalars if kind.volume_id}
+
     def lose_power(self) -> None:
-        self.supervisor.die()
+        self.supervisor.lose_power()
         self.process.die()
 
     def lose_supervisor(self) -> None:
-        self.supervisor.die()
+        reports = self.supervisor.restart()
         if self.process.alive:
-            lifecycle.on_all_processes(self.core, [])
+            lifecycle.on_all_processes(self.core, reports)
 
     def stop(self) -> None:
         if self.process.alive and self.core.standing is not Standing.STOPPING:
@@ -91,6 +97,11 @@ class Machine:
         (lifecycle.clean_up if cleans_up else lifecycle.start)(core, reports)
         if self._master.is_elected:
             self._look_for_leader()
+
+    def _on_write(self, changes: Changes) -> None:
+        self.stage.witness.on_agent_write(changes)
+        if resources := changes.get((AGENT, b"resources")):
+            self.stored_volumes.update(it for it in self.supervisor.volumes if it.encode() in resources)
 
     def _look_for_leader(self) -> None:
         def follow() -> None:
@@ -127,7 +138,8 @@ class Machine:
             return
         job = stage.witness.jobs[command]
         stage.witness.start(job)
-        program.process.on_death.append(partial(stage.witness.stop, job))
+        program.on_abandoned = partial(stage.witness.stop, job)
+        program.process.on_death += [partial(stage.witness.stop, job), partial(stage.witness.vacate, job)]
         program.process.call_later(job.seconds, program.exit, stage.mishap(0.1) << 8)
         if stage.chance(0.7):
-            program.on_terminate = partial(program.exit, signal.SIGTERM)
+            program.on_terminate = partial(program.exit_slowly, signal.SIGTERM)

@@ -19,6 +19,7 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
 
 MASTER_HOST = "master"
+FRAMEWORKS_IN_HISTORY = 2
 
 
 class MasterDaemon:
@@ -38,6 +39,8 @@ class MasterDaemon:
             agent_ping_timeout=choice([2.5, 6.0]),
             max_agent_ping_timeouts=2,
             agent_reregister_timeout=choice([4.0, 15.0]),
+            min_recovered_timeout=choice([4.0, 30.0]),
+            max_completed_frameworks=FRAMEWORKS_IN_HISTORY,
             seconds_between_removals=choice([0.0, 0.0, 3.0]),
         )
         self._start()

@@ -12,7 +12,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 Operation = pb.Offer.Operation
 
-_RESERVED = Resources({CPUS: 500}), Resources({DISK: 64_000})
+_CPUS, _DISK = Resources({CPUS: 500}), Resources({DISK: 64_000})
 
 
 class Change(NamedTuple):
@@ -27,13 +27,14 @@ def choose_change(stage: Stage, at_hand: Resources, role: str, hostname: str, ag
     """Something that can be done with these resources: reserve, then make a volume, and undo both."""
     made = sorted((kind for kind in at_hand.scalars if kind.dynamic and not kind.revocable), key=lambda it: it.order)
     if not made or stage.chance(0.3):
-        plain = stage.random.choice(_RESERVED)
+        plain = stage.random.choice([_CPUS, _DISK, _DISK])
         if plain not in at_hand:
             return None
         mark = stage.promises.new_mark(hostname, agent_id)
         wanted = to_messages(plain.map_kinds(lambda kind: reserved(kind, role, mark)))
         return Change(Operation(type=Operation.RESERVE, reserve=Operation.Reserve(resources=wanted)), mark)
-    kind = stage.random.choice(made)
+    disks = [kind for kind in made if kind.name == DISK.name]
+    kind = stage.random.choice(disks if disks and stage.chance(0.6) else made)
     amount = at_hand.scalars[kind]
     if kind.name == DISK.name and not kind.volume_id and stage.chance(0.8):
         mark, volume = stage.promises.new_mark(hostname, agent_id), kind.message()

@@ -10,7 +10,7 @@ from offerd.model.resources import Resources
 from offerd.simulator.faults.machine import Machine
 from offerd.simulator.faults.master import MasterDaemon
 from offerd.simulator.faults.operations import choose_change
-from offerd.simulator.faults.stage import ROLES, Stage
+from offerd.simulator.faults.stage import FOR_EVER, ROLES, Stage
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.maintenance_pb2 import Schedule, Window
@@ -37,8 +37,8 @@ class ModelOperator:
                 self._ask(f"mark {agent_id} gone", partial(losses.mark_gone, agent_id=agent_id))
         for role in self._master.core.allocator.quotas:
             self._set_value("quota", role, None, partial(roles.remove_quota, role=role))
-        for framework_id in map(ids.text, self._master.core.frameworks):
-            if framework_id not in living:
+        for framework in self._master.core.frameworks.values():  # The others must end by themselves.
+            if (framework_id := ids.text(framework.id)) not in living and framework.info.failover_timeout == FOR_EVER:
                 self._ask(f"tear down {framework_id}", partial(frameworks.tear_down, framework_id=framework_id))
 
     def _act(self) -> None:

@@ -6,6 +6,7 @@ from offerd.master.records import Agent
 from offerd.master.state import Master
 from offerd.simulator.faults.framework import ModelFramework
 from offerd.simulator.faults.machine import Machine
+from offerd.simulator.faults.master import MASTER_HOST
 from offerd.simulator.faults.stage import Stage
 from offerd.wire import ids
 
@@ -22,8 +23,8 @@ def disagreements(
             yield from _about_machine(stage, agent, machine)
     if len(master.agents) > len(machines) or master.awaited_agents or master.agents_in_transit:
         yield "the master waits for an agent that does not exist"
-    if len(master.frameworks) > len(frameworks):
-        yield "the master has a framework that does not exist"
+    if extra := sorted(set(map(ids.text, master.frameworks)) - {it.info.id.value for it in frameworks}):
+        yield f"the master still has the frameworks {extra}, which have no scheduler"
     for framework in frameworks:
         known = master.frameworks.get(ids.encode(framework.info.id.value))
         if not (framework.is_subscribed and known and known.stream):
@@ -52,8 +53,7 @@ def _about_machine(stage: Stage, agent: Agent, machine: Machine) -> Iterator[str
         yield f"{name} has operations that are not settled"
     if missing := stage.promises.missing_from(name, core.total):
         yield f"{name} lacks the acknowledged reservations or volumes {missing}"
-    kept = {mark.text for mark in stage.promises.kept()}
-    if lost := sorted(kept & {kind.volume_id or "" for kind in core.total.scalars} - machine.supervisor.volumes):
+    if lost := sorted(machine.volumes() - machine.supervisor.volumes):
         yield f"{name} has lost the directories of {lost}"
 
 
@@ -70,3 +70,23 @@ def leftovers(master: Master, machines: list[Machine], frameworks: list[ModelFra
             yield f"{machine.hostname} still has processes"
         if tables := sorted(name for name, rows in machine.disk.tables.items() if rows and name != "agent"):
             yield f"{machine.hostname} still stores {tables}"
+
+
+def remains(stage: Stage, master: Master, machines: list[Machine]) -> Iterator[str]:
+    """No framework is left, and no offer, connection or directory that nothing accounts for."""
+    if master.frameworks:
+        yield f"the master still has the frameworks {sorted(map(ids.text, master.frameworks))}"
+    for agent in master.agents.values():
+        if agent.account.offers or agent.account.free != agent.account.total:
+            yield f"an offer of {agent.hostname} has not ended"
+    for machine in machines:
+        if machine.core.frameworks:
+            yield f"{machine.hostname} still has the frameworks {sorted(machine.core.frameworks)}"
+        if stale := sorted((machine.supervisor.volumes & machine.stored_volumes) - machine.volumes()):
+            yield f"{machine.hostname} still has the directories of the destroyed volumes {stale}"
+    links = {ends for it in machines for ends in ((it.hostname, MASTER_HOST), (MASTER_HOST, it.hostname))}
+    for ends in ((pipe.source.host, pipe.target.host) for pipe in stage.network.pipes):
+        if ends in links:
+            links.remove(ends)
+        else:
+            yield f"a connection from {ends[0]} to {ends[1]} has not ended"

@@ -14,7 +14,6 @@ from offerd.simulator.faults.master import MasterDaemon
 from offerd.simulator.faults.operator import ModelOperator
 from offerd.simulator.faults.stage import Stage
 from offerd.simulator.faults.storm import Storm, set_weather
-from offerd.wire import ids
 
 STORM_SECONDS = 20.0
 PATIENCE_SECONDS = 400.0  # For each stage of recovery. An agent's retries are minutes apart after a long absence.
@@ -64,6 +63,7 @@ class _Run:
         for machine, framework in zip(self._machines, cycle(self._frameworks)):
             framework.probe(machine.hostname)
         self._demand("a new task on each agent", self._leftovers, ModelFramework.reconcile)
+        self._demand("the end of all frameworks", self._remains, ModelFramework.leave)
         self._master.core.allocator.check_invariants()
 
     def _disagreements(self) -> Iterator[str]:
@@ -73,6 +73,9 @@ class _Run:
 
     def _leftovers(self) -> Iterator[str]:
         return chain(progress.leftovers(self._master.core, self._machines, self._frameworks), self._disagreements())
+
+    def _remains(self) -> Iterator[str]:
+        return progress.remains(self._stage, self._master.core, self._machines)
 
     def _demand(
         self, goal: str, faults: Callable[[], Iterator[str]], help_along: Callable[[ModelFramework], None]
@@ -99,8 +102,8 @@ class _Run:
     def _check_master(self) -> None:
         core, process = self._master.core, self._master.process
         process.has_run = False
-        self._stage.witness.removed_frameworks.update(map(ids.text, core.completed_frameworks))
         if process.alive:
+            self._stage.witness.watch_frameworks(core)
             self._stage.promises.check_master(core)
             check_books(core)
             if next(self._audits) == 0:

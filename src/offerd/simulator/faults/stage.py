@@ -11,6 +11,7 @@ from offerd.simulator.network import Delays, Network
 from offerd.simulator.store import Disk
 
 ROLES = ("web", "batch", "batch/low")
+FOR_EVER = 1e6  # Seconds: longer than any run.
 CALM = Delays(usual=0.005)
 
 

@@ -1,13 +1,15 @@
 """The faults. Each run has its own few kinds and its own delays, which finds more than all kinds at once would."""
 
+from collections.abc import Callable
 from math import inf
 
 from offerd.simulator.clock import Process
-from offerd.simulator.faults.framework import ModelFramework
+from offerd.simulator.faults.framework import ModelFramework, come_and_go
 from offerd.simulator.faults.machine import Machine
-from offerd.simulator.faults.master import MASTER_HOST, MasterDaemon
+from offerd.simulator.faults.master import FRAMEWORKS_IN_HISTORY, MASTER_HOST, MasterDaemon
 from offerd.simulator.faults.stage import CALM, Stage
 from offerd.simulator.network import Delays, Pipe
+from offerd.simulator.store import Failure
 
 _LATENCIES = (CALM, Delays(usual=0.2), Delays(usual=0.02, long=2.5, long_share=0.1))
 _AFTERMATHS = (CALM, Delays(usual=0.05, long=6, long_share=0.5))
@@ -29,7 +31,7 @@ class Storm:
         self._random = stage.random
         usual = [self._crash_master, self._crash_agent, self._cut_soon, self._cut_link_soon, self._partition]
         rare = [self._fail_write, self._lose_power, self._stop_agent, self._leave, self._fail_over, self._tear_down]
-        rare.append(self._crash_supervisor)
+        rare += self._crash_supervisor, self._vanish, self._tear_down_unheard
         chosen = [fault for fault in usual if stage.chance(0.6)] * 2 + [fault for fault in rare if stage.chance(0.3)]
         self._faults = chosen or usual
         self._cuts_in = self._link_cuts_in = inf  # Counted in messages, so that faults fall where things happen.
@@ -45,14 +47,14 @@ class Storm:
         stage.downtime = _DOWNTIMES[0]
         self._cuts_in = self._link_cuts_in = inf
         for daemon in self._daemons():
-            daemon.process.effects_left, daemon.disk.fails_next_write = inf, False
+            daemon.process.effects_left, daemon.disk.next_failure = inf, None
 
     def _daemons(self) -> list[MasterDaemon | Machine]:
         return [self._master, *self._machines]
 
-    def _strike(self) -> None:
+    def _strike(self, fault: Callable[[], None] | None = None) -> None:
         if self._stage.is_stormy:
-            self._random.choice(self._faults)()
+            (fault or self._random.choice(self._faults))()
 
     def _machine(self, what: str) -> Machine:
         machine = self._random.choice(self._machines)
@@ -72,7 +74,7 @@ class Storm:
             process.effects_left = min(process.effects_left, self._random.randrange(most_effects))
 
     def _fail_write(self) -> None:
-        self._random.choice(self._daemons()).disk.fails_next_write = True
+        self._random.choice(self._daemons()).disk.next_failure = self._random.choice(list(Failure))
 
     def _lose_power(self) -> None:
         self._machine("loses power").lose_power()
@@ -91,6 +93,27 @@ class Storm:
 
     def _tear_down(self) -> None:
         self._random.choice(self._frameworks).tear_down()
+
+    def _vanish(self) -> None:
+        self._random.choice(self._frameworks).vanish()
+        self._maybe_crash_master_soon()
+
+    def _tear_down_unheard(self) -> None:
+        """By the time that an agent is back, the master no longer lists the framework, or is another master."""
+        stage, hostname = self._stage, self._machine("is cut off while a framework is torn down").hostname
+        seconds = self._random.uniform(5, 20)
+        for way in ((hostname, MASTER_HOST), (MASTER_HOST, hostname)):
+            stage.network.block(*way, seconds)
+        for pipe in [it for it in stage.network.pipes if {it.source.host, it.target.host} == {hostname, MASTER_HOST}]:
+            self._cut(pipe)
+        self._tear_down()
+        for _ in range(FRAMEWORKS_IN_HISTORY + 1):
+            stage.timeline.after(self._random.uniform(1, 4), come_and_go, stage, self._master)
+        self._maybe_crash_master_soon()
+
+    def _maybe_crash_master_soon(self) -> None:
+        if self._stage.chance(0.5):
+            self._stage.timeline.after(self._random.uniform(0, 4), self._strike, self._crash_master)
 
     def _cut_soon(self) -> None:
         self._cuts_in = min(self._cuts_in, self._random.randrange(20))

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 
 from offerd.agent.checkpoints import UPDATES
+from offerd.master.state import Master
 from offerd.model.errors import require
 from offerd.model.kinds import Kind
 from offerd.model.resources import Resources
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.store.grouping import Changes
+from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -31,30 +33,57 @@ class Job:
     received: int = 0  # How many of those have arrived.
 
 
+@dataclass(slots=True)
+class _Use:
+    hostname: str
+    framework_id: str
+    resources: Resources
+    is_dying: bool = False
+
+
 class Witness:
     def __init__(self) -> None:
         self.jobs: dict[str, Job] = {}
-        self.removed_frameworks: set[str] = set()  # As in Mesos, their resources are free while their tasks die.
+        self.removed_frameworks: set[str] = set()
+        self._unremoved: set[bytes] = set()  # Every other framework that a master has had.
         self.capacities: dict[str, Resources] = {}  # By hostname.
-        self._users: dict[object, tuple[str, str, Resources]] = {}
+        self._uses: dict[object, _Use] = {}
+
+    def watch_frameworks(self, master: Master) -> None:
+        self._unremoved |= master.frameworks.keys()
+        for framework_id in list(self._unremoved):
+            name = ids.text(framework_id)
+            require(name not in self.removed_frameworks, "a removed framework has come back", framework=name)
+            if master.is_removed(framework_id):
+                self._unremoved.remove(framework_id)
+                self.removed_frameworks.add(name)
 
     def occupy(self, user: object, hostname: str, framework_id: str, resources: Resources) -> None:
-        self._users[user] = hostname, framework_id, resources
-        in_use = [
-            resources
-            for place, framework_id, resources in self._users.values()
-            if place == hostname and framework_id not in self.removed_frameworks
-        ]
-        left = self.capacities[hostname]
-        for resources in in_use:
-            plain = resources.map_kinds(_plain)
-            require(plain in left, "a resource is in two places", machine=hostname, in_use=in_use)
-            left -= plain
-        volumes = [kind.volume_id for resources in in_use for kind in resources.scalars if kind.volume_id]
-        require(len(set(volumes)) == len(volumes), "a volume is in two places", machine=hostname, volumes=volumes)
+        """As in Mesos, the processors of a process that is dying are free. Its volumes, ports and GPUs are not."""
+        self._uses[user] = _Use(hostname, framework_id, resources)
+        uses = [use for use in self._uses.values() if use.hostname == hostname]
+        counted = [use for use in uses if not use.is_dying and use.framework_id not in self.removed_frameworks]
+        self._require_fit(hostname, [use.resources for use in counted], "a resource is in two places")
+        exclusive = [use.resources.filter(_is_exclusive) for use in uses]
+        self._require_fit(hostname, exclusive, "a volume, port or GPU was taken from a process that is dying")
+
+    def begin_dying(self, user: object) -> None:
+        self._uses[user].is_dying = True
 
     def vacate(self, user: object) -> None:
-        del self._users[user]
+        del self._uses[user]
+
+    def on_volume_destroyed(self, hostname: str, volume_id: str) -> None:
+        in_use = _volumes([use.resources for use in self._uses.values() if use.hostname == hostname])
+        require(volume_id not in in_use, "a volume was destroyed under a process", machine=hostname, volume=volume_id)
+
+    def _require_fit(self, hostname: str, in_use: list[Resources], complaint: str) -> None:
+        left, volumes = self.capacities[hostname], _volumes(in_use)
+        require(len(set(volumes)) == len(volumes), complaint, machine=hostname, in_use=in_use)
+        for resources in in_use:
+            plain = resources.map_kinds(_plain)
+            require(plain in left, complaint, machine=hostname, in_use=in_use)
+            left -= plain
 
     def start(self, job: Job) -> None:
         require(not job.started, "a task was launched twice", task=job.id)
@@ -63,8 +92,9 @@ class Witness:
         self.occupy(job, job.hostname, job.framework_id, job.resources)
 
     def stop(self, job: Job) -> None:
+        """Its end is certain, and may be told. It has its resources until it vacates them."""
         job.running = False
-        self.vacate(job)
+        self.begin_dying(job)
 
     def excuse(self, hostname: str) -> None:
         for job in self.jobs.values():
@@ -105,6 +135,14 @@ class Witness:
             if self.is_owed_updates(job)
             and (job.received < len(job.stored) or (job.started and not job.running and not job.end_is_stored))
         ]
+
+
+def _is_exclusive(kind: Kind) -> bool:
+    return kind.name in ("ports", "gpus") or kind.volume_id is not None
+
+
+def _volumes(in_use: list[Resources]) -> list[str]:
+    return [kind.volume_id for resources in in_use for kind in resources.scalars if kind.volume_id]
 
 
 def _plain(kind: Kind) -> Kind:
