@@ -14,6 +14,7 @@ from offerd.runtime.supervisor import linux
 from offerd.runtime.supervisor.stopping import end_all_tasks
 
 from .machine import shell
+from .test_images import mesos
 from .test_output import WAIT, numbers
 
 PARENT = "$(cut -d' ' -f4 /proc/$$/stat)"
@@ -152,4 +153,19 @@ def test_each_task_runs_once_whenever_the_supervisor_is_killed(machine, seed):
     assert {(machine.read(key, "runs"), machine.read(key)) for key in keys} == {("ran\n", numbers(30000))}
     assert {machine.ended(key).status for key in doomed} == {signal.SIGKILL}
     machine.until(lambda: len(reaper.children(recursive=True)) == 1)
+    assert machine.cgroups() == []
+
+
+def test_task_in_an_image_has_pipes_and_is_adopted(machine, registry):
+    container = mesos(registry.push("app"))
+    script = f"echo one; {WAIT}; echo two > /dev/stdout; echo three | tee /dev/stderr; exit 3"
+    running = machine.launch(shell(script, container=container), user="nobody")
+    machine.line(running)
+    prepared = machine.launch(shell("echo four; exit 4", container=container))
+    os.kill(machine.host.supervisor.pid, signal.SIGKILL)
+    assert (machine.ended(prepared).status, machine.read(prepared)) == (4 << 8, "four\n")
+    assert machine.ended(machine.inside(running, shell("echo x > /dev/stdout"))).status == 0
+    release(machine, running)
+    assert machine.ended(running).status == 3 << 8
+    assert (machine.read(running), machine.read(running, "stderr")) == ("one\ntwo\nthree\n", "three\n")
     assert machine.cgroups() == []

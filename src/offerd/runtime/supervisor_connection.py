@@ -168,9 +168,9 @@ class PreviousConnection(Connection):
         self._parents = version1.parents(directory)
 
     async def open(self) -> dict[str, Any]:
-        notes = await super().open()
-        if notes and self.version == 1:
-            version1.save_notes(self._directory, notes)
+        was_open, notes = bool(self._writer), await super().open()
+        if self.version == 1 and not was_open:
+            version1.save_notes(self._directory, {key: notes.get(key, {}) for key in self.reports})
         return notes
 
     def holds(self, key: str) -> bool:

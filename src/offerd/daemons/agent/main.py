@@ -136,7 +136,7 @@ def _stop_gently_on_signals(shell: Shell, agent: Agent) -> None:
 async def _follow(host: LinuxHost, agent: Agent) -> None:
     while True:
         await host.listen(partial(lifecycle.on_process, agent))
-        log.warning("the task supervisor died, and the next one takes its tasks over", pid=host.supervisor.pid)
+        log.warning("the task supervisor died, and the next one takes its tasks over")
         lifecycle.on_all_processes(agent, await host.connect(), host.supervisor.history)
 
 
