@@ -20,7 +20,7 @@ from offerd.daemons import shell
 from offerd.daemons.flag_loader import load_flags
 from offerd.daemons.master import main
 from offerd.daemons.master.flags import MasterFlags
-from offerd.net import bodies, connection, libprocess, link, lull
+from offerd.net import accounts, bodies, connection, libprocess, link, lull
 from offerd.simulator.clock import EPOCH
 
 MAX_TURNS = 10_000
@@ -156,7 +156,10 @@ class Rig(contextlib.ExitStack):
             (shell, "GroupedStore", lambda *_: self.store),
             (shell, "claim_work_dir", lambda path: None),
             (shell, "time", SimpleNamespace(time=lambda: EPOCH + self.loop.now, monotonic=self.loop.time)),
-            *((it, "time", SimpleNamespace(monotonic=self.loop.time)) for it in (bodies, connection, libprocess, lull)),
+            *(
+                (it, "time", SimpleNamespace(monotonic=self.loop.time))
+                for it in (accounts, bodies, connection, libprocess, lull)
+            ),
             (link.Link, "_dial", mock.AsyncMock()),
             (socket.socket, "connect", _connect_to_kernel_only),
             (socket, "getaddrinfo", None),

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import resource
 from collections.abc import Mapping
 from functools import partial
 from http import HTTPStatus
@@ -18,7 +19,9 @@ from offerd.net.bonds import require_own_address
 from offerd.net.callers import Caller, Realm, kernel_names_owners
 from offerd.net.gate import Demand, Gate
 from offerd.net.http import Answer, Handler, HttpError, Request
+from offerd.net.limits import Limits
 
+SOCKET_SHARE = 0.875  # Of the descriptors. The rest are for files.
 _READS = (b"GET", b"HEAD")
 
 log = structlog.get_logger()
@@ -79,6 +82,14 @@ class Access:
         self._switches = {Realm.CHANGE: "authenticate_http_readwrite", **switches}
         self.safeguards = list(self._switches.values())  # None may be off where the port is open to others.
         self.gate = Gate(self._demands(), {0, os.geteuid(), *(flags.trusted_users or ())}, credentials)
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self.limits = Limits(
+            flags.max_connections,
+            flags.max_open_requests,
+            flags.request_timeout,
+            int(most_files * SOCKET_SHARE),
+            self.gate.trusted_users,
+        )
 
     def listen_on(self, ip: str) -> None:
         self.gate.is_on_loopback = ipaddress.ip_address(ip).is_loopback
@@ -119,6 +130,7 @@ class Access:
             raise ForbiddenError(f"The call {name} has no rule of access")
         # As in Mesos, it is --authenticate_http_readwrite alone that asks credentials of every caller here.
         self._admit(caller, rule._replace(realm=Realm.CALLS) if caller.is_trusted and not caller.executor else rule)
+        caller.peer.is_writing = rule.realm is Realm.CHANGE
         if rule.realm is Realm.CHANGE and not caller.executor:
             log.info("operator call", call=name, **_who(caller))
 
@@ -140,6 +152,7 @@ class Access:
                 if request.headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
                     raise ForbiddenError("A page from another site may not change anything here")
                 log.info("operator request", method=request.method.decode(), path=request.path, **_who(request.caller))
+                request.peer.is_writing = True
             return handler(request)
         except (ForbiddenError, HttpError) as error:
             if not isinstance(error, HttpError) or error.status == HTTPStatus.UNAUTHORIZED:
@@ -175,15 +188,16 @@ def _lean_guard(gate: Gate, realm: Realm, handler: Handler) -> Handler:
 
     def serve(request: Request) -> Answer:
         if realm not in request.caller.realms:
-            _log_refusal(request, error := gate.refusal(request.caller, realm))
-            raise error
+            raise _log_refusal(request, gate.refusal(request.caller, realm))
+        request.peer.is_writing = True
         return handler(request)
 
     return serve
 
 
-def _log_refusal(request: Request, error: Exception) -> None:
+def _log_refusal(request: Request, error: Exception) -> Exception:
     log.warning("refused a request", path=request.path, **_who(request.caller), reason=str(error))
+    return error
 
 
 def _who(caller: Caller) -> dict[str, object]:

@@ -11,7 +11,6 @@ import subprocess
 import time
 import weakref
 from collections.abc import Callable, Coroutine
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -31,10 +30,9 @@ from offerd.model.services import Timer
 from offerd.net.connection import Connection
 from offerd.net.gate import Door
 from offerd.net.libprocess import Post
-from offerd.net.limits import Limits
 from offerd.net.router import Router
 from offerd.net.tls_listener import TlsListener
-from offerd.net.turn import Turn, reset
+from offerd.net.turn import Turn
 from offerd.store.grouping import GroupedStore
 from offerd.store.sqlite import Database
 from offerd.wire.codec import JSON
@@ -42,7 +40,6 @@ from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 
 BACKLOG = 8192  # After a restart every agent connects at once.
-INBOUND_SHARE = 0.75  # Of the descriptors. The rest are for links and files.
 DISCOVERY_SECONDS = 60
 _STOPPED_BY_BUG = (
     "Stopped after an internal error ({}), which may have left a change half made. What was acknowledged is stored. "
@@ -86,25 +83,6 @@ class _TermClock(LoopClock):
             timer.cancel()
 
 
-class _Inbound(Connection):
-    def __init__(
-        self, access: Access, router: Router, limits: Limits, transports: dict[Connection, asyncio.Transport]
-    ) -> None:
-        self._door = Door(access.gate, router.__call__)
-        super().__init__(self._door.enter, limits)
-        self._transports = transports
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self._transports[self] = cast(asyncio.Transport, transport)
-        self._door.open(self._transports[self])
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        del self._transports[self]
-        self._door.close()
-        super().connection_lost(exc)
-
-
 class Shell:
     """Add routes to `router` and handlers to `post`, then `await serve()`.
 
@@ -139,9 +117,8 @@ class Shell:
         self.loop.set_exception_handler(self._on_bug)
         self.turn = Turn(self.loop)
         self.clock = LoopClock(self.turn)
-        self.post = Post(self.turn, self.pid, self.tls)
+        self.post = Post(self.turn, self.pid, self.tls, access.limits)
         self.router = Router(actor, self.post.receive, access.guard)
-        self._inbound: dict[Connection, asyncio.Transport] = {}
         self._database = open_store(flags.work_dir / store_name) if store_name else None
         if self._database:
             self.store = GroupedStore(self._database, self.stop)
@@ -176,18 +153,19 @@ class Shell:
             self._database.close()
 
     async def _listen(self) -> asyncio.Server | TlsListener:
-        flags, (most_files, _) = self.flags, resource.getrlimit(resource.RLIMIT_NOFILE)
-        most_connections = min(flags.max_connections, int(most_files * INBOUND_SHARE))
-        limits = Limits(most_connections, flags.max_open_requests, flags.request_timeout)
-        accept = partial(_Inbound, self._access, self.router, limits, self._inbound)
+        limits = self._access.limits
+        limits.keep_alive(self._socket)
         if self.tls:
-            return TlsListener(self._socket, self.tls, limits, accept)
-        return await self.loop.create_server(accept, sock=self._socket, backlog=BACKLOG)
+            return TlsListener(self._socket, self.tls, limits, self._accept)
+        return await self.loop.create_server(self._accept, sock=self._socket, backlog=BACKLOG)
+
+    def _accept(self) -> Connection:
+        return Connection(Door(self._access.gate, self.router.__call__).enter, self._access.limits)
 
     def begin_term(self, store: GroupedStore, leads: Callable[[], bool]) -> None:
         """Nothing is answered or sent once `leads()` is false."""
         self.store, self.turn = store, Turn(self.loop, leads)
-        self.clock, self.post = _TermClock(self.turn), Post(self.turn, self.pid, self.tls)
+        self.clock, self.post = _TermClock(self.turn), Post(self.turn, self.pid, self.tls, self._access.limits)
         self.router.start_over(self.post.receive, leads)
 
     def end_term(self) -> None:
@@ -200,8 +178,9 @@ class Shell:
         """After a term, so that they look for the leader again."""
         for link in self.post.links.values():
             link.outbox.abort()
-        for transport in list(self._inbound.values()):
-            reset(transport)
+        for connection in self._access.limits.connections.holders():
+            if isinstance(connection, Connection):  # The others are still in their TLS handshakes.
+                connection.reset()
         del self.store, self.turn, self.clock, self.post
 
     def stop(self, error: OfferdError | None = None) -> None:

@@ -6,10 +6,11 @@ while a sender's connection is open, the same name on another is an impostor's.
 
 import contextlib
 import socket
-from functools import cache
+from functools import cache, partial
 
 from offerd.model.errors import ForbiddenError, UnavailableError
 from offerd.model.services import host_of
+from offerd.net.accounts import Pool
 from offerd.net.callers import Peer
 from offerd.net.http import Request
 
@@ -18,13 +19,14 @@ MAX_BONDS = 500_000
 
 class Bonds:
     def __init__(self) -> None:
+        self._names = Pool(MAX_BONDS)
         self.holders: dict[str, Peer] = {}
         self._held: dict[Peer, set[str]] = {}
 
     def bind(self, name: str, peer: Peer) -> None:
         self.release(name)
-        if len(self.holders) >= MAX_BONDS:
-            raise UnavailableError(f"{MAX_BONDS} senders are connected already")
+        if not self._names.take(peer.account, name, partial(self.release, name)):
+            raise UnavailableError(f"{MAX_BONDS} senders are connected, and this caller has the most")
         if peer not in self._held:
             self._held[peer] = set()
             peer.on_lost.append(self._on_lost)
@@ -34,10 +36,12 @@ class Bonds:
     def release(self, name: str) -> None:
         if holder := self.holders.pop(name, None):
             self._held[holder].remove(name)
+            self._names.release(holder.account, name)
 
     def _on_lost(self, peer: Peer) -> None:
-        for name in self._held.pop(peer):
-            del self.holders[name]
+        for name in list(self._held[peer]):
+            self.release(name)
+        del self._held[peer]
 
 
 def require_unopposed(holder: Peer | None, sender: str, request: Request) -> None:
@@ -74,4 +78,3 @@ def _probe(peer: Peer) -> None:
     with contextlib.suppress(OSError):
         link = peer.transport.get_extra_info("socket")
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

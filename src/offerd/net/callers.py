@@ -10,7 +10,9 @@ from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
 
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _TCP_LISTEN = 4, 20, 1, 10
+from offerd.net.accounts import Account
+
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _TCP_ESTABLISHED, _TCP_LISTEN = 4, 20, 1, 1, 10
 # From linux/inet_diag.h: a netlink header and inet_diag_req_v2, up to the ports; and what inet_diag_msg gives back.
 _QUESTION = struct.pack(
     "=IHHIIBBxxI", 72, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, 0, 0, socket.AF_INET, socket.IPPROTO_TCP, 0xFFFFFFFF
@@ -49,7 +51,9 @@ class Peer:
     transport: Transport
     ip: str
     uid: int | None  # None if it is on another machine, or hung up before the kernel could be asked.
+    account: Account = field(default_factory=Account)
     on_lost: list[Callable[["Peer"], object]] = field(default_factory=list)
+    is_writing: bool = False  # Its present request has been admitted to change something.
 
     @property
     def is_certified(self) -> bool:
@@ -57,7 +61,12 @@ class Peer:
 
     @property
     def is_open(self) -> bool:
-        return not self.transport.is_closing()
+        """The kernel is asked, since it knows of a peer's close before the daemon has read that far."""
+        try:
+            link = None if self.transport.is_closing() else self.transport.get_extra_info("socket")
+            return bool(link and link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_ESTABLISHED)
+        except OSError:
+            return False
 
     def is_like(self, other: "Peer") -> bool:
         """As far as the kernel can tell, it is the same user on the same machine."""
@@ -77,9 +86,9 @@ class Caller:
     is_mistaken: bool = False  # It sent credentials, and they were wrong.
 
 
-def peer_of(transport: Transport) -> Peer:
-    theirs, ours = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
-    return Peer(transport, theirs[0], _owner(theirs, ours)) if theirs and ours else Peer(transport, "", None)
+def identify(theirs: tuple[str, int] | None, ours: tuple[str, int] | None) -> tuple[str, int | None]:
+    """The address and the user at the far end. Ask at once: the kernel forgets whose a socket was when it is closed."""
+    return (theirs[0], _owner(theirs, ours)) if theirs and ours else ("", None)
 
 
 def owner_of_port(address: str) -> int | None:

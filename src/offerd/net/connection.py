@@ -1,64 +1,52 @@
-"""One inbound HTTP connection. llhttp parses it, and each request is answered in place, in order.
+"""One inbound HTTP connection. Each request is answered in place, in order.
 
 There is no task or future for a request that needs none: those cost several times what handling a call does.
 """
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Mapping
-from itertools import count
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from functools import partial
 from typing import Any, cast
 
-import httptools
 import structlog
 
+from offerd.net.accounts import SLICE_SECONDS
 from offerd.net.bodies import frame
-from offerd.net.http import (
-    RECORDIO,
-    Answer,
-    Handler,
-    HttpError,
-    Request,
-    Response,
-    Takeover,
-    is_libprocess_itself,
-    is_message,
-    refusal,
-)
-from offerd.net.limits import MAX_HEAD_BYTES, SMALL_BODY_BYTES, Limits, body_limit
+from offerd.net.callers import Peer, identify
+from offerd.net.http import Answer, Handler, HttpError, Request, Response, Takeover, refusal
+from offerd.net.limits import SMALL_BYTES, Limits
+from offerd.net.reader import RequestReader
+from offerd.net.turn import reset
 
 LINGER_SECONDS = 2  # After a refusal, so that a peer that is still sending gets to read it.
 SERVE_SECONDS = 0.005  # After so long on one peer's pipelined requests, the others get a turn.
-MAX_UNWRITTEN_ANSWERS = 256
-_STREAMED = RECORDIO.encode()
-_NO_HEADERS: Mapping[bytes, bytes] = {}
-_numbers = count()
+WATCH_SECONDS = 1.0  # Between looks at a peer that is behind with reading.
+MAX_UNWRITTEN_BYTES = 1 << 20
+MAX_IMMEDIATE_BYTES = 64 << 10  # A larger body is written by a task.
+ENTRY_BYTES = 256  # About what a parsed request or header takes, apart from its text.
 
 log = structlog.get_logger()
 
 
-class Connection(asyncio.Protocol):
+class Connection(RequestReader, asyncio.Protocol):
     def __init__(self, handler: Handler, limits: Limits | None = None) -> None:
-        self._handler, self._limits, self._number = handler, limits or Limits(), next(_numbers)
-        self.takes_place_of: Hashable = None  # What counted as this connection until it was made.
-        self._is_silent = True
-        self._held_bytes = 0  # Of the allowance for large bodies.
-        self._deadline: asyncio.TimerHandle | None = None  # Runs only while a request has partly arrived.
-        self._target, self._body = b"", bytearray()
-        self._fields: dict[bytes, bytes] = {}  # The headers that are arriving, as they are spelled.
-        self._usual_fields: dict[bytes, bytes] | None = None  # With these, all of the next line still holds.
-        self._headers, self._is_message, self._discards_answers = _NO_HEADERS, False, False
-        self.on_header = self._fields.__setitem__
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._head_bytes = 0
-        self._waiting: deque[Request | HttpError] = deque()
-        self._output: list[bytes] = []
+        super().__init__(handler, limits or Limits())
+        self._greeting: tuple[Hashable, str, int | None] | None = None
+        self._unparsed = b""  # What came while its caller's slice was spent.
+        self._parsed_bytes = 0  # The most that the waiting requests hold.
+        self._output = bytearray()
         self._sending: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None  # Set while the peer is behind.
-        self._on_lost: Callable[[], object] | None = None
-        self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
-        self._peer_is_done = self._awaits_answer = False
+        self._watch: asyncio.TimerHandle | None = None
+        self._on_lost: Callable[[], object] | None = None  # Set once a `Takeover` has begun.
+        self._sender = b""  # Its key in `Limits.deferred_senders`, while it is there.
+        self._is_deferred = self._is_charged = self._has_served = self._was_refused = False
+        self._peer_is_done = self._awaits_answer = self._is_lost = False
+
+    def take_place_of(self, greeting: Hashable, ip: str, uid: int | None) -> None:
+        """`greeting` counted as this connection, and found out whose it is, before the TLS handshake."""
+        self._greeting = greeting, ip, uid
 
     def screen(self, check: Callable[[Request], None]) -> None:
         """Have each request pass this first."""
@@ -70,164 +58,292 @@ class Connection(asyncio.Protocol):
 
         self._handler = handle
 
+    def reset(self) -> None:
+        """Serve nothing more of what it has brought, and deliver nothing more of what it was sent."""
+        self._stop_reading()
+        reset(self._transport)
+
     # asyncio's callbacks.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport, limits = cast(asyncio.Transport, transport), self._limits
-        limits.remove(self.takes_place_of)
-        self.takes_place_of = None
-        if limits.make_room():
-            limits.add(self, self._transport.abort)
+        self._transport, limits, info = cast(asyncio.Transport, transport), self._limits, transport.get_extra_info
+        greeting, ip, uid = self._greeting or (None, *identify(info("peername"), info("sockname")))
+        self._peer, self._greeting = Peer(self._transport, ip, uid, limits.account_of(ip, uid)), None
+        limits.forget(self._peer.account, greeting)
+        if limits.admit(self._peer.account, self, self._give_way):
+            self._start_reading()
         else:
-            self._parser = None
-            error = HttpError(503, f"{limits.max_connections} connections are open already (--max_connections)")
-            self._transport.writelines(list(frame(None, _failure(error))))
+            error = HttpError(503, f"{limits.connections.capacity} connections are open already (--max_connections)")
+            log.warning("refused a connection", caller=str(self._peer), reason=str(error))
+            self._transport.writelines(list(frame(None, self._failure(error))))
             self._transport.close()
 
     def data_received(self, data: bytes) -> None:
-        if self._parser is None:
-            return
-        self._head_bytes += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._ignore_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            cause = error.__context__
-            self._refuse(cause if isinstance(cause, HttpError) else HttpError(400, f"Malformed HTTP: {error}"))
-        if self._head_bytes > MAX_HEAD_BYTES and self._parser:
-            self._refuse(_long_head())
-        if self._target and not self._deadline and self._parser:
-            self._wait_for_rest(self._wait_for_rest, self._time_out)
-        self._serve()
+        must_wait = len(data) > SMALL_BYTES and self._peer.account.spent > SLICE_SECONDS
+        if self._unparsed or (must_wait and self._parser and not self._stream):
+            self._unparsed += data
+            data = b""
+        self._serve(data)
 
     def eof_received(self) -> bool:
         self._peer_is_done = True
-        self._flush()
+        is_busy = (self._sending or self._waiting or self._unparsed) and not self._on_lost
+        if not is_busy:
+            self._flush()
         if self._stream:
             self._stream.feed_eof()
-        if stays_open := self._sending is not None and self._transport.can_write_eof():  # TLS cannot stay half open.
-            self._forget_request()
+        if stays_open := bool(is_busy) and self._transport.can_write_eof():  # TLS cannot stay half open.
+            if self._deadline:
+                self._deadline.cancel()
             self._wait_for_rest(self._wait_for_rest, self._give_up)
         return stays_open
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._parser = None  # It refers back to this, and old cycles are never collected.
-        self._waiting.clear()
-        self._forget_request()
-        self._limits.remove(self)
-        self._stream = None
+        self._is_lost, self._writable = True, None
+        if self._watch:
+            self._watch.cancel()
+            self._watch = None
         if self._sending:
             self._sending.cancel()
+            self._sending = None
         if on_lost := self._on_lost:
             self._on_lost = None
             on_lost()
+        self._serve()  # libprocess hangs up as soon as it has written, and counts on its messages being handled.
 
     def pause_writing(self) -> None:
         self._writable = asyncio.get_running_loop().create_future()
-        if not self._on_lost:
+        if not (self._on_lost or self._stream):
             self._transport.pause_reading()
+        if not self._watch:
+            self._watch = asyncio.get_running_loop().call_later(0, self._watch_output, None, 0, 0)
 
     def resume_writing(self) -> None:
         if self._writable and not self._writable.done():
             self._writable.set_result(None)
         self._writable = None
-        if not self._waiting:
-            self._transport.resume_reading()
+        if not self._on_lost:
+            self._defer()
 
-    # llhttp's callbacks.
+    # Serving.
 
-    def on_url(self, part: bytes) -> None:
-        self._target += part
-
-    def on_headers_complete(self) -> None:
-        """A busy peer repeats its headers, so they are only looked into when they change."""
-        if self._fields != self._usual_fields or self._head_bytes > MAX_HEAD_BYTES:
-            self._read_headers()
-
-    def _read_headers(self) -> None:
-        headers = self._headers = dict(zip(map(bytes.lower, self._fields), self._fields.values()))  # noqa: B905
-        self._is_message, self._discards_answers = is_message(headers), is_libprocess_itself(headers)
-        if self._stream:
-            raise HttpError(400, "No request may follow a streamed one")
-        if self._head_bytes > MAX_HEAD_BYTES and _size(self._target, headers) > MAX_HEAD_BYTES:
-            raise _long_head()
-        is_large, expects = len(length := headers.get(b"content-length", b"")) > 6, b"expect" in headers
-        if headers.get(b"content-type") == _STREAMED:
-            self._stream = asyncio.StreamReader()
-            self._stream.set_transport(self._transport)  # It stops reading while the handler is behind.
-        elif is_large:
-            self._check_size(int(length))
-        if expects and not self._waiting and not self._sending:
-            self._output.append(b"HTTP/1.1 100 Continue\r\n\r\n")
-            self._flush()
-        # The first three must be acted on each time. Comparing a secret would take longer the more of it is right.
-        is_unusual = self._stream or is_large or expects or b"authorization" in headers
-        self._usual_fields = None if is_unusual else self._fields.copy()
-        if self._stream:
-            self._enqueue()
-
-    def on_body(self, part: bytes) -> None:
-        self._head_bytes = 0
-        if self._stream:
-            self._stream.feed_data(part)
-            return
-        self._body += part
-        if (size := len(self._body)) > SMALL_BODY_BYTES:
-            self._check_size(size)
-            self._limits.hold(size - self._held_bytes)
-            self._held_bytes = size
-
-    def on_message_complete(self) -> None:
-        if self._stream:
-            self._stream.feed_eof()
+    def _serve(self, data: bytes = b"") -> None:
+        """Parse what has come, and answer what waits, as far as the caller's slice and the peer's reading allow."""
+        account, waiting, started = self._peer.account, self._waiting, time.monotonic()
+        if account.spent <= SLICE_SECONDS and self._unparsed and not waiting:
+            data, self._unparsed = self._unparsed, b""
+        if data:
+            self._parsed_bytes = len(data) if self._is_large_report else len(data) + len(self._body)
+            self._parse(data)
+        if (
+            waiting
+            and account.spent <= SLICE_SECONDS
+            and not self._is_deferred
+            and (self._has_served or self._is_next())
+        ):
+            self._answer_waiting(started + SERVE_SECONDS)
+        account.spent += time.monotonic() - started
+        if waiting or self._target or self._unparsed or self._is_charged or self._sender:
+            self._keep_rest()
+        if self._is_lost:
+            if not (waiting or self._unparsed):
+                self._end()
+        elif self._peer_is_done and not (waiting or self._unparsed or self._sending):
+            self._close()
+        elif self._discards_answers and len(self._output) < MAX_UNWRITTEN_BYTES:
+            # A write costs more than a message does, so a busy daemon saves up the answers that nobody reads.
+            self._limits.lull.add(self._flush_if_idle)
         else:
-            self._enqueue()
+            self._flush()
 
-    def _enqueue(self) -> None:
-        parser: Any = self._parser
-        self._waiting.append(
-            Request(
-                parser.get_method(),
-                self._target,
-                self._headers,
-                self._is_message,
-                bytes(self._body),
-                self._transport,
-                parser.should_keep_alive() and not self._stream,
-                parser.get_http_version() != "1.0",
-                self._stream,
-                self._number,
-            )
-        )
-        self._target, self._head_bytes = b"", 0
-        self._fields.clear()
-        self._body.clear()
-        if self._deadline or self._held_bytes:
-            self._forget_request()
-        if self._is_silent:
-            self._is_silent = False
-            self._limits.keep(self)
+    def _answer_waiting(self, deadline: float) -> None:
+        waiting, open_requests, self._has_served = self._waiting, self._limits.open_requests, True
+        while waiting and not (self._sending or self._writable):
+            request = waiting.popleft()
+            if isinstance(request, Response):
+                self._end_with(request)
+                return
+            if self._is_lost and not request.is_message:
+                log.warning("dropped requests whose caller had gone", caller=str(self._peer), count=len(waiting) + 1)
+                self._stop_reading()
+                return
+            self._peer.is_writing = False
+            try:
+                if open_requests.used >= open_requests.capacity:
+                    self._limits.shed(request)
+                answer = self._handler(request)
+                if type(answer) is Response and answer.bare and request.keep_alive:
+                    self._output += answer.bare
+                else:
+                    self._answer(request, answer)
+            except Exception as error:
+                self._answer(request, self._failure(error))
+                self._was_refused = True  # An impostor must not hold up the sender whose name it uses.
+                self._leave_senders_queue()
+            if waiting and (time.monotonic() > deadline or len(self._output) > MAX_UNWRITTEN_BYTES):
+                return
 
-    def _forget_request(self) -> None:
-        self._body.clear()
-        self._limits.arriving_bytes -= self._held_bytes
-        self._held_bytes = 0
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
+    def _keep_rest(self) -> None:
+        """See to what has arrived and is not yet served."""
+        if self._target and not self._deadline and self._parser:
+            self._wait_for_rest(self._wait_for_rest, self._time_out, 0)
+        self._charge()
+        if not (self._waiting or self._unparsed):
+            self._leave_senders_queue()
+            return
+        if not (self._is_lost or self._stream):  # A stream pauses and resumes by itself.
+            self._transport.pause_reading()
+        if self._sending or self._writable:  # Its end brings us back.
+            self._leave_senders_queue()
+        else:
+            self._defer()
+            if self._discards_answers and not (self._sender or self._was_refused):
+                self._sender = self._headers[b"user-agent"]
+                self._limits.deferred_senders.setdefault(self._sender, {})[self] = None
 
-    def _check_size(self, size: int) -> None:
-        if size > (limit := body_limit(self._target, self._headers)):
-            raise HttpError(413, f"The request's body is over the limit of {limit} bytes; split the call")
+    def _defer(self) -> None:
+        if not self._is_deferred:
+            self._is_deferred = True
+            self._peer.account.defer(self._resume)
+
+    def _resume(self) -> None:
+        self._is_deferred = False
+        self._continue()
+
+    def _continue(self) -> None:
+        if not (self._stream or self._writable or self._peer_is_done or self._is_lost):
+            self._transport.resume_reading()
+        self._serve()
+
+    def _is_next(self) -> bool:
+        """A driver without a link opens one connection after another, and a new one must not overtake the others."""
+        earlier = self._limits.deferred_senders.get(self._headers.get(b"user-agent", b""))
+        return not earlier or next(iter(earlier)) is self
+
+    def _leave_senders_queue(self) -> None:
+        if sender := self._sender:
+            self._sender, queue = b"", self._limits.deferred_senders[sender]
+            del queue[self]
+            if not queue:
+                del self._limits.deferred_senders[sender]
+
+    def _charge(self) -> None:
+        """For the memory of requests. A trusted caller, who may stand for a fleet of agents, pays only for a body."""
+        account, limits, size = self._peer.account, self._limits, len(self._body)
+        if not account.is_trusted:
+            size += self._head_bytes + len(self._unparsed) + ENTRY_BYTES * (len(self._waiting) + len(self._fields))
+            size += self._parsed_bytes if self._waiting else 0
+        limits.arriving.release(account, self)
+        self._is_charged, pool = size > SMALL_BYTES, limits.reports if self._is_large_report else limits.arriving
+        if self._is_charged and not pool.take(account, self, self._give_up_room, size):
+            self._give_up_room()
+
+    def _give_up_room(self) -> None:
+        self._waiting.clear()
+        self._unparsed, self._parsed_bytes = b"", 0
+        self._refuse(HttpError(503, "There is no room for more requests, and this caller has sent the most; try again"))
+        self._defer()
+
+    # Answering.
+
+    def _answer(self, request: Request, answer: Answer) -> None:
+        if isinstance(answer, Takeover):
+            self._hand_over(answer)
+        elif (
+            isinstance(answer, Response) and isinstance(answer.body, bytes) and len(answer.body) <= MAX_IMMEDIATE_BYTES
+        ):
+            self._output += b"".join(frame(request, answer))
+            self._close_if_asked(request)
+        else:
+            self._flush()
+            self._awaits_answer, account = True, self._peer.account
+            sending = self._send(request, answer)
+            task = self._start(sending if self._peer.is_writing else account.read(sending), sending, answer)
+            self._limits.open_requests.hold(account, task, self._give_way)
+
+    def _start(self, work: Coroutine[Any, Any, None], *parts: object) -> asyncio.Task[None]:
+        self._sending = asyncio.create_task(work)
+        self._sending.add_done_callback(partial(self._on_sent, parts))
+        return self._sending
+
+    async def _send(self, request: Request, answer: Response | Awaitable[Response | Takeover]) -> None:
+        try:
+            response = answer if isinstance(answer, Response) else await answer
+        except Exception as error:
+            response = self._failure(error)
+        self._awaits_answer = False
+        if isinstance(response, Takeover):
+            self._hand_over(response)
+            return
+        for number, data in enumerate(frame(request, response)):
+            if number:
+                await (self._writable or asyncio.sleep(0))
+            self._transport.write(data)
+        self._close_if_asked(request)
+
+    def _on_sent(self, parts: tuple[object, ...], task: asyncio.Task[None]) -> None:
+        self._limits.open_requests.release(self._peer.account, task)
+        for part in parts:  # A task that is cancelled early has not started its coroutines.
+            if isinstance(part, Coroutine):
+                part.close()
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a response broke off", exc_info=error)
+            self._stop_reading()
+            self._transport.abort()
+        if self._sending is task:
+            self._sending = None
+            if not self._on_lost or self._peer_is_done:
+                self._continue()
+
+    def _hand_over(self, takeover: Takeover) -> None:
+        self._flush()
+        self._stop_reading()
+        self._transport.resume_reading()  # Only to notice the end.
+        self._on_lost = takeover.begin(self._transport)
+        if takeover.opening:
+            self._start(self._open(takeover.opening))
+
+    async def _open(self, opening: Callable[[asyncio.Transport], Coroutine[Any, Any, None]]) -> None:
+        async with self._peer.account.subscribing:
+            await self._peer.account.read(opening(self._transport))
+
+    def _failure(self, error: Exception) -> Response:
+        if response := refusal(error):
+            error.__traceback__ = None  # Its frames may hold the future or the stream that holds it.
+            return response
+        if self._peer.is_writing:
+            context = {"message": "a request failed in the middle of a change", "exception": error}
+            asyncio.get_running_loop().call_exception_handler(context)
+        else:
+            log.error("a request failed", exc_info=error)
+        return Response(500, b"Internal error; the daemon's log has the details")
+
+    def _ask_for_body(self) -> None:
+        if not self._waiting and not self._sending:
+            self._output += b"HTTP/1.1 100 Continue\r\n\r\n"
+            self._flush()
+
+    def _flush(self) -> None:
+        if output := self._output:
+            self._output = bytearray()
+            if not (self._is_lost or self._transport.is_closing()):
+                self._transport.write(output)
+
+    def _flush_if_idle(self) -> None:
+        """A write to a sender that has hung up resets the connection, which loses what has not been read yet."""
+        if not (self._target or self._waiting or self._unparsed):
+            self._flush()
+
+    # Ends.
 
     def _wait_for_rest(self, *then: Any) -> None:
         """Half of the time. It runs twice, so that a daemon that was paused reads what came meanwhile."""
         self._deadline = asyncio.get_running_loop().call_later(self._limits.request_seconds / 2, *then)
 
-    def _time_out(self) -> None:
-        if self._sending or self._on_lost:  # It is we who do not read.
-            self._wait_for_rest(self._wait_for_rest, self._time_out)
+    def _time_out(self, earlier_size: int) -> None:
+        is_held_back = self._sending or self._on_lost or self._waiting or self._unparsed
+        if is_held_back or (self._is_large_report and len(self._body) > earlier_size):
+            self._wait_for_rest(self._wait_for_rest, self._time_out, len(self._body))
             return
         self._refuse(HttpError(408, f"The request took over {self._limits.request_seconds:g} s (--request_timeout)"))
         self._serve()
@@ -239,128 +355,66 @@ class Connection(asyncio.Protocol):
         else:
             self._wait_for_rest(self._wait_for_rest, self._give_up)
 
-    def _ignore_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 with every request, and llhttp then stops before the body: parse it again."""
-        request = cast(Request, self._waiting.pop())
-        if b"upgrade" not in request.headers:
-            self._refuse(HttpError(405, "CONNECT is not supported"))
-            return
-        headers = b"".join(b"%b: %b\r\n" % header for header in request.headers.items() if header[0] != b"upgrade")
-        self._parser = httptools.HttpRequestParser(self)
-        self.data_received(b"%b %b HTTP/1.1\r\n%b\r\n%b" % (request.method, request.target, headers, rest))
-
-    def _refuse(self, error: HttpError) -> None:
-        self._parser = None
-        self._forget_request()
-        if self._stream:
-            self._stream.set_exception(error)
-        self._waiting.append(error)
-
-    # Answering.
-
-    def _serve(self) -> None:
-        """Answer what waits, up to the first request whose answer is not a bare status."""
-        waiting, limits, output = self._waiting, self._limits, self._output
-        deadline = time.monotonic() + SERVE_SECONDS
-        while waiting and not self._sending:
-            request = waiting.popleft()
-            if isinstance(request, HttpError):
-                output += frame(None, _failure(request))
-                self._flush()
-                if self._transport.can_write_eof():
-                    self._transport.write_eof()
-                asyncio.get_running_loop().call_later(LINGER_SECONDS, self._transport.abort)
-                return
-            try:
-                if limits.open_requests >= limits.max_open_requests:
-                    limits.shed(request)
-                answer: Answer = self._handler(request)
-            except Exception as error:
-                answer = _failure(error)
-            if type(answer) is Response and answer.bare and request.keep_alive:
-                output.append(answer.bare)
-                if waiting and time.monotonic() > deadline:
-                    self._sending = asyncio.create_task(self._serve_rest())
-            elif isinstance(answer, Takeover):
-                self._flush()
-                self._hand_over(answer)
-                return
-            else:
-                self._sending = asyncio.create_task(self._send(request, answer))
-                self._sending.add_done_callback(limits.on_answered)
-                limits.open_requests += 1
-        # A write costs more than a message does, so a busy daemon saves up the answers that nobody reads.
-        if self._discards_answers and len(output) < MAX_UNWRITTEN_ANSWERS:
-            limits.lull.add(self._flush)
-        else:
-            self._flush()
-        if waiting:
-            self._transport.pause_reading()
-
-    def _flush(self) -> None:
-        if self._output and not self._transport.is_closing():
-            self._transport.write(b"".join(self._output))
-        self._output.clear()
-
-    def _hand_over(self, takeover: Takeover) -> None:
-        self._parser = None
-        self._waiting.clear()
-        self._transport.resume_reading()  # Only to notice the end.
-        self._on_lost = takeover.begin(self._transport)
-
-    async def _send(self, request: Request, answer: Response | Awaitable[Response | Takeover]) -> None:
-        self._flush()
-        self._awaits_answer = True
-        try:
-            response = answer if isinstance(answer, Response) else await answer
-        except Exception as error:
-            response = _failure(error)
-        self._awaits_answer = False
-        if isinstance(response, Takeover):
-            self._sending = None
-            self._hand_over(response)
-            if self._peer_is_done:
-                self._transport.close()
-            return
-        try:
-            for number, data in enumerate(frame(request, response)):
-                if number:
-                    async with asyncio.timeout(self._limits.request_seconds if self._writable else None):
-                        await (self._writable or asyncio.sleep(0))
-                self._transport.write(data)
-        except TimeoutError:  # The peer has stopped reading.
-            self._transport.abort()
-            return
-        except Exception:
-            log.exception("a response broke off", path=request.path)
-            self._transport.abort()
-            return
-        if request.keep_alive and request.chunks_allowed:
-            await self._serve_rest()
-        else:
-            self._sending = None
-            self._transport.close()
-
-    async def _serve_rest(self) -> None:
-        self._sending = None
+    def _watch_output(self, behind_since: asyncio.Future[None] | None, waited: float, earlier_size: int) -> None:
+        """While the peer is behind with reading. A stream may stay behind, within the bound of its outbox."""
+        account, unsent, self._watch = self._peer.account, self._limits.unsent, None
+        unsent.release(account, self)
         if not self._writable:
-            self._transport.resume_reading()
-        self._serve()
-        if self._peer_is_done and not self._sending:
-            self._flush()
+            return
+        size, waited = self._transport.get_write_buffer_size(), waited if self._writable is behind_since else 0
+        is_answer = not self._on_lost or self._transport.is_closing()
+        if waited and is_answer and (waited >= self._limits.request_seconds or account.has_reads_waiting):
+            self._give_way("it has stopped reading")
+        elif not unsent.make_room(account, size) and (size == earlier_size or unsent.held_by(account)):
+            self._give_way()
+        else:
+            unsent.hold(account, self, self._give_way, size)
+            pause, loop = min(WATCH_SECONDS, self._limits.request_seconds), asyncio.get_running_loop()
+            self._watch = loop.call_later(pause, self._watch_output, self._writable, waited + pause, size)
+
+    def _give_way(self, reason: str = "the daemon is at a limit, and this caller holds the most") -> None:
+        log.warning("closed a connection", caller=str(self._peer), reason=reason)
+        self._stop_reading()
+        self._transport.abort()
+
+    def _close_if_asked(self, request: Request) -> None:
+        if not (request.keep_alive and request.chunks_allowed):
+            self._stop_reading()
+            self._close()
+
+    def _end_with(self, refusal: Response) -> None:
+        self._output += b"".join(frame(None, refusal))
+        self._flush()
+        if not self._is_lost:
+            if self._transport.can_write_eof():
+                self._transport.write_eof()
+            self._abort_after(LINGER_SECONDS)
+
+    def _close(self) -> None:
+        self._flush()
+        if not (self._is_lost or self._transport.is_closing()):
             self._transport.close()
+            if self._transport.get_write_buffer_size():
+                self._abort_after(self._limits.request_seconds)
 
+    def _abort_after(self, seconds: float) -> None:
+        self._forget_request()
+        self._deadline = asyncio.get_running_loop().call_later(seconds, self._transport.abort)
 
-def _size(target: bytes, headers: Mapping[bytes, bytes]) -> int:
-    return len(target) + sum(map(len, headers)) + sum(map(len, headers.values()))
+    def _stop_reading(self) -> None:
+        self._parser, self._target, self._unparsed = None, b"", b""
+        self._waiting.clear()
+        self._forget_request()
 
-
-def _long_head() -> HttpError:
-    return HttpError(431, f"The request's headers are over the limit of {MAX_HEAD_BYTES} bytes")
-
-
-def _failure(error: Exception) -> Response:
-    if response := refusal(error):
-        return response
-    log.error("a request failed", exc_info=error)
-    return Response(500, b"Internal error; the daemon's log has the details")
+    def _end(self) -> None:
+        """The transport is lost, and nothing is left to serve."""
+        peer, limits = self._peer, self._limits
+        if self._target and self._is_message:
+            self._refuse(HttpError(400, "The connection was lost in the middle of it"))
+        self._stop_reading()
+        self._stream = None
+        limits.forget(peer.account, self)
+        limits.arriving.release(peer.account, self)
+        limits.unsent.release(peer.account, self)
+        while peer.on_lost:
+            peer.on_lost.pop()(peer)

@@ -23,6 +23,7 @@ from google.protobuf.message import Message
 from offerd.model.credentials import Credential
 from offerd.model.errors import ForbiddenError, OfferdError, UnavailableError
 from offerd.model.services import Clock, Timer, address_of
+from offerd.net.accounts import Account, Pool
 from offerd.net.callers import Peer
 from offerd.net.http import Request, is_libprocess_itself
 from offerd.net.libprocess import Post, by_full_name, validate_pid
@@ -32,6 +33,9 @@ from offerd.wire.proto import internal_pb2 as internal
 
 MECHANISM = "CRAM-MD5"
 MAX_SESSIONS = 100_000  # After a restart every agent authenticates at once.
+MAX_PROOFS = 500_000
+_TOO_MANY = "Too many peers are authenticating, and this caller has the most; try again later"
+_TOO_SLOW = "no answer within --authentication_v0_timeout"
 
 _attempts = count(1)
 
@@ -41,6 +45,7 @@ log = structlog.get_logger()
 @dataclass(slots=True)
 class _Session:
     client: str  # The pid that is vouched for. With mesos-go it has another port than the one that speaks.
+    account: Account
     timer: Timer
     challenge: bytes = b""
 
@@ -58,6 +63,7 @@ class Authenticator:
         self._post, self._clock, self._credentials, self._timeout = post, clock, credentials, timeout
         self._sessions: dict[str, _Session] = {}  # By the pid that speaks for the client.
         self._proofs: dict[str, dict[str, Proof]] = {}  # By address, then pid.
+        self._session_room, self._proof_room = Pool(MAX_SESSIONS), Pool(MAX_PROOFS)
         # For the owner to replace. The first raises `ForbiddenError` if the pid is not the claimant's to take.
         self.check_claim: Callable[[str, Proof, Request], None] = lambda pid, claim, request: None
         self.on_change: Callable[[str], None] = lambda pid: None
@@ -69,18 +75,21 @@ class Authenticator:
         return self._proofs.get(address_of(pid), {}).get(pid)
 
     def forget(self, pid: str) -> None:
-        if self._proofs.get(address_of(pid), {}).pop(pid, None):
+        if proof := self._proofs.get(address_of(pid), {}).pop(pid, None):
+            self._proof_room.release(proof.peer.account, pid)
             self.on_change(pid)
 
     def _on_request(self, sender: str, body: bytes) -> None:
         client = validate_pid(codec.parse(internal.AuthenticateMessage, body).pid)
         self._end(sender)
+        account = cast(Request, self._post.receiving).peer.account
         if not self._credentials:
             self._fail(sender, "No authenticator loaded: the master was started without --credentials")
-        elif len(self._sessions) >= MAX_SESSIONS:
-            self._fail(sender, f"{MAX_SESSIONS} others are authenticating; try again later")
+        elif not self._session_room.take(account, sender, partial(self._give_up, sender, _TOO_MANY)):
+            self._fail(sender, _TOO_MANY)
         else:
-            self._sessions[sender] = _Session(client, self._clock.call_later(self._timeout, self._time_out, sender))
+            timer = self._clock.call_later(self._timeout, self._give_up, sender, _TOO_SLOW)
+            self._sessions[sender] = _Session(client, account, timer)
             self._actor.tell(sender, internal.AuthenticationMechanismsMessage(mechanisms=[MECHANISM]))
 
     def _on_start(self, sender: str, body: bytes) -> None:
@@ -117,6 +126,10 @@ class Authenticator:
         except ForbiddenError as error:
             self._fail(sender, str(error))
             return
+        self.forget(client)
+        if not self._proof_room.take(proof.peer.account, client, partial(self.forget, client)):
+            self._fail(sender, _TOO_MANY)
+            return
         self._proofs.setdefault(address_of(client), {})[client] = proof
         self.on_change(client)
         self._post.watch(client, self._on_exit)
@@ -128,18 +141,20 @@ class Authenticator:
         self._actor.tell(sender, internal.AuthenticationErrorMessage(error=reason))
         log.warning("authentication failed", pid=sender, reason=reason)
 
-    def _time_out(self, sender: str) -> None:
-        del self._sessions[sender]
-        log.warning("authentication failed", pid=sender, reason="no answer within --authentication_v0_timeout")
+    def _give_up(self, sender: str, reason: str) -> None:
+        self._end(sender)
+        log.warning("authentication failed", pid=sender, reason=reason)
 
     def _end(self, sender: str) -> _Session | None:
         if session := self._sessions.pop(sender, None):
             session.timer.cancel()
+            self._session_room.release(session.account, sender)
         return session
 
     def _on_exit(self, address: str) -> None:
-        for pid in self._proofs.pop(address):
-            self.on_change(pid)
+        for pid in list(self._proofs[address]):
+            self.forget(pid)
+        del self._proofs[address]
 
 
 class Authenticatee:

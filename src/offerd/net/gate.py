@@ -9,14 +9,13 @@ import hashlib
 import hmac
 import ipaddress
 import re
-from asyncio import Transport
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from offerd.model.credentials import Credential
 from offerd.model.errors import ForbiddenError, OfferdError
-from offerd.net.callers import Caller, Peer, Realm, peer_of
+from offerd.net.callers import Caller, Peer, Realm
 from offerd.net.http import Answer, Handler, HttpError, Request
 from offerd.net.tokens import read_token
 
@@ -115,7 +114,7 @@ class Gate:
 class Door:
     """Give `enter` to a connection as its handler."""
 
-    __slots__ = ("_authorization", "_caller", "_gate", "_handler", "_headers", "_host", "_peer")
+    __slots__ = ("_authorization", "_caller", "_gate", "_handler", "_headers", "_host")
 
     def __init__(self, gate: Gate, handler: Handler) -> None:
         self._gate, self._handler = gate, handler
@@ -123,25 +122,17 @@ class Door:
         self._host: bytes | None = None
         self._authorization = b""
 
-    def open(self, transport: Transport) -> None:
-        """At once, since the kernel forgets whose a socket was when it is closed."""
-        self._peer = peer_of(transport)
-
-    def close(self) -> None:
-        while self._peer.on_lost:
-            self._peer.on_lost.pop()(self._peer)
-
     def enter(self, request: Request) -> Answer:
         if request.headers is not self._headers:
-            self._examine(request.headers)
+            self._examine(request.peer, request.headers)
         request.caller = self._caller
         return self._handler(request)
 
-    def _examine(self, headers: Mapping[bytes, bytes]) -> None:
+    def _examine(self, peer: Peer, headers: Mapping[bytes, bytes]) -> None:
         host, authorization = headers.get(b"host", b""), headers.get(b"authorization", b"")
         if b"origin" in headers and headers[b"origin"].lower() not in (b"http://" + host, b"https://" + host):
             raise ForbiddenError("A page from another 'Origin' may not call this daemon")
         if host != self._host or not hmac.compare_digest(authorization, self._authorization):
-            self._caller = self._gate.identify(self._peer, host, authorization)
+            self._caller = self._gate.identify(peer, host, authorization)
             self._host, self._authorization = host, authorization
         self._headers = headers

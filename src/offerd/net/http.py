@@ -1,17 +1,17 @@
 """Requests and responses, as handlers see them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from http import HTTPStatus
-from typing import TypeAlias, cast
+from typing import Any, TypeAlias, cast
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
 
 from offerd.model import errors
-from offerd.net.callers import Caller
+from offerd.net.callers import Caller, Peer
 from offerd.wire.errors import WireError
 
 TEXT = "text/plain; charset=utf-8"
@@ -26,6 +26,7 @@ _STATUS_OF = {
     errors.ConflictError: 409,
     errors.UnsupportedError: 501,
     errors.UnavailableError: 503,
+    errors.OfferdError: 500,
 }
 
 
@@ -38,9 +39,11 @@ class Request(msgspec.Struct, eq=False):
     transport: asyncio.Transport
     keep_alive: bool
     chunks_allowed: bool  # HTTP/1.0 has no chunks.
+    peer: Peer
     stream: asyncio.StreamReader | None = None  # In place of `body`, for RecordIO, which is read as it arrives.
     connection: int = 0  # A later one has a higher number.
     caller: Caller = cast(Caller, None)  # Set by the connection's `Door`.
+    is_preview: bool = False  # Of a message whose body is still arriving: its handler only screens the sender.
 
     @property
     def path(self) -> str:
@@ -84,6 +87,7 @@ class Takeover:
     """A response without an end. `begin` writes it, head included, and returns what to call when the peer has gone."""
 
     begin: Callable[[asyncio.Transport], Callable[[], object]]
+    opening: Callable[[asyncio.Transport], Coroutine[Any, Any, None]] | None = None  # A long read that follows `begin`.
 
 
 Answer: TypeAlias = Response | Takeover | Awaitable[Response | Takeover]

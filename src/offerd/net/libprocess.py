@@ -9,16 +9,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, cast
 from urllib.parse import unquote
 
 import structlog
 from google.protobuf.message import Message
 
-from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError
+from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.link_order import LinkOrder
 from offerd.model.services import address_of, host_of
+from offerd.net.accounts import Pool
 from offerd.net.http import ACCEPTED, HttpError, Request, Response
+from offerd.net.limits import Limits
 from offerd.net.link import ExitHandler, Link, MessageHandler
 from offerd.net.tls import Tls
 from offerd.net.turn import Outbox, Turn
@@ -30,6 +32,8 @@ T = TypeVar("T")
 CACHED_PIDS_PER_LINK = 256
 REMEMBERED_FAILURES = 10_000
 SLICE_SECONDS = 0.01
+MAX_WAITING = 100_000  # First messages whose senders are being called back. After a restart every agent sends one.
+BYTES_PER_WAITING = 64 << 10  # A first message that is larger counts as several.
 
 Screen: TypeAlias = Callable[[Request, str], object]  # Raises unless the request may come from this pid.
 
@@ -39,6 +43,7 @@ _CANNOT_CALL_BACK = (
     "cannot call back a peer, so it is not admitted: open its port to this machine, or have it give an address that "
     "is reachable from here (LIBPROCESS_ADVERTISE_IP for a scheduler, --advertise_ip for an agent)"
 )
+_TOO_MANY_WAITING = "Too many peers wait to be called back, and this caller has the most; try again"
 
 _lengths: Memo[int, bytes] = Memo(b"%d\r\n\r\n".__mod__, size=no_size)
 
@@ -68,9 +73,9 @@ class Actor:
 class Post(Actor):
     """A daemon's messages, in and out. It is the daemon's main actor, and the `Mailer` of its core."""
 
-    def __init__(self, turn: Turn, pid: str, tls: Tls | None = None) -> None:
+    def __init__(self, turn: Turn, pid: str, tls: Tls | None = None, limits: Limits | None = None) -> None:
         super().__init__(self, pid)
-        self._tls = tls
+        self._tls, self._limits = tls, limits or Limits()
         self.on_exit: ExitHandler = lambda address: None
         self.links: dict[str, Link] = {}
         self.targets: dict[str, tuple[Outbox, bytes]] = {}  # For each pid, with the start of a request to it.
@@ -78,6 +83,7 @@ class Post(Actor):
         self._actors: dict[str, Actor] = {pid: self}
         self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
         self._answerable: deque[Link] = deque()  # Open, with first messages that wait.
+        self._waiting = Pool(MAX_WAITING)
         self._order = LinkOrder(time.monotonic)
         self._screens: Mapping[str, Screen] | None = None
         self._unhandled: Screen = _let_pass
@@ -105,6 +111,7 @@ class Post(Actor):
 
     def terminate(self, actor: Actor) -> None:
         del self._actors[actor.pid]
+        actor.handlers.clear()  # They refer to its owner, which refers to it.
         self._routes.clear()
 
     def receive(self, request: Request) -> Response:
@@ -116,11 +123,14 @@ class Post(Actor):
             validate_pid(sender)
         try:
             screen, handler = self._routes[request.target]
+            self.receiving = request
             screen(request, sender)
+            if request.is_preview:
+                return ACCEPTED
             if not self._order.admits(sender, request.connection, request.target):
                 request.transport.close()
                 raise HttpError(409, "This connection is older than the one on which its sender last registered")
-            self.receiving = request
+            request.peer.is_writing = True
             handler(sender, request.body)
         except (OfferdError, WireError) as error:
             _log_refusal(request.path, sender, error)
@@ -128,6 +138,11 @@ class Post(Actor):
         finally:
             self.receiving = None
         return ACCEPTED
+
+    def backlog(self, pid: str) -> int:
+        """Bytes that wait to be written to the pid's address."""
+        link = self.links.get(address_of(pid))
+        return link.outbox.backlog if link else 0
 
     def link(self, pid: str) -> None:
         self.link_to(address_of(pid))
@@ -150,15 +165,24 @@ class Post(Actor):
             link = self.link_to(address_of(sender))
             if link.is_open and not link.waiting:
                 handler(sender, body)
-            else:
-                link.waiting[sender] = (handler, body)
+                return
+            request, size = cast(Request, self.receiving), 1 + len(body) // BYTES_PER_WAITING
+            drop = partial(self._drop_waiting, link, sender)
+            if sender in link.waiting:
+                self._take_waiting(link, sender)
+            if not self._waiting.take(request.peer.account, (link, sender), drop, size):
+                raise UnavailableError(_TOO_MANY_WAITING)
+            link.waiting[sender] = (handler, request)
 
         return handle
 
     def link_to(self, address: str) -> Link:
-        if address not in self.links:
-            self.links[address] = Link(self._turn, address, self._opened, self._lost, self._ip, self._tls)
-        return self.links[address]
+        if (link := self.links.get(address)) is None:
+            link = Link(self._turn, address, self._opened, self._lost, self._ip, self._tls, self._limits)
+            self.links[address] = link
+            if self.receiving:
+                link.charge(self.receiving.peer.account)
+        return link
 
     def aim_at(self, pid: str) -> tuple[Outbox, bytes]:
         actor, _, address = validate_pid(pid).rpartition("@")
@@ -188,14 +212,24 @@ class Post(Actor):
                 if not (links[0].waiting and links[0].is_open):
                     links.popleft()
                     continue
-                sender, (handler, body) = links[0].waiting.popitem()
+                sender = next(reversed(links[0].waiting))
+                handler, self.receiving = self._take_waiting(links[0], sender)
                 try:
-                    handler(sender, body)
+                    handler(sender, self.receiving.body)
                 except (OfferdError, WireError) as error:
-                    _log_refusal("registration", sender, error)
+                    _log_refusal(self.receiving.path, sender, error)
         finally:
+            self.receiving = None
             if links:
                 self._turn.defer(self._handle_waiting)
+
+    def _take_waiting(self, link: Link, sender: str) -> tuple[MessageHandler, Request]:
+        handler, request = link.waiting.pop(sender)
+        self._waiting.release(request.peer.account, (link, sender))
+        return handler, request
+
+    def _drop_waiting(self, link: Link, sender: str) -> None:
+        _log_refusal(link.waiting.pop(sender)[1].path, sender, UnavailableError(_TOO_MANY_WAITING))
 
     def _lost(self, link: Link, failure: str) -> None:
         """Peers retry without end, so a failure to connect is logged once."""
@@ -205,6 +239,8 @@ class Post(Actor):
                 self._failures.clear()
             self._failures[link.address] = event
             log.warning(event, address=link.address, reason=failure)
+        for sender in list(link.waiting):
+            self._take_waiting(link, sender)
         if self.links.get(link.address) is link:
             del self.links[link.address]
             self._forget_pids(link)

@@ -1,73 +1,105 @@
-"""What a daemon's port takes: of one request, and of all connections together."""
+"""What a daemon's port takes: of one request, and of all callers together."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+import math
+import socket
+import weakref
+from collections.abc import Collection, Hashable, Mapping
 
+from offerd.net.accounts import Account, Job, Pool
 from offerd.net.http import HttpError, Request, is_message
 from offerd.net.lull import Lull
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_BYTES = 2 << 20
 MAX_TASK_CALL_BYTES = 16 << 20  # Schedulers and executors pass data to each other.
-MAX_MESSAGE_BYTES = 64 << 20  # An agent that comes back reports all that it runs in one message.
-SMALL_BODY_BYTES = 64 << 10
-MAX_ARRIVING_BYTES = 256 << 20  # Of all bodies that are not small, and have yet to arrive in full.
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_REPORT_BYTES = (2 << 30) - 1  # Protobuf's own limit. An agent reports all that it runs in one message.
+SMALL_BYTES = 4 << 10  # So much of its requests a connection holds without being charged for it.
+MAX_ARRIVING_BYTES = 256 << 20
+ASSURED_ARRIVING_BYTES = 256 << 10  # After a failover every agent sends at once, each from its own address.
+MAX_UNSENT_BYTES = 1 << 30
+KEEPALIVE_PROBES = 6
 
 _TASK_APIS = (b"/api/v1/scheduler", b"/api/v1/executor")
+_REPORTS = (b".RegisterSlaveMessage", b".ReregisterSlaveMessage", b".UpdateSlaveMessage")
+_LONGEST_KEEPALIVE_SECONDS = 32767  # Linux takes no more.
 
 
 def body_limit(target: bytes, headers: Mapping[bytes, bytes]) -> int:
     if is_message(headers):
-        return MAX_MESSAGE_BYTES
+        return MAX_REPORT_BYTES if is_report(target, headers) else MAX_MESSAGE_BYTES
     return MAX_TASK_CALL_BYTES if _path(target) in _TASK_APIS else MAX_BODY_BYTES
+
+
+def is_report(target: bytes, headers: Mapping[bytes, bytes]) -> bool:
+    return target.endswith(_REPORTS) and target.startswith(b"/master/") and is_message(headers)
 
 
 def _path(target: bytes) -> bytes:
     return target.partition(b"?")[0].removeprefix(b"/master").removeprefix(b"/slave(1)").rstrip(b"/")
 
 
-@dataclass(eq=False)
 class Limits:
-    max_connections: int = 100_000
-    max_open_requests: int = 20_000
-    request_seconds: float = 60.0
-    open_requests: int = 0
-    arriving_bytes: int = 0
-    lull: Lull = field(default_factory=Lull)
-    _connections: set[Hashable] = field(default_factory=set)
-    _silent: dict[Hashable, Callable[[], object]] = field(default_factory=dict)  # Oldest first, with what drops each.
+    def __init__(
+        self,
+        max_connections: int = 100_000,
+        max_open_requests: int = 20_000,
+        request_seconds: float = 60.0,
+        max_sockets: int = 1 << 20,
+        trusted_users: Collection[int] = (),
+    ) -> None:
+        """`max_sockets` is for connections and links together."""
+        self.request_seconds, self._trusted_users = request_seconds, trusted_users
+        self._max_connections, self._max_sockets = max_connections, max_sockets
+        self.connections = Pool(min(max_connections, max_sockets))
+        self.links = Pool(max_sockets // 2)  # Those that a caller's message made the daemon dial.
+        self.open_requests = Pool(max_open_requests)
+        self.arriving = Pool(MAX_ARRIVING_BYTES, ASSURED_ARRIVING_BYTES)  # Bytes of requests that are not yet served.
+        self.reports = Pool(2 * MAX_REPORT_BYTES)  # The same, for the large reports of admitted agents.
+        self.unsent = Pool(MAX_UNSENT_BYTES)  # Bytes of answers and events whose readers are behind.
+        self.lull = Lull()
+        # For each libprocess sender, its connections whose messages wait for a later turn, oldest first.
+        self.deferred_senders: dict[bytes, dict[Hashable, None]] = {}
+        self._accounts: weakref.WeakValueDictionary[Hashable, Account] = weakref.WeakValueDictionary()
 
-    def make_room(self) -> bool:
-        """For one more connection. Only one that has never made a request is dropped for it."""
-        if len(self._connections) < self.max_connections:
-            return True
-        if not self._silent:
-            return False
-        oldest, drop = next(iter(self._silent.items()))
-        self.remove(oldest)
-        drop()
-        return True
+    def account_of(self, ip: str, uid: int | None) -> Account:
+        """A user of this machine can call from any loopback address, so only a trusted one is told apart by it."""
+        is_trusted = uid in self._trusted_users
+        key = (ip if is_trusted or (uid is None and not ip.startswith("127.")) else "", uid)
+        if (account := self._accounts.get(key)) is None:
+            account = self._accounts[key] = Account(is_trusted)
+        return account
 
-    def add(self, connection: Hashable, drop: Callable[[], object]) -> None:
-        self._connections.add(connection)
-        self._silent[connection] = drop
+    def admit(self, account: Account, connection: Hashable, drop: Job) -> bool:
+        """Count a new connection, if there is room. Those that have made no request are the first to give way."""
+        pool = self.connections
+        pool.capacity = min(self._max_connections, self._max_sockets - self.links.used)
+        if pool.used >= pool.capacity and (owner := next(filter(_has_silent, (pool.greediest(), account)), None)):
+            del owner.silent[oldest := next(iter(owner.silent))]
+            pool.drop(owner, oldest)
+        if has_room := pool.take(account, connection, drop):
+            account.silent[connection] = None
+        return has_room
 
-    def keep(self, connection: Hashable) -> None:
-        self._silent.pop(connection, None)
-
-    def remove(self, connection: Hashable) -> None:
-        self._connections.discard(connection)
-        self.keep(connection)
-
-    def hold(self, size: int) -> None:
-        if self.arriving_bytes + size > MAX_ARRIVING_BYTES:
-            raise HttpError(503, f"{MAX_ARRIVING_BYTES} bytes of large requests are arriving already; try again")
-        self.arriving_bytes += size
-
-    def on_answered(self, _: object) -> None:
-        self.open_requests -= 1
+    def forget(self, account: Account, connection: Hashable) -> None:
+        account.silent.pop(connection, None)
+        self.connections.release(account, connection)
 
     def shed(self, request: Request) -> None:
         """For when too many requests are open. What keeps tasks running is answered at once, and so goes on."""
-        if not request.is_message and _path(request.target) not in (*_TASK_APIS, b"/health"):
-            raise HttpError(503, f"{self.max_open_requests} requests are open already (--max_open_requests); try again")
+        is_vital = request.is_message or _path(request.target) in (*_TASK_APIS, b"/health")
+        if not is_vital and not self.open_requests.make_room(request.peer.account):
+            most = self.open_requests.capacity
+            raise HttpError(503, f"{most} requests are open already (--max_open_requests); try again")
+
+    def keep_alive(self, link: socket.socket) -> None:
+        """Have the kernel end a connection whose peer has vanished. What a listener accepts inherits this."""
+        seconds = min(math.ceil(self.request_seconds), _LONGEST_KEEPALIVE_SECONDS)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, math.ceil(seconds / KEEPALIVE_PROBES))
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_PROBES)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def _has_silent(account: Account | None) -> bool:
+    return bool(account and account.silent)

@@ -3,10 +3,16 @@
 import asyncio
 import contextlib
 import errno
+import re
 import socket
 from collections.abc import Callable
 from typing import TypeAlias, cast
 
+import structlog
+
+from offerd.net.accounts import Account
+from offerd.net.http import Request
+from offerd.net.limits import Limits
 from offerd.net.tls import Tls
 from offerd.net.turn import Outbox, Turn
 
@@ -18,10 +24,13 @@ ExitHandler: TypeAlias = Callable[[str], object]  # Takes the `ip:port` of the p
 
 _IP_BIND_ADDRESS_NO_PORT = 24
 _STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+_REFUSAL = re.compile(rb"HTTP/1\.1 ([45]\d\d) (?:[^\r]+\r\n){1,20}\r\n((?:(?!HTTP/1\.1 ).){0,500})", re.DOTALL)
+
+log = structlog.get_logger()
 
 
 class Link(asyncio.Protocol):
-    """An outbound connection. What is written before it opens waits, and the peer's responses are discarded."""
+    """An outbound connection. What is written before it opens waits, and the peer's refusals are logged."""
 
     def __init__(
         self,
@@ -31,14 +40,17 @@ class Link(asyncio.Protocol):
         on_lost: Callable[["Link", str], None],
         own_ip: str,
         tls: Tls | None,
+        limits: Limits,
     ) -> None:
-        self._own_ip, self._tls = own_ip, tls
+        self._own_ip, self._tls, self._limits = own_ip, tls, limits
         self.address, self.outbox, self._on_open, self._on_lost = address, Outbox(turn), on_open, on_lost
-        self.waiting: dict[str, tuple[MessageHandler, bytes]] = {}  # The peer's messages, by sender.
+        self.waiting: dict[str, tuple[MessageHandler, Request]] = {}  # The peer's messages, by sender.
         self.watchers: dict[ExitHandler, None] = {}
         self.pids: list[str] = []  # Those that `Post.targets` leads here.
         self._transport: asyncio.Transport | None = None
         self._closed = False
+        self._payer: Account | None = None
+        self._last_refusal = b""
         self._host, _, self._port = address.rpartition(":")
         self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))
 
@@ -50,6 +62,19 @@ class Link(asyncio.Protocol):
     def certificate(self) -> object:
         """The peer's, once it has been verified."""
         return self._transport and self._transport.get_extra_info("peercert")
+
+    def charge(self, account: Account) -> None:
+        """To the caller whose message made the daemon dial. The link fails if that caller has too many."""
+        self._payer = account
+        if not self._limits.links.take(account, self, self._give_way):
+            self._give_way()
+
+    def abort(self, failure: str) -> None:
+        if self._opening:
+            self._opening.cancel()
+            self._opening = None
+        self.outbox.abort()
+        asyncio.get_running_loop().call_soon(self._end, failure)
 
     def close(self) -> None:
         self._closed = True
@@ -67,14 +92,25 @@ class Link(asyncio.Protocol):
             else:  # The kernel bounds the dialling. Our own clock would blame peers when this daemon is behind.
                 await loop.create_connection(lambda: self, sock=await self._dial())
         except (OSError, ValueError) as error:
-            self._on_lost(self, str(error) or "timed out")
+            error.__traceback__ = None  # Its frames hold the future that holds it.
+            self._end(str(error) or "timed out")
         self._opening = None
+
+    def _give_way(self) -> None:
+        self.abort("the daemon has no room for more links, and this peer has the most; raise its limit on open files")
+
+    def _end(self, failure: str) -> None:
+        self._transport = None
+        if self._payer:
+            self._limits.links.release(self._payer, self)
+        self._on_lost(self, failure)
 
     async def _dial(self) -> socket.socket:
         """From the address in our pid where that can be, since the peer checks that it is ours."""
         link = cast(socket.socket, socket.SocketType(socket.AF_INET, _STREAM))  # Its wrapper would double the cost.
         try:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
+            self._limits.keep_alive(link)
             if self._host.startswith("127.") or not self._own_ip.startswith("127."):
                 link.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)  # Or each link would use up a port.
                 with contextlib.suppress(OSError):  # Behind NAT, the address is another machine's.
@@ -105,6 +141,10 @@ class Link(asyncio.Protocol):
         else:
             self._on_open(self)
 
+    def data_received(self, data: bytes) -> None:
+        if (refusal := _REFUSAL.search(data)) and refusal[1] + refusal[2] != self._last_refusal:
+            self._last_refusal, reason = refusal[1] + refusal[2], refusal[2].decode(errors="replace")
+            log.warning("a peer refused a message", address=self.address, status=int(refusal[1]), reason=reason)
+
     def connection_lost(self, exc: Exception | None) -> None:
-        self._transport = None
-        self._on_lost(self, "")
+        self._end("")

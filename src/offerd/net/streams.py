@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from offerd.net.bodies import slices
@@ -56,7 +56,6 @@ class RecordStream:
         self._turn, self._encoding, self._heartbeat_seconds = turn, encoding, heartbeat_seconds
         self._frame = _framer(encoding, event)
         self._heartbeat = self._frame(event(type=event.HEARTBEAT).SerializeToString())
-        self._opening: asyncio.Task[None] | None = None
         self._outbox = Outbox(turn)
         self._transport: asyncio.Transport | None = None
         self._beat_timer: asyncio.TimerHandle | None = None
@@ -77,8 +76,6 @@ class RecordStream:
         ]
 
         def lost() -> None:
-            if self._opening:
-                self._opening.cancel()
             if not self.closed:
                 self._stop()
                 on_lost()
@@ -87,11 +84,13 @@ class RecordStream:
             transport.write(("\r\n".join(lines) + "\r\n\r\n").encode())
             if first is None:
                 self._attach(transport)
-            else:
-                self._opening = asyncio.create_task(self._open_with(first, transport))
             return lost
 
-        return Takeover(begin)
+        return Takeover(begin, None if first is None else partial(self._open_with, first))
+
+    @property
+    def backlog(self) -> int:
+        return self._outbox.backlog
 
     def send(self, event: bytes) -> None:
         if self.closed:
@@ -120,7 +119,6 @@ class RecordStream:
         transport.writelines([_head(size), *record, b"\r\n"])
         self._outbox.limit = size + SUBSCRIBER_BACKLOG_BYTES
         self._outbox.stall_limit = size + STALLED_SUBSCRIBER_BACKLOG_BYTES
-        self._opening = None
         self._attach(transport)
 
     def _attach(self, transport: asyncio.Transport) -> None:

@@ -8,13 +8,15 @@ from functools import partial
 
 import structlog
 
-from offerd.net.callers import is_own_address
+from offerd.net.accounts import Account
+from offerd.net.callers import identify, is_own_address
 from offerd.net.connection import Connection
 from offerd.net.http import HttpError, Request
 from offerd.net.limits import Limits
 from offerd.net.tls import Tls
 
 PAUSE_SECONDS = 0.1  # When there is no descriptor left.
+ACCEPTS_PER_TURN = 64  # Under a flood, the others must have their turn.
 SECONDS_BETWEEN_WARNINGS = 5
 _HANDSHAKE_RECORD = b"\x16"
 
@@ -41,30 +43,28 @@ class TlsListener:
             self._loop.add_reader(self._port, self._on_caller)
 
     def _on_caller(self) -> None:
-        while True:
+        for _ in range(ACCEPTS_PER_TURN):
             try:
-                caller, (ip, _) = self._port.accept()
+                caller, address = self._port.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError:
                 self._loop.remove_reader(self._port)
                 self._loop.call_later(PAUSE_SECONDS, self._listen)
                 return
-            if not self._limits.make_room():
-                caller.close()
-                continue
-            greeting = self._loop.create_task(self._greet(caller, ip))
+            ip, uid = identify(address, caller.getsockname())
+            account, greeting = self._limits.account_of(ip, uid), self._loop.create_task(self._greet(caller, ip, uid))
             self._greetings.add(greeting)
-            self._limits.add(greeting, greeting.cancel)
-            greeting.add_done_callback(partial(self._on_greeted, caller))
-            if len(self._greetings) % 64 == 0:  # Under a flood, let the others have their turn.
-                return
+            greeting.add_done_callback(partial(self._on_greeted, caller, account))
+            if not self._limits.admit(account, greeting, greeting.cancel):
+                self._warn(ip, "too many connections are open already (--max_connections)")
+                greeting.cancel()
 
-    async def _greet(self, caller: socket.socket, ip: str) -> None:
+    async def _greet(self, caller: socket.socket, ip: str, uid: int | None) -> None:
         try:
             speaks_tls = await self._first_byte(caller) == _HANDSHAKE_RECORD
             connection, owned = self._accept(), socket.socket(fileno=caller.detach())
-            connection.takes_place_of = asyncio.current_task()
+            connection.take_place_of(asyncio.current_task(), ip, uid)
             if speaks_tls:
                 await self._loop.connect_accepted_socket(
                     lambda: connection, owned, ssl=self._tls.server, ssl_handshake_timeout=self._limits.request_seconds
@@ -85,9 +85,9 @@ class TlsListener:
             self._loop.remove_reader(caller)
         return caller.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
-    def _on_greeted(self, caller: socket.socket, greeting: asyncio.Task[None]) -> None:
+    def _on_greeted(self, caller: socket.socket, account: Account, greeting: asyncio.Task[None]) -> None:
         self._greetings.remove(greeting)
-        self._limits.remove(greeting)
+        self._limits.forget(account, greeting)
         caller.close()
 
     def _refuse_plain(self, ip: str, request: Request) -> None:

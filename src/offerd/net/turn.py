@@ -60,14 +60,30 @@ class Turn:
 class Outbox:
     """What waits to be written to one peer. A peer that falls too far behind is cut off, and delays nobody."""
 
-    __slots__ = ("_pending", "_read", "_read_at", "_transport", "_turn", "_written", "limit", "stall_limit")
+    __slots__ = (
+        "_excess",
+        "_pending",
+        "_read",
+        "_read_at",
+        "_size",
+        "_transport",
+        "_turn",
+        "_written",
+        "limit",
+        "stall_limit",
+    )
 
     def __init__(self, turn: Turn, transport: asyncio.Transport | None = None) -> None:
         self._turn, self._transport = turn, transport
         self._pending: list[bytes] = []
         self.limit = self.stall_limit = MAX_BACKLOG_BYTES  # The second holds for a peer that has stopped reading.
-        self._written = self._read = 0
+        self._size = self._written = self._read = 0
+        self._excess = 0  # An agent's report may be larger than the limit, which then grows by as much.
         self._read_at = 0.0
+
+    @property
+    def backlog(self) -> int:
+        return self._size + (self._transport.get_write_buffer_size() if self._transport else 0)
 
     def attach(self, transport: asyncio.Transport) -> None:
         self._transport = transport
@@ -84,21 +100,25 @@ class Outbox:
         if not self._pending:
             self._turn.flush_later(self)
         self._pending.append(data)
+        self._size += len(data)
 
     def flush(self) -> None:
         transport, pending = self._transport, self._pending
         if transport is None or not pending:
             return
-        self._pending = []
+        self._pending, self._size = [], 0
         if transport.is_closing() or not self._turn.may_act():
             return
         backlog = transport.get_write_buffer_size()
-        if backlog > self.stall_limit and (backlog > self.limit or self._has_stalled(backlog)):
+        counted = backlog - self._excess
+        if counted > self.stall_limit and (counted > self.limit or self._has_stalled(backlog)):
             log.warning("dropping a peer that does not read", peer=transport.get_extra_info("peername"))
             reset(transport)
         else:
             data = b"".join(pending)
             self._written += len(data)
+            if len(data) > MAX_BACKLOG_BYTES // 2 and (largest := max(map(len, pending))) > MAX_BACKLOG_BYTES // 2:
+                self._excess = max(self._excess, largest)
             # uvloop does not call a transport closing if its dial timed out just as it opened, but refuses to write.
             try:  # noqa: SIM105
                 transport.write(data)

@@ -1,0 +1,169 @@
+"""How callers share a daemon: what each holds of the things that can run out, and its part of the event loop's time."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator, Hashable
+from functools import partial
+from typing import Any, TypeAlias
+
+SLICE_SECONDS = 0.05  # For all connections of one caller, before the other callers have a turn.
+STEP_SECONDS = 0.003  # What the next step of a read is expected to take.
+MAX_READS = 128  # Of one caller, in progress at once. Each may hold a snapshot of the cluster.
+RECOUNT_SECONDS = 0.1
+
+Job: TypeAlias = Callable[[], object]
+
+
+class Account:
+    """One caller: an address, or a user of this machine."""
+
+    __slots__ = ("__weakref__", "_next_reads", "_queue", "_reads", "is_trusted", "silent", "spent", "subscribing")
+
+    def __init__(self, is_trusted: bool = False) -> None:
+        self.is_trusted = is_trusted
+        self.silent: dict[Hashable, None] = {}  # Its connections that have made no request yet, oldest first.
+        self.spent = 0.0  # Seconds of its slice. Past the slice, work goes through `defer`.
+        self.subscribing = asyncio.Lock()  # A subscriber's first event is a copy of the whole state.
+        self._queue: deque[Job] | None = None
+        self._reads = 0
+        self._next_reads: list[asyncio.Future[None]] = []
+
+    @property
+    def has_reads_waiting(self) -> bool:
+        return bool(self._next_reads)
+
+    def defer(self, job: Job) -> None:
+        """Run the job in a later turn of the loop, after this caller's earlier ones. It adds its time to `spent`."""
+        if self._queue is None:
+            self._queue = deque()
+            asyncio.get_running_loop().call_soon(self._begin_slice, self._queue)
+        self._queue.append(job)
+
+    async def read(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` within the caller's slices. Of the reads that must wait, the newest starts first."""
+        try:
+            while self._reads >= MAX_READS:
+                self._next_reads.append(asyncio.get_running_loop().create_future())
+                await self._next_reads[-1]
+            self._reads += 1
+            try:
+                await _Metered(self, work)
+            finally:
+                self._reads -= 1
+        finally:
+            work.close()  # In case it has not begun.
+            while self._next_reads and self._reads < MAX_READS:
+                if not (waiter := self._next_reads.pop()).done():
+                    waiter.set_result(None)
+                    break
+
+    def _begin_slice(self, queue: deque[Job]) -> None:
+        self.spent = 0.0
+        for _ in range(len(queue)):
+            if self.spent > SLICE_SECONDS:
+                break
+            queue.popleft()()
+        if queue:
+            asyncio.get_running_loop().call_soon(self._begin_slice, queue)
+        else:
+            self._queue = None
+
+
+class _Metered(Generator[Any, None, None]):
+    """Awaits a coroutine, charges each of its steps to an account, and defers a step if the slice is spent."""
+
+    def __init__(self, account: Account, work: Coroutine[Any, Any, None]) -> None:
+        self._account, self._work, self._has_waited = account, work, False
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self
+
+    def send(self, value: None) -> Any:
+        account = self._account
+        if account.spent > SLICE_SECONDS and not self._has_waited:
+            turn = asyncio.get_running_loop().create_future()
+            account.defer(partial(self._wake, turn))
+            return next(turn.__await__())
+        self._has_waited, started = False, time.monotonic()
+        try:
+            return self._work.send(value)
+        finally:
+            account.spent += time.monotonic() - started
+
+    def throw(self, *error: Any) -> Any:
+        try:
+            return self._work.throw(*error)
+        finally:
+            del error  # Its traceback holds this frame.
+
+    def _wake(self, turn: asyncio.Future[None]) -> None:
+        if not turn.done():
+            self._has_waited = True
+            self._account.spent += STEP_SECONDS
+            turn.set_result(None)
+
+
+class Pool:
+    """Something that can run out. A caller may take all that is free; after that, whoever holds the most gives way.
+
+    No fixed share would do, since one address may stand for a single script or for a whole fleet of agents.
+    """
+
+    def __init__(self, capacity: int, assured: int = 0) -> None:
+        """Each caller may hold `assured`, even beyond the capacity."""
+        self.capacity, self.used, self._assured = capacity, 0, assured
+        self._totals: dict[Account, int] = {}
+        self._holders: dict[Account, dict[Hashable, tuple[int, Job]]] = {}
+        self._greediest: Account | None = None
+        self._recount_at = 0.0
+
+    def take(self, account: Account, holder: Hashable, drop: Job, size: int = 1) -> bool:
+        """Make `holder` hold `size` in all, if there is room. `drop` is called if it must give way later."""
+        self.release(account, holder)
+        if has_room := self.used + size <= self.capacity or self.make_room(account, size):
+            self.hold(account, holder, drop, size)
+        return has_room
+
+    def make_room(self, account: Account, size: int = 1) -> bool:
+        wanted = self._totals.get(account, 0) + size
+        while self.used + size > self.capacity:
+            if not (other := self.greediest()) or self._totals[other] <= max(wanted, self._assured):
+                return wanted <= self._assured
+            self.drop(other, next(reversed(self._holders[other])))
+        return True
+
+    def hold(self, account: Account, holder: Hashable, drop: Job, size: int = 1) -> None:
+        """For a new holder, whether or not there is room."""
+        self._holders.setdefault(account, {})[holder] = size, drop
+        self._totals[account] = self._totals.get(account, 0) + size
+        self.used += size
+
+    def release(self, account: Account, holder: Hashable) -> None:
+        if holder not in (holders := self._holders.get(account, {})):
+            return
+        size, _ = holders.pop(holder)
+        self.used -= size
+        self._totals[account] -= size
+        if not holders:
+            del self._holders[account], self._totals[account]
+            if self._greediest is account:
+                self._greediest = None
+
+    def drop(self, account: Account, holder: Hashable) -> None:
+        _, drop = self._holders[account][holder]
+        self.release(account, holder)
+        drop()
+
+    def holders(self) -> list[Hashable]:
+        return [holder for holders in self._holders.values() for holder in holders]
+
+    def held_by(self, account: Account) -> int:
+        return self._totals.get(account, 0)
+
+    def greediest(self) -> Account | None:
+        """Finding it takes a look at every caller, which a flood must not cause for each of its attempts."""
+        if self._greediest is None or time.monotonic() > self._recount_at:
+            self._greediest = max(self._totals, key=self._totals.__getitem__, default=None)
+            self._recount_at = time.monotonic() + RECOUNT_SECONDS * min(1, len(self._totals) / 10_000)
+        return self._greediest
