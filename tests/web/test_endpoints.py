@@ -36,7 +36,12 @@ def test_tasks_are_listed_live_first_and_then_by_their_end(site):
     assert [whole["tasks"][0]["id"], whole["tasks"][-1]["id"]] == ["server<b>", "crash"]
     pages = [task for offset in range(0, 24, 4) for task in listed(site, "tasks", offset=offset, limit=4)]
     assert pages == [task["id"] for task in whole["tasks"]]
-    assert site.master.get("/offerd/tasks", limit=0) == {"total": BATCH + 2, "tasks": []}
+    assert site.master.get("/offerd/tasks", limit=0) == {
+        "total": BATCH + 2,
+        "dropped": 0,
+        "dropped_failures": 0,
+        "tasks": [],
+    }
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from offerd.cli import formats
 from offerd.cli.options import Parser
 from offerd.client.lookup import find_agent
 from offerd.client.operator import Operator
-from offerd.client.records import AgentRecord
+from offerd.client.records import AgentRecord, DrainBlocker
 
 
 def parser_for(command: str, epilog: str) -> Parser:
@@ -24,6 +24,17 @@ async def find_agents(operator: Operator, texts: Iterable[str]) -> list[AgentRec
 
 def describe(agents: Sequence[AgentRecord]) -> str:
     return formats.first_few([agent.hostname or agent.id for agent in agents])
+
+
+def describe_blocker(blocker: DrainBlocker) -> str:
+    if blocker.framework_id is None:
+        who = "frameworks that are unknown, or that you may not view"
+    else:
+        who = f"framework {blocker.framework_name} ({blocker.framework_id})"
+    if blocker.expires is not None:
+        who += f", which is away and may return until {formats.moment(blocker.expires)}"
+    counts = {"running": blocker.running, "ended and unacknowledged": blocker.unacknowledged}
+    return f"{who}: " + ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
 
 
 def tasks_on(agents: Sequence[AgentRecord]) -> str:

@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from offerd.cli import formats
+from offerd.cli.agent_changes import describe_blocker
 from offerd.cli.operating import limit_of, operate, print_one, print_page, shown_id
 from offerd.cli.options import Parser
-from offerd.cli.tables import print_fields, print_table
+from offerd.cli.tables import note, print_fields, print_table
 from offerd.client.lookup import find_agent
 from offerd.client.operator import Operator
 from offerd.client.records import AgentDetail, AgentRecord, Page
@@ -39,6 +40,9 @@ def _print_agents(agents: Page[AgentRecord]) -> None:
     )
     headings = ("HOSTNAME", "ID", "STATE", *map(str.upper, names), "TASKS", "ATTRIBUTES")
     print_table(headings, rows, spare=("DISK", "ATTRIBUTES", "ID"))
+    for agent in agents:
+        for blocker in agent.waiting_for:
+            note(f"The drain of {agent.hostname} waits for {describe_blocker(blocker)}.")
 
 
 def _print_agent(agent: AgentDetail) -> None:
@@ -47,6 +51,7 @@ def _print_agent(agent: AgentDetail) -> None:
             "Hostname": agent.hostname,
             "ID": agent.id,
             "State": agent.state,
+            "Waits for": "; ".join(map(describe_blocker, agent.waiting_for)) or None,
             "URL": agent.url,
             "Attributes": _attributes(agent),
             "Region": agent.region,

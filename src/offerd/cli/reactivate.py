@@ -10,7 +10,8 @@ from offerd.client.operator import Operator
 
 
 def main(arguments: Sequence[str]) -> int:
-    operate(parser_for("reactivate", "A drain must have finished.").parse_intermixed_args(arguments), _reactivate)
+    parser = parser_for("reactivate", "A drain must have finished. 'offerd drain --cancel' ends one that has not.")
+    operate(parser.parse_intermixed_args(arguments), _reactivate)
     return 0
 
 

@@ -173,7 +173,8 @@ def _log_newcomers(master: Master) -> None:
 def _describe(master: Master, agent: Agent, report: Report) -> None:
     master.move_agent(agent, report.pid)
     agent.hostname, agent.encoded_info = report.info.hostname, report.info.SerializeToString()
-    agent.version, agent.capabilities = report.version, report.capabilities
+    agent.version, agent.offerd_version, agent.capabilities = report.version, report.offerd_version, report.capabilities
+    agent.may_be_draining |= report.is_draining
     agent.resource_version, agent.machine = report.resource_version, report.machine
     renew_offer_part(master, agent)
     set_window(master, agent)

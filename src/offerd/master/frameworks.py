@@ -213,8 +213,8 @@ def _list_completed(master: Master, framework: Framework) -> None:
     for dropped in master.framework_history.add(framework, bool(failed)):
         del master.completed_frameworks[dropped.id]
         ended = dropped.completed_tasks
-        master.dropped_tasks += ended.dropped + len(ended) + len(dropped.tasks) + len(dropped.unreachable_tasks)
-        master.dropped_failed_tasks += ended.dropped_failures + ended.failures
+        tasks = ended.dropped + len(ended) + len(dropped.tasks) + len(dropped.unreachable_tasks)
+        master.dropped_tasks = master.dropped_tasks.plus(tasks, ended.dropped_failures + ended.failures)
 
 
 def _dismantle(master: Master, framework: Framework, cause: str) -> Iterator[None]:

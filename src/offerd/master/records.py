@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -45,6 +45,16 @@ class Listing(msgspec.Struct, eq=False, gc=False):
     user: bytes  # Empty if it is its framework's.
     json: bytes | None = None  # These two are filled in by the first reader of each.
     legacy_json: bytes | None = None
+
+
+class Dropped(NamedTuple):
+    """How many a history has forgotten, and how many of those had failed."""
+
+    dropped: int = 0
+    dropped_failures: int = 0
+
+    def plus(self, dropped: int, failures: int) -> Dropped:
+        return Dropped(self.dropped + dropped, self.dropped_failures + failures)
 
 
 @dataclass(slots=True, eq=False)
@@ -118,6 +128,7 @@ class Agent:
     hostname: str = ""
     encoded_info: bytes = b""
     version: str = ""
+    offerd_version: str = ""  # Empty for an agent of Mesos, or of offerd 0.1.0.
     capabilities: frozenset[int] = frozenset()
     resource_version: bytes = b""  # A ResourceVersionUUID, if the agent has one.
     offer_part: bytes = b""  # The fields that all its offers have in common.
@@ -128,6 +139,8 @@ class Agent:
     missed_an_operation: bool = False  # The books have its result, until the agent registers again.
     drain: pb.DrainInfo | None = None
     drain_started_at: float = 0.0
+    drain_timer: Timer | None = None  # For the executors that outlast a forced drain's kills.
+    may_be_draining: bool = False  # By its own account, until it is told that the drain is over.
 
     connected: bool = True
     removed: bool = False

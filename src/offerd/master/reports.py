@@ -51,6 +51,8 @@ class Report:
     version: str
     capabilities: frozenset[int]
     resource_version: bytes
+    offerd_version: str
+    is_draining: bool = False
     frameworks: dict[bytes, pb.FrameworkInfo] = field(default_factory=dict)
     tasks: dict[tuple[bytes, bytes], ReportedTask] = field(default_factory=dict)
     executors: list[ReportedExecutor] = field(default_factory=list)
@@ -63,15 +65,16 @@ def read_registration(pid: str, message: views.RegisterSlaveMessage | views.Rere
     if uuid := message.resource_version_uuid:
         resource_version = encode_field(internal.ResourceVersionUUID.UUID_FIELD_NUMBER, uuid)
     capabilities = _capability_sets[tuple(message.agent_capabilities[:])]
-    version = message.version.decode(errors="replace")
-    return Report(b"", pid, machine_of(info.hostname, pid), info, total, version, capabilities, resource_version)
+    version, own_version = message.version.decode(errors="replace"), message.offerd_version.decode(errors="replace")
+    machine = machine_of(info.hostname, pid)
+    return Report(b"", pid, machine, info, total, version, capabilities, resource_version, own_version)
 
 
 def read_reregistration(pid: str, body: bytes) -> Report:
     message, tasks = codec.check_around(internal.ReregisterSlaveMessage, views.ReregisterSlaveMessage, "tasks", body)
     report = read_registration(pid, message)
     validate_id(report.info.id.value.encode())
-    report.id = report.info.id.SerializeToString()
+    report.id, report.is_draining = report.info.id.SerializeToString(), message.draining
     report.frameworks = dict(map(_frameworks.__getitem__, message.frameworks[:]))
     for encoded in tasks:
         _read_task(report, encoded)

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from offerd.allocator import Allocator, Offer
 from offerd.master.backlog import Backlog
 from offerd.master.pings import Pinger
-from offerd.master.records import Agent, Framework, Listing, Notice, Operation, Task, tally
+from offerd.master.records import Agent, Dropped, Framework, Listing, Notice, Operation, Task, tally
 from offerd.master.registry import Registry, TaskKey
 from offerd.master.removal_limit import RemovalLimit
 from offerd.master.removed_frameworks import RemovedFrameworks
@@ -45,7 +45,7 @@ class Master:
     allocator: Allocator
     pinger: Pinger
     watchers: "Watchers"
-    on_agent_emptied: Callable[[Agent], None]  # The last task or operation of a draining agent has gone.
+    on_agent_emptied: Callable[[Agent], None]  # A draining agent may have nothing left to wait for.
 
     def __init__(self, info: pb.MasterInfo, settings: Settings, services: Services) -> None:
         self.info, self.settings = info, settings
@@ -57,7 +57,7 @@ class Master:
         self.frameworks: dict[bytes, Framework] = {}
         self.completed_frameworks: dict[bytes, Framework] = {}  # Those in the history below, in its order.
         self.framework_history = History[Framework](settings.max_completed_frameworks)
-        self.dropped_tasks = self.dropped_failed_tasks = 0  # Of the frameworks that this history has dropped.
+        self.dropped_tasks = Dropped()  # Of the frameworks that this history has dropped.
         self.removed_frameworks = RemovedFrameworks(self.registry.removed_frameworks, info.id)
         self.offers: dict[bytes, Offer] = {}
         self.orphaned_operations: set[Operation] = set()  # They want feedback, for a framework that is not known.
@@ -130,8 +130,15 @@ class Master:
         """For a new report of what it has and runs. Mesos has no message for that, but this has the effect."""
         self.tell(agent.pid, internal.PingSlaveMessage(connected=False))
 
+    @property
+    def dropped_frameworks(self) -> Dropped:
+        return Dropped(self.framework_history.dropped, self.framework_history.dropped_failures)
+
+    def framework(self, framework_id: bytes) -> Framework | None:
+        """Live or completed. This and the next three are where `views.restricted` differs."""
+        return self.frameworks.get(framework_id) or self.completed_frameworks.get(framework_id)
+
     def visible_part(self, snapshot: "Snapshot") -> Generator[bytes, None, "Snapshot"]:
-        """All of it. This and the next two are where `views.restricted` differs."""
         yield from ()
         return snapshot
 

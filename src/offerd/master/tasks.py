@@ -91,6 +91,8 @@ def release_task(master: Master, task: Task) -> None:
         master.stale_agents.add(task.agent)
         if task.kill and task.agent.connected:  # On an agent that is away, it may run on.
             master.registry.kills.discard(task.agent.id, (task.framework.id, task.id))
+        if task.agent.drain and task.agent.drain.config.force:
+            master.on_agent_emptied(task.agent)
 
 
 def remove_task(master: Master, task: Task) -> None:

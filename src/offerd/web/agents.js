@@ -15,11 +15,13 @@ import {
   choice,
   empty,
   facts,
+  frameworkLink,
   heading,
   link,
   list,
   meter,
   meters,
+  muted,
   panel,
   picked,
   roleLink,
@@ -40,6 +42,12 @@ const ORDERS = [
 ];
 
 const attributes = (agent) => chips(Object.entries(agent.attributes).map((pair) => pair.join(":")));
+const blocker = (it) =>
+  h(
+    "span.chips",
+    it.framework_id ? [frameworkLink(it), badge(it.state)] : "Others",
+    muted(`${number(it.running)} running, ${number(it.unacknowledged)} unacknowledged`),
+  );
 const none = () =>
   here().fields.search || here().fields.state
     ? "No agent matches."
@@ -101,6 +109,7 @@ export function agent(scope, { id }) {
         Zone: it.zone,
         Ports: it.ports,
         Attributes: Object.keys(it.attributes).length && attributes(it),
+        "Drain waits for": it.waiting_for.length && h("span.chips", it.waiting_for.map(blocker)),
         Maintenance:
           it.maintenance &&
           `From ${moment(it.maintenance.start)}${it.maintenance.seconds ? `, for ${duration(it.maintenance.seconds)}` : ""}`,

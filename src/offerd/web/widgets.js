@@ -145,13 +145,20 @@ export function list(scope, kind, { fields = () => ({}), draw, none, size = 50, 
   const fetchPage = load ?? ((asked) => get(kind, asked));
   const drawPage = (answer) => {
     const rows = answer[kind];
-    if (!answer.total) return empty(typeof none === "function" ? none() : none);
+    if (!answer.total) return [empty(typeof none === "function" ? none() : none), dropped(kind, answer)];
     return [
       rows.length ? draw(rows, answer) : empty("This page is past the end."),
       pager(answer.total, page(), size, key),
+      dropped(kind, answer),
     ];
   };
   return panel(scope, () => fetchPage({ ...fields(), offset: (page() - 1) * size, limit: size }), drawPage, options);
+}
+
+function dropped(kind, { dropped: count, dropped_failures: failures }) {
+  const noun = count === 1 ? kind.slice(0, -1) : kind;
+  const among = failures ? number(failures) : "none";
+  return count > 0 && empty(`The master has dropped ${number(count)} ended ${noun}, of which ${among} had failed.`);
 }
 
 function pager(total, page, size, key) {

@@ -89,6 +89,8 @@ class MasterAccess(Access):
             permits.require(action, named(master, payload_of(call)))
         elif name == "DRAIN_AGENT" and call.drain_agent.mark_gone:
             permits.require("mark_agents_gone")
+        elif name == "REACTIVATE_AGENT" and call.reactivate_agent.cancel_drain:
+            permits.require("drain_agents")
 
     def admit_like(self, master: Master, caller: Caller, name: str, **fields: Any) -> None:
         """For a legacy endpoint that does what this call does."""

@@ -1,16 +1,18 @@
-"""The master as far as the ACLs let one principal see it. The views read it as they do the real one."""
+"""The master as far as the ACLs let one principal see it. The views read it as they do the real one.
 
-import copy
+It has only what this module lists, so a view that reads anything else fails, until that is listed or filtered here.
+"""
+
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from offerd.allocator import Allocator, Quota
+from offerd.allocator import Allocator, Offer, Quota
 from offerd.allocator import Framework as Account
 from offerd.allocator.request import Request
-from offerd.master.records import Framework
-from offerd.master.registry import Table
+from offerd.master.records import Agent, Dropped, Framework, Notice
+from offerd.master.registry import Registry, Table
 from offerd.master.state import Master
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
 from offerd.model.acls import Permits
@@ -27,30 +29,54 @@ from offerd.wire.proto.master_pb2 import Event
 T = TypeVar("T")
 
 _VIEWS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
+# What says nothing of any one framework, task or role.
+_PUBLIC = (
+    *("info", "settings", "clock", "started_at", "backlog", "watchers", "awaited_agents", "agents_in_transit"),
+    *("counts", "call_counts", "task_ends", "operation_counts", "offer_latency", "offer_held", "launch_latency"),
+)
+# Records of agents, and what snapshots keep. Of these, views show only what has passed the `visible_` methods.
+_FOR_LISTINGS = ("agents", "stale_agents", "earlier_listings")
+_PUBLIC_TABLES = ("unreachable", "gone", "deactivated", "drains", "schedule", "down_machines")
 _WITHHELD = "This reason concerns a framework, a role or a quota that you may not view."
 
 
 class RestrictedMaster(Master):
-    """Only for reading. What is not overridden is the real master's, and nothing is copied until it is asked for."""
+    """Only for reading. Nothing is filtered until it is asked for."""
 
     def __init__(self, master: Master, permits: Permits) -> None:
         self._master, self.permits = master, permits
+        vars(self).update({name: getattr(master, name) for name in (*_PUBLIC, *_FOR_LISTINGS)})
+        self.registry = cast(Registry, _RestrictedRegistry(master.registry, permits))
+        self.dropped_tasks = master.dropped_tasks if permits.allow_all("view_frameworks", "view_tasks") else Dropped()
         self.allocator = cast(Allocator, _RestrictedAllocator(master.allocator, permits, self._sees_id))
 
     @classmethod
     def of(cls, master: Master, permits: Permits) -> Master:
         return master if permits.allow_all(*_VIEWS) else cls(master, permits)
 
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._master, name)
-        if name in ("frameworks", "completed_frameworks"):
-            return {key: it for key, it in value.items() if self._sees(it)}
-        if name == "registry":
-            value = copy.copy(value)
-            value.agents = _RestrictedAgents(value.agents, self.permits)
-            value.weights = self._by_role("view_roles", value.weights)
-            value.quotas = self._by_role("get_quotas", value.quotas)
-        return value
+    @property
+    def frameworks(self) -> dict[bytes, Framework]:  # type: ignore[override]
+        return {key: it for key, it in self._master.frameworks.items() if self._sees(it)}
+
+    @property
+    def completed_frameworks(self) -> dict[bytes, Framework]:  # type: ignore[override]
+        return {key: it for key, it in self._master.completed_frameworks.items() if self._sees(it)}
+
+    @property
+    def dropped_frameworks(self) -> Dropped:
+        return self._master.dropped_frameworks if self.permits.allow_all("view_frameworks") else Dropped()
+
+    @property
+    def offers(self) -> dict[bytes, Offer]:  # type: ignore[override]
+        holders = {it.account for it in self.frameworks.values()}
+        return {key: it for key, it in self._master.offers.items() if it.framework in holders}
+
+    @property
+    def notices(self) -> dict[Agent, dict[Framework, Notice]]:  # type: ignore[override]
+        return {
+            agent: {framework: it for framework, it in notices.items() if self._sees(framework)}
+            for agent, notices in self._master.notices.items()
+        }
 
     def visible_part(self, snapshot: Snapshot) -> Generator[bytes, None, Snapshot]:
         """`take_raw_snapshot` has left out the frameworks that are hidden. This goes through the rest in slices."""
@@ -75,8 +101,7 @@ class RestrictedMaster(Master):
         return self.permits.allow("view_tasks", _text(user) or framework_user)
 
     def framework(self, framework_id: bytes) -> Framework | None:
-        master = self._master
-        framework = master.frameworks.get(framework_id) or master.completed_frameworks.get(framework_id)
+        framework = self._master.framework(framework_id)
         return framework if framework and self._sees(framework) else None
 
     def _sees(self, framework: Framework) -> bool:
@@ -84,9 +109,6 @@ class RestrictedMaster(Master):
 
     def _sees_id(self, framework_id: bytes) -> bool:
         return self.framework(framework_id) is not None
-
-    def _by_role(self, action: str, table: Mapping[bytes, Any]) -> dict[bytes, Any]:
-        return {role: table[role] for role in table if self.permits.allow(action, role.decode())}
 
     def _restrict_work(self, framework: FrameworkListing) -> Generator[bytes, None, None]:
         permits, user = self.permits, framework.info.user
@@ -122,6 +144,23 @@ class RestrictedMaster(Master):
         return visible_info(self.permits, pb.AgentInfo.FromString(encoded)).SerializePartialToString()
 
 
+class _RestrictedRegistry:
+    def __init__(self, registry: Registry, permits: Permits) -> None:
+        self._registry, self._permits, self.agents = registry, permits, _RestrictedAgents(registry.agents, permits)
+        vars(self).update({name: getattr(registry, name) for name in _PUBLIC_TABLES})
+
+    @property
+    def weights(self) -> dict[bytes, Any]:
+        return self._by_role("view_roles", self._registry.weights)
+
+    @property
+    def quotas(self) -> dict[bytes, Any]:
+        return self._by_role("get_quotas", self._registry.quotas)
+
+    def _by_role(self, action: str, table: Mapping[bytes, Any]) -> dict[bytes, Any]:
+        return {role: table[role] for role in table if self._permits.allow(action, role.decode())}
+
+
 class _RestrictedAgents(Table[pb.AgentInfo]):
     def __init__(self, table: Table[pb.AgentInfo], permits: Permits) -> None:
         self._table, self._permits, self.encoded = table, permits, table.encoded
@@ -133,9 +172,8 @@ class _RestrictedAgents(Table[pb.AgentInfo]):
 class _RestrictedAllocator:
     def __init__(self, allocator: Allocator, permits: Permits, sees_framework: Callable[[bytes], bool]) -> None:
         self._allocator, self._permits, self._sees_framework = allocator, permits, sees_framework
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._allocator, name)
+        # The first is of the whole cluster, and the second takes a framework that has been found visible.
+        self.totals, self.framework_view = allocator.totals, allocator.framework_view
 
     def role_names(self) -> Iterable[str]:
         return [name for name in self._allocator.role_names() if self._permits.allow("view_roles", name)]

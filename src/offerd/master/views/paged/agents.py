@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from offerd.master.records import Agent
+from offerd.master.records import Agent, Framework
 from offerd.master.state import Master
+from offerd.master.views.paged.frameworks import state_of
 from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, page
 from offerd.master.views.snapshot import AgentListing, list_agent
 from offerd.model.constraints import selector_name
@@ -168,7 +169,7 @@ def _row(master: Master, entry: _Entry, listing: AgentListing | None) -> Json:
     row: Json = {"id": ids.text(entry.id), "hostname": entry.hostname, "state": entry.state}
     if entry.record is None or listing is None:
         empty: Json = {name: {} for name in ("attributes", "total", "used", "offered")}
-        return row | empty | {"url": None, "version": None, "tasks": 0, "registered": None}
+        return row | empty | {"url": None, "version": None, "tasks": 0, "registered": None, "waiting_for": []}
     return row | {
         "url": f"{master.settings.agent_scheme}://{address_of(listing.pid)}",
         "version": listing.version,
@@ -178,6 +179,33 @@ def _row(master: Master, entry: _Entry, listing: AgentListing | None) -> Json:
         "offered": quantities_json(_sum(listing.offered)),
         "tasks": len(entry.record.tasks),
         "registered": listing.registered_at,
+        "waiting_for": _waiting_for(master, entry.record),
+    }
+
+
+def _waiting_for(master: Master, record: Agent) -> list[Json]:
+    """The frameworks that hold up its drain. Those that are hidden or unknown share one entry, without an ID."""
+    if record.drain is None or record.drain.state != pb.DRAINING:
+        return []
+    work = Counter((task.framework.id, task.holding is None) for task in record.tasks.values())
+    work.update((it.message.framework_id.SerializePartialToString(), True) for it in record.operations.values())
+    rows: dict[bytes | None, Json] = {}
+    for (framework_id, is_over), count in work.items():
+        if not (is_over and record.drain.config.force):
+            framework = master.framework(framework_id)
+            row = rows.setdefault(framework_id if framework else None, _blocker(framework))
+            row["unacknowledged" if is_over else "running"] += count
+    return list(rows.values())
+
+
+def _blocker(framework: Framework | None) -> Json:
+    return {
+        "framework_id": framework and ids.text(framework.id),
+        "framework_name": framework and framework.info.name,
+        "state": framework and state_of(framework),
+        "expires": framework and framework.expires_at,
+        "running": 0,
+        "unacknowledged": 0,
     }
 
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from offerd.allocator import Offer
 from offerd.allocator.request import Request
-from offerd.master.records import Capability, Framework
+from offerd.master.records import Capability, Dropped, Framework
 from offerd.master.state import Master
 from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
@@ -34,11 +34,12 @@ def frameworks(master: Master, query: Query) -> Pieces:
     chosen = yield from keep([*master.completed_frameworks.values(), *master.frameworks.values()][::-1], passes)
     if query.match:
         (chosen,) = yield from best_matches([chosen], lambda it: query.rank(ids.text(it.id), it.info.name))
-    yield from page("frameworks", len(chosen), map(partial(_row, master), query.cut(chosen)))
+    dropped = master.dropped_frameworks if "completed" in states else Dropped()
+    yield from page("frameworks", len(chosen), map(partial(_row, master), query.cut(chosen)), **dropped._asdict())
 
 
 def framework(master: Master, query: Query) -> Json:
-    if not (found := master.frameworks.get(query.id) or master.completed_frameworks.get(query.id)):
+    if not (found := master.framework(query.id)):
         raise NotFoundError(f"There is no framework {ids.text(query.id)!r}.")
     return _row(master, found) | {
         "capabilities": [Capability.Type.Name(it.type) for it in found.info.capabilities],
@@ -81,9 +82,13 @@ def state_of(framework: Framework) -> str:
     return "disconnected" if framework.stream is None else "active" if framework.account.active else "inactive"
 
 
+def sees_task_counts(master: Master, framework: Framework) -> bool:
+    return not isinstance(master, RestrictedMaster) or master.permits.allow("view_tasks", framework.info.user)
+
+
 def task_counts(master: Master, framework: Framework) -> Iterator[tuple[str, int]]:
     """By state. Those that have ended are counted since this master was elected."""
-    if not isinstance(master, RestrictedMaster) or master.permits.allow("view_tasks", framework.info.user):
+    if sees_task_counts(master, framework):
         counts = framework.task_counts
         yield from ((name, counts[state]) for state, name in TASK_STATE_NAMES.items() if counts.get(state))
 
@@ -113,6 +118,7 @@ def _row(master: Master, framework: Framework) -> Json:
         "tasks": dict(task_counts(master, framework)),
         "registered": framework.registered_at or None,
         "unregistered": framework.unregistered_at or None,
+        "expires": framework.expires_at,
     }
 
 

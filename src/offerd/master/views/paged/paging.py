@@ -9,6 +9,7 @@ import msgspec
 
 from offerd.model.errors import InvalidError
 from offerd.model.legacy_json import Json
+from offerd.model.prefixes import is_start_of
 from offerd.model.roles import is_within
 from offerd.wire import ids
 from offerd.wire.documents import Pieces, json_object
@@ -75,7 +76,9 @@ class Query:
     def rank(self, key: str, name: str) -> int:
         """How well `match` names the thing that has this ID and this name. Zero for not at all."""
         text = self.match
-        return 4 if key == text else 3 if name == text else 2 if key.startswith(text) else int(name.startswith(text))
+        return (
+            4 if key == text else 3 if name == text else 2 if is_start_of(text, key) else int(is_start_of(text, name))
+        )
 
     def cut(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.offset : self.offset + self.limit]

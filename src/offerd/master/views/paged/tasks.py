@@ -10,8 +10,9 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from offerd.master.records import Framework, Listing, Task
+from offerd.master.records import Dropped, Framework, Listing, Task
 from offerd.master.state import Master
+from offerd.master.views.paged.frameworks import sees_task_counts
 from offerd.master.views.paged.paging import ITEMS_PER_STEP, Query, Steps, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
@@ -51,7 +52,8 @@ class Found(NamedTuple):
 def tasks(master: Master, query: Query) -> Pieces:
     groups = yield from _select(master, query)
     chosen = yield from _newest(groups, query.offset, query.limit)
-    yield from page("tasks", sum(len(it.listings) for it in groups), (_row(master, *found) for found in chosen))
+    rows, dropped = (_row(master, *found) for found in chosen), (yield from _dropped(master, query))
+    yield from page("tasks", sum(len(it.listings) for it in groups), rows, **dropped._asdict())
 
 
 def task(master: Master, query: Query) -> Pieces:
@@ -76,15 +78,29 @@ def find(master: Master, query: Query) -> Steps[Found]:
     """The last task to have had this ID."""
     groups = yield from _select(master, Query(id=query.id, framework=query.framework))
     if not (newest := (yield from _newest(groups, 0, 1))):
-        raise NotFoundError(f"There is no task {ids.text(query.id)!r}. The master keeps only the last that have ended.")
+        raise NotFoundError(f"There is no task {ids.text(query.id)!r}. Of those that have ended, only some are kept.")
     return newest[0]
+
+
+def _frameworks(master: Master, query: Query) -> list[Framework]:
+    if query.framework:
+        return [it] if (it := master.framework(query.framework)) else []
+    return [*master.frameworks.values(), *master.completed_frameworks.values()]
+
+
+def _dropped(master: Master, query: Query) -> Steps[Dropped]:
+    """Nothing more is known of them, so only the framework narrows this down, and whether ended tasks are asked for."""
+    if not query.states(STATES) & TERMINAL_TASK_STATES:
+        return Dropped()
+    dropped = Dropped() if query.framework else master.dropped_tasks
+    for framework in (yield from keep(_frameworks(master, query), partial(sees_task_counts, master))):
+        dropped = dropped.plus(framework.completed_tasks.dropped, framework.completed_tasks.dropped_failures)
+    return dropped
 
 
 def _select(master: Master, query: Query) -> Steps[list[_Group]]:
     states, groups = query.states(STATES), []
-    for framework in [*master.frameworks.values(), *master.completed_frameworks.values()]:
-        if query.framework not in (b"", framework.id):
-            continue
+    for framework in _frameworks(master, query):
         # Both are taken in one step, or a task that ends in between would be listed twice.
         records = _records(framework, query.id)
         over = list(framework.completed_tasks) if states & TERMINAL_TASK_STATES else []

@@ -1,0 +1,52 @@
+"""A reader whom the ACLs restrict gets only what has been listed or filtered for such readers."""
+
+import json
+from operator import attrgetter
+
+import pytest
+
+from master.core import Agent, Core, Scheduler
+from offerd.master import draining, maintenance
+from offerd.master.transfer import export_registry
+from offerd.master.views import legacy
+from offerd.master.views.metrics import metrics
+from offerd.master.views.paged import agents, frameworks, overview, roles, tasks
+from offerd.master.views.paged.paging import Query
+from offerd.master.views.restricted import RestrictedMaster
+from offerd.model.acls import parse_acls
+from offerd.wire.proto.master_pb2 import Call
+
+ONLY_ALICE = [{"principals": {"type": "ANY"}, "users": {"values": ["alice"]}}]
+RULES = {"permissive": False, "view_frameworks": ONLY_ALICE, "view_tasks": ONLY_ALICE}
+LISTS = (agents.agents, frameworks.frameworks, frameworks.offers, frameworks.requests, roles.roles, tasks.tasks)
+
+
+def restricted(core):
+    return RestrictedMaster.of(core.master, parse_acls(json.dumps(RULES)).permits["alice"])
+
+
+@pytest.mark.parametrize("part", ["", "registry.", "allocator."])
+def test_new_attribute_is_hidden(part):
+    core = Core()
+    (attrgetter(part[:-1])(core.master) if part else core.master).novelty = "secret"
+    with pytest.raises(AttributeError):
+        attrgetter(f"{part}novelty")(restricted(core))
+
+
+def test_every_read_works_and_names_no_hidden_framework():
+    core = Core(max_completed_frameworks=1)
+    for _ in range(2):
+        Scheduler(core, name="secret").call("TEARDOWN")
+    own, hidden = Scheduler(core, user="alice", name="own"), Scheduler(core, name="secret", id={"value": "secret"})
+    agent = Agent(core).runs(own.info, "mine").runs(hidden.info, "secret").returns()
+    Agent(core, "b").returns()
+    draining.drain_agent(core.master, Call.DrainAgent(agent_id=agent.id))
+    core.wait()
+    seen = restricted(core)
+    pages = {read.__name__: json.loads(b"".join(read(seen, Query()))) for read in LISTS}
+    others = (b"".join(overview.overview(seen, {})), b"".join(legacy.state(seen, {})), list(metrics(seen)))
+    shown = repr((pages, others, export_registry(seen.registry), maintenance.maintenance_status(seen)))
+    assert "mine" in shown
+    assert "secret" not in shown
+    assert [it["framework_name"] for it in pages["agents"]["agents"][0]["waiting_for"]] == ["own", None]
+    assert pages["frameworks"]["dropped"] == 0
