@@ -4,7 +4,9 @@ import os
 import resource
 import shutil
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 
@@ -19,7 +21,7 @@ from offerd.runtime.sandboxes import Sandbox
 from offerd.runtime.scratch import Scratch
 from offerd.runtime.settings import Settings
 from offerd.runtime.supervisor.layout import Layout
-from offerd.runtime.supervisor.plan import ERROR_FILE, PID_FILE, Mount, Plan
+from offerd.runtime.supervisor.plan import ERROR_FILE, PID_FILE, Mount, Plan, Way
 from offerd.wire.proto import mesos_pb2 as pb
 
 UNROTATED_VARIABLE = "OFFERD_KEEP_LOGS"
@@ -32,6 +34,7 @@ class Notes(msgspec.Struct, omit_defaults=True):
     gpus: list[str] = []
     mounts: list[Mount] = []
     has_image: bool = False
+    has_volumes: bool = False  # Mounts of the framework's choosing.
 
 
 @dataclass(slots=True)
@@ -62,8 +65,8 @@ class Launcher:
             options.check_supported(wishes, has_terminal=bool(command.stdio))
         image = options.image_of(wishes)
         gpus = self._take_gpus(container)
-        mounts = self._mounts(container, wishes, has_image=bool(image)) + ([] if image else self._gpus.barriers(gpus))
-        notes = container.notes = Notes(gpus, mounts, bool(image))
+        mounts = ([] if image else self._gpus.barriers(gpus)) + self._mounts(container, wishes, has_image=bool(image))
+        notes = container.notes = Notes(gpus, mounts, bool(image), has_volumes=bool(wishes.volumes))
         plan = self._basics(key, container, command)._replace(
             limits=limits_of(container.allotment, self._settings),
             parent=container.run.parent,
@@ -105,20 +108,22 @@ class Launcher:
         settings = self._settings
         rotates = settings.log_bytes and UNROTATED_VARIABLE not in command.environment
         rlimits = {resource.RLIMIT_NOFILE: (resource.RLIMIT_NOFILE, *settings.open_files)}
+        if settings.user_pids:
+            rlimits[resource.RLIMIT_NPROC] = resource.RLIMIT_NPROC, settings.user_pids, settings.user_pids
         if command.container:
             rlimits |= {limit[0]: limit for limit in options.rlimits_of(command.container)}
+        notes = container.notes or Notes()
         return Plan(
             key=key,
             program=command.program,
             argv=command.argv,
-            environment={
-                **command.environment,
-                **self._gpus.environment(container.notes.gpus if container.notes else ()),
-            },
+            environment={**command.environment, **self._gpus.environment(notes.gpus)},
             sandbox=container.sandbox.way,
             survives=command.survives,
             user=container.sandbox.account,
             rlimits=list(rlimits.values()),
+            # Or any user could become root, by mounting a file of their own on /etc/passwd and running `su`.
+            no_new_privileges=notes.has_volumes and container.sandbox.account is not None,
             stdio=command.stdio,
             rotation=(settings.log_bytes, settings.log_files) if rotates else None,
         )
@@ -143,7 +148,7 @@ class Launcher:
         ]
         shown_at = self._settings.images.sandbox_directory if has_image else sandbox.path
         for source, target, flags in options.mounts_of(wishes, sandbox, parent.sandbox if parent else None, shown_at):
-            mounts.append((source, target, flags | os.ST_RDONLY * (source[0] in protected)))
+            mounts.append((source, target, flags | os.ST_RDONLY * _is_within(source, protected)))
         return mounts
 
     def _engine_order(
@@ -210,6 +215,7 @@ class Launcher:
             prelude_environment={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             scratch=str(scratch),
             is_queued=True,
+            tenant=(container.allotment.role, container.run.framework_id),
         )
 
     def _through_runc(self, plan: Plan, container: Container, command: Command) -> Plan:
@@ -232,8 +238,14 @@ class Launcher:
             "exec",
         ]
         rest = [f"--process={scratch}/process.json", key]
-        plan = plan._replace(user=None, environment={"PATH": os.environ.get("PATH", os.defpath)})
+        plan = plan._replace(
+            user=None, no_new_privileges=False, environment={"PATH": os.environ.get("PATH", os.defpath)}
+        )
         if has_terminal:
             return plan._replace(program=runc, argv=[*start, *rest])  # It stays, to copy the terminal.
         prelude = [*start, "--detach", f"--pid-file={scratch}/{PID_FILE}", *rest]
         return plan._replace(program="", prelude=prelude, prelude_environment=plan.environment, scratch=str(scratch))
+
+
+def _is_within(way: Way, directories: Iterable[str]) -> bool:
+    return any(map(Path(*way).is_relative_to, directories))

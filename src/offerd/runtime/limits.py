@@ -15,14 +15,15 @@ from offerd.runtime.supervisor.plan import Limits
 log = structlog.get_logger()
 
 MIN_MEMORY_MB = 32
+# Of the processes that there is room for: past the first share the agent ends a task, and at the second `fork` fails.
+SHARE_OF_PIDS, KERNELS_SHARE_OF_PIDS = 2 / 3, 7 / 8
+MAX_OOM_SCORE = 1000
 
 
 def limits_of(allotment: Allotment, settings: Settings) -> Limits:
-    """A resource of which nothing was allotted is not limited."""
     limits = Limits()
     if "cpu" in settings.controllers:
-        if allotment.cpus:
-            limits["cpus"] = allotment.cpus
+        limits["cpus"] = allotment.cpus
         if 0 < (cap := allotment.cpus_limit or allotment.cpus * settings.caps_cpus) < math.inf:
             limits["cpus_cap"] = cap
     if "memory" in settings.controllers:
@@ -30,6 +31,12 @@ def limits_of(allotment: Allotment, settings: Settings) -> Limits:
             limits["mem"] = memory_bytes(allotment.mem)
         if 0 < (cap := allotment.mem_limit or allotment.mem) < math.inf:
             limits["mem_cap"], limits["caps_swap"] = memory_bytes(cap), settings.caps_swap
+        if settings.mem and not 0 < cap <= allotment.mem:  # It can use more than it was given.
+            if not 0 < cap <= settings.mem:
+                limits["mem_ceiling"] = memory_bytes(max(settings.mem, allotment.mem))
+                limits["caps_swap"] = settings.caps_swap
+            # The kernel adds this share of all memory to a process's use, which so ranks it by use beyond its request.
+            limits["oom_score"] = max(1, round(MAX_OOM_SCORE * (1 - allotment.mem / settings.mem)))
     if "pids" in settings.controllers:
         limits["pids"] = settings.max_pids
     return limits

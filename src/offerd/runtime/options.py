@@ -11,6 +11,7 @@ from offerd.agent.ports import HostError
 from offerd.runtime.confined import file_names, host_errors
 from offerd.runtime.prelude.orders import Image
 from offerd.runtime.sandboxes import Sandbox, names_of
+from offerd.runtime.supervisor import linux
 from offerd.runtime.supervisor.plan import Mount, Way
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -106,14 +107,16 @@ def mounts_of(container: pb.ContainerInfo, sandbox: Sandbox, parent: Sandbox | N
 
 
 def _source(volume: pb.Volume, sandbox: Sandbox, parent: Sandbox | None, *, creates: bool) -> Way:
-    inside = volume.source.sandbox_path
+    """The mount follows this way once more, with the rights of the task's user."""
+    inside, user = volume.source.sandbox_path, sandbox.account
     path = inside.path or volume.source.host_path.path or volume.host_path
     if not path or "\0" in path:
         raise HostError(f"the volume at '{volume.container_path}' needs a host_path or a source")
     if path.startswith("/") and not inside.path:
-        if creates and not Path(path).exists():  # As Docker does.
-            Path(path).mkdir(parents=True)
-        return [os.path.realpath(path, strict=True)]
+        with linux.rights_of(user):
+            way = ["/", *file_names(os.path.realpath(path, strict=not creates))]
+        with linux.opened(way, user=user, create=creates):  # Docker makes a missing one.
+            return way
     if inside.type == inside.PARENT:
         if parent is None:
             raise HostError(f"the volume at '{volume.container_path}' is in a PARENT sandbox, and there is none")
@@ -121,8 +124,9 @@ def _source(volume: pb.Volume, sandbox: Sandbox, parent: Sandbox | None, *, crea
     names = file_names(path)
     for place, directory in sandbox.links.items():
         if names[: len(prefix := names_of(place))] == prefix:
-            sandbox, names = Sandbox([os.path.realpath(directory)], sandbox.account), names[len(prefix) :]
-            break
+            way = [os.path.realpath(directory), *names[len(prefix) :]]
+            with linux.opened(way, user=user, create=True):
+                return way
     with sandbox.descend(names, create=True):
         return [*sandbox.way, *names]
 

@@ -10,12 +10,14 @@ from offerd.runtime.prelude.orders import FetchSettings, ImageSettings
 class Settings:
     work_dir: Path
     open_files: tuple[int, int]  # The limit that tasks get. The agent raises its own.
+    mem: float  # The agent's whole, in megabytes.
     hierarchy: str  # Where cgroups are mounted. Empty for none.
     controllers: frozenset[str]  # Those of "cpu", "memory" and "pids" that should limit tasks.
     insists: bool  # The operator named them, so the agent does not start without them.
     caps_cpus: bool
     caps_swap: bool
     max_pids: int
+    user_pids: int  # The RLIMIT_NPROC of tasks that share the agent's user, and so its count. 0 to leave it.
     enforces_disk: bool
     disk_watch_interval: float
     log_bytes: int  # 0 for logs that are not rotated.

@@ -57,7 +57,7 @@ def add_usage(statistics: ResourceStatistics, places: layout.Layout, group: str,
             setattr(statistics, field, counters.get(names[bool(places.mount)], 0))
         total = procfs.read(f"{roots['memory']}/memory.{'current' if places.mount else 'usage_in_bytes'}")
         statistics.mem_total_bytes = int(total or 0)
-        if (cap := Cgroups(places).memory_cap(group)) < UNLIMITED:
+        if statistics.mem_limit_bytes and (cap := Cgroups(places).memory_cap(group)) < UNLIMITED:
             statistics.mem_limit_bytes = cap
 
 

@@ -1,14 +1,19 @@
 """Builds the machine's side of an agent from its flags."""
 
+import os
 import resource
+from pathlib import Path
 
 from offerd.daemons.agent.runtime_flags import CONTROLLERS, DISK_ISOLATORS, RuntimeFlags
 from offerd.model.errors import InvalidError
 from offerd.model.text_forms import parse_resource_entries
 from offerd.runtime import gpus
+from offerd.runtime.detection import agent_resources
 from offerd.runtime.host import LinuxHost
+from offerd.runtime.limits import KERNELS_SHARE_OF_PIDS
 from offerd.runtime.prelude.orders import FetchSettings, ImageSettings
 from offerd.runtime.settings import Settings
+from offerd.runtime.usage import pids_of_user
 
 MAX_GPUS = 4096
 
@@ -20,22 +25,27 @@ def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxH
     if thousandths % 1000 or thousandths > MAX_GPUS * 1000:
         raise InvalidError(f"Bad --resources: gpus must be a whole number, of at most {MAX_GPUS}.")
     detected = gpus.detect() if thousandths or not declared else []
-    host = LinuxHost(_settings(flags), gpus.Gpus(detected, thousandths // 1000 if declared else len(detected)))
+    # The work directory may not exist yet, and only the disk's size depends on it.
+    mem = agent_resources(resources, default_role, Path("/")).quantities.get("mem", 0) / 1000
+    host = LinuxHost(_settings(flags, mem), gpus.Gpus(detected, thousandths // 1000 if declared else len(detected)))
     host.make_room()
     return host
 
 
-def _settings(flags: RuntimeFlags) -> Settings:
+def _settings(flags: RuntimeFlags, mem: float) -> Settings:
     measures_disk = any(name in flags.isolation for name in DISK_ISOLATORS)
+    controllers = frozenset(name for isolator in flags.isolation for name in CONTROLLERS.get(isolator, ()))
     return Settings(
         work_dir=flags.work_dir,
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE),
+        mem=mem,
         hierarchy=str(flags.cgroups_hierarchy) if flags.launcher == "linux" else "",
-        controllers=frozenset(name for isolator in flags.isolation for name in CONTROLLERS.get(isolator, ())),
+        controllers=controllers,
         insists="isolation" in flags.given or flags.cgroups_enable_cfs or flags.cgroups_limit_swap,
         caps_cpus=flags.cgroups_enable_cfs,
         caps_swap=flags.cgroups_limit_swap,
         max_pids=flags.container_pids_limit,
+        user_pids=int(pids_of_user() * KERNELS_SHARE_OF_PIDS) if os.geteuid() and "pids" in controllers else 0,
         enforces_disk=flags.enforce_container_disk_quota
         and (measures_disk or "enforce_container_disk_quota" in flags.given),
         disk_watch_interval=flags.container_disk_watch_interval,

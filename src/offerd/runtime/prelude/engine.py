@@ -15,7 +15,7 @@ from offerd.runtime.prelude.oci_spec import spec_of, user_of
 from offerd.runtime.prelude.orders import ENGINE_STATE, IMAGE_LINK, WRITTEN_LAYER, Engine, Order, PreludeError
 from offerd.runtime.prelude.puller import Puller, last_complaint
 from offerd.runtime.supervisor import linux, procfs
-from offerd.runtime.supervisor.plan import PID_FILE, Mount
+from offerd.runtime.supervisor.plan import PID_FILE, Mount, User
 
 MAX_CONFIG_BYTES = 1 << 20
 
@@ -29,7 +29,7 @@ def start(order: Order, engine: Engine, scratch: Path) -> None:
     linux.leave_mount_namespace()
     _mount_image()
     mounts = [(order.sandbox, engine.settings.sandbox_directory, 0), *engine.mounts]
-    binds = [_pin(mount, scratch / f"mount{index}") for index, mount in enumerate(mounts)]
+    binds = [_pin(mount, scratch / f"mount{index}", order.user) for index, mount in enumerate(mounts)]
     Path("config.json").write_text(json.dumps(spec_of(order, engine, config, binds)))
     user = user_of(order, engine, config)
     if user["uid"] and not order.user:
@@ -62,11 +62,11 @@ def _mount_image() -> None:
             raise PreludeError(f"cannot copy the image: {last_complaint(copy.stderr)}") from None
 
 
-def _pin(mount: Mount, place: Path) -> tuple[str, str, int]:
+def _pin(mount: Mount, place: Path, user: User | None) -> tuple[str, str, int]:
     """runc follows links in a source, so it is given one that no task can swap."""
     source, target, flags = mount
     place.mkdir() if Path(*source).is_dir() else place.touch()
-    linux.bind(source, str(place), flags)
+    linux.bind(source, str(place), flags, user)
     return str(place), target, flags
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from offerd.runtime.prelude.orders import User
+from offerd.runtime.supervisor.plan import User
 
 
 @contextlib.contextmanager

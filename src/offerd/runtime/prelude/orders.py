@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from offerd.model.errors import OfferdError
-from offerd.runtime.supervisor.plan import Mount, Way
+from offerd.runtime.supervisor.plan import Mount, User, Way
 
 # Names in the scratch directory.
 ORDER_FILE = "order.json"
@@ -14,8 +14,6 @@ WRITTEN_LAYER = "upper"
 ENGINE_STATE = "runc"
 
 FETCH_FAILURE = "cannot fetch"  # How the cause of one begins.
-
-User = tuple[int, int, list[int]]
 
 
 class PreludeError(OfferdError):

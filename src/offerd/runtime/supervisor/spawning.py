@@ -3,6 +3,7 @@
 Whatever a forked child touches is copied for it, so its steps are worked out beforehand, and are mostly system calls.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -11,7 +12,7 @@ import termios
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
-from offerd.runtime.supervisor import linux
+from offerd.runtime.supervisor import linux, procfs
 from offerd.runtime.supervisor.plan import Plan
 
 MAX_ERROR_BYTES = 4096
@@ -52,10 +53,14 @@ def describe(error: Exception) -> str:
 def task(plan: Plan, stdio: Sequence[int], join_files: Sequence[str]) -> Steps:
     steps = _detach(stdio)
     steps += [(_join, (os.fsencode(file),)) for file in join_files]
+    if score := (plan.parent_limits or plan.limits or {}).get("oom_score"):
+        steps.append((_raise_oom_score, (score,)))
     if plan.stdio and os.isatty(stdio[0]):
         steps.append((fcntl.ioctl, (0, termios.TIOCSCTTY, 0)))
     if plan.mounts:
-        steps += [(linux.leave_mount_namespace, ()), *((linux.bind, tuple(mount)) for mount in plan.mounts)]
+        steps += [(linux.leave_mount_namespace, ()), *((linux.bind, (*mount, plan.user)) for mount in plan.mounts)]
+    if plan.no_new_privileges:
+        steps.append((linux.forbid_new_privileges, ()))
     steps += [(_enter, (os.fsencode(name),)) for name in plan.sandbox]
     steps += [(resource.setrlimit, (kind, (soft, hard))) for kind, soft, hard in plan.rlimits]
     if plan.user:
@@ -74,6 +79,11 @@ def _detach(stdio: Sequence[int]) -> Steps:
 
 def _join(file: bytes) -> None:
     os.write(os.open(file, os.O_WRONLY), b"0")
+
+
+def _raise_oom_score(score: int) -> None:
+    with contextlib.suppress(PermissionError):  # It is higher already.
+        procfs.write("/proc/self/oom_score_adj", score)
 
 
 def _enter(name: bytes) -> None:

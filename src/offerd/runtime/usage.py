@@ -1,0 +1,118 @@
+"""How much memory and how many processes tasks use, and how many processes the machine has for them."""
+
+import os
+import resource
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from offerd.runtime.supervisor import layout, procfs
+from offerd.runtime.supervisor.cgroups import most_threads, number
+from offerd.runtime.supervisor.child import MARKER
+
+# Fields of /proc/PID/stat, counted from the one after the command name.
+_PARENT, _SESSION, _THREADS, _START_TIME = 1, 3, 17, 19
+# What the kernel cannot drop when memory is short. Files in a tmpfs count as anonymous.
+_HELD = (b"active_anon", b"inactive_anon", b"unevictable")
+_HELD_BY_KERNEL = (b"kernel_stack", b"pagetables", b"slab_unreclaimable", b"sock")  # Only v2 counts these.
+
+
+class Usage(NamedTuple):
+    mem: int = 0  # Bytes, without the page cache.
+    pids: int = 0  # Processes and threads.
+    shmem: int = 0  # The part of `mem` that can outlive its processes.
+
+
+def total(parts: Iterable[Usage]) -> Usage:
+    return Usage(*map(sum, zip(*parts, strict=True)))
+
+
+def of_cgroup(places: layout.Layout, group: str = "") -> Usage:
+    """By default, of the root. What has no controller counts as nothing."""
+    memory, pids = places.roots.get("memory"), places.roots.get("pids")
+    counters = procfs.counters(f"{memory}/{group}/memory.stat") if memory else {}
+    prefix = b"" if places.mount else b"total_"
+    return Usage(
+        sum(counters.get(prefix + name, 0) for name in (*_HELD, *_HELD_BY_KERNEL)),
+        number(f"{pids}/{group}/pids.current") if pids else 0,
+        counters.get(prefix + b"shmem", 0),
+    )
+
+
+def of_machine() -> Usage:
+    return Usage(_kilobytes("/proc/meminfo", b"AnonPages", b"Shmem"), _threads_of_machine())
+
+
+def pid_room(enclosing: Iterable[str], used_by_tasks: int) -> int:
+    """How many processes tasks could have together before somebody's `fork` fails."""
+    rooms = [most_threads() - _threads_of_machine()]
+    for cgroup in enclosing:
+        if limit := number(f"{cgroup}/pids.max"):
+            rooms.append(limit - number(f"{cgroup}/pids.current"))
+    room = min(rooms) + used_by_tasks
+    # The kernel does not say how many processes a user has.
+    return min(room, pids_of_user()) if os.geteuid() else room
+
+
+def pids_of_user() -> int:
+    """How many processes this user can have."""
+    own_limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    return most_threads() if own_limit == resource.RLIM_INFINITY else min(own_limit, most_threads())
+
+
+class ProcessTable:
+    """Without cgroups: tasks' processes, found by their sessions, their ancestors and their environment."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, bytes], str] = {}  # Keys by PID and start time, kept for those that get away.
+        self._threads: dict[str, dict[int, int]] = {}  # By key and PID.
+
+    def scan(self, leaders: Mapping[int, str], markers: Mapping[str, str]) -> None:
+        """The values of both are containers' keys. This reads all of /proc."""
+        stats = {pid: fields for pid in procfs.pids() if (fields := procfs.stat(pid))}
+        children = defaultdict(list)
+        for pid, fields in stats.items():
+            children[int(fields[_PARENT])].append(pid)
+        # An orphan goes to the parent of the tasks.
+        orphans = {pid for parent in _parents(leaders, stats) for pid in children[parent]}
+        known, threads = {}, defaultdict[str, dict[int, int]](dict)
+        unvisited = [(pid, "") for pid in children[0]]
+        while unvisited:
+            pid, key = unvisited.pop()
+            fields = stats[pid]
+            key = leaders.get(int(fields[_SESSION])) or key or self._known.get((pid, fields[_START_TIME]), "")
+            if not key and pid in orphans:
+                key = markers.get(procfs.variable(pid, MARKER.encode()) or "", "")
+            if key:
+                known[pid, fields[_START_TIME]] = key
+                threads[key][pid] = int(fields[_THREADS])
+            unvisited += [(child, key) for child in children[pid]]
+        self._known, self._threads = known, threads
+
+    def usage(self, *, is_exact: bool) -> dict[str, Usage]:
+        """The exact figure shares out the pages that several processes have. It is lower, and slower to get."""
+        measure = _proportional_bytes if is_exact else _resident_bytes
+        return {key: Usage(sum(map(measure, it)), sum(it.values())) for key, it in self._threads.items()}
+
+
+def _parents(pids: Iterable[int], stats: Mapping[int, list[bytes]]) -> set[int]:
+    return {int(stats[pid][_PARENT]) for pid in pids if pid in stats}
+
+
+def _resident_bytes(pid: int) -> int:
+    return _kilobytes(f"/proc/{pid}/status", b"RssAnon", b"RssShmem")
+
+
+def _proportional_bytes(pid: int) -> int:
+    """A process can close this file to us, and is then taken to share nothing."""
+    return _kilobytes(f"/proc/{pid}/smaps_rollup", b"Pss_Anon", b"Pss_Shmem") or _resident_bytes(pid)
+
+
+def _kilobytes(path: str, *names: bytes) -> int:
+    """In bytes, the sum of some lines such as `Shmem:  12 kB`."""
+    text = procfs.read(path)
+    return sum(int(text.partition(b"\n%b:" % name)[2].partition(b"kB")[0] or 0) for name in names) << 10
+
+
+def _threads_of_machine() -> int:
+    return int(procfs.read("/proc/loadavg").partition(b"/")[2].partition(b" ")[0] or 0)
