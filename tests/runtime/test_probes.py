@@ -19,6 +19,8 @@ ANSWERS = {
     b"/nowhere": b"HTTP/1.1 302 Found\r\n\r\n",
     b"/circle": b"HTTP/1.1 307 Again\r\nLocation: /circle\r\n\r\n",
     b"/file": b"HTTP/1.1 301 Moved\r\nLocation: file:///ok\r\n\r\n",
+    b"/wordy": b"HTTP/1.1 200 OK\r\n" + b"a:b\r\n" * 20_000,
+    b"/continued": b"HTTP/1.1 100 Continue\r\n\r\n" * 4000,
     b"/other": b"SSH-2.0\r\n",
 }
 
@@ -54,9 +56,11 @@ async def probe(path, scheme="http", tls=None):
             "/bad-body": 200,
             "/moved": 503,
             "/nowhere": 302,
-            "/circle": None,
-            "/file": None,
-            "/other": None,
+            "/circle": "10 redirects in a row",
+            "/file": "a redirect to file:///ok, which is not HTTP",
+            "/other": "its answer is not HTTP",
+            "/wordy": "its headers are longer than 64 KB",
+            "/continued": "its headers are longer than 64 KB",
         }.items()
     ],
 )

@@ -15,11 +15,12 @@ from offerd.agent.ports import Command, HostError, Run
 from offerd.runtime import options
 from offerd.runtime.confined import host_errors
 from offerd.runtime.gpus import Gpus
-from offerd.runtime.limits import limits_of
+from offerd.runtime.limits import limits_of, memory_bytes
 from offerd.runtime.prelude import orders
 from offerd.runtime.sandboxes import Sandbox
 from offerd.runtime.scratch import Scratch
 from offerd.runtime.settings import Settings
+from offerd.runtime.supervisor.cgroups import MEGABYTE, UNLIMITED
 from offerd.runtime.supervisor.layout import Layout
 from offerd.runtime.supervisor.plan import ERROR_FILE, PID_FILE, Mount, Plan, Way
 from offerd.wire.proto import mesos_pb2 as pb
@@ -75,7 +76,7 @@ class Launcher:
             notes=notes,
         )
         engine = self._engine_order(image, plan, container, command, layout) if image else None
-        return self._with_prelude(plan, container, command, engine)
+        return self._with_prelude(plan, container, command, layout, engine)
 
     def plan_inside(self, key: str, container: Container, command: Command) -> Plan:
         """Raises `HostError`."""
@@ -88,7 +89,7 @@ class Launcher:
         )
         if notes.has_image:
             return self._through_runc(plan, container, command)
-        return self._with_prelude(plan, container, command, None)
+        return self._with_prelude(plan, container, command, None, None)
 
     def check_change(self, container: Container, allotment: Allotment) -> None:
         """A process that runs keeps the mounts and the environment that it started with. Raises `HostError`."""
@@ -182,6 +183,7 @@ class Launcher:
             if layout.mount
             else inner,
             join_files=[] if layout.mount else layout.join_files(container.group),
+            oom_score=(plan.parent_limits or plan.limits or {}).get("oom_score", 0),
         )
 
     def _in_image(self, plan: Plan, command: Command) -> dict[str, str]:
@@ -191,15 +193,20 @@ class Launcher:
         chosen = {name: value for name, value in plan.environment.items() if name in named or name.startswith("MESOS_")}
         return chosen | {"MESOS_SANDBOX": self._settings.images.sandbox_directory}
 
-    def _with_prelude(self, plan: Plan, container: Container, command: Command, engine: orders.Engine | None) -> Plan:
+    def _with_prelude(
+        self, plan: Plan, container: Container, command: Command, layout: Layout | None, engine: orders.Engine | None
+    ) -> Plan:
         if not (engine or plan.program):
             raise HostError("the command has no value, and there is no image with an entry point")
         if not (engine or command.info.uris):
             return plan
+        holder = container.parent or container
+        read_only = {share.place for share in container.allotment.volumes if share.read_only}
+        disk = holder.allotment.disk + sum(share.size for share in container.allotment.volumes if not share.read_only)
         order = orders.Order(
             key=plan.key,
             sandbox=plan.sandbox,
-            volumes=[str(volume) for volume in container.sandbox.links.values()],
+            volumes=[str(volume) for place, volume in container.sandbox.links.items() if place not in read_only],
             user=plan.user,
             fetch=self._settings.fetch,
             uris=[
@@ -207,6 +214,9 @@ class Launcher:
                 for uri in command.info.uris
             ],
             engine=engine,
+            join_files=layout.preparing.join_files("") if layout else [],
+            mem=memory_bytes(container.allotment.mem or holder.allotment.mem),
+            disk=int(min(disk * MEGABYTE, UNLIMITED)) if holder.allotment.disk and self._settings.enforces_disk else 0,
         )
         scratch = self._scratch.make(plan.key, {orders.ORDER_FILE: msgspec.json.encode(order)})
         return plan._replace(

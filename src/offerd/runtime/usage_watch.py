@@ -85,7 +85,7 @@ class UsageWatch:
         if places != self._layout:
             self._layout, self._enclosing, self._caps = places, layout.enclosing(places, "pids"), Limits()
         has_cgroups = self._has_cgroups()
-        used = usage.of_cgroup(places)
+        used = usage.total(map(usage.of_cgroup, self._supervisor.layouts))
         room = usage.pid_room(self._enclosing, used.pids)
         self._cap(used, room)
         most_pids = int(room * SHARE_OF_PIDS)
@@ -131,10 +131,11 @@ class UsageWatch:
     async def _measure(self) -> dict[str, Usage]:
         """Of each container, with what is nested in it."""
         containers = dict(self._containers)
+        places = {key: self._supervisor.layout_of(key, it.run.parent) for key, it in containers.items()}
         leaders = {pid: key for key, pid in self._pids().items() if pid and key in containers}
 
         def in_cgroups() -> dict[str, Usage]:
-            return {key: usage.of_cgroup(self._layout, it.group) for key, it in containers.items()}
+            return {key: usage.of_cgroup(places[key], it.group) for key, it in containers.items()}
 
         def in_processes() -> dict[str, Usage]:
             self._table.scan(leaders, {it.sandbox.path: key for key, it in containers.items()})

@@ -74,7 +74,8 @@ class RuntimeFlags(DaemonFlags):
     container_log_max_files: int = flag(integer(1, 1000), "5", "How many rotated files are kept of each log.")
     fetcher_cache_dir: Path | None = optional(path, "Where URIs are cached, if not in the work directory.")
     fetcher_cache_size: int = flag(byte_size, "2GB", "How much the cache of URIs may hold.")
-    fetcher_stall_timeout: float = flag(positive_duration, "1mins", "How long a download may receive nothing.")
+    fetcher_stall_timeout: float = flag(positive_duration, "1mins", "How long a download may receive under 1 KB/s.")
+    fetcher_timeout: float = flag(positive_duration, "1hrs", "How long all of a task's URIs may take.")
     frameworks_home: Path | None = optional(path, "The directory that relative paths in URIs start from.")
     docker_registry: str | None = optional(
         str, "For images whose name has no registry: a URL, or a directory of NAME.tar archives."

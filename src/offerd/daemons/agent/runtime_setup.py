@@ -27,9 +27,7 @@ def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxH
     detected = gpus.detect() if thousandths or not declared else []
     # The work directory may not exist yet, and only the disk's size depends on it.
     mem = agent_resources(resources, default_role, Path("/")).quantities.get("mem", 0) / 1000
-    host = LinuxHost(_settings(flags, mem), gpus.Gpus(detected, thousandths // 1000 if declared else len(detected)))
-    host.make_room()
-    return host
+    return LinuxHost(_settings(flags, mem), gpus.Gpus(detected, thousandths // 1000 if declared else len(detected)))
 
 
 def _settings(flags: RuntimeFlags, mem: float) -> Settings:
@@ -58,6 +56,7 @@ def _settings(flags: RuntimeFlags, mem: float) -> Settings:
             cache_dir=str(flags.fetcher_cache_dir or flags.work_dir / "fetch"),
             cache_bytes=flags.fetcher_cache_size,
             stall_timeout=flags.fetcher_stall_timeout,
+            timeout=flags.fetcher_timeout,
             frameworks_home=str(flags.frameworks_home or ""),
         ),
         images=ImageSettings(

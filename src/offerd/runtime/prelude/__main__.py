@@ -1,5 +1,6 @@
 """Usage: python -m offerd.runtime.prelude SCRATCH_DIRECTORY"""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from offerd.runtime.prelude.orders import ORDER_FILE, Order, PreludeError
+from offerd.runtime.supervisor import procfs
 from offerd.runtime.supervisor.plan import ERROR_FILE
 
 MAX_ERROR_LENGTH = 2000
@@ -14,6 +16,9 @@ MAX_ERROR_LENGTH = 2000
 
 def prepare(scratch: Path) -> None:
     order = msgspec.json.decode((scratch / ORDER_FILE).read_bytes(), type=Order)
+    for file in order.join_files:
+        with contextlib.suppress(FileNotFoundError):  # A supervisor of release 0.1.0 has no such cgroup.
+            procfs.write(file, 0)
     if order.uris:
         from offerd.runtime.prelude import fetcher
 

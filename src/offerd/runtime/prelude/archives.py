@@ -12,24 +12,40 @@ import contextlib
 import encodings.cp437  # noqa: F401
 import gzip
 import os
-import shutil
 import stat
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, Self
 
+from offerd.runtime.prelude.bounds import MEGABYTE, Room, TooLargeError
 from offerd.runtime.prelude.orders import PreludeError
 
+CHUNK_BYTES = 1 << 18
+BLOCK_BYTES = 4096  # A file's last one is half empty, on average.
 MAX_LINK_BYTES = 4096
+MAX_HEADER_BYTES = MEGABYTE
+BYTES_PER_FILE = 256  # What an empty file is taken to cost of a task's disk.
+_HEADER_TYPES = (b"L", b"K", b"x", b"X", b"g")  # Long names of GNU tar, and the extended headers of pax.
 _TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.xz")
 _PERMISSIONS = 0o777
 
 
+class _Account:
+    """What has been written to one file system."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.room = Room(os.dup(descriptor))
+        self.size = self.files = 0
+
+
 class Destination:
-    def __init__(self, sandbox: int, volumes: Sequence[str]) -> None:
-        self._sandbox = sandbox
+    def __init__(self, sandbox: int, volumes: Sequence[str], most_bytes: int) -> None:
+        """`most_bytes` is 0 for a task whose disk is not limited."""
+        self._sandbox, self._most_bytes, self._bytes = sandbox, most_bytes, 0
+        self._accounts: dict[int, _Account] = {}  # By device.
         self._roots = [_location(sandbox), *(Path(volume).resolve() for volume in volumes)]
 
     def create(self, path: str, mode: int = 0o644) -> BinaryIO:
@@ -38,18 +54,23 @@ class Destination:
         os.fchmod(descriptor, mode & _PERMISSIONS)
         return os.fdopen(descriptor, "r+b")
 
+    def fill(self, file: BinaryIO, chunks: Iterable[bytes]) -> None:
+        for chunk in chunks:
+            self._charge(file.fileno(), size=len(chunk))
+            file.write(chunk)
+        file.flush()
+
     def write(
         self, path: str, content: IO[bytes] | gzip.GzipFile, mode: int = 0o644, when: float | None = None
     ) -> None:
         with self.create(path, mode) as file:
-            shutil.copyfileobj(content, file)
-            file.flush()
+            self.fill(file, iter(partial(content.read, CHUNK_BYTES), b""))
             if when is not None:
                 os.utime(file.fileno(), (when, when))
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, size: int) -> None:
         with self._vacated(path):
-            pass
+            self._bytes -= size
 
     def make_directory(self, path: str) -> None:
         with self._directory(path, _names(path)):
@@ -64,6 +85,17 @@ class Destination:
         with self._directory(target, parents) as source, self._vacated(path) as (directory, name):
             os.link(original, name, src_dir_fd=source, dst_dir_fd=directory, follow_symlinks=False)
 
+    def _charge(self, descriptor: int, *, size: int = 0, files: int = 0) -> None:
+        self._bytes += size + files * BYTES_PER_FILE
+        if 0 < self._most_bytes < self._bytes:
+            raise TooLargeError(f"it takes more than the task's disk ({self._most_bytes / MEGABYTE:.10g}MB)")
+        if (device := os.fstat(descriptor).st_dev) not in self._accounts:
+            self._accounts[device] = _Account(descriptor)
+        account = self._accounts[device]
+        account.size += size + files * BLOCK_BYTES // 2
+        account.files += files
+        account.room.check(account.size, account.files)
+
     @contextlib.contextmanager
     def _vacated(self, path: str) -> Iterator[tuple[int, str]]:
         names = _names(path)
@@ -72,6 +104,7 @@ class Destination:
         with self._directory(path, names[:-1]) as directory:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(names[-1], dir_fd=directory)
+            self._charge(directory, files=1)
             yield directory, names[-1]
 
     @contextlib.contextmanager
@@ -81,6 +114,7 @@ class Destination:
             for name in names:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(name, 0o755, dir_fd=descriptor)
+                    self._charge(descriptor, files=1)
                 is_link = stat.S_ISLNK(os.lstat(name, dir_fd=descriptor).st_mode)
                 parent, descriptor = descriptor, os.open(name, os.O_PATH | os.O_DIRECTORY, dir_fd=descriptor)
                 os.close(parent)
@@ -99,9 +133,20 @@ def extractor_for(name: str) -> Callable[[BinaryIO, str, Destination], None] | N
     return _unzip if name.endswith(".zip") else _gunzip if name.endswith(".gz") else None
 
 
+class _Member(tarfile.TarInfo):
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        """`tarfile` reads a header whole, whatever size it claims."""
+        member = super().frombuf(buf, encoding, errors)
+        if member.type in _HEADER_TYPES and member.size > MAX_HEADER_BYTES:
+            raise PreludeError(f"it has a header of {member.size} bytes, and at most {MAX_HEADER_BYTES} are read")
+        return member
+
+
 def _untar(file: BinaryIO, _: str, destination: Destination) -> None:
-    with tarfile.open(fileobj=file) as archive:
-        for member in archive:
+    with tarfile.open(fileobj=file, tarinfo=_Member) as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
             if member.isdir():
                 destination.make_directory(member.name)
             elif member.issym():

@@ -10,6 +10,8 @@ import stat
 import subprocess
 from pathlib import Path
 
+from offerd.runtime.prelude import mount_points
+from offerd.runtime.prelude.bounds import first_to_be_killed
 from offerd.runtime.prelude.identity import acting_as
 from offerd.runtime.prelude.oci_spec import spec_of, user_of
 from offerd.runtime.prelude.orders import ENGINE_STATE, IMAGE_LINK, WRITTEN_LAYER, Engine, Order, PreludeError
@@ -23,17 +25,23 @@ MAX_CONFIG_BYTES = 1 << 20
 def start(order: Order, engine: Engine, scratch: Path) -> None:
     if engine.image.is_docker:
         engine.image.docker_config = _fetched_docker_config(order)
-    Puller(engine.settings, engine.image, scratch).provide()
+    with first_to_be_killed():
+        Puller(engine.settings, engine.image, scratch, order.mem).provide()
     config = json.loads((scratch / IMAGE_LINK / "config.json").read_bytes())
     os.chdir(scratch)  # Overlay's options cannot hold every path.
     linux.leave_mount_namespace()
     _mount_image()
     mounts = [(order.sandbox, engine.settings.sandbox_directory, 0), *engine.mounts]
     binds = [_pin(mount, scratch / f"mount{index}", order.user) for index, mount in enumerate(mounts)]
-    Path("config.json").write_text(json.dumps(spec_of(order, engine, config, binds)))
+    sandbox = binds[0][0]
+    binds.sort(key=lambda it: len(it[1]))
+    spec = spec_of(order, engine, config, binds)
+    if order.user:
+        mount_points.make("rootfs", binds, spec["process"]["cwd"], order.user)
+    Path("config.json").write_text(json.dumps(spec))
     user = user_of(order, engine, config)
     if user["uid"] and not order.user:
-        for path in (binds[0][0], *order.volumes, "/proc/self/fd/1", "/proc/self/fd/2"):
+        for path in (sandbox, *order.volumes, "/proc/self/fd/1", "/proc/self/fd/2"):
             with contextlib.suppress(OSError):  # A volume may be read-only.
                 os.chown(path, user["uid"], user["gid"])
     _run(order.key, engine, scratch)

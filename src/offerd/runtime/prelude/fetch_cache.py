@@ -3,16 +3,21 @@
 import contextlib
 import hashlib
 import os
+import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from offerd.runtime.prelude import locks
+from offerd.runtime.prelude.bounds import Room, TooLargeError
 from offerd.runtime.prelude.orders import FetchSettings, PreludeError
 
 MAX_ENTRIES = 10_000
+# The directory may hold other people's files too, so only names of these forms are ever removed.
 _SUFFIX = ".v1"
+_ENTRIES = "[0-9a-f]" * 64 + _SUFFIX
+_DRAFT = "0" * 64 + _SUFFIX  # As it has the form of an entry, one that a kill has left goes as they do.
 
 
 class Entry:
@@ -30,11 +35,13 @@ class Entry:
         size = os.fstat(source.fileno()).st_size
         if size > self._max_bytes:
             return
-        draft = self._path.with_name("draft")
-        with contextlib.suppress(OSError), self._locks.holding(locks.WHOLE_CACHE):
+        draft = self._path.with_name(_DRAFT)
+        with contextlib.suppress(OSError, TooLargeError), self._locks.holding(locks.WHOLE_CACHE):
             try:
                 self._make_room(size)
-                with draft.open("wb") as copy:
+                Room(draft.parent).check(size, 1)
+                draft.unlink(missing_ok=True)
+                with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as copy:
                     done = 0
                     while done < size and (sent := os.sendfile(copy.fileno(), source.fileno(), done, size - done)):
                         done += sent
@@ -47,11 +54,11 @@ class Entry:
         os.utime(self._path, ns=(time.time_ns(),) * 2)  # The kernel's own stamps are too coarse to keep the order.
 
     def _make_room(self, size: int) -> None:
-        found = [(path.stat(), path) for path in self._path.parent.glob(f"*{_SUFFIX}")]
+        found = [(path.stat(), path) for path in self._path.parent.glob(_ENTRIES)]
         for count, (status, path) in enumerate(sorted(found, key=lambda it: -it[0].st_mtime_ns), start=1):
             size += status.st_size
             if size > self._max_bytes or count >= MAX_ENTRIES:
-                path.unlink()
+                path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -59,8 +66,8 @@ def entry(settings: FetchSettings, uid: int, uri: str) -> Iterator[Entry]:
     """Others who want the same entry wait, so that it is downloaded once."""
     directory = _directory(settings)
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if directory.lstat().st_uid != os.geteuid():
-        raise PreludeError(f"the cache {directory} belongs to another user; choose another --fetcher_cache_dir")
+    if directory.lstat().st_uid != os.geteuid() or directory.stat().st_mode & stat.S_IWOTH:
+        raise PreludeError(f"another user can write to the cache {directory}; choose another --fetcher_cache_dir")
     digest = hashlib.sha256(f"{uid} {uri}".encode()).hexdigest()
     with locks.opened(directory) as cache_locks, cache_locks.holding(digest):
         yield Entry(directory / f"{digest}{_SUFFIX}", settings.cache_bytes, cache_locks)
@@ -69,14 +76,14 @@ def entry(settings: FetchSettings, uid: int, uri: str) -> Iterator[Entry]:
 def empty(settings: FetchSettings) -> None:
     """As in Mesos, a restart of the agent is what refreshes a URI whose content has changed."""
     with contextlib.suppress(OSError):
-        for path in _directory(settings).glob(f"{'[0-9a-f]' * 64}{_SUFFIX}"):
-            path.unlink()
+        for path in _directory(settings).glob(_ENTRIES):
+            path.unlink(missing_ok=True)
 
 
 def used_bytes(settings: FetchSettings) -> int:
     total = 0
-    with contextlib.suppress(OSError), os.scandir(_directory(settings)) as entries:
-        for found in entries:
+    with contextlib.suppress(OSError):
+        for found in _directory(settings).glob(_ENTRIES):
             with contextlib.suppress(FileNotFoundError):
                 total += found.stat().st_size
     return total

@@ -1,7 +1,7 @@
 """The store of unpacked images.
 
-v1/images/DIGEST/   rootfs/ and config.json; its modification time says when it was last known to be in use
-v1/names/HASH       the name that was pulled, and the digest that it stood for
+v1/images/ID/       rootfs/ and config.json; its modification time says when it was last known to be in use
+v1/names/HASH       the name that was pulled, and the ID that it stood for
 """
 
 import json
@@ -23,6 +23,7 @@ _NAME = re.compile(
     re.ASCII,
 )
 MAX_NAME_LENGTH = 512
+_HEX = "[0-9a-f]"
 _pruning = threading.Lock()  # File locks do not keep the threads of one process apart.
 
 
@@ -61,10 +62,10 @@ def prune(settings: ImageSettings, launches: Path, spared: Collection[str], unus
     if not root.exists():
         return []
     with _pruning, locks.opened(root) as store_locks, store_locks.holding(locks.WHOLE_CACHE):
-        names = {record: read_name(record) for record in (root / "names").iterdir()}
+        names = {record: read_name(record) for record in (root / "names").glob(_HEX * 64)}
         kept = {digest for name, digest in names.values() if name in spared}
         kept |= {link.resolve().name for link in launches.glob(f"*/{IMAGE_LINK}")}
-        for image in list((root / "images").iterdir()):
+        for image in list((root / "images").glob(_HEX * 64)):
             if image.name in kept:
                 os.utime(image)
             elif image.stat().st_mtime <= time.time() - unused_for:
@@ -72,4 +73,4 @@ def prune(settings: ImageSettings, launches: Path, spared: Collection[str], unus
         for record, (_, digest) in names.items():
             if not digest or not (root / "images" / digest).exists():
                 record.unlink()
-    return list(root.glob("trash-*"))
+    return list(root.glob(f"trash-{_HEX * 32}"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,8 @@ WHOLE_CACHE = "0"
 
 @contextlib.contextmanager
 def opened(directory: Path) -> Iterator["Locks"]:
-    with (directory / "lock").open("ab") as file:
+    # Whoever can read the file can take a lock, and keep all others waiting.
+    with os.fdopen(os.open(directory / "lock", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "ab") as file:
         yield Locks(file.fileno())
 
 

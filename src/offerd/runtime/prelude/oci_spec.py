@@ -30,7 +30,7 @@ _SAFE = ["nosuid", "noexec", "nodev"]
 
 
 def spec_of(order: Order, engine: Engine, config: Json, binds: Sequence[tuple[str, str, int]]) -> Json:
-    """`binds` are the source, the target and the flags of the sandbox and of each volume."""
+    """`binds` are the source, the target and the flags of the sandbox and of each volume, outermost first."""
     devices = [_device(path) for path in engine.devices]
     allowed = [{"allow": True, "access": "rw"} | {k: it[k] for k in ("type", "major", "minor")} for it in devices]
     return {
@@ -39,7 +39,7 @@ def spec_of(order: Order, engine: Engine, config: Json, binds: Sequence[tuple[st
         "hostname": engine.hostname or socket.gethostname(),
         "annotations": engine.labels,
         "process": _process(order, engine, config),
-        "mounts": [*_system_mounts(engine), *(_bind(*bind) for bind in sorted(binds, key=lambda it: len(it[1])))],
+        "mounts": [*_system_mounts(engine), *(_bind(*bind) for bind in binds)],
         "linux": {
             "namespaces": [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")],
             "cgroupsPath": engine.cgroup,
@@ -93,6 +93,7 @@ def _process(order: Order, engine: Engine, config: Json) -> Json:
             {"type": f"RLIMIT_{name}", "soft": soft % 2**64, "hard": hard % 2**64}
             for name, (soft, hard) in engine.rlimits.items()
         ],
+        **({"oomScoreAdj": engine.oom_score} if engine.oom_score else {}),
         # Otherwise any user could become root, by bringing an image with a set-user-ID program.
         "noNewPrivileges": order.user is not None,
     }

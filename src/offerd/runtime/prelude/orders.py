@@ -25,6 +25,7 @@ class FetchSettings(Struct, frozen=True):
     cache_bytes: int
     stall_timeout: float
     frameworks_home: str
+    timeout: float = 3600
 
 
 class ImageSettings(Struct, frozen=True):
@@ -67,13 +68,18 @@ class Engine(Struct):
     labels: dict[str, str]
     cgroup: str
     join_files: list[str]
+    oom_score: int = 0
 
 
 class Order(Struct):
     key: str
     sandbox: Way
-    volumes: list[str]
+    volumes: list[str]  # Those that the task may write.
     user: User | None
     fetch: FetchSettings
     uris: list[Uri]
     engine: Engine | None
+    # An order may be one of release 0.1.0, which lacks the rest.
+    join_files: list[str] = []  # Of the cgroup of preludes.
+    mem: int = 0  # The task's, in bytes.
+    disk: int = 0  # What it may have in its sandbox and its volumes, if that is limited.

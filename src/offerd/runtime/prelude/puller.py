@@ -4,21 +4,32 @@ import hashlib
 import json
 import os
 import re
-import shutil
+import select
 import subprocess
+import time
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from offerd.runtime.prelude import locks
+from offerd.runtime.prelude.bounds import MEGABYTE, Room, TooLargeError, limit_memory
 from offerd.runtime.prelude.image_index import Reference, parse_name, read_name, root_of
 from offerd.runtime.prelude.orders import IMAGE_LINK, Image, ImageSettings, PreludeError
+from offerd.runtime.supervisor import procfs
+from offerd.runtime.trees import closing, remove_tree
 
+MIN_MEMORY = 512 * MEGABYTE  # Of address space, which Go takes in pieces of 64 MB. About a fifth of it is used.
+MAX_OUTPUT_BYTES = 8 * MEGABYTE  # The tools refuse a manifest or a configuration of half that.
+WATCH_SECONDS = 0.02
+_OWN_LOGINS = ("DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR")
 _LOOPBACK = re.compile(r"(localhost|127\.\d+\.\d+\.\d+)(:\d+)?")
 
 
 class Puller:
-    def __init__(self, settings: ImageSettings, image: Image, scratch: Path) -> None:
+    def __init__(self, settings: ImageSettings, image: Image, scratch: Path, mem: int) -> None:
         self._settings, self._image, self._scratch = settings, image, scratch
+        self._memory = max(mem, MIN_MEMORY)
+        self._room, self._written = Room(scratch), 0
         self._root = root_of(settings)
         self._work = scratch / "pull"
         self._name = self._remote = parse_name(image.name)
@@ -36,9 +47,8 @@ class Puller:
         logins = json.dumps({"auths": self._logins()})
         # The credentials are part of the key, so that a task without them is not given a private image.
         key = hashlib.sha256(f"{self._archive or self._remote} {logins}".encode()).hexdigest()
-        Path(self._settings.store).mkdir(mode=0o700, exist_ok=True)  # Images hold set-user-ID programs.
-        for name in ("names", "images"):
-            (self._root / name).mkdir(parents=True, exist_ok=True)
+        for directory in (self._root.parent, self._root, self._root / "names", self._root / "images"):
+            directory.mkdir(mode=0o700, exist_ok=True)  # Images hold set-user-ID programs.
         record = self._root / "names" / key
         with locks.opened(self._root) as self._locks, self._locks.holding(key):
             if not self._image.always_pull and self._claim(read_name(record)[1]):
@@ -46,18 +56,20 @@ class Puller:
             self._work.mkdir()
             (self._work / "auth.json").write_text(logins)
             digest = hashlib.sha256(self._skopeo("inspect", "--", "--raw", self._source(self._remote))).hexdigest()
-            if not self._claim(digest):
-                self._claim(digest, fresh=self._pull(digest))
+            # Any registry can serve a copy of a manifest, so that alone is no right to the layers of another's.
+            identity = hashlib.sha256(f"{self._archive or self._remote._replace(version='')} {digest}".encode())
+            if not self._claim(identity.hexdigest()):
+                self._claim(identity.hexdigest(), fresh=self._pull(digest))
             with self._locks.holding(locks.WHOLE_CACHE):
-                record.write_text(json.dumps([str(self._name), digest]))
-        shutil.rmtree(self._work)
+                record.write_text(json.dumps([str(self._name), identity.hexdigest()]))
+        remove_tree(self._work)
 
-    def _claim(self, digest: str, fresh: Path | None = None) -> bool:
-        stored = self._root / "images" / digest
+    def _claim(self, identity: str, fresh: Path | None = None) -> bool:
+        stored = self._root / "images" / identity
         with self._locks.holding(locks.WHOLE_CACHE):
             if fresh and not stored.exists():
                 fresh.rename(stored)
-            if found := bool(digest) and stored.exists():
+            if found := bool(identity) and stored.exists():
                 os.utime(stored)
                 (self._scratch / IMAGE_LINK).symlink_to(stored)
         return found
@@ -90,14 +102,40 @@ class Puller:
         return self._run("skopeo", "--tmpdir=.", verb, *options, *arguments)
 
     def _run(self, *command: str) -> bytes:
-        timeout = self._settings.pull_timeout
-        try:
-            done = subprocess.run(command, cwd=self._work, capture_output=True, timeout=timeout, check=False)
-        except subprocess.TimeoutExpired:
-            raise PreludeError(f"cannot pull '{self._name}' within {timeout:g} s (--image_pull_timeout)") from None
-        if done.returncode:
-            raise PreludeError(f"cannot pull '{self._name}': {last_complaint(done.stderr)}")
-        return done.stdout
+        # skopeo would fall back on the logins of root's own account, for any framework.
+        environment = {name: value for name, value in os.environ.items() if name not in _OWN_LOGINS}
+        environment |= {"HOME": str(self._work), "GOMAXPROCS": "4"}
+        with (self._work / "out").open("w+b") as output, (self._work / "err").open("w+b") as errors:
+            bound = partial(limit_memory, self._memory)
+            with subprocess.Popen(
+                command, cwd=self._work, env=environment, stdout=output, stderr=errors, preexec_fn=bound
+            ) as process:
+                try:
+                    self._watch(process)
+                finally:
+                    process.kill()
+            if process.returncode:
+                raise PreludeError(f"cannot pull '{self._name}': {self._complaint(_end_of(errors))}")
+            return _end_of(output)
+
+    def _watch(self, process: "subprocess.Popen[bytes]") -> None:
+        timeout, began, earlier = self._settings.pull_timeout, time.monotonic(), self._written
+        with closing(os.pidfd_open(process.pid)) as exited:
+            is_over = False
+            while not is_over:
+                is_over = bool(select.select([exited], [], [], WATCH_SECONDS)[0])
+                self._written = earlier + procfs.counter(f"/proc/{process.pid}/io", b"wchar:")
+                try:
+                    self._room.check(self._written)
+                except TooLargeError as error:
+                    raise PreludeError(f"cannot pull '{self._name}': {error}") from None
+                if time.monotonic() - began > timeout:
+                    raise PreludeError(f"cannot pull '{self._name}' within {timeout:g} s (--image_pull_timeout)")
+
+    def _complaint(self, log: bytes) -> str:
+        if re.search(rb"fatal error: .*(out of|cannot allocate) memory", log):
+            return f"it takes over {self._memory // MEGABYTE}MB of memory; a task with more mem gets more"
+        return last_complaint(log)
 
     def _logins(self) -> dict[str, Any]:
         """Only `auths` is passed on: a credential helper would run as root."""
@@ -117,6 +155,11 @@ def last_complaint(log: bytes) -> str:
     """The message in the last line that one of the tools has logged."""
     line = log.decode(errors="replace").strip().rpartition("\n")[2]
     return match[1].replace('\\"', '"') if (match := re.search(r'msg="(.*)"', line)) else line.strip()
+
+
+def _end_of(file: BinaryIO) -> bytes:
+    file.seek(max(0, os.fstat(file.fileno()).st_size - MAX_OUTPUT_BYTES))
+    return file.read()
 
 
 def _archive_in(directory: Path, name: Reference) -> Path:

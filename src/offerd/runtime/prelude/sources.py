@@ -5,18 +5,19 @@ import contextlib
 import encodings.idna  # noqa: F401 (the task's user may be unable to read Python's library later on)
 import os
 import re
-import signal
 import stat
 import string
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 from urllib.parse import quote, unquote, urlsplit
 
+from offerd.runtime.prelude.bounds import within
 from offerd.runtime.prelude.orders import FetchSettings, PreludeError
 
 CHUNK_BYTES = 1 << 20
+MIN_BYTES_PER_SECOND, MIN_TRICKLE_SECONDS = 1024, 10
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 
 Source = Callable[[], Iterator[bytes]]
@@ -39,19 +40,24 @@ def shown(uri: str) -> str:
     return re.sub(r"://[^/]*@", "://", uri).partition("?")[0] if _scheme(uri) not in ("", "file") else uri
 
 
-def unless_stalled(chunks: Iterator[bytes], timeout: float) -> Iterator[bytes]:
-    def give_up(*_: object) -> NoReturn:
-        raise PreludeError(f"nothing arrived for {timeout:g} s (--fetcher_stall_timeout)")
+def is_built_in(uri: str) -> bool:
+    return _scheme(uri) in ("", "file", "http", "https")
 
-    signal.signal(signal.SIGALRM, give_up)
+
+def unless_stalled(chunks: Iterator[bytes], timeout: float) -> Iterator[bytes]:
+    """A trickle counts as a stall too. Only the time spent waiting for the source is held against it."""
+    waited, arrived = 0.0, 0
     while True:
-        signal.setitimer(signal.ITIMER_REAL, timeout)
-        try:
+        began = time.monotonic()
+        with within(timeout, f"nothing arrived for {timeout:g} s (--fetcher_stall_timeout)"):
             chunk = next(chunks, None)
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
         if chunk is None:
             return
+        waited, arrived = waited + time.monotonic() - began, arrived + len(chunk)
+        if waited >= max(timeout, MIN_TRICKLE_SECONDS):
+            if arrived < waited * MIN_BYTES_PER_SECOND:
+                raise PreludeError(f"only {arrived} bytes arrived in {waited:.0f} s (--fetcher_stall_timeout)")
+            waited, arrived = 0.0, 0
         yield chunk
 
 

@@ -24,7 +24,7 @@ CONTROLLERS = ("memory", "cpu", "pids", "cpuacct")
 UNIFIED = ""  # The name of the v2 hierarchy, as in /proc/self/cgroup.
 ROOT_PREFIX = "offerd-"
 PREPARING_SUFFIX = "-preparing"
-MAX_PREPARING_PIDS = 2048
+MAX_PREPARING_PIDS = 4096
 CLEARING_SECONDS = 10.0
 
 
