@@ -30,8 +30,8 @@ def read_key(file: Path) -> bytes:
     """Any bytes will do."""
     try:
         key = file.read_bytes()
-    except OSError as error:
-        raise _unreadable("--jwt_secret_key", file, error) from None
+    except OSError as error:  # What was given may be the key itself, which in base64 looks like a path.
+        raise FlagError(f"Cannot read the file that --jwt_secret_key names: {error.strerror}.") from None
     if not key.strip():
         raise FlagError(f"--jwt_secret_key={file} is empty. Fill it with 32 random bytes or more.")
     warn_if_exposed("--jwt_secret_key", file)
@@ -42,16 +42,12 @@ def _read(flag: str, file: Path, parse: Callable[[str], T]) -> T:
     try:
         parsed = parse(read_text(file))
     except OSError as error:
-        raise _unreadable(flag, file, error) from None
+        remedy = "" if os.path.lexists(file) else f" {flag} takes the path of a file, and not what the file holds."
+        raise FlagError(f"Cannot read {describe_file(flag, file)}: {error.strerror}.{remedy}") from None
     except (ValueError, InvalidError) as error:
         raise FlagError(f"Bad {describe_file(flag, file)}: {error}.") from None
     warn_if_exposed(flag, file)
     return parsed
-
-
-def _unreadable(flag: str, file: Path, error: OSError) -> FlagError:
-    remedy = "" if os.path.lexists(file) else f" {flag} takes the path of a file, and not what the file holds."
-    return FlagError(f"Cannot read {describe_file(flag, file)}: {error.strerror}.{remedy}")
 
 
 def warn_if_exposed(flag: str, file: Path) -> None:

@@ -26,6 +26,7 @@ _SIZED = re.compile(
     r"((?:\d+\.?\d*|\.\d+)[ \t]*([A-Za-z]+))(?=[ \t\r]*(?:;|$))",
     re.MULTILINE,
 )
+_PLAIN_PATH = re.compile(r"(/[\w.@-]{1,40})+")
 MEGABYTE = _BYTES["mb"]
 MAX_FILE_BYTES = 16 * MEGABYTE
 _LARGEST = 2**63 - 1  # Mesos keeps nanoseconds and bytes in 64 bits.
@@ -129,11 +130,9 @@ def path(text: str) -> Path:
 
 
 def describe_file(flag: str, file: Path) -> str:
-    """A flag's file, for an error. What names no file may be the secret itself, so only its folder is given."""
-    if os.path.lexists(file):
-        return f"{flag}={file}"
-    folder = next(parent for parent in file.parents if os.path.lexists(parent))
-    return f"what {flag} names in {folder}"
+    """A flag's file, for an error. A value that names no file and is not plainly a path may be the secret itself."""
+    is_plainly_a_path = file.parent != Path.cwd() and _PLAIN_PATH.fullmatch(str(file))
+    return f"{flag}={file}" if is_plainly_a_path or os.path.lexists(file) else f"the file that {flag} names"
 
 
 def read_text(file: Path) -> str:
