@@ -10,6 +10,8 @@ import pytest
 
 from harness import messages as m
 from harness.waiting import eventually, stays
+from offerd.agent.allotments import VolumeShare
+from offerd.agent.ports import Volume
 from offerd.runtime.disk_pressure import Survey, choose_victims
 from offerd.runtime.disk_usage import Quota
 from offerd.runtime.free_space import BYTES, Disk, Space
@@ -81,6 +83,13 @@ def test_each_kind_of_offender_is_ended_and_its_space_is_freed(site):
     site.finish("modest")
 
 
+def test_volume_is_held_to_its_size_long_before_the_disk_is_full(disk, start):
+    machine = start(disk / "work", container_disk_watch_interval="1hrs")
+    volume = {"attached": {"data": Volume("web", "v", "", False)}, "volumes": (VolumeShare("data", 2, False),)}
+    report = machine.ended(machine.launch("head -c 8M /dev/zero > data/file; sleep 100", **volume))
+    assert report.error.endswith("of the volume at 'data'")
+
+
 def test_finished_sandboxes_go_before_any_task(site):
     for name, script in {"small": "echo result", "large": "echo result; head -c 20M /dev/zero > file"}.items():
         site.launch({name: script})
@@ -150,6 +159,7 @@ def test_second_agent_on_a_full_work_directory_removes_nothing(site, cluster):
         # Megabytes of a disk of 1,000: free at the last survey and now; asked for, used then and used now.
         ((500, 50), {"a": (0, 0, 450), "b": (400, 390, 390), "c": (0, 20, 20)}, ["a"]),
         ((500, 50), {"a": (0, 100, 100), "b": (10, 5, 5)}, []),  # Somebody else has filled it.
+        ((500, 50), {"a": (0, 450, 450)}, ["a"]),  # But it holds much of the disk without having asked.
         ((30, 0), {"a": (0, 0, 30)}, ["a"]),  # It takes the little that somebody else has left.
         ((120, 20), {"a": (0, 300, 300), "b": (600, 400, 500)}, ["a"]),  # One within its request needs the room.
         ((120, 20), {"a": (0, 2, 2), "b": (600, 400, 500)}, []),  # Ending it would not help.

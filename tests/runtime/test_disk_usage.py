@@ -77,7 +77,8 @@ def test_ordinary_user_sees_into_closed_directories_and_leaves_them_closed(publi
         os.write(os.open("file", os.O_WRONLY | os.O_CREAT, dir_fd=deepest), bytes(8 * MB))
         os.fchmod(deepest, 0o400)
         closed.chmod(0)
-        return used(public / "box") >= 8 * MB, closed.stat().st_mode & 0o777, os.fstat(deepest).st_mode & 0o777
+        closed.parent.chmod(0)
+        return used(public / "box") >= 8 * MB, closed.parent.stat().st_mode & 0o777, os.fstat(deepest).st_mode & 0o777
 
     assert as_ordinary_user(case) == (True, 0, 0o400)
 

@@ -119,7 +119,10 @@ def test_files_of_a_user_in_the_work_directory_are_left(start, public):
     (ours := public / "work/launches" / ("a" * 32)).mkdir()
     machine = start(public / "work", gc_delay="1ms")
     machine.loop.call_soon(machine.host.volumes.empty_trash, [""])
-    with pytest.raises(HostError, match="may be no sandbox"):
+    own[1].parent.chmod(0o755)
+    with pytest.raises(HostError, match="not a sandbox"):
+        machine.host.open_sandbox(Run("", "", "db", "key"), None)
+    with pytest.raises(HostError, match="not a sandbox"):
         machine.host.remove_sandbox(Run("", "", "db", ""))
     machine.run("true")
     machine.until(lambda: not ours.exists())

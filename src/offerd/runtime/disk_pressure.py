@@ -23,9 +23,12 @@ from offerd.runtime.supervisor.cgroups import MEGABYTE
 
 log = structlog.get_logger()
 
-CONTAINERS_SHARE = 0.25  # Containers have caused a shortage if their growth is this much of the space that was lost.
-FASTEST_FILL = Space(4 << 30, 200_000)  # In a second. The next look comes before that could fill the disk.
-MIN_POLL_SECONDS, IDLE_POLL_SECONDS, MAX_POLL_SECONDS = 0.01, 0.1, 1.0
+# Containers have caused a shortage if their growth is this much of what was lost, or their excess of the whole disk.
+CONTAINERS_SHARE = 0.25
+FASTEST_FILL = Space(4 << 30, 200_000)  # In a second. The next look comes before that could make the disk low.
+# The shortest pause between two looks: while the disk is filling, while there are containers, and otherwise.
+FILLING_POLL_SECONDS, BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.001, 0.01, 0.05
+MAX_POLL_SECONDS = 1.0
 MEASURING_SECONDS = 2.0  # On a low disk, what has been counted by then is acted upon if it suffices.
 
 
@@ -50,13 +53,7 @@ def choose_victims(disk: Disk, unit: int, used: Iterable[tuple[Quota, Space]], l
         excess[quota.key] += max(0, space[unit] - asked)
         growth[quota.key] += max(0, space[unit] - earlier)
     ranked = [(key, amount) for key, amount in excess.most_common() if amount > disk.trivial(unit)]
-    to_gain = sum(amount for _, amount in ranked)
-    if last is None:  # The agent has just started, and has not seen the disk fill.
-        is_caused = to_gain >= disk.low(unit)
-    else:
-        lost = last.free[unit] - disk.free[unit]
-        is_caused = lost > 0 and last.is_outdated(disk, unit) and growth.total() >= lost * CONTAINERS_SHARE
-        is_caused &= to_gain >= min(lost, disk.low(unit)) * CONTAINERS_SHARE
+    is_caused = _are_containers_the_cause(disk, unit, sum(amount for _, amount in ranked), growth.total(), last)
     victims: dict[str, str] = {}
     lacking = disk.low(unit) - disk.free[unit]
     for key, amount in ranked if is_caused else ():
@@ -64,6 +61,17 @@ def choose_victims(disk: Disk, unit: int, used: Iterable[tuple[Quota, Space]], l
             victims[key] = _reason(disk, unit, amount)
             lacking -= amount
     return victims
+
+
+def _are_containers_the_cause(disk: Disk, unit: int, excess: int, growth: int, last: Survey | None) -> bool:
+    if last is None:  # The agent has just started, and has not seen the disk fill.
+        return excess >= disk.size[unit] * LOW_SHARE
+    lost = last.free[unit] - disk.free[unit]
+    if lost <= 0 or not last.is_outdated(disk, unit):
+        return False
+    if excess >= disk.size[unit] * CONTAINERS_SHARE:
+        return True
+    return growth >= lost * CONTAINERS_SHARE and excess >= min(lost, disk.low(unit)) * CONTAINERS_SHARE
 
 
 def _reason(disk: Disk, unit: int, excess: int) -> str:
@@ -91,6 +99,7 @@ class DiskPressure:
         self._quotas, self._is_idle = quotas, is_idle
         self._measure_slowly, self._drop_caches, self._evict = measure_slowly, drop_caches, evict
         self._last: Survey | None = None
+        self._free = Space(0, 0)  # At the last look.
 
     async def run(self) -> None:
         while True:
@@ -104,8 +113,13 @@ class DiskPressure:
 
     def _pause(self) -> float:
         disk = Disk.at(self._work_dir)
-        to_fill = [disk.free[unit] / FASTEST_FILL[unit] for unit in UNITS if disk.size[unit]]
-        return max(min([*to_fill, MAX_POLL_SECONDS]), IDLE_POLL_SECONDS if self._is_idle() else MIN_POLL_SECONDS)
+        before, self._free = self._free, disk.free
+        if any(before[unit] - disk.free[unit] > disk.trivial(unit) for unit in UNITS):
+            shortest = FILLING_POLL_SECONDS
+        else:
+            shortest = IDLE_POLL_SECONDS if self._is_idle() else BUSY_POLL_SECONDS
+        to_low = [(disk.free[unit] - disk.low(unit)) / FASTEST_FILL[unit] for unit in UNITS if disk.size[unit]]
+        return max(shortest, min([*to_low, MAX_POLL_SECONDS]))
 
     def _is_low(self) -> bool:
         return bool(Disk.at(self._work_dir).short_units())
@@ -156,9 +170,12 @@ class DiskPressure:
                 used = [(it.quota, it.used) for it in measurements if it.device == device]
                 for unit in short:
                     victims = victims or choose_victims(disk, unit, used, self._last)
+        now = Disk.at(self._work_dir)
+        if short and not victims and any(Survey(disk.free, {}).is_outdated(now, unit) for unit in short):
+            return  # Whoever took that much during the survey would be hidden from the next.
         # What the victims free counts as free, so that whoever takes it at once is seen to have done so.
         freed = [space for quota, space in used if quota.key in victims and not quota.place]
-        free = Space(*map(sum, zip(Disk.at(self._work_dir).free, *freed, strict=True)))
+        free = Space(*map(sum, zip(now.free, *freed, strict=True)))
         self._last = Survey(free, {quota[:2]: space for quota, space in used})
         if victims:
             await self._evict(victims, disk.trivial(BYTES))

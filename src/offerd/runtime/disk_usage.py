@@ -54,7 +54,7 @@ class Measurement(Walk):
             self.device = os.stat(first).st_dev
             self._places = tuple(f"{path}/" for path in (os.path.realpath(first), *self.quota.mounted_at))
         for path in self.quota.paths:
-            with self.noting_errors(), closing(os.open(path, os.O_PATH)) as top:
+            with self.noting_errors(), closing(os.open(path, os.O_PATH | os.O_DIRECTORY)) as top:
                 yield from self.steps(top)
         for pid in self.quota.pids():
             with contextlib.suppress(OSError):  # It has ended.

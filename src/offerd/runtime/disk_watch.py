@@ -44,8 +44,12 @@ class DiskWatch:
                         self._busy.add(quota[:2])
                         checks.create_task(self._check(quota))
 
-    async def measure(self, measurement: Measurement, is_enough: Callable[[], bool] = lambda: False) -> float:
-        """Run it within `CPU_SHARE`. Returns the CPU time that it took."""
+    async def measure(self, measurement: Measurement) -> None:
+        """For somebody else. A volume is held to its size at once, since what it takes cannot be freed afterwards."""
+        await self._run(measurement, lambda: bool(measurement.quota.place) and self._enforce(measurement))
+
+    async def _run(self, measurement: Measurement, is_enough: Callable[[], bool]) -> float:
+        """Within `CPU_SHARE`. Returns the CPU time that it took."""
         steps, total = measurement.run(), 0.0
         while True:
             async with self._turn:
@@ -61,7 +65,7 @@ class DiskWatch:
 
     async def _check(self, quota: Quota) -> None:
         started, measurement = time.monotonic(), Measurement(quota)
-        took = await self.measure(measurement, lambda: self._enforce(measurement))
+        took = await self._run(measurement, lambda: self._enforce(measurement))
         if measurement.error:
             log.warning("cannot measure all of a directory", path=quota.paths[0], reason=str(measurement.error))
         if not quota.place:

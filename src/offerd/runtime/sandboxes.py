@@ -5,6 +5,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from offerd.runtime.confined import descend, file_name, file_names, host_errors
 from offerd.runtime.permissions import admit
 from offerd.runtime.users import Account, account_for
 
+MODE = 0o750
 _DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
 
 
@@ -68,7 +70,8 @@ class Sandboxes:
             if run.parent:
                 _nest(sandbox, self.live.get(run.parent, sandbox), is_task=not run.name)
                 return
-            make_directories(sandbox.path, 0o750)
+            self._refuse_foreign(run)
+            make_directories(sandbox.path, MODE)
             if run.agent_id:
                 _replace_link(self.path(run._replace(container_id="latest")), sandbox.path)
 
@@ -106,10 +109,10 @@ class Sandboxes:
 
     def _refuse_foreign(self, run: Run) -> None:
         """A client names a standalone container, and the name may be that of a directory that is not the agent's."""
-        if not (run.agent_id or run.parent):
-            path = Path(self.path(run))
-            if any(path.glob("*")) and not any(os.path.lexists(path / log) for log in ("stdout", "stderr")):
-                raise HostError(f"{path} has files and no logs, so it may be no sandbox; remove it by hand if it is")
+        if run.agent_id or run.parent or not any((path := Path(self.path(run))).glob("*")):
+            return
+        if stat.S_IMODE(path.stat().st_mode) != MODE and not os.path.lexists(path / "stdout"):
+            raise HostError(f"{path} is not a sandbox of this agent; give the container another ID")
 
 
 def remove_empty_parents(sandbox: Path) -> None:
@@ -139,7 +142,7 @@ def _nest(sandbox: Sandbox, parent: Sandbox, *, is_task: bool) -> None:
         os.chown(sandbox.way[0], *parent.owner)
     if sandbox.owner[0] not in (0, parent.owner[0], *parent.guests):
         guests = parent.guests | {sandbox.owner[0]}
-        os.chmod(sandbox.way[0], 0o750 if admit(sandbox.way[0], guests) else 0o751)
+        os.chmod(sandbox.way[0], MODE if admit(sandbox.way[0], guests) else MODE | stat.S_IXOTH)
         parent.guests = guests
     with sandbox.descend([], create=True):
         pass

@@ -64,7 +64,7 @@ class Walk:
         return False
 
     def steps(self, top: int, name: str = ".") -> Steps:
-        """Visit the entry `name` of the directory `top`."""
+        """Visit the directory `top`, or its entry `name`."""
         self.mount = mount_id(top)
         levels: list[_Level] = []
         try:
@@ -112,7 +112,8 @@ class Walk:
 
     def _open(self, parent: int, name: str) -> _Level | None:
         while True:
-            with closing(os.open(name, _PLACE, dir_fd=parent)) as place:
+            # Looking up "." would need the right to enter the directory.
+            with closing(os.dup(parent) if name == "." else os.open(name, _PLACE, dir_fd=parent)) as place:
                 if mount_id(place) == self.mount:
                     status = os.fstat(place)
                     is_closed = status.st_mode & self.rights != self.rights and 0 < status.st_uid == os.geteuid()
