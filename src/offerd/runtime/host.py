@@ -33,6 +33,7 @@ from offerd.runtime.scratch import Scratch
 from offerd.runtime.settings import Settings
 from offerd.runtime.supervisor.plan import Plan
 from offerd.runtime.supervisor_link import SupervisorLink
+from offerd.runtime.usage_watch import UsageWatch
 from offerd.runtime.volumes import Holder, Volumes
 from offerd.store.padded import PaddedDatabase
 from offerd.store.sqlite import Database
@@ -77,14 +78,12 @@ class LinuxHost:
         )
         self._containers: dict[str, Container] = {}
         self._pids: dict[str, int] = {}  # Of what the supervisor runs, by key.
+        self._usage = UsageWatch(settings, self.supervisor, self._containers, lambda: self._pids)
         self._has_connected = False
         self._fetching: set[str] = set()
         self._fetches = {"succeeded": 0, "failed": 0}
 
     # The daemon's side.
-
-    def make_room(self) -> None:
-        self._reserve.release_if_needed()
 
     def open_store(self, path: Path) -> Database:
         """Under the work directory's lock."""
@@ -120,7 +119,7 @@ class LinuxHost:
             del self._pids[report.key]
             self.gpus.release(report.key)
             self._scratch.drop(report.key)
-        return report
+        return self._usage.explained(report) if report.limitation else report
 
     def metrics(self) -> Figures:
         fetch, fetcher = self._settings.fetch, "containerizer/fetcher"
@@ -141,10 +140,13 @@ class LinuxHost:
 
     async def keep_house(self) -> None:
         """Once the core has opened the sandboxes of all that it knows."""
+        await asyncio.gather(self._keep_room(), self._disk.run(), self._usage.run(), self._prune_old_images())
+
+    async def _keep_room(self) -> None:
         strangers = self._pids.keys() - self._containers.keys()
         while strangers := strangers & self._pids.keys():  # The core kills them. Their sandboxes look finished.
             await asyncio.sleep(END_POLL_SECONDS)
-        await asyncio.gather(self.collector.run(), self._disk.run(), self._pressure.run(), self._prune_old_images())
+        await asyncio.gather(self.collector.run(), self._pressure.run())
 
     async def prune_images(self, excluded: Iterable[str] = (), *, unused_for: float = 0) -> None:
         """Remove the images that no container uses, but for those of these names."""
