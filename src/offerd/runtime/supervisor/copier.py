@@ -4,6 +4,7 @@ One thread serves all pipes in turn. A disk can hold it up, and so can a task, w
 waits in `splice`. Another thread then starts, so that the other pipes do not wait.
 """
 
+import _thread  # Importing `threading` would make every fork of the supervisor run its hooks.
 import contextlib
 import errno
 import fcntl
@@ -11,7 +12,6 @@ import os
 import select
 import sys
 import termios
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -40,13 +40,13 @@ class Copier:
     def __init__(self, loop: Loop, tell: Callable[..., None]) -> None:
         self._loop, self._tell = loop, tell
         self._poller = select.epoll()
-        self._lock = threading.Lock()  # For all that follows, and the pipes' flags.
+        self._lock = _thread.allocate_lock()  # For all that follows, and the pipes' flags.
         self._by_key: dict[str, list[_Pipe]] = {}
         self._by_descriptor: dict[int, _Pipe] = {}
         self._paused: deque[tuple[float, _Pipe]] = deque()
         self._idle_threads = 0
         self._last_turn = 0.0
-        threading.stack_size(STACK_BYTES)
+        _thread.stack_size(STACK_BYTES)
         self._check_progress()
 
     def add(self, key: str, capture: Capture) -> None:
@@ -96,7 +96,7 @@ class Copier:
             if self._idle_threads or time.monotonic() - self._last_turn < STALL_SECONDS:
                 return
             try:
-                threading.Thread(target=self._work, daemon=True).start()
+                _thread.start_new_thread(self._work, ())
                 self._idle_threads += 1
             except RuntimeError as error:
                 complain(f"Cannot start a thread to copy output: {error}")
