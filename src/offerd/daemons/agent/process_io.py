@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import structlog
 
-from offerd.model.errors import OfferdError
+from offerd.model.errors import InvalidError, OfferdError
 from offerd.net import calls
 from offerd.net.http import RECORDIO, Request, Response, Takeover, chunk
 from offerd.runtime.logs import LogReader
@@ -24,6 +24,7 @@ MAX_UNSENT_BYTES = 1 << 20  # Past this, the source waits for the client.
 DRAIN_POLL_SECONDS = 0.01
 LOG_POLL_SECONDS = 0.1
 HEARTBEAT_SECONDS = 30
+_GAP = b"offerd: A log was rotated away or replaced here, so unread output may be missing.\n"
 _HEARTBEAT = ProcessIO(
     type=ProcessIO.CONTROL,
     control=ProcessIO.Control(
@@ -120,11 +121,13 @@ async def _copy_logs(sandbox: Sequence[str], may_grow: Callable[[], bool], deliv
         while True:
             is_last = not may_grow()
             for stream, reader in readers.items():
-                for piece in reader.pieces():
-                    if reader.has_gap:
-                        reader.has_gap = False
-                        await deliver(ProcessIO.Data.STDERR, b"offerd: Rotation may have removed unread output here.\n")
-                    await deliver(stream, piece)
+                # What a running task has put in the place of its log is moved aside by its next output.
+                with contextlib.suppress(*() if is_last else [InvalidError]):
+                    for piece in reader.pieces():
+                        if reader.has_gap:
+                            reader.has_gap = False
+                            await deliver(ProcessIO.Data.STDERR, _GAP)
+                        await deliver(stream, piece)
             if is_last:
                 return
             await asyncio.sleep(LOG_POLL_SECONDS)
