@@ -37,7 +37,7 @@ FEW_PIDS = 16  # A task with no more than these is not why processes run short.
 # How fast a greedy task is expected to grow, in a second.
 BYTES_PER_SECOND, PIDS_PER_SECOND = 2 << 30, 10_000
 SHORTEST_WAIT_SECONDS, IDLE_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.02, 0.25, 0.5
-CPU_SHARE = 0.03
+CPU_SHARE, LONGEST_REST_SECONDS = 0.03, 5.0  # After a costly look.
 ENDING_SECONDS = 2.0
 
 
@@ -66,7 +66,7 @@ class UsageWatch:
             while self._mem or self._bounds_pids:
                 self._cpu_seconds = 0
                 wait = await self._look()
-                await asyncio.sleep(max(wait, SHORTEST_WAIT_SECONDS, self._cpu_seconds / CPU_SHARE))
+                await asyncio.sleep(max(wait, SHORTEST_WAIT_SECONDS, min(self._cpu_seconds / CPU_SHARE, LONGEST_REST_SECONDS)))
 
     def explained(self, report: ProcessReport) -> ProcessReport:
         """The supervisor takes any cap for the task's request, and that of the agent's whole memory is none."""

@@ -37,10 +37,10 @@ class Room:
         self._most = [max((disk.free[it] - disk.low(it)) * SHARE_OF_ROOM, disk.low(it) * SHARE_OF_LOW) for it in UNITS]
         self._free_at_first = disk.free
 
-    def check(self, size: int, files: int | None = None) -> None:
-        """Of all that it has written. If its files are not counted, any that have appeared are taken for its own."""
+    def check(self, size: int, files: int = 0) -> None:
+        """Of all that it has written. For a figure that is 0, whatever the disk has lost is taken to be its doing."""
         disk = Disk.at(self._place)
-        used = size, self._free_at_first.files - disk.free.files if files is None else files
+        used = size or self._free_at_first.bytes - disk.free.bytes, files or self._free_at_first.files - disk.free.files
         for unit in (BYTES, FILES) if disk.size.files else (BYTES,):
             is_too_much = used[unit] > self._most[unit] or unit in disk.short_units(SHARE_OF_LOW)
             if is_too_much and used[unit] > disk.trivial(unit) and disk.size[unit]:
@@ -48,23 +48,33 @@ class Room:
                 raise TooLargeError(f"it takes over {amount}, which is more than the agent's disk can spare")
 
 
-def limit_memory(most: int) -> None:
-    """An allocation past it fails. The limit holds for each process that this one starts, too."""
-    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
+def limit_program(memory: int) -> None:
+    """Before a program is run. The stack of each of its threads counts in full, so those are kept small."""
+    _lower(resource.RLIMIT_DATA, memory)
+    _lower(resource.RLIMIT_STACK, 2 * MEGABYTE)
+
+
+def _lower(kind: int, most: int) -> None:
+    _, hard = resource.getrlimit(kind)
+    resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
 
 
 @contextlib.contextmanager
 def growing_by(most: int) -> Iterator[None]:
     before = resource.getrlimit(resource.RLIMIT_DATA)
-    limit_memory(int(procfs.read("/proc/self/statm").split()[_DATA_FIELD]) * os.sysconf("SC_PAGE_SIZE") + most)
+    present = int(procfs.read("/proc/self/statm").split()[_DATA_FIELD]) * os.sysconf("SC_PAGE_SIZE")
+    _lower(resource.RLIMIT_DATA, present + most)
     try:
         try:
             yield
         finally:
             resource.setrlimit(resource.RLIMIT_DATA, before)
     except MemoryError:
-        raise TooLargeError(f"it takes over {most // MEGABYTE}MB of memory; a task with more mem gets more") from None
+        raise TooLargeError(too_much_memory(most)) from None
+
+
+def too_much_memory(most: int) -> str:
+    return f"it takes over {most // MEGABYTE}MB of memory; a task with more mem gets more"
 
 
 @contextlib.contextmanager

@@ -25,12 +25,13 @@ MAX_CONFIG_BYTES = 1 << 20
 def start(order: Order, engine: Engine, scratch: Path) -> None:
     if engine.image.is_docker:
         engine.image.docker_config = _fetched_docker_config(order)
+    puller = Puller(engine.settings, engine.image, scratch, order.mem)
     with first_to_be_killed():
-        Puller(engine.settings, engine.image, scratch, order.mem).provide()
+        puller.provide()
     config = json.loads((scratch / IMAGE_LINK / "config.json").read_bytes())
     os.chdir(scratch)  # Overlay's options cannot hold every path.
     linux.leave_mount_namespace()
-    _mount_image()
+    _mount_image(puller)
     mounts = [(order.sandbox, engine.settings.sandbox_directory, 0), *engine.mounts]
     binds = [_pin(mount, scratch / f"mount{index}", order.user) for index, mount in enumerate(mounts)]
     sandbox = binds[0][0]
@@ -57,7 +58,7 @@ def _fetched_docker_config(order: Order) -> str:
     return ""
 
 
-def _mount_image() -> None:
+def _mount_image(puller: Puller) -> None:
     for name in (WRITTEN_LAYER, "work", "rootfs"):
         Path(name).mkdir()
     try:
@@ -65,9 +66,7 @@ def _mount_image() -> None:
             "overlay", "rootfs", "overlay", 0, f"lowerdir={IMAGE_LINK}/rootfs,upperdir={WRITTEN_LAYER},workdir=work"
         )
     except OSError:  # The work directory is on a file system that cannot be an upper layer, such as another overlay.
-        copy = subprocess.run(["cp", "-aT", f"{IMAGE_LINK}/rootfs", "rootfs"], capture_output=True, check=False)
-        if copy.returncode:
-            raise PreludeError(f"cannot copy the image: {last_complaint(copy.stderr)}") from None
+        puller.copy(Path("rootfs").absolute())
 
 
 def _pin(mount: Mount, place: Path, user: User | None) -> tuple[str, str, int]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from offerd.runtime.prelude import locks
-from offerd.runtime.prelude.bounds import MEGABYTE, Room, TooLargeError, limit_memory
+from offerd.runtime.prelude.bounds import MEGABYTE, Room, TooLargeError, limit_program, too_much_memory
 from offerd.runtime.prelude.image_index import Reference, parse_name, read_name, root_of
 from offerd.runtime.prelude.orders import IMAGE_LINK, Image, ImageSettings, PreludeError
 from offerd.runtime.supervisor import procfs
@@ -64,6 +64,12 @@ class Puller:
                 record.write_text(json.dumps([str(self._name), identity.hexdigest()]))
         remove_tree(self._work)
 
+    def copy(self, target: Path) -> None:
+        """The image's files, after `provide`."""
+        self._work.mkdir()
+        self._room, self._written = Room(self._scratch), 0
+        self._run("cp", "-aT", f"{self._scratch / IMAGE_LINK}/rootfs", str(target))
+
     def _claim(self, identity: str, fresh: Path | None = None) -> bool:
         stored = self._root / "images" / identity
         with self._locks.holding(locks.WHOLE_CACHE):
@@ -106,7 +112,7 @@ class Puller:
         environment = {name: value for name, value in os.environ.items() if name not in _OWN_LOGINS}
         environment |= {"HOME": str(self._work), "GOMAXPROCS": "4"}
         with (self._work / "out").open("w+b") as output, (self._work / "err").open("w+b") as errors:
-            bound = partial(limit_memory, self._memory)
+            bound = partial(limit_program, self._memory)
             with subprocess.Popen(
                 command, cwd=self._work, env=environment, stdout=output, stderr=errors, preexec_fn=bound
             ) as process:
@@ -134,7 +140,7 @@ class Puller:
 
     def _complaint(self, log: bytes) -> str:
         if re.search(rb"fatal error: .*(out of|cannot allocate) memory", log):
-            return f"it takes over {self._memory // MEGABYTE}MB of memory; a task with more mem gets more"
+            return too_much_memory(self._memory)
         return last_complaint(log)
 
     def _logins(self) -> dict[str, Any]:
