@@ -6,6 +6,7 @@ from offerd.agent.probing import Endpoint
 from offerd.wire.proto import mesos_pb2 as pb
 
 TIMES = {"delay_seconds": 1, "interval_seconds": 1, "timeout_seconds": 5}
+REFUSED = "Connection refused"
 HTTP = {"type": "HTTP", "http": {"port": 80, "path": "/up"}, **TIMES}
 
 
@@ -29,9 +30,9 @@ def health(world, *results):
 
 def test_health_is_told_on_every_failure_and_on_recovery(world):
     started(world, health_check=HTTP | {"grace_period_seconds": 2.5})
-    assert health(world, None, 500) == [], "in its grace period"
+    assert health(world, REFUSED, 500) == [], "in its grace period"
     assert health(world, 200, 302) == [True]
-    assert health(world, 404, None, 204, 500, 500) == [False, False, True, False, False]
+    assert health(world, 404, REFUSED, 204, 500, 500) == [False, False, True, False, False]
     assert world.signals() == []
 
 
@@ -74,7 +75,7 @@ def test_what_is_probed(world, fields, endpoint):
 def test_check_reports_changes_and_never_kills(world):
     statuses = started(world, check=HTTP)
     assert [status.check_status for status in statuses] == [pb.CheckStatusInfo(type="HTTP", http={})] * 2
-    statuses = answer(world, None, 500, 500, 200, None)
+    statuses = answer(world, REFUSED, 500, 500, 200, REFUSED)
     assert [status.check_status.http.status_code for status in statuses] == [500, 200, 0]
     assert {(it.state, it.reason) for it in statuses} == {
         (pb.TASK_RUNNING, pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED)

@@ -2,7 +2,7 @@ from signal import SIGKILL
 
 import pytest
 
-from offerd.agent import executor_calls
+from offerd.agent import budgets
 from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -60,7 +60,7 @@ def test_calls_need_a_subscription(world):
 
 
 def test_flood_of_updates_is_refused_but_for_the_last(world, monkeypatch):
-    monkeypatch.setattr(executor_calls, "MAX_PENDING_UPDATES", 3)
+    monkeypatch.setattr(budgets, "MAX_PENDING_UPDATES", 3)
     subscribed(world)
     for _ in range(3):
         world.report("TASK_RUNNING")

@@ -8,6 +8,7 @@ from offerd.agent import lifecycle
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
+from .tasks import command_task
 from .test_checks import HTTP, TIMES, answer
 from .world import duration, executor_info, framework_info
 
@@ -119,3 +120,16 @@ def test_the_agents_listing_has_the_cause_where_nobody_takes_updates(world, caus
     world.end(status=SIGTERM)
     [task] = world.agent.completed_frameworks["F"].completed_tasks
     assert pb.Task.FromString(task.encoded()).statuses[-1].message == f"{TERMINATED}; {cause}"
+
+
+def test_an_operators_kill_through_the_master_or_the_agent(cluster):
+    agent, framework = cluster.add_agent(), cluster.subscribe()
+    containers = {}
+    for name in "ab":
+        framework.launch(agent, command_task(agent, name, "exec sleep 100"))
+        containers[name] = framework.update(name, state="TASK_RUNNING")["container_status"]["container_id"]
+    assert cluster.master.form("/offerd/kill", frameworkId=framework.id, taskId="a") == 202
+    assert framework.update("a", state="TASK_KILLED")["message"] == f"{TERMINATED}; an operator killed it"
+    assert agent.post("KILL_CONTAINER", container_id=containers["b"], signal=SIGTERM) == 200
+    last = framework.update("b", state="TASK_FAILED")
+    assert last["message"] == f"{TERMINATED}; the signal was sent through the agent's API"

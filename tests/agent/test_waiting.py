@@ -198,7 +198,7 @@ def test_an_executor_may_use_what_its_task_had_until_it_exits_or_runs_on(world, 
         world.tell(internal.ShutdownExecutorMessage(framework_id={"value": "F"}, executor_id={"value": "e"}))
         world.advance(3)
         assert started(world) == []
-    end_old(world) if then != "runs on" else world.advance(1.2)
+    end_old(world) if then != "runs on" else world.advance(2.2)
     assert world.states() == ["STARTING", "RUNNING"]
 
 

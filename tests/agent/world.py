@@ -143,7 +143,7 @@ class Machine:
 
 class Stream:
     def __init__(self):
-        self.events, self.closed = [], False
+        self.events, self.closed, self.backlog = [], False, 0
 
     def send(self, event):
         self.events.append(Event.FromString(event))
@@ -161,7 +161,7 @@ class World:
         self.random = random.Random(seed)
         self.disk, self.machine, self.clock = defaultdict(dict), Machine(), Clock(1000.0)
         self.mail, self.unlinked, self.stopped = [], 0, False
-        self.commits_at_once = True
+        self.commits_at_once, self.is_link_stalled = True, False
 
     def start(self, resources=RESOURCES, attributes="", hostname="host", cleanup=False, **options):
         """Start an agent. Any earlier one has crashed, and lost what it had not committed."""
@@ -206,6 +206,9 @@ class World:
 
     def send(self, pid, name, body):
         self.mail.append((pid, getattr(internal, name.rpartition(".")[2]).FromString(body)))
+
+    def backlog(self, pid):
+        return sum(message.ByteSize() for _, message in self.mail) if self.is_link_stalled else 0
 
     def unlink(self, pid):
         self.unlinked += 1
@@ -290,10 +293,9 @@ class World:
 
     # A custom executor.
 
-    def call(self, kind, executor="e", **payload):
-        call = Call(
-            type=kind, framework_id={"value": "F"}, executor_id={"value": executor}, **{kind.lower(): payload or {}}
-        )
+    def call(self, kind, executor="e", framework="F", **payload):
+        names = {"framework_id": {"value": framework}, "executor_id": {"value": executor}}
+        call = Call(type=kind, **names, **{kind.lower(): payload or {}})
         caller, stream = executor_calls.caller_of(self.agent, call), Stream()
         if kind == "SUBSCRIBE":
             executor_calls.subscribe(self.agent, caller, call.subscribe, stream)
@@ -302,10 +304,10 @@ class World:
         self.settle()
         return stream
 
-    def report(self, state, name="t", **fields):
+    def report(self, state, name="t", framework="F", **fields):
         status = {"task_id": {"value": name}, "state": state, "source": "SOURCE_EXECUTOR"}
         status |= {"uuid": self.random.randbytes(16), **fields}
-        self.call("UPDATE", status=status)
+        self.call("UPDATE", framework=framework, status=status)
         return status
 
     def stored(self):

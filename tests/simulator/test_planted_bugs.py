@@ -77,6 +77,7 @@ def test_an_agent_that_sends_its_newest_update_first(monkeypatch):
     def forward(agent, task):
         newest = internal.StatusUpdate.FromString(list(task.pending.values())[-1].update)
         agent.send(internal.StatusUpdateMessage(update=newest))
+        return True
 
     monkeypatch.setattr(updates, "_forward", forward)
     seed_that_says("an update overtook an earlier one")

@@ -14,6 +14,7 @@ Records that are not protobuf are MessagePack maps, so a field with a default ca
 
 from msgspec import Struct, field, msgpack
 
+from offerd.agent import budgets
 from offerd.agent.allotments import allotment_of
 from offerd.agent.ports import Run, Volume
 from offerd.agent.records import (
@@ -226,7 +227,10 @@ def load_work(agent: Agent) -> None:
     for key, row in agent.store.load(UPDATES).items():
         update = internal.StatusUpdate.FromString(row)
         task = agent.frameworks[update.framework_id.value].tasks[update.status.task_id.value]
-        task.pending[update.uuid] = PendingUpdate(int.from_bytes(key[-_NUMBER_BYTES:]), update.status.state, row)
+        pending = task.pending[update.uuid] = PendingUpdate(
+            int.from_bytes(key[-_NUMBER_BYTES:]), update.status.state, row
+        )
+        task.framework.pending_bytes += budgets.weight(task, pending)
     agent.operations = {uuid: Operation(row) for uuid, row in agent.store.load(OPERATIONS).items()}
     if (drain := agent.store.load(AGENT).get(_DRAIN)) is not None:
         agent.drain, agent.drain_started_at = pb.DrainConfig.FromString(drain), agent.clock.time()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 
-from offerd.agent import runs, updates
+from offerd.agent import budgets, runs, updates
 from offerd.agent.durations import format_duration
 from offerd.agent.environment import guest_command
 from offerd.agent.ports import ProcessReport
@@ -82,21 +82,23 @@ class _Checker(ABC):
             command = guest_command(agent, self._executor, self._target)
             self._guest = runs.start_guest(agent, self._executor, command, partial(_on_report, conclude))
 
-    def _conclude(self, number: int, result: int | str | None, *, timed_out: bool = False) -> None:
+    def _conclude(self, number: int, result: int | str, *, timed_out: bool = False) -> None:
         if number == self._round:
             self.cancel()
             self._waits.append(self._agent.clock.call_later(self._interval, self._take_turn))
             self._judge(result, pb.TaskStatus.FromString(self._task.statuses[-1]), timed_out=timed_out)
 
     @abstractmethod
-    def _judge(self, result: int | str | None, last: pb.TaskStatus, *, timed_out: bool) -> None: ...
+    def _judge(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None: ...
 
     def _tell(self, reason: Reason, status: pb.TaskStatus, message: str = "") -> None:
         """Each kind of update repeats what the other last found."""
-        if len(self._task.pending) < MAX_PENDING_RESULTS:
+        agent, task = self._agent, self._task
+        has_room = len(task.pending) < MAX_PENDING_RESULTS and budgets.has_room(agent, task.framework)
+        if has_room and budgets.may_store(agent, task, len(message)):
             found = {field.name: it for field, it in status.ListFields() if field.name in ("healthy", "check_status")}
-            verdict = Verdict(self._task.state, reason, message, pb.TaskStatus(**found).SerializePartialToString())
-            updates.announce(self._agent, self._task, verdict, as_executor=True)
+            verdict = Verdict(task.state, reason, message, pb.TaskStatus(**found).SerializePartialToString())
+            updates.announce(agent, task, verdict, as_executor=True)
 
 
 def _on_report(conclude: Callable[[int | str], object], report: ProcessReport) -> None:
@@ -117,7 +119,7 @@ class _Check(_Checker):
         super().__init__(agent, executor, spec)
         self._spec = spec
 
-    def _judge(self, result: int | str | None, last: pb.TaskStatus, *, timed_out: bool) -> None:
+    def _judge(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None:
         found = blank_check_status(self._spec).check_status
         if found.type == pb.CheckInfo.TCP and not timed_out:
             found.tcp.succeeded = isinstance(result, int)
@@ -139,7 +141,7 @@ class _HealthCheck(_Checker):
         self._failures, self._fatal_failures = 0, spec.consecutive_failures
         self._on_unhealthy = on_unhealthy
 
-    def _judge(self, result: int | str | None, last: pb.TaskStatus, *, timed_out: bool) -> None:
+    def _judge(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None:
         is_http = isinstance(self._target, Endpoint) and self._target.scheme != "tcp"
         healthy = result in range(HTTPStatus.OK, HTTPStatus.BAD_REQUEST) if is_http else result == 0
         is_starting = not last.HasField("healthy") and self._agent.clock.monotonic() < self._grace_ends_at
@@ -155,9 +157,9 @@ class _HealthCheck(_Checker):
             how_often = "its health check" if self._failures == 1 else f"{self._failures} health checks in a row"
             self._on_unhealthy(Cause(f"it failed {how_often}: {failure}", reason))
 
-    def _describe(self, result: int | str | None) -> str:
+    def _describe(self, result: int | str) -> str:
         """A command's text is not shown, since it may hold a secret."""
         is_command = not isinstance(self._target, Endpoint)
         if isinstance(result, int):
             result = f"exited with status {result}" if is_command else f"HTTP status {result}"
-        return f"{'the command' if is_command else _shortened(str(self._target))}: {_shortened(result or 'no answer')}"
+        return f"{'the command' if is_command else _shortened(str(self._target))}: {_shortened(result)}"

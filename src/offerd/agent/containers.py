@@ -35,6 +35,7 @@ def launch(agent: Agent, call: Call.LaunchContainer, parent: Executor | Containe
         allotment=allotment_of(call.resources, call.limits),
         environment=base_environment(agent) | {"MESOS_SANDBOX": sandbox} | variables_of(call.command),
         is_stored=not isinstance(parent, Executor) or parent.framework.checkpoint,
+        environment_bytes=call.command.environment.ByteSize(),
     )
     try:
         _open(agent, container)

@@ -1,17 +1,17 @@
 """The calls of the v1 executor API. Each is checked in full before it changes anything."""
 
-from offerd.agent import checkpoints, executors, runs, updates
-from offerd.agent.records import Executor, Kind, Phase
+import contextlib
+
+from offerd.agent import budgets, checkpoints, executors, runs, updates
+from offerd.agent.ports import ExecutorStream
+from offerd.agent.records import Executor, Framework, Kind, Phase
 from offerd.agent.state import Agent
 from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError, UnsupportedError
 from offerd.model.names import UUID_BYTES
-from offerd.model.services import EventStream
-from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event
 
-MAX_PENDING_UPDATES = 10_000  # For each task. A terminal update is always taken.
 _PAYLOADS = {Call.SUBSCRIBE: "subscribe", Call.UPDATE: "update", Call.MESSAGE: "message"}
 
 
@@ -29,12 +29,15 @@ def caller_of(agent: Agent, call: Call) -> Executor:
     return executor
 
 
-def subscribe(agent: Agent, executor: Executor, request: Call.Subscribe, stream: EventStream) -> None:
+def subscribe(agent: Agent, executor: Executor, request: Call.Subscribe, stream: ExecutorStream) -> None:
     if executor.stream:
         agent.then(executor.stream.close)
     executor.stream = stream
+    taken = []
     for update in request.unacknowledged_updates:
-        _take_update(agent, executor, update.status)
+        with contextlib.suppress(UnavailableError):  # It stays unacknowledged, so the executor still has it.
+            _take_update(agent, executor, update.status)
+            taken.append(update.status)
     if executor.phase is Phase.TERMINATING:
         executors.tell(agent, executor, executors.SHUTDOWN_EVENT)
         return
@@ -45,30 +48,31 @@ def subscribe(agent: Agent, executor: Executor, request: Call.Subscribe, stream:
         _welcome(agent, executor, stream)
     else:  # Many executors wait for ever for a first task.
         executors.shut_down(agent, executor)
-    for update in request.unacknowledged_updates:
-        _acknowledge(agent, executor, update.status)
+    for status in taken:
+        _acknowledge(agent, executor, status)
     agent.stop_waiting_for(executor)
 
 
 def handle(agent: Agent, executor: Executor, call: Call) -> None:
     """Any call but SUBSCRIBE."""
     if call.type == Call.UPDATE:
-        status = call.update.status
-        task = executor.tasks.get(status.task_id.value)
-        if task and len(task.pending) >= MAX_PENDING_UPDATES and status.state not in TERMINAL_TASK_STATES:
-            raise UnavailableError(f"The framework has yet to acknowledge {MAX_PENDING_UPDATES} updates of this task")
-        _take_update(agent, executor, status)
-        _acknowledge(agent, executor, status)
+        _take_update(agent, executor, call.update.status)
+        _acknowledge(agent, executor, call.update.status)
     elif call.type == Call.MESSAGE:
-        is_deliverable = agent.registered and not executor.framework.terminating
-        agent.counts["valid_framework_messages" if is_deliverable else "invalid_framework_messages"] += 1
-        if not is_deliverable:
-            return
+        _pass_message(agent, executor.framework, call)
+
+
+def _pass_message(agent: Agent, framework: Framework, call: Call) -> None:
+    if not budgets.may_send(agent, framework, framework.pid):
+        raise UnavailableError("Earlier messages of this framework's executors have yet to leave the agent")
+    is_deliverable = agent.registered and not framework.terminating
+    agent.counts["valid_framework_messages" if is_deliverable else "invalid_framework_messages"] += 1
+    if is_deliverable:
         message = internal.ExecutorToFrameworkMessage(
             framework_id=call.framework_id, executor_id=call.executor_id, data=call.message.data
         )
         message.slave_id.value = agent.id
-        agent.send(message, to=executor.framework.pid)
+        budgets.send(agent, framework, message, to=framework.pid)
 
 
 def _validate(call: Call) -> None:
@@ -105,6 +109,7 @@ def _take_update(agent: Agent, executor: Executor, status: pb.TaskStatus) -> Non
     if task is None or task.id in executor.queue or status.uuid in task.pending or status.uuid in task.acknowledged:
         agent.counts["invalid_status_updates"] += 1
         return
+    budgets.admit_update(agent, task, status)
     if not executor.has_reported:
         executor.has_reported = True
         checkpoints.save_executor(agent, executor)
@@ -124,7 +129,7 @@ def _drop_undelivered(agent: Agent, executor: Executor, received: set[str]) -> N
             updates.announce(agent, task, runs.DROPPED_IN_RESTART)
 
 
-def _welcome(agent: Agent, executor: Executor, stream: EventStream) -> None:
+def _welcome(agent: Agent, executor: Executor, stream: ExecutorStream) -> None:
     subscribed = Event.Subscribed(
         executor_info=pb.ExecutorInfo.FromString(executor.info),
         framework_info=pb.FrameworkInfo.FromString(executor.framework.info),

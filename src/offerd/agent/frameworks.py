@@ -1,6 +1,6 @@
 """What the master orders for a framework that is here: updates of its details, kills, messages and shutdowns."""
 
-from offerd.agent import checkpoints, commands, executors, groups, runs, updates, waiting
+from offerd.agent import budgets, checkpoints, commands, executors, groups, runs, updates, waiting
 from offerd.agent.records import Cause, Executor, Framework, Kind, Phase, Task
 from offerd.agent.state import Agent
 from offerd.model.eviction import MAX_EVICTION_SECONDS
@@ -78,7 +78,8 @@ def reconcile(agent: Agent, message: internal.ReconcileTasksMessage) -> None:
 def pass_message(agent: Agent, message: internal.FrameworkToExecutorMessage) -> None:
     framework = _active(agent, message.framework_id)
     executor = framework.executors.get(message.executor_id.value) if framework else None
-    is_deliverable = executor and executor.stream and executor.phase is Phase.RUNNING
+    stream = executor.stream if executor and executor.phase is Phase.RUNNING else None
+    is_deliverable = stream and stream.backlog <= budgets.MAX_UNREAD_BYTES
     agent.counts["valid_framework_messages" if is_deliverable else "invalid_framework_messages"] += 1
     if executor and is_deliverable:
         event = Event(type=Event.MESSAGE, message=Event.Message(data=message.data))

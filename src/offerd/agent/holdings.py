@@ -1,17 +1,18 @@
 """What a container holds of the machine: volumes and an allotment, its own and those of its live tasks."""
 
 import contextlib
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 
 from offerd.agent import checkpoints
 from offerd.agent.allotments import Allotment, allotment_of, combined
-from offerd.agent.claims import is_exclusive, volume_of
+from offerd.agent.claims import is_exclusive, volume_of, volumes_in
 from offerd.agent.ports import HostError, Volume
 from offerd.agent.records import Executor, Kind, Phase, Release, Task
 from offerd.agent.state import Agent
 from offerd.model.resource_decoding import entry_of, from_encoded, from_messages
 from offerd.model.resource_encoding import encode_resources
-from offerd.model.resources import Resources
+from offerd.model.resources import NOTHING, Resources
 from offerd.model.scalars import UNIT
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -36,8 +37,17 @@ def release_unused(agent: Agent, executor: Executor) -> None:
 
 def held_by(executor: Executor) -> Resources:
     """All that this one process may be using."""
-    own = from_messages(pb.ExecutorInfo.FromString(executor.info).resources)
+    own = NOTHING if executor.is_command else from_messages(pb.ExecutorInfo.FromString(executor.info).resources)
     return Resources.sum([own, released_by(executor), *(it.resources for it in executor.tasks.values())])
+
+
+def volumes_of(executor: Executor) -> Iterator[Volume]:
+    """Those among what it holds."""
+    yield from executor.volumes.values()
+    for task in executor.tasks.values():
+        yield from task.volumes.values()
+    if executor.released:
+        yield from volumes_in(released_by(executor))
 
 
 def released_by(executor: Executor) -> Resources:
@@ -51,8 +61,11 @@ def on_task_ended(agent: Agent, executor: Executor, task: Task) -> None:
     """
     was_delivered = executor.kind is Kind.CUSTOM and task.id not in executor.queue
     if was_delivered and (exclusive := task.resources.filter(is_exclusive)):
-        until = agent.clock.time() + agent.config.executor_shutdown_grace_period
-        _set_released(agent, executor, [*executor.released, Release(encode_resources(exclusive), until)])
+        # Those of one second are joined, so that a busy executor's list stays short.
+        until, earlier = math.ceil(agent.clock.time() + agent.config.executor_shutdown_grace_period), executor.released
+        if earlier and earlier[-1].until == until:
+            exclusive, earlier = exclusive + from_encoded(earlier[-1].resources), earlier[:-1]
+        _set_released(agent, executor, [*earlier, Release(encode_resources(exclusive), until)])
     release_unused(agent, executor)
 
 
@@ -71,10 +84,8 @@ def watch_released(agent: Agent, executor: Executor) -> None:
         executor.release_timer = None
         del agent.releasing[executor]
     if executor.released:
-        until = executor.released[0].until
-        wait = min(
-            until - agent.clock.time(), agent.config.executor_shutdown_grace_period
-        )  # The clock may be set back.
+        longest = agent.config.executor_shutdown_grace_period + 1  # The clock may have been set back.
+        wait = min(executor.released[0].until - agent.clock.time(), longest)
         executor.release_timer = agent.clock.call_later(max(wait, 0), _free_oldest, agent, executor)
         agent.releasing[executor] = None
 

@@ -6,9 +6,20 @@ from typing import NamedTuple
 
 import structlog
 
-from offerd.agent import checkpoints, commands, executors, frameworks, groups, holdings, runs, updates, volumes, waiting
+from offerd.agent import (
+    budgets,
+    checkpoints,
+    commands,
+    executors,
+    frameworks,
+    groups,
+    holdings,
+    runs,
+    updates,
+    volumes,
+    waiting,
+)
 from offerd.agent.allotments import allotment_of
-from offerd.agent.claims import volumes_in
 from offerd.agent.durations import seconds
 from offerd.agent.ports import HostError, Run
 from offerd.agent.records import Cause, Delivery, Executor, Framework, Kind, Launch, Phase, Task, Verdict
@@ -80,7 +91,7 @@ def _run(agent: Agent, order: Order, pid: str | None) -> None:
         return
     framework = frameworks.admit(agent, info, pid)
     order.executor.framework_id.value = framework.id
-    verdict = _unauthorized(agent, order) or _refusal(agent, order)
+    verdict = _unauthorized(agent, order) or _refusal(agent, framework, order)
     now = agent.clock.monotonic()
     tasks = [Task(task.task_id.value, framework, None, _body(task, order), received_at=now) for task in order.tasks]
     framework.tasks |= {task.id: task for task in tasks}
@@ -160,7 +171,9 @@ def _unauthorized(agent: Agent, order: Order) -> Verdict | None:
     return None
 
 
-def _refusal(agent: Agent, order: Order) -> Verdict | None:
+def _refusal(agent: Agent, framework: Framework, order: Order) -> Verdict | None:
+    if not budgets.has_room(agent, framework):
+        return Verdict(pb.TASK_DROPPED, None, budgets.describe_backlog(framework))
     if agent.drain is not None:
         message = "Task was received while agent was already draining"
         return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_DRAINING, message)
@@ -253,9 +266,8 @@ def _prepare_sandboxes(agent: Agent, order: Order, tasks: list[Task], executor: 
     if is_new:
         executor.volumes = holdings.wanted_by(order.executor.resources)
     if agent.doomed_volumes:
-        volumes.require_fresh(
-            agent, volumes_in(Resources.sum(map(holdings.held_by, [executor, *executor.children.values()])))
-        )
+        holders = executor, *executor.children.values()
+        volumes.require_fresh(agent, [volume for holder in holders for volume in holdings.volumes_of(holder)])
     if is_new:
         agent.host.open_sandbox(executor.run, executor.user)
     holdings.apply(agent, executor)

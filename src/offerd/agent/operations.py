@@ -121,8 +121,9 @@ def pause(operation: Operation) -> None:
         operation.retry = None
 
 
-def _resend(agent: Agent, operation: Operation) -> None:
+def _resend(agent: Agent, operation: Operation) -> bool:
     _send_status(agent, pb.Operation.FromString(operation.body))
+    return True
 
 
 def _send_status(agent: Agent, operation: pb.Operation) -> None:

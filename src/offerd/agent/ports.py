@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from offerd.agent.allotments import Allotment
 from offerd.model.errors import OfferdError
+from offerd.model.services import EventStream
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
@@ -97,6 +98,12 @@ class Host(Protocol):
 
     def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
         """Raises `HostError`."""
+
+
+class ExecutorStream(EventStream, Protocol):
+    @property
+    def backlog(self) -> int:
+        """The bytes that the executor has yet to read."""
 
 
 class Entropy(Protocol):

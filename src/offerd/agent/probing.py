@@ -27,7 +27,7 @@ class Endpoint(NamedTuple):
 
 
 class Prober(Protocol):
-    def probe(self, endpoint: Endpoint, on_result: Callable[[int | str | None], object]) -> Timer:
+    def probe(self, endpoint: Endpoint, on_result: Callable[[int | str], object]) -> Timer:
         """The result is the HTTP status, 0 for a TCP connection, or an error. A cancelled probe has none."""
 
 

@@ -12,11 +12,11 @@ from typing import NamedTuple, TypeAlias
 
 from offerd.agent.allotments import Allotment
 from offerd.agent.claims import Claim
-from offerd.agent.ports import ProcessReport, Run, Volume
+from offerd.agent.ports import ExecutorStream, ProcessReport, Run, Volume
 from offerd.agent.retries import Retry
 from offerd.model.history import History
 from offerd.model.resources import NOTHING, Resources
-from offerd.model.services import EventStream, Timer
+from offerd.model.services import Timer
 from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -159,7 +159,7 @@ class Executor:
     released: list[Release] = field(default_factory=list)  # Oldest first.
     release_timer: Timer | None = None
     operator_signal: int = 0  # The last one that was sent through the agent's API.
-    stream: EventStream | None = None
+    stream: ExecutorStream | None = None
     tasks: dict[str, Task] = field(default_factory=dict)  # Those that have not ended.
     queue: dict[str, Delivery] = field(default_factory=dict)  # By task ID: a group is listed under each of its tasks.
 
@@ -198,6 +198,7 @@ class Container:
     is_stored: bool = True
     launched: bool = False
     report: ProcessReport | None = None
+    environment_bytes: int = 0
 
     @property
     def name(self) -> str:
@@ -230,11 +231,15 @@ class Framework:
     capabilities: frozenset[int] = frozenset()
     terminating: bool = False
     miscounted: bool = False  # It is terminating, so it sends no updates, and yet a master counts tasks of it.
-    next_check_at: float = 0  # By the monotonic clock.
     executors: dict[str, Executor] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
     waiting: dict[str, list[Launch]] = field(default_factory=dict)  # By executor ID, oldest first.
     completed_tasks: History[Task] = field(default_factory=lambda: History(MAX_COMPLETED_TASKS, MAX_HISTORY_BYTES))
+    next_check_at: float = 0  # By the monotonic clock.
+    # Kept for `budgets`.
+    pending_bytes: int = 0
+    unsent_bytes: int = 0
+    stored_until: float = 0  # When what it has stored would all be written, at the rate that it is allowed.
 
     def describe(self, info: pb.FrameworkInfo, pid: str) -> None:
         if not self.info:  # What is stored of a framework is all or nothing, so this is settled when it arrives.

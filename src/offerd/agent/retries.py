@@ -6,13 +6,14 @@ from offerd.model.services import Clock, Timer
 
 FIRST_RETRY_SECONDS = 10.0
 LAST_RETRY_SECONDS = 600.0
+BUSY_SECONDS = 0.25
 
 
 class Retry:
     __slots__ = ("_clock", "_send", "_timer")
 
-    def __init__(self, clock: Clock, send: Callable[[], None]) -> None:
-        """The first sending is now."""
+    def __init__(self, clock: Clock, send: Callable[[], bool]) -> None:
+        """The first sending is now. If `send` returns False, it had no room, and is soon called again."""
         self._clock = clock
         self._send = send
         self._timer: Timer
@@ -26,5 +27,7 @@ class Retry:
         self._timer = self._clock.call_later(seconds, self._attempt, FIRST_RETRY_SECONDS)
 
     def _attempt(self, wait: float) -> None:
-        self._timer = self._clock.call_later(wait, self._attempt, min(2 * wait, LAST_RETRY_SECONDS))
-        self._send()
+        if self._send():
+            self._timer = self._clock.call_later(wait, self._attempt, min(2 * wait, LAST_RETRY_SECONDS))
+        else:
+            self._timer = self._clock.call_later(BUSY_SECONDS, self._attempt, wait)

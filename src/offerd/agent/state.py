@@ -69,6 +69,7 @@ class MasterLink:
     refused: int = 0
     announced: bool = False  # The master may have been told our executors since we lost it.
     has_news: bool = False  # Our last registration is out of date, in a way that no update will put right.
+    held_bytes: int = 0  # Of large messages that wait for a commit before they are sent.
     refusal: str = ""  # The last reason that a master gave for refusing our registration.
     exits_owed: list[Message] = field(default_factory=list)
 

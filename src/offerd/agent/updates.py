@@ -5,7 +5,7 @@ The master learns a task's present state sooner than the framework does, from `l
 
 from functools import partial
 
-from offerd.agent import checkpoints, holdings
+from offerd.agent import budgets, checkpoints, holdings
 from offerd.agent.probing import blank_check_status
 from offerd.agent.records import Capability, Cause, Framework, PendingUpdate, Phase, Reason, Task, Verdict
 from offerd.agent.retries import Retry
@@ -15,8 +15,13 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_STATUSES_KEPT = 16
+MAX_KEPT_STATUS_BYTES = 8 << 10
+KEPT_MESSAGE_LENGTH = 1000  # Of a status that is larger.
 MAX_ACKNOWLEDGED_KEPT = 32
 END_REPEAT_SECONDS = 2.0
+_SMALL_FIELDS = frozenset(
+    {"task_id", "state", "source", "reason", "agent_id", "executor_id", "timestamp", "uuid", "healthy"}
+)
 _STATES_OF_A_KILL = TERMINAL_TASK_STATES - {pb.TASK_FINISHED} | {pb.TASK_KILLING}
 _METRIC_OF = {state: name.lower().replace("task_", "tasks_") for name, state in pb.TaskState.items()}
 
@@ -63,8 +68,13 @@ def record(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
     _advance(agent, task, update.status)
     if task.framework.terminating:  # Nobody is left to acknowledge it.
         return _settle(agent, task)
+    if task.executor is None and not budgets.has_room(agent, task.framework):
+        # A refusal is sent once and not kept. If it is lost, so is the link, and the master then asks about the task.
+        agent.send(internal.StatusUpdateMessage(update=update, pid=agent.config.pid))
+        return _settle(agent, task)
     task.updates_made += 1
     pending = task.pending[status.uuid] = PendingUpdate(task.updates_made, status.state, update.SerializeToString())
+    task.framework.pending_bytes += budgets.weight(task, pending)
     checkpoints.save_update(agent, task, pending)
     checkpoints.save_task(agent, task)
     if len(task.pending) == 1:
@@ -79,7 +89,7 @@ def acknowledge(agent: Agent, message: internal.StatusUpdateAcknowledgementMessa
     task = framework.tasks.get(message.task_id.value) if framework else None
     if task is None or next(iter(task.pending), None) != message.uuid:
         return
-    checkpoints.forget_update(agent, task, task.pending.pop(message.uuid))
+    _forget(agent, task, task.pending.pop(message.uuid))
     if task.executor and not task.executor.is_command:
         task.acknowledged = [*task.acknowledged, message.uuid][-MAX_ACKNOWLEDGED_KEPT:]
     _settle(agent, task)
@@ -88,7 +98,7 @@ def acknowledge(agent: Agent, message: internal.StatusUpdateAcknowledgementMessa
 def abandon(agent: Agent, task: Task) -> None:
     """Give up on the updates of a task whose framework is gone."""
     while task.pending:
-        checkpoints.forget_update(agent, task, task.pending.popitem()[1])
+        _forget(agent, task, task.pending.popitem()[1])
     _settle(agent, task)
 
 
@@ -122,6 +132,11 @@ def end_drain_if_done(agent: Agent) -> None:
     if agent.drain is not None and not agent.operations and not any(agent.tasks()):
         agent.drain = None
         checkpoints.save_drain(agent)
+
+
+def _forget(agent: Agent, task: Task, pending: PendingUpdate) -> None:
+    task.framework.pending_bytes -= budgets.weight(task, pending)
+    checkpoints.forget_update(agent, task, pending)
 
 
 def _explain(status: pb.TaskStatus, cause: Cause) -> None:
@@ -158,12 +173,20 @@ def _wrap(agent: Agent, task: Task, status: pb.TaskStatus) -> internal.StatusUpd
     return update
 
 
-def _advance(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
+def _as_kept(status: pb.TaskStatus) -> bytes:
+    """For listings and registrations. The framework is sent the whole status."""
     kept = pb.TaskStatus()
     kept.CopyFrom(status)
     kept.ClearField("data")
+    if len(encoded := kept.SerializeToString()) <= MAX_KEPT_STATUS_BYTES:
+        return encoded
+    small = {field.name: value for field, value in status.ListFields() if field.name in _SMALL_FIELDS}
+    return pb.TaskStatus(message=status.message[:KEPT_MESSAGE_LENGTH] or None, **small).SerializeToString()
+
+
+def _advance(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
     earlier = task.statuses[:-1] if status.state == task.state else task.statuses
-    task.statuses = [*earlier, kept.SerializeToString()][-MAX_STATUSES_KEPT:]
+    task.statuses = [*earlier, _as_kept(status)][-MAX_STATUSES_KEPT:]
     task.state = status.state
     if task.received_at is not None and status.state == pb.TASK_RUNNING:
         agent.launch_latency.observe(agent.clock.monotonic() - task.received_at)
@@ -192,8 +215,15 @@ def _settle(agent: Agent, task: Task) -> None:
     end_drain_if_done(agent)
 
 
-def _forward(agent: Agent, task: Task) -> None:
-    message = internal.StatusUpdateMessage(pid=agent.config.pid)
-    message.update.MergeFromString(next(iter(task.pending.values())).update)
+def _forward(agent: Agent, task: Task) -> bool:
+    message, update = internal.StatusUpdateMessage(pid=agent.config.pid), next(iter(task.pending.values())).update
+    is_small = len(update) <= budgets.SMALL_UPDATE_BYTES
+    if not (is_small or budgets.may_send(agent, task.framework)):
+        return False
+    message.update.MergeFromString(update)
     message.update.latest_state = task.state
-    agent.send(message)
+    if is_small:
+        agent.send(message)
+    else:
+        budgets.send(agent, task.framework, message)
+    return True

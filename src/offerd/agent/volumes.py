@@ -13,7 +13,6 @@ from offerd.agent import checkpoints, holdings
 from offerd.agent.claims import directory_of, volumes_in
 from offerd.agent.ports import HostError, Volume
 from offerd.agent.state import Agent
-from offerd.model.resources import Resources
 
 log = structlog.get_logger()
 
@@ -61,7 +60,7 @@ def _destroy(agent: Agent, volume: Volume) -> None:
 def _destroy_unused(agent: Agent, doomed: list[Volume]) -> None:
     if agent.strays:
         return
-    used = set(map(directory_of, volumes_in(Resources.sum(map(holdings.held_by, agent.runs.values())))))
+    used = {directory_of(volume) for executor in agent.runs.values() for volume in holdings.volumes_of(executor)}
     for volume in doomed:
         if agent.doomed_volumes.get(volume) == "" and directory_of(volume) not in used:
             _destroy(agent, volume)

@@ -50,6 +50,9 @@ class Mailer(Protocol):
     def unlink(self, pid: str) -> None:
         """Close the connection to the peer's address, after what was sent. That does not count as an exit."""
 
+    def backlog(self, pid: str) -> int:
+        """The bytes that wait to be written to the peer's address."""
+
 
 class EventStream(Protocol):
     """The open response to a subscription. It sends heartbeats by itself."""

@@ -133,6 +133,8 @@ class Pipe:
 class VirtualStream:
     """The `EventStream` of a subscription."""
 
+    backlog = 0
+
     def __init__(self, pipe: Pipe, on_event: Callable[[bytes], object]) -> None:
         self._pipe, self._on_event = pipe, on_event
 
@@ -165,6 +167,9 @@ class VirtualMailer:
     def unlink(self, pid: str) -> None:
         if link := self._links.pop(address_of(pid), None):
             link[0].close()
+
+    def backlog(self, pid: str) -> int:
+        return 0
 
     def receive(self, pipe: Pipe, sender: str, name: str, body: bytes) -> None:
         if self._order.admits(sender, pipe.number, name.encode()):

@@ -24,6 +24,8 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 
 MAX_CONTAINERS = 10_000  # That run at once, and were launched through these calls.
+MAX_NESTED_CONTAINERS = 1000  # Of those, in the containers of one framework.
+MAX_NESTED_ENVIRONMENT_BYTES = 64 << 20
 
 Ending = dict[str, Any]  # The fields of a WaitContainer response.
 
@@ -143,6 +145,14 @@ class ContainerApi:
             raise UnavailableError("The agent is stopping")
         if len(self._agent.containers) >= MAX_CONTAINERS:
             raise UnavailableError(f"{MAX_CONTAINERS} containers have been launched on this agent; end one first")
+        if isinstance(parent, Executor):
+            nested = [it for it in self._agent.containers.values() if it.run.framework_id == parent.framework.id]
+            size = sum(it.environment_bytes for it in nested)
+            if len(nested) >= MAX_NESTED_CONTAINERS or size > MAX_NESTED_ENVIRONMENT_BYTES:
+                raise UnavailableError(
+                    f"This framework has {len(nested)} nested containers on this agent, with {size >> 20} MB of "
+                    "environment, and may have no more; end one first"
+                )
 
     async def _until(self, container: Container, is_wanted: Callable[[ProcessReport], bool]) -> ProcessReport:
         while not (container.report and is_wanted(container.report)):

@@ -25,6 +25,10 @@ class DriverStream:
         self._agent, self._framework, self._run = agent, executor.framework, executor.run
         self._pid, self._is_back = pid, is_back
 
+    @property
+    def backlog(self) -> int:
+        return self._agent.mailer.backlog(self._pid)
+
     def send(self, event: bytes) -> None:
         for message in self._translate(Event.FromString(event)):
             self._agent.mailer.send(self._pid, message.DESCRIPTOR.full_name, message.SerializeToString())

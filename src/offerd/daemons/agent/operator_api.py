@@ -17,7 +17,7 @@ from offerd.daemons.agent.files_api import FilesApi
 from offerd.daemons.agent.process_io import OutputAnswer, of_records
 from offerd.daemons.common_routes import flag_messages, logging_level, metric_messages, set_logging_level, version_info
 from offerd.daemons.shell import Shell
-from offerd.model.errors import InvalidError, UnsupportedError
+from offerd.model.errors import InvalidError, UnavailableError, UnsupportedError
 from offerd.model.figures import Figure
 from offerd.net import calls, http
 from offerd.net.callers import Caller
@@ -117,8 +117,11 @@ def _get_metrics(metrics: Callable[[], Iterable[Figure]], call: Call) -> Respons
     return Response.GetMetrics(metrics=metric_messages(metrics()))
 
 
-def _prune_images(host: LinuxHost, call: Call) -> Awaitable[None]:
-    return host.prune_images(it.docker.name for it in call.prune_images.excluded_images if it.HasField("docker"))
+async def _prune_images(host: LinuxHost, call: Call) -> None:
+    try:
+        await host.prune_images(it.docker.name for it in call.prune_images.excluded_images if it.HasField("docker"))
+    except OSError as error:
+        raise UnavailableError(f"Cannot prune images: {error}") from None
 
 
 def _reply(encoding: Encoding, name: str, payload: Payload) -> http.Response:

@@ -20,8 +20,8 @@ _LARGEST_WINDOW = 0xFFFF
 
 
 class Session:
-    def __init__(self, terminal: pb.TTYInfo | None) -> None:
-        self.key = ""
+    def __init__(self, terminal: pb.TTYInfo | None, framework_id: str) -> None:
+        self.key, self.framework_id = "", framework_id
         self.report: ProcessReport | None = None
         self.started, self.ended = asyncio.Event(), asyncio.Event()
         self.is_attached = False

@@ -2,6 +2,7 @@
 
 import dataclasses
 import signal
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -17,8 +18,10 @@ from offerd.net.http import Takeover
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call, ProcessIO
 
-MAX_SESSIONS = 256
+MAX_SESSIONS = 1024
+MAX_SESSIONS_OF_ONE = 64  # In the containers of one framework, or in standalone ones.
 MAX_ENDED_SESSIONS = 1000  # Kept for WAIT_CONTAINER.
+MAX_NAME_LENGTH = 255
 
 
 class Sessions:
@@ -38,7 +41,10 @@ class Sessions:
         """The answer streams the output. The command is killed when the client goes."""
         self._admit(call, owner)
         terminal = call.container.tty_info if call.container.HasField("tty_info") else None
-        session = self._sessions[_name(call.container_id)] = Session(terminal)
+        try:
+            session = self._sessions[_name(call.container_id)] = Session(terminal, owner.run.framework_id)
+        except OSError as error:
+            raise UnavailableError(f"Cannot open the pipes or the terminal of a session: {error.strerror}") from None
         command = guest_command(self._agent, owner, call.command)
         environment = {"TERM": "xterm", **command.environment} if terminal else command.environment
         command = dataclasses.replace(command, environment=environment, stdio=session.stdio())
@@ -59,13 +65,25 @@ class Sessions:
             raise UnsupportedError(f"A session does not support {', '.join(lacking)}")
         if not owner.pid:
             raise ConflictError(f"Container {owner.name} has no process to join; name a running task's")
+        if len(call.container_id.value) > MAX_NAME_LENGTH:
+            raise InvalidError(f"'container_id' is invalid: it has more than {MAX_NAME_LENGTH} characters")
         if self.get(call.container_id):
             raise ConflictError(f"Container {call.container_id.value} has been launched already")
-        ended = [name for name, session in self._sessions.items() if session.ended.is_set()]
-        if len(self._sessions) - len(ended) >= MAX_SESSIONS:
+        live = [it.framework_id for it in self._sessions.values() if not it.ended.is_set()]
+        if live.count(owner.run.framework_id) >= MAX_SESSIONS_OF_ONE:
+            raise UnavailableError(f"{MAX_SESSIONS_OF_ONE} sessions are open in this framework's tasks; end one first")
+        if len(live) >= MAX_SESSIONS:
             raise UnavailableError(f"{MAX_SESSIONS} sessions are open on this agent; end one first")
-        for name in ended[:-MAX_ENDED_SESSIONS]:
-            del self._sessions[name]
+        if len(self._sessions) - len(live) >= MAX_ENDED_SESSIONS:
+            self._forget_one_ended()
+
+    def _forget_one_ended(self) -> None:
+        """The oldest of the framework that has the most."""
+        ended: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+        for name, session in self._sessions.items():
+            if session.ended.is_set():
+                ended[session.framework_id].append(name)
+        del self._sessions[max(ended.values(), key=len)[0]]
 
     def _end(self, session: Session) -> None:
         session.close_outputs()

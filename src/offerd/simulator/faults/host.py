@@ -143,7 +143,7 @@ class VirtualHost:
     def launch_inside(self, key: str, run: Run, command: Command) -> None:
         raise NotImplementedError("No simulated task has a command check or a session")
 
-    def probe(self, endpoint: Endpoint, on_result: Callable[[int | None], object]) -> Alarm:
+    def probe(self, endpoint: Endpoint, on_result: Callable[[int | str], object]) -> Alarm:
         raise NotImplementedError("No simulated task has a check")
 
     def open_sandbox(self, run: Run, user: str | None) -> None: ...
