@@ -20,15 +20,17 @@ ALICE = {"principal": "alice", "secret": "rabbit hole"}
 
 
 class Native:
-    def __init__(self, cluster, library, credential, info):
+    def __init__(self, directory, master, credential, info, ip="127.0.0.1", inside=()):
+        """`inside` is the command that enters its network namespace."""
+        library = Path(subprocess.check_output([*MESOS, "library"], text=True).strip())
         settings = {
             "PYTHONUSERBASE": str(user_base("2.7", "mesos.interface==1.11.0", "protobuf==3.17.3")),
             "LD_LIBRARY_PATH": str(library.parent),
-            "LIBPROCESS_IP": "127.0.0.1",
+            "LIBPROCESS_IP": ip,
         }
         arguments = [json.dumps(it) for it in ({"user": USER, "name": "native", **info}, credential) if it]
-        command = [interpreter("2.7"), CLIENTS / "native_driver.py", library, cluster.master.address, *arguments]
-        with (cluster.directory / "driver.log").open("ab") as log:
+        command = [*inside, interpreter("2.7"), CLIENTS / "native_driver.py", library, master, *arguments]
+        with (directory / "driver.log").open("ab") as log:
             self.process = subprocess.Popen(
                 command, env=os.environ | settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
             )
@@ -60,23 +62,25 @@ class Native:
         self.process.kill()
         self.process.wait()
 
+    def close(self):
+        self.crash()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
 
 @pytest.fixture
 def start_driver(cluster):
-    library = Path(subprocess.check_output([*MESOS, "library"], text=True).strip())
     credentials = cluster.file("credentials", {"credentials": [ALICE]})
     cluster.start_master(credentials=credentials, authenticate_frameworks=True, authenticate_agents=True)
     started = []
 
     def start(credential=ALICE, **info):
-        started.append(Native(cluster, library, credential, info))
+        started.append(Native(cluster.directory, cluster.master.address, credential, info))
         return started[-1]
 
     yield start
     for driver in started:
-        driver.crash()
-        driver.process.stdin.close()
-        driver.process.stdout.close()
+        driver.close()
 
 
 def add_agent(cluster, command=None):

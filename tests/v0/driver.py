@@ -27,7 +27,7 @@ class Inbox:
         self.driver, self.url, self.body, self.sender = driver, b"", b"", ""
 
     def read(self, connection):
-        parser = httptools.HttpRequestParser(self)
+        self.connection, parser = connection, httptools.HttpRequestParser(self)
         with contextlib.suppress(OSError):
             while data := connection.recv(1 << 16):
                 parser.feed_data(data)
@@ -44,17 +44,21 @@ class Inbox:
 
     def on_message_complete(self):
         name = unquote(self.url.decode()).rpartition(".")[2]
+        self.deliver(name)
+        self.url = self.body = b""
+
+    def deliver(self, name):
         message = getattr(internal_pb2, name).FromString(self.body)
         assert message.IsInitialized(), f"{name} lacks {message.FindInitializationErrors()}"
         fields = json_format.MessageToDict(message, preserving_proto_field_name=True)
         self.driver.receive(name, fields | {"sender": self.sender})
-        self.url = self.body = b""
 
 
 class Driver(Scheduler):
     """Keywords are FrameworkInfo fields. Like most v0 frameworks it has no capabilities, unless it is given some."""
 
     status = None  # There is no HTTP response.
+    inbox = Inbox
 
     def __init__(self, cluster, auto_acknowledge=True, **info):
         self.events, self._taken, self._offers, self.agent_pids = [], set(), {}, {}
@@ -70,7 +74,7 @@ class Driver(Scheduler):
         with contextlib.suppress(OSError):
             while True:
                 self._inbound.append(self._server.accept()[0])
-                threading.Thread(target=Inbox(self).read, args=self._inbound[-1:], daemon=True).start()
+                threading.Thread(target=self.inbox(self).read, args=self._inbound[-1:], daemon=True).start()
 
     def receive(self, name, fields):
         if name in ("FrameworkRegisteredMessage", "FrameworkReregisteredMessage"):
@@ -98,9 +102,12 @@ class Driver(Scheduler):
         )
         chunk = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
         with self._lock:
-            if address not in self._links:
-                self._links[address] = socket.create_connection((wire.HOST, int(address.rpartition(":")[2])))
-            self._links[address].sendall(head.encode() + chunk + b"0\r\n\r\n")
+            self.write(address, head.encode() + chunk + b"0\r\n\r\n")
+
+    def write(self, address, request):
+        if address not in self._links:
+            self._links[address] = socket.create_connection((wire.HOST, int(address.rpartition(":")[2])))
+        self._links[address].sendall(request)
 
     def send(self, name, to=None, sender=None, **fields):
         """Any message of mesos.internal."""

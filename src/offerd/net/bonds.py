@@ -1,6 +1,6 @@
 """Which connection speaks for a libprocess sender.
 
-libprocess sends everything for one address down one connection, and opens another only when it has lost that one. So
+libprocess sends everything for one address down one connection, and opens another only when it has closed that one. So
 while a sender's connection is open, the same name on another is an impostor's.
 """
 
@@ -58,8 +58,8 @@ def require_own_address(sender: str, peer: Peer) -> None:
     if peer.ip == ("127.0.0.1" if host == "localhost" else host) or peer.is_certified:
         return
     # On this machine, libprocess goes by LIBPROCESS_IP or the machine's name, and calls from whatever the kernel picks.
-    ours = peer.transport.get_extra_info("sockname")[0]
-    if peer.uid is None or peer.ip not in (ours, "127.0.0.1") or host not in (ours, _default_address()):
+    ours, _ = peer.transport.get_extra_info("sockname") or ("", 0)
+    if peer.ip not in (ours, "127.0.0.1") or host not in (ours, _default_address()):
         raise ForbiddenError(
             f"{sender} wrote from another address, {peer.ip}. "
             "If NAT or a proxy is between, start this daemon with --no-require_peer_address_ip_match."

@@ -5,7 +5,7 @@ import socket
 import struct
 from asyncio import Transport
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
@@ -67,6 +67,19 @@ class Peer:
             return bool(link and link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_ESTABLISHED)
         except OSError:
             return False
+
+    @property
+    def is_local(self) -> bool:
+        return self.uid is not None or not self.ip or is_own_address(self.ip)
+
+    @property
+    def has_hung_up(self) -> bool:
+        """It is a user of this machine, but closed its connection before the kernel could say which."""
+        return self.uid is None and self.is_local
+
+    def as_listener_at(self, address: str) -> "Peer":
+        """For a peer that has hung up, once something else has shown that it is whoever listens at this address."""
+        return replace(self, uid=owner_of_port(address), on_lost=[])
 
     def is_like(self, other: "Peer") -> bool:
         """As far as the kernel can tell, it is the same user on the same machine."""

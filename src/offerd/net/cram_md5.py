@@ -120,7 +120,9 @@ class Authenticator:
 
     def _complete(self, sender: str, client: str, principal: str) -> None:
         request = cast(Request, self._post.receiving)
-        proof = Proof(principal, request.caller.peer, is_libprocess_itself(request.headers))
+        # The challenge went to the sender's port, so the right answer came from whoever listens there.
+        peer = request.peer.as_listener_at(address_of(sender)) if request.peer.has_hung_up else request.peer
+        proof = Proof(principal, peer, is_libprocess_itself(request.headers))
         try:
             self.check_claim(client, proof, request)
         except ForbiddenError as error:

@@ -4,6 +4,8 @@ A message is answered by another message, on a link that the answering side open
 opened is how a peer's exit is noticed.
 """
 
+import asyncio
+import contextlib
 import re
 import time
 from collections import deque
@@ -18,10 +20,10 @@ from google.protobuf.message import Message
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.link_order import LinkOrder
 from offerd.model.services import address_of, host_of
-from offerd.net.accounts import Pool
+from offerd.net.accounts import Account, Pool
 from offerd.net.http import ACCEPTED, HttpError, Request, Response
 from offerd.net.limits import Limits
-from offerd.net.link import ExitHandler, Link, MessageHandler
+from offerd.net.link import CONNECT_SECONDS, ExitHandler, Link, MessageHandler
 from offerd.net.tls import Tls
 from offerd.net.turn import Outbox, Turn
 from offerd.wire.errors import WireError
@@ -32,12 +34,14 @@ T = TypeVar("T")
 CACHED_PIDS_PER_LINK = 256
 REMEMBERED_FAILURES = 10_000
 SLICE_SECONDS = 0.01
+MAX_PROBE_BYTES = 4096
 MAX_WAITING = 100_000  # First messages whose senders are being called back. After a restart every agent sends one.
 BYTES_PER_WAITING = 64 << 10  # A first message that is larger counts as several.
 
 Screen: TypeAlias = Callable[[Request, str], object]  # Raises unless the request may come from this pid.
 
 _PID = re.compile(r"([!-~]{1,255})@([A-Za-z0-9._-]{1,255}):([0-9]{1,5})")
+_STATUS = re.compile(rb"HTTP/1\.1 ([0-9]{3}) ")
 
 _CANNOT_CALL_BACK = (
     "cannot call back a peer, so it is not admitted: open its port to this machine, or have it give an address that "
@@ -125,7 +129,7 @@ class Post(Actor):
             screen, handler = self._routes[request.target]
             self.receiving = request
             screen(request, sender)
-            if request.is_preview:
+            if request.is_only_screened:
                 return ACCEPTED
             if not self._order.admits(sender, request.connection, request.target):
                 request.transport.close()
@@ -138,6 +142,13 @@ class Post(Actor):
         finally:
             self.receiving = None
         return ACCEPTED
+
+    def receive_again(self, request: Request) -> None:
+        """A message that its screen had put off."""
+        request.is_only_screened = False
+        with contextlib.suppress(OfferdError, WireError):  # The refusal has been logged.
+            if self._turn.may_act():
+                self.receive(request)
 
     def backlog(self, pid: str) -> int:
         """Bytes that wait to be written to the pid's address."""
@@ -175,6 +186,28 @@ class Post(Actor):
             link.waiting[sender] = (handler, request)
 
         return handle
+
+    async def is_running(self, pid: str, payer: Account) -> bool:
+        """Whether libprocess has this actor. It answers a message with 202 if so, and with 404 for a made-up name."""
+        (actor, _, address), answers, done = pid.rpartition("@"), bytearray(), asyncio.Event()
+
+        def on_answers(data: bytes) -> None:
+            answers.extend(data)
+            if len(_STATUS.findall(answers)) > 1 or len(answers) > MAX_PROBE_BYTES:
+                done.set()
+
+        link = Link(self._turn, address, lambda link: None, lambda *_: done.set(), self._ip, self._tls, self._limits)
+        link.on_answers = on_answers
+        link.charge(payer)
+        for name in (actor, f"not-{actor}"):
+            link.outbox.write(b"POST /%b/%b%b" % (name.encode(), self._heads["offerd.Probe"], _lengths[0]))
+        timer = self._turn.loop.call_later(CONNECT_SECONDS, done.set)
+        try:
+            await done.wait()
+        finally:
+            timer.cancel()
+            link.abort("")
+        return _STATUS.findall(answers) == [b"202", b"404"]
 
     def link_to(self, address: str) -> Link:
         if (link := self.links.get(address)) is None:

@@ -48,6 +48,7 @@ class Link(asyncio.Protocol):
         self.watchers: dict[ExitHandler, None] = {}
         self.pids: list[str] = []  # Those that `Post.targets` leads here.
         self._transport: asyncio.Transport | None = None
+        self.on_answers: Callable[[bytes], object] | None = None  # In place of the log.
         self._closed = False
         self._payer: Account | None = None
         self._last_refusal = b""
@@ -100,7 +101,7 @@ class Link(asyncio.Protocol):
         self.abort("the daemon has no room for more links, and this peer has the most; raise its limit on open files")
 
     def _end(self, failure: str) -> None:
-        self._transport = None
+        self._transport = self.on_answers = None
         if self._payer:
             self._limits.links.release(self._payer, self)
         self._on_lost(self, failure)
@@ -142,7 +143,9 @@ class Link(asyncio.Protocol):
             self._on_open(self)
 
     def data_received(self, data: bytes) -> None:
-        if (refusal := _REFUSAL.search(data)) and refusal[1] + refusal[2] != self._last_refusal:
+        if self.on_answers:
+            self.on_answers(data)
+        elif (refusal := _REFUSAL.search(data)) and refusal[1] + refusal[2] != self._last_refusal:
             self._last_refusal, reason = refusal[1] + refusal[2], refusal[2].decode(errors="replace")
             log.warning("a peer refused a message", address=self.address, status=int(refusal[1]), reason=reason)
 

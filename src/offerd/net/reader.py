@@ -149,7 +149,7 @@ class RequestReader:
             raise HttpError(413, f"The request's body is over the limit of {limit} bytes, at {size}; split the call")
         if not self._is_large_report and is_report(self._target, self._headers):
             preview = self._request()
-            preview.is_preview = True
+            preview.is_only_screened = True
             self._handler(preview)  # It raises unless the sender is an admitted agent.
             self._is_large_report = True
 

@@ -7,16 +7,19 @@ from typing import Any
 from google.protobuf.message import Message
 
 from offerd.agent.messages import require_master
+from offerd.agent.records import Framework
 from offerd.agent.state import Agent
 from offerd.daemons.agent.access import AgentAccess
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
 from offerd.net.bonds import Bonds, require_unopposed
 from offerd.net.callers import Peer, Realm, is_own_address, owner_of_port
+from offerd.net.driver_tokens import has_token
 from offerd.net.http import Request, is_libprocess_itself
 from offerd.net.libprocess import Screen, by_full_name
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
 
 OF_EXECUTORS = (
     internal.RegisterExecutorMessage,
@@ -52,7 +55,7 @@ class Senders:
         require_master(self._agent, sender)
         master, caller = self._agent.config.master, request.caller
         ip, peer = host_of(master), caller.peer
-        if peer.uid is not None or is_own_address(peer.ip):
+        if peer.is_local:
             self._access.gate.require(caller, Realm.MASTER)
         # On this machine, Mesos calls from whichever address the kernel picks.
         is_neighbour = peer.uid is not None and peer.ip == "127.0.0.1" and is_own_address(ip)
@@ -83,13 +86,21 @@ class Senders:
                 self._executors.bind(sender, caller.peer)
 
     def _from_framework(self, request: Request, sender: str) -> None:
-        """Apache's driver hangs up as soon as it has written, so the kernel may no longer know whose it was."""
         if address_of(sender) == address_of(self._agent.config.master):
             self._from_master(request, sender)
             return
         caller, message = request.caller, codec.parse(internal.FrameworkToExecutorMessage, request.body)
         framework = self._agent.frameworks.get(message.framework_id.value)
-        is_its_user = Realm.MASTER in caller.realms or caller.peer.uid in (None, owner_of_port(address_of(sender)))
-        if framework is None or framework.pid != sender or not is_its_user:
+        if framework is None or framework.pid != sender or not _is_scheduler(request, framework):
             raise ForbiddenError(f"Only its own scheduler may write to executors of '{message.framework_id.value}'")
         self._access.check_address(sender, caller)
+
+
+def _is_scheduler(request: Request, framework: Framework) -> bool:
+    if Realm.MASTER in request.caller.realms:
+        return True
+    if request.peer.uid is not None and request.peer.uid == owner_of_port(address_of(framework.pid)):
+        return True
+    if digest := pb.FrameworkInfo.FromString(framework.info).driver_token_digest:
+        return has_token(request.body, digest)
+    return request.peer.uid is None  # Mesos's master gives no token, which leaves only the address to go by.

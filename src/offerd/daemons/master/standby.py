@@ -1,7 +1,10 @@
 """What a master answers while it does not lead."""
 
+import re
 import time
 from urllib.parse import quote
+
+import structlog
 
 from offerd.daemons.common_routes import add_common_routes, legacy_json, metrics_json
 from offerd.daemons.prometheus import scrape
@@ -14,6 +17,9 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 _URL_PUNCTUATION = "!#$%&'()*+,/:;=?@[]"
+_AGENT = re.compile(rb"egisterSlaveMessage|slave\([0-9]+\)@")
+
+log = structlog.get_logger()
 
 
 class Standby:
@@ -23,16 +29,27 @@ class Standby:
 
     def take_the_port(self) -> None:
         router = self._shell.router
-        router.start_over(self._hang_up)
+        router.start_over(self._ignore)
         router.add("", self._pass_on, _METHODS)
         router.add("/redirect", lambda request: self._redirect(""))
         router.add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(self._metrics())))
         router.add("/metrics", lambda request: scrape(self._metrics()))
         add_common_routes(self._shell)
 
-    def _hang_up(self, request: Request) -> Response:
-        """An agent that is cut off tries again soon, where one that is ignored backs off for up to a minute."""
-        self._shell.loop.call_soon(request.transport.close)
+    def _ignore(self, request: Request) -> Response:
+        """An agent that is cut off tries again soon, where one that is ignored backs off for up to a minute.
+
+        A scheduler's driver tries again either way, but never opens its link again.
+        """
+        sender = request.headers.get(b"libprocess-from") or request.headers.get(b"user-agent", b"")
+        asks_for = request.body if request.target.endswith(b".AuthenticateMessage") else b""
+        if _AGENT.search(request.target + sender + asks_for):
+            self._shell.loop.call_soon(request.transport.close)
+        else:
+            reason = "This master does not lead"
+            log.warning(
+                "refused a message", message=request.path, sender=sender.decode(errors="replace"), reason=reason
+            )
         return ACCEPTED
 
     def _metrics(self) -> Figures:

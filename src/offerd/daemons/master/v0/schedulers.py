@@ -4,6 +4,7 @@ A driver aborts on any error that it is sent, so most bad calls are only logged,
 """
 
 from functools import partial
+from typing import cast
 
 import structlog
 from google.protobuf.message import DecodeError, Message
@@ -18,6 +19,8 @@ from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, Unava
 from offerd.model.services import address_of
 from offerd.model.throttles import Throttles
 from offerd.net.cram_md5 import Authenticator
+from offerd.net.driver_tokens import DriverTokens
+from offerd.net.http import Request, is_libprocess_itself
 from offerd.net.libprocess import Post, by_full_name
 from offerd.net.link import MessageHandler
 from offerd.wire import codec, ids
@@ -38,10 +41,18 @@ _NO_FEEDBACK = (
 log = structlog.get_logger()
 
 
+def is_subscription(call: bytes) -> bool:
+    try:
+        return v0.Call.FromString(call).type == Call.SUBSCRIBE
+    except DecodeError as error:
+        raise WireError(f"Failed to parse protobuf as {CALL}: {error}") from None
+
+
 class Schedulers:
     def __init__(self, master: Master, post: Post, authenticator: Authenticator, throttles: Throttles | None) -> None:
         self._master, self._post = master, post
         self._authenticator, self._throttles = authenticator, throttles
+        self.tokens = DriverTokens()
         self._streams: dict[str, dict[str, DriverStream]] = {}  # The open ones, by address and then pid.
         self._subscribe_once_linked = post.once_linked(self._on_subscribe)
 
@@ -54,15 +65,25 @@ class Schedulers:
         }
         return {CALL: self._on_call} | by_full_name(by_kind)
 
-    def is_subscribed(self, pid: str) -> bool:
-        return pid in self._streams.get(address_of(pid), ())
+    def stream_of(self, pid: str) -> DriverStream | None:
+        """If it is subscribed."""
+        return self._streams.get(address_of(pid), {}).get(pid)
+
+    def harms_nobody(self, pid: str, body: bytes) -> bool:
+        """Whether a subscription would neither take the place of a scheduler nor change a framework."""
+        info = codec.parse(v0.Call, body).subscribe.framework_info
+        known = self._master.frameworks.get(ids.encode(info.id.value))
+        if self.stream_of(pid) or (known and known.stream):
+            return False
+        if known is None:
+            return True
+        for name in ("driver_token_digest", "principal"):  # The master fills these in.
+            if known.info.HasField(name) and not info.HasField(name):
+                setattr(info, name, getattr(known.info, name))
+        return info == known.info
 
     def _on_call(self, sender: str, body: bytes) -> None:
-        try:
-            subscribing = v0.Call.FromString(body).type == Call.SUBSCRIBE
-        except DecodeError as error:
-            raise WireError(f"Failed to parse protobuf as {CALL}: {error}") from None
-        if subscribing:
+        if is_subscription(body):
             self._subscribe_once_linked(sender, body)
         else:
             self._handle(sender, codec.check(Call, body))
@@ -99,6 +120,8 @@ class Schedulers:
         kind = call.type
         if kind == Call.ACCEPT:
             self._drop_feedback_requests(sender, call.accept)
+        elif kind == Call.UPDATE_FRAMEWORK:
+            _set_digest(call.update_framework.framework_info, framework.info.driver_token_digest)
         elif kind in (Call.ACKNOWLEDGE_OPERATION_STATUS, Call.RECONCILE_OPERATIONS):
             raise UnsupportedError(f"'{Call.Type.Name(kind)}' is not supported by the v0 API")
         try:
@@ -158,8 +181,7 @@ class Schedulers:
         if (current := streams.get(pid)) and current.framework_id != framework_id:
             if info.id.value:  # An error would abort the framework that is there.
                 raise InvalidError(f"{pid} is already the scheduler of '{ids.text(current.framework_id)}'")
-            given = pb.FrameworkID.FromString(current.framework_id)  # A driver retries until it has the answer.
-            master.tell(pid, internal.FrameworkRegisteredMessage(framework_id=given, master_info=master.info))
+            master.tell(pid, current.welcome())  # A driver retries until it has the answer.
             return
         known = master.frameworks.get(framework_id)
         resuming = False
@@ -167,7 +189,10 @@ class Schedulers:
             if known.pid != pid:  # It was cut off, and another scheduler has taken its place.
                 raise self.abort(pid, ForbiddenError("Framework failed over"))
             resuming = True
-        stream = streams[pid] = DriverStream(master, pid, resuming, self._on_close)
+        needs_token = is_libprocess_itself(cast(Request, self._post.receiving).headers)  # Others wait for responses.
+        _set_digest(info, self.tokens.digest_for(pid) if needs_token else b"")
+        token_field = self.tokens.field_for(pid) if needs_token else b""
+        stream = streams[pid] = DriverStream(master, pid, token_field, resuming, self._on_close)
         if not frameworks.subscribe(master, call, stream, pid) and current:
             streams[pid] = current
 
@@ -196,3 +221,10 @@ class Schedulers:
         for pid, stream in self._streams.pop(address).items():
             self.abort(pid, ForbiddenError("Framework disconnected"))  # In case only the link has died.
             frameworks.disconnect(self._master, self._master.frameworks[stream.framework_id])
+
+
+def _set_digest(info: pb.FrameworkInfo, digest: bytes) -> None:
+    if digest:
+        info.driver_token_digest = digest
+    else:
+        info.ClearField("driver_token_digest")

@@ -1,32 +1,47 @@
 """Whose messages the master takes.
 
-A sender is admitted by its credential or by its user, and is then known by its connection. The core sees to it that a
-sender speaks only of its own agent or framework.
+A sender is admitted by its credential or by its user, and is then known by its connection or, for Apache's scheduler
+driver, by its token. The core sees to it that a sender speaks only of its own agent or framework.
 """
+
+import asyncio
+import re
+
+import structlog
+from google.protobuf.message import Message
 
 from offerd.daemons.access import Access
 from offerd.daemons.master.v0 import old_messages
-from offerd.daemons.master.v0.schedulers import CALL, Schedulers
-from offerd.model.errors import ForbiddenError
+from offerd.daemons.master.v0.schedulers import CALL, Schedulers, is_subscription
+from offerd.model.errors import ForbiddenError, UnavailableError
+from offerd.model.services import address_of
 from offerd.net.bonds import Bonds, require_unopposed
-from offerd.net.callers import Realm
+from offerd.net.callers import Caller, Realm
 from offerd.net.cram_md5 import Authenticator, Proof
+from offerd.net.driver_tokens import has_token
 from offerd.net.http import HttpError, Request, is_libprocess_itself
-from offerd.net.libprocess import Screen, by_full_name
+from offerd.net.libprocess import Post, Screen, by_full_name
 from offerd.wire.proto import internal_pb2 as internal
 
 MAX_STRANGER_BYTES = 2048  # A first message is kept until its sender has been called back.
+MAX_UNPROVEN_BYTES = 64 << 10  # So is the subscription of a driver that has hung up.
 
+_APACHE = re.compile(r"scheduler-[0-9a-f-]{36}@")
 _REMEDIES = {
     Realm.AGENT: "Agent at {} is not authenticated: start it with --credential",
     Realm.DRIVER: "Framework at {} is not authenticated",
 }
 
+log = structlog.get_logger()
+
 
 class Senders:
-    def __init__(self, access: Access, authenticator: Authenticator, schedulers: Schedulers) -> None:
+    def __init__(self, access: Access, post: Post, authenticator: Authenticator, schedulers: Schedulers) -> None:
+        self._post = post
         self._access, self._authenticator, self._schedulers = access, authenticator, schedulers
         self._agents, self._drivers = Bonds(), Bonds()
+        self._probes: dict[str, asyncio.Task[None]] = {}  # By the address where a driver is being looked for.
+        self._confirmed: Request | None = None
         authenticator.check_claim, authenticator.on_change = self._check_claim, self._release
 
     def screens(self) -> dict[str, Screen]:
@@ -39,23 +54,24 @@ class Senders:
             internal.ExecutorToFrameworkMessage,
             internal.ExitedExecutorMessage,
         )
-        of_drivers = (
-            internal.RegisterFrameworkMessage,
-            internal.ReregisterFrameworkMessage,
-            internal.DeactivateFrameworkMessage,
-            *old_messages.TRANSLATIONS,
-        )
+        of_drivers: tuple[type[Message], ...] = (internal.DeactivateFrameworkMessage, *old_messages.TRANSLATIONS)
+        of_new_drivers = (internal.RegisterFrameworkMessage, internal.ReregisterFrameworkMessage)
         steps = (internal.AuthenticateMessage, internal.AuthenticationStartMessage, internal.AuthenticationStepMessage)
-        return {CALL: self._from_driver} | by_full_name(
+        return {CALL: self._call_from_driver} | by_full_name(
             dict.fromkeys(of_agents, self.from_agent)
             | dict.fromkeys((internal.RegisterSlaveMessage, internal.ReregisterSlaveMessage), self._from_new_agent)
             | dict.fromkeys(of_drivers, self._from_driver)
+            | dict.fromkeys(of_new_drivers, self._from_new_driver)
             | dict.fromkeys(steps, self._from_stranger)
         )
 
     def from_agent(self, request: Request, sender: str) -> None:
-        if self._agents.holders.get(sender) is not request.caller.peer:
-            self._admit(Realm.AGENT, self._agents, request, sender)
+        if (holder := self._agents.holders.get(sender)) is request.peer:
+            return
+        if not holder and request.peer.has_hung_up and address_of(sender) in self._post.links:
+            # Mesos's agent has lost its link, and hangs up after each message. This makes it link and register again.
+            self._post.tell(sender, internal.PingSlaveMessage(connected=False))
+        self._admit(Realm.AGENT, self._agents, request, sender)
 
     def _from_new_agent(self, request: Request, sender: str) -> None:
         """An agent registers again as soon as it has given up a connection, which may still look open from here."""
@@ -63,9 +79,74 @@ class Senders:
         if holder is not peer:
             self._admit(Realm.AGENT, self._agents, request, sender, takes_over=bool(holder and holder.is_like(peer)))
 
+    def _call_from_driver(self, request: Request, sender: str) -> None:
+        if self._drivers.holders.get(sender) is request.peer:
+            return
+        body = request.body
+        if self._has_token(request, sender) and not is_subscription(body):
+            return
+        may_be_unproven = _APACHE.match(sender) and len(body) <= MAX_UNPROVEN_BYTES and self._is_unknown(request)
+        if may_be_unproven and is_subscription(body):
+            self._check_unproven_subscription(request, sender)
+        else:
+            self._from_new_driver(request, sender)
+
     def _from_driver(self, request: Request, sender: str) -> None:
-        if self._drivers.holders.get(sender) is not request.caller.peer:
-            self._admit(Realm.DRIVER, self._drivers, request, sender)
+        if self._drivers.holders.get(sender) is not request.peer and not self._has_token(request, sender):
+            self._from_new_driver(request, sender)
+
+    def _from_new_driver(self, request: Request, sender: str) -> None:
+        """Its connection alone must speak for it."""
+        if self._drivers.holders.get(sender) is request.peer:
+            return
+        stream = self._schedulers.stream_of(sender)
+        if self._is_unknown(request) or (request.peer.uid is None and stream and stream.returns_token):
+            raise ForbiddenError(f"Not admitted: {request.peer} lacks the token that the master gives to {sender}")
+        self._admit(Realm.DRIVER, self._drivers, request, sender)
+
+    def _is_unknown(self, request: Request) -> bool:
+        """It may be any user of this machine, and not every user is admitted."""
+        return Realm.DRIVER not in request.caller.realms and request.peer.has_hung_up
+
+    def _has_token(self, request: Request, sender: str) -> bool:
+        if not has_token(request.body, self._schedulers.tokens.digest_for(sender)):
+            return False
+        if (stream := self._schedulers.stream_of(sender)) and not stream.returns_token:
+            stream.returns_token = True
+            self._drivers.release(sender)  # Another user of its machine may have taken the name meanwhile.
+        return True
+
+    def _check_unproven_subscription(self, request: Request, sender: str) -> None:
+        """A subscription comes before the token. It counts as from the owner of the port, if a driver waits there.
+
+        Nothing proves that the driver wrote it, so it may harm nobody. If it is refused, the driver repeats it.
+        """
+        address = address_of(sender)
+        caller = self._access.gate.identify(request.peer.as_listener_at(address), b"", b"")
+        self._check(Realm.DRIVER, self._drivers, request, sender, caller)
+        if not self._schedulers.harms_nobody(sender, request.body):
+            raise ForbiddenError(
+                f"{request.peer} hung up, so it may neither replace a scheduler nor change a framework"
+            )
+        if self._confirmed is not request:
+            if address in self._probes:
+                raise UnavailableError(f"Another subscription from {address} is being checked; try again")
+            request.is_only_screened = True
+            self._probes[address] = asyncio.create_task(self._confirm(request, sender))
+
+    async def _confirm(self, request: Request, sender: str) -> None:
+        try:
+            if await self._post.is_running(sender, request.peer.account):
+                self._confirmed = request
+                self._post.receive_again(request)
+            else:
+                log.warning("refused a message", message=CALL, sender=sender, reason="No such driver is running")
+        except Exception as error:
+            context = {"message": "a subscription failed in the middle of a change", "exception": error}
+            asyncio.get_running_loop().call_exception_handler(context)
+        finally:
+            self._confirmed = None
+            del self._probes[address_of(sender)]
 
     def _from_stranger(self, request: Request, sender: str) -> None:
         if not self._access.credentials:
@@ -75,29 +156,32 @@ class Senders:
             raise HttpError(413, f"A message of authentication may have at most {MAX_STRANGER_BYTES} bytes")
 
     def _admit(self, realm: Realm, bonds: Bonds, request: Request, sender: str, takes_over: bool = False) -> None:
-        peer = request.caller.peer
+        self._check(realm, None if takes_over else bonds, request, sender, request.caller)
+        if is_libprocess_itself(request.headers):
+            bonds.bind(sender, request.peer)
+
+    def _check(self, realm: Realm, bonds: Bonds | None, request: Request, sender: str, caller: Caller) -> None:
         if proof := self._authenticator.proof_of(sender):
-            if not proof.peer.is_like(peer):
-                raise ForbiddenError(f"{sender} has authenticated from elsewhere, and {peer} may not speak for it")
+            if not proof.peer.is_like(caller.peer):
+                raise ForbiddenError(
+                    f"{sender} has authenticated from elsewhere, and {caller.peer} may not speak for it"
+                )
             require_unopposed(proof.peer if proof.keeps_one_connection else None, sender, request)
         else:
-            self._admit_without_proof(realm, request, sender)
-        if not takes_over:
+            self._check_without_proof(realm, sender, caller)
+        if bonds:
             require_unopposed(bonds.holders.get(sender), sender, request)
         if realm is Realm.AGENT and (acls := self._access.flags.acls):
             acls.permits[proof.principal if proof else None].require("register_agents")
-        if is_libprocess_itself(request.headers):
-            bonds.bind(sender, peer)
 
-    def _admit_without_proof(self, realm: Realm, request: Request, sender: str) -> None:
-        caller = request.caller
+    def _check_without_proof(self, realm: Realm, sender: str, caller: Caller) -> None:
         if not self._access.credentials:
             self._access.gate.require(caller, realm)
         self._access.check_address(sender, caller)
         if realm not in caller.realms:
             error = ForbiddenError(_REMEDIES[realm].format(sender))
             # A driver discards the response. But an error aborts it, so an impostor must not cause one.
-            is_news = realm is Realm.DRIVER and not self._schedulers.is_subscribed(sender)
+            is_news = realm is Realm.DRIVER and not self._schedulers.stream_of(sender)
             raise self._schedulers.abort(sender, error) if is_news else error
 
     def _check_claim(self, pid: str, claim: Proof, request: Request) -> None:
@@ -107,7 +191,7 @@ class Senders:
             is_same = earlier.peer is claim.peer or earlier.principal == claim.principal
             holders = [earlier.peer]
         else:
-            is_same = not self._schedulers.is_subscribed(pid) or Realm.DRIVER in request.caller.realms
+            is_same = not self._schedulers.stream_of(pid) or Realm.DRIVER in request.caller.realms
             holders = list(filter(None, (bonds.holders.get(pid) for bonds in (self._agents, self._drivers))))
         if not is_same or any(holder.is_open and not holder.is_like(claim.peer) for holder in holders):
             raise ForbiddenError(f"{pid} is in use by another")

@@ -20,8 +20,11 @@ _UPDATE = internal.StatusUpdateMessage.DESCRIPTOR.full_name
 class DriverStream:
     """The `EventStream` of a v0 scheduler. `resuming` says that the same scheduler was subscribed before."""
 
-    def __init__(self, master: Master, pid: str, resuming: bool, on_close: Callable[["DriverStream"], None]) -> None:
-        self.pid, self.framework_id = pid, b""
+    def __init__(
+        self, master: Master, pid: str, token_field: bytes, resuming: bool, on_close: Callable[["DriverStream"], None]
+    ) -> None:
+        self.pid, self.framework_id, self._token_field = pid, b"", token_field
+        self.returns_token = False  # The driver has been seen to.
         self._master, self._resuming, self._on_close = master, resuming, on_close
 
     def send(self, event: bytes) -> None:
@@ -35,6 +38,12 @@ class DriverStream:
 
     def close(self) -> None:
         self._on_close(self)
+
+    def welcome(self, is_back: bool = False) -> Message:
+        kind = internal.FrameworkReregisteredMessage if is_back else internal.FrameworkRegisteredMessage
+        message = kind(master_info=self._master.info)
+        message.framework_id.MergeFromString(self.framework_id + self._token_field)
+        return message
 
     def _update(self, encoded_status: bytes) -> bytes:
         status = views.TaskStatus.FromString(encoded_status)
@@ -62,8 +71,7 @@ class DriverStream:
         match event.type:
             case Event.SUBSCRIBED:
                 self.framework_id = event.subscribed.framework_id.SerializeToString()
-                kind = internal.FrameworkReregisteredMessage if self._resuming else internal.FrameworkRegisteredMessage
-                return kind(framework_id=event.subscribed.framework_id, master_info=event.subscribed.master_info)
+                return self.welcome(self._resuming)
             case Event.RESCIND:
                 return internal.RescindResourceOfferMessage(offer_id=event.rescind.offer_id)
             case Event.INVERSE_OFFERS:

@@ -22,7 +22,7 @@ def add_v0(master: Master, post: Post, access: Access, timeout: float, throttles
     post.handle({name: partial(_count_authentication, master, post.handlers[name])})
     for kind in (internal.RegisterSlaveMessage, internal.ReregisterSlaveMessage):
         post.handle({kind.DESCRIPTOR.full_name: post.once_linked(post.handlers[kind.DESCRIPTOR.full_name])})
-    senders = Senders(access, authenticator, schedulers)
+    senders = Senders(access, post, authenticator, schedulers)
     post.screen(senders.screens(), unhandled=senders.from_agent)
 
 
