@@ -88,6 +88,15 @@ def test_stopped_reaper_is_resumed(machine):
     assert (machine.ended(key).status, machine.read(key)) == (3 << 8, numbers(100000))
 
 
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+def test_supervisor_is_stopped_or_killed_while_its_reaper_is_stopped(machine, number):
+    reaper = psutil.Process(machine.host.supervisor.pid).parent()
+    reaper.suspend()
+    becomes(reaper.status, psutil.STATUS_STOPPED)
+    os.kill(machine.host.supervisor.pid, number)
+    assert machine.run("echo served") == "served\n"
+
+
 def test_tasks_outlive_both_and_an_unknown_end_is_no_success(agent):
     early, late = agent.launch(WAIT), agent.launch(f"{WAIT}; seq 100000; until [ -e end ]; do sleep 0.01; done; exit 3")
     agent.disconnect()
@@ -95,10 +104,9 @@ def test_tasks_outlive_both_and_an_unknown_end_is_no_success(agent):
     release(agent, early)
     release(agent, late)
     becomes(lambda: is_running(agent.reports[early].pid), False)
-    is_zombie = psutil.pid_exists(agent.reports[early].pid)
     agent.connect()
     report = agent.ended(early)
-    assert (report.status is None and "cannot be known" in report.error) or (is_zombie and report.status == 0)
+    assert (report.status, "while no supervisor ran" in report.error) == (None, True)
     (agent.sandbox(late) / "end").touch()
     assert agent.ended(late).status in ([3 << 8] if kernel_tells_statuses() else [3 << 8, None])
     assert agent.read(late) == numbers(100000)

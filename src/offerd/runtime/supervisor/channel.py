@@ -33,6 +33,7 @@ class Channel:
         self.is_broken = False
         self.fileno, self.close = end.fileno, end.close
         end.setblocking(False)
+        linux.resume_on_input(end.fileno())
 
     def send(self, *message: object, descriptors: Sequence[int] = ()) -> None:
         data = [json.dumps(message).encode()]

@@ -55,12 +55,12 @@ class Family:
                 child.error = "the machine restarted"
         self._journal.found.clear()
         self.live |= {key: child for key, child in self.children.items() if child.stage is not Stage.ENDED}
-        self._output.take_over({key: child.logs for key, child in self.live.items() if child.logs})
+        unheld = self._output.take_over({key: child.logs for key, child in self.live.items() if child.logs})
         for child in self.live.values():
             self._restore_links(child)
         groups = cache(marked_groups)
         for child in [child for child in self.live.values() if child.stage is not Stage.QUEUED]:
-            self._adopt(child, groups)
+            self._adopt(child, groups, were_pipes_held=child.key not in unheld)
         self.save()
 
     def become_orphans(self) -> None:
@@ -196,8 +196,13 @@ class Family:
         if child.plan and child.plan.is_queued:
             self._turns.join(child, _tenant(child.plan), has_place=child.stage is Stage.PREPARING)
 
-    def _adopt(self, child: Child, groups: Callable[[], set[tuple[int, str | None]]]) -> None:
-        is_there = bool(child.birth) and procfs.birth(child.leader) == child.birth
+    def _adopt(self, child: Child, groups: Callable[[], set[tuple[int, str | None]]], *, were_pipes_held: bool) -> None:
+        fields = procfs.stat(child.leader)
+        is_there = bool(fields) and procfs.birth_in(fields) == child.birth
+        # A pipe's contents go when the last process closes it. An exit status would hide that loss.
+        if child.pid and not were_pipes_held and (not is_there or procfs.is_zombie(fields)):
+            child.stage, child.status = Stage.CLEARING, None
+            child.error = child.error or "it ended while no supervisor ran, and the end of its output may be lost"
         if is_there or (child.leader, child.marker) in groups():
             self.leaders[child.leader] = child
         else:  # The number may be another process's by now.
@@ -355,6 +360,8 @@ class Family:
 
     def _end(self, child: Child) -> None:
         child.stage, child.logs = Stage.ENDED, None
+        self._note(child)
+        self._journal.try_to_write()  # First, or the next supervisor would miss the pipes of a task that has not ended.
         self._output.close(child.key)
         del self.live[child.key]
         if child in (members := self._members.get(child.parent, set())):
@@ -363,7 +370,6 @@ class Family:
                 del self._members[child.parent]
                 if child.parent not in self.children:
                     self._cgroups.clear(child.parent)
-        self._note(child)
         self._on_change(child)
 
     def _note(self, child: Child) -> None:

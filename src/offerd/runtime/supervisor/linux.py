@@ -6,6 +6,7 @@ import errno
 import fcntl
 import os
 import resource
+import signal
 import stat
 import struct
 from collections.abc import Container, Iterator
@@ -26,6 +27,13 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def adopt_orphans() -> None:
     _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0), "prctl")
+
+
+def resume_on_input(descriptor: int) -> None:
+    """If this process has been stopped, the kernel resumes it when the socket receives something or is hung up."""
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def next_zombie() -> tuple[int, int] | None:

@@ -38,18 +38,19 @@ class Output:
         self._directory, self._captures = directory, captures
         self._opened: dict[str, list[int]] = {}  # What plans name, until the process has its own copies.
 
-    def take_over(self, wanted: Mapping[str, Logs]) -> None:
-        """Of the pipes that an earlier supervisor made, keep these."""
+    def take_over(self, wanted: Mapping[str, Logs]) -> set[str]:
+        """Of the pipes that an earlier supervisor made, keep these. Returns the keys of those that no reaper held."""
         for key in self._captures.keys() - wanted.keys():
             self.close(key)
         for path in self._directory.glob("*"):
             if path.stem not in wanted:
                 _remove(path)
-        for key in wanted.keys() - self._captures.keys():
+        for key in (unheld := wanted.keys() - self._captures.keys()):
             try:
                 self._capture(key, wanted[key], is_new=False)
             except OSError as error:
                 complain(f"Cannot take over the output of {key}: {error}")
+        return unheld
 
     def open(self, plan: Plan) -> None:
         with linux.opened(plan.sandbox, os.O_DIRECTORY) as sandbox:

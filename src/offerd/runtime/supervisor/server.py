@@ -9,7 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from offerd.runtime.supervisor import JOURNAL_NAME, LAYOUT_NAME, VERSION, layout, procfs
+from offerd.runtime.supervisor import JOURNAL_NAME, LAYOUT_NAME, VERSION, layout, linux, procfs
 from offerd.runtime.supervisor.cgroups import Cgroups
 from offerd.runtime.supervisor.channel import Channel, fork_with_channel
 from offerd.runtime.supervisor.child import Child, Stage
@@ -63,6 +63,7 @@ class Server:
         self._loop.watch(self._output.channel.fileno(), self._hear_reaper)
         self._family.take_over()
         self._on_signals()
+        self._resume_on_input()
         self._accept()
         while True:
             if self._family.has_forks_due:
@@ -80,6 +81,11 @@ class Server:
                 self._is_watching = True
                 self._loop.call_later(WATCH_SECONDS, self._watch)
             self._loop.turn()
+
+    def _resume_on_input(self) -> None:
+        """The reaper resumes a supervisor that is stopped, but may have been stopped too."""
+        for connection in filter(None, (self._listener, self._agent)):
+            linux.resume_on_input(connection.fileno())
 
     def _has_work(self) -> bool:
         if self._family.live or self._is_stopping:
@@ -127,6 +133,7 @@ class Server:
             return channel
         self._output.channel = channel
         self._loop.watch(channel.fileno(), self._hear_reaper)
+        self._resume_on_input()
         return None
 
     def _sweep(self) -> None:
@@ -168,6 +175,7 @@ class Server:
         self._agent = agent
         self._journal.note_header(alone_since=None)
         self._agent.setblocking(False)
+        self._resume_on_input()
         self._loop.watch(self._agent.fileno(), self._receive)
         reports = [child.report() for child in self._family.children.values()]
         notes = {key: child.notes for key, child in self._family.live.items() if child.notes}
