@@ -144,3 +144,14 @@ def test_journal_skips_half_a_line(tmp_path):
     log.note("a", {"status": 2})
     log.write()
     assert journal.Journal(path).found == {"a": {"key": "a", "pid": 1, "status": 2}}
+
+
+def test_journal_stays_small_however_large_its_records(tmp_path):
+    log = journal.Journal(path := tmp_path / "journal")
+    for number in range(100):
+        log.note(str(number), {"plan": "x" * 100_000})
+        log.write()
+        if log.is_bloated():
+            log.rewrite([])
+        assert path.stat().st_size < 2 * journal.SLACK_BYTES
+    assert journal.Journal(path).header == log.header

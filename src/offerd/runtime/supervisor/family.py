@@ -96,7 +96,7 @@ class Family:
         while self._ready:
             self._fork({child: self._ready.pop(child) for child in list(islice(self._ready, FORKS_AT_ONCE))})
             self._admit()  # A failure may have freed a place.
-        if self._journal.is_bloated(len(self.children)):
+        if self._journal.is_bloated():
             self.save()
 
     def signal(self, key: str, number: int) -> None:

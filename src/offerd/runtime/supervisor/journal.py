@@ -17,7 +17,7 @@ from offerd.runtime.supervisor import procfs
 
 Record = dict[str, Any]
 
-SLACK_LINES = 4096  # Outdated lines that may pile up before the file is rewritten.
+SLACK_BYTES = 1 << 20  # Of outdated lines, which may pile up before the file is rewritten.
 HEADER = ""  # The key of the record about the supervisor itself.
 
 
@@ -25,7 +25,7 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._lines = 0
+        self._room = SLACK_BYTES  # What may still be appended before that.
         self.unwritten: dict[str, Record] = {}
         self.found = read(path)
         self.header = self.found.pop(HEADER, {})
@@ -44,9 +44,8 @@ class Journal:
     def write(self) -> None:
         """Raises `OSError`, and then keeps all that was noted."""
         if self.unwritten:
-            self._lines += len(self.unwritten)
             try:
-                _write(self._file, self.unwritten.values())
+                self._room -= _write(self._file, self.unwritten.values())
             except OSError as error:
                 error.filename = str(self.path)
                 raise
@@ -56,16 +55,17 @@ class Journal:
         with contextlib.suppress(OSError):
             self.write()
 
-    def is_bloated(self, records: int) -> bool:
-        return self._lines > 4 * records + SLACK_LINES
+    def is_bloated(self) -> bool:
+        return self._room < 0
 
     def rewrite(self, records: Iterable[Record]) -> None:
         """If this fails, the file serves on as it is."""
-        self._lines = 0
+        self._room = SLACK_BYTES
         with contextlib.suppress(OSError):
             outdated, self._file = self._file, create(self.path, [self.header, *records])
             self.unwritten.clear()
             os.close(outdated)
+            self._room += 2 * os.fstat(self._file).st_size
 
 
 def new_header() -> Record:
@@ -102,8 +102,10 @@ def read(path: Path) -> dict[str, Record]:
     return records
 
 
-def _write(file: int, records: Iterable[Record]) -> None:
+def _write(file: int, records: Iterable[Record]) -> int:
     # The newline comes first, so that half a line never spoils the next one.
     data = memoryview("".join(f"\n{json.dumps(record)}" for record in records).encode())
-    while data:
-        data = data[os.write(file, data) :]
+    written = 0
+    while written < len(data):
+        written += os.write(file, data[written:])
+    return written

@@ -46,4 +46,9 @@ def _stop(connection: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    end_all_tasks(Path(sys.argv[1]))
+    if len(sys.argv) != 2 or not Path(sys.argv[1], "supervisor").exists():
+        sys.exit("Give the --work_dir of the agent whose tasks are to be ended.")
+    try:
+        end_all_tasks(Path(sys.argv[1]))
+    except OSError as error:
+        sys.exit(f"Cannot end the tasks in {sys.argv[1]}: {error}")
