@@ -121,6 +121,20 @@ def test_pull_stops_before_the_disk_is_low(cramped, registry, tmp_path):
     assert cramped.run(shell("cat /etc/release", container=mesos(honest)), mem=32) == "inside\n"
 
 
+@pytest.fixture
+def overlay(public, registry):
+    for name in ("lower", "upper", "work", "merged"):
+        (public / name).mkdir()
+    layers = f"lowerdir={public}/lower,upperdir={public}/upper,workdir={public}/work"
+    linux.mount("overlay", str(public / "merged"), "overlay", 0, layers)
+    yield public / "merged"
+    registries.run("umount", "--lazy", public / "merged")
+
+
+def test_image_is_copied_where_overlay_cannot_be_an_upper_layer(overlay, start, registry):
+    assert start(overlay / "work").run(shell("cat /etc/release", container=mesos(registry.push("app")))) == "inside\n"
+
+
 def test_trickle_is_a_stall_and_a_slow_download_is_not(monkeypatch):
     def arriving(chunk):
         monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
@@ -133,8 +147,8 @@ def test_trickle_is_a_stall_and_a_slow_download_is_not(monkeypatch):
 
 def test_whole_fetch_has_a_time_limit(start, web):
     web.streams["/slow"] = lambda: itertools.chain([OK], (time.sleep(0.05) or b"x" for _ in range(400)))
-    machine = start(fetcher_timeout="500ms", fetcher_stall_timeout="400ms")
-    assert "--fetcher_" in machine.refusal(fetching("true", f"{web.url}/slow"))
+    machine = start(fetcher_timeout="500ms")
+    assert "took over 0.5 s (--fetcher_timeout)" in machine.refusal(fetching("true", f"{web.url}/slow"))
 
 
 def test_preludes_share_a_cgroup_beside_the_tasks(machine, web):

@@ -82,7 +82,7 @@ def test_tasks_within_their_requests_are_spared_even_if_those_exceed_the_agent(s
 
 def test_only_the_greedy_member_of_an_executor_goes(small):
     group = small.open(mem=132, mem_limit=math.inf)
-    modest = holding(small, 70, parent=group, mem=100)
+    modest = holding(small, 70, parent=group)
     neighbour = holding(small, 50, mem=68)
     assert small.ended(small.launch(holder(90), parent=group, mem=32, mem_limit=math.inf)).limitation == "mem"
     assert running(small, modest, neighbour)

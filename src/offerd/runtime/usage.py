@@ -4,6 +4,7 @@ import os
 import resource
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from offerd.runtime.supervisor import layout, procfs
@@ -74,9 +75,10 @@ class ProcessTable:
         for pid, fields in stats.items():
             children[int(fields[_PARENT])].append(pid)
         # An orphan goes to the parent of the tasks.
-        orphans = {pid for parent in _parents(leaders, stats) for pid in children[parent]}
+        parents = {int(stats[pid][_PARENT]) for pid in leaders if pid in stats}
+        orphans = {pid for parent in parents for pid in children[parent]}
         known, threads = {}, defaultdict[str, dict[int, int]](dict)
-        unvisited = [(pid, "") for pid in children[0]]
+        unvisited = [(pid, "") for parent in children.keys() - stats.keys() for pid in children[parent]]
         while unvisited:
             pid, key = unvisited.pop()
             fields = stats[pid]
@@ -95,10 +97,6 @@ class ProcessTable:
         return {key: Usage(sum(map(measure, it)), sum(it.values())) for key, it in self._threads.items()}
 
 
-def _parents(pids: Iterable[int], stats: Mapping[int, list[bytes]]) -> set[int]:
-    return {int(stats[pid][_PARENT]) for pid in pids if pid in stats}
-
-
 def _resident_bytes(pid: int) -> int:
     return _kilobytes(f"/proc/{pid}/status", b"RssAnon", b"RssShmem")
 
@@ -115,4 +113,5 @@ def _kilobytes(path: str, *names: bytes) -> int:
 
 
 def _threads_of_machine() -> int:
-    return int(procfs.read("/proc/loadavg").partition(b"/")[2].partition(b" ")[0] or 0)
+    """Raises `OSError`, so that an agent without a free descriptor does not act on files that all read as empty."""
+    return int(Path("/proc/loadavg").read_bytes().partition(b"/")[2].partition(b" ")[0])

@@ -6,6 +6,7 @@ The kernel's caps lie a little further out, for when the agent is late or away.
 """
 
 import asyncio
+import contextlib
 import dataclasses
 import re
 import time
@@ -56,17 +57,19 @@ class UsageWatch:
         self._ending: dict[str, float] = {}  # Until when each victim's container is taken to be on its way out.
         self._layout = layout.Layout("", {}, [])
         self._enclosing: list[str] = []
-        self._caps = Limits()
+        self._caps: Limits | None = Limits()  # None after a failure to set them.
         self._thread = ThreadPoolExecutor(1)
-        self._cpu_seconds = 0.0  # That the present look has taken in that thread.
+        self._cpu_seconds = 0.0  # That the present look has taken.
 
     async def run(self) -> None:
         with self._thread:
-            await self._in_thread(int)
+            await self._in_thread(lambda: None)
             while self._mem or self._bounds_pids:
-                self._cpu_seconds = 0
-                wait = await self._look()
-                await asyncio.sleep(max(wait, SHORTEST_WAIT_SECONDS, min(self._cpu_seconds / CPU_SHARE, LONGEST_REST_SECONDS)))
+                self._cpu_seconds, wait = 0, LONGEST_WAIT_SECONDS
+                with contextlib.suppress(OSError):  # The agent is out of descriptors. The kernel's caps stay.
+                    wait = await self._look()
+                rest = min(self._cpu_seconds / CPU_SHARE, LONGEST_REST_SECONDS)
+                await asyncio.sleep(max(wait, rest, SHORTEST_WAIT_SECONDS))
 
     def explained(self, report: ProcessReport) -> ProcessReport:
         """The supervisor takes any cap for the task's request, and that of the agent's whole memory is none."""
@@ -81,7 +84,7 @@ class UsageWatch:
 
     async def _look(self) -> float:
         """Says how many seconds may pass until the next look."""
-        places = self._supervisor.layout
+        began, places = time.thread_time(), self._supervisor.layout
         if places != self._layout:
             self._layout, self._enclosing, self._caps = places, layout.enclosing(places, "pids"), Limits()
         has_cgroups = self._has_cgroups()
@@ -91,6 +94,7 @@ class UsageWatch:
         most_pids = int(room * SHARE_OF_PIDS)
         if not has_cgroups:  # The machine's figures say whether those of tasks are worth finding out.
             used, most_pids = usage.of_machine(), min(most_pids, self._settings.max_pids)
+        self._cpu_seconds += time.thread_time() - began
         if not self._containers:
             return IDLE_WAIT_SECONDS
         if self._seconds_left(used, most_pids) < 0:
@@ -124,9 +128,11 @@ class UsageWatch:
         if caps != self._caps and used.mem <= caps.get("mem_cap", used.mem):  # Or the kernel would choose a victim.
             try:
                 Cgroups(self._layout).limit_all(caps)
+                self._caps = caps
             except OSError as error:
-                log.warning("cannot set the kernel's cap on all tasks; only the agent bounds them", reason=str(error))
-            self._caps = caps
+                if self._caps is not None:
+                    log.warning("cannot set the kernel's cap on all tasks; trying again", reason=str(error))
+                self._caps = None
 
     async def _measure(self) -> dict[str, Usage]:
         """Of each container, with what is nested in it."""
@@ -169,7 +175,12 @@ class UsageWatch:
         return [key for key in self._tops(each) if key not in self._ending]
 
     async def _relieve_memory(self, each: Mapping[str, Usage], leftovers: int) -> None:
-        def guilt(key: str) -> tuple[bool, bool, float]:
+        def rank_of_member(key: str) -> tuple[bool, float]:
+            """One without mem of its own shares its executor's, and may be well within that."""
+            beyond = rank(key)[2]
+            return beyond > 0 and self._containers[key].allotment.mem > 0, beyond
+
+        def rank(key: str) -> tuple[bool, bool, float]:
             """Ending a task that uses next to nothing is the last resort, whatever it asked for."""
             used, request = each[key].mem, self._containers[key].allotment.mem * MEGABYTE
             is_large = used > max(request, MIN_MEMORY_MB * MEGABYTE)
@@ -177,17 +188,18 @@ class UsageWatch:
 
         staying = self._staying(each)
         excess = sum(each[key].mem for key in staying) + leftovers - self._mem if self._mem else 0
-        if excess > 0 and leftovers > max((guilt(key)[2] for key in staying), default=0):
+        if excess > 0 and leftovers > max((rank(key)[2] for key in staying), default=0):
             if freed := await self._in_thread(partial(remove_leftovers, self._layout, excess)):
                 log.warning("memory is short; removed files that ended tasks left in /dev/shm", bytes=freed)
                 return
             staying = self._staying(each)
-        for key in sorted(staying, key=guilt, reverse=True):
-            is_large, _, beyond = guilt(key)
+        for key in sorted(staying, key=rank, reverse=True):
+            is_large, _, beyond = rank(key)
             if excess <= 0 or beyond <= 0 or (not is_large and excess <= leftovers):
                 return
-            victim = max(self._members(key, each), key=guilt)
-            self._evict(victim, "mem", self._memory_excess(self._containers[victim], each[victim].mem, leftovers))
+            victim = max(self._members(key, each), key=rank_of_member)
+            asker = victim if self._containers[victim].allotment.mem else key
+            self._evict(victim, "mem", self._memory_excess(self._containers[asker], each[asker].mem, leftovers))
             excess -= each[key].mem
 
     def _relieve_pids(self, each: Mapping[str, Usage], most: int) -> None:

@@ -18,7 +18,7 @@ from offerd.runtime.prelude.orders import IMAGE_LINK, Image, ImageSettings, Prel
 from offerd.runtime.supervisor import procfs
 from offerd.runtime.trees import closing, remove_tree
 
-MIN_MEMORY = 512 * MEGABYTE  # Of address space, which Go takes in pieces of 64 MB. About a fifth of it is used.
+MIN_MEMORY = 512 * MEGABYTE  # Of address space. umoci takes about 90 MB for an image of 40,000 files.
 MAX_OUTPUT_BYTES = 8 * MEGABYTE  # The tools refuse a manifest or a configuration of half that.
 WATCH_SECONDS = 0.02
 _OWN_LOGINS = ("DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR")

@@ -58,7 +58,7 @@ class Cgroups:
     def limit_all(self, limits: Limits) -> None:
         """Cap the sum of all groups."""
         if "mem_cap" in limits and (memory := self.layout.roots.get("memory")):
-            self._cap_memory(memory, limits["mem_cap"], caps_swap=False, is_new=True)
+            self._cap_memory(memory, min(limits["mem_cap"], UNLIMITED), caps_swap=False, is_new=True)
         if "pids" in limits and (pids := self.layout.roots.get("pids")):
             procfs.write(f"{pids}/pids.max", limits["pids"])
 
