@@ -66,15 +66,15 @@ def test_memory_is_bounded_whatever_takes_it(machine, web):
     web.streams["/moving"] = lambda: [b"HTTP/1.0 302 Found\r\nLocation: /file\r\n\r\n", *[bytes(MB)] * 300]
     for name in ("a.zip", "moving"):
         assert "it takes over 128MB of memory" in machine.refusal(fetching("true", f"{web.url}/{name}"), mem=32)
-    assert machine.run(fetching("wc -c <zeros", f"{web.url}/a.zip"), mem=500) == f"{150 * MB}\n"
+    assert "it takes over 140MB of memory" in machine.refusal(fetching("true", f"{web.url}/moving"), mem=140)
 
 
 def test_small_task_gets_an_honest_large_archive(machine, web):
     widest = [{"id": lzma.FILTER_LZMA2, "preset": 0, "dict_size": 64 * MB}]  # As from `xz -9`.
     web.files["/a.tar.xz"] = lzma.compress(tar(("small", b"x")), filters=widest)
-    web.files["/b.tgz"] = header(tarfile.REGTYPE, 200 * MB) + zeros(201)
+    web.files["/b.tgz"] = header(tarfile.REGTYPE, 150 * MB) + zeros(151)
     command = fetching("cat small name | wc -c", f"{web.url}/a.tar.xz", f"{web.url}/b.tgz")
-    assert machine.run(command, mem=32, disk=210) == f"{200 * MB + 1}\n"
+    assert machine.run(command, mem=32, disk=160) == f"{150 * MB + 1}\n"
 
 
 def test_fetch_stops_at_the_tasks_disk_and_leaves_nothing(machine, web):

@@ -181,6 +181,12 @@ def test_task_without_cpus_has_the_least_weight_and_its_checks_have_their_share_
     assert weight(f"{without}/{confined.inside(without, shell('sleep 100'))}") >= 100
 
 
+def test_task_whose_cgroup_cannot_be_made_does_not_start(confined):
+    Path(confined.layout.roots["memory"]).rmdir()
+    assert confined.layout.name in confined.refusal("true", mem=32)
+    assert confined.cgroups() == []
+
+
 def test_task_whose_limits_cannot_be_changed_is_ended(confined):
     if confined.layout.mount:
         pytest.skip("needs cgroups v1")
