@@ -3,11 +3,13 @@
 import pytest
 
 from allocator.rig import constraint, offer_constraints
-from offerd.model.constraints import Facts, RegexLimits, read_constraint, read_offer_constraints
+from offerd.allocator.terms import read_agent_filters
+from offerd.model.constraints import Facts, RegexLimits, read_constraint
 from offerd.model.errors import InvalidError
 from offerd.model.text_forms import parse_attributes
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint
+from offerd.wire.steps import finish
 
 FACTS = Facts.of(pb.AgentInfo(hostname="node1", attributes=parse_attributes("rack:r1;rack:r2;level:3;hostname:x")))
 
@@ -37,7 +39,7 @@ def test_predicates(wish, in_offer_constraints, in_requests):
 def test_all_of_one_group_must_hold():
     yes, no = constraint("rack", "exists"), constraint("rack", "not_exists")
     for groups, admitted in [([[yes, no]], False), ([[no], [yes, yes]], True)]:
-        assert read_offer_constraints(offer_constraints("a", *groups), RegexLimits())["a"].admits(FACTS) == admitted
+        assert finish(read_agent_filters(offer_constraints("a", *groups), RegexLimits()))["a"].admits(FACTS) == admitted
 
 
 @pytest.mark.parametrize(
@@ -55,7 +57,7 @@ def test_all_of_one_group_must_hold():
 )
 def test_malformed_constraints_are_refused(groups, message):
     with pytest.raises(InvalidError, match=message):
-        read_offer_constraints(offer_constraints("a", *groups), RegexLimits())
+        finish(read_agent_filters(offer_constraints("a", *groups), RegexLimits()))
 
 
 def test_constraints_for_a_role_that_the_framework_lacks_are_accepted_as_in_mesos(rig):

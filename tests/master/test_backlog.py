@@ -5,6 +5,10 @@ from offerd.master.backlog import STEPS_PER_TURN, Backlog
 
 class Turns(list):
     call_soon = list.append
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
 
     def take_one(self):
         [due] = self

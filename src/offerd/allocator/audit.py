@@ -6,6 +6,7 @@ from math import inf
 from operator import or_
 from typing import TYPE_CHECKING
 
+from offerd.allocator.ledger import count_entries
 from offerd.allocator.records import Agent, Client, Grant
 from offerd.allocator.tree import Role
 from offerd.model.errors import require
@@ -19,12 +20,16 @@ if TYPE_CHECKING:
 def check_invariants(parts: "Parts") -> None:
     agents = parts.survey.agents.values()
     grants: list[Grant] = [grant for agent in agents for grant in (*agent.holdings, *agent.offers)]
+    accepted = [
+        Grant(it.client, it.agent, it.remaining, *parts.ledger.weigh(it.agent, it.remaining))
+        for it in parts.ledger.paused
+    ]
     for agent in agents:
-        _check_agent(parts, agent)
+        _check_agent(parts, agent, [it.taken for it in accepted if it.agent is agent])
     for client in parts.demand.clients.values():
-        _check_client(parts, client, [grant for grant in grants if grant.client is client])
+        _check_client(parts, client, [it for it in grants if it.client is client], accepted)
     for role in parts.roles.root.subtree():
-        _check_role(parts, role, [grant for grant in grants if role in grant.client.role.path])
+        _check_role(parts, role, [grant for grant in (*grants, *accepted) if role in grant.client.role.path])
     totals = Resources.sum(agent.total for agent in agents)
     firm = [(kind, amount) for kind, amount in totals.scalars.items() if not kind.revocable]
     require(parts.shares.total == _pack(parts, totals), "the cluster's total is off")
@@ -42,8 +47,8 @@ def check_invariants(parts: "Parts") -> None:
         require(plan.total_aside == sum(plan.aside.values()), "what is set aside is off")
 
 
-def _check_agent(parts: "Parts", agent: Agent) -> None:
-    pieces = [agent.free, agent.shared, *(grant.taken for grant in (*agent.holdings, *agent.offers))]
+def _check_agent(parts: "Parts", agent: Agent, accepted: list[Resources]) -> None:
+    pieces = [*accepted, agent.free, agent.shared, *(grant.taken for grant in (*agent.holdings, *agent.offers))]
     if not agent.overdrawn:
         rest = agent.total
         for piece in pieces:
@@ -52,6 +57,11 @@ def _check_agent(parts: "Parts", agent: Agent) -> None:
         require(not rest, "something is lost", agent=agent.id, lost=rest)
     require((agent.free_size, agent.free_firm) == parts.lanes.measure(agent.free), "free is off", agent=agent.id)
     require(agent.lent == sum(it.lent for it in (*agent.holdings, *agent.offers)), "lent is off", agent=agent.id)
+    require(agent.size == parts.lanes.measure(agent.total)[0], "the size is off", agent=agent.id)
+    require(agent.entries == count_entries(agent.total), "the count of entries is off", agent=agent.id)
+    volumes = agent.total.filter(lambda kind: kind.volume_id is not None)
+    require(agent.volumes.kinds.keys() == volumes.scalars.keys(), "the index of volumes is off", agent=agent.id)
+    require(agent.shared == volumes.filter(lambda kind: kind.shared), "shared volumes are off", agent=agent.id)
     agenda = parts.agenda
     remembered = agent in agenda.due or agent in agenda.parked or agent in agenda.crumbs or agent.wakes_at < inf
     require(remembered or not (agent.active and agent.free), "free resources are forgotten", agent=agent.id)
@@ -61,10 +71,11 @@ def _check_agent(parts: "Parts", agent: Agent) -> None:
         require(all(refusal in it.refusals for it in parts.demand.members(refusal.mask)), "a filter is stale")
 
 
-def _check_client(parts: "Parts", client: Client, grants: list[Grant]) -> None:
+def _check_client(parts: "Parts", client: Client, grants: list[Grant], accepted: list[Grant]) -> None:
     name = f"{client.framework.name} in {client.role.name}"
     require({*client.holdings, *client.offers} == set(grants), "a client's records are off", client=name)
-    require(client.held == sum(parts.lanes.measure(it.resources)[0] for it in grants), "held is off", client=name)
+    held = [*grants, *(it for it in accepted if it.client is client)]
+    require(client.held == sum(parts.lanes.measure(it.resources)[0] for it in held), "held is off", client=name)
     require(client.used == sum(holding.size for holding in client.holdings), "used is off", client=name)
     used = Resources.sum(holding.resources for holding in client.holdings)
     require(client.tally.resources == used, "the tally is off", client=name)

@@ -1,6 +1,7 @@
 """What of an agent's free resources a client may be offered. Allocation, contests and explanations all ask here."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from offerd.allocator.delegation import Delegation
 from offerd.allocator.demand import Demand, without
@@ -11,11 +12,22 @@ from offerd.allocator.precedence import Precedence
 from offerd.allocator.quota import Quotas
 from offerd.allocator.records import Agent, Client, Grant
 from offerd.allocator.settings import Settings
-from offerd.allocator.terms import meets
+from offerd.allocator.terms import Terms, meets
 from offerd.allocator.tree import Role, Roles
 from offerd.model.resources import NOTHING, Resources
+from offerd.model.roles import DEFAULT_ROLE, lineage
 
 FEW = 4  # So many clients are quicker to try one by one than to rule out together.
+MANY_KINDS = 200
+
+
+class _Seen(NamedTuple):
+    """The last large pool. Clients below the same reservations, and of equal capabilities, can use the same part."""
+
+    pool: Resources
+    shared: Resources
+    roles: set[str]
+    usable: dict[tuple[str, bool, bool, bool], Resources]
 
 
 class Cutter:
@@ -26,6 +38,7 @@ class Cutter:
         self._roles, self._root, self._precedence = roles.by_name, roles.root, precedence
         self.plans: dict[Client, Plan] = {}
         self.delegation = Delegation(lanes)
+        self._seen: _Seen | None = None
 
     def takers(self, agent: Agent) -> int:
         """A quick first test for all clients at once. It keeps all that could take an offer, and perhaps a few more."""
@@ -75,8 +88,14 @@ class Cutter:
         if agent.plain:
             return pool
         role, terms = client.role.name, client.framework.terms
-        pool = pool + agent.shared if agent.shared and pool is not agent.total else pool
-        return pool.filter(lambda kind: kind.allocatable_to(role) and terms.understands(kind))
+        if len(pool.scalars) + len(agent.shared.scalars) < MANY_KINDS:
+            return _usable(agent, pool, role, terms)
+        if self._seen is None or self._seen.pool is not pool or self._seen.shared is not agent.shared:
+            self._seen = _Seen(pool, agent.shared, {kind.role for kind in (*pool.kinds(), *agent.shared.scalars)}, {})
+        owner = next((it for it in lineage(role) if it in self._seen.roles), DEFAULT_ROLE)
+        if (key := (owner, terms.revocable, terms.shared, terms.refinement)) not in self._seen.usable:
+            self._seen.usable[key] = _usable(agent, pool, role, terms)
+        return self._seen.usable[key]
 
     def cut(self, client: Client, agent: Agent, pool: Resources, spent: Packed = 0) -> Resources:
         """What is usable and within quota, if it had already been given `spent`."""
@@ -156,3 +175,8 @@ class Cutter:
             common = self._lanes.clip(common, surplus)
             favoured |= self._quotas.owed.mask | borrowers
         return common, favoured
+
+
+def _usable(agent: Agent, pool: Resources, role: str, terms: Terms) -> Resources:
+    pool = pool + agent.shared if agent.shared and pool is not agent.total else pool
+    return pool.filter(lambda kind: kind.allocatable_to(role) and terms.understands(kind))

@@ -17,6 +17,7 @@ from offerd.allocator.settings import Settings
 from offerd.model.resources import Resources
 
 TURN_STEPS = 4  # What one client's turn costs, where a look at an agent that nobody wants costs 1.
+MAX_ROUND_STEPS = 1000 * TURN_STEPS
 FEW_MINIMUMS = 16  # So many are quicker to check beforehand than to put in order.
 
 
@@ -80,7 +81,7 @@ class Dealer:
         return steps
 
     def _go_round(self, agent: Agent) -> int:
-        steps = 1
+        steps, unmatched, offers = 1, agent.unmatched, len(agent.offers)
         self._guarded, self._claimants, self._no_claim, self._had_cut, self._refused_cut = False, 0, 0, 0, 0
         while True:
             idle = self._takers & self._demand.idle
@@ -102,6 +103,10 @@ class Dealer:
             else:
                 self._take_turn(client, agent, by_right, client.mask == turn)
             if not agent.free:
+                return steps
+            # With thousands of clients, the round starts again later, without those that it has dealt with.
+            if steps > MAX_ROUND_STEPS and (agent.unmatched != unmatched or len(agent.offers) != offers):
+                self._agenda.due[agent] = None
                 return steps
 
     def _serve_requests(self, client: Client, agent: Agent, by_right: bool) -> None:

@@ -48,6 +48,11 @@ class Desk:
         self.unsent.append(offer)
         return offer
 
+    def make_unannounced(self, client: Client, agent: Agent, resources: Resources) -> Offer:
+        """One that the framework knows of already."""
+        self.make(client, agent, resources).sent = True
+        return self.unsent.pop()
+
     def enlarge(self, offer: Offer, more: Resources) -> Offer:
         """Replace one that has not been sent."""
         self.take_back(offer)

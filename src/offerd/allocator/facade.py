@@ -1,13 +1,14 @@
 """The one class that the master calls."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from functools import partial
 from math import inf
 from typing import Any, TypeAlias
 
 from offerd.allocator import audit, views, why
 from offerd.allocator.acceptance import Acceptance
 from offerd.allocator.parts import Parts
-from offerd.allocator.quota_rules import check_quotas
+from offerd.allocator.quota_rules import check_quotas_in_steps
 from offerd.allocator.records import Agent, Framework, Holding, Offer
 from offerd.allocator.request import Request, read_requests
 from offerd.allocator.settings import Listener, Settings
@@ -15,10 +16,11 @@ from offerd.allocator.terms import Terms, read_terms
 from offerd.allocator.tree import Quota
 from offerd.model.constraints import Facts
 from offerd.model.operations import Conversion
-from offerd.model.resources import Resources
+from offerd.model.resources import Quantities, Resources
 from offerd.model.services import Clock, Timer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
+from offerd.wire.steps import Job, Steps, finish
 
 TIMER_SLACK = 0.001  # An event loop may wake a little early.
 
@@ -86,7 +88,16 @@ class Allocator:
         constraints: OfferConstraints | None = None,
     ) -> Terms:
         """Raises `InvalidError`, and changes nothing."""
+        return finish(self.read_terms_in_steps(info, suppressed_roles, constraints))
+
+    def read_terms_in_steps(
+        self, info: pb.FrameworkInfo, suppressed_roles: Collection[str], constraints: OfferConstraints | None
+    ) -> Steps[Terms]:
         return read_terms(info, suppressed_roles, constraints, self._parts.settings.regex_limits)
+
+    def require_room(self, framework: Framework | None, terms: Terms) -> None:
+        """Raises `InvalidError` if the cluster has no room for so many roles. `framework` is None for a new one."""
+        self._parts.roster.require_room(framework, terms)
 
     def update_framework(self, framework: Framework, terms: Terms) -> None:
         self._change().roster.update(framework, terms)
@@ -100,9 +111,7 @@ class Allocator:
 
     def withdraw_framework(self, framework: Framework) -> Iterator[None]:
         """`deactivate_framework` in steps, from the first of which it is inactive. Call that to finish at once."""
-        for _ in self._change().roster.withdraw(framework):
-            yield
-            self._change()
+        return self._changing(self._parts.roster.withdraw(framework))
 
     def remove_framework(self, framework: Framework) -> None:
         """Its holdings are released."""
@@ -118,7 +127,11 @@ class Allocator:
 
     def request(self, framework: Framework, messages: Sequence[pb.Request]) -> None:
         """Replace its open requests, or raise `InvalidError` and change nothing."""
-        requests = read_requests(framework, messages, self._parts.settings.regex_limits)
+        finish(self.request_in_steps(framework, messages))
+
+    def request_in_steps(self, framework: Framework, messages: Sequence[pb.Request]) -> Steps[None]:
+        """Do not go on with it once the framework's terms have changed."""
+        requests = yield from self._read_requests(framework, messages)
         parts = self._change()
         parts.matcher.replace(framework, requests if framework.active else [])
         for request in requests:
@@ -131,6 +144,17 @@ class Allocator:
     def accept(self, offers: Sequence[Offer]) -> Acceptance:
         """The offers are open and distinct, and of one framework, role and agent."""
         return Acceptance(self._change(), offers)
+
+    def pause(self, acceptance: Acceptance) -> None:
+        self._change()
+        acceptance.pause()
+
+    def resume(self, acceptance: Acceptance, is_wanted: bool = True) -> bool:
+        """False if it has been cancelled, or is now."""
+        self._change()
+        if not is_wanted:
+            acceptance.cancel()
+        return acceptance.resume()
 
     def decline(self, offer: Offer, refuse_seconds: float) -> None:
         parts = self._change()
@@ -191,13 +215,24 @@ class Allocator:
 
     def check_quotas(self, quotas: Mapping[str, Quota], force: bool = False) -> None:
         """Raises `InvalidError` unless all of the changes may be made together."""
-        parts = self._parts
-        capacity, roles = parts.lanes.unpack(parts.quotas.capacity), parts.roles
-        check_quotas(quotas, roles.quotas, capacity, lambda name: views.consumed(parts, roles.by_name.get(name)), force)
+        finish(self.check_quotas_in_steps(quotas, force))
+
+    def check_quotas_in_steps(self, quotas: Mapping[str, Quota], force: bool) -> Steps[None]:
+        """No other change of quota may come between its steps, or before `set_quotas`."""
+        parts, roles = self._parts, self._parts.roles
+        capacity = parts.lanes.unpack(parts.quotas.capacity)
+
+        def consumed(name: str) -> Quantities:
+            return views.consumed(parts, roles.by_name.get(name))
+
+        return check_quotas_in_steps(quotas, roles.quotas, parts.quotas.promised, capacity, consumed, force)
 
     def set_quotas(self, quotas: Mapping[str, Quota]) -> None:
         """An empty quota removes the role's. Offers that the new quotas forbid are rescinded."""
-        self._change().set_quotas(quotas)
+        finish(self.set_quotas_in_steps(quotas))
+
+    def set_quotas_in_steps(self, quotas: Mapping[str, Quota]) -> Steps[None]:
+        return self._changing(self._parts.set_quotas(quotas))
 
     def role_names(self) -> list[str]:
         return views.role_names(self._parts)
@@ -220,7 +255,7 @@ class Allocator:
 
     def why_never(self, framework: Framework, message: pb.Request) -> dict[str, Any] | None:
         """Why such a request could not be answered even on an empty cluster. Nothing is requested."""
-        return why.never(self._parts, read_requests(framework, [message], self._parts.settings.regex_limits)[0])
+        return why.never(self._parts, finish(self._read_requests(framework, [message]))[0])
 
     def why_request(self, request: Request) -> dict[str, Any]:
         """From a smaller sample of the agents, for those who ask about many requests."""
@@ -254,6 +289,17 @@ class Allocator:
         if self._timer is not None:
             self._timer.cancel()
         self._timer_at = -inf
+
+    def _read_requests(self, framework: Framework, messages: Sequence[pb.Request]) -> Steps[list[Request]]:
+        client_of = partial(self._parts.roster.settled_client, framework)
+        return read_requests(framework, messages, self._parts.settings.regex_limits, client_of)
+
+    def _changing(self, steps: Job) -> Generator[None, None, None]:
+        """Each step is a change."""
+        self._change()
+        for _ in steps:
+            yield None
+            self._change()
 
     def _change(self) -> Parts:
         self._agenda.now = self._clock.monotonic()

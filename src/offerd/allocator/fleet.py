@@ -3,14 +3,18 @@
 from math import inf
 from typing import TYPE_CHECKING
 
+from offerd.allocator.lanes import is_firm
+from offerd.allocator.ledger import BYTES_PER_ENTRY, count_entries
 from offerd.allocator.records import Agent, Holding
 from offerd.model.constraints import REGION, Facts
 from offerd.model.errors import ConflictError
 from offerd.model.operations import Conversion
-from offerd.model.resources import NOTHING, Resources, ShortfallError
+from offerd.model.resources import NOTHING, Draft, Resources, ShortfallError
 
 if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
+
+MAX_ENTRIES = 30_000  # In one agent's resources. Each of its offers may list them all, and is made in one step.
 
 
 class Fleet:
@@ -81,20 +85,41 @@ class Fleet:
         exclusive = conversion.consumed.filter(lambda kind: not kind.shared)
         unused = Resources.sum([agent.free, agent.shared, *(offer.taken for offer in agent.offers)])
         conversion.apply(unused)
-        self.convert_offered(agent, conversion)
+        self.convert(agent, conversion, total := Draft(agent.total))
+        self.end_conversions(agent, total)
         for offer in list(agent.offers):
             if offer.taken & (exclusive - (exclusive & agent.free)):
                 parts.desk.rescind([offer])
         parts.ledger.recount_free(agent)
         parts.agenda.returned(agent)
 
-    def convert_offered(self, agent: Agent, conversion: Conversion) -> None:
-        """Change the total. The caller has what is consumed, and sees to what it becomes."""
-        if volumes := conversion.consumed.filter(lambda kind: kind.shared):
-            if any(holding.resources & volumes for holding in agent.holdings):
+    def convert(self, agent: Agent, conversion: Conversion, total: Draft) -> None:
+        """Change a draft of the total. The caller has what is consumed, and sees to what it becomes."""
+        parts, (consumed, converted) = self._parts, conversion
+        old = agent.volumes.as_created(total.part([*consumed.kinds(), *converted.kinds()]))
+        new = conversion.apply(old)
+        if (growth := count_entries(new) - count_entries(old)) > 0 and agent.entries + growth > MAX_ENTRIES:
+            raise ConflictError(
+                f"An agent may have at most {MAX_ENTRIES} different reservations and volumes, where each "
+                f"{BYTES_PER_ENTRY} bytes of labels count as one more; unreserve or destroy some"
+            )
+        if volumes := consumed.filter(lambda kind: kind.shared):
+            if any(map(agent.volumes.is_in_use, volumes.scalars)):
                 raise ConflictError(f"Persistent volumes in use: {volumes}")
-            self._parts.desk.rescind(offer for offer in agent.offers if offer.resources & volumes)
-        self._set_total(agent, conversion.apply(agent.total))
+            for acceptance in [it for it in parts.ledger.paused if it.agent is agent]:
+                if acceptance.rest.part(volumes.scalars):
+                    acceptance.cancel()
+            parts.desk.rescind(offer for offer in agent.offers if volumes & offer.resources)
+        total.change(consumed, converted)
+        agent.plain = False
+        for role in parts.ledger.replace_part(agent, old, new):
+            parts.roster.prune(role)
+
+    def end_conversions(self, agent: Agent, total: Draft) -> None:
+        if total.resources() is not agent.total:
+            agent.total = total.resources()
+            agent.plain = all(map(is_firm, agent.total.kinds()))
+            self._follow_total(agent)
 
     def await_agents(self, count: int) -> None:
         parts = self._parts
@@ -117,16 +142,22 @@ class Fleet:
         parts, settings = self._parts, self._parts.settings
         for role in parts.ledger.set_total(agent, total):
             parts.roster.prune(role)
+        parts.quotas.follow_lanes()
         region = agent.facts.values.get(REGION)
         agent.gpu = settings.filter_gpu_resources and "gpus" in total.quantities
         agent.remote = region is not None and region != settings.region
-        plan = agent.plan
+        self._follow_total(agent)
+
+    def _follow_total(self, agent: Agent) -> None:
+        parts, plan = self._parts, agent.plan
         if plan is not None and parts.survey.capacity(plan.request, agent) < plan.slots[agent]:
             parts.planner.drop(plan)
         parts.quotas.loosen(parts.roles.root)
         parts.planner.agents_changed()
 
     def _withdraw(self, agent: Agent) -> None:
+        for acceptance in [it for it in self._parts.ledger.paused if it.agent is agent]:
+            acceptance.cancel()
         self._parts.desk.rescind(agent.offers)
         if agent.plan is not None:
             self._parts.planner.drop(agent.plan)

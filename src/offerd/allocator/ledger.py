@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import filterfalse
+from typing import TYPE_CHECKING
 
 from offerd.allocator.lanes import Lanes, Packed, is_firm
 from offerd.allocator.order import FairOrder
@@ -10,7 +11,12 @@ from offerd.allocator.records import Agent, Client, Grant, Holding, Offer
 from offerd.allocator.shares import Shares
 from offerd.allocator.tree import Role, Roles
 from offerd.model.kinds import Kind
-from offerd.model.resources import NOTHING, Resources
+from offerd.model.resources import Draft, Resources
+
+if TYPE_CHECKING:
+    from offerd.allocator.acceptance import Acceptance
+
+BYTES_PER_ENTRY = 512
 
 
 class Ledger:
@@ -21,26 +27,39 @@ class Ledger:
         self.revocable_used: Packed = 0
         self.loans: dict[Grant, None] = {}  # Offers and holdings with lent resources, oldest first.
         self.doomed: dict[Holding, None] = {}  # Preempted, and still running.
+        self.paused: dict[Acceptance, None] = {}
 
     def set_total(self, agent: Agent, total: Resources) -> list[Role]:
         """The caller sees to `free`. Returns the roles that lost a reservation, and so may be out of use."""
-        agent.plain = all(map(is_firm, total.kinds()))
-        self._count_total(total, 1)
-        unreserved = self._count_total(agent.total, -1)
-        agent.total, agent.size = total, self._lanes.measure(total)[0]
-        agent.shared = NOTHING if agent.plain else total.filter(lambda kind: kind.shared)
+        unreserved = self.replace_part(agent, agent.total, total)
+        agent.total, agent.plain = total, all(map(is_firm, total.kinds()))
+        return unreserved
+
+    def replace_part(self, agent: Agent, old: Resources, new: Resources) -> list[Role]:
+        """`set_total` for all that it has of some kinds, except that the caller sets `total` and `plain`."""
+        self._count_total(new, 1)
+        unreserved = self._count_total(old, -1)
+        agent.size += self._lanes.measure(new)[0] - self._lanes.measure(old)[0]
+        agent.entries += count_entries(new) - count_entries(old)
+        agent.volumes.replace(old, new)
+        if agent.volumes.kinds or agent.shared:
+            old, new = old.filter(_is_shared), new.filter(_is_shared)
+            agent.shared = agent.shared - old + new if old or new else agent.shared
         return unreserved
 
     def recount_free(self, agent: Agent) -> None:
         """From the records, for when the running sum will not do."""
-        exclusive = agent.total - agent.shared
         grants: list[Grant] = [*agent.holdings, *agent.offers]
-        free, overdrawn = exclusive, False
-        for grant in grants:
-            overdrawn = overdrawn or grant.taken not in free
-            free -= free & grant.taken
+        accepted = [self.weigh(agent, it.remaining)[0] for it in self.paused if it.agent is agent]
+        free, overdrawn = Draft(agent.total - agent.shared), False
+        for taken in (*(grant.taken for grant in grants), *accepted):
+            if taken in free:
+                free.change(taken)
+            else:
+                overdrawn = True
+                free.change(taken & free.part(taken.kinds()))
         agent.overdrawn = overdrawn
-        self.set_free(agent, free)
+        self.set_free(agent, free.resources())
 
     def set_free(self, agent: Agent, free: Resources) -> None:
         agent.free = free
@@ -61,8 +80,6 @@ class Ledger:
         if size == firm and agent.plain:
             return resources, size, firm, 0
         taken = resources.filter(lambda kind: not kind.shared)
-        if any(kind.volume_id for kind in taken.scalars):
-            taken = taken.spelled_as(agent.total)
         if lent := {kind for kind in taken.scalars if kind.revocable and kind not in agent.total.scalars}:
             taken = taken.map_kinds(lambda kind: kind.as_firm if kind in lent else kind)
             return taken, size, firm, self._lanes.measure(taken)[1] - firm
@@ -70,7 +87,11 @@ class Ledger:
 
     def hold(self, client: Client, agent: Agent, resources: Resources, owner: object) -> Holding:
         """The caller has taken the resources from an offer, or takes them from `free`. It then calls `count_use`."""
+        if agent.volumes.kinds:
+            resources = agent.volumes.as_created(resources)
         taken, size, firm, lent = self.weigh(agent, resources)
+        if size != firm or taken is not resources:
+            agent.volumes.count_holder(resources, 1)
         holding = Holding(client, agent, resources, taken, size, firm, lent, owner)
         agent.holdings[holding] = client.holdings[holding] = None
         client.last_launch = size
@@ -79,6 +100,8 @@ class Ledger:
     def release(self, holding: Holding) -> None:
         holding.open, holding.owner = False, None
         del holding.agent.holdings[holding], holding.client.holdings[holding]
+        if holding.size != holding.firm or holding.taken is not holding.resources:
+            holding.agent.volumes.count_holder(holding.resources, -1)
         if holding.lent:
             self.doomed.pop(holding, None)
         self.count_use(holding.client, (holding,), -1)
@@ -89,6 +112,12 @@ class Ledger:
         self._count(offer.client, offer.size, offer.firm, sign)
         if offer.lent:
             self._count_loan(offer, sign)
+
+    def count_accepted(self, client: Client, size: Packed, firm: Packed, lent: Packed, sign: int) -> None:
+        """The same for what remains of a paused acceptance, which cannot be called in like other loans."""
+        self._count(client, size, firm, sign)
+        for role in client.role.path:
+            role.borrowed += lent * sign
 
     def count_use(self, client: Client, holdings: Iterable[Holding], sign: int) -> None:
         """The same for holdings. The roles above are walked once for them all."""
@@ -135,20 +164,34 @@ class Ledger:
         firm = self._lanes.measure(total)[1] * sign
         self._shares.total += firm
         self._quotas.capacity += firm
-        reserved_for = []
+        kinds: dict[str, int] = {}
+        sizes: dict[str, Packed] = {}
         for kind in filterfalse(is_firm, total.kinds()):
             size = total.scalars[kind] * sign << self._lanes[kind.name] if kind in total.scalars else 0
-            self._shares.total += size
             if kind.revocable:
-                continue
+                self._shares.total += size
+            else:
+                kinds[kind.role], sizes[kind.role] = kinds.get(kind.role, 0) + sign, sizes.get(kind.role, 0) + size
+        reserved_for = []
+        for name, size in sizes.items():
+            self._shares.total += size
             self._quotas.capacity += size
-            reserved_for.append(role := self._roles.ensure(kind.role))
+            reserved_for.append(role := self._roles.ensure(name))
             for it in role.path:
-                it.reservations += sign
+                it.reservations += kinds[name]
                 it.reserved += size
                 it.consumed += size
             self._quotas.changed(role, sign < 0)
         return reserved_for
+
+
+def count_entries(resources: Resources) -> int:
+    """One for each kind, and more for one with long labels."""
+    return sum([1 + len(kind.template) // BYTES_PER_ENTRY for kind in resources.kinds()])
+
+
+def _is_shared(kind: Kind) -> bool:
+    return kind.shared
 
 
 def _is_revocable(kind: Kind) -> bool:

@@ -26,6 +26,8 @@ from offerd.allocator.shares import Shares
 from offerd.allocator.tree import Branch, Entry, Group, Node, Role, Roles
 
 STEPS_PER_RATING = 32
+MANY_CLIENTS = 2000  # Fewer can all be rated in one turn.
+RATINGS_PER_TURN = 1000
 SCARCE = 0.75  # A resource is scarce if it is at least this full, next to the fullest.
 
 # `needs` packs three counts of clients into each lane, so that one addition keeps them all.
@@ -42,7 +44,7 @@ class FairOrder:
         self._random_frameworks = settings.framework_sorter == "random"
         self.changed: dict[Client, None] = {}  # Whoever changes what a client holds adds it here.
         self.listed = 0  # The clients that the queues take to have demand.
-        self._stepped_over = 0
+        self._stepped_over, self._is_behind = 0, False
         self._flat = 0  # Those in a top-level role without children: their demand changes nobody's share.
 
     def first(self, view: int, among: int) -> Client:
@@ -55,6 +57,23 @@ class FairOrder:
             node = cast("Branch", self._choose(node.queue, among, self._random_roles))
         return cast("Client", self._choose(node.queue, among, self._random_frameworks))
 
+    def expect(self, mask: int) -> None:
+        """These clients are about to have demand, so `catch_up` may as well rate them."""
+        self.changed.update(dict.fromkeys(self._demand.members(without(mask, self.listed))))
+        self.listed |= mask
+
+    def catch_up(self) -> bool:
+        """Do a part of the rating that `first` would do all at once. Returns whether none is left."""
+        if len(self._demand.clients) < MANY_CLIENTS:
+            return True
+        if not self._is_behind:
+            self._rescale()
+        if self._roles.reshaped:
+            self._follow_reshaping()
+        self._mark_changed()
+        self._is_behind = self._rate_some(self._roles.root, RATINGS_PER_TURN) <= 0
+        return not self._is_behind
+
     def add(self, client: Client) -> None:
         role = client.role
         self._flat = switched(self._flat, client.mask, not role.is_in_tree)
@@ -66,6 +85,8 @@ class FairOrder:
         self.listed = without(self.listed, client.mask)
         self.changed.pop(client, None)
         _dequeue(group, client)
+        if client in group.stale:
+            group.stale = [it for it in group.stale if it is not client]
         group.needs -= client.needs
         for role in client.role.path:
             if role.newcomer is client:
@@ -118,11 +139,30 @@ class FairOrder:
         if listed != self.listed:
             changed.update(dict.fromkeys(demand.members(listed ^ self.listed)))
             self.listed = listed
-        for client in changed:
+        self._mark_changed()
+        self._rate_children(self._roles.root)
+
+    def _mark_changed(self) -> None:
+        for client in self.changed:
             client.role.own.stale.append(client)
             self.touch(client.role)
-        changed.clear()
-        self._rate_children(self._roles.root)
+        self.changed.clear()
+
+    def _rate_some(self, role: Role, most: int) -> int:
+        """`_rate_children`, until so many roles are rated. Returns how many of those are left over."""
+        taken: dict[Role | Group, None] = {}
+        for child in role.stale:
+            if isinstance(child, Role) and child.children:
+                most = self._rate_some(child, most)
+            if most <= 0:
+                break
+            taken[child], most = None, most - 1
+        for child in taken:
+            del role.stale[child]
+        later, role.stale = role.stale, taken
+        self._rate_children(role)
+        role.stale = later
+        return most
 
     def _follow_reshaping(self) -> None:
         for role in self._roles.reshaped:

@@ -27,8 +27,10 @@ from offerd.allocator.shares import Shares
 from offerd.allocator.survey import Survey
 from offerd.allocator.tree import Quota, Role, Roles
 from offerd.model.services import Clock
+from offerd.wire.steps import Job
 
 STEPS = 1500  # About 10 ms, with the sending of the offers.
+SLICE_SECONDS = 0.015  # For steps that are slow, as on agents with very many reservations.
 CHORES = 300  # Of each kind of thing that falls due.
 
 
@@ -64,6 +66,10 @@ class Parts:
     def work(self) -> float:
         """Returns when there is more to do."""
         agenda, matcher, now = self.agenda, self.matcher, self.agenda.now
+        if self.roster.unsettled:
+            self.roster.settle_some()
+        if not self.order.catch_up():
+            return now
         if self.fleet.gives_up_at <= now:
             self.fleet.check_recovery()
         self.filters.expire(CHORES)
@@ -77,6 +83,8 @@ class Parts:
 
         steps, visit = STEPS, self.dealer.visit
         enough = self.desk.unsent if self.settings.prompt else ()
+        monotonic = self.clock.monotonic
+        deadline = monotonic() + SLICE_SECONDS
         while steps > 0 and not enough:
             if matcher.searching.mask and not agenda.due:
                 steps -= matcher.search()
@@ -84,9 +92,12 @@ class Parts:
                 steps -= visit(agent)
             else:
                 break
+            if monotonic() > deadline:
+                break
         self.lender.reclaim()
         self._lendable = self._idle_guarantees()
-        return now if matcher.searching.mask or self.desk.reopened or self.quotas.loosened else self._next_time()
+        is_busy = matcher.searching.mask or self.desk.reopened or self.quotas.loosened or self.roster.unsettled
+        return now if is_busy else self._next_time()
 
     def reconsider(self) -> None:
         """The rules have changed for everybody."""
@@ -95,23 +106,25 @@ class Parts:
         self.planner.agents_changed()
         self.matcher.search_anew()
 
-    def set_quotas(self, quotas: Mapping[str, Quota]) -> None:
-        roles = {self.roles.ensure(name): quota for name, quota in quotas.items()}
-        for role, quota in roles.items():
-            self.quotas.set(role, quota)
-        self._rescind_beyond_quota()
-        for role in roles:
+    def set_quotas(self, quotas: Mapping[str, Quota]) -> Job:
+        for name, quota in quotas.items():
+            self.quotas.set(role := self.roles.ensure(name), quota)
             self.roster.prune(role)
+            yield None
+        yield from self._rescind_beyond_quota()
         self.reconsider()
 
-    def _rescind_beyond_quota(self) -> None:
+    def _rescind_beyond_quota(self) -> Job:
         """Offers that now break a limit, or hold what a guarantee needs, youngest first."""
         lanes, root = self.lanes, self.roles.root
         for offer in [*reversed(self.desk.fresh), *reversed(self.desk.stale)]:
+            yield None
+            if not offer.open:
+                continue
             ruled = offer.client.role.ruled
             excess = sum(lanes.beyond(it.consumed + it.owed_below, it.limit) & it.limited for it in ruled)
             if short := lanes.beyond(root.consumed + root.owed_below, self.quotas.capacity):
-                with self.quotas.pretending({offer.client.role: -offer.firm * offer.open}):
+                with self.quotas.pretending({offer.client.role: -offer.firm}):
                     excess += short - lanes.beyond(root.consumed + root.owed_below, self.quotas.capacity)
             if offer.firm & lanes.support(excess):
                 self.desk.rescind([offer])

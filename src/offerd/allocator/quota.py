@@ -8,19 +8,28 @@ A role may take the cluster's surplus, which is what is neither consumed nor owe
 path. What a child is owed is kept for it within each ancestor's limit too.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from offerd.allocator.demand import Marked
 from offerd.allocator.lanes import CPUS_LANE, LANE, MEM_LANE, VITAL, Lanes, Packed
+from offerd.allocator.quota_rules import Promised, add_guarantees
 from offerd.allocator.records import Client
-from offerd.allocator.tree import Quota, Role, Roles
+from offerd.allocator.tree import NO_QUOTA, Quota, Role, Roles
+from offerd.model.roles import parent_of
+
+# Each lane slows all arithmetic, for good. Past so many, a name gets one only when an agent has the resource.
+MAX_QUOTA_LANES = 16
 
 
 class Quotas:
     def __init__(self, lanes: Lanes, roles: Roles) -> None:
         self._lanes, self._roles, self._root = lanes, roles, roles.root
         self.capacity: Packed = 0  # All that is not revocable.
+        self.promised: Promised = defaultdict(dict)
+        self._without_lanes: dict[Role, None] = {}  # Their quota names a resource that has no lane.
+        self._lanes_seen = 0
         self.ruled = Marked()
         self.owed = Marked()  # With slack.
         self.capped = Marked()  # At the limit of cpus or mem.
@@ -31,18 +40,39 @@ class Quotas:
         self.blind = False  # So many are missing that what roles consume is unknown, and those with quota wait.
 
     def set(self, role: Role, quota: Quota) -> None:
+        promised = self.promised[above := parent_of(role.name)]
+        add_guarantees(promised, self._roles.quotas.get(role.name, NO_QUOTA), -1)
+        add_guarantees(promised, quota, 1)
+        if not promised:
+            del self.promised[above]
         if quota:
             self._roles.quotas[role.name] = quota
         else:
             self._roles.quotas.pop(role.name, None)
-        role.guarantee, role.limit = self._lanes.pack(quota.guarantees), self._lanes.pack(quota.limits)
-        role.limited = self._lanes.pack(dict.fromkeys(quota.limits, LANE))
+        lanes, names = self._lanes, [*quota.guarantees, *quota.limits]
+        for name in names[:MAX_QUOTA_LANES]:
+            if len(lanes) < MAX_QUOTA_LANES:
+                _ = lanes[name]
+        self._without_lanes.pop(role, None)
+        if not all(map(lanes.__contains__, names)):
+            self._without_lanes[role] = None
+        role.guarantee, role.limit = lanes.known(quota.guarantees), lanes.known(quota.limits)
+        role.limited = lanes.known(dict.fromkeys(quota.limits, LANE))
         for it in role.subtree():
             it.ruled = tuple(above for above in reversed(it.path) if above.name in self._roles.quotas)
         for marked in self.marks:
             marked.set(role, marked is self.ruled and bool(quota))
         role.slack = 0
         self._review(role)
+
+    def follow_lanes(self) -> None:
+        """After an agent's total was set, which may have given a lane to a name that only quota had."""
+        if len(self._lanes) > self._lanes_seen:
+            new, self._lanes_seen = list(self._lanes)[self._lanes_seen :], len(self._lanes)
+            for role in list(self._without_lanes):
+                quota = self._roles.quotas[role.name]
+                if not (quota.guarantees.keys().isdisjoint(new) and quota.limits.keys().isdisjoint(new)):
+                    self.set(role, quota)
 
     def follow(self, client: Client, present: bool) -> None:
         for marked in self.marks:

@@ -1,16 +1,22 @@
 """Whether a change of quota may be made."""
 
-from collections import Counter, defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
+from itertools import islice
+from typing import TypeAlias, cast
 
-from offerd.allocator.tree import Quota
+from offerd.allocator.tree import NO_QUOTA, Quota
 from offerd.model.errors import InvalidError
 from offerd.model.resources import Quantities
 from offerd.model.roles import DEFAULT_ROLE, parent_of, validate_role
 from offerd.model.scalars import format_scalar
+from offerd.wire.steps import Steps, finish
+
+Promised: TypeAlias = defaultdict[str | None, dict[str, int]]  # The sum of its children's guarantees, for each parent.
 
 _USE_FORCE = "(use 'force' flag to bypass this check)"
 MAX_NAMED = 10
+MAX_SHOWN = 100
 
 
 def check_quotas(
@@ -20,32 +26,55 @@ def check_quotas(
     consumed: Callable[[str], Quantities],
     force: bool,
 ) -> None:
+    promised: Promised = defaultdict(dict)
+    for role, quota in present.items():
+        add_guarantees(promised[parent_of(role)], quota, 1)
+    finish(check_quotas_in_steps(changes, present, promised, capacity, consumed, force))
+
+
+def check_quotas_in_steps(
+    changes: Mapping[str, Quota],
+    present: Mapping[str, Quota],
+    promised: Promised,
+    capacity: Quantities,
+    consumed: Callable[[str], Quantities],
+    force: bool,
+) -> Steps[None]:
+    """It looks only at the roles that change, and at their parents."""
+    added: Promised = defaultdict(dict)
     for role, quota in changes.items():
         _check_one(role, quota)
-        if not force and not _within_limits(in_use := consumed(role), quota):
+        if not force and quota.limits and not _within_limits(in_use := consumed(role), quota):
             raise InvalidError(
                 f"Invalid QuotaConfig: Role '{role}' is already consuming '{format_quantities(in_use)}';"
                 f" this is more than the requested limits '{format_quantities(quota.limits)}' {_USE_FORCE}"
             )
-    quotas = {**present, **changes}
-    families: defaultdict[str | None, dict[str, Quantities]] = defaultdict(dict)
-    for role, quota in quotas.items():
-        if quota.guarantees:
-            families[parent_of(role)][role] = quota.guarantees
-    for parent, children in families.items():
+        add_guarantees(added[parent_of(role)], present.get(role, NO_QUOTA), -1)
+        add_guarantees(added[parent_of(role)], quota, 1)
+        yield None
+    quotas = ChainMap(dict(changes), cast("dict[str, Quota]", present))
+    for parent in (*changes, *added):
         if parent is not None:
-            _check_parent(parent, quotas.get(parent, Quota()).guarantees, children)
-    promised, before = _sum(families[None]), _sum({it: present[it].guarantees for it in present if "/" not in it})
+            _check_parent(parent, quotas, _plus(promised.get(parent, {}), added.get(parent, {})))
+        yield None
     # A change that promises no more must go through even on a shrunken cluster, or quota could not be lowered.
-    if not force and any(amount > max(capacity.get(name, 0), before[name]) for name, amount in promised.items()):
+    before, more = promised.get(None, {}), added[None]
+    if not force and any(it > 0 and before.get(name, 0) + it > capacity.get(name, 0) for name, it in more.items()):
         raise InvalidError(
-            f"Invalid QuotaConfig: total quota guarantees '{format_quantities(promised)}'"
+            f"Invalid QuotaConfig: total quota guarantees '{format_quantities(_plus(before, more))}'"
             f" exceed cluster capacity '{format_quantities(capacity)}' {_USE_FORCE}"
         )
 
 
+def add_guarantees(total: dict[str, int], quota: Quota, sign: int) -> None:
+    for name, amount in quota.guarantees.items():
+        if left := total.pop(name, 0) + amount * sign:
+            total[name] = left
+
+
 def format_quantities(quantities: Quantities) -> str:
-    return "; ".join(f"{name}:{format_scalar(amount)}" for name, amount in sorted(quantities.items())) or "{}"
+    shown = [f"{name}:{format_scalar(amount)}" for name, amount in sorted(islice(quantities.items(), MAX_SHOWN))]
+    return "; ".join(shown + ["..."] * (len(quantities) > MAX_SHOWN)) or "{}"
 
 
 def _check_one(role: str, quota: Quota) -> None:
@@ -58,9 +87,10 @@ def _check_one(role: str, quota: Quota) -> None:
         )
 
 
-def _check_parent(parent: str, guarantees: Quantities, children: dict[str, Quantities]) -> None:
-    needed = _sum(children)
+def _check_parent(parent: str, quotas: Mapping[str, Quota], needed: Quantities) -> None:
+    guarantees = quotas.get(parent, NO_QUOTA).guarantees
     if any(amount > guarantees.get(name, 0) for name, amount in needed.items()):
+        children = {it: quotas[it].guarantees for it in quotas if parent_of(it) == parent and quotas[it].guarantees}
         named = [f"'{child}' has '{format_quantities(children[child])}'" for child in sorted(children)[:MAX_NAMED]]
         raise InvalidError(
             f"Invalid QuotaConfig: role '{parent}' would be guaranteed '{format_quantities(guarantees)}', which is less"
@@ -73,8 +103,5 @@ def _within_limits(quantities: Quantities, quota: Quota) -> bool:
     return all(quantities.get(name, 0) <= limit for name, limit in quota.limits.items())
 
 
-def _sum(by_role: Mapping[str, Quantities]) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for quantities in by_role.values():
-        total.update(quantities)
-    return total
+def _plus(one: Quantities, other: Quantities) -> Quantities:
+    return {name: total for name in {**one, **other} if (total := one.get(name, 0) + other.get(name, 0))}

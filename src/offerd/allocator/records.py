@@ -1,6 +1,6 @@
 """Agents, frameworks, offers and holdings. The master keeps these as handles: it sets `owner`, and reads the rest."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -12,6 +12,7 @@ from offerd.allocator.lanes import Packed
 from offerd.allocator.tally import Tally
 from offerd.allocator.terms import NO_TERMS, Terms
 from offerd.allocator.tree import Node, Role
+from offerd.allocator.volumes import Volumes
 from offerd.model.constraints import AgentFilter, Facts
 from offerd.model.resources import NOTHING, Quantities, Resources
 
@@ -33,7 +34,9 @@ class Agent:
     holdings: dict["Holding", None] = field(default_factory=dict)
 
     shared: Resources = NOTHING  # Shared volumes, which can be offered however often they are held.
+    volumes: Volumes = field(default_factory=Volumes)
     size: Packed = 0  # Of `total`.
+    entries: int = 0  # How long a list `total` is: see `ledger.count_entries`.
     free_size: Packed = 0
     free_firm: Packed = 0
     lent: Packed = 0
@@ -80,6 +83,8 @@ class Framework:
     offers: dict["Offer", None] = field(default_factory=dict)
 
     clients: dict[str, "Client"] = field(default_factory=dict)  # Also for roles that it left, while it holds anything.
+    unsettled_roles: OrderedDict[str, None] = field(default_factory=OrderedDict)  # See `Roster._follow`.
+    roles_to_unfilter: set[str] = field(default_factory=set)
     mask: int = 0
     requests: list["Request"] = field(default_factory=list)
     declines: int = 0  # In a row.

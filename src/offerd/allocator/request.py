@@ -1,7 +1,8 @@
 """One request of a framework: its reading from the wire, and which agents can still serve it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 from offerd.allocator.lanes import Packed
@@ -18,8 +19,9 @@ from offerd.model.constraints import (
     read_selector,
 )
 from offerd.model.errors import InvalidError
-from offerd.model.resource_decoding import from_messages
+from offerd.model.resource_decoding import from_messages, require_few_resources
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Steps, map_in_steps
 
 MAX_REQUESTS = 1000  # In one call.
 MAX_COUNT = 1_000_000
@@ -120,30 +122,35 @@ class Request:
             self.same_value = None
 
 
-def read_requests(framework: Framework, messages: Sequence[pb.Request], limits: RegexLimits) -> list[Request]:
+def read_requests(
+    framework: Framework, messages: Sequence[pb.Request], limits: RegexLimits, client_of: Callable[[str], Client]
+) -> Steps[list[Request]]:
     if len(messages) > MAX_REQUESTS:
         raise InvalidError(f"The call has {len(messages)} requests, and the most is {MAX_REQUESTS}: use 'count'")
     check_count(len(message.constraints) for message in messages)
     requests = []
     for position, message in enumerate(messages):
         try:
-            requests.append(_read(framework, position, message, limits))
+            read = partial(read_constraint, limits=limits)
+            constraints = yield from map_in_steps(read, message.constraints)
+            requests.append(_read(_client(framework, message, client_of), position, message, constraints))
         except InvalidError as error:
             raise InvalidError(
                 f"Invalid request {repr(message.name) if message.name else position + 1}: {error}"
             ) from None
+        yield None
     return requests
 
 
-def _read(framework: Framework, position: int, message: pb.Request, limits: RegexLimits) -> Request:
+def _read(client: Client, position: int, message: pb.Request, constraints: list[Constraint]) -> Request:
     if not 1 <= message.count <= MAX_COUNT:
         raise InvalidError(f"'count' must be from 1 to {MAX_COUNT}, not {message.count}")
-    client = _client(framework, message)
+    require_few_resources(message.resources)
     slot = Slot(from_messages(message.resources))
     for kind in slot.resources.kinds():
         if not kind.allocatable_to(client.role.name):
             raise InvalidError(f"{kind} is reserved for a role other than '{client.role.name}'")
-        if not framework.terms.understands(kind):
+        if not client.framework.terms.understands(kind):
             raise InvalidError(f"the framework lacks the capability to be offered {kind}")
     return Request(
         client=client,
@@ -153,19 +160,18 @@ def _read(framework: Framework, position: int, message: pb.Request, limits: Rege
         count=message.count,
         missing=message.count,
         agent_id=message.agent_id.SerializeToString() if message.HasField("agent_id") else None,
-        constraints=[read_constraint(constraint, limits) for constraint in message.constraints],
+        constraints=constraints,
         together=message.together,
         distinct=read_selector(message.distinct) if message.HasField("distinct") else None,
         same=read_selector(message.same) if message.HasField("same") else None,
     )
 
 
-def _client(framework: Framework, message: pb.Request) -> Client:
+def _client(framework: Framework, message: pb.Request, client_of: Callable[[str], Client]) -> Client:
     roles = framework.terms.roles
-    if message.role in roles:
-        return framework.clients[message.role]
-    if not message.HasField("role") and len(roles) == 1:
-        return framework.clients[next(iter(roles))]
+    role = message.role if message.HasField("role") or len(roles) != 1 else next(iter(roles))
+    if role in roles:
+        return client_of(role)
     raise InvalidError(
         f"'role' must be one of the framework's roles ({', '.join(sorted(roles)[:10]) or 'it has none'})"
     )

@@ -1,7 +1,7 @@
 """Frameworks, their clients, and the life of the roles that they are in."""
 
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import chain, islice
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -11,18 +11,32 @@ from offerd.allocator.lanes import Packed
 from offerd.allocator.records import Client, Framework, Holding
 from offerd.allocator.terms import NO_TERMS, Terms, check_roles
 from offerd.allocator.tree import Role
+from offerd.model.errors import InvalidError
 
 if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
 
 HALF_LIVES_REMEMBERED = 10  # How long a role that is out of use keeps its history.
 FILTERS_PER_STEP = 8
+ROLES_AT_ONCE = 256  # Each `FILTERS_PER_STEP` filters to clear count as one more.
+MAX_SUBSCRIBED_ROLES = 50_000
 MAX_SIBLINGS = 256  # Whose offers are looked at for one newcomer.
 
 
 class Roster:
     def __init__(self, parts: "Parts") -> None:
         self._parts = parts
+        self.unsettled: dict[Framework, None] = {}  # Those with `unsettled_roles`, in the order of their turns.
+        self._subscribed = 0  # Roles in the terms of all frameworks.
+
+    def require_room(self, framework: Framework | None, terms: Terms) -> None:
+        """Every mask grows with the number of clients. Only frameworks with many roles are held to its limit."""
+        added = len(terms.roles) - (len(framework.terms.roles) if framework else 0)
+        if len(terms.roles) > ROLES_AT_ONCE and added > 0 and self._subscribed + added > MAX_SUBSCRIBED_ROLES:
+            raise InvalidError(
+                f"All frameworks together would be subscribed to over {MAX_SUBSCRIBED_ROLES} roles; "
+                f"subscribe to at most {ROLES_AT_ONCE}, or tear down a framework that has many"
+            )
 
     def client(self, framework: Framework, name: str) -> Client:
         if (client := framework.clients.get(name)) is not None:
@@ -34,51 +48,79 @@ class Roster:
         role.own.clients[client] = None
         self._toggle(client, True)
         parts.demand.idle = switched(parts.demand.idle, client.mask, framework.declines >= DECLINES_UNTIL_IDLE)
-        parts.demand.update(client)
+        self._apply_terms(client)
         parts.order.add(client)
+        return client
+
+    def settled_client(self, framework: Framework, role: str) -> Client:
+        """For a role that it is subscribed to. Its terms hold at once, even before `settle_some` gets to it."""
+        client = self.client(framework, role)
+        if role in framework.unsettled_roles:
+            self._apply_terms(client)
         return client
 
     def update(self, framework: Framework, terms: Terms) -> None:
         parts, before, offerable = self._parts, framework.terms, self._parts.demand.offerable
         unsuppressed = framework.suppressed_roles - terms.suppressed_roles
         framework.name, framework.terms, framework.suppressed_roles = terms.name, terms, set(terms.suppressed_roles)
-        if left := [framework.clients[role] for role in before.roles if role not in terms.roles]:
+        self._subscribed += len(terms.roles) - len(before.roles)
+        if left := [role for role in before.roles if role not in terms.roles]:
             for request in framework.requests:
                 if request.client.role.name not in terms.roles:
                     parts.matcher.cancel(request)
             framework.requests = [request for request in framework.requests if not request.replaced]
-            parts.desk.rescind(offer for client in left for offer in client.offers)
-        for role in terms.roles:
-            client = self.client(framework, role)
-            client.minimum = terms.minimums.get(role, parts.settings.min_allocatable)
-            client.agent_filter = terms.agent_filters.get(role)
-            _forget_verdicts(client)
-            parts.demand.update(client)
-            if role in unsuppressed:
-                parts.filters.clear_client(client)
-        for client in left:
-            parts.filters.clear_client(client)
-            parts.demand.update(client)
-            self._retire_if_done(client)
+            for acceptance in [it for it in parts.ledger.paused if it.client.framework is framework]:
+                acceptance.cancel()
+            parts.desk.rescind(offer for offer in framework.offers if offer.role not in terms.roles)
+        self._follow(framework, [*terms.roles, *left], {*unsuppressed, *left})
         if gained := framework.mask & without(parts.demand.offerable, offerable):
             parts.conduct.revived(framework, gained)
         parts.conduct.seek(framework.mask)
         parts.planner.agents_changed()
         for request in framework.requests:
+            self.settled_client(framework, request.client.role.name)
             if request.missing:
                 parts.matcher.open(request)
 
     def activate(self, framework: Framework) -> None:
         parts = self._parts
         framework.active = True
-        for client in framework.clients.values():
-            parts.demand.update(client)
+        mask = self._follow(framework, framework.terms.roles)
         parts.demand.wanting |= framework.mask
         parts.conduct.rouse(framework)
         parts.conduct.seek(framework.mask)
-        for client in framework.clients.values():
-            if client.mask & parts.demand.offerable and client.role.is_in_tree and client.role.path[-2].guarantee:
-                self._make_way(client)
+        self._make_way_for(mask)
+
+    def settle(self, framework: Framework, role: str) -> Client | None:
+        """Bring one role's client in line with its framework. It is None if the framework has left the role."""
+        framework.unsettled_roles.pop(role, None)
+        is_subscribed = role in framework.terms.roles
+        if (client := self.client(framework, role) if is_subscribed else framework.clients.get(role)) is not None:
+            self._apply_terms(client)
+            if role in framework.roles_to_unfilter:
+                self._parts.filters.clear_client(client)
+            self._retire_if_done(client)
+        framework.roles_to_unfilter.discard(role)
+        return client if is_subscribed else None
+
+    def settle_some(self) -> None:
+        """Of the framework whose turn it is."""
+        parts, framework, left, mask = self._parts, next(iter(self.unsettled)), ROLES_AT_ONCE, 0
+        del self.unsettled[framework]
+        while left > 0 and framework.unsettled_roles:
+            role = next(iter(framework.unsettled_roles))
+            if role in framework.roles_to_unfilter and (client := framework.clients.get(role)) and client.refusals:
+                parts.filters.clear_client(client, FILTERS_PER_STEP)
+            elif client := self.settle(framework, role):
+                mask |= client.mask
+            left -= 1
+        if framework.unsettled_roles:
+            self.unsettled[framework] = None
+        if mask := mask & parts.demand.offerable:
+            parts.order.expect(mask)
+            parts.conduct.revived(framework, mask)
+            parts.conduct.seek(mask)
+            self._make_way_for(mask)
 
     def deactivate(self, framework: Framework) -> None:
         for _ in self.withdraw(framework):
@@ -89,8 +131,7 @@ class Roster:
         parts = self._parts
         framework.active = False
         parts.matcher.replace(framework, [])
-        for client in framework.clients.values():
-            parts.demand.update(client)
+        parts.demand.offerable = without(parts.demand.offerable, framework.mask)
         for offer in list(framework.offers):
             parts.desk.rescind([offer])
             yield
@@ -109,19 +150,14 @@ class Roster:
 
     def suppress(self, framework: Framework, roles: Collection[str]) -> None:
         check_roles("Roles to suppress", roles, framework.terms.roles)
-        for role in roles or framework.terms.roles:
-            framework.suppressed_roles.add(role)
-            self._parts.demand.update(framework.clients[role])
+        framework.suppressed_roles.update(roles := roles or framework.terms.roles)
+        self._follow(framework, roles)
 
     def revive(self, framework: Framework, roles: Collection[str]) -> None:
-        parts, mask, offerable = self._parts, 0, self._parts.demand.offerable
+        parts, offerable = self._parts, self._parts.demand.offerable
         check_roles("Roles to revive", roles, framework.terms.roles)
-        for role in roles or framework.terms.roles:
-            client = framework.clients[role]
-            framework.suppressed_roles.discard(role)
-            parts.demand.update(client)
-            parts.filters.clear_client(client)
-            mask |= client.mask
+        framework.suppressed_roles.difference_update(roles := roles or framework.terms.roles)
+        mask = self._follow(framework, roles, roles)
         parts.conduct.revived(framework, mask)
         parts.conduct.seek(without(mask, offerable))
 
@@ -144,6 +180,38 @@ class Roster:
         self._remove_unused(role)
         while roles.lingering and next(iter(roles.lingering.values())) <= now:
             self._remove_unused(roles.lingering.popitem(last=False)[0])
+
+    def _follow(self, framework: Framework, roles: Collection[str], unfiltered: Collection[str] = ()) -> int:
+        """Settle these roles, and return their clients. If that is much work, it is left for `settle_some`.
+
+        A client is offered nothing while it is unsettled.
+        """
+        framework.roles_to_unfilter.update(unfiltered)
+        clients = framework.clients
+        filters = sum([len(clients[role].refusals) for role in unfiltered if role in clients])
+        if len(roles) + filters // FILTERS_PER_STEP <= ROLES_AT_ONCE:
+            mask = 0
+            for role in roles:
+                if client := self.settle(framework, role):
+                    mask |= client.mask
+            return mask
+        self._parts.demand.offerable = without(self._parts.demand.offerable, framework.mask)
+        framework.unsettled_roles.update(dict.fromkeys(chain(roles, framework.terms.roles)))
+        self.unsettled[framework] = None
+        return 0
+
+    def _apply_terms(self, client: Client) -> None:
+        terms, role = client.framework.terms, client.role.name
+        client.minimum = terms.minimums.get(role, self._parts.settings.min_allocatable)
+        if client.agent_filter is not (agent_filter := terms.agent_filters.get(role)):
+            client.agent_filter = agent_filter
+            _forget_verdicts(client)
+        self._parts.demand.update(client)
+
+    def _make_way_for(self, mask: int) -> None:
+        for client in list(self._parts.demand.members(mask & self._parts.demand.offerable))[::-1]:
+            if client.role.is_in_tree and client.role.path[-2].guarantee:
+                self._make_way(client)
 
     def _make_way(self, newcomer: Client) -> None:
         """Offers that were cut before it came may hold its part of a parent's guarantee."""
@@ -174,6 +242,7 @@ class Roster:
         if client.holdings or role.name in framework.terms.roles:
             return
         _forget_verdicts(client)
+        parts.filters.clear_client(client)
         del framework.clients[role.name], role.own.clients[client]
         self._toggle(client, False)
         parts.order.remove(client)
@@ -184,7 +253,7 @@ class Roster:
     def _toggle(self, client: Client, present: bool) -> None:
         client.framework.mask ^= client.mask
         for node in (client.role.own, *client.role.path):
-            node.mask ^= client.mask
+            node.mask = node.mask ^ client.mask if node.mask else client.mask  # A long mask is shared if it can be.
         self._parts.quotas.follow(client, present)
         self._parts.cutter.delegation.forget()
 

@@ -2,16 +2,20 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from offerd.model.constraints import AgentFilter, RegexLimits, read_offer_constraints
+from offerd.model.constraints import AgentFilter, RegexLimits, check_count, read_constraint
 from offerd.model.errors import InvalidError
 from offerd.model.kinds import Kind
 from offerd.model.resources import Quantities, Resources, size_of
 from offerd.model.scalars import UNIT, to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
+from offerd.wire.steps import Steps, map_in_steps
 
 Capability = pb.FrameworkInfo.Capability
+
+MAX_NAMED = 100
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,21 +44,22 @@ NO_TERMS = Terms()
 
 def read_terms(
     info: pb.FrameworkInfo, suppressed_roles: Collection[str], constraints: OfferConstraints | None, limits: RegexLimits
-) -> Terms:
+) -> Steps[Terms]:
     able = {capability.type for capability in info.capabilities}
     roles = dict.fromkeys(info.roles if Capability.MULTI_ROLE in able else [info.role])
-    agent_filters = read_offer_constraints(constraints, limits) if constraints else {}
+    agent_filters = (yield from read_agent_filters(constraints, limits)) if constraints else {}
     check_roles("Suppressed roles", suppressed_roles, roles)
+    minimums = {}
+    for role, filters in info.offer_filters.items():
+        if filters.HasField("min_allocatable_resources"):
+            minimums[role] = yield from _read_minimum(role, filters.min_allocatable_resources)
+        yield None
     return Terms(
         name=info.name,
         roles=roles,
         suppressed_roles=frozenset(suppressed_roles),
         agent_filters=agent_filters,
-        minimums={
-            role: _read_minimum(role, filters.min_allocatable_resources)
-            for role, filters in info.offer_filters.items()
-            if filters.HasField("min_allocatable_resources")
-        },
+        minimums=minimums,
         gpus=Capability.GPU_RESOURCES in able,
         regions=Capability.REGION_AWARE in able,
         revocable=Capability.REVOCABLE_RESOURCES in able,
@@ -63,9 +68,28 @@ def read_terms(
     )
 
 
+def read_agent_filters(message: OfferConstraints, limits: RegexLimits) -> Steps[dict[str, AgentFilter]]:
+    by_role = message.role_constraints
+    check_count((yield from map_in_steps(_count_constraints, by_role.values())))
+    filters = {}
+    for role, entry in by_role.items():
+        filters[role] = yield from _read_filter(role, entry, limits)
+    return filters
+
+
+def read_quantities(scalars: Mapping[str, pb.Value.Scalar]) -> Steps[dict[str, int]]:
+    quantities = {}
+    for name in scalars:
+        quantities[name] = to_thousandths(scalars[name].value)
+        yield None
+    return quantities
+
+
 def check_roles(what: str, named: Iterable[str], roles: Collection[str]) -> None:
     if strangers := sorted({role for role in named if role not in roles}):
-        raise InvalidError(f"{what} {{ {', '.join(strangers)} }} are not contained in the framework's set of roles")
+        raise InvalidError(
+            f"{what} {{ {', '.join(strangers[:MAX_NAMED])} }} are not contained in the framework's set of roles"
+        )
 
 
 def meets(resources: Resources, minimum: Sequence[Quantities]) -> bool:
@@ -93,12 +117,36 @@ def count_members(resources: Resources, name: str) -> int:
     return count
 
 
-def _read_minimum(role: str, message: pb.OfferFilters.MinAllocatableResources) -> Sequence[Quantities]:
-    try:
-        if not all(entry.quantities for entry in message.quantities):
-            raise InvalidError("Resource quantities must contain at least one quantity")
-        return without_zero(
-            [{name: to_thousandths(it.value) for name, it in entry.quantities.items()} for entry in message.quantities]
+def _count_constraints(message: OfferConstraints.RoleConstraints) -> int:
+    return sum([len(group.attribute_constraints) for group in message.groups[:]])
+
+
+def _read_filter(role: str, message: OfferConstraints.RoleConstraints, limits: RegexLimits) -> Steps[AgentFilter]:
+    if not message.groups:
+        raise InvalidError(
+            f"'OfferConstraints::role_constraints' has an empty 'RoleConstraints::groups' for role {role}"
         )
+    if not all(group.attribute_constraints for group in message.groups):
+        raise InvalidError(
+            f"'OfferConstraints::RoleConstraints::groups' for role {role} contains an empty RoleConstraints::Group"
+        )
+    groups, read = [], partial(read_constraint, limits=limits)
+    try:
+        for group in message.groups:
+            groups.append(tuple((yield from map_in_steps(read, group.attribute_constraints))))
+            yield None
+    except InvalidError as error:
+        raise InvalidError(f"A role {role} has an invalid 'AttributeConstraint': {error}") from None
+    return AgentFilter(tuple(groups))
+
+
+def _read_minimum(role: str, message: pb.OfferFilters.MinAllocatableResources) -> Steps[Sequence[Quantities]]:
+    minimum = []
+    try:
+        for entry in message.quantities:
+            if not entry.quantities:
+                raise InvalidError("Resource quantities must contain at least one quantity")
+            minimum.append((yield from read_quantities(entry.quantities)))
     except InvalidError as error:
         raise InvalidError(f"Invalid offer filters for role '{role}': {error}") from None
+    return without_zero(minimum)

@@ -1,7 +1,6 @@
 """The tree of roles. A role exists while it has clients, children, quota or reservations."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, TypeAlias
@@ -25,6 +24,9 @@ class Quota:
 
     def __bool__(self) -> bool:
         return bool(self.guarantees or self.limits)
+
+
+NO_QUOTA = Quota()
 
 
 @dataclass(slots=True, eq=False, repr=False, kw_only=True)
@@ -94,11 +96,12 @@ class Role(Branch):
         """Whether it has a parent role or children."""
         return len(self.path) > 2 or bool(self.children)
 
-    def subtree(self) -> Iterator["Role"]:
+    def subtree(self) -> list["Role"]:
         """Parents come before their children."""
-        yield self
-        for child in self.children.values():
-            yield from child.subtree()
+        roles = [self]
+        for role in roles:
+            roles += role.children.values()
+        return roles
 
 
 class Roles:

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from offerd.allocator.records import Client, Framework
 from offerd.allocator.tally import Tally
 from offerd.allocator.tree import Quota, Role
 from offerd.model.resources import Quantities, Resources
-from offerd.model.roles import lineage
 
 if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
@@ -21,7 +21,7 @@ class Held:
     share: float  # Of both together: the largest part of the cluster that they are of any resource.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class RoleView:
     """As in Mesos, amounts include the role's descendants, and `frameworks` and `filters` do not."""
 
@@ -36,11 +36,11 @@ class RoleView:
     filters: int
     share: float
 
-    @property
+    @cached_property
     def allocated(self) -> Resources:
         return Resources.sum(client.tally.resources for client in self.clients)
 
-    @property
+    @cached_property
     def offered(self) -> Resources:
         offered = Tally()
         for client in self.clients:
@@ -63,7 +63,10 @@ class Totals:
 def role_names(parts: "Parts") -> list[str]:
     roles = parts.roles
     named = [name for name, role in roles.by_name.items() if role.own.clients or role.reservations]
-    return sorted({above for name in (*named, *roles.quotas, *roles.weights) for above in lineage(name)})
+    names = newest = {*named, *roles.quotas, *roles.weights}
+    while newest := {name.rpartition("/")[0] for name in newest if "/" in name} - names:
+        names |= newest
+    return sorted(names)
 
 
 def role_view(parts: "Parts", name: str) -> RoleView:
@@ -71,7 +74,7 @@ def role_view(parts: "Parts", name: str) -> RoleView:
     weight, quota = roles.weights.get(name, 1.0), roles.quotas.get(name, Quota())
     if (role := roles.by_name.get(name)) is None:
         return RoleView(name, weight, quota, {}, {}, held(parts, []), [], [], 0, 0.0)
-    clients = list(parts.demand.members(role.mask))
+    clients = _clients_below(role)
     return RoleView(
         name=name,
         weight=weight,
@@ -80,7 +83,9 @@ def role_view(parts: "Parts", name: str) -> RoleView:
         reserved=parts.lanes.unpack(role.reserved),
         held=held(parts, clients),
         clients=clients,
-        frameworks=[client.framework for client in role.own.clients],
+        frameworks=[
+            client.framework for client in role.own.clients if client.holdings or name in client.framework.terms.roles
+        ],
         filters=sum(len(client.refusals) for client in role.own.clients),
         share=parts.shares.exact(role),
     )
@@ -95,9 +100,12 @@ def consumed(parts: "Parts", role: Role | None) -> Quantities:
     """Without offers, as operators see it."""
     if role is None:
         return {}
-    clients = parts.demand.members(role.mask)
-    offered = sum(offer.firm for client in clients for offer in client.offers)
+    offered = sum(offer.firm for client in _clients_below(role) for offer in client.offers) if role.held else 0
     return parts.lanes.unpack(role.consumed - offered)
+
+
+def _clients_below(role: Role) -> list[Client]:
+    return [client for it in role.subtree() for client in it.own.clients] if role.mask else []
 
 
 def totals(parts: "Parts") -> Totals:

@@ -32,7 +32,7 @@ def about_framework(parts: "Parts", framework: Framework, request_name: str | No
         return _labelled(request.client, _about_request(parts, request, MAX_JUDGED))
     if not framework.terms.roles:
         return [reason("no_roles", "The framework has not subscribed to any role.")]
-    return _about_clients(parts, [framework.clients[role] for role in framework.terms.roles])
+    return _about_clients(parts, [framework.clients[it] for it in framework.terms.roles if it in framework.clients])
 
 
 def glance_at_request(parts: "Parts", request: Request) -> list[Reason]:

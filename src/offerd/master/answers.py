@@ -1,54 +1,89 @@
 """A framework's answer to offers: DECLINE, or ACCEPT with operations that are applied in order."""
 
-from offerd.allocator import Offer
+from offerd.allocator import Acceptance, Offer
+from offerd.master.accepting import InvalidOffersError
 from offerd.master.launches import Launcher, fail_tasks
 from offerd.master.offers import forget_offer
-from offerd.master.operations import accept_operation, refuse_operation
+from offerd.master.operations import accept_operation, refuse_operation, send_checkpoint
 from offerd.master.records import Framework
 from offerd.master.state import Master
 from offerd.model.errors import InvalidError
 from offerd.wire import codec, ids
+from offerd.wire.field_counts import MAX_OPERATIONS
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.steps import PAUSE, Job, Steps
 
 Operation = pb.Offer.Operation
 
-MAX_OPERATIONS = 10_000
+_LAUNCH, _LAUNCH_GROUP = _LAUNCHES = Operation.LAUNCH, Operation.LAUNCH_GROUP
+
+FEW_OFFERS = 16  # So many are declined at once.
 
 
-def decline(master: Master, framework: Framework, call: views.SchedulerCall.Decline) -> None:
-    seconds = call.filters.refuse_seconds
-    for offer_id in call.offer_ids[:]:
+def decline(master: Master, framework: Framework, call: views.SchedulerCall.Decline) -> Job | None:
+    seconds, offer_ids = call.filters.refuse_seconds, call.offer_ids[:]
+
+    def decline_one(offer_id: bytes) -> None:
         if offer := _take_offer(master, framework, offer_id):
             framework.offer_counts["declined"] += 1
             master.allocator.decline(offer, seconds)
 
+    if len(offer_ids) > FEW_OFFERS:
+        return map(decline_one, offer_ids)
+    for offer_id in offer_ids:
+        decline_one(offer_id)
+    return None
 
-def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accept) -> None:
+
+def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accept) -> Job:
     if len(call.operations) > MAX_OPERATIONS:
         raise InvalidError(f"An ACCEPT may have at most {MAX_OPERATIONS} operations; a LAUNCH may hold many tasks")
     try:
         offers = _usable_offers(master, framework, call.offer_ids[:])
     except InvalidError as error:
-        _refuse_all(master, framework, call, str(error))
+        yield from _refuse_all(master, framework, call, str(error))
         return
     for offer in offers:
         forget_offer(master, offer)
     framework.offer_counts["accepted"] += len(offers)
-    agent, role = offers[0].agent.owner, offers[0].role
-    acceptance = master.allocator.accept(offers)
-    launcher = Launcher(master, framework, agent, role, acceptance)
-    try:
-        for operation in call.operations:
-            framework.operation_counts[operation.type] += 1
-            if operation.type == Operation.LAUNCH:
-                launcher.launch(operation)
-            elif operation.type == Operation.LAUNCH_GROUP:
-                launcher.launch_group(operation)
-            else:
-                accept_operation(master, framework, agent, role, acceptance, _in_full(operation))
-    finally:
+    agent, acceptance = offers[0].agent.owner, master.allocator.accept(offers)
+    launcher = Launcher(master, framework, agent, offers[0].role, acceptance)
+    steps, stream, returned_at = _operate(launcher, call), framework.stream, agent.reregistered_at
+    while master.backlog.take_slice(steps):
+        master.allocator.pause(acceptance)
+        yield PAUSE
+        # A new scheduler knows nothing of the rest, and nor does an agent's report.
+        is_wanted = (
+            not framework.removed and framework.stream in (stream, None) and agent.reregistered_at == returned_at
+        )
+        if not master.allocator.resume(acceptance, is_wanted):
+            launcher.is_cancelled = True
+            yield from steps
+            return
+    _finish(master, call, acceptance)
+
+
+def _operate(launcher: Launcher, call: views.SchedulerCall.Accept) -> Job:
+    for operation in call.operations[:]:
+        launcher.framework.operation_counts[kind := operation.type] += 1
+        if kind not in _LAUNCHES:
+            yield from accept_operation(launcher, (yield from _in_full(operation)))
+            continue
+        if launcher.owes_checkpoint:
+            send_checkpoint(launcher)
+        yield from launcher.launch(operation) if kind == _LAUNCH else launcher.launch_group(operation)
+    if launcher.owes_checkpoint:
+        send_checkpoint(launcher)
+
+
+def _finish(master: Master, call: views.SchedulerCall.Accept, acceptance: Acceptance) -> None:
+    if not call.keep_rest:
         acceptance.finish(call.filters.refuse_seconds)
+    elif rest := acceptance.keep_rest():
+        rest.owner = call.offer_ids[0]
+        master.offers[rest.owner] = rest
+        master.stale_agents.add(rest.agent.owner)
 
 
 def _take_offer(master: Master, framework: Framework, offer_id: bytes) -> Offer | None:
@@ -79,24 +114,25 @@ def _usable_offers(master: Master, framework: Framework, offer_ids: list[bytes])
     return offers
 
 
-def _refuse_all(master: Master, framework: Framework, call: views.SchedulerCall.Accept, cause: str) -> None:
+def _refuse_all(master: Master, framework: Framework, call: views.SchedulerCall.Accept, cause: str) -> Job:
     for offer_id in call.offer_ids[:]:
         if offer := _take_offer(master, framework, offer_id):
             master.allocator.discard(offer)
+        yield None
     for operation in call.operations:
-        if operation.type in (Operation.LAUNCH, Operation.LAUNCH_GROUP):
-            is_group = operation.type == Operation.LAUNCH_GROUP
+        if operation.type in _LAUNCHES:
+            is_group = operation.type == _LAUNCH_GROUP
             tasks = operation.launch_group.task_group.tasks if is_group else operation.launch.task_infos
-            message = f"Task launched with invalid offers: {cause}"
-            fail_tasks(master, framework, tasks, pb.TaskStatus.REASON_INVALID_OFFERS, message, pb.TASK_DROPPED)
+            yield from fail_tasks(master, framework, tasks, InvalidOffersError(cause))
         else:
-            refuse_operation(framework, _in_full(operation), f"Operation attempted with invalid offers: {cause}")
+            refuse_operation(framework, (yield from _in_full(operation)), InvalidOffersError(cause))
+        yield None
 
 
-def _in_full(operation: views.Offer.Operation) -> pb.Offer.Operation:
+def _in_full(operation: views.Offer.Operation) -> Steps[pb.Offer.Operation]:
     """Without the details of any other type of operation, which count for nothing."""
     full = Operation.FromString(operation.SerializeToString())
     for field, _ in full.ListFields():
         if field.name not in ("type", "id", Operation.Type.Name(full.type).lower()):
             full.ClearField(field.name)  # type: ignore[arg-type]
-    return codec.mend_text(full)
+    return (yield from codec.mend_in_steps(full))

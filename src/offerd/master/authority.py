@@ -41,11 +41,11 @@ def authorize_operation(acls: Acls, principal: str | None, operation: Operation,
         case Operation.RESERVE:
             permits.require("reserve_resources", (kind.role for kind in converted))
         case Operation.UNRESERVE:
-            permits.require("unreserve_resources", (kind.message().reservations[-1].principal for kind in consumed))
+            permits.require("unreserve_resources", (kind.reserver for kind in consumed))
         case Operation.CREATE:
             permits.require("create_volumes", (kind.role for kind in converted))
         case Operation.DESTROY:
-            permits.require("destroy_volumes", (kind.message().disk.persistence.principal for kind in consumed))
+            permits.require("destroy_volumes", (kind.creator for kind in consumed))
         case _:
             permits.require("resize_volumes", (kind.role for kind in consumed))
 

@@ -1,12 +1,14 @@
 """Long work, done a slice at a time. Anything may change between two of a job's steps."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator
-from itertools import islice
+from collections.abc import Hashable
 
 from offerd.model.services import Clock
+from offerd.wire.steps import Job
 
 STEPS_PER_TURN = 250
+SLICE_SECONDS = 0.01  # Steps differ in size, so a slice also ends by the clock.
+FIRST_SLICES_SECONDS = 0.05  # Of all the jobs that `in_order` begins in one turn.
 
 
 class Backlog:
@@ -14,28 +16,58 @@ class Backlog:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._jobs: deque[Iterator[None]] = deque()
-        self._next_runs: dict[Hashable, Iterator[None] | None] = {}  # For each repeated job that is under way.
+        self._jobs: deque[Job] = deque()
+        self._next_runs: dict[Hashable, Job | None] = {}  # For each repeated job that is under way.
+        self.queues: dict[Hashable, deque[Job]] = {}  # For each caller with a job under way, which is the first.
+        self._first_slices_end_at: float | None = None
         self._is_due = False
 
-    def begin(self, steps: Iterator[None]) -> None:
+    def begin(self, steps: Job) -> None:
         """Its first slice is done now."""
-        if _take(steps, STEPS_PER_TURN) == STEPS_PER_TURN:
+        if self.take_slice(steps):
             self.add(steps)
 
-    def add(self, steps: Iterator[None]) -> None:
+    def add(self, steps: Job) -> None:
         """It waits for its turn."""
         self._jobs.append(steps)
         self._arrange()
 
-    def repeat(self, job: Hashable, steps: Iterator[None]) -> None:
+    def in_order(self, caller: Hashable, steps: Job) -> None:
+        """After the caller's earlier jobs. It begins now if there are none, and this turn has time left."""
+        if caller in self.queues:
+            self.queues[caller].append(steps)
+            return
+        now = self._clock.monotonic()
+        if self._first_slices_end_at is None:
+            self._first_slices_end_at = now + FIRST_SLICES_SECONDS
+            self._arrange()
+        if now > self._first_slices_end_at or self._take(steps, STEPS_PER_TURN, now + SLICE_SECONDS) == 0:
+            self.queues[caller] = deque([steps])
+            self.add(self._jobs_of(caller))
+
+    def repeat(self, job: Hashable, steps: Job) -> None:
         """`begin`, for a job of which one run serves all who asked before it began. Only the last to ask waits."""
         is_under_way = job in self._next_runs
         self._next_runs[job] = steps
         if not is_under_way:
             self.begin(self._runs_of(job))
 
-    def _runs_of(self, job: Hashable) -> Iterator[None]:
+    def take_slice(self, steps: Job) -> bool:
+        """Returns whether steps may be left."""
+        return self._take(steps, STEPS_PER_TURN, self._clock.monotonic() + SLICE_SECONDS) == 0
+
+    def _jobs_of(self, caller: Hashable) -> Job:
+        queue = self.queues[caller]
+        try:
+            while queue:
+                yield from queue[0]
+                queue.popleft()
+                if queue:
+                    yield None
+        finally:
+            del self.queues[caller]
+
+    def _runs_of(self, job: Hashable) -> Job:
         try:
             while steps := self._next_runs[job]:
                 self._next_runs[job] = None
@@ -44,20 +76,27 @@ class Backlog:
             del self._next_runs[job]
 
     def _arrange(self) -> None:
-        if self._jobs and not self._is_due:
+        if not self._is_due:
             self._is_due = True
             self._clock.call_soon(self._work)
 
     def _work(self) -> None:
-        left, self._is_due = STEPS_PER_TURN, False
+        self._is_due, self._first_slices_end_at = False, None
+        left, deadline = STEPS_PER_TURN, self._clock.monotonic() + SLICE_SECONDS
         try:
-            while left and self._jobs:
+            while left and self._jobs and self._clock.monotonic() <= deadline:
                 steps = self._jobs.popleft()
-                if not (left := left - _take(steps, left)):
+                if not (left := self._take(steps, left, deadline)):
                     self._jobs.append(steps)
         finally:
-            self._arrange()
+            if self._jobs:
+                self._arrange()
 
-
-def _take(steps: Iterator[None], most: int) -> int:
-    return len(list(islice(steps, most)))
+    def _take(self, steps: Job, left: int, deadline: float) -> int:
+        """Returns what is left of the slice's steps, which is none unless the job has ended."""
+        now = self._clock.monotonic
+        for pauses in steps:
+            left -= 1
+            if pauses or not left or now() > deadline:
+                return 0
+        return left

@@ -10,19 +10,23 @@ from google.protobuf.message import Message
 from offerd.master import admission, answers, feedback, frameworks, inverse_offers, losses, reconciliation, updates
 from offerd.master.records import Framework
 from offerd.master.state import Master
-from offerd.model.errors import InvalidError, UnsupportedError
+from offerd.model.errors import InvalidError, OfferdError, UnsupportedError
+from offerd.model.roles import MAX_ROLE_LENGTH
+from offerd.model.services import EventStream
 from offerd.wire import codec, ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import PAUSE, Job, Steps
 
-_SUBSCRIBE = Call.SUBSCRIBE
+_SUBSCRIBE, _ACCEPT = Call.SUBSCRIBE, Call.ACCEPT
+_END = object()
 
 log = structlog.get_logger()
 
 
 class _Handler(NamedTuple):
-    handle: Callable[[Master, Framework, Any], None]
+    handle: Callable[[Master, Framework, Any], Job | None]
     payload: str
     required: bool = True
 
@@ -41,16 +45,37 @@ def check_call(call: views.SchedulerCall) -> int:
     if kind == _SUBSCRIBE:
         if not call.HasField("subscribe"):
             raise InvalidError("Expecting 'subscribe' to be present")
-        claimed = codec.mend_text(call.subscribe).framework_info.id.value
-        if claimed != (ids.text(call.framework_id) if call.framework_id else ""):
+        info = call.subscribe.framework_info
+        claimed = ids.raw(info.id.SerializeToString()) if info.HasField("id") else b""
+        if claimed != (ids.raw(call.framework_id) if call.framework_id else b""):
             raise InvalidError("'framework_id' differs from 'subscribe.framework_info.id'")
     elif not call.framework_id:
         raise InvalidError("Expecting 'framework_id' to be present")
     return kind
 
 
-def handle_call(master: Master, framework: Framework, call: views.SchedulerCall) -> int:
-    """Any call of a subscribed framework. Returns its type."""
+def handle_call(master: Master, framework: Framework, call: views.SchedulerCall) -> None:
+    """`begin_call` and its steps, for a sender that gets no answer. Only an error that comes at once is raised."""
+    if framework in master.backlog.queues:
+        master.backlog.in_order(framework, _unanswered(framework, _begin_later(master, framework, call)))
+    elif steps := begin_call(master, framework, call):
+        master.backlog.in_order(framework, _unanswered(framework, steps))
+
+
+def _begin_later(master: Master, framework: Framework, call: views.SchedulerCall) -> Job:
+    if not framework.removed:
+        yield from begin_call(master, framework, call) or ()
+
+
+def _unanswered(framework: Framework, steps: Job) -> Job:
+    try:
+        yield from steps
+    except OfferdError as error:
+        log.warning("refused a call", framework_id=ids.text(framework.id), reason=str(error))
+
+
+def begin_call(master: Master, framework: Framework, call: views.SchedulerCall) -> Job | None:
+    """Any call of a subscribed framework. Returns the steps that are left, which must come before its next call."""
     if (kind := call.type) not in _HANDLERS:
         raise UnsupportedError(f"The call {Call.Type.Name(kind)} is not supported")
     handle, payload, required = _HANDLERS[kind]
@@ -58,8 +83,14 @@ def handle_call(master: Master, framework: Framework, call: views.SchedulerCall)
         raise InvalidError(f"Expecting '{payload}' to be present")
     master.call_counts[kind] += 1
     framework.call_counts[kind] += 1
-    handle(master, framework, getattr(call, payload))
-    return kind
+    steps = handle(master, framework, getattr(call, payload))
+    return steps if steps is None or kind == _ACCEPT else _while_subscribed(framework, framework.stream, steps)
+
+
+def _while_subscribed(framework: Framework, stream: EventStream | None, steps: Job) -> Job:
+    """The rest of a call is lost with its scheduler's connection. An ACCEPT sees to that itself."""
+    while framework.stream is stream and (step := next(steps, _END)) is not _END:
+        yield step is PAUSE
 
 
 def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:
@@ -89,32 +120,38 @@ def _shutdown(master: Master, framework: Framework, call: views.SchedulerCall.Sh
     updates.shut_down_executor(master, framework, call.agent_id, call.executor_id)
 
 
-def _suppress(master: Master, framework: Framework, call: Call.Suppress) -> None:
-    if _has_roles(framework, call):
-        master.allocator.suppress(framework.account, call.roles[:])
+def _suppress(master: Master, framework: Framework, call: Call.Suppress) -> Job:
+    if (roles := (yield from _own_roles(framework, call))) is not None:
+        master.allocator.suppress(framework.account, roles)
 
 
-def _revive(master: Master, framework: Framework, call: Call.Revive) -> None:
-    if _has_roles(framework, call):
+def _revive(master: Master, framework: Framework, call: Call.Revive) -> Job:
+    if (roles := (yield from _own_roles(framework, call))) is not None:
         framework.asked_at = master.clock.monotonic()
-        master.allocator.revive(framework.account, call.roles[:])
+        master.allocator.revive(framework.account, roles)
 
 
-def _has_roles(framework: Framework, call: Call.Suppress | Call.Revive) -> bool:
+def _own_roles(framework: Framework, call: Call.Suppress | Call.Revive) -> Steps[list[str] | None]:
     """Mesos accepts a call that names another role, and drops it."""
-    foreign = set(codec.mend_text(call).roles).difference(framework.roles)
-    if foreign:
-        log.warning("dropped a call for roles that its framework does not have", roles=",".join(sorted(foreign)))
-    return not foreign
+    roles = list(dict.fromkeys(call.roles[:]))
+    if len(roles) > 1:
+        yield None
+    for role in roles:
+        if role not in framework.account.terms.roles:
+            log.warning("dropped a call for a role that its framework does not have", role=role[:MAX_ROLE_LENGTH])
+            return None
+    return roles
 
 
-def _request(master: Master, framework: Framework, call: Call.Request) -> None:
+def _request(master: Master, framework: Framework, call: Call.Request) -> Job:
     framework.asked_at = master.clock.monotonic()
-    master.allocator.request(framework.account, codec.mend_text(call).requests[:])
+    yield from codec.mend_in_steps(call)
+    yield from master.allocator.request_in_steps(framework.account, call.requests[:])
 
 
-def _update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> None:
-    frameworks.update_framework(master, framework, codec.mend_text(call))
+def _update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> Job:
+    yield from codec.mend_in_steps(call)
+    frameworks.update_framework(master, framework, call)
 
 
 _HANDLERS = {

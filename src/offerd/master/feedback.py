@@ -3,6 +3,7 @@
 A framework acknowledges those of its operations that have an ID. The master acknowledges all others itself.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 from offerd.master import events, pledges
@@ -16,6 +17,7 @@ from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import Job
 
 REMEMBERED_OPERATIONS = 64
 
@@ -29,7 +31,8 @@ def on_operation_status(master: Master, sender: str, message: internal.UpdateOpe
         return
     if operation is None:
         # The acknowledgement was lost, or the agent has not yet listed its operations. It sends this again.
-        if not status.HasField("operation_id") and status.HasField("uuid"):
+        is_awaited = status.HasField("operation_id") and not master.is_removed(ids.encode(message.framework_id.value))
+        if not is_awaited and status.HasField("uuid"):
             _acknowledge(master, agent, message.operation_uuid, status.uuid)
         elif status.HasField("operation_id") and (framework := _framework_named(master, message)):
             framework.send(events.operation_update(status))
@@ -72,14 +75,15 @@ def acknowledge_operation(master: Master, framework: Framework, call: Call.Ackno
             return
 
 
-def reconcile_operations(master: Master, framework: Framework, call: Call.ReconcileOperations) -> None:
-    everything = [] if call.operations else framework.operations.values()
-    statuses = [_latest(operation) for operation in everything]
+def reconcile_operations(master: Master, framework: Framework, call: Call.ReconcileOperations) -> Job:
+    for key in [] if call.operations else list(framework.operations):
+        if known := framework.operations.get(key):
+            framework.send(events.operation_update(_latest(known)))
+        yield None
     for asked in call.operations:
         known = framework.operations.get(asked.operation_id.SerializeToString())
-        statuses.append(_latest(known) if known else _status_of_unknown(master, asked))
-    for status in statuses:
-        framework.send(events.operation_update(status))
+        framework.send(events.operation_update(_latest(known) if known else _status_of_unknown(master, asked)))
+        yield None
 
 
 def on_agent_update(master: Master, sender: str, message: internal.UpdateSlaveMessage) -> None:
@@ -109,6 +113,19 @@ def adopt_operations(master: Master, framework: Framework) -> None:
     for operation in [it for it in master.orphaned_operations if framework_awaiting(master, it) is framework]:
         master.orphaned_operations.remove(operation)
         framework.operations[operation.message.info.id.SerializeToString()] = operation
+
+
+def release_operations(master: Master, framework: Framework) -> Iterator[None]:
+    """It has been removed, so the master acknowledges for it. What has not ended is acknowledged when it does."""
+    while framework.operations:
+        operation = framework.operations.popitem()[1]
+        agent, record = operation.agent, operation.message
+        last = record.statuses[-1] if record.statuses else pb.OperationStatus()
+        is_listed = agent.connected and agent.operations.get(record.uuid.value) is operation
+        if is_listed and last.state in TERMINAL_OPERATION_STATES and last.HasField("uuid"):
+            _acknowledge(master, agent, record.uuid, last.uuid)
+            remove_operation(master, operation)
+        yield
 
 
 def abandon_operations(master: Master, agent: Agent, state: pb.OperationState.ValueType, message: str) -> None:
@@ -154,7 +171,7 @@ def _framework_may_return(master: Master, operation: Operation) -> bool:
     """After a failover, a framework gets as long as an agent does to come back for its feedback."""
     return (
         operation in master.orphaned_operations
-        and ids.encode(operation.message.framework_id.value) not in master.completed_frameworks
+        and not master.is_removed(ids.encode(operation.message.framework_id.value))
         and master.clock.time() - operation.agent.reregistered_at < master.settings.agent_reregister_timeout
     )
 
@@ -176,7 +193,7 @@ def _latest(operation: Operation) -> pb.OperationStatus:
 
 
 def _status_of_unknown(master: Master, asked: Call.ReconcileOperations.Operation) -> pb.OperationStatus:
-    agent_id = ids.encode(asked.agent_id.value)
+    agent_id = asked.agent_id.SerializeToString() if asked.HasField("agent_id") else b""
     if agent_id in master.awaited_agents:
         state, finding = pb.OPERATION_RECOVERING, "Agent is recovered but has not re-registered"
     elif agent_id in master.registry.unreachable:

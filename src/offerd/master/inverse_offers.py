@@ -14,6 +14,7 @@ from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.allocator_pb2 import InverseOfferStatus
 from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import Job
 
 
 def set_window(master: Master, agent: Agent) -> None:
@@ -35,7 +36,7 @@ def set_window(master: Master, agent: Agent) -> None:
             master.clock.call_soon(lambda: master.spread(_look_over(master)))
 
 
-def answer(master: Master, framework: Framework, call: Call.AcceptInverseOffers | Call.DeclineInverseOffers) -> None:
+def answer(master: Master, framework: Framework, call: Call.AcceptInverseOffers | Call.DeclineInverseOffers) -> Job:
     verdict = InverseOfferStatus.ACCEPT if isinstance(call, Call.AcceptInverseOffers) else InverseOfferStatus.DECLINE
     seconds = call.filters.refuse_seconds
     for offer_id in call.inverse_offer_ids:
@@ -44,6 +45,7 @@ def answer(master: Master, framework: Framework, call: Call.AcceptInverseOffers 
             _withdraw(master, notice, tell=False)
             notice.quiet_until = master.clock.monotonic() + (seconds if seconds >= 0 else pb.Filters().refuse_seconds)
             notice.status = InverseOfferStatus(status=verdict, framework_id=framework.info.id, timestamp=master.now())
+        yield None
 
 
 def _inverse_offer(master: Master, notice: Notice) -> pb.InverseOffer:

@@ -6,6 +6,7 @@ from ipaddress import IPv4Address
 from offerd.model.errors import InvalidError
 from offerd.model.services import host_of
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Steps
 
 
 def machine_key(machine: pb.MachineID) -> bytes:
@@ -20,7 +21,7 @@ def _key(hostname: str, ip: str) -> bytes:
     return f"{hostname.lower()} {ip}".encode()
 
 
-def check_machines(machines: Iterable[pb.MachineID]) -> dict[bytes, pb.MachineID]:
+def check_machines(machines: Iterable[pb.MachineID]) -> Steps[dict[bytes, pb.MachineID]]:
     """By key."""
     checked = {}
     for machine in machines:
@@ -33,6 +34,7 @@ def check_machines(machines: Iterable[pb.MachineID]) -> dict[bytes, pb.MachineID
         if machine_key(machine) in checked:
             raise InvalidError(f"Machine {describe(machine)} appears more than once")
         checked[machine_key(machine)] = machine
+        yield None
     return checked
 
 

@@ -4,41 +4,55 @@ As in Mesos, the master changes its books at once and tells the agent, which sto
 the agent's next registration brings the books back to what it has.
 """
 
+from itertools import chain
+
 import structlog
 
-from offerd.allocator import Acceptance
 from offerd.master import events, pledges
+from offerd.master.accepting import Accepting, InvalidOffersError, brief
 from offerd.master.authority import authorize_operation, principal_of
 from offerd.master.records import Agent, Framework, Operation
 from offerd.master.state import Master
-from offerd.master.validation.operations import check_framework_operation, check_operation
+from offerd.master.validation.operations import check_allocation, check_framework_operation, check_operation
 from offerd.model.errors import ConflictError, InvalidError, OfferdError
-from offerd.model.operations import needs_checkpoint, resources_in
-from offerd.model.resource_decoding import entry_of
-from offerd.model.resource_encoding import encode_entry, to_messages
+from offerd.model.operations import Conversion, conversion_of, decode_operation, needs_checkpoint, resources_in
+from offerd.model.resource_encoding import encode_entry, encode_resources, prepare_formats
+from offerd.model.resources import Draft, Resources
 from offerd.wire import ids
+from offerd.wire.framing import fields
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Job, Steps
+
+_CHECKPOINT = internal.CheckpointResourcesMessage
 
 log = structlog.get_logger()
 
 
-def accept_operation(
-    master: Master, framework: Framework, agent: Agent, role: str, acceptance: Acceptance, info: pb.Offer.Operation
-) -> None:
+def accept_operation(accepting: Accepting, info: pb.Offer.Operation) -> Job:
+    master, framework, agent = accepting.master, accepting.framework, accepting.agent
     try:
-        conversion = check_framework_operation(info, framework, agent, role)
+        accepting.require_offers()
+        conversion = yield from _read(info, accepting.role)
+        accepting.require_offers()
+        check_framework_operation(info, conversion, accepting)
         if acls := master.settings.acls:
             authorize_operation(acls, principal_of(framework.info), info, conversion)
-        acceptance.convert(conversion)
+        accepting.acceptance.convert(conversion)
     except OfferdError as error:
-        refuse_operation(framework, info, str(error))
+        refuse_operation(framework, info, error)
     else:
-        _send(master, agent, info, framework, role)
+        master.stale_agents.add(agent)
+        if agent.resource_version:
+            _send(master, agent, info, framework)
+        else:
+            accepting.owes_checkpoint = True
+    yield None
 
 
-def refuse_operation(framework: Framework, info: pb.Offer.Operation, cause: str) -> None:
+def refuse_operation(framework: Framework, info: pb.Offer.Operation, error: OfferdError) -> None:
     """Only an operation with an ID gets feedback, so for others the log is all there is."""
+    cause = "Operation attempted with invalid offers: " * isinstance(error, InvalidOffersError) + brief(error)
     kind = pb.Offer.Operation.Type.Name(info.type)
     log.warning("dropped an operation", type=kind, framework_id=ids.text(framework.id), reason=cause)
     if info.HasField("id"):
@@ -46,19 +60,31 @@ def refuse_operation(framework: Framework, info: pb.Offer.Operation, cause: str)
         framework.send(events.operation_update(status))
 
 
-def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: str | None = None) -> None:
+def send_checkpoint(accepting: Accepting) -> None:
+    """An agent from before operations had feedback is sent their result, once for all that follow each other."""
+    accepting.owes_checkpoint, agent = False, accepting.agent
+    if not agent.removed:
+        total = agent.account.total if accepting.is_cancelled else accepting.acceptance.total.resources()
+        _send_total(accepting.master, agent, total)
+
+
+def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: str | None = None) -> Job:
     """An operator's operation, on resources that are free or offered."""
-    agent = master.agents.get(ids.encode(agent_id))
-    if agent is None:
-        raise InvalidError(f"No agent found with specified ID '{agent_id}'")
-    conversion = check_operation(info, agent, principal)
+    _agent_named(master, agent_id)
+    conversion = yield from _read(info, None)
+    agent = _agent_named(master, agent_id)
+    check_operation(info, conversion, agent, Draft(agent.account.total), principal)
     if acls := master.settings.acls:
         authorize_operation(acls, principal, info, conversion)
     if not agent.connected:
         raise ConflictError(f"Agent {agent_id} is disconnected, and could not store this; try when it is back")
     pledges.check_room(master, agent)
     master.allocator.convert(agent.account, conversion)
-    _send(master, agent, info)
+    master.stale_agents.add(agent)
+    if agent.resource_version:
+        _send(master, agent, info)
+    else:
+        _send_total(master, agent, agent.account.total)
     pledges.pledge(master, agent)
 
 
@@ -89,17 +115,30 @@ def framework_awaiting(master: Master, operation: Operation) -> Framework | None
     return None
 
 
-def _send(
-    master: Master, agent: Agent, info: pb.Offer.Operation, framework: Framework | None = None, role: str | None = None
-) -> None:
-    master.stale_agents.add(agent)
-    if not agent.resource_version:  # An agent from before operations had feedback is sent the result instead.
-        stored = to_messages(agent.account.total.filter(needs_checkpoint))
-        master.tell(agent.pid, internal.CheckpointResourcesMessage(resources=stored))
-        return
-    for resource in resources_in(info):
-        kind, amount, _ = entry_of(resource)
-        resource.ParseFromString(encode_entry(kind, amount, role))
+def _agent_named(master: Master, agent_id: str) -> Agent:
+    if (agent := master.agents.get(ids.encode(agent_id))) is None:
+        raise InvalidError(f"No agent found with specified ID '{agent_id}'")
+    return agent
+
+
+def _read(info: pb.Offer.Operation, role: str | None) -> Steps[Conversion]:
+    """Its resources are rewritten as the agent expects them. `role` is that of the offer, and None for an operator."""
+    entries = yield from decode_operation(info)
+    conversion = conversion_of(info, entries)
+    for resource, entry in zip(resources_in(info), chain.from_iterable(entries.values()), strict=True):
+        check_allocation(info, entry, role)
+        resource.ParseFromString(encode_entry(entry.kind, entry.amount, role))
+        prepare_formats(entry.kind)
+        yield None
+    return conversion
+
+
+def _send_total(master: Master, agent: Agent, total: Resources) -> None:
+    stored = fields(_CHECKPOINT.RESOURCES_FIELD_NUMBER, encode_resources(total.filter(needs_checkpoint)))
+    master.mailer.send(agent.pid, _CHECKPOINT.DESCRIPTOR.full_name, stored)
+
+
+def _send(master: Master, agent: Agent, info: pb.Offer.Operation, framework: Framework | None = None) -> None:
     agent_id, uuid = pb.AgentID.FromString(agent.id), pb.UUID(value=master.new_uuid())
     framework_id = framework.info.id if framework else None
     pending = pb.OperationStatus(

@@ -17,14 +17,14 @@ Operations = internal.UpdateSlaveMessage.Operations
 
 
 def check_room(master: Master, agent: Agent) -> None:
-    if agent.awaits_pledges or agent.missed_an_operation or len(pledges_of(master, agent)) >= MAX_PLEDGES:
+    unconfirmed = max(len(pledges_of(master, agent)), len(_on_their_way(agent)))
+    if agent.awaits_pledges or agent.missed_an_operation or unconfirmed >= MAX_PLEDGES:
         raise UnavailableError(f"Agent {agent.hostname} has yet to confirm earlier operations; try again shortly")
 
 
 def pledge(master: Master, agent: Agent) -> None:
     """Keep all that is on its way to the agent, since an operator's operation may build on a framework's."""
-    messages = (operation.message for operation in agent.operations.values() if operation.is_fresh)
-    _store(master, agent, [it for it in messages if it.latest_status.state == pb.OPERATION_PENDING])
+    _store(master, agent, _on_their_way(agent))
 
 
 def pledges_of(master: Master, agent: Agent) -> list[pb.Operation]:
@@ -43,6 +43,11 @@ def settle(master: Master, agent: Agent, uuid: pb.UUID) -> None:
     _store(master, agent, left)
     if agent.awaits_pledges and not left:
         master.ask_to_register(agent)
+
+
+def _on_their_way(agent: Agent) -> list[pb.Operation]:
+    messages = (operation.message for operation in agent.operations.values() if operation.is_fresh)
+    return [it for it in messages if it.latest_status.state == pb.OPERATION_PENDING]
 
 
 def _store(master: Master, agent: Agent, operations: list[pb.Operation]) -> None:

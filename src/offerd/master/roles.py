@@ -1,21 +1,26 @@
-"""Weights and quota: checked, stored, and given to the allocator. The caller answers once they are durable."""
+"""Weights and quota: checked, stored, and given to the allocator. The caller answers once they are durable.
+
+The caller also sees to it that the steps of one change end before those of the next begin.
+"""
 
 from collections.abc import Iterable, Mapping
 
 import structlog
 
 from offerd.allocator import Quota
+from offerd.allocator.terms import read_quantities
 from offerd.master.state import Master
 from offerd.master.validation.frameworks import check_role
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.kinds import plain_kind
-from offerd.model.resource_decoding import entry_of, from_messages
-from offerd.model.resources import Quantities
+from offerd.model.resource_decoding import entry_of
 from offerd.model.roles import DEFAULT_ROLE, require_few_roles
-from offerd.model.scalars import to_float, to_thousandths
+from offerd.model.scalars import to_float
 from offerd.model.text_forms import validate_weight
+from offerd.wire.framing import fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.quota_pb2 import QuotaConfig, QuotaInfo, QuotaRequest, QuotaStatus
+from offerd.wire.steps import Job, Steps, finish, map_in_steps
 
 log = structlog.get_logger()
 
@@ -26,81 +31,104 @@ def recover_roles(master: Master) -> None:
     flagged = master.settings.weights
     if stored and flagged and stored != flagged:
         log.warning("ignoring --weights, since the registry has weights; change those through the API")
-    _set_weights(master, stored or flagged)
-    master.allocator.set_quotas({config.role: _quota_of(config) for config in master.registry.quotas.values()})
+    finish(_set_weights(master, stored or flagged))
+    master.allocator.set_quotas({config.role: finish(_quota_of(config)) for config in master.registry.quotas.values()})
 
 
-def update_weights(master: Master, infos: Iterable[pb.WeightInfo]) -> None:
-    weights = {info.role.strip(): info.weight for info in infos}
+def update_weights(master: Master, infos: Iterable[pb.WeightInfo]) -> Job:
+    weights = dict((yield from map_in_steps(lambda info: (info.role.strip(), info.weight), infos)))
     require_few_roles(weights)
     for role, weight in weights.items():
         check_role(role, master.settings)
         validate_weight(role, weight)
-    _set_weights(master, weights)
+        yield None
+    yield from _set_weights(master, weights)
 
 
-def _set_weights(master: Master, weights: Mapping[str, float]) -> None:
-    for role, weight in weights.items():
-        master.registry.weights.put(role.encode(), pb.WeightInfo(role=role, weight=weight))
+def _set_weights(master: Master, weights: Mapping[str, float]) -> Steps[None]:
+    records = yield from map_in_steps(
+        lambda it: pb.WeightInfo(role=it, weight=weights[it]).SerializeToString(), weights
+    )
+    for role, record in zip(weights, records, strict=True):
+        master.registry.weights.put_encoded(role.encode(), record)
     master.allocator.set_weights(weights)
 
 
-def update_quota(master: Master, configs: Iterable[QuotaConfig], force: bool) -> None:
+def update_quota(master: Master, configs: Iterable[QuotaConfig], force: bool) -> Job:
     """All or nothing. A config with no guarantees and no limits removes the role's quota."""
     quotas: dict[str, Quota] = {}
     for config in configs:
         _check_quota_role(master, config.role)
         if config.role in quotas:
             raise InvalidError(f"Role '{config.role}' is listed twice")
-        quotas[config.role] = _quota_of(config)
+        quotas[config.role] = yield from _quota_of(config)
+        yield None
     require_few_roles(quotas)
-    master.allocator.check_quotas(quotas, force)
+    yield from master.allocator.check_quotas_in_steps(quotas, force)
+    yield from _set_quotas(master, quotas)
+
+
+def _set_quotas(master: Master, quotas: Mapping[str, Quota]) -> Job:
+    records = {}
     for role, quota in quotas.items():
-        if quota.guarantees or quota.limits:
-            config = QuotaConfig(role=role, guarantees=_scalars(quota.guarantees), limits=_scalars(quota.limits))
-            master.registry.quotas.put(role.encode(), config)
+        config = QuotaConfig(role=role)
+        for scalars, quantities in ((config.guarantees, quota.guarantees), (config.limits, quota.limits)):
+            for name, amount in quantities.items():
+                scalars[name].value = to_float(amount)
+                yield None
+        records[role.encode()] = config.SerializeToString(deterministic=True) if quota else None
+        yield None
+    for key, record in records.items():  # In one step, so in one commit.
+        if record:
+            master.registry.quotas.put_encoded(key, record)
         else:
-            master.registry.quotas.discard(role.encode())
-    master.allocator.set_quotas(quotas)
+            master.registry.quotas.discard(key)
+    yield from master.allocator.set_quotas_in_steps(quotas)
 
 
-def set_quota(master: Master, request: QuotaRequest) -> None:
+def set_quota(master: Master, request: QuotaRequest) -> Job:
     """The older call. Its guarantee is the limit too, which may be below what the role already uses."""
-    _check_quota_role(master, request.role)
-    if request.role.encode() in master.registry.quotas:
-        raise InvalidError(f"Cannot set quota for role '{request.role}' which already has quota; use UPDATE_QUOTA")
-    kinds = [entry_of(resource).kind for resource in request.guarantee]
-    if not kinds or len(set(kinds)) < len(kinds) or any(kind is not plain_kind(kind.name) for kind in kinds):
+    _check_quota_role(master, role := request.role)
+    if role.encode() in master.registry.quotas:
+        raise InvalidError(f"Cannot set quota for role '{role}' which already has quota; use UPDATE_QUOTA")
+    entries = yield from map_in_steps(entry_of, request.guarantee)
+    plain = yield from map_in_steps(lambda it: it.kind is plain_kind(it.kind.name), entries)
+    amounts = {kind.name: amount for kind, amount, _ in entries if isinstance(amount, int)}
+    if not entries or len(amounts) < len(entries) or not all(plain):
         raise InvalidError("'guarantee' must list unreserved scalar resources, at least one and each name once")
-    quantities = from_messages(request.guarantee).quantities
-    amounts = _scalars({kind.name: quantities.get(kind.name, 0) for kind in kinds})
-    guarantee = {request.role: _quota_of(QuotaConfig(role=request.role, guarantees=amounts))}
-    master.allocator.check_quotas(guarantee, force=True)
+    guarantees = {name: amount for name, amount in amounts.items() if amount}
+    yield from master.allocator.check_quotas_in_steps({role: Quota(guarantees)}, force=True)
     try:
-        master.allocator.check_quotas(guarantee, request.force)
+        yield from master.allocator.check_quotas_in_steps({role: Quota(guarantees)}, request.force)
     except InvalidError as error:  # Only the cluster's capacity is left to be in the way.
         raise ConflictError(str(error)) from None
-    update_quota(master, [QuotaConfig(role=request.role, guarantees=amounts, limits=amounts)], force=True)
+    yield from _set_quotas(master, {role: Quota(guarantees, amounts)})
 
 
-def remove_quota(master: Master, role: str) -> None:
+def remove_quota(master: Master, role: str) -> Job:
     if role.encode() not in master.registry.quotas:
         raise InvalidError(f"Failed to remove quota: Role '{role}' has no quota set")
-    update_quota(master, [QuotaConfig(role=role)], force=False)
+    yield from update_quota(master, [QuotaConfig(role=role)], force=False)
 
 
-def quota_status(master: Master) -> QuotaStatus:
-    configs = list(master.registry.quotas.values())
-    infos = [
-        QuotaInfo(
-            role=config.role,
-            guarantee=[
-                pb.Resource(name=name, type=pb.Value.SCALAR, scalar=it) for name, it in config.guarantees.items()
-            ],
-        )
-        for config in configs
-    ]
-    return QuotaStatus(infos=infos, configs=configs)
+def weight_infos(master: Master) -> Steps[list[bytes]]:
+    weights = master.registry.weights
+    return (yield from map_in_steps(lambda key: weights[key].SerializeToString(), list(weights)))
+
+
+def quota_status(master: Master) -> Steps[bytes]:
+    """An encoded `QuotaStatus`. A role whose quota changes meanwhile shows one or the other."""
+    quotas, infos, configs = master.registry.quotas, [], []
+    for key in list(quotas):
+        if config := quotas.get(key):
+            info = QuotaInfo(role=config.role)
+            for name in config.guarantees:
+                info.guarantee.add(name=name, type=pb.Value.SCALAR, scalar=config.guarantees[name])
+                yield None
+            infos.append(info.SerializeToString())
+            configs.append(config.SerializeToString())
+        yield None
+    return fields(QuotaStatus.INFOS_FIELD_NUMBER, infos) + fields(QuotaStatus.CONFIGS_FIELD_NUMBER, configs)
 
 
 def _check_quota_role(master: Master, role: str) -> None:
@@ -109,13 +137,8 @@ def _check_quota_role(master: Master, role: str) -> None:
         raise InvalidError("Setting quota for the default '*' role is not supported")
 
 
-def _quota_of(config: QuotaConfig) -> Quota:
+def _quota_of(config: QuotaConfig) -> Steps[Quota]:
     if "" in config.guarantees or "" in config.limits:
         raise InvalidError(f"The quota of role '{config.role}' has a resource without a name")
-    guarantees = {name: to_thousandths(scalar.value) for name, scalar in config.guarantees.items()}
-    limits = {name: to_thousandths(scalar.value) for name, scalar in config.limits.items()}
+    guarantees, limits = (yield from read_quantities(config.guarantees)), (yield from read_quantities(config.limits))
     return Quota({name: amount for name, amount in guarantees.items() if amount}, limits)
-
-
-def _scalars(quantities: Quantities) -> Mapping[str, pb.Value.Scalar]:
-    return {name: pb.Value.Scalar(value=to_float(amount)) for name, amount in quantities.items()}

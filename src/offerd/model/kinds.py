@@ -36,6 +36,9 @@ class Kind:
         self.shared = resource.HasField("shared")
         self.has_disk_info = resource.HasField("disk")
         self.volume_id = resource.disk.persistence.id if resource.disk.HasField("persistence") else None
+        self.reserver = resource.reservations[-1].principal if self.dynamic else ""
+        self.creator = resource.disk.persistence.principal if self.has_disk_info else ""
+        self.flat_templates: tuple[bytes, bytes] | None = None  # Kept by `resource_encoding`.
         # Reserved resources are listed first, since some frameworks only look at the first entry of a name.
         self.order = (not self.reserved, _USUAL_ORDER.get(self.name, len(_USUAL_ORDER)), self.name, template)
 
@@ -108,13 +111,14 @@ class _LooseKind(Kind):
     def __init__(self, resource: pb.Resource, template: bytes, unit: int) -> None:
         super().__init__(resource, template, unit)
         essence = self.message()
+        labels = []
         for reservation in essence.reservations[:]:
-            if len(reservation.labels.labels) > 1:
-                reservation.labels.labels.sort(key=lambda label: (label.key, label.value))
+            labels.append(b"".join(sorted([label.SerializeToString() for label in reservation.labels.labels[:]])))
+            del reservation.labels.labels[:]
         if self.volume_id is not None:
             essence.disk.ClearField("volume")
             essence.disk.persistence.ClearField("principal")
-        self._essence = (essence.SerializeToString(), unit)
+        self._essence = (essence.SerializeToString(), unit, *labels)
         self._hash = hash(self._essence)
 
     def __eq__(self, other: object) -> bool:
@@ -134,7 +138,7 @@ def kind_of(resource: pb.Resource, size: int = 0) -> Kind:
     whole = is_volume or source.type in (Source.MOUNT, Source.BLOCK) or (source.type == Source.RAW and source.id)
     key = (resource.SerializeToString(), size if whole else 0)
     if (kind := _kinds.get(key)) is None:
-        loose = is_volume or any(reservation.labels.labels for reservation in resource.reservations)
+        loose = is_volume or any(len(reservation.labels.labels) > 1 for reservation in resource.reservations)
         kind = _kinds[key] = (_LooseKind if loose else Kind)(resource, *key)
     return kind
 

@@ -1,16 +1,21 @@
 """What each offer operation does to resources. Master and agent apply the same conversion, so their books agree."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from itertools import repeat
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 from offerd.model.errors import InvalidError, UnsupportedError
 from offerd.model.kinds import Kind, Source
-from offerd.model.resource_decoding import entry_of, from_messages
+from offerd.model.resource_decoding import Entry, entry_of, from_entries
 from offerd.model.resources import Resources
 from offerd.model.scalars import to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Steps, finish
 
 Operation = pb.Offer.Operation
+Entries: TypeAlias = defaultdict[str, list[Entry]]  # By the name of their field.
 
 # Where the details of each type of operation hold resources.
 _RESOURCE_FIELDS: dict[Any, list[tuple[str, bool]]] = {
@@ -32,18 +37,33 @@ class Conversion(NamedTuple):
         return resources - self.consumed + self.converted
 
 
-def conversion_of(operation: Operation) -> Conversion:
+def decode_operation(operation: Operation) -> Steps[Entries]:
+    """The slow part of `conversion_of`. The entries are in the order of `resources_in`."""
+    entries: Entries = defaultdict(list)
+    for name, resource in _named_resources(operation):
+        entries[name].append(entry := entry_of(resource))
+        if entry.kind.reserved:  # Each kind remembers the kinds that it is made from.
+            _as_declared(entry.kind)
+        if operation.reserve.source:
+            _ = entry.kind.unreserved
+        yield None
+    return entries
+
+
+def conversion_of(operation: Operation, entries: Entries | None = None) -> Conversion:
     """Raises `InvalidError` if the operation is unsound in itself, whoever asks for it and on whichever agent."""
+    if entries is None:
+        entries = finish(decode_operation(operation))
     match operation.type:
         case Operation.RESERVE:
-            conversion = _reserve(operation.reserve)
+            conversion = _reserve(entries)
         case Operation.UNRESERVE:
-            conversion = _unreserve(from_messages(operation.unreserve.resources))
+            conversion = _unreserve(from_entries(entries["resources"]))
         case Operation.CREATE:
-            volumes = _volumes(operation.create.volumes)
+            volumes = _volumes(operation.create.volumes, entries["volumes"])
             conversion = Conversion(volumes.map_kinds(lambda kind: kind.without_volume), volumes)
         case Operation.DESTROY:
-            volumes = _volumes(operation.destroy.volumes)
+            volumes = _volumes(operation.destroy.volumes, entries["volumes"])
             conversion = Conversion(volumes, volumes.map_kinds(lambda kind: kind.without_volume))
         case Operation.GROW_VOLUME:
             conversion = _grow(operation.grow_volume)
@@ -59,12 +79,16 @@ def conversion_of(operation: Operation) -> Conversion:
 
 
 def resources_in(operation: Operation) -> Iterator[pb.Resource]:
+    return map(itemgetter(1), _named_resources(operation))
+
+
+def _named_resources(operation: Operation) -> Iterator[tuple[str, pb.Resource]]:
     for field, details in operation.ListFields():
         for name, is_repeated in _RESOURCE_FIELDS[field]:
             if is_repeated:
-                yield from getattr(details, name)[:]
+                yield from zip(repeat(name), getattr(details, name)[:])
             elif details.HasField(name):
-                yield getattr(details, name)
+                yield name, getattr(details, name)
 
 
 def needs_checkpoint(kind: Kind) -> bool:
@@ -101,12 +125,12 @@ def _check_dynamic(resources: Resources) -> None:
             raise InvalidError(f"Resource {kind} is not dynamically reserved")
 
 
-def _reserve(reserve: Operation.Reserve) -> Conversion:
-    target = from_messages(reserve.resources)
+def _reserve(entries: Entries) -> Conversion:
+    target = from_entries(entries["resources"])
     _check_dynamic(target)
-    if not reserve.source:
+    if not entries["source"]:
         return Conversion(target.map_kinds(lambda kind: kind.popped), target)
-    source = from_messages(reserve.source)
+    source = from_entries(entries["source"])
     if any(len({kind.roles for kind in side.kinds()}) > 1 for side in (source, target)):
         raise InvalidError("Mixed reservations are not supported in 'source' or 'resources'")
     if source.map_kinds(lambda kind: kind.unreserved) != target.map_kinds(lambda kind: kind.unreserved):
@@ -124,21 +148,21 @@ def _unreserve(resources: Resources) -> Conversion:
     return Conversion(resources, resources.map_kinds(lambda kind: kind.popped))
 
 
-def _volumes(messages: Iterable[pb.Resource]) -> Resources:
+def _volumes(messages: Iterable[pb.Resource], entries: list[Entry]) -> Resources:
     for message in messages:
         if not message.disk.HasField("persistence"):
             raise InvalidError(f"Not a persistent volume: resource '{message.name}' has no 'disk.persistence'")
         if message.disk.volume.mode == pb.Volume.RO:
             raise InvalidError("Read-only persistent volume not supported")
-    volumes = from_messages(messages)
+    volumes = from_entries(entries)
     if any(amount > kind.unit for kind, amount in volumes.scalars.items()):
         raise InvalidError("A persistent volume is listed twice")
     return volumes
 
 
 def _resizable(message: pb.Resource) -> Kind:
-    _volumes([message])
-    kind = entry_of(message).kind
+    _volumes([message], [entry := entry_of(message)])
+    kind = entry.kind
     if kind.shared or message.disk.source.type == Source.MOUNT:
         raise InvalidError("A shared volume, or one on a MOUNT disk, cannot be resized")
     return kind

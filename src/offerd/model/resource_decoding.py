@@ -17,6 +17,7 @@ from offerd.wire.memo import Memo, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_PARTS = 65_536  # Ranges or items in one resource. Ports cannot fall into more than half as many.
+MAX_RESOURCES = 1000  # Of an executor or a request, which are each read in one step.
 
 T = TypeVar("T")
 
@@ -43,6 +44,11 @@ def from_encoded(encoded: Iterable[bytes]) -> Resources:
 
 def from_entries(entries: Iterable[Entry]) -> Resources:
     return Resources.of(map(itemgetter(0, 1), entries))
+
+
+def require_few_resources(messages: Sequence[pb.Resource]) -> None:
+    if len(messages) > MAX_RESOURCES:
+        raise InvalidError(f"It lists {len(messages)} resources, and the most is {MAX_RESOURCES}")
 
 
 def entry_of(message: pb.Resource) -> Entry:

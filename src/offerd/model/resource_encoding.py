@@ -2,19 +2,18 @@
 
 import struct
 from enum import IntEnum
-from functools import lru_cache
 from operator import attrgetter
+from typing import Any
 
-from offerd.model.kinds import Kind, Reservation
+from offerd.model.kinds import Kind
 from offerd.model.ranges import Ranges
 from offerd.model.resources import Amount, Resources
-from offerd.model.roles import DEFAULT_ROLE
 from offerd.model.scalars import UNIT
 from offerd.wire.framing import field, varint
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 
-CACHED_TEMPLATES = 1 << 12
+MANY_SPANS = 2000  # More would only push each other out of the memo.
 
 _RANGES = pb.Resource.RANGES_FIELD_NUMBER
 _BEGIN, _END = (it.SerializePartialToString()[:-1] for it in (pb.Value.Range(begin=0), pb.Value.Range(end=0)))
@@ -60,9 +59,12 @@ def _encode_unallocated(resources: Resources, form: Format) -> list[bytes]:
 
 
 def _encode_amount(kind: Kind, amount: Amount, form: Format) -> bytes:
-    head = _encode_template(kind.template, form) if form else kind.template
+    head = (kind.flat_templates or prepare_formats(kind))[form - 1] if form else kind.template
     if isinstance(amount, int):
         return head + _SCALAR_HEAD + _pack_double(amount / UNIT)
+    if isinstance(amount, Ranges) and len(amount.edges) > 2 * MANY_SPANS:
+        spans: list[Any] = [{"begin": start, "end": stop - 1} for start, stop in amount.pairs()]
+        return head + field(_RANGES, pb.Value.Ranges(range=spans).SerializeToString())
     if isinstance(amount, Ranges):
         return head + field(_RANGES, b"".join(map(_spans.__getitem__, amount.pairs())))
     return head + field(pb.Resource.SET_FIELD_NUMBER, pb.Value.Set(item=sorted(amount)).SerializeToString())
@@ -84,18 +86,21 @@ def _encode_allocation(role: str | None) -> bytes:
 _allocations = Memo(_encode_allocation, size=lambda role: len(role or ""))
 
 
-@lru_cache(CACHED_TEMPLATES)
-def _encode_template(template: bytes, form: Format) -> bytes:
-    """With flat reservations. Keyed by bytes and not by kind, since equal kinds may be spelled differently."""
-    resource = pb.Resource.FromString(template)
-    if len(resource.reservations) <= 1:  # A refinement has no flat form.
-        resource.role = DEFAULT_ROLE
-        for reservation in resource.reservations:
-            resource.role = reservation.role
-            if reservation.type == Reservation.DYNAMIC:
-                resource.reservation.CopyFrom(reservation)
-                resource.reservation.ClearField("type")
-                resource.reservation.ClearField("role")
-        if form == Format.FLAT:
-            del resource.reservations[:]
-    return resource.SerializeToString()
+def prepare_formats(kind: Kind) -> tuple[bytes, bytes]:
+    """Its template as FLAT and as BOTH. An offer of thousands of new kinds has no time to make them all."""
+    kind.flat_templates = kind.flat_templates or _flat_templates(kind)
+    return kind.flat_templates
+
+
+def _flat_templates(kind: Kind) -> tuple[bytes, bytes]:
+    if kind.refined:  # A refinement has no flat form.
+        return kind.template, kind.template
+    resource = kind.message()
+    resource.role = kind.role
+    if kind.dynamic:
+        resource.reservation.CopyFrom(resource.reservations[0])
+        resource.reservation.ClearField("type")
+        resource.reservation.ClearField("role")
+    both = resource.SerializeToString()
+    del resource.reservations[:]
+    return resource.SerializeToString(), both

@@ -1,7 +1,8 @@
 """The resource algebra: amounts by kind, which add and subtract exactly."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
@@ -14,6 +15,8 @@ from offerd.model.scalars import format_scalar
 Members: TypeAlias = Ranges | frozenset[str]
 Amount: TypeAlias = int | Members
 Quantities: TypeAlias = Mapping[str, int]  # Thousandths by name, whatever the reservation.
+
+MAX_SHOWN = 32  # Kinds, ranges or items.
 
 _NO_MEMBERS: dict[Kind, Any] = {}
 
@@ -41,13 +44,18 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         """Amounts of one kind are added up, and empty ones dropped."""
         scalars: dict[Kind, int] = {}
         members: dict[Kind, Any] = {}
+        repeats: dict[Kind, list[Any]] = {}
         for kind, amount in entries:
             if not amount:
                 continue
             if isinstance(amount, int):
                 scalars[kind] = scalars.get(kind, 0) + amount
+            elif kind in members:
+                repeats.setdefault(kind, [members[kind]]).append(amount)
             else:
-                members[kind] = members[kind] | amount if kind in members else amount
+                members[kind] = amount
+        for kind, parts in repeats.items():
+            members[kind] = _union(parts)
         return cls(scalars, members or _NO_MEMBERS)
 
     @classmethod
@@ -100,41 +108,29 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         theirs = {kind: kind for kind in other.kinds()}
         return self.map_kinds(lambda kind: theirs.get(kind, kind))
 
+    def part(self, kinds: Collection[Kind]) -> "Resources":
+        """What it has of these kinds, in time that follows their number and not its own size."""
+        scalars, members = self.scalars, self.members
+        return Resources(
+            {it: scalars[it] for it in kinds if it in scalars}, {it: members[it] for it in kinds if it in members}
+        )
+
     def __add__(self, other: "Resources") -> "Resources":
         if not (self.scalars or self.members):
             return other
-        scalars, members = self.scalars.copy(), self.members
-        for kind, amount in other.scalars.items():
-            scalars[kind] = scalars.get(kind, 0) + amount
-        if other.members:
-            members = members.copy()
-            for kind, added in other.members.items():
-                members[kind] = members[kind] | added if kind in members else added
-        return Resources(scalars, members)
+        total = Resources(self.scalars.copy(), self.members.copy() if other.members else self.members)
+        total._add(other)
+        return total
 
     def __sub__(self, other: "Resources") -> "Resources":
         """Raises `ShortfallError` unless `other in self`."""
         if other is self:
             return NOTHING
-        scalars, members = self.scalars.copy(), self.members
-        for kind, amount in other.scalars.items():
-            left = scalars.get(kind, 0) - amount
-            if left > 0:
-                scalars[kind] = left
-            elif left == 0:
-                del scalars[kind]
-            else:
-                raise self._shortfall(other)
-        if other.members:
-            members = members.copy()
-            for kind, taken in other.members.items():
-                if kind not in members or not taken <= members[kind]:
-                    raise self._shortfall(other)
-                if rest := members[kind] - taken:
-                    members[kind] = rest
-                else:
-                    del members[kind]
-        return Resources(scalars, members)
+        if other not in self:
+            raise self._shortfall(other)
+        rest = Resources(self.scalars.copy(), self.members.copy() if other.members else self.members)
+        rest._subtract(other)
+        return rest
 
     def __and__(self, other: "Resources") -> "Resources":
         """What both hold. `a - (a & b)` is what is left of `a` without `b`."""
@@ -166,14 +162,77 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         return hash(frozenset(self.items()))
 
     def __repr__(self) -> str:
-        entries = sorted(self.items(), key=lambda entry: entry[0].order)
-        return "; ".join(f"{kind}:{format_amount(amount)}" for kind, amount in entries) or "{}"
+        """For messages, so it leaves out what would make one very long."""
+        entries = [*islice(self.scalars.items(), MAX_SHOWN), *islice(self.members.items(), MAX_SHOWN)]
+        shown = [f"{kind}:{_brief(amount)}" for kind, amount in sorted(entries, key=lambda entry: entry[0].order)]
+        if more := len(self.scalars) + len(self.members) - len(entries):
+            shown.append(f"and {more} more")
+        return "; ".join(shown) or "{}"
+
+    def _add(self, other: "Resources") -> None:
+        """This and the next are only for dictionaries that nothing else has seen."""
+        scalars, members = self.scalars, self.members
+        for kind, amount in other.scalars.items():
+            scalars[kind] = scalars.get(kind, 0) + amount
+        for kind, added in other.members.items():
+            members[kind] = members[kind] | added if kind in members else added
+
+    def _subtract(self, other: "Resources") -> None:
+        scalars, members = self.scalars, self.members
+        for kind, amount in other.scalars.items():
+            if left := scalars[kind] - amount:
+                scalars[kind] = left
+            else:
+                del scalars[kind]
+        for kind, taken in other.members.items():
+            if rest := members[kind] - taken:
+                members[kind] = rest
+            else:
+                del members[kind]
 
     def _shortfall(self, wanted: "Resources") -> ShortfallError:
         return ShortfallError(f"{self} does not contain {wanted}")
 
 
 NOTHING = Resources({})
+
+
+class Draft:
+    """Resources that are changed many times in a row. They are copied at the first change, and not at each."""
+
+    __slots__ = ("_is_private", "_now")
+
+    def __init__(self, resources: Resources) -> None:
+        self._now, self._is_private = resources, False
+
+    def resources(self) -> Resources:
+        self._is_private = False
+        return self._now
+
+    def part(self, kinds: Collection[Kind]) -> Resources:
+        return self._now.part(kinds)
+
+    def require(self, wanted: Resources) -> None:
+        if wanted not in self._now:
+            raise self._now._shortfall(wanted)
+
+    def change(self, taken: Resources, added: Resources | None = None) -> None:
+        """Raises `ShortfallError`, and changes nothing, unless what is taken is there."""
+        now = self._now
+        if taken not in now:
+            raise now._shortfall(taken)
+        if not self._is_private:
+            now = self._now = Resources(now.scalars.copy(), now.members.copy())
+            self._is_private = True
+        now._subtract(taken)
+        if added is not None:
+            now._add(added)
+
+    def __contains__(self, other: Resources) -> bool:
+        return other in self._now
+
+    def __repr__(self) -> str:
+        return repr(self._now)
 
 
 def _union(parts: Sequence[Any]) -> Members:
@@ -190,6 +249,14 @@ def _count_members(parts: Iterable[Resources]) -> int:
 
 def size_of(members: Members) -> int:
     return members.size if isinstance(members, Ranges) else len(members)
+
+
+def _brief(amount: Amount) -> str:
+    if isinstance(amount, Ranges) and len(amount.edges) > 2 * MAX_SHOWN:
+        return f"{Ranges(amount.edges[: 2 * MAX_SHOWN])} and more"
+    if isinstance(amount, frozenset) and len(amount) > MAX_SHOWN:
+        return f"{format_amount(frozenset(islice(amount, MAX_SHOWN)))} and more"
+    return format_amount(amount)
 
 
 def format_amount(amount: Amount) -> str:

@@ -9,17 +9,20 @@ import msgspec
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, EncodeError, Message
 
+from offerd.wire import json_parts
 from offerd.wire.errors import WireError
-from offerd.wire.field_counts import FEW_BYTES, require_few_fields
+from offerd.wire.field_counts import FEW_BYTES, count_fields, require_few_fields
 from offerd.wire.json_in import from_json, is_map
 from offerd.wire.json_out import ascii_only, renderer
+from offerd.wire.json_parts import MAX_DEPTH
 from offerd.wire.skeletons import Skeletons, Survey
+from offerd.wire.steps import Steps, finish
 from offerd.wire.strict_text import is_all_utf8
 
 M = TypeVar("M", bound=Message)
 
 MAX_LISTED = 50_000
-MAX_DEPTH = 100  # It is protobuf's.
+STEP_BYTES = 32 << 10  # So much is checked in one step, in some milliseconds at worst.
 MAX_SKELETON_BYTES = 700  # Updates, acknowledgements and declines are smaller. What is larger is seldom alike.
 
 _valid_skeletons: defaultdict[type[Message], Skeletons[bool]] = defaultdict(lambda: Skeletons(MAX_SKELETON_BYTES))
@@ -42,6 +45,23 @@ class Encoding(Enum):
     def parse(self, kind: type[M], body: bytes) -> M:
         return mend_text(kind.FromString(self.check(kind, body)))
 
+    def check_in_steps(self, kind: type[Message], body: bytes) -> Steps[bytes]:
+        if len(body) <= STEP_BYTES:
+            return self.check(kind, body)
+        yield from count_fields(kind, body, is_json=self is JSON)
+        yield None
+        if self is JSON:
+            body = yield from json_parts.convert(kind.DESCRIPTOR, body)
+            yield None
+        message = _parse(kind, body)
+        yield None
+        checked = _without_unknown_fields(message)
+        yield None
+        return checked
+
+    def parse_in_steps(self, kind: type[M], body: bytes) -> Steps[M]:
+        return (yield from mend_in_steps(kind.FromString((yield from self.check_in_steps(kind, body)))))
+
     def encoder(self, kind: type[Message]) -> Callable[[bytes], bytes]:
         """A function from the protobuf bytes of a `kind` to this encoding."""
         if self is PROTOBUF:
@@ -58,13 +78,21 @@ parse = PROTOBUF.parse
 
 
 def parse_json_list(kind: type[M], body: bytes) -> list[M]:
+    return finish(parse_json_list_in_steps(kind, body))
+
+
+def parse_json_list_in_steps(kind: type[M], body: bytes) -> Steps[list[M]]:
     try:
         items = msgspec.json.decode(body, type=list[msgspec.Raw])
     except (msgspec.DecodeError, RecursionError) as error:
         raise WireError(f"Failed to parse JSON as a list of {kind.DESCRIPTOR.full_name}: {error}") from None
     if len(items) > MAX_LISTED:
         raise WireError(f"The list has more than {MAX_LISTED} items; split it")
-    return [JSON.parse(kind, bytes(item)) for item in items]
+    messages = []
+    for item in items:
+        messages.append((yield from JSON.parse_in_steps(kind, bytes(item))))
+        yield None
+    return messages
 
 
 def check(kind: type[Message], data: bytes) -> bytes:
@@ -73,9 +101,7 @@ def check(kind: type[Message], data: bytes) -> bytes:
         return data
     if len(data) > FEW_BYTES:
         require_few_fields(kind, data)
-    message = _parse(kind, data)
-    message.DiscardUnknownFields()
-    checked = _serialize(message)
+    checked = _without_unknown_fields(_parse(kind, data))
     if checked == data and valid.wants(data):
         valid.add(Survey(kind.DESCRIPTOR, data), True)
     return checked
@@ -95,6 +121,11 @@ def _parse(kind: type[M], data: bytes) -> M:
         raise WireError(f"Failed to parse protobuf as {kind.DESCRIPTOR.full_name}: {error}") from None
 
 
+def _without_unknown_fields(message: Message) -> bytes:
+    message.DiscardUnknownFields()
+    return _serialize(message)
+
+
 def _serialize(message: Message) -> bytes:
     try:
         return message.SerializeToString()  # Finds missing required fields, and faster than IsInitialized does.
@@ -104,6 +135,10 @@ def _serialize(message: Message) -> bytes:
 
 def mend_text(message: M) -> M:
     """Mesos lets a string field hold any bytes, and protobuf then returns `bytes`. Make each a `str`, in place."""
+    return message if is_all_utf8(message) else finish(mend_in_steps(message))
+
+
+def mend_in_steps(message: M) -> Steps[M]:
     if is_all_utf8(message):
         return message
     field: Any
@@ -119,7 +154,8 @@ def mend_text(message: M) -> M:
                 raise WireError(f"A key of '{field.name}' is not UTF-8")
         elif field.message_type:
             for item in value if field.is_repeated else (value,):
-                mend_text(item)
+                yield None
+                yield from mend_in_steps(item)
     return message
 
 

@@ -1,23 +1,19 @@
-"""Documents too large to build at once, as iterators of pieces that each take little time to make.
+"""Messages too large to build at once, as `Pieces` in either encoding."""
 
-An empty piece carries nothing, and only lets the reader pause.
-"""
-
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
-
-import msgspec
+from itertools import chain
+from typing import Any, Generic, Protocol, TypeVar
 
 from offerd.wire.codec import JSON, Encoding
 from offerd.wire.framing import field_head, fields, fields_length
-from offerd.wire.json_out import renderer
-
-ITEMS_PER_PIECE = 64
-
-T = TypeVar("T")
-Pieces: TypeAlias = Iterator[bytes]
+from offerd.wire.json_out import Renderer, renderer
+from offerd.wire.pieces import ITEMS_PER_PIECE as ITEMS_PER_PIECE
+from offerd.wire.pieces import JOINED_BYTES, PIECE_BYTES
+from offerd.wire.pieces import Pieces as Pieces
+from offerd.wire.pieces import batches as batches
+from offerd.wire.pieces import json_list as json_list
+from offerd.wire.pieces import json_object as json_object
 
 
 class Parts:
@@ -46,11 +42,11 @@ class Kept(Generic[K]):
     def as_protobuf(self) -> Iterator[bytes]:
         return map(self._encode, self._use_up())
 
-    def as_json(self, render: Callable[[bytes], bytes]) -> Iterator[bytes]:
+    def as_json(self, inner: Renderer) -> Iterator[bytes | Pieces]:
         for item in self._use_up():
-            if item.json is None:
-                item.json = render(self._encode(item))
-            yield item.json
+            if item.json is None and len(encoded := self._encode(item)) <= PIECE_BYTES:
+                item.json = inner.render(encoded)
+            yield item.json or inner.pieces(encoded)
 
     def _use_up(self) -> Iterator[K]:
         """The last pass frees each list as it goes, since freeing them all at once would stall."""
@@ -68,20 +64,9 @@ def message_pieces(kind: Any, parts: Parts, encoding: Encoding, on_length: Calla
         yield from chain.from_iterable(pieces)
 
 
-def json_object(members: Mapping[str, object], /, **large: Pieces) -> Pieces:
-    yield msgspec.json.encode(members)[:-1]
-    for number, (name, pieces) in enumerate(large.items(), len(members)):
-        yield b'%b"%b":' % (b"," * (number > 0), name.encode())
-        yield from pieces
-    yield b"}"
-
-
-def json_list(items: Iterable[bytes]) -> Pieces:
-    """Of small items, each already JSON."""
-    yield b"["
-    for number, batch in enumerate(batches(items)):
-        yield b"," * (number > 0) + b",".join(batch)
-    yield b"]"
+def encoded_pieces(kind: Any, data: bytes, encoding: Encoding) -> Pieces:
+    """Of a message whose bytes are at hand."""
+    return renderer(kind.DESCRIPTOR).pieces(data) if encoding is JSON else iter([data])
 
 
 def json_nested_list(items: Iterable[Pieces]) -> Pieces:
@@ -98,9 +83,10 @@ def _json_message(descriptor: Any, parts: Parts) -> Pieces:
         inner = descriptor.fields_by_name[name].message_type
         if isinstance(content, Parts):
             large[name] = _json_message(inner, content)
+        elif isinstance(content, Kept):
+            large[name] = json_list(content.as_json(renderer(inner)))
         else:
-            render = renderer(inner).render
-            large[name] = json_list(content.as_json(render) if isinstance(content, Kept) else map(render, content))
+            large[name] = renderer(inner).list_pieces(content)
     return json_object(renderer(descriptor).members(parts.head), **large)
 
 
@@ -119,15 +105,15 @@ def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, t
             for lengths in batches(content.lengths()):
                 size += fields_length(number, lengths)
                 yield b""
-            pieces.append(map(partial(fields, number), batches(content.as_protobuf())))
+            pieces.append(map(partial(fields, number), _small_batches(content.as_protobuf())))
         else:
-            for batch in batches(content):
+            for batch in _small_batches(content):
                 pieces.append([piece := fields(number, batch)])
                 size += len(piece)
                 yield b""
     return pieces, size
 
 
-def batches(items: Iterable[T]) -> Iterator[list[T]]:
-    items = iter(items)
-    return iter(lambda: list(islice(items, ITEMS_PER_PIECE)), [])
+def _small_batches(items: Iterable[bytes]) -> Iterator[list[bytes]]:
+    for batch in batches(items):
+        yield from [batch] if sum(map(len, batch)) <= JOINED_BYTES else ([item] for item in batch)

@@ -7,9 +7,12 @@ from typing import Any
 
 from offerd.wire.errors import WireError
 from offerd.wire.framing import read_varint
+from offerd.wire.steps import Steps, finish
 
 MAX_CALL_FIELDS = 300_000
 MAX_MESSAGE_FIELDS = 1_000_000  # More, since daemons pass on what was in a call.
+MAX_OPERATIONS = 10_000  # In an ACCEPT.
+FIELDS_PER_STEP = 1024
 FEW_BYTES = 2 * MAX_CALL_FIELDS  # A field takes at least two, so there is no need to count.
 
 _AS_LARGE_AS_THE_CLUSTER = ("ReregisterSlaveMessage", "Registry", "Response")
@@ -18,15 +21,21 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def require_few_fields(kind: Any, data: bytes, is_json: bool = False) -> None:
+    finish(count_fields(kind, data, is_json))
+
+
+def count_fields(kind: Any, data: bytes, is_json: bool = False) -> Steps[None]:
+    """`require_few_fields`, in steps."""
     name = kind.DESCRIPTOR.name
     limit = MAX_CALL_FIELDS if name == "Call" else MAX_MESSAGE_FIELDS
     if len(data) < 2 * limit or name in _AS_LARGE_AS_THE_CLUSTER:
         return
-    if (data.count(b"{") + data.count(b",") if is_json else _count(kind.DESCRIPTOR, data, limit)) > limit:
+    count = data.count(b"{") + data.count(b",") if is_json else (yield from _count(kind.DESCRIPTOR, data, limit))
+    if count > limit:
         raise WireError(f"This {name} has more than {limit} fields; split it")
 
 
-def _count(descriptor: Any, data: bytes, limit: int) -> int:
+def _count(descriptor: Any, data: bytes, limit: int) -> Steps[int]:
     """It stops past the limit, or where the bytes end too soon, which is for the parser to refuse."""
     count, at, open_messages = 0, 0, [(descriptor.fields_by_number, len(data))]
     try:
@@ -34,6 +43,8 @@ def _count(descriptor: Any, data: bytes, limit: int) -> int:
             while at >= open_messages[-1][1]:
                 open_messages.pop()
             count += 1
+            if count % FIELDS_PER_STEP == 0:
+                yield None
             tag, at = read_varint(data, at)
             if tag & 7 == _VARINT:
                 at = read_varint(data, at)[1]

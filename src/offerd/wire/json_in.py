@@ -4,6 +4,7 @@ msgspec decodes against types made from the descriptors, which drops unknown fie
 numbers, and protobuf builds the message from the result. No Python code runs for each field.
 """
 
+import string
 from functools import cache
 from typing import Any, Literal, TypedDict, TypeVar
 
@@ -21,6 +22,7 @@ _SIMPLE_TYPES = {
     FieldDescriptor.TYPE_DOUBLE: float,
     FieldDescriptor.TYPE_STRING: str,
 }
+_WITHOUT_SPACE = str.maketrans("", "", string.whitespace)
 _message_types: dict[str, Any] = {}
 
 
@@ -99,6 +101,6 @@ def _tidy_item(field: Any, value: object) -> object:
         if field.enum_type and not field.is_required and value not in field.enum_type.values_by_name:
             return None
         if field.type == FieldDescriptor.TYPE_BYTES:
-            digits = "".join(value.split()).rstrip("=")
+            digits = value.translate(_WITHOUT_SPACE).rstrip("=")
             return digits + "=" * (-len(digits) % 4)
     return value

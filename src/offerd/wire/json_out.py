@@ -7,7 +7,7 @@ so the IDs, resources and addresses that recur in every event are rendered once.
 import codecs
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,7 @@ from google.protobuf.message import Message
 
 from offerd.wire.json_in import is_map
 from offerd.wire.memo import Memo
+from offerd.wire.pieces import PIECE_BYTES, joined, json_list, json_object
 from offerd.wire.stencils import Stencils
 
 Convert = Callable[[Any], Any]
@@ -46,6 +47,7 @@ class Renderer:
             for field in descriptor.fields
             if field.has_default_value and not field.GetOptions().deprecated
         }
+        self._descriptor = descriptor
         self.render = Stencils(descriptor, lambda data: _encode(self.members(data))).render
         self.fragments: Memo[bytes, msgspec.Raw] = Memo(lambda data: msgspec.Raw(self.render(data)))
 
@@ -55,6 +57,39 @@ class Renderer:
             name, convert = fields[field]
             members[name] = convert(value) if convert else value
         return members
+
+    def pieces(self, data: bytes) -> Iterator[bytes]:
+        """`render`, in pieces that each take little time however large the message is."""
+        if len(data) <= PIECE_BYTES:
+            yield self.render(data)
+            return
+        members, large = self._defaults.copy(), {}
+        for field, value in self._parse(data).ListFields():
+            name, convert = self._fields[field]
+            if (declared := self._descriptor.fields_by_name[name]).message_type:
+                large[name] = _member_pieces(declared, value)
+            else:
+                members[name] = convert(value) if convert else value
+        yield from json_object(members, **large)
+
+    def list_pieces(self, items: Iterable[bytes]) -> Iterator[bytes]:
+        return json_list(self.render(item) if len(item) <= PIECE_BYTES else self.pieces(item) for item in items)
+
+
+def _member_pieces(declared: Any, value: Any) -> Iterator[bytes]:
+    inner = renderer(declared.message_type)
+    if not declared.is_repeated:
+        return inner.pieces(value)
+    if not is_map(declared):
+        return inner.list_pieces(value)
+    return joined(b"{}", (_entry(declared.message_type, data) for data in value))
+
+
+def _entry(descriptor: Any, data: bytes) -> Iterator[bytes]:
+    """Of a map. Its keys are texts, and its values texts or messages."""
+    entry, inner = renderer(descriptor)._parse(data), descriptor.fields_by_name["value"].message_type
+    yield _encode(_text(entry.key)) + b":"
+    yield from renderer(inner).pieces(entry.value) if inner else [_encode(_text(entry.value))]
 
 
 @cache

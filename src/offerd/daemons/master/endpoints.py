@@ -5,11 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
+from google.protobuf.message import Message
+
 from offerd.daemons.common_routes import VERSION_JSON, legacy_json, metrics_json
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.kill_api import kill_task
-from offerd.daemons.master.operator_api import no_files, operate, when_durable
+from offerd.daemons.master.long_calls import LongCalls
+from offerd.daemons.master.operator_api import no_files, operate, run_command, when_durable
 from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
 from offerd.master import frameworks, maintenance, roles
@@ -19,17 +22,20 @@ from offerd.master.views import legacy, summaries
 from offerd.master.views.metrics import metrics
 from offerd.master.views.why import why
 from offerd.model.errors import InvalidError
-from offerd.net.http import ACCEPTED, OK, Answer, Request, Response, parameter
+from offerd.net.http import ACCEPTED, Answer, Request, Response, parameter
 from offerd.net.router import POST, READ
-from offerd.wire.codec import JSON, parse_json_list
-from offerd.wire.json_out import fragment
+from offerd.wire.codec import JSON, parse_json_list_in_steps
+from offerd.wire.documents import Pieces, encoded_pieces
+from offerd.wire.json_out import renderer
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto.maintenance_pb2 import Schedule
-from offerd.wire.proto.quota_pb2 import QuotaRequest
+from offerd.wire.proto.maintenance_pb2 import ClusterStatus, Schedule
+from offerd.wire.proto.quota_pb2 import QuotaRequest, QuotaStatus
+from offerd.wire.steps import Job, Steps, as_pieces
 
 DEFAULT_TASK_LIMIT = 100
 
 Read: TypeAlias = Callable[[Master, Request], object]
+Command: TypeAlias = Callable[..., Answer]  # `run_command`, from its request on.
 
 # Older tools ask for these with `.json` at the end.
 _ALIASED = ("/state", "/roles", "/tasks", "/state-summary", "/slaves", "/frameworks", "/files/debug")
@@ -43,24 +49,24 @@ _FORM_OPERATIONS = {
 
 
 def add_endpoints(master: Master, shell: Shell, flags: MasterFlags, access: MasterAccess) -> None:
-    add = shell.router.add
+    add, command = shell.router.add, partial(run_command, shell, LongCalls(master.backlog))
     for path, read in _reads(flags, access).items():
         for alias in (path, f"{path}.json") if path in _ALIASED else (path,):
             methods = ("GET", "HEAD") if path.startswith("/maintenance") else READ
             add(alias, partial(_read_as_seen, master, shell, access, read), methods)
     add("/metrics", lambda request: scrape(metrics(access.view(master, request.caller))))
-    add("/weights", partial(_weights, master, shell, access), ("GET", "PUT"))
-    add("/quota", partial(_quota, master, shell, access), ("GET", "POST", "DELETE"))
-    add("/maintenance/schedule", partial(_schedule, master, shell), ("GET", "POST"))
-    add("/machine/down", partial(_machines, master, shell, maintenance.start_maintenance), POST)
-    add("/machine/up", partial(_machines, master, shell, maintenance.stop_maintenance), POST)
-    add("/teardown", partial(_teardown, master, access), POST)
+    add("/weights", partial(_weights, master, shell, access, command), ("GET", "PUT"))
+    add("/quota", partial(_quota, master, shell, access, command), ("GET", "POST", "DELETE"))
+    add("/maintenance/schedule", partial(_schedule, master, shell, command), ("GET", "POST"))
+    add("/machine/down", partial(_machines, master, command, maintenance.start_maintenance), POST)
+    add("/machine/up", partial(_machines, master, command, maintenance.stop_maintenance), POST)
+    add("/teardown", partial(_teardown, master, shell, access), POST)
     add("/offerd/kill", partial(kill_task, master, access), POST)
     add("/redirect", lambda request: Response(307, headers={"Location": f"//{shell.hostname}:{shell.port}"}))
     for path in ("/files/browse", "/files/read", "/files/download"):
         add(path, _file)
     for path, (kind, listed) in _FORM_OPERATIONS.items():
-        add(path, partial(_operate, master, shell, kind, listed), POST)
+        add(path, partial(_operate, master, command, kind, listed), POST)
 
 
 def _reads(flags: MasterFlags, access: MasterAccess) -> dict[str, Read]:
@@ -77,7 +83,7 @@ def _reads(flags: MasterFlags, access: MasterAccess) -> dict[str, Read]:
         "/slaves": lambda master, request: legacy.slaves(master, request.query.get("slave_id")),
         "/tasks": lambda master, request: summaries.tasks(master, _task_query(request.query)),
         "/roles": lambda master, request: legacy.roles(master),
-        "/maintenance/status": lambda master, request: fragment(maintenance.maintenance_status(master)),
+        "/maintenance/status": lambda master, request: _json(ClusterStatus, maintenance.maintenance_status(master)),
         "/metrics/snapshot": lambda master, request: metrics_json(metrics(master)),
         "/registrar(1)/registry": partial(_registry, access),
         "/files/debug": lambda master, request: {},
@@ -100,7 +106,7 @@ def _registry(access: MasterAccess, master: Master, request: Request) -> object:
     if permits and not permits.allow_all("get_maintenance_schedules", "get_maintenance_statuses"):
         whole.ClearField("schedules")
         whole.ClearField("machines")
-    return fragment(whole)
+    return encoded_pieces(type(whole), whole.SerializeToString(), JSON)
 
 
 def _task_query(query: dict[str, str]) -> summaries.TaskQuery:
@@ -119,57 +125,72 @@ def _task_query(query: dict[str, str]) -> summaries.TaskQuery:
     )
 
 
-def _weights(master: Master, shell: Shell, access: MasterAccess, request: Request) -> Answer:
-    if request.method == b"GET":
-        return _read(shell, list(map(fragment, access.view(master, request.caller).registry.weights.values())), request)
-    infos = parse_json_list(pb.WeightInfo, request.body)
-    access.admit_like(master, request.caller, "UPDATE_WEIGHTS", weight_infos=infos)
-    roles.update_weights(master, infos)
-    return when_durable(shell)
+def _weights(master: Master, shell: Shell, access: MasterAccess, command: Command, request: Request) -> Answer:
+    def listed() -> Pieces:
+        infos = yield from as_pieces(roles.weight_infos(access.view(master, request.caller)))
+        yield from renderer(pb.WeightInfo.DESCRIPTOR).list_pieces(infos)
+
+    def update() -> Job:
+        infos = yield from parse_json_list_in_steps(pb.WeightInfo, request.body)
+        access.admit_like(master, request.caller, "UPDATE_WEIGHTS", weight_infos=infos)
+        yield from roles.update_weights(master, infos)
+
+    return _read(shell, listed(), request) if request.method == b"GET" else command(request, update())
 
 
-def _quota(master: Master, shell: Shell, access: MasterAccess, request: Request) -> Answer:
-    if request.method == b"GET":
-        return _read(shell, fragment(roles.quota_status(access.view(master, request.caller))), request)
-    if request.method == b"POST":
-        quota = JSON.parse(QuotaRequest, request.body)
+def _quota(master: Master, shell: Shell, access: MasterAccess, command: Command, request: Request) -> Answer:
+    def update() -> Job:
+        quota = yield from JSON.parse_in_steps(QuotaRequest, request.body)
         access.admit_like(master, request.caller, "SET_QUOTA", quota_request=quota)
-        roles.set_quota(master, quota)
-    elif role := request.path.partition("/quota/")[2]:
-        access.admit_like(master, request.caller, "REMOVE_QUOTA", role=role)
-        roles.remove_quota(master, role)
-    else:
-        raise InvalidError("Name the role whose quota to remove, as in DELETE /quota/web")
-    return when_durable(shell)
+        yield from roles.set_quota(master, quota)
 
-
-def _schedule(master: Master, shell: Shell, request: Request) -> Answer:
     if request.method == b"GET":
-        return _read(shell, fragment(maintenance.schedule_of(master)), request)
-    maintenance.update_schedule(master, JSON.parse(Schedule, request.body))
-    return when_durable(shell)
+        return _read(shell, _json(QuotaStatus, roles.quota_status(access.view(master, request.caller))), request)
+    if request.method == b"POST":
+        return command(request, update())
+    if not (role := request.path.partition("/quota/")[2]):
+        raise InvalidError("Name the role whose quota to remove, as in DELETE /quota/web")
+    access.admit_like(master, request.caller, "REMOVE_QUOTA", role=role)
+    return command(request, roles.remove_quota(master, role))
+
+
+def _schedule(master: Master, shell: Shell, command: Command, request: Request) -> Answer:
+    def update() -> Job:
+        yield from maintenance.update_schedule(master, (yield from JSON.parse_in_steps(Schedule, request.body)))
+
+    if request.method == b"GET":
+        return _read(shell, _json(Schedule, maintenance.encoded_schedule(master)), request)
+    return command(request, update())
 
 
 def _machines(
-    master: Master, shell: Shell, change: Callable[[Master, list[pb.MachineID]], None], request: Request
+    master: Master, command: Command, change: Callable[[Master, list[pb.MachineID]], Job], request: Request
 ) -> Answer:
-    change(master, parse_json_list(pb.MachineID, request.body))
-    return when_durable(shell)
+    def steps() -> Job:
+        yield from change(master, (yield from parse_json_list_in_steps(pb.MachineID, request.body)))
+
+    return command(request, steps())
 
 
-def _teardown(master: Master, access: MasterAccess, request: Request) -> Response:
+def _json(kind: type[Message], encoding: Steps[bytes]) -> Pieces:
+    yield from encoded_pieces(kind, (yield from as_pieces(encoding)), JSON)
+
+
+def _teardown(master: Master, shell: Shell, access: MasterAccess, request: Request) -> Answer:
     framework_id = parameter(request.form, "frameworkId")
     access.admit_like(master, request.caller, "TEARDOWN", framework_id={"value": framework_id})
     frameworks.tear_down(master, framework_id)
-    return OK
+    return when_durable(shell)
 
 
-def _operate(master: Master, shell: Shell, kind: str, listed: str, request: Request) -> Answer:
-    form = request.form
-    names = [listed, "source"] if kind == "RESERVE" and "source" in form else [listed]
-    fields = {name: parse_json_list(pb.Resource, parameter(form, name).encode()) for name in names}
-    operate(master, parameter(form, "slaveId"), kind, request.caller.principal, **fields)
-    return when_durable(shell, ACCEPTED)
+def _operate(master: Master, command: Command, kind: str, listed: str, request: Request) -> Answer:
+    def steps() -> Job:
+        form, given = request.form, {}
+        for name in [listed, "source"] if kind == "RESERVE" and "source" in form else [listed]:
+            given[name] = yield from parse_json_list_in_steps(pb.Resource, parameter(form, name).encode())
+        yield from operate(master, parameter(form, "slaveId"), kind, request.caller.principal, **given)
+
+    return command(request, steps(), ACCEPTED)
 
 
 def _file(request: Request) -> Response:

@@ -2,41 +2,72 @@
 
 import asyncio
 import uuid
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TypeAlias
 
+from offerd.daemons.master.long_calls import LongCalls
 from offerd.master import frameworks
-from offerd.master.calls import check_call, handle_call
+from offerd.master.calls import begin_call, check_call
 from offerd.master.records import Framework
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state import Master
-from offerd.model.errors import ForbiddenError, InvalidError
-from offerd.model.throttles import Throttles
+from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
+from offerd.model.throttles import Throttle, Throttles
 from offerd.net.calls import accepted_encoding, sent_encoding
-from offerd.net.http import ACCEPTED, OK, Answer, Request, Response
+from offerd.net.http import ACCEPTED, OK, Answer, Request, Response, Takeover
 from offerd.net.streams import RecordStream
 from offerd.net.turn import Turn
 from offerd.wire import ids
+from offerd.wire.codec import STEP_BYTES, mend_in_steps
+from offerd.wire.errors import WireError
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call, Event
+from offerd.wire.steps import Steps
 
 STREAM_ID = b"mesos-stream-id"
 
 _SUBSCRIBE, _UPDATE_FRAMEWORK, _read_call = Call.SUBSCRIBE, Call.UPDATE_FRAMEWORK, views.SchedulerCall.FromString
+_STORED = (Call.TEARDOWN, Call.KILL)  # They are answered once what they wrote is durable.
+
+# What a call's steps end with. A subscription begins only as its answer is given, or nobody would notice its end.
+Outcome: TypeAlias = "Response | Callable[[], Takeover] | asyncio.Future[Outcome]"
 
 
 class SchedulerApi:
     def __init__(self, master: Master, turn: Turn, throttles: Throttles | None) -> None:
         self._master, self._turn, self._throttles = master, turn, throttles
+        self._calls = LongCalls(master.backlog)
 
     def serve(self, request: Request) -> Answer:
-        call = _read_call(sent_encoding(request).check(Call, request.body))
+        sender = request.headers.get(STREAM_ID) or request.connection
+        if len(request.body) > STEP_BYTES or sender in self._calls.busy:
+            return self._answer(self._calls.submit(sender, self._read(request), len(request.body)))
+        outcome = self._begin(request, _read_call(sent_encoding(request).check(Call, request.body)))
+        if isinstance(outcome, Response):
+            return outcome
+        return self._answer(self._calls.submit(sender, outcome, len(request.body)))
+
+    def _answer(self, outcome: Outcome) -> Answer:
+        if isinstance(outcome, asyncio.Future):
+            return self._answer_later(outcome)
+        return outcome if isinstance(outcome, Response) else outcome()
+
+    async def _answer_later(self, outcome: Outcome) -> Response | Takeover:
+        while isinstance(outcome, asyncio.Future):
+            outcome = await outcome
+        return outcome if isinstance(outcome, Response) else outcome()
+
+    def _read(self, request: Request) -> Steps[Outcome]:
+        call = _read_call((yield from sent_encoding(request).check_in_steps(Call, request.body)))
+        return (yield from _steps_of(self._begin(request, call)))
+
+    def _begin(self, request: Request, call: views.SchedulerCall) -> Response | Steps[Outcome]:
         if check_call(call) == _SUBSCRIBE:
-            return self._subscribe(request, call.subscribe)
+            return self._read_subscription(request, call.subscribe)
         framework = self._caller(request, call)
         if self._throttles and (throttle := self._throttles.of(framework.info.principal)):
-            answer = self._turn.loop.create_future()
-            throttle.submit(partial(self._perform_in_turn, request, call, answer), len(request.body))
-            return answer
+            return self._throttle(throttle, request, call)
         return self._perform(framework, call)
 
     def _caller(self, request: Request, call: views.SchedulerCall) -> Framework:
@@ -53,17 +84,42 @@ class SchedulerApi:
             raise InvalidError("A call needs the 'Mesos-Stream-Id' header that came with the latest subscription")
         return framework
 
-    def _perform(self, framework: Framework, call: views.SchedulerCall) -> Response:
-        return OK if handle_call(self._master, framework, call) == _UPDATE_FRAMEWORK else ACCEPTED
+    def _perform(self, framework: Framework, call: views.SchedulerCall) -> Response | Steps[Outcome]:
+        steps, kind = begin_call(self._master, framework, call), call.type
+        if steps is None and kind not in _STORED:
+            return ACCEPTED
+        return self._complete(steps or (), kind)
 
-    def _perform_in_turn(self, request: Request, call: views.SchedulerCall, answer: asyncio.Future[Response]) -> None:
-        if not answer.cancelled():
-            try:
-                answer.set_result(self._perform(self._caller(request, call), call))
-            except Exception as error:
-                answer.set_exception(error)
+    def _complete(self, steps: Iterable[bool | None], kind: int) -> Steps[Outcome]:
+        yield from steps
+        if kind not in _STORED:
+            return OK if kind == _UPDATE_FRAMEWORK else ACCEPTED
+        answer: asyncio.Future[Outcome] = self._turn.loop.create_future()
+        self._master.store.when_durable(lambda: None if answer.cancelled() else answer.set_result(ACCEPTED))
+        return ACCEPTED if answer.done() else answer
 
-    def _subscribe(self, request: Request, call: Call.Subscribe) -> Answer:
+    def _throttle(self, throttle: Throttle, request: Request, call: views.SchedulerCall) -> Steps[Outcome]:
+        answer: asyncio.Future[Outcome] = self._turn.loop.create_future()
+
+        def perform() -> Steps[Outcome]:
+            return (yield from _steps_of(self._perform(self._caller(request, call), call)))
+
+        def submit() -> None:
+            if not answer.cancelled():
+                try:
+                    answer.set_result(self._calls.submit(request.headers[STREAM_ID], perform(), len(request.body)))
+                except (OfferdError, WireError) as error:
+                    answer.set_exception(error)
+
+        yield from ()
+        throttle.submit(submit, len(request.body))
+        return answer
+
+    def _read_subscription(self, request: Request, call: Call.Subscribe) -> Steps[Outcome]:
+        yield from mend_in_steps(call)
+        return partial(self._subscribe, request, call)
+
+    def _subscribe(self, request: Request, call: Call.Subscribe) -> Takeover:
         stream = RecordStream(self._turn, accepted_encoding(request), Event, HEARTBEAT_SECONDS)
         if STREAM_ID in request.headers:
             raise InvalidError("Subscribe calls should not include the 'Mesos-Stream-Id' header")
@@ -80,6 +136,10 @@ class SchedulerApi:
                 frameworks.disconnect(self._master, framework)
 
         return stream.response(on_lost, Mesos_Stream_Id=stream_id)
+
+
+def _steps_of(begun: Response | Steps[Outcome]) -> Steps[Outcome]:
+    return begun if isinstance(begun, Response) else (yield from begun)
 
 
 def _mismatch(proved: str, named: str) -> InvalidError:

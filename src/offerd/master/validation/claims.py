@@ -1,6 +1,6 @@
 """The resources that a task or an executor asks for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,12 @@ from offerd.model.errors import InvalidError
 from offerd.model.operations import check_unique_volumes
 from offerd.model.resource_decoding import Entry, decode_entry, from_entries
 from offerd.model.resource_encoding import encode_entry
-from offerd.model.resources import Resources
+from offerd.model.resources import Resources, ShortfallError
 from offerd.wire.memo import Memo, total_length
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Steps
+
+SMALL_BYTES = 8 << 10
 
 
 @dataclass(slots=True)
@@ -30,20 +33,39 @@ def claim_of(role: str, encoded: Iterable[bytes]) -> Claim:
     return _claims[(role, *encoded)]
 
 
-def check_together(parts: Iterable[Resources]) -> Resources:
+def large_claim(role: str, encoded: Iterable[bytes]) -> Steps[Claim]:
+    """`claim_of`, for a task's resources of over `SMALL_BYTES`."""
+    parts = []
+    try:
+        for asked in encoded:
+            if len(asked) > SMALL_BYTES:  # Decoding is remembered, and is half of the work.
+                decode_entry(asked)
+                yield None
+            parts.append(_parts[role, asked])
+            yield None
+        return _claim_from(parts)
+    except InvalidError as error:
+        raise InvalidError(f"Task uses invalid resources: {error}") from None
+
+
+def check_together(parts: Sequence[Resources]) -> Resources:
     """The sum of what will share a container."""
-    total = Resources({})
-    for part in parts:
-        _check_disjoint(total, part)
-        total += part
+    try:
+        total = Resources.disjoint_sum(parts)
+    except ShortfallError as error:
+        raise InvalidError(f"There are overlapping resources: {error}") from None
     _check_whole(total)
     return total
 
 
 def _make_claim(key: tuple[Any, ...]) -> Claim:
-    role, entries, encoded, is_plain = key[0], [], [], True
-    for asked in key[1:]:
-        entry, data = _parts[role, asked]
+    role = key[0]
+    return _claim_from([_parts[role, asked] for asked in key[1:]])
+
+
+def _claim_from(parts: list[tuple[Entry, bytes]]) -> Claim:
+    entries, encoded, is_plain = [], [], True
+    for entry, data in parts:
         entries.append(entry)
         encoded.append(data)
         is_plain = is_plain and not (entry.kind.unit or entry.kind.revocable)
@@ -63,11 +85,6 @@ def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:
 
 _parts = Memo(_make_part, budget=2 << 20, size=total_length)  # A port makes a claim new, though its parts are not.
 _claims = Memo(_make_claim, budget=2 << 20, size=total_length)
-
-
-def _check_disjoint(one: Resources, other: Resources) -> None:
-    if overlap := (one & other).members:
-        raise InvalidError(f"There are overlapping resources: {Resources({}, overlap)} is asked for twice")
 
 
 def _check_whole(resources: Resources) -> None:

@@ -5,9 +5,13 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 Variable = pb.Environment.Variable
 
+_VALUE = Variable.VALUE
+
 
 def check_environment(environment: pb.Environment) -> None:
-    for variable in environment.variables:
+    for variable in environment.variables[:]:
+        if variable.type == _VALUE and variable.HasField("value") and not variable.HasField("secret"):
+            continue
         if variable.type == Variable.UNKNOWN:
             raise InvalidError("Environment variable of type 'UNKNOWN' is not allowed")
         wanted, unwanted = ("secret", "value") if variable.type == Variable.SECRET else ("value", "secret")

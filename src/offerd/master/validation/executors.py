@@ -6,8 +6,10 @@ from offerd.master.validation.claims import Claim, claim_of
 from offerd.master.validation.commands import check_container, check_environment, declared_cgroup_sharing
 from offerd.model.errors import InvalidError
 from offerd.model.names import validate_id
+from offerd.model.resource_decoding import require_few_resources
 from offerd.model.scalars import UNIT, format_scalar
 from offerd.wire import codec, ids
+from offerd.wire.framing import fields
 from offerd.wire.memo import Memo, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -42,20 +44,21 @@ def spec_of(info: pb.ExecutorInfo, role: str) -> ExecutorSpec:
     del copy.resources[:]
     encoded = copy.SerializeToString()
     copy.command.shell = copy.command.shell
-    copy.command.uris.sort(key=lambda uri: uri.value)
     copy.command.environment.SetInParent()
-    copy.command.environment.variables.sort(key=lambda variable: variable.name)
-    copy.labels.labels.sort(key=lambda label: (label.key, label.value))
+    unordered = (copy.command.uris, copy.command.environment.variables, copy.labels.labels)
+    in_order = [fields(1, sorted([item.SerializeToString() for item in items[:]])) for items in unordered]
+    for items in unordered:
+        del items[:]
+    copy.labels.SetInParent()
     resources = Executor(resources=map(pb.Resource.FromString, claim.encoded)).SerializePartialToString()
     user = info.command.user.encode() or None
-    return ExecutorSpec(
-        info.executor_id.SerializeToString(), encoded + resources, claim, user, copy.SerializeToString()
-    )
+    essence = fields(1, [copy.SerializeToString(), *in_order])
+    return ExecutorSpec(info.executor_id.SerializeToString(), encoded + resources, claim, user, essence)
 
 
 def _for_task(key: tuple[Any, ...]) -> ExecutorSpec:
     framework_id, role, encoded = key
-    info = codec.parse(Executor, encoded)
+    info = codec.mend_text(Executor.FromString(encoded))
     if not info.HasField("framework_id"):
         info.framework_id.MergeFromString(framework_id)
     spec = _check(info, framework_id, role)
@@ -70,7 +73,7 @@ def _for_task(key: tuple[Any, ...]) -> ExecutorSpec:
 
 def _for_group(key: tuple[Any, ...]) -> ExecutorSpec:
     framework_id, role, encoded = key
-    info = codec.parse(Executor, encoded)
+    info = codec.mend_text(Executor.FromString(encoded))
     spec = _check(info, framework_id, role)
     if info.type == Executor.UNKNOWN:
         raise InvalidError("'ExecutorInfo.type' must be set to 'DEFAULT' or 'CUSTOM'")
@@ -104,6 +107,7 @@ def _check(info: pb.ExecutorInfo, framework_id: bytes, role: str) -> ExecutorSpe
             "ExecutorInfo has an invalid FrameworkID "
             f"(Actual: {info.framework_id.value or 'none'} vs Expected: {ids.text(framework_id)})"
         )
+    require_few_resources(info.resources)
     return spec_of(info, role)
 
 

@@ -2,12 +2,16 @@
 
 from collections import Counter
 
+from offerd.allocator import Allocator, Terms
 from offerd.master.records import Capability, capabilities_of, roles_of
 from offerd.master.settings import Settings
 from offerd.model.errors import InvalidError
 from offerd.model.names import validate_id
 from offerd.model.roles import DEFAULT_ROLE, require_few_roles, validate_role
+from offerd.wire.codec import mend_in_steps
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import Steps
 
 MAX_DURATION_SECONDS = 2**63 / 1e9  # Mesos keeps nanoseconds in 64 bits.
 
@@ -43,3 +47,15 @@ def check_role(role: str, settings: Settings) -> None:
     validate_role(role)
     if settings.roles is not None and role != DEFAULT_ROLE and role not in settings.roles:
         raise InvalidError(f"Role '{role}' is not present in the master's --roles")
+
+
+def read_terms(allocator: Allocator, call: Call.Subscribe | Call.UpdateFramework) -> Steps[Terms | InvalidError]:
+    """The slow part of checking the call. An error is returned, since others may have to be reported before it."""
+    yield from mend_in_steps(call)
+    try:
+        steps = allocator.read_terms_in_steps(call.framework_info, call.suppressed_roles[:], call.offer_constraints)
+        terms = yield from steps
+    except InvalidError as error:
+        return InvalidError(str(error))
+    yield None
+    return terms

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from offerd.master.records import Agent, Framework
+from offerd.master.accepting import Accepting
+from offerd.master.records import Agent
 from offerd.master.validation.claims import Claim, claim_of
 from offerd.master.validation.commands import check_container, check_environment, check_probe, declared_cgroup_sharing
 from offerd.model.errors import InvalidError
@@ -19,9 +20,13 @@ from offerd.wire.proto import views_pb2 as views
 M = TypeVar("M", bound=Message)
 
 
-def check_task(task: views.TaskInfo, framework: Framework, agent: Agent, role: str) -> Claim:
-    """What holds for a task wherever it runs. Where Mesos fills in or upgrades a field, this does so too."""
-    task_id, has = task.task_id, task.HasField
+def check_task(task: views.TaskInfo, accepting: Accepting, asked: list[bytes], claim: Claim | None) -> Claim:
+    """What holds for a task wherever it runs. Where Mesos fills in or upgrades a field, this does so too.
+
+    `asked` is its resources, and `claim` what they come to, if that is known.
+    """
+    accepting.require_offers()
+    task_id, has, framework, agent = task.task_id, task.HasField, accepting.framework, accepting.agent
     validate_id(ids.raw(task_id))
     if task_id in framework.tasks:
         raise InvalidError(f"Task has duplicate ID: {ids.text(task_id)}")
@@ -39,10 +44,10 @@ def check_task(task: views.TaskInfo, framework: Framework, agent: Agent, role: s
         _checks[task.check]
     if has("health_check"):
         task.health_check = _health_checks[task.health_check]
-    if not (asked := task.resources[:]):
+    if not asked:
         raise InvalidError("Task uses no resources")
     try:
-        claim = claim_of(role, asked)
+        claim = claim or claim_of(accepting.role, asked)
     except InvalidError as error:
         raise InvalidError(f"Task uses invalid resources: {error}") from None
     task.resources[:] = claim.encoded
@@ -101,7 +106,7 @@ def _remembered(kind: type[M], check: Callable[[M], None], context: str) -> Memo
 
     def checked(encoded: bytes) -> bytes:
         try:
-            check(message := codec.parse(kind, encoded))
+            check(message := codec.mend_text(kind.FromString(encoded)))
         except InvalidError as error:
             raise InvalidError(f"{context}: {error}") from None
         return message.SerializeToString()

@@ -1,9 +1,10 @@
 """The JSON of the legacy endpoints, which says `slave` for an agent."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 
@@ -16,17 +17,17 @@ from offerd.model.legacy_json import (
     agent_info_json,
     by_reservation,
     executor_json,
-    full_resources_json,
     labels_json,
     quantities_json,
     resources_json,
 )
+from offerd.model.resource_encoding import Format, encode_resources
 from offerd.model.resources import Resources, size_of
 from offerd.model.secrecy import shown_executors
 from offerd.model.task_json import task_json
 from offerd.wire import ids
-from offerd.wire.documents import Pieces, batches, json_list, json_nested_list, json_object
 from offerd.wire.json_out import fragment, renderer
+from offerd.wire.pieces import ITEMS_PER_PIECE, JOINED_BYTES, PIECE_BYTES, Pieces, joined, json_list, json_object
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 
@@ -63,8 +64,8 @@ def state(master: Master, about: Mapping[str, object]) -> Pieces:
         members,
         slaves=json_list(map(_agent, snapshot.agents)),
         recovered_slaves=_awaited(snapshot),
-        frameworks=json_nested_list(map(_framework, snapshot.frameworks)),
-        completed_frameworks=json_nested_list(map(_framework, snapshot.completed_frameworks)),
+        frameworks=json_list(map(_framework, snapshot.frameworks)),
+        completed_frameworks=json_list(map(_framework, snapshot.completed_frameworks)),
     )
 
 
@@ -78,7 +79,7 @@ def frameworks(master: Master, only: str | None) -> Pieces:
     snapshot = yield from take_snapshot(master)
 
     def chosen(listings: list[FrameworkListing]) -> Pieces:
-        return json_nested_list(_framework(it) for it in listings if only in (None, it.info.id.value))
+        return json_list(_framework(it) for it in listings if only in (None, it.info.id.value))
 
     yield from json_object(
         {"unregistered_frameworks": []},
@@ -158,17 +159,24 @@ def _agent(agent: AgentListing) -> bytes:
     return agent.legacy_json
 
 
-def _agent_in_full(agent: AgentListing) -> bytes:
-    def allocated(by_role: Mapping[str, Resources]) -> list[msgspec.Raw]:
-        return [entry for role, resources in by_role.items() for entry in full_resources_json(resources, role)]
+def _agent_in_full(agent: AgentListing) -> Pieces:
+    yield _agent(agent)[:-1]
+    reserved = (chain([_encode(role), b":"], _in_full({None: it})) for role, it in by_reservation(agent.total).items())
+    more = json_object(
+        {},
+        reserved_resources_full=joined(b"{}", reserved),
+        unreserved_resources_full=_in_full({None: _unreserved(agent.total)}),
+        used_resources_full=_in_full(agent.used),
+        offered_resources_full=_in_full(agent.offered),
+    )
+    yield b"," + next(more)[1:]
+    yield from more
 
-    more = {
-        "reserved_resources_full": {role: full_resources_json(it) for role, it in by_reservation(agent.total).items()},
-        "unreserved_resources_full": full_resources_json(_unreserved(agent.total)),
-        "used_resources_full": allocated(agent.used),
-        "offered_resources_full": allocated(agent.offered),
-    }
-    return b"%b,%b" % (_agent(agent)[:-1], _encode(more)[1:])
+
+def _in_full(by_role: Mapping[Any, Resources]) -> Pieces:
+    inner = renderer(pb.Resource.DESCRIPTOR)
+    encoded = (data for role, resources in by_role.items() for data in encode_resources(resources, role, Format.BOTH))
+    return json_list(bytes(inner.fragments[it]) if len(it) <= PIECE_BYTES else inner.pieces(it) for it in encoded)
 
 
 def _unreserved(total: Resources) -> Resources:
@@ -227,14 +235,18 @@ def _framework(framework: FrameworkListing) -> Pieces:
 
 
 def task_list(listings: Iterable[Listing]) -> Pieces:
-    return json_list(chain.from_iterable(map(_rendered, batches(listings))))
+    return json_list(_rendered(iter(listings)))
 
 
-def _rendered(listings: list[Listing]) -> list[bytes]:
-    if not all(rendered := list(map(_legacy_json, listings))):
-        for place, listing in enumerate(listings):
-            rendered[place] = listing.legacy_json = listing.legacy_json or task_json(listing.encoded)
-    return rendered
+def _rendered(listings: Iterator[Listing]) -> Iterator[bytes]:
+    """Each is one task, or several that are joined already."""
+    while batch := list(islice(listings, ITEMS_PER_PIECE)):
+        if all(known := list(map(_legacy_json, batch))) and sum(map(len, known)) <= JOINED_BYTES:
+            yield b",".join(known)
+            continue
+        for listing in batch:
+            listing.legacy_json = listing.legacy_json or task_json(listing.encoded)
+            yield listing.legacy_json
 
 
 def _offer(offer: Offer) -> bytes:

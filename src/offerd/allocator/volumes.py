@@ -1,0 +1,49 @@
+"""An index of one agent's persistent volumes, so that an operation or a task need not look at all of them."""
+
+from typing import Any
+
+from offerd.model.kinds import Kind
+from offerd.model.resources import Resources
+
+
+class Volumes:
+    __slots__ = ("_holders", "_ids", "kinds")
+
+    def __init__(self) -> None:
+        self.kinds: dict[Kind, Kind] = {}  # Each as it was created: equal volumes may differ in where they are mounted.
+        self._ids: dict[tuple[str, str | None], int] = {}  # How many there are, by role and ID.
+        self._holders: dict[Kind, int] = {}
+
+    def replace(self, old: Resources, new: Resources) -> None:
+        """The agent's total has changed, or this part of it."""
+        for kind in _volumes_in(old):
+            del self.kinds[kind]
+            _count(self._ids, (kind.role, kind.volume_id), -1)
+        for kind in _volumes_in(new):
+            self.kinds[kind] = kind
+            _count(self._ids, (kind.role, kind.volume_id), 1)
+
+    def count_holder(self, resources: Resources, sign: int) -> None:
+        for kind in _volumes_in(resources):
+            _count(self._holders, kind, sign)
+
+    def is_in_use(self, kind: Kind) -> bool:
+        return kind in self._holders
+
+    def has_id_of(self, kind: Kind) -> bool:
+        return (kind.role, kind.volume_id) in self._ids
+
+    def as_created(self, resources: Resources) -> Resources:
+        """Where one task mounts a volume must not show in later offers of the volume."""
+        if all(self.kinds.get(kind, kind) is kind for kind in resources.scalars):
+            return resources
+        return resources.map_kinds(lambda kind: self.kinds.get(kind, kind))
+
+
+def _volumes_in(resources: Resources) -> list[Kind]:
+    return [kind for kind in resources.scalars if kind.volume_id is not None]
+
+
+def _count(counts: dict[Any, int], key: object, sign: int) -> None:
+    if count := counts.pop(key, 0) + sign:
+        counts[key] = count

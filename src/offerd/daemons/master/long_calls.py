@@ -1,0 +1,92 @@
+"""Calls that may take many turns of the event loop. Those of one caller take effect in the order in which they came."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Hashable
+from inspect import isawaitable
+from typing import Any, TypeVar, cast
+
+from offerd.master.backlog import Backlog
+from offerd.model.errors import OfferdError, UnavailableError
+from offerd.net.limits import SMALL_BYTES
+from offerd.wire.errors import WireError
+from offerd.wire.steps import Job, Steps
+
+T = TypeVar("T")
+
+MAX_WAITING_BYTES = 128 << 20  # Of one caller's calls. All callers together may have four times as much.
+CALL_OVERHEAD_BYTES = 1024
+
+
+class LongCalls:
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self.busy = backlog.queues  # A caller that is in this must submit even its shortest calls.
+        self._waiting_bytes: Counter[Hashable] = Counter()
+        self._all_waiting_bytes = 0
+
+    def submit(self, caller: Hashable, steps: Steps[T], size: int = 0) -> T | asyncio.Future[T]:
+        """The result if there is one at once, or else its future. A call goes on even if that is cancelled.
+
+        `size` is that of the body, which is kept until the call ends.
+        """
+        self._check_room(caller, size)
+        call = _Call(steps)
+        self._backlog.in_order(caller, self._run(caller, call))
+        if call.has_ended:
+            return cast(T, call.result())
+        call.size, call.future = size + CALL_OVERHEAD_BYTES, asyncio.get_running_loop().create_future()
+        self._count(caller, call.size)
+        return call.future
+
+    def _check_room(self, caller: Hashable, size: int) -> None:
+        is_crowded = size > SMALL_BYTES and self._all_waiting_bytes > 4 * MAX_WAITING_BYTES
+        if is_crowded or self._waiting_bytes.get(caller, 0) > MAX_WAITING_BYTES:
+            raise UnavailableError(f"Over {MAX_WAITING_BYTES} bytes of calls wait for the master; try again later")
+
+    def _run(self, caller: Hashable, call: "_Call") -> Job:
+        try:
+            call.value = yield from call.steps
+        except (OfferdError, WireError) as error:
+            call.error = error.with_traceback(None)  # Its frames hold the parsed call.
+        call.has_ended = True
+        if call.future:
+            self._count(caller, -call.size)
+            call.answer(call.future)
+
+    def _count(self, caller: Hashable, size: int) -> None:
+        self._all_waiting_bytes += size
+        self._waiting_bytes[caller] += size
+        if not self._waiting_bytes[caller]:
+            del self._waiting_bytes[caller]
+
+
+class _Call:
+    value: Any = None
+    error: Exception | None = None
+    future: asyncio.Future[Any] | None = None
+    has_ended = False
+    size = 0
+
+    def __init__(self, steps: Steps[Any]) -> None:
+        self.steps = steps
+
+    def result(self) -> Any:
+        if self.error is None:
+            return self.value
+        try:
+            raise self.error
+        finally:
+            self.error = None  # Its traceback leads back here.
+
+    def answer(self, future: asyncio.Future[Any]) -> None:
+        if future.cancelled():
+            return
+        if self.error is None:
+            future.set_result(self.value)
+        else:
+            future.set_exception(self.error)
+
+
+async def outcome(submitted: T | Awaitable[T]) -> T:
+    return await submitted if isawaitable(submitted) else submitted

@@ -1,0 +1,59 @@
+"""JSON too large to build at once, as iterators of pieces that each take little time to make.
+
+An empty piece carries nothing, and only lets the reader pause.
+"""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias, TypeVar
+
+import msgspec
+
+ITEMS_PER_PIECE = 64
+PIECE_BYTES = 16 << 10  # So much of a message is rendered at once.
+PIECE_SECONDS = 0.003
+JOINED_BYTES = 1 << 20  # Copying more for one piece would take too long.
+
+T = TypeVar("T")
+Pieces: TypeAlias = Iterator[bytes]
+
+
+def json_object(members: Mapping[str, object], /, **large: Pieces) -> Pieces:
+    yield msgspec.json.encode(members)[:-1]
+    for number, (name, pieces) in enumerate(large.items(), len(members)):
+        yield b'%b"%b":' % (b"," * (number > 0), name.encode())
+        yield from pieces
+    yield b"}"
+
+
+def json_list(items: Iterable[bytes | Pieces]) -> Pieces:
+    """Each item is JSON, whole or in pieces."""
+    return joined(b"[]", items)
+
+
+def joined(brackets: bytes, items: Iterable[bytes | Pieces]) -> Pieces:
+    yield brackets[:1]
+    comma = b""
+    for batch in batches(items):
+        whole = [item for item in batch if type(item) is bytes]
+        if len(whole) == len(batch) and sum(map(len, whole)) <= JOINED_BYTES:
+            batch = [b",".join(whole)]
+        for item in batch:
+            yield comma
+            yield from [item] if isinstance(item, bytes) else item
+            comma = b","
+    yield brackets[1:]
+
+
+def batches(items: Iterable[T]) -> Iterator[list[T]]:
+    """Of items that are made as they are asked for. A batch is short if they are slow to come."""
+    batch: list[T] = []
+    now = time.monotonic
+    deadline = now() + PIECE_SECONDS
+    for item in items:
+        batch.append(item)
+        if len(batch) == ITEMS_PER_PIECE or now() > deadline:
+            yield batch
+            batch, deadline = [], now() + PIECE_SECONDS
+    if batch:
+        yield batch

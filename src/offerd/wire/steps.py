@@ -1,0 +1,46 @@
+"""Long work as a generator that yields wherever it may be put aside, and returns its result."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Steps: TypeAlias = Generator[bool | None, None, T]
+
+PAUSE = True  # Yielded after a step that was worth a whole slice.
+LIGHT_ITEMS_PER_STEP = 16
+
+
+def finish(steps: Steps[T]) -> T:
+    """All at once, for small work, or where nobody else is waiting."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+def map_in_steps(function: Callable[[T], R], items: Iterable[T]) -> Steps[list[R]]:
+    """For items that each take microseconds."""
+    results = []
+    for number, item in enumerate(items, 1):
+        results.append(function(item))
+        if number % LIGHT_ITEMS_PER_STEP == 0:
+            yield None
+    return results
+
+
+def as_pieces(steps: Steps[T]) -> Generator[bytes, None, T]:
+    """For use in a document, where an empty piece is a step."""
+    try:
+        while True:
+            next(steps)
+            yield b""
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+Job: TypeAlias = Iterator[bool | None]  # Steps without a result.
