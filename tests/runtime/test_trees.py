@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import resource
 import subprocess
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import offerd
 from harness.cluster import OFFERD
 from offerd.agent.ports import HostError, Run
 from offerd.runtime.collector import Collector
@@ -127,3 +129,8 @@ def test_files_of_a_user_in_the_work_directory_are_left(start, public):
     machine.run("true")
     machine.until(lambda: not ours.exists())
     assert all(path.exists() for path in own)
+
+
+def test_nothing_else_in_the_source_removes_a_tree():
+    others = re.compile(r"rmtree|TemporaryDirectory|\brm(\W+| .* )-\w*[rR]|shutil\.move")
+    assert [path for path in Path(offerd.__file__).parent.rglob("*.py") if others.search(path.read_text())] == []

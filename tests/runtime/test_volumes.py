@@ -6,11 +6,14 @@ from functools import partial
 
 import pytest
 
+from harness import messages as m
+from harness.waiting import eventually
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.ports import HostError, Volume
 from offerd.runtime.removal import Trash
 from offerd.runtime.volumes import Volumes
 
+from .disks import fill, tmpfs
 from .machine import needs_root, shell
 from .test_images import mesos
 
@@ -89,12 +92,23 @@ def test_any_user_in_an_image_reaches_the_volume_and_none_outside(machine, regis
     assert not can_read("daemon", note)
 
 
-def test_volume_that_an_earlier_release_left_open_is_closed(tmp_path):
-    volumes, lost = Volumes(tmp_path, Trash()), VOLUME._replace(id="lost")
-    volumes.path(VOLUME).mkdir(parents=True)
-    volumes.path(VOLUME).chmod(0o755)
-    volumes.take_up([VOLUME, lost])
-    assert [volumes.path(it).stat().st_mode & 0o007 for it in (VOLUME, lost)] == [0, 0]
+def test_restarted_agent_closes_old_volumes_and_destroys_one_on_a_full_disk(tmp_path, cluster):
+    with tmpfs(tmp_path / "disk") as disk:
+        agent, framework = cluster.add_agent("cpus:1;mem:64;disk(db):20", work_dir=str(disk)), cluster.subscribe("db")
+        kept, lost = (m.volume(name, 10, m.static("db")) for name in ("kept", "lost"))
+        framework.accept(framework.offers(disk=20), m.create(kept, lost, id="create"))
+        framework.operation_update("create", state="OPERATION_FINISHED")
+        agent.kill()
+        (role := disk / "volumes/roles/db").joinpath("kept").chmod(0o755)  # As 0.1.0 made it.
+        (role / "kept/data").write_bytes(bytes(1 << 20))
+        (role / "lost").rmdir()  # As if the agent had died while it destroyed this.
+        agent.start()
+        assert [path.stat().st_mode & 0o777 for path in role.iterdir()] == [0o750] * 2
+        fill(disk, inodes=True)
+        framework.accept(framework.offers(disk=20), m.destroy(kept, id="destroy"))
+        framework.operation_update("destroy", state="OPERATION_FINISHED")
+        eventually(lambda: not any(disk.glob("volumes/trash/*")))
+        assert [path.name for path in role.iterdir()] == ["lost"]
 
 
 @needs_root

@@ -171,7 +171,7 @@ class DiskPressure:
                 for unit in short:
                     victims = victims or choose_victims(disk, unit, used, self._last)
         now = Disk.at(self._work_dir)
-        if short and not victims and any(Survey(disk.free, {}).is_outdated(now, unit) for unit in short):
+        if not victims and any(Survey(disk.free, {}).is_outdated(now, unit) for unit in UNITS):
             return  # Whoever took that much during the survey would be hidden from the next.
         # What the victims free counts as free, so that whoever takes it at once is seen to have done so.
         freed = [space for quota, space in used if quota.key in victims and not quota.place]
@@ -186,3 +186,4 @@ class DiskPressure:
                 free_megabytes=free.bytes // MEGABYTE,
                 free_inodes=free.files,
             )
+            await self._strip_large_sandboxes()  # Whoever filled it may have ended just before the survey.

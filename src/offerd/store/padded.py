@@ -20,6 +20,7 @@ RETRY_SECONDS = 0.1
 RETRIES = 600  # Then the daemon stops, since it can promise nothing.
 RETRIES_BEFORE_HELP = 20  # By then a task that fills the disk has been ended, and cannot take what is freed.
 _WAL_HEADER_BYTES = 32
+_LOCK_OUT_READERS = "PRAGMA busy_timeout = 0; PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT"
 _FULL = ("SQLITE_FULL", "SQLITE_IOERR_SHM")
 
 
@@ -42,6 +43,8 @@ class PaddedDatabase(Database):
         disk = os.statvfs(path)
         self._padding_bytes = min(int(disk.f_blocks * disk.f_frsize * DISK_SHARE), MAX_PADDING_BYTES)
         self._page_bytes: int = self._connection.execute("PRAGMA page_size").fetchone()[0]
+        with contextlib.suppress(OSError):  # It is empty until the first commit.
+            os.posix_fallocate(self._count_file, 0, 1)
         self._pad()
 
     def write(self, changes: Changes) -> None:
@@ -76,9 +79,12 @@ class PaddedDatabase(Database):
                 execute("DROP TABLE padding")
 
     def _keep_log_and_close(self) -> None:
-        """SQLite unlinks the log when it closes."""
-        with contextlib.suppress(OSError):
-            self._spare.hardlink_to(self._log)
+        """SQLite would unlink the log. It is set aside once the database has all of it, unless somebody reads it."""
+        with contextlib.suppress(sqlite3.Error, OSError):
+            self._connection.executescript(_LOCK_OUT_READERS)
+            is_busy, frames, copied = self._connection.execute("PRAGMA wal_checkpoint").fetchone()
+            if not is_busy and frames == copied:
+                self._log.rename(self._spare)
         self._close()
 
     def _reuse_spare_log(self) -> None:
