@@ -15,6 +15,7 @@ import pytest
 from harness.cluster import is_running
 from harness.waiting import TIMEOUT, becomes, eventually
 from offerd import ClusterExecutor, WorkerLostError
+from offerd.client.futures.remote import NO_CLIENT_STATUS
 from runtime import registry as registries
 from runtime.conftest import base_image  # noqa: F401
 
@@ -58,7 +59,7 @@ def images(base_image, tmp_path_factory):  # noqa: F811
     with registries.serving(directory, layout) as registry:
         bare = registry.push("bare")
         add_python(layout)
-        yield bare, registry.push("python", "workingdir=/app", f"env=PATH={PYTHON.parent}:/bin")
+        yield bare, registry.push("python", "workingdir=/app", "user=app", f"env=PATH={PYTHON.parent}:/bin")
 
 
 def test_workers_run_in_an_image_that_has_a_working_directory(master, images, tmp_path):
@@ -74,6 +75,16 @@ def test_an_image_that_cannot_run_a_worker_says_why(master, images):
     for image, words in [(images[0], "Install Python"), (f"{images[0]}:absent", "absent")]:
         with ClusterExecutor(master, max_workers=1, image=image) as pool, pytest.raises(BrokenExecutor, match=words):
             pool.submit(abs, 1).result(TIMEOUT)
+
+
+def test_a_worker_that_gave_up_on_a_late_client_is_replaced(master, tmp_path):
+    (python := tmp_path / "python").write_text(
+        f"#!/bin/sh\necho >> {tmp_path}/starts; [ $(wc -l < {tmp_path}/starts) -gt 3 ] || exit {NO_CLIENT_STATUS}\n"
+        f'exec {sys.executable} "$@"'
+    )
+    python.chmod(0o755)
+    with ClusterExecutor(master, max_workers=1, python=str(python)) as pool:
+        assert pool.submit(abs, -1).result(TIMEOUT) == 1
 
 
 def test_a_worker_that_a_signal_ends_is_reported_so(master):

@@ -32,6 +32,7 @@ HEADER = struct.Struct("!BQ")  # The kind of a message, and its length.
 VALUE, RAISED, UNREADABLE_CALL, UNWRITABLE_RESULT = range(4)
 HANDSHAKE_SECONDS = 20
 CLIENT_SECONDS = 30
+NO_CLIENT_STATUS = 213  # No shell, Python or signal gives it.
 EXIT_SECONDS = 5
 ONE_WRITE_BYTES = 1 << 16
 # A peer whose machine has vanished is given up after a minute and a half.
@@ -130,7 +131,8 @@ def _await_client(listener: socket.socket, certificate: str) -> ssl.SSLSocket:
     try:
         return proven.get(timeout=CLIENT_SECONDS)
     except queue.Empty:
-        sys.exit(f"The client has not connected in {CLIENT_SECONDS} seconds.")
+        print(f"The client has not connected in {CLIENT_SECONDS} seconds.", file=sys.stderr)
+        sys.exit(NO_CLIENT_STATUS)
 
 
 class _Session:

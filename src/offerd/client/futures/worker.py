@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import json
+import time
 from concurrent.futures import BrokenExecutor
 
 from offerd.client.futures.calls import Call, read_answer
 from offerd.client.futures.channel import Channel
 from offerd.client.futures.program import Program, host_of
-from offerd.client.futures.remote import ANNOUNCEMENT, HANDSHAKE_SECONDS
+from offerd.client.futures.remote import ANNOUNCEMENT, HANDSHAKE_SECONDS, NO_CLIENT_STATUS
 from offerd.client.racing import race
 from offerd.client.request import Request
 from offerd.client.sandbox import Sandboxes
@@ -16,11 +17,11 @@ from offerd.client.scheduler import Scheduler
 from offerd.client.tasks import Task
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
 
-ANNOUNCE_SECONDS = 30
+ANNOUNCE_SECONDS = 20
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.01, 0.25
 NEWS_SECONDS = 5  # How long the agent has to tell how a task ended.
 LAST_WORDS_BYTES = 1000
-_OWN_FAULT = ("TASK_FAILED", "TASK_ERROR", "TASK_FINISHED")
+_OWN_FAULT = ("TASK_FAILED", "TASK_ERROR", "TASK_FINISHED", "TASK_DROPPED")  # The job has repeated a dropped launch.
 
 
 class WorkerLostError(OfferdError):
@@ -38,6 +39,7 @@ class Worker:
         self._job = scheduler.submit(request, program.command)
         self._is_running, self._has_ended = asyncio.Event(), asyncio.Event()
         self._is_connected = self.is_dismissed = False
+        self._known_running_at = 0.0
         self.call: Call | None = None
 
     @property
@@ -53,6 +55,7 @@ class Worker:
         async for task in self._job.updates():
             self.task = task
             if task.state == "TASK_RUNNING":
+                self._known_running_at = self._known_running_at or time.monotonic()
                 self._is_running.set()
         self._has_ended.set()
 
@@ -67,6 +70,10 @@ class Worker:
         if self.is_dismissed:
             return False
         fate = await self.fate()
+        # While the master is away, a worker may give up on a client that does not know of it yet.
+        was_told_late = time.monotonic() - self._known_running_at < NEWS_SECONDS
+        if was_told_late and self.task.exit_code == NO_CLIENT_STATUS and not self._is_connected:
+            return False
         if self.task.ended and self.task.state not in _OWN_FAULT:
             return False
         raise BrokenExecutor(f"A worker on {self.host} did not start. {fate if self.task.ended else cause or fate}")
