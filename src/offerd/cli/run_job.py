@@ -31,6 +31,7 @@ LAST_WORDS_SECONDS = 3
 TEARDOWN_SECONDS = 5
 MAX_FAILURES_SHOWN = 20
 PROGRESS_SECONDS = 0.25
+_PLAIN_EXIT = re.compile(r"Command exited with status \d+")
 
 
 async def run(options: argparse.Namespace, cluster: LocalCluster | None) -> int:
@@ -119,12 +120,14 @@ class Run:
         return 128 + await self._interrupts.next()
 
     async def _last_words(self, job: Job) -> None:
-        """As long as killed tasks may take to end, and then for as long as a pipe or a file takes their output."""
+        """As long as killed tasks may take to end, and as long again while a pipe or a file takes their output."""
         with contextlib.suppress(TimeoutError, OfferdError):
             await asyncio.wait_for(job.wait(), KILL_SECONDS)
-        written = -1
-        while job.done and written < (written := self._console.written):
+        for _ in range(KILL_SECONDS // LAST_WORDS_SECONDS if job.done else 0):
+            written = self._console.written
             await asyncio.sleep(LAST_WORDS_SECONDS)
+            if written == self._console.written:
+                break
 
     async def _run(self) -> int:
         if not self._cluster:
@@ -153,7 +156,8 @@ class Run:
             summary += f", which ended the gang and killed {self._killed_with_gang} more"
         if self._cluster:  # Its logs go with it.
             return f"{summary}. The first was task {first.index}."
-        master = f" --master {shlex.quote(self._options.master)}" * (self._options.master != default_master())
+        address = re.sub("//.*@", "//", self._options.master)  # ZooKeeper's may hold a password.
+        master = f" --master {shlex.quote(address)}" * (self._options.master != default_master())
         summary += f". The first was task {first.index}: offerd logs {first.id}{master}"
         if self._failures > 1:
             summary += f"\nTo list them: offerd ps --all --framework {framework_id}{master}"
@@ -198,10 +202,10 @@ class Run:
             self._killed_with_gang += 1
             return
         self._failures += 1
-        speaks_for_itself = self._request.count == 1 and re.fullmatch(r"Command exited with status \d+", task.message)
-        if (is_first or self._failures <= MAX_FAILURES_SHOWN) and not (
-            speaks_for_itself and task.state == "TASK_FAILED"
-        ):
+        speaks_for_itself = (
+            self._request.count == 1 and task.state == "TASK_FAILED" and _PLAIN_EXIT.fullmatch(task.message)
+        )
+        if (is_first or self._failures <= MAX_FAILURES_SHOWN) and not speaks_for_itself:
             await self._console.note(_describe(task) + _remedy(task, self._options.command))
 
 

@@ -97,7 +97,8 @@ class Scheduler:
         self._subscribed = asyncio.Event()
         self._failure: Exception | None = None
         self._exit: contextlib.AsyncExitStack | None = None
-        self._has_predecessor = self._is_closed = self._is_leaving = self._has_left = False
+        self._leaving: asyncio.Task[None] | None = None
+        self._has_predecessor = self._is_closed = self._has_left = False
         self._orphans = 0  # Tasks that were live when the scheduler failed.
 
     @property
@@ -268,34 +269,38 @@ class Scheduler:
             await self._subscription.run(self._patience)
 
     async def _stop(self, running: asyncio.Task[None]) -> None:
-        self._is_closed, self._is_leaving = not self._failure, True
+        self._is_closed = not self._failure
         # A framework whose ID nobody has learned could never be taken up again.
         tear_down = not (self._keep_tasks and (self._exit or self._has_predecessor))
         self._matcher.flush()
-        unwanted = self._orphans + len(self.tasks) if tear_down else self._tracker.being_killed
-        if unwanted and running.done() and not isinstance(self._failure, FrameworkError | UnavailableError):
+        to_kill = self._orphans + len(self.tasks) if tear_down else self._tracker.being_killed
+        if to_kill and running.done() and not isinstance(self._failure, FrameworkError | UnavailableError):
             running = asyncio.create_task(self._run())  # The master refused some call, and may take a teardown.
-        leaving = asyncio.create_task(self._subscription.leave(tear_down))
+        self._leaving = asyncio.create_task(self._subscription.leave(tear_down))
         try:
-            if unwanted or self._subscription.connected or (self._exit and tear_down):
-                seconds = LONG_GOODBYE_SECONDS if unwanted or not tear_down else GOODBYE_SECONDS
-                await asyncio.wait([leaving, running], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if to_kill or self._subscription.connected or (self._exit and tear_down):
+                seconds = LONG_GOODBYE_SECONDS if to_kill or not tear_down else GOODBYE_SECONDS
+                await asyncio.wait([self._leaving, running], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            is_ended = isinstance(self._failure, FrameworkError) and self._failure.is_removed
-            self._has_left = leaving.done() or is_ended
-            if self._has_left and tear_down and self._id_file and self._exit:
-                forget_id(self._id_file, self.framework_id)
-            if unwanted and not self._has_left and not isinstance(self._failure, FrameworkError):
-                log.warning(
-                    "The master is away, so %d tasks that were to be killed may still be running. "
-                    "'offerd teardown %s' ends the framework before its failover timeout does.",
-                    unwanted,
-                    self.framework_id,
-                )
-            leaving.cancel()
+            self._settle(self._leaving.done(), tear_down, to_kill)
+            self._leaving.cancel()
             running.cancel()
             self._fail(FrameworkError(f"The scheduler of framework {self._info.name!r} has been closed."))
-            await asyncio.wait([leaving, running])
+            await asyncio.wait([self._leaving, running])
+
+    def _settle(self, was_heard: bool, tear_down: bool, to_kill: int) -> None:
+        """Act on whether the master has heard the last calls."""
+        ending = self._failure if isinstance(self._failure, FrameworkError) else None
+        self._has_left = was_heard or bool(ending and ending.is_removed)
+        if self._has_left and tear_down and self._id_file and self._exit:
+            forget_id(self._id_file, self.framework_id)
+        if to_kill and not (was_heard or ending):
+            log.warning(
+                "The master is away, so %d tasks that were to be killed may still be running. "
+                "'offerd teardown %s' ends the framework before its failover timeout does.",
+                to_kill,
+                self.framework_id,
+            )
 
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
@@ -306,7 +311,7 @@ class Scheduler:
         self._events.close()
 
     def _lost(self, error: OfferdError) -> None:
-        if not self._is_leaving:
+        if not self._leaving:
             log.warning("%s. Reconnecting.", str(error).rstrip("."))
         self._matcher.reset()
 
