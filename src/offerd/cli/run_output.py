@@ -23,6 +23,7 @@ MOST_POLLS_A_SECOND = 50
 # How long to try an agent that does not answer: if the master is in touch with it, and if the master too waits for it.
 AGENT_PATIENCE_SECONDS, RESTART_PATIENCE_SECONDS = 15, 600
 RETRY_SECONDS = 1.0
+TAIL_BYTES = 256
 _GONE_WITH_AGENT = ("TASK_UNREACHABLE", "TASK_GONE_BY_OPERATOR", "TASK_UNKNOWN")
 
 
@@ -89,6 +90,7 @@ class _Stream:
     name: str
     descriptor: int
     offset: int = 0
+    tail: bytes = b""  # The last bytes before the offset. They are read again, to notice a truncated or replaced log.
     unfinished_line: bytearray = field(default_factory=bytearray)
 
 
@@ -174,7 +176,7 @@ class Output:
                 await self._copy(task, streams)
                 return
             except UnavailableError:
-                if copied < (copied := sum(stream.offset for stream in streams)):
+                if copied != (copied := sum(stream.offset for stream in streams)):
                     failed_at = awaited_at = time.monotonic()
                 agent_id = task.agent.id
                 if agent_id not in self._inquiries or self._inquiries[agent_id].done():
@@ -196,13 +198,18 @@ class Output:
         copied = False
         sizes = self._sizes and await self._sizes.of(task)
         for stream, end in zip(streams, sizes or (None, None), strict=True):
+            if stream.offset and end is not None and (end < stream.offset or task.ended):
+                end = None  # A size does not show whether the log is still the same.
             while (end is None or stream.offset < end) and stream.descriptor not in self._console.closed:
                 async with self._reads:
-                    data, size = await self._sandboxes.read_chunk(task, stream.name, stream.offset)
-                    if not data:
+                    found, size = await self._sandboxes.read_chunk(task, stream.name, stream.offset - len(stream.tail))
+                    if not found.startswith(stream.tail):
+                        stream.offset, stream.tail, end = 0, b"", size
+                        continue
+                    if not (data := found[len(stream.tail) :]):
                         break
                     copied, end = True, end or size
-                    stream.offset += len(data)
+                    stream.offset, stream.tail = stream.offset + len(data), found[-TAIL_BYTES:]
                     await self._write(stream, data)
         return copied
 

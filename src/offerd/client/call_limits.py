@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from offerd.model.errors import InvalidError
 from offerd.net.limits import MAX_TASK_CALL_BYTES
 from offerd.wire.errors import WireError
-from offerd.wire.field_counts import FEW_BYTES, MAX_CALL_FIELDS, require_few_fields
+from offerd.wire.field_counts import FEW_BYTES, MAX_CALL_FIELDS, MAX_OPERATIONS, require_few_fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 
@@ -17,7 +17,6 @@ Operation = pb.Offer.Operation
 
 # So few bytes cannot hold too many fields. The rest is room for the call's IDs.
 PART_BYTES = FEW_BYTES - 50_000
-MAX_OPERATIONS = 10_000
 _FRAMING_BYTES = 16  # The most that tags and lengths add to an item of a list.
 
 

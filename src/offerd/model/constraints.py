@@ -10,7 +10,7 @@ from offerd.model.attributes import spellings, text_of
 from offerd.model.errors import InvalidError
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto.constraints_pb2 import AttributeConstraint, OfferConstraints
+from offerd.wire.proto.constraints_pb2 import AttributeConstraint
 
 MAX_CONSTRAINTS = 10_000  # In one call.
 VERDICT_BUDGET = 1 << 16  # Bytes of remembered matches for each pattern.
@@ -82,12 +82,6 @@ class AgentFilter:
         return " or ".join(" and ".join(constraint.text for constraint in group) for group in self.groups)
 
 
-def read_offer_constraints(message: OfferConstraints, limits: RegexLimits) -> dict[str, AgentFilter]:
-    by_role = message.role_constraints
-    check_count(len(group.attribute_constraints) for entry in by_role.values() for group in entry.groups)
-    return {role: _read_filter(role, entry, limits) for role, entry in by_role.items()}
-
-
 def check_count(counts: Iterable[int]) -> None:
     if (count := sum(counts)) > MAX_CONSTRAINTS:
         raise InvalidError(f"The call has {count} attribute constraints, and the most is {MAX_CONSTRAINTS}")
@@ -130,25 +124,6 @@ def read_selector(message: AttributeConstraint.Selector) -> Selector:
 
 def selector_name(selector: Selector) -> str:
     return _PSEUDOATTRIBUTES.get(selector, str(selector))
-
-
-def _read_filter(role: str, message: OfferConstraints.RoleConstraints, limits: RegexLimits) -> AgentFilter:
-    if not message.groups:
-        raise InvalidError(
-            f"'OfferConstraints::role_constraints' has an empty 'RoleConstraints::groups' for role {role}"
-        )
-    if not all(group.attribute_constraints for group in message.groups):
-        raise InvalidError(
-            f"'OfferConstraints::RoleConstraints::groups' for role {role} contains an empty RoleConstraints::Group"
-        )
-    try:
-        groups = [
-            tuple(read_constraint(it, limits, exact=True) for it in group.attribute_constraints)
-            for group in message.groups
-        ]
-    except InvalidError as error:
-        raise InvalidError(f"A role {role} has an invalid 'AttributeConstraint': {error}") from None
-    return AgentFilter(tuple(groups))
 
 
 def _matcher(pattern: str, limits: RegexLimits) -> Callable[[str], bool]:
