@@ -6,6 +6,8 @@ from offerd.model.errors import InvalidError
 from offerd.model.text_forms import parse_value
 from offerd.wire.proto import mesos_pb2 as pb
 
+MAX_PARSED_LETTERS = 1000  # The master parses each of a call's values in one step.
+
 
 def text_of(value: pb.Attribute | pb.Value) -> str:
     match value.type:
@@ -23,6 +25,7 @@ def spellings(written: str) -> frozenset[str]:
 
     Such an agent has `1.1` for `1.10`, and `[1-2, 5-6]` for `[5-6,1-2]`.
     """
-    with suppress(InvalidError):
-        return frozenset({written, text_of(parse_value(written))})
+    if len(written) <= MAX_PARSED_LETTERS:
+        with suppress(InvalidError):
+            return frozenset({written, text_of(parse_value(written))})
     return frozenset({written})

@@ -20,7 +20,7 @@ KNOWN_TYPES = {**dict.fromkeys(USUAL_SCALARS, pb.Value.SCALAR), "ports": pb.Valu
 
 _NAME_AND_ROLE = re.compile(r"([^()]+?)\s*(?:\(\s*([^()]*?)\s*\))?")
 _SPAN = re.compile(r"([0-9]{1,20})-([0-9]{1,20})")
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # A line end separates items too, except inside brackets.
 _ITEM = re.compile(r"(?:\[[^\[\];]*\]|\{[^{};]*\}|[^;\r\n])+")
 
