@@ -69,6 +69,8 @@ def end_old(world):
         (VOLUME, VOLUME, True),
         (SHARED, SHARED, False),
         (m.ports((31000, 31005)), m.ports((31005, 31009)), True),
+        (m.ports((31004, 31005)), m.ports((31000, 31009)), True),
+        (m.ports((31004, 31005)), m.ports((31000, 31003)), False),
         (m.ports((31000, 31005)), m.ports((31006, 31009)), False),
         (fpga("a"), fpga("a", "b"), True),
         (fpga("a"), fpga("b"), False),
@@ -208,6 +210,14 @@ def test_an_executor_does_not_wait_for_itself(world):
     assert stream.take()[-1] == "LAUNCH"
 
 
+def test_a_task_that_could_not_be_given_a_gpu_leaves_its_executor_none(world):
+    stream = with_ended_task(world, PORT)
+    world.machine.gpus = 0
+    world.run("greedy", executor=executor_info(), resources=parsed(m.scalar("gpus", 1)))
+    world.run(executor=executor_info())
+    assert (world.states(), stream.take()[-1]) == (["FAILED"], "LAUNCH")
+
+
 def test_what_an_executor_may_still_use_is_guarded_across_a_restart(world):
     with_ended_task(world, PORT)
     world.start(AGENT)
@@ -238,6 +248,15 @@ def test_a_volume_is_destroyed_and_made_anew_only_once_its_user_is_gone(world, v
     restart(world)
     world.advance(1)
     assert len(changes) == 2
+
+
+def test_a_destroyed_volume_outlasts_a_new_task_of_the_executor_that_had_it(world):
+    with_ended_task(world, parsed(VOLUME))
+    apply(world, m.destroy(VOLUME))
+    world.run(executor=executor_info())
+    assert "v1" in world.machine.volumes
+    end_old(world)
+    assert "v1" not in world.machine.volumes
 
 
 def test_no_task_gets_the_files_of_a_volume_that_could_not_be_destroyed(world):

@@ -149,8 +149,13 @@ def test_a_master_that_forgets_removals_in_a_failover(monkeypatch):
 
 
 def test_a_master_that_keeps_the_offers_of_a_framework_that_has_left(monkeypatch):
-    monkeypatch.setattr(Allocator, "withdraw_framework", lambda allocator, account: iter(()))
-    seed_that_says("an absent framework gets offers", "an offer of")
+    def only_deactivate(allocator, account):
+        account.active = False
+        return iter(())
+
+    monkeypatch.setattr(Allocator, "withdraw_framework", only_deactivate)
+    monkeypatch.setattr(Allocator, "remove_framework", lambda allocator, account: None)
+    seed_that_says("an offer of")
 
 
 def test_a_master_that_leaves_a_removed_frameworks_stream_open(monkeypatch):

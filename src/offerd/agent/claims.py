@@ -1,10 +1,12 @@
 """What a process keeps from others for as long as it lives."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from typing import Any
 
 from offerd.agent.ports import Volume
 from offerd.model.kinds import Kind, Source
+from offerd.model.ranges import Ranges
 from offerd.model.resources import Resources
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -63,5 +65,13 @@ class Claim:
     def overlaps(self, other: "Claim") -> bool:
         """Amounts do not count: whether they fit depends on all that runs."""
         return not self.directories.isdisjoint(other.directories) or any(
-            key in other.members and members & other.members[key] for key, members in self.members.items()
+            key in other.members and _meet(members, other.members[key]) for key, members in self.members.items()
         )
+
+
+def _meet(few: Any, many: Any) -> bool:
+    """Each waiting task's ports are held against those of all dying ones, so this does not go through `many`."""
+    if not isinstance(few, Ranges):
+        return not few.isdisjoint(many)
+    edges = many.edges
+    return any(start in many or bisect_right(edges, start) < bisect_left(edges, stop) for start, stop in few.pairs())

@@ -71,7 +71,7 @@ def on_task_ended(agent: Agent, executor: Executor, task: Task) -> None:
 
 def reuse(agent: Agent, executor: Executor, resources: Resources) -> None:
     """An executor's new task does not wait for what the same executor has released."""
-    if executor.released and released_by(executor) & resources:
+    if executor.released and resources & released_by(executor):
         held = [(from_encoded(release.resources), release.until) for release in executor.released]
         rest = [(had - (had & resources), until) for had, until in held]
         _set_released(agent, executor, [Release(encode_resources(left), until) for left, until in rest if left])
@@ -106,8 +106,8 @@ def _allotment(executor: Executor) -> Allotment:
     parts = [task.allotment for holder in (executor, *executor.children.values()) for task in holder.tasks.values()]
     if not executor.is_command:
         parts.append(allotment_of(pb.ExecutorInfo.FromString(executor.info).resources))
-    if executor.released:
-        parts.append(Allotment(gpus=released_by(executor).quantities.get("gpus", 0) / UNIT))
+    released = (from_encoded(release.resources).quantities for release in executor.released)
+    parts += [Allotment(gpus=amounts["gpus"] / UNIT) for amounts in released if amounts.get("gpus")]
     allotment = parts[0] if len(parts) == 1 else combined(parts)
     return allotment._replace(cpus=0, mem=0, disk=0) if executor.shares_limits else allotment
 

@@ -28,7 +28,7 @@ from offerd.agent.support import unsupported_in_executor, unsupported_in_task
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.operations import needs_checkpoint
 from offerd.model.resource_decoding import from_messages
-from offerd.model.resources import Resources
+from offerd.model.resources import NOTHING, Resources
 from offerd.model.secrecy import hide_secrets
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -263,12 +263,10 @@ def _hand_over(agent: Agent, order: Order, tasks: list[Task], executor: Executor
 def _prepare_sandboxes(agent: Agent, order: Order, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
     for task, info in zip(tasks, order.tasks, strict=True):
         task.volumes, task.allotment = holdings.wanted_by(info.resources), allotment_of(info.resources, info.limits)
+        volumes.require_fresh(agent, task.volumes.values())
     if is_new:
         executor.volumes = holdings.wanted_by(order.executor.resources)
-    if agent.doomed_volumes:
-        holders = executor, *executor.children.values()
-        volumes.require_fresh(agent, [volume for holder in holders for volume in holdings.volumes_of(holder)])
-    if is_new:
+        volumes.require_fresh(agent, executor.volumes.values())
         agent.host.open_sandbox(executor.run, executor.user)
     holdings.apply(agent, executor)
     if order.kind is Kind.DEFAULT:
@@ -278,6 +276,7 @@ def _prepare_sandboxes(agent: Agent, order: Order, tasks: list[Task], executor: 
 def _fail(agent: Agent, tasks: list[Task], executor: Executor, verdict: Verdict, *, is_new: bool) -> None:
     log.warning("cannot run a task", task_id=tasks[0].id, framework_id=executor.framework.id, reason=verdict.message)
     for task in tasks:
+        task.resources = NOTHING  # No executor has had them.
         if task.executor and task.executor.parent:
             runs.finish(agent, task.executor, verdict, None)
         elif not is_new:

@@ -23,6 +23,8 @@ from offerd.agent import (
     holdings,
     operations,
     registration,
+    runs,
+    updates,
     waiting,
 )
 from offerd.agent.ports import HostError, ProcessReport
@@ -119,7 +121,7 @@ def _take_up(agent: Agent) -> None:
             executors.expect_back(agent, executor)
         holdings.watch_released(agent, executor)
     for task in [task for task in agent.tasks() if not (task.executor or task.ended)]:
-        waiting.drop_after_restart(agent, task)
+        updates.announce(agent, task, runs.DROPPED_IN_RESTART)  # It was waiting for resources.
     containers.take_up(agent)
 
 

@@ -39,7 +39,7 @@ def destroy_unused(agent: Agent) -> None:
 def require_fresh(agent: Agent, wanted: Iterable[Volume]) -> None:
     """No task is given the files of a volume that could not be destroyed. Raises `HostError`."""
     directories = set(map(directory_of, wanted))
-    for volume in [it for it in agent.doomed_volumes if directory_of(it) in directories]:
+    for volume in [it for it, error in agent.doomed_volumes.items() if error and directory_of(it) in directories]:
         _destroy(agent, volume)
         if error := agent.doomed_volumes.get(volume):
             raise HostError(error)

@@ -13,11 +13,10 @@ import structlog
 
 from offerd.agent import checkpoints, holdings, runs, updates, volumes
 from offerd.agent.claims import Claim, is_exclusive
-from offerd.agent.records import Cause, Executor, Framework, Launch, Task, Unavailable, Verdict
+from offerd.agent.records import Cause, Executor, Framework, Launch, Unavailable
 from offerd.agent.state import Agent, Standing
 from offerd.model.eviction import MAX_EVICTION_SECONDS
 from offerd.model.resources import Resources
-from offerd.wire.proto import mesos_pb2 as pb
 
 log = structlog.get_logger()
 
@@ -60,11 +59,6 @@ def kill_all(agent: Agent, framework: Framework, executor_id: str, cause: Cause 
         kill(launch)
 
 
-def drop_after_restart(agent: Agent, task: Task) -> None:
-    message = "Task launched during agent restart; it was waiting for the resources of a process that was ending"
-    updates.announce(agent, task, Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_RESTARTED, message))
-
-
 def review_soon(agent: Agent) -> None:
     if not agent.review_timer:
         agent.review_timer = agent.clock.call_later(REVIEW_SECONDS, _review, agent)
@@ -102,10 +96,8 @@ def _kill_holders(agent: Agent, wanted: Claim) -> None:
     doomed = volumes.awaited(agent) & wanted.all_directories
     for executor, resources in list(_dying(agent)):
         held = Claim.of(resources)
-        if (
-            _lacks(wanted, Unavailable(held, {name: free[name] for name in held.amounts}))
-            or doomed & held.all_directories
-        ):
+        by_this_one = Unavailable(held, {name: left for name, left in free.items() if name in held.amounts})
+        if _lacks(wanted, by_this_one) or doomed & held.all_directories:
             runs.hasten(agent, executor, 0)
 
 

@@ -100,6 +100,7 @@ class AgentAccess(Access):
     def admit(self, caller: Caller, name: str, call: Call) -> None:
         if name in _ON_CONTAINERS and caller.executor:
             self._admit_to_own_container(caller.executor, payload_of(call))
+            caller.peer.is_writing = True
             return
         self.admit_call(caller, name)
         if permits := self.permits(caller):

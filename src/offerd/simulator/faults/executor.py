@@ -19,7 +19,7 @@ EXECUTOR_COMMAND = "executor"
 EXECUTOR_RESOURCES = parse_resources("cpus:0.5;mem:32")
 REDIAL_SECONDS = 0.7
 IDLE_SECONDS = 3.0
-LINGER_SECONDS = 1.5  # Less than the agent's shutdown grace period.
+LINGER_SECONDS = 1.9  # Less than the agent's shutdown grace period.
 
 
 class ModelExecutor:
@@ -129,9 +129,9 @@ class ModelExecutor:
     def _end(self, task_id: str, state: pb.TaskState.ValueType) -> None:
         if self._is_exiting or task_id not in self._jobs:
             return
-        if len(self._jobs) == 1 and self._stage.chance(0.4):  # It reports the end first, and clears up afterwards.
+        if len(self._jobs) == 1 and self._stage.chance(0.6):  # It reports the end first, and clears up afterwards.
             self._begin_exit()
-            self._process.call_later(self._stage.random.uniform(0, LINGER_SECONDS), self._program.exit, 0)
+            self._process.call_later(LINGER_SECONDS, self._program.exit, 0)
         else:
             self._stage.witness.stop(job := self._jobs.pop(task_id))
             self._stage.witness.vacate(job)

@@ -31,9 +31,10 @@ class Storm:
         self._random = stage.random
         usual = [self._crash_master, self._crash_agent, self._cut_soon, self._cut_link_soon, self._partition]
         rare = [self._fail_write, self._lose_power, self._stop_agent, self._leave, self._fail_over, self._tear_down]
-        rare += self._crash_supervisor, self._vanish, self._tear_down_unheard
+        rare.append(self._crash_supervisor)
+        ends = [fault for fault in (self._vanish, self._tear_down_unheard) if stage.chance(0.4)]
         chosen = [fault for fault in usual if stage.chance(0.6)] * 2 + [fault for fault in rare if stage.chance(0.3)]
-        self._faults = chosen or usual
+        self._faults = chosen + ends or usual
         self._cuts_in = self._link_cuts_in = inf  # Counted in messages, so that faults fall where things happen.
         stage.network.on_send = self._on_send
         stage.repeat(self._random.choice([1.0, 2.0, 4.0]), self._strike)
@@ -63,6 +64,9 @@ class Storm:
 
     def _crash_master(self) -> None:
         self._crash(self._master.process, 25)
+
+    def _kill_master(self) -> None:
+        self._master.process.die()
 
     def _crash_agent(self) -> None:
         self._crash(self._random.choice(self._machines).process, 12)
@@ -113,7 +117,7 @@ class Storm:
 
     def _maybe_crash_master_soon(self) -> None:
         if self._stage.chance(0.5):
-            self._stage.timeline.after(self._random.uniform(0, 4), self._strike, self._crash_master)
+            self._stage.timeline.after(self._random.uniform(0, 4), self._strike, self._kill_master)
 
     def _cut_soon(self) -> None:
         self._cuts_in = min(self._cuts_in, self._random.randrange(20))
