@@ -108,23 +108,17 @@ def test_kernel_bounds_tasks_while_the_agent_is_away(confined):
 
 
 @needs_root
-@pytest.mark.skipif(not Path("/proc/kpagecgroup").exists(), reason="needs /proc/kpagecgroup")
-def test_files_that_ended_tasks_left_in_memory_go_when_it_is_short(confined):
-    left, opened, foreign = paths = [Path("/dev/shm", uuid.uuid4().hex) for _ in range(3)]
+def test_files_that_ended_tasks_left_in_memory_stay_and_cost_no_task_its_request(confined):
+    left = Path("/dev/shm", uuid.uuid4().hex)
     try:
-        foreign.write_bytes(bytes(MB))
-        confined.run(f"head -c 120M /dev/zero >{left}; head -c 10M /dev/zero >{opened}", mem=160)
-        with opened.open("rb"):
-            keys = [holding(confined, 30)]
-            assert left.exists()
-            keys.append(holding(confined, 140, mem=160))
-            confined.until(lambda: not left.exists())
-            assert running(confined, *keys)
-        assert opened.exists()
-        assert foreign.exists()
+        confined.run(f"head -c 120M /dev/zero >{left}", mem=160)
+        within = holding(confined, 140, mem=160)
+        beyond = confined.ended(confined.launch("head -c 200M /dev/zero | tail -n 1 | sleep 20"))
+        assert (beyond.limitation, "files that ended tasks left" in beyond.error) == ("mem", True)
+        assert running(confined, within)
+        assert left.stat().st_size == 120 * MB
     finally:
-        for path in paths:
-            path.unlink(missing_ok=True)
+        left.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

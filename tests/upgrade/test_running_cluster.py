@@ -9,6 +9,7 @@ import pytest
 from ha.conftest import path, zookeeper  # noqa: F401
 from ha.zookeeper import ElectedCluster
 from harness.cluster import OFFERD, is_running
+from harness.messages import volumes
 from harness.waiting import TIMEOUT, becomes, eventually
 
 from . import release as released
@@ -81,6 +82,7 @@ def test_tasks_volumes_and_a_registry_in_sqlite(cluster, release, tmp_path):
     assert "status 4" in framework.update("failing", state="TASK_FAILED")["message"]
     assert output(agent, framework, "writer") == "before\nafter\n"
     assert not any(map(is_running, pids.values()))
+    eventually(lambda: volumes(framework.offered(agent)))
     framework.launch(agent, command_task(agent, "reader", "cat data/table", VOLUME))
     framework.update("reader", state="TASK_FINISHED")
     assert output(agent, framework, "reader") == "old row\n"

@@ -10,7 +10,8 @@ import pytest
 from ha.conftest import path, zookeeper  # noqa: F401
 from ha.zookeeper import ElectedCluster
 from harness.cluster import OFFERD
-from harness.messages import ident
+from harness.messages import ident, volumes
+from harness.waiting import eventually
 
 from .__main__ import ARCHIVE
 from .release import REGISTRY, VOLUME, command_task, run, what_is_kept
@@ -34,6 +35,7 @@ def test_a_registry_in_sqlite_and_an_agent_with_its_journal_and_volume(cluster, 
     assert (agent.id, what_is_kept(master, agent)) == (facts["agent"], ({"*": 3, "db": 1}, {"rows": 64}))
     framework = cluster.subscribe("db", id=ident(facts["framework"]), checkpoint=True, failover_timeout=3600)
     assert "status 3" in framework.update("writer", state="TASK_FAILED")["message"]
+    eventually(lambda: volumes(framework.offered(agent)))
     framework.launch(agent, command_task(agent, "reader", 'test "$(cat data/table)" = "old row"', VOLUME))
     framework.update("reader", state="TASK_FINISHED")
     assert [it.read_text() for it in tmp_path.glob("old/agent/slaves/*/*/*/*/writer/runs/*/stdout")] == ["output\n"]

@@ -13,7 +13,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -21,7 +20,6 @@ import structlog
 from offerd.agent.ports import ProcessReport
 from offerd.runtime import usage
 from offerd.runtime.launcher import Container
-from offerd.runtime.leftovers import remove_leftovers
 from offerd.runtime.limits import KERNELS_SHARE_OF_PIDS, MIN_MEMORY_MB, SHARE_OF_PIDS, limits_of
 from offerd.runtime.settings import Settings
 from offerd.runtime.supervisor import layout
@@ -105,7 +103,7 @@ class UsageWatch:
                 most_pids = int(usage.pid_room(self._enclosing, used.pids) * SHARE_OF_PIDS)
             self._ending = {key: until for key, until in self._ending.items() if until > time.monotonic()}
             self._relieve_pids(each, most_pids)
-            await self._relieve_memory(each, max(0, min(used.shmem - in_tasks.shmem, used.mem - in_tasks.mem)))
+            self._relieve_memory(each, max(0, min(used.shmem - in_tasks.shmem, used.mem - in_tasks.mem)))
         return min(self._seconds_left(used, most_pids), LONGEST_WAIT_SECONDS)
 
     def _has_cgroups(self) -> bool:
@@ -174,7 +172,7 @@ class UsageWatch:
         """Those that are about to give something back are not counted, or a second victim would follow the first."""
         return [key for key in self._tops(each) if key not in self._ending]
 
-    async def _relieve_memory(self, each: Mapping[str, Usage], leftovers: int) -> None:
+    def _relieve_memory(self, each: Mapping[str, Usage], leftovers: int) -> None:
         def rank_of_member(key: str) -> tuple[bool, float]:
             """One without mem of its own shares its executor's, and may be well within that."""
             beyond = rank(key)[2]
@@ -188,11 +186,6 @@ class UsageWatch:
 
         staying = self._staying(each)
         excess = sum(each[key].mem for key in staying) + leftovers - self._mem if self._mem else 0
-        if excess > 0 and leftovers > max((rank(key)[2] for key in staying), default=0):
-            if freed := await self._in_thread(partial(remove_leftovers, self._layout, excess)):
-                log.warning("memory is short; removed files that ended tasks left in /dev/shm", bytes=freed)
-                return
-            staying = self._staying(each)
         for key in sorted(staying, key=rank, reverse=True):
             is_large, _, beyond = rank(key)
             if excess <= 0 or beyond <= 0 or (not is_large and excess <= leftovers):
