@@ -249,13 +249,12 @@ class Connection(RequestReader, asyncio.Protocol):
     def _answer(self, request: Request, answer: Answer) -> None:
         if isinstance(answer, Takeover):
             self._hand_over(answer)
-        elif (
-            isinstance(answer, Response) and isinstance(answer.body, bytes) and len(answer.body) <= MAX_IMMEDIATE_BYTES
-        ):
+        elif isinstance(answer, Response) and _is_small(answer):
             self._output += b"".join(frame(request, answer))
             self._close_if_asked(request)
+        elif self._is_lost:  # Its message has been handled, and nothing is left to hold back.
+            _discard(answer)
         else:
-            self._flush()
             self._awaits_answer, account = True, self._peer.account
             sending = self._send(request, answer)
             task = self._start(sending if self._peer.is_writing else account.read(sending), sending, answer)
@@ -272,9 +271,10 @@ class Connection(RequestReader, asyncio.Protocol):
         except Exception as error:
             response = self._failure(error)
         self._awaits_answer = False
-        if isinstance(response, Takeover):
-            self._hand_over(response)
+        if isinstance(response, Takeover) or _is_small(response):
+            self._answer(request, response)
             return
+        self._flush()
         for number, data in enumerate(frame(request, response)):
             if number:
                 await (self._writable or asyncio.sleep(0))
@@ -283,9 +283,7 @@ class Connection(RequestReader, asyncio.Protocol):
 
     def _on_sent(self, parts: tuple[object, ...], task: asyncio.Task[None]) -> None:
         self._limits.open_requests.release(self._peer.account, task)
-        for part in parts:  # A task that is cancelled early has not started its coroutines.
-            if isinstance(part, Coroutine):
-                part.close()
+        _discard(*parts)  # A task that is cancelled early has not started its coroutines.
         if not task.cancelled() and (error := task.exception()):
             log.error("a response broke off", exc_info=error)
             self._stop_reading()
@@ -418,3 +416,13 @@ class Connection(RequestReader, asyncio.Protocol):
         limits.unsent.release(peer.account, self)
         while peer.on_lost:
             peer.on_lost.pop()(peer)
+
+
+def _is_small(response: Response) -> bool:
+    return isinstance(response.body, bytes) and len(response.body) <= MAX_IMMEDIATE_BYTES
+
+
+def _discard(*awaitables: object) -> None:
+    for awaitable in awaitables:
+        if isinstance(awaitable, Coroutine):
+            awaitable.close()

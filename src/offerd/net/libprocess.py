@@ -9,7 +9,7 @@ import contextlib
 import re
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TypeAlias, TypeVar, cast
 from urllib.parse import unquote
@@ -21,7 +21,7 @@ from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, Off
 from offerd.model.link_order import LinkOrder
 from offerd.model.services import address_of, host_of
 from offerd.net.accounts import Account, Pool
-from offerd.net.http import ACCEPTED, HttpError, Request, Response
+from offerd.net.http import ACCEPTED, Answer, HttpError, Request, Response
 from offerd.net.limits import Limits
 from offerd.net.link import CONNECT_SECONDS, ExitHandler, Link, MessageHandler
 from offerd.net.tls import Tls
@@ -92,6 +92,7 @@ class Post(Actor):
         self._screens: Mapping[str, Screen] | None = None
         self._unhandled: Screen = _let_pass
         self.receiving: Request | None = None  # While a handler runs, the request that brought its message.
+        self.hold: Awaitable[object] | None = None  # Set by a handler, to stop reading its connection until then.
         self._routes = Memo(self._route)
 
     def handle(self, handlers: Mapping[str, MessageHandler]) -> None:
@@ -118,7 +119,7 @@ class Post(Actor):
         actor.handlers.clear()  # They refer to its owner, which refers to it.
         self._routes.clear()
 
-    def receive(self, request: Request) -> Response:
+    def receive(self, request: Request) -> Answer:
         if request.method != b"POST":
             raise HttpError(405, "A libprocess message must be a POST", Allow="POST")
         headers = request.headers
@@ -140,8 +141,8 @@ class Post(Actor):
             _log_refusal(request.path, sender, error)
             raise
         finally:
-            self.receiving = None
-        return ACCEPTED
+            self.receiving, hold, self.hold = None, self.hold, None
+        return ACCEPTED if hold is None else _accept_after(hold)
 
     def receive_again(self, request: Request) -> None:
         """A message that its screen had put off."""
@@ -300,6 +301,11 @@ def validate_pid(pid: str) -> str:
 
 def by_full_name(by_kind: Mapping[type[Message], T]) -> dict[str, T]:
     return {kind.DESCRIPTOR.full_name: value for kind, value in by_kind.items()}
+
+
+async def _accept_after(hold: Awaitable[object]) -> Response:
+    await hold
+    return ACCEPTED
 
 
 def _let_pass(request: Request, sender: str) -> None:

@@ -171,7 +171,8 @@ class RequestReader:
         if self._is_message and self._target:  # Its sender will not read the answer.
             name, sender = self._target[:255].decode(errors="replace"), self._peer.ip
             log.warning("refused a message", message=name, sender=sender, reason=str(error))
-        self._parser, self._target = None, b""
+        self._parser, self._target, self._head_bytes = None, b"", 0
+        self._fields.clear()
         self._forget_request()
         if self._stream:
             self._stream.set_exception(error)
