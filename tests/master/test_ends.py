@@ -200,6 +200,15 @@ def test_kill_that_the_framework_did_not_ask_for_outlasts_a_failover(core):
     assert [it.cause.message for it in agent.returns().take(internal.KillTaskMessage)] == ["why"]
 
 
+def test_shutdown_of_an_executor_reaches_an_agent_that_was_away(core):
+    scheduler, key = Scheduler(core), {"value": "e"}
+    executor = {"executor_id": key, "framework_id": scheduler.info.id}
+    agent = Agent(core, executor_infos=[executor]).runs(scheduler.info, "t", executor_id=key).returns()
+    agent.leaves()
+    scheduler.call("SHUTDOWN", executor_id=key, agent_id=agent.id)
+    assert [it.executor_id.value for it in agent.returns().take(internal.ShutdownExecutorMessage)] == ["e"]
+
+
 def test_kills_are_forgotten_with_their_agent(core):
     scheduler, agent = running(core)
     agent.leaves()

@@ -133,6 +133,7 @@ def _when_stored(master: Master, report: Report, then: Callable[[Master, Report]
         master.agents_in_transit.difference_update((agent_id, report.pid))
         if cause := _ban(master, report):  # An operator may have acted meanwhile.
             master.registry.agents.discard(agent_id)
+            master.awaited_agents.discard(agent_id)
             shut_down(master, report.pid, cause)
         elif agent_id in master.registry.agents:
             then(master, report)

@@ -105,3 +105,6 @@ def _repeat_kills(master: Master, agent: Agent, report: Report, was_awaited: boo
             task.kill = unplaced.pop(key)
         if task.kill and key in report.tasks and report.tasks[key].state not in TERMINAL_TASK_STATES:
             repeat_kill(master, task)
+    for executor in agent.all_executors():
+        if executor.shutdown:
+            master.tell(agent.pid, executor.shutdown)

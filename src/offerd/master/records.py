@@ -21,7 +21,7 @@ from offerd.model.services import EventStream, Timer
 from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.allocator_pb2 import InverseOfferStatus
-from offerd.wire.proto.internal_pb2 import UpdateFrameworkMessage
+from offerd.wire.proto.internal_pb2 import ShutdownExecutorMessage, UpdateFrameworkMessage
 
 if TYPE_CHECKING:
     from offerd.master.validation.executors import ExecutorSpec
@@ -186,6 +186,7 @@ class Executor:
     framework: Framework
     agent: Agent
     holding: allocator.Holding = field(init=False)
+    shutdown: ShutdownExecutorMessage | None = None  # It is sent again whenever its agent returns.
 
 
 @dataclass(slots=True, eq=False)

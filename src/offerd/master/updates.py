@@ -140,9 +140,13 @@ def _keep_kill_of_unknown(master: Master, framework: Framework, call: views.Sche
 def shut_down_executor(
     master: Master, framework: Framework, agent_id: bytes, executor_id: bytes, cause: internal.KillCause | None = None
 ) -> None:
-    if (agent := master.agents.get(agent_id)) and agent.connected:
-        executor = pb.ExecutorID.FromString(executor_id)
-        message = internal.ShutdownExecutorMessage(executor_id=executor, framework_id=framework.info.id, cause=cause)
+    if (agent := master.agents.get(agent_id)) is None:
+        return
+    named = pb.ExecutorID.FromString(executor_id)
+    message = internal.ShutdownExecutorMessage(executor_id=named, framework_id=framework.info.id, cause=cause)
+    if executor := agent.executor(framework.id, executor_id):
+        executor.shutdown = message
+    if agent.connected:
         master.tell(agent.pid, message)
 
 
