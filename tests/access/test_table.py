@@ -95,7 +95,8 @@ MESSAGES = {
     "stranger to authenticator": "AuthenticationStart AuthenticationStep",
     "master to agent": "SlaveRegistered SlaveReregistered Shutdown DrainSlave RunTask RunTaskGroup KillTask PingSlave "
     "UpdateFramework FrameworkToExecutor ShutdownExecutor ShutdownFramework StatusUpdateAcknowledgement "
-    "ApplyOperation CheckpointResources AcknowledgeOperationStatus ReconcileOperations",
+    "ApplyOperation CheckpointResources AcknowledgeOperationStatus ReconcileOperations CancelDrain "
+    "RegistrationRefused",
     "authenticator to agent": "AuthenticationMechanisms AuthenticationStep AuthenticationCompleted "
     "AuthenticationFailed AuthenticationError",
     "executor to agent": "RegisterExecutor ReregisterExecutor StatusUpdate ExecutorToFramework",
@@ -294,5 +295,5 @@ def test_nothing_is_missing_from_the_tables(closed):
         assert "has no rule of access" not in daemon_of(closed, mode).log.read_text()
     to_agent = [route for route in MESSAGES if route.endswith("to agent")]
     assert agent_senders.Senders(None, None).screens(messages.handlers(None)).keys() == message_names(*to_agent)
-    screens = master_senders.Senders(None, SimpleNamespace(), None).screens()
+    screens = master_senders.Senders(None, None, SimpleNamespace(), None).screens()
     assert screens.keys() == message_names(*MESSAGES.keys() - set(to_agent))

@@ -50,6 +50,7 @@ def bring_back(master, agent):
     task = {"name": "t", "task_id": key, "framework_id": FRAMEWORK, "agent_id": key, "state": "TASK_RUNNING"}
     report = internal.ReregisterSlaveMessage(slave={"hostname": agent, "id": key}, tasks=[task], frameworks=[INFO])
     message_handlers(master)[report.DESCRIPTOR.full_name](f"slave({agent})@127.0.0.1:1", report.SerializeToString())
+    master.clock.settle()
 
 
 @pytest.fixture

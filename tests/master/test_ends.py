@@ -235,3 +235,17 @@ def test_framework_hears_when_the_agent_of_an_unreachable_task_is_forgotten():
     core.wait(2000)
     assert scheduler.states("t")[-2:] == ["TASK_UNREACHABLE", "TASK_UNKNOWN"]
     assert not core.master.unreachable_tasks
+
+
+def test_master_acknowledges_the_operations_of_a_removed_framework(core):
+    scheduler, agent = running(core)
+    status = {"state": "OPERATION_FINISHED", "operation_id": {"value": "op"}, "uuid": {"value": b"s" * 16}}
+    about, uuid = {"framework_id": scheduler.info.id}, {"value": b"o" * 16}
+    operation = about | {"info": {"type": "RESERVE", "id": {"value": "op"}}, "latest_status": status, "uuid": uuid}
+    agent.tell(internal.UpdateSlaveMessage(slave_id=agent.id, operations={"operations": [operation]}))
+    agent.tell(update := internal.UpdateOperationStatusMessage(**about, status=status, operation_uuid=uuid))
+    scheduler.call("TEARDOWN")
+    core.wait()
+    assert not core.master.agents[agent.key].operations
+    agent.tell(update)  # As if the acknowledgement had been lost.
+    assert len(agent.take(internal.AcknowledgeOperationStatusMessage)) == 2

@@ -35,6 +35,7 @@ def master(monkeypatch):
         frameworks=[{"user": "nobody", "name": "f", "id": FRAMEWORK}],
     )
     tell(master, report)
+    master.clock.settle()
     return master
 
 

@@ -7,24 +7,30 @@ from collections.abc import Callable
 from functools import cache, partial
 
 import structlog
+from google.protobuf.message import Message
 
 from offerd.master.adoption import adopt, doubts
 from offerd.master.draining import apply_service_state
+from offerd.master.feedback import on_agent_update
 from offerd.master.inverse_offers import set_window
 from offerd.master.losses import remove_agent, shut_down
 from offerd.master.offers import renew_offer_part
-from offerd.master.records import Agent
-from offerd.master.reports import Report, read_registration, read_reregistration
+from offerd.master.records import Agent, Task
+from offerd.master.reports import Report, read_operations, read_registration, read_reregistration
 from offerd.master.state import Master
 from offerd.master.statuses import report_known
 from offerd.master.unreachable import forget_unreachable
-from offerd.model.errors import InvalidError
+from offerd.model.errors import InvalidError, OfferdError
 from offerd.wire import ids
+from offerd.wire.errors import WireError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.splitting import Buffer
+from offerd.wire.steps import Job
 
 NEWCOMERS_PER_LINE, RETURNS_PER_LINE = 16, 1000  # In the log.
+MAX_REASON_CHARACTERS = 1000  # An error may quote a long value.
 
 _REGISTERED = internal.SlaveRegisteredMessage.DESCRIPTOR.full_name
 _REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
@@ -32,10 +38,45 @@ _REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
 log = structlog.get_logger()
 
 
-def on_register(master: Master, sender: str, message: views.RegisterSlaveMessage) -> None:
+def on_register(master: Master, sender: str, body: Buffer) -> None:
+    _read_in_turn(master, sender, body.SerializeToString() if isinstance(body, Message) else body, _register)
+
+
+def on_reregister(master: Master, sender: str, body: Buffer) -> None:
+    _read_in_turn(master, sender, body, _reregister)
+
+
+def on_operations(master: Master, sender: str, body: Buffer) -> None:
+    def steps() -> Job:
+        yield from on_agent_update(master, sender, *(yield from read_operations(body)))
+
+    master.backlog.in_order(sender, _or_refuse(master, sender, steps()))
+
+
+def _read_in_turn(master: Master, sender: str, body: Buffer, handle: Callable[[Master, str, Buffer], Job]) -> None:
+    """The agent's later messages wait for this. A report that has yet to be begun gives way to a newer one."""
+    master.unread_reports.get(sender, []).clear()
+    unread = master.unread_reports[sender] = [body]
+
+    def steps() -> Job:
+        if unread:
+            yield from handle(master, sender, master.unread_reports.pop(sender).pop())
+
+    master.backlog.in_order(sender, _or_refuse(master, sender, steps()))
+
+
+def _or_refuse(master: Master, sender: str, steps: Job) -> Job:
+    try:
+        yield from steps
+    except (OfferdError, WireError) as error:
+        log.warning("refused an agent's report", pid=sender, reason=(reason := str(error)[:MAX_REASON_CHARACTERS]))
+        master.tell(sender, internal.RegistrationRefusedMessage(reason=reason))
+
+
+def _register(master: Master, sender: str, body: Buffer) -> Job:
+    report = yield from read_registration(sender, body)
     if _must_wait(master, sender):
         return
-    report = read_registration(sender, message)
     _check_domain(master, report.info)
     if cause := _ban(master, report):
         shut_down(master, sender, cause)
@@ -49,12 +90,12 @@ def on_register(master: Master, sender: str, message: views.RegisterSlaveMessage
         _displace(master, earlier)
     report.id = master.new_agent_id()
     report.info.id.ParseFromString(report.id)
-    _when_stored(master, report, _admit)
+    yield from _when_stored(master, report, _admit)
 
 
-def on_reregister(master: Master, sender: str, body: bytes) -> None:
+def _reregister(master: Master, sender: str, body: Buffer) -> Job:
     """As in Mesos, an agent that the registry does not have is admitted, with what it runs."""
-    report = read_reregistration(sender, body)
+    report = yield from read_reregistration(sender, body)
     agent_id = report.id
     if (waiting := master.waiting_reports.get(agent_id)) and waiting.pid == sender and waiting.info == report.info:
         master.waiting_reports[agent_id] = report  # The one answer is for the latest.
@@ -70,7 +111,7 @@ def on_reregister(master: Master, sender: str, body: bytes) -> None:
         return
     if (earlier := master.agent_at(sender)) and earlier is not agent:
         _displace(master, earlier)
-    _when_stored(master, report, _take_back)
+    yield from _when_stored(master, report, _take_back)
 
 
 def _must_wait(master: Master, sender: str) -> bool:
@@ -121,36 +162,48 @@ def _crosses_an_operation(agent: Agent, report: Report) -> bool:
     return bool(crossed)
 
 
-def _when_stored(master: Master, report: Report, then: Callable[[Master, Report], None]) -> None:
+def _when_stored(master: Master, report: Report, then: Callable[[Master, Report], Job]) -> Job:
     agent_id = report.id
     master.registry.unreachable.discard(agent_id)
     master.registry.agents.put(agent_id, report.info)
     master.agents_in_transit.update((agent_id, report.pid))
     master.waiting_reports[agent_id] = report
 
-    def stored() -> None:
+    def stored() -> Job:
         report = master.waiting_reports.pop(agent_id)
         master.agents_in_transit.difference_update((agent_id, report.pid))
         if cause := _ban(master, report):  # An operator may have acted meanwhile.
             master.registry.agents.discard(agent_id)
-            master.awaited_agents.discard(agent_id)
             shut_down(master, report.pid, cause)
         elif agent_id in master.registry.agents:
-            then(master, report)
+            yield from then(master, report)
 
-    master.store.when_durable(stored)
+    # If nothing is being written, this job goes on, so that the agent's later messages do not come first.
+    is_durable = has_returned = False
+
+    def on_durable() -> None:
+        nonlocal is_durable
+        is_durable = True
+        if has_returned:
+            master.backlog.in_order(report.pid, stored())
+
+    master.store.when_durable(on_durable)
+    has_returned = True
+    if is_durable:
+        yield from stored()
 
 
-def _admit(master: Master, report: Report) -> None:
-    agent = _add_agent(master, report)
+def _admit(master: Master, report: Report) -> Job:
+    agent = _add_agent(master, report, is_active=True)
     master.counts["slave_registrations"] += 1
     _answer_new(master, agent)
     master.watchers.agent_added(agent)
+    yield None
 
 
-def _add_agent(master: Master, report: Report) -> Agent:
+def _add_agent(master: Master, report: Report, is_active: bool) -> Agent:
     agent = Agent(report.id, registered_at=master.clock.time())
-    agent.account = master.allocator.add_agent(agent.id, report.info, report.total, agent)
+    agent.account = master.allocator.add_agent(agent.id, report.info, report.total, agent, active=is_active)
     master.agents[agent.id], agent.offered_at = agent, master.clock.monotonic()
     _describe(master, agent, report)
     master.pinger.watch(agent)
@@ -196,7 +249,7 @@ def _encode_connection(patience: float) -> bytes:
     return internal.MasterSlaveConnection(total_ping_timeout_seconds=patience).SerializeToString()
 
 
-def _take_back(master: Master, report: Report) -> None:
+def _take_back(master: Master, report: Report) -> Job:
     agent_id = report.id
     was_awaited = agent_id in master.awaited_agents
     if known := master.agents.get(agent_id):
@@ -204,16 +257,26 @@ def _take_back(master: Master, report: Report) -> None:
     else:
         forget_unreachable(master, agent_id, pb.TASK_GONE, "Agent reregistered without this task", report.tasks)
         master.counts["slave_reregistrations"] += 1
-    agent = known or _add_agent(master, report)
-    master.awaited_agents.discard(agent_id)
+    agent = known or _add_agent(master, report, is_active=False)  # Until all that it runs is on the books.
     agent.reregistered_at = master.clock.time()
     doubted = [it.SerializeToString() for it in doubts(master, agent, report)]
     answer = views.SlaveReregisteredMessage(slave_id=agent_id, connection=_connection(master), reconciliations=doubted)
     master.mailer.send(agent.pid, _REREGISTERED, answer.SerializeToString())
-    for task in adopt(master, agent, report, was_awaited):
+
+    def announce(task: Task) -> None:
         # Its framework has been told that it is lost or unreachable, unless this is an end whose update is repeated.
         if not was_awaited and (task.holding or not known):
             report_known(master, task, task.state, pb.TaskStatus.REASON_AGENT_REREGISTERED, "Agent reregistered")
+
+    master.agents_in_transit.add(agent_id)
+    for step in adopt(master, agent, report, announce):
+        yield step
+        if not agent.connected:  # What is left is in its next report.
+            break
+    if agent.removed:
+        return
+    master.agents_in_transit.discard(agent_id)
+    master.awaited_agents.discard(agent_id)
     apply_service_state(master, agent)
     if not known:
         master.watchers.agent_added(agent)

@@ -64,7 +64,8 @@ def apply_service_state(master: Master, agent: Agent) -> None:
     agent.deactivated = agent.id in master.registry.deactivated
     agent.drain = master.registry.drains.get(agent.id)
     master.stale_agents.add(agent)
-    if agent.connected and not agent.deactivated and not agent.awaits_pledges:
+    is_settled = not agent.awaits_pledges and agent.id not in master.agents_in_transit
+    if agent.connected and is_settled and not agent.deactivated:
         master.allocator.activate_agent(agent.account)
     else:
         master.allocator.deactivate_agent(agent.account)
@@ -90,7 +91,7 @@ def finish_drain(master: Master, agent: Agent) -> None:
     A forced drain waits only for the tasks to end. The agent keeps their updates for the frameworks, so none is lost.
     """
     drain = master.registry.drains.get(agent.id)
-    if drain is None or drain.state != pb.DRAINING or agent.removed:
+    if drain is None or drain.state != pb.DRAINING or agent.removed or agent.id in master.agents_in_transit:
         return
     if _live_tasks(agent) if drain.config.force else agent.tasks or agent.operations:
         return

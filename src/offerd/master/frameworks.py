@@ -3,7 +3,6 @@
 A framework without a scheduler always has a timer that removes it. A removal takes effect once the registry has it.
 """
 
-from collections.abc import Iterator
 from functools import partial
 
 import structlog
@@ -11,12 +10,12 @@ import structlog
 from offerd.allocator import Terms
 from offerd.master import events
 from offerd.master.authority import authorize_roles
-from offerd.master.feedback import adopt_operations
+from offerd.master.feedback import adopt_operations, release_operations
 from offerd.master.records import Agent, Framework
 from offerd.master.state import Master
 from offerd.master.tasks import complete_task, declare, remove_executor
 from offerd.master.unreachable import complete_unreachable
-from offerd.master.validation.frameworks import check_change, check_framework
+from offerd.master.validation.frameworks import check_change, check_framework, read_terms
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.history import History
 from offerd.model.services import EventStream
@@ -25,7 +24,10 @@ from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import Job, finish
 
+LOGGED_ROLES = 20
+LARGE_INFO_BYTES = 64 << 10
 MAX_HISTORY_BYTES = 32 << 20  # Of one framework's completed tasks.
 BY_ITSELF = "its scheduler tore it down"
 
@@ -35,14 +37,16 @@ _UPDATE_FRAMEWORK = internal.UpdateFrameworkMessage.DESCRIPTOR.full_name
 log = structlog.get_logger()
 
 
-def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: str = "") -> Framework | None:
-    """A refusal is an ERROR on the stream, which is then closed."""
+def subscribe(
+    master: Master, call: Call.Subscribe, stream: EventStream, pid: str = "", read: Terms | InvalidError | None = None
+) -> Framework | None:
+    """A refusal is an ERROR on the stream, which is then closed. `read` is from `read_terms`, if that has been done."""
     info = call.framework_info
     framework = master.frameworks.get(ids.encode(info.id.value))
     if framework:  # As in Mesos, a new scheduler's word on these two is ignored.
         info.user, info.checkpoint = framework.info.user, framework.info.checkpoint
     try:
-        terms = _check(master, framework, call)
+        terms = _check(master, framework, call, read)
     except (InvalidError, ForbiddenError) as error:
         log.warning("refused a framework", name=info.name, reason=str(error))
         stream.send(events.error(str(error)))
@@ -68,14 +72,17 @@ def subscribe(master: Master, call: Call.Subscribe, stream: EventStream, pid: st
     master.allocator.activate_framework(framework.account)
     framework.call_counts[Call.SUBSCRIBE] += 1
     master.watchers.framework_changed(framework, is_new)
-    log.info("framework subscribed", framework_id=info.id.value, name=info.name, roles=",".join(framework.roles))
+    roles = ",".join(framework.roles[:LOGGED_ROLES])
+    log.info("framework subscribed", framework_id=info.id.value, name=info.name, roles=roles)
     return framework
 
 
-def update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> None:
+def update_framework(
+    master: Master, framework: Framework, call: Call.UpdateFramework, read: Terms | InvalidError | None = None
+) -> None:
     if call.framework_info.id != framework.info.id:
         raise InvalidError("'framework_id' differs from 'update_framework.framework_info.id'")
-    _change(master, framework, call, _check(master, framework, call))
+    _change(master, framework, call, _check(master, framework, call, read))
     master.watchers.framework_changed(framework, is_new=False)
 
 
@@ -137,8 +144,12 @@ def remove_framework(master: Master, framework: Framework, cause: str = BY_ITSEL
         master.spread(removed.prune())
 
 
-def tell_agent_of(master: Master, agent: Agent, framework: Framework) -> None:
-    master.mailer.send(agent.pid, _UPDATE_FRAMEWORK, framework.introduction)
+def tell_agent_of(master: Master, agent: Agent, framework: Framework, known: pb.FrameworkInfo | None = None) -> None:
+    """Large details that it has already are left out. Those of several frameworks could be more than its link holds."""
+    if len(framework.introduction) > LARGE_INFO_BYTES and known == framework.info:
+        master.tell(agent.pid, internal.UpdateFrameworkMessage(framework_id=framework.info.id, pid=framework.pid))
+    else:
+        master.mailer.send(agent.pid, _UPDATE_FRAMEWORK, framework.introduction)
 
 
 def shut_down_on(master: Master, agent: Agent, framework_id: pb.FrameworkID) -> None:
@@ -146,7 +157,12 @@ def shut_down_on(master: Master, agent: Agent, framework_id: pb.FrameworkID) -> 
         master.tell(agent.pid, internal.ShutdownFrameworkMessage(framework_id=framework_id))
 
 
-def _check(master: Master, framework: Framework | None, call: Call.Subscribe | Call.UpdateFramework) -> Terms:
+def _check(
+    master: Master,
+    framework: Framework | None,
+    call: Call.Subscribe | Call.UpdateFramework,
+    read: Terms | InvalidError | None,
+) -> Terms:
     info = call.framework_info
     check_framework(info, master.settings)
     if master.settings.acls:
@@ -155,7 +171,11 @@ def _check(master: Master, framework: Framework | None, call: Call.Subscribe | C
         raise InvalidError(_REMOVED)
     if framework:
         check_change(framework.info, info)
-    return master.allocator.read_terms(info, call.suppressed_roles[:], call.offer_constraints)
+    terms = read or finish(read_terms(master.allocator, call))
+    if isinstance(terms, InvalidError):
+        raise InvalidError(str(terms))
+    master.allocator.require_room(framework.account if framework else None, terms)
+    return terms
 
 
 def _change(master: Master, framework: Framework, call: Call.Subscribe | Call.UpdateFramework, terms: Terms) -> None:
@@ -167,11 +187,11 @@ def _change(master: Master, framework: Framework, call: Call.Subscribe | Call.Up
         master.backlog.repeat((_tell_agents, framework), _tell_agents(master, framework))
 
 
-def _tell_agents(master: Master, framework: Framework) -> Iterator[None]:
+def _tell_agents(master: Master, framework: Framework) -> Job:
     for agent in framework.agents():
         if agent.connected and not framework.removed:
             tell_agent_of(master, agent, framework)
-        yield
+        yield None
 
 
 def _expire_in(master: Master, framework: Framework, seconds: float, cause: str) -> None:
@@ -201,7 +221,6 @@ def _remove(master: Master, framework: Framework, cause: str) -> None:
     _drop_stream(master, framework, events.error(_REMOVED) if is_told else None)
     framework.removed, framework.unregistered_at = True, master.clock.time()
     del master.frameworks[framework.id]
-    framework.operations.clear()
     _list_completed(master, framework)
     log.info("framework removed", framework_id=ids.text(framework.id), tasks=len(framework.tasks), reason=cause)
     master.spread(_dismantle(master, framework, cause))
@@ -217,25 +236,26 @@ def _list_completed(master: Master, framework: Framework) -> None:
         master.dropped_tasks = master.dropped_tasks.plus(tasks, ended.dropped_failures + ended.failures)
 
 
-def _dismantle(master: Master, framework: Framework, cause: str) -> Iterator[None]:
+def _dismantle(master: Master, framework: Framework, cause: str) -> Job:
     for agent in framework.agents():
         shut_down_on(master, agent, framework.info.id)
-        yield
+        yield None
     reason, message = pb.TaskStatus.REASON_FRAMEWORK_REMOVED, f"Framework {ids.text(framework.id)} removed; {cause}"
     for task in [*framework.tasks.values(), *framework.shadowed_tasks]:
         if task.agent.tasks.get((framework.id, task.id)) is task:
             declare(master, task, pb.TASK_KILLED, reason, message)
             complete_task(master, task)
-        yield
+        yield None
     while framework.unreachable_tasks:
         task = next(reversed(framework.unreachable_tasks.values()))
         declare(master, task, pb.TASK_KILLED, reason, message)
         complete_unreachable(master, task)
-        yield
+        yield None
     for executor in list(framework.executors):
         if executor in framework.executors:
             remove_executor(master, executor)
-        yield
+        yield None
+    yield from release_operations(master, framework)
     yield from master.allocator.withdraw_framework(framework.account)
     master.allocator.remove_framework(framework.account)
     master.watchers.framework_removed(framework)

@@ -5,9 +5,8 @@ becomes unreachable, and may still return. One that says goodbye, or whose addre
 that an operator marks gone is shut down if it ever returns.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from itertools import repeat
 from typing import NamedTuple
 
 import structlog
@@ -25,8 +24,7 @@ from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
-
-STEPS_PER_AGENT = 10
+from offerd.wire.steps import Job
 
 log = structlog.get_logger()
 
@@ -171,28 +169,25 @@ def _leave(master: Master, agent_id: bytes, fate: Fate, message: str) -> None:
         store_kills(master, agent)
     master.agents_in_transit.add(agent_id)
     since = master.registry.unreachable.get(agent_id)
-    write_off = partial(_write_off, master, agent_id, fate, message, since)
-    if fate is UNREACHABLE:  # A fault of the network takes many at once.
-        write_off = partial(master.backlog.add, _in_turn(write_off, len(agent.tasks) if agent else 0))
-    master.store.when_durable(write_off)
+    steps = _write_off(master, agent_id, fate, message, since)
+    master.store.when_durable(partial(master.backlog.in_order, agent_id, steps))
 
 
-def _in_turn(write_off: Callable[[], None], tasks: int) -> Iterator[None]:
-    """It is done whole, and then uses up as many steps as it was worth."""
-    write_off()
-    yield from repeat(None, STEPS_PER_AGENT + tasks)
-
-
-def _write_off(master: Master, agent_id: bytes, fate: Fate, message: str, since: pb.TimeInfo | None) -> None:
+def _write_off(master: Master, agent_id: bytes, fate: Fate, message: str, since: pb.TimeInfo | None) -> Job:
     for task in list(master.unreachable_tasks.get(agent_id, ())):
-        _declare(master, task, fate, message)
-        complete_unreachable(master, task)
-    if agent := master.agents.pop(agent_id, None):
-        for task in list(agent.tasks.values()):
-            _end(master, task, fate, message, since)
+        if task.framework.unreachable_tasks.get(task.id) is task:
+            _declare(master, task, fate, message)
+            complete_unreachable(master, task)
+            yield None
+    if agent := master.agents.get(agent_id):
+        for key, task in list(agent.tasks.items()):
+            if key in agent.tasks:
+                _end(master, task, fate, message, since)
+                yield None
+        yield from abandon_operations(master, agent, fate.operation_state, message) or ()
         for executor in agent.all_executors():
             remove_executor(master, executor)
-        abandon_operations(master, agent, fate.operation_state, message)
+        del master.agents[agent_id]
         master.allocator.remove_agent(agent.account)
         del agent.account  # The two refer to each other, and old cycles are never collected.
         master.move_agent(agent, "")

@@ -154,6 +154,7 @@ class Agent:
     tasks: dict[tuple[bytes, bytes], Task] = field(default_factory=dict)  # By framework's ID and task's ID.
     executors: dict[bytes, dict[bytes, Executor]] = field(default_factory=dict)  # By framework's ID, then its own.
     operations: dict[bytes, Operation] = field(default_factory=dict)  # By UUID.
+    operation_bytes: dict[bytes, int] = field(default_factory=dict)  # Of the unacknowledged, by framework's ID.
     settled_operations: tuple[bytes, ...] = ()  # The UUIDs of the last few that were acknowledged.
 
     def executor(self, framework_id: bytes, executor_id: bytes) -> Executor | None:
@@ -193,6 +194,7 @@ class Executor:
 class Operation:
     agent: Agent
     message: pb.Operation
+    size: int = 0  # As counted in `Agent.operation_bytes`.
     is_fresh: bool = True  # Sent since its agent last returned, which set the books back to the agent's word.
     crossed_a_return: bool = False  # See `admission._crosses_an_operation`.
 

@@ -1,28 +1,36 @@
-"""What an agent says of itself when it registers, checked in full before any of it is believed."""
+"""What an agent says of itself when it registers, checked in full before any of it is believed.
 
-from collections.abc import Iterable
+A report is as large as all that runs on the agent, so it is read in steps.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
 
+from offerd.master.bulk import MAX_STATUSES, kept_status
 from offerd.master.machines import machine_of
 from offerd.master.records import Listing, TaskState, roles_of, user_named
-from offerd.master.validation.claims import Claim, claim_of
+from offerd.master.validation.claims import Claim, claim_of, large_claim
 from offerd.master.validation.executors import ExecutorSpec, spec_of
 from offerd.model.errors import InvalidError
 from offerd.model.names import validate_id
 from offerd.model.operations import apply_checkpointed
-from offerd.model.resource_decoding import decode_entry, from_encoded, from_messages
+from offerd.model.resource_decoding import decode_entry, from_entries, from_messages
+from offerd.model.resource_encoding import prepare_formats
 from offerd.model.resources import Resources
 from offerd.model.secrecy import shown_containers, shown_health_checks
+from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import codec, ids
 from offerd.wire.framing import field as encode_field
 from offerd.wire.memo import Memo, total_length
-from offerd.wire.picker import Picker
+from offerd.wire.picker import Picker, Values
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.splitting import Buffer, Items, check_apart, parse_view, split
+from offerd.wire.steps import LIGHT_ITEMS_PER_STEP, Steps
 
 
 class ReportedTask(msgspec.Struct, gc=False):
@@ -58,9 +66,71 @@ class Report:
     executors: list[ReportedExecutor] = field(default_factory=list)
 
 
-def read_registration(pid: str, message: views.RegisterSlaveMessage | views.ReregisterSlaveMessage) -> Report:
+def read_registration(pid: str, body: Buffer) -> Steps[Report]:
+    kinds = internal.RegisterSlaveMessage, views.RegisterSlaveMessage
+    message, [reserved] = yield from check_apart(*kinds, body, "checkpointed_resources")
+    return (yield from _read_agent(pid, message, reserved))
+
+
+def read_reregistration(pid: str, body: Buffer) -> Steps[Report]:
+    """The history of completed frameworks, which an agent of Mesos sends too, is not read."""
+    kinds = internal.ReregisterSlaveMessage, views.ReregisterSlaveMessage
+    message, [reserved, frameworks, tasks, executors, _] = yield from check_apart(*kinds, body, *_LISTS)
+    report = yield from _read_agent(pid, message, reserved)
+    validate_id(report.info.id.value.encode())
+    report.id, report.is_draining = report.info.id.SerializeToString(), message.draining
+    for item in frameworks:
+        if len(item) > codec.STEP_BYTES:
+            key, info = _with_id((yield from codec.PROTOBUF.parse_in_steps(pb.FrameworkInfo, bytes(item))))
+        else:
+            key, info = _frameworks[bytes(item)]
+        report.frameworks[key] = info
+        yield None
+    for number, item in enumerate(tasks, 1):
+        if len(item) > codec.STEP_BYTES:
+            yield from _read_large_task(report, item)
+        else:
+            _add_task(report, *_pick_task(bytes(item)))
+        if number % LIGHT_ITEMS_PER_STEP == 0:
+            yield None
+    for item in executors:
+        executor = yield from codec.PROTOBUF.parse_in_steps(pb.ExecutorInfo, bytes(item))
+        framework_id = ids.encode(executor.framework_id.value)
+        role = _role_of(report, framework_id, (resource.SerializeToString() for resource in executor.resources))
+        report.executors.append(ReportedExecutor(framework_id, role, spec_of(executor, role)))
+        yield None
+    return report
+
+
+def read_operations(body: Buffer) -> Steps[tuple[internal.UpdateSlaveMessage, Sequence[pb.Operation]]]:
+    """The message that follows each registration, and the operations that it lists."""
+    kind = internal.UpdateSlaveMessage
+    if len(body) <= codec.STEP_BYTES:
+        return (message := codec.parse(kind, bytes(body))), message.operations.operations
+    rest, [lists] = yield from split(kind, body, "operations")
+    operations = []
+    for listed in lists:
+        _, [items] = yield from split(kind.Operations, listed, "operations")
+        for item in items:
+            operations.append((yield from codec.PROTOBUF.parse_in_steps(pb.Operation, bytes(item))))
+            yield None
+    return (yield from codec.PROTOBUF.parse_in_steps(kind, rest)), operations
+
+
+def _read_agent(
+    pid: str, message: views.RegisterSlaveMessage | views.ReregisterSlaveMessage, reserved: Items
+) -> Steps[Report]:
     info = codec.mend_text(message.slave)
-    total = apply_checkpointed(from_messages(info.resources[:]), from_encoded(message.checkpointed_resources))
+    total = from_messages(info.resources[:])
+    if reserved:
+        entries = []
+        for item in reserved:
+            entries.append(entry := decode_entry((yield from codec.PROTOBUF.check_in_steps(pb.Resource, bytes(item)))))
+            prepare_formats(entry.kind)
+            _ = entry.kind.without_volume.popped if entry.kind.reserved else None  # Kinds remember this slow part.
+            yield None
+        total = apply_checkpointed(total, from_entries(entries))
+        yield None
     resource_version = b""
     if uuid := message.resource_version_uuid:
         resource_version = encode_field(internal.ResourceVersionUUID.UUID_FIELD_NUMBER, uuid)
@@ -70,28 +140,26 @@ def read_registration(pid: str, message: views.RegisterSlaveMessage | views.Rere
     return Report(b"", pid, machine, info, total, version, capabilities, resource_version, own_version)
 
 
-def read_reregistration(pid: str, body: bytes) -> Report:
-    message, tasks = codec.check_around(internal.ReregisterSlaveMessage, views.ReregisterSlaveMessage, "tasks", body)
-    report = read_registration(pid, message)
-    validate_id(report.info.id.value.encode())
-    report.id, report.is_draining = report.info.id.SerializeToString(), message.draining
-    report.frameworks = dict(map(_frameworks.__getitem__, message.frameworks[:]))
-    for encoded in tasks:
-        _read_task(report, encoded)
-    for info in map(codec.mend_text, message.executor_infos):
-        framework_id = ids.encode(info.framework_id.value)
-        role = _role_of(report, framework_id, (resource.SerializeToString() for resource in info.resources))
-        report.executors.append(ReportedExecutor(framework_id, role, spec_of(info, role)))
-    return report
+def _read_large_task(report: Report, unchecked: Buffer) -> Steps[None]:
+    """Its statuses are cut down before they are checked, since nothing bounds what an executor puts in them."""
+    record, [statuses] = yield from check_apart(pb.Task, views.Task, unchecked, "statuses")
+    for status in statuses[-MAX_STATUSES:]:
+        record.statuses.append(codec.check(pb.TaskStatus, kept_status(parse_view(views.TaskStatus, status))))
+        yield None
+    values = tuple(tuple(record.resources) if name == "resources" else getattr(record, name) for name in _TASK_FIELDS)
+    claim = yield from large_claim(_role_of(report, record.framework_id, record.resources), record.resources)
+    _add_task(report, record.SerializeToString(), values, claim)
+    yield None
 
 
-def _read_task(report: Report, unchecked: bytes) -> None:
-    encoded, values = _pick_task(unchecked)
+def _add_task(report: Report, encoded: bytes, values: Values, claim: Claim | None = None) -> None:
     framework_id, task_id, agent_id, executor_id, state, update_state, uuid, user, resources, container, probe = values
-    if agent_id != report.id or (key := (framework_id, task_id)) in report.tasks:
-        raise InvalidError(f"Task '{ids.text(task_id)}' is listed twice, or is of another agent")
+    if agent_id != report.id:
+        raise InvalidError(f"Task '{ids.text(task_id)}' is of another agent")
+    if (key := (framework_id, task_id)) in report.tasks and report.tasks[key].state not in TERMINAL_TASK_STATES:
+        return  # An agent of Mesos may list an ended task beside a live one with its ID. The live one counts.
     role = _role_of(report, framework_id, resources)
-    claim = claim_of(role, resources)
+    claim = claim or claim_of(role, resources)
     if resources != claim.encoded or container or probe:
         record = views.Task.FromString(encoded)
         record.resources[:] = claim.encoded
@@ -113,8 +181,7 @@ def _role_of(report: Report, framework_id: bytes, resources: Iterable[bytes]) ->
     return next(iter(roles_of(framework)), framework.role)
 
 
-def _read_framework(encoded: bytes) -> tuple[bytes, pb.FrameworkInfo]:
-    info = codec.parse(pb.FrameworkInfo, encoded)
+def _with_id(info: pb.FrameworkInfo) -> tuple[bytes, pb.FrameworkInfo]:
     validate_id(info.id.value.encode())
     return info.id.SerializeToString(), info
 
@@ -123,7 +190,12 @@ def _read_capabilities(encoded: tuple[bytes, ...]) -> frozenset[int]:
     return frozenset(pb.AgentInfo.Capability.FromString(capability).type for capability in encoded)
 
 
-_TASK_FIELDS = "framework_id task_id agent_id executor_id state status_update_state status_update_uuid user"
-_pick_task = Picker(pb.Task, views.Task, *_TASK_FIELDS.split(), "resources", "container", "health_check").pick
-_frameworks = Memo(_read_framework)  # After a failover, every agent reports the same few.
+_LISTS = ("checkpointed_resources", "frameworks", "tasks", "executor_infos", "completed_frameworks")
+_TASK_FIELDS = (
+    *("framework_id", "task_id", "agent_id", "executor_id", "state", "status_update_state", "status_update_uuid"),
+    *("user", "resources", "container", "health_check"),
+)
+_pick_task = Picker(pb.Task, views.Task, *_TASK_FIELDS).pick
+# After a failover, every agent reports the same few.
+_frameworks: Memo[bytes, tuple[bytes, pb.FrameworkInfo]] = Memo(lambda it: _with_id(codec.parse(pb.FrameworkInfo, it)))
 _capability_sets = Memo(_read_capabilities, size=total_length)

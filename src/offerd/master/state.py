@@ -1,6 +1,6 @@
 """The master's state, and the services that it acts through. The modules beside this one are functions of it."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING
@@ -23,6 +23,8 @@ from offerd.model.services import Clock, Mailer, Store, address_of
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.splitting import Buffer
+from offerd.wire.steps import Job
 
 if TYPE_CHECKING:
     from offerd.master.views.snapshot import AgentListing, Snapshot
@@ -67,9 +69,10 @@ class Master:
         self.awaited_agents = set(self.registry.agents)  # Admitted by an earlier master, and not back yet.
         self.kills_without_agent: dict[TaskKey, bytes] = {}  # For whichever of them turns out to have the task.
         self.unreachable_tasks: dict[bytes, dict[Task, None]] = {}  # By the agent's ID.
-        # IDs and pids of agents whose change in the registry is being written. They register again, and so can wait.
+        # IDs and pids of agents whose change in the registry is being written, or whose report is being adopted.
         self.agents_in_transit: set[bytes | str] = set()
         self.waiting_reports: dict[bytes, Report] = {}  # Of those of them that are joining or returning.
+        self.unread_reports: dict[str, list[Buffer]] = {}  # By pid: the last that waits for its turn, alone in a list.
         self.newcomers: list[tuple[str, str, str]] = []  # Yet to be logged: ID, pid and hostname.
         self.stale_agents: set[Agent] = set()  # Changed since a reader last looked: see `views.snapshot`.
         self.earlier_listings: dict[int, dict[Task, Listing]] = {}  # As they were, for each snapshot being filled.
@@ -148,6 +151,6 @@ class Master:
     def sees_operation(self, operation: pb.Operation) -> bool:
         return True
 
-    def spread(self, steps: Iterator[None]) -> None:
+    def spread(self, steps: Job) -> None:
         """Do long work a slice at a time, the first of them now. Anything may change between two steps."""
         self.backlog.begin(steps)

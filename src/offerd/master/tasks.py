@@ -5,6 +5,7 @@ that, and is then one of the framework's completed tasks.
 """
 
 from offerd.master import events
+from offerd.master.bulk import MAX_STATUS_BYTES, MAX_STATUSES, kept_status
 from offerd.master.records import Executor, Framework, Listing, Task, TaskState
 from offerd.master.state import Master
 from offerd.master.statuses import Reason, about, master_status
@@ -12,8 +13,6 @@ from offerd.model.states import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
-
-MAX_STATUSES = 32  # In one task's history. Only a task that swings between two states reaches it.
 
 _PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED)
 _STATUSES, _UPDATE_UUID = pb.Task.STATUSES_FIELD_NUMBER, pb.Task.STATUS_UPDATE_UUID_FIELD_NUMBER
@@ -59,9 +58,8 @@ def record_status(
         encoded = _without_status(encoded, -1 if is_repeat else 0)
         history = history[:-1] if is_repeat else history[1:]
     task.history = history + state.to_bytes()
-    if status.HasField("data"):  # It may be large.
-        status.ClearField("data")
-        told = status.SerializeToString()
+    if status.HasField("data") or len(told) > MAX_STATUS_BYTES:
+        told = kept_status(status)
     for earlier in master.earlier_listings.values():
         earlier.setdefault(task, task.listing)
     task.listing = Listing(b"".join((encoded, _STATES[task.state], field(_STATUSES, told), update)), task.listing.user)

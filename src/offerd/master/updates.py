@@ -58,7 +58,9 @@ def acknowledge(master: Master, framework: Framework, call: views.SchedulerCall.
     agent = master.agents.get(call.agent_id)
     task = agent.tasks.get((framework.id, task_id)) if agent else None
     # If no update of the task has passed this master, an earlier one sent it, and this one must not miss its repeat.
-    if agent is None or not agent.connected or (task and task.update_state is None):
+    # The same goes for a task that may be in the part of a report that has yet to be adopted.
+    is_early = task.update_state is None if task else call.agent_id in master.agents_in_transit
+    if agent is None or not agent.connected or is_early:
         master.counts["invalid_status_update_acknowledgements"] += 1
         return
     if task and task.update_state in TERMINAL_TASK_STATES and task.update_uuid == uuid:

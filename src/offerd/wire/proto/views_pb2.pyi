@@ -1037,6 +1037,7 @@ class ReregisterSlaveMessage(_message.Message):
     SLAVE_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     EXECUTOR_INFOS_FIELD_NUMBER: _builtins.int
+    COMPLETED_FRAMEWORKS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     CHECKPOINTED_RESOURCES_FIELD_NUMBER: _builtins.int
     FRAMEWORKS_FIELD_NUMBER: _builtins.int
@@ -1053,7 +1054,9 @@ class ReregisterSlaveMessage(_message.Message):
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
-    def executor_infos(self) -> _containers.RepeatedCompositeFieldContainer[_mesos_pb2.ExecutorInfo]: ...
+    def executor_infos(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def completed_frameworks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def checkpointed_resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
@@ -1065,7 +1068,8 @@ class ReregisterSlaveMessage(_message.Message):
         *,
         slave: _mesos_pb2.AgentInfo | None = ...,
         tasks: _abc.Iterable[_builtins.bytes] | None = ...,
-        executor_infos: _abc.Iterable[_mesos_pb2.ExecutorInfo] | None = ...,
+        executor_infos: _abc.Iterable[_builtins.bytes] | None = ...,
+        completed_frameworks: _abc.Iterable[_builtins.bytes] | None = ...,
         version: _builtins.bytes | None = ...,
         checkpointed_resources: _abc.Iterable[_builtins.bytes] | None = ...,
         frameworks: _abc.Iterable[_builtins.bytes] | None = ...,
@@ -1076,7 +1080,7 @@ class ReregisterSlaveMessage(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "draining", b"draining", "executor_infos", b"executor_infos", "frameworks", b"frameworks", "offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "tasks", b"tasks", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_capabilities", b"agent_capabilities", "checkpointed_resources", b"checkpointed_resources", "completed_frameworks", b"completed_frameworks", "draining", b"draining", "executor_infos", b"executor_infos", "frameworks", b"frameworks", "offerd_version", b"offerd_version", "resource_version_uuid", b"resource_version_uuid", "slave", b"slave", "tasks", b"tasks", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
