@@ -4,6 +4,7 @@ There is no task or future for a request that needs none: those cost several tim
 """
 
 import asyncio
+import bisect
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from functools import partial
@@ -15,7 +16,7 @@ from offerd.net.accounts import SLICE_SECONDS
 from offerd.net.bodies import frame
 from offerd.net.callers import Peer, identify
 from offerd.net.http import Answer, Handler, HttpError, Request, Response, Takeover, refusal
-from offerd.net.limits import SMALL_BYTES, Limits
+from offerd.net.limits import SMALL_BYTES, Limits, is_report
 from offerd.net.reader import RequestReader
 from offerd.net.turn import reset
 
@@ -30,18 +31,23 @@ log = structlog.get_logger()
 
 
 class Connection(RequestReader, asyncio.Protocol):
+    __slots__ = (
+        "_awaits_answer", "_greeting", "_has_rest", "_has_served", "_is_deferred", "_is_lost", "_on_lost", "_output",
+        "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_unparsed", "_was_refused", "_watch", "_writable",
+    )  # fmt: skip
+
     def __init__(self, handler: Handler, limits: Limits | None = None) -> None:
         super().__init__(handler, limits or Limits())
         self._greeting: tuple[Hashable, str, int | None] | None = None
         self._unparsed = b""  # What came while its caller's slice was spent.
-        self._parsed_bytes = 0  # The most that the waiting requests hold.
+        self._parsed_bytes = 0  # Of the read that brought the waiting requests.
         self._output = bytearray()
         self._sending: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None  # Set while the peer is behind.
         self._watch: asyncio.TimerHandle | None = None
         self._on_lost: Callable[[], object] | None = None  # Set once a `Takeover` has begun.
         self._sender = b""  # Its key in `Limits.deferred_senders`, while it is there.
-        self._is_deferred = self._is_charged = self._has_served = self._was_refused = False
+        self._is_deferred = self._has_rest = self._has_served = self._was_refused = False
         self._peer_is_done = self._awaits_answer = self._is_lost = False
 
     def take_place_of(self, greeting: Hashable, ip: str, uid: int | None) -> None:
@@ -79,11 +85,24 @@ class Connection(RequestReader, asyncio.Protocol):
             self._transport.close()
 
     def data_received(self, data: bytes) -> None:
-        must_wait = len(data) > SMALL_BYTES and self._peer.account.spent > SLICE_SECONDS
-        if self._unparsed or (must_wait and self._parser and not self._stream):
-            self._unparsed += data
-            data = b""
-        self._serve(data)
+        """Serve what waits, with or without new data, as far as the caller's slice and the peer's reading allow."""
+        account, waiting, started = self._peer.account, self._waiting, time.monotonic()
+        if (is_spent := account.spent > SLICE_SECONDS) or self._unparsed:
+            data = self._put_aside(data, is_spent)
+        if data:
+            self._parse(data)
+        if waiting and not (is_spent or self._is_deferred) and (self._has_served or self._is_next()):
+            self._answer_waiting(started + SERVE_SECONDS)
+        account.spent += time.monotonic() - started
+        if waiting or self._target or self._has_rest:
+            self._keep_rest(len(data))
+        if self._peer_is_done and not (waiting or self._unparsed or self._sending):
+            (self._end if self._is_lost else self._close)()
+        elif self._discards_answers and len(self._output) < MAX_UNWRITTEN_BYTES:
+            # A write costs more than a message does, so a busy daemon saves up the answers that nobody reads.
+            self._limits.lull.add(self._flush_if_idle)
+        else:
+            self._flush()
 
     def eof_received(self) -> bool:
         self._peer_is_done = True
@@ -99,7 +118,7 @@ class Connection(RequestReader, asyncio.Protocol):
         return stays_open
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._is_lost, self._writable = True, None
+        self._is_lost, self._peer_is_done, self._writable = True, True, None
         if self._watch:
             self._watch.cancel()
             self._watch = None
@@ -127,40 +146,25 @@ class Connection(RequestReader, asyncio.Protocol):
 
     # Serving.
 
-    def _serve(self, data: bytes = b"") -> None:
-        """Parse what has come, and answer what waits, as far as the caller's slice and the peer's reading allow."""
-        account, waiting, started = self._peer.account, self._waiting, time.monotonic()
-        if account.spent <= SLICE_SECONDS and self._unparsed and not waiting:
-            data, self._unparsed = self._unparsed, b""
-        if data:
-            self._parsed_bytes = len(data) if self._is_large_report else len(data) + len(self._body)
-            self._parse(data)
-        if (
-            waiting
-            and account.spent <= SLICE_SECONDS
-            and not self._is_deferred
-            and (self._has_served or self._is_next())
-        ):
-            self._answer_waiting(started + SERVE_SECONDS)
-        account.spent += time.monotonic() - started
-        if waiting or self._target or self._unparsed or self._is_charged or self._sender:
-            self._keep_rest()
-        if self._is_lost:
-            if not (waiting or self._unparsed):
-                self._end()
-        elif self._peer_is_done and not (waiting or self._unparsed or self._sending):
-            self._close()
-        elif self._discards_answers and len(self._output) < MAX_UNWRITTEN_BYTES:
-            # A write costs more than a message does, so a busy daemon saves up the answers that nobody reads.
-            self._limits.lull.add(self._flush_if_idle)
-        else:
-            self._flush()
+    def _serve(self) -> None:
+        self.data_received(b"")
+
+    def _put_aside(self, data: bytes, is_spent: bool) -> bytes:
+        """Parsing takes time too. Returns what is to be parsed now."""
+        if not self._unparsed and (len(data) <= SMALL_BYTES or self._stream or not self._parser):
+            return data
+        self._unparsed += data
+        self._has_rest = True
+        if is_spent or self._waiting:
+            return b""
+        data, self._unparsed = self._unparsed, b""
+        return data
 
     def _answer_waiting(self, deadline: float) -> None:
         waiting, open_requests, self._has_served = self._waiting, self._limits.open_requests, True
         while waiting and not (self._sending or self._writable):
             request = waiting.popleft()
-            if isinstance(request, Response):
+            if not isinstance(request, Request):
                 self._end_with(request)
                 return
             if self._is_lost and not request.is_message:
@@ -183,8 +187,10 @@ class Connection(RequestReader, asyncio.Protocol):
             if waiting and (time.monotonic() > deadline or len(self._output) > MAX_UNWRITTEN_BYTES):
                 return
 
-    def _keep_rest(self) -> None:
+    def _keep_rest(self, parsed_bytes: int) -> None:
         """See to what has arrived and is not yet served."""
+        self._has_rest = bool(self._waiting or self._target or self._unparsed)
+        self._parsed_bytes = parsed_bytes or self._parsed_bytes
         if self._target and not self._deadline and self._parser:
             self._wait_for_rest(self._wait_for_rest, self._time_out, 0)
         self._charge()
@@ -199,7 +205,7 @@ class Connection(RequestReader, asyncio.Protocol):
             self._defer()
             if self._discards_answers and not (self._sender or self._was_refused):
                 self._sender = self._headers[b"user-agent"]
-                self._limits.deferred_senders.setdefault(self._sender, {})[self] = None
+                bisect.insort(self._limits.deferred_senders.setdefault(self._sender, []), self._number)
 
     def _defer(self) -> None:
         if not self._is_deferred:
@@ -211,19 +217,19 @@ class Connection(RequestReader, asyncio.Protocol):
         self._continue()
 
     def _continue(self) -> None:
-        if not (self._stream or self._writable or self._peer_is_done or self._is_lost):
+        if not (self._stream or self._writable or self._peer_is_done):
             self._transport.resume_reading()
         self._serve()
 
     def _is_next(self) -> bool:
         """A driver without a link opens one connection after another, and a new one must not overtake the others."""
-        earlier = self._limits.deferred_senders.get(self._headers.get(b"user-agent", b""))
-        return not earlier or next(iter(earlier)) is self
+        deferred = self._limits.deferred_senders.get(self._headers.get(b"user-agent", b""))
+        return not deferred or deferred[0] >= self._number
 
     def _leave_senders_queue(self) -> None:
         if sender := self._sender:
             self._sender, queue = b"", self._limits.deferred_senders[sender]
-            del queue[self]
+            del queue[bisect.bisect_left(queue, self._number)]
             if not queue:
                 del self._limits.deferred_senders[sender]
 
@@ -232,15 +238,16 @@ class Connection(RequestReader, asyncio.Protocol):
         account, limits, size = self._peer.account, self._limits, len(self._body)
         if not account.is_trusted:
             size += self._head_bytes + len(self._unparsed) + ENTRY_BYTES * (len(self._waiting) + len(self._fields))
-            size += self._parsed_bytes if self._waiting else 0
+            if self._waiting and isinstance(first := self._waiting[0], Request):  # Only it can be larger than a read.
+                size += self._parsed_bytes + (0 if is_report(first.target, first.headers) else len(first.body))
         limits.arriving.release(account, self)
-        self._is_charged, pool = size > SMALL_BYTES, limits.reports if self._is_large_report else limits.arriving
-        if self._is_charged and not pool.take(account, self, self._give_up_room, size):
+        pool = limits.reports if self._is_large_report else limits.arriving
+        if size > SMALL_BYTES and not pool.take(account, self, self._give_up_room, size):
             self._give_up_room()
 
     def _give_up_room(self) -> None:
         self._waiting.clear()
-        self._unparsed, self._parsed_bytes = b"", 0
+        self._unparsed = b""
         self._refuse(HttpError(503, "There is no room for more requests, and this caller has sent the most; try again"))
         self._defer()
 
@@ -323,9 +330,9 @@ class Connection(RequestReader, asyncio.Protocol):
 
     def _flush(self) -> None:
         if output := self._output:
-            self._output = bytearray()
             if not (self._is_lost or self._transport.is_closing()):
-                self._transport.write(output)
+                self._transport.write(bytes(output))
+            output.clear()
 
     def _flush_if_idle(self) -> None:
         """A write to a sender that has hung up resets the connection, which loses what has not been read yet."""

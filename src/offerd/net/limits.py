@@ -58,8 +58,8 @@ class Limits:
         self.reports = Pool(2 * MAX_REPORT_BYTES)  # The same, for the large reports of admitted agents.
         self.unsent = Pool(MAX_UNSENT_BYTES)  # Bytes of answers and events whose readers are behind.
         self.lull = Lull()
-        # For each libprocess sender, its connections whose messages wait for a later turn, oldest first.
-        self.deferred_senders: dict[bytes, dict[Hashable, None]] = {}
+        # For each libprocess sender, the numbers of its connections whose messages wait for a later turn, in order.
+        self.deferred_senders: dict[bytes, list[int]] = {}
         self._accounts: weakref.WeakValueDictionary[Hashable, Account] = weakref.WeakValueDictionary()
 
     def account_of(self, ip: str, uid: int | None) -> Account:

@@ -24,6 +24,12 @@ log = structlog.get_logger()
 class RequestReader:
     """The base of `Connection`, which answers. As two objects, they would cost each request another call."""
 
+    __slots__ = (
+        "_body", "_deadline", "_discards_answers", "_fields", "_handler", "_head_bytes", "_headers", "_is_large_report",
+        "_is_message", "_is_silent", "_limits", "_number", "_parser", "_peer", "_stream", "_target", "_transport",
+        "_usual_fields", "_waiting", "on_header",
+    )  # fmt: skip
+
     _transport: asyncio.Transport
     _peer: Peer
 
