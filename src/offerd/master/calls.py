@@ -14,6 +14,7 @@ from offerd.model.errors import InvalidError, OfferdError, UnsupportedError
 from offerd.model.roles import MAX_ROLE_LENGTH
 from offerd.model.services import EventStream
 from offerd.wire import codec, ids
+from offerd.wire.errors import WireError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
@@ -36,6 +37,7 @@ class _Route(NamedTuple):
     handle: Callable[[Master, str, Any], None]
     counter: str
     read: Callable[[bytes], object] | None = None  # In place of parsing it in full.
+    waits: bool = True  # While a report of its sender is being read.
 
 
 def check_call(call: views.SchedulerCall) -> int:
@@ -100,16 +102,32 @@ def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:
 
 def _receiver(master: Master, route: _Route) -> Callable[[str, bytes], None]:
     handle, counter, read = route.handle, route.counter, route.read or partial(codec.parse, route.kind)
+    queues = master.backlog.queues if route.waits else {}
+
+    def later(sender: str, body: bytes) -> Job:
+        try:
+            handle(master, sender, read(body))
+        except (OfferdError, WireError) as error:
+            log.warning("refused a message", message=route.kind.DESCRIPTOR.full_name, sender=sender, reason=str(error))
+        yield None
 
     def receive(sender: str, body: bytes) -> None:
         master.counts[counter] += 1
-        handle(master, sender, read(body))
+        if sender in queues:
+            master.backlog.in_order(sender, later(sender, body))
+        else:
+            handle(master, sender, read(body))
 
     return receive
 
 
 def _viewed(kind: type[Message], view: type[Message], handle: Callable[[Master, str, Any], None], name: str) -> _Route:
     return _Route(kind, handle, name, lambda body: view.FromString(codec.check(kind, body)))
+
+
+def _report(kind: type[Message], handle: Callable[[Master, str, Any], None], name: str) -> _Route:
+    """It may be very large, so its handler reads it in steps, and sees to its turn."""
+    return _Route(kind, handle, name, lambda body: body, waits=False)
 
 
 def _teardown(master: Master, framework: Framework, _: object) -> None:
@@ -174,13 +192,11 @@ _HANDLERS = {
 }
 
 _MESSAGES = [
-    _viewed(
-        internal.RegisterSlaveMessage, views.RegisterSlaveMessage, admission.on_register, "messages_register_slave"
-    ),
-    _Route(internal.ReregisterSlaveMessage, admission.on_reregister, "messages_reregister_slave", read=bytes),
+    _report(internal.RegisterSlaveMessage, admission.on_register, "messages_register_slave"),
+    _report(internal.ReregisterSlaveMessage, admission.on_reregister, "messages_reregister_slave"),
+    _report(internal.UpdateSlaveMessage, admission.on_operations, "messages_update_slave"),
     _Route(internal.UnregisterSlaveMessage, losses.on_unregister, "messages_unregister_slave"),
-    _Route(internal.PongSlaveMessage, losses.on_pong, "messages_pong"),
-    _Route(internal.UpdateSlaveMessage, feedback.on_agent_update, "messages_update_slave"),
+    _Route(internal.PongSlaveMessage, losses.on_pong, "messages_pong", waits=False),
     _Route(internal.UpdateOperationStatusMessage, feedback.on_operation_status, "messages_operation_status_update"),
     _viewed(
         internal.StatusUpdateMessage, views.StatusUpdateMessage, updates.on_status_update, "messages_status_update"

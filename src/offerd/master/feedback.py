@@ -3,7 +3,7 @@
 A framework acknowledges those of its operations that have an ID. The master acknowledges all others itself.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import partial
 
 from offerd.master import events, pledges
@@ -86,14 +86,16 @@ def reconcile_operations(master: Master, framework: Framework, call: Call.Reconc
         yield None
 
 
-def on_agent_update(master: Master, sender: str, message: internal.UpdateSlaveMessage) -> None:
+def on_agent_update(
+    master: Master, sender: str, message: internal.UpdateSlaveMessage, operations: Iterable[pb.Operation]
+) -> Job:
     """After each registration, an agent lists the operations that it has."""
     agent = master.agent_sending(sender, message.slave_id.SerializeToString())
     if agent is None:
         return
     if message.HasField("resource_version_uuid"):
         agent.resource_version = internal.ResourceVersionUUID(uuid=message.resource_version_uuid).SerializeToString()
-    reported = {operation.uuid.value: operation for operation in message.operations.operations}
+    reported = {operation.uuid.value: operation for operation in operations}
     missing = [
         internal.ReconcileOperationsMessage.Operation(operation_uuid=pb.UUID(value=uuid))
         for uuid in agent.operations
@@ -102,6 +104,9 @@ def on_agent_update(master: Master, sender: str, message: internal.UpdateSlaveMe
     if missing:  # They may still be on their way, so it is for the agent to say that they were dropped.
         master.tell(agent.pid, internal.ReconcileOperationsMessage(operations=missing))
     for uuid, operation in reported.items():
+        yield None
+        if agent.removed:
+            return
         if uuid in agent.settled_operations:  # The acknowledgement was lost, or has crossed this list.
             _acknowledge(master, agent, operation.uuid, operation.latest_status.uuid)
         elif uuid not in agent.operations:
@@ -115,7 +120,7 @@ def adopt_operations(master: Master, framework: Framework) -> None:
         framework.operations[operation.message.info.id.SerializeToString()] = operation
 
 
-def release_operations(master: Master, framework: Framework) -> Iterator[None]:
+def release_operations(master: Master, framework: Framework) -> Job:
     """It has been removed, so the master acknowledges for it. What has not ended is acknowledged when it does."""
     while framework.operations:
         operation = framework.operations.popitem()[1]
@@ -125,12 +130,13 @@ def release_operations(master: Master, framework: Framework) -> Iterator[None]:
         if is_listed and last.state in TERMINAL_OPERATION_STATES and last.HasField("uuid"):
             _acknowledge(master, agent, record.uuid, last.uuid)
             remove_operation(master, operation)
-        yield
+        yield None
 
 
-def abandon_operations(master: Master, agent: Agent, state: pb.OperationState.ValueType, message: str) -> None:
-    """The agent has been removed."""
+def abandon_operations(master: Master, agent: Agent, state: pb.OperationState.ValueType, message: str) -> Job:
+    """The agent has been removed, so nothing else ends its operations."""
     for operation in list(agent.operations.values()):
+        yield None
         record = operation.message
         _set_latest(master, record, pb.OperationStatus(state=state))
         if framework := framework_awaiting(master, operation):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from offerd.master.accepting import Accepting, InvalidOffersError, brief
 from offerd.master.authority import authorize_tasks
+from offerd.master.bulk import check_room_in_report
 from offerd.master.records import Executor, Framework, Listing, Task, user_named
 from offerd.master.state import Master
 from offerd.master.tasks import add_executor, add_task, refuse_task
@@ -66,11 +67,14 @@ class Launcher(Accepting):
         if task.executor:
             spec = task_executor(self.framework.id, self.role, task.executor)
             task.executor = spec.encoded
+        record = self._new_task(task, claim, spec)
+        check_room_in_report(self.agent, self.framework, len(record.listing.encoded), spec)
+        if spec:
             is_new = self._make_room(spec, claim.resources, "task and its executor")
         else:
             is_new = True
             self._check_room(claim.resources, "task and its executor")
-        self._add(self._new_task(task, claim, spec), claim)
+        self._add(record, claim)
         message = views.RunTaskMessage(
             framework=self.framework.encoded_info,
             pid=self.framework.pid,
@@ -103,6 +107,7 @@ class Launcher(Accepting):
         self.require_offers()
         if len(sharing | self._sharing_under(spec)) > 1:
             raise InvalidError("The value of 'share_cgroups' must be the same for all tasks under a single executor")
+        check_room_in_report(self.agent, self.framework, sum(len(task.listing.encoded) for task, _ in members), spec)
         is_new = self._make_room(spec, resources, "task group and its executor")
         for member in members:
             self._add(*member)

@@ -107,13 +107,6 @@ def check(kind: type[Message], data: bytes) -> bytes:
     return checked
 
 
-def check_around(kind: type[Message], view: type[M], name: Any, data: bytes) -> tuple[M, list[bytes]]:
-    """A checked view without one repeated field, and that field's items, which are for the caller to check."""
-    items = getattr(message := _parse(view, data), name)[:]
-    message.ClearField(name)
-    return view.FromString(check(kind, message.SerializePartialToString())), items
-
-
 def _parse(kind: type[M], data: bytes) -> M:
     try:
         return kind.FromString(data)

@@ -22,11 +22,6 @@ class Claim:
 
     resources: Resources
     encoded: tuple[bytes, ...]  # Entry for entry, with the role and in the format that agents expect.
-    has_volumes: bool
-
-    def spelled_as(self, owned: Resources) -> Resources:
-        """Where one task mounts a volume must not show in later offers of the volume."""
-        return self.resources.spelled_as(owned) if self.has_volumes else self.resources
 
 
 def claim_of(role: str, encoded: Iterable[bytes]) -> Claim:
@@ -72,7 +67,7 @@ def _claim_from(parts: list[tuple[Entry, bytes]]) -> Claim:
     resources = from_entries(entries)
     if not is_plain:
         _check_whole(resources)
-    return Claim(resources, tuple(encoded), not is_plain and any(kind.unit for kind in resources.scalars))
+    return Claim(resources, tuple(encoded))
 
 
 def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:
