@@ -296,7 +296,7 @@ class Scheduler:
             forget_id(self._id_file, self.framework_id)
         if to_kill and not (was_heard or ending):
             log.warning(
-                "The master is away, so %d tasks that were to be killed may still be running. "
+                "The master is away, so tasks that were to be killed may still be running: %d. "
                 "'offerd teardown %s' ends the framework before its failover timeout does.",
                 to_kill,
                 self.framework_id,
