@@ -1,9 +1,11 @@
 """Tasks outlive the supervisor, its reaper or both, with their output and their exit statuses."""
 
+import contextlib
 import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -120,6 +122,56 @@ def test_operator_ends_the_tasks_that_nobody_supervises(agent):
     end_all_tasks(agent.work_dir)
     becomes(lambda: is_running(agent.reports[key].pid), False)
     assert not any(map(os.path.exists, agent.layout.directories))
+
+
+@pytest.mark.parametrize("receiver", [int, os.getpgid], ids=["supervisor", "reaper"])
+def test_operators_sigterm_ends_all_tasks_while_no_agent_is_connected(agent, receiver):
+    key, supervisor = agent.launch("sleep 100"), agent.host.supervisor.pid
+    os.kill(receiver(supervisor), signal.SIGTERM)
+    assert agent.run("echo served") == "served\n"
+    agent.disconnect()
+    assert is_running(agent.reports[key].pid)
+
+    def has_stopped():
+        with contextlib.suppress(ProcessLookupError):  # Again and again, as it may not have seen the agent leave yet.
+            os.kill(receiver(supervisor), signal.SIGTERM)
+        return not is_running(supervisor)
+
+    becomes(has_stopped, True)
+    assert not is_running(agent.reports[key].pid)
+    assert not any(map(os.path.exists, agent.layout.directories))
+
+
+def test_tasks_sigterm_ends_nothing_while_no_agent_is_connected(agent):
+    senders = 'kill $PPID; /bin/kill $PPID; (setsid env -i sh -c "kill $PPID; sleep 0.1" &)'
+    key = agent.launch(f"{WAIT}; {senders}; sleep 0.2; touch sent; exit 3")
+    agent.disconnect()
+    release(agent, key)
+    becomes((agent.sandbox(key) / "sent").exists, True)
+    agent.connect()
+    assert agent.ended(key).status == 3 << 8
+
+
+def test_holder_lets_go_of_ended_tasks_and_exits(machine):
+    key = machine.launch(WAIT)
+    pipe = f"{machine.work_dir}/supervisor/pipes/{key}.stdout"
+
+    def files(process):
+        with contextlib.suppress(OSError):
+            return [str(it.readlink()) for it in Path(f"/proc/{process.pid}/fd").iterdir()]
+        return []
+
+    def holders():
+        found = psutil.process_iter(["cmdline"])
+        return [it for it in found if "holder.py" in (it.info["cmdline"] or ()) and pipe in files(it)]
+
+    (holder,) = machine.until(holders)
+    release(machine, key)
+    machine.ended(key)
+    becomes(lambda: any(it.startswith(pipe) for it in files(holder)), False)
+    machine.disconnect()
+    becomes(lambda: is_running(holder.pid), False)
+    machine.connect()
 
 
 def test_grace_period_outlasts_the_supervisor(agent):

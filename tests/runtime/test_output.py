@@ -135,3 +135,16 @@ def test_old_logs_go_unless_the_task_keeps_them(start):
     assert sorted(path.name for path in machine.sandbox(key).iterdir()) == ["stderr", "stdout", "stdout.1", "stdout.2"]
     assert (machine.read(key, "stdout.1") + machine.read(key)).endswith("99999\n100000\n")
     assert machine.run(shell("seq 100000", {"OFFERD_KEEP_LOGS": "1"})).count("\n") == 100000
+
+
+def test_asyncio_does_not_take_its_output_for_closed(machine):
+    program = """
+import asyncio, sys
+async def main():
+    transport, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, sys.stdout)
+    for number in range(1, 2001):
+        transport.write(b"%d\\n" % number)
+        await asyncio.sleep(0)
+asyncio.run(main())
+"""
+    assert machine.run(f"{sys.executable} -c '{program}'") == numbers(2000)

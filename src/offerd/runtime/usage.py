@@ -10,9 +10,8 @@ from typing import NamedTuple
 from offerd.runtime.supervisor import layout, procfs
 from offerd.runtime.supervisor.cgroups import most_threads, number
 from offerd.runtime.supervisor.child import MARKER
+from offerd.runtime.supervisor.procfs import PARENT_FIELD, SESSION_FIELD, START_TIME_FIELD, THREADS_FIELD
 
-# Fields of /proc/PID/stat, counted from the one after the command name.
-_PARENT, _SESSION, _THREADS, _START_TIME = 1, 3, 17, 19
 # What the kernel cannot drop when memory is short. Files in a tmpfs count as anonymous.
 _HELD = (b"active_anon", b"inactive_anon", b"unevictable")
 _HELD_BY_KERNEL = (b"kernel_stack", b"pagetables", b"slab_unreclaimable", b"sock")  # Only v2 counts these.
@@ -73,21 +72,21 @@ class ProcessTable:
         stats = {pid: fields for pid in procfs.pids() if (fields := procfs.stat(pid))}
         children = defaultdict(list)
         for pid, fields in stats.items():
-            children[int(fields[_PARENT])].append(pid)
+            children[int(fields[PARENT_FIELD])].append(pid)
         # An orphan goes to the parent of the tasks.
-        parents = {int(stats[pid][_PARENT]) for pid in leaders if pid in stats}
+        parents = {int(stats[pid][PARENT_FIELD]) for pid in leaders if pid in stats}
         orphans = {pid for parent in parents for pid in children[parent]}
         known, threads = {}, defaultdict[str, dict[int, int]](dict)
         unvisited = [(pid, "") for parent in children.keys() - stats.keys() for pid in children[parent]]
         while unvisited:
             pid, key = unvisited.pop()
             fields = stats[pid]
-            key = leaders.get(int(fields[_SESSION])) or key or self._known.get((pid, fields[_START_TIME]), "")
+            key = leaders.get(int(fields[SESSION_FIELD])) or key or self._known.get((pid, fields[START_TIME_FIELD]), "")
             if not key and pid in orphans:
                 key = markers.get(procfs.variable(pid, MARKER.encode()) or "", "")
             if key:
-                known[pid, fields[_START_TIME]] = key
-                threads[key][pid] = int(fields[_THREADS])
+                known[pid, fields[START_TIME_FIELD]] = key
+                threads[key][pid] = int(fields[THREADS_FIELD])
             unvisited += [(child, key) for child in children[pid]]
         self._known, self._threads = known, threads
 

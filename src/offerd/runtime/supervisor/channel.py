@@ -7,8 +7,9 @@
     reaper:      ["exited", PID, STATUS]
                  ["flushed", KEY, STREAM]
                  ["failed", KEY, ERRNO, CAUSE]          a log cannot be written
+                 ["sigterm", PID]                       that process has sent it SIGTERM
 
-The reaper never waits for the supervisor. Each of its messages is repeated, or asked for again, if it is lost.
+The reaper never waits for the supervisor. What it says of tasks is repeated, or asked for again, if it is lost.
 """
 
 import contextlib

@@ -20,6 +20,8 @@ _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # These 
 _CORE_DUMPED = 0x80
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("=Q52xi")  # The mask of what is filled in, and the wait status.
+_SIGNAL_INFO = struct.Struct("=8xiI112x")  # How a signal was sent, and by which process.
+_SI_USER = 0
 SPARE_DESCRIPTORS = 256
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -34,6 +36,23 @@ def resume_on_input(descriptor: int) -> None:
     fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGCONT)
     fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def signal_descriptor(number: int) -> int:
+    """For `read_sender`. The signal must be blocked."""
+    mask = (ctypes.c_ulong * 32)(1 << number - 1)
+    descriptor: int = _libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+    _check(descriptor < 0, "signalfd")
+    return descriptor
+
+
+def read_sender(descriptor: int) -> int:
+    """The PID of the process that called `kill`, or 0. With any other call, a sender can claim any PID."""
+    try:
+        code, pid = _SIGNAL_INFO.unpack(os.read(descriptor, _SIGNAL_INFO.size))
+    except BlockingIOError:
+        return 0
+    return int(pid) if code == _SI_USER else 0
 
 
 def next_zombie() -> tuple[int, int] | None:

@@ -9,6 +9,8 @@ import signal
 import time
 from collections.abc import Callable
 
+from offerd.runtime.supervisor import linux
+
 LONGEST_WAIT_SECONDS = 3600.0
 
 
@@ -40,6 +42,11 @@ class Loop:
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self.watch(reader, on_signals)
+
+    def watch_sigterm(self, callback: Callable[[int], object]) -> None:
+        """The callback gets the sender's PID."""
+        descriptor = linux.signal_descriptor(signal.SIGTERM)
+        self.watch(descriptor, lambda: (sender := linux.read_sender(descriptor)) and callback(sender))
 
     def close(self) -> None:
         """After a fork, this leaves the loop of the other process as it is."""

@@ -1,13 +1,13 @@
 """The standard streams of processes: paths that the agent names, or else pipes that the reaper copies into logs.
 
-The pipes have names, so that a new supervisor can open them again. A task has them open for reading too, so while
-nobody copies them it is held back, and gets no SIGPIPE.
+The pipes have names, so that a new supervisor can open them again. A task has them open for writing alone, since
+programs such as `tail -f` and asyncio take a stdout that can be read for one that has been closed. See also `holder`.
 """
 
 import contextlib
 import os
 import select
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,8 +33,8 @@ def logs_of(plan: Plan) -> Logs | None:
 
 
 class Output:
-    def __init__(self, directory: Path, channel: Channel, captures: dict[str, Capture]) -> None:
-        self.channel = channel
+    def __init__(self, directory: Path, channel: Channel, captures: dict[str, Capture], holder: int) -> None:
+        self.channel, self._holder = channel, holder
         self._directory, self._captures = directory, captures
         self._opened: dict[str, list[int]] = {}  # What plans name, until the process has its own copies.
 
@@ -60,12 +60,12 @@ class Output:
                 self._capture(plan.key, logs, is_new=True)
             _give(sandbox, plan)
 
-    def descriptors(self, plan: Plan) -> list[int]:
-        """The three that the process starts with."""
+    def descriptors(self, plan: Plan) -> Sequence[int | str]:
+        """The three that the process starts with. A path is for it to open."""
         if not plan.stdio:
             if plan.key not in self._captures:
                 raise ValueError("the pipes for its output were lost with a supervisor")
-            return [STDIN, *self._captures[plan.key].pipes]
+            return [STDIN, *self._paths(plan.key)]
         opened = self._opened.setdefault(plan.key, [])
         for number, path in enumerate([] if opened else plan.stdio):
             opened.append(_open_stream(path, os.O_WRONLY if number else os.O_RDONLY))
@@ -104,6 +104,8 @@ class Output:
             self._discard(key, pipes)
             raise
         self._captures[key] = Capture(pipes, logs)
+        with contextlib.suppress(OSError):  # Tasks need no holder while the supervisor or the reaper lives.
+            os.write(self._holder, b"".join(os.fsencode(path) + b"\0" for path in self._paths(key)))
 
     def _make(self, path: str) -> None:
         try:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 # Fields of /proc/PID/stat, counted from the one after the command name.
-STATE_FIELD, PARENT_FIELD, GROUP_FIELD, THREADS_FIELD, _START_TIME_FIELD, STATUS_FIELD = 0, 1, 2, 17, 19, 49
+STATE_FIELD, PARENT_FIELD, GROUP_FIELD, SESSION_FIELD = range(4)
+THREADS_FIELD, START_TIME_FIELD, STATUS_FIELD = 17, 19, 49
 
 
 def read(path: str) -> bytes:
@@ -48,7 +49,7 @@ def birth(pid: int) -> str:
 
 
 def birth_in(fields: list[bytes]) -> str:
-    return f"{BOOT_ID}/{int(fields[_START_TIME_FIELD])}" if fields else ""
+    return f"{BOOT_ID}/{int(fields[START_TIME_FIELD])}" if fields else ""
 
 
 def is_zombie(fields: list[bytes]) -> bool:

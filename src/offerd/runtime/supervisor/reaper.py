@@ -28,6 +28,7 @@ class Reaper:
     def run(self) -> Channel | None:
         """Returns in each new supervisor, and with None when there is no more to do."""
         self._loop.watch_signals(self._on_children)
+        self._loop.watch_sigterm(lambda sender: self._channel.send("sigterm", sender))
         self._repeat()
         while True:
             self._loop.watch(self._channel.fileno(), self._receive)

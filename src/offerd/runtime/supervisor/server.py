@@ -19,6 +19,7 @@ from offerd.runtime.supervisor.loop import Loop, complain
 from offerd.runtime.supervisor.output import Capture, Output
 from offerd.runtime.supervisor.plan import Plan
 from offerd.runtime.supervisor.strays import kill_strays
+from offerd.runtime.supervisor.termination import Terminations
 
 READ_BYTES = 1 << 15  # Some twenty launches: between them, exits are reaped and reports go out.
 ABANDONED_GRACE_SECONDS = 3.0
@@ -32,7 +33,13 @@ _REPEATABLE = ("launch", "forget")
 
 class Server:
     def __init__(
-        self, directory: Path, hierarchy: str, listener: socket.socket, channel: Channel, captures: dict[str, Capture]
+        self,
+        directory: Path,
+        hierarchy: str,
+        listener: socket.socket,
+        channel: Channel,
+        captures: dict[str, Capture],
+        holder: int,
     ) -> None:
         self._listener = listener
         self._journal = journal = Journal(directory / JOURNAL_NAME)
@@ -40,10 +47,11 @@ class Server:
         is_in_use = journal.is_continued and (has_unended(journal.found) or not journal.header["alone_since"])
         self._layout = layout.claim(hierarchy, directory / LAYOUT_NAME, resume=is_in_use)
         self._loop = Loop()
-        self._output = Output(directory / "pipes", channel, captures)
+        self._output = Output(directory / "pipes", channel, captures, holder)
         self._family = Family(
             self._loop, Cgroups(self._layout), journal, self._output, lambda child: self._send(child.report())
         )
+        self._terminations = Terminations(self._family.leaders)
         self._agent: socket.socket | None = None
         self._inbox = bytearray()
         self._outbox = bytearray()
@@ -59,6 +67,7 @@ class Server:
     def run(self) -> Channel | None:
         """Returns a channel if this process is to be the reaper from now on, and None when there is no more to do."""
         self._loop.watch_signals(self._on_signals)
+        self._loop.watch_sigterm(lambda sender: self._on_sigterm(sender, os.getpid()))
         self._loop.watch(self._listener.fileno(), self._accept)
         self._loop.watch(self._output.channel.fileno(), self._hear_reaper)
         self._family.take_over()
@@ -99,6 +108,13 @@ class Server:
             self._loop.call_later(self._sweep_not_before - time.monotonic(), self._sweep)
             self._sweep_not_before = None
 
+    def _on_sigterm(self, sender: int, receiver: int) -> None:
+        if self._agent or self._is_stopping:
+            return
+        if self._terminations.is_from_operator(sender, receiver, self._output.channel.peer):
+            complain(f"Ending all tasks, since process {sender} sent SIGTERM.")
+            self._stop()
+
     def _hear_reaper(self) -> None:
         channel = self._output.channel
         for message, _ in channel.receive():
@@ -112,6 +128,8 @@ class Server:
                     self._family.flusher.on_flushed(key, stream)
                 case "failed", key, number, cause:
                     self._family.flusher.on_failure(key, number, cause)
+                case "sigterm", sender:
+                    self._on_sigterm(sender, channel.peer)
         if channel.is_broken:
             self._loop.unwatch(channel.fileno())
 

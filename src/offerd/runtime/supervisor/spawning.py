@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import resource
+import signal
 import termios
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -50,12 +51,12 @@ def describe(error: Exception) -> str:
     return str(error)
 
 
-def task(plan: Plan, stdio: Sequence[int], join_files: Sequence[str]) -> Steps:
+def task(plan: Plan, stdio: Sequence[int | str], join_files: Sequence[str]) -> Steps:
     steps = _detach(stdio)
     steps += [(_join, (os.fsencode(file),)) for file in join_files]
     if score := (plan.parent_limits or plan.limits or {}).get("oom_score"):
         steps.append((_raise_oom_score, (score,)))
-    if plan.stdio and os.isatty(stdio[0]):
+    if plan.stdio and os.isatty(int(stdio[0])):
         steps.append((fcntl.ioctl, (0, termios.TIOCSCTTY, 0)))
     if plan.mounts:
         steps += [(linux.leave_mount_namespace, ()), *((linux.bind, (*mount, plan.user)) for mount in plan.mounts)]
@@ -69,12 +70,17 @@ def task(plan: Plan, stdio: Sequence[int], join_files: Sequence[str]) -> Steps:
     return steps + _execution(plan.program, plan.argv, plan.environment)
 
 
-def prelude(argv: Sequence[str], environment: Mapping[str, str], stdio: Sequence[int]) -> Steps:
+def prelude(argv: Sequence[str], environment: Mapping[str, str], stdio: Sequence[int | str]) -> Steps:
     return _detach(stdio) + _execution(argv[0], argv, environment)
 
 
-def _detach(stdio: Sequence[int]) -> Steps:
-    return [(os.setsid, ()), *((os.dup2, (descriptor, number)) for number, descriptor in enumerate(stdio))]
+def _detach(stdio: Sequence[int | str]) -> Steps:
+    steps: Steps = [(os.setsid, ()), (signal.pthread_sigmask, (signal.SIG_SETMASK, ()))]
+    return steps + [(os.dup2 if isinstance(it, int) else _write_to, (it, number)) for number, it in enumerate(stdio)]
+
+
+def _write_to(path: str, number: int) -> None:
+    os.dup2(os.open(path, os.O_WRONLY), number)
 
 
 def _join(file: bytes) -> None:

@@ -5,11 +5,13 @@ reaper dies, the supervisor forks: the child carries on, and the parent, whose c
 Both hold the agent's socket and every task's pipes, so nothing that waits in those is lost with one of them.
 """
 
+import contextlib
 import gc
 import os
 import resource
 import signal
 import socket
+import sys
 from pathlib import Path
 
 from offerd.runtime.supervisor import linux
@@ -27,19 +29,37 @@ def serve(directory: Path, listening_fd: int, hierarchy: str) -> None:
     # Any task may signal its parent. These get a handler, since an ignored signal would stay ignored in every task.
     for number in signal.valid_signals() - _FAULTS - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT}:
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # It is read from a descriptor, which names its sender.
     listener = socket.socket(fileno=listening_fd)
     listener.set_inheritable(False)
     listener.setblocking(False)
+    holder = _start_holder()
     captures: dict[str, Capture] = {}
     channel: Channel | None = fork_with_channel()
     while channel:
         pipes = [pipe for capture in captures.values() for pipe in capture.pipes]
-        linux.close_all_but({listening_fd, channel.fileno(), *pipes})
+        linux.close_all_but({listening_fd, holder, channel.fileno(), *pipes})
         gc.unfreeze()
         gc.collect()
         gc.freeze()
         if channel.is_reaper:
             channel = Reaper(channel, captures).run()
         else:
-            channel = Server(directory, hierarchy, listener, channel, captures).run()
+            channel = Server(directory, hierarchy, listener, channel, captures, holder).run()
     os._exit(0)  # The socket closes last of all, so the next supervisor starts only when this one has finished.
+
+
+def _start_holder() -> int:
+    """Returns its input. It shares no parent, session or command line with the two, so it does not die with them."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    if not (child := os.fork()):
+        with contextlib.suppress(OSError):
+            python = os.path.realpath(sys.executable)
+            os.chdir(Path(__file__).parent)
+            streams = [(os.POSIX_SPAWN_DUP2, reader, 0)]
+            os.posix_spawn(python, [python, "-IS", "holder.py"], os.environ, file_actions=streams, setsid=True)
+        os._exit(0)
+    os.waitpid(child, 0)
+    os.close(reader)
+    return writer
