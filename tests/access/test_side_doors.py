@@ -13,7 +13,7 @@ from harness.waiting import eventually
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.flag_loader import FlagError, load_flags
 
-from .people import ADMIN, ALICE, NONE, only
+from .people import ADMIN, ALICE, MALLORY, NONE, only
 
 SECRET = {"type": "VALUE", "value": {"data": encode(b"hunter2")}}
 
@@ -26,6 +26,7 @@ def barred(kind, *names):
 def cluster(tmp_path_factory):
     acls = {
         "mark_agents_gone": barred("agents"),
+        "drain_agents": [{"principals": only("mallory"), "agents": NONE}],
         "get_maintenance_schedules": barred("machines"),
         "get_maintenance_statuses": barred("machines"),
         "get_quotas": barred("roles"),
@@ -34,7 +35,7 @@ def cluster(tmp_path_factory):
     }
     on_agent = {"kill_standalone_containers": barred("users"), "attach_containers_output": barred("users", "root")}
     with contextlib.closing(Cluster(tmp_path_factory.mktemp("doors"))) as cluster:
-        cluster.start_secure_master(ADMIN, ALICE, acls=acls)
+        cluster.start_secure_master(ADMIN, ALICE, MALLORY, acls=acls)
         everyone = cluster.file("all", "\n".join(map(" ".join, (ADMIN, ALICE))))
         cluster.agent = cluster.add_agent(http_credentials=everyone, acls=on_agent)
         yield cluster
@@ -51,6 +52,13 @@ def test_a_drain_does_not_mark_gone_for_those_who_may_not(cluster):
     alice, nowhere = cluster.master.as_user(ALICE), ident("no-such-agent")
     assert alice.post("DRAIN_AGENT", agent_id=nowhere, mark_gone=True) == 403
     assert alice.post("DRAIN_AGENT", agent_id=nowhere) == 400
+
+
+def test_only_those_who_may_drain_cancel_a_drain(cluster):
+    mallory, nowhere = cluster.master.as_user(MALLORY), ident("no-such-agent")
+    assert mallory.post("REACTIVATE_AGENT", agent_id=nowhere, cancel_drain=True) == 403
+    assert mallory.post("DRAIN_AGENT", agent_id=nowhere, force=True) == 403
+    assert mallory.post("REACTIVATE_AGENT", agent_id=nowhere) == 400
 
 
 def test_the_registry_keeps_the_maintenance_schedule_to_those_who_may_see_it(cluster):

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from master.core import COMMIT_SECONDS, Agent, Core, Scheduler
+from master.core import COMMIT_SECONDS, MOMENT, Agent, Core, Scheduler
 from offerd.master import frameworks, losses, removed_frameworks
-from offerd.master.updates import send_kill
+from offerd.master.updates import UNSTORED_KILL_SECONDS, send_kill
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -207,6 +207,18 @@ def test_shutdown_of_an_executor_reaches_an_agent_that_was_away(core):
     agent.leaves()
     scheduler.call("SHUTDOWN", executor_id=key, agent_id=agent.id)
     assert [it.executor_id.value for it in agent.returns().take(internal.ShutdownExecutorMessage)] == ["e"]
+
+
+def test_kill_that_a_silent_agent_missed_outlasts_a_failover(core):
+    scheduler, agent = running(core)
+    agent.runs(scheduler.info, "quick").returns()
+    for task_id in ("t", "quick"):
+        scheduler.call("KILL", task_id={"value": task_id})
+    agent.update("quick", "TASK_KILLED")
+    core.wait(UNSTORED_KILL_SECONDS + MOMENT)
+    assert len(core.disk.tables["kills"]) == 1
+    core.restart()
+    assert killed(agent.returns()) == [("t", 0)]
 
 
 def test_kills_are_forgotten_with_their_agent(core):

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import cache, partial
 
 import structlog
-from google.protobuf.message import Message
 
 from offerd.master.adoption import adopt, doubts
 from offerd.master.draining import apply_service_state
@@ -39,7 +38,7 @@ log = structlog.get_logger()
 
 
 def on_register(master: Master, sender: str, body: Buffer) -> None:
-    _read_in_turn(master, sender, body.SerializeToString() if isinstance(body, Message) else body, _register)
+    _read_in_turn(master, sender, body, _register)
 
 
 def on_reregister(master: Master, sender: str, body: Buffer) -> None:

@@ -18,7 +18,6 @@ from offerd.master.state import Master
 from offerd.master.statuses import Reason
 from offerd.master.tasks import complete_task, declare, remove_executor, remove_task
 from offerd.master.unreachable import complete_unreachable, forget_unreachable, list_unreachable
-from offerd.master.updates import store_kills
 from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.wire import ids
@@ -133,7 +132,6 @@ def _disconnect(master: Master, agent: Agent) -> None:
     agent.connected = False
     master.allocator.deactivate_agent(agent.account)
     master.stale_agents.add(agent)
-    store_kills(master, agent)
     message = f"Agent {agent.hostname} disconnected; a task whose framework does not checkpoint ends with its agent"
     for task in [task for task in agent.tasks.values() if not task.framework.info.checkpoint]:
         _end(master, task, DISCONNECTED, message)
@@ -166,7 +164,6 @@ def _leave(master: Master, agent_id: bytes, fate: Fate, message: str) -> None:
             agent.return_timer.cancel()
         agent.removed, agent.connected, agent.return_timer = True, False, None
         master.allocator.deactivate_agent(agent.account)
-        store_kills(master, agent)
     master.agents_in_transit.add(agent_id)
     since = master.registry.unreachable.get(agent_id)
     steps = _write_off(master, agent_id, fate, message, since)
@@ -184,7 +181,7 @@ def _write_off(master: Master, agent_id: bytes, fate: Fate, message: str, since:
             if key in agent.tasks:
                 _end(master, task, fate, message, since)
                 yield None
-        yield from abandon_operations(master, agent, fate.operation_state, message) or ()
+        yield from abandon_operations(master, agent, fate.operation_state, message)
         for executor in agent.all_executors():
             remove_executor(master, executor)
         del master.agents[agent_id]

@@ -61,6 +61,7 @@ class Master:
         self.framework_history = History[Framework](settings.max_completed_frameworks)
         self.dropped_tasks = Dropped()  # Of the frameworks that this history has dropped.
         self.removed_frameworks = RemovedFrameworks(self.registry.removed_frameworks, info.id)
+        self.recent_kills: list[Task] = []  # Sent, and not yet stored: see `updates.send_kill`.
         self.offers: dict[bytes, Offer] = {}
         self.orphaned_operations: set[Operation] = set()  # They want feedback, for a framework that is not known.
 

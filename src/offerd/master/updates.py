@@ -4,7 +4,7 @@ import structlog
 
 from offerd.master import events
 from offerd.master.reconciliation import reconcile_task
-from offerd.master.records import Agent, Framework, Task
+from offerd.master.records import Framework, Task
 from offerd.master.state import Master
 from offerd.master.tasks import complete_task, record_status, remove_executor
 from offerd.model.errors import InvalidError
@@ -15,9 +15,11 @@ from offerd.wire.framing import writer
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.steps import Job
 
 # Kills of tasks that the master does not know, which are kept for agents that are away: of one framework, and of all.
 MAX_UNKNOWN_KILLS, MAX_KEPT_KILLS = 10_000, 100_000
+UNSTORED_KILL_SECONDS = 0.2
 
 _ACKNOWLEDGEMENT = internal.StatusUpdateAcknowledgementMessage.DESCRIPTOR.full_name
 _KILL = internal.KillTaskMessage.DESCRIPTOR.full_name
@@ -92,13 +94,20 @@ def kill(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -
 
 
 def send_kill(master: Master, task: Task, policy: bytes | None = None, cause: internal.KillCause | None = None) -> None:
-    """`cause` is for a kill that its framework did not ask for, and so would not repeat after a failover."""
+    """`cause` is for a kill that its framework did not ask for.
+
+    The agent may miss it, so it is stored until the task ends. Most tasks end at once, and for those it is not.
+    """
     encoded_cause = cause.SerializeToString() if cause else None
     task.kill = views.KillTaskMessage(
         framework_id=task.framework.id, task_id=task.id, kill_policy=policy, cause=encoded_cause
     ).SerializeToString()
     if cause or not task.agent.connected:
         _store_kill(master, task)
+    else:
+        if not master.recent_kills:
+            master.clock.call_later(UNSTORED_KILL_SECONDS, master.spread, _store_recent_kills(master))
+        master.recent_kills.append(task)
     repeat_kill(master, task)
 
 
@@ -107,11 +116,11 @@ def repeat_kill(master: Master, task: Task) -> None:
         master.mailer.send(task.agent.pid, _KILL, task.kill)
 
 
-def store_kills(master: Master, agent: Agent) -> None:
-    """It has gone away, maybe before it had them."""
-    for task in agent.tasks.values():
-        if task.kill:
-            _store_kill(master, task)
+def _store_recent_kills(master: Master) -> Job:
+    tasks, master.recent_kills = master.recent_kills, []
+    for task in tasks:
+        _store_kill(master, task)
+        yield None
 
 
 def _store_kill(master: Master, task: Task) -> None:
