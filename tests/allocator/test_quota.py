@@ -270,3 +270,9 @@ def test_agents_that_never_return_are_waited_for_ten_minutes(rig):
     assert not prod.events
     rig.advance(2)
     assert prod.events
+
+
+def test_quota_on_a_name_that_had_no_lane_holds_once_an_agent_has_it(rig):
+    rig.allocator.set_quotas({"a": Quota({}, {f"n{it}": 1000 for it in range(100)})})
+    rig.agent("cpus:1;mem:64;n99:5")
+    assert amounts(*rig.subscribe("a").offers)["n99"] == 1

@@ -6,6 +6,7 @@ import pytest
 
 from allocator.rig import constraint, offer_constraints, request, res, reserve, revocable
 from allocator.test_properties import random_leaves, random_quotas, roles_above
+from offerd.allocator import cutter, order, roster
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.operations import Conversion
 from offerd.model.resources import Resources
@@ -16,7 +17,8 @@ CAPABILITIES = ["REVOCABLE_RESOURCES", "GPU_RESOURCES", "RESERVATION_REFINEMENT"
 
 
 class Chaos:
-    def __init__(self, rig):
+    def __init__(self, rig, is_sliced):
+        self.is_sliced = is_sliced
         self.rig, self.random, self.allocator = rig, rig.random, rig.allocator
         self.roles = roles_above(random_leaves(self.random))
 
@@ -111,7 +113,15 @@ class Chaos:
             for _ in range(self.random.randint(0, 3)):
                 task = Resources.of((kind, min(it, 1000)) for kind, it in acceptance.remaining.scalars.items())
                 acceptance.take(task, None)
+                if self.is_sliced and not self.interrupt(acceptance):
+                    return
             acceptance.finish(refuse)
+
+    def interrupt(self, acceptance):
+        self.allocator.pause(acceptance)
+        self.step()
+        self.allocator.check_invariants()
+        return self.allocator.resume(acceptance)
 
     def end_task(self):
         tasks = [task for task in self.rig.preempted if task.open]
@@ -146,10 +156,15 @@ class Chaos:
 SETTINGS = [{}, {}, {"offer_timeout": 20}, {"fair_share_half_life": 30}, {"set_aside_timeout": 50}]
 
 
-@pytest.mark.parametrize("seed", range(15))
-def test_the_books_stay_right_and_nothing_is_overlooked(new_rig, seed):
+@pytest.mark.parametrize("seed", range(25))
+def test_the_books_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypatch):
+    if is_sliced := seed >= 15:  # All that a large framework or cluster leaves for later turns is left for them.
+        monkeypatch.setattr(roster, "ROLES_AT_ONCE", 1)
+        monkeypatch.setattr(order, "MANY_CLIENTS", 0)
+        monkeypatch.setattr(order, "RATINGS_PER_TURN", 5)
+        monkeypatch.setattr(cutter, "MANY_KINDS", 0)
     rig = new_rig(seed=seed, **SETTINGS[seed % len(SETTINGS)])
-    chaos = Chaos(rig)
+    chaos = Chaos(rig, is_sliced)
     for number in range(400):
         chaos.step()
         if number % 4 == 0:

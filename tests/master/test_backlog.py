@@ -1,6 +1,6 @@
 import pytest
 
-from offerd.master.backlog import STEPS_PER_TURN, Backlog
+from offerd.master.backlog import FIRST_SLICES_SECONDS, SLICE_SECONDS, STEPS_PER_TURN, Backlog
 
 
 class Turns(list):
@@ -46,3 +46,46 @@ def test_a_job_that_fails_does_not_stop_the_others():
         turns.take_one()
     turns.take_one()
     assert done == ["next"]
+
+
+def test_a_slice_of_slow_steps_ends_by_the_clock():
+    turns, done = Turns(), []
+
+    def slow():
+        for _ in job(done, "slow", 100):
+            turns.now += 0.6 * SLICE_SECONDS
+            yield
+
+    Backlog(turns).begin(slow())
+    turns.take_one()
+    assert len(done) == 4
+
+
+def test_a_callers_jobs_keep_their_order_and_another_caller_does_not_wait_for_them():
+    turns, done = Turns(), []
+    backlog = Backlog(turns)
+    backlog.in_order("busy", job(done, "long", 3 * STEPS_PER_TURN))
+    backlog.in_order("busy", job(done, "next", 1))
+    backlog.in_order("other", job(done, "other", 1))
+    assert done[-1] == "other"
+    while turns:
+        turns.take_one()
+    assert done[-2:] == ["long", "next"]
+    assert not backlog.queues
+
+
+def test_jobs_of_many_callers_in_one_turn_wait_once_its_time_is_spent():
+    turns, done = Turns(), []
+
+    def slow(name):
+        turns.now += 0.6 * FIRST_SLICES_SECONDS
+        done.append(name)
+        yield from ()
+
+    backlog = Backlog(turns)
+    for caller in range(10):
+        backlog.in_order(caller, slow(caller))
+    assert done == [0, 1]
+    while turns:
+        turns.take_one()
+    assert done == list(range(10))

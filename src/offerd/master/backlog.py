@@ -19,7 +19,7 @@ class Backlog:
         self._jobs: deque[Job] = deque()
         self._next_runs: dict[Hashable, Job | None] = {}  # For each repeated job that is under way.
         self.queues: dict[Hashable, deque[Job]] = {}  # For each caller with a job under way, which is the first.
-        self._first_slices_end_at: float | None = None
+        self._first_slices_seconds = 0.0
         self._is_due = False
 
     def begin(self, steps: Job) -> None:
@@ -37,13 +37,15 @@ class Backlog:
         if caller in self.queues:
             self.queues[caller].append(steps)
             return
-        now = self._clock.monotonic()
-        if self._first_slices_end_at is None:
-            self._first_slices_end_at = now + FIRST_SLICES_SECONDS
-            self._arrange()
-        if now > self._first_slices_end_at or self._take(steps, STEPS_PER_TURN, now + SLICE_SECONDS) == 0:
-            self.queues[caller] = deque([steps])
-            self.add(self._jobs_of(caller))
+        self._arrange()  # The turn's time is counted anew in `_work`.
+        if self._first_slices_seconds <= FIRST_SLICES_SECONDS:
+            started = self._clock.monotonic()
+            left = self._take(steps, STEPS_PER_TURN, started + SLICE_SECONDS)
+            self._first_slices_seconds += self._clock.monotonic() - started
+            if left:
+                return
+        self.queues[caller] = deque([steps])
+        self.add(self._jobs_of(caller))
 
     def repeat(self, job: Hashable, steps: Job) -> None:
         """`begin`, for a job of which one run serves all who asked before it began. Only the last to ask waits."""
@@ -81,7 +83,7 @@ class Backlog:
             self._clock.call_soon(self._work)
 
     def _work(self) -> None:
-        self._is_due, self._first_slices_end_at = False, None
+        self._is_due, self._first_slices_seconds = False, 0.0
         left, deadline = STEPS_PER_TURN, self._clock.monotonic() + SLICE_SECONDS
         try:
             while left and self._jobs and self._clock.monotonic() <= deadline:

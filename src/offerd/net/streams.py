@@ -1,12 +1,14 @@
 """Event streams: RecordIO in a chunked response that stays open, with one record to a chunk."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
 
 from offerd.net.bodies import slices
 from offerd.net.http import Takeover, chunk
+from offerd.net.large_events import LARGE_EVENT_BYTES, LargeEvents, Rendering
 from offerd.net.turn import Outbox, Turn
 from offerd.wire import recordio
 from offerd.wire.codec import JSON, Encoding
@@ -42,6 +44,7 @@ def _head(size: int) -> bytes:
 
 
 _heads = Memo(_head, size=no_size)
+_large_events = lru_cache(1)(LargeEvents)  # A daemon has one `Turn`.
 
 
 class RecordStream:
@@ -54,7 +57,9 @@ class RecordStream:
     def __init__(self, turn: Turn, encoding: Encoding, event: Any, heartbeat_seconds: float = HEARTBEAT_SECONDS):
         """`event` is the API's `Event` class."""
         self._turn, self._encoding, self._heartbeat_seconds = turn, encoding, heartbeat_seconds
-        self._frame = _framer(encoding, event)
+        self._kind, self._frame = event, _framer(encoding, event)
+        self._held: deque[tuple[Rendering | bytes, int]] = deque()  # From a large event on, until that is rendered.
+        self._held_bytes = 0
         self._heartbeat = self._frame(event(type=event.HEARTBEAT).SerializeToString())
         self._outbox = Outbox(turn)
         self._transport: asyncio.Transport | None = None
@@ -76,6 +81,7 @@ class RecordStream:
         ]
 
         def lost() -> None:
+            self._held.clear()
             if not self.closed:
                 self._stop()
                 on_lost()
@@ -90,20 +96,49 @@ class RecordStream:
 
     @property
     def backlog(self) -> int:
-        return self._outbox.backlog
+        return self._outbox.backlog + self._held_bytes
 
     def send(self, event: bytes) -> None:
         if self.closed:
             return
-        self._outbox.write(self._frame(event))
-        if self._encoding is JSON and self._transport:
-            self._last_event = self._turn.loop.time()
-            if not self._quiet_timer:
-                self._quiet_timer = self._turn.loop.call_later(QUIET_SECONDS, self._beat_if_quiet, self._last_event)
+        if self._encoding is not JSON:
+            self._outbox.write(self._frame(event))
+        elif len(event) > LARGE_EVENT_BYTES:
+            self._hold(_large_events(self._turn).render(self._kind, event, self._release), len(event))
+        elif self._held:
+            self._hold(framed := self._frame(event), len(framed))
+        else:
+            self._write_json(self._frame(event))
 
     def close(self) -> None:
         if not self.closed:
             self._stop()
+            self._end_if_closed()
+
+    def _write_json(self, framed: bytes) -> None:
+        self._outbox.write(framed)
+        if self._transport and not self.closed:
+            self._last_event = self._turn.loop.time()
+            if not self._quiet_timer:
+                self._quiet_timer = self._turn.loop.call_later(QUIET_SECONDS, self._beat_if_quiet, self._last_event)
+
+    def _hold(self, event: Rendering | bytes, size: int) -> None:
+        self._held.append((event, size))
+        self._held_bytes += size
+        if self._held_bytes > self._outbox.limit:
+            self._outbox.abort()
+
+    def _release(self) -> None:
+        """A large event has been rendered. Write it if it is next, and all that waited only for it."""
+        if not self._held:
+            return
+        while self._held and (isinstance(event := self._held[0][0], bytes) or event.record):
+            self._write_json(event if isinstance(event, bytes) else _frame(event.record))
+            self._held_bytes -= self._held.popleft()[1]
+        self._end_if_closed()
+
+    def _end_if_closed(self) -> None:
+        if self.closed and not self._held:
             self._outbox.write(chunk(b""))
             if self._transport:
                 self._hang_up(self._transport)
@@ -124,10 +159,10 @@ class RecordStream:
     def _attach(self, transport: asyncio.Transport) -> None:
         self._transport = transport
         self._outbox.attach(transport)
-        if self.closed:
-            self._hang_up(transport)
-        else:
+        if not self.closed:
             self._beat()
+        elif not self._held:
+            self._hang_up(transport)
 
     def _hang_up(self, transport: asyncio.Transport) -> None:
         self._outbox.flush()

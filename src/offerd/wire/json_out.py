@@ -36,7 +36,7 @@ class Renderer:
     """The JSON of one type of message. `fragments[data]` can be placed in any value that msgspec encodes."""
 
     def __init__(self, descriptor: Any) -> None:
-        shallow = _shallow_class(descriptor)
+        shallow = shallow_class(descriptor)
         self._parse = shallow.FromString
         # Holding these keys also saves protobuf from making and freeing an object for each field that it lists.
         keys = shallow.DESCRIPTOR.fields_by_number
@@ -113,7 +113,9 @@ def _escape(error: Any) -> tuple[str, int]:
 codecs.register_error("json-escape", _escape)
 
 
-def _shallow_class(descriptor: Any) -> Any:
+@cache
+def shallow_class(descriptor: Any) -> Any:
+    """It parses one level of a message, and leaves what is below as bytes."""
     file = FileDescriptorProto(name="shallow.proto")
     fields = file.message_type.add(name="Shallow").field
     for field in descriptor.fields:

@@ -7,6 +7,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 Steps: TypeAlias = Generator[bool | None, None, T]
+Job: TypeAlias = Iterator[bool | None]  # Any iterator of steps that has no result.
 
 PAUSE = True  # Yielded after a step that was worth a whole slice.
 LIGHT_ITEMS_PER_STEP = 16
@@ -20,6 +21,10 @@ def finish(steps: Steps[T]) -> T:
     except StopIteration as end:
         result: T = end.value
         return result
+
+
+def without_result(job: Job) -> Steps[None]:
+    yield from job
 
 
 def map_in_steps(function: Callable[[T], R], items: Iterable[T]) -> Steps[list[R]]:
@@ -41,6 +46,3 @@ def as_pieces(steps: Steps[T]) -> Generator[bytes, None, T]:
     except StopIteration as end:
         result: T = end.value
         return result
-
-
-Job: TypeAlias = Iterator[bool | None]  # Steps without a result.

@@ -30,7 +30,7 @@ class LongCalls:
 
         `size` is that of the body, which is kept until the call ends.
         """
-        self._check_room(caller, size)
+        self.check_room(caller, size)
         call = _Call(steps)
         self._backlog.in_order(caller, self._run(caller, call))
         if call.has_ended:
@@ -39,7 +39,7 @@ class LongCalls:
         self._count(caller, call.size)
         return call.future
 
-    def _check_room(self, caller: Hashable, size: int) -> None:
+    def check_room(self, caller: Hashable, size: int) -> None:
         is_crowded = size > SMALL_BYTES and self._all_waiting_bytes > 4 * MAX_WAITING_BYTES
         if is_crowded or self._waiting_bytes.get(caller, 0) > MAX_WAITING_BYTES:
             raise UnavailableError(f"Over {MAX_WAITING_BYTES} bytes of calls wait for the master; try again later")

@@ -29,7 +29,7 @@ from offerd.wire.documents import Parts, Pieces, encoded_pieces, message_pieces
 from offerd.wire.framing import field, fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call, Event, Response
-from offerd.wire.steps import Job, Steps, as_pieces
+from offerd.wire.steps import Job, Steps, as_pieces, without_result
 
 Operation = pb.Offer.Operation
 T = TypeVar("T")
@@ -192,14 +192,11 @@ def run_command(
 ) -> http.Answer:
     """The steps of one command end before those of the next begin, so that what it has checked still holds."""
 
-    def whole() -> Steps[None]:
-        yield from steps or ()
-
     async def answer() -> http.Response:
         await outcome(submitted)
         return await when_durable(shell, response)
 
-    submitted = calls.submit(_OPERATORS, whole(), len(request.body)) if steps else None
+    submitted = calls.submit(_OPERATORS, without_result(steps), len(request.body)) if steps else None
     return answer()
 
 

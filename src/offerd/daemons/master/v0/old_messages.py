@@ -9,11 +9,14 @@ from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import Steps, map_in_steps
 
 
-def as_call(kind: type[Message], body: bytes) -> bytes:
-    message: Any = kind.FromString(codec.check(kind, body))
+def as_call(kind: type[Message], body: bytes) -> Steps[bytes]:
+    message: Any = kind.FromString((yield from codec.PROTOBUF.check_in_steps(kind, body)))
     call = TRANSLATIONS[kind](message)
+    if isinstance(message, internal.ReconcileTasksMessage):
+        call.reconcile.tasks.extend((yield from map_in_steps(_reconciled_task, message.statuses)))
     call.framework_id.CopyFrom(message.framework_id)
     return call.SerializeToString()
 
@@ -36,12 +39,8 @@ def _acknowledge(message: internal.StatusUpdateAcknowledgementMessage) -> Call:
     return Call(type=Call.ACKNOWLEDGE, acknowledge=details)
 
 
-def _reconcile(message: internal.ReconcileTasksMessage) -> Call:
-    tasks = [
-        Call.Reconcile.Task(task_id=status.task_id, agent_id=status.agent_id if status.HasField("agent_id") else None)
-        for status in message.statuses
-    ]
-    return Call(type=Call.RECONCILE, reconcile=Call.Reconcile(tasks=tasks))
+def _reconciled_task(status: pb.TaskStatus) -> Call.Reconcile.Task:
+    return Call.Reconcile.Task(task_id=status.task_id, agent_id=status.agent_id if status.HasField("agent_id") else None)
 
 
 def _revive(message: internal.ReviveOffersMessage) -> Call:
@@ -61,7 +60,7 @@ TRANSLATIONS: dict[type[Message], Callable[[Any], Call]] = {
     internal.LaunchTasksMessage: _launch,
     internal.KillTaskMessage: _kill,
     internal.StatusUpdateAcknowledgementMessage: _acknowledge,
-    internal.ReconcileTasksMessage: _reconcile,
+    internal.ReconcileTasksMessage: lambda message: Call(type=Call.RECONCILE, reconcile=Call.Reconcile()),
     internal.ReviveOffersMessage: _revive,
     internal.ResourceRequestMessage: _request,
     internal.FrameworkToExecutorMessage: _message,

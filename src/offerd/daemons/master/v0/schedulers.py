@@ -3,33 +3,38 @@
 A driver aborts on any error that it is sent, so most bad calls are only logged, as in Mesos.
 """
 
+import asyncio
+from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import NamedTuple, TypeAlias, cast
 
 import structlog
 from google.protobuf.message import DecodeError, Message
 
+from offerd.daemons.master.long_calls import LongCalls
 from offerd.daemons.master.v0 import old_messages
 from offerd.daemons.master.v0.stream import DriverStream
 from offerd.master import frameworks
-from offerd.master.calls import check_call, handle_call
+from offerd.master.calls import begin_call, check_call
 from offerd.master.records import Framework
 from offerd.master.state import Master
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError, UnsupportedError
 from offerd.model.services import address_of
 from offerd.model.throttles import Throttles
-from offerd.net.cram_md5 import Authenticator
+from offerd.net.cram_md5 import Authenticator, Proof
 from offerd.net.driver_tokens import DriverTokens
 from offerd.net.http import Request, is_libprocess_itself
 from offerd.net.libprocess import Post, by_full_name
 from offerd.net.link import MessageHandler
 from offerd.wire import codec, ids
 from offerd.wire.errors import WireError
+from offerd.wire.json_out import shallow_class
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import v0_pb2 as v0
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import Job, Steps, without_result
 
 CALL = "mesos.scheduler.Call"
 _LAUNCHES = (pb.Offer.Operation.LAUNCH, pb.Offer.Operation.LAUNCH_GROUP)
@@ -37,29 +42,41 @@ _NO_FEEDBACK = (
     "The 'id' field was set in an offer operation, but operation feedback is not supported for the SchedulerDriver "
     "API; use the HTTP scheduler API for it"
 )
+_read_outermost = shallow_class(v0.Call.DESCRIPTOR).FromString
 
 log = structlog.get_logger()
 
 
 def is_subscription(call: bytes) -> bool:
     try:
-        return v0.Call.FromString(call).type == Call.SUBSCRIBE
+        return bool(_read_outermost(call).type == Call.SUBSCRIBE)
     except DecodeError as error:
         raise WireError(f"Failed to parse protobuf as {CALL}: {error}") from None
+
+
+_Subscription: TypeAlias = tuple[Call.Subscribe, bool]  # With whether it may take the place of another scheduler.
+
+
+class _Subscriber(NamedTuple):
+    """What was known of a subscription's sender when it came."""
+
+    pid: str
+    proof: Proof | None
+    needs_token: bool
 
 
 class Schedulers:
     def __init__(self, master: Master, post: Post, authenticator: Authenticator, throttles: Throttles | None) -> None:
         self._master, self._post = master, post
         self._authenticator, self._throttles = authenticator, throttles
-        self.tokens = DriverTokens()
+        self.tokens, self._calls = DriverTokens(), LongCalls(master.backlog)
         self._streams: dict[str, dict[str, DriverStream]] = {}  # The open ones, by address and then pid.
-        self._subscribe_once_linked = post.once_linked(self._on_subscribe)
+        self._subscribe_once_linked = post.once_linked(partial(self._on_subscription, self._read_subscribe))
 
     def handlers(self) -> dict[str, MessageHandler]:
         by_kind: dict[type[Message], MessageHandler] = {
-            internal.RegisterFrameworkMessage: self._post.once_linked(self._on_register),
-            internal.ReregisterFrameworkMessage: self._post.once_linked(self._on_reregister),
+            internal.RegisterFrameworkMessage: self._post.once_linked(partial(self._on_subscription, self._read_register)),
+            internal.ReregisterFrameworkMessage: self._post.once_linked(partial(self._on_subscription, self._read_reregister)),
             internal.DeactivateFrameworkMessage: self._on_deactivate,
             **{kind: partial(self._on_old_message, kind) for kind in old_messages.TRANSLATIONS},
         }
@@ -85,51 +102,75 @@ class Schedulers:
     def _on_call(self, sender: str, body: bytes) -> None:
         if is_subscription(body):
             self._subscribe_once_linked(sender, body)
-        else:
-            self._handle(sender, codec.check(Call, body))
+        elif len(body) > codec.STEP_BYTES or sender in self._calls.busy:
+            self._submit(sender, self._read(sender, codec.PROTOBUF.check_in_steps(Call, body)), len(body))
+        elif steps := self._begin(sender, codec.check(Call, body)):
+            self._submit(sender, steps, len(body))
 
     def _on_old_message(self, kind: type[Message], sender: str, body: bytes) -> None:
-        self._handle(sender, old_messages.as_call(kind, body))
+        self._submit(sender, self._read(sender, old_messages.as_call(kind, body)), len(body))
 
     def _on_deactivate(self, sender: str, body: bytes) -> None:
-        self._master.counts["messages_deactivate_framework"] += 1
-        framework_id = codec.parse(internal.DeactivateFrameworkMessage, body).framework_id.SerializeToString()
-        framework = self._master.frameworks.get(framework_id)
-        if framework and framework.pid == sender:  # A driver that was failed over sends this too, as it aborts.
-            frameworks.deactivate(self._master, framework)
+        def steps() -> Job:
+            message = yield from codec.PROTOBUF.parse_in_steps(internal.DeactivateFrameworkMessage, body)
+            framework = self._master.frameworks.get(message.framework_id.SerializeToString())
+            if framework and framework.pid == sender:  # A driver that was failed over sends this too, as it aborts.
+                frameworks.deactivate(self._master, framework)
 
-    def _handle(self, sender: str, encoded_call: bytes) -> None:
+        self._master.counts["messages_deactivate_framework"] += 1
+        self._submit(sender, steps(), len(body))
+
+    def _submit(self, sender: str, steps: Job, size: int) -> None:
+        """An error that comes at once is raised, and a later one is logged."""
+        try:
+            self._calls.check_room(sender, size)
+        except UnavailableError as error:
+            raise self.abort(sender, error) from None
+        if later := self._calls.submit(sender, without_result(steps), size):
+            later.add_done_callback(partial(_log_failure, sender))
+
+    def _read(self, sender: str, checking: Steps[bytes]) -> Job:
+        yield from self._begin(sender, (yield from checking)) or ()
+
+    def _begin(self, sender: str, encoded_call: bytes) -> Job | None:
         call = views.SchedulerCall.FromString(encoded_call)
         check_call(call)
         framework = self._caller(sender, call.framework_id)
-        if self._throttles and (throttle := self._throttles.of(framework.info.principal)):
-            try:
-                throttle.submit(partial(self._perform_in_turn, sender, call), len(encoded_call))
-            except UnavailableError as error:
-                raise self.abort(sender, error) from None
-        else:
-            self._perform(sender, framework, call)
-
-    def _perform_in_turn(self, sender: str, call: views.SchedulerCall) -> None:
+        if not (self._throttles and (throttle := self._throttles.of(framework.info.principal))):
+            return self._perform(sender, framework, call)
         try:
-            self._perform(sender, self._caller(sender, call.framework_id), call)
-        except (OfferdError, WireError) as error:
-            log.warning("refused a call", sender=sender, reason=str(error))
+            throttle.submit(partial(self._perform_in_turn, sender, call, len(encoded_call)), len(encoded_call))
+        except UnavailableError as error:
+            raise self.abort(sender, error) from None
+        return None
 
-    def _perform(self, sender: str, framework: Framework, call: views.SchedulerCall) -> None:
+    def _perform_in_turn(self, sender: str, call: views.SchedulerCall, size: int) -> None:
+        def steps() -> Job:
+            yield from self._perform(sender, self._caller(sender, call.framework_id), call) or ()
+
+        try:
+            self._submit(sender, steps(), size)
+        except (OfferdError, WireError) as error:
+            _log_refusal(sender, error)
+
+    def _perform(self, sender: str, framework: Framework, call: views.SchedulerCall) -> Job | None:
         kind = call.type
         if kind == Call.ACCEPT:
             self._drop_feedback_requests(sender, call.accept)
         elif kind == Call.UPDATE_FRAMEWORK:
-            _set_digest(call.update_framework.framework_info, framework.info.driver_token_digest)
+            return self._update_framework(sender, framework, call)
         elif kind in (Call.ACKNOWLEDGE_OPERATION_STATUS, Call.RECONCILE_OPERATIONS):
             raise UnsupportedError(f"'{Call.Type.Name(kind)}' is not supported by the v0 API")
+        return begin_call(self._master, framework, call)
+
+    def _update_framework(self, sender: str, framework: Framework, call: views.SchedulerCall) -> Job:
+        self._caller(sender, call.framework_id)
+        if call.HasField("update_framework"):
+            _set_digest(call.update_framework.framework_info, framework.info.driver_token_digest)
         try:
-            handle_call(self._master, framework, call)
+            yield from begin_call(self._master, framework, call) or ()
         except (InvalidError, ForbiddenError) as error:
-            if kind == Call.UPDATE_FRAMEWORK:
-                self.abort(sender, error)
-            raise
+            raise self.abort(sender, error) from None
 
     def _caller(self, sender: str, framework_id: bytes) -> Framework:
         framework = self._master.frameworks.get(framework_id)
@@ -142,12 +183,23 @@ class Schedulers:
         return framework
 
     def _drop_feedback_requests(self, sender: str, call: views.SchedulerCall.Accept) -> None:
-        for position in reversed([at for at, it in enumerate(call.operations) if it.id and it.type not in _LAUNCHES]):
-            del call.operations[position]
+        if unsupported := [at for at, it in enumerate(call.operations) if it.id and it.type not in _LAUNCHES]:
             self.abort(sender, UnsupportedError(_NO_FEEDBACK))
+            for position in reversed(unsupported):
+                del call.operations[position]
 
-    def _on_subscribe(self, sender: str, body: bytes) -> None:
-        call = codec.parse(v0.Call, body)
+    def _on_subscription(self, read: Callable[[str, bytes], Steps[_Subscription]], sender: str, body: bytes) -> None:
+        needs_token = is_libprocess_itself(cast(Request, self._post.receiving).headers)  # Others wait for responses.
+        subscriber = _Subscriber(sender, self._authenticator.proof_of(sender), needs_token)
+
+        def steps() -> Job:
+            call, force = yield from read(sender, body)
+            self._subscribe(subscriber, call, force)
+
+        self._submit(sender, steps(), len(body))
+
+    def _read_subscribe(self, sender: str, body: bytes) -> Steps[_Subscription]:
+        call = yield from codec.PROTOBUF.parse_in_steps(v0.Call, body)
         if not call.HasField("subscribe"):
             raise InvalidError("Expecting 'subscribe' to be present")
         if call.framework_id.value != call.subscribe.framework_info.id.value:
@@ -158,23 +210,24 @@ class Schedulers:
             suppressed_roles=asked.suppressed_roles,
             offer_constraints=asked.offer_constraints,
         )
-        self._subscribe(sender, subscription, asked.force)
+        return subscription, asked.force
 
-    def _on_register(self, sender: str, body: bytes) -> None:
-        info = codec.parse(internal.RegisterFrameworkMessage, body).framework
+    def _read_register(self, sender: str, body: bytes) -> Steps[_Subscription]:
+        info = (yield from codec.PROTOBUF.parse_in_steps(internal.RegisterFrameworkMessage, body)).framework
         if info.id.value:
             raise self.abort(sender, InvalidError("Registering with 'id' already set"))
-        self._subscribe(sender, Call.Subscribe(framework_info=info), force=False)
+        return Call.Subscribe(framework_info=info), False
 
-    def _on_reregister(self, sender: str, body: bytes) -> None:
-        message = codec.parse(internal.ReregisterFrameworkMessage, body)
+    def _read_reregister(self, sender: str, body: bytes) -> Steps[_Subscription]:
+        message = yield from codec.PROTOBUF.parse_in_steps(internal.ReregisterFrameworkMessage, body)
         if not message.framework.id.value:
             raise self.abort(sender, InvalidError("Re-registering without an 'id'"))
-        self._subscribe(sender, Call.Subscribe(framework_info=message.framework), message.failover)
+        return Call.Subscribe(framework_info=message.framework), message.failover
 
-    def _subscribe(self, pid: str, call: Call.Subscribe, force: bool) -> None:
-        master, info = self._master, call.framework_info
-        self._check_principal(pid, info)
+    def _subscribe(self, subscriber: _Subscriber, call: Call.Subscribe, force: bool) -> None:
+        master, info, (pid, proof, needs_token) = self._master, call.framework_info, subscriber
+        if proof:
+            self._check_principal(pid, proof.principal, info)
         self._post.watch(pid, self._on_exit)
         streams = self._streams.setdefault(address_of(pid), {})
         framework_id = ids.encode(info.id.value)
@@ -189,17 +242,13 @@ class Schedulers:
             if known.pid != pid:  # It was cut off, and another scheduler has taken its place.
                 raise self.abort(pid, ForbiddenError("Framework failed over"))
             resuming = True
-        needs_token = is_libprocess_itself(cast(Request, self._post.receiving).headers)  # Others wait for responses.
         _set_digest(info, self.tokens.digest_for(pid) if needs_token else b"")
         token_field = self.tokens.field_for(pid) if needs_token else b""
         stream = streams[pid] = DriverStream(master, pid, token_field, resuming, self._on_close)
         if not frameworks.subscribe(master, call, stream, pid) and current:
             streams[pid] = current
 
-    def _check_principal(self, pid: str, info: pb.FrameworkInfo) -> None:
-        if (proof := self._authenticator.proof_of(pid)) is None:
-            return
-        principal = proof.principal
+    def _check_principal(self, pid: str, principal: str, info: pb.FrameworkInfo) -> None:
         if not info.HasField("principal"):
             info.principal = principal
         elif info.principal != principal:
@@ -218,9 +267,25 @@ class Schedulers:
                 self._authenticator.forget(stream.pid)
 
     def _on_exit(self, address: str) -> None:
-        for pid, stream in self._streams.pop(address).items():
-            self.abort(pid, ForbiddenError("Framework disconnected"))  # In case only the link has died.
-            frameworks.disconnect(self._master, self._master.frameworks[stream.framework_id])
+        for stream in self._streams.pop(address).values():
+            self._master.backlog.in_order(stream.pid, self._disconnect(stream))
+
+    def _disconnect(self, stream: DriverStream) -> Job:
+        """As a job, so that it comes after the calls that the driver sent before it left."""
+        framework = self._master.frameworks.get(stream.framework_id)
+        if framework and framework.stream is stream:
+            self.abort(stream.pid, ForbiddenError("Framework disconnected"))  # In case only the link has died.
+            frameworks.disconnect(self._master, framework)
+        yield from ()
+
+
+def _log_failure(sender: str, call: asyncio.Future[None]) -> None:
+    if error := call.exception():
+        _log_refusal(sender, error)
+
+
+def _log_refusal(sender: str, error: BaseException) -> None:
+    log.warning("refused a call", sender=sender, reason=str(error))
 
 
 def _set_digest(info: pb.FrameworkInfo, digest: bytes) -> None:

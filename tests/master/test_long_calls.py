@@ -1,0 +1,283 @@
+"""A call costs in proportion to its size, and is done in slices. Work is counted in lines of offerd that are run."""
+
+import random
+import sys
+from collections import Counter
+from itertools import count
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+
+import offerd
+from allocator.rig import Clock
+from harness.messages import cpus, create, destroy, disk, dynamic, ident, labels, launch, mem, operation, reserve, volume
+from offerd.allocator import fleet, order, roster
+from offerd.master import backlog, frameworks, losses, maintenance, roles
+from offerd.master.calls import handle_call, message_handlers
+from offerd.master.settings import Settings
+from offerd.master.startup import start
+from offerd.master.state import Services
+from offerd.master.views.metrics import metrics
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.maintenance_pb2 import Schedule
+from offerd.wire.proto.quota_pb2 import QuotaConfig
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+SOURCE = str(Path(offerd.__file__).parent)
+STEPS_PER_TURN = 20
+ABILITIES = [{"type": it} for it in ("MULTI_ROLE", "RESERVATION_REFINEMENT", "PARTITION_AWARE")]
+INFO = {"user": "nobody", "name": "f", "id": ident("f"), "roles": ["web"], "capabilities": ABILITIES}
+AGENT = ident("m-S0")
+_serials = count()  # So that no memo of an earlier run helps.
+
+
+class World:
+    """A master with one agent, and the stream of one scheduler."""
+
+    def __init__(self, has_feedback=True):
+        self.sent, self.events, self.turns, self.clock = [], [], [], Clock()
+        store = Mock(load=lambda table: {}, when_durable=lambda callback: callback())
+        mailer = Mock(send=lambda pid, name, body: self.sent.append((name.rpartition(".")[2], body)), backlog=lambda _: 0)
+        services = Services(self.clock, store, mailer, lambda: next(_serials).to_bytes(16), random.random, Mock())
+        self.master = start(pb.MasterInfo(id="m", ip=0, port=1), Settings(), services)
+        hello = internal.RegisterSlaveMessage(
+            slave={"hostname": "h", "resources": [cpus(1e5), mem(1e6), disk(1e6)]},
+            agent_capabilities=[{"type": it} for it in pb.AgentInfo.Capability.Type.keys()[1:]],
+            resource_version_uuid={"value": bytes(16)} if has_feedback else None,
+            version="1.11.0",
+        )
+        message_handlers(self.master)[hello.DESCRIPTOR.full_name]("slave(1)@127.0.0.1:1", hello.SerializeToString())
+        self.subscribe()
+        self.clock.settle()
+        [self.agent] = self.master.agents.values()
+
+    def subscribe(self):
+        stream = Mock(send=lambda event: self.events.append(Event.FromString(event)), backlog=0)
+        self.framework = frameworks.subscribe(self.master, Call.Subscribe(framework_info=INFO), stream)
+
+    def call(self, name, **payload):
+        call = Call(type=name, framework_id=INFO["id"], **({name.lower(): payload} if payload else {}))
+        view = views.SchedulerCall.FromString(call.SerializeToString())
+        self.run(lambda: handle_call(self.master, self.framework, view))
+
+    def accept(self, *operations, **more):
+        offer_ids = [pb.OfferID.FromString(it) for it in self.master.offers]
+        self.call("ACCEPT", offer_ids=offer_ids, operations=operations, filters={"refuse_seconds": 0}, **more)
+
+    def run(self, turn):
+        lines = count()
+
+        def trace(frame, event, _):
+            next(lines)
+            return trace if frame.f_code.co_filename.startswith(SOURCE) else None
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            turn()
+        finally:
+            sys.settrace(before)
+        self.turns.append(next(lines))
+
+    def settle(self):
+        while self.clock.soon:
+            self.run(self.clock.soon.popleft())
+
+    def spread(self, steps):
+        self.run(lambda: self.master.spread(steps))
+        self.settle()
+
+    def updates(self):
+        return [it.update.status for it in self.events if it.type == Event.UPDATE]
+
+    def launched(self):
+        sent = (internal.RunTaskMessage.FromString(body) for name, body in self.sent if name == "RunTaskMessage")
+        return [it.task.task_id.value for it in sent]
+
+
+@pytest.fixture(autouse=True)
+def short_slices(monkeypatch):
+    monkeypatch.setattr(backlog, "STEPS_PER_TURN", STEPS_PER_TURN)
+    monkeypatch.setattr(roster, "ROLES_AT_ONCE", STEPS_PER_TURN)
+    monkeypatch.setattr(order, "MANY_CLIENTS", STEPS_PER_TURN)
+    monkeypatch.setattr(order, "RATINGS_PER_TURN", STEPS_PER_TURN)
+
+
+def labelled(amount=1, **pairs):
+    return cpus(amount, dynamic("web", labels=labels(serial=str(next(_serials)), **pairs)))
+
+
+def task(name, *resources):
+    fields = {"name": "t", "task_id": ident(str(name)), "agent_id": AGENT, "command": {"value": "true"}}
+    return fields | {"resources": resources or [cpus(1)]}
+
+
+def group(tasks):
+    executor = {"type": "DEFAULT", "executor_id": ident("e"), "framework_id": INFO["id"]}
+    return operation("LAUNCH_GROUP", executor=executor | {"resources": [cpus(1), mem(32), disk(1)]}, task_group={"tasks": tasks})
+
+
+def reservations(world, size):
+    world.accept(*(reserve(labelled(other="x")) for _ in range(size)))
+    world.settle()
+    assert len(world.agent.account.total.scalars) == size + 3
+
+
+def one_reserve(world, size):
+    world.accept(reserve(*(labelled() for _ in range(size))))
+    world.settle()
+    assert len(world.agent.account.total.scalars) == size + 3
+
+
+def volumes(world, size):
+    made = [volume(str(next(_serials)), 1, dynamic("web")) for _ in range(size)]
+    uses = launch(*(task(number, it) for number, it in enumerate(made[::2])))
+    world.accept(reserve(disk(size, dynamic("web"))), *map(create, made), uses, *map(destroy, made))
+    world.settle()
+    assert len(world.agent.account.volumes.kinds) == len(world.launched()) == size // 2
+
+
+def failures(world, size):
+    world.accept(*(reserve(labelled()) for _ in range(size)), launch(*(task(it, mem(1e7)) for it in range(size))))
+    world.settle()
+    assert [it.state for it in world.updates()] == [pb.TASK_ERROR] * size
+
+
+def groups(world, size):
+    world.accept(launch(*(task(-1 - it) for it in range(size))), *(group([task(it)]) for it in range(size)))
+    world.settle()
+    assert len(world.agent.tasks) == 2 * size
+
+
+def many_roles(world, size):
+    names = [f"top/r{it}" for it in range(size)]
+    for name, payload in (
+        ("UPDATE_FRAMEWORK", {"framework_info": INFO | {"roles": names}}),
+        ("SUPPRESS", {"roles": names}),
+        ("REVIVE", {"roles": names}),
+    ):
+        world.call(name, **payload)
+        world.settle()
+    assert world.framework.account.mask.bit_count() == size
+    world.call("TEARDOWN")
+    world.settle()
+    assert not world.master.allocator.role_names()
+
+
+def quota_names(world, size):
+    configs = [QuotaConfig(role=f"r{it}", guarantees={f"n{it}": {"value": 1}}) for it in range(size)]
+    world.spread(roles.update_quota(world.master, configs, force=True))
+    world.spread(None for _ in metrics(world.master))
+    assert len(world.master.allocator.quotas) == size
+
+
+def many_small_quotas(world, size):
+    for number in range(size):
+        config = QuotaConfig(role=f"r{number}", guarantees={"cpus": {"value": 1}})
+        world.spread(roles.update_quota(world.master, [config], force=False))
+    assert len(world.master.allocator.quotas) == size
+
+
+def machines(world, size):
+    named = [pb.MachineID(hostname=f"m{it}") for it in range(size)]
+    windows = [{"machine_ids": [it], "unavailability": {"start": {"nanoseconds": 0}}} for it in named]
+    world.spread(maintenance.update_schedule(world.master, Schedule(windows=windows)))
+    world.spread(maintenance.start_maintenance(world.master, named))
+    assert len(world.master.registry.down_machines) == size
+
+
+@pytest.mark.parametrize(
+    "case", [reservations, one_reserve, volumes, failures, groups, many_roles, quota_names, many_small_quotas, machines]
+)
+def test_work_is_linear_and_no_turn_has_much_of_it(case):
+    case(World(), 2)  # What is made once, such as parsers, must not count.
+    case(small := World(), 100)
+    case(large := World(), 400)
+    assert sum(large.turns) < 4.4 * sum(small.turns)
+    assert max(large.turns) < sum(large.turns) / 4
+    large.master.allocator.check_invariants()
+
+
+def test_an_agent_without_feedback_is_sent_one_checkpoint_for_a_run_of_operations():
+    world = World(has_feedback=False)
+    world.sent.clear()
+    held = [labelled() for _ in range(50)]
+    world.accept(*map(reserve, held), launch(task(0, held[0])), reserve(labelled()))
+    world.settle()
+    assert [name for name, _ in world.sent] == ["CheckpointResourcesMessage", "RunTaskMessage", "CheckpointResourcesMessage"]
+    assert len(internal.CheckpointResourcesMessage.FromString(world.sent[0][1]).resources) == len(held)
+
+
+def test_a_frameworks_next_call_waits_for_its_long_one():
+    world = World()
+    world.accept(launch(*map(task, range(100))))
+    assert len(world.launched()) == STEPS_PER_TURN
+    world.call("KILL", task_id=ident("99"))
+    world.settle()
+    assert [name for name, _ in world.sent[-2:]] == ["RunTaskMessage", "KillTaskMessage"]
+
+
+INTERRUPTIONS = {
+    "deactivation": lambda world: world.master.allocator.deactivate_agent(world.agent.account),
+    "removal": lambda world: losses.mark_gone(world.master, AGENT["value"]),
+    "failover": World.subscribe,
+    "teardown": lambda world: frameworks.remove_framework(world.master, world.framework),
+}
+
+
+@pytest.mark.parametrize("interruption", INTERRUPTIONS)
+@pytest.mark.parametrize("turns", [0, 3, 9])
+def test_an_interrupted_accept_loses_no_task_and_no_resource(interruption, turns):
+    world, held = World(), [labelled() for _ in range(60)]
+    world.accept(*(it for number in range(60) for it in (reserve(held[number]), launch(task(number, held[number])))))
+    for _ in range(turns):
+        world.clock.soon.popleft()()
+    INTERRUPTIONS[interruption](world)
+    launched = len(world.launched())
+    while world.clock.soon:
+        world.master.allocator.check_invariants()
+        world.clock.soon.popleft()()
+    world.master.allocator.check_invariants()
+    assert len(world.launched()) == launched < 60
+    if interruption != "teardown":
+        dropped = [it.task_id.value for it in world.updates() if it.reason == pb.TaskStatus.REASON_INVALID_OFFERS]
+        assert Counter(world.launched() + dropped) == Counter(map(str, range(60)))
+
+
+def test_what_a_paused_accept_holds_is_offered_to_nobody_and_counts_against_quota():
+    world = World()
+    world.accept(launch(*map(task, range(100))))
+    allocator = world.master.allocator
+    while len(world.launched()) < 100:
+        assert not world.master.offers
+        assert allocator.role_view("web").consumed["cpus"] == 1e8
+        world.clock.soon.popleft()()
+    world.settle()
+    assert len(world.master.offers) == 1
+
+
+def test_an_offer_can_be_accepted_in_parts():
+    world = World()
+    [offer_id], offers = world.master.offers, len(world.events)
+    for number in range(3):
+        world.accept(launch(task(number)), keep_rest=True)
+        world.settle()
+        world.master.allocator.check_invariants()
+        assert list(world.master.offers) == [offer_id]
+    assert len(world.launched()) == 3
+    assert len(world.events) == offers
+
+
+def test_a_full_agent_takes_no_more_reservations_until_some_are_given_up(monkeypatch):
+    monkeypatch.setattr(fleet, "MAX_ENTRIES", 10)
+    world, held = World(), [labelled() for _ in range(7)]
+    give_up = operation("UNRESERVE", resources=held[:1])
+    too_long = reserve(labelled(long="x" * 600), id="long")
+    world.accept(*map(reserve, held), reserve(labelled(), id="full"), give_up, too_long, reserve(labelled(), id="fits"))
+    world.settle()
+    refused = [it.update_operation_status.status for it in world.events if it.HasField("update_operation_status")]
+    assert [it.operation_id.value for it in refused] == ["full", "long"]
+    assert "unreserve or destroy some" in refused[0].message
