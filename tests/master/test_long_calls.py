@@ -11,9 +11,22 @@ import pytest
 
 import offerd
 from allocator.rig import Clock
-from harness.messages import cpus, create, destroy, disk, dynamic, ident, labels, launch, mem, operation, reserve, volume
+from harness.messages import (
+    cpus,
+    create,
+    destroy,
+    disk,
+    dynamic,
+    ident,
+    labels,
+    launch,
+    mem,
+    operation,
+    reserve,
+    volume,
+)
 from offerd.allocator import fleet, order, roster
-from offerd.master import backlog, frameworks, losses, maintenance, roles
+from offerd.master import answers, backlog, frameworks, losses, maintenance, roles
 from offerd.master.calls import handle_call, message_handlers
 from offerd.master.settings import Settings
 from offerd.master.startup import start
@@ -40,7 +53,9 @@ class World:
     def __init__(self, has_feedback=True):
         self.sent, self.events, self.turns, self.clock = [], [], [], Clock()
         store = Mock(load=lambda table: {}, when_durable=lambda callback: callback())
-        mailer = Mock(send=lambda pid, name, body: self.sent.append((name.rpartition(".")[2], body)), backlog=lambda _: 0)
+        mailer = Mock(
+            send=lambda pid, name, body: self.sent.append((name.rpartition(".")[2], body)), backlog=lambda _: 0
+        )
         services = Services(self.clock, store, mailer, lambda: next(_serials).to_bytes(16), random.random, Mock())
         self.master = start(pb.MasterInfo(id="m", ip=0, port=1), Settings(), services)
         hello = internal.RegisterSlaveMessage(
@@ -117,7 +132,9 @@ def task(name, *resources):
 
 def group(tasks):
     executor = {"type": "DEFAULT", "executor_id": ident("e"), "framework_id": INFO["id"]}
-    return operation("LAUNCH_GROUP", executor=executor | {"resources": [cpus(1), mem(32), disk(1)]}, task_group={"tasks": tasks})
+    return operation(
+        "LAUNCH_GROUP", executor=executor | {"resources": [cpus(1), mem(32), disk(1)]}, task_group={"tasks": tasks}
+    )
 
 
 def reservations(world, size):
@@ -207,7 +224,11 @@ def test_an_agent_without_feedback_is_sent_one_checkpoint_for_a_run_of_operation
     held = [labelled() for _ in range(50)]
     world.accept(*map(reserve, held), launch(task(0, held[0])), reserve(labelled()))
     world.settle()
-    assert [name for name, _ in world.sent] == ["CheckpointResourcesMessage", "RunTaskMessage", "CheckpointResourcesMessage"]
+    assert [name for name, _ in world.sent] == [
+        "CheckpointResourcesMessage",
+        "RunTaskMessage",
+        "CheckpointResourcesMessage",
+    ]
     assert len(internal.CheckpointResourcesMessage.FromString(world.sent[0][1]).resources) == len(held)
 
 
@@ -281,3 +302,16 @@ def test_a_full_agent_takes_no_more_reservations_until_some_are_given_up(monkeyp
     refused = [it.update_operation_status.status for it in world.events if it.HasField("update_operation_status")]
     assert [it.operation_id.value for it in refused] == ["full", "long"]
     assert "unreserve or destroy some" in refused[0].message
+
+
+@pytest.mark.parametrize("catches_up", [True, False])
+def test_a_long_accept_waits_a_while_for_an_agent_that_is_behind(catches_up):
+    world = World()
+    world.master.mailer.backlog = lambda _: answers.MAX_UNSENT_BYTES + 1
+    world.accept(launch(*map(task, range(100))))
+    world.clock.advance(5)
+    assert len(world.launched()) == STEPS_PER_TURN
+    if catches_up:
+        world.master.mailer.backlog = lambda _: 0
+    world.clock.advance(1 if catches_up else answers.MAX_WAITS * answers.WAIT_SECONDS)
+    assert len(world.launched()) == 100

@@ -15,12 +15,17 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import finish
 
 SECRET = {"type": "VALUE", "value": {"data": "YQ"}}
-CSI = {"volume_id": "v", "volume_capability": {}, "volume_context": {"a": "b" * 99}, "node_stage_secrets": {"k": SECRET}}
+CSI = {
+    "volume_id": "v",
+    "volume_capability": {"access_mode": {"mode": "UNKNOWN"}},
+    "volume_context": {"a": "b" * 99},
+    "node_stage_secrets": {"k": SECRET},
+}
 SAMPLES = [
     (master_pb2.Call, samples.operator_call),
     (scheduler_pb2.Call, samples.scheduler_call),
     (pb.Offer.Operation, lambda seeded: samples.offer_operation(seeded, "n")),
-    (pb.Volume.Source.CSIVolume, lambda _: {"plugin_name": "é", "static_provisioning": json.loads(json.dumps(CSI))}),
+    (pb.Volume.Source.CSIVolume, lambda _: {"plugin_name": "é", "static_provisioning": CSI}),
 ]
 
 
@@ -39,9 +44,7 @@ def test_in_parts_as_at_once(monkeypatch, kind, sample, size):
     parsed = 0
     for seed in range(150):
         document = sample(seeded := random.Random(seed))
-        if seed % 2:
-            mutate(seeded, kind.DESCRIPTOR, document)
-        body = json.dumps(document, indent=seed % 3 or None).encode()
+        body = json.dumps(mutate(seeded, kind.DESCRIPTOR, document), indent=seed % 3 or None).encode()
         whole, in_parts = outcome(JSON.check, kind, body), outcome(finish, JSON.check_in_steps(kind, body))
         assert (whole is None) == (in_parts is None), body
         if whole is not None:

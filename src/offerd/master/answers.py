@@ -1,11 +1,14 @@
 """A framework's answer to offers: DECLINE, or ACCEPT with operations that are applied in order."""
 
+from collections.abc import Iterator
+from itertools import repeat
+
 from offerd.allocator import Acceptance, Offer
 from offerd.master.accepting import InvalidOffersError
 from offerd.master.launches import Launcher, fail_tasks
 from offerd.master.offers import forget_offer
 from offerd.master.operations import accept_operation, refuse_operation, send_checkpoint
-from offerd.master.records import Framework
+from offerd.master.records import Agent, Framework
 from offerd.master.state import Master
 from offerd.model.errors import InvalidError
 from offerd.wire import codec, ids
@@ -18,6 +21,9 @@ Operation = pb.Offer.Operation
 
 _LAUNCH, _LAUNCH_GROUP = _LAUNCHES = Operation.LAUNCH, Operation.LAUNCH_GROUP
 
+MAX_UNSENT_BYTES = 32 << 20
+FEW_BYTES = 64 << 10  # An ACCEPT that sends its agent no more does not wait for what others have sent.
+WAIT_SECONDS, MAX_WAITS = 0.05, 600  # Of one ACCEPT.
 FEW_OFFERS = 16  # So many are declined at once.
 
 
@@ -50,9 +56,11 @@ def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accep
     agent, acceptance = offers[0].agent.owner, master.allocator.accept(offers)
     launcher = Launcher(master, framework, agent, offers[0].role, acceptance)
     steps, stream, returned_at = _operate(launcher, call), framework.stream, agent.reregistered_at
+    unsent, waits = master.mailer.backlog(agent.pid), repeat(WAIT_SECONDS, MAX_WAITS)
     while master.backlog.take_slice(steps):
         master.allocator.pause(acceptance)
         yield PAUSE
+        yield from _wait_for_agent(master, agent, waits)
         # A new scheduler knows nothing of the rest, and nor does an agent's report.
         is_wanted = (
             not framework.removed and framework.stream in (stream, None) and agent.reregistered_at == returned_at
@@ -62,6 +70,14 @@ def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accep
             yield from steps
             return
     _finish(master, call, acceptance)
+    if master.mailer.backlog(agent.pid) > unsent + FEW_BYTES:
+        yield from _wait_for_agent(master, agent, waits)
+
+
+def _wait_for_agent(master: Master, agent: Agent, waits: Iterator[float]) -> Job:
+    """An agent that falls too far behind is disconnected, which must not be one framework's doing."""
+    while master.mailer.backlog(agent.pid) > MAX_UNSENT_BYTES and (seconds := next(waits, None)):
+        yield seconds
 
 
 def _operate(launcher: Launcher, call: views.SchedulerCall.Accept) -> Job:

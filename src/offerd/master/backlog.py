@@ -20,12 +20,13 @@ class Backlog:
         self._next_runs: dict[Hashable, Job | None] = {}  # For each repeated job that is under way.
         self.queues: dict[Hashable, deque[Job]] = {}  # For each caller with a job under way, which is the first.
         self._first_slices_seconds = 0.0
+        self._delay = 0.0  # What the job whose slice has just ended asked for.
         self._is_due = False
 
     def begin(self, steps: Job) -> None:
         """Its first slice is done now."""
         if self.take_slice(steps):
-            self.add(steps)
+            self._put_aside(steps)
 
     def add(self, steps: Job) -> None:
         """It waits for its turn."""
@@ -45,7 +46,7 @@ class Backlog:
             if left:
                 return
         self.queues[caller] = deque([steps])
-        self.add(self._jobs_of(caller))
+        self._put_aside(self._jobs_of(caller))
 
     def repeat(self, job: Hashable, steps: Job) -> None:
         """`begin`, for a job of which one run serves all who asked before it began. Only the last to ask waits."""
@@ -57,6 +58,13 @@ class Backlog:
     def take_slice(self, steps: Job) -> bool:
         """Returns whether steps may be left."""
         return self._take(steps, STEPS_PER_TURN, self._clock.monotonic() + SLICE_SECONDS) == 0
+
+    def _put_aside(self, steps: Job) -> None:
+        delay, self._delay = self._delay, 0.0
+        if delay:
+            self._clock.call_later(delay, self.add, steps)
+        else:
+            self.add(steps)
 
     def _jobs_of(self, caller: Hashable) -> Job:
         queue = self.queues[caller]
@@ -89,7 +97,7 @@ class Backlog:
             while left and self._jobs and self._clock.monotonic() <= deadline:
                 steps = self._jobs.popleft()
                 if not (left := self._take(steps, left, deadline)):
-                    self._jobs.append(steps)
+                    self._put_aside(steps)
         finally:
             if self._jobs:
                 self._arrange()
@@ -97,8 +105,11 @@ class Backlog:
     def _take(self, steps: Job, left: int, deadline: float) -> int:
         """Returns what is left of the slice's steps, which is none unless the job has ended."""
         now = self._clock.monotonic
-        for pauses in steps:
+        for delay in steps:
             left -= 1
-            if pauses or not left or now() > deadline:
+            if delay is not None:
+                self._delay = delay
+                return 0
+            if not left or now() > deadline:
                 return 0
         return left

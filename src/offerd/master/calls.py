@@ -18,10 +18,10 @@ from offerd.wire.errors import WireError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
-from offerd.wire.steps import PAUSE, Job, Steps
+from offerd.wire.steps import Job, Steps
 
 _SUBSCRIBE, _ACCEPT = Call.SUBSCRIBE, Call.ACCEPT
-_END = object()
+_END = -1.0  # No step yields this.
 
 log = structlog.get_logger()
 
@@ -91,8 +91,8 @@ def begin_call(master: Master, framework: Framework, call: views.SchedulerCall) 
 
 def _while_subscribed(framework: Framework, stream: EventStream | None, steps: Job) -> Job:
     """The rest of a call is lost with its scheduler's connection. An ACCEPT sees to that itself."""
-    while framework.stream is stream and (step := next(steps, _END)) is not _END:
-        yield step is PAUSE
+    while framework.stream is stream and (step := next(steps, _END)) != _END:
+        yield step
 
 
 def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:

@@ -6,10 +6,11 @@ from typing import TypeAlias, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-Steps: TypeAlias = Generator[bool | None, None, T]
-Job: TypeAlias = Iterator[bool | None]  # Any iterator of steps that has no result.
+Steps: TypeAlias = Generator[float | None, None, T]
+Job: TypeAlias = Iterator[float | None]  # Any iterator of steps that has no result.
 
-PAUSE = True  # Yielded after a step that was worth a whole slice.
+# A step yields None, or else the seconds to wait before the next. With any number, the slice ends there.
+PAUSE = 0.0
 LIGHT_ITEMS_PER_STEP = 16
 
 

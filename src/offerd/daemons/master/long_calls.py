@@ -22,7 +22,7 @@ class LongCalls:
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
         self.busy = backlog.queues  # A caller that is in this must submit even its shortest calls.
-        self._waiting_bytes: Counter[Hashable] = Counter()
+        self.waiting_bytes: Counter[Hashable] = Counter()
         self._all_waiting_bytes = 0
 
     def submit(self, caller: Hashable, steps: Steps[T], size: int = 0) -> T | asyncio.Future[T]:
@@ -41,7 +41,7 @@ class LongCalls:
 
     def check_room(self, caller: Hashable, size: int) -> None:
         is_crowded = size > SMALL_BYTES and self._all_waiting_bytes > 4 * MAX_WAITING_BYTES
-        if is_crowded or self._waiting_bytes.get(caller, 0) > MAX_WAITING_BYTES:
+        if is_crowded or self.waiting_bytes.get(caller, 0) > MAX_WAITING_BYTES:
             raise UnavailableError(f"Over {MAX_WAITING_BYTES} bytes of calls wait for the master; try again later")
 
     def _run(self, caller: Hashable, call: "_Call") -> Job:
@@ -56,9 +56,9 @@ class LongCalls:
 
     def _count(self, caller: Hashable, size: int) -> None:
         self._all_waiting_bytes += size
-        self._waiting_bytes[caller] += size
-        if not self._waiting_bytes[caller]:
-            del self._waiting_bytes[caller]
+        self.waiting_bytes[caller] += size
+        if not self.waiting_bytes[caller]:
+            del self.waiting_bytes[caller]
 
 
 class _Call:

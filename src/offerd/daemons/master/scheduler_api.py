@@ -90,7 +90,7 @@ class SchedulerApi:
             return ACCEPTED
         return self._complete(steps or (), kind)
 
-    def _complete(self, steps: Iterable[bool | None], kind: int) -> Steps[Outcome]:
+    def _complete(self, steps: Iterable[float | None], kind: int) -> Steps[Outcome]:
         yield from steps
         if kind not in _STORED:
             return OK if kind == _UPDATE_FRAMEWORK else ACCEPTED

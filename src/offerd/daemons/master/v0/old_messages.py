@@ -40,7 +40,9 @@ def _acknowledge(message: internal.StatusUpdateAcknowledgementMessage) -> Call:
 
 
 def _reconciled_task(status: pb.TaskStatus) -> Call.Reconcile.Task:
-    return Call.Reconcile.Task(task_id=status.task_id, agent_id=status.agent_id if status.HasField("agent_id") else None)
+    return Call.Reconcile.Task(
+        task_id=status.task_id, agent_id=status.agent_id if status.HasField("agent_id") else None
+    )
 
 
 def _revive(message: internal.ReviveOffersMessage) -> Call:

@@ -37,6 +37,7 @@ from offerd.wire.proto.scheduler_pb2 import Call
 from offerd.wire.steps import Job, Steps, without_result
 
 CALL = "mesos.scheduler.Call"
+MAX_READ_AHEAD_BYTES = 8 << 20  # A driver waits for no answer, so past this its connection is not read.
 _LAUNCHES = (pb.Offer.Operation.LAUNCH, pb.Offer.Operation.LAUNCH_GROUP)
 _NO_FEEDBACK = (
     "The 'id' field was set in an offer operation, but operation feedback is not supported for the SchedulerDriver "
@@ -75,8 +76,12 @@ class Schedulers:
 
     def handlers(self) -> dict[str, MessageHandler]:
         by_kind: dict[type[Message], MessageHandler] = {
-            internal.RegisterFrameworkMessage: self._post.once_linked(partial(self._on_subscription, self._read_register)),
-            internal.ReregisterFrameworkMessage: self._post.once_linked(partial(self._on_subscription, self._read_reregister)),
+            internal.RegisterFrameworkMessage: self._post.once_linked(
+                partial(self._on_subscription, self._read_register)
+            ),
+            internal.ReregisterFrameworkMessage: self._post.once_linked(
+                partial(self._on_subscription, self._read_reregister)
+            ),
             internal.DeactivateFrameworkMessage: self._on_deactivate,
             **{kind: partial(self._on_old_message, kind) for kind in old_messages.TRANSLATIONS},
         }
@@ -103,12 +108,14 @@ class Schedulers:
         if is_subscription(body):
             self._subscribe_once_linked(sender, body)
         elif len(body) > codec.STEP_BYTES or sender in self._calls.busy:
-            self._submit(sender, self._read(sender, codec.PROTOBUF.check_in_steps(Call, body)), len(body))
+            self._submit(
+                sender, self._read(sender, codec.PROTOBUF.check_in_steps(Call, body)), len(body), may_hold=True
+            )
         elif steps := self._begin(sender, codec.check(Call, body)):
             self._submit(sender, steps, len(body))
 
     def _on_old_message(self, kind: type[Message], sender: str, body: bytes) -> None:
-        self._submit(sender, self._read(sender, old_messages.as_call(kind, body)), len(body))
+        self._submit(sender, self._read(sender, old_messages.as_call(kind, body)), len(body), may_hold=True)
 
     def _on_deactivate(self, sender: str, body: bytes) -> None:
         def steps() -> Job:
@@ -120,14 +127,17 @@ class Schedulers:
         self._master.counts["messages_deactivate_framework"] += 1
         self._submit(sender, steps(), len(body))
 
-    def _submit(self, sender: str, steps: Job, size: int) -> None:
-        """An error that comes at once is raised, and a later one is logged."""
+    def _submit(self, sender: str, steps: Job, size: int, may_hold: bool = False) -> None:
+        """An error that comes at once is raised, and a later one is logged. `may_hold` is for a call just read."""
         try:
             self._calls.check_room(sender, size)
         except UnavailableError as error:
             raise self.abort(sender, error) from None
         if later := self._calls.submit(sender, without_result(steps), size):
             later.add_done_callback(partial(_log_failure, sender))
+            if may_hold and self._calls.waiting_bytes[sender] > MAX_READ_AHEAD_BYTES:
+                self._post.hold = done = later.get_loop().create_future()
+                later.add_done_callback(lambda _: None if done.cancelled() else done.set_result(None))
 
     def _read(self, sender: str, checking: Steps[bytes]) -> Job:
         yield from self._begin(sender, (yield from checking)) or ()
