@@ -1,6 +1,7 @@
 """Calls at their limits, with what follows from them. Each case is given the size of its list."""
 
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode
 
@@ -12,6 +13,7 @@ from offerd.wire.proto import scheduler_pb2
 
 STATE = ("/state", "/slaves", "/state-summary", "GET_STATE", "GET_OPERATIONS", "/offerd/agents", "/offerd/why?name=f")
 ROLES = ("/metrics", "/metrics/snapshot", "GET_METRICS", "/roles", "GET_ROLES", "/offerd/roles")
+FLEET = 500
 CASES = {}
 
 
@@ -248,6 +250,59 @@ def requests(rig, size):
     rig.read(*STATE)
 
 
+@case(1_000)
+def requests_among_reservations(rig, size):
+    rig.add_agent()
+    scheduler = Scheduler(rig)
+    scheduler.accept(reserves(range(10 * size)))
+    scheduler.call("SUPPRESS")
+    scheduler.call("DECLINE", offer_ids=[scheduler.offers.get()[0]])
+    scheduler.call("REQUEST", requests=[{"resources": [scalar("mem", 1 + it)]} for it in range(size // 5)])
+
+
+def in_a_fleet(rig: Rig) -> None:
+    with rig.phase("agents"):
+        rig.add_agent([scalar("cpus", 4), scalar("mem", 4096)], copies=FLEET)
+
+
+def all_hold_but_the_last(size: int) -> list[dict]:
+    absent = [{"selector": {"attribute_name": f"a{it}"}, "predicate": {"not_exists": {}}} for it in range(size - 1)]
+    return [*absent, {"selector": {"attribute_name": "b"}, "predicate": {"exists": {}}}]
+
+
+@case(10_000)
+def constraints_in_a_fleet(rig, size):
+    in_a_fleet(rig)
+    wishes = all_hold_but_the_last(size)
+    by_role = {"web": {"groups": [{"attribute_constraints": wishes}]}}
+    scheduler = Scheduler(rig, subscribe={"offer_constraints": {"role_constraints": by_role}})
+    rig.read("/offerd/why?name=f")
+    scheduler.call("REQUEST", requests=[{"resources": [scalar("cpus", 1)], "constraints": wishes, "together": True}])
+    rig.read("/offerd/why?name=f", "/offerd/frameworks")
+
+
+@case(10_000)
+def choosy_roles_in_a_fleet(rig, size):
+    """They want more than any agent has, and contest the offers that another framework holds."""
+    in_a_fleet(rig)
+    Scheduler(rig)
+    minimum = {"min_allocatable_resources": {"quantities": [{"quantities": {"cpus": {"value": 5}}}]}}
+    filters = {f"top/r{it}": minimum for it in range(size)}
+    choosy = Scheduler(rig, filters, offer_filters=filters)
+    with rig.phase("contests"):
+        time.sleep(2)
+    choosy.call("TEARDOWN")
+
+
+@case(20_000)
+def roles_in_a_fleet(rig, size):
+    scheduler = Scheduler(rig, [f"top/r{it}" for it in range(size)])
+    in_a_fleet(rig)
+    scheduler.call("DECLINE", offer_ids=[scheduler.offers.get()[0] for _ in range(FLEET)])
+    rig.read(*STATE)
+    Scheduler(rig, id=scheduler.info["id"])
+
+
 @case(16_000_000)
 def message(rig, size):
     data = "A" * size if "json" in rig.encoding else bytes(size)
@@ -267,7 +322,7 @@ def many_connections(rig, size):
 @case(20_000)
 def v0_tasks(rig, size):
     """They name an offer that is not there, since this scheduler reads nothing."""
-    pid, info = rig.listen("scheduler"), {"user": "nobody", "name": "f", "id": {"value": "f"}}
+    pid, info = f"scheduler@{rig.listen()}", {"user": "nobody", "name": "f", "id": {"value": "f"}}
     accept = {"offer_ids": values(1), "operations": launch(task(it, {"value": "a"}) for it in range(size))}
     line = rig.enter_context(socket.create_connection(("127.0.0.1", rig.cluster.port)))
     for name, payload in (("SUBSCRIBE", {"framework_info": info}), ("ACCEPT", accept)):

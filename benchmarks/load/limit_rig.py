@@ -22,8 +22,10 @@ from offerd.wire.proto import internal_pb2, master_pb2, scheduler_pb2
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
 PATIENCE_SECONDS = 300
 QUIET_SECONDS, QUIET_CPU_SECONDS = 0.15, 0.01
+MAX_CPU_SECONDS = 10  # Of one phase. A master may never fall quiet while frameworks sit on offers.
 TIMED_MASTER = Path(__file__).with_name("timed_master.py")
 ABILITIES = ("MULTI_ROLE", "RESERVATION_REFINEMENT", "SHARED_RESOURCES", "PARTITION_AWARE")
+FLAGS = ("--agent_ping_timeout=10mins", "--contested_offer_timeout=1secs")
 PLENTY = [scalar("cpus", 1e5), scalar("mem", 1e8), scalar("disk", 1e8), ports(1, 200_000)]
 
 
@@ -34,7 +36,7 @@ class Rig(ExitStack):
         timer = self.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
         timer.truncate(8)
         self._longest = memoryview(mmap.mmap(timer.fileno(), 0)).cast("d")
-        command = shlex.join([python, str(TIMED_MASTER), timer.name, "master", "--agent_ping_timeout=10mins"])
+        command = shlex.join([python, str(TIMED_MASTER), timer.name, "master", *FLAGS])
         self.cluster = Cluster(command, seed=0)
         self.callback(self.cluster.work_dir.cleanup)
         asyncio.run(self.cluster.start_master())
@@ -47,6 +49,8 @@ class Rig(ExitStack):
         yield
         spent = 0.0
         while (now := self._cpu_seconds()) - spent > QUIET_CPU_SECONDS or self.cluster.master.status() == "running":
+            if now - before > MAX_CPU_SECONDS:
+                break
             spent = now
             time.sleep(QUIET_SECONDS)
         self.phases.append((name, now - before, self._longest[0], self.cluster.master.memory_info().rss / 1e6))
@@ -81,8 +85,8 @@ class Rig(ExitStack):
                     body = self.encode(master_pb2.Call, {"type": name, "get_metrics": {}})
                     self.open("POST", "/api/v1", body).read()
 
-    def listen(self, actor: str) -> str:
-        """The pid of a peer that discards what it is sent."""
+    def listen(self) -> str:
+        """The address of a peer that discards what it is sent."""
         server = self.enter_context(socket.create_server(("127.0.0.1", 0)))
 
         def discard() -> None:
@@ -91,17 +95,19 @@ class Rig(ExitStack):
                     pass
 
         threading.Thread(target=discard, daemon=True).start()
-        return f"{actor}@127.0.0.1:{server.getsockname()[1]}"
+        return f"127.0.0.1:{server.getsockname()[1]}"
 
-    def add_agent(self, resources: list[dict] = PLENTY, has_feedback: bool = True) -> None:
-        hello = internal_pb2.RegisterSlaveMessage(
-            slave={"hostname": "node", "resources": resources},
-            version="1.11.0",
-            agent_capabilities=CAPABILITIES,
-            resource_version_uuid={"value": bytes(16)} if has_feedback else None,
-        )
+    def add_agent(self, resources: list[dict] = PLENTY, has_feedback: bool = True, copies: int = 1) -> None:
         line = self.enter_context(socket.create_connection(("127.0.0.1", self.cluster.port)))
-        line.sendall(request(self.listen("slave(1)"), hello.DESCRIPTOR.full_name, hello.SerializeToString()))
+        address = self.listen()
+        for number in range(copies):
+            hello = internal_pb2.RegisterSlaveMessage(
+                slave={"hostname": f"node{number}", "resources": resources},
+                version="1.11.0",
+                agent_capabilities=CAPABILITIES,
+                resource_version_uuid={"value": bytes(16)} if has_feedback else None,
+            )
+            line.sendall(request(f"slave({number})@{address}", hello.DESCRIPTOR.full_name, hello.SerializeToString()))
 
 
 class Scheduler:
@@ -110,7 +116,7 @@ class Scheduler:
         self.info = {"user": "nobody", "name": "f", "roles": list(roles), **info}
         self.info["capabilities"] = [{"type": it} for it in ABILITIES]
         call = {"type": "SUBSCRIBE", "subscribe": {"framework_info": self.info, **(subscribe or {})}}
-        body = rig.encode(scheduler_pb2.Call, call)
+        body = rig.encode(scheduler_pb2.Call, call | ({"framework_id": info["id"]} if "id" in info else {}))
         with rig.phase("SUBSCRIBE"):
             self._stream = rig.open("POST", "/api/v1/scheduler", body)
             self.info["id"] = {"value": self._next_event().subscribed.framework_id.value}

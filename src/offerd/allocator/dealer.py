@@ -17,6 +17,7 @@ from offerd.allocator.settings import Settings
 from offerd.model.resources import Resources
 
 TURN_STEPS = 4  # What one client's turn costs, where a look at an agent that nobody wants costs 1.
+ENTRIES_PER_STEP = 8
 MAX_ROUND_STEPS = 1000 * TURN_STEPS
 FEW_MINIMUMS = 16  # So many are quicker to check beforehand than to put in order.
 
@@ -81,7 +82,7 @@ class Dealer:
         return steps
 
     def _go_round(self, agent: Agent) -> int:
-        steps, unmatched, offers = 1, agent.unmatched, len(agent.offers)
+        steps, unmatched, free = 1, agent.unmatched, agent.free
         self._guarded, self._claimants, self._no_claim, self._had_cut, self._refused_cut = False, 0, 0, 0, 0
         while True:
             idle = self._takers & self._demand.idle
@@ -91,7 +92,7 @@ class Dealer:
                 if idle:
                     self._agenda.wake(agent, agent.rationed_until)
                 return steps
-            steps += TURN_STEPS
+            steps += TURN_STEPS + agent.entries // ENTRIES_PER_STEP
             self._claimants |= busy | turn
             client, by_right = self._precedence.first(busy | turn, self._no_claim, self._had_cut)
             if turn and client.mask != turn:
@@ -104,8 +105,8 @@ class Dealer:
                 self._take_turn(client, agent, by_right, client.mask == turn)
             if not agent.free:
                 return steps
-            # With thousands of clients, the round starts again later, without those that it has dealt with.
-            if steps > MAX_ROUND_STEPS and (agent.unmatched != unmatched or len(agent.offers) != offers):
+            # With thousands of clients or reservations, the round starts again later, from what it has left.
+            if steps > MAX_ROUND_STEPS and (agent.unmatched != unmatched or agent.free is not free):
                 self._agenda.due[agent] = None
                 return steps
 

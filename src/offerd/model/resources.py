@@ -126,10 +126,9 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         """Raises `ShortfallError` unless `other in self`."""
         if other is self:
             return NOTHING
-        if other not in self:
-            raise self._shortfall(other)
         rest = Resources(self.scalars.copy(), self.members.copy() if other.members else self.members)
-        rest._subtract(other)
+        if not rest._subtract(other):
+            raise self._shortfall(other)
         return rest
 
     def __and__(self, other: "Resources") -> "Resources":
@@ -177,18 +176,25 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         for kind, added in other.members.items():
             members[kind] = members[kind] | added if kind in members else added
 
-    def _subtract(self, other: "Resources") -> None:
+    def _subtract(self, other: "Resources") -> bool:
+        """It stops half-way, and returns False, if something is short."""
         scalars, members = self.scalars, self.members
         for kind, amount in other.scalars.items():
-            if left := scalars[kind] - amount:
+            left = scalars.get(kind, 0) - amount
+            if left > 0:
                 scalars[kind] = left
-            else:
+            elif left == 0:
                 del scalars[kind]
+            else:
+                return False
         for kind, taken in other.members.items():
+            if kind not in members or not taken <= members[kind]:
+                return False
             if rest := members[kind] - taken:
                 members[kind] = rest
             else:
                 del members[kind]
+        return True
 
     def _shortfall(self, wanted: "Resources") -> ShortfallError:
         return ShortfallError(f"{self} does not contain {wanted}")
@@ -219,12 +225,13 @@ class Draft:
     def change(self, taken: Resources, added: Resources | None = None) -> None:
         """Raises `ShortfallError`, and changes nothing, unless what is taken is there."""
         now = self._now
-        if taken not in now:
-            raise now._shortfall(taken)
-        if not self._is_private:
-            now = self._now = Resources(now.scalars.copy(), now.members.copy())
-            self._is_private = True
-        now._subtract(taken)
+        if self._is_private:
+            self.require(taken)
+        else:
+            now = Resources(now.scalars.copy(), now.members.copy())
+        if not now._subtract(taken):
+            raise self._now._shortfall(taken)
+        self._now, self._is_private = now, True
         if added is not None:
             now._add(added)
 
