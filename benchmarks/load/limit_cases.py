@@ -95,7 +95,11 @@ def piled_reservations(rig, size):
 @case(22_000)
 def one_reserve(rig, size):
     held = list(map(reserved, range(size)))
-    on_an_agent(rig, lambda _: [operation("RESERVE", resources=held)], lambda it: launch([task(0, it, *held)]))
+    on_an_agent(
+        rig,
+        lambda _: [operation("RESERVE", resources=held)],
+        lambda it: launch([task(0, it, *held[: size * 10 // 22])]),
+    )
 
 
 @case(9_000)
@@ -137,6 +141,7 @@ def group(tasks: list[dict]) -> dict:
 
 def in_groups(rig: Rig, members: list[range]) -> None:
     rig.add_agent()
+    rig.watch()
     scheduler = Scheduler(rig)
 
     def operations(agent_id):
@@ -356,7 +361,7 @@ def quota_names(rig, size):
 def maintenance(rig, size):
     window = {"machine_ids": machines(size), "unavailability": {"start": {"nanoseconds": 0}}}
     rig.operate("UPDATE_MAINTENANCE_SCHEDULE", schedule={"windows": [window]})
-    rig.read("/maintenance/schedule", "/maintenance/status", "GET_MAINTENANCE_STATUS")
+    rig.read("/maintenance/schedule", "/maintenance/status", "GET_MAINTENANCE_STATUS", "/registrar(1)/registry")
     rig.operate("START_MAINTENANCE", machines=machines(size))
     rig.operate("STOP_MAINTENANCE", machines=machines(size))
 

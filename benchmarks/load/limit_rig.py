@@ -26,6 +26,7 @@ MAX_CPU_SECONDS = 10  # Of one phase. A master may never fall quiet while framew
 TIMED_MASTER = Path(__file__).with_name("timed_master.py")
 ABILITIES = ("MULTI_ROLE", "RESERVATION_REFINEMENT", "SHARED_RESOURCES", "PARTITION_AWARE")
 FLAGS = ("--agent_ping_timeout=10mins", "--contested_offer_timeout=1secs")
+BROKEN = (OSError, ValueError, AttributeError, http.client.HTTPException)  # A stream that is closed under its reader.
 PLENTY = [scalar("cpus", 1e5), scalar("mem", 1e8), scalar("disk", 1e8), ports(1, 200_000)]
 
 
@@ -85,14 +86,18 @@ class Rig(ExitStack):
                     body = self.encode(master_pb2.Call, {"type": name, "get_metrics": {}})
                     self.open("POST", "/api/v1", body).read()
 
+    def watch(self) -> None:
+        """Subscribe to the operator API's events, and discard them."""
+        stream = self.open("POST", "/api/v1", self.encode(master_pb2.Call, {"type": "SUBSCRIBE"}))
+        threading.Thread(target=_discard, args=[stream.read1], daemon=True).start()
+
     def listen(self) -> str:
         """The address of a peer that discards what it is sent."""
         server = self.enter_context(socket.create_server(("127.0.0.1", 0)))
 
         def discard() -> None:
             with suppress(OSError), server.accept()[0] as peer:
-                while peer.recv(1 << 20):
-                    pass
+                _discard(peer.recv)
 
         threading.Thread(target=discard, daemon=True).start()
         return f"127.0.0.1:{server.getsockname()[1]}"
@@ -108,6 +113,12 @@ class Rig(ExitStack):
                 resource_version_uuid={"value": bytes(16)} if has_feedback else None,
             )
             line.sendall(request(f"slave({number})@{address}", hello.DESCRIPTOR.full_name, hello.SerializeToString()))
+
+
+def _discard(read) -> None:
+    with suppress(*BROKEN):
+        while read(1 << 20):
+            pass
 
 
 class Scheduler:
@@ -148,7 +159,7 @@ class Scheduler:
         return scheduler_pb2.Event(**event) if event["type"] in ("SUBSCRIBED", "OFFERS") else scheduler_pb2.Event()
 
     def _follow(self) -> None:
-        with suppress(OSError, ValueError, AttributeError, http.client.HTTPException):
+        with suppress(*BROKEN):
             while True:
                 for offer in self._next_event().offers.offers:
                     self.offers.put(({"value": offer.id.value}, {"value": offer.agent_id.value}))

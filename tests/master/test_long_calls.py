@@ -26,11 +26,12 @@ from harness.messages import (
     volume,
 )
 from offerd.allocator import fleet, order, roster
-from offerd.master import answers, backlog, frameworks, losses, maintenance, roles
+from offerd.master import answers, backlog, frameworks, losses, maintenance, operations, roles
 from offerd.master.calls import handle_call, message_handlers
 from offerd.master.settings import Settings
 from offerd.master.startup import start
 from offerd.master.state import Services
+from offerd.master.validation import operations as operation_checks
 from offerd.master.views.metrics import metrics
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -315,3 +316,24 @@ def test_a_long_accept_waits_a_while_for_an_agent_that_is_behind(catches_up):
         world.master.mailer.backlog = lambda _: 0
     world.clock.advance(1 if catches_up else answers.MAX_WAITS * answers.WAIT_SECONDS)
     assert len(world.launched()) == 100
+
+
+def test_a_framework_must_acknowledge_its_operations_before_it_has_too_many(monkeypatch):
+    monkeypatch.setattr(operation_checks, "MAX_UNACKNOWLEDGED_BYTES", 3 * operations.LEAST_OPERATION_BYTES)
+    world = World()
+    world.accept(*(reserve(labelled(), id=str(it)) for it in range(4)), reserve(labelled()))
+    world.settle()
+    assert len(world.framework.operations) == 3
+    assert len(world.agent.operations) == 4
+    for it in list(world.agent.operations.values()):
+        operations.remove_operation(world.master, it)
+    assert not world.agent.operation_bytes
+
+
+def test_only_a_framework_with_many_roles_is_refused_when_the_cluster_has_too_many(monkeypatch):
+    monkeypatch.setattr(roster, "MAX_SUBSCRIBED_ROLES", 0)
+    world = World()
+    for size in (STEPS_PER_TURN, STEPS_PER_TURN + 1):
+        world.call("UPDATE_FRAMEWORK", framework_info=INFO | {"roles": [f"r{it}" for it in range(size)]})
+        world.settle()
+        assert len(world.framework.roles) == STEPS_PER_TURN

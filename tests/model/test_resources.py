@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from offerd.allocator.volumes import Volumes
 from offerd.model.errors import InvalidError
 from offerd.model.kinds import CPUS, PORTS
 from offerd.model.legacy_json import resources_json
@@ -83,7 +84,8 @@ def test_volume_is_used_whole_wherever_it_is_mounted():
     elsewhere = from_messages([volume(10, path="other")])
     assert elsewhere == held
     assert to_messages(elsewhere) == [volume(10, path="other")]
-    assert to_messages(elsewhere.spelled_as(held)) == [volume(10)]
+    (index := Volumes()).replace(NOTHING, held)
+    assert to_messages(index.as_created(elsewhere)) == [volume(10)]
 
 
 def test_shared_volume_counts_once():

@@ -1,7 +1,7 @@
 """Choosing the agents on which a waiting request will have to wait least."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 
 from offerd.allocator.cutter import Cutter
 from offerd.allocator.lanes import LANE, Lanes
@@ -9,8 +9,10 @@ from offerd.allocator.placement import Placement, Site
 from offerd.allocator.records import Agent
 from offerd.allocator.request import Request
 from offerd.allocator.survey import Survey
+from offerd.allocator.terms import SMALL_EFFORT
 from offerd.model.resources import Resources
 
+MANY_AGENTS = 5000  # For a request with very many constraints, only the time for so many is spent.
 SPARE_CANDIDATES = 32  # Looked at beyond those that would do. A better agent is swapped in when it frees a slot.
 
 
@@ -36,9 +38,14 @@ class Chooser:
         return self._cutter.usable(request.client, agent, pool)
 
     def _candidates(self, request: Request, likely: Iterable[Agent], available: Callable[[Agent], bool]) -> Placement:
-        survey, wanted, spare, hopeless = self._survey, request.at_once, SPARE_CANDIDATES, True
+        survey, wanted, spare = self._survey, request.at_once, SPARE_CANDIDATES
         possible, placement, seen = request.placement(), request.placement(), set()
-        for agent in chain(likely, self._unplanned_first(request)):
+        agents, hopeless = self._unplanned_first(request), True
+        if request.effort > SMALL_EFFORT and (most := request.most_agents(MANY_AGENTS)) < len(
+            survey.having(request.anchor)
+        ):
+            likely, agents, hopeless = islice(likely, most), islice(agents, most), False
+        for agent in chain(likely, agents):
             self.examined += 1
             if agent in seen or not self._lanes.fits(request.need, agent.size) or not survey.reaches(request, agent):
                 continue

@@ -1,5 +1,6 @@
 """Offers that go unanswered: they time out, or are rescinded for a client that is ahead and could take them."""
 
+from collections.abc import Callable
 from math import inf
 
 from offerd.allocator.agenda import Agenda
@@ -16,6 +17,8 @@ from offerd.allocator.settings import Settings
 
 SECONDS_PER_STALE_OFFER = 0.0005  # Between looks at all of them, which keeps that to a few hundredths of a core.
 ANSWERS_PER_TIMEOUT = 30  # A framework that answers so many late offers is working through a queue, and not hoarding.
+FEW_RIVALS = 16
+MAX_RIVALS = 500  # If none of the first so many can take an offer, its holder keeps it.
 SWAMPING_OFFERS = 100  # With so many unanswered, it has no use for one more.
 
 
@@ -55,7 +58,7 @@ class Contest:
             earned = max(framework.excused_until, now) + timeout / ANSWERS_PER_TIMEOUT
             framework.excused_until = min(earned, now + timeout)
 
-    def run(self, most: int) -> None:
+    def run(self, most: int, is_late: Callable[[], bool]) -> None:
         now, fresh, stale = self._agenda.now, self._desk.fresh, self._desk.stale
         for offers in (stale, fresh):
             while most and offers and (offer := next(iter(offers))).made + self._timeout <= now:
@@ -77,6 +80,8 @@ class Contest:
                 self._demand.last |= framework.mask
                 self._desk.rescind([offer])
                 self.stir()
+            if is_late():
+                break
 
     def next_time(self) -> float:
         if self._to_examine:
@@ -92,7 +97,9 @@ class Contest:
         rivals = without(self._cutter.allowed(agent, takers | demand.asking), holder.framework.mask | demand.last)
         if rivals & self._planner.unplanned:
             self._planner.guard(agent, holder, None)
-        while rivals:
+        if (choosy := without(rivals & demand.own_minimum, demand.asking)).bit_count() > FEW_RIVALS:
+            rivals ^= self._cutter.wanting_more(agent, agent.free + offer.taken, choosy)
+        for _ in range(min(rivals.bit_count(), MAX_RIVALS)):
             if (rival := self._precedence.first(rivals | holder.mask)[0]) is holder:
                 break
             with self._quotas.pretending({holder.role: -offer.firm}):

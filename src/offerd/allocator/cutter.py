@@ -78,9 +78,9 @@ class Cutter:
     def accepts(self, client: Client, agent: Agent, resources: Resources) -> bool:
         return meets(resources, client.minimum) and not (agent.refusals and refusers(agent, resources, client.mask))
 
-    def wanting_more(self, agent: Agent, among: int) -> int:
-        """Those whose minimum is more than all that is free."""
-        pool = agent.free + agent.shared if agent.shared else agent.free
+    def wanting_more(self, agent: Agent, pool: Resources, among: int) -> int:
+        """Those whose minimum is more than all of the pool."""
+        pool = pool + agent.shared if agent.shared else pool
         return sum([it.mask for it in self._demand.members(among) if not meets(pool, it.minimum)])
 
     def usable(self, client: Client, agent: Agent, pool: Resources) -> Resources:

@@ -20,6 +20,7 @@ TURN_STEPS = 4  # What one client's turn costs, where a look at an agent that no
 ENTRIES_PER_STEP = 8
 MAX_ROUND_STEPS = 1000 * TURN_STEPS
 FEW_MINIMUMS = 16  # So many are quicker to check beforehand than to put in order.
+MANY_MINIMUMS = 1000  # So are so many, since all whom an agent does not suit would have to be rated again.
 
 
 class Dealer:
@@ -71,7 +72,8 @@ class Dealer:
             return 1
         self._takers = self._cutter.takers(agent)
         self._measured = 0
-        if self._demand.own_minimum and (self._takers & self._demand.own_minimum).bit_count() <= FEW_MINIMUMS:
+        choosy = self._demand.own_minimum and (self._takers & self._demand.own_minimum).bit_count()
+        if choosy and not FEW_MINIMUMS < choosy < MANY_MINIMUMS:
             self._drop_those_wanting_more(agent)
         self._askers = self._board.askers(agent) if self._demand.asking else 0
         steps = self._go_round(agent) if self._takers or self._askers else 1
@@ -146,7 +148,7 @@ class Dealer:
         """All at once, since each turn that is lost changes the order."""
         if choosy := without(self._takers & self._demand.own_minimum, self._measured):
             self._measured |= choosy
-            self._takers ^= self._cutter.wanting_more(agent, choosy)
+            self._takers ^= self._cutter.wanting_more(agent, agent.free, choosy)
 
     def _claim(self, client: Client, agent: Agent, resources: Resources, idle: bool) -> bool:
         """The turn of a client with an unmet guarantee. False if it is to be offered all that it may have."""

@@ -152,7 +152,7 @@ class Matcher:
         parked = agenda.parked_for(request.slot.resources)
         shortcut = self._survey.shortcut(request) if len(parked) > SCAN_SLICE else None
         agents: Iterator[Agent | None] = shortcut or agenda.candidates(parked, need, SCAN_SLICE)
-        while some := list(islice(agents, SCAN_SLICE)):
+        while some := list(islice(agents, request.most_agents(SCAN_SLICE))):
             for agent in filter(None, some):
                 if self._lanes.fits(need, agent.free_size) and request.admits(agent) and not agenda.is_held(agent):
                     yield agent

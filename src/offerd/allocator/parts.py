@@ -78,13 +78,13 @@ class Parts:
         agenda.ring(CHORES)
         if agenda.due and self.desk.stale:
             self.contest.stir()
-        self.contest.run(CHORES)
+        monotonic = self.clock.monotonic
+        deadline = monotonic() + SLICE_SECONDS
+        self.contest.run(CHORES, lambda: monotonic() > deadline)
         self._follow_up()
 
         steps, visit = STEPS, self.dealer.visit
         enough = self.desk.unsent if self.settings.prompt else ()
-        monotonic = self.clock.monotonic
-        deadline = monotonic() + SLICE_SECONDS
         while steps > 0 and not enough:
             if matcher.searching.mask and not agenda.due:
                 steps -= matcher.search()

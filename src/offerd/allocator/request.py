@@ -9,6 +9,7 @@ from offerd.allocator.lanes import Packed
 from offerd.allocator.placement import Placement
 from offerd.allocator.records import Agent, Client, Framework, Offer
 from offerd.allocator.slot import Slot
+from offerd.allocator.terms import SMALL_EFFORT, effort_of
 from offerd.model.constraints import (
     HOSTNAME,
     Constraint,
@@ -38,6 +39,7 @@ class Request:
     count: int
     agent_id: bytes | None
     constraints: Sequence[Constraint]
+    effort: int  # Of its constraints, and of those of its client.
     together: bool
     distinct: Selector | None
     same: Selector | None
@@ -66,6 +68,10 @@ class Request:
     @property
     def most_per_agent(self) -> int:
         return self.missing if self.distinct is None else 1
+
+    def most_agents(self, usual: int) -> int:
+        """How many can be looked at in the time that so many usually take."""
+        return max(usual * SMALL_EFFORT // max(self.effort, SMALL_EFFORT), 1)
 
     def anchors(self) -> list[Anchor]:
         """Facts that every agent that matches has, the most telling first."""
@@ -161,6 +167,7 @@ def _read(client: Client, position: int, message: pb.Request, constraints: list[
         missing=message.count,
         agent_id=message.agent_id.SerializeToString() if message.HasField("agent_id") else None,
         constraints=constraints,
+        effort=effort_of(message.constraints) + client.framework.terms.efforts.get(client.role.name, 0),
         together=message.together,
         distinct=read_selector(message.distinct) if message.HasField("distinct") else None,
         same=read_selector(message.same) if message.HasField("same") else None,

@@ -10,12 +10,16 @@ from offerd.model.kinds import Kind
 from offerd.model.resources import Quantities, Resources, size_of
 from offerd.model.scalars import UNIT, to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
-from offerd.wire.proto.constraints_pb2 import OfferConstraints
+from offerd.wire.proto.constraints_pb2 import AttributeConstraint, OfferConstraints
 from offerd.wire.steps import Steps, map_in_steps
 
 Capability = pb.FrameworkInfo.Capability
 
 MAX_NAMED = 100
+PATTERN_EFFORT = 20
+SMALL_EFFORT = 100  # Up to this, constraints add little to the cost of looking at an agent.
+
+_PATTERNS = ("text_matches", "text_not_matches")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +28,7 @@ class Terms:
     roles: Collection[str] = ()
     suppressed_roles: frozenset[str] = frozenset()
     agent_filters: Mapping[str, AgentFilter] = field(default_factory=dict)
+    efforts: Mapping[str, int] = field(default_factory=dict)  # Of the agent filters: see `effort_of`.
     minimums: Mapping[str, Sequence[Quantities]] = field(default_factory=dict)
     gpus: bool = False
     regions: bool = False
@@ -49,7 +54,7 @@ def read_terms(
     roles = dict.fromkeys(info.roles if Capability.MULTI_ROLE in able else [info.role])
     agent_filters = (yield from read_agent_filters(constraints, limits)) if constraints else {}
     check_roles("Suppressed roles", suppressed_roles, roles)
-    minimums = {}
+    by_role, minimums = constraints.role_constraints.items() if constraints else (), {}
     for role, filters in info.offer_filters.items():
         if filters.HasField("min_allocatable_resources"):
             minimums[role] = yield from _read_minimum(role, filters.min_allocatable_resources)
@@ -59,6 +64,7 @@ def read_terms(
         roles=roles,
         suppressed_roles=frozenset(suppressed_roles),
         agent_filters=agent_filters,
+        efforts={role: sum(effort_of(group.attribute_constraints) for group in it.groups) for role, it in by_role},
         minimums=minimums,
         gpus=Capability.GPU_RESOURCES in able,
         regions=Capability.REGION_AWARE in able,
@@ -75,6 +81,11 @@ def read_agent_filters(message: OfferConstraints, limits: RegexLimits) -> Steps[
     for role, entry in by_role.items():
         filters[role] = yield from _read_filter(role, entry, limits)
     return filters
+
+
+def effort_of(constraints: Iterable[AttributeConstraint]) -> int:
+    """How long it may take to hold them against one agent, in plain comparisons."""
+    return sum([PATTERN_EFFORT if it.predicate.WhichOneof("predicate") in _PATTERNS else 1 for it in constraints])
 
 
 def read_quantities(scalars: Mapping[str, pb.Value.Scalar]) -> Steps[dict[str, int]]:

@@ -13,7 +13,7 @@ from offerd.allocator.filters import refusers
 from offerd.allocator.reasons import Reason, Reasons, counted, naming, reason
 from offerd.allocator.records import Agent, Client, Framework
 from offerd.allocator.request import Request
-from offerd.allocator.terms import meets
+from offerd.allocator.terms import SMALL_EFFORT, meets
 from offerd.model.errors import NotFoundError
 from offerd.model.resources import Resources
 
@@ -101,16 +101,18 @@ def _about_client(parts: "Parts", client: Client, most: int) -> Iterator[Reason]
             "idle", f"{message} frameworks until it launches, requests or revives.", declines=framework.declines
         )
     verdicts = defaultdict(list)
+    most = most * SMALL_EFFORT // max(framework.terms.efforts.get(client.role.name, 0), SMALL_EFFORT)
     for agent in reasons.sample(parts.survey.agents.values(), most):
         verdicts[_barrier(parts, client, agent) or _offer_verdict(parts, client, agent)].append(agent)
     yield from reasons.sum_up(verdicts, None)
 
 
 def _about_request(parts: "Parts", request: Request, most: int) -> Iterator[Reason]:
-    reasons = Reasons(parts, request.client)
+    reasons, most = Reasons(parts, request.client), request.most_agents(most)
+    can_see_all = request.effort <= SMALL_EFFORT or len(parts.survey.having(request.anchor)) <= most
     if not request.missing:
         found = [reason("answered", f"All {counted(request.count, 'slot')} have been offered.", slots=request.count)]
-    elif (obstacle := reasons.obstacle(request, lambda agent: _barrier(parts, request.client, agent))) is not None:
+    elif can_see_all and (obstacle := reasons.obstacle(request, lambda agent: _barrier(parts, request.client, agent))):
         found = [obstacle]
     else:
         verdicts = defaultdict(list)

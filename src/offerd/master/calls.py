@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from offerd.master import admission, answers, feedback, frameworks, inverse_offers, losses, reconciliation, updates
 from offerd.master.records import Framework
 from offerd.master.state import Master
+from offerd.master.validation.frameworks import read_terms
 from offerd.model.errors import InvalidError, OfferdError, UnsupportedError
 from offerd.model.roles import MAX_ROLE_LENGTH
 from offerd.model.services import EventStream
@@ -168,8 +169,7 @@ def _request(master: Master, framework: Framework, call: Call.Request) -> Job:
 
 
 def _update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> Job:
-    yield from codec.mend_in_steps(call)
-    frameworks.update_framework(master, framework, call)
+    frameworks.update_framework(master, framework, call, (yield from read_terms(master.allocator, call)))
 
 
 _HANDLERS = {

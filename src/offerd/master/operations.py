@@ -24,6 +24,8 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Job, Steps
 
+LEAST_OPERATION_BYTES = 1024
+
 _CHECKPOINT = internal.CheckpointResourcesMessage
 
 log = structlog.get_logger()
@@ -92,6 +94,9 @@ def add_operation(master: Master, agent: Agent, message: pb.Operation) -> None:
     operation = Operation(agent, pb.Operation.FromString(message.SerializeToString()))
     agent.operations[message.uuid.value] = operation
     master.operation_counts[message.info.type, message.latest_status.state] += 1
+    if message.info.HasField("id"):
+        operation.size = max(message.ByteSize(), LEAST_OPERATION_BYTES)
+        _count_bytes(operation, 1)
     if framework := framework_awaiting(master, operation):
         framework.operations[message.info.id.SerializeToString()] = operation
     elif message.info.HasField("id"):
@@ -101,6 +106,8 @@ def add_operation(master: Master, agent: Agent, message: pb.Operation) -> None:
 def remove_operation(master: Master, operation: Operation) -> None:
     del operation.agent.operations[operation.message.uuid.value]
     master.orphaned_operations.discard(operation)
+    if operation.size:
+        _count_bytes(operation, -1)
     if operation.agent.drain:
         master.on_agent_emptied(operation.agent)
     if framework := framework_awaiting(master, operation):
@@ -113,6 +120,12 @@ def framework_awaiting(master: Master, operation: Operation) -> Framework | None
     if message.info.HasField("id") and message.HasField("framework_id"):
         return master.frameworks.get(message.framework_id.SerializeToString())
     return None
+
+
+def _count_bytes(operation: Operation, sign: int) -> None:
+    by_framework, framework_id = operation.agent.operation_bytes, ids.encode(operation.message.framework_id.value)
+    if total := by_framework.pop(framework_id, 0) + operation.size * sign:
+        by_framework[framework_id] = total
 
 
 def _agent_named(master: Master, agent_id: str) -> Agent:

@@ -103,11 +103,6 @@ class Resources(msgspec.Struct, eq=False, gc=False):
     def map_kinds(self, change: Callable[[Kind], Kind]) -> "Resources":
         return Resources.of((change(kind), amount) for kind, amount in self.items())
 
-    def spelled_as(self, other: "Resources") -> "Resources":
-        """Equal to this, with the other's version of each kind: equal volumes may differ in where they are mounted."""
-        theirs = {kind: kind for kind in other.kinds()}
-        return self.map_kinds(lambda kind: theirs.get(kind, kind))
-
     def part(self, kinds: Collection[Kind]) -> "Resources":
         """What it has of these kinds, in time that follows their number and not its own size."""
         scalars, members = self.scalars, self.members

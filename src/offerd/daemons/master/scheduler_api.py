@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeAlias
 
+from offerd.allocator import Terms
 from offerd.daemons.master.long_calls import LongCalls
 from offerd.master import frameworks
 from offerd.master.calls import begin_call, check_call
 from offerd.master.records import Framework
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state import Master
+from offerd.master.validation.frameworks import read_terms
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
 from offerd.model.throttles import Throttle, Throttles
 from offerd.net.calls import accepted_encoding, sent_encoding
@@ -19,7 +21,7 @@ from offerd.net.http import ACCEPTED, OK, Answer, Request, Response, Takeover
 from offerd.net.streams import RecordStream
 from offerd.net.turn import Turn
 from offerd.wire import ids
-from offerd.wire.codec import STEP_BYTES, mend_in_steps
+from offerd.wire.codec import STEP_BYTES
 from offerd.wire.errors import WireError
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call, Event
@@ -116,10 +118,9 @@ class SchedulerApi:
         return answer
 
     def _read_subscription(self, request: Request, call: Call.Subscribe) -> Steps[Outcome]:
-        yield from mend_in_steps(call)
-        return partial(self._subscribe, request, call)
+        return partial(self._subscribe, request, call, (yield from read_terms(self._master.allocator, call)))
 
-    def _subscribe(self, request: Request, call: Call.Subscribe) -> Takeover:
+    def _subscribe(self, request: Request, call: Call.Subscribe, terms: Terms | InvalidError) -> Takeover:
         stream = RecordStream(self._turn, accepted_encoding(request), Event, HEARTBEAT_SECONDS)
         if STREAM_ID in request.headers:
             raise InvalidError("Subscribe calls should not include the 'Mesos-Stream-Id' header")
@@ -128,7 +129,7 @@ class SchedulerApi:
                 raise _mismatch(principal, call.framework_info.principal)
             call.framework_info.principal = principal
         stream_id = str(uuid.uuid4())
-        if framework := frameworks.subscribe(self._master, call, stream):
+        if framework := frameworks.subscribe(self._master, call, stream, read=terms):
             framework.stream_id = stream_id.encode()
 
         def on_lost() -> None:

@@ -14,6 +14,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps
 
 SMALL_BYTES = 8 << 10
+MAX_TASK_RESOURCES = 10_000  # A task is listed in one step.
 
 
 @dataclass(slots=True)
@@ -28,10 +29,12 @@ def claim_of(role: str, encoded: Iterable[bytes]) -> Claim:
     return _claims[(role, *encoded)]
 
 
-def large_claim(role: str, encoded: Iterable[bytes]) -> Steps[Claim]:
+def large_claim(role: str, encoded: Sequence[bytes]) -> Steps[Claim]:
     """`claim_of`, for a task's resources of over `SMALL_BYTES`."""
     parts = []
     try:
+        if len(encoded) > MAX_TASK_RESOURCES:
+            raise InvalidError(f"It lists {len(encoded)} resources, and the most is {MAX_TASK_RESOURCES}")
         for asked in encoded:
             if len(asked) > SMALL_BYTES:  # Decoding is remembered, and is half of the work.
                 decode_entry(asked)

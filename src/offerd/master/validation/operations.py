@@ -11,6 +11,8 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 AgentCapability = pb.AgentInfo.Capability
 
+MAX_UNACKNOWLEDGED_BYTES = 32 << 20
+
 
 def check_framework_operation(operation: Operation, conversion: Conversion, accepting: Accepting) -> None:
     framework, agent, role = accepting.framework, accepting.agent, accepting.role
@@ -21,6 +23,11 @@ def check_framework_operation(operation: Operation, conversion: Conversion, acce
             raise InvalidError("Operation requested feedback, but the agent lacks AGENT_OPERATION_FEEDBACK")
         if operation.id.SerializeToString() in framework.operations:
             raise InvalidError(f"Operation ID '{operation.id.value}' is in use; acknowledge its status first")
+        if agent.operation_bytes.get(framework.id, 0) >= MAX_UNACKNOWLEDGED_BYTES:
+            raise InvalidError(
+                f"The framework has {MAX_UNACKNOWLEDGED_BYTES} bytes of unacknowledged operations on this agent; "
+                "acknowledge their statuses first"
+            )
     check_operation(operation, conversion, agent, accepting.acceptance.total, principal_of(framework.info))
     for kind in conversion.converted.kinds():
         if operation.type == Operation.RESERVE and kind.role != role:

@@ -261,6 +261,15 @@ def _offer(offer: Offer) -> bytes:
     )
 
 
-def _executor(executor: Executor) -> bytes:
-    listed = executor_json(pb.ExecutorInfo.FromString(shown_executors[executor.spec.encoded]))
-    return _encode(listed | {"slave_id": ids.text(executor.agent.id)})
+def _executor(executor: Executor) -> Pieces:
+    """Its environment may be most of a call, so that is rendered in pieces first."""
+    info, environment = pb.ExecutorInfo.FromString(shown_executors[executor.spec.encoded]), []
+    if info.command.HasField("environment"):
+        for piece in renderer(pb.Environment.DESCRIPTOR).pieces(info.command.environment.SerializeToString()):
+            environment.append(piece)
+            yield b""
+        info.command.environment.Clear()
+    listed = executor_json(info) | {"slave_id": ids.text(executor.agent.id)}
+    if environment:
+        listed["command"]["environment"] = msgspec.Raw(b"".join(environment))
+    yield _encode(listed)

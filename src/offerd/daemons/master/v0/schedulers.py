@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias, cast
 import structlog
 from google.protobuf.message import DecodeError, Message
 
+from offerd.allocator import Terms
 from offerd.daemons.master.long_calls import LongCalls
 from offerd.daemons.master.v0 import old_messages
 from offerd.daemons.master.v0.stream import DriverStream
@@ -18,6 +19,7 @@ from offerd.master import frameworks
 from offerd.master.calls import begin_call, check_call
 from offerd.master.records import Framework
 from offerd.master.state import Master
+from offerd.master.validation.frameworks import read_terms
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError, UnsupportedError
 from offerd.model.services import address_of
 from offerd.model.throttles import Throttles
@@ -204,7 +206,7 @@ class Schedulers:
 
         def steps() -> Job:
             call, force = yield from read(sender, body)
-            self._subscribe(subscriber, call, force)
+            self._subscribe(subscriber, call, force, (yield from read_terms(self._master.allocator, call)))
 
         self._submit(sender, steps(), len(body))
 
@@ -234,7 +236,9 @@ class Schedulers:
             raise self.abort(sender, InvalidError("Re-registering without an 'id'"))
         return Call.Subscribe(framework_info=message.framework), message.failover
 
-    def _subscribe(self, subscriber: _Subscriber, call: Call.Subscribe, force: bool) -> None:
+    def _subscribe(
+        self, subscriber: _Subscriber, call: Call.Subscribe, force: bool, terms: Terms | InvalidError
+    ) -> None:
         master, info, (pid, proof, needs_token) = self._master, call.framework_info, subscriber
         if proof:
             self._check_principal(pid, proof.principal, info)
@@ -255,7 +259,7 @@ class Schedulers:
         _set_digest(info, self.tokens.digest_for(pid) if needs_token else b"")
         token_field = self.tokens.field_for(pid) if needs_token else b""
         stream = streams[pid] = DriverStream(master, pid, token_field, resuming, self._on_close)
-        if not frameworks.subscribe(master, call, stream, pid) and current:
+        if not frameworks.subscribe(master, call, stream, pid, terms) and current:
             streams[pid] = current
 
     def _check_principal(self, pid: str, principal: str, info: pb.FrameworkInfo) -> None:
