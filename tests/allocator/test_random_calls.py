@@ -17,7 +17,7 @@ CAPABILITIES = ["REVOCABLE_RESOURCES", "GPU_RESOURCES", "RESERVATION_REFINEMENT"
 
 
 class Chaos:
-    def __init__(self, rig, is_sliced):
+    def __init__(self, rig, is_sliced=False):
         self.is_sliced = is_sliced
         self.rig, self.random, self.allocator = rig, rig.random, rig.allocator
         self.roles = roles_above(random_leaves(self.random))

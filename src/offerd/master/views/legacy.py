@@ -269,7 +269,7 @@ def _executor(executor: Executor) -> Pieces:
             environment.append(piece)
             yield b""
         info.command.environment.Clear()
-    listed = executor_json(info) | {"slave_id": ids.text(executor.agent.id)}
+    listed: Json = executor_json(info) | {"slave_id": ids.text(executor.agent.id)}
     if environment:
         listed["command"]["environment"] = msgspec.Raw(b"".join(environment))
     yield _encode(listed)
