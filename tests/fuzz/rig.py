@@ -91,10 +91,6 @@ class _Loop(asyncio.SelectorEventLoop):
     def add_signal_handler(self, *_):
         """Signals stay with the fuzzer."""
 
-    async def create_server(self, accept, sock, **_):
-        self.accept = accept
-        return sock
-
     async def create_connection(self, make_protocol, **_):
         wire = Wire(self, make_protocol())
         return wire, wire.protocol
@@ -151,7 +147,12 @@ class Rig(contextlib.ExitStack):
             self.core = start(*arguments)
             return self.core
 
+        def keep_accept(port, tls, limits, accept):
+            self._accept = accept
+            return port
+
         for owner, name, stand_in in [
+            (shell, "Listener", keep_accept),
             (shell, "Database", lambda path: contextlib.ExitStack()),
             (shell, "GroupedStore", lambda *_: self.store),
             (shell, "claim_work_dir", lambda path: None),
@@ -176,7 +177,7 @@ class Rig(contextlib.ExitStack):
 
     def connect(self):
         made = []
-        self.loop.call_soon(lambda: made.append(Wire(self.loop, self.loop.accept())))
+        self.loop.call_soon(lambda: made.append(Wire(self.loop, self._accept())))
         self.settle()
         return made[0]
 

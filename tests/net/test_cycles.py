@@ -26,9 +26,9 @@ from offerd.net.gate import Demand, Door, Gate
 from offerd.net.http import OK, Response
 from offerd.net.libprocess import Post
 from offerd.net.limits import Limits
+from offerd.net.listener import Listener
 from offerd.net.router import Router
 from offerd.net.streams import RecordStream
-from offerd.net.tls_listener import TlsListener
 from offerd.net.turn import Turn, reset
 from offerd.wire.codec import PROTOBUF
 from offerd.wire.proto.scheduler_pb2 import Event
@@ -166,10 +166,7 @@ def test_nothing_is_left_for_the_collector(scene, tls):
     async def main():
         loop, server, bugs = asyncio.get_running_loop(), Server(tls), []
         loop.set_exception_handler(lambda loop, context: bugs.append(str(context)))
-        if tls:
-            listening = TlsListener(server.listener, tls, server.limits, server.accept)
-        else:
-            listening = await loop.create_server(server.accept, sock=server.listener)
+        listening = Listener(server.listener, tls, server.limits, server.accept)
         await SCENES[scene](server)
         for link in list(server.post.links.values()):
             link.abort("")

@@ -17,6 +17,7 @@ from offerd.net.connection import Connection
 from offerd.net.gate import Demand, Door, Gate
 from offerd.net.http import OK, Response
 from offerd.net.limits import Limits
+from offerd.net.listener import Listener
 from offerd.net.router import Router
 from offerd.net.turn import Turn
 from offerd.wire.proto import internal_pb2 as internal
@@ -53,11 +54,11 @@ class Server(contextlib.ExitStack):
         self.router.add("/never", lambda request: self.loop.create_future())
         self.router.add("/endless", lambda request: Response(200, self._endless()))
         self.router.add("/long", self._long)
-
-    async def start(self):
         gate = Gate({Realm.PUBLIC: Demand.NOTHING}, ())
-        accept = lambda: Connection(Door(gate, self.router).enter, self.limits)  # noqa: E731
-        self.callback((await self.loop.create_server(accept, sock=self.listener, backlog=1024)).close)
+        listener = Listener(
+            self.listener, None, self.limits, lambda: Connection(Door(gate, self.router).enter, self.limits)
+        )
+        self.callback(listener.close)
 
     def _note(self, request):
         self.served.append(request.peer.ip)
@@ -96,7 +97,6 @@ def run(scene, **options):
         bugs = []
         asyncio.get_running_loop().set_exception_handler(lambda loop, context: bugs.append(context))
         with Server(**options) as server:
-            await server.start()
             await asyncio.wait_for(scene(server), 20)
         assert bugs == []
 
@@ -197,6 +197,18 @@ def test_the_loop(monkeypatch, requests):
             assert server.served.index(OTHER, before) - before < 2.5 * SLICE_SECONDS * 1000
         for it in server.limits.connections.holders():
             it.reset()
+
+    run(scene)
+
+
+def test_a_caller_behind_many_new_connections_waits_few_turns():
+    async def scene(server):
+        for _ in range(300):
+            await server.send(HOG, b"")
+        await server.send(OTHER, get(b"health"))
+        for _ in range(20):
+            await asyncio.sleep(0)
+        assert server.served == [OTHER]
 
     run(scene)
 

@@ -30,8 +30,8 @@ from offerd.model.services import Timer
 from offerd.net.connection import Connection
 from offerd.net.gate import Door
 from offerd.net.libprocess import Post
+from offerd.net.listener import Listener
 from offerd.net.router import Router
-from offerd.net.tls_listener import TlsListener
 from offerd.net.turn import Turn
 from offerd.store.grouping import GroupedStore
 from offerd.store.sqlite import Database
@@ -134,7 +134,7 @@ class Shell:
         """Return after SIGTERM, SIGINT or `stop()`. Raise what `stop` was given."""
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(number, self.stop)
-        server = await self._listen()
+        server = Listener(self._socket, self.tls, self._access.limits, self._accept)
         publish_address(self.flags.work_dir, f"{self.ip}:{self.port}")
         log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir), version=__version__)
         on_serving()
@@ -151,13 +151,6 @@ class Shell:
         if self._database:
             await self.store.close()
             self._database.close()
-
-    async def _listen(self) -> asyncio.Server | TlsListener:
-        limits = self._access.limits
-        limits.keep_alive(self._socket)
-        if self.tls:
-            return TlsListener(self._socket, self.tls, limits, self._accept)
-        return await self.loop.create_server(self._accept, sock=self._socket, backlog=BACKLOG)
 
     def _accept(self) -> Connection:
         return Connection(Door(self._access.gate, self.router.__call__).enter, self._access.limits)
@@ -179,7 +172,7 @@ class Shell:
         for link in self.post.links.values():
             link.outbox.abort()
         for connection in self._access.limits.connections.holders():
-            if isinstance(connection, Connection):  # The others are still in their TLS handshakes.
+            if isinstance(connection, Connection):  # The others are still being accepted.
                 connection.reset()
         del self.store, self.turn, self.clock, self.post
 

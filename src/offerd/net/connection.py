@@ -6,7 +6,7 @@ There is no task or future for a request that needs none: those cost several tim
 import asyncio
 import bisect
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, cast
 
@@ -38,7 +38,7 @@ class Connection(RequestReader, asyncio.Protocol):
 
     def __init__(self, handler: Handler, limits: Limits | None = None) -> None:
         super().__init__(handler, limits or Limits())
-        self._greeting: tuple[Hashable, str, int | None] | None = None
+        self._greeting: tuple[asyncio.Task[None], str, int | None] | None = None
         self._unparsed = b""  # What came while its caller's slice was spent.
         self._parsed_bytes = 0  # Of the read that brought the waiting requests.
         self._output = bytearray()
@@ -50,8 +50,8 @@ class Connection(RequestReader, asyncio.Protocol):
         self._is_deferred = self._has_rest = self._has_served = self._was_refused = False
         self._peer_is_done = self._awaits_answer = self._is_lost = False
 
-    def take_place_of(self, greeting: Hashable, ip: str, uid: int | None) -> None:
-        """`greeting` counted as this connection, and found out whose it is, before the TLS handshake."""
+    def take_place_of(self, greeting: asyncio.Task[None], ip: str, uid: int | None) -> None:
+        """`greeting` counted as this connection, and found out whose it is, while it was being accepted."""
         self._greeting = greeting, ip, uid
 
     def screen(self, check: Callable[[Request], None]) -> None:
@@ -76,13 +76,12 @@ class Connection(RequestReader, asyncio.Protocol):
         greeting, ip, uid = self._greeting or (None, *identify(info("peername"), info("sockname")))
         self._peer, self._greeting = Peer(self._transport, ip, uid, limits.account_of(ip, uid)), None
         limits.forget(self._peer.account, greeting)
+        if greeting and greeting.cancelling():  # uvloop is about to close it, and will not call `connection_lost`.
+            return
         if limits.admit(self._peer.account, self, self._give_way):
             self._start_reading()
         else:
-            error = HttpError(503, f"{limits.connections.capacity} connections are open already (--max_connections)")
-            log.warning("refused a connection", caller=str(self._peer), reason=str(error))
-            self._transport.writelines(list(frame(None, self._failure(error))))
-            self._transport.close()
+            self._give_way()
 
     def data_received(self, data: bytes) -> None:
         """Serve what waits, with or without new data, as far as the caller's slice and the peer's reading allow."""

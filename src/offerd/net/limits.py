@@ -17,7 +17,7 @@ MAX_REPORT_BYTES = (2 << 30) - 1  # Protobuf's own limit. An agent reports all t
 SMALL_BYTES = 4 << 10  # So much of its requests a connection holds without being charged for it.
 MAX_ARRIVING_BYTES = 256 << 20
 ASSURED_ARRIVING_BYTES = 256 << 10  # After a failover every agent sends at once, each from its own address.
-MAX_UNSENT_BYTES = 1 << 30
+MAX_UNSENT_BYTES = 512 << 20
 KEEPALIVE_PROBES = 6
 
 _TASK_APIS = (b"/api/v1/scheduler", b"/api/v1/executor")

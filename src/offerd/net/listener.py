@@ -1,34 +1,39 @@
-"""Accepts connections for a daemon that has TLS. A look at the first byte tells whether the caller speaks it."""
+"""Accepts a daemon's connections. Where it has TLS, a look at the first byte tells whether the caller speaks it.
+
+uvloop's own server accepts one connection in each turn of the loop, so at a busy daemon a caller would wait for as many
+turns as others have connections queued.
+"""
 
 import asyncio
+import contextlib
 import socket
-import time
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import structlog
 
 from offerd.net.accounts import Account
+from offerd.net.bodies import frame
 from offerd.net.callers import identify, is_own_address
 from offerd.net.connection import Connection
-from offerd.net.http import HttpError, Request
+from offerd.net.http import HttpError, Request, Response
 from offerd.net.limits import Limits
 from offerd.net.tls import Tls
 
 PAUSE_SECONDS = 0.1  # When there is no descriptor left.
-ACCEPTS_PER_TURN = 64  # Under a flood, the others must have their turn.
-SECONDS_BETWEEN_WARNINGS = 5
+ACCEPTS_PER_TURN = 512  # Under a flood, the others must have their turn.
 _HANDSHAKE_RECORD = b"\x16"
 
 log = structlog.get_logger()
 
 
-class TlsListener:
-    def __init__(self, port: socket.socket, tls: Tls, limits: Limits, accept: Callable[[], Connection]) -> None:
+class Listener:
+    def __init__(self, port: socket.socket, tls: Tls | None, limits: Limits, accept: Callable[[], Connection]) -> None:
         self._port, self._tls, self._limits, self._accept = port, tls, limits, accept
         self._greetings: set[asyncio.Task[None]] = set()
-        self._quiet_until = 0.0
         port.setblocking(False)
+        limits.keep_alive(port)
         self._loop = asyncio.get_running_loop()
         self._listen()
 
@@ -57,24 +62,33 @@ class TlsListener:
             self._greetings.add(greeting)
             greeting.add_done_callback(partial(self._on_greeted, caller, account))
             if not self._limits.admit(account, greeting, greeting.cancel):
-                self._warn(ip, "too many connections are open already (--max_connections)")
                 greeting.cancel()
+                self._turn_away(caller, ip)
+
+    def _turn_away(self, caller: socket.socket, ip: str) -> None:
+        reason = f"{self._limits.connections.capacity} connections are open already (--max_connections)"
+        log.warning("refused a connection", ip=ip, reason=reason)
+        with caller, contextlib.suppress(OSError):
+            if not self._tls:
+                caller.send(b"".join(frame(None, Response(503, reason.encode()))), socket.MSG_DONTWAIT)
 
     async def _greet(self, caller: socket.socket, ip: str, uid: int | None) -> None:
         try:
-            speaks_tls = await self._first_byte(caller) == _HANDSHAKE_RECORD
-            connection, owned = self._accept(), socket.socket(fileno=caller.detach())
-            connection.take_place_of(asyncio.current_task(), ip, uid)
-            if speaks_tls:
+            tls = self._tls
+            speaks_tls = tls and await self._first_byte(caller) == _HANDSHAKE_RECORD
+            connection, owned = self._accept(), socket.socket(caller.family, caller.type, 0, caller.detach())
+            connection.take_place_of(cast("asyncio.Task[None]", asyncio.current_task()), ip, uid)
+            if tls and speaks_tls:
                 await self._loop.connect_accepted_socket(
-                    lambda: connection, owned, ssl=self._tls.server, ssl_handshake_timeout=self._limits.request_seconds
+                    lambda: connection, owned, ssl=tls.server, ssl_handshake_timeout=self._limits.request_seconds
                 )
                 return
-            if not self._tls.allows_plain:
-                connection.screen(partial(self._refuse_plain, ip))
+            if tls and not tls.allows_plain:
+                connection.screen(partial(self._refuse_plain, tls, ip))
             await self._loop.connect_accepted_socket(lambda: connection, owned)
         except OSError as error:
-            self._warn(ip, str(error) or "it hung up, perhaps because it does not trust our certificate")
+            reason = str(error) or "it hung up, perhaps because it does not trust our certificate"
+            log.warning("no TLS with a caller" if self._tls else "lost a connection", ip=ip, reason=reason)
 
     async def _first_byte(self, caller: socket.socket) -> bytes:
         readable = asyncio.Event()
@@ -90,13 +104,8 @@ class TlsListener:
         self._limits.forget(account, greeting)
         caller.close()
 
-    def _refuse_plain(self, ip: str, request: Request) -> None:
-        if not (self._tls.is_plain_request(request) and is_own_address(ip)):
-            self._warn(ip, "it speaks plain HTTP")
+    def _refuse_plain(self, tls: Tls, ip: str, request: Request) -> None:
+        if not (tls.is_plain_request(request) and is_own_address(ip)):
+            log.warning("no TLS with a caller", ip=ip, reason="it speaks plain HTTP")
             request.keep_alive = False
             raise HttpError(400, "This port speaks TLS: use https://")
-
-    def _warn(self, ip: str, reason: str) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + SECONDS_BETWEEN_WARNINGS
-            log.warning("no TLS with a caller", ip=ip, reason=reason)
