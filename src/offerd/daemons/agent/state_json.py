@@ -15,7 +15,7 @@ from offerd.model.resource_decoding import from_messages
 from offerd.model.resources import Resources
 from offerd.model.services import host_of
 from offerd.model.task_json import task_json
-from offerd.wire.documents import Pieces, json_list, json_nested_list, json_object
+from offerd.wire.documents import Pieces, json_list, json_object
 from offerd.wire.json_out import fragment
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -42,7 +42,7 @@ def state(agent: AgentView, common: Json) -> Pieces:
 
 
 def _object(members: Json, **lists: Iterable[Pieces]) -> Pieces:
-    return json_object(members, **{key: json_nested_list(items) for key, items in lists.items()})
+    return json_object(members, **{key: json_list(items) for key, items in lists.items()})
 
 
 def _identity(agent: AgentView) -> Json:
