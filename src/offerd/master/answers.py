@@ -62,10 +62,9 @@ def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accep
         yield PAUSE
         yield from _wait_for_agent(master, agent, waits)
         # A new scheduler knows nothing of the rest, and nor does an agent's report.
-        is_wanted = (
-            not framework.removed and framework.stream in (stream, None) and agent.reregistered_at == returned_at
-        )
-        if not master.allocator.resume(acceptance, is_wanted):
+        same_framework = not framework.removed and framework.stream in (stream, None)
+        same_agent = agent.connected and not agent.removed and agent.reregistered_at == returned_at
+        if not master.allocator.resume(acceptance, is_wanted=same_framework and same_agent):
             launcher.is_cancelled = True
             yield from steps
             return

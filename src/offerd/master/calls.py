@@ -11,7 +11,7 @@ from offerd.master import admission, answers, feedback, frameworks, inverse_offe
 from offerd.master.records import Framework
 from offerd.master.state import Master
 from offerd.master.validation.frameworks import read_terms
-from offerd.model.errors import InvalidError, OfferdError, UnsupportedError
+from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnsupportedError
 from offerd.model.roles import MAX_ROLE_LENGTH
 from offerd.model.services import EventStream
 from offerd.wire import codec, ids
@@ -22,7 +22,6 @@ from offerd.wire.proto.scheduler_pb2 import Call
 from offerd.wire.steps import Job, Steps
 
 _SUBSCRIBE, _ACCEPT = Call.SUBSCRIBE, Call.ACCEPT
-_END = -1.0  # No step yields this.
 
 log = structlog.get_logger()
 
@@ -92,8 +91,12 @@ def begin_call(master: Master, framework: Framework, call: views.SchedulerCall) 
 
 def _while_subscribed(framework: Framework, stream: EventStream | None, steps: Job) -> Job:
     """The rest of a call is lost with its scheduler's connection. An ACCEPT sees to that itself."""
-    while framework.stream is stream and (step := next(steps, _END)) != _END:
-        yield step
+    while framework.stream is stream:
+        try:
+            yield next(steps)
+        except StopIteration:
+            return
+    raise ForbiddenError("Framework is not subscribed: its stream closed before the call was carried out")
 
 
 def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:

@@ -85,7 +85,13 @@ class _Call:
         if self.error is None:
             future.set_result(self.value)
         else:
-            future.set_exception(self.error)
+            fail(future, self.error)
+
+
+def fail(future: asyncio.Future[Any], error: Exception) -> None:
+    """Its caller may have hung up. The event loop would take an error that nobody has looked at for a bug."""
+    future.set_exception(error)
+    future.exception()
 
 
 async def outcome(submitted: T | Awaitable[T]) -> T:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from offerd.allocator import Terms
-from offerd.daemons.master.long_calls import LongCalls
+from offerd.daemons.master.long_calls import LongCalls, fail
 from offerd.master import frameworks
 from offerd.master.calls import begin_call, check_call
 from offerd.master.records import Framework
@@ -111,7 +111,7 @@ class SchedulerApi:
                 try:
                     answer.set_result(self._calls.submit(request.headers[STREAM_ID], perform(), len(request.body)))
                 except (OfferdError, WireError) as error:
-                    answer.set_exception(error)
+                    fail(answer, error)
 
         yield from ()
         throttle.submit(submit, len(request.body))
