@@ -193,7 +193,7 @@ def set_items(rig, size):
         return {"name": "slots", "type": "SET", "set": {"item": list(map(str, numbers))}}
 
     def one_each(agent_id):
-        return launch(task(it, agent_id, slots([it])) for it in range(size // 64))
+        return launch(task(it, agent_id, slots([it])) for it in range(size // 5))
 
     on_an_agent(rig, one_each, resources=[*PLENTY, slots(range(size))])
 

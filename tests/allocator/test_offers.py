@@ -25,7 +25,7 @@ def test_each_change_is_allocated_without_time_passing(rig):
     assert second.offered == {"cpus": 3, "mem": 4000}
     second.decline()
     rig.end(task)
-    assert (agent.offered_by_role(), agent.used) == ({"*": agent.total}, Resources({}))
+    assert (agent.offered_by_role(), agent.used_by_role()) == ({"*": agent.total}, {})
 
 
 def test_a_cluster_at_rest_does_no_work(rig):

@@ -6,7 +6,7 @@ import pytest
 
 from allocator.rig import constraint, offer_constraints, request, res, reserve, revocable
 from allocator.test_properties import random_leaves, random_quotas, roles_above
-from offerd.allocator import cutter, order, roster
+from offerd.allocator import cutter, ledger, order, roster
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.operations import Conversion
 from offerd.model.resources import Resources
@@ -162,6 +162,7 @@ def test_the_books_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypat
         monkeypatch.setattr(roster, "ROLES_AT_ONCE", 1)
         monkeypatch.setattr(order, "MANY_CLIENTS", 0)
         monkeypatch.setattr(order, "RATINGS_PER_TURN", 5)
+        monkeypatch.setattr(ledger, "LONG", 0)
         monkeypatch.setattr(cutter, "MANY_KINDS", 0)
     rig = new_rig(seed=seed, **SETTINGS[seed % len(SETTINGS)])
     chaos = Chaos(rig, is_sliced)

@@ -337,3 +337,13 @@ def test_only_a_framework_with_many_roles_is_refused_when_the_cluster_has_too_ma
         world.call("UPDATE_FRAMEWORK", framework_info=INFO | {"roles": [f"r{it}" for it in range(size)]})
         world.settle()
         assert len(world.framework.roles) == STEPS_PER_TURN
+
+
+@pytest.mark.parametrize("kind", pb.Offer.Operation.Type.keys())
+def test_an_operation_without_its_details_changes_nothing(kind):
+    world = World()
+    total = world.agent.account.total
+    world.accept({"type": kind})
+    world.settle()
+    assert world.agent.account.free or world.master.offers
+    assert world.agent.account.total is total

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def check_invariants(parts: "Parts") -> None:
+    parts.ledger.give_back_released()
     agents = parts.survey.agents.values()
     grants: list[Grant] = [grant for agent in agents for grant in (*agent.holdings, *agent.offers)]
     accepted = [

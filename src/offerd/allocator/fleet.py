@@ -74,6 +74,7 @@ class Fleet:
     def take_from_free(self, agent: Agent, holdings: list[Holding]) -> None:
         """For holdings that came from no offer. They may be more than is free, or overlap."""
         parts = self._parts
+        parts.ledger.give_back_released()
         try:
             parts.ledger.set_free(agent, agent.free - Resources.disjoint_sum([it.taken for it in holdings]))
         except ShortfallError:
@@ -82,6 +83,7 @@ class Fleet:
 
     def convert_free(self, agent: Agent, conversion: Conversion) -> None:
         parts = self._parts
+        parts.ledger.give_back_released()
         exclusive = conversion.consumed.filter(lambda kind: not kind.shared)
         unused = Resources.sum([agent.free, agent.shared, *(offer.taken for offer in agent.offers)])
         conversion.apply(unused)

@@ -11,7 +11,7 @@ from offerd.allocator.records import Agent, Client, Grant, Holding, Offer
 from offerd.allocator.shares import Shares
 from offerd.allocator.tree import Role, Roles
 from offerd.model.kinds import Kind
-from offerd.model.resources import Draft, Resources
+from offerd.model.resources import LONG, Draft, Resources, is_long
 
 if TYPE_CHECKING:
     from offerd.allocator.acceptance import Acceptance
@@ -27,6 +27,7 @@ class Ledger:
         self.revocable_used: Packed = 0
         self.loans: dict[Grant, None] = {}  # Offers and holdings with lent resources, oldest first.
         self.doomed: dict[Holding, None] = {}  # Preempted, and still running.
+        self.released: dict[Agent, list[Holding]] = {}  # Not yet in `free`: see `give_back_released`.
         self.paused: dict[Acceptance, None] = {}
 
     def set_total(self, agent: Agent, total: Resources) -> list[Role]:
@@ -49,6 +50,7 @@ class Ledger:
 
     def recount_free(self, agent: Agent) -> None:
         """From the records, for when the running sum will not do."""
+        self.released.pop(agent, None)
         grants: list[Grant] = [*agent.holdings, *agent.offers]
         accepted = [self.weigh(agent, it.remaining)[0] for it in self.paused if it.agent is agent]
         free, overdrawn = Draft(agent.total - agent.shared), False
@@ -105,7 +107,18 @@ class Ledger:
         if holding.lent:
             self.doomed.pop(holding, None)
         self.count_use(holding.client, (holding,), -1)
-        self.give_back(holding.agent, holding.taken, holding.size, holding.firm + holding.lent)
+        agent, taken = holding.agent, holding.taken
+        if agent.entries > LONG or (taken.members and any(map(is_long, agent.free.members.values()))):
+            self.released.setdefault(agent, []).append(holding)
+        else:
+            self.give_back(agent, taken, holding.size, holding.firm + holding.lent)
+
+    def give_back_released(self) -> None:
+        """Each addition copies all that is free, so where that is a long list, those of one turn are made together."""
+        while self.released:
+            agent, held = self.released.popitem()
+            size, firm = sum([it.size for it in held]), sum([it.firm + it.lent for it in held])
+            self.give_back(agent, Resources.sum([it.taken for it in held]), size, firm)
 
     def count_offer(self, offer: Offer, sign: int) -> None:
         """Add it to its client's and its roles' sums, or take it off."""

@@ -66,6 +66,8 @@ class Parts:
     def work(self) -> float:
         """Returns when there is more to do."""
         agenda, matcher, now = self.agenda, self.matcher, self.agenda.now
+        if self.ledger.released:
+            self.ledger.give_back_released()
         if self.roster.unsettled:
             self.roster.settle_some()
         if not self.order.catch_up():

@@ -56,10 +56,6 @@ class Agent:
     freed_at: float = -inf
     plan: "Plan | None" = None
 
-    @property
-    def used(self) -> Resources:
-        return Resources.sum(holding.resources for holding in self.holdings)
-
     def loans(self) -> list["Grant"]:
         """Its offers and then its holdings with lent resources, youngest first."""
         grants: list[Grant] = [*reversed(self.offers), *reversed(self.holdings)]

@@ -148,12 +148,16 @@ def _unreserve(resources: Resources) -> Conversion:
     return Conversion(resources, resources.map_kinds(lambda kind: kind.popped))
 
 
+def _check_writable_volume(message: pb.Resource) -> None:
+    if not message.disk.HasField("persistence"):
+        raise InvalidError(f"Not a persistent volume: resource '{message.name}' has no 'disk.persistence'")
+    if message.disk.volume.mode == pb.Volume.RO:
+        raise InvalidError("Read-only persistent volume not supported")
+
+
 def _volumes(messages: Iterable[pb.Resource], entries: list[Entry]) -> Resources:
     for message in messages:
-        if not message.disk.HasField("persistence"):
-            raise InvalidError(f"Not a persistent volume: resource '{message.name}' has no 'disk.persistence'")
-        if message.disk.volume.mode == pb.Volume.RO:
-            raise InvalidError("Read-only persistent volume not supported")
+        _check_writable_volume(message)
     volumes = from_entries(entries)
     if any(amount > kind.unit for kind, amount in volumes.scalars.items()):
         raise InvalidError("A persistent volume is listed twice")
@@ -161,8 +165,8 @@ def _volumes(messages: Iterable[pb.Resource], entries: list[Entry]) -> Resources
 
 
 def _resizable(message: pb.Resource) -> Kind:
-    _volumes([message], [entry := entry_of(message)])
-    kind = entry.kind
+    _check_writable_volume(message)
+    kind = entry_of(message).kind
     if kind.shared or message.disk.source.type == Source.MOUNT:
         raise InvalidError("A shared volume, or one on a MOUNT disk, cannot be resized")
     return kind

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import chain, compress
 from operator import lt
+from typing import cast
 
 import msgspec
 
@@ -102,3 +103,14 @@ class Ranges(msgspec.Struct, frozen=True, gc=False):
                 painted.append(stop)
         painted += edges[done:]
         return Ranges(tuple(painted))
+
+
+class EditableRanges(Ranges, frozen=True):
+    """Its edges are a list, which `-=` changes in place, as it does a `set`."""
+
+    def __isub__(self, other: Ranges) -> "EditableRanges":
+        edges = cast("list[int]", self.edges)
+        for start, stop in other.pairs():
+            left, right = bisect_left(edges, start), bisect_right(edges, stop)
+            edges[left:right] = [start] * (left % 2) + [stop] * (right % 2)
+        return self

@@ -3,19 +3,20 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import msgspec
 
 from offerd.model.errors import ConflictError
 from offerd.model.kinds import Kind
-from offerd.model.ranges import Ranges
+from offerd.model.ranges import EditableRanges, Ranges
 from offerd.model.scalars import format_scalar
 
 Members: TypeAlias = Ranges | frozenset[str]
 Amount: TypeAlias = int | Members
 Quantities: TypeAlias = Mapping[str, int]  # Thousandths by name, whatever the reservation.
 
+LONG = 256  # Kinds, edges or items.
 MAX_SHOWN = 32  # Kinds, ranges or items.
 
 _NO_MEMBERS: dict[Kind, Any] = {}
@@ -185,9 +186,8 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         for kind, taken in other.members.items():
             if kind not in members or not taken <= members[kind]:
                 return False
-            if rest := members[kind] - taken:
-                members[kind] = rest
-            else:
+            members[kind] -= taken  # In place only if a `Draft` has made it editable.
+            if not members[kind]:
                 del members[kind]
         return True
 
@@ -201,16 +201,19 @@ NOTHING = Resources({})
 class Draft:
     """Resources that are changed many times in a row. They are copied at the first change, and not at each."""
 
-    __slots__ = ("_is_private", "_now")
+    __slots__ = ("_editable", "_is_private", "_now")
 
     def __init__(self, resources: Resources) -> None:
         self._now, self._is_private = resources, False
+        self._editable: tuple[Kind, ...] = ()  # Their members are mutable for now.
 
     def resources(self) -> Resources:
+        self._freeze()
         self._is_private = False
         return self._now
 
     def part(self, kinds: Collection[Kind]) -> Resources:
+        self._freeze()
         return self._now.part(kinds)
 
     def require(self, wanted: Resources) -> None:
@@ -222,6 +225,12 @@ class Draft:
         now = self._now
         if self._is_private:
             self.require(taken)
+            for kind in taken.members:
+                if kind not in self._editable and is_long(held := now.members[kind]):
+                    self._editable += (kind,)
+                    now.members[kind] = (
+                        EditableRanges(cast(Any, list(held.edges))) if isinstance(held, Ranges) else set(held)
+                    )
         else:
             now = Resources(now.scalars.copy(), now.members.copy())
         if not now._subtract(taken):
@@ -235,6 +244,18 @@ class Draft:
 
     def __repr__(self) -> str:
         return repr(self._now)
+
+    def _freeze(self) -> None:
+        members = self._now.members
+        for kind in self._editable:
+            if held := members.get(kind):
+                members[kind] = Ranges(tuple(held.edges)) if isinstance(held, Ranges) else frozenset(held)
+        self._editable = ()
+
+
+def is_long(members: Members) -> bool:
+    """Whether a copy of it costs more than the rest of a change to it."""
+    return len(members.edges if isinstance(members, Ranges) else members) > LONG
 
 
 def _union(parts: Sequence[Any]) -> Members:
@@ -256,7 +277,7 @@ def size_of(members: Members) -> int:
 def _brief(amount: Amount) -> str:
     if isinstance(amount, Ranges) and len(amount.edges) > 2 * MAX_SHOWN:
         return f"{Ranges(amount.edges[: 2 * MAX_SHOWN])} and more"
-    if isinstance(amount, frozenset) and len(amount) > MAX_SHOWN:
+    if isinstance(amount, frozenset | set) and len(amount) > MAX_SHOWN:
         return f"{format_amount(frozenset(islice(amount, MAX_SHOWN)))} and more"
     return format_amount(amount)
 

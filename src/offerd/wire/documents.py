@@ -8,7 +8,6 @@ from typing import Any, Generic, Protocol, TypeVar
 from offerd.wire.codec import JSON, Encoding
 from offerd.wire.framing import field_head, fields, fields_length
 from offerd.wire.json_out import Renderer, renderer
-from offerd.wire.pieces import ITEMS_PER_PIECE as ITEMS_PER_PIECE
 from offerd.wire.pieces import JOINED_BYTES, PIECE_BYTES
 from offerd.wire.pieces import Pieces as Pieces
 from offerd.wire.pieces import batches as batches
@@ -67,14 +66,6 @@ def message_pieces(kind: Any, parts: Parts, encoding: Encoding, on_length: Calla
 def encoded_pieces(kind: Any, data: bytes, encoding: Encoding) -> Pieces:
     """Of a message whose bytes are at hand."""
     return renderer(kind.DESCRIPTOR).pieces(data) if encoding is JSON else iter([data])
-
-
-def json_nested_list(items: Iterable[Pieces]) -> Pieces:
-    yield b"["
-    for number, pieces in enumerate(items):
-        yield b"," * (number > 0)
-        yield from pieces
-    yield b"]"
 
 
 def _json_message(descriptor: Any, parts: Parts) -> Pieces:
