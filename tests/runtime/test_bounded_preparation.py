@@ -98,6 +98,11 @@ def test_fetch_without_disk_stops_before_the_disk_is_low(cramped, web):
     assert cramped.reports[neighbour].running
 
 
+def test_fetch_may_fill_the_disk_that_its_task_asked_for(cramped, web):
+    web.files["/large.gz"] = zeros(31)
+    assert cramped.run(fetching("wc -c <large", f"{web.url}/large.gz"), disk=33) == f"{31 * MB}\n"
+
+
 def test_pull_stops_before_the_disk_is_low(cramped, registry, tmp_path):
     honest = registry.push("app")
     (tmp_path / "layer.tar").write_bytes(tar(("zeros", bytes(60 * MB))))

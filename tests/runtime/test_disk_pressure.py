@@ -1,9 +1,11 @@
 """A disk that fills costs only the task that fills it."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,9 +14,11 @@ from harness import messages as m
 from harness.waiting import eventually, stays
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.ports import Volume
-from offerd.runtime.disk_pressure import Survey, choose_victims
+from offerd.runtime import collector
+from offerd.runtime.disk_pressure import DiskPressure, Survey, choose_victims
 from offerd.runtime.disk_usage import Quota
 from offerd.runtime.free_space import BYTES, Disk, Space
+from offerd.runtime.reserve import Reserve
 
 from .disks import fill, tmpfs
 
@@ -100,6 +104,35 @@ def test_finished_sandboxes_go_before_any_task(site):
     site.finish("next")
 
 
+def test_disk_that_stays_low_costs_no_output(disk, monkeypatch):
+    monkeypatch.setattr(collector, "LOW_DISK_AGE_SECONDS", 0)
+    monkeypatch.setattr(collector, "MIN_AGE_SECONDS", 0)
+    space = Disk.at(disk)
+    (disk / "other").write_bytes(bytes(int(space.free.bytes - space.low(BYTES) * 0.9)))
+    gc = collector.Collector(disk / "slaves", (), delay=3600, headroom=0.1, interval=60)
+    nothing = partial(asyncio.sleep, 0)
+    parts = {"quotas": tuple, "is_idle": bool, "measure_slowly": None, "drop_caches": nothing, "evict": None}
+    pressure = DiskPressure(disk, gc, Reserve(disk), **parts)
+    sandbox = disk / "slaves/a/frameworks/f/executors/e/runs/c"
+
+    async def case():
+        for _ in range(2):  # The first look takes the reserve.
+            await pressure._check()
+        sandbox.mkdir(parents=True)
+        for name in ("stdout", "file"):
+            (sandbox / name).write_bytes(bytes(100_000))
+        gc.retire(str(sandbox))
+        await pressure._check()
+        assert sorted(it.name for it in sandbox.iterdir()) == ["file", "stdout"]
+        await gc.collect()
+        assert [it.name for it in sandbox.iterdir()] == ["stdout"]
+        fill(disk)
+        await pressure._check()
+        assert not sandbox.exists()
+
+    asyncio.run(case())
+
+
 def test_disk_that_somebody_else_keeps_full_costs_no_task_and_no_restart(site):
     site.run("modest", "head -c 2M /dev/zero > file")
     site.run("brief", "true")
@@ -161,6 +194,8 @@ def test_second_agent_on_a_full_work_directory_removes_nothing(site, cluster):
         ((500, 50), {"a": (0, 100, 100), "b": (10, 5, 5)}, []),  # Somebody else has filled it.
         ((500, 50), {"a": (0, 450, 450)}, ["a"]),  # But it holds much of the disk without having asked.
         ((30, 0), {"a": (0, 0, 30)}, ["a"]),  # It takes the little that somebody else has left.
+        ((80, 35), {"a": (0, 0, 45)}, []),  # It was low before, and there is still room.
+        ((35, 15), {"a": (0, 45, 65)}, ["a"]),
         ((120, 20), {"a": (0, 300, 300), "b": (600, 400, 500)}, ["a"]),  # One within its request needs the room.
         ((120, 20), {"a": (0, 2, 2), "b": (600, 400, 500)}, []),  # Ending it would not help.
         ((200, 0), {"a": (0, 0, 70), "b": (0, 0, 69), "c": (0, 0, 61), "d": (0, 65, 65)}, ["a", "b"]),

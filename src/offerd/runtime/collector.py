@@ -8,6 +8,7 @@ them, and the disk is searched again when those are gone.
 import asyncio
 import contextlib
 import heapq
+import math
 import os
 import time
 from collections import deque
@@ -19,8 +20,9 @@ from offerd.runtime.sandboxes import remove_empty_parents
 from offerd.runtime.trees import removal_steps
 
 MAX_REMEMBERED = 10_000
-MIN_AGE_SECONDS = 60.0  # There is time to read the output of a task that has just ended.
-LOW_DISK_AGE_SECONDS = 10.0  # The same, while the disk is low.
+MIN_AGE_SECONDS = 60.0  # There is time to read the files of a task that has just ended.
+MIN_LOG_AGE_SECONDS = 600.0  # The same for its `stdout` and `stderr`.
+LOW_DISK_AGE_SECONDS = 10.0  # For both, while the disk is filling up.
 _RUNS = ("*", "frameworks", "*", "executors", "*", "runs")
 
 
@@ -35,6 +37,7 @@ class Collector:
         self._remembers_all = False
         self._searching = asyncio.Lock()
         self._stuck: set[str] = set()  # What could not be removed in this round, and must not hold up the rest.
+        self._stripped_until = 0.0  # What had finished by then has only its logs left.
         self._outcomes = {"succeeded": 0, "failed": 0}
 
     def removals(self) -> dict[str, int]:
@@ -66,7 +69,11 @@ class Collector:
     async def collect(self) -> None:
         self._oldest.extendleft((0, sandbox) for sandbox in self._stuck if self._remembers_all)
         self._stuck.clear()
-        await self._remove_older(self.max_age(), lambda: True)
+        age = self.max_age()
+        since, self._stripped_until = self._stripped_until, max(self._stripped_until, time.time() - age)
+        await self._remove_older(max(age, min(self._delay, MIN_LOG_AGE_SECONDS)), lambda: True)
+        for sandbox in [sandbox for finished, sandbox in self._oldest if since < finished <= self._stripped_until]:
+            await self.strip(sandbox, math.inf)
 
     async def make_room(self, is_low: Callable[[], bool]) -> None:
         await self._remove_older(LOW_DISK_AGE_SECONDS, is_low)

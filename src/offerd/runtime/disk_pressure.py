@@ -53,9 +53,11 @@ def choose_victims(disk: Disk, unit: int, used: Iterable[tuple[Quota, Space]], l
         excess[quota.key] += max(0, space[unit] - asked)
         growth[quota.key] += max(0, space[unit] - earlier)
     ranked = [(key, amount) for key, amount in excess.most_common() if amount > disk.trivial(unit)]
-    is_caused = _are_containers_the_cause(disk, unit, sum(amount for _, amount in ranked), growth.total(), last)
+    total, lacking = sum(amount for _, amount in ranked), disk.low(unit) - disk.free[unit]
+    if total < lacking and not disk.is_nearly_full(unit):  # It would be low without them, and has room for them.
+        return {}
+    is_caused = _are_containers_the_cause(disk, unit, total, growth.total(), last)
     victims: dict[str, str] = {}
-    lacking = disk.low(unit) - disk.free[unit]
     for key, amount in ranked if is_caused else ():
         if not victims or (lacking > 0 and growth[key] > disk.trivial(unit)):
             victims[key] = _reason(disk, unit, amount)
@@ -129,7 +131,9 @@ class DiskPressure:
         return not self._last or any(self._last.is_outdated(disk, unit) for unit in UNITS)
 
     async def _check(self) -> None:
-        await self._collector.make_room(self._is_low)
+        # A disk can stay low for months, for other reasons. That alone must not cost each task its output.
+        if self._has_changed() or any(map(Disk.at(self._work_dir).is_nearly_full, UNITS)):
+            await self._collector.make_room(self._is_low)
         self._reserve.fill()
         if self._has_changed() and self._is_low():
             await self._strip_large_sandboxes()

@@ -12,6 +12,7 @@ class Space(NamedTuple):
 
 BYTES, FILES = UNITS = range(2)  # The fields of a `Space`.
 LOW_SHARE, MAX_LOW = 0.1, Space(1 << 30, 100_000)
+NEARLY_FULL_SHARE = 0.25  # Of what counts as low.
 TRIVIAL_SHARE, MIN_TRIVIAL, MAX_TRIVIAL = 0.001, Space(1 << 16, 16), Space(1 << 20, 256)
 
 
@@ -35,6 +36,8 @@ class Disk(NamedTuple):
         """Nothing is ended or removed early for this little."""
         return min(max(self.size[unit] * TRIVIAL_SHARE, MIN_TRIVIAL[unit]), MAX_TRIVIAL[unit])
 
-    def short_units(self, share: float = 1.0) -> list[int]:
-        """Those of which less is free than this share of `low`."""
-        return [unit for unit in UNITS if self.free[unit] < self.low(unit) * share]
+    def short_units(self) -> list[int]:
+        return [unit for unit in UNITS if self.free[unit] < self.low(unit)]
+
+    def is_nearly_full(self, unit: int) -> bool:
+        return self.free[unit] < self.low(unit) * NEARLY_FULL_SHARE

@@ -21,6 +21,7 @@ from offerd.runtime.disk_pressure import DiskPressure
 from offerd.runtime.disk_usage import Quota
 from offerd.runtime.disk_watch import DiskWatch
 from offerd.runtime.files import open_regular
+from offerd.runtime.free_space import UNITS, Disk
 from offerd.runtime.gpus import Gpus
 from offerd.runtime.launcher import Container, Launcher, Notes
 from offerd.runtime.limits import check_enforceable, limits_of
@@ -92,7 +93,14 @@ class LinuxHost:
     async def connect(self) -> list[ProcessReport]:
         """Reach the supervisor, and return every process that it knows."""
         self._reserve.release_if_needed()
-        reports = await self.supervisor.connect()
+        try:
+            reports = await self.supervisor.connect()
+        except (OfferdError, OSError) as error:
+            if not any(map(Disk.at(self._settings.work_dir).is_nearly_full, UNITS)):
+                raise
+            raise OfferdError(
+                f"The disk of {self._settings.work_dir} is full. Free some space, and start the agent again. {error}"
+            ) from error
         self._pids = {report.key: report.pid for report in reports if report.running}
         for report in reports:
             self._note(report)

@@ -36,8 +36,8 @@ _PERMISSIONS = 0o777
 class _Account:
     """What has been written to one file system."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.room = Room(os.dup(descriptor))
+    def __init__(self, descriptor: int, granted: int) -> None:
+        self.room = Room(os.dup(descriptor), granted)
         self.size = self.files = 0
 
 
@@ -90,7 +90,7 @@ class Destination:
         if 0 < self._most_bytes < self._bytes:
             raise TooLargeError(f"it takes more than the task's disk ({self._most_bytes / MEGABYTE:.10g}MB)")
         if (device := os.fstat(descriptor).st_dev) not in self._accounts:
-            self._accounts[device] = _Account(descriptor)
+            self._accounts[device] = _Account(descriptor, self._most_bytes)
         account = self._accounts[device]
         account.size += size + files * BLOCK_BYTES // 2
         account.files += files

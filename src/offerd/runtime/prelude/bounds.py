@@ -19,7 +19,7 @@ from offerd.runtime.supervisor import procfs
 
 MEGABYTE = 1 << 20
 SHARE_OF_ROOM = 0.75  # Of what is free before the disk counts as low. The rest is left to others.
-SHARE_OF_LOW = 0.25  # So much may be taken of a disk that is low, while the agent makes room, and so much must be left.
+SHARE_OF_LOW = 0.5  # So much may be taken of a disk that is low, unless that leaves it nearly full.
 _DATA_FIELD = 5  # Of /proc/self/statm.
 _OOM_SCORE = "/proc/self/oom_score_adj"
 
@@ -31,10 +31,12 @@ class TooLargeError(PreludeError):
 class Room:
     """What one prelude may write to one file system."""
 
-    def __init__(self, place: Path | int) -> None:
+    def __init__(self, place: Path | int, granted: int = 0) -> None:
+        """`granted` is the task's disk in bytes, which is its to fill."""
         self._place = place
         disk = Disk.at(place)
         self._most = [max((disk.free[it] - disk.low(it)) * SHARE_OF_ROOM, disk.low(it) * SHARE_OF_LOW) for it in UNITS]
+        self._most[BYTES] = max(self._most[BYTES], granted)
         self._free_at_first = disk.free
 
     def check(self, size: int, files: int = 0) -> None:
@@ -42,7 +44,7 @@ class Room:
         disk = Disk.at(self._place)
         used = size or self._free_at_first.bytes - disk.free.bytes, files or self._free_at_first.files - disk.free.files
         for unit in (BYTES, FILES) if disk.size.files else (BYTES,):
-            is_too_much = used[unit] > self._most[unit] or unit in disk.short_units(SHARE_OF_LOW)
+            is_too_much = used[unit] > self._most[unit] or disk.is_nearly_full(unit)
             if is_too_much and used[unit] > disk.trivial(unit) and disk.size[unit]:
                 amount = f"{used[unit] / MEGABYTE:.1f}MB" if unit == BYTES else f"{used[unit]} files"
                 raise TooLargeError(f"it takes over {amount}, which is more than the agent's disk can spare")
