@@ -6,6 +6,7 @@ from signal import SIGKILL, SIGTERM
 import pytest
 
 from harness import messages as m
+from offerd.agent.ports import StillEmptyingError
 from offerd.agent import lifecycle, views
 from offerd.agent.restricted import restrict
 from offerd.wire.codec import JSON
@@ -270,3 +271,21 @@ def test_no_task_gets_the_files_of_a_volume_that_could_not_be_destroyed(world):
     world.machine.failure = None
     world.run("again", resources=parsed(VOLUME))
     assert (started(world), world.agent.doomed_volumes) == (["work"], {})
+
+
+def test_a_task_waits_while_the_disk_of_its_volume_is_emptied(world):
+    def change_volumes(created, destroyed):
+        if destroyed and is_emptying:
+            raise StillEmptyingError
+
+    world.machine.change_volumes, is_emptying = change_volumes, True
+    dying(world, parsed(VOLUME))
+    apply(world, m.destroy(VOLUME))
+    apply(world, m.create(VOLUME))
+    world.run(resources=parsed(VOLUME))
+    end_old(world)
+    world.advance(100)
+    assert (started(world), world.statuses()) == ([], [])
+    is_emptying = False
+    world.advance(1)
+    assert started(world) == ["work"]

@@ -9,7 +9,7 @@ import pytest
 from harness import messages as m
 from harness.waiting import eventually
 from offerd.agent.allotments import VolumeShare
-from offerd.agent.ports import HostError, Volume
+from offerd.agent.ports import HostError, StillEmptyingError, Volume
 from offerd.runtime.removal import Trash
 from offerd.runtime.volumes import Volumes
 
@@ -36,6 +36,24 @@ def test_volume_made_again_starts_empty(tmp_path, root, fills_disk):
 
     asyncio.run(case())
     assert list(tmp_path.rglob("data")) == []
+
+
+def test_large_mount_disk_is_emptied_in_the_background(tmp_path, monkeypatch):
+    monkeypatch.setattr("offerd.runtime.volumes.SLICE_SECONDS", 0)
+    volumes, volume = Volumes(tmp_path, Trash()), Volume("db", "v", "disk", True)
+    volumes.change([volume], [])
+    for number in range(100):
+        (tmp_path / "disk" / str(number)).touch()
+
+    async def case():
+        with pytest.raises(StillEmptyingError):
+            volumes.change([volume], [volume])
+        assert len(list((tmp_path / "disk").iterdir())) > 90
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+        volumes.change([volume], [volume])
+
+    asyncio.run(case())
+    assert list((tmp_path / "disk").iterdir()) == []
 
 
 def test_strict_umask_leaves_the_way_to_a_volume_open(tmp_path, request):

@@ -15,6 +15,10 @@ class HostError(OfferdError):
     """The machine could not do what was asked. The text is fit for a status update."""
 
 
+class StillEmptyingError(HostError):
+    """A MOUNT disk is being emptied in the background. The same change is asked for again, until it succeeds."""
+
+
 class Run(NamedTuple):
     """A container: one run of an executor, or one nested in it. It has a sandbox and at most one process.
 

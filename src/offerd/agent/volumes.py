@@ -6,12 +6,13 @@ has the same directory is made afterwards.
 """
 
 from collections.abc import Collection, Iterable
+from pathlib import PurePosixPath
 
 import structlog
 
 from offerd.agent import checkpoints, holdings
 from offerd.agent.claims import directory_of, volumes_in
-from offerd.agent.ports import HostError, Volume
+from offerd.agent.ports import HostError, StillEmptyingError, Volume
 from offerd.agent.state import Agent
 
 log = structlog.get_logger()
@@ -19,6 +20,8 @@ log = structlog.get_logger()
 
 def change(agent: Agent, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
     """Raises `HostError`."""
+    if created:
+        _require_apart(created, volumes_in(agent.total).difference(destroyed).union(created))
     later = {directory_of(it) for it in (*agent.doomed_volumes, *destroyed)}
     agent.host.change_volumes(created=[it for it in created if directory_of(it) not in later], destroyed=())
     if destroyed:
@@ -41,14 +44,27 @@ def require_fresh(agent: Agent, wanted: Iterable[Volume]) -> None:
     directories = set(map(directory_of, wanted))
     for volume in [it for it, error in agent.doomed_volumes.items() if error and directory_of(it) in directories]:
         _destroy(agent, volume)
-        if error := agent.doomed_volumes.get(volume):
-            raise HostError(error)
+        if volume in agent.doomed_volumes:
+            raise HostError(agent.doomed_volumes[volume] or f"the disk of the volume '{volume.id}' is being emptied")
+
+
+def _require_apart(created: Collection[Volume], volumes: Collection[Volume]) -> None:
+    """Destroying a volume on a MOUNT disk deletes all that is under the disk's root."""
+    for outer in (it for it in volumes if it.fills_disk):
+        for inner in volumes if outer in created else created:
+            if inner != outer and inner.disk_root and PurePosixPath(inner.disk_root).is_relative_to(outer.disk_root):
+                raise HostError(
+                    f"the volume '{inner.id}' would be inside the volume '{outer.id}', which has all of the MOUNT disk "
+                    f"at {outer.disk_root}; give each disk in --resources a root of its own"
+                )
 
 
 def _destroy(agent: Agent, volume: Volume) -> None:
     successors = [it for it in volumes_in(agent.total) if directory_of(it) == directory_of(volume)]
     try:
         agent.host.change_volumes(created=successors, destroyed=[volume])
+    except StillEmptyingError:
+        agent.doomed_volumes[volume] = ""
     except HostError as error:
         log.error("cannot destroy a volume; trying again at its next use or the agent's next start", reason=str(error))
         agent.doomed_volumes[volume] = str(error)

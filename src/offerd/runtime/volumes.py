@@ -4,9 +4,11 @@ A volume is closed to all but its owner and the users of the containers that hol
 to any user, so a volume is open while an image has it, and its role's directory is closed instead.
 """
 
+import asyncio
 import contextlib
 import os
 import stat
+import time
 import uuid
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
@@ -14,12 +16,12 @@ from typing import NamedTuple
 
 import structlog
 
-from offerd.agent.ports import HostError, Volume
+from offerd.agent.ports import HostError, StillEmptyingError, Volume
 from offerd.runtime.confined import file_name, host_errors
 from offerd.runtime.permissions import admit
-from offerd.runtime.removal import Trash
+from offerd.runtime.removal import SLICE_SECONDS, Trash, run_to_end
 from offerd.runtime.sandboxes import make_directories
-from offerd.runtime.trees import closing, remove_tree
+from offerd.runtime.trees import Steps, closing, removal_steps
 
 log = structlog.get_logger()
 
@@ -37,6 +39,7 @@ class Volumes:
         self._work_dir, self._trash = work_dir, trash
         self._held: dict[str, tuple[set[Path], Holder]] = {}  # By container ID.
         self._whole_disks: set[Path] = set()  # These are in no role's directory.
+        self._emptying: dict[Path, asyncio.Task[None]] = {}
 
     def path(self, volume: Volume) -> Path:
         disk = self._work_dir / volume.disk_root
@@ -70,6 +73,9 @@ class Volumes:
         for volume in (*created, *destroyed):
             if volume.fills_disk and self._work_dir.resolve().is_relative_to(self.path(volume).resolve()):
                 raise HostError(f"the MOUNT disk of the volume '{volume.id}' holds the agent's work directory")
+        for volume in (it for it in destroyed if it.fills_disk):
+            with host_errors(f"destroy the volume '{volume.id}'"):
+                self._empty(self.path(volume))
         with contextlib.ExitStack() as undo:
             trashed = [self._move_to_trash(volume, undo) for volume in destroyed if not volume.fills_disk]
             for volume in created:
@@ -77,9 +83,6 @@ class Volumes:
             with host_errors("write the change of volumes to disk"):
                 for directory in {self.path(it).parent for it in (*created, *destroyed) if not it.fills_disk}:
                     _sync(directory)
-            for volume in (it for it in destroyed if it.fills_disk):
-                with host_errors(f"destroy the volume '{volume.id}'"):
-                    _empty(self.path(volume))
             undo.pop_all()
         for path in filter(None, trashed):
             self._trash.add(path)
@@ -115,6 +118,17 @@ class Volumes:
             if not volume.fills_disk:  # Now, so that the volume can be destroyed on a full disk.
                 self._trash_of(volume.disk_root).mkdir(mode=0o700, exist_ok=True)
             self._set_access(path)
+
+    def _empty(self, disk: Path) -> None:
+        """What takes longer than one slice is left to the background."""
+        if disk not in self._emptying:
+            steps, deadline = _emptying_steps(disk), time.monotonic() + SLICE_SECONDS
+            if all(time.monotonic() < deadline for _ in steps):
+                return
+            self._emptying[disk] = asyncio.create_task(run_to_end(steps))
+        if not self._emptying[disk].done():
+            raise StillEmptyingError(f"the MOUNT disk at {disk} is being emptied")
+        self._emptying.pop(disk).result()
 
     def _move_to_trash(self, volume: Volume, undo: contextlib.ExitStack) -> Path | None:
         with host_errors(f"destroy the volume '{volume.id}'"):
@@ -154,13 +168,14 @@ class Volumes:
             role.chmod(ROLE_CLOSED if is_closed else OPEN)
 
 
-def _empty(mount_point: Path) -> None:
+def _emptying_steps(mount_point: Path) -> Steps:
     """A mount point cannot be renamed, and a trash inside it would show in the next volume."""
     with contextlib.suppress(FileNotFoundError):
         if mount_point.stat().st_uid == os.geteuid():
             mount_point.chmod(CLOSED)
         for entry in mount_point.iterdir():
-            remove_tree(entry)
+            yield from removal_steps(entry)
+            yield
 
 
 def _sync(directory: Path) -> None:
