@@ -14,6 +14,7 @@ from offerd.model.errors import InvalidError
 from offerd.wire.framing import fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.maintenance_pb2 import ClusterStatus, Schedule
+from offerd.wire.proto.registry_pb2 import Registry
 from offerd.wire.steps import Job, Steps, finish, map_in_steps
 
 
@@ -90,6 +91,17 @@ def maintenance_status(master: Master) -> Steps[bytes]:
             )
         yield None
     return status.SerializeToString() + fields(ClusterStatus.DOWN_MACHINES_FIELD_NUMBER, list(down.values()))
+
+
+def list_machines(master: Master, exported: Registry) -> Steps[None]:
+    """Mesos's registry lists each machine of its schedules a second time, with its mode."""
+    down = set(master.registry.down_machines)
+    for window in (window for schedule in exported.schedules for window in schedule.windows):
+        for machine in window.machine_ids:
+            mode = pb.MachineInfo.DOWN if machine_key(machine) in down else pb.MachineInfo.DRAINING
+            info = pb.MachineInfo(id=machine, mode=mode, unavailability=window.unavailability)
+            exported.machines.machines.add(info=info)
+            yield None
 
 
 def _scheduled(master: Master, machines: Iterable[pb.MachineID]) -> Steps[dict[bytes, pb.MachineID]]:

@@ -101,12 +101,13 @@ def _read(shell: Shell, value: object, request: Request) -> Answer:
     return when_durable(shell, legacy_json(request, value))
 
 
-def _registry(access: MasterAccess, master: Master, request: Request) -> object:
+def _registry(access: MasterAccess, master: Master, request: Request) -> Pieces:
     whole, permits = export_registry(master.registry), access.permits(request.caller)
+    whole.ClearField("machines")
     if permits and not permits.allow_all("get_maintenance_schedules", "get_maintenance_statuses"):
         whole.ClearField("schedules")
-        whole.ClearField("machines")
-    return encoded_pieces(type(whole), whole.SerializeToString(), JSON)
+    yield from as_pieces(maintenance.list_machines(master, whole))
+    yield from encoded_pieces(type(whole), whole.SerializeToString(), JSON)
 
 
 def _task_query(query: dict[str, str]) -> summaries.TaskQuery:
