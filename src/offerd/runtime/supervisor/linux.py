@@ -23,6 +23,7 @@ _PIDFD_INFO = struct.Struct("=Q52xi")  # The mask of what is filled in, and the 
 _SIGNAL_INFO = struct.Struct("=8xiI112x")  # How a signal was sent, and by which process.
 _SI_USER = 0
 SPARE_DESCRIPTORS = 256
+WANTED_DESCRIPTORS = 1 << 20  # The default of fs.nr_open.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -79,8 +80,16 @@ def keep(descriptor: int) -> int:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if descriptor >= most - min(SPARE_DESCRIPTORS, most // 4):
         os.close(descriptor)
-        raise OSError(errno.EMFILE, f"The agent runs as many tasks as its limit of {most} open files allows")
+        raise OSError(f"The agent runs as many tasks as its limit of {most} open files allows. Raise its `ulimit -Hn`")
     return descriptor
+
+
+def allow_most_descriptors() -> None:
+    """Root may usually pass its hard limit. Each task gets the limits that the agent started with."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for most in (hard, max(hard, WANTED_DESCRIPTORS)):
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def close_all_but(kept: Container[int]) -> None:

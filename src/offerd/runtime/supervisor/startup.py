@@ -8,7 +8,6 @@ Both hold the agent's socket and every task's pipes, so nothing that waits in th
 import contextlib
 import gc
 import os
-import resource
 import signal
 import socket
 import sys
@@ -24,8 +23,7 @@ _FAULTS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.S
 
 
 def serve(directory: Path, listening_fd: int, hierarchy: str) -> None:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    linux.allow_most_descriptors()
     # Any task may signal its parent. These get a handler, since an ignored signal would stay ignored in every task.
     for number in signal.valid_signals() - _FAULTS - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCONT}:
         signal.signal(number, lambda *_: None)
