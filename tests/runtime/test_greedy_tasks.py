@@ -192,3 +192,14 @@ def test_task_whose_limits_cannot_be_changed_is_ended(confined):
     report = confined.ended(key)
     assert report.status == signal.SIGKILL
     assert report.error.startswith("its limits could not be changed")
+
+
+def test_memory_is_not_counted_again_for_a_child_that_is_about_to_exec(small):
+    """The C library's `posix_spawn` uses `vfork`, and the child waits there until the pipe is opened for writing."""
+    spawn = (
+        "os.waitpid(os.posix_spawn('/bin/true', ['true'], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, 'f', 0, 0)]), 0)"
+    )
+    opener = "for _ in $(seq 100); do sleep 0.01; : > f; done"
+    script = f"mkfifo f; ({opener}) & {holder(120, f'[{spawn} for _ in range(50)]')}"
+    report = small.ended(small.launch(script))
+    assert (report.status, report.error) == (0, "")

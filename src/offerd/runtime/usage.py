@@ -2,6 +2,7 @@
 
 import os
 import resource
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from offerd.runtime.supervisor.procfs import PARENT_FIELD, SESSION_FIELD, START_
 # What the kernel cannot drop when memory is short. Files in a tmpfs count as anonymous.
 _HELD = (b"active_anon", b"inactive_anon", b"unevictable")
 _HELD_BY_KERNEL = (b"kernel_stack", b"pagetables", b"slab_unreclaimable", b"sock")  # Only v2 counts these.
+_MEMORY_FIELDS = slice(20, 26)  # Of /proc/PID/stat: the size, the resident pages and the layout of its memory.
+SETTLING_SECONDS = 0.05
 
 
 class Usage(NamedTuple):
@@ -66,6 +69,7 @@ class ProcessTable:
     def __init__(self) -> None:
         self._known: dict[tuple[int, bytes], str] = {}  # Keys by PID and start time, kept for those that get away.
         self._threads: dict[str, dict[int, int]] = {}  # By key and PID.
+        self._vforked: set[int] = set()  # Until `exec`, such a child shows all of its parent's memory as its own.
 
     def scan(self, leaders: Mapping[int, str], markers: Mapping[str, str]) -> None:
         """The values of both are containers' keys. This reads all of /proc."""
@@ -89,11 +93,18 @@ class ProcessTable:
                 threads[key][pid] = int(fields[THREADS_FIELD])
             unvisited += [(child, key) for child in children[pid]]
         self._known, self._threads = known, threads
+        memory = {pid: fields[_MEMORY_FIELDS] for pid, fields in stats.items()}
+        self._vforked = {pid for pid, _ in known if memory[pid] == memory.get(int(stats[pid][PARENT_FIELD]))}
 
-    def usage(self, *, is_exact: bool) -> dict[str, Usage]:
-        """The exact figure shares out the pages that several processes have. It is lower, and slower to get."""
-        measure = _proportional_bytes if is_exact else _resident_bytes
-        return {key: Usage(sum(map(measure, it)), sum(it.values())) for key, it in self._threads.items()}
+    def usage(self, bound: int) -> dict[str, Usage]:
+        """Quick figures count a page for each process that has it. While they pass the bound, better ones are taken."""
+        sizes = {pid: _resident_bytes(pid) * (pid not in self._vforked) for it in self._threads.values() for pid in it}
+        # Processes are read one after another, so a child that comes or goes can make pages count twice for a moment.
+        for pause in (0, SETTLING_SECONDS):
+            if 0 < bound < sum(sizes.values()):
+                time.sleep(pause)
+                sizes = {pid: min(size, _proportional_bytes(pid)) for pid, size in sizes.items()}
+        return {key: Usage(sum(sizes[pid] for pid in it), sum(it.values())) for key, it in self._threads.items()}
 
 
 def _resident_bytes(pid: int) -> int:

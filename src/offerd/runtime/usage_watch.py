@@ -143,9 +143,7 @@ class UsageWatch:
 
         def in_processes() -> dict[str, Usage]:
             self._table.scan(leaders, {it.sandbox.path: key for key, it in containers.items()})
-            own = self._table.usage(is_exact=False)
-            if 0 < self._mem < usage.total(own.values()).mem:
-                own = self._table.usage(is_exact=True)
+            own = self._table.usage(self._mem)
             parts = defaultdict(list)
             for key, container in containers.items():
                 for holder in filter(None, (key, container.run.parent)):
