@@ -6,8 +6,8 @@ from signal import SIGKILL, SIGTERM
 import pytest
 
 from harness import messages as m
-from offerd.agent.ports import StillEmptyingError
 from offerd.agent import lifecycle, views
+from offerd.agent.ports import StillEmptyingError
 from offerd.agent.restricted import restrict
 from offerd.wire.codec import JSON
 from offerd.wire.proto import internal_pb2 as internal
