@@ -49,6 +49,9 @@ class Core:
     def send(self, pid, name, body):
         self.mail[pid, name].append(body)
 
+    def backlog(self, pid):
+        return 0
+
     def unlink(self, pid):
         pass
 

@@ -15,6 +15,12 @@ from offerd.wire.proto.master_pb2 import Call
 
 MANY = 6000
 REPORT = internal.ReregisterSlaveMessage
+LARGE_TASK_WITH_BAD_STATUS = pb.Task(
+    name="n" * 40_000,
+    state="TASK_RUNNING",
+    statuses=[{"unreachable_time": {}}],
+    **{name: {"value": "a"} for name in ("task_id", "framework_id", "agent_id")},
+)
 
 
 def labels(size):
@@ -148,9 +154,10 @@ def test_of_two_tasks_with_one_id_the_live_one_counts(core, scheduler, order):
     [
         (b"\x1a\x7f", "Failed to parse"),
         (field(REPORT.TASKS_FIELD_NUMBER, b""), "missing"),
+        (field(REPORT.TASKS_FIELD_NUMBER, LARGE_TASK_WITH_BAD_STATUS.SerializePartialToString()), "missing"),
         (REPORT(slave={"hostname": "a", "domain": {}}).SerializeToString(), "--domain"),
     ],
-    ids=["cut short", "empty task", "domain"],
+    ids=["cut short", "empty task", "bad status", "domain"],
 )
 def test_both_daemons_learn_why_a_report_is_refused(core, scheduler, padding, ending, reason):
     agent = Agent(core).runs(scheduler.info, "t", labels=labels(padding))

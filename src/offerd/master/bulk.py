@@ -15,15 +15,19 @@ MAX_LARGE_BYTES = 1 << 30  # For one agent. The rest of a report is left for sma
 
 
 def kept_status(status: views.TaskStatus) -> bytes:
-    """As it is kept in a task's history. The status is changed."""
+    """As it is kept in a task's history. The status is changed, and need not have been checked."""
     status.ClearField("data")
-    if status.ByteSize() > MAX_STATUS_BYTES and len(message := status.message) > KEPT_MESSAGE_CHARACTERS:
+    if _is_large(status) and len(message := status.message) > KEPT_MESSAGE_CHARACTERS:
         start: str | bytes = message[:KEPT_MESSAGE_CHARACTERS]  # It is bytes if it is not UTF-8.
         status.message = (start.decode(errors="replace") if isinstance(start, bytes) else start) + "..."
     for name in ("labels", "check_status", "container_status"):
-        if status.ByteSize() > MAX_STATUS_BYTES:
+        if _is_large(status):
             status.ClearField(name)
-    return status.SerializeToString()
+    return status.SerializePartialToString()
+
+
+def _is_large(status: views.TaskStatus) -> bool:
+    return len(status.SerializePartialToString()) > MAX_STATUS_BYTES
 
 
 def check_room_in_report(agent: Agent, framework: Framework, size: int, spec: ExecutorSpec | None) -> None:
