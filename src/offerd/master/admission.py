@@ -105,6 +105,8 @@ def _reregister(master: Master, sender: str, body: Buffer) -> Job:
         shut_down(master, sender, cause)
         return
     agent = master.agents.get(agent_id)
+    if agent and agent.removed:  # Its work is still being written off.
+        return
     if agent and _crosses_an_operation(agent, report):
         master.ask_to_register(agent)  # It may yet get the answer to an earlier report, and then not repeat this one.
         return

@@ -10,6 +10,7 @@ from offerd.wire.proto.maintenance_pb2 import Schedule
 
 
 def export_registry(registry: Registry) -> stored.Registry:
+    """Without `machines`, which `maintenance.list_machines` adds."""
     whole = stored.Registry(schedules=registry.schedule.values(), quota_configs=registry.quotas.values())
     for key, info in registry.agents.items():
         whole.slaves.slaves.add(info=info, drain_info=registry.drains.get(key), deactivated=key in registry.deactivated)
@@ -22,12 +23,6 @@ def export_registry(registry: Registry) -> stored.Registry:
         )
     for key, since in registry.gone.items():
         whole.gone.slaves.add(id=pb.AgentID.FromString(key), timestamp=since)
-    for window in (window for schedule in whole.schedules for window in schedule.windows):
-        for machine in window.machine_ids:
-            mode = pb.MachineInfo.DOWN if machine_key(machine) in registry.down_machines else pb.MachineInfo.DRAINING
-            whole.machines.machines.add(
-                info=pb.MachineInfo(id=machine, mode=mode, unavailability=window.unavailability)
-            )
     for weight in registry.weights.values():
         whole.weights.add(info=weight)
     return whole

@@ -33,12 +33,13 @@ def forget_unreachable(
     """The agent is back with the `reported` tasks, or is itself forgotten. The others get this last state."""
     for task in list(master.unreachable_tasks.get(agent_id, ())):
         framework = task.framework
-        # Any other has been told that it is lost. One that has used the ID again would take this for the new task's.
+        # Other frameworks were told TASK_LOST. One that has used the ID again would take this for the new task's.
         is_waiting = Capability.PARTITION_AWARE in framework.capabilities and task.id not in framework.tasks
-        if is_waiting and (framework.id, task.id) not in reported:
+        is_missing = (framework.id, task.id) not in reported
+        if is_missing and is_waiting:
             declare(master, task, state, pb.TaskStatus.REASON_RECONCILIATION, message)
         _forget(master, task)
-        if task.state in TERMINAL_TASK_STATES and (framework.id, task.id) not in reported:
+        if is_missing and task.state in TERMINAL_TASK_STATES:
             list_completed(task)
 
 
