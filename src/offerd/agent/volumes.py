@@ -6,7 +6,6 @@ has the same directory is made afterwards.
 """
 
 from collections.abc import Collection, Iterable
-from pathlib import PurePosixPath
 
 import structlog
 
@@ -52,11 +51,16 @@ def _require_apart(created: Collection[Volume], volumes: Collection[Volume]) -> 
     """Destroying a volume on a MOUNT disk deletes all that is under the disk's root."""
     for outer in (it for it in volumes if it.fills_disk):
         for inner in volumes if outer in created else created:
-            if inner != outer and inner.disk_root and PurePosixPath(inner.disk_root).is_relative_to(outer.disk_root):
+            if inner != outer and _normal(inner.disk_root).startswith(_normal(outer.disk_root)):
                 raise HostError(
                     f"the volume '{inner.id}' would be inside the volume '{outer.id}', which has all of the MOUNT disk "
                     f"at {outer.disk_root}; give each disk in --resources a root of its own"
                 )
+
+
+def _normal(path: str) -> str:
+    """With one slash after each name."""
+    return "/" * path.startswith("/") + "".join(f"{name}/" for name in path.split("/") if name not in ("", "."))
 
 
 def _destroy(agent: Agent, volume: Volume) -> None:
