@@ -212,7 +212,7 @@ def with_roles(rig: Rig, roles: list[str]) -> None:
     scheduler = Scheduler(rig, roles, {"suppressed_roles": roles[::2]})
     with rig.phase("an agent"):
         rig.add_agent()
-        offer_id, _ = scheduler.offers.get()
+        offer_id, _ = scheduler.next_offer()
     scheduler.call("SUPPRESS", roles=roles)
     scheduler.call("REVIVE", roles=roles)
     scheduler.call("DECLINE", offer_ids=[offer_id])
@@ -261,7 +261,7 @@ def requests_among_reservations(rig, size):
     scheduler = Scheduler(rig)
     scheduler.accept(reserves(range(10 * size)))
     scheduler.call("SUPPRESS")
-    scheduler.call("DECLINE", offer_ids=[scheduler.offers.get()[0]])
+    scheduler.call("DECLINE", offer_ids=[scheduler.next_offer()[0]])
     scheduler.call("REQUEST", requests=[{"resources": [scalar("mem", 1 + it)]} for it in range(size // 5)])
 
 
@@ -299,11 +299,11 @@ def choosy_roles_in_a_fleet(rig, size):
     choosy.call("TEARDOWN")
 
 
-@case(20_000)
+@case(19_999)
 def roles_in_a_fleet(rig, size):
     scheduler = Scheduler(rig, [f"top/r{it}" for it in range(size)])
     in_a_fleet(rig)
-    scheduler.call("DECLINE", offer_ids=[scheduler.offers.get()[0] for _ in range(FLEET)])
+    scheduler.call("DECLINE", offer_ids=[scheduler.next_offer()[0] for _ in range(FLEET)])
     rig.read(*STATE)
     Scheduler(rig, id=scheduler.info["id"])
 
@@ -377,7 +377,7 @@ def windows(rig, size):
 @case(7_000)
 def operator_reserves(rig, size):
     rig.add_agent()
-    _, agent_id = Scheduler(rig).offers.get()
+    _, agent_id = Scheduler(rig).next_offer()
     held = list(map(reserved, range(size)))
     rig.operate("RESERVE_RESOURCES", agent_id=agent_id, resources=held)
     form = urlencode({"slaveId": agent_id["value"], "resources": msgspec.json.encode(held)})

@@ -123,14 +123,16 @@ def _discard(read) -> None:
 
 class Scheduler:
     def __init__(self, rig: Rig, roles=("web",), subscribe: dict | None = None, **info: object) -> None:
-        self.rig, self.offers = rig, queue.Queue()
+        self.rig, self._offers = rig, queue.Queue()
         self.info = {"user": "nobody", "name": "f", "roles": list(roles), **info}
         self.info["capabilities"] = [{"type": it} for it in ABILITIES]
         call = {"type": "SUBSCRIBE", "subscribe": {"framework_info": self.info, **(subscribe or {})}}
         body = rig.encode(scheduler_pb2.Call, call | ({"framework_id": info["id"]} if "id" in info else {}))
         with rig.phase("SUBSCRIBE"):
             self._stream = rig.open("POST", "/api/v1/scheduler", body)
-            self.info["id"] = {"value": self._next_event().subscribed.framework_id.value}
+            if not (framework_id := self._next_event().subscribed.framework_id.value):
+                raise RuntimeError("the master refused the subscription")
+            self.info["id"] = {"value": framework_id}
             threading.Thread(target=self._follow, daemon=True).start()
         self._headers = {"Mesos-Stream-Id": self._stream.headers["Mesos-Stream-Id"]}
 
@@ -146,9 +148,13 @@ class Scheduler:
         with self.rig.phase(name):
             self.post(body)
 
+    def next_offer(self) -> tuple[dict, dict]:
+        """Its ID, and its agent's."""
+        return self._offers.get(timeout=PATIENCE_SECONDS)
+
     def accept(self, operations) -> None:
         """Of the next offer. `operations` is given the agent's ID."""
-        offer_id, agent_id = self.offers.get(timeout=PATIENCE_SECONDS)
+        offer_id, agent_id = self.next_offer()
         self.call("ACCEPT", offer_ids=[offer_id], operations=operations(agent_id), filters={"refuse_seconds": 0})
 
     def _next_event(self) -> scheduler_pb2.Event:
@@ -162,4 +168,4 @@ class Scheduler:
         with suppress(*BROKEN):
             while True:
                 for offer in self._next_event().offers.offers:
-                    self.offers.put(({"value": offer.id.value}, {"value": offer.agent_id.value}))
+                    self._offers.put(({"value": offer.id.value}, {"value": offer.agent_id.value}))

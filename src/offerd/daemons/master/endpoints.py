@@ -103,7 +103,6 @@ def _read(shell: Shell, value: object, request: Request) -> Answer:
 
 def _registry(access: MasterAccess, master: Master, request: Request) -> Pieces:
     whole, permits = export_registry(master.registry), access.permits(request.caller)
-    whole.ClearField("machines")
     if permits and not permits.allow_all("get_maintenance_schedules", "get_maintenance_statuses"):
         whole.ClearField("schedules")
     yield from as_pieces(maintenance.list_machines(master, whole))
