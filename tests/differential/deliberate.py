@@ -27,6 +27,7 @@ DIFFERENT_FACTS = {
     r"\.(build_date|build_user|git_sha|git_tag) =": "They describe a build of Mesos.",
     r"only Mesos .*((info|agents\[\])\.checkpoint =|capabilities\[\] = \{\})": "They are not in the v1 schema.",
     r"only Mesos .*statuses\[\]\.data": "The data of old statuses, which may be large, is not kept.",
+    r"(drained|torn down|events).*only offerd .*status(es\[\])?\.message": "A kill's update says what caused the kill.",
     r"only offerd .*(agent_removed|AGENT_REMOVED)": "It is also sent for an agent that is unreachable or gone.",
     r"mark_gone: .*(unreachable_tasks|completed_tasks)": "Mesos lists a gone agent's lost task as unreachable.",
     r"mark_gone: .*roles\[\]\.frameworks": "A framework that has not subscribed is in a role only while it uses it.",
