@@ -324,16 +324,38 @@ def many_connections(rig, size):
         list(pool.map(scheduler.post, [body] * size))
 
 
+def as_a_driver(rig: Rig, calls: int, tasks: int, **more: object) -> None:
+    """The tasks name an offer that is not there, since this scheduler reads nothing. It waits for no answer."""
+    pid, info = f"scheduler@{rig.listen()}", {"user": "nobody", "name": "f", "id": {"value": "f"}}
+    line = rig.enter_context(socket.create_connection(("127.0.0.1", rig.cluster.port)))
+
+    def framed(name: str, **payload: object) -> bytes:
+        call = scheduler_pb2.Call(type=name, framework_id=info["id"], **payload)
+        return request(pid, "mesos.scheduler.Call", call.SerializeToString())
+
+    def wait_for(metric: str, value: int) -> dict:
+        while (figures := msgspec.json.decode(rig.cluster.fetch("/metrics/snapshot")))[metric] != value:
+            time.sleep(0.05)
+        return figures
+
+    line.sendall(framed("SUBSCRIBE", subscribe={"framework_info": info}))
+    wait_for("master/frameworks_active", 1)
+    operations = launch(task(it, {"value": "a"}, **more) for it in range(tasks))
+    accept = framed("ACCEPT", accept={"offer_ids": values(1), "operations": operations})
+    with rig.phase("ACCEPT"):
+        line.sendall(accept * calls + framed("TEARDOWN"))
+        if (lost := wait_for("master/frameworks_active", 0)["master/tasks_lost"]) != calls * tasks:
+            raise RuntimeError(f"{lost} of {calls * tasks} tasks were answered before the teardown")
+
+
 @case(20_000)
 def v0_tasks(rig, size):
-    """They name an offer that is not there, since this scheduler reads nothing."""
-    pid, info = f"scheduler@{rig.listen()}", {"user": "nobody", "name": "f", "id": {"value": "f"}}
-    accept = {"offer_ids": values(1), "operations": launch(task(it, {"value": "a"}) for it in range(size))}
-    line = rig.enter_context(socket.create_connection(("127.0.0.1", rig.cluster.port)))
-    for name, payload in (("SUBSCRIBE", {"framework_info": info}), ("ACCEPT", accept)):
-        body = scheduler_pb2.Call(type=name, framework_id=info["id"], **{name.lower(): payload}).SerializeToString()
-        with rig.phase(name):
-            line.sendall(request(pid, "mesos.scheduler.Call", body))
+    as_a_driver(rig, 1, size)
+
+
+@case(100)
+def v0_pipelining(rig, size):
+    as_a_driver(rig, size, 2000, data=bytes(800))
 
 
 @case(20_000)
