@@ -12,7 +12,13 @@ import time
 import psutil
 
 RUN = [sys.executable, "-m", "offerd", "run", "--local", "--cpus", "0.1", "--mem", "32"]
-ROLES = {"master": "master", "agent": "agent", "supervisor/__main__.py": "supervisor", "offerd.local.keeper": "keeper"}
+ROLES = {
+    "master": "master",
+    "agent": "agent",
+    "supervisor/__main__.py": "supervisor",
+    "offerd.local.keeper": "keeper",
+    "holder.py": "holder",
+}
 SETTLING_SECONDS = 5
 START_TIMEOUT_SECONDS = 300
 
@@ -48,7 +54,8 @@ def sleepers(count: int, seconds: float) -> None:
         finally:
             client.send_signal(signal.SIGCONT)
             client.send_signal(signal.SIGINT)
-    sums = {"on the agent": ["agent", "supervisor"], "with master": ["master", "agent", "supervisor"], "all": rows}
+    on_the_agent = ["agent", "supervisor", "reaper", "holder"]
+    sums = {"on the agent": on_the_agent, "with master": ["master", *on_the_agent], "all": rows}
     totals = {title: map(sum, zip(*map(rows.get, names), strict=True)) for title, names in sums.items()}
     print(f"{count} sleeping tasks; % of a core over {seconds:g} s, idle and while `offerd run` follows their output")
     print(f"{'':14}", *(f"{title:>9}" for title in ("RSS, MB", "PSS, MB", "idle", "followed")))
@@ -69,7 +76,7 @@ def once_all_sleep(client: psutil.Process, count: int) -> dict[str, psutil.Proce
         for process, words in commands.items()
         if any(word.endswith(mark) for word in words[1:5])
     }
-    return found | {"offerd run": client}
+    return found | {"reaper": found["supervisor"].parent(), "offerd run": client}
 
 
 def cpu_seconds(process: psutil.Process) -> float:

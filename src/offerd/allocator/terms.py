@@ -141,7 +141,7 @@ def _read_filter(role: str, message: OfferConstraints.RoleConstraints, limits: R
         raise InvalidError(
             f"'OfferConstraints::RoleConstraints::groups' for role {role} contains an empty RoleConstraints::Group"
         )
-    groups, read = [], partial(read_constraint, limits=limits)
+    groups, read = [], partial(read_constraint, limits=limits, exact=True)
     try:
         for group in message.groups:
             groups.append(tuple((yield from map_in_steps(read, group.attribute_constraints))))
