@@ -209,6 +209,14 @@ def removal_steps(path: str | Path, within: str | Path | None = None, spare: Spa
         yield from _Removal(spare).remove(parent, name)
 
 
+def emptying_steps(directory: Path) -> Steps:
+    """As `removal_steps`, for all that is in the directory. It may itself be a mount point, and stays."""
+    with contextlib.suppress(FileNotFoundError), opened([f"{directory}/."]) as top:
+        yield from (removal := _Removal(None)).steps(top)
+        if removal.error:
+            raise removal.error
+
+
 def remove_tree(path: str | Path, within: str | Path | None = None) -> None:
     """All of `removal_steps`, at once."""
     for _ in removal_steps(path, within):

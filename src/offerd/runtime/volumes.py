@@ -21,7 +21,7 @@ from offerd.runtime.confined import file_name, host_errors
 from offerd.runtime.permissions import admit
 from offerd.runtime.removal import SLICE_SECONDS, Trash, run_to_end
 from offerd.runtime.sandboxes import make_directories
-from offerd.runtime.trees import Steps, closing, removal_steps
+from offerd.runtime.trees import closing, emptying_steps
 
 log = structlog.get_logger()
 
@@ -120,9 +120,14 @@ class Volumes:
             self._set_access(path)
 
     def _empty(self, disk: Path) -> None:
-        """What takes longer than one slice is left to the background."""
+        """A mount point cannot be renamed, and a trash inside it would show in the next volume.
+
+        What takes longer than one slice is left to the background.
+        """
         if disk not in self._emptying:
-            steps, deadline = _emptying_steps(disk), time.monotonic() + SLICE_SECONDS
+            if disk.exists() and disk.stat().st_uid == os.geteuid():
+                disk.chmod(CLOSED)
+            steps, deadline = emptying_steps(disk), time.monotonic() + SLICE_SECONDS
             if all(time.monotonic() < deadline for _ in steps):
                 return
             self._emptying[disk] = asyncio.create_task(run_to_end(steps))
@@ -166,16 +171,6 @@ class Volumes:
         is_closed &= admit(role, {holder.uid for holder in holders if holder.uid and is_closed})
         if stat.S_IMODE(role.stat().st_mode) == (OPEN if is_closed else ROLE_CLOSED):
             role.chmod(ROLE_CLOSED if is_closed else OPEN)
-
-
-def _emptying_steps(mount_point: Path) -> Steps:
-    """A mount point cannot be renamed, and a trash inside it would show in the next volume."""
-    with contextlib.suppress(FileNotFoundError):
-        if mount_point.stat().st_uid == os.geteuid():
-            mount_point.chmod(CLOSED)
-        for entry in mount_point.iterdir():
-            yield from removal_steps(entry)
-            yield
 
 
 def _sync(directory: Path) -> None:
