@@ -56,6 +56,9 @@ class Store:
     def put(self, table, key, value):
         self.changes[table, key] = value
 
+    def put_lazily(self, table, key, make):
+        self.put(table, key, make())
+
     def delete(self, table, key):
         self.changes[table, key] = None
 

@@ -117,7 +117,8 @@ def continues_history(agent: Agent, history: str) -> bool:
 
 
 def save_resources(agent: Agent) -> None:
-    agent.store.put(AGENT, _RESOURCES, msgpack.encode(encode_resources(agent.total.filter(needs_checkpoint))))
+    total = agent.total
+    agent.store.put_lazily(AGENT, _RESOURCES, lambda: msgpack.encode(encode_resources(total.filter(needs_checkpoint))))
 
 
 def save_doomed_volumes(agent: Agent) -> None:

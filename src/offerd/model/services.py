@@ -29,6 +29,9 @@ class Store(Protocol):
 
     def put(self, table: str, key: bytes, value: bytes) -> None: ...
 
+    def put_lazily(self, table: str, key: bytes, make: Callable[[], bytes]) -> None:
+        """For a large value that changes often: it is made once for each commit. Write the key in no other way."""
+
     def delete(self, table: str, key: bytes) -> None: ...
 
     def when_durable(self, callback: Callable[[], object]) -> None:

@@ -39,6 +39,7 @@ class Medium(Protocol):
 @dataclass
 class _Batch:
     changes: Changes = field(default_factory=dict)
+    lazy_puts: dict[tuple[str, bytes], Callable[[], bytes]] = field(default_factory=dict)
     waiting: deque[Callable[[], object]] = field(default_factory=deque)
 
 
@@ -70,6 +71,9 @@ class GroupCommit(ABC):
     def put(self, table: str, key: bytes, value: bytes) -> None:
         self._batch().changes[table, key] = value
 
+    def put_lazily(self, table: str, key: bytes, make: Callable[[], bytes]) -> None:
+        self._batch().lazy_puts[table, key] = make
+
     def delete(self, table: str, key: bytes) -> None:
         self._batch().changes[table, key] = None
 
@@ -92,6 +96,7 @@ class GroupCommit(ABC):
     def _commit_next(self) -> None:
         if self._filling and not self._committing:
             self._committing, self._filling = self._filling, None
+            self._committing.changes.update({place: make() for place, make in self._committing.lazy_puts.items()})
             self._begin_write(self._committing.changes)
 
     def _committed(self, error: BaseException | None) -> None:
