@@ -20,6 +20,9 @@ class _Draft:
     def put(self, table: str, key: bytes, value: bytes) -> None:
         self.tables.setdefault(table, {})[key] = value
 
+    def put_lazily(self, table: str, key: bytes, make: Callable[[], bytes]) -> None:
+        self.put(table, key, make())
+
     def delete(self, table: str, key: bytes) -> None:
         del self.tables[table][key]
 
