@@ -8,7 +8,7 @@ from offerd.wire.codec import JSON
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
-from .world import RESOURCES, executor_info
+from .world import RESOURCES, World, executor_info
 
 DB = m.dynamic("db")
 VOLUME = m.volume("v1", 64, DB)
@@ -115,3 +115,25 @@ def test_new_identity_keeps_volumes_and_must_have_room_for_them(world):
         world.start(RESOURCES.replace("disk:4096", "disk:10"))
     world.start()
     assert "v1" in [it.disk.persistence.id for it in world.accept_registration().checkpointed_resources]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "state"),
+    [
+        (("MOUNT", "/disk"), ("MOUNT", "/disk/"), pb.OPERATION_FAILED),
+        (("MOUNT", "/disk"), ("PATH", "/disk/inner"), pb.OPERATION_FAILED),
+        (("PATH", "/disk/inner"), ("MOUNT", "/disk"), pb.OPERATION_FAILED),
+        (("MOUNT", "/disk"), ("MOUNT", "/disk2"), pb.OPERATION_FINISHED),
+    ],
+)
+def test_no_volume_is_made_where_destroying_another_would_delete_it(first, second, state):
+    def on(kind, root, resource):
+        source = {"type": kind, kind.lower(): {"root": root}}
+        return resource | {"disk": resource.get("disk", {}) | {"source": source}}
+
+    world, role = World(), m.static("db")
+    world.start(json.dumps([on(*place, m.disk(64, role)) for place in (first, second)]))
+    world.accept_registration()
+    for name, place in (("first", first), ("second", second)):
+        apply(world, m.create(on(*place, m.volume(name, 64, role))))
+    assert [it.status.state for it in feedback(world)] == [pb.OPERATION_FINISHED, state]

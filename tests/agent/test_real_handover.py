@@ -1,6 +1,5 @@
 """What a dying process has is given to the next task only once the process is gone, with real processes."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -31,20 +30,3 @@ def test_a_volume_changes_hands_after_a_teardown(cluster, is_made_anew, log):
     new.update("new", state="TASK_FINISHED")
     eventually(lambda: not agent.get("/state")["frameworks"])
     assert path.read_text() == log
-
-
-def test_no_volume_is_made_where_destroying_another_would_delete_it(cluster, tmp_path):
-    def on(kind, root, resource):
-        source = {"type": kind, kind.lower(): {"root": str(root)}}
-        return resource | {"disk": resource.get("disk", {}) | {"source": source}}
-
-    role, root = m.static("db"), tmp_path / "disk"
-    places = {"first": ("MOUNT", root), "same": ("MOUNT", f"{root}/"), "inner": ("PATH", root / "inner")}
-    places["beside"] = ("MOUNT", tmp_path / "disk2")
-    cluster.add_agent(resources=json.dumps([on(*place, m.disk(64, role)) for place in places.values()]))
-    framework, states = cluster.subscribe("db"), []
-    for name, place in places.items():
-        create = m.operation("CREATE", name, volumes=[on(*place, m.volume(name, 64, role))])
-        framework.accept(framework.offers(disk=256), create)
-        states.append(framework.operation_update(name)["state"].removeprefix("OPERATION_"))
-    assert states == ["FINISHED", "FAILED", "FAILED", "FINISHED"]
