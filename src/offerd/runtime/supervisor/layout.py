@@ -8,6 +8,7 @@ Beside the root is one cgroup for all that fetch and pull. It shares out the cpu
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -80,8 +81,15 @@ def claim(hierarchy: str, memo: Path, *, resume: bool = False) -> Layout:
 
 
 def _remember(layout: Layout, memo: Path) -> None:
-    (draft := memo.with_suffix(".new")).write_text(json.dumps(layout))
-    draft.replace(memo)
+    try:
+        (draft := memo.with_suffix(".new")).write_text(json.dumps(layout))
+        draft.replace(memo)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not memo.exists():
+            raise
+        with memo.open("r+") as file:  # It has its block, and the cgroups that it names hold no task of ours.
+            file.write(json.dumps(layout))
+            file.truncate()
 
 
 def release(layout: Layout) -> None:
