@@ -1,6 +1,7 @@
 """A disk that fills costs only the task that fills it."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
@@ -156,6 +157,18 @@ def test_disk_that_somebody_else_keeps_full_costs_no_task_and_no_restart(site):
     for path in site.disk.glob("filler*"):
         path.unlink()
     site.finish("modest")
+
+
+def test_idle_agent_restarts_again_and_again_on_a_disk_that_is_kept_full(site):
+    for _ in range(3):  # Its supervisor ends with it, and the reserve serves only the first start.
+        site.agent.signal(signal.SIGTERM)
+        site.agent.process.wait()
+        with contextlib.suppress(OSError), (site.disk / "filler").open("ab") as filler:
+            while filler.write(bytes(MB)):
+                pass
+        site.agent.start()
+    (site.disk / "filler").unlink()
+    site.run("task", "true")
 
 
 def test_restart_on_a_full_disk_removes_only_what_has_ended(site):
