@@ -32,6 +32,7 @@ MAX_HISTORY_BYTES = 32 << 20  # Of one framework's completed tasks.
 BY_ITSELF = "its scheduler tore it down"
 
 _REMOVED = "Framework has been removed"  # Marathon knows it by this very text.
+_TOO_MANY_IDLE = "its owner has too many frameworks with neither a scheduler nor tasks; it may subscribe again"
 _UPDATE_FRAMEWORK = internal.UpdateFrameworkMessage.DESCRIPTOR.full_name
 
 log = structlog.get_logger()
@@ -125,6 +126,9 @@ def disconnect(master: Master, framework: Framework) -> None:
     timeout = max(framework.info.failover_timeout, 0)
     _expire_in(master, framework, timeout, f"its failover timeout of {timeout:g} seconds ran out")
     log.info("framework disconnected", framework_id=ids.text(framework.id), failover_timeout=timeout)
+    if timeout and _is_idle(master, framework):
+        master.idle_frameworks.add(framework)
+        master.spread(_forget_excess(master))
 
 
 def tear_down(master: Master, framework_id: str) -> None:
@@ -138,8 +142,7 @@ def remove_framework(master: Master, framework: Framework, cause: str = BY_ITSEL
     """For good. Its agents kill its tasks, whose resources are free without waiting for that, as in Mesos."""
     removed = master.removed_frameworks
     if framework.id not in removed:
-        had_work = bool(framework.tasks or framework.executors or framework.unreachable_tasks)
-        removed.add(framework.info, had_work, master.now())
+        removed.add(framework.info, framework.has_work, master.now())
         master.store.when_durable(partial(_remove, master, framework, cause))
         master.spread(removed.prune())
 
@@ -208,6 +211,7 @@ def _stop_timer(framework: Framework) -> None:
 
 def _drop_stream(master: Master, framework: Framework, last_event: bytes | None = None) -> None:
     _stop_timer(framework)
+    master.idle_frameworks.discard(framework)
     if stream := framework.stream:
         framework.stream = None
         if last_event:
@@ -226,14 +230,34 @@ def _remove(master: Master, framework: Framework, cause: str) -> None:
     master.spread(_dismantle(master, framework, cause))
 
 
+def _is_idle(master: Master, framework: Framework) -> bool:
+    return not (framework.has_work or framework.operations or framework.id in master.removed_frameworks)
+
+
+def _forget_excess(master: Master) -> Job:
+    while framework := master.idle_frameworks.pop_excess():
+        if _is_idle(master, framework):  # An agent may have returned with a task of it.
+            _stop_timer(framework)
+            framework.removed = True
+            del master.frameworks[framework.id]
+            _count_dropped(master, framework)
+            log.warning("forgot a framework", framework_id=ids.text(framework.id), reason=_TOO_MANY_IDLE)
+            yield from _dismantle(master, framework, _TOO_MANY_IDLE)
+        yield None
+
+
 def _list_completed(master: Master, framework: Framework) -> None:
     master.completed_frameworks[framework.id] = framework
     failed = framework.completed_tasks.failures or any(map(framework.task_counts.get, FAILED_TASK_STATES))
     for dropped in master.framework_history.add(framework, bool(failed)):
         del master.completed_frameworks[dropped.id]
-        ended = dropped.completed_tasks
-        tasks = ended.dropped + len(ended) + len(dropped.tasks) + len(dropped.unreachable_tasks)
-        master.dropped_tasks = master.dropped_tasks.plus(tasks, ended.dropped_failures + ended.failures)
+        _count_dropped(master, dropped)
+
+
+def _count_dropped(master: Master, framework: Framework) -> None:
+    ended = framework.completed_tasks
+    tasks = ended.dropped + len(ended) + len(framework.tasks) + len(framework.unreachable_tasks)
+    master.dropped_tasks = master.dropped_tasks.plus(tasks, ended.dropped_failures + ended.failures)
 
 
 def _dismantle(master: Master, framework: Framework, cause: str) -> Job:

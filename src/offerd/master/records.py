@@ -114,6 +114,10 @@ class Framework:
             self.event_counts[event[1]] += 1  # An event starts with its type: one byte of tag, and one of value.
             self.stream.send(event)
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.tasks or self.shadowed_tasks or self.executors or self.unreachable_tasks)
+
     def agents(self) -> list[Agent]:
         """Where it has something running."""
         work = chain(self.tasks.values(), self.shadowed_tasks, self.executors)
@@ -216,6 +220,11 @@ class Notice:
 
 def capabilities_of(info: pb.FrameworkInfo) -> frozenset[int]:
     return frozenset(capability.type for capability in info.capabilities)
+
+
+def tenant_of(info: pb.FrameworkInfo) -> str:
+    """Whose framework it is, where a bound is shared out."""
+    return info.principal or info.user
 
 
 def roles_of(info: pb.FrameworkInfo) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from operator import attrgetter
 
+from offerd.master.records import tenant_of
 from offerd.master.registry import Table
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
@@ -57,7 +58,7 @@ class RemovedFrameworks:
         if giver == self._master_id and number < self._numbers_given:
             self._add_to_runs(number, now)
         else:
-            tenant = blake2b((info.principal or info.user).encode(), digest_size=8).digest()
+            tenant = blake2b(tenant_of(info).encode(), digest_size=8).digest()
             self._table.put(key, RemovedFramework(timestamp=now, tenant=tenant, had_work=had_work))
 
     def prune(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from offerd.allocator import Allocator, Offer
 from offerd.master.backlog import Backlog
+from offerd.master.idle_frameworks import IdleFrameworks
 from offerd.master.pings import Pinger
 from offerd.master.records import Agent, Dropped, Framework, Listing, Notice, Operation, Task, tally
 from offerd.master.registry import Registry, TaskKey
@@ -61,6 +62,7 @@ class Master:
         self.framework_history = History[Framework](settings.max_completed_frameworks)
         self.dropped_tasks = Dropped()  # Of the frameworks that this history has dropped.
         self.removed_frameworks = RemovedFrameworks(self.registry.removed_frameworks, info.id)
+        self.idle_frameworks = IdleFrameworks()
         self.recent_kills: list[Task] = []  # Sent, and not yet stored: see `updates.send_kill`.
         self.offers: dict[bytes, Offer] = {}
         self.orphaned_operations: set[Operation] = set()  # They want feedback, for a framework that is not known.

@@ -15,7 +15,8 @@ class History(Generic[T]):
     """
 
     def __init__(self, limit: int, max_bytes: float = inf) -> None:
-        self._limit, self._max_bytes, self._added, self._bytes = limit, max_bytes, 0, 0
+        self._limit, self._max_bytes, self._added = limit, max_bytes, 0
+        self.size = 0  # In bytes.
         self._items: dict[int, T] = {}  # By serial number.
         self._successes: deque[tuple[int, int]] = deque()  # The serial number and the size of each.
         self._failures: deque[tuple[int, int]] = deque()
@@ -37,22 +38,22 @@ class History(Generic[T]):
         if size > self._max_bytes:
             self.dropped, self.dropped_failures = self.dropped + 1, self.dropped_failures + failed
             return [item]
-        self._added, self._bytes = self._added + 1, self._bytes + size
+        self._added, self.size = self._added + 1, self.size + size
         self._items[self._added] = item
         (self._failures if failed else self._successes).append((self._added, size))
         dropped = []
-        while len(self._items) > self._limit or self._bytes > self._max_bytes:
+        while len(self._items) > self._limit or self.size > self._max_bytes:
             dropped.append(self._drop_one())
         return dropped
 
     def clear(self) -> None:
-        self._bytes = 0
+        self.size = 0
         for part in (self._items, self._successes, self._failures):
             part.clear()
 
     def _drop_one(self) -> T:
         is_success = bool(self._successes) and self._successes[0][0] <= self._added - len(self._items) // 10
         serial, size = (self._successes if is_success else self._failures).popleft()
-        self._bytes -= size
+        self.size -= size
         self.dropped, self.dropped_failures = self.dropped + 1, self.dropped_failures + (not is_success)
         return self._items.pop(serial)
