@@ -101,6 +101,15 @@ def test_calls_that_share_a_connection_keep_their_order_while_the_master_is_busy
     assert answered(driver) == names
 
 
+def test_a_subscription_with_the_token_is_proven(cluster, new_driver):
+    driver = subscribe(cluster, new_driver())
+    driver.info |= {"id": ident(driver.id), "name": "renamed"}
+    with paused(cluster.master):
+        driver.ask_to_subscribe()
+    driver.take("FrameworkReregisteredMessage")
+    assert cluster.master.frameworks()[driver.id]["framework_info"]["name"] == "renamed"
+
+
 def test_a_call_without_the_token_is_refused_aloud(cluster, new_driver):
     driver, other, forger = subscribe(cluster, new_driver()), subscribe(cluster, new_driver()), new_driver()
     forger.pid, forger.id = driver.pid, driver.id

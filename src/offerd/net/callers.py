@@ -107,7 +107,10 @@ def identify(theirs: tuple[str, int] | None, ours: tuple[str, int] | None) -> tu
 def owner_of_port(address: str) -> int | None:
     """The user who listens at this `ip:port`, if it is on this machine."""
     ip, _, port = address.rpartition(":")
-    return _owner((ip, int(port)), ("0.0.0.0", 0), is_listener=True)
+    try:  # A listener on every address would be taken for the one at another machine's.
+        return _owner((ip, int(port)), ("0.0.0.0", 0), is_listener=True) if is_own_address(ip) else None
+    except ValueError:  # It is a name.
+        return None
 
 
 def kernel_names_owners() -> bool:

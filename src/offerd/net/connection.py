@@ -245,9 +245,10 @@ class Connection(RequestReader, asyncio.Protocol):
             self._give_up_room()
 
     def _give_up_room(self) -> None:
-        self._waiting.clear()
-        self._unparsed = b""
-        self._refuse(HttpError(503, "There is no room for more requests, and this caller has sent the most; try again"))
+        reason = "There is no room for more requests, and this caller has sent the most; try again"
+        log.warning("refused requests", caller=str(self._peer), reason=reason)
+        self._stop_reading()
+        self._refuse(HttpError(503, reason))
         self._defer()
 
     # Answering.

@@ -83,13 +83,17 @@ class Senders:
         if self._drivers.holders.get(sender) is request.peer:
             return
         body = request.body
-        if self._has_token(request, sender) and not is_subscription(body):
-            return
-        may_be_unproven = _APACHE.match(sender) and len(body) <= MAX_UNPROVEN_BYTES and self._is_unknown(request)
-        if may_be_unproven and is_subscription(body):
-            self._check_unproven_subscription(request, sender)
-        else:
-            self._from_new_driver(request, sender)
+        if not self._has_token(request, sender):
+            may_be_unproven = _APACHE.match(sender) and len(body) <= MAX_UNPROVEN_BYTES and self._is_unknown(request)
+            if may_be_unproven and is_subscription(body):
+                self._check_unproven_subscription(request, sender)
+            else:
+                self._from_new_driver(request, sender)
+        elif is_subscription(body):  # The token shows who it is, but not that it is still admitted.
+            if self._is_unknown(request):
+                self._check_owner_of_port(request, sender)
+            else:
+                self._admit(Realm.DRIVER, self._drivers, request, sender)
 
     def _from_driver(self, request: Request, sender: str) -> None:
         if self._drivers.holders.get(sender) is not request.peer and not self._has_token(request, sender):
@@ -121,18 +125,20 @@ class Senders:
 
         Nothing proves that the driver wrote it, so it may harm nobody. If it is refused, the driver repeats it.
         """
-        address = address_of(sender)
-        caller = self._access.gate.identify(request.peer.as_listener_at(address), b"", b"")
-        self._check(Realm.DRIVER, self._drivers, request, sender, caller)
+        self._check_owner_of_port(request, sender)
         if not self._schedulers.harms_nobody(sender, request.body):
             raise ForbiddenError(
                 f"{request.peer} hung up, so it may neither replace a scheduler nor change a framework"
             )
         if self._confirmed is not request:
-            if address in self._probes:
+            if (address := address_of(sender)) in self._probes:
                 raise UnavailableError(f"Another subscription from {address} is being checked; try again")
             request.is_only_screened = True
             self._probes[address] = asyncio.create_task(self._confirm(request, sender))
+
+    def _check_owner_of_port(self, request: Request, sender: str) -> None:
+        owner = request.peer.as_listener_at(address_of(sender))
+        self._check(Realm.DRIVER, self._drivers, request, sender, self._access.gate.identify(owner, b"", b""))
 
     async def _confirm(self, request: Request, sender: str) -> None:
         try:
