@@ -115,6 +115,9 @@ class _Store:
     def put(self, table, key, value):
         self.records[table, key] = value
 
+    def put_lazily(self, table, key, make):
+        self.put(table, key, make())
+
     def delete(self, table, key):
         self.records.pop((table, key), None)
 
