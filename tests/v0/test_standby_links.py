@@ -1,9 +1,22 @@
 """What a master that does not lead does with libprocess links."""
 
+import contextlib
 import socket
 
+import pytest
+
+from ha.zookeeper import ElectedCluster, running
 from harness import wire
 from harness.waiting import TIMEOUT
+
+
+@pytest.fixture
+def elected(tmp_path, tmp_path_factory, only_offerd):
+    with (
+        running(tmp_path_factory.mktemp("zookeeper")) as zookeeper,
+        contextlib.closing(ElectedCluster(tmp_path, zookeeper, "/mesos")) as cluster,
+    ):
+        yield cluster
 
 
 def test_a_standby_keeps_a_schedulers_link_and_hangs_up_on_an_agent(elected):
