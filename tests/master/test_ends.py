@@ -148,6 +148,20 @@ def test_many_short_frameworks_push_out_only_their_own_records(monkeypatch, prin
     assert is_refused(core, chosen.info)
 
 
+def test_an_id_is_refused_for_as_long_as_its_framework_is_listed(monkeypatch):
+    """The list keeps a failure longer than the registry may keep its ID, and has room for each ID once."""
+    monkeypatch.setattr(removed_frameworks, "MAX_RECORDS", 20)
+    monkeypatch.setattr(removed_frameworks, "RECORDS_BETWEEN_PRUNINGS", 5)
+    core = Core()
+    failed, agent = running(core, id={"value": "failed"})
+    failed.acknowledge(agent.update("t", "TASK_FAILED"))
+    failed.call("TEARDOWN")
+    core.wait()
+    come_and_go(core, 100, id=lambda number: {"value": f"short-{number:04}"})
+    assert failed.framework.id not in core.master.removed_frameworks
+    assert is_refused(core, failed.info)
+
+
 @pytest.mark.parametrize("fails_over", [False, True])
 @pytest.mark.parametrize("when", ["before it leaves", "while it is disconnected", "while it is unreachable"])
 def test_kill_reaches_an_agent_that_was_away(core, when, fails_over):

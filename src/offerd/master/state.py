@@ -100,8 +100,10 @@ class Master:
         return next(it for it in candidates if it not in self.frameworks and it not in self.removed_frameworks)
 
     def is_removed(self, framework_id: bytes) -> bool:
-        """A framework stays in `frameworks` until its removal is durable."""
-        return framework_id not in self.frameworks and framework_id in self.removed_frameworks
+        """A framework stays in `frameworks` until its removal is durable. The history may outlast that record."""
+        if framework_id in self.frameworks:
+            return False
+        return framework_id in self.completed_frameworks or framework_id in self.removed_frameworks
 
     def new_agent_id(self) -> bytes:
         return ids.encode(f"{self.info.id}-S{next(self._agent_numbers)}")
