@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -191,6 +192,20 @@ def test_fetch_goes_on_under_the_next_supervisor(machine, web):
     key = machine.launch(shell("cat file", uris=[{"value": f"{web.url}/file"}]))
     os.kill(machine.host.supervisor.pid, signal.SIGKILL)
     assert (machine.ended(key).status, machine.read(key)) == (0, "fetched")
+
+
+def test_a_fetching_task_gets_its_cgroup_again_if_that_went_between_two_supervisors(machine):
+    machine.require("memory")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        uris = [{"value": f"http://127.0.0.1:{server.getsockname()[1]}/file"}]
+        key = machine.launch(shell("cat /proc/self/cgroup", uris=uris), mem=64)
+        with server.accept()[0] as download:
+            download.recv(4096)
+            for root in machine.host.supervisor.layout.directories:
+                Path(root, key).rmdir()
+            machine.run("kill -9 $PPID")
+            download.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+            assert (machine.ended(key).status, f"/{key}\n" in machine.read(key)) == (0, True)
 
 
 @pytest.mark.parametrize("seed", range(2))

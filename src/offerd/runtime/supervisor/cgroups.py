@@ -36,6 +36,9 @@ class Cgroups:
             procfs.write(f"{memory}/memory.oom.group", 1)
         self.limit(group, limits, is_new=True)
 
+    def exists(self, group: str) -> bool:
+        return all(os.path.isdir(f"{root}/{group}") for root in self._directories)
+
     def limit(self, group: str, limits: Limits, *, is_new: bool = False) -> None:
         """Raises `OSError`. Some of the limits may then hold and others not, so the group must not be used."""
         is_member = "/" in group

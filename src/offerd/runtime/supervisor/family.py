@@ -61,6 +61,8 @@ class Family:
         groups = cache(marked_groups)
         for child in [child for child in self.live.values() if child.stage is not Stage.QUEUED]:
             self._adopt(child, groups, were_pipes_held=child.key not in unheld)
+        for child in list(self.live.values()):
+            self._restore_cgroups(child)
         self.save()
 
     def become_orphans(self) -> None:
@@ -195,6 +197,14 @@ class Family:
             self._preparing.add(child)
         if child.plan and child.plan.is_queued:
             self._turns.join(child, _tenant(child.plan), has_place=child.stage is Stage.PREPARING)
+
+    def _restore_cgroups(self, child: Child) -> None:
+        """Between two supervisors the root is unlocked, and another agent's supervisor may remove its empty cgroups."""
+        if (plan := child.plan) and not self._cgroups.exists(child.group):
+            with self._failing(child):
+                if plan.parent and not self._cgroups.exists(plan.parent) and plan.parent not in self.children:
+                    self._cgroups.create(plan.parent, plan.parent_limits or {}, for_members=True)
+                self._cgroups.create(child.group, plan.limits or {})
 
     def _adopt(self, child: Child, groups: Callable[[], set[tuple[int, str | None]]], *, were_pipes_held: bool) -> None:
         fields = procfs.stat(child.leader)
