@@ -1,6 +1,8 @@
 """A failure in the middle of a change: the change is finished, or the daemon stops with none of it stored."""
 
 import contextlib
+import os
+import select
 import subprocess
 import sys
 
@@ -22,12 +24,12 @@ import sys
 from offerd.cli import main
 from offerd.master.registry import Table
 
-def put(table, key, message, put=Table.put):
+def put(table, key, message, put=Table.put_encoded):
     put(table, key, message)
     if key == b"second":
         raise KeyError("planted")
 
-Table.put = put
+Table.put_encoded = put
 sys.exit(main())
 """
 FAILING_IN_A_TIMER = """
@@ -82,6 +84,27 @@ for size in (10, 10, 10, resource.RLIM_INFINITY, resource.RLIM_INFINITY):
         ["event=tick", "lost_lines=3"],
         ["event=tick"],
     )
+
+
+def test_a_log_that_nobody_reads_holds_nothing_up_and_every_lost_agent_is_logged():
+    program = """
+import sys, structlog
+from offerd.daemons.logs import configure_logs
+configure_logs("INFO", "logfmt")
+for _ in range(5000):
+    structlog.get_logger().warning("agent lost")
+print(flush=True)
+sys.stdin.readline()
+structlog.get_logger().info("last")
+"""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as logger:
+        try:
+            assert select.select([logger.stdout], [], [], TIMEOUT)[0]
+            written = os.read(logger.stderr.fileno(), 1 << 24).count(b"agent lost")
+            assert f"lost_lines={5000 - written}".encode() in logger.communicate(b"\n", TIMEOUT)[1]
+        finally:
+            logger.kill()
 
 
 def test_an_exception_in_a_call_stops_the_master_and_stores_none_of_the_call(cluster):

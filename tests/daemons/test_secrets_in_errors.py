@@ -9,11 +9,14 @@ import pytest
 
 from harness.cluster import OFFERD
 from harness.waiting import TIMEOUT
+from offerd.client.login import master_url
 from offerd.daemons.agent.flags import AgentFlags
+from offerd.daemons.client_config import read_config
 from offerd.daemons.credential_files import read_credential, read_credentials, read_key
 from offerd.daemons.flag_loader import FlagError, load_flags
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.tls_setup import load_tls
+from offerd.model.errors import InvalidError
 
 SECRET = "hunter2"
 CONTENTS = [
@@ -60,6 +63,17 @@ def test_what_a_file_or_variable_holds_is_in_no_error(tmp_path, kind, name):
         assert SECRET not in error_of(kind, name, [f"--flags_dir={tmp_path}"], {})
         assert SECRET not in error_of(kind, name, [], {f"MESOS_{name.upper()}": content})
         assert SECRET not in error_of(kind, name, [f"--{name}=file://{tmp_path / name}"], {})
+
+
+def test_a_login_in_a_url_is_in_no_error(monkeypatch):
+    url = f"https://alice:{SECRET}@host.invalid:port"
+    refusal = error_of(AgentFlags, "docker_registry", [f"--docker_registry={url}"], {})
+    assert ("--docker_config" in refusal, SECRET in refusal) == (True, False)
+    monkeypatch.setenv("OFFERD_CONFIG", f'secret = "{SECRET}"')
+    for read in (lambda: master_url(url), read_config):
+        with pytest.raises(InvalidError) as refused:
+            read()
+        assert SECRET not in str(refused.value)
 
 
 def test_a_file_of_credentials_among_the_flags_gets_an_error_with_the_remedy(tmp_path):

@@ -49,7 +49,10 @@ def read_config() -> ClientConfig:
     try:
         return _config(tomllib.loads(file.read_text("utf-8-sig")), file.absolute().parent)
     except OSError as error:
-        raise InvalidError(f"Cannot read {file}: {error.strerror}.") from None
+        shown = (
+            "the file that OFFERD_CONFIG names" if "=" in str(file) else file
+        )  # It may be what the file should hold.
+        raise InvalidError(f"Cannot read {shown}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InvalidError(f"Bad {file}: it is not UTF-8 text; save it as UTF-8.") from None
     except ValueError as error:

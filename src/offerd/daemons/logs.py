@@ -1,8 +1,10 @@
 """A daemon's log: one line for each event on standard error, of `key=value` pairs or of JSON."""
 
+import contextlib
 import logging
 import os
 import re
+import select
 import time
 from collections import Counter
 from typing import TextIO, cast
@@ -12,9 +14,11 @@ from structlog.typing import EventDict, Processor
 
 MAX_VALUE_LENGTH = 2000
 MAX_WARNINGS_PER_SECOND = 20  # Of each kind.
+STALLED_READER_SECONDS = 1.0
 STDERR = 2
 
 _LEVELS = {name.lower(): number for name, number in logging.getLevelNamesMapping().items()}
+_NEVER_SKIPPED = ("agent lost",)  # No caller can repeat it, and after an outage it is the record of what was lost.
 _LINE = re.compile(r"[^\n]+")
 
 
@@ -47,7 +51,7 @@ class _RateLimit:
         self._skipped: Counter[str] = Counter()
 
     def __call__(self, logger: object, method: str, event: EventDict) -> EventDict:
-        if method in ("debug", "info"):
+        if method in ("debug", "info") or event["event"] in _NEVER_SKIPPED:
             return event
         name = event.get("logger") or event["event"]  # A library's events have their values in their text.
         if (second := int(time.monotonic())) != self._second:
@@ -77,13 +81,15 @@ class _Output:
     def write(self, line: str) -> None:
         # Python's own stream would keep what it could not write, and fail on it again at the exit.
         rest = b"\n" * self._is_mid_line + line.encode(errors="backslashreplace")
-        try:
-            while rest:
-                rest = rest[os.write(STDERR, rest) :]
+        with contextlib.suppress(OSError):
+            while rest and self._has_room():
+                rest = rest[os.write(STDERR, rest[: select.PIPE_BUF]) :]
                 self._is_mid_line = bool(rest)
-            self._lost = 0
-        except OSError:
-            self._lost += 1
+        self._lost = self._lost + 1 if rest else 0
+
+    def _has_room(self) -> bool:
+        """A pipe that nobody reads would hold the daemon for good. It is waited for once, until it is read again."""
+        return bool(select.select((), (STDERR,), (), 0 if self._lost else STALLED_READER_SECONDS)[1])
 
     def flush(self) -> None:
         """Nothing is buffered."""

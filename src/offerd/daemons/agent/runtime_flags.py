@@ -40,6 +40,12 @@ def _isolators(text: str) -> tuple[str, ...]:
     return names(text)
 
 
+def _registry(text: str) -> str:
+    if "@" in text and not text.startswith("/"):  # Tasks' errors and /flags show the registry.
+        raise ValueError("expected no login in the URL; give it with --docker_config")
+    return text
+
+
 def _docker_config(text: str) -> str:
     try:
         content = Path(text).read_text("utf-8-sig") if text.startswith("/") else text
@@ -78,7 +84,7 @@ class RuntimeFlags(DaemonFlags):
     fetcher_timeout: float = flag(positive_duration, "1hrs", "How long all of a task's URIs may take.")
     frameworks_home: Path | None = optional(path, "The directory that relative paths in URIs start from.")
     docker_registry: str | None = optional(
-        str, "For images whose name has no registry: a URL, or a directory of NAME.tar archives."
+        _registry, "For images whose name has no registry: a URL, or a directory of NAME.tar archives."
     )
     docker_config: str | None = optional(
         _docker_config, "Credentials for registries, as Docker's config.json.", is_secret=True

@@ -19,6 +19,8 @@ from offerd.runtime.prelude.orders import FetchSettings, PreludeError
 CHUNK_BYTES = 1 << 20
 MIN_BYTES_PER_SECOND, MIN_TRICKLE_SECONDS = 1024, 10
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
+# A colon that no port follows begins a password, even one with a slash that should have been escaped.
+_LOGIN = re.compile(r"://([^/]*|[^/:\[]*:(?![0-9]*/)[^@]*)@")
 
 Source = Callable[[], Iterator[bytes]]
 
@@ -37,7 +39,7 @@ def name_of(uri: str) -> str:
 
 def shown(uri: str) -> str:
     """Without a password or a query, which may hold a token."""
-    return re.sub(r"://[^/]*@", "://", uri).partition("?")[0] if _scheme(uri) not in ("", "file") else uri
+    return _LOGIN.sub("://", uri).partition("?")[0] if _scheme(uri) not in ("", "file") else uri
 
 
 def is_built_in(uri: str) -> bool:
@@ -86,6 +88,10 @@ def _from_web(uri: str) -> Source:
     import urllib.request
 
     parts = urlsplit(uri)
+    try:
+        _ = parts.port
+    except ValueError:  # The error would quote the start of such a password as the port.
+        raise PreludeError("its port is not a number; in a password, write '/' as %2F and '?' as %3F") from None
     bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=_quoted(parts.path), query=_quoted(parts.query))
     request = urllib.request.Request(bare.geturl(), headers={"User-Agent": "offerd"})
     if parts.username is not None:

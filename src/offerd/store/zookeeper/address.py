@@ -9,7 +9,7 @@ SCHEME = "zk://"
 SESSION_SECONDS = 10.0
 
 _SERVER = re.compile(r"([A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*\.?|\[[0-9A-Fa-f:]+\])(:(?P<port>[0-9]{1,5}))?")
-_CREDENTIALS = re.compile(r"(zk:/*).*@", re.IGNORECASE | re.DOTALL)
+_CREDENTIALS = re.compile(r"(zk:/*|\A\s*https?://).*@", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def parse_zk(text: str) -> ZkAddress:
 
 
 def without_credentials(text: str) -> str:
-    """Any text that may be a ZooKeeper URL, well-formed or not, as it may be shown."""
+    """Any text that may be a ZooKeeper or HTTP URL, well-formed or not, as it may be shown."""
     return _CREDENTIALS.sub(r"\1", text)
 
 
