@@ -1,6 +1,7 @@
 """However `offerd run` ends, it names what failed, shows all output, leaves nothing running and exits truly."""
 
 import re
+import select
 import signal
 
 import pytest
@@ -79,3 +80,18 @@ def test_a_teardown_by_an_operator_drops_no_output(terminal, cluster, agent, tmp
     assert terminal.run("teardown", "job", "--yes").returncode == 0
     out, err = run.communicate(timeout=TIMEOUT)
     assert (out.count(b"\n"), run.returncode, b"removed" in err) == (500_000, 125, True)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_output_goes_on_when_its_agent_returns_on_another_port(terminal, cluster, agent, tmp_path, count):
+    script = f"echo before; until test -e {tmp_path}/go; do sleep 0.05; done; echo after; "
+    script += f"until test -e {tmp_path}/end; do sleep 0.05; done"
+    run = terminal.start("run", f"--count={count}", "sh", "-c", script, bufsize=0)
+    assert [run.stdout.readline() for _ in range(count)] == [b"before\n"] * count
+    agent.kill()
+    agent.port = agent.flags["port"] = cluster.new_agent().port
+    agent.start()
+    (tmp_path / "go").touch()
+    assert select.select([run.stdout], [], [], TIMEOUT)[0]
+    (tmp_path / "end").touch()
+    assert (run.communicate(timeout=TIMEOUT)[0], run.returncode) == (b"after\n" * count, 0)

@@ -1,7 +1,6 @@
 """`offerd run`: copying tasks' output from their sandboxes to this process's own."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import stat
@@ -145,8 +144,11 @@ class Output:
             pause = min(max(2 * pause, shortest), longest)
             wait = pause - time.monotonic() % pause  # Quiet tasks wake together, and so share a request.
             if not (await asyncio.wait([ending], timeout=wait if pause == longest else pause))[0]:
-                with contextlib.suppress(OfferdError):  # The last read reports what is wrong, if it still is.
+                try:
                     pause = 0.0 if await self._copy(task, streams) else pause
+                except OfferdError as error:  # The last read reports what is wrong, if it still is.
+                    if isinstance(error, UnavailableError):
+                        await self._inquire(task.agent.id)
         await self._drain(ending.result(), streams, has_run and ending.result().state != "TASK_DROPPED")
         self.undrained -= 1
         if ending.result().ended:
@@ -178,20 +180,26 @@ class Output:
             except UnavailableError:
                 if copied != (copied := sum(stream.offset for stream in streams)):
                     failed_at = awaited_at = time.monotonic()
-                agent_id = task.agent.id
-                if agent_id not in self._inquiries or self._inquiries[agent_id].done():
-                    self._inquiries[agent_id] = asyncio.create_task(self._is_awaited_after_pause(agent_id))
-                if await self._inquiries[agent_id]:
+                if await self._inquire(task.agent.id):
                     awaited_at = time.monotonic()
                 if time.monotonic() > min(awaited_at + AGENT_PATIENCE_SECONDS, failed_at + RESTART_PATIENCE_SECONDS):
                     raise
 
+    def _inquire(self, agent_id: str) -> asyncio.Task[bool]:
+        """Ask the master where an agent is that does not answer, and whether it waits for it too."""
+        if agent_id not in self._inquiries or self._inquiries[agent_id].done():
+            self._inquiries[agent_id] = asyncio.create_task(self._is_awaited_after_pause(agent_id))
+        return self._inquiries[agent_id]
+
     async def _is_awaited_after_pause(self, agent_id: str) -> bool:
         await asyncio.sleep(RETRY_SECONDS)
         try:
-            return (await self._operator.agent(agent_id)).state in ("disconnected", "recovering")
+            agent = await self._operator.agent(agent_id)
         except OfferdError as error:
             return isinstance(error, UnavailableError)
+        if agent.url:
+            self._sandboxes.follow(agent_id, agent.url)
+        return agent.state in ("disconnected", "recovering")
 
     async def _copy(self, task: Task, streams: list[_Stream]) -> bool:
         """Copy what the files hold now, and say whether that was anything."""

@@ -21,7 +21,7 @@ class LogSizes:
 
     async def of(self, task: Task) -> Sizes:
         """As they are at some moment after this call."""
-        url = task.slot.agent.url
+        url = self._sandboxes.url_of(task)
         if url in self._unable:
             return None
         if url not in self._gathering or len(self._gathering[url][0]) == MAX_BATCH:

@@ -27,6 +27,7 @@ class Sandboxes:
     def __init__(self, login: Login | None = None) -> None:
         """Agents that ask for credentials need the `login` of a `Scheduler` or an `Operator`."""
         self._login = login
+        self._new_urls: dict[str, str] = {}  # By agent ID.
 
     async def __aenter__(self) -> Self:
         self._http = Http("agent", self._login)
@@ -35,9 +36,16 @@ class Sandboxes:
     async def __aexit__(self, *_: object) -> None:
         await self._http.close()
 
+    def follow(self, agent_id: str, url: str) -> None:
+        """The agent has restarted, and may have another port than when its tasks were launched."""
+        self._new_urls[agent_id] = url
+
+    def url_of(self, task: Task) -> str:
+        return self._new_urls.get(task.agent.id, task.agent.url)
+
     async def read_chunk(self, task: Task, name: str, offset: int) -> Chunk:
         """Some of the file from `offset` on: the agent decides how much."""
-        return await read_file(self._http, task.slot.agent.url, f"{task.sandbox}/{name}", offset)
+        return await read_file(self._http, self.url_of(task), f"{task.sandbox}/{name}", offset)
 
     async def log_sizes(self, agent_url: str, sandboxes: Sequence[str]) -> list[tuple[int, int] | None]:
         """Of stdout and stderr in each of up to 1,000 sandboxes, where the agent can tell. Mesos's has no such call."""
