@@ -6,7 +6,7 @@ from math import inf
 from operator import or_
 from typing import TYPE_CHECKING
 
-from offerd.allocator.ledger import count_entries
+from offerd.allocator.ledger import count_entries, reserved_entries
 from offerd.allocator.records import Agent, Client, Grant
 from offerd.allocator.tree import Role
 from offerd.model.errors import require
@@ -60,6 +60,7 @@ def _check_agent(parts: "Parts", agent: Agent, accepted: list[Resources]) -> Non
     require(agent.lent == sum(it.lent for it in (*agent.holdings, *agent.offers)), "lent is off", agent=agent.id)
     require(agent.size == parts.lanes.measure(agent.total)[0], "the size is off", agent=agent.id)
     require(agent.entries == count_entries(agent.total), "the count of entries is off", agent=agent.id)
+    require(agent.reserved_entries == reserved_entries(agent.total), "a role's entries are off", agent=agent.id)
     volumes = agent.total.filter(lambda kind: kind.volume_id is not None)
     require(agent.volumes.kinds.keys() == volumes.scalars.keys(), "the index of volumes is off", agent=agent.id)
     require(agent.shared == volumes.filter(lambda kind: kind.shared), "shared volumes are off", agent=agent.id)

@@ -1,10 +1,11 @@
 """Agents: their coming and going, and changes to their resources."""
 
+from collections.abc import Iterable
 from math import inf
 from typing import TYPE_CHECKING
 
 from offerd.allocator.lanes import is_firm
-from offerd.allocator.ledger import BYTES_PER_ENTRY, count_entries
+from offerd.allocator.ledger import BYTES_PER_ENTRY, count_entries, reserved_entries
 from offerd.allocator.records import Agent, Holding
 from offerd.model.constraints import REGION, Facts
 from offerd.model.errors import ConflictError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from offerd.allocator.parts import Parts
 
 MAX_ENTRIES = 30_000  # In one agent's resources. Each of its offers may list them all, and is made in one step.
+SPARE_ENTRIES, FEW_ENTRIES = 3000, 100  # Beyond those, for roles that have few, so that no role locks the others out.
 
 
 class Fleet:
@@ -101,10 +103,7 @@ class Fleet:
         old = agent.volumes.as_created(total.part([*consumed.kinds(), *converted.kinds()]))
         new = conversion.apply(old)
         if (growth := count_entries(new) - count_entries(old)) > 0 and agent.entries + growth > MAX_ENTRIES:
-            raise ConflictError(
-                f"An agent may have at most {MAX_ENTRIES} different reservations and volumes, where each "
-                f"{BYTES_PER_ENTRY} bytes of labels count as one more; unreserve or destroy some"
-            )
+            _require_spare_entries(agent, growth, reserved_entries(new))
         if volumes := consumed.filter(lambda kind: kind.shared):
             if any(map(agent.volumes.is_in_use, volumes.scalars)):
                 raise ConflictError(f"Persistent volumes in use: {volumes}")
@@ -170,3 +169,12 @@ class Fleet:
         for client in self._parts.demand.members(agent.unmatched):
             client.unmatched.remove(agent)
         agent.unmatched = 0
+
+
+def _require_spare_entries(agent: Agent, growth: int, roles: Iterable[str]) -> None:
+    most = max((agent.reserved_entries.get(role, 0) for role in roles), default=0)
+    if most + growth > FEW_ENTRIES or agent.entries + growth > MAX_ENTRIES + SPARE_ENTRIES:
+        raise ConflictError(
+            f"An agent may have at most {MAX_ENTRIES} different reservations and volumes, where each "
+            f"{BYTES_PER_ENTRY} bytes of labels count as one more; unreserve or destroy some"
+        )

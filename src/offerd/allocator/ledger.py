@@ -42,6 +42,10 @@ class Ledger:
         unreserved = self._count_total(old, -1)
         agent.size += self._lanes.measure(new)[0] - self._lanes.measure(old)[0]
         agent.entries += count_entries(new) - count_entries(old)
+        for resources, sign in ((new, 1), (old, -1)):
+            for role, entries in reserved_entries(resources).items():
+                if left := agent.reserved_entries.pop(role, 0) + entries * sign:
+                    agent.reserved_entries[role] = left
         agent.volumes.replace(old, new)
         if agent.volumes.kinds or agent.shared:
             old, new = old.filter(_is_shared), new.filter(_is_shared)
@@ -200,7 +204,21 @@ class Ledger:
 
 def count_entries(resources: Resources) -> int:
     """One for each kind, and more for one with long labels."""
-    return sum([1 + len(kind.template) // BYTES_PER_ENTRY for kind in resources.kinds()])
+    return sum(map(_entries_of, resources.kinds()))
+
+
+def reserved_entries(resources: Resources) -> dict[str, int]:
+    """`count_entries` of what is reserved, by top-level role."""
+    counts: dict[str, int] = {}
+    for kind in resources.kinds():
+        if kind.reserved:
+            role = kind.role.partition("/")[0]
+            counts[role] = counts.get(role, 0) + _entries_of(kind)
+    return counts
+
+
+def _entries_of(kind: Kind) -> int:
+    return 1 + len(kind.template) // BYTES_PER_ENTRY
 
 
 def _is_shared(kind: Kind) -> bool:

@@ -37,6 +37,7 @@ class Agent:
     volumes: Volumes = field(default_factory=Volumes)
     size: Packed = 0  # Of `total`.
     entries: int = 0  # How long a list `total` is: see `ledger.count_entries`.
+    reserved_entries: dict[str, int] = field(default_factory=dict)  # The same, by top-level role.
     free_size: Packed = 0
     free_firm: Packed = 0
     lent: Packed = 0
