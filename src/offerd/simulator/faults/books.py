@@ -11,7 +11,7 @@ def check_books(master: Master) -> None:
     for agent in master.agents.values():
         _check_agent(master, agent)
         offers += sum(master.offers.get(offer.owner) is offer for offer in agent.account.offers)
-        tasks += len(agent.tasks)
+        tasks += sum(not task.framework.removed for task in agent.tasks.values())  # The others are being ended.
     require(offers == len(master.offers), "the master lists an offer that the allocator does not")
     for framework in master.frameworks.values():
         _check_framework(master, framework)

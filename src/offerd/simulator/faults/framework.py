@@ -34,7 +34,7 @@ class ModelFramework:
             failover_timeout=stage.random.choice([2, 30, FOR_EVER, FOR_EVER]),
             capabilities=[Capability(type=kind) for kind in (*_USUAL, *optional)],
         )
-        self.is_subscribed = self._has_left = False
+        self.is_subscribed = self.has_left = False
         self.tasks: dict[str, pb.AgentID] = {}  # Those that it takes to be alive.
         self.probes: list[str] = []  # The hostnames on which it has yet to run a last task.
         self._operations: dict[str, Mark | None] = {}
@@ -64,7 +64,7 @@ class ModelFramework:
 
     def leave(self) -> None:
         """For good, with a teardown if its failover timeout would not end it."""
-        self._has_left = True
+        self.has_left = True
         if self.info.failover_timeout == FOR_EVER:
             self.tear_down()
         else:
@@ -102,7 +102,7 @@ class ModelFramework:
                 self._process.call_later(self._stage.random.uniform(0, REDIAL_SECONDS), redial)
 
         def redial() -> None:
-            if subscription is self._subscription and not self._has_left:
+            if subscription is self._subscription and not self.has_left:
                 self._subscribe()
 
         self._subscription: Subscription = Subscription(self._master, self._process, if_latest, on_end)

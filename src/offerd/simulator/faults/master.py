@@ -1,25 +1,52 @@
 """The master's daemon: the real core behind thin edges, started again whenever it dies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import count
+from typing import Any
 
 from offerd import allocator
 from offerd.master import calls, frameworks, losses, startup
+from offerd.master.backlog import SLICE_SECONDS, Backlog
 from offerd.master.records import Framework
 from offerd.master.settings import Settings
 from offerd.master.state import Master, Services
-from offerd.model.errors import OfferdError
-from offerd.simulator.clock import Process
+from offerd.master.validation.frameworks import read_terms
+from offerd.model.errors import ForbiddenError, OfferdError
+from offerd.simulator.clock import Alarm, Process
 from offerd.simulator.faults.stage import Stage
 from offerd.simulator.network import Pipe, VirtualMailer, VirtualStream
 from offerd.simulator.store import VirtualStore
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import Job
 
 MASTER_HOST = "master"
 FRAMEWORKS_IN_HISTORY = 2
+
+_OPERATORS = "operators"
+
+
+class _SlowClock:
+    """For a backlog whose slices are of a step or two, and far apart, so that faults strike in the middle of a call."""
+
+    def __init__(self, stage: Stage, process: Process, gap_seconds: float) -> None:
+        self._stage, self._process, self._gap_seconds, self._reading = stage, process, gap_seconds, 0.0
+
+    def time(self) -> float:
+        return self._process.time()
+
+    def monotonic(self) -> float:
+        self._reading += self._stage.random.uniform(0.3, 0.99) * SLICE_SECONDS
+        return self._reading
+
+    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Alarm:
+        return self._process.call_later(delay, callback, *args)
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self.call_later(self._stage.random.expovariate(1 / self._gap_seconds) * self._stage.is_stormy, callback)
 
 
 class MasterDaemon:
@@ -32,6 +59,7 @@ class MasterDaemon:
         self.is_elected = stage.chance(0.4)  # If so, each life is one of three masters, which share the registry.
         self.on_elected: list[Callable[[], object]] = []
         choice = stage.random.choice
+        self._gap_seconds = choice([0, 0, 0.01, 0.25])  # Between slices. With none, they are of the real size.
         self._settings = Settings(
             allocator=allocator.Settings(
                 offer_timeout=choice([None, 4.0]), contested_offer_timeout=3.0, recovery_timeout=10.0
@@ -55,6 +83,8 @@ class MasterDaemon:
         new_uuid, store = partial(stage.random.randbytes, 16), VirtualStore(self.disk, process)
         services = Services(process, store, mailer, new_uuid, stage.random.random, lambda error: process.die())
         self.core = startup.start(pb.MasterInfo(id=name, ip=0, port=5050, pid=self.pid), self._settings, services)
+        if self._gap_seconds:
+            self.core.backlog = Backlog(_SlowClock(stage, process, self._gap_seconds))
         mailer.handlers, mailer.on_exit = calls.message_handlers(self.core), partial(self._on_exit, self.core)
         process.wake()
         for callback in self.on_elected:
@@ -65,7 +95,7 @@ class MasterDaemon:
         losses.on_link_closed(core, address)
 
     def command(self, client: Process, change: Callable[[Master], object], on_done: Callable[[], object]) -> None:
-        """An operator's call. There is no answer to one that is refused or lost."""
+        """An operator's call, which may return its steps. There is no answer to one that is refused or lost."""
         network, process, core = self.stage.network, self.process, self.core
 
         def answer() -> None:
@@ -73,16 +103,17 @@ class MasterDaemon:
             pipe.send(on_done)
             pipe.close()
 
-        def handle() -> None:
+        def steps() -> Job:
             try:
-                change(core)
+                if isinstance(left := change(core), Iterator):
+                    yield from left
             except OfferdError as refusal:
                 self.stage.trace.note(MASTER_HOST, "refuses:", refusal)
             else:
                 core.store.when_durable(answer)
 
         pipe = Pipe(network, client, process)
-        pipe.send(handle)
+        pipe.send(lambda: core.backlog.in_order(_OPERATORS, steps()))
         pipe.close()
 
 
@@ -100,7 +131,7 @@ class Subscription:
         self._is_open = True
 
     def call(self, call: Call) -> None:
-        self._calls.send(self._handle, call)
+        self._calls.send(lambda: self._core.backlog.in_order(self, self._handle(call)))
 
     def drop(self) -> None:
         self._is_open = False
@@ -117,18 +148,20 @@ class Subscription:
         if self._is_open:
             self._on_event(event)
 
-    def _handle(self, message: Call) -> None:
+    def _handle(self, message: Call) -> Job:
         self._stage.trace.note(MASTER_HOST, "gets from", self._calls.source.host, message)
         call = views.SchedulerCall.FromString(message.SerializeToString())
         calls.check_call(call)
         if call.type == Call.SUBSCRIBE:
+            terms = yield from read_terms(self._core.allocator, call.subscribe)
             self._events = Pipe(self._stage.network, self._calls.target, self._calls.source, self._on_lost, self._end)
             self._stream = VirtualStream(self._events, self._receive)
-            self._framework = frameworks.subscribe(self._core, call.subscribe, self._stream)
+            self._framework = frameworks.subscribe(self._core, call.subscribe, self._stream, read=terms)
             if not self._is_open:
                 self._events.cut()
         elif self._framework and self._framework.stream is self._stream:
-            calls.handle_call(self._core, self._framework, call)
+            with suppress(ForbiddenError):  # The stream has closed meanwhile.
+                yield from calls.begin_call(self._core, self._framework, call) or ()
 
     def _on_lost(self) -> None:
         if self._framework and self._framework.stream is self._stream:

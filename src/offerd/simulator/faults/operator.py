@@ -1,6 +1,6 @@
 """An operator who changes things at random during the storm, and afterwards puts the cluster back in service."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 
@@ -16,6 +16,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.maintenance_pb2 import Schedule, Window
 from offerd.wire.proto.master_pb2 import Call
 from offerd.wire.proto.quota_pb2 import QuotaConfig
+from offerd.wire.steps import Job
 
 
 class ModelOperator:
@@ -46,9 +47,9 @@ class ModelOperator:
             self._stage.random.choice(self._habits)(self._stage.random.choice(self._machines))
 
     def _ask(self, what: object, change: Callable[[Master], object], on_done: Callable[[], object] = bool) -> None:
-        def handle(master: Master) -> None:
+        def handle(master: Master) -> object:
             self._stage.trace.note("master", "gets from the operator:", what)
-            _run_whole(change(master))
+            return change(master)
 
         def done() -> None:
             self._stage.trace.note("operator", "is told that this is done:", what)
@@ -67,12 +68,12 @@ class ModelOperator:
         config = QuotaConfig(role=role, guarantees=guarantees, limits=random.choice([guarantees, None]))
         self._set_value("quota", role, amount, partial(roles.update_quota, configs=[config], force=True))
 
-    def _set_value(self, what: str, role: str, value: float | None, change: Callable[[Master], object]) -> None:
+    def _set_value(self, what: str, role: str, value: float | None, change: Callable[[Master], Job]) -> None:
         promises = self._stage.promises
 
-        def take(master: Master) -> None:
-            _run_whole(change(master))
-            promises.value_taken(what, role, value)
+        def take(master: Master) -> Job:
+            promises.value_taken(what, role, value)  # It may be in force before the last step.
+            return change(master)
 
         self._ask(f"{what} of {role} = {value}", take, partial(promises.value_acknowledged, what, role, value))
 
@@ -122,13 +123,6 @@ class ModelOperator:
             self._ask(f"{machine.hostname} up", partial(maintenance.stop_maintenance, machines=[_machine_id(machine)]))
         if agent_id.SerializeToString() in registry.deactivated:
             self._ask(f"reactivate {agent_id.value}", partial(draining.reactivate_agent, agent_id=agent_id))
-
-
-def _run_whole(command: object) -> None:
-    """A long command is an iterator of steps."""
-    if isinstance(command, Iterator):
-        for _ in command:
-            pass
 
 
 def _machine_id(machine: Machine) -> pb.MachineID:

@@ -58,7 +58,8 @@ class Promises:
                 value = quota.guarantees["cpus"] if (quota := master.allocator.quotas.get(role)) else None
             require(value in values, f"an acknowledged {what} was lost", role=role, found=value, wanted=values)
         for agent_id in self.gone:
-            is_out = agent_id in master.registry.gone and agent_id not in master.agents
+            agent = master.agents.get(agent_id)  # It is listed until its tasks have been written off.
+            is_out = agent_id in master.registry.gone and (agent is None or agent.removed)
             require(is_out, "an agent marked gone has returned", agent=agent_id)
 
     def check_disks(self, registry: Disk, machines: dict[str, Disk]) -> None:

@@ -84,7 +84,8 @@ class _Run:
         deadline = self._stage.timeline.now + PATIENCE_SECONDS
         while any(faults()):
             require(self._stage.timeline.now < deadline, f"no progress towards {goal}: {'; '.join(faults())}")
-            self._operator.restore([framework.info.id.value for framework in self._frameworks])
+            # One that is leaving does not dial again, and its teardown may have been lost with its connection.
+            self._operator.restore([it.info.id.value for it in self._frameworks if it.is_subscribed or not it.has_left])
             for framework in self._frameworks:
                 help_along(framework)
             self._advance(LOOK_SECONDS)
