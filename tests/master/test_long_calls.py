@@ -3,6 +3,7 @@
 import random
 import sys
 from collections import Counter
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from unittest.mock import Mock
@@ -33,12 +34,14 @@ from offerd.master.startup import start
 from offerd.master.state import Services
 from offerd.master.validation import operations as operation_checks
 from offerd.master.views.metrics import metrics
+from offerd.model.errors import ConflictError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.maintenance_pb2 import Schedule
 from offerd.wire.proto.quota_pb2 import QuotaConfig
 from offerd.wire.proto.scheduler_pb2 import Call, Event
+from offerd.wire.steps import finish
 
 SOURCE = str(Path(offerd.__file__).parent)
 STEPS_PER_TURN = 20
@@ -295,6 +298,7 @@ def test_an_offer_can_be_accepted_in_parts():
 
 def test_a_full_agent_takes_no_more_reservations_until_some_are_given_up(monkeypatch):
     monkeypatch.setattr(fleet, "MAX_ENTRIES", 10)
+    monkeypatch.setattr(fleet, "FEW_ENTRIES", 2)
     world, held = World(), [labelled() for _ in range(7)]
     give_up = operation("UNRESERVE", resources=held[:1])
     too_long = reserve(labelled(long="x" * 600), id="long")
@@ -303,6 +307,22 @@ def test_a_full_agent_takes_no_more_reservations_until_some_are_given_up(monkeyp
     refused = [it.update_operation_status.status for it in world.events if it.HasField("update_operation_status")]
     assert [it.operation_id.value for it in refused] == ["full", "long"]
     assert "unreserve or destroy some" in refused[0].message
+
+
+def test_a_role_that_fills_an_agent_locks_no_other_out(monkeypatch):
+    monkeypatch.setattr(fleet, "MAX_ENTRIES", 10)
+    monkeypatch.setattr(fleet, "SPARE_ENTRIES", 3)
+    monkeypatch.setattr(fleet, "FEW_ENTRIES", 2)
+    world = World()
+    world.accept(*(reserve(labelled()) for _ in range(20)))
+    world.settle()
+    for role in ("web/child", "db", "db/a", "db/b", "ml", "late"):
+        wanted = pb.Offer.Operation(**reserve(cpus(1, dynamic(role))))
+        with suppress(ConflictError):
+            finish(operations.operate(world.master, AGENT["value"], wanted))
+    reserved = Counter(kind.role for kind in world.agent.account.total.kinds() if kind.reserved)
+    assert reserved == {"web": 7, "db": 1, "db/a": 1, "ml": 1}
+    world.master.allocator.check_invariants()
 
 
 @pytest.mark.parametrize("catches_up", [True, False])
@@ -316,6 +336,24 @@ def test_a_long_accept_waits_a_while_for_an_agent_that_is_behind(catches_up):
         world.master.mailer.backlog = lambda _: 0
     world.clock.advance(1 if catches_up else answers.MAX_WAITS * answers.WAIT_SECONDS)
     assert len(world.launched()) == 100
+
+
+def test_the_rest_of_an_accept_reports_no_end_for_what_a_new_scheduler_has_begun():
+    world = World()
+    call = Call.Accept(
+        offer_ids=[pb.OfferID.FromString(it) for it in world.master.offers],
+        operations=[launch(*map(task, range(100))), *(reserve(labelled(), id=it) for it in ("again", "once", None))],
+    )
+    old = answers.accept(world.master, world.framework, views.SchedulerCall.Accept.FromString(call.SerializeToString()))
+    next(old)
+    world.subscribe()
+    next(old)
+    world.clock.advance(2)
+    world.accept(launch(task(99)), reserve(labelled(), id="again"))
+    list(old)
+    assert {it.task_id.value for it in world.updates()} == set(map(str, range(STEPS_PER_TURN, 99)))
+    refused = [it.update_operation_status.status for it in world.events if it.HasField("update_operation_status")]
+    assert [it.operation_id.value for it in refused] == ["once"]
 
 
 def test_a_framework_must_acknowledge_its_operations_before_it_has_too_many(monkeypatch):

@@ -44,7 +44,7 @@ class Launcher(Accepting):
                 claim = (yield from large_claim(self.role, asked)) if sum(map(len, asked)) > SMALL_BYTES else None
                 self._launch_task(task, check_task(task, self, asked, claim))
             except OfferdError as error:
-                yield from fail_tasks(self.master, self.framework, [task], error)
+                yield from self._fail([task], error)
             else:
                 yield None
 
@@ -56,8 +56,13 @@ class Launcher(Accepting):
                 _check_no_id(operation)
                 yield from self._launch_group(group, tasks)
             except OfferdError as error:
-                yield from fail_tasks(self.master, self.framework, tasks, error, in_group=True)
+                yield from self._fail(tasks, error, in_group=True)
         yield None
+
+    def _fail(self, tasks: Iterable[views.TaskInfo], error: OfferdError, in_group: bool = False) -> Job:
+        if self.is_cancelled:  # A new scheduler may have launched a task of the same ID meanwhile.
+            tasks = (task for task in tasks if task.task_id not in self.framework.tasks)
+        return fail_tasks(self.master, self.framework, tasks, error, in_group)
 
     def _launch_task(self, task: views.TaskInfo, claim: Claim) -> None:
         check_lone_task(task)

@@ -42,7 +42,10 @@ def accept_operation(accepting: Accepting, info: pb.Offer.Operation) -> Job:
             authorize_operation(acls, principal_of(framework.info), info, conversion)
         accepting.acceptance.convert(conversion)
     except OfferdError as error:
-        refuse_operation(framework, info, error)
+        # A new scheduler may have asked for an operation of the same ID meanwhile.
+        is_in_use = info.HasField("id") and info.id.SerializeToString() in framework.operations
+        if not (accepting.is_cancelled and is_in_use):
+            refuse_operation(framework, info, error)
     else:
         master.stale_agents.add(agent)
         if agent.resource_version:
