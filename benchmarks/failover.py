@@ -81,7 +81,7 @@ async def failovers(processes: Processes, url: str, rounds: int) -> None:
         for _ in range(10):
             with contextlib.suppress(UnavailableError):
                 await leader.url()
-        subscription = Subscription(http, leader, info, on_event, lambda error: None)
+        subscription = Subscription(http, leader, info, on_event, lambda error: None, master_has_limits=True)
         await race(subscription.run(patience=60), measure(first))
 
 

@@ -114,6 +114,8 @@ def on_registered(agent: Agent, message: internal.SlaveRegisteredMessage) -> Non
 
 
 def on_reregistered(agent: Agent, message: internal.SlaveReregisteredMessage) -> None:
+    if message.slave_id.value != agent.id:  # It answers a report from before the agent was given a second ID.
+        reconnect(agent, "it knows this agent by an earlier ID")
     if _accepted(agent, message):
         for reconciliation in message.reconciliations:
             frameworks.reconcile(agent, reconciliation)

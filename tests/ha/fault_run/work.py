@@ -42,7 +42,9 @@ class Work:
         info = pb.FrameworkInfo(
             name="work", user=USER, roles=[ROLE], checkpoint=True, failover_timeout=3600, capabilities=capabilities
         )
-        self.subscription = Subscription(http, operator.leader, info, self._receive, lambda error: None)
+        self.subscription = Subscription(
+            http, operator.leader, info, self._receive, lambda error: None, master_has_limits=True
+        )
 
     def next_epoch(self):
         self.epoch, self._wants_reservation = self.epoch + 1, True
