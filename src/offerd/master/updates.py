@@ -186,6 +186,8 @@ def on_executor_exit(master: Master, sender: str, message: internal.ExitedExecut
     """Its tasks are not touched: the agent sends an update for each."""
     agent = master.agent_sending(sender, message.slave_id.SerializeToString())
     keys = message.framework_id.SerializeToString(), message.executor_id.SerializeToString()
+    if agent and (report := master.waiting_reports.get(agent.id)):  # It is older, and would bring the executor back.
+        report.executors = [it for it in report.executors if (it.framework_id, it.spec.id) != keys]
     if agent and (executor := agent.executor(*keys)):
         remove_executor(master, executor)
         executor.framework.send(events.failure(message.slave_id, message.executor_id, message.status))
