@@ -184,9 +184,9 @@ def on_executor_message(master: Master, sender: str, message: internal.ExecutorT
 
 def on_executor_exit(master: Master, sender: str, message: internal.ExitedExecutorMessage) -> None:
     """Its tasks are not touched: the agent sends an update for each."""
-    agent = master.agent_sending(sender, message.slave_id.SerializeToString())
+    agent = master.agent_sending(sender, agent_id := message.slave_id.SerializeToString())
     keys = message.framework_id.SerializeToString(), message.executor_id.SerializeToString()
-    if agent and (report := master.waiting_reports.get(agent.id)):  # It is older, and would bring the executor back.
+    if (report := master.waiting_reports.get(agent_id)) and report.pid == sender:  # It would bring the executor back.
         report.executors = [it for it in report.executors if (it.framework_id, it.spec.id) != keys]
     if agent and (executor := agent.executor(*keys)):
         remove_executor(master, executor)
