@@ -18,7 +18,11 @@ Operations = internal.UpdateSlaveMessage.Operations
 
 def check_room(master: Master, agent: Agent) -> None:
     unconfirmed = max(len(pledges_of(master, agent)), len(_on_their_way(agent)))
-    if agent.awaits_pledges or agent.missed_an_operation or unconfirmed >= MAX_PLEDGES:
+    # One from before the agent's last report is not sent again, so nothing may build on it.
+    is_in_doubt = any(
+        not it.is_fresh and it.message.latest_status.state == pb.OPERATION_PENDING for it in agent.operations.values()
+    )
+    if agent.awaits_pledges or agent.missed_an_operation or is_in_doubt or unconfirmed >= MAX_PLEDGES:
         raise UnavailableError(f"Agent {agent.hostname} has yet to confirm earlier operations; try again shortly")
 
 
