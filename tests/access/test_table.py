@@ -10,7 +10,7 @@ import pytest
 from harness import wire
 from harness.cluster import Cluster
 from harness.messages import cpus, disk, dynamic, ident, static, volume
-from offerd.agent import messages
+from offerd.agent.protocol import messages
 from offerd.daemons.agent import access as agent_access
 from offerd.daemons.agent import senders as agent_senders
 from offerd.daemons.master import access as master_access

@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 
-from offerd.agent import budgets, checks
-from offerd.agent.records import MAX_HISTORY_BYTES
+from offerd.agent.executors import checks
+from offerd.agent.state import budgets
+from offerd.agent.state.records import MAX_HISTORY_BYTES
 from offerd.model.errors import UnavailableError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -75,7 +76,7 @@ def test_a_subscription_is_no_way_round_the_bound(world, monkeypatch):
 def test_a_framework_that_acknowledges_nothing_cannot_pile_up_ended_tasks(world):
     for number in range(100):
         world.run(str(number), **LARGE)
-        if world.agent.runs:
+        if world.agent.executors:
             world.end(str(number))
     refusal = world.updates()[-1].status
     assert (refusal.task_id.value, refusal.state) == ("99", pb.TASK_LOST)

@@ -2,9 +2,9 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from offerd.agent import metrics
-from offerd.agent.records import MAX_COMPLETED_TASKS
-from offerd.agent.state import MAX_COMPLETED_FRAMEWORKS
+from offerd.agent.state.agent import MAX_COMPLETED_FRAMEWORKS
+from offerd.agent.state.records import MAX_COMPLETED_TASKS
+from offerd.agent.views import metrics
 from offerd.model.resource_encoding import to_messages
 from offerd.model.states import TERMINAL_TASK_STATES
 from offerd.model.text_forms import parse_resources

@@ -2,7 +2,7 @@ from signal import SIGKILL
 
 import pytest
 
-from offerd.agent import budgets
+from offerd.agent.state import budgets
 from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb

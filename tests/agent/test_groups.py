@@ -30,7 +30,7 @@ def test_tasks_are_nested_and_the_executor_ends_with_the_last(world):
     world.end("b")
     assert ends(world) == {"b": "TASK_FINISHED"}
     assert [(it.executor_id.value, it.status) for it in world.take(internal.ExitedExecutorMessage)] == [("pod", 0)]
-    assert (world.stored(), world.machine.sandboxes, world.agent.runs) == (set(), {}, {})
+    assert (world.stored(), world.machine.sandboxes, world.agent.executors) == (set(), {}, {})
 
 
 def test_failure_kills_its_own_group_only_even_across_a_restart(world):
@@ -68,10 +68,10 @@ def test_group_starts_whole_or_not_at_all(world):
     world.statuses()
     world.run_group("b", "c", executor=DEFAULT, command={"value": "x", "user": "nobody-at-all"})
     assert ends(world) == {"b": "TASK_FAILED", "c": "TASK_FAILED"}
-    assert (len(world.machine.launches), len(world.agent.runs), parent_cpus(world)) == (1, 2, 1.5)
+    assert (len(world.machine.launches), len(world.agent.executors), parent_cpus(world)) == (1, 2, 1.5)
 
 
 def test_first_group_that_cannot_start_takes_its_executor_with_it(world):
     world.run_group("a", "b", executor=DEFAULT, command={"value": "x", "user": "nobody-at-all"})
     assert ends(world) == {"a": "TASK_FAILED", "b": "TASK_FAILED"}
-    assert (len(world.take(internal.ExitedExecutorMessage)), world.stored(), world.agent.runs) == (1, set(), {})
+    assert (len(world.take(internal.ExitedExecutorMessage)), world.stored(), world.agent.executors) == (1, set(), {})

@@ -4,7 +4,7 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from offerd.agent import lifecycle
+from offerd.agent import recovery
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -116,7 +116,7 @@ def test_a_kill_that_the_framework_asked_for_first_has_no_other_cause(world):
 @pytest.mark.parametrize("cause", ["its framework was removed", "its agent was shut down"])
 def test_the_agents_listing_has_the_cause_where_nobody_takes_updates(world, cause):
     world.run()
-    world.tear_down() if "framework" in cause else lifecycle.leave(world.agent)
+    world.tear_down() if "framework" in cause else recovery.leave(world.agent)
     world.end(status=SIGTERM)
     [task] = world.agent.completed_frameworks["F"].completed_tasks
     assert pb.Task.FromString(task.encoded()).statuses[-1].message == f"{TERMINATED}; {cause}"

@@ -4,8 +4,8 @@ import http.client
 from contextlib import closing
 
 from harness import messages as m
-from offerd.daemons.agent.container_api import MAX_NESTED_ENVIRONMENT_BYTES
-from offerd.daemons.agent.session_api import MAX_SESSIONS_OF_ONE
+from offerd.daemons.agent.operator_api.containers import MAX_NESTED_ENVIRONMENT_BYTES
+from offerd.daemons.agent.operator_api.sessions import MAX_SESSIONS_OF_ONE
 from offerd.wire.proto.executor_pb2 import Call
 
 from .tasks import command_task, start

@@ -4,10 +4,10 @@ import dataclasses
 import json
 
 from harness import messages as m
-from offerd.agent.records import Framework
-from offerd.agent.restricted import restrict
-from offerd.agent.state import Agent
-from offerd.daemons.agent import state_json
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import Framework
+from offerd.agent.views import state_json
+from offerd.agent.views.restricted import restrict
 from offerd.model.acls import parse_acls
 
 from .test_operations import DB, apply

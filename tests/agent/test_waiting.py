@@ -6,9 +6,10 @@ from signal import SIGKILL, SIGTERM
 import pytest
 
 from harness import messages as m
-from offerd.agent import lifecycle, views
-from offerd.agent.ports import StillEmptyingError
-from offerd.agent.restricted import restrict
+from offerd.agent import recovery
+from offerd.agent.host import StillEmptyingError
+from offerd.agent.views import responses
+from offerd.agent.views.restricted import restrict
 from offerd.wire.codec import JSON
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -103,7 +104,7 @@ def test_launches_that_each_fit_beside_a_dying_task_do_not_all_start(world):
 def test_a_waiting_group_is_listed_reported_and_killed_whole(world):
     dying(world, PORT)
     world.run_group("a", "b", executor=executor_info(type="DEFAULT", resources=PORT))
-    assert len(views.get_tasks(restrict(world.agent, None)).fields["pending_tasks"]) == 2
+    assert len(responses.get_tasks(restrict(world.agent, None)).fields["pending_tasks"]) == 2
     world.break_link()
     world.advance(1)
     report = world.accept_registration()
@@ -129,7 +130,7 @@ def test_a_restart_drops_a_waiting_task_and_still_guards_the_port(world, stops_f
     dying(world, PORT)
     world.run(resources=PORT)
     if stops_first:
-        lifecycle.stop(world.agent)
+        recovery.stop(world.agent)
         world.advance(1)
     restart(world)
     [status] = world.statuses()
@@ -270,7 +271,7 @@ def test_no_task_gets_the_files_of_a_volume_that_could_not_be_destroyed(world):
     assert [it.message for it in world.statuses()] == ["Failed to launch container: I/O error"]
     world.machine.failure = None
     world.run("again", resources=parsed(VOLUME))
-    assert (started(world), world.agent.doomed_volumes) == (["work"], {})
+    assert (started(world), world.agent.volumes_to_remove) == (["work"], {})
 
 
 def test_a_task_waits_while_the_disk_of_its_volume_is_emptied(world):

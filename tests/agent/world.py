@@ -5,9 +5,11 @@ import itertools
 import random
 from collections import defaultdict
 
-from offerd.agent import executor_calls, lifecycle, messages
-from offerd.agent.ports import HostError, ProcessReport
-from offerd.agent.state import Agent, Config
+from offerd.agent import recovery
+from offerd.agent.executors import executor_calls
+from offerd.agent.host import HostError, ProcessReport
+from offerd.agent.protocol import messages
+from offerd.agent.state.agent import Agent, AgentConfig
 from offerd.daemons.agent import executor_v0
 from offerd.model.resource_encoding import to_messages
 from offerd.model.text_forms import parse_attributes, parse_resources
@@ -173,14 +175,14 @@ class World:
             resources=to_messages(parse_resources(resources)),
             attributes=parse_attributes(attributes),
         )
-        config = Config(info=info, pid="slave(1)@10.0.0.2:5051", master=MASTER, **options)
+        config = AgentConfig(info=info, pid="slave(1)@10.0.0.2:5051", master=MASTER, **options)
         self.clock, self.store, self.mail = Clock(self.clock.now), Store(self.disk), []
         self.agent = Agent(config, self.clock, self.store, self, self.machine, self.machine, self.random)
         self.agent.on_stopped = lambda: setattr(self, "stopped", True)
         self.handlers = messages.handlers(self.agent) | executor_v0.handlers(self.agent)
-        lifecycle.restore(self.agent, check=not cleanup)
+        recovery.restore(self.agent, check=not cleanup)
         self.reported = dict(self.machine.processes)
-        (lifecycle.clean_up if cleanup else lifecycle.start)(self.agent, list(self.reported.values()))
+        (recovery.clean_up if cleanup else recovery.start)(self.agent, list(self.reported.values()))
         self.settle()
 
     def settle(self):
@@ -193,7 +195,7 @@ class World:
         news = [report for key, report in self.machine.processes.items() if self.reported.get(key) != report]
         for report in news:
             self.reported[report.key] = report
-            lifecycle.on_process(self.agent, report)
+            recovery.on_process(self.agent, report)
         return news
 
     def advance(self, seconds):

@@ -11,7 +11,7 @@ import pytest
 from harness.cluster import is_running
 from harness.waiting import becomes, eventually
 from offerd.agent.allotments import Allotment
-from offerd.agent.ports import Command, Run
+from offerd.agent.host import ProcessSpec, Run
 from offerd.daemons.agent.runtime_flags import RuntimeFlags
 from offerd.daemons.agent.runtime_setup import build_host
 from offerd.daemons.flag_loader import load_flags
@@ -28,7 +28,7 @@ def shell(script, environment=None, container=None, survives=60, stdio=None, **f
     info = pb.CommandInfo(value=script, environment={"variables": variables}, **fields)
     program, argv = ("/bin/sh", ["sh", "-c", script]) if info.shell else (info.value, info.arguments[:] or [info.value])
     container = container and pb.ContainerInfo(**{"type": "MESOS", **container})
-    return Command(program, argv, {"PATH": PATH, **environment}, survives, info, container, stdio)
+    return ProcessSpec(program, argv, {"PATH": PATH, **environment}, survives, info, container, stdio)
 
 
 class Machine:

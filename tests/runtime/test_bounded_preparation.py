@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from offerd.agent.allotments import VolumeShare
-from offerd.agent.ports import Volume
+from offerd.agent.host import Volume
 from offerd.runtime.prelude import sources
 from offerd.runtime.prelude.orders import PreludeError
 from offerd.runtime.supervisor import linux

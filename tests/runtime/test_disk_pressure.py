@@ -14,7 +14,7 @@ import pytest
 from harness import messages as m
 from harness.waiting import eventually, stays
 from offerd.agent.allotments import VolumeShare
-from offerd.agent.ports import Volume
+from offerd.agent.host import Volume
 from offerd.runtime import collector
 from offerd.runtime.disk_pressure import DiskPressure, Survey, choose_victims
 from offerd.runtime.disk_usage import Quota

@@ -12,7 +12,7 @@ import threading
 import pytest
 
 from offerd.agent.allotments import VolumeShare
-from offerd.agent.ports import Volume
+from offerd.agent.host import Volume
 from offerd.runtime.disk_usage import Measurement, Quota
 from offerd.runtime.disk_watch import DiskWatch
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from offerd.agent.ports import HostError, Run, Volume
+from offerd.agent.host import HostError, Run, Volume
 from offerd.runtime.collector import Collector
 from offerd.runtime.removal import Trash
 from offerd.runtime.sandboxes import Sandboxes

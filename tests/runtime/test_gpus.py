@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from harness.messages import amount
-from offerd.agent.ports import HostError
+from offerd.agent.host import HostError
 from offerd.runtime import gpus
 
 from .machine import needs_root, shell

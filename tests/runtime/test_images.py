@@ -10,7 +10,7 @@ import pytest
 
 from harness.cluster import is_running
 from offerd.agent.allotments import VolumeShare
-from offerd.agent.ports import Volume
+from offerd.agent.host import Volume
 from offerd.runtime.prelude.image_index import parse_name
 from offerd.runtime.prelude.orders import PreludeError
 

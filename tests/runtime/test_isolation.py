@@ -11,7 +11,7 @@ import pytest
 from harness.cluster import is_running
 from harness.waiting import becomes
 from offerd.agent.allotments import VolumeShare
-from offerd.agent.ports import Volume
+from offerd.agent.host import Volume
 from offerd.model.errors import OfferdError
 from offerd.runtime.supervisor import layout
 from offerd.runtime.supervisor.stopping import end_all_tasks

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from offerd.agent.ports import HostError, Run
+from offerd.agent.host import HostError, Run
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.text_forms import parse_resources
 from offerd.runtime import collector

@@ -12,7 +12,7 @@ import pytest
 
 import offerd
 from harness.cluster import OFFERD
-from offerd.agent.ports import HostError, Run
+from offerd.agent.host import HostError, Run
 from offerd.runtime.collector import Collector
 from offerd.runtime.sandboxes import Sandboxes
 from offerd.runtime.trees import OPEN_LEVELS, removal_steps, remove_tree

@@ -9,7 +9,7 @@ import pytest
 from harness import messages as m
 from harness.waiting import eventually
 from offerd.agent.allotments import VolumeShare
-from offerd.agent.ports import HostError, StillEmptyingError, Volume
+from offerd.agent.host import HostError, StillEmptyingError, Volume
 from offerd.runtime.removal import Trash
 from offerd.runtime.volumes import Volumes
 

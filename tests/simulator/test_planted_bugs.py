@@ -2,9 +2,12 @@
 
 import pytest
 
-from offerd.agent import checkpoints, holdings, lifecycle, runs, updates, volumes, waiting
-from offerd.agent.ports import Command
-from offerd.agent.state import Agent
+from offerd.agent import container_resources, recovery, updates
+from offerd.agent.executors import runs
+from offerd.agent.host import ProcessSpec
+from offerd.agent.protocol import pending_launches, volumes
+from offerd.agent.state import checkpoints
+from offerd.agent.state.agent import Agent
 from offerd.allocator import Allocator
 from offerd.master import admission, adoption, frameworks, pledges
 from offerd.master.removed_frameworks import RemovedFrameworks
@@ -54,22 +57,22 @@ def test_a_master_that_forgets_the_tasks_of_a_returning_agent(monkeypatch):
 
 
 def test_an_agent_that_tells_before_the_write(monkeypatch):
-    monkeypatch.setattr(Agent, "then", lambda agent, effect, *arguments: effect(*arguments))
+    monkeypatch.setattr(Agent, "when_durable", lambda agent, effect, *arguments: effect(*arguments))
     seed_that_says("an update was sent before it was stored")
 
 
 def test_an_agent_that_starts_again_what_a_reboot_ended(monkeypatch):
-    take_up = lifecycle.on_all_processes
+    take_up = recovery.on_all_processes
 
     def relaunch(agent, processes, *more):
         if processes:
             return take_up(agent, processes, *more)
-        for executor in agent.runs.values():
+        for executor in agent.executors.values():
             for task_id in executor.tasks if executor.is_command else ():
-                runs.start(agent, executor, Command("sh", [task_id], {}, 1))
+                runs.start(agent, executor, ProcessSpec("sh", [task_id], {}, 1))
         return None
 
-    monkeypatch.setattr(lifecycle, "on_all_processes", relaunch)
+    monkeypatch.setattr(recovery, "on_all_processes", relaunch)
     seed_that_says("a task was launched twice")
 
 
@@ -101,12 +104,12 @@ def test_a_store_that_takes_a_failed_write_for_done(monkeypatch):
 
 
 def test_an_agent_that_does_not_wait_for_dying_processes(monkeypatch):
-    monkeypatch.setattr(waiting, "admits", lambda agent, resources: True)
+    monkeypatch.setattr(pending_launches, "admits", lambda agent, resources: True)
     seed_that_says("was taken from a process that is dying")
 
 
 def test_an_agent_that_takes_an_executors_word_for_a_tasks_end(monkeypatch):
-    monkeypatch.setattr(holdings, "on_task_ended", lambda agent, executor, task: None)
+    monkeypatch.setattr(container_resources, "on_task_ended", lambda agent, executor, task: None)
     seed_that_says("was taken from a process that is dying")
 
 
@@ -116,7 +119,7 @@ def test_an_agent_that_destroys_a_volume_at_once(monkeypatch):
 
 
 def test_an_agent_that_leaves_a_destroyed_volumes_files(monkeypatch):
-    monkeypatch.setattr(volumes, "_destroy", lambda agent, volume: agent.doomed_volumes.pop(volume))
+    monkeypatch.setattr(volumes, "_destroy", lambda agent, volume: agent.volumes_to_remove.pop(volume))
     seed_that_says("still has the directories of the destroyed volumes")
 
 

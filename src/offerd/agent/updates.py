@@ -5,11 +5,12 @@ The master learns a task's present state sooner than the framework does, from `l
 
 from functools import partial
 
-from offerd.agent import budgets, checkpoints, holdings
+from offerd.agent import container_resources
 from offerd.agent.probing import blank_check_status
-from offerd.agent.records import Capability, Cause, Framework, PendingUpdate, Phase, Reason, Task, Verdict
-from offerd.agent.retries import Retry
-from offerd.agent.state import MAX_COMPLETED_FRAMEWORKS, Agent
+from offerd.agent.state import budgets, checkpoints
+from offerd.agent.state.agent import MAX_COMPLETED_FRAMEWORKS, Agent
+from offerd.agent.state.records import Capability, Cause, ExecutorPhase, Framework, PendingUpdate, Reason, Task, Verdict
+from offerd.agent.state.retries import Retry
 from offerd.model.states import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -196,8 +197,8 @@ def _advance(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
     agent.counts[_METRIC_OF[task.state]] += 1
     if executor := task.executor:
         del executor.tasks[task.id]
-        if executor.phase is not Phase.TERMINATED:
-            holdings.on_task_ended(agent, executor, task)
+        if executor.phase is not ExecutorPhase.TERMINATED:
+            container_resources.on_task_ended(agent, executor, task)
         executor.queue.pop(task.id, None)
 
 

@@ -8,7 +8,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
-from offerd.agent.ports import HostError
+from offerd.agent.host import HostError
 
 NAME_MAX = 255
 

@@ -13,7 +13,7 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import BinaryIO
 
-from offerd.agent.ports import Run
+from offerd.agent.host import Run
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError
 from offerd.runtime.confined import descend, reopen
 from offerd.runtime.sandboxes import Sandboxes

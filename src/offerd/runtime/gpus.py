@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import structlog
 
-from offerd.agent.ports import HostError
+from offerd.agent.host import HostError
 from offerd.runtime.supervisor.plan import Mount
 
 log = structlog.get_logger()

@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from offerd.agent import metrics
 from offerd.agent.allotments import Allotment
-from offerd.agent.ports import Command, HostError, ProcessReport, Run, Volume
+from offerd.agent.host import HostError, ProcessReport, ProcessSpec, Run, Volume
+from offerd.agent.views import metrics
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.figures import Figure, Figures
 from offerd.runtime import statistics
@@ -253,12 +253,12 @@ class LinuxHost:
         if container.notes or container.has_members:
             self.supervisor.request("limit", key=run.container_id, limits=limits_of(allotment, self._settings))
 
-    def launch(self, run: Run, command: Command) -> None:
+    def launch(self, run: Run, command: ProcessSpec) -> None:
         key = run.container_id
         layout = self.supervisor.layout_of(key, run.parent)
         self._request(key, run, command, lambda container: self._launcher.plan(container, command, layout))
 
-    def launch_inside(self, key: str, run: Run, command: Command) -> None:
+    def launch_inside(self, key: str, run: Run, command: ProcessSpec) -> None:
         self._request(key, run, command, lambda container: self._launcher.plan_inside(key, container, command))
 
     def signal(self, key: str, number: int) -> None:
@@ -289,7 +289,7 @@ class LinuxHost:
         else:
             self.volumes.release(container.run.container_id)
 
-    def _request(self, key: str, run: Run, command: Command, make_plan: Callable[[Container], Plan]) -> None:
+    def _request(self, key: str, run: Run, command: ProcessSpec, make_plan: Callable[[Container], Plan]) -> None:
         try:
             if run.container_id not in self._containers:
                 raise HostError("its container has ended")

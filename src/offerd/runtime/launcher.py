@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from offerd.agent.allotments import Allotment
-from offerd.agent.ports import Command, HostError, Run
+from offerd.agent.host import HostError, ProcessSpec, Run
 from offerd.runtime import options
 from offerd.runtime.confined import host_errors
 from offerd.runtime.gpus import Gpus
@@ -58,7 +58,7 @@ class Launcher:
         self._gpus = gpus
         self._scratch = scratch
 
-    def plan(self, container: Container, command: Command, layout: Layout) -> Plan:
+    def plan(self, container: Container, command: ProcessSpec, layout: Layout) -> Plan:
         """Raises `HostError`."""
         key, parent = container.run.container_id, container.parent
         wishes = command.container or _NO_OPTIONS
@@ -78,7 +78,7 @@ class Launcher:
         engine = self._engine_order(image, plan, container, command, layout) if image else None
         return self._with_prelude(plan, container, command, layout, engine)
 
-    def plan_inside(self, key: str, container: Container, command: Command) -> Plan:
+    def plan_inside(self, key: str, container: Container, command: ProcessSpec) -> Plan:
         """Raises `HostError`."""
         notes = container.notes or Notes()
         plan = self._basics(key, container, command)._replace(
@@ -105,7 +105,7 @@ class Launcher:
         if not (container.parent and container.parent.notes):
             self._gpus.resize(container.run.container_id, int(allotment.gpus), container.notes.gpus)
 
-    def _basics(self, key: str, container: Container, command: Command) -> Plan:
+    def _basics(self, key: str, container: Container, command: ProcessSpec) -> Plan:
         settings = self._settings
         rotates = settings.log_bytes and UNROTATED_VARIABLE not in command.environment
         rlimits = {resource.RLIMIT_NOFILE: (resource.RLIMIT_NOFILE, *settings.open_files)}
@@ -153,7 +153,7 @@ class Launcher:
         return mounts
 
     def _engine_order(
-        self, image: orders.Image, plan: Plan, container: Container, command: Command, layout: Layout
+        self, image: orders.Image, plan: Plan, container: Container, command: ProcessSpec, layout: Layout
     ) -> orders.Engine:
         if os.geteuid() or not layout.roots:
             raise HostError("images need an agent that runs as root and has cgroups")
@@ -186,7 +186,7 @@ class Launcher:
             oom_score=(plan.parent_limits or plan.limits or {}).get("oom_score", 0),
         )
 
-    def _in_image(self, plan: Plan, command: Command) -> dict[str, str]:
+    def _in_image(self, plan: Plan, command: ProcessSpec) -> dict[str, str]:
         """The variables that win over those of an image."""
         named = {variable.name for variable in command.info.environment.variables}
         named |= self._gpus.environment(()).keys()
@@ -194,7 +194,12 @@ class Launcher:
         return chosen | {"MESOS_SANDBOX": self._settings.images.sandbox_directory}
 
     def _with_prelude(
-        self, plan: Plan, container: Container, command: Command, layout: Layout | None, engine: orders.Engine | None
+        self,
+        plan: Plan,
+        container: Container,
+        command: ProcessSpec,
+        layout: Layout | None,
+        engine: orders.Engine | None,
     ) -> Plan:
         if not (engine or plan.program):
             raise HostError("the command has no value, and there is no image with an entry point")
@@ -228,7 +233,7 @@ class Launcher:
             tenant=(container.allotment.role, container.run.framework_id),
         )
 
-    def _through_runc(self, plan: Plan, container: Container, command: Command) -> Plan:
+    def _through_runc(self, plan: Plan, container: Container, command: ProcessSpec) -> Plan:
         """The process is like the container's own. It is described in a file, since any user can read arguments."""
         key = container.run.container_id
         has_terminal = bool(command.stdio and os.path.realpath(command.stdio[0]).startswith("/dev/pts/"))

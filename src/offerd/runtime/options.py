@@ -7,7 +7,7 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
-from offerd.agent.ports import HostError
+from offerd.agent.host import HostError
 from offerd.runtime.confined import file_names, host_errors
 from offerd.runtime.prelude.orders import Image
 from offerd.runtime.sandboxes import Sandbox, names_of

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from offerd.agent.ports import HostError, Run
+from offerd.agent.host import HostError, Run
 from offerd.runtime.confined import descend, file_name, file_names, host_errors
 from offerd.runtime.permissions import admit
 from offerd.runtime.users import Account, account_for

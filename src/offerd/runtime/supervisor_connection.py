@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 import structlog
 
-from offerd.agent.ports import ProcessReport
+from offerd.agent.host import ProcessReport
 from offerd.model.errors import OfferdError
 from offerd.runtime import supervisor
 from offerd.runtime.supervisor import dialing, version1

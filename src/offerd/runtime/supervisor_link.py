@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from offerd.agent.ports import ProcessReport
+from offerd.agent.host import ProcessReport
 from offerd.model.errors import OfferdError
 from offerd.runtime import supervisor
 from offerd.runtime.supervisor import version1

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import structlog
 
-from offerd.agent.ports import ProcessReport
+from offerd.agent.host import ProcessReport
 from offerd.runtime import usage
 from offerd.runtime.launcher import Container
 from offerd.runtime.limits import KERNELS_SHARE_OF_PIDS, MIN_MEMORY_MB, SHARE_OF_PIDS, limits_of

@@ -4,7 +4,7 @@ import os
 import pwd
 from typing import NamedTuple
 
-from offerd.agent.ports import HostError
+from offerd.agent.host import HostError
 
 
 class Account(NamedTuple):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import structlog
 
-from offerd.agent.ports import HostError, StillEmptyingError, Volume
+from offerd.agent.host import HostError, StillEmptyingError, Volume
 from offerd.runtime.confined import file_name, host_errors
 from offerd.runtime.permissions import admit
 from offerd.runtime.removal import SLICE_SECONDS, Trash, run_to_end

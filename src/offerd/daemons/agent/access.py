@@ -8,10 +8,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from offerd.agent.ports import Run
-from offerd.agent.records import Executor
-from offerd.agent.restricted import AgentView, restrict, user_of
-from offerd.agent.state import Agent
+from offerd.agent.host import Run
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import Executor
+from offerd.agent.views.restricted import AgentView, restrict, user_of
 from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, READ, Access, Rule, endpoint
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.credential_files import read_credentials, read_key
@@ -141,7 +141,7 @@ class AgentAccess(Access):
         sandbox = Path(self._files.sandbox_of(path))
         framework_id, container_id = sandbox.parts[-5], sandbox.name
         framework = self._agent.frameworks.get(framework_id) or self._agent.completed_frameworks.get(framework_id)
-        live = filter(None, [self._agent.runs.get(container_id)])
+        live = filter(None, [self._agent.executors.get(container_id)])
         for executor in chain(live, framework.completed_executors if framework else ()):
             if executor.run.container_id == container_id:
                 return user_of(executor)
@@ -154,7 +154,7 @@ class AgentAccess(Access):
         if owner is None:
             self._admit_without_owner(permits, verb, action, call.container_id)
             return
-        task = self._agent.runs.get(call.container_id.value)  # One of a group may have a user of its own.
+        task = self._agent.executors.get(call.container_id.value)  # One of a group may have a user of its own.
         users = [user_of(it) for it in (owner, task) if it]
         permits.require(action, users)
         if verb == "LAUNCH":
@@ -177,7 +177,9 @@ class AgentAccess(Access):
 
     def _owner(self, container_id: pb.ContainerID) -> Executor | None:
         """The executor or the task that this container is, or is in."""
-        return self._agent.runs.get((container_id.parent if container_id.HasField("parent") else container_id).value)
+        return self._agent.executors.get(
+            (container_id.parent if container_id.HasField("parent") else container_id).value
+        )
 
 
 def _claims(run: Run) -> ExecutorClaims:

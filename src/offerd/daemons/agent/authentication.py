@@ -5,7 +5,7 @@ from functools import partial
 
 import structlog
 
-from offerd.agent.state import Agent
+from offerd.agent.state.agent import Agent
 from offerd.daemons.shell import Shell
 from offerd.model.credentials import Credential
 from offerd.model.errors import ForbiddenError, OfferdError

@@ -1,7 +1,7 @@
 """`/api/v1/executor`, through which custom executors talk to their agent."""
 
-from offerd.agent import executor_calls
-from offerd.agent.state import Agent
+from offerd.agent.executors import executor_calls
+from offerd.agent.state.agent import Agent
 from offerd.daemons.agent.access import AgentAccess
 from offerd.net import calls
 from offerd.net.http import ACCEPTED, Answer, Request

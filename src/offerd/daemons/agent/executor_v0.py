@@ -6,9 +6,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from offerd.agent import checkpoints, executor_calls
-from offerd.agent.records import Executor, Phase
-from offerd.agent.state import Agent
+from offerd.agent.executors import executor_calls
+from offerd.agent.state import checkpoints
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import Executor, ExecutorPhase
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
@@ -84,12 +85,12 @@ def _on_reregister(agent: Agent, sender: str, message: internal.ReregisterExecut
 def _subscribe(agent: Agent, sender: str, call: Call, *, is_back: bool) -> None:
     try:
         executor = executor_calls.caller_of(agent, call)
-        if executor.phase is Phase.RUNNING and executor.driver != sender:
+        if executor.phase is ExecutorPhase.RUNNING and executor.driver != sender:
             raise InvalidError(f"The executor '{call.executor_id.value}' has registered already")
     except InvalidError:
         agent.send(internal.ShutdownExecutorMessage(), to=sender)  # Or it would wait for ever.
         raise
-    if executor.phase is not Phase.RUNNING:  # A repeat would take tasks that are on their way for lost.
+    if executor.phase is not ExecutorPhase.RUNNING:  # A repeat would take tasks that are on their way for lost.
         executor.driver = sender
         checkpoints.save_executor(agent, executor)
         executor_calls.subscribe(

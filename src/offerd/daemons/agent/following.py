@@ -2,8 +2,8 @@
 
 import structlog
 
-from offerd.agent import registration
-from offerd.agent.state import Agent
+from offerd.agent.protocol import registration
+from offerd.agent.state.agent import Agent
 from offerd.daemons.shell import Shell
 from offerd.model.errors import OfferdError
 from offerd.net.libprocess import validate_pid

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import structlog
 
-from offerd.agent import lifecycle, messages
-from offerd.agent.claims import disk_root, volumes_in
-from offerd.agent.state import Agent, Config
+from offerd.agent import recovery
+from offerd.agent.protocol import messages
+from offerd.agent.state.agent import Agent, AgentConfig
+from offerd.agent.state.footprints import disk_root, volumes_in
 from offerd.daemons.agent import executor_v0
 from offerd.daemons.agent.access import AgentAccess
 from offerd.daemons.agent.authentication import Authentication
@@ -64,18 +65,18 @@ async def _serve(
     if shell.tls:
         adapt_tls(shell.tls, flags, agent)
     cleanup = flags.recover == "cleanup"
-    lifecycle.restore(agent, check=not cleanup)
+    recovery.restore(agent, check=not cleanup)
     _connect(shell, agent, credential, Senders(access, agent))
     add_routes(flags, shell, agent, host, access)
 
     processes = await host.connect()
     if cleanup:
-        lifecycle.clean_up(agent, processes)
+        recovery.clean_up(agent, processes)
     else:
-        lifecycle.start(agent, processes, host.supervisor.history)
+        recovery.start(agent, processes, host.supervisor.history)
     host.volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
     host.volumes.take_up(volumes_in(agent.total))
-    shell.loop.add_signal_handler(signal.SIGUSR1, lifecycle.leave, agent)
+    shell.loop.add_signal_handler(signal.SIGUSR1, recovery.leave, agent)
     shell.run_in_background(_follow(host, agent))
     shell.run_in_background(host.keep_house())
     if isinstance(flags.master, ZkAddress):
@@ -83,17 +84,17 @@ async def _serve(
     try:
         await shell.serve(partial(_stop_gently_on_signals, shell, agent))
     finally:
-        await host.supervisor.close(wait_for_exit=not (agent.runs or agent.containers))
+        await host.supervisor.close(wait_for_exit=not (agent.executors or agent.containers))
 
 
-def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], master: str, gpus: int) -> Config:
+def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], master: str, gpus: int) -> AgentConfig:
     resources = to_messages(agent_resources(flags.resources or "", flags.default_role, flags.work_dir, gpus))
     info = pb.AgentInfo(
         hostname=shell.hostname, port=shell.port, resources=resources, attributes=attributes, domain=shell.domain
     )
     # An executor on the v0 driver listens too: where the agent does, and not on every interface.
     inherited = {} if ipaddress.ip_address(flags.ip).is_unspecified else {"LIBPROCESS_IP": flags.ip}
-    return Config(
+    return AgentConfig(
         info=info,
         pid=shell.pid,
         master=master,
@@ -127,7 +128,7 @@ def _stop_gently_on_signals(shell: Shell, agent: Agent) -> None:
 
     def on_signal(number: int) -> None:
         shell.loop.add_signal_handler(number, shell.stop)
-        lifecycle.stop(agent)
+        recovery.stop(agent)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         shell.loop.add_signal_handler(number, on_signal, number)
@@ -135,9 +136,9 @@ def _stop_gently_on_signals(shell: Shell, agent: Agent) -> None:
 
 async def _follow(host: LinuxHost, agent: Agent) -> None:
     while True:
-        await host.listen(partial(lifecycle.on_process, agent))
+        await host.listen(partial(recovery.on_process, agent))
         log.warning("the task supervisor died, and the next one takes its tasks over")
-        lifecycle.on_all_processes(agent, await host.connect(), host.supervisor.history)
+        recovery.on_all_processes(agent, await host.connect(), host.supervisor.history)
 
 
 def _master_pid(host: str, port: int) -> str:

@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from offerd.agent import metrics, views
-from offerd.agent.state import Agent
-from offerd.daemons.agent import monitoring, state_json
+from offerd.agent.state.agent import Agent
+from offerd.agent.views import metrics, responses, state_json
 from offerd.daemons.agent.access import AgentAccess
 from offerd.daemons.agent.executor_api import serve_executor
-from offerd.daemons.agent.files_api import FilesApi
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.agent.operator_api import OperatorApi
+from offerd.daemons.agent.operator_api import monitoring
+from offerd.daemons.agent.operator_api.dispatch import OperatorApi
+from offerd.daemons.agent.operator_api.files import FilesApi
 from offerd.daemons.common_routes import VERSION_JSON, add_common_routes, legacy_json, metrics_json
 from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
@@ -40,7 +40,7 @@ def add_routes(flags: AgentFlags, shell: Shell, agent: Agent, host: LinuxHost, a
         add(f"/files/read{suffix}", files.read)
         add(f"/files/browse{suffix}", files.browse)
         add(f"/files/download{suffix}", files.download)
-        add(f"/files/debug{suffix}", lambda it: legacy_json(it, views.sandbox_paths(access.view(it.caller))))
+        add(f"/files/debug{suffix}", lambda it: legacy_json(it, responses.sandbox_paths(access.view(it.caller))))
 
 
 def _state(access: AgentAccess, request: Request) -> Response:

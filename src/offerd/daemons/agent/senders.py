@@ -6,9 +6,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from offerd.agent.messages import require_master
-from offerd.agent.records import Framework
-from offerd.agent.state import Agent
+from offerd.agent.protocol.messages import require_master
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import Framework
 from offerd.daemons.agent.access import AgentAccess
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of

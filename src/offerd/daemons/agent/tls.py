@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from offerd.agent.state import Agent
+from offerd.agent.state.agent import Agent
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.agent.senders import OF_EXECUTORS
 from offerd.model.errors import ForbiddenError

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from offerd.agent import executor_calls
-from offerd.agent.state import Agent
+from offerd.agent.executors import executor_calls
+from offerd.agent.state.agent import Agent
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.text_forms import parse_resources
 from offerd.simulator.clock import Process

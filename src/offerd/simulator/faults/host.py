@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from offerd.agent.allotments import Allotment
-from offerd.agent.ports import Command, ProcessReport, Run, Volume
+from offerd.agent.host import ProcessReport, ProcessSpec, Run, Volume
 from offerd.agent.probing import Endpoint
 from offerd.simulator.clock import Alarm, Process
 from offerd.simulator.faults.stage import Stage
@@ -66,7 +66,7 @@ class Supervisor:
         agent.on_death.append(self._on_agent_death)
         return self._inventory()
 
-    def launch(self, run: Run, command: Command) -> None:
+    def launch(self, run: Run, command: ProcessSpec) -> None:
         program = Program(self, run, self.stage.process(self.hostname), next(self._pids), command.survives > 0)
         self.programs[run.container_id] = program
         self.tell(program)
@@ -106,7 +106,7 @@ class VirtualHost:
     def __init__(self, supervisor: Supervisor, agent: Process) -> None:
         self._supervisor, self._agent = supervisor, agent
 
-    def launch(self, run: Run, command: Command) -> None:
+    def launch(self, run: Run, command: ProcessSpec) -> None:
         if self._agent.acts():
             self._supervisor.launch(run, command)
 
@@ -140,7 +140,7 @@ class VirtualHost:
     def statistics(self, run: Run) -> ResourceStatistics:
         return ResourceStatistics()
 
-    def launch_inside(self, key: str, run: Run, command: Command) -> None:
+    def launch_inside(self, key: str, run: Run, command: ProcessSpec) -> None:
         raise NotImplementedError("No simulated task has a command check or a session")
 
     def probe(self, endpoint: Endpoint, on_result: Callable[[int | str], object]) -> Alarm:

@@ -4,9 +4,10 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
-from offerd.agent import lifecycle, messages, registration
-from offerd.agent.checkpoints import AGENT
-from offerd.agent.state import Agent, Config, Standing
+from offerd.agent import recovery
+from offerd.agent.protocol import messages, registration
+from offerd.agent.state.agent import Agent, AgentConfig, AgentPhase
+from offerd.agent.state.checkpoints import AGENT
 from offerd.model.errors import ForbiddenError, require
 from offerd.model.resource_encoding import to_messages
 from offerd.model.text_forms import parse_resources
@@ -40,7 +41,7 @@ class Machine:
         self.supervisor = Supervisor(stage, self.hostname, self._begin)
         self.may_be_shut_down = False  # The operator has asked for something that leads to that.
         self._needs_cleanup = False
-        self._config = Config(
+        self._config = AgentConfig(
             info=pb.AgentInfo(hostname=self.hostname, port=5051, resources=_RESOURCES),
             pid=f"{self.hostname}@{self.ip}:5051",
             master="" if master.is_elected else master.pid,
@@ -62,16 +63,16 @@ class Machine:
     def lose_supervisor(self) -> None:
         reports = self.supervisor.restart()
         if self.process.alive:
-            lifecycle.on_all_processes(self.core, reports)
+            recovery.on_all_processes(self.core, reports)
 
     def stop(self) -> None:
-        if self.process.alive and self.core.standing is not Standing.STOPPING:
-            lifecycle.stop(self.core)
+        if self.process.alive and self.core.phase is not AgentPhase.TERMINATING:
+            recovery.stop(self.core)
 
     def leave(self) -> None:
-        if self.process.alive and self.core.standing is not Standing.STOPPING:
+        if self.process.alive and self.core.phase is not AgentPhase.TERMINATING:
             self.stage.witness.excuse(self.hostname)
-            lifecycle.leave(self.core)
+            recovery.leave(self.core)
 
     def _start(self) -> None:
         stage, cleans_up = self.stage, self._needs_cleanup
@@ -90,11 +91,11 @@ class Machine:
         }
         mailer.on_exit = partial(self._on_exit, core)
         self._needs_cleanup = False
-        lifecycle.restore(core, check=not cleans_up)
+        recovery.restore(core, check=not cleans_up)
         if cleans_up:
             stage.witness.excuse(self.hostname)
-        reports = self.supervisor.connect(process, partial(lifecycle.on_process, core))
-        (lifecycle.clean_up if cleans_up else lifecycle.start)(core, reports)
+        reports = self.supervisor.connect(process, partial(recovery.on_process, core))
+        (recovery.clean_up if cleans_up else recovery.start)(core, reports)
         if self._master.is_elected:
             self._look_for_leader()
 

@@ -42,7 +42,7 @@ def _about_machine(stage: Stage, agent: Agent, machine: Machine) -> Iterator[str
         yield f"{name} runs {running}, and the master says {listed}"
     if (listed := sorted(task.id for task in core.tasks())) != running:
         yield f"{name} runs {running}, and its agent says {listed}"
-    executors = sorted(it.run.executor_id for it in core.runs.values() if not (it.is_command or it.parent))
+    executors = sorted(it.run.executor_id for it in core.executors.values() if not (it.is_command or it.parent))
     if (listed := sorted(ids.text(it.spec.id) for it in agent.all_executors())) != executors:
         yield f"{name} has the executors {executors}, and the master says {listed}"
     if agent.account.total != core.total:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from offerd.agent.checkpoints import UPDATES
+from offerd.agent.state.checkpoints import UPDATES
 from offerd.master.state import Master
 from offerd.model.errors import require
 from offerd.model.kinds import Kind

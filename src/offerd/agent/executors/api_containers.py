@@ -1,0 +1,115 @@
+"""Containers that are launched through the agent's API, without the master: standalone ones, and nested ones.
+
+A nested one ends with its parent, and outlasts a restart of the agent if its parent does. How either ended is kept
+until it is removed, or its parent ends.
+"""
+
+import contextlib
+import signal
+
+from offerd.agent.allotments import allotment_of
+from offerd.agent.executors.environment import base_environment, invocation, user_for, variables_of
+from offerd.agent.host import HostError, ProcessReport, ProcessSpec, Run
+from offerd.agent.state import checkpoints
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import Container, Executor
+from offerd.wire.proto.agent_pb2 import Call
+
+MAX_ENDED = 1000  # Of standalone containers, and of those in each parent.
+FOR_EVER = 1e12  # Seconds. The supervisor's messages have no infinity.
+
+
+def run_for(name: str, parent: Executor | Container | None, key: str = "") -> Run:
+    if parent is None:
+        return Run("", "", name, key)
+    return parent.run._replace(container_id=key, parent=parent.run.container_id, name=name)
+
+
+def launch(agent: Agent, call: Call.LaunchContainer, parent: Executor | Container | None) -> Container:
+    """It takes the place of an ended one of the same name, and of its sandbox. Raises `HostError`."""
+    run = run_for(call.container_id.value, parent, agent.new_container_id())
+    sandbox = agent.host.sandbox_path(run)
+    container = Container(
+        run=run,
+        user=user_for(agent, call.command, parent),
+        allotment=allotment_of(call.resources, call.limits),
+        environment=base_environment(agent) | {"MESOS_SANDBOX": sandbox} | variables_of(call.command),
+        is_stored=not isinstance(parent, Executor) or parent.framework.checkpoint,
+        environment_bytes=call.command.environment.ByteSize(),
+    )
+    try:
+        _open(agent, container)
+    except HostError:
+        agent.host.close_sandbox(run)
+        raise
+    if earlier := agent.families.get(container.family, {}).get(container.name):
+        _drop(agent, earlier)
+    agent.add_container(container)
+    checkpoints.save_container(agent, container)
+    survives = agent.config.recovery_timeout * container.is_stored if isinstance(parent, Executor) else FOR_EVER
+    wishes = call.container if call.HasField("container") else None
+    command = ProcessSpec(*invocation(call.command), container.environment, survives, call.command, wishes)
+    agent.when_durable(_start, agent, container, command)
+    return container
+
+
+def take_up(agent: Agent) -> None:
+    for container in agent.containers.values():
+        with contextlib.suppress(HostError):
+            _open(agent, container)
+
+
+def on_process(agent: Agent, container: Container, report: ProcessReport) -> None:
+    container.report = report
+    if not report.running:
+        del agent.containers[report.key]
+        container.environment = {}
+        checkpoints.save_container(agent, container)
+        if not container.family:
+            end_family(agent, container.name)
+        agent.host.close_sandbox(container.run)
+        agent.when_durable(agent.host.forget, report.key)
+        _trim(agent, container.family)
+    agent.on_container_changed(container)
+    if not report.running:
+        agent.stop_waiting_for(container)
+
+
+def end_family(agent: Agent, parent_name: str) -> None:
+    """Kill and forget what is nested in this container or, with no name, the standalone containers."""
+    for container in agent.families.pop(parent_name, {}).values():
+        checkpoints.forget_container(agent, container)
+        container.is_stored = False
+        if not container.ended:
+            agent.orphans.add(container.run.container_id)  # It may use the volumes and ports of its parent.
+            agent.when_durable(agent.host.signal, container.run.container_id, int(signal.SIGKILL))
+
+
+def remove(agent: Agent, name: str, parent: Executor | Container | None) -> None:
+    """Of one that does not run. Raises `HostError`."""
+    run = run_for(name, parent)
+    agent.host.remove_sandbox(run)
+    if container := agent.families.get(parent.name if parent else "", {}).get(name):
+        _drop(agent, container)
+
+
+def _open(agent: Agent, container: Container) -> None:
+    agent.host.open_sandbox(container.run, container.user)
+    agent.host.allot(container.run, container.allotment)
+
+
+def _start(agent: Agent, container: Container, command: ProcessSpec) -> None:
+    container.launched = True
+    agent.host.launch(container.run, command)
+
+
+def _drop(agent: Agent, container: Container) -> None:
+    del agent.families[container.family][container.name]
+    checkpoints.forget_container(agent, container)
+
+
+def _trim(agent: Agent, family: str) -> None:
+    members = agent.families.get(family, {})
+    if len(members) > MAX_ENDED:
+        for container in [it for it in members.values() if it.ended][:-MAX_ENDED]:
+            _drop(agent, container)

@@ -1,0 +1,71 @@
+"""Mesos's default executor, as a behaviour of the agent.
+
+Each task of a group is a command task in a container nested in the executor's. When one fails or is killed, the rest
+of its group is killed; one that finishes leaves them running. The executor ends with its last task.
+"""
+
+from collections.abc import Sequence
+
+from offerd.agent import container_resources
+from offerd.agent.executors import command_executor, runs
+from offerd.agent.executors.environment import user_for
+from offerd.agent.host import ProcessReport
+from offerd.agent.state import checkpoints
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import Cause, Executor, ExecutorKind, ExecutorPhase, Task, Verdict
+from offerd.model.states import TASK_STATE_NAMES
+from offerd.wire.proto import mesos_pb2 as pb
+
+
+def add_children(agent: Agent, parent: Executor, tasks: Sequence[pb.TaskInfo]) -> list[Executor]:
+    group = agent.new_container_id()
+    return [agent.add(_child(agent, parent, task, group)) for task in tasks]
+
+
+def _child(agent: Agent, parent: Executor, task: pb.TaskInfo, group: str) -> Executor:
+    return Executor(
+        run=parent.run._replace(container_id=agent.new_container_id(), parent=parent.run.container_id),
+        framework=parent.framework,
+        info=command_executor.executor_info(task).SerializeToString(),
+        user=user_for(agent, task.command, parent),
+        kind=ExecutorKind.COMMAND,
+        phase=ExecutorPhase.RUNNING,
+        shutdown_grace=parent.shutdown_grace,
+        parent=parent,
+        group=group,
+        shares_limits=task.container.linux_info.share_cgroups and not task.limits,
+    )
+
+
+def open_sandboxes(agent: Agent, parent: Executor, tasks: Sequence[Task]) -> None:
+    """Raises `HostError`."""
+    checkpoints.save_executor(agent, parent)
+    for task in tasks:
+        if child := task.executor:
+            agent.host.open_sandbox(child.run, child.user)
+            agent.host.name_task(child.run, task.id)
+            container_resources.apply(agent, child)
+
+
+def on_process(agent: Agent, child: Executor, report: ProcessReport) -> None:
+    tasks = list(child.tasks.values())
+    command_executor.on_process(agent, child, report)
+    if child.parent and not report.running:
+        _on_child_ended(agent, child.parent, child.group, *tasks)
+
+
+def _on_child_ended(agent: Agent, parent: Executor, group: str, task: Task) -> None:
+    if not parent.children:
+        runs.finish(agent, parent, Verdict(pb.TASK_FINISHED, None, ""), 0)
+    elif task.state != pb.TASK_FINISHED:
+        cause = Cause(f"task '{task.id}' of its group ended as {TASK_STATE_NAMES[task.state]}")
+        for sibling in parent.children.values():
+            if sibling.group == group and not sibling.verdict:
+                command_executor.stop(agent, sibling, sibling.kill_grace, cause)
+
+
+def shut_down(agent: Agent, parent: Executor) -> None:
+    parent.phase = ExecutorPhase.TERMINATING
+    checkpoints.save_executor(agent, parent)
+    for child in parent.children.values():
+        command_executor.stop(agent, child, min(child.kill_grace, parent.shutdown_grace))

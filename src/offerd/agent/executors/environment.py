@@ -1,0 +1,78 @@
+"""The program, arguments, user and environment of an executor or a command task, as Mesos makes them."""
+
+from offerd.agent.durations import format_duration
+from offerd.agent.host import ProcessSpec
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import Container, Executor, ExecutorKind
+from offerd.model.services import address_of
+from offerd.wire.proto import mesos_pb2 as pb
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def variables_of(info: pb.CommandInfo) -> dict[str, str]:
+    return {variable.name: _value(variable) for variable in info.environment.variables}
+
+
+def _value(variable: pb.Environment.Variable) -> str:
+    is_secret = variable.type == pb.Environment.Variable.SECRET
+    return variable.secret.value.data.decode(errors="replace") if is_secret else variable.value
+
+
+def command_for(agent: Agent, executor: Executor, info: pb.TaskInfo | pb.ExecutorInfo) -> ProcessSpec:
+    """The container's own process."""
+    survives = agent.config.recovery_timeout if executor.framework.checkpoint else 0
+    default = None if executor.parent else agent.config.default_container
+    container = info.container if info.HasField("container") else default
+    return ProcessSpec(*invocation(info.command), _environment(agent, executor), survives, info.command, container)
+
+
+def guest_command(agent: Agent, owner: Executor | Container, info: pb.CommandInfo) -> ProcessSpec:
+    """A check or a session. It has the container's environment under its own, and no use without the agent."""
+    inherited = owner.environment if isinstance(owner, Container) else _environment(agent, owner)
+    return ProcessSpec(*invocation(info), inherited | variables_of(info), 0, info)
+
+
+def user_for(agent: Agent, info: pb.CommandInfo, parent: Executor | Container | None) -> str | None:
+    """Of a nested or standalone container. None is the agent's own."""
+    if agent.config.switch_user and info.HasField("user"):
+        return info.user
+    return parent.user if parent else None
+
+
+def base_environment(agent: Agent) -> dict[str, str]:
+    return {"PATH": DEFAULT_PATH, **agent.config.environment}
+
+
+def invocation(info: pb.CommandInfo) -> tuple[str, list[str]]:
+    return ("/bin/sh", ["sh", "-c", info.value]) if info.shell else (info.value, info.arguments[:] or [info.value])
+
+
+def _environment(agent: Agent, executor: Executor) -> dict[str, str]:
+    return base_environment(agent) | _mesos_variables(agent, executor) | executor.variables
+
+
+def _mesos_variables(agent: Agent, executor: Executor) -> dict[str, str]:
+    config, run, checkpoint = agent.config, executor.run, executor.framework.checkpoint
+    sandbox = agent.host.sandbox_path(run)
+    variables = {
+        "LIBPROCESS_PORT": "0",
+        "MESOS_AGENT_ENDPOINT": address_of(config.pid),
+        "MESOS_CHECKPOINT": str(int(checkpoint)),
+        "MESOS_DIRECTORY": sandbox,
+        "MESOS_EXECUTOR_ID": run.executor_id,
+        "MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD": format_duration(executor.shutdown_grace),
+        "MESOS_FRAMEWORK_ID": run.framework_id,
+        "MESOS_HTTP_COMMAND_EXECUTOR": "0",
+        "MESOS_SANDBOX": sandbox,
+        "MESOS_SLAVE_ID": run.agent_id,
+        "MESOS_SLAVE_PID": config.pid,
+    }
+    if executor.kind is ExecutorKind.CUSTOM:
+        variables |= agent.secrets_for(run)
+    if executor.parent:
+        variables["MESOS_CONTAINER_IP"] = agent.ip
+    if checkpoint:
+        variables["MESOS_RECOVERY_TIMEOUT"] = format_duration(config.recovery_timeout)
+        variables["MESOS_SUBSCRIPTION_BACKOFF_MAX"] = format_duration(config.executor_reregistration_timeout)
+    return variables

@@ -1,0 +1,118 @@
+"""What the core asks of the machine that it manages."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from offerd.agent.allotments import Allotment
+from offerd.model.errors import OfferdError
+from offerd.model.services import EventStream
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.statistics_pb2 import ResourceStatistics
+
+
+class HostError(OfferdError):
+    """The machine could not do what was asked. The text is fit for a status update."""
+
+
+class StillEmptyingError(HostError):
+    """A MOUNT disk is being emptied in the background. The same change is asked for again, until it succeeds."""
+
+
+class Run(NamedTuple):
+    """A container: one run of an executor, or one nested in it. It has a sandbox and at most one process.
+
+    A standalone container has no agent or framework ID, and its name stands in the place of the executor's.
+    """
+
+    agent_id: str
+    framework_id: str
+    executor_id: str
+    container_id: str
+    parent: str = ""  # The ID of the container that it is nested in. It counts towards that one's limits too.
+    name: str = ""  # What a client calls a container that it has nested. That is only unique within the parent.
+
+
+class Volume(NamedTuple):
+    role: str
+    id: str
+    disk_root: str  # Empty for the disk of the work directory.
+    fills_disk: bool  # A MOUNT disk is one volume.
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessSpec:
+    program: str
+    argv: Sequence[str]
+    environment: Mapping[str, str]
+    survives: float  # For how many seconds it may run on without an agent.
+    info: pb.CommandInfo = field(default_factory=pb.CommandInfo)  # As it was given: for URIs and an entry point.
+    container: pb.ContainerInfo | None = None  # What cannot be honoured fails the launch, by name.
+    stdio: tuple[str, str, str] | None = None  # Paths of pipes or a terminal, in place of the sandbox's logs.
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessReport:
+    key: str  # The container ID.
+    pid: int  # 0 while its files or its image are fetched, and if it never started.
+    running: bool
+    status: int | None = None  # A wait status.
+    error: str = ""  # Why it did not start, has no status, or was stopped.
+    limitation: str = ""  # "mem", "disk" or "pids", if it was ended for using too much of that. `error` says how much.
+    is_dropped: bool = False  # The order to start it never reached the supervisor.
+
+
+class Host(Protocol):
+    """Processes are reported to `lifecycle.on_process`, and never from within one of these calls."""
+
+    def sandbox_path(self, run: Run) -> str: ...
+
+    def open_sandbox(self, run: Run, user: str | None) -> None:
+        """Make the sandbox, or take it up again after a restart. Raises `HostError`."""
+
+    def name_task(self, run: Run, task_id: str) -> None:
+        """Link to a nested sandbox from `tasks/TASK_ID` in its parent's. Raises `HostError`."""
+
+    def attach_volumes(self, run: Run, volumes: Mapping[str, Volume]) -> None:
+        """Make exactly these volumes appear, each at its path in the sandbox, if that is open. Raises `HostError`."""
+
+    def close_sandbox(self, run: Run) -> None:
+        """Its files stay readable until they are collected."""
+
+    def remove_sandbox(self, run: Run) -> None:
+        """Of a standalone container or a named one, if it is there. Raises `HostError`."""
+
+    def stderr_tail(self, run: Run) -> str: ...
+
+    def allot(self, run: Run, allotment: Allotment) -> None:
+        """Hold an open container to this: before a launch, on each change, after a restart. Raises `HostError`."""
+
+    def launch(self, run: Run, command: ProcessSpec) -> None:
+        """A signal that comes while files are fetched ends the launch: the report has a status, and no PID."""
+
+    def launch_inside(self, key: str, run: Run, command: ProcessSpec) -> None:
+        """One more process for a running container, with its sandbox, user, image and limits. It ends with it."""
+
+    def signal(self, key: str, number: int) -> None: ...
+
+    def forget(self, key: str) -> None:
+        """How the process ended is safe with us, and need not be reported again."""
+
+    def statistics(self, run: Run) -> ResourceStatistics: ...
+
+    def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
+        """Raises `HostError`."""
+
+
+class ExecutorStream(EventStream, Protocol):
+    @property
+    def backlog(self) -> int:
+        """The bytes that the executor has yet to read."""
+
+
+class Entropy(Protocol):
+    """The part of `random.Random` that the core uses."""
+
+    def randbytes(self, n: int) -> bytes: ...
+
+    def uniform(self, a: float, b: float) -> float: ...

@@ -1,0 +1,49 @@
+"""Draining: every task is killed and no new one is taken, until the last update has been acknowledged."""
+
+import structlog
+
+from offerd.agent import updates
+from offerd.agent.protocol import frameworks
+from offerd.agent.state import checkpoints
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import Cause, Task
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+log = structlog.get_logger()
+
+_DRAINING = Cause("its agent is being drained", pb.TaskStatus.REASON_AGENT_DRAINING)
+
+
+def begin(agent: Agent, message: internal.DrainSlaveMessage) -> None:
+    log.info("draining")
+    agent.drain = pb.DrainConfig.FromString(message.config.SerializeToString())
+    agent.drain_started_at = agent.clock.time()
+    checkpoints.save_drain(agent)
+    kill_all(agent)
+
+
+def cancel(agent: Agent, message: internal.CancelDrainMessage) -> None:
+    """The tasks that are being killed still end."""
+    if agent.drain is not None:
+        log.info("the drain is cancelled")
+        agent.drain = None
+        checkpoints.save_drain(agent)
+
+
+def kill_all(agent: Agent) -> None:
+    """Also after a restart, since a custom executor may not have heard."""
+    if (drain := agent.drain) is None:
+        return
+    for task in list(agent.tasks()):
+        frameworks.kill(agent, task, _policy(task, drain), _DRAINING)
+    updates.end_drain_if_done(agent)
+
+
+def _policy(task: Task, drain: pb.DrainConfig) -> pb.KillPolicy | None:
+    """As in Mesos, the drain's longest grace period is also that of a task which has none of its own."""
+    own = pb.Task.FromString(task.body).kill_policy
+    is_shorter = own.HasField("grace_period") and own.grace_period.nanoseconds <= drain.max_grace_period.nanoseconds
+    if is_shorter or not drain.HasField("max_grace_period"):
+        return None
+    return pb.KillPolicy(grace_period=drain.max_grace_period)

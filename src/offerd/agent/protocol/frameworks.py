@@ -1,0 +1,141 @@
+"""What the master orders for a framework that is here: updates of its details, kills, messages and shutdowns."""
+
+from offerd.agent import updates
+from offerd.agent.executors import command_executor, custom_executor, default_executor, runs
+from offerd.agent.protocol import pending_launches
+from offerd.agent.state import budgets, checkpoints
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import Cause, Executor, ExecutorKind, ExecutorPhase, Framework, Task
+from offerd.model.eviction import MAX_EVICTION_SECONDS
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.executor_pb2 import Event
+
+_REMOVED = Cause("its framework was removed", pb.TaskStatus.REASON_FRAMEWORK_REMOVED)
+
+
+def admit(agent: Agent, info: pb.FrameworkInfo, pid: str | None) -> Framework:
+    """Know the framework by these details from now on. With no pid, the one that is known stays."""
+    framework = agent.framework(info.id.value)
+    if pid is None:
+        pid = framework.pid
+    elif pid.startswith("@"):  # For a scheduler on the HTTP API, Mesos sends the pid of nobody.
+        pid = ""
+    if (info.SerializeToString(), pid) != (framework.info, framework.pid):
+        framework.describe(info, pid)
+        checkpoints.save_framework(agent, framework)
+    return framework
+
+
+def update(agent: Agent, message: internal.UpdateFrameworkMessage) -> None:
+    if framework := _active(agent, message.framework_id):
+        has_info = message.HasField("framework_info")
+        info = message.framework_info if has_info else pb.FrameworkInfo.FromString(framework.info)
+        info.id.value = framework.id
+        admit(agent, info, message.pid)
+        # Its scheduler has failed over, and should not wait for the next retry.
+        for task in framework.tasks.values():
+            updates.resume(agent, task)
+
+
+def kill_task(agent: Agent, message: internal.KillTaskMessage) -> None:
+    if not (framework := _active(agent, message.framework_id)):
+        return
+    task = framework.tasks.get(message.task_id.value)
+    if task is None:
+        reason = pb.TaskStatus.REASON_EXECUTOR_TERMINATED
+        updates.announce_unknown(agent, framework, message.task_id.value, reason, "Cannot find executor")
+    else:
+        kill(agent, task, message.kill_policy if message.HasField("kill_policy") else None, _cause_in(message))
+
+
+def kill(agent: Agent, task: Task, policy: pb.KillPolicy | None, cause: Cause | None) -> None:
+    if task.ended:
+        return
+    delivery = task.launch or (task.executor.queue.get(task.id) if task.executor else None)
+    for member in delivery.tasks if delivery else [task]:
+        updates.note_cause(agent, member, cause)
+    if task.launch:
+        pending_launches.kill(task.launch)
+    elif task.executor and task.executor.is_command:
+        command_executor.kill(agent, task.executor, policy or pb.KillPolicy())
+        _limit_grace(agent, task.executor, cause)
+    elif task.executor:
+        custom_executor.kill(agent, task.executor, task, policy)
+
+
+def reconcile(agent: Agent, message: internal.ReconcileTasksMessage) -> None:
+    """The master lists the tasks that it thinks are here, and that our registration did not name."""
+    framework = agent.frameworks.get(message.framework_id.value)
+    if framework is None:
+        info = message.framework if message.HasField("framework") else pb.FrameworkInfo(user="", name="")
+        info.id.CopyFrom(message.framework_id)
+        framework = admit(agent, info, None)
+    for status in message.statuses:
+        if status.task_id.value not in framework.tasks and not framework.terminating:
+            reason, text = pb.TaskStatus.REASON_RECONCILIATION, "Reconciliation: task unknown to the agent"
+            updates.announce_unknown(agent, framework, status.task_id.value, reason, text)
+    updates.retire_if_idle(agent, framework)
+
+
+def pass_message(agent: Agent, message: internal.FrameworkToExecutorMessage) -> None:
+    framework = _active(agent, message.framework_id)
+    executor = framework.executors.get(message.executor_id.value) if framework else None
+    stream = executor.stream if executor and executor.phase is ExecutorPhase.RUNNING else None
+    is_deliverable = stream and stream.backlog <= budgets.MAX_UNREAD_BYTES
+    agent.counts["valid_framework_messages" if is_deliverable else "invalid_framework_messages"] += 1
+    if executor and is_deliverable:
+        event = Event(type=Event.MESSAGE, message=Event.Message(data=message.data))
+        custom_executor.tell(agent, executor, event.SerializeToString())
+
+
+def on_shutdown_executor(agent: Agent, message: internal.ShutdownExecutorMessage) -> None:
+    if framework := _active(agent, message.framework_id):
+        executor_id, cause = message.executor_id.value, _cause_in(message)
+        pending_launches.kill_all(agent, framework, executor_id, cause)
+        if executor := framework.executors.get(executor_id):
+            shut_down_executor(agent, executor, cause)
+
+
+def on_shutdown_framework(agent: Agent, message: internal.ShutdownFrameworkMessage) -> None:
+    if framework := _active(agent, message.framework_id):
+        shut_down(agent, framework, _REMOVED)
+
+
+def shut_down(agent: Agent, framework: Framework, cause: Cause) -> None:
+    framework.terminating, agent.unavailable = True, None
+    checkpoints.save_framework(agent, framework)
+    for executor_id in list(framework.waiting):
+        pending_launches.kill_all(agent, framework, executor_id, cause)
+    for task in list(framework.tasks.values()):
+        updates.abandon(agent, task)
+    for executor in framework.executors.values():
+        shut_down_executor(agent, executor, cause)
+
+
+def shut_down_executor(agent: Agent, executor: Executor, cause: Cause | None) -> None:
+    for holder in (executor, *executor.children.values()):
+        for task in holder.tasks.values():
+            updates.note_cause(agent, task, cause)
+    if executor.is_command:
+        command_executor.stop(agent, executor, executor.shutdown_grace)
+    elif executor.kind is ExecutorKind.DEFAULT:
+        default_executor.shut_down(agent, executor)
+    else:
+        custom_executor.shut_down(agent, executor)
+    _limit_grace(agent, executor, cause)
+
+
+def _limit_grace(agent: Agent, executor: Executor, cause: Cause | None) -> None:
+    if cause and cause.reason == pb.TaskStatus.REASON_CONTAINER_PREEMPTED:
+        runs.hasten(agent, executor, MAX_EVICTION_SECONDS)
+
+
+def _cause_in(message: internal.KillTaskMessage | internal.ShutdownExecutorMessage) -> Cause | None:
+    cause = message.cause
+    return Cause(cause.message, cause.reason if cause.HasField("reason") else None) if cause.message else None
+
+
+def _active(agent: Agent, framework_id: pb.FrameworkID) -> Framework | None:
+    framework = agent.frameworks.get(framework_id.value)
+    return None if framework is None or framework.terminating else framework

@@ -1,0 +1,110 @@
+"""The libprocess messages that an agent takes, and who may send them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import structlog
+from google.protobuf.message import Message
+
+from offerd.agent import recovery, updates
+from offerd.agent.protocol import draining, frameworks, launches, operations, registration
+from offerd.agent.state.agent import Agent, AgentPhase
+from offerd.model.errors import ForbiddenError
+from offerd.model.services import address_of
+from offerd.wire import codec
+from offerd.wire.proto import internal_pb2 as internal
+
+log = structlog.get_logger()
+
+
+def _on_shutdown(agent: Agent, message: internal.ShutdownMessage) -> None:
+    log.warning(
+        "shut down by the master",
+        reason=message.message,
+        remedy="if it was marked gone, run once with --recover=cleanup to get a new ID",
+    )
+    recovery.shut_down(agent)
+
+
+def _on_apply(agent: Agent, message: internal.ApplyOperationMessage) -> None:
+    if not operations.apply(agent, message):
+        _correct_the_master(agent)
+
+
+def _on_checkpoint(agent: Agent, message: internal.CheckpointResourcesMessage) -> None:
+    if not operations.adopt(agent, message):
+        _correct_the_master(agent)
+
+
+def _correct_the_master(agent: Agent) -> None:
+    """Registering gives it the true totals. The new version drops the tasks that it sent on the wrong ones."""
+    agent.resource_version = agent.new_uuid()
+    registration.reconnect(agent, "its view of our resources is wrong")
+
+
+_HANDLERS: dict[type[Message], Callable[[Agent, Any], None]] = {
+    internal.SlaveRegisteredMessage: registration.on_registered,
+    internal.SlaveReregisteredMessage: registration.on_reregistered,
+    internal.RegistrationRefusedMessage: registration.on_refused,
+    internal.ShutdownMessage: _on_shutdown,
+    internal.DrainSlaveMessage: draining.begin,
+    internal.CancelDrainMessage: draining.cancel,
+    internal.RunTaskMessage: launches.run_task,
+    internal.RunTaskGroupMessage: launches.run_task_group,
+    internal.KillTaskMessage: frameworks.kill_task,
+    internal.UpdateFrameworkMessage: frameworks.update,
+    internal.FrameworkToExecutorMessage: frameworks.pass_message,
+    internal.ShutdownExecutorMessage: frameworks.on_shutdown_executor,
+    internal.ShutdownFrameworkMessage: frameworks.on_shutdown_framework,
+    internal.StatusUpdateAcknowledgementMessage: updates.acknowledge,
+    internal.ApplyOperationMessage: _on_apply,
+    internal.CheckpointResourcesMessage: _on_checkpoint,
+    internal.AcknowledgeOperationStatusMessage: operations.acknowledge,
+    internal.ReconcileOperationsMessage: operations.reconcile,
+}
+# These change what a registration says.
+_BOOKED_ORDERS = (
+    internal.RunTaskMessage,
+    internal.RunTaskGroupMessage,
+    internal.StatusUpdateAcknowledgementMessage,
+    internal.ApplyOperationMessage,
+    internal.ShutdownFrameworkMessage,
+)
+
+
+def handlers(agent: Agent) -> dict[str, Callable[[str, bytes], None]]:
+    """By the full name of each message's type. A handler takes the sender's pid and the message."""
+    by_name = {kind.DESCRIPTOR.full_name: partial(_receive, agent, kind) for kind in _HANDLERS}
+    return {**by_name, internal.PingSlaveMessage.DESCRIPTOR.full_name: partial(_on_ping, agent)}
+
+
+def _receive(agent: Agent, kind: type[Message], sender: str, body: bytes) -> None:
+    # A scheduler on the v0 driver writes to its executors without the master.
+    if kind is not internal.FrameworkToExecutorMessage:
+        require_master(agent, sender)
+    if kind in _BOOKED_ORDERS:
+        # Our registration may be on its way, and must stay true. What is ignored here is settled after it.
+        if not agent.registered:
+            return
+        agent.link.has_news = True
+    if agent.phase is not AgentPhase.RECOVERING:
+        _HANDLERS[kind](agent, codec.parse(kind, body))
+
+
+def _on_ping(agent: Agent, sender: str, body: bytes) -> None:
+    """Mesos's master pings from a process of its own for each agent, and the answer must go there."""
+    require_master(agent, sender)
+    registration.on_ping(agent, codec.parse(internal.PingSlaveMessage, body))
+    agent.mailer.send(sender, internal.PongSlaveMessage.DESCRIPTOR.full_name, b"")
+
+
+def require_master(agent: Agent, sender: str) -> None:
+    if address_of(sender) != address_of(agent.config.master):
+        raise ForbiddenError(f"This agent follows {agent.config.master}. --master must be the master's own address.")
+
+
+def on_exit(agent: Agent, address: str) -> None:
+    """The connection to this `ip:port` closed, or could not be made."""
+    if address == address_of(agent.config.master):
+        registration.on_link_broken(agent)

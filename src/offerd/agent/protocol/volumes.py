@@ -1,0 +1,91 @@
+"""The directories of persistent volumes. One is never removed or emptied while a process may be using it.
+
+A destroyed volume leaves the agent's resources at once, and is stored as doomed until its directory can follow: when
+that is durable, and the last process that had it is gone. The master does not wait for that process. A new volume that
+has the same directory is made afterwards.
+"""
+
+from collections.abc import Collection, Iterable
+
+import structlog
+
+from offerd.agent import container_resources
+from offerd.agent.host import HostError, StillEmptyingError, Volume
+from offerd.agent.state import checkpoints
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.footprints import directory_of, volumes_in
+
+log = structlog.get_logger()
+
+
+def change(agent: Agent, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
+    """Raises `HostError`."""
+    if created:
+        _require_apart(created, volumes_in(agent.total).difference(destroyed).union(created))
+    later = {directory_of(it) for it in (*agent.volumes_to_remove, *destroyed)}
+    agent.host.change_volumes(created=[it for it in created if directory_of(it) not in later], destroyed=())
+    if destroyed:
+        agent.volumes_to_remove |= dict.fromkeys(destroyed, "")
+        checkpoints.save_doomed_volumes(agent)
+
+
+def awaited(agent: Agent) -> set[Volume]:
+    """The directories that are removed once their processes have ended."""
+    return {directory_of(volume) for volume, error in agent.volumes_to_remove.items() if not error}
+
+
+def destroy_unused(agent: Agent) -> None:
+    if doomed := [volume for volume, error in agent.volumes_to_remove.items() if not error]:
+        agent.when_durable(_destroy_unused, agent, doomed)
+
+
+def require_fresh(agent: Agent, wanted: Iterable[Volume]) -> None:
+    """No task is given the files of a volume that could not be destroyed. Raises `HostError`."""
+    directories = set(map(directory_of, wanted))
+    for volume in [it for it, error in agent.volumes_to_remove.items() if error and directory_of(it) in directories]:
+        _destroy(agent, volume)
+        if volume in agent.volumes_to_remove:
+            raise HostError(agent.volumes_to_remove[volume] or f"the disk of the volume '{volume.id}' is being emptied")
+
+
+def _require_apart(created: Collection[Volume], volumes: Collection[Volume]) -> None:
+    """Destroying a volume on a MOUNT disk deletes all that is under the disk's root."""
+    for outer in (it for it in volumes if it.fills_disk):
+        for inner in volumes if outer in created else created:
+            if inner != outer and _normal(inner.disk_root).startswith(_normal(outer.disk_root)):
+                raise HostError(
+                    f"the volume '{inner.id}' would be inside the volume '{outer.id}', which has all of the MOUNT disk "
+                    f"at {outer.disk_root}; give each disk in --resources a root of its own"
+                )
+
+
+def _normal(path: str) -> str:
+    """With one slash after each name."""
+    return "/" * path.startswith("/") + "".join(f"{name}/" for name in path.split("/") if name not in ("", "."))
+
+
+def _destroy(agent: Agent, volume: Volume) -> None:
+    successors = [it for it in volumes_in(agent.total) if directory_of(it) == directory_of(volume)]
+    try:
+        agent.host.change_volumes(created=successors, destroyed=[volume])
+    except StillEmptyingError:
+        agent.volumes_to_remove[volume] = ""
+    except HostError as error:
+        log.error("cannot destroy a volume; trying again at its next use or the agent's next start", reason=str(error))
+        agent.volumes_to_remove[volume] = str(error)
+    else:
+        del agent.volumes_to_remove[volume]
+        checkpoints.save_doomed_volumes(agent)
+
+
+def _destroy_unused(agent: Agent, doomed: list[Volume]) -> None:
+    if agent.orphans:
+        return
+    used = {
+        directory_of(volume)
+        for executor in agent.executors.values()
+        for volume in container_resources.volumes_of(executor)
+    }
+    for volume in doomed:
+        if agent.volumes_to_remove.get(volume) == "" and directory_of(volume) not in used:
+            _destroy(agent, volume)

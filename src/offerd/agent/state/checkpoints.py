@@ -1,0 +1,255 @@
+"""What the agent stores, and how it is read back. Of a framework that does not checkpoint, nothing is stored.
+
+    agent        info: AgentInfo; resources: dynamic reservations and volumes; drain: DrainConfig; boot: the boot ID;
+                 history: the supervisor's; doomed: destroyed volumes whose directories are still there
+    frameworks   FRAMEWORK
+    executors    CONTAINER, until its process has ended
+    containers   KEY, of one launched through the API: until it is removed, or its parent ends
+    tasks        FRAMEWORK NUL TASK, until its last update is acknowledged
+    updates      FRAMEWORK NUL TASK NUL NUMBER: StatusUpdate, until it is acknowledged
+    operations   UUID: Operation, until its status is acknowledged
+
+Records that are not protobuf are MessagePack maps, so a field with a default can be added without a new version.
+"""
+
+from msgspec import Struct, field, msgpack
+
+from offerd.agent.allotments import allotment_of
+from offerd.agent.host import Run, Volume
+from offerd.agent.state import budgets
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.records import (
+    Cause,
+    Container,
+    Executor,
+    ExecutorKind,
+    ExecutorPhase,
+    Framework,
+    Operation,
+    PendingUpdate,
+    Release,
+    Task,
+    TaskState,
+    Verdict,
+)
+from offerd.model.operations import needs_checkpoint
+from offerd.model.resource_decoding import from_encoded, from_messages
+from offerd.model.resource_encoding import encode_resources
+from offerd.model.resources import NOTHING, Resources
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+
+AGENT, FRAMEWORKS, EXECUTORS, TASKS = "agent", "frameworks", "executors", "tasks"
+UPDATES, OPERATIONS, CONTAINERS = "updates", "operations", "containers"
+_INFO, _RESOURCES, _DRAIN, _BOOT, _HISTORY = b"info", b"resources", b"drain", b"boot", b"history"
+_DOOMED = b"doomed"
+_NUMBER_BYTES = 8
+
+
+class _SavedFramework(Struct):
+    info: bytes
+    pid: str
+    terminating: bool
+
+
+class _SavedExecutor(Struct):
+    run: Run
+    info: bytes
+    user: str | None
+    kind: ExecutorKind
+    phase: ExecutorPhase
+    volumes: dict[str, Volume]
+    variables: dict[str, str]
+    driver: str
+    group: str
+    shares_limits: bool
+    checks: bytes
+    shutdown_grace: float
+    kill_grace: float
+    pid: int
+    has_reported: bool
+    verdict: Verdict | None
+    kill_at: float | None
+    expires_at: float | None
+    time_limit: float = 0
+    released: list[Release] = field(default_factory=list)
+
+
+class _SavedTask(Struct):
+    framework_id: str
+    id: str
+    container_id: str
+    body: bytes
+    volumes: dict[str, Volume]
+    state: int
+    statuses: list[bytes]
+    acknowledged: list[bytes]
+    updates_made: int
+    cause: Cause | None = None
+
+
+def save_identity(agent: Agent) -> None:
+    agent.store.put(AGENT, _INFO, agent.info().SerializeToString())
+    agent.store.put(AGENT, _BOOT, agent.config.boot_id.encode())
+
+
+def forget_identity(agent: Agent) -> None:
+    agent.store.delete(AGENT, _INFO)
+
+
+def forget_all_but_resources(agent: Agent) -> None:
+    for table in (AGENT, FRAMEWORKS, EXECUTORS, TASKS, UPDATES, OPERATIONS, CONTAINERS):
+        for key in agent.store.load(table):
+            if table != AGENT or key not in (_RESOURCES, _DOOMED):
+                agent.store.delete(table, key)
+
+
+def has_rebooted(agent: Agent) -> bool:
+    return agent.store.load(AGENT).get(_BOOT, boot := agent.config.boot_id.encode()) != boot
+
+
+def continues_history(agent: Agent, history: str) -> bool:
+    """Whether this is the supervisor's history that was last seen. From now on it is."""
+    if not history or agent.store.load(AGENT).get(_HISTORY) == history.encode():
+        return bool(history)
+    agent.store.put(AGENT, _HISTORY, history.encode())
+    return False
+
+
+def save_resources(agent: Agent) -> None:
+    total = agent.total
+    agent.store.put_lazily(AGENT, _RESOURCES, lambda: msgpack.encode(encode_resources(total.filter(needs_checkpoint))))
+
+
+def save_doomed_volumes(agent: Agent) -> None:
+    agent.store.put(AGENT, _DOOMED, msgpack.encode(list(agent.volumes_to_remove)))
+
+
+def save_drain(agent: Agent) -> None:
+    if agent.drain is None:
+        agent.store.delete(AGENT, _DRAIN)
+    else:
+        agent.store.put(AGENT, _DRAIN, agent.drain.SerializeToString())
+
+
+def save_framework(agent: Agent, framework: Framework) -> None:
+    if framework.checkpoint:
+        saved = _SavedFramework(framework.info, framework.pid, framework.terminating)
+        agent.store.put(FRAMEWORKS, framework.id.encode(), msgpack.encode(saved))
+
+
+def forget_framework(agent: Agent, framework: Framework) -> None:
+    if framework.checkpoint:
+        agent.store.delete(FRAMEWORKS, framework.id.encode())
+
+
+def save_executor(agent: Agent, executor: Executor) -> None:
+    if executor.framework.checkpoint:
+        saved = _SavedExecutor(*(getattr(executor, name) for name in _SavedExecutor.__struct_fields__))
+        agent.store.put(EXECUTORS, executor.run.container_id.encode(), msgpack.encode(saved))
+
+
+def forget_executor(agent: Agent, executor: Executor) -> None:
+    if executor.framework.checkpoint:
+        agent.store.delete(EXECUTORS, executor.run.container_id.encode())
+
+
+def save_container(agent: Agent, container: Container) -> None:
+    if container.is_stored:
+        agent.store.put(CONTAINERS, container.run.container_id.encode(), msgpack.encode(container))
+
+
+def forget_container(agent: Agent, container: Container) -> None:
+    if container.is_stored:
+        agent.store.delete(CONTAINERS, container.run.container_id.encode())
+
+
+def save_task(agent: Agent, task: Task) -> None:
+    if task.framework.checkpoint:
+        container_id = task.executor.run.container_id if task.executor else ""
+        saved = _SavedTask(
+            *(task.framework.id, task.id, container_id, task.body, task.volumes),
+            *(task.state, task.statuses, task.acknowledged, task.updates_made, task.cause),
+        )
+        agent.store.put(TASKS, _task_key(task), msgpack.encode(saved))
+
+
+def forget_task(agent: Agent, task: Task) -> None:
+    if task.framework.checkpoint:
+        agent.store.delete(TASKS, _task_key(task))
+
+
+def save_update(agent: Agent, task: Task, pending: PendingUpdate) -> None:
+    if task.framework.checkpoint:
+        agent.store.put(UPDATES, _update_key(task, pending), pending.update)
+
+
+def forget_update(agent: Agent, task: Task, pending: PendingUpdate) -> None:
+    if task.framework.checkpoint:
+        agent.store.delete(UPDATES, _update_key(task, pending))
+
+
+def _task_key(task: Task) -> bytes:
+    return f"{task.framework.id}\0{task.id}".encode()
+
+
+def _update_key(task: Task, pending: PendingUpdate) -> bytes:
+    return b"%b\0%b" % (_task_key(task), pending.number.to_bytes(_NUMBER_BYTES))
+
+
+def load_identity(agent: Agent) -> tuple[pb.AgentInfo | None, Resources]:
+    """Who the agent was, and what operations had made of its resources."""
+    rows = agent.store.load(AGENT)
+    info = pb.AgentInfo.FromString(rows[_INFO]) if _INFO in rows else None
+    return info, from_encoded(msgpack.decode(rows[_RESOURCES])) if _RESOURCES in rows else NOTHING
+
+
+def load_doomed_volumes(agent: Agent) -> None:
+    if row := agent.store.load(AGENT).get(_DOOMED):
+        agent.volumes_to_remove = dict.fromkeys(msgpack.decode(row, type=list[Volume]), "")
+
+
+def load_work(agent: Agent) -> None:
+    """Fill in all but the identity. This has no effect beyond the records."""
+    for key, row in agent.store.load(FRAMEWORKS).items():
+        saved = msgpack.decode(row, type=_SavedFramework)
+        framework = agent.framework(key.decode())
+        framework.describe(pb.FrameworkInfo.FromString(saved.info), saved.pid)
+        framework.terminating = saved.terminating
+    executors = [msgpack.decode(row, type=_SavedExecutor) for row in agent.store.load(EXECUTORS).values()]
+    for executor in sorted(executors, key=lambda it: it.run.parent):  # Parents first.
+        _load_executor(agent, executor)
+    containers = [msgpack.decode(row, type=Container) for row in agent.store.load(CONTAINERS).values()]
+    for container in sorted(containers, key=lambda it: it.run.parent):
+        container.launched = True
+        agent.add_container(container)
+    for row in agent.store.load(TASKS).values():
+        _load_task(agent, msgpack.decode(row, type=_SavedTask))
+    for key, row in agent.store.load(UPDATES).items():
+        update = internal.StatusUpdate.FromString(row)
+        task = agent.frameworks[update.framework_id.value].tasks[update.status.task_id.value]
+        pending = task.pending[update.uuid] = PendingUpdate(
+            int.from_bytes(key[-_NUMBER_BYTES:]), update.status.state, row
+        )
+        task.framework.pending_bytes += budgets.weight(task, pending)
+    agent.operations = {uuid: Operation(row) for uuid, row in agent.store.load(OPERATIONS).items()}
+    if (drain := agent.store.load(AGENT).get(_DRAIN)) is not None:
+        agent.drain, agent.drain_started_at = pb.DrainConfig.FromString(drain), agent.clock.time()
+
+
+def _load_executor(agent: Agent, saved: _SavedExecutor) -> None:
+    framework = agent.frameworks[saved.run.framework_id]
+    fields = {name: getattr(saved, name) for name in saved.__struct_fields__}
+    parent = agent.executors.get(saved.run.parent)
+    agent.add(Executor(framework=framework, parent=parent, launched=saved.kind is not ExecutorKind.DEFAULT, **fields))
+
+
+def _load_task(agent: Agent, saved: _SavedTask) -> None:
+    framework, executor = agent.frameworks[saved.framework_id], agent.executors.get(saved.container_id)
+    task = Task(saved.id, framework, executor, saved.body, saved.volumes, TaskState(saved.state), saved.statuses)
+    task.acknowledged, task.updates_made, task.cause = saved.acknowledged, saved.updates_made, saved.cause
+    framework.tasks[task.id] = task
+    if executor and not task.ended:
+        executor.tasks[task.id] = task
+        body = pb.Task.FromString(task.body)
+        task.allotment, task.resources = allotment_of(body.resources, body.limits), from_messages(body.resources)

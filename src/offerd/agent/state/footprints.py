@@ -1,0 +1,77 @@
+"""What a process keeps from others for as long as it lives."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from typing import Any
+
+from offerd.agent.host import Volume
+from offerd.model.kinds import Kind, Source
+from offerd.model.ranges import Ranges
+from offerd.model.resources import Resources
+from offerd.wire.proto import mesos_pb2 as pb
+
+_NOT_WAITED_FOR = ("cpus", "disk")  # Processors are shared by weight, and a sandbox's files outlast its process.
+
+
+def disk_root(kind: Kind) -> str:
+    source = kind.message().disk.source
+    return source.mount.root or source.path.root
+
+
+def volume_of(kind: Kind) -> Volume:
+    return Volume(kind.role, kind.volume_id or "", disk_root(kind), kind.message().disk.source.type == Source.MOUNT)
+
+
+def volumes_in(resources: Resources) -> set[Volume]:
+    return {volume_of(kind) for kind in resources.scalars if kind.volume_id is not None}
+
+
+def is_exclusive(kind: Kind) -> bool:
+    """A volume, a GPU, or ports and the like."""
+    return kind.type != pb.Value.SCALAR or kind.volume_id is not None or kind.name == "gpus"
+
+
+def directory_of(volume: Volume) -> Volume:
+    """Equal for volumes that have the same files, as all that are ever made on one MOUNT disk do."""
+    return volume._replace(role="", id="") if volume.fills_disk else volume
+
+
+@dataclass(slots=True)
+class Claim:
+    """Resources by name. Reservations are left out, since they may change while a process dies."""
+
+    members: dict[tuple[str, int], Any] = field(default_factory=dict)  # Ports, and other ranges and sets.
+    amounts: dict[str, int] = field(default_factory=dict)  # GPUs, memory, and the operator's own scalars.
+    directories: set[Volume] = field(default_factory=set)
+    shared_directories: set[Volume] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, resources: Resources) -> "Claim":
+        claim = cls()
+        for kind, members in resources.members.items():
+            key = kind.name, kind.type
+            claim.members[key] = claim.members[key] | members if key in claim.members else members
+        for kind, amount in resources.scalars.items():
+            if kind.volume_id is not None:
+                (claim.shared_directories if kind.shared else claim.directories).add(directory_of(volume_of(kind)))
+            elif kind.name not in _NOT_WAITED_FOR:
+                claim.amounts[kind.name] = claim.amounts.get(kind.name, 0) + amount
+        return claim
+
+    @property
+    def all_directories(self) -> set[Volume]:
+        return self.directories | self.shared_directories
+
+    def overlaps(self, other: "Claim") -> bool:
+        """Amounts do not count: whether they fit depends on all that runs."""
+        return not self.directories.isdisjoint(other.directories) or any(
+            key in other.members and _meet(members, other.members[key]) for key, members in self.members.items()
+        )
+
+
+def _meet(few: Any, many: Any) -> bool:
+    """Each waiting task's ports are held against those of all dying ones, so this does not go through `many`."""
+    if not isinstance(few, Ranges):
+        return not few.isdisjoint(many)
+    edges = many.edges
+    return any(start in many or bisect_right(edges, start) < bisect_left(edges, stop) for start, stop in few.pairs())

@@ -1,0 +1,95 @@
+"""The agent's state as the v1 operator API gives it."""
+
+from collections.abc import Iterable, Iterator
+
+from offerd.agent.durations import NANOSECONDS
+from offerd.agent.state.records import Container, Executor, Task
+from offerd.agent.views.restricted import AgentView, FrameworkView
+from offerd.model.secrecy import shown_executors
+from offerd.wire.documents import Parts
+from offerd.wire.framing import field
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.agent_pb2 import Response
+
+
+def all_frameworks(agent: AgentView) -> Iterator[FrameworkView]:
+    yield from agent.frameworks()
+    yield from agent.completed_frameworks()
+
+
+def is_queued(task: Task) -> bool:
+    return task.executor is not None and task.id in task.executor.queue
+
+
+def get_frameworks(agent: AgentView) -> Parts:
+    return Parts(
+        frameworks=_entries(agent.frameworks()),
+        completed_frameworks=_entries(agent.completed_frameworks()),
+    )
+
+
+def get_executors(agent: AgentView) -> Parts:
+    return Parts(
+        executors=_entries(it for framework in agent.frameworks() for it in framework.executors),
+        completed_executors=_entries(it for framework in all_frameworks(agent) for it in framework.completed_executors),
+    )
+
+
+def _entries(records: Iterable[FrameworkView | Executor]) -> list[bytes]:
+    """Either kind of entry is its info, as field 1."""
+    return [field(1, shown_executors[it.info] if isinstance(it, Executor) else it.info) for it in records]
+
+
+def get_tasks(agent: AgentView) -> Parts:
+    live: dict[str, list[bytes]] = {f"{name}_tasks": [] for name in ("pending", "queued", "launched", "terminated")}
+    for task in (task for framework in agent.frameworks() for task in framework.tasks):
+        if task.body:
+            stage = "pending" if task.launch else "queued" if is_queued(task) else "launched"
+            name = "terminated" if task.ended else stage
+            live[f"{name}_tasks"].append(task.encoded())
+    # These no longer change, so they can be encoded as the answer is sent.
+    completed = [task for framework in all_frameworks(agent) for task in framework.completed_tasks]
+    return Parts(**live, completed_tasks=(task.encoded() for task in completed))
+
+
+def get_state(agent: AgentView) -> Parts:
+    return Parts(get_tasks=get_tasks(agent), get_executors=get_executors(agent), get_frameworks=get_frameworks(agent))
+
+
+def get_agent(agent: AgentView) -> Response.GetAgent:
+    started = pb.TimeInfo(nanoseconds=int(agent.drain_started_at * NANOSECONDS)) if agent.drain is not None else None
+    return Response.GetAgent(agent_info=agent.info, drain_config=agent.drain, estimated_drain_start_time=started)
+
+
+def sandbox_paths(agent: AgentView) -> dict[str, str]:
+    """The real path of each listed executor's sandbox, by each path that names it."""
+    paths = {}
+    for framework in all_frameworks(agent):
+        for executor in (*framework.completed_executors, *framework.executors):
+            real = agent.sandbox_path(executor.run)
+            virtual = f"/frameworks/{framework.id}/executors/{executor.run.executor_id}/runs/latest"
+            paths[real] = paths[f"{real.rpartition('/')[0]}/latest"] = paths[virtual] = real
+    return paths
+
+
+def containers(agent: AgentView, *, nested: bool = False, standalone: bool = False) -> list[Executor | Container]:
+    return [it for it in agent.containers() if (nested or not it.run.parent) and (standalone or it.run.agent_id)]
+
+
+def executor_info(agent: AgentView, record: Executor | Container) -> pb.ExecutorInfo | None:
+    executor = agent.executor_of(record)
+    return pb.ExecutorInfo.FromString(executor.info) if executor else None
+
+
+def container(agent: AgentView, record: Executor | Container) -> Response.GetContainers.Container:
+    """Of a live one. Statistics are read from the machine, so take many containers in slices."""
+    container_id = record.container_id()
+    entry = Response.GetContainers.Container(
+        container_id=container_id,
+        container_status=pb.ContainerStatus(container_id=container_id, executor_pid=record.pid or None),
+        resource_statistics=agent.statistics(record.run),
+    )
+    if info := executor_info(agent, record):
+        entry.framework_id.value, entry.executor_id.value = record.run.framework_id, record.run.executor_id
+        entry.executor_name = info.name
+    return entry

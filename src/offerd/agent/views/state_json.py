@@ -1,0 +1,125 @@
+"""`/state`, in Mesos's shape. What it lists is fixed when it is asked, and rendered piece by piece."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
+
+from offerd.agent.protocol.registration import CAPABILITIES
+from offerd.agent.state.records import Capability, Executor, Task
+from offerd.agent.views.responses import is_queued
+from offerd.agent.views.restricted import AgentView, FrameworkView
+from offerd.model import legacy_json
+from offerd.model.legacy_json import Json, by_reservation, full_resources_json, resources_json
+from offerd.model.resource_decoding import from_messages
+from offerd.model.resources import Resources
+from offerd.model.services import host_of
+from offerd.model.task_json import task_json
+from offerd.wire.documents import Pieces, json_list, json_object
+from offerd.wire.json_out import fragment
+from offerd.wire.proto import mesos_pb2 as pb
+
+
+class _ExecutorSnapshot(NamedTuple):
+    executor: Executor
+    directory: str
+    resources: Resources
+    tasks: dict[str, list[bytes]]  # By the key under which they are listed.
+
+
+class _FrameworkSnapshot(NamedTuple):
+    info: bytes
+    executors: list[_ExecutorSnapshot]
+    completed_executors: list[_ExecutorSnapshot]
+
+
+def state(agent: AgentView, common: Json) -> Pieces:
+    live = [_snapshot(agent, framework) for framework in agent.frameworks()]
+    completed = [_snapshot(agent, framework) for framework in agent.completed_frameworks()]
+    allocated = Resources.sum(executor.resources for framework in live for executor in framework.executors)
+    head = common | _identity(agent) | _resources(agent.total, agent.visible(allocated))
+    return _object(head, frameworks=map(_framework, live), completed_frameworks=map(_framework, completed))
+
+
+def _object(members: Json, **lists: Iterable[Pieces]) -> Pieces:
+    return json_object(members, **{key: json_list(items) for key, items in lists.items()})
+
+
+def _identity(agent: AgentView) -> Json:
+    draining: Json = {}
+    if agent.drain is not None:
+        draining["drain_config"] = fragment(agent.drain)
+        draining["estimated_drain_start_time_seconds"] = int(agent.drain_started_at)
+    return (
+        legacy_json.agent_info_json(agent.info)
+        | draining
+        | {
+            "start_time": agent.started_at,
+            "pid": agent.pid,
+            "capabilities": [pb.AgentInfo.Capability.Type.Name(capability.type) for capability in CAPABILITIES],
+            "master_hostname": host_of(agent.master),
+            "resource_providers": [],
+        }
+    )
+
+
+def _resources(total: Resources, allocated: Resources) -> Json:
+    reserved, unreserved = by_reservation(total), total.filter(lambda kind: not kind.reserved)
+    return {
+        "resources": resources_json(total),
+        "reserved_resources": {role: resources_json(part) for role, part in reserved.items()},
+        "unreserved_resources": resources_json(unreserved),
+        "reserved_resources_full": {role: full_resources_json(part) for role, part in reserved.items()},
+        "unreserved_resources_full": full_resources_json(unreserved),
+        "reserved_resources_allocated": {role: resources_json(it) for role, it in by_reservation(allocated).items()},
+        "unreserved_resources_allocated": resources_json(allocated.filter(lambda kind: not kind.reserved)),
+    }
+
+
+def _snapshot(agent: AgentView, framework: FrameworkView) -> _FrameworkSnapshot:
+    tasks: defaultdict[Executor | None, list[Task]] = defaultdict(list)
+    for task in chain(framework.completed_tasks, framework.tasks):
+        tasks[task.executor and (task.executor.parent or task.executor)].append(task)
+    return _FrameworkSnapshot(
+        framework.info,
+        [_executor_snapshot(agent, executor, tasks[executor]) for executor in framework.executors],
+        [_executor_snapshot(agent, executor, tasks[executor]) for executor in framework.completed_executors],
+    )
+
+
+def _executor_snapshot(agent: AgentView, executor: Executor, tasks: list[Task]) -> _ExecutorSnapshot:
+    listed: dict[str, list[bytes]] = {"tasks": [], "queued_tasks": [], "completed_tasks": []}
+    used = [from_messages(pb.ExecutorInfo.FromString(executor.info).resources)]
+    for task in tasks:
+        key = "completed_tasks" if task.ended else "queued_tasks" if is_queued(task) else "tasks"
+        listed[key].append(task.encoded())
+        used += () if task.ended else [task.resources]
+    return _ExecutorSnapshot(executor, agent.sandbox_path(executor.run), Resources.sum(used), listed)
+
+
+def _framework(snapshot: _FrameworkSnapshot) -> Pieces:
+    info = pb.FrameworkInfo.FromString(snapshot.info)
+    members: Json = {"id": info.id.value}
+    members |= {name: getattr(info, name) for name in ("name", "user", "failover_timeout", "checkpoint", "hostname")}
+    if info.HasField("principal"):
+        members["principal"] = info.principal
+    multi_role = any(capability.type == Capability.MULTI_ROLE for capability in info.capabilities)
+    members |= {"roles": info.roles[:]} if multi_role else {"role": info.role}
+    return _object(
+        members,
+        executors=map(_executor, snapshot.executors),
+        completed_executors=map(_executor, snapshot.completed_executors),
+    )
+
+
+def _executor(snapshot: _ExecutorSnapshot) -> Pieces:
+    info = pb.ExecutorInfo.FromString(snapshot.executor.info)
+    described = legacy_json.executor_json(info)
+    members = {key: described[key] for key in ("name", "role", "labels", "type") if key in described} | {
+        "id": info.executor_id.value,
+        "source": info.source,
+        "container": snapshot.executor.run.container_id,
+        "directory": snapshot.directory,
+        "resources": resources_json(snapshot.resources),
+    }
+    return json_object(members, **{key: json_list(map(task_json, tasks)) for key, tasks in snapshot.tasks.items()})
