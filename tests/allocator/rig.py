@@ -5,7 +5,7 @@ import itertools
 import random
 from collections import deque
 
-from offerd.allocator import Allocator, Quota, Settings
+from offerd.allocator import Allocator, AllocatorSettings, Quota
 from offerd.model.kinds import Reservation, plain_kind
 from offerd.model.operations import Conversion
 from offerd.model.resource_encoding import to_messages
@@ -120,7 +120,7 @@ class Rig:
 
     def __init__(self, seed=0, **settings):
         self.clock, self.random = Clock(), random.Random(seed)
-        self.allocator = Allocator(Settings(**settings), self.clock, self, self.random.random)
+        self.allocator = Allocator(AllocatorSettings(**settings), self.clock, self, self.random.random)
         self.agents, self.schedulers, self.preempted = [], [], []
         self.serials = itertools.count()
         self.settling = False
@@ -134,8 +134,8 @@ class Rig:
     def rescinded(self, offer):
         offer.framework.owner.rescinds.append(offer)
 
-    def preempt(self, holding):
-        self.preempted.append(holding)
+    def preempt(self, allocation):
+        self.preempted.append(allocation)
 
     def settle(self):
         self.advance(0)
@@ -167,9 +167,9 @@ class Rig:
         self.allocator.set_quotas(quotas)
         self.settle()
 
-    def end(self, *holdings):
-        for holding in holdings:
-            self.allocator.release(holding)
+    def end(self, *allocations):
+        for allocation in allocations:
+            self.allocator.release(allocation)
         self.settle()
 
 
@@ -187,9 +187,9 @@ class Scheduler:
             self.info.offer_filters[roles[0]].CopyFrom(
                 pb.OfferFilters(min_allocatable_resources={"quantities": entries})
             )
-        terms = self.allocator.read_terms(self.info, roles if suppressed else (), constraints)
+        subscription = self.allocator.read_subscription(self.info, roles if suppressed else (), constraints)
         self.framework = self.allocator.add_framework(ids.encode(name), self)
-        self.allocator.update_framework(self.framework, terms)
+        self.allocator.update_framework(self.framework, subscription)
         self.allocator.activate_framework(self.framework)
 
     @property
@@ -202,16 +202,16 @@ class Scheduler:
 
     @property
     def tasks(self):
-        self.launched = [holding for holding in self.launched if holding.open]
+        self.launched = [allocation for allocation in self.launched if allocation.open]
         return self.launched
 
     def launch(self, *tasks, offers=None, refuse=0):
         acceptance = self.allocator.accept(offers or self.offers)
-        holdings = [acceptance.take(res(task), self) for task in tasks]
-        self.launched += holdings
+        allocations = [acceptance.take(res(task), self) for task in tasks]
+        self.launched += allocations
         acceptance.finish(refuse)
         self.rig.settle()
-        return holdings
+        return allocations
 
     def run(self, agent, resources, role=None):
         """As if a returning agent had reported the task."""
@@ -233,7 +233,7 @@ class Scheduler:
 
     def update(self, *roles, suppressed=(), constraints=None):
         self.roles = self.info.roles[:] = roles
-        self.call("update_framework", self.allocator.read_terms(self.info, suppressed, constraints))
+        self.call("update_framework", self.allocator.read_subscription(self.info, suppressed, constraints))
 
     def why(self, request_name=None):
         return {it["code"]: it for it in self.allocator.why_framework(self.framework, request_name)["reasons"]}

@@ -3,7 +3,7 @@
 import pytest
 
 from allocator.rig import constraint, offer_constraints
-from offerd.allocator.terms import read_agent_filters
+from offerd.allocator.state.subscription import read_agent_filters
 from offerd.model.constraints import Facts, RegexLimits, read_constraint
 from offerd.model.errors import InvalidError
 from offerd.model.text_forms import parse_attributes

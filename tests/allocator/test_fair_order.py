@@ -52,7 +52,7 @@ def test_flat_roles(rig, totals, clients, weights, answer):
 
 def test_grants_alternate_and_leave_what_nobody_can_use(rig):
     a, b = fill(rig, (9, 18), {"a": (1, 4), "b": (3, 1)})
-    assert [holding.owner for holding in rig.agents[0].holdings] == [a, b, a, b, a]
+    assert [allocation.owner for allocation in rig.agents[0].allocations] == [a, b, a, b, a]
     assert rig.agents[0].free == res("mem:4096")
 
 

@@ -7,14 +7,14 @@ import pytest
 
 from allocator.rig import request
 from allocator.test_random_calls import SETTINGS, Chaos
-from offerd.allocator import Agent, Framework, Holding, Offer, Quota
-from offerd.allocator.filters import Refusal
-from offerd.allocator.plan import Plan
-from offerd.allocator.records import Client
-from offerd.allocator.request import Request
-from offerd.allocator.tree import Role
+from offerd.allocator import Agent, Allocation, Framework, Offer, Quota
+from offerd.allocator.requests.reading import Request
+from offerd.allocator.state.filters import Refusal
+from offerd.allocator.state.holds import Plan
+from offerd.allocator.state.records import Client
+from offerd.allocator.state.roles import Role
 
-RECORDS = {Agent, Client, Framework, Holding, Offer, Plan, Refusal, Request, Role}
+RECORDS = {Agent, Client, Framework, Allocation, Offer, Plan, Refusal, Request, Role}
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def test_one_of_many_roles_at_their_limit_is_offered_a_parked_agent_when_it_has_
     second = rig.agent("cpus:8")
     rig.allocator.deactivate_agent(first)
     rig.end(*schedulers[3].tasks)
-    assert [task.owner for task in second.holdings] == [schedulers[3]]
+    assert [task.owner for task in second.allocations] == [schedulers[3]]
 
 
 def test_a_role_at_its_limit_is_offered_the_memory_of_a_few_agents_only(rig):

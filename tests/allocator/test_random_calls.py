@@ -6,7 +6,9 @@ import pytest
 
 from allocator.rig import constraint, offer_constraints, request, res, reserve, revocable
 from allocator.test_properties import random_leaves, random_quotas, roles_above
-from offerd.allocator import cutter, ledger, order, roster
+from offerd.allocator.changes import frameworks
+from offerd.allocator.stages import cut, drf
+from offerd.allocator.state import ledger
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.operations import Conversion
 from offerd.model.resources import Resources
@@ -125,7 +127,7 @@ class Chaos:
 
     def end_task(self):
         tasks = [task for task in self.rig.preempted if task.open]
-        if tasks := tasks or [task for agent in self.rig.agents for task in agent.holdings]:
+        if tasks := tasks or [task for agent in self.rig.agents for task in agent.allocations]:
             self.allocator.release(self.random.choice(tasks))
 
     def wait(self):
@@ -145,7 +147,7 @@ class Chaos:
             reasons = self.allocator.why_framework(scheduler.framework)["reasons"]
             idle = any(it["code"] == "idle" for it in reasons)
             gangs = {
-                (it.client.role.name, it.name or "") for it in scheduler.framework.requests if it.together or it.same
+                (it.client.role.name, it.name or "") for it in scheduler.framework.requests if it.is_gang or it.same
             }
             waiting = [
                 it for it in reasons if it["code"] == "available" and (it["role"], it.get("request")) not in gangs
@@ -159,11 +161,11 @@ SETTINGS = [{}, {}, {"offer_timeout": 20}, {"fair_share_half_life": 30}, {"set_a
 @pytest.mark.parametrize("seed", range(25))
 def test_the_books_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypatch):
     if is_sliced := seed >= 15:  # All that a large framework or cluster leaves for later turns is left for them.
-        monkeypatch.setattr(roster, "ROLES_AT_ONCE", 1)
-        monkeypatch.setattr(order, "MANY_CLIENTS", 0)
-        monkeypatch.setattr(order, "RATINGS_PER_TURN", 5)
+        monkeypatch.setattr(frameworks, "ROLES_AT_ONCE", 1)
+        monkeypatch.setattr(drf, "MANY_CLIENTS", 0)
+        monkeypatch.setattr(drf, "RATINGS_PER_TURN", 5)
         monkeypatch.setattr(ledger, "LONG", 0)
-        monkeypatch.setattr(cutter, "MANY_KINDS", 0)
+        monkeypatch.setattr(cut, "MANY_KINDS", 0)
     rig = new_rig(seed=seed, **SETTINGS[seed % len(SETTINGS)])
     chaos = Chaos(rig, is_sliced)
     for number in range(400):

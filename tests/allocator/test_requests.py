@@ -3,7 +3,7 @@
 import pytest
 
 from allocator.rig import FOREVER, amounts, constraint, declining, launching, request, res, revocable
-from offerd.allocator.precedence import Precedence
+from offerd.allocator.stages.order import Precedence
 from offerd.model.errors import InvalidError
 from offerd.model.kinds import PORTS
 from offerd.wire.proto import mesos_pb2 as pb
@@ -235,8 +235,8 @@ def test_only_the_chosen_agents_drain_and_that_counts_toward_no_share(rig):
     small = stream(rig)
     large = asker(rig, request("cpus:4"))
     for agent in rig.agents:
-        rig.end(*list(agent.holdings)[:3])
-    assert sorted(len(agent.holdings) for agent in rig.agents) == [1, 4, 4]
+        rig.end(*list(agent.allocations)[:3])
+    assert sorted(len(agent.allocations) for agent in rig.agents) == [1, 4, 4]
     assert rig.allocator.role_view("ask").share == 0
     assert large.why()["gathering"]["resources"] == {"cpus": 3}
     assert small.why()["set_aside"]["requests"][0]["framework_name"] == large.framework.name
@@ -266,7 +266,7 @@ def test_a_request_that_is_sent_again_keeps_what_was_set_aside(rig):
 def test_a_task_that_never_ends_does_not_hold_a_large_slot_up(rig):
     small = stream(rig, 2)
     large = asker(rig, request("cpus:4"))
-    turn_over(rig, small, 60, lambda: large.offers, keep=[list(rig.agents[0].holdings)[-1]])
+    turn_over(rig, small, 60, lambda: large.offers, keep=[list(rig.agents[0].allocations)[-1]])
     assert [offer.agent for offer in large.offers] == [rig.agents[1]]
 
 

@@ -26,7 +26,9 @@ from harness.messages import (
     reserve,
     volume,
 )
-from offerd.allocator import fleet, order, roster
+from offerd.allocator.changes import agents as agent_changes
+from offerd.allocator.changes import frameworks as framework_changes
+from offerd.allocator.stages import drf
 from offerd.master import answers, backlog, frameworks, losses, maintenance, operations, roles
 from offerd.master.calls import handle_call, message_handlers
 from offerd.master.settings import Settings
@@ -120,9 +122,9 @@ class World:
 @pytest.fixture(autouse=True)
 def short_slices(monkeypatch):
     monkeypatch.setattr(backlog, "STEPS_PER_TURN", STEPS_PER_TURN)
-    monkeypatch.setattr(roster, "ROLES_AT_ONCE", STEPS_PER_TURN)
-    monkeypatch.setattr(order, "MANY_CLIENTS", STEPS_PER_TURN)
-    monkeypatch.setattr(order, "RATINGS_PER_TURN", STEPS_PER_TURN)
+    monkeypatch.setattr(framework_changes, "ROLES_AT_ONCE", STEPS_PER_TURN)
+    monkeypatch.setattr(drf, "MANY_CLIENTS", STEPS_PER_TURN)
+    monkeypatch.setattr(drf, "RATINGS_PER_TURN", STEPS_PER_TURN)
 
 
 def labelled(amount=1, **pairs):
@@ -297,8 +299,8 @@ def test_an_offer_can_be_accepted_in_parts():
 
 
 def test_a_full_agent_takes_no_more_reservations_until_some_are_given_up(monkeypatch):
-    monkeypatch.setattr(fleet, "MAX_ENTRIES", 10)
-    monkeypatch.setattr(fleet, "FEW_ENTRIES", 2)
+    monkeypatch.setattr(agent_changes, "MAX_ENTRIES", 10)
+    monkeypatch.setattr(agent_changes, "FEW_ENTRIES", 2)
     world, held = World(), [labelled() for _ in range(7)]
     give_up = operation("UNRESERVE", resources=held[:1])
     too_long = reserve(labelled(long="x" * 600), id="long")
@@ -310,9 +312,9 @@ def test_a_full_agent_takes_no_more_reservations_until_some_are_given_up(monkeyp
 
 
 def test_a_role_that_fills_an_agent_locks_no_other_out(monkeypatch):
-    monkeypatch.setattr(fleet, "MAX_ENTRIES", 10)
-    monkeypatch.setattr(fleet, "SPARE_ENTRIES", 3)
-    monkeypatch.setattr(fleet, "FEW_ENTRIES", 2)
+    monkeypatch.setattr(agent_changes, "MAX_ENTRIES", 10)
+    monkeypatch.setattr(agent_changes, "SPARE_ENTRIES", 3)
+    monkeypatch.setattr(agent_changes, "FEW_ENTRIES", 2)
     world = World()
     world.accept(*(reserve(labelled()) for _ in range(20)))
     world.settle()
@@ -369,7 +371,7 @@ def test_a_framework_must_acknowledge_its_operations_before_it_has_too_many(monk
 
 
 def test_only_a_framework_with_many_roles_is_refused_when_the_cluster_has_too_many(monkeypatch):
-    monkeypatch.setattr(roster, "MAX_SUBSCRIBED_ROLES", 0)
+    monkeypatch.setattr(framework_changes, "MAX_SUBSCRIBED_ROLES", 0)
     world = World()
     for size in (STEPS_PER_TURN, STEPS_PER_TURN + 1):
         world.call("UPDATE_FRAMEWORK", framework_info=INFO | {"roles": [f"r{it}" for it in range(size)]})

@@ -97,7 +97,7 @@ def test_later_messages_of_the_agent_wait_for_its_report(core, scheduler, busy):
     busy.update(last := str(MANY - 1), "TASK_FAILED")
     core.wait()
     assert successor.states(last) == ["TASK_FAILED"]
-    assert len(core.master.agents[busy.key].account.holdings) == MANY - 1
+    assert len(core.master.agents[busy.key].account.allocations) == MANY - 1
 
 
 def test_only_the_last_of_the_reports_that_wait_is_read(core, busy):

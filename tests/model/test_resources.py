@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offerd.allocator.volumes import Volumes
+from offerd.allocator.state.volumes import Volumes
 from offerd.model.errors import InvalidError
 from offerd.model.kinds import CPUS, PORTS
 from offerd.model.legacy_json import resources_json

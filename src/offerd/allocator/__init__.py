@@ -3,31 +3,41 @@
 A *client* is one framework in one role. Each has a bit, and a set of clients is an int, called a mask.
 """
 
-from offerd.allocator.acceptance import Acceptance
+from offerd.allocator.changes.acceptance import Acceptance
+from offerd.allocator.changes.quotas import check_quotas
 from offerd.allocator.facade import Allocator
-from offerd.allocator.policy import Policy, Standing, load_policy
-from offerd.allocator.records import Agent, Framework, Holding, Offer
-from offerd.allocator.settings import Listener, Settings
-from offerd.allocator.terms import Terms
-from offerd.allocator.tree import Quota
-from offerd.allocator.views import RoleView, Totals
+from offerd.allocator.plugin import Policy, Standing, load_policy
+from offerd.allocator.reports.views import RoleView, Totals
+from offerd.allocator.requests.reading import MAX_COUNT, MAX_REQUESTS, Request
+from offerd.allocator.settings import AllocatorSettings, Listener
+from offerd.allocator.state.filters import MAX_FILTER_SECONDS
+from offerd.allocator.state.records import Agent, Allocation, Framework, Offer, by_role
+from offerd.allocator.state.roles import Quota
+from offerd.allocator.state.subscription import Subscription, read_quantities
 from offerd.model.constraints import RegexLimits
 
 __all__ = [
+    "MAX_COUNT",
+    "MAX_FILTER_SECONDS",
+    "MAX_REQUESTS",
     "Acceptance",
     "Agent",
+    "Allocation",
     "Allocator",
+    "AllocatorSettings",
     "Framework",
-    "Holding",
     "Listener",
     "Offer",
     "Policy",
     "Quota",
     "RegexLimits",
+    "Request",
     "RoleView",
-    "Settings",
     "Standing",
-    "Terms",
+    "Subscription",
     "Totals",
+    "by_role",
+    "check_quotas",
     "load_policy",
+    "read_quantities",
 ]

@@ -5,15 +5,15 @@ from functools import partial
 from math import inf
 from typing import Any, TypeAlias
 
-from offerd.allocator import audit, views, why
-from offerd.allocator.acceptance import Acceptance
-from offerd.allocator.parts import Parts
-from offerd.allocator.quota_rules import check_quotas_in_steps
-from offerd.allocator.records import Agent, Framework, Holding, Offer
-from offerd.allocator.request import Request, read_requests
-from offerd.allocator.settings import Listener, Settings
-from offerd.allocator.terms import Terms, read_terms
-from offerd.allocator.tree import Quota
+from offerd.allocator.changes.acceptance import Acceptance
+from offerd.allocator.changes.quotas import check_quotas_in_steps
+from offerd.allocator.loop import Parts
+from offerd.allocator.reports import audit, views, why
+from offerd.allocator.requests.reading import Request, read_requests
+from offerd.allocator.settings import AllocatorSettings, Listener
+from offerd.allocator.state.records import Agent, Allocation, Framework, Offer
+from offerd.allocator.state.roles import Quota
+from offerd.allocator.state.subscription import Subscription, read_subscription
 from offerd.model.constraints import Facts
 from offerd.model.operations import Conversion
 from offerd.model.resources import Quantities, Resources
@@ -30,7 +30,9 @@ Use: TypeAlias = tuple[Resources, Any]  # With its owner.
 class Allocator:
     """After any change it has the clock call `allocate` at the end of the turn. It reports to the listener."""
 
-    def __init__(self, settings: Settings, clock: Clock, listener: Listener, draw: Callable[[], float]) -> None:
+    def __init__(
+        self, settings: AllocatorSettings, clock: Clock, listener: Listener, draw: Callable[[], float]
+    ) -> None:
         self._clock, self._listener = clock, listener
         self._parts = Parts(settings, clock, listener, draw)
         self._agenda = self._parts.agenda
@@ -61,7 +63,7 @@ class Allocator:
         self._change().fleet.set_active(agent, False)
 
     def remove_agent(self, agent: Agent) -> None:
-        """Its holdings are released."""
+        """Its allocations are released."""
         self._change().fleet.remove(agent)
 
     def clear_filters(self, agent: Agent, framework: Framework | None = None) -> None:
@@ -81,26 +83,26 @@ class Allocator:
         """It is inactive and has no roles, which is enough for one that is known only from an agent's report."""
         return Framework(framework_id, owner)
 
-    def read_terms(
+    def read_subscription(
         self,
         info: pb.FrameworkInfo,
         suppressed_roles: Collection[str] = (),
         constraints: OfferConstraints | None = None,
-    ) -> Terms:
+    ) -> Subscription:
         """Raises `InvalidError`, and changes nothing."""
-        return finish(self.read_terms_in_steps(info, suppressed_roles, constraints))
+        return finish(self.read_subscription_in_steps(info, suppressed_roles, constraints))
 
-    def read_terms_in_steps(
+    def read_subscription_in_steps(
         self, info: pb.FrameworkInfo, suppressed_roles: Collection[str], constraints: OfferConstraints | None
-    ) -> Steps[Terms]:
-        return read_terms(info, suppressed_roles, constraints, self._parts.settings.regex_limits)
+    ) -> Steps[Subscription]:
+        return read_subscription(info, suppressed_roles, constraints, self._parts.settings.regex_limits)
 
-    def require_room(self, framework: Framework | None, terms: Terms) -> None:
+    def require_room(self, framework: Framework | None, subscription: Subscription) -> None:
         """Raises `InvalidError` if the cluster has no room for so many roles. `framework` is None for a new one."""
-        self._parts.roster.require_room(framework, terms)
+        self._parts.roster.require_room(framework, subscription)
 
-    def update_framework(self, framework: Framework, terms: Terms) -> None:
-        self._change().roster.update(framework, terms)
+    def update_framework(self, framework: Framework, subscription: Subscription) -> None:
+        self._change().roster.update(framework, subscription)
 
     def activate_framework(self, framework: Framework) -> None:
         self._change().roster.activate(framework)
@@ -114,7 +116,7 @@ class Allocator:
         return self._changing(self._parts.roster.withdraw(framework))
 
     def remove_framework(self, framework: Framework) -> None:
-        """Its holdings are released."""
+        """Its allocations are released."""
         self._change().roster.remove(framework)
 
     def suppress(self, framework: Framework, roles: Collection[str] = ()) -> None:
@@ -130,7 +132,7 @@ class Allocator:
         finish(self.request_in_steps(framework, messages))
 
     def request_in_steps(self, framework: Framework, messages: Sequence[pb.Request]) -> Steps[None]:
-        """Do not go on with it once the framework's terms have changed."""
+        """Do not go on with it once the framework's subscription have changed."""
         requests = yield from self._read_requests(framework, messages)
         parts = self._change()
         parts.matcher.replace(framework, requests if framework.active else [])
@@ -139,7 +141,7 @@ class Allocator:
         if requests:
             parts.conduct.rouse(framework)
 
-    # Offers and holdings
+    # Offers and allocations
 
     def accept(self, offers: Sequence[Offer]) -> Acceptance:
         """The offers are open and distinct, and of one framework, role and agent."""
@@ -174,25 +176,25 @@ class Allocator:
     def rescind(self, offer: Offer) -> None:
         self._change().desk.rescind([offer])
 
-    def charge(self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]]) -> list[Holding]:
+    def charge(self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]]) -> list[Allocation]:
         """For what a returning agent reports, by framework and role.
 
         Revocable resources that the agent does not have are lent ones.
         """
         parts = self._change()
-        hold, holdings = parts.ledger.hold, []
+        hold, allocations = parts.ledger.hold, []
         for (framework, role), uses in reported.items():
             client = parts.roster.client(framework, role)
             held = [hold(client, agent, resources, owner) for resources, owner in uses]
             parts.ledger.count_use(client, held, 1)
-            holdings += held
-        parts.fleet.take_from_free(agent, holdings)
-        return holdings
+            allocations += held
+        parts.fleet.take_from_free(agent, allocations)
+        return allocations
 
-    def release(self, holding: Holding) -> None:
+    def release(self, allocation: Allocation) -> None:
         """Releasing it again does nothing."""
-        if holding.open:
-            self._change().roster.release(holding)
+        if allocation.open:
+            self._change().roster.release(allocation)
 
     # Roles
 
@@ -281,8 +283,8 @@ class Allocator:
         self._stirred = False
         self._arrange(parts.work(), now)
         while parts.lender.victims:
-            if (holding := parts.lender.victims.pop(0)).open:
-                self._listener.preempt(holding)
+            if (allocation := parts.lender.victims.pop(0)).open:
+                self._listener.preempt(allocation)
         parts.desk.send()
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from offerd.allocator.records import Agent
+from offerd.allocator.state.records import Agent
 from offerd.model.constraints import Selector
 
 

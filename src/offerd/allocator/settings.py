@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from offerd.allocator.policy import Policy
-from offerd.allocator.records import Framework, Holding, Offer
-from offerd.allocator.terms import without_zero
+from offerd.allocator.plugin import Policy
+from offerd.allocator.state.records import Allocation, Framework, Offer
+from offerd.allocator.state.subscription import without_zero
 from offerd.model.constraints import RegexLimits
 from offerd.model.resources import Quantities
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class AllocatorSettings:
     """Durations are in seconds, and quantities in thousandths."""
 
     allocation_interval: float = 1.0
@@ -43,5 +43,5 @@ class Listener(Protocol):
     def rescinded(self, offer: Offer) -> None:
         """The offer's resources are free again. Do not call the allocator from here."""
 
-    def preempt(self, holding: Holding) -> None:
-        """Kill what runs on these lent resources, and release the holding when it has ended."""
+    def preempt(self, allocation: Allocation) -> None:
+        """Kill what runs on these lent resources, and release the allocation when it has ended."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from offerd.allocator.lanes import LANE, WIDTH, Packed
-from offerd.allocator.records import Agent
+from offerd.allocator.state.records import Agent
+from offerd.allocator.state.vectors import LANE, WIDTH, Packed
 
 SIGNIFICANT_BITS = 3
 

@@ -3,22 +3,24 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from offerd.allocator.lanes import Lanes, Packed
-from offerd.allocator.records import Grant, Holding, Offer
+from offerd.allocator.state.records import Allocation, Grant, Offer
+from offerd.allocator.state.vectors import Lanes, Packed
 
 G = TypeVar("G", bound=Grant)
 
 
-def choose_victims(lanes: Lanes, lacking: Packed, gains: Mapping[Grant, Packed]) -> tuple[list[Offer], list[Holding]]:
+def choose_victims(
+    lanes: Lanes, lacking: Packed, gains: Mapping[Grant, Packed]
+) -> tuple[list[Offer], list[Allocation]]:
     """`gains` has what each loan would free, youngest first."""
     offers, lacking = _enough(lanes, lacking, gains, Offer)
-    holdings, uncovered = _enough(lanes, lacking, gains, Holding)
-    total, kept = sum(gains[holding] for holding in holdings), []
-    for holding in reversed(holdings):  # Spare those that a larger one, chosen after them, has made needless.
-        if lanes.fits(lacking - uncovered, total - gains[holding]):
-            total -= gains[holding]
+    allocations, uncovered = _enough(lanes, lacking, gains, Allocation)
+    total, kept = sum(gains[allocation] for allocation in allocations), []
+    for allocation in reversed(allocations):  # Spare those that a larger one, chosen after them, has made needless.
+        if lanes.fits(lacking - uncovered, total - gains[allocation]):
+            total -= gains[allocation]
         else:
-            kept.append(holding)
+            kept.append(allocation)
     return offers, kept[::-1]
 
 

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from offerd.master import admission, answers, feedback, frameworks, inverse_offers, losses, reconciliation, updates
 from offerd.master.records import Framework
 from offerd.master.state import Master
-from offerd.master.validation.frameworks import read_terms
+from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnsupportedError
 from offerd.model.roles import MAX_ROLE_LENGTH
 from offerd.model.services import EventStream
@@ -159,7 +159,7 @@ def _own_roles(framework: Framework, call: Call.Suppress | Call.Revive) -> Steps
     if len(roles) > 1:
         yield None
     for role in roles:
-        if role not in framework.account.terms.roles:
+        if role not in framework.account.subscription.roles:
             log.warning("dropped a call for a role that its framework does not have", role=role[:MAX_ROLE_LENGTH])
             return None
     return roles
@@ -172,7 +172,7 @@ def _request(master: Master, framework: Framework, call: Call.Request) -> Job:
 
 
 def _update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> Job:
-    frameworks.update_framework(master, framework, call, (yield from read_terms(master.allocator, call)))
+    frameworks.update_framework(master, framework, call, (yield from read_subscription(master.allocator, call)))
 
 
 _HANDLERS = {

@@ -103,7 +103,7 @@ def finish_drain(master: Master, agent: Agent) -> None:
 
 
 def _live_tasks(agent: Agent) -> int:
-    return len(agent.account.holdings) - sum(map(len, agent.executors.values()))
+    return len(agent.account.allocations) - sum(map(len, agent.executors.values()))
 
 
 def _longest_grace(agent: Agent, config: pb.DrainConfig) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 
 import structlog
 
-from offerd.allocator import Terms
+from offerd.allocator import Subscription
 from offerd.master import events
 from offerd.master.authority import authorize_roles
 from offerd.master.feedback import adopt_operations, release_operations
@@ -15,7 +15,7 @@ from offerd.master.records import Agent, Framework
 from offerd.master.state import Master
 from offerd.master.tasks import complete_task, declare, remove_executor
 from offerd.master.unreachable import complete_unreachable
-from offerd.master.validation.frameworks import check_change, check_framework, read_terms
+from offerd.master.validation.frameworks import check_change, check_framework, read_subscription
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.history import History
 from offerd.model.services import EventStream
@@ -39,9 +39,13 @@ log = structlog.get_logger()
 
 
 def subscribe(
-    master: Master, call: Call.Subscribe, stream: EventStream, pid: str = "", read: Terms | InvalidError | None = None
+    master: Master,
+    call: Call.Subscribe,
+    stream: EventStream,
+    pid: str = "",
+    read: Subscription | InvalidError | None = None,
 ) -> Framework | None:
-    """A refusal is an ERROR on the stream, which is then closed. `read` is from `read_terms`, if that has been done."""
+    """A refusal is an ERROR on the stream, which is then closed. `read` is from `read_subscription`, if called."""
     info = call.framework_info
     framework = master.frameworks.get(ids.encode(info.id.value))
     if framework:  # As in Mesos, a new scheduler's word on these two is ignored.
@@ -79,7 +83,7 @@ def subscribe(
 
 
 def update_framework(
-    master: Master, framework: Framework, call: Call.UpdateFramework, read: Terms | InvalidError | None = None
+    master: Master, framework: Framework, call: Call.UpdateFramework, read: Subscription | InvalidError | None = None
 ) -> None:
     if call.framework_info.id != framework.info.id:
         raise InvalidError("'framework_id' differs from 'update_framework.framework_info.id'")
@@ -164,8 +168,8 @@ def _check(
     master: Master,
     framework: Framework | None,
     call: Call.Subscribe | Call.UpdateFramework,
-    read: Terms | InvalidError | None,
-) -> Terms:
+    read: Subscription | InvalidError | None,
+) -> Subscription:
     info = call.framework_info
     check_framework(info, master.settings)
     if master.settings.acls:
@@ -174,14 +178,16 @@ def _check(
         raise InvalidError(_REMOVED)
     if framework:
         check_change(framework.info, info)
-    terms = read or finish(read_terms(master.allocator, call))
+    terms = read or finish(read_subscription(master.allocator, call))
     if isinstance(terms, InvalidError):
         raise InvalidError(str(terms))
     master.allocator.require_room(framework.account if framework else None, terms)
     return terms
 
 
-def _change(master: Master, framework: Framework, call: Call.Subscribe | Call.UpdateFramework, terms: Terms) -> None:
+def _change(
+    master: Master, framework: Framework, call: Call.Subscribe | Call.UpdateFramework, terms: Subscription
+) -> None:
     changed = call.framework_info != framework.info or isinstance(call, Call.Subscribe)
     framework.describe(call.framework_info)
     framework.offer_constraints = call.offer_constraints.SerializeToString()

@@ -47,7 +47,7 @@ class OfferDesk:
             offer.framework.owner.offer_counts["rescinded"] += 1
             offer.framework.owner.send(events.rescind(offer.owner))
 
-    def preempt(self, holding: allocator.Holding) -> None:
+    def preempt(self, holding: allocator.Allocation) -> None:
         preempt(self._master, holding.owner)
 
 

@@ -180,7 +180,7 @@ class Task(msgspec.Struct, eq=False):
     update_uuid: bytes = b""
     history: bytes | None = None  # The state of each status in its listing. None until someone has looked.
     accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.
-    holding: allocator.Holding | None = None  # None once its resources are free.
+    holding: allocator.Allocation | None = None  # None once its resources are free.
     kill: bytes = b""  # The last KillTaskMessage, which is sent again whenever its agent returns.
     preempted: bool = False
 
@@ -190,7 +190,7 @@ class Executor:
     spec: ExecutorSpec
     framework: Framework
     agent: Agent
-    holding: allocator.Holding = field(init=False)
+    holding: allocator.Allocation = field(init=False)
     shutdown: ShutdownExecutorMessage | None = None  # It is sent again whenever its agent returns.
 
 

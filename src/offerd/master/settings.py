@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from offerd.allocator import Settings as AllocatorSettings
+from offerd.allocator import AllocatorSettings
 from offerd.model.acls import Acls
 
 HEARTBEAT_SECONDS = 15.0

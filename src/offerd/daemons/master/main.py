@@ -82,7 +82,7 @@ def _master_info(shell: Shell) -> pb.MasterInfo:
 
 def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> Settings:
     return Settings(
-        allocator=allocator.Settings(
+        allocator=allocator.AllocatorSettings(
             allocation_interval=flags.allocation_interval,
             offer_timeout=flags.offer_timeout,
             contested_offer_timeout=flags.contested_offer_timeout,

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeAlias
 
-from offerd.allocator import Terms
+from offerd.allocator import Subscription
 from offerd.daemons.master.long_calls import LongCalls, fail
 from offerd.master import frameworks
 from offerd.master.calls import begin_call, check_call
 from offerd.master.records import Framework
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state import Master
-from offerd.master.validation.frameworks import read_terms
+from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
 from offerd.model.throttles import Throttle, Throttles
 from offerd.net.calls import accepted_encoding, sent_encoding
@@ -118,9 +118,9 @@ class SchedulerApi:
         return answer
 
     def _read_subscription(self, request: Request, call: Call.Subscribe) -> Steps[Outcome]:
-        return partial(self._subscribe, request, call, (yield from read_terms(self._master.allocator, call)))
+        return partial(self._subscribe, request, call, (yield from read_subscription(self._master.allocator, call)))
 
-    def _subscribe(self, request: Request, call: Call.Subscribe, terms: Terms | InvalidError) -> Takeover:
+    def _subscribe(self, request: Request, call: Call.Subscribe, terms: Subscription | InvalidError) -> Takeover:
         stream = RecordStream(self._turn, accepted_encoding(request), Event, HEARTBEAT_SECONDS)
         if STREAM_ID in request.headers:
             raise InvalidError("Subscribe calls should not include the 'Mesos-Stream-Id' header")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from offerd.allocator import Allocator, Terms
+from offerd.allocator import Allocator, Subscription
 from offerd.master.records import Capability, capabilities_of, roles_of
 from offerd.master.settings import Settings
 from offerd.model.errors import InvalidError
@@ -49,11 +49,15 @@ def check_role(role: str, settings: Settings) -> None:
         raise InvalidError(f"Role '{role}' is not present in the master's --roles")
 
 
-def read_terms(allocator: Allocator, call: Call.Subscribe | Call.UpdateFramework) -> Steps[Terms | InvalidError]:
+def read_subscription(
+    allocator: Allocator, call: Call.Subscribe | Call.UpdateFramework
+) -> Steps[Subscription | InvalidError]:
     """The slow part of checking the call. An error is returned, since others may have to be reported before it."""
     yield from mend_in_steps(call)
     try:
-        steps = allocator.read_terms_in_steps(call.framework_info, call.suppressed_roles[:], call.offer_constraints)
+        steps = allocator.read_subscription_in_steps(
+            call.framework_info, call.suppressed_roles[:], call.offer_constraints
+        )
         terms = yield from steps
     except InvalidError as error:
         return InvalidError(str(error))

@@ -6,7 +6,7 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
-from offerd.allocator.records import by_role
+from offerd.allocator import by_role
 from offerd.master.offers import encode_offer
 from offerd.master.records import Executor, Listing
 from offerd.master.state import Master

@@ -8,9 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from offerd.allocator import Allocator, Offer, Quota
+from offerd.allocator import Allocator, Offer, Quota, Request
 from offerd.allocator import Framework as Account
-from offerd.allocator.request import Request
 from offerd.master.records import Agent, Dropped, Framework, Notice
 from offerd.master.registry import Registry, Table
 from offerd.master.state import Master

@@ -25,7 +25,7 @@ def _check_agent(master: Master, agent: Agent) -> None:
         require((task.holding is None) == (task.state in TERMINAL_TASK_STATES), "a holding is off", task=task.id)
         if task.holding:
             holdings.add(task.holding)
-    require(holdings == account.holdings.keys(), "the master and the allocator differ on holdings", agent=agent.id)
+    require(holdings == account.allocations.keys(), "the master and the allocator differ on holdings", agent=agent.id)
     require(agent.connected or not account.active, "an agent that is away gets offers", agent=agent.id)
     if not agent.removed:
         require(agent.id in master.registry.agents, "an agent is not in the registry", agent=agent.id)

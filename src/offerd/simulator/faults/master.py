@@ -12,7 +12,7 @@ from offerd.master.backlog import SLICE_SECONDS, Backlog
 from offerd.master.records import Framework
 from offerd.master.settings import Settings
 from offerd.master.state import Master, Services
-from offerd.master.validation.frameworks import read_terms
+from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, OfferdError
 from offerd.simulator.clock import Alarm, Process
 from offerd.simulator.faults.stage import Stage
@@ -61,7 +61,7 @@ class MasterDaemon:
         choice = stage.random.choice
         self._gap_seconds = choice([0, 0, 0.01, 0.25])  # Between slices. With none, they are of the real size.
         self._settings = Settings(
-            allocator=allocator.Settings(
+            allocator=allocator.AllocatorSettings(
                 offer_timeout=choice([None, 4.0]), contested_offer_timeout=3.0, recovery_timeout=10.0
             ),
             agent_ping_timeout=choice([2.5, 6.0]),
@@ -153,7 +153,7 @@ class Subscription:
         call = views.SchedulerCall.FromString(message.SerializeToString())
         calls.check_call(call)
         if call.type == Call.SUBSCRIBE:
-            terms = yield from read_terms(self._core.allocator, call.subscribe)
+            terms = yield from read_subscription(self._core.allocator, call.subscribe)
             self._events = Pipe(self._stage.network, self._calls.target, self._calls.source, self._on_lost, self._end)
             self._stream = VirtualStream(self._events, self._receive)
             self._framework = frameworks.subscribe(self._core, call.subscribe, self._stream, read=terms)

@@ -63,7 +63,7 @@ def leftovers(master: Master, machines: list[Machine], frameworks: list[ModelFra
         if framework.tasks or framework.probes:
             yield f"{framework.name} has the tasks {list(framework.tasks)}, and none yet on {framework.probes}"
     for agent in master.agents.values():
-        if agent.account.holdings or not agent.account.active:
+        if agent.account.allocations or not agent.account.active:
             yield f"{agent.hostname} is not free for use"
     for machine in machines:
         if machine.supervisor.programs:

@@ -6,11 +6,11 @@ from functools import lru_cache
 from heapq import heappop, heappush
 from typing import NamedTuple
 
-from offerd.allocator.slot import Slot
 from offerd.client import Constraint
 from offerd.model.kinds import plain_kind
 from offerd.model.resource_encoding import to_messages
 from offerd.model.resources import Resources
+from offerd.model.slots.fitting import SlotSpec
 from offerd.simulator.whatif.model import Job, Shape
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -18,7 +18,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 class Need(NamedTuple):
     """A shape in the allocator's terms."""
 
-    slot: Slot
+    slot: SlotSpec
     message: pb.Request
 
 
@@ -33,7 +33,7 @@ def need_of(shape: Shape) -> Need:
         distinct=Constraint(shape.one_per, "").message().selector if shape.one_per else None,
         same=Constraint(shape.same, "").message().selector if shape.same else None,
     )
-    return Need(Slot(resources), message)
+    return Need(SlotSpec(resources), message)
 
 
 _kind = lru_cache(maxsize=256)(plain_kind)

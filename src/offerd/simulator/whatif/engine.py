@@ -6,7 +6,7 @@ from math import inf
 from operator import itemgetter
 from random import Random
 
-from offerd.allocator import Acceptance, Allocator, Holding, Offer
+from offerd.allocator import Acceptance, Allocation, Allocator, Offer
 from offerd.allocator import Framework as Account
 from offerd.model.resources import Resources
 from offerd.model.roles import lineage
@@ -34,7 +34,7 @@ class Run:
     duration: float
     end: float = inf
     preempted: bool = False
-    holdings: list[Holding] = field(default_factory=list)
+    holdings: list[Allocation] = field(default_factory=list)
 
     def hold(self, acceptance: Acceptance, resources: Resources) -> None:
         self.holdings.append(acceptance.take(resources, self))
@@ -95,7 +95,7 @@ class Engine:
     def rescinded(self, offer: Offer) -> None:
         """No offer is ever left unanswered."""
 
-    def preempt(self, holding: Holding) -> None:
+    def preempt(self, holding: Allocation) -> None:
         self.timeline.after(holding.owner.framework.workload.kill_grace, self._finish, holding.owner, True)
 
     def _expect_arrival(self) -> None:

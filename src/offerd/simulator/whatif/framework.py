@@ -29,7 +29,7 @@ class Framework(ABC):
         able += ["GPU_RESOURCES"] * gpus + ["REVOCABLE_RESOURCES"] * workload.revocable
         info = pb.FrameworkInfo(name=workload.name, user="", roles=[workload.role])
         info.capabilities.extend(pb.FrameworkInfo.Capability(type=it) for it in able)  # type: ignore[arg-type]
-        terms = self.allocator.read_terms(info, [workload.role], self._narrow(info, shapes))
+        terms = self.allocator.read_subscription(info, [workload.role], self._narrow(info, shapes))
         self.allocator.update_framework(self.account, terms)
         self.allocator.activate_framework(self.account)
 

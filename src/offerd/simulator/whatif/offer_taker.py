@@ -6,12 +6,11 @@ from itertools import islice
 from math import inf
 from typing import TYPE_CHECKING
 
-from offerd.allocator import Agent, Offer, RegexLimits
-from offerd.allocator.filters import MAX_SECONDS
-from offerd.allocator.slot import Slot
+from offerd.allocator import MAX_FILTER_SECONDS, Agent, Offer, RegexLimits
 from offerd.model.constraints import Constraint, read_constraint
 from offerd.model.resources import Quantities, Resources
 from offerd.model.scalars import to_float
+from offerd.model.slots.fitting import SlotSpec
 from offerd.simulator.whatif.backlog import Line, Waiting, need_of
 from offerd.simulator.whatif.framework import Framework, fits, is_easier
 from offerd.simulator.whatif.model import Shape, Workload
@@ -76,7 +75,7 @@ class OfferTaker(Framework):
             if self._declined:
                 before, left = self._refused.get(agent, {}), acceptance.remaining.quantities
                 self._refused[agent] = {**before, **{name: max(left[name], before.get(name, 0)) for name in left}}
-            acceptance.finish(MAX_SECONDS * self._declined)
+            acceptance.finish(MAX_FILTER_SECONDS * self._declined)
         if not self._declined or not self.backlog.window:
             self.ask()
 
@@ -127,9 +126,9 @@ def _constraints(shape: Shape) -> list[Constraint]:
     return [read_constraint(constraint.message(), RegexLimits()) for constraint in shape.constraints]
 
 
-def _cut(slot: Slot, offered: Resources, agent: Agent) -> Resources | None:
+def _cut(slot: SlotSpec, offered: Resources, agent: Agent) -> Resources | None:
     """What one task takes. It borrows a resource only if it must, and then all that it needs of it, as Mesos asks."""
-    if agent.plain and slot.resources in offered:
+    if agent.all_plain and slot.resources in offered:
         return slot.resources
     firm = slot.take(offered, 1)
     short = slot.resources.filter(lambda kind: firm.quantities.get(kind.name, 0) < slot.quantities[kind.name])

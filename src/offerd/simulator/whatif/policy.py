@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from offerd.allocator import Quota, Settings
-from offerd.allocator.quota_rules import check_quotas
+from offerd.allocator import AllocatorSettings, Quota, check_quotas
 from offerd.daemons.flag_values import integer, number, with_megabytes
 from offerd.daemons.master.flags import MasterFlags
 from offerd.model.quantity_changes import changed
@@ -47,10 +46,10 @@ class Policy:
     def capacity(self) -> Quantities:
         return Resources.sum(machine.resources for machine in self.machines).quantities
 
-    def settings(self) -> Settings:
+    def settings(self) -> AllocatorSettings:
         given: dict[str, Any] = {FLAGS[flag]: _DECLARED[flag].parse(text) for flag, text in self.flags.items() if text}
         given["excluded_names"] = frozenset(given.get("excluded_names", ()))
-        return Settings(**given, region=self.region, prompt=True)
+        return AllocatorSettings(**given, region=self.region, prompt=True)
 
     def changed_by(self, section: Section) -> "Policy":
         """What the section does not name stays as it is, and its agents are added."""

@@ -5,8 +5,7 @@ from itertools import islice
 from math import inf
 from typing import TYPE_CHECKING
 
-from offerd.allocator import Offer
-from offerd.allocator.request import MAX_COUNT, MAX_REQUESTS
+from offerd.allocator import MAX_COUNT, MAX_REQUESTS, Offer
 from offerd.simulator.whatif.backlog import Line, Waiting, need_of
 from offerd.simulator.whatif.framework import Framework
 from offerd.simulator.whatif.model import Workload
@@ -61,7 +60,7 @@ class Requester(Framework):
             else:
                 slot = need_of(line.shape).slot
                 for _ in range(offer.slots):
-                    resources = slot.resources if offer.agent.plain else slot.take(acceptance.remaining, 1)
+                    resources = slot.resources if offer.agent.all_plain else slot.take(acceptance.remaining, 1)
                     start(self, line, 1).hold(acceptance, resources)
             acceptance.finish(0)
             asked.missing -= offer.slots

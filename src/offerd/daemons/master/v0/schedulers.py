@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias, cast
 import structlog
 from google.protobuf.message import DecodeError, Message
 
-from offerd.allocator import Terms
+from offerd.allocator import Subscription
 from offerd.daemons.master.long_calls import LongCalls
 from offerd.daemons.master.v0 import old_messages
 from offerd.daemons.master.v0.stream import DriverStream
@@ -19,7 +19,7 @@ from offerd.master import frameworks
 from offerd.master.calls import begin_call, check_call
 from offerd.master.records import Framework
 from offerd.master.state import Master
-from offerd.master.validation.frameworks import read_terms
+from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError, UnsupportedError
 from offerd.model.services import address_of
 from offerd.model.throttles import Throttles
@@ -206,7 +206,7 @@ class Schedulers:
 
         def steps() -> Job:
             call, force = yield from read(sender, body)
-            self._subscribe(subscriber, call, force, (yield from read_terms(self._master.allocator, call)))
+            self._subscribe(subscriber, call, force, (yield from read_subscription(self._master.allocator, call)))
 
         self._submit(sender, steps(), len(body))
 
@@ -237,7 +237,7 @@ class Schedulers:
         return Call.Subscribe(framework_info=message.framework), message.failover
 
     def _subscribe(
-        self, subscriber: _Subscriber, call: Call.Subscribe, force: bool, terms: Terms | InvalidError
+        self, subscriber: _Subscriber, call: Call.Subscribe, force: bool, terms: Subscription | InvalidError
     ) -> None:
         master, info, (pid, proof, needs_token) = self._master, call.framework_info, subscriber
         if proof:

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from operator import attrgetter
 
-from offerd.allocator import Offer
-from offerd.allocator.request import Request
+from offerd.allocator import Offer, Request
 from offerd.master.records import Capability, Dropped, Framework
 from offerd.master.state import Master
 from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, keep, page
@@ -145,7 +144,7 @@ def _request(master: Master, request: Request) -> Json:
         "name": request.name,
         "count": request.count,
         "missing": request.missing,
-        "together": request.together,
+        "together": request.is_gang,
         "resources": quantities_json(request.slot.resources.quantities),
         "constraints": [constraint.text for constraint in request.constraints],
     } | master.allocator.why_request(request)
