@@ -22,7 +22,7 @@ WITH_CLOSED_PIPE = [
 FAILING_AFTER_A_WRITE = """
 import sys
 from offerd.cli import main
-from offerd.master.registry import Table
+from offerd.master.registry.tables import Table
 
 def put(table, key, message, put=Table.put_encoded):
     put(table, key, message)

@@ -18,7 +18,7 @@ from harness import wire
 from harness.cluster import Cluster
 from harness.messages import ident
 from harness.waiting import eventually
-from offerd.master.answers import MAX_OPERATIONS
+from offerd.master.offers.accept import MAX_OPERATIONS
 from offerd.model.names import MAX_ID_BYTES
 from offerd.model.resource_decoding import MAX_PARTS
 from offerd.model.roles import MAX_ROLE_DEPTH, MAX_ROLE_LENGTH, MAX_ROLES_IN_A_CALL

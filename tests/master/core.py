@@ -4,11 +4,12 @@ import random
 from collections import defaultdict
 from itertools import count
 
-from offerd.master import frameworks, losses
-from offerd.master.calls import handle_call, message_handlers
-from offerd.master.settings import Settings
+from offerd.master.agents import removal
+from offerd.master.dispatch import handle_call, message_handlers
+from offerd.master.frameworks import subscription
+from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
-from offerd.master.state import Services
+from offerd.master.state.master import MasterServices
 from offerd.simulator.clock import Process, Timeline
 from offerd.simulator.store import Disk, VirtualStore
 from offerd.wire import ids
@@ -30,7 +31,7 @@ class Core:
 
     def __init__(self, **settings):
         self.timeline, self.disk = Timeline(), Disk(lambda: COMMIT_SECONDS)
-        self.settings = Settings(**{"max_agent_ping_timeouts": 10**9} | settings)
+        self.settings = MasterSettings(**{"max_agent_ping_timeouts": 10**9} | settings)
         self.process, self._terms, self._random = None, count(), random.Random(1)
         self.restart()
 
@@ -39,7 +40,7 @@ class Core:
             self.process.die()
         self.process, self.mail = Process(self.timeline), defaultdict(list)
         store, draw = VirtualStore(self.disk, self.process), self._random
-        services = Services(self.process, store, self, lambda: draw.randbytes(16), draw.random, None)
+        services = MasterServices(self.process, store, self, lambda: draw.randbytes(16), draw.random, None)
         self.master = start(pb.MasterInfo(id=f"m{next(self._terms)}", ip=0, port=1), self.settings, services)
         self.handlers = message_handlers(self.master)
 
@@ -87,7 +88,7 @@ class Agent:
         return self
 
     def leaves(self):
-        losses.on_link_closed(self.core.master, self.pid.partition("@")[2])
+        removal.on_link_closed(self.core.master, self.pid.partition("@")[2])
         self.core.wait()
 
     def update(self, task_id, state, **fields):
@@ -111,7 +112,7 @@ class Scheduler:
         usual = {"user": "nobody", "name": "f", "checkpoint": True, "capabilities": [{"type": "PARTITION_AWARE"}]}
         self.core, self.events, self.is_open = core, [], True
         call = Call.Subscribe(framework_info=info or usual | fields)
-        self.framework, self.info = frameworks.subscribe(core.master, call, self), call.framework_info
+        self.framework, self.info = subscription.subscribe(core.master, call, self), call.framework_info
 
     def send(self, event):
         self.events.append(Event.FromString(event))
@@ -120,7 +121,7 @@ class Scheduler:
         self.is_open = False
 
     def leaves(self):
-        frameworks.disconnect(self.core.master, self.framework)
+        subscription.disconnect(self.core.master, self.framework)
 
     def call(self, name, **payload):
         call = Call(type=name, framework_id=self.info.id, **({name.lower(): payload} if payload else {}))

@@ -7,11 +7,14 @@ from unittest.mock import Mock
 import pytest
 
 from allocator.rig import Clock
-from offerd.master import backlog, frameworks, losses, reconciliation
-from offerd.master.calls import handle_call, message_handlers
-from offerd.master.settings import Settings
+from offerd.master import backlog
+from offerd.master.agents import removal
+from offerd.master.dispatch import handle_call, message_handlers
+from offerd.master.frameworks import subscription
+from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
-from offerd.master.state import Services
+from offerd.master.state.master import MasterServices
+from offerd.master.tasks import reconciliation
 from offerd.master.views.metrics import metrics
 from offerd.master.views.paged.frameworks import task_counts
 from offerd.model.errors import UnavailableError
@@ -30,7 +33,7 @@ SILENCE_SECONDS = 200
 class Scheduler:
     def __init__(self, master):
         self.master, self.updates = master, Counter()
-        self.framework = frameworks.subscribe(master, Call.Subscribe(framework_info=INFO), self)
+        self.framework = subscription.subscribe(master, Call.Subscribe(framework_info=INFO), self)
         master.clock.settle()
 
     def send(self, event):
@@ -57,8 +60,8 @@ def bring_back(master, agent):
 def master(monkeypatch):
     monkeypatch.setattr(backlog, "STEPS_PER_TURN", 2)
     store = Mock(load=lambda table: {}, when_durable=lambda callback: callback())
-    settings = Settings(max_unreachable_tasks_per_framework=MAX_UNREACHABLE)
-    services = Services(Clock(), store, Mock(), Mock(), random.random, Mock())
+    settings = MasterSettings(max_unreachable_tasks_per_framework=MAX_UNREACHABLE)
+    services = MasterServices(Clock(), store, Mock(), Mock(), random.random, Mock())
     master = start(pb.MasterInfo(id="m", ip=0, port=1), settings, services)
     for agent in AGENTS:
         bring_back(master, agent)
@@ -114,7 +117,7 @@ def test_agents_get_the_last_of_many_changes_to_a_framework_and_not_each(master,
 def test_only_the_unreachable_tasks_that_are_listed_are_kept(master, scheduler):
     master.clock.advance(SILENCE_SECONDS)
     assert sum(map(len, master.unreachable_tasks.values())) == MAX_UNREACHABLE
-    frameworks.remove_framework(master, scheduler.framework)
+    subscription.remove_framework(master, scheduler.framework)
     master.clock.settle()
     assert not master.unreachable_tasks
 
@@ -128,7 +131,7 @@ def test_a_task_counts_as_unreachable_only_while_it_is_listed_so(master, schedul
 
     master.clock.advance(SILENCE_SECONDS)
     assert counts() == {"TASK_UNREACHABLE": MAX_UNREACHABLE}
-    losses.mark_gone(master, gone := AGENTS[-1])
+    removal.mark_gone(master, gone := AGENTS[-1])
     for agent in set(AGENTS) - {gone}:
         bring_back(master, agent)
     assert counts() == {"TASK_RUNNING": len(AGENTS) - 1, "TASK_GONE_BY_OPERATOR": 1}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from master.core import Agent, Core, Scheduler, scalar
-from offerd.master import draining
+from offerd.master.agents import draining
 from offerd.master.views.paged import agents
 from offerd.master.views.paged.paging import Query
 from offerd.model.errors import InvalidError

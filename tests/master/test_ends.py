@@ -5,8 +5,10 @@ import random
 import pytest
 
 from master.core import COMMIT_SECONDS, MOMENT, Agent, Core, Scheduler
-from offerd.master import frameworks, losses, removed_frameworks
-from offerd.master.updates import UNSTORED_KILL_SECONDS, send_kill
+from offerd.master.agents import removal
+from offerd.master.frameworks import subscription
+from offerd.master.registry import removed_frameworks
+from offerd.master.tasks.updates import UNSTORED_KILL_SECONDS, send_kill
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -15,7 +17,7 @@ WEEK = 7 * 86400
 UNTIL_UNREACHABLE = 601
 REMOVALS = {
     "by itself": lambda scheduler: scheduler.call("TEARDOWN"),
-    "by an operator": lambda scheduler: frameworks.tear_down(scheduler.core.master, scheduler.info.id.value),
+    "by an operator": lambda scheduler: subscription.tear_down(scheduler.core.master, scheduler.info.id.value),
     "by its timeout": Scheduler.leaves,
 }
 
@@ -239,7 +241,7 @@ def test_kills_are_forgotten_with_their_agent(core):
     scheduler, agent = running(core)
     agent.leaves()
     scheduler.call("KILL", task_id={"value": "t"})
-    losses.mark_gone(core.master, "a")
+    removal.mark_gone(core.master, "a")
     scheduler.call("KILL", task_id={"value": "t"}, agent_id=agent.id)
     core.wait()
     assert not core.disk.tables["kills"]

@@ -29,11 +29,15 @@ from harness.messages import (
 from offerd.allocator.changes import agents as agent_changes
 from offerd.allocator.changes import frameworks as framework_changes
 from offerd.allocator.stages import drf
-from offerd.master import answers, backlog, frameworks, losses, maintenance, operations, roles
-from offerd.master.calls import handle_call, message_handlers
-from offerd.master.settings import Settings
+from offerd.master import backlog, roles
+from offerd.master.agents import maintenance, removal
+from offerd.master.dispatch import handle_call, message_handlers
+from offerd.master.frameworks import subscription
+from offerd.master.offers import accept as answers
+from offerd.master.operations import applying as operations
+from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
-from offerd.master.state import Services
+from offerd.master.state.master import MasterServices
 from offerd.master.validation import operations as operation_checks
 from offerd.master.views.metrics import metrics
 from offerd.model.errors import ConflictError
@@ -62,8 +66,8 @@ class World:
         mailer = Mock(
             send=lambda pid, name, body: self.sent.append((name.rpartition(".")[2], body)), backlog=lambda _: 0
         )
-        services = Services(self.clock, store, mailer, lambda: next(_serials).to_bytes(16), random.random, Mock())
-        self.master = start(pb.MasterInfo(id="m", ip=0, port=1), Settings(), services)
+        services = MasterServices(self.clock, store, mailer, lambda: next(_serials).to_bytes(16), random.random, Mock())
+        self.master = start(pb.MasterInfo(id="m", ip=0, port=1), MasterSettings(), services)
         hello = internal.RegisterSlaveMessage(
             slave={"hostname": "h", "resources": [cpus(1e5), mem(1e6), disk(1e6)]},
             agent_capabilities=[{"type": it} for it in pb.AgentInfo.Capability.Type.keys()[1:]],
@@ -77,7 +81,7 @@ class World:
 
     def subscribe(self):
         stream = Mock(send=lambda event: self.events.append(Event.FromString(event)), backlog=0)
-        self.framework = frameworks.subscribe(self.master, Call.Subscribe(framework_info=INFO), stream)
+        self.framework = subscription.subscribe(self.master, Call.Subscribe(framework_info=INFO), stream)
 
     def call(self, name, **payload):
         call = Call(type=name, framework_id=INFO["id"], **({name.lower(): payload} if payload else {}))
@@ -249,9 +253,9 @@ def test_a_frameworks_next_call_waits_for_its_long_one():
 
 INTERRUPTIONS = {
     "deactivation": lambda world: world.master.allocator.deactivate_agent(world.agent.account),
-    "removal": lambda world: losses.mark_gone(world.master, AGENT["value"]),
+    "removal": lambda world: removal.mark_gone(world.master, AGENT["value"]),
     "failover": World.subscribe,
-    "teardown": lambda world: frameworks.remove_framework(world.master, world.framework),
+    "teardown": lambda world: subscription.remove_framework(world.master, world.framework),
 }
 
 

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 
 from allocator.rig import Clock
-from offerd.master.pings import Pinger
-from offerd.master.records import Agent
-from offerd.master.settings import Settings
+from offerd.master.agents.pings import Pinger
+from offerd.master.settings import MasterSettings
+from offerd.master.state.records import Agent
 
 
 class Mailer:
@@ -17,7 +17,7 @@ class Mailer:
 
 
 def test_agents_that_join_at_once_are_pinged_apart_and_once_an_interval():
-    clock, settings, silent = Clock(), Settings(agent_ping_timeout=15, max_agent_ping_timeouts=3), {}
+    clock, settings, silent = Clock(), MasterSettings(agent_ping_timeout=15, max_agent_ping_timeouts=3), {}
     mailer, start = Mailer(clock), clock.monotonic()
 
     def on_silent(agent):
@@ -36,7 +36,7 @@ def test_agents_that_join_at_once_are_pinged_apart_and_once_an_interval():
 def test_pings_that_a_stall_has_bunched_draw_apart_again():
     clock = Clock()
     mailer = Mailer(clock)
-    pinger = Pinger(Settings(agent_ping_timeout=15, max_agent_ping_timeouts=100), clock, mailer, None)
+    pinger = Pinger(MasterSettings(agent_ping_timeout=15, max_agent_ping_timeouts=100), clock, mailer, None)
     for number in range(5000):
         pinger.watch(Agent(b"", pid=str(number)))
     clock.now += 40

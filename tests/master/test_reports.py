@@ -6,7 +6,8 @@ from structlog.testing import capture_logs
 from harness.scheduler import FOREVER
 from harness.waiting import becomes
 from master.core import Agent, Core, Scheduler, scalar
-from offerd.master import bulk, draining, losses
+from offerd.master.agents import draining, removal
+from offerd.master.tasks import size_limits
 from offerd.wire import ids
 from offerd.wire.framing import field
 from offerd.wire.proto import internal_pb2 as internal
@@ -70,7 +71,7 @@ def test_every_part_of_a_report_may_be_large(core):
     record = core.master.agents[agent.key]
     [task] = (pb.Task.FromString(it.listing.encoded) for it in record.tasks.values())
     assert task.labels == agent.tasks["t"].labels
-    assert [len(it.message) for it in task.statuses] == [bulk.KEPT_MESSAGE_CHARACTERS + 3] * 3
+    assert [len(it.message) for it in task.statuses] == [size_limits.KEPT_MESSAGE_CHARACTERS + 3] * 3
     assert len(record.all_executors()) == 1
     assert [amount for kind, amount in record.account.total.items() if kind.reserved] == [5000]
     assert [it.HasField("framework_info") for it in agent.take(internal.UpdateFrameworkMessage)] == [False]
@@ -129,7 +130,7 @@ def test_adoption_is_interrupted_cleanly(core, scheduler, busy, event):
         busy.leaves()
         assert len(busy.returns().core.master.agents[busy.key].tasks) == MANY
     elif event == "marked gone":
-        losses.mark_gone(core.master, "a")
+        removal.mark_gone(core.master, "a")
         core.wait()
         assert not (core.master.agents or scheduler.framework.tasks)
     else:
@@ -171,7 +172,7 @@ def test_both_daemons_learn_why_a_report_is_refused(core, scheduler, padding, en
 
 
 def test_framework_that_fills_a_report_leaves_room_for_others(core, monkeypatch):
-    monkeypatch.setattr(bulk, "MAX_LARGE_BYTES", 2 << 20)
+    monkeypatch.setattr(size_limits, "MAX_LARGE_BYTES", 2 << 20)
     agent = Agent(core)
 
     def launch(size):
@@ -194,7 +195,7 @@ def test_large_status_reaches_the_framework_whole_and_is_kept_short(core, schedu
     agent = Agent(core).runs(scheduler.info, "t").returns()
     status = agent.update("t", "TASK_FAILED", message="m" * 100_000, labels=labels(100_000))
     assert scheduler.events[-1].update.status.labels == status.labels
-    assert len(scheduler.framework.tasks[ids.encode("t")].listing.encoded) < bulk.MAX_STATUS_BYTES
+    assert len(scheduler.framework.tasks[ids.encode("t")].listing.encoded) < size_limits.MAX_STATUS_BYTES
 
 
 def test_agent_with_70_mb_of_labels_returns_to_a_restarted_master(cluster):

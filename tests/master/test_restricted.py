@@ -6,8 +6,8 @@ from operator import attrgetter
 import pytest
 
 from master.core import Agent, Core, Scheduler
-from offerd.master import draining, maintenance
-from offerd.master.transfer import export_registry
+from offerd.master.agents import draining, maintenance
+from offerd.master.registry.transfer import export_registry
 from offerd.master.views import legacy
 from offerd.master.views.metrics import metrics
 from offerd.master.views.paged import agents, frameworks, overview, roles, tasks

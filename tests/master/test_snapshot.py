@@ -7,10 +7,10 @@ import pytest
 
 from allocator.rig import Clock
 from offerd.master import backlog
-from offerd.master.calls import message_handlers
-from offerd.master.settings import Settings
+from offerd.master.dispatch import message_handlers
+from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
-from offerd.master.state import Services
+from offerd.master.state.master import MasterServices
 from offerd.master.views.snapshot import take_snapshot
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -27,7 +27,9 @@ def tell(master, message):
 def master(monkeypatch):
     monkeypatch.setattr(backlog, "STEPS_PER_TURN", 1)
     store = Mock(load=lambda table: {}, when_durable=lambda callback: callback())
-    master = start(pb.MasterInfo(id="m"), Settings(), Services(Clock(), store, Mock(), Mock(), random.random, Mock()))
+    master = start(
+        pb.MasterInfo(id="m"), MasterSettings(), MasterServices(Clock(), store, Mock(), Mock(), random.random, Mock())
+    )
     common = {"name": "t", "framework_id": FRAMEWORK, "agent_id": AGENT, "state": "TASK_RUNNING"}
     report = internal.ReregisterSlaveMessage(
         slave={"hostname": "one", "id": AGENT},

@@ -10,8 +10,8 @@ from offerd.cli.progress import Bar, progress
 from offerd.client.http import Http
 from offerd.client.leader import Leader
 from offerd.daemons.flag_values import path
-from offerd.daemons.master.places import WorkDir, ZooKeeper
 from offerd.daemons.master.registry_import import tables_of
+from offerd.daemons.master.registry_locations import WorkDir, ZooKeeper
 from offerd.model.errors import InvalidError
 from offerd.store.zookeeper.address import parse_zk
 from offerd.wire.codec import JSON

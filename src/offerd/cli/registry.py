@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from offerd.cli.confirm import confirm
 from offerd.cli.options import Parser, checked
 from offerd.cli.progress import progress
-from offerd.daemons.master.places import BACKUP_SUFFIX, Place, parse_place
+from offerd.daemons.master.registry_locations import BACKUP_SUFFIX, RegistryLocation, parse_location
 from offerd.store.grouping import Tables
 
 
@@ -16,8 +16,8 @@ def main(arguments: Sequence[str]) -> int:
         epilog=f"A PLACE is a master's --work_dir, a zk:// URL, or a file whose name ends in {BACKUP_SUFFIX}. "
         "Masters may be running on the source, but not on the target.",
     )
-    parser.add_argument("--from", dest="source", required=True, type=checked(parse_place), metavar="PLACE")
-    parser.add_argument("--to", dest="target", required=True, type=checked(parse_place), metavar="PLACE")
+    parser.add_argument("--from", dest="source", required=True, type=checked(parse_location), metavar="PLACE")
+    parser.add_argument("--to", dest="target", required=True, type=checked(parse_location), metavar="PLACE")
     parser.add_argument("--replace", action="store_true", help="overwrite a registry that is there")
     parser.add_yes()
     options = parser.parse_args(arguments)
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-async def _copy(source: Place, target: Place, replace: bool) -> Tables:
+async def _copy(source: RegistryLocation, target: RegistryLocation, replace: bool) -> Tables:
     with progress("Copying", 2, delay=0) as bar:
         bar.update(0, "reading the registry")
         tables = await source.read()

@@ -14,7 +14,7 @@ from offerd.client.records import (
     StatusRecord,
     TaskDetail,
 )
-from offerd.master.records import roles_of
+from offerd.master.state.records import roles_of
 from offerd.model.legacy_json import attributes_json, by_reservation, quantities_json, resources_json
 from offerd.model.resource_decoding import from_messages
 from offerd.model.sandbox_paths import container_of, sandbox_of

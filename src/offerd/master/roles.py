@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import structlog
 
 from offerd.allocator import Quota, read_quantities
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.master.validation.frameworks import check_role
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.kinds import plain_kind

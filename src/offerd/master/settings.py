@@ -10,7 +10,7 @@ HEARTBEAT_SECONDS = 15.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class MasterSettings:
     allocator: AllocatorSettings = field(default_factory=AllocatorSettings)
     weights: Mapping[str, float] = field(default_factory=dict)  # Only for a registry that has none.
     roles: frozenset[str] | None = None  # The only roles that may be used, if there is such a list.

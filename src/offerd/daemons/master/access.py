@@ -6,7 +6,7 @@ from typing import Any
 from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, PUBLIC, READ, Access, Rule
 from offerd.daemons.credential_files import read_credentials
 from offerd.daemons.master.v0.flags import AuthenticationFlags
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.net.callers import Caller, Realm
 from offerd.net.calls import payload_of

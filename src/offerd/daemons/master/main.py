@@ -8,21 +8,21 @@ from functools import partial
 from offerd import allocator
 from offerd.daemons.common_routes import add_common_routes
 from offerd.daemons.master.access import MasterAccess
-from offerd.daemons.master.dashboard import add_dashboard
-from offerd.daemons.master.endpoints import add_endpoints
+from offerd.daemons.master.api.dashboard import add_dashboard
+from offerd.daemons.master.api.endpoints import add_endpoints
+from offerd.daemons.master.api.listings import add_listings
+from offerd.daemons.master.api.operator import OperatorApi
+from offerd.daemons.master.api.sandbox import SandboxApi
+from offerd.daemons.master.api.scheduler import SchedulerApi
 from offerd.daemons.master.flags import MasterFlags
-from offerd.daemons.master.listings import add_listings
-from offerd.daemons.master.operator_api import OperatorApi
-from offerd.daemons.master.places import REGISTRY_FILE, WorkDir
-from offerd.daemons.master.sandbox_api import SandboxApi
-from offerd.daemons.master.scheduler_api import SchedulerApi
+from offerd.daemons.master.registry_locations import REGISTRY_FILE, WorkDir
 from offerd.daemons.master.v0.wiring import add_v0
 from offerd.daemons.shell import Shell, run_daemon
-from offerd.master.calls import message_handlers
-from offerd.master.losses import on_link_closed
-from offerd.master.settings import Settings
+from offerd.master.agents.removal import on_link_closed
+from offerd.master.dispatch import message_handlers
+from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
-from offerd.master.state import Master, Services
+from offerd.master.state.master import Master, MasterServices
 from offerd.model import MESOS_VERSION
 from offerd.model.throttles import Throttles
 from offerd.net.router import POST
@@ -39,7 +39,7 @@ async def _serve(flags: MasterFlags) -> None:
     access = MasterAccess(flags)
     shell = Shell(flags, access, "master", None if flags.zk else REGISTRY_FILE)
     if flags.zk:
-        from offerd.daemons.master.terms import Candidate
+        from offerd.daemons.master.election import Candidate
 
         candidate = Candidate(shell, _master_info(shell), partial(_start_core, shell, flags, access))
         await candidate.serve(flags.zk, flags.zk_session_timeout)
@@ -49,7 +49,9 @@ async def _serve(flags: MasterFlags) -> None:
 
 
 def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb.MasterInfo) -> Master:
-    services = Services(shell.clock, shell.store, shell.post, lambda: uuid.uuid4().bytes, random.random, shell.stop)
+    services = MasterServices(
+        shell.clock, shell.store, shell.post, lambda: uuid.uuid4().bytes, random.random, shell.stop
+    )
     master = start(info, _settings(flags, shell.domain), services)
     shell.post.handle(message_handlers(master))
     throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
@@ -80,8 +82,8 @@ def _master_info(shell: Shell) -> pb.MasterInfo:
     )
 
 
-def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> Settings:
-    return Settings(
+def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> MasterSettings:
+    return MasterSettings(
         allocator=allocator.AllocatorSettings(
             allocation_interval=flags.allocation_interval,
             offer_timeout=flags.offer_timeout,

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from offerd.allocator import Allocator, Subscription
-from offerd.master.records import Capability, capabilities_of, roles_of
-from offerd.master.settings import Settings
+from offerd.master.settings import MasterSettings
+from offerd.master.state.records import Capability, capabilities_of, roles_of
 from offerd.model.errors import InvalidError
 from offerd.model.names import validate_id
 from offerd.model.roles import DEFAULT_ROLE, require_few_roles, validate_role
@@ -16,7 +16,7 @@ from offerd.wire.steps import Steps
 MAX_DURATION_SECONDS = 2**63 / 1e9  # Mesos keeps nanoseconds in 64 bits.
 
 
-def check_framework(info: pb.FrameworkInfo, settings: Settings) -> None:
+def check_framework(info: pb.FrameworkInfo, settings: MasterSettings) -> None:
     if Capability.MULTI_ROLE in capabilities_of(info):
         if info.HasField("role"):
             raise InvalidError("'FrameworkInfo.role' must not be set when the framework is MULTI_ROLE capable")
@@ -43,7 +43,7 @@ def check_change(old: pb.FrameworkInfo, new: pb.FrameworkInfo) -> None:
             raise InvalidError(f"Updating 'FrameworkInfo.{name}' is unsupported; it is '{before}', not '{after}'")
 
 
-def check_role(role: str, settings: Settings) -> None:
+def check_role(role: str, settings: MasterSettings) -> None:
     validate_role(role)
     if settings.roles is not None and role != DEFAULT_ROLE and role not in settings.roles:
         raise InvalidError(f"Role '{role}' is not present in the master's --roles")

@@ -1,8 +1,8 @@
 """Whether this caller may apply this operation on this agent."""
 
-from offerd.master.accepting import Accepting
-from offerd.master.authority import principal_of
-from offerd.master.records import Agent, Capability
+from offerd.master.state.records import Agent, Capability
+from offerd.master.validation.accept_context import AcceptContext
+from offerd.master.validation.authorization import principal_of
 from offerd.model.errors import InvalidError
 from offerd.model.operations import Conversion, Operation, check_unique_volumes
 from offerd.model.resource_decoding import Entry
@@ -14,7 +14,7 @@ AgentCapability = pb.AgentInfo.Capability
 MAX_UNACKNOWLEDGED_BYTES = 32 << 20
 
 
-def check_framework_operation(operation: Operation, conversion: Conversion, accepting: Accepting) -> None:
+def check_framework_operation(operation: Operation, conversion: Conversion, accepting: AcceptContext) -> None:
     framework, agent, role = accepting.framework, accepting.agent, accepting.role
     if operation.reserve.source:
         raise InvalidError("Only an operator can change a reservation, with 'source'")

@@ -5,8 +5,8 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from offerd.master.accepting import Accepting
-from offerd.master.records import Agent
+from offerd.master.state.records import Agent
+from offerd.master.validation.accept_context import AcceptContext
 from offerd.master.validation.claims import Claim, claim_of
 from offerd.master.validation.commands import check_container, check_environment, check_probe, declared_cgroup_sharing
 from offerd.model.errors import InvalidError
@@ -20,7 +20,7 @@ from offerd.wire.proto import views_pb2 as views
 M = TypeVar("M", bound=Message)
 
 
-def check_task(task: views.TaskInfo, accepting: Accepting, asked: list[bytes], claim: Claim | None) -> Claim:
+def check_task(task: views.TaskInfo, accepting: AcceptContext, asked: list[bytes], claim: Claim | None) -> Claim:
     """What holds for a task wherever it runs. Where Mesos fills in or upgrades a field, this does so too.
 
     `asked` is its resources, and `claim` what they come to, if that is known.

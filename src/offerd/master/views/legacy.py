@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from offerd.allocator import Offer
-from offerd.master.records import Capability, Executor, Listing, capabilities_of
-from offerd.master.state import Master
+from offerd.master.state.master import Master
+from offerd.master.state.records import Capability, Executor, TaskListing, capabilities_of
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot, take_snapshot
 from offerd.model.legacy_json import (
     Json,
@@ -234,11 +234,11 @@ def _framework(framework: FrameworkListing) -> Pieces:
     )
 
 
-def task_list(listings: Iterable[Listing]) -> Pieces:
+def task_list(listings: Iterable[TaskListing]) -> Pieces:
     return json_list(_rendered(iter(listings)))
 
 
-def _rendered(listings: Iterator[Listing]) -> Iterator[bytes]:
+def _rendered(listings: Iterator[TaskListing]) -> Iterator[bytes]:
     """Each is one task, or several that are joined already."""
     while batch := list(islice(listings, ITEMS_PER_PIECE)):
         if all(known := list(map(_legacy_json, batch))) and sum(map(len, known)) <= JOINED_BYTES:

@@ -7,8 +7,8 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from offerd.allocator import RoleView
-from offerd.master.records import Framework
-from offerd.master.state import Master
+from offerd.master.state.master import Master
+from offerd.master.state.records import Framework
 from offerd.master.views import families
 from offerd.model.figures import PAUSE, Family, Figure, Figures, resource_figures
 from offerd.model.resources import Quantities

@@ -7,9 +7,9 @@ from operator import attrgetter
 from typing import Any
 
 from offerd.allocator import by_role
-from offerd.master.offers import encode_offer
-from offerd.master.records import Executor, Listing
-from offerd.master.state import Master
+from offerd.master.offers.sending import encode_offer
+from offerd.master.state.master import Master
+from offerd.master.state.records import Executor, TaskListing
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
 from offerd.model.kinds import plain_kind
 from offerd.model.resource_encoding import Format, encode_resources, to_messages
@@ -35,7 +35,7 @@ def get_state(snapshot: Snapshot) -> Parts:
 
 
 def get_tasks(snapshot: Snapshot) -> Parts:
-    def listed(name: str) -> Kept[Listing]:
+    def listed(name: str) -> Kept[TaskListing]:
         lists = [getattr(it, name) for it in chain(snapshot.frameworks, snapshot.completed_frameworks)]
         return Kept(lists, attrgetter("encoded"))
 

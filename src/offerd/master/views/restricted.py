@@ -10,9 +10,9 @@ from typing import Any, TypeVar, cast
 
 from offerd.allocator import Allocator, Offer, Quota, Request
 from offerd.allocator import Framework as Account
-from offerd.master.records import Agent, Dropped, Framework, Notice
-from offerd.master.registry import Registry, Table
-from offerd.master.state import Master
+from offerd.master.registry.tables import Registry, Table
+from offerd.master.state.master import Master
+from offerd.master.state.records import Agent, Dropped, Framework, InverseOfferState
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
 from offerd.model.acls import Permits
 from offerd.model.legacy_json import Json
@@ -71,7 +71,7 @@ class RestrictedMaster(Master):
         return {key: it for key, it in self._master.offers.items() if it.framework in holders}
 
     @property
-    def notices(self) -> dict[Agent, dict[Framework, Notice]]:  # type: ignore[override]
+    def notices(self) -> dict[Agent, dict[Framework, InverseOfferState]]:  # type: ignore[override]
         return {
             agent: {framework: it for framework, it in notices.items() if self._sees(framework)}
             for agent, notices in self._master.notices.items()

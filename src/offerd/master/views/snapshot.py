@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from offerd.allocator import Offer
-from offerd.master.records import Agent, Executor, Framework, Listing, Task
-from offerd.master.state import Master
+from offerd.master.state.master import Master
+from offerd.master.state.records import Agent, Executor, Framework, Task, TaskListing
 from offerd.model.acls import Permits
 from offerd.model.resources import Resources
 from offerd.wire.documents import batches
@@ -62,9 +62,9 @@ class FrameworkListing:
     offers: list[Offer]
     inverse_offers: list[bytes]
     executors: list[Executor] = field(default_factory=list)
-    tasks: list[Listing] = field(default_factory=list)
-    unreachable_tasks: list[Listing] = field(default_factory=list)
-    completed_tasks: list[Listing] = field(default_factory=list)
+    tasks: list[TaskListing] = field(default_factory=list)
+    unreachable_tasks: list[TaskListing] = field(default_factory=list)
+    completed_tasks: list[TaskListing] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -116,7 +116,7 @@ def take_raw_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
 
 def _list_work(master: Master, frameworks: dict[Framework, FrameworkListing]) -> Generator[None, None, None]:
     """Its first step notes which tasks there are. Looking into them all would take ten times as long, so it waits."""
-    lists: list[tuple[list[Task], list[Listing]]] = []
+    lists: list[tuple[list[Task], list[TaskListing]]] = []
     live: dict[Framework, list[Task]] = {framework: [] for framework in frameworks}
     # A list is only looked through by its first collection, so these have theirs while empty.
     _collect_if_large(master)

@@ -7,8 +7,8 @@ from itertools import count
 
 import msgspec
 
-from offerd.master.records import Listing
-from offerd.master.state import Master
+from offerd.master.state.master import Master
+from offerd.master.state.records import TaskListing
 from offerd.master.views.legacy import agent_members, framework_summary, task_list
 from offerd.master.views.snapshot import FrameworkListing, take_snapshot
 from offerd.model.states import TASK_STATE_NAMES
@@ -67,7 +67,7 @@ def tasks(master: Master, query: TaskQuery) -> Pieces:
     snapshot = yield from take_snapshot(master)
     end = None if query.limit is None else query.offset + query.limit
     wanted_id = None if query.task_id is None else ids.encode(query.task_id)
-    chosen: list[tuple[float, int, Listing]] = []
+    chosen: list[tuple[float, int, TaskListing]] = []
     places = count()
     for framework in (*snapshot.frameworks, *snapshot.completed_frameworks):
         for batch in batches(_all_tasks(framework) if query.framework_id in (None, framework.info.id.value) else ()):
@@ -82,5 +82,5 @@ def tasks(master: Master, query: TaskQuery) -> Pieces:
     yield from json_object({}, tasks=task_list(listing for _, _, listing in sorted(chosen)[query.offset : end]))
 
 
-def _all_tasks(framework: FrameworkListing) -> list[Listing]:
+def _all_tasks(framework: FrameworkListing) -> list[TaskListing]:
     return framework.tasks + framework.unreachable_tasks + framework.completed_tasks

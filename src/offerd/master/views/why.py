@@ -1,6 +1,6 @@
 """Why a framework or a role is waiting, for whichever of them a name means."""
 
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import Json
 from offerd.wire import ids

@@ -1,7 +1,7 @@
 """A recount of the master's records against each other, and against the allocator's."""
 
-from offerd.master.records import Agent, Framework
-from offerd.master.state import Master
+from offerd.master.state.master import Master
+from offerd.master.state.records import Agent, Framework
 from offerd.model.errors import require
 from offerd.model.states import TERMINAL_TASK_STATES
 

@@ -7,11 +7,13 @@ from itertools import count
 from typing import Any
 
 from offerd import allocator
-from offerd.master import calls, frameworks, losses, startup
+from offerd.master import dispatch, startup
+from offerd.master.agents import removal
 from offerd.master.backlog import SLICE_SECONDS, Backlog
-from offerd.master.records import Framework
-from offerd.master.settings import Settings
-from offerd.master.state import Master, Services
+from offerd.master.frameworks import subscription
+from offerd.master.settings import MasterSettings
+from offerd.master.state.master import Master, MasterServices
+from offerd.master.state.records import Framework
 from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, OfferdError
 from offerd.simulator.clock import Alarm, Process
@@ -60,7 +62,7 @@ class MasterDaemon:
         self.on_elected: list[Callable[[], object]] = []
         choice = stage.random.choice
         self._gap_seconds = choice([0, 0, 0.01, 0.25])  # Between slices. With none, they are of the real size.
-        self._settings = Settings(
+        self._settings = MasterSettings(
             allocator=allocator.AllocatorSettings(
                 offer_timeout=choice([None, 4.0]), contested_offer_timeout=3.0, recovery_timeout=10.0
             ),
@@ -81,18 +83,18 @@ class MasterDaemon:
         process.on_death += [partial(stage.trace.note, MASTER_HOST, "DIES"), partial(stage.after_downtime, self._start)]
         mailer = VirtualMailer(stage.network, process, self.pid)
         new_uuid, store = partial(stage.random.randbytes, 16), VirtualStore(self.disk, process)
-        services = Services(process, store, mailer, new_uuid, stage.random.random, lambda error: process.die())
+        services = MasterServices(process, store, mailer, new_uuid, stage.random.random, lambda error: process.die())
         self.core = startup.start(pb.MasterInfo(id=name, ip=0, port=5050, pid=self.pid), self._settings, services)
         if self._gap_seconds:
             self.core.backlog = Backlog(_SlowClock(stage, process, self._gap_seconds))
-        mailer.handlers, mailer.on_exit = calls.message_handlers(self.core), partial(self._on_exit, self.core)
+        mailer.handlers, mailer.on_exit = dispatch.message_handlers(self.core), partial(self._on_exit, self.core)
         process.wake()
         for callback in self.on_elected:
             callback()
 
     def _on_exit(self, core: Master, address: str) -> None:
         self.stage.trace.note(MASTER_HOST, "loses its link to", address)
-        losses.on_link_closed(core, address)
+        removal.on_link_closed(core, address)
 
     def command(self, client: Process, change: Callable[[Master], object], on_done: Callable[[], object]) -> None:
         """An operator's call, which may return its steps. There is no answer to one that is refused or lost."""
@@ -151,18 +153,18 @@ class Subscription:
     def _handle(self, message: Call) -> Job:
         self._stage.trace.note(MASTER_HOST, "gets from", self._calls.source.host, message)
         call = views.SchedulerCall.FromString(message.SerializeToString())
-        calls.check_call(call)
+        dispatch.check_call(call)
         if call.type == Call.SUBSCRIBE:
             terms = yield from read_subscription(self._core.allocator, call.subscribe)
             self._events = Pipe(self._stage.network, self._calls.target, self._calls.source, self._on_lost, self._end)
             self._stream = VirtualStream(self._events, self._receive)
-            self._framework = frameworks.subscribe(self._core, call.subscribe, self._stream, read=terms)
+            self._framework = subscription.subscribe(self._core, call.subscribe, self._stream, read=terms)
             if not self._is_open:
                 self._events.cut()
         elif self._framework and self._framework.stream is self._stream:
             with suppress(ForbiddenError):  # The stream has closed meanwhile.
-                yield from calls.begin_call(self._core, self._framework, call) or ()
+                yield from dispatch.begin_call(self._core, self._framework, call) or ()
 
     def _on_lost(self) -> None:
         if self._framework and self._framework.stream is self._stream:
-            frameworks.disconnect(self._core, self._framework)
+            subscription.disconnect(self._core, self._framework)

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
-from offerd.master import draining, frameworks, losses, maintenance, operations, roles
-from offerd.master.state import Master
+from offerd.master import roles
+from offerd.master.agents import draining, maintenance, removal
+from offerd.master.frameworks import subscription
+from offerd.master.operations import applying
+from offerd.master.state.master import Master
 from offerd.model.resources import Resources
 from offerd.simulator.faults.machine import Machine
 from offerd.simulator.faults.master import MasterDaemon
@@ -35,12 +38,12 @@ class ModelOperator:
             self._bring_back(machine)
         for agent_id in map(ids.text, self._master.core.registry.unreachable):
             if all(machine.core.registered and machine.core.id != agent_id for machine in self._machines):
-                self._ask(f"mark {agent_id} gone", partial(losses.mark_gone, agent_id=agent_id))
+                self._ask(f"mark {agent_id} gone", partial(removal.mark_gone, agent_id=agent_id))
         for role in self._master.core.allocator.quotas:
             self._set_value("quota", role, None, partial(roles.remove_quota, role=role))
         for framework in self._master.core.frameworks.values():  # The others must end by themselves.
             if (framework_id := ids.text(framework.id)) not in living and framework.info.failover_timeout == FOR_EVER:
-                self._ask(f"tear down {framework_id}", partial(frameworks.tear_down, framework_id=framework_id))
+                self._ask(f"tear down {framework_id}", partial(subscription.tear_down, framework_id=framework_id))
 
     def _act(self) -> None:
         if self._stage.is_stormy:
@@ -88,7 +91,7 @@ class ModelOperator:
                 if change.mark:
                     change.mark.promised = True
 
-            self._ask(change.operation, lambda master: operations.operate(master, agent_id, change.operation), on_done)
+            self._ask(change.operation, lambda master: applying.operate(master, agent_id, change.operation), on_done)
 
     def _deactivate(self, machine: Machine) -> None:
         agent_id = pb.AgentID(value=machine.core.id)
@@ -102,7 +105,7 @@ class ModelOperator:
     def _mark_gone(self, machine: Machine) -> None:
         agent_id, machine.may_be_shut_down = machine.core.id, True
         on_done = partial(self._stage.promises.gone.append, ids.encode(agent_id))
-        self._ask(f"mark {agent_id} gone", partial(losses.mark_gone, agent_id=agent_id), on_done)
+        self._ask(f"mark {agent_id} gone", partial(removal.mark_gone, agent_id=agent_id), on_done)
 
     def _maintain(self, machine: Machine) -> None:
         named, machine.may_be_shut_down = [_machine_id(machine)], True

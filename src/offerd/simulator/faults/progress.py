@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from offerd.master.records import Agent
-from offerd.master.state import Master
+from offerd.master.state.master import Master
+from offerd.master.state.records import Agent
 from offerd.simulator.faults.framework import ModelFramework
 from offerd.simulator.faults.machine import Machine
 from offerd.simulator.faults.master import MASTER_HOST

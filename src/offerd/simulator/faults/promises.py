@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.model.errors import require
 from offerd.model.kinds import Kind, Reservation
 from offerd.model.resources import Resources

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from offerd.agent.state.checkpoints import UPDATES
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.model.errors import require
 from offerd.model.kinds import Kind
 from offerd.model.resources import Resources

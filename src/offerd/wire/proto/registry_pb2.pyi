@@ -23,7 +23,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class RemovedFramework(_message.Message):
-    """offerd: stored under a framework's ID. See offerd.master.removed_frameworks."""
+    """offerd: stored under a framework's ID. See offerd.master.registry.removed_frameworks."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -15,10 +15,10 @@ from offerd.allocator import Subscription
 from offerd.daemons.master.long_calls import LongCalls
 from offerd.daemons.master.v0 import old_messages
 from offerd.daemons.master.v0.stream import DriverStream
-from offerd.master import frameworks
-from offerd.master.calls import begin_call, check_call
-from offerd.master.records import Framework
-from offerd.master.state import Master
+from offerd.master.dispatch import begin_call, check_call
+from offerd.master.frameworks import subscription as frameworks
+from offerd.master.state.master import Master
+from offerd.master.state.records import Framework
 from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError, UnsupportedError
 from offerd.model.services import address_of

@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.wire.framing import field
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb

@@ -5,7 +5,7 @@ from functools import partial
 from offerd.daemons.access import Access
 from offerd.daemons.master.v0.schedulers import Schedulers
 from offerd.daemons.master.v0.senders import Senders
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.model.throttles import Throttles
 from offerd.net.cram_md5 import Authenticator
 from offerd.net.libprocess import Post

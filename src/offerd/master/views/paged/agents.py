@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from offerd.master.records import Agent, Framework
-from offerd.master.state import Master
+from offerd.master.state.master import Master
+from offerd.master.state.records import Agent, Framework
 from offerd.master.views.paged.frameworks import state_of
 from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, page
 from offerd.master.views.snapshot import AgentListing, list_agent

@@ -5,8 +5,8 @@ from functools import partial
 from operator import attrgetter
 
 from offerd.allocator import Offer, Request
-from offerd.master.records import Capability, Dropped, Framework
-from offerd.master.state import Master
+from offerd.master.state.master import Master
+from offerd.master.state.records import Capability, Dropped, Framework
 from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.model.legacy_json import quantities_json
 from offerd.wire.documents import Pieces, json_list, json_object
 
@@ -23,7 +23,7 @@ class Sample(NamedTuple):
     resources: dict[str, Sequence[float]]  # Used, offered and total.
 
 
-class History:
+class UsageHistory:
     def __init__(self, master: Master) -> None:
         self._master = master
         self._samples: deque[Sample] = deque(maxlen=SAMPLES_KEPT)

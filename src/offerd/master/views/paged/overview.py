@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.master.views.paged.agents import count_by_state
 from offerd.master.views.paged.frameworks import state_of, task_counts, waiting_requests
 from offerd.master.views.paged.paging import Query

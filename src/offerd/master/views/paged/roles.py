@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from offerd.master.state import Master
+from offerd.master.state.master import Master
 from offerd.master.views.paged.paging import Query, keep, page
 from offerd.model.legacy_json import Json, quantities_json
 from offerd.wire.documents import Pieces

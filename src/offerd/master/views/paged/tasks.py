@@ -10,8 +10,8 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from offerd.master.records import Dropped, Framework, Listing, Task
-from offerd.master.state import Master
+from offerd.master.state.master import Master
+from offerd.master.state.records import Dropped, Framework, Task, TaskListing
 from offerd.master.views.paged.frameworks import sees_task_counts
 from offerd.master.views.paged.paging import ITEMS_PER_STEP, Query, Steps, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
@@ -41,12 +41,12 @@ class _Group(NamedTuple):
 
     framework: Framework
     is_over: bool
-    listings: Sequence[Listing]
+    listings: Sequence[TaskListing]
 
 
 class Found(NamedTuple):
     framework: Framework
-    listing: Listing
+    listing: TaskListing
 
 
 def tasks(master: Master, query: Query) -> Pieces:
@@ -124,7 +124,7 @@ def _records(framework: Framework, only: bytes) -> list[Task]:
     return [*framework.unreachable_tasks.values(), *framework.shadowed_tasks, *framework.tasks.values()]
 
 
-def _live_listings(query: Query, states: frozenset[int], records: Sequence[Task]) -> list[Listing]:
+def _live_listings(query: Query, states: frozenset[int], records: Sequence[Task]) -> list[TaskListing]:
     if agent_id := query.agent:
         records = [it for it in records if it.agent.id == agent_id]
     if query.role:
@@ -132,9 +132,9 @@ def _live_listings(query: Query, states: frozenset[int], records: Sequence[Task]
     return [it.listing for it in records if it.state in states]
 
 
-def _tests_of_ended(query: Query, states: frozenset[int]) -> list[Callable[[Listing], bool]]:
+def _tests_of_ended(query: Query, states: frozenset[int]) -> list[Callable[[TaskListing], bool]]:
     """What `_records` and `_live_listings` ask, for tasks of which only the listing is left."""
-    tests: list[Callable[[Listing], bool]] = []
+    tests: list[Callable[[TaskListing], bool]] = []
     if query.id:
         tests.append(lambda it: it.encoded.find(query.id) >= 0 and _parse(it).task_id == query.id)
     if query.agent:
@@ -146,8 +146,8 @@ def _tests_of_ended(query: Query, states: frozenset[int]) -> list[Callable[[List
     return tests
 
 
-def _tests_of_all(master: Master, framework: Framework, query: Query) -> list[Callable[[Listing], bool]]:
-    tests: list[Callable[[Listing], bool]] = []
+def _tests_of_all(master: Master, framework: Framework, query: Query) -> list[Callable[[TaskListing], bool]]:
+    tests: list[Callable[[TaskListing], bool]] = []
     match, search, user = query.match.encode(), query.search.encode(), framework.info.user
     if match:
         tests.append(lambda it: it.encoded.find(match) >= 0)  # Several times as fast as `in`.
@@ -181,7 +181,7 @@ def _newest(groups: Sequence[_Group], skipped: int, count: int) -> Steps[list[Fo
     return chosen
 
 
-def _row(master: Master, framework: Framework, listing: Listing) -> Json:
+def _row(master: Master, framework: Framework, listing: TaskListing) -> Json:
     record = _parse(listing)
     statuses, agent = record.statuses, master.agents.get(record.agent_id)
     first, last = (views.TaskStatus.FromString(statuses[it] if statuses else b"") for it in (0, -1))
@@ -214,11 +214,11 @@ def _status(status: pb.TaskStatus) -> Json:
     }
 
 
-def _parse(listing: Listing) -> views.Task:
+def _parse(listing: TaskListing) -> views.Task:
     return views.Task.FromString(listing.encoded)
 
 
-def _id_and_name(listing: Listing) -> tuple[str, str]:
+def _id_and_name(listing: TaskListing) -> tuple[str, str]:
     record = _parse(listing)
     return ids.text(record.task_id), record.name.decode(errors="replace")
 

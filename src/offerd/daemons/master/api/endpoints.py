@@ -1,0 +1,199 @@
+"""The master's legacy endpoints, and offerd's own under /offerd/."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+from google.protobuf.message import Message
+
+from offerd.daemons.common_routes import VERSION_JSON, legacy_json, metrics_json
+from offerd.daemons.master.access import MasterAccess
+from offerd.daemons.master.api.kill import kill_task
+from offerd.daemons.master.api.operator import no_files, operate, run_command, when_durable
+from offerd.daemons.master.flags import MasterFlags
+from offerd.daemons.master.long_calls import LongCalls
+from offerd.daemons.prometheus import scrape
+from offerd.daemons.shell import Shell
+from offerd.master import roles
+from offerd.master.agents import maintenance
+from offerd.master.frameworks import subscription
+from offerd.master.registry.transfer import export_registry
+from offerd.master.state.master import Master
+from offerd.master.views import legacy, summaries
+from offerd.master.views.metrics import metrics
+from offerd.master.views.why import why
+from offerd.model.errors import InvalidError
+from offerd.net.http import ACCEPTED, Answer, Request, Response, parameter
+from offerd.net.router import POST, READ
+from offerd.wire.codec import JSON, parse_json_list_in_steps
+from offerd.wire.documents import Pieces, encoded_pieces
+from offerd.wire.json_out import renderer
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.maintenance_pb2 import ClusterStatus, Schedule
+from offerd.wire.proto.quota_pb2 import QuotaRequest, QuotaStatus
+from offerd.wire.steps import Job, Steps, as_pieces
+
+DEFAULT_TASK_LIMIT = 100
+
+Read: TypeAlias = Callable[[Master, Request], object]
+Command: TypeAlias = Callable[..., Answer]  # `run_command`, from its request on.
+
+# Older tools ask for these with `.json` at the end.
+_ALIASED = ("/state", "/roles", "/tasks", "/state-summary", "/slaves", "/frameworks", "/files/debug")
+# Each endpoint that takes a form, its operation, and the field that lists the resources.
+_FORM_OPERATIONS = {
+    "/reserve": ("RESERVE", "resources"),
+    "/unreserve": ("UNRESERVE", "resources"),
+    "/create-volumes": ("CREATE", "volumes"),
+    "/destroy-volumes": ("DESTROY", "volumes"),
+}
+
+
+def add_endpoints(master: Master, shell: Shell, flags: MasterFlags, access: MasterAccess) -> None:
+    add, command = shell.router.add, partial(run_command, shell, LongCalls(master.backlog))
+    for path, read in _reads(flags, access).items():
+        for alias in (path, f"{path}.json") if path in _ALIASED else (path,):
+            methods = ("GET", "HEAD") if path.startswith("/maintenance") else READ
+            add(alias, partial(_read_as_seen, master, shell, access, read), methods)
+    add("/metrics", lambda request: scrape(metrics(access.view(master, request.caller))))
+    add("/weights", partial(_weights, master, shell, access, command), ("GET", "PUT"))
+    add("/quota", partial(_quota, master, shell, access, command), ("GET", "POST", "DELETE"))
+    add("/maintenance/schedule", partial(_schedule, master, shell, command), ("GET", "POST"))
+    add("/machine/down", partial(_machines, master, command, maintenance.start_maintenance), POST)
+    add("/machine/up", partial(_machines, master, command, maintenance.stop_maintenance), POST)
+    add("/teardown", partial(_teardown, master, shell, access), POST)
+    add("/offerd/kill", partial(kill_task, master, access), POST)
+    add("/redirect", lambda request: Response(307, headers={"Location": f"//{shell.hostname}:{shell.port}"}))
+    for path in ("/files/browse", "/files/read", "/files/download"):
+        add(path, _file)
+    for path, (kind, listed) in _FORM_OPERATIONS.items():
+        add(path, partial(_operate, master, command, kind, listed), POST)
+
+
+def _reads(flags: MasterFlags, access: MasterAccess) -> dict[str, Read]:
+    """What each path gives of the master, as the caller sees it."""
+    cluster = {"cluster": flags.cluster} if flags.cluster else {}
+    return {
+        "/state": lambda master, request: legacy.state(
+            master, {**VERSION_JSON, **access.visible_flags(request.caller), **cluster}
+        ),
+        "/state-summary": lambda master, request: summaries.state_summary(
+            master, {"hostname": master.info.hostname, **cluster}
+        ),
+        "/frameworks": lambda master, request: legacy.frameworks(master, request.query.get("framework_id")),
+        "/slaves": lambda master, request: legacy.slaves(master, request.query.get("slave_id")),
+        "/tasks": lambda master, request: summaries.tasks(master, _task_query(request.query)),
+        "/roles": lambda master, request: legacy.roles(master),
+        "/maintenance/status": lambda master, request: _json(ClusterStatus, maintenance.maintenance_status(master)),
+        "/metrics/snapshot": lambda master, request: metrics_json(metrics(master)),
+        "/registrar(1)/registry": partial(_registry, access),
+        "/files/debug": lambda master, request: {},
+        "/offerd/why": lambda master, request: why(
+            master, parameter(request.query, "name"), request.query.get("request")
+        ),
+    }
+
+
+def _read_as_seen(master: Master, shell: Shell, access: MasterAccess, read: Read, request: Request) -> Answer:
+    return _read(shell, read(access.view(master, request.caller), request), request)
+
+
+def _read(shell: Shell, value: object, request: Request) -> Answer:
+    return when_durable(shell, legacy_json(request, value))
+
+
+def _registry(access: MasterAccess, master: Master, request: Request) -> Pieces:
+    whole, permits = export_registry(master.registry), access.permits(request.caller)
+    if permits and not permits.allow_all("get_maintenance_schedules", "get_maintenance_statuses"):
+        whole.ClearField("schedules")
+    yield from as_pieces(maintenance.list_machines(master, whole))
+    yield from encoded_pieces(type(whole), whole.SerializeToString(), JSON)
+
+
+def _task_query(query: dict[str, str]) -> summaries.TaskQuery:
+    """As in Mesos, a number that cannot be read counts as not given, and a negative limit is none."""
+
+    def number(name: str, default: int) -> int:
+        return int(query[name]) if re.fullmatch(r"-?[0-9]{1,18}", query.get(name, "")) else default
+
+    limit = number("limit", DEFAULT_TASK_LIMIT)
+    return summaries.TaskQuery(
+        limit=None if limit < 0 else limit,
+        offset=max(number("offset", 0), 0),
+        ascending=query.get("order") == "asc",
+        framework_id=query.get("framework_id"),
+        task_id=query.get("task_id"),
+    )
+
+
+def _weights(master: Master, shell: Shell, access: MasterAccess, command: Command, request: Request) -> Answer:
+    def listed() -> Pieces:
+        infos = yield from as_pieces(roles.weight_infos(access.view(master, request.caller)))
+        yield from renderer(pb.WeightInfo.DESCRIPTOR).list_pieces(infos)
+
+    def update() -> Job:
+        infos = yield from parse_json_list_in_steps(pb.WeightInfo, request.body)
+        access.admit_like(master, request.caller, "UPDATE_WEIGHTS", weight_infos=infos)
+        yield from roles.update_weights(master, infos)
+
+    return _read(shell, listed(), request) if request.method == b"GET" else command(request, update())
+
+
+def _quota(master: Master, shell: Shell, access: MasterAccess, command: Command, request: Request) -> Answer:
+    def update() -> Job:
+        quota = yield from JSON.parse_in_steps(QuotaRequest, request.body)
+        access.admit_like(master, request.caller, "SET_QUOTA", quota_request=quota)
+        yield from roles.set_quota(master, quota)
+
+    if request.method == b"GET":
+        return _read(shell, _json(QuotaStatus, roles.quota_status(access.view(master, request.caller))), request)
+    if request.method == b"POST":
+        return command(request, update())
+    if not (role := request.path.partition("/quota/")[2]):
+        raise InvalidError("Name the role whose quota to remove, as in DELETE /quota/web")
+    access.admit_like(master, request.caller, "REMOVE_QUOTA", role=role)
+    return command(request, roles.remove_quota(master, role))
+
+
+def _schedule(master: Master, shell: Shell, command: Command, request: Request) -> Answer:
+    def update() -> Job:
+        yield from maintenance.update_schedule(master, (yield from JSON.parse_in_steps(Schedule, request.body)))
+
+    if request.method == b"GET":
+        return _read(shell, _json(Schedule, maintenance.encoded_schedule(master)), request)
+    return command(request, update())
+
+
+def _machines(
+    master: Master, command: Command, change: Callable[[Master, list[pb.MachineID]], Job], request: Request
+) -> Answer:
+    def steps() -> Job:
+        yield from change(master, (yield from parse_json_list_in_steps(pb.MachineID, request.body)))
+
+    return command(request, steps())
+
+
+def _json(kind: type[Message], encoding: Steps[bytes]) -> Pieces:
+    yield from encoded_pieces(kind, (yield from as_pieces(encoding)), JSON)
+
+
+def _teardown(master: Master, shell: Shell, access: MasterAccess, request: Request) -> Answer:
+    framework_id = parameter(request.form, "frameworkId")
+    access.admit_like(master, request.caller, "TEARDOWN", framework_id={"value": framework_id})
+    subscription.tear_down(master, framework_id)
+    return when_durable(shell)
+
+
+def _operate(master: Master, command: Command, kind: str, listed: str, request: Request) -> Answer:
+    def steps() -> Job:
+        form, given = request.form, {}
+        for name in [listed, "source"] if kind == "RESERVE" and "source" in form else [listed]:
+            given[name] = yield from parse_json_list_in_steps(pb.Resource, parameter(form, name).encode())
+        yield from operate(master, parameter(form, "slaveId"), kind, request.caller.principal, **given)
+
+    return command(request, steps(), ACCEPTED)
+
+
+def _file(request: Request) -> Response:
+    raise no_files(parameter(request.query, "path"))

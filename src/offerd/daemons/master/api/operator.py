@@ -1,0 +1,215 @@
+"""The master's v1 operator API."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
+
+from offerd.daemons import common_routes as common
+from offerd.daemons.master.access import MasterAccess
+from offerd.daemons.master.long_calls import LongCalls, outcome
+from offerd.daemons.shell import Shell
+from offerd.master import roles
+from offerd.master.agents import draining, maintenance, removal
+from offerd.master.frameworks import subscription
+from offerd.master.operations import applying
+from offerd.master.settings import HEARTBEAT_SECONDS
+from offerd.master.state.master import Master
+from offerd.master.views import operator as views
+from offerd.master.views.metrics import metrics
+from offerd.master.views.restricted import RestrictedMaster
+from offerd.master.views.snapshot import Snapshot, finish_snapshot, take_raw_snapshot, take_snapshot
+from offerd.model.errors import NotFoundError, UnsupportedError
+from offerd.model.services import EventStream
+from offerd.net import http
+from offerd.net.bodies import slices
+from offerd.net.calls import accepted_encoding, parse_call, payload_of, reply, sent_encoding, type_name
+from offerd.net.streams import RecordStream
+from offerd.wire.codec import STEP_BYTES, Encoding
+from offerd.wire.documents import Parts, Pieces, encoded_pieces, message_pieces
+from offerd.wire.framing import field, fields
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.master_pb2 import Call, Event, Response
+from offerd.wire.steps import Job, Steps, as_pieces, without_result
+
+Operation = pb.Offer.Operation
+T = TypeVar("T")
+
+_OPERATORS = "operators"  # The one caller whose calls their commands are.
+
+
+def no_files(path: str) -> NotFoundError:
+    return NotFoundError(f"No file at {path!r}: the master serves none, and logs to its standard error")
+
+
+def _read_file(master: Master, call: Call.ListFiles | Call.ReadFile) -> None:
+    raise no_files(call.path)
+
+
+def _payload(steps: Steps[T], frame: Callable[[int, T], bytes]) -> Steps[bytes]:
+    """Of a message whose only field is the first."""
+    return frame(1, (yield from steps))
+
+
+_SNAPSHOT_READS: dict[str, Callable[[Snapshot], Parts]] = {
+    "GET_STATE": views.get_state,
+    "GET_AGENTS": views.get_agents,
+    "GET_FRAMEWORKS": views.get_frameworks,
+    "GET_EXECUTORS": views.get_executors,
+    "GET_TASKS": views.get_tasks,
+}
+_LARGE_READS: dict[str, Callable[[Master], Parts]] = {
+    "GET_OPERATIONS": views.get_operations,
+    "GET_ROLES": views.get_roles,
+    "GET_METRICS": lambda master: Parts(
+        metrics=map(pb.Metric.SerializeToString, common.metric_messages(metrics(master)))
+    ),
+}
+_SMALL_READS: dict[str, Callable[[Master, Shell], Any]] = {
+    "GET_HEALTH": lambda master, shell: Response.GetHealth(healthy=True),
+    "GET_VERSION": lambda master, shell: Response.GetVersion(version_info=common.version_info()),
+    "GET_FLAGS": lambda master, shell: Response.GetFlags(flags=common.flag_messages(shell)),
+    "GET_LOGGING_LEVEL": lambda master, shell: Response.GetLoggingLevel(level=common.logging_level()),
+    "GET_MASTER": lambda master, shell: Response.GetMaster(
+        master_info=master.info, start_time=master.started_at, elected_time=master.started_at
+    ),
+}
+# Each gives its encoded payload.
+_ENCODED_READS: dict[str, Callable[[Master], Steps[bytes]]] = {
+    "GET_WEIGHTS": lambda master: _payload(roles.weight_infos(master), fields),
+    "GET_QUOTA": lambda master: _payload(roles.quota_status(master), field),
+    "GET_MAINTENANCE_STATUS": lambda master: _payload(maintenance.maintenance_status(master), field),
+    "GET_MAINTENANCE_SCHEDULE": lambda master: _payload(maintenance.encoded_schedule(master), field),
+}
+# Each takes the call's payload, and returns any steps that are left. The answer is 200, once its change is durable.
+_COMMANDS: dict[str, Callable[[Master, Any], Job | None]] = {
+    "SET_LOGGING_LEVEL": lambda master, call: common.set_logging_level(call.level, call.duration),
+    "LIST_FILES": _read_file,
+    "READ_FILE": _read_file,
+    "UPDATE_WEIGHTS": lambda master, call: roles.update_weights(master, call.weight_infos),
+    "UPDATE_QUOTA": lambda master, call: roles.update_quota(master, call.quota_configs, call.force),
+    "SET_QUOTA": lambda master, call: roles.set_quota(master, call.quota_request),
+    "REMOVE_QUOTA": lambda master, call: roles.remove_quota(master, call.role),
+    "TEARDOWN": lambda master, call: subscription.tear_down(master, call.framework_id.value),
+    "UPDATE_MAINTENANCE_SCHEDULE": lambda master, call: maintenance.update_schedule(master, call.schedule),
+    "START_MAINTENANCE": lambda master, call: maintenance.start_maintenance(master, call.machines),
+    "STOP_MAINTENANCE": lambda master, call: maintenance.stop_maintenance(master, call.machines),
+    "DRAIN_AGENT": draining.drain_agent,
+    "DEACTIVATE_AGENT": lambda master, call: draining.deactivate_agent(master, call.agent_id),
+    "REACTIVATE_AGENT": lambda master, call: draining.reactivate_agent(master, call.agent_id, call.cancel_drain),
+    "MARK_AGENT_GONE": lambda master, call: removal.mark_gone(master, call.agent_id.value),
+}
+# The offer operation that each of these calls is. Apart from `agent_id`, the two have the same fields.
+_OPERATIONS = {
+    "RESERVE_RESOURCES": "RESERVE",
+    "UNRESERVE_RESOURCES": "UNRESERVE",
+    "CREATE_VOLUMES": "CREATE",
+    "DESTROY_VOLUMES": "DESTROY",
+    "GROW_VOLUME": "GROW_VOLUME",
+    "SHRINK_VOLUME": "SHRINK_VOLUME",
+}
+
+
+class OperatorApi:
+    def __init__(self, master: Master, shell: Shell, access: MasterAccess) -> None:
+        self._master, self._shell, self._access = master, shell, access
+        self._calls = LongCalls(master.backlog)
+
+    def __call__(self, request: http.Request) -> http.Answer:
+        if len(request.body) > STEP_BYTES:
+            return self._serve_large(request)
+        return self._serve(request, parse_call(request, Call))
+
+    async def _serve_large(self, request: http.Request) -> http.Response | http.Takeover:
+        steps = sent_encoding(request).parse_in_steps(Call, request.body)
+        return await outcome(
+            self._serve(request, await outcome(self._calls.submit(object(), steps, len(request.body))))
+        )
+
+    def _serve(self, request: http.Request, call: Call) -> http.Answer:
+        name, encoding = type_name(call), accepted_encoding(request)
+        self._access.admit(self._master, request.caller, name, call)
+        seen = self._access.view(self._master, request.caller)
+        if read := _SMALL_READS.get(name):
+            payload = {name.lower(): read(seen, self._shell)}
+            return when_durable(self._shell, reply(encoding, Response(type=Response.Type.Value(name), **payload)))
+        if call.type == Call.GET_METRICS:
+            payload_of(call)
+        if name in _SNAPSHOT_READS or name in _LARGE_READS or name in _ENCODED_READS:
+            return self._answer_read(seen, name, encoding)
+        if command := _COMMANDS.get(name):
+            return run_command(self._shell, self._calls, request, command(self._master, payload_of(call)))
+        if kind := _OPERATIONS.get(name):
+            given = {declared.name: value for declared, value in payload_of(call).ListFields()}
+            agent_id = given.pop("agent_id", pb.AgentID()).value
+            steps = operate(self._master, agent_id, kind, request.caller.principal, **given)
+            return run_command(self._shell, self._calls, request, steps, http.ACCEPTED)
+        if call.type == Call.SUBSCRIBE:
+            stream = RecordStream(self._shell.turn, encoding, Event, HEARTBEAT_SECONDS)
+            events = seen.visible_events(stream) if isinstance(seen, RestrictedMaster) else stream
+            return stream.response(
+                partial(seen.watchers.remove, events), self._subscribed(seen, events, encoding, request)
+            )
+        raise UnsupportedError(f"The call {name} is not supported")
+
+    async def _answer_read(self, seen: Master, name: str, encoding: Encoding) -> http.Response:
+        lengths: list[int] = []
+        pieces = self._read(seen, name, encoding, lengths.append)
+        response = await when_durable(self._shell, http.Response(200, pieces, encoding.value))
+        return replace(response, length=lengths[0]) if lengths else response
+
+    def _read(self, seen: Master, name: str, encoding: Encoding, on_length: Callable[[int], object]) -> Pieces:
+        head = Response(type=Response.Type.Value(name)).SerializeToString()
+        if name in _ENCODED_READS:
+            payload = yield from as_pieces(_ENCODED_READS[name](seen))
+            number = Response.DESCRIPTOR.fields_by_name[name.lower()].number
+            yield from encoded_pieces(Response, head + field(number, payload), encoding)
+            return
+        if name in _LARGE_READS:
+            parts = _LARGE_READS[name](seen)
+        else:
+            parts = _SNAPSHOT_READS[name]((yield from take_snapshot(seen)))
+        whole = Parts(head, **{name.lower(): parts})
+        yield from message_pieces(Response, whole, encoding, on_length)
+
+    def _subscribed(self, seen: Master, stream: EventStream, encoding: Encoding, request: http.Request) -> Pieces:
+        snapshot = yield from take_raw_snapshot(seen)
+        # In the step that took the snapshot, so that no event is missed or told twice.
+        self._master.watchers.add(stream, request.caller.peer.account)
+        head = Event.Subscribed(heartbeat_interval_seconds=HEARTBEAT_SECONDS).SerializeToString()
+        subscribed = Parts(head, get_state=views.get_state((yield from finish_snapshot(seen, snapshot))))
+        yield from message_pieces(
+            Event, Parts(Event(type=Event.SUBSCRIBED).SerializeToString(), subscribed=subscribed), encoding
+        )
+
+
+def operate(master: Master, agent_id: str, kind: str, principal: str | None, **given: Any) -> Job:
+    details: dict[str, Any] = {kind.lower(): given}
+    return applying.operate(master, agent_id, Operation(type=Operation.Type.Value(kind), **details), principal)
+
+
+def run_command(
+    shell: Shell, calls: LongCalls, request: http.Request, steps: Job | None, response: http.Response = http.OK
+) -> http.Answer:
+    """The steps of one command end before those of the next begin, so that what it has checked still holds."""
+
+    async def answer() -> http.Response:
+        await outcome(submitted)
+        return await when_durable(shell, response)
+
+    submitted = calls.submit(_OPERATORS, without_result(steps), len(request.body)) if steps else None
+    return answer()
+
+
+async def when_durable(shell: Shell, response: http.Response = http.OK) -> http.Response:
+    """Neither a read nor a command tells of what a crash could still undo."""
+    if not isinstance(response.body, bytes):
+        # A large answer takes its snapshot just before its first bytes, and the wait must come after that.
+        rest = slices(response.body)
+        while (first := next(rest)) == (b"", False):
+            await asyncio.sleep(0)
+        response = replace(response, body=chain([first[0]], (piece for piece, _ in rest)))
+    await shell.store.durable()
+    return response

@@ -1,0 +1,159 @@
+"""A master on ZooKeeper: it stands by, leads for a term, and stands again."""
+
+import asyncio
+import contextlib
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import NoReturn
+
+import structlog
+
+from offerd.daemons.garbage import collect_everything
+from offerd.daemons.master.registry_locations import WorkDir
+from offerd.daemons.master.standby import Standby
+from offerd.daemons.shell import Shell
+from offerd.master.state.master import Master
+from offerd.model.errors import ConflictError
+from offerd.net.link import CONNECT_SECONDS
+from offerd.store.grouping import Changes, GroupedStore, StoreError
+from offerd.store.zookeeper.address import ZkAddress
+from offerd.store.zookeeper.detector import RETRY_SECONDS
+from offerd.store.zookeeper.election import Lease, win
+from offerd.store.zookeeper.journal import REGISTRY, Journal
+from offerd.store.zookeeper.local_copy import LocalCopy
+from offerd.store.zookeeper.session import Session, SessionError
+from offerd.wire.proto import mesos_pb2 as pb
+
+# A client that finds the port closed before ZooKeeper has named the successor backs off for seconds.
+HANDOVER_SECONDS = 0.3
+COPY_SECONDS = 0.5  # How often a standby looks whether the registry has changed.
+COPY_TIME_SHARE = 0.05  # Of its time, a standby spends at most this on copying.
+
+log = structlog.get_logger()
+
+
+class _CopiedJournal:
+    """The leader's `Medium`: the registry in ZooKeeper, and then this master's copy of it."""
+
+    def __init__(self, journal: Journal, copy: LocalCopy) -> None:
+        self._journal, self._copy, self.load = journal, copy, journal.load
+        # The copy catches up while the core starts. It reads the tables, so the first commit waits for it.
+        self._catching_up = threading.Thread(target=copy.update, args=(journal.position, journal.tables, None, {}))
+        self._catching_up.start()
+
+    def write(self, changes: Changes) -> None:
+        self._catching_up.join()
+        before = self._journal.position
+        self._journal.write(changes)
+        self._copy.update(self._journal.position, self._journal.tables, before, changes)
+
+
+class Candidate:
+    def __init__(self, shell: Shell, info: pb.MasterInfo, start_core: Callable[[pb.MasterInfo], Master]) -> None:
+        self._shell, self._info, self._start_core = shell, info, start_core
+        self._standby = Standby(shell)
+        self._standby.take_the_port()
+        self._copy = LocalCopy(shell.flags.work_dir)
+        self._core: weakref.finalize[..., Master] | None = None
+
+    async def serve(self, address: ZkAddress, timeout: float) -> None:
+        """Until the shell stops."""
+        campaign = asyncio.create_task(self._campaign(address, timeout))
+        campaign.add_done_callback(lambda _: self._shell.stop())
+        try:
+            await self._shell.serve()
+        finally:
+            campaign.cancel()
+            await asyncio.wait([campaign])
+        if not campaign.cancelled():
+            campaign.result()
+        if self._core:
+            await asyncio.sleep(HANDOVER_SECONDS)
+
+    async def _campaign(self, address: ZkAddress, timeout: float) -> NoReturn:
+        while True:
+            self._info.id = str(uuid.uuid4())  # The IDs of agents, frameworks and offers begin with it.
+            try:
+                async with Session(address, timeout) as session:
+                    await session.prepare(REGISTRY)
+                    lease = await self._stand_by(session)
+                    try:
+                        raise await self._lead(session, lease)
+                    finally:
+                        lease.resign()
+            except SessionError as error:
+                log.warning("standing for election again", reason=str(error))
+            self._follow(None)
+            self._shell.loop.call_later(RETRY_SECONDS, self._free_memory, self._core)
+            self._core = None
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _stand_by(self, session: Session) -> Lease:
+        """Return once this master has won the election."""
+        journal = Journal(session, may_write=lambda: session.client.connected)
+        await asyncio.to_thread(journal.read)
+        self._check_that_nothing_is_lost(journal, session.address)
+        if self._copy.position is None:  # Without a first copy a wipe would go unnoticed, so a failure stops the start.
+            await asyncio.to_thread(self._copy.replace, journal.position, journal.tables)
+        copying = asyncio.create_task(self._keep_copying(journal))
+        try:
+            return await win(session, self._info, self._follow)
+        finally:
+            copying.cancel()
+
+    async def _keep_copying(self, journal: Journal) -> NoReturn:
+        def copy() -> None:
+            with contextlib.suppress(SessionError, StoreError):  # The election finds what is wrong, and reports it.
+                is_behind = journal.position != self._copy.position or journal.has_changed()
+                if is_behind and (tables := journal.read()) is not None:
+                    self._copy.update(journal.position, tables, None, {})
+
+        took = 0.0
+        while True:
+            await asyncio.sleep(max(COPY_SECONDS, took / COPY_TIME_SHARE))
+            start = time.monotonic()
+            await asyncio.to_thread(copy)
+            took = time.monotonic() - start
+
+    def _follow(self, leader: pb.MasterInfo | None) -> None:
+        if leader and leader != self._standby.leader:
+            log.info("standing by", leader=leader.pid)
+        self._standby.leader = leader
+
+    async def _lead(self, session: Session, lease: Lease) -> SessionError:
+        """Return why the term has ended."""
+        journal = Journal(session, lease.node, lease.holds)
+        # This blocks on purpose: those who have heard of the election wait in their sockets, and are not refused.
+        journal.take_over()
+        self._check_that_nothing_is_lost(journal, session.address)
+        store = GroupedStore(_CopiedJournal(journal, self._copy), lease.give_up)
+        try:
+            self._shell.begin_term(store, lease.holds)
+            info = pb.MasterInfo.FromString(self._info.SerializeToString())
+            self._core = weakref.finalize(self._start_core(info), log.info, "freed a term's memory", master_id=info.id)
+            self._core.atexit = False
+            log.info("elected", master_id=info.id)
+            cause = await lease.lapse()
+        finally:
+            self._shell.end_term()
+            log.info("stepped down")
+        self._shell.cut_off_peers()
+        self._standby.take_the_port()
+        return cause
+
+    def _check_that_nothing_is_lost(self, journal: Journal, address: ZkAddress) -> None:
+        self._copy.check(address, journal.position)
+        work_dir = self._shell.flags.work_dir
+        if self._copy.position is None and not journal.tables and WorkDir(work_dir).has_registry():
+            raise ConflictError(
+                f"{work_dir} holds a registry, and {address} has none. Move it with "
+                f"'offerd registry --from {work_dir} --to {address}', or use an empty --work_dir."
+            )
+
+    def _free_memory(self, core: "weakref.finalize[..., Master] | None") -> None:
+        collect_everything()
+        if core and core.alive:  # A link that is still being dialled holds on to it.
+            self._shell.loop.call_later(CONNECT_SECONDS, collect_everything)

@@ -1,0 +1,129 @@
+"""The places that can hold a registry: a master's work directory, ZooKeeper, and a backup file."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from offerd.daemons.flag_values import path
+from offerd.daemons.work_dir import claim_work_dir
+from offerd.model.errors import ConflictError, NotFoundError
+from offerd.store.backup import read_backup, write_backup
+from offerd.store.grouping import Tables
+from offerd.store.sqlite import Database, differences
+from offerd.store.zookeeper.address import ZkAddress, is_zk, parse_zk, without_credentials
+from offerd.store.zookeeper.local_copy import FOLDER, LocalCopy
+
+REGISTRY_FILE = "registry.sqlite3"
+BACKUP_SUFFIX = ".backup"
+
+
+class RegistryLocation(Protocol):
+    async def read(self) -> Tables:
+        """One consistent state, also while a master runs on it."""
+
+    async def write(self, tables: Tables, replace: bool) -> None:
+        """All or nothing. It refuses while a master runs on it."""
+
+
+def parse_location(text: str) -> RegistryLocation:
+    if is_zk(text) or without_credentials(text) != text:
+        return ZooKeeper(parse_zk(text))
+    return BackupFile(path(text)) if text.lower().endswith(BACKUP_SUFFIX) else WorkDir(path(text))
+
+
+@dataclass(frozen=True)
+class WorkDir:
+    path: Path
+
+    def has_registry(self) -> bool:
+        return (self.path / REGISTRY_FILE).exists() and bool(self._read())
+
+    def check_not_of_zookeeper(self) -> None:
+        """Before a master starts here without ZooKeeper, on a registry that would be empty or out of date."""
+        if self._copied() is not None:
+            raise ConflictError(
+                f"The master of {self.path} has kept its registry in ZooKeeper. Give --zk again, or move the registry "
+                f"here with 'offerd registry --from zk://... --to {self.path} --replace'. To go on without that "
+                f"registry, remove {self.path / FOLDER}."
+            )
+
+    async def read(self) -> Tables:
+        """Of a master on ZooKeeper, that is its own copy."""
+        if (copied := self._copied()) is not None:
+            return copied
+        if not (self.path / REGISTRY_FILE).is_file():
+            raise NotFoundError(
+                f"There is no registry in {self.path}. Name a master's --work_dir, a zk:// URL or a *{BACKUP_SUFFIX}."
+            )
+        return self._read()
+
+    async def write(self, tables: Tables, replace: bool) -> None:
+        with claim_work_dir(self.path), closing(Database(self.path / REGISTRY_FILE)) as database:
+            if (old := database.load_all()) and not replace:
+                raise _occupied(self.path)
+            database.write(differences(old, tables))
+            if LocalCopy.is_in(self.path):
+                with closing(LocalCopy(self.path)) as copy:
+                    copy.clear()
+
+    def _copied(self) -> Tables | None:
+        if not LocalCopy.is_in(self.path):
+            return None
+        with closing(LocalCopy(self.path)) as copy:
+            return copy.read() if copy.position else None
+
+    def _read(self) -> Tables:
+        with closing(Database(self.path / REGISTRY_FILE)) as database:
+            return database.load_all()
+
+
+@dataclass(frozen=True)
+class BackupFile:
+    path: Path
+
+    async def read(self) -> Tables:
+        return read_backup(self.path)
+
+    async def write(self, tables: Tables, replace: bool) -> None:
+        if self.path.exists() and not replace:
+            raise _occupied(self.path)
+        write_backup(self.path, tables)
+
+
+@dataclass(frozen=True)
+class ZooKeeper:
+    address: ZkAddress
+
+    async def read(self) -> Tables:
+        from offerd.store.zookeeper.journal import Journal
+        from offerd.store.zookeeper.session import Session
+
+        async with Session(self.address) as session:
+            if (tables := Journal(session).read()) is None:
+                raise NotFoundError(f"There is no registry of offerd's at {self.address}. Check the path.")
+            return tables
+
+    async def write(self, tables: Tables, replace: bool) -> None:
+        """Masters of Mesos may be running, since they keep their registry elsewhere."""
+        from offerd.store.zookeeper.election import has_offerd_masters
+        from offerd.store.zookeeper.journal import REGISTRY, Journal
+        from offerd.store.zookeeper.session import Session
+
+        async def refuse_masters() -> None:
+            if await has_offerd_masters(session):
+                raise ConflictError(f"Masters are running on {self.address}. Stop them all first.")
+
+        async with Session(self.address) as session:
+            await refuse_masters()
+            await session.prepare(REGISTRY)
+            journal = Journal(session)
+            journal.take_over(discard=replace)
+            await refuse_masters()  # One that starts later shuts this writer out, or reads what it wrote.
+            if any(journal.tables.values()):
+                raise _occupied(self.address)
+            journal.restore(tables)
+
+
+def _occupied(place: object) -> ConflictError:
+    return ConflictError(f"{place} has a registry already. Add --replace to overwrite it.")

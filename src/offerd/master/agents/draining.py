@@ -1,0 +1,127 @@
+"""Taking one agent out of service: no more offers, then no more tasks, and perhaps never again."""
+
+from functools import partial
+
+from offerd.master.agents.removal import mark_gone
+from offerd.master.state.master import Master
+from offerd.master.state.records import Agent
+from offerd.master.tasks.updates import shut_down_executor
+from offerd.model.errors import InvalidError
+from offerd.wire import ids
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.master_pb2 import Call
+
+EXECUTOR_PATIENCE_SECONDS = 10  # In a forced drain, beyond the grace periods of its tasks.
+
+
+def deactivate_agent(master: Master, agent_id: pb.AgentID) -> None:
+    key = agent_id.SerializeToString()
+    if not master.registry.has_agent(key):
+        raise InvalidError(f"Unknown agent '{agent_id.value}'")
+    master.registry.deactivated.put(key, agent_id)
+    master.store.when_durable(partial(_apply, master, key))
+
+
+def drain_agent(master: Master, call: Call.DrainAgent) -> None:
+    config = pb.DrainConfig(mark_gone=call.mark_gone, force=call.force or None)
+    if call.HasField("max_grace_period"):
+        if not 0 <= (nanoseconds := call.max_grace_period.seconds * 10**9 + call.max_grace_period.nanos) < 2**63:
+            raise InvalidError("'max_grace_period' must be from zero to 292 years")
+        config.max_grace_period.nanoseconds = nanoseconds
+    key = call.agent_id.SerializeToString()
+    if (agent := master.agents.get(key)) and pb.AgentInfo.Capability.AGENT_DRAINING not in agent.capabilities:
+        raise InvalidError(f"Agent '{call.agent_id.value}' is too old to be drained; deactivate it, and kill its tasks")
+    if agent and agent.machine in master.windows:
+        raise InvalidError(
+            f"Agent '{call.agent_id.value}' is part of a maintenance schedule; take it out of that first"
+        )
+    if master.registry.has_agent(key):
+        master.registry.drains.put(key, pb.DrainInfo(state=pb.DRAINING, config=config))
+    deactivate_agent(master, call.agent_id)
+
+
+def reactivate_agent(master: Master, agent_id: pb.AgentID, cancel_drain: bool = False) -> None:
+    key = agent_id.SerializeToString()
+    if key not in master.registry.deactivated:
+        raise InvalidError(f"Agent '{agent_id.value}' is not deactivated")
+    drain, agent = master.registry.drains.get(key), master.agents.get(key)
+    if drain and drain.state == pb.DRAINING and not cancel_drain:
+        remedy = "wait until it is DRAINED, or use 'offerd drain --cancel'"
+        raise InvalidError(f"Agent '{agent_id.value}' is still in the DRAINING state; {remedy}")
+    if drain and agent and not agent.offerd_version and (agent.tasks or agent.operations):
+        raise InvalidError(
+            f"Agent '{agent_id.value}' is of Mesos or of offerd 0.1.0, and takes no tasks until the end of each that "
+            "it has is acknowledged; bring back or tear down their frameworks"
+        )
+    master.registry.reactivate(key)
+    master.store.when_durable(partial(_apply, master, key))
+
+
+def apply_service_state(master: Master, agent: Agent) -> None:
+    """Bring an agent in line with what the registry says of it, after that has changed or the agent has returned."""
+    agent.deactivated = agent.id in master.registry.deactivated
+    agent.drain = master.registry.drains.get(agent.id)
+    master.stale_agents.add(agent)
+    is_settled = not agent.awaits_pledges and agent.id not in master.agents_in_transit
+    if agent.connected and is_settled and not agent.deactivated:
+        master.allocator.activate_agent(agent.account)
+    else:
+        master.allocator.deactivate_agent(agent.account)
+    if agent.drain_timer:
+        agent.drain_timer.cancel()
+        agent.drain_timer = None
+    if agent.drain is None:
+        if agent.may_be_draining and agent.connected and agent.offerd_version:
+            master.tell(agent.pid, internal.CancelDrainMessage())
+        agent.drain_started_at, agent.may_be_draining = 0.0, False
+    elif agent.connected and agent.drain.state == pb.DRAINING:
+        agent.drain_started_at, agent.may_be_draining = agent.drain_started_at or master.clock.time(), True
+        master.tell(agent.pid, internal.DrainSlaveMessage(config=agent.drain.config))
+        if agent.drain.config.force and agent.executors:
+            patience = _longest_grace(agent, agent.drain.config) + EXECUTOR_PATIENCE_SECONDS
+            agent.drain_timer = master.clock.call_later(patience, _shut_down_executors, master, agent)
+        finish_drain(master, agent)
+
+
+def finish_drain(master: Master, agent: Agent) -> None:
+    """An agent is drained once the end of every task and operation on it has been acknowledged.
+
+    A forced drain waits only for the tasks to end. The agent keeps their updates for the frameworks, so none is lost.
+    """
+    drain = master.registry.drains.get(agent.id)
+    if drain is None or drain.state != pb.DRAINING or agent.removed or agent.id in master.agents_in_transit:
+        return
+    if _live_tasks(agent) if drain.config.force else agent.tasks or agent.operations:
+        return
+    if drain.config.mark_gone:
+        mark_gone(master, ids.text(agent.id))
+    else:
+        master.registry.drains.put(agent.id, pb.DrainInfo(state=pb.DRAINED, config=drain.config))
+        master.store.when_durable(partial(_apply, master, agent.id))
+
+
+def _live_tasks(agent: Agent) -> int:
+    return len(agent.account.allocations) - sum(map(len, agent.executors.values()))
+
+
+def _longest_grace(agent: Agent, config: pb.DrainConfig) -> float:
+    if config.HasField("max_grace_period"):
+        return config.max_grace_period.nanoseconds / 1e9
+    policies = (views.Task.FromString(it.listing.encoded).kill_policy for it in agent.tasks.values() if it.executor_id)
+    return max((pb.KillPolicy.FromString(it).grace_period.nanoseconds for it in policies), default=0) / 1e9
+
+
+def _shut_down_executors(master: Master, agent: Agent) -> None:
+    cause = internal.KillCause(
+        reason=pb.TaskStatus.REASON_AGENT_DRAINING,
+        message="its agent was drained by force, and its executor had not ended it in time",
+    )
+    for executor in agent.all_executors():
+        shut_down_executor(master, executor.framework, agent.id, executor.spec.id, cause)
+
+
+def _apply(master: Master, agent_id: bytes) -> None:
+    if (agent := master.agents.get(agent_id)) and not agent.removed:
+        apply_service_state(master, agent)

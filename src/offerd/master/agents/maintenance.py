@@ -1,0 +1,136 @@
+"""Planned maintenance. A machine in the schedule is draining until an operator takes it down, and then up again.
+
+The caller sees to it that the steps of one change end before those of the next begin.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from offerd.master.agents.removal import remove_agent, shut_down
+from offerd.master.offers.inverse_offers import set_window
+from offerd.master.registry.machines import check_machines, describe, machine_key
+from offerd.master.registry.tables import SCHEDULE
+from offerd.master.state.master import Master
+from offerd.model.errors import InvalidError
+from offerd.wire.framing import fields
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.maintenance_pb2 import ClusterStatus, Schedule
+from offerd.wire.proto.registry_pb2 import Registry
+from offerd.wire.steps import Job, Steps, finish, map_in_steps
+
+
+def schedule_of(master: Master) -> Schedule:
+    return master.registry.schedule.get(SCHEDULE, Schedule())
+
+
+def encoded_schedule(master: Master) -> Steps[bytes]:
+    yield from ()
+    return master.registry.schedule.encoded.get(SCHEDULE, b"")
+
+
+def recover_windows(master: Master) -> None:
+    master.windows = finish(_windows_of(schedule_of(master)))
+
+
+def update_schedule(master: Master, schedule: Schedule) -> Job:
+    for window in schedule.windows:
+        if not window.machine_ids:
+            raise InvalidError("List of machines in the maintenance window is empty")
+        if window.unavailability.duration.nanoseconds < 0:
+            raise InvalidError("Unavailability 'duration' is negative")
+        yield None
+    scheduled = yield from check_machines(machine for window in schedule.windows for machine in window.machine_ids)
+    down = master.registry.down_machines
+    if (key := next((key for key in down if key not in scheduled), None)) is not None:
+        raise InvalidError(f"Machine {describe(down[key])} is down, and stays in the schedule until it is brought up")
+    _store_schedule(master, schedule, (yield from _windows_of(schedule)))
+
+
+def start_maintenance(master: Master, machines: Iterable[pb.MachineID]) -> Job:
+    chosen, down = (yield from _scheduled(master, machines)), master.registry.down_machines
+    for key, machine in chosen.items():
+        if key in down:
+            raise InvalidError(f"Machine {describe(machine)} is not in DRAINING mode and cannot be brought down")
+    records = yield from map_in_steps(pb.MachineID.SerializeToString, chosen.values())
+    for key, record in zip(chosen, records, strict=True):
+        down.put_encoded(key, record)
+    for agent in [agent for agent in master.agents.values() if agent.machine in chosen]:
+        if not agent.removed:
+            shut_down(master, agent.pid, "Operator initiated 'Machine DOWN'")
+            remove_agent(master, agent, "Operator initiated 'Machine DOWN'")
+        yield None
+
+
+def stop_maintenance(master: Master, machines: Iterable[pb.MachineID]) -> Job:
+    chosen, remaining = (yield from _scheduled(master, machines)), Schedule()
+    for key, machine in chosen.items():
+        if key not in master.registry.down_machines:
+            raise InvalidError(f"Machine {describe(machine)} is not in DOWN mode and cannot be brought up")
+    for window in schedule_of(master).windows:
+        keys = yield from map_in_steps(machine_key, window.machine_ids)
+        if left := [machine for key, machine in zip(keys, window.machine_ids, strict=True) if key not in chosen]:
+            remaining.windows.add(machine_ids=left, unavailability=window.unavailability)
+        yield None
+    windows = yield from _windows_of(remaining)
+    for key in chosen:
+        master.registry.down_machines.discard(key)
+    _store_schedule(master, remaining, windows)
+
+
+def maintenance_status(master: Master) -> Steps[bytes]:
+    """An encoded `ClusterStatus`."""
+    down, status, draining = master.registry.down_machines.encoded.copy(), ClusterStatus(), {}
+    for window in schedule_of(master).windows:
+        for machine in window.machine_ids:
+            if (key := machine_key(machine)) not in down:
+                draining[key] = status.draining_machines.add(id=machine)
+            yield None
+    for agent, notices in list(master.notices.items()):
+        if agent.machine in draining:
+            draining[agent.machine].statuses.extend(
+                it.status for it in notices.values() if it.status.HasField("status")
+            )
+        yield None
+    return status.SerializeToString() + fields(ClusterStatus.DOWN_MACHINES_FIELD_NUMBER, list(down.values()))
+
+
+def list_machines(master: Master, exported: Registry) -> Steps[None]:
+    """Mesos's registry lists each machine of its schedules a second time, with its mode."""
+    down = set(master.registry.down_machines)
+    for window in (window for schedule in exported.schedules for window in schedule.windows):
+        for machine in window.machine_ids:
+            mode = pb.MachineInfo.DOWN if machine_key(machine) in down else pb.MachineInfo.DRAINING
+            info = pb.MachineInfo(id=machine, mode=mode, unavailability=window.unavailability)
+            exported.machines.machines.add(info=info)
+            yield None
+
+
+def _scheduled(master: Master, machines: Iterable[pb.MachineID]) -> Steps[dict[bytes, pb.MachineID]]:
+    if not (chosen := (yield from check_machines(machines))):
+        raise InvalidError("List of machines is empty")
+    for key, machine in chosen.items():
+        if key not in master.windows:
+            raise InvalidError(f"Machine {describe(machine)} is not part of a maintenance schedule")
+    return chosen
+
+
+def _windows_of(schedule: Schedule) -> Steps[dict[bytes, bytes]]:
+    windows = {}
+    for window in schedule.windows:
+        unavailability = window.unavailability.SerializeToString()
+        for machine in window.machine_ids:
+            windows[machine_key(machine)] = unavailability
+            yield None
+    return windows
+
+
+def _store_schedule(master: Master, schedule: Schedule, windows: dict[bytes, bytes]) -> None:
+    master.registry.schedule.put(SCHEDULE, schedule)
+    master.windows = windows
+    master.store.when_durable(lambda: master.spread(_apply_windows(master)))
+
+
+def _apply_windows(master: Master) -> Iterator[None]:
+    for agent in list(master.agents.values()):
+        if not agent.removed:
+            set_window(master, agent)
+        yield

@@ -1,0 +1,201 @@
+"""What an agent says of itself when it registers, checked in full before any of it is believed.
+
+A report is as large as all that runs on the agent, so it is read in steps.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from offerd.master.registry.machines import machine_of
+from offerd.master.state.records import TaskListing, TaskState, roles_of, user_named
+from offerd.master.tasks.size_limits import MAX_STATUSES, kept_status
+from offerd.master.validation.claims import Claim, claim_of, large_claim
+from offerd.master.validation.executors import ExecutorSpec, spec_of
+from offerd.model.errors import InvalidError
+from offerd.model.names import validate_id
+from offerd.model.operations import apply_checkpointed
+from offerd.model.resource_decoding import decode_entry, from_entries, from_messages
+from offerd.model.resource_encoding import prepare_formats
+from offerd.model.resources import Resources
+from offerd.model.secrecy import shown_containers, shown_health_checks
+from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.wire import codec, ids
+from offerd.wire.framing import field as encode_field
+from offerd.wire.memo import Memo, total_length
+from offerd.wire.picker import Picker, Values
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.splitting import Buffer, Items, check_apart, parse_view, split
+from offerd.wire.steps import LIGHT_ITEMS_PER_STEP, Steps
+
+
+class ReportedTask(msgspec.Struct, gc=False):
+    listing: TaskListing
+    state: TaskState
+    executor_id: bytes
+    update_state: "TaskState | None"
+    update_uuid: bytes
+    role: str
+    claim: Claim
+
+
+class ReportedExecutor(NamedTuple):
+    framework_id: bytes
+    role: str
+    spec: ExecutorSpec
+
+
+@dataclass(slots=True)
+class AgentReport:
+    id: bytes  # Empty until a new agent has been given one.
+    pid: str
+    machine: bytes
+    info: pb.AgentInfo
+    total: Resources
+    version: str
+    capabilities: frozenset[int]
+    resource_version: bytes
+    offerd_version: str
+    is_draining: bool = False
+    frameworks: dict[bytes, pb.FrameworkInfo] = field(default_factory=dict)
+    tasks: dict[tuple[bytes, bytes], ReportedTask] = field(default_factory=dict)
+    executors: list[ReportedExecutor] = field(default_factory=list)
+
+
+def read_registration(pid: str, body: Buffer) -> Steps[AgentReport]:
+    kinds = internal.RegisterSlaveMessage, views.RegisterSlaveMessage
+    message, [reserved] = yield from check_apart(*kinds, body, "checkpointed_resources")
+    return (yield from _read_agent(pid, message, reserved))
+
+
+def read_reregistration(pid: str, body: Buffer) -> Steps[AgentReport]:
+    """The history of completed frameworks, which an agent of Mesos sends too, is not read."""
+    kinds = internal.ReregisterSlaveMessage, views.ReregisterSlaveMessage
+    message, [reserved, frameworks, tasks, executors, _] = yield from check_apart(*kinds, body, *_LISTS)
+    report = yield from _read_agent(pid, message, reserved)
+    validate_id(report.info.id.value.encode())
+    report.id, report.is_draining = report.info.id.SerializeToString(), message.draining
+    for item in frameworks:
+        if len(item) > codec.STEP_BYTES:
+            key, info = _with_id((yield from codec.PROTOBUF.parse_in_steps(pb.FrameworkInfo, bytes(item))))
+        else:
+            key, info = _frameworks[bytes(item)]
+        report.frameworks[key] = info
+        yield None
+    for number, item in enumerate(tasks, 1):
+        if len(item) > codec.STEP_BYTES:
+            yield from _read_large_task(report, item)
+        else:
+            _add_task(report, *_pick_task(bytes(item)))
+        if number % LIGHT_ITEMS_PER_STEP == 0:
+            yield None
+    for item in executors:
+        executor = yield from codec.PROTOBUF.parse_in_steps(pb.ExecutorInfo, bytes(item))
+        framework_id = ids.encode(executor.framework_id.value)
+        role = _role_of(report, framework_id, (resource.SerializeToString() for resource in executor.resources))
+        report.executors.append(ReportedExecutor(framework_id, role, spec_of(executor, role)))
+        yield None
+    return report
+
+
+def read_operations(body: Buffer) -> Steps[tuple[internal.UpdateSlaveMessage, Sequence[pb.Operation]]]:
+    """The message that follows each registration, and the operations that it lists."""
+    kind = internal.UpdateSlaveMessage
+    if len(body) <= codec.STEP_BYTES:
+        return (message := codec.parse(kind, bytes(body))), message.operations.operations
+    rest, [lists] = yield from split(kind, body, "operations")
+    operations = []
+    for listed in lists:
+        _, [items] = yield from split(kind.Operations, listed, "operations")
+        for item in items:
+            operations.append((yield from codec.PROTOBUF.parse_in_steps(pb.Operation, bytes(item))))
+            yield None
+    return (yield from codec.PROTOBUF.parse_in_steps(kind, rest)), operations
+
+
+def _read_agent(
+    pid: str, message: views.RegisterSlaveMessage | views.ReregisterSlaveMessage, reserved: Items
+) -> Steps[AgentReport]:
+    info = codec.mend_text(message.slave)
+    total = from_messages(info.resources[:])
+    if reserved:
+        entries = []
+        for item in reserved:
+            entries.append(entry := decode_entry((yield from codec.PROTOBUF.check_in_steps(pb.Resource, bytes(item)))))
+            prepare_formats(entry.kind)
+            _ = entry.kind.without_volume.popped if entry.kind.reserved else None  # Kinds remember this slow part.
+            yield None
+        total = apply_checkpointed(total, from_entries(entries))
+        yield None
+    resource_version = b""
+    if uuid := message.resource_version_uuid:
+        resource_version = encode_field(internal.ResourceVersionUUID.UUID_FIELD_NUMBER, uuid)
+    capabilities = _capability_sets[tuple(message.agent_capabilities[:])]
+    version, own_version = message.version.decode(errors="replace"), message.offerd_version.decode(errors="replace")
+    machine = machine_of(info.hostname, pid)
+    return AgentReport(b"", pid, machine, info, total, version, capabilities, resource_version, own_version)
+
+
+def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
+    """Its statuses are cut down before they are checked, since nothing bounds what an executor puts in them."""
+    record, [statuses] = yield from check_apart(pb.Task, views.Task, unchecked, "statuses")
+    for status in statuses[-MAX_STATUSES:]:
+        record.statuses.append(codec.check(pb.TaskStatus, kept_status(parse_view(views.TaskStatus, status))))
+        yield None
+    values = tuple(tuple(record.resources) if name == "resources" else getattr(record, name) for name in _TASK_FIELDS)
+    claim = yield from large_claim(_role_of(report, record.framework_id, record.resources), record.resources)
+    _add_task(report, record.SerializeToString(), values, claim)
+    yield None
+
+
+def _add_task(report: AgentReport, encoded: bytes, values: Values, claim: Claim | None = None) -> None:
+    framework_id, task_id, agent_id, executor_id, state, update_state, uuid, user, resources, container, probe = values
+    if agent_id != report.id:
+        raise InvalidError(f"Task '{ids.text(task_id)}' is of another agent")
+    if (key := (framework_id, task_id)) in report.tasks and report.tasks[key].state not in TERMINAL_TASK_STATES:
+        return  # An agent of Mesos may list an ended task beside a live one with its ID. The live one counts.
+    role = _role_of(report, framework_id, resources)
+    claim = claim or claim_of(role, resources)
+    if resources != claim.encoded or container or probe:
+        record = views.Task.FromString(encoded)
+        record.resources[:] = claim.encoded
+        if container:  # An agent of Mesos reports these two with their secrets.
+            record.container = shown_containers[container]
+        if probe:
+            record.health_check = shown_health_checks[probe]
+        encoded = record.SerializeToString()
+    listing = TaskListing(encoded, user_named[user])
+    report.tasks[key] = ReportedTask(listing, state, executor_id, update_state if uuid else None, uuid, role, claim)
+
+
+def _role_of(report: AgentReport, framework_id: bytes, resources: Iterable[bytes]) -> str:
+    if (framework := report.frameworks.get(framework_id)) is None:
+        raise InvalidError("A task or an executor is of a framework that the agent does not list")
+    for resource in resources:
+        if role := decode_entry(resource).allocated_to:
+            return role
+    return next(iter(roles_of(framework)), framework.role)
+
+
+def _with_id(info: pb.FrameworkInfo) -> tuple[bytes, pb.FrameworkInfo]:
+    validate_id(info.id.value.encode())
+    return info.id.SerializeToString(), info
+
+
+def _read_capabilities(encoded: tuple[bytes, ...]) -> frozenset[int]:
+    return frozenset(pb.AgentInfo.Capability.FromString(capability).type for capability in encoded)
+
+
+_LISTS = ("checkpointed_resources", "frameworks", "tasks", "executor_infos", "completed_frameworks")
+_TASK_FIELDS = (
+    *("framework_id", "task_id", "agent_id", "executor_id", "state", "status_update_state", "status_update_uuid"),
+    *("user", "resources", "container", "health_check"),
+)
+_pick_task = Picker(pb.Task, views.Task, *_TASK_FIELDS).pick
+# After a failover, every agent reports the same few.
+_frameworks: Memo[bytes, tuple[bytes, pb.FrameworkInfo]] = Memo(lambda it: _with_id(codec.parse(pb.FrameworkInfo, it)))
+_capability_sets = Memo(_read_capabilities, size=total_length)

@@ -1,0 +1,215 @@
+"""Which function handles each scheduler's call and each agent's message, whichever way it came."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import structlog
+from google.protobuf.message import Message
+
+from offerd.master.agents import registration, removal
+from offerd.master.frameworks import subscription
+from offerd.master.offers import accept, inverse_offers
+from offerd.master.operations import status_updates
+from offerd.master.state.master import Master
+from offerd.master.state.records import Framework
+from offerd.master.tasks import reconciliation, updates
+from offerd.master.validation.frameworks import read_subscription
+from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnsupportedError
+from offerd.model.roles import MAX_ROLE_LENGTH
+from offerd.model.services import EventStream
+from offerd.wire import codec, ids
+from offerd.wire.errors import WireError
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import Job, Steps
+
+_SUBSCRIBE, _ACCEPT = Call.SUBSCRIBE, Call.ACCEPT
+
+log = structlog.get_logger()
+
+
+class _Handler(NamedTuple):
+    handle: Callable[[Master, Framework, Any], Job | None]
+    payload: str
+    required: bool = True
+
+
+class _Route(NamedTuple):
+    kind: type[Message]
+    handle: Callable[[Master, str, Any], None]
+    counter: str
+    read: Callable[[bytes], object] | None = None  # In place of parsing it in full.
+    waits: bool = True  # While a report of its sender is being read.
+
+
+def check_call(call: views.SchedulerCall) -> int:
+    """What can be said of a call without knowing its framework. Returns its type."""
+    if not (kind := call.type) and not call.HasField("type"):
+        raise InvalidError("Expecting 'type' to be present, and to be the name of a call")
+    if kind == _SUBSCRIBE:
+        if not call.HasField("subscribe"):
+            raise InvalidError("Expecting 'subscribe' to be present")
+        info = call.subscribe.framework_info
+        claimed = ids.raw(info.id.SerializeToString()) if info.HasField("id") else b""
+        if claimed != (ids.raw(call.framework_id) if call.framework_id else b""):
+            raise InvalidError("'framework_id' differs from 'subscribe.framework_info.id'")
+    elif not call.framework_id:
+        raise InvalidError("Expecting 'framework_id' to be present")
+    return kind
+
+
+def handle_call(master: Master, framework: Framework, call: views.SchedulerCall) -> None:
+    """`begin_call` and its steps, for a sender that gets no answer. Only an error that comes at once is raised."""
+    if framework in master.backlog.queues:
+        master.backlog.in_order(framework, _unanswered(framework, _begin_later(master, framework, call)))
+    elif steps := begin_call(master, framework, call):
+        master.backlog.in_order(framework, _unanswered(framework, steps))
+
+
+def _begin_later(master: Master, framework: Framework, call: views.SchedulerCall) -> Job:
+    if not framework.removed:
+        yield from begin_call(master, framework, call) or ()
+
+
+def _unanswered(framework: Framework, steps: Job) -> Job:
+    try:
+        yield from steps
+    except OfferdError as error:
+        log.warning("refused a call", framework_id=ids.text(framework.id), reason=str(error))
+
+
+def begin_call(master: Master, framework: Framework, call: views.SchedulerCall) -> Job | None:
+    """Any call of a subscribed framework. Returns the steps that are left, which must come before its next call."""
+    if (kind := call.type) not in _HANDLERS:
+        raise UnsupportedError(f"The call {Call.Type.Name(kind)} is not supported")
+    handle, payload, required = _HANDLERS[kind]
+    if required and not call.HasField(payload):  # type: ignore[arg-type]
+        raise InvalidError(f"Expecting '{payload}' to be present")
+    master.call_counts[kind] += 1
+    framework.call_counts[kind] += 1
+    steps = handle(master, framework, getattr(call, payload))
+    return steps if steps is None or kind == _ACCEPT else _while_subscribed(framework, framework.stream, steps)
+
+
+def _while_subscribed(framework: Framework, stream: EventStream | None, steps: Job) -> Job:
+    """The rest of a call is lost with its scheduler's connection. An ACCEPT sees to that itself."""
+    while framework.stream is stream:
+        try:
+            yield next(steps)
+        except StopIteration:
+            return
+    raise ForbiddenError("Framework is not subscribed: its stream closed before the call was carried out")
+
+
+def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:
+    """For libprocess messages from agents, by full name."""
+    return {route.kind.DESCRIPTOR.full_name: _receiver(master, route) for route in _MESSAGES}
+
+
+def _receiver(master: Master, route: _Route) -> Callable[[str, bytes], None]:
+    handle, counter, read = route.handle, route.counter, route.read or partial(codec.parse, route.kind)
+    queues = master.backlog.queues if route.waits else {}
+
+    def later(sender: str, body: bytes) -> Job:
+        try:
+            handle(master, sender, read(body))
+        except (OfferdError, WireError) as error:
+            log.warning("refused a message", message=route.kind.DESCRIPTOR.full_name, sender=sender, reason=str(error))
+        yield None
+
+    def receive(sender: str, body: bytes) -> None:
+        master.counts[counter] += 1
+        if sender in queues:
+            master.backlog.in_order(sender, later(sender, body))
+        else:
+            handle(master, sender, read(body))
+
+    return receive
+
+
+def _viewed(kind: type[Message], view: type[Message], handle: Callable[[Master, str, Any], None], name: str) -> _Route:
+    return _Route(kind, handle, name, lambda body: view.FromString(codec.check(kind, body)))
+
+
+def _report(kind: type[Message], handle: Callable[[Master, str, Any], None], name: str) -> _Route:
+    """It may be very large, so its handler reads it in steps, and sees to its turn."""
+    return _Route(kind, handle, name, lambda body: body, waits=False)
+
+
+def _teardown(master: Master, framework: Framework, _: object) -> None:
+    subscription.remove_framework(master, framework)
+
+
+def _shutdown(master: Master, framework: Framework, call: views.SchedulerCall.Shutdown) -> None:
+    updates.shut_down_executor(master, framework, call.agent_id, call.executor_id)
+
+
+def _suppress(master: Master, framework: Framework, call: Call.Suppress) -> Job:
+    if (roles := (yield from _own_roles(framework, call))) is not None:
+        master.allocator.suppress(framework.account, roles)
+
+
+def _revive(master: Master, framework: Framework, call: Call.Revive) -> Job:
+    if (roles := (yield from _own_roles(framework, call))) is not None:
+        framework.asked_at = master.clock.monotonic()
+        master.allocator.revive(framework.account, roles)
+
+
+def _own_roles(framework: Framework, call: Call.Suppress | Call.Revive) -> Steps[list[str] | None]:
+    """Mesos accepts a call that names another role, and drops it."""
+    roles = list(dict.fromkeys(call.roles[:]))
+    if len(roles) > 1:
+        yield None
+    for role in roles:
+        if role not in framework.account.subscription.roles:
+            log.warning("dropped a call for a role that its framework does not have", role=role[:MAX_ROLE_LENGTH])
+            return None
+    return roles
+
+
+def _request(master: Master, framework: Framework, call: Call.Request) -> Job:
+    framework.asked_at = master.clock.monotonic()
+    yield from codec.mend_in_steps(call)
+    yield from master.allocator.request_in_steps(framework.account, call.requests[:])
+
+
+def _update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> Job:
+    subscription.update_framework(master, framework, call, (yield from read_subscription(master.allocator, call)))
+
+
+_HANDLERS = {
+    Call.TEARDOWN: _Handler(_teardown, "framework_id"),
+    Call.ACCEPT: _Handler(accept.accept, "accept"),
+    Call.DECLINE: _Handler(accept.decline, "decline"),
+    Call.ACCEPT_INVERSE_OFFERS: _Handler(inverse_offers.answer, "accept_inverse_offers"),
+    Call.DECLINE_INVERSE_OFFERS: _Handler(inverse_offers.answer, "decline_inverse_offers"),
+    Call.REVIVE: _Handler(_revive, "revive", required=False),
+    Call.SUPPRESS: _Handler(_suppress, "suppress", required=False),
+    Call.REQUEST: _Handler(_request, "request"),
+    Call.KILL: _Handler(updates.kill, "kill"),
+    Call.SHUTDOWN: _Handler(_shutdown, "shutdown"),
+    Call.ACKNOWLEDGE: _Handler(updates.acknowledge, "acknowledge"),
+    Call.ACKNOWLEDGE_OPERATION_STATUS: _Handler(status_updates.acknowledge_operation, "acknowledge_operation_status"),
+    Call.RECONCILE: _Handler(reconciliation.reconcile, "reconcile"),
+    Call.RECONCILE_OPERATIONS: _Handler(status_updates.reconcile_operations, "reconcile_operations"),
+    Call.MESSAGE: _Handler(updates.message_executor, "message"),
+    Call.UPDATE_FRAMEWORK: _Handler(_update_framework, "update_framework"),
+}
+
+_MESSAGES = [
+    _report(internal.RegisterSlaveMessage, registration.on_register, "messages_register_slave"),
+    _report(internal.ReregisterSlaveMessage, registration.on_reregister, "messages_reregister_slave"),
+    _report(internal.UpdateSlaveMessage, registration.on_operations, "messages_update_slave"),
+    _Route(internal.UnregisterSlaveMessage, removal.on_unregister, "messages_unregister_slave"),
+    _Route(internal.PongSlaveMessage, removal.on_pong, "messages_pong", waits=False),
+    _Route(
+        internal.UpdateOperationStatusMessage, status_updates.on_operation_status, "messages_operation_status_update"
+    ),
+    _viewed(
+        internal.StatusUpdateMessage, views.StatusUpdateMessage, updates.on_status_update, "messages_status_update"
+    ),
+    _Route(internal.ExecutorToFrameworkMessage, updates.on_executor_message, "messages_executor_to_framework"),
+    _Route(internal.ExitedExecutorMessage, updates.on_executor_exit, "messages_exited_executor"),
+]

@@ -1,0 +1,227 @@
+"""The LAUNCH and LAUNCH_GROUP operations of one ACCEPT."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from offerd.master.state.master import Master
+from offerd.master.state.records import Executor, Framework, Task, TaskListing, user_named
+from offerd.master.tasks.accounting import add_executor, add_task, refuse_task
+from offerd.master.tasks.size_limits import check_room_in_report
+from offerd.master.validation.accept_context import AcceptContext, InvalidOffersError, brief
+from offerd.master.validation.authorization import authorize_tasks
+from offerd.master.validation.claims import SMALL_BYTES, Claim, check_together, large_claim
+from offerd.master.validation.executors import ExecutorSpec, group_executor, task_executor
+from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
+from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
+from offerd.model.resources import Resources
+from offerd.model.secrecy import shown_containers, shown_health_checks
+from offerd.wire import ids
+from offerd.wire.proto import internal_pb2 as internal
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.steps import Job, Steps, map_in_steps
+
+_RUN_TASK = internal.RunTaskMessage.DESCRIPTOR.full_name
+_RUN_TASK_GROUP = internal.RunTaskGroupMessage.DESCRIPTOR.full_name
+
+
+MAX_GROUP_TASKS = 10_000  # They enter the books in one step.
+MAX_GROUP_EXECUTOR_BYTES = 32 << 20  # The agent is sent a copy of the executor in each task.
+
+_Status = pb.TaskStatus
+
+
+@dataclass(slots=True)
+class Launcher(AcceptContext):
+    _listing_by_executor: dict[bytes, TaskListing] | None = None  # Of one of its tasks.
+
+    def launch(self, operation: views.Offer.Operation) -> Job:
+        """Each task stands or falls alone."""
+        for task in operation.launch.task_infos:
+            try:
+                _check_no_id(operation)
+                asked = task.resources[:]
+                claim = (yield from large_claim(self.role, asked)) if sum(map(len, asked)) > SMALL_BYTES else None
+                self._launch_task(task, check_task(task, self, asked, claim))
+            except OfferdError as error:
+                yield from self._fail([task], error)
+            else:
+                yield None
+
+    def launch_group(self, operation: views.Offer.Operation) -> Job:
+        """All of a group's tasks are launched, or none."""
+        group = operation.launch_group
+        if tasks := group.task_group.tasks[:]:
+            try:
+                _check_no_id(operation)
+                yield from self._launch_group(group, tasks)
+            except OfferdError as error:
+                yield from self._fail(tasks, error, in_group=True)
+        yield None
+
+    def _fail(self, tasks: Iterable[views.TaskInfo], error: OfferdError, in_group: bool = False) -> Job:
+        if self.is_cancelled:  # A new scheduler may have launched a task of the same ID meanwhile.
+            tasks = (task for task in tasks if task.task_id not in self.framework.tasks)
+        return fail_tasks(self.master, self.framework, tasks, error, in_group)
+
+    def _launch_task(self, task: views.TaskInfo, claim: Claim) -> None:
+        check_lone_task(task)
+        if acls := self.master.settings.acls:
+            authorize_tasks(acls, self.framework.info, [task])
+        spec = None
+        if task.executor:
+            spec = task_executor(self.framework.id, self.role, task.executor)
+            task.executor = spec.encoded
+        record = self._new_task(task, claim, spec)
+        check_room_in_report(self.agent, self.framework, len(record.listing.encoded), spec)
+        if spec:
+            is_new = self._make_room(spec, claim.resources, "task and its executor")
+        else:
+            is_new = True
+            self._check_room(claim.resources, "task and its executor")
+        self._add(record, claim)
+        message = views.RunTaskMessage(
+            framework=self.framework.encoded_info,
+            pid=self.framework.pid,
+            task=task.SerializeToString(),
+            resource_version_uuids=self._resource_versions(),
+            launch_executor=is_new,
+        )
+        self.master.mailer.send(self.agent.pid, _RUN_TASK, message.SerializeToString())
+
+    def _launch_group(self, group: views.Offer.Operation.LaunchGroup, tasks: list[views.TaskInfo]) -> Job:
+        self.require_offers()
+        spec = group_executor(self.framework.id, self.role, group.executor)
+        if len(tasks) > MAX_GROUP_TASKS or len(tasks) * len(spec.encoded) > MAX_GROUP_EXECUTOR_BYTES:
+            raise InvalidError(
+                f"A task group may have at most {MAX_GROUP_TASKS} tasks, and a copy of its `ExecutorInfo` for each "
+                f"task at most {MAX_GROUP_EXECUTOR_BYTES} bytes together; split it"
+            )
+        members, sharing = [], set()
+        for task in tasks:
+            claim = yield from self._check_member(task, spec)
+            members.append((self._new_task(task, claim, spec), claim))
+            sharing.add(shares_cgroups(task.container))
+            yield None
+        if acls := self.master.settings.acls:
+            yield from map_in_steps(lambda task: authorize_tasks(acls, self.framework.info, [task]), tasks)
+        if len({task.id for task, _ in members}) < len(tasks):
+            raise InvalidError("Two tasks of the group have the same ID")
+        resources = check_together([claim.resources for _, claim in members])
+        yield None
+        self.require_offers()
+        if len(sharing | self._sharing_under(spec)) > 1:
+            raise InvalidError("The value of 'share_cgroups' must be the same for all tasks under a single executor")
+        check_room_in_report(self.agent, self.framework, sum(len(task.listing.encoded) for task, _ in members), spec)
+        is_new = self._make_room(spec, resources, "task group and its executor")
+        for member in members:
+            self._add(*member)
+        message = views.RunTaskGroupMessage(
+            framework=self.framework.encoded_info,
+            executor=spec.encoded,
+            task_group=group.task_group,
+            resource_version_uuids=self._resource_versions(),
+            launch_executor=is_new,
+        )
+        self.master.mailer.send(self.agent.pid, _RUN_TASK_GROUP, message.SerializeToString())
+
+    def _check_member(self, task: views.TaskInfo, spec: ExecutorSpec) -> Steps[Claim]:
+        try:
+            asked = task.resources[:]
+            claim = (yield from large_claim(self.role, asked)) if sum(map(len, asked)) > SMALL_BYTES else None
+            claim = check_task(task, self, asked, claim)
+            check_grouped_task(task)
+            if task.executor and not group_executor(self.framework.id, self.role, task.executor).same_as(spec):
+                raise InvalidError(f"Its `ExecutorInfo` is different from executor '{ids.text(spec.id)}'")
+        except InvalidError as error:
+            raise InvalidError(f"Task '{ids.text(task.task_id)}' is invalid: {error}") from None
+        task.executor = spec.encoded
+        return claim
+
+    def _sharing_under(self, spec: ExecutorSpec) -> set[bool]:
+        """Of the tasks that the executor has already, which all agree."""
+        if not self.agent.executor(self.framework.id, spec.id):
+            return set()
+        if self._listing_by_executor is None:
+            own = (task for task in self.agent.tasks.values() if task.framework is self.framework)
+            self._listing_by_executor = {task.executor_id: task.listing for task in own}
+        listing = self._listing_by_executor.get(spec.id)
+        return {shares_cgroups(views.Task.FromString(listing.encoded).container)} if listing else set()
+
+    def _make_room(self, spec: ExecutorSpec, resources: Resources, what: str) -> bool:
+        """See that the tasks fit with their executor, and add that if it is new. Returns whether it is."""
+        running = self.agent.executor(self.framework.id, spec.id)
+        if running and not running.spec.same_as(spec):
+            raise InvalidError(
+                f"ExecutorInfo is not compatible with existing ExecutorInfo with same ExecutorID '{ids.text(spec.id)}'"
+                "; send it unchanged, or choose another ID"
+            )
+        total = check_together([spec.claim.resources, resources])
+        self._check_room(resources if running else total, what)
+        if not running:
+            executor = Executor(spec, self.framework, self.agent)
+            executor.holding = self.acceptance.take(spec.claim.resources, executor)
+            add_executor(self.master, executor)
+        return not running
+
+    def _check_room(self, wanted: Resources, what: str) -> None:
+        available = self.acceptance.rest
+        if wanted not in available and _one_copy_each(wanted) not in available:
+            raise InvalidError(f"Total resources {wanted} required by {what} is more than available {available}")
+
+    def _new_task(self, info: views.TaskInfo, claim: Claim, spec: ExecutorSpec | None) -> Task:
+        task_id, executor_id, user = info.task_id, spec.id if spec else b"", info.command.user or (spec and spec.user)
+        record = views.Task(
+            name=info.name,
+            task_id=task_id,
+            framework_id=self.framework.id,
+            executor_id=executor_id or None,
+            agent_id=self.agent.id,
+            state=pb.TASK_STAGING,
+            resources=claim.encoded,
+            labels=info.labels or None,
+            discovery=info.discovery or None,
+            container=shown_containers[info.container] or None,
+            user=user,
+            health_check=shown_health_checks[info.health_check] or None,
+            kill_policy=info.kill_policy or None,
+            limits=info.limits or None,
+        )
+        listing = TaskListing(record.SerializeToString(), user_named[user or b""])
+        return Task(task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, history=b"")
+
+    def _add(self, task: Task, claim: Claim) -> None:
+        if self._listing_by_executor is not None:
+            self._listing_by_executor[task.executor_id] = task.listing
+        task.accepted_at = self.master.clock.monotonic()
+        task.holding = self.acceptance.take(claim.resources, task)
+        add_task(self.master, task)
+
+    def _resource_versions(self) -> list[bytes]:
+        return [self.agent.resource_version] if self.agent.resource_version else []
+
+
+def fail_tasks(
+    master: Master, framework: Framework, tasks: Iterable[views.TaskInfo], error: OfferdError, in_group: bool = False
+) -> Job:
+    state, message = pb.TASK_ERROR, brief(error)
+    if isinstance(error, InvalidOffersError):
+        state, reason = pb.TASK_DROPPED, _Status.REASON_INVALID_OFFERS
+        message = f"Task launched with invalid offers: {message}"
+    elif isinstance(error, ForbiddenError):
+        reason = _Status.REASON_TASK_GROUP_UNAUTHORIZED if in_group else _Status.REASON_TASK_UNAUTHORIZED
+    else:
+        reason = _Status.REASON_TASK_GROUP_INVALID if in_group else _Status.REASON_TASK_INVALID
+    for task in tasks:
+        refuse_task(master, framework, state, reason, message, task)
+        yield None
+
+
+def _check_no_id(operation: views.Offer.Operation) -> None:
+    if operation.id:
+        raise InvalidError("The `id` field cannot be set on LAUNCH or LAUNCH_GROUP operations")
+
+
+def _one_copy_each(wanted: Resources) -> Resources:
+    """Any number of tasks may use a shared volume that was offered once."""
+    return Resources.of((kind, kind.unit if kind.shared else amount) for kind, amount in wanted.items())

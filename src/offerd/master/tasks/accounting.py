@@ -1,0 +1,157 @@
+"""A task's life in the master's books.
+
+Its resources are free as soon as the agent says that it has ended. It stays listed until the framework acknowledges
+that, and is then one of the framework's completed tasks.
+"""
+
+from offerd.master import events
+from offerd.master.state.master import Master
+from offerd.master.state.records import Executor, Framework, Task, TaskListing, TaskState
+from offerd.master.tasks.size_limits import MAX_STATUS_BYTES, MAX_STATUSES, kept_status
+from offerd.master.tasks.statuses import Reason, about, master_status
+from offerd.model.states import FAILED_TASK_STATES, TERMINAL_TASK_STATES
+from offerd.wire.framing import field
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+
+_PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED)
+_STATUSES, _UPDATE_UUID = pb.Task.STATUSES_FIELD_NUMBER, pb.Task.STATUS_UPDATE_UUID_FIELD_NUMBER
+_STATES = {it: views.Task(state=it).SerializeToString() for it in pb.TaskState.values()}
+_UPDATE_STATES = {it: views.Task(status_update_state=it).SerializeToString() for it in pb.TaskState.values()}
+
+
+def add_task(master: Master, task: Task) -> None:
+    task.agent.tasks[task.framework.id, task.id] = task
+    if task.framework.tasks.setdefault(task.id, task) is not task:
+        task.framework.shadowed_tasks[task] = None
+    task.framework.task_counts[task.state] += 1
+    master.stale_agents.add(task.agent)
+    if master.watchers.streams:
+        master.watchers.task_added(task)
+
+
+def record_status(
+    master: Master, task: Task, status: views.TaskStatus, told: bytes, latest_state: "TaskState | None" = None
+) -> None:
+    """`told` is the status's bytes. What changes is appended to the task's, where the last value of a field counts."""
+    encoded, state = task.listing.encoded, status.state
+    if latest_state is None:
+        latest_state = state
+    if task.state not in TERMINAL_TASK_STATES:
+        task.framework.task_counts[task.state] -= 1
+        task.state = latest_state
+        if latest_state in TERMINAL_TASK_STATES:
+            release_task(master, task)
+        _count(master, task.framework, latest_state, status)
+    if task.accepted_at is not None and state == pb.TASK_RUNNING:
+        master.launch_latency.observe(master.clock.monotonic() - task.accepted_at)
+        task.accepted_at = None
+    update = b""
+    if uuid := status.uuid:
+        task.update_state, task.update_uuid = state, uuid
+        update = _UPDATE_STATES[state] + field(_UPDATE_UUID, uuid)
+    history = _history_of(encoded) if task.history is None else task.history
+    is_repeat = bool(history) and history[-1] == state
+    if master.watchers.streams and (not is_repeat or status.reason in _PROBE_REASONS):
+        master.watchers.task_updated(task, told)
+    if is_repeat or len(history) >= MAX_STATUSES:
+        encoded = _without_status(encoded, -1 if is_repeat else 0)
+        history = history[:-1] if is_repeat else history[1:]
+    task.history = history + state.to_bytes()
+    if status.HasField("data") or len(told) > MAX_STATUS_BYTES:
+        told = kept_status(status)
+    for earlier in master.earlier_listings.values():
+        earlier.setdefault(task, task.listing)
+    task.listing = TaskListing(
+        b"".join((encoded, _STATES[task.state], field(_STATUSES, told), update)), task.listing.user
+    )
+
+
+def _history_of(encoded: bytes) -> bytes:
+    return bytes(status.state for status in views.ShownTask.FromString(encoded).statuses)
+
+
+def _without_status(encoded: bytes, place: int) -> bytes:
+    record = views.Task.FromString(encoded)
+    del record.statuses[place]
+    return record.SerializeToString()
+
+
+def _count(master: Master, framework: Framework, state: TaskState, status: views.TaskStatus) -> None:
+    framework.task_counts[state] += 1
+    if state in TERMINAL_TASK_STATES or state == pb.TASK_UNREACHABLE:
+        has_reason = status.HasField("reason") and status.state == state
+        master.task_ends[state, status.source, status.reason if has_reason else None] += 1
+
+
+def release_task(master: Master, task: Task) -> None:
+    if task.holding:
+        master.allocator.release(task.holding)
+        task.holding = None
+        master.stale_agents.add(task.agent)
+        if task.kill and task.agent.connected:  # On an agent that is away, it may run on.
+            master.registry.kills.discard(task.agent.id, (task.framework.id, task.id))
+        if task.agent.drain and task.agent.drain.config.force:
+            master.on_agent_emptied(task.agent)
+
+
+def remove_task(master: Master, task: Task) -> None:
+    release_task(master, task)
+    del task.agent.tasks[task.framework.id, task.id]
+    if task.framework.tasks.get(task.id) is task:
+        del task.framework.tasks[task.id]
+    else:
+        del task.framework.shadowed_tasks[task]
+    if task.agent.drain and not task.agent.tasks:
+        master.on_agent_emptied(task.agent)
+
+
+def complete_task(master: Master, task: Task) -> None:
+    remove_task(master, task)
+    list_completed(task)
+
+
+def list_completed(task: Task) -> None:
+    """A kill counts as a failure only if nobody asked the master for it, as after a failed health check."""
+    framework = task.framework
+    was_killed_unasked = task.state == pb.TASK_KILLED and not (task.kill or framework.removed)
+    failed = task.state in FAILED_TASK_STATES or was_killed_unasked
+    framework.completed_tasks.add(task.listing, failed, len(task.listing.encoded))
+
+
+def declare(
+    master: Master, task: Task, state: TaskState, reason: Reason, message: str, since: pb.TimeInfo | None = None
+) -> None:
+    """Record a state that the master has decided on, and tell the framework."""
+    subject = about(task.id, task.agent.id, task.executor_id, since)
+    status = master_status(master, task.framework, state, reason, message, subject)
+    record_status(master, task, _tell(task.framework, status), status)
+
+
+def refuse_task(
+    master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, task: views.TaskInfo
+) -> None:
+    """Tell the framework of a task that was never launched."""
+    subject = about(task.task_id, task.agent_id)
+    status = _tell(framework, master_status(master, framework, state, reason, message, subject))
+    _count(master, framework, status.state, status)
+
+
+def _tell(framework: Framework, status: bytes) -> views.TaskStatus:
+    framework.send(events.update(status))
+    return views.TaskStatus.FromString(status)
+
+
+def add_executor(master: Master, executor: Executor) -> None:
+    executor.agent.executors.setdefault(executor.framework.id, {})[executor.spec.id] = executor
+    executor.framework.executors[executor] = None
+    master.stale_agents.add(executor.agent)
+
+
+def remove_executor(master: Master, executor: Executor) -> None:
+    master.allocator.release(executor.holding)
+    siblings = executor.agent.executors[executor.framework.id]
+    del siblings[executor.spec.id], executor.framework.executors[executor]
+    if not siblings:
+        del executor.agent.executors[executor.framework.id]
+    master.stale_agents.add(executor.agent)

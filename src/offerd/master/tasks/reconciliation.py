@@ -1,0 +1,70 @@
+"""Telling a framework what the master knows of its tasks."""
+
+from collections.abc import Iterator
+
+from offerd.master.state.master import Master
+from offerd.master.state.records import Framework
+from offerd.master.tasks.statuses import about, report, report_known
+from offerd.model.errors import UnavailableError
+from offerd.model.services import EventStream
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+
+MAX_WAITING_TASKS = 1_000_000  # For each framework.
+RECONCILIATION = pb.TaskStatus.REASON_RECONCILIATION
+
+
+def reconcile(master: Master, framework: Framework, call: views.SchedulerCall.Reconcile) -> None:
+    if not call.tasks:
+        master.backlog.repeat((_answer_all, framework), _answer_all(master, framework, framework.stream))
+    elif (waiting := framework.tasks_to_reconcile) < MAX_WAITING_TASKS:
+        master.spread(_answer_named(master, framework, call))
+    else:
+        raise UnavailableError(f"{waiting} tasks are being reconciled already; wait for their updates, and ask again")
+
+
+def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_id: bytes) -> None:
+    if task := framework.tasks.get(task_id):
+        # Never ahead of the updates that the framework is being sent, or it would see states out of order.
+        state = task.state if task.update_state is None else task.update_state
+        report_known(master, task, state, RECONCILIATION, "Reconciliation: Latest task state")
+        return
+    if agent_id in master.awaited_agents or agent_id in master.agents_in_transit:
+        return  # The task may be alive on an agent that has yet to report. The framework asks again.
+    if not agent_id and master.awaited_agents:
+        return
+    since = master.registry.unreachable.get(agent_id)
+    if agent_id in master.agents:
+        state, finding = pb.TASK_GONE, "unknown to the agent"
+    elif since is not None:
+        state, finding = pb.TASK_UNREACHABLE, "unreachable"
+    elif agent_id in master.registry.gone:
+        state, finding = pb.TASK_GONE_BY_OPERATOR, "gone"
+    else:
+        state, finding = pb.TASK_UNKNOWN, "unknown"
+    subject = about(task_id, agent_id, since=since)
+    report(master, framework, state, RECONCILIATION, f"Reconciliation: Task is {finding}", subject)
+
+
+def _answer_all(master: Master, framework: Framework, stream: EventStream | None) -> Iterator[None]:
+    live = ((task_id, b"") for task_id in list(framework.tasks) if task_id in framework.tasks)
+    yield from _answer(master, framework, stream, live)
+
+
+def _answer_named(master: Master, framework: Framework, call: views.SchedulerCall.Reconcile) -> Iterator[None]:
+    framework.tasks_to_reconcile += len(call.tasks)
+    try:
+        yield from _answer(master, framework, framework.stream, ((it.task_id, it.agent_id) for it in call.tasks))
+    finally:
+        framework.tasks_to_reconcile -= len(call.tasks)
+
+
+def _answer(
+    master: Master, framework: Framework, stream: EventStream | None, asked: Iterator[tuple[bytes, bytes]]
+) -> Iterator[None]:
+    """`stream` is that of the scheduler that asked."""
+    for task_id, agent_id in asked:
+        if framework.stream is not stream:
+            return
+        reconcile_task(master, framework, task_id, agent_id)
+        yield

@@ -1,0 +1,70 @@
+"""What the master itself says of a task, as the bytes of a `TaskStatus`.
+
+Such a status has no `uuid`: it is not sent again, and not acknowledged.
+"""
+
+import struct
+from typing import TypeAlias
+
+from offerd.master import events
+from offerd.master.state.master import Master
+from offerd.master.state.records import Capability, Framework, Task, TaskState
+from offerd.model.states import PARTITION_AWARE_STATES
+from offerd.wire.framing import field
+from offerd.wire.memo import Memo
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+
+Reason: TypeAlias = "pb.TaskStatus.Reason.ValueType"
+
+_TASK_ID, _AGENT_ID = pb.TaskStatus.TASK_ID_FIELD_NUMBER, pb.TaskStatus.AGENT_ID_FIELD_NUMBER
+_pack_double = struct.Struct("<d").pack
+_TIMESTAMP_TAG = views.TaskStatus(timestamp=0).SerializeToString().removesuffix(_pack_double(0))
+
+
+def master_status(
+    master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, subject: bytes
+) -> bytes:
+    """`subject` is the other fields: see `about`."""
+    if state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in framework.capabilities:
+        state = pb.TASK_LOST
+    return b"".join((subject, _verdicts[state, reason, message], _pack_double(master.clock.time())))
+
+
+def about(task_id: bytes, agent_id: bytes, executor_id: bytes = b"", since: pb.TimeInfo | None = None) -> bytes:
+    """`since` is when the agent became unreachable."""
+    subject = field(_TASK_ID, task_id)
+    if agent_id:
+        subject += field(_AGENT_ID, agent_id)
+    if executor_id:
+        subject += field(pb.TaskStatus.EXECUTOR_ID_FIELD_NUMBER, executor_id)
+    if since is not None:
+        subject += field(pb.TaskStatus.UNREACHABLE_TIME_FIELD_NUMBER, since.SerializeToString())
+    return subject
+
+
+def report(
+    master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, subject: bytes
+) -> None:
+    """Tell the framework of a state, and record nothing."""
+    framework.send(events.update(master_status(master, framework, state, reason, message, subject)))
+
+
+def report_known(master: Master, task: Task, state: TaskState, reason: Reason, message: str) -> None:
+    """`report`, with what the task's last status said of its health and its container."""
+    subject = about(task.id, task.agent.id, task.executor_id)
+    if history := views.TaskHistory.FromString(task.listing.encoded).statuses:
+        details = history[-1]
+        details.DiscardUnknownFields()
+        subject += details.SerializeToString()
+    report(master, task.framework, state, reason, message, subject)
+
+
+def _encode_verdict(verdict: tuple[TaskState, Reason, str]) -> bytes:
+    """It ends with the timestamp's tag."""
+    state, reason, message = verdict
+    status = views.TaskStatus(state=state, source=pb.TaskStatus.SOURCE_MASTER, reason=reason, message=message)
+    return status.SerializeToString() + _TIMESTAMP_TAG
+
+
+_verdicts = Memo(_encode_verdict, size=lambda verdict: len(verdict[2]))
