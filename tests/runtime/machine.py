@@ -42,7 +42,7 @@ class Machine:
         """As a new agent."""
         self.host = build_host(self.flags, self.resources, "*")
         self.reports = {report.key: report for report in self.loop.run_until_complete(self.host.connect())}
-        self.chores = [self.loop.create_task(self._follow()), self.loop.create_task(self.host.keep_house())]
+        self.chores = [self.loop.create_task(self._follow()), self.loop.create_task(self.host.run_housekeeping())]
         self.layout = self.host.supervisor.layout
         for run, user, allotment in self.runs.values():
             self.host.open_sandbox(run, user)

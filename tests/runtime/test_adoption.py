@@ -13,8 +13,8 @@ import pytest
 
 from harness.cluster import is_running
 from harness.waiting import becomes
-from offerd.runtime.supervisor import linux
 from offerd.runtime.supervisor.stopping import end_all_tasks
+from offerd.runtime.supervisor.system import linux
 
 from .machine import shell
 from .test_images import mesos

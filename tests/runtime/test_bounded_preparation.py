@@ -15,9 +15,9 @@ import pytest
 
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
-from offerd.runtime.prelude import sources
-from offerd.runtime.prelude.orders import PreludeError
-from offerd.runtime.supervisor import linux
+from offerd.runtime.provisioner.fetcher import sources
+from offerd.runtime.provisioner.request import ProvisionError
+from offerd.runtime.supervisor.system import linux
 
 from . import registry as registries
 from .machine import needs_root, shell
@@ -146,7 +146,7 @@ def test_trickle_is_a_stall_and_a_slow_download_is_not(monkeypatch):
         return list(sources.unless_stalled(iter([chunk] * 200), 60))
 
     assert len(arriving(bytes(10_000))) == 200
-    with pytest.raises(PreludeError, match=r"only \d+ bytes arrived in 6\d s"):
+    with pytest.raises(ProvisionError, match=r"only \d+ bytes arrived in 6\d s"):
         arriving(b"x")
 
 
@@ -161,7 +161,7 @@ def test_preludes_share_a_cgroup_beside_the_tasks(machine, web):
     key = machine.launch(fetching("cat /proc/self/oom_score_adj /proc/self/cgroup", f"{web.url}/gate"), mem=32)
     machine.until(lambda: web.hits["/gate"])
     [pid] = Path(machine.layout.preparing.directories[0], "cgroup.procs").read_text().split()
-    assert "offerd.runtime.prelude" in psutil.Process(int(pid)).cmdline()
+    assert "offerd.runtime.provisioner" in psutil.Process(int(pid)).cmdline()
     web.gate.set()
     machine.ended(key)
     assert machine.line(key).startswith(Path("/proc/self/oom_score_adj").read_text())

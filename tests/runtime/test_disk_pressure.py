@@ -15,11 +15,11 @@ from harness import messages as m
 from harness.waiting import eventually, stays
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
-from offerd.runtime import collector
-from offerd.runtime.disk_pressure import DiskPressure, Survey, choose_victims
-from offerd.runtime.disk_usage import Quota
-from offerd.runtime.free_space import BYTES, Disk, Space
-from offerd.runtime.reserve import Reserve
+from offerd.runtime.disk.pressure import DiskPressure, Survey, choose_victims
+from offerd.runtime.disk.reserve import Reserve
+from offerd.runtime.disk.usage import Quota
+from offerd.runtime.filesystem.free_space import BYTES, Disk, Space
+from offerd.runtime.sandboxes import collector
 
 from .disks import fill, tmpfs
 

@@ -13,8 +13,8 @@ import pytest
 
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
-from offerd.runtime.disk_usage import Measurement, Quota
-from offerd.runtime.disk_watch import DiskWatch
+from offerd.runtime.disk.quota_watch import DiskWatch
+from offerd.runtime.disk.usage import Measurement, Quota
 
 from .disks import NOBODY, as_ordinary_user, make_deep, mount, tmpfs
 from .machine import shell

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from offerd.agent.host import HostError, Run, Volume
-from offerd.runtime.collector import Collector
-from offerd.runtime.removal import Trash
-from offerd.runtime.sandboxes import Sandboxes
-from offerd.runtime.scratch import Scratch
-from offerd.runtime.volumes import Holder, Volumes
+from offerd.runtime.filesystem.background import Trash
+from offerd.runtime.launch.scratch import Scratch
+from offerd.runtime.sandboxes.collector import Collector
+from offerd.runtime.sandboxes.directories import Sandboxes
+from offerd.runtime.sandboxes.volumes import Holder, Volumes
 
 pytestmark = pytest.mark.parametrize("number", [errno.ENOSPC, errno.EIO])
 WRITES = [(os, name) for name in ("mkdir", "symlink", "chmod", "fchmod", "chown", "rename", "replace", "fsync")]

@@ -11,7 +11,8 @@ import pytest
 
 from harness.cluster import is_running
 from harness.waiting import becomes, stays
-from offerd.runtime.supervisor import JOURNAL_NAME, dialing, journal
+from offerd.runtime.supervisor import JOURNAL_NAME, dialing
+from offerd.runtime.supervisor.processes import journal
 
 from .machine import needs_root, shell
 from .test_output import WAIT, numbers

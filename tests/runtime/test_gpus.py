@@ -8,7 +8,7 @@ import pytest
 
 from harness.messages import amount
 from offerd.agent.host import HostError
-from offerd.runtime import gpus
+from offerd.runtime.isolation import gpus
 
 from .machine import needs_root, shell
 from .test_images import mesos

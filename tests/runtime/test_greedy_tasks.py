@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from offerd.runtime.supervisor import procfs
+from offerd.runtime.supervisor.system import procfs
 
 from .machine import needs_root, shell
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from offerd.runtime.supervisor import linux
+from offerd.runtime.supervisor.system import linux
 
 from .machine import needs_root, shell
 from .test_images import docker, mesos

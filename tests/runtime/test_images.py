@@ -11,8 +11,8 @@ import pytest
 from harness.cluster import is_running
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
-from offerd.runtime.prelude.image_index import parse_name
-from offerd.runtime.prelude.orders import PreludeError
+from offerd.runtime.provisioner.images.image_store import parse_name
+from offerd.runtime.provisioner.request import ProvisionError
 
 from . import registry as registries
 from .machine import shell
@@ -190,5 +190,5 @@ def test_failed_or_killed_pull_leaves_nothing(machine, registry):
 
 @pytest.mark.parametrize("name", ["", "-x", "oci:/etc", "a/../b", "Upper", "a b", "a:" + "b" * 600])
 def test_bad_name_is_refused(name):
-    with pytest.raises(PreludeError, match="not the name of an image"):
+    with pytest.raises(ProvisionError, match="not the name of an image"):
         parse_name(name)

@@ -13,7 +13,7 @@ from harness.waiting import becomes
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
 from offerd.model.errors import OfferdError
-from offerd.runtime.supervisor import layout
+from offerd.runtime.supervisor.cgroups import layout
 from offerd.runtime.supervisor.stopping import end_all_tasks
 
 from .machine import needs_root, shell

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from offerd.runtime.logs import LogReader
+from offerd.runtime.sandboxes.logs import LogReader
 
 from .machine import needs_root, shell
 

@@ -11,10 +11,10 @@ import pytest
 from offerd.agent.host import HostError, Run
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.text_forms import parse_resources
-from offerd.runtime import collector
 from offerd.runtime.detection import agent_resources
-from offerd.runtime.files import MAX_READ_BYTES, SandboxFiles
-from offerd.runtime.sandboxes import Sandbox, Sandboxes
+from offerd.runtime.sandboxes import collector
+from offerd.runtime.sandboxes.directories import Sandbox, Sandboxes
+from offerd.runtime.sandboxes.files import MAX_READ_BYTES, SandboxFiles
 
 RUN = Run("S0", "F", "job:1 é", "c1")
 LATEST = "/frameworks/F/executors/job:1 é/runs/latest"

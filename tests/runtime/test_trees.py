@@ -13,9 +13,9 @@ import pytest
 import offerd
 from harness.cluster import OFFERD
 from offerd.agent.host import HostError, Run
-from offerd.runtime.collector import Collector
-from offerd.runtime.sandboxes import Sandboxes
-from offerd.runtime.trees import OPEN_LEVELS, removal_steps, remove_tree
+from offerd.runtime.filesystem.trees import OPEN_LEVELS, removal_steps, remove_tree
+from offerd.runtime.sandboxes.collector import Collector
+from offerd.runtime.sandboxes.directories import Sandboxes
 
 from .disks import NOBODY, as_ordinary_user, make_deep, mount, mounts_under, tmpfs
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from offerd.runtime.supervisor.turns import COMMON_PLACES, PLACES_OF_A_ROLE, SHARED_PLACES, Turns
+from offerd.runtime.supervisor.processes.provisioning_queue import COMMON_PLACES, PLACES_OF_A_ROLE, SHARED_PLACES, Turns
 
 
 def join(turns, role, framework, count):

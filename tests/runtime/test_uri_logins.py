@@ -2,15 +2,15 @@
 
 import pytest
 
-from offerd.runtime.prelude import sources
-from offerd.runtime.prelude.orders import PreludeError
+from offerd.runtime.provisioner.fetcher import sources
+from offerd.runtime.provisioner.request import ProvisionError
 
 
 @pytest.mark.parametrize("password", ["hunter2/x", "hunter2?x", "hunter2#x"])
 def test_a_password_that_was_not_escaped_is_hidden_and_refused(password):
     uri = f"https://alice:{password}@host.invalid/file"
     assert sources.shown(uri) == "https://host.invalid/file"
-    with pytest.raises(PreludeError, match="%2F") as refused:
+    with pytest.raises(ProvisionError, match="%2F") as refused:
         sources.source_of(uri, None)
     assert "hunter2" not in str(refused.value)
 

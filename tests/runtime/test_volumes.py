@@ -10,8 +10,8 @@ from harness import messages as m
 from harness.waiting import eventually
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import HostError, StillEmptyingError, Volume
-from offerd.runtime.removal import Trash
-from offerd.runtime.volumes import Volumes
+from offerd.runtime.filesystem.background import Trash
+from offerd.runtime.sandboxes.volumes import Volumes
 
 from .disks import fill, tmpfs
 from .machine import needs_root, shell
@@ -39,7 +39,7 @@ def test_volume_made_again_starts_empty(tmp_path, root, fills_disk):
 
 
 def test_large_mount_disk_is_emptied_in_the_background(tmp_path, monkeypatch):
-    monkeypatch.setattr("offerd.runtime.volumes.SLICE_SECONDS", 0)
+    monkeypatch.setattr("offerd.runtime.sandboxes.volumes.SLICE_SECONDS", 0)
     volumes, volume = Volumes(tmp_path, Trash()), Volume("db", "v", "disk", True)
     volumes.change([volume], [])
     for number in range(100):

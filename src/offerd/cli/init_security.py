@@ -14,7 +14,7 @@ from offerd.daemons.client_config import DEFAULT_PORT, VERSION
 from offerd.daemons.flag_values import integer, names
 from offerd.model.credentials import parse_credentials
 from offerd.model.errors import InvalidError
-from offerd.runtime.trees import remove_tree
+from offerd.runtime.filesystem.trees import remove_tree
 
 OPERATOR, AGENT = "admin", "agent"
 SECRET_BYTES = 32

@@ -21,9 +21,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from offerd.runtime.supervisor import procfs
+from offerd.runtime.filesystem.trees import remove_tree
 from offerd.runtime.supervisor.stopping import end_all_tasks
-from offerd.runtime.trees import remove_tree
+from offerd.runtime.supervisor.system import procfs
 
 PR_SET_CHILD_SUBREAPER = 36
 START_POLL_SECONDS = 0.005

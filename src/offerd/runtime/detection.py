@@ -7,7 +7,7 @@ from pathlib import Path
 from offerd.model.resource_decoding import from_entries
 from offerd.model.resources import Resources
 from offerd.model.text_forms import parse_resource_entries, parse_resources
-from offerd.runtime.supervisor.cgroups import MEGABYTE
+from offerd.runtime.supervisor.cgroups.groups import MEGABYTE
 
 SPARED_MEM_MB = 1024
 SPARED_DISK_MB = 5 * 1024

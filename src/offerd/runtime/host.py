@@ -14,28 +14,30 @@ from offerd.agent.host import HostError, ProcessReport, ProcessSpec, Run, Volume
 from offerd.agent.views import metrics
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.figures import Figure, Figures
-from offerd.runtime import statistics
-from offerd.runtime.collector import Collector
-from offerd.runtime.confined import host_errors
-from offerd.runtime.disk_pressure import DiskPressure
-from offerd.runtime.disk_usage import Quota
-from offerd.runtime.disk_watch import DiskWatch
-from offerd.runtime.files import open_regular
-from offerd.runtime.free_space import UNITS, Disk
-from offerd.runtime.gpus import Gpus
-from offerd.runtime.launcher import Container, Launcher, Notes
-from offerd.runtime.limits import check_enforceable, limits_of
-from offerd.runtime.prelude import fetch_cache, image_index, orders
-from offerd.runtime.quotas import quotas_of
-from offerd.runtime.removal import Trash, remove_in_background
-from offerd.runtime.reserve import Reserve
-from offerd.runtime.sandboxes import Sandboxes
-from offerd.runtime.scratch import Scratch
-from offerd.runtime.settings import Settings
-from offerd.runtime.supervisor.plan import Plan
-from offerd.runtime.supervisor_link import SupervisorLink
-from offerd.runtime.usage_watch import UsageWatch
-from offerd.runtime.volumes import Holder, Volumes
+from offerd.runtime.disk.pressure import DiskPressure
+from offerd.runtime.disk.quota_watch import DiskWatch
+from offerd.runtime.disk.quotas import quotas_of
+from offerd.runtime.disk.reserve import Reserve
+from offerd.runtime.disk.usage import Quota
+from offerd.runtime.filesystem.background import Trash, remove_in_background
+from offerd.runtime.filesystem.confined import host_errors
+from offerd.runtime.filesystem.free_space import UNITS, Disk
+from offerd.runtime.isolation import statistics
+from offerd.runtime.isolation.gpus import Gpus
+from offerd.runtime.isolation.limits import check_enforceable, limits_of
+from offerd.runtime.isolation.usage_watch import UsageWatch
+from offerd.runtime.launch.planner import Container, Launcher, Notes
+from offerd.runtime.launch.scratch import Scratch
+from offerd.runtime.provisioner import request
+from offerd.runtime.provisioner.fetcher import fetch_cache
+from offerd.runtime.provisioner.images import image_store
+from offerd.runtime.sandboxes.collector import Collector
+from offerd.runtime.sandboxes.directories import Sandboxes
+from offerd.runtime.sandboxes.files import open_regular
+from offerd.runtime.sandboxes.volumes import Holder, Volumes
+from offerd.runtime.settings import RuntimeSettings
+from offerd.runtime.supervisor.protocol import Plan
+from offerd.runtime.supervisor_client import SupervisorClient
 from offerd.store.padded import PaddedDatabase
 from offerd.store.sqlite import Database
 from offerd.wire.proto.statistics_pb2 import ResourceStatistics
@@ -48,13 +50,13 @@ EVICTION_SECONDS = 10.0  # After that, the disk is watched again although its sp
 
 
 class LinuxHost:
-    def __init__(self, settings: Settings, gpus: Gpus) -> None:
+    def __init__(self, settings: RuntimeSettings, gpus: Gpus) -> None:
         self._settings = settings
         self.gpus = gpus
         self.sandboxes = Sandboxes(settings.work_dir)
         self._trash = Trash()
         self.volumes = Volumes(settings.work_dir, self._trash)
-        self.supervisor = SupervisorLink(settings.work_dir / "supervisor", settings.hierarchy)
+        self.supervisor = SupervisorClient(settings.work_dir / "supervisor", settings.hierarchy)
         self._scratch = Scratch(settings.work_dir, self._trash)
         self._launcher = Launcher(settings, gpus, self._scratch)
         self._reserve = Reserve(settings.work_dir)
@@ -112,7 +114,7 @@ class LinuxHost:
             self._has_connected = True
             check_enforceable(self.supervisor.layout, self._settings)
             fetch_cache.empty(self._settings.fetch)
-            self._scratch.take_up(self._pids)
+            self._scratch.recover(self._pids)
         return reports
 
     async def listen(self, on_report: Callable[[ProcessReport], None]) -> None:
@@ -143,10 +145,10 @@ class LinuxHost:
     def _count_fetch(self, report: ProcessReport) -> None:
         """One that a kill cut short has failed, as in Mesos. A program that cannot run is not the fetch's fault."""
         self._fetching.remove(report.key)
-        has_failed = not report.pid and (report.status is not None or report.error.startswith(orders.FETCH_FAILURE))
+        has_failed = not report.pid and (report.status is not None or report.error.startswith(request.FETCH_FAILURE))
         self._fetches["failed" if has_failed else "succeeded"] += 1
 
-    async def keep_house(self) -> None:
+    async def run_housekeeping(self) -> None:
         """Once the core has opened the sandboxes of all that it knows."""
         await asyncio.gather(self._keep_room(), self._disk.run(), self._usage.run(), self._prune_old_images())
 
@@ -159,11 +161,11 @@ class LinuxHost:
     async def prune_images(self, excluded: Iterable[str] = (), *, unused_for: float = 0) -> None:
         """Remove the images that no container uses, but for those of these names."""
         try:
-            spared = {str(image_index.parse_name(name)) for name in excluded}
-        except orders.PreludeError as error:
+            spared = {str(image_store.parse_name(name)) for name in excluded}
+        except request.ProvisionError as error:
             raise InvalidError(f"Nothing was pruned: {error}") from None
         arguments = self._settings.images, self._scratch.root, spared, unused_for
-        for path in await asyncio.to_thread(image_index.prune, *arguments):
+        for path in await asyncio.to_thread(image_store.prune, *arguments):
             await remove_in_background(path)
 
     async def _prune_old_images(self) -> None:
@@ -237,7 +239,7 @@ class LinuxHost:
             self.sandboxes.move_out(run, trash)
 
     def stderr_tail(self, run: Run) -> str:
-        top, *names = self.sandboxes.way(run)
+        top, *names = self.sandboxes.anchored_path(run)
         with contextlib.suppress(OfferdError, OSError), open_regular(top, [*names, "stderr"]) as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - STDERR_TAIL_BYTES))
             return file.read(STDERR_TAIL_BYTES).decode(errors="replace").strip()

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from offerd.runtime.prelude.orders import FetchSettings, ImageSettings
+from offerd.runtime.provisioner.request import FetchSettings, ImageSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class RuntimeSettings:
     work_dir: Path
     open_files: tuple[int, int]  # The limit that tasks get. The agent raises its own.
     mem: float  # The agent's whole, in megabytes.
     hierarchy: str  # Where cgroups are mounted. Empty for none.
     controllers: frozenset[str]  # Those of "cpu", "memory" and "pids" that should limit tasks.
-    insists: bool  # The operator named them, so the agent does not start without them.
+    requires_controllers: bool  # The operator named them, so the agent does not start without them.
     caps_cpus: bool
     caps_swap: bool
     max_pids: int

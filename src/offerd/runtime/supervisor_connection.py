@@ -17,7 +17,7 @@ from offerd.agent.host import ProcessReport
 from offerd.model.errors import OfferdError
 from offerd.runtime import supervisor
 from offerd.runtime.supervisor import dialing, version1
-from offerd.runtime.supervisor.layout import Layout
+from offerd.runtime.supervisor.cgroups.layout import Layout
 
 log = structlog.get_logger()
 

@@ -23,8 +23,8 @@ from offerd.net.calls import payload_of
 from offerd.net.gate import Demand
 from offerd.net.http import Answer, Handler, Request
 from offerd.net.tokens import issue_token
-from offerd.runtime.files import SandboxFiles
 from offerd.runtime.host import LinuxHost
+from offerd.runtime.sandboxes.files import SandboxFiles
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 

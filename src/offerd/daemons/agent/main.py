@@ -75,10 +75,10 @@ async def _serve(
     else:
         recovery.start(agent, processes, host.supervisor.history)
     host.volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
-    host.volumes.take_up(volumes_in(agent.total))
+    host.volumes.recover(volumes_in(agent.total))
     shell.loop.add_signal_handler(signal.SIGUSR1, recovery.leave, agent)
     shell.run_in_background(_follow(host, agent))
-    shell.run_in_background(host.keep_house())
+    shell.run_in_background(host.run_housekeeping())
     if isinstance(flags.master, ZkAddress):
         shell.run_in_background(follow_masters(shell, agent, flags.master, flags.zk_session_timeout))
     try:

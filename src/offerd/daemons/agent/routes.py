@@ -17,8 +17,8 @@ from offerd.model.errors import UnsupportedError
 from offerd.model.figures import Figure
 from offerd.net.http import Request, Response
 from offerd.net.router import POST
-from offerd.runtime.files import SandboxFiles
 from offerd.runtime.host import LinuxHost
+from offerd.runtime.sandboxes.files import SandboxFiles
 
 
 def add_routes(flags: AgentFlags, shell: Shell, agent: Agent, host: LinuxHost, access: AgentAccess) -> None:

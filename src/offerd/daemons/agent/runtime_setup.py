@@ -7,13 +7,13 @@ from pathlib import Path
 from offerd.daemons.agent.runtime_flags import CONTROLLERS, DISK_ISOLATORS, RuntimeFlags
 from offerd.model.errors import InvalidError
 from offerd.model.text_forms import parse_resource_entries
-from offerd.runtime import gpus
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.host import LinuxHost
-from offerd.runtime.limits import KERNELS_SHARE_OF_PIDS
-from offerd.runtime.prelude.orders import FetchSettings, ImageSettings
-from offerd.runtime.settings import Settings
-from offerd.runtime.usage import pids_of_user
+from offerd.runtime.isolation import gpus
+from offerd.runtime.isolation.limits import KERNELS_SHARE_OF_PIDS
+from offerd.runtime.isolation.usage import pids_of_user
+from offerd.runtime.provisioner.request import FetchSettings, ImageSettings
+from offerd.runtime.settings import RuntimeSettings
 
 MAX_GPUS = 4096
 
@@ -30,16 +30,16 @@ def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxH
     return LinuxHost(_settings(flags, mem), gpus.Gpus(detected, thousandths // 1000 if declared else len(detected)))
 
 
-def _settings(flags: RuntimeFlags, mem: float) -> Settings:
+def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
     measures_disk = any(name in flags.isolation for name in DISK_ISOLATORS)
     controllers = frozenset(name for isolator in flags.isolation for name in CONTROLLERS.get(isolator, ()))
-    return Settings(
+    return RuntimeSettings(
         work_dir=flags.work_dir,
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE),
         mem=mem,
         hierarchy=str(flags.cgroups_hierarchy) if flags.launcher == "linux" else "",
         controllers=controllers,
-        insists="isolation" in flags.given or flags.cgroups_enable_cfs or flags.cgroups_limit_swap,
+        requires_controllers="isolation" in flags.given or flags.cgroups_enable_cfs or flags.cgroups_limit_swap,
         caps_cpus=flags.cgroups_enable_cfs,
         caps_swap=flags.cgroups_limit_swap,
         max_pids=flags.container_pids_limit,

@@ -21,7 +21,7 @@ import socket
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from offerd.runtime.supervisor import linux
+from offerd.runtime.supervisor.system import linux
 
 MAX_MESSAGE_BYTES = 1 << 15
 MAX_DESCRIPTORS = 2

@@ -4,12 +4,12 @@ import contextlib
 import os
 import time
 
-from offerd.runtime.supervisor import linux
 from offerd.runtime.supervisor.channel import Channel, fork_with_channel
-from offerd.runtime.supervisor.copier import Copier
-from offerd.runtime.supervisor.logfiles import Logs
-from offerd.runtime.supervisor.loop import Loop, complain
-from offerd.runtime.supervisor.output import Capture
+from offerd.runtime.supervisor.output.copier import Copier
+from offerd.runtime.supervisor.output.logfiles import Logs
+from offerd.runtime.supervisor.output.pipes import Capture
+from offerd.runtime.supervisor.system import linux
+from offerd.runtime.supervisor.system.loop import Loop, complain
 
 REPEAT_SECONDS = 0.5
 RESTART_SECONDS = 1.0  # After a supervisor has failed by itself, as the next may too.

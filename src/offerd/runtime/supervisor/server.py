@@ -9,17 +9,19 @@ import time
 from functools import partial
 from pathlib import Path
 
-from offerd.runtime.supervisor import JOURNAL_NAME, LAYOUT_NAME, VERSION, layout, linux, procfs
-from offerd.runtime.supervisor.cgroups import Cgroups
+from offerd.runtime.supervisor import JOURNAL_NAME, LAYOUT_NAME, VERSION
+from offerd.runtime.supervisor.cgroups import layout
+from offerd.runtime.supervisor.cgroups.groups import Cgroups
 from offerd.runtime.supervisor.channel import Channel, fork_with_channel
-from offerd.runtime.supervisor.child import Child, Stage
-from offerd.runtime.supervisor.family import Family
-from offerd.runtime.supervisor.journal import Journal, Record, has_unended
-from offerd.runtime.supervisor.loop import Loop, complain
-from offerd.runtime.supervisor.output import Capture, Output
-from offerd.runtime.supervisor.plan import Plan
-from offerd.runtime.supervisor.strays import kill_strays
-from offerd.runtime.supervisor.termination import Terminations
+from offerd.runtime.supervisor.output.pipes import Capture, Output
+from offerd.runtime.supervisor.processes.journal import Journal, Record, has_unended
+from offerd.runtime.supervisor.processes.orphans import kill_strays
+from offerd.runtime.supervisor.processes.process import Child, Stage
+from offerd.runtime.supervisor.processes.sigterm import Terminations
+from offerd.runtime.supervisor.processes.table import Family
+from offerd.runtime.supervisor.protocol import Plan
+from offerd.runtime.supervisor.system import linux, procfs
+from offerd.runtime.supervisor.system.loop import Loop, complain
 
 READ_BYTES = 1 << 15  # Some twenty launches: between them, exits are reaped and reports go out.
 ABANDONED_GRACE_SECONDS = 3.0

@@ -13,11 +13,11 @@ import socket
 import sys
 from pathlib import Path
 
-from offerd.runtime.supervisor import linux
 from offerd.runtime.supervisor.channel import Channel, fork_with_channel
-from offerd.runtime.supervisor.output import Capture
+from offerd.runtime.supervisor.output.pipes import Capture
 from offerd.runtime.supervisor.reaper import Reaper
 from offerd.runtime.supervisor.server import Server
+from offerd.runtime.supervisor.system import linux
 
 _FAULTS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGSYS, signal.SIGTRAP}
 
@@ -54,7 +54,7 @@ def _start_holder() -> int:
     if not (child := os.fork()):
         with contextlib.suppress(OSError):
             python = os.path.realpath(sys.executable)
-            os.chdir(Path(__file__).parent)
+            os.chdir(Path(__file__).with_name("output"))
             streams = [(os.POSIX_SPAWN_DUP2, reader, 0)]
             os.posix_spawn(python, [python, "-IS", "holder.py"], os.environ, file_actions=streams, setsid=True)
         os._exit(0)

@@ -9,7 +9,8 @@ import socket
 import sys
 from pathlib import Path
 
-from offerd.runtime.supervisor import JOURNAL_NAME, dialing, journal, version1
+from offerd.runtime.supervisor import JOURNAL_NAME, dialing, version1
+from offerd.runtime.supervisor.processes import journal
 
 STOP_SECONDS = 10.0
 

@@ -10,9 +10,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from offerd.runtime.supervisor import JOURNAL_NAME, LAYOUT_NAME, journal
-from offerd.runtime.supervisor.child import Child, Stage
-from offerd.runtime.supervisor.journal import Record
+from offerd.runtime.supervisor import JOURNAL_NAME, LAYOUT_NAME
+from offerd.runtime.supervisor.processes import journal
+from offerd.runtime.supervisor.processes.journal import Record
+from offerd.runtime.supervisor.processes.process import Child, Stage
 
 SOCKET_NAME = "socket"
 SUCCESSOR = "previous"

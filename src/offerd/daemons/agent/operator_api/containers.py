@@ -19,7 +19,7 @@ from offerd.daemons.agent.operator_api.process_io import OutputAnswer, copy_logs
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError, UnavailableError, UnsupportedError
 from offerd.model.names import validate_id
 from offerd.net.http import ACCEPTED, OK, Response, Takeover
-from offerd.runtime.sandboxes import Sandboxes
+from offerd.runtime.sandboxes.directories import Sandboxes
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 
@@ -77,7 +77,7 @@ class ContainerApi:
             raise ConflictError("The output of a session goes to the client that launched it")
         record = self._known(call.container_id)
         is_live = partial(self._agent.is_live, record)
-        return answer.of(partial(copy_logs, self._sandboxes.way(record.run), is_live))
+        return answer.of(partial(copy_logs, self._sandboxes.anchored_path(record.run), is_live))
 
     async def wait(self, container_id: pb.ContainerID) -> Ending:
         if session := self._sessions.get(container_id):

@@ -19,7 +19,7 @@ from offerd.daemons.common_routes import legacy_json
 from offerd.model.errors import InvalidError
 from offerd.net.callers import Caller
 from offerd.net.http import Request, Response, Takeover, json_response
-from offerd.runtime.files import SandboxFiles
+from offerd.runtime.sandboxes.files import SandboxFiles
 from offerd.wire.proto import agent_pb2
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -74,7 +74,7 @@ class FilesApi:
         return Response(200, pieces, "application/octet-stream", {"Content-Disposition": disposition})
 
     def logs(self, request: Request) -> Takeover:
-        answer, sandbox = OutputAnswer(request), self._files.way(_path(request.query))
+        answer, sandbox = OutputAnswer(request), self._files.anchored_path(_path(request.query))
         follows = request.query.get("follow") == "true"
         return answer.of(partial(copy_logs, sandbox, lambda: follows and self._files.is_live(sandbox)))
 

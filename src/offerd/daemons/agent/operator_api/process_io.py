@@ -12,7 +12,7 @@ import structlog
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.net import calls
 from offerd.net.http import RECORDIO, Request, Response, Takeover, chunk
-from offerd.runtime.logs import LogReader
+from offerd.runtime.sandboxes.logs import LogReader
 from offerd.wire import recordio
 from offerd.wire.codec import Encoding
 from offerd.wire.proto import mesos_pb2 as pb

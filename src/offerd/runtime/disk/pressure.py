@@ -1,0 +1,193 @@
+"""Keeps the work directory's file system from filling up, in bytes or in inodes.
+
+When it runs low, finished sandboxes go first, then caches, and then the containers that are furthest beyond the disk
+that they asked for. A container is ended only if containers have caused the shortage. To know that, all of them are
+measured whenever the free space has changed by much, and their growth is compared with the space that was lost.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+
+from offerd.runtime.disk.reserve import Reserve
+from offerd.runtime.disk.usage import Measurement, Quota
+from offerd.runtime.filesystem.background import run_slice, run_to_end
+from offerd.runtime.filesystem.free_space import BYTES, LOW_SHARE, UNITS, Disk, Space
+from offerd.runtime.sandboxes.collector import Collector
+from offerd.runtime.supervisor.cgroups.groups import MEGABYTE
+
+log = structlog.get_logger()
+
+# Containers have caused a shortage if their growth is this much of what was lost, or their excess of the whole disk.
+CONTAINERS_SHARE = 0.25
+FASTEST_FILL = Space(4 << 30, 200_000)  # In a second. The next look comes before that could make the disk low.
+# The shortest pause between two looks: while the disk is filling, while there are containers, and otherwise.
+FILLING_POLL_SECONDS, BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.001, 0.01, 0.05
+MAX_POLL_SECONDS = 1.0
+MEASURING_SECONDS = 2.0  # On a low disk, what has been counted by then is acted upon if it suffices.
+
+
+class Survey(NamedTuple):
+    free: Space
+    used: Mapping[tuple[str, str], Space]  # By key and place.
+
+    def is_outdated(self, disk: Disk, unit: int) -> bool:
+        much = min(disk.size[unit] * LOW_SHARE, self.free[unit] / 2)
+        return abs(disk.free[unit] - self.free[unit]) >= max(much, disk.trivial(unit))
+
+
+def choose_victims(disk: Disk, unit: int, used: Iterable[tuple[Quota, Space]], last: Survey | None) -> dict[str, str]:
+    """The containers to end because the disk is short of `unit`, each with its reason."""
+    excess: Counter[str] = Counter()
+    growth: Counter[str] = Counter()
+    for quota, space in used:
+        # A share of the bytes comes with the same share of the inodes.
+        asked = int(quota.megabytes * MEGABYTE * disk.size[unit] / (disk.size.bytes or 1))
+        # A sandbox starts empty. A volume may have been filled before its container started.
+        earlier = last.used[quota[:2]][unit] if last and quota[:2] in last.used else asked * bool(quota.place)
+        excess[quota.key] += max(0, space[unit] - asked)
+        growth[quota.key] += max(0, space[unit] - earlier)
+    ranked = [(key, amount) for key, amount in excess.most_common() if amount > disk.trivial(unit)]
+    total, lacking = sum(amount for _, amount in ranked), disk.low(unit) - disk.free[unit]
+    if total < lacking and not disk.is_nearly_full(unit):  # It would be low without them, and has room for them.
+        return {}
+    is_caused = _are_containers_the_cause(disk, unit, total, growth.total(), last)
+    victims: dict[str, str] = {}
+    for key, amount in ranked if is_caused else ():
+        if not victims or (lacking > 0 and growth[key] > disk.trivial(unit)):
+            victims[key] = _reason(disk, unit, amount)
+            lacking -= amount
+    return victims
+
+
+def _are_containers_the_cause(disk: Disk, unit: int, excess: int, growth: int, last: Survey | None) -> bool:
+    if last is None:  # The agent has just started, and has not seen the disk fill.
+        return excess >= disk.size[unit] * LOW_SHARE
+    lost = last.free[unit] - disk.free[unit]
+    if lost <= 0 or not last.is_outdated(disk, unit):
+        return False
+    if excess >= disk.size[unit] * CONTAINERS_SHARE:
+        return True
+    return growth >= lost * CONTAINERS_SHARE and excess >= min(lost, disk.low(unit)) * CONTAINERS_SHARE
+
+
+def _reason(disk: Disk, unit: int, excess: int) -> str:
+    free, beyond = (f"{it / MEGABYTE:.2f}MB" if unit == BYTES else f"{it:,} files" for it in (disk.free[unit], excess))
+    return (
+        f"The agent's disk ran low (room for {free}), and this container was furthest beyond the disk that it asked "
+        f"for, by {beyond}. Its files are removed, but for small logs. Ask for more disk, or write less."
+    )
+
+
+class DiskPressure:
+    def __init__(
+        self,
+        work_dir: Path,
+        collector: Collector,
+        reserve: Reserve,
+        *,
+        quotas: Callable[[], Iterable[Quota]],
+        is_idle: Callable[[], bool],
+        measure_slowly: Callable[[Measurement], Awaitable[object]],
+        drop_caches: Callable[[], Awaitable[None]],
+        evict: Callable[[Mapping[str, str], float], Awaitable[None]],
+    ) -> None:
+        self._work_dir, self._collector, self._reserve = work_dir, collector, reserve
+        self._quotas, self._is_idle = quotas, is_idle
+        self._measure_slowly, self._drop_caches, self._evict = measure_slowly, drop_caches, evict
+        self._last: Survey | None = None
+        self._free = Space(0, 0)  # At the last look.
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._check()
+                pause = self._pause()
+            except OSError as error:
+                log.warning("cannot watch the free space", path=str(self._work_dir), reason=str(error))
+                pause = MAX_POLL_SECONDS
+            await asyncio.sleep(pause)
+
+    def _pause(self) -> float:
+        disk = Disk.at(self._work_dir)
+        before, self._free = self._free, disk.free
+        if any(before[unit] - disk.free[unit] > disk.trivial(unit) for unit in UNITS):
+            shortest = FILLING_POLL_SECONDS
+        else:
+            shortest = IDLE_POLL_SECONDS if self._is_idle() else BUSY_POLL_SECONDS
+        to_low = [(disk.free[unit] - disk.low(unit)) / FASTEST_FILL[unit] for unit in UNITS if disk.size[unit]]
+        return max(shortest, min([*to_low, MAX_POLL_SECONDS]))
+
+    def _is_low(self) -> bool:
+        return bool(Disk.at(self._work_dir).short_units())
+
+    def _has_changed(self) -> bool:
+        disk = Disk.at(self._work_dir)
+        return not self._last or any(self._last.is_outdated(disk, unit) for unit in UNITS)
+
+    async def _check(self) -> None:
+        # A disk can stay low for months, for other reasons. That alone must not cost each task its output.
+        if self._has_changed() or any(map(Disk.at(self._work_dir).is_nearly_full, UNITS)):
+            await self._collector.make_room(self._is_low)
+        self._reserve.fill()
+        if self._has_changed() and self._is_low():
+            await self._strip_large_sandboxes()
+        if self._has_changed() and self._is_low():
+            await self._drop_caches()
+        if self._has_changed():
+            await self._survey()
+
+    async def _strip_large_sandboxes(self) -> None:
+        """Of those that have only just finished. The small ones are left, since their files may be unread."""
+        disk, large = Disk.at(self._work_dir), []
+        for sandbox in self._collector.pending():
+            measurement = Measurement(Quota("", "", [sandbox], 0))
+            await run_slice(measurement.run())
+            if (size := max((measurement.used[it] / disk.trivial(it) for it in disk.short_units()), default=0)) > 1:
+                large.append((size, sandbox))
+        for _, sandbox in sorted(large, reverse=True):
+            if self._is_low():
+                await self._collector.strip(sandbox, disk.trivial(BYTES))
+
+    async def _survey(self) -> None:
+        disk, device = Disk.at(self._work_dir), self._work_dir.stat().st_dev
+        measurements = [Measurement(quota, anywhere=not quota.place) for quota in self._quotas()]
+        short = disk.short_units()
+        jobs = [run_to_end(it.run()) if short else self._measure_slowly(it) for it in measurements]
+        pending = set(map(asyncio.ensure_future, jobs))
+        used: list[tuple[Quota, Space]] = []
+        victims: dict[str, str] = {}
+        with contextlib.ExitStack() as cleanup:
+            for job in pending:
+                cleanup.callback(job.cancel)
+            while pending and not victims:
+                done, pending = await asyncio.wait(pending, timeout=MEASURING_SECONDS if short else self._pause())
+                for job in done:
+                    job.result()
+                if not short and self._is_low():  # The last survey shows better what has caused that.
+                    return
+                used = [(it.quota, it.used) for it in measurements if it.device == device]
+                for unit in short:
+                    victims = victims or choose_victims(disk, unit, used, self._last)
+        now = Disk.at(self._work_dir)
+        if not victims and any(Survey(disk.free, {}).is_outdated(now, unit) for unit in UNITS):
+            return  # Whoever took that much during the survey would be hidden from the next.
+        # What the victims free counts as free, so that whoever takes it at once is seen to have done so.
+        freed = [space for quota, space in used if quota.key in victims and not quota.place]
+        free = Space(*map(sum, zip(now.free, *freed, strict=True)))
+        self._last = Survey(free, {quota[:2]: space for quota, space in used})
+        if victims:
+            await self._evict(victims, disk.trivial(BYTES))
+        elif short:
+            log.warning(
+                "the disk is low, and ending a task would not mend that",
+                path=str(self._work_dir),
+                free_megabytes=free.bytes // MEGABYTE,
+                free_inodes=free.files,
+            )
+            await self._strip_large_sandboxes()  # Whoever filled it may have ended just before the survey.

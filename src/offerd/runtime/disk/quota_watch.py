@@ -1,0 +1,86 @@
+"""Holds each sandbox and volume to the disk that was allocated for it.
+
+Each is measured by itself, and measurements take turns, so one that is slow or fails delays no other.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+import structlog
+
+from offerd.runtime.disk.usage import Measurement, Quota
+from offerd.runtime.filesystem.background import run_slice
+from offerd.runtime.supervisor.cgroups.groups import MEGABYTE
+
+log = structlog.get_logger()
+
+CPU_SHARE = 0.25  # Of one core, for all measurements together.
+OWN_CPU_SHARE = 0.05  # For those of one sandbox or volume, however many files it has.
+MIN_PAUSE_SECONDS = 0.005
+STUCK_SECONDS = 0.5  # A slice that waits this long for its disk loses its turn.
+
+
+class DiskWatch:
+    def __init__(
+        self, interval: float, quotas: Callable[[], Iterable[Quota]], on_excess: Callable[[str, str], None] | None
+    ) -> None:
+        self._interval = interval
+        self._quotas = quotas
+        self._on_excess = on_excess
+        self._turn = asyncio.Lock()
+        self._pause = 0.0
+        self._busy: set[tuple[str, str]] = set()
+        self.used: dict[str, int] = {}  # Bytes in each sandbox, by key.
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as checks:
+            while True:
+                await asyncio.sleep(self._interval)
+                quotas = [quota for quota in self._quotas() if quota.megabytes]
+                self.used = {quota.key: self.used[quota.key] for quota in quotas if quota.key in self.used}
+                for quota in quotas:
+                    if quota[:2] not in self._busy:
+                        self._busy.add(quota[:2])
+                        checks.create_task(self._check(quota))
+
+    async def measure(self, measurement: Measurement) -> None:
+        """For somebody else. A volume is held to its size at once, since what it takes cannot be freed afterwards."""
+        await self._run(measurement, lambda: bool(measurement.quota.place) and self._enforce(measurement))
+
+    async def _run(self, measurement: Measurement, is_enough: Callable[[], bool]) -> float:
+        """Within `CPU_SHARE`. Returns the CPU time that it took."""
+        steps, total = measurement.run(), 0.0
+        while True:
+            async with self._turn:
+                if self._pause >= MIN_PAUSE_SECONDS:
+                    pause, self._pause = self._pause, 0.0
+                    await asyncio.sleep(pause)
+                await asyncio.wait([running := run_slice(steps)], timeout=STUCK_SECONDS)
+            is_done, took = await running
+            total += took
+            self._pause += took / CPU_SHARE - took
+            if is_enough() or is_done:
+                return total
+
+    async def _check(self, quota: Quota) -> None:
+        started, measurement = time.monotonic(), Measurement(quota)
+        took = await self._run(measurement, lambda: self._enforce(measurement))
+        if measurement.error:
+            log.warning("cannot measure all of a directory", path=quota.paths[0], reason=str(measurement.error))
+        if not quota.place:
+            self.used[quota.key] = measurement.used.bytes
+        await asyncio.sleep(max(0, started + took / OWN_CPU_SHARE - time.monotonic()))
+        self._busy.remove(quota[:2])
+
+    def _enforce(self, measurement: Measurement) -> bool:
+        """Whether what has been counted so far is too much already."""
+        used, quota = measurement.used.bytes / MEGABYTE, measurement.quota
+        if not self._on_excess or used <= quota.megabytes:
+            return False
+        # An executor may have been given more meanwhile.
+        allowed = next((it.megabytes for it in self._quotas() if it[:2] == quota[:2]), 0)
+        if allowed and used > allowed:
+            where = f" of the volume at '{quota.place}'" if quota.place else ""
+            self._on_excess(quota.key, f"Disk usage ({used:.2f}MB) exceeds quota ({allowed:.10g}MB){where}")
+        return used > allowed

@@ -1,0 +1,255 @@
+"""Where in the machine's cgroups a supervisor keeps its tasks.
+
+Its root is a directory of its own in each hierarchy, as near its own cgroup as may be, so that whatever limits
+the agent limits the tasks too. It holds a lock on the root. One that is not locked was left by a supervisor that
+was killed, and any other removes it once it is empty.
+
+Beside the root is one cgroup for all that fetch and pull. It shares out the cpu, and leaves the tasks' memory to them.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from offerd.runtime.supervisor.system import procfs
+
+CONTROLLERS = ("memory", "cpu", "pids", "cpuacct")
+UNIFIED = ""  # The name of the v2 hierarchy, as in /proc/self/cgroup.
+ROOT_PREFIX = "offerd-"
+PREPARING_SUFFIX = "-preparing"
+MAX_PREPARING_PIDS = 4096
+CLEARING_SECONDS = 10.0
+
+
+class Layout(NamedTuple):
+    name: str  # Of the root.
+    roots: dict[str, str]  # By controller. Empty without cgroups. On v2 all are the same, and `UNIFIED` is one.
+    others: list[str]  # Where runc puts its cgroups in the remaining v1 hierarchies.
+    mount: str = ""  # Of the v2 hierarchy, if that is the one in use.
+
+    @property
+    def directories(self) -> list[str]:
+        return list(dict.fromkeys(self.roots.values()))
+
+    @property
+    def preparing(self) -> "Layout":
+        """The cgroup of preludes. On v1 they stay in the agent's for all else."""
+        controllers = self.roots.keys() & {"cpu", "pids"}
+        return self._replace(roots={it: self.roots[it] + PREPARING_SUFFIX for it in controllers}, others=[])
+
+    def join_files(self, group: str) -> list[str]:
+        """A process with one thread joins by writing 0 to each. `tasks` spares it the kernel's global lock."""
+        return [f"{root}/{group}/{'cgroup.procs' if self.mount else 'tasks'}" for root in self.directories]
+
+    def engine_group(self, key: str) -> str:
+        """The cgroup that runc makes: in a container's own, or on v1 in the supervisor's where that has none."""
+        return f"{self.name}/{key}"
+
+
+def claim(hierarchy: str, memo: Path, *, resume: bool = False) -> Layout:
+    """Make the root. That of an earlier supervisor of the same agent is cleared out, or with `resume` taken over.
+
+    Raises `OSError` if the memo cannot be written, since the next supervisor would not find the tasks.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        earlier = Layout(*json.loads(memo.read_bytes()))
+        if resume:
+            if earlier.roots:
+                _make(earlier)
+            return earlier
+        with _if_abandoned(earlier.directories):
+            release(earlier)
+    layout = _choose(hierarchy, ROOT_PREFIX + os.urandom(6).hex())
+    _remember(layout, memo)
+    try:
+        if layout.roots:
+            _remove_abandoned(layout)
+            _make(layout)
+    except OSError as error:
+        print(f"Cannot make cgroups: {error}", file=sys.stderr)
+        release(layout)
+        _remember(layout := Layout(layout.name, {}, []), memo)
+    return layout
+
+
+def _remember(layout: Layout, memo: Path) -> None:
+    try:
+        (draft := memo.with_suffix(".new")).write_text(json.dumps(layout))
+        draft.replace(memo)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not memo.exists():
+            raise
+        with memo.open("r+") as file:  # It has its block, and the cgroups that it names hold no task of ours.
+            file.write(json.dumps(layout))
+            file.truncate()
+
+
+def release(layout: Layout) -> None:
+    deadline = time.monotonic() + CLEARING_SECONDS
+    directories = [*layout.preparing.directories, *layout.directories, *layout.others]
+    while not clear(directories) and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def clear(directories: list[str]) -> bool:
+    """Remove these cgroups, or else kill all that is in them. Says whether they are gone."""
+    busy = [directory for directory in directories if not _remove_tree(directory)]
+    for directory in busy:
+        # With forks barred first, no process can outrun the kills below.
+        for name, value in (("cgroup.kill", 1), ("pids.max", 0)):
+            with contextlib.suppress(OSError):
+                procfs.write(f"{directory}/{name}", value)
+    for pid in {pid for directory in busy for pid in members(directory)}:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+    return not busy
+
+
+def members(directory: str) -> Iterator[int]:
+    for group, _, _ in os.walk(directory):
+        pids = map(int, procfs.read(f"{group}/cgroup.procs").split())
+        yield from filter(None, pids)  # 0 is in another PID namespace.
+
+
+def enclosing(layout: Layout, controller: str) -> list[str]:
+    """The cgroups whose limits hold for all tasks: those above the root or, if there is none, this process's."""
+    own = _own_cgroups()
+    names = next((names for names in own if controller in names.split(",")), UNIFIED)
+    if names not in own:
+        return []
+    mount, directory = own[names]
+    nearest = Path(layout.roots[controller]).parent if controller in layout.roots else Path(directory)
+    return [str(it) for it in (nearest, *nearest.parents) if it.is_relative_to(mount)]
+
+
+def delegate(directory: str) -> None:
+    """Let the children of a v2 cgroup have limits, if they can."""
+    for controller in CONTROLLERS[:3] if _can_delegate(directory) else ():
+        with contextlib.suppress(OSError):
+            procfs.write(f"{directory}/cgroup.subtree_control", f"+{controller}")
+
+
+def _can_delegate(directory: str) -> bool:
+    """Below the top, one with processes would take cpu and pids, and its children could then hold no process."""
+    return not (os.path.exists(f"{directory}/cgroup.type") and procfs.read(f"{directory}/cgroup.procs"))
+
+
+def _remove_tree(directory: str) -> bool:
+    if _remove(directory):
+        return True
+    for group, _, _ in os.walk(directory, topdown=False):
+        _remove(group)
+    return _remove(directory)
+
+
+def _remove(directory: str) -> bool:
+    try:
+        os.rmdir(directory)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
+
+
+def _choose(hierarchy: str, name: str) -> Layout:
+    own = _own_cgroups()
+    usable = {names: place for names, place in own.items() if hierarchy and Path(place[0]).is_relative_to(hierarchy)}
+    roots = {
+        controller: f"{directory}/{name}"
+        for controller in CONTROLLERS
+        for names, (_, directory) in usable.items()
+        if controller in names.split(",") and os.access(directory, os.W_OK)
+    }
+    if roots:
+        everywhere = (f"{directory}/{name}" for _, directory in own.values())
+        return Layout(name, roots, [root for root in everywhere if root not in roots.values()])
+    if UNIFIED in usable and (parent := _unified_parent(*usable[UNIFIED])):
+        delegate(parent)
+        controllers = [UNIFIED, *_wanted(f"{parent}/cgroup.subtree_control")]
+        return Layout(name, dict.fromkeys(controllers, f"{parent}/{name}"), [], usable[UNIFIED][0])
+    return Layout(name, {}, [])
+
+
+def _own_cgroups() -> dict[str, tuple[str, str]]:
+    """The mount point of each hierarchy and this process's directory in it, by the names of its controllers."""
+    paths = dict(line.split(":", 2)[1:] for line in os.fsdecode(procfs.read("/proc/self/cgroup")).splitlines())
+    found = {}
+    for line in os.fsdecode(procfs.read("/proc/self/mountinfo")).splitlines():
+        _, _, _, shown, mount, *_, kind, _, options = line.split(" ")
+        for names, path in paths.items():
+            matches = kind == "cgroup" and names.split(",")[0] in options.split(",") if names else kind == "cgroup2"
+            if matches and names not in found and Path(path).is_relative_to(shown) and ".." not in path.split("/"):
+                found[names] = mount, str(mount / Path(path).relative_to(shown))
+    return found
+
+
+def _unified_parent(mount: str, own: str) -> str | None:
+    """The nearest of those that can hand down the most controllers."""
+    line = [str(it) for it in (Path(own), *Path(own).parents) if it.is_relative_to(mount)]
+    writable = [directory for directory in line if os.access(f"{directory}/cgroup.procs", os.W_OK)]
+
+    def merit(directory: str) -> int:
+        return len(_wanted(f"{directory}/cgroup.controllers")) * _can_delegate(directory)
+
+    return max(writable, key=merit, default=None)
+
+
+def _wanted(listing: str) -> list[str]:
+    return [name for name in procfs.read(listing).decode().split() if name in CONTROLLERS]
+
+
+def _make(layout: Layout) -> None:
+    first, *rest = layout.directories
+    while not _lock(first):  # Until it is locked, another supervisor may take it for abandoned.
+        Path(first).mkdir(exist_ok=True)
+    for directory in (*rest, *layout.preparing.directories):
+        Path(directory).mkdir(exist_ok=True)
+    _limit_preparing(layout.preparing)
+    if layout.mount:
+        delegate(first)
+    elif "memory" in layout.roots:
+        with contextlib.suppress(OSError):  # It is off by default before Linux 5.11.
+            procfs.write(f"{layout.roots['memory']}/memory.use_hierarchy", 1)
+
+
+def _lock(root: str) -> bool:
+    """For as long as this process lives. Says whether the root is still there."""
+    with contextlib.suppress(FileNotFoundError):
+        fcntl.flock(descriptor := os.open(root, os.O_RDONLY), fcntl.LOCK_EX)
+        return os.path.samestat(os.fstat(descriptor), os.stat(root))
+    return False
+
+
+def _limit_preparing(preparing: Layout) -> None:
+    """On a busy machine, preludes together get a quarter of what tasks together get."""
+    if cpu := preparing.roots.get("cpu"):
+        procfs.write(*((f"{cpu}/cpu.weight", 25) if preparing.mount else (f"{cpu}/cpu.shares", 256)))
+    if pids := preparing.roots.get("pids"):
+        procfs.write(f"{pids}/pids.max", MAX_PREPARING_PIDS)
+
+
+def _remove_abandoned(layout: Layout) -> None:
+    parents = [Path(root).parent for root in (*layout.directories, *layout.others)]
+    for root in parents[0].glob(ROOT_PREFIX + "[0-9a-f]" * 12):
+        with contextlib.suppress(OSError), _if_abandoned([str(root)]):
+            for parent in reversed(parents):  # The first goes last, since it is how the rest are found.
+                _remove_tree(f"{parent}/{root.name}{PREPARING_SUFFIX}")
+                _remove_tree(f"{parent}/{root.name}")
+
+
+@contextlib.contextmanager
+def _if_abandoned(directories: list[str]) -> Iterator[None]:
+    """Raises `OSError` if the root is gone, or is a running supervisor's."""
+    descriptor = os.open(next(iter(directories), ""), os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

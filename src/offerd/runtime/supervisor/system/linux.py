@@ -1,0 +1,168 @@
+"""The system calls that `os` lacks."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import resource
+import signal
+import stat
+import struct
+from collections.abc import Container, Iterator
+
+from offerd.runtime.supervisor.protocol import User, Way
+
+_PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
+_CLONE_NEWNS = 0x20000
+_MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x20, 0x1000, 0x4000, 0x80000
+_KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # These have the same values for `mount`.
+_CORE_DUMPED = 0x80
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
+_PIDFD_INFO = struct.Struct("=Q52xi")  # The mask of what is filled in, and the wait status.
+_SIGNAL_INFO = struct.Struct("=8xiI112x")  # How a signal was sent, and by which process.
+_SI_USER = 0
+SPARE_DESCRIPTORS = 256
+WANTED_DESCRIPTORS = 1 << 20  # The default of fs.nr_open.
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def adopt_orphans() -> None:
+    _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0), "prctl")
+
+
+def resume_on_input(descriptor: int) -> None:
+    """If this process has been stopped, the kernel resumes it when the socket receives something or is hung up."""
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(descriptor, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, fcntl.fcntl(descriptor, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def signal_descriptor(number: int) -> int:
+    """For `read_sender`. The signal must be blocked."""
+    mask = (ctypes.c_ulong * 32)(1 << number - 1)
+    descriptor: int = _libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+    _check(descriptor < 0, "signalfd")
+    return descriptor
+
+
+def read_sender(descriptor: int) -> int:
+    """The PID of the process that called `kill`, or 0. With any other call, a sender can claim any PID."""
+    try:
+        code, pid = _SIGNAL_INFO.unpack(os.read(descriptor, _SIGNAL_INFO.size))
+    except BlockingIOError:
+        return 0
+    return int(pid) if code == _SI_USER else 0
+
+
+def next_zombie() -> tuple[int, int] | None:
+    """The PID and wait status of a child that has ended. It is not reaped."""
+    try:
+        found = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return None
+    if found and found.si_code == os.CLD_EXITED:
+        return found.si_pid, found.si_status << 8
+    return found and (found.si_pid, found.si_status | _CORE_DUMPED * (found.si_code == os.CLD_DUMPED))
+
+
+def status_of_reaped(pidfd: int) -> int | None:
+    """The wait status of a process that another has reaped. Linux tells it since 6.15."""
+    with contextlib.suppress(OSError):
+        mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)))
+        return int(status) if mask & _PIDFD_INFO_EXIT else None
+    return None
+
+
+def keep(descriptor: int) -> int:
+    """For one that stays open as long as a task runs. The last few are refused, since ending a task needs some."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if descriptor >= most - min(SPARE_DESCRIPTORS, most // 4):
+        os.close(descriptor)
+        raise OSError(f"The agent runs as many tasks as its limit of {most} open files allows. Raise its `ulimit -Hn`")
+    return descriptor
+
+
+def allow_most_descriptors() -> None:
+    """Root may usually pass its hard limit. Each task gets the limits that the agent started with."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for most in (hard, max(hard, WANTED_DESCRIPTORS)):
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def close_all_but(kept: Container[int]) -> None:
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor not in kept:
+            with contextlib.suppress(OSError):  # The listing's own.
+                os.close(descriptor)
+
+
+def forbid_new_privileges() -> None:
+    _check(_libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "prctl")
+
+
+@contextlib.contextmanager
+def rights_of(user: User | None) -> Iterator[None]:
+    """Meanwhile this thread, which is root's, has the user's rights to files. Other threads keep root's."""
+    if user is None:
+        yield
+        return
+    uid, gid, groups = user
+    own_groups = os.getgroups()
+    os.setgroups(groups)
+    _libc.setfsgid(gid)
+    _libc.setfsuid(uid)
+    try:
+        if (_libc.setfsuid(-1), _libc.setfsgid(-1)) != (ctypes.c_int(uid).value, ctypes.c_int(gid).value):
+            raise PermissionError(errno.EPERM, f"cannot take the rights of user {uid}")  # Neither call reports failure.
+        yield
+    finally:
+        _libc.setfsuid(os.geteuid())
+        _libc.setfsgid(os.getegid())
+        os.setgroups(own_groups)
+
+
+def leave_mount_namespace() -> None:
+    """From now on, what this process mounts is its own, and goes when it and its children are gone."""
+    _check(_libc.unshare(_CLONE_NEWNS), "a mount namespace")
+    mount("none", "/", "", _MS_REC | _MS_SLAVE)
+
+
+def mount(source: str, target: str, kind: str, flags: int = 0, options: str = "") -> None:
+    arguments = map(os.fsencode, (source, target, kind))
+    _check(_libc.mount(*arguments, ctypes.c_ulong(flags), os.fsencode(options)), target)
+
+
+def bind(source: Way, target: str, flags: int, user: User | None = None) -> None:
+    """What is mounted is the very file that the user could reach, whatever has been renamed since."""
+    with opened(source, user=user) as descriptor:
+        if stat.S_ISLNK(os.fstat(descriptor).st_mode):
+            raise OSError(errno.ELOOP, "the source of a volume is a link", os.path.join(*source))
+        # A remount does not reach the mounts below, so a restricted view goes without them.
+        mount(f"/proc/self/fd/{descriptor}", target, "", _MS_BIND if flags else _MS_BIND | _MS_REC)
+    if flags:
+        mount("none", target, "", _MS_REMOUNT | _MS_BIND | flags | os.statvfs(target).f_flag & _KEPT_FLAGS)
+
+
+@contextlib.contextmanager
+def opened(way: Way, flags: int = os.O_PATH, user: User | None = None, *, create: bool = False) -> Iterator[int]:
+    """The names are followed, and with `create` missing ones are made as directories, with the user's rights."""
+    descriptor = os.open(way[0], flags | os.O_NOFOLLOW)
+    try:
+        with rights_of(user):
+            for name in way[1:]:
+                if create:
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(name, 0o755, dir_fd=descriptor)
+                parent, descriptor = descriptor, os.open(name, flags | os.O_NOFOLLOW, dir_fd=descriptor)
+                os.close(parent)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _check(result: int, subject: str) -> None:
+    if result:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number), subject)
