@@ -16,7 +16,7 @@ ROLES = {
     "master": "master",
     "agent": "agent",
     "supervisor/__main__.py": "supervisor",
-    "offerd.local.keeper": "keeper",
+    "offerd.local.launcher": "keeper",
     "holder.py": "holder",
 }
 SETTLING_SECONDS = 5

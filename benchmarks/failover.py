@@ -15,10 +15,10 @@ import time
 from pathlib import Path
 
 from load.cluster import Cluster
-from offerd.client.http import Http
-from offerd.client.leader import Leader
+from offerd.client.connection.http import Http
+from offerd.client.connection.leader import Leader
 from offerd.client.racing import race
-from offerd.client.subscription import Subscription
+from offerd.client.scheduler.subscription import Subscription
 from offerd.model.errors import UnavailableError
 from offerd.wire.proto.mesos_pb2 import FrameworkInfo
 from offerd.wire.proto.scheduler_pb2 import Call, Event

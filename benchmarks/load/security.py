@@ -7,7 +7,7 @@ import ssl
 from base64 import b64encode
 from pathlib import Path
 
-from offerd.cli.certificates import issue, new_ca
+from offerd.cli.setup.certificates import issue, new_ca
 
 PRINCIPAL = "load"
 _SWITCHES = ("agents", "frameworks", "http_frameworks", "http_readonly", "http_readwrite")

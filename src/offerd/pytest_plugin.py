@@ -20,7 +20,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def offerd_cluster(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator["Cluster"]:
     """A master and agents of the test's own, at `$OFFERD_MASTER`. `@pytest.mark.offerd` describes them."""
-    from offerd.daemons.client_config import from_environment
+    from offerd.client.connection.config import from_environment
     from offerd.testing import Cluster
 
     marks = list(request.node.iter_markers("offerd"))  # The test's own first.

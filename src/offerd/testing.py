@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
-from offerd.local.link import KeeperLink, agent_flags, as_arguments
+from offerd.local.cluster import KeeperLink, agent_flags, as_arguments
 from offerd.model.errors import InvalidError, UnavailableError
 from offerd.model.services import address_of
 

@@ -146,5 +146,5 @@ def test_a_listing_imports_nothing_slow(shared):
     """Each of these would take a good part of the time that `offerd ps` needs in all."""
     command = [sys.executable, "-X", "importtime", *OFFERD[1:], "ps"]
     imported = subprocess.run(command, env=shared.environment, capture_output=True, text=True, check=True).stderr
-    assert "offerd.client.operator" in imported
+    assert "offerd.client.operator.operator" in imported
     assert not re.findall(r"aiohttp|_pb2|rich|structlog|argcomplete|kazoo", imported)

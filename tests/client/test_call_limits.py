@@ -8,8 +8,8 @@ from aiohttp import web
 
 import offerd
 from offerd import Command, Constraint, Request, Scheduler
-from offerd.client import http
-from offerd.client.call_limits import bodies_of
+from offerd.client.connection import http
+from offerd.client.connection.call_limits import bodies_of
 from offerd.net.limits import MAX_TASK_CALL_BYTES
 from offerd.wire import codec, recordio
 from offerd.wire.proto import mesos_pb2 as pb

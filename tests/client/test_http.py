@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from yarl import URL
 
-from offerd.client.http import Http
+from offerd.client.connection.http import Http
 from offerd.model.errors import InvalidError, UnavailableError
 
 OK = b"HTTP/1.1 200 OK\r\n"

@@ -10,7 +10,8 @@ import pytest
 
 import offerd
 from offerd import Check, Command, Constraint, HealthCheck, Request, Scheduler
-from offerd.client import backlog, requested_job
+from offerd.client.jobs import requested_job
+from offerd.client.scheduler import queues
 from offerd.testing import Cluster
 
 from .support import first, in_loop, running
@@ -54,8 +55,8 @@ async def test_a_service_keeps_only_its_last_unread_updates(master, monkeypatch)
 
 @in_loop
 async def test_jobs_that_cannot_start_do_not_hold_up_those_behind(master, monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_LINES", 2)
-    monkeypatch.setattr("offerd.client.scheduler.RECONCILE_SECONDS", 0.1)
+    monkeypatch.setattr(queues, "MAX_LINES", 2)
+    monkeypatch.setattr("offerd.client.scheduler.scheduler.RECONCILE_SECONDS", 0.1)
     async with Scheduler(master) as scheduler:
         for cpus in (100, 101, 102):
             scheduler.submit(Request(cpus=cpus), TRUE)

@@ -160,8 +160,8 @@ async def test_a_later_scheduler_takes_over_tasks_by_their_names(system, tmp_pat
 
 @in_loop
 async def test_tasks_of_an_agent_that_returns_late_are_taken_over_too(system, tmp_path, monkeypatch):
-    monkeypatch.setattr("offerd.client.scheduler.RECONCILE_SECONDS", 0.1)
-    monkeypatch.setattr("offerd.client.scheduler.LONGEST_SEARCH_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr("offerd.client.scheduler.scheduler.RECONCILE_SECONDS", 0.1)
+    monkeypatch.setattr("offerd.client.scheduler.scheduler.LONGEST_SEARCH_PAUSE_SECONDS", 0.1)
     async with Scheduler(system.master.address, id_file=tmp_path / "id") as earlier:
         before = await running(earlier.submit(Request(**SMALL, count=2), order("stay"), name="web"), 2)
     system.agent.kill()

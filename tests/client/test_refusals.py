@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 import offerd
-from offerd.client import subscription
+from offerd.client.scheduler import subscription
 from offerd.wire import recordio
 from offerd.wire.proto import master_pb2
 from offerd.wire.proto.scheduler_pb2 import Call, Event

@@ -29,7 +29,7 @@ async def test_a_launch_that_the_master_never_read_runs_once(cluster, tmp_path):
 
 @in_loop
 async def test_a_reservation_that_the_master_never_read_has_an_outcome(cluster, monkeypatch):
-    monkeypatch.setattr("offerd.client.scheduler.RECONCILE_SECONDS", 0.1)
+    monkeypatch.setattr("offerd.client.scheduler.scheduler.RECONCILE_SECONDS", 0.1)
     cluster.add_agent()
     async with Scheduler(cluster.master.address, role="db") as scheduler:
         async for offer in scheduler.offers():
@@ -61,7 +61,7 @@ async def test_leaving_waits_for_a_master_that_restarts(cluster):
 
 @in_loop
 async def test_leaving_without_a_master_says_what_may_run_on(cluster, caplog, monkeypatch):
-    monkeypatch.setattr("offerd.client.scheduler.LONG_GOODBYE_SECONDS", 0.1)
+    monkeypatch.setattr("offerd.client.scheduler.scheduler.LONG_GOODBYE_SECONDS", 0.1)
     cluster.add_agent()
     async with Scheduler(cluster.master.address) as scheduler:
         await start_task(scheduler)

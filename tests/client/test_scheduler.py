@@ -8,7 +8,8 @@ import pytest
 from aiohttp import web
 
 from harness.messages import by_reservation, ident
-from offerd.client import Command, Constraint, Prefer, Request, Sandboxes, Scheduler, subscription
+from offerd.client import Command, Constraint, Prefer, Request, Sandboxes, Scheduler
+from offerd.client.scheduler import subscription
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
 from offerd.wire.proto import mesos_pb2 as pb
 

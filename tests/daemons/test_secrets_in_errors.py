@@ -9,9 +9,9 @@ import pytest
 
 from harness.cluster import OFFERD
 from harness.waiting import TIMEOUT
-from offerd.client.login import master_url
+from offerd.client.connection.config import read_config
+from offerd.client.connection.login import master_url
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.client_config import read_config
 from offerd.daemons.credential_files import read_credential, read_credentials, read_key
 from offerd.daemons.flag_loader import FlagError, load_flags
 from offerd.daemons.master.flags import MasterFlags

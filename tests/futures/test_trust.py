@@ -12,13 +12,13 @@ import subprocess
 import pytest
 
 from harness.waiting import TIMEOUT, eventually
-from offerd.client.command import Command
 from offerd.client.futures.calls import write_call
 from offerd.client.futures.channel import Channel, Identity
 from offerd.client.futures.program import SHELL, Program
 from offerd.client.futures.remote import ANNOUNCEMENT, HEADER, VALUE
-from offerd.client.placement import Agent
-from offerd.client.tasks import Slot
+from offerd.client.jobs.command import Command
+from offerd.client.jobs.placement import Agent
+from offerd.client.jobs.task import Slot
 
 
 def slot_at(host, port=0):

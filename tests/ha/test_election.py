@@ -185,5 +185,5 @@ def test_a_registry_moves_between_sqlite_zookeeper_and_a_backup(elected, tmp_pat
 
 
 def test_kazoo_is_not_loaded_without_zookeeper():
-    modules = "offerd.daemons.master.main, offerd.daemons.agent.main, offerd.client, offerd.cli.registry"
+    modules = "offerd.daemons.master.main, offerd.daemons.agent.main, offerd.client, offerd.cli.setup.registry"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('kazoo' in sys.modules)"], check=True)

@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
-from offerd.client.http import Http
-from offerd.client.login import Login
+from offerd.client.connection.http import Http
+from offerd.client.connection.login import Login
 from offerd.model.errors import InvalidError
 
 SECRETS = 'principal = "me"\nsecret = "first"\nagent_secret = "second"\n'

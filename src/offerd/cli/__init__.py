@@ -63,7 +63,7 @@ _SYNONYMS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if is_completing():
-        from offerd.cli.completion import answer_shell
+        from offerd.cli.setup.completion import answer_shell
 
         answer_shell()
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
@@ -104,7 +104,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def command_main(command: str) -> Callable[[Sequence[str]], int]:
-    module = importlib.import_module(f"{__name__}.{command.replace('-', '_')}")
+    folders = dict(zip(GROUPS, ("work", "sharing", "agents", "setup"), strict=True))
+    folder = next(folders[title] for title, group in GROUPS.items() if command in group)
+    name = {"run": "run.command", "agents": "listing", "import": "registry_import"}.get(command, command)
+    module = importlib.import_module(f"{__name__}.{folder}.{name.replace('-', '_')}")
     return module.main  # type: ignore[no-any-return]
 
 

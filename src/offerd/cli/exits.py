@@ -61,7 +61,7 @@ def fail(command: str, error: errors.OfferdError) -> int:
 
 
 def _explain(command: str, error: errors.OfferdError) -> None:
-    from offerd.cli.tables import print_table, printable
+    from offerd.cli.terminal.tables import print_table, printable
 
     remedy = _NO_MASTER * (getattr(error, "peer", "") == "master" and command not in ("import", "simulate"))
     print(f"offerd {command}: {printable(' '.join(str(error).splitlines()))}{remedy}", file=sys.stderr)

@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn, Self
 
-from offerd.local.link import KeeperLink, agent_flags
+from offerd.local.cluster import KeeperLink, agent_flags
 from offerd.model.errors import UnavailableError
 
 FIRST_TASK_PORT, LAST_TASK_PORT = 31000, 32000

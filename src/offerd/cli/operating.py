@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from offerd.cli.exits import TimedOutError, UsageError
 from offerd.cli.options import DEFAULT_ROWS
-from offerd.cli.tables import note, print_json, printable
-from offerd.client.lookup import short_id
-from offerd.client.operator import Operator
-from offerd.client.records import Page
+from offerd.cli.terminal.tables import note, print_json, printable
+from offerd.client.operator.lookup import short_id
+from offerd.client.operator.operator import Operator
+from offerd.client.operator.records import Page
 from offerd.model.errors import InvalidError
 
 T = TypeVar("T")

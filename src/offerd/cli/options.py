@@ -8,8 +8,8 @@ from typing import Any, NoReturn, TypeVar
 
 from offerd.cli import COMMANDS, is_completing
 from offerd.cli.exits import Exit
+from offerd.client.connection.config import DEFAULT_MASTER, default_master
 from offerd.daemons import flag_values
-from offerd.daemons.client_config import DEFAULT_MASTER, default_master
 from offerd.model.errors import OfferdError
 from offerd.model.roles import validate_role
 
@@ -107,7 +107,7 @@ class Parser(argparse.ArgumentParser):
 
     def _complete(self) -> None:
         if is_completing():
-            from offerd.cli.completion import complete
+            from offerd.cli.setup.completion import complete
 
             complete(self)
 
@@ -132,14 +132,14 @@ def _states(allowed: Sequence[str], text: str) -> str:
 
 
 def _resources(text: str) -> str:
-    from offerd.client.reservations import parse_plain
+    from offerd.client.operator.reservations import parse_plain
 
     parse_plain(text)
     return text
 
 
 def _live_names(kind: str, **context: Any) -> dict[str, str]:
-    from offerd.cli.completion import live_names
+    from offerd.cli.setup.completion import live_names
 
     return live_names(kind, **context)
 

@@ -10,17 +10,17 @@ A name is loaded on first use, so that a program pays only for what it uses. Eac
 """
 
 _NAMES = {
-    "client.checks": ["Check", "HealthCheck"],
-    "client.command": ["Command"],
-    "client.events": ["Downtime", "Failure", "InverseOffer", "Message", "OperationResult"],
+    "client.jobs.checks": ["Check", "HealthCheck"],
+    "client.jobs.command": ["Command"],
+    "client.scheduler.events": ["Downtime", "Failure", "InverseOffer", "Message", "OperationResult"],
     "client.executor": ["Assignment", "Executor"],
     "client.futures": ["ClusterExecutor", "WorkerLostError"],
-    "client.job": ["Job"],
-    "client.lookup": ["find_agent", "find_framework", "find_task"],
-    "client.offers": ["Offer", "Portion"],
-    "client.operator": ["Operator"],
-    "client.placement": ["Agent"],
-    "client.records": [
+    "client.jobs.job": ["Job"],
+    "client.operator.lookup": ["find_agent", "find_framework", "find_task"],
+    "client.scheduler.offers": ["Offer", "Portion"],
+    "client.operator.operator": ["Operator"],
+    "client.jobs.placement": ["Agent"],
+    "client.operator.records": [
         "AgentDetail",
         "AgentRecord",
         "FrameworkDetail",
@@ -36,11 +36,11 @@ _NAMES = {
         "TaskRecord",
         "Volume",
     ],
-    "client.request": ["Constraint", "Prefer", "Request"],
+    "client.jobs.request": ["Constraint", "Prefer", "Request"],
     "client.sandbox": ["Sandboxes"],
-    "client.scheduler": ["Scheduler"],
-    "client.subscription": ["FrameworkError"],
-    "client.tasks": ["Slot", "Task"],
+    "client.scheduler.scheduler": ["Scheduler"],
+    "client.scheduler.subscription": ["FrameworkError"],
+    "client.jobs.task": ["Slot", "Task"],
     "model.errors": [
         "AmbiguousError",
         "ConflictError",
@@ -55,48 +55,48 @@ _NAMES = {
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from offerd.client.checks import Check as Check
-    from offerd.client.checks import HealthCheck as HealthCheck
-    from offerd.client.command import Command as Command
-    from offerd.client.events import Downtime as Downtime
-    from offerd.client.events import Failure as Failure
-    from offerd.client.events import InverseOffer as InverseOffer
-    from offerd.client.events import Message as Message
-    from offerd.client.events import OperationResult as OperationResult
     from offerd.client.executor import Assignment as Assignment
     from offerd.client.executor import Executor as Executor
     from offerd.client.futures import ClusterExecutor as ClusterExecutor
     from offerd.client.futures import WorkerLostError as WorkerLostError
-    from offerd.client.job import Job as Job
-    from offerd.client.lookup import find_agent as find_agent
-    from offerd.client.lookup import find_framework as find_framework
-    from offerd.client.lookup import find_task as find_task
-    from offerd.client.offers import Offer as Offer
-    from offerd.client.offers import Portion as Portion
-    from offerd.client.operator import Operator as Operator
-    from offerd.client.placement import Agent as Agent
-    from offerd.client.records import AgentDetail as AgentDetail
-    from offerd.client.records import AgentRecord as AgentRecord
-    from offerd.client.records import FrameworkDetail as FrameworkDetail
-    from offerd.client.records import FrameworkRecord as FrameworkRecord
-    from offerd.client.records import Machine as Machine
-    from offerd.client.records import Maintenance as Maintenance
-    from offerd.client.records import Page as Page
-    from offerd.client.records import Quota as Quota
-    from offerd.client.records import Reservation as Reservation
-    from offerd.client.records import RoleRecord as RoleRecord
-    from offerd.client.records import StatusRecord as StatusRecord
-    from offerd.client.records import TaskDetail as TaskDetail
-    from offerd.client.records import TaskRecord as TaskRecord
-    from offerd.client.records import Volume as Volume
-    from offerd.client.request import Constraint as Constraint
-    from offerd.client.request import Prefer as Prefer
-    from offerd.client.request import Request as Request
+    from offerd.client.jobs.checks import Check as Check
+    from offerd.client.jobs.checks import HealthCheck as HealthCheck
+    from offerd.client.jobs.command import Command as Command
+    from offerd.client.jobs.job import Job as Job
+    from offerd.client.jobs.placement import Agent as Agent
+    from offerd.client.jobs.request import Constraint as Constraint
+    from offerd.client.jobs.request import Prefer as Prefer
+    from offerd.client.jobs.request import Request as Request
+    from offerd.client.jobs.task import Slot as Slot
+    from offerd.client.jobs.task import Task as Task
+    from offerd.client.operator.lookup import find_agent as find_agent
+    from offerd.client.operator.lookup import find_framework as find_framework
+    from offerd.client.operator.lookup import find_task as find_task
+    from offerd.client.operator.operator import Operator as Operator
+    from offerd.client.operator.records import AgentDetail as AgentDetail
+    from offerd.client.operator.records import AgentRecord as AgentRecord
+    from offerd.client.operator.records import FrameworkDetail as FrameworkDetail
+    from offerd.client.operator.records import FrameworkRecord as FrameworkRecord
+    from offerd.client.operator.records import Machine as Machine
+    from offerd.client.operator.records import Maintenance as Maintenance
+    from offerd.client.operator.records import Page as Page
+    from offerd.client.operator.records import Quota as Quota
+    from offerd.client.operator.records import Reservation as Reservation
+    from offerd.client.operator.records import RoleRecord as RoleRecord
+    from offerd.client.operator.records import StatusRecord as StatusRecord
+    from offerd.client.operator.records import TaskDetail as TaskDetail
+    from offerd.client.operator.records import TaskRecord as TaskRecord
+    from offerd.client.operator.records import Volume as Volume
     from offerd.client.sandbox import Sandboxes as Sandboxes
-    from offerd.client.scheduler import Scheduler as Scheduler
-    from offerd.client.subscription import FrameworkError as FrameworkError
-    from offerd.client.tasks import Slot as Slot
-    from offerd.client.tasks import Task as Task
+    from offerd.client.scheduler.events import Downtime as Downtime
+    from offerd.client.scheduler.events import Failure as Failure
+    from offerd.client.scheduler.events import InverseOffer as InverseOffer
+    from offerd.client.scheduler.events import Message as Message
+    from offerd.client.scheduler.events import OperationResult as OperationResult
+    from offerd.client.scheduler.offers import Offer as Offer
+    from offerd.client.scheduler.offers import Portion as Portion
+    from offerd.client.scheduler.scheduler import Scheduler as Scheduler
+    from offerd.client.scheduler.subscription import FrameworkError as FrameworkError
     from offerd.model.errors import AmbiguousError as AmbiguousError
     from offerd.model.errors import ConflictError as ConflictError
     from offerd.model.errors import ForbiddenError as ForbiddenError

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from offerd.client.http import PROTOBUF
-from offerd.client.master_link import MasterLink
-from offerd.client.records import AgentDetail, FrameworkDetail, StatusRecord, TaskDetail
-from offerd.client.state_records import StateRecords, status_of
+from offerd.client.connection.http import PROTOBUF
+from offerd.client.connection.master import MasterLink
+from offerd.client.operator.records import AgentDetail, FrameworkDetail, StatusRecord, TaskDetail
+from offerd.client.operator.state_records import StateRecords, status_of
 from offerd.model.errors import NotFoundError, UnavailableError
 from offerd.model.states import TASK_STATE_NAMES
 from offerd.wire import codec, recordio

@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 
 from yarl import URL
 
-from offerd.client.http import PROTOBUF, Http
-from offerd.client.records import ContainerId, TaskDetail
+from offerd.client.connection.http import PROTOBUF, Http
+from offerd.client.operator.records import ContainerId, TaskDetail
 from offerd.client.sandbox import read_file
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
 from offerd.net.outbound import Response as HttpResponse

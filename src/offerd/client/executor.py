@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from offerd.client.executor_link import ExecutorLink
-from offerd.client.placement import ports_of
+from offerd.client.jobs.placement import ports_of
 from offerd.client.racing import race
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.resource_decoding import from_messages

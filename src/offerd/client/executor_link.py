@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from yarl import URL
 
-from offerd.client.http import PROTOBUF, Http
+from offerd.client.connection.http import PROTOBUF, Http
 from offerd.client.racing import race
 from offerd.daemons.flag_values import duration
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError, UnavailableError

@@ -3,8 +3,8 @@
 import asyncio
 from typing import TypeAlias
 
+from offerd.client.jobs.task import Task
 from offerd.client.sandbox import Sandboxes
-from offerd.client.tasks import Task
 from offerd.model.errors import OfferdError, UnavailableError
 
 GATHER_SECONDS = 0.05

@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 import msgspec
 from yarl import URL
 
-from offerd.client.http import Http
-from offerd.client.login import Login
-from offerd.client.tasks import Task
+from offerd.client.connection.http import Http
+from offerd.client.connection.login import Login
+from offerd.client.jobs.task import Task
 from offerd.model.errors import InvalidError
 from offerd.wire.proto.agent_pb2 import Call, Response
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from yarl import URL
 
 from offerd.client import Operator
-from offerd.client.http import Http
+from offerd.client.connection.http import Http
 from offerd.client.racing import race
 from offerd.model.errors import UnavailableError
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from harness.cluster import USER
 from offerd.client import Quota
-from offerd.client.subscription import Subscription
+from offerd.client.scheduler.subscription import Subscription
 from offerd.model.errors import UnavailableError
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call, Event

@@ -14,14 +14,14 @@ from typing import Any, ParamSpec, TypeVar
 
 import uvloop
 
-from offerd.client.command import Command
 from offerd.client.futures.calls import Call, main_anchor, write_call
 from offerd.client.futures.pool import Policy, Pool
 from offerd.client.futures.program import SHELL, Program
 from offerd.client.futures.worker import Worker
-from offerd.client.request import Constraint, Request
+from offerd.client.jobs.command import Command
+from offerd.client.jobs.request import Constraint, Request
 from offerd.client.sandbox import Sandboxes
-from offerd.client.scheduler import Scheduler
+from offerd.client.scheduler.scheduler import Scheduler
 from offerd.model.roles import DEFAULT_ROLE
 
 P = ParamSpec("P")

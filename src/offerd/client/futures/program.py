@@ -14,9 +14,9 @@ from importlib.resources import files
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from offerd.client.command import Command
 from offerd.client.futures.channel import Identity
-from offerd.client.tasks import Slot
+from offerd.client.jobs.command import Command
+from offerd.client.jobs.task import Slot
 
 SHELL = "/bin/sh"
 _VERSION = "{}.{}".format(*sys.version_info)

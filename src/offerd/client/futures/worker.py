@@ -10,11 +10,11 @@ from offerd.client.futures.calls import Call, read_answer
 from offerd.client.futures.channel import Channel
 from offerd.client.futures.program import Program, host_of
 from offerd.client.futures.remote import ANNOUNCEMENT, HANDSHAKE_SECONDS, NO_CLIENT_STATUS
+from offerd.client.jobs.request import Request
+from offerd.client.jobs.task import Task
 from offerd.client.racing import race
-from offerd.client.request import Request
 from offerd.client.sandbox import Sandboxes
-from offerd.client.scheduler import Scheduler
-from offerd.client.tasks import Task
+from offerd.client.scheduler.scheduler import Scheduler
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
 
 ANNOUNCE_SECONDS = 20

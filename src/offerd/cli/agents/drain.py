@@ -1,0 +1,101 @@
+"""`offerd drain`."""
+
+import argparse
+import asyncio
+import time
+from collections.abc import Sequence
+
+from offerd.cli.agents.changes import describe, describe_blocker, find_agents, parser_for, tasks_on
+from offerd.cli.exits import UsageError
+from offerd.cli.operating import operate, waiting
+from offerd.cli.terminal.confirm import confirm
+from offerd.cli.terminal.progress import Bar, progress
+from offerd.cli.terminal.tables import note, say
+from offerd.client.operator.operator import Operator
+from offerd.client.operator.records import AgentRecord
+from offerd.model.errors import ConflictError, NotFoundError
+
+POLL_SECONDS = 0.25
+PATIENCE_SECONDS = 5  # After this, a framework that is connected is named too.
+
+_FORCE = "'offerd drain --force' does not wait for frameworks, and 'offerd drain --cancel' gives up."
+_OUTCOMES = {False: "start no more there", True: "shut the agent down for good"}
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = parser_for(
+        "drain",
+        "An agent is drained once the end of each of its tasks has been acknowledged by its framework. "
+        "'offerd reactivate' puts a drained agent back in service.",
+    )
+    parser.add_argument("--mark-gone", action="store_true", help="then shut it down, never to return under its ID")
+    parser.add_argument("--force", action="store_true", help="wait for the tasks to end, and not for their frameworks")
+    parser.add_argument("--cancel", action="store_true", help="put it back in service; tasks being killed still end")
+    parser.add_waiting(grace="the most that a task gets from SIGTERM to SIGKILL, such as 30s (default: its own)")
+    parser.add_yes()
+    options = parser.parse_intermixed_args(arguments)
+    if options.cancel and (options.force or options.mark_gone or options.grace is not None):
+        raise UsageError("--cancel ends a drain, so it does not go with --force, --mark-gone or --grace.")
+    operate(options, _cancel if options.cancel else _drain)
+    return 0
+
+
+async def _cancel(operator: Operator, options: argparse.Namespace) -> None:
+    for agent in await find_agents(operator, options.agent):
+        if agent.state in ("active", "deactivated"):
+            say(f"{describe([agent])} is {agent.state}, and has no drain to cancel.")
+        else:
+            await operator.reactivate(agent.id, cancel_drain=True)
+            say(f"Cancelled the drain of {describe([agent])}. Tasks that it was killing still end.")
+
+
+async def _drain(operator: Operator, options: argparse.Namespace) -> None:
+    agents = await find_agents(operator, options.agent)
+    named = describe(agents)
+    confirm(options, f"kill {tasks_on(agents)} on {named}, and " + _OUTCOMES[options.mark_gone])
+    for agent in agents:
+        await operator.drain(agent.id, grace=options.grace, mark_gone=options.mark_gone, force=options.force)
+        if agent.state in ("disconnected", "recovering", "unreachable"):
+            note(f"{describe([agent])} is {agent.state}, so its drain waits for it. If it is lost: offerd mark-gone")
+    if options.detach:
+        say(f"Draining {named}. 'offerd agents --state draining' shows what is left.")
+        return
+    async with waiting(options, "The drain goes on: 'offerd agents --state draining' shows what is left."):
+        await _watch(operator, agents, options.mark_gone)
+    say(
+        f"Drained {named}"
+        + (", now marked gone." if options.mark_gone else ". 'offerd reactivate' puts an agent back in service.")
+    )
+
+
+async def _watch(operator: Operator, agents: list[AgentRecord], mark_gone: bool) -> None:
+    total, patient_until = sum(agent.tasks for agent in agents), time.monotonic() + PATIENCE_SECONDS
+    named: set[str | None] = set()
+    with progress(f"Draining {describe(agents)}", total) as bar:
+        while agents := [now for agent in agents if (now := await _if_draining(operator, agent, mark_gone))]:
+            bar.update(max(total - sum(agent.tasks for agent in agents), 0), "tasks ended")
+            _name_blockers(bar, agents, named, time.monotonic() < patient_until)
+            await asyncio.sleep(POLL_SECONDS)
+
+
+def _name_blockers(bar: Bar, agents: list[AgentRecord], named: set[str | None], only_absent: bool) -> None:
+    """Each framework once."""
+    for agent in agents:
+        for blocker in agent.waiting_for:
+            is_stuck = blocker.expires is not None and blocker.unacknowledged > 0
+            if blocker.framework_id not in named and (is_stuck or not only_absent):
+                named.add(blocker.framework_id)
+                bar.hide()
+                note(f"The drain of {describe([agent])} waits for {describe_blocker(blocker)}. {_FORCE}")
+
+
+async def _if_draining(operator: Operator, agent: AgentRecord, mark_gone: bool) -> AgentRecord | None:
+    try:
+        now = await operator.agent(agent.id)
+    except NotFoundError:
+        if mark_gone:
+            return None
+        raise ConflictError(f"{describe([agent])} has left the cluster, before it was seen to be drained.") from None
+    if now.state in ("active", "deactivated"):
+        raise ConflictError(f"The drain of {describe([agent])} has been cancelled, or it was reactivated at once.")
+    return None if now.state == "drained" and not mark_gone else now

@@ -1,0 +1,42 @@
+"""What `offerd master` and `offerd agent` share."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from offerd import __version__
+from offerd.cli import is_completing
+from offerd.daemons.flag_loader import F, describe_flags, load_flags
+
+if "rich" not in sys.modules:  # structlog would load it for colours that no daemon uses: a fifth of the start.
+    sys.modules["rich"] = None  # type: ignore[assignment]
+    import structlog  # noqa: F401
+
+    del sys.modules["rich"]
+
+
+def flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | None:
+    """The daemon's flags, or None once `--help` or `--version` has been answered."""
+    if is_completing():
+        _complete(kind)
+    elif "--version" in arguments:
+        print(f"offerd {__version__}")
+    elif "--help" in arguments or "-h" in arguments:
+        print(
+            f"usage: offerd {command} [--flag=VALUE ...]\n\n"
+            "A flag may also be set as MESOS_FLAG in the environment, and --flag=file:///path reads its value\n"
+            f"from a file. Durations are written as 100ms, 5secs or 10mins.\n\nflags:\n{describe_flags(kind)}"
+        )
+    else:
+        return load_flags(kind, arguments, os.environ)
+    return None
+
+
+def _complete(kind: type[F]) -> None:
+    from offerd.cli.setup.completion import complete
+
+    parser = argparse.ArgumentParser()
+    for name, flag in kind.declared().items():
+        parser.add_argument(f"--{name}", nargs="?", help=flag.help.replace("%", "%%"))
+    complete(parser)

@@ -1,0 +1,89 @@
+"""`offerd quota`."""
+
+import argparse
+from collections.abc import Sequence
+
+from offerd.cli.operating import operate
+from offerd.cli.options import Parser, checked
+from offerd.cli.sharing.changes import point_out_misspelt_roles, report_change
+from offerd.cli.terminal.formats import amounts
+from offerd.cli.terminal.tables import print_json, print_table
+from offerd.client.operator.operator import Operator
+from offerd.client.operator.records import Amounts, Quota
+from offerd.daemons.flag_values import with_megabytes
+from offerd.model.errors import InvalidError
+from offerd.model.scalars import to_float
+
+_EPILOG = (
+    "Quantities are written as 'cpus:4;mem:2G', and a bare size is in MB. Resources that are not named keep their "
+    "amounts. 'mem:none' removes one, and '' all."
+)
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("quota", epilog=_EPILOG)
+    parser.add_name("role", nargs="?", help="the role to show or change")
+    for flag, words in (("--guarantee", "held back for the role"), ("--limit", "the most that it may hold")):
+        parser.add_argument(
+            flag, type=checked(_quantities), action="append", default=[], metavar="QUANTITIES", help=words
+        )
+    parser.add_argument("--remove", action="store_true", help="clear both")
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="even for a resource that no agent has, beyond capacity, or below present use",
+    )
+    parser.add_master()
+    parser.add_json()
+    options = parser.parse_args(arguments)
+    if options.remove:
+        if options.guarantee or options.limit:
+            parser.error("--remove goes with neither --guarantee nor --limit; for one resource, write --limit mem:none")
+        options.guarantee = options.limit = [{}]
+    is_change = options.guarantee or options.limit
+    if is_change and not options.role:
+        parser.error("name the role to change")
+
+    quotas = dict(sorted(operate(options, _update if is_change else lambda operator, _: operator.quotas()).items()))
+    if options.role and not is_change:
+        quotas = {options.role: quotas.get(options.role, Quota())}
+    if options.json:
+        print_json(quotas)
+    else:
+        rows = (
+            (role, amounts(it.guarantees, exact=True), amounts(it.limits, exact=True)) for role, it in quotas.items()
+        )
+        print_table(("ROLE", "GUARANTEE", "LIMIT"), rows)
+    return 0
+
+
+async def _update(operator: Operator, options: argparse.Namespace) -> dict[str, Quota]:
+    role = options.role
+    await point_out_misspelt_roles(operator, [role])
+    old = (await operator.quotas()).get(role, Quota())
+    guarantees, limits = _joined(options.guarantee, old.guarantees), _joined(options.limit, old.limits)
+    await operator.update_quota(role, guarantees=guarantees, limits=limits, force=options.force)
+    quotas = await operator.quotas()
+    new = quotas.get(role, Quota())
+    if options.guarantee:
+        report_change(options, f"Guarantee of {role}", *(amounts(it.guarantees, exact=True) for it in (old, new)))
+    if options.limit:
+        report_change(options, f"Limit of {role}", *(amounts(it.limits, exact=True) for it in (old, new)))
+    return quotas
+
+
+def _joined(given: Sequence[dict[str, float | None]], present: Amounts) -> dict[str, float | None]:
+    """The flag may be repeated, and an empty one removes all that is present."""
+    return {name: amount for changes in given for name, amount in (changes or dict.fromkeys(present)).items()}
+
+
+def _quantities(text: str) -> dict[str, float | None]:
+    from offerd.model.text_forms import parse_quantity_changes
+
+    try:
+        changes = parse_quantity_changes(with_megabytes(text))
+        return {name: None if amount is None else to_float(amount) for name, amount in changes.items()}
+    except InvalidError as error:
+        if "';'" in str(error):
+            raise
+        raise InvalidError(f"{error}. Write 'cpus:4;mem:2G', in quotes and with ';' between items") from None

@@ -1,0 +1,59 @@
+"""`offerd roles`."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+
+from offerd.cli.operating import operate
+from offerd.cli.options import Parser
+from offerd.cli.terminal import formats
+from offerd.cli.terminal.tables import print_json, print_table
+from offerd.client.operator.operator import Operator
+from offerd.client.operator.records import RoleRecord
+from offerd.model.errors import NotFoundError
+from offerd.model.roles import lineage
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser(
+        "roles",
+        epilog="USE is what the tasks of a role and of the roles below it have. SHARE is the largest fraction that "
+        "they hold of any one resource of the cluster, with their offers.",
+    )
+    parser.add_name("role", nargs="?", help="only this role and those below it")
+    parser.add_master()
+    parser.add_json()
+    operate(parser.parse_args(arguments), _show)
+    return 0
+
+
+async def _show(operator: Operator, options: argparse.Namespace) -> None:
+    roles = (await operator.roles(role=options.role or "")).items
+    if options.role and not roles:
+        raise NotFoundError(f"There is no role {options.role!r}. A role is known once it is used or configured.")
+    if options.json:
+        print_json(roles)
+    else:
+        rows = map(_row, _branches([role.name for role in roles]), roles)
+        print_table(("ROLE", "WEIGHT", "GUARANTEE", "LIMIT", "USE", "SHARE"), rows, spare=())
+
+
+def _branches(names: Sequence[str]) -> Iterator[str]:
+    """What is drawn before each name. ACLs may hide a role, and its children then hang from the next above it."""
+    known = set(names)
+    parents = {name: next((it for it in lineage(name) if it != name and it in known), None) for name in names}
+    last_children = {parent: name for name, parent in parents.items()}
+    stems: dict[str, str] = {}
+    for name, parent in parents.items():
+        if parent is None:
+            stems[name] = ""
+            yield ""
+        else:
+            is_last = last_children[parent] == name
+            stems[name] = stems[parent] + ("   " if is_last else "│  ")
+            yield stems[parent] + ("└─ " if is_last else "├─ ")
+
+
+def _row(branch: str, role: RoleRecord) -> list[str]:
+    quota = (formats.amounts(it, exact=True) for it in (role.guarantee, role.limit))
+    weight, share = formats.number(role.weight), formats.percent(role.share)
+    return [branch + role.name, weight, *quota, formats.amounts(role.used), share]

@@ -1,0 +1,73 @@
+"""A progress bar on stderr. It is drawn only on a terminal, and leaves nothing behind."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from offerd.cli.terminal.tables import printable
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+DELAY_SECONDS = 0.5  # Shorter work shows no bar, and does not pay for importing one.
+
+
+class Bar:
+    def __init__(self, title: str, total: float, delay: float) -> None:
+        self._title, self._total = title, total
+        self._begun, self._delay = time.monotonic(), delay
+        self._drawing: Progress | None = None
+
+    def update(self, done: float, detail: str = "") -> None:
+        if time.monotonic() < self._begun + self._delay or not in_foreground():
+            return
+        if self._drawing is None:
+            self._drawing = _new_drawing()
+            self._drawing.add_task(printable(self._title), total=self._total, detail="")
+            self._drawing.tasks[0].start_time = self._begun
+        self._drawing.update(self._drawing.task_ids[0], completed=done, detail=printable(detail))
+        self._drawing.start()
+
+    def hide(self) -> None:
+        """Until the next update, so that something else can be written."""
+        if self._drawing and self._drawing.live.is_started:
+            self._drawing.stop()
+
+
+@contextmanager
+def progress(title: str, total: float, *, delay: float = DELAY_SECONDS) -> Iterator[Bar]:
+    bar = Bar(title, total, delay)
+    try:
+        if not delay:
+            bar.update(0)
+        yield bar
+    finally:
+        bar.hide()
+
+
+def in_foreground() -> bool:
+    """Of a terminal on stderr. A job in the background would draw over the shell's prompt."""
+    try:
+        return os.tcgetpgrp(2) == os.getpgrp() and os.environ.get("TERM") != "dumb"
+    except OSError:
+        return False
+
+
+def _new_drawing() -> "Progress":
+    from rich import progress as parts
+    from rich.console import Console
+
+    return parts.Progress(
+        parts.TextColumn("{task.description}", markup=False),
+        parts.BarColumn(bar_width=30),
+        parts.MofNCompleteColumn(),
+        parts.TimeElapsedColumn(),
+        parts.TextColumn("{task.fields[detail]}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        refresh_per_second=4,
+    )

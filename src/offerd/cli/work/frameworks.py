@@ -1,0 +1,79 @@
+"""`offerd frameworks`."""
+
+import argparse
+from collections.abc import Sequence
+
+from offerd.cli.operating import limit_of, operate, print_one, print_page, shown_id
+from offerd.cli.options import Parser
+from offerd.cli.terminal import formats
+from offerd.cli.terminal.tables import print_fields, print_table
+from offerd.client.operator.lookup import find_framework
+from offerd.client.operator.operator import Operator
+from offerd.client.operator.records import LIVE_STATES, FrameworkDetail, FrameworkRecord, Page
+
+_STATES = ("active", "inactive", "disconnected", "recovered", "completed")
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("frameworks", epilog="The share is the largest fraction that it holds of any resource.")
+    parser.add_name("framework", nargs="?", help="show this one in full")
+    parser.add_states(_STATES, all_means="also those that have completed")
+    parser.add_name("--role", help="only those in this role, or below it")
+    parser.add_listing("a name or an ID")
+    operate(parser.parse_args(arguments), _show)
+    return 0
+
+
+async def _show(operator: Operator, options: argparse.Namespace) -> None:
+    if options.framework:
+        found = await find_framework(operator, options.framework)
+        print_one(options, await operator.framework(found.id), _print_framework)
+    else:
+        state, role = options.state or ("" if options.all else "live"), options.role or ""
+        page = await operator.frameworks(state=state, role=role, search=options.search, limit=limit_of(options))
+        print_page(options, page, "frameworks", _print_frameworks)
+
+
+def _print_frameworks(frameworks: Page[FrameworkRecord]) -> None:
+    rows = (
+        (
+            shown_id(it.id),
+            it.name,
+            it.state,
+            ",".join(it.roles),
+            it.user,
+            str(it.live_tasks),
+            formats.amounts(it.used),
+            formats.percent(it.share),
+            formats.age(it.registered),
+        )
+        for it in frameworks
+    )
+    headings = ("ID", "NAME", "STATE", "ROLES", "USER", "TASKS", "USE", "SHARE", "AGE")
+    print_table(headings, rows, spare=("USER", "AGE", "USE"))
+
+
+def _print_framework(framework: FrameworkDetail) -> None:
+    counts = sorted(framework.tasks.items(), key=lambda it: (it[0] not in LIVE_STATES, it[0]))
+    print_fields(
+        {
+            "Name": framework.name,
+            "ID": framework.id,
+            "State": framework.state,
+            "Roles": ", ".join(framework.roles),
+            "User": framework.user,
+            "Principal": framework.principal,
+            "Hostname": framework.hostname,
+            "Web page": framework.webui_url,
+            "Tasks": ", ".join(f"{count:,} {formats.word(state)}" for state, count in counts),
+            "Uses": formats.amounts(framework.used),
+            "Is offered": formats.amounts(framework.offered),
+            "Share": formats.percent(framework.share),
+            "Waiting requests": framework.requests or None,
+            "Capabilities": ", ".join(framework.capabilities),
+            "Checkpoints": "yes" if framework.checkpoint else "no",
+            "Failover timeout": f"{formats.number(framework.failover_timeout)}s",
+            "Registered": formats.moment_and_age(framework.registered),
+            "Completed": formats.moment_and_age(framework.unregistered),
+        }
+    )

@@ -1,0 +1,85 @@
+"""`offerd kill`."""
+
+import argparse
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from offerd.cli.operating import operate, waiting
+from offerd.cli.options import Parser
+from offerd.cli.terminal import formats
+from offerd.cli.terminal.confirm import confirm
+from offerd.cli.terminal.progress import progress
+from offerd.cli.terminal.tables import say
+from offerd.client.operator.lookup import find_framework, find_task
+from offerd.client.operator.operator import Operator
+from offerd.client.operator.records import TaskRecord
+from offerd.model.errors import NotFoundError
+
+POLL_SECONDS = 0.1
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser(
+        "kill", epilog="The task's framework is told, and may start another. Mesos's master cannot do this."
+    )
+    parser.add_name("task", nargs="+", help="a task's ID or name, or the start of either")
+    parser.add_name("--framework", help="whose tasks")
+    parser.add_argument("-a", "--all", action="store_true", help="kill every live task that a name matches")
+    parser.add_waiting(grace="from SIGTERM to SIGKILL, such as 30s (default: the task's own)")
+    parser.add_yes()
+    parser.add_master()
+    operate(parser.parse_intermixed_args(arguments), _kill)
+    return 0
+
+
+async def _kill(operator: Operator, options: argparse.Namespace) -> None:
+    await operator.require_kill()
+    found = await _find(operator, options)
+    for task in found:
+        if task.ended:
+            say(f"Task {task.id} has ended already: {formats.word(task.state)}.")
+    if not (tasks := [task for task in found if not task.ended]):
+        return
+    confirm(options, f"kill {_describe(tasks)}")
+    with progress("Asking", len(tasks)) as bar:
+        for done, task in enumerate(tasks):
+            bar.update(done)
+            with suppress(NotFoundError):  # It has ended meanwhile.
+                await operator.kill(task.framework_id, task.id, grace=options.grace)
+    if options.detach:
+        say(f"Killing {_describe(tasks)}.")
+        return
+    async with waiting(options, "The kill goes on."):
+        with progress("Killing", len(tasks)) as bar:
+            for done, task in enumerate(tasks):
+                bar.update(done)
+                while await _is_live(operator, task):
+                    await asyncio.sleep(POLL_SECONDS)
+                    bar.update(done)
+    say(f"Killed {_describe(tasks)}.")
+
+
+async def _find(operator: Operator, options: argparse.Namespace) -> list[TaskRecord]:
+    """All of them, before any is killed."""
+    framework_id = (await find_framework(operator, options.framework)).id if options.framework else ""
+    found: list[TaskRecord] = []
+    for text in options.task:
+        matches = await operator.tasks(match=text, framework=framework_id) if options.all else ()
+        found += [task for task in matches if not task.ended] or [await find_task(operator, text, framework_id)]
+    return list({(task.framework_id, task.id): task for task in found}.values())
+
+
+async def _is_live(operator: Operator, task: TaskRecord) -> bool:
+    """Its framework may start another under the same ID at once."""
+    try:
+        now = await operator.task(task.framework_id, task.id)
+    except NotFoundError:
+        return False
+    return not now.ended and now.agent_id == task.agent_id and task.started in (None, now.started)
+
+
+def _describe(tasks: Sequence[TaskRecord]) -> str:
+    if len(tasks) == 1:
+        return f"task {tasks[0].id} of {tasks[0].framework_name!r} on {tasks[0].hostname or tasks[0].agent_id}"
+    return f"{len(tasks):,} tasks: {formats.first_few([task.id for task in tasks])}"

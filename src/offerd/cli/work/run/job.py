@@ -1,0 +1,226 @@
+"""`offerd run`: one job, from its submission to its exit code."""
+
+import argparse
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import re
+import shlex
+import signal
+from pathlib import PurePath
+from typing import NoReturn
+
+from offerd.cli.exits import Exit, UsageError
+from offerd.cli.local_cluster import LocalCluster
+from offerd.cli.terminal.interrupts import Interrupts
+from offerd.cli.terminal.progress import progress
+from offerd.cli.work.run.output import Console, ConsoleHandler, Output
+from offerd.cli.work.run.waiting import explain_waits
+from offerd.client import Command, Constraint, Job, Prefer, Request, Sandboxes, Scheduler, Task
+from offerd.client.connection.config import default_master
+from offerd.client.jobs.obstacles import find_obstacle
+from offerd.client.racing import race
+from offerd.model.errors import InvalidError, OfferdError
+
+# If this command is killed, its tasks end after so long. It is also how long a broken connection may take to mend.
+FAILOVER_SECONDS = 10
+KILL_SECONDS = 15
+LAST_WORDS_SECONDS = 3
+TEARDOWN_SECONDS = 5
+MAX_FAILURES_SHOWN = 20
+PROGRESS_SECONDS = 0.25
+_PLAIN_EXIT = re.compile(r"Command exited with status \d+")
+
+
+async def run(options: argparse.Namespace, cluster: LocalCluster | None) -> int:
+    return await Run(options, cluster).until_done_or_interrupted()
+
+
+def _request_of(options: argparse.Namespace) -> Request:
+    try:
+        return Request(
+            cpus=options.cpus,
+            mem=options.mem,
+            disk=options.disk,
+            gpus=options.gpus,
+            ports=options.ports,
+            count=options.count,
+            constraints=[Constraint.parse(text) for text in options.constraint],
+            gang=options.gang,
+            one_per=options.one_per,
+            same=options.same,
+            prefer=Prefer(options.prefer),
+        )
+    except InvalidError as error:
+        raise UsageError(str(error)) from None
+
+
+class Run:
+    def __init__(self, options: argparse.Namespace, cluster: LocalCluster | None) -> None:
+        self._options = options
+        self._cluster = cluster
+        self._request = _request_of(options)
+        environment = {"OFFERD_KEEP_LOGS": "1"}  # An agent that rotates logs would drop output that is yet to be read.
+        if cluster and not options.image:  # Here, a program's name should mean what it does in the user's shell.
+            environment["PATH"] = os.environ.get("PATH", os.defpath)
+        self._command = Command(
+            options.command, environment | dict(options.env), image=options.image, uris=options.fetch
+        )
+        self._name = options.name or PurePath([*self._command.argv, self._command.image][0]).name or "run"
+        self._interrupts = Interrupts()
+        self._console = Console(self._on_closed)
+        logging.basicConfig(format="%(message)s", handlers=[ConsoleHandler(self._console)])
+        self._running: tuple[Scheduler, Job, Output] | None = None
+        self._stopped: asyncio.Future[int] = asyncio.get_running_loop().create_future()  # With the exit code.
+        self._ended = self._failures = self._retried = self._killed_with_gang = 0
+
+    async def until_done_or_interrupted(self) -> int:
+        work = asyncio.create_task(self._run())
+        await race(asyncio.wait([work]), self._obey_interrupts())
+        if work.cancel():  # It leaves the scheduler's block, which ends the framework.
+            seconds = TEARDOWN_SECONDS if not self._running or self._running[0].connected else 0
+            await race(asyncio.wait([work], timeout=seconds), self._interrupts.next())
+            while work.cancel():  # Each block that it leaves may wait again.
+                await asyncio.wait([work], timeout=0.1)
+            if self._running and self._running[2].undrained and not self._console.closed:
+                self._console.note_soon("Stopped before all the tasks' output was shown.")
+        if self._stopped.done() and not work.cancelled() and (error := work.exception()):
+            self._console.note_soon(str(error))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1 if self._stopped.done() else None):
+                await race(self._console.flush(), self._interrupts.next())
+        return self._stopped.result() if self._stopped.done() else work.result()
+
+    def _on_closed(self, error: OSError) -> None:
+        if isinstance(error, BrokenPipeError):
+            self._stop(128 + signal.SIGPIPE)
+        else:
+            self._console.note_soon(f"Cannot write the tasks' output: {error.strerror}.")
+            self._stop(Exit.OWN_FAILURE)
+
+    def _stop(self, exit_code: int) -> None:
+        """The first cause decides: after SIGHUP, writes to the terminal fail too."""
+        if not self._stopped.done():
+            self._stopped.set_result(exit_code)
+
+    async def _obey_interrupts(self) -> None:
+        """A signal or a failed write kills the tasks and lets them say their last words. A further signal does not."""
+        self._stop(await race(asyncio.shield(self._stopped), self._next_signal()))
+        if not self._running:
+            return
+        scheduler, job, _ = self._running
+        scheduler.kill(job)
+        if job.live and not scheduler.connected:
+            self._console.note_soon(f"The master is away. Waiting up to {KILL_SECONDS} seconds to kill the tasks.")
+        await race(self._interrupts.next(), self._last_words(job))
+
+    async def _next_signal(self) -> int:
+        return 128 + await self._interrupts.next()
+
+    async def _last_words(self, job: Job) -> None:
+        """As long as killed tasks may take to end, and as long again while a pipe or a file takes their output."""
+        with contextlib.suppress(TimeoutError, OfferdError):
+            await asyncio.wait_for(job.wait(), KILL_SECONDS)
+        for _ in range(KILL_SECONDS // LAST_WORDS_SECONDS if job.done else 0):
+            written = self._console.written
+            await asyncio.sleep(LAST_WORDS_SECONDS)
+            if written == self._console.written:
+                break
+
+    async def _run(self) -> int:
+        if not self._cluster:
+            return await self._run_on(self._options.master)
+        await self._cluster.ready()
+        return await race(self._run_on(self._cluster.master), self._cluster.failure())
+
+    async def _run_on(self, master: str) -> int:
+        async with self._scheduler(master) as scheduler, Sandboxes(scheduler.login) as sandboxes:
+            # No agent will ever join a private cluster, so there is nothing to wait for.
+            if self._cluster and (why := find_obstacle(self._request, scheduler.role, await scheduler.operator.lots())):
+                raise InvalidError(f"{why} --resources and --agents change what --local starts.")
+            job = scheduler.submit(self._request, self._command, retries=self._options.retries)
+            output = Output(sandboxes, scheduler.operator, self._console, self._request.count > 1, self._judge)
+            self._running = scheduler, job, output
+            await race(output.follow(job), explain_waits(scheduler, job, self._console), self._show_progress(job))
+        if not (first := output.first_failure):
+            return Exit.OWN_FAILURE if output.is_incomplete else 0
+        if self._failures and self._request.count > 1:
+            await self._console.note(self._summary(first, scheduler.framework_id))
+        return first.exit_code or Exit.FAILURE
+
+    def _summary(self, first: Task, framework_id: str) -> str:
+        summary = f"{self._failures} of {self._request.count} tasks failed"
+        if self._killed_with_gang:
+            summary += f", which ended the gang and killed {self._killed_with_gang} more"
+        if self._cluster:  # Its logs go with it.
+            return f"{summary}. The first was task {first.index}."
+        address = re.sub("//.*@", "//", self._options.master)  # ZooKeeper's may hold a password.
+        master = f" --master {shlex.quote(address)}" * (self._options.master != default_master())
+        summary += f". The first was task {first.index}: offerd logs {first.id}{master}"
+        if self._failures > 1:
+            summary += f"\nTo list them: offerd ps --all --framework {framework_id}{master}"
+        return summary
+
+    async def _show_progress(self, job: Job) -> NoReturn:
+        with progress(self._name, self._request.count) as self._console.bar:
+            while True:
+                await asyncio.sleep(PROGRESS_SECONDS)
+                if self._request.count > 1 and self._console.has_room_for_bar:
+                    counts = {"running": len(job.live), "waiting": job.waiting, "failed": self._failures}
+                    detail = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+                    self._console.bar.update(self._ended, detail)
+
+    def _scheduler(self, master: str) -> Scheduler:
+        request = self._request
+        attributes = [request.one_per or "", request.same or "", *(it.name for it in request.constraints)]
+        capabilities = {
+            "GPU_RESOURCES": request.gpus or self._cluster,
+            "REGION_AWARE": any(name.startswith("domain.") for name in attributes),
+        }
+        return Scheduler(
+            master,
+            self._name,
+            role=self._options.role,
+            capabilities=[name for name, wanted in capabilities.items() if wanted],
+            checkpoint=not self._cluster,
+            failover_timeout=FAILOVER_SECONDS,
+        )
+
+    async def _judge(self, task: Task) -> None:
+        self._ended += not task.is_retried
+        if task.succeeded or self._stopped.done() or not self._running:
+            return
+        if task.is_retried:
+            self._retried += 1
+            if self._retried <= MAX_FAILURES_SHOWN:
+                await self._console.note(f"{_describe(task).rstrip('.')}. Trying again.")
+            return
+        is_first = task is self._running[2].first_failure
+        if self._request.gang and task.state == "TASK_KILLED" and not is_first:
+            self._killed_with_gang += 1
+            return
+        self._failures += 1
+        speaks_for_itself = (
+            self._request.count == 1 and task.state == "TASK_FAILED" and _PLAIN_EXIT.fullmatch(task.message)
+        )
+        if (is_first or self._failures <= MAX_FAILURES_SHOWN) and not speaks_for_itself:
+            await self._console.note(_describe(task) + _remedy(task, self._options.command))
+
+
+def _remedy(task: Task, argv: list[str]) -> str:
+    """For a program that the agent does not find."""
+    if not argv or not task.message.endswith(f"{os.strerror(errno.ENOENT)}: '{argv[0]}'"):
+        return ""
+    if len(argv) == 1 and " " in argv[0]:
+        return ". There is no shell: give each word apart, or use sh -c."
+    if "/" in argv[0] and not argv[0].startswith("/"):
+        return ". A task starts in a directory of its own: give an absolute path, or use --fetch."
+    return ""
+
+
+def _describe(task: Task) -> str:
+    state = task.state.removeprefix("TASK_").lower().replace("_", " ")
+    cause = task.message or task.reason or "no cause was given"
+    return f"Task {task.index} on {task.slot.agent.hostname}: {state}: {cause}"

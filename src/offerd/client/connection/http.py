@@ -1,0 +1,191 @@
+"""HTTP to masters and agents, with every failure turned into an `OfferdError`."""
+
+import asyncio
+import logging
+import ssl
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Self
+
+from google.protobuf.message import DecodeError
+from yarl import URL
+
+from offerd.client.connection.login import Login
+from offerd.model import errors
+from offerd.net.outbound import BrokenError, Connection, Response
+from offerd.wire.errors import WireError
+
+log = logging.getLogger(__name__)
+
+MAX_REDIRECTS = 5
+MAX_CONNECTIONS = 100  # Both of those that `fetch` uses at once, and of those that are kept idle.
+IDLE_SECONDS = 15  # Well before a daemon closes an idle connection, which could cross a request.
+ANSWER_SECONDS = 60
+ELECTION_SECONDS = 5  # A master that has just started answers 503 until it has recovered.
+MAX_REASON_BYTES = 2000
+PROTOBUF = {"Content-Type": "application/x-protobuf", "Accept": "application/x-protobuf"}
+JSON = {"Content-Type": "application/json", "Accept": "application/json"}
+
+_NO_CREDENTIALS = (
+    "it needs credentials. Put them in ~/.config/offerd/config.toml, or OFFERD_PRINCIPAL and OFFERD_SECRET."
+)
+_UNVOUCHED = "credentials were not sent to it. Use https://, or list it among the masters in config.toml."
+
+
+class NoLeaderError(errors.UnavailableError):
+    """The master answers, but does not lead and knows of no leader yet."""
+
+
+class UnreachableError(errors.UnavailableError):
+    peer = ""
+
+    @classmethod
+    def of(cls, peer: str, url: URL, cause: object) -> Self:
+        error = cls(f"Cannot reach the {peer} at {url.host}:{url.port}: {cause}.")
+        error.peer = peer
+        return error
+
+
+_ERRORS = {
+    401: errors.ForbiddenError,
+    403: errors.ForbiddenError,
+    404: errors.NotFoundError,
+    409: errors.ConflictError,
+    501: errors.UnsupportedError,
+    503: NoLeaderError,
+}
+
+
+class Http:
+    """A pool of connections to one kind of peer. It follows a standby master's redirect to the leader."""
+
+    def __init__(self, peer: str, login: Login | None = None) -> None:
+        self._peer, self._login = peer, login or Login()
+        self._strangers: set[URL] = set()  # Origins that only a redirect has named. They get no credentials.
+        self._tls = self._login.tls
+        self._idle: dict[Connection, tuple[URL, float]] = {}  # With its origin, and since when. The oldest is first.
+        self._fetches = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._is_closed = self._has_told_of_delay = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        self._is_closed = True
+        while self._idle:
+            self._idle.popitem()[0].close()
+        await asyncio.sleep(0)  # A transport closes its socket in the next turn.
+
+    async def fetch(self, url: URL, body: bytes | None = None, headers: Mapping[str, str] = PROTOBUF) -> bytes:
+        """POST the body, or GET without one, and return the answer."""
+        for _ in range(ELECTION_SECONDS * 10):
+            try:
+                async with self._fetches, self.open(url, body, headers) as response:
+                    return await response.read()
+            except NoLeaderError as error:
+                refusal = error
+                await asyncio.sleep(0.1)
+        raise refusal
+
+    async def fetch_when_ready(self, url: URL, body: bytes, headers: Mapping[str, str]) -> bytes:
+        """Through any number of 503s. It is for calls beside a stream, which ends if the peer is more than busy."""
+        while True:
+            try:
+                return await self.fetch(url, body, headers)
+            except NoLeaderError as error:
+                if not self._has_told_of_delay:
+                    self._has_told_of_delay = True
+                    log.warning("%s. Calls are repeated until it takes them.", str(error).rstrip("."))
+
+    @asynccontextmanager
+    async def open(
+        self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], *, endless: bool = False
+    ) -> AsyncIterator[Response]:
+        named, patience = url.origin(), None if endless else ANSWER_SECONDS
+        try:
+            for _ in range(MAX_REDIRECTS):
+                async with self._exchange(url, body, {**headers, **self._proof(url)}, patience) as response:
+                    if response.status < 300:
+                        yield response
+                        return
+                    if not (target := self._redirect(response)):
+                        raise await self._refusal(response)
+                url = target
+                if url.origin() != named and not self._login.vouches_for(url):
+                    self._strangers.add(url.origin())
+            raise UnreachableError.of(self._peer, url, "it redirects in a circle")
+        except (BrokenError, TimeoutError) as error:
+            cause = error if isinstance(error, BrokenError) else "it does not answer"
+            raise UnreachableError.of(self._peer, url, cause) from error
+        except (WireError, DecodeError) as error:
+            raise errors.InvalidError(f"The {self._name(url)} does not speak the Mesos API: {error}.") from error
+
+    @asynccontextmanager
+    async def _exchange(
+        self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], patience: float | None
+    ) -> AsyncIterator[Response]:
+        """A request is sent once, and never again: only its caller knows whether it may be repeated."""
+        origin = url.origin()
+        connection = self._take_idle(origin) or await self._dial(url)
+        response = None
+        try:
+            response = connection.send(url, body, headers, patience)
+            await response.read_head()
+            yield response
+        finally:
+            if response:
+                response.release()
+            # A daemon closes the connection after a stream, which has no `patience`.
+            if patience and response and response.is_complete and response.keeps_alive and connection.is_usable:
+                self._keep(connection, origin)
+            else:
+                connection.close()
+
+    async def _dial(self, url: URL) -> Connection:
+        if url.scheme != "https":
+            return await Connection.dial(url, None)
+        self._tls = self._tls or ssl.create_default_context()
+        return await Connection.dial(url, self._tls)
+
+    def _take_idle(self, origin: URL) -> Connection | None:
+        while connection := next((it for it in reversed(self._idle) if self._idle[it][0] == origin), None):
+            if time.monotonic() - self._idle.pop(connection)[1] < IDLE_SECONDS and connection.is_usable:
+                return connection
+            connection.close()
+        return None
+
+    def _keep(self, connection: Connection, origin: URL) -> None:
+        self._idle[connection] = origin, time.monotonic()
+        if len(self._idle) > MAX_CONNECTIONS or self._is_closed:
+            del self._idle[oldest := next(iter(self._idle))]
+            oldest.close()
+
+    def _proof(self, url: URL) -> dict[str, str]:
+        is_stranger = self._strangers and url.origin() in self._strangers
+        return {} if is_stranger else self._login.headers(url, is_agent=self._peer == "agent")
+
+    def _redirect(self, response: Response) -> URL | None:
+        """Only a master's, and never from TLS to none."""
+        if self._peer == "agent" or response.status not in (307, 308) or "location" not in response.headers:
+            return None
+        with suppress(ValueError):
+            target = response.url.join(URL(response.headers["location"]))
+            if target.scheme in (response.url.scheme, "https"):
+                return target.origin().join(target.relative())
+        return None
+
+    async def _refusal(self, response: Response) -> errors.OfferdError:
+        reason = " ".join((await response.read(MAX_REASON_BYTES)).decode(errors="replace").split())
+        if response.headers.get("content-type", "").startswith("text/html"):
+            reason = f"a web page. Check that this is the {self._peer}'s address."
+        if response.status == 401 and not self._proof(response.url):
+            reason = _UNVOUCHED if self._login.config.principal else _NO_CREDENTIALS
+        kind = _ERRORS.get(response.status, errors.InvalidError if response.status < 500 else errors.UnavailableError)
+        return kind(f"The {self._name(response.url)} answered {response.status}: {reason or 'no reason was given'}")
+
+    def _name(self, url: URL) -> str:
+        return f"{self._peer} at {url.host}:{url.port}"

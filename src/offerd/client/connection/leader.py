@@ -1,0 +1,78 @@
+"""Where to send calls: to the master that was named, which may redirect them, or to the one that ZooKeeper names."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NoReturn, Self
+
+from yarl import URL
+
+from offerd.client.connection.config import default_master
+from offerd.client.connection.http import ELECTION_SECONDS, NoLeaderError
+from offerd.client.connection.login import Login, master_url
+from offerd.client.racing import race
+from offerd.model.errors import OfferdError
+from offerd.store.zookeeper.address import SESSION_SECONDS, ZkAddress, is_zk, parse_zk
+
+if TYPE_CHECKING:
+    from offerd.wire.proto.mesos_pb2 import MasterInfo
+
+
+class Leader:
+    """Use it inside `async with`."""
+
+    def __init__(self, master: str | None = None) -> None:
+        master = default_master() if master is None else master
+        self._zk = parse_zk(master) if is_zk(master) else None
+        self.login = Login.find(master)
+        self._url = None if self._zk else master_url(master, self.login.scheme)
+        self._absence: OfferdError = NoLeaderError(f"Cannot reach ZooKeeper at {self._zk}.")
+        self._elections = 0
+        self._changed = asyncio.Event()
+        self._following: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._zk:
+            self._following = asyncio.create_task(self._follow(self._zk))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._following:
+            self._following.cancel()
+            await asyncio.wait([self._following])
+
+    async def url(self) -> URL:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ELECTION_SECONDS):
+                await self._until(lambda: self._url is not None)
+        if self._url is None:
+            raise self._absence
+        return self._url
+
+    async def while_it_leads(self, work: Callable[[URL], Awaitable[None]]) -> None:
+        """A leader that is paused or cut off leaves its connections open, and only ZooKeeper tells."""
+        url = await self.url()
+        await race(work(url), self._raise_after_election(self._elections, url))
+
+    async def _raise_after_election(self, last: int, url: URL) -> NoReturn:
+        await self._until(lambda: self._elections > last)
+        raise NoLeaderError(f"The term of the master at {url.authority} is over.")
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def _follow(self, address: ZkAddress) -> None:
+        from offerd.store.zookeeper.detector import follow_leader
+
+        try:
+            await follow_leader(address, SESSION_SECONDS, self._on_leader, lambda error: None)
+        except OfferdError as error:
+            self._absence = error
+
+    def _on_leader(self, info: "MasterInfo | None") -> None:
+        self._absence = NoLeaderError(f"No master is running on {self._zk}.")
+        self._url = master_url(info.pid, self.login.scheme) if info else None
+        self._elections += info is not None
+        self._changed.set()
+        self._changed.clear()

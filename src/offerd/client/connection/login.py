@@ -1,0 +1,90 @@
+"""What a client shows to one cluster, and whom it takes for that cluster."""
+
+import os
+import ssl
+from base64 import b64encode
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from yarl import URL
+
+from offerd.client.connection.config import DEFAULT_PORT, ClientConfig, from_environment, read_config
+from offerd.daemons.flag_values import describe_file
+from offerd.model.errors import InvalidError
+from offerd.store.zookeeper.address import is_zk, without_credentials
+
+
+def master_url(master: str, scheme: str = "http") -> URL:
+    """From `host`, `host:port`, `master@host:port` or a URL."""
+    text = master.strip().removeprefix("master@")
+    try:
+        url = URL(text if "://" in text else f"{scheme}://{text}")
+        if url.scheme not in ("http", "https") or not url.host or url.explicit_port == 0:
+            raise ValueError(text)
+        return url.origin().with_port(DEFAULT_PORT if url.explicit_port is None and "://" not in text else url.port)
+    except ValueError:
+        shown = without_credentials(master)
+        raise InvalidError(f"{shown!r} is not a master's address. Write host:port, or a URL.") from None
+
+
+@dataclass(frozen=True)
+class Login:
+    config: ClientConfig = field(default_factory=ClientConfig)
+    scheme: str = "http"  # Of an address that has none.
+
+    @classmethod
+    def find(cls, master: str) -> "Login":
+        """The file holds for the masters that it lists. Variables hold for $OFFERD_MASTER, or without it for any."""
+        config, place = read_config(), _place(master)
+        listed = [it for it in config.masters if _place(it) == place]
+        config = config if listed else ClientConfig()
+        if _place(os.environ.get("OFFERD_MASTER") or master) == place:
+            given = from_environment()
+            if "secret" in given:
+                given.setdefault("agent_secret", "")
+            config = replace(config, **given)
+        if bool(config.principal) != bool(config.secret):
+            raise InvalidError("A principal and a secret go together. Set both OFFERD_PRINCIPAL and OFFERD_SECRET.")
+        has_tls = config.ca_file or any(it.strip().lower().startswith("https://") for it in (master, *listed))
+        return cls(config, "https" if has_tls else "http")
+
+    def headers(self, url: URL, is_agent: bool) -> dict[str, str]:
+        """Nothing goes in the clear to a cluster that has TLS."""
+        config = self.config
+        if not config.principal or (self.scheme, url.scheme) == ("https", "http"):
+            return {}
+        secret = (is_agent and config.agent_secret) or config.secret
+        return {"Authorization": "Basic " + b64encode(f"{config.principal}:{secret}".encode()).decode()}
+
+    def vouches_for(self, url: URL) -> bool:
+        """Whether an address that a master redirects to is known to be of the cluster."""
+        is_certified = url.scheme == "https" and bool(self.config.ca_file)
+        return is_certified or f"{url.host}:{url.port}" in map(_place, self.config.masters)
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext | None:
+        """None stands for the machine's CAs."""
+        config = self.config
+        if not (config.ca_file or config.cert_file):
+            return None
+        try:
+            context = ssl.create_default_context(cafile=config.ca_file or None)
+            if config.cert_file:
+                context.load_cert_chain(config.cert_file, config.key_file or None)
+        except OSError as error:
+            given = {"ca_file": config.ca_file, "cert_file": config.cert_file, "key_file": config.key_file}
+            files = ", ".join(describe_file(name, Path(value).absolute()) for name, value in given.items() if value)
+            raise InvalidError(f"Cannot use {files} for TLS: {error.strerror}.") from None
+        return context
+
+
+def _place(master: str) -> str:
+    """A setting for another cluster must not stop this command, so a bad address just equals no other."""
+    if is_zk(master):
+        return master.strip().rpartition("@")[2].removeprefix("zk://")
+    try:
+        url = master_url(master)
+    except InvalidError:
+        return master
+    return f"{url.host}:{url.port}"

@@ -1,0 +1,101 @@
+"""Raw calls to the leading master. This imports no protobuf until a message is given to it."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import msgspec
+from yarl import URL
+
+from offerd.client.connection.http import JSON, PROTOBUF, Http, UnreachableError
+from offerd.client.connection.leader import Leader
+from offerd.model.errors import InvalidError, UnsupportedError
+
+if TYPE_CHECKING:
+    from offerd.wire.proto.master_pb2 import Call, Response
+
+T = TypeVar("T")
+
+GREETING_SECONDS = 10
+
+
+class MasterLink:
+    """Use it inside `async with`."""
+
+    def __init__(self, master: str | None = None) -> None:
+        """Without a master, it is the one that the command line would use."""
+        self.leader = Leader(master)
+        self.login = self.leader.login
+        self.http = Http("master", self.login)
+        self._is_offerd: dict[URL, bool] = {}  # In a cluster that is moving over, masters differ.
+
+    async def __aenter__(self) -> Self:
+        await self.leader.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.http.close()
+        await self.leader.__aexit__()
+
+    async def call(self, call: "Call") -> "Response":
+        """Any call of the v1 operator API, in protobuf."""
+        from offerd.wire.proto.master_pb2 import Response
+
+        return Response.FromString(await self._post(await self._api(), call.SerializeToString(), PROTOBUF))
+
+    async def call_json(self, name: str, /, **fields: object) -> dict[str, Any]:
+        """The same in JSON. The fields and the result are the parts of the call and the response that have its name."""
+        url, part = await self._api(), name.lower()
+        body = await self._post(url, msgspec.json.encode({"type": name} | ({part: fields} if fields else {})), JSON)
+        return dict(_decode(url, body or b"{}", dict[str, Any]).get(part, {}))
+
+    async def get(self, path: str, **query: str) -> dict[str, Any]:
+        """The JSON of an endpoint such as `/master/state`."""
+        return await self.get_as(dict[str, Any], path, query)
+
+    async def get_as(self, kind: type[T], path: str, query: Mapping[str, str | int]) -> T:
+        url = (await self.leader.url()).with_path(path).with_query(query)
+        return _decode(url, await self.http.fetch(url, None, {}), kind)
+
+    async def is_offerd(self) -> bool:
+        """This is the first call of most commands, and any master answers it at once, however busy."""
+        if (url := await self.leader.url()) not in self._is_offerd:
+            try:
+                async with asyncio.timeout(GREETING_SECONDS):
+                    version = await self.get("/version")
+            except TimeoutError:
+                raise UnreachableError.of("master", url, "it does not answer") from None
+            if version.get("offerd_daemon") == "agent":
+                raise InvalidError(f"{url.authority} is an agent. Give the master's address, whose usual port is 5050.")
+            self._is_offerd[url] = "offerd_version" in version
+        return self._is_offerd[url]
+
+    async def _api(self) -> URL:
+        await self.is_offerd()  # An agent would take the call for another, which has the same number.
+        return await self.leader.url() / "api/v1"
+
+    async def _post(self, url: URL, body: bytes, headers: Mapping[str, str]) -> bytes:
+        from offerd.net.limits import MAX_BODY_BYTES
+
+        if len(body) > MAX_BODY_BYTES and await self.is_offerd():
+            raise InvalidError(
+                f"The call has {len(body):,} bytes, over the master's limit of {MAX_BODY_BYTES:,}. "
+                "Nothing was changed. Make the change in several smaller ones."
+            )
+        return await self.http.fetch(url, body, headers)
+
+    async def require_offerd(self, lack: str) -> None:
+        if not await self.is_offerd():
+            raise UnsupportedError(f"The master at {(await self.leader.url()).authority} is Apache Mesos, which {lack}")
+
+
+def _decode(url: URL, body: bytes, kind: type[T]) -> T:
+    try:
+        # Mesos passes on names that are not UTF-8.
+        return msgspec.json.decode(body.decode(errors="replace"), type=kind)
+    except msgspec.ValidationError as error:
+        raise InvalidError(
+            f"Cannot read {url.path} of {url.authority}, which may be another version: {error}"
+        ) from None
+    except msgspec.DecodeError:
+        raise InvalidError(f"{url.authority} is not a master: {url.path} did not answer in JSON.") from None

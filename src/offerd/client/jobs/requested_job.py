@@ -1,0 +1,183 @@
+"""The tasks of one request: which of them wait for a place, and which are started again."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from offerd.client.jobs.command import Command
+from offerd.client.jobs.job import TrackedJob
+from offerd.client.jobs.placement import Lot, Place, place, ports_of
+from offerd.client.jobs.request import Request
+from offerd.client.jobs.task import Slot, Task
+from offerd.model.errors import InvalidError
+from offerd.wire.proto import mesos_pb2 as pb
+
+MAX_PLACEMENTS = 10  # Of one task whose launches keep being dropped.
+# A task that is kept alive rests before it starts again, twice as long each time, until one run outlasts the longest.
+FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 0.25, 60.0
+MIN_UNREAD, UNREAD_PER_TASK = 1000, 10
+MAX_VARIABLE_BYTES = 128 << 10  # Linux starts no program with a longer one.
+
+Recipe: TypeAlias = Command | Callable[[Slot], Command]
+
+
+class RequestedJob(TrackedJob):
+    def __init__(
+        self,
+        request: Request,
+        role: str,
+        command: Recipe,
+        name: str | None,
+        retries: int,
+        keep_alive: bool,
+        on_waiting: Callable[["RequestedJob"], None],
+    ) -> None:
+        """`on_waiting` is called when tasks begin to wait again, and when they stop waiting without a launch."""
+        if not isinstance(retries, int | float) or retries < 0:
+            raise InvalidError(f"`retries` is how many more times to try a task, so it cannot be {retries!r}.")
+        if (retries or keep_alive) and request.gang:
+            raise InvalidError("A gang's tasks cannot be retried one by one, since they know each other's addresses.")
+        if not (isinstance(command, Command) or callable(command)):
+            raise InvalidError(f"{command!r} is not a command. Write Command(['echo', 'hello']).")
+        # A service has no end, so its updates would fill the memory of a scheduler that never reads them.
+        super().__init__(name, max(MIN_UNREAD, UNREAD_PER_TASK * request.count) if keep_alive else None)
+        self.request, self.role = request, role
+        self._command, self._retries, self._keep_alive, self._on_waiting = command, retries, keep_alive, on_waiting
+        self._next_index = 0
+        self._vacant: dict[int, None] = {}  # Indexes below the next that have no task.
+        self._drops: Counter[int] = Counter()
+        self._failures: Counter[int] = Counter()
+        self._resting: dict[int, asyncio.TimerHandle] = {}
+        self._last_rests: dict[int, tuple[float, float]] = {}  # How long, and when it ended.
+        self._occupied: set[str] = set()  # Values of `one_per`.
+        self._same: str | None = None
+
+    @property
+    def waiting(self) -> int:
+        return 0 if self.killed else self.request.count - self._next_index + len(self._vacant)
+
+    @property
+    def done(self) -> bool:
+        return super().done and not self._resting
+
+    def find_places(self, lots: Sequence[Lot], count: int) -> list[Place]:
+        return place(self.request, count, lots, self._occupied, self._same)
+
+    def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
+        """If the user's function raises, nothing is launched, and the job's readers get the exception at its end."""
+        slots = [Slot(self._take_index(), it.lot.agent, ports_of(it.resources)) for it in places]
+        shared = {"OFFERD_TASK_COUNT": str(self.request.count)}
+        try:
+            shared |= _gang_variables(slots) if self.request.gang else {}
+            infos = [self._describe(slot, it, framework, shared) for slot, it in zip(slots, places, strict=True)]
+        except Exception as error:
+            self._error = error
+            raise
+        for info, slot in zip(infos, slots, strict=True):
+            self.start(info, slot, framework.id.value)
+        return infos
+
+    def add(self, task: Task) -> Task:
+        attributes = task.agent.attributes
+        if self.request.one_per and self.request.one_per in attributes:
+            self._occupied.add(attributes[self.request.one_per])
+        if self.request.same:
+            self._same = attributes.get(self.request.same, self._same)
+        return super().add(task)
+
+    def adopt(self, task: Task) -> bool:
+        if self._next_index <= task.index < self.request.count:
+            self._vacant |= dict.fromkeys(range(self._next_index, task.index + 1))
+            self._next_index = task.index + 1
+        if task.index not in self._vacant or not super().adopt(task):
+            return False
+        del self._vacant[task.index]
+        self._on_waiting(self)
+        return True
+
+    def kill(self) -> None:
+        super().kill()
+        self._stop_resting()
+        self._on_waiting(self)
+
+    def close(self, error: Exception | None = None) -> None:
+        self._stop_resting()
+        super().close(error)
+
+    def _describe(self, slot: Slot, where: Place, framework: pb.FrameworkInfo, shared: dict[str, str]) -> pb.TaskInfo:
+        command = self._command if isinstance(self._command, Command) else self._command(slot)
+        if not isinstance(command, Command):
+            raise InvalidError(f"A job's function must return a Command, and returned {command!r}.")
+        if self._retries or self._keep_alive:
+            shared = shared | {"OFFERD_TASK_RETRY": str(self._failures[slot.index])}
+        return self.describe(command, slot.index, where, framework, shared)
+
+    def _suffix(self, index: int) -> str:
+        earlier = self._drops[index] + self._failures[index]
+        return super()._suffix(index) or (f".{earlier}" if earlier else "")
+
+    def _take_index(self) -> int:
+        if self._vacant:
+            return self._vacant.popitem()[0]
+        self._next_index += 1
+        return self._next_index - 1
+
+    def _follow_up(self, before: Task, task: Task, was_killed: bool) -> Task | None:
+        index = task.index
+        # The other tasks of a gang have been told this one's address.
+        if self.killed or self.request.gang or (was_killed and not self._keep_alive):
+            return task
+        if _never_ran(before, task) and self._drops[index] + 1 < MAX_PLACEMENTS:
+            self._drops[index] += 1
+            self._vacate(task)
+            if before.state == "TASK_STAGING":
+                del self._latest[index]
+                return None
+        elif self._keep_alive:
+            self._failures[index] += 1
+            self._rest(task)
+        elif not task.succeeded and self._failures[index] < self._retries:
+            self._failures[index] += 1
+            self._vacate(task)
+        else:
+            return task
+        return replace(task, is_retried=True)
+
+    def _rest(self, task: Task) -> None:
+        last, since = self._last_rests.get(task.index, (0.0, 0.0))
+        has_lasted = time.monotonic() - since > LONGEST_REST_SECONDS
+        seconds = FIRST_REST_SECONDS if has_lasted or not last else min(2 * last, LONGEST_REST_SECONDS)
+        self._last_rests[task.index] = seconds, time.monotonic() + seconds
+        self._resting[task.index] = asyncio.get_running_loop().call_later(seconds, self._vacate, task)
+
+    def _stop_resting(self) -> None:
+        while self._resting:
+            self._resting.popitem()[1].cancel()
+
+    def _vacate(self, task: Task) -> None:
+        self._resting.pop(task.index, None)
+        self._vacant[task.index] = None
+        self._occupied.discard(task.agent.attributes.get(self.request.one_per or "", ""))
+        if len(self._vacant) == self._next_index:
+            self._same = None
+        self._on_waiting(self)
+
+
+def _never_ran(before: Task, task: Task) -> bool:
+    """Dropped, or not known on its own agent although no update of it was ever acknowledged: the call was lost."""
+    if task.state == "TASK_DROPPED":
+        return before.state in ("TASK_STAGING", "TASK_STARTING")
+    return (before.state, task.state, task.reason) == ("TASK_STAGING", "TASK_GONE", "REASON_RECONCILIATION")
+
+
+def _gang_variables(slots: Sequence[Slot]) -> dict[str, str]:
+    addresses = ",".join(":".join([slot.agent.hostname, *map(str, slot.ports)]) for slot in slots)
+    if len(f"OFFERD_GANG_ADDRESSES={addresses}".encode()) >= MAX_VARIABLE_BYTES:
+        raise InvalidError(
+            f"The addresses of a gang of {len(slots):,} take {len(addresses):,} bytes, and Linux allows a variable "
+            f"{MAX_VARIABLE_BYTES:,}. Use fewer tasks or ports."
+        )
+    return {"OFFERD_GANG_HOSTS": ",".join(slot.agent.hostname for slot in slots), "OFFERD_GANG_ADDRESSES": addresses}

@@ -1,0 +1,114 @@
+"""One task of a job: where it runs, and how it stands."""
+
+import re
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from offerd.client.jobs.placement import Agent
+from offerd.model.states import PARTITION_AWARE_STATES, TASK_STATE_NAMES, TERMINAL_TASK_STATES
+from offerd.wire.proto import mesos_pb2 as pb
+
+GROUP_SUFFIX = ".offerd-group"  # Ends the ID of a task group's executor, whose sandbox holds those of its tasks.
+# A job does not wait for an unreachable agent to return.
+_ENDED = frozenset(TASK_STATE_NAMES[state] for state in TERMINAL_TASK_STATES | PARTITION_AWARE_STATES)
+# Mesos has no field for how a command ended, only these words.
+_SIGNALS = {signal.strsignal(number) or "": int(number) for number in signal.valid_signals()}
+_SIGNAL_NAMES = "|".join(map(re.escape, filter(None, _SIGNALS)))
+# The first counts: a cause that follows may tell how a health check ended.
+_ENDING = re.compile(rf"exited with status (\d+)|terminated with signal ({_SIGNAL_NAMES})(?! ?\w)")
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """The place that a task has been given."""
+
+    index: int
+    agent: Agent
+    ports: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """A task at one moment. `state` and `reason` have Mesos's names, such as `TASK_RUNNING`."""
+
+    id: str
+    slot: Slot
+    sandbox: str = field(repr=False)  # The path under which its agent serves its files.
+    state: str = "TASK_STAGING"
+    reason: str | None = None
+    message: str = ""
+    is_retried: bool = False  # It has ended, and another with the same index takes its place.
+    name: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    executor_id: str | None = None  # Of a custom executor, or of its group's.
+    healthy: bool | None = None  # None until its health check has a verdict.
+    check: int | None = None  # The last result of its check: an exit code, an HTTP status, or whether TCP connects.
+    data: bytes = b""  # What its executor sent with this update.
+    _status: bytes = field(default=b"", repr=False, compare=False)  # Encoded, since a message costs kilobytes.
+
+    def after(self, status: pb.TaskStatus) -> "Task":
+        # A task that has ended is not healthy, but it may have been unhealthy.
+        healthy = status.healthy if status.HasField("healthy") else self.healthy
+        has_ended = TASK_STATE_NAMES[status.state] in _ENDED
+        return replace(
+            self,
+            state=TASK_STATE_NAMES[status.state],
+            reason=pb.TaskStatus.Reason.Name(status.reason) if status.HasField("reason") else None,
+            message=status.message,
+            healthy=None if healthy and has_ended else healthy,
+            check=_result(status.check_status) if status.HasField("check_status") else self.check,
+            data=status.data,
+            _status=status.SerializeToString(),
+        )
+
+    @property
+    def raw(self) -> pb.TaskStatus | None:
+        """Its last update as a protobuf message, if it has had one."""
+        return pb.TaskStatus.FromString(self._status) if self._status else None
+
+    @property
+    def agent(self) -> Agent:
+        return self.slot.agent
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        return self.slot.ports
+
+    @property
+    def running(self) -> bool:
+        return self.state == "TASK_RUNNING"
+
+    @property
+    def index(self) -> int:
+        return self.slot.index
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
+    def succeeded(self) -> bool:
+        return self.state == "TASK_FINISHED"
+
+    @property
+    def exit_code(self) -> int | None:
+        """As a shell reports it, so 128 plus the number of a fatal signal. None if the command did not get to end."""
+        if self.succeeded:
+            return 0
+        if self.reason == "REASON_EXECUTOR_TERMINATED":  # The message tells how the executor ended, maybe with 0.
+            return None
+        if ending := _ENDING.search(self.message):
+            return int(ending[1]) if ending[1] else 128 + _SIGNALS[ending[2]]
+        return None
+
+
+def sandbox_of(framework_id: str, task_id: str, executor_id: str | None) -> str:
+    sandbox = f"/frameworks/{framework_id}/executors/{executor_id or task_id}/runs/latest"
+    return f"{sandbox}/tasks/{task_id}" if executor_id and executor_id.endswith(GROUP_SUFFIX) else sandbox
+
+
+def _result(check: pb.CheckStatusInfo) -> int | None:
+    """Each kind of result has one field, which is left out until there is a result."""
+    results = (value for kind in (check.command, check.http, check.tcp) for _, value in kind.ListFields())
+    return next(results, None)

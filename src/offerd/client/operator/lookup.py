@@ -1,0 +1,93 @@
+"""Finding a task, an agent or a framework by what a person types: its ID, its name, or the start of either."""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from offerd.client.operator.operator import Operator
+from offerd.client.operator.records import AgentRecord, FrameworkRecord, Page, TaskDetail, TaskRecord
+from offerd.model.errors import AmbiguousError, InvalidError, NotFoundError
+
+R = TypeVar("R", AgentRecord, FrameworkRecord)
+
+MAX_SHOWN = 10
+MAX_RUNS = 200  # Of one task's ID, that are looked through.
+
+# A master gives out IDs that all start with its own. What sets them apart is the end: `S12` or `0012`.
+_SHORT_ID = re.compile(r"S[0-9]+|[0-9]{4,}")
+
+
+def short_id(whole: str) -> str:
+    """Of an agent or a framework."""
+    end = whole.rpartition("-")[2]
+    return end if _SHORT_ID.fullmatch(end) else whole
+
+
+async def find_task(operator: Operator, text: str, framework_id: str = "") -> TaskRecord:
+    """One that is live is meant rather than any that have ended. Of the tasks that have had one ID, the last counts."""
+    page = await operator.tasks(match=_given(text, "task"), framework=framework_id, limit=MAX_RUNS)
+    if not page:
+        dropped = f" It has dropped {page.dropped:,} that ended, and keeps failures longest." * bool(page.dropped)
+        raise NotFoundError(f"The master knows no task {text!r}.{dropped} 'offerd ps --all' lists the tasks.")
+    distinct: dict[tuple[str, str], TaskRecord] = {}
+    for task in [it for it in page if not it.ended] or page:
+        distinct.setdefault((task.framework_id, task.id), task)
+    if len(distinct) == 1:
+        return distinct.popitem()[1]
+    is_one_id = len({task_id for _, task_id in distinct}) == 1
+    rows = [
+        (it.id, it.name, it.state.removeprefix("TASK_").lower(), f"on {it.hostname or it.agent_id}")
+        + (f"of {it.framework_name} ({it.framework_id})",) * is_one_id
+        for it in distinct.values()
+    ]
+    count = page.total if len(distinct) == len(page) else len(distinct)
+    raise _ambiguous(text, count, "tasks", "Choose a --framework" if is_one_id else "Give more of the ID", rows)
+
+
+async def locate_task(operator: Operator, text: str, framework: str | None = None) -> TaskDetail:
+    """With all its details. Its framework too is named as a person would."""
+    task = await find_task(operator, text, (await find_framework(operator, framework)).id if framework else "")
+    return await operator.task(task.framework_id, task.id)
+
+
+async def find_agent(operator: Operator, text: str) -> AgentRecord:
+    page = await _matches(operator.agents, _given(text, "agent"), lambda it: it.hostname)
+    if not page:
+        raise NotFoundError(f"No agent's hostname or ID starts with {text!r}. 'offerd agents' lists them.")
+    if page.total > 1:
+        rows = [(it.hostname, it.state, it.id) for it in page]
+        raise _ambiguous(text, page.total, "agents", "Give more of the hostname, or the ID", rows)
+    return page[0]
+
+
+async def find_framework(operator: Operator, text: str) -> FrameworkRecord:
+    """One that is live is meant rather than any that have completed."""
+    page = await _matches(operator.frameworks, _given(text, "framework"), lambda it: it.name)
+    if not page:
+        raise NotFoundError(f"No framework's name or ID starts with {text!r}. 'offerd frameworks --all' lists them.")
+    meant = [it for it in page if it.state != "completed"] or page.items
+    if len(meant) > 1:
+        count = page.total if len(meant) == len(page) else len(meant)
+        rows = [(it.id, it.name, it.state, ",".join(it.roles)) for it in meant]
+        raise _ambiguous(text, count, "frameworks", "Give the ID, or the number that ends it", rows)
+    return meant[0]
+
+
+async def _matches(listing: Callable[..., Awaitable[Page[R]]], text: str, name_of: Callable[[R], str]) -> Page[R]:
+    """A short ID counts for more than the start of anything, and for less than a whole ID or name."""
+    page = await listing(match=text, limit=MAX_SHOWN)
+    if _SHORT_ID.fullmatch(text) and not any(text in (it.id, name_of(it)) for it in page):
+        meant = [it for it in await listing(search=f"-{text}") if short_id(it.id) == text]
+        return Page(meant, len(meant)) if meant else page
+    return page
+
+
+def _given(text: str, kind: str) -> str:
+    """An unset variable in a script must not stand for the only one that there is."""
+    if not text:
+        raise InvalidError(f"The name of the {kind} is empty.")
+    return text
+
+
+def _ambiguous(text: str, count: int, kinds: str, remedy: str, rows: Sequence[Sequence[str]]) -> AmbiguousError:
+    return AmbiguousError(f"{text!r} matches {count:,} {kinds}. {remedy}.", rows[:MAX_SHOWN], count)

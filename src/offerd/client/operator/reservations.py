@@ -1,0 +1,157 @@
+"""An operator's reservations and volumes. The API names resources exactly, so these look at what the agent has."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from offerd.client.connection.master import MasterLink
+from offerd.client.operator.records import Reservation, Volume
+from offerd.client.reserving import as_reserved, as_volume
+from offerd.daemons.flag_values import with_megabytes
+from offerd.model.errors import ConflictError, InvalidError, NotFoundError
+from offerd.model.kinds import Kind
+from offerd.model.legacy_json import resources_json
+from offerd.model.resource_decoding import from_messages
+from offerd.model.resource_encoding import to_messages
+from offerd.model.resources import NOTHING, Resources
+from offerd.model.roles import DEFAULT_ROLE, validate_role
+from offerd.model.scalars import format_scalar, to_float, to_thousandths
+from offerd.model.text_forms import parse_resources
+from offerd.wire.codec import parse_json_list
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.master_pb2 import Call
+
+
+class _Agent(msgspec.Struct):
+    id: str
+    hostname: str
+    reserved_resources_full: dict[str, msgspec.Raw]
+
+
+class _Agents(msgspec.Struct):
+    slaves: list[_Agent]
+
+
+class _Reserved(NamedTuple):
+    agent: _Agent
+    resources: Resources
+
+
+async def list_reservations(link: MasterLink, agent_id: str) -> list[Reservation]:
+    listed = []
+    for agent, resources in await _reserved(link, agent_id):
+        parts = defaultdict(list)
+        for kind, amount in resources.items():
+            parts[kind.role, kind.dynamic, kind.message().reservations[-1].principal].append((kind, amount))
+        for (role, dynamic, principal), entries in sorted(parts.items()):
+            amounts = {name: amount for name, amount in resources_json(Resources.of(entries)).items() if amount}
+            place = {"agent_id": agent.id, "hostname": agent.hostname}
+            listed.append(Reservation(**place, role=role, dynamic=dynamic, principal=principal, resources=amounts))
+    return listed
+
+
+async def list_volumes(link: MasterLink, agent_id: str) -> list[Volume]:
+    return [
+        Volume(
+            agent_id=agent.id,
+            hostname=agent.hostname,
+            role=kind.role,
+            id=kind.volume_id,
+            size=to_float(kind.unit),
+            path=kind.message().disk.volume.container_path,
+            shared=kind.shared,
+        )
+        for agent, resources in await _reserved(link, agent_id)
+        for kind in sorted(resources.scalars, key=lambda kind: (kind.role, kind.volume_id or ""))
+        if kind.volume_id is not None
+    ]
+
+
+async def reserve(link: MasterLink, agent_id: str, role: str, text: str) -> None:
+    if validate_role(role) == DEFAULT_ROLE:
+        raise InvalidError("Nothing can be reserved for the default role '*'. Name another.")
+    resources = to_messages(as_reserved(parse_plain(text), role, link.login.config.principal))
+    call = Call.ReserveResources(agent_id=pb.AgentID(value=agent_id), resources=resources)
+    await _change(link, Call(type=Call.RESERVE_RESOURCES, reserve_resources=call), "unreserved")
+
+
+async def unreserve(link: MasterLink, agent_id: str, role: str, text: str | None) -> None:
+    held = await _of_role(link, agent_id, role, lambda kind: kind.dynamic and kind.volume_id is None)
+    if not held:
+        raise NotFoundError(
+            f"Role {role!r} has nothing to unreserve on this agent. A volume must be destroyed first, "
+            "and a reservation in the agent's --resources can only be changed there."
+        )
+    resources = to_messages(held if text is None else _take(held, parse_plain(text), role))
+    call = Call.UnreserveResources(agent_id=pb.AgentID(value=agent_id), resources=resources)
+    await _change(link, Call(type=Call.UNRESERVE_RESOURCES, unreserve_resources=call), "reserved")
+
+
+async def create_volume(link: MasterLink, agent_id: str, role: str, volume_id: str, size: float, path: str) -> None:
+    if not (amount := to_thousandths(size)):
+        raise InvalidError("A volume needs a size above zero.")
+    disks = await _of_role(link, agent_id, role, lambda kind: kind.name == "disk" and kind.volume_id is None)
+    fitting = [kind for kind, room in disks.scalars.items() if (kind.unit == amount if kind.unit else room >= amount)]
+    if not fitting:
+        most = format_scalar(max(disks.scalars.values(), default=0))
+        raise ConflictError(
+            f"The volume needs {format_scalar(amount)} MB of disk that is reserved for role {role!r}, "
+            f"and the agent has {most} MB. Reserve more first."
+        )
+    volumes = to_messages(as_volume(fitting[0], amount, volume_id, path, link.login.config.principal))
+    call = Call.CreateVolumes(agent_id=pb.AgentID(value=agent_id), volumes=volumes)
+    await _change(link, Call(type=Call.CREATE_VOLUMES, create_volumes=call), "reserved")
+
+
+async def destroy_volume(link: MasterLink, agent_id: str, role: str, volume_id: str) -> None:
+    if not (volume := await _of_role(link, agent_id, role, lambda kind: kind.volume_id == volume_id)):
+        raise NotFoundError(f"Role {role!r} has no volume {volume_id!r} on this agent.")
+    call = Call.DestroyVolumes(agent_id=pb.AgentID(value=agent_id), volumes=to_messages(volume))
+    await link.call(Call(type=Call.DESTROY_VOLUMES, destroy_volumes=call))
+
+
+def parse_plain(text: str) -> Resources:
+    resources = parse_resources(with_megabytes(text))
+    if not resources or any(kind.reserved for kind in resources.kinds()):
+        raise InvalidError(f"Write resources as cpus:2;mem:1G, above zero and with no role, and not as {text!r}.")
+    return resources
+
+
+async def _change(link: MasterLink, call: Call, source: str) -> None:
+    try:
+        await link.call(call)
+    except ConflictError as error:
+        remedy = f"This takes only what is {source} and used by no task, on an agent that is connected."
+        raise ConflictError(f"{str(error).rstrip('.')}. {remedy}") from None
+
+
+def _take(held: Resources, wanted: Resources, role: str) -> Resources:
+    """Reservations for one role may differ in their principal and labels."""
+    taken = NOTHING
+    for kind, amount in held.items():
+        share = Resources.of([(kind.unreserved, amount)]) & wanted
+        taken, wanted = taken + Resources.of((kind, part) for _, part in share.items()), wanted - share
+    if wanted:
+        raise ConflictError(f"Role {role!r} has only this to unreserve on the agent: {held}.")
+    return taken
+
+
+async def _of_role(link: MasterLink, agent_id: str, role: str, keep: Callable[[Kind], bool]) -> Resources:
+    if not agent_id:
+        raise InvalidError("The agent's ID is empty.")
+    [(_, resources)] = await _reserved(link, agent_id)
+    return resources.filter(lambda kind: kind.role == role and keep(kind))
+
+
+async def _reserved(link: MasterLink, agent_id: str) -> list[_Reserved]:
+    agents = (await link.get_as(_Agents, "/master/slaves", {"slave_id": agent_id} if agent_id else {})).slaves
+    if agent_id and not agents:
+        raise NotFoundError(f"There is no agent {agent_id!r} in the cluster now.")
+    return [_Reserved(agent, _parse(agent)) for agent in sorted(agents, key=lambda agent: agent.hostname)]
+
+
+def _parse(agent: _Agent) -> Resources:
+    lists = agent.reserved_resources_full.values()
+    return from_messages(resource for listed in lists for resource in parse_json_list(pb.Resource, bytes(listed)))

@@ -1,0 +1,382 @@
+"""A framework's scheduler."""
+
+import asyncio
+import contextlib
+import getpass
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from offerd.client.connection.call_limits import check_call
+from offerd.client.connection.config import default_master
+from offerd.client.connection.http import Http
+from offerd.client.jobs.job import Job
+from offerd.client.jobs.request import Request
+from offerd.client.jobs.requested_job import Recipe, RequestedJob
+from offerd.client.jobs.task import Task
+from offerd.client.operator.operator import Operator
+from offerd.client.racing import race
+from offerd.client.sandbox import Sandboxes
+from offerd.client.scheduler.events import Downtime, Events, Failure, InverseOffer, Message, SchedulerEvent
+from offerd.client.scheduler.matcher import Matcher
+from offerd.client.scheduler.offers import Offer
+from offerd.client.scheduler.operations import Operations
+from offerd.client.scheduler.recovery import find_tasks, forget_id, read_id, write_id
+from offerd.client.scheduler.subscription import FrameworkError, Subscription
+from offerd.client.scheduler.tracker import Tracker
+from offerd.model.errors import ConflictError, InvalidError, OfferdError, UnavailableError
+from offerd.model.roles import DEFAULT_ROLE, validate_role
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+log = logging.getLogger(__name__)
+
+RECONCILE_SECONDS = 5.0
+LONGEST_SEARCH_PAUSE_SECONDS = 600.0
+FAILOVER_SECONDS, KEPT_FAILOVER_SECONDS = 60.0, 7 * 24 * 3600.0
+# How long leaving the block waits for the master: if only the framework is left to end, and if tasks depend on it.
+GOODBYE_SECONDS, LONG_GOODBYE_SECONDS = 5.0, 15.0
+_Capability = pb.FrameworkInfo.Capability
+_CAPABILITIES = frozenset({"MULTI_ROLE", "PARTITION_AWARE", "RESERVATION_REFINEMENT"})
+
+
+class Scheduler:
+    """Subscribed inside `async with`. Leaving the block ends the framework and kills its tasks, unless `keep_tasks`.
+
+    `master` is by default that of the command line, and `name` that of the program. `role` may be several.
+
+    With `id_file` or `framework_id`, it takes the place of an earlier scheduler, and `keep_tasks` is on by default.
+    Tasks run on without a scheduler for `failover_timeout` seconds: a minute by default, or a week with `keep_tasks`.
+    If the master is away, the scheduler tries for `patience` seconds. With `checkpoint`, tasks outlive a restart of
+    their agent. Only with the capability `GPU_RESOURCES` are agents with GPUs offered.
+    """
+
+    def __init__(
+        self,
+        master: str | None = None,
+        name: str | None = None,
+        *,
+        role: str | Sequence[str] = DEFAULT_ROLE,
+        user: str | None = None,
+        capabilities: Collection[str] = (),
+        labels: Mapping[str, str] | None = None,
+        checkpoint: bool = True,
+        id_file: str | os.PathLike[str] | None = None,
+        framework_id: str | None = None,
+        keep_tasks: bool | None = None,
+        failover_timeout: float | None = None,
+        patience: float = 600,
+    ) -> None:
+        self.master = master or default_master()
+        self.roles = tuple(map(validate_role, [role] if isinstance(role, str) else dict.fromkeys(role)))
+        if not self.roles:
+            raise InvalidError("A scheduler needs a role. Leave `role` out to have the default one.")
+        self.role = self.roles[0]
+        self._capabilities = _CAPABILITIES.union(capabilities)
+        if unknown := self._capabilities.difference(known := _Capability.Type.keys()[1:]):
+            raise InvalidError(f"{min(unknown)!r} is not a capability. Give a list of some of {', '.join(known)}.")
+        self._id_file = None if id_file is None else Path(id_file)
+        self._keep_tasks = bool(id_file or framework_id) if keep_tasks is None else keep_tasks
+        usual_timeout = KEPT_FAILOVER_SECONDS if self._keep_tasks else FAILOVER_SECONDS
+        self._info = pb.FrameworkInfo(
+            name=name or Path(sys.argv[0]).stem.lstrip("-") or "python",
+            id=pb.FrameworkID(value=framework_id) if framework_id else None,
+            user=user or _own_user(),
+            roles=self.roles,
+            checkpoint=checkpoint,
+            failover_timeout=usual_timeout if failover_timeout is None else failover_timeout,
+            capabilities=[_Capability(type=_Capability.Type.Value(name)) for name in sorted(self._capabilities)],
+        )
+        for key, value in (labels or {}).items():
+            self._info.labels.labels.add(key=key, value=value)
+        self._patience = patience
+        self._events = Events()
+        self._subscribed = asyncio.Event()
+        self._failure: Exception | None = None
+        self._exit: contextlib.AsyncExitStack | None = None
+        self._leaving: asyncio.Task[None] | None = None
+        self._has_predecessor = self._is_closed = self._has_left = False
+        self._orphans = 0  # Tasks that were live when the scheduler failed.
+
+    @property
+    def framework_id(self) -> str:
+        return self._info.id.value
+
+    @property
+    def connected(self) -> bool:
+        return self._exit is not None and self._subscription.connected
+
+    @property
+    def jobs(self) -> Mapping[str, Job]:
+        """The jobs that have not ended, by name or ID, with those of an earlier scheduler."""
+        return self._tracker.jobs if self._exit else {}
+
+    @property
+    def tasks(self) -> list[Task]:
+        """All tasks that have been launched and have not ended."""
+        return [task for job in self.jobs.values() for task in job.live.values()]
+
+    async def __aenter__(self) -> Self:
+        if self._exit or self._failure:
+            raise ConflictError("A scheduler can be entered only once. Make another.")
+        async with contextlib.AsyncExitStack() as stack:
+            self.operator = await stack.enter_async_context(Operator(self.master))
+            self.on_offerd = await self.operator.is_offerd()
+            self.login = self.operator.login
+            if self.login.config.principal:
+                self._info.principal = self.login.config.principal
+            self._sandboxes = await stack.enter_async_context(Sandboxes(self.login))
+            http = await stack.enter_async_context(Http("master", self.login))
+            self._subscription = Subscription(
+                http, self.operator.leader, self._info, self._receive, self._lost, master_has_limits=self.on_offerd
+            )
+            self._tracker = Tracker(self._subscription, self._events.put)
+            self._operations = Operations(self._subscription, self._events.put)
+            self._matcher = Matcher(self._subscription, self._tracker, self._operations, self.on_offerd)
+            await self._succeed()
+            stack.push_async_callback(self._stop, asyncio.create_task(self._run()))
+            await self._subscribed.wait()
+            if self._failure:
+                raise self._failure
+            if self._id_file and not self._has_predecessor:
+                write_id(self._id_file, self.framework_id)
+            self._exit = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._exit:
+            await self._exit.aclose()
+
+    def submit(
+        self, request: Request, command: Recipe, *, name: str | None = None, retries: int = 0, keep_alive: bool = False
+    ) -> Job:
+        """Run the command in each of the request's tasks. A function makes each task's command from its `Slot`.
+
+        A task that fails is tried again so many times. With `keep_alive`, one that ends in any way is replaced.
+        A job with a `name` takes over the tasks that an earlier scheduler of the framework ran under that name.
+        """
+        self._check_open()
+        if not isinstance(request, Request):
+            raise InvalidError("The request comes first, as in submit(Request(cpus=1), Command(['echo', 'hello'])).")
+        if request.gpus and "GPU_RESOURCES" not in self._capabilities:
+            raise InvalidError("A scheduler that asks for GPUs needs capabilities=['GPU_RESOURCES'].")
+        role = self._own_role(request.role or self.role)
+        job = RequestedJob(request, role, command, name, retries, keep_alive, self._matcher.recount)
+        self._tracker.take_over(job)
+        self._matcher.recount(job)
+        return job
+
+    async def offers(self, role: str | None = None, *, refuse_seconds: float = 5) -> AsyncIterator[Offer]:
+        """The offers to one role, or to all, for as long as the loop runs. An unused one is refused for so long."""
+        self._check_open()
+        async with contextlib.aclosing(
+            self._matcher.read([self._own_role(role)] if role else self.roles, refuse_seconds)
+        ) as offers:
+            async for offer in offers:
+                yield offer
+        self._raise_if_failed()
+
+    async def events(self) -> AsyncIterator[SchedulerEvent]:
+        """Each change of any task, and all other news. Before and between loops, the last 1,000 are kept."""
+        self._check_entered()
+        async with contextlib.aclosing(self._events.read()) as events:
+            async for event in events:
+                yield event
+        self._raise_if_failed()
+
+    def kill(self, target: Job | Task) -> None:
+        """Kill a task, or a job's tasks and start no more. Updates go on until they have ended."""
+        self._check_entered()
+        self._matcher.flush()
+        if isinstance(target, Task):
+            self._tracker.kill_task(target.id)
+        elif self._tracker.jobs.get(target.id) is target:
+            self._tracker.kill_job(target.id)
+
+    async def read(self, task: Task, name: str = "stdout") -> bytes:
+        """A file in the task's sandbox, as it is now."""
+        self._check_entered()
+        return await self._sandboxes.read(task, name)
+
+    def send(self, to: Task | Message, data: bytes) -> None:
+        """A message to a custom executor. As in Mesos, it is sent once and may be lost."""
+        self.send_raw(Call(type=Call.MESSAGE, message=Call.Message(**_address(to), data=data)))
+
+    def shut_down_executor(self, of: Task | Message) -> None:
+        self.send_raw(Call(type=Call.SHUTDOWN, shutdown=Call.Shutdown(**_address(of))))
+
+    def send_raw(self, call: Call) -> None:
+        """Any call, as a protobuf message. It is dropped if the master is away."""
+        self._check_open()
+        call.framework_id.CopyFrom(self._info.id)
+        check_call(call, f"The call {Call.Type.Name(call.type)}")
+        self._matcher.flush()
+        self._subscription.send(call)
+
+    async def tear_down(self) -> None:
+        """End the framework and its tasks now, and forget its ID. Reservations and volumes stay."""
+        self._check_open()
+        self._keep_tasks = False
+        await self.__aexit__()
+        if not self._has_left:
+            raise UnavailableError(f"The master is away, so framework {self.framework_id} has not been ended.")
+
+    def _check_entered(self) -> None:
+        if not self._exit:
+            raise ConflictError("The scheduler is not subscribed. Use it inside `async with`.")
+
+    def _check_open(self) -> None:
+        self._check_entered()
+        if self._failure:
+            raise self._failure
+
+    def _raise_if_failed(self) -> None:
+        if self._failure and not self._is_closed:
+            raise self._failure
+
+    def _own_role(self, role: str) -> str:
+        if role not in self.roles:
+            raise InvalidError(f"The scheduler has no role {role!r}. Add it to Scheduler(role={list(self.roles)}).")
+        return role
+
+    async def _succeed(self) -> None:
+        """The tasks are looked up before subscribing, so that no update finds its task unknown."""
+        if self._id_file and not self.framework_id and (stored := read_id(self._id_file)):
+            self._info.id.value = stored
+        if self.framework_id:
+            self._has_predecessor = True
+            for job_id, task in await find_tasks(self.operator, self.framework_id):
+                self._tracker.recover(job_id, task)
+
+    async def _run(self) -> None:
+        try:
+            await race(self._stay_subscribed(), self._keep_reconciling(), self._keep_searching())
+        except Exception as error:  # Also a bug: readers must not wait for ever.
+            self._fail(error)
+
+    async def _stay_subscribed(self) -> None:
+        try:
+            await self._subscription.run(self._patience)
+        except FrameworkError as error:
+            if self._subscribed.is_set() or not self._id_file or not error.is_removed:
+                raise
+            log.warning("Framework %s has ended, with its tasks. Starting a new one.", self.framework_id)
+            self._info.ClearField("id")
+            self._has_predecessor = False
+            await self._subscription.run(self._patience)
+
+    async def _stop(self, running: asyncio.Task[None]) -> None:
+        self._is_closed = not self._failure
+        # A framework whose ID nobody has learned could never be taken up again.
+        tear_down = not (self._keep_tasks and (self._exit or self._has_predecessor))
+        self._matcher.flush()
+        to_kill = self._orphans + len(self.tasks) if tear_down else self._tracker.being_killed
+        if to_kill and running.done() and not isinstance(self._failure, FrameworkError | UnavailableError):
+            running = asyncio.create_task(self._run())  # The master refused some call, and may take a teardown.
+        self._leaving = asyncio.create_task(self._subscription.leave(tear_down))
+        try:
+            if to_kill or self._subscription.connected or (self._exit and tear_down):
+                seconds = LONG_GOODBYE_SECONDS if to_kill or not tear_down else GOODBYE_SECONDS
+                await asyncio.wait([self._leaving, running], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._settle(self._leaving.done(), tear_down, to_kill)
+            self._leaving.cancel()
+            running.cancel()
+            self._fail(FrameworkError(f"The scheduler of framework {self._info.name!r} has been closed."))
+            await asyncio.wait([self._leaving, running])
+
+    def _settle(self, was_heard: bool, tear_down: bool, to_kill: int) -> None:
+        """Act on whether the master has heard the last calls."""
+        ending = self._failure if isinstance(self._failure, FrameworkError) else None
+        self._has_left = was_heard or bool(ending and ending.is_removed)
+        if self._has_left and tear_down and self._id_file and self._exit:
+            forget_id(self._id_file, self.framework_id)
+        if to_kill and not (was_heard or ending):
+            log.warning(
+                "The master is away, so tasks that were to be killed may still be running: %d. "
+                "'offerd teardown %s' ends the framework before its failover timeout does.",
+                to_kill,
+                self.framework_id,
+            )
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
+        self._subscribed.set()
+        self._matcher.close()
+        self._orphans += len(self.tasks)
+        self._tracker.fail(error)
+        self._events.close()
+
+    def _lost(self, error: OfferdError) -> None:
+        if not self._leaving:
+            log.warning("%s. Reconnecting.", str(error).rstrip("."))
+        self._matcher.reset()
+
+    def _receive(self, event: Event) -> None:
+        match event.type:
+            case Event.UPDATE:
+                self._tracker.update(event.update.status)
+            case Event.OFFERS:
+                self._matcher.offered(event.offers.offers)
+            case Event.RESCIND:
+                self._matcher.rescinded(event.rescind.offer_id.value)
+            case Event.SUBSCRIBED:
+                self._subscribed.set()
+                self._tracker.resume()
+                self._operations.resume()
+                self._matcher.reset()
+            case Event.MESSAGE:
+                message = event.message
+                self._events.put(Message(message.agent_id.value, message.executor_id.value, message.data))
+            case Event.FAILURE:
+                self._events.put(Failure(event.failure.agent_id.value, event.failure.executor_id.value or None))
+            case Event.UPDATE_OPERATION_STATUS:
+                self._operations.update(event.update_operation_status.status)
+            case Event.INVERSE_OFFERS:
+                for it in event.inverse_offers.inverse_offers:
+                    downtime = Downtime.of(it.unavailability)
+                    self._events.put(InverseOffer(it.agent_id.value, downtime, it.id.value, self._subscription.send))
+
+    async def _keep_reconciling(self) -> NoReturn:
+        """A new master says nothing of tasks whose agents have yet to return."""
+        while True:
+            await asyncio.sleep(RECONCILE_SECONDS)
+            self._tracker.reconcile()
+            self._operations.reconcile()
+            self._matcher.take_turns()
+            if self._tracker.strangers and self._has_predecessor:
+                with contextlib.suppress(OfferdError):  # They are still strangers next time.
+                    await self._recover_strangers()
+
+    async def _keep_searching(self) -> NoReturn:
+        """Tasks of an earlier scheduler turn up later if their agent was away when this one began."""
+        pause = RECONCILE_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_SEARCH_PAUSE_SECONDS)
+            if self._has_predecessor:
+                self._subscription.send(Call(type=Call.RECONCILE, reconcile=Call.Reconcile()))
+
+    async def _recover_strangers(self) -> None:
+        sought = set(self._tracker.strangers)
+        for job_id, task in await find_tasks(self.operator, self.framework_id):
+            if task.id in self._tracker.strangers:
+                self._tracker.recover(job_id, task)
+        self._tracker.strangers -= sought
+
+
+def _address(of: Task | Message) -> dict[str, Any]:
+    if not of.executor_id:
+        raise InvalidError("This task has no executor. Launch it with Command(..., executor=True).")
+    agent_id = of.agent.id if isinstance(of, Task) else of.agent_id
+    return {"agent_id": pb.AgentID(value=agent_id), "executor_id": pb.ExecutorID(value=of.executor_id)}
+
+
+def _own_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # In a container, the user may have no name.
+        return str(os.getuid())
