@@ -27,14 +27,14 @@ def test_seeds_that_have_found_faults(seed):
 
 def test_only_a_long_storm_may_take_many_steps(monkeypatch):
     monkeypatch.setattr(run, "MAX_STEPS", 2000)
-    outcome = run_seed(1, storm_seconds=400)
+    outcome = run_seed(1, fault_seconds=400)
     assert (outcome.failure, outcome.steps > run.MAX_STEPS) == ("", True)
     monkeypatch.setattr(run, "MAX_STEPS", 20)
     assert run_seed(1).failure == "the run does not come to an end"
 
 
 def test_a_seed_gives_the_same_run_in_any_process():
-    outcome = run_seed(7, storm_seconds=60, traced=True)
+    outcome = run_seed(7, fault_seconds=60, traced=True)
     assert any("DIES" in line for line in outcome.trace)
     for hash_seed in "12":
         printed = simulate("--trace", "7", "--storm", "60", PYTHONHASHSEED=hash_seed).stdout

@@ -34,7 +34,7 @@ def test_a_cut_pipe_delivers_a_prefix_and_may_be_overtaken():
     arrivals = set()
     for seed in range(200):
         network, got = Network(timeline := Timeline(), Random(seed)), []
-        network.latency = network.aftermath = Delays(usual=1)
+        network.latency = network.disconnect_delay = Delays(usual=1)
         ends = Process(timeline, "a"), Process(timeline, "b")
         old = Pipe(network, *ends)
         old.send(got.append, "1")

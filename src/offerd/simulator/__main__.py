@@ -11,7 +11,7 @@ from functools import partial
 from types import FrameType
 
 from offerd.model.errors import InvariantError
-from offerd.simulator.faults.run import STORM_SECONDS, Outcome, run_seed
+from offerd.simulator.faults.run import FAULT_SECONDS, Outcome, run_seed
 
 MIN_CPU_SECONDS = 20  # A usual run takes a tenth of a second.
 SHOWN_FRAMES = 10
@@ -29,9 +29,9 @@ def main() -> int:
     return _run_many(range(options.first, options.first + options.seeds), options.storm, options.jobs)
 
 
-def _run_many(seeds: range, storm_seconds: float, jobs: int) -> int:
+def _run_many(seeds: range, fault_seconds: float, jobs: int) -> int:
     began, steps, failed = time.monotonic(), 0, []
-    run = partial(_run_watched, storm_seconds=storm_seconds)
+    run = partial(_run_watched, fault_seconds=fault_seconds)
     with ProcessPoolExecutor(jobs) as pool:
         for outcome in pool.map(run, seeds, chunksize=SEEDS_PER_BATCH):
             steps += outcome.steps
@@ -41,21 +41,21 @@ def _run_many(seeds: range, storm_seconds: float, jobs: int) -> int:
                     print(f"Seed {outcome.seed}: {outcome.failure}", flush=True)
     if failed:
         print(f"\nThe end of seed {failed[0]}:", *run(failed[0], traced=True).trace[-SHOWN_TRACE_LINES:], sep="\n")
-        print(f"\nFor all of it: python -m offerd.simulator --storm {storm_seconds:g} --trace {failed[0]}")
+        print(f"\nFor all of it: python -m offerd.simulator --storm {fault_seconds:g} --trace {failed[0]}")
     print(f"{len(seeds) - len(failed)} of {len(seeds)} seeds passed: {steps} steps in {time.monotonic() - began:.0f} s")
     return bool(failed)
 
 
-def _run_watched(seed: int, storm_seconds: float, traced: bool = False) -> Outcome:
+def _run_watched(seed: int, fault_seconds: float, traced: bool = False) -> Outcome:
     """A handler that never returns fails its seed, and does not hang the whole run."""
 
     def give_up(number: int, frame: FrameType | None) -> None:
         raise InvariantError(f"a handler does not return:\n{''.join(traceback.format_stack(frame, SHOWN_FRAMES))}")
 
     signal.signal(signal.SIGPROF, give_up)
-    signal.setitimer(signal.ITIMER_PROF, MIN_CPU_SECONDS + storm_seconds / 10)
+    signal.setitimer(signal.ITIMER_PROF, MIN_CPU_SECONDS + fault_seconds / 10)
     try:
-        return run_seed(seed, storm_seconds=storm_seconds, traced=traced)
+        return run_seed(seed, fault_seconds=fault_seconds, traced=traced)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--first", type=int, default=0, help="the seed of the first (default: %(default)s)")
     parser.add_argument("--jobs", type=_positive, default=cores, help="how many processes (default: one for each core)")
     parser.add_argument(
-        "--storm", type=_positive, default=STORM_SECONDS, help="virtual seconds of faults (default: %(default)g)"
+        "--storm", type=_positive, default=FAULT_SECONDS, help="virtual seconds of faults (default: %(default)g)"
     )
     parser.add_argument("--trace", type=int, metavar="SEED", help="print all that happens in this one run")
     return parser

@@ -9,7 +9,7 @@ from typing import Any
 EPOCH = 1_800_000_000.0  # The timestamp at which every run begins.
 
 
-class Alarm:
+class VirtualTimer:
     __slots__ = ("arguments", "callback", "owner")
 
     def __init__(self, owner: "Process | None", callback: Callable[..., object], arguments: tuple[Any, ...]) -> None:
@@ -26,25 +26,25 @@ class Timeline:
     def __init__(self) -> None:
         self.now = 0.0
         self.steps = 0
-        self._due: list[tuple[float, int, Alarm]] = []
+        self._due: list[tuple[float, int, VirtualTimer]] = []
         self._serials = count()
 
-    def after(self, delay: float, callback: Callable[..., object], *arguments: Any) -> Alarm:
-        return self.add(delay, Alarm(None, callback, arguments))
+    def after(self, delay: float, callback: Callable[..., object], *arguments: Any) -> VirtualTimer:
+        return self.add(delay, VirtualTimer(None, callback, arguments))
 
-    def add(self, delay: float, alarm: Alarm) -> Alarm:
-        heappush(self._due, (self.now + max(delay, 0.0), next(self._serials), alarm))
-        return alarm
+    def add(self, delay: float, timer: VirtualTimer) -> VirtualTimer:
+        heappush(self._due, (self.now + max(delay, 0.0), next(self._serials), timer))
+        return timer
 
     def step(self, until: float) -> bool:
         """Run the next callback. If none is due by that time, go there and return False."""
         due = self._due
         while due and due[0][0] <= until:
-            when, _, alarm = heappop(due)
-            if alarm.callback and (alarm.owner is None or alarm.owner.wake()):
+            when, _, timer = heappop(due)
+            if timer.callback and (timer.owner is None or timer.owner.wake()):
                 self.now = when
                 self.steps += 1
-                alarm.callback(*alarm.arguments)
+                timer.callback(*timer.arguments)
                 return True
         self.now = until
         return False
@@ -74,8 +74,8 @@ class Process:
     def monotonic(self) -> float:
         return self.timeline.now
 
-    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> Alarm:
-        return self.timeline.add(delay, Alarm(self, callback, args))
+    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> VirtualTimer:
+        return self.timeline.add(delay, VirtualTimer(self, callback, args))
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         self.call_later(0, callback)

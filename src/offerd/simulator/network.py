@@ -34,7 +34,7 @@ class Network:
     def __init__(self, timeline: Timeline, random: Random) -> None:
         self.timeline, self.random = timeline, random
         self.latency = Delays()
-        self.aftermath = Delays()  # For the last messages of a pipe that is cut, and for the news of the cut.
+        self.disconnect_delay = Delays()  # For the last messages of a pipe that is cut, and for the news of the cut.
         self.mailers: dict[str, VirtualMailer] = {}  # By address.
         self.pipes: dict[Pipe, None] = {}  # Those that are open.
         self.tap: Tap = lambda sender, receiver, name, body: None
@@ -101,9 +101,9 @@ class Pipe:
             return
         for _ in range(network.random.randint(0, len(self._queue))):
             self._queue.pop()
-        self._held_until = network.timeline.now + network.aftermath.draw(network.random)
+        self._held_until = network.timeline.now + network.disconnect_delay.draw(network.random)
         if self._on_lost:
-            self.source.call_later(network.aftermath.draw(network.random), self._on_lost)
+            self.source.call_later(network.disconnect_delay.draw(network.random), self._on_lost)
         self.close()
 
     def _enqueue(self, callback: Callable[..., object], arguments: tuple[Any, ...]) -> None:

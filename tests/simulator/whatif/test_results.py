@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from offerd.simulator.whatif.engine import Engine
-from offerd.simulator.whatif.scenario import Question, read_scenario
+from offerd.simulator.whatif.scenario.reader import ScenarioOptions, read_scenario
+from offerd.simulator.whatif.simulation.engine import Simulation
 from simulator.whatif.scenarios import column, hungry, toml, work, worst_waits
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -202,7 +202,7 @@ def test_a_seed_repeats_and_workloads_draw_apart(simulate):
 )
 def test_distributions(tmp_path, duration, mean):
     (file := tmp_path / "s.toml").write_text(toml("cpus:1", work(tasks=20_000, duration=duration)))
-    [job] = read_scenario(Question(file=file)).workloads[0].jobs
+    [job] = read_scenario(ScenarioOptions(file=file)).workloads[0].jobs
     assert sum(job.durations) / job.tasks == approx(mean, rel=0.03)
 
 
@@ -217,8 +217,8 @@ def test_a_mixed_load_all_runs_and_the_books_hold(tmp_path, seed):
     ]
     agents = [{"count": 6, "resources": "cpus:6;cpus(a):1;mem:8G", "attributes": {"rack": ["r1", "r2"]}}]
     (file := tmp_path / "s.toml").write_text(toml(agents, *loads, roles={"a": {"guarantee": "cpus:24"}}))
-    scenario = read_scenario(Question(file=file, seed=seed))
-    engine = Engine(scenario.policies[0], scenario.workloads, seed, scenario.until)
+    scenario = read_scenario(ScenarioOptions(file=file, seed=seed))
+    engine = Simulation(scenario.policies[0], scenario.workloads, seed, scenario.until)
     engine.run(lambda _: engine.allocator.check_invariants())
     assert sum(run.tasks for run in engine.runs if not run.preempted) == engine.tasks
     assert not engine.allocator.totals().used

@@ -15,8 +15,8 @@ from offerd.daemons.flag_values import integer
 from offerd.model.errors import OfferdError
 
 if TYPE_CHECKING:
-    from offerd.simulator.whatif.results import Outcome, Result
-    from offerd.simulator.whatif.scenario import Scenario
+    from offerd.simulator.whatif.report.results import PolicyReport, Result
+    from offerd.simulator.whatif.scenario.reader import Scenario
 
 MAX_STUCK = 10  # Lines for each policy. The JSON and the page have them all.
 EXAMPLES = (
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
     else:
         _print(scenario, results)
     if options.html:
-        from offerd.simulator.whatif.page import render
+        from offerd.simulator.whatif.report.page import render
 
         try:
             options.html.write_text(render(scenario, outcomes), "utf-8")
@@ -87,7 +87,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _seconds(text: str) -> float:
-    from offerd.simulator.whatif.values import seconds
+    from offerd.simulator.whatif.scenario.values import seconds
 
     if not (parsed := seconds(text)):
         raise ValueError("expected a time above zero")
@@ -107,15 +107,15 @@ def _pair(form: str) -> Callable[[str], tuple[str, str]]:
 def _read(options: argparse.Namespace) -> "Scenario":
     import asyncio
 
-    from offerd.simulator.whatif.live import read_live
-    from offerd.simulator.whatif.scenario import Question, read_scenario
+    from offerd.simulator.whatif.scenario.live import read_live
+    from offerd.simulator.whatif.scenario.reader import ScenarioOptions, read_scenario
 
     roles: dict[str, dict[str, str]] = {}
     for key in _OF_ROLES:
         for role, value in getattr(options, key):
             roles.setdefault(role, {})[key] = value
     policy = dict(options.set) | ({"allocator": options.allocator} if options.allocator else {})
-    question = Question(
+    chosen = ScenarioOptions(
         file=options.scenario,
         live=None if options.from_master is None else asyncio.run(read_live(options.from_master or options.master)),
         trace=options.trace,
@@ -124,28 +124,28 @@ def _read(options: argparse.Namespace) -> "Scenario":
         until=options.until,
         changes={"roles": roles, "policy": policy} if roles or policy else {},
     )
-    return read_scenario(question)
+    return read_scenario(chosen)
 
 
-def _simulate(scenario: "Scenario") -> list["Outcome"]:
+def _simulate(scenario: "Scenario") -> list["PolicyReport"]:
     import structlog
 
-    from offerd.simulator.whatif.engine import Engine
-    from offerd.simulator.whatif.results import sum_up
+    from offerd.simulator.whatif.report.results import summarize
+    from offerd.simulator.whatif.simulation.engine import Simulation
 
     structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))  # A plug-in's failure is logged.
     gc.set_threshold(100_000, 50, 50)  # Nearly all that a run makes lives to its end.
     outcomes = []
     for policy in scenario.policies:
-        engine = Engine(policy, scenario.workloads, scenario.seed, scenario.until)
-        with progress(f"Simulating {policy.name}", engine.tasks) as bar:
-            engine.run(bar.update)
-            outcomes.append(sum_up(engine))
+        simulation = Simulation(policy, scenario.workloads, scenario.seed, scenario.until)
+        with progress(f"Simulating {policy.name}", simulation.tasks) as bar:
+            simulation.run(bar.update)
+            outcomes.append(summarize(simulation))
     return outcomes
 
 
 def _print(scenario: "Scenario", results: Sequence["Result"]) -> None:
-    from offerd.simulator.whatif.summary import joined, overview, role_table
+    from offerd.simulator.whatif.report.summary import joined, overview, role_table
 
     for note in scenario.notes:
         say(note)

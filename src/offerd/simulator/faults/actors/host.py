@@ -1,0 +1,157 @@
+"""The processes of one machine, and the `Host` through which its agent reaches them."""
+
+import signal
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+
+from offerd.agent.allotments import Allotment
+from offerd.agent.host import ProcessReport, ProcessSpec, Run, Volume
+from offerd.agent.probing import Endpoint
+from offerd.simulator.clock import Process, VirtualTimer
+from offerd.simulator.faults.environment import Environment
+from offerd.wire.proto.statistics_pb2 import ResourceStatistics
+
+REPORT_SECONDS = 0.002
+LONGEST_DEATH_SECONDS = 3.0
+
+
+@dataclass(eq=False)
+class Program:
+    """A supervised process. What it does is up to whoever is given it at its launch."""
+
+    supervisor: "VirtualSupervisor"
+    run: Run
+    process: Process
+    pid: int
+    outlives_agent: bool
+    on_terminate: Callable[[], object] = field(default=lambda: None)
+    on_abandoned: Callable[[], object] = field(default=lambda: None)  # It is killed because its agent has died.
+    status: int | None = None
+    is_status_lost: bool = False
+
+    def report(self) -> ProcessReport:
+        status = None if self.is_status_lost else self.status
+        return ProcessReport(self.run.container_id, self.pid, self.status is None, status)
+
+    def exit_slowly(self, status: int) -> None:
+        env = self.supervisor.env
+        if env.chance(0.5):
+            self.exit(status)
+        else:
+            self.process.call_later(env.random.uniform(0, LONGEST_DEATH_SECONDS), self.exit, status)
+
+    def exit(self, status: int) -> None:
+        if self.process.alive:
+            self.status = status
+            self.process.die()
+            self.supervisor.tell(self)
+
+
+class VirtualSupervisor:
+    def __init__(self, env: Environment, hostname: str, begin: Callable[[Program, str], object]) -> None:
+        """`begin` is given each new program and the text of its command."""
+        self.env, self.hostname, self._begin = env, hostname, begin
+        self.programs: dict[str, Program] = {}
+        self.volumes: set[str] = set()
+        self.tell: Callable[[Program], object] = lambda program: None
+        self._reports: list[VirtualTimer] = []
+        self._pids = count(100)
+
+    def connect(self, agent: Process, on_report: Callable[[ProcessReport], object]) -> list[ProcessReport]:
+        def tell(program: Program) -> None:
+            self._reports.append(agent.call_later(REPORT_SECONDS, on_report, program.report()))
+
+        self.tell = tell
+        agent.on_death.append(self._on_agent_death)
+        return self._inventory()
+
+    def launch(self, run: Run, command: ProcessSpec) -> None:
+        program = Program(self, run, self.env.process(self.hostname), next(self._pids), command.survives > 0)
+        self.programs[run.container_id] = program
+        self.tell(program)
+        self._begin(program, command.argv[-1])
+
+    def restart(self) -> list[ProcessReport]:
+        """The next supervisor adopts the programs, and may never learn their exit statuses."""
+        self._drop_reports()
+        if self.env.chance(0.3):
+            for program in self.programs.values():
+                program.is_status_lost |= program.status is None
+        return self._inventory()
+
+    def lose_power(self) -> None:
+        self._drop_reports()
+        for program in self.programs.values():
+            program.process.die()
+        self.programs = {}
+
+    def _inventory(self) -> list[ProcessReport]:
+        return [program.report() for program in self.programs.values()]
+
+    def _drop_reports(self) -> None:
+        while self._reports:
+            self._reports.pop().cancel()
+
+    def _on_agent_death(self) -> None:
+        for program in self.programs.values():
+            if not program.outlives_agent and program.process.alive:
+                program.on_abandoned()
+                program.exit_slowly(signal.SIGKILL)
+
+
+class VirtualHost:
+    """Sandboxes and limits are left out, since no decision of the cores rests on them."""
+
+    def __init__(self, supervisor: VirtualSupervisor, agent: Process) -> None:
+        self._supervisor, self._agent = supervisor, agent
+
+    def launch(self, run: Run, command: ProcessSpec) -> None:
+        if self._agent.acts():
+            self._supervisor.launch(run, command)
+
+    def signal(self, key: str, number: int) -> None:
+        if self._agent.acts() and (program := self._supervisor.programs.get(key)):
+            if number == signal.SIGKILL:
+                program.exit_slowly(number)
+            else:
+                program.process.call_soon(program.on_terminate)
+
+    def forget(self, key: str) -> None:
+        if self._agent.acts():
+            self._supervisor.programs.pop(key, None)
+
+    def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
+        if self._agent.acts():
+            for volume in destroyed:
+                self._supervisor.env.oracle.on_volume_destroyed(self._supervisor.hostname, volume.id)
+            self._supervisor.volumes -= {volume.id for volume in destroyed}
+            self._supervisor.volumes |= {volume.id for volume in created}
+
+    def sandbox_path(self, run: Run) -> str:
+        return f"/{run.container_id}"
+
+    def remove_sandbox(self, run: Run) -> None:
+        pass
+
+    def stderr_tail(self, run: Run) -> str:
+        return ""
+
+    def statistics(self, run: Run) -> ResourceStatistics:
+        return ResourceStatistics()
+
+    def launch_inside(self, key: str, run: Run, command: ProcessSpec) -> None:
+        raise NotImplementedError("No simulated task has a command check or a session")
+
+    def probe(self, endpoint: Endpoint, on_result: Callable[[int | str], object]) -> VirtualTimer:
+        raise NotImplementedError("No simulated task has a check")
+
+    def open_sandbox(self, run: Run, user: str | None) -> None: ...
+
+    def name_task(self, run: Run, task_id: str) -> None: ...
+
+    def attach_volumes(self, run: Run, volumes: Mapping[str, Volume]) -> None: ...
+
+    def close_sandbox(self, run: Run) -> None: ...
+
+    def allot(self, run: Run, allotment: Allotment) -> None: ...

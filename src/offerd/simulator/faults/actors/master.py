@@ -1,0 +1,174 @@
+"""The master's daemon: the real core behind thin edges, started again whenever it dies."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any
+
+from offerd import allocator
+from offerd.master import dispatch, startup
+from offerd.master.agents import removal
+from offerd.master.backlog import SLICE_SECONDS, Backlog
+from offerd.master.frameworks import subscription
+from offerd.master.settings import MasterSettings
+from offerd.master.state.master import Master, MasterServices
+from offerd.master.state.records import Framework
+from offerd.master.validation.frameworks import read_subscription
+from offerd.model.errors import ForbiddenError, OfferdError
+from offerd.simulator.clock import Process, VirtualTimer
+from offerd.simulator.faults.environment import Environment
+from offerd.simulator.network import Pipe, VirtualMailer, VirtualStream
+from offerd.simulator.store import VirtualStore
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.steps import Job
+
+MASTER_HOST = "master"
+FRAMEWORKS_IN_HISTORY = 2
+
+_OPERATORS = "operators"
+
+
+class _SlowClock:
+    """For a backlog whose slices are of a step or two, and far apart, so that faults strike in the middle of a call."""
+
+    def __init__(self, env: Environment, process: Process, gap_seconds: float) -> None:
+        self._env, self._process, self._gap_seconds, self._reading = env, process, gap_seconds, 0.0
+
+    def time(self) -> float:
+        return self._process.time()
+
+    def monotonic(self) -> float:
+        self._reading += self._env.random.uniform(0.3, 0.99) * SLICE_SECONDS
+        return self._reading
+
+    def call_later(self, delay: float, callback: Callable[..., object], *args: Any) -> VirtualTimer:
+        return self._process.call_later(delay, callback, *args)
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self.call_later(self._env.random.expovariate(1 / self._gap_seconds) * self._env.is_injecting_faults, callback)
+
+
+class SimulatedMaster:
+    core: Master
+    process: Process
+    pid: str
+
+    def __init__(self, env: Environment) -> None:
+        self.env, self.disk, self._lives = env, env.disk(), count()
+        self.is_elected = env.chance(0.4)  # If so, each life is one of three masters, which share the registry.
+        self.on_elected: list[Callable[[], object]] = []
+        choice = env.random.choice
+        self._gap_seconds = choice([0, 0, 0.01, 0.25])  # Between slices. With none, they are of the real size.
+        self._settings = MasterSettings(
+            allocator=allocator.AllocatorSettings(
+                offer_timeout=choice([None, 4.0]), contested_offer_timeout=3.0, recovery_timeout=10.0
+            ),
+            agent_ping_timeout=choice([2.5, 6.0]),
+            max_agent_ping_timeouts=2,
+            agent_reregister_timeout=choice([4.0, 15.0]),
+            min_recovered_timeout=choice([4.0, 30.0]),
+            max_completed_frameworks=FRAMEWORKS_IN_HISTORY,
+            seconds_between_removals=choice([0.0, 0.0, 3.0]),
+        )
+        self._start()
+
+    def _start(self) -> None:
+        env, name = self.env, f"M{next(self._lives)}"
+        self.pid = f"master@10.0.0.{env.random.randint(1, 3) if self.is_elected else 1}:5050"
+        env.trace.note(MASTER_HOST, "starts as", name, "at", self.pid)
+        self.process = process = env.process(MASTER_HOST)
+        process.on_death += [partial(env.trace.note, MASTER_HOST, "DIES"), partial(env.after_downtime, self._start)]
+        mailer = VirtualMailer(env.network, process, self.pid)
+        new_uuid, store = partial(env.random.randbytes, 16), VirtualStore(self.disk, process)
+        services = MasterServices(process, store, mailer, new_uuid, env.random.random, lambda error: process.die())
+        self.core = startup.start(pb.MasterInfo(id=name, ip=0, port=5050, pid=self.pid), self._settings, services)
+        if self._gap_seconds:
+            self.core.backlog = Backlog(_SlowClock(env, process, self._gap_seconds))
+        mailer.handlers, mailer.on_exit = dispatch.message_handlers(self.core), partial(self._on_exit, self.core)
+        process.wake()
+        for callback in self.on_elected:
+            callback()
+
+    def _on_exit(self, core: Master, address: str) -> None:
+        self.env.trace.note(MASTER_HOST, "loses its link to", address)
+        removal.on_link_closed(core, address)
+
+    def command(self, client: Process, change: Callable[[Master], object], on_done: Callable[[], object]) -> None:
+        """An operator's call, which may return its steps. There is no answer to one that is refused or lost."""
+        network, process, core = self.env.network, self.process, self.core
+
+        def answer() -> None:
+            pipe = Pipe(network, process, client)
+            pipe.send(on_done)
+            pipe.close()
+
+        def steps() -> Job:
+            try:
+                if isinstance(left := change(core), Iterator):
+                    yield from left
+            except OfferdError as refusal:
+                self.env.trace.note(MASTER_HOST, "refuses:", refusal)
+            else:
+                core.store.when_durable(answer)
+
+        pipe = Pipe(network, client, process)
+        pipe.send(lambda: core.backlog.in_order(_OPERATORS, steps()))
+        pipe.close()
+
+
+class SchedulerConnection:
+    """A scheduler's two connections to one life of the master: its calls, and its events."""
+
+    def __init__(
+        self,
+        master: SimulatedMaster,
+        client: Process,
+        on_event: Callable[[bytes], object],
+        on_end: Callable[[], object],
+    ) -> None:
+        self._env, self._core, self._on_event, self._on_end = master.env, master.core, on_event, on_end
+        self._calls = Pipe(self._env.network, client, master.process, on_lost=self._end)
+        self._events: Pipe | None = None
+        self._stream: VirtualStream | None = None
+        self._framework: Framework | None = None
+        self._is_open = True
+
+    def call(self, call: Call) -> None:
+        self._calls.send(lambda: self._core.backlog.in_order(self, self._handle(call)))
+
+    def drop(self) -> None:
+        self._is_open = False
+        self._calls.cut()
+        if self._events:
+            self._events.cut()
+
+    def _end(self) -> None:
+        if self._is_open:
+            self.drop()
+            self._on_end()
+
+    def _receive(self, event: bytes) -> None:
+        if self._is_open:
+            self._on_event(event)
+
+    def _handle(self, message: Call) -> Job:
+        self._env.trace.note(MASTER_HOST, "gets from", self._calls.source.host, message)
+        call = views.SchedulerCall.FromString(message.SerializeToString())
+        dispatch.check_call(call)
+        if call.type == Call.SUBSCRIBE:
+            terms = yield from read_subscription(self._core.allocator, call.subscribe)
+            self._events = Pipe(self._env.network, self._calls.target, self._calls.source, self._on_lost, self._end)
+            self._stream = VirtualStream(self._events, self._receive)
+            self._framework = subscription.subscribe(self._core, call.subscribe, self._stream, read=terms)
+            if not self._is_open:
+                self._events.cut()
+        elif self._framework and self._framework.stream is self._stream:
+            with suppress(ForbiddenError):  # The stream has closed meanwhile.
+                yield from dispatch.begin_call(self._core, self._framework, call) or ()
+
+    def _on_lost(self) -> None:
+        if self._framework and self._framework.stream is self._stream:
+            subscription.disconnect(self._core, self._framework)

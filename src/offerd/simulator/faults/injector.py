@@ -1,0 +1,156 @@
+"""The faults. Each run has its own few kinds and its own delays, which finds more than all kinds at once would."""
+
+from collections.abc import Callable
+from math import inf
+
+from offerd.simulator.clock import Process
+from offerd.simulator.faults.actors.framework import SimulatedFramework, come_and_go
+from offerd.simulator.faults.actors.machine import SimulatedMachine
+from offerd.simulator.faults.actors.master import FRAMEWORKS_IN_HISTORY, MASTER_HOST, SimulatedMaster
+from offerd.simulator.faults.environment import CALM, Environment
+from offerd.simulator.network import Delays, Pipe
+from offerd.simulator.store import Failure
+
+_LATENCIES = (CALM, Delays(usual=0.2), Delays(usual=0.02, long=2.5, long_share=0.1))
+_AFTERMATHS = (CALM, Delays(usual=0.05, long=6, long_share=0.5))
+_COMMIT_TIMES = (CALM, Delays(usual=0.3), Delays(usual=0.02, long=3, long_share=0.15))
+_DOWNTIMES = (Delays(usual=0.5), Delays(usual=1, long=20, long_share=0.3))
+
+
+def set_weather(env: Environment) -> None:
+    choice, network = env.random.choice, env.network
+    network.latency, network.disconnect_delay = choice(_LATENCIES), choice(_AFTERMATHS)
+    env.commit_time, env.downtime = choice(_COMMIT_TIMES), choice(_DOWNTIMES)
+
+
+class FaultInjector:
+    def __init__(
+        self,
+        env: Environment,
+        master: SimulatedMaster,
+        machines: list[SimulatedMachine],
+        frameworks: list[SimulatedFramework],
+    ) -> None:
+        self._env, self._master, self._machines, self._frameworks = env, master, machines, frameworks
+        self._random = env.random
+        usual = [self._crash_master, self._crash_agent, self._cut_soon, self._cut_link_soon, self._partition]
+        rare = [self._fail_write, self._lose_power, self._stop_agent, self._leave, self._fail_over, self._tear_down]
+        rare.append(self._crash_supervisor)
+        ends = [fault for fault in (self._vanish, self._tear_down_unheard) if env.chance(0.4)]
+        chosen = [fault for fault in usual if env.chance(0.6)] * 2 + [fault for fault in rare if env.chance(0.3)]
+        self._faults = chosen + ends or usual
+        self._cuts_in = self._link_cuts_in = inf  # Counted in messages, so that faults fall where things happen.
+        env.network.on_send = self._on_send
+        env.repeat(self._random.choice([1.0, 2.0, 4.0]), self._strike)
+
+    def end(self) -> None:
+        """Partitions and restarts that are under way run their course."""
+        env = self._env
+        env.trace.note("fault", "ends")
+        env.is_injecting_faults = False
+        env.network.latency = env.network.disconnect_delay = env.commit_time = CALM
+        env.downtime = _DOWNTIMES[0]
+        self._cuts_in = self._link_cuts_in = inf
+        for daemon in self._daemons():
+            daemon.process.effects_left, daemon.disk.next_failure = inf, None
+
+    def _daemons(self) -> list[SimulatedMaster | SimulatedMachine]:
+        return [self._master, *self._machines]
+
+    def _strike(self, fault: Callable[[], None] | None = None) -> None:
+        if self._env.is_injecting_faults:
+            (fault or self._random.choice(self._faults))()
+
+    def _machine(self, what: str) -> SimulatedMachine:
+        machine = self._random.choice(self._machines)
+        self._env.trace.note("fault", machine.hostname, what)
+        return machine
+
+    def _crash_master(self) -> None:
+        self._crash(self._master.process, 25)
+
+    def _kill_master(self) -> None:
+        self._master.process.die()
+
+    def _crash_agent(self) -> None:
+        self._crash(self._random.choice(self._machines).process, 12)
+
+    def _crash(self, process: Process, most_effects: int) -> None:
+        if self._env.chance(0.2):
+            process.die()
+        else:
+            process.effects_left = min(process.effects_left, self._random.randrange(most_effects))
+
+    def _fail_write(self) -> None:
+        self._random.choice(self._daemons()).disk.next_failure = self._random.choice(list(Failure))
+
+    def _lose_power(self) -> None:
+        self._machine("loses power").lose_power()
+
+    def _crash_supervisor(self) -> None:
+        self._machine("loses its supervisor").lose_supervisor()
+
+    def _stop_agent(self) -> None:
+        self._machine("gets SIGTERM").stop()
+
+    def _leave(self) -> None:
+        self._machine("gets SIGUSR1").leave()
+
+    def _fail_over(self) -> None:
+        self._random.choice(self._frameworks).fail_over()
+
+    def _tear_down(self) -> None:
+        self._random.choice(self._frameworks).tear_down()
+
+    def _vanish(self) -> None:
+        self._random.choice(self._frameworks).vanish()
+        self._maybe_crash_master_soon()
+
+    def _tear_down_unheard(self) -> None:
+        """By the time that an agent is back, the master no longer lists the framework, or is another master."""
+        env, hostname = self._env, self._machine("is cut off while a framework is torn down").hostname
+        seconds = self._random.uniform(5, 20)
+        for way in ((hostname, MASTER_HOST), (MASTER_HOST, hostname)):
+            env.network.block(*way, seconds)
+        for pipe in [it for it in env.network.pipes if {it.source.host, it.target.host} == {hostname, MASTER_HOST}]:
+            self._cut(pipe)
+        self._tear_down()
+        for _ in range(FRAMEWORKS_IN_HISTORY + 1):
+            env.timeline.after(self._random.uniform(1, 4), come_and_go, env, self._master)
+        self._maybe_crash_master_soon()
+
+    def _maybe_crash_master_soon(self) -> None:
+        if self._env.chance(0.5):
+            self._env.timeline.after(self._random.uniform(0, 4), self._strike, self._kill_master)
+
+    def _cut_soon(self) -> None:
+        self._cuts_in = min(self._cuts_in, self._random.randrange(20))
+
+    def _cut_link_soon(self) -> None:
+        self._link_cuts_in = min(self._link_cuts_in, self._random.randrange(10))
+
+    def _on_send(self, pipe: Pipe) -> None:
+        hosts = {pipe.source.host, pipe.target.host}
+        self._cuts_in -= 1
+        if MASTER_HOST in hosts and any(machine.hostname in hosts for machine in self._machines):
+            self._link_cuts_in -= 1
+        if min(self._cuts_in, self._link_cuts_in) < 0:
+            self._cuts_in = self._link_cuts_in = inf
+            both_ways = [it for it in self._env.network.pipes if {it.source.host, it.target.host} == hosts]
+            for victim in both_ways if self._env.chance(0.3) else [pipe]:
+                self._cut(victim)
+
+    def _cut(self, pipe: Pipe) -> None:
+        self._env.trace.note("fault", "cuts a connection from", pipe.source.host, "to", pipe.target.host)
+        pipe.cut()
+
+    def _partition(self) -> None:
+        network, random = self._env.network, self._random
+        host = random.choice([*(it.hostname for it in self._machines), random.choice(self._frameworks).name])
+        seconds, outward, inward = random.uniform(0, 20), (host, MASTER_HOST), (MASTER_HOST, host)
+        for way in random.choice([[outward], [inward], [outward, inward], [outward, inward]]):
+            self._env.trace.note("fault", f"lets nothing pass from {way[0]} to {way[1]} for {seconds:.1f} s")
+            network.block(*way, seconds)
+            for pipe in [pipe for pipe in network.pipes if (pipe.source.host, pipe.target.host) == way]:
+                if self._env.chance(0.3):  # It times out.
+                    self._env.timeline.after(random.uniform(0, seconds), self._cut, pipe)

@@ -1,0 +1,218 @@
+"""What a run comes to. The fields of these records are the keys of the JSON report."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+from math import ceil, inf
+
+from offerd.model.roles import lineage
+from offerd.model.scalars import UNIT, to_float
+from offerd.simulator.whatif.simulation.backlog import Line, need_of
+from offerd.simulator.whatif.simulation.engine import Simulation
+from offerd.simulator.whatif.simulation.framework import Framework
+
+POINTS = 240  # In a series over time.
+MAX_EXPLAINED = 200  # Frameworks. Each explanation looks at thousands of agents.
+_CAUSES = ("limit", "guarantee", "set_aside", "in_use", "reserved", "constraints", "gpu_agent", "refused", "gathering")
+
+
+@dataclass(frozen=True)
+class Waits:
+    """In seconds, from arrival to first start, of the tasks that started."""
+
+    mean: float
+    median: float
+    p95: float
+    worst: float
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of the cluster, or of a role with all below it. Amounts are averages over the simulated time."""
+
+    tasks: int
+    started: int
+    finished: int
+    never_started: int
+    preempted: int
+    lost_cpu_seconds: float
+    wait: Waits | None
+    held: dict[str, float]
+    use: dict[str, float]  # `held`, as a fraction of the cluster.
+    share: float  # The largest `use` that counts for fairness.
+
+
+@dataclass(frozen=True)
+class Stuck:
+    role: str
+    framework: str
+    tasks: int
+    since: float
+    example: str
+    code: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    settings: dict[str, str]
+    seconds: float
+    capacity: dict[str, float]
+    cluster: Figures
+    roles: dict[str, Figures]
+    never_started: list[Stuck]
+
+
+class Series:
+    """A quantity over time, as its average in each of `POINTS` equal spans."""
+
+    def __init__(self, seconds: float) -> None:
+        self._scale = POINTS / seconds if seconds else 0.0
+        self._steps = [0.0] * (POINTS + 2)
+
+    def add(self, start: float, end: float, amount: float) -> None:
+        steps = self._steps
+        for time, change in ((start, amount), (end, -amount)):
+            span, part = divmod(time * self._scale, 1)
+            steps[int(span)] += change * (1 - part)
+            steps[int(span) + 1] += change * part
+
+    def include(self, other: "Series") -> None:
+        self._steps = [one + more for one, more in zip(self._steps, other._steps, strict=True)]
+
+    def values(self) -> list[float]:
+        return [max(value, 0.0) for value in accumulate(self._steps[:POINTS])]
+
+
+@dataclass
+class History:
+    """The raw record of some roles."""
+
+    seconds: float
+    counts: Counter[str] = field(default_factory=Counter)
+    lost_cpu_seconds: float = 0.0
+    waits: Counter[float] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.held: defaultdict[str, Series] = defaultdict(lambda: Series(self.seconds))
+        self.queue = Series(self.seconds)
+
+    def include(self, other: "History") -> None:
+        self.counts.update(other.counts)
+        self.waits.update(other.waits)
+        self.lost_cpu_seconds += other.lost_cpu_seconds
+        self.queue.include(other.queue)
+        for name, series in other.held.items():
+            self.held[name].include(series)
+
+    def wait_quantiles(self, fractions: Iterable[float]) -> list[float]:
+        """By nearest rank."""
+        waits = sorted(self.waits)
+        ranks = list(accumulate(self.waits[wait] for wait in waits))
+        return [waits[bisect_left(ranks, ceil(round(it * ranks[-1], 9)))] for it in fractions] if waits else []
+
+
+@dataclass(frozen=True)
+class PolicyReport:
+    result: Result
+    histories: dict[str, History]  # Each role's own, without those below it.
+
+
+def summarize(engine: Simulation) -> PolicyReport:
+    histories, policy = _histories(engine), engine.policy
+    capacity = {name: to_float(amount) for name, amount in sorted(policy.capacity().items())}
+    excluded = policy.settings().excluded_names
+    cluster, subtrees = History(engine.end), defaultdict[str, History](lambda: History(engine.end))
+    for role, history in histories.items():
+        for total in (cluster, *(subtrees[name] for name in lineage(role))):
+            total.include(history)
+    roles = sorted(subtrees, key=lambda role: role.split("/"))
+    result = Result(
+        name=policy.name,
+        settings=policy.facts(),
+        seconds=round(engine.end, 3),
+        capacity=capacity,
+        cluster=_figures(cluster, capacity, excluded),
+        roles={role: _figures(subtrees[role], capacity, excluded) for role in roles},
+        never_started=sorted(_stuck(engine), key=lambda it: -it.tasks),
+    )
+    return PolicyReport(result, histories)
+
+
+def _histories(engine: Simulation) -> dict[str, History]:
+    end = engine.end
+    histories = {it.workload.role: History(end) for it in engine.frameworks}
+    for run in engine.runs:
+        history, waiting, tasks = histories[run.framework.workload.role], run.waiting, run.tasks
+        for name, amount in waiting.job.shape.amounts:
+            history.held[name].add(run.start, min(run.end, end), amount * tasks / UNIT)
+        if run.start > waiting.since:
+            history.queue.add(waiting.since, run.start, tasks)
+        if not waiting.again:
+            history.waits[round(run.start - waiting.since, 3)] += tasks
+        if run.preempted:
+            history.counts["preempted"] += tasks
+            history.lost_cpu_seconds += to_float(dict(waiting.job.shape.amounts).get("cpus", 0)) * (run.end - run.start)
+        elif run.end < inf:
+            history.counts["finished"] += tasks
+    for framework in engine.frameworks:
+        history = histories[framework.workload.role]
+        for waiting in (waiting for line in framework.backlog.lines.values() for waiting in line.jobs):
+            history.queue.add(waiting.since, end, waiting.left)
+            history.counts["never_started"] += waiting.left * (not waiting.again)
+    return histories
+
+
+def _figures(history: History, capacity: dict[str, float], excluded: frozenset[str]) -> Figures:
+    held = {name: sum(history.held[name].values()) / POINTS for name in capacity}
+    use = {name: round(held[name] / total, 6) for name, total in capacity.items()}
+    started, counts = history.waits.total(), history.counts
+    waited = sum(wait * tasks for wait, tasks in history.waits.items())
+    return Figures(
+        tasks=started + counts["never_started"],
+        started=started,
+        finished=counts["finished"],
+        never_started=counts["never_started"],
+        preempted=counts["preempted"],
+        lost_cpu_seconds=round(history.lost_cpu_seconds, 3),
+        wait=Waits(round(waited / started, 3), *history.wait_quantiles([0.5, 0.95, 1])) if started else None,
+        held={name: round(amount, 3) for name, amount in held.items()},
+        use=use,
+        share=max((part for name, part in use.items() if name not in excluded), default=0.0),
+    )
+
+
+def _stuck(engine: Simulation) -> Iterator[Stuck]:
+    frameworks = sorted(engine.frameworks, key=lambda it: -sum(line.tasks for line in it.backlog.lines.values()))
+    for rank, framework in enumerate(frameworks):
+        groups = defaultdict[object, list[Line]](list)
+        for line in sorted(framework.backlog.lines.values(), key=lambda it: it.jobs[0].serial):
+            if not line.jobs[-1].again:
+                framework.judge(line)
+                groups[line.never and line.never["code"]].append(line)
+        for lines in groups.values():
+            fresh = [waiting for line in lines for waiting in line.jobs if not waiting.again]
+            if never := lines[0].never:
+                code, reason = str(never["code"]), str(never["message"])
+            elif rank < MAX_EXPLAINED:
+                code, reason = _why(framework, lines[0])
+            else:
+                code, reason = "left_out", f"Only the {MAX_EXPLAINED} longest queues are explained."
+            workload, tasks = framework.workload, sum(waiting.left for waiting in fresh)
+            since = round(min(waiting.since for waiting in fresh), 3)
+            yield Stuck(workload.role, workload.name, tasks, since, str(lines[0].shape), code, reason)
+
+
+def _why(framework: Framework, line: Line) -> tuple[str, str]:
+    """The allocator's own reasons for the oldest job. The clock has stopped, so nothing answers this request."""
+    allocator = framework.allocator
+    allocator.suppress(framework.account)
+    allocator.request(framework.account, [need_of(line.shape).message])
+    reasons = [it for it in allocator.why_framework(framework.account)["reasons"] if it["code"] != "waiting"]
+    causes = sorted((it for it in reasons if it["code"] in _CAUSES), key=lambda it: _CAUSES.index(it["code"]))
+    first, *others = causes or reasons or [{"code": "waiting", "message": "The simulation ended first."}]
+    chosen = [first] if first["code"] == "limit" else [first, *others[:1]]
+    return first["code"], " ".join(it["message"] for it in chosen)

@@ -1,0 +1,62 @@
+"""Results in words and rows, for the terminal and the page alike."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from offerd.simulator.whatif.report.results import Figures, Result
+
+CLUSTER = "(all)"
+
+Cell: TypeAlias = list[str]  # One text for each policy.
+
+
+def span(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{round(seconds, 1):g}s"
+    for size, large, part, small in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
+        whole, rest = divmod(round(seconds / part), size // part)
+        if whole:
+            return f"{whole}{large}" + f"{rest}{small}" * bool(rest)
+    return f"{seconds:.0f}s"
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.1%}".replace(".0%", "%")
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{round(value, 1):g}"
+
+
+def joined(cell: Cell) -> str:
+    return " -> ".join(dict.fromkeys(cell))
+
+
+def overview(results: Sequence[Result]) -> dict[str, Cell]:
+    cells = {"agents": [it.settings["agents"] for it in results], "time": [span(it.seconds) for it in results]}
+    for name in results[-1].capacity:
+        if any(use := [it.cluster.use.get(name, 0) for it in results]):
+            cells[f"use of {name}"] = list(map(percent, use))
+    if any(it.cluster.preempted for it in results):
+        cells["cpu-hours lost to preemption"] = [number(it.cluster.lost_cpu_seconds / 3600) for it in results]
+    return cells
+
+
+def role_table(results: Sequence[Result]) -> tuple[list[str], dict[str, list[Cell]]]:
+    """The headings, and the cells of each role."""
+    columns: dict[str, Callable[[Figures], str]] = {
+        "tasks": lambda it: f"{it.tasks:,}",
+        "share": lambda it: percent(it.share),
+        "cpus": lambda it: number(it.held.get("cpus", 0)),
+        "median wait": lambda it: span(it.wait.median) if it.wait else "-",
+        "p95 wait": lambda it: span(it.wait.p95) if it.wait else "-",
+        "worst wait": lambda it: span(it.wait.worst) if it.wait else "-",
+    }
+    if any(it.cluster.never_started for it in results):
+        columns["never started"] = lambda it: f"{it.never_started:,}"
+    if any(it.cluster.preempted for it in results):
+        columns["preempted"] = lambda it: f"{it.preempted:,}"
+    figures = {role: [it.roles[role] for it in results] for role in results[0].roles}
+    figures[CLUSTER] = [it.cluster for it in results]
+    rows = {role: [list(map(show, both)) for show in columns.values()] for role, both in figures.items()}
+    return list(columns), rows

@@ -1,0 +1,145 @@
+"""What is varied between two runs: weights, quota, the master's flags, and the agents."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from offerd.allocator import AllocatorSettings, Quota, check_quotas
+from offerd.daemons.flag_values import integer, number, with_megabytes
+from offerd.daemons.master.flags import MasterFlags
+from offerd.model.quantity_changes import changed
+from offerd.model.resources import Quantities, Resources
+from offerd.model.roles import validate_role
+from offerd.model.text_forms import parse_attributes, parse_quantity_changes, parse_resources, validate_weight
+from offerd.simulator.whatif.model import MAX_AGENTS, Machine, in_words
+from offerd.simulator.whatif.scenario import values
+from offerd.simulator.whatif.scenario.section import Section
+from offerd.wire.proto import mesos_pb2 as pb
+
+FLAGS = {  # The master's flags that count here, and the allocator's names for them.
+    "allocator": "policy",
+    "allocation_interval": "allocation_interval",
+    "fair_share_half_life": "fair_share_half_life",
+    "fair_sharing_excluded_resource_names": "excluded_names",
+    "filter_gpu_resources": "filter_gpu_resources",
+    "framework_sorter": "framework_sorter",
+    "min_allocatable_resources": "min_allocatable",
+    "role_sorter": "role_sorter",
+    "set_aside_timeout": "set_aside_timeout",
+}
+POLICY_KEYS = ("agents", "roles", "policy")
+
+_ROLE_KEYS = ("weight", "guarantee", "limit")
+_DECLARED = MasterFlags.declared()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    name: str
+    machines: Sequence[Machine] = ()
+    weights: Mapping[str, float] = field(default_factory=dict)
+    quotas: Mapping[str, Quota] = field(default_factory=dict)
+    flags: Mapping[str, str] = field(default_factory=dict)  # As they are typed. An empty one has its default.
+    region: str | None = None
+
+    def capacity(self) -> Quantities:
+        return Resources.sum(machine.resources for machine in self.machines).quantities
+
+    def settings(self) -> AllocatorSettings:
+        given: dict[str, Any] = {FLAGS[flag]: _DECLARED[flag].parse(text) for flag, text in self.flags.items() if text}
+        given["excluded_names"] = frozenset(given.get("excluded_names", ()))
+        return AllocatorSettings(**given, region=self.region, prompt=True)
+
+    def changed_by(self, section: Section) -> "Policy":
+        """What the section does not name stays as it is, and its agents are added."""
+        machines, weights, quotas = list(self.machines), dict(self.weights), dict[str, Quota]()
+        for group in section.sections("agents"):
+            machines += _machines(group, len(machines))
+        for role, table in _roles(section.section("roles")):
+            if "weight" in table:
+                weights[role] = table.get("weight", partial(_weight, role), 1.0)
+            quota = self.quotas.get(role, Quota())
+            guarantees = table.pairs("guarantee", partial(_changed, quota.guarantees))
+            limits = table.pairs("limit", partial(_changed, quota.limits))
+            given = {"guarantees": guarantees, "limits": limits}
+            if changes := {name: amounts for name, amounts in given.items() if amounts is not None}:
+                quotas[role] = replace(quota, **changes)
+        table = section.section("policy").allow(*FLAGS)
+        flags = {flag: table.parse(flag, ",".join(table.each(flag, str)), _checked(flag)) for flag in table.table}
+        with section.blaming("roles"):
+            check_quotas(quotas, self.quotas, {}, lambda role: {}, force=True)
+        return replace(
+            self, machines=machines, weights=weights, quotas={**self.quotas, **quotas}, flags={**self.flags, **flags}
+        )
+
+    def facts(self) -> dict[str, str]:
+        """All that it sets, in words."""
+        facts = {"agents": f"{len(self.machines):,}"}
+        facts |= {f"weight of {role}": f"{weight:g}" for role, weight in self.weights.items() if weight != 1}
+        for role, quota in self.quotas.items():
+            parts = {f"guarantee of {role}": quota.guarantees, f"limit of {role}": quota.limits}
+            facts |= {name: in_words(amounts) for name, amounts in parts.items() if amounts}
+        return facts | {flag: text for flag, text in self.flags.items() if text not in ("", _DECLARED[flag].default)}
+
+    def differences(self, other: "Policy") -> list[str]:
+        before, after = self.facts(), other.facts()
+
+        def value(facts: dict[str, str], name: str) -> str:
+            default = _DECLARED[name].default if name in FLAGS else "1" if name.startswith("weight") else None
+            return facts.get(name) or default or "none"
+
+        differing = [name for name in before | after if before.get(name) != after.get(name)]
+        return [f"{name}: {value(before, name)} -> {value(after, name)}" for name in differing]
+
+
+def _roles(section: Section) -> Iterator[tuple[str, Section]]:
+    for name in section.table:
+        table = section.section(name)
+        if child := next(
+            (key for key, it in table.table.items() if isinstance(it, dict) and key not in _ROLE_KEYS), None
+        ):
+            raise table.error("", f'unknown key {child!r}. For a role below it, write [roles."{name}/{child}"]')
+        yield section.parse(name, name, validate_role), table.allow(*_ROLE_KEYS)
+
+
+def _weight(role: str, text: str) -> float:
+    return validate_weight(role, number()(text))
+
+
+def _changed(present: Quantities, text: str) -> Quantities:
+    """As `offerd quota` would."""
+    changes = parse_quantity_changes(with_megabytes(text))
+    return changed(present, changes) if changes else {}
+
+
+def _checked(flag: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if text:
+            _DECLARED[flag].parse(text)
+        return text
+
+    return check
+
+
+def _machines(group: Section, before: int) -> Iterator[Machine]:
+    group.allow("name", "count", "resources", "attributes").need("resources", '"cpus:16;mem:64G"')
+    name, count = group.get("name", values.name, "agent"), group.get("count", integer(0, MAX_AGENTS), 1)
+    if before + count > MAX_AGENTS:
+        raise group.error("count", f"a simulation has at most {MAX_AGENTS:,} agents")
+    total = group.pairs("resources", lambda text: parse_resources(with_megabytes(text)))
+    if total is None or not total.scalars:
+        raise group.error("resources", 'an agent needs some, such as "cpus:16;mem:64G"')
+    if isinstance(group.table.get("attributes"), dict):
+        table = group.section("attributes")
+        turns = [table.each(key, _attribute(key)) or [[]] for key in table.table]
+    else:
+        turns = [[group.get("attributes", parse_attributes) or []]]
+    scalars = Resources(total.scalars)
+    for index in range(count):
+        attributes = [attribute for choices in turns for attribute in choices[index % len(choices)]]
+        yield Machine(pb.AgentInfo(hostname=f"{name}{before + index + 1}", attributes=attributes), scalars)
+
+
+def _attribute(name: str) -> Callable[[str], list[pb.Attribute]]:
+    return lambda value: parse_attributes(f"{name}:{value}")
