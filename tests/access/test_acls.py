@@ -9,7 +9,7 @@ from harness import wire
 from harness.cluster import Cluster
 from harness.messages import cpus, dynamic, ident, mem, operation, outcome, reserve
 from harness.waiting import eventually
-from offerd.model.acls import parse_acls
+from offerd.model.access.acls import parse_acls
 from offerd.model.errors import InvalidError
 from offerd.wire.errors import WireError
 

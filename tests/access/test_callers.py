@@ -12,11 +12,11 @@ from harness.messages import cpus, encode, ident, mem
 from harness.waiting import eventually
 from offerd.daemons.agent.access import AgentAccess
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flag_loader import FlagError, load_flags
+from offerd.daemons.flags.loader import FlagError, load_flags
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.flags import MasterFlags
+from offerd.net.auth.executor_tokens import issue_token, read_token
 from offerd.net.callers import ExecutorClaims, Peer, Realm
-from offerd.net.tokens import issue_token, read_token
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto.scheduler_pb2 import Call
 

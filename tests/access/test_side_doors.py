@@ -11,7 +11,7 @@ from harness.cluster import Cluster
 from harness.messages import cpus, disk, encode, ident, mem, operation, report, window
 from harness.waiting import eventually
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flag_loader import FlagError, load_flags
+from offerd.daemons.flags.loader import FlagError, load_flags
 
 from .people import ADMIN, ALICE, MALLORY, NONE, only
 

@@ -294,6 +294,6 @@ def test_nothing_is_missing_from_the_tables(closed):
         assert calls_of(mode).keys() == access.CALLS.keys() == set(schema.Call.Type.keys())
         assert "has no rule of access" not in daemon_of(closed, mode).log.read_text()
     to_agent = [route for route in MESSAGES if route.endswith("to agent")]
-    assert agent_senders.Senders(None, None).screens(messages.handlers(None)).keys() == message_names(*to_agent)
-    screens = master_senders.Senders(None, None, SimpleNamespace(), None).screens()
-    assert screens.keys() == message_names(*MESSAGES.keys() - set(to_agent))
+    assert agent_senders.Senders(None, None).authorizers(messages.handlers(None)).keys() == message_names(*to_agent)
+    authorizers = master_senders.Senders(None, None, SimpleNamespace(), None).authorizers()
+    assert authorizers.keys() == message_names(*MESSAGES.keys() - set(to_agent))

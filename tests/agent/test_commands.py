@@ -5,9 +5,9 @@ import pytest
 from offerd.agent.state.agent import MAX_COMPLETED_FRAMEWORKS
 from offerd.agent.state.records import MAX_COMPLETED_TASKS
 from offerd.agent.views import metrics
-from offerd.model.resource_encoding import to_messages
-from offerd.model.states import TERMINAL_TASK_STATES
-from offerd.model.text_forms import parse_resources
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.text_forms import parse_resources
+from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 

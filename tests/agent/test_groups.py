@@ -2,8 +2,8 @@
 
 from signal import SIGKILL, SIGTERM
 
-from offerd.model.resource_encoding import to_messages
-from offerd.model.text_forms import parse_resources
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.text_forms import parse_resources
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 

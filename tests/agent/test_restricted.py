@@ -8,7 +8,7 @@ from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import Framework
 from offerd.agent.views import state_json
 from offerd.agent.views.restricted import restrict
-from offerd.model.acls import parse_acls
+from offerd.model.access.acls import parse_acls
 
 from .test_operations import DB, apply
 from .test_waiting import parsed

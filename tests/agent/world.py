@@ -11,8 +11,8 @@ from offerd.agent.host import HostError, ProcessReport
 from offerd.agent.protocol import messages
 from offerd.agent.state.agent import Agent, AgentConfig
 from offerd.daemons.agent import executor_v0
-from offerd.model.resource_encoding import to_messages
-from offerd.model.text_forms import parse_attributes, parse_resources
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.text_forms import parse_attributes, parse_resources
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event

@@ -6,11 +6,11 @@ import random
 from collections import deque
 
 from offerd.allocator import Allocator, AllocatorSettings, Quota
-from offerd.model.kinds import Reservation, plain_kind
-from offerd.model.operations import Conversion
-from offerd.model.resource_encoding import to_messages
-from offerd.model.resources import Resources
-from offerd.model.text_forms import parse_attributes, parse_quantities, parse_resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.kinds import Reservation, plain_kind
+from offerd.model.resources.operations import Conversion
+from offerd.model.resources.text_forms import parse_attributes, parse_quantities, parse_resources
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint, OfferConstraints

@@ -6,7 +6,7 @@ from allocator.rig import constraint, offer_constraints
 from offerd.allocator.state.subscription import read_agent_filters
 from offerd.model.constraints import Facts, RegexLimits, read_constraint
 from offerd.model.errors import InvalidError
-from offerd.model.text_forms import parse_attributes
+from offerd.model.resources.text_forms import parse_attributes
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint
 from offerd.wire.steps import finish

@@ -5,7 +5,7 @@ import pytest
 from allocator.rig import FOREVER, amounts, declining, launching, request, res
 from offerd.allocator import Quota
 from offerd.model.errors import InvalidError
-from offerd.model.kinds import PORTS
+from offerd.model.resources.kinds import PORTS
 
 
 def test_a_limit_cuts_offers_and_leaves_the_rest_to_others(rig):

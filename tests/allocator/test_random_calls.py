@@ -10,9 +10,9 @@ from offerd.allocator.changes import frameworks
 from offerd.allocator.stages import cut, drf
 from offerd.allocator.state import ledger
 from offerd.model.errors import ConflictError, InvalidError
-from offerd.model.operations import Conversion
-from offerd.model.resources import Resources
-from offerd.model.text_forms import parse_attributes
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.operations import Conversion
+from offerd.model.resources.text_forms import parse_attributes
 from offerd.wire.proto import mesos_pb2 as pb
 
 CAPABILITIES = ["REVOCABLE_RESOURCES", "GPU_RESOURCES", "RESERVATION_REFINEMENT"]

@@ -5,7 +5,7 @@ import pytest
 from allocator.rig import FOREVER, amounts, constraint, declining, launching, request, res, revocable
 from offerd.allocator.stages.order import Precedence
 from offerd.model.errors import InvalidError
-from offerd.model.kinds import PORTS
+from offerd.model.resources.kinds import PORTS
 from offerd.wire.proto import mesos_pb2 as pb
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from allocator.rig import FOREVER, res, reserve, revocable
 from offerd.model.errors import ConflictError
-from offerd.model.kinds import kind_of
-from offerd.model.operations import Conversion
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.kinds import kind_of
+from offerd.model.resources.operations import Conversion
 
 
 def create(size, role="db", shared=False):

@@ -4,10 +4,11 @@ from typing import ClassVar
 
 import pytest
 
-from offerd.daemons.flag_loader import FlagError, describe_flags, load_flags
-from offerd.daemons.flag_values import boolean, byte_size, duration, names, path
-from offerd.daemons.flags import DaemonFlags, flag, optional
+from offerd.daemons.flags.common import DaemonFlags, flag, optional
+from offerd.daemons.flags.loader import FlagError, describe_flags, load_flags
 from offerd.daemons.master.flags import MasterFlags
+from offerd.model.parsers import boolean, byte_size, duration, names
+from offerd.store.flag_files import path
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import pytest
 
 from harness.cluster import is_running
 from harness.waiting import TIMEOUT, becomes, eventually
-from offerd.model.prefixes import is_start_of
+from offerd.model.identifiers import is_start_of
 
 
 @pytest.fixture

@@ -5,9 +5,8 @@ import itertools
 import pytest
 
 from offerd import Agent, Command, Constraint, Request, Scheduler
-from offerd.model.attributes import text_of
 from offerd.model.constraints import Facts, RegexLimits, read_constraint
-from offerd.model.text_forms import parse_attributes
+from offerd.model.resources.text_forms import parse_attributes, text_of
 from offerd.wire.proto import mesos_pb2 as pb
 
 from .support import in_loop

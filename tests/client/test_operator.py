@@ -11,7 +11,7 @@ from harness.cluster import MESOS, OFFERD, Cluster
 from harness.waiting import TIMEOUT
 from offerd.client import cluster_events as events
 from offerd.client.operator.records import LIVE_STATES
-from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
+from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire.proto.master_pb2 import Call
 
 ADMIN, GUEST = ("admin", "first"), ("guest", "second")

@@ -5,7 +5,7 @@ from offerd.client.connection.login import master_url
 from offerd.client.jobs.obstacles import find_obstacle
 from offerd.client.jobs.placement import Agent, Lot, place, take
 from offerd.model.errors import InvalidError, OfferdError
-from offerd.model.text_forms import parse_resources
+from offerd.model.resources.text_forms import parse_resources
 from offerd.wire.proto import mesos_pb2 as pb
 
 

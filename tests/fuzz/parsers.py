@@ -4,10 +4,10 @@ import contextlib
 import json
 
 from differential import samples
-from offerd.model import text_forms
 from offerd.model.errors import InvalidError
-from offerd.model.resource_decoding import from_encoded
-from offerd.model.resource_encoding import encode_resources
+from offerd.model.resources import text_forms
+from offerd.model.resources.decoding import from_encoded
+from offerd.model.resources.encoding import encode_resources
 from offerd.wire import recordio
 from offerd.wire.codec import JSON
 from offerd.wire.errors import WireError

@@ -17,10 +17,12 @@ from unittest import mock
 import structlog
 
 from offerd.daemons import shell
-from offerd.daemons.flag_loader import load_flags
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master import main
 from offerd.daemons.master.flags import MasterFlags
-from offerd.net import accounts, bodies, connection, libprocess, link, lull
+from offerd.net import accounts, turn
+from offerd.net.libprocess import link, transport
+from offerd.net.server import bodies, connection
 from offerd.simulator.clock import EPOCH
 
 MAX_TURNS = 10_000
@@ -162,7 +164,7 @@ class Rig(contextlib.ExitStack):
             (shell, "time", SimpleNamespace(time=lambda: EPOCH + self.loop.now, monotonic=self.loop.time)),
             *(
                 (it, "time", SimpleNamespace(monotonic=self.loop.time))
-                for it in (accounts, bodies, connection, libprocess, lull)
+                for it in (accounts, bodies, connection, transport, turn)
             ),
             (link.Link, "_dial", mock.AsyncMock()),
             (socket.socket, "connect", _connect_to_kernel_only),

@@ -7,8 +7,8 @@ from differential.samples import RESOURCES
 from harness import messages as m
 from harness.messages import ident
 from harness.wire import call_body
-from offerd.model.resource_encoding import encode_resources
-from offerd.model.text_forms import parse_resources
+from offerd.model.resources.encoding import encode_resources
+from offerd.model.resources.text_forms import parse_resources
 from offerd.wire import ids
 from offerd.wire.codec import JSON
 from offerd.wire.proto import internal_pb2 as internal

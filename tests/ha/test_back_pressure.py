@@ -14,7 +14,7 @@ from harness import wire
 from harness.cluster import USER
 from harness.messages import cpus, ident, labels, launch, mem
 from harness.waiting import TIMEOUT, becomes, eventually, stays
-from offerd.net.streams import SUBSCRIBER_BACKLOG_BYTES
+from offerd.net.server.event_streams import SUBSCRIBER_BACKLOG_BYTES
 from offerd.net.turn import MAX_BACKLOG_BYTES, Outbox, Turn
 from offerd.wire.proto.scheduler_pb2 import Call
 

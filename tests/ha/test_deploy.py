@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flag_loader import load_flags
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"

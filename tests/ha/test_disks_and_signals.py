@@ -16,7 +16,7 @@ from harness.cluster import OFFERD, is_running
 from harness.messages import cpus, ident, mem
 from harness.waiting import TIMEOUT, becomes, eventually
 from offerd.store.backup import FORMAT_VERSION, read_backup, write_backup
-from offerd.store.grouping import StoreError
+from offerd.store.group_commit import StoreError
 
 SMALLER_THAN_A_PAGE = 4000  # As a limit on files, it fails every commit and leaves room for the log.
 

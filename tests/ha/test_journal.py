@@ -8,11 +8,11 @@ import pytest
 
 from harness.waiting import eventually
 from offerd.model.errors import InvalidError
-from offerd.store.grouping import StoreError
+from offerd.store.group_commit import StoreError
 from offerd.store.zookeeper import journal as module
 from offerd.store.zookeeper.address import ZkAddress, parse_zk, without_credentials
-from offerd.store.zookeeper.journal import FORMAT_VERSION, REGISTRY, Journal
-from offerd.store.zookeeper.session import Session, SessionError
+from offerd.store.zookeeper.journal import FORMAT_VERSION, REGISTRY, ZkJournal
+from offerd.store.zookeeper.session import SessionError, ZkSession
 
 
 @pytest.fixture
@@ -21,9 +21,9 @@ def connect(zookeeper, path):
     sessions = []
 
     async def connect(port=zookeeper.port, **options):
-        sessions.append(await Session(ZkAddress(f"127.0.0.1:{port}", path)).__aenter__())
+        sessions.append(await ZkSession(ZkAddress(f"127.0.0.1:{port}", path)).__aenter__())
         await sessions[-1].prepare(REGISTRY)
-        return Journal(sessions[-1], **options)
+        return ZkJournal(sessions[-1], **options)
 
     with asyncio.Runner() as runner:
         yield lambda **options: runner.run(connect(**options))

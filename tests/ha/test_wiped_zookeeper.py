@@ -10,7 +10,7 @@ import pytest
 
 from harness.cluster import Daemon
 from harness.waiting import TIMEOUT, eventually
-from offerd.store.grouping import StoreError
+from offerd.store.group_commit import StoreError
 from offerd.store.sqlite import Database
 from offerd.store.zookeeper.local_copy import LocalCopy, Position
 

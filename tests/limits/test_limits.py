@@ -19,8 +19,8 @@ from harness.cluster import Cluster
 from harness.messages import ident
 from harness.waiting import eventually
 from offerd.master.offers.accept import MAX_OPERATIONS
-from offerd.model.names import MAX_ID_BYTES
-from offerd.model.resource_decoding import MAX_PARTS
+from offerd.model.identifiers import MAX_ID_BYTES
+from offerd.model.resources.decoding import MAX_PARTS
 from offerd.model.roles import MAX_ROLE_DEPTH, MAX_ROLE_LENGTH, MAX_ROLES_IN_A_CALL
 from offerd.net import limits
 from offerd.wire.codec import JSON, MAX_DEPTH, MAX_LISTED

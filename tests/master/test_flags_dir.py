@@ -1,7 +1,7 @@
 import pytest
 
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flag_loader import FlagError, load_flags
+from offerd.daemons.flags.loader import FlagError, load_flags
 from offerd.daemons.master.flags import MasterFlags
 
 

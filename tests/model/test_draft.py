@@ -2,14 +2,14 @@ import random
 
 import pytest
 
-from offerd.model import resources
-from offerd.model.resources import Draft, ShortfallError
-from offerd.model.text_forms import parse_resources
+from offerd.model.resources import algebra
+from offerd.model.resources.algebra import Draft, ShortfallError
+from offerd.model.resources.text_forms import parse_resources
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_draft_changes_as_resources_do_and_never_what_it_has_given_out(seed, monkeypatch):
-    monkeypatch.setattr(resources, "LONG", 3)
+    monkeypatch.setattr(algebra, "LONG", 3)
     seeded, items = random.Random(seed), ",".join(f"s{it}" for it in range(40))
     plain = parse_resources(f"cpus:40;ports:[0-99];slots:{{{items}}}")
     draft, given_out, held = Draft(plain), [(plain, repr(plain))], []
@@ -20,7 +20,7 @@ def test_a_draft_changes_as_resources_do_and_never_what_it_has_given_out(seed, m
             with pytest.raises(ShortfallError):
                 draft.change(taken)
             continue
-        added = held.pop() if held and seeded.random() < 0.3 else resources.NOTHING
+        added = held.pop() if held and seeded.random() < 0.3 else algebra.NOTHING
         draft.change(taken, added)
         plain = plain - taken + added
         held.append(taken)

@@ -1,4 +1,4 @@
-from offerd.model.link_order import REMEMBERED_SECONDS, LinkOrder
+from offerd.net.libprocess.ordering import REMEMBERED_SECONDS, LinkOrder
 
 REGISTER, UPDATE = b"mesos.internal.ReregisterSlaveMessage", b"mesos.internal.StatusUpdateMessage"
 

@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 
 from offerd.allocator.state.volumes import Volumes
 from offerd.model.errors import InvalidError
-from offerd.model.kinds import CPUS, PORTS
 from offerd.model.legacy_json import resources_json
-from offerd.model.ranges import Ranges
-from offerd.model.resource_decoding import from_encoded, from_messages
-from offerd.model.resource_encoding import Format, encode_resources, to_messages
-from offerd.model.resources import NOTHING, Resources, ShortfallError
-from offerd.model.text_forms import parse_attributes, parse_resources, parse_weights
+from offerd.model.resources.algebra import NOTHING, Resources, ShortfallError
+from offerd.model.resources.decoding import from_encoded, from_messages
+from offerd.model.resources.encoding import Format, encode_resources, to_messages
+from offerd.model.resources.kinds import CPUS, PORTS
+from offerd.model.resources.ranges import Ranges
+from offerd.model.resources.text_forms import parse_attributes, parse_resources, parse_weights
 from offerd.wire.proto import mesos_pb2 as pb
 
 numbers = st.frozensets(st.integers(0, 40))

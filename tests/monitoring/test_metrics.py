@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from offerd.model.figures import BUCKETS, Family, Histogram
+from offerd.model.metrics import BUCKETS, Family, Histogram
 
 from .conftest import GUEST, ODD_NAME, ODD_ROLE
 
@@ -28,7 +28,7 @@ def value(samples, name, **labels):
     return found
 
 
-def test_both_forms_have_the_same_figures(watched):
+def test_both_forms_have_the_same_samples(watched):
     samples, snapshot = scrape(watched.master), watched.master.get("/metrics/snapshot")
     assert value(samples, "offerd_master_tasks", state="running") == snapshot["master/tasks_running"] == 1
     assert value(samples, "offerd_master_tasks_ended_total", state="killed") == snapshot["master/tasks_killed"] == 1
@@ -60,7 +60,7 @@ def test_a_bucket_includes_its_bound():
     histogram = Histogram()
     for seconds in (0, BUCKETS[0], BUCKETS[1], 1e6):
         histogram.observe(seconds)
-    counts = [it.value for it in histogram.figures(Family("x", "histogram", "")) if it.suffix == "_bucket"]
+    counts = [it.value for it in histogram.samples(Family("x", "histogram", "")) if it.suffix == "_bucket"]
     assert counts == [2, *[3] * (len(BUCKETS) - 1), 4]
 
 

@@ -13,22 +13,22 @@ import uvloop
 from yarl import URL
 
 from offerd import cli
-from offerd.daemons.flag_loader import load_flags
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
-from offerd.daemons.tls_setup import load_tls
-from offerd.model.credentials import Credential
+from offerd.daemons.tls import load_tls
+from offerd.model.access.credentials import Credential
 from offerd.model.errors import ConflictError
-from offerd.net import outbound
+from offerd.net import client as outbound
+from offerd.net.auth.cram_md5 import Authenticatee, Authenticator
+from offerd.net.auth.http_authenticator import ConnectionLogin, HttpAuthenticator, Requirement
 from offerd.net.callers import Realm
-from offerd.net.connection import Connection
-from offerd.net.cram_md5 import Authenticatee, Authenticator
-from offerd.net.gate import Demand, Door, Gate
 from offerd.net.http import OK, Response
-from offerd.net.libprocess import Post
-from offerd.net.limits import Limits
-from offerd.net.listener import Listener
-from offerd.net.router import Router
-from offerd.net.streams import RecordStream
+from offerd.net.libprocess.transport import MessageTransport
+from offerd.net.limits import ServerLimits
+from offerd.net.server.connection import Connection
+from offerd.net.server.event_streams import RecordStream
+from offerd.net.server.listener import Listener
+from offerd.net.server.router import Router
 from offerd.net.turn import Turn, reset
 from offerd.wire.codec import PROTOBUF
 from offerd.wire.proto.scheduler_pb2 import Event
@@ -66,13 +66,16 @@ async def read_input(request):
 class Server:
     def __init__(self, tls):
         loop = asyncio.get_running_loop()
-        self.listener, self.tls, self.limits = socket.create_server((HOST, 0)), tls, Limits(request_seconds=0.2)
+        self.listener, self.tls, self.limits = socket.create_server((HOST, 0)), tls, ServerLimits(request_seconds=0.2)
         self.port, turn = self.listener.getsockname()[1], Turn(loop)
-        self.post = Post(turn, f"actor@{HOST}:{self.port}", tls, self.limits)
-        self.post.handle({"a.First": self.post.once_linked(lambda sender, body: None)})
+        self.transport = MessageTransport(turn, f"actor@{HOST}:{self.port}", tls, self.limits)
+        self.transport.handle({"a.First": self.transport.once_linked(lambda sender, body: None)})
         clock = types.SimpleNamespace(call_later=loop.call_later, time=loop.time)
-        self.authenticator = Authenticator(self.post, clock, {"a": Credential("a", "b")}, 600)
-        self.router, self.gate = Router("actor", self.post.receive), Gate({Realm.PUBLIC: Demand.NOTHING}, ())
+        self.cram_md5 = Authenticator(self.transport, clock, {"a": Credential("a", "b")}, 600)
+        self.router, self.authenticator = (
+            Router("actor", self.transport.receive),
+            HttpAuthenticator({Realm.PUBLIC: Requirement.NOTHING}, ()),
+        )
 
         def subscribe(first, request):
             return RecordStream(turn, PROTOBUF, Event).response(lambda: None, first and first())
@@ -89,7 +92,7 @@ class Server:
             self.router.add(path, handler)
 
     def accept(self):
-        return Connection(Door(self.gate, self.router).enter, self.limits)
+        return Connection(ConnectionLogin(self.authenticator, self.router).enter, self.limits)
 
     async def hang_up_on(self, data, wait=0.02):
         _, writer = await asyncio.open_connection(HOST, self.port, ssl=self.tls and self.tls.client)
@@ -107,22 +110,24 @@ async def links(server):
         refusing.bind((HOST, 0))
         for port in (it.getsockname()[1] for it in (silent, refusing)):
             await server.hang_up_on(MESSAGE % (b"First", port))
-        await server.post.is_running(server.post.pid, server.limits.account_of(HOST, 0))
+        await server.transport.is_running(server.transport.pid, server.limits.account_of(HOST, 0))
 
 
 async def authentication(server):
     for secret in "bc":
         done = asyncio.get_running_loop().create_future()
-        Authenticatee(server.post, server.post.pid, Credential("a", secret), done.set_result)
+        Authenticatee(server.transport, server.transport.pid, Credential("a", secret), done.set_result)
         await done
 
 
 async def client(server):
     for path in ("small", "never"):
         url = URL(f"http://{HOST}:{server.port}/{path}")
-        with contextlib.closing(await outbound.Connection.dial(url, server.tls and server.tls.client)) as connection:
+        with contextlib.closing(
+            await outbound.ClientConnection.dial(url, server.tls and server.tls.client)
+        ) as connection:
             response = connection.send(url, None, {}, 0.05)
-            with contextlib.suppress(outbound.BrokenError):
+            with contextlib.suppress(outbound.BrokenConnectionError):
                 await response.read()
             response.release()
 
@@ -168,7 +173,7 @@ def test_nothing_is_left_for_the_collector(scene, tls):
         loop.set_exception_handler(lambda loop, context: bugs.append(str(context)))
         listening = Listener(server.listener, tls, server.limits, server.accept)
         await SCENES[scene](server)
-        for link in list(server.post.links.values()):
+        for link in list(server.transport.links.values()):
             link.abort("")
         link = None
         async with asyncio.timeout(20):

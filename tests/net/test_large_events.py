@@ -2,8 +2,7 @@ import asyncio
 import json
 from unittest.mock import Mock
 
-from offerd.net.large_events import LARGE_EVENT_BYTES
-from offerd.net.streams import RecordStream
+from offerd.net.server.event_streams import LARGE_EVENT_BYTES, RecordStream
 from offerd.net.turn import Turn
 from offerd.wire.codec import JSON
 from offerd.wire.proto.scheduler_pb2 import Event

@@ -13,11 +13,11 @@ import pytest
 import uvloop
 
 from offerd.model.errors import ConflictError
-from offerd.net.connection import Connection
 from offerd.net.http import ACCEPTED, Response
-from offerd.net.libprocess import Post
-from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES, Limits
-from offerd.net.router import POST, Router
+from offerd.net.libprocess.transport import MessageTransport
+from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES, ServerLimits
+from offerd.net.server.connection import Connection
+from offerd.net.server.router import POST, Router
 from offerd.net.turn import Turn
 
 PIECES = [b"%07d," % number * 1000 for number in range(300)]
@@ -37,10 +37,10 @@ def server():
     loop = uvloop.new_event_loop()
     listener = socket.create_server(("127.0.0.1", 0))
     port, inbox = listener.getsockname()[1], queue.Queue()
-    post = Post(Turn(loop), f"actor(1)@127.0.0.1:{port}")
-    post.handle({"a.Note": lambda sender, body: inbox.put((sender, body))})
-    post.on_exit = inbox.put
-    router = Router("actor(1)", post.receive)
+    transport = MessageTransport(Turn(loop), f"actor(1)@127.0.0.1:{port}")
+    transport.handle({"a.Note": lambda sender, body: inbox.put((sender, body))})
+    transport.handle_exits(inbox.put)
+    router = Router("actor(1)", transport.receive)
     router.add("/echo", lambda request: Response(200, request.body), POST)
     router.add("/bare", lambda request: ACCEPTED)
     router.add("/large", lambda request: Response(200, iter(PIECES)))
@@ -49,11 +49,11 @@ def server():
     router.add("/slow", slow)
     router.add("/never", lambda request: loop.create_future())
     router.add("/refuse", refuse)
-    limits = Limits()
+    limits = ServerLimits()
     listening = loop.run_until_complete(loop.create_server(lambda: Connection(router, limits), sock=listener))
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
-    yield SimpleNamespace(port=port, inbox=inbox, post=post, limits=limits, call=loop.call_soon_threadsafe)
+    yield SimpleNamespace(port=port, inbox=inbox, transport=transport, limits=limits, call=loop.call_soon_threadsafe)
     loop.call_soon_threadsafe(listening.close)
     loop.call_soon_threadsafe(loop.stop)
     thread.join()
@@ -96,7 +96,7 @@ def test_pipelined_requests_of_every_kind_are_answered_in_order(server):
 
 
 def test_long_pipeline_gives_way_and_is_answered_whole(server, monkeypatch):
-    monkeypatch.setattr("offerd.net.connection.SERVE_SECONDS", -1)
+    monkeypatch.setattr("offerd.net.server.connection.SERVE_SECONDS", -1)
     requests = b"GET /bare HTTP/1.1\r\n\r\n" * 500 + b"GET /refuse HTTP/1.1\r\n\r\n"
     assert statuses(exchange(server, requests * 2)) == ([202] * 500 + [409]) * 2
 
@@ -158,14 +158,14 @@ def test_refusals(server, data, expected):
 
 def test_messages_arrive_in_order(server):
     for number in range(100):
-        server.call(server.post.send, server.post.pid, "a.Note", b"%d" % number)
-    assert [server.inbox.get(timeout=20) for _ in range(100)] == [(server.post.pid, b"%d" % n) for n in range(100)]
+        server.call(server.transport.send, server.transport.pid, "a.Note", b"%d" % number)
+    assert [server.inbox.get(timeout=20) for _ in range(100)] == [(server.transport.pid, b"%d" % n) for n in range(100)]
 
 
 def test_closed_link_is_an_exit(server):
     with socket.create_server(("127.0.0.1", 0)) as peer:
         address = f"127.0.0.1:{peer.getsockname()[1]}"
-        server.call(server.post.link, f"peer@{address}")
+        server.call(server.transport.link, f"peer@{address}")
         peer.accept()[0].close()
         assert server.inbox.get(timeout=20) == address
 

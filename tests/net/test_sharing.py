@@ -9,16 +9,19 @@ import types
 import pytest
 import uvloop
 
-from offerd.model.credentials import Credential
-from offerd.net import accounts, bonds, connection, cram_md5, libprocess
-from offerd.net.accounts import MAX_READS, SLICE_SECONDS, Account, Pool
+from offerd.model.access.credentials import Credential
+from offerd.net import accounts
+from offerd.net.accounts import MAX_READS, SLICE_SECONDS, CallerAccount, SharedPool
+from offerd.net.auth import cram_md5
+from offerd.net.auth.http_authenticator import ConnectionLogin, HttpAuthenticator, Requirement
 from offerd.net.callers import Realm
-from offerd.net.connection import Connection
-from offerd.net.gate import Demand, Door, Gate
 from offerd.net.http import OK, Response
-from offerd.net.limits import Limits
-from offerd.net.listener import Listener
-from offerd.net.router import Router
+from offerd.net.libprocess import sender_bindings, transport
+from offerd.net.limits import ServerLimits
+from offerd.net.server import connection
+from offerd.net.server.connection import Connection
+from offerd.net.server.listener import Listener
+from offerd.net.server.router import Router
 from offerd.net.turn import Turn
 from offerd.wire.proto import internal_pb2 as internal
 
@@ -46,17 +49,20 @@ class Server(contextlib.ExitStack):
     def __init__(self, is_trusted=True, **limits):
         super().__init__()
         self.loop, self.listener = asyncio.get_running_loop(), socket.create_server((SERVER, 0), backlog=1024)
-        self.limits = Limits(trusted_users=[os.geteuid()] * is_trusted, **limits)
+        self.limits = ServerLimits(trusted_users=[os.geteuid()] * is_trusted, **limits)
         self.port, self.served, self.reading = self.listener.getsockname()[1], [], 0
-        self.post = libprocess.Post(Turn(self.loop), f"actor@{SERVER}:{self.port}", None, self.limits)
-        self.router = Router("actor", self.post.receive)
+        self.transport = transport.MessageTransport(Turn(self.loop), f"actor@{SERVER}:{self.port}", None, self.limits)
+        self.router = Router("actor", self.transport.receive)
         self.router.add("/health", self._note)
         self.router.add("/never", lambda request: self.loop.create_future())
         self.router.add("/endless", lambda request: Response(200, self._endless()))
         self.router.add("/long", self._long)
-        gate = Gate({Realm.PUBLIC: Demand.NOTHING}, ())
+        authenticator = HttpAuthenticator({Realm.PUBLIC: Requirement.NOTHING}, ())
         listener = Listener(
-            self.listener, None, self.limits, lambda: Connection(Door(gate, self.router).enter, self.limits)
+            self.listener,
+            None,
+            self.limits,
+            lambda: Connection(ConnectionLogin(authenticator, self.router).enter, self.limits),
         )
         self.callback(listener.close)
 
@@ -104,7 +110,7 @@ def run(scene, **options):
 
 
 def test_whoever_holds_the_most_gives_way_until_the_shares_are_even():
-    pool, first, second, dropped = Pool(10), Account(), Account(), []
+    pool, first, second, dropped = SharedPool(10), CallerAccount(), CallerAccount(), []
 
     def take(account, count):
         return sum(pool.take(account, it, lambda it=it: dropped.append((account, it))) for it in range(count))
@@ -114,7 +120,7 @@ def test_whoever_holds_the_most_gives_way_until_the_shares_are_even():
 
 
 def test_a_user_who_is_not_trusted_is_one_caller_at_all_addresses():
-    limits = Limits(trusted_users=[0])
+    limits = ServerLimits(trusted_users=[0])
     callers = [(HOG, 7), (OTHER, 7), (HOG, None), (OTHER, None), (HOG, 0), (OTHER, 0), ("192.0.2.1", None)]
     found = [limits.account_of(*it) for it in callers]
     assert [found.index(it) for it in found] == [0, 0, 2, 2, 4, 5, 6]
@@ -216,16 +222,16 @@ def test_a_caller_behind_many_new_connections_waits_few_turns():
 def test_links():
     async def scene(server):
         heard = []
-        server.post.handle({"Hello": server.post.once_linked(lambda sender, body: heard.append(sender))})
+        server.transport.handle({"Hello": server.transport.once_linked(lambda sender, body: heard.append(sender))})
 
         def hello(ip):
             port = server.enter_context(socket.create_server((ip, 0))).getsockname()[1]
             return message("Hello", f"peer@{ip}:{port}")
 
         await server.send(HOG, b"".join(hello(HOG) for _ in range(20)))
-        await until(lambda: len(heard) == len(server.post.links) == 4)
+        await until(lambda: len(heard) == len(server.transport.links) == 4)
         await server.send(OTHER, hello(OTHER))
-        await until(lambda: len(heard) == 5 and len(server.post.links) == 4)
+        await until(lambda: len(heard) == 5 and len(server.transport.links) == 4)
         assert OTHER in heard[-1]
 
     run(scene, max_sockets=8)
@@ -233,11 +239,11 @@ def test_links():
 
 def test_authentications_and_the_messages_that_wait_for_a_link(monkeypatch):
     monkeypatch.setattr(cram_md5, "MAX_SESSIONS", 4)
-    monkeypatch.setattr(libprocess, "MAX_WAITING", 8)
+    monkeypatch.setattr(transport, "MAX_WAITING", 8)
 
     async def scene(server):
         clock = types.SimpleNamespace(call_later=server.loop.call_later)
-        cram_md5.Authenticator(server.post, clock, {"a": Credential("a", "b")}, 600)
+        cram_md5.Authenticator(server.transport, clock, {"a": Credential("a", "b")}, 600)
 
         async def challenges(ip, count, expected):
             port = server.enter_context(socket.create_server((ip, 0)))
@@ -259,11 +265,11 @@ def test_authentications_and_the_messages_that_wait_for_a_link(monkeypatch):
 
 
 def test_names(monkeypatch):
-    monkeypatch.setattr(bonds, "MAX_BONDS", 4)
+    monkeypatch.setattr(sender_bindings, "MAX_BINDINGS", 4)
 
     async def scene(server):
-        bound = bonds.Bonds()
-        server.post.handle({"Note": lambda sender, body: bound.bind(sender, server.post.receiving.peer)})
+        bound = sender_bindings.SenderBindings()
+        server.transport.handle({"Note": lambda sender, body: bound.bind(sender, server.transport.receiving.peer)})
         assert [await server.ask(HOG, message("Note", f"p{it}@{HOG}:1")) for it in range(5)] == [202] * 4 + [503]
         assert await server.ask(OTHER, message("Note", f"p@{OTHER}:1")) == 202
         assert len(bound.holders) == 4

@@ -14,7 +14,7 @@ from offerd.agent.allotments import Allotment
 from offerd.agent.host import ProcessSpec, Run
 from offerd.daemons.agent.runtime_flags import RuntimeFlags
 from offerd.daemons.agent.runtime_setup import build_host
-from offerd.daemons.flag_loader import load_flags
+from offerd.daemons.flags.loader import load_flags
 from offerd.runtime.supervisor.stopping import end_all_tasks
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -10,7 +10,7 @@ import pytest
 
 from offerd.agent.host import HostError, Run
 from offerd.model.errors import InvalidError, NotFoundError
-from offerd.model.text_forms import parse_resources
+from offerd.model.resources.text_forms import parse_resources
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.sandboxes import collector
 from offerd.runtime.sandboxes.directories import Sandbox, Sandboxes

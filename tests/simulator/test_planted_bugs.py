@@ -18,7 +18,7 @@ from offerd.simulator import __main__ as command_line
 from offerd.simulator.faults.run import run_seed
 from offerd.simulator.network import VirtualStream
 from offerd.simulator.store import VirtualStore
-from offerd.store.grouping import GroupCommit
+from offerd.store.group_commit import GroupCommit
 from offerd.wire.proto import internal_pb2 as internal
 
 MOST_SEEDS = 400

@@ -19,7 +19,7 @@ PROGRAM = """
 import os, sys
 from pathlib import Path
 from offerd.store.backup import write_backup
-from offerd.store.grouping import StoreError
+from offerd.store.group_commit import StoreError
 from offerd.store.sqlite import Database
 
 def store(folder, done):

@@ -1,7 +1,7 @@
 import asyncio
 from unittest.mock import Mock
 
-from offerd.store.grouping import GroupedStore
+from offerd.store.group_commit import GroupedStore
 
 
 def test_a_lazy_value_is_made_once_and_committed_with_the_writes_around_it():

@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 from offerd.store import padded
-from offerd.store.grouping import StoreError
+from offerd.store.group_commit import StoreError
 from offerd.store.padded import PaddedDatabase
 from offerd.store.sqlite import Database
 from runtime.disks import fill, tmpfs

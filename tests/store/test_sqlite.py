@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from offerd.store.grouping import GroupedStore, StoreError
+from offerd.store.group_commit import GroupedStore, StoreError
 from offerd.store.sqlite import FORMAT_VERSION, Database
 
 

@@ -3,9 +3,9 @@ import ssl
 import pytest
 
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flag_loader import FlagError, load_flags
+from offerd.daemons.flags.loader import FlagError, load_flags
 from offerd.daemons.master.flags import MasterFlags
-from offerd.daemons.tls_setup import load_tls
+from offerd.daemons.tls import load_tls
 
 from .conftest import MASTER_IP
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from offerd.daemons.credential_files import read_credential, read_credentials
-from offerd.daemons.flag_loader import FlagError
-from offerd.model.credentials import Credential
+from offerd.daemons.flags.credential_files import read_credential, read_credentials
+from offerd.daemons.flags.loader import FlagError
+from offerd.model.access.credentials import Credential
 
 SECRETS = {"alice": "sesame", "zoë": "pa#ss"}
 ENTRIES = [{"principal": principal, "secret": secret} for principal, secret in SECRETS.items()]

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offerd.wire import codec, ids, recordio
+from offerd.wire.cache import BoundedCache
 from offerd.wire.codec import JSON, PROTOBUF
 from offerd.wire.errors import WireError
 from offerd.wire.framing import field, writer
-from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call
@@ -121,7 +121,7 @@ def test_bad_records(stream):
 
 
 def test_memo_stays_within_its_budget():
-    memo = Memo(bytes.upper, budget=10_000)
+    memo = BoundedCache(bytes.upper, budget=10_000)
     assert all(memo[b"key%d" % number] == b"KEY%d" % number for number in range(1000))
     assert memo[b"x" * 20_000] == b"X" * 20_000
     assert sum(map(len, memo)) < 10_000
@@ -143,7 +143,7 @@ def test_a_writer_writes_what_a_message_does(size):
 
 
 def test_memo_forgets_what_is_old_at_its_next_miss(monkeypatch):
-    monkeypatch.setattr("offerd.wire.memo.LIFE_SECONDS", -1)
-    memo = Memo(bytes.upper)
+    monkeypatch.setattr("offerd.wire.cache.LIFE_SECONDS", -1)
+    memo = BoundedCache(bytes.upper)
     assert (memo[b"a"], memo[b"b"]) == (b"A", b"B")
     assert memo == {b"b": b"B"}

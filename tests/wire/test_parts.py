@@ -7,9 +7,10 @@ import pytest
 
 from differential import samples
 from differential.mutation import mutate
-from offerd.wire import codec, json_out, json_parts
+from offerd.wire import codec
 from offerd.wire.codec import JSON, PROTOBUF
 from offerd.wire.errors import WireError
+from offerd.wire.json import parsing, rendering
 from offerd.wire.proto import master_pb2, scheduler_pb2
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import finish
@@ -39,7 +40,7 @@ def outcome(parse, *arguments):
 @pytest.mark.parametrize("size", [1, 60])
 @pytest.mark.parametrize(("kind", "sample"), SAMPLES)
 def test_in_parts_as_at_once(monkeypatch, kind, sample, size):
-    for module, name in ((codec, "STEP_BYTES"), (json_parts, "PART_BYTES"), (json_out, "PIECE_BYTES")):
+    for module, name in ((codec, "STEP_BYTES"), (parsing, "PART_BYTES"), (rendering, "PIECE_BYTES")):
         monkeypatch.setattr(module, name, size)
     parsed = 0
     for seed in range(150):
@@ -49,7 +50,7 @@ def test_in_parts_as_at_once(monkeypatch, kind, sample, size):
         assert (whole is None) == (in_parts is None), body
         if whole is not None:
             parsed += 1
-            render = json_out.renderer(kind.DESCRIPTOR)
+            render = rendering.renderer(kind.DESCRIPTOR)
             assert json.loads(b"".join(render.pieces(in_parts))) == json.loads(render.render(whole)), body
     assert parsed > 30
 

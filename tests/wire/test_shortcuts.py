@@ -9,17 +9,17 @@ import sys
 import pytest
 from google.protobuf.descriptor import FieldDescriptor as Field
 
-from offerd.model.task_json import task_json
-from offerd.wire import codec, framing, skeletons, stencils
-from offerd.wire.json_in import is_map
-from offerd.wire.json_out import renderer
+from offerd.model.legacy_json import task_json
+from offerd.wire import codec, framing, shortcuts
+from offerd.wire.json.parsing import is_map
+from offerd.wire.json.rendering import renderer
 from offerd.wire.proto import mesos_pb2 as pb
 
-TOKENS = [stencils._FIRST_TOKEN + number for number in range(12)]
+TOKENS = [shortcuts._FIRST_TOKEN + number for number in range(12)]
 TEXTS = [*map(str, TOKENS), "%b%%%s%d%b", "%b%b%b%b%b", "null,null,", '","a":"bcd', "Infinity,1", "plain text", "1999"]
-BLOBS = [stencils.a2b_base64(b"%dAA" % token) for token in TOKENS] + [b"%b%b%b%b%", b"\xff" * 9]
+BLOBS = [shortcuts.a2b_base64(b"%dAA" % token) for token in TOKENS] + [b"%b%b%b%b%", b"\xff" * 9]
 DOUBLES = [*map(float, TOKENS), 0.0, -0.0, 0.5, 1e22, float("inf"), float("nan")]
-INTEGERS = [*TOKENS, 0, 1, 37, 1999, 2 ** (7 * skeletons.MAX_INTEGER_BYTES) - 1, 2 ** (7 * skeletons.MAX_INTEGER_BYTES)]
+INTEGERS = [*TOKENS, 0, 1, 37, 1999, 2 ** (7 * shortcuts.MAX_INTEGER_BYTES) - 1, 2 ** (7 * shortcuts.MAX_INTEGER_BYTES)]
 VALUES = {Field.TYPE_STRING: TEXTS, Field.TYPE_BYTES: BLOBS, Field.TYPE_DOUBLE: DOUBLES, Field.TYPE_BOOL: [False, True]}
 KINDS = [pb.Task, pb.TaskStatus, pb.ContainerStatus, pb.CgroupInfo, pb.Offer, pb.ExecutorInfo, pb.FrameworkInfo]
 CPUS = pb.Resource(name="cpus", type="SCALAR", scalar={"value": 1})
@@ -53,8 +53,8 @@ def families(kind, seed):
         few = draw.randrange(2, 14)  # So that a constant often equals the text in a hole.
         first = fill(kind(), draw, lambda values, few=few: draw.choice(values[:few] + values[-few // 2 :]))
         data = first.SerializeToString()
-        yield from [data] * (skeletons.MISSES_PER_SKELETON + 1)
-        holes = [it for it in skeletons.Survey(kind.DESCRIPTOR, data).holes if it.kind == skeletons.TEXT]
+        yield from [data] * (shortcuts.MISSES_PER_SKELETON + 1)
+        holes = [it for it in shortcuts.Survey(kind.DESCRIPTOR, data).holes if it.kind == shortcuts.TEXT]
         for _, start, stop in draw.sample(holes, min(len(holes), 8)):
             if b"cpus" not in data[start:stop]:
                 yield data[:start] + draw.choice(TEXTS).ljust(10)[: stop - start].encode() + data[stop:]
@@ -83,7 +83,7 @@ def test_a_classid_that_equals_a_token_and_a_text_stays_a_number(token):
         ids = {name: {"value": text} for name in ("task_id", "framework_id", "agent_id")}
         return pb.Task(name=text, state="TASK_RUNNING", statuses=[status], **ids).SerializeToString()
 
-    for text in [str(token)] * 2 * skeletons.MISSES_PER_SKELETON + ["other text"]:
+    for text in [str(token)] * 2 * shortcuts.MISSES_PER_SKELETON + ["other text"]:
         for rendered in (task_json(task(text)), codec.JSON.encode(pb.Task.FromString(task(text)))):
             [status] = json.loads(rendered)["statuses"]
             assert status["container_status"]["cgroup_info"]["net_cls"]["classid"] == token
@@ -97,5 +97,5 @@ def test_a_message_that_is_written_from_a_template_is_the_one_that_protobuf_writ
 
 
 if __name__ == "__main__":
-    skeletons.Skeletons.wants = lambda self, data: False
+    shortcuts.LayoutCache.wants = lambda self, data: False
     sys.stdout.buffer.write(pickle.dumps(renderings(pickle.loads(sys.stdin.buffer.read()))))

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from offerd.model.ranges import Ranges
-from offerd.model.resource_decoding import from_messages
+from offerd.model.resources.decoding import from_messages
+from offerd.model.resources.ranges import Ranges
 from offerd.wire.proto import mesos_pb2 as pb
 
 

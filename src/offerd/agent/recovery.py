@@ -21,8 +21,8 @@ from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent, AgentPhase
 from offerd.agent.state.records import Cause, ExecutorKind, ExecutorPhase, Framework
 from offerd.model.errors import ConflictError
-from offerd.model.operations import apply_checkpointed
-from offerd.model.resources import Resources, ShortfallError
+from offerd.model.resources.algebra import Resources, ShortfallError
+from offerd.model.resources.operations import apply_checkpointed
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -11,7 +11,7 @@ from offerd.agent.state import budgets, checkpoints
 from offerd.agent.state.agent import MAX_COMPLETED_FRAMEWORKS, Agent
 from offerd.agent.state.records import Capability, Cause, ExecutorPhase, Framework, PendingUpdate, Reason, Task, Verdict
 from offerd.agent.state.retries import Retry
-from offerd.model.states import FAILED_TASK_STATES, TERMINAL_TASK_STATES
+from offerd.model.tasks import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 

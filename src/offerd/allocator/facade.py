@@ -15,8 +15,8 @@ from offerd.allocator.state.records import Agent, Allocation, Framework, Offer
 from offerd.allocator.state.roles import Quota
 from offerd.allocator.state.subscription import Subscription, read_subscription
 from offerd.model.constraints import Facts
-from offerd.model.operations import Conversion
-from offerd.model.resources import Quantities, Resources
+from offerd.model.resources.algebra import Quantities, Resources
+from offerd.model.resources.operations import Conversion
 from offerd.model.services import Clock, Timer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints

@@ -14,7 +14,7 @@ from offerd.allocator.state.quotas import Quotas
 from offerd.allocator.state.records import Agent, Client
 from offerd.allocator.state.request_index import Board
 from offerd.allocator.state.vectors import Lanes
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 
 TURN_STEPS = 4  # What one client's turn costs, where a look at an agent that nobody wants costs 1.
 ENTRIES_PER_STEP = 8

@@ -8,7 +8,7 @@ from offerd.allocator.plugin import Policy
 from offerd.allocator.state.records import Allocation, Framework, Offer
 from offerd.allocator.state.subscription import without_zero
 from offerd.model.constraints import RegexLimits
-from offerd.model.resources import Quantities
+from offerd.model.resources.algebra import Quantities
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-from offerd.model.kinds import Kind
-from offerd.model.ranges import Ranges
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.kinds import Kind
+from offerd.model.resources.ranges import Ranges
 
 
 class Tally:

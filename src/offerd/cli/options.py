@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 from offerd.cli import COMMANDS, is_completing
 from offerd.cli.exits import Exit
 from offerd.client.connection.config import DEFAULT_MASTER, default_master
-from offerd.daemons import flag_values
+from offerd.model import parsers
 from offerd.model.errors import OfferdError
 from offerd.model.roles import validate_role
 
@@ -78,7 +78,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("-s", "--search", default="", metavar="TEXT", help=f"any part of {searched}")
         self.add_argument(
             *("-n", "--limit"),
-            type=checked(flag_values.integer(0, 10**9)),
+            type=checked(parsers.integer(0, 10**9)),
             metavar="N",
             help=f"at most so many, or 0 for all (default: {DEFAULT_ROWS} in a table, else all)",
         )
@@ -100,7 +100,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_local_cluster(self) -> None:
         group = self.add_argument_group("the local cluster")
-        agents = checked(flag_values.integer(1, MAX_LOCAL_AGENTS))
+        agents = checked(parsers.integer(1, MAX_LOCAL_AGENTS))
         group.add_argument("--agents", type=agents, metavar="N", help="default: 1")
         group.add_argument("--resources", help="of each agent, such as 'cpus:8;mem:4G' (default: this machine's)")
         group.add_argument("--attributes", help="of each agent, such as 'rack:r1'")
@@ -113,11 +113,11 @@ class Parser(argparse.ArgumentParser):
 
 
 def megabytes(text: str) -> float:
-    return flag_values.byte_size(text, default_unit="mb") / flag_values.MEGABYTE
+    return parsers.byte_size(text, default_unit="mb") / parsers.MEGABYTE
 
 
 def _seconds(text: str) -> float:
-    return flag_values.duration(text + "s" * text[-1:].isdigit())
+    return parsers.duration(text + "s" * text[-1:].isdigit())
 
 
 def _name(text: str) -> str:
@@ -127,8 +127,8 @@ def _name(text: str) -> str:
 
 
 def _states(allowed: Sequence[str], text: str) -> str:
-    words = flag_values.names(text.lower().replace("task_", ""))
-    return ",".join(map(flag_values.choice(*allowed), words))
+    words = parsers.names(text.lower().replace("task_", ""))
+    return ",".join(map(parsers.choice(*allowed), words))
 
 
 def _resources(text: str) -> str:

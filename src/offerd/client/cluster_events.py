@@ -13,7 +13,7 @@ from offerd.client.connection.master import MasterLink
 from offerd.client.operator.records import AgentDetail, FrameworkDetail, StatusRecord, TaskDetail
 from offerd.client.operator.state_records import StateRecords, status_of
 from offerd.model.errors import NotFoundError, UnavailableError
-from offerd.model.states import TASK_STATE_NAMES
+from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import codec, recordio
 from offerd.wire.proto.master_pb2 import Call, Event
 

@@ -12,7 +12,7 @@ from offerd.client.connection.http import PROTOBUF, Http
 from offerd.client.operator.records import ContainerId, TaskDetail
 from offerd.client.sandbox import read_file
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
-from offerd.net.outbound import Response as HttpResponse
+from offerd.net.client import ClientResponse
 from offerd.wire import recordio
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call, ProcessIO, Response
@@ -133,7 +133,7 @@ async def _next_input(inputs: "asyncio.Queue[bytes | pb.TTYInfo]") -> ProcessIO:
     return ProcessIO(type=ProcessIO.CONTROL, control=control(type=control.TTY_INFO, tty_info=given))
 
 
-async def _output(response: HttpResponse) -> AsyncIterator[ProcessIO.Data]:
+async def _output(response: ClientResponse) -> AsyncIterator[ProcessIO.Data]:
     decoder, pieces = recordio.Decoder(), response.chunks()
     while piece := await asyncio.wait_for(anext(pieces, b""), SILENCE_SECONDS):
         for record in map(ProcessIO.FromString, decoder.feed(piece)):

@@ -10,7 +10,7 @@ from offerd.client.executor_link import ExecutorLink
 from offerd.client.jobs.placement import ports_of
 from offerd.client.racing import race
 from offerd.model.errors import ConflictError, InvalidError
-from offerd.model.resource_decoding import from_messages
+from offerd.model.resources.decoding import from_messages
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Event
 

@@ -11,9 +11,9 @@ from yarl import URL
 
 from offerd.client.connection.http import PROTOBUF, Http
 from offerd.client.racing import race
-from offerd.daemons.flag_values import duration
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError, UnavailableError
-from offerd.net.outbound import Response
+from offerd.model.parsers import duration
+from offerd.net.client import ClientResponse
 from offerd.wire import recordio
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event
@@ -87,7 +87,7 @@ class ExecutorLink:
             await race(self._read(response), self._post(http))
         raise UnavailableError(f"The agent at {self._url.authority} closed the connection.")
 
-    async def _read(self, response: Response) -> None:
+    async def _read(self, response: ClientResponse) -> None:
         decoder = recordio.Decoder()
         async for data in response.chunks():
             for event in map(Event.FromString, decoder.feed(data)):

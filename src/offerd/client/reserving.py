@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from offerd.model.kinds import Kind, Reservation, kind_of
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.kinds import Kind, Reservation, kind_of
 from offerd.wire.proto import mesos_pb2 as pb
 
 

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import structlog
 
-from offerd.daemons.flag_loader import FlagError
-from offerd.daemons.flags import DaemonFlags
-from offerd.model.acls import Permits
-from offerd.model.credentials import Credential
+from offerd.daemons.flags.common import DaemonFlags
+from offerd.daemons.flags.loader import FlagError
+from offerd.model.access.acls import Permits
+from offerd.model.access.credentials import Credential
 from offerd.model.errors import ForbiddenError
-from offerd.net.bonds import require_own_address
+from offerd.net.auth.http_authenticator import HttpAuthenticator, Requirement
 from offerd.net.callers import Caller, Realm, kernel_names_owners
-from offerd.net.gate import Demand, Gate
 from offerd.net.http import Answer, Handler, HttpError, Request
-from offerd.net.limits import Limits
+from offerd.net.libprocess.sender_bindings import require_own_address
+from offerd.net.limits import ServerLimits
 
 SOCKET_SHARE = 0.875  # Of the descriptors. The rest are for files.
 _READS = (b"GET", b"HEAD")
@@ -81,25 +81,27 @@ class Access:
         self._routes, self._calls = routes, calls
         self._switches = {Realm.CHANGE: "authenticate_http_readwrite", **switches}
         self.safeguards = list(self._switches.values())  # None may be off where the port is open to others.
-        self.gate = Gate(self._demands(), {0, os.geteuid(), *(flags.trusted_users or ())}, credentials)
+        self.authenticator = HttpAuthenticator(
+            self._requirements(), {0, os.geteuid(), *(flags.trusted_users or ())}, credentials
+        )
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self.limits = Limits(
+        self.limits = ServerLimits(
             flags.max_connections,
             flags.max_open_requests,
             flags.request_timeout,
             int(most_files * SOCKET_SHARE),
-            self.gate.trusted_users,
+            self.authenticator.trusted_users,
         )
 
     def listen_on(self, ip: str) -> None:
-        self.gate.is_on_loopback = ipaddress.ip_address(ip).is_loopback
-        needs_owners = self.gate.is_on_loopback and not (self.credentials or self.flags.allow_unauthenticated)
+        self.authenticator.is_on_loopback = ipaddress.ip_address(ip).is_loopback
+        needs_owners = self.authenticator.is_on_loopback and not (self.credentials or self.flags.allow_unauthenticated)
         if needs_owners and not kernel_names_owners():
             raise FlagError(
                 "This kernel does not say who owns a connection, so nobody would be admitted. Load its tcp_diag "
                 f"module, give {self._credentials_flag}, or add --allow_unauthenticated to trust every user here."
             )
-        if self.gate.is_on_loopback or self.flags.allow_unauthenticated:
+        if self.authenticator.is_on_loopback or self.flags.allow_unauthenticated:
             return
         turned_off = [f"--{name}" for name in self.safeguards if getattr(self.flags, name) is False]
         if turned_off or not self.credentials:
@@ -118,7 +120,7 @@ class Access:
             log.error("a route has no rule of access, so everyone is refused", path=path)
             return partial(_refuse, f"The path '{path}' has no rule of access")
         if rule.realm in (Realm.SCHEDULER, Realm.EXECUTOR):
-            return _lean_guard(self.gate, rule.realm, handler)
+            return _lean_guard(self.authenticator, rule.realm, handler)
         return partial(self._serve, self._routes.get(f"GET {path}", rule), rule, handler)
 
     def permits(self, caller: Caller) -> Permits | None:
@@ -160,35 +162,37 @@ class Access:
             raise
 
     def _admit(self, caller: Caller, rule: Rule) -> None:
-        self.gate.require(caller, rule.realm)
+        self.authenticator.require(caller, rule.realm)
         if rule.action and (permits := self.permits(caller)):
             permits.require(rule.action, [rule.name])
 
-    def _demands(self) -> dict[Realm, Demand]:
-        demands = {realm: self._demand(name) for realm, name in self._switches.items()}
-        read, change = self._demand("authenticate_http_readonly"), demands[Realm.CHANGE]
-        return demands | {
-            Realm.PUBLIC: Demand.NOTHING,
-            Realm.READ: read if self.credentials else Demand.NOTHING,
-            Realm.CALLS: change if self.credentials else Demand.NOTHING,
+    def _requirements(self) -> dict[Realm, Requirement]:
+        requirements = {realm: self._requirement(name) for realm, name in self._switches.items()}
+        read, change = self._requirement("authenticate_http_readonly"), requirements[Realm.CHANGE]
+        return requirements | {
+            Realm.PUBLIC: Requirement.NOTHING,
+            Realm.READ: read if self.credentials else Requirement.NOTHING,
+            Realm.CALLS: change if self.credentials else Requirement.NOTHING,
             # Opening the state to monitors does not open what tasks have written.
-            Realm.SANDBOX: Demand.TRUSTED_USER if read is Demand.NOTHING and change is not Demand.NOTHING else read,
+            Realm.SANDBOX: Requirement.TRUSTED_USER
+            if read is Requirement.NOTHING and change is not Requirement.NOTHING
+            else read,
         }
 
-    def _demand(self, name: str) -> Demand:
+    def _requirement(self, name: str) -> Requirement:
         is_on = getattr(self.flags, name)
         if is_on and not self.credentials:
             raise FlagError(f"--{name} would admit nobody without {self._credentials_flag}. Give both, or neither.")
         is_open = is_on is False if self.credentials else self.flags.allow_unauthenticated
-        return Demand.CREDENTIALS if is_on else Demand.NOTHING if is_open else Demand.TRUSTED_USER
+        return Requirement.CREDENTIALS if is_on else Requirement.NOTHING if is_open else Requirement.TRUSTED_USER
 
 
-def _lean_guard(gate: Gate, realm: Realm, handler: Handler) -> Handler:
+def _lean_guard(authenticator: HttpAuthenticator, realm: Realm, handler: Handler) -> Handler:
     """For the routes that every task passes through."""
 
     def serve(request: Request) -> Answer:
         if realm not in request.caller.realms:
-            raise _log_refusal(request, gate.refusal(request.caller, realm))
+            raise _log_refusal(request, authenticator.refusal(request.caller, realm))
         request.peer.is_writing = True
         return handler(request)
 

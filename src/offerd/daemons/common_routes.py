@@ -8,12 +8,12 @@ from itertools import chain
 import msgspec
 
 import offerd
-from offerd.daemons.flag_values import duration, integer
 from offerd.daemons.logs import threshold
 from offerd.daemons.shell import Shell
 from offerd.model import MESOS_VERSION
 from offerd.model.errors import ForbiddenError, InvalidError
-from offerd.model.figures import Figure, by_key
+from offerd.model.metrics import Sample, by_key
+from offerd.model.parsers import duration, integer
 from offerd.net.http import OK, Request, Response, parameter
 from offerd.wire.codec import JSON
 from offerd.wire.documents import Pieces, batches
@@ -67,18 +67,18 @@ def set_logging_level(level: int, lasting: pb.DurationInfo) -> None:
     threshold.set_verbosity(level, lasting.nanoseconds / 1e9)
 
 
-def metrics_json(figures: Iterable[Figure]) -> Pieces:
+def metrics_json(samples: Iterable[Sample]) -> Pieces:
     """For /metrics/snapshot. The machine's own metrics are added."""
     yield msgspec.json.encode({name: float(value) for name, value in _system_metrics()})[:-1]
-    for batch in batches(figures):
+    for batch in batches(samples):
         members = msgspec.json.encode({name: float(value) for name, value in by_key(batch)})[1:-1]
         yield members and b"," + members
     yield b"}"
 
 
-def metric_messages(figures: Iterable[Figure]) -> Iterator[pb.Metric]:
+def metric_messages(samples: Iterable[Sample]) -> Iterator[pb.Metric]:
     """For GET_METRICS. The machine's own metrics are added."""
-    return (pb.Metric(name=name, value=value) for name, value in chain(by_key(figures), _system_metrics()))
+    return (pb.Metric(name=name, value=value) for name, value in chain(by_key(samples), _system_metrics()))
 
 
 def _system_metrics() -> Iterator[tuple[str, float]]:

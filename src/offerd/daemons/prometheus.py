@@ -10,7 +10,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import offerd
-from offerd.model.figures import Family, Figure
+from offerd.model.metrics import Family, Sample
 from offerd.net.http import Response
 from offerd.wire.documents import Pieces, batches
 
@@ -29,10 +29,10 @@ class _OneMetric(NamedTuple):
         return [self.metric]
 
 
-async def scrape(figures: Iterable[Figure]) -> Response:
+async def scrape(samples: Iterable[Sample]) -> Response:
     process = await asyncio.to_thread(_own_process)
-    build = Figure("", 1, BUILD, (offerd.__version__,))
-    return Response(200, chain([process], _text(chain([build], figures))), CONTENT_TYPE)
+    build = Sample("", 1, BUILD, (offerd.__version__,))
+    return Response(200, chain([process], _text(chain([build], samples))), CONTENT_TYPE)
 
 
 def _own_process() -> bytes:
@@ -42,13 +42,13 @@ def _own_process() -> bytes:
     return generate_latest(ProcessCollector(registry=None))
 
 
-def _text(figures: Iterable[Figure]) -> Pieces:
-    """A family's samples must be together, and figures come role by role, so all are gathered first."""
-    families: defaultdict[Family, list[Figure]] = defaultdict(list)
-    for batch in batches(figures):
-        for figure in batch:
-            if figure.family:
-                families[figure.family].append(figure)
+def _text(samples: Iterable[Sample]) -> Pieces:
+    """A family's samples must be together, and samples come role by role, so all are gathered first."""
+    families: defaultdict[Family, list[Sample]] = defaultdict(list)
+    for batch in batches(samples):
+        for sample in batch:
+            if sample.family:
+                families[sample.family].append(sample)
         yield b""
     for family in list(families):
         for number, batch in enumerate(batches(families.pop(family))):
@@ -56,11 +56,11 @@ def _text(figures: Iterable[Figure]) -> Pieces:
             yield lines.split(b"\n", _HEADER_LINES)[-1] if number else lines
 
 
-def _lines(family: Family, figures: list[Figure]) -> bytes:
+def _lines(family: Family, samples: list[Sample]) -> bytes:
     from prometheus_client import Metric, generate_latest
 
     metric = Metric(family.name, family.help, family.type)
     name, label_names = family.name + "_total" * (family.type == "counter"), (*family.labels, "le")
-    for figure in figures:
-        metric.add_sample(name + figure.suffix, dict(zip(label_names, figure.labels, strict=False)), figure.value)
+    for sample in samples:
+        metric.add_sample(name + sample.suffix, dict(zip(label_names, sample.labels, strict=False)), sample.value)
     return generate_latest(_OneMetric(metric))

@@ -20,20 +20,20 @@ import uvloop
 from offerd import __version__
 from offerd.daemons import garbage
 from offerd.daemons.access import Access
-from offerd.daemons.flag_values import ip_address
-from offerd.daemons.flags import DaemonFlags
+from offerd.daemons.flags.common import DaemonFlags
 from offerd.daemons.logs import configure_logs
-from offerd.daemons.tls_setup import check_own_certificate, load_tls
+from offerd.daemons.tls import check_own_certificate, load_tls
 from offerd.daemons.work_dir import claim_work_dir, publish_address, withdraw_address
 from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.parsers import ip_address
 from offerd.model.services import Timer
-from offerd.net.connection import Connection
-from offerd.net.gate import Door
-from offerd.net.libprocess import Post
-from offerd.net.listener import Listener
-from offerd.net.router import Router
+from offerd.net.auth.http_authenticator import ConnectionLogin
+from offerd.net.libprocess.transport import MessageTransport
+from offerd.net.server.connection import Connection
+from offerd.net.server.listener import Listener
+from offerd.net.server.router import Router
 from offerd.net.turn import Turn
-from offerd.store.grouping import GroupedStore
+from offerd.store.group_commit import GroupedStore
 from offerd.store.sqlite import Database
 from offerd.wire.codec import JSON
 from offerd.wire.errors import WireError
@@ -84,9 +84,9 @@ class _TermClock(LoopClock):
 
 
 class Shell:
-    """Add routes to `router` and handlers to `post`, then `await serve()`.
+    """Add routes to `router` and handlers to `transport`, then `await serve()`.
 
-    A master that is elected has no store of its own. It has a turn, clock, post and store for each of its terms.
+    A master that is elected has no store of its own. It has a turn, clock, transport and store for each of its terms.
     """
 
     def __init__(
@@ -110,15 +110,15 @@ class Shell:
             check_own_certificate(self.tls, self.ip, self.hostname)
             if actor == "master" and not flags.hostname and self.tls.objection_to(self.hostname):
                 self.hostname = self.ip  # Callers are redirected to it.
-        self._access, access.gate.hostname = access, self.hostname
+        self._access, access.authenticator.hostname = access, self.hostname
         self.port = flags.advertise_port or self._socket.getsockname()[1]
         self.pid = f"{actor}@{self.ip}:{self.port}"
         self.loop = asyncio.get_running_loop()
         self.loop.set_exception_handler(self._on_bug)
         self.turn = Turn(self.loop)
         self.clock = LoopClock(self.turn)
-        self.post = Post(self.turn, self.pid, self.tls, access.limits)
-        self.router = Router(actor, self.post.receive, access.guard)
+        self.transport = MessageTransport(self.turn, self.pid, self.tls, access.limits)
+        self.router = Router(actor, self.transport.receive, access.guard)
         self._database = open_store(flags.work_dir / store_name) if store_name else None
         if self._database:
             self.store = GroupedStore(self._database, self.stop)
@@ -153,28 +153,31 @@ class Shell:
             self._database.close()
 
     def _accept(self) -> Connection:
-        return Connection(Door(self._access.gate, self.router.__call__).enter, self._access.limits)
+        return Connection(ConnectionLogin(self._access.authenticator, self.router.__call__).enter, self._access.limits)
 
     def begin_term(self, store: GroupedStore, leads: Callable[[], bool]) -> None:
         """Nothing is answered or sent once `leads()` is false."""
         self.store, self.turn = store, Turn(self.loop, leads)
-        self.clock, self.post = _TermClock(self.turn), Post(self.turn, self.pid, self.tls, self._access.limits)
-        self.router.start_over(self.post.receive, leads)
+        self.clock, self.transport = (
+            _TermClock(self.turn),
+            MessageTransport(self.turn, self.pid, self.tls, self._access.limits),
+        )
+        self.router.start_over(self.transport.receive, leads)
 
     def end_term(self) -> None:
         """Fall silent, and leave the connections to `cut_off_peers`."""
         self._fall_silent()
-        self.post.on_exit = lambda address: None
+        self.transport.handle_exits(lambda address: None)
         cast(_TermClock, self.clock).stop()
 
     def cut_off_peers(self) -> None:
         """After a term, so that they look for the leader again."""
-        for link in self.post.links.values():
+        for link in self.transport.links.values():
             link.outbox.abort()
         for connection in self._access.limits.connections.holders():
             if isinstance(connection, Connection):  # The others are still being accepted.
                 connection.reset()
-        del self.store, self.turn, self.clock, self.post
+        del self.store, self.turn, self.clock, self.transport
 
     def stop(self, error: OfferdError | None = None) -> None:
         if not self._stopped.done():

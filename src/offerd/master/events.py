@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from offerd.master.settings import HEARTBEAT_SECONDS
+from offerd.wire.cache import BoundedCache, no_size
 from offerd.wire.framing import field, field_head, fields
-from offerd.wire.memo import Memo, no_size
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Event
 
@@ -47,7 +47,7 @@ def _update_head(length: int) -> bytes:
     return _UPDATE + field_head(Event.UPDATE_FIELD_NUMBER, len(inner) + length) + inner
 
 
-_update_heads = Memo(_update_head, size=no_size)
+_update_heads = BoundedCache(_update_head, size=no_size)
 
 
 def operation_update(status: pb.OperationStatus) -> bytes:

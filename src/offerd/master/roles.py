@@ -11,11 +11,11 @@ from offerd.allocator import Quota, read_quantities
 from offerd.master.state.master import Master
 from offerd.master.validation.frameworks import check_role
 from offerd.model.errors import ConflictError, InvalidError
-from offerd.model.kinds import plain_kind
-from offerd.model.resource_decoding import entry_of
+from offerd.model.resources.decoding import entry_of
+from offerd.model.resources.kinds import plain_kind
+from offerd.model.resources.scalars import to_float
+from offerd.model.resources.text_forms import validate_weight
 from offerd.model.roles import DEFAULT_ROLE, require_few_roles
-from offerd.model.scalars import to_float
-from offerd.model.text_forms import validate_weight
 from offerd.wire.framing import fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.quota_pb2 import QuotaConfig, QuotaInfo, QuotaRequest, QuotaStatus

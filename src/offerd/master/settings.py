@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from offerd.allocator import AllocatorSettings
-from offerd.model.acls import Acls
+from offerd.model.access.acls import Acls
 
 HEARTBEAT_SECONDS = 15.0
 

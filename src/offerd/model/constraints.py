@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import re2
 
-from offerd.model.attributes import spellings, text_of
 from offerd.model.errors import InvalidError
-from offerd.wire.memo import Memo
+from offerd.model.resources.text_forms import spellings, text_of
+from offerd.wire.cache import BoundedCache
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint
 
@@ -138,5 +138,5 @@ def _matcher(pattern: str, limits: RegexLimits) -> Callable[[str], bool]:
             f"Regex '{pattern}' is too complex: program size of {regex.programsize} is larger than maximum of"
             f" {limits.max_program_size} allowed"
         )
-    verdicts: Memo[str, bool] = Memo(lambda value: regex.fullmatch(value) is not None, VERDICT_BUDGET)
+    verdicts: BoundedCache[str, bool] = BoundedCache(lambda value: regex.fullmatch(value) is not None, VERDICT_BUDGET)
     return verdicts.__getitem__

@@ -12,10 +12,10 @@ STEP_SECONDS = 0.003  # What the next step of a read is expected to take.
 MAX_READS = 128  # Of one caller, in progress at once. Each may hold a snapshot of the cluster.
 RECOUNT_SECONDS = 0.1
 
-Job: TypeAlias = Callable[[], object]
+Callback: TypeAlias = Callable[[], object]
 
 
-class Account:
+class CallerAccount:
     """One caller: an address, or a user of this machine."""
 
     __slots__ = ("__weakref__", "_next_reads", "_queue", "_reads", "is_trusted", "silent", "spent", "subscribing")
@@ -25,7 +25,7 @@ class Account:
         self.silent: dict[Hashable, None] = {}  # Its connections that have made no request yet, oldest first.
         self.spent = 0.0  # Seconds of its slice. Past the slice, work goes through `defer`.
         self.subscribing = asyncio.Lock()  # A subscriber's first event is a copy of the whole state.
-        self._queue: deque[Job] | None = None
+        self._queue: deque[Callback] | None = None
         self._reads = 0
         self._next_reads: list[asyncio.Future[None]] = []
 
@@ -33,7 +33,7 @@ class Account:
     def has_reads_waiting(self) -> bool:
         return bool(self._next_reads)
 
-    def defer(self, job: Job) -> None:
+    def defer(self, job: Callback) -> None:
         """Run the job in a later turn of the loop, after this caller's earlier ones. It adds its time to `spent`."""
         if self._queue is None:
             self._queue = deque()
@@ -58,7 +58,7 @@ class Account:
                     waiter.set_result(None)
                     break
 
-    def _begin_slice(self, queue: deque[Job]) -> None:
+    def _begin_slice(self, queue: deque[Callback]) -> None:
         self.spent = 0.0
         for _ in range(len(queue)):
             if self.spent > SLICE_SECONDS:
@@ -73,7 +73,7 @@ class Account:
 class _Metered(Generator[Any, None, None]):
     """Awaits a coroutine, charges each of its steps to an account, and defers a step if the slice is spent."""
 
-    def __init__(self, account: Account, work: Coroutine[Any, Any, None]) -> None:
+    def __init__(self, account: CallerAccount, work: Coroutine[Any, Any, None]) -> None:
         self._account, self._work, self._has_waited = account, work, False
 
     def __await__(self) -> Generator[Any, None, None]:
@@ -104,7 +104,7 @@ class _Metered(Generator[Any, None, None]):
             turn.set_result(None)
 
 
-class Pool:
+class SharedPool:
     """Something that can run out. A caller may take all that is free; after that, whoever holds the most gives way.
 
     No fixed share would do, since one address may stand for a single script or for a whole fleet of agents.
@@ -113,19 +113,19 @@ class Pool:
     def __init__(self, capacity: int, assured: int = 0) -> None:
         """Each caller may hold `assured`, even beyond the capacity."""
         self.capacity, self.used, self._assured = capacity, 0, assured
-        self._totals: dict[Account, int] = {}
-        self._holders: dict[Account, dict[Hashable, tuple[int, Job]]] = {}
-        self._greediest: Account | None = None
+        self._totals: dict[CallerAccount, int] = {}
+        self._holders: dict[CallerAccount, dict[Hashable, tuple[int, Callback]]] = {}
+        self._greediest: CallerAccount | None = None
         self._recount_at = 0.0
 
-    def take(self, account: Account, holder: Hashable, drop: Job, size: int = 1) -> bool:
+    def take(self, account: CallerAccount, holder: Hashable, drop: Callback, size: int = 1) -> bool:
         """Make `holder` hold `size` in all, if there is room. `drop` is called if it must give way later."""
         self.release(account, holder)
         if has_room := self.used + size <= self.capacity or self.make_room(account, size):
             self.hold(account, holder, drop, size)
         return has_room
 
-    def make_room(self, account: Account, size: int = 1) -> bool:
+    def make_room(self, account: CallerAccount, size: int = 1) -> bool:
         wanted = self._totals.get(account, 0) + size
         while self.used + size > self.capacity:
             if not (other := self.greediest()) or self._totals[other] <= max(wanted, self._assured):
@@ -133,13 +133,13 @@ class Pool:
             self.drop(other, next(reversed(self._holders[other])))
         return True
 
-    def hold(self, account: Account, holder: Hashable, drop: Job, size: int = 1) -> None:
+    def hold(self, account: CallerAccount, holder: Hashable, drop: Callback, size: int = 1) -> None:
         """For a new holder, whether or not there is room."""
         self._holders.setdefault(account, {})[holder] = size, drop
         self._totals[account] = self._totals.get(account, 0) + size
         self.used += size
 
-    def release(self, account: Account, holder: Hashable) -> None:
+    def release(self, account: CallerAccount, holder: Hashable) -> None:
         if holder not in (holders := self._holders.get(account, {})):
             return
         size, _ = holders.pop(holder)
@@ -150,7 +150,7 @@ class Pool:
             if self._greediest is account:
                 self._greediest = None
 
-    def drop(self, account: Account, holder: Hashable) -> None:
+    def drop(self, account: CallerAccount, holder: Hashable) -> None:
         _, drop = self._holders[account][holder]
         self.release(account, holder)
         drop()
@@ -158,10 +158,10 @@ class Pool:
     def holders(self) -> list[Hashable]:
         return [holder for holders in self._holders.values() for holder in holders]
 
-    def held_by(self, account: Account) -> int:
+    def held_by(self, account: CallerAccount) -> int:
         return self._totals.get(account, 0)
 
-    def greediest(self) -> Account | None:
+    def greediest(self) -> CallerAccount | None:
         """Finding it takes a look at every caller, which a flood must not cause for each of its attempts."""
         if self._greediest is None or time.monotonic() > self._recount_at:
             self._greediest = max(self._totals, key=self._totals.__getitem__, default=None)

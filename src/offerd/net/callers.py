@@ -10,7 +10,7 @@ from enum import StrEnum
 from functools import cache
 from typing import NamedTuple
 
-from offerd.net.accounts import Account
+from offerd.net.accounts import CallerAccount
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _TCP_ESTABLISHED, _TCP_LISTEN = 4, 20, 1, 1, 10
 # From linux/inet_diag.h: a netlink header and inet_diag_req_v2, up to the ports; and what inet_diag_msg gives back.
@@ -51,7 +51,7 @@ class Peer:
     transport: Transport
     ip: str
     uid: int | None  # None if it is on another machine, or hung up before the kernel could be asked.
-    account: Account = field(default_factory=Account)
+    account: CallerAccount = field(default_factory=CallerAccount)
     on_lost: list[Callable[["Peer"], object]] = field(default_factory=list)
     is_writing: bool = False  # Its present request has been admitted to change something.
 

@@ -43,7 +43,7 @@ class Request(msgspec.Struct, eq=False):
     stream: asyncio.StreamReader | None = None  # In place of `body`, for RecordIO, which is read as it arrives.
     connection: int = 0  # A later one has a higher number.
     caller: Caller = cast(Caller, None)  # Set by the connection's `Door`.
-    is_only_screened: bool = False  # Of a message: its body is still arriving, or its screen will bring it back.
+    authorize_only: bool = False  # Of a message: its body is still arriving, or its screen will bring it back.
 
     @property
     def path(self) -> str:

@@ -5,9 +5,9 @@ import socket
 import weakref
 from collections.abc import Collection, Hashable, Mapping
 
-from offerd.net.accounts import Account, Job, Pool
+from offerd.net.accounts import Callback, CallerAccount, SharedPool
 from offerd.net.http import HttpError, Request, is_message
-from offerd.net.lull import Lull
+from offerd.net.turn import DeferredFlush
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_BODY_BYTES = 2 << 20
@@ -39,7 +39,7 @@ def _path(target: bytes) -> bytes:
     return target.partition(b"?")[0].removeprefix(b"/master").removeprefix(b"/slave(1)").rstrip(b"/")
 
 
-class Limits:
+class ServerLimits:
     def __init__(
         self,
         max_connections: int = 100_000,
@@ -51,26 +51,28 @@ class Limits:
         """`max_sockets` is for connections and links together."""
         self.request_seconds, self._trusted_users = request_seconds, trusted_users
         self._max_connections, self._max_sockets = max_connections, max_sockets
-        self.connections = Pool(min(max_connections, max_sockets))
-        self.links = Pool(max_sockets // 2)  # Those that a caller's message made the daemon dial.
-        self.open_requests = Pool(max_open_requests)
-        self.arriving = Pool(MAX_ARRIVING_BYTES, ASSURED_ARRIVING_BYTES)  # Bytes of requests that are not yet served.
-        self.reports = Pool(2 * MAX_REPORT_BYTES)  # The same, for the large reports of admitted agents.
-        self.unsent = Pool(MAX_UNSENT_BYTES)  # Bytes of answers and events whose readers are behind.
-        self.lull = Lull()
+        self.connections = SharedPool(min(max_connections, max_sockets))
+        self.links = SharedPool(max_sockets // 2)  # Those that a caller's message made the daemon dial.
+        self.open_requests = SharedPool(max_open_requests)
+        self.arriving = SharedPool(
+            MAX_ARRIVING_BYTES, ASSURED_ARRIVING_BYTES
+        )  # Bytes of requests that are not yet served.
+        self.reports = SharedPool(2 * MAX_REPORT_BYTES)  # The same, for the large reports of admitted agents.
+        self.unsent = SharedPool(MAX_UNSENT_BYTES)  # Bytes of answers and events whose readers are behind.
+        self.deferred_flush = DeferredFlush()
         # For each libprocess sender, the numbers of its connections whose messages wait for a later turn, in order.
         self.deferred_senders: dict[bytes, list[int]] = {}
-        self._accounts: weakref.WeakValueDictionary[Hashable, Account] = weakref.WeakValueDictionary()
+        self._accounts: weakref.WeakValueDictionary[Hashable, CallerAccount] = weakref.WeakValueDictionary()
 
-    def account_of(self, ip: str, uid: int | None) -> Account:
+    def account_of(self, ip: str, uid: int | None) -> CallerAccount:
         """A user of this machine can call from any loopback address, so only a trusted one is told apart by it."""
         is_trusted = uid in self._trusted_users
         key = (ip if is_trusted or (uid is None and not ip.startswith("127.")) else "", uid)
         if (account := self._accounts.get(key)) is None:
-            account = self._accounts[key] = Account(is_trusted)
+            account = self._accounts[key] = CallerAccount(is_trusted)
         return account
 
-    def admit(self, account: Account, connection: Hashable, drop: Job) -> bool:
+    def admit(self, account: CallerAccount, connection: Hashable, drop: Callback) -> bool:
         """Count a new connection, if there is room. Those that have made no request are the first to give way."""
         pool = self.connections
         pool.capacity = min(self._max_connections, self._max_sockets - self.links.used)
@@ -81,7 +83,7 @@ class Limits:
             account.silent[connection] = None
         return has_room
 
-    def forget(self, account: Account, connection: Hashable) -> None:
+    def forget(self, account: CallerAccount, connection: Hashable) -> None:
         account.silent.pop(connection, None)
         self.connections.release(account, connection)
 
@@ -101,5 +103,5 @@ class Limits:
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
-def _has_silent(account: Account | None) -> bool:
+def _has_silent(account: CallerAccount | None) -> bool:
     return bool(account and account.silent)

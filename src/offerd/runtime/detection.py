@@ -4,9 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
-from offerd.model.resource_decoding import from_entries
-from offerd.model.resources import Resources
-from offerd.model.text_forms import parse_resource_entries, parse_resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.decoding import from_entries
+from offerd.model.resources.text_forms import parse_resource_entries, parse_resources
 from offerd.runtime.supervisor.cgroups.groups import MEGABYTE
 
 SPARED_MEM_MB = 1024

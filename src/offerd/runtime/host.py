@@ -13,7 +13,7 @@ from offerd.agent.allotments import Allotment
 from offerd.agent.host import HostError, ProcessReport, ProcessSpec, Run, Volume
 from offerd.agent.views import metrics
 from offerd.model.errors import InvalidError, OfferdError
-from offerd.model.figures import Figure, Figures
+from offerd.model.metrics import Sample, Samples
 from offerd.runtime.disk.pressure import DiskPressure
 from offerd.runtime.disk.quota_watch import DiskWatch
 from offerd.runtime.disk.quotas import quotas_of
@@ -131,16 +131,16 @@ class LinuxHost:
             self._scratch.drop(report.key)
         return self._usage.explained(report) if report.limitation else report
 
-    def metrics(self) -> Figures:
+    def metrics(self) -> Samples:
         fetch, fetcher = self._settings.fetch, "containerizer/fetcher"
-        yield Figure("slave/executor_directory_max_allowed_age_secs", self.collector.max_age(), metrics.SANDBOX_AGE)
-        yield Figure(f"{fetcher}/cache_size_total_bytes", fetch.cache_bytes, metrics.CACHE_CAPACITY)
-        yield Figure(f"{fetcher}/cache_size_used_bytes", fetch_cache.used_bytes(fetch), metrics.CACHE_USED)
+        yield Sample("slave/executor_directory_max_allowed_age_secs", self.collector.max_age(), metrics.SANDBOX_AGE)
+        yield Sample(f"{fetcher}/cache_size_total_bytes", fetch.cache_bytes, metrics.CACHE_CAPACITY)
+        yield Sample(f"{fetcher}/cache_size_used_bytes", fetch_cache.used_bytes(fetch), metrics.CACHE_USED)
         for name, count in self._fetches.items():
-            yield Figure(f"{fetcher}/task_fetches_{name}", count, metrics.FETCHES, (name,))
+            yield Sample(f"{fetcher}/task_fetches_{name}", count, metrics.FETCHES, (name,))
         for name, count in self.collector.removals().items():
             family, labels = (metrics.SANDBOXES_KEPT, ()) if name == "pending" else (metrics.REMOVALS, (name,))
-            yield Figure(f"gc/path_removals_{name}", count, family, labels)
+            yield Sample(f"gc/path_removals_{name}", count, family, labels)
 
     def _count_fetch(self, report: ProcessReport) -> None:
         """One that a kill cut short has failed, as in Mesos. A program that cannot run is not the fetch's fault."""

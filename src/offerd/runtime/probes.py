@@ -11,7 +11,7 @@ from typing import NamedTuple
 from yarl import URL
 
 from offerd.agent.probing import Endpoint
-from offerd.net.outbound import BrokenError, Connection, Response
+from offerd.net.client import BrokenConnectionError, ClientConnection, ClientResponse
 
 MAX_REQUESTS = 10
 MAX_BYTES, READ_BYTES = (
@@ -30,7 +30,7 @@ class _Reader(asyncio.StreamReader):
 
     async def read(self, n: int = -1) -> bytes:
         if self.budget <= 0:
-            raise BrokenError(f"its headers are longer than {MAX_BYTES >> 10} KB")
+            raise BrokenConnectionError(f"its headers are longer than {MAX_BYTES >> 10} KB")
         data = await super().read(READ_BYTES)
         self.budget -= len(data)
         return data
@@ -80,21 +80,21 @@ async def _get(endpoint: Endpoint) -> int:
             return response.status
         url = url.join(URL(response.headers["location"].encode("latin-1").decode(errors="replace")))
         if url.scheme not in ("http", "https") or not url.host:
-            raise BrokenError(f"a redirect to {url}, which is not HTTP")
-    raise BrokenError(f"{MAX_REQUESTS} redirects in a row")
+            raise BrokenConnectionError(f"a redirect to {url}, which is not HTTP")
+    raise BrokenConnectionError(f"{MAX_REQUESTS} redirects in a row")
 
 
-async def _head_of(url: URL, reader: _Reader) -> Response:
+async def _head_of(url: URL, reader: _Reader) -> ClientResponse:
     """Only the check's own timeout limits the wait."""
     tls = _unverified_tls() if url.scheme == "https" else None
     loop, protocol = asyncio.get_running_loop(), asyncio.StreamReaderProtocol(reader)
     transport, _ = await loop.create_connection(lambda: protocol, url.raw_host or "", url.port or 0, ssl=tls)
-    with closing(Connection(reader, asyncio.StreamWriter(transport, protocol, reader, loop))) as connection:
+    with closing(ClientConnection(reader, asyncio.StreamWriter(transport, protocol, reader, loop))) as connection:
         response = connection.send(url, None, _HEADERS, None)
         response.be_lenient()
         try:
             await response.read_head()
-        except BrokenError:
+        except BrokenConnectionError:
             if not response.status:  # Otherwise the fault is in the body.
                 raise
         finally:

@@ -11,8 +11,8 @@ from itertools import count
 from random import Random
 from typing import Any, TypeAlias
 
-from offerd.model.link_order import LinkOrder
 from offerd.model.services import address_of
+from offerd.net.libprocess.ordering import LinkOrder
 from offerd.simulator.clock import Process, Timeline
 
 Tap: TypeAlias = Callable[[str, str, str, bytes], object]  # Takes sender, receiver, the message's name and its bytes.

@@ -7,21 +7,21 @@ from itertools import count
 
 from offerd.model.errors import OfferdError
 from offerd.simulator.clock import Process
-from offerd.store.grouping import SLICE_SECONDS, Changes, GroupCommit, StoreError
+from offerd.store.group_commit import SLICE_SECONDS, Changes, GroupCommit, StoreError
 
 CALLBACKS_PER_SLICE = 5
 STOP_SECONDS = 0.5  # A daemon handles more input between a failed write and its exit.
 
 
 class Failure(Enum):
-    """A medium that raises does not say whether it has the changes."""
+    """A backend that raises does not say whether it has the changes."""
 
     BEFORE_WRITING = auto()
     AFTER_WRITING = auto()
 
 
 class Disk:
-    """A `Medium`, which outlives a process."""
+    """A `Backend`, which outlives a process."""
 
     def __init__(self, commit_seconds: Callable[[], float] = lambda: 0.0) -> None:
         self.tables: defaultdict[str, dict[bytes, bytes]] = defaultdict(dict)

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from offerd.store.grouping import StoreError, Tables, check_format
+from offerd.store.group_commit import StoreError, Tables, check_format
 
 FORMAT_VERSION = 2  # Version 1 has the same form, and lacks only some tables.
 

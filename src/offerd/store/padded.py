@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from offerd.store.grouping import Changes, StoreError
+from offerd.store.group_commit import Changes, StoreError
 from offerd.store.sqlite import Database
 
 DISK_SHARE, MAX_PADDING_BYTES = 0.02, 1 << 20

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from offerd.store.grouping import Changes, StoreError, Tables, check_format
+from offerd.store.group_commit import Changes, StoreError, Tables, check_format
 
 FORMAT_VERSION = 2  # Version 1 has the same schema, and lacks only some kinds of record.
 
@@ -31,7 +31,7 @@ _DISK_FAULTS = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READON
 
 
 class Database:
-    """A `Medium`. Any number of processes may read it, while the one that holds the work directory writes."""
+    """A `Backend`. Any number of processes may read it, while the one that holds the work directory writes."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._count_path = path, path.with_name(f"{path.name}-commits")

@@ -1,31 +1,26 @@
 """The two encodings of the APIs. Inside offerd there are only protobuf bytes, and JSON ends here."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from enum import Enum
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
+from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from google.protobuf.message import DecodeError, EncodeError, Message
 
-from offerd.wire import json_parts
 from offerd.wire.errors import WireError
-from offerd.wire.field_counts import FEW_BYTES, count_fields, require_few_fields
-from offerd.wire.json_in import from_json, is_map
-from offerd.wire.json_out import ascii_only, renderer
-from offerd.wire.json_parts import MAX_DEPTH
-from offerd.wire.skeletons import Skeletons, Survey
+from offerd.wire.field_limits import FEW_BYTES, count_fields, require_few_fields
+from offerd.wire.json.parsing import MAX_DEPTH, convert_in_steps, from_json, is_map
+from offerd.wire.json.rendering import ascii_only, renderer
 from offerd.wire.steps import Steps, finish
-from offerd.wire.strict_text import is_all_utf8
 
 M = TypeVar("M", bound=Message)
 
 MAX_LISTED = 50_000
 STEP_BYTES = 32 << 10  # So much is checked in one step, in some milliseconds at worst.
-MAX_SKELETON_BYTES = 700  # Updates, acknowledgements and declines are smaller. What is larger is seldom alike.
-
-_valid_skeletons: defaultdict[type[Message], Skeletons[bool]] = defaultdict(lambda: Skeletons(MAX_SKELETON_BYTES))
 
 
 class Encoding(Enum):
@@ -51,7 +46,7 @@ class Encoding(Enum):
         yield from count_fields(kind, body, is_json=self is JSON)
         yield None
         if self is JSON:
-            body = yield from json_parts.convert(kind.DESCRIPTOR, body)
+            body = yield from convert_in_steps(kind.DESCRIPTOR, body)
             yield None
         message = _parse(kind, body)
         yield None
@@ -96,15 +91,9 @@ def parse_json_list_in_steps(kind: type[M], body: bytes) -> Steps[list[M]]:
 
 
 def check(kind: type[Message], data: bytes) -> bytes:
-    """Protobuf's rules say nothing of what is in a text or a number, so one valid message vouches for its skeleton."""
-    if (valid := _valid_skeletons[kind]).find(data):
-        return data
     if len(data) > FEW_BYTES:
         require_few_fields(kind, data)
-    checked = _without_unknown_fields(_parse(kind, data))
-    if checked == data and valid.wants(data):
-        valid.add(Survey(kind.DESCRIPTOR, data), True)
-    return checked
+    return _without_unknown_fields(_parse(kind, data))
 
 
 def _parse(kind: type[M], data: bytes) -> M:
@@ -154,3 +143,32 @@ def mend_in_steps(message: M) -> Steps[M]:
 
 def _mended(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def is_all_utf8(message: Message) -> bool:
+    try:
+        _strict_parser(message.DESCRIPTOR)(message.SerializePartialToString())
+    except DecodeError:
+        return False
+    return True
+
+
+@cache
+def _strict_parser(descriptor: Any) -> Callable[[bytes], object]:
+    """Of a proto3 twin of the type, with only its strings and the messages that lead to them."""
+    file = FileDescriptorProto(name="strict.proto", syntax="proto3")
+    names: dict[Any, str] = {}
+
+    def declare(kind: Any) -> str:
+        if kind not in names:
+            names[kind] = f"Strict{len(names)}"
+            twin = file.message_type.add(name=names[kind])
+            for field in kind.fields:
+                if field.type in (FieldDescriptorProto.TYPE_STRING, FieldDescriptorProto.TYPE_MESSAGE):
+                    inner = field.message_type and "." + declare(field.message_type)
+                    twin.field.add(name=f"f{field.number}", number=field.number, type=field.type, type_name=inner)
+        return names[kind]
+
+    root, pool = declare(descriptor), descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(root)).FromString

@@ -7,18 +7,18 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from offerd.wire.codec import JSON, Encoding
 from offerd.wire.framing import field_head, fields, fields_length
-from offerd.wire.json_out import Renderer, renderer
-from offerd.wire.pieces import JOINED_BYTES, PIECE_BYTES
-from offerd.wire.pieces import Pieces as Pieces
-from offerd.wire.pieces import batches as batches
-from offerd.wire.pieces import json_list as json_list
-from offerd.wire.pieces import json_object as json_object
+from offerd.wire.json.pieces import JOINED_BYTES, PIECE_BYTES
+from offerd.wire.json.pieces import Pieces as Pieces
+from offerd.wire.json.pieces import batches as batches
+from offerd.wire.json.pieces import json_list as json_list
+from offerd.wire.json.pieces import json_object as json_object
+from offerd.wire.json.rendering import Renderer, renderer
 
 
-class Parts:
-    """A message: its small fields already encoded, then each message field as `Parts`, or each list as its items."""
+class MessageParts:
+    """A message: its encoded small fields, then each message field as `MessageParts`, or each list as its items."""
 
-    def __init__(self, head: bytes = b"", /, **fields: "Parts | Kept[Any] | Iterable[bytes]") -> None:
+    def __init__(self, head: bytes = b"", /, **fields: "MessageParts | CachedItems[Any] | Iterable[bytes]") -> None:
         self.head, self.fields = head, fields
 
 
@@ -29,8 +29,8 @@ class _Keeper(Protocol):
 K = TypeVar("K", bound=_Keeper)
 
 
-class Kept(Generic[K]):
-    """A list in `Parts` whose items never change, and so can keep their JSON for the next reader."""
+class CachedItems(Generic[K]):
+    """A list in `MessageParts` whose items never change, and so can keep their JSON for the next reader."""
 
     def __init__(self, lists: list[list[K]], encode: Callable[[K], bytes]) -> None:
         self._lists, self._encode = lists, encode
@@ -53,7 +53,9 @@ class Kept(Generic[K]):
         return chain.from_iterable(self._lists.pop() for _ in range(len(self._lists)))
 
 
-def message_pieces(kind: Any, parts: Parts, encoding: Encoding, on_length: Callable[[int], object] = int) -> Pieces:
+def message_pieces(
+    kind: Any, parts: MessageParts, encoding: Encoding, on_length: Callable[[int], object] = int
+) -> Pieces:
     """Of protobuf, the length is known before the first byte."""
     if encoding is JSON:
         yield from _json_message(kind.DESCRIPTOR, parts)
@@ -68,31 +70,35 @@ def encoded_pieces(kind: Any, data: bytes, encoding: Encoding) -> Pieces:
     return renderer(kind.DESCRIPTOR).pieces(data) if encoding is JSON else iter([data])
 
 
-def _json_message(descriptor: Any, parts: Parts) -> Pieces:
+def _json_message(descriptor: Any, parts: MessageParts) -> Pieces:
     large = {}
     for name, content in parts.fields.items():
         inner = descriptor.fields_by_name[name].message_type
-        if isinstance(content, Parts):
+        if isinstance(content, MessageParts):
             large[name] = _json_message(inner, content)
-        elif isinstance(content, Kept):
+        elif isinstance(content, CachedItems):
             large[name] = json_list(content.as_json(renderer(inner)))
         else:
             large[name] = renderer(inner).list_pieces(content)
     return json_object(renderer(descriptor).members(parts.head), **large)
 
 
-def _protobuf_message(descriptor: Any, parts: Parts) -> Generator[bytes, None, tuple[list[Iterable[bytes]], int]]:
+def _protobuf_message(
+    descriptor: Any, parts: MessageParts
+) -> Generator[bytes, None, tuple[list[Iterable[bytes]], int]]:
     """Returns the pieces, and their length, which must be sent first. It only yields to pause."""
     pieces: list[Iterable[bytes]] = [[parts.head]]
     size = len(parts.head)
     for name, content in parts.fields.items():
         declared = descriptor.fields_by_name[name]
         number = declared.number
-        if isinstance(content, Parts):
+        if isinstance(content, MessageParts):
             inner, inner_size = yield from _protobuf_message(declared.message_type, content)
             pieces += [head := field_head(number, inner_size)], *inner
             size += len(head) + inner_size
-        elif isinstance(content, Kept):  # Going through it twice costs less than keeping what the first time finds.
+        elif isinstance(
+            content, CachedItems
+        ):  # Going through it twice costs less than keeping what the first time finds.
             for lengths in batches(content.lengths()):
                 size += fields_length(number, lengths)
                 yield b""

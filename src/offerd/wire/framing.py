@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from offerd.wire.memo import Memo, no_size
+from offerd.wire.cache import BoundedCache, no_size
 
 HEAD_BYTES_PER_NUMBER = 1 << 18
 
@@ -39,8 +39,8 @@ def field_head(number: int, length: int) -> bytes:
 
 
 # `heads[number][length]` is `field_head`, with no call.
-heads: Memo[int, Memo[int, bytes]] = Memo(
-    lambda number: Memo(partial(field_head, number), HEAD_BYTES_PER_NUMBER, no_size), size=no_size
+heads: BoundedCache[int, BoundedCache[int, bytes]] = BoundedCache(
+    lambda number: BoundedCache(partial(field_head, number), HEAD_BYTES_PER_NUMBER, no_size), size=no_size
 )
 
 
@@ -56,7 +56,7 @@ def writer(kind: Any, *names: str) -> Callable[..., bytes]:
         made = (field_head(number, length) if length else b"" for number, length in zip(numbers, lengths, strict=True))
         return b"".join(head.replace(b"%", b"%%") + b"%b" for head in made)
 
-    templates = Memo(template)
+    templates = BoundedCache(template)
     return lambda *payloads: templates[(*map(len, payloads),)] % payloads
 
 

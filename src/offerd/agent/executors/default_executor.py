@@ -13,7 +13,7 @@ from offerd.agent.host import ProcessReport
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import Cause, Executor, ExecutorKind, ExecutorPhase, Task, Verdict
-from offerd.model.states import TASK_STATE_NAMES
+from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire.proto import mesos_pb2 as pb
 
 

@@ -9,7 +9,7 @@ from offerd.agent.state import budgets, checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import Executor, ExecutorKind, ExecutorPhase, Framework
 from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError, UnsupportedError
-from offerd.model.names import UUID_BYTES
+from offerd.model.identifiers import UUID_BYTES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event

@@ -9,7 +9,7 @@ from offerd.agent.host import ProcessReport, ProcessSpec
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent, AgentPhase
 from offerd.agent.state.records import Container, Executor, ExecutorKind, ExecutorPhase, Task, Verdict
-from offerd.model.states import FAILED_TASK_STATES
+from offerd.model.tasks import FAILED_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 

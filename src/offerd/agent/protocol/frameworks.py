@@ -6,7 +6,7 @@ from offerd.agent.protocol import pending_launches
 from offerd.agent.state import budgets, checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import Cause, Executor, ExecutorKind, ExecutorPhase, Framework, Task
-from offerd.model.eviction import MAX_EVICTION_SECONDS
+from offerd.model.tasks import MAX_EVICTION_SECONDS
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Event

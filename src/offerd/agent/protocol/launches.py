@@ -26,11 +26,11 @@ from offerd.agent.state.records import (
     Task,
     Verdict,
 )
+from offerd.model.access.redaction import hide_secrets
 from offerd.model.errors import ForbiddenError, InvalidError
-from offerd.model.operations import needs_checkpoint
-from offerd.model.resource_decoding import from_messages
-from offerd.model.resources import NOTHING, Resources
-from offerd.model.secrecy import hide_secrets
+from offerd.model.resources.algebra import NOTHING, Resources
+from offerd.model.resources.decoding import from_messages
+from offerd.model.resources.operations import needs_checkpoint
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Event

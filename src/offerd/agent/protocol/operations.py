@@ -12,9 +12,9 @@ from offerd.agent.state.footprints import volumes_in
 from offerd.agent.state.records import Operation
 from offerd.agent.state.retries import Retry
 from offerd.model.errors import OfferdError
-from offerd.model.operations import apply_checkpointed, conversion_of
-from offerd.model.resource_decoding import from_messages
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.decoding import from_messages
+from offerd.model.resources.operations import apply_checkpointed, conversion_of
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -18,8 +18,8 @@ from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent, AgentPhase
 from offerd.agent.state.footprints import Claim, is_exclusive
 from offerd.agent.state.records import Cause, Executor, Framework, Launch, Unavailable
-from offerd.model.eviction import MAX_EVICTION_SECONDS
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.tasks import MAX_EVICTION_SECONDS
 
 log = structlog.get_logger()
 

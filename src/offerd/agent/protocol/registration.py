@@ -16,8 +16,8 @@ from offerd.agent.protocol import frameworks, operations
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import DEFAULT_MASTER_SILENCE_SECONDS, Agent, AgentPhase
 from offerd.model import MESOS_VERSION
-from offerd.model.operations import needs_checkpoint
-from offerd.model.resource_encoding import to_messages
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.operations import needs_checkpoint
 from offerd.wire.framing import field
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb

@@ -6,7 +6,7 @@ The host refuses, in the same way, the container options that it cannot honour.
 from collections.abc import Iterator
 
 from offerd.agent.probing import faults_in_checks
-from offerd.model.resource_decoding import entry_of
+from offerd.model.resources.decoding import entry_of
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 

@@ -24,11 +24,11 @@ from offerd.agent.state.records import (
     Unavailable,
     Verdict,
 )
-from offerd.model.acls import Acls
-from offerd.model.figures import Histogram
+from offerd.model.access.acls import Acls
 from offerd.model.history import History
-from offerd.model.resource_decoding import from_messages
-from offerd.model.resources import Resources
+from offerd.model.metrics import Histogram
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.decoding import from_messages
 from offerd.model.services import Clock, Mailer, Store, Timer, host_of
 from offerd.wire.proto import mesos_pb2 as pb
 

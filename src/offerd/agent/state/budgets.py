@@ -5,7 +5,7 @@ from google.protobuf.message import Message
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import Framework, PendingUpdate, Task
 from offerd.model.errors import UnavailableError
-from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_PENDING_UPDATES = 10_000  # For each task.

@@ -32,10 +32,10 @@ from offerd.agent.state.records import (
     TaskState,
     Verdict,
 )
-from offerd.model.operations import needs_checkpoint
-from offerd.model.resource_decoding import from_encoded, from_messages
-from offerd.model.resource_encoding import encode_resources
-from offerd.model.resources import NOTHING, Resources
+from offerd.model.resources.algebra import NOTHING, Resources
+from offerd.model.resources.decoding import from_encoded, from_messages
+from offerd.model.resources.encoding import encode_resources
+from offerd.model.resources.operations import needs_checkpoint
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from offerd.agent.host import Volume
-from offerd.model.kinds import Kind, Source
-from offerd.model.ranges import Ranges
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.kinds import Kind, Source
+from offerd.model.resources.ranges import Ranges
 from offerd.wire.proto import mesos_pb2 as pb
 
 _NOT_WAITED_FOR = ("cpus", "disk")  # Processors are shared by weight, and a sandbox's files outlast its process.

@@ -15,9 +15,9 @@ from offerd.agent.host import ExecutorStream, ProcessReport, Run, Volume
 from offerd.agent.state.footprints import Claim
 from offerd.agent.state.retries import Retry
 from offerd.model.history import History
-from offerd.model.resources import NOTHING, Resources
+from offerd.model.resources.algebra import NOTHING, Resources
 from offerd.model.services import Timer
-from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
+from offerd.model.tasks import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 
 TaskState: TypeAlias = pb.TaskState.ValueType

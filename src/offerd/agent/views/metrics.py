@@ -1,11 +1,11 @@
-"""The agent's figures. Gauges are counted from the records when they are asked for."""
+"""The agent's samples. Gauges are counted from the records when they are asked for."""
 
 from collections import Counter
 
 from offerd.agent.state.agent import Agent
-from offerd.model.figures import Family, Figure, Figures, resource_figures
-from offerd.model.resource_decoding import from_messages
-from offerd.model.resources import Resources
+from offerd.model.metrics import Family, Sample, Samples, resource_samples
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.decoding import from_messages
 from offerd.wire.proto import mesos_pb2 as pb
 
 UPTIME = Family("offerd_agent_uptime_seconds", "gauge", "Time since the agent started.")
@@ -50,30 +50,30 @@ _LIVE_STATES = ("staging", "starting", "running", "killing")
 _LIVE_PHASES = ("registering", "running", "terminating")
 
 
-def metrics(agent: Agent) -> Figures:
-    yield Figure("slave/uptime_secs", agent.clock.time() - agent.started_at, UPTIME)
-    yield Figure("slave/registered", agent.registered, REGISTERED)
-    yield Figure("slave/frameworks_active", len(agent.frameworks), FRAMEWORKS)
+def metrics(agent: Agent) -> Samples:
+    yield Sample("slave/uptime_secs", agent.clock.time() - agent.started_at, UPTIME)
+    yield Sample("slave/registered", agent.registered, REGISTERED)
+    yield Sample("slave/frameworks_active", len(agent.frameworks), FRAMEWORKS)
     if agent.recovered_at is not None:
-        yield Figure("slave/recovery_time_secs", agent.recovered_at - agent.started_at, RECOVERY)
+        yield Sample("slave/recovery_time_secs", agent.recovered_at - agent.started_at, RECOVERY)
     for name, (family, labels) in _COUNTERS.items():
-        yield Figure(f"slave/{name}", agent.counts[name], family, labels)
+        yield Sample(f"slave/{name}", agent.counts[name], family, labels)
     for name in _ENDS_WITHOUT_KEY:
-        yield Figure("", agent.counts[f"tasks_{name}"], TASKS_ENDED, (name,))
+        yield Sample("", agent.counts[f"tasks_{name}"], TASKS_ENDED, (name,))
     states = Counter(task.state for task in agent.tasks())
     for name in _LIVE_STATES:
-        yield Figure(f"slave/tasks_{name}", states[pb.TaskState.Value(f"TASK_{name.upper()}")], TASKS, (name,))
+        yield Sample(f"slave/tasks_{name}", states[pb.TaskState.Value(f"TASK_{name.upper()}")], TASKS, (name,))
     phases = Counter(executor.phase.value for executor in agent.executors.values() if not executor.parent)
     for name in _LIVE_PHASES:
-        yield Figure(f"slave/executors_{name}", phases[name], EXECUTORS, (name,))
-    yield from agent.launch_latency.figures(LAUNCH_LATENCY)
+        yield Sample(f"slave/executors_{name}", phases[name], EXECUTORS, (name,))
+    yield from agent.launch_latency.samples(LAUNCH_LATENCY)
     in_use = _in_use(agent)
     for key, keep, capacity, use in (
         ("slave/{}", lambda kind: not kind.revocable, CAPACITY, USED),
         ("slave/{}_revocable", lambda kind: kind.revocable, REVOCABLE_CAPACITY, REVOCABLE_USED),
     ):
         total, used = agent.total.filter(keep).quantities, in_use.filter(keep).quantities
-        yield from resource_figures(key, total, used, capacity, use)
+        yield from resource_samples(key, total, used, capacity, use)
 
 
 def _in_use(agent: Agent) -> Resources:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from offerd.agent.durations import NANOSECONDS
 from offerd.agent.state.records import Container, Executor, Task
 from offerd.agent.views.restricted import AgentView, FrameworkView
-from offerd.model.secrecy import shown_executors
-from offerd.wire.documents import Parts
+from offerd.model.access.redaction import shown_executors
+from offerd.wire.documents import MessageParts
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Response
@@ -21,15 +21,15 @@ def is_queued(task: Task) -> bool:
     return task.executor is not None and task.id in task.executor.queue
 
 
-def get_frameworks(agent: AgentView) -> Parts:
-    return Parts(
+def get_frameworks(agent: AgentView) -> MessageParts:
+    return MessageParts(
         frameworks=_entries(agent.frameworks()),
         completed_frameworks=_entries(agent.completed_frameworks()),
     )
 
 
-def get_executors(agent: AgentView) -> Parts:
-    return Parts(
+def get_executors(agent: AgentView) -> MessageParts:
+    return MessageParts(
         executors=_entries(it for framework in agent.frameworks() for it in framework.executors),
         completed_executors=_entries(it for framework in all_frameworks(agent) for it in framework.completed_executors),
     )
@@ -40,7 +40,7 @@ def _entries(records: Iterable[FrameworkView | Executor]) -> list[bytes]:
     return [field(1, shown_executors[it.info] if isinstance(it, Executor) else it.info) for it in records]
 
 
-def get_tasks(agent: AgentView) -> Parts:
+def get_tasks(agent: AgentView) -> MessageParts:
     live: dict[str, list[bytes]] = {f"{name}_tasks": [] for name in ("pending", "queued", "launched", "terminated")}
     for task in (task for framework in agent.frameworks() for task in framework.tasks):
         if task.body:
@@ -49,11 +49,13 @@ def get_tasks(agent: AgentView) -> Parts:
             live[f"{name}_tasks"].append(task.encoded())
     # These no longer change, so they can be encoded as the answer is sent.
     completed = [task for framework in all_frameworks(agent) for task in framework.completed_tasks]
-    return Parts(**live, completed_tasks=(task.encoded() for task in completed))
+    return MessageParts(**live, completed_tasks=(task.encoded() for task in completed))
 
 
-def get_state(agent: AgentView) -> Parts:
-    return Parts(get_tasks=get_tasks(agent), get_executors=get_executors(agent), get_frameworks=get_frameworks(agent))
+def get_state(agent: AgentView) -> MessageParts:
+    return MessageParts(
+        get_tasks=get_tasks(agent), get_executors=get_executors(agent), get_frameworks=get_frameworks(agent)
+    )
 
 
 def get_agent(agent: AgentView) -> Response.GetAgent:

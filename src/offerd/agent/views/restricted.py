@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from offerd.agent.host import Run
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import Container, Executor, Framework, Task
-from offerd.model.acls import Permits
-from offerd.model.resources import Resources
-from offerd.model.role_sight import sees_resources, visible_info, visible_resources
+from offerd.model.access.acls import Permits
+from offerd.model.access.role_visibility import sees_resources, visible_info, visible_resources
+from offerd.model.resources.algebra import Resources
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 

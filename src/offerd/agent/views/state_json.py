@@ -10,13 +10,12 @@ from offerd.agent.state.records import Capability, Executor, Task
 from offerd.agent.views.responses import is_queued
 from offerd.agent.views.restricted import AgentView, FrameworkView
 from offerd.model import legacy_json
-from offerd.model.legacy_json import Json, by_reservation, full_resources_json, resources_json
-from offerd.model.resource_decoding import from_messages
-from offerd.model.resources import Resources
+from offerd.model.legacy_json import Json, by_reservation, full_resources_json, resources_json, task_json
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.decoding import from_messages
 from offerd.model.services import host_of
-from offerd.model.task_json import task_json
 from offerd.wire.documents import Pieces, json_list, json_object
-from offerd.wire.json_out import fragment
+from offerd.wire.json.rendering import fragment
 from offerd.wire.proto import mesos_pb2 as pb
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from offerd.allocator.stages.commit import joined
 from offerd.allocator.state.records import Allocation, Offer
 from offerd.model.errors import ConflictError
-from offerd.model.operations import Conversion
-from offerd.model.resources import Draft, Resources
+from offerd.model.resources.algebra import Draft, Resources
+from offerd.model.resources.operations import Conversion
 
 if TYPE_CHECKING:
     from offerd.allocator.loop import Parts

@@ -9,8 +9,8 @@ from offerd.allocator.state.records import Agent, Allocation
 from offerd.allocator.state.vectors import is_firm
 from offerd.model.constraints import REGION, Facts
 from offerd.model.errors import ConflictError
-from offerd.model.operations import Conversion
-from offerd.model.resources import NOTHING, Draft, Resources, ShortfallError
+from offerd.model.resources.algebra import NOTHING, Draft, Resources, ShortfallError
+from offerd.model.resources.operations import Conversion
 
 if TYPE_CHECKING:
     from offerd.allocator.loop import Parts

@@ -7,9 +7,9 @@ from typing import TypeAlias, cast
 
 from offerd.allocator.state.roles import NO_QUOTA, Quota
 from offerd.model.errors import InvalidError
-from offerd.model.resources import Quantities
+from offerd.model.resources.algebra import Quantities
+from offerd.model.resources.scalars import format_scalar
 from offerd.model.roles import DEFAULT_ROLE, parent_of, validate_role
-from offerd.model.scalars import format_scalar
 from offerd.wire.steps import Steps, finish
 
 Promised: TypeAlias = defaultdict[str | None, dict[str, int]]  # The sum of its children's guarantees, for each parent.

@@ -10,7 +10,7 @@ from offerd.allocator.stages.cut import Cutter
 from offerd.allocator.state.records import Agent
 from offerd.allocator.state.subscription import SMALL_EFFORT
 from offerd.allocator.state.vectors import LANE, Lanes
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 
 MANY_AGENTS = 5000  # For a request with very many constraints, only the time for so many is spent.
 SPARE_CANDIDATES = 32  # Looked at beyond those that would do. A better agent is swapped in when it frees a slot.

@@ -22,7 +22,7 @@ from offerd.allocator.state.quotas import Quotas
 from offerd.allocator.state.records import Agent, Client, Framework
 from offerd.allocator.state.request_index import Board
 from offerd.allocator.state.vectors import Lanes
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 
 MAX_PLANS = 32
 MAX_ATTEMPTS = 4  # At plans, for one offer.

@@ -10,7 +10,7 @@ from offerd.allocator.state.ledger import count_entries, reserved_entries
 from offerd.allocator.state.records import Agent, Client, Grant
 from offerd.allocator.state.roles import Role
 from offerd.model.errors import require
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 from offerd.model.roles import is_within
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from offerd.allocator.state.records import Agent, Client, Framework
 from offerd.allocator.state.vectors import Packed
 from offerd.model.constraints import selector_name
 from offerd.model.legacy_json import quantities_json
-from offerd.model.scalars import UNIT, format_scalar, to_float
+from offerd.model.resources.scalars import UNIT, format_scalar, to_float
 from offerd.model.slots.fitting import count_members
 from offerd.wire import ids
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from offerd.allocator.state.records import Client, Framework
 from offerd.allocator.state.roles import Quota, Role
 from offerd.allocator.tally import Tally
-from offerd.model.resources import Quantities, Resources
+from offerd.model.resources.algebra import Quantities, Resources
 
 if TYPE_CHECKING:
     from offerd.allocator.loop import Parts

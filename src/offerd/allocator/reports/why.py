@@ -15,7 +15,7 @@ from offerd.allocator.state.filters import refusers
 from offerd.allocator.state.records import Agent, Client, Framework
 from offerd.allocator.state.subscription import SMALL_EFFORT, meets
 from offerd.model.errors import NotFoundError
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 
 if TYPE_CHECKING:
     from offerd.allocator.loop import Parts

@@ -16,7 +16,7 @@ from offerd.allocator.state.quotas import Quotas
 from offerd.allocator.state.records import Agent, Client, Framework
 from offerd.allocator.state.request_index import Board, Pile
 from offerd.allocator.state.vectors import Lanes, Packed
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 
 TURNS_FOR_SMALL_SLOTS = 32  # Where very many fit, a turn takes this part of them, and not just one.
 SCAN_SLICE = 64  # Agents that a search passes over in one go.

@@ -19,7 +19,7 @@ from offerd.model.constraints import (
     read_selector,
 )
 from offerd.model.errors import InvalidError
-from offerd.model.resource_decoding import from_messages, require_few_resources
+from offerd.model.resources.decoding import from_messages, require_few_resources
 from offerd.model.slots.fitting import SlotSpec
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps, map_in_steps

@@ -10,7 +10,7 @@ from offerd.allocator.state.clients import Demand
 from offerd.allocator.state.ledger import Ledger
 from offerd.allocator.state.records import Agent, Client, Framework, Offer
 from offerd.allocator.state.roles import Roles
-from offerd.model.resources import NOTHING, Resources
+from offerd.model.resources.algebra import NOTHING, Resources
 
 if TYPE_CHECKING:
     from offerd.allocator.requests.reading import Request

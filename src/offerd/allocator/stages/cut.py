@@ -14,7 +14,7 @@ from offerd.allocator.state.records import Agent, Client, Grant
 from offerd.allocator.state.roles import Role, Roles
 from offerd.allocator.state.subscription import Subscription, meets
 from offerd.allocator.state.vectors import CPUS_LANE, MEM_LANE, VITAL, Lanes, Packed, is_firm
-from offerd.model.resources import NOTHING, Resources
+from offerd.model.resources.algebra import NOTHING, Resources
 from offerd.model.roles import DEFAULT_ROLE, lineage
 
 FEW = 4  # So many clients are quicker to try one by one than to rule out together.

@@ -8,10 +8,10 @@ from offerd.allocator.state.records import Client, Offer
 from offerd.allocator.state.roles import Group, Role
 from offerd.allocator.state.subscription import meets
 from offerd.allocator.state.vectors import VITAL, Lanes, Packed
-from offerd.model.kinds import GPUS
-from offerd.model.ranges import Ranges
-from offerd.model.resources import NOTHING, Amount, Resources
-from offerd.model.scalars import UNIT
+from offerd.model.resources.algebra import NOTHING, Amount, Resources
+from offerd.model.resources.kinds import GPUS
+from offerd.model.resources.ranges import Ranges
+from offerd.model.resources.scalars import UNIT
 
 
 class Delegation:

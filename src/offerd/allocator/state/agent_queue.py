@@ -15,7 +15,7 @@ from offerd.allocator.state.subscription import meets
 from offerd.allocator.state.timetable import Timetable
 from offerd.allocator.state.vectors import Packed
 from offerd.allocator.vacancies import Vacancies
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 
 SHORT_SWEEP = 64  # A longer one for the same reason is repeated once an interval at most.
 

@@ -8,7 +8,7 @@ from offerd.allocator.state.agent_queue import Agenda
 from offerd.allocator.state.clients import Demand
 from offerd.allocator.state.records import Agent, Client
 from offerd.allocator.state.timetable import Timetable
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 
 DEFAULT_SECONDS = 5.0
 MAX_FILTER_SECONDS = 365 * 86400.0

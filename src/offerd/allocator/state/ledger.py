@@ -10,8 +10,8 @@ from offerd.allocator.state.records import Agent, Allocation, Client, Grant, Off
 from offerd.allocator.state.roles import Role, Roles
 from offerd.allocator.state.shares import Shares
 from offerd.allocator.state.vectors import Lanes, Packed, is_firm
-from offerd.model.kinds import Kind
-from offerd.model.resources import LONG, Draft, Resources, is_long
+from offerd.model.resources.algebra import LONG, Draft, Resources, is_long
+from offerd.model.resources.kinds import Kind
 
 if TYPE_CHECKING:
     from offerd.allocator.changes.acceptance import Acceptance
@@ -87,7 +87,7 @@ class Ledger:
             return resources, size, firm, 0
         taken = resources.filter(lambda kind: not kind.shared)
         if lent := {kind for kind in taken.scalars if kind.revocable and kind not in agent.total.scalars}:
-            taken = taken.map_kinds(lambda kind: kind.as_firm if kind in lent else kind)
+            taken = taken.map_kinds(lambda kind: kind.as_non_revocable if kind in lent else kind)
             return taken, size, firm, self._lanes.measure(taken)[1] - firm
         return taken, size, firm, 0
 

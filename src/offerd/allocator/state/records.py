@@ -14,7 +14,7 @@ from offerd.allocator.state.vectors import Packed
 from offerd.allocator.state.volumes import Volumes
 from offerd.allocator.tally import Tally
 from offerd.model.constraints import AgentFilter, Facts
-from offerd.model.resources import NOTHING, Quantities, Resources
+from offerd.model.resources.algebra import NOTHING, Quantities, Resources
 
 if TYPE_CHECKING:
     from offerd.allocator.requests.reading import Request

@@ -6,7 +6,7 @@ from itertools import count
 from typing import TYPE_CHECKING, TypeAlias
 
 from offerd.allocator.state.vectors import Packed
-from offerd.model.resources import Quantities
+from offerd.model.resources.algebra import Quantities
 from offerd.model.roles import parent_of
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from offerd.allocator.plugin import Standing
 from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.state.roles import Node
 from offerd.allocator.state.vectors import LANE, Lanes, Packed
-from offerd.model.scalars import to_float
+from offerd.model.resources.scalars import to_float
 from offerd.model.services import Clock
 
 MAX_DRIFT = 0.002  # Shares are taken afresh when the proportions of the cluster's resources have moved by this much.

@@ -6,8 +6,8 @@ just the lanes that did not go below zero.
 
 from typing import TypeAlias
 
-from offerd.model.kinds import Kind, plain_kind
-from offerd.model.resources import Quantities, Resources
+from offerd.model.resources.algebra import Quantities, Resources
+from offerd.model.resources.kinds import Kind, plain_kind
 
 Packed: TypeAlias = int
 

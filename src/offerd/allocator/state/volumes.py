@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from offerd.model.kinds import Kind
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.kinds import Kind
 
 
 class Volumes:

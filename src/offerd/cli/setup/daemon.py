@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from offerd import __version__
 from offerd.cli import is_completing
-from offerd.daemons.flag_loader import F, describe_flags, load_flags
+from offerd.daemons.flags.loader import F, describe_flags, load_flags
 
 if "rich" not in sys.modules:  # structlog would load it for colours that no daemon uses: a fifth of the start.
     sys.modules["rich"] = None  # type: ignore[assignment]

@@ -11,9 +11,9 @@ from pathlib import Path
 from offerd.cli.options import Parser, checked
 from offerd.cli.setup.certificates import Identity, issue, new_ca
 from offerd.client.connection.config import DEFAULT_PORT, VERSION
-from offerd.daemons.flag_values import integer, names
-from offerd.model.credentials import parse_credentials
+from offerd.model.access.credentials import parse_credentials
 from offerd.model.errors import InvalidError
+from offerd.model.parsers import integer, names
 from offerd.runtime.filesystem.trees import remove_tree
 
 OPERATOR, AGENT = "admin", "agent"

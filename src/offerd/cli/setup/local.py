@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.options import Parser, checked
 from offerd.client.connection.config import DEFAULT_PORT, default_master
-from offerd.daemons.flag_values import port_number
+from offerd.model.parsers import port_number
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ from offerd.cli.options import Parser, checked
 from offerd.cli.terminal.confirm import confirm
 from offerd.cli.terminal.progress import progress
 from offerd.daemons.master.registry_locations import BACKUP_SUFFIX, RegistryLocation, parse_location
-from offerd.store.grouping import Tables
+from offerd.store.group_commit import Tables
 
 
 def main(arguments: Sequence[str]) -> int:

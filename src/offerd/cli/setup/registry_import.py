@@ -9,10 +9,10 @@ from offerd.cli.terminal.confirm import confirm
 from offerd.cli.terminal.progress import Bar, progress
 from offerd.client.connection.http import Http
 from offerd.client.connection.leader import Leader
-from offerd.daemons.flag_values import path
 from offerd.daemons.master.registry_import import tables_of
 from offerd.daemons.master.registry_locations import WorkDir, ZooKeeper
 from offerd.model.errors import InvalidError
+from offerd.store.flag_files import path
 from offerd.store.zookeeper.address import parse_zk
 from offerd.wire.codec import JSON
 from offerd.wire.errors import WireError

@@ -10,9 +10,9 @@ from offerd.cli.terminal.formats import amounts
 from offerd.cli.terminal.tables import print_json, print_table
 from offerd.client.operator.operator import Operator
 from offerd.client.operator.records import Amounts, Quota
-from offerd.daemons.flag_values import with_megabytes
 from offerd.model.errors import InvalidError
-from offerd.model.scalars import to_float
+from offerd.model.parsers import with_megabytes
+from offerd.model.resources.scalars import to_float
 
 _EPILOG = (
     "Quantities are written as 'cpus:4;mem:2G', and a bare size is in MB. Resources that are not named keep their "
@@ -78,7 +78,7 @@ def _joined(given: Sequence[dict[str, float | None]], present: Amounts) -> dict[
 
 
 def _quantities(text: str) -> dict[str, float | None]:
-    from offerd.model.text_forms import parse_quantity_changes
+    from offerd.model.resources.text_forms import parse_quantity_changes
 
     try:
         changes = parse_quantity_changes(with_megabytes(text))

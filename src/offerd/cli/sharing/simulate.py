@@ -11,8 +11,8 @@ from offerd.cli.options import Parser, checked
 from offerd.cli.terminal.formats import count
 from offerd.cli.terminal.progress import progress
 from offerd.cli.terminal.tables import print_json, print_table, say
-from offerd.daemons.flag_values import integer
 from offerd.model.errors import OfferdError
+from offerd.model.parsers import integer
 
 if TYPE_CHECKING:
     from offerd.simulator.whatif.report.results import PolicyReport, Result

@@ -9,7 +9,7 @@ from offerd.cli.sharing.changes import point_out_misspelt_roles, report_change
 from offerd.cli.terminal.formats import number
 from offerd.cli.terminal.tables import print_json, print_table
 from offerd.client.operator.operator import Operator
-from offerd.model.text_forms import parse_weights
+from offerd.model.resources.text_forms import parse_weights
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -13,7 +13,7 @@ from yarl import URL
 
 from offerd.client.connection.login import Login
 from offerd.model import errors
-from offerd.net.outbound import BrokenError, Connection, Response
+from offerd.net.client import BrokenConnectionError, ClientConnection, ClientResponse
 from offerd.wire.errors import WireError
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,9 @@ class Http:
         self._peer, self._login = peer, login or Login()
         self._strangers: set[URL] = set()  # Origins that only a redirect has named. They get no credentials.
         self._tls = self._login.tls
-        self._idle: dict[Connection, tuple[URL, float]] = {}  # With its origin, and since when. The oldest is first.
+        self._idle: dict[
+            ClientConnection, tuple[URL, float]
+        ] = {}  # With its origin, and since when. The oldest is first.
         self._fetches = asyncio.Semaphore(MAX_CONNECTIONS)
         self._is_closed = self._has_told_of_delay = False
 
@@ -104,7 +106,7 @@ class Http:
     @asynccontextmanager
     async def open(
         self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], *, endless: bool = False
-    ) -> AsyncIterator[Response]:
+    ) -> AsyncIterator[ClientResponse]:
         named, patience = url.origin(), None if endless else ANSWER_SECONDS
         try:
             for _ in range(MAX_REDIRECTS):
@@ -118,8 +120,8 @@ class Http:
                 if url.origin() != named and not self._login.vouches_for(url):
                     self._strangers.add(url.origin())
             raise UnreachableError.of(self._peer, url, "it redirects in a circle")
-        except (BrokenError, TimeoutError) as error:
-            cause = error if isinstance(error, BrokenError) else "it does not answer"
+        except (BrokenConnectionError, TimeoutError) as error:
+            cause = error if isinstance(error, BrokenConnectionError) else "it does not answer"
             raise UnreachableError.of(self._peer, url, cause) from error
         except (WireError, DecodeError) as error:
             raise errors.InvalidError(f"The {self._name(url)} does not speak the Mesos API: {error}.") from error
@@ -127,7 +129,7 @@ class Http:
     @asynccontextmanager
     async def _exchange(
         self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], patience: float | None
-    ) -> AsyncIterator[Response]:
+    ) -> AsyncIterator[ClientResponse]:
         """A request is sent once, and never again: only its caller knows whether it may be repeated."""
         origin = url.origin()
         connection = self._take_idle(origin) or await self._dial(url)
@@ -145,20 +147,20 @@ class Http:
             else:
                 connection.close()
 
-    async def _dial(self, url: URL) -> Connection:
+    async def _dial(self, url: URL) -> ClientConnection:
         if url.scheme != "https":
-            return await Connection.dial(url, None)
+            return await ClientConnection.dial(url, None)
         self._tls = self._tls or ssl.create_default_context()
-        return await Connection.dial(url, self._tls)
+        return await ClientConnection.dial(url, self._tls)
 
-    def _take_idle(self, origin: URL) -> Connection | None:
+    def _take_idle(self, origin: URL) -> ClientConnection | None:
         while connection := next((it for it in reversed(self._idle) if self._idle[it][0] == origin), None):
             if time.monotonic() - self._idle.pop(connection)[1] < IDLE_SECONDS and connection.is_usable:
                 return connection
             connection.close()
         return None
 
-    def _keep(self, connection: Connection, origin: URL) -> None:
+    def _keep(self, connection: ClientConnection, origin: URL) -> None:
         self._idle[connection] = origin, time.monotonic()
         if len(self._idle) > MAX_CONNECTIONS or self._is_closed:
             del self._idle[oldest := next(iter(self._idle))]
@@ -168,7 +170,7 @@ class Http:
         is_stranger = self._strangers and url.origin() in self._strangers
         return {} if is_stranger else self._login.headers(url, is_agent=self._peer == "agent")
 
-    def _redirect(self, response: Response) -> URL | None:
+    def _redirect(self, response: ClientResponse) -> URL | None:
         """Only a master's, and never from TLS to none."""
         if self._peer == "agent" or response.status not in (307, 308) or "location" not in response.headers:
             return None
@@ -178,7 +180,7 @@ class Http:
                 return target.origin().join(target.relative())
         return None
 
-    async def _refusal(self, response: Response) -> errors.OfferdError:
+    async def _refusal(self, response: ClientResponse) -> errors.OfferdError:
         reason = " ".join((await response.read(MAX_REASON_BYTES)).decode(errors="replace").split())
         if response.headers.get("content-type", "").startswith("text/html"):
             reason = f"a web page. Check that this is the {self._peer}'s address."

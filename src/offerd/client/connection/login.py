@@ -10,8 +10,8 @@ from pathlib import Path
 from yarl import URL
 
 from offerd.client.connection.config import DEFAULT_PORT, ClientConfig, from_environment, read_config
-from offerd.daemons.flag_values import describe_file
 from offerd.model.errors import InvalidError
+from offerd.store.flag_files import describe_file
 from offerd.store.zookeeper.address import is_zk, without_credentials
 
 

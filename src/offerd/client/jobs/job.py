@@ -12,7 +12,7 @@ from offerd.client.jobs.placement import Place, ports_of
 from offerd.client.jobs.request import Request
 from offerd.client.jobs.task import Slot, Task, sandbox_of
 from offerd.model.errors import InvalidError
-from offerd.model.resource_encoding import to_messages
+from offerd.model.resources.encoding import to_messages
 from offerd.wire.proto import mesos_pb2 as pb
 
 ID_BYTES = 8  # With half as many, two of 20,000 jobs would share an ID in one run of twenty.

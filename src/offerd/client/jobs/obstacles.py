@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from offerd.client.jobs.placement import Lot, is_usable, place, quantity, take
 from offerd.client.jobs.request import Prefer, Request
-from offerd.model.scalars import format_scalar
+from offerd.model.resources.scalars import format_scalar
 
 _UNITS = {"mem": " MB of mem", "disk": " MB of disk"}
 

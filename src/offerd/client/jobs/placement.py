@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from offerd.client.jobs.request import PSEUDOATTRIBUTES, Prefer, Request
 from offerd.model.constraints import Facts
-from offerd.model.kinds import Kind
-from offerd.model.ranges import Ranges
-from offerd.model.resource_decoding import from_messages
-from offerd.model.resources import Amount, Quantities, Resources
-from offerd.model.scalars import UNIT
+from offerd.model.resources.algebra import Amount, Quantities, Resources
+from offerd.model.resources.decoding import from_messages
+from offerd.model.resources.kinds import Kind
+from offerd.model.resources.ranges import Ranges
+from offerd.model.resources.scalars import UNIT
 from offerd.model.services import address_of
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -7,11 +7,11 @@ from functools import cached_property
 from numbers import Real
 from typing import NoReturn
 
-from offerd.daemons.flag_values import MEGABYTE, byte_size
-from offerd.model.attributes import spellings
 from offerd.model.constraints import MAX_CONSTRAINTS
 from offerd.model.errors import InvalidError
-from offerd.model.scalars import to_float, to_thousandths
+from offerd.model.parsers import MEGABYTE, byte_size
+from offerd.model.resources.scalars import to_float, to_thousandths
+from offerd.model.resources.text_forms import spellings
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint
 

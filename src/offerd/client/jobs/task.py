@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from offerd.client.jobs.placement import Agent
-from offerd.model.states import PARTITION_AWARE_STATES, TASK_STATE_NAMES, TERMINAL_TASK_STATES
+from offerd.model.tasks import PARTITION_AWARE_STATES, TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 
 GROUP_SUFFIX = ".offerd-group"  # Ends the ID of a task group's executor, whose sandbox holds those of its tasks.

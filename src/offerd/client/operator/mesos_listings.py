@@ -9,7 +9,7 @@ from offerd.client.operator.state_records import StateRecords
 from offerd.master.views.paged import agents, frameworks, tasks
 from offerd.master.views.paged.paging import Query
 from offerd.model.errors import NotFoundError
-from offerd.model.states import TASK_STATE_NAMES
+from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import codec, ids
 from offerd.wire.proto.master_pb2 import Call
 

@@ -96,7 +96,7 @@ class Operator(MasterLink):
     async def lots(self) -> "list[Lot]":
         """The active agents, each with all its resources, in the form that tasks are fitted into."""
         from offerd.client.jobs.placement import Agent, Lot
-        from offerd.model.resource_decoding import from_messages
+        from offerd.model.resources.decoding import from_messages
         from offerd.wire.proto.master_pb2 import Call
 
         agents = (await self.call(Call(type=Call.GET_AGENTS))).get_agents.agents

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from offerd.client.operator.records import Amounts, Quota
 from offerd.model.errors import InvalidError
-from offerd.model.quantity_changes import changed, find_misspelling
+from offerd.model.resources.quantity_changes import changed, find_misspelling
 
 if TYPE_CHECKING:
     from offerd.client.operator.operator import Operator

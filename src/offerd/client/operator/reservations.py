@@ -9,16 +9,16 @@ import msgspec
 from offerd.client.connection.master import MasterLink
 from offerd.client.operator.records import Reservation, Volume
 from offerd.client.reserving import as_reserved, as_volume
-from offerd.daemons.flag_values import with_megabytes
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
-from offerd.model.kinds import Kind
 from offerd.model.legacy_json import resources_json
-from offerd.model.resource_decoding import from_messages
-from offerd.model.resource_encoding import to_messages
-from offerd.model.resources import NOTHING, Resources
+from offerd.model.parsers import with_megabytes
+from offerd.model.resources.algebra import NOTHING, Resources
+from offerd.model.resources.decoding import from_messages
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.kinds import Kind
+from offerd.model.resources.scalars import format_scalar, to_float, to_thousandths
+from offerd.model.resources.text_forms import parse_resources
 from offerd.model.roles import DEFAULT_ROLE, validate_role
-from offerd.model.scalars import format_scalar, to_float, to_thousandths
-from offerd.model.text_forms import parse_resources
 from offerd.wire.codec import parse_json_list
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call

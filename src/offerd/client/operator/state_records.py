@@ -16,10 +16,9 @@ from offerd.client.operator.records import (
 )
 from offerd.master.state.records import roles_of
 from offerd.model.legacy_json import attributes_json, by_reservation, quantities_json, resources_json
-from offerd.model.resource_decoding import from_messages
-from offerd.model.sandbox_paths import container_of, sandbox_of
+from offerd.model.resources.decoding import from_messages
 from offerd.model.services import address_of
-from offerd.model.states import TASK_STATE_NAMES
+from offerd.model.tasks import TASK_STATE_NAMES, container_of, sandbox_of
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Response
 

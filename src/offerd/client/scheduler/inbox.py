@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection
 
 from offerd.client.jobs.placement import Lot, merge_offers
-from offerd.model.resources import NOTHING
+from offerd.model.resources.algebra import NOTHING
 from offerd.wire.proto import mesos_pb2 as pb
 
 

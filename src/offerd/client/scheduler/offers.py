@@ -16,12 +16,12 @@ from offerd.client.reserving import as_reserved, as_volume
 from offerd.client.scheduler.events import Downtime
 from offerd.client.scheduler.tracker import Tracker
 from offerd.model.errors import ConflictError, InvalidError
-from offerd.model.kinds import Kind
-from offerd.model.names import validate_id
-from offerd.model.resource_encoding import to_messages
-from offerd.model.resources import NOTHING, Resources
+from offerd.model.identifiers import validate_id
+from offerd.model.resources.algebra import NOTHING, Resources
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.kinds import Kind
+from offerd.model.resources.scalars import to_float
 from offerd.model.roles import DEFAULT_ROLE
-from offerd.model.scalars import to_float
 from offerd.wire.proto import mesos_pb2 as pb
 
 Operation = pb.Offer.Operation

@@ -11,8 +11,8 @@ from offerd.client.jobs.placement import Agent
 from offerd.client.jobs.task import Slot, Task, sandbox_of
 from offerd.client.operator.operator import Operator
 from offerd.model.errors import InvalidError
-from offerd.model.ranges import Ranges
-from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
+from offerd.model.resources.ranges import Ranges
+from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire.proto.master_pb2 import Call
 
 _FRAMEWORK_ID = re.compile(r"[!-.0-~]{0,255}")

@@ -20,7 +20,7 @@ from offerd.client.connection.http import ANSWER_SECONDS, ELECTION_SECONDS, PROT
 from offerd.client.connection.leader import Leader
 from offerd.client.racing import race
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
-from offerd.net.outbound import Response
+from offerd.net.client import ClientResponse
 from offerd.wire import recordio
 from offerd.wire.proto.mesos_pb2 import FrameworkInfo
 from offerd.wire.proto.scheduler_pb2 import Call, Event
@@ -179,7 +179,7 @@ class Subscription:
         is_repeated = str(refusal) == words and now - when < REFUSAL_MEMORY_SECONDS
         return refusal if is_repeated else UnavailableError(str(refusal))
 
-    async def _read(self, response: Response, link: _Link, silence: asyncio.Timeout) -> None:
+    async def _read(self, response: ClientResponse, link: _Link, silence: asyncio.Timeout) -> None:
         clock, decoder, longest_silence = asyncio.get_running_loop().time, recordio.Decoder(), float(ANSWER_SECONDS)
         async for data in response.chunks():
             for event in map(Event.FromString, decoder.feed(data)):

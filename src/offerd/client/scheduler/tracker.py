@@ -7,7 +7,7 @@ from offerd.client.jobs.requested_job import RequestedJob
 from offerd.client.jobs.task import Task
 from offerd.client.scheduler.subscription import Subscription
 from offerd.model.errors import ConflictError
-from offerd.model.states import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
+from offerd.model.tasks import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 

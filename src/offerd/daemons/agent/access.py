@@ -14,15 +14,15 @@ from offerd.agent.state.records import Executor
 from offerd.agent.views.restricted import AgentView, restrict, user_of
 from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, READ, Access, Rule, endpoint
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.credential_files import read_credentials, read_key
-from offerd.daemons.flag_loader import FlagError
-from offerd.model.acls import Permits
+from offerd.daemons.flags.credential_files import read_credentials, read_key
+from offerd.daemons.flags.loader import FlagError
+from offerd.model.access.acls import Permits
 from offerd.model.errors import ForbiddenError
+from offerd.net.auth.executor_tokens import issue_token
+from offerd.net.auth.http_authenticator import Requirement
 from offerd.net.callers import Caller, ExecutorClaims, Realm
-from offerd.net.calls import payload_of
-from offerd.net.gate import Demand
 from offerd.net.http import Answer, Handler, Request
-from offerd.net.tokens import issue_token
+from offerd.net.server.calls import payload_of
 from offerd.runtime.host import LinuxHost
 from offerd.runtime.sandboxes.files import SandboxFiles
 from offerd.wire.proto import mesos_pb2 as pb
@@ -74,18 +74,20 @@ class AgentAccess(Access):
             raise FlagError("--authenticate_http_executors would admit nobody without --jwt_secret_key. Give both.")
         is_open = flags.allow_unauthenticated and not credentials
         takes_any = flags.authenticate_http_executors is False if credentials else is_open
-        executors = Demand.NOTHING if takes_any else Demand.LOCAL_USER
-        demands = {
-            Realm.MASTER: Demand.NOTHING if is_open else Demand.TRUSTED_USER,
-            Realm.ANY_EXECUTOR: Demand.NOTHING if takes_any else Demand.TRUSTED_USER,
-            Realm.EXECUTOR: Demand.CREDENTIALS if flags.authenticate_http_executors else executors,
+        executors = Requirement.NOTHING if takes_any else Requirement.LOCAL_USER
+        requirements = {
+            Realm.MASTER: Requirement.NOTHING if is_open else Requirement.TRUSTED_USER,
+            Realm.ANY_EXECUTOR: Requirement.NOTHING if takes_any else Requirement.TRUSTED_USER,
+            Realm.EXECUTOR: Requirement.CREDENTIALS if flags.authenticate_http_executors else executors,
         }
-        self.gate = replace(self.gate, demands={**self.gate.demands, **demands}, token_key=key)
+        self.authenticator = replace(
+            self.authenticator, requirements={**self.authenticator.requirements, **requirements}, token_key=key
+        )
 
     def attach(self, agent: Agent, host: LinuxHost) -> None:
         self._agent, self._files = agent, SandboxFiles(host.sandboxes, lambda: agent.id)
         agent.acls = self.flags.acls
-        if key := self.gate.token_key:
+        if key := self.authenticator.token_key:
             agent.secrets_for = lambda run: {TOKEN_VARIABLE: issue_token(key, _claims(run))}
 
     def guard(self, path: str, handler: Handler) -> Handler:

@@ -7,9 +7,9 @@ import structlog
 
 from offerd.agent.state.agent import Agent
 from offerd.daemons.shell import Shell
-from offerd.model.credentials import Credential
+from offerd.model.access.credentials import Credential
 from offerd.model.errors import ForbiddenError, OfferdError
-from offerd.net.cram_md5 import Authenticatee
+from offerd.net.auth.cram_md5 import Authenticatee
 
 log = structlog.get_logger()
 
@@ -25,7 +25,7 @@ class Authentication:
         if self._attempt:
             self._attempt.cancel()
         master = self._agent.config.master
-        self._attempt = Authenticatee(self._shell.post, master, self._credential, partial(self._on_done, then))
+        self._attempt = Authenticatee(self._shell.transport, master, self._credential, partial(self._on_done, then))
 
     def _on_done(self, then: Callable[[], None], error: OfferdError | None) -> None:
         if error is None:

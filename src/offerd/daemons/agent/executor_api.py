@@ -3,9 +3,9 @@
 from offerd.agent.executors import executor_calls
 from offerd.agent.state.agent import Agent
 from offerd.daemons.agent.access import AgentAccess
-from offerd.net import calls
 from offerd.net.http import ACCEPTED, Answer, Request
-from offerd.net.streams import RecordStream
+from offerd.net.server import calls
+from offerd.net.server.event_streams import RecordStream
 from offerd.net.turn import Turn
 from offerd.wire.proto.executor_pb2 import Call, Event
 

@@ -7,17 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from offerd.daemons.agent.runtime_flags import RuntimeFlags
-from offerd.daemons.flag_values import (
-    boolean,
-    choice,
-    duration,
-    integer,
-    path,
-    port_number,
-    positive_duration,
-    with_megabytes,
-)
-from offerd.daemons.flags import flag, optional, required
+from offerd.daemons.flags.common import flag, optional, required
+from offerd.model.parsers import boolean, choice, duration, integer, port_number, positive_duration, with_megabytes
+from offerd.store.flag_files import path
 from offerd.store.zookeeper.address import ZkAddress, is_zk, parse_zk
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from offerd.agent.protocol import registration
 from offerd.agent.state.agent import Agent
 from offerd.daemons.shell import Shell
 from offerd.model.errors import OfferdError
-from offerd.net.libprocess import validate_pid
+from offerd.net.libprocess.transport import validate_pid
 from offerd.store.zookeeper.address import ZkAddress
 from offerd.wire.proto.mesos_pb2 import MasterInfo
 

@@ -24,13 +24,13 @@ from offerd.daemons.agent.routes import add_routes
 from offerd.daemons.agent.runtime_setup import build_host
 from offerd.daemons.agent.senders import Senders
 from offerd.daemons.agent.tls import adapt_tls, executor_variables, master_check
-from offerd.daemons.credential_files import read_credential
+from offerd.daemons.flags.credential_files import read_credential
 from offerd.daemons.shell import Shell, run_daemon
-from offerd.model.credentials import Credential
+from offerd.model.access.credentials import Credential
 from offerd.model.errors import InvalidError
-from offerd.model.resource_encoding import to_messages
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.text_forms import parse_attributes, parse_resources
 from offerd.model.roles import validate_role
-from offerd.model.text_forms import parse_attributes, parse_resources
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.host import LinuxHost
 from offerd.runtime.probes import NetworkProber
@@ -60,7 +60,7 @@ async def _serve(
     access = AgentAccess(flags)
     shell = Shell(flags, access, "slave(1)", "agent.sqlite3", host.open_store)
     config = _config(flags, shell, attributes, master, host.gpus.detected)
-    agent = Agent(config, shell.clock, shell.store, shell.post, host, NetworkProber(), random.Random())
+    agent = Agent(config, shell.clock, shell.store, shell.transport, host, NetworkProber(), random.Random())
     access.attach(agent, host)
     if shell.tls:
         adapt_tls(shell.tls, flags, agent)
@@ -115,12 +115,12 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
 def _connect(shell: Shell, agent: Agent, credential: Credential | None, senders: Senders) -> None:
     agent.on_stopped = shell.stop
     if shell.tls and shell.tls.proves_peers:
-        senders.check_master = master_check(shell.post, agent)
+        senders.check_master = master_check(shell.transport, agent)
     if credential:
         agent.authenticate = Authentication(shell, agent, credential)
-    shell.post.handle(messages.handlers(agent) | executor_v0.handlers(agent))
-    shell.post.screen(senders.screens(messages.handlers(agent)), unhandled=senders.from_masters_machine)
-    shell.post.on_exit = partial(messages.on_exit, agent)
+    shell.transport.handle(messages.handlers(agent) | executor_v0.handlers(agent))
+    shell.transport.authorize(senders.authorizers(messages.handlers(agent)), unhandled=senders.from_masters_machine)
+    shell.transport.handle_exits(partial(messages.on_exit, agent))
 
 
 def _stop_gently_on_signals(shell: Shell, agent: Agent) -> None:

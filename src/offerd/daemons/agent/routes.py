@@ -14,9 +14,9 @@ from offerd.daemons.common_routes import VERSION_JSON, add_common_routes, legacy
 from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
 from offerd.model.errors import UnsupportedError
-from offerd.model.figures import Figure
+from offerd.model.metrics import Sample
 from offerd.net.http import Request, Response
-from offerd.net.router import POST
+from offerd.net.server.router import POST
 from offerd.runtime.host import LinuxHost
 from offerd.runtime.sandboxes.files import SandboxFiles
 
@@ -48,7 +48,7 @@ def _state(access: AgentAccess, request: Request) -> Response:
     return legacy_json(request, state_json.state(access.view(request.caller), common))
 
 
-def _metrics(agent: Agent, host: LinuxHost) -> list[Figure]:
+def _metrics(agent: Agent, host: LinuxHost) -> list[Sample]:
     return [*metrics.metrics(agent), *host.metrics()]
 
 

@@ -4,18 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from offerd.daemons.flag_values import (
-    boolean,
-    byte_size,
-    choice,
-    duration,
-    integer,
-    names,
-    number,
-    path,
-    positive_duration,
-)
-from offerd.daemons.flags import DaemonFlags, flag, optional
+from offerd.daemons.flags.common import DaemonFlags, flag, optional
+from offerd.model.parsers import boolean, byte_size, choice, duration, integer, names, number, positive_duration
+from offerd.store.flag_files import path
 
 CONTROLLERS = {  # What each of Mesos's isolators limits.
     "cgroups/all": ("cpu", "memory", "pids"),

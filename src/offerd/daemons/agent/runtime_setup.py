@@ -6,7 +6,7 @@ from pathlib import Path
 
 from offerd.daemons.agent.runtime_flags import CONTROLLERS, DISK_ISOLATORS, RuntimeFlags
 from offerd.model.errors import InvalidError
-from offerd.model.text_forms import parse_resource_entries
+from offerd.model.resources.text_forms import parse_resource_entries
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.host import LinuxHost
 from offerd.runtime.isolation import gpus

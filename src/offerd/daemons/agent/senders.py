@@ -12,11 +12,11 @@ from offerd.agent.state.records import Framework
 from offerd.daemons.agent.access import AgentAccess
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
-from offerd.net.bonds import Bonds, require_unopposed
+from offerd.net.auth.driver_tokens import has_token
 from offerd.net.callers import Peer, Realm, is_own_address, owner_of_port
-from offerd.net.driver_tokens import has_token
 from offerd.net.http import Request, is_libprocess_itself
-from offerd.net.libprocess import Screen, by_full_name
+from offerd.net.libprocess.sender_bindings import SenderBindings, require_unopposed
+from offerd.net.libprocess.transport import Authorizer, by_full_name
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -39,12 +39,12 @@ _OF_AUTHENTICATION = (
 class Senders:
     def __init__(self, access: AgentAccess, agent: Agent) -> None:
         self._access, self._agent = access, agent
-        self._masters, self._executors = Bonds(), Bonds()
+        self._masters, self._executors = SenderBindings(), SenderBindings()
         self.check_master: Callable[[Peer], None] = lambda peer: None
 
-    def screens(self, orders: Iterable[str]) -> dict[str, Screen]:
+    def authorizers(self, orders: Iterable[str]) -> dict[str, Authorizer]:
         """`orders` are the names of the messages that the core takes from the master."""
-        special: dict[type[Message], Screen] = {
+        special: dict[type[Message], Authorizer] = {
             internal.FrameworkToExecutorMessage: self._from_framework,
             **{kind: partial(self._from_executor, kind) for kind in OF_EXECUTORS},
             **dict.fromkeys(_OF_AUTHENTICATION, self.from_masters_machine),
@@ -56,7 +56,7 @@ class Senders:
         master, caller = self._agent.config.master, request.caller
         ip, peer = host_of(master), caller.peer
         if peer.is_local:
-            self._access.gate.require(caller, Realm.MASTER)
+            self._access.authenticator.require(caller, Realm.MASTER)
         # On this machine, Mesos calls from whichever address the kernel picks.
         is_neighbour = peer.uid is not None and peer.ip == "127.0.0.1" and is_own_address(ip)
         if peer.ip != ip and not is_neighbour and self._access.flags.require_peer_address_ip_match:
@@ -75,7 +75,7 @@ class Senders:
         caller = request.caller
         if Realm.ANY_EXECUTOR not in caller.realms:
             if caller.peer.uid is None:
-                raise self._access.gate.refusal(caller, Realm.ANY_EXECUTOR)
+                raise self._access.authenticator.refusal(caller, Realm.ANY_EXECUTOR)
             message: Any = codec.parse(kind, request.body)
             named = message.update if kind is internal.StatusUpdateMessage else message
             self._access.admit_executor(caller, named.framework_id.value, named.executor_id.value)

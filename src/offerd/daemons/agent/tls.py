@@ -9,7 +9,7 @@ from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
 from offerd.net.callers import Peer, is_own_address
 from offerd.net.http import Request
-from offerd.net.libprocess import Post
+from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.tls import Tls
 
 _EXECUTOR_MESSAGES = tuple(f"/{kind.DESCRIPTOR.full_name}" for kind in OF_EXECUTORS)
@@ -34,11 +34,11 @@ def executor_variables(flags: AgentFlags) -> dict[str, str]:
     return {name: str(place) for name, place in places.items() if place}
 
 
-def master_check(post: Post, agent: Agent) -> Callable[[Peer], None]:
+def master_check(transport: MessageTransport, agent: Agent) -> Callable[[Peer], None]:
     """An address can be forged, so orders must come with the certificate that our link to the master verified."""
 
     def check(peer: Peer) -> None:
-        link = post.links.get(address_of(agent.config.master))
+        link = transport.links.get(address_of(agent.config.master))
         if not (link and link.certificate and link.certificate == peer.transport.get_extra_info("peercert")):
             raise ForbiddenError(f"This agent takes orders only with the certificate of {agent.config.master}")
 

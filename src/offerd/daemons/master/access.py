@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, PUBLIC, READ, Access, Rule
-from offerd.daemons.credential_files import read_credentials
+from offerd.daemons.flags.credential_files import read_credentials
 from offerd.daemons.master.v0.flags import AuthenticationFlags
 from offerd.master.state.master import Master
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.net.callers import Caller, Realm
-from offerd.net.calls import payload_of
+from offerd.net.server.calls import payload_of
 from offerd.wire import ids
 from offerd.wire.proto.master_pb2 import Call
 

@@ -17,14 +17,14 @@ from offerd.daemons.master.standby import Standby
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.model.errors import ConflictError
-from offerd.net.link import CONNECT_SECONDS
-from offerd.store.grouping import Changes, GroupedStore, StoreError
+from offerd.net.libprocess.link import CONNECT_SECONDS
+from offerd.store.group_commit import Changes, GroupedStore, StoreError
 from offerd.store.zookeeper.address import ZkAddress
 from offerd.store.zookeeper.detector import RETRY_SECONDS
 from offerd.store.zookeeper.election import Lease, win
-from offerd.store.zookeeper.journal import REGISTRY, Journal
+from offerd.store.zookeeper.journal import REGISTRY, ZkJournal
 from offerd.store.zookeeper.local_copy import LocalCopy
-from offerd.store.zookeeper.session import Session, SessionError
+from offerd.store.zookeeper.session import SessionError, ZkSession
 from offerd.wire.proto import mesos_pb2 as pb
 
 # A client that finds the port closed before ZooKeeper has named the successor backs off for seconds.
@@ -36,9 +36,9 @@ log = structlog.get_logger()
 
 
 class _CopiedJournal:
-    """The leader's `Medium`: the registry in ZooKeeper, and then this master's copy of it."""
+    """The leader's `Backend`: the registry in ZooKeeper, and then this master's copy of it."""
 
-    def __init__(self, journal: Journal, copy: LocalCopy) -> None:
+    def __init__(self, journal: ZkJournal, copy: LocalCopy) -> None:
         self._journal, self._copy, self.load = journal, copy, journal.load
         # The copy catches up while the core starts. It reads the tables, so the first commit waits for it.
         self._catching_up = threading.Thread(target=copy.update, args=(journal.position, journal.tables, None, {}))
@@ -77,7 +77,7 @@ class Candidate:
         while True:
             self._info.id = str(uuid.uuid4())  # The IDs of agents, frameworks and offers begin with it.
             try:
-                async with Session(address, timeout) as session:
+                async with ZkSession(address, timeout) as session:
                     await session.prepare(REGISTRY)
                     lease = await self._stand_by(session)
                     try:
@@ -91,9 +91,9 @@ class Candidate:
             self._core = None
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def _stand_by(self, session: Session) -> Lease:
+    async def _stand_by(self, session: ZkSession) -> Lease:
         """Return once this master has won the election."""
-        journal = Journal(session, may_write=lambda: session.client.connected)
+        journal = ZkJournal(session, may_write=lambda: session.client.connected)
         await asyncio.to_thread(journal.read)
         self._check_that_nothing_is_lost(journal, session.address)
         if self._copy.position is None:  # Without a first copy a wipe would go unnoticed, so a failure stops the start.
@@ -104,7 +104,7 @@ class Candidate:
         finally:
             copying.cancel()
 
-    async def _keep_copying(self, journal: Journal) -> NoReturn:
+    async def _keep_copying(self, journal: ZkJournal) -> NoReturn:
         def copy() -> None:
             with contextlib.suppress(SessionError, StoreError):  # The election finds what is wrong, and reports it.
                 is_behind = journal.position != self._copy.position or journal.has_changed()
@@ -123,9 +123,9 @@ class Candidate:
             log.info("standing by", leader=leader.pid)
         self._standby.leader = leader
 
-    async def _lead(self, session: Session, lease: Lease) -> SessionError:
+    async def _lead(self, session: ZkSession, lease: Lease) -> SessionError:
         """Return why the term has ended."""
-        journal = Journal(session, lease.node, lease.holds)
+        journal = ZkJournal(session, lease.node, lease.holds)
         # This blocks on purpose: those who have heard of the election wait in their sockets, and are not refused.
         journal.take_over()
         self._check_that_nothing_is_lost(journal, session.address)
@@ -144,7 +144,7 @@ class Candidate:
         self._standby.take_the_port()
         return cause
 
-    def _check_that_nothing_is_lost(self, journal: Journal, address: ZkAddress) -> None:
+    def _check_that_nothing_is_lost(self, journal: ZkJournal, address: ZkAddress) -> None:
         self._copy.check(address, journal.position)
         work_dir = self._shell.flags.work_dir
         if self._copy.position is None and not journal.tables and WorkDir(work_dir).has_registry():

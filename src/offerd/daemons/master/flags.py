@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from offerd.allocator import Policy, load_policy
-from offerd.daemons.flag_values import boolean, byte_size, choice, duration, integer, names, number, port_number
-from offerd.daemons.flag_values import positive_duration as period
-from offerd.daemons.flags import flag, optional
+from offerd.daemons.flags.common import flag, optional
 from offerd.daemons.master.v0.flags import AuthenticationFlags
+from offerd.model.parsers import boolean, byte_size, choice, duration, integer, names, number, port_number
+from offerd.model.parsers import positive_duration as period
+from offerd.model.resources.text_forms import parse_quantities, parse_weights
 from offerd.model.roles import validate_role
-from offerd.model.text_forms import parse_quantities, parse_weights
 from offerd.store.zookeeper.address import ZkAddress, parse_zk
 
 _sorter = choice("drf", "random")

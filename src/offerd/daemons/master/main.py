@@ -24,8 +24,8 @@ from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
 from offerd.master.state.master import Master, MasterServices
 from offerd.model import MESOS_VERSION
-from offerd.model.throttles import Throttles
-from offerd.net.router import POST
+from offerd.model.access.rate_limits import Throttles
+from offerd.net.server.router import POST
 from offerd.wire.proto import mesos_pb2 as pb
 
 
@@ -50,13 +50,13 @@ async def _serve(flags: MasterFlags) -> None:
 
 def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb.MasterInfo) -> Master:
     services = MasterServices(
-        shell.clock, shell.store, shell.post, lambda: uuid.uuid4().bytes, random.random, shell.stop
+        shell.clock, shell.store, shell.transport, lambda: uuid.uuid4().bytes, random.random, shell.stop
     )
     master = start(info, _settings(flags, shell.domain), services)
-    shell.post.handle(message_handlers(master))
+    shell.transport.handle(message_handlers(master))
     throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
-    add_v0(master, shell.post, access, flags.authentication_v0_timeout, throttles)
-    shell.post.on_exit = partial(on_link_closed, master)
+    add_v0(master, shell.transport, access, flags.authentication_v0_timeout, throttles)
+    shell.transport.handle_exits(partial(on_link_closed, master))
     shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles).serve, POST)
     shell.router.add("/api/v1", OperatorApi(master, shell, access), POST)
     add_common_routes(shell)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from offerd.master.registry.tables import Registry
 from offerd.master.registry.transfer import import_registry
-from offerd.store.grouping import Tables
+from offerd.store.group_commit import Tables
 from offerd.wire.proto import registry_pb2 as stored
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from offerd.daemons.flag_values import path
 from offerd.daemons.work_dir import claim_work_dir
 from offerd.model.errors import ConflictError, NotFoundError
 from offerd.store.backup import read_backup, write_backup
-from offerd.store.grouping import Tables
+from offerd.store.flag_files import path
+from offerd.store.group_commit import Tables
 from offerd.store.sqlite import Database, differences
 from offerd.store.zookeeper.address import ZkAddress, is_zk, parse_zk, without_credentials
 from offerd.store.zookeeper.local_copy import FOLDER, LocalCopy
@@ -96,28 +96,28 @@ class ZooKeeper:
     address: ZkAddress
 
     async def read(self) -> Tables:
-        from offerd.store.zookeeper.journal import Journal
-        from offerd.store.zookeeper.session import Session
+        from offerd.store.zookeeper.journal import ZkJournal
+        from offerd.store.zookeeper.session import ZkSession
 
-        async with Session(self.address) as session:
-            if (tables := Journal(session).read()) is None:
+        async with ZkSession(self.address) as session:
+            if (tables := ZkJournal(session).read()) is None:
                 raise NotFoundError(f"There is no registry of offerd's at {self.address}. Check the path.")
             return tables
 
     async def write(self, tables: Tables, replace: bool) -> None:
         """Masters of Mesos may be running, since they keep their registry elsewhere."""
         from offerd.store.zookeeper.election import has_offerd_masters
-        from offerd.store.zookeeper.journal import REGISTRY, Journal
-        from offerd.store.zookeeper.session import Session
+        from offerd.store.zookeeper.journal import REGISTRY, ZkJournal
+        from offerd.store.zookeeper.session import ZkSession
 
         async def refuse_masters() -> None:
             if await has_offerd_masters(session):
                 raise ConflictError(f"Masters are running on {self.address}. Stop them all first.")
 
-        async with Session(self.address) as session:
+        async with ZkSession(self.address) as session:
             await refuse_masters()
             await session.prepare(REGISTRY)
-            journal = Journal(session)
+            journal = ZkJournal(session)
             journal.take_over(discard=replace)
             await refuse_masters()  # One that starts later shuts this writer out, or reads what it wrote.
             if any(journal.tables.values()):

@@ -11,7 +11,7 @@ from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
 from offerd.master.views.metrics import standing
 from offerd.model.errors import NotFoundError, UnavailableError
-from offerd.model.figures import Figures
+from offerd.model.metrics import Samples
 from offerd.net.http import ACCEPTED, Request, Response
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -52,7 +52,7 @@ class Standby:
             )
         return ACCEPTED
 
-    def _metrics(self) -> Figures:
+    def _metrics(self) -> Samples:
         return standing(False, time.monotonic() - self._started)
 
     def _pass_on(self, request: Request) -> Response:

@@ -19,7 +19,7 @@ from offerd.master.tasks.accounting import complete_task, declare, remove_execut
 from offerd.master.tasks.statuses import Reason
 from offerd.master.tasks.unreachable import complete_unreachable, forget_unreachable, list_unreachable
 from offerd.model.errors import NotFoundError, OfferdError
-from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb

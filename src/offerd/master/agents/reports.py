@@ -14,21 +14,21 @@ from offerd.master.state.records import TaskListing, TaskState, roles_of, user_n
 from offerd.master.tasks.size_limits import MAX_STATUSES, kept_status
 from offerd.master.validation.claims import Claim, claim_of, large_claim
 from offerd.master.validation.executors import ExecutorSpec, spec_of
+from offerd.model.access.redaction import shown_containers, shown_health_checks
 from offerd.model.errors import InvalidError
-from offerd.model.names import validate_id
-from offerd.model.operations import apply_checkpointed
-from offerd.model.resource_decoding import decode_entry, from_entries, from_messages
-from offerd.model.resource_encoding import prepare_formats
-from offerd.model.resources import Resources
-from offerd.model.secrecy import shown_containers, shown_health_checks
-from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.model.identifiers import validate_id
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.decoding import decode_entry, from_entries, from_messages
+from offerd.model.resources.encoding import prepare_formats
+from offerd.model.resources.operations import apply_checkpointed
+from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire import codec, ids
+from offerd.wire.cache import BoundedCache, total_length
 from offerd.wire.framing import field as encode_field
-from offerd.wire.memo import Memo, total_length
-from offerd.wire.picker import Picker, Values
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.shortcuts import FieldExtractor, Values
 from offerd.wire.splitting import Buffer, Items, check_apart, parse_view, split
 from offerd.wire.steps import LIGHT_ITEMS_PER_STEP, Steps
 
@@ -195,7 +195,9 @@ _TASK_FIELDS = (
     *("framework_id", "task_id", "agent_id", "executor_id", "state", "status_update_state", "status_update_uuid"),
     *("user", "resources", "container", "health_check"),
 )
-_pick_task = Picker(pb.Task, views.Task, *_TASK_FIELDS).pick
+_pick_task = FieldExtractor(pb.Task, views.Task, codec.check, *_TASK_FIELDS).extract
 # After a failover, every agent reports the same few.
-_frameworks: Memo[bytes, tuple[bytes, pb.FrameworkInfo]] = Memo(lambda it: _with_id(codec.parse(pb.FrameworkInfo, it)))
-_capability_sets = Memo(_read_capabilities, size=total_length)
+_frameworks: BoundedCache[bytes, tuple[bytes, pb.FrameworkInfo]] = BoundedCache(
+    lambda it: _with_id(codec.parse(pb.FrameworkInfo, it))
+)
+_capability_sets = BoundedCache(_read_capabilities, size=total_length)

@@ -14,7 +14,7 @@ from offerd.master.state.records import Agent, Executor, Task
 from offerd.master.tasks.accounting import add_executor, add_task, complete_task, remove_executor
 from offerd.master.tasks.statuses import about, master_status
 from offerd.master.tasks.updates import repeat_kill
-from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Job

@@ -19,7 +19,7 @@ from offerd.master.validation.frameworks import check_change, check_framework, r
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.history import History
 from offerd.model.services import EventStream
-from offerd.model.states import FAILED_TASK_STATES
+from offerd.model.tasks import FAILED_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb

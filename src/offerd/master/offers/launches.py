@@ -12,9 +12,9 @@ from offerd.master.validation.authorization import authorize_tasks
 from offerd.master.validation.claims import SMALL_BYTES, Claim, check_together, large_claim
 from offerd.master.validation.executors import ExecutorSpec, group_executor, task_executor
 from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
+from offerd.model.access.redaction import shown_containers, shown_health_checks
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
-from offerd.model.resources import Resources
-from offerd.model.secrecy import shown_containers, shown_health_checks
+from offerd.model.resources.algebra import Resources
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb

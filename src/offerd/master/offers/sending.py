@@ -5,11 +5,11 @@ from offerd.master import events
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Capability, Framework
 from offerd.master.tasks.preemption import preempt
-from offerd.model.resource_encoding import Format, encode_resources
+from offerd.model.resources.encoding import Format, encode_resources
 from offerd.model.services import address_of
 from offerd.wire import ids
+from offerd.wire.cache import BoundedCache
 from offerd.wire.framing import field, fields, writer
-from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 
 _RESOURCES = pb.Offer.RESOURCES_FIELD_NUMBER
@@ -93,4 +93,6 @@ def _offer_part(master: Master, agent: Agent) -> bytes:
     ).SerializePartialToString()
 
 
-_allocation_infos: Memo[str, bytes] = Memo(lambda role: pb.Resource.AllocationInfo(role=role).SerializeToString())
+_allocation_infos: BoundedCache[str, bytes] = BoundedCache(
+    lambda role: pb.Resource.AllocationInfo(role=role).SerializeToString()
+)

@@ -16,9 +16,15 @@ from offerd.master.validation.accept_context import AcceptContext, InvalidOffers
 from offerd.master.validation.authorization import authorize_operation, principal_of
 from offerd.master.validation.operations import check_allocation, check_framework_operation, check_operation
 from offerd.model.errors import ConflictError, InvalidError, OfferdError
-from offerd.model.operations import Conversion, conversion_of, decode_operation, needs_checkpoint, resources_in
-from offerd.model.resource_encoding import encode_entry, encode_resources, prepare_formats
-from offerd.model.resources import Draft, Resources
+from offerd.model.resources.algebra import Draft, Resources
+from offerd.model.resources.encoding import encode_entry, encode_resources, prepare_formats
+from offerd.model.resources.operations import (
+    Conversion,
+    conversion_of,
+    decode_operation,
+    needs_checkpoint,
+    resources_in,
+)
 from offerd.wire import ids
 from offerd.wire.framing import fields
 from offerd.wire.proto import internal_pb2 as internal

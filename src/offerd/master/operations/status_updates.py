@@ -13,7 +13,7 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework, Operation
 from offerd.master.tasks.updates import check_uuid
 from offerd.model.errors import InvalidError
-from offerd.model.states import TERMINAL_OPERATION_STATES
+from offerd.model.tasks import TERMINAL_OPERATION_STATES
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb

@@ -2,8 +2,8 @@
 
 from offerd.master.registry.machines import machine_key
 from offerd.master.registry.tables import SCHEDULE, Registry
-from offerd.model.resource_decoding import from_messages
-from offerd.model.resource_encoding import to_messages
+from offerd.model.resources.decoding import from_messages
+from offerd.model.resources.encoding import to_messages
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import registry_pb2 as stored
 from offerd.wire.proto.maintenance_pb2 import Schedule

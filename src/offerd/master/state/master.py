@@ -27,8 +27,8 @@ from offerd.master.state.records import (
 )
 from offerd.master.state.removal_limit import RemovalLimit
 from offerd.model.errors import OfferdError
-from offerd.model.figures import Histogram
 from offerd.model.history import History
+from offerd.model.metrics import Histogram
 from offerd.model.services import Clock, Mailer, Store, address_of
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal

@@ -16,9 +16,9 @@ import msgspec
 
 from offerd import allocator
 from offerd.model.history import History
-from offerd.model.resource_encoding import Format
+from offerd.model.resources.encoding import Format
 from offerd.model.services import EventStream, Timer
-from offerd.wire.memo import Memo
+from offerd.wire.cache import BoundedCache
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.allocator_pb2 import InverseOfferStatus
 from offerd.wire.proto.internal_pb2 import ShutdownExecutorMessage, UpdateFrameworkMessage
@@ -31,7 +31,7 @@ TaskState: TypeAlias = "pb.TaskState.ValueType"
 Capability = pb.FrameworkInfo.Capability
 
 
-user_named: Memo[bytes, bytes] = Memo(bytes)  # One copy of a name for all its tasks.
+user_named: BoundedCache[bytes, bytes] = BoundedCache(bytes)  # One copy of a name for all its tasks.
 
 
 def tally() -> defaultdict[Any, int]:

@@ -9,7 +9,7 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Executor, Framework, Task, TaskListing, TaskState
 from offerd.master.tasks.size_limits import MAX_STATUS_BYTES, MAX_STATUSES, kept_status
 from offerd.master.tasks.statuses import Reason, about, master_status
-from offerd.model.states import FAILED_TASK_STATES, TERMINAL_TASK_STATES
+from offerd.model.tasks import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views

@@ -3,7 +3,7 @@
 from offerd.master.state.master import Master
 from offerd.master.state.records import Executor, Task
 from offerd.master.tasks.updates import send_kill, shut_down_executor
-from offerd.model.eviction import MAX_EVICTION_SECONDS
+from offerd.model.tasks import MAX_EVICTION_SECONDS
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views

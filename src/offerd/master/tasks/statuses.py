@@ -9,9 +9,9 @@ from typing import TypeAlias
 from offerd.master import events
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Framework, Task, TaskState
-from offerd.model.states import PARTITION_AWARE_STATES
+from offerd.model.tasks import PARTITION_AWARE_STATES
+from offerd.wire.cache import BoundedCache
 from offerd.wire.framing import field
-from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
@@ -67,4 +67,4 @@ def _encode_verdict(verdict: tuple[TaskState, Reason, str]) -> bytes:
     return status.SerializeToString() + _TIMESTAMP_TAG
 
 
-_verdicts = Memo(_encode_verdict, size=lambda verdict: len(verdict[2]))
+_verdicts = BoundedCache(_encode_verdict, size=lambda verdict: len(verdict[2]))

@@ -6,7 +6,7 @@ from offerd.master.registry.tables import TaskKey
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Task, TaskState
 from offerd.master.tasks.accounting import declare, list_completed
-from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 
 

@@ -8,8 +8,8 @@ from offerd.master.state.records import Framework, Task
 from offerd.master.tasks.accounting import complete_task, record_status, remove_executor
 from offerd.master.tasks.reconciliation import reconcile_task
 from offerd.model.errors import InvalidError
-from offerd.model.names import MAX_ID_BYTES, UUID_BYTES
-from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.model.identifiers import MAX_ID_BYTES, UUID_BYTES
+from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.framing import writer
 from offerd.wire.proto import internal_pb2 as internal

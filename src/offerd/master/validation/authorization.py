@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from offerd.master.state.records import roles_of
-from offerd.model.acls import Acls
-from offerd.model.kinds import Kind
-from offerd.model.operations import Conversion, Operation
+from offerd.model.access.acls import Acls
+from offerd.model.resources.kinds import Kind
+from offerd.model.resources.operations import Conversion, Operation
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 

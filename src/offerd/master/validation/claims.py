@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from offerd.model.errors import InvalidError
-from offerd.model.operations import check_unique_volumes
-from offerd.model.resource_decoding import Entry, decode_entry, from_entries
-from offerd.model.resource_encoding import encode_entry
-from offerd.model.resources import Resources, ShortfallError
-from offerd.wire.memo import Memo, total_length
+from offerd.model.resources.algebra import Resources, ShortfallError
+from offerd.model.resources.decoding import Entry, decode_entry, from_entries
+from offerd.model.resources.encoding import encode_entry
+from offerd.model.resources.operations import check_unique_volumes
+from offerd.wire.cache import BoundedCache, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps
 
@@ -81,8 +81,10 @@ def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:
     return entry, pb.Resource.FromString(encode_entry(entry.kind, entry.amount, role)).SerializeToString()
 
 
-_parts = Memo(_make_part, budget=2 << 20, size=total_length)  # A port makes a claim new, though its parts are not.
-_claims = Memo(_make_claim, budget=2 << 20, size=total_length)
+_parts = BoundedCache(
+    _make_part, budget=2 << 20, size=total_length
+)  # A port makes a claim new, though its parts are not.
+_claims = BoundedCache(_make_claim, budget=2 << 20, size=total_length)
 
 
 def _check_whole(resources: Resources) -> None:

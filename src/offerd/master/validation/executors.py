@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from offerd.master.validation.claims import Claim, claim_of
 from offerd.master.validation.commands import check_container, check_environment, declared_cgroup_sharing
 from offerd.model.errors import InvalidError
-from offerd.model.names import validate_id
-from offerd.model.resource_decoding import require_few_resources
-from offerd.model.scalars import UNIT, format_scalar
+from offerd.model.identifiers import validate_id
+from offerd.model.resources.decoding import require_few_resources
+from offerd.model.resources.scalars import UNIT, format_scalar
 from offerd.wire import codec, ids
+from offerd.wire.cache import BoundedCache, total_length
 from offerd.wire.framing import fields
-from offerd.wire.memo import Memo, total_length
 from offerd.wire.proto import mesos_pb2 as pb
 
 Executor = pb.ExecutorInfo
@@ -88,8 +88,8 @@ def _for_group(key: tuple[Any, ...]) -> ExecutorSpec:
     return spec
 
 
-_task_executors = Memo(_for_task, size=total_length)
-_group_executors = Memo(_for_group, size=total_length)
+_task_executors = BoundedCache(_for_task, size=total_length)
+_group_executors = BoundedCache(_for_group, size=total_length)
 
 
 def _check(info: pb.ExecutorInfo, framework_id: bytes, role: str) -> ExecutorSpec:

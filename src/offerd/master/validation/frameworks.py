@@ -6,7 +6,7 @@ from offerd.allocator import Allocator, Subscription
 from offerd.master.settings import MasterSettings
 from offerd.master.state.records import Capability, capabilities_of, roles_of
 from offerd.model.errors import InvalidError
-from offerd.model.names import validate_id
+from offerd.model.identifiers import validate_id
 from offerd.model.roles import DEFAULT_ROLE, require_few_roles, validate_role
 from offerd.wire.codec import mend_in_steps
 from offerd.wire.proto import mesos_pb2 as pb

@@ -4,9 +4,9 @@ from offerd.master.state.records import Agent, Capability
 from offerd.master.validation.accept_context import AcceptContext
 from offerd.master.validation.authorization import principal_of
 from offerd.model.errors import InvalidError
-from offerd.model.operations import Conversion, Operation, check_unique_volumes
-from offerd.model.resource_decoding import Entry
-from offerd.model.resources import Draft, Resources
+from offerd.model.resources.algebra import Draft, Resources
+from offerd.model.resources.decoding import Entry
+from offerd.model.resources.operations import Conversion, Operation, check_unique_volumes
 from offerd.wire.proto import mesos_pb2 as pb
 
 AgentCapability = pb.AgentInfo.Capability

@@ -10,10 +10,10 @@ from offerd.master.validation.accept_context import AcceptContext
 from offerd.master.validation.claims import Claim, claim_of
 from offerd.master.validation.commands import check_container, check_environment, check_probe, declared_cgroup_sharing
 from offerd.model.errors import InvalidError
-from offerd.model.names import validate_id
-from offerd.model.scalars import to_float
+from offerd.model.identifiers import validate_id
+from offerd.model.resources.scalars import to_float
 from offerd.wire import codec, ids
-from offerd.wire.memo import Memo
+from offerd.wire.cache import BoundedCache
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
@@ -101,7 +101,7 @@ def _check_health_check(probe: pb.HealthCheck) -> None:
     check_probe(probe)
 
 
-def _remembered(kind: type[M], check: Callable[[M], None], context: str) -> Memo[bytes, bytes]:
+def _remembered(kind: type[M], check: Callable[[M], None], context: str) -> BoundedCache[bytes, bytes]:
     """Looking bytes up checks them, and gives them back with whatever the check filled in."""
 
     def checked(encoded: bytes) -> bytes:
@@ -111,7 +111,7 @@ def _remembered(kind: type[M], check: Callable[[M], None], context: str) -> Memo
             raise InvalidError(f"{context}: {error}") from None
         return message.SerializeToString()
 
-    return Memo(checked)
+    return BoundedCache(checked)
 
 
 _checks = _remembered(pb.CheckInfo, check_probe, "Task uses invalid check")

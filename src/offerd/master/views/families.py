@@ -1,6 +1,6 @@
 """The master's metrics as Prometheus knows them. `metrics` gives their values."""
 
-from offerd.model.figures import Family
+from offerd.model.metrics import Family
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> Family:

@@ -12,6 +12,7 @@ from offerd.allocator import Offer
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Executor, TaskListing, capabilities_of
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot, take_snapshot
+from offerd.model.access.redaction import shown_executors
 from offerd.model.legacy_json import (
     Json,
     agent_info_json,
@@ -20,14 +21,13 @@ from offerd.model.legacy_json import (
     labels_json,
     quantities_json,
     resources_json,
+    task_json,
 )
-from offerd.model.resource_encoding import Format, encode_resources
-from offerd.model.resources import Resources, size_of
-from offerd.model.secrecy import shown_executors
-from offerd.model.task_json import task_json
+from offerd.model.resources.algebra import Resources, size_of
+from offerd.model.resources.encoding import Format, encode_resources
 from offerd.wire import ids
-from offerd.wire.json_out import fragment, renderer
-from offerd.wire.pieces import ITEMS_PER_PIECE, JOINED_BYTES, PIECE_BYTES, Pieces, joined, json_list, json_object
+from offerd.wire.json.pieces import ITEMS_PER_PIECE, JOINED_BYTES, PIECE_BYTES, Pieces, joined, json_list, json_object
+from offerd.wire.json.rendering import fragment, renderer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 

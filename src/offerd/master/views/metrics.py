@@ -1,4 +1,4 @@
-"""The master's figures. Gauges are read from the state, and counters from its tallies."""
+"""The master's samples. Gauges are read from the state, and counters from its tallies."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
@@ -10,10 +10,10 @@ from offerd.allocator import RoleView
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.views import families
-from offerd.model.figures import PAUSE, Family, Figure, Figures, resource_figures
-from offerd.model.resources import Quantities
-from offerd.model.scalars import to_float
-from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
+from offerd.model.metrics import PAUSE, Family, Sample, Samples, resource_samples
+from offerd.model.resources.algebra import Quantities
+from offerd.model.resources.scalars import to_float
+from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call, Event
@@ -75,7 +75,7 @@ _EVENTS = {number: name.lower() for name, number in Event.Type.items() if name !
 _STATES = {number: name.removeprefix("TASK_").lower() for number, name in TASK_STATE_NAMES.items()}
 
 
-def metrics(master: Master) -> Figures:
+def metrics(master: Master) -> Samples:
     """Made one at a time, so that a reader can pause."""
     yield from standing(True, master.clock.time() - master.started_at)
     for part in (_counters, _members, _resources, _tasks, _operations, _latencies):
@@ -84,42 +84,42 @@ def metrics(master: Master) -> Figures:
         yield from _role(master.allocator.role_view(name))
     if master.settings.publish_per_framework_metrics:
         for framework in [*master.frameworks.values(), *master.completed_frameworks.values()]:
-            figures = _framework(framework)
+            samples = _framework(framework)
             # Every name and label that Prometheus has seen costs it memory, and these no longer change.
-            yield from (Figure(it.key, it.value) for it in figures) if framework.removed else figures
+            yield from (Sample(it.key, it.value) for it in samples) if framework.removed else samples
 
 
-def standing(leads: bool, uptime: float) -> Figures:
+def standing(leads: bool, uptime: float) -> Samples:
     """All that a standby has to tell."""
-    yield Figure("master/elected", leads, families.ELECTED)
-    yield Figure("master/uptime_secs", uptime, families.UPTIME)
+    yield Sample("master/elected", leads, families.ELECTED)
+    yield Sample("master/uptime_secs", uptime, families.UPTIME)
 
 
-def _counters(master: Master) -> Figures:
+def _counters(master: Master) -> Samples:
     counts, calls = Counter(master.counts), Counter(master.call_counts)
     for name in _COUNTERS.split():
-        yield Figure(f"master/{name}", counts[name], *_COUNTER_FAMILIES.get(name, (None, ())))
+        yield Sample(f"master/{name}", counts[name], *_COUNTER_FAMILIES.get(name, (None, ())))
     for name in _MESSAGES.split():
         label = name.replace("slave", "agent")
-        yield Figure(f"master/messages_{name}", counts[f"messages_{name}"], families.MESSAGES, (label,))
+        yield Sample(f"master/messages_{name}", counts[f"messages_{name}"], families.MESSAGES, (label,))
     for kind, name in _CALLS.items():
         if kind != Call.SUBSCRIBE:
             key = f"master/messages_{_CALL_MESSAGES[kind]}" if kind in _CALL_MESSAGES else ""
-            yield Figure(key, calls[kind], families.CALLS, (name,))
+            yield Sample(key, calls[kind], families.CALLS, (name,))
     counts.update({f"messages_{name}": calls[kind] for kind, name in _CALL_MESSAGES.items()})
     for name, total in _JUDGED.items():
-        yield Figure(f"master/invalid_{name}", counts[f"invalid_{name}"], families.INVALID, (total,))
-        yield Figure(f"master/valid_{name}", counts[f"messages_{total}"] - counts[f"invalid_{name}"])
-    yield Figure("registrar/log/recovered", 1)
-    yield Figure("allocator/event_queue_dispatches", 0)
-    yield Figure("allocator/mesos/event_queue_dispatches", 0)
+        yield Sample(f"master/invalid_{name}", counts[f"invalid_{name}"], families.INVALID, (total,))
+        yield Sample(f"master/valid_{name}", counts[f"messages_{total}"] - counts[f"invalid_{name}"])
+    yield Sample("registrar/log/recovered", 1)
+    yield Sample("allocator/event_queue_dispatches", 0)
+    yield Sample("allocator/mesos/event_queue_dispatches", 0)
 
 
-def _members(master: Master) -> Figures:
-    yield Figure("master/outstanding_offers", len(master.offers), families.OFFERS)
-    yield Figure("master/operator_event_stream_subscribers", len(master.watchers.streams), families.WATCHERS)
-    yield Figure("registrar/queued_operations", len(master.agents_in_transit), families.AGENTS_IN_TRANSIT)
-    yield Figure("master/slaves_unreachable", len(master.registry.unreachable), families.AGENTS, ("unreachable",))
+def _members(master: Master) -> Samples:
+    yield Sample("master/outstanding_offers", len(master.offers), families.OFFERS)
+    yield Sample("master/operator_event_stream_subscribers", len(master.watchers.streams), families.WATCHERS)
+    yield Sample("registrar/queued_operations", len(master.agents_in_transit), families.AGENTS_IN_TRANSIT)
+    yield Sample("master/slaves_unreachable", len(master.registry.unreachable), families.AGENTS, ("unreachable",))
     agents, frameworks = list(master.agents.values()), list(master.frameworks.values())
     # An agent that is removed during a pause has lost its account.
     active = yield from _count(agents, lambda it: not it.removed and it.account.active)
@@ -131,10 +131,10 @@ def _members(master: Master) -> Figures:
         "frameworks", len(frameworks), active, connected, families.FRAMEWORKS, families.FRAMEWORKS_DISCONNECTED
     )
     requested = yield from _count(frameworks, lambda it: sum(request.missing for request in it.account.requests))
-    yield Figure("", requested, families.REQUESTED)
+    yield Sample("", requested, families.REQUESTED)
 
 
-def _count(records: Sequence[T], count_of: Callable[[T], int]) -> Generator[Figure, None, int]:
+def _count(records: Sequence[T], count_of: Callable[[T], int]) -> Generator[Sample, None, int]:
     total = 0
     for start in range(0, len(records), RECORDS_PER_PAUSE):
         total += sum(map(count_of, records[start : start + RECORDS_PER_PAUSE]))
@@ -142,17 +142,17 @@ def _count(records: Sequence[T], count_of: Callable[[T], int]) -> Generator[Figu
     return total
 
 
-def _split(what: str, total: int, active: int, connected: int, by_state: Family, disconnected: Family) -> Figures:
-    yield Figure(f"master/{what}_active", active, by_state, ("active",))
-    yield Figure(f"master/{what}_inactive", total - active, by_state, ("inactive",))
-    yield Figure(f"master/{what}_connected", connected)
-    yield Figure(f"master/{what}_disconnected", total - connected, disconnected)
+def _split(what: str, total: int, active: int, connected: int, by_state: Family, disconnected: Family) -> Samples:
+    yield Sample(f"master/{what}_active", active, by_state, ("active",))
+    yield Sample(f"master/{what}_inactive", total - active, by_state, ("inactive",))
+    yield Sample(f"master/{what}_connected", connected)
+    yield Sample(f"master/{what}_disconnected", total - connected, disconnected)
 
 
-def _resources(master: Master) -> Figures:
+def _resources(master: Master) -> Samples:
     totals = master.allocator.totals()
-    yield from resource_figures("master/{}", totals.total, totals.used, families.CAPACITY, families.USED)
-    yield from resource_figures(
+    yield from resource_samples("master/{}", totals.total, totals.used, families.CAPACITY, families.USED)
+    yield from resource_samples(
         "master/{}_revocable",
         totals.revocable_total,
         totals.revocable_used,
@@ -160,14 +160,14 @@ def _resources(master: Master) -> Figures:
         families.REVOCABLE_USED,
     )
     for name in totals.total:
-        yield Figure("", to_float(totals.offered.get(name, 0)), families.OFFERED, (name,))
+        yield Sample("", to_float(totals.offered.get(name, 0)), families.OFFERED, (name,))
     for name in ("cpus", "mem", "disk"):
         held = totals.used.get(name, 0) + totals.offered.get(name, 0)
-        yield Figure(f"allocator/mesos/resources/{name}/total", to_float(totals.total.get(name, 0)))
-        yield Figure(f"allocator/mesos/resources/{name}/offered_or_allocated", to_float(held))
+        yield Sample(f"allocator/mesos/resources/{name}/total", to_float(totals.total.get(name, 0)))
+        yield Sample(f"allocator/mesos/resources/{name}/offered_or_allocated", to_float(held))
 
 
-def _tasks(master: Master) -> Figures:
+def _tasks(master: Master) -> Samples:
     counts: Counter[int] = Counter()
     for framework in list(master.frameworks.values()):
         counts.update(_live_tasks(framework))
@@ -179,48 +179,48 @@ def _tasks(master: Master) -> Figures:
             path = (TASK_STATE_NAMES[state], pb.TaskStatus.Source.Name(source), pb.TaskStatus.Reason.Name(reason))
             labels = tuple(part.partition("_")[2].lower() for part in path)
             key = "/".join(("master", *path)).lower().replace("agent", "slave")
-            yield Figure(key, count, families.TASK_REASONS, labels)
+            yield Sample(key, count, families.TASK_REASONS, labels)
     for state, name in _STATES.items():
         if state != pb.TASK_UNKNOWN:
             family = families.TASKS_ENDED if state in TERMINAL_TASK_STATES else families.TASKS
-            yield Figure(f"master/tasks_{name}", counts[state], family, (name,))
+            yield Sample(f"master/tasks_{name}", counts[state], family, (name,))
 
 
 def _live_tasks(framework: Framework) -> dict[int, int]:
     return {it: framework.task_counts[it] for it in TASK_STATE_NAMES if it not in TERMINAL_TASK_STATES}
 
 
-def _operations(master: Master) -> Figures:
+def _operations(master: Master) -> Samples:
     overall: Counter[str] = Counter()
     for kind, kind_name in _OPERATION_TYPES.items():
         if not kind_name.startswith("launch"):
             counts = {name: master.operation_counts[kind, state] for state, name in _OPERATION_STATES.items()}
             total = sum(counts.values())
             overall.update(counts, total=total)
-            yield Figure(f"master/operations/{kind_name}/total", total)
+            yield Sample(f"master/operations/{kind_name}/total", total)
             for name, count in counts.items():
                 family = families.OPERATIONS if total else None
-                yield Figure(f"master/operations/{kind_name}/{name}", count, family, (kind_name, name))
-    yield from (Figure(f"master/operations/{name}", count) for name, count in overall.items())
+                yield Sample(f"master/operations/{kind_name}/{name}", count, family, (kind_name, name))
+    yield from (Sample(f"master/operations/{name}", count) for name, count in overall.items())
 
 
-def _latencies(master: Master) -> Figures:
-    yield from master.offer_latency.figures(families.OFFER_LATENCY)
-    yield from master.offer_held.figures(families.OFFER_HELD)
-    yield from master.launch_latency.figures(families.LAUNCH_LATENCY)
+def _latencies(master: Master) -> Samples:
+    yield from master.offer_latency.samples(families.OFFER_LATENCY)
+    yield from master.offer_held.samples(families.OFFER_HELD)
+    yield from master.launch_latency.samples(families.LAUNCH_LATENCY)
 
 
-def _role(role: RoleView) -> Figures:
-    def amounts(quantities: Quantities, family: Family | None, gauge: str = "") -> Figures:
+def _role(role: RoleView) -> Samples:
+    def amounts(quantities: Quantities, family: Family | None, gauge: str = "") -> Samples:
         for name, amount in quantities.items():
             key = gauge and f"allocator/mesos/quota/roles/{role.name}/resources/{name}/{gauge}"
-            yield Figure(key, to_float(amount), family, (role.name, name))
+            yield Sample(key, to_float(amount), family, (role.name, name))
 
     label, used, offered = (role.name,), role.allocated.quantities, role.offered.quantities
-    yield Figure("", role.weight, families.ROLE_WEIGHT, label)
-    yield Figure(f"allocator/mesos/offer_filters/roles/{role.name}/active", role.filters, families.ROLE_FILTERS, label)
+    yield Sample("", role.weight, families.ROLE_WEIGHT, label)
+    yield Sample(f"allocator/mesos/offer_filters/roles/{role.name}/active", role.filters, families.ROLE_FILTERS, label)
     if role.frameworks:
-        yield Figure(f"allocator/mesos/roles/{role.name}/shares/dominant", role.share, families.ROLE_SHARE, label)
+        yield Sample(f"allocator/mesos/roles/{role.name}/shares/dominant", role.share, families.ROLE_SHARE, label)
     yield from amounts(used, families.ROLE_USED)
     yield from amounts(offered, families.ROLE_OFFERED)
     yield from amounts(role.consumed, families.ROLE_CONSUMED, "consumed")
@@ -231,23 +231,23 @@ def _role(role: RoleView) -> Figures:
         yield from amounts({name: held.get(name, 0) for name in role.quota.guarantees}, None, "offered_or_allocated")
 
 
-def _framework(framework: Framework) -> Figures:
+def _framework(framework: Framework) -> Samples:
     labels = (ids.text(framework.id), framework.info.name)
     prefix = f"master/frameworks/{quote(framework.info.name, safe='')}/{labels[0]}"
-    yield Figure(f"{prefix}/subscribed", framework.account.active, families.FRAMEWORK_ACTIVE, labels)
+    yield Sample(f"{prefix}/subscribed", framework.account.active, families.FRAMEWORK_ACTIVE, labels)
     for group, names, counts in (
         ("calls", _CALLS, framework.call_counts),
         ("events", _EVENTS, framework.event_counts),
         ("operations", _OPERATION_TYPES, framework.operation_counts),
     ):
-        yield Figure(f"{prefix}/{group}", sum(counts.values()))
-        yield from (Figure(f"{prefix}/{group}/{name}", counts[number]) for number, name in names.items())
+        yield Sample(f"{prefix}/{group}", sum(counts.values()))
+        yield from (Sample(f"{prefix}/{group}/{name}", counts[number]) for number, name in names.items())
     for name in ("sent", "accepted", "declined", "rescinded"):
         count = framework.offer_counts[name]
-        yield Figure(f"{prefix}/offers/{name}", count, families.FRAMEWORK_OFFERS, (*labels, name))
+        yield Sample(f"{prefix}/offers/{name}", count, families.FRAMEWORK_OFFERS, (*labels, name))
     for role in framework.roles:
-        yield Figure(f"{prefix}/roles/{role}/suppressed", role in framework.account.suppressed_roles)
+        yield Sample(f"{prefix}/roles/{role}/suppressed", role in framework.account.suppressed_roles)
     for state, name in _STATES.items():
         count, has_ended = framework.task_counts[state], state in TERMINAL_TASK_STATES
         group, family = ("terminal", families.FRAMEWORK_ENDED) if has_ended else ("active", families.FRAMEWORK_TASKS)
-        yield Figure(f"{prefix}/tasks/{group}/task_{name}", count, family if count else None, (*labels, name))
+        yield Sample(f"{prefix}/tasks/{group}/task_{name}", count, family if count else None, (*labels, name))

@@ -11,11 +11,11 @@ from offerd.master.offers.sending import encode_offer
 from offerd.master.state.master import Master
 from offerd.master.state.records import Executor, TaskListing
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
-from offerd.model.kinds import plain_kind
-from offerd.model.resource_encoding import Format, encode_resources, to_messages
-from offerd.model.resources import Resources
-from offerd.model.secrecy import shown_executors
-from offerd.wire.documents import Kept, Parts
+from offerd.model.access.redaction import shown_executors
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.encoding import Format, encode_resources, to_messages
+from offerd.model.resources.kinds import plain_kind
+from offerd.wire.documents import CachedItems, MessageParts
 from offerd.wire.framing import field, fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
@@ -25,8 +25,8 @@ Framework = Response.GetFrameworks.Framework
 ListedExecutor = Response.GetExecutors.Executor
 
 
-def get_state(snapshot: Snapshot) -> Parts:
-    return Parts(
+def get_state(snapshot: Snapshot) -> MessageParts:
+    return MessageParts(
         get_tasks=get_tasks(snapshot),
         get_executors=get_executors(snapshot),
         get_frameworks=get_frameworks(snapshot),
@@ -34,36 +34,38 @@ def get_state(snapshot: Snapshot) -> Parts:
     )
 
 
-def get_tasks(snapshot: Snapshot) -> Parts:
-    def listed(name: str) -> Kept[TaskListing]:
+def get_tasks(snapshot: Snapshot) -> MessageParts:
+    def listed(name: str) -> CachedItems[TaskListing]:
         lists = [getattr(it, name) for it in chain(snapshot.frameworks, snapshot.completed_frameworks)]
-        return Kept(lists, attrgetter("encoded"))
+        return CachedItems(lists, attrgetter("encoded"))
 
-    return Parts(**{name: listed(name) for name in ("tasks", "unreachable_tasks", "completed_tasks")})
-
-
-def get_executors(snapshot: Snapshot) -> Parts:
-    return Parts(executors=(_executor(it) for framework in snapshot.frameworks for it in framework.executors))
+    return MessageParts(**{name: listed(name) for name in ("tasks", "unreachable_tasks", "completed_tasks")})
 
 
-def get_frameworks(snapshot: Snapshot) -> Parts:
-    return Parts(
+def get_executors(snapshot: Snapshot) -> MessageParts:
+    return MessageParts(executors=(_executor(it) for framework in snapshot.frameworks for it in framework.executors))
+
+
+def get_frameworks(snapshot: Snapshot) -> MessageParts:
+    return MessageParts(
         frameworks=map(encode_framework, snapshot.frameworks),
         completed_frameworks=map(encode_framework, snapshot.completed_frameworks),
     )
 
 
-def get_agents(snapshot: Snapshot) -> Parts:
-    return Parts(agents=Kept([snapshot.agents], encode_agent), recovered_agents=snapshot.awaited_agents)
+def get_agents(snapshot: Snapshot) -> MessageParts:
+    return MessageParts(agents=CachedItems([snapshot.agents], encode_agent), recovered_agents=snapshot.awaited_agents)
 
 
-def get_operations(master: Master) -> Parts:
+def get_operations(master: Master) -> MessageParts:
     operations = [operation for agent in master.agents.values() for operation in agent.operations.values()]
-    return Parts(operations=(it.message.SerializeToString() for it in operations if master.sees_operation(it.message)))
+    return MessageParts(
+        operations=(it.message.SerializeToString() for it in operations if master.sees_operation(it.message))
+    )
 
 
-def get_roles(master: Master) -> Parts:
-    return Parts(roles=(_role(master, name).SerializeToString() for name in master.allocator.role_names()))
+def get_roles(master: Master) -> MessageParts:
+    return MessageParts(roles=(_role(master, name).SerializeToString() for name in master.allocator.role_names()))
 
 
 def encode_agent(agent: AgentListing) -> bytes:

@@ -14,14 +14,14 @@ from offerd.master.registry.tables import Registry, Table
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Dropped, Framework, InverseOfferState
 from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
-from offerd.model.acls import Permits
+from offerd.model.access.acls import Permits
+from offerd.model.access.role_visibility import sees_resources, visible_info, visible_messages, visible_resources
 from offerd.model.legacy_json import Json
-from offerd.model.resources import Resources
-from offerd.model.role_sight import sees_resources, visible_info, visible_messages, visible_resources
+from offerd.model.resources.algebra import Resources
 from offerd.model.services import EventStream
 from offerd.wire import ids
+from offerd.wire.cache import BoundedCache
 from offerd.wire.documents import batches
-from offerd.wire.memo import Memo
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Event
 
@@ -116,7 +116,7 @@ class RestrictedMaster(Master):
                 framework.executors, lambda it: permits.allow("view_executors", _text(it.spec.user) or user)
             )
         if not permits.allow_all("view_tasks"):
-            verdicts = Memo(partial(self.sees_tasks_of, user))
+            verdicts = BoundedCache(partial(self.sees_tasks_of, user))
             for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
                 yield from _keep(tasks, lambda it: verdicts[it.user])
 

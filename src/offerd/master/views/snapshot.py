@@ -13,8 +13,8 @@ from operator import attrgetter
 from offerd.allocator import Offer
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Executor, Framework, Task, TaskListing
-from offerd.model.acls import Permits
-from offerd.model.resources import Resources
+from offerd.model.access.acls import Permits
+from offerd.model.resources.algebra import Resources
 from offerd.wire.documents import batches
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -11,7 +11,7 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import TaskListing
 from offerd.master.views.legacy import agent_members, framework_summary, task_list
 from offerd.master.views.snapshot import FrameworkListing, take_snapshot
-from offerd.model.states import TASK_STATE_NAMES
+from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
 from offerd.wire.documents import Pieces, batches, json_list, json_object
 from offerd.wire.proto import mesos_pb2 as pb

@@ -3,10 +3,10 @@
 from collections import Counter
 
 from offerd.model.errors import InvalidError
-from offerd.model.kinds import PORTS, Kind
-from offerd.model.ranges import Ranges
-from offerd.model.resources import Amount, Members, Resources, size_of
-from offerd.model.scalars import UNIT
+from offerd.model.resources.algebra import Amount, Members, Resources, size_of
+from offerd.model.resources.kinds import PORTS, Kind
+from offerd.model.resources.ranges import Ranges
+from offerd.model.resources.scalars import UNIT
 
 MANY = 1 << 40
 

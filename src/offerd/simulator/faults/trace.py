@@ -10,7 +10,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from structlog.typing import EventDict
 
-from offerd.model.resource_decoding import from_messages
+from offerd.model.resources.decoding import from_messages
 from offerd.simulator.clock import Timeline
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -10,7 +10,7 @@ from kazoo.exceptions import ConnectionLoss, NoNodeError
 
 from offerd.model.errors import InvalidError
 from offerd.store.zookeeper.address import ZkAddress
-from offerd.store.zookeeper.session import Session, SessionError
+from offerd.store.zookeeper.session import SessionError, ZkSession
 from offerd.wire.codec import JSON
 from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
@@ -26,7 +26,7 @@ class Leader(NamedTuple):
     info: pb.MasterInfo
 
 
-async def candidates(session: Session) -> list[str]:
+async def candidates(session: ZkSession) -> list[str]:
     """The paths of their nodes, the leader's first. The session is woken when they change."""
     client, path = session.client, session.address.path
     try:
@@ -38,7 +38,7 @@ async def candidates(session: Session) -> list[str]:
     return [f"{path}/{child}" for child in sorted(children) if _CANDIDATE.fullmatch(child)]
 
 
-async def first_of(session: Session, nodes: list[str]) -> Leader | None:
+async def first_of(session: ZkSession, nodes: list[str]) -> Leader | None:
     for node in nodes:
         with contextlib.suppress(NoNodeError):
             data, _ = await session.result(session.client.get_async(node))
@@ -59,7 +59,7 @@ async def follow_leader(
     told: Leader | None = Leader("", pb.MasterInfo())
     while True:
         try:
-            async with Session(address, timeout) as session:
+            async with ZkSession(address, timeout) as session:
                 while True:
                     await session.connected()
                     with contextlib.suppress(ConnectionLoss):

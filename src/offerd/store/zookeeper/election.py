@@ -16,9 +16,9 @@ from typing import Any
 import msgspec
 from kazoo.exceptions import ConnectionLoss, NoNodeError
 
-from offerd.store.grouping import StoreError
+from offerd.store.group_commit import StoreError
 from offerd.store.zookeeper.detector import LABEL, candidates, first_of
-from offerd.store.zookeeper.session import Session, SessionError, failure_of
+from offerd.store.zookeeper.session import SessionError, ZkSession, failure_of
 from offerd.wire.codec import JSON
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -42,7 +42,7 @@ def _now() -> float:
 class Lease:
     """Renewed by a thread, so that a master that is merely busy stays the leader. Once lapsed, it is over."""
 
-    def __init__(self, session: Session, node: str) -> None:
+    def __init__(self, session: ZkSession, node: str) -> None:
         self.node, self._session = node, session
         self._seconds = session.timeout * LEASE_PART
         self._until = 0.0
@@ -95,7 +95,7 @@ class Lease:
                 self._until = sent + self._seconds
 
 
-async def win(session: Session, info: pb.MasterInfo, on_leader: Callable[[pb.MasterInfo | None], object]) -> Lease:
+async def win(session: ZkSession, info: pb.MasterInfo, on_leader: Callable[[pb.MasterInfo | None], object]) -> Lease:
     """Stand, and return once this master leads and no other may still speak. Until then, tell who does lead."""
     await session.prepare(LEASE)
     path, data = f"{session.address.path}/{LABEL}", JSON.encode(info).removesuffix(b"}") + _MARK + b"}"
@@ -121,7 +121,7 @@ async def win(session: Session, info: pb.MasterInfo, on_leader: Callable[[pb.Mas
             await session.news(None if leader else wait)
 
 
-async def has_offerd_masters(session: Session) -> bool:
+async def has_offerd_masters(session: ZkSession) -> bool:
     for node in await candidates(session):
         with contextlib.suppress(NoNodeError):
             data, _ = await session.result(session.client.get_async(node))
@@ -131,7 +131,7 @@ async def has_offerd_masters(session: Session) -> bool:
 
 
 class _Predecessor:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ZkSession) -> None:
         self._session = session
         self._renewal, self._silent_at = 0, 0.0
 

@@ -15,9 +15,9 @@ from typing import Any
 import msgspec
 from kazoo.exceptions import BadVersionError, ConnectionLoss, NoNodeError
 
-from offerd.store.grouping import Changes, StoreError, Tables, check_format
+from offerd.store.group_commit import Changes, StoreError, Tables, check_format
 from offerd.store.zookeeper.local_copy import Position
-from offerd.store.zookeeper.session import Session, SessionError, failure_of
+from offerd.store.zookeeper.session import SessionError, ZkSession, failure_of
 
 FORMAT_VERSION = 2  # Version 1 lacks only some tables, and `restored` in its head.
 REGISTRY = "registry"
@@ -46,10 +46,12 @@ class _Head(_Version):
     restored: int = 0  # See `Position`.
 
 
-class Journal:
-    """A `Medium`, once `take_over` has returned."""
+class ZkJournal:
+    """A `Backend`, once `take_over` has returned."""
 
-    def __init__(self, session: Session, node: str | None = None, may_write: Callable[[], bool] = lambda: True) -> None:
+    def __init__(
+        self, session: ZkSession, node: str | None = None, may_write: Callable[[], bool] = lambda: True
+    ) -> None:
         """A leader gives its `node` in the election, without which no write succeeds."""
         self._session, self._client, self._node, self._may_write = session, session.client, node, may_write
         self._path, self._writer = f"{session.own_path}/{REGISTRY}", str(uuid.uuid4())

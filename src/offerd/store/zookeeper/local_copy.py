@@ -12,7 +12,7 @@ import msgspec
 import structlog
 
 from offerd.model.errors import ConflictError
-from offerd.store.grouping import Changes, StoreError, Tables
+from offerd.store.group_commit import Changes, StoreError, Tables
 from offerd.store.sqlite import Database, differences
 from offerd.store.zookeeper.address import ZkAddress
 

@@ -32,7 +32,7 @@ class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
         return super().create_connection(timeout=min(timeout, DIAL_SECONDS), **options)
 
 
-class Session:
+class ZkSession:
     """Use it inside `async with`, which waits for the connection and turns kazoo's errors into ours."""
 
     def __init__(self, address: ZkAddress, timeout: float = SESSION_SECONDS) -> None:

@@ -67,7 +67,7 @@ class _TaskStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskState.V
     TASK_UNKNOWN: _TaskState.ValueType  # 13
 
 class TaskState(_TaskState, metaclass=_TaskStateEnumTypeWrapper):
-    """The numbers are in no order of progress; offerd.model.states says which states are terminal."""
+    """The numbers are in no order of progress; offerd.model.tasks says which states are terminal."""
 
 TASK_STAGING: TaskState.ValueType  # 6
 TASK_STARTING: TaskState.ValueType  # 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.options import Parser, checked, megabytes
-from offerd.daemons.flag_values import integer, number
+from offerd.model.parsers import integer, number
 from offerd.model.roles import DEFAULT_ROLE
 
 _USAGE = "offerd run [OPTIONS] [--] COMMAND [ARGUMENT...]"

@@ -17,7 +17,7 @@ from offerd.agent.state.records import Container, Executor, ExecutorKind, Verdic
 from offerd.daemons.agent.operator_api import sessions
 from offerd.daemons.agent.operator_api.process_io import OutputAnswer, copy_logs
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError, UnavailableError, UnsupportedError
-from offerd.model.names import validate_id
+from offerd.model.identifiers import validate_id
 from offerd.net.http import ACCEPTED, OK, Response, Takeover
 from offerd.runtime.sandboxes.directories import Sandboxes
 from offerd.wire.proto import mesos_pb2 as pb

@@ -18,20 +18,21 @@ from offerd.daemons.agent.operator_api.process_io import OutputAnswer, of_record
 from offerd.daemons.common_routes import flag_messages, logging_level, metric_messages, set_logging_level, version_info
 from offerd.daemons.shell import Shell
 from offerd.model.errors import InvalidError, UnavailableError, UnsupportedError
-from offerd.model.figures import Figure
-from offerd.net import calls, http
+from offerd.model.metrics import Sample
+from offerd.net import http
 from offerd.net.callers import Caller
-from offerd.net.calls import payload_of
+from offerd.net.server import calls
+from offerd.net.server.calls import payload_of
 from offerd.runtime.host import LinuxHost
 from offerd.wire import recordio
 from offerd.wire.codec import Encoding
-from offerd.wire.documents import Parts, message_pieces
+from offerd.wire.documents import MessageParts, message_pieces
 from offerd.wire.proto.agent_pb2 import Call, Response
 
 MAX_INPUT_RECORD_BYTES = 4 << 20
 READ_BYTES = 64 << 10
 
-Payload: TypeAlias = Message | Parts | dict[str, Any] | None  # None makes an empty response.
+Payload: TypeAlias = Message | MessageParts | dict[str, Any] | None  # None makes an empty response.
 
 
 class OperatorApi:
@@ -41,7 +42,7 @@ class OperatorApi:
         agent: Agent,
         host: LinuxHost,
         files: FilesApi,
-        metrics: Callable[[], Iterable[Figure]],
+        metrics: Callable[[], Iterable[Sample]],
         access: AgentAccess,
     ) -> None:
         self._access = access
@@ -112,7 +113,7 @@ class OperatorApi:
         return http.OK
 
 
-def _get_metrics(metrics: Callable[[], Iterable[Figure]], call: Call) -> Response.GetMetrics:
+def _get_metrics(metrics: Callable[[], Iterable[Sample]], call: Call) -> Response.GetMetrics:
     payload_of(call)  # Mesos insists on it. Its timeout has no use, since no metric is waited for.
     return Response.GetMetrics(metrics=metric_messages(metrics()))
 
@@ -125,8 +126,8 @@ async def _prune_images(host: LinuxHost, call: Call) -> None:
 
 
 def _reply(encoding: Encoding, name: str, payload: Payload) -> http.Response:
-    if isinstance(payload, Parts):
-        whole = Parts(Response(type=Response.Type.Value(name)).SerializeToString(), **{name.lower(): payload})
+    if isinstance(payload, MessageParts):
+        whole = MessageParts(Response(type=Response.Type.Value(name)).SerializeToString(), **{name.lower(): payload})
         return http.Response(200, message_pieces(Response, whole, encoding), encoding.value)
     fields: dict[str, Any] = {"type": name, name.lower(): payload}
     return http.OK if payload is None else calls.reply(encoding, Response(**fields))

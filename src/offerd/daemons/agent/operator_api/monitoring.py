@@ -9,7 +9,7 @@ from offerd.agent.views.restricted import AgentView
 from offerd.daemons.common_routes import legacy_json
 from offerd.model.legacy_json import Json
 from offerd.net.http import Request, Response
-from offerd.wire.json_out import fragment
+from offerd.wire.json.rendering import fragment
 from offerd.wire.proto import agent_pb2
 
 CONTAINERS_PER_SLICE = 32  # Statistics are read from the machine, and other work goes on between slices.

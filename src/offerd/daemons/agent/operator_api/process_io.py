@@ -10,8 +10,8 @@ from typing import TypeAlias
 import structlog
 
 from offerd.model.errors import InvalidError, OfferdError
-from offerd.net import calls
 from offerd.net.http import RECORDIO, Request, Response, Takeover, chunk
+from offerd.net.server import calls
 from offerd.runtime.sandboxes.logs import LogReader
 from offerd.wire import recordio
 from offerd.wire.codec import Encoding

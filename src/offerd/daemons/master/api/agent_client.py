@@ -10,8 +10,8 @@ import msgspec
 from google.protobuf.message import DecodeError
 from yarl import URL
 
+from offerd.net.client import CONNECT_SECONDS, BrokenConnectionError, ClientConnection, ClientResponse
 from offerd.net.http import HttpError
-from offerd.net.outbound import CONNECT_SECONDS, BrokenError, Connection, Response
 from offerd.net.tls import Tls
 from offerd.wire.proto import agent_pb2
 
@@ -40,10 +40,10 @@ class AgentClient:
             try:
                 return agent_pb2.Response.FromString(await response.read(MAX_ANSWER_BYTES))
             except DecodeError:
-                raise BrokenError("its answer is too large, or is not that of an agent") from None
+                raise BrokenConnectionError("its answer is too large, or is not that of an agent") from None
 
     @contextlib.asynccontextmanager
-    async def open(self, path: str, call: bytes | None = None, /, **query: str) -> AsyncIterator[Response]:
+    async def open(self, path: str, call: bytes | None = None, /, **query: str) -> AsyncIterator[ClientResponse]:
         """Raises `HttpError`, with what the viewer should be answered, for anything but a 200."""
         url, headers = URL(f"http://{self._address}{path}").with_query(query), {**self._headers, **_PROTOBUF}
         try:
@@ -54,10 +54,10 @@ class AgentClient:
                 if response.status != 200:
                     raise _refusal(response.status, await response.read(MAX_REASON_BYTES))
                 yield response
-        except BrokenError as error:
+        except BrokenConnectionError as error:
             raise HttpError(BAD_GATEWAY, f"The master cannot read from the agent at {self._address}: {error}") from None
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> ClientConnection:
         """As the master's own links do, so that the same certificates are taken."""
         loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
         opened: asyncio.Future[asyncio.StreamWriter] = loop.create_future()
@@ -68,11 +68,11 @@ class AgentClient:
                     await self._tls.connect(protocol, self._address, partial(_dial, self._address))
                 else:
                     await loop.create_connection(lambda: protocol, sock=await _dial(self._address))
-                return Connection(reader, await opened)
+                return ClientConnection(reader, await opened)
         except ConnectionRefusedError:
-            raise BrokenError("it is not running, or its port is closed to the master") from None
+            raise BrokenConnectionError("it is not running, or its port is closed to the master") from None
         except OSError as error:
-            raise BrokenError(error.strerror or str(error) or "it does not answer") from None
+            raise BrokenConnectionError(error.strerror or str(error) or "it does not answer") from None
 
 
 async def _dial(address: str) -> socket.socket:

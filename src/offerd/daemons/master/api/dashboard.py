@@ -6,7 +6,7 @@ from importlib.resources import files
 from offerd.daemons.master.api.listings import READS
 from offerd.model.errors import NotFoundError
 from offerd.net.http import Request, Response
-from offerd.net.router import Router
+from offerd.net.server.router import Router
 
 FILES_PATH = "/offerd/web"
 

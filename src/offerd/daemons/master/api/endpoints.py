@@ -25,10 +25,10 @@ from offerd.master.views.metrics import metrics
 from offerd.master.views.why import why
 from offerd.model.errors import InvalidError
 from offerd.net.http import ACCEPTED, Answer, Request, Response, parameter
-from offerd.net.router import POST, READ
+from offerd.net.server.router import POST, READ
 from offerd.wire.codec import JSON, parse_json_list_in_steps
 from offerd.wire.documents import Pieces, encoded_pieces
-from offerd.wire.json_out import renderer
+from offerd.wire.json.rendering import renderer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.maintenance_pb2 import ClusterStatus, Schedule
 from offerd.wire.proto.quota_pb2 import QuotaRequest, QuotaStatus

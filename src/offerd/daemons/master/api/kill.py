@@ -2,12 +2,12 @@
 
 import asyncio
 
-from offerd.daemons.flag_values import number
 from offerd.daemons.master.access import MasterAccess
 from offerd.master.state.master import Master
 from offerd.master.tasks.updates import send_kill
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
-from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
+from offerd.model.parsers import number
+from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.net.http import ACCEPTED, Answer, Request, Response, parameter
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal

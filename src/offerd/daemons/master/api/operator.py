@@ -24,11 +24,11 @@ from offerd.master.views.snapshot import Snapshot, finish_snapshot, take_raw_sna
 from offerd.model.errors import NotFoundError, UnsupportedError
 from offerd.model.services import EventStream
 from offerd.net import http
-from offerd.net.bodies import slices
-from offerd.net.calls import accepted_encoding, parse_call, payload_of, reply, sent_encoding, type_name
-from offerd.net.streams import RecordStream
+from offerd.net.server.bodies import slices
+from offerd.net.server.calls import accepted_encoding, parse_call, payload_of, reply, sent_encoding, type_name
+from offerd.net.server.event_streams import RecordStream
 from offerd.wire.codec import STEP_BYTES, Encoding
-from offerd.wire.documents import Parts, Pieces, encoded_pieces, message_pieces
+from offerd.wire.documents import MessageParts, Pieces, encoded_pieces, message_pieces
 from offerd.wire.framing import field, fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call, Event, Response
@@ -53,17 +53,17 @@ def _payload(steps: Steps[T], frame: Callable[[int, T], bytes]) -> Steps[bytes]:
     return frame(1, (yield from steps))
 
 
-_SNAPSHOT_READS: dict[str, Callable[[Snapshot], Parts]] = {
+_SNAPSHOT_READS: dict[str, Callable[[Snapshot], MessageParts]] = {
     "GET_STATE": views.get_state,
     "GET_AGENTS": views.get_agents,
     "GET_FRAMEWORKS": views.get_frameworks,
     "GET_EXECUTORS": views.get_executors,
     "GET_TASKS": views.get_tasks,
 }
-_LARGE_READS: dict[str, Callable[[Master], Parts]] = {
+_LARGE_READS: dict[str, Callable[[Master], MessageParts]] = {
     "GET_OPERATIONS": views.get_operations,
     "GET_ROLES": views.get_roles,
-    "GET_METRICS": lambda master: Parts(
+    "GET_METRICS": lambda master: MessageParts(
         metrics=map(pb.Metric.SerializeToString, common.metric_messages(metrics(master)))
     ),
 }
@@ -171,7 +171,7 @@ class OperatorApi:
             parts = _LARGE_READS[name](seen)
         else:
             parts = _SNAPSHOT_READS[name]((yield from take_snapshot(seen)))
-        whole = Parts(head, **{name.lower(): parts})
+        whole = MessageParts(head, **{name.lower(): parts})
         yield from message_pieces(Response, whole, encoding, on_length)
 
     def _subscribed(self, seen: Master, stream: EventStream, encoding: Encoding, request: http.Request) -> Pieces:
@@ -179,9 +179,9 @@ class OperatorApi:
         # In the step that took the snapshot, so that no event is missed or told twice.
         self._master.watchers.add(stream, request.caller.peer.account)
         head = Event.Subscribed(heartbeat_interval_seconds=HEARTBEAT_SECONDS).SerializeToString()
-        subscribed = Parts(head, get_state=views.get_state((yield from finish_snapshot(seen, snapshot))))
+        subscribed = MessageParts(head, get_state=views.get_state((yield from finish_snapshot(seen, snapshot))))
         yield from message_pieces(
-            Event, Parts(Event(type=Event.SUBSCRIBED).SerializeToString(), subscribed=subscribed), encoding
+            Event, MessageParts(Event(type=Event.SUBSCRIBED).SerializeToString(), subscribed=subscribed), encoding
         )
 
 

@@ -25,12 +25,11 @@ from offerd.master.views.paged import tasks
 from offerd.master.views.paged.paging import Query, Steps
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError
 from offerd.model.legacy_json import Json
-from offerd.model.sandbox_paths import sandbox_of
 from offerd.model.services import address_of
-from offerd.model.states import TERMINAL_TASK_STATES
-from offerd.net.bodies import slices
+from offerd.model.tasks import TERMINAL_TASK_STATES, sandbox_of
 from offerd.net.callers import Caller
 from offerd.net.http import Request, Response, Takeover, chunk
+from offerd.net.server.bodies import slices
 from offerd.wire import ids
 from offerd.wire.codec import JSON, mend_text
 from offerd.wire.proto import mesos_pb2 as pb

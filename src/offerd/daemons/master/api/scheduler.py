@@ -14,11 +14,11 @@ from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.validation.frameworks import read_subscription
+from offerd.model.access.rate_limits import Throttle, Throttles
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
-from offerd.model.throttles import Throttle, Throttles
-from offerd.net.calls import accepted_encoding, sent_encoding
 from offerd.net.http import ACCEPTED, OK, Answer, Request, Response, Takeover
-from offerd.net.streams import RecordStream
+from offerd.net.server.calls import accepted_encoding, sent_encoding
+from offerd.net.server.event_streams import RecordStream
 from offerd.net.turn import Turn
 from offerd.wire import ids
 from offerd.wire.codec import STEP_BYTES

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from offerd.daemons.access_values import rate_limit_rules
-from offerd.daemons.flag_values import path, positive_duration
-from offerd.daemons.flags import DaemonFlags, flag, optional, switch
+from offerd.daemons.flags.access_parsers import rate_limit_rules
+from offerd.daemons.flags.common import DaemonFlags, flag, optional, switch
+from offerd.model.parsers import positive_duration
+from offerd.store.flag_files import path
 
 if TYPE_CHECKING:
     from offerd.wire.proto.mesos_pb2 import RateLimits

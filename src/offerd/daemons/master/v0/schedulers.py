@@ -20,17 +20,17 @@ from offerd.master.frameworks import subscription as frameworks
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.validation.frameworks import read_subscription
+from offerd.model.access.rate_limits import Throttles
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError, UnsupportedError
 from offerd.model.services import address_of
-from offerd.model.throttles import Throttles
-from offerd.net.cram_md5 import Authenticator, Proof
-from offerd.net.driver_tokens import DriverTokens
+from offerd.net.auth.cram_md5 import Authenticator, Proof
+from offerd.net.auth.driver_tokens import DriverTokens
 from offerd.net.http import Request, is_libprocess_itself
-from offerd.net.libprocess import Post, by_full_name
-from offerd.net.link import MessageHandler
+from offerd.net.libprocess.link import MessageHandler
+from offerd.net.libprocess.transport import MessageTransport, by_full_name
 from offerd.wire import codec, ids
 from offerd.wire.errors import WireError
-from offerd.wire.json_out import shallow_class
+from offerd.wire.json.rendering import shallow_class
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import v0_pb2 as v0
@@ -69,19 +69,21 @@ class _Subscriber(NamedTuple):
 
 
 class Schedulers:
-    def __init__(self, master: Master, post: Post, authenticator: Authenticator, throttles: Throttles | None) -> None:
-        self._master, self._post = master, post
+    def __init__(
+        self, master: Master, transport: MessageTransport, authenticator: Authenticator, throttles: Throttles | None
+    ) -> None:
+        self._master, self._transport = master, transport
         self._authenticator, self._throttles = authenticator, throttles
         self.tokens, self._calls = DriverTokens(), LongCalls(master.backlog)
         self._streams: dict[str, dict[str, DriverStream]] = {}  # The open ones, by address and then pid.
-        self._subscribe_once_linked = post.once_linked(partial(self._on_subscription, self._read_subscribe))
+        self._subscribe_once_linked = transport.once_linked(partial(self._on_subscription, self._read_subscribe))
 
     def handlers(self) -> dict[str, MessageHandler]:
         by_kind: dict[type[Message], MessageHandler] = {
-            internal.RegisterFrameworkMessage: self._post.once_linked(
+            internal.RegisterFrameworkMessage: self._transport.once_linked(
                 partial(self._on_subscription, self._read_register)
             ),
-            internal.ReregisterFrameworkMessage: self._post.once_linked(
+            internal.ReregisterFrameworkMessage: self._transport.once_linked(
                 partial(self._on_subscription, self._read_reregister)
             ),
             internal.DeactivateFrameworkMessage: self._on_deactivate,
@@ -138,7 +140,7 @@ class Schedulers:
         if later := self._calls.submit(sender, without_result(steps), size):
             later.add_done_callback(partial(_log_failure, sender))
             if may_hold and self._calls.waiting_bytes[sender] > MAX_READ_AHEAD_BYTES:
-                self._post.hold = done = later.get_loop().create_future()
+                self._transport.pause_reading_until = done = later.get_loop().create_future()
                 later.add_done_callback(lambda _: None if done.cancelled() else done.set_result(None))
 
     def _read(self, sender: str, checking: Steps[bytes]) -> Job:
@@ -201,7 +203,9 @@ class Schedulers:
                 del call.operations[position]
 
     def _on_subscription(self, read: Callable[[str, bytes], Steps[_Subscription]], sender: str, body: bytes) -> None:
-        needs_token = is_libprocess_itself(cast(Request, self._post.receiving).headers)  # Others wait for responses.
+        needs_token = is_libprocess_itself(
+            cast(Request, self._transport.receiving).headers
+        )  # Others wait for responses.
         subscriber = _Subscriber(sender, self._authenticator.proof_of(sender), needs_token)
 
         def steps() -> Job:
@@ -242,7 +246,7 @@ class Schedulers:
         master, info, (pid, proof, needs_token) = self._master, call.framework_info, subscriber
         if proof:
             self._check_principal(pid, proof.principal, info)
-        self._post.watch(pid, self._on_exit)
+        self._transport.watch(pid, self._on_exit)
         streams = self._streams.setdefault(address_of(pid), {})
         framework_id = ids.encode(info.id.value)
         if (current := streams.get(pid)) and current.framework_id != framework_id:

@@ -15,12 +15,12 @@ from offerd.daemons.master.v0 import old_messages
 from offerd.daemons.master.v0.schedulers import CALL, Schedulers, is_subscription
 from offerd.model.errors import ForbiddenError, UnavailableError
 from offerd.model.services import address_of
-from offerd.net.bonds import Bonds, require_unopposed
+from offerd.net.auth.cram_md5 import Authenticator, Proof
+from offerd.net.auth.driver_tokens import has_token
 from offerd.net.callers import Caller, Realm
-from offerd.net.cram_md5 import Authenticator, Proof
-from offerd.net.driver_tokens import has_token
 from offerd.net.http import HttpError, Request, is_libprocess_itself
-from offerd.net.libprocess import Post, Screen, by_full_name
+from offerd.net.libprocess.sender_bindings import SenderBindings, require_unopposed
+from offerd.net.libprocess.transport import Authorizer, MessageTransport, by_full_name
 from offerd.wire.proto import internal_pb2 as internal
 
 MAX_STRANGER_BYTES = 2048  # A first message is kept until its sender has been called back.
@@ -36,15 +36,16 @@ log = structlog.get_logger()
 
 
 class Senders:
-    def __init__(self, access: Access, post: Post, authenticator: Authenticator, schedulers: Schedulers) -> None:
-        self._post = post
+    def __init__(
+        self, access: Access, transport: MessageTransport, authenticator: Authenticator, schedulers: Schedulers
+    ) -> None:
+        self._transport = transport
         self._access, self._authenticator, self._schedulers = access, authenticator, schedulers
-        self._agents, self._drivers = Bonds(), Bonds()
+        self._agents, self._drivers = SenderBindings(), SenderBindings()
         self._probes: dict[str, asyncio.Task[None]] = {}  # By the address where a driver is being looked for.
         self._confirmed: Request | None = None
-        authenticator.check_claim, authenticator.on_change = self._check_claim, self._release
 
-    def screens(self) -> dict[str, Screen]:
+    def authorizers(self) -> dict[str, Authorizer]:
         of_agents = (
             internal.UnregisterSlaveMessage,
             internal.PongSlaveMessage,
@@ -68,9 +69,9 @@ class Senders:
     def from_agent(self, request: Request, sender: str) -> None:
         if (holder := self._agents.holders.get(sender)) is request.peer:
             return
-        if not holder and request.peer.has_hung_up and address_of(sender) in self._post.links:
+        if not holder and request.peer.has_hung_up and address_of(sender) in self._transport.links:
             # Mesos's agent has lost its link, and hangs up after each message. This makes it link and register again.
-            self._post.tell(sender, internal.PingSlaveMessage(connected=False))
+            self._transport.tell(sender, internal.PingSlaveMessage(connected=False))
         self._admit(Realm.AGENT, self._agents, request, sender)
 
     def _from_new_agent(self, request: Request, sender: str) -> None:
@@ -133,18 +134,18 @@ class Senders:
         if self._confirmed is not request:
             if (address := address_of(sender)) in self._probes:
                 raise UnavailableError(f"Another subscription from {address} is being checked; try again")
-            request.is_only_screened = True
+            request.authorize_only = True
             self._probes[address] = asyncio.create_task(self._confirm(request, sender))
 
     def _check_owner_of_port(self, request: Request, sender: str) -> None:
         owner = request.peer.as_listener_at(address_of(sender))
-        self._check(Realm.DRIVER, self._drivers, request, sender, self._access.gate.identify(owner, b"", b""))
+        self._check(Realm.DRIVER, self._drivers, request, sender, self._access.authenticator.identify(owner, b"", b""))
 
     async def _confirm(self, request: Request, sender: str) -> None:
         try:
-            if await self._post.is_running(sender, request.peer.account):
+            if await self._transport.is_running(sender, request.peer.account):
                 self._confirmed = request
-                self._post.receive_again(request)
+                self._transport.receive_again(request)
             else:
                 log.warning("refused a message", message=CALL, sender=sender, reason="No such driver is running")
         except Exception as error:
@@ -156,17 +157,21 @@ class Senders:
 
     def _from_stranger(self, request: Request, sender: str) -> None:
         if not self._access.credentials:
-            self._access.gate.require(request.caller, Realm.DRIVER)
+            self._access.authenticator.require(request.caller, Realm.DRIVER)
         self._access.check_address(sender, request.caller)
         if len(request.body) > MAX_STRANGER_BYTES:
             raise HttpError(413, f"A message of authentication may have at most {MAX_STRANGER_BYTES} bytes")
 
-    def _admit(self, realm: Realm, bonds: Bonds, request: Request, sender: str, takes_over: bool = False) -> None:
-        self._check(realm, None if takes_over else bonds, request, sender, request.caller)
+    def _admit(
+        self, realm: Realm, bindings: SenderBindings, request: Request, sender: str, takes_over: bool = False
+    ) -> None:
+        self._check(realm, None if takes_over else bindings, request, sender, request.caller)
         if is_libprocess_itself(request.headers):
-            bonds.bind(sender, request.peer)
+            bindings.bind(sender, request.peer)
 
-    def _check(self, realm: Realm, bonds: Bonds | None, request: Request, sender: str, caller: Caller) -> None:
+    def _check(
+        self, realm: Realm, bindings: SenderBindings | None, request: Request, sender: str, caller: Caller
+    ) -> None:
         if proof := self._authenticator.proof_of(sender):
             if not proof.peer.is_like(caller.peer):
                 raise ForbiddenError(
@@ -175,14 +180,14 @@ class Senders:
             require_unopposed(proof.peer if proof.keeps_one_connection else None, sender, request)
         else:
             self._check_without_proof(realm, sender, caller)
-        if bonds:
-            require_unopposed(bonds.holders.get(sender), sender, request)
+        if bindings:
+            require_unopposed(bindings.holders.get(sender), sender, request)
         if realm is Realm.AGENT and (acls := self._access.flags.acls):
             acls.permits[proof.principal if proof else None].require("register_agents")
 
     def _check_without_proof(self, realm: Realm, sender: str, caller: Caller) -> None:
         if not self._access.credentials:
-            self._access.gate.require(caller, realm)
+            self._access.authenticator.require(caller, realm)
         self._access.check_address(sender, caller)
         if realm not in caller.realms:
             error = ForbiddenError(_REMEDIES[realm].format(sender))
@@ -190,7 +195,7 @@ class Senders:
             is_news = realm is Realm.DRIVER and not self._schedulers.stream_of(sender)
             raise self._schedulers.abort(sender, error) if is_news else error
 
-    def _check_claim(self, pid: str, claim: Proof, request: Request) -> None:
+    def check_claim(self, pid: str, claim: Proof, request: Request) -> None:
         """A right secret gives no right to somebody else's pid."""
         earlier = self._authenticator.proof_of(pid)
         if earlier:
@@ -198,10 +203,10 @@ class Senders:
             holders = [earlier.peer]
         else:
             is_same = not self._schedulers.stream_of(pid) or Realm.DRIVER in request.caller.realms
-            holders = list(filter(None, (bonds.holders.get(pid) for bonds in (self._agents, self._drivers))))
+            holders = list(filter(None, (bindings.holders.get(pid) for bindings in (self._agents, self._drivers))))
         if not is_same or any(holder.is_open and not holder.is_like(claim.peer) for holder in holders):
             raise ForbiddenError(f"{pid} is in use by another")
 
-    def _release(self, pid: str) -> None:
+    def release(self, pid: str) -> None:
         self._agents.release(pid)
         self._drivers.release(pid)

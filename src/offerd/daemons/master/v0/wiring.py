@@ -6,24 +6,35 @@ from offerd.daemons.access import Access
 from offerd.daemons.master.v0.schedulers import Schedulers
 from offerd.daemons.master.v0.senders import Senders
 from offerd.master.state.master import Master
-from offerd.model.throttles import Throttles
-from offerd.net.cram_md5 import Authenticator
-from offerd.net.libprocess import Post
-from offerd.net.link import MessageHandler
+from offerd.model.access.rate_limits import Throttles
+from offerd.net.auth.cram_md5 import Authenticator
+from offerd.net.libprocess.link import MessageHandler
+from offerd.net.libprocess.transport import MessageTransport
 from offerd.wire.proto import internal_pb2 as internal
 
 
-def add_v0(master: Master, post: Post, access: Access, timeout: float, throttles: Throttles | None) -> None:
-    """Call this once `post` has the handlers for agents' messages, since it wraps two of them."""
-    authenticator = Authenticator(post, master.clock, access.credentials, timeout)
-    schedulers = Schedulers(master, post, authenticator, throttles)
-    post.handle(schedulers.handlers())
+def add_v0(
+    master: Master, transport: MessageTransport, access: Access, timeout: float, throttles: Throttles | None
+) -> None:
+    """Call this once `transport` has the handlers for agents' messages, since it wraps two of them."""
+    authenticator = Authenticator(
+        transport,
+        master.clock,
+        access.credentials,
+        timeout,
+        check_claim=lambda pid, claim, request: senders.check_claim(pid, claim, request),
+        on_change=lambda pid: senders.release(pid),
+    )
+    schedulers = Schedulers(master, transport, authenticator, throttles)
+    transport.handle(schedulers.handlers())
     name = internal.AuthenticateMessage.DESCRIPTOR.full_name
-    post.handle({name: partial(_count_authentication, master, post.handlers[name])})
+    transport.handle({name: partial(_count_authentication, master, transport.handlers[name])})
     for kind in (internal.RegisterSlaveMessage, internal.ReregisterSlaveMessage):
-        post.handle({kind.DESCRIPTOR.full_name: post.once_linked(post.handlers[kind.DESCRIPTOR.full_name])})
-    senders = Senders(access, post, authenticator, schedulers)
-    post.screen(senders.screens(), unhandled=senders.from_agent)
+        transport.handle(
+            {kind.DESCRIPTOR.full_name: transport.once_linked(transport.handlers[kind.DESCRIPTOR.full_name])}
+        )
+    senders: Senders = Senders(access, transport, authenticator, schedulers)
+    transport.authorize(senders.authorizers(), unhandled=senders.from_agent)
 
 
 def _count_authentication(master: Master, authenticate: MessageHandler, sender: str, body: bytes) -> None:

@@ -16,8 +16,8 @@ from offerd.master.views.snapshot import AgentListing, list_agent
 from offerd.model.constraints import selector_name
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.legacy_json import Json, attributes_json, by_reservation, quantities_json, resources_json
-from offerd.model.resources import Quantities, Resources
-from offerd.model.scalars import to_float
+from offerd.model.resources.algebra import Quantities, Resources
+from offerd.model.resources.scalars import to_float
 from offerd.model.services import address_of
 from offerd.wire import ids
 from offerd.wire.documents import Pieces, json_list, json_object

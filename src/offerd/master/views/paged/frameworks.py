@@ -11,7 +11,7 @@ from offerd.master.views.paged.paging import Query, Steps, best_matches, gather,
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import Json, labels_json, quantities_json
-from offerd.model.states import TASK_STATE_NAMES
+from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
 from offerd.wire.documents import Pieces
 

@@ -8,8 +8,8 @@ from typing import Self, TypeAlias, TypeVar
 import msgspec
 
 from offerd.model.errors import InvalidError
+from offerd.model.identifiers import is_start_of
 from offerd.model.legacy_json import Json
-from offerd.model.prefixes import is_start_of
 from offerd.model.roles import is_within
 from offerd.wire import ids
 from offerd.wire.documents import Pieces, json_object

@@ -17,15 +17,14 @@ from offerd.master.views.paged.paging import ITEMS_PER_STEP, Query, Steps, best_
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import Json, labels_json, quantities_json, resources_json
-from offerd.model.resource_decoding import decode_entry, from_entries
-from offerd.model.resources import Resources
-from offerd.model.sandbox_paths import container_of, sandbox_of
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.decoding import decode_entry, from_entries
 from offerd.model.services import address_of
-from offerd.model.states import TASK_STATE_NAMES, TERMINAL_TASK_STATES
+from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES, container_of, sandbox_of
 from offerd.wire import ids
 from offerd.wire.codec import mend_text
 from offerd.wire.documents import Pieces, json_object
-from offerd.wire.json_out import fragment
+from offerd.wire.json.rendering import fragment
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 

@@ -6,7 +6,7 @@ from functools import partial
 from offerd.agent.executors import executor_calls
 from offerd.agent.state.agent import Agent
 from offerd.model.errors import ForbiddenError, InvalidError
-from offerd.model.text_forms import parse_resources
+from offerd.model.resources.text_forms import parse_resources
 from offerd.simulator.clock import Process
 from offerd.simulator.faults.actors.host import Program
 from offerd.simulator.faults.checks.oracle import TrackedTask

@@ -3,8 +3,8 @@
 from itertools import count
 
 from offerd.model.errors import require
-from offerd.model.resource_decoding import from_messages
-from offerd.model.states import TERMINAL_OPERATION_STATES, TERMINAL_TASK_STATES
+from offerd.model.resources.decoding import from_messages
+from offerd.model.tasks import TERMINAL_OPERATION_STATES, TERMINAL_TASK_STATES
 from offerd.simulator.faults.actors.launches import OfferUse, gang_request
 from offerd.simulator.faults.actors.master import SchedulerConnection, SimulatedMaster
 from offerd.simulator.faults.actors.reservations import choose_change

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from offerd.model.kinds import MEM, PORTS, Kind
-from offerd.model.ranges import Ranges
-from offerd.model.resource_encoding import to_messages
-from offerd.model.resources import Amount, Resources
-from offerd.model.text_forms import parse_resources
+from offerd.model.resources.algebra import Amount, Resources
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.kinds import MEM, PORTS, Kind
+from offerd.model.resources.ranges import Ranges
+from offerd.model.resources.text_forms import parse_resources
 from offerd.simulator.faults.actors.executor import EXECUTOR_COMMAND, EXECUTOR_RESOURCES
 from offerd.simulator.faults.checks.oracle import TrackedTask
 from offerd.simulator.faults.environment import FOREVER, Environment

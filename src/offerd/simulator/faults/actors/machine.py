@@ -9,8 +9,8 @@ from offerd.agent.protocol import messages, registration
 from offerd.agent.state.agent import Agent, AgentConfig, AgentPhase
 from offerd.agent.state.checkpoints import AGENT
 from offerd.model.errors import ForbiddenError, require
-from offerd.model.resource_encoding import to_messages
-from offerd.model.text_forms import parse_resources
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.text_forms import parse_resources
 from offerd.simulator.clock import Process
 from offerd.simulator.faults.actors.executor import EXECUTOR_COMMAND, SimulatedExecutor
 from offerd.simulator.faults.actors.host import Program, VirtualHost, VirtualSupervisor
@@ -18,7 +18,7 @@ from offerd.simulator.faults.actors.master import SimulatedMaster
 from offerd.simulator.faults.environment import Environment
 from offerd.simulator.network import VirtualMailer
 from offerd.simulator.store import VirtualStore
-from offerd.store.grouping import Changes
+from offerd.store.group_commit import Changes
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 

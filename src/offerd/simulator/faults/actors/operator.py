@@ -9,7 +9,7 @@ from offerd.master.agents import draining, maintenance, removal
 from offerd.master.frameworks import subscription
 from offerd.master.operations import applying
 from offerd.master.state.master import Master
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 from offerd.simulator.faults.actors.machine import SimulatedMachine
 from offerd.simulator.faults.actors.master import SimulatedMaster
 from offerd.simulator.faults.actors.reservations import choose_change

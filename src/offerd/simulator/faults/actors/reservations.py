@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from offerd.model.kinds import CPUS, DISK, kind_of
-from offerd.model.operations import conversion_of
-from offerd.model.resource_encoding import to_messages
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.kinds import CPUS, DISK, kind_of
+from offerd.model.resources.operations import conversion_of
 from offerd.simulator.faults.checks.durability import Marker, reserved
 from offerd.simulator.faults.environment import Environment
 from offerd.wire.proto import mesos_pb2 as pb

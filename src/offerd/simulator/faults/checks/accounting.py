@@ -3,7 +3,7 @@
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework
 from offerd.model.errors import require
-from offerd.model.states import TERMINAL_TASK_STATES
+from offerd.model.tasks import TERMINAL_TASK_STATES
 
 
 def check_accounting(master: Master) -> None:

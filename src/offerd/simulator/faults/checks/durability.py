@@ -7,8 +7,8 @@ from itertools import count
 
 from offerd.master.state.master import Master
 from offerd.model.errors import require
-from offerd.model.kinds import Kind, Reservation
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.kinds import Kind, Reservation
 from offerd.simulator.store import Disk
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb

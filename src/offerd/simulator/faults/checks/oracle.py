@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from offerd.agent.state.checkpoints import UPDATES
 from offerd.master.state.master import Master
 from offerd.model.errors import require
-from offerd.model.kinds import Kind
-from offerd.model.resources import Resources
-from offerd.model.states import TERMINAL_TASK_STATES
-from offerd.store.grouping import Changes
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.kinds import Kind
+from offerd.model.tasks import TERMINAL_TASK_STATES
+from offerd.store.group_commit import Changes
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -146,4 +146,4 @@ def _volumes(in_use: list[Resources]) -> list[str]:
 
 
 def _plain(kind: Kind) -> Kind:
-    return (kind.without_volume if kind.volume_id else kind).as_firm.unreserved
+    return (kind.without_volume if kind.volume_id else kind).as_non_revocable.unreserved

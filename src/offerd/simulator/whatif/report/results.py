@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from math import ceil, inf
 
+from offerd.model.resources.scalars import UNIT, to_float
 from offerd.model.roles import lineage
-from offerd.model.scalars import UNIT, to_float
 from offerd.simulator.whatif.simulation.backlog import Line, need_of
 from offerd.simulator.whatif.simulation.engine import Simulation
 from offerd.simulator.whatif.simulation.framework import Framework

@@ -13,8 +13,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from offerd.daemons.flag_values import choice
 from offerd.model.errors import InvalidError
+from offerd.model.parsers import choice
 from offerd.model.roles import validate_role
 from offerd.simulator.whatif.model import Row
 from offerd.simulator.whatif.scenario import values

@@ -6,7 +6,7 @@ from math import inf
 from random import Random
 from typing import TypeAlias
 
-from offerd.daemons.flag_values import number
+from offerd.model.parsers import number
 from offerd.simulator.whatif.scenario.section import Section
 from offerd.simulator.whatif.scenario.values import LONGEST
 

@@ -8,11 +8,11 @@ from math import ceil, inf
 from offerd.allocator import Quota
 from offerd.client import Constraint, Operator
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError
-from offerd.model.kinds import Kind, plain_kind
-from offerd.model.resource_decoding import from_messages
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.decoding import from_messages
+from offerd.model.resources.kinds import Kind, plain_kind
+from offerd.model.resources.scalars import UNIT, to_thousandths
 from offerd.model.roles import DEFAULT_ROLE, lineage
-from offerd.model.scalars import UNIT, to_thousandths
 from offerd.simulator.whatif.model import MAX_TASKS, Job, Machine, Shape, Workload, amounts_of
 from offerd.simulator.whatif.scenario.policy import FLAGS, Policy
 from offerd.wire.proto import mesos_pb2 as pb

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from offerd.allocator import AllocatorSettings, Quota, check_quotas
-from offerd.daemons.flag_values import integer, number, with_megabytes
 from offerd.daemons.master.flags import MasterFlags
-from offerd.model.quantity_changes import changed
-from offerd.model.resources import Quantities, Resources
+from offerd.model.parsers import integer, number, with_megabytes
+from offerd.model.resources.algebra import Quantities, Resources
+from offerd.model.resources.quantity_changes import changed
+from offerd.model.resources.text_forms import parse_attributes, parse_quantity_changes, parse_resources, validate_weight
 from offerd.model.roles import validate_role
-from offerd.model.text_forms import parse_attributes, parse_quantity_changes, parse_resources, validate_weight
 from offerd.simulator.whatif.model import MAX_AGENTS, Machine, in_words
 from offerd.simulator.whatif.scenario import values
 from offerd.simulator.whatif.scenario.section import Section

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from offerd.daemons.flag_values import integer
 from offerd.model.errors import InvalidError
+from offerd.model.parsers import integer
 from offerd.model.roles import lineage
 from offerd.simulator.whatif.model import Workload, in_words
 from offerd.simulator.whatif.scenario import values

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from math import ceil, isfinite
 from pathlib import Path
 
-from offerd.daemons.flag_values import choice
 from offerd.model.errors import InvalidError
+from offerd.model.parsers import choice
 from offerd.model.roles import DEFAULT_ROLE
 from offerd.simulator.whatif.model import MAX_TASKS, Row
 from offerd.simulator.whatif.scenario.section import Section

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from offerd.daemons.flag_values import choice, number
 from offerd.model.errors import InvalidError
+from offerd.model.parsers import choice, number
 from offerd.simulator.whatif.model import Job, Shape, Workload, amounts_of, require_little_work
 from offerd.simulator.whatif.scenario import csv_trace, swf_trace, values
 from offerd.simulator.whatif.scenario.files import read_text

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 
 from offerd.client import Constraint
-from offerd.daemons import flag_values
-from offerd.model.scalars import MAX_SCALAR
+from offerd.model import parsers
+from offerd.model.resources.scalars import MAX_SCALAR
 from offerd.simulator.whatif.model import MAX_TASKS, SIZED
 
 LONGEST = 100 * 365 * 86400.0
@@ -16,9 +16,9 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _PART = re.compile(r"[\d.]+\s*[a-z]+\s*")
 _WORDS = re.compile(r"(s)econds?|(m)inutes?|(h)ours?")
 
-amount = flag_values.number(0, MAX_SCALAR)
-task_count = flag_values.integer(1, MAX_TASKS)
-_plain_seconds = flag_values.number(0, LONGEST)
+amount = parsers.number(0, MAX_SCALAR)
+task_count = parsers.integer(1, MAX_TASKS)
+_plain_seconds = parsers.number(0, LONGEST)
 
 
 def seconds(text: str) -> float:
@@ -31,7 +31,7 @@ def seconds(text: str) -> float:
             return ((days * 24 + hours) * 60 + minutes) * 60 + rest
         short = _WORDS.sub(lambda word: word[word.lastindex or 0], text.lower())
         if "".join(parts := _PART.findall(short)) == short:
-            return sum(flag_values.duration(part.strip()) for part in parts)
+            return sum(parsers.duration(part.strip()) for part in parts)
     except ValueError:
         pass
     raise ValueError("expected a time such as 90 (seconds), 10m, 1h30m, 2d or 1:30:00")
@@ -43,7 +43,7 @@ def lifetime(text: str) -> float:
 
 def megabytes(text: str) -> float:
     try:
-        return flag_values.byte_size(text, "mb") / flag_values.MEGABYTE if text[-1:].isalpha() else amount(text)
+        return parsers.byte_size(text, "mb") / parsers.MEGABYTE if text[-1:].isalpha() else amount(text)
     except ValueError:
         raise ValueError("expected a size such as 512 (megabytes) or 2G") from None
 

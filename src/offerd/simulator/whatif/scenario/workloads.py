@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 from math import inf
 
-from offerd.daemons.flag_values import integer
+from offerd.model.parsers import integer
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.simulator.whatif.model import (
     LOOKAHEAD,

@@ -7,9 +7,9 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from offerd.client import Constraint
-from offerd.model.kinds import plain_kind
-from offerd.model.resource_encoding import to_messages
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
+from offerd.model.resources.encoding import to_messages
+from offerd.model.resources.kinds import plain_kind
 from offerd.model.slots.fitting import SlotSpec
 from offerd.simulator.whatif.model import Job, Shape
 from offerd.wire.proto import mesos_pb2 as pb

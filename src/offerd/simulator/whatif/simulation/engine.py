@@ -8,7 +8,7 @@ from random import Random
 
 from offerd.allocator import Acceptance, Allocation, Allocator, Offer
 from offerd.allocator import Framework as Account
-from offerd.model.resources import Resources
+from offerd.model.resources.algebra import Resources
 from offerd.model.roles import lineage
 from offerd.simulator.clock import Process, Timeline
 from offerd.simulator.whatif.model import Job, Workload

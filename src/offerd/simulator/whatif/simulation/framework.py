@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from offerd.allocator import Offer
-from offerd.model.resources import Quantities
+from offerd.model.resources.algebra import Quantities
 from offerd.simulator.whatif.model import Shape, Workload
 from offerd.simulator.whatif.simulation.backlog import Backlog, Line, Waiting, need_of
 from offerd.wire import ids

@@ -1,0 +1,120 @@
+"""Flags as Mesos takes them, declared as the fields of a frozen dataclass.
+
+    @dataclass(frozen=True, kw_only=True)
+    class MasterFlags(DaemonFlags):
+        allocation_interval: float = flag(duration, "1secs", "How long a filter lasts at least.")
+        offer_timeout: float | None = optional(duration, "When an unanswered offer is rescinded.")
+
+A parser is any function of the text that raises `ValueError` or `OfferdError`. `flag_loader` fills the fields.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+
+from offerd.daemons.flags.access_parsers import acl_rules, disabled_endpoints, user_ids
+from offerd.model.parsers import boolean, choice, integer, ip_address, names, port_number, positive_duration
+from offerd.store.flag_files import path
+
+if TYPE_CHECKING:
+    from offerd.model.access.acls import Acls
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Flag:
+    parse: Callable[[str], object]
+    help: str
+    default: str | None = None
+    required: bool = False
+    is_secret: bool = False  # Its text is in no answer and no error.
+
+
+def _declare(spec: Flag, default_factory: Any = MISSING) -> Any:
+    return field(default_factory=default_factory, metadata={Flag: spec})
+
+
+def flag(parse: Callable[[str], T], default: str, help: str) -> T:
+    """A flag with a default, written as a user would type it."""
+    return cast(T, _declare(Flag(parse, help, default), lambda: parse(default)))
+
+
+def optional(parse: Callable[[str], T], help: str, *, is_secret: bool = False) -> T | None:
+    return cast(T | None, _declare(Flag(parse, help, is_secret=is_secret), lambda: None))
+
+
+def _tls_versions(text: str) -> tuple[str, ...]:
+    return tuple(map(choice("1.2", "1.3"), names(text) or [""]))
+
+
+def switch(callers: str) -> bool | None:
+    return optional(
+        boolean, f"Ask all {callers} for credentials, or none. Unset, all but root and the daemon's user are asked."
+    )
+
+
+def required(parse: Callable[[str], T], help: str) -> T:
+    return cast(T, _declare(Flag(parse, help, required=True)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaemonFlags:
+    """What the master and the agent have in common."""
+
+    # Flags of Mesos that mean nothing here. They are accepted, and listed in `ignored`.
+    IGNORED: ClassVar[frozenset[str]] = frozenset()
+    # Flags of Mesos that ask for protection that is not given, each with what is lacking. Unless false or
+    # empty, they stop the start.
+    REFUSED: ClassVar[Mapping[str, str]] = {}
+
+    ip: str = flag(ip_address, "127.0.0.1", "The address to listen on.")
+    port: int = flag(port_number, "0", "The port to listen on; 0 takes a free one.")
+    advertise_ip: str | None = optional(ip_address, "The address that others are told to call, if it is not --ip.")
+    advertise_port: int | None = optional(integer(1, 65535), "The port that others are told to call, if not --port.")
+    hostname: str | None = optional(str, "The name that frameworks and operators see for this machine.")
+    hostname_lookup: bool = flag(boolean, "true", "Without --hostname, use the name of the address, and not itself.")
+    ip_discovery_command: str | None = optional(str, "A shell command that prints the address, in place of --ip.")
+    flags_dir: tuple[str, ...] | None = optional(names, "Folders with a file for each flag, as Mesos's packages have.")
+    work_dir: Path = required(path, "The directory for what must outlast a restart.")
+    quiet: bool = flag(boolean, "false", "Log errors only.")
+    logging_level: str = flag(choice("DEBUG", "INFO", "WARNING", "ERROR"), "INFO", "DEBUG, INFO, WARNING or ERROR.")
+    log_format: str = flag(choice("logfmt", "json"), "logfmt", "logfmt or json: one line for each event.")
+    domain: str | None = optional(str, "The region and zone of this machine, as the JSON of a DomainInfo.")
+    allow_unauthenticated: bool = flag(boolean, "false", "Without credentials, trust everyone who can reach the port.")
+    trusted_users: frozenset[int] | None = optional(user_ids, "Users of this machine who are trusted as root is.")
+    authenticate_http_readonly: bool | None = switch("who read")
+    authenticate_http_readwrite: bool | None = switch("who make changes or call /api/v1")
+    acls: "Acls | None" = optional(acl_rules, "What each principal may do and see, as JSON.")
+    firewall_rules: frozenset[str] | None = optional(disabled_endpoints, "Endpoints to turn off, as JSON.")
+    require_peer_address_ip_match: bool = flag(boolean, "true", "A libprocess sender must write from its pid's IP.")
+
+    security_dir: Path | None = optional(path, "This machine's folder from 'offerd init-security': TLS and secrets.")
+    tls_cert_file: Path | None = optional(path, "This daemon's certificate. With it, the port and all links use TLS.")
+    tls_key_file: Path | None = optional(path, "The key of that certificate, without a passphrase.")
+    tls_ca_file: Path | None = optional(path, "The CAs that peers' certificates must come from.")
+    tls_ca_dir: Path | None = optional(path, "More CAs, in a folder that 'openssl rehash' has prepared.")
+    tls_verify: bool = flag(boolean, "true", "A peer's certificate must come from the CA, and name its address.")
+    tls_reverse_lookup: bool = flag(boolean, "false", "It may instead have the name that DNS gives for the address.")
+    tls_require_client_cert: bool = flag(boolean, "false", "Every caller needs a certificate from the CA.")
+    tls_allow_plain: bool = flag(boolean, "false", "Also talk to peers without TLS, while a cluster changes over.")
+    tls_versions: tuple[str, ...] = flag(_tls_versions, "1.2,1.3", "The versions of TLS to speak.")
+    tls_ciphers: str | None = optional(str, "The ciphers of TLS 1.2, as OpenSSL lists them.")
+    tls_curve: str = flag(str, "auto", "The curve for exchanging keys.")
+
+    max_connections: int = flag(integer(1), "100000", "How many connections the port takes.")
+    max_open_requests: int = flag(integer(1), "20000", "How many requests may be waiting for the end of their answers.")
+    request_timeout: float = flag(positive_duration, "1mins", "How long a caller may take to send, or stop reading.")
+
+    given: Mapping[str, str] = field(default_factory=dict, repr=False)
+    ignored: tuple[str, ...] = ()
+
+    @classmethod
+    def declared(cls) -> dict[str, Flag]:
+        return {each.name: each.metadata[Flag] for each in fields(cls) if Flag in each.metadata}
+
+    def as_strings(self) -> dict[str, str]:
+        """Every flag that has a value, as `/state` and `GET_FLAGS` report it."""
+        defaults = {name: spec.default for name, spec in self.declared().items() if spec.default is not None}
+        return dict(sorted({**defaults, **self.given}.items()))

@@ -1,0 +1,111 @@
+"""Two more sources of flags: Mesos's `LIBPROCESS_SSL_*` variables, and a folder that `offerd init-security` made.
+
+Each gives, by the name of a flag, where its text came from and the text.
+"""
+
+from collections.abc import Collection, Mapping
+
+from offerd.model.errors import InvalidError
+from offerd.model.parsers import boolean, choice
+from offerd.store.flag_files import describe_file, path
+
+Settings = dict[str, tuple[str, str]]
+
+SECURITY_FILES = {
+    "tls_cert_file": "cert.pem",
+    "tls_key_file": "key.pem",
+    "tls_ca_file": "ca.pem",
+    **{name: name for name in ("credentials", "credential", "http_credentials", "jwt_secret_key")},
+}
+_PREFIX, _OLD_PREFIX = "LIBPROCESS_SSL_", "SSL_"
+_FLAG_OF = {
+    "CERT_FILE": "tls_cert_file",
+    "KEY_FILE": "tls_key_file",
+    "CA_FILE": "tls_ca_file",
+    "CA_DIR": "tls_ca_dir",
+    "CIPHERS": "tls_ciphers",
+    "ECDH_CURVE": "tls_curve",
+    "ECDH_CURVES": "tls_curve",
+    "SUPPORT_DOWNGRADE": "tls_allow_plain",
+}
+_REQUIRE, _VERIFY = ("REQUIRE_CERT", "REQUIRE_CLIENT_CERT"), ("VERIFY_CERT", "VERIFY_SERVER_CERT")
+_VERSIONS = {"ENABLE_TLS_V1_2": "1.2", "ENABLE_TLS_V1_3": "1.3"}
+_SCHEME = "HOSTNAME_VALIDATION_SCHEME"
+# Older protocols are never spoken, and an address in a certificate always counts.
+_WITHOUT_EFFECT = ("ENABLE_SSL_V3", "ENABLE_TLS_V1_0", "ENABLE_TLS_V1_1", "VERIFY_IPADD")
+_SWITCHES = ("ENABLED", *_REQUIRE, *_VERIFY, *_VERSIONS, *_WITHOUT_EFFECT)
+_DEPTHS = ("VERIFY_DEPTH", "VERIFICATION_DEPTH")
+_KNOWN = {*_FLAG_OF, *_SWITCHES, *_DEPTHS, _SCHEME}
+
+
+def from_security_dir(text: str, declared: Collection[str]) -> Settings:
+    try:
+        folder = path(text.strip())
+        present = {entry.name for entry in folder.iterdir()}
+    except OSError as error:
+        raise InvalidError(f"Cannot read {describe_file('--security_dir', folder)}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InvalidError(f"Bad --security_dir: {error}.") from None
+    needed, kind = ("credentials", "masters") if "credentials" in declared else ("http_credentials", "agents")
+    if missing := {needed, "cert.pem", "key.pem", "ca.pem"} - present:
+        raise InvalidError(
+            f"--security_dir={folder} has no file {min(missing)!r}. "
+            f"Give this machine's folder from {kind}/ of what 'offerd init-security' made."
+        )
+    files = {name: file for name, file in SECURITY_FILES.items() if name in declared and file in present}
+    return {name: ("--security_dir", str(folder / file)) for name, file in files.items()}
+
+
+def from_ssl_variables(environment: Mapping[str, str]) -> Settings:
+    given = _variables(environment)
+    switches = {name: _switch(*given[name]) for name in _SWITCHES if name in given}
+    demands = [given[name][0] for name in (*_REQUIRE, *_VERIFY) if switches.get(name)]
+    if not switches.get("ENABLED"):
+        if demands:
+            raise InvalidError(f"{demands[0]} protects nothing without {_PREFIX}ENABLED=true. Set both, or neither.")
+        return {}
+    requires_certificates = any(map(switches.get, _REQUIRE))
+    _refuse_what_is_not_given(given, requires_certificates)
+    versions = ",".join(version for name, version in _VERSIONS.items() if switches.get(name, True))
+    derived = {
+        "tls_versions": versions,
+        "tls_require_client_cert": requires_certificates,
+        "tls_verify": bool(demands) or not switches.keys() & _VERIFY,
+        "tls_reverse_lookup": _scheme(given) != "openssl",
+    }
+    settings = {flag: given[name] for name, flag in _FLAG_OF.items() if name in given}
+    return settings | {flag: (f"{_PREFIX}* for --{flag}", str(value)) for flag, value in derived.items()}
+
+
+def _variables(environment: Mapping[str, str]) -> Settings:
+    """By name without the prefix. Other programs use the old one too, so only known names count there."""
+    old = {
+        name: (variable, environment[variable]) for name in _KNOWN if (variable := _OLD_PREFIX + name) in environment
+    }
+    new = {it.removeprefix(_PREFIX): (it, text) for it, text in environment.items() if it.startswith(_PREFIX)}
+    return {name: found for name, found in ((old if "ENABLED" in old else {}) | new).items() if found[1].strip()}
+
+
+def _switch(variable: str, text: str) -> bool:
+    try:
+        return boolean(text.strip())
+    except ValueError as error:
+        raise InvalidError(f"Bad {variable}: {error}.") from None
+
+
+def _scheme(given: Settings) -> str | None:
+    try:
+        return choice("legacy", "openssl")(given[_SCHEME][1].strip()) if _SCHEME in given else None
+    except ValueError as error:
+        raise InvalidError(f"Bad {given[_SCHEME][0]}: {error}.") from None
+
+
+def _refuse_what_is_not_given(given: Settings, requires_certificates: bool) -> None:
+    lacks = dict.fromkeys(given.keys() - _KNOWN, "Mesos has no such variable")
+    lacks |= dict.fromkeys(given.keys() & _DEPTHS, "the length of a certificate chain cannot be limited")
+    if requires_certificates and _scheme(given) == "legacy":
+        lacks[_SCHEME] = "a caller's certificate is checked against the CA, and not against the caller's name"
+    if lacks:
+        raise InvalidError(f"{given[min(lacks)][0]} is not supported: {lacks[min(lacks)]}. Remove it to run without.")
+    if "CERT_FILE" not in given or "KEY_FILE" not in given:
+        raise InvalidError(f"{given['ENABLED'][0]} needs {_PREFIX}CERT_FILE and {_PREFIX}KEY_FILE.")

@@ -1,0 +1,90 @@
+"""From a daemon's flags to its TLS."""
+
+import contextlib
+import ssl
+from collections.abc import Iterator
+from typing import NoReturn
+
+import structlog
+
+from offerd.daemons.flags.common import DaemonFlags
+from offerd.daemons.flags.credential_files import warn_if_exposed
+from offerd.daemons.flags.loader import FlagError
+from offerd.net.tls import Tls
+from offerd.store.flag_files import describe_file
+
+_VERSIONS = {"1.2": ssl.TLSVersion.TLSv1_2, "1.3": ssl.TLSVersion.TLSv1_3}
+
+log = structlog.get_logger()
+
+
+def load_tls(flags: DaemonFlags) -> Tls | None:
+    if not (given := sorted(name for name in flags.given if name.startswith("tls_"))):
+        return None
+    if not (flags.tls_cert_file and flags.tls_key_file):
+        raise FlagError(f"--{given[0]} needs both --tls_cert_file and --tls_key_file.")
+    has_ca = flags.tls_ca_file or flags.tls_ca_dir
+    if not has_ca and (flags.tls_verify or flags.tls_require_client_cert):
+        raise FlagError(
+            "TLS needs a CA to verify peers with. Give --tls_ca_file (LIBPROCESS_SSL_CA_FILE), or accept any "
+            "certificate with --no-tls_verify (LIBPROCESS_SSL_VERIFY_SERVER_CERT=false)."
+        )
+    server, client = _context(ssl.PROTOCOL_TLS_SERVER, flags), _context(ssl.PROTOCOL_TLS_CLIENT, flags)
+    server.num_tickets = 0  # Links last, so none is resumed.
+    if flags.tls_require_client_cert or flags.tls_verify:
+        server.verify_mode = ssl.CERT_REQUIRED if flags.tls_require_client_cert else ssl.CERT_OPTIONAL
+    if not flags.tls_verify:
+        client.check_hostname, client.verify_mode = False, ssl.CERT_NONE
+    tls = Tls(server, client, flags.tls_allow_plain, flags.tls_reverse_lookup)
+    if not tls.proves_peers:
+        log.warning("with --no-tls_verify or --tls_allow_plain, whoever controls the network can pass for a peer")
+    warn_if_exposed("--tls_key_file", flags.tls_key_file)
+    return tls
+
+
+def check_own_certificate(tls: Tls, ip: str, hostname: str) -> None:
+    """Only a warning, since peers may trust another CA than this daemon does."""
+    if (objection := tls.objection_to(ip)) and tls.objection_to(hostname):
+        log.warning("peers will refuse this daemon's certificate", ip=ip, hostname=hostname, reason=objection)
+
+
+def _context(side: "ssl._SSLMethod", flags: DaemonFlags) -> ssl.SSLContext:
+    context = ssl.SSLContext(side)
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.minimum_version = _VERSIONS[min(flags.tls_versions)]
+    context.maximum_version = _VERSIONS[max(flags.tls_versions)]
+    assert flags.tls_cert_file and flags.tls_key_file
+    key = describe_file("--tls_key_file", flags.tls_key_file)
+    with _blaming(f"{describe_file('--tls_cert_file', flags.tls_cert_file)} with {key}"):
+        context.load_cert_chain(str(flags.tls_cert_file), flags.tls_key_file, _refuse_passphrase)
+    if flags.tls_ca_file:
+        with _blaming(describe_file("--tls_ca_file", flags.tls_ca_file)):
+            context.load_verify_locations(flags.tls_ca_file)
+    if flags.tls_ca_dir:
+        with _blaming(describe_file("--tls_ca_dir", flags.tls_ca_dir)):
+            if not any(entry.suffix == ".0" for entry in flags.tls_ca_dir.iterdir()):
+                raise ValueError("it has no file with a hashed name; run 'openssl rehash' on it")
+            context.load_verify_locations(capath=flags.tls_ca_dir)
+    if flags.tls_ciphers:
+        with _blaming(f"--tls_ciphers={flags.tls_ciphers}"):
+            context.set_ciphers(flags.tls_ciphers)
+    if flags.tls_curve != "auto":
+        with _blaming(f"--tls_curve={flags.tls_curve}"):
+            context.set_ecdh_curve(flags.tls_curve.partition(":")[0])
+    return context
+
+
+def _refuse_passphrase() -> NoReturn:
+    raise ValueError("the key has a passphrase; remove it with 'openssl pkey'")
+
+
+@contextlib.contextmanager
+def _blaming(flags: str) -> Iterator[None]:
+    try:
+        yield
+    except ssl.SSLError as error:
+        reason = (getattr(error, "reason", None) or "").replace("_", " ").lower()
+        cause = reason or "it is not what this flag takes; files must be PEM"
+        raise FlagError(f"Cannot use {flags}: {cause}.") from None
+    except (OSError, ValueError) as error:
+        raise FlagError(f"Cannot use {flags}: {getattr(error, 'strerror', error)}.") from None

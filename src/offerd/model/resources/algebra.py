@@ -1,0 +1,288 @@
+"""The resource algebra: amounts by kind, which add and subtract exactly."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any, TypeAlias, cast
+
+import msgspec
+
+from offerd.model.errors import ConflictError
+from offerd.model.resources.kinds import Kind
+from offerd.model.resources.ranges import EditableRanges, Ranges
+from offerd.model.resources.scalars import format_scalar
+
+Members: TypeAlias = Ranges | frozenset[str]
+Amount: TypeAlias = int | Members
+Quantities: TypeAlias = Mapping[str, int]  # Thousandths by name, whatever the reservation.
+
+LONG = 256  # Kinds, edges or items.
+MAX_SHOWN = 32  # Kinds, ranges or items.
+
+_NO_MEMBERS: dict[Kind, Any] = {}
+
+
+class ShortfallError(ConflictError):
+    """More was subtracted than there is."""
+
+
+class Resources(msgspec.Struct, eq=False, gc=False):
+    """Immutable: neither dictionary is ever changed, so results share them. No entry is zero or empty.
+
+    `scalars` are in thousandths. `members` holds `Ranges` and frozensets, and adding them is their union, so a sum
+    over several agents can be shown but not subtracted from: keep `quantities` for that.
+    A shared volume may be held several times over, and its amount is then a multiple of its `unit`.
+    """
+
+    scalars: dict[Kind, int]
+    members: dict[Kind, Any] = {}
+    _quantities: Quantities | None = None
+    encoded: tuple[int, list[bytes]] | None = None  # Kept by `resource_encoding`, with its format.
+    measured: tuple[object, tuple[int, int]] | None = None  # Kept by the allocator, with its lanes.
+
+    @classmethod
+    def of(cls, entries: Iterable[tuple[Kind, Amount]]) -> "Resources":
+        """Amounts of one kind are added up, and empty ones dropped."""
+        scalars: dict[Kind, int] = {}
+        members: dict[Kind, Any] = {}
+        repeats: dict[Kind, list[Any]] = {}
+        for kind, amount in entries:
+            if not amount:
+                continue
+            if isinstance(amount, int):
+                scalars[kind] = scalars.get(kind, 0) + amount
+            elif kind in members:
+                repeats.setdefault(kind, [members[kind]]).append(amount)
+            else:
+                members[kind] = amount
+        for kind, parts in repeats.items():
+            members[kind] = _union(parts)
+        return cls(scalars, members or _NO_MEMBERS)
+
+    @classmethod
+    def sum(cls, parts: Iterable["Resources"]) -> "Resources":
+        if len(parts := list(parts)) <= 1:
+            return parts[0] if parts else NOTHING
+        scalars: dict[Kind, int] = {}
+        members: defaultdict[Kind, list[Any]] = defaultdict(list)
+        for part in parts:
+            for kind, amount in part.scalars.items():
+                scalars[kind] = scalars.get(kind, 0) + amount
+            for kind, held in part.members.items():
+                members[kind].append(held)
+        return cls(scalars, {kind: _union(held) for kind, held in members.items()} if members else _NO_MEMBERS)
+
+    @classmethod
+    def disjoint_sum(cls, parts: Sequence["Resources"]) -> "Resources":
+        """What to subtract in place of each part. Raises `ShortfallError` if two have a port or an item in common."""
+        total = cls.sum(parts)
+        if total.members and _count_members(parts) != _count_members([total]):
+            raise ShortfallError(f"Something of {total} is held twice")
+        return total
+
+    def items(self) -> list[tuple[Kind, Amount]]:
+        return [*self.scalars.items(), *self.members.items()]
+
+    def kinds(self) -> list[Kind]:
+        return [*self.scalars, *self.members]
+
+    @property
+    def quantities(self) -> Quantities:
+        """The scalars by name. A shared volume counts once, however often it is held."""
+        if self._quantities is None:
+            totals: dict[str, int] = {}
+            for kind, amount in self.scalars.items():
+                totals[kind.name] = totals.get(kind.name, 0) + (kind.unit if kind.shared else amount)
+            self._quantities = totals
+        return self._quantities
+
+    def filter(self, keep: Callable[[Kind], object]) -> "Resources":
+        if all(map(keep, self.scalars)) and all(map(keep, self.members)):
+            return self
+        return Resources.of(entry for entry in self.items() if keep(entry[0]))
+
+    def map_kinds(self, change: Callable[[Kind], Kind]) -> "Resources":
+        return Resources.of((change(kind), amount) for kind, amount in self.items())
+
+    def part(self, kinds: Collection[Kind]) -> "Resources":
+        """What it has of these kinds, in time that follows their number and not its own size."""
+        scalars, members = self.scalars, self.members
+        return Resources(
+            {it: scalars[it] for it in kinds if it in scalars}, {it: members[it] for it in kinds if it in members}
+        )
+
+    def __add__(self, other: "Resources") -> "Resources":
+        if not (self.scalars or self.members):
+            return other
+        total = Resources(self.scalars.copy(), self.members.copy() if other.members else self.members)
+        total._add(other)
+        return total
+
+    def __sub__(self, other: "Resources") -> "Resources":
+        """Raises `ShortfallError` unless `other in self`."""
+        if other is self:
+            return NOTHING
+        rest = Resources(self.scalars.copy(), self.members.copy() if other.members else self.members)
+        if not rest._subtract(other):
+            raise self._shortfall(other)
+        return rest
+
+    def __and__(self, other: "Resources") -> "Resources":
+        """What both hold. `a - (a & b)` is what is left of `a` without `b`."""
+        scalars = [(kind, min(amount, other.scalars.get(kind, 0))) for kind, amount in self.scalars.items()]
+        members = [(kind, held & other.members[kind]) for kind, held in self.members.items() if kind in other.members]
+        return Resources.of([*scalars, *members])
+
+    def __contains__(self, other: "Resources") -> bool:
+        scalars, members = self.scalars, self.members
+        for kind, amount in other.scalars.items():
+            if scalars.get(kind, 0) < amount:
+                return False
+        for kind, wanted in other.members.items():  # noqa: SIM110  A generator costs more than the whole check.
+            if kind not in members or not wanted <= members[kind]:
+                return False
+        return True
+
+    def __bool__(self) -> bool:
+        return bool(self.scalars or self.members)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Resources) and self.scalars == other.scalars and self.members == other.members
+
+    def __ne__(self, other: object) -> bool:
+        """`Struct` has one of its own, which would compare by identity."""
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.items()))
+
+    def __repr__(self) -> str:
+        """For messages, so it leaves out what would make one very long."""
+        entries = [*islice(self.scalars.items(), MAX_SHOWN), *islice(self.members.items(), MAX_SHOWN)]
+        shown = [f"{kind}:{_brief(amount)}" for kind, amount in sorted(entries, key=lambda entry: entry[0].order)]
+        if more := len(self.scalars) + len(self.members) - len(entries):
+            shown.append(f"and {more} more")
+        return "; ".join(shown) or "{}"
+
+    def _add(self, other: "Resources") -> None:
+        """This and the next are only for dictionaries that nothing else has seen."""
+        scalars, members = self.scalars, self.members
+        for kind, amount in other.scalars.items():
+            scalars[kind] = scalars.get(kind, 0) + amount
+        for kind, added in other.members.items():
+            members[kind] = members[kind] | added if kind in members else added
+
+    def _subtract(self, other: "Resources") -> bool:
+        """It stops half-way, and returns False, if something is short."""
+        scalars, members = self.scalars, self.members
+        for kind, amount in other.scalars.items():
+            left = scalars.get(kind, 0) - amount
+            if left > 0:
+                scalars[kind] = left
+            elif left == 0:
+                del scalars[kind]
+            else:
+                return False
+        for kind, taken in other.members.items():
+            if kind not in members or not taken <= members[kind]:
+                return False
+            members[kind] -= taken  # In place only if a `Draft` has made it editable.
+            if not members[kind]:
+                del members[kind]
+        return True
+
+    def _shortfall(self, wanted: "Resources") -> ShortfallError:
+        return ShortfallError(f"{self} does not contain {wanted}")
+
+
+NOTHING = Resources({})
+
+
+class Draft:
+    """Resources that are changed many times in a row. They are copied at the first change, and not at each."""
+
+    __slots__ = ("_editable", "_is_private", "_now")
+
+    def __init__(self, resources: Resources) -> None:
+        self._now, self._is_private = resources, False
+        self._editable: tuple[Kind, ...] = ()  # Their members are mutable for now.
+
+    def resources(self) -> Resources:
+        self._freeze()
+        self._is_private = False
+        return self._now
+
+    def part(self, kinds: Collection[Kind]) -> Resources:
+        self._freeze()
+        return self._now.part(kinds)
+
+    def require(self, wanted: Resources) -> None:
+        if wanted not in self._now:
+            raise self._now._shortfall(wanted)
+
+    def change(self, taken: Resources, added: Resources | None = None) -> None:
+        """Raises `ShortfallError`, and changes nothing, unless what is taken is there."""
+        now = self._now
+        if self._is_private:
+            self.require(taken)
+            for kind in taken.members:
+                if kind not in self._editable and is_long(held := now.members[kind]):
+                    self._editable += (kind,)
+                    now.members[kind] = (
+                        EditableRanges(cast(Any, list(held.edges))) if isinstance(held, Ranges) else set(held)
+                    )
+        else:
+            now = Resources(now.scalars.copy(), now.members.copy())
+        if not now._subtract(taken):
+            raise self._now._shortfall(taken)
+        self._now, self._is_private = now, True
+        if added is not None:
+            now._add(added)
+
+    def __contains__(self, other: Resources) -> bool:
+        return other in self._now
+
+    def __repr__(self) -> str:
+        return repr(self._now)
+
+    def _freeze(self) -> None:
+        members = self._now.members
+        for kind in self._editable:
+            if held := members.get(kind):
+                members[kind] = Ranges(tuple(held.edges)) if isinstance(held, Ranges) else frozenset(held)
+        self._editable = ()
+
+
+def is_long(members: Members) -> bool:
+    """Whether a copy of it costs more than the rest of a change to it."""
+    return len(members.edges if isinstance(members, Ranges) else members) > LONG
+
+
+def _union(parts: Sequence[Any]) -> Members:
+    """Of `Ranges` or of frozensets, and of at least one."""
+    first: Members = parts[0]
+    if len(parts) == 1:
+        return first
+    return Ranges.union([part.edges for part in parts]) if isinstance(first, Ranges) else first.union(*parts)
+
+
+def _count_members(parts: Iterable[Resources]) -> int:
+    return sum([size_of(it) for part in parts for it in part.members.values()])
+
+
+def size_of(members: Members) -> int:
+    return members.size if isinstance(members, Ranges) else len(members)
+
+
+def _brief(amount: Amount) -> str:
+    if isinstance(amount, Ranges) and len(amount.edges) > 2 * MAX_SHOWN:
+        return f"{Ranges(amount.edges[: 2 * MAX_SHOWN])} and more"
+    if isinstance(amount, frozenset | set) and len(amount) > MAX_SHOWN:
+        return f"{format_amount(frozenset(islice(amount, MAX_SHOWN)))} and more"
+    return format_amount(amount)
+
+
+def format_amount(amount: Amount) -> str:
+    if isinstance(amount, int):
+        return format_scalar(amount)
+    return repr(amount) if isinstance(amount, Ranges) else "{" + ", ".join(sorted(amount)) + "}"

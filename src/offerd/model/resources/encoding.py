@@ -1,0 +1,106 @@
+"""From `Resources` to `Resource` messages. Each is its kind's remembered bytes, followed by its amount."""
+
+import struct
+from enum import IntEnum
+from operator import attrgetter
+from typing import Any
+
+from offerd.model.resources.algebra import Amount, Resources
+from offerd.model.resources.kinds import Kind
+from offerd.model.resources.ranges import Ranges
+from offerd.model.resources.scalars import UNIT
+from offerd.wire.cache import BoundedCache
+from offerd.wire.framing import field, varint
+from offerd.wire.proto import mesos_pb2 as pb
+
+MANY_SPANS = 2000  # More would only push each other out of the memo.
+
+_RANGES = pb.Resource.RANGES_FIELD_NUMBER
+_BEGIN, _END = (it.SerializePartialToString()[:-1] for it in (pb.Value.Range(begin=0), pb.Value.Range(end=0)))
+_pack_double = struct.Struct("<d").pack
+_SCALAR_HEAD = pb.Resource(scalar=pb.Value.Scalar(value=0)).SerializePartialToString()[: -len(_pack_double(0))]
+_order = attrgetter("order")
+
+
+class Format(IntEnum):
+    """How reservations are written."""
+
+    STACK = 0  # `reservations`: between daemons, and for frameworks with RESERVATION_REFINEMENT.
+    FLAT = 1  # `role` and `reservation`: for all other frameworks.
+    BOTH = 2  # For operators, whose tools may know either.
+
+
+def encode_resources(resources: Resources, role: str | None = None, form: Format = Format.STACK) -> list[bytes]:
+    """One encoded `Resource` for each kind, or each copy of a volume, allocated to `role` if that is given."""
+    if resources.encoded is None or resources.encoded[0] is not form:  # What is declined is offered again as it is.
+        resources.encoded = form, _encode_unallocated(resources, form)
+    allocation = _allocations[role]
+    return [entry + allocation for entry in resources.encoded[1]]
+
+
+def to_messages(resources: Resources, role: str | None = None, form: Format = Format.STACK) -> list[pb.Resource]:
+    return [pb.Resource.FromString(data) for data in encode_resources(resources, role, form)]
+
+
+def encode_entry(kind: Kind, amount: Amount, role: str | None = None, form: Format = Format.STACK) -> bytes:
+    return _encode_amount(kind, amount, form) + _allocations[role]
+
+
+def _encode_unallocated(resources: Resources, form: Format) -> list[bytes]:
+    encoded = []
+    amounts: dict[Kind, Amount] = resources.scalars | resources.members
+    for kind in sorted(amounts, key=_order):
+        amount = amounts[kind]
+        if kind.unit and isinstance(amount, int):
+            encoded += [_encode_amount(kind, kind.unit, form)] * (amount // kind.unit)
+        else:
+            encoded.append(_encode_amount(kind, amount, form))
+    return encoded
+
+
+def _encode_amount(kind: Kind, amount: Amount, form: Format) -> bytes:
+    head = (kind.flat_templates or prepare_formats(kind))[form - 1] if form else kind.template
+    if isinstance(amount, int):
+        return head + _SCALAR_HEAD + _pack_double(amount / UNIT)
+    if isinstance(amount, Ranges) and len(amount.edges) > 2 * MANY_SPANS:
+        spans: list[Any] = [{"begin": start, "end": stop - 1} for start, stop in amount.pairs()]
+        return head + field(_RANGES, pb.Value.Ranges(range=spans).SerializeToString())
+    if isinstance(amount, Ranges):
+        return head + field(_RANGES, b"".join(map(_spans.__getitem__, amount.pairs())))
+    return head + field(pb.Resource.SET_FIELD_NUMBER, pb.Value.Set(item=sorted(amount)).SerializeToString())
+
+
+def _encode_span(edges: tuple[int, int]) -> bytes:
+    return field(pb.Value.Ranges.RANGE_FIELD_NUMBER, b"".join((_BEGIN, varint(edges[0]), _END, varint(edges[1] - 1))))
+
+
+_spans = BoundedCache(_encode_span, budget=2 << 20)
+
+
+def _encode_allocation(role: str | None) -> bytes:
+    if role is None:
+        return b""
+    return pb.Resource(allocation_info=pb.Resource.AllocationInfo(role=role)).SerializePartialToString()
+
+
+_allocations = BoundedCache(_encode_allocation, size=lambda role: len(role or ""))
+
+
+def prepare_formats(kind: Kind) -> tuple[bytes, bytes]:
+    """Its template as FLAT and as BOTH. An offer of thousands of new kinds has no time to make them all."""
+    kind.flat_templates = kind.flat_templates or _flat_templates(kind)
+    return kind.flat_templates
+
+
+def _flat_templates(kind: Kind) -> tuple[bytes, bytes]:
+    if kind.refined:  # A refinement has no flat form.
+        return kind.template, kind.template
+    resource = kind.message()
+    resource.role = kind.role
+    if kind.dynamic:
+        resource.reservation.CopyFrom(resource.reservations[0])
+        resource.reservation.ClearField("type")
+        resource.reservation.ClearField("role")
+    both = resource.SerializeToString()
+    del resource.reservations[:]
+    return resource.SerializeToString(), both

@@ -1,0 +1,53 @@
+"""Which states are final. As in Mesos, a live task may move to any state, so there is no table of transitions."""
+
+from offerd.wire.proto import mesos_pb2 as pb
+
+TERMINAL_TASK_STATES = frozenset(
+    {
+        pb.TASK_FINISHED,
+        pb.TASK_FAILED,
+        pb.TASK_KILLED,
+        pb.TASK_ERROR,
+        pb.TASK_LOST,
+        pb.TASK_DROPPED,
+        pb.TASK_GONE,
+        pb.TASK_GONE_BY_OPERATOR,
+    }
+)
+FAILED_TASK_STATES = TERMINAL_TASK_STATES - {pb.TASK_FINISHED, pb.TASK_KILLED}
+
+# A framework without the capability PARTITION_AWARE is told TASK_LOST in place of each of these.
+PARTITION_AWARE_STATES = frozenset(
+    {pb.TASK_DROPPED, pb.TASK_UNREACHABLE, pb.TASK_GONE, pb.TASK_GONE_BY_OPERATOR, pb.TASK_UNKNOWN}
+)
+
+TERMINAL_OPERATION_STATES = frozenset(
+    {
+        pb.OPERATION_FINISHED,
+        pb.OPERATION_FAILED,
+        pb.OPERATION_ERROR,
+        pb.OPERATION_DROPPED,
+        pb.OPERATION_GONE_BY_OPERATOR,
+    }
+)
+
+TASK_STATE_NAMES = {number: name for name, number in pb.TaskState.items()}
+
+
+MAX_EVICTION_SECONDS = 60.0
+
+
+def container_of(task: pb.Task) -> pb.ContainerID | None:
+    """Its updates name it, so None before the first."""
+    statuses = (it.container_status for it in reversed(task.statuses))
+    return next((it.container_id for it in statuses if it.HasField("container_id")), None)
+
+
+def sandbox_of(task: pb.Task, latest: bool = False) -> str:
+    """`latest` is the last run of its executor, which is the only one that Mesos's agent serves under such a path."""
+    runs = f"/frameworks/{task.framework_id.value}/executors/{task.executor_id.value or task.task_id.value}/runs"
+    if (container := container_of(task)) is None:
+        return f"{runs}/latest"
+    if container.HasField("parent"):
+        return f"{runs}/{'latest' if latest else container.parent.value}/containers/{container.value}"
+    return f"{runs}/{'latest' if latest else container.value}"

@@ -1,0 +1,146 @@
+"""Whom a daemon lets in.
+
+A `ConnectionLogin` identifies its caller once, and again only when a header that matters changes.
+What a route then has to do is to look its realm up in a set.
+"""
+
+import binascii
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+
+from offerd.model.access.credentials import Credential
+from offerd.model.errors import ForbiddenError, OfferdError
+from offerd.net.auth.executor_tokens import read_token
+from offerd.net.callers import Caller, Peer, Realm
+from offerd.net.http import Answer, Handler, HttpError, Request
+
+_OF_PRINCIPALS = frozenset({Realm.READ, Realm.SANDBOX, Realm.CALLS, Realm.CHANGE, Realm.SCHEDULER})
+_OF_TOKENS = frozenset({Realm.CALLS, Realm.EXECUTOR})
+_HOST = re.compile(r"\[([0-9a-f:.]+)\](?::[0-9]*)?|([^:]*?)\.?(?::[0-9]*)?")
+
+
+class Requirement(Enum):
+    """What a realm asks of a caller who has no credentials."""
+
+    NOTHING = 0
+    LOCAL_USER = 1
+    TRUSTED_USER = 2
+    CREDENTIALS = 3
+
+
+@dataclass(eq=False)
+class HttpAuthenticator:
+    requirements: Mapping[Realm, Requirement]
+    trusted_users: Collection[int]
+    credentials: Mapping[str, Credential] = field(default_factory=dict, repr=False)
+    token_key: bytes = field(default=b"", repr=False)
+    hostname: str = ""  # These two are known once the daemon listens.
+    is_on_loopback: bool = True
+
+    def __post_init__(self) -> None:
+        self._met = {
+            level: frozenset(
+                realm for realm, requirement in self.requirements.items() if requirement.value <= level.value
+            )
+            for level in Requirement
+        }
+
+    def identify(self, peer: Peer, host: bytes, authorization: bytes) -> Caller:
+        is_trusted = peer.uid in self.trusted_users
+        level = (
+            Requirement.TRUSTED_USER
+            if is_trusted
+            else Requirement.NOTHING
+            if peer.uid is None
+            else Requirement.LOCAL_USER
+        )
+        caller = Caller(peer, self._met[level], is_trusted)
+        if self._is_foreign(host):  # A web page can point its own name at us, and then acts as its browser's user.
+            if not self.is_on_loopback:
+                caller = Caller(peer, self._met[Requirement.NOTHING])
+            elif self.credentials:
+                caller = Caller(peer, frozenset({Realm.PUBLIC}))
+            else:
+                raise ForbiddenError("This 'Host' is not the daemon's: use its address, localhost or its --hostname")
+        return self._with_credentials(caller, authorization)
+
+    def require(self, caller: Caller, realm: Realm) -> None:
+        if realm not in caller.realms:
+            raise self.refusal(caller, realm)
+
+    def refusal(self, caller: Caller, realm: Realm) -> OfferdError:
+        if realm is Realm.EXECUTOR and self.token_key:
+            remedy = "send MESOS_EXECUTOR_AUTHENTICATION_TOKEN as a Bearer token"
+            return HttpError(401, f"To {realm}, {remedy}", WWW_Authenticate='Bearer realm="mesos-agent-executor"')
+        if realm in _OF_PRINCIPALS and self.credentials and not caller.executor:
+            cause = "Wrong principal or secret" if caller.is_mistaken else "Credentials are needed"
+            remedy = f"to {realm}, send a principal and its secret by HTTP basic authentication"
+            return HttpError(401, f"{cause}: {remedy}", WWW_Authenticate='Basic realm="mesos", charset="UTF-8"')
+        remedy = "Be root or the daemon's user on its machine, or start it with credentials or --trusted_users."
+        return ForbiddenError(f"Not admitted: {caller.peer} may not {realm}. {remedy}")
+
+    def _with_credentials(self, caller: Caller, authorization: bytes) -> Caller:
+        """As in Mesos, credentials are ignored by a daemon that has none of their kind."""
+        scheme, _, proof = authorization.strip().partition(b" ")
+        if scheme.lower() == b"basic" and self.credentials:
+            if principal := self._principal(proof):
+                return replace(caller, realms=caller.realms | _OF_PRINCIPALS, principal=principal)
+        elif scheme.lower() == b"bearer" and self.token_key:
+            if claims := read_token(self.token_key, proof.strip()):
+                return replace(caller, realms=caller.realms | _OF_TOKENS, executor=claims)
+        else:
+            return caller
+        return Caller(caller.peer, caller.realms & self._met[Requirement.NOTHING], is_mistaken=True)
+
+    def _principal(self, encoded: bytes) -> str | None:
+        try:
+            name, _, secret = binascii.a2b_base64(encoded).partition(b":")
+        except binascii.Error:
+            return None
+        known = self.credentials.get(name.decode(errors="replace"))
+        # Digests have one length, so the time tells nothing of the secret, nor whether the principal exists.
+        digests = (hashlib.sha256(it).digest() for it in (secret, known.secret.encode() if known else b""))
+        return known.principal if hmac.compare_digest(*digests) and known else None
+
+    def _is_foreign(self, host: bytes) -> bool:
+        if not (match := _HOST.fullmatch(host.decode(errors="replace").strip().lower())):
+            return True
+        if (name := match[1] or match[2]) in ("", "localhost", "127.0.0.1", self.hostname.lower().removesuffix(".")):
+            return False
+        try:
+            ipaddress.ip_address(name)
+        except ValueError:
+            return True
+        return False
+
+
+class ConnectionLogin:
+    """Give `enter` to a connection as its handler."""
+
+    __slots__ = ("_authenticator", "_authorization", "_caller", "_handler", "_headers", "_host")
+
+    def __init__(self, authenticator: HttpAuthenticator, handler: Handler) -> None:
+        self._authenticator, self._handler = authenticator, handler
+        self._headers: Mapping[bytes, bytes] | None = None  # The last that passed.
+        self._host: bytes | None = None
+        self._authorization = b""
+
+    def enter(self, request: Request) -> Answer:
+        if request.headers is not self._headers:
+            self._examine(request.peer, request.headers)
+        request.caller = self._caller
+        return self._handler(request)
+
+    def _examine(self, peer: Peer, headers: Mapping[bytes, bytes]) -> None:
+        host, authorization = headers.get(b"host", b""), headers.get(b"authorization", b"")
+        if b"origin" in headers and headers[b"origin"].lower() not in (b"http://" + host, b"https://" + host):
+            raise ForbiddenError("A page from another 'Origin' may not call this daemon")
+        if host != self._host or not hmac.compare_digest(authorization, self._authorization):
+            self._caller = self._authenticator.identify(peer, host, authorization)
+            self._host, self._authorization = host, authorization
+        self._headers = headers

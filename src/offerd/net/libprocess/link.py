@@ -1,0 +1,153 @@
+"""The connection that a daemon opens to send libprocess messages to one address."""
+
+import asyncio
+import contextlib
+import errno
+import re
+import socket
+from collections.abc import Callable
+from typing import TypeAlias, cast
+
+import structlog
+
+from offerd.net.accounts import CallerAccount
+from offerd.net.http import Request
+from offerd.net.limits import ServerLimits
+from offerd.net.tls import Tls
+from offerd.net.turn import Outbox, Turn
+
+CONNECT_SECONDS = 20
+SYN_RETRIES = 3  # About 15 s in all.
+
+MessageHandler: TypeAlias = Callable[[str, bytes], object]  # Takes the sender's pid and the message's bytes.
+ExitHandler: TypeAlias = Callable[[str], object]  # Takes the `ip:port` of the peer.
+
+_IP_BIND_ADDRESS_NO_PORT = 24
+_STREAM = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+_REFUSAL = re.compile(rb"HTTP/1\.1 ([45]\d\d) (?:[^\r]+\r\n){1,20}\r\n((?:(?!HTTP/1\.1 ).){0,500})", re.DOTALL)
+
+log = structlog.get_logger()
+
+
+class Link(asyncio.Protocol):
+    """An outbound connection. What is written before it opens waits, and the peer's refusals are logged."""
+
+    def __init__(
+        self,
+        turn: Turn,
+        address: str,
+        on_open: Callable[["Link"], None],
+        on_lost: Callable[["Link", str], None],
+        own_ip: str,
+        tls: Tls | None,
+        limits: ServerLimits,
+    ) -> None:
+        self._own_ip, self._tls, self._limits = own_ip, tls, limits
+        self.address, self.outbox, self._on_open, self._on_lost = address, Outbox(turn), on_open, on_lost
+        self.waiting: dict[str, tuple[MessageHandler, Request]] = {}  # The peer's messages, by sender.
+        self.watchers: dict[ExitHandler, None] = {}
+        self.pids: list[str] = []  # Those that `Post.targets` leads here.
+        self._transport: asyncio.Transport | None = None
+        self.on_answers: Callable[[bytes], object] | None = None  # In place of the log.
+        self._closed = False
+        self._payer: CallerAccount | None = None
+        self._last_refusal = b""
+        self._host, _, self._port = address.rpartition(":")
+        self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))
+
+    @property
+    def is_open(self) -> bool:
+        return self._transport is not None
+
+    @property
+    def certificate(self) -> object:
+        """The peer's, once it has been verified."""
+        return self._transport and self._transport.get_extra_info("peercert")
+
+    def charge(self, account: CallerAccount) -> None:
+        """To the caller whose message made the daemon dial. The link fails if that caller has too many."""
+        self._payer = account
+        if not self._limits.links.take(account, self, self._give_way):
+            self._give_way()
+
+    def abort(self, failure: str) -> None:
+        if self._opening:
+            self._opening.cancel()
+            self._opening = None
+        self.outbox.abort()
+        asyncio.get_running_loop().call_soon(self._end, failure)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._transport:
+            self.outbox.flush()
+            # Without TLS, closing with responses unread would reset, and could lose what was sent.
+            (self._transport.write_eof if self._transport.can_write_eof() else self._transport.close)()
+            asyncio.get_running_loop().call_later(CONNECT_SECONDS, self._transport.abort)
+
+    async def _connect(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            if self._tls:
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    await self._tls.connect(self, self.address, self._dial)
+            else:  # The kernel bounds the dialling. Our own clock would blame peers when this daemon is behind.
+                await loop.create_connection(lambda: self, sock=await self._dial())
+        except (OSError, ValueError) as error:
+            error.__traceback__ = None  # Its frames hold the future that holds it.
+            self._end(str(error) or "timed out")
+        self._opening = None
+
+    def _give_way(self) -> None:
+        self.abort("the daemon has no room for more links, and this peer has the most; raise its limit on open files")
+
+    def _end(self, failure: str) -> None:
+        self._transport = self.on_answers = None
+        if self._payer:
+            self._limits.links.release(self._payer, self)
+        self._on_lost(self, failure)
+
+    async def _dial(self) -> socket.socket:
+        """From the address in our pid where that can be, since the peer checks that it is ours."""
+        link = cast(socket.socket, socket.SocketType(socket.AF_INET, _STREAM))  # Its wrapper would double the cost.
+        try:
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
+            self._limits.keep_alive(link)
+            if self._host.startswith("127.") or not self._own_ip.startswith("127."):
+                link.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)  # Or each link would use up a port.
+                with contextlib.suppress(OSError):  # Behind NAT, the address is another machine's.
+                    link.bind((self._own_ip, 0))
+            # When many peers come at once, a turn outlasts the handshake, and the loop need not watch for its end.
+            self._is_connected(link)
+            await asyncio.sleep(0)
+            if not self._is_connected(link):
+                await asyncio.get_running_loop().sock_connect(link, (self._host, int(self._port)))
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    def _is_connected(self, link: socket.socket) -> bool:
+        """Asking dials, unless that is under way. A name is left to the loop, which resolves it in a thread."""
+        try:
+            socket.inet_pton(socket.AF_INET, self._host)
+        except OSError:
+            return False
+        return link.connect_ex((self._host, int(self._port))) in (0, errno.EISCONN)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.outbox.attach(self._transport)
+        if self._closed:
+            self.close()
+        else:
+            self._on_open(self)
+
+    def data_received(self, data: bytes) -> None:
+        if self.on_answers:
+            self.on_answers(data)
+        elif (refusal := _REFUSAL.search(data)) and refusal[1] + refusal[2] != self._last_refusal:
+            self._last_refusal, reason = refusal[1] + refusal[2], refusal[2].decode(errors="replace")
+            log.warning("a peer refused a message", address=self.address, status=int(refusal[1]), reason=reason)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end("")

@@ -1,0 +1,326 @@
+"""libprocess: one-way messages between processes named `name@ip:port`, each message an HTTP POST.
+
+A message is answered by another message, on a link that the answering side opens. A link that closes or cannot be
+opened is how a peer's exit is noticed.
+"""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import TypeAlias, TypeVar, cast
+from urllib.parse import unquote
+
+import structlog
+from google.protobuf.message import Message
+
+from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError, UnavailableError
+from offerd.model.services import address_of, host_of
+from offerd.net.accounts import CallerAccount, SharedPool
+from offerd.net.http import ACCEPTED, Answer, HttpError, Request, Response
+from offerd.net.libprocess.link import CONNECT_SECONDS, ExitHandler, Link, MessageHandler
+from offerd.net.libprocess.ordering import LinkOrder
+from offerd.net.limits import ServerLimits
+from offerd.net.tls import Tls
+from offerd.net.turn import Outbox, Turn
+from offerd.wire.cache import BoundedCache, no_size
+from offerd.wire.errors import WireError
+
+T = TypeVar("T")
+
+CACHED_PIDS_PER_LINK = 256
+REMEMBERED_FAILURES = 10_000
+SLICE_SECONDS = 0.01
+MAX_PROBE_BYTES = 4096
+MAX_WAITING = 100_000  # First messages whose senders are being called back. After a restart every agent sends one.
+BYTES_PER_WAITING = 64 << 10  # A first message that is larger counts as several.
+
+Authorizer: TypeAlias = Callable[[Request, str], object]  # Raises unless the request may come from this pid.
+
+_PID = re.compile(r"([!-~]{1,255})@([A-Za-z0-9._-]{1,255}):([0-9]{1,5})")
+_STATUS = re.compile(rb"HTTP/1\.1 ([0-9]{3}) ")
+
+_CANNOT_CALL_BACK = (
+    "cannot call back a peer, so it is not admitted: open its port to this machine, or have it give an address that "
+    "is reachable from here (LIBPROCESS_ADVERTISE_IP for a scheduler, --advertise_ip for an agent)"
+)
+_TOO_MANY_WAITING = "Too many peers wait to be called back, and this caller has the most; try again"
+
+_lengths: BoundedCache[int, bytes] = BoundedCache(b"%d\r\n\r\n".__mod__, size=no_size)
+
+log = structlog.get_logger()
+
+
+class Actor:
+    """One process of a daemon: a name that messages are sent to and from."""
+
+    def __init__(self, transport: "MessageTransport", pid: str) -> None:
+        self.pid, self._transport = pid, transport
+        self.handlers: dict[str, MessageHandler] = {}
+        headers = (
+            f" HTTP/1.1\r\nUser-Agent: libprocess/{pid}\r\nLibprocess-From: {pid}\r\n"
+            "Connection: Keep-Alive\r\nHost: \r\nContent-Length: "
+        )
+        self._heads: BoundedCache[str, bytes] = BoundedCache(lambda name: f"{name}{headers}".encode())
+
+    def send(self, pid: str, name: str, body: bytes) -> None:
+        outbox, start = self._transport.targets.get(pid) or self._transport.aim_at(pid)
+        outbox.write(b"".join((start, self._heads[name], _lengths[len(body)], body)))
+
+    def tell(self, pid: str, message: Message) -> None:
+        self.send(pid, message.DESCRIPTOR.full_name, message.SerializeToString())
+
+
+class MessageTransport(Actor):
+    """A daemon's messages, in and out. It is the daemon's main actor, and the `Mailer` of its core."""
+
+    def __init__(self, turn: Turn, pid: str, tls: Tls | None = None, limits: ServerLimits | None = None) -> None:
+        super().__init__(self, pid)
+        self._tls, self._limits = tls, limits or ServerLimits()
+        self._on_exit: ExitHandler = lambda address: None
+        self.links: dict[str, Link] = {}
+        self.targets: dict[str, tuple[Outbox, bytes]] = {}  # For each pid, with the start of a request to it.
+        self._turn, self._ip = turn, host_of(pid)
+        self._actors: dict[str, Actor] = {pid: self}
+        self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
+        self._answerable: deque[Link] = deque()  # Open, with first messages that wait.
+        self._waiting = SharedPool(MAX_WAITING)
+        self._order = LinkOrder(time.monotonic)
+        self._authorizers: Mapping[str, Authorizer] | None = None
+        self._unhandled: Authorizer = _let_pass
+        self.receiving: Request | None = None  # While a handler runs, the request that brought its message.
+        self.pause_reading_until: Awaitable[object] | None = (
+            None  # Set by a handler, to stop reading its connection until then.
+        )
+        self._routes = BoundedCache(self._route)
+
+    def handle(self, handlers: Mapping[str, MessageHandler]) -> None:
+        """By the full name of each message's type. A handler refuses a message by raising an `OfferdError`."""
+        self.handlers.update(handlers)
+        self._routes.clear()
+
+    def handle_exits(self, on_exit: ExitHandler) -> None:
+        self._on_exit = on_exit
+
+    def authorize(self, authorizers: Mapping[str, Authorizer], unhandled: Authorizer) -> None:
+        """From now on a message that has a handler, in any actor, is refused unless it has a screen and passes it."""
+        for name in {name for actor in self._actors.values() for name in actor.handlers}.difference(authorizers):
+            log.error("a message has no rule of access, so everyone is refused", message=name)
+        self._authorizers, self._unhandled = authorizers, unhandled
+        self._routes.clear()
+
+    def spawn(self, name: str, handlers: Mapping[str, MessageHandler]) -> Actor:
+        """Another actor at this address."""
+        actor = Actor(self, f"{name}@{address_of(self.pid)}")
+        actor.handlers.update(handlers)
+        self._actors[actor.pid] = actor
+        return actor
+
+    def terminate(self, actor: Actor) -> None:
+        del self._actors[actor.pid]
+        actor.handlers.clear()  # They refer to its owner, which refers to it.
+        self._routes.clear()
+
+    def receive(self, request: Request) -> Answer:
+        if request.method != b"POST":
+            raise HttpError(405, "A libprocess message must be a POST", Allow="POST")
+        headers = request.headers
+        named = headers.get(b"libprocess-from") or headers.get(b"user-agent", b"").partition(b"/")[2]
+        if (sender := named.strip().decode("utf-8", "replace")) not in self.targets:
+            validate_pid(sender)
+        try:
+            screen, handler = self._routes[request.target]
+            self.receiving = request
+            screen(request, sender)
+            if request.authorize_only:
+                return ACCEPTED
+            if not self._order.admits(sender, request.connection, request.target):
+                request.transport.close()
+                raise HttpError(409, "This connection is older than the one on which its sender last registered")
+            request.peer.is_writing = True
+            handler(sender, request.body)
+        except (OfferdError, WireError) as error:
+            _log_refusal(request.path, sender, error)
+            raise
+        finally:
+            self.receiving, hold, self.pause_reading_until = None, self.pause_reading_until, None
+        return ACCEPTED if hold is None else _accept_after(hold)
+
+    def receive_again(self, request: Request) -> None:
+        """A message that its screen had put off."""
+        request.authorize_only = False
+        with contextlib.suppress(OfferdError, WireError):  # The refusal has been logged.
+            if self._turn.may_act():
+                self.receive(request)
+
+    def backlog(self, pid: str) -> int:
+        """Bytes that wait to be written to the pid's address."""
+        link = self.links.get(address_of(pid))
+        return link.outbox.backlog if link else 0
+
+    def link(self, pid: str) -> None:
+        self.link_to(address_of(pid))
+
+    def unlink(self, pid: str) -> None:
+        """A link stays while anyone else watches it or waits for it."""
+        if (link := self.links.get(address_of(pid))) and not link.watchers and not link.waiting:
+            del self.links[link.address]
+            self._forget_pids(link)
+            link.close()
+
+    def watch(self, pid: str, on_exit: ExitHandler) -> None:
+        """Link, and call back once when that link is lost."""
+        self.link_to(address_of(pid)).watchers[on_exit] = None
+
+    def once_linked(self, handler: MessageHandler) -> MessageHandler:
+        """For a peer's first message, which it repeats: it is handled once an answer can be sent, or not at all."""
+
+        def handle(sender: str, body: bytes) -> None:
+            link = self.link_to(address_of(sender))
+            if link.is_open and not link.waiting:
+                handler(sender, body)
+                return
+            request, size = cast(Request, self.receiving), 1 + len(body) // BYTES_PER_WAITING
+            drop = partial(self._drop_waiting, link, sender)
+            if sender in link.waiting:
+                self._take_waiting(link, sender)
+            if not self._waiting.take(request.peer.account, (link, sender), drop, size):
+                raise UnavailableError(_TOO_MANY_WAITING)
+            link.waiting[sender] = (handler, request)
+
+        return handle
+
+    async def is_running(self, pid: str, payer: CallerAccount) -> bool:
+        """Whether libprocess has this actor. It answers a message with 202 if so, and with 404 for a made-up name."""
+        (actor, _, address), answers, done = pid.rpartition("@"), bytearray(), asyncio.Event()
+
+        def on_answers(data: bytes) -> None:
+            answers.extend(data)
+            if len(_STATUS.findall(answers)) > 1 or len(answers) > MAX_PROBE_BYTES:
+                done.set()
+
+        link = Link(self._turn, address, lambda link: None, lambda *_: done.set(), self._ip, self._tls, self._limits)
+        link.on_answers = on_answers
+        link.charge(payer)
+        for name in (actor, f"not-{actor}"):
+            link.outbox.write(b"POST /%b/%b%b" % (name.encode(), self._heads["offerd.Probe"], _lengths[0]))
+        timer = self._turn.loop.call_later(CONNECT_SECONDS, done.set)
+        try:
+            await done.wait()
+        finally:
+            timer.cancel()
+            link.abort("")
+        return _STATUS.findall(answers) == [b"202", b"404"]
+
+    def link_to(self, address: str) -> Link:
+        if (link := self.links.get(address)) is None:
+            link = Link(self._turn, address, self._opened, self._lost, self._ip, self._tls, self._limits)
+            self.links[address] = link
+            if self.receiving:
+                link.charge(self.receiving.peer.account)
+        return link
+
+    def aim_at(self, pid: str) -> tuple[Outbox, bytes]:
+        actor, _, address = validate_pid(pid).rpartition("@")
+        link = self.link_to(address)
+        if len(link.pids) >= CACHED_PIDS_PER_LINK:
+            self._forget_pids(link)
+        link.pids.append(pid)
+        target = self.targets[pid] = link.outbox, f"POST /{actor}/".encode()
+        return target
+
+    def _forget_pids(self, link: Link) -> None:
+        while link.pids:
+            del self.targets[link.pids.pop()]
+
+    def _opened(self, link: Link) -> None:
+        self._failures.pop(link.address, None)
+        if link.waiting:
+            if not self._answerable:
+                self._turn.defer(self._handle_waiting)
+            self._answerable.append(link)
+
+    def _handle_waiting(self) -> None:
+        """A slice in each turn, since after a failover thousands of links open in one."""
+        links, deadline = self._answerable, time.monotonic() + SLICE_SECONDS
+        try:
+            while links and time.monotonic() < deadline:
+                if not (links[0].waiting and links[0].is_open):
+                    links.popleft()
+                    continue
+                sender = next(reversed(links[0].waiting))
+                handler, self.receiving = self._take_waiting(links[0], sender)
+                try:
+                    handler(sender, self.receiving.body)
+                except (OfferdError, WireError) as error:
+                    _log_refusal(self.receiving.path, sender, error)
+        finally:
+            self.receiving = None
+            if links:
+                self._turn.defer(self._handle_waiting)
+
+    def _take_waiting(self, link: Link, sender: str) -> tuple[MessageHandler, Request]:
+        handler, request = link.waiting.pop(sender)
+        self._waiting.release(request.peer.account, (link, sender))
+        return handler, request
+
+    def _drop_waiting(self, link: Link, sender: str) -> None:
+        _log_refusal(link.waiting.pop(sender)[1].path, sender, UnavailableError(_TOO_MANY_WAITING))
+
+    def _lost(self, link: Link, failure: str) -> None:
+        """Peers retry without end, so a failure to connect is logged once."""
+        event = _CANNOT_CALL_BACK if link.waiting else "cannot connect to a peer"
+        if failure and self._failures.get(link.address) not in (event, _CANNOT_CALL_BACK):
+            if len(self._failures) >= REMEMBERED_FAILURES:
+                self._failures.clear()
+            self._failures[link.address] = event
+            log.warning(event, address=link.address, reason=failure)
+        for sender in list(link.waiting):
+            self._take_waiting(link, sender)
+        if self.links.get(link.address) is link:
+            del self.links[link.address]
+            self._forget_pids(link)
+            for on_exit in [*link.watchers, self._on_exit]:
+                on_exit(link.address)
+
+    def _route(self, target: bytes) -> tuple[Authorizer, MessageHandler]:
+        actor_name, _, name = unquote(target.decode(errors="replace")).removeprefix("/").partition("/")
+        actor = self._actors.get(f"{actor_name}@{address_of(self.pid)}")
+        if actor is None:
+            raise NotFoundError(f"There is no process {actor_name!r} here; this is {self.pid}")
+        if name not in actor.handlers:
+            return self._unhandled, partial(_drop, name)
+        if self._authorizers is not None and name not in self._authorizers:
+            raise ForbiddenError(f"The message {name} has no rule of access")
+        return self._authorizers[name] if self._authorizers else _let_pass, actor.handlers[name]
+
+
+def validate_pid(pid: str) -> str:
+    if not (match := _PID.fullmatch(pid)) or not 0 < int(match[3]) < 1 << 16:
+        raise InvalidError(f"{pid!r} is not a libprocess pid, which looks like name@127.0.0.1:5051")
+    return pid
+
+
+def by_full_name(by_kind: Mapping[type[Message], T]) -> dict[str, T]:
+    return {kind.DESCRIPTOR.full_name: value for kind, value in by_kind.items()}
+
+
+async def _accept_after(hold: Awaitable[object]) -> Response:
+    await hold
+    return ACCEPTED
+
+
+def _let_pass(request: Request, sender: str) -> None:
+    """For a `MessageTransport` that has been given no authorizers."""
+
+
+def _log_refusal(name: str, sender: str, error: Exception) -> None:
+    """Mesos's senders discard the response, so the log is the only place where anyone will see this."""
+    log.warning("refused a message", message=name, sender=sender, reason=str(error))
+
+
+def _drop(name: str, sender: str, body: bytes) -> None:
+    log.warning("dropped a message of a type that is not handled", message=name, sender=sender)

@@ -1,0 +1,435 @@
+"""One inbound HTTP connection. Each request is answered in place, in order.
+
+There is no task or future for a request that needs none: those cost several times what handling a call does.
+"""
+
+import asyncio
+import bisect
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any, cast
+
+import structlog
+
+from offerd.net.accounts import SLICE_SECONDS
+from offerd.net.callers import Peer, identify
+from offerd.net.http import Answer, Handler, HttpError, Request, Response, Takeover, refusal
+from offerd.net.limits import SMALL_BYTES, ServerLimits, is_report
+from offerd.net.server.bodies import frame
+from offerd.net.server.reader import RequestReader
+from offerd.net.turn import reset
+
+LINGER_SECONDS = 2  # After a refusal, so that a peer that is still sending gets to read it.
+SERVE_SECONDS = 0.005  # After so long on one peer's pipelined requests, the others get a turn.
+WATCH_SECONDS = 1.0  # Between looks at a peer that is behind with reading.
+MAX_UNWRITTEN_BYTES = 1 << 20
+MAX_IMMEDIATE_BYTES = 64 << 10  # A larger body is written by a task.
+ENTRY_BYTES = 256  # About what a parsed request or header takes, apart from its text.
+
+log = structlog.get_logger()
+
+
+class Connection(RequestReader, asyncio.Protocol):
+    __slots__ = (
+        "_awaits_answer", "_greeting", "_has_rest", "_has_served", "_is_deferred", "_is_lost", "_on_lost", "_output",
+        "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_unparsed", "_was_refused", "_watch", "_writable",
+    )  # fmt: skip
+
+    def __init__(self, handler: Handler, limits: ServerLimits | None = None) -> None:
+        super().__init__(handler, limits or ServerLimits())
+        self._greeting: tuple[asyncio.Task[None], str, int | None] | None = None
+        self._unparsed = b""  # What came while its caller's slice was spent.
+        self._parsed_bytes = 0  # Of the read that brought the waiting requests.
+        self._output = bytearray()
+        self._sending: asyncio.Task[None] | None = None
+        self._writable: asyncio.Future[None] | None = None  # Set while the peer is behind.
+        self._watch: asyncio.TimerHandle | None = None
+        self._on_lost: Callable[[], object] | None = None  # Set once a `Takeover` has begun.
+        self._sender = b""  # Its key in `ServerLimits.deferred_senders`, while it is there.
+        self._is_deferred = self._has_rest = self._has_served = self._was_refused = False
+        self._peer_is_done = self._awaits_answer = self._is_lost = False
+
+    def take_place_of(self, greeting: asyncio.Task[None], ip: str, uid: int | None) -> None:
+        """`greeting` counted as this connection, and found out whose it is, while it was being accepted."""
+        self._greeting = greeting, ip, uid
+
+    def screen(self, check: Callable[[Request], None]) -> None:
+        """Have each request pass this first."""
+        handler = self._handler
+
+        def handle(request: Request) -> Answer:
+            check(request)
+            return handler(request)
+
+        self._handler = handle
+
+    def reset(self) -> None:
+        """Serve nothing more of what it has brought, and deliver nothing more of what it was sent."""
+        self._stop_reading()
+        reset(self._transport)
+
+    # asyncio's callbacks.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport, limits, info = cast(asyncio.Transport, transport), self._limits, transport.get_extra_info
+        greeting, ip, uid = self._greeting or (None, *identify(info("peername"), info("sockname")))
+        self._peer, self._greeting = Peer(self._transport, ip, uid, limits.account_of(ip, uid)), None
+        limits.forget(self._peer.account, greeting)
+        if greeting and greeting.cancelling():  # uvloop is about to close it, and will not call `connection_lost`.
+            return
+        if limits.admit(self._peer.account, self, self._give_way):
+            self._start_reading()
+        else:
+            self._give_way()
+
+    def data_received(self, data: bytes) -> None:
+        """Serve what waits, with or without new data, as far as the caller's slice and the peer's reading allow."""
+        account, waiting, started = self._peer.account, self._waiting, time.monotonic()
+        if (is_spent := account.spent > SLICE_SECONDS) or self._unparsed:
+            data = self._put_aside(data, is_spent)
+        if data:
+            self._parse(data)
+        if waiting and not (is_spent or self._is_deferred) and (self._has_served or self._is_next()):
+            self._answer_waiting(started + SERVE_SECONDS)
+        account.spent += time.monotonic() - started
+        if waiting or self._target or self._has_rest:
+            self._keep_rest(len(data))
+        if self._peer_is_done and not (waiting or self._unparsed or self._sending):
+            (self._end if self._is_lost else self._close)()
+        elif self._discards_answers and len(self._output) < MAX_UNWRITTEN_BYTES:
+            # A write costs more than a message does, so a busy daemon saves up the answers that nobody reads.
+            self._limits.deferred_flush.add(self._flush_if_idle)
+        else:
+            self._flush()
+
+    def eof_received(self) -> bool:
+        self._peer_is_done = True
+        is_busy = (self._sending or self._waiting or self._unparsed) and not self._on_lost
+        if not is_busy:
+            self._flush()
+        if self._stream:
+            self._stream.feed_eof()
+        if stays_open := bool(is_busy) and self._transport.can_write_eof():  # TLS cannot stay half open.
+            if self._deadline:
+                self._deadline.cancel()
+            self._wait_for_rest(self._wait_for_rest, self._give_up)
+        return stays_open
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._is_lost, self._peer_is_done, self._writable = True, True, None
+        if self._watch:
+            self._watch.cancel()
+            self._watch = None
+        if self._sending:
+            self._sending.cancel()
+            self._sending = None
+        if on_lost := self._on_lost:
+            self._on_lost = None
+            on_lost()
+        self._serve()  # libprocess hangs up as soon as it has written, and counts on its messages being handled.
+
+    def pause_writing(self) -> None:
+        self._writable = asyncio.get_running_loop().create_future()
+        if not (self._on_lost or self._stream):
+            self._transport.pause_reading()
+        if not self._watch:
+            self._watch = asyncio.get_running_loop().call_later(0, self._watch_output, None, 0, 0)
+
+    def resume_writing(self) -> None:
+        if self._writable and not self._writable.done():
+            self._writable.set_result(None)
+        self._writable = None
+        if not self._on_lost:
+            self._defer()
+
+    # Serving.
+
+    def _serve(self) -> None:
+        self.data_received(b"")
+
+    def _put_aside(self, data: bytes, is_spent: bool) -> bytes:
+        """Parsing takes time too. Returns what is to be parsed now."""
+        if not self._unparsed and (len(data) <= SMALL_BYTES or self._stream or not self._parser):
+            return data
+        self._unparsed += data
+        self._has_rest = True
+        if is_spent or self._waiting:
+            return b""
+        data, self._unparsed = self._unparsed, b""
+        return data
+
+    def _answer_waiting(self, deadline: float) -> None:
+        waiting, open_requests, self._has_served = self._waiting, self._limits.open_requests, True
+        while waiting and not (self._sending or self._writable):
+            request = waiting.popleft()
+            if not isinstance(request, Request):
+                self._end_with(request)
+                return
+            if self._is_lost and not request.is_message:
+                log.warning("dropped requests whose caller had gone", caller=str(self._peer), count=len(waiting) + 1)
+                self._stop_reading()
+                return
+            self._peer.is_writing = False
+            try:
+                if open_requests.used >= open_requests.capacity:
+                    self._limits.shed(request)
+                answer = self._handler(request)
+                if type(answer) is Response and answer.bare and request.keep_alive:
+                    self._output += answer.bare
+                else:
+                    self._answer(request, answer)
+            except Exception as error:
+                self._answer(request, self._failure(error))
+                self._was_refused = True  # An impostor must not hold up the sender whose name it uses.
+                self._leave_senders_queue()
+            if waiting and (time.monotonic() > deadline or len(self._output) > MAX_UNWRITTEN_BYTES):
+                return
+
+    def _keep_rest(self, parsed_bytes: int) -> None:
+        """See to what has arrived and is not yet served."""
+        self._has_rest = bool(self._waiting or self._target or self._unparsed)
+        self._parsed_bytes = parsed_bytes or self._parsed_bytes
+        if self._target and not self._deadline and self._parser:
+            self._wait_for_rest(self._wait_for_rest, self._time_out, 0)
+        self._charge()
+        if not (self._waiting or self._unparsed):
+            self._leave_senders_queue()
+            return
+        if not (self._is_lost or self._stream):  # A stream pauses and resumes by itself.
+            self._transport.pause_reading()
+        if self._sending or self._writable:  # Its end brings us back.
+            self._leave_senders_queue()
+        else:
+            self._defer()
+            if self._discards_answers and not (self._sender or self._was_refused):
+                self._sender = self._headers[b"user-agent"]
+                bisect.insort(self._limits.deferred_senders.setdefault(self._sender, []), self._number)
+
+    def _defer(self) -> None:
+        if not self._is_deferred:
+            self._is_deferred = True
+            self._peer.account.defer(self._resume)
+
+    def _resume(self) -> None:
+        self._is_deferred = False
+        self._continue()
+
+    def _continue(self) -> None:
+        if not (self._stream or self._writable or self._peer_is_done):
+            self._transport.resume_reading()
+        self._serve()
+
+    def _is_next(self) -> bool:
+        """A driver without a link opens one connection after another, and a new one must not overtake the others."""
+        deferred = self._limits.deferred_senders.get(self._headers.get(b"user-agent", b""))
+        return not deferred or deferred[0] >= self._number
+
+    def _leave_senders_queue(self) -> None:
+        if sender := self._sender:
+            self._sender, queue = b"", self._limits.deferred_senders[sender]
+            del queue[bisect.bisect_left(queue, self._number)]
+            if not queue:
+                del self._limits.deferred_senders[sender]
+
+    def _charge(self) -> None:
+        """For the memory of requests. A trusted caller, who may stand for a fleet of agents, pays only for a body."""
+        account, limits, size = self._peer.account, self._limits, len(self._body)
+        if not account.is_trusted:
+            size += self._head_bytes + len(self._unparsed) + ENTRY_BYTES * (len(self._waiting) + len(self._fields))
+            if self._waiting and isinstance(first := self._waiting[0], Request):  # Only it can be larger than a read.
+                size += self._parsed_bytes + (0 if is_report(first.target, first.headers) else len(first.body))
+        limits.arriving.release(account, self)
+        pool = limits.reports if self._is_large_report else limits.arriving
+        if size > SMALL_BYTES and not pool.take(account, self, self._give_up_room, size):
+            self._give_up_room()
+
+    def _give_up_room(self) -> None:
+        reason = "There is no room for more requests, and this caller has sent the most; try again"
+        log.warning("refused requests", caller=str(self._peer), reason=reason)
+        self._stop_reading()
+        self._refuse(HttpError(503, reason))
+        self._defer()
+
+    # Answering.
+
+    def _answer(self, request: Request, answer: Answer) -> None:
+        if isinstance(answer, Takeover):
+            self._hand_over(answer)
+        elif isinstance(answer, Response) and _is_small(answer):
+            self._output += b"".join(frame(request, answer))
+            self._close_if_asked(request)
+        elif self._is_lost:  # Its message has been handled, and nothing is left to hold back.
+            _discard(answer)
+        else:
+            self._awaits_answer, account = True, self._peer.account
+            sending = self._send(request, answer)
+            task = self._start(sending if self._peer.is_writing else account.read(sending), sending, answer)
+            self._limits.open_requests.hold(account, task, self._give_way)
+
+    def _start(self, work: Coroutine[Any, Any, None], *parts: object) -> asyncio.Task[None]:
+        self._sending = asyncio.create_task(work)
+        self._sending.add_done_callback(partial(self._on_sent, parts))
+        return self._sending
+
+    async def _send(self, request: Request, answer: Response | Awaitable[Response | Takeover]) -> None:
+        try:
+            response = answer if isinstance(answer, Response) else await answer
+        except Exception as error:
+            response = self._failure(error)
+        self._awaits_answer = False
+        if isinstance(response, Takeover) or _is_small(response):
+            self._answer(request, response)
+            return
+        self._flush()
+        for number, data in enumerate(frame(request, response)):
+            if number:
+                await (self._writable or asyncio.sleep(0))
+            self._transport.write(data)
+        self._close_if_asked(request)
+
+    def _on_sent(self, parts: tuple[object, ...], task: asyncio.Task[None]) -> None:
+        self._limits.open_requests.release(self._peer.account, task)
+        _discard(*parts)  # A task that is cancelled early has not started its coroutines.
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a response broke off", exc_info=error)
+            self._stop_reading()
+            self._transport.abort()
+        if self._sending is task:
+            self._sending = None
+            if not self._on_lost or self._peer_is_done:
+                self._continue()
+
+    def _hand_over(self, takeover: Takeover) -> None:
+        self._flush()
+        self._stop_reading()
+        self._transport.resume_reading()  # Only to notice the end.
+        self._on_lost = takeover.begin(self._transport)
+        if takeover.opening:
+            self._start(self._open(takeover.opening))
+
+    async def _open(self, opening: Callable[[asyncio.Transport], Coroutine[Any, Any, None]]) -> None:
+        async with self._peer.account.subscribing:
+            await self._peer.account.read(opening(self._transport))
+
+    def _failure(self, error: Exception) -> Response:
+        if response := refusal(error):
+            error.__traceback__ = None  # Its frames may hold the future or the stream that holds it.
+            return response
+        if self._peer.is_writing:
+            context = {"message": "a request failed in the middle of a change", "exception": error}
+            asyncio.get_running_loop().call_exception_handler(context)
+        else:
+            log.error("a request failed", exc_info=error)
+        return Response(500, b"Internal error; the daemon's log has the details")
+
+    def _ask_for_body(self) -> None:
+        if not self._waiting and not self._sending:
+            self._output += b"HTTP/1.1 100 Continue\r\n\r\n"
+            self._flush()
+
+    def _flush(self) -> None:
+        if output := self._output:
+            if not (self._is_lost or self._transport.is_closing()):
+                self._transport.write(bytes(output))
+            output.clear()
+
+    def _flush_if_idle(self) -> None:
+        """A write to a sender that has hung up resets the connection, which loses what has not been read yet."""
+        if not (self._target or self._waiting or self._unparsed):
+            self._flush()
+
+    # Ends.
+
+    def _wait_for_rest(self, *then: Any) -> None:
+        """Half of the time. It runs twice, so that a daemon that was paused reads what came meanwhile."""
+        self._deadline = asyncio.get_running_loop().call_later(self._limits.request_seconds / 2, *then)
+
+    def _time_out(self, earlier_size: int) -> None:
+        is_held_back = self._sending or self._on_lost or self._waiting or self._unparsed
+        if is_held_back or (self._is_large_report and len(self._body) > earlier_size):
+            self._wait_for_rest(self._wait_for_rest, self._time_out, len(self._body))
+            return
+        self._refuse(HttpError(408, f"The request took over {self._limits.request_seconds:g} s (--request_timeout)"))
+        self._serve()
+
+    def _give_up(self) -> None:
+        """A peer that sends no more may have gone. Only writing would tell, and a wait for a container can be long."""
+        if self._awaits_answer:
+            self._transport.abort()
+        else:
+            self._wait_for_rest(self._wait_for_rest, self._give_up)
+
+    def _watch_output(self, behind_since: asyncio.Future[None] | None, waited: float, earlier_size: int) -> None:
+        """While the peer is behind with reading. A stream may stay behind, within the bound of its outbox."""
+        account, unsent, self._watch = self._peer.account, self._limits.unsent, None
+        unsent.release(account, self)
+        if not self._writable:
+            return
+        size, waited = self._transport.get_write_buffer_size(), waited if self._writable is behind_since else 0
+        is_answer = not self._on_lost or self._transport.is_closing()
+        if waited and is_answer and (waited >= self._limits.request_seconds or account.has_reads_waiting):
+            self._give_way("it has stopped reading")
+        elif not unsent.make_room(account, size) and (size == earlier_size or unsent.held_by(account)):
+            self._give_way()
+        else:
+            unsent.hold(account, self, self._give_way, size)
+            pause, loop = min(WATCH_SECONDS, self._limits.request_seconds), asyncio.get_running_loop()
+            self._watch = loop.call_later(pause, self._watch_output, self._writable, waited + pause, size)
+
+    def _give_way(self, reason: str = "the daemon is at a limit, and this caller holds the most") -> None:
+        log.warning("closed a connection", caller=str(self._peer), reason=reason)
+        self._stop_reading()
+        self._transport.abort()
+
+    def _close_if_asked(self, request: Request) -> None:
+        if not (request.keep_alive and request.chunks_allowed):
+            self._stop_reading()
+            self._close()
+
+    def _end_with(self, refusal: Response) -> None:
+        self._output += b"".join(frame(None, refusal))
+        self._flush()
+        if not self._is_lost:
+            if self._transport.can_write_eof():
+                self._transport.write_eof()
+            self._abort_after(LINGER_SECONDS)
+
+    def _close(self) -> None:
+        self._flush()
+        if not (self._is_lost or self._transport.is_closing()):
+            self._transport.close()
+            if self._transport.get_write_buffer_size():
+                self._abort_after(self._limits.request_seconds)
+
+    def _abort_after(self, seconds: float) -> None:
+        self._forget_request()
+        self._deadline = asyncio.get_running_loop().call_later(seconds, self._transport.abort)
+
+    def _stop_reading(self) -> None:
+        self._parser, self._target, self._unparsed = None, b"", b""
+        self._waiting.clear()
+        self._forget_request()
+
+    def _end(self) -> None:
+        """The transport is lost, and nothing is left to serve."""
+        peer, limits = self._peer, self._limits
+        if self._target and self._is_message:
+            self._refuse(HttpError(400, "The connection was lost in the middle of it"))
+        self._stop_reading()
+        self._stream = None
+        limits.forget(peer.account, self)
+        limits.arriving.release(peer.account, self)
+        limits.unsent.release(peer.account, self)
+        while peer.on_lost:
+            peer.on_lost.pop()(peer)
+
+
+def _is_small(response: Response) -> bool:
+    return isinstance(response.body, bytes) and len(response.body) <= MAX_IMMEDIATE_BYTES
+
+
+def _discard(*awaitables: object) -> None:
+    for awaitable in awaitables:
+        if isinstance(awaitable, Coroutine):
+            awaitable.close()

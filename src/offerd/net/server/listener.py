@@ -1,0 +1,113 @@
+"""Accepts a daemon's connections. Where it has TLS, a look at the first byte tells whether the caller speaks it.
+
+uvloop's own server accepts one connection in each turn of the loop, so at a busy daemon a caller would wait for as many
+turns as others have connections queued.
+"""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+import structlog
+
+from offerd.net.accounts import CallerAccount
+from offerd.net.callers import identify, is_own_address
+from offerd.net.http import HttpError, Request, Response
+from offerd.net.limits import ServerLimits
+from offerd.net.server.bodies import frame
+from offerd.net.server.connection import Connection
+from offerd.net.tls import Tls
+
+PAUSE_SECONDS = 0.1  # When there is no descriptor left.
+ACCEPTS_PER_TURN = 512  # Under a flood, the others must have their turn.
+_HANDSHAKE_RECORD = b"\x16"
+
+log = structlog.get_logger()
+
+
+class Listener:
+    def __init__(
+        self, port: socket.socket, tls: Tls | None, limits: ServerLimits, accept: Callable[[], Connection]
+    ) -> None:
+        self._port, self._tls, self._limits, self._accept = port, tls, limits, accept
+        self._greetings: set[asyncio.Task[None]] = set()
+        port.setblocking(False)
+        limits.keep_alive(port)
+        self._loop = asyncio.get_running_loop()
+        self._listen()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._port)
+        self._port.close()
+        for greeting in self._greetings:
+            greeting.cancel()
+
+    def _listen(self) -> None:
+        if self._port.fileno() >= 0:
+            self._loop.add_reader(self._port, self._on_caller)
+
+    def _on_caller(self) -> None:
+        for _ in range(ACCEPTS_PER_TURN):
+            try:
+                caller, address = self._port.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError:
+                self._loop.remove_reader(self._port)
+                self._loop.call_later(PAUSE_SECONDS, self._listen)
+                return
+            ip, uid = identify(address, caller.getsockname())
+            account, greeting = self._limits.account_of(ip, uid), self._loop.create_task(self._greet(caller, ip, uid))
+            self._greetings.add(greeting)
+            greeting.add_done_callback(partial(self._on_greeted, caller, account))
+            if not self._limits.admit(account, greeting, greeting.cancel):
+                greeting.cancel()
+                self._turn_away(caller, ip)
+
+    def _turn_away(self, caller: socket.socket, ip: str) -> None:
+        reason = f"{self._limits.connections.capacity} connections are open already (--max_connections)"
+        log.warning("refused a connection", ip=ip, reason=reason)
+        with caller, contextlib.suppress(OSError):
+            if not self._tls:
+                caller.send(b"".join(frame(None, Response(503, reason.encode()))), socket.MSG_DONTWAIT)
+
+    async def _greet(self, caller: socket.socket, ip: str, uid: int | None) -> None:
+        try:
+            tls = self._tls
+            speaks_tls = tls and await self._first_byte(caller) == _HANDSHAKE_RECORD
+            connection, owned = self._accept(), socket.socket(caller.family, caller.type, 0, caller.detach())
+            connection.take_place_of(cast("asyncio.Task[None]", asyncio.current_task()), ip, uid)
+            if tls and speaks_tls:
+                await self._loop.connect_accepted_socket(
+                    lambda: connection, owned, ssl=tls.server, ssl_handshake_timeout=self._limits.request_seconds
+                )
+                return
+            if tls and not tls.allows_plain:
+                connection.screen(partial(self._refuse_plain, tls, ip))
+            await self._loop.connect_accepted_socket(lambda: connection, owned)
+        except OSError as error:
+            reason = str(error) or "it hung up, perhaps because it does not trust our certificate"
+            log.warning("no TLS with a caller" if self._tls else "lost a connection", ip=ip, reason=reason)
+
+    async def _first_byte(self, caller: socket.socket) -> bytes:
+        readable = asyncio.Event()
+        self._loop.add_reader(caller, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            self._loop.remove_reader(caller)
+        return caller.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+
+    def _on_greeted(self, caller: socket.socket, account: CallerAccount, greeting: asyncio.Task[None]) -> None:
+        self._greetings.remove(greeting)
+        self._limits.forget(account, greeting)
+        caller.close()
+
+    def _refuse_plain(self, tls: Tls, ip: str, request: Request) -> None:
+        if not (tls.is_plain_request(request) and is_own_address(ip)):
+            log.warning("no TLS with a caller", ip=ip, reason="it speaks plain HTTP")
+            request.keep_alive = False
+            raise HttpError(400, "This port speaks TLS: use https://")

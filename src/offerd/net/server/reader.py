@@ -1,0 +1,198 @@
+"""The reading half of an inbound HTTP connection. llhttp parses it, and whole requests are queued."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+from itertools import count
+from typing import Any, cast
+
+import httptools
+import structlog
+
+from offerd.model.errors import OfferdError
+from offerd.net.callers import Peer
+from offerd.net.http import RECORDIO, Handler, HttpError, Request, Response, is_libprocess_itself, is_message, refusal
+from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES, MAX_MESSAGE_BYTES, ServerLimits, body_limit, is_report
+
+_STREAMED = RECORDIO.encode()
+_NO_HEADERS: Mapping[bytes, bytes] = {}
+_numbers = count()
+
+log = structlog.get_logger()
+
+
+class RequestReader:
+    """The base of `Connection`, which answers. As two objects, they would cost each request another call."""
+
+    __slots__ = (
+        "_body", "_deadline", "_discards_answers", "_fields", "_handler", "_head_bytes", "_headers", "_is_large_report",
+        "_is_message", "_is_silent", "_limits", "_number", "_parser", "_peer", "_stream", "_target", "_transport",
+        "_usual_fields", "_waiting", "on_header",
+    )  # fmt: skip
+
+    _transport: asyncio.Transport
+    _peer: Peer
+
+    def __init__(self, handler: Handler, limits: ServerLimits) -> None:
+        self._handler, self._limits, self._number = handler, limits, next(_numbers)
+        self._waiting: deque[Request | Response] = deque()  # A response is a refusal, and ends the connection.
+        self._is_silent = True
+        self._deadline: asyncio.TimerHandle | None = None  # Runs only while a request has partly arrived.
+        self._target, self._body, self._head_bytes = b"", bytearray(), 0
+        self._is_large_report = False  # One is arriving, and its sender has been admitted.
+        self._fields: dict[bytes, bytes] = {}  # The headers that are arriving, as they are spelled.
+        self._usual_fields: dict[bytes, bytes] | None = None  # With these, all of the next line still holds.
+        self._headers, self._is_message, self._discards_answers = _NO_HEADERS, False, False
+        self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
+        self.on_header = self._fields.__setitem__
+        self._parser: httptools.HttpRequestParser | None = None  # It refers back to this object.
+
+    def _ask_for_body(self) -> None:
+        raise NotImplementedError
+
+    def _start_reading(self) -> None:
+        self._parser = httptools.HttpRequestParser(self)
+
+    def _parse(self, data: bytes) -> None:
+        while self._parser:
+            self._head_bytes += len(data)
+            try:
+                self._parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._without_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError as error:
+                self._refuse(_cause(error))
+        if self._head_bytes > MAX_HEAD_BYTES and self._parser:
+            self._refuse(_long_head())
+
+    # llhttp's callbacks.
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_headers_complete(self) -> None:
+        """A busy peer repeats its headers, so they are only looked into when they change."""
+        if self._fields != self._usual_fields or self._head_bytes > MAX_HEAD_BYTES:
+            self._read_headers()
+
+    def on_body(self, part: bytes) -> None:
+        self._head_bytes = 0
+        if self._stream:
+            self._stream.feed_data(part)
+            return
+        self._body += part
+        if (size := len(self._body)) > MAX_BODY_BYTES:
+            self._check_size(size)
+
+    def on_message_complete(self) -> None:
+        if self._stream:
+            self._stream.feed_eof()
+        else:
+            self._enqueue()
+
+    def _read_headers(self) -> None:
+        headers = self._headers = dict(zip(map(bytes.lower, self._fields), self._fields.values()))  # noqa: B905
+        self._is_message, self._discards_answers = is_message(headers), is_libprocess_itself(headers)
+        if self._stream:
+            raise HttpError(400, "No request may follow a streamed one")
+        if self._head_bytes > MAX_HEAD_BYTES and _size(self._target, headers) > MAX_HEAD_BYTES:
+            raise _long_head()
+        is_large, expects = len(length := headers.get(b"content-length", b"")) > 6, b"expect" in headers
+        if headers.get(b"content-type") == _STREAMED:
+            self._stream = asyncio.StreamReader()
+            self._stream.set_transport(self._transport)  # It stops reading while the handler is behind.
+        elif is_large:
+            self._check_size(int(length))
+        if expects:
+            self._ask_for_body()
+        # The first three must be acted on each time. Comparing a secret would take longer the more of it is right.
+        is_unusual = self._stream or is_large or expects or b"authorization" in headers
+        self._usual_fields = None if is_unusual else self._fields.copy()
+        if self._stream:
+            self._enqueue()
+
+    def _request(self) -> Request:
+        parser: Any = self._parser
+        body = self._body
+        return Request(
+            parser.get_method(),
+            self._target,
+            self._headers,
+            self._is_message,
+            bytes(body) if len(body) <= MAX_MESSAGE_BYTES else cast(bytes, body),  # Copying that would hold the loop.
+            self._transport,
+            parser.should_keep_alive() and not self._stream,
+            parser.get_http_version() != "1.0",
+            self._peer,
+            self._stream,
+            self._number,
+        )
+
+    def _enqueue(self) -> None:
+        self._waiting.append(self._request())
+        self._target, self._head_bytes = b"", 0
+        self._fields.clear()
+        if self._deadline or self._is_large_report:
+            self._forget_request()
+        else:
+            self._body.clear()
+        if self._is_silent:
+            self._is_silent = False
+            self._peer.account.silent.pop(self, None)
+
+    def _forget_request(self) -> None:
+        self._body = bytearray()
+        if self._is_large_report:
+            self._is_large_report = False
+            self._limits.reports.release(self._peer.account, self)
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := body_limit(self._target, self._headers)):
+            raise HttpError(413, f"The request's body is over the limit of {limit} bytes, at {size}; split the call")
+        if not self._is_large_report and is_report(self._target, self._headers):
+            preview = self._request()
+            preview.authorize_only = True
+            self._handler(preview)  # It raises unless the sender is an admitted agent.
+            self._is_large_report = True
+
+    def _without_upgrade(self) -> bytes:
+        """Java's client offers HTTP/2 with every request, and llhttp then stops before the body: parse it again."""
+        if self._stream:
+            self._refuse(HttpError(400, "A streamed request cannot offer an 'Upgrade'"))
+            return b""
+        request = cast(Request, self._waiting.pop())
+        if b"upgrade" not in request.headers:
+            self._refuse(HttpError(405, "CONNECT is not supported"))
+            return b""
+        headers = b"".join(b"%b: %b\r\n" % header for header in request.headers.items() if header[0] != b"upgrade")
+        self._start_reading()
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.target, headers)
+
+    def _refuse(self, error: OfferdError) -> None:
+        """Read no more, and answer with the error once the earlier requests have been answered."""
+        if self._is_message and self._target:  # Its sender will not read the answer.
+            name, sender = self._target[:255].decode(errors="replace"), self._peer.ip
+            log.warning("refused a message", message=name, sender=sender, reason=str(error))
+        self._parser, self._target, self._head_bytes = None, b"", 0
+        self._fields.clear()
+        self._forget_request()
+        if self._stream:
+            self._stream.set_exception(error)
+        self._waiting.append(cast(Response, refusal(error)))
+
+
+def _size(target: bytes, headers: Mapping[bytes, bytes]) -> int:
+    return len(target) + sum(map(len, headers)) + sum(map(len, headers.values()))
+
+
+def _long_head() -> HttpError:
+    return HttpError(431, f"The request's headers are over the limit of {MAX_HEAD_BYTES} bytes")
+
+
+def _cause(error: httptools.HttpParserError) -> OfferdError:
+    cause = error.__context__
+    return cause.with_traceback(None) if isinstance(cause, OfferdError) else HttpError(400, f"Malformed HTTP: {error}")

@@ -1,0 +1,60 @@
+"""Which handler a request goes to."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from offerd.model.errors import NotFoundError, UnavailableError
+from offerd.net.http import Answer, Handler, HttpError, Request
+from offerd.wire.cache import BoundedCache
+
+READ = ("GET", "HEAD", "POST")  # Mesos answers a POST to a read-only endpoint as it does a GET.
+POST = ("POST",)
+
+
+class Route(NamedTuple):
+    handler: Handler
+    methods: frozenset[bytes]
+
+
+class Router:
+    """As in Mesos, a route matches every path below it, with or without the daemon's name in front."""
+
+    def __init__(
+        self, actor: str, libprocess: Handler, guard: Callable[[str, Handler], Handler] = lambda path, handler: handler
+    ) -> None:
+        """`guard` is given each route, and returns the handler that first sees whether the caller may use it."""
+        self._prefix, self._guard = f"/{actor}", guard
+        self._matches = BoundedCache(self._match)
+        self.start_over(libprocess)
+
+    def start_over(self, libprocess: Handler, may_answer: Callable[[], bool] = lambda: True) -> None:
+        """Forget every route."""
+        self._libprocess, self._may_answer = libprocess, may_answer
+        self._routes: dict[str, Route] = {}
+        self._matches.clear()
+
+    def add(self, path: str, handler: Handler, methods: Collection[str] = READ) -> None:
+        self._routes[path] = Route(self._guard(path, handler), frozenset(method.encode() for method in methods))
+        self._matches.clear()
+
+    def __call__(self, request: Request) -> Answer:
+        if not self._may_answer():
+            raise UnavailableError("No leader elected: this master has lost its lead")
+        if request.is_message:
+            return self._libprocess(request)
+        handler, methods = self._matches[request.target.partition(b"?")[0]]
+        if request.method not in methods:
+            allowed = ", ".join(sorted(method.decode() for method in methods))
+            raise HttpError(405, f"Expecting one of {allowed}, but received {request.method.decode()}", Allow=allowed)
+        return handler(request)
+
+    def _match(self, encoded_path: bytes) -> Route:
+        asked = unquote(encoded_path.decode(errors="replace"))
+        path = "".join(f"/{part}" for part in asked.split("/") if part)
+        if path.startswith(self._prefix + "/"):
+            path = path.removeprefix(self._prefix)
+        matching = [known for known in self._routes if f"{path}/".startswith(f"{known}/")]
+        if not matching:
+            raise NotFoundError(f"No endpoint at {asked!r}")
+        return self._routes[max(matching, key=len)]

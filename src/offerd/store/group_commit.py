@@ -1,0 +1,162 @@
+"""The `Store` that daemons use: writes are gathered, and one thread commits them to SQLite or ZooKeeper."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+from offerd.model.errors import OfferdError
+
+SLICE_SECONDS = 0.01  # One commit may admit thousands of agents.
+
+Tables: TypeAlias = dict[str, dict[bytes, bytes]]
+Changes: TypeAlias = dict[tuple[str, bytes], bytes | None]  # By table and key. None deletes.
+
+
+class StoreError(OfferdError):
+    """The store cannot be read or written."""
+
+
+def check_format(what: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise StoreError(f"{what} has format {version}, and this offerd reads up to {newest}. Upgrade offerd.")
+
+
+class Backend(Protocol):
+    """Its methods block, and raise `OfferdError`."""
+
+    def load(self, table: str) -> dict[bytes, bytes]:
+        """In order of key."""
+
+    def write(self, changes: Changes) -> None:
+        """All or nothing, and durable on return."""
+
+
+@dataclass
+class _Batch:
+    changes: Changes = field(default_factory=dict)
+    lazy_puts: dict[tuple[str, bytes], Callable[[], bytes]] = field(default_factory=dict)
+    waiting: deque[Callable[[], object]] = field(default_factory=deque)
+
+
+class GroupCommit(ABC):
+    """While one batch is being committed the next fills up, so a slow backend makes batches larger, not more.
+
+    A subclass supplies the loop and the thread, so the fault simulator runs this same code on virtual time.
+    """
+
+    def __init__(self, backend: Backend, on_failure: Callable[[OfferdError], object]) -> None:
+        self._backend, self._on_failure = backend, on_failure
+        self._filling: _Batch | None = None
+        self._committing: _Batch | None = None
+        self._abandoned = False
+
+    @abstractmethod
+    def _call_soon(self, callback: Callable[[], object]) -> None: ...
+
+    @abstractmethod
+    def _monotonic(self) -> float: ...
+
+    @abstractmethod
+    def _begin_write(self, changes: Changes) -> None:
+        """Write to the backend in the background, and then call `_committed` on the loop."""
+
+    def load(self, table: str) -> dict[bytes, bytes]:
+        return self._backend.load(table)
+
+    def put(self, table: str, key: bytes, value: bytes) -> None:
+        self._batch().changes[table, key] = value
+
+    def put_lazily(self, table: str, key: bytes, make: Callable[[], bytes]) -> None:
+        self._batch().lazy_puts[table, key] = make
+
+    def delete(self, table: str, key: bytes) -> None:
+        self._batch().changes[table, key] = None
+
+    def when_durable(self, callback: Callable[[], object]) -> None:
+        if batch := self._filling or self._committing:
+            batch.waiting.append(callback)
+        else:
+            callback()
+
+    def abandon(self) -> None:
+        """Nothing more is written or called back. A commit that has begun may still succeed."""
+        self._abandoned, self._committing = True, _Batch()
+
+    def _batch(self) -> _Batch:
+        if not self._filling:
+            self._filling = _Batch()
+            self._call_soon(self._commit_next)
+        return self._filling
+
+    def _commit_next(self) -> None:
+        if self._filling and not self._committing:
+            self._committing, self._filling = self._filling, None
+            self._committing.changes.update({place: make() for place, make in self._committing.lazy_puts.items()})
+            self._begin_write(self._committing.changes)
+
+    def _committed(self, error: BaseException | None) -> None:
+        """A failed batch stays the one that is being committed, so nothing after it is written or called back."""
+        if self._abandoned:
+            return
+        if error is None:
+            self._call_back()
+        elif isinstance(error, OfferdError):
+            self._on_failure(error)
+        else:
+            self._on_failure(StoreError(f"Cannot write to the store: {error!r}"))
+
+    def _call_back(self) -> None:
+        """Whoever asks meanwhile joins this queue, and so keeps their place in the order.
+
+        A callback that raises may have left half a change, so it halts the store as a failed write does.
+        """
+        deadline = self._monotonic() + SLICE_SECONDS
+        while self._committing and self._committing.waiting and not self._abandoned:
+            if self._monotonic() > deadline:
+                self._call_soon(self._call_back)
+                return
+            self._committing.waiting.popleft()()
+        if not self._abandoned:
+            self._committing = None
+            self._commit_next()
+
+
+class GroupedStore(GroupCommit):
+    def __init__(self, backend: Backend, on_failure: Callable[[OfferdError], object]) -> None:
+        super().__init__(backend, on_failure)
+        self._loop = asyncio.get_running_loop()
+        self._writer = ThreadPoolExecutor(1, "store")
+
+    async def durable(self) -> None:
+        done = asyncio.Event()
+        self.when_durable(done.set)
+        await done.wait()
+
+    async def close(self) -> None:
+        """Finish what was written, or raise why that failed. Do not call this after a failure."""
+        closed = self._loop.create_future()
+        self._on_failure = closed.set_exception
+        self.when_durable(lambda: closed.set_result(None))
+        try:
+            await closed
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._writer.shutdown(wait=False)
+
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        self._loop.call_soon(callback)
+
+    def _monotonic(self) -> float:
+        return time.monotonic()
+
+    def _begin_write(self, changes: Changes) -> None:
+        written = self._loop.run_in_executor(self._writer, self._backend.write, changes)
+        written.add_done_callback(lambda _: self._committed(written.exception()))

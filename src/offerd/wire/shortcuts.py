@@ -1,0 +1,270 @@
+"""Recognising messages that are alike, though never equal.
+
+The updates of one job have the same fields with the same lengths, and differ only in texts and numbers. Those are a
+message's *holes*, and the rest is its *skeleton*. One masked comparison tells whether another message has the same.
+"""
+
+import re
+import time
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Callable, Collection, Iterable
+from operator import attrgetter, itemgetter
+from struct import Struct, pack
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+from google.protobuf.descriptor import FieldDescriptor as Field
+
+from offerd.wire.cache import LIFE_SECONDS, BoundedCache
+from offerd.wire.framing import field, read_varint, varint
+from offerd.wire.json.parsing import is_map
+
+T = TypeVar("T")
+
+MAX_MESSAGE_BYTES = 4096
+MAX_SKELETONS = 512
+SKELETONS_PER_LENGTH = 8
+MISSES_PER_SKELETON = 32  # Adding one costs as much as several misses do.
+MAX_INTEGER_BYTES = 4  # A longer one may be negative, and is left in the skeleton.
+
+TEXT, DOUBLE, INTEGER, BLOB = range(4)
+_INTEGER_TYPES = (Field.TYPE_INT32, Field.TYPE_INT64, Field.TYPE_UINT32, Field.TYPE_UINT64)
+_KINDS = {(Field.TYPE_STRING, 2): TEXT, (Field.TYPE_BYTES, 2): BLOB, (Field.TYPE_DOUBLE, 1): DOUBLE}
+
+
+class Hole(NamedTuple):
+    kind: int
+    start: int
+    stop: int
+
+
+class LayoutCache(Generic[T]):
+    """A map from skeletons. Like a `BoundedCache`, it starts afresh when it is full or old."""
+
+    def __init__(self, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
+        self._max_bytes = max_bytes
+        self._by_length: dict[int, list[tuple[int, int, T]]] = {}
+        self._misses, self._added, self._old_at = 0, 0, 0.0
+
+    def find(self, data: bytes) -> T | None:
+        if known := self._by_length.get(len(data)):
+            bits = int.from_bytes(data)
+            for mask, skeleton, value in known:
+                if bits & mask == skeleton:
+                    return value
+        return None
+
+    def wants(self, data: bytes) -> bool:
+        """Ask after each miss."""
+        if len(data) > self._max_bytes:
+            return False
+        self._misses += 1
+        return self._misses % MISSES_PER_SKELETON == 0
+
+    def add(self, survey: "Survey", value: T) -> None:
+        if (now := time.monotonic()) > self._old_at or self._added == MAX_SKELETONS:
+            self._by_length.clear()
+            self._added, self._old_at = 0, now + LIFE_SECONDS
+        self._added += 1
+        mask, known = int.from_bytes(survey.mask), self._by_length.setdefault(len(survey.data), [])
+        known[:] = (mask, int.from_bytes(survey.data) & mask, value), *known[: SKELETONS_PER_LENGTH - 1]
+
+
+class Survey:
+    """A valid message's holes, and the mask of the bits that another must share with it.
+
+    The top-level fields in `apart` are listed by themselves, each run of them as one hole with its tags.
+    """
+
+    def __init__(self, descriptor: Any, data: bytes, apart: Collection[int] = ()) -> None:
+        self.data = data
+        self.mask = bytearray(b"\xff" * len(data))
+        self.holes: list[Hole] = []
+        self.apart: list[Hole] = []
+        self.spans: list[tuple[int, int, int]] = []  # Each top-level field's number, and where its value is.
+        self.outline = self._walk(descriptor, 0, len(data), apart)
+
+    def _walk(self, descriptor: Any, at: int, end: int, apart: Collection[int] = ()) -> "Outline":
+        outline: Outline = []
+        spans = [] if at else self.spans
+        while at < end:
+            head, (tag, start) = at, read_varint(self.data, at)
+            match tag & 7:
+                case 0:
+                    at = read_varint(self.data, start)[1]
+                case 2:
+                    length, start = read_varint(self.data, start)
+                    at = start + length
+                case 1 | 5:
+                    at = start + (8 if tag & 7 == 1 else 4)
+                case _:  # A group, which only an unknown field can be. From here on nothing may differ.
+                    return [*outline, (tag, self.data[head:end])]
+            declared, content = descriptor.fields_by_number.get(tag >> 3), None
+            spans.append((tag >> 3, start, at))
+            if tag >> 3 in apart:
+                self._uncover(tag, start, at)
+                follows = self.apart and self.apart[-1].stop == head
+                self.apart.append(Hole(TEXT, self.apart.pop().start if follows else head, at))
+            elif declared and at > start:
+                content = self._enter(declared, tag, start, at)
+            outline.append((tag, self.data[head:at] if content is None else content))
+        return outline
+
+    def _enter(self, declared: Any, tag: int, start: int, stop: int) -> "Outline | int | None":
+        if declared.type == Field.TYPE_MESSAGE and tag & 7 == 2 and not is_map(declared):
+            return self._walk(declared.message_type, start, stop)
+        is_integer = tag & 7 == 0 and declared.type in _INTEGER_TYPES and stop - start <= MAX_INTEGER_BYTES
+        if (kind := INTEGER if is_integer else _KINDS.get((declared.type, tag & 7))) is None:
+            return None
+        self.holes.append(Hole(kind, start, stop))
+        self._uncover(tag, start, stop)
+        return len(self.holes) - 1
+
+    def _uncover(self, tag: int, start: int, stop: int) -> None:
+        """The top bits of a varint give its length."""
+        self.mask[start:stop] = (b"\x00" if tag & 7 else b"\x80") * (stop - start)
+
+
+# Each field's tag, with an inner message's outline, or the number of a hole, or else all of the field's bytes.
+Outline = list[tuple[int, "Outline | int | bytes"]]
+
+
+_FIRST_TOKEN = 1_999_000_000
+_TOKEN = re.compile(rb"1999([0-9]{6})(?:\.0|AA)?")
+_SPOIL_ESCAPES = bytes(it if 0x20 <= it < 0x7F and it not in b'"\\' else ord("?") for it in range(256))
+_START_OF_NULL = ord("n")
+_TOKEN_FIELDS: dict[int, Callable[[int, int], bytes]] = {
+    TEXT: lambda tag, token: field(tag >> 3, b"%d" % token),
+    DOUBLE: lambda tag, token: varint(tag) + pack("<d", token),
+    INTEGER: lambda tag, token: varint(tag) + varint(token),
+    BLOB: lambda tag, token: field(tag >> 3, a2b_base64(b"%dAA" % token)),
+}
+
+_encode = msgspec.json.Encoder().encode
+_integers: BoundedCache[bytes, bytes] = BoundedCache(lambda data: b"%d" % read_varint(data, 0)[0])
+
+
+class JsonTemplates:
+    """Call it in place of `render`, which must copy texts and numbers, and not act on their values.
+
+    It may act on the top-level fields in `apart`, if its JSON ends with what `ending` makes of their bytes.
+    """
+
+    def __init__(
+        self,
+        descriptor: Any,
+        render: Callable[[bytes], bytes],
+        apart: Collection[int] = (),
+        ending: Callable[[bytes], bytes] = bytes,
+    ) -> None:
+        self._descriptor, self._render, self._apart, self._ending = descriptor, render, apart, ending
+        self._fillers: LayoutCache[Callable[[bytes], bytes | None]] = LayoutCache()
+
+    def render(self, data: bytes) -> bytes:
+        if fill := self._fillers.find(data):
+            return fill(data) or self._render(data)
+        rendered = self._render(data)
+        if self._fillers.wants(data):
+            self._cut(Survey(self._descriptor, data, self._apart), rendered)
+        return rendered
+
+    def _cut(self, survey: Survey, rendered: bytes) -> None:
+        # A value outside the holes is in the probe's JSON as it is in this one, where it would be taken for a hole.
+        if _TOKEN.search(rendered):
+            return
+        ending = self._ending(b"".join(survey.data[hole.start : hole.stop] for hole in survey.apart))
+        pieces = _TOKEN.split(self._render(_probe(survey.outline, survey.holes)).removesuffix(ending))
+        numbers = list(map(int, pieces[1::2]))
+        if not numbers or len(set(numbers)) < len(numbers) or max(numbers) >= len(survey.holes):
+            return
+        template = b"%b".join(piece.replace(b"%", b"%%") for piece in pieces[::2]) + b"%b"
+        fill = _filler(template, [survey.holes[number] for number in numbers], survey.apart, self._ending)
+        if fill(survey.data) == rendered:
+            self._fillers.add(survey, fill)
+
+
+def _probe(outline: Outline, holes: list[Hole]) -> bytes:
+    """The message with a token in each hole."""
+    parts = []
+    for tag, content in outline:
+        if isinstance(content, int):
+            parts.append(_TOKEN_FIELDS[holes[content].kind](tag, _FIRST_TOKEN + content))
+        else:
+            parts.append(content if isinstance(content, bytes) else field(tag >> 3, _probe(content, holes)))
+    return b"".join(parts)
+
+
+def _filler(
+    template: bytes, holes: list[Hole], apart: list[Hole], ending: Callable[[bytes], bytes]
+) -> Callable[[bytes], bytes | None]:
+    """It gives None for a text that needs an escape, or a number that JSON does not have."""
+    by_kind = sorted(holes)
+    in_order = itemgetter(*map(by_kind.index, holes), -1)
+    texts, doubles, integers, blobs = (_reader(it for it in by_kind if it.kind == kind) for kind in _TOKEN_FIELDS)
+    rest = _reader(apart)
+
+    def fill(data: bytes) -> bytes | None:
+        values = list(texts(data)) if texts else []
+        if (text := b"".join(values)).translate(_SPOIL_ESCAPES) != text:
+            return None
+        if doubles:
+            if _START_OF_NULL in (numbers := _encode(doubles(data))):
+                return None
+            values += numbers[1:-1].split(b",")
+        if integers:
+            values += map(_integers.__getitem__, integers(data))
+        if blobs:
+            values += [b2a_base64(blob, newline=False) for blob in blobs(data)]
+        values.append(ending(b"".join(rest(data)) if rest else b""))
+        filled: bytes = template % in_order(values)
+        return filled
+
+    return fill
+
+
+def _reader(holes: Iterable[Hole]) -> Callable[[bytes], tuple[Any, ...]] | None:
+    layout, at = "", 0
+    for kind, start, stop in holes:
+        layout += f"{start - at}x" + ("d" if kind == DOUBLE else f"{stop - start}s")
+        at = stop
+    return Struct(f"<{layout}").unpack_from if layout else None
+
+
+Values = tuple[Any, ...]
+
+
+class FieldExtractor:
+    """`names` are two or more of the view's fields, each of bytes or an enum. A repeated one is given as a tuple."""
+
+    def __init__(self, kind: Any, view: Any, check: Callable[[Any, bytes], bytes], *names: str) -> None:
+        self._check = check
+        self._kind, self._view, self._read = kind, view, attrgetter(*names)
+        self._fields = [view.DESCRIPTOR.fields_by_name[name] for name in names]
+        self._cutters: LayoutCache[Callable[[bytes], Values]] = LayoutCache()
+
+    def extract(self, data: bytes) -> tuple[bytes, Values]:
+        """What `codec.check` makes of it, and the values."""
+        if cut := self._cutters.find(data):
+            return data, cut(data)
+        message = self._view.FromString(checked := self._check(self._kind, data))
+        values = tuple([it if type(it) in (bytes, int) else tuple(it[:]) for it in self._read(message)])
+        if checked == data and self._cutters.wants(data):
+            survey = Survey(self._kind.DESCRIPTOR, data)
+            self._cutters.add(survey, self._cutter(survey, values))
+        return checked, values
+
+    def _cutter(self, survey: Survey, values: Values) -> Callable[[bytes], Values]:
+        """An enum is part of the skeleton, and so is the absence of a field: those stay as in `values`."""
+        wanted = {it.number for it in self._fields if not it.enum_type}
+        layout, end, numbers = "<", 0, []
+        for number, start, stop in survey.spans:
+            if number in wanted:
+                layout, end = f"{layout}{start - end}x{stop - start}s", stop
+                numbers.append(number)
+        places: list[int | slice] = []
+        for at, declared in enumerate(self._fields, len(numbers)):
+            first = numbers.index(declared.number) if declared.number in numbers else at
+            is_list = declared.is_repeated and first != at
+            places.append(slice(first, first + numbers.count(declared.number)) if is_list else first)
+        unpack, in_order = Struct(layout).unpack_from, itemgetter(*places)
+        return lambda data: in_order(unpack(data) + values)
