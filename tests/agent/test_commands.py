@@ -169,7 +169,9 @@ def test_order_for_an_earlier_life_of_the_agent_is_dropped(world):
 
 def test_every_way_to_end_is_counted(world):
     world.run(framework=framework_info("PARTITION_AWARE"), executor=executor_info(), launch_executor=False)
-    ended = {it.labels[0]: it.value for it in metrics.metrics(world.agent) if it.family is metrics.TASKS_ENDED}
+    ended = {
+        it.labels[0]: it.value for it in filter(None, metrics.metrics(world.agent)) if it.family is metrics.TASKS_ENDED
+    }
     assert {pb.TaskState.Value(f"TASK_{name.upper()}") for name in ended} == TERMINAL_TASK_STATES
     assert (ended["dropped"], sum(ended.values())) == (1, 1)
 

@@ -9,6 +9,7 @@ from offerd.agent.state.records import Framework
 from offerd.agent.views import state_json
 from offerd.agent.views.restricted import restrict
 from offerd.model.access.acls import parse_acls
+from offerd.wire.steps import join_pieces
 
 from .test_operations import DB, apply
 from .test_waiting import parsed
@@ -49,5 +50,5 @@ def test_a_hidden_role_is_not_among_the_sums_of_what_is_allocated(world):
     apply(world, m.reserve(m.cpus(1, DB)))
     world.run(resources=parsed(m.cpus(1, DB)))
     view = restrict(world.agent, permits(view_frameworks=ANY, view_tasks=ANY, view_executors=ANY))
-    state = json.loads(b"".join(state_json.state(view, {})))
+    state = json.loads(join_pieces(state_json.state(view, {})))
     assert (state["reserved_resources"], state["reserved_resources_allocated"], view.operations()) == ({}, {}, [])

@@ -124,7 +124,7 @@ def test_only_the_unreachable_tasks_that_are_listed_are_kept(master, scheduler):
 
 def test_a_task_counts_as_unreachable_only_while_it_is_listed_so(master, scheduler):
     def counts():
-        [metric] = (it.value for it in metrics(master) if it.key == "master/tasks_unreachable")
+        [metric] = (it.value for it in filter(None, metrics(master)) if it.key == "master/tasks_unreachable")
         shown = dict(task_counts(master, scheduler.framework))
         assert shown.get("TASK_UNREACHABLE", 0) == metric
         return shown

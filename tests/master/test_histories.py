@@ -8,10 +8,11 @@ from master.core import Agent, Core, Scheduler
 from offerd.master.views.paged import frameworks, tasks
 from offerd.master.views.paged.paging import Query
 from offerd.model.history import History
+from offerd.wire.steps import join_pieces
 
 
 def read(core, view, **fields):
-    return json.loads(b"".join(view(core.master, Query.of(fields))))
+    return json.loads(join_pieces(view(core.master, Query.of(fields))))
 
 
 def run_job(core, count, failing=(), others="TASK_FINISHED", **fields):

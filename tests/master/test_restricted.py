@@ -15,7 +15,7 @@ from offerd.master.views.paged.paging import Query
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.access.acls import parse_acls
 from offerd.wire.proto.master_pb2 import Call
-from offerd.wire.steps import finish
+from offerd.wire.steps import finish, join_pieces
 
 ONLY_ALICE = [{"principals": {"type": "ANY"}, "users": {"values": ["alice"]}}]
 RULES = {"permissive": False, "view_frameworks": ONLY_ALICE, "view_tasks": ONLY_ALICE}
@@ -44,8 +44,8 @@ def test_every_read_works_and_names_no_hidden_framework():
     draining.drain_agent(core.master, Call.DrainAgent(agent_id=agent.id))
     core.wait()
     seen = restricted(core)
-    pages = {read.__name__: json.loads(b"".join(read(seen, Query()))) for read in LISTS}
-    others = (b"".join(overview.overview(seen, {})), b"".join(legacy.state(seen, {})), list(metrics(seen)))
+    pages = {read.__name__: json.loads(join_pieces(read(seen, Query()))) for read in LISTS}
+    others = (join_pieces(overview.overview(seen, {})), join_pieces(legacy.state(seen, {})), list(metrics(seen)))
     shown = repr((pages, others, export_registry(seen.registry), finish(maintenance.maintenance_status(seen))))
     assert "mine" in shown
     assert "secret" not in shown

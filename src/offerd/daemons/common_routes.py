@@ -16,8 +16,9 @@ from offerd.model.metrics import Sample, by_key
 from offerd.model.parsers import duration, integer
 from offerd.net.http import OK, Request, Response, parameter
 from offerd.wire.codec import JSON
-from offerd.wire.documents import Pieces, batches
+from offerd.wire.json.pieces import batches
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Pieces
 
 # Clients parse `version` as Mesos's, so ours has a key of its own.
 VERSION_JSON = {
@@ -67,7 +68,7 @@ def set_logging_level(level: int, lasting: pb.DurationInfo) -> None:
     threshold.set_verbosity(level, lasting.nanoseconds / 1e9)
 
 
-def metrics_json(samples: Iterable[Sample]) -> Pieces:
+def metrics_json(samples: Iterable[Sample | None]) -> Pieces:
     """For /metrics/snapshot. The machine's own metrics are added."""
     yield msgspec.json.encode({name: float(value) for name, value in _system_metrics()})[:-1]
     for batch in batches(samples):
@@ -76,7 +77,7 @@ def metrics_json(samples: Iterable[Sample]) -> Pieces:
     yield b"}"
 
 
-def metric_messages(samples: Iterable[Sample]) -> Iterator[pb.Metric]:
+def metric_messages(samples: Iterable[Sample | None]) -> Iterator[pb.Metric]:
     """For GET_METRICS. The machine's own metrics are added."""
     return (pb.Metric(name=name, value=value) for name, value in chain(by_key(samples), _system_metrics()))
 

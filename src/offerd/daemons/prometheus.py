@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import offerd
 from offerd.model.metrics import Family, Sample
 from offerd.net.http import Response
-from offerd.wire.documents import Pieces, batches
+from offerd.wire.json.pieces import batches
+from offerd.wire.steps import Pieces
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -29,7 +30,7 @@ class _OneMetric(NamedTuple):
         return [self.metric]
 
 
-async def scrape(samples: Iterable[Sample]) -> Response:
+async def scrape(samples: Iterable[Sample | None]) -> Response:
     process = await asyncio.to_thread(_own_process)
     build = Sample("", 1, BUILD, (offerd.__version__,))
     return Response(200, chain([process], _text(chain([build], samples))), CONTENT_TYPE)
@@ -42,17 +43,17 @@ def _own_process() -> bytes:
     return generate_latest(ProcessCollector(registry=None))
 
 
-def _text(samples: Iterable[Sample]) -> Pieces:
+def _text(samples: Iterable[Sample | None]) -> Pieces:
     """A family's samples must be together, and samples come role by role, so all are gathered first."""
     families: defaultdict[Family, list[Sample]] = defaultdict(list)
     for batch in batches(samples):
         for sample in batch:
-            if sample.family:
+            if sample and sample.family:
                 families[sample.family].append(sample)
-        yield b""
+        yield None
     for family in list(families):
-        for number, batch in enumerate(batches(families.pop(family))):
-            lines = _lines(family, batch)
+        for number, some in enumerate(batches(families.pop(family))):
+            lines = _lines(family, some)
             yield lines.split(b"\n", _HEADER_LINES)[-1] if number else lines
 
 

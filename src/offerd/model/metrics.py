@@ -31,13 +31,11 @@ class Sample(NamedTuple):
     suffix: str = ""  # Of the parts of a histogram. A bucket's last label is its bound.
 
 
-Samples: TypeAlias = Iterator[Sample]
-
-PAUSE = Sample("", 0)  # It stands for some work, so that a reader who takes a few samples at a time can pause.
+Samples: TypeAlias = Iterator[Sample | None]
 
 
-def by_key(samples: Iterable[Sample]) -> Iterator[tuple[str, float]]:
-    return ((sample.key, sample.value) for sample in samples if sample.key)
+def by_key(samples: Iterable[Sample | None]) -> Iterator[tuple[str, float]]:
+    return ((sample.key, sample.value) for sample in samples if sample and sample.key)
 
 
 def resource_samples(key: str, total: Quantities, used: Quantities, capacity: Family, use: Family) -> Samples:

@@ -1,7 +1,7 @@
 """Requests and responses, as handlers see them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from http import HTTPStatus
@@ -13,6 +13,7 @@ import msgspec
 from offerd.model import errors
 from offerd.net.callers import Caller, Peer
 from offerd.wire.errors import WireError
+from offerd.wire.steps import Pieces
 
 TEXT = "text/plain; charset=utf-8"
 RECORDIO = "application/recordio"
@@ -63,7 +64,7 @@ class Response:
     """A body that is an iterator is sent piece by piece, and other requests are served between the pieces."""
 
     status: int = 200
-    body: bytes | Iterator[bytes] = b""
+    body: bytes | Pieces = b""
     content_type: str = TEXT
     headers: dict[str, str] = field(default_factory=dict)
     length: int | None = None  # Of a body that is an iterator, if it is known. The reader can then make room at once.

@@ -1,18 +1,15 @@
 """Messages too large to build at once, as `Pieces` in either encoding."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, Generic, Protocol, TypeVar
 
 from offerd.wire.codec import JSON, Encoding
 from offerd.wire.framing import field_head, fields, fields_length
-from offerd.wire.json.pieces import JOINED_BYTES, PIECE_BYTES
-from offerd.wire.json.pieces import Pieces as Pieces
-from offerd.wire.json.pieces import batches as batches
-from offerd.wire.json.pieces import json_list as json_list
-from offerd.wire.json.pieces import json_object as json_object
+from offerd.wire.json.pieces import JOINED_BYTES, PIECE_BYTES, batches, json_list, json_object
 from offerd.wire.json.rendering import Renderer, renderer
+from offerd.wire.steps import Pieces, Steps
 
 
 class MessageParts:
@@ -83,9 +80,7 @@ def _json_message(descriptor: Any, parts: MessageParts) -> Pieces:
     return json_object(renderer(descriptor).members(parts.head), **large)
 
 
-def _protobuf_message(
-    descriptor: Any, parts: MessageParts
-) -> Generator[bytes, None, tuple[list[Iterable[bytes]], int]]:
+def _protobuf_message(descriptor: Any, parts: MessageParts) -> Steps[tuple[list[Iterable[bytes]], int]]:
     """Returns the pieces, and their length, which must be sent first. It only yields to pause."""
     pieces: list[Iterable[bytes]] = [[parts.head]]
     size = len(parts.head)
@@ -101,13 +96,13 @@ def _protobuf_message(
         ):  # Going through it twice costs less than keeping what the first time finds.
             for lengths in batches(content.lengths()):
                 size += fields_length(number, lengths)
-                yield b""
+                yield None
             pieces.append(map(partial(fields, number), _small_batches(content.as_protobuf())))
         else:
             for batch in _small_batches(content):
                 pieces.append([piece := fields(number, batch)])
                 size += len(piece)
-                yield b""
+                yield None
     return pieces, size
 
 

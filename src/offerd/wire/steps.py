@@ -8,6 +8,7 @@ R = TypeVar("R")
 
 Steps: TypeAlias = Generator[float | None, None, T]
 Job: TypeAlias = Iterator[float | None]  # Any iterator of steps that has no result.
+Pieces: TypeAlias = Iterator[bytes | float | None]
 
 # A step yields None, or else the seconds to wait before the next. With any number, the slice ends there.
 PAUSE = 0.0
@@ -38,12 +39,5 @@ def map_in_steps(function: Callable[[T], R], items: Iterable[T]) -> Steps[list[R
     return results
 
 
-def as_pieces(steps: Steps[T]) -> Generator[bytes, None, T]:
-    """For use in a document, where an empty piece is a step."""
-    try:
-        while True:
-            next(steps)
-            yield b""
-    except StopIteration as end:
-        result: T = end.value
-        return result
+def join_pieces(pieces: Iterable[bytes | float | None]) -> bytes:
+    return b"".join([piece for piece in pieces if isinstance(piece, bytes)])

@@ -14,9 +14,10 @@ from offerd.model.legacy_json import Json, by_reservation, full_resources_json, 
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.decoding import from_messages
 from offerd.model.services import host_of
-from offerd.wire.documents import Pieces, json_list, json_object
+from offerd.wire.json.pieces import json_list, json_object
 from offerd.wire.json.rendering import fragment
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Pieces
 
 
 class _ExecutorSnapshot(NamedTuple):

@@ -48,7 +48,7 @@ def _state(access: AgentAccess, request: Request) -> Response:
     return legacy_json(request, state_json.state(access.view(request.caller), common))
 
 
-def _metrics(agent: Agent, host: LinuxHost) -> list[Sample]:
+def _metrics(agent: Agent, host: LinuxHost) -> list[Sample | None]:
     return [*metrics.metrics(agent), *host.metrics()]
 
 

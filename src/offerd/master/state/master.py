@@ -1,6 +1,6 @@
 """The master's state, and the services that it acts through. The modules beside this one are functions of it."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING
@@ -34,7 +34,7 @@ from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.splitting import Buffer
-from offerd.wire.steps import Job
+from offerd.wire.steps import Job, Steps
 
 if TYPE_CHECKING:
     from offerd.master.state.subscribers import Subscribers
@@ -155,7 +155,7 @@ class Master:
         """Live or completed. This and the next three are where `views.restricted` differs."""
         return self.frameworks.get(framework_id) or self.completed_frameworks.get(framework_id)
 
-    def visible_part(self, snapshot: "Snapshot") -> Generator[bytes, None, "Snapshot"]:
+    def visible_part(self, snapshot: "Snapshot") -> Steps["Snapshot"]:
         yield from ()
         return snapshot
 

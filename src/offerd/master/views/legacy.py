@@ -26,10 +26,11 @@ from offerd.model.legacy_json import (
 from offerd.model.resources.algebra import Resources, size_of
 from offerd.model.resources.encoding import Format, encode_resources
 from offerd.wire import ids
-from offerd.wire.json.pieces import ITEMS_PER_PIECE, JOINED_BYTES, PIECE_BYTES, Pieces, joined, json_list, json_object
+from offerd.wire.json.pieces import ITEMS_PER_PIECE, JOINED_BYTES, PIECE_BYTES, joined, json_list, json_object
 from offerd.wire.json.rendering import fragment, renderer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
+from offerd.wire.steps import Pieces, join_pieces
 
 CACHED_AGENT_SHAPES = 256
 
@@ -169,7 +170,7 @@ def _agent_in_full(agent: AgentListing) -> Pieces:
         used_resources_full=_in_full(agent.used),
         offered_resources_full=_in_full(agent.offered),
     )
-    yield b"," + next(more)[1:]
+    yield b"," + join_pieces([next(more)])[1:]
     yield from more
 
 
@@ -267,9 +268,9 @@ def _executor(executor: Executor) -> Pieces:
     if info.command.HasField("environment"):
         for piece in renderer(pb.Environment.DESCRIPTOR).pieces(info.command.environment.SerializeToString()):
             environment.append(piece)
-            yield b""
+            yield None
         info.command.environment.Clear()
     listed: Json = executor_json(info) | {"slave_id": ids.text(executor.agent.id)}
     if environment:
-        listed["command"]["environment"] = msgspec.Raw(b"".join(environment))
+        listed["command"]["environment"] = msgspec.Raw(join_pieces(environment))
     yield _encode(listed)

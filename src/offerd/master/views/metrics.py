@@ -10,7 +10,7 @@ from offerd.allocator import RoleView
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.views import families
-from offerd.model.metrics import PAUSE, Family, Sample, Samples, resource_samples
+from offerd.model.metrics import Family, Sample, Samples, resource_samples
 from offerd.model.resources.algebra import Quantities
 from offerd.model.resources.scalars import to_float
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
@@ -86,7 +86,7 @@ def metrics(master: Master) -> Samples:
         for framework in [*master.frameworks.values(), *master.completed_frameworks.values()]:
             samples = _framework(framework)
             # Every name and label that Prometheus has seen costs it memory, and these no longer change.
-            yield from (Sample(it.key, it.value) for it in samples) if framework.removed else samples
+            yield from (Sample(it.key, it.value) for it in samples if it) if framework.removed else samples
 
 
 def standing(leads: bool, uptime: float) -> Samples:
@@ -134,11 +134,11 @@ def _members(master: Master) -> Samples:
     yield Sample("", requested, families.REQUESTED)
 
 
-def _count(records: Sequence[T], count_of: Callable[[T], int]) -> Generator[Sample, None, int]:
+def _count(records: Sequence[T], count_of: Callable[[T], int]) -> Generator[None, None, int]:
     total = 0
     for start in range(0, len(records), RECORDS_PER_PAUSE):
         total += sum(map(count_of, records[start : start + RECORDS_PER_PAUSE]))
-        yield PAUSE
+        yield None
     return total
 
 
@@ -171,7 +171,7 @@ def _tasks(master: Master) -> Samples:
     counts: Counter[int] = Counter()
     for framework in list(master.frameworks.values()):
         counts.update(_live_tasks(framework))
-        yield PAUSE
+        yield None
     for (state, source, reason), count in list(master.task_ends.items()):
         if state in TERMINAL_TASK_STATES:
             counts[state] += count

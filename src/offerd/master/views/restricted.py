@@ -3,7 +3,7 @@
 It has only what this module lists, so a view that reads anything else fails, until that is listed or filtered here.
 """
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -21,9 +21,10 @@ from offerd.model.resources.algebra import Resources
 from offerd.model.services import EventStream
 from offerd.wire import ids
 from offerd.wire.cache import BoundedCache
-from offerd.wire.documents import batches
+from offerd.wire.json.pieces import batches
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Event
+from offerd.wire.steps import Steps
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ class RestrictedMaster(Master):
             for agent, notices in self._master.notices.items()
         }
 
-    def visible_part(self, snapshot: Snapshot) -> Generator[bytes, None, Snapshot]:
+    def visible_part(self, snapshot: Snapshot) -> Steps[Snapshot]:
         """`take_raw_snapshot` has left out the frameworks that are hidden. This goes through the rest in slices."""
         permits = self.permits
         for framework in (*snapshot.frameworks, *snapshot.completed_frameworks):
@@ -86,7 +87,7 @@ class RestrictedMaster(Master):
             agents: list[AgentListing] = []
             for batch in batches(snapshot.agents):
                 agents += map(self.visible_agent, batch)
-                yield b""
+                yield None
             snapshot.agents, snapshot.awaited_agents = agents, list(map(self._info, snapshot.awaited_agents))
         return snapshot
 
@@ -109,7 +110,7 @@ class RestrictedMaster(Master):
     def _sees_id(self, framework_id: bytes) -> bool:
         return self.framework(framework_id) is not None
 
-    def _restrict_work(self, framework: FrameworkListing) -> Generator[bytes, None, None]:
+    def _restrict_work(self, framework: FrameworkListing) -> Steps[None]:
         permits, user = self.permits, framework.info.user
         if not permits.allow_all("view_executors"):
             yield from _keep(
@@ -261,11 +262,11 @@ class _RestrictedStream:
         return event.SerializeToString()
 
 
-def _keep(items: list[T], is_visible: Callable[[T], bool]) -> Generator[bytes, None, None]:
+def _keep(items: list[T], is_visible: Callable[[T], bool]) -> Steps[None]:
     visible: list[T] = []
     for batch in batches(items):
         visible += filter(is_visible, batch)
-        yield b""
+        yield None
     items[:] = visible
 
 

@@ -15,8 +15,9 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Executor, Framework, Task, TaskListing
 from offerd.model.access.acls import Permits
 from offerd.model.resources.algebra import Resources
-from offerd.wire.documents import batches
+from offerd.wire.json.pieces import batches
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Steps
 
 AGENTS_PER_STEP = 64
 MANY_TASKS = 50_000
@@ -77,19 +78,19 @@ class Snapshot:
     filling: Generator[None, None, None]  # The lists of tasks are whole once this has ended.
 
 
-def take_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
+def take_snapshot(master: Master) -> Steps[Snapshot]:
     """As much as this master lets its reader see."""
     return (yield from finish_snapshot(master, (yield from take_raw_snapshot(master))))
 
 
-def finish_snapshot(master: Master, snapshot: Snapshot) -> Generator[bytes, None, Snapshot]:
+def finish_snapshot(master: Master, snapshot: Snapshot) -> Steps[Snapshot]:
     with closing(snapshot.filling):  # If the reader leaves, the rest is not worth doing.
         for _ in snapshot.filling:
-            yield b""
+            yield None
     return (yield from master.visible_part(snapshot))
 
 
-def take_raw_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
+def take_raw_snapshot(master: Master) -> Steps[Snapshot]:
     """Yields empty pieces while it brings the agents' listings up to date, and takes the snapshot in its last step."""
     stale = master.stale_agents
     # Twice through at most, or a reader would never catch up with a cluster that changes faster than this.
@@ -97,9 +98,9 @@ def take_raw_snapshot(master: Master) -> Generator[bytes, None, Snapshot]:
         if len(stale) <= AGENTS_PER_STEP:
             break
         _refresh([stale.pop() for _ in range(AGENTS_PER_STEP)])
-        yield b""
+        yield None
     if _collect_if_large(master):  # That leaves little for the collection in the last step, which is long enough.
-        yield b""
+        yield None
     _refresh(stale)
     stale.clear()
     frameworks = {it: list_framework(it) for it in (*master.frameworks.values(), *master.completed_frameworks.values())}

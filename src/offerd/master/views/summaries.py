@@ -13,9 +13,10 @@ from offerd.master.views.legacy import agent_members, framework_summary, task_li
 from offerd.master.views.snapshot import FrameworkListing, take_snapshot
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
-from offerd.wire.documents import Pieces, batches, json_list, json_object
+from offerd.wire.json.pieces import batches, json_list, json_object
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.steps import Pieces
 
 SORTED_AT_ONCE = 4096
 
@@ -46,7 +47,7 @@ def state_summary(master: Master, about: Mapping[str, object]) -> Pieces:
                 states[agent_id][state] += 1
                 states[framework_id][state] += 1
                 partners[agent_id][framework_id] = partners[framework_id][agent_id] = None
-            yield b""
+            yield None
 
     def with_counts(members: Mapping[str, object], key: bytes, partner_list: str) -> bytes:
         counts = {TASK_STATE_NAMES[state]: states[key][state] for state in _SUMMARIZED}
@@ -78,7 +79,7 @@ def tasks(master: Master, query: TaskQuery) -> Pieces:
                     chosen.append((first if query.ascending else -first, next(places), listing))
             if end is not None and len(chosen) > 2 * end + SORTED_AT_ONCE:
                 chosen = sorted(chosen)[:end]
-            yield b""
+            yield None
     yield from json_object({}, tasks=task_list(listing for _, _, listing in sorted(chosen)[query.offset : end]))
 
 

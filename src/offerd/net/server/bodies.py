@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from offerd.net.http import Request, Response, chunk
+from offerd.wire.steps import Pieces
 
 SLICE_BYTES = 256 << 10
 SLICE_SECONDS = 0.003
@@ -49,12 +50,13 @@ def _cut(body: bytes) -> Iterator[bytes]:
     return (body[start : start + SLICE_BYTES] for start in range(0, len(body), SLICE_BYTES))
 
 
-def slices(pieces: Iterator[bytes]) -> Iterator[tuple[bytes, bool]]:
+def slices(pieces: Pieces) -> Iterator[tuple[bytes, bool]]:
     """Join pieces until a slice is large, or has taken long to make. Each comes with whether it is the last."""
     gathered, size, deadline = [], 0, time.monotonic() + SLICE_SECONDS
     for piece in pieces:
-        gathered.append(piece)
-        size += len(piece)
+        if isinstance(piece, bytes):
+            gathered.append(piece)
+            size += len(piece)
         if size >= SLICE_BYTES or time.monotonic() > deadline:
             yield b"".join(gathered), False
             gathered, size, deadline = [], 0, time.monotonic() + SLICE_SECONDS

@@ -12,8 +12,8 @@ from offerd.net.turn import Outbox, Turn
 from offerd.wire import recordio
 from offerd.wire.cache import BoundedCache, no_size
 from offerd.wire.codec import JSON, Encoding
-from offerd.wire.documents import Pieces
 from offerd.wire.json.rendering import ascii_only, renderer
+from offerd.wire.steps import Pieces
 
 LARGE_EVENT_BYTES = 128 << 10
 

@@ -5,9 +5,11 @@ An empty piece carries nothing, and only lets the reader pause.
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import msgspec
+
+from offerd.wire.steps import Pieces
 
 ITEMS_PER_PIECE = 64
 PIECE_BYTES = 16 << 10  # So much of a message is rendered at once.
@@ -15,7 +17,6 @@ PIECE_SECONDS = 0.003
 JOINED_BYTES = 1 << 20  # Copying more for one piece would take too long.
 
 T = TypeVar("T")
-Pieces: TypeAlias = Iterator[bytes]
 
 
 def json_object(members: Mapping[str, object], /, **large: Pieces) -> Pieces:

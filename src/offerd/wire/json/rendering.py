@@ -7,7 +7,7 @@ so the IDs, resources and addresses that recur in every event are rendered once.
 import codecs
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,7 @@ from offerd.wire.cache import BoundedCache
 from offerd.wire.json.parsing import is_map
 from offerd.wire.json.pieces import PIECE_BYTES, joined, json_list, json_object
 from offerd.wire.shortcuts import JsonTemplates
+from offerd.wire.steps import Pieces
 
 Convert = Callable[[Any], Any]
 
@@ -58,7 +59,7 @@ class Renderer:
             members[name] = convert(value) if convert else value
         return members
 
-    def pieces(self, data: bytes) -> Iterator[bytes]:
+    def pieces(self, data: bytes) -> Pieces:
         """`render`, in pieces that each take little time however large the message is."""
         if len(data) <= PIECE_BYTES:
             yield self.render(data)
@@ -72,11 +73,11 @@ class Renderer:
                 members[name] = convert(value) if convert else value
         yield from json_object(members, **large)
 
-    def list_pieces(self, items: Iterable[bytes]) -> Iterator[bytes]:
+    def list_pieces(self, items: Iterable[bytes]) -> Pieces:
         return json_list(self.render(item) if len(item) <= PIECE_BYTES else self.pieces(item) for item in items)
 
 
-def _member_pieces(declared: Any, value: Any) -> Iterator[bytes]:
+def _member_pieces(declared: Any, value: Any) -> Pieces:
     inner = renderer(declared.message_type)
     if not declared.is_repeated:
         return inner.pieces(value)
@@ -85,7 +86,7 @@ def _member_pieces(declared: Any, value: Any) -> Iterator[bytes]:
     return joined(b"{}", (_entry(declared.message_type, data) for data in value))
 
 
-def _entry(descriptor: Any, data: bytes) -> Iterator[bytes]:
+def _entry(descriptor: Any, data: bytes) -> Pieces:
     """Of a map. Its keys are texts, and its values texts or messages."""
     entry, inner = renderer(descriptor)._parse(data), descriptor.fields_by_name["value"].message_type
     yield _encode(_text(entry.key)) + b":"

@@ -42,7 +42,7 @@ class OperatorApi:
         agent: Agent,
         host: LinuxHost,
         files: FilesApi,
-        metrics: Callable[[], Iterable[Sample]],
+        metrics: Callable[[], Iterable[Sample | None]],
         access: AgentAccess,
     ) -> None:
         self._access = access
@@ -113,7 +113,7 @@ class OperatorApi:
         return http.OK
 
 
-def _get_metrics(metrics: Callable[[], Iterable[Sample]], call: Call) -> Response.GetMetrics:
+def _get_metrics(metrics: Callable[[], Iterable[Sample | None]], call: Call) -> Response.GetMetrics:
     payload_of(call)  # Mesos insists on it. Its timeout has no use, since no metric is waited for.
     return Response.GetMetrics(metrics=metric_messages(metrics()))
 

@@ -27,12 +27,12 @@ from offerd.model.errors import InvalidError
 from offerd.net.http import ACCEPTED, Answer, Request, Response, parameter
 from offerd.net.server.router import POST, READ
 from offerd.wire.codec import JSON, parse_json_list_in_steps
-from offerd.wire.documents import Pieces, encoded_pieces
+from offerd.wire.documents import encoded_pieces
 from offerd.wire.json.rendering import renderer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.maintenance_pb2 import ClusterStatus, Schedule
 from offerd.wire.proto.quota_pb2 import QuotaRequest, QuotaStatus
-from offerd.wire.steps import Job, Steps, as_pieces
+from offerd.wire.steps import Job, Pieces, Steps
 
 DEFAULT_TASK_LIMIT = 100
 
@@ -107,7 +107,7 @@ def _registry(access: MasterAccess, master: Master, request: Request) -> Pieces:
     whole, permits = export_registry(master.registry), access.permits(request.caller)
     if permits and not permits.allow_all("get_maintenance_schedules", "get_maintenance_statuses"):
         whole.ClearField("schedules")
-    yield from as_pieces(maintenance.list_machines(master, whole))
+    yield from maintenance.list_machines(master, whole)
     yield from encoded_pieces(type(whole), whole.SerializeToString(), JSON)
 
 
@@ -129,7 +129,7 @@ def _task_query(query: dict[str, str]) -> summaries.TaskQuery:
 
 def _weights(master: Master, shell: Shell, access: MasterAccess, command: Command, request: Request) -> Answer:
     def listed() -> Pieces:
-        infos = yield from as_pieces(roles.weight_infos(access.view(master, request.caller)))
+        infos = yield from roles.weight_infos(access.view(master, request.caller))
         yield from renderer(pb.WeightInfo.DESCRIPTOR).list_pieces(infos)
 
     def update() -> Job:
@@ -175,7 +175,7 @@ def _machines(
 
 
 def _json(kind: type[Message], encoding: Steps[bytes]) -> Pieces:
-    yield from encoded_pieces(kind, (yield from as_pieces(encoding)), JSON)
+    yield from encoded_pieces(kind, (yield from encoding), JSON)
 
 
 def _teardown(master: Master, shell: Shell, access: MasterAccess, request: Request) -> Answer:

@@ -28,11 +28,11 @@ from offerd.net.server.bodies import slices
 from offerd.net.server.calls import accepted_encoding, parse_call, payload_of, reply, sent_encoding, type_name
 from offerd.net.server.event_streams import RecordStream
 from offerd.wire.codec import STEP_BYTES, Encoding
-from offerd.wire.documents import MessageParts, Pieces, encoded_pieces, message_pieces
+from offerd.wire.documents import MessageParts, encoded_pieces, message_pieces
 from offerd.wire.framing import field, fields
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call, Event, Response
-from offerd.wire.steps import Job, Steps, as_pieces, without_result
+from offerd.wire.steps import Job, Pieces, Steps, without_result
 
 Operation = pb.Offer.Operation
 T = TypeVar("T")
@@ -163,7 +163,7 @@ class OperatorApi:
     def _read(self, seen: Master, name: str, encoding: Encoding, on_length: Callable[[int], object]) -> Pieces:
         head = Response(type=Response.Type.Value(name)).SerializeToString()
         if name in _ENCODED_READS:
-            payload = yield from as_pieces(_ENCODED_READS[name](seen))
+            payload = yield from _ENCODED_READS[name](seen)
             number = Response.DESCRIPTOR.fields_by_name[name.lower()].number
             yield from encoded_pieces(Response, head + field(number, payload), encoding)
             return

@@ -22,7 +22,7 @@ from offerd.daemons.master.api.listings import PRIVATE, one
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.master.views.paged import tasks
-from offerd.master.views.paged.paging import Query, Steps
+from offerd.master.views.paged.paging import Query
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError
 from offerd.model.legacy_json import Json
 from offerd.model.services import address_of
@@ -34,6 +34,7 @@ from offerd.wire import ids
 from offerd.wire.codec import JSON, mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
+from offerd.wire.steps import Steps
 
 MAX_READ_BYTES = 256 << 10
 MAX_UNSENT_BYTES = 1 << 20  # Past this, a download waits for the browser.

@@ -11,7 +11,7 @@ import msgspec
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework
 from offerd.master.views.paged.frameworks import state_of
-from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, page
+from offerd.master.views.paged.paging import Query, best_matches, gather, page
 from offerd.master.views.snapshot import AgentListing, list_agent
 from offerd.model.constraints import selector_name
 from offerd.model.errors import InvalidError, NotFoundError
@@ -20,8 +20,9 @@ from offerd.model.resources.algebra import Quantities, Resources
 from offerd.model.resources.scalars import to_float
 from offerd.model.services import address_of
 from offerd.wire import ids
-from offerd.wire.documents import Pieces, json_list, json_object
+from offerd.wire.json.pieces import json_list, json_object
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Pieces, Steps
 
 STATES = ("active", "deactivated", "draining", "drained", "disconnected", "recovering", "unreachable")
 
@@ -45,7 +46,7 @@ def agents(master: Master, query: Query) -> Pieces:
         keyed = []
         for entry in entries:
             keyed.append((_load(master, entry, query.sort), entry))
-            yield b""
+            yield None
         entries = list(map(itemgetter(1), sorted(keyed, key=itemgetter(0), reverse=True)))
     yield from page("agents", len(entries), (_row(master, it, _listing(master, it)) for it in query.cut(entries)))
 

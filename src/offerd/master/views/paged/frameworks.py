@@ -7,13 +7,13 @@ from operator import attrgetter
 from offerd.allocator import Offer, Request
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Dropped, Framework
-from offerd.master.views.paged.paging import Query, Steps, best_matches, gather, keep, page
+from offerd.master.views.paged.paging import Query, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import Json, labels_json, quantities_json
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
-from offerd.wire.documents import Pieces
+from offerd.wire.steps import Pieces, Steps
 
 _LIVE = ("active", "inactive", "disconnected", "recovered")
 STATES = {"live": _LIVE, **{state: (state,) for state in (*_LIVE, "completed")}}

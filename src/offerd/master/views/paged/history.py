@@ -9,7 +9,8 @@ import msgspec
 
 from offerd.master.state.master import Master
 from offerd.model.legacy_json import quantities_json
-from offerd.wire.documents import Pieces, json_list, json_object
+from offerd.wire.json.pieces import json_list, json_object
+from offerd.wire.steps import Pieces
 
 SAMPLE_SECONDS = 5
 SAMPLES_KEPT = 720  # An hour of samples, and a day of their means.

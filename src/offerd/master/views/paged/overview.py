@@ -8,7 +8,8 @@ from offerd.master.views.paged.agents import count_by_state
 from offerd.master.views.paged.frameworks import state_of, task_counts, waiting_requests
 from offerd.master.views.paged.paging import Query
 from offerd.model.legacy_json import quantities_json
-from offerd.wire.documents import Pieces, batches, json_object
+from offerd.wire.json.pieces import batches, json_object
+from offerd.wire.steps import Pieces
 
 
 def overview(master: Master, about: Mapping[str, object]) -> Pieces:
@@ -19,7 +20,7 @@ def overview(master: Master, about: Mapping[str, object]) -> Pieces:
             frameworks[state_of(framework)] += 1
             tasks.update(dict(task_counts(master, framework)))
             offers += len(framework.account.offers)
-        yield b""
+        yield None
     agents = yield from count_by_state(master)
     requests = yield from waiting_requests(master, Query())
     totals = master.allocator.totals()

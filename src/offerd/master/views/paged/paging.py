@@ -1,9 +1,9 @@
 """What a reader asks of a list, and the steps that all lists share: filtering, matching names, and cutting a page."""
 
 import re
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias, TypeVar
+from typing import Self, TypeVar
 
 import msgspec
 
@@ -12,14 +12,14 @@ from offerd.model.identifiers import is_start_of
 from offerd.model.legacy_json import Json
 from offerd.model.roles import is_within
 from offerd.wire import ids
-from offerd.wire.documents import Pieces, json_object
+from offerd.wire.json.pieces import json_object
+from offerd.wire.steps import Pieces, Steps
 
 DEFAULT_LIMIT = 100
 ITEMS_PER_STEP = 256
 
 T = TypeVar("T")
 U = TypeVar("U")
-Steps: TypeAlias = Generator[bytes, None, T]  # It yields only to let its reader pause.
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def gather(items: Sequence[T], step: Callable[[Sequence[T]], Iterable[U]]) -> St
     gathered: list[U] = []
     for start in range(0, len(items), ITEMS_PER_STEP):
         gathered += step(items[start : start + ITEMS_PER_STEP])
-        yield b""
+        yield None
     return gathered
 
 
@@ -107,7 +107,7 @@ def best_matches(groups: Sequence[Sequence[T]], rank: Callable[[T], int]) -> Ste
     chosen = []
     for group, ranks in zip(groups, ranked, strict=True):
         chosen.append([item for item, its_rank in zip(group, ranks, strict=True) if its_rank == best])
-        yield b""
+        yield None
     return chosen
 
 

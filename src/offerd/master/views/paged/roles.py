@@ -5,7 +5,7 @@ from functools import partial
 from offerd.master.state.master import Master
 from offerd.master.views.paged.paging import Query, keep, page
 from offerd.model.legacy_json import Json, quantities_json
-from offerd.wire.documents import Pieces
+from offerd.wire.steps import Pieces
 
 
 def roles(master: Master, query: Query) -> Pieces:

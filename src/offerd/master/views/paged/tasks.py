@@ -13,7 +13,7 @@ from typing import NamedTuple
 from offerd.master.state.master import Master
 from offerd.master.state.records import Dropped, Framework, Task, TaskListing
 from offerd.master.views.paged.frameworks import sees_task_counts
-from offerd.master.views.paged.paging import ITEMS_PER_STEP, Query, Steps, best_matches, gather, keep, page
+from offerd.master.views.paged.paging import ITEMS_PER_STEP, Query, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import Json, labels_json, quantities_json, resources_json
@@ -23,10 +23,11 @@ from offerd.model.services import address_of
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES, container_of, sandbox_of
 from offerd.wire import ids
 from offerd.wire.codec import mend_text
-from offerd.wire.documents import Pieces, json_object
+from offerd.wire.json.pieces import json_object
 from offerd.wire.json.rendering import fragment
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.steps import Pieces, Steps
 
 STATES = {
     "active": TASK_STATE_NAMES.keys() - TERMINAL_TASK_STATES,
@@ -110,7 +111,7 @@ def _select(master: Master, query: Query) -> Steps[list[_Group]]:
             for test in _tests_of_all(master, framework, query):
                 listings = yield from keep(listings, test)
             groups += [_Group(framework, is_over, listings)] * bool(listings)
-        yield b""
+        yield None
     if not query.match:
         return groups
     matches = yield from best_matches([it.listings for it in groups], lambda it: query.rank(*_id_and_name(it)))
@@ -176,7 +177,7 @@ def _newest(groups: Sequence[_Group], skipped: int, count: int) -> Steps[list[Fo
         if index:
             heapq.heappush(heap, entry(-negated, index - 1))
         if skipped % ITEMS_PER_STEP == 0:
-            yield b""
+            yield None
     return chosen
 
 
