@@ -10,7 +10,7 @@ import offerd
 from harness.cluster import MESOS, OFFERD, Cluster
 from harness.waiting import TIMEOUT
 from offerd.client import cluster_events as events
-from offerd.client.operator.records import LIVE_STATES
+from offerd.model.listings.records import LIVE_STATES
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire.proto.master_pb2 import Call
 

@@ -20,22 +20,7 @@ _NAMES = {
     "client.scheduler.offers": ["Offer", "Portion"],
     "client.operator.operator": ["Operator"],
     "client.jobs.placement": ["Agent"],
-    "client.operator.records": [
-        "AgentDetail",
-        "AgentRecord",
-        "FrameworkDetail",
-        "FrameworkRecord",
-        "Machine",
-        "Maintenance",
-        "Page",
-        "Quota",
-        "Reservation",
-        "RoleRecord",
-        "StatusRecord",
-        "TaskDetail",
-        "TaskRecord",
-        "Volume",
-    ],
+    "client.operator.records": ["Machine", "Maintenance", "Page", "Quota", "Reservation", "Volume"],
     "client.jobs.request": ["Constraint", "Prefer", "Request"],
     "client.sandbox": ["Sandboxes"],
     "client.scheduler.scheduler": ["Scheduler"],
@@ -50,6 +35,16 @@ _NAMES = {
         "OfferdError",
         "UnavailableError",
         "UnsupportedError",
+    ],
+    "model.listings.records": [
+        "AgentDetail",
+        "AgentRecord",
+        "FrameworkDetail",
+        "FrameworkRecord",
+        "RoleRecord",
+        "StatusRecord",
+        "TaskDetail",
+        "TaskRecord",
     ],
 }
 
@@ -73,19 +68,11 @@ if TYPE_CHECKING:
     from offerd.client.operator.lookup import find_framework as find_framework
     from offerd.client.operator.lookup import find_task as find_task
     from offerd.client.operator.operator import Operator as Operator
-    from offerd.client.operator.records import AgentDetail as AgentDetail
-    from offerd.client.operator.records import AgentRecord as AgentRecord
-    from offerd.client.operator.records import FrameworkDetail as FrameworkDetail
-    from offerd.client.operator.records import FrameworkRecord as FrameworkRecord
     from offerd.client.operator.records import Machine as Machine
     from offerd.client.operator.records import Maintenance as Maintenance
     from offerd.client.operator.records import Page as Page
     from offerd.client.operator.records import Quota as Quota
     from offerd.client.operator.records import Reservation as Reservation
-    from offerd.client.operator.records import RoleRecord as RoleRecord
-    from offerd.client.operator.records import StatusRecord as StatusRecord
-    from offerd.client.operator.records import TaskDetail as TaskDetail
-    from offerd.client.operator.records import TaskRecord as TaskRecord
     from offerd.client.operator.records import Volume as Volume
     from offerd.client.sandbox import Sandboxes as Sandboxes
     from offerd.client.scheduler.events import Downtime as Downtime
@@ -105,6 +92,14 @@ if TYPE_CHECKING:
     from offerd.model.errors import OfferdError as OfferdError
     from offerd.model.errors import UnavailableError as UnavailableError
     from offerd.model.errors import UnsupportedError as UnsupportedError
+    from offerd.model.listings.records import AgentDetail as AgentDetail
+    from offerd.model.listings.records import AgentRecord as AgentRecord
+    from offerd.model.listings.records import FrameworkDetail as FrameworkDetail
+    from offerd.model.listings.records import FrameworkRecord as FrameworkRecord
+    from offerd.model.listings.records import RoleRecord as RoleRecord
+    from offerd.model.listings.records import StatusRecord as StatusRecord
+    from offerd.model.listings.records import TaskDetail as TaskDetail
+    from offerd.model.listings.records import TaskRecord as TaskRecord
 else:
     _MODULES = {name: f"offerd.{module}" for module, names in _NAMES.items() for name in names}
     __all__ = sorted(_MODULES)

@@ -10,9 +10,10 @@ from msgspec import Struct
 
 from offerd.client.connection.http import PROTOBUF
 from offerd.client.connection.master import MasterLink
-from offerd.client.operator.records import AgentDetail, FrameworkDetail, StatusRecord, TaskDetail
-from offerd.client.operator.state_records import StateRecords, status_of
+from offerd.client.operator.state_records import StateRecords
 from offerd.model.errors import NotFoundError, UnavailableError
+from offerd.model.listings.from_messages import status_record
+from offerd.model.listings.records import AgentDetail, FrameworkDetail, StatusRecord, TaskDetail
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import codec, recordio
 from offerd.wire.proto.master_pb2 import Call, Event
@@ -110,7 +111,7 @@ def _record(event: Event, records: StateRecords) -> ClusterEvent | None:
             return TaskAdded(records.task(event.task_added.task))
         case Event.TASK_UPDATED:
             update = event.task_updated
-            state, status = TASK_STATE_NAMES[update.state], status_of(update.status)
+            state, status = TASK_STATE_NAMES[update.state], status_record(update.status)
             return TaskUpdated(update.framework_id.value, update.status.task_id.value, state, status)
         case Event.AGENT_ADDED:
             return AgentAdded(records.add_agent(event.agent_added.agent))

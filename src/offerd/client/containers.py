@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager
 from yarl import URL
 
 from offerd.client.connection.http import PROTOBUF, Http
-from offerd.client.operator.records import ContainerId, TaskDetail
 from offerd.client.sandbox import read_file
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
+from offerd.model.listings.records import ContainerId, TaskDetail
 from offerd.net.client import ClientResponse
 from offerd.wire import recordio
 from offerd.wire.proto import mesos_pb2 as pb

@@ -6,7 +6,7 @@ from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
 from offerd.client.operator.lookup import find_agent
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import AgentRecord, DrainBlocker
+from offerd.model.listings.records import AgentRecord, DrainBlocker
 
 
 def parser_for(command: str, epilog: str) -> Parser:

@@ -12,8 +12,8 @@ from offerd.cli.terminal.confirm import confirm
 from offerd.cli.terminal.progress import Bar, progress
 from offerd.cli.terminal.tables import note, say
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import AgentRecord
 from offerd.model.errors import ConflictError, NotFoundError
+from offerd.model.listings.records import AgentRecord
 
 POLL_SECONDS = 0.25
 PATIENCE_SECONDS = 5  # After this, a framework that is connected is named too.

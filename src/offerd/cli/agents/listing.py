@@ -10,15 +10,14 @@ from offerd.cli.terminal import formats
 from offerd.cli.terminal.tables import note, print_fields, print_table
 from offerd.client.operator.lookup import find_agent
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import AgentDetail, AgentRecord, Page
-
-_STATES = ("active", "deactivated", "draining", "drained", "disconnected", "recovering", "unreachable")
+from offerd.client.operator.records import Page
+from offerd.model.listings.records import AGENT_STATES, AgentDetail, AgentRecord
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("agents", epilog="A resource is shown as what tasks use, over what there is.")
     parser.add_name("agent", nargs="?", help="show this one in full")
-    parser.add_states(_STATES)
+    parser.add_states(AGENT_STATES)
     parser.add_listing("a hostname, an ID or an attribute such as rack:r1")
     operate(parser.parse_args(arguments), _show)
     return 0

@@ -9,8 +9,9 @@ from offerd.cli.sharing.changes import point_out_misspelt_roles, report_change
 from offerd.cli.terminal.formats import amounts
 from offerd.cli.terminal.tables import print_json, print_table
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import Amounts, Quota
+from offerd.client.operator.records import Quota
 from offerd.model.errors import InvalidError
+from offerd.model.listings.records import Amounts
 from offerd.model.parsers import with_megabytes
 from offerd.model.resources.scalars import to_float
 

@@ -8,8 +8,8 @@ from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.tables import print_json, print_table
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import RoleRecord
 from offerd.model.errors import NotFoundError
+from offerd.model.listings.records import RoleRecord
 from offerd.model.roles import lineage
 
 

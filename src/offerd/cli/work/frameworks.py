@@ -9,15 +9,14 @@ from offerd.cli.terminal import formats
 from offerd.cli.terminal.tables import print_fields, print_table
 from offerd.client.operator.lookup import find_framework
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import LIVE_STATES, FrameworkDetail, FrameworkRecord, Page
-
-_STATES = ("active", "inactive", "disconnected", "recovered", "completed")
+from offerd.client.operator.records import Page
+from offerd.model.listings.records import FRAMEWORK_STATES, LIVE_STATES, FrameworkDetail, FrameworkRecord
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("frameworks", epilog="The share is the largest fraction that it holds of any resource.")
     parser.add_name("framework", nargs="?", help="show this one in full")
-    parser.add_states(_STATES, all_means="also those that have completed")
+    parser.add_states(FRAMEWORK_STATES, all_means="also those that have completed")
     parser.add_name("--role", help="only those in this role, or below it")
     parser.add_listing("a name or an ID")
     operate(parser.parse_args(arguments), _show)

@@ -13,8 +13,8 @@ from offerd.cli.terminal.progress import progress
 from offerd.cli.terminal.tables import say
 from offerd.client.operator.lookup import find_framework, find_task
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import TaskRecord
 from offerd.model.errors import NotFoundError
+from offerd.model.listings.records import TaskRecord
 
 POLL_SECONDS = 0.1
 

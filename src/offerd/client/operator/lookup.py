@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from offerd.client.operator.operator import Operator
-from offerd.client.operator.records import AgentRecord, FrameworkRecord, Page, TaskDetail, TaskRecord
+from offerd.client.operator.records import Page
 from offerd.model.errors import AmbiguousError, InvalidError, NotFoundError
+from offerd.model.listings.records import AgentRecord, FrameworkRecord, TaskDetail, TaskRecord
 
 R = TypeVar("R", AgentRecord, FrameworkRecord)
 

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from offerd.client.connection.master import MasterLink
-from offerd.client.operator.records import AgentDetail, Amounts, FrameworkDetail, RoleRecord, TaskDetail
 from offerd.client.operator.state_records import StateRecords
-from offerd.master.views.paged import agents, frameworks, tasks
-from offerd.master.views.paged.paging import Query
 from offerd.model.errors import NotFoundError
+from offerd.model.listings.query import AGENT_STATE_WORDS, FRAMEWORK_STATE_WORDS, TASK_STATE_WORDS, Query
+from offerd.model.listings.records import AgentDetail, Amounts, FrameworkDetail, RoleRecord, TaskDetail
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import codec, ids
 from offerd.wire.proto.master_pb2 import Call
@@ -34,7 +33,7 @@ async def read(link: MasterLink, name: str, fields: Mapping[str, str | int]) -> 
 
 
 def _tasks(records: StateRecords, query: Query) -> list[TaskDetail]:
-    states = {TASK_STATE_NAMES[state] for state in query.states(tasks.STATES)}
+    states = {TASK_STATE_NAMES[state] for state in query.states(TASK_STATE_WORDS)}
     rows = (
         it
         for it in records.take_tasks()
@@ -48,7 +47,7 @@ def _tasks(records: StateRecords, query: Query) -> list[TaskDetail]:
 
 
 def _agents(records: StateRecords, query: Query) -> list[AgentDetail]:
-    states = query.states({state: [state] for state in agents.STATES})
+    states = query.states(AGENT_STATE_WORDS)
     rows = (
         it
         for it in sorted(records.agents.values(), key=lambda it: it.hostname)
@@ -59,7 +58,7 @@ def _agents(records: StateRecords, query: Query) -> list[AgentDetail]:
 
 
 def _frameworks(records: StateRecords, query: Query) -> list[FrameworkDetail]:
-    states = query.states(frameworks.STATES)
+    states = query.states(FRAMEWORK_STATE_WORDS)
     rows = (
         it
         for it in sorted(records.frameworks.values(), key=lambda it: (it.state == "completed", -(it.registered or 0)))

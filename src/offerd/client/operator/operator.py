@@ -8,22 +8,17 @@ import msgspec
 
 from offerd.client.connection.master import MasterLink
 from offerd.client.operator import maintenance as schedules
-from offerd.client.operator.records import (
+from offerd.client.operator.records import Machine, Maintenance, Page, Quota, Reservation, Volume
+from offerd.model.errors import InvalidError, NotFoundError
+from offerd.model.listings.records import (
     AgentDetail,
     AgentRecord,
     FrameworkDetail,
     FrameworkRecord,
-    Machine,
-    Maintenance,
-    Page,
-    Quota,
-    Reservation,
     RoleRecord,
     TaskDetail,
     TaskRecord,
-    Volume,
 )
-from offerd.model.errors import InvalidError, NotFoundError
 
 if TYPE_CHECKING:
     from offerd.client.cluster_events import ClusterEvent

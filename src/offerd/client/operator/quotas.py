@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from offerd.client.operator.records import Amounts, Quota
+from offerd.client.operator.records import Quota
 from offerd.model.errors import InvalidError
+from offerd.model.listings.records import Amounts
 from offerd.model.resources.quantity_changes import changed, find_misspelling
 
 if TYPE_CHECKING:

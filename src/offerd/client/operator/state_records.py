@@ -5,20 +5,12 @@ from collections.abc import Iterable
 
 import msgspec
 
-from offerd.client.operator.records import (
-    AgentDetail,
-    Amounts,
-    ContainerId,
-    FrameworkDetail,
-    Label,
-    StatusRecord,
-    TaskDetail,
-)
-from offerd.master.state.records import roles_of
 from offerd.model.legacy_json import attributes_json, by_reservation, quantities_json, resources_json
+from offerd.model.listings.from_messages import task_detail
+from offerd.model.listings.records import AgentDetail, Amounts, FrameworkDetail, TaskDetail
 from offerd.model.resources.decoding import from_messages
 from offerd.model.services import address_of
-from offerd.model.tasks import TASK_STATE_NAMES, container_of, sandbox_of
+from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Response
 
@@ -88,6 +80,7 @@ class StateRecords:
         self, framework: Response.GetFrameworks.Framework, tasks: Counter[str] | None = None, is_completed: bool = False
     ) -> FrameworkDetail:
         info = framework.framework_info
+        capabilities = [pb.FrameworkInfo.Capability.Type.Name(it.type) for it in info.capabilities]
         used, offered = _amounts(framework.allocated_resources), _amounts(framework.offered_resources)
         record = self.frameworks[info.id.value] = FrameworkDetail(
             id=info.id.value,
@@ -97,7 +90,7 @@ class StateRecords:
             principal=info.principal or None,
             hostname=info.hostname,
             webui_url=info.webui_url,
-            roles=list(roles_of(info)),
+            roles=list(info.roles) if "MULTI_ROLE" in capabilities else [info.role],
             used=used,
             offered=offered,
             share=self.share_of(used, offered),
@@ -106,7 +99,7 @@ class StateRecords:
             tasks=dict(tasks or {}),
             registered=_seconds(framework.registered_time),
             unregistered=_seconds(framework.unregistered_time),
-            capabilities=[pb.FrameworkInfo.Capability.Type.Name(it.type) for it in info.capabilities],
+            capabilities=capabilities,
             checkpoint=info.checkpoint,
             failover_timeout=info.failover_timeout,
         )
@@ -118,51 +111,17 @@ class StateRecords:
 
     def task(self, task: pb.Task) -> TaskDetail:
         agent, framework = self.agents.get(task.agent_id.value), self.frameworks.get(task.framework_id.value)
-        statuses, resources = list(map(status_of, task.statuses)), from_messages(task.resources)
-        container = container_of(task)
-        return TaskDetail(
-            id=task.task_id.value,
-            name=task.name,
-            state=TASK_STATE_NAMES[task.state],
-            framework_id=task.framework_id.value,
+        return task_detail(
+            task,
             framework_name=framework.name if framework else "",
-            agent_id=task.agent_id.value,
+            framework_user=framework.user if framework else "",
             hostname=agent.hostname if agent else None,
-            role=task.resources[0].allocation_info.role if task.resources else "",
-            user=task.user or (framework.user if framework else ""),
-            resources=quantities_json(resources.quantities),
-            started=statuses[0].time if statuses else None,
-            updated=statuses[-1].time if statuses else None,
-            healthy=statuses[-1].healthy if statuses else None,
-            message=statuses[-1].message if statuses else "",
-            executor_id=task.executor_id.value or None,
-            labels=[Label(it.key, it.value) for it in task.labels.labels],
-            image=task.container.docker.image or task.container.mesos.image.docker.name or None,
-            ports=resources_json(resources).get("ports"),
-            statuses=statuses,
             agent_url=agent.url if agent else None,
-            sandbox=sandbox_of(task),
-            container_id=None if container is None else _container(container),
         )
-
-
-def status_of(status: pb.TaskStatus) -> StatusRecord:
-    return StatusRecord(
-        state=TASK_STATE_NAMES[status.state],
-        time=status.timestamp or None,
-        source=pb.TaskStatus.Source.Name(status.source) if status.HasField("source") else None,
-        reason=pb.TaskStatus.Reason.Name(status.reason) if status.HasField("reason") else None,
-        message=status.message,
-        healthy=status.healthy if status.HasField("healthy") else None,
-    )
 
 
 def _attributes(info: pb.AgentInfo) -> dict[str, str | float]:
     return msgspec.json.decode(msgspec.json.encode(attributes_json(info.attributes)), type=dict[str, str | float])
-
-
-def _container(container: pb.ContainerID) -> ContainerId:
-    return ContainerId(container.value, _container(container.parent) if container.HasField("parent") else None)
 
 
 def _agent_state(agent: Response.GetAgents.Agent) -> str:

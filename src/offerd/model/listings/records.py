@@ -1,0 +1,150 @@
+"""The rows of the listings. Times are Unix seconds, and the states of tasks have Mesos's names.
+
+A `Record` is a row of a list, and a `Detail` is one item in full.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from msgspec import Struct, structs
+
+Amounts: TypeAlias = Mapping[str, float]  # Scalar resources by name. Mem and disk are in megabytes.
+
+# `model.states` has the states of tasks as numbers, but imports protobuf.
+LIVE_STATES = ("TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING", "TASK_UNREACHABLE", "TASK_UNKNOWN")
+AGENT_STATES = ("active", "deactivated", "draining", "drained", "disconnected", "recovering", "unreachable")
+FRAMEWORK_STATES = ("active", "inactive", "disconnected", "recovered", "completed")
+
+
+class TaskRecord(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    state: str
+    framework_id: str
+    framework_name: str
+    agent_id: str
+    hostname: str | None  # None once the agent has left.
+    role: str
+    user: str
+    resources: Amounts
+    started: float | None  # The time of its first status.
+    updated: float | None
+    healthy: bool | None
+    message: str | None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in LIVE_STATES
+
+
+class StatusRecord(Struct, frozen=True, kw_only=True):
+    state: str
+    time: float | None
+    source: str | None
+    reason: str | None
+    message: str | None
+    healthy: bool | None
+
+
+class ContainerId(Struct, frozen=True, omit_defaults=True):
+    value: str
+    parent: "ContainerId | None" = None
+
+
+class Label(Struct, frozen=True):
+    key: str
+    value: str = ""
+
+
+class TaskDetail(TaskRecord, frozen=True, kw_only=True):
+    executor_id: str | None
+    labels: list[Label]
+    image: str | None
+    ports: str | None  # Such as `[31000-31001]`.
+    statuses: list[StatusRecord]  # The oldest is first.
+    agent_url: str | None
+    sandbox: str  # The path under which its agent serves its files.
+    container_id: ContainerId | None  # None until the task's first status update.
+
+
+class DrainBlocker(Struct, frozen=True, kw_only=True):
+    """A framework for which a drain waits."""
+
+    framework_id: str | None  # None in the entry for all frameworks that the reader may not view.
+    framework_name: str | None
+    state: str | None  # The framework's state.
+    running: int  # Tasks that have yet to end.
+    unacknowledged: int  # Terminal updates, and operations, that the framework has yet to acknowledge.
+    expires: float | None  # When the framework's failover timeout ends, if it is disconnected.
+
+
+class AgentRecord(Struct, frozen=True, kw_only=True):
+    id: str
+    hostname: str
+    state: str  # One of `AGENT_STATES`.
+    url: str | None
+    version: str | None
+    attributes: Mapping[str, str | float]
+    total: Amounts
+    used: Amounts
+    offered: Amounts
+    tasks: int  # A task counts until its terminal update is acknowledged.
+    registered: float | None
+    waiting_for: Sequence[DrainBlocker] = ()  # Empty unless the agent is draining.
+
+
+class AgentDetail(AgentRecord, frozen=True, kw_only=True):
+    reserved: Mapping[str, Amounts]  # By role.
+    used_by_role: Mapping[str, Amounts]
+    ports: str | None
+    region: str | None
+    zone: str | None
+
+
+class FrameworkRecord(Struct, frozen=True, kw_only=True):
+    id: str
+    name: str
+    state: str  # One of `FRAMEWORK_STATES`.
+    user: str
+    principal: str | None
+    hostname: str | None
+    webui_url: str | None
+    roles: list[str]
+    used: Amounts
+    offered: Amounts
+    share: float  # The largest fraction that it holds of any resource of the cluster.
+    offers: int
+    requests: int  # Those that are not met yet.
+    tasks: Mapping[str, int]  # By state.
+    registered: float | None
+    unregistered: float | None
+
+    @property
+    def live_tasks(self) -> int:
+        return sum(self.tasks.get(state, 0) for state in LIVE_STATES)
+
+
+class FrameworkDetail(FrameworkRecord, frozen=True, kw_only=True):
+    capabilities: list[str]
+    checkpoint: bool
+    failover_timeout: float
+
+
+class RoleRecord(Struct, frozen=True, kw_only=True):
+    """A role. Its amounts include those of the roles below it."""
+
+    name: str
+    weight: float
+    guarantee: Amounts
+    limit: Amounts
+    consumed: Amounts  # What counts against its quota.
+    used: Amounts
+    offered: Amounts
+    reserved: Amounts
+    share: float  # The largest fraction that it holds of any resource of the cluster.
+    frameworks: int
+
+
+def as_json(record: Struct, **more: object) -> dict[str, Any]:
+    """The record's fields, with more that only the dashboard reads."""
+    return structs.asdict(record) | more
