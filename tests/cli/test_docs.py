@@ -15,7 +15,7 @@ from harness.waiting import TIMEOUT, eventually
 DOCS = Path(__file__).parents[2] / "docs"
 SECTIONS = {
     f"{page}: {section.splitlines()[0]}": section
-    for page in ("../README.md", "command-line.md", "roles-and-quota.md")
+    for page in ("../README.md", "reference/command-line.md", "guides/roles-and-quota.md")
     for section in (DOCS / page).read_text().split("\n## ")
     if "```console" in section
 }
@@ -63,7 +63,7 @@ def test_console_examples(terminal, section):
 def test_python_examples(terminal):
     terminal.start_local("--resources", "cpus:4;mem:4G")
     assert terminal.start("run", "--name=web", "sh", "-c", "echo up; sleep 100").stdout.readline() == b"up\n"
-    check_programs(terminal, (DOCS / "operator-client.md").read_text())
+    check_programs(terminal, (DOCS / "reference/operator-client.md").read_text())
 
 
 def check_programs(terminal, text):

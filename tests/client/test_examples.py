@@ -1,4 +1,4 @@
-"""Runs the programs in examples/ and in docs/library.md, as a user would, on one cluster."""
+"""Runs the programs in examples/ and in docs/guides/writing-a-framework.md, as a user would, on one cluster."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from offerd.testing import Cluster
 ROOT = Path(__file__).parents[2]
 SECTIONS = {
     section.splitlines()[0]: section
-    for section in (ROOT / "docs" / "library.md").read_text().split("\n## ")
+    for section in (ROOT / "docs" / "guides" / "writing-a-framework.md").read_text().split("\n## ")
     if "```python" in section
 }
 

@@ -1,4 +1,4 @@
-"""Where offerd differs from Mesos on purpose, each with its reason. docs/compatibility.md says the same to users."""
+"""Where offerd differs from Mesos on purpose, and why. docs/reference/compatibility.md tells users the same."""
 
 # Words of a refusal by offerd.
 REFUSED_BY_OFFERD = {

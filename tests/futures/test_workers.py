@@ -13,7 +13,7 @@ from harness.cluster import FAST_PINGS, is_running
 from harness.waiting import TIMEOUT, becomes, eventually
 from offerd import ClusterExecutor, UnavailableError, WorkerLostError
 
-MANUAL = Path(__file__).parents[2] / "docs" / "functions.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "guides" / "python-functions.md"
 CLIENT = """
 import os, sys, time, offerd
 with offerd.ClusterExecutor(sys.argv[1], max_workers=1) as pool:

@@ -1,4 +1,4 @@
-"""The last step of docs/migration.md: a Mesos agent is drained, and offerd's takes over its volume's data."""
+"""The last step of docs/guides/migration.md: a Mesos agent is drained, and offerd's takes over its volume's data."""
 
 import shutil
 from pathlib import Path

@@ -78,7 +78,7 @@ def test_a_family_of_many_pieces_has_one_head(watched):
     assert weights.items() <= found.items()
 
 
-@pytest.mark.parametrize("file", ["deploy/alerts.yml", "deploy/grafana.json", "docs/monitoring.md"])
+@pytest.mark.parametrize("file", ["deploy/alerts.yml", "deploy/grafana.json", "docs/reference/metrics-and-logs.md"])
 def test_what_a_file_names_is_exported(watched, file):
     text = (ROOT / file).read_text()
     if file.endswith(".json"):

@@ -1,4 +1,4 @@
-"""Who is offered what. `Allocator` is the way in; `docs/scheduling.md` states the rules.
+"""Who is offered what. `Allocator` is the way in; `docs/reference/scheduling.md` states the rules.
 
 A *client* is one framework in one role. Each has a bit, and a set of clients is an int, called a mask.
 """

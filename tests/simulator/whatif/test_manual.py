@@ -13,7 +13,7 @@ from harness.waiting import eventually
 from simulator.whatif.scenarios import column, hungry, toml
 
 ROOT = Path(__file__).parents[3]
-MANUAL = (ROOT / "docs/simulate.md").read_text()
+MANUAL = (ROOT / "docs/guides/what-if.md").read_text()
 
 
 @pytest.mark.parametrize("block", blocks(MANUAL, "console"), ids=["first", "live", "trace"])
