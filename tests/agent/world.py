@@ -1,7 +1,5 @@
 """Virtual time, disk, network and processes around the real core of an agent."""
 
-import heapq
-import itertools
 import random
 from collections import defaultdict
 
@@ -13,6 +11,7 @@ from offerd.agent.state.agent import Agent, AgentConfig
 from offerd.daemons.agent import executor_v0
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.text_forms import parse_attributes, parse_resources
+from offerd.simulator.clock import Process, Timeline, VirtualTimer
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event
@@ -21,29 +20,6 @@ from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 MASTER = "master@10.0.0.1:5050"
 AGENT_ID = "S0"
 RESOURCES = "cpus:4;mem:4096;disk:4096;ports:[31000-31099]"
-
-
-class Timer:
-    def __init__(self, callback, arguments):
-        self.callback, self.arguments = callback, arguments
-
-    def cancel(self):
-        self.callback = None
-
-
-class Clock:
-    def __init__(self, now):
-        self.now, self.timers, self._order = now, [], itertools.count()
-
-    def time(self):
-        return self.now
-
-    monotonic = time
-
-    def call_later(self, delay, callback, *arguments):
-        timer = Timer(callback, arguments)
-        heapq.heappush(self.timers, (self.now + delay, next(self._order), timer))
-        return timer
 
 
 class Store:
@@ -121,7 +97,7 @@ class Machine:
         self.processes[key] = ProcessReport(key, 99, True)
 
     def probe(self, endpoint, on_result):
-        self.probes.append((endpoint, timer := Timer(on_result, ())))
+        self.probes.append((endpoint, timer := VirtualTimer(None, on_result, ())))
         return timer
 
     def statistics(self, run):
@@ -164,7 +140,8 @@ class Stream:
 class World:
     def __init__(self, seed=0):
         self.random = random.Random(seed)
-        self.disk, self.machine, self.clock = defaultdict(dict), Machine(), Clock(1000.0)
+        self.disk, self.machine, self.timeline = defaultdict(dict), Machine(), Timeline(now=1000.0)
+        self.clock = Process(self.timeline)
         self.mail, self.unlinked, self.stopped = [], 0, False
         self.commits_at_once, self.is_link_stalled = True, False
 
@@ -176,7 +153,8 @@ class World:
             attributes=parse_attributes(attributes),
         )
         config = AgentConfig(info=info, pid="slave(1)@10.0.0.2:5051", master=MASTER, **options)
-        self.clock, self.store, self.mail = Clock(self.clock.now), Store(self.disk), []
+        self.clock.die()
+        self.clock, self.store, self.mail = Process(self.timeline), Store(self.disk), []
         self.agent = Agent(config, self.clock, self.store, self, self.machine, self.machine, self.random)
         self.agent.on_stopped = lambda: setattr(self, "stopped", True)
         self.handlers = messages.handlers(self.agent) | executor_v0.handlers(self.agent)
@@ -199,13 +177,9 @@ class World:
         return news
 
     def advance(self, seconds):
-        clock, end = self.clock, self.clock.now + seconds
-        while clock.timers and clock.timers[0][0] <= end:
-            clock.now, _, timer = heapq.heappop(clock.timers)
-            if timer.callback:
-                timer.callback(*timer.arguments)
-                self.settle()
-        clock.now = end
+        end = self.timeline.now + seconds
+        while self.timeline.step(end):
+            self.settle()
 
     # The network.
 

@@ -1,9 +1,7 @@
 """The real allocator on virtual time, with frameworks that are told what to do, or that run a workload."""
 
-import heapq
 import itertools
 import random
-from collections import deque
 
 from offerd.allocator import Allocator, AllocatorSettings, Quota
 from offerd.model.resources.algebra import Resources
@@ -11,6 +9,7 @@ from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.kinds import Reservation, plain_kind
 from offerd.model.resources.operations import Conversion
 from offerd.model.resources.text_forms import parse_attributes, parse_quantities, parse_resources
+from offerd.simulator.clock import Process, Timeline
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint, OfferConstraints
@@ -70,56 +69,12 @@ def slot(text):
     return res(";".join(part for part in parts if part not in counts)) + any_ports
 
 
-class Timer:
-    def __init__(self, callback):
-        self.callback = callback
-
-    def cancel(self):
-        self.callback = None
-
-
-class Clock:
-    def __init__(self):
-        self.now, self.soon, self.timers, self.serials = 1000.0, deque(), [], itertools.count()
-        self.calls = 0
-
-    def time(self):
-        return self.now + 1e9
-
-    def monotonic(self):
-        return self.now
-
-    def call_soon(self, callback):
-        self.soon.append(callback)
-
-    def call_later(self, delay, callback, *args):
-        heapq.heappush(self.timers, (self.now + delay, next(self.serials), timer := Timer(lambda: callback(*args))))
-        return timer
-
-    def settle(self):
-        for _ in range(5000):
-            if not self.soon:
-                return
-            self.calls += 1
-            self.soon.popleft()()
-        raise AssertionError("the allocator spins")
-
-    def advance(self, seconds):
-        end = self.now + seconds
-        self.settle()
-        while self.timers and self.timers[0][0] <= end:
-            self.now, _, timer = heapq.heappop(self.timers)
-            if timer.callback:
-                self.call_soon(timer.callback)
-                self.settle()
-        self.now = end
-
-
 class Rig:
     """Each action settles before it returns, unless it is made by a workload in answer to an offer."""
 
     def __init__(self, seed=0, **settings):
-        self.clock, self.random = Clock(), random.Random(seed)
+        self.timeline, self.random = Timeline(now=1000.0), random.Random(seed)
+        self.clock = Process(self.timeline)
         self.allocator = Allocator(AllocatorSettings(**settings), self.clock, self, self.random.random)
         self.agents, self.schedulers, self.preempted = [], [], []
         self.serials = itertools.count()
@@ -143,7 +98,9 @@ class Rig:
     def advance(self, seconds):
         if not self.settling:
             self.settling = True
-            self.clock.advance(seconds)
+            end = self.timeline.now + seconds
+            while self.timeline.step(end):
+                self.timeline.settle()
             self.settling = False
 
     def agent(self, resources="cpus:4;mem:4096", attributes="", region=None, settle=True):

@@ -33,9 +33,9 @@ def test_a_cluster_at_rest_does_no_work(rig):
         rig.agent()
     rig.subscribe(then=declining(FOREVER))
     rig.advance(60)
-    calls = rig.clock.calls
+    calls = rig.timeline.steps
     rig.advance(3600)
-    assert rig.clock.calls == calls
+    assert rig.timeline.steps == calls
 
 
 def test_a_large_allocation_goes_out_in_slices(rig):

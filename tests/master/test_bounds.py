@@ -6,7 +6,6 @@ from unittest.mock import Mock
 
 import pytest
 
-from allocator.rig import Clock
 from offerd.master import backlog
 from offerd.master.agents import removal
 from offerd.master.dispatch import handle_call, message_handlers
@@ -18,6 +17,7 @@ from offerd.master.tasks import reconciliation
 from offerd.master.views.metrics import metrics
 from offerd.master.views.paged.frameworks import task_counts
 from offerd.model.errors import UnavailableError
+from offerd.simulator.clock import Process, Timeline
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
@@ -34,7 +34,7 @@ class Scheduler:
     def __init__(self, master):
         self.master, self.updates = master, Counter()
         self.framework = subscription.subscribe(master, Call.Subscribe(framework_info=INFO), self)
-        master.clock.settle()
+        master.clock.timeline.settle()
 
     def send(self, event):
         if (parsed := Event.FromString(event)).type == Event.UPDATE:
@@ -53,7 +53,7 @@ def bring_back(master, agent):
     task = {"name": "t", "task_id": key, "framework_id": FRAMEWORK, "agent_id": key, "state": "TASK_RUNNING"}
     report = internal.ReregisterSlaveMessage(slave={"hostname": agent, "id": key}, tasks=[task], frameworks=[INFO])
     message_handlers(master)[report.DESCRIPTOR.full_name](f"slave({agent})@127.0.0.1:1", report.SerializeToString())
-    master.clock.settle()
+    master.clock.timeline.settle()
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def master(monkeypatch):
     monkeypatch.setattr(backlog, "STEPS_PER_TURN", 2)
     store = Mock(load=lambda table: {}, when_durable=lambda callback: callback())
     settings = MasterSettings(max_unreachable_tasks_per_framework=MAX_UNREACHABLE)
-    services = MasterServices(Clock(), store, Mock(), Mock(), random.random, Mock())
+    services = MasterServices(Process(Timeline()), store, Mock(), Mock(), random.random, Mock())
     master = start(pb.MasterInfo(id="m", ip=0, port=1), settings, services)
     for agent in AGENTS:
         bring_back(master, agent)
@@ -77,7 +77,7 @@ def test_implicit_reconciliations_that_come_during_one_share_the_next(master, sc
     for rounds in (2, 4):
         for _ in range(100):
             scheduler.call("RECONCILE")
-        master.clock.settle()
+        master.clock.timeline.settle()
         assert scheduler.updates == dict.fromkeys(AGENTS, rounds)
 
 
@@ -87,7 +87,7 @@ def test_a_scheduler_that_takes_over_is_told_only_what_it_asks(master, scheduler
     successor = Scheduler(master)
     assert not successor.updates
     successor.call("RECONCILE")
-    master.clock.settle()
+    master.clock.timeline.settle()
     assert successor.updates == dict.fromkeys(AGENTS, 1)
 
 
@@ -99,7 +99,7 @@ def test_explicit_reconciliations_are_refused_while_too_many_tasks_wait(master, 
         scheduler.call("RECONCILE", tasks=tasks)
         with pytest.raises(UnavailableError, match="wait for their updates"):
             scheduler.call("RECONCILE", tasks=tasks)
-        master.clock.settle()
+        master.clock.timeline.settle()
         assert scheduler.updates == dict.fromkeys(AGENTS, rounds)
 
 
@@ -107,7 +107,7 @@ def test_agents_get_the_last_of_many_changes_to_a_framework_and_not_each(master,
     master.mailer.reset_mock()
     for number in range(100):
         scheduler.call("UPDATE_FRAMEWORK", framework_info=INFO | {"name": str(number)})
-    master.clock.settle()
+    master.clock.timeline.settle()
     sent = [it.args for it in master.mailer.send.call_args_list]
     names = {pid: internal.UpdateFrameworkMessage.FromString(body).framework_info.name for pid, _, body in sent}
     assert list(names.values()) == ["99"] * len(AGENTS)
@@ -115,10 +115,10 @@ def test_agents_get_the_last_of_many_changes_to_a_framework_and_not_each(master,
 
 
 def test_only_the_unreachable_tasks_that_are_listed_are_kept(master, scheduler):
-    master.clock.advance(SILENCE_SECONDS)
+    master.clock.timeline.advance(SILENCE_SECONDS)
     assert sum(map(len, master.unreachable_tasks.values())) == MAX_UNREACHABLE
     subscription.remove_framework(master, scheduler.framework)
-    master.clock.settle()
+    master.clock.timeline.settle()
     assert not master.unreachable_tasks
 
 
@@ -129,7 +129,7 @@ def test_a_task_counts_as_unreachable_only_while_it_is_listed_so(master, schedul
         assert shown.get("TASK_UNREACHABLE", 0) == metric
         return shown
 
-    master.clock.advance(SILENCE_SECONDS)
+    master.clock.timeline.advance(SILENCE_SECONDS)
     assert counts() == {"TASK_UNREACHABLE": MAX_UNREACHABLE}
     removal.mark_gone(master, gone := AGENTS[-1])
     for agent in set(AGENTS) - {gone}:

@@ -4,11 +4,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from allocator.rig import Clock
 from offerd.daemons.master import long_calls
 from offerd.daemons.master.long_calls import LongCalls
 from offerd.master.backlog import Backlog
 from offerd.model.errors import InvalidError, UnavailableError
+from offerd.simulator.clock import Process, Timeline
 from offerd.wire.steps import PAUSE
 
 
@@ -20,8 +20,8 @@ def refused():
 def test_a_refusal_that_nobody_waits_for_is_not_taken_for_a_bug():
     async def hang_up():
         asyncio.get_running_loop().set_exception_handler(handler := Mock())
-        LongCalls(Backlog(clock := Clock())).submit("caller", refused())
-        clock.settle()
+        LongCalls(Backlog(clock := Process(Timeline()))).submit("caller", refused())
+        clock.timeline.settle()
         gc.collect()
         return handler
 
@@ -32,12 +32,12 @@ def test_only_the_caller_whose_calls_have_piled_up_is_refused(monkeypatch):
     monkeypatch.setattr(long_calls, "MAX_WAITING_BYTES", 100_000)
 
     async def pile_up():
-        calls = LongCalls(Backlog(clock := Clock()))
+        calls = LongCalls(Backlog(clock := Process(Timeline())))
         first = calls.submit("greedy", refused(), 200_000)
         with pytest.raises(UnavailableError):
             calls.submit("greedy", refused(), 1)
         calls.submit("other", refused(), 50_000)
-        clock.settle()
+        clock.timeline.settle()
         with pytest.raises(InvalidError):
             await first
         assert not calls.waiting_bytes

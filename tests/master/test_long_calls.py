@@ -11,7 +11,6 @@ from unittest.mock import Mock
 import pytest
 
 import offerd
-from allocator.rig import Clock
 from harness.messages import (
     cpus,
     create,
@@ -41,6 +40,7 @@ from offerd.master.state.master import MasterServices
 from offerd.master.validation import operations as operation_checks
 from offerd.master.views.metrics import metrics
 from offerd.model.errors import ConflictError
+from offerd.simulator.clock import Process, Timeline
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
@@ -61,7 +61,7 @@ class World:
     """A master with one agent, and the stream of one scheduler."""
 
     def __init__(self, has_feedback=True):
-        self.sent, self.events, self.turns, self.clock = [], [], [], Clock()
+        self.sent, self.events, self.turns, self.clock = [], [], [], Process(Timeline())
         store = Mock(load=lambda table: {}, when_durable=lambda callback: callback())
         mailer = Mock(
             send=lambda pid, name, body: self.sent.append((name.rpartition(".")[2], body)), backlog=lambda _: 0
@@ -76,7 +76,7 @@ class World:
         )
         message_handlers(self.master)[hello.DESCRIPTOR.full_name]("slave(1)@127.0.0.1:1", hello.SerializeToString())
         self.subscribe()
-        self.clock.settle()
+        self.clock.timeline.settle()
         [self.agent] = self.master.agents.values()
 
     def subscribe(self):
@@ -102,14 +102,19 @@ class World:
         before = sys.gettrace()
         sys.settrace(trace)
         try:
-            turn()
+            return turn()
         finally:
             sys.settrace(before)
-        self.turns.append(next(lines))
+            self.turns.append(next(lines))
+
+    def turn(self):
+        """Run one callback that is due, and return whether there was one."""
+        return self.clock.timeline.step(self.clock.timeline.now)
 
     def settle(self):
-        while self.clock.soon:
-            self.run(self.clock.soon.popleft())
+        while self.run(self.turn):
+            pass
+        self.turns.pop()  # The last call found nothing to run.
 
     def spread(self, steps):
         self.run(lambda: self.master.spread(steps))
@@ -265,13 +270,12 @@ def test_an_interrupted_accept_loses_no_task_and_no_resource(interruption, turns
     world, held = World(), [labelled() for _ in range(60)]
     world.accept(*(it for number in range(60) for it in (reserve(held[number]), launch(task(number, held[number])))))
     for _ in range(turns):
-        world.clock.soon.popleft()()
+        assert world.turn()
     INTERRUPTIONS[interruption](world)
     launched = len(world.launched())
-    while world.clock.soon:
-        world.master.allocator.check_invariants()
-        world.clock.soon.popleft()()
     world.master.allocator.check_invariants()
+    while world.turn():
+        world.master.allocator.check_invariants()
     assert len(world.launched()) == launched < 60
     if interruption != "teardown":
         dropped = [it.task_id.value for it in world.updates() if it.reason == pb.TaskStatus.REASON_INVALID_OFFERS]
@@ -285,7 +289,7 @@ def test_what_a_paused_accept_holds_is_offered_to_nobody_and_counts_against_quot
     while len(world.launched()) < 100:
         assert not world.master.offers
         assert allocator.role_view("web").consumed["cpus"] == 1e8
-        world.clock.soon.popleft()()
+        assert world.turn()
     world.settle()
     assert len(world.master.offers) == 1
 
@@ -336,11 +340,11 @@ def test_a_long_accept_waits_a_while_for_an_agent_that_is_behind(catches_up):
     world = World()
     world.master.mailer.backlog = lambda _: answers.MAX_UNSENT_BYTES + 1
     world.accept(launch(*map(task, range(100))))
-    world.clock.advance(5)
+    world.clock.timeline.advance(5)
     assert len(world.launched()) == STEPS_PER_TURN
     if catches_up:
         world.master.mailer.backlog = lambda _: 0
-    world.clock.advance(1 if catches_up else answers.MAX_WAITS * answers.WAIT_SECONDS)
+    world.clock.timeline.advance(1 if catches_up else answers.MAX_WAITS * answers.WAIT_SECONDS)
     assert len(world.launched()) == 100
 
 
@@ -354,7 +358,7 @@ def test_the_rest_of_an_accept_reports_no_end_for_what_a_new_scheduler_has_begun
     next(old)
     world.subscribe()
     next(old)
-    world.clock.advance(2)
+    world.clock.timeline.advance(2)
     world.accept(launch(task(99)), reserve(labelled(), id="again"))
     list(old)
     assert {it.task_id.value for it in world.updates()} == set(map(str, range(STEPS_PER_TURN, 99)))

@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 
-from allocator.rig import Clock
 from offerd.master.agents.pings import Pinger
 from offerd.master.settings import MasterSettings
 from offerd.master.state.records import Agent
+from offerd.simulator.clock import Process, Timeline
 
 
 class Mailer:
@@ -17,7 +17,7 @@ class Mailer:
 
 
 def test_agents_that_join_at_once_are_pinged_apart_and_once_an_interval():
-    clock, settings, silent = Clock(), MasterSettings(agent_ping_timeout=15, max_agent_ping_timeouts=3), {}
+    clock, settings, silent = Process(Timeline()), MasterSettings(agent_ping_timeout=15, max_agent_ping_timeouts=3), {}
     mailer, start = Mailer(clock), clock.monotonic()
 
     def on_silent(agent):
@@ -26,7 +26,7 @@ def test_agents_that_join_at_once_are_pinged_apart_and_once_an_interval():
     pinger = Pinger(settings, clock, mailer, on_silent)
     for number in range(5000):
         pinger.watch(Agent(b"", pid=str(number)))
-    clock.advance(100)
+    clock.timeline.advance(100)
     assert len(silent) == 5000
     assert 45 <= min(silent.values()) <= max(silent.values()) < 60
     assert {tuple(round(time - times[0]) for time in times) for times in mailer.times.values()} == {(0, 15, 30)}
@@ -34,14 +34,13 @@ def test_agents_that_join_at_once_are_pinged_apart_and_once_an_interval():
 
 
 def test_pings_that_a_stall_has_bunched_draw_apart_again():
-    clock = Clock()
+    clock = Process(Timeline())
     mailer = Mailer(clock)
     pinger = Pinger(MasterSettings(agent_ping_timeout=15, max_agent_ping_timeouts=100), clock, mailer, None)
     for number in range(5000):
         pinger.watch(Agent(b"", pid=str(number)))
-    clock.now += 40
-    clock.timers[:] = sorted((clock.now, *rest) for _, *rest in clock.timers)
-    clock.advance(40)
-    assert {times[0] for times in mailer.times.values()} == {clock.now - 40}
+    clock.timeline.now += 40
+    clock.timeline.advance(40)
+    assert {times[0] for times in mailer.times.values()} == {clock.timeline.now - 40}
     assert all(7.5 <= times[1] - times[0] <= 22.5 for times in mailer.times.values())
     assert max(Counter(int(times[1]) for times in mailer.times.values()).values()) < 1.3 * 5000 / 15

@@ -5,13 +5,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from allocator.rig import Clock
 from offerd.master import backlog
 from offerd.master.dispatch import message_handlers
 from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
 from offerd.master.state.master import MasterServices
 from offerd.master.views.snapshot import take_snapshot
+from offerd.simulator.clock import Process, Timeline
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -28,7 +28,9 @@ def master(monkeypatch):
     monkeypatch.setattr(backlog, "STEPS_PER_TURN", 1)
     store = Mock(load=lambda table: {}, when_durable=lambda callback: callback())
     master = start(
-        pb.MasterInfo(id="m"), MasterSettings(), MasterServices(Clock(), store, Mock(), Mock(), random.random, Mock())
+        pb.MasterInfo(id="m"),
+        MasterSettings(),
+        MasterServices(Process(Timeline()), store, Mock(), Mock(), random.random, Mock()),
     )
     common = {"name": "t", "framework_id": FRAMEWORK, "agent_id": AGENT, "state": "TASK_RUNNING"}
     report = internal.ReregisterSlaveMessage(
@@ -37,7 +39,7 @@ def master(monkeypatch):
         frameworks=[{"user": "nobody", "name": "f", "id": FRAMEWORK}],
     )
     tell(master, report)
-    master.clock.settle()
+    master.clock.timeline.settle()
     return master
 
 
@@ -62,5 +64,5 @@ def test_what_changes_while_it_fills_does_not_show(master):
 def test_a_reader_that_does_not_finish_costs_nothing_later(master, leaves):
     next(reader := take_snapshot(master))
     assert master.earlier_listings
-    (reader.close if leaves else master.clock.settle)()
+    (reader.close if leaves else master.clock.timeline.settle)()
     assert not master.earlier_listings

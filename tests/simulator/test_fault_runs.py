@@ -25,7 +25,7 @@ def test_seeds_that_have_found_faults(seed):
     assert not run_seed(seed).failure
 
 
-def test_only_a_long_storm_may_take_many_steps(monkeypatch):
+def test_only_a_long_run_may_take_many_steps(monkeypatch):
     monkeypatch.setattr(run, "MAX_STEPS", 2000)
     outcome = run_seed(1, fault_seconds=400)
     assert (outcome.failure, outcome.steps > run.MAX_STEPS) == ("", True)

@@ -1,4 +1,5 @@
-"""The real cores on virtual time. `clock`, `store` and `network` are the services that they run on.
+"""The real cores on virtual time.
 
-`faults` builds a whole cluster from those, and tries to break it: see `docs/internals/fault-simulator.md`.
+`clock`, `store` and `network` are the virtual services that a core runs on. `faults` builds a whole cluster from them
+and tries to break it (`python -m offerd.simulator`). `whatif` runs the allocator under a load (`offerd simulate`).
 """

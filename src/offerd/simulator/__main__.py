@@ -11,7 +11,7 @@ from functools import partial
 from types import FrameType
 
 from offerd.model.errors import InvariantError
-from offerd.simulator.faults.run import FAULT_SECONDS, Outcome, run_seed
+from offerd.simulator.faults.run import FAULT_SECONDS, SeedResult, run_seed
 
 MIN_CPU_SECONDS = 20  # A usual run takes a tenth of a second.
 SHOWN_FRAMES = 10
@@ -23,22 +23,22 @@ SHOWN_TRACE_LINES = 60
 def main() -> int:
     options = _parser().parse_args()
     if options.trace is not None:
-        outcome = _run_watched(options.trace, options.storm, traced=True)
-        print(*outcome.trace, f"Seed {outcome.seed}: {outcome.failure or 'passed'}", sep="\n")
-        return bool(outcome.failure)
+        result = _run_with_cpu_limit(options.trace, options.storm, traced=True)
+        print(*result.trace, f"Seed {result.seed}: {result.failure or 'passed'}", sep="\n")
+        return bool(result.failure)
     return _run_many(range(options.first, options.first + options.seeds), options.storm, options.jobs)
 
 
 def _run_many(seeds: range, fault_seconds: float, jobs: int) -> int:
     began, steps, failed = time.monotonic(), 0, []
-    run = partial(_run_watched, fault_seconds=fault_seconds)
+    run = partial(_run_with_cpu_limit, fault_seconds=fault_seconds)
     with ProcessPoolExecutor(jobs) as pool:
-        for outcome in pool.map(run, seeds, chunksize=SEEDS_PER_BATCH):
-            steps += outcome.steps
-            if outcome.failure:
-                failed.append(outcome.seed)
+        for result in pool.map(run, seeds, chunksize=SEEDS_PER_BATCH):
+            steps += result.steps
+            if result.failure:
+                failed.append(result.seed)
                 if len(failed) <= SHOWN_FAILURES:
-                    print(f"Seed {outcome.seed}: {outcome.failure}", flush=True)
+                    print(f"Seed {result.seed}: {result.failure}", flush=True)
     if failed:
         print(f"\nThe end of seed {failed[0]}:", *run(failed[0], traced=True).trace[-SHOWN_TRACE_LINES:], sep="\n")
         print(f"\nFor all of it: python -m offerd.simulator --storm {fault_seconds:g} --trace {failed[0]}")
@@ -46,8 +46,8 @@ def _run_many(seeds: range, fault_seconds: float, jobs: int) -> int:
     return bool(failed)
 
 
-def _run_watched(seed: int, fault_seconds: float, traced: bool = False) -> Outcome:
-    """A handler that never returns fails its seed, and does not hang the whole run."""
+def _run_with_cpu_limit(seed: int, fault_seconds: float, traced: bool = False) -> SeedResult:
+    """Run one seed under a CPU limit, so that a handler that never returns fails it and does not hang the rest."""
 
     def give_up(number: int, frame: FrameType | None) -> None:
         raise InvariantError(f"a handler does not return:\n{''.join(traceback.format_stack(frame, SHOWN_FRAMES))}")

@@ -1,4 +1,4 @@
-"""Virtual time, and the processes that live in it."""
+"""Virtual time, and simulated processes whose timers run on it. The simulators and the tests of the cores share it."""
 
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -6,7 +6,10 @@ from itertools import count
 from math import inf
 from typing import Any
 
+from offerd.model.errors import InvariantError
+
 EPOCH = 1_800_000_000.0  # The timestamp at which every run begins.
+MAX_SETTLING_STEPS = 5000
 
 
 class VirtualTimer:
@@ -21,10 +24,13 @@ class VirtualTimer:
 
 
 class Timeline:
-    """Everything that is due, in order of time and then of asking. One callback is one step."""
+    """All pending timers, which fire in order of time and then of creation. One callback is one step.
 
-    def __init__(self) -> None:
-        self.now = 0.0
+    Adding to `now` imitates a stall: the timers that it passes fire late.
+    """
+
+    def __init__(self, now: float = 0.0) -> None:
+        self.now = now
         self.steps = 0
         self._due: list[tuple[float, int, VirtualTimer]] = []
         self._serials = count()
@@ -37,12 +43,12 @@ class Timeline:
         return timer
 
     def step(self, until: float) -> bool:
-        """Run the next callback. If none is due by that time, go there and return False."""
+        """Run the next callback. If none is due by `until`, move the time there and return False."""
         due = self._due
         while due and due[0][0] <= until:
             when, _, timer = heappop(due)
             if timer.callback and (timer.owner is None or timer.owner.wake()):
-                self.now = when
+                self.now = max(when, self.now)
                 self.steps += 1
                 timer.callback(*timer.arguments)
                 return True
@@ -54,18 +60,25 @@ class Timeline:
         while self.step(until):
             pass
 
+    def settle(self) -> None:
+        """Run all that is due without letting time pass. Raises if callbacks keep scheduling each other."""
+        for _ in range(MAX_SETTLING_STEPS):
+            if not self.step(self.now):
+                return
+        raise InvariantError(f"callbacks are still due after {MAX_SETTLING_STEPS} steps at one time")
+
 
 class Process:
     """One life of a program, and the `Clock` of the core that it runs.
 
-    It may die in the middle of a handler. The handler then runs on, but nothing that it does has any effect.
+    A process may die in the middle of a handler. The handler then runs on, but nothing that it does has any effect.
     """
 
     def __init__(self, timeline: Timeline, host: str = "") -> None:
         self.timeline, self.host = timeline, host
         self.alive = True
-        self.has_run = False  # Since whoever watches it last cleared this.
-        self.effects_left = inf
+        self.has_run = False  # Set by each input. The checks clear it when they have looked at the core.
+        self.effects_left = inf  # Messages, writes, launches and signals, before an injected crash.
         self.on_death: list[Callable[[], object]] = []
 
     def time(self) -> float:
@@ -81,12 +94,12 @@ class Process:
         self.call_later(0, callback)
 
     def wake(self) -> bool:
-        """Ask before giving it input."""
+        """Call this before giving the process an input. Returns whether it is alive to take one."""
         self.has_run = True
         return self.alive
 
     def acts(self) -> bool:
-        """Ask before each effect on the world. It dies here if it has none left."""
+        """Call this before each effect of the process. Returns False if it has died, which it may do right here."""
         self.effects_left -= 1
         if self.effects_left < 0:
             self.die()

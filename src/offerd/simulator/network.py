@@ -1,7 +1,7 @@
 """A virtual network that does what TCP can do, and no more.
 
-A pipe keeps its order and repeats nothing. A partition holds its messages back. When it is cut, those from some point
-on are lost, the rest may arrive after those of a newer pipe, and each end learns of the cut in its own time.
+A pipe keeps its messages in order and repeats none. A partition holds them back. When a pipe is cut, its messages from
+some point on are lost, the rest may arrive after those of a newer pipe, and each end learns of the cut in its own time.
 """
 
 from collections import deque
@@ -15,12 +15,13 @@ from offerd.model.services import address_of
 from offerd.net.libprocess.ordering import LinkOrder
 from offerd.simulator.clock import Process, Timeline
 
+Handlers: TypeAlias = Mapping[str, Callable[[str, bytes], object]]
 Tap: TypeAlias = Callable[[str, str, str, bytes], object]  # Takes sender, receiver, the message's name and its bytes.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Delays:
-    """Most waits are up to `usual` seconds, and a share of them up to `long`."""
+    """A distribution of delays: most are up to `usual` seconds, and the part `long_share` is up to `long`."""
 
     usual: float = 0.0
     long: float = 0.0
@@ -31,19 +32,18 @@ class Delays:
 
 
 class Network:
-    def __init__(self, timeline: Timeline, random: Random) -> None:
-        self.timeline, self.random = timeline, random
+    def __init__(self, timeline: Timeline, random: Random, tap: Tap = lambda *_: None) -> None:
+        self.timeline, self.random, self.tap = timeline, random, tap
         self.latency = Delays()
-        self.disconnect_delay = Delays()  # For the last messages of a pipe that is cut, and for the news of the cut.
+        self.disconnect_delay = Delays()  # Of a cut pipe's last messages, and of the news that it is cut.
         self.mailers: dict[str, VirtualMailer] = {}  # By address.
-        self.pipes: dict[Pipe, None] = {}  # Those that are open.
-        self.tap: Tap = lambda sender, receiver, name, body: None
-        self.on_send: Callable[[Pipe], object] = lambda pipe: None
+        self.pipes: dict[Pipe, None] = {}  # The open pipes, as an ordered set.
+        self.on_send: list[Callable[[Pipe], object]] = []
         self.pipe_numbers = count()
         self._blocked: dict[tuple[str, str], float] = {}
 
     def block(self, source: str, target: str, seconds: float) -> None:
-        """Nothing passes from one host to the other for so long."""
+        """Hold back all messages from one host to the other for this long."""
         self._blocked[source, target] = max(self.opens_at(source, target), self.timeline.now + seconds)
 
     def opens_at(self, source: str, target: str) -> float:
@@ -54,13 +54,13 @@ class Network:
             pipe.cut()
 
     def attach(self, process: Process) -> Process:
-        """Its pipes are cut when it dies."""
+        """Have the pipes of the process cut when it dies."""
         process.on_death.append(lambda: self.cut_off(process))
         return process
 
 
 class Pipe:
-    """One direction of a connection. What it carries are calls, which are made in the target."""
+    """One direction of a connection. A message is a callback, which runs in the target process when it arrives."""
 
     def __init__(
         self,
@@ -84,10 +84,11 @@ class Pipe:
     def send(self, callback: Callable[..., object], *arguments: Any) -> None:
         if self.source.acts() and self.is_open:
             self._enqueue(callback, arguments)
-            self._network.on_send(self)
+            for observer in self._network.on_send:
+                observer(self)
 
     def close(self) -> None:
-        """After what was sent."""
+        """End the pipe in good order: all that was sent still arrives."""
         self._on_lost = None
         if self.is_open:
             self.is_open = False
@@ -124,7 +125,7 @@ class Pipe:
         else:
             _, callback, arguments = queue.popleft()
             self._moving = bool(queue)
-            if queue:  # If that is due too, it is handled in the same turn.
+            if queue:  # If the next message is due too, the target handles both in one turn.
                 timeline.after(queue[0][0] - timeline.now, self._arrive)
             if self.target.wake():
                 callback(*arguments)
@@ -150,11 +151,15 @@ class VirtualMailer:
 
     def __init__(self, network: Network, process: Process, pid: str) -> None:
         self.pid, self.process = pid, process
-        self.handlers: Mapping[str, Callable[[str, bytes], object]] = {}
-        self.on_exit: Callable[[str], object] = lambda address: None
+        self._handlers: Handlers = {}
+        self._on_exit: Callable[[str], object] = lambda address: None
         self._network, self._order = network, LinkOrder(process.monotonic)
         self._links: dict[str, tuple[Pipe, VirtualMailer]] = {}
         network.mailers[address_of(pid)] = self
+
+    def serve(self, handlers: Handlers, on_exit: Callable[[str], object]) -> None:
+        """Begin to deliver messages, by name. `on_exit` is given the address of each link that breaks."""
+        self._handlers, self._on_exit = handlers, on_exit
 
     def send(self, pid: str, name: str, body: bytes) -> None:
         pipe, peer = self._links.get(address := address_of(pid)) or self._connect(address)
@@ -174,7 +179,7 @@ class VirtualMailer:
     def receive(self, pipe: Pipe, sender: str, name: str, body: bytes) -> None:
         if self._order.admits(sender, pipe.number, name.encode()):
             self._network.tap(sender, self.pid, name, body)
-            self.handlers[name](sender, body)
+            self._handlers[name](sender, body)
         else:
             pipe.cut()
 
@@ -182,7 +187,7 @@ class VirtualMailer:
         def on_lost() -> None:
             if self._links.get(address) is link:
                 del self._links[address]
-                self.on_exit(address)
+                self._on_exit(address)
 
         peer = self._network.mailers[address]
         link = self._links[address] = Pipe(self._network, self.process, peer.process, on_lost), peer

@@ -14,19 +14,22 @@ STOP_SECONDS = 0.5  # A daemon handles more input between a failed write and its
 
 
 class Failure(Enum):
-    """A backend that raises does not say whether it has the changes."""
+    """How a write fails. The store cannot tell whether the disk has taken the changes."""
 
     BEFORE_WRITING = auto()
     AFTER_WRITING = auto()
 
 
 class Disk:
-    """A `Backend`, which outlives a process."""
+    """The `Backend` under a store. It keeps its tables when the process dies."""
 
-    def __init__(self, commit_seconds: Callable[[], float] = lambda: 0.0) -> None:
+    def __init__(
+        self,
+        commit_seconds: Callable[[], float] = lambda: 0.0,
+        on_write: Callable[[Changes], object] = lambda changes: None,
+    ) -> None:
         self.tables: defaultdict[str, dict[bytes, bytes]] = defaultdict(dict)
-        self.commit_seconds = commit_seconds
-        self.on_write: Callable[[Changes], object] = lambda changes: None
+        self.commit_seconds, self._on_write = commit_seconds, on_write
         self.next_failure: Failure | None = None
         self.writes = 0
 
@@ -47,11 +50,11 @@ class Disk:
             else:
                 self.tables[table][key] = value
         self.writes += 1
-        self.on_write(changes)
+        self._on_write(changes)
 
 
 class VirtualStore(GroupCommit):
-    """The daemons' group commit. A failed write stops the process."""
+    """The daemons' real group commit, on a virtual disk. A failed write stops the process."""
 
     def __init__(self, disk: Disk, process: Process) -> None:
         super().__init__(disk, lambda error: process.call_later(STOP_SECONDS, process.die))
@@ -61,7 +64,7 @@ class VirtualStore(GroupCommit):
         self._process.call_soon(callback)
 
     def _monotonic(self) -> float:
-        """A step takes no virtual time, so this counts callbacks. Other work then comes between two slices."""
+        """A step takes no virtual time, so each reading moves this clock on. Otherwise no slice would ever end."""
         return next(self._readings) * SLICE_SECONDS / CALLBACKS_PER_SLICE
 
     def _begin_write(self, changes: Changes) -> None:
@@ -74,5 +77,5 @@ class VirtualStore(GroupCommit):
                 self._disk.write(changes)
             except OfferdError as failure:
                 error = failure
-        if self._process.acts():  # It may die without learning that the batch is durable.
+        if self._process.acts():  # The process may die without learning that the batch is durable.
             self._committed(error)

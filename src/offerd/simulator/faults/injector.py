@@ -1,25 +1,25 @@
-"""The faults. Each run has its own few kinds and its own delays, which finds more than all kinds at once would."""
+"""The fault injector. Each seed picks a few kinds of fault and its own delays, which finds more than all at once."""
 
 from collections.abc import Callable
 from math import inf
 
 from offerd.simulator.clock import Process
-from offerd.simulator.faults.actors.framework import SimulatedFramework, come_and_go
+from offerd.simulator.faults.actors.framework import SimulatedFramework, subscribe_and_tear_down
 from offerd.simulator.faults.actors.machine import SimulatedMachine
 from offerd.simulator.faults.actors.master import FRAMEWORKS_IN_HISTORY, MASTER_HOST, SimulatedMaster
-from offerd.simulator.faults.environment import CALM, Environment
+from offerd.simulator.faults.environment import SHORT_DELAYS, Environment
 from offerd.simulator.network import Delays, Pipe
 from offerd.simulator.store import Failure
 
-_LATENCIES = (CALM, Delays(usual=0.2), Delays(usual=0.02, long=2.5, long_share=0.1))
-_AFTERMATHS = (CALM, Delays(usual=0.05, long=6, long_share=0.5))
-_COMMIT_TIMES = (CALM, Delays(usual=0.3), Delays(usual=0.02, long=3, long_share=0.15))
+_LATENCIES = (SHORT_DELAYS, Delays(usual=0.2), Delays(usual=0.02, long=2.5, long_share=0.1))
+_DISCONNECT_DELAYS = (SHORT_DELAYS, Delays(usual=0.05, long=6, long_share=0.5))
+_COMMIT_TIMES = (SHORT_DELAYS, Delays(usual=0.3), Delays(usual=0.02, long=3, long_share=0.15))
 _DOWNTIMES = (Delays(usual=0.5), Delays(usual=1, long=20, long_share=0.3))
 
 
-def set_weather(env: Environment) -> None:
+def choose_delays(env: Environment) -> None:
     choice, network = env.random.choice, env.network
-    network.latency, network.disconnect_delay = choice(_LATENCIES), choice(_AFTERMATHS)
+    network.latency, network.disconnect_delay = choice(_LATENCIES), choice(_DISCONNECT_DELAYS)
     env.commit_time, env.downtime = choice(_COMMIT_TIMES), choice(_DOWNTIMES)
 
 
@@ -36,19 +36,21 @@ class FaultInjector:
         usual = [self._crash_master, self._crash_agent, self._cut_soon, self._cut_link_soon, self._partition]
         rare = [self._fail_write, self._lose_power, self._stop_agent, self._leave, self._fail_over, self._tear_down]
         rare.append(self._crash_supervisor)
-        ends = [fault for fault in (self._vanish, self._tear_down_unheard) if env.chance(0.4)]
+        ends = [fault for fault in (self._vanish, self._tear_down_during_partition) if env.chance(0.4)]
         chosen = [fault for fault in usual if env.chance(0.6)] * 2 + [fault for fault in rare if env.chance(0.3)]
         self._faults = chosen + ends or usual
-        self._cuts_in = self._link_cuts_in = inf  # Counted in messages, so that faults fall where things happen.
-        env.network.on_send = self._on_send
-        env.repeat(self._random.choice([1.0, 2.0, 4.0]), self._strike)
+        # Messages until the next cut of any connection, and of a link between master and agent. Counting messages and
+        # not seconds makes the cuts fall where things happen.
+        self._cuts_in = self._link_cuts_in = inf
+        env.network.on_send.append(self._on_send)
+        env.repeat(self._random.choice([1.0, 2.0, 4.0]), self._inject)
 
     def end(self) -> None:
-        """Partitions and restarts that are under way run their course."""
+        """Inject no more faults. Partitions and restarts that are under way run their course."""
         env = self._env
-        env.trace.note("fault", "ends")
+        env.trace.note("fault", "injection ends")
         env.is_injecting_faults = False
-        env.network.latency = env.network.disconnect_delay = env.commit_time = CALM
+        env.network.latency = env.network.disconnect_delay = env.commit_time = SHORT_DELAYS
         env.downtime = _DOWNTIMES[0]
         self._cuts_in = self._link_cuts_in = inf
         for daemon in self._daemons():
@@ -57,11 +59,11 @@ class FaultInjector:
     def _daemons(self) -> list[SimulatedMaster | SimulatedMachine]:
         return [self._master, *self._machines]
 
-    def _strike(self, fault: Callable[[], None] | None = None) -> None:
+    def _inject(self, fault: Callable[[], None] | None = None) -> None:
         if self._env.is_injecting_faults:
             (fault or self._random.choice(self._faults))()
 
-    def _machine(self, what: str) -> SimulatedMachine:
+    def _pick_machine(self, what: str) -> SimulatedMachine:
         machine = self._random.choice(self._machines)
         self._env.trace.note("fault", machine.hostname, what)
         return machine
@@ -85,16 +87,16 @@ class FaultInjector:
         self._random.choice(self._daemons()).disk.next_failure = self._random.choice(list(Failure))
 
     def _lose_power(self) -> None:
-        self._machine("loses power").lose_power()
+        self._pick_machine("loses power").lose_power()
 
     def _crash_supervisor(self) -> None:
-        self._machine("loses its supervisor").lose_supervisor()
+        self._pick_machine("loses its supervisor").lose_supervisor()
 
     def _stop_agent(self) -> None:
-        self._machine("gets SIGTERM").stop()
+        self._pick_machine("gets SIGTERM").stop()
 
     def _leave(self) -> None:
-        self._machine("gets SIGUSR1").leave()
+        self._pick_machine("gets SIGUSR1").leave()
 
     def _fail_over(self) -> None:
         self._random.choice(self._frameworks).fail_over()
@@ -106,9 +108,9 @@ class FaultInjector:
         self._random.choice(self._frameworks).vanish()
         self._maybe_crash_master_soon()
 
-    def _tear_down_unheard(self) -> None:
-        """By the time that an agent is back, the master no longer lists the framework, or is another master."""
-        env, hostname = self._env, self._machine("is cut off while a framework is torn down").hostname
+    def _tear_down_during_partition(self) -> None:
+        """When the agent is back, the master may have dropped the framework from its history, or have failed over."""
+        env, hostname = self._env, self._pick_machine("is cut off while a framework is torn down").hostname
         seconds = self._random.uniform(5, 20)
         for way in ((hostname, MASTER_HOST), (MASTER_HOST, hostname)):
             env.network.block(*way, seconds)
@@ -116,12 +118,12 @@ class FaultInjector:
             self._cut(pipe)
         self._tear_down()
         for _ in range(FRAMEWORKS_IN_HISTORY + 1):
-            env.timeline.after(self._random.uniform(1, 4), come_and_go, env, self._master)
+            env.timeline.after(self._random.uniform(1, 4), subscribe_and_tear_down, env, self._master)
         self._maybe_crash_master_soon()
 
     def _maybe_crash_master_soon(self) -> None:
         if self._env.chance(0.5):
-            self._env.timeline.after(self._random.uniform(0, 4), self._strike, self._kill_master)
+            self._env.timeline.after(self._random.uniform(0, 4), self._inject, self._kill_master)
 
     def _cut_soon(self) -> None:
         self._cuts_in = min(self._cuts_in, self._random.randrange(20))
@@ -152,5 +154,5 @@ class FaultInjector:
             self._env.trace.note("fault", f"lets nothing pass from {way[0]} to {way[1]} for {seconds:.1f} s")
             network.block(*way, seconds)
             for pipe in [pipe for pipe in network.pipes if (pipe.source.host, pipe.target.host) == way]:
-                if self._env.chance(0.3):  # It times out.
+                if self._env.chance(0.3):  # The connection times out.
                     self._env.timeline.after(random.uniform(0, seconds), self._cut, pipe)

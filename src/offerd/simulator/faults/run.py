@@ -1,51 +1,50 @@
-"""One run: a storm, checked after every step, and then the demand that all comes right again."""
+"""One seed's run: faults are injected with checks after every step, and then the cluster must recover."""
 
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, cycle
+from itertools import cycle
 
 from offerd.model.errors import InvariantError, require
-from offerd.simulator.faults import liveness
 from offerd.simulator.faults.actors.framework import SimulatedFramework
 from offerd.simulator.faults.actors.machine import SimulatedMachine
 from offerd.simulator.faults.actors.master import SimulatedMaster
 from offerd.simulator.faults.actors.operator import SimulatedOperator
-from offerd.simulator.faults.checks.accounting import check_accounting
 from offerd.simulator.faults.environment import Environment
-from offerd.simulator.faults.injector import FaultInjector, set_weather
+from offerd.simulator.faults.injector import FaultInjector, choose_delays
+from offerd.simulator.faults.liveness import LivenessChecks
 
 FAULT_SECONDS = 20.0
-PATIENCE_SECONDS = 400.0  # For each env of recovery. An agent's retries are minutes apart after a long absence.
-LOOK_SECONDS = 2.0
-MAX_STEPS = 20_000  # With the usual storm. A longer one may take more, in proportion.
-STEPS_PER_AUDIT = 32  # Of the master. The allocator's recount of its own sums costs as much as twenty steps.
+RECOVERY_TIMEOUT = 400.0  # Seconds for each goal. An agent's retries are minutes apart after a long absence.
+POLL_SECONDS = 2.0
+MAX_STEPS = 20_000  # A run with more than FAULT_SECONDS of faults may take more, in proportion.
+STEPS_PER_AUDIT = 32  # Steps of the master. The allocator's recount of its sums costs as much as twenty.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SeedResult:
     seed: int
     steps: int
     failure: str  # Empty if the run passed.
     trace: list[str]
 
 
-def run_seed(seed: int, *, fault_seconds: float = FAULT_SECONDS, traced: bool = False) -> Outcome:
-    """The same arguments give the same run. A traced one audits the allocator after each of the master's steps."""
+def run_seed(seed: int, *, fault_seconds: float = FAULT_SECONDS, traced: bool = False) -> SeedResult:
+    """The same arguments give the same run. A traced run audits the allocator after each of the master's steps."""
     env, failure = Environment(seed), ""
-    with env.trace.taking_logs():
+    with env.trace.capturing_logs():
         try:
-            _Run(env, fault_seconds, 1 if traced else STEPS_PER_AUDIT).play()
+            _Run(env, fault_seconds, 1 if traced else STEPS_PER_AUDIT).run()
         except InvariantError as error:
             failure = str(error)
         except Exception as error:
             failure = f"{error!r} escaped a handler\n{traceback.format_exc()}"
-    return Outcome(seed, env.timeline.steps, failure, env.trace.lines() if traced else [])
+    return SeedResult(seed, env.timeline.steps, failure, env.trace.lines() if traced else [])
 
 
 class _Run:
     def __init__(self, env: Environment, fault_seconds: float, steps_per_audit: int) -> None:
-        set_weather(env)
+        choose_delays(env)
         self._fault_seconds, self._max_steps = fault_seconds, MAX_STEPS * max(1, fault_seconds / FAULT_SECONDS)
         self._env, self._audits = env, cycle(range(steps_per_audit))
         self._master = master = SimulatedMaster(env)
@@ -55,40 +54,31 @@ class _Run:
         self._injector = FaultInjector(env, master, self._machines, self._frameworks)
         self._disks = {machine.hostname: machine.disk for machine in self._machines}
 
-    def play(self) -> None:
+    def run(self) -> None:
+        liveness = LivenessChecks(self._env, self._master, self._machines, self._frameworks)
         self._advance(self._fault_seconds)
         self._injector.end()
-        self._demand("agreement", self._disagreements, SimulatedFramework.reconcile)
-        self._demand("the end of all tasks", self._leftovers, SimulatedFramework.kill_all)
+        self._wait_for("agreement", liveness.disagreements, SimulatedFramework.reconcile)
+        self._wait_for("the end of all tasks", liveness.task_leftovers, SimulatedFramework.kill_all)
         for machine, framework in zip(self._machines, cycle(self._frameworks)):
             framework.probe(machine.hostname)
-        self._demand("a new task on each agent", self._leftovers, SimulatedFramework.reconcile)
-        self._demand("the end of all frameworks", self._remains, SimulatedFramework.leave)
-        self._master.core.allocator.check_invariants()
+        self._wait_for("a new task on each agent", liveness.task_leftovers, SimulatedFramework.reconcile)
+        self._wait_for("the end of all frameworks", liveness.framework_leftovers, SimulatedFramework.leave)
+        self._master.view.check_allocator()
 
-    def _disagreements(self) -> Iterator[str]:
-        if not self._master.process.alive:
-            yield "the master is down"
-        yield from liveness.disagreements(self._env, self._master.core, self._machines, self._frameworks)
-
-    def _leftovers(self) -> Iterator[str]:
-        return chain(liveness.leftovers(self._master.core, self._machines, self._frameworks), self._disagreements())
-
-    def _remains(self) -> Iterator[str]:
-        return liveness.remains(self._env, self._master.core, self._machines)
-
-    def _demand(
-        self, goal: str, faults: Callable[[], Iterator[str]], help_along: Callable[[SimulatedFramework], None]
+    def _wait_for(
+        self, goal: str, obstacles: Callable[[], Iterator[str]], retry: Callable[[SimulatedFramework], None]
     ) -> None:
-        self._env.trace.note("judge", "waits for", goal)
-        deadline = self._env.timeline.now + PATIENCE_SECONDS
-        while any(faults()):
-            require(self._env.timeline.now < deadline, f"no progress towards {goal}: {'; '.join(faults())}")
-            # One that is leaving does not dial again, and its teardown may have been lost with its connection.
+        """Let time pass until there are no obstacles. Meanwhile the operator and the frameworks keep trying."""
+        self._env.trace.note("liveness", "waits for", goal)
+        deadline = self._env.timeline.now + RECOVERY_TIMEOUT
+        while any(obstacles()):
+            require(self._env.timeline.now < deadline, f"no progress towards {goal}: {'; '.join(obstacles())}")
+            # A framework that has left does not reconnect, and its teardown may have been lost with its connection.
             self._operator.restore([it.info.id.value for it in self._frameworks if it.is_subscribed or not it.has_left])
             for framework in self._frameworks:
-                help_along(framework)
-            self._advance(LOOK_SECONDS)
+                retry(framework)
+            self._advance(POLL_SECONDS)
 
     def _advance(self, seconds: float) -> None:
         timeline, durability = self._env.timeline, self._env.durability
@@ -101,11 +91,11 @@ class _Run:
             durability.check_disks(self._master.disk, self._disks)
 
     def _check_master(self) -> None:
-        core, process = self._master.core, self._master.process
+        view, process = self._master.view, self._master.process
         process.has_run = False
         if process.alive:
-            self._env.oracle.watch_frameworks(core)
-            self._env.durability.check_master(core)
-            check_accounting(core)
+            self._env.oracle.watch_frameworks(view)
+            self._env.durability.check_master(view)
+            view.check_accounting()
             if next(self._audits) == 0:
-                core.allocator.check_invariants()
+                view.check_allocator()

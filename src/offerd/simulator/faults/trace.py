@@ -1,4 +1,4 @@
-"""What happened in a run. Nothing is put into words until somebody asks."""
+"""The record of what happened in a run. Entries are formatted only when somebody reads them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from offerd.model.resources.decoding import from_messages
 from offerd.simulator.clock import Timeline
 from offerd.wire.proto import mesos_pb2 as pb
 
-_UNSHOWN = frozenset(
+_HIDDEN_FIELDS = frozenset(
     (
         *("agent_capabilities", "attributes", "capabilities", "command", "connection", "container_status", "filters"),
         *("framework", "framework_info", "frameworks", "hostname", "master_info", "name", "pid", "port", "source"),
@@ -32,37 +32,37 @@ class Trace:
     def note(self, who: str, *what: object) -> None:
         self._entries.append((self._timeline.now, who, what))
 
-    def mail(self, sender: str, receiver: str, name: str, body: bytes) -> None:
-        self.note(receiver.partition("@")[0], "gets from", sender.partition("@")[0], _Mail(name, body))
+    def note_message(self, sender: str, receiver: str, name: str, body: bytes) -> None:
+        self.note(receiver.partition("@")[0], "gets from", sender.partition("@")[0], _EncodedMessage(name, body))
 
     def lines(self) -> list[str]:
-        return [f"{when:9.3f} {who:<9} {' '.join(map(_shown, what))}" for when, who, what in self._entries]
+        return [f"{when:9.3f} {who:<9} {' '.join(map(_format, what))}" for when, who, what in self._entries]
 
     @contextmanager
-    def taking_logs(self) -> Iterator[None]:
-        def take(logger: object, level: str, event: EventDict) -> EventDict:
+    def capturing_logs(self) -> Iterator[None]:
+        def capture(logger: object, level: str, event: EventDict) -> EventDict:
             self.note("log", event.pop("event"), event)
             raise structlog.DropEvent
 
         before = structlog.get_config()["processors"]
-        structlog.configure(processors=[take])
+        structlog.configure(processors=[capture])
         try:
             yield
         finally:
             structlog.configure(processors=before)
 
 
-class _Mail:
+class _EncodedMessage:
     __slots__ = ("body", "name")
 
     def __init__(self, name: str, body: bytes) -> None:
         self.name, self.body = name, body
 
     def __str__(self) -> str:
-        return _shown(symbol_database.Default().GetSymbol(self.name).FromString(self.body))
+        return _format(symbol_database.Default().GetSymbol(self.name).FromString(self.body))
 
 
-def _shown(thing: object) -> str:
+def _format(thing: object) -> str:
     if not isinstance(thing, Message):
         return str(thing)
     kind = thing.DESCRIPTOR.fields_by_name.get("type")
@@ -73,7 +73,7 @@ def _shown(thing: object) -> str:
 def _fields(message: Message) -> str:
     shown = []
     for field, value in message.ListFields():
-        if field.name in _UNSHOWN:
+        if field.name in _HIDDEN_FIELDS:
             continue
         if field.message_type is pb.Resource.DESCRIPTOR and field.is_repeated:
             text = f"<{from_messages(value)}>"

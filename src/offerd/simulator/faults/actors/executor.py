@@ -2,10 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
-from offerd.agent.executors import executor_calls
-from offerd.agent.state.agent import Agent
-from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.resources.text_forms import parse_resources
 from offerd.simulator.clock import Process
 from offerd.simulator.faults.actors.host import Program
@@ -17,26 +15,31 @@ from offerd.wire.proto.executor_pb2 import Call, Event
 
 EXECUTOR_COMMAND = "executor"
 EXECUTOR_RESOURCES = parse_resources("cpus:0.5;mem:32")
-REDIAL_SECONDS = 0.7
+RECONNECT_SECONDS = 0.7
 IDLE_SECONDS = 3.0
 LINGER_SECONDS = 1.9  # Less than the agent's shutdown grace period.
 
+# An agent's side of the API. It takes a call and a way to open an event stream, and returns False if it refuses.
+ExecutorApi: TypeAlias = Callable[[Call, Callable[[], VirtualStream]], bool]
+
 
 class SimulatedExecutor:
-    _agent: Agent
+    _agent: ExecutorApi
 
-    def __init__(self, env: Environment, program: Program, find_agent: Callable[[], tuple[Agent, Process]]) -> None:
+    def __init__(
+        self, env: Environment, program: Program, find_agent: Callable[[], tuple[ExecutorApi, Process]]
+    ) -> None:
         self._env, self._program, self._process, self._find_agent = env, program, program.process, find_agent
         self._name = program.run.executor_id
-        self._jobs: dict[str, TrackedTask] = {}
+        self._tasks: dict[str, TrackedTask] = {}
         self._unacknowledged_tasks: dict[str, pb.TaskInfo] = {}
         self._unacknowledged_updates: dict[bytes, Call.Update] = {}
         self._calls: Pipe | None = None
-        self._told: set[bytes] = set()  # The updates that went with the latest subscription.
+        self._resent: set[bytes] = set()  # The UUIDs of the updates that the latest SUBSCRIBE carried.
         self._is_subscribed = False
-        self._is_exiting = False  # It keeps the resources of the tasks that it has left, and takes no new ones.
+        self._is_exiting = False  # An exiting executor keeps its tasks' resources, and takes no new task.
         program.on_abandoned = self._begin_exit
-        env.oracle.occupy(self, self._process.host, program.run.framework_id, EXECUTOR_RESOURCES)
+        env.oracle.acquire(self, self._process.host, program.run.framework_id, EXECUTOR_RESOURCES)
         self._process.on_death.append(self._on_death)
         if env.fault_chance(0.15):
             self._process.call_later(env.random.uniform(0, 8), program.exit, 1 << 8)
@@ -45,13 +48,13 @@ class SimulatedExecutor:
     def _begin_exit(self) -> None:
         self._is_exiting = True
         self._env.oracle.begin_dying(self)
-        for job in self._jobs.values():
-            self._env.oracle.stop(job)
+        for task in self._tasks.values():
+            self._env.oracle.stop(task)
 
     def _on_death(self) -> None:
         self._begin_exit()
-        for user in (self, *self._jobs.values()):
-            self._env.oracle.vacate(user)
+        for holder in (self, *self._tasks.values()):
+            self._env.oracle.release(holder)
 
     def _subscribe(self) -> None:
         self._agent, process = self._find_agent()
@@ -60,7 +63,7 @@ class SimulatedExecutor:
             unacknowledged_tasks=self._unacknowledged_tasks.values(),
             unacknowledged_updates=self._unacknowledged_updates.values(),
         )
-        self._told = set(self._unacknowledged_updates)
+        self._resent = set(self._unacknowledged_updates)
         self._call(Call(type=Call.SUBSCRIBE, subscribe=request))
 
     def _on_lost(self, calls: Pipe) -> None:
@@ -69,30 +72,25 @@ class SimulatedExecutor:
         calls.close()
         self._calls, self._is_subscribed = None, False
         if self._program.outlives_agent:
-            self._process.call_later(REDIAL_SECONDS, self._subscribe)
+            self._process.call_later(RECONNECT_SECONDS, self._subscribe)
         else:
             self._program.exit(1 << 8)
 
     def _call(self, call: Call) -> None:
         call.framework_id.value, call.executor_id.value = self._program.run.framework_id, self._name
         if self._calls:
-            self._calls.send(self._serve, self._agent, self._calls, call)
+            self._calls.send(self._arrive, self._agent, self._calls, call)
 
-    def _serve(self, agent: Agent, calls: Pipe, call: Call) -> None:
-        """The agent's edge."""
-        self._env.trace.note(self._process.host, "gets from", self._name, call)
-        try:
-            executor = executor_calls.caller_of(agent, call)
-        except (InvalidError, ForbiddenError):
-            calls.cut()
-            return
-        if call.type == Call.SUBSCRIBE:
+    def _arrive(self, agent: ExecutorApi, calls: Pipe, call: Call) -> None:
+        """Runs in the agent's process when a call reaches it."""
+
+        def open_stream() -> VirtualStream:
             events = Pipe(self._env.network, calls.target, calls.source, on_end=partial(self._on_lost, calls))
-            executor_calls.subscribe(
-                agent, executor, call.subscribe, VirtualStream(events, partial(self._on_event, calls))
-            )
-        else:
-            executor_calls.handle(agent, executor, call)
+            return VirtualStream(events, partial(self._on_event, calls))
+
+        self._env.trace.note(self._process.host, "gets from", self._name, call)
+        if not agent(call, open_stream):
+            calls.cut()
 
     def _on_event(self, calls: Pipe, encoded: bytes) -> None:
         if calls is not self._calls:
@@ -103,7 +101,7 @@ class SimulatedExecutor:
             case Event.SUBSCRIBED:
                 self._is_subscribed = True
                 for uuid, update in self._unacknowledged_updates.items():
-                    if uuid not in self._told:
+                    if uuid not in self._resent:
                         self._call(Call(type=Call.UPDATE, update=update))
                 self._process.call_later(IDLE_SECONDS, self._exit_if_idle)
             case Event.LAUNCH if not self._is_exiting:
@@ -118,27 +116,27 @@ class SimulatedExecutor:
             case Event.SHUTDOWN if not self._env.fault_chance(0.3):
                 self._program.exit_slowly(0)
 
-    def _launch(self, task: pb.TaskInfo) -> None:
-        job = self._env.oracle.tasks[task.task_id.value]
-        self._env.oracle.start(job)
-        self._jobs[job.id], self._unacknowledged_tasks[job.id] = job, task
+    def _launch(self, info: pb.TaskInfo) -> None:
+        task = self._env.oracle.tasks[info.task_id.value]
+        self._env.oracle.start(task)
+        self._tasks[task.id], self._unacknowledged_tasks[task.id] = task, info
         for _ in range(self._env.random.randint(1, 3)):
-            self._update(job.id, pb.TASK_RUNNING)
-        self._process.call_later(job.seconds, self._end, job.id, pb.TASK_FINISHED)
+            self._update(task.id, pb.TASK_RUNNING)
+        self._process.call_later(task.seconds, self._end, task.id, pb.TASK_FINISHED)
 
     def _end(self, task_id: str, state: pb.TaskState.ValueType) -> None:
-        if self._is_exiting or task_id not in self._jobs:
+        if self._is_exiting or task_id not in self._tasks:
             return
-        if len(self._jobs) == 1 and self._env.chance(0.6):  # It reports the end first, and clears up afterwards.
+        if len(self._tasks) == 1 and self._env.chance(0.6):  # Report the end first, and free the resources later.
             self._begin_exit()
             self._process.call_later(LINGER_SECONDS, self._program.exit, 0)
         else:
-            self._env.oracle.stop(job := self._jobs.pop(task_id))
-            self._env.oracle.vacate(job)
+            self._env.oracle.stop(task := self._tasks.pop(task_id))
+            self._env.oracle.release(task)
         self._update(task_id, state)
 
     def _exit_if_idle(self) -> None:
-        if self._jobs or self._unacknowledged_updates:
+        if self._tasks or self._unacknowledged_updates:
             self._process.call_later(IDLE_SECONDS, self._exit_if_idle)
         else:
             self._program.exit(0)

@@ -7,15 +7,14 @@ from offerd.model.resources.decoding import from_messages
 from offerd.model.tasks import TERMINAL_OPERATION_STATES, TERMINAL_TASK_STATES
 from offerd.simulator.faults.actors.launches import OfferUse, gang_request
 from offerd.simulator.faults.actors.master import SchedulerConnection, SimulatedMaster
-from offerd.simulator.faults.actors.reservations import choose_change
-from offerd.simulator.faults.checks.durability import Marker
+from offerd.simulator.faults.actors.reservations import ResourceChange, choose_change
 from offerd.simulator.faults.environment import FOREVER, ROLES, Environment
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 
 Capability = pb.FrameworkInfo.Capability
 
-REDIAL_SECONDS = 1.5
+RECONNECT_SECONDS = 1.5
 REFUSE_SECONDS = 6.0
 _USUAL = (Capability.MULTI_ROLE, Capability.RESERVATION_REFINEMENT, Capability.GPU_RESOURCES)
 _OPTIONAL = (Capability.PARTITION_AWARE, Capability.REVOCABLE_RESOURCES, Capability.TASK_KILLING_STATE)
@@ -35,9 +34,9 @@ class SimulatedFramework:
             capabilities=[Capability(type=kind) for kind in (*_USUAL, *optional)],
         )
         self.is_subscribed = self.has_left = False
-        self.tasks: dict[str, pb.AgentID] = {}  # Those that it takes to be alive.
-        self.probes: list[str] = []  # The hostnames on which it has yet to run a last task.
-        self._operations: dict[str, Marker | None] = {}
+        self.tasks: dict[str, pb.AgentID] = {}  # The tasks that the framework believes to be alive.
+        self.probes: list[str] = []  # The hosts on which a last task must yet run, to show that they work.
+        self._operations: dict[str, ResourceChange] = {}
         self._numbers = count()
         self._wanted = env.random.randint(1, 3)
         self._changes_share = env.random.choice([0, 0.5, 0.75])
@@ -45,34 +44,34 @@ class SimulatedFramework:
         env.repeat(2.5, self._act)
 
     def fail_over(self) -> None:
-        """Sometimes the old scheduler keeps its connection, until the master drops it."""
+        """Subscribe from a new scheduler. Sometimes the old one keeps its connection until the master drops it."""
         if self.is_subscribed:
             self.is_subscribed = False
             if self._env.chance(0.5):
-                self._subscription.drop()
+                self._connection.drop()
             self._subscribe()
 
     def tear_down(self) -> None:
         self._call(Call(type=Call.TEARDOWN))
 
     def vanish(self) -> None:
-        """Its scheduler dies and tells nobody. Another starts, as a new framework."""
+        """The scheduler dies without telling the master, and another starts as a new framework."""
         self._env.trace.note(self.name, "vanishes")
-        self._subscription.drop()
+        self._connection.drop()
         self._forget_identity()
         self._subscribe()
 
     def leave(self) -> None:
-        """For good, with a teardown if its failover timeout would not end it."""
+        """Leave for good, with a teardown if the failover timeout would outlast the run."""
         self.has_left = True
         if self.info.failover_timeout == FOREVER:
             self.tear_down()
         else:
             self.is_subscribed = False
-            self._subscription.drop()
+            self._connection.drop()
 
     def kill_all(self) -> None:
-        """A kill may be lost, so this is done until no task is left."""
+        """A KILL may be lost, so the run repeats this until no task is left."""
         for task_id in self.tasks:
             self._kill(task_id)
 
@@ -93,30 +92,30 @@ class SimulatedFramework:
 
     def _subscribe(self) -> None:
         def if_latest(encoded: bytes) -> None:
-            if subscription is self._subscription:
+            if connection is self._connection:
                 self._on_event(Event.FromString(encoded))
 
         def on_end() -> None:
-            if subscription is self._subscription:
+            if connection is self._connection:
                 self.is_subscribed = False
-                self._process.call_later(self._env.random.uniform(0, REDIAL_SECONDS), redial)
+                self._process.call_later(self._env.random.uniform(0, RECONNECT_SECONDS), reconnect)
 
-        def redial() -> None:
-            if subscription is self._subscription and not self.has_left:
+        def reconnect() -> None:
+            if connection is self._connection and not self.has_left:
                 self._subscribe()
 
-        self._subscription: SchedulerConnection = SchedulerConnection(self._master, self._process, if_latest, on_end)
-        subscription, framework_id = self._subscription, self.info.id if self.info.HasField("id") else None
+        self._connection: SchedulerConnection = SchedulerConnection(self._master, self._process, if_latest, on_end)
+        connection, framework_id = self._connection, self.info.id if self.info.HasField("id") else None
         request = Call.Subscribe(framework_info=self.info)
-        subscription.call(Call(type=Call.SUBSCRIBE, framework_id=framework_id, subscribe=request))
+        connection.call(Call(type=Call.SUBSCRIBE, framework_id=framework_id, subscribe=request))
 
     def _call(self, call: Call) -> None:
-        """Now and then it repeats a call, as it would after losing the response."""
+        """Send a call, and now and then repeat it, as a scheduler does after losing the response."""
         if self.is_subscribed:
             call.framework_id.value = self.info.id.value
-            self._subscription.call(call)
+            self._connection.call(call)
             if self._env.fault_chance(0.04):
-                self._process.call_later(self._env.random.expovariate(2), self._subscription.call, call)
+                self._process.call_later(self._env.random.expovariate(2), self._connection.call, call)
 
     def _act(self) -> None:
         env = self._env
@@ -143,7 +142,7 @@ class SimulatedFramework:
             case Event.OFFERS:
                 for offer in event.offers.offers:
                     pause = self._env.random.uniform(0, 6) if self._env.fault_chance(0.1) else 0
-                    self._process.call_later(pause, self._answer, self._subscription, offer)
+                    self._process.call_later(pause, self._answer, self._connection, offer)
             case Event.UPDATE:
                 self._on_update(event.update.status)
             case Event.UPDATE_OPERATION_STATUS:
@@ -153,13 +152,13 @@ class SimulatedFramework:
                 answer = Call.AcceptInverseOffers(inverse_offer_ids=named, filters=pb.Filters(refuse_seconds=30))
                 self._call(Call(type=Call.ACCEPT_INVERSE_OFFERS, accept_inverse_offers=answer))
             case Event.ERROR if "failed over" not in event.error.message:
-                is_fair = self.info.id.value in self._env.oracle.removed_frameworks
-                require(is_fair, "a framework was refused for no reason", error=event.error.message)
+                was_removed = self.info.id.value in self._env.oracle.removed_frameworks
+                require(was_removed, "a framework was refused for no reason", error=event.error.message)
                 self._forget_identity()
 
-    def _answer(self, subscription: SchedulerConnection, offer: pb.Offer) -> None:
+    def _answer(self, connection: SchedulerConnection, offer: pb.Offer) -> None:
         env = self._env
-        if subscription is not self._subscription or not self.is_subscribed:
+        if connection is not self._connection or not self.is_subscribed:
             return
         use = OfferUse(env, self.info, offer, from_messages(offer.resources), self._new_name)
         if offer.hostname in self.probes and use.launch_probe():
@@ -183,7 +182,7 @@ class SimulatedFramework:
         if change := choose_change(self._env, use.left, self.info.roles[0], offer.hostname, offer.agent_id.value):
             if self._env.chance(0.7):
                 change.operation.id.value = self._new_name()
-                self._operations[change.operation.id.value] = change.mark
+                self._operations[change.operation.id.value] = change
             use.left = change.apply(use.left)
             use.operations.append(change.operation)
 
@@ -191,7 +190,7 @@ class SimulatedFramework:
         return f"{self.name}.{next(self._numbers)}"
 
     def _on_update(self, status: pb.TaskStatus) -> None:
-        self._env.oracle.on_update(status)
+        self._env.oracle.on_update_received(status)
         if status.state in TERMINAL_TASK_STATES or status.state == pb.TASK_UNKNOWN:
             self.tasks.pop(status.task_id.value, None)
         else:
@@ -201,8 +200,8 @@ class SimulatedFramework:
             self._call(Call(type=Call.ACKNOWLEDGE, acknowledge=acknowledge))
 
     def _on_operation_update(self, status: pb.OperationStatus) -> None:
-        if status.state == pb.OPERATION_FINISHED and (mark := self._operations[status.operation_id.value]):
-            mark.promised = True
+        if status.state == pb.OPERATION_FINISHED:
+            self._operations[status.operation_id.value].on_acknowledged()
         if status.HasField("uuid") and status.state in TERMINAL_OPERATION_STATES:
             acknowledge = Call.AcknowledgeOperationStatus(
                 agent_id=status.agent_id, uuid=status.uuid.value, operation_id=status.operation_id
@@ -210,13 +209,13 @@ class SimulatedFramework:
             self._call(Call(type=Call.ACKNOWLEDGE_OPERATION_STATUS, acknowledge_operation_status=acknowledge))
 
 
-def come_and_go(env: Environment, master: SimulatedMaster) -> None:
-    """A framework that subscribes and tears itself down, and so pushes an older one out of the master's history."""
+def subscribe_and_tear_down(env: Environment, master: SimulatedMaster) -> None:
+    """Run a framework that leaves at once, and so pushes an older one out of the master's history."""
 
     def on_event(encoded: bytes) -> None:
         if (event := Event.FromString(encoded)).type == Event.SUBSCRIBED:
-            subscription.call(Call(type=Call.TEARDOWN, framework_id=event.subscribed.framework_id))
+            connection.call(Call(type=Call.TEARDOWN, framework_id=event.subscribed.framework_id))
 
-    subscription = SchedulerConnection(master, env.process("visitor"), on_event, on_end=lambda: None)
+    connection = SchedulerConnection(master, env.process("visitor"), on_event, on_end=lambda: None)
     request = Call.Subscribe(framework_info=pb.FrameworkInfo(user="user", name="visitor"))
-    subscription.call(Call(type=Call.SUBSCRIBE, subscribe=request))
+    connection.call(Call(type=Call.SUBSCRIBE, subscribe=request))

@@ -1,4 +1,4 @@
-"""The tasks that a framework makes of an offer."""
+"""The tasks that a simulated framework launches on an offer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from offerd.wire.proto.constraints_pb2 import AttributeConstraint
 Operation = pb.Offer.Operation
 
 PROBE_SECONDS = 0.1
-_LENGTHS = (0.01, 1.0, 4.0, 10.0, FOREVER)
+_DURATIONS = (0.01, 1.0, 4.0, 10.0, FOREVER)
 _MEMORY = Resources({MEM: 32_000})
 _GROUP_RESOURCES = EXECUTOR_RESOURCES + parse_resources("disk:8")
 _SLOT = to_messages(parse_resources("cpus:2;mem:64"))
@@ -32,6 +32,8 @@ def gang_request(env: Environment) -> pb.Request:
 
 @dataclass
 class OfferUse:
+    """Collects the operations of one ACCEPT, and tracks what is left of the offer."""
+
     env: Environment
     framework: pb.FrameworkInfo
     offer: pb.Offer
@@ -42,11 +44,11 @@ class OfferUse:
 
     def launch_probe(self) -> bool:
         if fits := _MEMORY in self.left:
-            self._launch(self._describe(_MEMORY, PROBE_SECONDS, None))
+            self._launch(self._task_info(_MEMORY, PROBE_SECONDS, None))
         return fits
 
     def launch_something(self) -> None:
-        """A command, a task for a custom executor, or a group. An executor's ID is used again and again."""
+        """Launch a command, a task for a custom executor, or a group. Executor IDs are reused on purpose."""
         style, name = self.env.random.random(), self.framework.name
         if style < 0.5 or _GROUP_RESOURCES not in self.left:
             self._launch(self._task(may_borrow=True))
@@ -69,7 +71,7 @@ class OfferUse:
             self.operations.append(Operation(type=Operation.LAUNCH, launch=Operation.Launch(task_infos=[task])))
 
     def _task(self, executor: pb.ExecutorInfo | None = None, *, may_borrow: bool = False) -> pb.TaskInfo | None:
-        """The GPU and the first free port are always taken, so that a double booking shows at once."""
+        """Every task takes the GPU and the first free port, so that a resource allocated twice shows at once."""
         random, kinds = self.env.random, sorted(self.left.scalars, key=lambda kind: kind.order)
         cpus = [kind for kind in kinds if kind.name == "cpus" and (may_borrow or not kind.revocable)]
         if not cpus:
@@ -79,12 +81,12 @@ class OfferUse:
         parts += [(kind, kind.unit) for kind in kinds if kind.volume_id][:1]
         parts += [(kind, 1000) for kind in kinds if kind.name == "gpus" and not kind.revocable]
         parts += next((port.items() for port in _ONE_PORT if port in self.left), [])
-        return self._describe(Resources.of(parts), random.choice(_LENGTHS), executor)
+        return self._task_info(Resources.of(parts), random.choice(_DURATIONS), executor)
 
-    def _describe(self, resources: Resources, seconds: float, executor: pb.ExecutorInfo | None) -> pb.TaskInfo:
+    def _task_info(self, resources: Resources, seconds: float, executor: pb.ExecutorInfo | None) -> pb.TaskInfo:
         name, framework = self.new_name(), self.framework
-        job = TrackedTask(name, framework.id.value, framework.checkpoint, self.offer.hostname, resources, seconds)
-        self.env.oracle.tasks[name] = job
+        tracked = TrackedTask(name, framework.id.value, framework.checkpoint, self.offer.hostname, resources, seconds)
+        self.env.oracle.tasks[name] = tracked
         self.left -= resources
         self.task_ids.append(name)
         return pb.TaskInfo(

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from offerd.agent import recovery
+from offerd.agent.executors import executor_calls
 from offerd.agent.protocol import messages, registration
 from offerd.agent.state.agent import Agent, AgentConfig, AgentPhase
-from offerd.agent.state.checkpoints import AGENT
-from offerd.model.errors import ForbiddenError, require
+from offerd.agent.state.checkpoints import AGENT, UPDATES
+from offerd.model.errors import ForbiddenError, InvalidError, require
+from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.text_forms import parse_resources
 from offerd.simulator.clock import Process
@@ -16,11 +18,12 @@ from offerd.simulator.faults.actors.executor import EXECUTOR_COMMAND, SimulatedE
 from offerd.simulator.faults.actors.host import Program, VirtualHost, VirtualSupervisor
 from offerd.simulator.faults.actors.master import SimulatedMaster
 from offerd.simulator.faults.environment import Environment
-from offerd.simulator.network import VirtualMailer
+from offerd.simulator.network import VirtualMailer, VirtualStream
 from offerd.simulator.store import VirtualStore
 from offerd.store.group_commit import Changes
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.executor_pb2 import Call
 
 CAPACITY = parse_resources("cpus:3;gpus:1;mem:1024;disk:256;ports:[1-8]")
 
@@ -35,8 +38,7 @@ class SimulatedMachine:
     def __init__(self, env: Environment, master: SimulatedMaster, number: int) -> None:
         self._master = master
         self.env, self.hostname, self.ip = env, f"agent{number}", f"10.0.1.{number}"
-        self.disk = env.disk()
-        self.disk.on_write = self._on_write
+        self.disk = env.disk(self._on_write)
         self.stored_volumes: set[str] = set()  # At any time. A crash may leave the empty directory of any other.
         self.supervisor = VirtualSupervisor(env, self.hostname, self._begin)
         self.may_be_shut_down = False  # The operator has asked for something that leads to that.
@@ -52,6 +54,30 @@ class SimulatedMachine:
         if master.is_elected:
             master.on_elected.append(self._look_for_leader)
         self._start()
+
+    @property
+    def agent_id(self) -> str:
+        return self.core.id
+
+    @property
+    def is_registered(self) -> bool:
+        return self.core.registered
+
+    def total(self) -> Resources:
+        return self.core.total
+
+    def task_ids(self) -> list[str]:
+        return sorted(task.id for task in self.core.tasks())
+
+    def executor_ids(self) -> list[str]:
+        """The custom and default executors, which are those that the master lists too."""
+        return sorted(it.run.executor_id for it in self.core.executors.values() if not (it.is_command or it.parent))
+
+    def framework_ids(self) -> list[str]:
+        return sorted(self.core.frameworks)
+
+    def has_operations(self) -> bool:
+        return bool(self.core.operations)
 
     def volumes(self) -> set[str]:
         return {kind.volume_id for kind in self.core.total.scalars if kind.volume_id}
@@ -86,10 +112,8 @@ class SimulatedMachine:
         store, host = VirtualStore(self.disk, process), VirtualHost(self.supervisor, process)
         self.core = core = Agent(self._config, process, store, mailer, host, host, env.random)
         core.on_stopped = process.die
-        mailer.handlers = {
-            name: partial(self._receive, name, handle) for name, handle in messages.handlers(core).items()
-        }
-        mailer.on_exit = partial(self._on_exit, core)
+        handlers = {name: partial(self._receive, name, handle) for name, handle in messages.handlers(core).items()}
+        mailer.serve(handlers, partial(self._on_exit, core))
         self._needs_cleanup = False
         recovery.restore(core, check=not cleans_up)
         if cleans_up:
@@ -100,7 +124,9 @@ class SimulatedMachine:
             self._look_for_leader()
 
     def _on_write(self, changes: Changes) -> None:
-        self.env.oracle.on_agent_write(changes)
+        for (table, _), value in changes.items():
+            if table == UPDATES and value is not None:
+                self.env.oracle.on_update_stored(internal.StatusUpdate.FromString(value).status)
         if resources := changes.get((AGENT, b"resources")):
             self.stored_volumes.update(it for it in self.supervisor.volumes if it.encode() in resources)
 
@@ -135,12 +161,24 @@ class SimulatedMachine:
         env.trace.note(self.hostname, "runs", command, "as", program.run.executor_id)
         program.process.on_death.append(partial(env.trace.note, self.hostname, "ends", program.run.executor_id))
         if command == EXECUTOR_COMMAND:
-            SimulatedExecutor(env, program, lambda: (self.core, self.process))
+            SimulatedExecutor(env, program, lambda: (partial(_serve_executor, self.core), self.process))
             return
-        job = env.oracle.tasks[command]
-        env.oracle.start(job)
-        program.on_abandoned = partial(env.oracle.stop, job)
-        program.process.on_death += [partial(env.oracle.stop, job), partial(env.oracle.vacate, job)]
-        program.process.call_later(job.seconds, program.exit, env.fault_chance(0.1) << 8)
+        task = env.oracle.tasks[command]
+        env.oracle.start(task)
+        program.on_abandoned = partial(env.oracle.stop, task)
+        program.process.on_death += [partial(env.oracle.stop, task), partial(env.oracle.release, task)]
+        program.process.call_later(task.seconds, program.exit, env.fault_chance(0.1) << 8)
         if env.chance(0.7):
             program.on_terminate = partial(program.exit_slowly, signal.SIGTERM)
+
+
+def _serve_executor(core: Agent, call: Call, open_stream: Callable[[], VirtualStream]) -> bool:
+    try:
+        executor = executor_calls.caller_of(core, call)
+    except (InvalidError, ForbiddenError):
+        return False
+    if call.type == Call.SUBSCRIBE:
+        executor_calls.subscribe(core, executor, call.subscribe, open_stream())
+    else:
+        executor_calls.handle(core, executor, call)
+    return True

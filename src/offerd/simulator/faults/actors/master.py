@@ -1,27 +1,30 @@
 """The master's daemon: the real core behind thin edges, started again whenever it dies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from offerd import allocator
-from offerd.master import dispatch, startup
-from offerd.master.agents import removal
+from offerd.master import dispatch, roles, startup
+from offerd.master.agents import draining, maintenance, removal
 from offerd.master.backlog import SLICE_SECONDS, Backlog
 from offerd.master.frameworks import subscription
+from offerd.master.operations import applying
 from offerd.master.settings import MasterSettings
 from offerd.master.state.master import Master, MasterServices
 from offerd.master.state.records import Framework
 from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, OfferdError
 from offerd.simulator.clock import Process, VirtualTimer
+from offerd.simulator.faults.checks.master_view import MasterView
 from offerd.simulator.faults.environment import Environment
 from offerd.simulator.network import Pipe, VirtualMailer, VirtualStream
 from offerd.simulator.store import VirtualStore
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.master_pb2 import Call as OperatorCall
 from offerd.wire.proto.scheduler_pb2 import Call
 from offerd.wire.steps import Job
 
@@ -29,6 +32,13 @@ MASTER_HOST = "master"
 FRAMEWORKS_IN_HISTORY = 2
 
 _OPERATORS = "operators"
+
+
+class ResourceOperation(NamedTuple):
+    """An operator's call to reserve or unreserve resources, or to create or destroy volumes."""
+
+    agent_id: str
+    operation: pb.Offer.Operation
 
 
 class _SlowClock:
@@ -53,6 +63,7 @@ class _SlowClock:
 
 class SimulatedMaster:
     core: Master
+    view: MasterView
     process: Process
     pid: str
 
@@ -87,7 +98,8 @@ class SimulatedMaster:
         self.core = startup.start(pb.MasterInfo(id=name, ip=0, port=5050, pid=self.pid), self._settings, services)
         if self._gap_seconds:
             self.core.backlog = Backlog(_SlowClock(env, process, self._gap_seconds))
-        mailer.handlers, mailer.on_exit = dispatch.message_handlers(self.core), partial(self._on_exit, self.core)
+        self.view = MasterView(self.core)
+        mailer.serve(dispatch.message_handlers(self.core), partial(self._on_exit, self.core))
         process.wake()
         for callback in self.on_elected:
             callback()
@@ -96,8 +108,14 @@ class SimulatedMaster:
         self.env.trace.note(MASTER_HOST, "loses its link to", address)
         removal.on_link_closed(core, address)
 
-    def command(self, client: Process, change: Callable[[Master], object], on_done: Callable[[], object]) -> None:
-        """An operator's call, which may return its steps. There is no answer to one that is refused or lost."""
+    def operate(
+        self,
+        client: Process,
+        call: OperatorCall | ResourceOperation,
+        on_received: Callable[[], object],
+        on_done: Callable[[], object],
+    ) -> None:
+        """Send an operator's call. One that is refused or lost gets no answer."""
         network, process, core = self.env.network, self.process, self.core
 
         def answer() -> None:
@@ -106,9 +124,9 @@ class SimulatedMaster:
             pipe.close()
 
         def steps() -> Job:
+            on_received()
             try:
-                if isinstance(left := change(core), Iterator):
-                    yield from left
+                yield from _handle_operator_call(core, call)
             except OfferdError as refusal:
                 self.env.trace.note(MASTER_HOST, "refuses:", refusal)
             else:
@@ -117,6 +135,37 @@ class SimulatedMaster:
         pipe = Pipe(network, client, process)
         pipe.send(lambda: core.backlog.in_order(_OPERATORS, steps()))
         pipe.close()
+
+
+def _handle_operator_call(core: Master, call: OperatorCall | ResourceOperation) -> Job:
+    if isinstance(call, ResourceOperation):
+        yield from applying.operate(core, *call)
+        return
+    match call.type:
+        case OperatorCall.UPDATE_WEIGHTS:
+            yield from roles.update_weights(core, call.update_weights.weight_infos)
+        case OperatorCall.UPDATE_QUOTA:
+            yield from roles.update_quota(core, call.update_quota.quota_configs, call.update_quota.force)
+        case OperatorCall.REMOVE_QUOTA:
+            yield from roles.remove_quota(core, call.remove_quota.role)
+        case OperatorCall.UPDATE_MAINTENANCE_SCHEDULE:
+            yield from maintenance.update_schedule(core, call.update_maintenance_schedule.schedule)
+        case OperatorCall.START_MAINTENANCE:
+            yield from maintenance.start_maintenance(core, call.start_maintenance.machines)
+        case OperatorCall.STOP_MAINTENANCE:
+            yield from maintenance.stop_maintenance(core, call.stop_maintenance.machines)
+        case OperatorCall.DEACTIVATE_AGENT:
+            draining.deactivate_agent(core, call.deactivate_agent.agent_id)
+        case OperatorCall.REACTIVATE_AGENT:
+            draining.reactivate_agent(core, call.reactivate_agent.agent_id)
+        case OperatorCall.DRAIN_AGENT:
+            draining.drain_agent(core, call.drain_agent)
+        case OperatorCall.MARK_AGENT_GONE:
+            removal.mark_gone(core, call.mark_agent_gone.agent_id.value)
+        case OperatorCall.TEARDOWN:
+            subscription.tear_down(core, call.teardown.framework_id.value)
+        case _:
+            raise NotImplementedError(f"The simulated master does not serve {OperatorCall.Type.Name(call.type)}")
 
 
 class SchedulerConnection:

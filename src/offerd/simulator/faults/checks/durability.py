@@ -1,14 +1,14 @@
-"""What users have been told is done, and so must never be undone unless they ask."""
+"""Checks that no change is lost once the master or an agent has acknowledged it."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
-from offerd.master.state.master import Master
 from offerd.model.errors import require
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.kinds import Kind, Reservation
+from offerd.simulator.faults.checks.master_view import MasterView
 from offerd.simulator.store import Disk
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
@@ -21,84 +21,85 @@ class Marker:
     text: str
     hostname: str
     agent_id: str
-    promised: bool = False
+    acknowledged: bool = False
     released: bool = False  # Somebody has asked to undo it.
-    seen_at: int = -1  # The number of writes to its two disks when it was last looked for.
+    checked_at: int = -1  # How many writes the registry and the agent's disk had had at the last search.
 
 
 class DurabilityChecks:
     def __init__(self) -> None:
-        self.marks: dict[str, Marker] = {}
-        self.gone: list[bytes] = []
-        # For the weight or the quota of a role: the last value acknowledged, then those that were taken in since.
+        self.markers: dict[str, Marker] = {}
+        self.gone_agents: list[str] = []
+        # The values that a role's weight or quota may have: the last one acknowledged, and those received since.
         self._values: defaultdict[tuple[str, str], list[float | None]] = defaultdict(lambda: [None])
         self._numbers = count()
 
-    def new_mark(self, hostname: str, agent_id: str) -> Marker:
+    def new_marker(self, hostname: str, agent_id: str) -> Marker:
         text = f"mark{next(self._numbers):04}"
-        mark = self.marks[text] = Marker(text, hostname, agent_id)
-        return mark
+        marker = self.markers[text] = Marker(text, hostname, agent_id)
+        return marker
 
     def release(self, kind: Kind) -> None:
-        self.marks[kind.volume_id or kind.message().reservations[-1].labels.labels[0].key].released = True
+        self.markers[kind.volume_id or kind.message().reservations[-1].labels.labels[0].key].released = True
 
-    def value_taken(self, what: str, role: str, value: float | None) -> None:
-        self._values[what, role].append(value)
+    def value_received(self, setting: str, role: str, value: float | None) -> None:
+        self._values[setting, role].append(value)
 
-    def value_acknowledged(self, what: str, role: str, value: float | None) -> None:
-        values = self._values[what, role]
+    def value_acknowledged(self, setting: str, role: str, value: float | None) -> None:
+        values = self._values[setting, role]
         if value in values:
             del values[: values.index(value)]
 
-    def check_master(self, master: Master) -> None:
-        for (what, role), values in self._values.items():
-            if what == "weight":
-                value = master.allocator.weights.get(role)
-            else:
-                value = quota.guarantees["cpus"] if (quota := master.allocator.quotas.get(role)) else None
-            require(value in values, f"an acknowledged {what} was lost", role=role, found=value, wanted=values)
-        for agent_id in self.gone:
-            agent = master.agents.get(agent_id)  # It is listed until its tasks have been written off.
-            is_out = agent_id in master.registry.gone and (agent is None or agent.removed)
-            require(is_out, "an agent marked gone has returned", agent=agent_id)
+    def check_master(self, master: MasterView) -> None:
+        for (setting, role), values in self._values.items():
+            value = master.weight(role) if setting == "weight" else master.guaranteed_cpus(role)
+            require(value in values, f"an acknowledged {setting} was lost", role=role, found=value, wanted=values)
+        for agent_id in self.gone_agents:
+            require(master.is_gone(agent_id), "an agent marked gone has returned", agent=agent_id)
 
     def check_disks(self, registry: Disk, machines: dict[str, Disk]) -> None:
-        """Until the agent has it, the master must. One that the master has removed takes its durability with it."""
-        for mark in self.marks.values():
-            if not mark.promised and not mark.released:  # The answer may be on its way while its agent is removed.
-                mark.released = not _is_registered(mark, registry) and not _is_stored(mark, machines[mark.hostname])
-        for mark in self.kept():
-            machine = machines[mark.hostname]
-            if mark.seen_at == (writes := registry.writes + machine.writes):
+        """An acknowledged marker must be on its agent's disk or in the registry, unless the agent has been removed."""
+        for marker in self.markers.values():
+            if (
+                not marker.acknowledged and not marker.released
+            ):  # The answer may be on its way while its agent is removed.
+                marker.released = not _is_registered(marker, registry) and not _is_stored(
+                    marker, machines[marker.hostname]
+                )
+        for marker in self._required():
+            machine = machines[marker.hostname]
+            if marker.checked_at == (writes := registry.writes + machine.writes):
                 continue
-            mark.seen_at = writes
-            if not _is_stored(mark, machine):
-                mark.released = not _is_registered(mark, registry)
-                is_safe = mark.released or any(_holds(table.values(), mark) for table in registry.tables.values())
-                require(is_safe, "an acknowledged reservation or volume was lost", mark=mark.text)
+            marker.checked_at = writes
+            if not _is_stored(marker, machine):
+                marker.released = not _is_registered(marker, registry)
+                is_safe = marker.released or any(_holds(table.values(), marker) for table in registry.tables.values())
+                require(is_safe, "an acknowledged reservation or volume was lost", marker=marker.text)
 
     def missing_from(self, hostname: str, total: Resources) -> list[str]:
         templates = [kind.template for kind in total.kinds()]
-        return [mark.text for mark in self.kept() if mark.hostname == hostname and not _holds(templates, mark)]
+        return [
+            marker.text for marker in self._required() if marker.hostname == hostname and not _holds(templates, marker)
+        ]
 
-    def kept(self) -> list[Marker]:
-        return [mark for mark in self.marks.values() if mark.promised and not mark.released]
+    def _required(self) -> list[Marker]:
+        return [marker for marker in self.markers.values() if marker.acknowledged and not marker.released]
 
 
-def reserved(kind: Kind, role: str, mark: Marker) -> Kind:
-    labels = pb.Labels(labels=[pb.Label(key=mark.text)])
+def reserved(kind: Kind, role: str, marker: Marker) -> Kind:
+    labels = pb.Labels(labels=[pb.Label(key=marker.text)])
     return kind.with_reservations([Reservation(type=Reservation.DYNAMIC, role=role, labels=labels)])
 
 
-def _is_registered(mark: Marker, registry: Disk) -> bool:
-    agent_id = ids.encode(mark.agent_id)
+def _is_registered(marker: Marker, registry: Disk) -> bool:
+    agent_id = ids.encode(marker.agent_id)
     return agent_id in registry.tables["agents"] or agent_id in registry.tables["unreachable"]
 
 
-def _is_stored(mark: Marker, machine: Disk) -> bool:
-    return _holds(machine.tables["agent"].values(), mark)
+def _is_stored(marker: Marker, machine: Disk) -> bool:
+    return _holds(machine.tables["agent"].values(), marker)
 
 
-def _holds(rows: Iterable[bytes], mark: Marker) -> bool:
-    text = mark.text.encode()
+def _holds(rows: Iterable[bytes], marker: Marker) -> bool:
+    text = marker.text.encode()
     return any(text in row for row in rows)
