@@ -32,6 +32,7 @@ from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.server.connection import Connection
 from offerd.net.server.listener import Listener
 from offerd.net.server.router import Router
+from offerd.net.tls import Tls
 from offerd.net.turn import Turn
 from offerd.store.group_commit import GroupedStore
 from offerd.store.sqlite import Database
@@ -96,12 +97,13 @@ class Shell:
         actor: str,
         store_name: str | None,
         open_store: Callable[[Path], Database] = Database,
+        adapt_tls: Callable[[Tls], Tls] = lambda tls: tls,
     ) -> None:
         self.flags = flags
         self.domain = _parse_domain(flags.domain)
         ip = _discover_ip(flags.ip_discovery_command) if flags.ip_discovery_command else flags.ip
         access.listen_on(ip)
-        self.tls = load_tls(flags)
+        self.tls = adapt_tls(tls) if (tls := load_tls(flags)) else None
         self._socket = _bind(ip, flags.port)
         self._lock = claim_work_dir(flags.work_dir)
         self.ip = flags.advertise_ip or _own_address(ip)

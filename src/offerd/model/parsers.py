@@ -16,6 +16,7 @@ _SECONDS = {
     **dict.fromkeys(("d", "day", "days"), 86400),
     **dict.fromkeys(("week", "weeks"), 604800),
 }
+_PRINTED_UNITS = ("weeks", "days", "hrs", "mins", "secs", "ms", "us", "ns")
 _BYTES = {"b": 1} | {
     prefix + suffix: 1024**power for power, prefix in enumerate("kmgt", start=1) for suffix in ("", "b", "ib")
 }
@@ -24,6 +25,7 @@ _SIZED = re.compile(
     r"((?:\d+\.?\d*|\.\d+)[ \t]*([A-Za-z]+))(?=[ \t\r]*(?:;|$))",
     re.MULTILINE,
 )
+NANOSECONDS = 10**9  # In a second.
 MEGABYTE = _BYTES["mb"]
 _LARGEST = 2**63 - 1  # Mesos keeps nanoseconds and bytes in 64 bits.
 
@@ -40,9 +42,17 @@ def duration(text: str) -> float:
     if not match or match[2] not in _SECONDS:
         raise ValueError("expected a duration such as 100ms, 5secs, 10mins, 2hrs, 1days or 1weeks")
     seconds = float(match[1]) * _SECONDS[match[2]]
-    if seconds * 1e9 > _LARGEST:
+    if seconds * NANOSECONDS > _LARGEST:
         raise ValueError("expected a duration under 292 years")
     return seconds
+
+
+def format_duration(seconds: float) -> str:
+    """Write a duration as Mesos does, in the largest unit that gives a whole number: `5secs`, `15mins`."""
+    nanoseconds = round(seconds * NANOSECONDS)
+    sizes = {unit: round(_SECONDS[unit] * NANOSECONDS) for unit in _PRINTED_UNITS}
+    whole = (f"{nanoseconds // size}{unit}" for unit, size in sizes.items() if nanoseconds % size == 0)
+    return next(whole) if nanoseconds else "0ns"
 
 
 def positive_duration(text: str) -> float:

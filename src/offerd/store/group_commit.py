@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
 from offerd.model.errors import OfferdError
+from offerd.wire.steps import Job, Slice
 
 SLICE_SECONDS = 0.01  # One commit may admit thousands of agents.
 
@@ -115,15 +116,16 @@ class GroupCommit(ABC):
 
         A callback that raises may have left half a change, so it halts the store as a failed write does.
         """
-        deadline = self._monotonic() + SLICE_SECONDS
-        while self._committing and self._committing.waiting and not self._abandoned:
-            if self._monotonic() > deadline:
-                self._call_soon(self._call_back)
-                return
-            self._committing.waiting.popleft()()
-        if not self._abandoned:
+        if not Slice(self._monotonic, SLICE_SECONDS).run(self._callbacks()):
+            self._call_soon(self._call_back)
+        elif not self._abandoned:
             self._committing = None
             self._commit_next()
+
+    def _callbacks(self) -> Job:
+        while self._committing and self._committing.waiting and not self._abandoned:
+            yield None
+            self._committing.waiting.popleft()()
 
 
 class GroupedStore(GroupCommit):

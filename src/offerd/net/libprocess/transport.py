@@ -28,6 +28,7 @@ from offerd.net.tls import Tls
 from offerd.net.turn import Outbox, Turn
 from offerd.wire.cache import BoundedCache, no_size
 from offerd.wire.errors import WireError
+from offerd.wire.steps import Job, Slice
 
 T = TypeVar("T")
 
@@ -245,22 +246,26 @@ class MessageTransport(Actor):
 
     def _handle_waiting(self) -> None:
         """A slice in each turn, since after a failover thousands of links open in one."""
-        links, deadline = self._answerable, time.monotonic() + SLICE_SECONDS
         try:
-            while links and time.monotonic() < deadline:
-                if not (links[0].waiting and links[0].is_open):
-                    links.popleft()
-                    continue
+            Slice(time.monotonic, SLICE_SECONDS).run(self._waiting_messages())
+        finally:
+            self.receiving = None
+            if self._answerable:
+                self._turn.defer(self._handle_waiting)
+
+    def _waiting_messages(self) -> Job:
+        links = self._answerable
+        while links:
+            if links[0].waiting and links[0].is_open:
                 sender = next(reversed(links[0].waiting))
                 handler, self.receiving = self._take_waiting(links[0], sender)
                 try:
                     handler(sender, self.receiving.body)
                 except (OfferdError, WireError) as error:
                     _log_refusal(self.receiving.path, sender, error)
-        finally:
-            self.receiving = None
-            if links:
-                self._turn.defer(self._handle_waiting)
+            else:
+                links.popleft()
+            yield None
 
     def _take_waiting(self, link: Link, sender: str) -> tuple[MessageHandler, Request]:
         handler, request = link.waiting.pop(sender)
