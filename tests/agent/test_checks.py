@@ -87,13 +87,13 @@ def test_command_check_has_the_tasks_environment_and_is_killed_when_late(world):
     command = {"value": "work", "environment": {"variables": [{"name": "PORT", "value": "80"}]}}
     started(world, command=command, check={"type": "COMMAND", "command": {"command": {"value": "probe"}}, **TIMES})
     world.advance(1)
-    key, probe = world.machine.guests.pop()
+    key, probe = world.machine.execs.pop()
     assert (probe.argv[-1], probe.environment["PORT"]) == ("probe", "80")
     world.end(key, status=4 << 8)
     assert [status.check_status.command.exit_code for status in world.statuses()] == [4]
     world.advance(6)
-    key, _ = world.machine.guests.pop()
+    key, _ = world.machine.execs.pop()
     assert world.machine.signals == [(key, SIGKILL)]
     world.end(key, status=SIGKILL)
     assert [status.check_status.command.HasField("exit_code") for status in world.statuses()] == [False]
-    assert (world.agent.guests, len(world.machine.processes)) == ({}, 1)
+    assert (world.agent.execs, len(world.machine.processes)) == ({}, 1)

@@ -4,7 +4,7 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from offerd.agent import recovery
+from offerd.agent.protocol import shutdown
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -53,7 +53,7 @@ def test_a_failed_command_check_says_how_it_ended(world, status, failure):
         health_check={"command": {"value": "probe"}, "grace_period_seconds": 0, "consecutive_failures": 1, **TIMES}
     )
     world.advance(1)
-    world.end(world.machine.guests[0][0], status) if status else world.advance(5)
+    world.end(world.machine.execs[0][0], status) if status else world.advance(5)
     assert last_status(world).message == f"{TERMINATED}; it failed its health check: the command: {failure}"
 
 
@@ -116,7 +116,7 @@ def test_a_kill_that_the_framework_asked_for_first_has_no_other_cause(world):
 @pytest.mark.parametrize("cause", ["its framework was removed", "its agent was shut down"])
 def test_the_agents_listing_has_the_cause_where_nobody_takes_updates(world, cause):
     world.run()
-    world.tear_down() if "framework" in cause else recovery.leave(world.agent)
+    world.tear_down() if "framework" in cause else shutdown.leave(world.agent)
     world.end(status=SIGTERM)
     [task] = world.agent.completed_frameworks["F"].completed_tasks
     assert pb.Task.FromString(task.encoded()).statuses[-1].message == f"{TERMINATED}; {cause}"

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from offerd.agent import recovery
+from offerd.agent.protocol import shutdown
 from offerd.model.errors import ForbiddenError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -106,7 +106,7 @@ def test_shutdown_ends_every_task_before_the_agent_stops(world):
 def test_stop_ends_only_what_is_not_checkpointed(world):
     world.run("kept")
     world.run("doomed", framework=framework_info(checkpoint=False, id="G"))
-    recovery.stop(world.agent)
+    shutdown.stop(world.agent)
     world.settle()
     assert world.machine.signals == [(world.key("doomed"), signal.SIGTERM)]
     world.end("doomed", status=signal.SIGTERM)

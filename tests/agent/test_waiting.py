@@ -6,8 +6,8 @@ from signal import SIGKILL, SIGTERM
 import pytest
 
 from harness import messages as m
-from offerd.agent import recovery
 from offerd.agent.host import StillEmptyingError
+from offerd.agent.protocol import shutdown
 from offerd.agent.views import responses
 from offerd.agent.views.restricted import restrict
 from offerd.wire.codec import JSON
@@ -130,7 +130,7 @@ def test_a_restart_drops_a_waiting_task_and_still_guards_the_port(world, stops_f
     dying(world, PORT)
     world.run(resources=PORT)
     if stops_first:
-        recovery.stop(world.agent)
+        shutdown.stop(world.agent)
         world.advance(1)
     restart(world)
     [status] = world.statuses()

@@ -4,10 +4,10 @@ import random
 from collections import defaultdict
 
 from offerd.agent import recovery
-from offerd.agent.executors import executor_calls
+from offerd.agent.executors import executor_calls, reports
 from offerd.agent.host import HostError, ProcessReport
 from offerd.agent.protocol import messages
-from offerd.agent.state.agent import Agent, AgentConfig
+from offerd.agent.state.agent import Agent, AgentConfig, DaemonHooks
 from offerd.daemons.agent import executor_v0
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.text_forms import parse_attributes, parse_resources
@@ -65,7 +65,7 @@ class Machine:
     def __init__(self):
         self.launches, self.processes, self.signals = [], {}, []
         self.sandboxes, self.volumes, self.failure = {}, set(), None
-        self.allotments, self.guests, self.probes = {}, [], []
+        self.allotments, self.execs, self.probes = {}, [], []
         self.gpus = 0
 
     def sandbox_path(self, run):
@@ -93,7 +93,7 @@ class Machine:
         self.allotments[run.container_id] = allotment
 
     def launch_inside(self, key, run, command):
-        self.guests.append((key, command))
+        self.execs.append((key, command))
         self.processes[key] = ProcessReport(key, 99, True)
 
     def probe(self, endpoint, on_result):
@@ -155,8 +155,8 @@ class World:
         config = AgentConfig(info=info, pid="slave(1)@10.0.0.2:5051", master=MASTER, **options)
         self.clock.die()
         self.clock, self.store, self.mail = Process(self.timeline), Store(self.disk), []
-        self.agent = Agent(config, self.clock, self.store, self, self.machine, self.machine, self.random)
-        self.agent.on_stopped = lambda: setattr(self, "stopped", True)
+        hooks = DaemonHooks(on_stopped=lambda: setattr(self, "stopped", True))
+        self.agent = Agent(config, self.clock, self.store, self, self.machine, self.machine, self.random, hooks)
         self.handlers = messages.handlers(self.agent) | executor_v0.handlers(self.agent)
         recovery.restore(self.agent, check=not cleanup)
         self.reported = dict(self.machine.processes)
@@ -173,7 +173,7 @@ class World:
         news = [report for key, report in self.machine.processes.items() if self.reported.get(key) != report]
         for report in news:
             self.reported[report.key] = report
-            recovery.on_process(self.agent, report)
+            reports.on_process(self.agent, report)
         return news
 
     def advance(self, seconds):

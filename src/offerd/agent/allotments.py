@@ -10,7 +10,7 @@ _AMOUNTS = ("cpus", "mem", "disk", "gpus")
 
 
 class VolumeShare(NamedTuple):
-    place: str  # Its path in the sandbox.
+    place: str  # The volume's path in the sandbox.
     size: float
     read_only: bool
 
@@ -20,12 +20,12 @@ class Allotment(NamedTuple):
 
     cpus: float = 0
     mem: float = 0
-    disk: float = 0  # Of the sandbox, without its volumes.
+    disk: float = 0  # For the sandbox, without its volumes.
     gpus: float = 0
     cpus_limit: float | None = None
     mem_limit: float | None = None
     volumes: tuple[VolumeShare, ...] = ()
-    role: str = ""  # That its resources are allocated to.
+    role: str = ""  # The role that the resources are allocated to.
 
 
 def allotment_of(resources: Iterable[pb.Resource], limits: Mapping[str, pb.Value.Scalar] | None = None) -> Allotment:
@@ -44,7 +44,7 @@ def allotment_of(resources: Iterable[pb.Resource], limits: Mapping[str, pb.Value
 
 
 def combined(parts: Iterable[Allotment]) -> Allotment:
-    """An executor with its tasks. As in Mesos, a part without a limit adds its request to the limit of the whole."""
+    """Add up an executor and its tasks. As in Mesos, a part without a limit adds its request to the joint limit."""
     parts = list(parts)
     return Allotment(
         cpus=math.fsum(part.cpus for part in parts),

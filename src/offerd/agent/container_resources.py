@@ -1,4 +1,8 @@
-"""What a container holds of the machine: volumes and an allotment, its own and those of its live tasks."""
+"""Gives a container the volumes and the limits that its executor and its live tasks add up to.
+
+Many custom executors report a task's end before they stop using its volumes, ports and GPUs. Those are kept as
+`Executor.released` until the executor exits or, unless it is being shut down, has run on for the shutdown grace period.
+"""
 
 import contextlib
 import math
@@ -9,7 +13,8 @@ from offerd.agent.host import HostError, Volume
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.footprints import is_exclusive, volume_of, volumes_in
-from offerd.agent.state.records import Executor, ExecutorKind, ExecutorPhase, Release, Task
+from offerd.agent.state.lifecycles import ExecutorPhase
+from offerd.agent.state.records import Executor, ExecutorKind, ReleasedResources, Task
 from offerd.model.resources.algebra import NOTHING, Resources
 from offerd.model.resources.decoding import entry_of, from_encoded, from_messages
 from offerd.model.resources.encoding import encode_resources
@@ -18,31 +23,31 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 
 def wanted_by(resources: Iterable[pb.Resource]) -> dict[str, Volume]:
-    """By path in the sandbox."""
+    """The persistent volumes among these resources, by their path in the sandbox."""
     persistent = (resource for resource in resources if resource.disk.HasField("persistence"))
     return _merge({it.disk.volume.container_path: volume_of(entry_of(it).kind)} for it in persistent)
 
 
 def apply(agent: Agent, executor: Executor) -> None:
-    """Raises `HostError`."""
+    """Tell the host the container's present volumes and limits. Raises `HostError`."""
     wanted = _merge([executor.volumes, *(task.volumes for task in executor.tasks.values())])
     agent.host.attach_volumes(executor.run, wanted)
     agent.host.allot(executor.run, _allotment(executor))
 
 
 def release_unused(agent: Agent, executor: Executor) -> None:
-    with contextlib.suppress(HostError):  # What cannot be had was reported when its task was launched.
+    with contextlib.suppress(HostError):  # Any failure was reported when its task was launched.
         apply(agent, executor)
 
 
 def held_by(executor: Executor) -> Resources:
-    """All that this one process may be using."""
+    """All the resources that this executor's process may be using."""
     own = NOTHING if executor.is_command else from_messages(pb.ExecutorInfo.FromString(executor.info).resources)
     return Resources.sum([own, released_by(executor), *(it.resources for it in executor.tasks.values())])
 
 
 def volumes_of(executor: Executor) -> Iterator[Volume]:
-    """Those among what it holds."""
+    """The persistent volumes that this executor's process may be using."""
     yield from executor.volumes.values()
     for task in executor.tasks.values():
         yield from task.volumes.values()
@@ -55,30 +60,28 @@ def released_by(executor: Executor) -> Resources:
 
 
 def on_task_ended(agent: Agent, executor: Executor, task: Task) -> None:
-    """Many executors report a task's end and then exit, so its volumes, ports and GPUs are not free at once.
-
-    They are free when the executor exits or, unless it is being shut down, when it has run on for a while.
-    """
     was_delivered = executor.kind is ExecutorKind.CUSTOM and task.id not in executor.queue
     if was_delivered and (exclusive := task.resources.filter(is_exclusive)):
-        # Those of one second are joined, so that a busy executor's list stays short.
+        # Releases within one second are joined, so that a busy executor's list stays short.
         until, earlier = math.ceil(agent.clock.time() + agent.config.executor_shutdown_grace_period), executor.released
         if earlier and earlier[-1].until == until:
             exclusive, earlier = exclusive + from_encoded(earlier[-1].resources), earlier[:-1]
-        _set_released(agent, executor, [*earlier, Release(encode_resources(exclusive), until)])
+        _set_released(agent, executor, [*earlier, ReleasedResources(encode_resources(exclusive), until)])
     release_unused(agent, executor)
 
 
 def reuse(agent: Agent, executor: Executor, resources: Resources) -> None:
-    """An executor's new task does not wait for what the same executor has released."""
+    """Take a new task's resources off the released list, so that an executor does not wait for itself."""
     if executor.released and resources & released_by(executor):
         held = [(from_encoded(release.resources), release.until) for release in executor.released]
         rest = [(had - (had & resources), until) for had, until in held]
-        _set_released(agent, executor, [Release(encode_resources(left), until) for left, until in rest if left])
+        _set_released(
+            agent, executor, [ReleasedResources(encode_resources(left), until) for left, until in rest if left]
+        )
 
 
 def watch_released(agent: Agent, executor: Executor) -> None:
-    """Bring the timer and the agent's list in line with what the executor has released."""
+    """Set the timer for the executor's oldest released resources, and keep `agent.releasing` up to date."""
     if executor.release_timer:
         executor.release_timer.cancel()
         executor.release_timer = None
@@ -96,8 +99,9 @@ def _free_oldest(agent: Agent, executor: Executor) -> None:
         release_unused(agent, executor)
 
 
-def _set_released(agent: Agent, executor: Executor, released: list[Release]) -> None:
-    executor.released, agent.unavailable = released, None
+def _set_released(agent: Agent, executor: Executor, released: list[ReleasedResources]) -> None:
+    executor.released = released
+    agent.invalidate_dying_resources()
     checkpoints.save_executor(agent, executor)
     watch_released(agent, executor)
 

@@ -29,8 +29,8 @@ class Run(NamedTuple):
     framework_id: str
     executor_id: str
     container_id: str
-    parent: str = ""  # The ID of the container that it is nested in. It counts towards that one's limits too.
-    name: str = ""  # What a client calls a container that it has nested. That is only unique within the parent.
+    parent: str = ""  # The ID of the container that it is nested in. That one's limits cover it too.
+    name: str = ""  # The client's name for a container nested through the API. Unique only within the parent.
 
 
 class Volume(NamedTuple):
@@ -42,17 +42,21 @@ class Volume(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ProcessSpec:
+    """A process for the host to start."""
+
     program: str
     argv: Sequence[str]
     environment: Mapping[str, str]
     survives: float  # For how many seconds it may run on without an agent.
-    info: pb.CommandInfo = field(default_factory=pb.CommandInfo)  # As it was given: for URIs and an entry point.
-    container: pb.ContainerInfo | None = None  # What cannot be honoured fails the launch, by name.
+    info: pb.CommandInfo = field(default_factory=pb.CommandInfo)  # The original, for URIs and an entry point.
+    container: pb.ContainerInfo | None = None  # An unsupported field fails the launch, and is named.
     stdio: tuple[str, str, str] | None = None  # Paths of pipes or a terminal, in place of the sandbox's logs.
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessReport:
+    """What the supervisor knows of one process."""
+
     key: str  # The container ID.
     pid: int  # 0 while its files or its image are fetched, and if it never started.
     running: bool
@@ -63,12 +67,12 @@ class ProcessReport:
 
 
 class Host(Protocol):
-    """Processes are reported to `lifecycle.on_process`, and never from within one of these calls."""
+    """The machine. It reports processes to `executors.reports.on_process`, and never from within one of these calls."""
 
     def sandbox_path(self, run: Run) -> str: ...
 
     def open_sandbox(self, run: Run, user: str | None) -> None:
-        """Make the sandbox, or take it up again after a restart. Raises `HostError`."""
+        """Make the sandbox, or open the existing one after a restart. Raises `HostError`."""
 
     def name_task(self, run: Run, task_id: str) -> None:
         """Link to a nested sandbox from `tasks/TASK_ID` in its parent's. Raises `HostError`."""
@@ -77,31 +81,31 @@ class Host(Protocol):
         """Make exactly these volumes appear, each at its path in the sandbox, if that is open. Raises `HostError`."""
 
     def close_sandbox(self, run: Run) -> None:
-        """Its files stay readable until they are collected."""
+        """The container has ended. Its files stay readable until they are garbage collected."""
 
     def remove_sandbox(self, run: Run) -> None:
-        """Of a standalone container or a named one, if it is there. Raises `HostError`."""
+        """Delete the sandbox of a container that was launched through the API, if it exists. Raises `HostError`."""
 
     def stderr_tail(self, run: Run) -> str: ...
 
     def allot(self, run: Run, allotment: Allotment) -> None:
-        """Hold an open container to this: before a launch, on each change, after a restart. Raises `HostError`."""
+        """Set an open container's limits: before a launch, on each change and after a restart. Raises `HostError`."""
 
     def launch(self, run: Run, command: ProcessSpec) -> None:
-        """A signal that comes while files are fetched ends the launch: the report has a status, and no PID."""
+        """Start the container's process. A signal during the fetch ends the launch, with a status and no PID."""
 
     def launch_inside(self, key: str, run: Run, command: ProcessSpec) -> None:
-        """One more process for a running container, with its sandbox, user, image and limits. It ends with it."""
+        """Start one more process in a running container, with its sandbox, user, image, limits and lifetime."""
 
     def signal(self, key: str, number: int) -> None: ...
 
     def forget(self, key: str) -> None:
-        """How the process ended is safe with us, and need not be reported again."""
+        """The agent has stored how this process ended, so the supervisor need not report it again."""
 
     def statistics(self, run: Run) -> ResourceStatistics: ...
 
     def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
-        """Raises `HostError`."""
+        """Remove and make the directories of persistent volumes. Raises `HostError`."""
 
 
 class ExecutorStream(EventStream, Protocol):

@@ -1,4 +1,4 @@
-"""What a check asks of a task, and what it can find. Health checks and checks differ only in what is made of that."""
+"""Reads a task's `check` or `health_check`: what is to be probed, and whether the agent can do it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ _SCHEMES = ("tcp", "http", "https")
 
 
 class Endpoint(NamedTuple):
-    """On this machine, whose network every task shares."""
+    """A port on this machine's loopback, which every task shares."""
 
     scheme: str  # "tcp", "http" or "https".
     ipv6: bool
@@ -44,7 +44,7 @@ def target_of(spec: pb.HealthCheck | pb.CheckInfo) -> pb.CommandInfo | Endpoint 
     return Endpoint(getattr(network, "scheme", "") or kind, ipv6, network.port, getattr(network, "path", ""))
 
 
-def faults_in_checks(task: pb.TaskInfo) -> Iterator[str]:
+def unsupported_in_checks(task: pb.TaskInfo) -> Iterator[str]:
     for field, spec in task.ListFields():
         if field.name not in ("health_check", "check"):
             continue

@@ -8,6 +8,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 
 def forbidden_changes(before: pb.AgentInfo, now: pb.AgentInfo, *, additive: bool) -> Iterator[str]:
+    """Describe each change of flags that would need a new agent ID."""
     if before.hostname != now.hostname:
         yield f"--hostname was {before.hostname}, and is now {now.hostname}"
     if before.domain != now.domain and (before.HasField("domain") or not additive):

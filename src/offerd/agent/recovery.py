@@ -1,29 +1,26 @@
-"""The start and the stop of an agent, and the processes that it finds or loses on the way.
+"""The start of an agent: matching what it had stored with the processes that the supervisor still has.
 
-restore(agent)              read the store, and refuse flags that contradict it
-start(agent, processes)     take up what still runs, wait for custom executors to return, and register
-stop(agent) or leave(agent) end what must not outlive this process, or everything; then `agent.on_stopped`
+The daemon calls `restore`, connects to the supervisor, and calls `start`, or `clean_up` for --recover=cleanup.
 """
 
 import contextlib
-import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import structlog
 
-from offerd.agent import container_resources, updates
-from offerd.agent.executors import api_containers, command_executor, custom_executor, default_executor, runs
+from offerd.agent import container_resources, master_link, updates
+from offerd.agent.executors import api_containers, command_executor, custom_executor, reports, terminations
 from offerd.agent.host import HostError, ProcessReport
-from offerd.agent.protocol import draining, frameworks, operations, pending_launches, registration
+from offerd.agent.protocol import draining, operations, pending_launches, shutdown
 from offerd.agent.reconfiguration import forbidden_changes
 from offerd.agent.state import checkpoints
-from offerd.agent.state.agent import Agent, AgentPhase
-from offerd.agent.state.records import Cause, ExecutorKind, ExecutorPhase, Framework
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.lifecycles import ExecutorPhase
+from offerd.agent.state.records import ExecutorKind
 from offerd.model.errors import ConflictError
 from offerd.model.resources.algebra import Resources, ShortfallError
 from offerd.model.resources.operations import apply_checkpointed
-from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 log = structlog.get_logger()
@@ -32,8 +29,9 @@ _UNKNOWN_PID = -1
 
 
 def restore(agent: Agent, *, check: bool = True) -> None:
+    """Load the records from the store. With `check`, refuse flags that contradict them."""
     before, checkpointed = checkpoints.load_identity(agent)
-    checkpoints.load_doomed_volumes(agent)
+    checkpoints.load_volumes_to_remove(agent)
     if check:
         agent.total = _total(agent, checkpointed)
     changes = list(forbidden_changes(before, agent.config.info, additive=agent.config.additive)) if before else []
@@ -74,9 +72,10 @@ def _refuse(changes: list[str], agent_id: str) -> None:
 
 
 def start(agent: Agent, processes: Sequence[ProcessReport], history: str = "") -> None:
+    """Resume what still runs, wait for custom executors to subscribe again, and then register."""
     if agent.id:
         checkpoints.save_identity(agent)
-    _take_up(agent)
+    _recover_work(agent)
     on_all_processes(agent, processes, history)
     if agent.volumes_to_remove:
         pending_launches.review_soon(agent)
@@ -87,42 +86,43 @@ def start(agent: Agent, processes: Sequence[ProcessReport], history: str = "") -
 def _recovered(agent: Agent) -> None:
     agent.recovered_at = agent.clock.time()
     draining.kill_all(agent)
-    registration.begin(agent)
+    master_link.begin(agent)
 
 
 def clean_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
     """In place of `start`: end everything and forget the agent's ID. Reservations and volumes stay."""
-    _take_up(agent)
+    _recover_work(agent)
     on_all_processes(agent, processes)
     for uuid in list(agent.operations):
         operations.forget(agent, uuid)
-    shut_down(agent, forget_identity=True)
+    shutdown.shut_down(agent, forget_identity=True)
 
 
-def _take_up(agent: Agent) -> None:
+def _recover_work(agent: Agent) -> None:
     for executor in agent.executors.values():
-        with contextlib.suppress(HostError):  # A process that runs is worth more than its sandbox.
+        with contextlib.suppress(HostError):  # A running process is kept even if its sandbox is broken.
             agent.host.open_sandbox(executor.run, executor.user)
             container_resources.apply(agent, executor)
         if executor.is_command:
             command_executor.watch(agent, executor)
         elif executor.kind is ExecutorKind.CUSTOM:
-            custom_executor.expect_back(agent, executor)
+            custom_executor.await_reregistration(agent, executor)
         container_resources.watch_released(agent, executor)
     for task in [task for task in agent.tasks() if not (task.executor or task.ended)]:
-        updates.announce(agent, task, runs.DROPPED_IN_RESTART)  # It was waiting for resources.
-    api_containers.take_up(agent)
+        updates.generate(agent, task, *terminations.DROPPED_IN_RESTART)  # It was waiting for resources.
+    api_containers.recover(agent)
 
 
 def on_all_processes(agent: Agent, processes: Sequence[ProcessReport], history: str = "") -> None:
-    """All that the supervisor knows. It is a new one, or the agent is.
+    """Compare the records with the supervisor's full list, after either the agent or the supervisor has restarted.
 
-    While its history stays the same it has forgotten nothing by itself, so what it does not know has never started.
+    `history` identifies the supervisor's journal. While that stays the same the supervisor has forgotten nothing by
+    itself, so a process that it does not list has never started.
     """
     is_whole = checkpoints.continues_history(agent, history)
     known = {report.key for report in processes}
     agent.orphans &= known
-    launched = [*agent.guests, *(key for key, it in (agent.executors | agent.containers).items() if it.launched)]
+    launched = [*agent.execs, *(key for key, it in (agent.executors | agent.containers).items() if it.launched)]
     missing = [key for key in launched if key not in known]
     cause = (
         "the agent died during the launch"
@@ -131,55 +131,4 @@ def on_all_processes(agent: Agent, processes: Sequence[ProcessReport], history: 
     )
     lost = partial(ProcessReport, pid=_UNKNOWN_PID, running=False, error=cause, is_dropped=is_whole)
     for report in (*processes, *map(lost, missing)):
-        on_process(agent, report)
-
-
-def on_process(agent: Agent, report: ProcessReport) -> None:
-    if not report.running:
-        agent.orphans.discard(report.key)
-    if executor := agent.executors.get(report.key):
-        keeper = default_executor if executor.parent else command_executor if executor.is_command else custom_executor
-        keeper.on_process(agent, executor, report)
-        return
-    if container := agent.containers.get(report.key):
-        api_containers.on_process(agent, container, report)
-        return
-    if report.key in agent.guests:
-        (agent.guests[report.key] if report.running else agent.guests.pop(report.key))(report)
-    elif report.running:  # It was not checkpointed.
-        agent.orphans.add(report.key)
-        agent.when_durable(agent.host.signal, report.key, int(signal.SIGKILL))
-    if not report.running:
-        agent.when_durable(agent.host.forget, report.key)
-
-
-def stop(agent: Agent) -> None:
-    """Checkpointed tasks and standalone containers run on, for the next agent in this work directory."""
-    _wind_down(agent, [framework for framework in agent.frameworks.values() if not framework.checkpoint])
-
-
-def shut_down(agent: Agent, *, forget_identity: bool = False) -> None:
-    """End everything."""
-    api_containers.end_family(agent, "")
-    _wind_down(agent, agent.frameworks.values(), forget_identity=forget_identity)
-
-
-def leave(agent: Agent) -> None:
-    """The master removes the agent at once, and reports its tasks as lost."""
-    if agent.id:
-        agent.send(internal.UnregisterSlaveMessage(slave_id=pb.AgentID(value=agent.id)))
-    shut_down(agent)
-
-
-def _wind_down(agent: Agent, doomed: Iterable[Framework], *, forget_identity: bool = False) -> None:
-    def done() -> None:
-        if forget_identity:
-            checkpoints.forget_identity(agent)
-        agent.when_durable(agent.on_stopped)
-
-    agent.phase = AgentPhase.TERMINATING
-    registration.pause(agent)
-    for framework in list(doomed):
-        frameworks.shut_down(agent, framework, Cause("its agent was shut down"))
-    ending = [executor for executor in agent.executors.values() if executor.framework.terminating]
-    agent.wait_for([*ending, *(it for it in agent.containers.values() if not it.is_stored)], done)
+        reports.on_process(agent, report)

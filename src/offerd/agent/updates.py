@@ -5,11 +5,12 @@ The master learns a task's present state sooner than the framework does, from `l
 
 from functools import partial
 
-from offerd.agent import container_resources
+from offerd.agent import container_resources, master_link
 from offerd.agent.probing import blank_check_status
 from offerd.agent.state import budgets, checkpoints
 from offerd.agent.state.agent import MAX_COMPLETED_FRAMEWORKS, Agent
-from offerd.agent.state.records import Capability, Cause, ExecutorPhase, Framework, PendingUpdate, Reason, Task, Verdict
+from offerd.agent.state.lifecycles import ExecutorPhase, TaskEvent
+from offerd.agent.state.records import Capability, Framework, KillCause, PendingUpdate, Reason, Task
 from offerd.agent.state.retries import Retry
 from offerd.model.tasks import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
@@ -17,7 +18,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_STATUSES_KEPT = 16
 MAX_KEPT_STATUS_BYTES = 8 << 10
-KEPT_MESSAGE_LENGTH = 1000  # Of a status that is larger.
+KEPT_MESSAGE_LENGTH = 1000  # The message of a larger status is cut to this.
 MAX_ACKNOWLEDGED_KEPT = 32
 END_REPEAT_SECONDS = 2.0
 _SMALL_FIELDS = frozenset(
@@ -27,36 +28,46 @@ _STATES_OF_A_KILL = TERMINAL_TASK_STATES - {pb.TASK_FINISHED} | {pb.TASK_KILLING
 _METRIC_OF = {state: name.lower().replace("task_", "tasks_") for name, state in pb.TaskState.items()}
 
 
-def announce(agent: Agent, task: Task, verdict: Verdict, *, as_executor: bool = False) -> None:
-    """An update that the agent makes: in its own name, or in that of the command executor."""
+def generate(
+    agent: Agent,
+    task: Task,
+    state: int,
+    reason: int | None = None,
+    message: str = "",
+    details: bytes = b"",
+    *,
+    as_executor: bool = False,
+) -> None:
+    """Make an update in the agent's own name or, with `as_executor`, in that of the command executor."""
     status = pb.TaskStatus(
-        state=task.framework.spelling_of(verdict.state),
+        state=task.framework.compatible_state(state),
         source=pb.TaskStatus.SOURCE_EXECUTOR if as_executor else pb.TaskStatus.SOURCE_AGENT,
-        reason=None if verdict.reason is None else Reason(verdict.reason),
-        message=verdict.message or None,
+        reason=None if reason is None else Reason(reason),
+        message=message or None,
         uuid=agent.new_uuid(),
     )
     status.task_id.value = task.id
     if task.executor and task.executor.checks:
         status.MergeFrom(blank_check_status(pb.TaskInfo.FromString(task.executor.checks).check))
-    status.MergeFromString(verdict.details)
+    status.MergeFromString(details)
     record(agent, task, status)
 
 
-def announce_unknown(agent: Agent, framework: Framework, task_id: str, reason: Reason, message: str) -> None:
+def drop_unknown(agent: Agent, framework: Framework, task_id: str, reason: Reason, message: str) -> None:
     """Tell a framework that a task which it takes to be here is not."""
     task = framework.tasks[task_id] = Task(task_id, framework, None, b"")
-    announce(agent, task, Verdict(pb.TASK_DROPPED, reason, message))
+    generate(agent, task, pb.TASK_DROPPED, reason, message)
 
 
-def note_cause(agent: Agent, task: Task, cause: Cause | None) -> None:
-    """Call this before the kill. Its updates give the first cause, and none if the task was being stopped already."""
-    if cause and not (task.cause or task.ended or (task.executor and task.executor.verdict)):
+def set_kill_cause(agent: Agent, task: Task, cause: KillCause | None) -> None:
+    """Call this before the kill. The first cause stands, and a task that is being stopped already gets none."""
+    if cause and not (task.cause or task.ended or (task.executor and task.executor.termination)):
         task.cause = cause
         checkpoints.save_task(agent, task)
 
 
 def record(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
+    """Apply a new status to the task, store it, and send it when its turn comes."""
     if task.cause and status.state in _STATES_OF_A_KILL:
         _explain(status, task.cause)
     if agent.drain is not None and status.state in (pb.TASK_KILLING, pb.TASK_KILLED):
@@ -66,23 +77,15 @@ def record(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
             status.state = pb.TASK_GONE_BY_OPERATOR
     agent.counts["valid_status_updates"] += 1
     update = _wrap(agent, task, status)
-    _advance(agent, task, update.status)
+    _apply_status(agent, task, update.status)
     if task.framework.terminating:  # Nobody is left to acknowledge it.
-        return _settle(agent, task)
-    if task.executor is None and not budgets.has_room(agent, task.framework):
+        _advance_stream(agent, task)
+    elif task.executor is None and not budgets.has_room(agent, task.framework):
         # A refusal is sent once and not kept. If it is lost, so is the link, and the master then asks about the task.
         agent.send(internal.StatusUpdateMessage(update=update, pid=agent.config.pid))
-        return _settle(agent, task)
-    task.updates_made += 1
-    pending = task.pending[status.uuid] = PendingUpdate(task.updates_made, status.state, update.SerializeToString())
-    task.framework.pending_bytes += budgets.weight(task, pending)
-    checkpoints.save_update(agent, task, pending)
-    checkpoints.save_task(agent, task)
-    if len(task.pending) == 1:
-        resume(agent, task)
-    elif task.ended and task.retry:  # The master frees the task's resources once a repeat has told it of the end.
-        task.retry.repeat_in(END_REPEAT_SECONDS)
-    return None
+        _advance_stream(agent, task)
+    else:
+        _enqueue(agent, task, update)
 
 
 def acknowledge(agent: Agent, message: internal.StatusUpdateAcknowledgementMessage) -> None:
@@ -93,35 +96,30 @@ def acknowledge(agent: Agent, message: internal.StatusUpdateAcknowledgementMessa
     _forget(agent, task, task.pending.pop(message.uuid))
     if task.executor and not task.executor.is_command:
         task.acknowledged = [*task.acknowledged, message.uuid][-MAX_ACKNOWLEDGED_KEPT:]
-    _settle(agent, task)
+    _advance_stream(agent, task)
 
 
 def abandon(agent: Agent, task: Task) -> None:
     """Give up on the updates of a task whose framework is gone."""
     while task.pending:
         _forget(agent, task, task.pending.popitem()[1])
-    _settle(agent, task)
+    _advance_stream(agent, task)
 
 
 def resume(agent: Agent, task: Task) -> None:
-    """Send the oldest update now, and from then on as if for the first time."""
-    pause(task)
+    """Send the task's oldest update now, and start its retries again from the shortest interval."""
+    task.stop_retries()
     if task.pending and agent.registered:
         task.retry = Retry(agent.clock, partial(_forward, agent, task))
 
 
-def pause(task: Task) -> None:
-    if task.retry:
-        task.retry.cancel()
-        task.retry = None
-
-
-def retire_if_idle(agent: Agent, framework: Framework) -> None:
+def remove_framework_if_idle(agent: Agent, framework: Framework) -> None:
     if framework.tasks or framework.executors or framework.id not in agent.frameworks:
         return
-    if framework.miscounted:
-        framework.miscounted = False
-        agent.register_again()
+    if framework.is_stale_at_master:
+        framework.is_stale_at_master = False
+        agent.link.is_report_stale = True
+        master_link.reconnect(agent, "the master counts tasks that have ended without an update")
     checkpoints.forget_framework(agent, framework)
     agent.completed_frameworks[framework.id] = agent.frameworks.pop(framework.id)
     if len(agent.completed_frameworks) > MAX_COMPLETED_FRAMEWORKS:
@@ -129,19 +127,32 @@ def retire_if_idle(agent: Agent, framework: Framework) -> None:
 
 
 def end_drain_if_done(agent: Agent) -> None:
-    """The master keeps a drained agent deactivated, and does not tell it when that ends."""
+    """The agent ends a drain by itself, since the master does not say when it reactivates a drained agent."""
     if agent.drain is not None and not agent.operations and not any(agent.tasks()):
         agent.drain = None
         checkpoints.save_drain(agent)
 
 
+def _enqueue(agent: Agent, task: Task, update: internal.StatusUpdate) -> None:
+    task.updates_made += 1
+    pending = PendingUpdate(task.updates_made, update.status.state, update.SerializeToString())
+    task.pending[update.uuid] = pending
+    task.framework.pending_bytes += budgets.pending_size(task, pending)
+    checkpoints.save_update(agent, task, pending)
+    checkpoints.save_task(agent, task)
+    if len(task.pending) == 1:
+        resume(agent, task)
+    elif task.ended and task.retry:  # The master frees the task's resources once a repeat has told it of the end.
+        task.retry.repeat_in(END_REPEAT_SECONDS)
+
+
 def _forget(agent: Agent, task: Task, pending: PendingUpdate) -> None:
-    task.framework.pending_bytes -= budgets.weight(task, pending)
+    task.framework.pending_bytes -= budgets.pending_size(task, pending)
     checkpoints.forget_update(agent, task, pending)
 
 
-def _explain(status: pb.TaskStatus, cause: Cause) -> None:
-    """Clients parse Mesos's words, so those come first."""
+def _explain(status: pb.TaskStatus, cause: KillCause) -> None:
+    """Append the cause of a kill to the message. Clients parse Mesos's words, so those come first."""
     text = cause.message
     status.message = f"{status.message}; {text}" if status.message else text[:1].upper() + text[1:]
     if cause.reason is not None and not status.HasField("reason"):
@@ -175,7 +186,7 @@ def _wrap(agent: Agent, task: Task, status: pb.TaskStatus) -> internal.StatusUpd
 
 
 def _as_kept(status: pb.TaskStatus) -> bytes:
-    """For listings and registrations. The framework is sent the whole status."""
+    """Shorten a status for listings and registrations. The framework is sent the whole one."""
     kept = pb.TaskStatus()
     kept.CopyFrom(status)
     kept.ClearField("data")
@@ -185,10 +196,11 @@ def _as_kept(status: pb.TaskStatus) -> bytes:
     return pb.TaskStatus(message=status.message[:KEPT_MESSAGE_LENGTH] or None, **small).SerializeToString()
 
 
-def _advance(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
+def _apply_status(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
     earlier = task.statuses[:-1] if status.state == task.state else task.statuses
     task.statuses = [*earlier, _as_kept(status)][-MAX_STATUSES_KEPT:]
     task.state = status.state
+    task.transition(TaskEvent.TERMINAL_UPDATE if task.ended else TaskEvent.LIVE_UPDATE)
     if task.received_at is not None and status.state == pb.TASK_RUNNING:
         agent.launch_latency.observe(agent.clock.monotonic() - task.received_at)
         task.received_at = None
@@ -202,17 +214,19 @@ def _advance(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
         executor.queue.pop(task.id, None)
 
 
-def _settle(agent: Agent, task: Task) -> None:
+def _advance_stream(agent: Agent, task: Task) -> None:
+    """Send the task's next update or, if it has ended and has no more, move the task to the history."""
     resume(agent, task)
     if task.pending or not task.ended:
         checkpoints.save_task(agent, task)
         return
     framework = task.framework
+    task.transition(TaskEvent.STREAM_CLOSED)
     checkpoints.forget_task(agent, framework.tasks.pop(task.id))
     if task.body:
         size = sum(map(len, [task.body, *task.statuses, task.executor.info if task.executor else b""]))
         framework.completed_tasks.add(task, task.state in FAILED_TASK_STATES, size)
-    retire_if_idle(agent, framework)
+    remove_framework_if_idle(agent, framework)
     end_drain_if_done(agent)
 
 

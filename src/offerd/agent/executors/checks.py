@@ -13,18 +13,18 @@ from http import HTTPStatus
 
 from offerd.agent import updates
 from offerd.agent.durations import format_duration
-from offerd.agent.executors import runs
-from offerd.agent.executors.environment import guest_command
+from offerd.agent.executors import runs, terminations
+from offerd.agent.executors.environment import exec_spec
 from offerd.agent.host import ProcessReport
 from offerd.agent.probing import Endpoint, blank_check_status, target_of
 from offerd.agent.state import budgets
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Cause, Executor, Reason, Verdict
+from offerd.agent.state.records import Executor, KillCause, Reason
 from offerd.model.services import Timer
 from offerd.wire.proto import mesos_pb2 as pb
 
 MIN_INTERVAL_SECONDS = 0.05
-MAX_PENDING_RESULTS = 100  # Past this many unacknowledged updates, a task's results wait to be told.
+MAX_PENDING_RESULTS = 100  # Past this many unacknowledged updates, a task's results are not reported.
 # The checks of one framework take turns, so that they cannot keep the agent and its supervisor from other work.
 MAX_PROBES_PER_SECOND = 200
 MAX_COMMANDS_PER_SECOND = 50
@@ -36,7 +36,7 @@ def declared_by(task: pb.TaskInfo) -> bytes:
     return pb.TaskInfo(**declared).SerializePartialToString()
 
 
-def start(agent: Agent, executor: Executor, on_unhealthy: Callable[[Cause], object]) -> None:
+def start(agent: Agent, executor: Executor, on_unhealthy: Callable[[KillCause], object]) -> None:
     declared = pb.TaskInfo.FromString(executor.checks)
     if declared.HasField("check"):
         executor.checkers.append(_Check(agent, executor, declared.check))
@@ -53,15 +53,15 @@ class _Checker(ABC):
         self._target = target_of(spec)
         self._interval, self._timeout = max(spec.interval_seconds, MIN_INTERVAL_SECONDS), spec.timeout_seconds
         self._round = 0  # The result of an earlier round is late, and does not count.
-        self._guest = ""
+        self._exec_key = ""
         self._waits: list[Timer] = [agent.clock.call_later(spec.delay_seconds, self._take_turn)]
 
     def cancel(self) -> None:
         self._round += 1
         while self._waits:
             self._waits.pop().cancel()
-        if self._guest in self._agent.guests:
-            self._agent.host.signal(self._guest, int(signal.SIGKILL))
+        if self._exec_key in self._agent.execs:
+            self._agent.host.signal(self._exec_key, int(signal.SIGKILL))
 
     def _take_turn(self) -> None:
         framework, clock = self._executor.framework, self._agent.clock
@@ -81,35 +81,35 @@ class _Checker(ABC):
         if isinstance(self._target, Endpoint):
             self._waits.append(agent.prober.probe(self._target, conclude))
         elif self._target is not None:
-            command = guest_command(agent, self._executor, self._target)
-            self._guest = runs.start_guest(agent, self._executor, command, partial(_on_report, conclude))
+            command = exec_spec(agent, self._executor, self._target)
+            self._exec_key = runs.start_exec(agent, self._executor, command, partial(_on_process, conclude))
 
     def _conclude(self, number: int, result: int | str, *, timed_out: bool = False) -> None:
         if number == self._round:
             self.cancel()
             self._waits.append(self._agent.clock.call_later(self._interval, self._take_turn))
-            self._judge(result, pb.TaskStatus.FromString(self._task.statuses[-1]), timed_out=timed_out)
+            self._on_result(result, pb.TaskStatus.FromString(self._task.statuses[-1]), timed_out=timed_out)
 
     @abstractmethod
-    def _judge(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None: ...
+    def _on_result(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None: ...
 
-    def _tell(self, reason: Reason, status: pb.TaskStatus, message: str = "") -> None:
-        """Each kind of update repeats what the other last found."""
+    def _report(self, reason: Reason, status: pb.TaskStatus, message: str = "") -> None:
+        """Send an update, which carries the latest results of both the check and the health check."""
         agent, task = self._agent, self._task
         has_room = len(task.pending) < MAX_PENDING_RESULTS and budgets.has_room(agent, task.framework)
         if has_room and budgets.may_store(agent, task, len(message)):
             found = {field.name: it for field, it in status.ListFields() if field.name in ("healthy", "check_status")}
-            verdict = Verdict(task.state, reason, message, pb.TaskStatus(**found).SerializePartialToString())
-            updates.announce(agent, task, verdict, as_executor=True)
+            details = pb.TaskStatus(**found).SerializePartialToString()
+            updates.generate(agent, task, task.state, reason, message, details, as_executor=True)
 
 
-def _on_report(conclude: Callable[[int | str], object], report: ProcessReport) -> None:
+def _on_process(conclude: Callable[[int | str], object], report: ProcessReport) -> None:
     if report.running:
         return
-    if (code := runs.exit_code(report.status)) is not None:
+    if (code := terminations.exit_code(report.status)) is not None:
         conclude(code)
     else:
-        conclude(report.error if report.status is None or report.error else runs.describe_status(report.status))
+        conclude(report.error if report.status is None or report.error else terminations.describe_status(report.status))
 
 
 def _shortened(text: str) -> str:
@@ -121,7 +121,7 @@ class _Check(_Checker):
         super().__init__(agent, executor, spec)
         self._spec = spec
 
-    def _judge(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None:
+    def _on_result(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None:
         found = blank_check_status(self._spec).check_status
         if found.type == pb.CheckInfo.TCP and not timed_out:
             found.tcp.succeeded = isinstance(result, int)
@@ -131,19 +131,19 @@ class _Check(_Checker):
             found.command.exit_code = result
         if found != last.check_status:
             last.check_status.CopyFrom(found)
-            self._tell(pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, last)
+            self._report(pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, last)
 
 
 class _HealthCheck(_Checker):
     def __init__(
-        self, agent: Agent, executor: Executor, spec: pb.HealthCheck, on_unhealthy: Callable[[Cause], object]
+        self, agent: Agent, executor: Executor, spec: pb.HealthCheck, on_unhealthy: Callable[[KillCause], object]
     ) -> None:
         super().__init__(agent, executor, spec)
         self._grace_ends_at = agent.clock.monotonic() + spec.grace_period_seconds
         self._failures, self._fatal_failures = 0, spec.consecutive_failures
         self._on_unhealthy = on_unhealthy
 
-    def _judge(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None:
+    def _on_result(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None:
         is_http = isinstance(self._target, Endpoint) and self._target.scheme != "tcp"
         healthy = result in range(HTTPStatus.OK, HTTPStatus.BAD_REQUEST) if is_http else result == 0
         is_starting = not last.HasField("healthy") and self._agent.clock.monotonic() < self._grace_ends_at
@@ -154,13 +154,13 @@ class _HealthCheck(_Checker):
             return
         last.healthy, reason = healthy, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED
         failure = "" if healthy else self._describe(result)
-        self._tell(reason, last, failure and f"Health check failed: {failure}")
+        self._report(reason, last, failure and f"Health check failed: {failure}")
         if not healthy and self._failures >= self._fatal_failures:
             how_often = "its health check" if self._failures == 1 else f"{self._failures} health checks in a row"
-            self._on_unhealthy(Cause(f"it failed {how_often}: {failure}", reason))
+            self._on_unhealthy(KillCause(f"it failed {how_often}: {failure}", reason))
 
     def _describe(self, result: int | str) -> str:
-        """A command's text is not shown, since it may hold a secret."""
+        """Describe a failed probe. A command's text is not shown, since it may hold a secret."""
         is_command = not isinstance(self._target, Endpoint)
         if isinstance(result, int):
             result = f"exited with status {result}" if is_command else f"HTTP status {result}"

@@ -5,12 +5,13 @@ from functools import partial
 
 from offerd.agent import updates
 from offerd.agent.durations import format_duration, seconds
-from offerd.agent.executors import checks, runs
-from offerd.agent.executors.environment import command_for, variables_of
+from offerd.agent.executors import checks, runs, terminations
+from offerd.agent.executors.environment import process_spec, variables_of
 from offerd.agent.host import ProcessReport
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Capability, Cause, Executor, ExecutorPhase, Verdict
+from offerd.agent.state.lifecycles import TaskEvent
+from offerd.agent.state.records import Capability, Executor, KillCause, Termination
 from offerd.wire.proto import mesos_pb2 as pb
 
 DEFAULT_KILL_GRACE_SECONDS = 3.0
@@ -18,7 +19,7 @@ _SHOWN_COMMAND_LENGTH = 15
 
 
 def executor_info(task: pb.TaskInfo) -> pb.ExecutorInfo:
-    """What stands for the task in lists of executors. It has no resources, since it has no process."""
+    """The ExecutorInfo that stands for a command task in listings. It has no resources, since it has no process."""
     command = task.command
     text = command.value if command.shell else ", ".join([command.value, *command.arguments])
     shown = text if len(text) <= _SHOWN_COMMAND_LENGTH else text[: _SHOWN_COMMAND_LENGTH - 3] + "..."
@@ -34,7 +35,7 @@ def executor_info(task: pb.TaskInfo) -> pb.ExecutorInfo:
 
 
 def start(agent: Agent, executor: Executor, info: pb.TaskInfo) -> None:
-    executor.phase = ExecutorPhase.RUNNING
+    executor.tasks[info.task_id.value].transition(TaskEvent.DELIVERED)
     executor.kill_grace = _grace(info.kill_policy, DEFAULT_KILL_GRACE_SECONDS)
     if info.kill_policy.HasField("grace_period"):
         executor.shutdown_grace = executor.kill_grace
@@ -42,12 +43,12 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo) -> None:
     role = info.resources[0].allocation_info.role if info.resources else ""
     executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
     executor.checks = checks.declared_by(info)
-    runs.start(agent, executor, command_for(agent, executor, info))
-    _announce(agent, executor, pb.TASK_STARTING)
+    runs.start(agent, executor, process_spec(agent, executor, info))
+    _generate_update(agent, executor, pb.TASK_STARTING)
 
 
 def watch(agent: Agent, executor: Executor) -> None:
-    """Set the timer that the record calls for. After a restart, a SIGTERM may not have been sent."""
+    """Set the timer for the task's kill or time limit. SIGTERM is repeated, since a restart may have lost it."""
     if executor.kill_at is not None:
         runs.send_signal(agent, executor, signal.SIGTERM)
         runs.kill_within(agent, executor, executor.kill_at - agent.clock.time())
@@ -60,65 +61,71 @@ def kill(agent: Agent, executor: Executor, policy: pb.KillPolicy) -> None:
     stop(agent, executor, _grace(policy, executor.kill_grace))
 
 
-def stop(agent: Agent, executor: Executor, grace: float, cause: Cause | None = None) -> None:
-    if executor.verdict:
+def stop(agent: Agent, executor: Executor, grace: float, cause: KillCause | None = None) -> None:
+    if executor.termination:
         runs.kill_within(agent, executor, grace)
         return
-    _terminate(agent, executor, Verdict(pb.TASK_KILLED, None, ""), grace, cause)
+    _terminate(agent, executor, Termination(pb.TASK_KILLED, None, ""), grace, cause)
     if Capability.TASK_KILLING_STATE in executor.framework.capabilities:
-        _announce(agent, executor, pb.TASK_KILLING)
+        _generate_update(agent, executor, pb.TASK_KILLING)
 
 
 def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
-    # A command that ran and ended while the agent was away has still been running.
+    # A command that started and ended while the agent was down is still reported as TASK_RUNNING first.
     if report.pid > 0 and not executor.pid:
         _on_started(agent, executor, report.pid)
     if report.running:
-        if executor.checks and executor.pid and not executor.checkers and not executor.verdict:
+        if executor.checks and executor.pid and not executor.checkers and not executor.termination:
             checks.start(agent, executor, on_unhealthy=partial(stop, agent, executor, executor.kill_grace))
     elif report.limitation:
-        runs.finish(agent, executor, runs.verdict_of_limitation(executor, report), report.status)
+        runs.finish(agent, executor, terminations.by_limit(executor, report), report.status)
     elif report.status is None:
-        runs.finish(agent, executor, runs.verdict_without_status(report), None)
+        runs.finish(agent, executor, terminations.without_status(report), None)
     else:
-        runs.finish(agent, executor, _verdict(executor, report.status, report.error), report.status, as_executor=True)
+        runs.finish(
+            agent, executor, _termination(executor, report.status, report.error), report.status, as_executor=True
+        )
 
 
 def _on_started(agent: Agent, executor: Executor, pid: int) -> None:
     executor.pid = pid
-    if executor.time_limit and not executor.verdict:
+    if executor.time_limit and not executor.termination:
         executor.expires_at = agent.clock.time() + executor.time_limit
         watch(agent, executor)
     checkpoints.save_executor(agent, executor)
     if all(task.state == pb.TASK_STARTING for task in executor.tasks.values()):
-        _announce(agent, executor, pb.TASK_RUNNING)
+        _generate_update(agent, executor, pb.TASK_RUNNING)
 
 
-def _verdict(executor: Executor, status: int, why_stopped: str) -> Verdict:
-    message = f"Command {runs.describe_end(executor, status)}"
-    if executor.verdict:
-        return executor.verdict._replace(message=message)
+def _termination(executor: Executor, status: int, why_stopped: str) -> Termination:
+    message = f"Command {terminations.describe_end(executor, status)}"
+    if executor.termination:
+        return executor.termination._replace(message=message)
     if why_stopped:
-        return Verdict(pb.TASK_KILLED, None, f"{message}; {why_stopped}")
-    return Verdict(pb.TASK_FAILED if status else pb.TASK_FINISHED, None, message)
+        return Termination(pb.TASK_KILLED, None, f"{message}; {why_stopped}")
+    return Termination(pb.TASK_FAILED if status else pb.TASK_FINISHED, None, message)
 
 
 def _expire(agent: Agent, executor: Executor) -> None:
-    cause = Cause(f"it ran for longer than its max_completion_time of {format_duration(executor.time_limit)}")
-    _terminate(agent, executor, Verdict(pb.TASK_FAILED, pb.TaskStatus.REASON_MAX_COMPLETION_TIME_REACHED, ""), 0, cause)
+    cause = KillCause(f"it ran for longer than its max_completion_time of {format_duration(executor.time_limit)}")
+    _terminate(
+        agent, executor, Termination(pb.TASK_FAILED, pb.TaskStatus.REASON_MAX_COMPLETION_TIME_REACHED, ""), 0, cause
+    )
 
 
-def _terminate(agent: Agent, executor: Executor, verdict: Verdict, grace: float, cause: Cause | None) -> None:
+def _terminate(
+    agent: Agent, executor: Executor, termination: Termination, grace: float, cause: KillCause | None
+) -> None:
     for task in executor.tasks.values():
-        updates.note_cause(agent, task, cause)
-    executor.verdict = verdict
+        updates.set_kill_cause(agent, task, cause)
+    executor.termination = termination
     runs.kill_within(agent, executor, grace)
     runs.send_signal(agent, executor, signal.SIGTERM)
 
 
-def _announce(agent: Agent, executor: Executor, state: int) -> None:
+def _generate_update(agent: Agent, executor: Executor, state: int) -> None:
     for task in executor.tasks.values():
-        updates.announce(agent, task, Verdict(state, None, ""), as_executor=True)
+        updates.generate(agent, task, state, as_executor=True)
 
 
 def _grace(policy: pb.KillPolicy, default: float) -> float:

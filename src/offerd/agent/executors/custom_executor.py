@@ -2,74 +2,80 @@
 
 from offerd.agent import updates
 from offerd.agent.durations import format_duration
-from offerd.agent.executors import runs
-from offerd.agent.executors.environment import command_for, variables_of
+from offerd.agent.executors import runs, terminations
+from offerd.agent.executors.environment import process_spec, variables_of
 from offerd.agent.host import ProcessReport
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Delivery, Executor, ExecutorPhase, Task, Verdict
+from offerd.agent.state.lifecycles import ExecutorEvent, ExecutorPhase, TaskEvent
+from offerd.agent.state.records import Executor, QueuedLaunch, Task, Termination
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Event
 
 # An executor may write its last update and exit without waiting for the answer. The update must win that race.
-LAST_WORDS_SECONDS = 0.05
+LAST_UPDATE_SECONDS = 0.05
 SHUTDOWN_EVENT = Event(type=Event.SHUTDOWN).SerializeToString()
 
 
 def start(agent: Agent, executor: Executor, info: pb.ExecutorInfo) -> None:
     executor.variables = variables_of(info.command)
-    runs.start(agent, executor, command_for(agent, executor, info))
+    runs.start(agent, executor, process_spec(agent, executor, info))
     timeout = agent.config.executor_registration_timeout
     reason = pb.TaskStatus.REASON_EXECUTOR_REGISTRATION_TIMEOUT
-    verdict = Verdict(pb.TASK_FAILED, reason, f"Executor did not register within {format_duration(timeout)}")
-    executor.set_timer(agent.clock.call_later(timeout, _give_up, agent, executor, verdict))
+    termination = Termination(pb.TASK_FAILED, reason, f"Executor did not register within {format_duration(timeout)}")
+    executor.set_timer(agent.clock.call_later(timeout, _give_up, agent, executor, termination))
 
 
-def expect_back(agent: Agent, executor: Executor) -> None:
-    """After a restart of the agent. One on the v1 API keeps calling, and one on the v0 driver waits to be called."""
+def await_reregistration(agent: Agent, executor: Executor) -> None:
+    """After a restart of the agent, wait for the executor. A v1 executor redials, and a v0 driver must be called."""
+    executor.transition(ExecutorEvent.AGENT_RESTARTED)
     if executor.driver:
         agent.send(internal.ReconnectExecutorMessage(slave_id=pb.AgentID(value=agent.id)), to=executor.driver)
     if executor.kill_at is not None:
         runs.kill_within(agent, executor, executor.kill_at - agent.clock.time())
         return
-    executor.phase = ExecutorPhase.REGISTERING
     timeout = agent.config.executor_reregistration_timeout
     reason = pb.TaskStatus.REASON_EXECUTOR_REREGISTRATION_TIMEOUT
-    verdict = Verdict(pb.TASK_GONE, reason, f"Executor did not reregister within {format_duration(timeout)}")
-    executor.set_timer(agent.clock.call_later(timeout, _give_up, agent, executor, verdict))
+    termination = Termination(pb.TASK_GONE, reason, f"Executor did not reregister within {format_duration(timeout)}")
+    executor.set_timer(agent.clock.call_later(timeout, _give_up, agent, executor, termination))
 
 
-def _give_up(agent: Agent, executor: Executor, verdict: Verdict) -> None:
-    executor.verdict = verdict
+def _give_up(agent: Agent, executor: Executor, termination: Termination) -> None:
+    executor.termination = termination
     runs.kill_within(agent, executor, 0)
 
 
-def tell(agent: Agent, executor: Executor, event: bytes) -> None:
+def send_event(agent: Agent, executor: Executor, event: bytes) -> None:
     if executor.stream:
         agent.when_durable(executor.stream.send, event)
 
 
-def deliver(agent: Agent, executor: Executor, delivery: Delivery) -> None:
+def deliver(agent: Agent, executor: Executor, launch: QueuedLaunch) -> None:
+    """Send a task or a group to the executor, or queue it until the executor subscribes."""
     if executor.phase is ExecutorPhase.RUNNING:
-        tell(agent, executor, delivery.event)
+        for task in launch.tasks:
+            task.transition(TaskEvent.DELIVERED)
+        send_event(agent, executor, launch.event)
     else:
-        executor.queue |= {task.id: delivery for task in delivery.tasks}
+        for task in launch.tasks:
+            task.transition(TaskEvent.QUEUED)
+            executor.queue[task.id] = launch
 
 
 def kill(agent: Agent, executor: Executor, task: Task, policy: pb.KillPolicy | None) -> None:
-    if delivery := executor.queue.get(task.id):
-        for member in delivery.tasks:
-            updates.announce(agent, member, runs.killed_before_delivery(delivery.tasks))
+    if queued := executor.queue.get(task.id):
+        for member in queued.tasks:
+            updates.generate(agent, member, *terminations.killed_before_delivery(queued.tasks))
     elif executor.phase is ExecutorPhase.RUNNING:
         order = Event.Kill(task_id=pb.TaskID(value=task.id), kill_policy=policy)
-        tell(agent, executor, Event(type=Event.KILL, kill=order).SerializeToString())
+        send_event(agent, executor, Event(type=Event.KILL, kill=order).SerializeToString())
 
 
 def shut_down(agent: Agent, executor: Executor) -> None:
     if executor.phase is not ExecutorPhase.TERMINATING:
         runs.kill_within(agent, executor, executor.shutdown_grace)
-        tell(agent, executor, SHUTDOWN_EVENT)
+        send_event(agent, executor, SHUTDOWN_EVENT)
 
 
 def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
@@ -77,24 +83,24 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
         executor.pid = report.pid
         checkpoints.save_executor(agent, executor)
     elif executor.stream and executor.tasks:
-        # Not the executor's own timer, which a call or a kill could replace.
-        agent.clock.call_later(LAST_WORDS_SECONDS, _ended, agent, executor, report)
+        # This does not use the executor's own timer, which a call or a kill could replace.
+        agent.clock.call_later(LAST_UPDATE_SECONDS, _ended, agent, executor, report)
     else:
         _ended(agent, executor, report)
 
 
 def _ended(agent: Agent, executor: Executor, report: ProcessReport) -> None:
     if executor.phase is not ExecutorPhase.TERMINATED:
-        runs.finish(agent, executor, _verdict(agent, executor, report), report.status)
+        runs.finish(agent, executor, _termination(agent, executor, report), report.status)
 
 
-def _verdict(agent: Agent, executor: Executor, report: ProcessReport) -> Verdict:
+def _termination(agent: Agent, executor: Executor, report: ProcessReport) -> Termination:
     if report.limitation:
-        return runs.verdict_of_limitation(executor, report)
+        return terminations.by_limit(executor, report)
     if report.status is None:
-        return runs.verdict_without_status(report)
-    message = f"Executor terminated: it {runs.describe_end(executor, report.status)}"
-    verdict = executor.verdict or Verdict(pb.TASK_FAILED, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)
+        return terminations.without_status(report)
+    message = f"Executor terminated: it {terminations.describe_end(executor, report.status)}"
+    termination = executor.termination or Termination(pb.TASK_FAILED, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)
     stderr = agent.host.stderr_tail(executor.run) if executor.tasks else ""
-    details = [verdict.message, report.error, stderr and f"its stderr ends with: {stderr}"]
-    return verdict._replace(message="; ".join(filter(None, details)))
+    details = [termination.message, report.error, stderr and f"its stderr ends with: {stderr}"]
+    return termination._replace(message="; ".join(filter(None, details)))

@@ -12,14 +12,15 @@ from offerd.agent.executors.environment import user_for
 from offerd.agent.host import ProcessReport
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Cause, Executor, ExecutorKind, ExecutorPhase, Task, Verdict
+from offerd.agent.state.lifecycles import ExecutorEvent, ExecutorPhase
+from offerd.agent.state.records import Executor, ExecutorKind, KillCause, Task, Termination
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire.proto import mesos_pb2 as pb
 
 
 def add_children(agent: Agent, parent: Executor, tasks: Sequence[pb.TaskInfo]) -> list[Executor]:
     group = agent.new_container_id()
-    return [agent.add(_child(agent, parent, task, group)) for task in tasks]
+    return [agent.add_executor(_child(agent, parent, task, group)) for task in tasks]
 
 
 def _child(agent: Agent, parent: Executor, task: pb.TaskInfo, group: str) -> Executor:
@@ -38,7 +39,7 @@ def _child(agent: Agent, parent: Executor, task: pb.TaskInfo, group: str) -> Exe
 
 
 def open_sandboxes(agent: Agent, parent: Executor, tasks: Sequence[Task]) -> None:
-    """Raises `HostError`."""
+    """Open the nested container of each task. Raises `HostError`."""
     checkpoints.save_executor(agent, parent)
     for task in tasks:
         if child := task.executor:
@@ -56,16 +57,16 @@ def on_process(agent: Agent, child: Executor, report: ProcessReport) -> None:
 
 def _on_child_ended(agent: Agent, parent: Executor, group: str, task: Task) -> None:
     if not parent.children:
-        runs.finish(agent, parent, Verdict(pb.TASK_FINISHED, None, ""), 0)
+        runs.finish(agent, parent, Termination(pb.TASK_FINISHED, None, ""), 0)
     elif task.state != pb.TASK_FINISHED:
-        cause = Cause(f"task '{task.id}' of its group ended as {TASK_STATE_NAMES[task.state]}")
+        cause = KillCause(f"task '{task.id}' of its group ended as {TASK_STATE_NAMES[task.state]}")
         for sibling in parent.children.values():
-            if sibling.group == group and not sibling.verdict:
+            if sibling.group == group and not sibling.termination:
                 command_executor.stop(agent, sibling, sibling.kill_grace, cause)
 
 
 def shut_down(agent: Agent, parent: Executor) -> None:
-    parent.phase = ExecutorPhase.TERMINATING
+    parent.transition(ExecutorEvent.STOP_ORDERED)
     checkpoints.save_executor(agent, parent)
     for child in parent.children.values():
         command_executor.stop(agent, child, min(child.kill_grace, parent.shutdown_grace))

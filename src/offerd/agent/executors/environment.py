@@ -3,7 +3,7 @@
 from offerd.agent.durations import format_duration
 from offerd.agent.host import ProcessSpec
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Container, Executor, ExecutorKind
+from offerd.agent.state.records import ApiContainer, Executor, ExecutorKind
 from offerd.model.services import address_of
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -19,22 +19,22 @@ def _value(variable: pb.Environment.Variable) -> str:
     return variable.secret.value.data.decode(errors="replace") if is_secret else variable.value
 
 
-def command_for(agent: Agent, executor: Executor, info: pb.TaskInfo | pb.ExecutorInfo) -> ProcessSpec:
-    """The container's own process."""
+def process_spec(agent: Agent, executor: Executor, info: pb.TaskInfo | pb.ExecutorInfo) -> ProcessSpec:
+    """The main process of an executor or a command task."""
     survives = agent.config.recovery_timeout if executor.framework.checkpoint else 0
     default = None if executor.parent else agent.config.default_container
     container = info.container if info.HasField("container") else default
     return ProcessSpec(*invocation(info.command), _environment(agent, executor), survives, info.command, container)
 
 
-def guest_command(agent: Agent, owner: Executor | Container, info: pb.CommandInfo) -> ProcessSpec:
-    """A check or a session. It has the container's environment under its own, and no use without the agent."""
-    inherited = owner.environment if isinstance(owner, Container) else _environment(agent, owner)
+def exec_spec(agent: Agent, owner: Executor | ApiContainer, info: pb.CommandInfo) -> ProcessSpec:
+    """The process of a check or a session. It inherits the container's environment, and dies with the agent."""
+    inherited = owner.environment if isinstance(owner, ApiContainer) else _environment(agent, owner)
     return ProcessSpec(*invocation(info), inherited | variables_of(info), 0, info)
 
 
-def user_for(agent: Agent, info: pb.CommandInfo, parent: Executor | Container | None) -> str | None:
-    """Of a nested or standalone container. None is the agent's own."""
+def user_for(agent: Agent, info: pb.CommandInfo, parent: Executor | ApiContainer | None) -> str | None:
+    """The user of a nested or standalone container. None stands for the agent's own user."""
     if agent.config.switch_user and info.HasField("user"):
         return info.user
     return parent.user if parent else None
@@ -69,7 +69,7 @@ def _mesos_variables(agent: Agent, executor: Executor) -> dict[str, str]:
         "MESOS_SLAVE_PID": config.pid,
     }
     if executor.kind is ExecutorKind.CUSTOM:
-        variables |= agent.secrets_for(run)
+        variables |= agent.hooks.secrets_for(run)
     if executor.parent:
         variables["MESOS_CONTAINER_IP"] = agent.ip
     if checkpoint:

@@ -3,11 +3,12 @@
 import contextlib
 
 from offerd.agent import updates
-from offerd.agent.executors import custom_executor, runs
+from offerd.agent.executors import custom_executor, terminations
 from offerd.agent.host import ExecutorStream
 from offerd.agent.state import budgets, checkpoints
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Executor, ExecutorKind, ExecutorPhase, Framework
+from offerd.agent.state.lifecycles import ExecutorEvent, ExecutorPhase, TaskPhase
+from offerd.agent.state.records import Executor, ExecutorKind, Framework
 from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError, UnsupportedError
 from offerd.model.identifiers import UUID_BYTES
 from offerd.wire.proto import internal_pb2 as internal
@@ -18,7 +19,7 @@ _PAYLOADS = {Call.SUBSCRIBE: "subscribe", Call.UPDATE: "update", Call.MESSAGE: "
 
 
 def caller_of(agent: Agent, call: Call) -> Executor:
-    """Check the call, and find who made it."""
+    """Validate the call, and return the executor that made it."""
     _validate(call)
     framework = agent.frameworks.get(call.framework_id.value)
     if framework is None:
@@ -37,26 +38,26 @@ def subscribe(agent: Agent, executor: Executor, request: Call.Subscribe, stream:
     executor.stream = stream
     taken = []
     for update in request.unacknowledged_updates:
-        with contextlib.suppress(UnavailableError):  # It stays unacknowledged, so the executor still has it.
+        with contextlib.suppress(UnavailableError):  # The update is not acknowledged, so the executor keeps it.
             _take_update(agent, executor, update.status)
             taken.append(update.status)
+    executor.transition(ExecutorEvent.SUBSCRIBED)
     if executor.phase is ExecutorPhase.TERMINATING:
-        custom_executor.tell(agent, executor, custom_executor.SHUTDOWN_EVENT)
+        custom_executor.send_event(agent, executor, custom_executor.SHUTDOWN_EVENT)
         return
-    executor.phase = ExecutorPhase.RUNNING
     executor.set_timer(None)
     _drop_undelivered(agent, executor, {task.task_id.value for task in request.unacknowledged_tasks})
     if executor.tasks or executor.has_reported:
-        _welcome(agent, executor, stream)
-    else:  # Many executors wait for ever for a first task.
+        _send_subscribed(agent, executor, stream)
+    else:  # Its first task was killed or dropped, and many executors would wait for one for ever.
         custom_executor.shut_down(agent, executor)
     for status in taken:
         _acknowledge(agent, executor, status)
-    agent.stop_waiting_for(executor)
+    agent.barrier.arrive(executor)
 
 
 def handle(agent: Agent, executor: Executor, call: Call) -> None:
-    """Any call but SUBSCRIBE."""
+    """Handle any call but SUBSCRIBE."""
     if call.type == Call.UPDATE:
         _take_update(agent, executor, call.update.status)
         _acknowledge(agent, executor, call.update.status)
@@ -106,9 +107,14 @@ def _invalid(cause: str) -> InvalidError:
 
 
 def _take_update(agent: Agent, executor: Executor, status: pb.TaskStatus) -> None:
-    """A repeat is dropped, and so is anything after a task's end: the first terminal state stands."""
+    """Record an update, unless it is a repeat or follows the task's end: the first terminal state stands."""
     task = executor.tasks.get(status.task_id.value)
-    if task is None or task.id in executor.queue or status.uuid in task.pending or status.uuid in task.acknowledged:
+    if (
+        task is None
+        or task.phase is TaskPhase.QUEUED
+        or status.uuid in task.pending
+        or status.uuid in task.acknowledged
+    ):
         agent.counts["invalid_status_updates"] += 1
         return
     budgets.admit_update(agent, task, status)
@@ -121,26 +127,28 @@ def _take_update(agent: Agent, executor: Executor, status: pb.TaskStatus) -> Non
 
 def _acknowledge(agent: Agent, executor: Executor, status: pb.TaskStatus) -> None:
     acknowledged = Event.Acknowledged(task_id=status.task_id, uuid=status.uuid)
-    custom_executor.tell(agent, executor, Event(type=Event.ACKNOWLEDGED, acknowledged=acknowledged).SerializeToString())
+    custom_executor.send_event(
+        agent, executor, Event(type=Event.ACKNOWLEDGED, acknowledged=acknowledged).SerializeToString()
+    )
 
 
 def _drop_undelivered(agent: Agent, executor: Executor, received: set[str]) -> None:
-    """A task that was sent and never arrived is not sent again, in case it did."""
+    """Drop the tasks that were sent to the executor and never arrived. Sending one again could run it twice."""
     for task in list(executor.tasks.values()):
-        if task.state == pb.TASK_STAGING and task.id not in received and task.id not in executor.queue:
-            updates.announce(agent, task, runs.DROPPED_IN_RESTART)
+        if task.state == pb.TASK_STAGING and task.phase is TaskPhase.LAUNCHED and task.id not in received:
+            updates.generate(agent, task, *terminations.DROPPED_IN_RESTART)
 
 
-def _welcome(agent: Agent, executor: Executor, stream: ExecutorStream) -> None:
+def _send_subscribed(agent: Agent, executor: Executor, stream: ExecutorStream) -> None:
     subscribed = Event.Subscribed(
         executor_info=pb.ExecutorInfo.FromString(executor.info),
         framework_info=pb.FrameworkInfo.FromString(executor.framework.info),
         agent_info=agent.info(),
         container_id=pb.ContainerID(value=executor.run.container_id),
     )
-    # This depends on nothing unstored, and must be the first event.
+    # SUBSCRIBED must be the first event, and depends on no write, so it does not wait for the store.
     stream.send(Event(type=Event.SUBSCRIBED, subscribed=subscribed).SerializeToString())
     queue, executor.queue = executor.queue, {}
-    for task_id, delivery in queue.items():
-        if task_id == delivery.tasks[0].id:
-            custom_executor.tell(agent, executor, delivery.event)
+    for task_id, queued in queue.items():
+        if task_id == queued.tasks[0].id:
+            custom_executor.deliver(agent, executor, queued)

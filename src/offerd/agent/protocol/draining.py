@@ -6,13 +6,13 @@ from offerd.agent import updates
 from offerd.agent.protocol import frameworks
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Cause, Task
+from offerd.agent.state.records import KillCause, Task
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 log = structlog.get_logger()
 
-_DRAINING = Cause("its agent is being drained", pb.TaskStatus.REASON_AGENT_DRAINING)
+_DRAINING = KillCause("its agent is being drained", pb.TaskStatus.REASON_AGENT_DRAINING)
 
 
 def begin(agent: Agent, message: internal.DrainSlaveMessage) -> None:
@@ -24,7 +24,7 @@ def begin(agent: Agent, message: internal.DrainSlaveMessage) -> None:
 
 
 def cancel(agent: Agent, message: internal.CancelDrainMessage) -> None:
-    """The tasks that are being killed still end."""
+    """Take new tasks again. Those that are being killed still end."""
     if agent.drain is not None:
         log.info("the drain is cancelled")
         agent.drain = None
@@ -32,7 +32,7 @@ def cancel(agent: Agent, message: internal.CancelDrainMessage) -> None:
 
 
 def kill_all(agent: Agent) -> None:
-    """Also after a restart, since a custom executor may not have heard."""
+    """Kill every task if a drain is on. This is repeated after a restart, which may have lost a KILL to an executor."""
     if (drain := agent.drain) is None:
         return
     for task in list(agent.tasks()):

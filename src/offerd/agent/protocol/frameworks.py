@@ -1,28 +1,29 @@
-"""What the master orders for a framework that is here: updates of its details, kills, messages and shutdowns."""
+"""The master's orders for a framework on this agent: updates of its info, kills, messages and shutdowns."""
 
 from offerd.agent import updates
 from offerd.agent.executors import command_executor, custom_executor, default_executor, runs
 from offerd.agent.protocol import pending_launches
 from offerd.agent.state import budgets, checkpoints
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Cause, Executor, ExecutorKind, ExecutorPhase, Framework, Task
+from offerd.agent.state.lifecycles import ExecutorPhase
+from offerd.agent.state.records import Executor, ExecutorKind, Framework, KillCause, Task
 from offerd.model.tasks import MAX_EVICTION_SECONDS
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Event
 
-_REMOVED = Cause("its framework was removed", pb.TaskStatus.REASON_FRAMEWORK_REMOVED)
+_REMOVED = KillCause("its framework was removed", pb.TaskStatus.REASON_FRAMEWORK_REMOVED)
 
 
 def admit(agent: Agent, info: pb.FrameworkInfo, pid: str | None) -> Framework:
-    """Know the framework by these details from now on. With no pid, the one that is known stays."""
-    framework = agent.framework(info.id.value)
+    """Add the framework, or update its info. With no pid, the known one stays."""
+    framework = agent.add_framework(info.id.value)
     if pid is None:
         pid = framework.pid
-    elif pid.startswith("@"):  # For a scheduler on the HTTP API, Mesos sends the pid of nobody.
+    elif pid.startswith("@"):  # For a scheduler on the HTTP API, Mesos sends a pid without a name.
         pid = ""
     if (info.SerializeToString(), pid) != (framework.info, framework.pid):
-        framework.describe(info, pid)
+        framework.set_info(info, pid)
         checkpoints.save_framework(agent, framework)
     return framework
 
@@ -44,17 +45,17 @@ def kill_task(agent: Agent, message: internal.KillTaskMessage) -> None:
     task = framework.tasks.get(message.task_id.value)
     if task is None:
         reason = pb.TaskStatus.REASON_EXECUTOR_TERMINATED
-        updates.announce_unknown(agent, framework, message.task_id.value, reason, "Cannot find executor")
+        updates.drop_unknown(agent, framework, message.task_id.value, reason, "Cannot find executor")
     else:
         kill(agent, task, message.kill_policy if message.HasField("kill_policy") else None, _cause_in(message))
 
 
-def kill(agent: Agent, task: Task, policy: pb.KillPolicy | None, cause: Cause | None) -> None:
+def kill(agent: Agent, task: Task, policy: pb.KillPolicy | None, cause: KillCause | None) -> None:
     if task.ended:
         return
-    delivery = task.launch or (task.executor.queue.get(task.id) if task.executor else None)
-    for member in delivery.tasks if delivery else [task]:
-        updates.note_cause(agent, member, cause)
+    launch = task.launch or (task.executor.queue.get(task.id) if task.executor else None)
+    for member in launch.tasks if launch else [task]:
+        updates.set_kill_cause(agent, member, cause)
     if task.launch:
         pending_launches.kill(task.launch)
     elif task.executor and task.executor.is_command:
@@ -65,7 +66,7 @@ def kill(agent: Agent, task: Task, policy: pb.KillPolicy | None, cause: Cause | 
 
 
 def reconcile(agent: Agent, message: internal.ReconcileTasksMessage) -> None:
-    """The master lists the tasks that it thinks are here, and that our registration did not name."""
+    """Drop the tasks that the master takes to be on this agent, and that are not."""
     framework = agent.frameworks.get(message.framework_id.value)
     if framework is None:
         info = message.framework if message.HasField("framework") else pb.FrameworkInfo(user="", name="")
@@ -74,8 +75,8 @@ def reconcile(agent: Agent, message: internal.ReconcileTasksMessage) -> None:
     for status in message.statuses:
         if status.task_id.value not in framework.tasks and not framework.terminating:
             reason, text = pb.TaskStatus.REASON_RECONCILIATION, "Reconciliation: task unknown to the agent"
-            updates.announce_unknown(agent, framework, status.task_id.value, reason, text)
-    updates.retire_if_idle(agent, framework)
+            updates.drop_unknown(agent, framework, status.task_id.value, reason, text)
+    updates.remove_framework_if_idle(agent, framework)
 
 
 def pass_message(agent: Agent, message: internal.FrameworkToExecutorMessage) -> None:
@@ -86,7 +87,7 @@ def pass_message(agent: Agent, message: internal.FrameworkToExecutorMessage) -> 
     agent.counts["valid_framework_messages" if is_deliverable else "invalid_framework_messages"] += 1
     if executor and is_deliverable:
         event = Event(type=Event.MESSAGE, message=Event.Message(data=message.data))
-        custom_executor.tell(agent, executor, event.SerializeToString())
+        custom_executor.send_event(agent, executor, event.SerializeToString())
 
 
 def on_shutdown_executor(agent: Agent, message: internal.ShutdownExecutorMessage) -> None:
@@ -102,10 +103,11 @@ def on_shutdown_framework(agent: Agent, message: internal.ShutdownFrameworkMessa
         shut_down(agent, framework, _REMOVED)
 
 
-def shut_down(agent: Agent, framework: Framework, cause: Cause) -> None:
-    framework.terminating, agent.unavailable = True, None
+def shut_down(agent: Agent, framework: Framework, cause: KillCause) -> None:
+    framework.terminating = True
+    agent.invalidate_dying_resources()
     checkpoints.save_framework(agent, framework)
-    for executor_id in list(framework.waiting):
+    for executor_id in list(framework.pending_launches):
         pending_launches.kill_all(agent, framework, executor_id, cause)
     for task in list(framework.tasks.values()):
         updates.abandon(agent, task)
@@ -113,10 +115,10 @@ def shut_down(agent: Agent, framework: Framework, cause: Cause) -> None:
         shut_down_executor(agent, executor, cause)
 
 
-def shut_down_executor(agent: Agent, executor: Executor, cause: Cause | None) -> None:
+def shut_down_executor(agent: Agent, executor: Executor, cause: KillCause | None) -> None:
     for holder in (executor, *executor.children.values()):
         for task in holder.tasks.values():
-            updates.note_cause(agent, task, cause)
+            updates.set_kill_cause(agent, task, cause)
     if executor.is_command:
         command_executor.stop(agent, executor, executor.shutdown_grace)
     elif executor.kind is ExecutorKind.DEFAULT:
@@ -126,14 +128,14 @@ def shut_down_executor(agent: Agent, executor: Executor, cause: Cause | None) ->
     _limit_grace(agent, executor, cause)
 
 
-def _limit_grace(agent: Agent, executor: Executor, cause: Cause | None) -> None:
+def _limit_grace(agent: Agent, executor: Executor, cause: KillCause | None) -> None:
     if cause and cause.reason == pb.TaskStatus.REASON_CONTAINER_PREEMPTED:
-        runs.hasten(agent, executor, MAX_EVICTION_SECONDS)
+        runs.shorten_grace(agent, executor, MAX_EVICTION_SECONDS)
 
 
-def _cause_in(message: internal.KillTaskMessage | internal.ShutdownExecutorMessage) -> Cause | None:
+def _cause_in(message: internal.KillTaskMessage | internal.ShutdownExecutorMessage) -> KillCause | None:
     cause = message.cause
-    return Cause(cause.message, cause.reason if cause.HasField("reason") else None) if cause.message else None
+    return KillCause(cause.message, cause.reason if cause.HasField("reason") else None) if cause.message else None
 
 
 def _active(agent: Agent, framework_id: pb.FrameworkID) -> Framework | None:

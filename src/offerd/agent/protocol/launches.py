@@ -1,4 +1,8 @@
-"""From the master's order to a task with an executor, or to the update that says why not."""
+"""RunTaskMessage and RunTaskGroupMessage, from the order to a task that has an executor.
+
+`_run` validates the order, `_start_or_wait` may hold it in `pending_launches`, and `_hand_over` gives the tasks to
+their executor. A task that gets no further is sent a terminal update, by `_refuse` or `_fail`.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,22 +13,22 @@ import structlog
 from offerd.agent import container_resources, updates
 from offerd.agent.allotments import allotment_of
 from offerd.agent.durations import seconds
-from offerd.agent.executors import command_executor, custom_executor, default_executor, runs
+from offerd.agent.executors import command_executor, custom_executor, default_executor, runs, terminations
 from offerd.agent.host import HostError, Run
 from offerd.agent.protocol import frameworks, pending_launches, volumes
 from offerd.agent.protocol.unsupported import unsupported_in_executor, unsupported_in_task
 from offerd.agent.state import budgets, checkpoints
-from offerd.agent.state.agent import Agent, AgentPhase
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.lifecycles import AgentPhase, ExecutorPhase
 from offerd.agent.state.records import (
-    Cause,
-    Delivery,
     Executor,
     ExecutorKind,
-    ExecutorPhase,
     Framework,
-    Launch,
+    KillCause,
+    PendingLaunch,
+    QueuedLaunch,
     Task,
-    Verdict,
+    Termination,
 )
 from offerd.model.access.redaction import hide_secrets
 from offerd.model.errors import ForbiddenError, InvalidError
@@ -42,7 +46,7 @@ _COPIED_FIELDS = frozenset(
 )
 
 
-class Order(NamedTuple):
+class LaunchOrder(NamedTuple):
     message: internal.RunTaskMessage | internal.RunTaskGroupMessage
     tasks: Sequence[pb.TaskInfo]
     executor: pb.ExecutorInfo
@@ -57,7 +61,7 @@ class Order(NamedTuple):
         return self.executor.executor_id.value
 
     def event(self) -> bytes:
-        """What a custom executor is sent."""
+        """The LAUNCH or LAUNCH_GROUP event for a custom executor."""
         if isinstance(self.message, internal.RunTaskMessage):
             return Event(type=Event.LAUNCH, launch=Event.Launch(task=self.message.task)).SerializeToString()
         group = Event.LaunchGroup(task_group=self.message.task_group)
@@ -65,44 +69,44 @@ class Order(NamedTuple):
 
     @property
     def wants_new_executor(self) -> bool | None:
-        """What the master expects, and has charged the framework for."""
+        """Whether the master expects a new executor, and has charged for it. None if the master does not say."""
         return self.message.launch_executor if self.message.HasField("launch_executor") else None
 
 
 def run_task(agent: Agent, message: internal.RunTaskMessage) -> None:
     task = message.task
     if task.HasField("executor"):
-        order = Order(message, [task], task.executor, _kind(task.executor))
+        order = LaunchOrder(message, [task], task.executor, _kind(task.executor))
     else:
-        order = Order(message, [task], command_executor.executor_info(task), ExecutorKind.COMMAND)
+        order = LaunchOrder(message, [task], command_executor.executor_info(task), ExecutorKind.COMMAND)
     _run(agent, order, message.pid)
 
 
 def run_task_group(agent: Agent, message: internal.RunTaskGroupMessage) -> None:
-    _run(agent, Order(message, message.task_group.tasks, message.executor, _kind(message.executor)), None)
+    _run(agent, LaunchOrder(message, message.task_group.tasks, message.executor, _kind(message.executor)), None)
 
 
 def _kind(executor: pb.ExecutorInfo) -> ExecutorKind:
     return ExecutorKind.DEFAULT if executor.type == pb.ExecutorInfo.DEFAULT else ExecutorKind.CUSTOM
 
 
-def _run(agent: Agent, order: Order, pid: str | None) -> None:
+def _run(agent: Agent, order: LaunchOrder, pid: str | None) -> None:
     info = order.message.framework
-    if not _is_for_us(agent, order):
+    if not _is_current(agent, order):
         return
     framework = frameworks.admit(agent, info, pid)
     order.executor.framework_id.value = framework.id
-    verdict = _unauthorized(agent, order) or _refusal(agent, framework, order)
+    termination = _unauthorized(agent, order) or _refusal(agent, framework, order)
     now = agent.clock.monotonic()
     tasks = [Task(task.task_id.value, framework, None, _body(task, order), received_at=now) for task in order.tasks]
     framework.tasks |= {task.id: task for task in tasks}
-    if verdict:
-        _refuse(agent, order, tasks, verdict)
+    if termination:
+        _refuse(agent, order, tasks, termination)
     else:
         _start_or_wait(agent, framework, order, tasks)
 
 
-def _start_or_wait(agent: Agent, framework: Framework, order: Order, tasks: list[Task]) -> None:
+def _start_or_wait(agent: Agent, framework: Framework, order: LaunchOrder, tasks: list[Task]) -> None:
     for task, info in zip(tasks, order.tasks, strict=True):
         task.resources = from_messages(info.resources)
     existing, parts = framework.executors.get(order.executor_id), [task.resources for task in tasks]
@@ -111,27 +115,29 @@ def _start_or_wait(agent: Agent, framework: Framework, order: Order, tasks: list
     resources, is_refused = Resources.sum(parts), _executor_mismatch(order, existing)
     if existing and not is_refused:
         container_resources.reuse(agent, existing, resources)
-    if order.executor_id not in framework.waiting and (is_refused or pending_launches.admits(agent, resources)):
+    if order.executor_id not in framework.pending_launches and (
+        is_refused or pending_launches.admits(agent, resources)
+    ):
         _start(agent, order, tasks)
         return
     new_executor = order.executor.SerializeToString() if brings_executor else b""
     outcomes = partial(_start, agent, order, tasks), partial(_refuse, agent, order, tasks)
     pending_launches.add(
-        agent, Launch(tasks, order.executor_id, new_executor, resources, agent.clock.monotonic(), *outcomes)
+        agent, PendingLaunch(tasks, order.executor_id, new_executor, resources, agent.clock.monotonic(), *outcomes)
     )
 
 
-def _start(agent: Agent, order: Order, tasks: list[Task]) -> None:
+def _start(agent: Agent, order: LaunchOrder, tasks: list[Task]) -> None:
     framework = tasks[0].framework
     existing = framework.executors.get(order.executor_id)
-    if verdict := _executor_mismatch(order, existing):
-        _refuse(agent, order, tasks, verdict)
+    if termination := _executor_mismatch(order, existing):
+        _refuse(agent, order, tasks, termination)
     else:
         _hand_over(agent, order, tasks, existing or _new_executor(agent, framework, order), is_new=not existing)
 
 
-def _is_for_us(agent: Agent, order: Order) -> bool:
-    """An order that is ignored is settled when the agent next registers, or when its framework is removed."""
+def _is_current(agent: Agent, order: LaunchOrder) -> bool:
+    """Whether to act on the order. The agent's next registration tells the master of a task that was ignored."""
     if agent.phase in (AgentPhase.RECOVERING, AgentPhase.TERMINATING) or not order.message.framework.id.value:
         return False
     task_ids = {task.task_id.value for task in order.tasks}
@@ -139,12 +145,12 @@ def _is_for_us(agent: Agent, order: Order) -> bool:
         return False
     framework = agent.frameworks.get(order.message.framework.id.value)
     if framework and framework.terminating:
-        framework.miscounted = True
+        framework.is_stale_at_master = True
         return False
     return not (framework and any(it in framework.tasks for it in task_ids))
 
 
-def _body(info: pb.TaskInfo, order: Order) -> bytes:
+def _body(info: pb.TaskInfo, order: LaunchOrder) -> bytes:
     copied = {field.name: value for field, value in info.ListFields() if field.name in _COPIED_FIELDS}
     task = pb.Task(framework_id=order.message.framework.id, state=pb.TASK_STAGING, **copied)
     hide_secrets(task.container)
@@ -159,47 +165,47 @@ def _body(info: pb.TaskInfo, order: Order) -> bytes:
     return task.SerializeToString()
 
 
-def _unauthorized(agent: Agent, order: Order) -> Verdict | None:
-    if agent.acls is None:
+def _unauthorized(agent: Agent, order: LaunchOrder) -> Termination | None:
+    if agent.config.acls is None:
         return None
     info = order.message.framework
     inherited = order.executor.command.user or info.user
     users = [task.command.user or inherited for task in order.tasks] + [inherited] * (order.kind is ExecutorKind.CUSTOM)
     try:
-        agent.acls.permits[info.principal if info.HasField("principal") else None].require("run_tasks", users)
+        agent.config.acls.permits[info.principal if info.HasField("principal") else None].require("run_tasks", users)
     except ForbiddenError as error:
         is_group = isinstance(order.message, internal.RunTaskGroupMessage)
         reason = pb.TaskStatus.REASON_TASK_GROUP_UNAUTHORIZED if is_group else pb.TaskStatus.REASON_TASK_UNAUTHORIZED
-        return Verdict(pb.TASK_ERROR, reason, str(error))
+        return Termination(pb.TASK_ERROR, reason, str(error))
     return None
 
 
-def _refusal(agent: Agent, framework: Framework, order: Order) -> Verdict | None:
+def _refusal(agent: Agent, framework: Framework, order: LaunchOrder) -> Termination | None:
     if not budgets.has_room(agent, framework):
-        return Verdict(pb.TASK_DROPPED, None, budgets.describe_backlog(framework))
+        return Termination(pb.TASK_DROPPED, None, budgets.describe_backlog(framework))
     if agent.drain is not None:
         message = "Task was received while agent was already draining"
-        return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_DRAINING, message)
+        return Termination(pb.TASK_DROPPED, pb.TaskStatus.REASON_AGENT_DRAINING, message)
     versions = [it.uuid.value for it in order.message.resource_version_uuids if not it.HasField("resource_provider_id")]
     if versions and agent.resource_version not in versions:
-        return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_INVALID_OFFERS, "Task assumes outdated resource state")
+        return Termination(pb.TASK_DROPPED, pb.TaskStatus.REASON_INVALID_OFFERS, "Task assumes outdated resource state")
     for resources in (order.executor.resources, *(task.resources for task in order.tasks)):
         try:
             made = from_messages(resources).filter(needs_checkpoint)
         except InvalidError as error:
-            return Verdict(pb.TASK_ERROR, pb.TaskStatus.REASON_TASK_INVALID, str(error))
+            return Termination(pb.TASK_ERROR, pb.TaskStatus.REASON_TASK_INVALID, str(error))
         if made not in agent.total:
             message = f"The checkpointed resources being used by the task are unknown to the agent: {made}"
-            return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_RESOURCES_UNKNOWN, message)
+            return Termination(pb.TASK_DROPPED, pb.TaskStatus.REASON_RESOURCES_UNKNOWN, message)
     lacking = [
         what for task in order.tasks for what in unsupported_in_task(task) if order.kind is not ExecutorKind.CUSTOM
     ]
     if lacking := [*lacking, *unsupported_in_executor(order.executor)]:
-        return runs.launch_failure(f"offerd does not support {', '.join(dict.fromkeys(lacking))}")
+        return terminations.launch_failure(f"offerd does not support {', '.join(dict.fromkeys(lacking))}")
     return None
 
 
-def _executor_mismatch(order: Order, existing: Executor | None) -> Verdict | None:
+def _executor_mismatch(order: LaunchOrder, existing: Executor | None) -> Termination | None:
     if existing is None:
         if order.is_command or order.wants_new_executor is not False:
             return None
@@ -210,24 +216,26 @@ def _executor_mismatch(order: Order, existing: Executor | None) -> Verdict | Non
         message = "Executor terminating"
     else:
         return None
-    return Verdict(pb.TASK_DROPPED, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)
+    return Termination(pb.TASK_DROPPED, pb.TaskStatus.REASON_EXECUTOR_TERMINATED, message)
 
 
-def _refuse(agent: Agent, order: Order, tasks: list[Task], verdict: Verdict) -> None:
+def _refuse(agent: Agent, order: LaunchOrder, tasks: list[Task], termination: Termination) -> None:
     existing = tasks[0].framework.executors.get(order.executor_id)
-    log.warning("cannot run a task", task_id=tasks[0].id, framework_id=tasks[0].framework.id, reason=verdict.message)
+    log.warning(
+        "cannot run a task", task_id=tasks[0].id, framework_id=tasks[0].framework.id, reason=termination.message
+    )
     for task in tasks:
-        updates.announce(agent, task, verdict)
+        updates.generate(agent, task, *termination)
     if order.is_command or order.wants_new_executor is False:
         return
-    # The master counts an executor that will not start. It must hear of an exit: ours, or that of the old one.
+    # The master counts an executor that will not start. It must hear of an exit: this one's, or the old one's.
     if existing is None or existing.is_command:
         runs.report_exit(agent, tasks[0].framework.id, order.executor_id, None)
     elif order.wants_new_executor:
-        frameworks.shut_down_executor(agent, existing, Cause("the master ordered a new executor with the same ID"))
+        frameworks.shut_down_executor(agent, existing, KillCause("the master ordered a new executor with the same ID"))
 
 
-def _new_executor(agent: Agent, framework: Framework, order: Order) -> Executor:
+def _new_executor(agent: Agent, framework: Framework, order: LaunchOrder) -> Executor:
     info, config = order.executor, agent.config
     user = info.command.user if info.command.HasField("user") else order.message.framework.user
     has_grace = info.HasField("shutdown_grace_period")
@@ -240,10 +248,10 @@ def _new_executor(agent: Agent, framework: Framework, order: Order) -> Executor:
         phase=ExecutorPhase.REGISTERING if order.kind is ExecutorKind.CUSTOM else ExecutorPhase.RUNNING,
         shutdown_grace=seconds(info.shutdown_grace_period) if has_grace else config.executor_shutdown_grace_period,
     )
-    return agent.add(executor)
+    return agent.add_executor(executor)
 
 
-def _hand_over(agent: Agent, order: Order, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
+def _hand_over(agent: Agent, order: LaunchOrder, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
     holders = (
         default_executor.add_children(agent, executor, order.tasks)
         if order.kind is ExecutorKind.DEFAULT
@@ -254,7 +262,7 @@ def _hand_over(agent: Agent, order: Order, tasks: list[Task], executor: Executor
     try:
         _prepare_sandboxes(agent, order, tasks, executor, is_new=is_new)
     except HostError as error:
-        _fail(agent, tasks, executor, runs.launch_failure(str(error)), is_new=is_new)
+        _fail(agent, tasks, executor, terminations.launch_failure(str(error)), is_new=is_new)
         return
     if order.kind is not ExecutorKind.CUSTOM:
         for holder, info in zip(holders, order.tasks, strict=True):
@@ -264,10 +272,12 @@ def _hand_over(agent: Agent, order: Order, tasks: list[Task], executor: Executor
         checkpoints.save_task(agent, task)
     if is_new:
         custom_executor.start(agent, executor, order.executor)
-    custom_executor.deliver(agent, executor, Delivery(tasks, order.event()))
+    custom_executor.deliver(agent, executor, QueuedLaunch(tasks, order.event()))
 
 
-def _prepare_sandboxes(agent: Agent, order: Order, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
+def _prepare_sandboxes(
+    agent: Agent, order: LaunchOrder, tasks: list[Task], executor: Executor, *, is_new: bool
+) -> None:
     for task, info in zip(tasks, order.tasks, strict=True):
         task.volumes, task.allotment = (
             container_resources.wanted_by(info.resources),
@@ -283,13 +293,15 @@ def _prepare_sandboxes(agent: Agent, order: Order, tasks: list[Task], executor: 
         default_executor.open_sandboxes(agent, executor, tasks)
 
 
-def _fail(agent: Agent, tasks: list[Task], executor: Executor, verdict: Verdict, *, is_new: bool) -> None:
-    log.warning("cannot run a task", task_id=tasks[0].id, framework_id=executor.framework.id, reason=verdict.message)
+def _fail(agent: Agent, tasks: list[Task], executor: Executor, termination: Termination, *, is_new: bool) -> None:
+    log.warning(
+        "cannot run a task", task_id=tasks[0].id, framework_id=executor.framework.id, reason=termination.message
+    )
     for task in tasks:
         task.resources = NOTHING  # No executor has had them.
         if task.executor and task.executor.parent:
-            runs.finish(agent, task.executor, verdict, None)
+            runs.finish(agent, task.executor, termination, None)
         elif not is_new:
-            updates.announce(agent, task, verdict)
+            updates.generate(agent, task, *termination)
     if is_new:
-        runs.finish(agent, executor, verdict, None)
+        runs.finish(agent, executor, termination, None)

@@ -7,9 +7,10 @@ from typing import Any
 import structlog
 from google.protobuf.message import Message
 
-from offerd.agent import recovery, updates
-from offerd.agent.protocol import draining, frameworks, launches, operations, registration
-from offerd.agent.state.agent import Agent, AgentPhase
+from offerd.agent import master_link, updates
+from offerd.agent.protocol import draining, frameworks, launches, operations, registration, shutdown
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.lifecycles import AgentPhase
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of
 from offerd.wire import codec
@@ -24,7 +25,7 @@ def _on_shutdown(agent: Agent, message: internal.ShutdownMessage) -> None:
         reason=message.message,
         remedy="if it was marked gone, run once with --recover=cleanup to get a new ID",
     )
-    recovery.shut_down(agent)
+    shutdown.shut_down(agent)
 
 
 def _on_apply(agent: Agent, message: internal.ApplyOperationMessage) -> None:
@@ -38,9 +39,9 @@ def _on_checkpoint(agent: Agent, message: internal.CheckpointResourcesMessage) -
 
 
 def _correct_the_master(agent: Agent) -> None:
-    """Registering gives it the true totals. The new version drops the tasks that it sent on the wrong ones."""
+    """Register again, to give the master the true totals. The new version drops tasks sent on the wrong ones."""
     agent.resource_version = agent.new_uuid()
-    registration.reconnect(agent, "its view of our resources is wrong")
+    master_link.reconnect(agent, "the master has a wrong view of this agent's resources")
 
 
 _HANDLERS: dict[type[Message], Callable[[Agent, Any], None]] = {
@@ -63,8 +64,8 @@ _HANDLERS: dict[type[Message], Callable[[Agent, Any], None]] = {
     internal.AcknowledgeOperationStatusMessage: operations.acknowledge,
     internal.ReconcileOperationsMessage: operations.reconcile,
 }
-# These change what a registration says.
-_BOOKED_ORDERS = (
+# These messages change what a registration would report.
+_NEED_REGISTRATION = (
     internal.RunTaskMessage,
     internal.RunTaskGroupMessage,
     internal.StatusUpdateAcknowledgementMessage,
@@ -74,7 +75,7 @@ _BOOKED_ORDERS = (
 
 
 def handlers(agent: Agent) -> dict[str, Callable[[str, bytes], None]]:
-    """By the full name of each message's type. A handler takes the sender's pid and the message."""
+    """The handler for each message, by its type's full name. A handler takes the sender's pid and the body."""
     by_name = {kind.DESCRIPTOR.full_name: partial(_receive, agent, kind) for kind in _HANDLERS}
     return {**by_name, internal.PingSlaveMessage.DESCRIPTOR.full_name: partial(_on_ping, agent)}
 
@@ -83,11 +84,11 @@ def _receive(agent: Agent, kind: type[Message], sender: str, body: bytes) -> Non
     # A scheduler on the v0 driver writes to its executors without the master.
     if kind is not internal.FrameworkToExecutorMessage:
         require_master(agent, sender)
-    if kind in _BOOKED_ORDERS:
-        # Our registration may be on its way, and must stay true. What is ignored here is settled after it.
+    if kind in _NEED_REGISTRATION:
+        # A registration may be on its way, and must stay true. The master reconciles what is ignored here.
         if not agent.registered:
             return
-        agent.link.has_news = True
+        agent.link.is_report_stale = True
     if agent.phase is not AgentPhase.RECOVERING:
         _HANDLERS[kind](agent, codec.parse(kind, body))
 
@@ -95,7 +96,7 @@ def _receive(agent: Agent, kind: type[Message], sender: str, body: bytes) -> Non
 def _on_ping(agent: Agent, sender: str, body: bytes) -> None:
     """Mesos's master pings from a process of its own for each agent, and the answer must go there."""
     require_master(agent, sender)
-    registration.on_ping(agent, codec.parse(internal.PingSlaveMessage, body))
+    master_link.on_ping(agent, codec.parse(internal.PingSlaveMessage, body))
     agent.mailer.send(sender, internal.PongSlaveMessage.DESCRIPTOR.full_name, b"")
 
 
@@ -107,4 +108,4 @@ def require_master(agent: Agent, sender: str) -> None:
 def on_exit(agent: Agent, address: str) -> None:
     """The connection to this `ip:port` closed, or could not be made."""
     if address == address_of(agent.config.master):
-        registration.on_link_broken(agent)
+        master_link.on_link_broken(agent)

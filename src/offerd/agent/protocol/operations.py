@@ -1,4 +1,4 @@
-"""Reservations and volumes. The master has applied an operation to its own books by the time it tells the agent."""
+"""Operations on reservations and volumes. The master has applied each to its own totals before it tells the agent."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from offerd.agent.protocol import pending_launches, volumes
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.footprints import volumes_in
-from offerd.agent.state.records import Operation
+from offerd.agent.state.records import AppliedOperation
 from offerd.agent.state.retries import Retry
 from offerd.model.errors import OfferdError
 from offerd.model.resources.algebra import Resources
@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 
 def apply(agent: Agent, message: internal.ApplyOperationMessage) -> bool:
-    """Whether the master's books are still right."""
+    """Apply an operation and report its status. Returns False if it failed, which leaves the master's totals wrong."""
     uuid = message.operation_uuid.value
     if uuid in agent.operations:
         return True
@@ -43,14 +43,14 @@ def apply(agent: Agent, message: internal.ApplyOperationMessage) -> bool:
         statuses=[status],
         uuid=message.operation_uuid,
     ).SerializeToString()
-    operation = agent.operations[uuid] = Operation(body)
-    agent.store.put(checkpoints.OPERATIONS, uuid, body)
+    operation = agent.operations[uuid] = AppliedOperation(body)
+    checkpoints.save_operation(agent, uuid, operation)
     resume(agent, operation)
     return status.state == pb.OPERATION_FINISHED
 
 
 def adopt(agent: Agent, message: internal.CheckpointResourcesMessage) -> bool:
-    """Take the master's word for all reservations and volumes. Returns whether that was possible."""
+    """Replace all reservations and volumes with the master's. Returns whether that was possible."""
     try:
         total = apply_checkpointed(agent.declared, from_messages(message.resources))
         _set_total(agent, total, agent.total, total)
@@ -78,13 +78,13 @@ def acknowledge(agent: Agent, message: internal.AcknowledgeOperationStatusMessag
 
 
 def forget(agent: Agent, uuid: bytes) -> None:
-    pause(agent.operations.pop(uuid))
-    agent.store.delete(checkpoints.OPERATIONS, uuid)
+    agent.operations.pop(uuid).stop_retries()
+    checkpoints.forget_operation(agent, uuid)
     updates.end_drain_if_done(agent)
 
 
 def reconcile(agent: Agent, message: internal.ReconcileOperationsMessage) -> None:
-    """A framework asks how its operations stand. The master asks, for itself, about those that we did not list."""
+    """Answer a framework that asks about its operations, or a master that asks about those the agent did not list."""
     if message.HasField("framework_id"):
         _reconcile_for_framework(agent, message)
         return
@@ -111,19 +111,13 @@ def listed(agent: Agent) -> list[pb.Operation]:
     return [pb.Operation.FromString(operation.body) for operation in agent.operations.values()]
 
 
-def resume(agent: Agent, operation: Operation) -> None:
-    pause(operation)
+def resume(agent: Agent, operation: AppliedOperation) -> None:
+    operation.stop_retries()
     if agent.registered:
         operation.retry = Retry(agent.clock, partial(_resend, agent, operation))
 
 
-def pause(operation: Operation) -> None:
-    if operation.retry:
-        operation.retry.cancel()
-        operation.retry = None
-
-
-def _resend(agent: Agent, operation: Operation) -> bool:
+def _resend(agent: Agent, operation: AppliedOperation) -> bool:
     _send_status(agent, pb.Operation.FromString(operation.body))
     return True
 

@@ -1,11 +1,11 @@
-"""What a task may ask for and the agent does not do. Such a task fails, and is told the field.
+"""What a task may ask for and the agent does not support. Such a task fails, with a message that names the field.
 
 The host refuses, in the same way, the container options that it cannot honour.
 """
 
 from collections.abc import Iterator
 
-from offerd.agent.probing import faults_in_checks
+from offerd.agent.probing import unsupported_in_checks
 from offerd.model.resources.decoding import entry_of
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
@@ -20,16 +20,16 @@ def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
 
 
 def unsupported_in_task(task: pb.TaskInfo) -> Iterator[str]:
-    """Of a task that the agent runs itself. What a custom executor's task asks for is that executor's business."""
+    """Check a task that the agent runs itself. What a custom executor's task asks for is that executor's business."""
     yield from unsupported_in_command(task.command, "command")
     if task.HasField("health_check") or task.HasField("check"):
         yield from unsupported_in_command(task.health_check.command, "health_check.command")
         yield from unsupported_in_command(task.check.command.command, "check.command")
-        yield from faults_in_checks(task)
+        yield from unsupported_in_checks(task)
 
 
 def unsupported_in_launch(call: Call.LaunchContainer) -> Iterator[str]:
-    """The master does not count such a container, so it may not take what the master hands out to one user."""
+    """Check a container of the API. The master does not count it, so it may take nothing that has only one user."""
     yield from unsupported_in_command(call.command, "command")
     if call.container_id.parent.HasField("parent"):
         yield "more than one level of nesting, but for sessions (container_id.parent.parent)"

@@ -1,8 +1,8 @@
-"""The directories of persistent volumes. One is never removed or emptied while a process may be using it.
+"""The directories of persistent volumes. A directory is never removed or emptied while a process may be using it.
 
-A destroyed volume leaves the agent's resources at once, and is stored as doomed until its directory can follow: when
-that is durable, and the last process that had it is gone. The master does not wait for that process. A new volume that
-has the same directory is made afterwards.
+A destroyed volume leaves the agent's resources at once, and is stored in `volumes_to_remove`. Its directory is removed
+when that record is durable and the last process that had the volume is gone, which the master does not wait for. A new
+volume with the same directory is made afterwards.
 """
 
 from collections.abc import Collection, Iterable
@@ -19,28 +19,28 @@ log = structlog.get_logger()
 
 
 def change(agent: Agent, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
-    """Raises `HostError`."""
+    """Make the directories of new volumes, and list destroyed ones for removal. Raises `HostError`."""
     if created:
         _require_apart(created, volumes_in(agent.total).difference(destroyed).union(created))
     later = {directory_of(it) for it in (*agent.volumes_to_remove, *destroyed)}
     agent.host.change_volumes(created=[it for it in created if directory_of(it) not in later], destroyed=())
     if destroyed:
         agent.volumes_to_remove |= dict.fromkeys(destroyed, "")
-        checkpoints.save_doomed_volumes(agent)
+        checkpoints.save_volumes_to_remove(agent)
 
 
-def awaited(agent: Agent) -> set[Volume]:
+def pending_removal(agent: Agent) -> set[Volume]:
     """The directories that are removed once their processes have ended."""
     return {directory_of(volume) for volume, error in agent.volumes_to_remove.items() if not error}
 
 
 def destroy_unused(agent: Agent) -> None:
-    if doomed := [volume for volume, error in agent.volumes_to_remove.items() if not error]:
-        agent.when_durable(_destroy_unused, agent, doomed)
+    if due := [volume for volume, error in agent.volumes_to_remove.items() if not error]:
+        agent.when_durable(_destroy_unused, agent, due)
 
 
 def require_fresh(agent: Agent, wanted: Iterable[Volume]) -> None:
-    """No task is given the files of a volume that could not be destroyed. Raises `HostError`."""
+    """Raise `HostError` if a wanted volume still has the files of a destroyed one that cannot be removed."""
     directories = set(map(directory_of, wanted))
     for volume in [it for it, error in agent.volumes_to_remove.items() if error and directory_of(it) in directories]:
         _destroy(agent, volume)
@@ -49,7 +49,7 @@ def require_fresh(agent: Agent, wanted: Iterable[Volume]) -> None:
 
 
 def _require_apart(created: Collection[Volume], volumes: Collection[Volume]) -> None:
-    """Destroying a volume on a MOUNT disk deletes all that is under the disk's root."""
+    """Refuse a volume inside a MOUNT disk's volume, whose destruction deletes all that is under the disk's root."""
     for outer in (it for it in volumes if it.fills_disk):
         for inner in volumes if outer in created else created:
             if inner != outer and _normal(inner.disk_root).startswith(_normal(outer.disk_root)):
@@ -60,7 +60,7 @@ def _require_apart(created: Collection[Volume], volumes: Collection[Volume]) -> 
 
 
 def _normal(path: str) -> str:
-    """With one slash after each name."""
+    """The path with exactly one slash after each name, so that prefixes can be compared."""
     return "/" * path.startswith("/") + "".join(f"{name}/" for name in path.split("/") if name not in ("", "."))
 
 
@@ -75,10 +75,10 @@ def _destroy(agent: Agent, volume: Volume) -> None:
         agent.volumes_to_remove[volume] = str(error)
     else:
         del agent.volumes_to_remove[volume]
-        checkpoints.save_doomed_volumes(agent)
+        checkpoints.save_volumes_to_remove(agent)
 
 
-def _destroy_unused(agent: Agent, doomed: list[Volume]) -> None:
+def _destroy_unused(agent: Agent, due: list[Volume]) -> None:
     if agent.orphans:
         return
     used = {
@@ -86,6 +86,6 @@ def _destroy_unused(agent: Agent, doomed: list[Volume]) -> None:
         for executor in agent.executors.values()
         for volume in container_resources.volumes_of(executor)
     }
-    for volume in doomed:
+    for volume in due:
         if agent.volumes_to_remove.get(volume) == "" and directory_of(volume) not in used:
             _destroy(agent, volume)

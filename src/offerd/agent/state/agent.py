@@ -4,9 +4,8 @@ Every effect waits until what was stored before it is durable, so effects also k
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -14,15 +13,16 @@ from google.protobuf.message import Message
 
 from offerd.agent.host import Entropy, Host, ProcessReport, Run, Volume
 from offerd.agent.probing import Prober
+from offerd.agent.state.lifecycles import AGENT_TRANSITIONS, AgentEvent, AgentPhase, next_phase
 from offerd.agent.state.records import (
     MAX_HISTORY_BYTES,
-    Container,
+    ApiContainer,
+    AppliedOperation,
+    DyingResources,
     Executor,
     Framework,
-    Operation,
     Task,
-    Unavailable,
-    Verdict,
+    Termination,
 )
 from offerd.model.access.acls import Acls
 from offerd.model.history import History
@@ -33,7 +33,7 @@ from offerd.model.services import Clock, Mailer, Store, Timer, host_of
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_COMPLETED_FRAMEWORKS = 50
-DEFAULT_MASTER_SILENCE_SECONDS = 75.0
+DEFAULT_PING_TIMEOUT_SECONDS = 75.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,7 @@ class AgentConfig:
     master: str
     environment: Mapping[str, str] = field(default_factory=dict)
     default_container: pb.ContainerInfo | None = None
+    acls: Acls | None = None
     boot_id: str = ""
     switch_user: bool = True
     additive: bool = True
@@ -54,24 +55,42 @@ class AgentConfig:
     max_completed_executors_per_framework: int = 150
 
 
-class AgentPhase(Enum):
-    RECOVERING = "recovering"  # Executors from before a restart are still expected.
-    DISCONNECTED = "disconnected"
-    REGISTERED = "registered"
-    TERMINATING = "terminating"
+@dataclass(frozen=True, kw_only=True)
+class DaemonHooks:
+    """What the core asks of the daemon around it, or tells it. The defaults suit a core that has no daemon."""
+
+    # Given the master's pid and a callback, which it calls once the agent has authenticated to that master.
+    authenticate: Callable[[str, Callable[[], None]], object] = lambda master, then: then()
+    secrets_for: Callable[[Run], dict[str, str]] = lambda run: {}  # More variables for a custom executor.
+    on_executor_terminated: Callable[[Executor, Termination, int | None], object] = lambda *_: None
+    on_container_changed: Callable[[ApiContainer], object] = lambda _: None
+    on_stopped: Callable[[], object] = lambda: None
+
+
+class Barrier:
+    """Calls back once, when all the awaited executors and containers have arrived: by subscribing, or by ending."""
+
+    def __init__(self, awaited: Iterable[Executor | ApiContainer], then: Callable[[], object]) -> None:
+        self._awaited, self._then = set(awaited), then
+
+    def arrive(self, record: Executor | ApiContainer) -> None:
+        if record in self._awaited:
+            self._awaited.remove(record)
+            if not self._awaited:
+                self._then()
 
 
 @dataclass(slots=True)
-class MasterLink:
-    timer: Timer | None = None  # The next attempt to register or, once registered, the end of the master's silence.
-    silence: float = DEFAULT_MASTER_SILENCE_SECONDS
-    unanswered: int = 0
-    refused: int = 0
-    announced: bool = False  # The master may have been told our executors since we lost it.
-    has_news: bool = False  # Our last registration is out of date, in a way that no update will put right.
-    held_bytes: int = 0  # Of large messages that wait for a commit before they are sent.
+class LinkState:
+    timer: Timer | None = None  # The next attempt to register or, once registered, the ping timeout.
+    ping_timeout: float = DEFAULT_PING_TIMEOUT_SECONDS
+    unanswered: int = 0  # Requests to register, in a row.
+    refused: int = 0  # Connections, in a row.
+    has_reported: bool = False  # Since the link was lost, a list of the executors may have reached the master.
+    is_report_stale: bool = False  # The last registration is out of date, in a way that no update will put right.
+    held_bytes: int = 0  # The size of the large messages that wait for a commit before they are sent.
     refusal: str = ""  # The last reason that a master gave for refusing our registration.
-    exits_owed: list[Message] = field(default_factory=list)
+    unsent_exits: list[Message] = field(default_factory=list)
 
     def set_timer(self, timer: Timer | None) -> None:
         if self.timer:
@@ -89,6 +108,7 @@ class Agent:
         host: Host,
         prober: Prober,
         entropy: Entropy,
+        hooks: DaemonHooks,
     ) -> None:
         self.config = config
         self.clock = clock
@@ -97,11 +117,12 @@ class Agent:
         self.host = host
         self.prober = prober
         self.entropy = entropy
+        self.hooks = hooks
 
         self.id = ""
         self.ip = host_of(config.pid)
         self.phase = AgentPhase.RECOVERING
-        self.link = MasterLink()
+        self.link = LinkState()
         self.started_at = clock.time()
         self.recovered_at: float | None = None
         self.declared: Resources = from_messages(config.info.resources)
@@ -110,30 +131,26 @@ class Agent:
         self.frameworks: dict[str, Framework] = {}
         self.completed_frameworks: dict[str, Framework] = {}
         self.executors: dict[str, Executor] = {}  # By container ID.
-        self.guests: dict[str, Callable[[ProcessReport], object]] = {}  # Checks and sessions, by key.
-        self.containers: dict[str, Container] = {}  # Those that have not ended, by key.
-        self.families: dict[str, dict[str, Container]] = {}  # Ended ones too, by their parent's name and their own.
-        self.orphans: set[str] = set()  # The keys of killed processes whose resources are not known.
-        self.releasing: dict[Executor, None] = {}  # Those that have `released` something.
-        self.volumes_to_remove: dict[Volume, str] = {}  # Each with the error of the last attempt to destroy it, if any.
-        self.unavailable: Unavailable | None = None  # Kept by `waiting`. Clear it when a process begins to die.
+        self.execs: dict[str, Callable[[ProcessReport], object]] = {}  # Command checks and sessions, by key.
+        self.containers: dict[str, ApiContainer] = {}  # The live ones, by key.
+        self.containers_by_parent: dict[str, dict[str, ApiContainer]] = {}  # Then by name. Ended ones too.
+        self.orphans: set[str] = set()  # The keys of processes that are being killed, and whose resources are unknown.
+        self.releasing: dict[Executor, None] = {}  # The executors whose `released` is not empty.
+        self.volumes_to_remove: dict[Volume, str] = {}  # Destroyed volumes, each with its last error or "".
+        self.dying_resources: DyingResources | None = None  # A cache that `pending_launches` fills.
         self.review_timer: Timer | None = None
-        self.operations: dict[bytes, Operation] = {}
+        self.operations: dict[bytes, AppliedOperation] = {}
         self.drain: pb.DrainConfig | None = None
         self.drain_started_at = 0.0
         self.counts: Counter[str] = Counter()  # By the name of the metric.
         self.launch_latency = Histogram()
-        # What the agent as a whole waits for, and what it does then.
-        self.awaited: set[Executor | Container] = set()
-        self.after_awaited: Callable[[], object] | None = None
-        self.register_again: Callable[[], object] = lambda: None  # Set by `registration.begin`.
-        # For the daemon to replace.
-        self.acls: Acls | None = None
-        self.secrets_for: Callable[[Run], dict[str, str]] = lambda run: {}  # Variables for a custom executor.
-        self.authenticate: Callable[[Callable[[], None]], object] = lambda then: then()
-        self.on_run_ended: Callable[[Executor, Verdict, int | None], object] = lambda *_: None
-        self.on_container_changed: Callable[[Container], object] = lambda _: None
-        self.on_stopped: Callable[[], object] = lambda: None
+        self.barrier = Barrier((), lambda: None)  # Ends the phases RECOVERING and TERMINATING.
+
+    def transition(self, event: AgentEvent) -> None:
+        self.phase = next_phase(AGENT_TRANSITIONS, self.phase, event, "agent")
+
+    def accepts(self, event: AgentEvent) -> bool:
+        return (self.phase, event) in AGENT_TRANSITIONS
 
     @property
     def registered(self) -> bool:
@@ -149,11 +166,11 @@ class Agent:
     def tasks(self) -> Iterator[Task]:
         return (task for framework in self.frameworks.values() for task in framework.tasks.values())
 
-    def is_live(self, record: Executor | Container) -> bool:
+    def is_live(self, record: Executor | ApiContainer) -> bool:
         return record.run.container_id in self.executors or record.run.container_id in self.containers
 
-    def framework(self, framework_id: str) -> Framework:
-        """Take the framework in, with its history if it has one."""
+    def add_framework(self, framework_id: str) -> Framework:
+        """Return the active framework of this ID: a known one, a completed one with its history, or a new one."""
         if framework_id not in self.frameworks:
             history: History[Executor] = History(self.config.max_completed_executors_per_framework, MAX_HISTORY_BYTES)
             framework = self.completed_frameworks.pop(framework_id, None) or Framework(framework_id, history)
@@ -161,7 +178,7 @@ class Agent:
             self.frameworks[framework_id] = framework
         return self.frameworks[framework_id]
 
-    def add(self, executor: Executor) -> Executor:
+    def add_executor(self, executor: Executor) -> Executor:
         self.executors[executor.run.container_id] = executor
         if executor.parent:
             executor.parent.children[executor.run.container_id] = executor
@@ -169,27 +186,26 @@ class Agent:
             executor.framework.executors[executor.run.executor_id] = executor
         return executor
 
-    def add_container(self, container: Container) -> None:
-        self.families.setdefault(container.family, {})[container.name] = container
+    def add_container(self, container: ApiContainer) -> None:
+        self.containers_by_parent.setdefault(container.parent_name, {})[container.name] = container
         if not container.ended:
             self.containers[container.run.container_id] = container
 
-    def wait_for(self, executors: Iterable[Executor | Container], then: Callable[[], object]) -> None:
-        self.awaited, self.after_awaited = set(executors), then
-        self.stop_waiting_for(None)
-
-    def stop_waiting_for(self, executor: Executor | Container | None) -> None:
-        if executor:
-            self.awaited.discard(executor)
-        if not self.awaited and (then := self.after_awaited):
-            self.after_awaited = None
+    def wait_for(self, awaited: Collection[Executor | ApiContainer], then: Callable[[], object]) -> None:
+        """Replace the barrier, so that a stop during recovery cancels the registration that would have followed."""
+        self.barrier = Barrier(awaited, then)
+        if not awaited:
             then()
+
+    def invalidate_dying_resources(self) -> None:
+        """Call this when a process begins to hold resources that the master may offer again."""
+        self.dying_resources = None
 
     def when_durable(self, effect: Callable[..., object], *arguments: Any) -> None:
         self.store.when_durable(partial(effect, *arguments))
 
     def send(self, message: Message, to: str = "") -> None:
-        """To the master, unless another pid is given."""
+        """Send to the master, or to the pid `to`, once all that has been stored is durable."""
         self.send_encoded(type(message), message.SerializeToString(), to)
 
     def send_encoded(self, kind: type[Message], body: bytes, to: str = "") -> None:
@@ -197,7 +213,7 @@ class Agent:
             self.when_durable(self.mailer.send, pid, kind.DESCRIPTOR.full_name, body)
 
     def new_uuid(self) -> bytes:
-        """Mesos checks the version bits."""
+        """A version 4 UUID, since Mesos checks the version bits."""
         raw = bytearray(self.entropy.randbytes(16))
         raw[6], raw[8] = raw[6] & 0x0F | 0x40, raw[8] & 0x3F | 0x80
         return bytes(raw)

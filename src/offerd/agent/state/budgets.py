@@ -9,7 +9,7 @@ from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_PENDING_UPDATES = 10_000  # For each task.
-MAX_PENDING_BYTES = 64 << 20  # Of one framework's unacknowledged updates, and of the ended tasks that they keep here.
+MAX_PENDING_BYTES = 64 << 20  # One framework's unacknowledged updates, with the ended tasks that they keep here.
 MAX_PENDING_BYTES_OF_ALL = 256 << 20
 ASSURED_PENDING_BYTES = 4 << 20  # Each framework may have this much, whatever the others have.
 SMALL_UPDATE_BYTES = 4 << 10  # Such an update is always sent, and always taken if it is a task's last.
@@ -22,12 +22,12 @@ MAX_UNSENT_BYTES_OF_ALL = 64 << 20
 MAX_UNREAD_BYTES = 16 << 20  # Messages for an executor that is further behind are dropped.
 
 
-def weight(task: Task, pending: PendingUpdate) -> int:
+def pending_size(task: Task, pending: PendingUpdate) -> int:
     return RECORD_BYTES + len(pending.update) + (len(task.body) if pending.state in TERMINAL_TASK_STATES else 0)
 
 
 def has_room(agent: Agent, framework: Framework, size: int = 0) -> bool:
-    """For one more unacknowledged update."""
+    """Whether the framework may have one more unacknowledged update of this size."""
     if (wanted := framework.pending_bytes + size) <= ASSURED_PENDING_BYTES:
         return True
     of_all = sum(it.pending_bytes for it in agent.frameworks.values())
@@ -39,7 +39,7 @@ def describe_backlog(framework: Framework) -> str:
 
 
 def admit_update(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
-    """Of an executor. Raises `UnavailableError`."""
+    """Raise `UnavailableError` if an executor's update would pass one of its framework's bounds."""
     framework, size, is_last = task.framework, status.ByteSize(), status.state in TERMINAL_TASK_STATES
     if not (has_room(agent, framework, size) or (is_last and size <= SMALL_UPDATE_BYTES)):
         raise UnavailableError(describe_backlog(framework))
@@ -52,7 +52,7 @@ def admit_update(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
 
 
 def may_store(agent: Agent, task: Task, size: int) -> bool:
-    """Whether there is time for an update that the task could do without. Each one writes the whole task again."""
+    """Count an update that is not terminal against the framework's rate of writes. Each rewrites its whole task."""
     framework, now = task.framework, agent.clock.monotonic()
     if framework.stored_until > now + STORING_BURST_SECONDS:
         return False
@@ -62,14 +62,14 @@ def may_store(agent: Agent, task: Task, size: int) -> bool:
 
 
 def may_send(agent: Agent, framework: Framework, to: str = "") -> bool:
-    """Not while much of what was sent for the framework may still be waiting to leave."""
+    """Whether few enough of the framework's large messages still wait to leave the agent."""
     backlog = agent.link.held_bytes + agent.mailer.backlog(to or agent.config.master)
     framework.unsent_bytes = min(framework.unsent_bytes, backlog)
     return framework.unsent_bytes <= MAX_UNSENT_BYTES and backlog <= MAX_UNSENT_BYTES_OF_ALL
 
 
 def send(agent: Agent, framework: Framework, message: Message, to: str = "") -> None:
-    """As `Agent.send`, on the framework's account."""
+    """Like `Agent.send`, and counts the message against the framework's bound."""
     body = message.SerializeToString()
     framework.unsent_bytes += len(body)
     agent.link.held_bytes += len(body)

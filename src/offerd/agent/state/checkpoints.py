@@ -1,10 +1,12 @@
-"""What the agent stores, and how it is read back. Of a framework that does not checkpoint, nothing is stored.
+"""What the agent stores, and how it is read back. Nothing is stored for a framework that does not checkpoint.
+
+The tables, and their keys:
 
     agent        info: AgentInfo; resources: dynamic reservations and volumes; drain: DrainConfig; boot: the boot ID;
-                 history: the supervisor's; doomed: destroyed volumes whose directories are still there
+                 history: the ID of the supervisor's journal; doomed: destroyed volumes that are still on disk
     frameworks   FRAMEWORK
     executors    CONTAINER, until its process has ended
-    containers   KEY, of one launched through the API: until it is removed, or its parent ends
+    containers   KEY of a container launched through the API: until it is removed, or its parent ends
     tasks        FRAMEWORK NUL TASK, until its last update is acknowledged
     updates      FRAMEWORK NUL TASK NUL NUMBER: StatusUpdate, until it is acknowledged
     operations   UUID: Operation, until its status is acknowledged
@@ -18,19 +20,19 @@ from offerd.agent.allotments import allotment_of
 from offerd.agent.host import Run, Volume
 from offerd.agent.state import budgets
 from offerd.agent.state.agent import Agent
+from offerd.agent.state.lifecycles import ExecutorPhase, TaskPhase
 from offerd.agent.state.records import (
-    Cause,
-    Container,
+    ApiContainer,
+    AppliedOperation,
     Executor,
     ExecutorKind,
-    ExecutorPhase,
     Framework,
-    Operation,
+    KillCause,
     PendingUpdate,
-    Release,
+    ReleasedResources,
     Task,
     TaskState,
-    Verdict,
+    Termination,
 )
 from offerd.model.resources.algebra import NOTHING, Resources
 from offerd.model.resources.decoding import from_encoded, from_messages
@@ -42,7 +44,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 AGENT, FRAMEWORKS, EXECUTORS, TASKS = "agent", "frameworks", "executors", "tasks"
 UPDATES, OPERATIONS, CONTAINERS = "updates", "operations", "containers"
 _INFO, _RESOURCES, _DRAIN, _BOOT, _HISTORY = b"info", b"resources", b"drain", b"boot", b"history"
-_DOOMED = b"doomed"
+_VOLUMES_TO_REMOVE = b"doomed"
 _NUMBER_BYTES = 8
 
 
@@ -68,11 +70,11 @@ class _SavedExecutor(Struct):
     kill_grace: float
     pid: int
     has_reported: bool
-    verdict: Verdict | None
+    termination: Termination | None = field(name="verdict")
     kill_at: float | None
     expires_at: float | None
     time_limit: float = 0
-    released: list[Release] = field(default_factory=list)
+    released: list[ReleasedResources] = field(default_factory=list)
 
 
 class _SavedTask(Struct):
@@ -85,7 +87,7 @@ class _SavedTask(Struct):
     statuses: list[bytes]
     acknowledged: list[bytes]
     updates_made: int
-    cause: Cause | None = None
+    cause: KillCause | None = None
 
 
 def save_identity(agent: Agent) -> None:
@@ -100,7 +102,7 @@ def forget_identity(agent: Agent) -> None:
 def forget_all_but_resources(agent: Agent) -> None:
     for table in (AGENT, FRAMEWORKS, EXECUTORS, TASKS, UPDATES, OPERATIONS, CONTAINERS):
         for key in agent.store.load(table):
-            if table != AGENT or key not in (_RESOURCES, _DOOMED):
+            if table != AGENT or key not in (_RESOURCES, _VOLUMES_TO_REMOVE):
                 agent.store.delete(table, key)
 
 
@@ -109,7 +111,7 @@ def has_rebooted(agent: Agent) -> bool:
 
 
 def continues_history(agent: Agent, history: str) -> bool:
-    """Whether this is the supervisor's history that was last seen. From now on it is."""
+    """Store the ID of the supervisor's journal, and return whether it is the one that was stored before."""
     if not history or agent.store.load(AGENT).get(_HISTORY) == history.encode():
         return bool(history)
     agent.store.put(AGENT, _HISTORY, history.encode())
@@ -121,8 +123,8 @@ def save_resources(agent: Agent) -> None:
     agent.store.put_lazily(AGENT, _RESOURCES, lambda: msgpack.encode(encode_resources(total.filter(needs_checkpoint))))
 
 
-def save_doomed_volumes(agent: Agent) -> None:
-    agent.store.put(AGENT, _DOOMED, msgpack.encode(list(agent.volumes_to_remove)))
+def save_volumes_to_remove(agent: Agent) -> None:
+    agent.store.put(AGENT, _VOLUMES_TO_REMOVE, msgpack.encode(list(agent.volumes_to_remove)))
 
 
 def save_drain(agent: Agent) -> None:
@@ -154,12 +156,12 @@ def forget_executor(agent: Agent, executor: Executor) -> None:
         agent.store.delete(EXECUTORS, executor.run.container_id.encode())
 
 
-def save_container(agent: Agent, container: Container) -> None:
+def save_container(agent: Agent, container: ApiContainer) -> None:
     if container.is_stored:
         agent.store.put(CONTAINERS, container.run.container_id.encode(), msgpack.encode(container))
 
 
-def forget_container(agent: Agent, container: Container) -> None:
+def forget_container(agent: Agent, container: ApiContainer) -> None:
     if container.is_stored:
         agent.store.delete(CONTAINERS, container.run.container_id.encode())
 
@@ -189,6 +191,14 @@ def forget_update(agent: Agent, task: Task, pending: PendingUpdate) -> None:
         agent.store.delete(UPDATES, _update_key(task, pending))
 
 
+def save_operation(agent: Agent, uuid: bytes, operation: AppliedOperation) -> None:
+    agent.store.put(OPERATIONS, uuid, operation.body)
+
+
+def forget_operation(agent: Agent, uuid: bytes) -> None:
+    agent.store.delete(OPERATIONS, uuid)
+
+
 def _task_key(task: Task) -> bytes:
     return f"{task.framework.id}\0{task.id}".encode()
 
@@ -198,28 +208,28 @@ def _update_key(task: Task, pending: PendingUpdate) -> bytes:
 
 
 def load_identity(agent: Agent) -> tuple[pb.AgentInfo | None, Resources]:
-    """Who the agent was, and what operations had made of its resources."""
+    """The stored AgentInfo, and the stored dynamic reservations and volumes."""
     rows = agent.store.load(AGENT)
     info = pb.AgentInfo.FromString(rows[_INFO]) if _INFO in rows else None
     return info, from_encoded(msgpack.decode(rows[_RESOURCES])) if _RESOURCES in rows else NOTHING
 
 
-def load_doomed_volumes(agent: Agent) -> None:
-    if row := agent.store.load(AGENT).get(_DOOMED):
+def load_volumes_to_remove(agent: Agent) -> None:
+    if row := agent.store.load(AGENT).get(_VOLUMES_TO_REMOVE):
         agent.volumes_to_remove = dict.fromkeys(msgpack.decode(row, type=list[Volume]), "")
 
 
 def load_work(agent: Agent) -> None:
-    """Fill in all but the identity. This has no effect beyond the records."""
+    """Load all the records but the agent's identity. This starts no timer and sends nothing."""
     for key, row in agent.store.load(FRAMEWORKS).items():
         saved = msgpack.decode(row, type=_SavedFramework)
-        framework = agent.framework(key.decode())
-        framework.describe(pb.FrameworkInfo.FromString(saved.info), saved.pid)
+        framework = agent.add_framework(key.decode())
+        framework.set_info(pb.FrameworkInfo.FromString(saved.info), saved.pid)
         framework.terminating = saved.terminating
     executors = [msgpack.decode(row, type=_SavedExecutor) for row in agent.store.load(EXECUTORS).values()]
     for executor in sorted(executors, key=lambda it: it.run.parent):  # Parents first.
         _load_executor(agent, executor)
-    containers = [msgpack.decode(row, type=Container) for row in agent.store.load(CONTAINERS).values()]
+    containers = [msgpack.decode(row, type=ApiContainer) for row in agent.store.load(CONTAINERS).values()]
     for container in sorted(containers, key=lambda it: it.run.parent):
         container.launched = True
         agent.add_container(container)
@@ -231,8 +241,8 @@ def load_work(agent: Agent) -> None:
         pending = task.pending[update.uuid] = PendingUpdate(
             int.from_bytes(key[-_NUMBER_BYTES:]), update.status.state, row
         )
-        task.framework.pending_bytes += budgets.weight(task, pending)
-    agent.operations = {uuid: Operation(row) for uuid, row in agent.store.load(OPERATIONS).items()}
+        task.framework.pending_bytes += budgets.pending_size(task, pending)
+    agent.operations = {uuid: AppliedOperation(row) for uuid, row in agent.store.load(OPERATIONS).items()}
     if (drain := agent.store.load(AGENT).get(_DRAIN)) is not None:
         agent.drain, agent.drain_started_at = pb.DrainConfig.FromString(drain), agent.clock.time()
 
@@ -241,13 +251,16 @@ def _load_executor(agent: Agent, saved: _SavedExecutor) -> None:
     framework = agent.frameworks[saved.run.framework_id]
     fields = {name: getattr(saved, name) for name in saved.__struct_fields__}
     parent = agent.executors.get(saved.run.parent)
-    agent.add(Executor(framework=framework, parent=parent, launched=saved.kind is not ExecutorKind.DEFAULT, **fields))
+    agent.add_executor(
+        Executor(framework=framework, parent=parent, launched=saved.kind is not ExecutorKind.DEFAULT, **fields)
+    )
 
 
 def _load_task(agent: Agent, saved: _SavedTask) -> None:
     framework, executor = agent.frameworks[saved.framework_id], agent.executors.get(saved.container_id)
     task = Task(saved.id, framework, executor, saved.body, saved.volumes, TaskState(saved.state), saved.statuses)
     task.acknowledged, task.updates_made, task.cause = saved.acknowledged, saved.updates_made, saved.cause
+    task.phase = TaskPhase.TERMINATED if task.ended else TaskPhase.LAUNCHED if executor else TaskPhase.PENDING
     framework.tasks[task.id] = task
     if executor and not task.ended:
         executor.tasks[task.id] = task

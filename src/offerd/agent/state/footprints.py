@@ -1,4 +1,4 @@
-"""What a process keeps from others for as long as it lives."""
+"""Resources as a process occupies them on the machine, for finding whether a launch clashes with a dying process."""
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
@@ -27,17 +27,17 @@ def volumes_in(resources: Resources) -> set[Volume]:
 
 
 def is_exclusive(kind: Kind) -> bool:
-    """A volume, a GPU, or ports and the like."""
+    """Whether two processes cannot share this resource: a volume, a GPU, or ports and other ranges and sets."""
     return kind.type != pb.Value.SCALAR or kind.volume_id is not None or kind.name == "gpus"
 
 
 def directory_of(volume: Volume) -> Volume:
-    """Equal for volumes that have the same files, as all that are ever made on one MOUNT disk do."""
+    """A key that is equal for volumes with the same directory, as all that are ever made on one MOUNT disk have."""
     return volume._replace(role="", id="") if volume.fills_disk else volume
 
 
 @dataclass(slots=True)
-class Claim:
+class Footprint:
     """Resources by name. Reservations are left out, since they may change while a process dies."""
 
     members: dict[tuple[str, int], Any] = field(default_factory=dict)  # Ports, and other ranges and sets.
@@ -46,31 +46,33 @@ class Claim:
     shared_directories: set[Volume] = field(default_factory=set)
 
     @classmethod
-    def of(cls, resources: Resources) -> "Claim":
-        claim = cls()
+    def of(cls, resources: Resources) -> "Footprint":
+        footprint = cls()
         for kind, members in resources.members.items():
             key = kind.name, kind.type
-            claim.members[key] = claim.members[key] | members if key in claim.members else members
+            footprint.members[key] = footprint.members[key] | members if key in footprint.members else members
         for kind, amount in resources.scalars.items():
             if kind.volume_id is not None:
-                (claim.shared_directories if kind.shared else claim.directories).add(directory_of(volume_of(kind)))
+                (footprint.shared_directories if kind.shared else footprint.directories).add(
+                    directory_of(volume_of(kind))
+                )
             elif kind.name not in _NOT_WAITED_FOR:
-                claim.amounts[kind.name] = claim.amounts.get(kind.name, 0) + amount
-        return claim
+                footprint.amounts[kind.name] = footprint.amounts.get(kind.name, 0) + amount
+        return footprint
 
     @property
     def all_directories(self) -> set[Volume]:
         return self.directories | self.shared_directories
 
-    def overlaps(self, other: "Claim") -> bool:
-        """Amounts do not count: whether they fit depends on all that runs."""
+    def overlaps(self, other: "Footprint") -> bool:
+        """Whether the two share a port or a directory. Whether amounts fit depends on all that runs."""
         return not self.directories.isdisjoint(other.directories) or any(
             key in other.members and _meet(members, other.members[key]) for key, members in self.members.items()
         )
 
 
 def _meet(few: Any, many: Any) -> bool:
-    """Each waiting task's ports are held against those of all dying ones, so this does not go through `many`."""
+    """Whether two sets or ranges intersect. This does not iterate over `many`, the ports of all dying processes."""
     if not isinstance(few, Ranges):
         return not few.isdisjoint(many)
     edges = many.edges

@@ -12,7 +12,16 @@ from typing import NamedTuple, TypeAlias
 
 from offerd.agent.allotments import Allotment
 from offerd.agent.host import ExecutorStream, ProcessReport, Run, Volume
-from offerd.agent.state.footprints import Claim
+from offerd.agent.state.footprints import Footprint
+from offerd.agent.state.lifecycles import (
+    EXECUTOR_TRANSITIONS,
+    TASK_TRANSITIONS,
+    ExecutorEvent,
+    ExecutorPhase,
+    TaskEvent,
+    TaskPhase,
+    next_phase,
+)
 from offerd.agent.state.retries import Retry
 from offerd.model.history import History
 from offerd.model.resources.algebra import NOTHING, Resources
@@ -34,15 +43,8 @@ class ExecutorKind(Enum):
     DEFAULT = "default"
 
 
-class ExecutorPhase(Enum):
-    REGISTERING = "registering"  # A custom executor that has not subscribed since it, or the agent, started.
-    RUNNING = "running"
-    TERMINATING = "terminating"
-    TERMINATED = "terminated"
-
-
-class Verdict(NamedTuple):
-    """How a task ends, and why."""
+class Termination(NamedTuple):
+    """The terminal state that the agent gives a task, and why."""
 
     state: int
     reason: int | None
@@ -50,7 +52,7 @@ class Verdict(NamedTuple):
     details: bytes = b""  # More fields of the TaskStatus.
 
 
-class Cause(NamedTuple):
+class KillCause(NamedTuple):
     """Why a task is killed although its framework did not ask for that."""
 
     message: str
@@ -79,15 +81,24 @@ class Task:
     retry: Retry | None = None
     allotment: Allotment = field(default_factory=Allotment)
     resources: Resources = NOTHING
-    launch: "Launch | None" = None  # While it waits for resources.
-    cause: Cause | None = None
+    launch: "PendingLaunch | None" = None  # Set while the task waits for resources.
+    cause: KillCause | None = None
+    phase: TaskPhase = TaskPhase.PENDING
+
+    def transition(self, event: TaskEvent) -> None:
+        self.phase = next_phase(TASK_TRANSITIONS, self.phase, event, self.id)
+
+    def stop_retries(self) -> None:
+        if self.retry:
+            self.retry.cancel()
+            self.retry = None
 
     @property
     def ended(self) -> bool:
         return self.state in TERMINAL_TASK_STATES
 
     def encoded(self) -> bytes:
-        """As a Task. The body may be large, so it is not parsed: a later value of a field replaces an earlier one."""
+        """The task as a `Task` message. The body may be large, so fields are appended to it and replace its own."""
         rest = pb.Task(state=self.state, statuses=map(pb.TaskStatus.FromString, self.statuses))
         if self.pending:
             rest.status_update_uuid, oldest = next(iter(self.pending.items()))
@@ -98,31 +109,33 @@ class Task:
 
 
 @dataclass(eq=False, slots=True)
-class Launch:
+class PendingLaunch:
     """A task, or a group of them, that waits for resources."""
 
     tasks: list[Task]
     executor_id: str
-    new_executor: bytes  # The ExecutorInfo of one that it will start, and that the master counts already.
+    new_executor: bytes  # The ExecutorInfo of the executor that it will start, which the master counts already.
     resources: Resources
     since: float  # By the monotonic clock.
     start: Callable[[], object]
-    refuse: Callable[[Verdict], object]
+    refuse: Callable[[Termination], object]
 
 
-class Release(NamedTuple):
+class ReleasedResources(NamedTuple):
     """Volumes, ports and GPUs of a task that has ended, which its custom executor may still be using."""
 
     resources: list[bytes]
     until: float
 
 
-class Unavailable(NamedTuple):
-    held: Claim  # By dying processes.
-    free: dict[str, int]  # What no process has, of each amount of which a dying one has some.
+class DyingResources(NamedTuple):
+    """What dying processes hold, and so what a launch may have to wait for."""
+
+    held: Footprint
+    free: dict[str, int]  # For each scalar in `held`, the amount that no process holds, dying or not.
 
 
-class Delivery(NamedTuple):
+class QueuedLaunch(NamedTuple):
     """A task, or a group of them, that waits for its executor to subscribe."""
 
     tasks: list[Task]
@@ -150,18 +163,20 @@ class Executor:
     kill_grace: float = 0  # A command's own time between SIGTERM and SIGKILL.
     launched: bool = False  # The supervisor has been asked to start it.
     pid: int = 0
-    has_reported: bool = False  # It has sent an update, so it knows what it is for.
-    verdict: Verdict | None = None  # For its tasks, if the agent is ending it.
+    has_reported: bool = False  # It has sent an update, so it has had a task.
+    termination: Termination | None = None  # What its tasks will be given, if the agent is ending it.
     kill_at: float | None = None  # When SIGKILL is due.
     time_limit: float = 0  # A command's `max_completion_time`, which does not count the fetching of its files.
     expires_at: float | None = None
     timer: Timer | None = None
-    released: list[Release] = field(default_factory=list)  # Oldest first.
+    released: list[ReleasedResources] = field(default_factory=list)  # Oldest first.
     release_timer: Timer | None = None
-    operator_signal: int = 0  # The last one that was sent through the agent's API.
+    operator_signal: int = 0  # The last signal that was sent through the agent's API.
     stream: ExecutorStream | None = None
-    tasks: dict[str, Task] = field(default_factory=dict)  # Those that have not ended.
-    queue: dict[str, Delivery] = field(default_factory=dict)  # By task ID: a group is listed under each of its tasks.
+    tasks: dict[str, Task] = field(default_factory=dict)  # Live tasks only.
+    queue: dict[str, QueuedLaunch] = field(
+        default_factory=dict
+    )  # By task ID: a group is listed under each of its tasks.
 
     @property
     def is_command(self) -> bool:
@@ -169,8 +184,11 @@ class Executor:
 
     @property
     def name(self) -> str:
-        """In the calls of the agent's API."""
+        """The container's name in the calls of the agent's API."""
         return self.run.container_id
+
+    def transition(self, event: ExecutorEvent) -> None:
+        self.phase = next_phase(EXECUTOR_TRANSITIONS, self.phase, event, self.run.container_id)
 
     def container_id(self) -> pb.ContainerID:
         parent = pb.ContainerID(value=self.run.parent) if self.run.parent else None
@@ -181,15 +199,15 @@ class Executor:
             self.checkers.pop().cancel()
 
     def set_timer(self, timer: Timer | None) -> None:
-        """An executor waits for one thing at a time."""
+        """Replace the executor's timer: it has one deadline at a time."""
         if self.timer:
             self.timer.cancel()
         self.timer = timer
 
 
 @dataclass(eq=False, slots=True)
-class Container:
-    """One that was launched through the agent's API. Its key, `run.container_id`, is the agent's own choice."""
+class ApiContainer:
+    """A container launched through the agent's API. It is stored as it is, so its fields keep their names."""
 
     run: Run
     user: str | None
@@ -205,7 +223,7 @@ class Container:
         return self.run.name or self.run.executor_id
 
     @property
-    def family(self) -> str:
+    def parent_name(self) -> str:
         """The name of its parent. Empty for a standalone container."""
         return self.run.parent and (self.run.parent if self.run.agent_id else self.run.executor_id)
 
@@ -218,7 +236,9 @@ class Container:
         return self.report is not None and not self.report.running
 
     def container_id(self) -> pb.ContainerID:
-        return pb.ContainerID(value=self.name, parent=pb.ContainerID(value=self.family) if self.family else None)
+        return pb.ContainerID(
+            value=self.name, parent=pb.ContainerID(value=self.parent_name) if self.parent_name else None
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -226,14 +246,14 @@ class Framework:
     id: str
     completed_executors: History[Executor]
     info: bytes = b""
-    pid: str = ""  # Of a scheduler on the v0 driver.
+    pid: str = ""  # The scheduler's, if it is on the v0 driver.
     checkpoint: bool = False
     capabilities: frozenset[int] = frozenset()
     terminating: bool = False
-    miscounted: bool = False  # It is terminating, so it sends no updates, and yet a master counts tasks of it.
+    is_stale_at_master: bool = False  # A master counts tasks of this terminating framework, which sends no updates.
     executors: dict[str, Executor] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)
-    waiting: dict[str, list[Launch]] = field(default_factory=dict)  # By executor ID, oldest first.
+    pending_launches: dict[str, list[PendingLaunch]] = field(default_factory=dict)  # By executor ID, oldest first.
     completed_tasks: History[Task] = field(default_factory=lambda: History(MAX_COMPLETED_TASKS, MAX_HISTORY_BYTES))
     next_check_at: float = 0  # By the monotonic clock.
     # Kept for `budgets`.
@@ -241,20 +261,26 @@ class Framework:
     unsent_bytes: int = 0
     stored_until: float = 0  # When what it has stored would all be written, at the rate that it is allowed.
 
-    def describe(self, info: pb.FrameworkInfo, pid: str) -> None:
-        if not self.info:  # What is stored of a framework is all or nothing, so this is settled when it arrives.
+    def set_info(self, info: pb.FrameworkInfo, pid: str) -> None:
+        if not self.info:  # A framework is stored wholly or not at all, so `checkpoint` cannot change later.
             self.checkpoint = info.checkpoint
         self.info, self.pid = info.SerializeToString(), pid
         self.capabilities = frozenset(capability.type for capability in info.capabilities)
 
-    def spelling_of(self, state: int) -> TaskState:
+    def compatible_state(self, state: int) -> TaskState:
+        """The state, or TASK_LOST in its place if only partition-aware frameworks know it."""
         is_unknown_to_it = state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in self.capabilities
         return pb.TASK_LOST if is_unknown_to_it else pb.TaskState.ValueType(state)
 
 
 @dataclass(eq=False, slots=True)
-class Operation:
-    """One that has been applied, until its status is acknowledged."""
+class AppliedOperation:
+    """An operation that has been applied, and is kept until its status is acknowledged."""
 
     body: bytes
     retry: Retry | None = None
+
+    def stop_retries(self) -> None:
+        if self.retry:
+            self.retry.cancel()
+            self.retry = None

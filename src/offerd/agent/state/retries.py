@@ -13,7 +13,7 @@ class Retry:
     __slots__ = ("_clock", "_send", "_timer")
 
     def __init__(self, clock: Clock, send: Callable[[], bool]) -> None:
-        """The first sending is now. If `send` returns False, it had no room, and is soon called again."""
+        """Call `send` at once. If it returns False, the link had no room, and it is soon called again."""
         self._clock = clock
         self._send = send
         self._timer: Timer

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from offerd.agent.durations import NANOSECONDS
-from offerd.agent.state.records import Container, Executor, Task
+from offerd.agent.state.lifecycles import TaskPhase
+from offerd.agent.state.records import ApiContainer, Executor
 from offerd.agent.views.restricted import AgentView, FrameworkView
 from offerd.model.access.redaction import shown_executors
 from offerd.wire.documents import MessageParts
@@ -15,10 +16,6 @@ from offerd.wire.proto.agent_pb2 import Response
 def all_frameworks(agent: AgentView) -> Iterator[FrameworkView]:
     yield from agent.frameworks()
     yield from agent.completed_frameworks()
-
-
-def is_queued(task: Task) -> bool:
-    return task.executor is not None and task.id in task.executor.queue
 
 
 def get_frameworks(agent: AgentView) -> MessageParts:
@@ -36,18 +33,16 @@ def get_executors(agent: AgentView) -> MessageParts:
 
 
 def _entries(records: Iterable[FrameworkView | Executor]) -> list[bytes]:
-    """Either kind of entry is its info, as field 1."""
+    """Encode the entries of GetFrameworks or GetExecutors. Both have their info as field 1."""
     return [field(1, shown_executors[it.info] if isinstance(it, Executor) else it.info) for it in records]
 
 
 def get_tasks(agent: AgentView) -> MessageParts:
-    live: dict[str, list[bytes]] = {f"{name}_tasks": [] for name in ("pending", "queued", "launched", "terminated")}
+    live: dict[str, list[bytes]] = {phase.value: [] for phase in TaskPhase if phase is not TaskPhase.COMPLETED}
     for task in (task for framework in agent.frameworks() for task in framework.tasks):
         if task.body:
-            stage = "pending" if task.launch else "queued" if is_queued(task) else "launched"
-            name = "terminated" if task.ended else stage
-            live[f"{name}_tasks"].append(task.encoded())
-    # These no longer change, so they can be encoded as the answer is sent.
+            live[task.phase.value].append(task.encoded())
+    # Completed tasks do not change, so they can be encoded as the answer is sent.
     completed = [task for framework in all_frameworks(agent) for task in framework.completed_tasks]
     return MessageParts(**live, completed_tasks=(task.encoded() for task in completed))
 
@@ -74,17 +69,17 @@ def sandbox_paths(agent: AgentView) -> dict[str, str]:
     return paths
 
 
-def containers(agent: AgentView, *, nested: bool = False, standalone: bool = False) -> list[Executor | Container]:
+def containers(agent: AgentView, *, nested: bool = False, standalone: bool = False) -> list[Executor | ApiContainer]:
     return [it for it in agent.containers() if (nested or not it.run.parent) and (standalone or it.run.agent_id)]
 
 
-def executor_info(agent: AgentView, record: Executor | Container) -> pb.ExecutorInfo | None:
+def executor_info(agent: AgentView, record: Executor | ApiContainer) -> pb.ExecutorInfo | None:
     executor = agent.executor_of(record)
     return pb.ExecutorInfo.FromString(executor.info) if executor else None
 
 
-def container(agent: AgentView, record: Executor | Container) -> Response.GetContainers.Container:
-    """Of a live one. Statistics are read from the machine, so take many containers in slices."""
+def container(agent: AgentView, record: Executor | ApiContainer) -> Response.GetContainers.Container:
+    """Measure a live container. This reads from the machine, so pause between batches."""
     container_id = record.container_id()
     entry = Response.GetContainers.Container(
         container_id=container_id,

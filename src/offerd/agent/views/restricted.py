@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from offerd.agent.host import Run
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Container, Executor, Framework, Task
+from offerd.agent.state.records import ApiContainer, Executor, Framework, Task
 from offerd.model.access.acls import Permits
 from offerd.model.access.role_visibility import sees_resources, visible_info, visible_resources
 from offerd.model.resources.algebra import Resources
@@ -42,16 +42,16 @@ class AgentView:
     frameworks: Callable[[], list[FrameworkView]]
     completed_frameworks: Callable[[], list[FrameworkView]]
     operations: Callable[[], list[pb.Operation]]
-    containers: Callable[[], list[Executor | Container]]
-    # Of what the lists have given.
-    is_live: Callable[[Executor | Container], bool]
-    executor_of: Callable[[Executor | Container], Executor | None]
+    containers: Callable[[], list[Executor | ApiContainer]]
+    # These take records that the lists above have given.
+    is_live: Callable[[Executor | ApiContainer], bool]
+    executor_of: Callable[[Executor | ApiContainer], Executor | None]
     sandbox_path: Callable[[Run], str]
     statistics: Callable[[Run], ResourceStatistics]
 
 
 def restrict(agent: Agent, permits: Permits | None) -> AgentView:
-    """Without permits there are no ACLs, and the view has all records."""
+    """The agent as these permits allow it to be seen. Without permits there are no ACLs, and the view has all."""
 
     def visible(resources: Resources) -> Resources:
         return visible_resources(permits, resources) if permits else resources
@@ -120,17 +120,17 @@ def _operations(agent: Agent, permits: Permits | None) -> list[pb.Operation]:
     return [operation for operation in every if not permits or sees_resources(permits, operation.info)]
 
 
-def _containers(agent: Agent, permits: Permits | None) -> list[Executor | Container]:
-    def is_visible(record: Executor | Container) -> bool:
+def _containers(agent: Agent, permits: Permits | None) -> list[Executor | ApiContainer]:
+    def is_visible(record: Executor | ApiContainer) -> bool:
         if not permits:
             return True
         if executor := _executor_of(agent, record):
             return permits.allow("view_containers", user_of(executor))
         return not record.run.agent_id and permits.allow("view_standalone_containers")
 
-    every: list[Executor | Container] = [*agent.executors.values(), *agent.containers.values()]
+    every: list[Executor | ApiContainer] = [*agent.executors.values(), *agent.containers.values()]
     return list(filter(is_visible, every))
 
 
-def _executor_of(agent: Agent, record: Executor | Container) -> Executor | None:
+def _executor_of(agent: Agent, record: Executor | ApiContainer) -> Executor | None:
     return agent.executors.get(record.run.container_id) or agent.executors.get(record.run.parent)

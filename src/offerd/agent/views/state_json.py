@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
-from offerd.agent.protocol.registration import CAPABILITIES
+from offerd.agent.master_link import CAPABILITIES
+from offerd.agent.state.lifecycles import TaskPhase
 from offerd.agent.state.records import Capability, Executor, Task
-from offerd.agent.views.responses import is_queued
 from offerd.agent.views.restricted import AgentView, FrameworkView
 from offerd.model import legacy_json
 from offerd.model.legacy_json import Json, by_reservation, full_resources_json, resources_json, task_json
@@ -91,7 +91,7 @@ def _executor_snapshot(agent: AgentView, executor: Executor, tasks: list[Task]) 
     listed: dict[str, list[bytes]] = {"tasks": [], "queued_tasks": [], "completed_tasks": []}
     used = [from_messages(pb.ExecutorInfo.FromString(executor.info).resources)]
     for task in tasks:
-        key = "completed_tasks" if task.ended else "queued_tasks" if is_queued(task) else "tasks"
+        key = "completed_tasks" if task.ended else "queued_tasks" if task.phase is TaskPhase.QUEUED else "tasks"
         listed[key].append(task.encoded())
         used += () if task.ended else [task.resources]
     return _ExecutorSnapshot(executor, agent.sandbox_path(executor.run), Resources.sum(used), listed)

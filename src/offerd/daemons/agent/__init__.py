@@ -1,1 +1,4 @@
-"""`offerd agent`: the flags, the wiring and the HTTP edges around the core of the agent."""
+"""`offerd agent`: the flags, access rules and HTTP edges around the core of the agent.
+
+`main.py` puts the daemon together, and `routes.py` lists its endpoints.
+"""

@@ -2,7 +2,7 @@
 
 from offerd.agent.executors import executor_calls
 from offerd.agent.state.agent import Agent
-from offerd.daemons.agent.access import AgentAccess
+from offerd.daemons.agent.authorizer import admit_executor
 from offerd.net.http import ACCEPTED, Answer, Request
 from offerd.net.server import calls
 from offerd.net.server.event_streams import RecordStream
@@ -10,9 +10,9 @@ from offerd.net.turn import Turn
 from offerd.wire.proto.executor_pb2 import Call, Event
 
 
-def serve_executor(turn: Turn, agent: Agent, access: AgentAccess, heartbeat_seconds: float, request: Request) -> Answer:
+def serve_executor(turn: Turn, agent: Agent, heartbeat_seconds: float, request: Request) -> Answer:
     call = calls.parse_call(request, Call)
-    access.admit_executor(request.caller, call.framework_id.value, call.executor_id.value)
+    admit_executor(agent, request.caller, call.framework_id.value, call.executor_id.value)
     executor = executor_calls.caller_of(agent, call)
     if call.type != Call.SUBSCRIBE:
         executor_calls.handle(agent, executor, call)

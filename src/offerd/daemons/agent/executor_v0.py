@@ -9,7 +9,8 @@ from google.protobuf.message import Message
 from offerd.agent.executors import executor_calls
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Executor, ExecutorPhase
+from offerd.agent.state.lifecycles import ExecutorPhase
+from offerd.agent.state.records import Executor
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
@@ -19,12 +20,12 @@ from offerd.wire.proto.executor_pb2 import Call, Event
 NOBODY = "@0.0.0.0:0"  # Old drivers require a scheduler's pid, and this is what Mesos sends for none.
 
 
-class DriverStream:
+class ExecutorDriverStream:
     """The `EventStream` of one driver."""
 
-    def __init__(self, agent: Agent, executor: Executor, pid: str, *, is_back: bool) -> None:
+    def __init__(self, agent: Agent, executor: Executor, pid: str, *, is_reregistering: bool) -> None:
         self._agent, self._framework, self._run = agent, executor.framework, executor.run
-        self._pid, self._is_back = pid, is_back
+        self._pid, self._is_back = pid, is_reregistering
 
     @property
     def backlog(self) -> int:
@@ -74,27 +75,30 @@ class DriverStream:
 
 
 def _on_register(agent: Agent, sender: str, message: internal.RegisterExecutorMessage) -> None:
-    _subscribe(agent, sender, _call(message, Call.SUBSCRIBE, subscribe=Call.Subscribe()), is_back=False)
+    _subscribe(agent, sender, _call(message, Call.SUBSCRIBE, subscribe=Call.Subscribe()), is_reregistering=False)
 
 
 def _on_reregister(agent: Agent, sender: str, message: internal.ReregisterExecutorMessage) -> None:
     request = Call.Subscribe(unacknowledged_tasks=message.tasks, unacknowledged_updates=map(_update, message.updates))
-    _subscribe(agent, sender, _call(message, Call.SUBSCRIBE, subscribe=request), is_back=True)
+    _subscribe(agent, sender, _call(message, Call.SUBSCRIBE, subscribe=request), is_reregistering=True)
 
 
-def _subscribe(agent: Agent, sender: str, call: Call, *, is_back: bool) -> None:
+def _subscribe(agent: Agent, sender: str, call: Call, *, is_reregistering: bool) -> None:
     try:
         executor = executor_calls.caller_of(agent, call)
         if executor.phase is ExecutorPhase.RUNNING and executor.driver != sender:
             raise InvalidError(f"The executor '{call.executor_id.value}' has registered already")
     except InvalidError:
-        agent.send(internal.ShutdownExecutorMessage(), to=sender)  # Or it would wait for ever.
+        agent.send(internal.ShutdownExecutorMessage(), to=sender)  # Otherwise the driver would wait for ever.
         raise
-    if executor.phase is not ExecutorPhase.RUNNING:  # A repeat would take tasks that are on their way for lost.
+    if executor.phase is not ExecutorPhase.RUNNING:  # A repeat would drop the tasks that are still on their way.
         executor.driver = sender
         checkpoints.save_executor(agent, executor)
         executor_calls.subscribe(
-            agent, executor, call.subscribe, DriverStream(agent, executor, sender, is_back=is_back)
+            agent,
+            executor,
+            call.subscribe,
+            ExecutorDriverStream(agent, executor, sender, is_reregistering=is_reregistering),
         )
 
 

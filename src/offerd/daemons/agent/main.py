@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import random
 import signal
-import socket
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,14 +11,16 @@ from pathlib import Path
 import structlog
 
 from offerd.agent import recovery
-from offerd.agent.protocol import messages
-from offerd.agent.state.agent import Agent, AgentConfig
+from offerd.agent.executors import reports
+from offerd.agent.protocol import messages, shutdown
+from offerd.agent.state.agent import Agent, AgentConfig, DaemonHooks
 from offerd.agent.state.footprints import disk_root, volumes_in
 from offerd.daemons.agent import executor_v0
 from offerd.daemons.agent.access import AgentAccess
-from offerd.daemons.agent.authentication import Authentication
+from offerd.daemons.agent.authorizer import executor_secrets
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.agent.following import follow_masters
+from offerd.daemons.agent.master_contact import Authentication, follow_masters, resolve_master
+from offerd.daemons.agent.operator_api.containers import ContainerWaits
 from offerd.daemons.agent.routes import add_routes
 from offerd.daemons.agent.runtime_setup import build_host
 from offerd.daemons.agent.senders import Senders
@@ -48,7 +49,7 @@ def run(flags: AgentFlags) -> None:
         parse_resources(flags.resources or "", flags.default_role)
     with _flag("attributes"):
         attributes = parse_attributes(flags.attributes or "")
-    master = "" if isinstance(flags.master, ZkAddress) else _master_pid(*flags.master)
+    master = "" if isinstance(flags.master, ZkAddress) else resolve_master(*flags.master)
     credential = read_credential(flags.credential) if flags.credential else None
     host = build_host(flags, flags.resources or "", flags.default_role)
     run_daemon(flags, partial(_serve, flags, attributes, master, credential, host))
@@ -60,14 +61,21 @@ async def _serve(
     access = AgentAccess(flags)
     shell = Shell(flags, access, "slave(1)", "agent.sqlite3", host.open_store)
     config = _config(flags, shell, attributes, master, host.gpus.detected)
-    agent = Agent(config, shell.clock, shell.store, shell.transport, host, NetworkProber(), random.Random())
-    access.attach(agent, host)
+    waits = ContainerWaits()
+    hooks = DaemonHooks(
+        authenticate=Authentication(shell, credential) if credential else DaemonHooks.authenticate,
+        secrets_for=partial(executor_secrets, access.authenticator.token_key),
+        on_executor_terminated=waits.on_executor_terminated,
+        on_container_changed=waits.on_container_changed,
+        on_stopped=shell.stop,
+    )
+    agent = Agent(config, shell.clock, shell.store, shell.transport, host, NetworkProber(), random.Random(), hooks)
     if shell.tls:
         adapt_tls(shell.tls, flags, agent)
     cleanup = flags.recover == "cleanup"
     recovery.restore(agent, check=not cleanup)
-    _connect(shell, agent, credential, Senders(access, agent))
-    add_routes(flags, shell, agent, host, access)
+    _add_message_handlers(shell, agent, access)
+    add_routes(flags, shell, agent, host, access, waits)
 
     processes = await host.connect()
     if cleanup:
@@ -76,8 +84,8 @@ async def _serve(
         recovery.start(agent, processes, host.supervisor.history)
     host.volumes.empty_trash({"", *map(disk_root, agent.declared.scalars)})
     host.volumes.recover(volumes_in(agent.total))
-    shell.loop.add_signal_handler(signal.SIGUSR1, recovery.leave, agent)
-    shell.run_in_background(_follow(host, agent))
+    shell.loop.add_signal_handler(signal.SIGUSR1, shutdown.leave, agent)
+    shell.run_in_background(_follow_supervisor(host, agent))
     shell.run_in_background(host.run_housekeeping())
     if isinstance(flags.master, ZkAddress):
         shell.run_in_background(follow_masters(shell, agent, flags.master, flags.zk_session_timeout))
@@ -100,6 +108,7 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
         master=master,
         environment={**inherited, **executor_variables(flags), **(flags.executor_environment_variables or {})},
         default_container=flags.default_container_info,
+        acls=flags.acls,
         boot_id=Path("/proc/sys/kernel/random/boot_id").read_text(),
         switch_user=flags.switch_user,
         additive=flags.reconfiguration_policy == "additive",
@@ -112,40 +121,31 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
     )
 
 
-def _connect(shell: Shell, agent: Agent, credential: Credential | None, senders: Senders) -> None:
-    agent.on_stopped = shell.stop
-    if shell.tls and shell.tls.proves_peers:
-        senders.check_master = master_check(shell.transport, agent)
-    if credential:
-        agent.authenticate = Authentication(shell, agent, credential)
+def _add_message_handlers(shell: Shell, agent: Agent, access: AgentAccess) -> None:
+    senders = Senders(
+        access, agent, master_check(shell.transport, agent) if shell.tls and shell.tls.proves_peers else None
+    )
     shell.transport.handle(messages.handlers(agent) | executor_v0.handlers(agent))
     shell.transport.authorize(senders.authorizers(messages.handlers(agent)), unhandled=senders.from_masters_machine)
     shell.transport.handle_exits(partial(messages.on_exit, agent))
 
 
 def _stop_gently_on_signals(shell: Shell, agent: Agent) -> None:
-    """The first signal gives tasks their grace period. After a second, the supervisor sees to them."""
+    """The first signal gives tasks their grace period. The second stops the agent, and the supervisor kills them."""
 
     def on_signal(number: int) -> None:
         shell.loop.add_signal_handler(number, shell.stop)
-        recovery.stop(agent)
+        shutdown.stop(agent)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         shell.loop.add_signal_handler(number, on_signal, number)
 
 
-async def _follow(host: LinuxHost, agent: Agent) -> None:
+async def _follow_supervisor(host: LinuxHost, agent: Agent) -> None:
     while True:
-        await host.listen(partial(recovery.on_process, agent))
+        await host.listen(partial(reports.on_process, agent))
         log.warning("the task supervisor died, and the next one takes its tasks over")
         recovery.on_all_processes(agent, await host.connect(), host.supervisor.history)
-
-
-def _master_pid(host: str, port: int) -> str:
-    try:
-        return f"master@{socket.gethostbyname(host)}:{port}"
-    except (OSError, UnicodeError) as error:
-        raise InvalidError(f"Bad --master: cannot find the address of {host!r}: {error}") from None
 
 
 @contextlib.contextmanager

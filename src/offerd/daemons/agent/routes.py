@@ -1,51 +1,64 @@
 """Every HTTP endpoint of the agent."""
 
+from collections.abc import Collection
 from functools import partial
 
 from offerd.agent.state.agent import Agent
 from offerd.agent.views import metrics, responses, state_json
 from offerd.daemons.agent.access import AgentAccess
+from offerd.daemons.agent.authorizer import AgentAuthorizer
 from offerd.daemons.agent.executor_api import serve_executor
 from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.agent.operator_api import monitoring
-from offerd.daemons.agent.operator_api.dispatch import OperatorApi
+from offerd.daemons.agent.operator_api.containers import ContainerApi, ContainerWaits
+from offerd.daemons.agent.operator_api.dispatch import AgentOperatorApi
 from offerd.daemons.agent.operator_api.files import FilesApi
 from offerd.daemons.common_routes import VERSION_JSON, add_common_routes, legacy_json, metrics_json
 from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
 from offerd.model.errors import UnsupportedError
 from offerd.model.metrics import Sample
-from offerd.net.http import Request, Response
-from offerd.net.server.router import POST
+from offerd.net.http import Handler, Request, Response
+from offerd.net.server.router import POST, READ
 from offerd.runtime.host import LinuxHost
 from offerd.runtime.sandboxes.files import SandboxFiles
 
 
-def add_routes(flags: AgentFlags, shell: Shell, agent: Agent, host: LinuxHost, access: AgentAccess) -> None:
-    add, files = shell.router.add, FilesApi(SandboxFiles(host.sandboxes, lambda: agent.id))
-    measure = partial(_metrics, agent, host)
+def add_routes(
+    flags: AgentFlags, shell: Shell, agent: Agent, host: LinuxHost, access: AgentAccess, waits: ContainerWaits
+) -> None:
+    sandbox_files = SandboxFiles(host.sandboxes, lambda: agent.id)
+    authorizer, files = AgentAuthorizer(access, agent, sandbox_files), FilesApi(sandbox_files)
+    containers, measure = ContainerApi(agent, host.sandboxes, waits), partial(_metrics, agent, host)
+
+    def add(path: str, handler: Handler, methods: Collection[str] = READ) -> None:
+        shell.router.add(path, authorizer.guard_sandboxes(path, handler), methods)
+
     add_common_routes(shell, "agent")
-    add("/api/v1", OperatorApi(shell, agent, host, files, measure, access), POST)
-    add("/api/v1/executor", partial(serve_executor, shell.turn, agent, access, flags.http_heartbeat_interval), POST)
+    add("/api/v1", AgentOperatorApi(shell, containers, host, files, measure, authorizer), POST)
+    add("/api/v1/executor", partial(serve_executor, shell.turn, agent, flags.http_heartbeat_interval), POST)
     add("/api/v1/resource_provider", _refuse_providers, POST)
     for path in ("/state", "/state.json"):
-        add(path, partial(_state, access))
+        add(path, partial(_state, authorizer))
     add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(measure())))
     add("/metrics", lambda request: scrape(measure()))
-    add("/containers", lambda request: monitoring.containers(access.view(request.caller), request))
+    add("/containers", lambda request: monitoring.containers(authorizer.view(request.caller), request))
     add("/offerd/logs", files.logs)
-    add("/offerd/log-sizes", partial(files.log_sizes, access.admit_to_sandboxes), POST)
+    add("/offerd/log-sizes", partial(files.log_sizes, authorizer.admit_to_sandboxes), POST)
     for suffix in ("", ".json"):  # Mesos had both names until 1.7.
-        add(f"/monitor/statistics{suffix}", lambda request: monitoring.statistics(access.view(request.caller), request))
+        add(
+            f"/monitor/statistics{suffix}",
+            lambda request: monitoring.statistics(authorizer.view(request.caller), request),
+        )
         add(f"/files/read{suffix}", files.read)
         add(f"/files/browse{suffix}", files.browse)
         add(f"/files/download{suffix}", files.download)
-        add(f"/files/debug{suffix}", lambda it: legacy_json(it, responses.sandbox_paths(access.view(it.caller))))
+        add(f"/files/debug{suffix}", lambda it: legacy_json(it, responses.sandbox_paths(authorizer.view(it.caller))))
 
 
-def _state(access: AgentAccess, request: Request) -> Response:
-    common = {**VERSION_JSON, **access.visible_flags(request.caller)}
-    return legacy_json(request, state_json.state(access.view(request.caller), common))
+def _state(authorizer: AgentAuthorizer, request: Request) -> Response:
+    common = {**VERSION_JSON, **authorizer.access.visible_flags(request.caller)}
+    return legacy_json(request, state_json.state(authorizer.view(request.caller), common))
 
 
 def _metrics(agent: Agent, host: LinuxHost) -> list[Sample | None]:

@@ -16,7 +16,7 @@ CONTROLLERS = {  # What each of Mesos's isolators limits.
     "cgroups": ("cpu", "memory"),
 }
 DISK_ISOLATORS = ("disk/du", "posix/disk")
-# What these do is always done.
+# These isolators are accepted, and what they do in Mesos is always done here.
 _OTHER_ISOLATORS = (
     *("docker/runtime", "environment_secret", "filesystem/linux", "filesystem/posix", "gpu/nvidia", "posix/cpu"),
     *("posix/mem", "posix/rlimits", "process", "volume/host_path", "volume/sandbox_path"),

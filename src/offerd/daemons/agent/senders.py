@@ -10,6 +10,7 @@ from offerd.agent.protocol.messages import require_master
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import Framework
 from offerd.daemons.agent.access import AgentAccess
+from offerd.daemons.agent.authorizer import admit_executor
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
 from offerd.net.auth.driver_tokens import has_token
@@ -21,13 +22,13 @@ from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
-OF_EXECUTORS = (
+EXECUTOR_MESSAGES = (
     internal.RegisterExecutorMessage,
     internal.ReregisterExecutorMessage,
     internal.StatusUpdateMessage,
     internal.ExecutorToFrameworkMessage,
 )
-_OF_AUTHENTICATION = (
+_AUTHENTICATION_MESSAGES = (
     internal.AuthenticationMechanismsMessage,
     internal.AuthenticationStepMessage,
     internal.AuthenticationCompletedMessage,
@@ -37,17 +38,16 @@ _OF_AUTHENTICATION = (
 
 
 class Senders:
-    def __init__(self, access: AgentAccess, agent: Agent) -> None:
-        self._access, self._agent = access, agent
+    def __init__(self, access: AgentAccess, agent: Agent, check_master: Callable[[Peer], None] | None = None) -> None:
+        self._access, self._agent, self._check_master = access, agent, check_master
         self._masters, self._executors = SenderBindings(), SenderBindings()
-        self.check_master: Callable[[Peer], None] = lambda peer: None
 
     def authorizers(self, orders: Iterable[str]) -> dict[str, Authorizer]:
         """`orders` are the names of the messages that the core takes from the master."""
         special: dict[type[Message], Authorizer] = {
             internal.FrameworkToExecutorMessage: self._from_framework,
-            **{kind: partial(self._from_executor, kind) for kind in OF_EXECUTORS},
-            **dict.fromkeys(_OF_AUTHENTICATION, self.from_masters_machine),
+            **{kind: partial(self._from_executor, kind) for kind in EXECUTOR_MESSAGES},
+            **dict.fromkeys(_AUTHENTICATION_MESSAGES, self.from_masters_machine),
         }
         return dict.fromkeys(orders, self._from_master) | by_full_name(special)
 
@@ -61,10 +61,11 @@ class Senders:
         is_neighbour = peer.uid is not None and peer.ip == "127.0.0.1" and is_own_address(ip)
         if peer.ip != ip and not is_neighbour and self._access.flags.require_peer_address_ip_match:
             raise ForbiddenError(f"This agent follows {master}, and takes no orders from {peer.ip}")
-        self.check_master(peer)
+        if self._check_master:
+            self._check_master(peer)
 
     def _from_master(self, request: Request, sender: str) -> None:
-        """Once registered, it listens to the connection on which the master said so."""
+        """A registered agent takes orders only over the connection on which the master registered it."""
         master, peer = self._agent.config.master, request.caller.peer
         if (holder := self._masters.holders.get(master)) is not peer:
             self.from_masters_machine(request, sender)
@@ -78,7 +79,7 @@ class Senders:
                 raise self._access.authenticator.refusal(caller, Realm.ANY_EXECUTOR)
             message: Any = codec.parse(kind, request.body)
             named = message.update if kind is internal.StatusUpdateMessage else message
-            self._access.admit_executor(caller, named.framework_id.value, named.executor_id.value)
+            admit_executor(self._agent, caller, named.framework_id.value, named.executor_id.value)
         if (holder := self._executors.holders.get(sender)) is not caller.peer:
             self._access.check_address(sender, caller)
             require_unopposed(holder, sender, request)

@@ -1,10 +1,10 @@
-"""What TLS asks of an agent beyond what it asks of a master."""
+"""The agent's own rules for TLS: plain connections for its executors, and the check of its master's certificate."""
 
 from collections.abc import Callable
 
 from offerd.agent.state.agent import Agent
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.agent.senders import OF_EXECUTORS
+from offerd.daemons.agent.senders import EXECUTOR_MESSAGES
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
 from offerd.net.callers import Peer, is_own_address
@@ -12,7 +12,7 @@ from offerd.net.http import Request
 from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.tls import Tls
 
-_EXECUTOR_MESSAGES = tuple(f"/{kind.DESCRIPTOR.full_name}" for kind in OF_EXECUTORS)
+_EXECUTOR_PATHS = tuple(f"/{kind.DESCRIPTOR.full_name}" for kind in EXECUTOR_MESSAGES)
 
 
 def adapt_tls(tls: Tls, flags: AgentFlags, agent: Agent) -> None:
@@ -22,14 +22,14 @@ def adapt_tls(tls: Tls, flags: AgentFlags, agent: Agent) -> None:
         ip = address.rpartition(":")[0]
         return address != address_of(agent.config.master) and ip.replace(".", "").isdecimal() and is_own_address(ip)
 
-    tls.is_plain_request, tls.is_plain_peer = _is_of_executor, is_plain_peer
+    tls.is_plain_request, tls.is_plain_peer = _is_executor_request, is_plain_peer
     master_ip = host_of(agent.config.master)
     if isinstance(flags.master, tuple) and flags.master[0] != master_ip:
         tls.names[master_ip] = flags.master[0]
 
 
 def executor_variables(flags: AgentFlags) -> dict[str, str]:
-    """For an executor that does speak TLS, to verify its agent with."""
+    """The variables with which an executor that does speak TLS can verify its agent."""
     places = {"LIBPROCESS_SSL_CA_FILE": flags.tls_ca_file, "LIBPROCESS_SSL_CA_DIR": flags.tls_ca_dir}
     return {name: str(place) for name, place in places.items() if place}
 
@@ -45,7 +45,7 @@ def master_check(transport: MessageTransport, agent: Agent) -> Callable[[Peer], 
     return check
 
 
-def _is_of_executor(request: Request) -> bool:
+def _is_executor_request(request: Request) -> bool:
     if request.is_message:
-        return request.path.endswith(_EXECUTOR_MESSAGES)
+        return request.path.endswith(_EXECUTOR_PATHS)
     return request.path.removeprefix("/slave(1)") == "/api/v1/executor"

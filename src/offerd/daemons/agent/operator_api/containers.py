@@ -9,13 +9,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from offerd.agent.executors import api_containers, runs
+from offerd.agent.executors import api_containers, runs, terminations
 from offerd.agent.host import HostError, ProcessReport
 from offerd.agent.protocol.unsupported import unsupported_in_launch
-from offerd.agent.state.agent import Agent, AgentPhase
-from offerd.agent.state.records import Container, Executor, ExecutorKind, Verdict
+from offerd.agent.state.agent import Agent
+from offerd.agent.state.lifecycles import AgentPhase
+from offerd.agent.state.records import ApiContainer, Executor, ExecutorKind, Termination
 from offerd.daemons.agent.operator_api import sessions
-from offerd.daemons.agent.operator_api.process_io import OutputAnswer, copy_logs
+from offerd.daemons.agent.operator_api.process_io import OutputResponse, copy_logs
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError, UnavailableError, UnsupportedError
 from offerd.model.identifiers import validate_id
 from offerd.net.http import ACCEPTED, OK, Response, Takeover
@@ -23,20 +24,42 @@ from offerd.runtime.sandboxes.directories import Sandboxes
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 
-MAX_CONTAINERS = 10_000  # That run at once, and were launched through these calls.
-MAX_NESTED_CONTAINERS = 1000  # Of those, in the containers of one framework.
+MAX_CONTAINERS = 10_000  # Live containers that were launched through these calls.
+MAX_NESTED_CONTAINERS = 1000  # The same, in the containers of one framework.
 MAX_NESTED_ENVIRONMENT_BYTES = 64 << 20
 
-Ending = dict[str, Any]  # The fields of a WaitContainer response.
+WaitResult = dict[str, Any]  # The fields of a WaitContainer response.
+
+
+class ContainerWaits:
+    """The calls that wait for a container to start or end. The core wakes them through its `DaemonHooks`."""
+
+    def __init__(self) -> None:
+        self._waits: dict[Executor, asyncio.Future[WaitResult]] = {}
+        self._changes: dict[ApiContainer, asyncio.Event] = {}
+
+    async def until_terminated(self, executor: Executor) -> WaitResult:
+        return await asyncio.shield(self._waits.setdefault(executor, asyncio.get_running_loop().create_future()))
+
+    async def until(self, container: ApiContainer, is_wanted: Callable[[ProcessReport], bool]) -> ProcessReport:
+        while not (container.report and is_wanted(container.report)):
+            await self._changes.setdefault(container, asyncio.Event()).wait()
+        return container.report
+
+    def on_container_changed(self, container: ApiContainer) -> None:
+        if changed := self._changes.pop(container, None):
+            changed.set()
+
+    def on_executor_terminated(self, executor: Executor, termination: Termination, status: int | None) -> None:
+        if waiting := self._waits.pop(executor, None):
+            cause = {} if termination.reason is None else {"state": termination.state, "reason": termination.reason}
+            waiting.set_result({"exit_status": status, "message": termination.message or None, **cause})
 
 
 class ContainerApi:
-    def __init__(self, agent: Agent, sandboxes: Sandboxes) -> None:
-        self._agent, self._sandboxes = agent, sandboxes
+    def __init__(self, agent: Agent, sandboxes: Sandboxes, waits: ContainerWaits) -> None:
+        self._agent, self._sandboxes, self._waits = agent, sandboxes, waits
         self._sessions = sessions.Sessions(agent)
-        self._waits: dict[Executor, asyncio.Future[Ending]] = {}
-        self._changes: dict[Container, asyncio.Event] = {}
-        agent.on_run_ended, agent.on_container_changed = self._on_run_ended, self._on_container_changed
 
     async def launch(self, call: Call.LaunchContainer) -> Response:
         """The answer comes once the command runs, so after its files and its image have been fetched."""
@@ -49,7 +72,7 @@ class ContainerApi:
             container = api_containers.launch(agent, call, parent)
         except HostError as error:
             raise InvalidError(f"Failed to launch container: {error}") from None
-        report = await self._until(container, lambda it: bool(it.pid) or not it.running)
+        report = await self._waits.until(container, lambda it: bool(it.pid) or not it.running)
         if report.pid <= 0:
             raise InvalidError(f"Failed to launch container: {report.error or 'it was killed first'}")
         return OK
@@ -58,7 +81,7 @@ class ContainerApi:
         _require_parent(call.container_id)
         return self.launch(Call.LaunchContainer(**{field.name: value for field, value in call.ListFields()}))
 
-    def launch_session(self, call: Call.LaunchNestedContainerSession, answer: OutputAnswer) -> Awaitable[Takeover]:
+    def launch_session(self, call: Call.LaunchNestedContainerSession, answer: OutputResponse) -> Awaitable[Takeover]:
         _require_parent(call.container_id)
         if self._find(call.container_id):
             raise ConflictError(f"Container {call.container_id.value} has been launched already")
@@ -72,21 +95,21 @@ class ContainerApi:
         self._running(first.container_id)
         raise UnsupportedError("Input can only be attached to a session")
 
-    def attach_output(self, call: Call.AttachContainerOutput, answer: OutputAnswer) -> Takeover:
+    def attach_output(self, call: Call.AttachContainerOutput, answer: OutputResponse) -> Takeover:
         if self._sessions.get(call.container_id):
             raise ConflictError("The output of a session goes to the client that launched it")
         record = self._known(call.container_id)
         is_live = partial(self._agent.is_live, record)
         return answer.of(partial(copy_logs, self._sandboxes.anchored_path(record.run), is_live))
 
-    async def wait(self, container_id: pb.ContainerID) -> Ending:
+    async def wait(self, container_id: pb.ContainerID) -> WaitResult:
         if session := self._sessions.get(container_id):
             await session.ended.wait()
-            return _ending(session.report) if session.report else {}
+            return _wait_result(session.report) if session.report else {}
         record = self._known(container_id)
-        if isinstance(record, Container):
-            return _ending(await self._until(record, lambda it: not it.running))
-        return await asyncio.shield(self._waits.setdefault(record, asyncio.get_running_loop().create_future()))
+        if isinstance(record, ApiContainer):
+            return _wait_result(await self._waits.until(record, lambda it: not it.running))
+        return await self._waits.until_terminated(record)
 
     def kill(self, call: Call.KillContainer | Call.KillNestedContainer) -> None:
         agent, number = self._agent, call.signal if call.HasField("signal") else int(signal.SIGKILL)
@@ -94,7 +117,7 @@ class ContainerApi:
             raise InvalidError(f"{number} is not a signal")
         if (session := self._sessions.get(call.container_id)) and not session.ended.is_set():
             agent.host.signal(session.key, number)
-        elif isinstance(record := self._running(call.container_id), Container):
+        elif isinstance(record := self._running(call.container_id), ApiContainer):
             agent.when_durable(agent.host.signal, record.run.container_id, number)
         else:
             for target in record.children.values() if record.kind is ExecutorKind.DEFAULT else [record]:
@@ -102,7 +125,7 @@ class ContainerApi:
                 runs.send_signal(agent, target, number)
 
     def remove(self, container_id: pb.ContainerID) -> None:
-        """As in Mesos, a container that is not known has been removed."""
+        """As in Mesos, removing an unknown container succeeds."""
         session, record = self._sessions.get(container_id), self._find(container_id)
         if (record and self._agent.is_live(record)) or (session and not session.ended.is_set()):
             raise ConflictError(f"Container {container_id.value} has not terminated yet")
@@ -115,27 +138,29 @@ class ContainerApi:
             except HostError as error:
                 raise ConflictError(f"Failed to remove container {container_id.value}: {error}") from None
 
-    def _find(self, container_id: pb.ContainerID) -> Executor | Container | None:
+    def _find(self, container_id: pb.ContainerID) -> Executor | ApiContainer | None:
         name, parent = container_id.value, container_id.parent.value
         executor = self._agent.executors.get(name)
         return (
-            executor if executor and executor.run.parent == parent else self._agent.families.get(parent, {}).get(name)
+            executor
+            if executor and executor.run.parent == parent
+            else self._agent.containers_by_parent.get(parent, {}).get(name)
         )
 
-    def _known(self, container_id: pb.ContainerID) -> Executor | Container:
+    def _known(self, container_id: pb.ContainerID) -> Executor | ApiContainer:
         if record := self._find(container_id):
             return record
         raise NotFoundError(f"Container {container_id.value} cannot be found")
 
-    def _running(self, container_id: pb.ContainerID) -> Executor | Container:
+    def _running(self, container_id: pb.ContainerID) -> Executor | ApiContainer:
         if self._agent.is_live(record := self._known(container_id)):
             return record
         raise NotFoundError(f"Container {container_id.value} cannot be found: it has ended")
 
-    def _parent_of(self, container_id: pb.ContainerID) -> Executor | Container | None:
+    def _parent_of(self, container_id: pb.ContainerID) -> Executor | ApiContainer | None:
         return self._running(container_id.parent) if container_id.HasField("parent") else None
 
-    def _admit(self, call: Call.LaunchContainer, parent: Executor | Container | None) -> None:
+    def _admit(self, call: Call.LaunchContainer, parent: Executor | ApiContainer | None) -> None:
         _validate(call.container_id)
         if lacking := list(unsupported_in_launch(call)):
             raise InvalidError(f"Failed to launch container: offerd does not support {', '.join(lacking)}")
@@ -158,23 +183,11 @@ class ContainerApi:
                     "environment, and may have no more; end one first"
                 )
 
-    async def _until(self, container: Container, is_wanted: Callable[[ProcessReport], bool]) -> ProcessReport:
-        while not (container.report and is_wanted(container.report)):
-            await self._changes.setdefault(container, asyncio.Event()).wait()
-        return container.report
 
-    def _on_container_changed(self, container: Container) -> None:
-        if changed := self._changes.pop(container, None):
-            changed.set()
-
-    def _on_run_ended(self, executor: Executor, verdict: Verdict, status: int | None) -> None:
-        if waiting := self._waits.pop(executor, None):
-            cause = {} if verdict.reason is None else {"state": verdict.state, "reason": verdict.reason}
-            waiting.set_result({"exit_status": status, "message": verdict.message or None, **cause})
-
-
-def _ending(report: ProcessReport) -> Ending:
-    cause = {"state": pb.TASK_FAILED, "reason": runs.LIMITATIONS[report.limitation]} if report.limitation else {}
+def _wait_result(report: ProcessReport) -> WaitResult:
+    cause = (
+        {"state": pb.TASK_FAILED, "reason": terminations.LIMITATIONS[report.limitation]} if report.limitation else {}
+    )
     return {"exit_status": report.status, "message": report.error or None, **cause}
 
 

@@ -7,14 +7,13 @@ from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
-from offerd.agent.state.agent import Agent
 from offerd.agent.views import responses
 from offerd.agent.views.restricted import AgentView
-from offerd.daemons.agent.access import AgentAccess
+from offerd.daemons.agent.authorizer import AgentAuthorizer
 from offerd.daemons.agent.operator_api import monitoring
 from offerd.daemons.agent.operator_api.containers import ContainerApi
 from offerd.daemons.agent.operator_api.files import FilesApi
-from offerd.daemons.agent.operator_api.process_io import OutputAnswer, of_records
+from offerd.daemons.agent.operator_api.process_io import OutputResponse, of_records
 from offerd.daemons.common_routes import flag_messages, logging_level, metric_messages, set_logging_level, version_info
 from offerd.daemons.shell import Shell
 from offerd.model.errors import InvalidError, UnavailableError, UnsupportedError
@@ -35,18 +34,17 @@ READ_BYTES = 64 << 10
 Payload: TypeAlias = Message | MessageParts | dict[str, Any] | None  # None makes an empty response.
 
 
-class OperatorApi:
+class AgentOperatorApi:
     def __init__(
         self,
         shell: Shell,
-        agent: Agent,
+        containers: ContainerApi,
         host: LinuxHost,
         files: FilesApi,
         metrics: Callable[[], Iterable[Sample | None]],
-        access: AgentAccess,
+        authorizer: AgentAuthorizer,
     ) -> None:
-        self._access = access
-        containers = self._containers = ContainerApi(agent, host.sandboxes)
+        self._authorizer, self._containers = authorizer, containers
         self._answers: dict[str, Callable[[Call], Payload | Awaitable[Payload]]] = {
             "GET_HEALTH": lambda _: Response.GetHealth(healthy=True),
             "GET_VERSION": lambda _: Response.GetVersion(version_info=version_info()),
@@ -62,10 +60,10 @@ class OperatorApi:
         self._responders: dict[str, Callable[[Any, http.Request], http.Answer]] = {
             "LAUNCH_CONTAINER": lambda call, _: containers.launch(call),
             "LAUNCH_NESTED_CONTAINER": lambda call, _: containers.launch_nested(call),
-            "LAUNCH_NESTED_CONTAINER_SESSION": lambda call, it: containers.launch_session(call, OutputAnswer(it)),
-            "ATTACH_CONTAINER_OUTPUT": lambda call, it: containers.attach_output(call, OutputAnswer(it)),
+            "LAUNCH_NESTED_CONTAINER_SESSION": lambda call, it: containers.launch_session(call, OutputResponse(it)),
+            "ATTACH_CONTAINER_OUTPUT": lambda call, it: containers.attach_output(call, OutputResponse(it)),
         }
-        # Each is given the agent as its caller may see it.
+        # Each of these is given the agent as its caller may see it.
         self._views: dict[str, Callable[[AgentView, Call], Payload | Awaitable[Payload]]] = {
             "GET_AGENT": lambda agent, _: responses.get_agent(agent),
             "GET_STATE": lambda agent, _: responses.get_state(agent),
@@ -83,13 +81,13 @@ class OperatorApi:
     def __call__(self, request: http.Request) -> http.Answer:
         if request.stream:
             if not request.caller.executor:  # Or anyone could keep a request open, with a record's worth of memory.
-                self._access.admit_call(request.caller, "ATTACH_CONTAINER_INPUT")
+                self._authorizer.access.admit_call(request.caller, "ATTACH_CONTAINER_INPUT")
             return self._attach_input(
                 request.caller, _read_calls(request.stream, calls.sent_encoding(of_records(request)))
             )
         call = calls.parse_call(request, Call)
         name = calls.type_name(call)
-        self._access.admit(request.caller, name, call)
+        self._authorizer.admit(request.caller, name, call)
         if name in self._responders:
             return self._responders[name](payload_of(call), request)
         if name == "ATTACH_CONTAINER_INPUT":
@@ -99,7 +97,7 @@ class OperatorApi:
             raise UnsupportedError(f"offerd's agent does not support the call {name}{cause}")
         encoding = calls.accepted_encoding(request)
         view = self._views.get(name)
-        payload = view(self._access.view(request.caller), call) if view else self._answers[name](call)
+        payload = view(self._authorizer.view(request.caller), call) if view else self._answers[name](call)
         return (
             _reply_later(encoding, name, payload) if isinstance(payload, Awaitable) else _reply(encoding, name, payload)
         )
@@ -108,13 +106,13 @@ class OperatorApi:
         first = await anext(stream, None)
         if first is None or calls.type_name(first) != "ATTACH_CONTAINER_INPUT":
             raise InvalidError("A streamed request must begin with the call ATTACH_CONTAINER_INPUT")
-        self._access.admit(caller, "ATTACH_CONTAINER_INPUT", first)
+        self._authorizer.admit(caller, "ATTACH_CONTAINER_INPUT", first)
         await self._containers.attach_input(payload_of(first), stream)
         return http.OK
 
 
 def _get_metrics(metrics: Callable[[], Iterable[Sample | None]], call: Call) -> Response.GetMetrics:
-    payload_of(call)  # Mesos insists on it. Its timeout has no use, since no metric is waited for.
+    payload_of(call)  # Mesos requires the payload. Its timeout has no use, since no metric is waited for.
     return Response.GetMetrics(metrics=metric_messages(metrics()))
 
 

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from offerd.daemons.agent.operator_api.process_io import OutputAnswer, copy_logs
+from offerd.daemons.agent.operator_api.process_io import OutputResponse, copy_logs
 from offerd.daemons.common_routes import legacy_json
 from offerd.model.errors import InvalidError
 from offerd.net.callers import Caller
@@ -74,12 +74,12 @@ class FilesApi:
         return Response(200, pieces, "application/octet-stream", {"Content-Disposition": disposition})
 
     def logs(self, request: Request) -> Takeover:
-        answer, sandbox = OutputAnswer(request), self._files.anchored_path(_path(request.query))
+        answer, sandbox = OutputResponse(request), self._files.anchored_path(_path(request.query))
         follows = request.query.get("follow") == "true"
         return answer.of(partial(copy_logs, sandbox, lambda: follows and self._files.is_live(sandbox)))
 
     def log_sizes(self, admit: Callable[[Caller, list[str]], None], request: Request) -> Response:
-        """One request in place of two reads for each task, most of which would find nothing new."""
+        """Give the sizes of many logs at once, which saves a follower two reads for each task."""
         try:
             paths = msgspec.json.decode(request.body, type=_Paths)
         except (msgspec.DecodeError, UnicodeError) as error:
@@ -99,7 +99,7 @@ class FilesApi:
 
 
 def _pieces(file: BinaryIO) -> Iterator[bytes]:
-    """As much as there is at the start: a log that keeps growing would never end."""
+    """Read the file up to its size at the start, since a log that keeps growing would never end."""
     with file:
         left = os.fstat(file.fileno()).st_size
         while piece := file.read(min(left, DOWNLOAD_PIECE_BYTES)):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from offerd.agent.state.records import Container, Executor
+from offerd.agent.state.records import ApiContainer, Executor
 from offerd.agent.views import responses
 from offerd.agent.views.restricted import AgentView
 from offerd.daemons.common_routes import legacy_json
@@ -15,7 +15,7 @@ from offerd.wire.proto import agent_pb2
 CONTAINERS_PER_SLICE = 32  # Statistics are read from the machine, and other work goes on between slices.
 
 Measured = agent_pb2.Response.GetContainers.Container
-Record = Executor | Container
+Record = Executor | ApiContainer
 
 
 async def get_containers(agent: AgentView, call: agent_pb2.Call.GetContainers) -> agent_pb2.Response.GetContainers:

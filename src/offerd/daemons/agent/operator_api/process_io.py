@@ -41,15 +41,15 @@ _streams: set[asyncio.Task[None]] = set()
 
 
 def of_records(request: Request) -> Request:
-    """Where a body is RecordIO, `Message-Content-Type` and `Message-Accept` speak of its records."""
+    """The request with its `Message-*` headers as the plain ones, since those describe a RecordIO body's records."""
     prefix = b"message-"
     records = copy.copy(request)
     records.headers = {name.removeprefix(prefix): it for name, it in request.headers.items() if name.startswith(prefix)}
     return records
 
 
-class OutputAnswer:
-    """Making one checks what the client accepts, so do that before starting anything."""
+class OutputResponse:
+    """A streamed response. The constructor checks what the client accepts, so call it before starting a process."""
 
     def __init__(self, request: Request) -> None:
         is_framed = request.headers.get(b"accept") == RECORDIO.encode()  # Before 1.2, clients name the records' type.
@@ -60,7 +60,7 @@ class OutputAnswer:
         )
 
     def of(self, source: Source, on_end: Callable[[], object] = lambda: None) -> Takeover:
-        """`source` is cancelled when the client goes."""
+        """Stream what `source` delivers. It is cancelled when the client goes."""
 
         def begin(transport: asyncio.Transport) -> Callable[[], object]:
             transport.write(Response(headers=self._headers).head("Transfer-Encoding: chunked", "Connection: close"))
@@ -104,7 +104,7 @@ async def _beat(send: Callable[[ProcessIO], Awaitable[None]]) -> None:
 
 
 async def copy_logs(sandbox: Sequence[str], may_grow: Callable[[], bool], deliver: Deliver) -> None:
-    """The status has been sent by now, so a last record, of neither stream, says why a log cannot be read."""
+    """Deliver a sandbox's logs. The HTTP status has been sent, so an error becomes a last record of neither stream."""
     try:
         await _copy_logs(sandbox, may_grow, deliver)
     except OfferdError as error:

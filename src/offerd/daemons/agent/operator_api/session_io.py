@@ -19,7 +19,7 @@ END_OF_TEXT = b"\x04"
 _LARGEST_WINDOW = 0xFFFF
 
 
-class Session:
+class ContainerSession:
     def __init__(self, terminal: pb.TTYInfo | None, framework_id: str) -> None:
         self.key, self.framework_id = "", framework_id
         self.report: ProcessReport | None = None
@@ -62,7 +62,7 @@ class Session:
                 self.close_input()
 
     async def copy_outputs(self, deliver: Deliver) -> None:
-        """Until the command has ended and what it wrote has been delivered."""
+        """Return once the command has ended and all that it wrote has been delivered."""
         async with asyncio.TaskGroup() as copies:
             for stream in self.outputs:
                 copies.create_task(self._copy_output(stream, deliver))
@@ -121,7 +121,7 @@ class Session:
     async def _until_ready(
         self, descriptor: int, watch: Callable[..., object], unwatch: Callable[[int], object]
     ) -> None:
-        """Or until the command ends."""
+        """Wait until the descriptor is ready, or the command ends."""
         self._wakers.add(ready := asyncio.Event())
         watch(descriptor, ready.set)
         try:

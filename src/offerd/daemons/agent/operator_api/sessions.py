@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from offerd.agent.executors import runs
-from offerd.agent.executors.environment import guest_command
+from offerd.agent.executors.environment import exec_spec
 from offerd.agent.protocol.unsupported import unsupported_in_command
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Container, Executor
-from offerd.daemons.agent.operator_api.process_io import OutputAnswer
-from offerd.daemons.agent.operator_api.session_io import Session
+from offerd.agent.state.records import ApiContainer, Executor
+from offerd.daemons.agent.operator_api.process_io import OutputResponse
+from offerd.daemons.agent.operator_api.session_io import ContainerSession
 from offerd.model.errors import ConflictError, InvalidError, UnavailableError, UnsupportedError
 from offerd.net.http import Takeover
 from offerd.wire.proto import mesos_pb2 as pb
@@ -27,28 +27,28 @@ MAX_NAME_LENGTH = 255
 class Sessions:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._sessions: dict[tuple[str, str], Session] = {}  # By the parent's ID and their own.
+        self._sessions: dict[tuple[str, str], ContainerSession] = {}  # By the parent's ID and their own.
 
-    def get(self, container_id: pb.ContainerID) -> Session | None:
+    def get(self, container_id: pb.ContainerID) -> ContainerSession | None:
         return self._sessions.get(_name(container_id))
 
     def forget(self, container_id: pb.ContainerID) -> None:
         self._sessions.pop(_name(container_id), None)
 
     async def launch(
-        self, call: Call.LaunchNestedContainerSession, owner: Executor | Container, answer: OutputAnswer
+        self, call: Call.LaunchNestedContainerSession, owner: Executor | ApiContainer, answer: OutputResponse
     ) -> Takeover:
         """The answer streams the output. The command is killed when the client goes."""
         self._admit(call, owner)
         terminal = call.container.tty_info if call.container.HasField("tty_info") else None
         try:
-            session = self._sessions[_name(call.container_id)] = Session(terminal, owner.run.framework_id)
+            session = self._sessions[_name(call.container_id)] = ContainerSession(terminal, owner.run.framework_id)
         except OSError as error:
             raise UnavailableError(f"Cannot open the pipes or the terminal of a session: {error.strerror}") from None
-        command = guest_command(self._agent, owner, call.command)
+        command = exec_spec(self._agent, owner, call.command)
         environment = {"TERM": "xterm", **command.environment} if terminal else command.environment
         command = dataclasses.replace(command, environment=environment, stdio=session.stdio())
-        session.key = runs.start_guest(self._agent, owner, command, session.on_report)
+        session.key = runs.start_exec(self._agent, owner, command, session.on_report)
         try:
             await session.started.wait()
             if session.report and session.report.pid <= 0:
@@ -58,7 +58,7 @@ class Sessions:
             raise
         return answer.of(session.copy_outputs, partial(self._end, session))
 
-    def _admit(self, call: Call.LaunchNestedContainerSession, owner: Executor | Container) -> None:
+    def _admit(self, call: Call.LaunchNestedContainerSession, owner: Executor | ApiContainer) -> None:
         if not call.command.value:
             raise InvalidError("A session needs a 'command' with a 'value'")
         if lacking := _unsupported(call, owner.user):
@@ -78,20 +78,20 @@ class Sessions:
             self._forget_one_ended()
 
     def _forget_one_ended(self) -> None:
-        """The oldest of the framework that has the most."""
+        """Forget the oldest ended session of the framework that has the most."""
         ended: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
         for name, session in self._sessions.items():
             if session.ended.is_set():
                 ended[session.framework_id].append(name)
         del self._sessions[max(ended.values(), key=len)[0]]
 
-    def _end(self, session: Session) -> None:
+    def _end(self, session: ContainerSession) -> None:
         session.close_outputs()
         if not session.ended.is_set():
             self._agent.host.signal(session.key, int(signal.SIGKILL))
 
 
-async def feed(session: Session, calls: AsyncIterator[Call]) -> None:
+async def feed(session: ContainerSession, calls: AsyncIterator[Call]) -> None:
     if session.is_attached:
         raise ConflictError("Multiple input connections are not allowed")
     session.is_attached = True
@@ -115,7 +115,7 @@ def _unsupported(call: Call.LaunchNestedContainerSession, user: str | None) -> l
     return [*lacking, *unsupported_in_command(call.command, "command")]
 
 
-async def _take_input(session: Session, record: ProcessIO) -> None:
+async def _take_input(session: ContainerSession, record: ProcessIO) -> None:
     if record.type == ProcessIO.DATA and record.data.type == ProcessIO.Data.STDIN:
         await session.write(record.data.data)
     elif record.type == ProcessIO.CONTROL:

@@ -4,11 +4,12 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
-from offerd.agent import recovery
-from offerd.agent.executors import executor_calls
-from offerd.agent.protocol import messages, registration
-from offerd.agent.state.agent import Agent, AgentConfig, AgentPhase
+from offerd.agent import master_link, recovery
+from offerd.agent.executors import executor_calls, reports
+from offerd.agent.protocol import messages, shutdown
+from offerd.agent.state.agent import Agent, AgentConfig, DaemonHooks
 from offerd.agent.state.checkpoints import AGENT, UPDATES
+from offerd.agent.state.lifecycles import AgentPhase
 from offerd.model.errors import ForbiddenError, InvalidError, require
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import to_messages
@@ -87,18 +88,18 @@ class SimulatedMachine:
         self.process.die()
 
     def lose_supervisor(self) -> None:
-        reports = self.supervisor.restart()
+        processes = self.supervisor.restart()
         if self.process.alive:
-            recovery.on_all_processes(self.core, reports)
+            recovery.on_all_processes(self.core, processes)
 
     def stop(self) -> None:
         if self.process.alive and self.core.phase is not AgentPhase.TERMINATING:
-            recovery.stop(self.core)
+            shutdown.stop(self.core)
 
     def leave(self) -> None:
         if self.process.alive and self.core.phase is not AgentPhase.TERMINATING:
             self.env.oracle.waive_updates(self.hostname)
-            recovery.leave(self.core)
+            shutdown.leave(self.core)
 
     def _start(self) -> None:
         env, cleans_up = self.env, self._needs_cleanup
@@ -110,16 +111,16 @@ class SimulatedMachine:
         ]
         mailer = VirtualMailer(env.network, process, self._config.pid)
         store, host = VirtualStore(self.disk, process), VirtualHost(self.supervisor, process)
-        self.core = core = Agent(self._config, process, store, mailer, host, host, env.random)
-        core.on_stopped = process.die
+        hooks = DaemonHooks(on_stopped=process.die)
+        self.core = core = Agent(self._config, process, store, mailer, host, host, env.random, hooks)
         handlers = {name: partial(self._receive, name, handle) for name, handle in messages.handlers(core).items()}
         mailer.serve(handlers, partial(self._on_exit, core))
         self._needs_cleanup = False
         recovery.restore(core, check=not cleans_up)
         if cleans_up:
             env.oracle.waive_updates(self.hostname)
-        reports = self.supervisor.connect(process, partial(recovery.on_process, core))
-        (recovery.clean_up if cleans_up else recovery.start)(core, reports)
+        processes = self.supervisor.connect(process, partial(reports.on_process, core))
+        (recovery.clean_up if cleans_up else recovery.start)(core, processes)
         if self._master.is_elected:
             self._look_for_leader()
 
@@ -133,7 +134,7 @@ class SimulatedMachine:
     def _look_for_leader(self) -> None:
         def follow() -> None:
             self.env.trace.note(self.hostname, "follows", self._master.pid)
-            registration.follow(self.core, self._master.pid)
+            master_link.follow(self.core, self._master.pid)
 
         self.process.call_later(self.env.network.disconnect_delay.draw(self.env.random), follow)
 
