@@ -7,8 +7,8 @@ import pytest
 from master.core import Agent, Core, Scheduler, scalar
 from offerd.master.agents import draining
 from offerd.master.views.paged import agents
-from offerd.master.views.paged.paging import Query
 from offerd.model.errors import InvalidError
+from offerd.model.listings.query import Query
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call
@@ -44,7 +44,7 @@ def reactivate(agent, **options):
 
 
 def listed(core):
-    return json.loads(b"".join(agents.agents(core.master, Query())))["agents"][0]
+    return json.loads(b"".join(filter(None, agents.agents(core.master, Query()))))["agents"][0]
 
 
 def test_listing_names_the_framework_for_which_a_drain_waits(core, absent, agent):

@@ -6,8 +6,8 @@ import pytest
 
 from master.core import Agent, Core, Scheduler
 from offerd.master.views.paged import frameworks, tasks
-from offerd.master.views.paged.paging import Query
 from offerd.model.history import History
+from offerd.model.listings.query import Query
 from offerd.wire.steps import join_pieces
 
 

@@ -11,9 +11,9 @@ from offerd.master.registry.transfer import export_registry
 from offerd.master.views import legacy
 from offerd.master.views.metrics import metrics
 from offerd.master.views.paged import agents, frameworks, overview, roles, tasks
-from offerd.master.views.paged.paging import Query
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.access.acls import parse_acls
+from offerd.model.listings.query import Query
 from offerd.wire.proto.master_pb2 import Call
 from offerd.wire.steps import finish, join_pieces
 

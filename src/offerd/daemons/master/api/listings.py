@@ -16,8 +16,8 @@ from offerd.master.state.master import Master
 from offerd.master.views.paged import agents, frameworks, roles, tasks
 from offerd.master.views.paged.history import UsageHistory
 from offerd.master.views.paged.overview import overview
-from offerd.master.views.paged.paging import Query
 from offerd.model.errors import InvalidError
+from offerd.model.listings.query import Query
 from offerd.net.http import Answer, Request, Response
 from offerd.wire.codec import JSON
 

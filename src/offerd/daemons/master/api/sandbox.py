@@ -22,9 +22,9 @@ from offerd.daemons.master.api.listings import PRIVATE, one
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.master.views.paged import tasks
-from offerd.master.views.paged.paging import Query
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError
 from offerd.model.legacy_json import Json
+from offerd.model.listings.query import Query
 from offerd.model.services import address_of
 from offerd.model.tasks import TERMINAL_TASK_STATES, sandbox_of
 from offerd.net.callers import Caller

@@ -1,6 +1,6 @@
 """Agents: a page of them, one in full, and a map of all."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter, itemgetter
@@ -11,11 +11,13 @@ import msgspec
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework
 from offerd.master.views.paged.frameworks import state_of
-from offerd.master.views.paged.paging import Query, best_matches, gather, page
+from offerd.master.views.paged.paging import best_matches, gather, page
 from offerd.master.views.snapshot import AgentListing, list_agent
 from offerd.model.constraints import selector_name
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.legacy_json import Json, attributes_json, by_reservation, quantities_json, resources_json
+from offerd.model.listings.query import AGENT_STATE_WORDS, Query
+from offerd.model.listings.records import AgentRecord, DrainBlocker, as_json
 from offerd.model.resources.algebra import Quantities, Resources
 from offerd.model.resources.scalars import to_float
 from offerd.model.services import address_of
@@ -23,10 +25,6 @@ from offerd.wire import ids
 from offerd.wire.json.pieces import json_list, json_object
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Pieces, Steps
-
-STATES = ("active", "deactivated", "draining", "drained", "disconnected", "recovering", "unreachable")
-
-_CHOICES = {state: [state] for state in STATES}
 
 
 class _Entry(NamedTuple):
@@ -66,7 +64,7 @@ def agent(master: Master, query: Query) -> Pieces:
             "zone": domain.zone.name or None,
             "maintenance": None if entry.record.window is None else _window(entry.record.window),
         }
-    yield from json_object(_row(master, entry, listing) | details)
+    yield from json_object(as_json(_row(master, entry, listing), **details))
 
 
 def agent_map(master: Master, query: Query, resource: str, group: str) -> Pieces:
@@ -99,7 +97,7 @@ def _later(names: Iterable[str]) -> Iterable[str]:
 
 def _select(master: Master, query: Query) -> Steps[list[_Entry]]:
     """By hostname."""
-    states = query.states(_CHOICES)
+    states = query.states(AGENT_STATE_WORDS)
 
     def passes(entry: _Entry) -> bool:
         if entry.state not in states:
@@ -166,48 +164,45 @@ def _amount(parts: Iterable[Resources], name: str) -> int:
     return sum([part.quantities.get(name, 0) for part in parts])
 
 
-def _row(master: Master, entry: _Entry, listing: AgentListing | None) -> Json:
-    row: Json = {"id": ids.text(entry.id), "hostname": entry.hostname, "state": entry.state}
+def _row(master: Master, entry: _Entry, listing: AgentListing | None) -> AgentRecord:
+    row = partial(AgentRecord, id=ids.text(entry.id), hostname=entry.hostname, state=entry.state)
     if entry.record is None or listing is None:
-        empty: Json = {name: {} for name in ("attributes", "total", "used", "offered")}
-        return row | empty | {"url": None, "version": None, "tasks": 0, "registered": None, "waiting_for": []}
-    return row | {
-        "url": f"{master.settings.agent_scheme}://{address_of(listing.pid)}",
-        "version": listing.version,
-        "attributes": attributes_json(pb.AgentInfo.FromString(listing.encoded_info).attributes),
-        "total": quantities_json(listing.total.quantities),
-        "used": quantities_json(_sum(listing.used)),
-        "offered": quantities_json(_sum(listing.offered)),
-        "tasks": len(entry.record.tasks),
-        "registered": listing.registered_at,
-        "waiting_for": _waiting_for(master, entry.record),
-    }
+        return row(url=None, version=None, attributes={}, total={}, used={}, offered={}, tasks=0, registered=None)
+    return row(
+        url=f"{master.settings.agent_scheme}://{address_of(listing.pid)}",
+        version=listing.version,
+        attributes=attributes_json(pb.AgentInfo.FromString(listing.encoded_info).attributes),
+        total=quantities_json(listing.total.quantities),
+        used=quantities_json(_sum(listing.used)),
+        offered=quantities_json(_sum(listing.offered)),
+        tasks=len(entry.record.tasks),
+        registered=listing.registered_at,
+        waiting_for=_waiting_for(master, entry.record),
+    )
 
 
-def _waiting_for(master: Master, record: Agent) -> list[Json]:
-    """The frameworks that hold up its drain. Those that are hidden or unknown share one entry, without an ID."""
+def _waiting_for(master: Master, record: Agent) -> list[DrainBlocker]:
+    """The frameworks that hold up the agent's drain. Hidden and unknown ones share one entry, without an ID."""
     if record.drain is None or record.drain.state != pb.DRAINING:
         return []
     work = Counter((task.framework.id, task.holding is None) for task in record.tasks.values())
     work.update((it.message.framework_id.SerializePartialToString(), True) for it in record.operations.values())
-    rows: dict[bytes | None, Json] = {}
+    counts: defaultdict[bytes | None, Counter[bool]] = defaultdict(Counter)
     for (framework_id, is_over), count in work.items():
         if not (is_over and record.drain.config.force):
-            framework = master.framework(framework_id)
-            row = rows.setdefault(framework_id if framework else None, _blocker(framework))
-            row["unacknowledged" if is_over else "running"] += count
-    return list(rows.values())
+            counts[framework_id if master.framework(framework_id) else None][is_over] += count
+    return [_blocker(None if key is None else master.framework(key), it[False], it[True]) for key, it in counts.items()]
 
 
-def _blocker(framework: Framework | None) -> Json:
-    return {
-        "framework_id": framework and ids.text(framework.id),
-        "framework_name": framework and framework.info.name,
-        "state": framework and state_of(framework),
-        "expires": framework and framework.expires_at,
-        "running": 0,
-        "unacknowledged": 0,
-    }
+def _blocker(framework: Framework | None, running: int, unacknowledged: int) -> DrainBlocker:
+    return DrainBlocker(
+        framework_id=ids.text(framework.id) if framework else None,
+        framework_name=framework.info.name if framework else None,
+        state=state_of(framework) if framework else None,
+        running=running,
+        unacknowledged=unacknowledged,
+        expires=framework.expires_at if framework else None,
+    )
 
 
 def _sum(by_role: Mapping[str, Resources]) -> Quantities:

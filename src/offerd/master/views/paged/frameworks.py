@@ -7,21 +7,20 @@ from operator import attrgetter
 from offerd.allocator import Offer, Request
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Dropped, Framework
-from offerd.master.views.paged.paging import Query, best_matches, gather, keep, page
+from offerd.master.views.paged.paging import best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import Json, labels_json, quantities_json
+from offerd.model.listings.query import FRAMEWORK_STATE_WORDS, Query
+from offerd.model.listings.records import FrameworkRecord, as_json
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
 from offerd.wire.steps import Pieces, Steps
 
-_LIVE = ("active", "inactive", "disconnected", "recovered")
-STATES = {"live": _LIVE, **{state: (state,) for state in (*_LIVE, "completed")}}
-
 
 def frameworks(master: Master, query: Query) -> Pieces:
     """The live ones and then the completed, each newest first."""
-    states = query.states(STATES)
+    states = query.states(FRAMEWORK_STATE_WORDS)
 
     def passes(it: Framework) -> bool:
         return (
@@ -99,26 +98,25 @@ def _live(master: Master, query: Query) -> list[Framework]:
 def _row(master: Master, framework: Framework) -> Json:
     info, account = framework.info, framework.account
     held = master.allocator.framework_view(account)
-    return {
-        "id": ids.text(framework.id),
-        "name": info.name,
-        "state": state_of(framework),
-        "user": info.user,
-        "principal": info.principal or None,
-        "hostname": info.hostname,
-        "webui_url": info.webui_url,
-        "roles": framework.roles,
-        "suppressed_roles": sorted(account.suppressed_roles),
-        "used": quantities_json(held.used),
-        "offered": quantities_json(held.offered),
-        "share": held.share,
-        "offers": len(account.offers),
-        "requests": sum(1 for request in account.requests if request.missing),
-        "tasks": dict(task_counts(master, framework)),
-        "registered": framework.registered_at or None,
-        "unregistered": framework.unregistered_at or None,
-        "expires": framework.expires_at,
-    }
+    row = FrameworkRecord(
+        id=ids.text(framework.id),
+        name=info.name,
+        state=state_of(framework),
+        user=info.user,
+        principal=info.principal or None,
+        hostname=info.hostname,
+        webui_url=info.webui_url,
+        roles=list(framework.roles),
+        used=quantities_json(held.used),
+        offered=quantities_json(held.offered),
+        share=held.share,
+        offers=len(account.offers),
+        requests=sum(1 for request in account.requests if request.missing),
+        tasks=dict(task_counts(master, framework)),
+        registered=framework.registered_at or None,
+        unregistered=framework.unregistered_at or None,
+    )
+    return as_json(row, suppressed_roles=sorted(account.suppressed_roles), expires=framework.expires_at)
 
 
 def _offer(master: Master, offer: Offer) -> Json:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from offerd.master.state.master import Master
 from offerd.master.views.paged.agents import count_by_state
 from offerd.master.views.paged.frameworks import state_of, task_counts, waiting_requests
-from offerd.master.views.paged.paging import Query
 from offerd.model.legacy_json import quantities_json
+from offerd.model.listings.query import Query
 from offerd.wire.json.pieces import batches, json_object
 from offerd.wire.steps import Pieces
 

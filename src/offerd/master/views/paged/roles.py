@@ -3,8 +3,10 @@
 from functools import partial
 
 from offerd.master.state.master import Master
-from offerd.master.views.paged.paging import Query, keep, page
+from offerd.master.views.paged.paging import keep, page
 from offerd.model.legacy_json import Json, quantities_json
+from offerd.model.listings.query import Query
+from offerd.model.listings.records import RoleRecord, as_json
 from offerd.wire.steps import Pieces
 
 
@@ -17,17 +19,16 @@ def roles(master: Master, query: Query) -> Pieces:
 
 def _row(master: Master, name: str) -> Json:
     role = master.allocator.role_view(name)
-    return {
-        "name": name,
-        "depth": name.count("/"),
-        "weight": role.weight,
-        "guarantee": quantities_json(role.quota.guarantees),
-        "limit": quantities_json(role.quota.limits),
-        "consumed": quantities_json(role.consumed),
-        "used": quantities_json(role.held.used),
-        "offered": quantities_json(role.held.offered),
-        "reserved": quantities_json(role.reserved),
-        "share": role.held.share,
-        "weighted_share": role.share,
-        "frameworks": len(role.frameworks),
-    }
+    row = RoleRecord(
+        name=name,
+        weight=role.weight,
+        guarantee=quantities_json(role.quota.guarantees),
+        limit=quantities_json(role.quota.limits),
+        consumed=quantities_json(role.consumed),
+        used=quantities_json(role.held.used),
+        offered=quantities_json(role.held.offered),
+        reserved=quantities_json(role.reserved),
+        share=role.held.share,
+        frameworks=len(role.frameworks),
+    )
+    return as_json(row, depth=name.count("/"), weighted_share=role.share)

@@ -13,27 +13,23 @@ from typing import NamedTuple
 from offerd.master.state.master import Master
 from offerd.master.state.records import Dropped, Framework, Task, TaskListing
 from offerd.master.views.paged.frameworks import sees_task_counts
-from offerd.master.views.paged.paging import ITEMS_PER_STEP, Query, best_matches, gather, keep, page
+from offerd.master.views.paged.paging import ITEMS_PER_STEP, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
-from offerd.model.legacy_json import Json, labels_json, quantities_json, resources_json
+from offerd.model.legacy_json import labels_json, quantities_json
+from offerd.model.listings.from_messages import task_detail
+from offerd.model.listings.query import TASK_STATE_WORDS, Query
+from offerd.model.listings.records import TaskRecord, as_json
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.decoding import decode_entry, from_entries
 from offerd.model.services import address_of
-from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES, container_of, sandbox_of
+from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.codec import mend_text
 from offerd.wire.json.pieces import json_object
-from offerd.wire.json.rendering import fragment
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.steps import Pieces, Steps
-
-STATES = {
-    "active": TASK_STATE_NAMES.keys() - TERMINAL_TASK_STATES,
-    "ended": TERMINAL_TASK_STATES,
-    **{name.removeprefix("TASK_").lower(): {state} for state, name in TASK_STATE_NAMES.items()},
-}
 
 
 class _Group(NamedTuple):
@@ -58,20 +54,16 @@ def tasks(master: Master, query: Query) -> Pieces:
 
 def task(master: Master, query: Query) -> Pieces:
     framework, listing = yield from find(master, query)
-    whole = mend_text(pb.Task.FromString(listing.encoded))
-    agent, container = master.agents.get(whole.agent_id.SerializeToString()), container_of(whole)
-    image = whole.container.docker.image or whole.container.mesos.image.docker.name
-    details = {
-        "executor_id": whole.executor_id.value or None,
-        "labels": labels_json(_parse(listing).labels),
-        "image": image or None,
-        "ports": resources_json(_resources(_parse(listing))).get("ports"),
-        "statuses": list(map(_status, whole.statuses)),
-        "agent_url": f"{master.settings.agent_scheme}://{address_of(agent.pid)}" if agent else None,
-        "sandbox": sandbox_of(whole),
-        "container_id": fragment(container) if container else None,
-    }
-    yield from json_object(_row(master, framework, listing) | details)
+    record = _parse(listing)
+    agent = master.agents.get(record.agent_id)
+    detail = task_detail(
+        mend_text(pb.Task.FromString(listing.encoded)),
+        framework_name=framework.info.name,
+        framework_user=framework.info.user,
+        hostname=agent.hostname if agent else None,
+        agent_url=f"{master.settings.agent_scheme}://{address_of(agent.pid)}" if agent else None,
+    )
+    yield from json_object(as_json(detail, labels=labels_json(record.labels)))  # These omit a value that is not set.
 
 
 def find(master: Master, query: Query) -> Steps[Found]:
@@ -90,7 +82,7 @@ def _frameworks(master: Master, query: Query) -> list[Framework]:
 
 def _dropped(master: Master, query: Query) -> Steps[Dropped]:
     """Nothing more is known of them, so only the framework narrows this down, and whether ended tasks are asked for."""
-    if not query.states(STATES) & TERMINAL_TASK_STATES:
+    if not query.states(TASK_STATE_WORDS) & TERMINAL_TASK_STATES:
         return Dropped()
     dropped = Dropped() if query.framework else master.dropped_tasks
     for framework in (yield from keep(_frameworks(master, query), partial(sees_task_counts, master))):
@@ -99,7 +91,7 @@ def _dropped(master: Master, query: Query) -> Steps[Dropped]:
 
 
 def _select(master: Master, query: Query) -> Steps[list[_Group]]:
-    states, groups = query.states(STATES), []
+    states, groups = query.states(TASK_STATE_WORDS), []
     for framework in _frameworks(master, query):
         # Both are taken in one step, or a task that ends in between would be listed twice.
         records = _records(framework, query.id)
@@ -181,37 +173,26 @@ def _newest(groups: Sequence[_Group], skipped: int, count: int) -> Steps[list[Fo
     return chosen
 
 
-def _row(master: Master, framework: Framework, listing: TaskListing) -> Json:
+def _row(master: Master, framework: Framework, listing: TaskListing) -> TaskRecord:
     record = _parse(listing)
     statuses, agent = record.statuses, master.agents.get(record.agent_id)
     first, last = (views.TaskStatus.FromString(statuses[it] if statuses else b"") for it in (0, -1))
-    return {
-        "id": ids.text(record.task_id),
-        "name": record.name.decode(errors="replace"),
-        "state": TASK_STATE_NAMES[record.state],
-        "framework_id": ids.text(framework.id),
-        "framework_name": framework.info.name,
-        "agent_id": ids.text(record.agent_id),
-        "hostname": agent.hostname if agent else None,
-        "role": _role(record),
-        "user": record.user.decode(errors="replace") or framework.info.user,
-        "resources": quantities_json(_resources(record).quantities),
-        "started": first.timestamp or None,
-        "updated": last.timestamp or None,
-        "healthy": last.healthy if last.HasField("healthy") else None,
-        "message": mend_text(last).message,
-    }
-
-
-def _status(status: pb.TaskStatus) -> Json:
-    return {
-        "state": TASK_STATE_NAMES[status.state],
-        "time": status.timestamp or None,
-        "source": pb.TaskStatus.Source.Name(status.source) if status.HasField("source") else None,
-        "reason": pb.TaskStatus.Reason.Name(status.reason) if status.HasField("reason") else None,
-        "message": status.message,
-        "healthy": status.healthy if status.HasField("healthy") else None,
-    }
+    return TaskRecord(
+        id=ids.text(record.task_id),
+        name=record.name.decode(errors="replace"),
+        state=TASK_STATE_NAMES[record.state],
+        framework_id=ids.text(framework.id),
+        framework_name=framework.info.name,
+        agent_id=ids.text(record.agent_id),
+        hostname=agent.hostname if agent else None,
+        role=_role(record),
+        user=record.user.decode(errors="replace") or framework.info.user,
+        resources=quantities_json(_resources(record).quantities),
+        started=first.timestamp or None,
+        updated=last.timestamp or None,
+        healthy=last.healthy if last.HasField("healthy") else None,
+        message=mend_text(last).message,
+    )
 
 
 def _parse(listing: TaskListing) -> views.Task:
