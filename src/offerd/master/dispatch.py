@@ -1,4 +1,4 @@
-"""Which function handles each scheduler's call and each agent's message, whichever way it came."""
+"""Which function handles each scheduler call and each agent message. The two tables are at the end."""
 
 from collections.abc import Callable
 from functools import partial
@@ -40,12 +40,12 @@ class _Route(NamedTuple):
     kind: type[Message]
     handle: Callable[[Master, str, Any], None]
     counter: str
-    read: Callable[[bytes], object] | None = None  # In place of parsing it in full.
-    waits: bool = True  # While a report of its sender is being read.
+    read: Callable[[bytes], object] | None = None  # Without this, the message is parsed in full.
+    waits: bool = True  # Whether it queues behind a report that its sender sent earlier.
 
 
 def check_call(call: views.SchedulerCall) -> int:
-    """What can be said of a call without knowing its framework. Returns its type."""
+    """Check what can be checked without knowing the call's framework, and return the call's type."""
     if not (kind := call.type) and not call.HasField("type"):
         raise InvalidError("Expecting 'type' to be present, and to be the name of a call")
     if kind == _SUBSCRIBE:
@@ -61,7 +61,7 @@ def check_call(call: views.SchedulerCall) -> int:
 
 
 def handle_call(master: Master, framework: Framework, call: views.SchedulerCall) -> None:
-    """`begin_call` and its steps, for a sender that gets no answer. Only an error that comes at once is raised."""
+    """Carry out a call whose sender gets no answer. An error in the first step is raised, and a later one logged."""
     if framework in master.backlog.queues:
         master.backlog.in_order(framework, _unanswered(framework, _begin_later(master, framework, call)))
     elif steps := begin_call(master, framework, call):
@@ -81,7 +81,7 @@ def _unanswered(framework: Framework, steps: Job) -> Job:
 
 
 def begin_call(master: Master, framework: Framework, call: views.SchedulerCall) -> Job | None:
-    """Any call of a subscribed framework. Returns the steps that are left, which must come before its next call."""
+    """Begin a subscribed framework's call. Returns the steps that are left, which must end before its next call."""
     if (kind := call.type) not in _HANDLERS:
         raise UnsupportedError(f"The call {Call.Type.Name(kind)} is not supported")
     handle, payload, required = _HANDLERS[kind]
@@ -94,7 +94,7 @@ def begin_call(master: Master, framework: Framework, call: views.SchedulerCall) 
 
 
 def _while_subscribed(framework: Framework, stream: EventStream | None, steps: Job) -> Job:
-    """The rest of a call is lost with its scheduler's connection. An ACCEPT sees to that itself."""
+    """Drop the rest of a call when the scheduler's stream closes. An ACCEPT has its own check for that."""
     while framework.stream is stream:
         try:
             yield next(steps)
@@ -104,7 +104,7 @@ def _while_subscribed(framework: Framework, stream: EventStream | None, steps: J
 
 
 def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:
-    """For libprocess messages from agents, by full name."""
+    """The handlers of agents' libprocess messages, by the message's full name."""
     return {route.kind.DESCRIPTOR.full_name: _receiver(master, route) for route in _MESSAGES}
 
 
@@ -134,7 +134,7 @@ def _viewed(kind: type[Message], view: type[Message], handle: Callable[[Master, 
 
 
 def _report(kind: type[Message], handle: Callable[[Master, str, Any], None], name: str) -> _Route:
-    """It may be very large, so its handler reads it in steps, and sees to its turn."""
+    """Route a message that may be very large. Its handler gets the raw bytes, and queues its own work."""
     return _Route(kind, handle, name, lambda body: body, waits=False)
 
 
@@ -158,7 +158,7 @@ def _revive(master: Master, framework: Framework, call: Call.Revive) -> Job:
 
 
 def _own_roles(framework: Framework, call: Call.Suppress | Call.Revive) -> Steps[list[str] | None]:
-    """Mesos accepts a call that names another role, and drops it."""
+    """The roles that the call names, or None if the framework lacks one. Mesos accepts such a call, and drops it."""
     roles = list(dict.fromkeys(call.roles[:]))
     if len(roles) > 1:
         yield None

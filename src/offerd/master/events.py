@@ -1,4 +1,4 @@
-"""The events that schedulers get, as protobuf bytes."""
+"""The events that schedulers get, encoded as protobuf."""
 
 from collections.abc import Sequence
 
@@ -61,7 +61,7 @@ def message(agent_id: pb.AgentID, executor_id: pb.ExecutorID, data: bytes) -> by
 
 
 def failure(agent_id: pb.AgentID, executor_id: pb.ExecutorID | None = None, status: int | None = None) -> bytes:
-    """An agent was lost, or else an executor ended with that wait status."""
+    """Without an executor, the event says that the agent was lost. With one, `status` is its wait status."""
     details = Event.Failure(agent_id=agent_id, executor_id=executor_id, status=status)
     return Event(type=Event.FAILURE, failure=details).SerializeToString()
 

@@ -1,6 +1,6 @@
-"""Weights and quota: checked, stored, and given to the allocator. The caller answers once they are durable.
+"""Operator calls for weights and quota. Each change is checked, stored, and given to the allocator.
 
-The caller also sees to it that the steps of one change end before those of the next begin.
+The caller runs one change at a time, and answers once it is durable.
 """
 
 from collections.abc import Iterable, Mapping
@@ -25,7 +25,7 @@ log = structlog.get_logger()
 
 
 def recover_roles(master: Master) -> None:
-    """As in Mesos, --weights only counts while the registry has none."""
+    """Give the allocator the stored weights and quotas. As in Mesos, --weights counts only while none are stored."""
     stored = {info.role: info.weight for info in master.registry.weights.values()}
     flagged = master.settings.weights
     if stored and flagged and stored != flagged:
@@ -54,7 +54,7 @@ def _set_weights(master: Master, weights: Mapping[str, float]) -> Steps[None]:
 
 
 def update_quota(master: Master, configs: Iterable[QuotaConfig], force: bool) -> Job:
-    """All or nothing. A config with no guarantees and no limits removes the role's quota."""
+    """Apply all the configs or none. A config with no guarantees and no limits removes the role's quota."""
     quotas: dict[str, Quota] = {}
     for config in configs:
         _check_quota_role(master, config.role)
@@ -77,7 +77,7 @@ def _set_quotas(master: Master, quotas: Mapping[str, Quota]) -> Job:
                 yield None
         records[role.encode()] = config.SerializeToString(deterministic=True) if quota else None
         yield None
-    for key, record in records.items():  # In one step, so in one commit.
+    for key, record in records.items():  # One step, so that all the quotas go into one commit.
         if record:
             master.registry.quotas.put_encoded(key, record)
         else:
@@ -86,7 +86,7 @@ def _set_quotas(master: Master, quotas: Mapping[str, Quota]) -> Job:
 
 
 def set_quota(master: Master, request: QuotaRequest) -> Job:
-    """The older call. Its guarantee is the limit too, which may be below what the role already uses."""
+    """The deprecated SET_QUOTA. Its guarantee is also the limit, even if the role already uses more."""
     _check_quota_role(master, role := request.role)
     if role.encode() in master.registry.quotas:
         raise InvalidError(f"Cannot set quota for role '{role}' which already has quota; use UPDATE_QUOTA")
@@ -99,7 +99,7 @@ def set_quota(master: Master, request: QuotaRequest) -> Job:
     yield from master.allocator.check_quotas_in_steps({role: Quota(guarantees)}, force=True)
     try:
         yield from master.allocator.check_quotas_in_steps({role: Quota(guarantees)}, request.force)
-    except InvalidError as error:  # Only the cluster's capacity is left to be in the way.
+    except InvalidError as error:  # The forced check passed, so the cluster is too small.
         raise ConflictError(str(error)) from None
     yield from _set_quotas(master, {role: Quota(guarantees, amounts)})
 
@@ -116,7 +116,7 @@ def weight_infos(master: Master) -> Steps[list[bytes]]:
 
 
 def quota_status(master: Master) -> Steps[bytes]:
-    """An encoded `QuotaStatus`. A role whose quota changes meanwhile shows one or the other."""
+    """Encode a `QuotaStatus`. A quota that changes between the steps shows either its old or its new value."""
     quotas, infos, configs = master.registry.quotas, [], []
     for key in list(quotas):
         if config := quotas.get(key):

@@ -1,4 +1,4 @@
-"""What the master's core is told at its start. The defaults are Mesos's."""
+"""The settings of the master's core. Most are flags of `offerd master`, and the defaults are Mesos's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ HEARTBEAT_SECONDS = 15.0
 @dataclass(frozen=True, kw_only=True)
 class MasterSettings:
     allocator: AllocatorSettings = field(default_factory=AllocatorSettings)
-    weights: Mapping[str, float] = field(default_factory=dict)  # Only for a registry that has none.
+    weights: Mapping[str, float] = field(default_factory=dict)  # Used only while the registry has no weights.
     roles: frozenset[str] | None = None  # The only roles that may be used, if there is such a list.
     acls: Acls | None = None
     agent_scheme: str = "http"

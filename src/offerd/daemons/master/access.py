@@ -60,7 +60,7 @@ def _framework_principals(master: Master, call: Call.Teardown) -> list[str]:
     return [framework.info.principal] if framework else []
 
 
-# The calls whose ACL is about what they name.
+# Calls that are authorized for each object that they name: the ACL's action, and how to list the objects.
 _OBJECTS: dict[str, tuple[str, Callable[[Master, Any], Iterable[str]]]] = {
     "UPDATE_WEIGHTS": ("update_weights", lambda master, call: (it.role.strip() for it in call.weight_infos)),
     "UPDATE_QUOTA": ("update_quotas", lambda master, call: (it.role for it in call.quota_configs)),
@@ -81,6 +81,7 @@ class MasterAccess(Access):
         super().__init__(flags, "--credentials", credentials, _SWITCHES, ROUTES, CALLS)
 
     def admit(self, master: Master, caller: Caller, name: str, call: Call) -> None:
+        """Raise unless the caller may make this operator call."""
         self.admit_call(caller, name)
         if (permits := self.permits(caller)) is None:
             return
@@ -93,11 +94,11 @@ class MasterAccess(Access):
             permits.require("drain_agents")
 
     def admit_like(self, master: Master, caller: Caller, name: str, **fields: Any) -> None:
-        """For a legacy endpoint that does what this call does."""
+        """Authorize a legacy endpoint as the operator call `name` with these fields."""
         payload: dict[str, Any] = {name.lower(): fields}
         self.admit(master, caller, name, Call(type=Call.Type.Value(name), **payload))
 
     def view(self, master: Master, caller: Caller) -> Master:
-        """What to give to a function that only reads."""
+        """The master as this caller may see it, for functions that only read."""
         permits = self.permits(caller)
         return RestrictedMaster.of(master, permits) if permits else master

@@ -1,4 +1,4 @@
-"""A master on ZooKeeper: it stands by, leads for a term, and stands again."""
+"""A master with --zk: it stands by, leads for a term, and then stands for election again."""
 
 import asyncio
 import contextlib
@@ -30,13 +30,13 @@ from offerd.wire.proto import mesos_pb2 as pb
 # A client that finds the port closed before ZooKeeper has named the successor backs off for seconds.
 HANDOVER_SECONDS = 0.3
 COPY_SECONDS = 0.5  # How often a standby looks whether the registry has changed.
-COPY_TIME_SHARE = 0.05  # Of its time, a standby spends at most this on copying.
+COPY_TIME_SHARE = 0.05  # A standby spends at most this share of its time on copying.
 
 log = structlog.get_logger()
 
 
 class _CopiedJournal:
-    """The leader's `Backend`: the registry in ZooKeeper, and then this master's copy of it."""
+    """Writes the leader's changes to the registry in ZooKeeper, and then to this master's local copy."""
 
     def __init__(self, journal: ZkJournal, copy: LocalCopy) -> None:
         self._journal, self._copy, self.load = journal, copy, journal.load
@@ -52,6 +52,8 @@ class _CopiedJournal:
 
 
 class Candidate:
+    """Takes part in elections, and starts a new core for each term that it wins."""
+
     def __init__(self, shell: Shell, info: pb.MasterInfo, start_core: Callable[[pb.MasterInfo], Master]) -> None:
         self._shell, self._info, self._start_core = shell, info, start_core
         self._standby = Standby(shell)
@@ -60,7 +62,7 @@ class Candidate:
         self._core: weakref.finalize[..., Master] | None = None
 
     async def serve(self, address: ZkAddress, timeout: float) -> None:
-        """Until the shell stops."""
+        """Stand for election and serve until the daemon stops."""
         campaign = asyncio.create_task(self._campaign(address, timeout))
         campaign.add_done_callback(lambda _: self._shell.stop())
         try:
@@ -124,9 +126,9 @@ class Candidate:
         self._standby.leader = leader
 
     async def _lead(self, session: ZkSession, lease: Lease) -> SessionError:
-        """Return why the term has ended."""
+        """Lead for one term, and return why it ended."""
         journal = ZkJournal(session, lease.node, lease.holds)
-        # This blocks on purpose: those who have heard of the election wait in their sockets, and are not refused.
+        # This blocks on purpose: peers who have heard of the election wait in their sockets, and are not refused.
         journal.take_over()
         self._check_that_nothing_is_lost(journal, session.address)
         store = GroupedStore(_CopiedJournal(journal, self._copy), lease.give_up)
@@ -155,5 +157,5 @@ class Candidate:
 
     def _free_memory(self, core: "weakref.finalize[..., Master] | None") -> None:
         collect_everything()
-        if core and core.alive:  # A link that is still being dialled holds on to it.
+        if core and core.alive:  # A link that is still being dialled refers to the old core.
             self._shell.loop.call_later(CONNECT_SECONDS, collect_everything)

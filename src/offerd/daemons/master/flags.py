@@ -21,7 +21,7 @@ def _roles(text: str) -> frozenset[str]:
 
 
 def _seconds_apart(text: str) -> float:
-    """From a rate such as 1/10mins."""
+    """Convert a rate such as 1/10mins to the seconds between two events."""
     count, slash, time = text.partition("/")
     if not slash:
         raise ValueError("expected so many in a time, such as 1/10mins")

@@ -14,21 +14,23 @@ from offerd.wire.steps import Job, Steps
 
 T = TypeVar("T")
 
-MAX_WAITING_BYTES = 128 << 20  # Of one caller's calls. All callers together may have four times as much.
+MAX_WAITING_BYTES = 128 << 20  # The bound for one caller. All callers together may have four times as much.
 CALL_OVERHEAD_BYTES = 1024
 
 
 class LongCalls:
+    """Queues calls by caller, and bounds the memory that waiting calls take."""
+
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
-        self.busy = backlog.queues  # A caller that is in this must submit even its shortest calls.
+        self.busy = backlog.queues  # These callers must submit even their shortest calls, to keep them in order.
         self.waiting_bytes: Counter[Hashable] = Counter()
         self._all_waiting_bytes = 0
 
     def submit(self, caller: Hashable, steps: Steps[T], size: int = 0) -> T | asyncio.Future[T]:
-        """The result if there is one at once, or else its future. A call goes on even if that is cancelled.
+        """Queue a call, and return its result if it ends at once, or else a future. Cancelling that does not stop it.
 
-        `size` is that of the body, which is kept until the call ends.
+        `size` is the size of the call's body, which stays in memory until the call ends.
         """
         self.check_room(caller, size)
         call = _Call(steps)
@@ -48,7 +50,7 @@ class LongCalls:
         try:
             call.value = yield from call.steps
         except (OfferdError, WireError) as error:
-            call.error = error.with_traceback(None)  # Its frames hold the parsed call.
+            call.error = error.with_traceback(None)  # The traceback would keep the parsed call alive.
         call.has_ended = True
         if call.future:
             self._count(caller, -call.size)
@@ -77,7 +79,7 @@ class _Call:
         try:
             raise self.error
         finally:
-            self.error = None  # Its traceback leads back here.
+            self.error = None  # The traceback refers to this object, which would make a cycle.
 
     def answer(self, future: asyncio.Future[Any]) -> None:
         if future.cancelled():
@@ -89,7 +91,7 @@ class _Call:
 
 
 def fail(future: asyncio.Future[Any], error: Exception) -> None:
-    """Its caller may have hung up. The event loop would take an error that nobody has looked at for a bug."""
+    """Fail a future whose caller may have hung up, without the event loop reporting the unread error as a bug."""
     future.set_exception(error)
     future.exception()
 

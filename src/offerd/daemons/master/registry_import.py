@@ -1,4 +1,4 @@
-"""The tables of a registry that another master has exported."""
+"""Converts a registry that another master has exported into tables that can be stored."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from offerd.wire.proto import registry_pb2 as stored
 
 
 class _Draft:
-    """A `Store` that only collects."""
+    """A `Store` that collects its writes in memory."""
 
     def __init__(self) -> None:
         self.tables: Tables = {}

@@ -1,4 +1,4 @@
-"""The places that can hold a registry: a master's work directory, ZooKeeper, and a backup file."""
+"""Where a registry can be: in a master's work directory, in ZooKeeper, or in a backup file."""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,10 +20,10 @@ BACKUP_SUFFIX = ".backup"
 
 class RegistryLocation(Protocol):
     async def read(self) -> Tables:
-        """One consistent state, also while a master runs on it."""
+        """Read one consistent state, even while a master is running on it."""
 
     async def write(self, tables: Tables, replace: bool) -> None:
-        """All or nothing. It refuses while a master runs on it."""
+        """Write all the tables or none. Raises `ConflictError` while a master is running on this location."""
 
 
 def parse_location(text: str) -> RegistryLocation:
@@ -40,7 +40,7 @@ class WorkDir:
         return (self.path / REGISTRY_FILE).exists() and bool(self._read())
 
     def check_not_of_zookeeper(self) -> None:
-        """Before a master starts here without ZooKeeper, on a registry that would be empty or out of date."""
+        """Refuse to start without --zk where a master ran with it: the registry here would be empty or stale."""
         if self._copied() is not None:
             raise ConflictError(
                 f"The master of {self.path} has kept its registry in ZooKeeper. Give --zk again, or move the registry "
@@ -49,7 +49,7 @@ class WorkDir:
             )
 
     async def read(self) -> Tables:
-        """Of a master on ZooKeeper, that is its own copy."""
+        """Read the registry here, or else the local copy that a master with --zk keeps."""
         if (copied := self._copied()) is not None:
             return copied
         if not (self.path / REGISTRY_FILE).is_file():
@@ -105,7 +105,7 @@ class ZooKeeper:
             return tables
 
     async def write(self, tables: Tables, replace: bool) -> None:
-        """Masters of Mesos may be running, since they keep their registry elsewhere."""
+        """Refuses while masters of offerd are running. Masters of Mesos keep their registry elsewhere, so may run."""
         from offerd.store.zookeeper.election import has_offerd_masters
         from offerd.store.zookeeper.journal import REGISTRY, ZkJournal
         from offerd.store.zookeeper.session import ZkSession
@@ -119,7 +119,7 @@ class ZooKeeper:
             await session.prepare(REGISTRY)
             journal = ZkJournal(session)
             journal.take_over(discard=replace)
-            await refuse_masters()  # One that starts later shuts this writer out, or reads what it wrote.
+            await refuse_masters()  # A master that starts later fences this writer off, or reads what it wrote.
             if any(journal.tables.values()):
                 raise _occupied(self.address)
             journal.restore(tables)

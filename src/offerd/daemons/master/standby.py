@@ -37,9 +37,10 @@ class Standby:
         add_common_routes(self._shell)
 
     def _ignore(self, request: Request) -> Response:
-        """An agent that is cut off tries again soon, where one that is ignored backs off for up to a minute.
+        """Drop a libprocess message, and close the connection if an agent sent it.
 
-        A scheduler's driver tries again either way, but never opens its link again.
+        An agent that is cut off tries again soon, whereas one that is ignored backs off for up to a minute. A
+        scheduler's driver tries again either way, but never reopens its link.
         """
         sender = request.headers.get(b"libprocess-from") or request.headers.get(b"user-agent", b"")
         asks_for = request.body if request.target.endswith(b".AuthenticateMessage") else b""

@@ -1,4 +1,7 @@
-"""Taking one agent out of service: no more offers, then no more tasks, and perhaps never again."""
+"""Operator calls that take one agent out of service.
+
+A deactivated agent gets no offers, and a drained one also loses its tasks.
+"""
 
 from functools import partial
 
@@ -13,7 +16,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Call
 
-EXECUTOR_PATIENCE_SECONDS = 10  # In a forced drain, beyond the grace periods of its tasks.
+EXECUTOR_PATIENCE_SECONDS = 10  # How long an executor may outlast its tasks' grace periods in a forced drain.
 
 
 def deactivate_agent(master: Master, agent_id: pb.AgentID) -> None:
@@ -60,7 +63,7 @@ def reactivate_agent(master: Master, agent_id: pb.AgentID, cancel_drain: bool = 
 
 
 def apply_service_state(master: Master, agent: Agent) -> None:
-    """Bring an agent in line with what the registry says of it, after that has changed or the agent has returned."""
+    """Apply the registry's deactivation and drain to an agent, after they change or the agent returns."""
     agent.deactivated = agent.id in master.registry.deactivated
     agent.drain = master.registry.drains.get(agent.id)
     master.stale_agents.add(agent)
@@ -86,7 +89,7 @@ def apply_service_state(master: Master, agent: Agent) -> None:
 
 
 def finish_drain(master: Master, agent: Agent) -> None:
-    """An agent is drained once the end of every task and operation on it has been acknowledged.
+    """Finish the agent's drain if the end of every task and operation on it has been acknowledged.
 
     A forced drain waits only for the tasks to end. The agent keeps their updates for the frameworks, so none is lost.
     """

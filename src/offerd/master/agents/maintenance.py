@@ -1,6 +1,6 @@
 """Planned maintenance. A machine in the schedule is draining until an operator takes it down, and then up again.
 
-The caller sees to it that the steps of one change end before those of the next begin.
+The caller runs one change at a time.
 """
 
 from collections.abc import Iterable, Iterator
@@ -77,7 +77,7 @@ def stop_maintenance(master: Master, machines: Iterable[pb.MachineID]) -> Job:
 
 
 def maintenance_status(master: Master) -> Steps[bytes]:
-    """An encoded `ClusterStatus`."""
+    """Encode a `ClusterStatus`."""
     down, status, draining = master.registry.down_machines.encoded.copy(), ClusterStatus(), {}
     for window in schedule_of(master).windows:
         for machine in window.machine_ids:
@@ -94,7 +94,7 @@ def maintenance_status(master: Master) -> Steps[bytes]:
 
 
 def list_machines(master: Master, exported: Registry) -> Steps[None]:
-    """Mesos's registry lists each machine of its schedules a second time, with its mode."""
+    """Add `machines` to an exported registry. Mesos lists each scheduled machine there again, with its mode."""
     down = set(master.registry.down_machines)
     for window in (window for schedule in exported.schedules for window in schedule.windows):
         for machine in window.machine_ids:

@@ -1,6 +1,7 @@
-"""What an agent says of itself when it registers, checked in full before any of it is believed.
+"""Reads an agent's report: the message with which it registers or re-registers.
 
-A report is as large as all that runs on the agent, so it is read in steps.
+A report is checked in full before the master acts on any of it. It lists all that runs on the agent, so it is read in
+steps.
 """
 
 from collections.abc import Iterable, Sequence
@@ -73,7 +74,7 @@ def read_registration(pid: str, body: Buffer) -> Steps[AgentReport]:
 
 
 def read_reregistration(pid: str, body: Buffer) -> Steps[AgentReport]:
-    """The history of completed frameworks, which an agent of Mesos sends too, is not read."""
+    """Read a `ReregisterSlaveMessage`, but for the completed frameworks that an agent of Mesos lists in it."""
     kinds = internal.ReregisterSlaveMessage, views.ReregisterSlaveMessage
     message, [reserved, frameworks, tasks, executors, _] = yield from check_apart(*kinds, body, *_LISTS)
     report = yield from _read_agent(pid, message, reserved)
@@ -103,7 +104,7 @@ def read_reregistration(pid: str, body: Buffer) -> Steps[AgentReport]:
 
 
 def read_operations(body: Buffer) -> Steps[tuple[internal.UpdateSlaveMessage, Sequence[pb.Operation]]]:
-    """The message that follows each registration, and the operations that it lists."""
+    """Read the `UpdateSlaveMessage` that follows each registration, and the operations that it lists."""
     kind = internal.UpdateSlaveMessage
     if len(body) <= codec.STEP_BYTES:
         return (message := codec.parse(kind, bytes(body))), message.operations.operations
@@ -127,7 +128,7 @@ def _read_agent(
         for item in reserved:
             entries.append(entry := decode_entry((yield from codec.PROTOBUF.check_in_steps(pb.Resource, bytes(item)))))
             prepare_formats(entry.kind)
-            _ = entry.kind.without_volume.popped if entry.kind.reserved else None  # Kinds remember this slow part.
+            _ = entry.kind.without_volume.popped if entry.kind.reserved else None  # Slow, and then cached in the kind.
             yield None
         total = apply_checkpointed(total, from_entries(entries))
         yield None
@@ -141,7 +142,7 @@ def _read_agent(
 
 
 def _read_large_task(report: AgentReport, unchecked: Buffer) -> Steps[None]:
-    """Its statuses are cut down before they are checked, since nothing bounds what an executor puts in them."""
+    """Add a large task to the report. Executors can make statuses of any size, so those are trimmed first."""
     record, [statuses] = yield from check_apart(pb.Task, views.Task, unchecked, "statuses")
     for status in statuses[-MAX_STATUSES:]:
         record.statuses.append(codec.check(pb.TaskStatus, kept_status(parse_view(views.TaskStatus, status))))
@@ -196,7 +197,7 @@ _TASK_FIELDS = (
     *("user", "resources", "container", "health_check"),
 )
 _pick_task = FieldExtractor(pb.Task, views.Task, codec.check, *_TASK_FIELDS).extract
-# After a failover, every agent reports the same few.
+# After a failover, every agent reports the same few frameworks.
 _frameworks: BoundedCache[bytes, tuple[bytes, pb.FrameworkInfo]] = BoundedCache(
     lambda it: _with_id(codec.parse(pb.FrameworkInfo, it))
 )

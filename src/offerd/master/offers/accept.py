@@ -22,9 +22,9 @@ Operation = pb.Offer.Operation
 _LAUNCH, _LAUNCH_GROUP = _LAUNCHES = Operation.LAUNCH, Operation.LAUNCH_GROUP
 
 MAX_UNSENT_BYTES = 32 << 20
-FEW_BYTES = 64 << 10  # An ACCEPT that sends its agent no more does not wait for what others have sent.
-WAIT_SECONDS, MAX_WAITS = 0.05, 600  # Of one ACCEPT.
-FEW_OFFERS = 16  # So many are declined at once.
+FEW_BYTES = 64 << 10  # An ACCEPT that sends its agent no more than this never waits for the link.
+WAIT_SECONDS, MAX_WAITS = 0.05, 600  # One ACCEPT waits for the link at most so many times.
+FEW_OFFERS = 16  # A DECLINE of up to this many offers takes one step.
 
 
 def decline(master: Master, framework: Framework, call: views.SchedulerCall.Decline) -> Job | None:
@@ -61,7 +61,7 @@ def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accep
         master.allocator.pause(acceptance)
         yield PAUSE
         yield from _wait_for_agent(master, agent, waits)
-        # A new scheduler knows nothing of the rest, and nor does an agent's report.
+        # Cancel the rest if the scheduler failed over or the agent re-registered, since neither knows of it.
         same_framework = not framework.removed and framework.stream in (stream, None)
         same_agent = agent.connected and not agent.removed and agent.reregistered_at == returned_at
         if not master.allocator.resume(acceptance, is_wanted=same_framework and same_agent):
@@ -74,7 +74,7 @@ def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accep
 
 
 def _wait_for_agent(master: Master, agent: Agent, waits: Iterator[float]) -> Job:
-    """An agent that falls too far behind is disconnected, which must not be one framework's doing."""
+    """Wait while the link to the agent is backed up. One framework must not overflow it, which would close it."""
     while master.mailer.backlog(agent.pid) > MAX_UNSENT_BYTES and (seconds := next(waits, None)):
         yield seconds
 
@@ -145,7 +145,7 @@ def _refuse_all(master: Master, framework: Framework, call: views.SchedulerCall.
 
 
 def _in_full(operation: views.Offer.Operation) -> Steps[pb.Offer.Operation]:
-    """Without the details of any other type of operation, which count for nothing."""
+    """Parse an operation in full, dropping the fields that belong to other types of operation."""
     full = Operation.FromString(operation.SerializeToString())
     for field, _ in full.ListFields():
         if field.name not in ("type", "id", Operation.Type.Name(full.type).lower()):

@@ -1,7 +1,7 @@
-"""Inverse offers: asking the frameworks on an agent to leave it before its maintenance.
+"""Inverse offers, which ask the frameworks on an agent to leave it before its maintenance.
 
-While any agent has a window, those agents are looked over once in each allocation interval. That way nothing on the
-path of a task needs to know about maintenance.
+While any agent is scheduled for maintenance, those agents are scanned once in each allocation interval. That way
+nothing on a task's path needs to know about maintenance.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from offerd.wire.steps import Job
 
 
 def set_window(master: Master, agent: Agent) -> None:
-    """Bring an agent in line with the schedule. Its offers are made anew, so that they show the change."""
+    """Give an agent the unavailability that the schedule has for it. Its offers are rescinded, so new ones show it."""
     window = master.windows.get(agent.machine)
     if window == agent.window:
         return

@@ -25,7 +25,7 @@ _RUN_TASK = internal.RunTaskMessage.DESCRIPTOR.full_name
 _RUN_TASK_GROUP = internal.RunTaskGroupMessage.DESCRIPTOR.full_name
 
 
-MAX_GROUP_TASKS = 10_000  # They enter the books in one step.
+MAX_GROUP_TASKS = 10_000  # A group's tasks are all added in one step.
 MAX_GROUP_EXECUTOR_BYTES = 32 << 20  # The agent is sent a copy of the executor in each task.
 
 _Status = pb.TaskStatus
@@ -33,10 +33,12 @@ _Status = pb.TaskStatus
 
 @dataclass(slots=True)
 class Launcher(AcceptContext):
-    _listing_by_executor: dict[bytes, TaskListing] | None = None  # Of one of its tasks.
+    """Carries out the launches of one ACCEPT."""
+
+    _listing_by_executor: dict[bytes, TaskListing] | None = None  # One task of each executor.
 
     def launch(self, operation: views.Offer.Operation) -> Job:
-        """Each task stands or falls alone."""
+        """Each task of a LAUNCH is launched or refused on its own."""
         for task in operation.launch.task_infos:
             try:
                 _check_no_id(operation)
@@ -139,7 +141,7 @@ class Launcher(AcceptContext):
         return claim
 
     def _sharing_under(self, spec: ExecutorSpec) -> set[bool]:
-        """Of the tasks that the executor has already, which all agree."""
+        """The `share_cgroups` of the tasks that the executor has already. They all agree, so one is read."""
         if not self.agent.executor(self.framework.id, spec.id):
             return set()
         if self._listing_by_executor is None:
@@ -149,7 +151,7 @@ class Launcher(AcceptContext):
         return {shares_cgroups(views.Task.FromString(listing.encoded).container)} if listing else set()
 
     def _make_room(self, spec: ExecutorSpec, resources: Resources, what: str) -> bool:
-        """See that the tasks fit with their executor, and add that if it is new. Returns whether it is."""
+        """Check that the tasks fit with their executor, and add the executor if it is new. Returns whether it is."""
         running = self.agent.executor(self.framework.id, spec.id)
         if running and not running.spec.same_as(spec):
             raise InvalidError(
@@ -223,5 +225,5 @@ def _check_no_id(operation: views.Offer.Operation) -> None:
 
 
 def _one_copy_each(wanted: Resources) -> Resources:
-    """Any number of tasks may use a shared volume that was offered once."""
+    """Count each shared volume once, since any number of tasks may use a shared volume that was offered once."""
     return Resources.of((kind, kind.unit if kind.shared else amount) for kind, amount in wanted.items())

@@ -1,4 +1,4 @@
-"""The allocator's decisions, carried out: offers sent and rescinded, and borrowed resources taken back."""
+"""Carries out the allocator's decisions: sends and rescinds offers, and preempts what runs on borrowed resources."""
 
 from offerd import allocator
 from offerd.master import events
@@ -17,7 +17,7 @@ _own_part = writer(pb.Offer, "id", "framework_id", "allocation_info")
 
 
 class AllocatorListener:
-    """The allocator's `Listener`. An offer's `owner` is its ID."""
+    """The allocator's `Listener`. It keeps each offer's ID in the offer's `owner`."""
 
     def __init__(self, master: Master) -> None:
         self._master = master
@@ -76,12 +76,12 @@ def agent_url(master: Master, agent: Agent) -> pb.URL:
 
 
 def renew_offer_part(master: Master, agent: Agent) -> None:
-    """After a change to the agent. Its first waits for its first offer, which a full agent may never have."""
+    """Encode the agent's offer fields again after a change. An agent that was never offered has none yet."""
     agent.offer_part = agent.offer_part and _offer_part(master, agent)
 
 
 def _offer_part(master: Master, agent: Agent) -> bytes:
-    """The fields that every offer of an agent has."""
+    """Encode the fields that all offers of this agent have in common."""
     info = pb.AgentInfo.FromString(agent.encoded_info)
     return pb.Offer(
         agent_id=info.id,

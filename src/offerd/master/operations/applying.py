@@ -1,7 +1,7 @@
-"""Reservations and volumes, asked for by a framework or an operator.
+"""Applies the operations on reservations and volumes that a framework or an operator asks for.
 
-As in Mesos, the master changes its books at once and tells the agent, which stores the result. If the message is lost,
-the agent's next registration brings the books back to what it has.
+As in Mesos, the master changes its own records at once and tells the agent, which stores the result. If the message is
+lost, the agent's next registration sets the master's records back to what the agent has.
 """
 
 from itertools import chain
@@ -63,7 +63,7 @@ def accept_operation(accepting: AcceptContext, info: pb.Offer.Operation) -> Job:
 
 
 def refuse_operation(framework: Framework, info: pb.Offer.Operation, error: OfferdError) -> None:
-    """Only an operation with an ID gets feedback, so for others the log is all there is."""
+    """Log the refusal, and tell the framework if the operation has an ID, which is how it asks for feedback."""
     cause = "Operation attempted with invalid offers: " * isinstance(error, InvalidOffersError) + brief(error)
     kind = pb.Offer.Operation.Type.Name(info.type)
     log.warning("dropped an operation", type=kind, framework_id=ids.text(framework.id), reason=cause)
@@ -73,7 +73,7 @@ def refuse_operation(framework: Framework, info: pb.Offer.Operation, error: Offe
 
 
 def send_checkpoint(accepting: AcceptContext) -> None:
-    """An agent from before operations had feedback is sent their result, once for all that follow each other."""
+    """Send its new resources to an agent too old for `ApplyOperationMessage`, once for each run of operations."""
     accepting.owes_checkpoint, agent = False, accepting.agent
     if not agent.removed:
         total = agent.account.total if accepting.is_cancelled else accepting.acceptance.total.resources()
@@ -81,7 +81,7 @@ def send_checkpoint(accepting: AcceptContext) -> None:
 
 
 def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: str | None = None) -> Job:
-    """An operator's operation, on resources that are free or offered."""
+    """Apply an operator's operation to resources that are free or offered."""
     _agent_named(master, agent_id)
     conversion = yield from _read(info, None)
     agent = _agent_named(master, agent_id)
@@ -125,7 +125,7 @@ def remove_operation(master: Master, operation: Operation) -> None:
 
 
 def framework_awaiting(master: Master, operation: Operation) -> Framework | None:
-    """The framework that asked for feedback on this, if it did and the master knows it."""
+    """The framework that asked for feedback on the operation, if one did and the master knows it."""
     message = operation.message
     if message.info.HasField("id") and message.HasField("framework_id"):
         return master.frameworks.get(message.framework_id.SerializeToString())
@@ -145,7 +145,7 @@ def _agent_named(master: Master, agent_id: str) -> Agent:
 
 
 def _read(info: pb.Offer.Operation, role: str | None) -> Steps[Conversion]:
-    """Its resources are rewritten as the agent expects them. `role` is that of the offer, and None for an operator."""
+    """Validate the operation, and rewrite its resources as the agent expects them. `role` is None for an operator."""
     entries = yield from decode_operation(info)
     conversion = conversion_of(info, entries)
     for resource, entry in zip(resources_in(info), chain.from_iterable(entries.values()), strict=True):

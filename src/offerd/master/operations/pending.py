@@ -1,8 +1,8 @@
-"""Operations that an operator has been told are done, and that their agent has not yet stored.
+"""Pending operations: those that an operator has been told are done, and that their agent has not yet confirmed.
 
-The answer does not wait for the agent, so the registry keeps each until the agent gives its status. An agent that
-returns before then is sent again what it says that it never got. Its registration may be older than those operations,
-so it gets no offers until it has settled them all and registered once more.
+The answer to the operator does not wait for the agent, so the registry keeps each operation until the agent sends its
+status. An agent that returns before then is sent again the operations that it says it never got. Its report may be
+older than those operations, so it gets no offers until it has confirmed them all and re-registered once more.
 """
 
 from offerd.master.state.master import Master
@@ -11,7 +11,7 @@ from offerd.model.errors import UnavailableError
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
-MAX_PLEDGES = 256  # For one agent.
+MAX_PLEDGES = 256
 
 Operations = internal.UpdateSlaveMessage.Operations
 
@@ -27,12 +27,12 @@ def check_room(master: Master, agent: Agent) -> None:
 
 
 def pledge(master: Master, agent: Agent) -> None:
-    """Keep all that is on its way to the agent, since an operator's operation may build on a framework's."""
+    """Store every operation that is on its way to the agent, since an operator's may build on a framework's."""
     _store(master, agent, _on_their_way(agent))
 
 
 def pledges_of(master: Master, agent: Agent) -> list[pb.Operation]:
-    """In the order in which they were sent."""
+    """The agent's stored operations, in the order in which they were sent."""
     stored = master.registry.operations.get(agent.id)
     return stored.operations[:] if stored else []
 
@@ -42,7 +42,10 @@ def is_pledged(master: Master, agent: Agent, uuid: pb.UUID) -> bool:
 
 
 def settle(master: Master, agent: Agent, uuid: pb.UUID) -> None:
-    """The agent has it. Acknowledge that only once this is durable, or a later master would have it applied twice."""
+    """Stop storing an operation that the agent has confirmed.
+
+    Acknowledge its status only once this is durable, or a later master would have the agent apply it twice.
+    """
     left = [it for it in pledges_of(master, agent) if it.uuid != uuid]
     _store(master, agent, left)
     if agent.awaits_pledges and not left:

@@ -1,6 +1,6 @@
-"""The statuses of operations: passed on, acknowledged and reconciled.
+"""Status updates of operations: forwarding, acknowledging and reconciling them.
 
-A framework acknowledges those of its operations that have an ID. The master acknowledges all others itself.
+A framework acknowledges the updates of its operations that have an ID. The master acknowledges all others itself.
 """
 
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ def on_operation_status(master: Master, sender: str, message: internal.UpdateOpe
     if agent is None:
         return
     if operation is None:
-        # The acknowledgement was lost, or the agent has not yet listed its operations. It sends this again.
+        # The acknowledgement was lost, or the agent has not yet listed its operations. The agent retries.
         is_awaited = status.HasField("operation_id") and not master.is_removed(ids.encode(message.framework_id.value))
         if not is_awaited and status.HasField("uuid"):
             _acknowledge(master, agent, message.operation_uuid, status.uuid)
@@ -90,7 +90,7 @@ def reconcile_operations(master: Master, framework: Framework, call: Call.Reconc
 def on_agent_update(
     master: Master, sender: str, message: internal.UpdateSlaveMessage, operations: Iterable[pb.Operation]
 ) -> Job:
-    """After each registration, an agent lists the operations that it has."""
+    """Compare the master's operations with those that an agent lists after each registration."""
     agent = master.agent_sending(sender, message.slave_id.SerializeToString())
     if agent is None:
         return
@@ -102,7 +102,7 @@ def on_agent_update(
         for uuid in agent.operations
         if uuid not in reported
     ]
-    if missing:  # They may still be on their way, so it is for the agent to say that they were dropped.
+    if missing:  # These may still be on their way, so only the agent can say that they were dropped.
         master.tell(agent.pid, internal.ReconcileOperationsMessage(operations=missing))
     for uuid, operation in reported.items():
         yield None
@@ -122,7 +122,7 @@ def adopt_operations(master: Master, framework: Framework) -> None:
 
 
 def release_operations(master: Master, framework: Framework) -> Job:
-    """It has been removed, so the master acknowledges for it. What has not ended is acknowledged when it does."""
+    """Acknowledge a removed framework's finished operations. The others are acknowledged when they finish."""
     while framework.operations:
         operation = framework.operations.popitem()[1]
         agent, record = operation.agent, operation.message
@@ -135,7 +135,7 @@ def release_operations(master: Master, framework: Framework) -> Job:
 
 
 def abandon_operations(master: Master, agent: Agent, state: pb.OperationState.ValueType, message: str) -> Job:
-    """The agent has been removed, so nothing else ends its operations."""
+    """End the operations of a removed agent, which will send no more updates."""
     for operation in list(agent.operations.values()):
         yield None
         record = operation.message
@@ -153,7 +153,7 @@ def _record(master: Master, operation: Operation, message: internal.UpdateOperat
     latest = message.latest_status if message.HasField("latest_status") else message.status
     is_lost = latest.state == pb.OPERATION_DROPPED and operation.is_fresh
     if _set_latest(master, record, latest) and (is_lost or latest.state in (pb.OPERATION_FAILED, pb.OPERATION_ERROR)):
-        # The books assumed success. This makes the agent register again, with the resources that it really has.
+        # The master assumed success, so it needs a new report of the resources that the agent really has.
         operation.agent.missed_an_operation = True
         master.ask_to_register(operation.agent)
     if message.status not in record.statuses:
@@ -161,7 +161,7 @@ def _record(master: Master, operation: Operation, message: internal.UpdateOperat
 
 
 def _set_latest(master: Master, record: pb.Operation, status: pb.OperationStatus) -> bool:
-    """Unless it has ended already."""
+    """Record the operation's latest status, unless it has ended already. Returns whether it was recorded."""
     if record.latest_status.state in TERMINAL_OPERATION_STATES:
         return False
     master.operation_counts[record.info.type, record.latest_status.state] -= 1
@@ -191,7 +191,7 @@ def _acknowledge(master: Master, agent: Agent, operation_uuid: pb.UUID, status_u
 
 
 def _latest(operation: Operation) -> pb.OperationStatus:
-    """Without its `uuid`, since the answer to a reconciliation is not acknowledged."""
+    """The latest status without its `uuid`, since the answer to a reconciliation is not acknowledged."""
     status = pb.OperationStatus()
     status.CopyFrom(operation.message.latest_status)
     status.ClearField("uuid")

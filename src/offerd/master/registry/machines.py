@@ -1,4 +1,4 @@
-"""A machine, as maintenance knows it: a hostname, in any letter case, and an IP address."""
+"""Machines, as maintenance identifies them: by a hostname, in any letter case, and an IP address."""
 
 from collections.abc import Iterable
 from ipaddress import IPv4Address
@@ -22,7 +22,7 @@ def _key(hostname: str, ip: str) -> bytes:
 
 
 def check_machines(machines: Iterable[pb.MachineID]) -> Steps[dict[bytes, pb.MachineID]]:
-    """By key."""
+    """Validate the machines, and return them by `machine_key`."""
     checked = {}
     for machine in machines:
         if not machine.hostname and not machine.ip:

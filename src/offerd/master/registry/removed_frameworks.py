@@ -1,8 +1,8 @@
 """The IDs of removed frameworks, which must neither subscribe again nor come back with an agent.
 
-A master numbers the IDs that it gives out, so those are stored as runs of numbers. Only a framework that is not removed
-parts two runs, and any number of short frameworks therefore takes next to no room. Any other ID, chosen by a scheduler
-or given by an earlier master, has a record of its own.
+A master numbers the IDs that it gives out, so those are stored as runs of numbers. Two runs are separated only by a
+framework that is not removed, so any number of short-lived frameworks takes almost no room. Any other ID, chosen by a
+scheduler or given by an earlier master, has a record of its own.
 """
 
 import re
@@ -18,7 +18,7 @@ from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.registry_pb2 import RemovedFramework
 
-MAX_RECORDS = 10_000  # Of each kind: runs, frameworks that left tasks or executors, and others.
+MAX_RECORDS = 10_000  # The bound for each kind of record: runs, frameworks that left tasks or executors, and others.
 RECORDS_BETWEEN_PRUNINGS = 1000
 
 _NUMBERED = re.compile(r"(.*)-([0-9]{4}|[1-9][0-9]{4,17})")
@@ -30,7 +30,7 @@ def numbered_id(master_id: str, number: int) -> bytes:
 
 
 class RemovedFrameworks:
-    """A change shows here at once; tell nobody of it before `Store.when_durable`."""
+    """A set of IDs. A change shows here at once, but no peer may hear of it before `Store.when_durable`."""
 
     def __init__(self, table: Table[RemovedFramework], master_id: str) -> None:
         self._table, self._master_id = table, master_id
@@ -62,7 +62,7 @@ class RemovedFrameworks:
             self._table.put(key, RemovedFramework(timestamp=now, tenant=tenant, had_work=had_work))
 
     def prune(self) -> Iterator[None]:
-        """Forget what is over the bounds. The tenant with the most records of a kind loses its oldest."""
+        """Forget the records beyond `MAX_RECORDS` of each kind. The tenant with the most records loses its oldest."""
         if len(self._table) < self._prune_at:
             return
         self._prune_at = len(self._table) + RECORDS_BETWEEN_PRUNINGS
@@ -101,13 +101,13 @@ class RemovedFrameworks:
 
 
 def _split(framework_id: bytes) -> tuple[str, int]:
-    """The ID of a master and a number, if it has that form."""
+    """Split an ID that a master gave out into that master's ID and a number. Any other ID gives ("", -1)."""
     match = _NUMBERED.fullmatch(ids.text(framework_id))
     return (match[1], int(match[2])) if match else ("", -1)
 
 
 def _beyond_the_bound(records: list[tuple[int, bytes, bytes]]) -> list[bytes]:
-    """Each tenant's newest comes before any tenant's second newest, and so on."""
+    """The keys to forget. Every tenant's newest record is kept before any tenant's second newest, and so on."""
     seen = Counter[bytes]()
     ranked: list[tuple[int, int, bytes]] = []
     for _, tenant, key in sorted(records, reverse=True):

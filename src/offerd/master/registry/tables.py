@@ -1,4 +1,4 @@
-"""What the master stores. Everything else it learns again from the agents and frameworks that return."""
+"""The registry's tables, cached in memory and written through to the store."""
 
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeAlias, TypeVar, overload
@@ -22,7 +22,7 @@ SCHEDULE = b"schedule"
 
 
 class Table(Mapping[bytes, M], Generic[M]):
-    """Messages by key. A change shows here at once; tell nobody of it before `Store.when_durable`."""
+    """Messages by key. A change shows here at once, but no peer may hear of it before `Store.when_durable`."""
 
     def __init__(self, store: Store, name: str, kind: type[M]) -> None:
         self._store, self._name, self._kind = store, name, kind
@@ -36,7 +36,7 @@ class Table(Mapping[bytes, M], Generic[M]):
     @overload
     def get(self, key: bytes, /, default: M | T) -> M | T: ...
     def get(self, key: bytes, /, default: object = None) -> object:
-        """Most agents are in no table but one, and the inherited method raises and catches for each miss."""
+        """Faster than the inherited method, which raises and catches an exception for each miss."""
         return self[key] if key in self.encoded else default
 
     def __contains__(self, key: object) -> bool:
@@ -62,7 +62,7 @@ class Table(Mapping[bytes, M], Generic[M]):
 
 
 class Kills:
-    """The `KillTaskMessage`s that an agent may not have had. Each is stored under a `Task` with only the three IDs."""
+    """The `KillTaskMessage`s that agents may have missed. Each key is a `Task` that has only its three IDs."""
 
     def __init__(self, store: Store, name: str) -> None:
         self._store, self._name, self._count = store, name, 0
@@ -106,17 +106,17 @@ class Registry:
         # By the ID of an agent that is admitted or unreachable. One that is drained is deactivated too.
         self.deactivated = Table(store, "deactivated", pb.AgentID)
         self.drains = Table(store, "drains", pb.DrainInfo)
-        self.operations = Table(store, "operations", UpdateSlaveMessage.Operations)  # See `pledges`.
+        self.operations = Table(store, "operations", UpdateSlaveMessage.Operations)  # See `operations.pending`.
         self.kills = Kills(store, "kills")
         self.schedule = Table(store, "schedule", Schedule)  # Its one key is SCHEDULE.
         self.down_machines = Table(store, "down_machines", pb.MachineID)  # By `machines.machine_key`.
         # By the role's name.
         self.weights = Table(store, "weights", pb.WeightInfo)
         self.quotas = Table(store, "quotas", QuotaConfig)
-        self.removed_frameworks = Table(store, "removed_frameworks", RemovedFramework)  # See `removed_frameworks`.
+        self.removed_frameworks = Table(store, "removed_frameworks", RemovedFramework)
 
     def has_agent(self, agent_id: bytes) -> bool:
-        """Admitted or unreachable."""
+        """Whether the agent is admitted or unreachable."""
         return agent_id in self.agents or agent_id in self.unreachable
 
     def reactivate(self, agent_id: bytes) -> None:

@@ -1,4 +1,4 @@
-"""A whole registry as one message, and back."""
+"""Converts between the registry's tables and Mesos's `Registry` message."""
 
 from offerd.master.registry.machines import machine_key
 from offerd.master.registry.tables import SCHEDULE, Registry
@@ -10,7 +10,7 @@ from offerd.wire.proto.maintenance_pb2 import Schedule
 
 
 def export_registry(registry: Registry) -> stored.Registry:
-    """Without `machines`, which `maintenance.list_machines` adds."""
+    """The result lacks `machines`, which `agents.maintenance.list_machines` adds."""
     whole = stored.Registry(schedules=registry.schedule.values(), quota_configs=registry.quotas.values())
     for key, info in registry.agents.items():
         whole.slaves.slaves.add(info=info, drain_info=registry.drains.get(key), deactivated=key in registry.deactivated)
@@ -29,7 +29,7 @@ def export_registry(registry: Registry) -> stored.Registry:
 
 
 def import_registry(registry: Registry, whole: stored.Registry) -> None:
-    """Fill an empty registry. What `whole` has in older formats is brought up to date, in place."""
+    """Fill an empty registry. Resources and quotas in older formats are upgraded, which changes `whole`."""
     for agent in whole.slaves.slaves:
         resources = to_messages(from_messages(agent.info.resources))
         del agent.info.resources[:]

@@ -1,7 +1,7 @@
-"""A task's life in the master's books.
+"""Adds, updates and removes the master's records of tasks and executors.
 
-Its resources are free as soon as the agent says that it has ended. It stays listed until the framework acknowledges
-that, and is then one of the framework's completed tasks.
+A task's resources are free as soon as its agent says that it has ended. The task stays listed until the framework
+acknowledges that update, and then becomes one of the framework's completed tasks.
 """
 
 from offerd.master import events
@@ -33,7 +33,11 @@ def add_task(master: Master, task: Task) -> None:
 def record_status(
     master: Master, task: Task, status: views.TaskStatus, told: bytes, latest_state: "TaskState | None" = None
 ) -> None:
-    """`told` is the status's bytes. What changes is appended to the task's, where the last value of a field counts."""
+    """Record a status, whose bytes are `told`.
+
+    Changed fields are appended to the task's encoded listing without parsing it, since protobuf takes a field's last
+    value.
+    """
     encoded, state = task.listing.encoded, status.state
     if latest_state is None:
         latest_state = state
@@ -89,7 +93,7 @@ def release_task(master: Master, task: Task) -> None:
         master.allocator.release(task.holding)
         task.holding = None
         master.stale_agents.add(task.agent)
-        if task.kill and task.agent.connected:  # On an agent that is away, it may run on.
+        if task.kill and task.agent.connected:  # On a disconnected agent, the task may still be running.
             master.registry.kills.discard(task.agent.id, (task.framework.id, task.id))
         if task.agent.drain and task.agent.drain.config.force:
             master.on_agent_emptied(task.agent)
@@ -112,7 +116,7 @@ def complete_task(master: Master, task: Task) -> None:
 
 
 def list_completed(task: Task) -> None:
-    """A kill counts as a failure only if nobody asked the master for it, as after a failed health check."""
+    """Add the task to its framework's history. A kill that nobody asked for counts there as a failure."""
     framework = task.framework
     was_killed_unasked = task.state == pb.TASK_KILLED and not (task.kill or framework.removed)
     failed = task.state in FAILED_TASK_STATES or was_killed_unasked
@@ -122,7 +126,7 @@ def list_completed(task: Task) -> None:
 def declare(
     master: Master, task: Task, state: TaskState, reason: Reason, message: str, since: pb.TimeInfo | None = None
 ) -> None:
-    """Record a state that the master has decided on, and tell the framework."""
+    """Record a task state that the master itself has decided on, and tell the framework."""
     subject = about(task.id, task.agent.id, task.executor_id, since)
     status = master_status(master, task.framework, state, reason, message, subject)
     record_status(master, task, _tell(task.framework, status), status)

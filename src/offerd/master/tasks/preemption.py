@@ -1,4 +1,4 @@
-"""Ending what runs on borrowed resources, when their owner wants them."""
+"""Ends tasks and executors that run on borrowed resources, when the owner of those resources wants them."""
 
 from offerd.master.state.master import Master
 from offerd.master.state.records import Executor, Task
@@ -8,7 +8,7 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
-PATIENCE_SECONDS = 10  # Beyond a task's own grace period, for its executor to obey.
+PATIENCE_SECONDS = 10  # How long an executor has to obey a kill, beyond the task's grace period.
 
 _CAUSE = internal.KillCause(
     reason=pb.TaskStatus.REASON_CONTAINER_PREEMPTED,

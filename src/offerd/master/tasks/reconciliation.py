@@ -1,4 +1,4 @@
-"""Telling a framework what the master knows of its tasks."""
+"""Reconciliation: tells a framework what the master knows of its tasks."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from offerd.model.services import EventStream
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
-MAX_WAITING_TASKS = 1_000_000  # For each framework.
+MAX_WAITING_TASKS = 1_000_000  # How many tasks one framework may have waiting to be reconciled.
 RECONCILIATION = pb.TaskStatus.REASON_RECONCILIATION
 
 
@@ -62,7 +62,7 @@ def _answer_named(master: Master, framework: Framework, call: views.SchedulerCal
 def _answer(
     master: Master, framework: Framework, stream: EventStream | None, asked: Iterator[tuple[bytes, bytes]]
 ) -> Iterator[None]:
-    """`stream` is that of the scheduler that asked."""
+    """Answer for each task, and stop if the scheduler that asked, whose stream is given, has gone."""
     for task_id, agent_id in asked:
         if framework.stream is not stream:
             return

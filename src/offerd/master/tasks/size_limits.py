@@ -1,4 +1,4 @@
-"""What keeps an agent's report of its work within the 2 GiB that one protobuf message can have."""
+"""Limits on tasks and statuses that keep an agent's report within protobuf's 2 GiB for one message."""
 
 from collections import Counter
 
@@ -7,15 +7,15 @@ from offerd.master.validation.executors import ExecutorSpec
 from offerd.model.errors import InvalidError
 from offerd.wire.proto import views_pb2 as views
 
-MAX_STATUSES = 32  # In one task's history. Only a task that swings between two states reaches it.
-MAX_STATUS_BYTES = 64 << 10  # In that history. The framework gets each update whole.
+MAX_STATUSES = 32  # A task's history keeps so many. Only a task that flaps between two states has more.
+MAX_STATUS_BYTES = 64 << 10  # A larger status is trimmed in the history. The framework gets it whole.
 KEPT_MESSAGE_CHARACTERS = 4096
 SMALL_LAUNCH_BYTES = 64 << 10
-MAX_LARGE_BYTES = 1 << 30  # For one agent. The rest of a report is left for small tasks, statuses and reservations.
+MAX_LARGE_BYTES = 1 << 30  # On one agent. The rest of its report is for small tasks, statuses and reservations.
 
 
 def kept_status(status: views.TaskStatus) -> bytes:
-    """As it is kept in a task's history. The status is changed, and need not have been checked."""
+    """Trim a status, in place, to what a task's history keeps, and encode it. It need not be valid."""
     status.ClearField("data")
     if _is_large(status) and len(message := status.message) > KEPT_MESSAGE_CHARACTERS:
         start: str | bytes = message[:KEPT_MESSAGE_CHARACTERS]  # It is bytes if it is not UTF-8.
@@ -31,7 +31,7 @@ def _is_large(status: views.TaskStatus) -> bool:
 
 
 def check_room_in_report(agent: Agent, framework: Framework, size: int, spec: ExecutorSpec | None) -> None:
-    """For new tasks whose records have this size, and their executor.
+    """Refuse new tasks of `size` bytes, and their executor, if the agent's report has no room for them.
 
     A framework may take half of the room that the others leave, so none takes it all. A small launch always fits.
     """

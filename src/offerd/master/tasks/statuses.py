@@ -1,6 +1,6 @@
-"""What the master itself says of a task, as the bytes of a `TaskStatus`.
+"""Task statuses that the master itself makes, encoded as `TaskStatus`.
 
-Such a status has no `uuid`: it is not sent again, and not acknowledged.
+Such a status has no `uuid`, so it is neither retried nor acknowledged.
 """
 
 import struct
@@ -25,14 +25,14 @@ _TIMESTAMP_TAG = views.TaskStatus(timestamp=0).SerializeToString().removesuffix(
 def master_status(
     master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, subject: bytes
 ) -> bytes:
-    """`subject` is the other fields: see `about`."""
+    """Encode a status. `subject` holds the encoded fields that name the task, as `about` makes them."""
     if state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in framework.capabilities:
         state = pb.TASK_LOST
     return b"".join((subject, _verdicts[state, reason, message], _pack_double(master.clock.time())))
 
 
 def about(task_id: bytes, agent_id: bytes, executor_id: bytes = b"", since: pb.TimeInfo | None = None) -> bytes:
-    """`since` is when the agent became unreachable."""
+    """Encode the fields of a status that name its task. `since` is when the agent became unreachable."""
     subject = field(_TASK_ID, task_id)
     if agent_id:
         subject += field(_AGENT_ID, agent_id)
@@ -46,12 +46,12 @@ def about(task_id: bytes, agent_id: bytes, executor_id: bytes = b"", since: pb.T
 def report(
     master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, subject: bytes
 ) -> None:
-    """Tell the framework of a state, and record nothing."""
+    """Send the framework a status, without changing any record."""
     framework.send(events.update(master_status(master, framework, state, reason, message, subject)))
 
 
 def report_known(master: Master, task: Task, state: TaskState, reason: Reason, message: str) -> None:
-    """`report`, with what the task's last status said of its health and its container."""
+    """Send a status of a known task, repeating what its last status said of its health and its container."""
     subject = about(task.id, task.agent.id, task.executor_id)
     if history := views.TaskHistory.FromString(task.listing.encoded).statuses:
         details = history[-1]
@@ -61,7 +61,7 @@ def report_known(master: Master, task: Task, state: TaskState, reason: Reason, m
 
 
 def _encode_verdict(verdict: tuple[TaskState, Reason, str]) -> bytes:
-    """It ends with the timestamp's tag."""
+    """Encode the fields that many statuses share, followed by the tag of the timestamp."""
     state, reason, message = verdict
     status = views.TaskStatus(state=state, source=pb.TaskStatus.SOURCE_MASTER, reason=reason, message=message)
     return status.SerializeToString() + _TIMESTAMP_TAG

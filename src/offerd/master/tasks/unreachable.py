@@ -11,7 +11,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 
 def list_unreachable(master: Master, task: Task) -> None:
-    """One too many puts out its framework's oldest."""
+    """List a task as unreachable. Beyond the limit, its framework's oldest unreachable task is forgotten."""
     listed = task.framework.unreachable_tasks
     if namesake := listed.get(task.id):
         _forget(master, namesake)
@@ -22,7 +22,7 @@ def list_unreachable(master: Master, task: Task) -> None:
 
 
 def complete_unreachable(master: Master, task: Task) -> None:
-    """Once its end has been declared."""
+    """Move an unreachable task, whose end has been recorded, to its framework's history."""
     _forget(master, task)
     list_completed(task)
 
@@ -30,10 +30,13 @@ def complete_unreachable(master: Master, task: Task) -> None:
 def forget_unreachable(
     master: Master, agent_id: bytes, state: TaskState, message: str, reported: Container[TaskKey] = ()
 ) -> None:
-    """The agent is back with the `reported` tasks, or is itself forgotten. The others get this last state."""
+    """Stop listing the unreachable tasks of an agent that has returned or is forgotten.
+
+    Tasks that are not among the `reported` ones get `state` as their last update.
+    """
     for task in list(master.unreachable_tasks.get(agent_id, ())):
         framework = task.framework
-        # Other frameworks were told TASK_LOST. One that has used the ID again would take this for the new task's.
+        # Without PARTITION_AWARE it was told TASK_LOST. If it reused the ID, the update would seem the new task's.
         is_waiting = Capability.PARTITION_AWARE in framework.capabilities and task.id not in framework.tasks
         is_missing = (framework.id, task.id) not in reported
         if is_missing and is_waiting:

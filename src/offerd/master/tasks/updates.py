@@ -1,4 +1,4 @@
-"""What passes between a framework and its agents: updates, acknowledgements, kills and messages."""
+"""What the master relays between a framework and its agents: status updates, acknowledgements and messages."""
 
 import structlog
 
@@ -17,7 +17,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.steps import Job
 
-# Kills of tasks that the master does not know, which are kept for agents that are away: of one framework, and of all.
+# Bounds on the kills of unknown tasks that are kept for absent agents: for one framework, and for all together.
 MAX_UNKNOWN_KILLS, MAX_KEPT_KILLS = 10_000, 100_000
 UNSTORED_KILL_SECONDS = 0.2
 
@@ -32,7 +32,7 @@ log = structlog.get_logger()
 def on_status_update(master: Master, sender: str, message: views.StatusUpdateMessage) -> None:
     update = message.update
     agent = master.agent_sending(sender, update.slave_id)
-    if agent is None:  # It sends the update again once it has registered.
+    if agent is None:  # The agent sends the update again once it has registered.
         master.counts["invalid_status_updates"] += 1
         return
     status, framework_id, uuid = update.status, update.framework_id, update.uuid
@@ -46,7 +46,7 @@ def on_status_update(master: Master, sender: str, message: views.StatusUpdateMes
     encoded = status.SerializeToString()
     if framework := master.frameworks.get(framework_id):
         framework.send(events.update(encoded))
-    elif master.is_removed(framework_id):  # Or else the agent would repeat this for ever.
+    elif master.is_removed(framework_id):  # Otherwise the agent would retry the update for ever.
         master.tell(agent.pid, internal.ShutdownFrameworkMessage(framework_id=pb.FrameworkID.FromString(framework_id)))
     if task:
         record_status(master, task, status, encoded, update.latest_state if update.HasField("latest_state") else None)
@@ -59,8 +59,8 @@ def acknowledge(master: Master, framework: Framework, call: views.SchedulerCall.
     check_uuid(uuid)
     agent = master.agents.get(call.agent_id)
     task = agent.tasks.get((framework.id, task_id)) if agent else None
-    # If no update of the task has passed this master, an earlier one sent it, and this one must not miss its repeat.
-    # The same goes for a task that may be in the part of a report that has yet to be adopted.
+    # Drop the acknowledgement of an update that an earlier master forwarded, so that the agent retries the update and
+    # this master sees it. The task may also be in a part of the agent's report that is not applied yet.
     is_early = task.update_state is None if task else call.agent_id in master.agents_in_transit
     if agent is None or not agent.connected or is_early:
         master.counts["invalid_status_update_acknowledgements"] += 1
@@ -94,9 +94,10 @@ def kill(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -
 
 
 def send_kill(master: Master, task: Task, policy: bytes | None = None, cause: internal.KillCause | None = None) -> None:
-    """`cause` is for a kill that its framework did not ask for.
+    """Ask the task's agent to kill it. `cause` explains a kill that the framework did not ask for.
 
-    The agent may miss it, so it is stored until the task ends. Most tasks end at once, and for those it is not.
+    The agent may miss the message, so it is stored until the task ends. Most tasks end at once, so for a connected
+    agent the write is put off briefly, and is then usually not needed.
     """
     encoded_cause = cause.SerializeToString() if cause else None
     task.kill = views.KillTaskMessage(
@@ -130,7 +131,7 @@ def _store_kill(master: Master, task: Task) -> None:
 
 
 def _keep_kill_of_unknown(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -> None:
-    """The task may be on an agent that has not reported to this master."""
+    """Keep the kill of an unknown task, since the task may be on an agent that has yet to re-register."""
     agent_id, key, kills = call.agent_id, (framework.id, call.task_id), master.registry.kills
     if agent_id:
         is_away = agent_id not in master.agents or agent_id in master.agents_in_transit
@@ -183,10 +184,10 @@ def on_executor_message(master: Master, sender: str, message: internal.ExecutorT
 
 
 def on_executor_exit(master: Master, sender: str, message: internal.ExitedExecutorMessage) -> None:
-    """Its tasks are not touched: the agent sends an update for each."""
+    """Remove the executor. Its tasks are left alone, since the agent sends an update for each."""
     agent = master.agent_sending(sender, agent_id := message.slave_id.SerializeToString())
     keys = message.framework_id.SerializeToString(), message.executor_id.SerializeToString()
-    if (report := master.waiting_reports.get(agent_id)) and report.pid == sender:  # It would bring the executor back.
+    if (report := master.waiting_reports.get(agent_id)) and report.pid == sender:  # The report is older than this exit.
         report.executors = [it for it in report.executors if (it.framework_id, it.spec.id) != keys]
     if agent and (executor := agent.executor(*keys)):
         remove_executor(master, executor)

@@ -1,1 +1,4 @@
-"""Mesos's checks, in Mesos's order. Each raises `InvalidError`, and changes nothing."""
+"""Mesos's checks of calls, in Mesos's order, and the ACLs' checks in `authorization`.
+
+A check raises an `OfferdError` and changes none of the master's state. Begin with `check_task` in `tasks`.
+"""

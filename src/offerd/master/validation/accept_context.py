@@ -1,4 +1,4 @@
-"""What the operations of one ACCEPT have in common."""
+"""What the operations of one ACCEPT share, and are validated against."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ MAX_ERROR_LENGTH = 2000
 
 
 class InvalidOffersError(OfferdError):
-    """The offers of an ACCEPT cannot be used, or can be no longer."""
+    """The offers of an ACCEPT are invalid, or became invalid while it was being carried out."""
 
 
 @dataclass(slots=True)
@@ -22,15 +22,15 @@ class AcceptContext:
     role: str
     acceptance: Acceptance
     is_cancelled: bool = False
-    owes_checkpoint: bool = False  # See `operations.send_checkpoint`.
+    owes_checkpoint: bool = False  # See `operations.applying.send_checkpoint`.
 
     def require_offers(self) -> None:
-        """Call it in the step that uses the acceptance."""
+        """Raise if the ACCEPT has been cancelled. Call this in the same step that uses `acceptance`."""
         if self.is_cancelled:
             raise InvalidOffersError("The agent or the framework changed while the ACCEPT was being carried out")
 
 
 def brief(error: OfferdError) -> str:
-    """An error may quote a long value of the call, and is repeated for each task or operation that it fails."""
+    """Shorten an error, which may quote a long value and is repeated for each task or operation that it fails."""
     text, half = str(error), MAX_ERROR_LENGTH // 2
     return text if len(text) <= MAX_ERROR_LENGTH else f"{text[:half]} ... {text[-half:]}"

@@ -20,7 +20,7 @@ def authorize_roles(acls: Acls, info: pb.FrameworkInfo) -> None:
 
 
 def authorize_tasks(acls: Acls, info: pb.FrameworkInfo, tasks: Iterable[views.TaskInfo]) -> None:
-    """Each has its executor filled in, if it has one. A custom executor runs too, maybe as another user."""
+    """Check the user of each task, and that of its custom executor. Each task's `executor` must be filled in."""
     permits = acls.permits[principal_of(info)]
     if permits.allow_all("run_tasks"):
         return
@@ -51,7 +51,7 @@ def authorize_operation(acls: Acls, principal: str | None, operation: Operation,
 
 
 def _reservations(kinds: list[Kind], others: list[Kind]) -> Iterator[pb.Resource.ReservationInfo]:
-    """Those of `kinds` above the part of the stack that every kind on both sides has."""
+    """The reservations of `kinds`, without the bottom of the stack that all of `kinds` and `others` share."""
     stacks = [kind.message().reservations[:] for kind in (*kinds, *others)]
     shared = 0
     while all(len(stack) > shared and stack[shared] == stacks[0][shared] for stack in stacks):

@@ -1,4 +1,4 @@
-"""The resources that a task or an executor asks for."""
+"""Validates the resources that a task or an executor asks for, and caches the result as a `Claim`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -30,13 +30,13 @@ def claim_of(role: str, encoded: Iterable[bytes]) -> Claim:
 
 
 def large_claim(role: str, encoded: Sequence[bytes]) -> Steps[Claim]:
-    """`claim_of`, for a task's resources of over `SMALL_BYTES`."""
+    """Like `claim_of`, but in steps, for resources that take more than `SMALL_BYTES`."""
     parts = []
     try:
         if len(encoded) > MAX_TASK_RESOURCES:
             raise InvalidError(f"It lists {len(encoded)} resources, and the most is {MAX_TASK_RESOURCES}")
         for asked in encoded:
-            if len(asked) > SMALL_BYTES:  # Decoding is remembered, and is half of the work.
+            if len(asked) > SMALL_BYTES:  # Decoding is half of the work, and is cached, so it gets its own step.
                 decode_entry(asked)
                 yield None
             parts.append(_parts[role, asked])
@@ -47,7 +47,7 @@ def large_claim(role: str, encoded: Sequence[bytes]) -> Steps[Claim]:
 
 
 def check_together(parts: Sequence[Resources]) -> Resources:
-    """The sum of what will share a container."""
+    """Check resources that will share a container, and return their sum."""
     try:
         total = Resources.disjoint_sum(parts)
     except ShortfallError as error:
@@ -77,20 +77,18 @@ def _make_part(key: tuple[str, bytes]) -> tuple[Entry, bytes]:
     role, entry = key[0], decode_entry(key[1])
     if entry.allocated_to not in (None, role):
         raise InvalidError(f"{entry.kind} is allocated to role '{entry.allocated_to}', and the offer to '{role}'")
-    # In the order of fields that agents report it in, so that a task that returns need not be encoded again.
+    # Order the fields as agents do, so that a task in an agent's report need not be encoded again.
     return entry, pb.Resource.FromString(encode_entry(entry.kind, entry.amount, role)).SerializeToString()
 
 
-_parts = BoundedCache(
-    _make_part, budget=2 << 20, size=total_length
-)  # A port makes a claim new, though its parts are not.
+_parts = BoundedCache(_make_part, budget=2 << 20, size=total_length)  # Claims that differ in a port share the rest.
 _claims = BoundedCache(_make_claim, budget=2 << 20, size=total_length)
 
 
 def _check_whole(resources: Resources) -> None:
     check_unique_volumes(resources)
     kinds = resources.kinds()
-    firm = {kind.name for kind in kinds if not kind.revocable}
+    non_revocable = {kind.name for kind in kinds if not kind.revocable}
     for kind in kinds:
-        if kind.revocable and kind.name in firm:
+        if kind.revocable and kind.name in non_revocable:
             raise InvalidError(f"Cannot use both revocable and non-revocable '{kind.name}' at the same time")

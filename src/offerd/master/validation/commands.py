@@ -1,4 +1,4 @@
-"""Commands, containers and checks: the parts that tasks and executors have in common."""
+"""Validates what tasks and executors have in common: commands, containers and checks."""
 
 from offerd.model.errors import InvalidError
 from offerd.wire.proto import mesos_pb2 as pb
@@ -37,7 +37,7 @@ def check_container(container: pb.ContainerInfo) -> None:
 
 
 def check_probe(probe: pb.HealthCheck | pb.CheckInfo) -> None:
-    """A health check or a check."""
+    """Validate a health check or a check."""
     kind = probe.Type.Name(probe.type)  # type: ignore[arg-type]
     present = {field.name: value for field, value in probe.ListFields()}
     if kind == "UNKNOWN":

@@ -1,4 +1,4 @@
-"""An `ExecutorInfo`, checked once and then remembered by its bytes."""
+"""Validates an `ExecutorInfo`. The result is cached by the message's bytes."""
 
 from typing import Any, NamedTuple
 
@@ -38,7 +38,7 @@ def group_executor(framework_id: bytes, role: str, encoded: bytes) -> ExecutorSp
 
 
 def spec_of(info: pb.ExecutorInfo, role: str) -> ExecutorSpec:
-    """Only the resources are checked, which is all that an executor that already runs needs."""
+    """Describe an executor, validating only its resources. That is enough for one that is already running."""
     claim = claim_of(role, [resource.SerializeToString() for resource in info.resources])
     copy = Executor.FromString(info.SerializeToString())
     del copy.resources[:]

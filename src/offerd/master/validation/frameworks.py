@@ -1,4 +1,4 @@
-"""A `FrameworkInfo`, new or changed."""
+"""Validates a `FrameworkInfo`, and changes to one."""
 
 from collections import Counter
 

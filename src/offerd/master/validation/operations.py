@@ -1,4 +1,4 @@
-"""Whether this caller may apply this operation on this agent."""
+"""Validates an operation against its caller and its agent."""
 
 from offerd.master.state.records import Agent, Capability
 from offerd.master.validation.accept_context import AcceptContext
@@ -40,7 +40,7 @@ def check_framework_operation(operation: Operation, conversion: Conversion, acce
 
 
 def check_allocation(operation: Operation, entry: Entry, role: str | None) -> None:
-    """`role` is that of the offer, and None for an operator."""
+    """Check the role that a resource is allocated to. `role` is the offer's, or None for an operator."""
     if entry.allocated_to not in (None, role) and (role or operation.reserve.resources):
         raise InvalidError(f"Resource '{entry.kind.name}' must not be allocated to role '{entry.allocated_to}' here")
 

@@ -1,4 +1,7 @@
-"""A `TaskInfo`, alone or in a group. What many tasks have in common is checked once, and remembered by its bytes."""
+"""Validates a `TaskInfo`, alone or in a group.
+
+Parts that many tasks share are checked once, and cached by their bytes.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,9 +24,9 @@ M = TypeVar("M", bound=Message)
 
 
 def check_task(task: views.TaskInfo, accepting: AcceptContext, asked: list[bytes], claim: Claim | None) -> Claim:
-    """What holds for a task wherever it runs. Where Mesos fills in or upgrades a field, this does so too.
+    """Make the checks that apply to every task, and fill in or upgrade the fields that Mesos does.
 
-    `asked` is its resources, and `claim` what they come to, if that is known.
+    `asked` is the task's encoded resources. `claim` is their validated form, if the caller has it already.
     """
     accepting.require_offers()
     task_id, has, framework, agent = task.task_id, task.HasField, accepting.framework, accepting.agent
@@ -102,7 +105,7 @@ def _check_health_check(probe: pb.HealthCheck) -> None:
 
 
 def _remembered(kind: type[M], check: Callable[[M], None], context: str) -> BoundedCache[bytes, bytes]:
-    """Looking bytes up checks them, and gives them back with whatever the check filled in."""
+    """A cache whose lookup validates a message, and returns its bytes with whatever the check filled in."""
 
     def checked(encoded: bytes) -> bytes:
         try:

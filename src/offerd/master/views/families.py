@@ -1,4 +1,4 @@
-"""The master's metrics as Prometheus knows them. `metrics` gives their values."""
+"""The names, types and help texts of the master's Prometheus metrics. `metrics` gives their values."""
 
 from offerd.model.metrics import Family
 

@@ -1,4 +1,4 @@
-"""The JSON of the legacy endpoints, which says `slave` for an agent."""
+"""The JSON of the legacy endpoints, such as /state. Its keys say `slave` for an agent, as Mesos's do."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -39,7 +39,7 @@ _legacy_json = attrgetter("legacy_json")
 
 
 def state(master: Master, about: Mapping[str, object]) -> Pieces:
-    """`about` is what only the daemon knows: its version, flags and cluster."""
+    """Render /state. `about` holds what only the daemon knows: its version, flags and cluster name."""
     snapshot = yield from take_snapshot(master)
     info, active = master.info, sum(agent.active for agent in snapshot.agents)
     leader: Json = {"id": info.id, "pid": info.pid, "port": info.port, "hostname": info.hostname}
@@ -113,7 +113,7 @@ def _role(master: Master, name: str) -> Json:
 
 
 def _amounts(resources: Resources) -> Json:
-    """Ranges and sets by their sizes."""
+    """Render resources as numbers. A range or a set counts as its size."""
     amounts = quantities_json(resources.quantities)
     for kind, members in resources.members.items():
         amounts[kind.name] = amounts.get(kind.name, 0.0) + size_of(members)
@@ -240,7 +240,7 @@ def task_list(listings: Iterable[TaskListing]) -> Pieces:
 
 
 def _rendered(listings: Iterator[TaskListing]) -> Iterator[bytes]:
-    """Each is one task, or several that are joined already."""
+    """Yield the JSON of the tasks, joining a batch into one piece if all of it is cached."""
     while batch := list(islice(listings, ITEMS_PER_PIECE)):
         if all(known := list(map(_legacy_json, batch))) and sum(map(len, known)) <= JOINED_BYTES:
             yield b",".join(known)
@@ -263,7 +263,7 @@ def _offer(offer: Offer) -> bytes:
 
 
 def _executor(executor: Executor) -> Pieces:
-    """Its environment may be most of a call, so that is rendered in pieces first."""
+    """Render an executor. Its environment may be very large, so that is rendered first, in pieces."""
     info, environment = pb.ExecutorInfo.FromString(shown_executors[executor.spec.encoded]), []
     if info.command.HasField("environment"):
         for piece in renderer(pb.Environment.DESCRIPTOR).pieces(info.command.environment.SerializeToString()):

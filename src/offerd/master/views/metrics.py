@@ -1,4 +1,4 @@
-"""The master's samples. Gauges are read from the state, and counters from its tallies."""
+"""The master's metrics. Gauges are read from its state, and counters from `Master.metrics`."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
@@ -55,7 +55,7 @@ _MESSAGES = (
     "authenticate deactivate_framework executor_to_framework exited_executor operation_status_update update_slave "
     "register_framework register_slave reregister_framework reregister_slave status_update unregister_slave"
 )
-# Monitors index these, so each is listed from the start. There are no queues, so those stay at zero.
+# Monitors expect these, so each is listed from the start. Those of Mesos's event queues stay at zero.
 _COUNTERS = (
     "dropped_messages event_queue_dispatches event_queue_http_requests event_queue_messages http_cache_hits "
     "recovery_slave_removals slave_registrations slave_removals slave_reregistrations "
@@ -76,7 +76,7 @@ _STATES = {number: name.removeprefix("TASK_").lower() for number, name in TASK_S
 
 
 def metrics(master: Master) -> Samples:
-    """Made one at a time, so that a reader can pause."""
+    """Yield the metrics one at a time, so that a reader can pause."""
     yield from standing(True, master.clock.time() - master.started_at)
     for part in (_counters, _members, _resources, _tasks, _operations, _latencies):
         yield from part(master)
@@ -85,12 +85,12 @@ def metrics(master: Master) -> Samples:
     if master.settings.publish_per_framework_metrics:
         for framework in [*master.frameworks.values(), *master.completed_frameworks.values()]:
             samples = _framework(framework)
-            # Every name and label that Prometheus has seen costs it memory, and these no longer change.
+            # A removed framework's metrics never change, and each label costs Prometheus memory, so it gets none.
             yield from (Sample(it.key, it.value) for it in samples if it) if framework.removed else samples
 
 
 def standing(leads: bool, uptime: float) -> Samples:
-    """All that a standby has to tell."""
+    """The metrics that a standby has too."""
     yield Sample("master/elected", leads, families.ELECTED)
     yield Sample("master/uptime_secs", uptime, families.UPTIME)
 

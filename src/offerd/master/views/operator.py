@@ -88,7 +88,7 @@ def encode_agent(agent: AgentListing) -> bytes:
     return agent.encoded
 
 
-@cache  # They are sets of a few known numbers.
+@cache  # Agents have few distinct sets of capabilities.
 def _capabilities(capabilities: frozenset[Any]) -> list[bytes]:
     return [pb.AgentInfo.Capability(type=it).SerializeToString() for it in sorted(capabilities)]
 

@@ -1,4 +1,4 @@
-"""The legacy endpoints that go through every task to count or to choose some: /state-summary and /tasks."""
+"""The legacy endpoints that scan every task: /state-summary and /tasks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ class TaskQuery:
 
 def state_summary(master: Master, about: Mapping[str, object]) -> Pieces:
     snapshot = yield from take_snapshot(master)
-    states: defaultdict[bytes, Counter[int]] = defaultdict(Counter)  # Both by the ID of an agent or a framework.
+    states: defaultdict[bytes, Counter[int]] = defaultdict(Counter)  # By the ID of an agent or a framework.
     partners: defaultdict[bytes, dict[bytes, None]] = defaultdict(dict)
     for framework in snapshot.frameworks:
         for batch in batches(_all_tasks(framework)):
@@ -64,7 +64,7 @@ def state_summary(master: Master, about: Mapping[str, object]) -> Pieces:
 
 
 def tasks(master: Master, query: TaskQuery) -> Pieces:
-    """In order of their first status. A task that has none counts as the oldest."""
+    """Render /tasks, ordered by the time of each task's first status. A task without one counts as the oldest."""
     snapshot = yield from take_snapshot(master)
     end = None if query.limit is None else query.offset + query.limit
     wanted_id = None if query.task_id is None else ids.encode(query.task_id)

@@ -1,4 +1,4 @@
-"""Why a framework or a role is waiting, for whichever of them a name means."""
+"""Answers /offerd/why: why a framework or a role is not getting offers."""
 
 from offerd.master.state.master import Master
 from offerd.model.errors import NotFoundError
@@ -7,7 +7,7 @@ from offerd.wire import ids
 
 
 def why(master: Master, name: str, request: str | None = None) -> Json:
-    """`name` is a framework's ID, the name of any number of frameworks, or a role. `request` narrows it to one."""
+    """`name` is a framework's ID, the name of frameworks, or a role. `request` names one of a framework's requests."""
     by_id = master.frameworks.get(ids.encode(name))
     frameworks = [by_id] if by_id else [it for it in master.frameworks.values() if it.info.name == name]
     subjects = [

@@ -15,7 +15,7 @@ from offerd.net.http import HttpError
 from offerd.net.tls import Tls
 from offerd.wire.proto import agent_pb2
 
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 MAX_ANSWER_BYTES = 32 << 20
 MAX_REASON_BYTES = 500
 BAD_GATEWAY = 502
@@ -24,7 +24,7 @@ _PROTOBUF = {"Content-Type": "application/x-protobuf", "Accept": "application/x-
 
 
 class AgentClient:
-    """One connection for each request. It goes to `address` alone: a redirect counts as a refusal."""
+    """Opens one connection for each request, and only to `address`: a redirect counts as a refusal."""
 
     def __init__(self, address: str, tls: Tls | None, headers: Mapping[str, str]) -> None:
         self._address, self._tls, self._headers = address, tls, headers
@@ -44,11 +44,11 @@ class AgentClient:
 
     @contextlib.asynccontextmanager
     async def open(self, path: str, call: bytes | None = None, /, **query: str) -> AsyncIterator[ClientResponse]:
-        """Raises `HttpError`, with what the viewer should be answered, for anything but a 200."""
+        """Send a request. Any status but 200 raises an `HttpError` that is fit to pass on to the viewer."""
         url, headers = URL(f"http://{self._address}{path}").with_query(query), {**self._headers, **_PROTOBUF}
         try:
             with contextlib.closing(await self._connect()) as connection, contextlib.ExitStack() as cleanup:
-                response = connection.send(url, call, headers if call else self._headers, PATIENCE_SECONDS)
+                response = connection.send(url, call, headers if call else self._headers, TIMEOUT_SECONDS)
                 cleanup.callback(response.release)
                 await response.read_head()
                 if response.status != 200:
@@ -58,7 +58,7 @@ class AgentClient:
             raise HttpError(BAD_GATEWAY, f"The master cannot read from the agent at {self._address}: {error}") from None
 
     async def _connect(self) -> ClientConnection:
-        """As the master's own links do, so that the same certificates are taken."""
+        """Connect as the master's libprocess links do, so that the same certificates are accepted."""
         loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
         opened: asyncio.Future[asyncio.StreamWriter] = loop.create_future()
         protocol = asyncio.StreamReaderProtocol(reader, lambda _, writer: opened.set_result(writer))
@@ -87,7 +87,7 @@ async def _dial(address: str) -> socket.socket:
 
 def _refusal(status: int, body: bytes) -> HttpError:
     reason = body.decode(errors="replace").strip()
-    if status == 401:  # Passed on as it is, this would have the browser ask for the master's credentials again.
+    if status == 401:  # A 401 would make the browser ask for the master's credentials again.
         remedy = "Give a principal and a secret from its --http_credentials."
         return HttpError(403, f"The agent wants credentials of its own. {remedy}", Offerd_Agent_Login="needed")
     if status == 404:

@@ -25,7 +25,7 @@ _HEADERS = {"Content-Security-Policy": _POLICY, "Referrer-Policy": "same-origin"
 
 
 def add_dashboard(router: Router) -> None:
-    router.add("", _page, (*READS, "POST", "PUT", "DELETE"))  # It is given every path that has no route.
+    router.add("", _page, (*READS, "POST", "PUT", "DELETE"))  # The page gets every path that has no route.
     router.add(FILES_PATH, _file, READS)
 
 

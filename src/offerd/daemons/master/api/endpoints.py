@@ -1,4 +1,4 @@
-"""The master's legacy endpoints, and offerd's own under /offerd/."""
+"""Mesos's HTTP endpoints from before the v1 API, with /metrics, /offerd/why and /offerd/kill."""
 
 import re
 from collections.abc import Callable
@@ -37,7 +37,7 @@ from offerd.wire.steps import Job, Pieces, Steps
 DEFAULT_TASK_LIMIT = 100
 
 Read: TypeAlias = Callable[[Master, Request], object]
-Command: TypeAlias = Callable[..., Answer]  # `run_command`, from its request on.
+Command: TypeAlias = Callable[..., Answer]  # `run_command`, with its first two arguments bound.
 
 # Older tools ask for these with `.json` at the end.
 _ALIASED = ("/state", "/roles", "/tasks", "/state-summary", "/slaves", "/frameworks", "/files/debug")
@@ -72,7 +72,7 @@ def add_endpoints(master: Master, shell: Shell, flags: MasterFlags, access: Mast
 
 
 def _reads(flags: MasterFlags, access: MasterAccess) -> dict[str, Read]:
-    """What each path gives of the master, as the caller sees it."""
+    """The read-only endpoints by path. Each function gets the master as the caller may see it."""
     cluster = {"cluster": flags.cluster} if flags.cluster else {}
     return {
         "/state": lambda master, request: legacy.state(
@@ -112,7 +112,7 @@ def _registry(access: MasterAccess, master: Master, request: Request) -> Pieces:
 
 
 def _task_query(query: dict[str, str]) -> summaries.TaskQuery:
-    """As in Mesos, a number that cannot be read counts as not given, and a negative limit is none."""
+    """Read the query of /tasks. As in Mesos, a bad number is ignored, and a negative limit means no limit."""
 
     def number(name: str, default: int) -> int:
         return int(query[name]) if re.fullmatch(r"-?[0-9]{1,18}", query.get(name, "")) else default

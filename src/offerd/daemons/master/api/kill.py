@@ -17,10 +17,10 @@ MAX_GRACE_SECONDS = 10**9
 
 
 def kill_task(master: Master, access: MasterAccess, request: Request) -> Answer:
-    """The form has `frameworkId`, `taskId`, and maybe `grace` in seconds."""
+    """Serve the request, whose form has `frameworkId`, `taskId`, and optionally `grace` in seconds."""
     form = request.form
     framework_id, task_id = parameter(form, "frameworkId"), parameter(form, "taskId")
-    # An ACL of its own would be missing from every existing list of rules, and so be open to all by default.
+    # TEARDOWN's ACL applies. A new ACL would be missing from existing rules, and so be open to all by default.
     access.admit_like(master, request.caller, "TEARDOWN", framework_id={"value": framework_id})
     key, policy = ids.encode(task_id), _policy(form.get("grace"))
     if (framework := master.frameworks.get(ids.encode(framework_id))) is None:

@@ -1,4 +1,4 @@
-"""The master's v1 operator API."""
+"""The master's v1 operator API. Each call is one row in one of the tables below, and has a rule in `access.CALLS`."""
 
 import asyncio
 from collections.abc import Callable
@@ -37,7 +37,7 @@ from offerd.wire.steps import Job, Pieces, Steps, without_result
 Operation = pb.Offer.Operation
 T = TypeVar("T")
 
-_OPERATORS = "operators"  # The one caller whose calls their commands are.
+_OPERATORS = "operators"  # All operators' commands share this one queue.
 
 
 def no_files(path: str) -> NotFoundError:
@@ -49,10 +49,11 @@ def _read_file(master: Master, call: Call.ListFiles | Call.ReadFile) -> None:
 
 
 def _payload(steps: Steps[T], frame: Callable[[int, T], bytes]) -> Steps[bytes]:
-    """Of a message whose only field is the first."""
+    """Encode the result of the steps as field 1 of a response's payload."""
     return frame(1, (yield from steps))
 
 
+# Reads of tasks, agents and frameworks, which must be consistent with each other.
 _SNAPSHOT_READS: dict[str, Callable[[Snapshot], MessageParts]] = {
     "GET_STATE": views.get_state,
     "GET_AGENTS": views.get_agents,
@@ -60,6 +61,7 @@ _SNAPSHOT_READS: dict[str, Callable[[Snapshot], MessageParts]] = {
     "GET_EXECUTORS": views.get_executors,
     "GET_TASKS": views.get_tasks,
 }
+# Other reads that list many items.
 _LARGE_READS: dict[str, Callable[[Master], MessageParts]] = {
     "GET_OPERATIONS": views.get_operations,
     "GET_ROLES": views.get_roles,
@@ -67,6 +69,7 @@ _LARGE_READS: dict[str, Callable[[Master], MessageParts]] = {
         metrics=map(pb.Metric.SerializeToString, common.metric_messages(metrics(master)))
     ),
 }
+# Reads that are answered at once. Each returns the message for the response's field of the call's name.
 _SMALL_READS: dict[str, Callable[[Master, Shell], Any]] = {
     "GET_HEALTH": lambda master, shell: Response.GetHealth(healthy=True),
     "GET_VERSION": lambda master, shell: Response.GetVersion(version_info=common.version_info()),
@@ -76,14 +79,15 @@ _SMALL_READS: dict[str, Callable[[Master, Shell], Any]] = {
         master_info=master.info, start_time=master.started_at, elected_time=master.started_at
     ),
 }
-# Each gives its encoded payload.
+# Reads of the registry. Each returns its encoded payload, in steps.
 _ENCODED_READS: dict[str, Callable[[Master], Steps[bytes]]] = {
     "GET_WEIGHTS": lambda master: _payload(roles.weight_infos(master), fields),
     "GET_QUOTA": lambda master: _payload(roles.quota_status(master), field),
     "GET_MAINTENANCE_STATUS": lambda master: _payload(maintenance.maintenance_status(master), field),
     "GET_MAINTENANCE_SCHEDULE": lambda master: _payload(maintenance.encoded_schedule(master), field),
 }
-# Each takes the call's payload, and returns any steps that are left. The answer is 200, once its change is durable.
+# Calls that change something. Each takes the call's payload, and returns any steps that are left. The answer is 200,
+# once the change is durable.
 _COMMANDS: dict[str, Callable[[Master, Any], Job | None]] = {
     "SET_LOGGING_LEVEL": lambda master, call: common.set_logging_level(call.level, call.duration),
     "LIST_FILES": _read_file,
@@ -176,7 +180,7 @@ class OperatorApi:
 
     def _subscribed(self, seen: Master, stream: EventStream, encoding: Encoding, request: http.Request) -> Pieces:
         snapshot = yield from take_raw_snapshot(seen)
-        # In the step that took the snapshot, so that no event is missed or told twice.
+        # Subscribe in the step that took the snapshot, so that no event is missed or sent twice.
         self._master.watchers.add(stream, request.caller.peer.account)
         head = Event.Subscribed(heartbeat_interval_seconds=HEARTBEAT_SECONDS).SerializeToString()
         subscribed = MessageParts(head, get_state=views.get_state((yield from finish_snapshot(seen, snapshot))))
@@ -193,7 +197,10 @@ def operate(master: Master, agent_id: str, kind: str, principal: str | None, **g
 def run_command(
     shell: Shell, calls: LongCalls, request: http.Request, steps: Job | None, response: http.Response = http.OK
 ) -> http.Answer:
-    """The steps of one command end before those of the next begin, so that what it has checked still holds."""
+    """Run a command's steps, and answer once its change is durable.
+
+    Commands run one at a time, so what one has checked in an early step still holds in a later one.
+    """
 
     async def answer() -> http.Response:
         await outcome(submitted)
@@ -204,7 +211,7 @@ def run_command(
 
 
 async def when_durable(shell: Shell, response: http.Response = http.OK) -> http.Response:
-    """Neither a read nor a command tells of what a crash could still undo."""
+    """Return the response once the registry is durable, so that no answer shows what a crash could undo."""
     if not isinstance(response.body, bytes):
         # A large answer takes its snapshot just before its first bytes, and the wait must come after that.
         rest = slices(response.body)

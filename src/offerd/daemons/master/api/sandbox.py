@@ -1,7 +1,8 @@
-"""/offerd/sandbox/*: a task's files, through the master, since a browser may not reach agents and may not call them.
+"""/offerd/sandbox/*: serves a task's files through the master, since a browser may be unable to reach agents.
 
-The master lends the viewer none of its own rights. It asks its own ACLs about the viewer, and the agent then judges
-the credentials that the viewer gave for it. Those for the master never go to an agent, which could use them here.
+The master lends the viewer none of its own rights. It checks its own ACLs, and the agent then checks the credentials
+that the viewer gave for the agent. The viewer's credentials for the master never go to an agent, which could misuse
+them.
 """
 
 import asyncio
@@ -50,7 +51,7 @@ _INERT = PRIVATE | {"Content-Security-Policy": "default-src 'none'; sandbox"}
 
 class _File(NamedTuple):
     link: AgentClient
-    path: str  # As the agent knows it.
+    path: str  # The path on the agent.
     fields: dict[str, str]
 
 
@@ -78,19 +79,19 @@ class SandboxApi:
         link = AgentClient(address_of(agent.pid), self._shell.tls, _login(request.caller, request.form))
         latest = task.state not in TERMINAL_TASK_STATES or not await link.is_offerd()
         path = f"{sandbox_of(task, latest)}/{fields.get('path', '')}".rstrip("/")
-        # The whole of it, since a part comes from the task's updates, which its executor writes.
+        # Check the whole path, since a part of it comes from status updates, which the executor writes.
         if ".." in path.split("/") or "\0" in path:
             raise InvalidError("'path' must stay inside the task's sandbox")
         return await serve(_File(link, path, fields))
 
     async def _download(self, file: _File) -> Takeover:
         pieces = _pieces(file)
-        first = await anext(pieces)  # So that a refusal still has its status.
+        first = await anext(pieces)  # Read before the head is sent, so that a refusal keeps its status code.
         disposition = f"attachment; filename*=UTF-8''{quote(file.path.rpartition('/')[2], safe='')}"
         head = Response(200, iter(()), _BYTES, _INERT | {"Content-Disposition": disposition})
 
         async def copy(transport: asyncio.Transport) -> None:
-            # Without the last chunk, the browser knows that it has not got all.
+            # After an error the last chunk is missing, which tells the browser that the download failed.
             with contextlib.closing(transport), contextlib.suppress(OfferdError):
                 transport.write(head.head("Transfer-Encoding: chunked", "Connection: close") + first)
                 async with contextlib.aclosing(pieces):
@@ -118,7 +119,7 @@ async def _pieces(file: _File) -> AsyncGenerator[bytes, None]:
 
 
 async def _browse(file: _File) -> Response:
-    """A page of a folder, by name."""
+    """List one page of a folder, ordered by name."""
     query, call = Query.of(file.fields), Call(type=Call.LIST_FILES, list_files=Call.ListFiles(path=file.path))
     infos = (await file.link.call(call)).list_files.file_infos
     listing = {"total": len(infos), "files": [_entry(mend_text(info)) for info in query.cut(infos)]}
@@ -136,7 +137,7 @@ def _entry(info: pb.FileInfo) -> Json:
 
 
 async def _read(file: _File) -> Response:
-    """Bytes from `offset` on, as many as the agent gives at once. `Offerd-File-Size` has the size of the whole."""
+    """Read from `offset` on, as much as the agent gives at once. The header `Offerd-File-Size` has the file's size."""
     length = file.fields.get("length", str(MAX_READ_BYTES))
     if not re.fullmatch(r"[0-9]{1,18}", length):
         raise InvalidError(f"'length' must be a number of bytes, and not {length!r}")
@@ -147,7 +148,11 @@ async def _read(file: _File) -> Response:
 
 
 def _login(caller: Caller, form: dict[str, str]) -> dict[str, str]:
-    """An agent on this machine trusts the master's user, unless it sees wrong credentials: so send empty ones."""
+    """The headers that authenticate the viewer to the agent.
+
+    An agent on this machine trusts the master's user unless it sees wrong credentials, so a viewer who gave none is
+    sent with empty ones.
+    """
     principal, secret = form.get("agent_principal", ""), form.get("agent_secret", "")
     if caller.is_trusted and not (caller.principal or principal):
         return {}

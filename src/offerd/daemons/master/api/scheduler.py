@@ -30,9 +30,10 @@ from offerd.wire.steps import Steps
 STREAM_ID = b"mesos-stream-id"
 
 _SUBSCRIBE, _UPDATE_FRAMEWORK, _read_call = Call.SUBSCRIBE, Call.UPDATE_FRAMEWORK, views.SchedulerCall.FromString
-_STORED = (Call.TEARDOWN, Call.KILL)  # They are answered once what they wrote is durable.
+_STORED = (Call.TEARDOWN, Call.KILL)  # These are answered once what they wrote is durable.
 
-# What a call's steps end with. A subscription begins only as its answer is given, or nobody would notice its end.
+# The result of a call's steps. A SUBSCRIBE gives a function, which subscribes only as the answer is sent: before
+# that, nothing would notice the connection closing.
 Outcome: TypeAlias = "Response | Callable[[], Takeover] | asyncio.Future[Outcome]"
 
 

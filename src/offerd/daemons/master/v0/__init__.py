@@ -1,1 +1,4 @@
-"""The v0 scheduler protocol, and the authentication of whoever speaks libprocess to the master."""
+"""The libprocess side of the master: v0 schedulers, and the authentication of every sender of messages.
+
+Begin with `wiring`. `schedulers` turns messages into v1 calls, and `stream` turns v1 events into messages.
+"""

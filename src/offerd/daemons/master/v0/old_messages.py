@@ -1,4 +1,4 @@
-"""The messages that drivers sent before there was `Call`, and that some still send. Each is one call."""
+"""Translates the messages from before `Call`, which some drivers still send. Each becomes one call."""
 
 from collections.abc import Callable
 from typing import Any

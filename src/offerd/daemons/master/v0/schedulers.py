@@ -1,4 +1,4 @@
-"""v0 schedulers. A pid stands where v1 has a stream's ID, and a lost link where it has a closed stream.
+"""Serves v0 schedulers. A pid takes the place of v1's stream ID, and a lost link that of a closed stream.
 
 A driver aborts on any error that it is sent, so most bad calls are only logged, as in Mesos.
 """
@@ -57,7 +57,7 @@ def is_subscription(call: bytes) -> bool:
         raise WireError(f"Failed to parse protobuf as {CALL}: {error}") from None
 
 
-_Subscription: TypeAlias = tuple[Call.Subscribe, bool]  # With whether it may take the place of another scheduler.
+_Subscription: TypeAlias = tuple[Call.Subscribe, bool]  # The call, and whether it may replace another scheduler.
 
 
 class _Subscriber(NamedTuple):
@@ -92,7 +92,7 @@ class Schedulers:
         return {CALL: self._on_call} | by_full_name(by_kind)
 
     def stream_of(self, pid: str) -> DriverStream | None:
-        """If it is subscribed."""
+        """The stream of the scheduler at this pid, if it is subscribed."""
         return self._streams.get(address_of(pid), {}).get(pid)
 
     def harms_nobody(self, pid: str, body: bytes) -> bool:
@@ -132,7 +132,10 @@ class Schedulers:
         self._submit(sender, steps(), len(body))
 
     def _submit(self, sender: str, steps: Job, size: int, may_hold: bool = False) -> None:
-        """An error that comes at once is raised, and a later one is logged. `may_hold` is for a call just read."""
+        """Queue a call's steps. An error in the first step is raised, and a later one is logged.
+
+        With `may_hold`, the connection that is being read is paused if too many of its calls wait.
+        """
         try:
             self._calls.check_room(sender, size)
         except UnavailableError as error:
@@ -192,7 +195,7 @@ class Schedulers:
             raise InvalidError(f"Framework cannot be found: '{ids.text(framework_id)}' must subscribe first")
         if framework.pid != sender:
             raise ForbiddenError(f"Call is not from the scheduler of framework '{ids.text(framework_id)}'")
-        if framework.stream is None:  # Without heartbeats, it has no other way to learn that.
+        if framework.stream is None:  # A driver gets no heartbeats, so it has no other way to learn this.
             raise self.abort(sender, ForbiddenError("Framework disconnected"))
         return framework
 
@@ -205,7 +208,7 @@ class Schedulers:
     def _on_subscription(self, read: Callable[[str, bytes], Steps[_Subscription]], sender: str, body: bytes) -> None:
         needs_token = is_libprocess_itself(
             cast(Request, self._transport.receiving).headers
-        )  # Others wait for responses.
+        )  # Other clients read responses.
         subscriber = _Subscriber(sender, self._authenticator.proof_of(sender), needs_token)
 
         def steps() -> Job:
@@ -257,7 +260,7 @@ class Schedulers:
         known = master.frameworks.get(framework_id)
         resuming = False
         if known and not known.recovered and not force:
-            if known.pid != pid:  # It was cut off, and another scheduler has taken its place.
+            if known.pid != pid:  # This scheduler was cut off, and another has taken its place.
                 raise self.abort(pid, ForbiddenError("Framework failed over"))
             resuming = True
         _set_digest(info, self.tokens.digest_for(pid) if needs_token else b"")
@@ -289,7 +292,7 @@ class Schedulers:
             self._master.backlog.in_order(stream.pid, self._disconnect(stream))
 
     def _disconnect(self, stream: DriverStream) -> Job:
-        """As a job, so that it comes after the calls that the driver sent before it left."""
+        """Disconnect a framework. This is queued as a job, so it comes after the calls that the driver sent earlier."""
         framework = self._master.frameworks.get(stream.framework_id)
         if framework and framework.stream is stream:
             self.abort(stream.pid, ForbiddenError("Framework disconnected"))  # In case only the link has died.

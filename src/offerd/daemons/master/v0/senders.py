@@ -1,7 +1,7 @@
-"""Whose messages the master takes.
+"""Decides whose libprocess messages the master accepts.
 
-A sender is admitted by its credential or by its user, and is then known by its connection or, for Apache's scheduler
-driver, by its token. The core sees to it that a sender speaks only of its own agent or framework.
+A sender is admitted by its credential or by its Unix user. After that it is recognized by its connection or, if it is
+Apache's scheduler driver, by its token. The core checks that a sender speaks only of its own agent or framework.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from offerd.net.libprocess.transport import Authorizer, MessageTransport, by_ful
 from offerd.wire.proto import internal_pb2 as internal
 
 MAX_STRANGER_BYTES = 2048  # A first message is kept until its sender has been called back.
-MAX_UNPROVEN_BYTES = 64 << 10  # So is the subscription of a driver that has hung up.
+MAX_UNPROVEN_BYTES = 64 << 10  # The subscription of a driver that has hung up is kept until it is checked.
 
 _APACHE = re.compile(r"scheduler-[0-9a-f-]{36}@")
 _REMEDIES = {
@@ -75,7 +75,7 @@ class Senders:
         self._admit(Realm.AGENT, self._agents, request, sender)
 
     def _from_new_agent(self, request: Request, sender: str) -> None:
-        """An agent registers again as soon as it has given up a connection, which may still look open from here."""
+        """Admit a registering agent, which may take over from a connection that it has given up but that looks open."""
         holder, peer = self._agents.holders.get(sender), request.caller.peer
         if holder is not peer:
             self._admit(Realm.AGENT, self._agents, request, sender, takes_over=bool(holder and holder.is_like(peer)))
@@ -90,7 +90,7 @@ class Senders:
                 self._check_unproven_subscription(request, sender)
             else:
                 self._from_new_driver(request, sender)
-        elif is_subscription(body):  # The token shows who it is, but not that it is still admitted.
+        elif is_subscription(body):  # The token identifies the driver, but it must also still be admitted.
             if self._is_unknown(request):
                 self._check_owner_of_port(request, sender)
             else:
@@ -101,7 +101,7 @@ class Senders:
             self._from_new_driver(request, sender)
 
     def _from_new_driver(self, request: Request, sender: str) -> None:
-        """Its connection alone must speak for it."""
+        """Admit a driver that shows no token, by its connection alone."""
         if self._drivers.holders.get(sender) is request.peer:
             return
         stream = self._schedulers.stream_of(sender)
@@ -110,7 +110,7 @@ class Senders:
         self._admit(Realm.DRIVER, self._drivers, request, sender)
 
     def _is_unknown(self, request: Request) -> bool:
-        """It may be any user of this machine, and not every user is admitted."""
+        """Whether the sender hung up before its user could be looked up, on a master that does not admit every user."""
         return Realm.DRIVER not in request.caller.realms and request.peer.has_hung_up
 
     def _has_token(self, request: Request, sender: str) -> bool:
@@ -122,9 +122,10 @@ class Senders:
         return True
 
     def _check_unproven_subscription(self, request: Request, sender: str) -> None:
-        """A subscription comes before the token. It counts as from the owner of the port, if a driver waits there.
+        """Admit a subscription from a driver that hung up and has no token yet.
 
-        Nothing proves that the driver wrote it, so it may harm nobody. If it is refused, the driver repeats it.
+        It counts as sent by the user who owns the driver's port, if a driver is listening there. Nothing proves that
+        the driver wrote it, so it must harm nobody. If it is refused, the driver repeats it.
         """
         self._check_owner_of_port(request, sender)
         if not self._schedulers.harms_nobody(sender, request.body):
@@ -196,7 +197,7 @@ class Senders:
             raise self._schedulers.abort(sender, error) if is_news else error
 
     def check_claim(self, pid: str, claim: Proof, request: Request) -> None:
-        """A right secret gives no right to somebody else's pid."""
+        """Refuse to authenticate a pid that another peer is using, even with a valid secret."""
         earlier = self._authenticator.proof_of(pid)
         if earlier:
             is_same = earlier.peer is claim.peer or earlier.principal == claim.principal

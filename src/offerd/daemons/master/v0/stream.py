@@ -24,7 +24,7 @@ class DriverStream:
         self, master: Master, pid: str, token_field: bytes, resuming: bool, on_close: Callable[["DriverStream"], None]
     ) -> None:
         self.pid, self.framework_id, self._token_field = pid, b"", token_field
-        self.returns_token = False  # The driver has been seen to.
+        self.returns_token = False  # Whether the driver has sent its token back yet.
         self._master, self._resuming, self._on_close = master, resuming, on_close
 
     def send(self, event: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Adds v0 schedulers and authentication to a master, and has it screen every message."""
+"""Adds v0 schedulers, authentication and the check of every message's sender to a master."""
 
 from functools import partial
 
@@ -16,7 +16,7 @@ from offerd.wire.proto import internal_pb2 as internal
 def add_v0(
     master: Master, transport: MessageTransport, access: Access, timeout: float, throttles: Throttles | None
 ) -> None:
-    """Call this once `transport` has the handlers for agents' messages, since it wraps two of them."""
+    """Call this after the handlers of agents' messages are registered, since it wraps two of them."""
     authenticator = Authenticator(
         transport,
         master.clock,

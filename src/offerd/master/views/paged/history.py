@@ -33,7 +33,7 @@ class UsageHistory:
         self._record()
 
     def since(self, seconds: float) -> Pieces:
-        """The last so many seconds, and the present."""
+        """Render the samples of the last `seconds`, and one of the present."""
         now, is_short = sample(self._master), seconds <= SAMPLES_KEPT * SAMPLE_SECONDS
         kept = self._samples if is_short or len(self._means) < SAMPLES_IN_A_MEAN else self._means
         samples = [*(it for it in kept if it.time >= now.time - seconds), now]
@@ -49,7 +49,7 @@ class UsageHistory:
 
 
 def sample(master: Master) -> Sample:
-    """Of the whole cluster, from sums that the allocator keeps anyway."""
+    """Measure the whole cluster, from sums that the allocator keeps anyway."""
     totals = master.allocator.totals()
     used, offered, total = map(quantities_json, (totals.used, totals.offered, totals.total))
     names = list(total)[:MAX_RESOURCES]
