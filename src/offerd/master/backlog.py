@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Hashable
 
 from offerd.model.services import Clock
-from offerd.wire.steps import Job
+from offerd.wire.steps import Job, Slice
 
 STEPS_PER_TURN = 250
 SLICE_SECONDS = 0.01  # Steps differ in size, so a slice also ends by the clock.
@@ -20,13 +20,12 @@ class Backlog:
         self._next_runs: dict[Hashable, Job | None] = {}  # For each repeated job that is under way.
         self.queues: dict[Hashable, deque[Job]] = {}  # For each caller with a job under way, which is the first.
         self._first_slices_seconds = 0.0
-        self._delay = 0.0  # What the job whose slice has just ended asked for.
         self._is_due = False
 
     def begin(self, steps: Job) -> None:
         """Its first slice is done now."""
-        if self.take_slice(steps):
-            self._put_aside(steps)
+        if not (budget := self._new_slice()).run(steps):
+            self._put_aside(steps, budget.wait)
 
     def add(self, steps: Job) -> None:
         """It waits for its turn."""
@@ -39,14 +38,15 @@ class Backlog:
             self.queues[caller].append(steps)
             return
         self._arrange()  # The turn's time is counted anew in `_work`.
+        wait = 0.0
         if self._first_slices_seconds <= FIRST_SLICES_SECONDS:
-            started = self._clock.monotonic()
-            left = self._take(steps, STEPS_PER_TURN, started + SLICE_SECONDS)
-            self._first_slices_seconds += self._clock.monotonic() - started
-            if left:
+            budget = self._new_slice()
+            has_ended, wait = budget.run(steps), budget.wait
+            self._first_slices_seconds += self._clock.monotonic() - budget.started
+            if has_ended:
                 return
         self.queues[caller] = deque([steps])
-        self._put_aside(self._jobs_of(caller))
+        self._put_aside(self._jobs_of(caller), wait)
 
     def repeat(self, job: Hashable, steps: Job) -> None:
         """`begin`, for a job of which one run serves all who asked before it began. Only the last to ask waits."""
@@ -57,12 +57,14 @@ class Backlog:
 
     def take_slice(self, steps: Job) -> bool:
         """Returns whether steps may be left."""
-        return self._take(steps, STEPS_PER_TURN, self._clock.monotonic() + SLICE_SECONDS) == 0
+        return not self._new_slice().run(steps)
 
-    def _put_aside(self, steps: Job) -> None:
-        delay, self._delay = self._delay, 0.0
-        if delay:
-            self._clock.call_later(delay, self.add, steps)
+    def _new_slice(self) -> Slice:
+        return Slice(self._clock.monotonic, SLICE_SECONDS, STEPS_PER_TURN)
+
+    def _put_aside(self, steps: Job, wait: float) -> None:
+        if wait:
+            self._clock.call_later(wait, self.add, steps)
         else:
             self.add(steps)
 
@@ -92,24 +94,11 @@ class Backlog:
 
     def _work(self) -> None:
         self._is_due, self._first_slices_seconds = False, 0.0
-        left, deadline = STEPS_PER_TURN, self._clock.monotonic() + SLICE_SECONDS
+        budget = self._new_slice()
         try:
-            while left and self._jobs and self._clock.monotonic() <= deadline:
-                steps = self._jobs.popleft()
-                if not (left := self._take(steps, left, deadline)):
-                    self._put_aside(steps)
+            while self._jobs and not budget.is_spent:
+                if not budget.run(steps := self._jobs.popleft()):
+                    self._put_aside(steps, budget.wait)
         finally:
             if self._jobs:
                 self._arrange()
-
-    def _take(self, steps: Job, left: int, deadline: float) -> int:
-        """Returns what is left of the slice's steps, which is none unless the job has ended."""
-        now = self._clock.monotonic
-        for delay in steps:
-            left -= 1
-            if delay is not None:
-                self._delay = delay
-                return 0
-            if not left or now() > deadline:
-                return 0
-        return left
