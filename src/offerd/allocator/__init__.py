@@ -8,13 +8,14 @@ from offerd.allocator.changes.quotas import check_quotas
 from offerd.allocator.facade import Allocator
 from offerd.allocator.plugin import Policy, Standing, load_policy
 from offerd.allocator.reports.views import RoleView, Totals
-from offerd.allocator.requests.reading import MAX_COUNT, MAX_REQUESTS, Request
+from offerd.allocator.requests.reading import Request
 from offerd.allocator.settings import AllocatorSettings, Listener
 from offerd.allocator.state.filters import MAX_FILTER_SECONDS
 from offerd.allocator.state.records import Agent, Allocation, Framework, Offer, by_role
 from offerd.allocator.state.roles import Quota
 from offerd.allocator.state.subscription import Subscription, read_quantities
 from offerd.model.constraints import RegexLimits
+from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
 
 __all__ = [
     "MAX_COUNT",

@@ -21,11 +21,9 @@ from offerd.model.constraints import (
 from offerd.model.errors import InvalidError
 from offerd.model.resources.decoding import from_messages, require_few_resources
 from offerd.model.slots.fitting import SlotSpec
+from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps, map_in_steps
-
-MAX_REQUESTS = 1000  # In one call.
-MAX_COUNT = 1_000_000
 
 Anchor: TypeAlias = tuple[Selector | None, str | bytes]  # A fact that agents are indexed by; None selects the ID.
 

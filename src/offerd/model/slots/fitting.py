@@ -1,41 +1,50 @@
-"""What one slot of a request needs, and how it is drawn from an agent's resources."""
+"""How many slots fit in one agent's resources, and which of the resources they take."""
 
 from collections import Counter
 
 from offerd.model.errors import InvalidError
-from offerd.model.resources.algebra import Amount, Members, Resources, size_of
-from offerd.model.resources.kinds import PORTS, Kind
+from offerd.model.resources.algebra import Amount, Members, Quantities, Resources, size_of
+from offerd.model.resources.kinds import PORTS, Kind, plain_kind
 from offerd.model.resources.ranges import Ranges
 from offerd.model.resources.scalars import UNIT
 
-MANY = 1 << 40
+_UNBOUNDED = 1 << 40
 
 
 class SlotSpec:
-    """An entry with a reservation, disk details or the revocable mark means just that kind. Any other goes by name."""
+    """What one slot needs.
+
+    An entry with a reservation, disk details or the revocable mark asks for exactly that kind. Any other entry asks
+    for an amount of that name, reserved or not. A scalar `ports` asks for that many ports, whichever they are.
+    """
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
-        self._exact = resources.filter(lambda kind: kind.reserved or not _interchangeable(kind))
+        self._exact = resources.filter(lambda kind: kind.reserved or not is_interchangeable(kind))
         loose = resources - self._exact
-        self._scalars = {kind.name: amount for kind, amount in loose.scalars.items()}
+        scalars = {kind.name: amount for kind, amount in loose.scalars.items()}
+        self._any_kind = dict(scalars)
         self._members: dict[str, Members] = {kind.name: members for kind, members in loose.members.items()}
-        self.ports, fraction = divmod(self._scalars.pop(PORTS.name, 0), UNIT)
+        self._ports, fraction = divmod(scalars.pop(PORTS.name, 0), UNIT)
         if not resources:
             raise InvalidError("it names no resources: say what one slot needs")
-        if fraction or (self.ports and count_members(resources, PORTS.name)):
+        if fraction or (self._ports and count_members(resources, PORTS.name)):
             raise InvalidError("give 'ports' either as ranges or as a whole number")
 
-        self.quantities = Counter(self._scalars)  # Without shared volumes, which are never used up.
-        self._by_name = Counter(self._scalars)  # What the interchangeable kinds of each name must hold together.
+        self.quantities = Counter(scalars)  # Without ports, and without shared volumes, which are never used up.
+        self._by_name = Counter(scalars)  # What the interchangeable kinds of each name must add up to.
         for kind, amount in self._exact.scalars.items():
             self.quantities[kind.name] += 0 if kind.shared else amount
-            if kind.name in self._scalars and _interchangeable(kind):
+            if kind.name in scalars and is_interchangeable(kind):
                 self._by_name[kind.name] += amount
 
+    @classmethod
+    def of(cls, quantities: Quantities) -> "SlotSpec":
+        return cls(Resources.of((plain_kind(name), amount) for name, amount in quantities.items()))
+
     def count(self, pool: Resources) -> int:
-        """How many fit."""
-        most = 1 if self.resources.members else MANY
+        """Return how many slots fit in the pool."""
+        most = 1 if self.resources.members else _UNBOUNDED
         if self._exact:
             if self._exact not in pool:
                 return 0
@@ -44,38 +53,44 @@ class SlotSpec:
         for name, amount in self._by_name.items():
             there = 0
             for kind, free in pool.scalars.items():
-                if kind.name == name and _interchangeable(kind):
+                if kind.name == name and is_interchangeable(kind):
                     there += free
             most = min(most, there // amount)
-        if self.ports:
-            most = min(most, sum(ranges.size for _, ranges in _ports(pool)) // self.ports)
+        if self._ports:
+            ports = sum(ranges.size for kind, ranges in pool.members.items() if kind.unreserved is PORTS)
+            most = min(most, ports // self._ports)
         for name, wanted in self._members.items():
             if count_members(Resources.of(_overlaps(pool, name, wanted)), name) < count_members(self.resources, name):
                 return 0
         return most
 
     def take(self, pool: Resources, slots: int) -> Resources:
-        """As much of so many slots as the pool has, from its reservations first."""
+        """Return the resources of that many slots, reserved ones first, or as much of them as the pool has."""
         entries: list[tuple[Kind, Amount]] = []
         if self._exact:
             scalars = {kind: amount * (1 if kind.shared else slots) for kind, amount in self._exact.scalars.items()}
             exact = pool & Resources(scalars, self._exact.members)
             entries, pool = exact.items(), pool - exact
-        missing = {name: amount * slots for name, amount in self._scalars.items()}
-        for kind in sorted(pool.scalars, key=_narrowest_first):
-            if missing.get(kind.name) and _interchangeable(kind):
-                entries.append((kind, amount := min(missing[kind.name], pool.scalars[kind])))
-                missing[kind.name] -= amount
-        if ports := self.ports * slots:
-            for kind, ranges in _ports(pool):
-                entries.append((kind, lowest := ranges.lowest(ports)))
-                ports -= lowest.size
+        entries += _draw(pool, {name: amount * slots for name, amount in self._any_kind.items()})
         for name, wanted in self._members.items():
             entries += _overlaps(pool, name, wanted)
         return Resources.of(entries)
 
 
+def take_quantities(pool: Resources, quantities: Quantities, *, unreserved_first: bool = False) -> Resources | None:
+    """Return these amounts out of the pool, or None if it has too little. A port counts as one unit."""
+    missing = dict(quantities)
+    entries = _draw(pool, missing, unreserved_first)
+    return None if any(missing.values()) else Resources.of(entries)
+
+
+def is_interchangeable(kind: Kind) -> bool:
+    """Volumes and special disks belong to someone, and revocable resources can be taken back. Others are all alike."""
+    return not (kind.has_disk_info or kind.revocable)
+
+
 def count_members(resources: Resources, name: str) -> int:
+    """Return how many ports, or other members of ranges and sets, the resources have under this name."""
     count = 0
     for kind, members in resources.members.items():
         if kind.name == name:
@@ -83,22 +98,29 @@ def count_members(resources: Resources, name: str) -> int:
     return count
 
 
-def _interchangeable(kind: Kind) -> bool:
-    return not (kind.has_disk_info or kind.revocable)
+def _draw(pool: Resources, missing: dict[str, int], unreserved_first: bool = False) -> list[tuple[Kind, Amount]]:
+    """Take what is `missing` from interchangeable kinds, and leave in `missing` what the pool lacks."""
+    entries: list[tuple[Kind, Amount]] = []
+    for kind in sorted(pool.kinds(), key=_reservation_length, reverse=not unreserved_first):
+        if not ((wanted := missing.get(kind.name)) and is_interchangeable(kind)):
+            continue
+        if kind in pool.scalars:
+            entries.append((kind, amount := min(wanted, pool.scalars[kind])))
+            missing[kind.name] -= amount
+        elif isinstance(ranges := pool.members[kind], Ranges):
+            entries.append((kind, lowest := ranges.lowest(wanted // UNIT)))
+            missing[kind.name] -= lowest.size * UNIT
+    return entries
 
 
-def _narrowest_first(kind: Kind) -> int:
-    return -len(kind.role) if kind.reserved else 0
-
-
-def _ports(pool: Resources) -> list[tuple[Kind, Ranges]]:
-    kinds = [kind for kind in pool.members if kind.unreserved is PORTS]
-    return [(kind, pool.members[kind]) for kind in sorted(kinds, key=_narrowest_first)]
+def _reservation_length(kind: Kind) -> int:
+    """A reservation for a child role has a longer name than one for its parent, and fewer roles can use it."""
+    return len(kind.role) if kind.reserved else 0
 
 
 def _overlaps(pool: Resources, name: str, wanted: Members) -> list[tuple[Kind, Amount]]:
     return [
         (kind, pool.members[kind] & wanted)
         for kind, members in pool.members.items()
-        if kind.name == name and type(members) is type(wanted) and _interchangeable(kind)
+        if kind.name == name and type(members) is type(wanted) and is_interchangeable(kind)
     ]
