@@ -36,6 +36,8 @@ class Allocator:
         self._clock, self._listener = clock, listener
         self._parts = Parts(settings, clock, listener, draw)
         self._agenda = self._parts.agenda
+        # Agents whose total, offers, allocations or activity may have changed. The master empties the set.
+        self.changed_agents = self._parts.ledger.changed_agents
         self._soon = False
         self._timer: Timer | None = None
         self._timer_at = inf

@@ -53,6 +53,7 @@ class Fleet:
 
     def set_active(self, agent: Agent, active: bool) -> None:
         agent.active = active
+        self._parts.ledger.changed_agents.add(agent)
         if active:
             self._parts.agenda.due[agent] = None
         else:
@@ -71,6 +72,7 @@ class Fleet:
         parts.survey.remove(agent)
         parts.agenda.forget(agent)
         parts.matcher.agent_left()
+        parts.ledger.changed_agents.discard(agent)
         agent.owner = None
 
     def take_from_free(self, agent: Agent, allocations: list[Allocation]) -> None:
@@ -119,6 +121,7 @@ class Fleet:
     def end_conversions(self, agent: Agent, total: Draft) -> None:
         if total.resources() is not agent.total:
             agent.total = total.resources()
+            self._parts.ledger.changed_agents.add(agent)
             agent.all_plain = all(map(is_firm, agent.total.kinds()))
             self._follow_total(agent)
 

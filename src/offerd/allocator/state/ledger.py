@@ -29,6 +29,7 @@ class Ledger:
         self.doomed: dict[Allocation, None] = {}  # Preempted, and still running.
         self.released: dict[Agent, list[Allocation]] = {}  # Not yet in `free`: see `give_back_released`.
         self.paused: dict[Acceptance, None] = {}
+        self.changed_agents: set[Agent] = set()
 
     def set_total(self, agent: Agent, total: Resources) -> list[Role]:
         """The caller sees to `free`. Returns the roles that lost a reservation, and so may be out of use."""
@@ -38,6 +39,7 @@ class Ledger:
 
     def replace_part(self, agent: Agent, old: Resources, new: Resources) -> list[Role]:
         """`set_total` for all that it has of some kinds, except that the caller sets `total` and `plain`."""
+        self.changed_agents.add(agent)
         self._count_total(new, 1)
         unreserved = self._count_total(old, -1)
         agent.size += self._lanes.measure(new)[0] - self._lanes.measure(old)[0]
@@ -101,6 +103,7 @@ class Ledger:
         allocation = Allocation(client, agent, resources, taken, size, firm, lent, owner)
         agent.allocations[allocation] = client.allocations[allocation] = None
         client.last_launch = size
+        self.changed_agents.add(agent)
         return allocation
 
     def release(self, allocation: Allocation) -> None:
@@ -112,6 +115,7 @@ class Ledger:
             self.doomed.pop(allocation, None)
         self.count_use(allocation.client, (allocation,), -1)
         agent, taken = allocation.agent, allocation.taken
+        self.changed_agents.add(agent)
         if agent.entries > LONG or (taken.members and any(map(is_long, agent.free.members.values()))):
             self.released.setdefault(agent, []).append(allocation)
         else:
@@ -127,6 +131,7 @@ class Ledger:
     def count_offer(self, offer: Offer, sign: int) -> None:
         """Add it to its client's and its roles' sums, or take it off."""
         self._count(offer.client, offer.size, offer.firm, sign)
+        self.changed_agents.add(offer.agent)
         if offer.lent:
             self._count_loan(offer, sign)
 
