@@ -107,7 +107,7 @@ def _set_released(agent: Agent, executor: Executor, released: list[ReleasedResou
 
 
 def _allotment(executor: Executor) -> Allotment:
-    parts = [task.allotment for holder in (executor, *executor.children.values()) for task in holder.tasks.values()]
+    parts = [task.allotment for holder in executor.with_children() for task in holder.tasks.values()]
     if not executor.is_command:
         parts.append(allotment_of(pb.ExecutorInfo.FromString(executor.info).resources))
     released = (from_encoded(release.resources).quantities for release in executor.released)

@@ -7,6 +7,7 @@ Meanwhile its tasks run on, and their updates wait. `protocol/registration.py` h
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import structlog
 
@@ -54,7 +55,7 @@ def reconnect(agent: Agent, cause: str) -> None:
         return
     agent.transition(AgentEvent.MASTER_LOST)
     log.warning("lost the master, and will register again", master=agent.config.master, reason=cause)
-    # A task that is still on its way over an old link will not be in our report, and so must not start.
+    # A task that is still on its way over an old link will not be in the agent's report, and so must not start.
     agent.resource_version = agent.new_uuid()
     pause(agent)
     _attempt_in(agent, agent.entropy.uniform(0, agent.config.registration_backoff_factor))
@@ -104,7 +105,7 @@ def expect_ping(agent: Agent) -> None:
 
 
 def _on_ping_timeout(agent: Agent) -> None:
-    agent.mailer.unlink(agent.config.master)  # The connection may be dead without our having been told.
+    agent.mailer.unlink(agent.config.master)  # The connection may be dead although the kernel has not said so.
     reconnect(agent, f"no ping for {agent.link.ping_timeout:g} seconds")
 
 
@@ -165,11 +166,7 @@ def _report(agent: Agent) -> Iterator[bytes]:
         if framework.tasks or framework.executors:
             yield field(kind.FRAMEWORKS_FIELD_NUMBER, framework.info)
         yield from (field(kind.TASKS_FIELD_NUMBER, task.encoded()) for task in framework.tasks.values() if task.body)
-        executors = {
-            it.executor_id: it.new_executor
-            for queue in framework.pending_launches.values()
-            for it in queue
-            if it.new_executor
-        }
+        launches = chain.from_iterable(framework.pending_launches.values())
+        executors = {it.executor_id: it.new_executor for it in launches if it.new_executor}
         executors |= {name: it.info for name, it in framework.executors.items() if not it.is_command}
         yield from (field(kind.EXECUTOR_INFOS_FIELD_NUMBER, info) for info in executors.values())

@@ -12,7 +12,6 @@ from functools import partial
 from http import HTTPStatus
 
 from offerd.agent import updates
-from offerd.agent.durations import format_duration
 from offerd.agent.executors import runs, terminations
 from offerd.agent.executors.environment import exec_spec
 from offerd.agent.host import ProcessReport
@@ -20,6 +19,7 @@ from offerd.agent.probing import Endpoint, blank_check_status, target_of
 from offerd.agent.state import budgets
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import Executor, KillCause, Reason
+from offerd.model.parsers import format_duration
 from offerd.model.services import Timer
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -4,7 +4,6 @@ import signal
 from functools import partial
 
 from offerd.agent import updates
-from offerd.agent.durations import format_duration, seconds
 from offerd.agent.executors import checks, runs, terminations
 from offerd.agent.executors.environment import process_spec, variables_of
 from offerd.agent.host import ProcessReport
@@ -12,6 +11,7 @@ from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.lifecycles import TaskEvent
 from offerd.agent.state.records import Capability, Executor, KillCause, Termination
+from offerd.model.parsers import format_duration
 from offerd.wire.proto import mesos_pb2 as pb
 
 DEFAULT_KILL_GRACE_SECONDS = 3.0
@@ -39,7 +39,7 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo) -> None:
     executor.kill_grace = _grace(info.kill_policy, DEFAULT_KILL_GRACE_SECONDS)
     if info.kill_policy.HasField("grace_period"):
         executor.shutdown_grace = executor.kill_grace
-    executor.time_limit = seconds(info.max_completion_time)
+    executor.time_limit = runs.seconds_in(info.max_completion_time)
     role = info.resources[0].allocation_info.role if info.resources else ""
     executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
     executor.checks = checks.declared_by(info)
@@ -65,7 +65,7 @@ def stop(agent: Agent, executor: Executor, grace: float, cause: KillCause | None
     if executor.termination:
         runs.kill_within(agent, executor, grace)
         return
-    _terminate(agent, executor, Termination(pb.TASK_KILLED, None, ""), grace, cause)
+    _terminate(agent, executor, Termination(pb.TASK_KILLED), grace, cause)
     if Capability.TASK_KILLING_STATE in executor.framework.capabilities:
         _generate_update(agent, executor, pb.TASK_KILLING)
 
@@ -82,9 +82,8 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
     elif report.status is None:
         runs.finish(agent, executor, terminations.without_status(report), None)
     else:
-        runs.finish(
-            agent, executor, _termination(executor, report.status, report.error), report.status, as_executor=True
-        )
+        termination = _termination(executor, report.status, report.error)
+        runs.finish(agent, executor, termination, report.status, as_executor=True)
 
 
 def _on_started(agent: Agent, executor: Executor, pid: int) -> None:
@@ -108,9 +107,7 @@ def _termination(executor: Executor, status: int, why_stopped: str) -> Terminati
 
 def _expire(agent: Agent, executor: Executor) -> None:
     cause = KillCause(f"it ran for longer than its max_completion_time of {format_duration(executor.time_limit)}")
-    _terminate(
-        agent, executor, Termination(pb.TASK_FAILED, pb.TaskStatus.REASON_MAX_COMPLETION_TIME_REACHED, ""), 0, cause
-    )
+    _terminate(agent, executor, Termination(pb.TASK_FAILED, pb.TaskStatus.REASON_MAX_COMPLETION_TIME_REACHED), 0, cause)
 
 
 def _terminate(
@@ -129,4 +126,4 @@ def _generate_update(agent: Agent, executor: Executor, state: int) -> None:
 
 
 def _grace(policy: pb.KillPolicy, default: float) -> float:
-    return seconds(policy.grace_period) if policy.HasField("grace_period") else default
+    return runs.seconds_in(policy.grace_period) if policy.HasField("grace_period") else default

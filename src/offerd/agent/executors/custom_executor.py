@@ -1,7 +1,6 @@
 """Custom executors: their start, their events and their end. `executor_calls` takes what they send."""
 
 from offerd.agent import updates
-from offerd.agent.durations import format_duration
 from offerd.agent.executors import runs, terminations
 from offerd.agent.executors.environment import process_spec, variables_of
 from offerd.agent.host import ProcessReport
@@ -9,6 +8,7 @@ from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.lifecycles import ExecutorEvent, ExecutorPhase, TaskEvent
 from offerd.agent.state.records import Executor, QueuedLaunch, Task, Termination
+from offerd.model.parsers import format_duration
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Event

@@ -57,7 +57,7 @@ def on_process(agent: Agent, child: Executor, report: ProcessReport) -> None:
 
 def _on_child_ended(agent: Agent, parent: Executor, group: str, task: Task) -> None:
     if not parent.children:
-        runs.finish(agent, parent, Termination(pb.TASK_FINISHED, None, ""), 0)
+        runs.finish(agent, parent, Termination(pb.TASK_FINISHED), 0)
     elif task.state != pb.TASK_FINISHED:
         cause = KillCause(f"task '{task.id}' of its group ended as {TASK_STATE_NAMES[task.state]}")
         for sibling in parent.children.values():

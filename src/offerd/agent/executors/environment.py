@@ -1,9 +1,9 @@
 """The program, arguments, user and environment of an executor or a command task, as Mesos makes them."""
 
-from offerd.agent.durations import format_duration
 from offerd.agent.host import ProcessSpec
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import ApiContainer, Executor, ExecutorKind
+from offerd.model.parsers import format_duration
 from offerd.model.services import address_of
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -19,7 +19,7 @@ def on_process(agent: Agent, report: ProcessReport) -> None:
         return
     if report.key in agent.execs:
         (agent.execs[report.key] if report.running else agent.execs.pop(report.key))(report)
-    elif report.running:  # It was not checkpointed.
+    elif report.running:  # The agent has no record of this process, since its framework does not checkpoint.
         agent.orphans.add(report.key)
         agent.when_durable(agent.host.signal, report.key, int(signal.SIGKILL))
     if not report.running:

@@ -10,6 +10,7 @@ from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.lifecycles import AgentPhase, ExecutorEvent
 from offerd.agent.state.records import ApiContainer, Executor, ExecutorKind, Termination
+from offerd.model.parsers import NANOSECONDS
 from offerd.model.tasks import FAILED_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -40,6 +41,10 @@ def start_exec(
 
 def send_signal(agent: Agent, executor: Executor, number: int) -> None:
     agent.when_durable(agent.host.signal, executor.run.container_id, int(number))
+
+
+def seconds_in(duration: pb.DurationInfo) -> float:
+    return max(duration.nanoseconds, 0) / NANOSECONDS
 
 
 def kill_within(agent: Agent, executor: Executor, grace: float) -> None:

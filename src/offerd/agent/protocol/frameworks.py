@@ -116,7 +116,7 @@ def shut_down(agent: Agent, framework: Framework, cause: KillCause) -> None:
 
 
 def shut_down_executor(agent: Agent, executor: Executor, cause: KillCause | None) -> None:
-    for holder in (executor, *executor.children.values()):
+    for holder in executor.with_children():
         for task in holder.tasks.values():
             updates.set_kill_cause(agent, task, cause)
     if executor.is_command:

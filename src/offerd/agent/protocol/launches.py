@@ -12,7 +12,6 @@ import structlog
 
 from offerd.agent import container_resources, updates
 from offerd.agent.allotments import allotment_of
-from offerd.agent.durations import seconds
 from offerd.agent.executors import command_executor, custom_executor, default_executor, runs, terminations
 from offerd.agent.host import HostError, Run
 from offerd.agent.protocol import frameworks, pending_launches, volumes
@@ -221,9 +220,7 @@ def _executor_mismatch(order: LaunchOrder, existing: Executor | None) -> Termina
 
 def _refuse(agent: Agent, order: LaunchOrder, tasks: list[Task], termination: Termination) -> None:
     existing = tasks[0].framework.executors.get(order.executor_id)
-    log.warning(
-        "cannot run a task", task_id=tasks[0].id, framework_id=tasks[0].framework.id, reason=termination.message
-    )
+    _log_failure(tasks[0], termination)
     for task in tasks:
         updates.generate(agent, task, *termination)
     if order.is_command or order.wants_new_executor is False:
@@ -246,7 +243,9 @@ def _new_executor(agent: Agent, framework: Framework, order: LaunchOrder) -> Exe
         user=user if config.switch_user else None,
         kind=order.kind,
         phase=ExecutorPhase.REGISTERING if order.kind is ExecutorKind.CUSTOM else ExecutorPhase.RUNNING,
-        shutdown_grace=seconds(info.shutdown_grace_period) if has_grace else config.executor_shutdown_grace_period,
+        shutdown_grace=runs.seconds_in(info.shutdown_grace_period)
+        if has_grace
+        else config.executor_shutdown_grace_period,
     )
     return agent.add_executor(executor)
 
@@ -294,9 +293,7 @@ def _prepare_sandboxes(
 
 
 def _fail(agent: Agent, tasks: list[Task], executor: Executor, termination: Termination, *, is_new: bool) -> None:
-    log.warning(
-        "cannot run a task", task_id=tasks[0].id, framework_id=executor.framework.id, reason=termination.message
-    )
+    _log_failure(tasks[0], termination)
     for task in tasks:
         task.resources = NOTHING  # No executor has had them.
         if task.executor and task.executor.parent:
@@ -305,3 +302,7 @@ def _fail(agent: Agent, tasks: list[Task], executor: Executor, termination: Term
             updates.generate(agent, task, *termination)
     if is_new:
         runs.finish(agent, executor, termination, None)
+
+
+def _log_failure(task: Task, termination: Termination) -> None:
+    log.warning("cannot run a task", task_id=task.id, framework_id=task.framework.id, reason=termination.message)

@@ -112,16 +112,12 @@ def _lacks(wanted: Footprint, dying: DyingResources) -> bool:
 
 def _dying_resources(agent: Agent) -> DyingResources | None:
     """What dying processes hold, or None. It is cached until the next review, so it may list what has come free."""
-    if agent.dying_resources is None and (
-        (holders := dict(_holders(agent))) or agent.orphans or agent.volumes_to_remove
-    ):
-        held = Footprint.of(Resources.sum(holders.values()))
-        total = Footprint.of(agent.total).amounts
-        used = (
-            Footprint.of(Resources.sum(map(container_resources.held_by, agent.executors.values()))).amounts
-            if held.amounts
-            else {}
-        )
+    if agent.dying_resources is not None:
+        return agent.dying_resources
+    if (holders := dict(_holders(agent))) or agent.orphans or agent.volumes_to_remove:
+        held, total = Footprint.of(Resources.sum(holders.values())), Footprint.of(agent.total).amounts
+        in_use = map(container_resources.held_by, agent.executors.values()) if held.amounts else ()
+        used = Footprint.of(Resources.sum(in_use)).amounts
         agent.dying_resources = DyingResources(held, {name: total.get(name, 0) - used[name] for name in held.amounts})
         review_soon(agent)
     return agent.dying_resources
@@ -132,7 +128,7 @@ def _holders(agent: Agent) -> Iterator[tuple[Executor, Resources]]:
     for framework in agent.frameworks.values():
         if framework.terminating:
             for executor in framework.executors.values():
-                yield from ((it, container_resources.held_by(it)) for it in (executor, *executor.children.values()))
+                yield from ((it, container_resources.held_by(it)) for it in executor.with_children())
     for executor in agent.releasing:
         if not executor.framework.terminating:
             yield executor, container_resources.released_by(executor)

@@ -89,7 +89,7 @@ class LinkState:
     has_reported: bool = False  # Since the link was lost, a list of the executors may have reached the master.
     is_report_stale: bool = False  # The last registration is out of date, in a way that no update will put right.
     held_bytes: int = 0  # The size of the large messages that wait for a commit before they are sent.
-    refusal: str = ""  # The last reason that a master gave for refusing our registration.
+    refusal: str = ""  # The last reason that a master gave for refusing to register this agent.
     unsent_exits: list[Message] = field(default_factory=list)
 
     def set_timer(self, timer: Timer | None) -> None:

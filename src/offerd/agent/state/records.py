@@ -47,8 +47,8 @@ class Termination(NamedTuple):
     """The terminal state that the agent gives a task, and why."""
 
     state: int
-    reason: int | None
-    message: str
+    reason: int | None = None
+    message: str = ""
     details: bytes = b""  # More fields of the TaskStatus.
 
 
@@ -193,6 +193,9 @@ class Executor:
     def container_id(self) -> pb.ContainerID:
         parent = pb.ContainerID(value=self.run.parent) if self.run.parent else None
         return pb.ContainerID(value=self.run.container_id, parent=parent)
+
+    def with_children(self) -> tuple["Executor", ...]:
+        return self, *self.children.values()
 
     def stop_checks(self) -> None:
         while self.checkers:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from offerd.agent.durations import NANOSECONDS
 from offerd.agent.state.lifecycles import TaskPhase
 from offerd.agent.state.records import ApiContainer, Executor
 from offerd.agent.views.restricted import AgentView, FrameworkView
 from offerd.model.access.redaction import shown_executors
+from offerd.model.parsers import NANOSECONDS
 from offerd.wire.documents import MessageParts
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb

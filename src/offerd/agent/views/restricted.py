@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from offerd.agent.host import Run
+from offerd.agent.protocol import operations
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import ApiContainer, Executor, Framework, Task
 from offerd.model.access.acls import Permits
@@ -116,8 +117,7 @@ def _framework(framework: Framework, permits: Permits | None) -> FrameworkView:
 
 
 def _operations(agent: Agent, permits: Permits | None) -> list[pb.Operation]:
-    every = (pb.Operation.FromString(operation.body) for operation in agent.operations.values())
-    return [operation for operation in every if not permits or sees_resources(permits, operation.info)]
+    return [it for it in operations.listed(agent) if not permits or sees_resources(permits, it.info)]
 
 
 def _containers(agent: Agent, permits: Permits | None) -> list[Executor | ApiContainer]:

@@ -135,6 +135,7 @@ _HANDLERS: dict[type[Message], Callable[[Agent, str, Any], None]] = {
     internal.StatusUpdateMessage: _on_update,
     internal.ExecutorToFrameworkMessage: _on_message,
 }
+EXECUTOR_MESSAGES = tuple(_HANDLERS)
 
 
 def handlers(agent: Agent) -> dict[str, Callable[[str, bytes], None]]:

@@ -59,7 +59,8 @@ async def _serve(
     flags: AgentFlags, attributes: list[pb.Attribute], master: str, credential: Credential | None, host: LinuxHost
 ) -> None:
     access = AgentAccess(flags)
-    shell = Shell(flags, access, "slave(1)", "agent.sqlite3", host.open_store)
+    with_agent_rules = partial(adapt_tls, flags, master, lambda: agent.config.master)
+    shell = Shell(flags, access, "slave(1)", "agent.sqlite3", host.open_store, with_agent_rules)
     config = _config(flags, shell, attributes, master, host.gpus.detected)
     waits = ContainerWaits()
     hooks = DaemonHooks(
@@ -69,9 +70,8 @@ async def _serve(
         on_container_changed=waits.on_container_changed,
         on_stopped=shell.stop,
     )
-    agent = Agent(config, shell.clock, shell.store, shell.transport, host, NetworkProber(), random.Random(), hooks)
-    if shell.tls:
-        adapt_tls(shell.tls, flags, agent)
+    prober, entropy = NetworkProber(), random.Random()
+    agent: Agent = Agent(config, shell.clock, shell.store, shell.transport, host, prober, entropy, hooks)
     cleanup = flags.recover == "cleanup"
     recovery.restore(agent, check=not cleanup)
     _add_message_handlers(shell, agent, access)
@@ -122,9 +122,8 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
 
 
 def _add_message_handlers(shell: Shell, agent: Agent, access: AgentAccess) -> None:
-    senders = Senders(
-        access, agent, master_check(shell.transport, agent) if shell.tls and shell.tls.proves_peers else None
-    )
+    check_master = master_check(shell.transport, agent) if shell.tls and shell.tls.proves_peers else None
+    senders = Senders(access, agent, check_master)
     shell.transport.handle(messages.handlers(agent) | executor_v0.handlers(agent))
     shell.transport.authorize(senders.authorizers(messages.handlers(agent)), unhandled=senders.from_masters_machine)
     shell.transport.handle_exits(partial(messages.on_exit, agent))

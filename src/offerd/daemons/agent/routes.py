@@ -46,10 +46,7 @@ def add_routes(
     add("/offerd/logs", files.logs)
     add("/offerd/log-sizes", partial(files.log_sizes, authorizer.admit_to_sandboxes), POST)
     for suffix in ("", ".json"):  # Mesos had both names until 1.7.
-        add(
-            f"/monitor/statistics{suffix}",
-            lambda request: monitoring.statistics(authorizer.view(request.caller), request),
-        )
+        add(f"/monitor/statistics{suffix}", lambda it: monitoring.statistics(authorizer.view(it.caller), it))
         add(f"/files/read{suffix}", files.read)
         add(f"/files/browse{suffix}", files.browse)
         add(f"/files/download{suffix}", files.download)

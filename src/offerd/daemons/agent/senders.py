@@ -11,6 +11,7 @@ from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import Framework
 from offerd.daemons.agent.access import AgentAccess
 from offerd.daemons.agent.authorizer import admit_executor
+from offerd.daemons.agent.executor_v0 import EXECUTOR_MESSAGES
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
 from offerd.net.auth.driver_tokens import has_token
@@ -22,12 +23,6 @@ from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
-EXECUTOR_MESSAGES = (
-    internal.RegisterExecutorMessage,
-    internal.ReregisterExecutorMessage,
-    internal.StatusUpdateMessage,
-    internal.ExecutorToFrameworkMessage,
-)
 _AUTHENTICATION_MESSAGES = (
     internal.AuthenticationMechanismsMessage,
     internal.AuthenticationStepMessage,

@@ -1,10 +1,11 @@
 """The agent's own rules for TLS: plain connections for its executors, and the check of its master's certificate."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from offerd.agent.state.agent import Agent
+from offerd.daemons.agent.executor_v0 import EXECUTOR_MESSAGES
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.agent.senders import EXECUTOR_MESSAGES
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
 from offerd.net.callers import Peer, is_own_address
@@ -15,17 +16,16 @@ from offerd.net.tls import Tls
 _EXECUTOR_PATHS = tuple(f"/{kind.DESCRIPTOR.full_name}" for kind in EXECUTOR_MESSAGES)
 
 
-def adapt_tls(tls: Tls, flags: AgentFlags, agent: Agent) -> None:
+def adapt_tls(flags: AgentFlags, first_master: str, current_master: Callable[[], str], tls: Tls) -> Tls:
     """An executor may do without TLS: it is on this machine, and a task's user must not have the agent's key."""
 
     def is_plain_peer(address: str) -> bool:
         ip = address.rpartition(":")[0]
-        return address != address_of(agent.config.master) and ip.replace(".", "").isdecimal() and is_own_address(ip)
+        return address != address_of(current_master()) and ip.replace(".", "").isdecimal() and is_own_address(ip)
 
-    tls.is_plain_request, tls.is_plain_peer = _is_executor_request, is_plain_peer
-    master_ip = host_of(agent.config.master)
-    if isinstance(flags.master, tuple) and flags.master[0] != master_ip:
-        tls.names[master_ip] = flags.master[0]
+    master_ip = host_of(first_master)
+    names = {master_ip: flags.master[0]} if isinstance(flags.master, tuple) and flags.master[0] != master_ip else {}
+    return replace(tls, is_plain_request=_is_executor_request, is_plain_peer=is_plain_peer, names=tls.names | names)
 
 
 def executor_variables(flags: AgentFlags) -> dict[str, str]:

@@ -18,7 +18,7 @@ LONGEST_DEATH_SECONDS = 3.0
 
 @dataclass(eq=False)
 class Program:
-    """A supervised process. What it does is up to whoever is given it at its launch."""
+    """A supervised process. The supervisor's `begin` callback gives it its behaviour."""
 
     supervisor: "VirtualSupervisor"
     run: Run
@@ -26,7 +26,7 @@ class Program:
     pid: int
     outlives_agent: bool
     on_terminate: Callable[[], object] = field(default=lambda: None)
-    on_abandoned: Callable[[], object] = field(default=lambda: None)  # It is killed because its agent has died.
+    on_abandoned: Callable[[], object] = field(default=lambda: None)  # Called if it is killed when its agent dies.
     status: int | None = None
     is_status_lost: bool = False
 

@@ -40,9 +40,9 @@ class SimulatedMachine:
         self._master = master
         self.env, self.hostname, self.ip = env, f"agent{number}", f"10.0.1.{number}"
         self.disk = env.disk(self._on_write)
-        self.stored_volumes: set[str] = set()  # At any time. A crash may leave the empty directory of any other.
+        self.stored_volumes: set[str] = set()  # All that were ever stored. A crash may leave the directory of another.
         self.supervisor = VirtualSupervisor(env, self.hostname, self._begin)
-        self.may_be_shut_down = False  # The operator has asked for something that leads to that.
+        self.may_be_shut_down = False  # The operator has made a call after which the master shuts the agent down.
         self._needs_cleanup = False
         self._config = AgentConfig(
             info=pb.AgentInfo(hostname=self.hostname, port=5051, resources=_RESOURCES),
@@ -155,7 +155,7 @@ class SimulatedMachine:
         require(self.may_be_shut_down, "an agent was shut down for no reason", machine=self.hostname)
         self.env.oracle.waive_updates(self.hostname)
         is_gone = "gone" in internal.ShutdownMessage.FromString(body).message
-        self._needs_cleanup = is_gone and not self.env.fault_chance(0.5)  # Or else it first tries to come back.
+        self._needs_cleanup = is_gone and not self.env.fault_chance(0.5)  # Otherwise it first tries to register.
 
     def _begin(self, program: Program, command: str) -> None:
         env = self.env
