@@ -1,4 +1,4 @@
-"""What crosses a registration on the wire must not leave the master's books wrong."""
+"""A message that crosses a registration on the wire must not leave the master with a wrong view of the agent."""
 
 import signal
 

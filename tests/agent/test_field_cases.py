@@ -1,4 +1,4 @@
-"""What has gone wrong for Mesos's users, and the policies that no other test runs with real processes."""
+"""Failures that Mesos's users have met, and the policies that no other test runs with real processes."""
 
 import signal
 

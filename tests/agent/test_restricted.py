@@ -12,7 +12,7 @@ from offerd.model.access.acls import parse_acls
 from offerd.wire.steps import join_pieces
 
 from .test_operations import DB, apply
-from .test_waiting import parsed
+from .test_pending_launches import parsed
 from .world import framework_info
 
 ANY = {"type": "ANY"}
@@ -28,7 +28,7 @@ def test_what_is_added_to_the_agent_is_not_in_the_view(world):
     world.agent.added = "secret"
     for view in (restrict(world.agent, None), restrict(world.agent, permits(view_frameworks=ANY))):
         [framework] = view.frameworks()
-        assert not (hasattr(view, "added") or hasattr(view, "runs") or hasattr(framework, "waiting"))
+        assert not (hasattr(view, "added") or hasattr(view, "executors") or hasattr(framework, "pending_launches"))
         values = [getattr(it, field.name) for it in (view, framework) for field in dataclasses.fields(it)]
         assert not any(isinstance(value, Agent | Framework) for value in values)
 

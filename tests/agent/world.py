@@ -66,7 +66,7 @@ class Machine:
         self.launches, self.processes, self.signals = [], {}, []
         self.sandboxes, self.volumes, self.failure = {}, set(), None
         self.allotments, self.execs, self.probes = {}, [], []
-        self.gpus = 0
+        self.gpus, self.history = 0, ""
 
     def sandbox_path(self, run):
         return "/" + "/".join(run)
@@ -155,13 +155,19 @@ class World:
         config = AgentConfig(info=info, pid="slave(1)@10.0.0.2:5051", master=MASTER, **options)
         self.clock.die()
         self.clock, self.store, self.mail = Process(self.timeline), Store(self.disk), []
-        hooks = DaemonHooks(on_stopped=lambda: setattr(self, "stopped", True))
+        hooks = DaemonHooks(on_stopped=self.on_stopped)
         self.agent = Agent(config, self.clock, self.store, self, self.machine, self.machine, self.random, hooks)
         self.handlers = messages.handlers(self.agent) | executor_v0.handlers(self.agent)
         recovery.restore(self.agent, check=not cleanup)
         self.reported = dict(self.machine.processes)
-        (recovery.clean_up if cleanup else recovery.start)(self.agent, list(self.reported.values()))
+        if cleanup:
+            recovery.clean_up(self.agent, list(self.reported.values()))
+        else:
+            recovery.start(self.agent, list(self.reported.values()), self.machine.history)
         self.settle()
+
+    def on_stopped(self):
+        self.stopped = True
 
     def settle(self):
         while self.commits_at_once:
@@ -272,10 +278,10 @@ class World:
 
     # A custom executor.
 
-    def call(self, kind, executor="e", framework="F", **payload):
+    def call(self, kind, executor="e", framework="F", stream=None, **payload):
         names = {"framework_id": {"value": framework}, "executor_id": {"value": executor}}
         call = Call(type=kind, **names, **{kind.lower(): payload or {}})
-        caller, stream = executor_calls.caller_of(self.agent, call), Stream()
+        caller, stream = executor_calls.caller_of(self.agent, call), stream or Stream()
         if kind == "SUBSCRIBE":
             executor_calls.subscribe(self.agent, caller, call.subscribe, stream)
         else:
