@@ -218,7 +218,7 @@ def test_a_mixed_load_all_runs_and_the_books_hold(tmp_path, seed):
     agents = [{"count": 6, "resources": "cpus:6;cpus(a):1;mem:8G", "attributes": {"rack": ["r1", "r2"]}}]
     (file := tmp_path / "s.toml").write_text(toml(agents, *loads, roles={"a": {"guarantee": "cpus:24"}}))
     scenario = read_scenario(ScenarioOptions(file=file, seed=seed))
-    engine = Simulation(scenario.policies[0], scenario.workloads, seed, scenario.until)
-    engine.run(lambda _: engine.allocator.check_invariants())
-    assert sum(run.tasks for run in engine.runs if not run.preempted) == engine.tasks
-    assert not engine.allocator.totals().used
+    simulation = Simulation(scenario.policies[0], scenario.workloads, seed, scenario.until)
+    simulation.run(lambda _: simulation.cluster.allocator.check_invariants())
+    assert sum(run.tasks for run in simulation.cluster.runs if not run.preempted) == simulation.tasks
+    assert not simulation.cluster.allocator.totals().used

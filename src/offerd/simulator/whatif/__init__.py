@@ -1,5 +1,4 @@
-"""What would happen under this load and this policy: the real allocator, with simulated frameworks.
+"""`offerd simulate`: what would happen to a load under a policy, by the real allocator on virtual time.
 
-`scenario` and `live` read the input, `engine` runs it, `results` sums it up, and `page` draws it. See
-`docs/guides/what-if.md`.
+`scenario` reads the input into the types of `model`, `simulation` runs it, and `report` sums up and presents the run.
 """

@@ -1,4 +1,4 @@
-"""The work that is simulated. Times are in seconds from the start, and amounts in thousandths."""
+"""The agents and the load of a simulation. Times are in seconds from the start, and amounts in thousandths."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +12,9 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_AGENTS = 100_000
 MAX_JOBS = 2_000_000
-MAX_TASKS = 1_000_000  # In one job.
-MAX_STARTS = 10_000_000  # Of tasks, where a gang counts as one.
-LOOKAHEAD = 16
-SIZED = ("mem", "disk")  # In megabytes.
+MAX_TASKS = 1_000_000  # The most in one job.
+MAX_STARTS = 10_000_000  # Starts of tasks, where a gang counts as one.
+IN_MEGABYTES = ("mem", "disk")
 
 
 class Shape(NamedTuple):
@@ -28,16 +27,16 @@ class Shape(NamedTuple):
     same: str = ""
 
     def __str__(self) -> str:
-        size = in_words(dict(self.amounts))
+        size = format_amounts(dict(self.amounts))
         return " ".join([f"a gang of {self.gang} x {size}" if self.gang else size, *map(str, self.constraints)])
 
 
-def in_words(amounts: Mapping[str, int]) -> str:
-    """As a user would type them."""
+def format_amounts(amounts: Mapping[str, int]) -> str:
+    """Write amounts as a user would type them, such as `cpus:2;mem:4G`."""
 
     def word(name: str, amount: int) -> str:
         gigabytes, rest = divmod(amount, 1024 * UNIT)
-        return f"{gigabytes}G" if name in SIZED and gigabytes and not rest else format_scalar(amount)
+        return f"{gigabytes}G" if name in IN_MEGABYTES and gigabytes and not rest else format_scalar(amount)
 
     return ";".join(f"{name}:{word(name, amount)}" for name, amount in sorted(amounts.items()))
 
@@ -63,27 +62,27 @@ class Workload:
     name: str
     role: str
     jobs: list[Job] = field(default_factory=list)
-    offers: bool = False  # It takes plain offers, and sends no requests.
+    offers: bool = False  # Whether the framework takes plain offers, in place of sending requests.
     revocable: bool = False
-    gpu_agents: bool = False  # It is offered agents with GPUs even if it needs none.
+    gpu_agents: bool = False  # Whether it is offered agents with GPUs even if it needs none.
     kill_grace: float = 0.0
-    lookahead: int = LOOKAHEAD
+    lookahead: int = 16  # How many shapes may pass the oldest job's.
 
 
-class Machine(NamedTuple):
+class AgentSpec(NamedTuple):
     info: pb.AgentInfo
     resources: Resources
 
 
-def require_little_work(jobs: int, starts: int) -> None:
+def check_load_size(jobs: int, starts: int) -> None:
     if jobs > MAX_JOBS or starts > MAX_STARTS:
         raise InvalidError(
             f"a simulation has at most {MAX_JOBS:,} jobs and {MAX_STARTS:,} tasks; simulate a shorter time"
         )
 
 
-class Row(NamedTuple):
-    """A job as a trace has it. What it leaves empty is up to the scenario."""
+class TraceRow(NamedTuple):
+    """One job of a trace. The scenario gives the defaults of the fields that are empty."""
 
     line: int
     submit: float

@@ -7,8 +7,15 @@ from itertools import cycle
 from xml.etree.ElementTree import Element, tostring
 
 from offerd.simulator.whatif.report.plots import Axis, Curve, add, plot
-from offerd.simulator.whatif.report.results import POINTS, History, PolicyReport, Result, Series
-from offerd.simulator.whatif.report.summary import Cell, number, overview, percent, role_table, span
+from offerd.simulator.whatif.report.results import POINTS, PolicyReport, Result, RoleHistory, Series
+from offerd.simulator.whatif.report.summary import (
+    Cell,
+    format_duration,
+    format_number,
+    format_percent,
+    overview,
+    role_table,
+)
 from offerd.simulator.whatif.scenario.reader import Scenario
 
 COLOURS = ("#3b78d8", "#e8862e", "#2fa47a", "#d9506b", "#8d68cf", "#c2a323", "#35adc9", "#a06a4b", "#8b94a3")
@@ -19,8 +26,8 @@ ARROW = " \u2192 "
 _FRACTIONS = [index / 200 for index in range(201)]
 
 
-def render(scenario: Scenario, outcomes: Sequence[PolicyReport]) -> str:
-    results = [outcome.result for outcome in outcomes]
+def render(scenario: Scenario, reports: Sequence[PolicyReport]) -> str:
+    results = [report.result for report in reports]
     html = Element("html", lang="en")
     head, body = add(html, "head"), add(html, "body")
     add(head, "meta", charset="utf-8")
@@ -47,7 +54,7 @@ def render(scenario: Scenario, outcomes: Sequence[PolicyReport]) -> str:
     headings, rows = role_table(results)
     _table(body, ["role", *headings], ([[role], *cells] for role, cells in rows.items()), "figures")
     _never_started(body, results)
-    _plots(body, outcomes)
+    _plots(body, reports)
     add(settings := add(body, "details"), "summary", "Settings")
     names = {name: None for it in results for name in it.settings}
     rows_of_settings = ([[name], *([it.settings.get(name, "-")] for it in results)] for name in names)
@@ -76,7 +83,15 @@ def _never_started(body: Element, results: Sequence[Result]) -> None:
     rows = [
         [
             [text]
-            for text in (result.name, it.role, it.framework, f"{it.tasks:,}", span(it.since), it.example, it.reason)
+            for text in (
+                result.name,
+                it.role,
+                it.framework,
+                f"{it.tasks:,}",
+                format_duration(it.since),
+                it.example,
+                it.reason,
+            )
         ]
         for result in results
         for it in result.never_started
@@ -86,15 +101,15 @@ def _never_started(body: Element, results: Sequence[Result]) -> None:
         _table(body, ["policy", "role", "framework", "tasks", "since", "such as", "why"], rows)
 
 
-def _plots(body: Element, outcomes: Sequence[PolicyReport]) -> None:
-    """Each has the policies side by side, on the same axes."""
-    results, groups = [outcome.result for outcome in outcomes], _grouped(outcomes)
+def _plots(body: Element, reports: Sequence[PolicyReport]) -> None:
+    """Add the plots, each with the policies side by side on the same axes."""
+    results, groups = [report.result for report in reports], _grouped(reports)
     colours = dict(zip(groups[0], COLOURS, strict=False))
     time = Axis.of_time(max(result.seconds for result in results))
-    whole = Axis(1, 0.25, percent)
+    whole = Axis(1, 0.25, format_percent)
     holder = add(body, "div", class_="plots" * (len(results) == 1))
 
-    def section(title: str, curves: list[list[Curve]], across: Axis, up: Axis, stacked: bool) -> None:
+    def section(title: str, curves: list[list[Curve]], x_axis: Axis, y_axis: Axis, stacked: bool) -> None:
         add(part := add(holder, "section"), "h2", title)
         legend = add(part, "div", class_="legend")
         for name, colour in {curve.name: curve.colour for some in curves for curve in some}.items():
@@ -104,16 +119,20 @@ def _plots(body: Element, outcomes: Sequence[PolicyReport]) -> None:
             figure = add(row, "figure")
             if len(results) > 1:
                 add(figure, "figcaption", result.name)
-            plot(figure, f"{title}: {result.name}", across, up, some, stacked=stacked)
+            plot(figure, f"{title}: {result.name}", x_axis, y_axis, some, stacked=stacked)
 
-    def by_role(points: Callable[[Result, History], Sequence[tuple[float, float]]]) -> list[list[Curve]]:
+    def by_role(points: Callable[[Result, RoleHistory], Sequence[tuple[float, float]]]) -> list[list[Curve]]:
         return [
             [Curve(role, colours[role], points(result, history)) for role, history in histories.items()]
             for result, histories in zip(results, groups, strict=True)
         ]
 
-    paints = dict(zip(results[-1].capacity, cycle(RESOURCE_COLOURS)))  # Added agents may bring a new resource.
-    use = [_use(result, histories.values(), paints) for result, histories in zip(results, groups, strict=True)]
+    resource_colours = dict(
+        zip(results[-1].capacity, cycle(RESOURCE_COLOURS))
+    )  # Added agents may bring a new resource.
+    use = [
+        _use(result, histories.values(), resource_colours) for result, histories in zip(results, groups, strict=True)
+    ]
     section("Use of the cluster", use, time, whole, False)
     for name in results[-1].capacity:
         if any(result.cluster.use.get(name) for result in results):
@@ -123,34 +142,34 @@ def _plots(body: Element, outcomes: Sequence[PolicyReport]) -> None:
     longest = max(
         sum(value for _, value in row) for some in queues for row in zip(*(it.points for it in some), strict=True)
     )
-    section("Tasks that wait", queues, time, Axis.of_numbers(max(longest, 5), number), True)
+    section("Tasks that wait", queues, time, Axis.of_numbers(max(longest, 5), format_number), True)
     if worst := max((result.cluster.wait.worst for result in results if result.cluster.wait), default=0):
         waits = by_role(lambda _, history: list(zip(history.wait_quantiles(_FRACTIONS), _FRACTIONS, strict=False)))
         section("Tasks that started, by their wait", waits, Axis.of_time(worst), whole, False)
 
 
-def _grouped(outcomes: Sequence[PolicyReport]) -> list[dict[str, History]]:
-    """Colours can tell only a few roles apart. Many go by their ancestors, and those with least work as one."""
-    histories, most = outcomes[0].histories, len(COLOURS) - 1
+def _grouped(reports: Sequence[PolicyReport]) -> list[dict[str, RoleHistory]]:
+    """Colours can tell only a few roles apart, so merge roles into their ancestors, and the smallest into one."""
+    histories, most = reports[0].histories, len(COLOURS) - 1
     names = {role: role for role in histories}
     for depth in range(max(role.count("/") for role in histories), 0, -1):
         coarser = {role: "/".join(role.split("/")[:depth]) for role in histories}
         if len(set(names.values())) > most and len(set(coarser.values())) > 1:
             names = coarser
-    bulk = defaultdict[str, float](float)
+    work = defaultdict[str, float](float)
     for role, history in histories.items():
-        bulk[names[role]] += sum(history.held["cpus"].values()) + sum(history.queue.values())
-    shown = sorted(sorted(bulk, key=bulk.__getitem__, reverse=True)[:most])
+        work[names[role]] += sum(history.held["cpus"].values()) + sum(history.queue.values())
+    shown = sorted(sorted(work, key=work.__getitem__, reverse=True)[:most])
     groups = []
-    for outcome in outcomes:
-        group = {name: History(outcome.result.seconds) for name in [*shown, *[OTHERS] * (len(bulk) > most)]}
-        for role, history in outcome.histories.items():
+    for report in reports:
+        group = {name: RoleHistory(report.result.seconds) for name in [*shown, *[OTHERS] * (len(work) > most)]}
+        for role, history in report.histories.items():
             group[names[role] if names[role] in shown else OTHERS].include(history)
         groups.append(group)
     return groups
 
 
-def _use(result: Result, histories: Iterable[History], colours: Mapping[str, str]) -> list[Curve]:
+def _use(result: Result, histories: Iterable[RoleHistory], colours: Mapping[str, str]) -> list[Curve]:
     totals = defaultdict[str, Series](lambda: Series(result.seconds))
     for history in histories:
         for name, series in history.held.items():

@@ -6,7 +6,7 @@ from math import ceil, floor, log10
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
-from offerd.simulator.whatif.report.summary import span
+from offerd.simulator.whatif.report.summary import format_duration
 
 WIDTH, HEIGHT = 560, 220
 LEFT, RIGHT, TOP, BOTTOM = 54, 18, 10, 26
@@ -35,7 +35,9 @@ class Axis:
     @classmethod
     def of_time(cls, most: float) -> "Axis":
         least = (most := max(most, 1)) / MOST_TICKS
-        return cls(most, next((it for it in _TIME_STEPS if it >= least), _round_step(least / 86400) * 86400), span)
+        return cls(
+            most, next((it for it in _TIME_STEPS if it >= least), _round_step(least / 86400) * 86400), format_duration
+        )
 
     def ticks(self) -> list[float]:
         return [index * self.step for index in range(floor(self.most / self.step + 1e-6) + 1)]
@@ -47,27 +49,27 @@ def add(parent: Element, tag: str, text: str | None = None, **attributes: object
     return child
 
 
-def plot(parent: Element, title: str, across: Axis, up: Axis, curves: Iterable[Curve], *, stacked: bool) -> None:
+def plot(parent: Element, title: str, x_axis: Axis, y_axis: Axis, curves: Iterable[Curve], *, stacked: bool) -> None:
     svg = add(parent, "svg", viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=title)
 
     def x(value: float) -> float:
-        return round(LEFT + value / across.most * (WIDTH - LEFT - RIGHT), 1)
+        return round(LEFT + value / x_axis.most * (WIDTH - LEFT - RIGHT), 1)
 
     def y(value: float) -> float:
-        return round(HEIGHT - BOTTOM - value / up.most * (HEIGHT - TOP - BOTTOM), 1)
+        return round(HEIGHT - BOTTOM - value / y_axis.most * (HEIGHT - TOP - BOTTOM), 1)
 
-    for tick in up.ticks():
+    for tick in y_axis.ticks():
         add(svg, "line", x1=LEFT, x2=WIDTH - RIGHT, y1=y(tick), y2=y(tick))
-        add(svg, "text", up.label(tick), x=LEFT - 8, y=y(tick) + 4, text_anchor="end")
-    for tick in across.ticks():
+        add(svg, "text", y_axis.label(tick), x=LEFT - 8, y=y(tick) + 4, text_anchor="end")
+    for tick in x_axis.ticks():
         add(svg, "line", x1=x(tick), x2=x(tick), y1=y(0), y2=y(0) + 4)
-        add(svg, "text", across.label(tick), x=x(tick), y=HEIGHT - 6, text_anchor="middle")
-    floor_: Sequence[tuple[float, float]] = []
+        add(svg, "text", x_axis.label(tick), x=x(tick), y=HEIGHT - 6, text_anchor="middle")
+    stack_top: Sequence[tuple[float, float]] = []
     for name, colour, points in curves:
         if stacked:
-            below = floor_ or [(time, 0.0) for time, _ in points]
-            floor_ = [(time, base + value) for (time, base), (_, value) in zip(below, points, strict=True)]
-            points = [*floor_, *reversed(below)]
+            below = stack_top or [(time, 0.0) for time, _ in points]
+            stack_top = [(time, base + value) for (time, base), (_, value) in zip(below, points, strict=True)]
+            points = [*stack_top, *reversed(below)]
         outline = " ".join(f"{x(time):g},{y(value):g}" for time, value in points)
         paint = {"fill" if stacked else "stroke": colour}
         add(add(svg, "polygon" if stacked else "polyline", None, points=outline, **paint), "title", name)

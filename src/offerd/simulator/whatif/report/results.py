@@ -1,4 +1,4 @@
-"""What a run comes to. The fields of these records are the keys of the JSON report."""
+"""The figures of a finished simulation. The fields of `Result` and its parts are the keys of the JSON report."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -9,18 +9,18 @@ from math import ceil, inf
 
 from offerd.model.resources.scalars import UNIT, to_float
 from offerd.model.roles import lineage
-from offerd.simulator.whatif.simulation.backlog import Line, need_of
+from offerd.simulator.whatif.simulation.framework import WorkloadFramework
+from offerd.simulator.whatif.simulation.queues import ShapeQueue, request_for
 from offerd.simulator.whatif.simulation.engine import Simulation
-from offerd.simulator.whatif.simulation.framework import Framework
 
-POINTS = 240  # In a series over time.
-MAX_EXPLAINED = 200  # Frameworks. Each explanation looks at thousands of agents.
+POINTS = 240  # How many values a time series has.
+MAX_EXPLAINED_FRAMEWORKS = 200  # Each explanation looks at thousands of agents.
 _CAUSES = ("limit", "guarantee", "set_aside", "in_use", "reserved", "constraints", "gpu_agent", "refused", "gathering")
 
 
 @dataclass(frozen=True)
 class Waits:
-    """In seconds, from arrival to first start, of the tasks that started."""
+    """The seconds from arrival to first start, over the tasks that started."""
 
     mean: float
     median: float
@@ -30,7 +30,7 @@ class Waits:
 
 @dataclass(frozen=True)
 class Figures:
-    """Of the cluster, or of a role with all below it. Amounts are averages over the simulated time."""
+    """The figures of the cluster, or of a role and its subroles. Amounts are averages over the simulated time."""
 
     tasks: int
     started: int
@@ -45,7 +45,7 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Stuck:
+class NeverStarted:
     role: str
     framework: str
     tasks: int
@@ -63,7 +63,7 @@ class Result:
     capacity: dict[str, float]
     cluster: Figures
     roles: dict[str, Figures]
-    never_started: list[Stuck]
+    never_started: list[NeverStarted]
 
 
 class Series:
@@ -88,8 +88,8 @@ class Series:
 
 
 @dataclass
-class History:
-    """The raw record of some roles."""
+class RoleHistory:
+    """What the tasks of some roles did over time, before it is reduced to `Figures`."""
 
     seconds: float
     counts: Counter[str] = field(default_factory=Counter)
@@ -100,7 +100,7 @@ class History:
         self.held: defaultdict[str, Series] = defaultdict(lambda: Series(self.seconds))
         self.queue = Series(self.seconds)
 
-    def include(self, other: "History") -> None:
+    def include(self, other: "RoleHistory") -> None:
         self.counts.update(other.counts)
         self.waits.update(other.waits)
         self.lost_cpu_seconds += other.lost_cpu_seconds
@@ -109,7 +109,7 @@ class History:
             self.held[name].include(series)
 
     def wait_quantiles(self, fractions: Iterable[float]) -> list[float]:
-        """By nearest rank."""
+        """Quantiles by the nearest-rank method. The list is empty if no task started."""
         waits = sorted(self.waits)
         ranks = list(accumulate(self.waits[wait] for wait in waits))
         return [waits[bisect_left(ranks, ceil(round(it * ranks[-1], 9)))] for it in fractions] if waits else []
@@ -118,55 +118,55 @@ class History:
 @dataclass(frozen=True)
 class PolicyReport:
     result: Result
-    histories: dict[str, History]  # Each role's own, without those below it.
+    histories: dict[str, RoleHistory]  # Each role's own, without those below it.
 
 
-def summarize(engine: Simulation) -> PolicyReport:
-    histories, policy = _histories(engine), engine.policy
+def summarize(simulation: Simulation) -> PolicyReport:
+    histories, policy = _histories(simulation), simulation.policy
     capacity = {name: to_float(amount) for name, amount in sorted(policy.capacity().items())}
     excluded = policy.settings().excluded_names
-    cluster, subtrees = History(engine.end), defaultdict[str, History](lambda: History(engine.end))
+    cluster, subtrees = RoleHistory(simulation.end), defaultdict[str, RoleHistory](lambda: RoleHistory(simulation.end))
     for role, history in histories.items():
         for total in (cluster, *(subtrees[name] for name in lineage(role))):
             total.include(history)
     roles = sorted(subtrees, key=lambda role: role.split("/"))
     result = Result(
         name=policy.name,
-        settings=policy.facts(),
-        seconds=round(engine.end, 3),
+        settings=policy.describe(),
+        seconds=round(simulation.end, 3),
         capacity=capacity,
         cluster=_figures(cluster, capacity, excluded),
         roles={role: _figures(subtrees[role], capacity, excluded) for role in roles},
-        never_started=sorted(_stuck(engine), key=lambda it: -it.tasks),
+        never_started=sorted(_never_started(simulation), key=lambda it: -it.tasks),
     )
     return PolicyReport(result, histories)
 
 
-def _histories(engine: Simulation) -> dict[str, History]:
-    end = engine.end
-    histories = {it.workload.role: History(end) for it in engine.frameworks}
-    for run in engine.runs:
-        history, waiting, tasks = histories[run.framework.workload.role], run.waiting, run.tasks
+def _histories(simulation: Simulation) -> dict[str, RoleHistory]:
+    end = simulation.end
+    histories = {it.workload.role: RoleHistory(end) for it in simulation.frameworks}
+    for run in simulation.cluster.runs:
+        history, waiting, tasks = histories[run.workload.role], run.waiting, run.tasks
         for name, amount in waiting.job.shape.amounts:
             history.held[name].add(run.start, min(run.end, end), amount * tasks / UNIT)
         if run.start > waiting.since:
             history.queue.add(waiting.since, run.start, tasks)
-        if not waiting.again:
+        if not waiting.is_restart:
             history.waits[round(run.start - waiting.since, 3)] += tasks
         if run.preempted:
             history.counts["preempted"] += tasks
             history.lost_cpu_seconds += to_float(dict(waiting.job.shape.amounts).get("cpus", 0)) * (run.end - run.start)
         elif run.end < inf:
             history.counts["finished"] += tasks
-    for framework in engine.frameworks:
+    for framework in simulation.frameworks:
         history = histories[framework.workload.role]
-        for waiting in (waiting for line in framework.backlog.lines.values() for waiting in line.jobs):
-            history.queue.add(waiting.since, end, waiting.left)
-            history.counts["never_started"] += waiting.left * (not waiting.again)
+        for waiting, left in (it for queue in framework.queues.by_shape.values() for it in queue.jobs.items()):
+            history.queue.add(waiting.since, end, left)
+            history.counts["never_started"] += left * (not waiting.is_restart)
     return histories
 
 
-def _figures(history: History, capacity: dict[str, float], excluded: frozenset[str]) -> Figures:
+def _figures(history: RoleHistory, capacity: dict[str, float], excluded: frozenset[str]) -> Figures:
     held = {name: sum(history.held[name].values()) / POINTS for name in capacity}
     use = {name: round(held[name] / total, 6) for name, total in capacity.items()}
     started, counts = history.waits.total(), history.counts
@@ -185,32 +185,34 @@ def _figures(history: History, capacity: dict[str, float], excluded: frozenset[s
     )
 
 
-def _stuck(engine: Simulation) -> Iterator[Stuck]:
-    frameworks = sorted(engine.frameworks, key=lambda it: -sum(line.tasks for line in it.backlog.lines.values()))
+def _never_started(simulation: Simulation) -> Iterator[NeverStarted]:
+    frameworks = sorted(
+        simulation.frameworks, key=lambda it: -sum(queue.tasks for queue in it.queues.by_shape.values())
+    )
     for rank, framework in enumerate(frameworks):
-        groups = defaultdict[object, list[Line]](list)
-        for line in sorted(framework.backlog.lines.values(), key=lambda it: it.jobs[0].serial):
-            if not line.jobs[-1].again:
-                framework.judge(line)
-                groups[line.never and line.never["code"]].append(line)
-        for lines in groups.values():
-            fresh = [waiting for line in lines for waiting in line.jobs if not waiting.again]
-            if never := lines[0].never:
+        groups = defaultdict[object, list[ShapeQueue]](list)
+        for queue in sorted(framework.queues.by_shape.values(), key=lambda it: it.first.serial):
+            if not next(reversed(queue.jobs)).is_restart:
+                framework.can_ever_start(queue)
+                groups[queue.why_never and queue.why_never["code"]].append(queue)
+        for queues in groups.values():
+            fresh = {job: left for queue in queues for job, left in queue.jobs.items() if not job.is_restart}
+            if never := queues[0].why_never:
                 code, reason = str(never["code"]), str(never["message"])
-            elif rank < MAX_EXPLAINED:
-                code, reason = _why(framework, lines[0])
+            elif rank < MAX_EXPLAINED_FRAMEWORKS:
+                code, reason = _why_waiting(framework, queues[0])
             else:
-                code, reason = "left_out", f"Only the {MAX_EXPLAINED} longest queues are explained."
-            workload, tasks = framework.workload, sum(waiting.left for waiting in fresh)
+                code, reason = "left_out", f"Only the {MAX_EXPLAINED_FRAMEWORKS} longest queues are explained."
+            workload, tasks = framework.workload, sum(fresh.values())
             since = round(min(waiting.since for waiting in fresh), 3)
-            yield Stuck(workload.role, workload.name, tasks, since, str(lines[0].shape), code, reason)
+            yield NeverStarted(workload.role, workload.name, tasks, since, str(queues[0].shape), code, reason)
 
 
-def _why(framework: Framework, line: Line) -> tuple[str, str]:
-    """The allocator's own reasons for the oldest job. The clock has stopped, so nothing answers this request."""
+def _why_waiting(framework: WorkloadFramework, queue: ShapeQueue) -> tuple[str, str]:
+    """Ask the allocator why the shape waits. Time has stopped, so the request that this makes is never answered."""
     allocator = framework.allocator
     allocator.suppress(framework.account)
-    allocator.request(framework.account, [need_of(line.shape).message])
+    allocator.request(framework.account, [request_for(queue.shape).message])
     reasons = [it for it in allocator.why_framework(framework.account)["reasons"] if it["code"] != "waiting"]
     causes = sorted((it for it in reasons if it["code"] in _CAUSES), key=lambda it: _CAUSES.index(it["code"]))
     first, *others = causes or reasons or [{"code": "waiting", "message": "The simulation ended first."}]

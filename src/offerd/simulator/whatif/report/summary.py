@@ -1,4 +1,4 @@
-"""Results in words and rows, for the terminal and the page alike."""
+"""Results as text and table rows, for both the terminal and the HTML page."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -10,7 +10,7 @@ CLUSTER = "(all)"
 Cell: TypeAlias = list[str]  # One text for each policy.
 
 
-def span(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 9.95:
         return f"{round(seconds, 1):g}s"
     for size, large, part, small in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
@@ -20,11 +20,11 @@ def span(seconds: float) -> str:
     return f"{seconds:.0f}s"
 
 
-def percent(fraction: float) -> str:
+def format_percent(fraction: float) -> str:
     return f"{fraction:.1%}".replace(".0%", "%")
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{round(value, 1):g}"
 
 
@@ -33,24 +33,27 @@ def joined(cell: Cell) -> str:
 
 
 def overview(results: Sequence[Result]) -> dict[str, Cell]:
-    cells = {"agents": [it.settings["agents"] for it in results], "time": [span(it.seconds) for it in results]}
+    cells = {
+        "agents": [it.settings["agents"] for it in results],
+        "time": [format_duration(it.seconds) for it in results],
+    }
     for name in results[-1].capacity:
         if any(use := [it.cluster.use.get(name, 0) for it in results]):
-            cells[f"use of {name}"] = list(map(percent, use))
+            cells[f"use of {name}"] = list(map(format_percent, use))
     if any(it.cluster.preempted for it in results):
-        cells["cpu-hours lost to preemption"] = [number(it.cluster.lost_cpu_seconds / 3600) for it in results]
+        cells["cpu-hours lost to preemption"] = [format_number(it.cluster.lost_cpu_seconds / 3600) for it in results]
     return cells
 
 
 def role_table(results: Sequence[Result]) -> tuple[list[str], dict[str, list[Cell]]]:
-    """The headings, and the cells of each role."""
+    """Return the headings, and the cells of each role."""
     columns: dict[str, Callable[[Figures], str]] = {
         "tasks": lambda it: f"{it.tasks:,}",
-        "share": lambda it: percent(it.share),
-        "cpus": lambda it: number(it.held.get("cpus", 0)),
-        "median wait": lambda it: span(it.wait.median) if it.wait else "-",
-        "p95 wait": lambda it: span(it.wait.p95) if it.wait else "-",
-        "worst wait": lambda it: span(it.wait.worst) if it.wait else "-",
+        "share": lambda it: format_percent(it.share),
+        "cpus": lambda it: format_number(it.held.get("cpus", 0)),
+        "median wait": lambda it: format_duration(it.wait.median) if it.wait else "-",
+        "p95 wait": lambda it: format_duration(it.wait.p95) if it.wait else "-",
+        "worst wait": lambda it: format_duration(it.wait.worst) if it.wait else "-",
     }
     if any(it.cluster.never_started for it in results):
         columns["never started"] = lambda it: f"{it.never_started:,}"

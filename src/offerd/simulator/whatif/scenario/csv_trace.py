@@ -1,4 +1,4 @@
-"""Jobs in a table with a header, as programs and spreadsheets write it."""
+"""Traces in CSV, with the many headers, delimiters and date formats that programs and spreadsheets write."""
 
 import csv
 import difflib
@@ -16,14 +16,14 @@ from typing import Any
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import choice
 from offerd.model.roles import validate_role
-from offerd.simulator.whatif.model import Row
+from offerd.simulator.whatif.model import TraceRow
 from offerd.simulator.whatif.scenario import values
-from offerd.simulator.whatif.scenario.numerals import Numerals
+from offerd.simulator.whatif.scenario.numerals import NumberFormat
 from offerd.simulator.whatif.scenario.section import Section
 from offerd.simulator.whatif.scenario.workloads import RESOURCES
 
 KEYS = ("columns", "decimal", "date_format")
-HEADER_LINES = 30  # Titles and comments may come before it.
+HEADER_LINES = 30  # How far to look for the header, since titles and comments may come before it.
 DELIMITERS = ",;\t|"
 
 _REQUIRED = ("submit", "duration")
@@ -41,7 +41,7 @@ _DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")
 _LOCAL_DATE = re.compile(r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}\b")
 
 
-def _moment(text: str, date_format: str = "") -> float:
+def _submit_time(text: str, date_format: str = "") -> float:
     if not (date_format or _DATE.match(text) or _LOCAL_DATE.match(text)):
         return values.seconds(text)
     try:
@@ -56,7 +56,7 @@ def _moment(text: str, date_format: str = "") -> float:
 
 
 _NUMBERS: dict[str, Callable[[str], Any]] = {
-    "submit": _moment,
+    "submit": _submit_time,
     "duration": values.seconds,
     "tasks": lambda text: values.task_count(re.sub(r"\.0+$", "", text)),
 }
@@ -75,32 +75,34 @@ class _Column:
     index: int
     heading: str
     name: str
-    unit: str  # Of the numbers that have none.
+    unit: str  # From the heading, for the numbers that have no unit of their own.
 
 
-def read_rows(section: Section, file: Path, text: str, resources: Collection[str], notes: list[str]) -> Iterator[Row]:
+def read_rows(
+    section: Section, file: Path, text: str, resources: Collection[str], notes: list[str]
+) -> Iterator[TraceRow]:
     resources = dict.fromkeys([*RESOURCES, *resources])
     known = [*_NUMBERS, *_TEXTS, *resources]
     renamed = section.section("columns").allow(*known)
-    names = {_plain(name): name for name in known} | _ALIASES
+    names = {_normalized(name): name for name in known} | _ALIASES
     names = {heading: name for heading, name in names.items() if name not in renamed}
-    names |= {_plain(renamed.parse(name, heading, str)): name for name, heading in renamed.table.items()}
+    names |= {_normalized(renamed.parse(name, heading, str)): name for name, heading in renamed.table.items()}
     delimiter, header_line, header = _find_header(file, text, names)
-    ignored = {_plain(heading) for heading in section.each("ignore", str)}
+    ignored = {_normalized(heading) for heading in section.each("ignore", str)}
     columns = _columns(file, header, names, ignored, notes)
 
     def records() -> Iterator[tuple[int, list[str]]]:
         return (it for it in _records(file, text, delimiter) if it[0] > header_line and it[1] != header)
 
     counted = [column.index for column in columns if column.name not in _TEXTS]
-    numerals = Numerals(
+    number_format = NumberFormat(
         section.get("decimal", choice(".", ",")),
         "." if delimiter == "," else None,
         lambda: (cells[index] for _, cells in records() for index in counted if index < len(cells)),
     )
-    parsers = {column.name: partial(_read_cell, column, numerals) for column in columns}
+    parsers = {column.name: partial(_read_cell, column, number_format) for column in columns}
     if date_format := section.get("date_format", str):
-        parsers["submit"] = partial(_moment, date_format=date_format)
+        parsers["submit"] = partial(_submit_time, date_format=date_format)
     readers = [(column, lru_cache(4096)(parsers[column.name])) for column in columns]
     odd_quotes = text.count('"') % 2
     for line, cells in records():
@@ -123,20 +125,20 @@ def read_rows(section: Section, file: Path, text: str, resources: Collection[str
                 problem = f"{error}, not {cell[:60]!r}" if isinstance(error, ValueError) else str(error).rstrip(".")
                 raise InvalidError(f"{file}, line {line}, column {column.heading!r}: {problem}.") from None
         sizes = {"cpus": 1} | {name: fields.pop(name) for name in resources if name in fields}
-        yield Row(line, sizes=sizes, **fields)
+        yield TraceRow(line, sizes=sizes, **fields)
 
 
-def _read_cell(column: _Column, numerals: Numerals, cell: str) -> Any:
+def _read_cell(column: _Column, number_format: NumberFormat, cell: str) -> Any:
     if column.name in _TEXTS:
         return _TEXTS[column.name](cell)
-    text = numerals.plain(cell)
+    text = number_format.plain(cell)
     if column.unit and _BARE_NUMBER.fullmatch(text):
         text = f"{Decimal(text):f}{column.unit}"
     return (_NUMBERS.get(column.name) or values.size_of(column.name))(text)
 
 
 def _records(file: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Without comments, empty rows, and the empty cells at the end of a row."""
+    """Yield each row with its line number, but no comments, empty rows, or empty cells at the end of a row."""
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1
     try:
         for written in reader:
@@ -150,14 +152,14 @@ def _records(file: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[
         raise InvalidError(f"{file}, line {line}: {error}. Look for a quote that is not closed.") from None
 
 
-def _plain(heading: str) -> str:
+def _normalized(heading: str) -> str:
     return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
 
 
-def _meaning(heading: str, names: dict[str, str]) -> tuple[str, str]:
-    """The name and the unit of a column such as `Memory (GB)`."""
-    if (plain := _plain(heading)) in names:
-        with_unit = _UNIT.fullmatch(plain) if plain != _plain(names[plain]) else None
+def _read_heading(heading: str, names: dict[str, str]) -> tuple[str, str]:
+    """Return the name and the unit of a column such as `Memory (GB)`."""
+    if (plain := _normalized(heading)) in names:
+        with_unit = _UNIT.fullmatch(plain) if plain != _normalized(names[plain]) else None
         return names[plain], with_unit[2].replace("bytes", "b") if with_unit else ""
     if (with_unit := _UNIT.fullmatch(plain)) and with_unit[1] in names:
         return names[with_unit[1]], with_unit[2].replace("bytes", "b")
@@ -166,7 +168,7 @@ def _meaning(heading: str, names: dict[str, str]) -> tuple[str, str]:
 
 def _find_header(file: Path, text: str, names: dict[str, str]) -> tuple[str, int, list[str]]:
     def score(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
-        return sum(bool(_meaning(cell, names)[0]) for cell in candidate[2]), -candidate[1]
+        return sum(bool(_read_heading(cell, names)[0]) for cell in candidate[2]), -candidate[1]
 
     top = text[: 2**16]
     candidates = [(it, *record) for it in DELIMITERS for record in islice(_records(file, top, it), HEADER_LINES)]
@@ -174,7 +176,7 @@ def _find_header(file: Path, text: str, names: dict[str, str]) -> tuple[str, int
         raise InvalidError(f"{file}: it is empty. A trace begins with a header such as submit,duration,role,cpus,mem.")
     _, line, header = best = max(candidates, key=score)
     for name in _REQUIRED:
-        if name not in (_meaning(cell, names)[0] for cell in header):
+        if name not in (_read_heading(cell, names)[0] for cell in header):
             likely = difflib.get_close_matches(name, header, n=1)
             remedy = f'Rename one, or say which it is in [[traces]]: columns = {{ {name} = "..." }}.'
             found = f"Is it {likely[0]!r}?" if likely else f"The header is {', '.join(header)[:200]!r}."
@@ -186,10 +188,10 @@ def _columns(
     file: Path, header: list[str], names: dict[str, str], ignored: Collection[str], notes: list[str]
 ) -> list[_Column]:
     columns: dict[str, _Column] = {}
-    strangers = []
+    unknown = []
     for index, heading in enumerate(header):
-        name, unit = _meaning(heading, names)
-        if not heading or (name not in _REQUIRED and (_plain(heading) in ignored or name in ignored)):
+        name, unit = _read_heading(heading, names)
+        if not heading or (name not in _REQUIRED and (_normalized(heading) in ignored or name in ignored)):
             continue
         if name in columns:
             raise InvalidError(
@@ -198,12 +200,13 @@ def _columns(
         if name:
             columns[name] = _Column(index, heading, name, unit)
         else:
-            strangers.append(heading)
-    absent = [heading for heading, name in names.items() if name not in columns and name != "same"]  # It is not `name`.
-    for heading in strangers:
-        if likely := difflib.get_close_matches(_plain(heading), absent, n=1, cutoff=0.75):
+            unknown.append(heading)
+    # A column `name` is common, and is no misspelling of `same`.
+    absent = [heading for heading, name in names.items() if name not in columns and name != "same"]
+    for heading in unknown:
+        if likely := difflib.get_close_matches(_normalized(heading), absent, n=1, cutoff=0.75):
             remedy = f"Rename it, or add ignore = [{heading!r}] to [[traces]]."
             raise InvalidError(f"{file}: unknown column {heading!r}. Did you mean {names[likely[0]]!r}? {remedy}")
-    if strangers:
-        notes.append(f"{file.name}: these columns are not read: {', '.join(map(repr, strangers))}.")
+    if unknown:
+        notes.append(f"{file.name}: these columns are not read: {', '.join(map(repr, unknown))}.")
     return list(columns.values())

@@ -1,4 +1,4 @@
-"""Values that are fixed or drawn at random."""
+"""The values of a workload that are fixed or drawn at random, such as `{ exponential = 30 }`."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -27,7 +27,7 @@ def is_fixed(section: Section, key: str) -> bool:
 
 
 def read_draw(section: Section, key: str, parse: Parse, seed: str, default: float = 0.0) -> Draw:
-    """Each key has a stream of its own, so that a change to one leaves the draws of the others as they were."""
+    """Each key has its own random source, so that a change to one leaves the draws of the others as they were."""
     if is_fixed(section, key):
         fixed = section.get(key, parse, default)
         return lambda: fixed

@@ -11,7 +11,7 @@ MAX_BYTES = 512 * 2**20
 
 
 def read_text(file: Path) -> str:
-    """With every line end as a newline. A name that ends in `.gz` is unpacked."""
+    """Return the text with every line end as a newline. A file whose name ends in `.gz` is unpacked."""
     try:
         with gzip.open(file) if file.suffix.lower() == ".gz" else file.open("rb") as stream:
             data = stream.read(MAX_BYTES + 1)

@@ -1,4 +1,4 @@
-"""A running cluster as the start of a simulation. It is only read."""
+"""Reads the agents, the policy and the load of a running cluster, and changes nothing there."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,13 +13,13 @@ from offerd.model.resources.decoding import from_messages
 from offerd.model.resources.kinds import Kind, plain_kind
 from offerd.model.resources.scalars import UNIT, to_thousandths
 from offerd.model.roles import DEFAULT_ROLE, lineage
-from offerd.simulator.whatif.model import MAX_TASKS, Job, Machine, Shape, Workload, amounts_of
-from offerd.simulator.whatif.scenario.policy import FLAGS, Policy
+from offerd.simulator.whatif.model import MAX_TASKS, AgentSpec, Job, Shape, Workload, amounts_of
+from offerd.simulator.whatif.scenario.policy import FLAGS, ClusterPolicy
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call, Response
 
 LIVE_SECONDS = 3600.0
-FULL_LOAD_TASKS = 20_000  # About so many fill the cluster, at most.
+FULL_LOAD_TASKS = 20_000  # The tasks of `full_load` are sized so that at most about this many fill the cluster.
 
 _ACTIVE = (pb.TASK_STAGING, pb.TASK_STARTING, pb.TASK_RUNNING)
 _BUILT_IN = ("HierarchicalDRF", "hierarchical")
@@ -29,15 +29,15 @@ Demand = defaultdict[tuple[str, str], Counter[Shape]]  # Tasks, by the ID of the
 
 
 @dataclass(frozen=True)
-class Live:
-    policy: Policy
+class LiveCluster:
+    policy: ClusterPolicy
     plug_in: str
     workloads: list[Workload]
-    roles: list[str]  # Those that frameworks are subscribed to.
+    roles: list[str]  # The roles that frameworks are subscribed to.
     notes: list[str]
 
 
-async def read_live(master: str) -> Live:
+async def read_live(master: str) -> LiveCluster:
     notes: list[str] = []
     async with Operator(master) as operator:
         is_offerd = await operator.is_offerd()
@@ -52,11 +52,14 @@ async def read_live(master: str) -> Live:
         else:
             notes.append("The master is Apache Mesos, which does not know what waits. The rules here are offerd's.")
     plug_in = flags.pop("allocator", _BUILT_IN[0])
-    policy = Policy(
+    policy = ClusterPolicy(
         name="live",
-        machines=[Machine(it.agent_info, _plain(it.total_resources)) for it in state.get_agents.agents if it.active],
+        agents=[AgentSpec(it.agent_info, _plain(it.total_resources)) for it in state.get_agents.agents if it.active],
         weights=weights,
-        quotas={role: Quota(_exact(it.guarantees.items()), _exact(it.limits.items())) for role, it in quotas.items()},
+        quotas={
+            role: Quota(_in_thousandths(it.guarantees.items()), _in_thousandths(it.limits.items()))
+            for role, it in quotas.items()
+        },
         flags=flags,
         region=domain.fault_domain.region.name or None,
     )
@@ -65,18 +68,18 @@ async def read_live(master: str) -> Live:
         for (framework_id, role), shapes in sorted(demand.items())
     ]
     roles = [role for info in frameworks.values() for role in info.roles or [info.role]]
-    return Live(policy, "" if plug_in in _BUILT_IN or not is_offerd else plug_in, workloads, roles, notes)
+    return LiveCluster(policy, "" if plug_in in _BUILT_IN or not is_offerd else plug_in, workloads, roles, notes)
 
 
-def full_load(policies: Sequence[Policy], roles: Iterable[str]) -> list[Workload]:
-    """Each role, but for parents that only hold others, wants the whole cluster in small tasks of its proportions."""
-    machines, capacity = policies[-1].machines, policies[-1].capacity()
+def full_load(policies: Sequence[ClusterPolicy], roles: Iterable[str]) -> list[Workload]:
+    """A load in which every role wants the whole cluster, in small tasks. Parents with no framework want nothing."""
+    agents, capacity = policies[-1].agents, policies[-1].capacity()
     named = {role for policy in policies for role in (*policy.weights, *policy.quotas)}
-    named |= {kind.role for machine in machines for kind in machine.resources.scalars if kind.reserved}
+    named |= {kind.role for agent in agents for kind in agent.resources.scalars if kind.reserved}
     parents = {parent for role in (*named, *roles) for parent in lineage(role) if parent != role}
     if not (cpus := capacity.get("cpus")):
         raise InvalidError("No agent has cpus, so there is no usual task. Describe the load with [[workloads]].")
-    sizes = [it.resources.quantities for it in machines if "cpus" in it.resources.quantities]
+    sizes = [it.resources.quantities for it in agents if "cpus" in it.resources.quantities]
     size = min(ceil(cpus / UNIT / FULL_LOAD_TASKS) * UNIT, *(it["cpus"] for it in sizes))
     mem = min(it.get("mem", 0) * size // it["cpus"] for it in sizes)
     job = Job(0.0, Shape(amounts_of({"cpus": size / UNIT, "mem": mem / UNIT})), min(cpus // size, MAX_TASKS), [inf])
@@ -94,12 +97,12 @@ async def _flags(operator: Operator, notes: list[str]) -> dict[str, str]:
     return {flag.name: flag.value.strip("{ }") for flag in listed if flag.name in FLAGS}
 
 
-def _exact(quantities: Iterable[tuple[str, float]]) -> dict[str, int]:
+def _in_thousandths(quantities: Iterable[tuple[str, float]]) -> dict[str, int]:
     return {name: to_thousandths(amount) for name, amount in quantities}
 
 
 def _plain(messages: Iterable[pb.Resource]) -> Resources:
-    """Scalars, with their reservations. A volume or a mounted disk is so much disk."""
+    """Keep only scalars and their reservations. A volume or a mounted disk becomes plain disk."""
 
     def without_disk_info(kind: Kind) -> Kind:
         return plain_kind(kind.name).with_reservations(kind.message().reservations) if kind.has_disk_info else kind
@@ -121,7 +124,7 @@ def _running(state: Response.GetState) -> Demand:
 async def _add_waiting(operator: Operator, framework_id: str, demand: Demand) -> None:
     try:
         answer = await operator.get("/offerd/why", name=framework_id)
-    except NotFoundError:  # It has just ended.
+    except NotFoundError:  # The framework has just been removed.
         return
     for reason in (reason for subject in answer["subjects"] for reason in subject["reasons"]):
         sizes = {name: amount for name, amount in reason.get("slot", {}).items() if amount}
@@ -132,13 +135,13 @@ async def _add_waiting(operator: Operator, framework_id: str, demand: Demand) ->
 
 
 def _workload(info: pb.FrameworkInfo, role: str, shapes: Counter[Shape]) -> Workload:
-    able = {capability.type for capability in info.capabilities}
-    borrows = Capability.REVOCABLE_RESOURCES in able and not any(shape.gang for shape in shapes)
+    capabilities = {capability.type for capability in info.capabilities}
+    borrows = Capability.REVOCABLE_RESOURCES in capabilities and not any(shape.gang for shape in shapes)
     jobs = [
         Job(0.0, shape, shape.gang or tasks, [inf])
-        for shape, tasks in sorted(shapes.items(), key=lambda item: item[0].amounts, reverse=True)  # They pack best so.
+        for shape, tasks in sorted(shapes.items(), key=lambda item: item[0].amounts, reverse=True)  # The largest first.
         for _ in range(tasks // shape.gang if shape.gang else 1)
     ]
     name = info.name if info.name.isprintable() else repr(info.name)
-    gpus = Capability.GPU_RESOURCES in able
+    gpus = Capability.GPU_RESOURCES in capabilities
     return Workload(name=name or role, role=role, jobs=jobs, offers=borrows, revocable=borrows, gpu_agents=gpus)

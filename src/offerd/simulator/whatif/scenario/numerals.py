@@ -6,26 +6,26 @@ from functools import cached_property
 
 _NUMERAL = re.compile(r"\+?(\d[\d.,'\u2019\s]*\d)([eE][-+]?\d+|\s*[a-zA-Z]*)")
 _SPACES = re.compile(r"['\u2019\s](?=\d{3}(?!\d))")
-_EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # A thousand and something, or one and a bit.
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # The mark could be for thousands or for decimals.
 _FORMS = {
     mark: re.compile(rf"(\d+|[1-9]\d{{0,2}}(?:[{other}]\d{{2,3}})*[{other}]\d{{3}})([{mark}]\d+)?")
     for mark, other in (".,", ",.")
 }
 
 
-class Numerals:
-    """Of one file. Where a number could be read in two ways, the file's other numbers decide, or the scenario does."""
+class NumberFormat:
+    """Reads the numbers of one file. Where `1,024` is ambiguous, the scenario decides, or else the other numbers do."""
 
     def __init__(self, mark: str | None, usual_mark: str | None, cells: Callable[[], Iterable[str]]) -> None:
         self._given, self._usual, self._cells = mark, usual_mark, cells
 
     def plain(self, cell: str) -> str:
-        """With a decimal point, and no marks between thousands. What is not a number stays as it is."""
+        """Rewrite a number with a decimal point and no marks between thousands. Other text is returned as it is."""
         if cell.isdigit() or not (match := _NUMERAL.fullmatch(cell)):
             return cell
         digits = _SPACES.sub("", match[1])
-        if _EITHER.fullmatch(digits):
-            mark = self._given or self._shown or (self._usual if self._usual and self._usual in digits else None)
+        if _AMBIGUOUS.fullmatch(digits):
+            mark = self._given or self._mark_in_file or (self._usual if self._usual and self._usual in digits else None)
             if mark is None:
                 raise ValueError('the mark could be for decimals or thousands: set decimal = "," or "." in [[traces]]')
         elif (mark := _mark_of(digits)) is None:
@@ -33,9 +33,9 @@ class Numerals:
         return digits.replace("," if mark == "." else ".", "").replace(",", ".") + match[2]
 
     @cached_property
-    def _shown(self) -> str | None:
+    def _mark_in_file(self) -> str | None:
         numerals = (_SPACES.sub("", match[1]) for cell in self._cells() if (match := _NUMERAL.fullmatch(cell)))
-        marks = {_mark_of(it) for it in numerals if not (it.isdigit() or _EITHER.fullmatch(it))} - {None}
+        marks = {_mark_of(it) for it in numerals if not (it.isdigit() or _AMBIGUOUS.fullmatch(it))} - {None}
         return marks.pop() if len(marks) == 1 else None
 
 

@@ -12,7 +12,7 @@ from offerd.model.resources.algebra import Quantities, Resources
 from offerd.model.resources.quantity_changes import changed
 from offerd.model.resources.text_forms import parse_attributes, parse_quantity_changes, parse_resources, validate_weight
 from offerd.model.roles import validate_role
-from offerd.simulator.whatif.model import MAX_AGENTS, Machine, in_words
+from offerd.simulator.whatif.model import MAX_AGENTS, AgentSpec, format_amounts
 from offerd.simulator.whatif.scenario import values
 from offerd.simulator.whatif.scenario.section import Section
 from offerd.wire.proto import mesos_pb2 as pb
@@ -35,27 +35,27 @@ _DECLARED = MasterFlags.declared()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class ClusterPolicy:
     name: str
-    machines: Sequence[Machine] = ()
+    agents: Sequence[AgentSpec] = ()
     weights: Mapping[str, float] = field(default_factory=dict)
     quotas: Mapping[str, Quota] = field(default_factory=dict)
-    flags: Mapping[str, str] = field(default_factory=dict)  # As they are typed. An empty one has its default.
+    flags: Mapping[str, str] = field(default_factory=dict)  # Unparsed. An empty value stands for the default.
     region: str | None = None
 
     def capacity(self) -> Quantities:
-        return Resources.sum(machine.resources for machine in self.machines).quantities
+        return Resources.sum(agent.resources for agent in self.agents).quantities
 
     def settings(self) -> AllocatorSettings:
         given: dict[str, Any] = {FLAGS[flag]: _DECLARED[flag].parse(text) for flag, text in self.flags.items() if text}
         given["excluded_names"] = frozenset(given.get("excluded_names", ()))
         return AllocatorSettings(**given, region=self.region, prompt=True)
 
-    def changed_by(self, section: Section) -> "Policy":
-        """What the section does not name stays as it is, and its agents are added."""
-        machines, weights, quotas = list(self.machines), dict(self.weights), dict[str, Quota]()
+    def changed_by(self, section: Section) -> "ClusterPolicy":
+        """Return this policy with the section's agents added, and with the roles and flags that it names changed."""
+        agents, weights, quotas = list(self.agents), dict(self.weights), dict[str, Quota]()
         for group in section.sections("agents"):
-            machines += _machines(group, len(machines))
+            agents += _agents(group, len(agents))
         for role, table in _roles(section.section("roles")):
             if "weight" in table:
                 weights[role] = table.get("weight", partial(_weight, role), 1.0)
@@ -67,27 +67,27 @@ class Policy:
                 quotas[role] = replace(quota, **changes)
         table = section.section("policy").allow(*FLAGS)
         flags = {flag: table.parse(flag, ",".join(table.each(flag, str)), _checked(flag)) for flag in table.table}
-        with section.blaming("roles"):
+        with section.errors_at("roles"):
             check_quotas(quotas, self.quotas, {}, lambda role: {}, force=True)
         return replace(
-            self, machines=machines, weights=weights, quotas={**self.quotas, **quotas}, flags={**self.flags, **flags}
+            self, agents=agents, weights=weights, quotas={**self.quotas, **quotas}, flags={**self.flags, **flags}
         )
 
-    def facts(self) -> dict[str, str]:
-        """All that it sets, in words."""
-        facts = {"agents": f"{len(self.machines):,}"}
-        facts |= {f"weight of {role}": f"{weight:g}" for role, weight in self.weights.items() if weight != 1}
+    def describe(self) -> dict[str, str]:
+        """Return the text of each setting that is not the default, by name."""
+        texts = {"agents": f"{len(self.agents):,}"}
+        texts |= {f"weight of {role}": f"{weight:g}" for role, weight in self.weights.items() if weight != 1}
         for role, quota in self.quotas.items():
             parts = {f"guarantee of {role}": quota.guarantees, f"limit of {role}": quota.limits}
-            facts |= {name: in_words(amounts) for name, amounts in parts.items() if amounts}
-        return facts | {flag: text for flag, text in self.flags.items() if text not in ("", _DECLARED[flag].default)}
+            texts |= {name: format_amounts(amounts) for name, amounts in parts.items() if amounts}
+        return texts | {flag: text for flag, text in self.flags.items() if text not in ("", _DECLARED[flag].default)}
 
-    def differences(self, other: "Policy") -> list[str]:
-        before, after = self.facts(), other.facts()
+    def differences(self, other: "ClusterPolicy") -> list[str]:
+        before, after = self.describe(), other.describe()
 
-        def value(facts: dict[str, str], name: str) -> str:
+        def value(texts: dict[str, str], name: str) -> str:
             default = _DECLARED[name].default if name in FLAGS else "1" if name.startswith("weight") else None
-            return facts.get(name) or default or "none"
+            return texts.get(name) or default or "none"
 
         differing = [name for name in before | after if before.get(name) != after.get(name)]
         return [f"{name}: {value(before, name)} -> {value(after, name)}" for name in differing]
@@ -108,7 +108,7 @@ def _weight(role: str, text: str) -> float:
 
 
 def _changed(present: Quantities, text: str) -> Quantities:
-    """As `offerd quota` would."""
+    """Apply changes such as `cpus:8;mem:none`, as `offerd quota` does."""
     changes = parse_quantity_changes(with_megabytes(text))
     return changed(present, changes) if changes else {}
 
@@ -122,7 +122,7 @@ def _checked(flag: str) -> Callable[[str], str]:
     return check
 
 
-def _machines(group: Section, before: int) -> Iterator[Machine]:
+def _agents(group: Section, before: int) -> Iterator[AgentSpec]:
     group.allow("name", "count", "resources", "attributes").need("resources", '"cpus:16;mem:64G"')
     name, count = group.get("name", values.name, "agent"), group.get("count", integer(0, MAX_AGENTS), 1)
     if before + count > MAX_AGENTS:
@@ -132,13 +132,13 @@ def _machines(group: Section, before: int) -> Iterator[Machine]:
         raise group.error("resources", 'an agent needs some, such as "cpus:16;mem:64G"')
     if isinstance(group.table.get("attributes"), dict):
         table = group.section("attributes")
-        turns = [table.each(key, _attribute(key)) or [[]] for key in table.table]
+        alternatives = [table.each(key, _attribute(key)) or [[]] for key in table.table]
     else:
-        turns = [[group.get("attributes", parse_attributes) or []]]
+        alternatives = [[group.get("attributes", parse_attributes) or []]]
     scalars = Resources(total.scalars)
     for index in range(count):
-        attributes = [attribute for choices in turns for attribute in choices[index % len(choices)]]
-        yield Machine(pb.AgentInfo(hostname=f"{name}{before + index + 1}", attributes=attributes), scalars)
+        attributes = [attribute for choices in alternatives for attribute in choices[index % len(choices)]]
+        yield AgentSpec(pb.AgentInfo(hostname=f"{name}{before + index + 1}", attributes=attributes), scalars)
 
 
 def _attribute(name: str) -> Callable[[str], list[pb.Attribute]]:

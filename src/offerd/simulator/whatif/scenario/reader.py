@@ -12,27 +12,27 @@ from unicodedata import normalize
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import integer
 from offerd.model.roles import lineage
-from offerd.simulator.whatif.model import Workload, in_words
+from offerd.simulator.whatif.model import Workload, format_amounts
 from offerd.simulator.whatif.scenario import values
 from offerd.simulator.whatif.scenario.files import read_text
-from offerd.simulator.whatif.scenario.live import LIVE_SECONDS, Live, full_load
-from offerd.simulator.whatif.scenario.policy import POLICY_KEYS, Policy
-from offerd.simulator.whatif.scenario.section import Section, nearest
+from offerd.simulator.whatif.scenario.live import LIVE_SECONDS, LiveCluster, full_load
+from offerd.simulator.whatif.scenario.policy import POLICY_KEYS, ClusterPolicy
+from offerd.simulator.whatif.scenario.section import Section, suggestion
 from offerd.simulator.whatif.scenario.traces import read_trace
 from offerd.simulator.whatif.scenario.workloads import read_workloads
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScenarioOptions:
-    """What the command line asks."""
+    """What the command line adds to a scenario, or gives in place of one."""
 
     file: Path | None = None
-    live: Live | None = None
+    live: LiveCluster | None = None
     trace: Path | None = None
     full: bool = False  # Every role wants the whole cluster.
     seed: int | None = None
     until: float | None = None
-    changes: Mapping[str, Any] = field(default_factory=dict)  # In the form of [compare].
+    changes: Mapping[str, Any] = field(default_factory=dict)  # A table like the scenario's [compare].
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,44 +41,44 @@ class Scenario:
     seed: int
     until: float
     workloads: list[Workload]
-    policies: list[Policy]
+    policies: list[ClusterPolicy]
     notes: list[str]
 
 
-def read_scenario(question: ScenarioOptions) -> Scenario:
-    file, live = question.file, question.live
+def read_scenario(options: ScenarioOptions) -> Scenario:
+    file, live = options.file, options.live
     top = Section(str(file or ""), _read_toml(file) if file else {})
     top.allow("title", "seed", "until", *POLICY_KEYS, "workloads", "traces", "compare")
-    seed = top.get("seed", integer(), 1) if question.seed is None else question.seed
-    until = top.get("until", values.seconds, inf) if question.until is None else question.until
+    seed = top.get("seed", integer(), 1) if options.seed is None else options.seed
+    until = top.get("until", values.seconds, inf) if options.until is None else options.until
     if not until:
         raise top.error("until", "the simulation must last longer than no time")
     notes = list(live.notes) if live else []
-    policies = _policies(top, question, notes)
+    policies = _policies(top, options, notes)
 
     traces = top.sections("traces")
-    if question.full:
+    if options.full:
         workloads = []
-    elif question.trace:  # It takes the place of the scenario's load, and has the options of its first trace.
-        workloads = read_trace(traces[0] if traces else Section("", {}), question.trace, policies[-1], notes)
+    elif options.trace:  # This replaces the scenario's load, with the keys of its first [[traces]].
+        workloads = read_trace(traces[0] if traces else Section("", {}), options.trace, policies[-1], notes)
     else:
         workloads = read_workloads(top.sections("workloads"), seed, until)
         for trace in traces:
             trace.need("file", '"jobs.csv"')
             path = (file or Path()).parent / trace.parse("file", trace.table["file"], values.name)
             workloads += read_trace(trace, path, policies[-1], notes)
-    if not (workloads or live or question.full):
+    if not (workloads or live or options.full):
         raise top.error("", "there is no work. Add [[workloads]] or [[traces]], or give --trace or --full-load")
     if not workloads:
         until = LIVE_SECONDS if until == inf else until
-        if live and live.workloads and not question.full:
+        if live and live.workloads and not options.full:
             workloads = live.workloads
             notes.append("The load is what runs and waits now, submitted at once to an empty cluster. No task ends.")
         else:
             named = [role for it in top.sections("workloads") for role in it.each("role", str)]
             workloads = full_load(policies, [*named, *(live.roles if live else ())])
             notes.append("The load is that every role wants the whole cluster. No task ends.")
-    notes += _doubts(policies, workloads)
+    notes += _warnings(policies, workloads)
     title = top.get("title", values.name, file.name if file else policies[0].name)
     return Scenario(title=title, seed=seed, until=until, workloads=workloads, policies=policies, notes=notes)
 
@@ -96,44 +96,46 @@ def _read_toml(file: Path) -> dict[str, Any]:
         raise InvalidError(f"{file}: {error}: {line[:80]!r}. {remedy}") from None
 
 
-def _policies(top: Section, question: ScenarioOptions, notes: list[str]) -> list[Policy]:
-    live, compare = question.live, top.section("compare").allow("name", *POLICY_KEYS)
-    described = (live.policy if live else Policy(name="baseline")).changed_by(top)
+def _policies(top: Section, options: ScenarioOptions, notes: list[str]) -> list[ClusterPolicy]:
+    live, compare = options.live, top.section("compare").allow("name", *POLICY_KEYS)
+    described = (live.policy if live else ClusterPolicy(name="baseline")).changed_by(top)
     baseline = live.policy if live else described
-    changed = described.changed_by(compare).changed_by(Section("the command line", question.changes))
+    changed = described.changed_by(compare).changed_by(Section("the command line", options.changes))
     if live and live.plug_in:  # Code is never loaded on a master's word alone.
         if changed.flags.get("allocator") == live.plug_in:
             baseline = replace(baseline, flags={**baseline.flags, "allocator": live.plug_in})
         else:
             notes.append(f"The master's plug-in is left out. If you trust it, add --allocator {live.plug_in!r}.")
-    if not baseline.machines:
+    if not baseline.agents:
         if live:
             raise InvalidError("The cluster has no active agents, so there is nothing to simulate.")
         raise top.error("", 'there are no agents. Add [[agents]] with resources = "cpus:16;mem:64G", or --from-master')
     if baseline.differences(changed):
         return [baseline, replace(changed, name=compare.get("name", values.name, "changed"))]
-    if question.changes or compare.table:
+    if options.changes or compare.table:
         notes.append("The policy to compare with is the same as the baseline.")
     return [baseline]
 
 
-def _doubts(policies: list[Policy], workloads: list[Workload]) -> list[str]:
-    """About what is allowed, but is likely a slip."""
+def _warnings(policies: list[ClusterPolicy], workloads: list[Workload]) -> list[str]:
+    """Warn of what is allowed but is likely a mistake, such as a misspelled role."""
     first, policy = policies[0], policies[-1]
-    capacity, doubts = policy.capacity(), []
+    capacity, warnings = policy.capacity(), []
     busy = sorted({role for workload in workloads for role in lineage(workload.role)})
     for role in sorted({*policy.weights, *policy.quotas}.difference(busy)):
         if (first.weights.get(role), first.quotas.get(role)) != (policy.weights.get(role), policy.quotas.get(role)):
-            doubts.append(f"Role {role!r} is changed, but has no work. {nearest(role, busy[:20])}")
+            warnings.append(f"Role {role!r} is changed, but has no work. {suggestion(role, busy[:20])}")
     spellings: dict[str, str] = {}
     for role in sorted({*busy, *policy.weights, *policy.quotas}):
         if (other := spellings.setdefault(normalize("NFKC", role).casefold().rstrip("."), role)) != role:
-            doubts.append(f"{other!r} and {role!r} are spelled differently, so they are two roles.")
+            warnings.append(f"{other!r} and {role!r} are spelled differently, so they are two roles.")
     named = {name for quota in policy.quotas.values() for name in (*quota.guarantees, *quota.limits)}
-    doubts += [f"Quota names {it!r}, which no agent has. {nearest(it, capacity)}" for it in sorted(named - {*capacity})]
+    warnings += [
+        f"Quota names {it!r}, which no agent has. {suggestion(it, capacity)}" for it in sorted(named - {*capacity})
+    ]
     for name, total in capacity.items():
-        promised = sum(quota.guarantees.get(name, 0) for role, quota in policy.quotas.items() if "/" not in role)
-        if promised > total:
-            amounts = in_words({name: promised})
-            doubts.append(f"The guarantees come to {amounts}, more than the cluster has. A master needs --force.")
-    return doubts
+        guaranteed = sum(quota.guarantees.get(name, 0) for role, quota in policy.quotas.items() if "/" not in role)
+        if guaranteed > total:
+            amounts = format_amounts({name: guaranteed})
+            warnings.append(f"The guarantees come to {amounts}, more than the cluster has. A master needs --force.")
+    return warnings

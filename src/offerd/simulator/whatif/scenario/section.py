@@ -13,7 +13,7 @@ D = TypeVar("D")
 _ONLY_AT_THE_TOP = ("title", "seed", "until")
 
 
-def nearest(word: str, known: Collection[str]) -> str:
+def suggestion(word: str, known: Collection[str]) -> str:
     matches = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean {matches[0]!r}?" if matches else f"It may be one of {', '.join(known)}."
 
@@ -26,11 +26,11 @@ class Section:
         return key in self.table
 
     def error(self, key: str, problem: str) -> InvalidError:
-        place = ": ".join(filter(None, [self.file, self._below(key)]))
+        place = ": ".join(filter(None, [self.file, self._path_of(key)]))
         return InvalidError(f"{place}: {problem}{'' if problem.endswith(('.', '?')) else '.'}")
 
     @contextmanager
-    def blaming(self, key: str = "") -> Iterator[None]:
+    def errors_at(self, key: str = "") -> Iterator[None]:
         try:
             yield
         except (ValueError, InvalidError) as error:
@@ -41,7 +41,7 @@ class Section:
             if key not in keys:
                 if key in _ONLY_AT_THE_TOP and self._path:
                     raise self.error("", f"{key!r} belongs at the top of the file, before the first table")
-                raise self.error("", f"unknown key {key!r}. {nearest(key, keys)}")
+                raise self.error("", f"unknown key {key!r}. {suggestion(key, keys)}")
         return self
 
     def need(self, key: str, example: str) -> None:
@@ -56,7 +56,7 @@ class Section:
         return self.parse(key, self.table[key], parse) if key in self.table else default
 
     def each(self, key: str, parse: Callable[[str], T]) -> list[T]:
-        """Of a list, or of one value."""
+        """Parse each item of a list. One value counts as a list of one."""
         values = self.table.get(key, [])
         return [self.parse(key, value, parse) for value in (values if isinstance(values, list) else [values])]
 
@@ -72,22 +72,22 @@ class Section:
             raise self.error(key, str(error)) from None
 
     def pairs(self, key: str, parse: Callable[[str], T]) -> T | None:
-        """From `"cpus:4;mem:2G"`, or the same as a table."""
+        """Parse text such as `"cpus:4;mem:2G"`, or the same pairs written as a table."""
         if isinstance(table := self.table.get(key), dict):
             return self.parse(key, ";".join(f"{name}:{value}" for name, value in table.items()), parse)
         return self.get(key, parse)
 
     def section(self, key: str) -> "Section":
         if not isinstance(table := self.table.get(key, {}), dict):
-            raise self.error(key, f"expected a table. Write it as [{self._below(key)}], or as {key} = {{ ... }}")
-        return Section(self.file, table, self._below(key))
+            raise self.error(key, f"expected a table. Write it as [{self._path_of(key)}], or as {key} = {{ ... }}")
+        return Section(self.file, table, self._path_of(key))
 
     def sections(self, key: str) -> list["Section"]:
-        tables, path = self.table.get(key, []), self._below(key)
+        tables, path = self.table.get(key, []), self._path_of(key)
         tables = [tables] if isinstance(tables, dict) else tables
         if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
             raise self.error(key, f"expected tables. Begin each with a line [[{path}]]")
         return [Section(self.file, table, f"{path}[{number}]") for number, table in enumerate(tables, 1)]
 
-    def _below(self, key: str) -> str:
+    def _path_of(self, key: str) -> str:
         return ".".join(filter(None, [self._path, key if key.isprintable() else repr(key)]))

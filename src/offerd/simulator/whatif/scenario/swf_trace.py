@@ -11,7 +11,7 @@ from pathlib import Path
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import choice
 from offerd.model.roles import DEFAULT_ROLE
-from offerd.simulator.whatif.model import MAX_TASKS, Row
+from offerd.simulator.whatif.model import MAX_TASKS, TraceRow
 from offerd.simulator.whatif.scenario.section import Section
 
 KEYS = ("role_from",)
@@ -22,7 +22,7 @@ _OWNERS = {"user": 11, "group": 12, "queue": 14, "partition": 15}
 _PARTIAL = (2, 3, 4)  # The status of one burst of a job that was swapped out. Another line sums up the whole job.
 
 
-def read_rows(section: Section, file: Path, text: str, notes: list[str]) -> Iterator[Row]:
+def read_rows(section: Section, file: Path, text: str, notes: list[str]) -> Iterator[TraceRow]:
     owner, parent = section.get("role_from", choice(*_OWNERS)), section.get("role", str, DEFAULT_ROLE)
     with_memory = not section.each("ignore", choice("mem"))
     skipped = Counter[str]()
@@ -38,13 +38,13 @@ def read_rows(section: Section, file: Path, text: str, notes: list[str]) -> Iter
         elif processors > MAX_TASKS:
             raise InvalidError(f"{file}, line {line}: a job has at most {MAX_TASKS:,} processors, not {processors:,}.")
         else:
-            kilobytes = fields[_WANTED_KB] if fields[_WANTED_KB] > 0 else max(fields[_USED_KB], 0)  # Of each processor.
+            kilobytes = fields[_WANTED_KB] if fields[_WANTED_KB] > 0 else max(fields[_USED_KB], 0)  # Per processor.
             role = ""
             if owner:
                 role = f"{owner}{number:.0f}" if (number := fields[_OWNERS[owner]]) >= 0 else f"no-{owner}"
                 role = role if parent == DEFAULT_ROLE else f"{parent}/{role}"
             sizes = {"cpus": 1, "mem": ceil(kilobytes / 1024) * with_memory}
-            yield Row(line, fields[_SUBMIT], fields[_RUN_TIME], sizes, processors, role)
+            yield TraceRow(line, fields[_SUBMIT], fields[_RUN_TIME], sizes, processors, role)
     notes += [f"{file.name}: lines {why} are left out: {count:,}." for why, count in skipped.items()]
 
 

@@ -1,4 +1,4 @@
-"""Recorded jobs, as one framework for each role or each name in the record."""
+"""Turns the rows of a trace into workloads, one for each role and framework name."""
 
 from dataclasses import replace
 from functools import cache
@@ -6,10 +6,10 @@ from pathlib import Path
 
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import choice, number
-from offerd.simulator.whatif.model import Job, Shape, Workload, amounts_of, require_little_work
+from offerd.simulator.whatif.model import Job, Shape, Workload, amounts_of, check_load_size
 from offerd.simulator.whatif.scenario import csv_trace, swf_trace, values
 from offerd.simulator.whatif.scenario.files import read_text
-from offerd.simulator.whatif.scenario.policy import Policy
+from offerd.simulator.whatif.scenario.policy import ClusterPolicy
 from offerd.simulator.whatif.scenario.section import Section
 from offerd.simulator.whatif.scenario.workloads import (
     FRAMEWORK_KEYS,
@@ -19,12 +19,12 @@ from offerd.simulator.whatif.scenario.workloads import (
 )
 
 EARLIEST_DATE = 20 * 365 * 86400.0  # A later time is counted from 1970, and not from the start of the trace.
-SPREADSHEET_DAYS = (36526, 55000)  # How they count the days from 2000 to 2050.
+SPREADSHEET_DAYS = (36526, 55000)  # The years 2000 to 2050, as spreadsheets number their days.
 
 _KEYS = (*FRAMEWORK_KEYS, "file", "format", "start", "speed", "gang", "ignore")
 
 
-def read_trace(section: Section, file: Path, policy: Policy, notes: list[str]) -> list[Workload]:
+def read_trace(section: Section, file: Path, policy: ClusterPolicy, notes: list[str]) -> list[Workload]:
     is_swf = section.get("format", choice("csv", "swf"), "swf" if ".swf" in file.name.lower() else "csv") == "swf"
     template = read_framework(section.allow(*_KEYS, *(swf_trace.KEYS if is_swf else csv_trace.KEYS)))
     start, speed = section.get("start", values.seconds, 0.0), section.get("speed", number(1e-6, 1e6), 1.0)
@@ -44,7 +44,7 @@ def read_trace(section: Section, file: Path, policy: Policy, notes: list[str]) -
                 raise InvalidError(ONLY_FOR_GANGS)
             if gang and template.offers:
                 raise InvalidError(NO_GANGS_IN_OFFERS)
-            require_little_work(count, starts := starts + (1 if gang else row.tasks))
+            check_load_size(count, starts := starts + (1 if gang else row.tasks))
             together = row.tasks if gang and (row.tasks > 1 or row.one_per or row.same) else 0
             shape = shared(amounts_of(row.sizes), row.constraints, together, row.one_per, row.same)
         except InvalidError as error:

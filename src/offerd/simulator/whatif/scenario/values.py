@@ -7,7 +7,7 @@ from collections.abc import Callable
 from offerd.client import Constraint
 from offerd.model import parsers
 from offerd.model.resources.scalars import MAX_SCALAR
-from offerd.simulator.whatif.model import MAX_TASKS, SIZED
+from offerd.simulator.whatif.model import IN_MEGABYTES, MAX_TASKS
 
 LONGEST = 100 * 365 * 86400.0
 
@@ -22,7 +22,7 @@ _plain_seconds = parsers.number(0, LONGEST)
 
 
 def seconds(text: str) -> float:
-    """From `90`, `10m`, `1h30m`, `1:30:00` or `2-01:30:00`."""
+    """Parse `90`, `10m`, `1h30m`, `1:30:00` or `2-01:30:00`."""
     try:
         if not text[-1:].isalpha() and ":" not in text:
             return _plain_seconds(text)
@@ -49,7 +49,7 @@ def megabytes(text: str) -> float:
 
 
 def size_of(resource: str) -> Callable[[str], float]:
-    return megabytes if resource in SIZED else amount
+    return megabytes if resource in IN_MEGABYTES else amount
 
 
 def name(text: str) -> str:
@@ -65,5 +65,5 @@ def yes_or_no(text: str) -> bool:
 
 
 def constraints(text: str) -> tuple[Constraint, ...]:
-    """From `rack=r1;kind!=spot`."""
+    """Parse `rack=r1;kind!=spot`."""
     return tuple(Constraint.parse(name(part.strip())) for part in re.split("[;,]", text) if part.strip())

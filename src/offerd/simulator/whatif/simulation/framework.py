@@ -1,73 +1,83 @@
-"""A simulated framework. It answers an offer in no time, and knows nothing of the allocator's rules."""
+"""What both kinds of simulated framework share. They answer offers in no time, and know no rule of the allocator."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
 
 from offerd.allocator import Offer
 from offerd.model.resources.algebra import Quantities
 from offerd.simulator.whatif.model import Shape, Workload
-from offerd.simulator.whatif.simulation.backlog import Backlog, Line, Waiting, need_of
+from offerd.simulator.whatif.simulation.cluster import SimulatedCluster, TaskRun
+from offerd.simulator.whatif.simulation.queues import FrameworkQueues, ShapeQueue, WaitingJob, request_for
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 
-if TYPE_CHECKING:
-    from offerd.simulator.whatif.simulation.engine import Simulation
-
 SHAPES_REMEMBERED = 8
 
 
-class Framework(ABC):
-    def __init__(self, engine: "Simulation", workload: Workload, number: int) -> None:
-        self.engine, self.workload, self.allocator = engine, workload, engine.allocator
-        self.backlog = Backlog()
-        self._possible: list[Shape] = []  # Some of the hardest that could start.
+class WorkloadFramework(ABC):
+    def __init__(self, cluster: SimulatedCluster, workload: Workload, number: int) -> None:
+        self.cluster, self.workload, self.allocator = cluster, workload, cluster.allocator
+        self.queues = FrameworkQueues()
+        self._possible: list[Shape] = []  # Some of the largest shapes that are known to fit in an empty cluster.
         self.account = self.allocator.add_framework(ids.encode(str(number)), self)
         shapes = {job.shape for job in workload.jobs}
         gpus = workload.gpu_agents or any(name == "gpus" for shape in shapes for name, _ in shape.amounts)
-        able = ["MULTI_ROLE", "RESERVATION_REFINEMENT", "REGION_AWARE"]
-        able += ["GPU_RESOURCES"] * gpus + ["REVOCABLE_RESOURCES"] * workload.revocable
+        capabilities = ["MULTI_ROLE", "RESERVATION_REFINEMENT", "REGION_AWARE"]
+        capabilities += ["GPU_RESOURCES"] * gpus + ["REVOCABLE_RESOURCES"] * workload.revocable
         info = pb.FrameworkInfo(name=workload.name, user="", roles=[workload.role])
-        info.capabilities.extend(pb.FrameworkInfo.Capability(type=it) for it in able)  # type: ignore[arg-type]
-        terms = self.allocator.read_subscription(info, [workload.role], self._narrow(info, shapes))
-        self.allocator.update_framework(self.account, terms)
+        info.capabilities.extend(pb.FrameworkInfo.Capability(type=it) for it in capabilities)  # type: ignore[arg-type]
+        subscription = self.allocator.read_subscription(info, [workload.role], self._offer_constraints(info, shapes))
+        self.allocator.update_framework(self.account, subscription)
         self.allocator.activate_framework(self.account)
 
     @abstractmethod
-    def submit(self, waiting: Waiting) -> None:
-        """Call `ask` once all that arrives at this time is in."""
+    def submit(self, waiting: WaitingJob) -> None:
+        """Queue a job. Call `update_demand` after the last job that arrives at this time."""
 
     @abstractmethod
-    def ask(self) -> None: ...
+    def update_demand(self) -> None:
+        """Tell the allocator what the queued jobs need, if that has changed."""
 
     @abstractmethod
     def offered(self, offers: list[Offer]) -> None: ...
 
-    def judge(self, line: Line) -> bool:
-        """Whether it could ever start."""
-        shape = line.shape
-        if not line.judged and not any(is_easier(shape, other) for other in self._possible):
-            line.never = self.allocator.why_never(self.account, need_of(shape).message)
-            if line.never is None:
+    def can_ever_start(self, queue: ShapeQueue) -> bool:
+        shape = queue.shape
+        if not queue.is_checked and not any(is_easier(shape, other) for other in self._possible):
+            queue.why_never = self.allocator.why_never(self.account, request_for(shape).message)
+            if queue.why_never is None:
                 harder = [other for other in self._possible if not is_easier(other, shape)]
                 self._possible = [shape, *harder[:SHAPES_REMEMBERED]]
-        line.judged = True
-        return line.never is None
+        queue.is_checked = True
+        return queue.why_never is None
 
-    def _narrow(self, info: pb.FrameworkInfo, shapes: set[Shape]) -> OfferConstraints | None:
-        """Say which offers are of no use to any of its tasks."""
+    def _offer_constraints(self, info: pb.FrameworkInfo, shapes: set[Shape]) -> OfferConstraints | None:
+        """Rule out the offers that none of these shapes could use. A minimum size is written into `info`."""
         return None
 
-    def _refill(self) -> None:
-        """What can never start must not take the place in the window of what can."""
-        backlog = self.backlog
-        backlog.refill(2 * self.workload.lookahead)
-        while len(backlog.window) >= self.workload.lookahead and (
-            hopeless := [line for line in backlog.window if not self.judge(line)]
+    def _start(self, queue: ShapeQueue, tasks: int) -> TaskRun:
+        waiting, duration = self.queues.take(queue, tasks)
+        self.cluster.start(
+            run := TaskRun(self.workload, waiting, tasks, self.cluster.timeline.now, duration, self._restart)
+        )
+        return run
+
+    def _restart(self, run: TaskRun) -> None:
+        """A preempted task keeps its place in the queue, and starts again from the beginning."""
+        job = run.waiting.job._replace(tasks=1, durations=[run.duration])
+        self.submit(WaitingJob(run.waiting.serial, job, run.end, is_restart=True))
+        self.update_demand()
+
+    def _refill_window(self) -> None:
+        """A shape that can never start must not keep others out of the window."""
+        queues = self.queues
+        queues.refill(2 * self.workload.lookahead)
+        while len(queues.window) >= self.workload.lookahead and (
+            impossible := [queue for queue in queues.window if not self.can_ever_start(queue)]
         ):
-            for line in hopeless:
-                del backlog.window[line]
-            backlog.refill(2 * self.workload.lookahead)
+            for queue in impossible:
+                del queues.window[queue]
+            queues.refill(2 * self.workload.lookahead)
 
 
 def fits(shape: Shape, quantities: Quantities) -> bool:
@@ -78,5 +88,5 @@ def fits(shape: Shape, quantities: Quantities) -> bool:
 
 
 def is_easier(shape: Shape, other: Shape) -> bool:
-    """Or the same. It could start wherever the other could."""
+    """Whether `shape` could start wherever `other` could. That holds for equal shapes too."""
     return shape[1:] == other[1:] and fits(shape, dict(other.amounts))
