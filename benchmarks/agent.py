@@ -16,7 +16,7 @@ ROLES = {
     "master": "master",
     "agent": "agent",
     "supervisor/__main__.py": "supervisor",
-    "offerd.local.launcher": "keeper",
+    "offerd.local.launcher": "launcher",
     "holder.py": "holder",
 }
 SETTLING_SECONDS = 5
@@ -30,7 +30,7 @@ def timed(command: list[str], given: bytes = b"") -> float:
 
 
 def launches(count: int, rounds: int) -> None:
-    """The two take turns, so that a busy moment slows both."""
+    """`xargs` and offerd take turns, so that a busy moment slows both."""
     xargs, ours = [], []
     for _ in range(rounds):
         xargs.append(timed(["xargs", "-P2", "-n1", "true"], b"x\n" * count))
@@ -48,7 +48,7 @@ def sleepers(count: int, seconds: float) -> None:
             processes = once_all_sleep(psutil.Process(client.pid), count)
             time.sleep(SETTLING_SECONDS)
             followed = cpu_shares(processes, seconds)
-            client.send_signal(signal.SIGSTOP)  # It then is a framework that asks for nothing.
+            client.send_signal(signal.SIGSTOP)  # The client then is a framework that asks for nothing.
             idle = cpu_shares(processes, seconds)
             rows = {name: (*megabytes(process), idle[name], followed[name]) for name, process in processes.items()}
         finally:
@@ -80,7 +80,7 @@ def once_all_sleep(client: psutil.Process, count: int) -> dict[str, psutil.Proce
 
 
 def cpu_seconds(process: psutil.Process) -> float:
-    return sum(process.cpu_times()[:4])  # With that of the programs that it ran.
+    return sum(process.cpu_times()[:4])  # This includes its ended children.
 
 
 def cpu_shares(processes: dict[str, psutil.Process], seconds: float) -> dict[str, float]:

@@ -11,7 +11,7 @@ import sys
 import time
 
 from load.cluster import Cluster
-from load.large import populate
+from load.workloads.large import populate
 
 OFFERD = [sys.executable, "-m", "offerd"]
 

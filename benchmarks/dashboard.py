@@ -35,22 +35,22 @@ QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-
 
 
 async def fill(cluster: Cluster, agents: int, tasks: int) -> None:
-    """Then one framework holds all that is left in offers, and another waits for what no agent has."""
+    """Run the tasks. One more framework then holds the rest in offers, and another waits for what no agent has."""
     await cluster.add_agents(agents)
     await cluster.add_frameworks(22, [f"team{n}" for n in range(5)])
-    *workers, holder, asker = cluster.frameworks
+    *workers, holder, requester = cluster.frameworks
     for worker in workers:
         worker.sizes, worker.budget, worker.per_offer = [(1, 512)], tasks // len(workers), 20
         worker.revive()
-    await cluster.until(lambda: cluster.fleet.started == tasks // len(workers) * len(workers))
+    await cluster.until(lambda: cluster.pool.started == tasks // len(workers) * len(workers))
     holder.consider = lambda offer: None
     holder.revive()
-    asker.call("request", requests=[{"name": f"r{n}", "resources": [scalar("cpus", 40 + n)]} for n in range(20)])
+    requester.call("request", requests=[{"name": f"r{n}", "resources": [scalar("cpus", 40 + n)]} for n in range(20)])
     await asyncio.sleep(3)
 
 
 def processor_seconds(cluster: Cluster) -> float:
-    """Of the master's event loop, to the nanosecond."""
+    """The CPU time of the master's event loop, to the nanosecond."""
     return int(Path(f"/proc/{cluster.master.pid}/schedstat").read_text().split()[0]) / 1e9
 
 
@@ -91,7 +91,7 @@ async def main(scale: float) -> None:
         seen = json.loads(cluster.fetch("/offerd/overview"))
         print(*(f"{name}: {seen[name]}" for name in ("agents", "tasks", "offers", "requests")), sep=", ")
         print(f"{'':32} {'first, ms':>10} {'CPU, ms':>10} {'stall, ms':>10} {'KB':>10}")
-        known = {"agent": next(iter(cluster.fleet.agents.values())).info.id.value, "last": cluster.fleet.started - 100}
+        known = {"agent": next(iter(cluster.pool.agents.values())).info.id.value, "last": cluster.pool.started - 100}
         for path in READS.format(**known).split():
             await time_read(cluster, path)
         if chromium := shutil.which("chromium"):

@@ -6,15 +6,15 @@ import contextlib
 import getpass
 import shlex
 import signal
-import socket
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from load.cluster import Cluster
+
+# isort: split
+from harness.cluster import OFFERD, DaemonProcess, claim_ports  # Importing `load` has put it on the path.
 from offerd.client.connection.http import Http
 from offerd.client.connection.leader import Leader
 from offerd.client.racing import race
@@ -23,7 +23,6 @@ from offerd.model.errors import UnavailableError
 from offerd.wire.proto.mesos_pb2 import FrameworkInfo
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 
-OFFERD = [sys.executable, "-m", "offerd"]
 ZOOKEEPER = Path(__file__).resolve().parents[1] / "scripts" / "zookeeper"
 SETTLE_SECONDS = 3  # For the next standby to start.
 
@@ -33,17 +32,14 @@ class Processes(contextlib.ExitStack):
         super().__init__()
         self.directory = directory
 
-    def start(self, *command: object) -> subprocess.Popen:
-        process = self.enter_context(subprocess.Popen(list(map(str, command))))
-        self.callback(process.kill)
-        return process
+    def start(self, *command: object, **flags: object) -> DaemonProcess:
+        log = Path(self.directory, "log")
+        (daemon := DaemonProcess(list(map(str, command)), log, flags)).spawn()
+        self.callback(daemon.terminate)  # An idle agent then takes its supervisor with it.
+        return daemon
 
-    def daemon(self, mode: str, *flags: str) -> subprocess.Popen:
-        work_dir = tempfile.mkdtemp(dir=self.directory)
-        process = self.start(*OFFERD, mode, "--port=0", "--quiet", f"--work_dir={work_dir}", *flags)
-        self.callback(process.wait)
-        self.callback(process.terminate)  # An idle agent then takes its supervisor with it.
-        return process
+    def daemon(self, mode: str, **flags: object) -> DaemonProcess:
+        return self.start(*OFFERD, mode, port=0, quiet=True, work_dir=tempfile.mkdtemp(dir=self.directory), **flags)
 
 
 async def failovers(processes: Processes, url: str, rounds: int) -> None:
@@ -56,16 +52,16 @@ async def failovers(processes: Processes, url: str, rounds: int) -> None:
         elif event.type == Event.OFFERS:
             offered.set()
 
-    async def measure(leading: subprocess.Popen) -> None:
+    async def measure(leading: DaemonProcess) -> None:
         await offered.wait()
         for number in (signal.SIGTERM, signal.SIGKILL):
             delays = []
             for _ in range(rounds):
-                standby = processes.daemon("master", f"--zk={url}")
+                standby = processes.daemon("master", zk=url)
                 await asyncio.sleep(SETTLE_SECONDS)
                 offered.clear()
                 start = time.perf_counter()
-                leading.send_signal(number)
+                leading.signal(number)
                 await offered.wait()
                 delays.append(time.perf_counter() - start)
                 leading = standby
@@ -73,8 +69,8 @@ async def failovers(processes: Processes, url: str, rounds: int) -> None:
                 f"{number.name} to the next offer: median {statistics.median(delays):.2f} s, most {max(delays):.2f} s"
             )
 
-    first = processes.daemon("master", f"--zk={url}")
-    processes.daemon("agent", f"--master={url}")
+    first = processes.daemon("master", zk=url)
+    processes.daemon("agent", master=url)
     info = FrameworkInfo(name="failover", user=getpass.getuser(), roles=["*"], failover_timeout=600)
     info.capabilities.add(type=FrameworkInfo.Capability.MULTI_ROLE)
     async with Http("master") as http, Leader(url) as leader:
@@ -88,13 +84,12 @@ async def failovers(processes: Processes, url: str, rounds: int) -> None:
 async def large_registry(url: str, agents: int) -> None:
     async with Cluster(shlex.join([*OFFERD, "master", "--quiet", f"--zk={url}"]), seed=1) as cluster:
         print(f"{agents} simulated agents join: {(await cluster.add_agents(agents)).wall:.2f} s")
-        greetings = cluster.fleet.greetings()
-        cluster.master.terminate()
-        cluster.master.wait()
+        registrations = cluster.pool.registrations()
+        cluster.daemon.terminate()
         start = time.perf_counter()
         await cluster.start_master()
         print(f"a new master starts and reads them: {time.perf_counter() - start:.2f} s")
-        await cluster.join(greetings)
+        await cluster.join(registrations)
         print(f"and all are back: {time.perf_counter() - start:.2f} s")
 
 
@@ -104,9 +99,9 @@ def main() -> None:
     parser.add_argument("--agents", type=int, default=50_000)
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the daemons are stopped.
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory(prefix="failover-") as directory, Processes(directory) as processes:
+    claim, ports = claim_ports()
+    port = next(ports)
+    with claim, tempfile.TemporaryDirectory(prefix="failover-") as directory, Processes(directory) as processes:
         processes.start(ZOOKEEPER, f"{directory}/zookeeper", "127.0.0.1", port)
         if options.rounds:
             asyncio.run(failovers(processes, f"zk://127.0.0.1:{port}/small", options.rounds))

@@ -34,7 +34,7 @@ async def a_size_each(scheduler: offerd.Scheduler, count: int) -> list[offerd.Jo
 
 
 async def plain_offers(scheduler: offerd.Scheduler, count: int) -> list[offerd.Job]:
-    """As against Mesos."""
+    """`prefer` makes the library take plain offers, as it does from Mesos."""
     return [scheduler.submit(offerd.Request(count=count, prefer="unreserved"), COMMAND)]
 
 
@@ -70,7 +70,7 @@ def run_framework(master: str, style: str, count: int) -> str:
 async def measure(styles: list[str], tasks: int, agents: int) -> None:
     async with Cluster(MASTER, seed=1) as cluster:
         await cluster.add_agents(agents)
-        cluster.fleet.on_running = lambda agent, task: agent.finish(task)
+        cluster.pool.on_running = lambda agent, task: agent.finish(task)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
             for style in styles:
                 for count in (tasks // 10, tasks):

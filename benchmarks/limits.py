@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from load.limit_cases import CASES
-from load.limit_rig import JSON, PROTOBUF, Rig
+from load.limits.cases import CASES
+from load.limits.rig import JSON, PROTOBUF, LimitRig
 
 MAX_TURN_SECONDS = 0.25
 ENCODINGS = {"json": JSON, "protobuf": PROTOBUF}
@@ -13,7 +13,7 @@ ENCODINGS = {"json": JSON, "protobuf": PROTOBUF}
 def measure(name: str, encoding: str, scale: float, python: str = sys.executable) -> list[tuple]:
     """For each phase of the case: its name, the CPU time, the longest turn, and the master's megabytes afterwards."""
     run, size = CASES[name]
-    with Rig(ENCODINGS[encoding], python) as rig:
+    with LimitRig(ENCODINGS[encoding], python) as rig:
         run(rig, max(round(size * scale), 1))
     return rig.phases
 

@@ -41,7 +41,7 @@ LOADS = {
 
 
 def scenario(load: Load, scale: float) -> str:
-    """Jobs come for a day. It goes on until the last has ended, so that every task is run."""
+    """Jobs come for a day. The simulation goes on until the last has ended, so that every task is run."""
     agents, tasks = round(AGENTS * scale), round(TASKS * scale)
     jobs, duration = tasks // load.roles // load.tasks_per_job, load.demand * agents * CPUS * DAY / (2 * tasks)
     parts = [f'[policy]\n{load.policy}\n[[agents]]\ncount = {agents}\nresources = "cpus:{CPUS};mem:64G"']

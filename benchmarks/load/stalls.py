@@ -16,7 +16,7 @@ PAUSE_SECONDS = 0.005
 
 @asynccontextmanager
 async def probed(cluster: Cluster, prober: Framework):
-    """`Cluster.meter`, and `stall`. The calls leave from a thread, or they would wait for this program's own loop."""
+    """Like `Cluster.meter`, and also measures `stall`. A thread sends the calls, since this program's loop is busy."""
     stop = threading.Event()
     with cluster.meter() as spent:
         probing = asyncio.get_running_loop().run_in_executor(None, _longest_wait, cluster, prober, stop)
@@ -35,12 +35,12 @@ async def timed_read(cluster: Cluster, prober: Framework, *request: object) -> S
 
 def _longest_wait(cluster: Cluster, prober: Framework, stop: threading.Event) -> float:
     call, longest = prober.encode({"framework_id": {"value": prober.id}, "type": "REQUEST", "request": {}}), 0.0
-    line = socket.create_connection(("127.0.0.1", cluster.port))
-    with cluster.security.client.wrap_socket(line, server_hostname="127.0.0.1") if cluster.security else line as line:
+    peer = socket.create_connection(("127.0.0.1", cluster.port))
+    with cluster.security.client.wrap_socket(peer, server_hostname="127.0.0.1") if cluster.security else peer as peer:
         while True:
             asked = time.perf_counter()
-            line.sendall(call)
-            with http.client.HTTPResponse(line) as reply:
+            peer.sendall(call)
+            with http.client.HTTPResponse(peer) as reply:
                 reply.begin()
                 if reply.status != http.HTTPStatus.ACCEPTED:
                     raise RuntimeError(f"a call got {reply.status}: {reply.read()[:200]!r}")

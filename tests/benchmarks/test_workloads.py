@@ -1,4 +1,4 @@
-"""Each workload checks its own books, so one that runs to its end on a tiny cluster still works."""
+"""Each workload checks what the master did, so one that runs to its end on a tiny cluster still works."""
 
 import json
 import os

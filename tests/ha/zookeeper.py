@@ -84,27 +84,20 @@ class Relay:
                 for pump in ((near, far, self.up), (far, near, self.down)):
                     threading.Thread(target=self._pump, args=pump, daemon=True).start()
 
-    def _pump(self, source, sink, gate):
+    def _pump(self, source, sink, is_open):
         with source, contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                gate.wait()
+                is_open.wait()
                 sink.sendall(data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
 
 
 class Candidate(Daemon):
-    def start(self):
-        self.spawn()
-        self.wait_until_serving()
+    """A master in an election. As a standby it serves only `/health`."""
 
-    def wait_until_serving(self):
-        def serving():
-            assert self.process.poll() is None, f"the master exited with {self.process.returncode}"
-            with contextlib.suppress(*wire.BROKEN):
-                return self.request("GET", "/health").status == 200
-
-        eventually(serving, START_TIMEOUT)
+    def is_healthy(self):
+        return self.request("GET", "/health").status == 200
 
     def leads(self):
         with contextlib.suppress(*wire.BROKEN):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from offerd.local.cluster import as_arguments
 from offerd.runtime.supervisor.stopping import end_all_tasks
 
 from . import wire
@@ -26,7 +27,7 @@ HERE = Path(__file__).resolve().parent
 OFFERD = [sys.executable, "-m", "offerd"]
 MESOS = [sys.executable, str(HERE.parents[1] / "benchmarks" / "apache_mesos.py")]
 FIRST_PORT, LAST_PORT = map(int, os.environ.get("CONFORMANCE_PORTS", "18000-19999").split("-"))
-BLOCK = 16  # Ports for each cluster.
+BLOCK = 16  # How many ports each cluster has.
 START_TIMEOUT = 120  # The real Mesos installs itself on first use.
 
 USER = getpass.getuser()
@@ -36,7 +37,7 @@ FAST_PINGS = {"agent_ping_timeout": "1secs", "max_agent_ping_timeouts": 3}
 
 
 def claim_ports():
-    """Find a free block. Listening on its first port keeps other clusters out of it."""
+    """Find a free block of ports. Listening on its first port keeps other clusters out of it."""
     starts = range(FIRST_PORT, LAST_PORT + 2 - BLOCK, BLOCK)
     for start in random.sample(starts, len(starts)):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
@@ -61,37 +62,27 @@ def processes_under(directory):
     return [process for process in found if f"{directory}/" in str(process.info) and process.pid != os.getpid()]
 
 
-class Daemon(Operator):
-    """A master or an agent in a process group of its own, and an operator client for it."""
+class DaemonProcess:
+    """A program in a process group of its own, with its output in a log. The benchmarks start theirs with it too."""
 
-    def __init__(self, command, mode, port, work_dir, flags, auth=None):
-        super().__init__(port, auth)
-        self.command, self.address = command, f"{wire.HOST}:{port}"
-        self.mode, self.log, self.process = mode, work_dir.with_suffix(".log"), None
-        self.flags = {"ip": wire.HOST, "port": port, "work_dir": str(work_dir), **flags}
+    def __init__(self, command, log, flags=None):
+        self.command, self.log, self.flags, self.process = command, log, flags or {}, None
+
+    def command_line(self):
+        return [*self.command, *as_arguments(self.flags)]
 
     def spawn(self):
-        flags = [f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in self.flags.items()]
         # Mesos reads MESOS_* variables as flags.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("MESOS_")}
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [*self.command, self.mode, *flags],
+                self.command_line(),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-
-    def start(self):
-        def serving():
-            assert self.process.poll() is None, f"the {self.mode} exited with {self.process.returncode}"
-            with contextlib.suppress(*wire.BROKEN):
-                return self.post("GET_HEALTH") == 200
-
-        self.spawn()
-        eventually(serving, START_TIMEOUT, lambda: f"the {self.mode} does not answer")
 
     def signal(self, number):
         if self.process and self.process.returncode is None:
@@ -103,10 +94,9 @@ class Daemon(Operator):
         if self.process:
             self.process.wait()
 
-    def restart(self):
-        """Crash, and start again with the same port and work directory."""
-        self.kill()
-        self.start()
+    def terminate(self):
+        self.process.terminate()
+        self.process.wait()
 
     def pause(self):
         """Fall silent with all connections open, as in a network partition."""
@@ -114,6 +104,39 @@ class Daemon(Operator):
 
     def resume(self):
         self.signal(signal.SIGCONT)
+
+
+class Daemon(DaemonProcess, Operator):
+    """A master or an agent, and an operator client for it."""
+
+    def __init__(self, command, mode, port, work_dir, flags, auth=None):
+        flags = {"ip": wire.HOST, "port": port, "work_dir": str(work_dir), **flags}
+        DaemonProcess.__init__(self, command, work_dir.with_suffix(".log"), flags)
+        Operator.__init__(self, port, auth)
+        self.mode, self.address = mode, f"{wire.HOST}:{port}"
+
+    def command_line(self):
+        return [*self.command, self.mode, *as_arguments(self.flags)]
+
+    def is_healthy(self):
+        return self.post("GET_HEALTH") == 200
+
+    def start(self):
+        self.spawn()
+        self.wait_until_serving()
+
+    def wait_until_serving(self):
+        def serving():
+            assert self.process.poll() is None, f"the {self.mode} exited with {self.process.returncode}"
+            with contextlib.suppress(*wire.BROKEN):
+                return self.is_healthy()
+
+        eventually(serving, START_TIMEOUT, lambda: f"the {self.mode} does not answer")
+
+    def restart(self):
+        """Crash, and start again with the same port and work directory."""
+        self.kill()
+        self.start()
 
 
 class Agent(Daemon):
@@ -140,13 +163,13 @@ class Agent(Daemon):
         self.id = eventually(registered, explain=lambda: "the agent did not register")[0]
 
     def wait_until_it_knows_its_id(self):
-        """Each agent sends its first update once it has stored that."""
+        """An agent sends its first UpdateSlaveMessage once it has stored its ID."""
         updates = "master/messages_update_slave"
         eventually(lambda: self.master.metrics(updates)[updates] >= len(self.master.agents()))
 
 
 class Cluster:
-    """Daemons run `command`, unless they are started with one of their own."""
+    """One test's master, agents and frameworks. The daemons run `command`, unless they are given their own."""
 
     def __init__(self, directory, command=OFFERD):
         self.directory, self.command = directory, command

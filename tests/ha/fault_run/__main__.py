@@ -1,4 +1,4 @@
-"""Strikes a cluster with one fault after another, and demands after each that every agent finishes new work."""
+"""Injects one fault after another into a cluster, and checks after each that every agent finishes new work."""
 
 import argparse
 import asyncio
@@ -20,32 +20,32 @@ from offerd.client.connection.http import Http
 from offerd.client.racing import race
 from offerd.model.errors import UnavailableError
 
-from . import judge
+from . import checks
 from .daemons import AGENTS, Testbed
 from .work import Work
 
 LONGEST_FAULT_SECONDS = 4  # Twice the timeouts, so that about half of the faults outlast them.
-PATIENCE_SECONDS = 60
+RECOVERY_TIMEOUT = 60
 FAULTS = list(itertools.product(["kill", "pause", "partition"], ["leader", "leader", "agent", "standby", "ZooKeeper"]))
 
 
 class Run:
     def __init__(self, testbed, http, operator, seed):
-        self._testbed, self._http, self._operator, self._chance = testbed, http, operator, random.Random(seed)
+        self._testbed, self._http, self._operator, self._rng = testbed, http, operator, random.Random(seed)
         self.work = Work(http, operator, testbed.directory, random.Random(seed))
 
     async def __call__(self, faults):
         await self._until(self._all_serve, "the daemons do not start")
         await self._until(self._has_leader, "no master is elected")
-        await race(self._strike(faults), self.work.subscription.run(10 * PATIENCE_SECONDS), self.work.keep_operating())
+        await race(self._inject(faults), self.work.subscription.run(10 * RECOVERY_TIMEOUT), self.work.keep_operating())
 
-    async def _strike(self, faults):
+    async def _inject(self, faults):
         await self._recover()
-        rounds = (self._chance.sample(FAULTS, len(FAULTS)) for _ in itertools.count())
+        rounds = (self._rng.sample(FAULTS, len(FAULTS)) for _ in itertools.count())
         delays = []
         for number, (fault, kind) in zip(range(1, faults + 1), itertools.chain.from_iterable(rounds), strict=False):
-            victim, seconds = await self._choose(kind), self._chance.uniform(0.1, LONGEST_FAULT_SECONDS)
-            with getattr(self._testbed, fault)(victim, self._chance) as how:
+            victim, seconds = await self._choose(kind), self._rng.uniform(0.1, LONGEST_FAULT_SECONDS)
+            with getattr(self._testbed, fault)(victim, self._rng) as how:
                 name = f"{fault} {kind} ({victim.log.stem}){how} for {seconds:.1f} s"
                 print(f"{time.strftime('%X', time.gmtime())} {number:3} {name}", end="", flush=True)
                 await asyncio.sleep(seconds)
@@ -66,7 +66,7 @@ class Run:
             "agent": testbed.agents,
             "ZooKeeper": [testbed.zookeeper],
         }
-        return choices[kind][int(self._chance.random() * len(choices[kind]))]
+        return choices[kind][int(self._rng.random() * len(choices[kind]))]
 
     async def _recover(self):
         async def all_have_worked():
@@ -76,21 +76,21 @@ class Run:
         self.work.next_epoch()
         await self._until(self._all_serve, "a daemon does not answer")
         await self._until(all_have_worked, "work has not resumed on every agent")
-        demand(judge.judge_safety(self._records(), self.work))
+        require_none(checks.safety_violations(self._records(), self.work))
         return time.monotonic() - began
 
     async def _finish(self):
         async def all_have_ended():
-            return not any(judge.judge_completion(self._records(), self.work))
+            return not any(checks.unfinished_tasks(self._records(), self.work))
 
         self.work.launching = False
         (self._testbed.directory / "stop").touch()
         with contextlib.suppress(AssertionError):
             await self._until(all_have_ended, "")
         records = self._records()
-        demand([*judge.judge_safety(records, self.work), *judge.judge_completion(records, self.work)])
-        demand([wrong async for wrong in judge.judge_registry(self._operator, self.work)])
-        demand(judge.judge_logs(self._testbed.host_of))
+        require_none([*checks.safety_violations(records, self.work), *checks.unfinished_tasks(records, self.work)])
+        require_none([it async for it in checks.lost_changes(self._operator, self.work)])
+        require_none(checks.logged_errors(self._testbed.host_of))
 
     async def _all_serve(self):
         """Each master leads or redirects to one that does, so none is without ZooKeeper."""
@@ -102,24 +102,24 @@ class Run:
     async def _has_leader(self):
         return await self._operator.leader.url()
 
-    async def _until(self, probe, complaint):
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    async def _until(self, probe, message):
+        deadline = time.monotonic() + RECOVERY_TIMEOUT
         while time.monotonic() < deadline:
-            demand(judge.judge_daemons(self._testbed.host_of))
+            require_none(checks.exited_daemons(self._testbed.host_of))
             with contextlib.suppress(UnavailableError, TimeoutError):
                 async with asyncio.timeout(1):
                     if result := await probe():
                         return result
             await asyncio.sleep(0.05)
-        raise AssertionError(complaint)
+        raise AssertionError(message)
 
     def _records(self):
-        return judge.read_records(self._testbed.directory)
+        return checks.read_records(self._testbed.directory)
 
 
-def demand(wrongs):
-    if wrongs := list(wrongs):
-        raise AssertionError("\n".join(wrongs[:20]))
+def require_none(violations):
+    if violations := list(violations):
+        raise AssertionError("\n".join(violations[:20]))
 
 
 async def run(directory, options):

@@ -1,7 +1,6 @@
-"""ZooKeeper, three masters and five agents, each on a host of its own, and the faults that can strike them."""
+"""ZooKeeper, three masters and five agents, each on a host of its own, and the faults to inject into them."""
 
 import contextlib
-import subprocess
 
 from harness.cluster import OFFERD, Cluster, Daemon
 
@@ -20,10 +19,8 @@ AGENT = {"resources": "cpus:4;mem:4096;disk:4096;ports:[1-4]", "registration_bac
 
 
 class ZooKeeper(Daemon):
-    def spawn(self):
-        command = [*self.command, SCRIPT, self.flags["work_dir"], self.flags["ip"], str(self.port)]
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    def command_line(self):
+        return [*self.command, SCRIPT, self.flags["work_dir"], self.flags["ip"], str(self.port)]
 
 
 class Testbed(Cluster):
@@ -45,25 +42,25 @@ class Testbed(Cluster):
         self.network.close()
 
     @contextlib.contextmanager
-    def kill(self, victim, chance):
+    def kill(self, victim, rng):
         victim.kill()
         yield ""
         victim.spawn()
 
     @contextlib.contextmanager
-    def pause(self, victim, chance):
+    def pause(self, victim, rng):
         victim.pause()
         yield ""
         victim.resume()
 
     @contextlib.contextmanager
-    def partition(self, victim, chance):
+    def partition(self, victim, rng):
         groups = {"ZooKeeper": [self.zookeeper], "the masters": self.masters, "the agents": self.agents}
         if victim.mode == "agent":
             del groups["the agents"]
         sides = {name: [self.host_of[it] for it in group] for name, group in groups.items() if victim not in group}
-        side, others = chance.choice([*sides.items(), ("all", self.network.hosts)])
-        host, way = self.host_of[victim], chance.choice(["both ways", "both ways", "inbound", "outbound"])
+        side, others = rng.choice([*sides.items(), ("all", self.network.hosts)])
+        host, way = self.host_of[victim], rng.choice(["both ways", "both ways", "inbound", "outbound"])
         others = [it for it in others if it is not host]
         if way != "outbound":
             host.stop_hearing(others)

@@ -38,7 +38,7 @@ class Network:
         self._join(self.here, "hub")
 
     def add_host(self):
-        # It holds the namespace for as long as this process holds the pipe.
+        # This child holds the namespace for as long as this process holds the pipe.
         command = ["unshare", "--net", "sh", "-c", "echo; read -r never"]
         holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         holder.stdout.readline()

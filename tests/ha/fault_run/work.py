@@ -29,14 +29,14 @@ def scalar(name, value, **fields):
 
 
 class Work:
-    def __init__(self, http, operator, directory, chance):
-        self._operator, self._directory, self._chance = operator, directory, chance
+    def __init__(self, http, operator, directory, rng):
+        self._operator, self._directory, self._rng = operator, directory, rng
         self._numbers, self._wants_reservation = itertools.count(), False
         self.epoch, self.launching = 0, True
         self.finished_on = defaultdict(set)  # The hosts, by the epoch in which the task was launched.
         self.launched = {}  # Each task's epoch and host.
-        self.updates = defaultdict(list)  # Those that came from its agent.
-        self.verdicts = defaultdict(set)  # The states that a master gave it.
+        self.updates = defaultdict(list)  # The states of each task that came from its agent.
+        self.master_states = defaultdict(set)  # The states of each task that came from a master.
         self.weights, self.quotas, self.reservations = set(), set(), set()  # Those that were acknowledged.
         capabilities = [{"type": name} for name in ("MULTI_ROLE", "RESERVATION_REFINEMENT", "PARTITION_AWARE")]
         info = pb.FrameworkInfo(
@@ -87,7 +87,7 @@ class Work:
         self._send("ACCEPT", offer_ids=[offer.id], operations=operations, filters={"refuse_seconds": 0.5})
 
     def _task(self, offer, port):
-        name, seconds = f"task{next(self._numbers)}", self._chance.uniform(0, 8 if port == LONG else 0.6)
+        name, seconds = f"task{next(self._numbers)}", self._rng.uniform(0, 8 if port == LONG else 0.6)
         self.launched[name] = self.epoch, offer.hostname
         arguments = [self._directory, name, f"{offer.hostname}-{port}", "ever" if port == WHOLE_RUN else seconds]
         held = pb.Resource(name="ports", type=pb.Value.RANGES, ranges={"range": [{"begin": port, "end": port}]})
@@ -102,7 +102,7 @@ class Work:
     def _on_update(self, status):
         name, state = status.task_id.value, pb.TaskState.Name(status.state)
         if not status.uuid:
-            self.verdicts[name].add(state)
+            self.master_states[name].add(state)
             return
         self.updates[name].append(state)
         self._send("ACKNOWLEDGE", agent_id=status.agent_id, task_id=status.task_id, uuid=status.uuid)

@@ -9,9 +9,9 @@ from math import ceil, inf
 
 from offerd.model.resources.scalars import UNIT, to_float
 from offerd.model.roles import lineage
+from offerd.simulator.whatif.simulation.engine import Simulation
 from offerd.simulator.whatif.simulation.framework import WorkloadFramework
 from offerd.simulator.whatif.simulation.queues import ShapeQueue, request_for
-from offerd.simulator.whatif.simulation.engine import Simulation
 
 POINTS = 240  # How many values a time series has.
 MAX_EXPLAINED_FRAMEWORKS = 200  # Each explanation looks at thousands of agents.

@@ -1,9 +1,9 @@
-"""Churn again, with other habits of frameworks and other agents."""
+"""Variants of `churn`, with other frameworks or other agents."""
 
 from load.agents import AGENTS_PER_RACK, Agent
 from load.cluster import Cluster
 from load.frameworks import Framework, rack_is
-from load.workloads import TEAMS, run_tasks
+from load.workloads.core import TEAMS, run_tasks
 
 RACK_GROUPS = 5
 FRAGMENTS = [range(first, first + 3) for first in range(31000, 33500, 5)]
@@ -27,7 +27,7 @@ async def one_task(cluster: Cluster, scale: float):
         yield figure
 
 
-class Choosy(Framework):
+class ConstrainedFramework(Framework):
     """Takes the first rack, and a fifth of the others by a pattern on their last digit."""
 
     def subscription(self) -> dict:
@@ -46,12 +46,12 @@ class Choosy(Framework):
 
 async def constraints(cluster: Cluster, scale: float):
     await cluster.add_agents(max(int(2000 * scale), 2 * AGENTS_PER_RACK))
-    await cluster.add_frameworks(100, [f"team{n}" for n in range(20)], kind=Choosy)
+    await cluster.add_frameworks(100, [f"team{n}" for n in range(20)], kind=ConstrainedFramework)
     async for figure in run_tasks(cluster, int(10_000 * scale)):
         yield figure
 
 
-class Fragmented(Agent):
+class FragmentedAgent(Agent):
     def __init__(self, *arguments) -> None:
         super().__init__(*arguments)
         spans = self.info.resources[-1].ranges.range
@@ -63,7 +63,7 @@ class Fragmented(Agent):
 
 async def fragments(cluster: Cluster, scale: float):
     """Each agent has 500 spans of ports, and each task takes a port at random."""
-    cluster.fleet.kind = Fragmented
+    cluster.pool.kind = FragmentedAgent
     await cluster.add_agents(int(500 * scale))
     await cluster.add_frameworks(20, TEAMS)
     for framework in cluster.frameworks:

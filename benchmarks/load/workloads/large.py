@@ -1,4 +1,4 @@
-"""Large things done to a cluster of long tasks. Its agents join with those running, as after a failover."""
+"""Large reads, reconciliations and removals. The agents join with their tasks running, as after a failover."""
 
 import json
 import statistics
@@ -9,7 +9,7 @@ from load.agents import Agent, claims_of, scalar
 from load.cluster import Cluster
 from load.frameworks import STATES, Framework
 from load.stalls import probed, timed_read
-from load.workloads import GET_STATE, TEAMS, expect, expect_tasks
+from load.workloads.core import GET_STATE, TEAMS, expect, expect_tasks
 from offerd.wire.proto.internal_pb2 import RunTaskMessage
 
 TASKS_PER_AGENT = 20
@@ -27,21 +27,21 @@ _VIEWS = {action: _only("users", ["nobody"]) for action in ("view_frameworks", "
 ACL_FLAGS = [f"--acls={json.dumps(_VIEWS | {'view_roles': _only('roles', TEAMS[:-1])})}"]
 
 
-class Owner(Framework):
+class TaskOwner(Framework):
     """Notes what the master says of its tasks."""
 
     def __init__(self, *arguments) -> None:
         super().__init__(*arguments)
-        self.told: dict[str, int] = {}
+        self.reported: dict[str, int] = {}
 
     def acknowledge(self, status) -> None:
         if status.uuid:
             super().acknowledge(status)
         else:
-            self.told[status.task_id.value] = status.state
+            self.reported[status.task_id.value] = status.state
 
 
-class Heir(Framework):
+class OfferHolder(Framework):
     """Holds on to every offer, and adds up their CPUs."""
 
     def __init__(self, *arguments) -> None:
@@ -59,8 +59,8 @@ class Heir(Framework):
         super().handle(kind, event)
 
 
-class Host(Agent):
-    """It says where each task runs, can fall silent, and counts what it is told to shut down."""
+class PopulatedAgent(Agent):
+    """Says where each task runs, can fall silent, and counts what it is reported to shut down."""
 
     is_silent, missed, due_at, shutdowns = False, 0, 0.0, 0
 
@@ -81,29 +81,29 @@ class Host(Agent):
         self.shutdowns += 1
 
 
-async def populate(cluster: Cluster, agents: int, users: list[str]) -> list[Owner]:
-    """A framework for each user, and last of all an `Heir` with no tasks."""
-    fleet = cluster.fleet
-    owners = [Owner(n, TEAMS[n % len(TEAMS)], "protobuf", cluster.seed, cluster.faults) for n in range(len(users))]
+async def populate(cluster: Cluster, agents: int, users: list[str]) -> list[TaskOwner]:
+    """Add agents with running tasks, a framework for each user, and last an `OfferHolder` with no tasks."""
+    pool = cluster.pool
+    owners = [TaskOwner(n, TEAMS[n % len(TEAMS)], "protobuf", cluster.seed, cluster.faults) for n in range(len(users))]
     infos = {}
     for owner, user in zip(owners, users, strict=True):
         owner.user = user
         infos[owner] = owner.subscription()["framework_info"] | {"id": {"value": f"earlier-{owner.name}"}}
-    fleet.kind = Host
-    await fleet.create(agents)
-    for number, agent in enumerate(fleet.agents.values()):
+    pool.kind = PopulatedAgent
+    await pool.create(agents)
+    for number, agent in enumerate(pool.agents.values()):
         agent.info.id.value = agent_id = f"earlier-S{number}"
-        for owner in fleet.random.choices(owners, k=TASKS_PER_AGENT):
+        for owner in pool.random.choices(owners, k=TASKS_PER_AGENT):
             cpus, mem = owner.random.choice(owner.sizes)
             allocated = {"allocation_info": {"role": owner.role}}
             task = owner.new_task(agent_id, [scalar("cpus", cpus / 5) | allocated, scalar("mem", mem // 2) | allocated])
             agent.add_task(RunTaskMessage(framework=infos[owner], task=task))
-    await cluster.join(fleet.greetings())
+    await cluster.join(pool.registrations())
     cluster.frameworks += owners
     for owner in owners:
         await owner.subscribe(cluster.port, known_as=infos[owner]["id"]["value"])
-    await cluster.add_frameworks(1, ["heir"], kind=Heir)
-    await cluster.settle()  # Or telling the agents of those frameworks would count as part of what is measured next.
+    await cluster.add_frameworks(1, ["holder"], kind=OfferHolder)
+    await cluster.settle()  # Otherwise the next measurement would include telling agents of those frameworks.
     return owners
 
 
@@ -113,15 +113,15 @@ def figures(name: str, spent):
     yield f"{name}, longest scheduler stall, ms", spent.stall * 1e3
 
 
-async def read_thrice(cluster: Cluster, name: str, check, *request: object):
+async def read_three_times(cluster: Cluster, name: str, check, *request: object):
     """Before each read, a task ends on one agent in five. That is one task in a hundred."""
-    fleet, reads = cluster.fleet, []
+    pool, reads = cluster.pool, []
     for _ in range(3):
-        chosen = fleet.random.sample(list(fleet.agents.values()), len(fleet.agents) // 5)
-        finished = fleet.finished + len(chosen)
+        chosen = pool.random.sample(list(pool.agents.values()), len(pool.agents) // 5)
+        finished = pool.finished + len(chosen)
         for agent in chosen:
             agent.finish(next(iter(agent.tasks.values())))
-        await cluster.until(lambda finished=finished: fleet.finished == finished)
+        await cluster.until(lambda finished=finished: pool.finished == finished)
         reads.append(await timed_read(cluster, cluster.frameworks[-1], *request))
     first, *later = reads
     check(json.loads(reads[-1].body))
@@ -134,46 +134,46 @@ async def read_thrice(cluster: Cluster, name: str, check, *request: object):
 
 def running(cluster: Cluster, user: str = "nobody") -> int:
     return sum(
-        it.launch.framework.user == user for agent in cluster.fleet.agents.values() for it in agent.tasks.values()
+        it.launch.framework.user == user for agent in cluster.pool.agents.values() for it in agent.tasks.values()
     )
 
 
-def expect_told(owners: list[Owner], state: str, count: int) -> None:
-    states = Counter(STATES[it] for owner in owners for it in owner.told.values())
+def expect_reported(owners: list[TaskOwner], state: str, count: int) -> None:
+    states = Counter(STATES[it] for owner in owners for it in owner.reported.values())
     expect("tasks that frameworks were told of", states, {state: count})
 
 
 async def large(cluster: Cluster, scale: float):
     """One framework with 100,000 tasks: it is read in JSON, reconciled both ways, and torn down."""
     [owner] = await populate(cluster, int(5000 * scale), ["nobody"])
-    heir, agents = cluster.frameworks[-1], cluster.fleet.agents.values()
+    holder, agents = cluster.frameworks[-1], cluster.pool.agents.values()
 
     def check(answer: dict) -> None:
         expect("tasks in GET_STATE", len(answer["get_state"]["get_tasks"]["tasks"]), running(cluster))
 
-    async for figure in read_thrice(cluster, "GET_STATE JSON", check, "/api/v1", GET_STATE):
+    async for figure in read_three_times(cluster, "GET_STATE JSON", check, "/api/v1", GET_STATE):
         yield figure
 
     total = running(cluster)
     named = [{"task_id": {"value": name}, "agent_id": it.info.id} for it in agents for name in it.tasks]
     by_name = [named[at : at + TASKS_PER_CALL] for at in range(0, total, TASKS_PER_CALL)]
     for name, calls in {"reconcile all": [[]], "reconcile by name": by_name}.items():
-        owner.told.clear()
-        async with probed(cluster, heir) as spent:
+        owner.reported.clear()
+        async with probed(cluster, holder) as spent:
             for tasks in calls:
                 owner.call("reconcile", tasks=tasks)
                 await cluster.until(lambda: owner.answered >= owner.called - 1)
-            await cluster.until(lambda: len(owner.told) == total)
-        expect_told([owner], "TASK_RUNNING", total)
+            await cluster.until(lambda: len(owner.reported) == total)
+        expect_reported([owner], "TASK_RUNNING", total)
         for figure in figures(name, spent):
             yield figure
 
     capacity, used = sum(it.capacity["cpus"] for it in agents), sum(it.used["cpus"] for it in agents)
-    heir.revive()
-    await cluster.until(lambda: heir.cpus == capacity - used)
-    async with probed(cluster, heir) as spent:
+    holder.revive()
+    await cluster.until(lambda: holder.cpus == capacity - used)
+    async with probed(cluster, holder) as spent:
         owner.post(owner.calls, {"framework_id": {"value": owner.id}, "type": "TEARDOWN"})
-        await cluster.until(lambda: heir.cpus == capacity)
+        await cluster.until(lambda: holder.cpus == capacity)
         await cluster.until(lambda: all(agent.shutdowns for agent in agents))
     expect("tasks left", json.loads(cluster.fetch("/metrics/snapshot"))["master/tasks_running"], 0)
     for figure in figures("teardown", spent):
@@ -183,7 +183,9 @@ async def large(cluster: Cluster, scale: float):
 async def acls(cluster: Cluster, scale: float):
     """`/state` for a reader who may not see one user in four, or one role in five."""
     await populate(cluster, int(4000 * scale), ["nobody", "nobody", "nobody", "hidden"] * 5)
-    async for figure in read_thrice(cluster, "/state", lambda it: expect_tasks(it, running(cluster)), "/master/state"):
+    async for figure in read_three_times(
+        cluster, "/state", lambda it: expect_tasks(it, running(cluster)), "/master/state"
+    ):
         yield figure
 
 
@@ -191,7 +193,7 @@ async def losses(cluster: Cluster, scale: float):
     """Half of 2,000 agents fall silent. The meter starts when each has missed its last ping."""
     count = int(1000 * scale)
     owners = await populate(cluster, 2 * count, ["nobody"] * 20)
-    lost = cluster.fleet.random.sample(list(cluster.fleet.agents.values()), count)
+    lost = cluster.pool.random.sample(list(cluster.pool.agents.values()), count)
     for agent in lost:
         agent.is_silent = True
     await cluster.until(lambda: all(agent.due_at for agent in lost))
@@ -199,7 +201,7 @@ async def losses(cluster: Cluster, scale: float):
         await cluster.until(lambda: all(it.failures >= count for it in owners))
         late = time.perf_counter() - max(agent.due_at for agent in lost)
     expect("agents lost", {it.failures for it in owners}, {count})
-    expect_told(owners, "TASK_UNREACHABLE", count * TASKS_PER_AGENT)
+    expect_reported(owners, "TASK_UNREACHABLE", count * TASKS_PER_AGENT)
     yield "CPU per agent, us", spent.cpu / count * 1e6
     yield "last timeout until all are told, s", late
     yield "longest scheduler stall, ms", spent.stall * 1e3

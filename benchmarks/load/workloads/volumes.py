@@ -5,7 +5,7 @@ from collections import defaultdict
 from load.agents import Agent, scalar
 from load.cluster import Cluster
 from load.frameworks import Framework
-from load.workloads import run_tasks
+from load.workloads.core import run_tasks
 from offerd.wire.proto.mesos_pb2 import Offer, OperationState, Resource
 
 VOLUME_SIZES = range(100, 10_000)
@@ -32,7 +32,7 @@ class VolumeAgent(Agent):
     def step(self, name: str, resources) -> None:
         label, (before, after) = label_of(resources[0]), STEPS[name]
         if self.reservations.pop(label, None) != before:
-            self.fleet.faults.append(f"{self.info.hostname} got {name} out of turn, for {label}")
+            self.pool.faults.append(f"{self.info.hostname} got {name} out of turn, for {label}")
         if after:
             self.reservations[label] = after
 
@@ -46,7 +46,7 @@ class VolumeAgent(Agent):
         name = Offer.Operation.Type.Name(info.type)
         details = getattr(info, name.lower())
         self.step(name, details.volumes if name in ("CREATE", "DESTROY") else details.resources)
-        self.unacknowledged[message.operation_uuid.value] = uuid = self.fleet.uuid()
+        self.unacknowledged[message.operation_uuid.value] = uuid = self.pool.uuid()
         status = {"state": "OPERATION_FINISHED", "uuid": {"value": uuid}, "agent_id": self.info.id}
         status["operation_id"] = info.id if info.HasField("id") else None
         ids = {"framework_id": message.framework_id, "slave_id": self.info.id, "operation_uuid": message.operation_uuid}
@@ -54,13 +54,13 @@ class VolumeAgent(Agent):
 
     def AcknowledgeOperationStatusMessage(self, message) -> None:
         if self.unacknowledged.pop(message.operation_uuid.value, None) != message.status_uuid.value:
-            self.fleet.faults.append(f"{self.info.hostname} got an unexpected acknowledgement of an operation")
+            self.pool.faults.append(f"{self.info.hostname} got an unexpected acknowledgement of an operation")
 
     def is_clean(self) -> bool:
         return not self.unacknowledged and not self.reservations
 
 
-class Keeper(Framework):
+class VolumeFramework(Framework):
     """Asks for feedback on its volumes, and not on its reservations."""
 
     def __init__(self, *arguments) -> None:
@@ -113,10 +113,10 @@ class Keeper(Framework):
 async def volumes(cluster: Cluster, scale: float):
     def all_is_undone(total: int) -> bool:
         undone = sum(it.undone for it in cluster.frameworks)
-        return undone == total and all(agent.is_clean() for agent in cluster.fleet.agents.values())
+        return undone == total and all(agent.is_clean() for agent in cluster.pool.agents.values())
 
-    cluster.fleet.kind = VolumeAgent
+    cluster.pool.kind = VolumeAgent
     await cluster.add_agents(int(500 * scale))
-    await cluster.add_frameworks(5, [f"store{n}" for n in range(5)], kind=Keeper)
+    await cluster.add_frameworks(5, [f"store{n}" for n in range(5)], kind=VolumeFramework)
     async for figure in run_tasks(cluster, int(2500 * scale), all_is_undone):
         yield figure

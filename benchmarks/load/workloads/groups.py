@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from load.agents import Agent, scalar
 from load.cluster import Cluster
 from load.frameworks import Framework
-from load.workloads import TEAMS, run_tasks
+from load.workloads.core import TEAMS, run_tasks
 from offerd.wire.proto.mesos_pb2 import Resource
 
 EXECUTOR = {"cpus": 0.1, "mem": 32, "disk": 10}
@@ -36,14 +36,14 @@ class GroupAgent(Agent):
             self.send("ExitedExecutorMessage", status=0, **ids)
 
 
-class Grouper(Framework):
+class GroupFramework(Framework):
     groups = 0
 
     def operations(self, offer) -> list[dict]:
         if not self.budget or not EXECUTOR.keys() <= {it.name for it in offer.resources}:
             return []
-        set_aside = [Resource(**scalar(name, -amount)) for name, amount in EXECUTOR.items()]
-        if not (tasks := self.pack(offer.agent_id.value, [*offer.resources, *set_aside])):
+        for_executor = [Resource(**scalar(name, -amount)) for name, amount in EXECUTOR.items()]
+        if not (tasks := self.pack(offer.agent_id.value, [*offer.resources, *for_executor])):
             return []
         self.groups += 1
         executor = {
@@ -59,8 +59,8 @@ async def groups(cluster: Cluster, scale: float):
     def every_exit_is_told(_: int) -> bool:
         return all(it.failures == it.groups for it in cluster.frameworks)
 
-    cluster.fleet.kind = GroupAgent
+    cluster.pool.kind = GroupAgent
     await cluster.add_agents(int(1000 * scale))
-    await cluster.add_frameworks(20, TEAMS, kind=Grouper)
+    await cluster.add_frameworks(20, TEAMS, kind=GroupFramework)
     async for figure in run_tasks(cluster, int(8000 * scale), every_exit_is_told):
         yield figure

@@ -1,11 +1,11 @@
-"""The churn workload again, with frameworks that speak v0 as Apache's scheduler driver does."""
+"""`churn` with frameworks that speak v0 as Apache's scheduler driver does."""
 
 import asyncio
 
-from load.agents import Inbox, request
+from load.agents import MessageReceiver, request
 from load.cluster import Cluster
 from load.frameworks import Framework
-from load.workloads import TEAMS, run_tasks
+from load.workloads.core import TEAMS, run_tasks
 from offerd.wire.proto import v0_pb2
 from offerd.wire.proto.scheduler_pb2 import Call
 
@@ -13,7 +13,7 @@ from offerd.wire.proto.scheduler_pb2 import Call
 class Driver(Framework):
     async def subscribe(self, port: int, security=None) -> None:
         loop = asyncio.get_running_loop()
-        self.server = await loop.create_server(lambda: Inbox({self.name: self}), "127.0.0.1", 0)
+        self.server = await loop.create_server(lambda: MessageReceiver({self.name: self}), "127.0.0.1", 0)
         self.pid = f"{self.name}@127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
         self.calls, _ = await loop.create_connection(asyncio.Protocol, "127.0.0.1", port)
         self.send(v0_pb2.Call(type="SUBSCRIBE", subscribe=self.subscription()))

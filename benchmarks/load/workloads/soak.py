@@ -9,23 +9,23 @@ from itertools import count
 
 from load.cluster import Cluster
 from load.frameworks import Framework
-from load.groups import GroupAgent, Grouper
-from load.observers import Subscriber
-from load.volumes import Keeper, VolumeAgent
-from load.workloads import GET_STATE, expect
+from load.workloads.core import GET_STATE, expect
+from load.workloads.groups import GroupAgent, GroupFramework
+from load.workloads.observers import Subscriber
+from load.workloads.volumes import VolumeAgent, VolumeFramework
 
 SAMPLES = 10
-KINDS = [Framework, Framework, Framework, Grouper, Keeper]
-TASKS = {Framework: 1000, Grouper: 1000, Keeper: 100}
+KINDS = [Framework, Framework, Framework, GroupFramework, VolumeFramework]
+TASKS = {Framework: 1000, GroupFramework: 1000, VolumeFramework: 100}
 
 
-class Allrounder(GroupAgent, VolumeAgent):
+class GroupAndVolumeAgent(GroupAgent, VolumeAgent):
     pass
 
 
 async def soak(cluster: Cluster, scale: float, minutes: float):
-    fleet, agents = cluster.fleet, int(1000 * scale)
-    fleet.kind, fleet.on_running = Allrounder, lambda agent, task: agent.finish(task)
+    pool, agents = cluster.pool, int(1000 * scale)
+    pool.kind, pool.on_running = GroupAndVolumeAgent, lambda agent, task: agent.finish(task)
     await cluster.add_agents(agents)
     start, samples, agent_numbers = time.monotonic(), [], count(agents)
     for number in count():
@@ -39,28 +39,26 @@ async def soak(cluster: Cluster, scale: float, minutes: float):
     for at, megabytes in samples[:: -max(len(samples) // SAMPLES, 1)][::-1]:
         yield f"memory after {at:.2f} min, MB", megabytes
     late = samples[len(samples) // 2 - 1 :]
-    yield "tasks run", fleet.finished
+    yield "tasks run", pool.finished
     yield "growth in the second half, MB an hour", statistics.linear_regression(*zip(*late, strict=True)).slope * 60
 
 
 async def _round(cluster: Cluster, number: int, scale: float) -> None:
     """New frameworks in new roles run tasks of new sizes, are watched and read, and leave."""
-    fleet, subscriber = cluster.fleet, Subscriber(("json", "protobuf")[number % 2], cluster.faults)
+    pool, subscriber = cluster.pool, Subscriber(("json", "protobuf")[number % 2], cluster.faults)
     await subscriber.subscribe(cluster)
     for at, kind in enumerate(KINDS, number * len(KINDS)):
         encoding = "json" if kind is Framework and at % 2 else "protobuf"
         framework = kind(at, f"org{number}/team{at}", encoding, cluster.seed, cluster.faults)
-        framework.sizes = [
-            (round(fleet.random.uniform(0.1, 2), 3), fleet.random.randrange(64, 2048)) for _ in range(50)
-        ]
+        framework.sizes = [(round(pool.random.uniform(0.1, 2), 3), pool.random.randrange(64, 2048)) for _ in range(50)]
         framework.budget = max(int(TASKS[kind] * scale), 1)
         cluster.frameworks.append(framework)
         await framework.subscribe(cluster.port)
     await cluster.until(lambda: all(it.id for it in cluster.frameworks))
-    finished = fleet.finished + sum(it.budget for it in cluster.frameworks)
-    cluster.release()
-    await cluster.until(lambda: fleet.finished == finished and cluster.frameworks[-1].undone == framework.launched)
-    await cluster.until(lambda: all(agent.is_clean() for agent in fleet.agents.values()))
+    finished = pool.finished + sum(it.budget for it in cluster.frameworks)
+    cluster.revive_all()
+    await cluster.until(lambda: pool.finished == finished and cluster.frameworks[-1].undone == framework.launched)
+    await cluster.until(lambda: all(agent.is_clean() for agent in pool.agents.values()))
     for request in (("/master/state",), ("/api/v1", GET_STATE), ("/master/roles",)):
         await asyncio.to_thread(cluster.fetch, *request)
     for framework in cluster.frameworks:
@@ -73,14 +71,14 @@ async def _round(cluster: Cluster, number: int, scale: float) -> None:
 
 
 async def _replace_agents(cluster: Cluster, numbers: list[int]) -> None:
-    fleet = cluster.fleet
-    for number, name in zip(numbers, fleet.random.sample(list(fleet.agents), len(numbers)), strict=True):
-        old = fleet.agents.pop(name)
+    pool = cluster.pool
+    for number, name in zip(numbers, pool.random.sample(list(pool.agents), len(numbers)), strict=True):
+        old = pool.agents.pop(name)
         old.send("UnregisterSlaveMessage", slave_id=old.info.id)
-        fleet.connected -= 1
+        pool.connected -= 1
         earlier = old.link.out
-        await fleet.dial(old.link, cluster.port)
+        await pool.dial(old.link, cluster.port)
         earlier.write_eof()
-        fleet.agents[f"slave({number})"] = new = Allrounder(fleet, number, old.link)
-        new.link.out.write(new.greeting())
-    await cluster.until(lambda: fleet.connected == len(fleet.agents))
+        pool.agents[f"slave({number})"] = new = GroupAndVolumeAgent(pool, number, old.link)
+        new.link.out.write(new.registration())
+    await cluster.until(lambda: pool.connected == len(pool.agents))

@@ -20,17 +20,17 @@ from load.cluster import Cluster
 from offerd.wire.proto import internal_pb2, master_pb2, scheduler_pb2
 
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
-PATIENCE_SECONDS = 300
+TIMEOUT_SECONDS = 300
 QUIET_SECONDS, QUIET_CPU_SECONDS = 0.15, 0.01
-MAX_CPU_SECONDS = 10  # Of one phase. A master may never fall quiet while frameworks sit on offers.
+MAX_CPU_SECONDS = 10  # For one phase. A master may never fall quiet while frameworks sit on offers.
 TIMED_MASTER = Path(__file__).with_name("timed_master.py")
-ABILITIES = ("MULTI_ROLE", "RESERVATION_REFINEMENT", "SHARED_RESOURCES", "PARTITION_AWARE")
+FRAMEWORK_CAPABILITIES = ("MULTI_ROLE", "RESERVATION_REFINEMENT", "SHARED_RESOURCES", "PARTITION_AWARE")
 FLAGS = ("--agent_ping_timeout=10mins", "--contested_offer_timeout=1secs")
 BROKEN = (OSError, ValueError, AttributeError, http.client.HTTPException)  # A stream that is closed under its reader.
-PLENTY = [scalar("cpus", 1e5), scalar("mem", 1e8), scalar("disk", 1e8), ports(1, 200_000)]
+HUGE_AGENT = [scalar("cpus", 1e5), scalar("mem", 1e8), scalar("disk", 1e8), ports(1, 200_000)]
 
 
-class Rig(ExitStack):
+class LimitRig(ExitStack):
     def __init__(self, encoding: str, python: str = sys.executable) -> None:
         super().__init__()
         self.encoding, self.phases = encoding, []
@@ -39,9 +39,8 @@ class Rig(ExitStack):
         self._longest = memoryview(mmap.mmap(timer.fileno(), 0)).cast("d")
         command = shlex.join([python, str(TIMED_MASTER), timer.name, "master", *FLAGS])
         self.cluster = Cluster(command, seed=0)
-        self.callback(self.cluster.work_dir.cleanup)
+        self.callback(self.cluster.close)
         asyncio.run(self.cluster.start_master())
-        self.callback(self.cluster.kill_master)
 
     @contextmanager
     def phase(self, name: str):
@@ -63,7 +62,7 @@ class Rig(ExitStack):
         return msgspec.json.encode(fields) if self.encoding == JSON else kind(**fields).SerializeToString()
 
     def open(self, method: str, path: str, body: bytes | None = None, status=(200, 202), **headers: str):
-        connection = http.client.HTTPConnection("127.0.0.1", self.cluster.port, timeout=PATIENCE_SECONDS)
+        connection = http.client.HTTPConnection("127.0.0.1", self.cluster.port, timeout=TIMEOUT_SECONDS)
         self.callback(connection.close)
         headers = {"Content-Type": self.encoding, "Accept": self.encoding} | headers
         connection.request(method, path, body, headers)
@@ -77,7 +76,7 @@ class Rig(ExitStack):
             self.open("POST", "/api/v1", body).read()
 
     def read(self, *names: str) -> None:
-        """Paths, and calls of the operator API."""
+        """Read each of these, which is a path or a call of the operator API."""
         with self.phase("reads"):
             for name in names:
                 if name.startswith("/"):
@@ -92,7 +91,7 @@ class Rig(ExitStack):
         threading.Thread(target=_discard, args=[stream.read1], daemon=True).start()
 
     def listen(self) -> str:
-        """The address of a peer that discards what it is sent."""
+        """Return the address of a new peer that discards what it is sent."""
         server = self.enter_context(socket.create_server(("127.0.0.1", 0)))
 
         def discard() -> None:
@@ -102,17 +101,21 @@ class Rig(ExitStack):
         threading.Thread(target=discard, daemon=True).start()
         return f"127.0.0.1:{server.getsockname()[1]}"
 
-    def add_agent(self, resources: list[dict] = PLENTY, has_feedback: bool = True, copies: int = 1) -> None:
-        line = self.enter_context(socket.create_connection(("127.0.0.1", self.cluster.port)))
+    def add_agent(self, resources: list[dict] = HUGE_AGENT, has_feedback: bool = True, copies: int = 1) -> None:
+        peer = self.enter_context(socket.create_connection(("127.0.0.1", self.cluster.port)))
         address = self.listen()
         for number in range(copies):
-            hello = internal_pb2.RegisterSlaveMessage(
+            registration = internal_pb2.RegisterSlaveMessage(
                 slave={"hostname": f"node{number}", "resources": resources},
                 version="1.11.0",
                 agent_capabilities=CAPABILITIES,
                 resource_version_uuid={"value": bytes(16)} if has_feedback else None,
             )
-            line.sendall(request(f"slave({number})@{address}", hello.DESCRIPTOR.full_name, hello.SerializeToString()))
+            peer.sendall(
+                request(
+                    f"slave({number})@{address}", registration.DESCRIPTOR.full_name, registration.SerializeToString()
+                )
+            )
 
 
 def _discard(read) -> None:
@@ -122,10 +125,10 @@ def _discard(read) -> None:
 
 
 class Scheduler:
-    def __init__(self, rig: Rig, roles=("web",), subscribe: dict | None = None, **info: object) -> None:
+    def __init__(self, rig: LimitRig, roles=("web",), subscribe: dict | None = None, **info: object) -> None:
         self.rig, self._offers = rig, queue.Queue()
         self.info = {"user": "nobody", "name": "f", "roles": list(roles), **info}
-        self.info["capabilities"] = [{"type": it} for it in ABILITIES]
+        self.info["capabilities"] = [{"type": it} for it in FRAMEWORK_CAPABILITIES]
         call = {"type": "SUBSCRIBE", "subscribe": {"framework_info": self.info, **(subscribe or {})}}
         body = rig.encode(scheduler_pb2.Call, call | ({"framework_id": info["id"]} if "id" in info else {}))
         with rig.phase("SUBSCRIBE"):
@@ -149,11 +152,11 @@ class Scheduler:
             self.post(body)
 
     def next_offer(self) -> tuple[dict, dict]:
-        """Its ID, and its agent's."""
-        return self._offers.get(timeout=PATIENCE_SECONDS)
+        """Return the IDs of the next offer and of its agent."""
+        return self._offers.get(timeout=TIMEOUT_SECONDS)
 
     def accept(self, operations) -> None:
-        """Of the next offer. `operations` is given the agent's ID."""
+        """Accept the next offer. `operations` is given the agent's ID."""
         offer_id, agent_id = self.next_offer()
         self.call("ACCEPT", offer_ids=[offer_id], operations=operations(agent_id), filters={"refuse_seconds": 0})
 

@@ -11,7 +11,7 @@ from load.frameworks import Framework, rack_is
 SLOT = [scalar("cpus", 2), scalar("mem", 512)]
 
 
-class Asker(Framework):
+class RequestFramework(Framework):
     """Stays suppressed, and asks for one thing at a time."""
 
     async def ask(self, expected: int, **fields: object) -> float:
@@ -32,8 +32,8 @@ class Asker(Framework):
 async def requests(cluster: Cluster, scale: float):
     agents = int(10_000 * scale)
     await cluster.add_agents(agents)
-    await cluster.add_frameworks(1, ["ask"], kind=Asker)
-    [asker], draw = cluster.frameworks, cluster.fleet.random
+    await cluster.add_frameworks(1, ["ask"], kind=RequestFramework)
+    [requester], draw = cluster.frameworks, cluster.pool.random
     racks, gang = max(agents // AGENTS_PER_RACK, 1), min(500, agents)
     one_to_a_host = {"together": True, "distinct": {"pseudoattribute_type": "HOSTNAME"}}
     cases = {
@@ -44,9 +44,9 @@ async def requests(cluster: Cluster, scale: float):
     for name, (rounds, offers, fields) in cases.items():
         waits = []
         for _ in range(rounds):
-            waits.append(await asker.ask(offers, **fields()))
-            if len({offer.hostname for offer in asker.answer}) != offers:
+            waits.append(await requester.ask(offers, **fields()))
+            if len({offer.hostname for offer in requester.answer}) != offers:
                 raise RuntimeError(f"{name}: the answer is not on {offers} hosts")
-            await cluster.until(lambda: asker.answered == asker.called)
+            await cluster.until(lambda: requester.answered == requester.called)
         yield f"{name}, median ms", statistics.median(waits)
         yield f"{name}, worst ms", max(waits)

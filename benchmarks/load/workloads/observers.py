@@ -1,4 +1,4 @@
-"""Those who watch a master: subscribers to its events, and a collector of its metrics."""
+"""Workloads with clients that watch the master: subscribers to its events, and a collector of its metrics."""
 
 import asyncio
 import json
@@ -6,9 +6,9 @@ import statistics
 from collections import Counter
 
 from load.cluster import Cluster
-from load.frameworks import Responses, post
+from load.frameworks import ResponseReader, post
 from load.stalls import timed_read
-from load.workloads import TEAMS, add_tenants, expect, run_tasks
+from load.workloads.core import TEAMS, add_tenants, expect, run_tasks
 from offerd.wire.proto.master_pb2 import Call, Event
 
 
@@ -20,7 +20,7 @@ class Subscriber:
 
     async def subscribe(self, cluster: Cluster) -> None:
         loop = asyncio.get_running_loop()
-        self.stream, _ = await loop.create_connection(lambda: Responses(self), "127.0.0.1", cluster.port)
+        self.stream, _ = await loop.create_connection(lambda: ResponseReader(self), "127.0.0.1", cluster.port)
         call = b'{"type": "SUBSCRIBE"}' if self.encoding == "json" else Call(type="SUBSCRIBE").SerializeToString()
         self.stream.write(post(b"/api/v1", self.encoding, b"", call))
         await cluster.until(lambda: self.seen["SUBSCRIBED"])
@@ -54,8 +54,8 @@ async def metrics(cluster: Cluster, scale: float):
     """The roles of `tenants`, each with a framework and two running tasks."""
     count = int(1000 * scale)
     await add_tenants(cluster, count)
-    cluster.release(budget=2)
-    await cluster.until(lambda: cluster.fleet.started == 2 * count)
+    cluster.revive_all(budget=2)
+    await cluster.until(lambda: cluster.pool.started == 2 * count)
     await cluster.until(lambda: all(it.suppressed and it.answered == it.called for it in cluster.frameworks))
     reads = [await timed_read(cluster, cluster.frameworks[0], "/metrics/snapshot") for _ in range(3)]
     values = json.loads(reads[-1].body)

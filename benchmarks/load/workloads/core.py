@@ -1,4 +1,4 @@
-"""The workloads. Each yields (figure, value); a lower value is always better."""
+"""The set `core`, and the steps that other workloads share."""
 
 import asyncio
 import json
@@ -17,10 +17,10 @@ async def run_tasks(cluster: Cluster, count: int, settled=lambda total: True):
     """Each task is launched, reports RUNNING and FINISHED, and has both acknowledged."""
     each = max(count // len(cluster.frameworks), 1)
     total = each * len(cluster.frameworks)
-    cluster.fleet.on_running = lambda agent, task: agent.finish(task)
+    cluster.pool.on_running = lambda agent, task: agent.finish(task)
     with cluster.meter() as spent:
-        cluster.release(budget=each)
-        await cluster.until(lambda: cluster.fleet.finished == total and settled(total))
+        cluster.revive_all(budget=each)
+        await cluster.until(lambda: cluster.pool.finished == total and settled(total))
     yield "CPU per task, us", spent.cpu / total * 1e6
     yield "wall per task, us", spent.wall / total * 1e6
 
@@ -64,7 +64,7 @@ async def declines(cluster: Cluster, scale: float):
     await cluster.add_agents(agents)
     await cluster.add_frameworks(frameworks, [f"team{n}" for n in range(20)])
     with cluster.meter() as spent:
-        cluster.release(decline_seconds=3600, suppress_when_done=False)
+        cluster.revive_all(decline_seconds=3600, suppress_when_done=False)
         await cluster.until(lambda: all(it.offers >= agents for it in cluster.frameworks))
     yield "CPU per offer, us", spent.cpu / (agents * frameworks) * 1e6
     await asyncio.sleep(1)
@@ -75,14 +75,14 @@ async def declines(cluster: Cluster, scale: float):
 
 async def idlers(cluster: Cluster, scale: float):
     """Idle frameworks that never suppress, and decline with the default filter, beside one with work."""
-    fleet = cluster.fleet
+    pool = cluster.pool
     agents = int(1000 * scale)
     await cluster.add_agents(agents)
     await cluster.add_frameworks(51, [f"team{n}" for n in range(51)])
     busy, *idle = cluster.frameworks
     busy.budget = running = 2 * agents  # Less than a tenth of the cluster.
     busy.revive()
-    await cluster.until(lambda: fleet.started == running)
+    await cluster.until(lambda: pool.started == running)
     for framework in idle:
         framework.suppress_when_done = False
         framework.revive()
@@ -92,22 +92,22 @@ async def idlers(cluster: Cluster, scale: float):
     yield "CPU, %", spent.cpu / spent.wall * 100
     busy.budget, start = 100, time.perf_counter()
     busy.revive()
-    await cluster.until(lambda: fleet.started == running + 100 or time.perf_counter() > start + 20)
+    await cluster.until(lambda: pool.started == running + 100 or time.perf_counter() > start + 20)
     yield "wait of the busy one, s (20 = starved)", time.perf_counter() - start
 
 
 async def full(cluster: Cluster, scale: float):
     """A cluster full of long tasks: joining, memory, refilling a gap, reading state, failing over."""
-    fleet = cluster.fleet
-    fleet.megabytes_per_cpu = [512]  # So that a full agent has nothing left to offer.
+    pool = cluster.pool
+    pool.megabytes_per_cpu = [512]  # So that a full agent has nothing left to offer.
     spent = await cluster.add_agents(int(5000 * scale))
     yield "agents join, s", spent.wall
     await cluster.add_frameworks(20, TEAMS)
     for framework in cluster.frameworks:
         framework.sizes = [(2, 1024)]  # So that any framework can fill any gap.
-    total = sum(agent.capacity["cpus"] for agent in fleet.agents.values()) // 2000
-    cluster.release(budget=10**9, per_offer=100)
-    await cluster.until(lambda: fleet.started == total)
+    total = sum(agent.capacity["cpus"] for agent in pool.agents.values()) // 2000
+    cluster.revive_all(budget=10**9, per_offer=100)
+    await cluster.until(lambda: pool.started == total)
     yield f"memory with {total} tasks, MB", cluster.megabytes()
 
     await asyncio.sleep(2)
@@ -118,26 +118,26 @@ async def full(cluster: Cluster, scale: float):
     async for figure in read_state(cluster, total):
         yield figure
 
-    greetings = fleet.greetings()
-    cluster.kill_master()
+    registrations = pool.registrations()
+    cluster.daemon.kill()
     start = time.perf_counter()
     await cluster.start_master()
-    await cluster.join(greetings)
+    await cluster.join(registrations)
     yield "restart until all agents are back, s", time.perf_counter() - start
     yield "restart, CPU s", cluster.cpu_seconds()
     expect_tasks(json.loads(cluster.fetch("/master/state")), total)
 
 
 async def replace_tasks(cluster: Cluster, count: int, pause: float) -> list[float]:
-    fleet, freed, waits = cluster.fleet, {}, []
-    fleet.on_launch = lambda agent, _: waits.append(time.perf_counter() - freed[agent])
-    chosen = fleet.random.sample(list(fleet.agents.values()), min(count, len(fleet.agents)))
-    started, finished = fleet.started + len(chosen), fleet.finished + len(chosen)
+    pool, freed, waits = cluster.pool, {}, []
+    pool.on_launch = lambda agent, _: waits.append(time.perf_counter() - freed[agent])
+    chosen = pool.random.sample(list(pool.agents.values()), min(count, len(pool.agents)))
+    started, finished = pool.started + len(chosen), pool.finished + len(chosen)
     for agent in chosen:
         freed[agent] = time.perf_counter()
         agent.finish(next(iter(agent.tasks.values())))
         await asyncio.sleep(pause)
-    await cluster.until(lambda: (fleet.started, fleet.finished) == (started, finished))
+    await cluster.until(lambda: (pool.started, pool.finished) == (started, finished))
     return waits
 
 

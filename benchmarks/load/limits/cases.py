@@ -8,12 +8,12 @@ from urllib.parse import urlencode
 import msgspec
 
 from load.agents import ports, request, scalar
-from load.limit_rig import PLENTY, Rig, Scheduler
+from load.limits.rig import HUGE_AGENT, LimitRig, Scheduler
 from offerd.wire.proto import scheduler_pb2
 
 STATE = ("/state", "/slaves", "/state-summary", "GET_STATE", "GET_OPERATIONS", "/offerd/agents", "/offerd/why?name=f")
 ROLES = ("/metrics", "/metrics/snapshot", "GET_METRICS", "/roles", "GET_ROLES", "/offerd/roles")
-FLEET = 500
+MANY_AGENTS = 500
 CASES = {}
 
 
@@ -45,7 +45,7 @@ def launch(tasks) -> list[dict]:
     return [operation("LAUNCH", task_infos=list(tasks))]
 
 
-def on_an_agent(rig: Rig, *accepts, **agent: object) -> None:
+def on_an_agent(rig: LimitRig, *accepts, **agent: object) -> None:
     rig.add_agent(**agent)
     scheduler = Scheduler(rig)
     for operations in accepts:
@@ -139,7 +139,7 @@ def group(tasks: list[dict]) -> dict:
     return operation("LAUNCH_GROUP", executor=executor, task_group={"tasks": tasks})
 
 
-def in_groups(rig: Rig, members: list[range]) -> None:
+def in_groups(rig: LimitRig, members: list[range]) -> None:
     rig.add_agent()
     rig.watch()
     scheduler = Scheduler(rig)
@@ -195,7 +195,7 @@ def set_items(rig, size):
     def one_each(agent_id):
         return launch(task(it, agent_id, slots([it])) for it in range(size // 5))
 
-    on_an_agent(rig, one_each, resources=[*PLENTY, slots(range(size))])
+    on_an_agent(rig, one_each, resources=[*HUGE_AGENT, slots(range(size))])
 
 
 @case(140_000)
@@ -208,7 +208,7 @@ def unknown_ids(rig, size):
     scheduler.call("RECONCILE_OPERATIONS", operations=[{"operation_id": it} for it in values(size * 2 // 3)])
 
 
-def with_roles(rig: Rig, roles: list[str]) -> None:
+def with_roles(rig: LimitRig, roles: list[str]) -> None:
     scheduler = Scheduler(rig, roles, {"suppressed_roles": roles[::2]})
     with rig.phase("an agent"):
         rig.add_agent()
@@ -250,8 +250,8 @@ def minimums(rig, size):
 @case(1_000)
 def requests(rig, size):
     rig.add_agent()
-    wishes = [[pattern(10 * it + more) for more in range(10)] for it in range(size)]
-    Scheduler(rig).call("REQUEST", requests=[{"resources": [scalar("cpus", 1)], "constraints": it} for it in wishes])
+    wanted = [[pattern(10 * it + more) for more in range(10)] for it in range(size)]
+    Scheduler(rig).call("REQUEST", requests=[{"resources": [scalar("cpus", 1)], "constraints": it} for it in wanted])
     rig.read(*STATE)
 
 
@@ -265,9 +265,9 @@ def requests_among_reservations(rig, size):
     scheduler.call("REQUEST", requests=[{"resources": [scalar("mem", 1 + it)]} for it in range(size // 5)])
 
 
-def in_a_fleet(rig: Rig) -> None:
+def add_many_agents(rig: LimitRig) -> None:
     with rig.phase("agents"):
-        rig.add_agent([scalar("cpus", 4), scalar("mem", 4096)], copies=FLEET)
+        rig.add_agent([scalar("cpus", 4), scalar("mem", 4096)], copies=MANY_AGENTS)
 
 
 def all_hold_but_the_last(size: int) -> list[dict]:
@@ -276,34 +276,34 @@ def all_hold_but_the_last(size: int) -> list[dict]:
 
 
 @case(10_000)
-def constraints_in_a_fleet(rig, size):
-    in_a_fleet(rig)
-    wishes = all_hold_but_the_last(size)
-    by_role = {"web": {"groups": [{"attribute_constraints": wishes}]}}
+def constraints_on_many_agents(rig, size):
+    add_many_agents(rig)
+    wanted = all_hold_but_the_last(size)
+    by_role = {"web": {"groups": [{"attribute_constraints": wanted}]}}
     scheduler = Scheduler(rig, subscribe={"offer_constraints": {"role_constraints": by_role}})
     rig.read("/offerd/why?name=f")
-    scheduler.call("REQUEST", requests=[{"resources": [scalar("cpus", 1)], "constraints": wishes, "together": True}])
+    scheduler.call("REQUEST", requests=[{"resources": [scalar("cpus", 1)], "constraints": wanted, "together": True}])
     rig.read("/offerd/why?name=f", "/offerd/frameworks")
 
 
 @case(10_000)
-def choosy_roles_in_a_fleet(rig, size):
-    """They want more than any agent has, and contest the offers that another framework holds."""
-    in_a_fleet(rig)
+def minimums_on_many_agents(rig, size):
+    """Each role wants more than any agent has, while another framework holds all offers."""
+    add_many_agents(rig)
     Scheduler(rig)
     minimum = {"min_allocatable_resources": {"quantities": [{"quantities": {"cpus": {"value": 5}}}]}}
     filters = {f"top/r{it}": minimum for it in range(size)}
-    choosy = Scheduler(rig, filters, offer_filters=filters)
+    framework = Scheduler(rig, filters, offer_filters=filters)
     with rig.phase("contests"):
         time.sleep(2)
-    choosy.call("TEARDOWN")
+    framework.call("TEARDOWN")
 
 
 @case(19_999)
-def roles_in_a_fleet(rig, size):
+def roles_on_many_agents(rig, size):
     scheduler = Scheduler(rig, [f"top/r{it}" for it in range(size)])
-    in_a_fleet(rig)
-    scheduler.call("DECLINE", offer_ids=[scheduler.next_offer()[0] for _ in range(FLEET)])
+    add_many_agents(rig)
+    scheduler.call("DECLINE", offer_ids=[scheduler.next_offer()[0] for _ in range(MANY_AGENTS)])
     rig.read(*STATE)
     Scheduler(rig, id=scheduler.info["id"])
 
@@ -324,10 +324,10 @@ def many_connections(rig, size):
         list(pool.map(scheduler.post, [body] * size))
 
 
-def as_a_driver(rig: Rig, calls: int, tasks: int, **more: object) -> None:
-    """The tasks name an offer that is not there, since this scheduler reads nothing. It waits for no answer."""
+def as_a_driver(rig: LimitRig, calls: int, tasks: int, **more: object) -> None:
+    """Pipeline ACCEPTs over v0. They name an offer that does not exist, since this scheduler reads nothing."""
     pid, info = f"scheduler@{rig.listen()}", {"user": "nobody", "name": "f", "id": {"value": "f"}}
-    line = rig.enter_context(socket.create_connection(("127.0.0.1", rig.cluster.port)))
+    peer = rig.enter_context(socket.create_connection(("127.0.0.1", rig.cluster.port)))
 
     def framed(name: str, **payload: object) -> bytes:
         call = scheduler_pb2.Call(type=name, framework_id=info["id"], **payload)
@@ -338,12 +338,12 @@ def as_a_driver(rig: Rig, calls: int, tasks: int, **more: object) -> None:
             time.sleep(0.05)
         return figures
 
-    line.sendall(framed("SUBSCRIBE", subscribe={"framework_info": info}))
+    peer.sendall(framed("SUBSCRIBE", subscribe={"framework_info": info}))
     wait_for("master/frameworks_active", 1)
     operations = launch(task(it, {"value": "a"}, **more) for it in range(tasks))
     accept = framed("ACCEPT", accept={"offer_ids": values(1), "operations": operations})
     with rig.phase("ACCEPT"):
-        line.sendall(accept * calls + framed("TEARDOWN"))
+        peer.sendall(accept * calls + framed("TEARDOWN"))
         if (lost := wait_for("master/frameworks_active", 0)["master/tasks_lost"]) != calls * tasks:
             raise RuntimeError(f"{lost} of {calls * tasks} tasks were answered before the teardown")
 
