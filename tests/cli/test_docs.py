@@ -15,7 +15,7 @@ from harness.waiting import TIMEOUT, eventually
 DOCS = Path(__file__).parents[2] / "docs"
 SECTIONS = {
     f"{page}: {section.splitlines()[0]}": section
-    for page in ("../README.md", "reference/command-line.md", "guides/roles-and-quota.md")
+    for page in ("guides/running-jobs.md", "guides/running-agents.md", "guides/roles-and-quota.md")
     for section in (DOCS / page).read_text().split("\n## ")
     if "```console" in section
 }
@@ -51,13 +51,23 @@ def check(terminal, line, expected):
         assert has_expected_output(), f"{line}\n{outputs[-1]}"
 
 
-@pytest.mark.parametrize("section", SECTIONS)
-def test_console_examples(terminal, section):
-    for block in blocks(SECTIONS[section], "console"):
+def check_section(terminal, section):
+    for block in blocks(section, "console"):
         for step in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
             check(terminal, *step.split("\n", 1))
-    if "```python" in SECTIONS[section]:
-        check_programs(terminal, SECTIONS[section])
+    if "```python" in section:
+        check_programs(terminal, section)
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_console_examples(terminal, section):
+    check_section(terminal, SECTIONS[section])
+
+
+def test_the_tutorial(terminal):
+    """Its sections share one cluster."""
+    for section in (DOCS / "tutorial.md").read_text().split("\n## "):
+        check_section(terminal, section)
 
 
 def test_python_examples(terminal):
