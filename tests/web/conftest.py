@@ -24,7 +24,7 @@ def site(tmp_path_factory):
         yield populate(cluster)
 
 
-# Not for longer than the module: while Playwright runs, no other test can start an event loop.
+# The browser lasts only for one module: while Playwright runs, no other test can start an event loop.
 @pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
@@ -39,7 +39,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def tabs(browser):
-    """One for each user. With each, what its scripts have thrown and what its Content-Security-Policy has stopped."""
+    """A browser context for each user, with the errors of its scripts and its Content-Security-Policy violations."""
     opened = {}
 
     def tab_of(user):

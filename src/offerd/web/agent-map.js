@@ -7,13 +7,13 @@ import { here, href } from "./route.js";
 import { badge, card, choice, empty, muted, picked, problem, resourceChoices, toneOf } from "./widgets.js";
 
 const MAX_GROUPS = 200;
-const LARGE_GROUP = 600; // One with more agents takes the whole width.
+const LARGE_GROUP = 600; // A group with more agents takes the whole width.
 const SIZES = [
   [60, 36],
   [300, 24],
   [1500, 16],
   [Infinity, 10],
-]; // Up to so many agents, the pitch in pixels.
+]; // Pairs of the most agents, and the distance between their squares in pixels.
 
 export function agentMap(scope, none) {
   const [groups, tip] = [h("div.map"), h("div.tip.floating", { hidden: true })];
@@ -55,7 +55,7 @@ export function agentMap(scope, none) {
 
   const observers = [new ResizeObserver(() => requestAnimationFrame(repaint)), new MutationObserver(repaint)];
   observers[0].observe(groups);
-  observers[1].observe(document.documentElement, { attributeFilter: ["style"] }); // The theme.
+  observers[1].observe(document.documentElement, { attributeFilter: ["style"] }); // A change of theme shows there.
   scope.signal.addEventListener("abort", () => observers.forEach((it) => it.disconnect()));
   const load = () => get("agent-map", picked("search", "state", "resource", "group"));
   scope.onChange(scope.watch({ load, show, fail: (error) => patch(groups, problem(error)), seconds: 3 }));
@@ -69,7 +69,7 @@ export function agentMap(scope, none) {
   return card("Map", [key, resource, group], groups, tip);
 }
 
-/** Pairs of a title and its agents. Past `MAX_GROUPS`, the rest are together. */
+/** Returns pairs of a title and its agents. The groups past `MAX_GROUPS` are merged into one. */
 function grouped(cells) {
   const attribute = here().fields.group;
   const parts = [...Map.groupBy(cells, (cell) => (attribute ? (cell.group ?? `No ${attribute}`) : "All"))];

@@ -1,14 +1,14 @@
-// Asking the master, once or for as long as a view is open.
+// Requests to the master: single ones, and polling for as long as a view is open.
 
 import { queryOf } from "./route.js";
 
-const PATIENCE_MS = 40_000;
+const TIMEOUT_MS = 40_000;
 const RETRY_MS = 2000;
-const MAX_REST_MS = 30_000;
-const REST_FOR_WORK = 10; // Wait so many times as long as an answer took, so that a busy master is asked less.
+const MAX_PAUSE_MS = 30_000;
+const PAUSE_FACTOR = 10; // The pause is this many times the last response time, so a busy master is asked less.
 
-/** The master has answered, and said no. */
-class Refusal extends Error {
+/** The master answered with an error status. */
+class ErrorResponse extends Error {
   constructor(response, message) {
     super(message || `The master answered ${response.status}.`);
     this.status = response.status;
@@ -19,7 +19,7 @@ class Refusal extends Error {
 /** The master cannot be reached, or does not lead. */
 class Outage extends Error {}
 
-/** Sends `change` when any of its fields has changed. */
+/** The state of the connection to the master. It dispatches `change` when a field changes. */
 export const connection = Object.assign(new EventTarget(), { outage: "", isPaused: false });
 
 export function setConnection(fields) {
@@ -28,7 +28,7 @@ export function setConnection(fields) {
 }
 
 export function url(path, fields = {}) {
-  return `${location.origin}/offerd/${path}${queryOf(fields)}`; // A relative one would repeat a password in the address.
+  return `${location.origin}/offerd/${path}${queryOf(fields)}`; // A relative URL would repeat a password.
 }
 
 /** Returns the headers, and the body as `read` gives it: "json" or "arrayBuffer". A `form` makes it a POST. */
@@ -39,19 +39,19 @@ export async function ask(path, fields, { form, read = "json" } = {}) {
     response = await fetch(url(path, fields), {
       ...post,
       redirect: "manual",
-      signal: AbortSignal.timeout(PATIENCE_MS),
+      signal: AbortSignal.timeout(TIMEOUT_MS),
     });
     body = await (response.ok ? response[read]() : response.text());
   } catch {
     throw new Outage("The master does not answer.");
   }
   if (response.type === "opaqueredirect") {
-    location.reload(); // It stands by now, and sends the page itself to the leader.
+    location.reload(); // This master has become a standby, and redirects the page to the leader.
     throw new Outage("Another master leads now.");
   }
   if (response.status === 503) throw new Outage(`${body}.`);
   setConnection({ outage: "" });
-  if (!response.ok) throw new Refusal(response, body);
+  if (!response.ok) throw new ErrorResponse(response, body);
   return { body, headers: response.headers };
 }
 
@@ -59,7 +59,7 @@ export async function get(path, fields) {
   return (await ask(path, fields)).body;
 }
 
-/** What is kept up to date while one view is open. */
+/** Owns the polls and listeners of one view, which end when the view is closed. */
 export class Scope {
   #watches = new Set();
   #closing = new AbortController();
@@ -74,7 +74,7 @@ export class Scope {
     return this.#closing.signal;
   }
 
-  /** `show(await load())` now, and again every so many seconds. Returns a function that does it at once. */
+  /** Runs `show(await load())` now and at every interval. Returns a function that runs it at once. */
   watch({ load, show, fail, seconds = 2 }) {
     let timer, latest;
     const run = async () => {
@@ -87,7 +87,7 @@ export class Scope {
         (error) => ({ error }),
       );
       if (mine !== latest || this.signal.aborted) return;
-      let rest = Math.max(seconds * 1000, Math.min(REST_FOR_WORK * (performance.now() - started), MAX_REST_MS));
+      let rest = Math.max(seconds * 1000, Math.min(PAUSE_FACTOR * (performance.now() - started), MAX_PAUSE_MS));
       if (outcome.error instanceof Outage) {
         setConnection({ outage: outcome.error.message });
         rest = RETRY_MS;
@@ -106,7 +106,7 @@ export class Scope {
     return run;
   }
 
-  /** Call back when the fields of the address change, and the view stays. */
+  /** Calls back when the fields of the address change while the view stays open. */
   onChange(callback) {
     addEventListener("hashchange", callback, { signal: this.signal });
   }

@@ -7,8 +7,8 @@ const TIME_TICKS = 4;
 const MIN_SECONDS = 60;
 
 /**
- * `plot(points, options)` draws it. A point is a time and a value for each of `layers`, which are pairs of a title and
- * a class. `top` gives the height of a point that has one, such as the cluster's total.
+ * Returns a chart, which `plot(points, options)` draws. A point is a time and a value for each of `layers`, which are
+ * pairs of a title and a class. `top` gives the height of a point that has one, such as the cluster's total.
  */
 export function chart() {
   const [drawing, cursor] = [h("div.drawing"), h("div.cursor", { hidden: true })];
@@ -68,7 +68,7 @@ export function chart() {
   return box;
 }
 
-/** To a number whose half is round too. */
+/** Rounds up to a number whose half is round too, for the middle tick. */
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
   return [2, 4, 6, 8, 10].map((it) => it * unit).find((it) => it >= value);

@@ -1,4 +1,4 @@
-// The frame of the page, and which view is in it.
+// The frame of the page, and the choice of the view inside it.
 
 import { agent, agents } from "./agents.js";
 import { Scope, connection, get, setConnection } from "./api.js";
@@ -83,6 +83,6 @@ open();
 new Scope().watch({
   load: () => get("overview"),
   show: ({ cluster, hostname }) => patch(element("cluster"), cluster || hostname),
-  fail: () => {}, // The view says why.
+  fail: () => {}, // The open view already shows the error.
   seconds: Infinity,
 });

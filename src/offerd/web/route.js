@@ -21,7 +21,7 @@ export function changed(fields) {
   return href(here().view, { ...here().fields, ...fields });
 }
 
-/** Go there without a step in the browser's history, as for each letter of a search. */
+/** Changes fields of the address without adding to the browser's history, as for each letter of a search. */
 export function change(fields) {
   location.replace(changed(fields));
 }

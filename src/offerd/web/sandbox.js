@@ -8,10 +8,10 @@ import { ago, card, list, muted, problem, table } from "./widgets.js";
 
 const TAIL_BYTES = 64 << 10;
 const MAX_SHOWN_BYTES = 2 << 20;
-const MAX_GAP_BYTES = 256 << 10; // A log that has grown by more is joined again at its end.
+const MAX_GAP_BYTES = 256 << 10; // If a log has grown by more than this, the view skips to its end.
 const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
-let agentLogin; // In memory alone, until the page is closed or loaded again.
+let agentLogin; // The agent's credentials stay in memory only, until the page is closed or loaded again.
 
 export function sandbox(scope, task) {
   const signIn = h("form.login", { hidden: true });
@@ -78,7 +78,7 @@ function browser(scope, task, fail) {
   return Object.assign(card("Files", trail, listing), { refresh: listing.refresh });
 }
 
-/** A form, and not a link, so that the agent's credentials stay out of the address. */
+/** Downloads by a form and not a link, so that the agent's credentials stay out of the address. */
 function download(task, path) {
   const fields = Object.entries(agentLogin ?? {}).map(([name, value]) => h("input", { type: "hidden", name, value }));
   const form = h("form", { method: "post", action: url("sandbox/download", { ...task, path }), hidden: true }, fields);
@@ -91,7 +91,7 @@ function shownFile() {
   return here().fields.file ?? "stdout";
 }
 
-/** The bytes of one file from `start` on. */
+/** What has been read of a file is its bytes from `start` on. This is the value before any read. */
 const NOTHING = { path: null, start: 0, data: new Uint8Array() };
 
 function tail(scope, task, fail) {
@@ -174,13 +174,13 @@ function tail(scope, task, fail) {
   return Object.assign(card("Log", [range, earlier, tabs], notice, text), { refresh });
 }
 
-/** Without the cut line at its start, a cut character at its end, and a terminal's colors. */
+/** Returns the text without a partial first line, a partial last character, or a terminal's escape codes. */
 function decode({ start, data }) {
   const whole = start ? data.subarray(data.indexOf(10) + 1) : data;
   return new TextDecoder().decode(whole.length ? whole : data, { stream: true }).replace(ESCAPES, "");
 }
 
-/** Appending keeps what the reader has selected. */
+/** Appends where it can, since replacing the text would lose the reader's selection. */
 function setText(element, text) {
   const node = element.firstChild;
   if (node && text.startsWith(node.data)) node.appendData(text.slice(node.length));

@@ -18,7 +18,7 @@ import {
   roleLink,
 } from "./widgets.js";
 
-const HOPELESS = ["no_agents", "no_match", "too_large", "too_many"];
+const NEVER_FITS = ["no_agents", "no_match", "too_large", "too_many"];
 const OF_QUOTA = ["limit", "guarantee"];
 const NONE = "No request waits. A framework that only takes offers makes none: its page says what it is offered.";
 
@@ -33,7 +33,7 @@ export function waiting(scope) {
   ];
 }
 
-/** A brief one has the first page alone, and the first reason of each. */
+/** The waiting requests. A brief list has only the first page, and only the first reason of each request. */
 export function requestList(scope, { fields, size, isBrief = false }) {
   const item = (request) => {
     const causes = request.reasons.filter((reason) => reason.code !== "waiting");
@@ -64,7 +64,7 @@ export function requestList(scope, { fields, size, isBrief = false }) {
   );
 }
 
-/** For the framework or role that `name()` gives. It looks at every agent, so it is only asked for on a click. */
+/** Says why the framework or role `name()` gets no more. The master scans every agent, so this waits for a click. */
 export function whyCard(scope, name) {
   const [answer, asked] = [h("div", { "aria-live": "polite" }), muted()];
   const explain = async () => {
@@ -92,7 +92,7 @@ export function whyCard(scope, name) {
 }
 
 function reasons(found, withSubject = false) {
-  const tone = ({ code }) => (HOPELESS.includes(code) ? "bad" : OF_QUOTA.includes(code) ? "warn" : "plain");
+  const tone = ({ code }) => (NEVER_FITS.includes(code) ? "bad" : OF_QUOTA.includes(code) ? "warn" : "plain");
   const subject = (it) =>
     withSubject &&
     it.framework_name &&

@@ -28,7 +28,7 @@ export const frameworkLink = (row) =>
   link("framework", { id: row.framework_id }, row.framework_name || row.framework_id);
 export const roleLink = (role) => link("roles", { role }, role);
 
-/** How many there are in each state, but for the one that is `shownElsewhere`. */
+/** Shows the count of each state, except for the state `shownElsewhere`. */
 export function tally(counts, shownElsewhere) {
   return Object.entries(counts)
     .filter(([state, count]) => count && state !== shownElsewhere)
@@ -57,7 +57,7 @@ export function card(title, tools, ...content) {
   );
 }
 
-/** Pairs of a name and a value. Those without a value are left out. */
+/** Shows pairs of a name and a value. Pairs without a value are left out. */
 export function facts(pairs) {
   const known = Object.entries(pairs).filter(([, value]) => value);
   return h(
@@ -77,7 +77,7 @@ export function legend(entries) {
   );
 }
 
-/** What is used and offered of a total. `marks` are amounts by the class of their mark. */
+/** A bar of what is used and offered out of a total. `marks` maps a CSS class to an amount to mark. */
 export function bar(used = 0, offered = 0, total = 0, marks = {}) {
   const part = (value) => `${Math.min(100, (100 * value) / (total || Infinity)).toFixed(2)}%`;
   const drawn = Object.entries(marks).filter(([, value]) => value !== undefined);
@@ -89,7 +89,7 @@ export function bar(used = 0, offered = 0, total = 0, marks = {}) {
   );
 }
 
-/** Of anything that has `used`, `offered` and `total`. */
+/** A bar with figures for one resource. `holder` is anything that has `used`, `offered` and `total`. */
 export function meter(name, holder) {
   const [used, offered, total] = [holder.used, holder.offered, holder.total].map((it) => own(it, name) ?? 0);
   if (!total) return muted("–");
@@ -233,7 +233,7 @@ export function filters(scope, ...names) {
   return box;
 }
 
-/** Those fields of the address. */
+/** Returns the named fields of the address. */
 export function picked(...names) {
   return Object.fromEntries(names.map((name) => [name, here().fields[name]]));
 }

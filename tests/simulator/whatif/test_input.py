@@ -154,7 +154,7 @@ def test_a_scenario_from_a_windows_editor(simulate, encoding):
     assert simulate(scenario.replace("\n", "\r\n").encode(encoding)) == simulate(scenario)
 
 
-def test_likely_slips_are_pointed_out(simulate):
+def test_likely_mistakes_are_pointed_out(simulate):
     notes = simulate.report(toml(AGENT, work("batch")), "--limit", "bacth=cpu:1", "--guarantee", "batch=cpus:5")[
         "notes"
     ]

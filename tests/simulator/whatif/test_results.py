@@ -79,7 +79,7 @@ def test_queueing_theory(simulate, servers, gap, duration, mean_wait):
 
 @BOTH_WAYS
 def test_jobs_of_several_sizes_start_in_order(simulate, offers):
-    """Each takes the one cpu for a second, and comes half a second after the last."""
+    """Each job takes the one cpu for a second, and comes half a second after the last."""
     load = work(jobs=200, every=0.5, duration=1, mem=[100, 200, 300], offers=offers)
     assert simulate(toml("cpus:1;mem:1G", load))["cluster"]["wait"]["worst"] == 99.5
 
@@ -207,7 +207,7 @@ def test_distributions(tmp_path, duration, mean):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_mixed_load_all_runs_and_the_books_hold(tmp_path, seed):
+def test_a_mixed_load_all_runs_and_the_allocator_adds_up(tmp_path, seed):
     drawn = {"jobs": 40, "every": {"exponential": 8}, "duration": {"exponential": 30}, "cpus": {"uniform": [0.5, 3]}}
     loads = [
         work("a/x", tasks=[1, 3], mem={"uniform": [100, 2000]}, **drawn),

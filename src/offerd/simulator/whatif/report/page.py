@@ -81,24 +81,14 @@ def _table(parent: Element, headings: Sequence[str], rows: Iterable[Sequence[Cel
 
 def _never_started(body: Element, results: Sequence[Result]) -> None:
     rows = [
-        [
-            [text]
-            for text in (
-                result.name,
-                it.role,
-                it.framework,
-                f"{it.tasks:,}",
-                format_duration(it.since),
-                it.example,
-                it.reason,
-            )
-        ]
+        (result.name, it.role, it.framework, f"{it.tasks:,}", format_duration(it.since), it.example, it.reason)
         for result in results
         for it in result.never_started
     ]
     if rows:
         add(body, "h2", "Never started")
-        _table(body, ["policy", "role", "framework", "tasks", "since", "such as", "why"], rows)
+        headings = ["policy", "role", "framework", "tasks", "since", "such as", "why"]
+        _table(body, headings, ([[text] for text in row] for row in rows))
 
 
 def _plots(body: Element, reports: Sequence[PolicyReport]) -> None:
@@ -127,12 +117,8 @@ def _plots(body: Element, reports: Sequence[PolicyReport]) -> None:
             for result, histories in zip(results, groups, strict=True)
         ]
 
-    resource_colours = dict(
-        zip(results[-1].capacity, cycle(RESOURCE_COLOURS))
-    )  # Added agents may bring a new resource.
-    use = [
-        _use(result, histories.values(), resource_colours) for result, histories in zip(results, groups, strict=True)
-    ]
+    use_colours = dict(zip(results[-1].capacity, cycle(RESOURCE_COLOURS)))  # Added agents may bring a new resource.
+    use = [_use(result, histories.values(), use_colours) for result, histories in zip(results, groups, strict=True)]
     section("Use of the cluster", use, time, whole, False)
     for name in results[-1].capacity:
         if any(result.cluster.use.get(name) for result in results):

@@ -4,11 +4,11 @@ import csv
 import difflib
 import io
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from offerd.model.parsers import choice
 from offerd.model.roles import validate_role
 from offerd.simulator.whatif.model import TraceRow
 from offerd.simulator.whatif.scenario import values
-from offerd.simulator.whatif.scenario.numerals import NumberFormat
 from offerd.simulator.whatif.scenario.section import Section
 from offerd.simulator.whatif.scenario.workloads import RESOURCES
 
@@ -39,6 +38,13 @@ _UNIT = re.compile(r"(.+)_(ms|s|secs?|seconds|mins?|minutes|h|hrs?|hours|days|[k
 _BARE_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 _DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")
 _LOCAL_DATE = re.compile(r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}\b")
+_NUMERAL = re.compile(r"\+?(\d[\d.,'\u2019\s]*\d)([eE][-+]?\d+|\s*[a-zA-Z]*)")
+_SPACES = re.compile(r"['\u2019\s](?=\d{3}(?!\d))")
+_AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # The mark could be for thousands or for decimals.
+_FORMS = {
+    mark: re.compile(rf"(\d+|[1-9]\d{{0,2}}(?:[{other}]\d{{2,3}})*[{other}]\d{{3}})([{mark}]\d+)?")
+    for mark, other in (".,", ",.")
+}
 
 
 def _submit_time(text: str, date_format: str = "") -> float:
@@ -95,7 +101,7 @@ def read_rows(
         return (it for it in _records(file, text, delimiter) if it[0] > header_line and it[1] != header)
 
     counted = [column.index for column in columns if column.name not in _TEXTS]
-    number_format = NumberFormat(
+    number_format = _NumberFormat(
         section.get("decimal", choice(".", ",")),
         "." if delimiter == "," else None,
         lambda: (cells[index] for _, cells in records() for index in counted if index < len(cells)),
@@ -128,7 +134,7 @@ def read_rows(
         yield TraceRow(line, sizes=sizes, **fields)
 
 
-def _read_cell(column: _Column, number_format: NumberFormat, cell: str) -> Any:
+def _read_cell(column: _Column, number_format: "_NumberFormat", cell: str) -> Any:
     if column.name in _TEXTS:
         return _TEXTS[column.name](cell)
     text = number_format.plain(cell)
@@ -210,3 +216,36 @@ def _columns(
     if unknown:
         notes.append(f"{file.name}: these columns are not read: {', '.join(map(repr, unknown))}.")
     return list(columns.values())
+
+
+class _NumberFormat:
+    """Reads numbers as spreadsheets write them: `1,5`, `1.024,5`, `1,024.5` and `1 024`.
+
+    Where one such as `1,024` is ambiguous, the scenario decides, or else the file's other numbers do.
+    """
+
+    def __init__(self, mark: str | None, usual_mark: str | None, cells: Callable[[], Iterable[str]]) -> None:
+        self._given, self._usual, self._cells = mark, usual_mark, cells
+
+    def plain(self, cell: str) -> str:
+        """Rewrite a number with a decimal point and no marks between thousands. Other text is returned as it is."""
+        if cell.isdigit() or not (match := _NUMERAL.fullmatch(cell)):
+            return cell
+        digits = _SPACES.sub("", match[1])
+        if _AMBIGUOUS.fullmatch(digits):
+            mark = self._given or self._mark_in_file or (self._usual if self._usual and self._usual in digits else None)
+            if mark is None:
+                raise ValueError('the mark could be for decimals or thousands: set decimal = "," or "." in [[traces]]')
+        elif (mark := _mark_of(digits)) is None:
+            return cell
+        return digits.replace("," if mark == "." else ".", "").replace(",", ".") + match[2]
+
+    @cached_property
+    def _mark_in_file(self) -> str | None:
+        numerals = (_SPACES.sub("", match[1]) for cell in self._cells() if (match := _NUMERAL.fullmatch(cell)))
+        marks = {_mark_of(it) for it in numerals if not (it.isdigit() or _AMBIGUOUS.fullmatch(it))} - {None}
+        return marks.pop() if len(marks) == 1 else None
+
+
+def _mark_of(digits: str) -> str | None:
+    return next((mark for mark, form in _FORMS.items() if form.fullmatch(digits)), None)

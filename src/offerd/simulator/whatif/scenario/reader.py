@@ -130,9 +130,8 @@ def _warnings(policies: list[ClusterPolicy], workloads: list[Workload]) -> list[
         if (other := spellings.setdefault(normalize("NFKC", role).casefold().rstrip("."), role)) != role:
             warnings.append(f"{other!r} and {role!r} are spelled differently, so they are two roles.")
     named = {name for quota in policy.quotas.values() for name in (*quota.guarantees, *quota.limits)}
-    warnings += [
-        f"Quota names {it!r}, which no agent has. {suggestion(it, capacity)}" for it in sorted(named - {*capacity})
-    ]
+    for name in sorted(named - {*capacity}):
+        warnings.append(f"Quota names {name!r}, which no agent has. {suggestion(name, capacity)}")
     for name, total in capacity.items():
         guaranteed = sum(quota.guarantees.get(name, 0) for role, quota in policy.quotas.items() if "/" not in role)
         if guaranteed > total:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from math import inf
 from random import Random
 
-from offerd.allocator import Allocation, Allocator, Framework, Offer
+from offerd.allocator import Acceptance, Allocation, Allocator, Framework, Offer
+from offerd.model.resources.algebra import Resources
 from offerd.simulator.clock import Process, Timeline
 from offerd.simulator.whatif.model import Workload
 from offerd.simulator.whatif.scenario.policy import ClusterPolicy
@@ -26,6 +27,9 @@ class TaskRun:
     end: float = inf
     preempted: bool = False
     allocations: list[Allocation] = field(default_factory=list)
+
+    def take(self, acceptance: Acceptance, resources: Resources) -> None:
+        self.allocations.append(acceptance.take(resources, self))
 
 
 class SimulatedCluster:

@@ -30,9 +30,9 @@ class WorkloadFramework(ABC):
         self.allocator.update_framework(self.account, subscription)
         self.allocator.activate_framework(self.account)
 
-    @abstractmethod
     def submit(self, waiting: WaitingJob) -> None:
         """Queue a job. Call `update_demand` after the last job that arrives at this time."""
+        self.queues.add(waiting)
 
     @abstractmethod
     def update_demand(self) -> None:
@@ -57,9 +57,8 @@ class WorkloadFramework(ABC):
 
     def _start(self, queue: ShapeQueue, tasks: int) -> TaskRun:
         waiting, duration = self.queues.take(queue, tasks)
-        self.cluster.start(
-            run := TaskRun(self.workload, waiting, tasks, self.cluster.timeline.now, duration, self._restart)
-        )
+        run = TaskRun(self.workload, waiting, tasks, self.cluster.timeline.now, duration, self._restart)
+        self.cluster.start(run)
         return run
 
     def _restart(self, run: TaskRun) -> None:

@@ -13,7 +13,7 @@ from offerd.model.slots.fitting import SlotSpec
 from offerd.simulator.whatif.model import Shape, Workload
 from offerd.simulator.whatif.simulation.cluster import SimulatedCluster
 from offerd.simulator.whatif.simulation.framework import WorkloadFramework, fits, is_easier
-from offerd.simulator.whatif.simulation.queues import ShapeQueue, WaitingJob, request_for
+from offerd.simulator.whatif.simulation.queues import ShapeQueue, request_for
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 
@@ -37,9 +37,6 @@ class OfferFramework(WorkloadFramework):
         self._declined = False  # Since the last revive or launch. The role's guarantee may then have been lent.
         self._revived_at = -inf
 
-    def submit(self, waiting: WaitingJob) -> None:
-        self.queues.add(waiting)
-
     def update_demand(self) -> None:
         queues, now = self.queues, self.cluster.timeline.now
         known: set[ShapeQueue] = set()
@@ -61,17 +58,16 @@ class OfferFramework(WorkloadFramework):
     def offered(self, offers: list[Offer]) -> None:
         for offer in offers:
             acceptance, agent = self.allocator.accept([offer]), offer.agent
-            candidates = [queue for queue in self.queues.window if _meets_constraints(queue.shape, agent)]
+            usable = [queue for queue in self.queues.window if _meets_constraints(queue.shape, agent)]
             self._declined = True
-            while candidates := [
-                queue for queue in candidates if queue.jobs and fits(queue.shape, acceptance.remaining.quantities)
+            while usable := [
+                queue for queue in usable if queue.jobs and fits(queue.shape, acceptance.remaining.quantities)
             ]:
-                queue = min(candidates, key=lambda it: it.first.serial)
+                queue = min(usable, key=lambda it: it.first.serial)
                 if (resources := _task_resources(request_for(queue.shape).slot, acceptance.remaining, agent)) is None:
-                    candidates.remove(queue)
+                    usable.remove(queue)
                 else:
-                    run = self._start(queue, 1)
-                    run.allocations.append(acceptance.take(resources, run))
+                    self._start(queue, 1).take(acceptance, resources)
                     self._declined = False
             if self._declined:
                 before, left = self._filtered.get(agent, {}), acceptance.remaining.quantities

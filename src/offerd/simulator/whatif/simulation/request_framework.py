@@ -19,7 +19,7 @@ JOBS_IN_ORDER = 4  # So many jobs of a shape get a request each, to keep their o
 class _OpenRequest:
     queue: ShapeQueue
     missing: int
-    is_last: bool = False  # The last of its queue's jobs that have a request each. The next need theirs after it.
+    is_last: bool = False  # Once this is answered, the next jobs of its queue need requests of their own.
 
 
 class RequestFramework(WorkloadFramework):
@@ -54,13 +54,12 @@ class RequestFramework(WorkloadFramework):
             if gang := queue.shape.gang:
                 if position not in gangs:
                     gangs[position] = self._start(queue, gang)
-                gangs[position].allocations.append(acceptance.take(offer.resources, gangs[position]))
+                gangs[position].take(acceptance, offer.resources)
             else:
                 slot = request_for(queue.shape).slot
                 for _ in range(offer.slots):
                     resources = slot.resources if offer.agent.all_plain else slot.take(acceptance.remaining, 1)
-                    run = self._start(queue, 1)
-                    run.allocations.append(acceptance.take(resources, run))
+                    self._start(queue, 1).take(acceptance, resources)
             acceptance.finish(0)
             request.missing -= offer.slots
             queue.requested -= offer.slots
@@ -69,7 +68,7 @@ class RequestFramework(WorkloadFramework):
         self.update_demand()
 
     def _note_if_stale(self, queue: ShapeQueue) -> None:
-        """A REQUEST call replaces all requests, which is costly, so it waits until half of a queue has none open."""
+        """A REQUEST call replaces all requests, which is costly, so it waits until half of a queue is not requested."""
         if queue in self.queues.window:
             wanted = min(queue.tasks, queue.shape.gang * JOBS_IN_ORDER or MAX_COUNT)
             self._stale |= 2 * queue.requested <= wanted
