@@ -39,7 +39,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def tabs(browser):
-    """A browser context for each user, with the errors of its scripts and its Content-Security-Policy violations."""
+    """A browser tab for each user, with the errors of its scripts and its Content-Security-Policy violations."""
     opened = {}
 
     def tab_of(user):

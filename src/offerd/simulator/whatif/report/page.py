@@ -1,11 +1,16 @@
 """The report as one HTML file, with no script and nothing to fetch."""
 
+import os
+import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from itertools import cycle
+from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
+from offerd.model.errors import OfferdError
 from offerd.simulator.whatif.report.plots import Axis, Curve, add, plot
 from offerd.simulator.whatif.report.results import POINTS, PolicyReport, Result, RoleHistory, Series
 from offerd.simulator.whatif.report.summary import (
@@ -24,6 +29,22 @@ OTHERS = "(other roles)"
 ARROW = " \u2192 "
 
 _FRACTIONS = [index / 200 for index in range(201)]
+
+
+def write_page(file: Path, scenario: Scenario, reports: Sequence[PolicyReport]) -> None:
+    """Replace the file only once the whole page is written, so that a failure leaves it as it was."""
+    target = file.resolve()
+    draft = target.with_name(f".offerd-{os.getpid()}.html")
+    try:
+        draft.write_text(render(scenario, reports), "utf-8")
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise OfferdError(f"Cannot write {file}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def render(scenario: Scenario, reports: Sequence[PolicyReport]) -> str:
