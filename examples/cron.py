@@ -1,6 +1,6 @@
-"""A cron scheduler that handles offers itself. As Chronos does, it uses its role's reservation before the common pool.
+"""A cron scheduler that handles offers itself. Like Chronos, it uses its role's reserved resources before others.
 
-It asks for offers only while a command is due, and a command never runs beside its own last run.
+The scheduler asks for offers only while a command is due, and a command never runs beside its own last run.
 
 python cron.py --every 60 'date' --every 3600 'df -h'
 """

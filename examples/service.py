@@ -11,7 +11,7 @@ import contextlib
 
 import offerd
 
-# It listens on all of the agent's addresses, since the check comes over loopback, and serves an empty folder.
+# The server listens on all addresses, since the health check comes over loopback. It serves an empty folder.
 SERVER = offerd.Command(
     ["sh", "-c", "mkdir site && exec python3 -m http.server --directory site $OFFERD_PORT"],
     health_check=offerd.HealthCheck(http="/", interval=1, timeout=2, failures=3),

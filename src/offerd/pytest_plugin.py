@@ -23,12 +23,12 @@ def offerd_cluster(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPat
     from offerd.client.connection.config import from_environment
     from offerd.testing import Cluster
 
-    marks = list(request.node.iter_markers("offerd"))  # The test's own first.
+    marks = list(request.node.iter_markers("offerd"))  # The nearest mark comes first.
     if any(mark.args for mark in marks):
         raise TypeError("The offerd mark takes only keywords, as in @pytest.mark.offerd(agents=2).")
     with Cluster(**{name: value for mark in reversed(marks) for name, value in mark.kwargs.items()}) as cluster:
         monkeypatch.setenv("OFFERD_MASTER", cluster.address)
-        for name in from_environment():  # They are meant for another cluster.
+        for name in from_environment():  # These settings are meant for another cluster.
             monkeypatch.delenv(f"OFFERD_{name.upper()}")
         yield cluster
         for daemon in (cluster.master, *cluster.agents):  # pytest shows these under a failure.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
-from offerd.local.cluster import KeeperLink, agent_flags, as_arguments
+from offerd.local.cluster import JOIN_POLL_SECONDS, MAX_AGENTS, LocalCluster, agent_flags, as_arguments
 from offerd.model.errors import InvalidError, UnavailableError
 from offerd.model.services import address_of
 
@@ -22,11 +22,9 @@ MASTER_FLAGS = {
     "agent_ping_timeout": "1secs",
     "max_agent_ping_timeouts": 10,
 }
-MAX_AGENTS = 64
 JOIN_SECONDS = 60
-JOIN_POLL_SECONDS = 0.01
 PORTS_PER_AGENT = 100
-TASK_PORTS = range(21000, 31000)  # Below those of other clusters' tasks, and of outgoing connections.
+TASK_PORTS = range(21000, 31000)  # Below the ports of other clusters' tasks, and of outgoing connections.
 
 
 class Daemon:
@@ -42,18 +40,18 @@ class Daemon:
         return (self._cluster.directory / f"{self.name}.log").read_text(errors="replace")
 
     def kill(self) -> None:
-        """Crash it. Tasks run on."""
+        """Crash the daemon. Tasks run on."""
         self.is_up = False
         self._cluster._order("kill", self.name)
 
     def restart(self) -> None:
-        """Crash it if it runs, start it with the same address and files, and wait until the agents are back."""
+        """Crash the daemon if it runs, start it with the same address and files, and wait until the agents are back."""
         self._cluster._order("restart", self.name)
         self.is_up = True
         self._cluster._await_agents()
 
     def pause(self) -> None:
-        """Make it fall silent with its connections open, as in a network partition."""
+        """Make the daemon fall silent with its connections open, as in a network partition."""
         self.is_up = False
         self._cluster._order("signal", self.name, signal.SIGSTOP)
 
@@ -64,17 +62,17 @@ class Daemon:
 
 
 class Agent(Daemon):
-    id = ""  # Once it has joined.
+    id = ""  # Set once the agent has joined.
 
     def kill(self, *, tasks: bool = False) -> None:
-        """Crash it. With `tasks`, they die too, as when the machine fails."""
+        """Crash the agent. With `tasks`, its tasks die too, as when the machine fails."""
         super().kill()
         if tasks:
             self._cluster._order("kill_tasks", self.name)
 
 
 class Cluster:
-    """It runs inside `with`. Leaving the block kills the daemons and their tasks, and removes their files.
+    """A cluster that runs inside `with`. Leaving the block kills the daemons and their tasks, and removes their files.
 
     `resources` and `attributes` are each agent's, as in the flags of those names. Other flags are given by name, with
     text or a value that is written as JSON.
@@ -108,11 +106,11 @@ class Cluster:
             self._claims = stack.enter_context(contextlib.ExitStack())
             numbers = range(1, self._first_agents + 1)
             flags = [self._flags(number, self._resources, self._attributes, {}) for number in numbers]
-            self._keeper = KeeperLink(self._master_flags, flags)
-            stack.callback(self._keeper.close)
-            news = self._answer()
-            self.directory, self.master = Path(news["directory"]), Daemon(self, "master", news["master"])
-            self.agents = [Agent(self, f"agent{number}", news[f"agent{number}"]) for number in numbers]
+            self._local = LocalCluster(self._master_flags, flags)
+            stack.callback(self._local.close)
+            report = self._answer()
+            self.directory, self.master = Path(report["directory"]), Daemon(self, "master", report["master"])
+            self.agents = [Agent(self, f"agent{number}", report[f"agent{number}"]) for number in numbers]
             self._await_new(self.agents, earlier_updates=0)
             self._exit = stack.pop_all()
         return self
@@ -121,7 +119,7 @@ class Cluster:
         self._exit.close()
 
     def add_agent(self, resources: str | None = None, attributes: str | None = None, **flags: object) -> Agent:
-        """Start one more, like the others but for what is given, and wait until it has joined."""
+        """Start one more agent, like the others but for what is given, and wait until it has joined."""
         number = len(self.agents) + 1
         attributes = self._attributes if attributes is None else attributes
         name, arguments = f"agent{number}", self._flags(number, resources or self._resources, attributes, flags)
@@ -136,7 +134,7 @@ class Cluster:
         return [it for it in usual if it[2:].partition("=")[0] not in given] + as_arguments(given)
 
     def _claim_ports(self) -> range:
-        """Tests may run side by side. The claim is the name of a socket, which ends with this process."""
+        """Claim task ports that no other test uses. The claim is an abstract socket, which ends with this process."""
         claim = self._claims.enter_context(socket.socket(socket.AF_UNIX))
         for first in TASK_PORTS[::PORTS_PER_AGENT]:
             with contextlib.suppress(OSError):
@@ -145,22 +143,22 @@ class Cluster:
         raise UnavailableError("This machine runs so many tests' agents that no ports are left for their tasks.")
 
     def _order(self, *words: object) -> dict[str, str]:
-        self._keeper.order(*words)
+        self._local.order(*words)
         return self._answer()
 
     def _answer(self) -> dict[str, str]:
-        while "stopped" in (news := self._keeper.news()):  # An operator's call can rightly stop an agent.
+        while "stopped" in (report := self._local.read_report()):  # An operator's call can rightly stop an agent.
             for daemon in (self.master, *self.agents):
-                daemon.is_up &= daemon.name != news["stopped"]
-        if "error" in news:
-            raise UnavailableError(news["error"])
-        return news
+                daemon.is_up &= daemon.name != report["stopped"]
+        if "error" in report:
+            raise UnavailableError(report["error"])
+        return report
 
     def _await_agents(self) -> None:
         self._await(self._absent_agents)
 
     def _await_new(self, agents: list[Agent], earlier_updates: float) -> None:
-        """The master lists an agent before it has stored its ID. If it crashed then, it would return as another."""
+        """Wait until new agents have stored their IDs. One that crashed before that would return as another agent."""
         self._await_agents()
         self._await(lambda: agents if self._updates() < earlier_updates + len(agents) else [])
 
@@ -168,7 +166,7 @@ class Cluster:
         deadline = time.monotonic() + JOIN_SECONDS
         while self.master.is_up and (late := find_late()):
             time.sleep(JOIN_POLL_SECONDS)
-            self._order("signal", "master", 0)  # For the news of any that has stopped.
+            self._order("signal", "master", 0)  # Does nothing, but reads the reports of daemons that have stopped.
             for agent in late:
                 if time.monotonic() > deadline or not (agent.is_up or agent.id):
                     last_lines = "\n".join(agent.log.splitlines()[-5:])
@@ -185,7 +183,7 @@ class Cluster:
         return [agent for agent in self.agents if agent.is_up and agent.address not in ids]
 
     def _updates(self) -> float:
-        """An agent sends the master one once it has stored its ID. Where ACLs hide the count, none is waited for."""
+        """Count UpdateSlave messages, which an agent sends once it has stored its ID. Infinite if ACLs hide them."""
         is_allowed, body = self._get("/metrics/snapshot")
         return float(json.loads(body)["master/messages_update_slave"]) if is_allowed else math.inf
 

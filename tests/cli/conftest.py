@@ -47,7 +47,7 @@ class Terminal:
             with process:
                 process.send_signal(signal.SIGTERM)
                 try:
-                    if "run" in process.args:  # It would wait for a master that the test has stopped.
+                    if "run" in process.args:  # `offerd run` would wait for a master that the test has stopped.
                         process.send_signal(signal.SIGINT)
                     process.wait(TIMEOUT)
                 finally:

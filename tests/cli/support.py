@@ -2,7 +2,7 @@ from harness.waiting import becomes
 
 
 def give_back_all_offers(cluster, framework):
-    """Some may still be on their way to it."""
+    """Decline until the master lists no offer, since some may still be on their way to the framework."""
 
     def outstanding():
         if held := framework.held():

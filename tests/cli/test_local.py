@@ -9,7 +9,7 @@ from harness.waiting import TIMEOUT, becomes
 DAEMONISE = "setsid sleep 600 >/dev/null 2>&1 & echo up; exec sleep 600"
 
 
-def test_eight_tasks_on_a_private_cluster(terminal):
+def test_eight_tasks_on_a_local_cluster(terminal):
     result = terminal.run(
         "run", "--local", "--count", 8, "--", "sh", "-c", "echo $OFFERD_TASK_INDEX/$OFFERD_TASK_COUNT"
     )
@@ -38,15 +38,15 @@ def test_nothing_is_left_after_an_interrupt_during_the_start(terminal):
 def test_the_death_of_a_local_daemon_ends_the_job(terminal):
     run = terminal.start("run", "--local", "--", "sh", "-c", DAEMONISE, text=True)
     run.stdout.readline()
-    [keeper] = psutil.Process(run.pid).children()
-    next(it for it in keeper.children() if "agent" in it.cmdline()).kill()
+    [launcher] = psutil.Process(run.pid).children()
+    next(it for it in launcher.children() if "agent" in it.cmdline()).kill()
     _, stderr = run.communicate(timeout=TIMEOUT)
     assert run.returncode == 125
     assert "The local agent stopped" in stderr
     assert terminal.leftovers() == []
 
 
-def test_a_job_too_large_for_the_private_cluster_fails_at_once(terminal):
+def test_a_job_too_large_for_the_local_cluster_fails_at_once(terminal):
     result = terminal.run("run", "--local", "--resources", "mem:1024", "--mem", "2G", "true")
     assert result.returncode == 125
     assert "2048 MB" in result.stderr

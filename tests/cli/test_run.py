@@ -97,14 +97,14 @@ def test_an_interrupt_ends_a_job_whose_reader_has_stopped(terminal, cluster, age
 
 
 def test_output_that_cannot_be_written_is_an_error(terminal, agent):
-    terminal.environment.pop("PYTHONUNBUFFERED", None)  # With it, the last flush would fail too.
+    terminal.environment.pop("PYTHONUNBUFFERED", None)  # With that set, the last flush would fail too.
     with Path("/dev/full").open("wb") as full:
         result = terminal.run("run", "echo", "hello", stdout=full)
     assert result.returncode == 125
     assert result.stderr == "offerd run: Cannot write the tasks' output: No space left on device.\n"
 
 
-def test_an_interrupt_kills_the_tasks_and_shows_their_last_words(terminal, cluster, agent):
+def test_an_interrupt_kills_the_tasks_and_shows_their_final_output(terminal, cluster, agent):
     script = "trap 'echo bye; exit' TERM; echo $$; while :; do sleep 0.05; done"
     run = terminal.start("run", "--count=9", "sh", "-c", script, bufsize=0)
     pids = [int(run.stdout.readline()) for _ in range(4)]

@@ -1,4 +1,4 @@
-"""However `offerd run` ends, it names what failed, shows all output, leaves nothing running and exits truly."""
+"""However `offerd run` ends, it names what failed, shows all output, leaves nothing and has the right exit code."""
 
 import re
 import select
@@ -38,7 +38,7 @@ def test_a_prefix_does_not_end_inside_a_serial_number():
 
 
 def test_a_gang_exits_with_the_code_of_the_task_that_ended_it(terminal, cluster, agent):
-    script = "test $OFFERD_TASK_INDEX = 1 || exec sleep 600; seq 300000; exit 3"  # Its output is the last to be read.
+    script = "test $OFFERD_TASK_INDEX = 1 || exec sleep 600; seq 300000; exit 3"  # Task 1's output is read last.
     result = terminal.run("run", "--gang", "--count=3", "sh", "-c", script)
     assert (result.returncode, result.stdout.count("\n")) == (3, 300_000)
     assert "1 of 3 tasks failed, which ended the gang and killed 2 more" in result.stderr

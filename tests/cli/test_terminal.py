@@ -23,7 +23,7 @@ from offerd.cli.exits import Exit
 from .support import give_back_all_offers
 
 LONG_NAME = "名前" * 40
-# As a login would, it makes the terminal the controlling one of a new session.
+# Like a login, this program makes the terminal the controlling one of a new session.
 IN_SESSION = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
 
 
@@ -55,7 +55,7 @@ class Screen:
         os.write(self.ours, text.encode())
 
     def finish(self):
-        with contextlib.suppress(OSError):  # Its side of the terminal has closed.
+        with contextlib.suppress(OSError):  # The command's side of the terminal has closed.
             self.expect("\0")
         os.close(self.ours)
         return self.process.wait(TIMEOUT)

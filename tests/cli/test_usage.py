@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from offerd.cli import COMMANDS, main
+from offerd.cli import main
+from offerd.cli.commands import COMMANDS
 
 
 def exit_code(arguments):

@@ -55,7 +55,7 @@ async def test_a_service_keeps_only_its_last_unread_updates(master, monkeypatch)
 
 @in_loop
 async def test_jobs_that_cannot_start_do_not_hold_up_those_behind(master, monkeypatch):
-    monkeypatch.setattr(queues, "MAX_LINES", 2)
+    monkeypatch.setattr(queues, "MAX_REQUESTS", 2)
     monkeypatch.setattr("offerd.client.scheduler.scheduler.RECONCILE_SECONDS", 0.1)
     async with Scheduler(master) as scheduler:
         for cpus in (100, 101, 102):
@@ -93,8 +93,8 @@ async def test_checks_report_and_an_unhealthy_task_is_replaced_on_a_host_of_its_
 
 
 @in_loop
-async def test_a_task_that_keeps_ending_rests_and_is_not_started_after_a_kill(master, monkeypatch):
-    monkeypatch.setattr(requested_job, "FIRST_REST_SECONDS", 600)
+async def test_a_task_that_keeps_ending_backs_off_and_is_not_started_after_a_kill(master, monkeypatch):
+    monkeypatch.setattr(requested_job, "FIRST_BACKOFF_SECONDS", 600)
     async with Scheduler(master) as scheduler:
         job = scheduler.submit(Request(**SMALL), TRUE, keep_alive=True)
         await first(job.updates(), lambda task: task.ended)

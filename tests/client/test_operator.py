@@ -46,11 +46,11 @@ def test_live_states_are_the_models():
     assert set(LIVE_STATES) == {name for state, name in TASK_STATE_NAMES.items() if state not in TERMINAL_TASK_STATES}
 
 
-def test_raw_calls_and_lots(operate):
+def test_raw_calls_and_agent_totals(operate):
     async def work(operator):
         assert (await operator.call(Call(type=Call.GET_HEALTH))).get_health.healthy
         assert await operator.call_json("GET_HEALTH") == {"healthy": True}
-        assert [lot.agent.attributes["rack"] for lot in await operator.lots()] == ["r1"]
+        assert [offer.agent.attributes["rack"] for offer in await operator.agent_totals()] == ["r1"]
         with pytest.raises(offerd.NotFoundError):
             await operator.agent("nobody")
 

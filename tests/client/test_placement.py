@@ -2,19 +2,18 @@ import pytest
 
 from offerd.client import Command, Constraint, Prefer, Request, Slot, Task
 from offerd.client.connection.login import master_url
-from offerd.client.jobs.obstacles import find_obstacle
-from offerd.client.jobs.placement import Agent, Lot, place, take
+from offerd.client.jobs.placement import Agent, MergedOffer, explain_obstacle, place, take
 from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.resources.text_forms import parse_resources
 from offerd.wire.proto import mesos_pb2 as pb
 
 
-def lot(name, resources, **attributes):
-    return Lot(Agent(name, name, {"hostname": name, **attributes}, ""), parse_resources(resources))
+def offer(name, resources, **attributes):
+    return MergedOffer(Agent(name, name, {"hostname": name, **attributes}, ""), parse_resources(resources))
 
 
 def hosts(places):
-    return [it.lot.agent.hostname for it in places]
+    return [it.offer.agent.hostname for it in places]
 
 
 @pytest.mark.parametrize(
@@ -31,28 +30,28 @@ def hosts(places):
 )
 def test_strategies(prefer, cpus, taken):
     free = parse_resources("cpus:4;cpus(web):2")
-    assert take(free, Request(cpus=cpus, mem=0, prefer=prefer)) == (taken and parse_resources(taken))
+    assert take(free, Request(cpus=cpus, mem=0).quantities, prefer) == (taken and parse_resources(taken))
 
 
 def test_float_error_does_not_matter():
-    assert len(place(Request(cpus=0.1 + 0.2 - 0.2, mem=0), 9, [lot("a", "cpus:0.3")])) == 3
+    assert len(place(Request(cpus=0.1 + 0.2 - 0.2, mem=0), 9, [offer("a", "cpus:0.3")])) == 3
 
 
 def test_no_port_is_taken_twice():
-    places = place(Request(cpus=0, mem=0, ports=2), 9, [lot("a", "ports:[1-1,5-7,9-9]")])
+    places = place(Request(cpus=0, mem=0, ports=2), 9, [offer("a", "ports:[1-1,5-7,9-9]")])
     assert [it.resources for it in places] == [parse_resources("ports:[1-1,5-5]"), parse_resources("ports:[6-7]")]
 
 
 RACKS = [
-    lot("a", "cpus:2", rack="r1"),
-    lot("b", "cpus:2", rack="r2"),
-    lot("c", "cpus:1", rack="r2"),
-    lot("d", "cpus:9"),
+    offer("a", "cpus:2", rack="r1"),
+    offer("b", "cpus:2", rack="r2"),
+    offer("c", "cpus:1", rack="r2"),
+    offer("d", "cpus:9"),
 ]
 
 
 @pytest.mark.parametrize(
-    ("wishes", "earlier", "expected"),
+    ("fields", "earlier", "expected"),
     [
         ({"constraints": [Constraint.parse("rack=r1")]}, {}, "aa"),
         ({"constraints": [Constraint.parse("rack != r2"), Constraint.parse("hostname!=d")]}, {}, "aa"),
@@ -62,12 +61,12 @@ RACKS = [
         ({"same": "rack"}, {"same": "r1"}, "aa"),
     ],
 )
-def test_where_tasks_go(wishes, earlier, expected):
-    assert "".join(hosts(place(Request(mem=0, **wishes), 9, RACKS, **earlier))) == expected
+def test_where_tasks_go(fields, earlier, expected):
+    assert "".join(hosts(place(Request(mem=0, **fields), 9, RACKS, **earlier))) == expected
 
 
 @pytest.mark.parametrize(
-    ("wishes", "words"),
+    ("fields", "words"),
     [
         ({"mem": 2048}, ["2048 MB", "1024 MB"]),
         ({"cpus": 5}, ["5 cpus", "4 cpus"]),
@@ -79,14 +78,14 @@ def test_where_tasks_go(wishes, earlier, expected):
         ({"count": 6, "gang": True}, ["6 tasks", "room for 5"]),
     ],
 )
-def test_obstacles_give_both_numbers(wishes, words):
-    agents = [lot("a", "cpus:1;mem:1024;mem(other):9000"), lot("b", "cpus:4;mem:512")]
-    obstacle = find_obstacle(Request(**wishes), "web", agents)
+def test_obstacles_give_both_numbers(fields, words):
+    agents = [offer("a", "cpus:1;mem:1024;mem(other):9000"), offer("b", "cpus:4;mem:512")]
+    obstacle = explain_obstacle(Request(**fields), "web", agents)
     assert [word for word in words if word not in obstacle] == []
 
 
 def test_a_job_that_only_has_to_queue_meets_no_obstacle():
-    assert find_obstacle(Request(count=100), "*", [lot("a", "cpus:1;mem:128")]) is None
+    assert explain_obstacle(Request(count=100), "*", [offer("a", "cpus:1;mem:128")]) is None
 
 
 @pytest.mark.parametrize(

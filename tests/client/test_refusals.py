@@ -17,7 +17,7 @@ from .support import first, in_loop, serving, until
 
 @contextlib.asynccontextmanager
 async def refusing_master(at_once=1):
-    """Gives its address and its streams. It answers calls only when it has so many of them."""
+    """A scripted master, which answers calls only once it has a given number. Gives its address and streams."""
     streams, calls, over = [], asyncio.Barrier(at_once), asyncio.Event()
 
     async def answer(request):
@@ -60,7 +60,7 @@ async def test_calls_that_are_refused_together_count_once():
     async with refusing_master(at_once=4) as (address, streams), offerd.Scheduler(address) as scheduler:
         send(scheduler, Call.ACKNOWLEDGE, Call.ACKNOWLEDGE, Call.KILL, Call.KILL)
         await until(lambda: len(streams) == 2 and scheduler.connected)
-        send(scheduler, *[Call.KILL] * 3)  # It would raise if the scheduler had failed.
+        send(scheduler, *[Call.KILL] * 3)  # This raises if the scheduler had failed.
 
 
 @in_loop

@@ -61,7 +61,7 @@ async def test_leaving_waits_for_a_master_that_restarts(cluster):
 
 @in_loop
 async def test_leaving_without_a_master_says_what_may_run_on(cluster, caplog, monkeypatch):
-    monkeypatch.setattr("offerd.client.scheduler.scheduler.LONG_GOODBYE_SECONDS", 0.1)
+    monkeypatch.setattr("offerd.client.scheduler.scheduler.LONG_LEAVE_SECONDS", 0.1)
     cluster.add_agent()
     async with Scheduler(cluster.master.address) as scheduler:
         await start_task(scheduler)

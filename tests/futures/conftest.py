@@ -23,7 +23,7 @@ def master(shared):
 
 @pytest.fixture(autouse=True)
 def send_the_tests_whole(request):
-    """Or else each worker would import pytest."""
+    """Send the test's functions by value. Otherwise each worker would import pytest."""
     cloudpickle.register_pickle_by_value(module := sys.modules[request.module.__name__])
     yield
     cloudpickle.unregister_pickle_by_value(module)

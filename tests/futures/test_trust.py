@@ -13,7 +13,7 @@ import pytest
 
 from harness.waiting import TIMEOUT, eventually
 from offerd.client.futures.calls import write_call
-from offerd.client.futures.channel import Channel, Identity
+from offerd.client.futures.channel import Channel, ClientIdentity
 from offerd.client.futures.program import SHELL, Program
 from offerd.client.futures.remote import ANNOUNCEMENT, HEADER, VALUE
 from offerd.client.jobs.command import Command
@@ -27,7 +27,7 @@ def slot_at(host, port=0):
 
 @pytest.fixture
 def worker(tmp_path):
-    """Its port is taken, so it finds another."""
+    """The worker's port is taken, so it finds another."""
     program = Program(None, Command([SHELL]))
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         command = program.command(slot_at("127.0.0.1", squatter.getsockname()[1]))
@@ -45,7 +45,7 @@ def test_a_worker_serves_only_its_client(worker, tmp_path):
 
     async def run():
         with pytest.raises(OSError):
-            await Channel.open("127.0.0.1", port, token_hash, Identity())
+            await Channel.open("127.0.0.1", port, token_hash, ClientIdentity())
         channel, answers = await Channel.open("127.0.0.1", port, token_hash, program.identity), asyncio.Queue()
         channel.send(program.greeting(slot_at("127.0.0.1")))
         channel.send(write_call(None, abs, [-3], {}), lambda *answer: answers.put_nowait(answer))
@@ -76,7 +76,7 @@ def test_a_client_tells_a_stranger_nothing(message):
     async def run(listener):
         heard = asyncio.create_task(asyncio.to_thread(pose_as_worker, listener))
         with pytest.raises(ConnectionError, match="not the worker"):
-            await Channel.open(*listener.getsockname(), hashlib.sha256(b"the token").hexdigest(), Identity())
+            await Channel.open(*listener.getsockname(), hashlib.sha256(b"the token").hexdigest(), ClientIdentity())
         assert await heard == b""
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

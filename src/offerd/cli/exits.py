@@ -18,19 +18,19 @@ class Exit(IntEnum):
     UNSUPPORTED = 8
     NOT_CONFIRMED = 9
     TIMED_OUT = 10
-    OWN_FAILURE = 125  # Of `run` and `exec`, whose other codes are their tasks'.
+    OWN_FAILURE = 125  # `run` or `exec` itself failed. Their other exit codes come from their tasks.
 
 
 class UsageError(errors.OfferdError):
-    """The command was not written as it must be."""
+    """The command's arguments are wrong."""
 
 
 class NotConfirmedError(errors.OfferdError):
-    """Nothing was changed, since nobody said yes."""
+    """Nothing was changed, because the user did not confirm."""
 
 
 class TimedOutError(errors.OfferdError):
-    """What was asked for has begun, and goes on."""
+    """The command stopped waiting, but the change goes on in the cluster."""
 
 
 _CODES = {

@@ -25,19 +25,19 @@ def operate(options: argparse.Namespace, work: Callable[[Operator, argparse.Name
         except InvalidError as error:
             raise UsageError(str(error)) from None
         async with operator:
-            await operator.is_offerd()  # It tells at once if what is there is silent, or is no master.
+            await operator.is_offerd()  # Fails early if the address is silent, or is not a master's.
             return await work(operator, options)
 
     return asyncio.run(connected())
 
 
 def shown_id(whole: str) -> str:
-    """Of an agent or a framework, in a table."""
+    """An agent's or a framework's ID as a table shows it: short on a terminal, and otherwise whole."""
     return short_id(whole) if sys.stdout.isatty() else whole
 
 
 def limit_of(options: argparse.Namespace) -> int | None:
-    """A script gets all there is, unless it asks for less."""
+    """How many rows to ask for. A script gets all, unless it gives --limit."""
     if options.limit is None:
         return None if options.json or options.quiet else DEFAULT_ROWS
     return options.limit or None
@@ -70,7 +70,7 @@ def print_page(
 
 @asynccontextmanager
 async def waiting(options: argparse.Namespace, what: str) -> AsyncIterator[None]:
-    """For `what`, which goes on in the cluster whether or not this command stays."""
+    """Apply --timeout to the block. If the wait is cut short, `what` tells the user what goes on in the cluster."""
     try:
         async with asyncio.timeout(options.timeout):
             yield

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from offerd.cli import COMMANDS, is_completing
+from offerd.cli.commands import COMMANDS, is_completing
 from offerd.cli.exits import Exit
 from offerd.client.connection.config import DEFAULT_MASTER, default_master
 from offerd.model import parsers
@@ -16,7 +16,6 @@ from offerd.model.roles import validate_role
 T = TypeVar("T")
 
 DEFAULT_ROWS = 100
-MAX_LOCAL_AGENTS = 64
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,7 +42,10 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_name(self, argument: str, kind: str = "", **options: Any) -> None:
-        """Of a task, agent, framework or role, as `kind` or else the argument says. A shell can complete it."""
+        """Add an argument that names a task, agent, framework or role, which a shell can complete.
+
+        `kind` says which of these it names, and defaults to the argument's own name.
+        """
         kind = kind or argument.removeprefix("--")
         usual: dict[str, Any] = {"type": checked(validate_role) if kind == "role" else _name, "metavar": kind.upper()}
         action = self.add_argument(argument, **usual | options)
@@ -51,7 +53,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_task(self) -> None:
         self.add_name("task", help="a task's ID or name, or the start of either")
-        self.add_name("--framework", help="whose task, if several have its ID")
+        self.add_name("--framework", help="the task's framework, if several tasks have the same ID")
         self.add_master()
 
     def add_variables(self) -> None:
@@ -80,7 +82,7 @@ class Parser(argparse.ArgumentParser):
             *("-n", "--limit"),
             type=checked(parsers.integer(0, 10**9)),
             metavar="N",
-            help=f"at most so many, or 0 for all (default: {DEFAULT_ROWS} in a table, else all)",
+            help=f"at most N rows, or 0 for all (default: {DEFAULT_ROWS} in a table, else all)",
         )
         self.add_argument("-q", "--quiet", action="store_true", help="print only IDs")
         self.add_json()
@@ -98,16 +100,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("-d", "--detach", action="store_true", help="do not wait for the end")
         self.add_argument("--timeout", type=checked(_seconds), metavar="TIME", help="wait no longer, such as 5m")
 
-    def add_local_cluster(self) -> None:
-        group = self.add_argument_group("the local cluster")
-        agents = checked(parsers.integer(1, MAX_LOCAL_AGENTS))
-        group.add_argument("--agents", type=agents, metavar="N", help="default: 1")
-        group.add_argument("--resources", help="of each agent, such as 'cpus:8;mem:4G' (default: this machine's)")
-        group.add_argument("--attributes", help="of each agent, such as 'rack:r1'")
-
     def _complete(self) -> None:
         if is_completing():
-            from offerd.cli.setup.completion import complete
+            from offerd.cli.completion import complete
 
             complete(self)
 
@@ -121,7 +116,7 @@ def _seconds(text: str) -> float:
 
 
 def _name(text: str) -> str:
-    if not text:  # As from a variable that is not set. It must not stand for all, or for the only one.
+    if not text:  # An empty name, as from an unset variable, would match everything.
         raise argparse.ArgumentTypeError("it is empty")
     return text
 
@@ -139,7 +134,7 @@ def _resources(text: str) -> str:
 
 
 def _live_names(kind: str, **context: Any) -> dict[str, str]:
-    from offerd.cli.setup.completion import live_names
+    from offerd.cli.completion import live_names
 
     return live_names(kind, **context)
 
@@ -155,7 +150,7 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """A `type` for argparse that keeps the parser's own words."""
+    """Make `parse` a `type` for argparse that shows its error message, which argparse would replace."""
 
     def convert(text: str) -> T:
         try:

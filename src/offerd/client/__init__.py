@@ -5,27 +5,30 @@ async with offerd.Scheduler("127.0.0.1:5050", "hello") as scheduler:
     for task in await job.wait():
         print(task.index, task.state, task.exit_code)
 
+`scheduler/` subscribes a framework and gets offers for the jobs that `jobs/` describes, and `futures/` runs Python
+functions on top of it. `executor` is for custom executors. `operator/` reads and changes the cluster, and
+`cluster_events` has its events. `sandbox` and `containers` reach a task through its agent. All use `connection/`.
+
 A name is loaded on first use, so that a program pays only for what it uses. Each is listed twice: by its module in
 `_NAMES`, and as an import for type checkers and editors.
 """
 
 _NAMES = {
-    "client.jobs.checks": ["Check", "HealthCheck"],
-    "client.jobs.command": ["Command"],
-    "client.scheduler.events": ["Downtime", "Failure", "InverseOffer", "Message", "OperationResult"],
     "client.executor": ["Assignment", "Executor"],
     "client.futures": ["ClusterExecutor", "WorkerLostError"],
+    "client.jobs.command": ["Check", "Command", "HealthCheck"],
     "client.jobs.job": ["Job"],
-    "client.operator.lookup": ["find_agent", "find_framework", "find_task"],
-    "client.scheduler.offers": ["Offer", "Portion"],
-    "client.operator.operator": ["Operator"],
     "client.jobs.placement": ["Agent"],
-    "client.operator.records": ["Machine", "Maintenance", "Page", "Quota", "Reservation", "Volume"],
     "client.jobs.request": ["Constraint", "Prefer", "Request"],
+    "client.jobs.task": ["Slot", "Task"],
+    "client.operator.lookup": ["find_agent", "find_framework", "find_task"],
+    "client.operator.operator": ["Operator"],
+    "client.operator.records": ["Machine", "Maintenance", "Page", "Quota", "Reservation", "Volume"],
     "client.sandbox": ["Sandboxes"],
+    "client.scheduler.events": ["Downtime", "Failure", "InverseOffer", "Message", "OperationResult"],
+    "client.scheduler.offers": ["Offer", "Portion"],
     "client.scheduler.scheduler": ["Scheduler"],
     "client.scheduler.subscription": ["FrameworkError"],
-    "client.jobs.task": ["Slot", "Task"],
     "model.errors": [
         "AmbiguousError",
         "ConflictError",
@@ -54,9 +57,9 @@ if TYPE_CHECKING:
     from offerd.client.executor import Executor as Executor
     from offerd.client.futures import ClusterExecutor as ClusterExecutor
     from offerd.client.futures import WorkerLostError as WorkerLostError
-    from offerd.client.jobs.checks import Check as Check
-    from offerd.client.jobs.checks import HealthCheck as HealthCheck
+    from offerd.client.jobs.command import Check as Check
     from offerd.client.jobs.command import Command as Command
+    from offerd.client.jobs.command import HealthCheck as HealthCheck
     from offerd.client.jobs.job import Job as Job
     from offerd.client.jobs.placement import Agent as Agent
     from offerd.client.jobs.request import Constraint as Constraint

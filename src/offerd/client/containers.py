@@ -29,9 +29,9 @@ _INPUT = {**PROTOBUF, "Content-Type": _RECORDIO, "Message-Content-Type": _RECORD
 async def read_logs(
     http: Http, task: TaskDetail, *, until: Callable[[], Awaitable[bool]] | None = None
 ) -> AsyncGenerator[ProcessIO.Data]:
-    """Its stdout and stderr, each from its oldest rotated file on. With `until`, it goes on while the task runs.
+    """The task's stdout and stderr, each from its oldest rotated file on. With `until`, follow them to the task's end.
 
-    offerd's agent knows when that is. For Mesos's, which has only files to read, `until` says whether it has ended.
+    offerd's agent ends the stream by itself. Mesos's serves only files, so `until` is asked whether the task has ended.
     """
     agent = _agent_of(task)
     if b"offerd_version" in await http.fetch(agent / "version", None, {}):
@@ -43,7 +43,7 @@ async def read_logs(
                     raise ConflictError(f"The agent cannot read the logs of task {task.id!r}: {reason}")
                 yield data
         return
-    sandbox = re.sub(r"/runs/[^/]+(/containers/[^/]+)?$", r"/runs/latest\1", task.sandbox)  # It serves no other run.
+    sandbox = re.sub(r"/runs/[^/]+(/containers/[^/]+)?$", r"/runs/latest\1", task.sandbox)  # Mesos serves no other run.
     offsets, is_last = {ProcessIO.Data.STDOUT: 0, ProcessIO.Data.STDERR: 0}, False
     while not is_last:
         is_last = until is None or await until()
@@ -56,8 +56,8 @@ async def read_logs(
         await asyncio.sleep(0 if is_last else POLL_SECONDS)
 
 
-class Session:
-    """One command inside a running task's container. It is killed when `run` is left."""
+class ContainerSession:
+    """One command inside a running task's container. Leaving the block of `run` kills the command."""
 
     def __init__(self, http: Http, task: TaskDetail) -> None:
         if task.ended or task.container_id is None or task.state in ("TASK_STAGING", "TASK_STARTING"):
@@ -69,7 +69,7 @@ class Session:
     async def run(
         self, argv: Sequence[str], environment: Mapping[str, str], terminal: pb.TTYInfo | None = None
     ) -> AsyncIterator[AsyncIterator[ProcessIO.Data]]:
-        """Gives the command's output, once it has started."""
+        """Start the command, and give its output."""
         launch = Call.LaunchNestedContainerSession(
             container_id=self._id,
             command=pb.CommandInfo(shell=False, value=argv[0], arguments=argv),
@@ -82,7 +82,7 @@ class Session:
             yield _output(response)
 
     async def feed(self, inputs: "asyncio.Queue[bytes | pb.TTYInfo]") -> None:
-        """Pass on bytes for stdin, which empty ones end, and changes of the window. Cancel this to stop."""
+        """Send bytes for stdin, and changes of the window, until cancelled. Empty bytes close stdin."""
         async with self._http.open(self._api, self._input_records(inputs), _INPUT, endless=True):
             pass
 
@@ -91,7 +91,7 @@ class Session:
         await self._call(Call(type=Call.KILL_CONTAINER, kill_container=kill))
 
     async def wait(self) -> int:
-        """Its wait status."""
+        """Wait for the command to end, and return its status as `waitpid` gives it."""
         wait = Call.WaitContainer(container_id=self._id)
         ending = (await self._call(Call(type=Call.WAIT_CONTAINER, wait_container=wait))).wait_container
         if not ending.HasField("exit_status"):

@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 async def race(*contenders: Awaitable[T]) -> T:
-    """The result, or the exception, of the first to end. The others are cancelled and waited for."""
+    """Return the result, or raise the exception, of the first to end. The others are cancelled and waited for."""
     tasks = [asyncio.ensure_future(contender) for contender in contenders]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

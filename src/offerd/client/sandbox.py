@@ -1,8 +1,9 @@
 """Reading the files in tasks' sandboxes, through their agents."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import msgspec
 from yarl import URL
@@ -10,10 +11,14 @@ from yarl import URL
 from offerd.client.connection.http import Http
 from offerd.client.connection.login import Login
 from offerd.client.jobs.task import Task
-from offerd.model.errors import InvalidError
+from offerd.model.errors import InvalidError, OfferdError, UnavailableError
 from offerd.wire.proto.agent_pb2 import Call, Response
 
 CHUNK_BYTES = 1 << 20
+GATHER_SECONDS = 0.05
+MAX_BATCH = 250
+
+Sizes: TypeAlias = tuple[int, int] | None  # The bytes of stdout and of stderr, or None if they are unknown.
 
 
 class Chunk(NamedTuple):
@@ -22,7 +27,7 @@ class Chunk(NamedTuple):
 
 
 class Sandboxes:
-    """Use it inside `async with`. A file that is not there raises `NotFoundError`."""
+    """A reader of sandboxes. Use it inside `async with`. A missing file raises `NotFoundError`."""
 
     def __init__(self, login: Login | None = None) -> None:
         """Agents that ask for credentials need the `login` of a `Scheduler` or an `Operator`."""
@@ -36,8 +41,8 @@ class Sandboxes:
     async def __aexit__(self, *_: object) -> None:
         await self._http.close()
 
-    def follow(self, agent_id: str, url: str) -> None:
-        """The agent has restarted, and may have another port than when its tasks were launched."""
+    def set_agent_url(self, agent_id: str, url: str) -> None:
+        """Use this URL for the agent's tasks. After a restart, an agent may have another port than at their launch."""
         self._new_urls[agent_id] = url
 
     def url_of(self, task: Task) -> str:
@@ -47,12 +52,12 @@ class Sandboxes:
         """Some of the file from `offset` on: the agent decides how much."""
         return await read_file(self._http, self.url_of(task), f"{task.sandbox}/{name}", offset)
 
-    async def log_sizes(self, agent_url: str, sandboxes: Sequence[str]) -> list[tuple[int, int] | None]:
-        """Of stdout and stderr in each of up to 1,000 sandboxes, where the agent can tell. Mesos's has no such call."""
+    async def log_sizes(self, agent_url: str, sandboxes: Sequence[str]) -> list[Sizes]:
+        """The sizes of stdout and stderr in each of up to 1,000 sandboxes. Mesos's agent has no such call."""
         url, body = URL(agent_url) / "offerd/log-sizes", msgspec.json.encode(sandboxes)
         answer = await self._http.fetch(url, body, {"Content-Type": "application/json"})
         try:
-            return msgspec.json.decode(answer, type=list[tuple[int, int] | None])
+            return msgspec.json.decode(answer, type=list[Sizes])
         except msgspec.DecodeError as error:
             raise InvalidError(f"The agent at {url.authority} gave no sizes of logs: {error}") from None
 
@@ -75,3 +80,38 @@ async def read_file(http: Http, agent_url: str, path: str, offset: int) -> Chunk
 @lru_cache(maxsize=4096)
 def _api(agent_url: str) -> URL:
     return URL(agent_url) / "api/v1"
+
+
+class LogSizes:
+    """Gathers questions about the sizes of tasks' logs, so that each agent gets one request for many tasks."""
+
+    def __init__(self, sandboxes: Sandboxes) -> None:
+        self._sandboxes = sandboxes
+        self._gathering: dict[str, tuple[list[str], asyncio.Task[list[Sizes]]]] = {}  # By the agent's URL.
+        self._unable: set[str] = set()  # The URLs of agents that refuse the call.
+
+    async def of(self, task: Task) -> Sizes:
+        """The sizes of the task's logs at some moment after this call."""
+        url = self._sandboxes.url_of(task)
+        if url in self._unable:
+            return None
+        if url not in self._gathering or len(self._gathering[url][0]) == MAX_BATCH:
+            paths: list[str] = []
+            self._gathering[url] = paths, asyncio.create_task(self._ask(url, paths))
+        paths, answer = self._gathering[url]
+        place = len(paths)
+        paths.append(task.sandbox)
+        return (await answer)[place]
+
+    async def _ask(self, url: str, paths: list[str]) -> list[Sizes]:
+        try:
+            await asyncio.sleep(GATHER_SECONDS)
+        finally:
+            if url in self._gathering and self._gathering[url][0] is paths:
+                del self._gathering[url]
+        try:
+            return await self._sandboxes.log_sizes(url, paths)
+        except OfferdError as error:
+            if not isinstance(error, UnavailableError):
+                self._unable.add(url)
+            return [None] * len(paths)

@@ -1,1 +1,4 @@
-"""A private master and agents on this machine, for the command line and for tests."""
+"""A local cluster: a master and agents on this machine, for `offerd local`, `offerd run --local` and `offerd.testing`.
+
+Begin with `cluster`, which starts and controls a `launcher` process. That process is the parent of the daemons.
+"""

@@ -1,8 +1,8 @@
 """The parent of a local cluster's daemons: `python -m offerd.local.launcher PLAN`.
 
-It lives in a session of its own and waits for the end of its standard input, or an empty line, so it clears up however
-the program that started it ends, SIGKILL included. Other lines are orders, in JSON. It prints a line of JSON when the
-daemons serve, when it has carried out an order, and when a daemon stops by itself.
+The launcher runs in a session of its own until its standard input ends or has an empty line. So it cleans up however
+the program that started it ends, even by SIGKILL. Other lines of input are orders, in JSON. It prints a report, as a
+line of JSON, when the daemons serve, when it has carried out an order, and when a daemon stops by itself.
 """
 
 import contextlib
@@ -32,14 +32,14 @@ STOP_SECONDS = 10.0
 STRAGGLER_SECONDS = 2.0
 REMOVERS = 8
 REMOVALS_AT_ONCE = 10_000
-_SETTINGS = ("MESOS_", "LIBPROCESS_SSL_", "SSL_ENABLED")  # They are meant for another cluster.
+_FOREIGN_VARIABLES = ("MESOS_", "LIBPROCESS_SSL_", "SSL_ENABLED")  # Settings meant for another cluster.
 
 
 class DaemonError(Exception):
     pass
 
 
-class Daemon:
+class DaemonProcess:
     """`name` is `master`, or `agent` and a number."""
 
     def __init__(self, directory: Path, name: str, flags: list[str]) -> None:
@@ -49,7 +49,7 @@ class Daemon:
         self.start()
 
     def start(self) -> None:
-        """On the port that it had before, where its peers look for it."""
+        """Start the daemon. A restart keeps the port, where its peers look for it."""
         flags = [f"--work_dir={self._work_dir}", *self._flags]
         if self.address:
             flags = [it for it in flags if not it.startswith("--port=")] + [f"--port={self.address.split(':')[1]}"]
@@ -57,7 +57,7 @@ class Daemon:
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "offerd", self.kind, *flags],
-                env={name: value for name, value in os.environ.items() if not name.startswith(_SETTINGS)},
+                env={name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN_VARIABLES)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -72,7 +72,7 @@ class Daemon:
         return False
 
     def check(self) -> None:
-        """Raises once, if it has stopped by itself."""
+        """Raise, only once, if the daemon has stopped by itself."""
         if self.is_watched and (status := self.process.poll()) is not None:
             self.is_watched = False
             last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -85,14 +85,14 @@ class Daemon:
         self.process.wait()
 
     def kill_tasks(self) -> None:
-        """Of an agent that has gone. That also clears its cgroups."""
+        """Kill the tasks of an agent that has exited, and remove their cgroups."""
         end_all_tasks(self._work_dir)
 
 
-class Keeper:
+class Launcher:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._daemons: dict[str, Daemon] = {}
+        self._daemons: dict[str, DaemonProcess] = {}
 
     def start_all(self, master_flags: list[str], agent_flags: list[list[str]]) -> dict[str, str]:
         _await_serving([self._add("master", master_flags)])
@@ -109,9 +109,9 @@ class Keeper:
                 if not (line := orders.readline().strip()):
                     return
                 try:
-                    _tell(address=self._obey(*json.loads(line)).address)
+                    _report(address=self._carry_out(*json.loads(line)).address)
                 except DaemonError as error:
-                    _tell(error=str(error))
+                    _report(error=str(error))
 
     def stop(self) -> None:
         daemons = self._daemons.values()
@@ -126,12 +126,12 @@ class Keeper:
         _wait(_reap_all, STRAGGLER_SECONDS)
         _wait(_kill_all, STOP_SECONDS)
 
-    def _add(self, name: str, flags: list[str]) -> Daemon:
+    def _add(self, name: str, flags: list[str]) -> DaemonProcess:
         master = [] if name == "master" else [f"--master={self._daemons['master'].address}"]
-        self._daemons[name] = Daemon(self._directory, name, [*master, *flags])
+        self._daemons[name] = DaemonProcess(self._directory, name, [*master, *flags])
         return self._daemons[name]
 
-    def _obey(self, order: str, name: str, argument: Any = None) -> Daemon:
+    def _carry_out(self, order: str, name: str, argument: Any = None) -> DaemonProcess:
         daemon = self._add(name, argument) if order == "add" else self._daemons[name]
         match order:
             case "add":
@@ -153,7 +153,7 @@ class Keeper:
             try:
                 daemon.check()
             except DaemonError as error:
-                _tell(stopped=name, error=str(error))
+                _report(stopped=name, error=str(error))
 
 
 def main(master_flags: list[str], agent_flags: list[list[str]]) -> None:
@@ -162,16 +162,16 @@ def main(master_flags: list[str], agent_flags: list[list[str]]) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os.dup2(os.open(os.devnull, os.O_RDONLY), 0))  # As if input had ended.
     directory = Path(tempfile.mkdtemp(prefix="offerd-"))
-    keeper = Keeper(directory)
+    launcher = Launcher(directory)
     try:
-        _tell(**keeper.start_all(master_flags, agent_flags))
-        keeper.serve()
+        _report(**launcher.start_all(master_flags, agent_flags))
+        launcher.serve()
     except DaemonError as error:
-        _tell(error=str(error))
+        _report(error=str(error))
     except EOFError:
         pass
     finally:
-        keeper.stop()
+        launcher.stop()
         _remove_sandboxes(directory)
         try:
             remove_tree(directory)
@@ -179,19 +179,19 @@ def main(master_flags: list[str], agent_flags: list[list[str]]) -> None:
             print(f"offerd: Cannot remove all of {directory}: {error}. Remove it by hand.", file=sys.stderr)
 
 
-def _await_serving(daemons: list[Daemon]) -> None:
+def _await_serving(daemons: list[DaemonProcess]) -> None:
     while daemons := [daemon for daemon in daemons if not daemon.is_serving()]:
         if select.select([0], [], [], START_POLL_SECONDS)[0]:
             raise EOFError
 
 
-def _tell(**news: str) -> None:
+def _report(**fields: str) -> None:
     with contextlib.suppress(BrokenPipeError):
-        os.write(1, json.dumps(news).encode() + b"\n")
+        os.write(1, json.dumps(fields).encode() + b"\n")
 
 
 def _remove_sandboxes(directory: Path) -> None:
-    """In parallel, since the user waits for it and it mostly waits for the disk. The caller removes what is left."""
+    """Remove sandboxes in parallel, since the user waits for this and the disk is slow. The caller removes the rest."""
     from concurrent.futures import ThreadPoolExecutor, wait
 
     executors = directory.glob("*/slaves/*/frameworks/*/executors/*")

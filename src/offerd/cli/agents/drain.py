@@ -5,18 +5,19 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from offerd.cli.agents.changes import describe, describe_blocker, find_agents, parser_for, tasks_on
+from offerd.cli.agents.lifecycle import describe, find_agents, parser_for, tasks_on
+from offerd.cli.agents.listing import describe_blocker
+from offerd.cli.confirm import confirm
 from offerd.cli.exits import UsageError
 from offerd.cli.operating import operate, waiting
-from offerd.cli.terminal.confirm import confirm
-from offerd.cli.terminal.progress import Bar, progress
+from offerd.cli.terminal.progress import ProgressBar, progress
 from offerd.cli.terminal.tables import note, say
 from offerd.client.operator.operator import Operator
 from offerd.model.errors import ConflictError, NotFoundError
 from offerd.model.listings.records import AgentRecord
 
 POLL_SECONDS = 0.25
-PATIENCE_SECONDS = 5  # After this, a framework that is connected is named too.
+NAME_BLOCKERS_SECONDS = 5  # A connected framework is named as a blocker only after this long.
 
 _FORCE = "'offerd drain --force' does not wait for frameworks, and 'offerd drain --cancel' gives up."
 _OUTCOMES = {False: "start no more there", True: "shut the agent down for good"}
@@ -28,9 +29,9 @@ def main(arguments: Sequence[str]) -> int:
         "An agent is drained once the end of each of its tasks has been acknowledged by its framework. "
         "'offerd reactivate' puts a drained agent back in service.",
     )
-    parser.add_argument("--mark-gone", action="store_true", help="then shut it down, never to return under its ID")
+    parser.add_argument("--mark-gone", action="store_true", help="then shut the agent down and mark it gone for good")
     parser.add_argument("--force", action="store_true", help="wait for the tasks to end, and not for their frameworks")
-    parser.add_argument("--cancel", action="store_true", help="put it back in service; tasks being killed still end")
+    parser.add_argument("--cancel", action="store_true", help="cancel the drain; tasks being killed still end")
     parser.add_waiting(grace="the most that a task gets from SIGTERM to SIGKILL, such as 30s (default: its own)")
     parser.add_yes()
     options = parser.parse_intermixed_args(arguments)
@@ -69,17 +70,17 @@ async def _drain(operator: Operator, options: argparse.Namespace) -> None:
 
 
 async def _watch(operator: Operator, agents: list[AgentRecord], mark_gone: bool) -> None:
-    total, patient_until = sum(agent.tasks for agent in agents), time.monotonic() + PATIENCE_SECONDS
+    total, quiet_until = sum(agent.tasks for agent in agents), time.monotonic() + NAME_BLOCKERS_SECONDS
     named: set[str | None] = set()
     with progress(f"Draining {describe(agents)}", total) as bar:
         while agents := [now for agent in agents if (now := await _if_draining(operator, agent, mark_gone))]:
             bar.update(max(total - sum(agent.tasks for agent in agents), 0), "tasks ended")
-            _name_blockers(bar, agents, named, time.monotonic() < patient_until)
+            _name_blockers(bar, agents, named, time.monotonic() < quiet_until)
             await asyncio.sleep(POLL_SECONDS)
 
 
-def _name_blockers(bar: Bar, agents: list[AgentRecord], named: set[str | None], only_absent: bool) -> None:
-    """Each framework once."""
+def _name_blockers(bar: ProgressBar, agents: list[AgentRecord], named: set[str | None], only_absent: bool) -> None:
+    """Tell the user which frameworks the drain waits for. `named` holds those that have been named already."""
     for agent in agents:
         for blocker in agent.waiting_for:
             is_stuck = blocker.expires is not None and blocker.unacknowledged > 0
@@ -95,7 +96,7 @@ async def _if_draining(operator: Operator, agent: AgentRecord, mark_gone: bool) 
     except NotFoundError:
         if mark_gone:
             return None
-        raise ConflictError(f"{describe([agent])} has left the cluster, before it was seen to be drained.") from None
+        raise ConflictError(f"{describe([agent])} left the cluster before it was seen to be drained.") from None
     if now.state in ("active", "deactivated"):
         raise ConflictError(f"The drain of {describe([agent])} has been cancelled, or it was reactivated at once.")
     return None if now.state == "drained" and not mark_gone else now

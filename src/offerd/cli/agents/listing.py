@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 
-from offerd.cli.agents.changes import describe_blocker
 from offerd.cli.operating import limit_of, operate, print_one, print_page, shown_id
 from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
@@ -11,12 +10,12 @@ from offerd.cli.terminal.tables import note, print_fields, print_table
 from offerd.client.operator.lookup import find_agent
 from offerd.client.operator.operator import Operator
 from offerd.client.operator.records import Page
-from offerd.model.listings.records import AGENT_STATES, AgentDetail, AgentRecord
+from offerd.model.listings.records import AGENT_STATES, AgentDetail, AgentRecord, DrainBlocker
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("agents", epilog="A resource is shown as what tasks use, over what there is.")
-    parser.add_name("agent", nargs="?", help="show this one in full")
+    parser.add_name("agent", nargs="?", help="show this agent in full")
     parser.add_states(AGENT_STATES)
     parser.add_listing("a hostname, an ID or an attribute such as rack:r1")
     operate(parser.parse_args(arguments), _show)
@@ -69,6 +68,17 @@ def _print_agent(agent: AgentDetail) -> None:
         by_role = (agent.reserved, agent.used_by_role)
         rows = ((role, *(formats.amounts(it.get(role, {})) for it in by_role)) for role in roles)
         print_table(("ROLE", "RESERVED", "USED"), rows)
+
+
+def describe_blocker(blocker: DrainBlocker) -> str:
+    if blocker.framework_id is None:
+        who = "frameworks that are unknown, or that you may not view"
+    else:
+        who = f"framework {blocker.framework_name} ({blocker.framework_id})"
+    if blocker.expires is not None:
+        who += f", which is away and may return until {formats.moment(blocker.expires)}"
+    counts = {"running": blocker.running, "ended and unacknowledged": blocker.unacknowledged}
+    return f"{who}: " + ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
 
 
 def _use(agent: AgentRecord, name: str) -> str:

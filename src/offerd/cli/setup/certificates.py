@@ -44,7 +44,7 @@ def new_ca() -> Identity:
 
 
 def issue(ca: Identity, common_name: str, hosts: Iterable[str]) -> Identity:
-    """It lasts as long as the CA. One without hosts is for a client, and cannot pass for a daemon."""
+    """A certificate that expires with the CA. One without hosts is for a client, and cannot pass for a daemon."""
     key, names = ec.generate_private_key(ec.SECP256R1()), [_alternative_name(host) for host in hosts]
     uses = [ExtendedKeyUsageOID.CLIENT_AUTH, *([ExtendedKeyUsageOID.SERVER_AUTH] if names else [])]
     draft = (

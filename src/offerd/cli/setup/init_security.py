@@ -24,13 +24,13 @@ _PUBLIC = ("ca.pem", "cert.pem")
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("init-security", epilog="Run it again with more hosts to add them. It changes nothing that exists.")
-    parser.add_argument("dir", metavar="DIR", type=Path, help="where to put them; it is made if it is not there")
+    parser.add_argument("dir", metavar="DIR", type=Path, help="the folder for the files; it is made if need be")
     for kind in ("masters", "agents"):
         parser.add_argument(
             f"--{kind}", type=checked(_hosts), default=(), metavar="HOST,...", help="names or addresses"
         )
     parser.add_argument(
-        "--port", type=checked(integer(1, 65535)), default=DEFAULT_PORT, help="the masters' (default: %(default)s)"
+        "--port", type=checked(integer(1, 65535)), default=DEFAULT_PORT, help="the masters' port (default: %(default)s)"
     )
     options = parser.parse_args(arguments)
     folder, masters, agents = options.dir, options.masters, options.agents
@@ -41,12 +41,12 @@ def main(arguments: Sequence[str]) -> int:
     aliases = {host: _aliases(host) for host in (*masters, *agents)}
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        cluster = Cluster(folder)
+        security = SecurityFolder(folder)
         for host in masters:
-            cluster.add_master(host, aliases[host])
+            security.add_master(host, aliases[host])
         for host in agents:
-            cluster.add_agent(host, aliases[host])
-        cluster.add_client(f"https://{host}:{options.port}" for host in masters)
+            security.add_agent(host, aliases[host])
+        security.add_client(f"https://{host}:{options.port}" for host in masters)
     except OSError as error:
         raise InvalidError(f"Cannot use {error.filename}: {error.strerror}.") from None
     print(
@@ -56,7 +56,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-class Cluster:
+class SecurityFolder:
     def __init__(self, folder: Path) -> None:
         self._folder, own = folder, folder / "ca"
         if not own.exists():
@@ -111,7 +111,7 @@ def _hosts(text: str) -> tuple[str, ...]:
 
 
 def _aliases(host: str) -> list[str]:
-    """Daemons call each other by address, and callers on the machine itself may use loopback."""
+    """The names for a host's certificate. Daemons call each other by address, and local callers may use loopback."""
     try:
         addresses = [host] if re.fullmatch(r"[0-9.]+", host) else socket.gethostbyname_ex(host)[2]
         socket.inet_pton(socket.AF_INET, addresses[0])
@@ -125,7 +125,7 @@ def _secrets(*principals: str) -> str:
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
-    """All of it or nothing. Others may enter it, since executors read the CA's certificate."""
+    """Create the folder with all its files, or not at all. Others may enter it, since executors read `ca.pem`."""
     folder.parent.mkdir(0o700, exist_ok=True)
     private = Path(tempfile.mkdtemp(dir=folder.parent, prefix="."))
     try:

@@ -1,27 +1,57 @@
 """`offerd local`."""
 
+import argparse
+import os
 import signal
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
-from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.options import Parser, checked
 from offerd.client.connection.config import DEFAULT_PORT, default_master
-from offerd.model.parsers import port_number
+from offerd.local.cluster import MAX_AGENTS, LocalCluster, agent_flags
+from offerd.model.parsers import integer, port_number
+
+FIRST_TASK_PORT, LAST_TASK_PORT = 31000, 32000
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("local", epilog="Ctrl-C stops the cluster, kills its tasks and removes its files.")
     parser.add_argument(
-        "--port", type=checked(port_number), default=DEFAULT_PORT, help="the master's; 0 takes a free one"
+        "--port", type=checked(port_number), default=DEFAULT_PORT, help="the master's port; 0 takes a free one"
     )
-    parser.add_argument("--weights", help="of roles, such as web=3,batch=1")
-    parser.add_local_cluster()
+    parser.add_argument("--weights", help="the weights of roles, such as web=3,batch=1")
+    add_cluster_options(parser)
     options = parser.parse_args(arguments)
-    with LocalCluster(options, port=options.port, weights=options.weights) as cluster:
+    with local_cluster(options, port=options.port, weights=options.weights) as cluster:
         import asyncio
 
         asyncio.run(_serve(cluster))
     return 0
+
+
+def add_cluster_options(parser: Parser) -> None:
+    group = parser.add_argument_group("the local cluster")
+    agents = checked(integer(1, MAX_AGENTS))
+    group.add_argument("--agents", type=agents, metavar="N", help="how many agents to start (default: 1)")
+    group.add_argument("--resources", help="each agent's, such as 'cpus:8;mem:4G' (default: this machine's)")
+    group.add_argument("--attributes", help="each agent's, such as 'rack:r1'")
+
+
+@contextmanager
+def local_cluster(options: argparse.Namespace, **master_flags: object) -> Iterator[LocalCluster]:
+    """Start the cluster that the options describe, without waiting for it, and remove it at the end of the block."""
+    count = options.agents or 1
+    share, agents = (LAST_TASK_PORT - FIRST_TASK_PORT) // count, []
+    for index in range(count):
+        ports = range(FIRST_TASK_PORT + index * share, FIRST_TASK_PORT + (index + 1) * share)
+        agents.append(agent_flags(index + 1, options.resources, options.attributes, ports if count > 1 else None))
+    os.environ.pop("OFFERD_CA_FILE", None)  # With this set, the client would speak TLS to the local cluster.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with closing(LocalCluster({name: value for name, value in master_flags.items() if value}, agents)) as cluster:
+        # `Interrupts` unblocks these. Until then, an exception that a signal raises inside an import could be lost.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        yield cluster
 
 
 async def _serve(cluster: LocalCluster) -> None:

@@ -1,13 +1,23 @@
-"""`offerd registry`."""
+"""`offerd registry`, which copies offerd's registry, and `offerd import`, which copies Apache Mesos's."""
 
+import argparse
 import asyncio
 from collections.abc import Sequence
 
+from offerd.cli.confirm import confirm
 from offerd.cli.options import Parser, checked
-from offerd.cli.terminal.confirm import confirm
-from offerd.cli.terminal.progress import progress
-from offerd.daemons.master.registry_locations import BACKUP_SUFFIX, RegistryLocation, parse_location
+from offerd.cli.terminal.progress import ProgressBar, progress
+from offerd.client.connection.http import Http
+from offerd.client.connection.leader import Leader
+from offerd.daemons.master.registry_import import tables_of
+from offerd.daemons.master.registry_locations import BACKUP_SUFFIX, RegistryLocation, WorkDir, ZooKeeper, parse_location
+from offerd.model.errors import InvalidError
+from offerd.store.flag_files import path
 from offerd.store.group_commit import Tables
+from offerd.store.zookeeper.address import parse_zk
+from offerd.wire.codec import JSON
+from offerd.wire.errors import WireError
+from offerd.wire.proto.registry_pb2 import Registry
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -36,3 +46,52 @@ async def _copy(source: RegistryLocation, target: RegistryLocation, replace: boo
         bar.update(1, f"writing {sum(map(len, tables.values())):,} records")
         await target.write(tables, replace)
     return tables
+
+
+def import_registry(arguments: Sequence[str]) -> int:
+    parser = Parser(
+        "import", epilog="Run it just before the switch: what changes on the old master later is not copied."
+    )
+    parser.add_argument(
+        "--from", dest="source", required=True, metavar="HOST:PORT", help="any old master, or their --zk"
+    )
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument("--work_dir", type=checked(path), help="the --work_dir of the new master")
+    target.add_argument("--zk", type=checked(parse_zk), metavar="URL", help="the --zk of the new masters")
+    parser.add_argument("--replace", action="store_true", help="overwrite a registry that is there")
+    parser.add_yes()
+    options = parser.parse_args(arguments)
+    if options.replace:
+        confirm(options, f"overwrite the registry in {options.zk or options.work_dir}")
+    with progress("Importing", 3, delay=0) as bar:
+        whole = asyncio.run(_import(options, bar))
+    agents = [*whole.slaves.slaves, *whole.unreachable.slaves]
+    counts = {
+        "agents": len(whole.slaves.slaves),
+        "unreachable agents": len(whole.unreachable.slaves),
+        "gone agents": len(whole.gone.slaves),
+        "drains": sum(agent.HasField("drain_info") for agent in agents),
+        "weights": len(whole.weights),
+        "quotas": len(whole.quota_configs),
+        "machines with maintenance": len(whole.machines.machines),
+    }
+    print("Imported", ", ".join(f"{name}: {count}" for name, count in counts.items()))
+    return 0
+
+
+async def _import(options: argparse.Namespace, bar: ProgressBar) -> Registry:
+    bar.update(0, "reading the registry")
+    async with Leader(options.source) as source, Http("master", source.login) as http:
+        # A standby's registry is empty, and it does not redirect a request for it.
+        async with http.open(await source.url() / "weights", None, {}) as response:
+            leader = response.url.origin()
+        body = await http.fetch(leader / "registrar(1)" / "registry", headers={})
+    bar.update(1, "checking it")
+    try:
+        whole = JSON.parse(Registry, body)
+    except WireError as error:
+        raise InvalidError(f"The master at {leader} did not answer with a registry: {error}") from None
+    target = ZooKeeper(options.zk) if options.zk else WorkDir(options.work_dir)
+    bar.update(2, "writing it")
+    await target.write(tables_of(whole), options.replace)
+    return whole

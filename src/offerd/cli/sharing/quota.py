@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser, checked
-from offerd.cli.sharing.changes import point_out_misspelt_roles, report_change
+from offerd.cli.sharing.roles import point_out_misspelt_roles, report_change
 from offerd.cli.terminal.formats import amounts
 from offerd.cli.terminal.tables import print_json, print_table
 from offerd.client.operator.operator import Operator
@@ -24,15 +24,18 @@ _EPILOG = (
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("quota", epilog=_EPILOG)
     parser.add_name("role", nargs="?", help="the role to show or change")
-    for flag, words in (("--guarantee", "held back for the role"), ("--limit", "the most that it may hold")):
+    for flag, words in (
+        ("--guarantee", "what is held back for the role"),
+        ("--limit", "the most that the role may hold"),
+    ):
         parser.add_argument(
             flag, type=checked(_quantities), action="append", default=[], metavar="QUANTITIES", help=words
         )
-    parser.add_argument("--remove", action="store_true", help="clear both")
+    parser.add_argument("--remove", action="store_true", help="remove the role's guarantee and limit")
     parser.add_argument(
         "--force",
         action="store_true",
-        help="even for a resource that no agent has, beyond capacity, or below present use",
+        help="allow a resource that no agent has, a guarantee beyond capacity, or a limit below present use",
     )
     parser.add_master()
     parser.add_json()
@@ -74,7 +77,7 @@ async def _update(operator: Operator, options: argparse.Namespace) -> dict[str, 
 
 
 def _joined(given: Sequence[dict[str, float | None]], present: Amounts) -> dict[str, float | None]:
-    """The flag may be repeated, and an empty one removes all that is present."""
+    """Merge the values of a repeated flag. An empty value removes every amount that is present."""
     return {name: amount for changes in given for name, amount in (changes or dict.fromkeys(present)).items()}
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from offerd.simulator.whatif.report.results import PolicyReport, Result
     from offerd.simulator.whatif.scenario.reader import Scenario
 
-MAX_STUCK = 10  # Lines for each policy. The JSON and the page have them all.
+MAX_STUCK = 10  # Lines about tasks that never started, for each policy. --json and --html have all.
 EXAMPLES = (
     "Examples: offerd simulate scenario.toml --html report.html;"
     " offerd simulate --from-master --limit 'batch=cpus:100;mem:400G'"
@@ -55,7 +55,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_master()
     parser.add_argument("--seed", type=checked(integer()), metavar="N", help="default: the scenario's, or 1")
-    parser.add_argument("--until", type=checked(_seconds), metavar="TIME", help="stop then, such as 8h")
+    parser.add_argument("--until", type=checked(_seconds), metavar="TIME", help="stop at this virtual time, such as 8h")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with plots")
     parser.add_json()
     load = parser.add_argument_group("another load").add_mutually_exclusive_group()
@@ -79,7 +79,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     for key in _OF_ROLES:
         if len(dict(pairs := getattr(options, key))) < len(pairs):
             parser.error(f"--{key} names a role twice; several resources go together, as in 'web=cpus:8;mem:16G'")
-    if options.html and options.html.suffix.lower() not in (".html", ".htm"):  # It might be the scenario.
+    if options.html and options.html.suffix.lower() not in (".html", ".htm"):  # Never overwrite the scenario.
         parser.error(f"--html takes the name of a file to write, such as report.html, not {str(options.html)!r}")
     if options.html and not options.html.parent.is_dir():
         parser.error(f"there is no folder {str(options.html.parent)!r} for --html")

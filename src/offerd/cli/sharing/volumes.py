@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Sequence
 
+from offerd.cli.confirm import confirm
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser, checked, megabytes
 from offerd.cli.terminal import formats
-from offerd.cli.terminal.confirm import confirm
 from offerd.cli.terminal.tables import print_json, print_table
 from offerd.client.operator.lookup import find_agent
 from offerd.client.operator.operator import Operator
@@ -19,9 +19,9 @@ def main(arguments: Sequence[str]) -> int:
     change = parser.add_mutually_exclusive_group()
     change.add_argument("--create", metavar="ID", help="make a volume; it needs --role and --size")
     change.add_argument("--destroy", metavar="ID", help="remove a volume, with its files")
-    parser.add_name("--role", help="whose volume")
+    parser.add_name("--role", help="the role that has the volume")
     parser.add_argument("--size", type=checked(megabytes), metavar="SIZE", help="in MB, or such as 10G")
-    parser.add_argument("--path", default="data", help="where it appears in a task's sandbox (default: data)")
+    parser.add_argument("--path", default="data", help="the volume's path in a task's sandbox (default: data)")
     parser.add_yes()
     parser.add_master()
     parser.add_json()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser, checked
-from offerd.cli.sharing.changes import point_out_misspelt_roles, report_change
+from offerd.cli.sharing.roles import point_out_misspelt_roles, report_change
 from offerd.cli.terminal.formats import number
 from offerd.cli.terminal.tables import print_json, print_table
 from offerd.client.operator.operator import Operator
@@ -15,7 +15,7 @@ from offerd.model.resources.text_forms import parse_weights
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("weights", epilog="A role that is not listed has weight 1.")
     parser.add_name(
-        "weights", "role", nargs="*", type=checked(parse_weights), metavar="ROLE=WEIGHT", help="set these first"
+        "weights", "role", nargs="*", type=checked(parse_weights), metavar="ROLE=WEIGHT", help="weights to set"
     )
     parser.add_master()
     parser.add_json()

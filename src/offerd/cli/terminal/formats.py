@@ -16,7 +16,7 @@ def number(value: float) -> str:
 
 
 def size(megabytes: float, *, exact: bool = False) -> str:
-    """An exact one can be typed back in."""
+    """A size such as `1.5G`. With `exact`, nothing is rounded off, so the text can be typed back in."""
     for unit, factor in _SIZE_UNITS:
         if megabytes >= factor and not (exact and megabytes * 4 % factor):
             return number(round(megabytes / factor, 2 if exact else 1)) + unit
@@ -51,7 +51,7 @@ def age(since: float | None) -> str:
 
 
 def moment(when: float | None) -> str:
-    """In local time. An executor may report any number."""
+    """A timestamp in local time. One that is out of range, as an executor may report, is shown as a number."""
     try:
         return "" if when is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
     except (OverflowError, OSError, ValueError):
@@ -63,7 +63,7 @@ def moment_and_age(when: float | None) -> str:
 
 
 def word(constant: str | None) -> str:
-    """`TASK_RUNNING` as `running`, and so for sources and reasons."""
+    """`TASK_RUNNING` as `running`, and likewise for sources and reasons."""
     return (constant or "").partition("_")[2].lower()
 
 

@@ -11,10 +11,10 @@ from offerd.cli.terminal.tables import printable
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-DELAY_SECONDS = 0.5  # Shorter work shows no bar, and does not pay for importing one.
+DELAY_SECONDS = 0.5  # Shorter work shows no bar, and so does not wait for rich to be imported.
 
 
-class Bar:
+class ProgressBar:
     def __init__(self, title: str, total: float, delay: float) -> None:
         self._title, self._total = title, total
         self._begun, self._delay = time.monotonic(), delay
@@ -31,14 +31,14 @@ class Bar:
         self._drawing.start()
 
     def hide(self) -> None:
-        """Until the next update, so that something else can be written."""
+        """Hide the bar until the next update, so that something else can be written."""
         if self._drawing and self._drawing.live.is_started:
             self._drawing.stop()
 
 
 @contextmanager
-def progress(title: str, total: float, *, delay: float = DELAY_SECONDS) -> Iterator[Bar]:
-    bar = Bar(title, total, delay)
+def progress(title: str, total: float, *, delay: float = DELAY_SECONDS) -> Iterator[ProgressBar]:
+    bar = ProgressBar(title, total, delay)
     try:
         if not delay:
             bar.update(0)
@@ -48,7 +48,7 @@ def progress(title: str, total: float, *, delay: float = DELAY_SECONDS) -> Itera
 
 
 def in_foreground() -> bool:
-    """Of a terminal on stderr. A job in the background would draw over the shell's prompt."""
+    """Whether stderr is a terminal that has this process in the foreground. Otherwise a bar would hit the prompt."""
     try:
         return os.tcgetpgrp(2) == os.getpgrp() and os.environ.get("TERM") != "dumb"
     except OSError:

@@ -1,4 +1,4 @@
-"""This process's standard input and terminal, as the input of a session."""
+"""This process's standard input and terminal, as the input of `offerd exec`'s command."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ def window() -> pb.TTYInfo:
 
 @contextlib.contextmanager
 def inputs(*, reads: bool, has_window: bool) -> Iterator[Inputs]:
-    """With both, the terminal is raw meanwhile: every key, Ctrl-C too, goes to the command's own."""
+    """A queue of input and window sizes. With both, the terminal is raw, so even Ctrl-C goes to the command."""
     queue: Inputs = asyncio.Queue(MAX_WAITING_READS)
     loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as undo:

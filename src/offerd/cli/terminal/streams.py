@@ -12,7 +12,10 @@ STDIN, STDOUT, STDERR = 0, 1, 2
 
 
 async def write_all(descriptor: int, data: bytes | bytearray) -> None:
-    """The descriptor is shared with the shell, so it stays blocking; when writable, it has room for `PIPE_BUF`."""
+    """Write without blocking the event loop.
+
+    The descriptor is shared with the shell, so it must stay blocking. When it is writable, it has room for `PIPE_BUF`.
+    """
     poller, left = select.poll(), memoryview(data)
     poller.register(descriptor, select.POLLOUT)
     while left:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TextIO
 
 GAP = "  "
-ROOMY_WIDTH, LEAST_WIDTH = 20, 8  # A column is cut to the first before others are left out, and then to the second.
+# To fit a table, columns are cut to `ROOMY_WIDTH`, then spare ones are dropped, then the rest are cut to `LEAST_WIDTH`.
+ROOMY_WIDTH, LEAST_WIDTH = 20, 8
 
 _BOLD, _RED, _GREEN, _YELLOW = "1", "31", "32", "33"
 _STATE_COLOURS = {
@@ -18,7 +19,7 @@ _STATE_COLOURS = {
 
 
 def printable(text: str) -> str:
-    """Others' text may not move the cursor, start a line or turn the writing around."""
+    """Escape control characters, so that a name cannot move the cursor, start a line or reverse the text."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
@@ -29,7 +30,7 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    """For people, and not for whatever reads the output."""
+    """Print a remark on stderr, where a program that reads the output does not see it."""
     sys.stdout.flush()
     print(printable(text), file=sys.stderr)
 
@@ -43,7 +44,7 @@ def print_json(value: object) -> None:
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
-    """One thing's details. Those that it does not have are left out."""
+    """Print one item's fields, each on a line. Empty ones are left out."""
     print_table((), [(name, str(value)) for name, value in fields.items() if value not in (None, "")])
 
 
@@ -55,7 +56,7 @@ def print_table(
     file: TextIO | None = None,
     indent: str = "",
 ) -> None:
-    """`spare` has the columns that a narrow terminal goes without, in order. Without it, nothing is cut either."""
+    """`spare` lists the columns that a narrow terminal drops, in order. Without it, no column is dropped or cut."""
     file = file or sys.stdout
     lines = [list(headings)] * bool(headings) + [[printable(cell or "-") for cell in row] for row in rows]
     widths = dict(enumerate(max(map(_width, column)) for column in zip(*lines, strict=True)))
@@ -76,7 +77,7 @@ def _colour(heading: str, text: str, is_heading: bool) -> str | None:
 
 
 def _fit(headings: Sequence[str], natural: dict[int, int], spare: Sequence[str], room: int) -> dict[int, int]:
-    """The first column and IDs are what one types next, so they are whole or absent."""
+    """The width of each column that is kept. The first column and IDs are never cut, since users type them in."""
     whole = {place for place, heading in enumerate(headings) if not place or heading == "ID"}
 
     def capped(cap: int) -> dict[int, int]:

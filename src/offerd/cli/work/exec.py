@@ -15,7 +15,7 @@ from offerd.cli.terminal import stdin
 from offerd.cli.terminal.interrupts import Interrupts
 from offerd.cli.terminal.streams import STDIN, show
 from offerd.client.connection.http import Http
-from offerd.client.containers import Session
+from offerd.client.containers import ContainerSession
 from offerd.client.operator.lookup import locate_task
 from offerd.client.operator.operator import Operator
 from offerd.client.racing import race
@@ -28,7 +28,7 @@ _EPILOG = (
     "The command runs as given, with no shell, and with the task's sandbox, user, environment, image and limits. "
     "The exit code is the command's; 127 if it is not found, 126 if it cannot run, and 125 for any other failure."
 )
-_NOT_FOUND = (os.strerror(errno.ENOENT).lower(), "not found")  # The supervisor's words, and runc's.
+_NOT_FOUND = (os.strerror(errno.ENOENT).lower(), "not found")  # As the supervisor and runc say it.
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -64,7 +64,7 @@ async def _run(operator: Operator, options: argparse.Namespace) -> int:
     own = {"TERM": os.environ["TERM"]} if options.tty and "TERM" in os.environ else {}
     window = stdin.window() if options.tty else None
     async with Http("agent", operator.login) as http:
-        session = Session(http, task)
+        session = ContainerSession(http, task)
         async with session.run(options.command, own | dict(options.env), window) as output:
             with stdin.inputs(reads=options.interactive, has_window=options.tty) as inputs:
                 given_up = await race(show(output), _feed(session, inputs), _pass_on_signals(session))
@@ -74,17 +74,17 @@ async def _run(operator: Operator, options: argparse.Namespace) -> int:
     return 128 - code if code < 0 else code
 
 
-async def _feed(session: Session, inputs: stdin.Inputs) -> None:
+async def _feed(session: ContainerSession, inputs: stdin.Inputs) -> None:
     await session.feed(inputs)
     await asyncio.Event().wait()  # An agent may stop taking input before it has sent the last output.
 
 
-async def _pass_on_signals(session: Session) -> signal.Signals:
-    """The first goes to the command. The second ends the session, and so kills it."""
+async def _pass_on_signals(session: ContainerSession) -> signal.Signals:
+    """Send the first signal to the command. The second ends the session, which kills the command."""
     interrupts = Interrupts()
 
     async def pass_on(number: int) -> signal.Signals:
-        with contextlib.suppress(OfferdError):  # It may just have ended.
+        with contextlib.suppress(OfferdError):  # The command may just have ended.
             await session.signal(number)
         return await asyncio.Future()
 

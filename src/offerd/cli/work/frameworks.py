@@ -1,12 +1,13 @@
-"""`offerd frameworks`."""
+"""`offerd frameworks` and `offerd teardown`."""
 
 import argparse
 from collections.abc import Sequence
 
+from offerd.cli.confirm import confirm
 from offerd.cli.operating import limit_of, operate, print_one, print_page, shown_id
 from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
-from offerd.cli.terminal.tables import print_fields, print_table
+from offerd.cli.terminal.tables import print_fields, print_table, say
 from offerd.client.operator.lookup import find_framework
 from offerd.client.operator.operator import Operator
 from offerd.client.operator.records import Page
@@ -14,10 +15,10 @@ from offerd.model.listings.records import FRAMEWORK_STATES, LIVE_STATES, Framewo
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("frameworks", epilog="The share is the largest fraction that it holds of any resource.")
-    parser.add_name("framework", nargs="?", help="show this one in full")
-    parser.add_states(FRAMEWORK_STATES, all_means="also those that have completed")
-    parser.add_name("--role", help="only those in this role, or below it")
+    parser = Parser("frameworks", epilog="SHARE is the largest fraction that a framework holds of any resource.")
+    parser.add_name("framework", nargs="?", help="show this framework in full")
+    parser.add_states(FRAMEWORK_STATES, all_means="also list frameworks that have completed")
+    parser.add_name("--role", help="only frameworks in this role, or below it")
     parser.add_listing("a name or an ID")
     operate(parser.parse_args(arguments), _show)
     return 0
@@ -76,3 +77,25 @@ def _print_framework(framework: FrameworkDetail) -> None:
             "Completed": formats.moment_and_age(framework.unregistered),
         }
     )
+
+
+def teardown(arguments: Sequence[str]) -> int:
+    parser = Parser(
+        "teardown", epilog="The framework can never subscribe again under its ID. Reservations and volumes stay."
+    )
+    parser.add_name("framework", help="a framework's name or ID, or the start of either")
+    parser.add_yes()
+    parser.add_master()
+    operate(parser.parse_args(arguments), _tear_down)
+    return 0
+
+
+async def _tear_down(operator: Operator, options: argparse.Namespace) -> None:
+    framework = await find_framework(operator, options.framework)
+    named = f"{framework.name!r} ({framework.id})"
+    if framework.state == "completed":
+        say(f"Framework {named} has completed already.")
+        return
+    confirm(options, f"end framework {named} for good, and kill its {formats.count(framework.live_tasks, 'task')}")
+    await operator.teardown(framework.id)
+    say(f"Tore down framework {named}.")

@@ -5,10 +5,10 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
+from offerd.cli.confirm import confirm
 from offerd.cli.operating import operate, waiting
 from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
-from offerd.cli.terminal.confirm import confirm
 from offerd.cli.terminal.progress import progress
 from offerd.cli.terminal.tables import say
 from offerd.client.operator.lookup import find_framework, find_task
@@ -24,9 +24,9 @@ def main(arguments: Sequence[str]) -> int:
         "kill", epilog="The task's framework is told, and may start another. Mesos's master cannot do this."
     )
     parser.add_name("task", nargs="+", help="a task's ID or name, or the start of either")
-    parser.add_name("--framework", help="whose tasks")
+    parser.add_name("--framework", help="the framework that has the tasks")
     parser.add_argument("-a", "--all", action="store_true", help="kill every live task that a name matches")
-    parser.add_waiting(grace="from SIGTERM to SIGKILL, such as 30s (default: the task's own)")
+    parser.add_waiting(grace="the time from SIGTERM to SIGKILL, such as 30s (default: the task's own)")
     parser.add_yes()
     parser.add_master()
     operate(parser.parse_intermixed_args(arguments), _kill)
@@ -45,7 +45,7 @@ async def _kill(operator: Operator, options: argparse.Namespace) -> None:
     with progress("Asking", len(tasks)) as bar:
         for done, task in enumerate(tasks):
             bar.update(done)
-            with suppress(NotFoundError):  # It has ended meanwhile.
+            with suppress(NotFoundError):  # The task has ended meanwhile.
                 await operator.kill(task.framework_id, task.id, grace=options.grace)
     if options.detach:
         say(f"Killing {_describe(tasks)}.")
@@ -61,7 +61,7 @@ async def _kill(operator: Operator, options: argparse.Namespace) -> None:
 
 
 async def _find(operator: Operator, options: argparse.Namespace) -> list[TaskRecord]:
-    """All of them, before any is killed."""
+    """Find all the tasks before any is killed, so that one wrong name kills nothing."""
     framework_id = (await find_framework(operator, options.framework)).id if options.framework else ""
     found: list[TaskRecord] = []
     for text in options.task:
@@ -71,7 +71,7 @@ async def _find(operator: Operator, options: argparse.Namespace) -> list[TaskRec
 
 
 async def _is_live(operator: Operator, task: TaskRecord) -> bool:
-    """Its framework may start another under the same ID at once."""
+    """Whether this very task still runs. Its framework may have started another under the same ID."""
     try:
         now = await operator.task(task.framework_id, task.id)
     except NotFoundError:

@@ -20,11 +20,11 @@ _STATES = (
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("ps", epilog="Live tasks come first, and the newest of them first.")
-    parser.add_name("task", nargs="?", help="show this one in full, with its history")
-    parser.add_states(_STATES, all_means="also those that have ended")
-    parser.add_name("--framework", help="only its tasks")
-    parser.add_name("--agent", help="only its tasks")
-    parser.add_name("--role", help="only its tasks, and those of the roles below it")
+    parser.add_name("task", nargs="?", help="show this task in full, with its history")
+    parser.add_states(_STATES, all_means="also list tasks that have ended")
+    parser.add_name("--framework", help="only this framework's tasks")
+    parser.add_name("--agent", help="only this agent's tasks")
+    parser.add_name("--role", help="only this role's tasks, and those of the roles below it")
     parser.add_listing("an ID or a name")
     operate(parser.parse_args(arguments), _show)
     return 0
@@ -95,7 +95,7 @@ def _print_task(task: TaskDetail) -> None:
 
 
 def _trouble(task: TaskRecord) -> str | None:
-    """Why it failed, was killed or is unhealthy."""
+    """Why the task failed, was killed or is unhealthy."""
     has_trouble = task.state != "TASK_FINISHED" if task.ended else task.healthy is False
     return task.message if has_trouble else None
 

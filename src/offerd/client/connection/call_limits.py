@@ -15,19 +15,19 @@ from offerd.wire.proto.scheduler_pb2 import Call
 M = TypeVar("M", bound=Message)
 Operation = pb.Offer.Operation
 
-# So few bytes cannot hold too many fields. The rest is room for the call's IDs.
+# A call of `FEW_BYTES` is too small to exceed the limit on fields. The margin leaves room for the call's IDs.
 PART_BYTES = FEW_BYTES - 50_000
 _FRAMING_BYTES = 16  # The most that tags and lengths add to an item of a list.
 
 
 def bodies_of(call: Call) -> list[bytes]:
-    """The call, or else calls that together do the same, if each is answered before the next is sent."""
+    """The encoded call or, if it is too large, calls that do the same when each is answered before the next."""
     body = call.SerializeToString()
     return [part.SerializeToString() for part in _parts(call)] if _excess(call, body) else [body]
 
 
 def check_call(call: Call, subject: str) -> None:
-    """Raises if no splitting would get it past the limits."""
+    """Raise if the call is over the master's limits however it is split."""
     if _excess(call, call.SerializeToString()):
         for part in _parts(call):
             if excess := _excess(part, part.SerializeToString()):
@@ -97,7 +97,7 @@ def _launch(tasks: list[pb.TaskInfo]) -> Operation:
 
 
 def _batches(items: Iterable[M]) -> Iterator[list[M]]:
-    """At least one. An item that is larger than a part is alone in its batch."""
+    """Split the items into at least one batch. An item that is larger than `PART_BYTES` is alone in its batch."""
     batch: list[M] = []
     total = 0
     for item in items:

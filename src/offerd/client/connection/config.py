@@ -1,6 +1,6 @@
 """The file, and the variables, that tell the command line and the library how to reach a cluster.
 
-It is below `client`, whose import is slow, since the command line reads it while it parses its arguments.
+The command line reads this module while it parses its arguments, so keep its imports light.
 """
 
 import os
@@ -20,7 +20,7 @@ class ClientConfig:
     masters: tuple[str, ...] = ()
     principal: str = ""
     secret: str = field(default="", repr=False)
-    agent_secret: str = field(default="", repr=False)  # So that an agent never learns the secret for the masters.
+    agent_secret: str = field(default="", repr=False)  # Keeps the masters' secret from agents.
     ca_file: str = ""
     cert_file: str = ""
     key_file: str = ""
@@ -38,20 +38,19 @@ def from_environment() -> dict[str, Any]:
 
 
 def read_config() -> ClientConfig:
-    """From $OFFERD_CONFIG, or else from ~/.config/offerd/config.toml if that is there."""
+    """Read $OFFERD_CONFIG, or else ~/.config/offerd/config.toml if that exists."""
     named = os.environ.get("OFFERD_CONFIG")
     usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "offerd", "config.toml")
-    file = Path(os.path.expanduser(named or usual))  # noqa: PTH111  This one does not raise for a user without a home.
-    if not named and not os.path.exists(file):  # noqa: PTH110  Nor this, for a home that cannot be entered.
+    file = Path(os.path.expanduser(named or usual))  # noqa: PTH111  `Path` raises for a user without a home.
+    if not named and not os.path.exists(file):  # noqa: PTH110  `Path` raises for a home that cannot be entered.
         return ClientConfig()
     import tomllib
 
     try:
         return _config(tomllib.loads(file.read_text("utf-8-sig")), file.absolute().parent)
     except OSError as error:
-        shown = (
-            "the file that OFFERD_CONFIG names" if "=" in str(file) else file
-        )  # It may be what the file should hold.
+        # The variable may hold the file's content by mistake, and with it a secret.
+        shown = "the file that OFFERD_CONFIG names" if "=" in str(file) else file
         raise InvalidError(f"Cannot read {shown}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InvalidError(f"Bad {file}: it is not UTF-8 text; save it as UTF-8.") from None

@@ -19,9 +19,9 @@ from offerd.wire.errors import WireError
 log = logging.getLogger(__name__)
 
 MAX_REDIRECTS = 5
-MAX_CONNECTIONS = 100  # Both of those that `fetch` uses at once, and of those that are kept idle.
-IDLE_SECONDS = 15  # Well before a daemon closes an idle connection, which could cross a request.
-ANSWER_SECONDS = 60
+MAX_CONNECTIONS = 100  # The limit on concurrent fetches, and also on idle connections.
+IDLE_SECONDS = 15  # Well below a daemon's idle timeout, so that its close cannot cross a request.
+RESPONSE_SECONDS = 60
 ELECTION_SECONDS = 5  # A master that has just started answers 503 until it has recovered.
 MAX_REASON_BYTES = 2000
 PROTOBUF = {"Content-Type": "application/x-protobuf", "Accept": "application/x-protobuf"}
@@ -30,7 +30,7 @@ JSON = {"Content-Type": "application/json", "Accept": "application/json"}
 _NO_CREDENTIALS = (
     "it needs credentials. Put them in ~/.config/offerd/config.toml, or OFFERD_PRINCIPAL and OFFERD_SECRET."
 )
-_UNVOUCHED = "credentials were not sent to it. Use https://, or list it among the masters in config.toml."
+_NOT_SENT = "credentials were not sent to it. Use https://, or list it among the masters in config.toml."
 
 
 class NoLeaderError(errors.UnavailableError):
@@ -62,13 +62,11 @@ class Http:
 
     def __init__(self, peer: str, login: Login | None = None) -> None:
         self._peer, self._login = peer, login or Login()
-        self._strangers: set[URL] = set()  # Origins that only a redirect has named. They get no credentials.
+        self._untrusted: set[URL] = set()  # Origins known only from a redirect, which get no credentials.
         self._tls = self._login.tls
-        self._idle: dict[
-            ClientConnection, tuple[URL, float]
-        ] = {}  # With its origin, and since when. The oldest is first.
+        self._idle: dict[ClientConnection, tuple[URL, float]] = {}  # Origin and time of last use, the oldest first.
         self._fetches = asyncio.Semaphore(MAX_CONNECTIONS)
-        self._is_closed = self._has_told_of_delay = False
+        self._is_closed = self._has_warned = False
 
     async def __aenter__(self) -> Self:
         return self
@@ -94,31 +92,31 @@ class Http:
         raise refusal
 
     async def fetch_when_ready(self, url: URL, body: bytes, headers: Mapping[str, str]) -> bytes:
-        """Through any number of 503s. It is for calls beside a stream, which ends if the peer is more than busy."""
+        """Fetch, and retry after any number of 503s. Use it beside a stream, which ends if the peer is lost."""
         while True:
             try:
                 return await self.fetch(url, body, headers)
             except NoLeaderError as error:
-                if not self._has_told_of_delay:
-                    self._has_told_of_delay = True
+                if not self._has_warned:
+                    self._has_warned = True
                     log.warning("%s. Calls are repeated until it takes them.", str(error).rstrip("."))
 
     @asynccontextmanager
     async def open(
         self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], *, endless: bool = False
     ) -> AsyncIterator[ClientResponse]:
-        named, patience = url.origin(), None if endless else ANSWER_SECONDS
+        named, timeout = url.origin(), None if endless else RESPONSE_SECONDS
         try:
             for _ in range(MAX_REDIRECTS):
-                async with self._exchange(url, body, {**headers, **self._proof(url)}, patience) as response:
+                async with self._exchange(url, body, {**headers, **self._authorization(url)}, timeout) as response:
                     if response.status < 300:
                         yield response
                         return
                     if not (target := self._redirect(response)):
                         raise await self._refusal(response)
                 url = target
-                if url.origin() != named and not self._login.vouches_for(url):
-                    self._strangers.add(url.origin())
+                if url.origin() != named and not self._login.is_trusted(url):
+                    self._untrusted.add(url.origin())
             raise UnreachableError.of(self._peer, url, "it redirects in a circle")
         except (BrokenConnectionError, TimeoutError) as error:
             cause = error if isinstance(error, BrokenConnectionError) else "it does not answer"
@@ -128,21 +126,21 @@ class Http:
 
     @asynccontextmanager
     async def _exchange(
-        self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], patience: float | None
+        self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], timeout: float | None
     ) -> AsyncIterator[ClientResponse]:
         """A request is sent once, and never again: only its caller knows whether it may be repeated."""
         origin = url.origin()
         connection = self._take_idle(origin) or await self._dial(url)
         response = None
         try:
-            response = connection.send(url, body, headers, patience)
+            response = connection.send(url, body, headers, timeout)
             await response.read_head()
             yield response
         finally:
             if response:
                 response.release()
-            # A daemon closes the connection after a stream, which has no `patience`.
-            if patience and response and response.is_complete and response.keeps_alive and connection.is_usable:
+            # A daemon closes the connection after a stream, which has no `timeout`.
+            if timeout and response and response.is_complete and response.keeps_alive and connection.is_usable:
                 self._keep(connection, origin)
             else:
                 connection.close()
@@ -166,12 +164,12 @@ class Http:
             del self._idle[oldest := next(iter(self._idle))]
             oldest.close()
 
-    def _proof(self, url: URL) -> dict[str, str]:
-        is_stranger = self._strangers and url.origin() in self._strangers
-        return {} if is_stranger else self._login.headers(url, is_agent=self._peer == "agent")
+    def _authorization(self, url: URL) -> dict[str, str]:
+        is_untrusted = self._untrusted and url.origin() in self._untrusted
+        return {} if is_untrusted else self._login.headers(url, is_agent=self._peer == "agent")
 
     def _redirect(self, response: ClientResponse) -> URL | None:
-        """Only a master's, and never from TLS to none."""
+        """The redirect's target, if it is to be followed: only a master's is, and never from TLS to plain HTTP."""
         if self._peer == "agent" or response.status not in (307, 308) or "location" not in response.headers:
             return None
         with suppress(ValueError):
@@ -184,8 +182,8 @@ class Http:
         reason = " ".join((await response.read(MAX_REASON_BYTES)).decode(errors="replace").split())
         if response.headers.get("content-type", "").startswith("text/html"):
             reason = f"a web page. Check that this is the {self._peer}'s address."
-        if response.status == 401 and not self._proof(response.url):
-            reason = _UNVOUCHED if self._login.config.principal else _NO_CREDENTIALS
+        if response.status == 401 and not self._authorization(response.url):
+            reason = _NOT_SENT if self._login.config.principal else _NO_CREDENTIALS
         kind = _ERRORS.get(response.status, errors.InvalidError if response.status < 500 else errors.UnavailableError)
         return kind(f"The {self._name(response.url)} answered {response.status}: {reason or 'no reason was given'}")
 

@@ -19,14 +19,14 @@ if TYPE_CHECKING:
 
 
 class Leader:
-    """Use it inside `async with`."""
+    """The address of the leading master. Use it inside `async with`."""
 
     def __init__(self, master: str | None = None) -> None:
         master = default_master() if master is None else master
         self._zk = parse_zk(master) if is_zk(master) else None
         self.login = Login.find(master)
         self._url = None if self._zk else master_url(master, self.login.scheme)
-        self._absence: OfferdError = NoLeaderError(f"Cannot reach ZooKeeper at {self._zk}.")
+        self._no_leader_error: OfferdError = NoLeaderError(f"Cannot reach ZooKeeper at {self._zk}.")
         self._elections = 0
         self._changed = asyncio.Event()
         self._following: asyncio.Task[None] | None = None
@@ -46,11 +46,11 @@ class Leader:
             async with asyncio.timeout(ELECTION_SECONDS):
                 await self._until(lambda: self._url is not None)
         if self._url is None:
-            raise self._absence
+            raise self._no_leader_error
         return self._url
 
-    async def while_it_leads(self, work: Callable[[URL], Awaitable[None]]) -> None:
-        """A leader that is paused or cut off leaves its connections open, and only ZooKeeper tells."""
+    async def run_while_leading(self, work: Callable[[URL], Awaitable[None]]) -> None:
+        """Run `work` until the next election. A paused leader keeps its connections open, and only ZooKeeper knows."""
         url = await self.url()
         await race(work(url), self._raise_after_election(self._elections, url))
 
@@ -68,10 +68,10 @@ class Leader:
         try:
             await follow_leader(address, SESSION_SECONDS, self._on_leader, lambda error: None)
         except OfferdError as error:
-            self._absence = error
+            self._no_leader_error = error
 
     def _on_leader(self, info: "MasterInfo | None") -> None:
-        self._absence = NoLeaderError(f"No master is running on {self._zk}.")
+        self._no_leader_error = NoLeaderError(f"No master is running on {self._zk}.")
         self._url = master_url(info.pid, self.login.scheme) if info else None
         self._elections += info is not None
         self._changed.set()

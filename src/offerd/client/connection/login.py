@@ -1,4 +1,4 @@
-"""What a client shows to one cluster, and whom it takes for that cluster."""
+"""The credentials and TLS settings for one cluster, and which addresses may be sent them."""
 
 import os
 import ssl
@@ -16,7 +16,7 @@ from offerd.store.zookeeper.address import is_zk, without_credentials
 
 
 def master_url(master: str, scheme: str = "http") -> URL:
-    """From `host`, `host:port`, `master@host:port` or a URL."""
+    """Parse `host`, `host:port`, `master@host:port` or a URL."""
     text = master.strip().removeprefix("master@")
     try:
         url = URL(text if "://" in text else f"{scheme}://{text}")
@@ -31,15 +31,19 @@ def master_url(master: str, scheme: str = "http") -> URL:
 @dataclass(frozen=True)
 class Login:
     config: ClientConfig = field(default_factory=ClientConfig)
-    scheme: str = "http"  # Of an address that has none.
+    scheme: str = "http"  # Used for an address that names no scheme.
 
     @classmethod
     def find(cls, master: str) -> "Login":
-        """The file holds for the masters that it lists. Variables hold for $OFFERD_MASTER, or without it for any."""
-        config, place = read_config(), _place(master)
-        listed = [it for it in config.masters if _place(it) == place]
+        """The login for this master.
+
+        The file applies to the masters that it lists. The variables apply to $OFFERD_MASTER, or to any if that is
+        unset.
+        """
+        config, identity = read_config(), _identity(master)
+        listed = [it for it in config.masters if _identity(it) == identity]
         config = config if listed else ClientConfig()
-        if _place(os.environ.get("OFFERD_MASTER") or master) == place:
+        if _identity(os.environ.get("OFFERD_MASTER") or master) == identity:
             given = from_environment()
             if "secret" in given:
                 given.setdefault("agent_secret", "")
@@ -50,21 +54,21 @@ class Login:
         return cls(config, "https" if has_tls else "http")
 
     def headers(self, url: URL, is_agent: bool) -> dict[str, str]:
-        """Nothing goes in the clear to a cluster that has TLS."""
+        """The Authorization header, if any. A cluster that has TLS is never sent it over plain HTTP."""
         config = self.config
         if not config.principal or (self.scheme, url.scheme) == ("https", "http"):
             return {}
         secret = (is_agent and config.agent_secret) or config.secret
         return {"Authorization": "Basic " + b64encode(f"{config.principal}:{secret}".encode()).decode()}
 
-    def vouches_for(self, url: URL) -> bool:
-        """Whether an address that a master redirects to is known to be of the cluster."""
+    def is_trusted(self, url: URL) -> bool:
+        """Whether an address that a master redirects to is known to belong to the cluster."""
         is_certified = url.scheme == "https" and bool(self.config.ca_file)
-        return is_certified or f"{url.host}:{url.port}" in map(_place, self.config.masters)
+        return is_certified or f"{url.host}:{url.port}" in map(_identity, self.config.masters)
 
     @cached_property
     def tls(self) -> ssl.SSLContext | None:
-        """None stands for the machine's CAs."""
+        """The TLS context, or None to use the machine's CAs."""
         config = self.config
         if not (config.ca_file or config.cert_file):
             return None
@@ -79,8 +83,8 @@ class Login:
         return context
 
 
-def _place(master: str) -> str:
-    """A setting for another cluster must not stop this command, so a bad address just equals no other."""
+def _identity(master: str) -> str:
+    """A form in which addresses can be compared. A bad one does not raise, since it may be another cluster's."""
     if is_zk(master):
         return master.strip().rpartition("@")[2].removeprefix("zk://")
     try:

@@ -16,18 +16,18 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-GREETING_SECONDS = 10
+VERSION_SECONDS = 10
 
 
-class MasterLink:
-    """Use it inside `async with`."""
+class MasterConnection:
+    """The part of `Operator` that sends any call or GET to the leading master. Use it inside `async with`."""
 
     def __init__(self, master: str | None = None) -> None:
-        """Without a master, it is the one that the command line would use."""
+        """`master` defaults to the one that the command line would use."""
         self.leader = Leader(master)
         self.login = self.leader.login
         self.http = Http("master", self.login)
-        self._is_offerd: dict[URL, bool] = {}  # In a cluster that is moving over, masters differ.
+        self._is_offerd: dict[URL, bool] = {}  # By URL, since masters differ during a migration from Mesos.
 
     async def __aenter__(self) -> Self:
         await self.leader.__aenter__()
@@ -44,7 +44,7 @@ class MasterLink:
         return Response.FromString(await self._post(await self._api(), call.SerializeToString(), PROTOBUF))
 
     async def call_json(self, name: str, /, **fields: object) -> dict[str, Any]:
-        """The same in JSON. The fields and the result are the parts of the call and the response that have its name."""
+        """Any call of the v1 operator API, in JSON. `fields` and the result are the parts named after the call."""
         url, part = await self._api(), name.lower()
         body = await self._post(url, msgspec.json.encode({"type": name} | ({part: fields} if fields else {})), JSON)
         return dict(_decode(url, body or b"{}", dict[str, Any]).get(part, {}))
@@ -58,10 +58,10 @@ class MasterLink:
         return _decode(url, await self.http.fetch(url, None, {}), kind)
 
     async def is_offerd(self) -> bool:
-        """This is the first call of most commands, and any master answers it at once, however busy."""
+        """Whether the master is offerd, not Mesos. Even a busy master answers this at once, so the timeout is short."""
         if (url := await self.leader.url()) not in self._is_offerd:
             try:
-                async with asyncio.timeout(GREETING_SECONDS):
+                async with asyncio.timeout(VERSION_SECONDS):
                     version = await self.get("/version")
             except TimeoutError:
                 raise UnreachableError.of("master", url, "it does not answer") from None
@@ -71,7 +71,7 @@ class MasterLink:
         return self._is_offerd[url]
 
     async def _api(self) -> URL:
-        await self.is_offerd()  # An agent would take the call for another, which has the same number.
+        await self.is_offerd()  # Refuses an agent, which would run its own call of the same number.
         return await self.leader.url() / "api/v1"
 
     async def _post(self, url: URL, body: bytes, headers: Mapping[str, str]) -> bytes:
@@ -84,9 +84,11 @@ class MasterLink:
             )
         return await self.http.fetch(url, body, headers)
 
-    async def require_offerd(self, lack: str) -> None:
+    async def require_offerd(self, limitation: str) -> None:
         if not await self.is_offerd():
-            raise UnsupportedError(f"The master at {(await self.leader.url()).authority} is Apache Mesos, which {lack}")
+            raise UnsupportedError(
+                f"The master at {(await self.leader.url()).authority} is Apache Mesos, which {limitation}"
+            )
 
 
 def _decode(url: URL, body: bytes, kind: type[T]) -> T:

@@ -18,8 +18,8 @@ class RemoteTraceback(Exception):
     """The `__cause__` of what a worker has raised, so that both tracebacks are printed."""
 
 
-class Call(Future[Any]):
-    def __init__(self, payload: bytes, on_cancel: Callable[["Call"], object]) -> None:
+class FunctionCall(Future[Any]):
+    def __init__(self, payload: bytes, on_cancel: Callable[["FunctionCall"], object]) -> None:
         super().__init__()
         self.payload, self._on_cancel = payload, on_cancel
         self.tries = 0
@@ -40,7 +40,7 @@ class Call(Future[Any]):
 
 
 def main_anchor() -> FunctionType:
-    """Functions that are pickled together still share their globals, so this leads a worker to those of `__main__`."""
+    """A function to pickle with each call. It shares `__main__`'s globals, so the worker finds them through it."""
     return FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
 
 

@@ -1,4 +1,4 @@
-"""The client's end of the connection to a worker. `remote` tells how each knows the other."""
+"""The client's end of the connection to a worker. `remote` explains how each side authenticates the other."""
 
 import asyncio
 import hashlib
@@ -24,7 +24,7 @@ WRITE_BYTES = 1 << 18
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-def _let_go_of_workers() -> None:
+def _close_in_child() -> None:
     """A worker ends when its connection closes, so a forked child of the client must not keep that open."""
     with Path(os.devnull).open("rb") as nothing:
         for connection in _sockets:
@@ -32,16 +32,16 @@ def _let_go_of_workers() -> None:
                 os.dup2(nothing.fileno(), connection.fileno(), inheritable=False)
 
 
-os.register_at_fork(after_in_child=_let_go_of_workers)
+os.register_at_fork(after_in_child=_close_in_child)
 
 
-class Identity:
+class ClientIdentity:
     """A key that is made for one pool, and the certificate by which its workers know it."""
 
     def __init__(self) -> None:
         key = ec.generate_private_key(ec.SECP256R1())
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "offerd client")])
-        # It ends with this process, and an agent's clock must not matter.
+        # The key dies with this process, so the certificate need not expire, whatever an agent's clock says.
         span = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
         draft = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *span)
         pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
@@ -66,7 +66,7 @@ class Channel(asyncio.Protocol):
         self.closed = asyncio.Event()
 
     @classmethod
-    async def open(cls, host: str, port: int, token_hash: str, identity: Identity) -> Self:
+    async def open(cls, host: str, port: int, token_hash: str, identity: ClientIdentity) -> Self:
         loop, channel, connection = asyncio.get_running_loop(), cls(token_hash), socket.socket()
         _sockets.add(connection)
         try:

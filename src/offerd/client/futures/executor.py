@@ -14,8 +14,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import uvloop
 
-from offerd.client.futures.calls import Call, main_anchor, write_call
-from offerd.client.futures.pool import Policy, Pool
+from offerd.client.futures.calls import FunctionCall, main_anchor, write_call
+from offerd.client.futures.pool import Pool, PoolSettings
 from offerd.client.futures.program import SHELL, Program
 from offerd.client.futures.worker import Worker
 from offerd.client.jobs.command import Command
@@ -82,7 +82,7 @@ class ClusterExecutor(Executor):
             ),
             Request(cpus=cpus, mem=mem, disk=disk, gpus=gpus, ports=1, constraints=constraints),
             Program(python, Command([SHELL], environment or {}, image=image, uris=uris)),
-            Policy(name, max_workers, retries, idle_timeout, write_call(self._anchor, initialize, (), {})),
+            PoolSettings(name, max_workers, retries, idle_timeout, write_call(self._anchor, initialize, (), {})),
         )
         self._lock, self._is_shut_down = threading.Lock(), False
         weakref.finalize(self, self._thread.close).atexit = False
@@ -94,7 +94,7 @@ class ClusterExecutor(Executor):
             payload = write_call(self._anchor, fn, args, kwargs)
         except pickle.PicklingError as cause:
             payload, error = b"", cause
-        call = Call(payload, thread.withdraw)
+        call = FunctionCall(payload, thread.withdraw)
         with self._lock:
             if failure := thread.pool.failure:
                 raise BrokenExecutor(*failure.args) from failure.__cause__
@@ -109,7 +109,7 @@ class ClusterExecutor(Executor):
     def map(
         self, fn: Callable[..., T], *iterables: Iterable[Any], timeout: float | None = None, chunksize: int = 1
     ) -> Iterator[T]:
-        """With `chunksize`, so many items travel together. That is much faster for calls of under a millisecond."""
+        """With `chunksize`, that many items are sent together. That is much faster for calls of under a millisecond."""
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
         if chunksize == 1:
@@ -133,13 +133,15 @@ class ClusterExecutor(Executor):
 
 
 class _PoolThread:
-    """It has no reference to the executor, so one that is dropped can end."""
+    """The thread that runs the pool. It has no reference to the executor, so that a dropped executor is collected."""
 
     pool: Pool
     _loop: asyncio.AbstractEventLoop
 
-    def __init__(self, connect: Callable[[], Scheduler], request: Request, program: Program, policy: Policy) -> None:
-        self._connect, self._request, self._program, self._policy = connect, request, program, policy
+    def __init__(
+        self, connect: Callable[[], Scheduler], request: Request, program: Program, settings: PoolSettings
+    ) -> None:
+        self._connect, self._request, self._program, self._settings = connect, request, program, settings
         self._started: Future[None] = Future()
         self._ended = threading.Event()
         # A daemon, since Python waits for other threads before it runs what `atexit` has.
@@ -148,33 +150,33 @@ class _PoolThread:
         self._started.result()
         atexit.register(self.finish)
 
-    def add(self, call: Call) -> None:
-        if not self._tell(self.pool.add, call):
+    def add(self, call: FunctionCall) -> None:
+        if not self._call_in_loop(self.pool.add, call):
             call.set_exception(self.pool.failure)
 
-    def withdraw(self, call: Call) -> None:
-        self._tell(self.pool.withdraw, call)
+    def withdraw(self, call: FunctionCall) -> None:
+        self._call_in_loop(self.pool.withdraw, call)
 
     def close(self, cancel: bool = False) -> None:
-        self._tell(self.pool.close, cancel)
+        self._call_in_loop(self.pool.close, cancel)
 
     def abandon(self) -> None:
         self.close(cancel=True)
-        self._tell(self.pool.fail, BrokenExecutor("The executor was interrupted."))
+        self._call_in_loop(self.pool.fail, BrokenExecutor("The executor was interrupted."))
 
     def finish(self) -> None:
         if threading.current_thread() is self._thread:
             raise RuntimeError("A future's callback cannot wait for its executor. Use shutdown(wait=False).")
         self.close()
         try:
-            if self._thread.is_alive():  # It is not, in a forked child.
+            if self._thread.is_alive():  # A forked child has no such thread.
                 self._ended.wait()  # An interrupted `join` would take the thread for ended.
         except KeyboardInterrupt:
             self.abandon()
             self._ended.wait()
             raise
 
-    def _tell(self, callback: Callable[..., object], *args: object) -> bool:
+    def _call_in_loop(self, callback: Callable[..., object], *args: object) -> bool:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(callback, *args)
             return True
@@ -194,6 +196,6 @@ class _PoolThread:
     async def _serve(self) -> None:
         async with self._connect() as scheduler, Sandboxes(scheduler.login) as sandboxes:
             self._loop = asyncio.get_running_loop()
-            self.pool = Pool(self._policy, partial(Worker, scheduler, sandboxes, self._request, self._program))
+            self.pool = Pool(self._settings, partial(Worker, scheduler, sandboxes, self._request, self._program))
             self._started.set_result(None)
             await self.pool.run()

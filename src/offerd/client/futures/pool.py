@@ -13,33 +13,33 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from offerd.client.futures.calls import Call
+from offerd.client.futures.calls import FunctionCall
 from offerd.client.futures.worker import Worker, WorkerLostError
 
 log = logging.getLogger(__name__)
 
-MAX_FAILED_STARTS = 3  # In a row.
-PATIENCE_SECONDS = 15
+MAX_FAILED_STARTS = 3  # The pool gives up after this many in a row.
+WARN_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Policy:
+class PoolSettings:
     name: str
     max_workers: int
     retries: int
     idle_timeout: float
-    first_call: bytes  # The initializer.
+    first_call: bytes  # Runs the user's initializer.
 
 
 class Pool:
-    def __init__(self, policy: Policy, new_worker: Callable[[], Worker]) -> None:
-        self._policy, self._new_worker = policy, new_worker
+    def __init__(self, settings: PoolSettings, new_worker: Callable[[], Worker]) -> None:
+        self._settings, self._new_worker = settings, new_worker
         self._loop = asyncio.get_running_loop()
-        self._waiting: OrderedDict[Call, None] = OrderedDict()
+        self._waiting: OrderedDict[FunctionCall, None] = OrderedDict()
         self._starting: dict[Worker, None] = {}
         self._busy: set[Worker] = set()
         self._idle: dict[Worker, asyncio.TimerHandle] = {}  # The last to finish is used first, so the rest can go.
-        self._lives: set[asyncio.Task[None]] = set()
+        self._supervisors: set[asyncio.Task[None]] = set()
         self._failed_starts = 0
         self._start_failure: BrokenExecutor | None = None
         self._is_closing = False
@@ -47,22 +47,22 @@ class Pool:
         self.failure: BrokenExecutor | None = None
 
     async def run(self) -> None:
-        """Until it is closed and has no calls, or has failed."""
+        """Run until the pool is closed and has no calls, or has failed."""
         await self._is_over.wait()
         for worker in [*self._starting, *self._busy, *self._idle]:
-            worker.dismiss()
-        if self._lives:
-            await asyncio.wait(self._lives)
+            worker.begin_stop()
+        if self._supervisors:
+            await asyncio.wait(self._supervisors)
 
-    def add(self, call: Call) -> None:
+    def add(self, call: FunctionCall) -> None:
         self._waiting[call] = None
         if self.failure:
             self.fail(self.failure)
         else:
             self._balance()
 
-    def withdraw(self, call: Call) -> None:
-        """One that has been cancelled."""
+    def withdraw(self, call: FunctionCall) -> None:
+        """Remove a call that has been cancelled."""
         if call in self._waiting:
             del self._waiting[call]
             call.set_running_or_notify_cancel()
@@ -78,7 +78,7 @@ class Pool:
         self._balance()
 
     def fail(self, error: BrokenExecutor) -> None:
-        """Every call fails, now and later."""
+        """Fail every call, now and later."""
         self.failure = self.failure or error
         self._is_over.set()
         calls = list(iter(self._take, None))
@@ -101,67 +101,69 @@ class Pool:
         if self._is_closing and not (self._waiting or self._busy):
             self._is_over.set()
             return
-        wanted = min(len(self._waiting), self._policy.max_workers - len(self._busy) - len(self._idle))
+        wanted = min(len(self._waiting), self._settings.max_workers - len(self._busy) - len(self._idle))
         if self._start_failure:
             wanted = 0
         try:
             while len(self._starting) < wanted:
-                self._hire()
+                self._start_worker()
         except Exception as error:  # The framework ended while it had no workers.
             self._lose_cluster(error)
             return
         if (surplus := len(self._starting) - wanted) > 0:
             for worker in list(islice((it for it in reversed(self._starting) if not it.is_placed), surplus)):
                 del self._starting[worker]
-                worker.dismiss()
+                worker.begin_stop()
         if self._start_failure and not (self._starting or self._busy or self._idle):
             self.fail(self._start_failure)
 
-    def _take(self) -> Call | None:
+    def _take(self) -> FunctionCall | None:
         while self._waiting:
             call, _ = self._waiting.popitem(last=False)
             if call.tries or call.set_running_or_notify_cancel():
                 return call
         return None
 
-    def _assign(self, worker: Worker, call: Call) -> None:
+    def _assign(self, worker: Worker, call: FunctionCall) -> None:
         self._busy.add(worker)
         worker.call = call
         call.tries += 1
         worker.channel.send(call.payload, partial(self._answered, worker, call))
 
-    def _answered(self, worker: Worker, call: Call, kind: int, answer: bytearray) -> None:
-        self._employ(worker)  # First, so that it works while the answer is read.
+    def _answered(self, worker: Worker, call: FunctionCall, kind: int, answer: bytearray) -> None:
+        self._assign_next(worker)  # First, so that the worker is busy while its answer is unpickled.
         call.settle(kind, answer, worker.host)
 
-    def _employ(self, worker: Worker) -> None:
+    def _assign_next(self, worker: Worker) -> None:
         if call := self._take():
             self._assign(worker, call)
         else:
             worker.call = None
             self._busy.discard(worker)
-            self._idle[worker] = self._loop.call_later(self._policy.idle_timeout, self._retire, worker)
+            self._idle[worker] = self._loop.call_later(self._settings.idle_timeout, self._stop_idle, worker)
         self._balance()
 
-    def _retire(self, worker: Worker) -> None:
+    def _stop_idle(self, worker: Worker) -> None:
         del self._idle[worker]
-        worker.dismiss()
+        worker.begin_stop()
         if not (self._busy or self._idle):  # Some agents could run workers, so later calls deserve new tries.
             self._failed_starts, self._start_failure = 0, None
 
-    def _hire(self) -> None:
+    def _start_worker(self) -> None:
         worker = self._new_worker()
         self._starting[worker] = None
-        self._lives.add(life := asyncio.create_task(self._live(worker)))
-        life.add_done_callback(self._lives.discard)
-        if len(self._lives) == 1:
-            self._loop.call_later(PATIENCE_SECONDS, self._warn_if_unplaced, worker)
+        self._supervisors.add(supervisor := asyncio.create_task(self._supervise(worker)))
+        supervisor.add_done_callback(self._supervisors.discard)
+        if len(self._supervisors) == 1:
+            self._loop.call_later(WARN_SECONDS, self._warn_if_unplaced, worker)
 
     def _warn_if_unplaced(self, first: Worker) -> None:
         if first in self._starting and not (self._busy or any(it.is_placed for it in self._starting)):
-            log.warning("Calls wait for room for a worker. This tells why: offerd why %r", self._policy.name)
+            log.warning(
+                "Calls are waiting, since no worker has found room yet. To see why: offerd why %r", self._settings.name
+            )
 
-    async def _live(self, worker: Worker) -> None:
+    async def _supervise(self, worker: Worker) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 following = group.create_task(worker.follow_task())
@@ -170,7 +172,7 @@ class Pool:
                 following.cancel()
         except ExceptionGroup as errors:  # The framework has ended.
             self._lose_cluster(errors.exceptions[0])
-            worker.dismiss()
+            worker.begin_stop()
 
     def _lose_cluster(self, cause: Exception) -> None:
         failure = BrokenExecutor(f"The executor has lost the cluster: {cause}")
@@ -179,7 +181,7 @@ class Pool:
 
     async def _work(self, worker: Worker) -> None:
         try:
-            has_started = await worker.start(self._policy.first_call)
+            has_started = await worker.start(self._settings.first_call)
         except BrokenExecutor as error:
             has_started = False
             self._failed_starts += 1
@@ -189,7 +191,7 @@ class Pool:
         self._starting.pop(worker, None)
         if has_started and not self._is_over.is_set():
             self._failed_starts, self._start_failure = 0, None
-            self._employ(worker)
+            self._assign_next(worker)
             await worker.await_loss()
             await self._lose(worker)
         self._balance()
@@ -197,12 +199,14 @@ class Pool:
     async def _lose(self, worker: Worker) -> None:
         if worker in self._idle:
             self._idle.pop(worker).cancel()
-        fate = await worker.fate() if worker.call and worker.call.tries > self._policy.retries else ""
+        ending = await worker.describe_end() if worker.call and worker.call.tries > self._settings.retries else ""
         self._busy.discard(worker)
         call, worker.call = worker.call, None
-        if call and fate:
+        if call and ending:
             tries = f" for the last of {call.tries} tries" * (call.tries > 1)
-            call.set_exception(WorkerLostError(f"The worker on {worker.host} was lost during this call{tries}. {fate}"))
+            call.set_exception(
+                WorkerLostError(f"The worker on {worker.host} was lost during this call{tries}. {ending}")
+            )
         elif call:
             self._waiting[call] = None
             self._waiting.move_to_end(call, last=False)

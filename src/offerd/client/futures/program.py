@@ -14,7 +14,7 @@ from importlib.resources import files
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from offerd.client.futures.channel import Identity
+from offerd.client.futures.channel import ClientIdentity
 from offerd.client.jobs.command import Command
 from offerd.client.jobs.task import Slot
 
@@ -35,11 +35,11 @@ echo "The agent has none of these: $*. Install Python there, or name it with pyt
 class Program:
     python: str | None
     base: Command  # The user's image, files and variables.
-    identity: Identity = field(default_factory=Identity)
+    identity: ClientIdentity = field(default_factory=ClientIdentity)
 
     def command(self, slot: Slot) -> Command:
-        terms = [host_of(slot) if _is_here(slot) else "", slot.ports[0], self.identity.certificate]
-        own = {"OFFERD_WORKER": _source(), "OFFERD_WORKER_TERMS": json.dumps(terms)}
+        settings = [host_of(slot) if _is_here(slot) else "", slot.ports[0], self.identity.certificate]
+        own = {"OFFERD_WORKER": _source(), "OFFERD_WORKER_SETTINGS": json.dumps(settings)}
         pythons = (
             [self.python] if self.python else [*self._usable([sys.executable], slot), f"python{_VERSION}", "python3"]
         )
@@ -47,14 +47,14 @@ class Program:
         return replace(self.base, argv=argv, environment={**self.base.environment, **own})
 
     def greeting(self, slot: Slot) -> bytes:
-        """The user's own folders of modules. A Python has its own standard library and packages."""
+        """The first message to a worker: cloudpickle's source, and the user's own folders of `sys.path`."""
         installed = [*map(sysconfig.get_path, ("stdlib", "platstdlib")), *site.getsitepackages()]
         path = [Path(entry).absolute() for entry in sys.path]
         own = [str(it) for it in path if os.access(it, os.R_OK) and not any(map(it.is_relative_to, installed))]
         return pickle.dumps((_cloudpickle_files(), self._usable(own, slot)))
 
     def _usable(self, paths: list[str], slot: Slot) -> list[str]:
-        """On another machine, any user could have made what is below a folder such as /tmp."""
+        """The paths that a worker may trust. On another machine, any user could have made one that is below /tmp."""
         return [] if self.base.image else [it for it in paths if _is_here(slot) or not _is_below_a_common_folder(it)]
 
 

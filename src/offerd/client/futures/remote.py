@@ -32,7 +32,7 @@ HEADER = struct.Struct("!BQ")  # The kind of a message, and its length.
 VALUE, RAISED, UNREADABLE_CALL, UNWRITABLE_RESULT = range(4)
 HANDSHAKE_SECONDS = 20
 CLIENT_SECONDS = 30
-NO_CLIENT_STATUS = 213  # No shell, Python or signal gives it.
+NO_CLIENT_STATUS = 213  # An exit status that no shell, Python or signal gives.
 EXIT_SECONDS = 5
 ONE_WRITE_BYTES = 1 << 16
 # A peer whose machine has vanished is given up after a minute and a half.
@@ -48,9 +48,9 @@ def tune(connection: socket.socket) -> None:
 
 
 def main() -> None:
-    """A second process watches the client, since a call can hold the interpreter's lock for any time.
+    """Fork the worker, and watch the client from the parent, since a call can hold the interpreter's lock for any time.
 
-    It is the parent, because in an image nothing inside the container can kill the first process.
+    The watcher is the parent because, in an image, nothing inside the container can kill the first process.
     """
     is_busy = mmap.mmap(-1, 1)
     from_worker, to_watcher = socket.socketpair()
@@ -62,11 +62,11 @@ def main() -> None:
     connection = _connect(token)
     with to_watcher:
         socket.send_fds(to_watcher, [b"."], [connection.fileno()])
-    _Session(connection, is_busy).serve(token)
+    _CallServer(connection, is_busy).serve(token)
 
 
 def _end_with_client(worker: int, from_worker: socket.socket, is_busy: mmap.mmap) -> None:
-    """An idle worker ends by itself, which runs what `atexit` has."""
+    """Kill the worker when the client hangs up. An idle one gets time to exit by itself, and so to run `atexit`."""
     poller = select.poll()
     poller.register(socket.recv_fds(from_worker, 1, 1)[1][0], select.POLLRDHUP)
     poller.poll()
@@ -87,12 +87,12 @@ def _exit_as(worker: int) -> NoReturn:
 
 
 def _sandbox() -> Path:
-    """An image may have another working directory."""
+    """The sandbox, which in an image need not be the working directory."""
     return Path(os.environ.get("MESOS_SANDBOX", ".")).absolute()
 
 
 def _connect(token: bytes) -> ssl.SSLSocket:
-    host, port, certificate = json.loads(os.environ.pop("OFFERD_WORKER_TERMS"))
+    host, port, certificate = json.loads(os.environ.pop("OFFERD_WORKER_SETTINGS"))
     try:
         listener = socket.create_server((host, port))
     except OSError:  # Nothing keeps other programs off a task's port.
@@ -107,9 +107,9 @@ def _connect(token: bytes) -> ssl.SSLSocket:
 
 
 def _await_client(listener: socket.socket, certificate: str) -> ssl.SSLSocket:
-    """Each caller has a thread, so that a stranger who says nothing keeps nobody out."""
+    """Accept callers until one is the client. Each has a thread, so that a silent caller blocks no other."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = False  # It trusts this one certificate, and nothing else.
+    context.check_hostname = False  # Only the client's own certificate is trusted, so the name does not matter.
     context.load_verify_locations(cadata=certificate)
     proven: queue.SimpleQueue[ssl.SSLSocket] = queue.SimpleQueue()
 
@@ -135,7 +135,7 @@ def _await_client(listener: socket.socket, certificate: str) -> ssl.SSLSocket:
         sys.exit(NO_CLIENT_STATUS)
 
 
-class _Session:
+class _CallServer:
     def __init__(self, connection: ssl.SSLSocket, is_busy: mmap.mmap) -> None:
         connection.settimeout(None)
         tune(connection)

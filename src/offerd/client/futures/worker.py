@@ -6,7 +6,7 @@ import json
 import time
 from concurrent.futures import BrokenExecutor
 
-from offerd.client.futures.calls import Call, read_answer
+from offerd.client.futures.calls import FunctionCall, read_answer
 from offerd.client.futures.channel import Channel
 from offerd.client.futures.program import Program, host_of
 from offerd.client.futures.remote import ANNOUNCEMENT, HANDSHAKE_SECONDS, NO_CLIENT_STATUS
@@ -19,9 +19,10 @@ from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
 
 ANNOUNCE_SECONDS = 20
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS = 0.01, 0.25
-NEWS_SECONDS = 5  # How long the agent has to tell how a task ended.
-LAST_WORDS_BYTES = 1000
-_OWN_FAULT = ("TASK_FAILED", "TASK_ERROR", "TASK_FINISHED", "TASK_DROPPED")  # The job has repeated a dropped launch.
+UPDATE_SECONDS = 5  # How long the agent has to tell how a task ended.
+STDERR_TAIL_BYTES = 1000
+# TASK_DROPPED is among these because the job has already retried a dropped launch.
+_FAILED_START_STATES = ("TASK_FAILED", "TASK_ERROR", "TASK_FINISHED", "TASK_DROPPED")
 
 
 class WorkerLostError(OfferdError):
@@ -29,7 +30,7 @@ class WorkerLostError(OfferdError):
 
 
 class Worker:
-    """Making one asks the cluster for its resources."""
+    """Making a worker submits its job, and so asks the cluster for its resources."""
 
     task: Task
     channel: Channel
@@ -38,9 +39,9 @@ class Worker:
         self._scheduler, self._sandboxes, self._program = scheduler, sandboxes, program
         self._job = scheduler.submit(request, program.command)
         self._is_running, self._has_ended = asyncio.Event(), asyncio.Event()
-        self._is_connected = self.is_dismissed = False
+        self._is_connected = self.is_stopping = False
         self._known_running_at = 0.0
-        self.call: Call | None = None
+        self.call: FunctionCall | None = None
 
     @property
     def is_placed(self) -> bool:
@@ -51,7 +52,7 @@ class Worker:
         return self.task.slot.agent.hostname
 
     async def follow_task(self) -> None:
-        """Until it has ended. Raises if the scheduler cannot go on."""
+        """Follow the worker's task until it has ended. Raises if the scheduler fails."""
         async for task in self._job.updates():
             self.task = task
             if task.state == "TASK_RUNNING":
@@ -60,53 +61,56 @@ class Worker:
         self._has_ended.set()
 
     async def start(self, first_call: bytes) -> bool:
-        """False if it was dismissed, or the cluster took it away. Raises `BrokenExecutor` if another would fail too."""
+        """Connect, and run the initializer.
+
+        Returns False if the worker was stopped or lost. Raises `BrokenExecutor` if another worker would fail too.
+        """
         try:
             if await race(self._connect(first_call), self._await_end()):
                 return True
             cause = ""
         except (OSError, OfferdError) as error:
             cause = str(error)
-        if self.is_dismissed:
+        if self.is_stopping:
             return False
-        fate = await self.fate()
+        ending = await self.describe_end()
         # While the master is away, a worker may give up on a client that does not know of it yet.
-        was_told_late = time.monotonic() - self._known_running_at < NEWS_SECONDS
+        was_told_late = time.monotonic() - self._known_running_at < UPDATE_SECONDS
         if was_told_late and self.task.exit_code == NO_CLIENT_STATUS and not self._is_connected:
             return False
-        if self.task.ended and self.task.state not in _OWN_FAULT:
+        if self.task.ended and self.task.state not in _FAILED_START_STATES:
             return False
-        raise BrokenExecutor(f"A worker on {self.host} did not start. {fate if self.task.ended else cause or fate}")
+        raise BrokenExecutor(f"A worker on {self.host} did not start. {ending if self.task.ended else cause or ending}")
 
     async def await_loss(self) -> None:
         await race(self.channel.closed.wait(), self._has_ended.wait())
         self.channel.close()
 
-    def dismiss(self) -> None:
-        self.is_dismissed = True
+    def begin_stop(self) -> None:
+        self.is_stopping = True
         if self._is_connected:
-            self.channel.close()  # It then exits by itself.
+            self.channel.close()  # The worker then exits by itself.
         else:
             self._scheduler.kill(self._job)
 
     async def stop(self) -> None:
-        self.dismiss()
-        await self._await_end(NEWS_SECONDS)
+        self.begin_stop()
+        await self._await_end(UPDATE_SECONDS)
         self._scheduler.kill(self._job)
-        await self._await_end(NEWS_SECONDS)
+        await self._await_end(UPDATE_SECONDS)
 
-    async def fate(self) -> str:
-        """How it ended, in sentences."""
-        await self._await_end(NEWS_SECONDS)
+    async def describe_end(self) -> str:
+        """Sentences for the user about how the worker ended."""
+        await self._await_end(UPDATE_SECONDS)
         task = self.task
         if not task.ended:
             return f"The connection to its task {task.id} broke."
         reason = f" ({task.reason})" if task.reason else ""
         ending = f"Its task {task.id} is {task.state}{reason}: {task.message.rstrip('.')}."
         with contextlib.suppress(OfferdError, TimeoutError):
-            async with asyncio.timeout(NEWS_SECONDS):
+            async with asyncio.timeout(UPDATE_SECONDS):
                 _, size = await self._sandboxes.read_chunk(task, "stderr", 0)
-                tail, _ = await self._sandboxes.read_chunk(task, "stderr", max(0, size - LAST_WORDS_BYTES))
+                tail, _ = await self._sandboxes.read_chunk(task, "stderr", max(0, size - STDERR_TAIL_BYTES))
             if tail.strip():
                 return f"{ending} Its standard error ends:\n{tail.decode(errors='replace').strip()}"
         return ending
@@ -139,7 +143,7 @@ class Worker:
             read_answer(kind, body, self.host)
         except BaseException as error:
             raise BrokenExecutor(f"The initializer failed on {self.host}: {error!r}") from error
-        return not self.is_dismissed
+        return not self.is_stopping
 
     async def _announcement(self) -> tuple[int, str]:
         loop, pause = asyncio.get_running_loop(), FIRST_POLL_SECONDS
@@ -152,6 +156,6 @@ class Worker:
             except (NotFoundError, UnavailableError) as error:
                 if loop.time() > deadline:
                     raise UnavailableError(
-                        f"It has not announced its port in {ANNOUNCE_SECONDS} seconds. {error}"
+                        f"The worker has not announced its port in {ANNOUNCE_SECONDS} seconds. {error}"
                     ) from None
             pause = min(pause * 1.5, LAST_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""What a task runs."""
+"""What a task runs, and the checks that its agent makes of it."""
 
 import copy
 import os
@@ -7,12 +7,62 @@ from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
 from numbers import Real
 
-from offerd.client.jobs.checks import Check, HealthCheck
 from offerd.model.errors import InvalidError
 from offerd.net.limits import MAX_TASK_CALL_BYTES
 from offerd.wire.proto import mesos_pb2 as pb
 
 NANOSECONDS = 10**9
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Probe:
+    http: str | None = None  # A path to GET.
+    tcp: bool = False
+    command: Sequence[str] = ()
+    port: int | None = None  # By default the task's first port.
+    delay: float = 0  # Seconds before the first probe.
+    interval: float = 10
+    timeout: float = 20
+
+    def __post_init__(self) -> None:
+        if (self.http is not None) + self.tcp + bool(self.command) != 1 or isinstance(self.command, str):
+            raise InvalidError("A check has one of http='/path', tcp=True and command=['program', 'argument'].")
+        if self.http is not None and not self.http.startswith("/"):
+            raise InvalidError(f"A check's `http` is a path such as '/health', not {self.http!r}.")
+
+    def _fill(self, info: pb.HealthCheck | pb.CheckInfo, ports: Sequence[int]) -> None:
+        info.delay_seconds, info.interval_seconds, info.timeout_seconds = self.delay, self.interval, self.timeout
+        if self.command:
+            command = info.command if isinstance(info, pb.HealthCheck) else info.command.command
+            command.MergeFrom(pb.CommandInfo(shell=False, value=self.command[0], arguments=self.command))
+            info.type = info.COMMAND
+        elif not (port := self.port or next(iter(ports), None)):
+            raise InvalidError("A check by HTTP or TCP needs a port. Give the task one with ports=1, or name it.")
+        elif self.http is not None:
+            info.type, info.http.port, info.http.path = info.HTTP, port, self.http
+        else:
+            info.type, info.tcp.port = info.TCP, port
+
+
+@dataclass(frozen=True, kw_only=True)
+class HealthCheck(_Probe):
+    """A probe that sets `Task.healthy`. The task is killed after `failures` failures in a row."""
+
+    failures: int = 3
+    start_period: float = 10  # Seconds in which failures are ignored, until the first success.
+
+    def fill(self, task: pb.TaskInfo, ports: Sequence[int]) -> None:
+        self._fill(task.health_check, ports)
+        task.health_check.consecutive_failures = self.failures
+        task.health_check.grace_period_seconds = self.start_period
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(_Probe):
+    """A probe that sets `Task.check`, and never kills the task."""
+
+    def fill(self, task: pb.TaskInfo, ports: Sequence[int]) -> None:
+        self._fill(task.check, ports)
 
 
 @dataclass(frozen=True)
@@ -29,15 +79,15 @@ class Command:
     image: str = ""  # A Docker or OCI image to run in. With an empty `argv`, its own command runs.
     # Fetched into the sandbox first. The program, if it is `./NAME`, is made executable.
     uris: Sequence[str | os.PathLike[str]] = ()
-    name: str = ""  # The task's. By default its job's, or else its framework's.
+    name: str = ""  # The task's name. By default its job's, or else its framework's.
     labels: Mapping[str, str] = field(default_factory=dict)
     health_check: HealthCheck | None = None
     check: Check | None = None
     grace_period: float | None = None  # Seconds between SIGTERM and SIGKILL.
     time_limit: float | None = None  # Seconds after which the task fails.
     executor: str | bool = False
-    data: bytes = b""  # For the executor.
-    extra: pb.TaskInfo | None = None  # Merged over the rest. One that has an `executor` replaces the command.
+    data: bytes = b""  # Passed to the executor with the task.
+    extra: pb.TaskInfo | None = None  # Merged in last. If it has an `executor`, the command is dropped.
 
     def __post_init__(self) -> None:
         if isinstance(self.argv, str) or not (self.argv[0] if self.argv else self.image):
@@ -59,7 +109,7 @@ class Command:
                 f"The command has {size:,} bytes, over the limit of {MAX_TASK_CALL_BYTES:,}. "
                 "Put large data in a file to fetch."
             )
-        # It is read only when its task finds a place, and the caller may go on to change what it gave.
+        # Copy these, since the caller may change them before the task is launched.
         own = {
             "argv": list(self.argv),
             "environment": dict(self.environment),
@@ -71,7 +121,7 @@ class Command:
             object.__setattr__(self, name, copied)
 
     def fill(self, task: pb.TaskInfo, ports: Sequence[int], variables: Mapping[str, str]) -> None:
-        """`task` has its ID already."""
+        """Write the command into `task`, which must have its ID already."""
         if self.executor:
             task.executor.executor_id.value = task.task_id.value if self.executor is True else self.executor
             self._fill_program(task.executor, variables if self.executor is True else {})

@@ -10,14 +10,14 @@ from offerd.client.connection.call_limits import check_task
 from offerd.client.jobs.command import Command
 from offerd.client.jobs.placement import Place, ports_of
 from offerd.client.jobs.request import Request
-from offerd.client.jobs.task import Slot, Task, sandbox_of
+from offerd.client.jobs.task import Slot, Task, sandbox_path
 from offerd.model.errors import InvalidError
 from offerd.model.resources.encoding import to_messages
 from offerd.wire.proto import mesos_pb2 as pb
 
-ID_BYTES = 8  # With half as many, two of 20,000 jobs would share an ID in one run of twenty.
+ID_BYTES = 8  # With half as many bytes, two of 20,000 jobs would share an ID in one run of twenty.
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")  # It starts the IDs of the job's tasks, up to their first dot.
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")  # No dot, since a task's ID is the job's name, a dot, and more.
 
 
 class Job:
@@ -26,7 +26,7 @@ class Job:
     request: Request  # Only a job from `Scheduler.submit` has one.
 
     def __init__(self, job_id: str, most_unread: int | None = None) -> None:
-        self.id = job_id  # Its name, if it was given one.
+        self.id = job_id  # The job's name, or else a random ID.
         self.live: dict[str, Task] = {}  # By ID, the tasks that have been launched and have not ended.
         self.launched = 0
         self.killed = False
@@ -54,9 +54,9 @@ class Job:
         return [self._latest[index] for index in sorted(self._latest)]
 
     async def updates(self) -> AsyncIterator[Task]:
-        """Each task whenever it changes, until all have ended. Each update is read once.
+        """Yield each task whenever it changes, until all have ended. Each update goes to one reader.
 
-        None is missed, except that a job with `keep_alive` holds only the latest of very many that are not read.
+        No update is missed, except that a job with `keep_alive` drops the oldest once very many are unread.
         """
         while self._updates or not self._is_closed:
             if self._updates:
@@ -67,7 +67,7 @@ class Job:
             raise self._error
 
     async def wait(self) -> list[Task]:
-        """`tasks`, once all have ended. This and `updates` raise if the scheduler cannot go on."""
+        """Return `tasks` once all have ended. This and `updates` raise if the scheduler fails."""
         while not self._is_closed:
             await self._changed.wait()
         if self._error:
@@ -76,7 +76,7 @@ class Job:
 
 
 class TrackedJob(Job):
-    """The scheduler's side of a job. A task that ends is not replaced."""
+    """A job with the methods that the scheduler uses. This class does not replace a task that ends."""
 
     def __init__(self, name: str | None, most_unread: int | None = None) -> None:
         if name is not None and not _NAME.fullmatch(name):
@@ -87,12 +87,12 @@ class TrackedJob(Job):
     def describe(
         self, command: Command, index: int, where: Place, framework: pb.FrameworkInfo, variables: Mapping[str, str]
     ) -> pb.TaskInfo:
-        agent, ports = where.lot.agent, ports_of(where.resources)
+        agent, ports = where.offer.agent, ports_of(where.resources)
         info = pb.TaskInfo(
             name=self._name or framework.name,
             task_id=pb.TaskID(value=f"{self.id}.{index}{self._suffix(index)}"),
             agent_id=pb.AgentID(value=agent.id),
-            resources=to_messages(where.resources, where.lot.role),
+            resources=to_messages(where.resources, where.offer.role),
         )
         own = {"OFFERD_TASK_INDEX": str(index), "OFFERD_HOST": agent.hostname}
         if ports:
@@ -104,7 +104,7 @@ class TrackedJob(Job):
     def start(self, info: pb.TaskInfo, slot: Slot, framework_id: str, executor_id: str | None = None) -> Task:
         task_id, executor_id = info.task_id.value, executor_id or info.executor.executor_id.value or None
         labels = {label.key: label.value for label in info.labels.labels}
-        sandbox = sandbox_of(framework_id, task_id, executor_id)
+        sandbox = sandbox_path(framework_id, task_id, executor_id)
         return self.add(Task(task_id, slot, sandbox, name=info.name, labels=labels, executor_id=executor_id))
 
     def add(self, task: Task) -> Task:
@@ -113,21 +113,21 @@ class TrackedJob(Job):
         return task
 
     def adopt(self, task: Task) -> bool:
-        """Take a task that an earlier scheduler launched, if it is wanted."""
+        """Take over a task that an earlier scheduler launched. Returns False if the job does not want it."""
         if not self.killed:
             self._publish(self.add(task))
         return not self.killed
 
     def record(self, status: pb.TaskStatus, was_killed: bool) -> Task | None:
-        """The task in its new state, or None if that is no news to the job's reader."""
+        """Apply a status update. Returns the task in its new state, or None if the job's reader is not told."""
         before = self.live[status.task_id.value]
         task = before.after(status)
-        if not _is_news(before, task, is_report=bool(status.uuid)):
+        if not _has_changed(before, task, is_report=bool(status.uuid)):
             return None
         self.live[task.id] = self._latest[task.index] = task
         if task.ended:
             del self.live[task.id]
-            if not (ended := self._follow_up(before, task, was_killed)):
+            if not (ended := self._on_ended(before, task, was_killed)):
                 return None
             task = self._latest[task.index] = ended
         self._publish(task)
@@ -147,17 +147,17 @@ class TrackedJob(Job):
         self._changed.clear()
 
     def _suffix(self, index: int) -> str:
-        """A name is used again, also by later schedulers, and a task's ID must not be."""
+        """The end of a task's ID. A job's name can be used again, also by a later scheduler, but a task's ID cannot."""
         return f".{secrets.token_hex(4)}" if self._name else ""
 
-    def _follow_up(self, before: Task, task: Task, was_killed: bool) -> Task | None:
-        """What the reader is told of a task that has ended."""
+    def _on_ended(self, before: Task, task: Task, was_killed: bool) -> Task | None:
+        """The task as the job's reader is to see it, or None to hide its end. A subclass may start it again here."""
         return task
 
 
-def _is_news(before: Task, task: Task, is_report: bool) -> bool:
-    """Updates are repeated, and one from the master lacks the executor's words."""
+def _has_changed(before: Task, task: Task, is_report: bool) -> bool:
+    """Whether an update says anything new. Updates may be repeated, and the master's lack the executor's message."""
     if (task.state, task.healthy, task.check) != (before.state, before.healthy, before.check):
         return True
-    has_words = bool(task.data or (task.message and task.executor_id))
-    return is_report and has_words and (task.data, task.message) != (before.data, before.message)
+    has_content = bool(task.data or (task.message and task.executor_id))
+    return is_report and has_content and (task.data, task.message) != (before.data, before.message)

@@ -1,19 +1,19 @@
-"""Fitting tasks into what agents offer. Nothing here does any input or output."""
+"""Fitting tasks into what agents offer, by way of `offerd.model.slots`. Nothing here does any input or output."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from offerd.client.jobs.request import PSEUDOATTRIBUTES, Prefer, Request
 from offerd.model.constraints import Facts
-from offerd.model.resources.algebra import Amount, Quantities, Resources
+from offerd.model.resources.algebra import Quantities, Resources
 from offerd.model.resources.decoding import from_messages
-from offerd.model.resources.kinds import Kind
-from offerd.model.resources.ranges import Ranges
-from offerd.model.resources.scalars import UNIT
+from offerd.model.resources.scalars import format_scalar
 from offerd.model.services import address_of
+from offerd.model.slots.fitting import SlotSpec, is_interchangeable, take_quantities
+from offerd.model.slots.placement import Placement, find_obstacle
 from offerd.wire.proto import mesos_pb2 as pb
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ DEFAULT_AGENT_PORT = 5051
 class Agent:
     id: str
     hostname: str
-    attributes: dict[str, str] = field(hash=False)  # As text, with `hostname`, `domain.region` and `domain.zone`.
+    attributes: dict[str, str] = field(hash=False)  # Also `hostname`, `domain.region` and `domain.zone`.
     url: str
 
     @classmethod
@@ -39,7 +39,7 @@ class Agent:
 
     @classmethod
     def listed(cls, agent: "Response.GetAgents.Agent", scheme: str) -> "Agent":
-        """From the master's list of agents, which gives a pid where an offer has a URL."""
+        """Make an agent from the master's list of agents, which gives a pid where an offer has a URL."""
         ip, _, port = address_of(agent.pid).rpartition(":")
         url = pb.URL(scheme=scheme, address=pb.Address(ip=ip, port=int(port or 0)))
         return cls.of(agent.agent_info.id.value, agent.agent_info, url)
@@ -52,7 +52,7 @@ class Agent:
 
 
 @dataclass(eq=False)
-class Lot:
+class MergedOffer:
     """What is free on one agent for one role, with the offers that it was merged from."""
 
     agent: Agent
@@ -65,82 +65,110 @@ class Lot:
 
 
 class Place(NamedTuple):
-    lot: Lot
+    """Where one task goes, and the resources that it takes there."""
+
+    offer: MergedOffer
     resources: Resources
 
 
-def merge_offers(offers: Iterable[pb.Offer]) -> list[Lot]:
-    """Offers to different roles stay apart, since one call cannot accept both."""
-    lots: dict[tuple[str, str], Lot] = {}
+def merge_offers(offers: Iterable[pb.Offer]) -> list[MergedOffer]:
+    """Merge each agent's offers. Offers to different roles stay apart, since one call cannot accept both."""
+    by_key: dict[tuple[str, str], MergedOffer] = {}
     for offer in offers:
         agent_id, resources = offer.agent_id.value, from_messages(offer.resources)
-        if lot := lots.get(key := (agent_id, offer.allocation_info.role)):
-            lot.free += resources
+        if merged := by_key.get(key := (agent_id, offer.allocation_info.role)):
+            merged.free += resources
         else:
-            lot = lots[key] = Lot(Agent.of(agent_id, offer, offer.url), resources)
-        lot.offers.append(offer)
-    return list(lots.values())
+            merged = by_key[key] = MergedOffer(Agent.of(agent_id, offer, offer.url), resources)
+        merged.offers.append(offer)
+    return list(by_key.values())
 
 
-def is_usable(kind: Kind, prefer: Prefer | str) -> bool:
-    """Volumes and special disks belong to someone, and revocable resources can be taken back."""
-    barred = Prefer.UNRESERVED_ONLY if kind.reserved else Prefer.RESERVED_ONLY
-    return not (kind.has_disk_info or kind.revocable) and prefer != barred
-
-
-def take(free: Resources, request: Request) -> Resources | None:
-    """One task's resources out of `free`, or None."""
-    return take_quantities(free, request.quantities, request.prefer)
-
-
-def take_quantities(free: Resources, quantities: Quantities, prefer: Prefer | str) -> Resources | None:
-    """Each name is filled in the preferred order, mixing if need be."""
-    lacking = dict(quantities)
-    direction = 1 if prefer == Prefer.UNRESERVED else -1
-    taken: list[tuple[Kind, Amount]] = []
-    for kind, amount in sorted(free.items(), key=lambda entry: direction * len(entry[0].roles)):
-        if not (wanted := lacking.get(kind.name)) or not is_usable(kind, prefer) or isinstance(amount, frozenset):
-            continue
-        part = amount.lowest(wanted // UNIT) if isinstance(amount, Ranges) else min(wanted, amount)
-        taken.append((kind, part))
-        lacking[kind.name] -= quantity(part)
-    return None if any(lacking.values()) else Resources.of(taken)
+def take(free: Resources, quantities: Quantities, prefer: Prefer | str) -> Resources | None:
+    """One task's resources out of `free`, the preferred kinds first, or None if there is too little."""
+    return take_quantities(_allowed(free, prefer), quantities, unreserved_first=prefer == Prefer.UNRESERVED)
 
 
 def ports_of(resources: Resources) -> tuple[int, ...]:
     return tuple(sorted(port for kind, ports in resources.members.items() if kind.name == "ports" for port in ports))
 
 
-def quantity(amount: Amount) -> int:
-    """In thousandths; a port counts as one."""
-    if isinstance(amount, int):
-        return amount
-    return UNIT * (amount.size if isinstance(amount, Ranges) else len(amount))
-
-
 def place(
-    request: Request, count: int, lots: Iterable[Lot], occupied: Container[str] = (), same: str | None = None
+    request: Request, count: int, offers: Iterable[MergedOffer], occupied: Container[str] = (), same: str | None = None
 ) -> list[Place]:
-    """Places for up to `count` tasks. Earlier tasks have the `occupied` values of `one_per`, and that of `same`."""
-    groups: defaultdict[str | None, list[Lot]] = defaultdict(list)
-    for lot in lots:
-        if lot.agent.suits(request):
-            groups[_value(lot.agent, request.same)].append(lot)
+    """Places for up to `count` tasks.
+
+    `occupied` has the values of `one_per` that the job's earlier tasks have, and `same` their value of `same`.
+    """
+    groups: defaultdict[str | None, list[MergedOffer]] = defaultdict(list)
+    for offer in offers:
+        if offer.agent.suits(request):
+            groups[_value(offer.agent, request.same)].append(offer)
     candidates = groups.values() if same is None else [groups[same]]
     return max((list(islice(_places(request, group, occupied), count)) for group in candidates), key=len, default=[])
 
 
-def _places(request: Request, lots: list[Lot], occupied: Container[str]) -> Iterator[Place]:
+def explain_obstacle(request: Request, role: str, agents: Sequence[MergedOffer]) -> str | None:
+    """A sentence on why not even an idle cluster could meet the request, or None. `agents` hold their totals."""
+    if not agents:
+        return "The cluster has no active agent."
+    totals = (
+        (
+            it.agent,
+            _allowed(it.free, request.prefer).filter(
+                lambda kind: kind.allocatable_to(role) and is_interchangeable(kind)
+            ),
+        )
+        for it in agents
+        if it.agent.suits(request)
+    )
+    at_once = request.count if request.gang or request.one_per else 1
+    placement = Placement[Agent](request.one_per, request.same, lambda agent: agent.attributes)
+    if not (obstacle := find_obstacle(SlotSpec.of(request.quantities), at_once, placement, totals)):
+        return None
+    if obstacle.code == "no_match":
+        conditions = [
+            *map(str, request.constraints),
+            *(f"a {name!r}" for name in (request.one_per, request.same) if name),
+        ]
+        return f"No agent has {' and '.join(conditions)}."
+    if obstacle.code == "too_many":
+        how = f"one per {request.one_per}" if request.one_per else "at once"
+        return f"The job needs {request.count} tasks, {how}, and the whole cluster has room for {obstacle.room}."
+    agent = "matching agent" if request.constraints else "agent"
+    whose = f"{'reserved ' if request.prefer == Prefer.RESERVED_ONLY else ''}for role {role!r}"
+    if name := obstacle.resource:
+        needed, largest = _amount(name, obstacle.needed), _amount(name, obstacle.largest)
+        return f"A task needs {needed}, and no {agent} is large enough: the largest has {largest} {whose}."
+    needs = ", ".join(_amount(name, wanted) for name, wanted in request.quantities.items())
+    return f"A task needs {needs}, and no one {agent} has all of that {whose}."
+
+
+def _amount(name: str, thousandths: int) -> str:
+    return format_scalar(thousandths) + (f" MB of {name}" if name in ("mem", "disk") else f" {name}")
+
+
+def _allowed(free: Resources, prefer: Prefer | str) -> Resources:
+    if prefer in (Prefer.RESERVED_ONLY, Prefer.UNRESERVED_ONLY):
+        return free.filter(lambda kind: kind.reserved == (prefer == Prefer.RESERVED_ONLY))
+    return free
+
+
+def _places(request: Request, offers: list[MergedOffer], occupied: Container[str]) -> Iterator[Place]:
     chosen: set[str] = set()
-    for lot in lots:
-        free, value = lot.free, _value(lot.agent, request.one_per)
+    for offer in offers:
+        free, value = offer.free, _value(offer.agent, request.one_per)
         if value is None:
-            while resources := take(free, request):
+            while resources := take(free, request.quantities, request.prefer):
                 free -= resources
-                yield Place(lot, resources)
-        elif value not in occupied and value not in chosen and (resources := take(free, request)):
+                yield Place(offer, resources)
+        elif (
+            value not in occupied
+            and value not in chosen
+            and (resources := take(free, request.quantities, request.prefer))
+        ):
             chosen.add(value)
-            yield Place(lot, resources)
+            yield Place(offer, resources)
 
 
 def _value(agent: Agent, attribute: str | None) -> str | None:

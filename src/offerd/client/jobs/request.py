@@ -12,15 +12,15 @@ from offerd.model.errors import InvalidError
 from offerd.model.parsers import MEGABYTE, byte_size
 from offerd.model.resources.scalars import to_float, to_thousandths
 from offerd.model.resources.text_forms import spellings
+from offerd.model.slots.queues import MAX_COUNT
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint
 
 Selector = AttributeConstraint.Selector
 
-MAX_COUNT = 1_000_000
-MAX_REQUEST_BYTES = 500_000  # With its name and role, it fits in a call.
+MAX_REQUEST_BYTES = 500_000  # Leaves room in a call for the request's name and role.
 _ITEM_BYTES = 32  # The most that a resource or a constraint takes beyond its texts.
-HOSTNAME, REGION, ZONE = "hostname", "domain.region", "domain.zone"  # Plain `zone` is a common attribute.
+HOSTNAME, REGION, ZONE = "hostname", "domain.region", "domain.zone"  # Prefixed, since `zone` is a common attribute.
 PSEUDOATTRIBUTES = {HOSTNAME: Selector.HOSTNAME, REGION: Selector.REGION, ZONE: Selector.ZONE}
 
 
@@ -39,7 +39,7 @@ class Prefer(StrEnum):
 
 @dataclass(frozen=True)
 class Constraint:
-    """An agent's attribute, or its `hostname`, `domain.region` or `domain.zone`, has this value, or has not."""
+    """Requires that an agent's attribute, or its `hostname`, `domain.region` or `domain.zone`, has or lacks a value."""
 
     name: str
     value: str
@@ -51,7 +51,7 @@ class Constraint:
 
     @classmethod
     def parse(cls, text: str) -> "Constraint":
-        """From `rack=r1` or `rack!=r1`."""
+        """Parse `rack=r1` or `rack!=r1`."""
         left, _, value = map(str.strip, text.partition("="))
         if not (name := left.removesuffix("!").strip()) or not value or value.startswith("="):
             raise InvalidError(f"{text!r} is not a constraint. Write it as rack=r1 or rack!=r1.")
@@ -89,7 +89,7 @@ class Request:
     one_per: str | None = None  # No two tasks share this attribute's value.
     same: str | None = None  # All tasks share this attribute's value.
     prefer: Prefer | str = Prefer.RESERVED
-    role: str | None = None  # One of the scheduler's; by default its first.
+    role: str | None = None  # One of the scheduler's roles; by default its first.
 
     def __post_init__(self) -> None:
         Prefer(self.prefer)
@@ -116,7 +116,7 @@ class Request:
 
     @cached_property
     def size(self) -> int:
-        """No fewer than the bytes of its message, name and role aside."""
+        """An upper bound on the bytes of the request's message, without its name and role."""
         texts = [
             *self.quantities,
             *(it.name + it.value for it in self.constraints),

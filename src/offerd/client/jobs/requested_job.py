@@ -9,19 +9,19 @@ from typing import TypeAlias
 
 from offerd.client.jobs.command import Command
 from offerd.client.jobs.job import TrackedJob
-from offerd.client.jobs.placement import Lot, Place, place, ports_of
+from offerd.client.jobs.placement import MergedOffer, Place, place, ports_of
 from offerd.client.jobs.request import Request
 from offerd.client.jobs.task import Slot, Task
 from offerd.model.errors import InvalidError
 from offerd.wire.proto import mesos_pb2 as pb
 
-MAX_PLACEMENTS = 10  # Of one task whose launches keep being dropped.
-# A task that is kept alive rests before it starts again, twice as long each time, until one run outlasts the longest.
-FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 0.25, 60.0
+MAX_PLACEMENTS = 10  # How often a task is placed if its launches keep being dropped.
+# The delay before a task with `keep_alive` restarts doubles each time. A run that outlasts the longest delay resets it.
+FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.25, 60.0
 MIN_UNREAD, UNREAD_PER_TASK = 1000, 10
-MAX_VARIABLE_BYTES = 128 << 10  # Linux starts no program with a longer one.
+MAX_VARIABLE_BYTES = 128 << 10  # Linux starts no program that has a longer environment variable.
 
-Recipe: TypeAlias = Command | Callable[[Slot], Command]
+CommandSource: TypeAlias = Command | Callable[[Slot], Command]
 
 
 class RequestedJob(TrackedJob):
@@ -29,7 +29,7 @@ class RequestedJob(TrackedJob):
         self,
         request: Request,
         role: str,
-        command: Recipe,
+        command: CommandSource,
         name: str | None,
         retries: int,
         keep_alive: bool,
@@ -47,12 +47,12 @@ class RequestedJob(TrackedJob):
         self.request, self.role = request, role
         self._command, self._retries, self._keep_alive, self._on_waiting = command, retries, keep_alive, on_waiting
         self._next_index = 0
-        self._vacant: dict[int, None] = {}  # Indexes below the next that have no task.
+        self._vacant: dict[int, None] = {}  # The indexes below `_next_index` that wait for a task again.
         self._drops: Counter[int] = Counter()
         self._failures: Counter[int] = Counter()
-        self._resting: dict[int, asyncio.TimerHandle] = {}
-        self._last_rests: dict[int, tuple[float, float]] = {}  # How long, and when it ended.
-        self._occupied: set[str] = set()  # Values of `one_per`.
+        self._backoffs: dict[int, asyncio.TimerHandle] = {}
+        self._last_backoffs: dict[int, tuple[float, float]] = {}  # By index: the delay, and when it ended.
+        self._occupied: set[str] = set()  # The values of the attribute `one_per` that have a task.
         self._same: str | None = None
 
     @property
@@ -61,14 +61,14 @@ class RequestedJob(TrackedJob):
 
     @property
     def done(self) -> bool:
-        return super().done and not self._resting
+        return super().done and not self._backoffs
 
-    def find_places(self, lots: Sequence[Lot], count: int) -> list[Place]:
-        return place(self.request, count, lots, self._occupied, self._same)
+    def find_places(self, offers: Sequence[MergedOffer], count: int) -> list[Place]:
+        return place(self.request, count, offers, self._occupied, self._same)
 
     def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
         """If the user's function raises, nothing is launched, and the job's readers get the exception at its end."""
-        slots = [Slot(self._take_index(), it.lot.agent, ports_of(it.resources)) for it in places]
+        slots = [Slot(self._take_index(), it.offer.agent, ports_of(it.resources)) for it in places]
         shared = {"OFFERD_TASK_COUNT": str(self.request.count)}
         try:
             shared |= _gang_variables(slots) if self.request.gang else {}
@@ -100,11 +100,11 @@ class RequestedJob(TrackedJob):
 
     def kill(self) -> None:
         super().kill()
-        self._stop_resting()
+        self._cancel_backoffs()
         self._on_waiting(self)
 
     def close(self, error: Exception | None = None) -> None:
-        self._stop_resting()
+        self._cancel_backoffs()
         super().close(error)
 
     def _describe(self, slot: Slot, where: Place, framework: pb.FrameworkInfo, shared: dict[str, str]) -> pb.TaskInfo:
@@ -125,7 +125,7 @@ class RequestedJob(TrackedJob):
         self._next_index += 1
         return self._next_index - 1
 
-    def _follow_up(self, before: Task, task: Task, was_killed: bool) -> Task | None:
+    def _on_ended(self, before: Task, task: Task, was_killed: bool) -> Task | None:
         index = task.index
         # The other tasks of a gang have been told this one's address.
         if self.killed or self.request.gang or (was_killed and not self._keep_alive):
@@ -138,7 +138,7 @@ class RequestedJob(TrackedJob):
                 return None
         elif self._keep_alive:
             self._failures[index] += 1
-            self._rest(task)
+            self._back_off(task)
         elif not task.succeeded and self._failures[index] < self._retries:
             self._failures[index] += 1
             self._vacate(task)
@@ -146,19 +146,19 @@ class RequestedJob(TrackedJob):
             return task
         return replace(task, is_retried=True)
 
-    def _rest(self, task: Task) -> None:
-        last, since = self._last_rests.get(task.index, (0.0, 0.0))
-        has_lasted = time.monotonic() - since > LONGEST_REST_SECONDS
-        seconds = FIRST_REST_SECONDS if has_lasted or not last else min(2 * last, LONGEST_REST_SECONDS)
-        self._last_rests[task.index] = seconds, time.monotonic() + seconds
-        self._resting[task.index] = asyncio.get_running_loop().call_later(seconds, self._vacate, task)
+    def _back_off(self, task: Task) -> None:
+        last, since = self._last_backoffs.get(task.index, (0.0, 0.0))
+        has_lasted = time.monotonic() - since > LONGEST_BACKOFF_SECONDS
+        seconds = FIRST_BACKOFF_SECONDS if has_lasted or not last else min(2 * last, LONGEST_BACKOFF_SECONDS)
+        self._last_backoffs[task.index] = seconds, time.monotonic() + seconds
+        self._backoffs[task.index] = asyncio.get_running_loop().call_later(seconds, self._vacate, task)
 
-    def _stop_resting(self) -> None:
-        while self._resting:
-            self._resting.popitem()[1].cancel()
+    def _cancel_backoffs(self) -> None:
+        while self._backoffs:
+            self._backoffs.popitem()[1].cancel()
 
     def _vacate(self, task: Task) -> None:
-        self._resting.pop(task.index, None)
+        self._backoffs.pop(task.index, None)
         self._vacant[task.index] = None
         self._occupied.discard(task.agent.attributes.get(self.request.one_per or "", ""))
         if len(self._vacant) == self._next_index:
@@ -167,7 +167,7 @@ class RequestedJob(TrackedJob):
 
 
 def _never_ran(before: Task, task: Task) -> bool:
-    """Dropped, or not known on its own agent although no update of it was ever acknowledged: the call was lost."""
+    """Whether the launch was dropped or lost. A lost one shows as a staging task that its own agent does not know."""
     if task.state == "TASK_DROPPED":
         return before.state in ("TASK_STAGING", "TASK_STARTING")
     return (before.state, task.state, task.reason) == ("TASK_STAGING", "TASK_GONE", "REASON_RECONCILIATION")

@@ -1,4 +1,4 @@
-"""One task of a job: where it runs, and how it stands."""
+"""One task of a job: where it runs, and its state."""
 
 import re
 import signal
@@ -15,7 +15,7 @@ _ENDED = frozenset(TASK_STATE_NAMES[state] for state in TERMINAL_TASK_STATES | P
 # Mesos has no field for how a command ended, only these words.
 _SIGNALS = {signal.strsignal(number) or "": int(number) for number in signal.valid_signals()}
 _SIGNAL_NAMES = "|".join(map(re.escape, filter(None, _SIGNALS)))
-# The first counts: a cause that follows may tell how a health check ended.
+# Only the first match counts, since the message may go on to tell how a health check ended.
 _ENDING = re.compile(rf"exited with status (\d+)|terminated with signal ({_SIGNAL_NAMES})(?! ?\w)")
 
 
@@ -38,10 +38,10 @@ class Task:
     state: str = "TASK_STAGING"
     reason: str | None = None
     message: str = ""
-    is_retried: bool = False  # It has ended, and another with the same index takes its place.
+    is_retried: bool = False  # The task has ended, and another with the same index takes its place.
     name: str = ""
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)
-    executor_id: str | None = None  # Of a custom executor, or of its group's.
+    executor_id: str | None = None  # Set if the task has a custom executor, or is in a task group.
     healthy: bool | None = None  # None until its health check has a verdict.
     check: int | None = None  # The last result of its check: an exit code, an HTTP status, or whether TCP connects.
     data: bytes = b""  # What its executor sent with this update.
@@ -64,7 +64,7 @@ class Task:
 
     @property
     def raw(self) -> pb.TaskStatus | None:
-        """Its last update as a protobuf message, if it has had one."""
+        """The task's last status update as a protobuf message, if it has had one."""
         return pb.TaskStatus.FromString(self._status) if self._status else None
 
     @property
@@ -93,7 +93,7 @@ class Task:
 
     @property
     def exit_code(self) -> int | None:
-        """As a shell reports it, so 128 plus the number of a fatal signal. None if the command did not get to end."""
+        """The command's exit code, or 128 plus the number of the signal that killed it. None if neither is known."""
         if self.succeeded:
             return 0
         if self.reason == "REASON_EXECUTOR_TERMINATED":  # The message tells how the executor ended, maybe with 0.
@@ -103,7 +103,7 @@ class Task:
         return None
 
 
-def sandbox_of(framework_id: str, task_id: str, executor_id: str | None) -> str:
+def sandbox_path(framework_id: str, task_id: str, executor_id: str | None) -> str:
     sandbox = f"/frameworks/{framework_id}/executors/{executor_id or task_id}/runs/latest"
     return f"{sandbox}/tasks/{task_id}" if executor_id and executor_id.endswith(GROUP_SUFFIX) else sandbox
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from offerd.client.operator.operator import Operator
+from offerd.client.operator.listings import Listings
 from offerd.client.operator.records import Page
 from offerd.model.errors import AmbiguousError, InvalidError, NotFoundError
 from offerd.model.listings.records import AgentRecord, FrameworkRecord, TaskDetail, TaskRecord
@@ -12,23 +12,23 @@ from offerd.model.listings.records import AgentRecord, FrameworkRecord, TaskDeta
 R = TypeVar("R", AgentRecord, FrameworkRecord)
 
 MAX_SHOWN = 10
-MAX_RUNS = 200  # Of one task's ID, that are looked through.
+MAX_RUNS = 200  # How many matching tasks are looked through. Many may have had the same ID.
 
 # A master gives out IDs that all start with its own. What sets them apart is the end: `S12` or `0012`.
 _SHORT_ID = re.compile(r"S[0-9]+|[0-9]{4,}")
 
 
 def short_id(whole: str) -> str:
-    """Of an agent or a framework."""
+    """The end of an agent's or a framework's ID, if a master gave it out, or else the whole ID."""
     end = whole.rpartition("-")[2]
     return end if _SHORT_ID.fullmatch(end) else whole
 
 
-async def find_task(operator: Operator, text: str, framework_id: str = "") -> TaskRecord:
-    """One that is live is meant rather than any that have ended. Of the tasks that have had one ID, the last counts."""
+async def find_task(operator: Listings, text: str, framework_id: str = "") -> TaskRecord:
+    """The one task that `text` names. A live task wins over ended ones, and the latest over others with its ID."""
     page = await operator.tasks(match=_given(text, "task"), framework=framework_id, limit=MAX_RUNS)
     if not page:
-        dropped = f" It has dropped {page.dropped:,} that ended, and keeps failures longest." * bool(page.dropped)
+        dropped = f" It has dropped {page.dropped:,} ended tasks; it keeps failed ones longest." * bool(page.dropped)
         raise NotFoundError(f"The master knows no task {text!r}.{dropped} 'offerd ps --all' lists the tasks.")
     distinct: dict[tuple[str, str], TaskRecord] = {}
     for task in [it for it in page if not it.ended] or page:
@@ -45,13 +45,13 @@ async def find_task(operator: Operator, text: str, framework_id: str = "") -> Ta
     raise _ambiguous(text, count, "tasks", "Choose a --framework" if is_one_id else "Give more of the ID", rows)
 
 
-async def locate_task(operator: Operator, text: str, framework: str | None = None) -> TaskDetail:
-    """With all its details. Its framework too is named as a person would."""
+async def locate_task(operator: Listings, text: str, framework: str | None = None) -> TaskDetail:
+    """Find a task with all its details. `framework`, too, may be an ID, a name, or the start of either."""
     task = await find_task(operator, text, (await find_framework(operator, framework)).id if framework else "")
     return await operator.task(task.framework_id, task.id)
 
 
-async def find_agent(operator: Operator, text: str) -> AgentRecord:
+async def find_agent(operator: Listings, text: str) -> AgentRecord:
     page = await _matches(operator.agents, _given(text, "agent"), lambda it: it.hostname)
     if not page:
         raise NotFoundError(f"No agent's hostname or ID starts with {text!r}. 'offerd agents' lists them.")
@@ -61,8 +61,8 @@ async def find_agent(operator: Operator, text: str) -> AgentRecord:
     return page[0]
 
 
-async def find_framework(operator: Operator, text: str) -> FrameworkRecord:
-    """One that is live is meant rather than any that have completed."""
+async def find_framework(operator: Listings, text: str) -> FrameworkRecord:
+    """The one framework that `text` names. A live framework wins over completed ones."""
     page = await _matches(operator.frameworks, _given(text, "framework"), lambda it: it.name)
     if not page:
         raise NotFoundError(f"No framework's name or ID starts with {text!r}. 'offerd frameworks --all' lists them.")
@@ -75,7 +75,7 @@ async def find_framework(operator: Operator, text: str) -> FrameworkRecord:
 
 
 async def _matches(listing: Callable[..., Awaitable[Page[R]]], text: str, name_of: Callable[[R], str]) -> Page[R]:
-    """A short ID counts for more than the start of anything, and for less than a whole ID or name."""
+    """The best matches. A short ID ranks below a whole ID or name, and above the start of one."""
     page = await listing(match=text, limit=MAX_SHOWN)
     if _SHORT_ID.fullmatch(text) and not any(text in (it.id, name_of(it)) for it in page):
         meant = [it for it in await listing(search=f"-{text}") if short_id(it.id) == text]
@@ -84,7 +84,7 @@ async def _matches(listing: Callable[..., Awaitable[Page[R]]], text: str, name_o
 
 
 def _given(text: str, kind: str) -> str:
-    """An unset variable in a script must not stand for the only one that there is."""
+    """Refuse an empty name, as from a script's unset variable, which would match everything."""
     if not text:
         raise InvalidError(f"The name of the {kind} is empty.")
     return text

@@ -2,22 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
-from offerd.client.connection.master import MasterLink
+from offerd.client.operator.listings import Listings
 from offerd.client.operator.records import Machine, Maintenance
 from offerd.model.errors import NotFoundError
 
-if TYPE_CHECKING:
-    from offerd.client.operator.operator import Operator
 
-
-async def read(link: MasterLink) -> list[Maintenance]:
-    windows = (await link.call_json("GET_MAINTENANCE_SCHEDULE"))["schedule"].get("windows", ())
-    status = (await link.call_json("GET_MAINTENANCE_STATUS"))["status"]
+async def read(master: Listings) -> list[Maintenance]:
+    windows = (await master.call_json("GET_MAINTENANCE_SCHEDULE"))["schedule"].get("windows", ())
+    status = (await master.call_json("GET_MAINTENANCE_STATUS"))["status"]
     down = {_key(it) for it in msgspec.convert(status.get("down_machines", []), list[Machine])}
     schedule = []
     for window in windows:
@@ -27,34 +24,34 @@ async def read(link: MasterLink) -> list[Maintenance]:
     return schedule
 
 
-async def write(link: MasterLink, schedule: Iterable[Maintenance]) -> None:
+async def write(master: Listings, schedule: Iterable[Maintenance]) -> None:
     machines = defaultdict(list)
     for entry in schedule:
         machines[entry.start, entry.seconds].append(entry.machine)
     windows = [{"machine_ids": listed, "unavailability": _unavailability(*when)} for when, listed in machines.items()]
-    await link.call_json("UPDATE_MAINTENANCE_SCHEDULE", schedule={"windows": windows})
+    await master.call_json("UPDATE_MAINTENANCE_SCHEDULE", schedule={"windows": windows})
 
 
-async def add(operator: "Operator", entries: Iterable[Maintenance], force: bool) -> None:
-    schedule = {_key(it.machine): it for it in await read(operator)}
+async def add(master: Listings, entries: Iterable[Maintenance], force: bool) -> None:
+    schedule = {_key(it.machine): it for it in await read(master)}
     given = {_key(it.machine): it for it in entries}
     if not force and (new := given.keys() - schedule.keys()):
-        agents = await operator.agents()
+        agents = await master.agents()
         known = {_key(Machine(it.hostname, urlsplit(it.url).hostname or "")) for it in agents if it.url}
         if unknown := new - known:
             hostname, ip = min(unknown)
             similar = [Machine(*it) for it in sorted(known) if it[0] == hostname or it[1] == ip]
             hint = f"Did you mean {similar[0]}?" if similar else "Give its agent's hostname and IP address."
             raise NotFoundError(f"No agent is on {Machine(hostname, ip)}. {hint} force=True schedules it regardless.")
-    await write(operator, (schedule | given).values())
+    await write(master, (schedule | given).values())
 
 
-async def cancel(link: MasterLink, machines: Iterable[Machine]) -> None:
-    schedule = {_key(it.machine): it for it in await read(link)}
+async def cancel(master: Listings, machines: Iterable[Machine]) -> None:
+    schedule = {_key(it.machine): it for it in await read(master)}
     for key in set(map(_key, machines)):
         if not schedule.pop(key, None):
             raise NotFoundError(f"{Machine(*key)} is not in the schedule of maintenance. Nothing was changed.")
-    await write(link, schedule.values())
+    await write(master, schedule.values())
 
 
 def _unavailability(start: float, seconds: float | None) -> dict[str, Any]:

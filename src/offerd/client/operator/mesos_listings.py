@@ -1,9 +1,9 @@
-"""What offerd's master serves under /offerd/, made from the whole state of Apache Mesos's."""
+"""The listings that offerd's master serves under /offerd/, made from the whole state of an Apache Mesos master."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from offerd.client.connection.master import MasterLink
+from offerd.client.connection.master import MasterConnection
 from offerd.client.operator.state_records import StateRecords
 from offerd.model.errors import NotFoundError
 from offerd.model.listings.query import AGENT_STATE_WORDS, FRAMEWORK_STATE_WORDS, TASK_STATE_WORDS, Query
@@ -15,14 +15,14 @@ from offerd.wire.proto.master_pb2 import Call
 T = TypeVar("T")
 
 
-async def read(link: MasterLink, name: str, fields: Mapping[str, str | int]) -> object:
+async def read(master: MasterConnection, name: str, fields: Mapping[str, str | int]) -> object:
     query = Query.of({key: str(value) for key, value in fields.items()})
-    state = codec.mend_text((await link.call(Call(type=Call.GET_STATE))).get_state)
+    state = codec.mend_text((await master.call(Call(type=Call.GET_STATE))).get_state)
     if not state.HasField("get_agents"):  # An agent answers the same call.
-        raise NotFoundError(f"The state of {(await link.leader.url()).authority} has no list of agents")
-    records = StateRecords(state, link.login.scheme)
+        raise NotFoundError(f"The state of {(await master.leader.url()).authority} has no list of agents")
+    records = StateRecords(state, master.login.scheme)
     if name == "roles":
-        roles = _roles((await link.get("/master/roles"))["roles"], records, query)
+        roles = _roles((await master.get("/master/roles"))["roles"], records, query)
         return {"total": len(roles), name: query.cut(roles)}
     rows = _LISTS[name.removesuffix("s")](records, query)
     if name.endswith("s"):
@@ -87,7 +87,7 @@ def _roles(listed: list[dict[str, Any]], records: StateRecords, query: Query) ->
 
 
 def _scalars(amounts: Mapping[str, Any], records: StateRecords) -> Amounts:
-    """Mesos also counts ports here."""
+    """Keep only the cluster's scalar resources, since Mesos also counts ports in a role's amounts."""
     return {name: amount for name, amount in amounts.items() if amount and name in records.cluster}
 
 

@@ -1,102 +1,37 @@
-"""The operator client. What needs protobuf is in other modules, imported late so that listings start quickly."""
+"""The operator client. Modules that need protobuf are imported inside the methods, so that listings start quickly."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlencode
 
-import msgspec
-
-from offerd.client.connection.master import MasterLink
 from offerd.client.operator import maintenance as schedules
-from offerd.client.operator.records import Machine, Maintenance, Page, Quota, Reservation, Volume
-from offerd.model.errors import InvalidError, NotFoundError
-from offerd.model.listings.records import (
-    AgentDetail,
-    AgentRecord,
-    FrameworkDetail,
-    FrameworkRecord,
-    RoleRecord,
-    TaskDetail,
-    TaskRecord,
-)
+from offerd.client.operator.listings import Listings
+from offerd.client.operator.records import Machine, Maintenance, Quota, Reservation, Volume
 
 if TYPE_CHECKING:
     from offerd.client.cluster_events import ClusterEvent
-    from offerd.client.jobs.placement import Lot
+    from offerd.client.jobs.placement import MergedOffer
 
 T = TypeVar("T")
 
-ITEMS_PER_CALL = 500  # So many roles or machines are within the limits, however long and deep their names.
+ITEMS_PER_CALL = 500  # This many roles or machines fit in a call, however long their names.
 _FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 
 
-class Operator(MasterLink):
-    """Use it inside `async with`. `call` and `call_json` reach what has no method of its own.
+class Operator(Listings):
+    """Reads and changes a cluster. Use it inside `async with`. `call` and `call_json` make any other call."""
 
-    In a listing, `search` is any part of an ID or a name, and `match` is what a person would type: a whole ID, else a
-    whole name, else the start of an ID, else the start of a name. Without a `limit`, the page has all there is.
-    """
-
-    async def tasks(
-        self,
-        *,
-        state: str = "",
-        framework: str = "",
-        agent: str = "",
-        role: str = "",
-        search: str = "",
-        match: str = "",
-        offset: int = 0,
-        limit: int | None = None,
-    ) -> Page[TaskRecord]:
-        """Live ones first, and the newest first. `state` lists `active`, `ended` or states, with commas between."""
-        query = {"state": state, "framework": framework, "agent": agent, "role": role, "search": search, "match": match}
-        return await self._page("tasks", TaskRecord, query, offset, limit)
-
-    async def task(self, framework_id: str, task_id: str) -> TaskDetail:
-        return await self._read("task", TaskDetail, {"framework": framework_id, "id": task_id})
-
-    async def agents(
-        self, *, state: str = "", search: str = "", match: str = "", offset: int = 0, limit: int | None = None
-    ) -> Page[AgentRecord]:
-        """By hostname."""
-        return await self._page(
-            "agents", AgentRecord, {"state": state, "search": search, "match": match}, offset, limit
-        )
-
-    async def agent(self, agent_id: str) -> AgentDetail:
-        return await self._read("agent", AgentDetail, {"id": agent_id})
-
-    async def frameworks(
-        self,
-        *,
-        state: str = "",
-        role: str = "",
-        search: str = "",
-        match: str = "",
-        offset: int = 0,
-        limit: int | None = None,
-    ) -> Page[FrameworkRecord]:
-        """The state `live` stands for all but `completed`."""
-        query = {"state": state, "role": role, "search": search, "match": match}
-        return await self._page("frameworks", FrameworkRecord, query, offset, limit)
-
-    async def framework(self, framework_id: str) -> FrameworkDetail:
-        return await self._read("framework", FrameworkDetail, {"id": framework_id})
-
-    async def roles(self, *, role: str = "", search: str = "", limit: int | None = None) -> Page[RoleRecord]:
-        """All, or `role` and those below it. A parent comes right before its children."""
-        return await self._page("roles", RoleRecord, {"role": role, "search": search}, 0, limit)
-
-    async def lots(self) -> "list[Lot]":
+    async def agent_totals(self) -> "list[MergedOffer]":
         """The active agents, each with all its resources, in the form that tasks are fitted into."""
-        from offerd.client.jobs.placement import Agent, Lot
+        from offerd.client.jobs.placement import Agent, MergedOffer
         from offerd.model.resources.decoding import from_messages
         from offerd.wire.proto.master_pb2 import Call
 
         agents = (await self.call(Call(type=Call.GET_AGENTS))).get_agents.agents
         return [
-            Lot(Agent.listed(it, self.login.scheme), from_messages(it.total_resources)) for it in agents if it.active
+            MergedOffer(Agent.listed(it, self.login.scheme), from_messages(it.total_resources))
+            for it in agents
+            if it.active
         ]
 
     async def why(self, name: str) -> dict[str, Any]:
@@ -105,8 +40,8 @@ class Operator(MasterLink):
         return await self.get("/offerd/why", name=name)
 
     def events(self, *, patience: float = 60) -> "AsyncGenerator[ClusterEvent]":
-        """`Subscribed`, then every change. After a break of up to `patience` seconds it starts over."""
-        from offerd.client.cluster_events import follow
+        """Yield `Subscribed`, then every change. After a break of up to `patience` seconds, start over."""
+        from offerd.client.operator.event_stream import follow
 
         return follow(self, patience)
 
@@ -127,16 +62,14 @@ class Operator(MasterLink):
         return {it["role"]: it["weight"] for it in (await self.call_json("GET_WEIGHTS")).get("weight_infos", ())}
 
     async def set_weights(self, weights: Mapping[str, float]) -> None:
-        """Those of other roles stay as they are."""
+        """Set the weights of these roles, and keep those of the others."""
         for infos in _batches({"role": role, "weight": weight} for role, weight in weights.items()):
             await self.call_json("UPDATE_WEIGHTS", weight_infos=infos)
 
     async def quotas(self) -> dict[str, Quota]:
-        configs = (await self.call_json("GET_QUOTA"))["status"].get("configs", ())
-        quotas = {
-            it["role"]: Quota(*(_numbers(it.get(part, {})) for part in ("guarantees", "limits"))) for it in configs
-        }
-        return {role: quota for role, quota in quotas.items() if quota != Quota()}  # Mesos may list such a one.
+        from offerd.client.operator.quotas import read
+
+        return await read(self)
 
     async def update_quota(
         self,
@@ -166,13 +99,13 @@ class Operator(MasterLink):
         return await reservations.list_reservations(self, agent_id)
 
     async def reserve(self, agent_id: str, role: str, resources: str) -> None:
-        """Out of what is unreserved, and not used by a task. Write them as `cpus:2;mem:1G;ports:[80-80]`."""
+        """Reserve resources, written as `cpus:2;mem:1G;ports:[80-80]`, that are unreserved and used by no task."""
         from offerd.client.operator import reservations
 
         await reservations.reserve(self, agent_id, role, resources)
 
     async def unreserve(self, agent_id: str, role: str, resources: str | None = None) -> None:
-        """Without `resources`, all that the role has reserved there, apart from volumes."""
+        """Give back reserved resources: by default, all that the role has reserved on the agent, apart from volumes."""
         from offerd.client.operator import reservations
 
         await reservations.unreserve(self, agent_id, role, resources)
@@ -183,13 +116,13 @@ class Operator(MasterLink):
         return await reservations.list_volumes(self, agent_id)
 
     async def create_volume(self, agent_id: str, role: str, volume_id: str, size: float, *, path: str = "data") -> None:
-        """Of so many megabytes of the disk that is reserved for the role."""
+        """Make a volume of `size` megabytes out of the disk that is reserved for the role."""
         from offerd.client.operator import reservations
 
         await reservations.create_volume(self, agent_id, role, volume_id, size, path)
 
     async def destroy_volume(self, agent_id: str, role: str, volume_id: str) -> None:
-        """With its files. The disk stays reserved."""
+        """Delete the volume and its files. Its disk stays reserved."""
         from offerd.client.operator import reservations
 
         await reservations.destroy_volume(self, agent_id, role, volume_id)
@@ -197,9 +130,10 @@ class Operator(MasterLink):
     async def drain(
         self, agent_id: str, *, grace: float | None = None, mark_gone: bool = False, force: bool = False
     ) -> None:
-        """Starts to kill its tasks, giving each at most `grace` seconds. Its state then becomes `drained`.
+        """Start to kill the agent's tasks, giving each at most `grace` seconds. The agent then becomes `drained`.
 
-        With `force`, it is drained once its tasks have ended, even if their frameworks are away.
+        With `force`, the agent is drained once its tasks have ended, even if their frameworks have not acknowledged
+        that.
         """
         options: dict[str, object] = {}
         if force:
@@ -211,18 +145,18 @@ class Operator(MasterLink):
         await self.call_json("DRAIN_AGENT", agent_id={"value": agent_id}, mark_gone=mark_gone, **options)
 
     async def deactivate(self, agent_id: str) -> None:
-        """It is offered to nobody, and its tasks run on."""
+        """Stop offering the agent's resources. Its tasks run on."""
         await self.call_json("DEACTIVATE_AGENT", agent_id={"value": agent_id})
 
     async def reactivate(self, agent_id: str, *, cancel_drain: bool = False) -> None:
-        """With `cancel_drain`, also an agent that is still draining. Tasks that are being killed still end."""
+        """Put the agent back in service; with `cancel_drain`, even during a drain. Tasks being killed still end."""
         if cancel_drain:
             await self.require_offerd("cannot cancel a drain.")
         options = {"cancel_drain": True} if cancel_drain else {}
         await self.call_json("REACTIVATE_AGENT", agent_id={"value": agent_id}, **options)
 
     async def mark_gone(self, agent_id: str) -> None:
-        """Its tasks end, and it can never return under this ID."""
+        """Remove the agent for good. Its tasks end, and it can never return under this ID."""
         await self.call_json("MARK_AGENT_GONE", agent_id={"value": agent_id})
 
     async def maintenance(self) -> list[Maintenance]:
@@ -241,40 +175,16 @@ class Operator(MasterLink):
         await schedules.write(self, schedule)
 
     async def start_maintenance(self, machines: Iterable[Machine]) -> None:
-        """Shuts down their agents, and keeps them out. They must be in the schedule."""
+        """Shut down the agents on these machines, and keep them out. The machines must be in the schedule."""
         for batch in _batches(machines):
             await self.call_json("START_MAINTENANCE", machines=batch)
 
     async def stop_maintenance(self, machines: Iterable[Machine]) -> None:
-        """Lets their agents join again, and takes them out of the schedule."""
+        """Let the agents on these machines join again, and take the machines out of the schedule."""
         for batch in _batches(machines):
             await self.call_json("STOP_MAINTENANCE", machines=batch)
-
-    async def _page(self, name: str, row: type[T], query: Mapping[str, str], offset: int, limit: int | None) -> Page[T]:
-        if offset < 0 or (limit or 0) < 0:
-            raise InvalidError("An offset or a limit cannot be negative.")
-        given: dict[str, str | int] = {key: value for key, value in query.items() if value}
-        given |= {"offset": offset, "limit": 2**31 - 1 if limit is None else limit}
-        fields: Any = [("total", int), (name, list[row]), ("dropped", int, 0), ("dropped_failures", int, 0)]  # type: ignore[valid-type]
-        answer: Any = msgspec.defstruct("Answer", fields)
-        try:
-            page = await self._read(name, answer, given)
-        except NotFoundError as error:
-            raise InvalidError(f"{error}. Check that this is a master's address, and not an agent's.") from None
-        return Page(getattr(page, name), page.total, page.dropped, page.dropped_failures)
-
-    async def _read(self, name: str, kind: type[T], query: Mapping[str, str | int]) -> T:
-        if await self.is_offerd():
-            return await self.get_as(kind, f"/offerd/{name}", query)
-        from offerd.client.operator import mesos_listings
-
-        return msgspec.convert(await mesos_listings.read(self, name, query), kind, from_attributes=True)
 
 
 def _batches(items: Iterable[T]) -> list[list[T]]:
     listed = list(items)
     return [listed[start : start + ITEMS_PER_CALL] for start in range(0, len(listed), ITEMS_PER_CALL)]
-
-
-def _numbers(scalars: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    return {name: scalars[name]["value"] for name in sorted(scalars)}

@@ -1,4 +1,4 @@
-"""What the operator client returns. Times are Unix seconds, and states of tasks are Mesos's names."""
+"""The operator client's results, apart from the rows of `offerd.model.listings`. Times are Unix seconds."""
 
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeVar
@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 
 class Page(Struct, Generic[T], frozen=True):
-    """Some of a listing. `total` counts all that matches."""
+    """Part of a listing. `total` counts all that matches."""
 
     items: list[T]
     total: int
-    dropped: int = 0  # Ended ones that the master has forgotten, and that may have matched.
-    dropped_failures: int = 0  # The tasks among those that had failed.
+    dropped: int = 0  # Ended items that may have matched, but that the master has dropped from its history.
+    dropped_failures: int = 0  # How many of the dropped tasks had failed.
 
     def __iter__(self) -> Iterator[T]:
         return iter(self.items)
@@ -39,9 +39,9 @@ class Reservation(Struct, frozen=True, kw_only=True):
     agent_id: str
     hostname: str
     role: str
-    dynamic: bool  # Otherwise it is from the agent's --resources, and cannot be undone here.
+    dynamic: bool  # A static reservation comes from the agent's --resources, and cannot be undone here.
     principal: str
-    resources: Mapping[str, float | str]  # With those of volumes. Ranges and sets are text.
+    resources: Mapping[str, float | str]  # Includes the disk of volumes. Ranges and sets are text.
 
 
 class Volume(Struct, frozen=True, kw_only=True):
@@ -55,7 +55,7 @@ class Volume(Struct, frozen=True, kw_only=True):
 
 
 class Machine(Struct, frozen=True, omit_defaults=True):
-    """An agent is on it if both its hostname and its IP address are these."""
+    """An agent is on this machine if both its hostname and its IP address match."""
 
     hostname: str = ""
     ip: str = ""
@@ -64,5 +64,5 @@ class Machine(Struct, frozen=True, omit_defaults=True):
 class Maintenance(Struct, frozen=True):
     machine: Machine
     start: float
-    seconds: float | None  # None has no end.
+    seconds: float | None  # None if the maintenance has no end.
     down: bool = False

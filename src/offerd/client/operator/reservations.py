@@ -1,21 +1,20 @@
-"""An operator's reservations and volumes. The API names resources exactly, so these look at what the agent has."""
+"""Making reservations and volumes. The API must name resources exactly, so most changes first read the agent's."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import msgspec
 
-from offerd.client.connection.master import MasterLink
+from offerd.client.connection.master import MasterConnection
 from offerd.client.operator.records import Reservation, Volume
-from offerd.client.reserving import as_reserved, as_volume
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
 from offerd.model.legacy_json import resources_json
 from offerd.model.parsers import with_megabytes
 from offerd.model.resources.algebra import NOTHING, Resources
 from offerd.model.resources.decoding import from_messages
 from offerd.model.resources.encoding import to_messages
-from offerd.model.resources.kinds import Kind
+from offerd.model.resources.kinds import Kind, kind_of
 from offerd.model.resources.scalars import format_scalar, to_float, to_thousandths
 from offerd.model.resources.text_forms import parse_resources
 from offerd.model.roles import DEFAULT_ROLE, validate_role
@@ -39,9 +38,9 @@ class _Reserved(NamedTuple):
     resources: Resources
 
 
-async def list_reservations(link: MasterLink, agent_id: str) -> list[Reservation]:
+async def list_reservations(master: MasterConnection, agent_id: str) -> list[Reservation]:
     listed = []
-    for agent, resources in await _reserved(link, agent_id):
+    for agent, resources in await _reserved(master, agent_id):
         parts = defaultdict(list)
         for kind, amount in resources.items():
             parts[kind.role, kind.dynamic, kind.message().reservations[-1].principal].append((kind, amount))
@@ -52,7 +51,7 @@ async def list_reservations(link: MasterLink, agent_id: str) -> list[Reservation
     return listed
 
 
-async def list_volumes(link: MasterLink, agent_id: str) -> list[Volume]:
+async def list_volumes(master: MasterConnection, agent_id: str) -> list[Volume]:
     return [
         Volume(
             agent_id=agent.id,
@@ -63,22 +62,22 @@ async def list_volumes(link: MasterLink, agent_id: str) -> list[Volume]:
             path=kind.message().disk.volume.container_path,
             shared=kind.shared,
         )
-        for agent, resources in await _reserved(link, agent_id)
+        for agent, resources in await _reserved(master, agent_id)
         for kind in sorted(resources.scalars, key=lambda kind: (kind.role, kind.volume_id or ""))
         if kind.volume_id is not None
     ]
 
 
-async def reserve(link: MasterLink, agent_id: str, role: str, text: str) -> None:
+async def reserve(master: MasterConnection, agent_id: str, role: str, text: str) -> None:
     if validate_role(role) == DEFAULT_ROLE:
         raise InvalidError("Nothing can be reserved for the default role '*'. Name another.")
-    resources = to_messages(as_reserved(parse_plain(text), role, link.login.config.principal))
+    resources = to_messages(as_reserved(parse_plain(text), role, master.login.config.principal))
     call = Call.ReserveResources(agent_id=pb.AgentID(value=agent_id), resources=resources)
-    await _change(link, Call(type=Call.RESERVE_RESOURCES, reserve_resources=call), "unreserved")
+    await _change(master, Call(type=Call.RESERVE_RESOURCES, reserve_resources=call), "unreserved")
 
 
-async def unreserve(link: MasterLink, agent_id: str, role: str, text: str | None) -> None:
-    held = await _of_role(link, agent_id, role, lambda kind: kind.dynamic and kind.volume_id is None)
+async def unreserve(master: MasterConnection, agent_id: str, role: str, text: str | None) -> None:
+    held = await _of_role(master, agent_id, role, lambda kind: kind.dynamic and kind.volume_id is None)
     if not held:
         raise NotFoundError(
             f"Role {role!r} has nothing to unreserve on this agent. A volume must be destroyed first, "
@@ -86,13 +85,15 @@ async def unreserve(link: MasterLink, agent_id: str, role: str, text: str | None
         )
     resources = to_messages(held if text is None else _take(held, parse_plain(text), role))
     call = Call.UnreserveResources(agent_id=pb.AgentID(value=agent_id), resources=resources)
-    await _change(link, Call(type=Call.UNRESERVE_RESOURCES, unreserve_resources=call), "reserved")
+    await _change(master, Call(type=Call.UNRESERVE_RESOURCES, unreserve_resources=call), "reserved")
 
 
-async def create_volume(link: MasterLink, agent_id: str, role: str, volume_id: str, size: float, path: str) -> None:
+async def create_volume(
+    master: MasterConnection, agent_id: str, role: str, volume_id: str, size: float, path: str
+) -> None:
     if not (amount := to_thousandths(size)):
         raise InvalidError("A volume needs a size above zero.")
-    disks = await _of_role(link, agent_id, role, lambda kind: kind.name == "disk" and kind.volume_id is None)
+    disks = await _of_role(master, agent_id, role, lambda kind: kind.name == "disk" and kind.volume_id is None)
     fitting = [kind for kind, room in disks.scalars.items() if (kind.unit == amount if kind.unit else room >= amount)]
     if not fitting:
         most = format_scalar(max(disks.scalars.values(), default=0))
@@ -100,16 +101,33 @@ async def create_volume(link: MasterLink, agent_id: str, role: str, volume_id: s
             f"The volume needs {format_scalar(amount)} MB of disk that is reserved for role {role!r}, "
             f"and the agent has {most} MB. Reserve more first."
         )
-    volumes = to_messages(as_volume(fitting[0], amount, volume_id, path, link.login.config.principal))
+    volumes = to_messages(as_volume(fitting[0], amount, volume_id, path, master.login.config.principal))
     call = Call.CreateVolumes(agent_id=pb.AgentID(value=agent_id), volumes=volumes)
-    await _change(link, Call(type=Call.CREATE_VOLUMES, create_volumes=call), "reserved")
+    await _change(master, Call(type=Call.CREATE_VOLUMES, create_volumes=call), "reserved")
 
 
-async def destroy_volume(link: MasterLink, agent_id: str, role: str, volume_id: str) -> None:
-    if not (volume := await _of_role(link, agent_id, role, lambda kind: kind.volume_id == volume_id)):
+async def destroy_volume(master: MasterConnection, agent_id: str, role: str, volume_id: str) -> None:
+    if not (volume := await _of_role(master, agent_id, role, lambda kind: kind.volume_id == volume_id)):
         raise NotFoundError(f"Role {role!r} has no volume {volume_id!r} on this agent.")
     call = Call.DestroyVolumes(agent_id=pb.AgentID(value=agent_id), volumes=to_messages(volume))
-    await link.call(Call(type=Call.DESTROY_VOLUMES, destroy_volumes=call))
+    await master.call(Call(type=Call.DESTROY_VOLUMES, destroy_volumes=call))
+
+
+def as_reserved(resources: Resources, role: str, principal: str, labels: Mapping[str, str] | None = None) -> Resources:
+    """The resources with one more dynamic reservation, on top of those that they have."""
+    info = pb.Resource.ReservationInfo
+    reservation = info(type=info.DYNAMIC, role=role, principal=principal or None)
+    for key, value in (labels or {}).items():
+        reservation.labels.labels.add(key=key, value=value)
+    return resources.map_kinds(lambda kind: kind.with_reservations([*kind.message().reservations, reservation]))
+
+
+def as_volume(disk: Kind, size: int, volume_id: str, path: str, principal: str) -> Resources:
+    """A persistent volume on this disk. `size` is in thousandths of a megabyte."""
+    resource = disk.message()
+    resource.disk.persistence.CopyFrom(pb.Resource.DiskInfo.Persistence(id=volume_id, principal=principal or None))
+    resource.disk.volume.CopyFrom(pb.Volume(container_path=path, mode=pb.Volume.RW))
+    return Resources.of([(kind_of(resource, size), size)])
 
 
 def parse_plain(text: str) -> Resources:
@@ -119,16 +137,16 @@ def parse_plain(text: str) -> Resources:
     return resources
 
 
-async def _change(link: MasterLink, call: Call, source: str) -> None:
+async def _change(master: MasterConnection, call: Call, source: str) -> None:
     try:
-        await link.call(call)
+        await master.call(call)
     except ConflictError as error:
         remedy = f"This takes only what is {source} and used by no task, on an agent that is connected."
         raise ConflictError(f"{str(error).rstrip('.')}. {remedy}") from None
 
 
 def _take(held: Resources, wanted: Resources, role: str) -> Resources:
-    """Reservations for one role may differ in their principal and labels."""
+    """Pick `wanted` out of the role's reservations, which may differ in their principal and labels."""
     taken = NOTHING
     for kind, amount in held.items():
         share = Resources.of([(kind.unreserved, amount)]) & wanted
@@ -138,15 +156,15 @@ def _take(held: Resources, wanted: Resources, role: str) -> Resources:
     return taken
 
 
-async def _of_role(link: MasterLink, agent_id: str, role: str, keep: Callable[[Kind], bool]) -> Resources:
+async def _of_role(master: MasterConnection, agent_id: str, role: str, keep: Callable[[Kind], bool]) -> Resources:
     if not agent_id:
         raise InvalidError("The agent's ID is empty.")
-    [(_, resources)] = await _reserved(link, agent_id)
+    [(_, resources)] = await _reserved(master, agent_id)
     return resources.filter(lambda kind: kind.role == role and keep(kind))
 
 
-async def _reserved(link: MasterLink, agent_id: str) -> list[_Reserved]:
-    agents = (await link.get_as(_Agents, "/master/slaves", {"slave_id": agent_id} if agent_id else {})).slaves
+async def _reserved(master: MasterConnection, agent_id: str) -> list[_Reserved]:
+    agents = (await master.get_as(_Agents, "/master/slaves", {"slave_id": agent_id} if agent_id else {})).slaves
     if agent_id and not agents:
         raise NotFoundError(f"There is no agent {agent_id!r} in the cluster now.")
     return [_Reserved(agent, _parse(agent)) for agent in sorted(agents, key=lambda agent: agent.hostname)]

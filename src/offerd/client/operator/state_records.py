@@ -1,4 +1,4 @@
-"""Records from the messages of the v1 operator API: for its events, and for Apache Mesos, which has no pages."""
+"""Records from the v1 operator API's messages: for its events, and for Apache Mesos, which serves no listings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from offerd.wire.proto.master_pb2 import Response
 
 
 class StateRecords:
-    """It remembers agents and frameworks, whose names the records of tasks hold."""
+    """Converts a master's state. Agents and frameworks are kept, since the record of a task holds their names."""
 
     def __init__(self, state: Response.GetState, scheme: str) -> None:
         self._scheme = scheme
@@ -39,7 +39,7 @@ class StateRecords:
                 self.add_framework(framework, counts[framework.framework_info.id.value], is_completed)
 
     def take_tasks(self) -> list[TaskDetail]:
-        """Those of the state, once: the live ones and then those that have ended, each newest first."""
+        """Hand over the state's tasks, once: the live ones and then those that have ended, each newest first."""
         tasks, self._tasks = list(map(self.task, reversed(self._tasks))), []
         return sorted(tasks, key=lambda it: (it.ended, -((it.updated if it.ended else it.started) or float("inf"))))
 

@@ -1,4 +1,4 @@
-"""What a scheduler hears besides offers."""
+"""The events that `Scheduler.events` yields, and the queue that they wait in."""
 
 import asyncio
 from collections import deque
@@ -11,12 +11,12 @@ from offerd.client.jobs.task import Task
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 
-MAX_UNREAD = 1000  # Kept for the next reader while there is none.
+MAX_UNREAD = 1000  # How many events are kept while nobody reads them.
 
 
 @dataclass(frozen=True)
 class Message:
-    """From an executor. `Scheduler.send` takes it as the address for a reply."""
+    """A message from an executor. `Scheduler.send` takes it as the address for a reply."""
 
     agent_id: str
     executor_id: str
@@ -47,7 +47,7 @@ class OperationResult:
 @dataclass(frozen=True)
 class Downtime:
     start: datetime
-    duration: timedelta | None  # None is for good.
+    duration: timedelta | None  # None if the agent is not expected back.
 
     @classmethod
     def of(cls, window: pb.Unavailability) -> "Downtime":
@@ -69,7 +69,7 @@ class InverseOffer:
         self._answer(call, call.accept_inverse_offers, quiet_seconds)
 
     def decline(self, quiet_seconds: float = 60) -> None:
-        """The question comes again after so long."""
+        """Decline to leave. The master asks again after `quiet_seconds`."""
         call = Call(type=Call.DECLINE_INVERSE_OFFERS)
         self._answer(call, call.decline_inverse_offers, quiet_seconds)
 
@@ -82,8 +82,8 @@ class InverseOffer:
 SchedulerEvent: TypeAlias = Task | Message | Failure | OperationResult | InverseOffer
 
 
-class Events:
-    """Each event goes to one reader."""
+class EventQueue:
+    """The unread events. Each goes to one reader."""
 
     def __init__(self) -> None:
         self._unread: deque[SchedulerEvent] = deque()

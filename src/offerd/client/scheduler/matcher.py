@@ -1,7 +1,8 @@
-"""Gets offers for waiting tasks and for the framework's own loops, and answers every offer.
+"""Gets offers for waiting tasks and for the user's own loops over offers, and answers every offer.
 
-offerd is sent requests, and answers with offers cut to size. Where requests cannot do the work, because the master is
-Mesos or has answered with something unusable, the role is revived and tasks are fitted into plain offers.
+offerd's master is sent requests, and answers each with offers of just the right size. Where requests cannot do the
+work, because the master is Mesos or its answer was unusable, the role is revived instead. Tasks are then fitted into
+plain offers, which are those that answer no request.
 """
 
 import asyncio
@@ -11,77 +12,81 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import TypeAlias
 
-from offerd.client.jobs.placement import Lot, Place, merge_offers
-from offerd.client.jobs.request import MAX_COUNT
+from offerd.client.jobs.placement import MergedOffer, Place, merge_offers
 from offerd.client.jobs.requested_job import RequestedJob
-from offerd.client.scheduler.inbox import Tray
+from offerd.client.scheduler.inbox import OfferInbox
 from offerd.client.scheduler.offers import Offer, Operation
-from offerd.client.scheduler.operations import Operations
-from offerd.client.scheduler.queues import Backlog, Line
+from offerd.client.scheduler.operations import OperationTracker
+from offerd.client.scheduler.queues import RequestQueue, WaitingJobs
 from offerd.client.scheduler.subscription import Subscription
-from offerd.client.scheduler.tracker import Tracker
+from offerd.client.scheduler.tracker import TaskTracker
+from offerd.model.slots.queues import MAX_COUNT
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
 
 REFUSE_SECONDS = 1.0
-# A gang gathers plain offers for about this long. The spread keeps two gangs from each holding half for ever.
+# A gang holds plain offers for a random time in this range, so that two gangs do not each hold half for ever.
 GATHER_SECONDS = (5.0, 15.0)
 # Each call repeats all open requests, so the more there are, the longer changes are gathered for the next one.
-PAUSE_SECONDS_PER_LINE = 0.0005
+PAUSE_SECONDS_PER_REQUEST = 0.0005
 
-Launches: TypeAlias = dict[Lot, list[pb.TaskInfo]]
+Launches: TypeAlias = dict[MergedOffer, list[pb.TaskInfo]]
 
 
-class Matcher:
+class OfferMatcher:
     def __init__(
-        self, subscription: Subscription, tracker: Tracker, operations: Operations, master_takes_requests: bool
+        self,
+        subscription: Subscription,
+        tracker: TaskTracker,
+        operations: OperationTracker,
+        master_takes_requests: bool,
     ) -> None:
         self._subscription, self._tracker, self._operations = subscription, tracker, operations
         self._loop = asyncio.get_running_loop()
-        self._backlog = Backlog(master_takes_requests)
-        self._tray = Tray()
-        self._in_hand: set[Offer] = set()
-        self._held: dict[str, pb.Offer] = {}  # Plain offers that gangs gather, by ID.
-        self._release: asyncio.TimerHandle | None = None
-        self._declines: defaultdict[float, list[pb.OfferID]] = defaultdict(list)  # By how long they are refused.
-        self._asking: asyncio.TimerHandle | None = None
+        self._waiting = WaitingJobs(master_takes_requests)
+        self._inbox = OfferInbox()
+        self._being_read: set[Offer] = set()
+        self._held: dict[str, pb.Offer] = {}  # Plain offers that are kept until a gang has enough, by ID.
+        self._release_timer: asyncio.TimerHandle | None = None
+        self._declines: defaultdict[float, list[pb.OfferID]] = defaultdict(list)  # By `refuse_seconds`.
+        self._ask_timer: asyncio.TimerHandle | None = None
         self._next_ask = 0.0
         self._requested = self._has_launched = False
-        self._launches_until_ask = math.inf  # Finite while more waits than one call could ask for.
+        self._launches_until_ask = math.inf  # Finite while more tasks wait than one call can ask for.
         self._revived: set[str] = set()
-        self._newly_read: set[str] = set()  # A new loop must see what earlier ones have refused.
+        self._newly_read: set[str] = set()  # Roles to revive, so that a new loop sees what others declined.
 
     def reset(self) -> None:
-        """Offers, requests and revivals all end with the connection."""
+        """Forget offers, requests and revivals, which all end with the connection."""
         self._requested = False
         self._revived.clear()
         self._held.clear()
-        self._tray.clear()
-        self._time_gathering()
+        self._inbox.clear()
+        self._update_release_timer()
         self._ask_soon()
 
     def close(self) -> None:
-        self._backlog.clear()
-        self._tray.close()
-        for offer in self._in_hand:
+        self._waiting.clear()
+        self._inbox.close()
+        for offer in self._being_read:
             offer.answer()
         self.reset()
 
     def recount(self, job: RequestedJob) -> None:
-        self._backlog.recount(job)
+        self._waiting.recount(job)
         self._ask_soon()
 
-    def take_turns(self) -> None:
-        """Call this now and then, so that lines that cannot be served do not keep those behind from being asked for."""
+    def rotate_queues(self) -> None:
+        """Call this now and then, so that queues that cannot be served do not keep later ones from being requested."""
         if self._launches_until_ask < math.inf:
             if not self._has_launched:
-                self._backlog.rotate()
+                self._waiting.rotate()
             self._ask_soon()
         self._has_launched = False
 
     def flush(self) -> None:
         """Send the launches that the framework's code has made in this turn."""
-        for offer in [offer for offer in self._in_hand if offer._operations]:
+        for offer in [offer for offer in self._being_read if offer._operations]:
             offer.answer()
 
     def offered(self, offers: Iterable[pb.Offer]) -> None:
@@ -92,50 +97,50 @@ class Matcher:
             else:
                 self._held[offer.id.value] = offer
         for name, answer in answers.items():
-            self._take_answer(self._backlog.named(name), merge_offers(answer))
+            self._take_answer(self._waiting.named(name), merge_offers(answer))
         self._match_held()
 
     def rescinded(self, offer_id: str) -> None:
         self._held.pop(offer_id, None)
-        self._tray.remove(offer_id)
+        self._inbox.remove(offer_id)
 
     async def read(self, roles: Sequence[str], refuse_seconds: float) -> AsyncGenerator[Offer, None]:
-        self._tray.readers.update(roles)
+        self._inbox.readers.update(roles)
         self._newly_read.update(roles)
         self._ask_soon()
         try:
-            while lot := await self._tray.next(roles):
-                offer = Offer(lot, self._subscription.info, self._tracker, self._answer, refuse_seconds)
-                self._in_hand.add(offer)
+            while merged := await self._inbox.next(roles):
+                offer = Offer(merged, self._subscription.info, self._tracker, self._answer, refuse_seconds)
+                self._being_read.add(offer)
                 try:
                     yield offer
                 finally:
-                    self._in_hand.discard(offer)
+                    self._being_read.discard(offer)
                     offer.answer()
         finally:
-            self._tray.readers.subtract(roles)
+            self._inbox.readers.subtract(roles)
             self._suppress_idle_roles()
             for role in roles:
-                while not self._tray.readers[role] and (lot := self._tray.pop(role)):
-                    self._answer(lot, [], REFUSE_SECONDS)
+                while not self._inbox.readers[role] and (merged := self._inbox.pop(role)):
+                    self._answer(merged, [], REFUSE_SECONDS)
 
     def _ask_soon(self) -> None:
-        self._asking = self._asking or self._loop.call_at(self._next_ask, self._ask)
+        self._ask_timer = self._ask_timer or self._loop.call_at(self._next_ask, self._ask)
 
     def _ask(self) -> None:
         """Tell the master what is wanted now. Answers to earlier requests may cross this, and are then surplus."""
-        self._send_declines()  # Their filters must not outlast the revival.
-        self._asking, lines = None, list(self._backlog.front())
-        self._next_ask = self._loop.time() + PAUSE_SECONDS_PER_LINE * len(lines)
-        asked = sum(min(line.waiting, MAX_COUNT) for line in lines)
-        is_all = len(lines) == len(self._backlog) and asked == sum(line.waiting for line in lines)
+        self._send_declines()  # First, so that REVIVE clears their filters.
+        self._ask_timer, queues = None, list(self._waiting.front())
+        self._next_ask = self._loop.time() + PAUSE_SECONDS_PER_REQUEST * len(queues)
+        asked = sum(min(queue.tasks, MAX_COUNT) for queue in queues)
+        is_all = len(queues) == len(self._waiting) and asked == sum(queue.tasks for queue in queues)
         self._launches_until_ask = math.inf if is_all else asked / 2
-        requests = [line.message() for line in lines if line.uses_requests]
+        requests = [queue.message() for queue in queues if queue.uses_requests]
         if requests or self._requested:
             self._subscription.send(Call(type=Call.REQUEST, request=Call.Request(requests=requests)))
         self._requested = bool(requests)
-        roles = {line.role for line in lines if not line.uses_requests}
-        roles |= {role for role in +self._tray.readers if role in self._newly_read or role not in self._revived}
+        roles = {queue.role for queue in queues if not queue.uses_requests}
+        roles |= {role for role in +self._inbox.readers if role in self._newly_read or role not in self._revived}
         self._newly_read.clear()
         if roles:
             self._revived |= roles
@@ -143,57 +148,57 @@ class Matcher:
         self._match_held()
 
     def _wanting_offers(self) -> set[str]:
-        return {*+self._tray.readers, *(line.role for line in self._backlog.front() if not line.uses_requests)}
+        return {*+self._inbox.readers, *(queue.role for queue in self._waiting.front() if not queue.uses_requests)}
 
     def _suppress_idle_roles(self) -> None:
         if self._revived and (idle := self._revived - self._wanting_offers()):
             self._revived -= idle
             self._subscription.send(Call(type=Call.SUPPRESS, suppress=Call.Suppress(roles=sorted(idle))))
 
-    def _take_answer(self, line: Line | None, lots: list[Lot]) -> None:
+    def _take_answer(self, queue: RequestQueue | None, merged_offers: list[MergedOffer]) -> None:
         launches: Launches = {}
-        if line:
-            self._serve(line, lots, launches)
-            if line.waiting and line.uses_requests and len(launches) < len(lots):
+        if queue:
+            self._serve(queue, merged_offers, launches)
+            if queue.tasks and queue.uses_requests and len(launches) < len(merged_offers):
                 # Asking again would bring the same agent, such as one that has a task of a job with `one_per` already.
-                line.uses_requests = False
+                queue.uses_requests = False
                 self._ask_soon()
-        for lot in lots:
-            self._settle(lot, launches)
+        for merged in merged_offers:
+            self._launch_or_decline(merged, launches)
 
     def _match_held(self) -> None:
-        by_role: defaultdict[str, list[Lot]] = defaultdict(list)
-        for lot in merge_offers(self._held.values()):
-            by_role[lot.role].append(lot)
-        launches, gathered = Launches(), set[Lot]()
-        for line in [line for line in self._backlog.front() if not line.uses_requests] if by_role else ():
-            gathered.update(place.lot for place in self._serve(line, by_role[line.role], launches))
+        by_role: defaultdict[str, list[MergedOffer]] = defaultdict(list)
+        for merged in merge_offers(self._held.values()):
+            by_role[merged.role].append(merged)
+        launches, gathered = Launches(), set[MergedOffer]()
+        for queue in [queue for queue in self._waiting.front() if not queue.uses_requests] if by_role else ():
+            gathered.update(place.offer for place in self._serve(queue, by_role[queue.role], launches))
         self._suppress_idle_roles()
-        for lots in by_role.values():
-            for lot in lots:
-                if lot in launches or lot not in gathered:
-                    self._pass_on(lot, launches)
-        self._time_gathering()
+        for merged_offers in by_role.values():
+            for merged in merged_offers:
+                if merged in launches or merged not in gathered:
+                    self._pass_on(merged, launches)
+        self._update_release_timer()
 
-    def _serve(self, line: Line, lots: Sequence[Lot], launches: Launches) -> list[Place]:
+    def _serve(self, queue: RequestQueue, merged_offers: Sequence[MergedOffer], launches: Launches) -> list[Place]:
         """Launch what fits. Returns the places of a gang that needs more."""
-        places = line.first.find_places(lots, line.waiting)
-        if line.first.request.gang and len(places) < line.waiting:
+        places = queue.first.find_places(merged_offers, queue.tasks)
+        if queue.first.request.gang and len(places) < queue.tasks:
             return places
         start = 0
-        while start < len(places) and line.waiting:
-            job = line.first
+        while start < len(places) and queue.tasks:
+            job = queue.first
             own = places[start : start + job.waiting]
             try:
                 infos = job.launch(own, self._subscription.info)
-            except Exception:  # The job's readers get it.
+            except Exception:  # The job raises it to its readers.
                 self._tracker.kill_job(job.id)
                 continue
             self._tracker.add(job, (info.task_id.value for info in infos))
-            self._backlog.recount(job)
+            self._waiting.recount(job)
             for place, info in zip(own, infos, strict=True):
-                place.lot.free -= place.resources
-                launches.setdefault(place.lot, []).append(info)
+                place.offer.free -= place.resources
+                launches.setdefault(place.offer, []).append(info)
             start += len(own)
         if places:
             self._has_launched = True
@@ -202,25 +207,25 @@ class Matcher:
                 self._ask_soon()
         return []
 
-    def _pass_on(self, lot: Lot, launches: Launches) -> None:
-        if lot in launches or not self._tray.readers[lot.role]:
-            self._settle(lot, launches)
+    def _pass_on(self, merged: MergedOffer, launches: Launches) -> None:
+        if merged in launches or not self._inbox.readers[merged.role]:
+            self._launch_or_decline(merged, launches)
         else:
-            for offer in lot.offers:
-                self._tray.put(self._held.pop(offer.id.value))
+            for offer in merged.offers:
+                self._inbox.put(self._held.pop(offer.id.value))
 
-    def _settle(self, lot: Lot, launches: Launches) -> None:
-        if tasks := launches.get(lot):
-            self._answer(lot, [Operation(type=Operation.LAUNCH, launch=Operation.Launch(task_infos=tasks))], 0)
+    def _launch_or_decline(self, merged: MergedOffer, launches: Launches) -> None:
+        if tasks := launches.get(merged):
+            self._answer(merged, [Operation(type=Operation.LAUNCH, launch=Operation.Launch(task_infos=tasks))], 0)
         else:
-            self._answer(lot, [], REFUSE_SECONDS)
+            self._answer(merged, [], REFUSE_SECONDS)
 
-    def _answer(self, lot: Lot, operations: list[Operation], refuse_seconds: float) -> None:
-        offer_ids = [offer.id for offer in lot.offers]
+    def _answer(self, merged: MergedOffer, operations: list[Operation], refuse_seconds: float) -> None:
+        offer_ids = [offer.id for offer in merged.offers]
         for offer_id in offer_ids:
             self.rescinded(offer_id.value)
         if operations:
-            self._operations.add(operations, lot.agent.id)
+            self._operations.add(operations, merged.agent.id)
             filters = pb.Filters(refuse_seconds=refuse_seconds)
             accept = Call.Accept(offer_ids=offer_ids, operations=operations, filters=filters)
             self._subscription.send(Call(type=Call.ACCEPT, accept=accept))
@@ -235,14 +240,14 @@ class Matcher:
             decline = Call.Decline(offer_ids=offer_ids, filters=pb.Filters(refuse_seconds=seconds))
             self._subscription.send(Call(type=Call.DECLINE, decline=decline))
 
-    def _time_gathering(self) -> None:
-        if self._held and not self._release:
-            self._release = self._loop.call_later(random.uniform(*GATHER_SECONDS), self._give_back)
-        elif self._release and not self._held:
-            self._release.cancel()
-            self._release = None
+    def _update_release_timer(self) -> None:
+        if self._held and not self._release_timer:
+            self._release_timer = self._loop.call_later(random.uniform(*GATHER_SECONDS), self._release_held)
+        elif self._release_timer and not self._held:
+            self._release_timer.cancel()
+            self._release_timer = None
 
-    def _give_back(self) -> None:
-        for lot in merge_offers(self._held.values()):
-            self._pass_on(lot, {})
-        self._time_gathering()
+    def _release_held(self) -> None:
+        for merged in merge_offers(self._held.values()):
+            self._pass_on(merged, {})
+        self._update_release_timer()

@@ -9,18 +9,18 @@ from typing import Self
 from offerd.client.connection.call_limits import check_operation
 from offerd.client.jobs.command import Command
 from offerd.client.jobs.job import Job, TrackedJob
-from offerd.client.jobs.placement import Agent, Lot, Place, ports_of, quantity, take_quantities
+from offerd.client.jobs.placement import Agent, MergedOffer, Place, ports_of, take
 from offerd.client.jobs.request import Prefer, quantities_of
 from offerd.client.jobs.task import GROUP_SUFFIX, Slot
-from offerd.client.reserving import as_reserved, as_volume
+from offerd.client.operator.reservations import as_reserved, as_volume
 from offerd.client.scheduler.events import Downtime
-from offerd.client.scheduler.tracker import Tracker
+from offerd.client.scheduler.tracker import TaskTracker
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.identifiers import validate_id
-from offerd.model.resources.algebra import NOTHING, Resources
+from offerd.model.resources.algebra import NOTHING, Resources, size_of
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.kinds import Kind
-from offerd.model.resources.scalars import to_float
+from offerd.model.resources.scalars import UNIT, to_float
 from offerd.model.roles import DEFAULT_ROLE
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -30,55 +30,55 @@ _EMPTY: Mapping[str, float] = MappingProxyType({})
 
 
 class Offer:
-    """All that one agent offers to one role.
+    """Everything that one agent offers to one role.
 
-    It is answered when its loop moves on or, once something has been launched or reserved, at the next `await`.
-    What has not been used then is given back.
+    The offer is answered when its loop moves on or, once something has been launched or reserved, at the next `await`.
+    What has not been used by then is given back.
     """
 
     def __init__(
         self,
-        lot: Lot,
+        merged: MergedOffer,
         framework: pb.FrameworkInfo,
-        tracker: Tracker,
-        answer: Callable[[Lot, list[Operation], float], None],
+        tracker: TaskTracker,
+        answer: Callable[[MergedOffer, list[Operation], float], None],
         refuse_seconds: float,
     ) -> None:
-        self.agent: Agent = lot.agent
-        self.role = lot.role
-        self._lot, self._framework, self._tracker, self._answer = lot, framework, tracker, answer
+        self.agent: Agent = merged.agent
+        self.role = merged.role
+        self._merged, self._framework, self._tracker, self._answer = merged, framework, tracker, answer
         self._refuse_seconds = refuse_seconds
         self._operations: list[Operation] = []
         self._is_answered = False
 
     def __repr__(self) -> str:
-        return f"<Offer of {self.agent.hostname} to {self.role}: {self._lot.free}>"
+        return f"<Offer of {self.agent.hostname} to {self.role}: {self._merged.free}>"
 
     @property
     def free(self) -> dict[str, float]:
         """How much of each resource is left to take, volumes aside."""
-        return _numbers(self._lot.free.filter(lambda kind: kind.volume_id is None))
+        return _numbers(self._merged.free.filter(lambda kind: kind.volume_id is None))
 
     @property
     def volumes(self) -> dict[str, float]:
         """The persistent volumes, with their megabytes."""
-        return {kind.volume_id: to_float(kind.unit) for kind in self._lot.free.scalars if kind.volume_id is not None}
+        return {kind.volume_id: to_float(kind.unit) for kind in self._merged.free.scalars if kind.volume_id is not None}
 
     @property
     def executor_ids(self) -> set[str]:
         """The framework's executors that run on this agent."""
-        return {it.value for offer in self._lot.offers for it in offer.executor_ids}
+        return {it.value for offer in self._merged.offers for it in offer.executor_ids}
 
     @property
     def downtime(self) -> Downtime | None:
         """The agent's next maintenance."""
-        offer = self._lot.offers[-1]
+        offer = self._merged.offers[-1]
         return Downtime.of(offer.unavailability) if offer.HasField("unavailability") else None
 
     @property
     def raw(self) -> list[pb.Offer]:
         """The protobuf messages that were merged."""
-        return self._lot.offers
+        return self._merged.offers
 
     def take(
         self,
@@ -93,24 +93,24 @@ class Offer:
         labels: Mapping[str, str] | None = None,
         volume: str | None = None,
     ) -> "Portion | None":
-        """So much of what is left, or None. With `labels`, only from reservations that have them."""
-        quantities, free = quantities_of(cpus, gpus, mem, disk, ports, resources), self._lot.free
+        """Take these amounts out of the offer, or return None. With `labels`, take only reservations that have them."""
+        quantities, free = quantities_of(cpus, gpus, mem, disk, ports, resources), self._merged.free
         if not quantities and volume is None:
             raise InvalidError("Say what to take, such as cpus=1, mem=128.")
         source = free.filter(lambda kind: _has_labels(kind, labels)) if labels else free
-        if (taken := take_quantities(source, quantities, Prefer(prefer))) is None:
+        if (taken := take(source, quantities, Prefer(prefer))) is None:
             return None
         if volume is not None:
             if not (disks := free.filter(lambda kind: kind.volume_id == volume)):
                 return None
             taken += disks
-        self._lot.free -= taken
+        self._merged.free -= taken
         return Portion(self, taken)
 
     def launch_group(
         self, tasks: Sequence[tuple["Portion", Command]], executor: "Portion", *, name: str | None = None
     ) -> Job:
-        """Tasks that start together, and of which one that fails kills the rest. Their executor needs a portion too."""
+        """Launch tasks that start together. If one fails, the rest are killed. Their executor needs a portion too."""
         if not tasks or any(command.executor for _, command in tasks):
             raise InvalidError("A task group is a list of (portion, command) pairs, with no custom executor.")
         job, infos = self._describe(tasks, name, executor)
@@ -137,11 +137,11 @@ class Offer:
         self._operations.append(operation)
 
     def answer(self, refuse_seconds: float | None = None) -> None:
-        """Answer now. What is given back is not offered to this framework for so long."""
+        """Answer now. What is given back is not offered to this framework again for `refuse_seconds`."""
         if not self._is_answered:
-            self._is_answered, self._lot.free = True, NOTHING
+            self._is_answered, self._merged.free = True, NOTHING
             usual = 0 if self._operations else self._refuse_seconds
-            self._answer(self._lot, self._operations, usual if refuse_seconds is None else refuse_seconds)
+            self._answer(self._merged, self._operations, usual if refuse_seconds is None else refuse_seconds)
 
     def _describe(
         self, tasks: Sequence[tuple["Portion", Command]], name: str | None, *others: "Portion"
@@ -154,7 +154,7 @@ class Offer:
             portion._use_up()
         variables = {"OFFERD_TASK_COUNT": str(len(tasks))}
         return job, [
-            job.describe(command, index, Place(self._lot, portion._resources), self._framework, variables)
+            job.describe(command, index, Place(self._merged, portion._resources), self._framework, variables)
             for index, (portion, command) in enumerate(tasks)
         ]
 
@@ -191,7 +191,7 @@ class Portion:
         return to_messages(self._resources, self._offer.role)
 
     def launch(self, command: Command, *, name: str | None = None) -> Job:
-        """A job of one task. A later scheduler of the framework finds it in its `jobs` under this name."""
+        """Launch a job of one task. A later scheduler of the framework finds it in its `jobs` under this name."""
         job, infos = self._offer._describe([(self, command)], name)
         self._offer.add_raw(Operation(type=Operation.LAUNCH, launch=Operation.Launch(task_infos=infos)))
         return self._offer._start(job, infos, [self])
@@ -245,13 +245,13 @@ class Portion:
 
     def _check_unused(self) -> None:
         if self._is_used:
-            raise ConflictError(f"{self} has been launched on. Take another from the offer.")
+            raise ConflictError(f"{self} has been launched on already. Take another portion from the offer.")
 
 
 def _numbers(resources: Resources) -> dict[str, float]:
     totals: dict[str, int] = {}
     for kind, amount in resources.items():
-        totals[kind.name] = totals.get(kind.name, 0) + quantity(amount)
+        totals[kind.name] = totals.get(kind.name, 0) + (amount if isinstance(amount, int) else UNIT * size_of(amount))
     return {name: to_float(total) for name, total in totals.items()}
 
 

@@ -1,4 +1,4 @@
-"""The outcomes of a framework's reservations and volumes, also of those whose calls were lost."""
+"""Following a framework's operations on reservations and volumes to their outcomes, also if a call was lost."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -11,11 +11,11 @@ from offerd.wire.proto.scheduler_pb2 import Call
 log = logging.getLogger(__name__)
 
 
-class Operations:
+class OperationTracker:
     def __init__(self, subscription: Subscription, on_result: Callable[[OperationResult], None]) -> None:
         self._subscription, self._on_result = subscription, on_result
-        self._pending: dict[str, str] = {}  # The agent of each that has no outcome yet, by ID.
-        self._unconfirmed: set[str] = set()  # Those that were pending when the connection broke.
+        self._pending: dict[str, str] = {}  # Operations without an outcome: the agent's ID, by operation ID.
+        self._unconfirmed: set[str] = set()  # Operations that were pending when the connection broke.
 
     def add(self, operations: Iterable[pb.Offer.Operation], agent_id: str) -> None:
         self._pending |= {it.id.value: agent_id for it in operations if it.HasField("id")}

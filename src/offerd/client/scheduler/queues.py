@@ -1,81 +1,76 @@
-"""The jobs that wait for places. Those that ask for the same thing stand in one line, and share one request."""
+"""The jobs that wait for offers. Jobs whose tasks need the same thing share a queue, and one request to the master."""
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 
 from offerd.client.connection.call_limits import PART_BYTES
-from offerd.client.jobs.request import MAX_COUNT, Prefer
+from offerd.client.jobs.request import Prefer
 from offerd.client.jobs.requested_job import RequestedJob
 from offerd.model.constraints import MAX_CONSTRAINTS
+from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS, JobQueue, QueuesByShape
 from offerd.wire.proto import mesos_pb2 as pb
 
-MAX_LINES = 1000  # Served at once: the most requests that the master takes in a call.
 
+class RequestQueue(JobQueue[RequestedJob]):
+    """The jobs of one shape, and the request that asks for all their tasks."""
 
-class Line:
     def __init__(self, name: str, first: RequestedJob, master_takes_requests: bool) -> None:
+        super().__init__()
         self.name, self.role = name, first.role
         # The master draws on reservations first, so the other strategies must choose from whole offers.
         self.uses_requests = master_takes_requests and first.request.prefer == Prefer.RESERVED
-        self.jobs: OrderedDict[RequestedJob, int] = OrderedDict()  # With how many of its tasks wait.
-        self.waiting = 0
-        self.size = first.request.size + len(name) + len(self.role)  # Of its message.
+        self.size = first.request.size + len(name) + len(self.role)  # The most bytes that its message can have.
         self.constraints = len(first.request.constraints)
 
-    @property
-    def first(self) -> RequestedJob:
-        return next(iter(self.jobs))
-
     def message(self) -> pb.Request:
-        return self.first.request.message(self.name, self.role, min(self.waiting, MAX_COUNT))
+        return self.first.request.message(self.name, self.role, min(self.tasks, MAX_COUNT))
 
 
-class Backlog:
+class WaitingJobs:
     def __init__(self, master_takes_requests: bool) -> None:
         self._master_takes_requests = master_takes_requests
-        self._lines: OrderedDict[Hashable, Line] = OrderedDict()
-        self._named: dict[str, Line] = {}
+        self._queues = QueuesByShape[RequestQueue]()
+        self._named: dict[str, RequestQueue] = {}
         self._numbers = itertools.count(1)
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._queues)
 
-    def front(self) -> Iterator[Line]:
-        """As many as one call can ask for. Each REQUEST replaces the last, so it cannot be split."""
+    def front(self) -> Iterator[RequestQueue]:
+        """The first queues, as many as fit in one REQUEST call. That cannot be split, since each replaces the last."""
         size = constraints = 0
-        for line in itertools.islice(self._lines.values(), MAX_LINES):
-            size, constraints = size + line.size, constraints + line.constraints
+        for queue in itertools.islice(self._queues.values(), MAX_REQUESTS):
+            size, constraints = size + queue.size, constraints + queue.constraints
             if size > PART_BYTES or constraints > MAX_CONSTRAINTS:
                 return
-            yield line
+            yield queue
 
-    def named(self, name: str) -> Line | None:
+    def named(self, name: str) -> RequestQueue | None:
         return self._named.get(name)
 
     def recount(self, job: RequestedJob) -> None:
-        shape = _shape(job)
-        if not (line := self._lines.get(shape)):
-            line = Line(f"{job.id}-{next(self._numbers)}", job, self._master_takes_requests)
-            self._lines[shape] = self._named[line.name] = line
-        line.waiting += job.waiting - line.jobs.get(job, 0)
-        line.jobs[job] = job.waiting
-        if not job.waiting:
-            del line.jobs[job]
-        if not line.waiting:
-            del self._lines[shape], self._named[line.name]
+        """Note how many tasks of the job wait now."""
+
+        def new_queue() -> RequestQueue:
+            return RequestQueue(f"{job.id}-{next(self._numbers)}", job, self._master_takes_requests)
+
+        queue = self._queues.set_waiting(_shape(job), job, job.waiting, new_queue)
+        self._named[queue.name] = queue
+        if not queue.tasks:
+            del self._named[queue.name]
 
     def rotate(self) -> None:
-        for shape in [shape for shape, _ in zip(self._lines, self.front(), strict=False)]:
-            self._lines.move_to_end(shape)
+        """Move the queues of `front` to the back."""
+        for shape in [shape for shape, _ in zip(self._queues, self.front(), strict=False)]:
+            self._queues.move_to_end(shape)
 
     def clear(self) -> None:
-        self._lines.clear()
+        self._queues.clear()
         self._named.clear()
 
 
 def _shape(job: RequestedJob) -> Hashable:
     request = job.request
-    if request.gang or request.one_per or request.same:  # Where one task goes depends on the job's others.
+    if request.gang or request.one_per or request.same:  # Where one task goes depends on the job's other tasks.
         return job
     return job.role, request.prefer, *request.quantities.items(), *request.constraints

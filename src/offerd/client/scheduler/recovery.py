@@ -8,20 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from offerd.client.jobs.placement import Agent
-from offerd.client.jobs.task import Slot, Task, sandbox_of
+from offerd.client.jobs.task import Slot, Task, sandbox_path
 from offerd.client.operator.operator import Operator
 from offerd.model.errors import InvalidError
+from offerd.model.listings.records import LIVE_STATES
 from offerd.model.resources.ranges import Ranges
-from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire.proto.master_pb2 import Call
 
 _FRAMEWORK_ID = re.compile(r"[!-.0-~]{0,255}")
 _TASK_ID = re.compile(r"([^.]+)\.([0-9]{1,7})(?:\.[0-9a-f]+)?")
-_TERMINAL = frozenset(TASK_STATE_NAMES[state] for state in TERMINAL_TASK_STATES)
 
 
 def read_id(file: Path) -> str:
-    """Empty if there is none yet."""
+    """The framework's ID, or an empty string if the file does not exist yet."""
     try:
         text = file.read_text("utf-8-sig", errors="replace").strip()
     except FileNotFoundError:
@@ -48,7 +47,7 @@ def write_id(file: Path, framework_id: str) -> None:
 
 
 def forget_id(file: Path, framework_id: str) -> None:
-    """Unless the file has been given to another framework since."""
+    """Remove the file, unless it holds another framework's ID by now."""
     with contextlib.suppress(InvalidError):
         if read_id(file) == framework_id:
             file.unlink(missing_ok=True)
@@ -72,9 +71,9 @@ def _task(listed: dict[str, Any], agent: Agent) -> tuple[str, Task]:
     return job_id, Task(
         task_id,
         Slot(int(index), agent, tuple(Ranges.of((int(first), int(last)) for first, last in spans))),
-        sandbox_of(listed["framework_id"], task_id, executor_id),
+        sandbox_path(listed["framework_id"], task_id, executor_id),
         # An end that is listed here has not been acknowledged, so its update is still to come.
-        state="TASK_RUNNING" if listed["state"] in _TERMINAL else listed["state"],
+        state=listed["state"] if listed["state"] in LIVE_STATES else "TASK_RUNNING",
         name=listed["name"],
         labels={label["key"]: label.get("value", "") for label in listed.get("labels", ())},
         executor_id=executor_id,

@@ -15,18 +15,18 @@ from offerd.client.connection.config import default_master
 from offerd.client.connection.http import Http
 from offerd.client.jobs.job import Job
 from offerd.client.jobs.request import Request
-from offerd.client.jobs.requested_job import Recipe, RequestedJob
+from offerd.client.jobs.requested_job import CommandSource, RequestedJob
 from offerd.client.jobs.task import Task
 from offerd.client.operator.operator import Operator
 from offerd.client.racing import race
 from offerd.client.sandbox import Sandboxes
-from offerd.client.scheduler.events import Downtime, Events, Failure, InverseOffer, Message, SchedulerEvent
-from offerd.client.scheduler.matcher import Matcher
+from offerd.client.scheduler.events import Downtime, EventQueue, Failure, InverseOffer, Message, SchedulerEvent
+from offerd.client.scheduler.matcher import OfferMatcher
 from offerd.client.scheduler.offers import Offer
-from offerd.client.scheduler.operations import Operations
+from offerd.client.scheduler.operations import OperationTracker
 from offerd.client.scheduler.recovery import find_tasks, forget_id, read_id, write_id
 from offerd.client.scheduler.subscription import FrameworkError, Subscription
-from offerd.client.scheduler.tracker import Tracker
+from offerd.client.scheduler.tracker import TaskTracker
 from offerd.model.errors import ConflictError, InvalidError, OfferdError, UnavailableError
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.wire.proto import mesos_pb2 as pb
@@ -38,20 +38,20 @@ RECONCILE_SECONDS = 5.0
 LONGEST_SEARCH_PAUSE_SECONDS = 600.0
 FAILOVER_SECONDS, KEPT_FAILOVER_SECONDS = 60.0, 7 * 24 * 3600.0
 # How long leaving the block waits for the master: if only the framework is left to end, and if tasks depend on it.
-GOODBYE_SECONDS, LONG_GOODBYE_SECONDS = 5.0, 15.0
+LEAVE_SECONDS, LONG_LEAVE_SECONDS = 5.0, 15.0
 _Capability = pb.FrameworkInfo.Capability
 _CAPABILITIES = frozenset({"MULTI_ROLE", "PARTITION_AWARE", "RESERVATION_REFINEMENT"})
 
 
 class Scheduler:
-    """Subscribed inside `async with`. Leaving the block ends the framework and kills its tasks, unless `keep_tasks`.
+    """A framework, subscribed inside `async with`. Leaving the block ends it and kills its tasks, unless `keep_tasks`.
 
-    `master` is by default that of the command line, and `name` that of the program. `role` may be several.
+    `master` defaults to the command line's, and `name` to the program's. `role` may be a list of roles.
 
-    With `id_file` or `framework_id`, it takes the place of an earlier scheduler, and `keep_tasks` is on by default.
+    With `id_file` or `framework_id`, the scheduler takes the place of an earlier one, and `keep_tasks` is the default.
     Tasks run on without a scheduler for `failover_timeout` seconds: a minute by default, or a week with `keep_tasks`.
     If the master is away, the scheduler tries for `patience` seconds. With `checkpoint`, tasks outlive a restart of
-    their agent. Only with the capability `GPU_RESOURCES` are agents with GPUs offered.
+    their agent. Agents with GPUs are offered only with the capability `GPU_RESOURCES`.
     """
 
     def __init__(
@@ -93,13 +93,13 @@ class Scheduler:
         for key, value in (labels or {}).items():
             self._info.labels.labels.add(key=key, value=value)
         self._patience = patience
-        self._events = Events()
+        self._events = EventQueue()
         self._subscribed = asyncio.Event()
         self._failure: Exception | None = None
         self._exit: contextlib.AsyncExitStack | None = None
         self._leaving: asyncio.Task[None] | None = None
         self._has_predecessor = self._is_closed = self._has_left = False
-        self._orphans = 0  # Tasks that were live when the scheduler failed.
+        self._live_at_failure = 0  # How many tasks were live when the scheduler failed.
 
     @property
     def framework_id(self) -> str:
@@ -133,10 +133,10 @@ class Scheduler:
             self._subscription = Subscription(
                 http, self.operator.leader, self._info, self._receive, self._lost, master_has_limits=self.on_offerd
             )
-            self._tracker = Tracker(self._subscription, self._events.put)
-            self._operations = Operations(self._subscription, self._events.put)
-            self._matcher = Matcher(self._subscription, self._tracker, self._operations, self.on_offerd)
-            await self._succeed()
+            self._tracker = TaskTracker(self._subscription, self._events.put)
+            self._operations = OperationTracker(self._subscription, self._events.put)
+            self._matcher = OfferMatcher(self._subscription, self._tracker, self._operations, self.on_offerd)
+            await self._recover_predecessor()
             stack.push_async_callback(self._stop, asyncio.create_task(self._run()))
             await self._subscribed.wait()
             if self._failure:
@@ -151,11 +151,17 @@ class Scheduler:
             await self._exit.aclose()
 
     def submit(
-        self, request: Request, command: Recipe, *, name: str | None = None, retries: int = 0, keep_alive: bool = False
+        self,
+        request: Request,
+        command: CommandSource,
+        *,
+        name: str | None = None,
+        retries: int = 0,
+        keep_alive: bool = False,
     ) -> Job:
         """Run the command in each of the request's tasks. A function makes each task's command from its `Slot`.
 
-        A task that fails is tried again so many times. With `keep_alive`, one that ends in any way is replaced.
+        A task that fails is tried `retries` more times. With `keep_alive`, a task that ends in any way is replaced.
         A job with a `name` takes over the tasks that an earlier scheduler of the framework ran under that name.
         """
         self._check_open()
@@ -170,7 +176,7 @@ class Scheduler:
         return job
 
     async def offers(self, role: str | None = None, *, refuse_seconds: float = 5) -> AsyncIterator[Offer]:
-        """The offers to one role, or to all, for as long as the loop runs. An unused one is refused for so long."""
+        """Yield the offers to one role, or to all. An offer that is not used is declined for `refuse_seconds`."""
         self._check_open()
         async with contextlib.aclosing(
             self._matcher.read([self._own_role(role)] if role else self.roles, refuse_seconds)
@@ -180,7 +186,7 @@ class Scheduler:
         self._raise_if_failed()
 
     async def events(self) -> AsyncIterator[SchedulerEvent]:
-        """Each change of any task, and all other news. Before and between loops, the last 1,000 are kept."""
+        """Yield each change of any task, and all other events. While no loop reads them, the last 1,000 are kept."""
         self._check_entered()
         async with contextlib.aclosing(self._events.read()) as events:
             async for event in events:
@@ -202,14 +208,14 @@ class Scheduler:
         return await self._sandboxes.read(task, name)
 
     def send(self, to: Task | Message, data: bytes) -> None:
-        """A message to a custom executor. As in Mesos, it is sent once and may be lost."""
+        """Send a message to a custom executor. As in Mesos, it is sent once and may be lost."""
         self.send_raw(Call(type=Call.MESSAGE, message=Call.Message(**_address(to), data=data)))
 
     def shut_down_executor(self, of: Task | Message) -> None:
         self.send_raw(Call(type=Call.SHUTDOWN, shutdown=Call.Shutdown(**_address(of))))
 
     def send_raw(self, call: Call) -> None:
-        """Any call, as a protobuf message. It is dropped if the master is away."""
+        """Send any call, as a protobuf message. The call is dropped if the master is away."""
         self._check_open()
         call.framework_id.CopyFrom(self._info.id)
         check_call(call, f"The call {Call.Type.Name(call.type)}")
@@ -242,8 +248,8 @@ class Scheduler:
             raise InvalidError(f"The scheduler has no role {role!r}. Add it to Scheduler(role={list(self.roles)}).")
         return role
 
-    async def _succeed(self) -> None:
-        """The tasks are looked up before subscribing, so that no update finds its task unknown."""
+    async def _recover_predecessor(self) -> None:
+        """Find an earlier scheduler's tasks before subscribing, so that no update is about an unknown task."""
         if self._id_file and not self.framework_id and (stored := read_id(self._id_file)):
             self._info.id.value = stored
         if self.framework_id:
@@ -254,7 +260,7 @@ class Scheduler:
     async def _run(self) -> None:
         try:
             await race(self._stay_subscribed(), self._keep_reconciling(), self._keep_searching())
-        except Exception as error:  # Also a bug: readers must not wait for ever.
+        except Exception as error:  # Even after a bug, readers must not wait for ever.
             self._fail(error)
 
     async def _stay_subscribed(self) -> None:
@@ -273,28 +279,28 @@ class Scheduler:
         # A framework whose ID nobody has learned could never be taken up again.
         tear_down = not (self._keep_tasks and (self._exit or self._has_predecessor))
         self._matcher.flush()
-        to_kill = self._orphans + len(self.tasks) if tear_down else self._tracker.being_killed
+        to_kill = self._live_at_failure + len(self.tasks) if tear_down else self._tracker.being_killed
         if to_kill and running.done() and not isinstance(self._failure, FrameworkError | UnavailableError):
             running = asyncio.create_task(self._run())  # The master refused some call, and may take a teardown.
         self._leaving = asyncio.create_task(self._subscription.leave(tear_down))
         try:
             if to_kill or self._subscription.connected or (self._exit and tear_down):
-                seconds = LONG_GOODBYE_SECONDS if to_kill or not tear_down else GOODBYE_SECONDS
+                seconds = LONG_LEAVE_SECONDS if to_kill or not tear_down else LEAVE_SECONDS
                 await asyncio.wait([self._leaving, running], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._settle(self._leaving.done(), tear_down, to_kill)
+            self._finish_leaving(self._leaving.done(), tear_down, to_kill)
             self._leaving.cancel()
             running.cancel()
             self._fail(FrameworkError(f"The scheduler of framework {self._info.name!r} has been closed."))
             await asyncio.wait([self._leaving, running])
 
-    def _settle(self, was_heard: bool, tear_down: bool, to_kill: int) -> None:
-        """Act on whether the master has heard the last calls."""
+    def _finish_leaving(self, was_delivered: bool, tear_down: bool, to_kill: int) -> None:
+        """Remove the ID file if the framework has ended, and warn of kills that did not reach the master."""
         ending = self._failure if isinstance(self._failure, FrameworkError) else None
-        self._has_left = was_heard or bool(ending and ending.is_removed)
+        self._has_left = was_delivered or bool(ending and ending.is_removed)
         if self._has_left and tear_down and self._id_file and self._exit:
             forget_id(self._id_file, self.framework_id)
-        if to_kill and not (was_heard or ending):
+        if to_kill and not (was_delivered or ending):
             log.warning(
                 "The master is away, so tasks that were to be killed may still be running: %d. "
                 "'offerd teardown %s' ends the framework before its failover timeout does.",
@@ -306,7 +312,7 @@ class Scheduler:
         self._failure = self._failure or error
         self._subscribed.set()
         self._matcher.close()
-        self._orphans += len(self.tasks)
+        self._live_at_failure += len(self.tasks)
         self._tracker.fail(error)
         self._events.close()
 
@@ -341,15 +347,15 @@ class Scheduler:
                     self._events.put(InverseOffer(it.agent_id.value, downtime, it.id.value, self._subscription.send))
 
     async def _keep_reconciling(self) -> NoReturn:
-        """A new master says nothing of tasks whose agents have yet to return."""
+        """Repeat reconciliation, since a new master says nothing of tasks whose agents have yet to return."""
         while True:
             await asyncio.sleep(RECONCILE_SECONDS)
             self._tracker.reconcile()
             self._operations.reconcile()
-            self._matcher.take_turns()
-            if self._tracker.strangers and self._has_predecessor:
-                with contextlib.suppress(OfferdError):  # They are still strangers next time.
-                    await self._recover_strangers()
+            self._matcher.rotate_queues()
+            if self._tracker.unknown_tasks and self._has_predecessor:
+                with contextlib.suppress(OfferdError):  # The tasks stay unknown, so the next round tries again.
+                    await self._recover_unknown_tasks()
 
     async def _keep_searching(self) -> NoReturn:
         """Tasks of an earlier scheduler turn up later if their agent was away when this one began."""
@@ -360,12 +366,12 @@ class Scheduler:
             if self._has_predecessor:
                 self._subscription.send(Call(type=Call.RECONCILE, reconcile=Call.Reconcile()))
 
-    async def _recover_strangers(self) -> None:
-        sought = set(self._tracker.strangers)
+    async def _recover_unknown_tasks(self) -> None:
+        sought = set(self._tracker.unknown_tasks)
         for job_id, task in await find_tasks(self.operator, self.framework_id):
-            if task.id in self._tracker.strangers:
+            if task.id in self._tracker.unknown_tasks:
                 self._tracker.recover(job_id, task)
-        self._tracker.strangers -= sought
+        self._tracker.unknown_tasks -= sought
 
 
 def _address(of: Task | Message) -> dict[str, Any]:

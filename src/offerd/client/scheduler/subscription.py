@@ -1,8 +1,8 @@
-"""A framework's link to the leading master: one event stream, the calls beside it, and getting both back.
+"""A framework's subscription to the leading master: one event stream, the calls beside it, and reconnecting.
 
-A call takes effect at most once: it is sent again only after a 503, which says that it was not taken. When one fails in
-another way, or heartbeats stop, the whole link is dropped with whatever is still queued, and subscribes again under the
-same framework ID. Its owner then puts things right by reconciling.
+A call takes effect at most once: it is sent again only after a 503, which says that it was not taken. When a call fails
+in another way, or heartbeats stop, the stream is dropped with the calls that are still queued, and the framework
+subscribes again under the same ID. The scheduler then reconciles to learn what was lost.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from typing import NoReturn
 from yarl import URL
 
 from offerd.client.connection.call_limits import bodies_of
-from offerd.client.connection.http import ANSWER_SECONDS, ELECTION_SECONDS, PROTOBUF, Http, NoLeaderError
+from offerd.client.connection.http import ELECTION_SECONDS, PROTOBUF, RESPONSE_SECONDS, Http, NoLeaderError
 from offerd.client.connection.leader import Leader
 from offerd.client.racing import race
 from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
@@ -26,7 +26,7 @@ from offerd.wire.proto.mesos_pb2 import FrameworkInfo
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 
 MISSED_HEARTBEATS = 3
-CONNECTIONS = 8  # For acknowledgements, and as many for other calls, so that several share a round trip.
+CONNECTIONS = 8  # Acknowledgements have this many, and other calls too, so that several share a round trip.
 FIRST_RETRY_SECONDS = 0.05
 LONGEST_RETRY_SECONDS = 2.0
 DRAIN_SECONDS = 2.5  # How long queued calls may delay a teardown.
@@ -36,7 +36,7 @@ _GROUPS = {Call.ACCEPT: "answers", Call.DECLINE: "answers", Call.KILL: "kills"}
 
 
 class FrameworkError(OfferdError):
-    """The master has ended this framework, or will not have it."""
+    """The master has removed this framework, or refuses to let it subscribe."""
 
     @property
     def is_removed(self) -> bool:
@@ -44,17 +44,17 @@ class FrameworkError(OfferdError):
 
 
 class _RefusedCallError(Exception):
-    """It ends the link, so that calls that are refused together are judged once."""
+    """The master refused a call. Raising this ends the stream, so that calls refused together count as one refusal."""
 
     def __init__(self, refusal: OfferdError) -> None:
         self.refusal = refusal
 
 
 @dataclass
-class _Link:
+class _Stream:
     url: URL
     headers: dict[str, str]
-    calls: asyncio.Queue[tuple[str | None, bytes]] = field(default_factory=asyncio.Queue)  # With their groups.
+    calls: asyncio.Queue[tuple[str | None, bytes]] = field(default_factory=asyncio.Queue)  # Each with its group.
     released: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
     acknowledgements: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
 
@@ -92,23 +92,23 @@ class Subscription:
         self._on_event = on_event
         self._on_lost = on_lost
         self._master_has_limits = master_has_limits
-        self._link: _Link | None = None
-        self._linked = asyncio.Event()
-        self._last_refusal = "", 0.0  # With its time.
+        self._stream: _Stream | None = None
+        self._subscribed = asyncio.Event()
+        self._last_refusal = "", 0.0  # The refusal's text, and its time.
 
     @property
     def connected(self) -> bool:
-        return self._link is not None
+        return self._stream is not None
 
     def send(self, call: Call) -> None:
-        if self._link:
+        if self._stream:
             call.framework_id.CopyFrom(self.info.id)
             if call.type == Call.ACKNOWLEDGE:
-                self._link.acknowledgements.put_nowait(call.SerializeToString())
+                self._stream.acknowledgements.put_nowait(call.SerializeToString())
                 return
             bodies = bodies_of(call) if self._master_has_limits else [call.SerializeToString()]
             for body in bodies:
-                self._link.calls.put_nowait((_GROUPS.get(call.type) if len(bodies) == 1 else None, body))
+                self._stream.calls.put_nowait((_GROUPS.get(call.type) if len(bodies) == 1 else None, body))
 
     async def run(self, patience: float) -> NoReturn:
         """Stay subscribed. Raises if the master is not there at first, or is later away for `patience` seconds."""
@@ -116,39 +116,39 @@ class Subscription:
         deadline, pause = clock() + ELECTION_SECONDS, FIRST_RETRY_SECONDS
         while True:
             try:
-                await self._leader.while_it_leads(lambda master: self._subscribe(master / "api/v1/scheduler"))
+                await self._leader.run_while_leading(lambda master: self._subscribe(master / "api/v1/scheduler"))
             except (UnavailableError, NotFoundError) as error:  # Mesos listens before it has its routes.
-                if self._link:
-                    self._link = None
+                if self._stream:
+                    self._stream = None
                     deadline, pause = clock() + patience, FIRST_RETRY_SECONDS
                     self._on_lost(error)
                 elif clock() > deadline or not (self.info.HasField("id") or isinstance(error, NoLeaderError)):
                     raise
             finally:
-                self._link = None
+                self._stream = None
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, LONGEST_RETRY_SECONDS)
 
     async def leave(self, tear_down: bool) -> None:
         """Send what is queued, and maybe end the framework and its tasks. While the master is away, this waits."""
         while True:
-            self._linked.clear()
-            if link := self._link:
-                has_left = await race(self._leave_by(link, tear_down), self._until_linked())
+            self._subscribed.clear()
+            if stream := self._stream:
+                has_left = await race(self._leave_on(stream, tear_down), self._until_subscribed())
                 if has_left:
                     return
-            await race(self._until_linked(), asyncio.sleep(LONGEST_RETRY_SECONDS))
+            await race(self._until_subscribed(), asyncio.sleep(LONGEST_RETRY_SECONDS))
 
-    async def _until_linked(self) -> None:
-        await self._linked.wait()
+    async def _until_subscribed(self) -> None:
+        await self._subscribed.wait()
 
-    async def _leave_by(self, link: _Link, tear_down: bool) -> bool:
+    async def _leave_on(self, stream: _Stream, tear_down: bool) -> bool:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(link.drain(), DRAIN_SECONDS if tear_down else None)
+            await asyncio.wait_for(stream.drain(), DRAIN_SECONDS if tear_down else None)
         try:
             if tear_down:
                 call = Call(type=Call.TEARDOWN, framework_id=self.info.id)
-                await self._http.fetch_when_ready(link.url, call.SerializeToString(), link.headers)
+                await self._http.fetch_when_ready(stream.url, call.SerializeToString(), stream.headers)
         except OfferdError:
             return False
         return True
@@ -160,45 +160,49 @@ class Subscription:
             call.framework_id.CopyFrom(self.info.id)
         try:
             async with (
-                asyncio.timeout(ANSWER_SECONDS) as silence,
+                asyncio.timeout(RESPONSE_SECONDS) as silence,
                 self._http.open(url, call.SerializeToString(), PROTOBUF, endless=True) as response,
             ):
-                link = _Link(response.url, {**PROTOBUF, "Mesos-Stream-Id": response.headers.get("mesos-stream-id", "")})
-                posts = [self._post(link, queue) for queue in [link.released, link.acknowledgements] * CONNECTIONS]
-                await race(self._read(response, link, silence), link.release_calls(), *posts)
+                stream = _Stream(
+                    response.url, {**PROTOBUF, "Mesos-Stream-Id": response.headers.get("mesos-stream-id", "")}
+                )
+                posts = [
+                    self._post(stream, queue) for queue in [stream.released, stream.acknowledgements] * CONNECTIONS
+                ]
+                await race(self._read(response, stream, silence), stream.release_calls(), *posts)
         except TimeoutError:
             raise UnavailableError(f"The master at {url.authority} has fallen silent.") from None
         except _RefusedCallError as error:
-            raise self._judge(error.refusal) from None
+            raise self._error_for(error.refusal) from None
         raise UnavailableError(f"The master at {url.authority} closed the connection.")
 
-    def _judge(self, refusal: OfferdError) -> OfferdError:
-        """A new master refuses an old stream's calls too. Only a refusal that soon comes again is the call's fault."""
+    def _error_for(self, refusal: OfferdError) -> OfferdError:
+        """Make a refusal fatal only if it soon comes again, since a new master refuses all calls of an old stream."""
         (words, when), now = self._last_refusal, time.monotonic()
         self._last_refusal = str(refusal), now
         is_repeated = str(refusal) == words and now - when < REFUSAL_MEMORY_SECONDS
         return refusal if is_repeated else UnavailableError(str(refusal))
 
-    async def _read(self, response: ClientResponse, link: _Link, silence: asyncio.Timeout) -> None:
-        clock, decoder, longest_silence = asyncio.get_running_loop().time, recordio.Decoder(), float(ANSWER_SECONDS)
+    async def _read(self, response: ClientResponse, stream: _Stream, silence: asyncio.Timeout) -> None:
+        clock, decoder, longest_silence = asyncio.get_running_loop().time, recordio.Decoder(), float(RESPONSE_SECONDS)
         async for data in response.chunks():
             for event in map(Event.FromString, decoder.feed(data)):
                 if event.type == Event.ERROR:
                     raise FrameworkError(f"The master ended framework {self.info.name!r}: {event.error.message}")
                 if event.type == Event.SUBSCRIBED:
                     self.info.id.CopyFrom(event.subscribed.framework_id)
-                    self._link = link
-                    self._linked.set()
+                    self._stream = stream
+                    self._subscribed.set()
                     longest_silence = MISSED_HEARTBEATS * event.subscribed.heartbeat_interval_seconds or longest_silence
                 self._on_event(event)
             if not silence.expired():
                 silence.reschedule(clock() + longest_silence)
 
-    async def _post(self, link: _Link, queue: asyncio.Queue[bytes]) -> None:
+    async def _post(self, stream: _Stream, queue: asyncio.Queue[bytes]) -> None:
         while True:
             body = await queue.get()
             try:
-                await self._http.fetch_when_ready(link.url, body, link.headers)
+                await self._http.fetch_when_ready(stream.url, body, stream.headers)
             except UnavailableError:
                 raise
             except OfferdError as error:

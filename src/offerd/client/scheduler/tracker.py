@@ -1,4 +1,4 @@
-"""Which job each live task belongs to, and keeping that true over broken connections."""
+"""Which job each live task belongs to. After a broken connection, reconciliation brings that up to date."""
 
 from collections.abc import Callable, Iterable
 
@@ -20,10 +20,10 @@ class RecoveredJob(TrackedJob):
         self.id = job_id
 
 
-class Tracker:
+class TaskTracker:
     def __init__(self, subscription: Subscription, on_update: Callable[[Task], None]) -> None:
-        self.jobs: dict[str, TrackedJob] = {}  # Those that are not done.
-        self.strangers: set[str] = set()  # Live tasks of this framework that no job has.
+        self.jobs: dict[str, TrackedJob] = {}  # The jobs that are not done, by ID.
+        self.unknown_tasks: set[str] = set()  # Live tasks of this framework that no job has.
         self._subscription = subscription
         self._on_update = on_update
         self._owners: dict[str, TrackedJob] = {}  # By task ID.
@@ -54,15 +54,15 @@ class Tracker:
             earlier.close()
             is_whole = not job.request.gang or sorted(it.index for it in tasks) == list(range(job.request.count))
             for task in tasks:
-                self._hand_over(task, job if is_whole and not earlier.killed else None)
+                self._assign(task, job if is_whole and not earlier.killed else None)
 
     def recover(self, job_id: str, task: Task) -> None:
-        self.strangers.discard(task.id)
+        self.unknown_tasks.discard(task.id)
         self._unconfirmed.add(task.id)
         if job_id not in self.jobs:
             self.add(RecoveredJob(job_id))
         job = self.jobs[job_id]
-        self._hand_over(task, None if _is_gang(job) else job)  # Its peers are gone, or will not know of it.
+        self._assign(task, None if _is_gang(job) else job)  # A gang's other tasks are gone, or do not know it.
         if task.id in self._owners:
             self._on_update(task)
 
@@ -98,16 +98,16 @@ class Tracker:
             acknowledge = Call.Acknowledge(agent_id=status.agent_id, task_id=status.task_id, uuid=status.uuid)
             self._subscription.send(Call(type=Call.ACKNOWLEDGE, acknowledge=acknowledge))
         if job := self._owners.get(task_id):
-            if not _will_be_told_more(job.live[task_id], status, task_id in self._killed):
+            if not _will_get_details(job.live[task_id], status, task_id in self._killed):
                 self._record(job, task_id, status)
         elif status.state in TERMINAL_TASK_STATES:
             self._abandoned.discard(task_id)
-            self.strangers.discard(task_id)
+            self.unknown_tasks.discard(task_id)
         elif status.state not in PARTITION_AWARE_STATES:
             if task_id in self._abandoned:
                 self._send_kill(task_id)
             else:
-                self.strangers.add(task_id)
+                self.unknown_tasks.add(task_id)
 
     def fail(self, error: Exception) -> None:
         self._owners.clear()
@@ -131,7 +131,7 @@ class Tracker:
         if task and not task.succeeded and _is_gang(job):
             self.kill_job(job.id)  # The others would wait for a peer that never came, or is gone.
 
-    def _hand_over(self, task: Task, job: TrackedJob | None) -> None:
+    def _assign(self, task: Task, job: TrackedJob | None) -> None:
         if job and job.adopt(task):
             self._owners[task.id] = job
         else:
@@ -157,8 +157,8 @@ def _is_gang(job: TrackedJob) -> bool:
     return isinstance(job, RequestedJob) and job.request.gang
 
 
-def _will_be_told_more(task: Task, status: pb.TaskStatus, was_killed: bool) -> bool:
-    """The agent will send its own update again, and only that has the exit code, the cause or the executor's result."""
+def _will_get_details(task: Task, status: pb.TaskStatus, was_killed: bool) -> bool:
+    """Whether to skip a reconciliation update: the agent will resend its own, with the exit code, cause or result."""
     has_details = (
         status.state == pb.TASK_FAILED
         or (status.state == pb.TASK_KILLED and not was_killed)

@@ -1,12 +1,12 @@
-"""`offerd run`: its options. `run_job` does the work."""
+"""`offerd run`: its options."""
 
 import argparse
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.options import Parser, checked, megabytes
+from offerd.cli.setup.local import add_cluster_options, local_cluster
 from offerd.model.parsers import integer, number
 from offerd.model.roles import DEFAULT_ROLE
 
@@ -21,7 +21,7 @@ _EPILOG = (
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    with LocalCluster(options) if options.local else nullcontext() as cluster:
+    with local_cluster(options) if options.local else nullcontext() as cluster:
         # Imported while the local daemons start.
         import uvloop
 
@@ -35,8 +35,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_master()
     parser.add_argument("--local", action="store_true", help="start a private cluster on this machine for the job")
     parser.add_argument("--count", type=checked(integer(1)), default=1, metavar="N", help="tasks to run (default: 1)")
-    parser.add_name("--role", default=DEFAULT_ROLE, help="whose share to use")
-    parser.add_argument("--name", help="of the job's framework, for 'offerd why' (default: the program's)")
+    parser.add_name("--role", default=DEFAULT_ROLE, help="the role whose share the job uses")
+    parser.add_argument("--name", help="the name of the job's framework, for 'offerd why' (default: the program's)")
     parser.add_argument(
         "--retries",
         type=checked(integer(0, 1000)),
@@ -51,7 +51,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_variables()
     _add_size(parser)
     _add_placement(parser)
-    parser.add_local_cluster()
+    add_cluster_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
 

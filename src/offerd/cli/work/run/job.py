@@ -13,21 +13,20 @@ from pathlib import PurePath
 from typing import NoReturn
 
 from offerd.cli.exits import Exit, UsageError
-from offerd.cli.local_cluster import LocalCluster
 from offerd.cli.terminal.interrupts import Interrupts
-from offerd.cli.terminal.progress import progress
-from offerd.cli.work.run.output import Console, ConsoleHandler, Output
+from offerd.cli.work.run.output import Console, ConsoleHandler, OutputFollower
 from offerd.cli.work.run.waiting import explain_waits
 from offerd.client import Command, Constraint, Job, Prefer, Request, Sandboxes, Scheduler, Task
 from offerd.client.connection.config import default_master
-from offerd.client.jobs.obstacles import find_obstacle
+from offerd.client.jobs.placement import explain_obstacle
 from offerd.client.racing import race
+from offerd.local.cluster import LocalCluster
 from offerd.model.errors import InvalidError, OfferdError
 
-# If this command is killed, its tasks end after so long. It is also how long a broken connection may take to mend.
+# The tasks end if the master has not heard from this command for this long, as when it is killed or cut off.
 FAILOVER_SECONDS = 10
 KILL_SECONDS = 15
-LAST_WORDS_SECONDS = 3
+FINAL_OUTPUT_SECONDS = 3
 TEARDOWN_SECONDS = 5
 MAX_FAILURES_SHOWN = 20
 PROGRESS_SECONDS = 0.25
@@ -72,17 +71,17 @@ class Run:
         self._interrupts = Interrupts()
         self._console = Console(self._on_closed)
         logging.basicConfig(format="%(message)s", handlers=[ConsoleHandler(self._console)])
-        self._running: tuple[Scheduler, Job, Output] | None = None
-        self._stopped: asyncio.Future[int] = asyncio.get_running_loop().create_future()  # With the exit code.
+        self._running: tuple[Scheduler, Job, OutputFollower] | None = None
+        self._stopped: asyncio.Future[int] = asyncio.get_running_loop().create_future()  # Holds the exit code.
         self._ended = self._failures = self._retried = self._killed_with_gang = 0
 
     async def until_done_or_interrupted(self) -> int:
         work = asyncio.create_task(self._run())
-        await race(asyncio.wait([work]), self._obey_interrupts())
-        if work.cancel():  # It leaves the scheduler's block, which ends the framework.
+        await race(asyncio.wait([work]), self._handle_interrupts())
+        if work.cancel():  # Cancelling leaves the scheduler's block, which ends the framework.
             seconds = TEARDOWN_SECONDS if not self._running or self._running[0].connected else 0
             await race(asyncio.wait([work], timeout=seconds), self._interrupts.next())
-            while work.cancel():  # Each block that it leaves may wait again.
+            while work.cancel():  # Each `async with` that the work leaves may wait again.
                 await asyncio.wait([work], timeout=0.1)
             if self._running and self._running[2].undrained and not self._console.closed:
                 self._console.note_soon("Stopped before all the tasks' output was shown.")
@@ -101,12 +100,12 @@ class Run:
             self._stop(Exit.OWN_FAILURE)
 
     def _stop(self, exit_code: int) -> None:
-        """The first cause decides: after SIGHUP, writes to the terminal fail too."""
+        """Set the exit code. Only the first cause counts: after SIGHUP, for one, writes to the terminal fail too."""
         if not self._stopped.done():
             self._stopped.set_result(exit_code)
 
-    async def _obey_interrupts(self) -> None:
-        """A signal or a failed write kills the tasks and lets them say their last words. A further signal does not."""
+    async def _handle_interrupts(self) -> None:
+        """On a signal or a failed write, kill the tasks and wait for their output. A further signal ends the wait."""
         self._stop(await race(asyncio.shield(self._stopped), self._next_signal()))
         if not self._running:
             return
@@ -114,18 +113,18 @@ class Run:
         scheduler.kill(job)
         if job.live and not scheduler.connected:
             self._console.note_soon(f"The master is away. Waiting up to {KILL_SECONDS} seconds to kill the tasks.")
-        await race(self._interrupts.next(), self._last_words(job))
+        await race(self._interrupts.next(), self._await_final_output(job))
 
     async def _next_signal(self) -> int:
         return 128 + await self._interrupts.next()
 
-    async def _last_words(self, job: Job) -> None:
-        """As long as killed tasks may take to end, and as long again while a pipe or a file takes their output."""
+    async def _await_final_output(self, job: Job) -> None:
+        """Wait for the killed tasks to end, and at most as long again while a pipe or a file takes their output."""
         with contextlib.suppress(TimeoutError, OfferdError):
             await asyncio.wait_for(job.wait(), KILL_SECONDS)
-        for _ in range(KILL_SECONDS // LAST_WORDS_SECONDS if job.done else 0):
+        for _ in range(KILL_SECONDS // FINAL_OUTPUT_SECONDS if job.done else 0):
             written = self._console.written
-            await asyncio.sleep(LAST_WORDS_SECONDS)
+            await asyncio.sleep(FINAL_OUTPUT_SECONDS)
             if written == self._console.written:
                 break
 
@@ -137,11 +136,15 @@ class Run:
 
     async def _run_on(self, master: str) -> int:
         async with self._scheduler(master) as scheduler, Sandboxes(scheduler.login) as sandboxes:
-            # No agent will ever join a private cluster, so there is nothing to wait for.
-            if self._cluster and (why := find_obstacle(self._request, scheduler.role, await scheduler.operator.lots())):
+            # No agent will ever join a local cluster, so there is nothing to wait for.
+            if self._cluster and (
+                why := explain_obstacle(self._request, scheduler.role, await scheduler.operator.agent_totals())
+            ):
                 raise InvalidError(f"{why} --resources and --agents change what --local starts.")
             job = scheduler.submit(self._request, self._command, retries=self._options.retries)
-            output = Output(sandboxes, scheduler.operator, self._console, self._request.count > 1, self._judge)
+            output = OutputFollower(
+                sandboxes, scheduler.operator, self._console, self._request.count > 1, self._report_end
+            )
             self._running = scheduler, job, output
             await race(output.follow(job), explain_waits(scheduler, job, self._console), self._show_progress(job))
         if not (first := output.first_failure):
@@ -154,9 +157,9 @@ class Run:
         summary = f"{self._failures} of {self._request.count} tasks failed"
         if self._killed_with_gang:
             summary += f", which ended the gang and killed {self._killed_with_gang} more"
-        if self._cluster:  # Its logs go with it.
+        if self._cluster:  # A local cluster's logs are removed with it, so there is no command to suggest.
             return f"{summary}. The first was task {first.index}."
-        address = re.sub("//.*@", "//", self._options.master)  # ZooKeeper's may hold a password.
+        address = re.sub("//.*@", "//", self._options.master)  # A zk:// URL may hold a password.
         master = f" --master {shlex.quote(address)}" * (self._options.master != default_master())
         summary += f". The first was task {first.index}: offerd logs {first.id}{master}"
         if self._failures > 1:
@@ -164,13 +167,13 @@ class Run:
         return summary
 
     async def _show_progress(self, job: Job) -> NoReturn:
-        with progress(self._name, self._request.count) as self._console.bar:
+        with self._console.progress(self._name, self._request.count) as bar:
             while True:
                 await asyncio.sleep(PROGRESS_SECONDS)
                 if self._request.count > 1 and self._console.has_room_for_bar:
                     counts = {"running": len(job.live), "waiting": job.waiting, "failed": self._failures}
                     detail = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-                    self._console.bar.update(self._ended, detail)
+                    bar.update(self._ended, detail)
 
     def _scheduler(self, master: str) -> Scheduler:
         request = self._request
@@ -188,7 +191,7 @@ class Run:
             failover_timeout=FAILOVER_SECONDS,
         )
 
-    async def _judge(self, task: Task) -> None:
+    async def _report_end(self, task: Task) -> None:
         self._ended += not task.is_retried
         if task.succeeded or self._stopped.done() or not self._running:
             return
@@ -202,15 +205,13 @@ class Run:
             self._killed_with_gang += 1
             return
         self._failures += 1
-        speaks_for_itself = (
-            self._request.count == 1 and task.state == "TASK_FAILED" and _PLAIN_EXIT.fullmatch(task.message)
-        )
-        if (is_first or self._failures <= MAX_FAILURES_SHOWN) and not speaks_for_itself:
+        is_plain_exit = self._request.count == 1 and task.state == "TASK_FAILED" and _PLAIN_EXIT.fullmatch(task.message)
+        if (is_first or self._failures <= MAX_FAILURES_SHOWN) and not is_plain_exit:
             await self._console.note(_describe(task) + _remedy(task, self._options.command))
 
 
 def _remedy(task: Task, argv: list[str]) -> str:
-    """For a program that the agent does not find."""
+    """Advice to add if the agent did not find the task's program."""
     if not argv or not task.message.endswith(f"{os.strerror(errno.ENOENT)}: '{argv[0]}'"):
         return ""
     if len(argv) == 1 and " " in argv[0]:

@@ -1,26 +1,27 @@
 """`offerd run`: copying tasks' output from their sandboxes to this process's own."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import stat
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
-from offerd.cli.terminal.progress import Bar
+from offerd.cli.terminal.progress import ProgressBar, progress
 from offerd.cli.terminal.streams import STDERR, STDOUT, write_all
 from offerd.client import Job, Operator, Sandboxes, Task
-from offerd.client.log_sizes import LogSizes
+from offerd.client.sandbox import LogSizes
 from offerd.model.errors import OfferdError, UnavailableError
 
-CONCURRENT_READS = 8  # Each holds a chunk until it is written, so this bounds memory behind a slow reader.
+CONCURRENT_READS = 8  # Each read holds a chunk until it is written, so this bounds memory behind a slow reader.
 MAX_LINE_BYTES = 16 << 20  # A longer line is written in pieces.
 # A running task is polled ever less often while it is quiet, and the more so the more tasks there are.
 SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.05, 0.5
 MOST_POLLS_A_SECOND = 50
 # How long to try an agent that does not answer: if the master is in touch with it, and if the master too waits for it.
-AGENT_PATIENCE_SECONDS, RESTART_PATIENCE_SECONDS = 15, 600
+AGENT_RETRY_SECONDS, AGENT_RESTART_SECONDS = 15, 600
 RETRY_SECONDS = 1.0
 TAIL_BYTES = 256
 _GONE_WITH_AGENT = ("TASK_UNREACHABLE", "TASK_GONE_BY_OPERATOR", "TASK_UNKNOWN")
@@ -30,12 +31,12 @@ class Console:
     """Writes each piece whole, and waits for a slow reader without holding up the event loop."""
 
     def __init__(self, on_closed: Callable[[OSError], None]) -> None:
-        self.written = 0  # Bytes, apart from those to a terminal.
+        self.written = 0  # Bytes written to pipes and files.
         self._on_closed = on_closed
         self._queued: set[asyncio.Task[None]] = set()
-        self._lock = asyncio.Lock()  # One for both, which may be the same pipe.
+        self._lock = asyncio.Lock()  # One lock for stdout and stderr, which may be the same pipe.
         self.closed: set[int] = set()
-        self.bar: Bar | None = None
+        self._bar: ProgressBar | None = None
         self._terminals = set(filter(os.isatty, (STDOUT, STDERR)))
         self._is_piped = stat.S_ISFIFO(os.fstat(STDOUT).st_mode)  # What reads the pipe may write to the terminal.
         self._is_in_line = False
@@ -43,6 +44,12 @@ class Console:
     @property
     def has_room_for_bar(self) -> bool:
         return not (self._is_piped or self._is_in_line)
+
+    @contextlib.contextmanager
+    def progress(self, title: str, total: int) -> Iterator[ProgressBar]:
+        """A progress bar that is hidden whenever output goes to the terminal."""
+        with progress(title, total) as self._bar:
+            yield self._bar
 
     def note_soon(self, text: str) -> None:
         self._queued.add(writing := asyncio.create_task(self.note(text)))
@@ -59,8 +66,8 @@ class Console:
     async def write(self, descriptor: int, data: bytes | bytearray) -> None:
         try:
             async with self._lock:
-                if descriptor in self._terminals and self.bar:
-                    self.bar.hide()
+                if descriptor in self._terminals and self._bar:
+                    self._bar.hide()
                     self._is_in_line = True
                 if descriptor not in self.closed:
                     await write_all(descriptor, data)
@@ -93,7 +100,7 @@ class _Stream:
     unfinished_line: bytearray = field(default_factory=bytearray)
 
 
-class Output:
+class OutputFollower:
     def __init__(
         self,
         sandboxes: Sandboxes,
@@ -108,14 +115,14 @@ class Output:
         self._whole_lines = whole_lines
         self._on_drained = on_drained
         self._reads = asyncio.Semaphore(CONCURRENT_READS)
-        self._endings: dict[str, asyncio.Future[Task]] = {}  # Of running tasks, by ID.
-        self._inquiries: dict[str, asyncio.Task[bool]] = {}  # By agent ID.
-        self._has_told_of_loss = self.is_incomplete = False
+        self._endings: dict[str, asyncio.Future[Task]] = {}  # By task ID, for each task that has not ended.
+        self._agent_checks: dict[str, asyncio.Task[bool]] = {}  # By agent ID.
+        self._has_reported_loss = self.is_incomplete = False
         self.undrained = 0  # Tasks that have started, and whose output is not all written.
         self.first_failure: Task | None = None  # Tasks are drained in another order than they end.
 
     async def follow(self, job: Job) -> None:
-        """Until every task has ended and its output is written. If the scheduler fails, what is there is written."""
+        """Copy output until every task has ended. If the scheduler fails, copy what is there before raising."""
         failure = None
         async with asyncio.TaskGroup() as followers:
             try:
@@ -148,7 +155,7 @@ class Output:
                     pause = 0.0 if await self._copy(task, streams) else pause
                 except OfferdError as error:  # The last read reports what is wrong, if it still is.
                     if isinstance(error, UnavailableError):
-                        await self._inquire(task.agent.id)
+                        await self._check_agent(task.agent.id)
         await self._drain(ending.result(), streams, has_run and ending.result().state != "TASK_DROPPED")
         self.undrained -= 1
         if ending.result().ended:
@@ -157,21 +164,21 @@ class Output:
     async def _drain(self, task: Task, streams: list[_Stream], has_run: bool) -> None:
         try:
             if has_run and task.ended and task.state not in _GONE_WITH_AGENT:
-                await self._copy_patiently(task, streams)
+                await self._copy_with_retries(task, streams)
             else:
                 await self._copy(task, streams)
         except OfferdError as error:
             if has_run or task.succeeded:
                 self.is_incomplete |= not task.is_retried
-                if not self._has_told_of_loss:
-                    self._has_told_of_loss = True
+                if not self._has_reported_loss:
+                    self._has_reported_loss = True
                     await self._console.note(f"Output of task {task.index}, and maybe of others, is missing. {error}")
         for stream in streams:
             if stream.unfinished_line:
                 await self._console.write(stream.descriptor, stream.unfinished_line)
 
-    async def _copy_patiently(self, task: Task, streams: list[_Stream]) -> None:
-        """Through restarts of its agent. Behind a slow reader, a copy may last long enough to meet several."""
+    async def _copy_with_retries(self, task: Task, streams: list[_Stream]) -> None:
+        """Copy through restarts of the task's agent. Behind a slow reader, one copy may meet several."""
         copied, failed_at, awaited_at = -1, 0.0, 0.0
         while True:
             try:
@@ -180,16 +187,16 @@ class Output:
             except UnavailableError:
                 if copied != (copied := sum(stream.offset for stream in streams)):
                     failed_at = awaited_at = time.monotonic()
-                if await self._inquire(task.agent.id):
+                if await self._check_agent(task.agent.id):
                     awaited_at = time.monotonic()
-                if time.monotonic() > min(awaited_at + AGENT_PATIENCE_SECONDS, failed_at + RESTART_PATIENCE_SECONDS):
+                if time.monotonic() > min(awaited_at + AGENT_RETRY_SECONDS, failed_at + AGENT_RESTART_SECONDS):
                     raise
 
-    def _inquire(self, agent_id: str) -> asyncio.Task[bool]:
-        """Ask the master where an agent is that does not answer, and whether it waits for it too."""
-        if agent_id not in self._inquiries or self._inquiries[agent_id].done():
-            self._inquiries[agent_id] = asyncio.create_task(self._is_awaited_after_pause(agent_id))
-        return self._inquiries[agent_id]
+    def _check_agent(self, agent_id: str) -> asyncio.Task[bool]:
+        """Ask the master for the address of an agent that does not answer, and whether it expects the agent back."""
+        if agent_id not in self._agent_checks or self._agent_checks[agent_id].done():
+            self._agent_checks[agent_id] = asyncio.create_task(self._is_awaited_after_pause(agent_id))
+        return self._agent_checks[agent_id]
 
     async def _is_awaited_after_pause(self, agent_id: str) -> bool:
         await asyncio.sleep(RETRY_SECONDS)
@@ -198,7 +205,7 @@ class Output:
         except OfferdError as error:
             return isinstance(error, UnavailableError)
         if agent.url:
-            self._sandboxes.follow(agent_id, agent.url)
+            self._sandboxes.set_agent_url(agent_id, agent.url)
         return agent.state in ("disconnected", "recovering")
 
     async def _copy(self, task: Task, streams: list[_Stream]) -> bool:

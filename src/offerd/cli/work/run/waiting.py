@@ -7,15 +7,18 @@ from typing import NoReturn
 
 from offerd.cli.work.run.output import Console
 from offerd.client import Job, Scheduler
-from offerd.client.jobs.obstacles import find_obstacle
+from offerd.client.jobs.placement import explain_obstacle
 from offerd.model.errors import OfferdError
 
 FIRST_LOOK_SECONDS = 0.3
 STALL_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 60.0
-# These tell of the job's own calls, which its user neither made nor can change.
+# These reasons are about the library's own calls, which the user neither made nor can change.
 _NOT_FOR_USERS = ("waiting", "refused", "idle", "has_offers")
-_REMEDIES = {"gpu_agent": " A job has that with --gpus.", "remote_agent": " Name one: --constraint domain.region=NAME."}
+_REMEDIES = {
+    "gpu_agent": " Only a job with --gpus has that capability.",
+    "remote_agent": " Name one: --constraint domain.region=NAME.",
+}
 
 
 async def explain_waits(scheduler: Scheduler, job: Job, console: Console) -> NoReturn:
@@ -28,15 +31,15 @@ async def explain_waits(scheduler: Scheduler, job: Job, console: Console) -> NoR
         if stalled and scheduler.connected:
             with contextlib.suppress(OfferdError):  # The scheduler reports a master that is away.
                 reasons = await _reasons(scheduler, job)
-                news = [reason for reason in reasons if _gist(reason) not in said]
+                news = [reason for reason in reasons if _without_numbers(reason) not in said]
                 if news and job.waiting and job.launched == launched:
-                    said.update(map(_gist, news))
+                    said.update(map(_without_numbers, news))
                     await console.note(f"Waiting for {job.waiting} of {job.request.count} tasks. {' '.join(news)}")
         pause = min(max(2 * pause, STALL_SECONDS), LONGEST_PAUSE_SECONDS) if stalled else STALL_SECONDS
 
 
 async def _reasons(scheduler: Scheduler, job: Job) -> list[str]:
-    if obstacle := find_obstacle(job.request, scheduler.role, await scheduler.operator.lots()):
+    if obstacle := explain_obstacle(job.request, scheduler.role, await scheduler.operator.agent_totals()):
         return [f"{obstacle} The job starts when agents that suit it join."]
     subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
     reasons = [
@@ -48,5 +51,5 @@ async def _reasons(scheduler: Scheduler, job: Job) -> list[str]:
     return reasons or ["No offer has been large enough yet."]
 
 
-def _gist(reason: str) -> str:
+def _without_numbers(reason: str) -> str:
     return re.sub(r"[\d.]+", "", reason)

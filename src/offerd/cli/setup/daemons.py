@@ -1,4 +1,4 @@
-"""What `offerd master` and `offerd agent` share."""
+"""`offerd master` and `offerd agent`. The daemons themselves are in `offerd.daemons`."""
 
 import argparse
 import os
@@ -6,17 +6,37 @@ import sys
 from collections.abc import Sequence
 
 from offerd import __version__
-from offerd.cli import is_completing
+from offerd.cli.commands import is_completing
 from offerd.daemons.flags.loader import F, describe_flags, load_flags
 
-if "rich" not in sys.modules:  # structlog would load it for colours that no daemon uses: a fifth of the start.
+if "rich" not in sys.modules:  # structlog would import rich, which no daemon uses. That is a fifth of the start.
     sys.modules["rich"] = None  # type: ignore[assignment]
     import structlog  # noqa: F401
 
     del sys.modules["rich"]
 
 
-def flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | None:
+def master(arguments: Sequence[str]) -> int:
+    from offerd.daemons.master.flags import MasterFlags
+
+    if flags := _flags_or_help("master", MasterFlags, arguments):
+        from offerd.daemons.master.main import run
+
+        run(flags)
+    return 0
+
+
+def agent(arguments: Sequence[str]) -> int:
+    from offerd.daemons.agent.flags import AgentFlags
+
+    if flags := _flags_or_help("agent", AgentFlags, arguments):
+        from offerd.daemons.agent.main import run
+
+        run(flags)
+    return 0
+
+
+def _flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | None:
     """The daemon's flags, or None once `--help` or `--version` has been answered."""
     if is_completing():
         _complete(kind)
@@ -34,7 +54,7 @@ def flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | 
 
 
 def _complete(kind: type[F]) -> None:
-    from offerd.cli.setup.completion import complete
+    from offerd.cli.completion import complete
 
     parser = argparse.ArgumentParser()
     for name, flag in kind.declared().items():

@@ -9,15 +9,16 @@ from offerd.cli.exits import NotConfirmedError
 from offerd.cli.terminal.tables import printable
 
 
-def confirm(options: argparse.Namespace, deed: str) -> None:
-    """`deed` goes on from "This will"."""
+def confirm(options: argparse.Namespace, action: str) -> None:
+    """Return only if the user agrees. `action` completes the sentence "This will ..."."""
     if options.yes:
         return
     if not (os.isatty(0) and os.isatty(2)):
-        raise NotConfirmedError(f"This would {deed}. There is no terminal to ask on, so add --yes to go ahead.")
-    before, answer = signal.signal(signal.SIGINT, signal.default_int_handler), b""  # asyncio's would not end the read.
+        raise NotConfirmedError(f"This would {action}. There is no terminal to ask on, so add --yes to go ahead.")
+    # With asyncio's handler, Ctrl-C would not end the read.
+    before, answer = signal.signal(signal.SIGINT, signal.default_int_handler), b""
     try:
-        print(f"This will {printable(deed)}. Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
+        print(f"This will {printable(action)}. Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
         answer = sys.stdin.buffer.readline()
     finally:
         signal.signal(signal.SIGINT, before)

@@ -1,4 +1,4 @@
-"""`offerd completion`, and the answers that a shell then asks for. argcomplete speaks to the shell."""
+"""The answers to a shell that asks what may come next on a command line. argcomplete speaks to the shell."""
 
 import argparse
 import asyncio
@@ -8,29 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import argcomplete
 
-from offerd.cli import COMMANDS, command_main
-from offerd.cli.options import Parser
+from offerd.cli.commands import COMMANDS, command_main
 from offerd.model.errors import OfferdError
 
 if TYPE_CHECKING:
     from offerd.client.operator.operator import Operator
 
-PATIENCE_SECONDS = 2
+TIMEOUT_SECONDS = 2
 MAX_NAMES = 200
-
-_EPILOG = """For bash or zsh, add to its startup file: eval "$(offerd completion bash)", with zsh in place of bash
-and after compinit. For fish, run once: offerd completion fish > ~/.config/fish/completions/offerd.fish"""
-
-
-def main(arguments: Sequence[str]) -> int:
-    parser = Parser("completion", epilog=_EPILOG)
-    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
-    print(argcomplete.shellcode(["offerd"], shell=parser.parse_args(arguments).shell))
-    return 0
 
 
 def answer_shell() -> None:
-    """This does not return. A command's parser calls `complete` in place of parsing."""
+    """Print the completions and exit. For a command's options, this runs the command, whose parser calls `complete`."""
     line = os.environ["COMP_LINE"][: int(os.environ["COMP_POINT"])]
     words = argcomplete.split_line(line)[3][int(os.environ["_ARGCOMPLETE"]) :]
     parser = argparse.ArgumentParser(add_help=False)
@@ -51,20 +40,20 @@ def complete(parser: argparse.ArgumentParser) -> None:
 
 
 def live_names(kinds: str, prefix: str, parsed_args: argparse.Namespace, **_: object) -> dict[str, str]:
-    """Each with a description, which zsh and fish show."""
+    """The cluster's names that start with `prefix`, each with a description that zsh and fish show."""
     try:
         names, is_whole = asyncio.run(_fetch_all(kinds.split(","), prefix, parsed_args.master))
     except (OfferdError, TimeoutError):
         return {}
     fitting = {name: about for name, about in names.items() if name.startswith(prefix) and (name + about).isprintable()}
-    # Of a part, the shell would fill in a common start that the others do not have.
+    # The shell fills in what all names start with. If some are missing here, adding the prefix itself prevents that.
     return fitting if is_whole or not prefix or not fitting else {prefix: "and more"} | fitting
 
 
 async def _fetch_all(kinds: Sequence[str], prefix: str, master: str | None) -> tuple[dict[str, str], bool]:
     from offerd.client.operator.operator import Operator
 
-    async with asyncio.timeout(PATIENCE_SECONDS), Operator(master) as operator:
+    async with asyncio.timeout(TIMEOUT_SECONDS), Operator(master) as operator:
         parts = [await _fetch(operator, kind, prefix) for kind in kinds]
     return {name: about for names, _ in parts for name, about in names.items()}, all(whole for _, whole in parts)
 
@@ -73,7 +62,7 @@ async def _fetch(operator: "Operator", kind: str, prefix: str) -> tuple[dict[str
     if kind == "role":
         return {role.name: "role" for role in await operator.roles(search=prefix)}, True
     listing = getattr(operator, f"{kind}s")
-    # The first has no name that goes on from a whole one, and the second may be full of those that start otherwise.
+    # Ask both ways: `match` omits longer names if one is exact, and `search` may fill its page with other names.
     pages = [await listing(**{how: prefix}, limit=MAX_NAMES) for how in ("match", "search")[: 1 + bool(prefix)]]
     live: dict[str, str] = {}
     ended: dict[str, str] = {}
@@ -82,7 +71,7 @@ async def _fetch(operator: "Operator", kind: str, prefix: str) -> tuple[dict[str
         usual, other = (row.id, name) if kind == "task" else (name or row.id, row.id)
         if (word := usual if usual.startswith(prefix) else other).startswith(prefix):
             (ended if _has_ended(row) else live).setdefault(word, row.state.removeprefix("TASK_").lower())
-    # Those that have ended come last, and are offered only where no live one fits.
+    # Ended items are listed last, and are suggested only if no live one fits.
     return live or ended, all(len(page) == page.total or (live and _has_ended(page[-1])) for page in pages)
 
 

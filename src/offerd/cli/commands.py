@@ -1,0 +1,57 @@
+"""The table of commands. To add one, write its function and give it a row here."""
+
+import importlib
+import os
+from collections.abc import Callable, Sequence
+
+# Under each heading of `offerd --help`: a command's `module:function`, and its summary. The default function is `main`.
+GROUPS = {
+    "Run work": {
+        "run": ("work.run.command", "Run a command as one or more tasks, and show their output."),
+        "ps": ("work.ps", "List tasks, or show one with its history."),
+        "logs": ("work.logs", "Show the stdout and stderr of a task, running or finished."),
+        "exec": ("work.exec", "Run a command inside a running task."),
+        "kill": ("work.kill", "Kill tasks."),
+        "why": ("work.why", "Say what stands between a framework or role and an offer."),
+        "frameworks": ("work.frameworks", "List frameworks, or show one."),
+        "teardown": ("work.frameworks:teardown", "End a framework, with all its tasks."),
+    },
+    "Share the cluster": {
+        "roles": ("sharing.roles", "Draw the tree of roles, with weight, quota, use and share."),
+        "quota": ("sharing.quota", "List, set or remove the guarantees and limits of roles."),
+        "weights": ("sharing.weights", "List or set the weights of roles."),
+        "reserve": ("sharing.reservations:reserve", "List reservations, or reserve part of an agent for a role."),
+        "unreserve": ("sharing.reservations:unreserve", "Give back a role's reservation on an agent."),
+        "volumes": ("sharing.volumes", "List, create or destroy persistent volumes."),
+        "simulate": ("sharing.simulate", "Try a load and a change of quota or weights on virtual time."),
+    },
+    "Look after agents": {
+        "agents": ("agents.listing", "List agents, or show one."),
+        "drain": ("agents.drain", "Kill the tasks on agents, and start no more there."),
+        "deactivate": ("agents.lifecycle:deactivate", "Start no more tasks on agents."),
+        "reactivate": ("agents.lifecycle:reactivate", "Put drained or deactivated agents back in service."),
+        "mark-gone": ("agents.lifecycle:mark_gone", "Remove agents from the cluster for good."),
+    },
+    "Set up": {
+        "local": ("setup.local", "Run a master, agents and the dashboard on this machine."),
+        "master": ("setup.daemons:master", "Run the master daemon, with the flags of mesos-master."),
+        "agent": ("setup.daemons:agent", "Run the agent daemon, with the flags of mesos-agent."),
+        "init-security": ("setup.init_security", "Make the CA, certificates and credentials for a cluster."),
+        "import": ("setup.registry:import_registry", "Copy a running Mesos master's registry, to take its place."),
+        "registry": ("setup.registry", "Copy a registry between a work directory, ZooKeeper and a file."),
+        "completion": ("setup.shell", "Print the script for completion in bash, zsh or fish."),
+    },
+}
+COMMANDS = {name: summary for group in GROUPS.values() for name, (_, summary) in group.items()}
+
+
+def command_main(command: str) -> Callable[[Sequence[str]], int]:
+    """Import the function that takes the command's arguments, runs it, and returns its exit code."""
+    entry = next(group[command][0] for group in GROUPS.values() if command in group)
+    module, _, function = entry.partition(":")
+    return getattr(importlib.import_module(f"offerd.cli.{module}"), function or "main")  # type: ignore[no-any-return]
+
+
+def is_completing() -> bool:
+    """Whether a shell has started this process to ask what may come next."""
+    return "_ARGCOMPLETE" in os.environ
