@@ -40,7 +40,7 @@ class UnavailableError(OfferdError):
 
 
 class InvariantError(Exception):
-    """A bug of ours."""
+    """A bug in offerd: something that must always hold does not."""
 
 
 def require(condition: object, message: str, **details: object) -> None:

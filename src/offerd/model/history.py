@@ -9,9 +9,9 @@ T = TypeVar("T")
 
 
 class History(Generic[T]):
-    """Oldest first. When it is full, its oldest success is dropped, or else its oldest failure.
+    """Items, oldest first. A full history drops its oldest success, or else its oldest failure.
 
-    The newest tenth stays whatever it is, or old failures would hide each success from the moment that it ends.
+    The newest tenth is never dropped, or old failures would push out each success as soon as it is added.
     """
 
     def __init__(self, limit: int, max_bytes: float = inf) -> None:
@@ -20,7 +20,7 @@ class History(Generic[T]):
         self._items: dict[int, T] = {}  # By serial number.
         self._successes: deque[tuple[int, int]] = deque()  # The serial number and the size of each.
         self._failures: deque[tuple[int, int]] = deque()
-        self.dropped = self.dropped_failures = 0  # The first includes the second.
+        self.dropped = self.dropped_failures = 0  # `dropped` includes `dropped_failures`.
 
     def __iter__(self) -> Iterator[T]:
         return iter(self._items.values())
@@ -30,11 +30,11 @@ class History(Generic[T]):
 
     @property
     def failures(self) -> int:
-        """How many of those that it holds."""
+        """The number of failures that are held."""
         return len(self._failures)
 
     def add(self, item: T, failed: bool, size: int = 0) -> list[T]:
-        """Returns what was dropped to make room, which may be this item."""
+        """Return the items that were dropped to make room, which may include this one."""
         if size > self._max_bytes:
             self.dropped, self.dropped_failures = self.dropped + 1, self.dropped_failures + failed
             return [item]

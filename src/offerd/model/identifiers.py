@@ -1,4 +1,4 @@
-"""The rules for IDs. One that a user chooses becomes a folder's name on an agent."""
+"""The rules for IDs, which become names of folders on an agent, and for abbreviating an ID or a name."""
 
 import re
 
@@ -28,7 +28,7 @@ _NUMBERED_WORD = re.compile(r"(?<![0-9A-Za-z])[A-Za-z]*([0-9]{2,7})(?![0-9A-Za-z
 
 
 def is_start_of(text: str, whole: str) -> bool:
-    """`node1` is not the start of `node10`: it is the whole name of another, which may have been removed."""
+    """Whether `text` abbreviates `whole`. `node1` does not abbreviate `node10`, since it may name a removed agent."""
     if not whole.startswith(text):
         return False
     return not any(word.start(1) < len(text) < word.end(1) for word in _NUMBERED_WORD.finditer(whole))

@@ -32,7 +32,7 @@ class Label(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def resources_json(resources: Resources) -> Json:
-    """Totals by name, with ranges and sets as text."""
+    """Return the totals by name, with ranges and sets as text."""
     thousandths: dict[str, int] = {}
     for kind, amount in resources.scalars.items():
         name = f"{kind.name}_revocable" if kind.revocable else kind.name
@@ -142,7 +142,7 @@ class _Status(msgspec.Struct, omit_defaults=True, gc=False):
     healthy: bool | None = None
 
 
-class _Own(msgspec.Struct, omit_defaults=True, gc=False):
+class _OwnFields(msgspec.Struct, omit_defaults=True, gc=False):
     id: str
     name: str
     slave_id: str
@@ -151,8 +151,9 @@ class _Own(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def _render(encoded: bytes) -> bytes:
+    """Render a task. Few fields are its own. The rest are the same for many tasks, so their JSON is cached."""
     task = views.ShownTask.FromString(encoded)
-    own = _Own(
+    own = _OwnFields(
         ids.text(task.task_id),
         task.name.decode("utf-8", "replace"),
         ids.text(task.agent_id),
@@ -177,7 +178,7 @@ def _status(status: views.ShownTask.Status) -> _Status:
 
 
 def _render_shared(encoded: bytes) -> bytes:
-    """The end of the JSON object, from a comma on."""
+    """Render the end of a task's JSON object, from a comma on."""
     task = views.Task.FromString(encoded)
     resources = _resources_members[tuple(task.resources[:])]
     task.ClearField("resources")
@@ -185,7 +186,7 @@ def _render_shared(encoded: bytes) -> bytes:
 
 
 def _render_job(encoded: bytes) -> bytes:
-    """A port makes a task's resources new, and the rest is still that of its job."""
+    """Render the shared fields but for the resources, which are cached separately since ports make them differ."""
     task = views.Task.FromString(encoded)
     listed: Json = {
         "framework_id": ids.text(task.framework_id),
@@ -214,5 +215,5 @@ _resources_members = BoundedCache(_render_resources, budget=2 << 20, size=total_
 _shared_members = BoundedCache(_render_shared, budget=2 << 20)
 _SHARED_FIELDS = {field.number for field in pb.Task.DESCRIPTOR.fields if field.name not in _OWN_FIELDS}
 
-# From the bytes of a `Task`.
+# Renders the bytes of a `Task` as the legacy endpoints show it.
 task_json = JsonTemplates(pb.Task.DESCRIPTOR, _render, _SHARED_FIELDS, _shared_members.__getitem__).render

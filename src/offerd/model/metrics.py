@@ -1,4 +1,4 @@
-"""What a daemon counts and times. A sample is made once, and has a name for Mesos's tools, Prometheus, or both."""
+"""What a daemon counts and times. Each sample has a name for Mesos's tools, for Prometheus, or for both."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1
 
 
 class Family(NamedTuple):
-    """A metric of Prometheus. A counter's name is given without `_total`."""
+    """A Prometheus metric. A counter's name is given without `_total`."""
 
     name: str
     type: Literal["gauge", "counter", "histogram"]
@@ -28,10 +28,10 @@ class Sample(NamedTuple):
     value: float
     family: Family | None = None
     labels: tuple[str, ...] = ()
-    suffix: str = ""  # Of the parts of a histogram. A bucket's last label is its bound.
+    suffix: str = ""  # `_bucket`, `_count` or `_sum` in a histogram. A bucket's last label is its bound.
 
 
-Samples: TypeAlias = Iterator[Sample | None]
+Samples: TypeAlias = Iterator[Sample | None]  # As in all long work, None is a place to pause.
 
 
 def by_key(samples: Iterable[Sample | None]) -> Iterator[tuple[str, float]]:
@@ -39,7 +39,7 @@ def by_key(samples: Iterable[Sample | None]) -> Iterator[tuple[str, float]]:
 
 
 def resource_samples(key: str, total: Quantities, used: Quantities, capacity: Family, use: Family) -> Samples:
-    """`key` has a place for the name of the resource."""
+    """Yield the total, the use and the used fraction of each resource. `key` has `{}` for the resource's name."""
     for name in dict.fromkeys((*USUAL_SCALARS, *total)):
         whole, part = to_float(total.get(name, 0)), to_float(used.get(name, 0))
         prefix = key.format(name) if name in USUAL_SCALARS else ""
@@ -59,7 +59,7 @@ class Histogram:
         self._sum += seconds
 
     def samples(self, family: Family) -> list[Sample]:
-        """All of one moment."""
+        """Return a list and not a generator, so that all the samples are of one moment."""
         counts = list(accumulate(self._counts))
         bounds = ["+Inf" if bound == inf else str(float(bound)) for bound in (*BUCKETS, inf)]
         return [

@@ -1,4 +1,4 @@
-"""Parsers for the values of flags. Each raises `ValueError` with what it expected."""
+"""Parsers for durations, sizes and other values that users type. Each raises `ValueError` with what it expected."""
 
 import ipaddress
 import math
@@ -37,7 +37,7 @@ def boolean(text: str) -> bool:
 
 
 def duration(text: str) -> float:
-    """Seconds, from `5secs`, `100ms`, `1.5hrs` and the like."""
+    """Return the seconds of `5secs`, `100ms`, `1.5hrs` and the like."""
     match = _AMOUNT.fullmatch(text.lower())
     if not match or match[2] not in _SECONDS:
         raise ValueError("expected a duration such as 100ms, 5secs, 10mins, 2hrs, 1days or 1weeks")
@@ -62,7 +62,7 @@ def positive_duration(text: str) -> float:
 
 
 def byte_size(text: str, default_unit: str = "") -> int:
-    """Bytes, from `512MB`, `2G` and the like. As in Mesos, a kilobyte has 1,024 bytes."""
+    """Return the bytes of `512MB`, `2G` and the like. As in Mesos, a kilobyte has 1,024 bytes."""
     match = _AMOUNT.fullmatch(text.lower())
     if not match or (unit := match[2] or default_unit) not in _BYTES:
         raise ValueError("expected a size such as 512MB or 2GB")
@@ -72,7 +72,7 @@ def byte_size(text: str, default_unit: str = "") -> int:
 
 
 def with_megabytes(resources: str) -> str:
-    """A list of resources in which sizes such as `mem:2G` have become plain numbers."""
+    """Rewrite sizes such as `mem:2G`, in a list of resources, as plain numbers of megabytes."""
 
     def convert(match: re.Match[str]) -> str:
         return f"{match[1]}{byte_size(match[2]) / MEGABYTE:.3f}" if match[3].lower() in _BYTES else match[0]
@@ -105,7 +105,7 @@ def number(lowest: float = 0, highest: float = math.inf) -> Callable[[str], floa
 
 
 def choice(*allowed: str) -> Callable[[str], str]:
-    """One of `allowed`, typed in any letter case."""
+    """Return a parser that takes one of `allowed`, in any letter case."""
     by_lower_case = {name.lower(): name for name in allowed}
 
     def parse(text: str) -> str:
@@ -117,7 +117,7 @@ def choice(*allowed: str) -> Callable[[str], str]:
 
 
 def names(text: str) -> tuple[str, ...]:
-    """A list separated by commas or lines."""
+    """Split a list at commas or line ends."""
     return tuple(filter(None, (name.strip() for name in re.split(r"[,\n]", text))))
 
 

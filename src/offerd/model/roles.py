@@ -33,7 +33,7 @@ def validate_role(role: str) -> str:
 
 
 def require_few_roles(roles: Iterable[str]) -> None:
-    """Their ancestors count too, since the allocator makes a record for each."""
+    """Refuse a call that names too many roles. Ancestors count too, since the allocator keeps a record of each."""
     named: set[str] = set()
     for role in roles:
         named.update(lineage(role[:MAX_ROLE_LENGTH]))

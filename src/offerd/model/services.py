@@ -25,12 +25,12 @@ class Store(Protocol):
     """Tables of bytes by key. Writes become durable in order, and those of one handler all together or not at all."""
 
     def load(self, table: str) -> dict[bytes, bytes]:
-        """What the table held at the start, in order of key."""
+        """Return what the table held at the start, in order of key."""
 
     def put(self, table: str, key: bytes, value: bytes) -> None: ...
 
     def put_lazily(self, table: str, key: bytes, make: Callable[[], bytes]) -> None:
-        """For a large value that changes often: it is made once for each commit. Write the key in no other way."""
+        """Put a large value that changes often. `make` runs once for each commit. Write the key in no other way."""
 
     def delete(self, table: str, key: bytes) -> None: ...
 
@@ -58,7 +58,7 @@ class Mailer(Protocol):
 
 
 class EventStream(Protocol):
-    """The open response to a subscription. It sends heartbeats by itself."""
+    """The open response to a subscription, which sends its own heartbeats."""
 
     def send(self, event: bytes) -> None:
         """Send the protobuf bytes of an event, in the encoding that the subscriber asked for."""

@@ -1,4 +1,7 @@
-"""Which states are final. As in Mesos, a live task may move to any state, so there is no table of transitions."""
+"""Facts about tasks and operations that master, agent and client share.
+
+As in Mesos, a live task may move to any state, so there are sets of terminal states and no table of transitions.
+"""
 
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -34,17 +37,21 @@ TERMINAL_OPERATION_STATES = frozenset(
 TASK_STATE_NAMES = {number: name for name, number in pb.TaskState.items()}
 
 
+# A framework chooses its tasks' grace periods. This caps them where another framework waits for the resources.
 MAX_EVICTION_SECONDS = 60.0
 
 
 def container_of(task: pb.Task) -> pb.ContainerID | None:
-    """Its updates name it, so None before the first."""
+    """Return the container that the task's status updates name, or None before the first update."""
     statuses = (it.container_status for it in reversed(task.statuses))
     return next((it.container_id for it in statuses if it.HasField("container_id")), None)
 
 
 def sandbox_of(task: pb.Task, latest: bool = False) -> str:
-    """`latest` is the last run of its executor, which is the only one that Mesos's agent serves under such a path."""
+    """Return the path at which the agent serves the task's files.
+
+    `latest` names the executor's last run, which is the only one that Mesos's agent serves under such a path.
+    """
     runs = f"/frameworks/{task.framework_id.value}/executors/{task.executor_id.value or task.task_id.value}/runs"
     if (container := container_of(task)) is None:
         return f"{runs}/latest"

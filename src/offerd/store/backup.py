@@ -14,17 +14,17 @@ from offerd.store.group_commit import StoreError, Tables, check_format
 FORMAT_VERSION = 2  # Version 1 has the same form, and lacks only some tables.
 
 
-class _Label(msgspec.Struct):
+class _Header(msgspec.Struct):
     kind: Literal["offerd registry"]
     format: int
 
 
-class _Backup(_Label):
+class _Backup(_Header):
     tables: dict[str, list[tuple[bytes, bytes]]]
 
 
 def write_backup(path: Path, tables: Tables) -> None:
-    """An earlier file of that name stays whole until this one is."""
+    """Write atomically, so that an earlier file of that name stays whole until the new one is complete."""
     backup = _Backup("offerd registry", FORMAT_VERSION, {name: sorted(rows.items()) for name, rows in tables.items()})
     try:
         descriptor, name = tempfile.mkstemp(dir=path.parent)
@@ -43,7 +43,7 @@ def write_backup(path: Path, tables: Tables) -> None:
 def read_backup(path: Path) -> Tables:
     try:
         text = gzip.decompress(path.read_bytes())
-        check_format(path, msgspec.json.decode(text, type=_Label).format, FORMAT_VERSION)
+        check_format(path, msgspec.json.decode(text, type=_Header).format, FORMAT_VERSION)
         return {name: dict(rows) for name, rows in msgspec.json.decode(text, type=_Backup).tables.items()}
     except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
         raise StoreError(f"{path} is damaged, or is no backup of a registry: {error}.") from None

@@ -11,20 +11,19 @@ MAX_FILE_BYTES = 16 * MEGABYTE
 
 
 def path(text: str) -> Path:
-    """An absolute path. With this parser `file://` names the file, and is not replaced by what it holds."""
+    """Parse a flag as an absolute path. `file://` names the file here, and is not replaced by the file's contents."""
     if not (name := text.removeprefix("file://")):
         raise ValueError("expected a path")
     return Path(name).absolute()
 
 
 def describe_file(flag: str, file: Path) -> str:
-    """A flag's file, for an error. A value that names no file and is not plainly a path may be the secret itself."""
+    """Name a flag's file in an error. A value that is not plainly a path is left out, since it may be a secret."""
     is_plainly_a_path = file.parent != Path.cwd() and _PLAIN_PATH.fullmatch(str(file))
     return f"{flag}={file}" if is_plainly_a_path or os.path.lexists(file) else f"the file that {flag} names"
 
 
 def read_text(file: Path) -> str:
-    """Of a file that a flag names."""
     try:
         with file.open(encoding="utf-8-sig") as stream:
             text = stream.read(MAX_FILE_BYTES + 1)

@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 from offerd.model.errors import OfferdError
 from offerd.wire.steps import Job, Slice
 
-SLICE_SECONDS = 0.01  # One commit may admit thousands of agents.
+SLICE_SECONDS = 0.01  # For callbacks, of which one commit may have thousands.
 
 Tables: TypeAlias = dict[str, dict[bytes, bytes]]
 Changes: TypeAlias = dict[tuple[str, bytes], bytes | None]  # By table and key. None deletes.
@@ -28,13 +28,13 @@ def check_format(what: object, version: int, newest: int) -> None:
 
 
 class Backend(Protocol):
-    """Its methods block, and raise `OfferdError`."""
+    """Where commits go. Its methods block, and raise `OfferdError`."""
 
     def load(self, table: str) -> dict[bytes, bytes]:
-        """In order of key."""
+        """Return the table's records in order of key."""
 
     def write(self, changes: Changes) -> None:
-        """All or nothing, and durable on return."""
+        """Apply all of the changes or none. They are durable when this returns."""
 
 
 @dataclass
@@ -112,7 +112,7 @@ class GroupCommit(ABC):
             self._on_failure(StoreError(f"Cannot write to the store: {error!r}"))
 
     def _call_back(self) -> None:
-        """Whoever asks meanwhile joins this queue, and so keeps their place in the order.
+        """Run the committed batch's callbacks, a slice in each turn. Callbacks that are added meanwhile go last.
 
         A callback that raises may have left half a change, so it halts the store as a failed write does.
         """
@@ -129,6 +129,8 @@ class GroupCommit(ABC):
 
 
 class GroupedStore(GroupCommit):
+    """The group commit of a real daemon, with asyncio's loop and one thread that writes."""
+
     def __init__(self, backend: Backend, on_failure: Callable[[OfferdError], object]) -> None:
         super().__init__(backend, on_failure)
         self._loop = asyncio.get_running_loop()
@@ -140,7 +142,7 @@ class GroupedStore(GroupCommit):
         await done.wait()
 
     async def close(self) -> None:
-        """Finish what was written, or raise why that failed. Do not call this after a failure."""
+        """Wait for the pending writes, or raise why they failed. Do not call this after a failure."""
         closed = self._loop.create_future()
         self._on_failure = closed.set_exception
         self.when_durable(lambda: closed.set_result(None))

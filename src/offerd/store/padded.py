@@ -18,7 +18,7 @@ from offerd.store.sqlite import Database
 DISK_SHARE, MAX_PADDING_BYTES = 0.02, 1 << 20
 RETRY_SECONDS = 0.1
 RETRIES = 600  # Then the daemon stops, since it can promise nothing.
-RETRIES_BEFORE_HELP = 20  # By then a task that fills the disk has been ended, and cannot take what is freed.
+RETRIES_BEFORE_FREEING = 20  # By then the task that fills the disk has been killed, and cannot take the space.
 _WAL_HEADER_BYTES = 32
 _LOCK_OUT_READERS = "PRAGMA busy_timeout = 0; PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT"
 _FULL = ("SQLITE_FULL", "SQLITE_IOERR_SHM")
@@ -39,11 +39,10 @@ class PaddedDatabase(Database):
             free_room()
             self._is_exclusive = True
             super().__init__(path)
-        self._close, self.close = self.close, self._keep_log_and_close
         disk = os.statvfs(path)
         self._padding_bytes = min(int(disk.f_blocks * disk.f_frsize * DISK_SHARE), MAX_PADDING_BYTES)
         self._page_bytes: int = self._connection.execute("PRAGMA page_size").fetchone()[0]
-        with contextlib.suppress(OSError):  # It is empty until the first commit.
+        with contextlib.suppress(OSError):  # The file of the commit count is empty until the first commit.
             os.posix_fallocate(self._count_file, 0, 1)
         self._pad()
 
@@ -55,7 +54,7 @@ class PaddedDatabase(Database):
             except StoreError as error:
                 if not _is_full(error) or attempt == RETRIES:
                     raise
-            if attempt == RETRIES_BEFORE_HELP:
+            if attempt == RETRIES_BEFORE_FREEING:
                 self._free_room()
             time.sleep(RETRY_SECONDS * bool(attempt))
             with contextlib.suppress(sqlite3.Error):  # The next commit then starts at the beginning of the log.
@@ -63,7 +62,7 @@ class PaddedDatabase(Database):
         return None
 
     def _prepare(self, commits_made: int) -> None:
-        if self._is_exclusive:  # This needs no shared memory, whose file SQLite makes anew at each start.
+        if self._is_exclusive:  # Exclusive mode needs no shared memory, whose file SQLite makes anew at each start.
             self._connection.execute("PRAGMA locking_mode = EXCLUSIVE")
         super()._prepare(commits_made)
 
@@ -78,17 +77,17 @@ class PaddedDatabase(Database):
                 execute("PRAGMA wal_checkpoint")
                 execute("DROP TABLE padding")
 
-    def _keep_log_and_close(self) -> None:
-        """SQLite would unlink the log. It is set aside once the database has all of it, unless somebody reads it."""
+    def close(self) -> None:
+        """Keep the log's space, which SQLite would free: rename the log once it is checkpointed and has no reader."""
         with contextlib.suppress(sqlite3.Error, OSError):
             self._connection.executescript(_LOCK_OUT_READERS)
             is_busy, frames, copied = self._connection.execute("PRAGMA wal_checkpoint").fetchone()
             if not is_busy and frames == copied:
                 self._log.rename(self._spare)
-        self._close()
+        super().close()
 
     def _reuse_spare_log(self) -> None:
-        """SQLite takes a log without a valid header for an empty one."""
+        """Put the renamed log back with its header zeroed, so that SQLite takes it for an empty log."""
         with contextlib.suppress(OSError):
             if self._log.exists():
                 return self._spare.unlink()

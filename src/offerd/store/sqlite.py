@@ -31,7 +31,7 @@ _DISK_FAULTS = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READON
 
 
 class Database:
-    """A `Backend`. Any number of processes may read it, while the one that holds the work directory writes."""
+    """A `Backend`. Any number of processes may read the file, while the one that holds the work directory writes."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._count_path = path, path.with_name(f"{path.name}-commits")
@@ -45,7 +45,10 @@ class Database:
             self._connection = sqlite3.connect(path, check_same_thread=False)
             opened.callback(self._connection.close)
             self._prepare(int.from_bytes(os.pread(self._count_file, _COUNT_BYTES, 0)))
-            self.close = opened.pop_all().close
+            self._opened = opened.pop_all()
+
+    def close(self) -> None:
+        self._opened.close()
 
     def load(self, table: str) -> dict[bytes, bytes]:
         return self._select("WHERE kind = ?", table).get(table, {})
@@ -112,7 +115,7 @@ class Database:
 
 
 def differences(old: Tables, new: Tables) -> Changes:
-    """The changes that make the new tables of the old."""
+    """Return the changes that turn the old tables into the new."""
     changes: Changes = {
         (name, key): None for name, rows in old.items() for key in rows.keys() - new.get(name, {}).keys()
     }

@@ -1,7 +1,7 @@
 """Mesos's ACLs. An action is the name of a list of rules, and the first rule that fits a request decides it.
 
-A rule pairs principals with objects. `ANY` and `NONE` fit everything, and a `NONE` on either side refuses. Who has no
-principal, or names no object, fits only those two. If no rule fits, `permissive` decides.
+A rule pairs principals with objects. `ANY` and `NONE` fit everything, and a `NONE` on either side refuses. A request
+with no principal, or with no object, fits only those two. If no rule fits, `permissive` decides.
 """
 
 from collections.abc import Iterable
@@ -52,7 +52,7 @@ class Permits:
         return self.permissive
 
     def allow_all(self, *actions: str) -> bool:
-        """Whether there is no need to ask about each object."""
+        """Whether these actions are allowed on every object, so that there is no need to ask about each."""
         return all(self._allows_all(action) for action in actions)
 
     def require(self, action: str, names: Iterable[str | None] = (None,)) -> None:

@@ -16,7 +16,7 @@ class Credential:
 
 
 def parse_credentials(text: str) -> dict[str, Credential]:
-    """By principal."""
+    """Return the credentials by principal."""
     credentials: dict[str, Credential] = {}
     for place, credential in _entries(text) if text.lstrip().startswith(("{", "[")) else _lines(text):
         if credentials.setdefault(credential.principal, credential) != credential:

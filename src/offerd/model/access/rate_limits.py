@@ -23,7 +23,7 @@ class Throttle:
         self._next_at = -math.inf
 
     def submit(self, call: Callable[[], object], size: int) -> None:
-        """`call` must not raise. It runs at once if its turn has come."""
+        """Run `call`, which must not raise, now if the rate allows, and otherwise when its turn comes."""
         now = self._clock.monotonic()
         if not self._waiting and now >= self._next_at:
             self._next_at = now + self._gap

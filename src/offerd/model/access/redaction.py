@@ -1,4 +1,4 @@
-"""Frameworks put secrets in variables, volumes and images' logins. The state shows that one is there, and no more."""
+"""Removes the secrets that frameworks put in variables, volumes and registry logins, before the state is shown."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -16,7 +16,7 @@ def hide_secrets(message: object) -> None:
         message.ClearField("secret")
     elif isinstance(message, Message):
         for field, value in message.ListFields():
-            if field.message_type and field.name != "resources":  # They have none, and are most of a message.
+            if field.message_type and field.name != "resources":  # Resources hold no secrets, and are many.
                 parts = value.values() if isinstance(value, Mapping) else value if field.is_repeated else [value]
                 for part in parts:
                     hide_secrets(part)
@@ -27,7 +27,7 @@ def _without_secrets(kind: type[Message], encoded: bytes) -> bytes:
     return message.SerializePartialToString()
 
 
-# From the bytes of a message to those that may be shown.
+# Each maps the bytes of a message to the bytes that may be shown.
 shown_containers: BoundedCache[bytes, bytes] = BoundedCache(partial(_without_secrets, pb.ContainerInfo))
 shown_health_checks: BoundedCache[bytes, bytes] = BoundedCache(partial(_without_secrets, pb.HealthCheck))
 shown_executors: BoundedCache[bytes, bytes] = BoundedCache(partial(_without_secrets, pb.ExecutorInfo))

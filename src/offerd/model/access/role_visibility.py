@@ -20,7 +20,7 @@ def visible_info(permits: Permits, info: pb.AgentInfo) -> pb.AgentInfo:
 
 
 def visible_messages(permits: Permits, resources: Iterable[pb.Resource]) -> list[pb.Resource]:
-    """Nor does it see what is allocated to that role."""
+    """Leave out the resources that are reserved for, or allocated to, a role that the reader may not view."""
     return [
         it
         for it in resources

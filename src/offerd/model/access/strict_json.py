@@ -1,4 +1,4 @@
-"""The JSON of flags. Mesos skips a misspelt name, and so leaves open what was meant to be closed."""
+"""Parses the JSON of flags strictly. Mesos skips a misspelt name, and so allows what was meant to be refused."""
 
 import json
 from collections.abc import Iterable, Iterator

@@ -27,7 +27,7 @@ class ShortfallError(ConflictError):
 
 
 class Resources(msgspec.Struct, eq=False, gc=False):
-    """Immutable: neither dictionary is ever changed, so results share them. No entry is zero or empty.
+    """An immutable amount of each kind. Results may share the dictionaries, in which no entry is zero or empty.
 
     `scalars` are in thousandths. `members` holds `Ranges` and frozensets, and adding them is their union, so a sum
     over several agents can be shown but not subtracted from: keep `quantities` for that.
@@ -37,8 +37,8 @@ class Resources(msgspec.Struct, eq=False, gc=False):
     scalars: dict[Kind, int]
     members: dict[Kind, Any] = {}
     _quantities: Quantities | None = None
-    encoded: tuple[int, list[bytes]] | None = None  # Kept by `resource_encoding`, with its format.
-    measured: tuple[object, tuple[int, int]] | None = None  # Kept by the allocator, with its lanes.
+    encoded: tuple[int, list[bytes]] | None = None  # Cached by `encoding`, with its format.
+    measured: tuple[object, tuple[int, int]] | None = None  # The allocator caches its resource vectors here.
 
     @classmethod
     def of(cls, entries: Iterable[tuple[Kind, Amount]]) -> "Resources":
@@ -74,7 +74,7 @@ class Resources(msgspec.Struct, eq=False, gc=False):
 
     @classmethod
     def disjoint_sum(cls, parts: Sequence["Resources"]) -> "Resources":
-        """What to subtract in place of each part. Raises `ShortfallError` if two have a port or an item in common."""
+        """Sum parts that are to be subtracted together. Raise `ShortfallError` if two share a port or an item."""
         total = cls.sum(parts)
         if total.members and _count_members(parts) != _count_members([total]):
             raise ShortfallError(f"Something of {total} is held twice")
@@ -105,7 +105,7 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         return Resources.of((change(kind), amount) for kind, amount in self.items())
 
     def part(self, kinds: Collection[Kind]) -> "Resources":
-        """What it has of these kinds, in time that follows their number and not its own size."""
+        """Return the amounts of these kinds. The cost follows the number of kinds that are asked for."""
         scalars, members = self.scalars, self.members
         return Resources(
             {it: scalars[it] for it in kinds if it in scalars}, {it: members[it] for it in kinds if it in members}
@@ -128,7 +128,7 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         return rest
 
     def __and__(self, other: "Resources") -> "Resources":
-        """What both hold. `a - (a & b)` is what is left of `a` without `b`."""
+        """Return what both hold. `a - (a & b)` is what is left of `a` without `b`."""
         scalars = [(kind, min(amount, other.scalars.get(kind, 0))) for kind, amount in self.scalars.items()]
         members = [(kind, held & other.members[kind]) for kind, held in self.members.items() if kind in other.members]
         return Resources.of([*scalars, *members])
@@ -150,14 +150,14 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         return isinstance(other, Resources) and self.scalars == other.scalars and self.members == other.members
 
     def __ne__(self, other: object) -> bool:
-        """`Struct` has one of its own, which would compare by identity."""
+        """`Struct` defines its own `__ne__`, which would compare by identity."""
         return not self == other
 
     def __hash__(self) -> int:
         return hash(frozenset(self.items()))
 
     def __repr__(self) -> str:
-        """For messages, so it leaves out what would make one very long."""
+        """Errors quote this text, so long lists are cut short."""
         entries = [*islice(self.scalars.items(), MAX_SHOWN), *islice(self.members.items(), MAX_SHOWN)]
         shown = [f"{kind}:{_brief(amount)}" for kind, amount in sorted(entries, key=lambda entry: entry[0].order)]
         if more := len(self.scalars) + len(self.members) - len(entries):
@@ -165,7 +165,7 @@ class Resources(msgspec.Struct, eq=False, gc=False):
         return "; ".join(shown) or "{}"
 
     def _add(self, other: "Resources") -> None:
-        """This and the next are only for dictionaries that nothing else has seen."""
+        """Add in place. Like `_subtract`, this is only for dictionaries that nothing else has seen."""
         scalars, members = self.scalars, self.members
         for kind, amount in other.scalars.items():
             scalars[kind] = scalars.get(kind, 0) + amount
@@ -173,7 +173,7 @@ class Resources(msgspec.Struct, eq=False, gc=False):
             members[kind] = members[kind] | added if kind in members else added
 
     def _subtract(self, other: "Resources") -> bool:
-        """It stops half-way, and returns False, if something is short."""
+        """Subtract in place. If something is short, stop half-way and return False."""
         scalars, members = self.scalars, self.members
         for kind, amount in other.scalars.items():
             left = scalars.get(kind, 0) - amount
@@ -205,7 +205,7 @@ class Draft:
 
     def __init__(self, resources: Resources) -> None:
         self._now, self._is_private = resources, False
-        self._editable: tuple[Kind, ...] = ()  # Their members are mutable for now.
+        self._editable: tuple[Kind, ...] = ()  # The kinds whose members are mutable until `_freeze`.
 
     def resources(self) -> Resources:
         self._freeze()
@@ -254,12 +254,12 @@ class Draft:
 
 
 def is_long(members: Members) -> bool:
-    """Whether a copy of it costs more than the rest of a change to it."""
+    """Whether copying these ranges or items costs more than the rest of a change to them."""
     return len(members.edges if isinstance(members, Ranges) else members) > LONG
 
 
 def _union(parts: Sequence[Any]) -> Members:
-    """Of `Ranges` or of frozensets, and of at least one."""
+    """Join one or more `Ranges`, or one or more frozensets."""
     first: Members = parts[0]
     if len(parts) == 1:
         return first

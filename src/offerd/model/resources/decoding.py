@@ -1,4 +1,4 @@
-"""From `Resource` messages, in either reservation format, to `Resources`. All that Mesos refuses is refused here."""
+"""Decodes `Resource` messages, in either reservation format. All that Mesos refuses is refused here."""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -17,7 +17,7 @@ from offerd.wire.codec import mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_PARTS = 65_536  # Ranges or items in one resource. Ports cannot fall into more than half as many.
-MAX_RESOURCES = 1000  # Of an executor or a request, which are each read in one step.
+MAX_RESOURCES = 1000  # In one executor or request, which is read in one step.
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ def entry_of(message: pb.Resource) -> Entry:
 
 
 def _decode(data: bytes) -> Entry:
-    """Amounts seldom repeat, and all the rest of a resource does, so that is remembered apart."""
+    """Amounts seldom repeat and the rest of a resource does, so the rest is cached separately."""
     resource = pb.Resource.FromString(data)
     if not resource.name:
         raise InvalidError("Empty resource name")
@@ -69,7 +69,7 @@ def _decode(data: bytes) -> Entry:
 
 
 def _decode_kind(data: bytes) -> tuple[Kind, str | None]:
-    """What is used whole comes with a size of 1."""
+    """A kind that is used whole gets a size of 1 here, and its real size from `_decode`."""
     resource = mend_text(pb.Resource.FromString(data))
     if any(map(resource.HasField, _VALUE_FIELDS.values())):
         raise _wrong_value(resource)
@@ -90,7 +90,7 @@ _lists: BoundedCache[tuple[bytes, ...], Resources] = BoundedCache(
 
 
 def _take_amount(resource: pb.Resource) -> Amount:
-    """It is cleared in the message."""
+    """Return the amount, and clear it in the message."""
     wanted = _VALUE_FIELDS.get(resource.type)
     if wanted is None:
         raise InvalidError("Unsupported resource type: use SCALAR, RANGES or SET")

@@ -1,4 +1,4 @@
-"""From `Resources` to `Resource` messages. Each is its kind's remembered bytes, followed by its amount."""
+"""Encodes `Resources` as `Resource` messages. Each message is its kind's cached bytes, followed by its amount."""
 
 import struct
 from enum import IntEnum
@@ -13,7 +13,7 @@ from offerd.wire.cache import BoundedCache
 from offerd.wire.framing import field, varint
 from offerd.wire.proto import mesos_pb2 as pb
 
-MANY_SPANS = 2000  # More would only push each other out of the memo.
+MANY_SPANS = 2000  # More would only push each other out of the cache.
 
 _RANGES = pb.Resource.RANGES_FIELD_NUMBER
 _BEGIN, _END = (it.SerializePartialToString()[:-1] for it in (pb.Value.Range(begin=0), pb.Value.Range(end=0)))
@@ -31,7 +31,7 @@ class Format(IntEnum):
 
 
 def encode_resources(resources: Resources, role: str | None = None, form: Format = Format.STACK) -> list[bytes]:
-    """One encoded `Resource` for each kind, or each copy of a volume, allocated to `role` if that is given."""
+    """Encode one `Resource` for each kind, or each copy of a volume, allocated to `role` if that is given."""
     if resources.encoded is None or resources.encoded[0] is not form:  # What is declined is offered again as it is.
         resources.encoded = form, _encode_unallocated(resources, form)
     allocation = _allocations[role]
@@ -87,7 +87,7 @@ _allocations = BoundedCache(_encode_allocation, size=lambda role: len(role or ""
 
 
 def prepare_formats(kind: Kind) -> tuple[bytes, bytes]:
-    """Its template as FLAT and as BOTH. An offer of thousands of new kinds has no time to make them all."""
+    """Cache the kind's FLAT and BOTH templates. Callers do this in steps, ahead of an offer of many new kinds."""
     kind.flat_templates = kind.flat_templates or _flat_templates(kind)
     return kind.flat_templates
 

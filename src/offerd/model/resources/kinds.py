@@ -19,7 +19,7 @@ _USUAL_ORDER = {name: place for place, name in enumerate((*USUAL_SCALARS, "ports
 
 
 class Kind:
-    """Interned, so that it hashes and compares by identity. Get one from `kind_of` or `plain_kind`."""
+    """Kinds are interned, so they hash and compare by identity. Get one from `kind_of` or `plain_kind`."""
 
     def __init__(self, resource: pb.Resource, template: bytes, unit: int) -> None:
         self.template = template  # A Resource without an amount, in the format with a stack of reservations.
@@ -38,7 +38,7 @@ class Kind:
         self.volume_id = resource.disk.persistence.id if resource.disk.HasField("persistence") else None
         self.reserver = resource.reservations[-1].principal if self.dynamic else ""
         self.creator = resource.disk.persistence.principal if self.has_disk_info else ""
-        self.flat_templates: tuple[bytes, bytes] | None = None  # Kept by `resource_encoding`.
+        self.flat_templates: tuple[bytes, bytes] | None = None  # Cached by `encoding`.
         # Reserved resources are listed first, since some frameworks only look at the first entry of a name.
         self.order = (not self.reserved, _USUAL_ORDER.get(self.name, len(_USUAL_ORDER)), self.name, template)
 
@@ -56,7 +56,7 @@ class Kind:
 
     @cached_property
     def popped(self) -> "Kind":
-        """Without its last reservation."""
+        """This kind without its last reservation."""
         resource = self.message()
         del resource.reservations[-1:]
         return kind_of(resource, self.unit)
@@ -73,7 +73,6 @@ class Kind:
 
     @cached_property
     def as_non_revocable(self) -> "Kind":
-        """Not revocable."""
         resource = self.message()
         resource.ClearField("revocable")
         return kind_of(resource, self.unit)
@@ -132,7 +131,7 @@ _kinds: WeakValueDictionary[tuple[bytes, int], Kind] = WeakValueDictionary()
 
 
 def kind_of(resource: pb.Resource, size: int = 0) -> Kind:
-    """From a valid Resource with no amount and no allocation. `size` only counts for what is used whole."""
+    """Intern a valid Resource that has no amount and no allocation. `size` counts only for what is used whole."""
     is_volume = resource.disk.HasField("persistence")
     source = resource.disk.source
     whole = is_volume or source.type in (Source.MOUNT, Source.BLOCK) or (source.type == Source.RAW and source.id)
@@ -144,7 +143,7 @@ def kind_of(resource: pb.Resource, size: int = 0) -> Kind:
 
 
 def plain_kind(name: str, value_type: pb.Value.Type.ValueType = pb.Value.SCALAR, role: str = DEFAULT_ROLE) -> Kind:
-    """Unreserved, or statically reserved for `role`."""
+    """Return the kind that is unreserved, or statically reserved for `role`."""
     reservations = [] if role == DEFAULT_ROLE else [Reservation(type=Reservation.STATIC, role=role)]
     return kind_of(pb.Resource(name=name, type=value_type, reservations=reservations))
 

@@ -1,4 +1,4 @@
-"""What each offer operation does to resources. Master and agent apply the same conversion, so their books agree."""
+"""What each offer operation does to resources. Master and agent apply the same conversion, so their totals agree."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -38,11 +38,11 @@ class Conversion(NamedTuple):
 
 
 def decode_operation(operation: Operation) -> Steps[Entries]:
-    """The slow part of `conversion_of`. The entries are in the order of `resources_in`."""
+    """Do the slow part of `conversion_of` in steps. The entries are in the order of `resources_in`."""
     entries: Entries = defaultdict(list)
     for name, resource in _named_resources(operation):
         entries[name].append(entry := entry_of(resource))
-        if entry.kind.reserved:  # Each kind remembers the kinds that it is made from.
+        if entry.kind.reserved:  # These two lookups fill the kind's caches, so that `conversion_of` is quick.
             _as_declared(entry.kind)
         if operation.reserve.source:
             _ = entry.kind.unreserved
@@ -92,12 +92,12 @@ def _named_resources(operation: Operation) -> Iterator[tuple[str, pb.Resource]]:
 
 
 def needs_checkpoint(kind: Kind) -> bool:
-    """Whether an operation made this, so that the agent must remember it."""
+    """Whether an operation made this kind, so that the agent must store it."""
     return kind.dynamic or kind.volume_id is not None
 
 
 def apply_checkpointed(declared: Resources, checkpointed: Resources) -> Resources:
-    """An agent's total: what its flags declare, with its dynamic reservations and volumes made again."""
+    """Return an agent's total: what its flags declare, with its dynamic reservations and volumes made again."""
     return Conversion(checkpointed.map_kinds(_as_declared), checkpointed).apply(declared) if checkpointed else declared
 
 

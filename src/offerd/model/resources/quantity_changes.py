@@ -1,4 +1,4 @@
-"""A change to a guarantee or a limit. It names some resources, and the others keep their amounts."""
+"""Changes to a quota's guarantee or limit. A change names some resources, and the others keep their amounts."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -10,12 +10,12 @@ T = TypeVar("T")
 
 
 def changed(present: Mapping[str, T], changes: Mapping[str, T | None]) -> dict[str, T]:
-    """None removes a name."""
+    """Apply the changes, in which None removes a name."""
     return {name: amount for name, amount in {**present, **changes}.items() if amount is not None}
 
 
 def find_misspelling(names: Iterable[str], of_agents: Iterable[str]) -> str | None:
-    """A sentence about the first name that is not known. A limit on `cpu` would limit nothing."""
+    """Return a sentence about the first name that no agent has. A limit on `cpu` would limit nothing."""
     known = sorted({*of_agents, *USUAL_SCALARS})
     for name in sorted(set(names).difference(known)):
         nearest = get_close_matches(name.lower(), known, n=1)

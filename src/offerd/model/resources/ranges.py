@@ -20,12 +20,12 @@ class Ranges(msgspec.Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, spans: Iterable[tuple[int, int]]) -> "Ranges":
-        """From (first, last) pairs, in any order. Spans that touch or overlap are merged."""
+        """Make ranges from (first, last) pairs, in any order. Spans that touch or overlap are merged."""
         return cls.union([(first, last + 1) for first, last in spans])
 
     @classmethod
     def union(cls, parts: Iterable[tuple[int, ...]]) -> "Ranges":
-        """From the edges of each part. There is a gap wherever as many spans have stopped as have started."""
+        """Join the edges of several parts. There is a gap wherever as many spans have stopped as have started."""
         if len(edges := list(chain.from_iterable(parts))) <= 2:
             return cls(tuple(edges))
         starts, stops = sorted(edges[::2]), sorted(edges[1::2])
@@ -33,12 +33,12 @@ class Ranges(msgspec.Struct, frozen=True, gc=False):
         return cls((*starts[:1], *chain.from_iterable(gaps), *stops[-1:]))
 
     def spans(self) -> list[tuple[int, int]]:
-        """(first, last) pairs."""
+        """Return the (first, last) pair of each span."""
         return [(start, stop - 1) for start, stop in self.pairs()]
 
     @property
     def size(self) -> int:
-        """How many numbers there are. It can be more than `len` may return."""
+        """The count of numbers, which can be more than `len` may return."""
         return sum(self.edges[1::2]) - sum(self.edges[::2])
 
     def lowest(self, count: int) -> "Ranges":
@@ -85,7 +85,7 @@ class Ranges(msgspec.Struct, frozen=True, gc=False):
         return "[" + ", ".join([f"{start}-{stop - 1}" for start, stop in self.pairs()]) + "]"
 
     def pairs(self) -> Iterator[tuple[int, int]]:
-        """Of edges: each span's first number, and the one after its last."""
+        """Iterate over each span's first number, and the one after its last."""
         edges = iter(self.edges)
         return zip(edges, edges)  # noqa: B905  A keyword would double the cost of this call.
 
@@ -106,7 +106,7 @@ class Ranges(msgspec.Struct, frozen=True, gc=False):
 
 
 class EditableRanges(Ranges, frozen=True):
-    """Its edges are a list, which `-=` changes in place, as it does a `set`."""
+    """Ranges whose edges are a list, which `-=` changes in place, as it does a `set`."""
 
     def __isub__(self, other: Ranges) -> "EditableRanges":
         edges = cast("list[int]", self.edges)

@@ -1,4 +1,4 @@
-"""A scalar is a whole number of thousandths, which is Mesos's precision. Floats stop at the edge."""
+"""A scalar is a whole number of thousandths, which is Mesos's precision. Only messages and text have floats."""
 
 from offerd.model.errors import InvalidError
 

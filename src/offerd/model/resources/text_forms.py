@@ -31,7 +31,7 @@ def parse_resources(text: str, default_role: str = DEFAULT_ROLE) -> Resources:
 
 
 def parse_resource_entries(text: str, default_role: str = DEFAULT_ROLE) -> list[Entry]:
-    """`cpus:4;mem(web):512;ports:[1-9];bugs:{a,b}`, or a JSON list of resources.
+    """Parse `cpus:4;mem(web):512;ports:[1-9];bugs:{a,b}`, or a JSON list of resources.
 
     Zeroes are kept, since `gpus:0` says that none are to be detected.
     """
@@ -45,7 +45,7 @@ def parse_resource_entries(text: str, default_role: str = DEFAULT_ROLE) -> list[
 
 
 def parse_attributes(text: str) -> list[pb.Attribute]:
-    """`rack:r1;level:3;keys:[1-9]`. A name may repeat."""
+    """Parse `rack:r1;level:3;keys:[1-9]`. A name may repeat."""
     attributes = []
     for name, written in _pairs(text, "rack:r1"):
         value = parse_value(written)
@@ -57,7 +57,7 @@ def parse_attributes(text: str) -> list[pb.Attribute]:
 
 
 def parse_quantities(text: str) -> dict[str, int]:
-    """`cpus:0.5;mem:32`, in thousandths."""
+    """Parse `cpus:0.5;mem:32` into thousandths."""
     quantities: dict[str, int] = {}
     for name, written in _pairs(text, "cpus:1"):
         quantities[name] = quantities.get(name, 0) + _quantity(name, written)
@@ -65,7 +65,7 @@ def parse_quantities(text: str) -> dict[str, int]:
 
 
 def parse_quantity_changes(text: str) -> dict[str, int | None]:
-    """As `parse_quantities`, and with None for `mem:none`."""
+    """Parse as `parse_quantities` does, with None for `mem:none`."""
     changes: dict[str, int | None] = {}
     for name, written in _pairs(text, "cpus:1"):
         if name in changes:
@@ -75,7 +75,7 @@ def parse_quantity_changes(text: str) -> dict[str, int | None]:
 
 
 def parse_weights(text: str) -> dict[str, float]:
-    """`web=3,batch=1`."""
+    """Parse `web=3,batch=1`."""
     weights = {}
     for item in filter(None, map(str.strip, re.split(r"[,\r\n]", text))):
         role, _, written = map(str.strip, item.rpartition("="))
@@ -92,7 +92,7 @@ def validate_weight(role: str, weight: float) -> float:
 
 
 def parse_value(text: str) -> pb.Value:
-    """A number, `[1-5,9-9]`, `{a,b}`, or else text. As in Mesos, white space is dropped."""
+    """Parse a number, `[1-5,9-9]`, `{a,b}`, or else text. As in Mesos, white space is dropped."""
     text = "".join(text.split())
     if text.startswith("[") and text.endswith("]"):
         spans = Ranges.of(map(_parse_span, filter(None, text[1:-1].split(",")))).spans()
@@ -168,6 +168,7 @@ MAX_PARSED_LETTERS = 1000  # The master parses each of a call's values in one st
 
 
 def text_of(value: pb.Attribute | pb.Value) -> str:
+    """Print an attribute's value as Mesos does. Constraints are matched against this text."""
     match value.type:
         case pb.Value.SCALAR:
             return f"{round(value.scalar.value, 3):.15g}"
@@ -179,7 +180,7 @@ def text_of(value: pb.Attribute | pb.Value) -> str:
 
 
 def spellings(written: str) -> frozenset[str]:
-    """The texts that a value stands for: itself, and that of an agent that was given it in `--attributes`.
+    """Return the texts that match a typed value: itself, and what an agent prints if `--attributes` has that value.
 
     Such an agent has `1.1` for `1.10`, and `[1-2, 5-6]` for `[5-6,1-2]`.
     """

@@ -42,7 +42,7 @@ def parse_zk(text: str) -> ZkAddress:
 
 
 def without_credentials(text: str) -> str:
-    """Any text that may be a ZooKeeper or HTTP URL, well-formed or not, as it may be shown."""
+    """Remove the login from a text that may be a ZooKeeper or HTTP URL, well-formed or not."""
     return _CREDENTIALS.sub(r"\1", text)
 
 

@@ -21,13 +21,13 @@ RETRY_SECONDS = 0.1
 _CANDIDATE = re.compile(re.escape(LABEL) + "[0-9]{10}")
 
 
-class Leader(NamedTuple):
+class _LeaderNode(NamedTuple):
     node: str
     info: pb.MasterInfo
 
 
 async def candidates(session: ZkSession) -> list[str]:
-    """The paths of their nodes, the leader's first. The session is woken when they change."""
+    """Return the paths of the masters' nodes, the leader's first. The session is woken when they change."""
     client, path = session.client, session.address.path
     try:
         children = await session.result(client.get_children_async(path, session.wake))
@@ -38,12 +38,12 @@ async def candidates(session: ZkSession) -> list[str]:
     return [f"{path}/{child}" for child in sorted(children) if _CANDIDATE.fullmatch(child)]
 
 
-async def first_of(session: ZkSession, nodes: list[str]) -> Leader | None:
+async def first_leader(session: ZkSession, nodes: list[str]) -> _LeaderNode | None:
     for node in nodes:
         with contextlib.suppress(NoNodeError):
             data, _ = await session.result(session.client.get_async(node))
             try:
-                return Leader(node, JSON.parse(pb.MasterInfo, data or b""))
+                return _LeaderNode(node, JSON.parse(pb.MasterInfo, data or b""))
             except WireError as error:
                 raise InvalidError(f"The ZooKeeper node {node} describes no master: {error}. Delete it.") from None
     return None
@@ -55,18 +55,18 @@ async def follow_leader(
     on_leader: Callable[[pb.MasterInfo | None], object],
     on_trouble: Callable[[SessionError], object],
 ) -> NoReturn:
-    """Tell who leads, at first and at each change. While ZooKeeper is away, the last word stands."""
-    told: Leader | None = Leader("", pb.MasterInfo())
+    """Call `on_leader` at first and at each change. While ZooKeeper is away, the last known leader stands."""
+    reported: _LeaderNode | None = _LeaderNode("", pb.MasterInfo())
     while True:
         try:
             async with ZkSession(address, timeout) as session:
                 while True:
                     await session.connected()
                     with contextlib.suppress(ConnectionLoss):
-                        if (leader := await first_of(session, await candidates(session))) != told:
-                            told = leader
+                        if (leader := await first_leader(session, await candidates(session))) != reported:
+                            reported = leader
                             on_leader(leader.info if leader else None)
-                    await session.news()
+                    await session.wait_for_change()
         except SessionError as error:
             on_trouble(error)
             await asyncio.sleep(RETRY_SECONDS)

@@ -17,30 +17,30 @@ import msgspec
 from kazoo.exceptions import ConnectionLoss, NoNodeError
 
 from offerd.store.group_commit import StoreError
-from offerd.store.zookeeper.detector import LABEL, candidates, first_of
+from offerd.store.zookeeper.detector import LABEL, candidates, first_leader
 from offerd.store.zookeeper.session import SessionError, ZkSession, failure_of
 from offerd.wire.codec import JSON
 from offerd.wire.proto import mesos_pb2 as pb
 
 LEASE = "lease"
-LEASE_PART = 0.8  # Of the session timeout.
+LEASE_PART = 0.8  # A lease lasts this part of the session timeout.
 RENEWALS_PER_LEASE = 8
 CLOCK_DRIFT = 1.02
 
-_MARK = b',"offerd":true'  # Mesos and its clients skip a key that they do not know.
+_OFFERD_MARK = b',"offerd":true'  # Mesos and its clients skip a key that they do not know.
 _PLACE_LOST = "This master's place in the election has expired, or was deleted."
 
 
-class _Terms(msgspec.Struct):
+class _LeaseRecord(msgspec.Struct):
     seconds: float
 
 
 def _now() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)  # It also runs while the machine is suspended.
+    return time.clock_gettime(time.CLOCK_BOOTTIME)  # This clock also runs while the machine is suspended.
 
 
 class Lease:
-    """Renewed by a thread, so that a master that is merely busy stays the leader. Once lapsed, it is over."""
+    """The leader's right to speak. A thread renews it, so a busy master stays the leader. A lapsed lease is over."""
 
     def __init__(self, session: ZkSession, node: str) -> None:
         self.node, self._session = node, session
@@ -51,7 +51,7 @@ class Lease:
 
     async def begin(self) -> None:
         sent = _now()
-        if failure := failure_of(await self._session.result(self._state(self._seconds))):
+        if failure := failure_of(await self._session.result(self._announce(self._seconds))):
             raise failure
         self._until = sent + self._seconds
         threading.Thread(target=self._keep_renewing, name="lease", daemon=True).start()
@@ -68,25 +68,25 @@ class Lease:
         self._session.wake()
 
     async def lapse(self) -> SessionError:
-        """Wait until it is over, and return why."""
+        """Wait until the lease is over, and return the reason."""
         while self.holds():
-            await self._session.news(self._until - _now())
+            await self._session.wait_for_change(self._until - _now())
         return SessionError(self._cause)
 
     def resign(self) -> None:
-        """Closing the session comes next, which waits for this to be sent."""
+        """Tell the successor that it need not wait. The caller then closes the session, which waits for this write."""
         self._over.set()
-        self._state(0)
+        self._announce(0)
 
-    def _state(self, seconds: float) -> Any:
+    def _announce(self, seconds: float) -> Any:
         transaction = self._session.client.transaction()
         transaction.check(self.node, 0)
-        transaction.set_data(f"{self._session.own_path}/{LEASE}", msgspec.json.encode(_Terms(seconds)))
+        transaction.set_data(f"{self._session.own_path}/{LEASE}", msgspec.json.encode(_LeaseRecord(seconds)))
         return transaction.commit_async()
 
     def _keep_renewing(self) -> None:
         while not self._over.wait(self._seconds / RENEWALS_PER_LEASE):
-            sent, renewal = _now(), self._state(self._seconds)
+            sent, renewal = _now(), self._announce(self._seconds)
             if not renewal.wait(self._seconds) or isinstance(renewal.exception, ConnectionLoss):
                 continue
             if not renewal.successful() or failure_of(renewal.value):
@@ -96,9 +96,12 @@ class Lease:
 
 
 async def win(session: ZkSession, info: pb.MasterInfo, on_leader: Callable[[pb.MasterInfo | None], object]) -> Lease:
-    """Stand, and return once this master leads and no other may still speak. Until then, tell who does lead."""
+    """Stand for election, and return once this master leads and no other may still speak.
+
+    Until then, `on_leader` is told which master leads.
+    """
     await session.prepare(LEASE)
-    path, data = f"{session.address.path}/{LABEL}", JSON.encode(info).removesuffix(b"}") + _MARK + b"}"
+    path, data = f"{session.address.path}/{LABEL}", JSON.encode(info).removesuffix(b"}") + _OFFERD_MARK + b"}"
     node = await session.result(
         session.client.create_async(path, data, session.public_acl, ephemeral=True, sequence=True)
     )
@@ -111,21 +114,21 @@ async def win(session: ZkSession, info: pb.MasterInfo, on_leader: Callable[[pb.M
             nodes = await candidates(session)
             if node not in nodes:
                 raise SessionError(_PLACE_LOST)
-            leader = await first_of(session, nodes[: nodes.index(node)])
+            leader = await first_leader(session, nodes[: nodes.index(node)])
             on_leader(leader.info if leader else None)
-            wait = await predecessor.seconds_left()  # Read second: once its node has gone, it cannot renew.
+            wait = await predecessor.seconds_left()  # Read last: a leader whose node has gone cannot renew.
             if not leader and wait <= 0:
                 lease = Lease(session, node)
                 await lease.begin()
                 return lease
-            await session.news(None if leader else wait)
+            await session.wait_for_change(None if leader else wait)
 
 
 async def has_offerd_masters(session: ZkSession) -> bool:
     for node in await candidates(session):
         with contextlib.suppress(NoNodeError):
             data, _ = await session.result(session.client.get_async(node))
-            if data and _MARK in data:
+            if data and _OFFERD_MARK in data:
                 return True
     return False
 
@@ -136,13 +139,13 @@ class _Predecessor:
         self._renewal, self._silent_at = 0, 0.0
 
     async def seconds_left(self) -> float:
-        """For how long an earlier leader may still speak."""
+        """Return for how long an earlier leader may still speak."""
         session = self._session
         path = f"{session.own_path}/{LEASE}"
         data, stat = await session.result(session.client.get_async(path, session.wake))
         if data and stat.mzxid != self._renewal:
             try:
-                seconds = msgspec.json.decode(data, type=_Terms).seconds
+                seconds = msgspec.json.decode(data, type=_LeaseRecord).seconds
             except msgspec.DecodeError as error:
                 raise StoreError(f"Cannot read the ZooKeeper node {path}: {error}. Delete it.") from None
             self._renewal, self._silent_at = stat.mzxid, _now() + seconds * CLOCK_DRIFT

@@ -22,7 +22,7 @@ from offerd.store.zookeeper.session import SessionError, ZkSession, failure_of
 FORMAT_VERSION = 2  # Version 1 lacks only some tables, and `restored` in its head.
 REGISTRY = "registry"
 PIECE_BYTES = 512 << 10  # ZooKeeper takes a little under 1 MB in one request.
-MAX_COMMITS = 500  # After a snapshot. A new leader reads them all.
+MAX_COMMITS = 500  # Between two snapshots. A new leader reads them all.
 MIN_SNAPSHOT_BYTES = 1 << 20
 DELETES_PER_TRANSACTION = 1000
 POLL_SECONDS = 0.05
@@ -32,7 +32,7 @@ _Commit = list[tuple[str, bytes, bytes | None]]
 
 
 class _DamageError(StoreError):
-    """Unlike a registry of a newer format, this one may be overwritten."""
+    """The registry cannot be read. Unlike a registry of a newer format, it may be overwritten."""
 
 
 class _Version(msgspec.Struct):
@@ -62,7 +62,7 @@ class ZkJournal:
 
     @property
     def position(self) -> Position:
-        """Of `tables`."""
+        """The position that `tables` reflects."""
         return Position(self._session.address.path, self._created, self._head.restored, self._head.end)
 
     def has_changed(self) -> bool:
@@ -72,7 +72,7 @@ class ZkJournal:
         return stat is not None and (stat.ctime, stat.version) != (self._created, self._version)
 
     def read(self) -> Tables | None:
-        """One consistent state, even while a leader writes. None if no registry was ever made here."""
+        """Return one consistent state, even while a leader writes, or None if no registry was ever made here."""
         with self._session.translating():
             self._await(self._client.sync_async(self._path))  # Or a server that lags would show an earlier state.
             for _ in range(ATTEMPTS):
@@ -100,7 +100,7 @@ class ZkJournal:
                     self._read_pieces()
                 except NoNodeError:
                     raise self._damaged("a part of it is missing") from None
-            self._sweep()
+            self._delete_dead_pieces()
 
     def load(self, table: str) -> dict[bytes, bytes]:
         return dict(sorted(self.tables.get(table, {}).items()))
@@ -121,10 +121,10 @@ class ZkJournal:
         with self._session.translating():
             self._snapshot_bytes = self._append(whole, self._head.end, restored)
             self.tables, self._commits, self._commit_bytes = tables, 0, 0
-            self._sweep()
+            self._delete_dead_pieces()
 
     def restore(self, tables: Tables) -> None:
-        """`replace`, by an operator. Masters accept the result even though they have seen other changes."""
+        """Store an operator's snapshot. Masters accept it even though they have seen other changes."""
         self.replace(tables, restored=max(time.time_ns(), self._head.restored + 1))
 
     def _read_head(self) -> None:
@@ -164,7 +164,7 @@ class ZkJournal:
                 self.tables.setdefault(table, {})[key] = value
 
     def _append(self, commit: _Commit, first: int, restored: int = 0) -> int:
-        """Store it, make the registry start at the piece `first`, and return the commit's plain size."""
+        """Store the commit, make the registry start at the piece `first`, and return the uncompressed size."""
         plain = msgspec.msgpack.encode(commit)
         packed, before = zlib.compress(plain, 1), self._head
         cut = (packed[at : at + PIECE_BYTES] for at in range(0, len(packed), PIECE_BYTES))
@@ -174,7 +174,7 @@ class ZkJournal:
         self._transact(first, last[0] + 1, create=[last], restored=restored)
         return len(plain)
 
-    def _sweep(self) -> None:
+    def _delete_dead_pieces(self) -> None:
         """Delete the pieces that a snapshot has replaced, and those of a commit that was never finished."""
         live = range(self._head.first, self._head.end)
         dead = [number for number in self._numbers() if number not in live]
@@ -203,16 +203,16 @@ class ZkJournal:
                 transaction.delete(self._piece(number))
             return transaction.commit_async()
 
-        failure = failure_of(self._insist(commit))
+        failure = failure_of(self._retry(commit))
         if isinstance(failure, BadVersionError):  # Perhaps an attempt whose answer was lost has succeeded.
-            data, stat = self._insist(lambda: self._client.get_async(self._path))
+            data, stat = self._retry(lambda: self._client.get_async(self._path))
             if (data, stat.version) != (encoded, self._version + 1):
                 raise SessionError(f"Another writer has taken over the registry at {self._session.address}.")
         elif failure:
             raise failure
         self._head, self._version = head, self._version + 1
 
-    def _insist(self, ask: Callable[[], Any]) -> Any:
+    def _retry(self, ask: Callable[[], Any]) -> Any:
         """Ask again over a new connection, so that losing one server of the ensemble costs no election."""
         for _ in range(ATTEMPTS - 1):
             with contextlib.suppress(ConnectionLoss):
@@ -229,7 +229,7 @@ class ZkJournal:
         raise self._session.unreachable()
 
     def _numbers(self) -> list[int]:
-        children = self._insist(lambda: self._client.get_children_async(self._path))
+        children = self._retry(lambda: self._client.get_children_async(self._path))
         return [int(child) for child in children if child.isdecimal()]
 
     def _piece(self, number: int) -> str:

@@ -20,18 +20,18 @@ FOLDER = "zookeeper"
 RETRY_SECONDS = 30.0  # After a failed write. The next attempt compares every record.
 
 _FILE = "copy.sqlite3"
-_SOURCE_TABLE, _SOURCE_KEY = "copied_from", b""  # It is no table of the registry.
+_SOURCE_TABLE, _SOURCE_KEY = "copied_from", b""  # This table is the copy's own, and not the registry's.
 
 log = structlog.get_logger()
 
 
 class Position(msgspec.Struct, frozen=True):
-    """Which registry in ZooKeeper, and how far it had got."""
+    """Identifies a registry in ZooKeeper, and how far its commits have got."""
 
     path: str
-    created: int  # When its node was made, which is anew after a wipe.
+    created: int  # When the registry's node was made. A wipe changes this.
     restored: int  # When an operator last put a registry there, or 0.
-    end: int  # It grows with each commit.
+    end: int  # The number of the next piece, which grows with each commit.
 
     def follows(self, earlier: "Position") -> bool:
         """Whether this registry has all that the earlier one had, or an operator has chosen it in its place."""
@@ -48,7 +48,7 @@ class _Source(msgspec.Struct):
 
 
 class LocalCopy:
-    """Any thread may update it."""
+    """The copy in a master's work directory. Any thread may update it."""
 
     def __init__(self, work_dir: Path) -> None:
         self._folder = work_dir / FOLDER
@@ -57,11 +57,13 @@ class LocalCopy:
         except OSError as error:
             raise StoreError(f"Cannot make {self._folder}: {error.strerror}. Free or mend the disk.") from None
         self._database = Database(self._folder / _FILE)
-        self.close = self._database.close
         source = self._database.load(_SOURCE_TABLE).get(_SOURCE_KEY)
         self._source = msgspec.json.decode(source, type=_Source) if source else None
         self._lock = threading.Lock()
         self._not_before = 0.0
+
+    def close(self) -> None:
+        self._database.close()
 
     @staticmethod
     def is_in(work_dir: Path) -> bool:
@@ -69,7 +71,7 @@ class LocalCopy:
 
     @property
     def position(self) -> Position | None:
-        """None if nothing has been copied."""
+        """The position of the copy, or None if nothing has been copied."""
         return self._source.position if self._source else None
 
     def read(self) -> Tables:

@@ -19,11 +19,11 @@ CLOSE_SECONDS = 1.0
 DIAL_SECONDS = 1.5
 REDIAL = {"max_tries": -1, "delay": 0.05, "max_delay": 0.5}
 
-_SILENT = logging.Logger("kazoo", logging.CRITICAL + 1)  # Its debug lines hold the password.
+_SILENT = logging.Logger("kazoo", logging.CRITICAL + 1)  # kazoo's debug lines hold the password.
 
 
 class SessionError(UnavailableError):
-    """This session is of no more use. Another may do better."""
+    """The session is of no more use, and the caller should open another."""
 
 
 class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
@@ -33,7 +33,7 @@ class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
 
 
 class ZkSession:
-    """Use it inside `async with`, which waits for the connection and turns kazoo's errors into ours."""
+    """Use a session inside `async with`, which waits for the connection and turns kazoo's errors into ours."""
 
     def __init__(self, address: ZkAddress, timeout: float = SESSION_SECONDS) -> None:
         self.address, self.timeout = address, timeout
@@ -43,7 +43,7 @@ class ZkSession:
         # As in Mesos, finding the leader needs no credentials.
         self.public_acl = CREATOR_ALL_ACL + READ_ACL_UNSAFE if address.credentials else OPEN_ACL_UNSAFE
         self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Event()
+        self._woken = asyncio.Event()
         auth_data = [("digest", address.credentials)] if address.credentials else None
         self.client = KazooClient(
             address.servers, timeout, handler=_Handler(), auth_data=auth_data, connection_retry=REDIAL, logger=_SILENT
@@ -66,25 +66,25 @@ class ZkSession:
                 raise error
 
     def wake(self, cause: object = None) -> None:
-        """Ends a wait for `news`. Any thread may call it, so it serves as a watch."""
-        self._set(self._news)
+        """End a `wait_for_change`. Any thread may call this, so it serves as a ZooKeeper watch."""
+        self._set(self._woken)
 
-    async def news(self, longest: float | None = None) -> None:
+    async def wait_for_change(self, longest: float | None = None) -> None:
         """Wait until a watch has fired or the connection has changed, since the last such wait."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(longest):
-                await self._news.wait()
-        self._news.clear()
+                await self._woken.wait()
+        self._woken.clear()
 
     async def connected(self) -> None:
         deadline = self._loop.time() + self.timeout
         while not self.client.connected:
             if self._loop.time() >= deadline:
                 raise self.unreachable()
-            await self.news(deadline - self._loop.time())
+            await self.wait_for_change(deadline - self._loop.time())
 
     async def result(self, request: Any) -> Any:
-        """The outcome of one of kazoo's `*_async` calls."""
+        """Await one of kazoo's `*_async` calls."""
         done = asyncio.Event()
         request.rawlink(lambda _: self._set(done))
         try:
@@ -119,7 +119,7 @@ class ZkSession:
             raise SessionError(f"A request to {self.address} failed: {type(error).__name__}.") from None
 
     async def _protect(self) -> None:
-        """Close what was made before there were credentials."""
+        """Restrict the nodes that were made before the URL had credentials."""
         if await self._is_open(self.own_path):
             await self._protect_tree(self.own_path)
         for path in (self._replicas_path, self.address.path):
@@ -156,6 +156,6 @@ class ZkSession:
 
 
 def failure_of(results: list[object]) -> Exception | None:
-    """Why a transaction failed, if it did. The steps that were not at fault have errors that say only that."""
+    """Return why a transaction failed, if it did. Its other operations have errors that only say so."""
     bystanders = (exceptions.RolledBackError, exceptions.RuntimeInconsistency)
     return next((it for it in results if isinstance(it, Exception) and not isinstance(it, bystanders)), None)
