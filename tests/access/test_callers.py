@@ -74,10 +74,10 @@ def access_for(mode, tmp_path, *arguments):
     ],
 )
 def test_what_the_flags_ask_of_whom(tmp_path, flags, of_a_stranger, not_of_root):
-    gate = access_for("master", tmp_path, *flags.split()).gate
-    stranger, root = (gate.identify(Peer(None, wire.HOST, uid), b"", b"").realms for uid in (4321, 0))
+    authenticator = access_for("master", tmp_path, *flags.split()).authenticator
+    stranger, root = (authenticator.identify(Peer(None, wire.HOST, uid), b"", b"").realms for uid in (4321, 0))
     assert {realm.name for realm in stranger - {Realm.PUBLIC}} == set(of_a_stranger.split())
-    assert {realm.name for realm in gate.demands.keys() - root} == set(not_of_root.split())
+    assert {realm.name for realm in authenticator.requirements.keys() - root} == set(not_of_root.split())
 
 
 @pytest.mark.parametrize(

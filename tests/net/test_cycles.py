@@ -18,10 +18,10 @@ from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.tls import load_tls
 from offerd.model.access.credentials import Credential
 from offerd.model.errors import ConflictError
-from offerd.net import client as outbound
 from offerd.net.auth.cram_md5 import Authenticatee, Authenticator
 from offerd.net.auth.http_authenticator import ConnectionLogin, HttpAuthenticator, Requirement
 from offerd.net.callers import Realm
+from offerd.net.client import BrokenConnectionError, ClientConnection
 from offerd.net.http import OK, Response
 from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.limits import ServerLimits
@@ -123,11 +123,9 @@ async def authentication(server):
 async def client(server):
     for path in ("small", "never"):
         url = URL(f"http://{HOST}:{server.port}/{path}")
-        with contextlib.closing(
-            await outbound.ClientConnection.dial(url, server.tls and server.tls.client)
-        ) as connection:
+        with contextlib.closing(await ClientConnection.dial(url, server.tls and server.tls.client)) as connection:
             response = connection.send(url, None, {}, 0.05)
-            with contextlib.suppress(outbound.BrokenConnectionError):
+            with contextlib.suppress(BrokenConnectionError):
                 await response.read()
             response.release()
 

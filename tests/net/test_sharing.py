@@ -109,7 +109,7 @@ def run(scene, **options):
     uvloop.run(main())
 
 
-def test_whoever_holds_the_most_gives_way_until_the_shares_are_even():
+def test_the_largest_holder_is_evicted_until_the_shares_are_even():
     pool, first, second, dropped = SharedPool(10), CallerAccount(), CallerAccount(), []
 
     def take(account, count):

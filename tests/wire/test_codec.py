@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offerd.wire import codec, ids, recordio
-from offerd.wire.cache import BoundedCache
+from offerd.wire.cache import BoundedCache, expire_caches
 from offerd.wire.codec import JSON, PROTOBUF
 from offerd.wire.errors import WireError
 from offerd.wire.framing import field, writer
@@ -120,11 +120,11 @@ def test_bad_records(stream):
         recordio.Decoder(max_record_bytes=10).feed(stream)
 
 
-def test_memo_stays_within_its_budget():
-    memo = BoundedCache(bytes.upper, budget=10_000)
-    assert all(memo[b"key%d" % number] == b"KEY%d" % number for number in range(1000))
-    assert memo[b"x" * 20_000] == b"X" * 20_000
-    assert sum(map(len, memo)) < 10_000
+def test_a_cache_stays_within_its_budget():
+    cache = BoundedCache(bytes.upper, budget=10_000)
+    assert all(cache[b"key%d" % number] == b"KEY%d" % number for number in range(1000))
+    assert cache[b"x" * 20_000] == b"X" * 20_000
+    assert sum(map(len, cache)) < 10_000
 
 
 @given(st.binary(max_size=6) | st.text(max_size=3).map(str.encode))
@@ -142,8 +142,9 @@ def test_a_writer_writes_what_a_message_does(size):
     assert written == views.Task(name=text or None, user=b"%b").SerializeToString()
 
 
-def test_memo_forgets_what_is_old_at_its_next_miss(monkeypatch):
-    monkeypatch.setattr("offerd.wire.cache.LIFE_SECONDS", -1)
-    memo = BoundedCache(bytes.upper)
-    assert (memo[b"a"], memo[b"b"]) == (b"A", b"B")
-    assert memo == {b"b": b"B"}
+def test_an_expired_cache_starts_afresh_at_its_next_miss():
+    cache = BoundedCache(bytes.upper)
+    assert cache[b"a"] == b"A"
+    expire_caches()
+    assert cache[b"b"] == b"B"
+    assert cache == {b"b": b"B"}

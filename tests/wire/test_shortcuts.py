@@ -26,7 +26,7 @@ CPUS = pb.Resource(name="cpus", type="SCALAR", scalar={"value": 1})
 
 
 def fill(message, shape, value_of, depth=0):
-    """`shape` chooses the fields, so one seed of it gives messages that mostly have one skeleton."""
+    """`shape` chooses the fields, so one seed of it gives messages that mostly have one layout."""
     for field in message.DESCRIPTOR.fields:
         if not field.is_required and (depth > 3 or shape.random() < 0.6):
             continue
@@ -47,14 +47,14 @@ def fill(message, shape, value_of, depth=0):
 
 
 def families(kind, seed):
-    """One message often enough to be given a stencil, and then others in which only its holes differ."""
+    """One message often enough to be given a template, and then others in which only its holes differ."""
     draw = random.Random(seed)
     for _ in range(40):
         few = draw.randrange(2, 14)  # So that a constant often equals the text in a hole.
         first = fill(kind(), draw, lambda values, few=few: draw.choice(values[:few] + values[-few // 2 :]))
         data = first.SerializeToString()
-        yield from [data] * (shortcuts.MISSES_PER_SKELETON + 1)
-        holes = [it for it in shortcuts.Survey(kind.DESCRIPTOR, data).holes if it.kind == shortcuts.TEXT]
+        yield from [data] * (shortcuts.MISSES_PER_LAYOUT + 1)
+        holes = [it for it in shortcuts.MessageLayout(kind.DESCRIPTOR, data).holes if it.kind == shortcuts.TEXT]
         for _, start, stop in draw.sample(holes, min(len(holes), 8)):
             if b"cpus" not in data[start:stop]:
                 yield data[:start] + draw.choice(TEXTS).ljust(10)[: stop - start].encode() + data[stop:]
@@ -67,7 +67,7 @@ def renderings(messages):
     ]
 
 
-def test_renderings_are_those_of_a_process_without_stencils():
+def test_renderings_are_those_of_a_process_without_shortcuts():
     messages = [(kind.__name__, data) for seed, kind in enumerate(KINDS) for data in families(kind, seed)]
     plain = subprocess.run([sys.executable, __file__], input=pickle.dumps(messages), capture_output=True, check=True)
     for found, expected in zip(renderings(messages), pickle.loads(plain.stdout), strict=True):
@@ -83,7 +83,7 @@ def test_a_classid_that_equals_a_token_and_a_text_stays_a_number(token):
         ids = {name: {"value": text} for name in ("task_id", "framework_id", "agent_id")}
         return pb.Task(name=text, state="TASK_RUNNING", statuses=[status], **ids).SerializeToString()
 
-    for text in [str(token)] * 2 * shortcuts.MISSES_PER_SKELETON + ["other text"]:
+    for text in [str(token)] * 2 * shortcuts.MISSES_PER_LAYOUT + ["other text"]:
         for rendered in (task_json(task(text)), codec.JSON.encode(pb.Task.FromString(task(text)))):
             [status] = json.loads(rendered)["statuses"]
             assert status["container_status"]["cgroup_info"]["net_cls"]["classid"] == token
@@ -97,5 +97,5 @@ def test_a_message_that_is_written_from_a_template_is_the_one_that_protobuf_writ
 
 
 if __name__ == "__main__":
-    shortcuts.LayoutCache.wants = lambda self, data: False
+    shortcuts.ENABLED = False
     sys.stdout.buffer.write(pickle.dumps(renderings(pickle.loads(sys.stdin.buffer.read()))))

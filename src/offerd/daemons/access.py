@@ -21,14 +21,14 @@ from offerd.net.http import Answer, Handler, HttpError, Request
 from offerd.net.libprocess.sender_bindings import require_own_address
 from offerd.net.limits import ServerLimits
 
-SOCKET_SHARE = 0.875  # Of the descriptors. The rest are for files.
+SOCKET_SHARE = 0.875  # Sockets may take this share of the file descriptors.
 _READS = (b"GET", b"HEAD")
 
 log = structlog.get_logger()
 
 
 class Rule(NamedTuple):
-    """For a route or an operator call. `action` is the ACL that must allow it, if that needs no look at the request."""
+    """Who may use a route or an operator call. `action` is the ACL to ask, where that needs no look at the request."""
 
     realm: Realm
     action: str = ""
@@ -36,7 +36,7 @@ class Rule(NamedTuple):
 
 
 def endpoint(realm: Realm, path: str) -> dict[str, Rule]:
-    """One of those that `get_endpoints` has a say over."""
+    """Return the rule of a path that the ACL `get_endpoints` governs."""
     return {path: Rule(realm, "get_endpoints", path)}
 
 
@@ -66,7 +66,11 @@ COMMON_CALLS = {
 
 
 class Access:
-    """`credentials_flag` is the one that gave `credentials`. `switches` has the flag of each further realm."""
+    """Enforces a daemon's rules of access.
+
+    `credentials_flag` names the flag that gave `credentials`. `switches` has the `--authenticate_*` flag of each realm
+    that only this daemon has.
+    """
 
     def __init__(
         self,
@@ -80,7 +84,7 @@ class Access:
         self.flags, self.credentials, self._credentials_flag = flags, credentials, credentials_flag
         self._routes, self._calls = routes, calls
         self._switches = {Realm.CHANGE: "authenticate_http_readwrite", **switches}
-        self.safeguards = list(self._switches.values())  # None may be off where the port is open to others.
+        self.safeguards = list(self._switches.values())  # These flags must not be off on a public port.
         self.authenticator = HttpAuthenticator(
             self._requirements(), {0, os.geteuid(), *(flags.trusted_users or ())}, credentials
         )
@@ -94,14 +98,15 @@ class Access:
         )
 
     def listen_on(self, ip: str) -> None:
-        self.authenticator.is_on_loopback = ipaddress.ip_address(ip).is_loopback
-        needs_owners = self.authenticator.is_on_loopback and not (self.credentials or self.flags.allow_unauthenticated)
+        """Refuse to start if the address would admit strangers without authentication, or would admit nobody."""
+        is_on_loopback = ipaddress.ip_address(ip).is_loopback
+        needs_owners = is_on_loopback and not (self.credentials or self.flags.allow_unauthenticated)
         if needs_owners and not kernel_names_owners():
             raise FlagError(
                 "This kernel does not say who owns a connection, so nobody would be admitted. Load its tcp_diag "
                 f"module, give {self._credentials_flag}, or add --allow_unauthenticated to trust every user here."
             )
-        if self.authenticator.is_on_loopback or self.flags.allow_unauthenticated:
+        if is_on_loopback or self.flags.allow_unauthenticated:
             return
         turned_off = [f"--{name}" for name in self.safeguards if getattr(self.flags, name) is False]
         if turned_off or not self.credentials:
@@ -112,7 +117,7 @@ class Access:
             )
 
     def guard(self, path: str, handler: Handler) -> Handler:
-        """For `Router`. A path that no table has is refused to everyone."""
+        """Wrap a route's handler in the check of its rule. A path without a rule is refused to everyone."""
         path = path.removesuffix(".json")
         if path in (self.flags.firewall_rules or ()):
             return partial(_refuse, f"Endpoint '{path}' is disabled by --firewall_rules")
@@ -124,7 +129,7 @@ class Access:
         return partial(self._serve, self._routes.get(f"GET {path}", rule), rule, handler)
 
     def permits(self, caller: Caller) -> Permits | None:
-        """None where there are no ACLs."""
+        """Return what the ACLs let the caller do, or None if there are no ACLs."""
         return self.flags.acls.permits[caller.principal] if self.flags.acls else None
 
     def admit_call(self, caller: Caller, name: str) -> None:
@@ -141,7 +146,7 @@ class Access:
             require_own_address(sender, caller.peer)
 
     def visible_flags(self, caller: Caller) -> dict[str, dict[str, str]]:
-        """For /state."""
+        """Return the `flags` member of /state, or nothing if the caller may not view flags."""
         permits = self.permits(caller)
         return {} if permits and not permits.allow("view_flags") else {"flags": self.flags.as_strings()}
 
@@ -188,7 +193,7 @@ class Access:
 
 
 def _lean_guard(authenticator: HttpAuthenticator, realm: Realm, handler: Handler) -> Handler:
-    """For the routes that every task passes through."""
+    """A cheaper guard, for the routes that every task passes through."""
 
     def serve(request: Request) -> Answer:
         if realm not in request.caller.realms:

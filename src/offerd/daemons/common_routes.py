@@ -69,7 +69,7 @@ def set_logging_level(level: int, lasting: pb.DurationInfo) -> None:
 
 
 def metrics_json(samples: Iterable[Sample | None]) -> Pieces:
-    """For /metrics/snapshot. The machine's own metrics are added."""
+    """Yield the body of /metrics/snapshot, with the machine's own metrics added."""
     yield msgspec.json.encode({name: float(value) for name, value in _system_metrics()})[:-1]
     for batch in batches(samples):
         members = msgspec.json.encode({name: float(value) for name, value in by_key(batch)})[1:-1]
@@ -78,7 +78,7 @@ def metrics_json(samples: Iterable[Sample | None]) -> Pieces:
 
 
 def metric_messages(samples: Iterable[Sample | None]) -> Iterator[pb.Metric]:
-    """For GET_METRICS. The machine's own metrics are added."""
+    """Yield the metrics of GET_METRICS, with the machine's own added."""
     return (pb.Metric(name=name, value=value) for name, value in chain(by_key(samples), _system_metrics()))
 
 

@@ -15,10 +15,10 @@ import structlog
 OBJECTS_PER_YOUNG_COLLECTION = 20_000
 CHECK_SECONDS = 5.0
 IDLE_CPU_SHARE = 0.2  # Pinging 50,000 agents takes less.
-GROWTH = 1.125  # Of the resident memory since the last full collection, at which the next is due.
+GROWTH = 1.125  # A full collection is due when resident memory has grown by this factor since the last.
 LONGEST_INTERVAL_SECONDS = 24 * 3600.0  # A cycle that is too small to show in the resident memory is freed too.
 LONGEST_WAIT_FOR_IDLE_SECONDS = 300.0
-MAX_CPU_SHARE = 0.002  # That full collections take.
+MAX_CPU_SHARE = 0.002  # Full collections may take this share of the time.
 
 log = structlog.get_logger()
 
@@ -60,7 +60,7 @@ class Schedule:
 
 
 async def keep_collecting() -> None:
-    # It stays open, since a daemon that has run out of descriptors must still be able to read it.
+    # The file stays open, since a daemon that has run out of descriptors must still be able to read it.
     with Path("/proc/self/statm").open("rb", buffering=0) as statm:
 
         def resident_pages() -> int:

@@ -13,12 +13,12 @@ import structlog
 from structlog.typing import EventDict, Processor
 
 MAX_VALUE_LENGTH = 2000
-MAX_WARNINGS_PER_SECOND = 20  # Of each kind.
+MAX_WARNINGS_PER_SECOND = 20  # For each kind of event.
 STALLED_READER_SECONDS = 1.0
 STDERR = 2
 
 _LEVELS = {name.lower(): number for name, number in logging.getLevelNamesMapping().items()}
-_NEVER_SKIPPED = ("agent lost",)  # No caller can repeat it, and after an outage it is the record of what was lost.
+_NEVER_SKIPPED = ("agent lost",)  # No caller can cause a flood of these, and they are the record of an outage.
 _LINE = re.compile(r"[^\n]+")
 
 
@@ -112,7 +112,7 @@ def configure_logs(level: str, form: str) -> None:
             _escape_controls,
             structlog.processors.LogfmtRenderer(key_order=["time", "level", "event"], bool_as_flag=False),
         ],
-        "json": [structlog.processors.JSONRenderer()],  # Its output is ASCII, with every control character escaped.
+        "json": [structlog.processors.JSONRenderer()],  # The output is ASCII, with every control character escaped.
     }
     output = _Output()
     structlog.configure(

@@ -37,7 +37,7 @@ async def scrape(samples: Iterable[Sample | None]) -> Response:
 
 
 def _own_process() -> bytes:
-    """Slow with many agents, since it lists the open files."""
+    """Collect the process's metrics. This lists the open files, and so is slow with many agents."""
     from prometheus_client import ProcessCollector, generate_latest
 
     return generate_latest(ProcessCollector(registry=None))

@@ -11,6 +11,7 @@ import subprocess
 import time
 import weakref
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -24,10 +25,11 @@ from offerd.daemons.flags.common import DaemonFlags
 from offerd.daemons.logs import configure_logs
 from offerd.daemons.tls import check_own_certificate, load_tls
 from offerd.daemons.work_dir import claim_work_dir, publish_address, withdraw_address
-from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.errors import InvalidError, InvariantError, OfferdError, UnavailableError
 from offerd.model.parsers import ip_address
 from offerd.model.services import Timer
 from offerd.net.auth.http_authenticator import ConnectionLogin
+from offerd.net.http import Answer, Request
 from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.server.connection import Connection
 from offerd.net.server.listener import Listener
@@ -36,10 +38,12 @@ from offerd.net.tls import Tls
 from offerd.net.turn import Turn
 from offerd.store.group_commit import GroupedStore
 from offerd.store.sqlite import Database
+from offerd.wire.cache import expire_caches
 from offerd.wire.codec import JSON
 from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 
+CACHE_SECONDS = 60
 BACKLOG = 8192  # After a restart every agent connects at once.
 DISCOVERY_SECONDS = 60
 _STOPPED_BY_BUG = (
@@ -51,6 +55,8 @@ log = structlog.get_logger()
 
 
 class LoopClock:
+    """The `Clock` of a real daemon."""
+
     def __init__(self, turn: Turn) -> None:
         self._turn, self._loop = turn, turn.loop
         self.time, self.monotonic = time.time, time.monotonic
@@ -63,7 +69,7 @@ class LoopClock:
 
 
 class _TermClock(LoopClock):
-    """Its timers end with the term, so that they neither act nor keep the core in memory."""
+    """A clock whose timers end with the master's term, so that they neither act nor keep the core in memory."""
 
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
@@ -84,10 +90,25 @@ class _TermClock(LoopClock):
             timer.cancel()
 
 
-class Shell:
-    """Add routes to `router` and handlers to `transport`, then `await serve()`.
+@dataclass(frozen=True)
+class _Term:
+    """The services of one core, which last as long as it runs."""
 
-    A master that is elected has no store of its own. It has a turn, clock, transport and store for each of its terms.
+    turn: Turn
+    clock: LoopClock
+    transport: MessageTransport
+    store: GroupedStore
+
+    def silence(self) -> None:
+        self.turn.silence()
+        self.store.abandon()
+
+
+class Shell:
+    """A daemon's port and services. Add routes to `router` and handlers to `transport`, then `await serve()`.
+
+    With a `store_name`, the daemon has one term for its whole life. Without one, it is a master that stands for
+    election, and has a turn, clock, transport and store only between `begin_term` and `cut_off_peers`.
     """
 
     def __init__(
@@ -111,39 +132,55 @@ class Shell:
         if self.tls:
             check_own_certificate(self.tls, self.ip, self.hostname)
             if actor == "master" and not flags.hostname and self.tls.objection_to(self.hostname):
-                self.hostname = self.ip  # Callers are redirected to it.
-        self._access, access.authenticator.hostname = access, self.hostname
+                self.hostname = self.ip  # Callers are redirected to this name, so the certificate must have it.
+        self._limits, is_on_loopback = access.limits, ipaddress.ip_address(ip).is_loopback
+        self._authenticator = replace(access.authenticator, hostname=self.hostname, is_on_loopback=is_on_loopback)
         self.port = flags.advertise_port or self._socket.getsockname()[1]
         self.pid = f"{actor}@{self.ip}:{self.port}"
         self.loop = asyncio.get_running_loop()
         self.loop.set_exception_handler(self._on_bug)
-        self.turn = Turn(self.loop)
-        self.clock = LoopClock(self.turn)
-        self.transport = MessageTransport(self.turn, self.pid, self.tls, access.limits)
-        self.router = Router(actor, self.transport.receive, access.guard)
         self._database = open_store(flags.work_dir / store_name) if store_name else None
+        self._term: _Term | None = None
         if self._database:
-            self.store = GroupedStore(self._database, self.stop)
+            self._term = self._new_term(LoopClock, Turn(self.loop), GroupedStore(self._database, self.stop))
+        self.router = Router(actor, self.transport.receive if self._term else _refuse_message, access.guard)
         self._stopped: asyncio.Future[OfferdError | None] = self.loop.create_future()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
 
-    def run_in_background(self, chore: Coroutine[Any, Any, None]) -> None:
-        """The chore is cancelled when the daemon stops, and the daemon stops if the chore raises."""
-        self._chores.add(task := self.loop.create_task(chore))
-        task.add_done_callback(self._on_chore_done)
+    @property
+    def turn(self) -> Turn:
+        return self._current_term().turn
+
+    @property
+    def clock(self) -> LoopClock:
+        return self._current_term().clock
+
+    @property
+    def transport(self) -> MessageTransport:
+        return self._current_term().transport
+
+    @property
+    def store(self) -> GroupedStore:
+        return self._current_term().store
+
+    def run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """The work is cancelled when the daemon stops, and the daemon stops if the work raises."""
+        self._background.add(task := self.loop.create_task(work))
+        task.add_done_callback(self._on_work_done)
 
     async def serve(self, on_serving: Callable[[], object] = lambda: None) -> None:
         """Return after SIGTERM, SIGINT or `stop()`. Raise what `stop` was given."""
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(number, self.stop)
-        server = Listener(self._socket, self.tls, self._access.limits, self._accept)
+        server = Listener(self._socket, self.tls, self._limits, self._accept)
         publish_address(self.flags.work_dir, f"{self.ip}:{self.port}")
         log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir), version=__version__)
         on_serving()
         self.run_in_background(garbage.keep_collecting())
+        self.run_in_background(_keep_expiring_caches())
         failure = await self._stopped
-        for chore in self._chores:
-            chore.cancel()
+        for work in self._background:
+            work.cancel()
         log.info("stopping", reason=str(failure or "asked to"))
         server.close()
         with contextlib.suppress(OSError, OfferdError):  # The next start removes the file, or says why not.
@@ -155,31 +192,27 @@ class Shell:
             self._database.close()
 
     def _accept(self) -> Connection:
-        return Connection(ConnectionLogin(self._access.authenticator, self.router.__call__).enter, self._access.limits)
+        return Connection(ConnectionLogin(self._authenticator, self.router.__call__).enter, self._limits)
 
     def begin_term(self, store: GroupedStore, leads: Callable[[], bool]) -> None:
-        """Nothing is answered or sent once `leads()` is false."""
-        self.store, self.turn = store, Turn(self.loop, leads)
-        self.clock, self.transport = (
-            _TermClock(self.turn),
-            MessageTransport(self.turn, self.pid, self.tls, self._access.limits),
-        )
+        """Give an elected master new services. Nothing is answered or sent once `leads()` is false."""
+        self._term = self._new_term(_TermClock, Turn(self.loop, leads), store)
         self.router.start_over(self.transport.receive, leads)
 
     def end_term(self) -> None:
-        """Fall silent, and leave the connections to `cut_off_peers`."""
-        self._fall_silent()
+        """Stop sending, storing and running timers. The connections stay open until `cut_off_peers`."""
+        self._current_term().silence()
         self.transport.handle_exits(lambda address: None)
         cast(_TermClock, self.clock).stop()
 
     def cut_off_peers(self) -> None:
-        """After a term, so that they look for the leader again."""
+        """Close every connection after a term, so that peers look for the leader again."""
         for link in self.transport.links.values():
             link.outbox.abort()
-        for connection in self._access.limits.connections.holders():
+        for connection in self._limits.connections.holders():
             if isinstance(connection, Connection):  # The others are still being accepted.
                 connection.reset()
-        del self.store, self.turn, self.clock, self.transport
+        self._term = None
 
     def stop(self, error: OfferdError | None = None) -> None:
         if not self._stopped.done():
@@ -191,19 +224,22 @@ class Shell:
         # asyncio also reports here a background read or dial that failed after its caller had left.
         was_expected = "future" in context and isinstance(error, OSError | OfferdError)
         if error and not was_expected:
-            self._fall_silent()  # At once, so that nothing of that change is stored or sent.
+            if self._term:
+                self._term.silence()  # At once, so that nothing of that change is stored or sent.
             self.stop(OfferdError(_STOPPED_BY_BUG.format(type(error).__name__)))
         log.error(context["message"], exc_info=error)
 
-    def _fall_silent(self) -> None:
-        if hasattr(self, "turn"):  # A master has none between two terms.
-            self.turn.may_act = lambda: False
-        if hasattr(self, "store"):
-            self.store.abandon()
+    def _new_term(self, clock: type[LoopClock], turn: Turn, store: GroupedStore) -> _Term:
+        return _Term(turn, clock(turn), MessageTransport(turn, self.pid, self.tls, self._limits), store)
 
-    def _on_chore_done(self, chore: asyncio.Task[None]) -> None:
-        self._chores.discard(chore)
-        if not chore.cancelled() and (error := chore.exception()):
+    def _current_term(self) -> _Term:
+        if self._term is None:
+            raise InvariantError("a master that does not lead has no core to serve")
+        return self._term
+
+    def _on_work_done(self, work: asyncio.Task[None]) -> None:
+        self._background.discard(work)
+        if not work.cancelled() and (error := work.exception()):
             if isinstance(error, OfferdError):
                 self.stop(error)
             else:
@@ -219,6 +255,16 @@ def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     garbage.freeze_survivors()
     uvloop.run(main())
+
+
+async def _keep_expiring_caches() -> None:
+    while True:
+        await asyncio.sleep(CACHE_SECONDS)
+        expire_caches()
+
+
+def _refuse_message(request: Request) -> Answer:
+    raise UnavailableError("No leader elected")
 
 
 def _discover_ip(command: str) -> str:

@@ -1,4 +1,4 @@
-"""From a daemon's flags to its TLS."""
+"""Builds a daemon's TLS contexts from its flags."""
 
 import contextlib
 import ssl
@@ -43,7 +43,7 @@ def load_tls(flags: DaemonFlags) -> Tls | None:
 
 
 def check_own_certificate(tls: Tls, ip: str, hostname: str) -> None:
-    """Only a warning, since peers may trust another CA than this daemon does."""
+    """Warn if peers would refuse the certificate. This is no error, since they may trust another CA."""
     if (objection := tls.objection_to(ip)) and tls.objection_to(hostname):
         log.warning("peers will refuse this daemon's certificate", ip=ip, hostname=hostname, reason=objection)
 

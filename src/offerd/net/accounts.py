@@ -1,4 +1,4 @@
-"""How callers share a daemon: what each holds of the things that can run out, and its part of the event loop's time."""
+"""How callers share a daemon fairly: the time of its event loop, and the things that can run out."""
 
 import asyncio
 import time
@@ -7,23 +7,23 @@ from collections.abc import Callable, Coroutine, Generator, Hashable
 from functools import partial
 from typing import Any, TypeAlias
 
-SLICE_SECONDS = 0.05  # For all connections of one caller, before the other callers have a turn.
+SLICE_SECONDS = 0.05  # All connections of one caller share this time, and then the other callers have a turn.
 STEP_SECONDS = 0.003  # What the next step of a read is expected to take.
-MAX_READS = 128  # Of one caller, in progress at once. Each may hold a snapshot of the cluster.
+MAX_READS = 128  # The reads that one caller may have in progress. Each may hold a snapshot of the cluster.
 RECOUNT_SECONDS = 0.1
 
 Callback: TypeAlias = Callable[[], object]
 
 
 class CallerAccount:
-    """One caller: an address, or a user of this machine."""
+    """The share of one caller, which is a remote address or a user of this machine."""
 
     __slots__ = ("__weakref__", "_next_reads", "_queue", "_reads", "is_trusted", "silent", "spent", "subscribing")
 
     def __init__(self, is_trusted: bool = False) -> None:
         self.is_trusted = is_trusted
-        self.silent: dict[Hashable, None] = {}  # Its connections that have made no request yet, oldest first.
-        self.spent = 0.0  # Seconds of its slice. Past the slice, work goes through `defer`.
+        self.silent: dict[Hashable, None] = {}  # The connections that have made no request yet, oldest first.
+        self.spent = 0.0  # Seconds used of this slice. Past `SLICE_SECONDS`, work goes through `defer`.
         self.subscribing = asyncio.Lock()  # A subscriber's first event is a copy of the whole state.
         self._queue: deque[Callback] | None = None
         self._reads = 0
@@ -33,12 +33,12 @@ class CallerAccount:
     def has_reads_waiting(self) -> bool:
         return bool(self._next_reads)
 
-    def defer(self, job: Callback) -> None:
-        """Run the job in a later turn of the loop, after this caller's earlier ones. It adds its time to `spent`."""
+    def defer(self, callback: Callback) -> None:
+        """Run the callback in a later turn, after this caller's earlier ones. The callback adds its time to `spent`."""
         if self._queue is None:
             self._queue = deque()
             asyncio.get_running_loop().call_soon(self._begin_slice, self._queue)
-        self._queue.append(job)
+        self._queue.append(callback)
 
     async def read(self, work: Coroutine[Any, Any, None]) -> None:
         """Run `work` within the caller's slices. Of the reads that must wait, the newest starts first."""
@@ -95,7 +95,7 @@ class _Metered(Generator[Any, None, None]):
         try:
             return self._work.throw(*error)
         finally:
-            del error  # Its traceback holds this frame.
+            del error  # The error's traceback holds this frame, which would be a cycle.
 
     def _wake(self, turn: asyncio.Future[None]) -> None:
         if not turn.done():
@@ -105,7 +105,7 @@ class _Metered(Generator[Any, None, None]):
 
 
 class SharedPool:
-    """Something that can run out. A caller may take all that is free; after that, whoever holds the most gives way.
+    """Something that can run out. A caller may take all that is free. After that, the largest holder is evicted.
 
     No fixed share would do, since one address may stand for a single script or for a whole fleet of agents.
     """
@@ -115,26 +115,27 @@ class SharedPool:
         self.capacity, self.used, self._assured = capacity, 0, assured
         self._totals: dict[CallerAccount, int] = {}
         self._holders: dict[CallerAccount, dict[Hashable, tuple[int, Callback]]] = {}
-        self._greediest: CallerAccount | None = None
+        self._largest_holder: CallerAccount | None = None
         self._recount_at = 0.0
 
     def take(self, account: CallerAccount, holder: Hashable, drop: Callback, size: int = 1) -> bool:
-        """Make `holder` hold `size` in all, if there is room. `drop` is called if it must give way later."""
+        """Make `holder` hold `size` in all, and return whether there was room. `drop` is called if it is evicted."""
         self.release(account, holder)
         if has_room := self.used + size <= self.capacity or self.make_room(account, size):
             self.hold(account, holder, drop, size)
         return has_room
 
     def make_room(self, account: CallerAccount, size: int = 1) -> bool:
+        """Evict from callers who hold more than this one would, and return whether there is room."""
         wanted = self._totals.get(account, 0) + size
         while self.used + size > self.capacity:
-            if not (other := self.greediest()) or self._totals[other] <= max(wanted, self._assured):
+            if not (other := self.largest_holder()) or self._totals[other] <= max(wanted, self._assured):
                 return wanted <= self._assured
             self.drop(other, next(reversed(self._holders[other])))
         return True
 
     def hold(self, account: CallerAccount, holder: Hashable, drop: Callback, size: int = 1) -> None:
-        """For a new holder, whether or not there is room."""
+        """Record a new holder, whether or not there is room."""
         self._holders.setdefault(account, {})[holder] = size, drop
         self._totals[account] = self._totals.get(account, 0) + size
         self.used += size
@@ -147,8 +148,8 @@ class SharedPool:
         self._totals[account] -= size
         if not holders:
             del self._holders[account], self._totals[account]
-            if self._greediest is account:
-                self._greediest = None
+            if self._largest_holder is account:
+                self._largest_holder = None
 
     def drop(self, account: CallerAccount, holder: Hashable) -> None:
         _, drop = self._holders[account][holder]
@@ -161,9 +162,9 @@ class SharedPool:
     def held_by(self, account: CallerAccount) -> int:
         return self._totals.get(account, 0)
 
-    def greediest(self) -> CallerAccount | None:
-        """Finding it takes a look at every caller, which a flood must not cause for each of its attempts."""
-        if self._greediest is None or time.monotonic() > self._recount_at:
-            self._greediest = max(self._totals, key=self._totals.__getitem__, default=None)
+    def largest_holder(self) -> CallerAccount | None:
+        """The answer is cached, since finding it looks at every caller, and a flood would ask with each attempt."""
+        if self._largest_holder is None or time.monotonic() > self._recount_at:
+            self._largest_holder = max(self._totals, key=self._totals.__getitem__, default=None)
             self._recount_at = time.monotonic() + RECOUNT_SECONDS * min(1, len(self._totals) / 10_000)
-        return self._greediest
+        return self._largest_holder

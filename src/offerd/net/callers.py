@@ -31,7 +31,7 @@ class Realm(StrEnum):
     CALLS = "make operator calls"  # Each call is then a read or a change.
     CHANGE = "change anything"
     SCHEDULER = "run a framework"
-    EXECUTOR = "be an executor"  # Which one is checked with each call.
+    EXECUTOR = "be an executor"  # Each call is then checked against the executor that it names.
     ANY_EXECUTOR = "speak for every executor"
     DRIVER = "run a v0 framework"
     AGENT = "join as an agent"
@@ -46,14 +46,14 @@ class ExecutorClaims(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Peer:
-    """One connection."""
+    """The other end of one connection, as the kernel describes it."""
 
     transport: Transport
     ip: str
-    uid: int | None  # None if it is on another machine, or hung up before the kernel could be asked.
+    uid: int | None  # None if the peer is on another machine, or hung up before the kernel could be asked.
     account: CallerAccount = field(default_factory=CallerAccount)
     on_lost: list[Callable[["Peer"], object]] = field(default_factory=list)
-    is_writing: bool = False  # Its present request has been admitted to change something.
+    is_writing: bool = False  # The present request may change state, so a bug in its handler stops the daemon.
 
     @property
     def is_certified(self) -> bool:
@@ -74,15 +74,15 @@ class Peer:
 
     @property
     def has_hung_up(self) -> bool:
-        """It is a user of this machine, but closed its connection before the kernel could say which."""
+        """Whether the peer is on this machine, but closed its connection before the kernel could name its user."""
         return self.uid is None and self.is_local
 
     def as_listener_at(self, address: str) -> "Peer":
-        """For a peer that has hung up, once something else has shown that it is whoever listens at this address."""
+        """Identify a peer that has hung up as the owner of this port. The caller must have proof that it is."""
         return replace(self, uid=owner_of_port(address), on_lost=[])
 
     def is_like(self, other: "Peer") -> bool:
-        """As far as the kernel can tell, it is the same user on the same machine."""
+        """Whether the kernel takes both peers for the same user on the same machine."""
         return (self.ip, self.uid) == (other.ip, other.uid)
 
     def __str__(self) -> str:
@@ -91,16 +91,18 @@ class Peer:
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """A peer, and what its user and its credentials allow."""
+
     peer: Peer
     realms: frozenset[Realm]
     is_trusted: bool = False  # Root, the daemon's user or one of --trusted_users.
     principal: str | None = None
     executor: ExecutorClaims | None = None
-    is_mistaken: bool = False  # It sent credentials, and they were wrong.
+    has_wrong_credentials: bool = False
 
 
 def identify(theirs: tuple[str, int] | None, ours: tuple[str, int] | None) -> tuple[str, int | None]:
-    """The address and the user at the far end. Ask at once: the kernel forgets whose a socket was when it is closed."""
+    """Return the IP address and the user at the far end. Ask at once: the kernel forgets a closed socket's owner."""
     return (theirs[0], _owner(theirs, ours)) if theirs and ours else ("", None)
 
 
@@ -109,12 +111,12 @@ def owner_of_port(address: str) -> int | None:
     ip, _, port = address.rpartition(":")
     try:  # A listener on every address would be taken for the one at another machine's.
         return _owner((ip, int(port)), ("0.0.0.0", 0), is_listener=True) if is_own_address(ip) else None
-    except ValueError:  # It is a name.
+    except ValueError:  # The address is a host name.
         return None
 
 
 def kernel_names_owners() -> bool:
-    """Some sandboxed kernels have no sock_diag."""
+    """Whether the kernel can name the user of a socket. Some sandboxed kernels have no sock_diag."""
     with socket.create_server(("127.0.0.1", 0)) as own:
         return owner_of_port(f"127.0.0.1:{own.getsockname()[1]}") is not None
 

@@ -22,18 +22,18 @@ _LOST = "the connection was lost"
 
 
 class BrokenConnectionError(Exception):
-    """The peer cannot be reached or heard. The text is the cause, as the end of a sentence."""
+    """The peer cannot be reached or heard. The text is the cause, worded as the end of a sentence."""
 
 
 class ClientResponse:
-    """Its body can be read once. The `on_` methods are llhttp's."""
+    """A response whose body can be read once. llhttp calls the `on_` methods."""
 
-    def __init__(self, url: URL, reader: asyncio.StreamReader, patience: float | None) -> None:
+    def __init__(self, url: URL, reader: asyncio.StreamReader, timeout: float | None) -> None:
         self.url = url
         self.status = 0
         self.headers: dict[str, str] = {}  # Names are in lower case.
         self.is_complete = self.keeps_alive = False
-        self._reader, self._patience = reader, patience
+        self._reader, self._timeout = reader, timeout
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._pieces: list[bytes] = []
 
@@ -58,18 +58,18 @@ class ClientResponse:
                 raise BrokenConnectionError("its answer is not HTTP")
 
     def be_lenient(self) -> None:
-        """For a server that may be a shell script, whose lines end without a CR."""
+        """Accept lines that end without a CR, since the server may be a shell script."""
         if self._parser:
             self._parser.set_dangerous_leniencies(lenient_headers=True, lenient_optional_cr_before_lf=True)
 
     def release(self) -> None:
-        self._parser = None  # It refers back to this.
+        self._parser = None  # The parser refers back to this object.
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
 
     def on_headers_complete(self) -> None:
-        if self._parser and (status := self._parser.get_status_code()) >= 200:  # A lower one precedes the answer.
+        if self._parser and (status := self._parser.get_status_code()) >= 200:  # A 1xx precedes the response.
             self.status, self.keeps_alive = status, self._parser.should_keep_alive()
 
     def on_body(self, data: bytes) -> None:
@@ -82,7 +82,7 @@ class ClientResponse:
         if self._parser is None:
             raise BrokenConnectionError(_LOST)
         with _as_broken():
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 data = await self._reader.read(READ_BYTES)
             self._parser.feed_data(data)
         if not data:
@@ -108,9 +108,9 @@ class ClientConnection:
         return not (self._upload or self._reader.at_eof() or self._writer.is_closing())
 
     def send(
-        self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], patience: float | None
+        self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], timeout: float | None
     ) -> ClientResponse:
-        """POST the body, or GET without one. `patience` is the longest silence to bear in the answer."""
+        """POST the body, or GET without one. `timeout` is the longest silence to bear in the response."""
         host = url.host_port_subcomponent
         lines = [f"{'GET' if body is None else 'POST'} {url.raw_path_qs} HTTP/1.1", f"Host: {host}"]
         lines += (f"{name}: {value}" for name, value in headers.items())
@@ -122,7 +122,7 @@ class ClientConnection:
         if not all(map(str.isprintable, lines)):
             raise ValueError("a header holds a control character")
         self._writer.write(("\r\n".join(lines) + "\r\n\r\n").encode() + (body if isinstance(body, bytes) else b""))
-        return ClientResponse(url, self._reader, patience)
+        return ClientResponse(url, self._reader, timeout)
 
     def close(self) -> None:
         if self._upload:
@@ -130,7 +130,7 @@ class ClientConnection:
         self._writer.transport.abort()
 
     async def _send_chunks(self, body: AsyncIterable[bytes]) -> None:
-        with suppress(OSError):  # Whoever reads the answer hears of it.
+        with suppress(OSError):  # The reader of the response gets the error.
             async for data in body:
                 if self._writer.is_closing():
                     return

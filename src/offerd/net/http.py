@@ -35,16 +35,16 @@ class Request(msgspec.Struct, eq=False):
     method: bytes
     target: bytes
     headers: Mapping[bytes, bytes]  # Names are in lower case. The next request shares this if its headers are equal.
-    is_message: bool  # See the function of this name.
+    is_message: bool  # Whether this is a libprocess message.
     body: bytes
     transport: asyncio.Transport
     keep_alive: bool
     chunks_allowed: bool  # HTTP/1.0 has no chunks.
     peer: Peer
     stream: asyncio.StreamReader | None = None  # In place of `body`, for RecordIO, which is read as it arrives.
-    connection: int = 0  # A later one has a higher number.
-    caller: Caller = cast(Caller, None)  # Set by the connection's `Door`.
-    authorize_only: bool = False  # Of a message: its body is still arriving, or its screen will bring it back.
+    connection: int = 0  # The connection's serial number.
+    caller: Caller = cast(Caller, None)  # Set by the connection's `ConnectionLogin`.
+    authorize_only: bool = False  # Do not handle this message yet: it is incomplete, or its authorizer put it off.
 
     @property
     def path(self) -> str:
@@ -67,7 +67,7 @@ class Response:
     body: bytes | Pieces = b""
     content_type: str = TEXT
     headers: dict[str, str] = field(default_factory=dict)
-    length: int | None = None  # Of a body that is an iterator, if it is known. The reader can then make room at once.
+    length: int | None = None  # The total length of a body in pieces, if that is known.
 
     def head(self, *framing: str) -> bytes:
         lines = [f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}", *framing]
@@ -85,7 +85,10 @@ class Response:
 
 @dataclass(frozen=True)
 class Takeover:
-    """A response without an end. `begin` writes it, head included, and returns what to call when the peer has gone."""
+    """A response that takes over its connection, as an event stream does.
+
+    `begin` writes the response, head included, and returns what to call when the peer has gone.
+    """
 
     begin: Callable[[asyncio.Transport], Callable[[], object]]
     opening: Callable[[asyncio.Transport], Coroutine[Any, Any, None]] | None = None  # A long read that follows `begin`.
@@ -107,17 +110,20 @@ class HttpError(errors.OfferdError):
 
 
 def is_message(headers: Mapping[bytes, bytes]) -> bool:
-    """Of libprocess."""
+    """Whether the request is a libprocess message."""
     return b"libprocess-from" in headers or is_libprocess_itself(headers)
 
 
 def is_libprocess_itself(headers: Mapping[bytes, bytes]) -> bool:
-    """It keeps to one connection and discards responses. mesos-go does neither, and sends Go's User-Agent."""
+    """Whether the sender is Mesos's libprocess, which keeps to one connection and discards responses.
+
+    mesos-go does neither, and sends Go's User-Agent.
+    """
     return headers.get(b"user-agent", b"").startswith(b"libprocess/")
 
 
 def parameter(fields: dict[str, str], name: str) -> str:
-    """From a query or a form that must have it."""
+    """Return a required field of a query or a form."""
     if name not in fields:
         raise errors.InvalidError(f"Missing '{name}' query parameter")
     return fields[name]
@@ -128,7 +134,7 @@ def json_response(value: object) -> Response:
 
 
 def refusal(error: BaseException) -> Response | None:
-    """The response for an error that is the caller's to put right. None for a bug of ours."""
+    """Return the response for an error that the caller can put right, or None for a bug in offerd."""
     message = str(error).encode(errors="replace")
     if isinstance(error, HttpError):
         return Response(error.status, message, headers=error.headers)

@@ -1,4 +1,4 @@
-"""What a daemon's port takes: of one request, and of all callers together."""
+"""The limits of a daemon's port, on one request and on all callers together."""
 
 import math
 import socket
@@ -14,7 +14,7 @@ MAX_BODY_BYTES = 2 << 20
 MAX_TASK_CALL_BYTES = 16 << 20  # Schedulers and executors pass data to each other.
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_REPORT_BYTES = (2 << 30) - 1  # Protobuf's own limit. An agent reports all that it runs in one message.
-SMALL_BYTES = 4 << 10  # So much of its requests a connection holds without being charged for it.
+SMALL_BYTES = 4 << 10  # A connection may buffer this much without being charged for it.
 MAX_ARRIVING_BYTES = 256 << 20
 ASSURED_ARRIVING_BYTES = 256 << 10  # After a failover every agent sends at once, each from its own address.
 MAX_UNSENT_BYTES = 512 << 20
@@ -32,6 +32,7 @@ def body_limit(target: bytes, headers: Mapping[bytes, bytes]) -> int:
 
 
 def is_report(target: bytes, headers: Mapping[bytes, bytes]) -> bool:
+    """Whether this is a message in which an agent reports all that it runs, and which may so be very large."""
     return target.endswith(_REPORTS) and target.startswith(b"/master/") and is_message(headers)
 
 
@@ -40,6 +41,8 @@ def _path(target: bytes) -> bytes:
 
 
 class ServerLimits:
+    """The pools that all connections and links of one daemon draw on."""
+
     def __init__(
         self,
         max_connections: int = 100_000,
@@ -52,7 +55,7 @@ class ServerLimits:
         self.request_seconds, self._trusted_users = request_seconds, trusted_users
         self._max_connections, self._max_sockets = max_connections, max_sockets
         self.connections = SharedPool(min(max_connections, max_sockets))
-        self.links = SharedPool(max_sockets // 2)  # Those that a caller's message made the daemon dial.
+        self.links = SharedPool(max_sockets // 2)  # Links that a caller's message made the daemon dial.
         self.open_requests = SharedPool(max_open_requests)
         self.arriving = SharedPool(
             MAX_ARRIVING_BYTES, ASSURED_ARRIVING_BYTES
@@ -65,7 +68,7 @@ class ServerLimits:
         self._accounts: weakref.WeakValueDictionary[Hashable, CallerAccount] = weakref.WeakValueDictionary()
 
     def account_of(self, ip: str, uid: int | None) -> CallerAccount:
-        """A user of this machine can call from any loopback address, so only a trusted one is told apart by it."""
+        """A user of this machine can call from any loopback address, so only a trusted user has an account for each."""
         is_trusted = uid in self._trusted_users
         key = (ip if is_trusted or (uid is None and not ip.startswith("127.")) else "", uid)
         if (account := self._accounts.get(key)) is None:
@@ -73,10 +76,10 @@ class ServerLimits:
         return account
 
     def admit(self, account: CallerAccount, connection: Hashable, drop: Callback) -> bool:
-        """Count a new connection, if there is room. Those that have made no request are the first to give way."""
+        """Count a new connection, if there is room. Connections that have made no request are evicted first."""
         pool = self.connections
         pool.capacity = min(self._max_connections, self._max_sockets - self.links.used)
-        if pool.used >= pool.capacity and (owner := next(filter(_has_silent, (pool.greediest(), account)), None)):
+        if pool.used >= pool.capacity and (owner := next(filter(_has_silent, (pool.largest_holder(), account)), None)):
             del owner.silent[oldest := next(iter(owner.silent))]
             pool.drop(owner, oldest)
         if has_room := pool.take(account, connection, drop):
@@ -88,7 +91,7 @@ class ServerLimits:
         self.connections.release(account, connection)
 
     def shed(self, request: Request) -> None:
-        """For when too many requests are open. What keeps tasks running is answered at once, and so goes on."""
+        """Refuse a request because too many are open, unless it keeps tasks running: those are answered at once."""
         is_vital = request.is_message or _path(request.target) in (*_TASK_APIS, b"/health")
         if not is_vital and not self.open_requests.make_room(request.peer.account):
             most = self.open_requests.capacity

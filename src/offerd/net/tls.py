@@ -13,14 +13,14 @@ _WRONG_ADDRESS = 64  # OpenSSL's X509_V_ERR_IP_ADDRESS_MISMATCH.
 _HANDSHAKE_ROUNDS = 4
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Tls:
     server: ssl.SSLContext
     client: ssl.SSLContext
     allows_plain: bool = False
     looks_up_names: bool = False
     names: dict[str, str] = field(default_factory=dict)  # By IP address: the name that the operator gave for it.
-    # What may go in the clear all the same, if it stays on this machine.
+    # These exempt some traffic within this machine from TLS.
     is_plain_request: Callable[[Request], bool] = lambda request: False
     is_plain_peer: Callable[[str], bool] = lambda address: False
 
@@ -29,7 +29,7 @@ class Tls:
         return self.client.check_hostname and not self.allows_plain
 
     async def connect(self, link: asyncio.Protocol, address: str, dial: Callable[[], Awaitable[socket.socket]]) -> None:
-        """Each attempt needs a socket of its own."""
+        """Open the link with TLS, or without where that is allowed. `dial` gives a new socket for each attempt."""
         loop, ip = asyncio.get_running_loop(), address.rpartition(":")[0]
 
         async def attempt(connected: socket.socket, name: str) -> None:
@@ -48,7 +48,7 @@ class Tls:
             await loop.create_connection(lambda: link, sock=await dial())
 
     def objection_to(self, name: str) -> str | None:
-        """What a peer with our own settings would say against our certificate, if it called us by this name."""
+        """Return why a peer with this daemon's settings would refuse its certificate under this name, if it would."""
         there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
         try:
             ends = self.client.wrap_bio(back, there, server_hostname=name), self.server.wrap_bio(there, back, True)

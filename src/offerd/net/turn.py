@@ -12,6 +12,9 @@ import structlog
 
 MAX_BACKLOG_BYTES = 128 << 20
 STALL_SECONDS = 2.0
+BUSY_TURN_SECONDS = 0.001
+MAX_WAIT_SECONDS = 2.0
+FLUSHES_PER_TURN = 32
 
 log = structlog.get_logger()
 
@@ -20,17 +23,21 @@ class Turn:
     """A write to a socket costs more than handling a call, so all that a turn sends to one peer is joined."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, may_act: Callable[[], bool] = lambda: True) -> None:
-        """`may_act` is asked last of all before anything leaves. Once it says no, it must stay so."""
+        """`may_act` is asked just before anything is sent. Once it has returned False, it must always do so."""
         self.loop, self.may_act = loop, may_act
         self._deferred: list[Callable[[], object]] = []
         self._filled: list[Outbox] = []
         self._armed = False
 
     def defer(self, callback: Callable[[], object]) -> None:
-        """What a deferred callback defers runs in the next turn, after the sockets have been read."""
+        """Run the callback at the end of this turn. What it defers runs in the next, after the sockets are read."""
         self._deferred.append(callback)
         if not self._armed:
             self._arm()
+
+    def silence(self) -> None:
+        """Send nothing more, and run no more deferred work."""
+        self.may_act = lambda: False
 
     def flush_later(self, outbox: "Outbox") -> None:
         self._filled.append(outbox)
@@ -52,7 +59,7 @@ class Turn:
         for outbox in filled:
             try:
                 outbox.flush()
-            except Exception as error:  # Left armed, this would never write to anyone again.
+            except Exception as error:  # An escape would leave the turn armed, and stop all later writes.
                 self.loop.call_exception_handler({"message": "a write failed", "exception": error})
         self._armed = False
         if self._deferred:
@@ -78,7 +85,7 @@ class Outbox:
     def __init__(self, turn: Turn, transport: asyncio.Transport | None = None) -> None:
         self._turn, self._transport = turn, transport
         self._pending: list[bytes] = []
-        self.limit = self.stall_limit = MAX_BACKLOG_BYTES  # The second holds for a peer that has stopped reading.
+        self.limit = self.stall_limit = MAX_BACKLOG_BYTES  # `stall_limit` is for a peer that reads nothing.
         self._size = self._written = self._read = 0
         self._excess = 0  # An agent's report may be larger than the limit, which then grows by as much.
         self._read_at = 0.0
@@ -142,21 +149,18 @@ def reset(transport: asyncio.Transport) -> None:
     transport.abort()
 
 
-BUSY_TURN_SECONDS = 0.001
-MAX_WAIT_SECONDS = 2.0
-JOBS_PER_TURN = 32
-
-
 class DeferredFlush:
-    def __init__(self) -> None:
-        self._waiting: OrderedDict[Callable[[], object], float] = OrderedDict()  # Since when.
+    """Puts off writes that nobody waits for, while the event loop is busy, and for `MAX_WAIT_SECONDS` at most."""
 
-    def add(self, job: Callable[[], object]) -> None:
-        """It is done once, however often it is added meanwhile."""
-        if job not in self._waiting:
+    def __init__(self) -> None:
+        self._waiting: OrderedDict[Callable[[], object], float] = OrderedDict()  # When each was added.
+
+    def add(self, flush: Callable[[], object]) -> None:
+        """Queue a flush, which runs once however often it is added meanwhile."""
+        if flush not in self._waiting:
             if not self._waiting:
                 self._look_next_turn()
-            self._waiting[job] = time.monotonic()
+            self._waiting[flush] = time.monotonic()
 
     def _look_next_turn(self) -> None:
         asyncio.get_running_loop().call_soon(self._look, time.monotonic())
@@ -165,7 +169,7 @@ class DeferredFlush:
         now, waiting = time.monotonic(), self._waiting
         due = now - MAX_WAIT_SECONDS if now - asked_at > BUSY_TURN_SECONDS else now
         try:
-            for _ in range(min(JOBS_PER_TURN, len(waiting))):
+            for _ in range(min(FLUSHES_PER_TURN, len(waiting))):
                 if next(iter(waiting.values())) > due:
                     break
                 waiting.popitem(last=False)[0]()

@@ -1,6 +1,5 @@
-"""A cache bounded by the size of its keys, for work that is keyed by bytes from the network."""
+"""A bounded cache, for work that is keyed by bytes from the network."""
 
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,28 +8,34 @@ V = TypeVar("V")
 
 DEFAULT_BUDGET = 1 << 20
 ENTRY_OVERHEAD = 128
-LIFE_SECONDS = 60
+
+generation = 0  # A cache that was filled in an earlier one is out of date.
+
+
+def expire_caches() -> None:
+    """Have every cache start afresh at its next miss, so that keys which never recur do not pile up for hours."""
+    global generation
+    generation += 1
 
 
 class BoundedCache(dict[K, V]):
-    """`memo[key]` is `compute(key)`, and a hit runs no Python code.
+    """`cache[key]` is `compute(key)`, and a hit runs no Python code. `budget` bounds the total `size` of the keys.
 
-    A full memo starts afresh. Keeping the order of use would slow every hit, and the hot keys are back at once.
-    So does an old one at its next miss, or keys that never recur would pile up for hours.
+    A full cache is emptied. Tracking the order of use would slow every hit, and the hot keys are back at once.
     """
 
-    __slots__ = ("_budget", "_compute", "_old_at", "_size", "_spent")
+    __slots__ = ("_budget", "_compute", "_generation", "_size", "_spent")
 
     def __init__(self, compute: Callable[[K], V], budget: int = DEFAULT_BUDGET, size: Callable[[Any], int] = len):
         self._compute, self._budget, self._size = compute, budget, size
-        self._spent, self._old_at = 0, 0.0
+        self._spent, self._generation = 0, generation
 
     def __missing__(self, key: K) -> V:
         value = self._compute(key)
         cost = self._size(key) + ENTRY_OVERHEAD
-        if (now := time.monotonic()) > self._old_at or self._spent + cost > self._budget:
+        if self._generation != generation or self._spent + cost > self._budget:
             self.clear()
-            self._spent, self._old_at = 0, now + LIFE_SECONDS
+            self._spent, self._generation = 0, generation
         if cost <= self._budget:
             self._spent += cost
             self[key] = value

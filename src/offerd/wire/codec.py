@@ -1,4 +1,4 @@
-"""The two encodings of the APIs. Inside offerd there are only protobuf bytes, and JSON ends here."""
+"""Checks and converts the two encodings of the APIs. Inside offerd there are only protobuf bytes."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -20,7 +20,7 @@ from offerd.wire.steps import Steps, finish
 M = TypeVar("M", bound=Message)
 
 MAX_LISTED = 50_000
-STEP_BYTES = 32 << 10  # So much is checked in one step, in some milliseconds at worst.
+STEP_BYTES = 32 << 10  # A body of this size is checked in one step, which takes some milliseconds at worst.
 
 
 class Encoding(Enum):
@@ -28,7 +28,7 @@ class Encoding(Enum):
     PROTOBUF = "application/x-protobuf"
 
     def check(self, kind: type[Message], body: bytes) -> bytes:
-        """A whole, valid `kind` as protobuf bytes without unknown fields, which a view can be trusted to read."""
+        """Return the body as protobuf bytes that are valid and have no unknown fields, so that a view can read them."""
         if self is PROTOBUF:
             return check(kind, body)
         if len(body) > FEW_BYTES:
@@ -58,7 +58,7 @@ class Encoding(Enum):
         return (yield from mend_in_steps(kind.FromString((yield from self.check_in_steps(kind, body)))))
 
     def encoder(self, kind: type[Message]) -> Callable[[bytes], bytes]:
-        """A function from the protobuf bytes of a `kind` to this encoding."""
+        """Return a function that turns the protobuf bytes of a `kind` into this encoding."""
         if self is PROTOBUF:
             return bytes
         render = renderer(kind.DESCRIPTOR).render
@@ -116,12 +116,12 @@ def _serialize(message: Message) -> bytes:
 
 
 def mend_text(message: M) -> M:
-    """Mesos lets a string field hold any bytes, and protobuf then returns `bytes`. Make each a `str`, in place."""
-    return message if is_all_utf8(message) else finish(mend_in_steps(message))
+    """Turn strings that are not UTF-8 into `str`, in place. Mesos allows them, and protobuf returns them as `bytes`."""
+    return message if _is_all_utf8(message) else finish(mend_in_steps(message))
 
 
 def mend_in_steps(message: M) -> Steps[M]:
-    if is_all_utf8(message):
+    if _is_all_utf8(message):
         return message
     field: Any
     for field, value in message.ListFields():
@@ -145,7 +145,8 @@ def _mended(value: str | bytes) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def is_all_utf8(message: Message) -> bool:
+def _is_all_utf8(message: Message) -> bool:
+    """The parser checks strings only in proto3, so the message is parsed again as its proto3 twin."""
     try:
         _strict_parser(message.DESCRIPTOR)(message.SerializePartialToString())
     except DecodeError:
@@ -155,7 +156,7 @@ def is_all_utf8(message: Message) -> bool:
 
 @cache
 def _strict_parser(descriptor: Any) -> Callable[[bytes], object]:
-    """Of a proto3 twin of the type, with only its strings and the messages that lead to them."""
+    """Make a parser for a proto3 twin of the type, which has only its strings and the messages that hold them."""
     file = FileDescriptorProto(name="strict.proto", syntax="proto3")
     names: dict[Any, str] = {}
 

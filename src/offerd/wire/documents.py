@@ -1,4 +1,4 @@
-"""Messages too large to build at once, as `Pieces` in either encoding."""
+"""Encodes a message that is too large to build at once, piece by piece, as JSON or as protobuf."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -13,21 +13,24 @@ from offerd.wire.steps import Pieces, Steps
 
 
 class MessageParts:
-    """A message: its encoded small fields, then each message field as `MessageParts`, or each list as its items."""
+    """A message that is still to be encoded.
+
+    `head` holds its small fields as protobuf bytes. Each keyword is a large field: an inner message, or a list's items.
+    """
 
     def __init__(self, head: bytes = b"", /, **fields: "MessageParts | CachedItems[Any] | Iterable[bytes]") -> None:
         self.head, self.fields = head, fields
 
 
-class _Keeper(Protocol):
+class _HasJson(Protocol):
     json: bytes | None
 
 
-K = TypeVar("K", bound=_Keeper)
+K = TypeVar("K", bound=_HasJson)
 
 
 class CachedItems(Generic[K]):
-    """A list in `MessageParts` whose items never change, and so can keep their JSON for the next reader."""
+    """A list in `MessageParts` whose items never change, so that each can keep its JSON for the next reader."""
 
     def __init__(self, lists: list[list[K]], encode: Callable[[K], bytes]) -> None:
         self._lists, self._encode = lists, encode
@@ -45,7 +48,7 @@ class CachedItems(Generic[K]):
             yield item.json or inner.pieces(encoded)
 
     def _use_up(self) -> Iterator[K]:
-        """The last pass frees each list as it goes, since freeing them all at once would stall."""
+        """Iterate for the last time. Each list is freed on the way, since freeing all at once would stall the loop."""
         self._lists.reverse()
         return chain.from_iterable(self._lists.pop() for _ in range(len(self._lists)))
 
@@ -53,7 +56,7 @@ class CachedItems(Generic[K]):
 def message_pieces(
     kind: Any, parts: MessageParts, encoding: Encoding, on_length: Callable[[int], object] = int
 ) -> Pieces:
-    """Of protobuf, the length is known before the first byte."""
+    """With protobuf, `on_length` is given the total length before the first byte is yielded."""
     if encoding is JSON:
         yield from _json_message(kind.DESCRIPTOR, parts)
     else:
@@ -63,7 +66,7 @@ def message_pieces(
 
 
 def encoded_pieces(kind: Any, data: bytes, encoding: Encoding) -> Pieces:
-    """Of a message whose bytes are at hand."""
+    """Yield a message that already exists as protobuf bytes."""
     return renderer(kind.DESCRIPTOR).pieces(data) if encoding is JSON else iter([data])
 
 
@@ -81,7 +84,7 @@ def _json_message(descriptor: Any, parts: MessageParts) -> Pieces:
 
 
 def _protobuf_message(descriptor: Any, parts: MessageParts) -> Steps[tuple[list[Iterable[bytes]], int]]:
-    """Returns the pieces, and their length, which must be sent first. It only yields to pause."""
+    """Return the pieces and their total length, which protobuf needs before them."""
     pieces: list[Iterable[bytes]] = [[parts.head]]
     size = len(parts.head)
     for name, content in parts.fields.items():
@@ -91,9 +94,7 @@ def _protobuf_message(descriptor: Any, parts: MessageParts) -> Steps[tuple[list[
             inner, inner_size = yield from _protobuf_message(declared.message_type, content)
             pieces += [head := field_head(number, inner_size)], *inner
             size += len(head) + inner_size
-        elif isinstance(
-            content, CachedItems
-        ):  # Going through it twice costs less than keeping what the first time finds.
+        elif isinstance(content, CachedItems):  # Encoding the items twice costs less than keeping their bytes.
             for lengths in batches(content.lengths()):
                 size += fields_length(number, lengths)
                 yield None

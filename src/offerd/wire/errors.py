@@ -2,4 +2,4 @@
 
 
 class WireError(ValueError):
-    """Bytes that are not the message that they should be. The text names the cause."""
+    """Some bytes are not the message that they should be. The text names the cause."""

@@ -6,18 +6,16 @@ Time and memory go by the count of fields, not of bytes: a megabyte holds half a
 from typing import Any
 
 from offerd.wire.errors import WireError
-from offerd.wire.framing import read_varint
+from offerd.wire.framing import FIXED_BYTES, LENGTH_PREFIXED, VARINT, read_varint
 from offerd.wire.steps import Steps, finish
 
 MAX_CALL_FIELDS = 300_000
-MAX_MESSAGE_FIELDS = 1_000_000  # More, since daemons pass on what was in a call.
+MAX_MESSAGE_FIELDS = 1_000_000  # This is higher, since daemons pass on what was in a call.
 MAX_OPERATIONS = 10_000  # In an ACCEPT.
 FIELDS_PER_STEP = 1024
-FEW_BYTES = 2 * MAX_CALL_FIELDS  # A field takes at least two, so there is no need to count.
+FEW_BYTES = 2 * MAX_CALL_FIELDS  # A field takes at least two bytes, so a smaller message needs no count.
 
 _AS_LARGE_AS_THE_CLUSTER = ("ReregisterSlaveMessage", "Registry", "Response")
-_VARINT, _LENGTH_PREFIXED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
 
 
 def require_few_fields(kind: Any, data: bytes, is_json: bool = False) -> None:
@@ -25,7 +23,7 @@ def require_few_fields(kind: Any, data: bytes, is_json: bool = False) -> None:
 
 
 def count_fields(kind: Any, data: bytes, is_json: bool = False) -> Steps[None]:
-    """`require_few_fields`, in steps."""
+    """Raise `WireError` if the message has too many fields."""
     name = kind.DESCRIPTOR.name
     limit = MAX_CALL_FIELDS if name == "Call" else MAX_MESSAGE_FIELDS
     if len(data) < 2 * limit or name in _AS_LARGE_AS_THE_CLUSTER:
@@ -36,7 +34,7 @@ def count_fields(kind: Any, data: bytes, is_json: bool = False) -> Steps[None]:
 
 
 def _count(descriptor: Any, data: bytes, limit: int) -> Steps[int]:
-    """It stops past the limit, or where the bytes end too soon, which is for the parser to refuse."""
+    """Stop past the limit, or where the bytes end too soon. The parser refuses such bytes later."""
     count, at, open_messages = 0, 0, [(descriptor.fields_by_number, len(data))]
     try:
         while at < len(data) and count <= limit:
@@ -46,10 +44,10 @@ def _count(descriptor: Any, data: bytes, limit: int) -> Steps[int]:
             if count % FIELDS_PER_STEP == 0:
                 yield None
             tag, at = read_varint(data, at)
-            if tag & 7 == _VARINT:
+            if tag & 7 == VARINT:
                 at = read_varint(data, at)[1]
-            elif tag & 7 != _LENGTH_PREFIXED:
-                at += _FIXED_BYTES.get(tag & 7, 0)
+            elif tag & 7 != LENGTH_PREFIXED:
+                at += FIXED_BYTES.get(tag & 7, 0)
             else:
                 length, at = read_varint(data, at)
                 if (field := open_messages[-1][0].get(tag >> 3)) and field.message_type:

@@ -1,6 +1,6 @@
 """Protobuf's framing, for building a message out of parts that are already bytes.
 
-Two encoded messages of one type, one after the other, are read as their merger. That is what lets a part be encoded
+A parser reads two encoded messages of one type, one after the other, as one merged message. So a part can be encoded
 once and sent many times.
 """
 
@@ -12,6 +12,10 @@ from offerd.wire.cache import BoundedCache, no_size
 
 HEAD_BYTES_PER_NUMBER = 1 << 18
 
+# Protobuf's wire types, which are the low three bits of a tag.
+VARINT, LENGTH_PREFIXED = 0, 2
+FIXED_BYTES = {1: 8, 5: 4}
+
 _ONE_BYTE = [bytes([number]) for number in range(0x100)]
 
 
@@ -22,7 +26,7 @@ def varint(number: int) -> bytes:
 
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """Its value, and where it ends. Raises `IndexError` if it does not."""
+    """Return the value of the varint at `at`, and the offset after it. Raise `IndexError` if it has no end."""
     if (byte := data[at]) < 0x80:
         return byte, at + 1
     value = 0
@@ -34,11 +38,11 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def field_head(number: int, length: int) -> bytes:
-    """What precedes `length` bytes of a message, string or bytes field."""
+    """Return the tag and the length that precede the payload of a message, string or bytes field."""
     return varint(number << 3 | 2) + varint(length)
 
 
-# `heads[number][length]` is `field_head`, with no call.
+# `heads[number][length]` is `field_head(number, length)`, without the cost of a call.
 heads: BoundedCache[int, BoundedCache[int, bytes]] = BoundedCache(
     lambda number: BoundedCache(partial(field_head, number), HEAD_BYTES_PER_NUMBER, no_size), size=no_size
 )
@@ -49,7 +53,7 @@ def field(number: int, payload: bytes) -> bytes:
 
 
 def writer(kind: Any, *names: str) -> Callable[..., bytes]:
-    """Takes the bytes of these fields, and leaves out the empty ones. It spares making a message."""
+    """Return a function that joins the payloads of the named fields into a message, without the empty ones."""
     numbers = [kind.DESCRIPTOR.fields_by_name[name].number for name in names]
 
     def template(lengths: tuple[int, ...]) -> bytes:
@@ -61,7 +65,7 @@ def writer(kind: Any, *names: str) -> Callable[..., bytes]:
 
 
 def fields(number: int, payloads: Sequence[bytes]) -> bytes:
-    """Of a repeated field. No Python code runs for an item whose length has been seen."""
+    """Encode a repeated field. No Python code runs for an item whose length has been seen before."""
     parts = [b""] * (2 * len(payloads))
     parts[::2], parts[1::2] = map(heads[number].__getitem__, map(len, payloads)), payloads
     return b"".join(parts)

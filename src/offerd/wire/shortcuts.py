@@ -1,11 +1,16 @@
-"""Recognising messages that are alike, though never equal.
+"""Fast paths for messages that are alike, though never equal. Each gives exactly what the plain path gives.
 
-The updates of one job have the same fields with the same lengths, and differ only in texts and numbers. Those are a
-message's *holes*, and the rest is its *skeleton*. One masked comparison tells whether another message has the same.
+The status updates of one job have the same fields with the same lengths, and differ only in strings and numbers. Those
+values are a message's *holes*, and the rest is its *layout*. One masked comparison tells whether another message has
+the same layout. What was worked out for one message then serves the others:
+
+- `JsonTemplates` keeps the JSON of the layout, and fills in its holes.
+- `FieldExtractor` keeps the offsets of some fields, and reads them without parsing.
+
+With `ENABLED` set to False no layout is learnt, so every message takes the plain path.
 """
 
 import re
-import time
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable, Collection, Iterable
 from operator import attrgetter, itemgetter
@@ -15,21 +20,38 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 from google.protobuf.descriptor import FieldDescriptor as Field
 
-from offerd.wire.cache import LIFE_SECONDS, BoundedCache
+from offerd.wire import cache
+from offerd.wire.cache import BoundedCache
 from offerd.wire.framing import field, read_varint, varint
 from offerd.wire.json.parsing import is_map
 
 T = TypeVar("T")
 
+ENABLED = True
 MAX_MESSAGE_BYTES = 4096
-MAX_SKELETONS = 512
-SKELETONS_PER_LENGTH = 8
-MISSES_PER_SKELETON = 32  # Adding one costs as much as several misses do.
-MAX_INTEGER_BYTES = 4  # A longer one may be negative, and is left in the skeleton.
+MAX_LAYOUTS = 512
+LAYOUTS_PER_LENGTH = 8
+MISSES_PER_LAYOUT = 32  # Learning a layout costs as much as several misses do.
+MAX_INTEGER_BYTES = 4  # A longer integer may be negative, so it counts as part of the layout.
 
 TEXT, DOUBLE, INTEGER, BLOB = range(4)
 _INTEGER_TYPES = (Field.TYPE_INT32, Field.TYPE_INT64, Field.TYPE_UINT32, Field.TYPE_UINT64)
 _KINDS = {(Field.TYPE_STRING, 2): TEXT, (Field.TYPE_BYTES, 2): BLOB, (Field.TYPE_DOUBLE, 1): DOUBLE}
+_FIRST_TOKEN = 1_999_000_000
+_TOKEN = re.compile(rb"1999([0-9]{6})(?:\.0|AA)?")
+_SPOIL_ESCAPES = bytes(it if 0x20 <= it < 0x7F and it not in b'"\\' else ord("?") for it in range(256))
+_START_OF_NULL = ord("n")
+_TOKEN_FIELDS: dict[int, Callable[[int, int], bytes]] = {
+    TEXT: lambda tag, token: field(tag >> 3, b"%d" % token),
+    DOUBLE: lambda tag, token: varint(tag) + pack("<d", token),
+    INTEGER: lambda tag, token: varint(tag) + varint(token),
+    BLOB: lambda tag, token: field(tag >> 3, a2b_base64(b"%dAA" % token)),
+}
+
+_encode = msgspec.json.Encoder().encode
+_integers: BoundedCache[bytes, bytes] = BoundedCache(lambda data: b"%d" % read_varint(data, 0)[0])
+
+Values = tuple[Any, ...]
 
 
 class Hole(NamedTuple):
@@ -39,41 +61,40 @@ class Hole(NamedTuple):
 
 
 class LayoutCache(Generic[T]):
-    """A map from skeletons. Like a `BoundedCache`, it starts afresh when it is full or old."""
+    """Maps the layouts of messages to values. Like a `BoundedCache`, it is emptied when it is full or expired."""
 
-    def __init__(self, max_bytes: int = MAX_MESSAGE_BYTES) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self) -> None:
         self._by_length: dict[int, list[tuple[int, int, T]]] = {}
-        self._misses, self._added, self._old_at = 0, 0, 0.0
+        self._misses, self._added, self._generation = 0, 0, cache.generation
 
     def find(self, data: bytes) -> T | None:
         if known := self._by_length.get(len(data)):
             bits = int.from_bytes(data)
-            for mask, skeleton, value in known:
-                if bits & mask == skeleton:
+            for mask, expected, value in known:
+                if bits & mask == expected:
                     return value
         return None
 
     def wants(self, data: bytes) -> bool:
-        """Ask after each miss."""
-        if len(data) > self._max_bytes:
+        """Call this after each miss. It says whether the layout of this message is to be learnt."""
+        if not ENABLED or len(data) > MAX_MESSAGE_BYTES:
             return False
         self._misses += 1
-        return self._misses % MISSES_PER_SKELETON == 0
+        return self._misses % MISSES_PER_LAYOUT == 0
 
-    def add(self, survey: "Survey", value: T) -> None:
-        if (now := time.monotonic()) > self._old_at or self._added == MAX_SKELETONS:
+    def add(self, layout: "MessageLayout", value: T) -> None:
+        if self._generation != cache.generation or self._added == MAX_LAYOUTS:
             self._by_length.clear()
-            self._added, self._old_at = 0, now + LIFE_SECONDS
+            self._added, self._generation = 0, cache.generation
         self._added += 1
-        mask, known = int.from_bytes(survey.mask), self._by_length.setdefault(len(survey.data), [])
-        known[:] = (mask, int.from_bytes(survey.data) & mask, value), *known[: SKELETONS_PER_LENGTH - 1]
+        mask, known = int.from_bytes(layout.mask), self._by_length.setdefault(len(layout.data), [])
+        known[:] = (mask, int.from_bytes(layout.data) & mask, value), *known[: LAYOUTS_PER_LENGTH - 1]
 
 
-class Survey:
-    """A valid message's holes, and the mask of the bits that another must share with it.
+class MessageLayout:
+    """The holes of a valid message, and the mask of the bits that another message must share with it.
 
-    The top-level fields in `apart` are listed by themselves, each run of them as one hole with its tags.
+    The top-level fields whose numbers are in `apart` are listed separately, each run of them as one hole with its tags.
     """
 
     def __init__(self, descriptor: Any, data: bytes, apart: Collection[int] = ()) -> None:
@@ -81,7 +102,7 @@ class Survey:
         self.mask = bytearray(b"\xff" * len(data))
         self.holes: list[Hole] = []
         self.apart: list[Hole] = []
-        self.spans: list[tuple[int, int, int]] = []  # Each top-level field's number, and where its value is.
+        self.spans: list[tuple[int, int, int]] = []  # Each top-level field's number, and its value's offsets.
         self.outline = self._walk(descriptor, 0, len(data), apart)
 
     def _walk(self, descriptor: Any, at: int, end: int, apart: Collection[int] = ()) -> "Outline":
@@ -102,7 +123,7 @@ class Survey:
             declared, content = descriptor.fields_by_number.get(tag >> 3), None
             spans.append((tag >> 3, start, at))
             if tag >> 3 in apart:
-                self._uncover(tag, start, at)
+                self._unmask(tag, start, at)
                 follows = self.apart and self.apart[-1].stop == head
                 self.apart.append(Hole(TEXT, self.apart.pop().start if follows else head, at))
             elif declared and at > start:
@@ -117,11 +138,11 @@ class Survey:
         if (kind := INTEGER if is_integer else _KINDS.get((declared.type, tag & 7))) is None:
             return None
         self.holes.append(Hole(kind, start, stop))
-        self._uncover(tag, start, stop)
+        self._unmask(tag, start, stop)
         return len(self.holes) - 1
 
-    def _uncover(self, tag: int, start: int, stop: int) -> None:
-        """The top bits of a varint give its length."""
+    def _unmask(self, tag: int, start: int, stop: int) -> None:
+        """Let the value differ. The top bits of a varint stay in the mask, since they give its length."""
         self.mask[start:stop] = (b"\x00" if tag & 7 else b"\x80") * (stop - start)
 
 
@@ -129,25 +150,12 @@ class Survey:
 Outline = list[tuple[int, "Outline | int | bytes"]]
 
 
-_FIRST_TOKEN = 1_999_000_000
-_TOKEN = re.compile(rb"1999([0-9]{6})(?:\.0|AA)?")
-_SPOIL_ESCAPES = bytes(it if 0x20 <= it < 0x7F and it not in b'"\\' else ord("?") for it in range(256))
-_START_OF_NULL = ord("n")
-_TOKEN_FIELDS: dict[int, Callable[[int, int], bytes]] = {
-    TEXT: lambda tag, token: field(tag >> 3, b"%d" % token),
-    DOUBLE: lambda tag, token: varint(tag) + pack("<d", token),
-    INTEGER: lambda tag, token: varint(tag) + varint(token),
-    BLOB: lambda tag, token: field(tag >> 3, a2b_base64(b"%dAA" % token)),
-}
-
-_encode = msgspec.json.Encoder().encode
-_integers: BoundedCache[bytes, bytes] = BoundedCache(lambda data: b"%d" % read_varint(data, 0)[0])
-
-
 class JsonTemplates:
-    """Call it in place of `render`, which must copy texts and numbers, and not act on their values.
+    """Stands in for `render`, which must copy strings and numbers, and not act on their values.
 
-    It may act on the top-level fields in `apart`, if its JSON ends with what `ending` makes of their bytes.
+    A template is made by rendering a probe that has a token in each hole, so it knows no rule of the JSON. It is kept
+    only if it reproduces what `render` gave. `render` may act on the top-level fields in `apart`, provided that its
+    JSON ends with what `ending` makes of their bytes.
     """
 
     def __init__(
@@ -165,26 +173,26 @@ class JsonTemplates:
             return fill(data) or self._render(data)
         rendered = self._render(data)
         if self._fillers.wants(data):
-            self._cut(Survey(self._descriptor, data, self._apart), rendered)
+            self._learn(MessageLayout(self._descriptor, data, self._apart), rendered)
         return rendered
 
-    def _cut(self, survey: Survey, rendered: bytes) -> None:
-        # A value outside the holes is in the probe's JSON as it is in this one, where it would be taken for a hole.
+    def _learn(self, layout: MessageLayout, rendered: bytes) -> None:
+        # A value outside the holes that looks like a token would be taken for a hole.
         if _TOKEN.search(rendered):
             return
-        ending = self._ending(b"".join(survey.data[hole.start : hole.stop] for hole in survey.apart))
-        pieces = _TOKEN.split(self._render(_probe(survey.outline, survey.holes)).removesuffix(ending))
+        ending = self._ending(b"".join(layout.data[hole.start : hole.stop] for hole in layout.apart))
+        pieces = _TOKEN.split(self._render(_probe(layout.outline, layout.holes)).removesuffix(ending))
         numbers = list(map(int, pieces[1::2]))
-        if not numbers or len(set(numbers)) < len(numbers) or max(numbers) >= len(survey.holes):
+        if not numbers or len(set(numbers)) < len(numbers) or max(numbers) >= len(layout.holes):
             return
         template = b"%b".join(piece.replace(b"%", b"%%") for piece in pieces[::2]) + b"%b"
-        fill = _filler(template, [survey.holes[number] for number in numbers], survey.apart, self._ending)
-        if fill(survey.data) == rendered:
-            self._fillers.add(survey, fill)
+        fill = _filler(template, [layout.holes[number] for number in numbers], layout.apart, self._ending)
+        if fill(layout.data) == rendered:
+            self._fillers.add(layout, fill)
 
 
 def _probe(outline: Outline, holes: list[Hole]) -> bytes:
-    """The message with a token in each hole."""
+    """Encode the message with a token in each hole."""
     parts = []
     for tag, content in outline:
         if isinstance(content, int):
@@ -197,11 +205,11 @@ def _probe(outline: Outline, holes: list[Hole]) -> bytes:
 def _filler(
     template: bytes, holes: list[Hole], apart: list[Hole], ending: Callable[[bytes], bytes]
 ) -> Callable[[bytes], bytes | None]:
-    """It gives None for a text that needs an escape, or a number that JSON does not have."""
+    """Return a function that fills the template. It gives None if a string needs escapes, or a number is not finite."""
     by_kind = sorted(holes)
     in_order = itemgetter(*map(by_kind.index, holes), -1)
-    texts, doubles, integers, blobs = (_reader(it for it in by_kind if it.kind == kind) for kind in _TOKEN_FIELDS)
-    rest = _reader(apart)
+    texts, doubles, integers, blobs = (_hole_reader(it for it in by_kind if it.kind == kind) for kind in _TOKEN_FIELDS)
+    rest = _hole_reader(apart)
 
     def fill(data: bytes) -> bytes | None:
         values = list(texts(data)) if texts else []
@@ -222,49 +230,49 @@ def _filler(
     return fill
 
 
-def _reader(holes: Iterable[Hole]) -> Callable[[bytes], tuple[Any, ...]] | None:
-    layout, at = "", 0
+def _hole_reader(holes: Iterable[Hole]) -> Callable[[bytes], tuple[Any, ...]] | None:
+    struct_format, at = "", 0
     for kind, start, stop in holes:
-        layout += f"{start - at}x" + ("d" if kind == DOUBLE else f"{stop - start}s")
+        struct_format += f"{start - at}x" + ("d" if kind == DOUBLE else f"{stop - start}s")
         at = stop
-    return Struct(f"<{layout}").unpack_from if layout else None
-
-
-Values = tuple[Any, ...]
+    return Struct(f"<{struct_format}").unpack_from if struct_format else None
 
 
 class FieldExtractor:
-    """`names` are two or more of the view's fields, each of bytes or an enum. A repeated one is given as a tuple."""
+    """Checks messages of type `kind`, and reads the named fields of their `view`.
+
+    `names` are two or more fields, each of bytes or an enum. A repeated field is given as a tuple.
+    """
 
     def __init__(self, kind: Any, view: Any, check: Callable[[Any, bytes], bytes], *names: str) -> None:
         self._check = check
         self._kind, self._view, self._read = kind, view, attrgetter(*names)
         self._fields = [view.DESCRIPTOR.fields_by_name[name] for name in names]
-        self._cutters: LayoutCache[Callable[[bytes], Values]] = LayoutCache()
+        self._readers: LayoutCache[Callable[[bytes], Values]] = LayoutCache()
 
     def extract(self, data: bytes) -> tuple[bytes, Values]:
-        """What `codec.check` makes of it, and the values."""
-        if cut := self._cutters.find(data):
-            return data, cut(data)
+        """Return the checked bytes, and the values of the fields."""
+        if read := self._readers.find(data):
+            return data, read(data)
         message = self._view.FromString(checked := self._check(self._kind, data))
         values = tuple([it if type(it) in (bytes, int) else tuple(it[:]) for it in self._read(message)])
-        if checked == data and self._cutters.wants(data):
-            survey = Survey(self._kind.DESCRIPTOR, data)
-            self._cutters.add(survey, self._cutter(survey, values))
+        if checked == data and self._readers.wants(data):
+            layout = MessageLayout(self._kind.DESCRIPTOR, data)
+            self._readers.add(layout, self._make_reader(layout, values))
         return checked, values
 
-    def _cutter(self, survey: Survey, values: Values) -> Callable[[bytes], Values]:
-        """An enum is part of the skeleton, and so is the absence of a field: those stay as in `values`."""
+    def _make_reader(self, layout: MessageLayout, values: Values) -> Callable[[bytes], Values]:
+        """Enums and absent fields are part of the layout, so they keep what they have in `values`."""
         wanted = {it.number for it in self._fields if not it.enum_type}
-        layout, end, numbers = "<", 0, []
-        for number, start, stop in survey.spans:
+        struct_format, end, numbers = "<", 0, []
+        for number, start, stop in layout.spans:
             if number in wanted:
-                layout, end = f"{layout}{start - end}x{stop - start}s", stop
+                struct_format, end = f"{struct_format}{start - end}x{stop - start}s", stop
                 numbers.append(number)
         places: list[int | slice] = []
         for at, declared in enumerate(self._fields, len(numbers)):
             first = numbers.index(declared.number) if declared.number in numbers else at
             is_list = declared.is_repeated and first != at
             places.append(slice(first, first + numbers.count(declared.number)) if is_list else first)
-        unpack, in_order = Struct(layout).unpack_from, itemgetter(*places)
+        unpack, in_order = Struct(struct_format).unpack_from, itemgetter(*places)
         return lambda data: in_order(unpack(data) + values)

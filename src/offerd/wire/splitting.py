@@ -1,4 +1,4 @@
-"""Taking the long lists out of a message, so that their items can be checked one at a time."""
+"""Takes the long lists out of a message, so that their items can be checked one at a time."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError, Message
 
 from offerd.wire.codec import PROTOBUF
 from offerd.wire.errors import WireError
-from offerd.wire.framing import read_varint
+from offerd.wire.framing import FIXED_BYTES, LENGTH_PREFIXED, VARINT, read_varint
 from offerd.wire.steps import Steps
 
 M = TypeVar("M", bound=Message)
@@ -18,12 +18,9 @@ Items: TypeAlias = Sequence[bytes | memoryview]
 PARSED_AT_ONCE_BYTES = 256 << 10
 FIELDS_PER_STEP = 256
 
-_VARINT, _LENGTH_PREFIXED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
-
 
 def check_apart(kind: type[Message], view: type[M], data: Buffer, *names: Any) -> Steps[tuple[M, list[Items]]]:
-    """A checked view without these repeated fields, and the items of each, which are for the caller to check."""
+    """Return a checked view without the named repeated fields, and their items, which the caller must check."""
     lists: list[Items] = []
     if len(data) > PARSED_AT_ONCE_BYTES:
         rest, lists = yield from split(kind, data, *names)
@@ -37,7 +34,7 @@ def check_apart(kind: type[Message], view: type[M], data: Buffer, *names: Any) -
 
 
 def parse_view(view: type[M], data: Buffer) -> M:
-    """Of bytes that have not been checked."""
+    """Parse bytes that have not been checked against the full schema."""
     try:
         return view.FromString(bytes(data))
     except DecodeError as error:
@@ -45,13 +42,13 @@ def parse_view(view: type[M], data: Buffer) -> M:
 
 
 def split(kind: Any, data: Buffer, *names: str) -> Steps[tuple[bytes, list[Items]]]:
-    """The other fields, and the payloads of these, which are not copied. Only the framing is checked."""
+    """Return the message without the named fields, and their payloads, uncopied. Only the framing is checked."""
     lists: dict[int, list[memoryview]] = {kind.DESCRIPTOR.fields_by_name[name].number: [] for name in names}
     whole: Any = memoryview(data)
     rest, at, fields = bytearray(), 0, 0
     while at < len(whole):
         tag, payload, end = _field_at(kind, whole, at)
-        if tag & 7 == _LENGTH_PREFIXED and tag >> 3 in lists:
+        if tag & 7 == LENGTH_PREFIXED and tag >> 3 in lists:
             lists[tag >> 3].append(whole[payload:end])
         else:
             rest += whole[at:end]
@@ -62,16 +59,16 @@ def split(kind: Any, data: Buffer, *names: str) -> Steps[tuple[bytes, list[Items
 
 
 def _field_at(kind: Any, data: bytes, at: int) -> tuple[int, int, int]:
-    """Its tag, and where its payload starts and ends."""
+    """Return the tag of the field at `at`, and the offsets at which its payload starts and ends."""
     try:
         tag, payload = read_varint(data, at)
-        if tag & 7 == _VARINT:
+        if tag & 7 == VARINT:
             end = read_varint(data, payload)[1]
-        elif tag & 7 == _LENGTH_PREFIXED:
+        elif tag & 7 == LENGTH_PREFIXED:
             length, payload = read_varint(data, payload)
             end = payload + length
         else:
-            end = payload + _FIXED_BYTES[tag & 7]
+            end = payload + FIXED_BYTES[tag & 7]
         if end <= len(data):
             return tag, payload, end
     except LookupError:

@@ -5,7 +5,7 @@
         allocation_interval: float = flag(duration, "1secs", "How long a filter lasts at least.")
         offer_timeout: float | None = optional(duration, "When an unanswered offer is rescinded.")
 
-A parser is any function of the text that raises `ValueError` or `OfferdError`. `flag_loader` fills the fields.
+A parser is any function of the text that raises `ValueError` or `OfferdError`. `loader` fills the fields.
 """
 
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ class Flag:
     help: str
     default: str | None = None
     required: bool = False
-    is_secret: bool = False  # Its text is in no answer and no error.
+    is_secret: bool = False  # The flag's text appears in no response and no error.
 
 
 def _declare(spec: Flag, default_factory: Any = MISSING) -> Any:
@@ -50,6 +50,7 @@ def _tls_versions(text: str) -> tuple[str, ...]:
 
 
 def switch(callers: str) -> bool | None:
+    """Declare an `--authenticate_*` flag, which is on, off or unset."""
     return optional(
         boolean, f"Ask all {callers} for credentials, or none. Unset, all but root and the daemon's user are asked."
     )
@@ -61,7 +62,7 @@ def required(parse: Callable[[str], T], help: str) -> T:
 
 @dataclass(frozen=True, kw_only=True)
 class DaemonFlags:
-    """What the master and the agent have in common."""
+    """The flags that the master and the agent share."""
 
     # Flags of Mesos that mean nothing here. They are accepted, and listed in `ignored`.
     IGNORED: ClassVar[frozenset[str]] = frozenset()

@@ -27,7 +27,7 @@ def read_credential(file: Path) -> Credential:
 
 
 def read_key(file: Path) -> bytes:
-    """Any bytes will do."""
+    """Read --jwt_secret_key, which may hold any bytes."""
     try:
         key = file.read_bytes()
     except OSError as error:  # What was given may be the key itself, which in base64 looks like a path.

@@ -71,7 +71,7 @@ def load_flags(kind: type[F], arguments: Sequence[str], environment: Mapping[str
 
 
 def describe_flags(kind: type[DaemonFlags]) -> str:
-    """The list of flags for `--help`."""
+    """Return the list of flags for `--help`."""
     lines = []
     for name, spec in sorted(kind.declared().items(), key=lambda item: (not item[1].required, item[0])):
         usage = f"--[no-]{name}" if spec.parse is boolean else f"--{name}=VALUE"
@@ -86,7 +86,7 @@ def _current_name(name: str) -> str:
 
 
 def _split(arguments: Sequence[str], declared: Mapping[str, Flag], known: Collection[str]) -> dict[str, str]:
-    """The text of each flag on the command line, by its current name."""
+    """Return the text of each flag on the command line, by the flag's current name."""
     texts: dict[str, str] = {}
     rest = deque(arguments)
     while rest:
@@ -120,7 +120,9 @@ def _split(arguments: Sequence[str], declared: Mapping[str, Flag], known: Collec
 def _from_folders(
     folders: Sequence[str], declared: Mapping[str, Flag], known: Collection[str]
 ) -> dict[str, tuple[str, str]]:
-    """A file `name` holds the flag's value, and a file `?name` or `?no-name` switches it. In a folder `name`, such as
+    """Read `--flags_dir`, as Mesos's packages lay it out.
+
+    A file `name` holds the flag's value, and a file `?name` or `?no-name` switches it. In a folder `name`, such as
     `attributes`, each file is one `key:value` of the flag.
     """
     settings = {}
@@ -148,7 +150,7 @@ def _as_argument(entry: Path, declared: Mapping[str, Flag]) -> str:
 
 
 def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
-    """The text that a flag stands for, and its value."""
+    """Return the flag's text as it may be shown, and its value."""
     shown = without_credentials(text)
     # A file or a variable may hold a secret that was meant for another flag. The command line is no secret to anyone.
     may_quote = not spec.is_secret and (source.startswith("--") or (text.startswith("file://") and "\n" not in text))

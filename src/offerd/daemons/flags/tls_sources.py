@@ -1,6 +1,6 @@
 """Two more sources of flags: Mesos's `LIBPROCESS_SSL_*` variables, and a folder that `offerd init-security` made.
 
-Each gives, by the name of a flag, where its text came from and the text.
+Each source gives `Settings`: for the name of a flag, where its text came from, and the text.
 """
 
 from collections.abc import Collection, Mapping
@@ -65,7 +65,7 @@ def from_ssl_variables(environment: Mapping[str, str]) -> Settings:
             raise InvalidError(f"{demands[0]} protects nothing without {_PREFIX}ENABLED=true. Set both, or neither.")
         return {}
     requires_certificates = any(map(switches.get, _REQUIRE))
-    _refuse_what_is_not_given(given, requires_certificates)
+    _refuse_unsupported(given, requires_certificates)
     versions = ",".join(version for name, version in _VERSIONS.items() if switches.get(name, True))
     derived = {
         "tls_versions": versions,
@@ -78,7 +78,7 @@ def from_ssl_variables(environment: Mapping[str, str]) -> Settings:
 
 
 def _variables(environment: Mapping[str, str]) -> Settings:
-    """By name without the prefix. Other programs use the old one too, so only known names count there."""
+    """Return the variables, without their prefix. Other programs use `SSL_` too, so only known names count there."""
     old = {
         name: (variable, environment[variable]) for name in _KNOWN if (variable := _OLD_PREFIX + name) in environment
     }
@@ -100,7 +100,7 @@ def _scheme(given: Settings) -> str | None:
         raise InvalidError(f"Bad {given[_SCHEME][0]}: {error}.") from None
 
 
-def _refuse_what_is_not_given(given: Settings, requires_certificates: bool) -> None:
+def _refuse_unsupported(given: Settings, requires_certificates: bool) -> None:
     lacks = dict.fromkeys(given.keys() - _KNOWN, "Mesos has no such variable")
     lacks |= dict.fromkeys(given.keys() & _DEPTHS, "the length of a certificate chain cannot be limited")
     if requires_certificates and _scheme(given) == "legacy":

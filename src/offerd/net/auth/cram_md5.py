@@ -57,7 +57,11 @@ class Proof(NamedTuple):
 
 
 class Authenticator:
-    """The master's side. What a peer has proved holds until the link to it is lost."""
+    """The master's side. What a peer has proved holds until the link to it is lost.
+
+    `check_claim` raises `ForbiddenError` if the pid is not the claimant's to take. `on_change` is given each pid whose
+    proof has come or gone.
+    """
 
     def __init__(
         self,
@@ -71,7 +75,7 @@ class Authenticator:
         self._transport, self._clock, self._credentials, self._timeout = transport, clock, credentials, timeout
         self._sessions: dict[str, _Session] = {}  # By the pid that speaks for the client.
         self._proofs: dict[str, dict[str, Proof]] = {}  # By address, then pid.
-        self._session_room, self._proof_room = SharedPool(MAX_SESSIONS), SharedPool(MAX_PROOFS)
+        self._session_pool, self._proof_pool = SharedPool(MAX_SESSIONS), SharedPool(MAX_PROOFS)
         self._check_claim, self._on_change = check_claim, on_change
         transport.handle(by_full_name({internal.AuthenticateMessage: transport.once_linked(self._on_request)}))
         steps = {internal.AuthenticationStartMessage: self._on_start, internal.AuthenticationStepMessage: self._on_step}
@@ -82,7 +86,7 @@ class Authenticator:
 
     def forget(self, pid: str) -> None:
         if proof := self._proofs.get(address_of(pid), {}).pop(pid, None):
-            self._proof_room.release(proof.peer.account, pid)
+            self._proof_pool.release(proof.peer.account, pid)
             self._on_change(pid)
 
     def _on_request(self, sender: str, body: bytes) -> None:
@@ -91,7 +95,7 @@ class Authenticator:
         account = cast(Request, self._transport.receiving).peer.account
         if not self._credentials:
             self._fail(sender, "No authenticator loaded: the master was started without --credentials")
-        elif not self._session_room.take(account, sender, partial(self._give_up, sender, _TOO_MANY)):
+        elif not self._session_pool.take(account, sender, partial(self._give_up, sender, _TOO_MANY)):
             self._fail(sender, _TOO_MANY)
         else:
             timer = self._clock.call_later(self._timeout, self._give_up, sender, _TOO_SLOW)
@@ -135,7 +139,7 @@ class Authenticator:
             self._fail(sender, str(error))
             return
         self.forget(client)
-        if not self._proof_room.take(proof.peer.account, client, partial(self.forget, client)):
+        if not self._proof_pool.take(proof.peer.account, client, partial(self.forget, client)):
             self._fail(sender, _TOO_MANY)
             return
         self._proofs.setdefault(address_of(client), {})[client] = proof
@@ -156,7 +160,7 @@ class Authenticator:
     def _end(self, sender: str) -> _Session | None:
         if session := self._sessions.pop(sender, None):
             session.timer.cancel()
-            self._session_room.release(session.account, sender)
+            self._session_pool.release(session.account, sender)
         return session
 
     def _on_exit(self, address: str) -> None:

@@ -27,7 +27,7 @@ class DriverTokens:
         self._key = secrets.token_bytes()
 
     def field_for(self, pid: str) -> bytes:
-        """To merge into the `FrameworkID`."""
+        """Return the encoded field that holds the pid's token, to be merged into the `FrameworkID`."""
         return _HEAD + hmac.digest(self._key, pid.encode(), "sha256")[:TOKEN_BYTES]
 
     def digest_for(self, pid: str) -> bytes:
@@ -35,7 +35,7 @@ class DriverTokens:
 
 
 def has_token(message: bytes, digest: bytes) -> bool:
-    """It searches and does not parse, because the message may be a stranger's, and of any size."""
+    """Search the message for the token. It is not parsed, since it may be a stranger's, and of any size."""
     return digest in map(_digest, _TOKEN_FIELD.findall(message, 0, SEARCHED_BYTES))
 
 

@@ -1,7 +1,7 @@
-"""Whom a daemon lets in.
+"""Works out who is making an HTTP request, and so which realms are open to it.
 
-A `ConnectionLogin` identifies its caller once, and again only when a header that matters changes.
-What a route then has to do is to look its realm up in a set.
+Each connection has a `ConnectionLogin`, which identifies the caller once, and again only when a header that matters
+changes. A route then only has to look its realm up in a set.
 """
 
 import binascii
@@ -12,6 +12,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 
 from offerd.model.access.credentials import Credential
 from offerd.model.errors import ForbiddenError, OfferdError
@@ -33,17 +34,21 @@ class Requirement(Enum):
     CREDENTIALS = 3
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class HttpAuthenticator:
+    """Identifies callers by the user that the kernel names, by HTTP basic authentication, or by a token."""
+
     requirements: Mapping[Realm, Requirement]
     trusted_users: Collection[int]
     credentials: Mapping[str, Credential] = field(default_factory=dict, repr=False)
     token_key: bytes = field(default=b"", repr=False)
-    hostname: str = ""  # These two are known once the daemon listens.
+    hostname: str = ""  # With `is_on_loopback`, this decides what a 'Host' header may say.
     is_on_loopback: bool = True
 
-    def __post_init__(self) -> None:
-        self._met = {
+    @cached_property
+    def _met(self) -> dict[Requirement, frozenset[Realm]]:
+        """The realms that are open to a caller who meets each requirement."""
+        return {
             level: frozenset(
                 realm for realm, requirement in self.requirements.items() if requirement.value <= level.value
             )
@@ -78,7 +83,7 @@ class HttpAuthenticator:
             remedy = "send MESOS_EXECUTOR_AUTHENTICATION_TOKEN as a Bearer token"
             return HttpError(401, f"To {realm}, {remedy}", WWW_Authenticate='Bearer realm="mesos-agent-executor"')
         if realm in _OF_PRINCIPALS and self.credentials and not caller.executor:
-            cause = "Wrong principal or secret" if caller.is_mistaken else "Credentials are needed"
+            cause = "Wrong principal or secret" if caller.has_wrong_credentials else "Credentials are needed"
             remedy = f"to {realm}, send a principal and its secret by HTTP basic authentication"
             return HttpError(401, f"{cause}: {remedy}", WWW_Authenticate='Basic realm="mesos", charset="UTF-8"')
         remedy = "Be root or the daemon's user on its machine, or start it with credentials or --trusted_users."
@@ -95,7 +100,7 @@ class HttpAuthenticator:
                 return replace(caller, realms=caller.realms | _OF_TOKENS, executor=claims)
         else:
             return caller
-        return Caller(caller.peer, caller.realms & self._met[Requirement.NOTHING], is_mistaken=True)
+        return Caller(caller.peer, caller.realms & self._met[Requirement.NOTHING], has_wrong_credentials=True)
 
     def _principal(self, encoded: bytes) -> str | None:
         try:
@@ -120,13 +125,13 @@ class HttpAuthenticator:
 
 
 class ConnectionLogin:
-    """Give `enter` to a connection as its handler."""
+    """The caller of one connection. `enter` is the connection's handler, and sets `request.caller`."""
 
     __slots__ = ("_authenticator", "_authorization", "_caller", "_handler", "_headers", "_host")
 
     def __init__(self, authenticator: HttpAuthenticator, handler: Handler) -> None:
         self._authenticator, self._handler = authenticator, handler
-        self._headers: Mapping[bytes, bytes] | None = None  # The last that passed.
+        self._headers: Mapping[bytes, bytes] | None = None  # The last headers that passed.
         self._host: bytes | None = None
         self._authorization = b""
 

@@ -41,16 +41,17 @@ class Link(asyncio.Protocol):
         own_ip: str,
         tls: Tls | None,
         limits: ServerLimits,
+        on_answers: Callable[[bytes], object] | None = None,
     ) -> None:
         self._own_ip, self._tls, self._limits = own_ip, tls, limits
         self.address, self.outbox, self._on_open, self._on_lost = address, Outbox(turn), on_open, on_lost
-        self.waiting: dict[str, tuple[MessageHandler, Request]] = {}  # The peer's messages, by sender.
+        self.waiting: dict[str, tuple[MessageHandler, Request]] = {}  # Messages that wait for the link, by sender.
         self.watchers: dict[ExitHandler, None] = {}
-        self.pids: list[str] = []  # Those that `Post.targets` leads here.
+        self.pids: list[str] = []  # The keys of `MessageTransport.targets` that lead here.
         self._transport: asyncio.Transport | None = None
-        self.on_answers: Callable[[bytes], object] | None = None  # In place of the log.
+        self._on_answers = on_answers  # Takes the peer's responses, in place of the log.
         self._closed = False
-        self._payer: CallerAccount | None = None
+        self._account: CallerAccount | None = None
         self._last_refusal = b""
         self._host, _, self._port = address.rpartition(":")
         self._opening: asyncio.Task[None] | None = turn.loop.create_task(self._connect(turn.loop))
@@ -61,14 +62,14 @@ class Link(asyncio.Protocol):
 
     @property
     def certificate(self) -> object:
-        """The peer's, once it has been verified."""
+        """The peer's certificate, once it has been verified."""
         return self._transport and self._transport.get_extra_info("peercert")
 
     def charge(self, account: CallerAccount) -> None:
-        """To the caller whose message made the daemon dial. The link fails if that caller has too many."""
-        self._payer = account
-        if not self._limits.links.take(account, self, self._give_way):
-            self._give_way()
+        """Count the link against the caller whose message caused it. The link fails if that caller has too many."""
+        self._account = account
+        if not self._limits.links.take(account, self, self._evict):
+            self._evict()
 
     def abort(self, failure: str) -> None:
         if self._opening:
@@ -93,22 +94,22 @@ class Link(asyncio.Protocol):
             else:  # The kernel bounds the dialling. Our own clock would blame peers when this daemon is behind.
                 await loop.create_connection(lambda: self, sock=await self._dial())
         except (OSError, ValueError) as error:
-            error.__traceback__ = None  # Its frames hold the future that holds it.
+            error.__traceback__ = None  # The frames hold the future that holds the error.
             self._end(str(error) or "timed out")
         self._opening = None
 
-    def _give_way(self) -> None:
+    def _evict(self) -> None:
         self.abort("the daemon has no room for more links, and this peer has the most; raise its limit on open files")
 
     def _end(self, failure: str) -> None:
-        self._transport = self.on_answers = None
-        if self._payer:
-            self._limits.links.release(self._payer, self)
+        self._transport = self._on_answers = None
+        if self._account:
+            self._limits.links.release(self._account, self)
         self._on_lost(self, failure)
 
     async def _dial(self) -> socket.socket:
-        """From the address in our pid where that can be, since the peer checks that it is ours."""
-        link = cast(socket.socket, socket.SocketType(socket.AF_INET, _STREAM))  # Its wrapper would double the cost.
+        """Connect from the address in this daemon's pid if possible, since the peer checks that the two match."""
+        link = cast(socket.socket, socket.SocketType(socket.AF_INET, _STREAM))  # `socket.socket` costs double.
         try:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, SYN_RETRIES)
             self._limits.keep_alive(link)
@@ -127,7 +128,7 @@ class Link(asyncio.Protocol):
         return link
 
     def _is_connected(self, link: socket.socket) -> bool:
-        """Asking dials, unless that is under way. A name is left to the loop, which resolves it in a thread."""
+        """Start the dial, or see whether it has ended. A host name is left to the loop, which resolves it."""
         try:
             socket.inet_pton(socket.AF_INET, self._host)
         except OSError:
@@ -143,8 +144,8 @@ class Link(asyncio.Protocol):
             self._on_open(self)
 
     def data_received(self, data: bytes) -> None:
-        if self.on_answers:
-            self.on_answers(data)
+        if self._on_answers:
+            self._on_answers(data)
         elif (refusal := _REFUSAL.search(data)) and refusal[1] + refusal[2] != self._last_refusal:
             self._last_refusal, reason = refusal[1] + refusal[2], refusal[2].decode(errors="replace")
             log.warning("a peer refused a message", address=self.address, status=int(refusal[1]), reason=reason)

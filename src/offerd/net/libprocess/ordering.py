@@ -21,18 +21,18 @@ _FRESH_STARTS = (
 class LinkOrder:
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
-        self._floors: OrderedDict[str, tuple[int, float]] = OrderedDict()  # By pid, with its time. Oldest first.
+        self._registered: OrderedDict[str, tuple[int, float]] = OrderedDict()  # By pid: a connection, and when.
 
     def admits(self, sender: str, connection: int, name: bytes) -> bool:
-        """Connections are numbered as they are accepted. Close one that is not admitted, so that its sender knows."""
-        floor, _ = self._floors.get(sender, (-1, 0.0))
-        if connection > floor and name.endswith(_FRESH_STARTS):
-            self._raise_floor(sender, connection)
-        return connection >= floor
+        """Whether the message is current. If not, the caller closes the connection, so that the sender knows."""
+        oldest, _ = self._registered.get(sender, (-1, 0.0))
+        if connection > oldest and name.endswith(_FRESH_STARTS):
+            self._note_registration(sender, connection)
+        return connection >= oldest
 
-    def _raise_floor(self, sender: str, connection: int) -> None:
-        floors, now = self._floors, self._now()
-        floors.pop(sender, None)
-        while floors and (len(floors) >= MAX_PEERS or next(iter(floors.values()))[1] < now - REMEMBERED_SECONDS):
-            floors.popitem(last=False)
-        floors[sender] = connection, now
+    def _note_registration(self, sender: str, connection: int) -> None:
+        known, now = self._registered, self._now()
+        known.pop(sender, None)
+        while known and (len(known) >= MAX_PEERS or next(iter(known.values()))[1] < now - REMEMBERED_SECONDS):
+            known.popitem(last=False)
+        known[sender] = connection, now

@@ -18,6 +18,8 @@ MAX_BINDINGS = 500_000
 
 
 class SenderBindings:
+    """Maps each sender's pid to the connection that speaks for it, until that connection is lost."""
+
     def __init__(self) -> None:
         self._names = SharedPool(MAX_BINDINGS)
         self.holders: dict[str, Peer] = {}
@@ -45,8 +47,9 @@ class SenderBindings:
 
 
 def require_unopposed(holder: Peer | None, sender: str, request: Request) -> None:
+    """Refuse the request if the sender is bound to another connection that is still open."""
     if holder and holder is not request.caller.peer and holder.is_open:
-        # The sender may be right, if its first connection died unnoticed. It learns of the loss, and we look.
+        # The first connection may have died unnoticed. Closing this one makes the sender retry after the probe.
         request.keep_alive = False
         _probe(holder)
         raise ForbiddenError(f"{sender} speaks on another connection, which is still open")
@@ -75,6 +78,7 @@ def _default_address() -> str:
 
 
 def _probe(peer: Peer) -> None:
+    """Have the kernel send a keep-alive soon, which ends the connection if the peer has gone."""
     with contextlib.suppress(OSError):
         link = peer.transport.get_extra_info("socket")
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)

@@ -68,7 +68,7 @@ class Actor:
         self._heads: BoundedCache[str, bytes] = BoundedCache(lambda name: f"{name}{headers}".encode())
 
     def send(self, pid: str, name: str, body: bytes) -> None:
-        outbox, start = self._transport.targets.get(pid) or self._transport.aim_at(pid)
+        outbox, start = self._transport.targets.get(pid) or self._transport.add_target(pid)
         outbox.write(b"".join((start, self._heads[name], _lengths[len(body)], body)))
 
     def tell(self, pid: str, message: Message) -> None:
@@ -76,7 +76,7 @@ class Actor:
 
 
 class MessageTransport(Actor):
-    """A daemon's messages, in and out. It is the daemon's main actor, and the `Mailer` of its core."""
+    """Sends and receives a daemon's messages. It is the daemon's main actor, and the `Mailer` of its core."""
 
     def __init__(self, turn: Turn, pid: str, tls: Tls | None = None, limits: ServerLimits | None = None) -> None:
         super().__init__(self, pid)
@@ -87,34 +87,34 @@ class MessageTransport(Actor):
         self._turn, self._ip = turn, host_of(pid)
         self._actors: dict[str, Actor] = {pid: self}
         self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
-        self._answerable: deque[Link] = deque()  # Open, with first messages that wait.
+        self._answerable: deque[Link] = deque()  # Links that have opened, and have first messages waiting.
         self._waiting = SharedPool(MAX_WAITING)
         self._order = LinkOrder(time.monotonic)
         self._authorizers: Mapping[str, Authorizer] | None = None
-        self._unhandled: Authorizer = _let_pass
+        self._unhandled: Authorizer = _allow_all
         self.receiving: Request | None = None  # While a handler runs, the request that brought its message.
-        self.pause_reading_until: Awaitable[object] | None = (
-            None  # Set by a handler, to stop reading its connection until then.
-        )
+        # A handler sets this to have its connection read no further until then.
+        self.pause_reading_until: Awaitable[object] | None = None
         self._routes = BoundedCache(self._route)
 
     def handle(self, handlers: Mapping[str, MessageHandler]) -> None:
-        """By the full name of each message's type. A handler refuses a message by raising an `OfferdError`."""
+        """Add handlers, by the full name of each message's type. A handler refuses by raising an `OfferdError`."""
         self.handlers.update(handlers)
         self._routes.clear()
 
     def handle_exits(self, on_exit: ExitHandler) -> None:
+        """Call `on_exit` with the address of each link that is lost."""
         self._on_exit = on_exit
 
     def authorize(self, authorizers: Mapping[str, Authorizer], unhandled: Authorizer) -> None:
-        """From now on a message that has a handler, in any actor, is refused unless it has a screen and passes it."""
+        """From now on, refuse each message that has a handler, in any actor, unless its authorizer passes it."""
         for name in {name for actor in self._actors.values() for name in actor.handlers}.difference(authorizers):
             log.error("a message has no rule of access, so everyone is refused", message=name)
         self._authorizers, self._unhandled = authorizers, unhandled
         self._routes.clear()
 
     def spawn(self, name: str, handlers: Mapping[str, MessageHandler]) -> Actor:
-        """Another actor at this address."""
+        """Start another actor at this address."""
         actor = Actor(self, f"{name}@{address_of(self.pid)}")
         actor.handlers.update(handlers)
         self._actors[actor.pid] = actor
@@ -122,7 +122,7 @@ class MessageTransport(Actor):
 
     def terminate(self, actor: Actor) -> None:
         del self._actors[actor.pid]
-        actor.handlers.clear()  # They refer to its owner, which refers to it.
+        actor.handlers.clear()  # The handlers and the actor's owner refer to each other.
         self._routes.clear()
 
     def receive(self, request: Request) -> Answer:
@@ -133,9 +133,9 @@ class MessageTransport(Actor):
         if (sender := named.strip().decode("utf-8", "replace")) not in self.targets:
             validate_pid(sender)
         try:
-            screen, handler = self._routes[request.target]
+            authorize, handler = self._routes[request.target]
             self.receiving = request
-            screen(request, sender)
+            authorize(request, sender)
             if request.authorize_only:
                 return ACCEPTED
             if not self._order.admits(sender, request.connection, request.target):
@@ -151,7 +151,7 @@ class MessageTransport(Actor):
         return ACCEPTED if hold is None else _accept_after(hold)
 
     def receive_again(self, request: Request) -> None:
-        """A message that its screen had put off."""
+        """Handle a message that its authorizer had put off."""
         request.authorize_only = False
         with contextlib.suppress(OfferdError, WireError):  # The refusal has been logged.
             if self._turn.may_act():
@@ -166,7 +166,7 @@ class MessageTransport(Actor):
         self.link_to(address_of(pid))
 
     def unlink(self, pid: str) -> None:
-        """A link stays while anyone else watches it or waits for it."""
+        """Close the link to the pid's address, unless something else watches it or waits for it."""
         if (link := self.links.get(address_of(pid))) and not link.watchers and not link.waiting:
             del self.links[link.address]
             self._forget_pids(link)
@@ -177,7 +177,7 @@ class MessageTransport(Actor):
         self.link_to(address_of(pid)).watchers[on_exit] = None
 
     def once_linked(self, handler: MessageHandler) -> MessageHandler:
-        """For a peer's first message, which it repeats: it is handled once an answer can be sent, or not at all."""
+        """Wrap the handler of a peer's first message, so that it runs once an answer can be sent, or not at all."""
 
         def handle(sender: str, body: bytes) -> None:
             link = self.link_to(address_of(sender))
@@ -194,8 +194,8 @@ class MessageTransport(Actor):
 
         return handle
 
-    async def is_running(self, pid: str, payer: CallerAccount) -> bool:
-        """Whether libprocess has this actor. It answers a message with 202 if so, and with 404 for a made-up name."""
+    async def is_running(self, pid: str, account: CallerAccount) -> bool:
+        """Probe for an actor. libprocess answers 202 for an actor that it has, and 404 for a made-up name."""
         (actor, _, address), answers, done = pid.rpartition("@"), bytearray(), asyncio.Event()
 
         def on_answers(data: bytes) -> None:
@@ -203,9 +203,10 @@ class MessageTransport(Actor):
             if len(_STATUS.findall(answers)) > 1 or len(answers) > MAX_PROBE_BYTES:
                 done.set()
 
-        link = Link(self._turn, address, lambda link: None, lambda *_: done.set(), self._ip, self._tls, self._limits)
-        link.on_answers = on_answers
-        link.charge(payer)
+        link = Link(
+            self._turn, address, lambda _: None, lambda *_: done.set(), self._ip, self._tls, self._limits, on_answers
+        )
+        link.charge(account)
         for name in (actor, f"not-{actor}"):
             link.outbox.write(b"POST /%b/%b%b" % (name.encode(), self._heads["offerd.Probe"], _lengths[0]))
         timer = self._turn.loop.call_later(CONNECT_SECONDS, done.set)
@@ -224,7 +225,7 @@ class MessageTransport(Actor):
                 link.charge(self.receiving.peer.account)
         return link
 
-    def aim_at(self, pid: str) -> tuple[Outbox, bytes]:
+    def add_target(self, pid: str) -> tuple[Outbox, bytes]:
         actor, _, address = validate_pid(pid).rpartition("@")
         link = self.link_to(address)
         if len(link.pids) >= CACHED_PIDS_PER_LINK:
@@ -245,7 +246,7 @@ class MessageTransport(Actor):
             self._answerable.append(link)
 
     def _handle_waiting(self) -> None:
-        """A slice in each turn, since after a failover thousands of links open in one."""
+        """Handle a slice of the waiting messages. After a failover, thousands of links open in one turn."""
         try:
             Slice(time.monotonic, SLICE_SECONDS).run(self._waiting_messages())
         finally:
@@ -300,7 +301,7 @@ class MessageTransport(Actor):
             return self._unhandled, partial(_drop, name)
         if self._authorizers is not None and name not in self._authorizers:
             raise ForbiddenError(f"The message {name} has no rule of access")
-        return self._authorizers[name] if self._authorizers else _let_pass, actor.handlers[name]
+        return self._authorizers[name] if self._authorizers else _allow_all, actor.handlers[name]
 
 
 def validate_pid(pid: str) -> str:
@@ -318,8 +319,8 @@ async def _accept_after(hold: Awaitable[object]) -> Response:
     return ACCEPTED
 
 
-def _let_pass(request: Request, sender: str) -> None:
-    """For a `MessageTransport` that has been given no authorizers."""
+def _allow_all(request: Request, sender: str) -> None:
+    """The authorizer of a transport that has been given none."""
 
 
 def _log_refusal(name: str, sender: str, error: Exception) -> None:

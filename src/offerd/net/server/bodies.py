@@ -1,4 +1,4 @@
-"""A response as the writes that carry it: whole if it is small, and else in slices that each take little time."""
+"""Turns a response into the writes that carry it: one if it is small, and else slices that each take little time."""
 
 import time
 import zlib
@@ -16,7 +16,7 @@ GZIP_WINDOW = 16 + zlib.MAX_WBITS
 
 
 def frame(request: Request | None, response: Response) -> Iterator[bytes]:
-    """`request` is None where it could not be parsed."""
+    """Yield the bytes to write, head included. `request` is None if the request could not be parsed."""
     body = response.body
     rest = slices(_cut(body) if isinstance(body, bytes) else body)
     first, is_last = next(rest)

@@ -27,7 +27,7 @@ def parse_call(request: Request, kind: type[M]) -> M:
 
 
 def payload_of(call: Any) -> Any:
-    """The field that has the name of the call's type, such as `kill` in a KILL. It must be there."""
+    """Return the required field that is named after the call's type, such as `kill` in a KILL."""
     name = type_name(call).lower()
     if not call.HasField(name):
         raise InvalidError(f"Expecting '{name}' to be present")

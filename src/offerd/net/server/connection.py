@@ -32,30 +32,44 @@ log = structlog.get_logger()
 
 class Connection(RequestReader, asyncio.Protocol):
     __slots__ = (
-        "_awaits_answer", "_greeting", "_has_rest", "_has_served", "_is_deferred", "_is_lost", "_on_lost", "_output",
-        "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_unparsed", "_was_refused", "_watch", "_writable",
+        "_awaits_answer",
+        "_has_leftovers",
+        "_has_served",
+        "_is_deferred",
+        "_is_lost",
+        "_on_lost",
+        "_output",
+        "_parsed_bytes",
+        "_peer_is_done",
+        "_sender",
+        "_sending",
+        "_setup",
+        "_unparsed",
+        "_was_refused",
+        "_watch",
+        "_writable",
     )  # fmt: skip
 
     def __init__(self, handler: Handler, limits: ServerLimits | None = None) -> None:
         super().__init__(handler, limits or ServerLimits())
-        self._greeting: tuple[asyncio.Task[None], str, int | None] | None = None
-        self._unparsed = b""  # What came while its caller's slice was spent.
-        self._parsed_bytes = 0  # Of the read that brought the waiting requests.
+        self._setup: tuple[asyncio.Task[None], str, int | None] | None = None
+        self._unparsed = b""  # Input that came while the caller's slice was spent.
+        self._parsed_bytes = 0  # The size of the read that brought the waiting requests.
         self._output = bytearray()
         self._sending: asyncio.Task[None] | None = None
         self._writable: asyncio.Future[None] | None = None  # Set while the peer is behind.
         self._watch: asyncio.TimerHandle | None = None
         self._on_lost: Callable[[], object] | None = None  # Set once a `Takeover` has begun.
-        self._sender = b""  # Its key in `ServerLimits.deferred_senders`, while it is there.
-        self._is_deferred = self._has_rest = self._has_served = self._was_refused = False
+        self._sender = b""  # This connection's key in `ServerLimits.deferred_senders`, while it is there.
+        self._is_deferred = self._has_leftovers = self._has_served = self._was_refused = False
         self._peer_is_done = self._awaits_answer = self._is_lost = False
 
-    def take_place_of(self, greeting: asyncio.Task[None], ip: str, uid: int | None) -> None:
-        """`greeting` counted as this connection, and found out whose it is, while it was being accepted."""
-        self._greeting = greeting, ip, uid
+    def take_place_of(self, setup: asyncio.Task[None], ip: str, uid: int | None) -> None:
+        """Take over from the listener's task, which identified the caller and was counted as this connection."""
+        self._setup = setup, ip, uid
 
-    def screen(self, check: Callable[[Request], None]) -> None:
-        """Have each request pass this first."""
+    def check_requests_with(self, check: Callable[[Request], None]) -> None:
+        """Pass each request to `check`, which may raise, before the handler."""
         handler = self._handler
 
         def handle(request: Request) -> Answer:
@@ -65,7 +79,7 @@ class Connection(RequestReader, asyncio.Protocol):
         self._handler = handle
 
     def reset(self) -> None:
-        """Serve nothing more of what it has brought, and deliver nothing more of what it was sent."""
+        """Drop the requests that are not yet served, and the output that is not yet delivered."""
         self._stop_reading()
         reset(self._transport)
 
@@ -73,28 +87,28 @@ class Connection(RequestReader, asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, limits, info = cast(asyncio.Transport, transport), self._limits, transport.get_extra_info
-        greeting, ip, uid = self._greeting or (None, *identify(info("peername"), info("sockname")))
-        self._peer, self._greeting = Peer(self._transport, ip, uid, limits.account_of(ip, uid)), None
-        limits.forget(self._peer.account, greeting)
-        if greeting and greeting.cancelling():  # uvloop is about to close it, and will not call `connection_lost`.
+        setup, ip, uid = self._setup or (None, *identify(info("peername"), info("sockname")))
+        self._peer, self._setup = Peer(self._transport, ip, uid, limits.account_of(ip, uid)), None
+        limits.forget(self._peer.account, setup)
+        if setup and setup.cancelling():  # uvloop is about to close it, and will not call `connection_lost`.
             return
-        if limits.admit(self._peer.account, self, self._give_way):
+        if limits.admit(self._peer.account, self, self._evict):
             self._start_reading()
         else:
-            self._give_way()
+            self._evict()
 
     def data_received(self, data: bytes) -> None:
         """Serve what waits, with or without new data, as far as the caller's slice and the peer's reading allow."""
         account, waiting, started = self._peer.account, self._waiting, time.monotonic()
         if (is_spent := account.spent > SLICE_SECONDS) or self._unparsed:
-            data = self._put_aside(data, is_spent)
+            data = self._hold_back(data, is_spent)
         if data:
             self._parse(data)
         if waiting and not (is_spent or self._is_deferred) and (self._has_served or self._is_next()):
             self._answer_waiting(started + SERVE_SECONDS)
         account.spent += time.monotonic() - started
-        if waiting or self._target or self._has_rest:
-            self._keep_rest(len(data))
+        if waiting or self._target or self._has_leftovers:
+            self._handle_leftovers(len(data))
         if self._peer_is_done and not (waiting or self._unparsed or self._sending):
             (self._end if self._is_lost else self._close)()
         elif self._discards_answers and len(self._output) < MAX_UNWRITTEN_BYTES:
@@ -113,7 +127,7 @@ class Connection(RequestReader, asyncio.Protocol):
         if stays_open := bool(is_busy) and self._transport.can_write_eof():  # TLS cannot stay half open.
             if self._deadline:
                 self._deadline.cancel()
-            self._wait_for_rest(self._wait_for_rest, self._give_up)
+            self._after_half_timeout(self._after_half_timeout, self._abort_if_unanswered)
         return stays_open
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -148,12 +162,12 @@ class Connection(RequestReader, asyncio.Protocol):
     def _serve(self) -> None:
         self.data_received(b"")
 
-    def _put_aside(self, data: bytes, is_spent: bool) -> bytes:
-        """Parsing takes time too. Returns what is to be parsed now."""
+    def _hold_back(self, data: bytes, is_spent: bool) -> bytes:
+        """Return what may be parsed now. Parsing takes time too, so large input waits while the slice is spent."""
         if not self._unparsed and (len(data) <= SMALL_BYTES or self._stream or not self._parser):
             return data
         self._unparsed += data
-        self._has_rest = True
+        self._has_leftovers = True
         if is_spent or self._waiting:
             return b""
         data, self._unparsed = self._unparsed, b""
@@ -186,19 +200,19 @@ class Connection(RequestReader, asyncio.Protocol):
             if waiting and (time.monotonic() > deadline or len(self._output) > MAX_UNWRITTEN_BYTES):
                 return
 
-    def _keep_rest(self, parsed_bytes: int) -> None:
-        """See to what has arrived and is not yet served."""
-        self._has_rest = bool(self._waiting or self._target or self._unparsed)
+    def _handle_leftovers(self, parsed_bytes: int) -> None:
+        """Charge for the input that is not yet served, start its timeout, and arrange to serve it later."""
+        self._has_leftovers = bool(self._waiting or self._target or self._unparsed)
         self._parsed_bytes = parsed_bytes or self._parsed_bytes
         if self._target and not self._deadline and self._parser:
-            self._wait_for_rest(self._wait_for_rest, self._time_out, 0)
-        self._charge()
+            self._after_half_timeout(self._after_half_timeout, self._time_out, 0)
+        self._charge_memory()
         if not (self._waiting or self._unparsed):
             self._leave_senders_queue()
             return
         if not (self._is_lost or self._stream):  # A stream pauses and resumes by itself.
             self._transport.pause_reading()
-        if self._sending or self._writable:  # Its end brings us back.
+        if self._sending or self._writable:  # Serving resumes when the write ends.
             self._leave_senders_queue()
         else:
             self._defer()
@@ -221,7 +235,7 @@ class Connection(RequestReader, asyncio.Protocol):
         self._serve()
 
     def _is_next(self) -> bool:
-        """A driver without a link opens one connection after another, and a new one must not overtake the others."""
+        """Whether no older connection of this sender has messages waiting. A driver may open one for each message."""
         deferred = self._limits.deferred_senders.get(self._headers.get(b"user-agent", b""))
         return not deferred or deferred[0] >= self._number
 
@@ -232,19 +246,19 @@ class Connection(RequestReader, asyncio.Protocol):
             if not queue:
                 del self._limits.deferred_senders[sender]
 
-    def _charge(self) -> None:
-        """For the memory of requests. A trusted caller, who may stand for a fleet of agents, pays only for a body."""
+    def _charge_memory(self) -> None:
+        """Charge the caller for buffered requests. A trusted caller, who may be many agents, pays only for a body."""
         account, limits, size = self._peer.account, self._limits, len(self._body)
         if not account.is_trusted:
             size += self._head_bytes + len(self._unparsed) + ENTRY_BYTES * (len(self._waiting) + len(self._fields))
-            if self._waiting and isinstance(first := self._waiting[0], Request):  # Only it can be larger than a read.
+            if self._waiting and isinstance(first := self._waiting[0], Request):  # Only the first outgrows a read.
                 size += self._parsed_bytes + (0 if is_report(first.target, first.headers) else len(first.body))
         limits.arriving.release(account, self)
         pool = limits.reports if self._is_large_report else limits.arriving
-        if size > SMALL_BYTES and not pool.take(account, self, self._give_up_room, size):
-            self._give_up_room()
+        if size > SMALL_BYTES and not pool.take(account, self, self._refuse_for_memory, size):
+            self._refuse_for_memory()
 
-    def _give_up_room(self) -> None:
+    def _refuse_for_memory(self) -> None:
         reason = "There is no room for more requests, and this caller has sent the most; try again"
         log.warning("refused requests", caller=str(self._peer), reason=reason)
         self._stop_reading()
@@ -259,13 +273,13 @@ class Connection(RequestReader, asyncio.Protocol):
         elif isinstance(answer, Response) and _is_small(answer):
             self._output += b"".join(frame(request, answer))
             self._close_if_asked(request)
-        elif self._is_lost:  # Its message has been handled, and nothing is left to hold back.
+        elif self._is_lost:  # The message has been handled, and there is nobody to answer.
             _discard(answer)
         else:
             self._awaits_answer, account = True, self._peer.account
             sending = self._send(request, answer)
             task = self._start(sending if self._peer.is_writing else account.read(sending), sending, answer)
-            self._limits.open_requests.hold(account, task, self._give_way)
+            self._limits.open_requests.hold(account, task, self._evict)
 
     def _start(self, work: Coroutine[Any, Any, None], *parts: object) -> asyncio.Task[None]:
         self._sending = asyncio.create_task(work)
@@ -314,7 +328,7 @@ class Connection(RequestReader, asyncio.Protocol):
 
     def _failure(self, error: Exception) -> Response:
         if response := refusal(error):
-            error.__traceback__ = None  # Its frames may hold the future or the stream that holds it.
+            error.__traceback__ = None  # The frames may hold the future or stream that holds the error.
             return response
         if self._peer.is_writing:
             context = {"message": "a request failed in the middle of a change", "exception": error}
@@ -341,27 +355,27 @@ class Connection(RequestReader, asyncio.Protocol):
 
     # Ends.
 
-    def _wait_for_rest(self, *then: Any) -> None:
-        """Half of the time. It runs twice, so that a daemon that was paused reads what came meanwhile."""
+    def _after_half_timeout(self, *then: Any) -> None:
+        """Timeouts run in two halves, so that a daemon that was paused first reads what came meanwhile."""
         self._deadline = asyncio.get_running_loop().call_later(self._limits.request_seconds / 2, *then)
 
     def _time_out(self, earlier_size: int) -> None:
         is_held_back = self._sending or self._on_lost or self._waiting or self._unparsed
         if is_held_back or (self._is_large_report and len(self._body) > earlier_size):
-            self._wait_for_rest(self._wait_for_rest, self._time_out, len(self._body))
+            self._after_half_timeout(self._after_half_timeout, self._time_out, len(self._body))
             return
         self._refuse(HttpError(408, f"The request took over {self._limits.request_seconds:g} s (--request_timeout)"))
         self._serve()
 
-    def _give_up(self) -> None:
-        """A peer that sends no more may have gone. Only writing would tell, and a wait for a container can be long."""
+    def _abort_if_unanswered(self) -> None:
+        """A peer that has half closed may have gone. Only a write would tell, and a handler can wait for long."""
         if self._awaits_answer:
             self._transport.abort()
         else:
-            self._wait_for_rest(self._wait_for_rest, self._give_up)
+            self._after_half_timeout(self._after_half_timeout, self._abort_if_unanswered)
 
     def _watch_output(self, behind_since: asyncio.Future[None] | None, waited: float, earlier_size: int) -> None:
-        """While the peer is behind with reading. A stream may stay behind, within the bound of its outbox."""
+        """Charge a peer that is behind with reading, and evict it if need be. A stream may stay behind."""
         account, unsent, self._watch = self._peer.account, self._limits.unsent, None
         unsent.release(account, self)
         if not self._writable:
@@ -369,15 +383,15 @@ class Connection(RequestReader, asyncio.Protocol):
         size, waited = self._transport.get_write_buffer_size(), waited if self._writable is behind_since else 0
         is_answer = not self._on_lost or self._transport.is_closing()
         if waited and is_answer and (waited >= self._limits.request_seconds or account.has_reads_waiting):
-            self._give_way("it has stopped reading")
+            self._evict("it has stopped reading")
         elif not unsent.make_room(account, size) and (size == earlier_size or unsent.held_by(account)):
-            self._give_way()
+            self._evict()
         else:
-            unsent.hold(account, self, self._give_way, size)
+            unsent.hold(account, self, self._evict, size)
             pause, loop = min(WATCH_SECONDS, self._limits.request_seconds), asyncio.get_running_loop()
             self._watch = loop.call_later(pause, self._watch_output, self._writable, waited + pause, size)
 
-    def _give_way(self, reason: str = "the daemon is at a limit, and this caller holds the most") -> None:
+    def _evict(self, reason: str = "the daemon is at a limit, and this caller holds the most") -> None:
         log.warning("closed a connection", caller=str(self._peer), reason=reason)
         self._stop_reading()
         self._transport.abort()
@@ -412,7 +426,7 @@ class Connection(RequestReader, asyncio.Protocol):
         self._forget_request()
 
     def _end(self) -> None:
-        """The transport is lost, and nothing is left to serve."""
+        """Release everything, once the transport is lost and nothing is left to serve."""
         peer, limits = self._peer, self._limits
         if self._target and self._is_message:
             self._refuse(HttpError(400, "The connection was lost in the middle of it"))

@@ -1,4 +1,4 @@
-"""Events that take too long to render as JSON at once. They are rendered in turns, once for all their streams."""
+"""Event streams: RecordIO in a chunked response that stays open, with one record to a chunk."""
 
 import asyncio
 from collections import deque
@@ -15,10 +15,18 @@ from offerd.wire.codec import JSON, Encoding
 from offerd.wire.json.rendering import ascii_only, renderer
 from offerd.wire.steps import Pieces
 
-LARGE_EVENT_BYTES = 128 << 10
+HEARTBEAT_SECONDS = 15.0
+QUIET_SECONDS = 0.02
+CLOSE_SECONDS = 30  # For a closed stream's peer to read what is left.
+# An operator's stream opens with the whole state, and loses nothing by subscribing again. So its backlog is smaller.
+SUBSCRIBER_BACKLOG_BYTES = 32 << 20
+STALLED_SUBSCRIBER_BACKLOG_BYTES = 4 << 20
+LARGE_EVENT_BYTES = 128 << 10  # A larger event is rendered as JSON over several turns, once for all streams.
 
 
 class Rendering:
+    """One large event on its way to JSON."""
+
     def __init__(self, kind: Any, event: bytes) -> None:
         self.event, self.record = event, b""  # The record is empty until it is whole.
         self.listeners: list[Callable[[], object]] = []
@@ -60,17 +68,9 @@ class LargeEvents:
             self._turn.defer(self._work)
 
 
-HEARTBEAT_SECONDS = 15.0
-QUIET_SECONDS = 0.02
-CLOSE_SECONDS = 30  # For a closed stream's peer to read what is left.
-# One that opens with the whole state loses nothing by subscribing again, so it is given less room than a scheduler.
-SUBSCRIBER_BACKLOG_BYTES = 32 << 20
-STALLED_SUBSCRIBER_BACKLOG_BYTES = 4 << 20
-
-
 @cache
 def _framer(encoding: Encoding, event: Any) -> Callable[[bytes], bytes]:
-    """An event may go to many subscribers in a row, so the last one is remembered if it took work to encode."""
+    """An event may go to many subscribers in a row, so the last JSON rendering is cached."""
     if encoding is not JSON:
         return _frame
     encode = encoding.encoder(event)
@@ -82,7 +82,7 @@ def _frame(record: bytes) -> bytes:
 
 
 def _head(size: int) -> bytes:
-    """Of the chunk, and of the record in it."""
+    """Return the head of the chunk, and of the record in it."""
     length = recordio.head(size)
     return b"%x\r\n%b" % (len(length) + size, length)
 
@@ -102,7 +102,7 @@ class RecordStream:
         """`event` is the API's `Event` class."""
         self._turn, self._encoding, self._heartbeat_seconds = turn, encoding, heartbeat_seconds
         self._kind, self._frame = event, _framer(encoding, event)
-        self._held: deque[tuple[Rendering | bytes, int]] = deque()  # From a large event on, until that is rendered.
+        self._held: deque[tuple[Rendering | bytes, int]] = deque()  # A large event, and all that wait behind it.
         self._held_bytes = 0
         self._heartbeat = self._frame(event(type=event.HEARTBEAT).SerializeToString())
         self._outbox = Outbox(turn)
@@ -173,7 +173,7 @@ class RecordStream:
             self._outbox.abort()
 
     def _release(self) -> None:
-        """A large event has been rendered. Write it if it is next, and all that waited only for it."""
+        """Write the events at the head of the queue that are ready, since a large one has been rendered."""
         if not self._held:
             return
         while self._held and (isinstance(event := self._held[0][0], bytes) or event.record):
@@ -188,7 +188,7 @@ class RecordStream:
                 self._hang_up(self._transport)
 
     async def _open_with(self, first: Pieces, transport: asyncio.Transport) -> None:
-        record = []  # Its length comes first, so all of it is made before any is sent.
+        record = []  # The record's length comes first, so all of it is made before any is sent.
         for piece, _ in slices(first):
             record.append(ascii_only(piece) if self._encoding is JSON else piece)
             await asyncio.sleep(0)

@@ -21,8 +21,8 @@ from offerd.net.server.bodies import frame
 from offerd.net.server.connection import Connection
 from offerd.net.tls import Tls
 
-PAUSE_SECONDS = 0.1  # When there is no descriptor left.
-ACCEPTS_PER_TURN = 512  # Under a flood, the others must have their turn.
+PAUSE_SECONDS = 0.1  # Accepting pauses for this long when no file descriptor is left.
+ACCEPTS_PER_TURN = 512  # A flood of connections must not starve those that are open.
 _HANDSHAKE_RECORD = b"\x16"
 
 log = structlog.get_logger()
@@ -33,7 +33,7 @@ class Listener:
         self, port: socket.socket, tls: Tls | None, limits: ServerLimits, accept: Callable[[], Connection]
     ) -> None:
         self._port, self._tls, self._limits, self._accept = port, tls, limits, accept
-        self._greetings: set[asyncio.Task[None]] = set()
+        self._setups: set[asyncio.Task[None]] = set()
         port.setblocking(False)
         limits.keep_alive(port)
         self._loop = asyncio.get_running_loop()
@@ -42,8 +42,8 @@ class Listener:
     def close(self) -> None:
         self._loop.remove_reader(self._port)
         self._port.close()
-        for greeting in self._greetings:
-            greeting.cancel()
+        for setup in self._setups:
+            setup.cancel()
 
     def _listen(self) -> None:
         if self._port.fileno() >= 0:
@@ -60,21 +60,22 @@ class Listener:
                 self._loop.call_later(PAUSE_SECONDS, self._listen)
                 return
             ip, uid = identify(address, caller.getsockname())
-            account, greeting = self._limits.account_of(ip, uid), self._loop.create_task(self._greet(caller, ip, uid))
-            self._greetings.add(greeting)
-            greeting.add_done_callback(partial(self._on_greeted, caller, account))
-            if not self._limits.admit(account, greeting, greeting.cancel):
-                greeting.cancel()
-                self._turn_away(caller, ip)
+            account, setup = self._limits.account_of(ip, uid), self._loop.create_task(self._set_up(caller, ip, uid))
+            self._setups.add(setup)
+            setup.add_done_callback(partial(self._on_set_up, caller, account))
+            if not self._limits.admit(account, setup, setup.cancel):
+                setup.cancel()
+                self._refuse(caller, ip)
 
-    def _turn_away(self, caller: socket.socket, ip: str) -> None:
+    def _refuse(self, caller: socket.socket, ip: str) -> None:
         reason = f"{self._limits.connections.capacity} connections are open already (--max_connections)"
         log.warning("refused a connection", ip=ip, reason=reason)
         with caller, contextlib.suppress(OSError):
             if not self._tls:
                 caller.send(b"".join(frame(None, Response(503, reason.encode()))), socket.MSG_DONTWAIT)
 
-    async def _greet(self, caller: socket.socket, ip: str, uid: int | None) -> None:
+    async def _set_up(self, caller: socket.socket, ip: str, uid: int | None) -> None:
+        """Make a `Connection` of the socket. Meanwhile this task counts against the limit on connections."""
         try:
             tls = self._tls
             speaks_tls = tls and await self._first_byte(caller) == _HANDSHAKE_RECORD
@@ -86,7 +87,7 @@ class Listener:
                 )
                 return
             if tls and not tls.allows_plain:
-                connection.screen(partial(self._refuse_plain, tls, ip))
+                connection.check_requests_with(partial(self._refuse_plain, tls, ip))
             await self._loop.connect_accepted_socket(lambda: connection, owned)
         except OSError as error:
             reason = str(error) or "it hung up, perhaps because it does not trust our certificate"
@@ -101,9 +102,9 @@ class Listener:
             self._loop.remove_reader(caller)
         return caller.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
-    def _on_greeted(self, caller: socket.socket, account: CallerAccount, greeting: asyncio.Task[None]) -> None:
-        self._greetings.remove(greeting)
-        self._limits.forget(account, greeting)
+    def _on_set_up(self, caller: socket.socket, account: CallerAccount, setup: asyncio.Task[None]) -> None:
+        self._setups.remove(setup)
+        self._limits.forget(account, setup)
         caller.close()
 
     def _refuse_plain(self, tls: Tls, ip: str, request: Request) -> None:

@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 
 class RequestReader:
-    """The base of `Connection`, which answers. As two objects, they would cost each request another call."""
+    """The half of `Connection` that reads. It is a base class, since two objects would cost each request a call."""
 
     __slots__ = (
         "_body", "_deadline", "_discards_answers", "_fields", "_handler", "_head_bytes", "_headers", "_is_large_report",
@@ -39,13 +39,13 @@ class RequestReader:
         self._is_silent = True
         self._deadline: asyncio.TimerHandle | None = None  # Runs only while a request has partly arrived.
         self._target, self._body, self._head_bytes = b"", bytearray(), 0
-        self._is_large_report = False  # One is arriving, and its sender has been admitted.
+        self._is_large_report = False  # An admitted agent's large report is arriving.
         self._fields: dict[bytes, bytes] = {}  # The headers that are arriving, as they are spelled.
-        self._usual_fields: dict[bytes, bytes] | None = None  # With these, all of the next line still holds.
+        self._usual_fields: dict[bytes, bytes] | None = None  # If the headers equal these, the next line stays valid.
         self._headers, self._is_message, self._discards_answers = _NO_HEADERS, False, False
         self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
         self.on_header = self._fields.__setitem__
-        self._parser: httptools.HttpRequestParser | None = None  # It refers back to this object.
+        self._parser: httptools.HttpRequestParser | None = None  # The parser refers back to this object.
 
     def _ask_for_body(self) -> None:
         raise NotImplementedError
@@ -101,12 +101,12 @@ class RequestReader:
         is_large, expects = len(length := headers.get(b"content-length", b"")) > 6, b"expect" in headers
         if headers.get(b"content-type") == _STREAMED:
             self._stream = asyncio.StreamReader()
-            self._stream.set_transport(self._transport)  # It stops reading while the handler is behind.
+            self._stream.set_transport(self._transport)  # The stream pauses reading while the handler is behind.
         elif is_large:
             self._check_size(int(length))
         if expects:
             self._ask_for_body()
-        # The first three must be acted on each time. Comparing a secret would take longer the more of it is right.
+        # These headers need action with each request. And comparing a secret with `!=` would leak it by timing.
         is_unusual = self._stream or is_large or expects or b"authorization" in headers
         self._usual_fields = None if is_unusual else self._fields.copy()
         if self._stream:
@@ -120,7 +120,7 @@ class RequestReader:
             self._target,
             self._headers,
             self._is_message,
-            bytes(body) if len(body) <= MAX_MESSAGE_BYTES else cast(bytes, body),  # Copying that would hold the loop.
+            bytes(body) if len(body) <= MAX_MESSAGE_BYTES else cast(bytes, body),  # A larger copy would stall.
             self._transport,
             parser.should_keep_alive() and not self._stream,
             parser.get_http_version() != "1.0",
@@ -156,7 +156,7 @@ class RequestReader:
         if not self._is_large_report and is_report(self._target, self._headers):
             preview = self._request()
             preview.authorize_only = True
-            self._handler(preview)  # It raises unless the sender is an admitted agent.
+            self._handler(preview)  # This raises unless the sender is an admitted agent.
             self._is_large_report = True
 
     def _without_upgrade(self) -> bytes:
@@ -174,7 +174,7 @@ class RequestReader:
 
     def _refuse(self, error: OfferdError) -> None:
         """Read no more, and answer with the error once the earlier requests have been answered."""
-        if self._is_message and self._target:  # Its sender will not read the answer.
+        if self._is_message and self._target:  # A libprocess sender does not read the response.
             name, sender = self._target[:255].decode(errors="replace"), self._peer.ip
             log.warning("refused a message", message=name, sender=sender, reason=str(error))
         self._parser, self._target, self._head_bytes = None, b"", 0

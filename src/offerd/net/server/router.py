@@ -29,7 +29,7 @@ class Router:
         self.start_over(libprocess)
 
     def start_over(self, libprocess: Handler, may_answer: Callable[[], bool] = lambda: True) -> None:
-        """Forget every route."""
+        """Forget every route, as a master does when it wins or loses the lead."""
         self._libprocess, self._may_answer = libprocess, may_answer
         self._routes: dict[str, Route] = {}
         self._matches.clear()

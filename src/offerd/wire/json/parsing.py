@@ -20,6 +20,10 @@ from offerd.wire.steps import Steps
 
 M = TypeVar("M", bound=Message)
 
+PART_BYTES = 8 << 10  # So many bytes of JSON are converted in one step.
+MAX_DEPTH = 100  # Protobuf's own limit on nesting.
+
+_encode = msgspec.json.Encoder().encode
 _SIMPLE_TYPES = {
     FieldDescriptor.TYPE_BOOL: bool,
     FieldDescriptor.TYPE_BYTES: bytes,
@@ -56,7 +60,7 @@ def _decoder(descriptor: Any) -> "msgspec.json.Decoder[dict[str, Any]]":
 
 def _message_type(descriptor: Any) -> Any:
     if descriptor.full_name not in _message_types:
-        # Listed before its fields are, since a ContainerID holds a ContainerID.
+        # The type is listed before its fields are made, since a ContainerID holds a ContainerID.
         made = _message_types[descriptor.full_name] = TypedDict(descriptor.name, {}, total=False)  # type: ignore[operator]
         made.__annotations__ = {field.name: _field_type(field) for field in descriptor.fields}
     return _message_types[descriptor.full_name]
@@ -83,7 +87,7 @@ def _tidy(descriptor: Any, document: object) -> object:
     tidied = {}
     for name, value in document.items():
         if value is not None and (field := descriptor.fields_by_name.get(name)):
-            if is_map(field) and value == []:  # PHP and Lua write an empty map so.
+            if is_map(field) and value == []:  # PHP and Lua write an empty map as `[]`.
                 continue
             if is_map(field) and isinstance(value, dict):
                 item_field = field.message_type.fields_by_name["value"]
@@ -110,28 +114,26 @@ def _tidy_item(field: Any, value: object) -> object:
     return value
 
 
-PART_BYTES = 8 << 10
-MAX_DEPTH = 100  # It is protobuf's.
-
-_encode = msgspec.json.Encoder().encode
-
-
 def convert_in_steps(descriptor: Any, document: bytes | msgspec.Raw, depth: int = 0) -> Steps[bytes]:
-    """Required fields are not checked here."""
+    """Turn a large JSON document into protobuf bytes, without checking required fields.
+
+    The document is cut into small ones that each hold some members, or some items of one list. Protobuf merges
+    messages that follow each other, so the bytes of the small documents together are those of the whole.
+    """
     if len(document) <= PART_BYTES or not descriptor.fields:
         return _convert_part(descriptor, bytes(document))
     if depth > MAX_DEPTH:
         raise WireError("The JSON is nested too deeply")
     parts = []
-    for name, value in split(descriptor, document, dict[str, msgspec.Raw]).items():
+    for name, value in _split(descriptor, document, dict[str, msgspec.Raw]).items():
         if declared := descriptor.fields_by_name.get(name):
             yield None
             parts += yield from _convert_member(declared, value, depth + 1)
     return b"".join(parts)
 
 
-def split(descriptor: Any, document: bytes | msgspec.Raw, shape: Any) -> Any:
-    """Its outermost members or items, which stay unparsed."""
+def _split(descriptor: Any, document: bytes | msgspec.Raw, shape: Any) -> Any:
+    """Decode only the outermost members or items of the document, and leave their values unparsed."""
     try:
         return msgspec.json.decode(document, type=shape)
     except RecursionError:
@@ -146,13 +148,13 @@ def _convert_member(declared: Any, value: msgspec.Raw, depth: int) -> Steps[list
         return [_convert_part(outer, _encode({declared.name: value}))]
     parts = []
     if is_map(declared) and opening == b"{":
-        entries = split(outer, value, dict[str, msgspec.Raw]).items()
+        entries = _split(outer, value, dict[str, msgspec.Raw]).items()
         for run in _runs(msgspec.Raw(_encode({"key": key, "value": item})) for key, item in entries):
             for entry in run:
                 parts.append(field(declared.number, (yield from convert_in_steps(inner, entry, depth))))
             yield None
         return parts
-    for run in _runs(split(outer, value, list[msgspec.Raw]) if opening == b"[" else [value]):
+    for run in _runs(_split(outer, value, list[msgspec.Raw]) if opening == b"[" else [value]):
         if inner and len(run[0]) > PART_BYTES and not is_map(declared):
             parts.append(field(declared.number, (yield from convert_in_steps(inner, run[0], depth))))
         else:
@@ -162,7 +164,7 @@ def _convert_member(declared: Any, value: msgspec.Raw, depth: int) -> Steps[list
 
 
 def _runs(items: Iterable[msgspec.Raw]) -> Iterator[list[msgspec.Raw]]:
-    """Each fits in a part, or is one item."""
+    """Group the items so that each group fits in `PART_BYTES`, or is a single item."""
     run: list[msgspec.Raw] = []
     size = 0
     for item in items:

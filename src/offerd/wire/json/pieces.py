@@ -1,7 +1,4 @@
-"""JSON too large to build at once, as iterators of pieces that each take little time to make.
-
-An empty piece carries nothing, and only lets the reader pause.
-"""
+"""Builds JSON that is too large to build at once, in pieces that each take little time to make."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +9,7 @@ import msgspec
 from offerd.wire.steps import Pieces
 
 ITEMS_PER_PIECE = 64
-PIECE_BYTES = 16 << 10  # So much of a message is rendered at once.
+PIECE_BYTES = 16 << 10  # A message of this size is rendered in one step.
 PIECE_SECONDS = 0.003
 JOINED_BYTES = 1 << 20  # Copying more for one piece would take too long.
 
@@ -20,6 +17,7 @@ T = TypeVar("T")
 
 
 def json_object(members: Mapping[str, object], /, **large: Pieces) -> Pieces:
+    """Yield an object with the small `members`, and then each `large` member from its own pieces."""
     yield msgspec.json.encode(members)[:-1]
     for number, (name, pieces) in enumerate(large.items(), len(members)):
         yield b'%b"%b":' % (b"," * (number > 0), name.encode())
@@ -47,7 +45,7 @@ def joined(brackets: bytes, items: Iterable[bytes | Pieces]) -> Pieces:
 
 
 def batches(items: Iterable[T]) -> Iterator[list[T]]:
-    """Of items that are made as they are asked for. A batch is short if they are slow to come."""
+    """Group items that are computed on demand. A batch ends early if its items are slow to come."""
     batch: list[T] = []
     now = time.monotonic
     deadline = now() + PIECE_SECONDS

@@ -1,6 +1,6 @@
 """Encoded protobuf messages to JSON, in the form that Mesos writes.
 
-A message is read one level at a time, with its sub-messages left as bytes. Their JSON is remembered by those bytes,
+A message is read one level at a time, with its sub-messages left as bytes. Their JSON is cached by those bytes,
 so the IDs, resources and addresses that recur in every event are rendered once.
 """
 
@@ -34,7 +34,7 @@ _SHALLOW_TYPES = {
 
 
 class Renderer:
-    """The JSON of one type of message. `fragments[data]` can be placed in any value that msgspec encodes."""
+    """Renders one type of message. `fragments[data]` is cached JSON that can be put in any value for msgspec."""
 
     def __init__(self, descriptor: Any) -> None:
         shallow = shallow_class(descriptor)
@@ -60,7 +60,7 @@ class Renderer:
         return members
 
     def pieces(self, data: bytes) -> Pieces:
-        """`render`, in pieces that each take little time however large the message is."""
+        """Render a message of any size, in pieces that each take little time."""
         if len(data) <= PIECE_BYTES:
             yield self.render(data)
             return
@@ -87,7 +87,7 @@ def _member_pieces(declared: Any, value: Any) -> Pieces:
 
 
 def _entry(descriptor: Any, data: bytes) -> Pieces:
-    """Of a map. Its keys are texts, and its values texts or messages."""
+    """Render one entry of a map, whose key is a string and whose value is a string or a message."""
     entry, inner = renderer(descriptor)._parse(data), descriptor.fields_by_name["value"].message_type
     yield _encode(_text(entry.key)) + b":"
     yield from renderer(inner).pieces(entry.value) if inner else [_encode(_text(entry.value))]
@@ -103,7 +103,7 @@ def fragment(message: Message) -> msgspec.Raw:
 
 
 def ascii_only(document: bytes) -> bytes:
-    """Some clients cut a stream's decoded text by its byte counts, which only works for ASCII."""
+    """Escape all that is not ASCII. Some clients cut a stream's decoded text by its counts of bytes."""
     return document if document.isascii() else document.decode().encode("ascii", "json-escape")
 
 
@@ -116,7 +116,7 @@ codecs.register_error("json-escape", _escape)
 
 @cache
 def shallow_class(descriptor: Any) -> Any:
-    """It parses one level of a message, and leaves what is below as bytes."""
+    """Make a message class that parses one level of the type, and leaves inner messages as bytes."""
     file = FileDescriptorProto(name="shallow.proto")
     fields = file.message_type.add(name="Shallow").field
     for field in descriptor.fields:
@@ -143,7 +143,7 @@ def _converter(field: Any) -> Convert | None:
 
 def _item_converter(field: Any) -> Convert | None:
     if (inner := field.message_type) is not None:
-        if inner is field.containing_type:  # Its renderer is still being made.
+        if inner is field.containing_type:  # The type holds itself, and its renderer is still being made.
             return lambda data: renderer(inner).fragments[data]
         return renderer(inner).members if _is_one_off(inner) else renderer(inner).fragments.__getitem__
     if field.enum_type:
@@ -155,7 +155,7 @@ def _item_converter(field: Any) -> Convert | None:
 
 @cache
 def _is_one_off(descriptor: Any) -> bool:
-    """A status or an offer is never the same twice, and nor is what holds one. Remembering it would be wasted."""
+    """A status or an offer never repeats, and nor does a message that holds one, so its JSON is not cached."""
     inner = {field.message_type for field in descriptor.fields} - {None, descriptor}
     return descriptor.name in ("TaskStatus", "OfferID") or any(map(_is_one_off, inner))
 

@@ -1,4 +1,4 @@
-"""What is remembered of a skeleton changes no JSON, no verdict and no value."""
+"""What is cached for a message layout changes no JSON, no verdict and no value."""
 
 import random
 
@@ -19,7 +19,7 @@ NUMBERS = [0.0, 1.0, -2.5, 1e22, 1e-7, 1999000001.0, 1798866517.2314737, float("
 
 
 def task(draw):
-    """Few shapes, so that stencils are used, and values of every kind."""
+    """Few shapes, so that templates are used, and values of every kind."""
 
     def text(size=10):
         if draw.random() < 0.02:
@@ -64,7 +64,7 @@ def plain(data):
     [(plain, ()), (legacy_json._render, (legacy_json._SHARED_FIELDS, legacy_json._shared_members.__getitem__))],
     ids=["v1", "legacy"],
 )
-def test_stencils_change_nothing_and_spare_most_renderings(render, more):
+def test_templates_change_nothing_and_spare_most_renderings(render, more):
     draw, rendered = random.Random(1), []
     cached = shortcuts.JsonTemplates(pb.Task.DESCRIPTOR, lambda data: rendered.append(data) or render(data), *more)
     tasks = [task(draw) for _ in range(4000)]
@@ -110,16 +110,16 @@ def test_checking_gives_what_protobuf_gives():
             assert checked.SerializeToString() == message.SerializeToString()
 
 
-def test_picked_fields_are_those_of_the_view(monkeypatch):
-    picker, checks, check = FieldExtractor(pb.Task, views.Task, lambda *it: codec.check(*it), *NAMES), [], codec.check
-    monkeypatch.setattr(codec, "check", lambda *arguments: checks.append(1) or check(*arguments))
+def test_extracted_fields_are_those_of_the_view():
+    checks = []
+    extractor = FieldExtractor(pb.Task, views.Task, lambda *it: checks.append(1) or codec.check(*it), *NAMES)
     tasks = list(tasks_and_damaged_ones())
     for data in tasks:
         if parsed(data) is None:
             with pytest.raises(WireError):
-                picker.extract(data)
+                extractor.extract(data)
             continue
-        checked, values = picker.extract(data)
+        checked, values = extractor.extract(data)
         assert pb.Task.FromString(checked).SerializeToString() == parsed(data).SerializeToString()
         expected = [getattr(views.Task.FromString(checked), name) for name in NAMES]
         assert list(values) == [it if isinstance(it, bytes | int) else tuple(it) for it in expected]
