@@ -11,7 +11,6 @@ from offerd.cli.options import Parser, checked
 from offerd.cli.terminal.formats import count
 from offerd.cli.terminal.progress import progress
 from offerd.cli.terminal.tables import print_json, print_table, say
-from offerd.model.errors import OfferdError
 from offerd.model.parsers import integer
 
 if TYPE_CHECKING:
@@ -38,12 +37,9 @@ def main(arguments: Sequence[str]) -> int:
     else:
         _print(scenario, results)
     if options.html:
-        from offerd.simulator.whatif.report.page import render
+        from offerd.simulator.whatif.report.page import write_page
 
-        try:
-            options.html.write_text(render(scenario, outcomes), "utf-8")
-        except OSError as error:
-            raise OfferdError(f"Cannot write {options.html}: {error.strerror}.") from None
+        write_page(options.html, scenario, outcomes)
     return 0
 
 
