@@ -2,14 +2,16 @@
 
 import random
 from collections import defaultdict
+from contextlib import suppress
 from itertools import count
 
 from offerd.master.agents import removal
-from offerd.master.dispatch import handle_call, message_handlers
+from offerd.master.dispatch import begin_call, message_handlers
 from offerd.master.frameworks import subscription
 from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
 from offerd.master.state.master import MasterServices
+from offerd.model.errors import OfferdError
 from offerd.simulator.clock import Process, Timeline
 from offerd.simulator.store import Disk, VirtualStore
 from offerd.wire import ids
@@ -26,11 +28,26 @@ def scalar(name, value):
     return {"name": name, "type": "SCALAR", "scalar": {"value": value}}
 
 
-class Core:
-    """It is the master's `Mailer`."""
+def handle_call(master, framework, call):
+    """Carry out a call after the framework's earlier ones. Only an error in its first step is raised."""
 
-    def __init__(self, **settings):
-        self.timeline, self.disk = Timeline(), Disk(lambda: COMMIT_SECONDS)
+    def begin_later():
+        if not framework.removed:
+            yield from begin_call(master, framework, call) or ()
+
+    def unanswered(steps):
+        with suppress(OfferdError):
+            yield from steps
+
+    if steps := begin_later() if framework in master.backlog.queues else begin_call(master, framework, call):
+        master.backlog.in_order(framework, unanswered(steps))
+
+
+class Core:
+    """A master that can be restarted. This object is also the master's `Mailer`."""
+
+    def __init__(self, commit_seconds=lambda: COMMIT_SECONDS, **settings):
+        self.timeline, self.disk = Timeline(), Disk(commit_seconds)
         self.settings = MasterSettings(**{"max_agent_ping_timeouts": 10**9} | settings)
         self.process, self._terms, self._random = None, count(), random.Random(1)
         self.restart()
@@ -58,8 +75,9 @@ class Core:
 
 
 class Agent:
-    def __init__(self, core, name="a", **facts):
-        self.core, self.id, self.pid, self.facts = core, {"value": name}, f"slave(1)@{name}:1", facts
+    def __init__(self, core, name="a", ip=None, resources=None, **facts):
+        self.ip, self.resources = ip or name, resources or [scalar("cpus", 64), scalar("mem", 1e5)]
+        self.core, self.id, self.pid, self.facts = core, {"value": name}, f"slave(1)@{self.ip}:1", facts
         self.key, self.tasks, self.infos = ids.encode(name), {}, {}
 
     def runs(self, info, task_id, **fields):
@@ -73,7 +91,7 @@ class Agent:
 
     def report(self, **fields):
         return internal.ReregisterSlaveMessage(
-            slave={"hostname": self.id["value"], "id": self.id, "resources": [scalar("cpus", 64), scalar("mem", 1e5)]},
+            slave={"hostname": self.id["value"], "id": self.id, "resources": self.resources},
             agent_capabilities=[{"type": it} for it in pb.AgentInfo.Capability.Type.keys()[1:]],
             resource_version_uuid={"value": bytes(16)},
             **{"tasks": self.tasks.values(), "frameworks": self.infos.values()} | self.facts | fields,
@@ -92,7 +110,7 @@ class Agent:
         self.core.wait()
 
     def update(self, task_id, state, **fields):
-        """Returns the status."""
+        """Send a status update, and return the status."""
         task, uuid = self.tasks[task_id], random.Random(task_id + state).randbytes(16)
         task.state, task.status_update_state, task.status_update_uuid = state, state, uuid
         status = pb.TaskStatus(task_id=task.task_id, agent_id=self.id, state=state, uuid=uuid, **fields)
@@ -101,12 +119,12 @@ class Agent:
         return status
 
     def take(self, kind):
-        """What it has been sent of this type since it was last asked."""
+        """The messages of this type that the agent has been sent since the last call."""
         return list(map(kind.FromString, self.core.mail.pop((self.pid, kind.DESCRIPTOR.full_name), ())))
 
 
 class Scheduler:
-    """It is its own `EventStream`."""
+    """A subscribed scheduler, which is also its own `EventStream`."""
 
     def __init__(self, core, info=None, **fields):
         usual = {"user": "nobody", "name": "f", "checkpoint": True, "capabilities": [{"type": "PARTITION_AWARE"}]}

@@ -6,10 +6,11 @@ from unittest.mock import Mock
 
 import pytest
 
+from master.core import handle_call
 from offerd.master import backlog
 from offerd.master.agents import removal
-from offerd.master.dispatch import handle_call, message_handlers
-from offerd.master.frameworks import subscription
+from offerd.master.dispatch import message_handlers
+from offerd.master.frameworks import subscription, teardown
 from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
 from offerd.master.state.master import MasterServices
@@ -116,10 +117,10 @@ def test_agents_get_the_last_of_many_changes_to_a_framework_and_not_each(master,
 
 def test_only_the_unreachable_tasks_that_are_listed_are_kept(master, scheduler):
     master.clock.timeline.advance(SILENCE_SECONDS)
-    assert sum(map(len, master.unreachable_tasks.values())) == MAX_UNREACHABLE
-    subscription.remove_framework(master, scheduler.framework)
+    assert sum(map(len, master.agents.unreachable_tasks.values())) == MAX_UNREACHABLE
+    teardown.remove_framework(master, scheduler.framework)
     master.clock.timeline.settle()
-    assert not master.unreachable_tasks
+    assert not master.agents.unreachable_tasks
 
 
 def test_a_task_counts_as_unreachable_only_while_it_is_listed_so(master, scheduler):

@@ -97,7 +97,7 @@ def test_forced_drain_shuts_down_an_executor_that_ignores_its_kill(core, absent)
     drain(agent, force=True)
     core.wait(60)
     assert not agent.take(internal.ShutdownExecutorMessage)
-    core.wait(draining.EXECUTOR_PATIENCE_SECONDS)
+    core.wait(draining.EXECUTOR_TIMEOUT_SECONDS)
     assert [it.executor_id.value for it in agent.take(internal.ShutdownExecutorMessage)] == ["e"]
     agent.update("t", "TASK_KILLED")
     core.wait()

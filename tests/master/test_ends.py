@@ -6,9 +6,9 @@ import pytest
 
 from master.core import COMMIT_SECONDS, MOMENT, Agent, Core, Scheduler
 from offerd.master.agents import removal
-from offerd.master.frameworks import subscription
+from offerd.master.frameworks import teardown
 from offerd.master.registry import removed_frameworks
-from offerd.master.tasks.updates import UNSTORED_KILL_SECONDS, send_kill
+from offerd.master.tasks.kills import UNSTORED_KILL_SECONDS, send_kill
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -17,7 +17,7 @@ WEEK = 7 * 86400
 UNTIL_UNREACHABLE = 601
 REMOVALS = {
     "by itself": lambda scheduler: scheduler.call("TEARDOWN"),
-    "by an operator": lambda scheduler: subscription.tear_down(scheduler.core.master, scheduler.info.id.value),
+    "by an operator": lambda scheduler: teardown.tear_down(scheduler.core.master, scheduler.info.id.value),
     "by its timeout": Scheduler.leaves,
 }
 
@@ -262,7 +262,7 @@ def test_framework_hears_when_the_agent_of_an_unreachable_task_is_forgotten():
     agent.leaves()
     core.wait(2000)
     assert scheduler.states("t")[-2:] == ["TASK_UNREACHABLE", "TASK_UNKNOWN"]
-    assert not core.master.unreachable_tasks
+    assert not core.master.agents.unreachable_tasks
 
 
 def test_master_acknowledges_the_operations_of_a_removed_framework(core):

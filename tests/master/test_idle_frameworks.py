@@ -2,7 +2,7 @@
 
 import pytest
 
-from offerd.master.frameworks import subscription
+from offerd.master.frameworks import teardown
 from offerd.master.state import frameworks as idle_frameworks
 
 from .core import Agent, Core, Scheduler
@@ -56,6 +56,6 @@ def test_none_is_forgotten_that_has_tasks_or_a_scheduler_again(core):
 
 def test_a_removal_that_is_being_stored_goes_on(core):
     [doomed] = abandon(core, 1)
-    subscription.tear_down(core.master, doomed.info.id.value)
+    teardown.tear_down(core.master, doomed.info.id.value)
     abandon(core, 3 * ROOM)
     assert Scheduler(core, doomed.info).errors() == ["Framework has been removed"]

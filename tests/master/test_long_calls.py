@@ -25,15 +25,16 @@ from harness.messages import (
     reserve,
     volume,
 )
+from master.core import handle_call
 from offerd.allocator.changes import agents as agent_changes
 from offerd.allocator.changes import frameworks as framework_changes
 from offerd.allocator.stages import drf
 from offerd.master import backlog, roles
 from offerd.master.agents import maintenance, removal
-from offerd.master.dispatch import handle_call, message_handlers
-from offerd.master.frameworks import subscription
-from offerd.master.offers import accept as answers
-from offerd.master.operations import applying as operations
+from offerd.master.dispatch import message_handlers
+from offerd.master.frameworks import subscription, teardown
+from offerd.master.offers import accept
+from offerd.master.operations import applying
 from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
 from offerd.master.state.master import MasterServices
@@ -117,7 +118,7 @@ class World:
         self.turns.pop()  # The last call found nothing to run.
 
     def spread(self, steps):
-        self.run(lambda: self.master.spread(steps))
+        self.run(lambda: self.master.backlog.begin(steps))
         self.settle()
 
     def updates(self):
@@ -260,7 +261,7 @@ INTERRUPTIONS = {
     "deactivation": lambda world: world.master.allocator.deactivate_agent(world.agent.account),
     "removal": lambda world: removal.mark_gone(world.master, AGENT["value"]),
     "failover": World.subscribe,
-    "teardown": lambda world: subscription.remove_framework(world.master, world.framework),
+    "teardown": lambda world: teardown.remove_framework(world.master, world.framework),
 }
 
 
@@ -329,7 +330,7 @@ def test_a_role_that_fills_an_agent_locks_no_other_out(monkeypatch):
     for role in ("web/child", "db", "db/a", "db/b", "ml", "late"):
         wanted = pb.Offer.Operation(**reserve(cpus(1, dynamic(role))))
         with suppress(ConflictError):
-            finish(operations.operate(world.master, AGENT["value"], wanted))
+            finish(applying.operate(world.master, AGENT["value"], wanted))
     reserved = Counter(kind.role for kind in world.agent.account.total.kinds() if kind.reserved)
     assert reserved == {"web": 7, "db": 1, "db/a": 1, "ml": 1}
     world.master.allocator.check_invariants()
@@ -338,13 +339,13 @@ def test_a_role_that_fills_an_agent_locks_no_other_out(monkeypatch):
 @pytest.mark.parametrize("catches_up", [True, False])
 def test_a_long_accept_waits_a_while_for_an_agent_that_is_behind(catches_up):
     world = World()
-    world.master.mailer.backlog = lambda _: answers.MAX_UNSENT_BYTES + 1
+    world.master.mailer.backlog = lambda _: accept.MAX_UNSENT_BYTES + 1
     world.accept(launch(*map(task, range(100))))
     world.clock.timeline.advance(5)
     assert len(world.launched()) == STEPS_PER_TURN
     if catches_up:
         world.master.mailer.backlog = lambda _: 0
-    world.clock.timeline.advance(1 if catches_up else answers.MAX_WAITS * answers.WAIT_SECONDS)
+    world.clock.timeline.advance(1 if catches_up else accept.MAX_WAITS * accept.WAIT_SECONDS)
     assert len(world.launched()) == 100
 
 
@@ -354,7 +355,7 @@ def test_the_rest_of_an_accept_reports_no_end_for_what_a_new_scheduler_has_begun
         offer_ids=[pb.OfferID.FromString(it) for it in world.master.offers],
         operations=[launch(*map(task, range(100))), *(reserve(labelled(), id=it) for it in ("again", "once", None))],
     )
-    old = answers.accept(world.master, world.framework, views.SchedulerCall.Accept.FromString(call.SerializeToString()))
+    old = accept.accept(world.master, world.framework, views.SchedulerCall.Accept.FromString(call.SerializeToString()))
     next(old)
     world.subscribe()
     next(old)
@@ -367,14 +368,14 @@ def test_the_rest_of_an_accept_reports_no_end_for_what_a_new_scheduler_has_begun
 
 
 def test_a_framework_must_acknowledge_its_operations_before_it_has_too_many(monkeypatch):
-    monkeypatch.setattr(operation_checks, "MAX_UNACKNOWLEDGED_BYTES", 3 * operations.LEAST_OPERATION_BYTES)
+    monkeypatch.setattr(operation_checks, "MAX_UNACKNOWLEDGED_BYTES", 3 * applying.LEAST_OPERATION_BYTES)
     world = World()
     world.accept(*(reserve(labelled(), id=str(it)) for it in range(4)), reserve(labelled()))
     world.settle()
     assert len(world.framework.operations) == 3
     assert len(world.agent.operations) == 4
     for it in list(world.agent.operations.values()):
-        operations.remove_operation(world.master, it)
+        applying.remove_operation(world.master, it)
     assert not world.agent.operation_bytes
 
 

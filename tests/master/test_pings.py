@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from offerd.master.agents.pings import Pinger
 from offerd.master.settings import MasterSettings
+from offerd.master.state.lifecycle import AgentState
+from offerd.master.state.pings import Pinger
 from offerd.master.state.records import Agent
 from offerd.simulator.clock import Process, Timeline
 
@@ -21,11 +22,11 @@ def test_agents_that_join_at_once_are_pinged_apart_and_once_an_interval():
     mailer, start = Mailer(clock), clock.monotonic()
 
     def on_silent(agent):
-        silent[agent.pid], agent.removed = clock.monotonic() - start, True
+        silent[agent.pid], agent.state = clock.monotonic() - start, AgentState.MARKING_UNREACHABLE
 
     pinger = Pinger(settings, clock, mailer, on_silent)
     for number in range(5000):
-        pinger.watch(Agent(b"", pid=str(number)))
+        pinger.watch(Agent(b"", pid=str(number), state=AgentState.REGISTERED))
     clock.timeline.advance(100)
     assert len(silent) == 5000
     assert 45 <= min(silent.values()) <= max(silent.values()) < 60
@@ -38,7 +39,7 @@ def test_pings_that_a_stall_has_bunched_draw_apart_again():
     mailer = Mailer(clock)
     pinger = Pinger(MasterSettings(agent_ping_timeout=15, max_agent_ping_timeouts=100), clock, mailer, None)
     for number in range(5000):
-        pinger.watch(Agent(b"", pid=str(number)))
+        pinger.watch(Agent(b"", pid=str(number), state=AgentState.REGISTERED))
     clock.timeline.now += 40
     clock.timeline.advance(40)
     assert {times[0] for times in mailer.times.values()} == {clock.timeline.now - 40}

@@ -106,7 +106,7 @@ def test_only_the_last_of_the_reports_that_wait_is_read(core, busy):
         busy.tell(busy.report())
     core.wait()
     assert len(busy.take(internal.SlaveReregisteredMessage)) <= 2
-    assert not core.master.unread_reports
+    assert not core.master.agents.unread_reports
 
 
 @pytest.mark.usefixtures("small_slices")
@@ -138,7 +138,7 @@ def test_adoption_is_interrupted_cleanly(core, scheduler, busy, event):
         core.wait()
         assert busy.take(internal.ShutdownFrameworkMessage)
         assert not core.master.agents[busy.key].tasks
-    assert not core.master.agents_in_transit
+    assert not core.master.agents.in_transition()
     core.master.allocator.check_invariants()
 
 

@@ -13,6 +13,7 @@ from offerd.master.agents import registration, reregistration
 from offerd.master.frameworks import subscription
 from offerd.master.operations import pending
 from offerd.master.registry.removed_frameworks import RemovedFrameworks
+from offerd.master.state.lifecycle import AGENT_TRANSITIONS, AgentChange, AgentState
 from offerd.master.state.master import Master
 from offerd.simulator import __main__ as command_line
 from offerd.simulator.faults.run import run_seed
@@ -44,17 +45,18 @@ def test_a_master_that_acknowledges_before_the_write(monkeypatch):
 
 
 def test_a_master_that_leaves_a_reservation_to_the_agent(monkeypatch):
-    monkeypatch.setattr(pending, "pledge", lambda master, agent: None)
+    monkeypatch.setattr(pending, "store_unconfirmed", lambda master, agent: None)
     seed_that_says("an acknowledged reservation or volume was lost")
 
 
 def test_a_master_that_lets_a_gone_agent_back_in(monkeypatch):
     monkeypatch.setattr(registration, "_ban", lambda master, report: None)
+    monkeypatch.setitem(AGENT_TRANSITIONS, (AgentState.GONE, AgentChange.REPORT_RECEIVED), AgentState.ADMITTING)
     seed_that_says("an agent marked gone has returned")
 
 
 def test_a_master_that_forgets_the_tasks_of_a_returning_agent(monkeypatch):
-    monkeypatch.setattr(reregistration, "_adopt_tasks", lambda master, agent, report: [])
+    monkeypatch.setattr(reregistration, "_add_tasks", lambda master, agent, report: [])
     seed_that_says("a resource is in two places")
 
 
@@ -126,13 +128,13 @@ def test_an_agent_that_leaves_a_destroyed_volumes_files(monkeypatch):
 
 
 def test_a_master_that_keeps_a_recovered_framework_for_ever(monkeypatch):
-    expire_in = subscription._expire_in
+    expire_in = subscription.expire_in
 
     def unless_recovered(master, framework, *more):
         if not framework.recovered:
             expire_in(master, framework, *more)
 
-    monkeypatch.setattr(subscription, "_expire_in", unless_recovered)
+    monkeypatch.setattr(subscription, "expire_in", unless_recovered)
     seed_that_says("which have no scheduler")
 
 
@@ -169,7 +171,7 @@ def test_a_master_that_leaves_a_removed_frameworks_stream_open(monkeypatch):
 
 
 def test_a_failure_prints_its_seed_and_its_trace(monkeypatch, capsys):
-    monkeypatch.setattr(pending, "pledge", lambda master, agent: None)
+    monkeypatch.setattr(pending, "store_unconfirmed", lambda master, agent: None)
     seed = seed_that_says("was lost")
     monkeypatch.setattr("sys.argv", ["simulator", "--first", str(seed), "--seeds", "1"])
     assert command_line.main()

@@ -1,4 +1,4 @@
-"""Long work, done a slice at a time. Anything may change between two of a job's steps."""
+"""Runs the master's long jobs a slice at a time. Anything may change between two steps of a job."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -8,7 +8,7 @@ from offerd.wire.steps import Job, Slice
 
 STEPS_PER_TURN = 250
 SLICE_SECONDS = 0.01  # Steps differ in size, so a slice also ends by the clock.
-FIRST_SLICES_SECONDS = 0.05  # Of all the jobs that `in_order` begins in one turn.
+FIRST_SLICES_SECONDS = 0.05  # The time in one turn for all the jobs that `in_order` begins at once.
 
 
 class Backlog:
@@ -18,22 +18,22 @@ class Backlog:
         self._clock = clock
         self._jobs: deque[Job] = deque()
         self._next_runs: dict[Hashable, Job | None] = {}  # For each repeated job that is under way.
-        self.queues: dict[Hashable, deque[Job]] = {}  # For each caller with a job under way, which is the first.
+        self.queues: dict[Hashable, deque[Job]] = {}  # By caller. The first job of each is under way.
         self._first_slices_seconds = 0.0
         self._is_due = False
 
     def begin(self, steps: Job) -> None:
-        """Its first slice is done now."""
+        """Run the job's first slice now, and the rest in later turns."""
         if not (budget := self._new_slice()).run(steps):
             self._put_aside(steps, budget.wait)
 
     def add(self, steps: Job) -> None:
-        """It waits for its turn."""
+        """Queue the job without running any of it now."""
         self._jobs.append(steps)
         self._arrange()
 
     def in_order(self, caller: Hashable, steps: Job) -> None:
-        """After the caller's earlier jobs. It begins now if there are none, and this turn has time left."""
+        """Run the job after the caller's earlier ones. With none, it begins now, unless this turn's time is used up."""
         if caller in self.queues:
             self.queues[caller].append(steps)
             return
@@ -49,14 +49,17 @@ class Backlog:
         self._put_aside(self._jobs_of(caller), wait)
 
     def repeat(self, job: Hashable, steps: Job) -> None:
-        """`begin`, for a job of which one run serves all who asked before it began. Only the last to ask waits."""
+        """Like `begin`, for a job of which one run serves all who asked before it began.
+
+        If a run with the same key is under way, one more follows it, however often this is called meanwhile.
+        """
         is_under_way = job in self._next_runs
         self._next_runs[job] = steps
         if not is_under_way:
             self.begin(self._runs_of(job))
 
     def take_slice(self, steps: Job) -> bool:
-        """Returns whether steps may be left."""
+        """Run one slice of a job that the caller keeps, and return whether steps may be left."""
         return not self._new_slice().run(steps)
 
     def _new_slice(self) -> Slice:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import structlog
 from google.protobuf.message import Message
 
-from offerd.master.agents import registration, removal
-from offerd.master.frameworks import subscription
+from offerd.master.agents import registration, removal, reregistration
+from offerd.master.frameworks import subscription, teardown
 from offerd.master.offers import accept, inverse_offers
 from offerd.master.operations import status_updates
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
-from offerd.master.tasks import reconciliation, updates
+from offerd.master.tasks import kills, reconciliation, updates
 from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnsupportedError
 from offerd.model.roles import MAX_ROLE_LENGTH
@@ -60,26 +60,6 @@ def check_call(call: views.SchedulerCall) -> int:
     return kind
 
 
-def handle_call(master: Master, framework: Framework, call: views.SchedulerCall) -> None:
-    """Carry out a call whose sender gets no answer. An error in the first step is raised, and a later one logged."""
-    if framework in master.backlog.queues:
-        master.backlog.in_order(framework, _unanswered(framework, _begin_later(master, framework, call)))
-    elif steps := begin_call(master, framework, call):
-        master.backlog.in_order(framework, _unanswered(framework, steps))
-
-
-def _begin_later(master: Master, framework: Framework, call: views.SchedulerCall) -> Job:
-    if not framework.removed:
-        yield from begin_call(master, framework, call) or ()
-
-
-def _unanswered(framework: Framework, steps: Job) -> Job:
-    try:
-        yield from steps
-    except OfferdError as error:
-        log.warning("refused a call", framework_id=ids.text(framework.id), reason=str(error))
-
-
 def begin_call(master: Master, framework: Framework, call: views.SchedulerCall) -> Job | None:
     """Begin a subscribed framework's call. Returns the steps that are left, which must end before its next call."""
     if (kind := call.type) not in _HANDLERS:
@@ -87,7 +67,7 @@ def begin_call(master: Master, framework: Framework, call: views.SchedulerCall) 
     handle, payload, required = _HANDLERS[kind]
     if required and not call.HasField(payload):  # type: ignore[arg-type]
         raise InvalidError(f"Expecting '{payload}' to be present")
-    master.call_counts[kind] += 1
+    master.metrics.calls[kind] += 1
     framework.call_counts[kind] += 1
     steps = handle(master, framework, getattr(call, payload))
     return steps if steps is None or kind == _ACCEPT else _while_subscribed(framework, framework.stream, steps)
@@ -120,7 +100,7 @@ def _receiver(master: Master, route: _Route) -> Callable[[str, bytes], None]:
         yield None
 
     def receive(sender: str, body: bytes) -> None:
-        master.counts[counter] += 1
+        master.metrics.counts[counter] += 1
         if sender in queues:
             master.backlog.in_order(sender, later(sender, body))
         else:
@@ -139,11 +119,11 @@ def _report(kind: type[Message], handle: Callable[[Master, str, Any], None], nam
 
 
 def _teardown(master: Master, framework: Framework, _: object) -> None:
-    subscription.remove_framework(master, framework)
+    teardown.remove_framework(master, framework)
 
 
 def _shutdown(master: Master, framework: Framework, call: views.SchedulerCall.Shutdown) -> None:
-    updates.shut_down_executor(master, framework, call.agent_id, call.executor_id)
+    kills.shut_down_executor(master, framework, call.agent_id, call.executor_id)
 
 
 def _suppress(master: Master, framework: Framework, call: Call.Suppress) -> Job:
@@ -188,7 +168,7 @@ _HANDLERS = {
     Call.REVIVE: _Handler(_revive, "revive", required=False),
     Call.SUPPRESS: _Handler(_suppress, "suppress", required=False),
     Call.REQUEST: _Handler(_request, "request"),
-    Call.KILL: _Handler(updates.kill, "kill"),
+    Call.KILL: _Handler(kills.kill, "kill"),
     Call.SHUTDOWN: _Handler(_shutdown, "shutdown"),
     Call.ACKNOWLEDGE: _Handler(updates.acknowledge, "acknowledge"),
     Call.ACKNOWLEDGE_OPERATION_STATUS: _Handler(status_updates.acknowledge_operation, "acknowledge_operation_status"),
@@ -200,7 +180,7 @@ _HANDLERS = {
 
 _MESSAGES = [
     _report(internal.RegisterSlaveMessage, registration.on_register, "messages_register_slave"),
-    _report(internal.ReregisterSlaveMessage, registration.on_reregister, "messages_reregister_slave"),
+    _report(internal.ReregisterSlaveMessage, reregistration.on_reregister, "messages_reregister_slave"),
     _report(internal.UpdateSlaveMessage, registration.on_operations, "messages_update_slave"),
     _Route(internal.UnregisterSlaveMessage, removal.on_unregister, "messages_unregister_slave"),
     _Route(internal.PongSlaveMessage, removal.on_pong, "messages_pong", waits=False),

@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 
+from offerd import allocator
 from offerd.master.settings import HEARTBEAT_SECONDS
+from offerd.master.state.records import Agent
+from offerd.model.resources.encoding import Format, encode_resources
 from offerd.wire.cache import BoundedCache, no_size
-from offerd.wire.framing import field, field_head, fields
+from offerd.wire.framing import field, field_head, fields, writer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Event
 
+_RESOURCES = pb.Offer.RESOURCES_FIELD_NUMBER
+_own_part = writer(pb.Offer, "id", "framework_id", "allocation_info")
+_allocation_infos: BoundedCache[str, bytes] = BoundedCache(
+    lambda role: pb.Resource.AllocationInfo(role=role).SerializeToString()
+)
 _OFFERS = Event(type=Event.OFFERS).SerializeToString()
 _UPDATE = Event(type=Event.UPDATE).SerializeToString()
 
@@ -21,6 +29,18 @@ def subscribed(framework_id: pb.FrameworkID, master: pb.MasterInfo) -> bytes:
 
 def offers(encoded: Sequence[bytes]) -> bytes:
     return _OFFERS + field(Event.OFFERS_FIELD_NUMBER, fields(Event.Offers.OFFERS_FIELD_NUMBER, encoded))
+
+
+def encode_offer(offer: allocator.Offer, role: str | None, form: Format) -> bytes:
+    agent: Agent = offer.agent.owner  # A removed agent keeps this link, since a snapshot may hold its offers.
+    framework_id, allocation = offer.client.framework.id, b"" if role is None else _allocation_infos[role]
+    encoded = _own_part(offer.owner, framework_id, allocation)
+    encoded += fields(_RESOURCES, encode_resources(offer.resources, role, form))
+    if framework_id in agent.executors:
+        encoded += fields(pb.Offer.EXECUTOR_IDS_FIELD_NUMBER, list(agent.executors[framework_id]))
+    if (request_name := offer.request_name) is not None:
+        encoded += field(pb.Offer.REQUEST_NAME_FIELD_NUMBER, request_name.encode())
+    return encoded + agent.offer_fields
 
 
 def rescind(offer_id: bytes) -> bytes:

@@ -5,7 +5,7 @@ from typing import Any
 
 from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, PUBLIC, READ, Access, Rule
 from offerd.daemons.flags.credential_files import read_credentials
-from offerd.daemons.master.v0.flags import AuthenticationFlags
+from offerd.daemons.master.flags import MasterFlags
 from offerd.master.state.master import Master
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.net.callers import Caller, Realm
@@ -76,7 +76,7 @@ _SWITCHES = {
 
 
 class MasterAccess(Access):
-    def __init__(self, flags: AuthenticationFlags) -> None:
+    def __init__(self, flags: MasterFlags) -> None:
         credentials = read_credentials(flags.credentials) if flags.credentials else {}
         super().__init__(flags, "--credentials", credentials, _SWITCHES, ROUTES, CALLS)
 

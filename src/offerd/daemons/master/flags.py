@@ -2,16 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from offerd.allocator import Policy, load_policy
-from offerd.daemons.flags.common import flag, optional
-from offerd.daemons.master.v0.flags import AuthenticationFlags
-from offerd.model.parsers import boolean, byte_size, choice, duration, integer, names, number, port_number
+from offerd.daemons.flags.access_parsers import rate_limit_rules
+from offerd.daemons.flags.common import DaemonFlags, flag, optional, switch
+from offerd.model.parsers import (
+    boolean,
+    byte_size,
+    choice,
+    duration,
+    integer,
+    names,
+    number,
+    port_number,
+    positive_duration,
+)
 from offerd.model.parsers import positive_duration as period
 from offerd.model.resources.text_forms import parse_quantities, parse_weights
 from offerd.model.roles import validate_role
+from offerd.store.flag_files import path
 from offerd.store.zookeeper.address import ZkAddress, parse_zk
+
+if TYPE_CHECKING:  # Listing the flags need not import protobuf.
+    from offerd.wire.proto.mesos_pb2 import RateLimits
 
 _sorter = choice("drf", "random")
 
@@ -37,7 +52,7 @@ def _alternatives(text: str) -> tuple[dict[str, int], ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MasterFlags(AuthenticationFlags):
+class MasterFlags(DaemonFlags):
     IGNORED: ClassVar[frozenset[str]] = frozenset(
         {
             "authenticators",
@@ -60,6 +75,15 @@ class MasterFlags(AuthenticationFlags):
         ),
         "whitelist": "agents are not filtered by name; deactivate the others",
     }
+
+    credentials: Path | None = optional(
+        path, "A file of principals and secrets, as JSON or one pair a line. Callers must then prove one."
+    )
+    authenticate_agents: bool | None = switch("agents")
+    authenticate_frameworks: bool | None = switch("v0 schedulers")
+    authenticate_http_frameworks: bool | None = switch("v1 schedulers")
+    authentication_v0_timeout: float = flag(positive_duration, "15secs", "How long one authentication may take.")
+    rate_limits: "RateLimits | None" = optional(rate_limit_rules, "Calls a second for each principal, as JSON.")
 
     port: int = flag(port_number, "5050", "The port to listen on; 0 takes a free one.")
     zk: ZkAddress | None = optional(parse_zk, "Elect a leader and keep the registry at zk://host:2181,.../path.")

@@ -1,5 +1,6 @@
 """`offerd master`: the core, wired to a port and a registry."""
 
+import gc
 import random
 import socket
 import uuid
@@ -50,7 +51,13 @@ async def _serve(flags: MasterFlags) -> None:
 
 def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb.MasterInfo) -> Master:
     services = MasterServices(
-        shell.clock, shell.store, shell.transport, lambda: uuid.uuid4().bytes, random.random, shell.stop
+        shell.clock,
+        shell.store,
+        shell.transport,
+        lambda: uuid.uuid4().bytes,
+        random.random,
+        shell.stop,
+        partial(gc.collect, 0),
     )
     master = start(info, _settings(flags, shell.domain), services)
     shell.transport.handle(message_handlers(master))

@@ -8,7 +8,7 @@ from offerd.store.group_commit import Tables
 from offerd.wire.proto import registry_pb2 as stored
 
 
-class _Draft:
+class _MemoryStore:
     """A `Store` that collects its writes in memory."""
 
     def __init__(self) -> None:
@@ -31,6 +31,6 @@ class _Draft:
 
 
 def tables_of(whole: stored.Registry) -> Tables:
-    draft = _Draft()
+    draft = _MemoryStore()
     import_registry(Registry(draft), whole)
     return draft.tables

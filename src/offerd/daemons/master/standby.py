@@ -9,7 +9,7 @@ import structlog
 from offerd.daemons.common_routes import add_common_routes, legacy_json, metrics_json
 from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
-from offerd.master.views.metrics import standing
+from offerd.master.views.metrics import election_metrics
 from offerd.model.errors import NotFoundError, UnavailableError
 from offerd.model.metrics import Samples
 from offerd.net.http import ACCEPTED, Request, Response
@@ -54,7 +54,7 @@ class Standby:
         return ACCEPTED
 
     def _metrics(self) -> Samples:
-        return standing(False, time.monotonic() - self._started)
+        return election_metrics(False, time.monotonic() - self._started)
 
     def _pass_on(self, request: Request) -> Response:
         if not request.target.startswith(b"/"):  # Anything else would become part of the leader's address.

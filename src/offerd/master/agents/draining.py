@@ -8,7 +8,7 @@ from functools import partial
 from offerd.master.agents.removal import mark_gone
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent
-from offerd.master.tasks.updates import shut_down_executor
+from offerd.master.tasks.kills import shut_down_executor
 from offerd.model.errors import InvalidError
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
@@ -16,7 +16,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Call
 
-EXECUTOR_PATIENCE_SECONDS = 10  # How long an executor may outlast its tasks' grace periods in a forced drain.
+EXECUTOR_TIMEOUT_SECONDS = 10  # How long an executor may outlast its tasks' grace periods in a forced drain.
 
 
 def deactivate_agent(master: Master, agent_id: pb.AgentID) -> None:
@@ -66,8 +66,7 @@ def apply_service_state(master: Master, agent: Agent) -> None:
     """Apply the registry's deactivation and drain to an agent, after they change or the agent returns."""
     agent.deactivated = agent.id in master.registry.deactivated
     agent.drain = master.registry.drains.get(agent.id)
-    master.stale_agents.add(agent)
-    is_settled = not agent.awaits_pledges and agent.id not in master.agents_in_transit
+    is_settled = not agent.awaits_confirmation and not master.agents.is_in_transition(agent.id)
     if agent.connected and is_settled and not agent.deactivated:
         master.allocator.activate_agent(agent.account)
     else:
@@ -83,8 +82,8 @@ def apply_service_state(master: Master, agent: Agent) -> None:
         agent.drain_started_at, agent.may_be_draining = agent.drain_started_at or master.clock.time(), True
         master.tell(agent.pid, internal.DrainSlaveMessage(config=agent.drain.config))
         if agent.drain.config.force and agent.executors:
-            patience = _longest_grace(agent, agent.drain.config) + EXECUTOR_PATIENCE_SECONDS
-            agent.drain_timer = master.clock.call_later(patience, _shut_down_executors, master, agent)
+            timeout = _longest_grace(agent, agent.drain.config) + EXECUTOR_TIMEOUT_SECONDS
+            agent.drain_timer = master.clock.call_later(timeout, _shut_down_executors, master, agent)
         finish_drain(master, agent)
 
 
@@ -94,7 +93,7 @@ def finish_drain(master: Master, agent: Agent) -> None:
     A forced drain waits only for the tasks to end. The agent keeps their updates for the frameworks, so none is lost.
     """
     drain = master.registry.drains.get(agent.id)
-    if drain is None or drain.state != pb.DRAINING or agent.removed or agent.id in master.agents_in_transit:
+    if drain is None or drain.state != pb.DRAINING or agent.removed or master.agents.is_in_transition(agent.id):
         return
     if _live_tasks(agent) if drain.config.force else agent.tasks or agent.operations:
         return

@@ -84,11 +84,9 @@ def maintenance_status(master: Master) -> Steps[bytes]:
             if (key := machine_key(machine)) not in down:
                 draining[key] = status.draining_machines.add(id=machine)
             yield None
-    for agent, notices in list(master.notices.items()):
+    for agent, states in list(master.inverse_offers.by_agent.items()):
         if agent.machine in draining:
-            draining[agent.machine].statuses.extend(
-                it.status for it in notices.values() if it.status.HasField("status")
-            )
+            draining[agent.machine].statuses.extend(it.status for it in states.values() if it.status.HasField("status"))
         yield None
     return status.SerializeToString() + fields(ClusterStatus.DOWN_MACHINES_FIELD_NUMBER, list(down.values()))
 
@@ -126,7 +124,7 @@ def _windows_of(schedule: Schedule) -> Steps[dict[bytes, bytes]]:
 def _store_schedule(master: Master, schedule: Schedule, windows: dict[bytes, bytes]) -> None:
     master.registry.schedule.put(SCHEDULE, schedule)
     master.windows = windows
-    master.store.when_durable(lambda: master.spread(_apply_windows(master)))
+    master.store.when_durable(lambda: master.backlog.begin(_apply_windows(master)))
 
 
 def _apply_windows(master: Master) -> Iterator[None]:

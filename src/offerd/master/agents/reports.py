@@ -5,20 +5,16 @@ steps.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import msgspec
 
 from offerd.master.registry.machines import machine_of
-from offerd.master.state.records import TaskListing, TaskState, roles_of, user_named
+from offerd.master.state.agents import AgentReport, ReportedExecutor, ReportedTask
+from offerd.master.state.records import Claim, TaskListing, interned_users, roles_of
 from offerd.master.tasks.size_limits import MAX_STATUSES, kept_status
-from offerd.master.validation.claims import Claim, claim_of, large_claim
-from offerd.master.validation.executors import ExecutorSpec, spec_of
+from offerd.master.validation.claims import claim_of, large_claim
+from offerd.master.validation.executors import spec_of
 from offerd.model.access.redaction import shown_containers, shown_health_checks
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
-from offerd.model.resources.algebra import Resources
 from offerd.model.resources.decoding import decode_entry, from_entries, from_messages
 from offerd.model.resources.encoding import prepare_formats
 from offerd.model.resources.operations import apply_checkpointed
@@ -32,39 +28,6 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.shortcuts import FieldExtractor, Values
 from offerd.wire.splitting import Buffer, Items, check_apart, parse_view, split
 from offerd.wire.steps import LIGHT_ITEMS_PER_STEP, Steps
-
-
-class ReportedTask(msgspec.Struct, gc=False):
-    listing: TaskListing
-    state: TaskState
-    executor_id: bytes
-    update_state: "TaskState | None"
-    update_uuid: bytes
-    role: str
-    claim: Claim
-
-
-class ReportedExecutor(NamedTuple):
-    framework_id: bytes
-    role: str
-    spec: ExecutorSpec
-
-
-@dataclass(slots=True)
-class AgentReport:
-    id: bytes  # Empty until a new agent has been given one.
-    pid: str
-    machine: bytes
-    info: pb.AgentInfo
-    total: Resources
-    version: str
-    capabilities: frozenset[int]
-    resource_version: bytes
-    offerd_version: str
-    is_draining: bool = False
-    frameworks: dict[bytes, pb.FrameworkInfo] = field(default_factory=dict)
-    tasks: dict[tuple[bytes, bytes], ReportedTask] = field(default_factory=dict)
-    executors: list[ReportedExecutor] = field(default_factory=list)
 
 
 def read_registration(pid: str, body: Buffer) -> Steps[AgentReport]:
@@ -169,7 +132,7 @@ def _add_task(report: AgentReport, encoded: bytes, values: Values, claim: Claim 
         if probe:
             record.health_check = shown_health_checks[probe]
         encoded = record.SerializeToString()
-    listing = TaskListing(encoded, user_named[user])
+    listing = TaskListing(encoded, interned_users[user])
     report.tasks[key] = ReportedTask(listing, state, executor_id, update_state if uuid else None, uuid, role, claim)
 
 

@@ -1,73 +1,190 @@
-"""Bringing the books in line with what a returning agent says that it runs."""
+"""Agents that return: after a partition, after their own restart, or to a new master.
+
+`_reregister` decides whether the agent may return. Once the registry has that, `_finish_reregistration` answers it, and
+`_apply_report` brings the master's records in line with what the agent says that it runs.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from offerd.master.agents.reports import AgentReport, ReportedTask
-from offerd.master.frameworks.subscription import recover_framework, shut_down_on, tell_agent_of
+import structlog
+
+from offerd.master.agents.draining import apply_service_state
+from offerd.master.agents.registration import (
+    add_agent,
+    check_admission,
+    displace,
+    encode_connection,
+    is_pid_busy,
+    read_in_turn,
+    store_report,
+    update_agent,
+)
+from offerd.master.agents.reports import read_reregistration
+from offerd.master.frameworks.subscription import recover_framework, tell_agent_of
+from offerd.master.frameworks.teardown import shut_down_on
 from offerd.master.operations.applying import add_operation
-from offerd.master.operations.pending import pledges_of
+from offerd.master.operations.pending import stored_operations
 from offerd.master.registry.tables import TaskKey
+from offerd.master.state.agents import AgentReport, ReportedTask
+from offerd.master.state.lifecycle import AgentChange
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Executor, Task
 from offerd.master.tasks.accounting import add_executor, add_task, complete_task, remove_executor
-from offerd.master.tasks.statuses import about, master_status
-from offerd.master.tasks.updates import repeat_kill
+from offerd.master.tasks.kills import repeat_kill
+from offerd.master.tasks.statuses import master_status, send_task_status, status_subject
+from offerd.master.tasks.unreachable import forget_unreachable
+from offerd.master.views.operator import publish_agent_added
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
+from offerd.wire.splitting import Buffer
 from offerd.wire.steps import Job
 
 Batch: TypeAlias = list[tuple[TaskKey, ReportedTask]]
 
-BATCH_BYTES = 32 << 10  # Of the tasks that are adopted in one step.
+_REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
+
+log = structlog.get_logger()
+
+BATCH_BYTES = 32 << 10  # One step adds tasks of about this size in all.
 
 
-def doubts(master: Master, agent: Agent, report: AgentReport) -> list[internal.ReconcileTasksMessage]:
-    """Tasks that the agent did not list. They may be on their way to it, so it has the last word."""
-    doubts: dict[bytes, internal.ReconcileTasksMessage] = {}
+def on_reregister(master: Master, sender: str, body: Buffer) -> None:
+    read_in_turn(master, sender, body, _reregister)
+
+
+def _reregister(master: Master, sender: str, body: Buffer) -> Job:
+    """Decide whether the agent may return. As in Mesos, one that the registry lacks is admitted with what it runs."""
+    report = yield from read_reregistration(sender, body)
+    agents = master.agents
+    if (pending := agents.pending_reports.get(report.id)) and pending.pid == sender and pending.info == report.info:
+        agents.pending_reports[report.id] = report  # The agent gets one answer, which is for its latest report.
+    if is_pid_busy(master, sender) or agents.is_in_transition(report.id) or not check_admission(master, report):
+        return
+    agent = agents.get(report.id)
+    if agent and _crosses_an_operation(agent, report):
+        master.ask_to_register(agent)  # The answer to an earlier report could keep it from repeating this one.
+        return
+    if (earlier := agents.at(sender)) and earlier is not agent:
+        displace(master, earlier)
+    yield from store_report(master, report, _finish_reregistration)
+
+
+def _crosses_an_operation(agent: Agent, report: AgentReport) -> bool:
+    """Whether the report may be older than an operation that is on its way to the agent.
+
+    A report with the same resource version as the last one is held to be so for as long as the link stalls. Any other
+    is rejected only once for each operation.
+    """
+    if not agent.connected or report.total == agent.account.total:
+        return False
+    is_repeat = report.resource_version == agent.resource_version
+    crossed = [
+        operation
+        for operation in agent.operations.values()
+        if operation.message.latest_status.state == pb.OPERATION_PENDING
+        and (not operation.crossed_a_report or (is_repeat and operation.is_fresh))
+    ]
+    for operation in crossed:
+        operation.crossed_a_report = True
+    return bool(crossed)
+
+
+def _finish_reregistration(master: Master, report: AgentReport) -> Job:
+    """The registry lists the agent as admitted. Answer it, apply its report, and let it have offers again."""
+    agent_id = report.id
+    was_recovered, known = agent_id in master.agents.recovered, master.agents.get(agent_id)
+    if known:
+        _reconnect(master, known, report)
+    else:
+        forget_unreachable(master, agent_id, pb.TASK_GONE, "Agent reregistered without this task", report.tasks)
+        master.metrics.counts["slave_reregistrations"] += 1
+    agent = known or add_agent(master, report, is_active=False)
+    master.agents.advance(agent_id, AgentChange.REREGISTRATION_STORED)
+    agent.reregistered_at = master.clock.time()
+    answer = views.SlaveReregisteredMessage(
+        slave_id=agent_id,
+        connection=encode_connection(master),
+        reconciliations=[it.SerializeToString() for it in _tasks_to_reconcile(master, agent, report)],
+    )
+    master.mailer.send(agent.pid, _REREGISTERED, answer.SerializeToString())
+
+    def announce(task: Task) -> None:
+        # The framework was told that this task is lost or unreachable, so correct that. It was told nothing of a
+        # recovered agent's tasks. A known agent sends the update of an ended task again by itself.
+        if not was_recovered and (task.allocation or not known):
+            send_task_status(master, task, task.state, pb.TaskStatus.REASON_AGENT_REREGISTERED, "Agent reregistered")
+
+    for step in _apply_report(master, agent, report, announce):
+        yield step
+        if not agent.connected:  # The rest will be in the agent's next report.
+            break
+    if agent.removed:
+        return
+    master.agents.advance(agent_id, AgentChange.REPORT_APPLIED)
+    master.agents.recovered.discard(agent_id)
+    apply_service_state(master, agent)
+    if not known:
+        publish_agent_added(master, agent)
+
+
+def _reconnect(master: Master, agent: Agent, report: AgentReport) -> None:
+    if agent.return_timer:
+        agent.return_timer.cancel()
+    agent.unanswered_pings, agent.return_timer = 0, None
+    if (report.info.SerializeToString(), report.total) != (agent.encoded_info, agent.account.total):
+        master.allocator.update_agent(agent.account, info=report.info, total=report.total)
+    update_agent(master, agent, report)
+    log.info("agent reconnected", agent_id=report.info.id.value, pid=agent.pid)
+
+
+def _tasks_to_reconcile(master: Master, agent: Agent, report: AgentReport) -> list[internal.ReconcileTasksMessage]:
+    """Ask the agent about the live tasks that it did not report. They may still be on their way to it."""
+    messages: dict[bytes, internal.ReconcileTasksMessage] = {}
     for key, task in agent.tasks.items():
-        if key not in report.tasks and task.holding:
+        if key not in report.tasks and task.allocation:
             framework, reason = task.framework, pb.TaskStatus.REASON_RECONCILIATION
-            if framework.id not in doubts:
-                doubts[framework.id] = internal.ReconcileTasksMessage(
+            if framework.id not in messages:
+                messages[framework.id] = internal.ReconcileTasksMessage(
                     framework_id=framework.info.id, framework=framework.info
                 )
-            subject = about(task.id, agent.id, task.executor_id)
+            subject = status_subject(task.id, agent.id, task.executor_id)
             status = master_status(master, framework, task.state, reason, "Reconciliation request", subject)
-            doubts[framework.id].statuses.add().ParseFromString(status)
-    return list(doubts.values())
+            messages[framework.id].statuses.add().ParseFromString(status)
+    return list(messages.values())
 
 
-def adopt(master: Master, agent: Agent, report: AgentReport, on_new: Callable[[Task], None]) -> Job:
-    """`on_new` gets each task that is new to the books. The caller stops this if the agent goes away."""
+def _apply_report(master: Master, agent: Agent, report: AgentReport, on_new: Callable[[Task], None]) -> Job:
+    """Add the reported work to the master's records, calling `on_new` for each new task, and repeat missed kills."""
     new_tasks = _forget_unreported(master, agent, report)
-    _recall_pledges(master, agent)
-    yield from _adopt_frameworks(master, agent, report)
-    yield from _adopt_executors(master, agent, report)
+    _restore_pending_operations(master, agent)
+    yield from _add_frameworks(master, agent, report)
+    yield from _add_executors(master, agent, report)
     for batch in _batches(new_tasks):
-        for task in _adopt_tasks(master, agent, batch):
+        for task in _add_tasks(master, agent, batch):
             on_new(task)
         yield None
     _repeat_kills(master, agent, report)
-    for framework_id, info in report.frameworks.items():  # Last, since one may have been removed meanwhile.
+    for framework_id, info in report.frameworks.items():  # Last, since one may be removed meanwhile.
         if master.is_removed(framework_id):
             shut_down_on(master, agent, info.id)
 
 
 def _forget_unreported(master: Master, agent: Agent, report: AgentReport) -> Batch:
-    """Returns the reverse: the reported tasks that the books lack."""
+    """Remove the executors and ended tasks that the report lacks. Returns the reported tasks that are new."""
     reported = {(it.framework_id, it.spec.id) for it in report.executors}
     for executor in agent.all_executors():
         if (executor.framework.id, executor.spec.id) not in reported:
             remove_executor(master, executor)
-    for task in [task for key, task in agent.tasks.items() if key not in report.tasks and not task.holding]:
-        complete_task(master, task)  # It has ended, and its agent has had the acknowledgement.
+    for task in [task for key, task in agent.tasks.items() if key not in report.tasks and not task.allocation]:
+        complete_task(master, task)  # The task has ended, and its agent has had the acknowledgement.
     return [it for it in report.tasks.items() if it[0] not in agent.tasks]
 
 
-def _adopt_frameworks(master: Master, agent: Agent, report: AgentReport) -> Job:
+def _add_frameworks(master: Master, agent: Agent, report: AgentReport) -> Job:
     for framework_id, info in report.frameworks.items():
         if (framework := master.frameworks.get(framework_id)) and not framework.recovered:
             tell_agent_of(master, agent, framework, known=info)
@@ -76,21 +193,21 @@ def _adopt_frameworks(master: Master, agent: Agent, report: AgentReport) -> Job:
         yield None
 
 
-def _adopt_executors(master: Master, agent: Agent, report: AgentReport) -> Job:
+def _add_executors(master: Master, agent: Agent, report: AgentReport) -> Job:
     for framework_id, role, spec in report.executors:
         if (framework := master.frameworks.get(framework_id)) and not agent.executor(framework_id, spec.id):
             executor = Executor(spec, framework, agent)
             use = spec.claim.resources, executor
-            [executor.holding] = master.allocator.charge(agent.account, {(framework.account, role): [use]})
+            [executor.allocation] = master.allocator.charge(agent.account, {(framework.account, role): [use]})
             add_executor(master, executor)
             yield None
 
 
-def _recall_pledges(master: Master, agent: Agent) -> None:
-    """The agent lists its operations next, and is then asked about any of these that it lacks."""
-    pledged = pledges_of(master, agent)
-    agent.awaits_pledges, agent.missed_an_operation = bool(pledged), False
-    for record in pledged:
+def _restore_pending_operations(master: Master, agent: Agent) -> None:
+    """Restore the agent's operations from the registry. The agent is later asked about any that it does not list."""
+    stored = stored_operations(master, agent)
+    agent.awaits_confirmation, agent.missed_an_operation = bool(stored), False
+    for record in stored:
         if record.uuid.value not in agent.operations:
             add_operation(master, agent, record)
     for operation in agent.operations.values():
@@ -105,31 +222,31 @@ def _batches(tasks: Batch) -> Iterator[Batch]:
             start, size = end, 0
 
 
-def _adopt_tasks(master: Master, agent: Agent, batch: Batch) -> list[Task]:
-    adopted, live = [], defaultdict(list)
+def _add_tasks(master: Master, agent: Agent, batch: Batch) -> list[Task]:
+    added, live = [], defaultdict(list)
     for key, it in batch:
         if key not in agent.tasks and (framework := master.frameworks.get(key[0])):
             task = Task(key[1], framework, agent, it.executor_id, it.listing, it.state, it.update_state, it.update_uuid)
-            adopted.append(task)
+            added.append(task)
             if it.state not in TERMINAL_TASK_STATES:
                 live[framework.account, it.role].append((it.claim.resources, task))
-    for holding in master.allocator.charge(agent.account, live):
-        holding.owner.holding = holding
-    for task in adopted:
+    for allocation in master.allocator.charge(agent.account, live):
+        allocation.owner.allocation = allocation
+    for task in added:
         add_task(master, task)
-    return adopted
+    return added
 
 
 def _repeat_kills(master: Master, agent: Agent, report: AgentReport) -> None:
-    stored, unplaced = master.registry.kills, master.kills_without_agent
-    was_awaited = agent.id in master.awaited_agents
+    stored, unplaced = master.registry.kills, master.kills.without_agent
+    was_recovered = agent.id in master.agents.recovered
     for key, message in list(stored.of(agent.id).items()):
-        if (task := agent.tasks.get(key)) and task.holding:
+        if (task := agent.tasks.get(key)) and task.allocation:
             task.kill = task.kill or message
         else:
             stored.discard(agent.id, key)
     for key, task in agent.tasks.items():
-        if was_awaited and key in unplaced:
+        if was_recovered and key in unplaced:
             task.kill = unplaced.pop(key)
         if task.kill and key in report.tasks and report.tasks[key].state not in TERMINAL_TASK_STATES:
             repeat_kill(master, task)

@@ -98,7 +98,6 @@ def _finish(master: Master, call: views.SchedulerCall.Accept, acceptance: Accept
     elif rest := acceptance.keep_rest():
         rest.owner = call.offer_ids[0]
         master.offers[rest.owner] = rest
-        master.stale_agents.add(rest.agent.owner)
 
 
 def _take_offer(master: Master, framework: Framework, offer_id: bytes) -> Offer | None:

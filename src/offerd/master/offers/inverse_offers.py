@@ -7,7 +7,7 @@ nothing on a task's path needs to know about maintenance.
 from collections.abc import Iterator
 
 from offerd.master import events
-from offerd.master.offers.sending import agent_url, renew_offer_part
+from offerd.master.offers.sending import agent_url, renew_offer_fields
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework, InverseOfferState
 from offerd.wire import ids
@@ -23,90 +23,90 @@ def set_window(master: Master, agent: Agent) -> None:
     if window == agent.window:
         return
     agent.window = window
-    renew_offer_part(master, agent)
+    renew_offer_fields(master, agent)
     for offer in list(agent.account.offers):
         master.allocator.rescind(offer)
     master.allocator.clear_filters(agent.account)
-    for notice in master.notices.pop(agent, {}).values():
-        _withdraw(master, notice)
+    for state in master.inverse_offers.by_agent.pop(agent, {}).values():
+        _withdraw(master, state)
     if window is not None:
-        master.notices[agent] = {}
-        if not master.is_giving_notice:
-            master.is_giving_notice = True
-            master.clock.call_soon(lambda: master.spread(_look_over(master)))
+        master.inverse_offers.by_agent[agent] = {}
+        if not master.inverse_offers.is_scanning:
+            master.inverse_offers.is_scanning = True
+            master.clock.call_soon(lambda: master.backlog.begin(_scan(master)))
 
 
 def answer(master: Master, framework: Framework, call: Call.AcceptInverseOffers | Call.DeclineInverseOffers) -> Job:
     verdict = InverseOfferStatus.ACCEPT if isinstance(call, Call.AcceptInverseOffers) else InverseOfferStatus.DECLINE
     seconds = call.filters.refuse_seconds
     for offer_id in call.inverse_offer_ids:
-        notice = master.inverse_offers.get(offer_id.SerializeToString())
-        if notice and notice.framework is framework:
-            _withdraw(master, notice, tell=False)
-            notice.quiet_until = master.clock.monotonic() + (seconds if seconds >= 0 else pb.Filters().refuse_seconds)
-            notice.status = InverseOfferStatus(status=verdict, framework_id=framework.info.id, timestamp=master.now())
+        state = master.inverse_offers.outstanding.get(offer_id.SerializeToString())
+        if state and state.framework is framework:
+            _withdraw(master, state, tell=False)
+            state.quiet_until = master.clock.monotonic() + (seconds if seconds >= 0 else pb.Filters().refuse_seconds)
+            state.status = InverseOfferStatus(status=verdict, framework_id=framework.info.id, timestamp=master.now())
         yield None
 
 
-def _inverse_offer(master: Master, notice: InverseOfferState) -> pb.InverseOffer:
+def _inverse_offer(master: Master, state: InverseOfferState) -> pb.InverseOffer:
     return pb.InverseOffer(
-        id=pb.OfferID.FromString(notice.offer_id),
-        framework_id=notice.framework.info.id,
-        agent_id=pb.AgentID.FromString(notice.agent.id),
-        url=agent_url(master, notice.agent),
-        unavailability=pb.Unavailability.FromString(notice.agent.window or b""),
+        id=pb.OfferID.FromString(state.offer_id),
+        framework_id=state.framework.info.id,
+        agent_id=pb.AgentID.FromString(state.agent.id),
+        url=agent_url(master, state.agent),
+        unavailability=pb.Unavailability.FromString(state.agent.window or b""),
     )
 
 
-def _look_over(master: Master) -> Iterator[None]:
-    for agent in list(master.notices):
-        if agent in master.notices:
-            _give_notice(master, agent)
+def _scan(master: Master) -> Iterator[None]:
+    for agent in list(master.inverse_offers.by_agent):
+        if agent in master.inverse_offers.by_agent:
+            _update_inverse_offers(master, agent)
         yield
-    master.is_giving_notice = bool(master.notices)
-    if master.notices:
-        master.clock.call_later(master.settings.allocator.allocation_interval, master.spread, _look_over(master))
+    master.inverse_offers.is_scanning = bool(master.inverse_offers.by_agent)
+    if master.inverse_offers.by_agent:
+        master.clock.call_later(master.settings.allocator.allocation_interval, master.backlog.begin, _scan(master))
 
 
-def _give_notice(master: Master, agent: Agent) -> None:
-    notices, now = master.notices[agent], master.clock.monotonic()
+def _update_inverse_offers(master: Master, agent: Agent) -> None:
+    states, now = master.inverse_offers.by_agent[agent], master.clock.monotonic()
     is_active = not agent.removed and agent.account.active
     timeout = master.settings.allocator.offer_timeout
-    for framework, notice in list(notices.items()):
-        is_late = timeout is not None and now > notice.made_at + timeout
-        if notice.stream is not framework.stream:  # A scheduler that has failed over is asked afresh.
-            _withdraw(master, notice, tell=False)
-            notice.quiet_until = now
+    for framework, state in list(states.items()):
+        is_late = timeout is not None and now > state.made_at + timeout
+        if state.stream is not framework.stream:  # A scheduler that has failed over is asked afresh.
+            _withdraw(master, state, tell=False)
+            state.quiet_until = now
         elif is_late or not is_active:
-            _withdraw(master, notice)
+            _withdraw(master, state)
         if framework.removed:
-            del notices[framework]
+            del states[framework]
     if agent.removed:
-        del master.notices[agent]
+        del master.inverse_offers.by_agent[agent]
     for framework in _present(agent) if is_active else ():
-        if framework not in notices:
-            notices[framework] = InverseOfferState(agent, framework, InverseOfferStatus())
-        notice = notices[framework]
-        if not notice.offer_id and now >= notice.quiet_until:
-            notice.offer_id = ids.encode(f"{master.info.id}-I{next(master.inverse_offer_numbers)}")
-            notice.stream, notice.made_at = framework.stream, now
-            notice.encoded = _inverse_offer(master, notice).SerializeToString()
-            master.inverse_offers[notice.offer_id] = framework.inverse_offers[notice.offer_id] = notice
-            framework.send(events.inverse_offer(notice.encoded))
+        if framework not in states:
+            states[framework] = InverseOfferState(agent, framework, InverseOfferStatus())
+        state = states[framework]
+        if not state.offer_id and now >= state.quiet_until:
+            state.offer_id = ids.encode(f"{master.info.id}-I{next(master.inverse_offers.numbers)}")
+            state.stream, state.made_at = framework.stream, now
+            state.encoded = _inverse_offer(master, state).SerializeToString()
+            master.inverse_offers.outstanding[state.offer_id] = framework.inverse_offers[state.offer_id] = state
+            framework.send(events.inverse_offer(state.encoded))
 
 
 def _present(agent: Agent) -> list[Framework]:
     holders = [
-        *(task.framework for task in agent.tasks.values() if task.holding),
+        *(task.framework for task in agent.tasks.values() if task.allocation),
         *(executor.framework for executor in agent.all_executors()),
         *(offer.framework.owner for offer in agent.account.offers),
     ]
     return [framework for framework in dict.fromkeys(holders) if framework.account.active]
 
 
-def _withdraw(master: Master, notice: InverseOfferState, tell: bool = True) -> None:
-    if notice.offer_id:
-        del master.inverse_offers[notice.offer_id], notice.framework.inverse_offers[notice.offer_id]
+def _withdraw(master: Master, state: InverseOfferState, tell: bool = True) -> None:
+    if state.offer_id:
+        del master.inverse_offers.outstanding[state.offer_id], state.framework.inverse_offers[state.offer_id]
         if tell:
-            notice.framework.send(events.rescind_inverse_offer(notice.offer_id))
-        notice.offer_id = b""
+            state.framework.send(events.rescind_inverse_offer(state.offer_id))
+        state.offer_id = b""

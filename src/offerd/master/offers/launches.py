@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from offerd.master.state.master import Master
-from offerd.master.state.records import Executor, Framework, Task, TaskListing, user_named
+from offerd.master.state.records import Claim, Executor, ExecutorSpec, Framework, Task, TaskListing, interned_users
 from offerd.master.tasks.accounting import add_executor, add_task, refuse_task
 from offerd.master.tasks.size_limits import check_room_in_report
-from offerd.master.validation.accept_context import AcceptContext, InvalidOffersError, brief
+from offerd.master.validation.accept_context import AcceptContext, InvalidOffersError, shorten_error
 from offerd.master.validation.authorization import authorize_tasks
-from offerd.master.validation.claims import SMALL_BYTES, Claim, check_together, large_claim
-from offerd.master.validation.executors import ExecutorSpec, group_executor, task_executor
+from offerd.master.validation.claims import SMALL_BYTES, check_together, large_claim
+from offerd.master.validation.executors import group_executor, task_executor
 from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
 from offerd.model.access.redaction import shown_containers, shown_health_checks
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
@@ -162,7 +162,7 @@ class Launcher(AcceptContext):
         self._check_room(resources if running else total, what)
         if not running:
             executor = Executor(spec, self.framework, self.agent)
-            executor.holding = self.acceptance.take(spec.claim.resources, executor)
+            executor.allocation = self.acceptance.take(spec.claim.resources, executor)
             add_executor(self.master, executor)
         return not running
 
@@ -189,14 +189,14 @@ class Launcher(AcceptContext):
             kill_policy=info.kill_policy or None,
             limits=info.limits or None,
         )
-        listing = TaskListing(record.SerializeToString(), user_named[user or b""])
+        listing = TaskListing(record.SerializeToString(), interned_users[user or b""])
         return Task(task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, history=b"")
 
     def _add(self, task: Task, claim: Claim) -> None:
         if self._listing_by_executor is not None:
             self._listing_by_executor[task.executor_id] = task.listing
         task.accepted_at = self.master.clock.monotonic()
-        task.holding = self.acceptance.take(claim.resources, task)
+        task.allocation = self.acceptance.take(claim.resources, task)
         add_task(self.master, task)
 
     def _resource_versions(self) -> list[bytes]:
@@ -206,7 +206,7 @@ class Launcher(AcceptContext):
 def fail_tasks(
     master: Master, framework: Framework, tasks: Iterable[views.TaskInfo], error: OfferdError, in_group: bool = False
 ) -> Job:
-    state, message = pb.TASK_ERROR, brief(error)
+    state, message = pb.TASK_ERROR, shorten_error(error)
     if isinstance(error, InvalidOffersError):
         state, reason = pb.TASK_DROPPED, _Status.REASON_INVALID_OFFERS
         message = f"Task launched with invalid offers: {message}"

@@ -9,10 +9,10 @@ from itertools import chain
 import structlog
 
 from offerd.master import events
-from offerd.master.operations import pending as pledges
+from offerd.master.operations import pending
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework, Operation
-from offerd.master.validation.accept_context import AcceptContext, InvalidOffersError, brief
+from offerd.master.validation.accept_context import AcceptContext, InvalidOffersError, shorten_error
 from offerd.master.validation.authorization import authorize_operation, principal_of
 from offerd.master.validation.operations import check_allocation, check_framework_operation, check_operation
 from offerd.model.errors import ConflictError, InvalidError, OfferdError
@@ -38,33 +38,32 @@ _CHECKPOINT = internal.CheckpointResourcesMessage
 log = structlog.get_logger()
 
 
-def accept_operation(accepting: AcceptContext, info: pb.Offer.Operation) -> Job:
-    master, framework, agent = accepting.master, accepting.framework, accepting.agent
+def accept_operation(context: AcceptContext, info: pb.Offer.Operation) -> Job:
+    master, framework, agent = context.master, context.framework, context.agent
     try:
-        accepting.require_offers()
-        conversion = yield from _read(info, accepting.role)
-        accepting.require_offers()
-        check_framework_operation(info, conversion, accepting)
+        context.require_offers()
+        conversion = yield from _read(info, context.role)
+        context.require_offers()
+        check_framework_operation(info, conversion, context)
         if acls := master.settings.acls:
             authorize_operation(acls, principal_of(framework.info), info, conversion)
-        accepting.acceptance.convert(conversion)
+        context.acceptance.convert(conversion)
     except OfferdError as error:
         # A new scheduler may have asked for an operation of the same ID meanwhile.
         is_in_use = info.HasField("id") and info.id.SerializeToString() in framework.operations
-        if not (accepting.is_cancelled and is_in_use):
+        if not (context.is_cancelled and is_in_use):
             refuse_operation(framework, info, error)
     else:
-        master.stale_agents.add(agent)
         if agent.resource_version:
             _send(master, agent, info, framework)
         else:
-            accepting.owes_checkpoint = True
+            context.owes_checkpoint = True
     yield None
 
 
 def refuse_operation(framework: Framework, info: pb.Offer.Operation, error: OfferdError) -> None:
     """Log the refusal, and tell the framework if the operation has an ID, which is how it asks for feedback."""
-    cause = "Operation attempted with invalid offers: " * isinstance(error, InvalidOffersError) + brief(error)
+    cause = "Operation attempted with invalid offers: " * isinstance(error, InvalidOffersError) + shorten_error(error)
     kind = pb.Offer.Operation.Type.Name(info.type)
     log.warning("dropped an operation", type=kind, framework_id=ids.text(framework.id), reason=cause)
     if info.HasField("id"):
@@ -72,12 +71,12 @@ def refuse_operation(framework: Framework, info: pb.Offer.Operation, error: Offe
         framework.send(events.operation_update(status))
 
 
-def send_checkpoint(accepting: AcceptContext) -> None:
+def send_checkpoint(context: AcceptContext) -> None:
     """Send its new resources to an agent too old for `ApplyOperationMessage`, once for each run of operations."""
-    accepting.owes_checkpoint, agent = False, accepting.agent
+    context.owes_checkpoint, agent = False, context.agent
     if not agent.removed:
-        total = agent.account.total if accepting.is_cancelled else accepting.acceptance.total.resources()
-        _send_total(accepting.master, agent, total)
+        total = agent.account.total if context.is_cancelled else context.acceptance.total.resources()
+        _send_total(context.master, agent, total)
 
 
 def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: str | None = None) -> Job:
@@ -90,36 +89,35 @@ def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: 
         authorize_operation(acls, principal, info, conversion)
     if not agent.connected:
         raise ConflictError(f"Agent {agent_id} is disconnected, and could not store this; try when it is back")
-    pledges.check_room(master, agent)
+    pending.check_room(master, agent)
     master.allocator.convert(agent.account, conversion)
-    master.stale_agents.add(agent)
     if agent.resource_version:
         _send(master, agent, info)
     else:
         _send_total(master, agent, agent.account.total)
-    pledges.pledge(master, agent)
+    pending.store_unconfirmed(master, agent)
 
 
 def add_operation(master: Master, agent: Agent, message: pb.Operation) -> None:
     operation = Operation(agent, pb.Operation.FromString(message.SerializeToString()))
     agent.operations[message.uuid.value] = operation
-    master.operation_counts[message.info.type, message.latest_status.state] += 1
+    master.metrics.operations[message.info.type, message.latest_status.state] += 1
     if message.info.HasField("id"):
         operation.size = max(message.ByteSize(), LEAST_OPERATION_BYTES)
         _count_bytes(operation, 1)
     if framework := framework_awaiting(master, operation):
         framework.operations[message.info.id.SerializeToString()] = operation
     elif message.info.HasField("id"):
-        master.orphaned_operations.add(operation)
+        master.agents.orphaned_operations.add(operation)
 
 
 def remove_operation(master: Master, operation: Operation) -> None:
     del operation.agent.operations[operation.message.uuid.value]
-    master.orphaned_operations.discard(operation)
+    master.agents.orphaned_operations.discard(operation)
     if operation.size:
         _count_bytes(operation, -1)
     if operation.agent.drain:
-        master.on_agent_emptied(operation.agent)
+        master.check_drain_soon(operation.agent)
     if framework := framework_awaiting(master, operation):
         framework.operations.pop(operation.message.info.id.SerializeToString(), None)
 
@@ -162,12 +160,12 @@ def _send_total(master: Master, agent: Agent, total: Resources) -> None:
 
 
 def _send(master: Master, agent: Agent, info: pb.Offer.Operation, framework: Framework | None = None) -> None:
-    agent_id, uuid = pb.AgentID.FromString(agent.id), pb.UUID(value=master.new_uuid())
+    agent_id, uuid = pb.AgentID.FromString(agent.id), pb.UUID(value=master.services.new_uuid())
     framework_id = framework.info.id if framework else None
-    pending = pb.OperationStatus(
+    status = pb.OperationStatus(
         state=pb.OPERATION_PENDING, operation_id=info.id if info.HasField("id") else None, agent_id=agent_id
     )
-    record = pb.Operation(framework_id=framework_id, agent_id=agent_id, info=info, latest_status=pending, uuid=uuid)
+    record = pb.Operation(framework_id=framework_id, agent_id=agent_id, info=info, latest_status=status, uuid=uuid)
     add_operation(master, agent, record)
     send_operation(master, agent, record)
 

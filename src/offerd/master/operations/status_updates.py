@@ -24,10 +24,10 @@ REMEMBERED_OPERATIONS = 64
 
 
 def on_operation_status(master: Master, sender: str, message: internal.UpdateOperationStatusMessage) -> None:
-    agent = master.agent_at(sender)
+    agent = master.agents.at(sender)
     status = message.status
     operation = agent.operations.get(message.operation_uuid.value) if agent else None
-    master.counts["invalid_operation_status_updates"] += operation is None
+    master.metrics.counts["invalid_operation_status_updates"] += operation is None
     if agent is None:
         return
     if operation is None:
@@ -38,13 +38,13 @@ def on_operation_status(master: Master, sender: str, message: internal.UpdateOpe
         elif status.HasField("operation_id") and (framework := _framework_named(master, message)):
             framework.send(events.operation_update(status))
         return
-    if pending.is_pledged(master, agent, message.operation_uuid):
+    if pending.is_stored(master, agent, message.operation_uuid):
         if status.state == pb.OPERATION_DROPPED:
             if not operation.is_fresh:  # Mesos's agent would apply it twice.
                 operation.is_fresh = True
                 send_operation(master, agent, operation.message)
             return
-        pending.settle(master, agent, message.operation_uuid)
+        pending.confirm(master, agent, message.operation_uuid)
     _record(master, operation, message)
     if framework := framework_awaiting(master, operation):
         status.operation_id.CopyFrom(operation.message.info.id)
@@ -66,7 +66,7 @@ def acknowledge_operation(master: Master, framework: Framework, call: Call.Ackno
         raise InvalidError("Expecting 'agent_id' to be present")
     operation = framework.operations.get(call.operation_id.SerializeToString())
     if operation is None or not operation.agent.connected:
-        master.counts["invalid_operation_status_update_acknowledgements"] += 1
+        master.metrics.counts["invalid_operation_status_update_acknowledgements"] += 1
         return
     for status in operation.message.statuses:
         if status.uuid.value == call.uuid:
@@ -91,7 +91,7 @@ def on_agent_update(
     master: Master, sender: str, message: internal.UpdateSlaveMessage, operations: Iterable[pb.Operation]
 ) -> Job:
     """Compare the master's operations with those that an agent lists after each registration."""
-    agent = master.agent_sending(sender, message.slave_id.SerializeToString())
+    agent = master.agents.sender(sender, message.slave_id.SerializeToString())
     if agent is None:
         return
     if message.HasField("resource_version_uuid"):
@@ -108,16 +108,16 @@ def on_agent_update(
         yield None
         if agent.removed:
             return
-        if uuid in agent.settled_operations:  # The acknowledgement was lost, or has crossed this list.
+        if uuid in agent.acknowledged_operations:  # The acknowledgement was lost, or has crossed this list.
             _acknowledge(master, agent, operation.uuid, operation.latest_status.uuid)
         elif uuid not in agent.operations:
             add_operation(master, agent, operation)
 
 
-def adopt_operations(master: Master, framework: Framework) -> None:
+def claim_orphaned_operations(master: Master, framework: Framework) -> None:
     """Give a returning framework those of its operations that agents reported before it was known."""
-    for operation in [it for it in master.orphaned_operations if framework_awaiting(master, it) is framework]:
-        master.orphaned_operations.remove(operation)
+    for operation in [it for it in master.agents.orphaned_operations if framework_awaiting(master, it) is framework]:
+        master.agents.orphaned_operations.remove(operation)
         framework.operations[operation.message.info.id.SerializeToString()] = operation
 
 
@@ -164,8 +164,8 @@ def _set_latest(master: Master, record: pb.Operation, status: pb.OperationStatus
     """Record the operation's latest status, unless it has ended already. Returns whether it was recorded."""
     if record.latest_status.state in TERMINAL_OPERATION_STATES:
         return False
-    master.operation_counts[record.info.type, record.latest_status.state] -= 1
-    master.operation_counts[record.info.type, status.state] += 1
+    master.metrics.operations[record.info.type, record.latest_status.state] -= 1
+    master.metrics.operations[record.info.type, status.state] += 1
     record.latest_status.CopyFrom(status)
     return True
 
@@ -177,7 +177,7 @@ def _framework_named(master: Master, message: internal.UpdateOperationStatusMess
 def _framework_may_return(master: Master, operation: Operation) -> bool:
     """After a failover, a framework gets as long as an agent does to come back for its feedback."""
     return (
-        operation in master.orphaned_operations
+        operation in master.agents.orphaned_operations
         and not master.is_removed(ids.encode(operation.message.framework_id.value))
         and master.clock.time() - operation.agent.reregistered_at < master.settings.agent_reregister_timeout
     )
@@ -185,9 +185,9 @@ def _framework_may_return(master: Master, operation: Operation) -> bool:
 
 def _acknowledge(master: Master, agent: Agent, operation_uuid: pb.UUID, status_uuid: pb.UUID) -> None:
     if operation_uuid.value:
-        agent.settled_operations = (*agent.settled_operations[-REMEMBERED_OPERATIONS:], operation_uuid.value)
+        agent.acknowledged_operations = (*agent.acknowledged_operations[-REMEMBERED_OPERATIONS:], operation_uuid.value)
         message = internal.AcknowledgeOperationStatusMessage(status_uuid=status_uuid, operation_uuid=operation_uuid)
-        master.store.when_durable(partial(master.tell, agent.pid, message))  # See `pledges.settle`.
+        master.store.when_durable(partial(master.tell, agent.pid, message))  # See `pending.confirm`.
 
 
 def _latest(operation: Operation) -> pb.OperationStatus:
@@ -201,7 +201,7 @@ def _latest(operation: Operation) -> pb.OperationStatus:
 
 def _status_of_unknown(master: Master, asked: Call.ReconcileOperations.Operation) -> pb.OperationStatus:
     agent_id = asked.agent_id.SerializeToString() if asked.HasField("agent_id") else b""
-    if agent_id in master.awaited_agents:
+    if agent_id in master.agents.recovered:
         state, finding = pb.OPERATION_RECOVERING, "Agent is recovered but has not re-registered"
     elif agent_id in master.registry.unreachable:
         state, finding = pb.OPERATION_UNREACHABLE, "Agent is unreachable"

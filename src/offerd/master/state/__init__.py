@@ -1,0 +1,4 @@
+"""All that the master knows, with no handlers.
+
+Begin with `Master` in `master`. `records` has the agents, frameworks and tasks, and `lifecycle` their states.
+"""

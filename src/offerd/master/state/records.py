@@ -1,7 +1,7 @@
 """What the master knows of each framework, agent, task, executor and operation.
 
-Amounts of resources are not here: the allocator keeps those books, and each record has its `account` or `holding`
-there. IDs are the bytes of their messages (see `offerd.wire.ids`).
+The allocator accounts for resources, so a record refers to its `account` or `allocation` there. IDs are the bytes of
+their messages (see `offerd.wire.ids`).
 """
 
 from __future__ import annotations
@@ -10,12 +10,23 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from offerd import allocator
+from offerd.master.state.lifecycle import (
+    CONNECTED_STATES,
+    FRAMEWORK_TRANSITIONS,
+    REMOVAL_STATES,
+    AgentState,
+    FrameworkChange,
+    FrameworkState,
+)
+from offerd.model.access.acls import Permits
+from offerd.model.errors import require
 from offerd.model.history import History
+from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import Format
 from offerd.model.services import EventStream, Timer
 from offerd.wire.cache import BoundedCache
@@ -23,15 +34,11 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.allocator_pb2 import InverseOfferStatus
 from offerd.wire.proto.internal_pb2 import ShutdownExecutorMessage, UpdateFrameworkMessage
 
-if TYPE_CHECKING:
-    from offerd.master.validation.executors import ExecutorSpec
-    from offerd.master.views.snapshot import AgentListing
-
 TaskState: TypeAlias = "pb.TaskState.ValueType"
 Capability = pb.FrameworkInfo.Capability
 
 
-user_named: BoundedCache[bytes, bytes] = BoundedCache(bytes)  # One copy of a name for all its tasks.
+interned_users: BoundedCache[bytes, bytes] = BoundedCache(bytes)  # All tasks of a user share one copy.
 
 
 def tally() -> defaultdict[Any, int]:
@@ -42,13 +49,57 @@ class TaskListing(msgspec.Struct, eq=False, gc=False):
     """A task at one moment, as the bytes of a `Task`. A change makes a new one, so a reader's list stays consistent."""
 
     encoded: bytes
-    user: bytes  # Empty if it is its framework's.
-    json: bytes | None = None  # These two are filled in by the first reader of each.
+    user: bytes  # Empty if the task runs as its framework's user.
+    json: bytes | None = None  # The first reader of each of these two renderings fills it in.
     legacy_json: bytes | None = None
 
 
+@dataclass(slots=True)
+class AgentListing:
+    """An agent at one moment. A change makes a new listing, so a reader's list stays consistent."""
+
+    id: bytes
+    encoded_info: bytes
+    pid: str
+    version: str
+    capabilities: frozenset[int]
+    active: bool
+    deactivated: bool
+    drain: pb.DrainInfo | None
+    drain_started_at: float
+    registered_at: float
+    reregistered_at: float
+    total: Resources
+    used: dict[str, Resources]  # By the role that it is allocated to.
+    offered: dict[str, Resources]
+    # The rest are caches, each filled in by its first reader. `replace` does not copy them.
+    legacy_json: bytes | None = field(default=None, init=False)
+    encoded: bytes | None = field(default=None, init=False)
+    json: bytes | None = field(default=None, init=False)
+    restricted: tuple[Permits, AgentListing | None] | None = field(default=None, init=False)
+
+
+@dataclass(slots=True)
+class Claim:
+    """The validated resources of a task or an executor. Tasks that ask for the same resources share one claim."""
+
+    resources: Resources
+    encoded: tuple[bytes, ...]  # Entry for entry, with the role and in the format that agents expect.
+
+
+class ExecutorSpec(NamedTuple):
+    id: bytes
+    encoded: bytes  # With its framework's ID and its role, as the agent gets it.
+    claim: Claim
+    user: bytes | None
+    canonical: bytes  # Equal for two executors that Mesos takes to be the same, apart from their resources.
+
+    def same_as(self, other: ExecutorSpec) -> bool:
+        return self.canonical == other.canonical and self.claim.resources == other.claim.resources
+
+
 class Dropped(NamedTuple):
-    """How many a history has forgotten, and how many of those had failed."""
+    """How many entries a history has dropped, and how many of those had failed."""
 
     dropped: int = 0
     dropped_failures: int = 0
@@ -64,19 +115,18 @@ class Framework:
     completed_tasks: History[TaskListing]
     info: pb.FrameworkInfo = field(init=False)
     encoded_info: bytes = b""
-    introduction: bytes = b""  # The UpdateFrameworkMessage for its agents.
+    update_message: bytes = b""  # The UpdateFrameworkMessage for its agents.
     capabilities: frozenset[int] = frozenset()
     roles: tuple[str, ...] = ()
     resource_format: Format = Format.FLAT
     offer_constraints: bytes = b""
 
+    state: FrameworkState = FrameworkState.RECOVERED  # Changed only by `advance`.
     stream: EventStream | None = None  # None while it is not connected.
     stream_id: bytes = b""
     pid: str = ""  # Only for a v0 driver.
-    recovered: bool = True  # Known only from agents' reports, so far.
-    removed: bool = False
     failover_timer: Timer | None = None
-    expires_at: float | None = None  # When that timer is due.
+    expires_at: float | None = None  # When the failover timer is due.
     registered_at: float = 0.0
     reregistered_at: float = 0.0
     unregistered_at: float = 0.0
@@ -89,7 +139,7 @@ class Framework:
     shadowed_tasks: dict[Task, None] = field(default_factory=dict)
     unreachable_tasks: dict[bytes, Task] = field(default_factory=dict)
     executors: dict[Executor, None] = field(default_factory=dict)
-    operations: dict[bytes, Operation] = field(default_factory=dict)  # Those with an ID, by it.
+    operations: dict[bytes, Operation] = field(default_factory=dict)  # Those that have an ID, by that ID.
     inverse_offers: dict[bytes, InverseOfferState] = field(default_factory=dict)
 
     # For metrics, by type. A task counts under its present state, and stays counted once that is terminal.
@@ -99,12 +149,25 @@ class Framework:
     operation_counts: defaultdict[int, int] = field(default_factory=tally)
     offer_counts: defaultdict[str, int] = field(default_factory=tally)
 
+    def advance(self, change: FrameworkChange) -> None:
+        require((self.state, change) in FRAMEWORK_TRANSITIONS, "impossible change", state=self.state, change=change)
+        self.state = FRAMEWORK_TRANSITIONS[self.state, change]
+
+    @property
+    def recovered(self) -> bool:
+        """Whether the framework is known only from agents' reports. Mesos still says so after its removal."""
+        return self.state is FrameworkState.RECOVERED or (self.removed and not self.registered_at)
+
+    @property
+    def removed(self) -> bool:
+        return self.state is FrameworkState.REMOVED
+
     def describe(self, info: pb.FrameworkInfo) -> None:
-        """Call it after a change of `pid` too."""
+        """Set the framework's info and what follows from it. Call this after a change of `pid` too."""
         self.encoded_info = info.SerializeToString()
-        introduction = UpdateFrameworkMessage(framework_id=info.id, framework_info=info, pid=self.pid)
-        self.introduction = introduction.SerializeToString()
-        self.info = pb.FrameworkInfo.FromString(self.encoded_info)  # A part of a call would keep all the call alive.
+        update_message = UpdateFrameworkMessage(framework_id=info.id, framework_info=info, pid=self.pid)
+        self.update_message = update_message.SerializeToString()
+        self.info = pb.FrameworkInfo.FromString(self.encoded_info)  # A copy, so that the call can be freed.
         self.capabilities = capabilities_of(info)
         self.roles = roles_of(info)
         self.resource_format = Format.STACK if Capability.RESERVATION_REFINEMENT in self.capabilities else Format.FLAT
@@ -119,7 +182,7 @@ class Framework:
         return bool(self.tasks or self.shadowed_tasks or self.executors or self.unreachable_tasks)
 
     def agents(self) -> list[Agent]:
-        """Where it has something running."""
+        """The agents where the framework has a task or an executor."""
         work = chain(self.tasks.values(), self.shadowed_tasks, self.executors)
         return list(dict.fromkeys(map(attrgetter("agent"), work)))
 
@@ -135,31 +198,41 @@ class Agent:
     offerd_version: str = ""  # Empty for an agent of Mesos, or of offerd 0.1.0.
     capabilities: frozenset[int] = frozenset()
     resource_version: bytes = b""  # A ResourceVersionUUID, if the agent has one.
-    offer_part: bytes = b""  # The fields that all its offers have in common.
-    machine: bytes = b""  # See `machines.machine_key`.
+    offer_fields: bytes = b""  # The fields that all its offers have in common.
+    machine: bytes = b""  # See `registry.machines.machine_key`.
     window: bytes | None = None  # The Unavailability of its planned maintenance.
     deactivated: bool = False
-    awaits_pledges: bool = False  # See `pledges`.
-    missed_an_operation: bool = False  # The books have its result, until the agent registers again.
+    awaits_confirmation: bool = (
+        False  # It gets no offers until it confirms stored operations: see `operations.pending`.
+    )
+    missed_an_operation: bool = False  # An operation failed, and the master's totals are wrong until the next report.
     drain: pb.DrainInfo | None = None
     drain_started_at: float = 0.0
-    drain_timer: Timer | None = None  # For the executors that outlast a forced drain's kills.
-    may_be_draining: bool = False  # By its own account, until it is told that the drain is over.
+    drain_timer: Timer | None = None  # Shuts down the executors that outlast a forced drain's kills.
+    may_be_draining: bool = False  # The agent may think that it is draining, until it is told otherwise.
 
-    connected: bool = True
-    removed: bool = False
+    state: AgentState = AgentState.ADMITTING  # Changed only by `Agents.advance`.
     unanswered_pings: int = 0
     return_timer: Timer | None = None
     registered_at: float = 0.0
     reregistered_at: float = 0.0
-    offered_at: float = 0.0  # Its last offer, or else its joining, by the monotonic clock.
-    listing: AgentListing | None = None  # Out of date while the agent is in `Master.stale_agents`.
+    offered_at: float = 0.0  # When it was last offered, or else joined, by the monotonic clock.
+    listing: AgentListing | None = None  # May be out of date: read it through `views.listings.current_listing`.
 
     tasks: dict[tuple[bytes, bytes], Task] = field(default_factory=dict)  # By framework's ID and task's ID.
     executors: dict[bytes, dict[bytes, Executor]] = field(default_factory=dict)  # By framework's ID, then its own.
     operations: dict[bytes, Operation] = field(default_factory=dict)  # By UUID.
-    operation_bytes: dict[bytes, int] = field(default_factory=dict)  # Of the unacknowledged, by framework's ID.
-    settled_operations: tuple[bytes, ...] = ()  # The UUIDs of the last few that were acknowledged.
+    operation_bytes: dict[bytes, int] = field(default_factory=dict)  # Unacknowledged bytes by framework's ID.
+    acknowledged_operations: tuple[bytes, ...] = ()  # The UUIDs of the last few that were acknowledged.
+
+    @property
+    def connected(self) -> bool:
+        return self.state in CONNECTED_STATES
+
+    @property
+    def removed(self) -> bool:
+        """Whether its removal has begun. A record stays removed, and an agent that returns gets a new one."""
+        return self.state in REMOVAL_STATES
 
     def executor(self, framework_id: bytes, executor_id: bytes) -> Executor | None:
         return executors.get(executor_id) if (executors := self.executors.get(framework_id)) else None
@@ -180,7 +253,7 @@ class Task(msgspec.Struct, eq=False):
     update_uuid: bytes = b""
     history: bytes | None = None  # The state of each status in its listing. None until someone has looked.
     accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.
-    holding: allocator.Allocation | None = None  # None once its resources are free.
+    allocation: allocator.Allocation | None = None  # None once its resources are free.
     kill: bytes = b""  # The last KillTaskMessage, which is sent again whenever its agent returns.
     preempted: bool = False
 
@@ -190,8 +263,8 @@ class Executor:
     spec: ExecutorSpec
     framework: Framework
     agent: Agent
-    holding: allocator.Allocation = field(init=False)
-    shutdown: ShutdownExecutorMessage | None = None  # It is sent again whenever its agent returns.
+    allocation: allocator.Allocation = field(init=False)
+    shutdown: ShutdownExecutorMessage | None = None  # Sent again whenever the agent returns.
 
 
 @dataclass(slots=True, eq=False)
@@ -199,8 +272,8 @@ class Operation:
     agent: Agent
     message: pb.Operation
     size: int = 0  # As counted in `Agent.operation_bytes`.
-    is_fresh: bool = True  # Sent since its agent last returned, which set the books back to the agent's word.
-    crossed_a_return: bool = False  # See `admission._crosses_an_operation`.
+    is_fresh: bool = True  # Whether it was sent after the agent's last report, and so is not counted in that.
+    crossed_a_report: bool = False  # See `agents.reregistration._crosses_an_operation`.
 
 
 @dataclass(slots=True, eq=False)
@@ -211,7 +284,7 @@ class InverseOfferState:
     framework: Framework
     status: InverseOfferStatus
     quiet_until: float = 0.0
-    # The inverse offer that is out, if there is one.
+    # The outstanding inverse offer, if there is one.
     offer_id: bytes = b""
     encoded: bytes = b""
     made_at: float = 0.0
@@ -223,7 +296,7 @@ def capabilities_of(info: pb.FrameworkInfo) -> frozenset[int]:
 
 
 def tenant_of(info: pb.FrameworkInfo) -> str:
-    """Whose framework it is, where a bound is shared out."""
+    """Who the framework counts against, where a limit is shared fairly."""
     return info.principal or info.user
 
 

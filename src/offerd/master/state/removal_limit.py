@@ -1,4 +1,4 @@
-"""A limit on how fast agents are given up on, so that a fault of the network does not empty the cluster at once."""
+"""--agent_removal_rate_limit, which keeps a fault of the network from emptying the cluster at once."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,7 +13,7 @@ class RemovalLimit:
         self._pausing = False
 
     def ask(self, agent_id: bytes, remove: Callable[[], bool]) -> None:
-        """`remove` is called in its turn. It returns False if the agent has been heard from, which uses up no turn."""
+        """Call `remove` when the limit allows. If the agent was heard from, it returns False, which uses up no turn."""
         if agent_id not in self._waiting:
             self._counts["slave_unreachable_scheduled"] += 1
             self._waiting[agent_id] = remove

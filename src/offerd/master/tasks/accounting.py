@@ -8,7 +8,7 @@ from offerd.master import events
 from offerd.master.state.master import Master
 from offerd.master.state.records import Executor, Framework, Task, TaskListing, TaskState
 from offerd.master.tasks.size_limits import MAX_STATUS_BYTES, MAX_STATUSES, kept_status
-from offerd.master.tasks.statuses import Reason, about, master_status
+from offerd.master.tasks.statuses import Reason, master_status, status_subject
 from offerd.model.tasks import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
@@ -25,9 +25,8 @@ def add_task(master: Master, task: Task) -> None:
     if task.framework.tasks.setdefault(task.id, task) is not task:
         task.framework.shadowed_tasks[task] = None
     task.framework.task_counts[task.state] += 1
-    master.stale_agents.add(task.agent)
-    if master.watchers.streams:
-        master.watchers.task_added(task)
+    if master.subscribers.streams:
+        master.subscribers.task_added(task)
 
 
 def record_status(
@@ -48,7 +47,7 @@ def record_status(
             release_task(master, task)
         _count(master, task.framework, latest_state, status)
     if task.accepted_at is not None and state == pb.TASK_RUNNING:
-        master.launch_latency.observe(master.clock.monotonic() - task.accepted_at)
+        master.metrics.launch_latency.observe(master.clock.monotonic() - task.accepted_at)
         task.accepted_at = None
     update = b""
     if uuid := status.uuid:
@@ -56,8 +55,8 @@ def record_status(
         update = _UPDATE_STATES[state] + field(_UPDATE_UUID, uuid)
     history = _history_of(encoded) if task.history is None else task.history
     is_repeat = bool(history) and history[-1] == state
-    if master.watchers.streams and (not is_repeat or status.reason in _PROBE_REASONS):
-        master.watchers.task_updated(task, told)
+    if master.subscribers.streams and (not is_repeat or status.reason in _PROBE_REASONS):
+        master.subscribers.task_updated(task, told)
     if is_repeat or len(history) >= MAX_STATUSES:
         encoded = _without_status(encoded, -1 if is_repeat else 0)
         history = history[:-1] if is_repeat else history[1:]
@@ -85,18 +84,17 @@ def _count(master: Master, framework: Framework, state: TaskState, status: views
     framework.task_counts[state] += 1
     if state in TERMINAL_TASK_STATES or state == pb.TASK_UNREACHABLE:
         has_reason = status.HasField("reason") and status.state == state
-        master.task_ends[state, status.source, status.reason if has_reason else None] += 1
+        master.metrics.task_ends[state, status.source, status.reason if has_reason else None] += 1
 
 
 def release_task(master: Master, task: Task) -> None:
-    if task.holding:
-        master.allocator.release(task.holding)
-        task.holding = None
-        master.stale_agents.add(task.agent)
+    if task.allocation:
+        master.allocator.release(task.allocation)
+        task.allocation = None
         if task.kill and task.agent.connected:  # On a disconnected agent, the task may still be running.
             master.registry.kills.discard(task.agent.id, (task.framework.id, task.id))
         if task.agent.drain and task.agent.drain.config.force:
-            master.on_agent_emptied(task.agent)
+            master.check_drain_soon(task.agent)
 
 
 def remove_task(master: Master, task: Task) -> None:
@@ -107,7 +105,7 @@ def remove_task(master: Master, task: Task) -> None:
     else:
         del task.framework.shadowed_tasks[task]
     if task.agent.drain and not task.agent.tasks:
-        master.on_agent_emptied(task.agent)
+        master.check_drain_soon(task.agent)
 
 
 def complete_task(master: Master, task: Task) -> None:
@@ -123,11 +121,11 @@ def list_completed(task: Task) -> None:
     framework.completed_tasks.add(task.listing, failed, len(task.listing.encoded))
 
 
-def declare(
+def declare_state(
     master: Master, task: Task, state: TaskState, reason: Reason, message: str, since: pb.TimeInfo | None = None
 ) -> None:
     """Record a task state that the master itself has decided on, and tell the framework."""
-    subject = about(task.id, task.agent.id, task.executor_id, since)
+    subject = status_subject(task.id, task.agent.id, task.executor_id, since)
     status = master_status(master, task.framework, state, reason, message, subject)
     record_status(master, task, _tell(task.framework, status), status)
 
@@ -136,7 +134,7 @@ def refuse_task(
     master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, task: views.TaskInfo
 ) -> None:
     """Tell the framework of a task that was never launched."""
-    subject = about(task.task_id, task.agent_id)
+    subject = status_subject(task.task_id, task.agent_id)
     status = _tell(framework, master_status(master, framework, state, reason, message, subject))
     _count(master, framework, status.state, status)
 
@@ -149,13 +147,11 @@ def _tell(framework: Framework, status: bytes) -> views.TaskStatus:
 def add_executor(master: Master, executor: Executor) -> None:
     executor.agent.executors.setdefault(executor.framework.id, {})[executor.spec.id] = executor
     executor.framework.executors[executor] = None
-    master.stale_agents.add(executor.agent)
 
 
 def remove_executor(master: Master, executor: Executor) -> None:
-    master.allocator.release(executor.holding)
+    master.allocator.release(executor.allocation)
     siblings = executor.agent.executors[executor.framework.id]
     del siblings[executor.spec.id], executor.framework.executors[executor]
     if not siblings:
         del executor.agent.executors[executor.framework.id]
-    master.stale_agents.add(executor.agent)

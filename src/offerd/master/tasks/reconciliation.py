@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
-from offerd.master.tasks.statuses import about, report, report_known
+from offerd.master.tasks.statuses import send_status, send_task_status, status_subject
 from offerd.model.errors import UnavailableError
 from offerd.model.services import EventStream
 from offerd.wire.proto import mesos_pb2 as pb
@@ -18,7 +18,7 @@ def reconcile(master: Master, framework: Framework, call: views.SchedulerCall.Re
     if not call.tasks:
         master.backlog.repeat((_answer_all, framework), _answer_all(master, framework, framework.stream))
     elif (waiting := framework.tasks_to_reconcile) < MAX_WAITING_TASKS:
-        master.spread(_answer_named(master, framework, call))
+        master.backlog.begin(_answer_named(master, framework, call))
     else:
         raise UnavailableError(f"{waiting} tasks are being reconciled already; wait for their updates, and ask again")
 
@@ -27,11 +27,11 @@ def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_i
     if task := framework.tasks.get(task_id):
         # Never ahead of the updates that the framework is being sent, or it would see states out of order.
         state = task.state if task.update_state is None else task.update_state
-        report_known(master, task, state, RECONCILIATION, "Reconciliation: Latest task state")
+        send_task_status(master, task, state, RECONCILIATION, "Reconciliation: Latest task state")
         return
-    if agent_id in master.awaited_agents or agent_id in master.agents_in_transit:
+    if agent_id in master.agents.recovered or master.agents.is_in_transition(agent_id):
         return  # The task may be alive on an agent that has yet to report. The framework asks again.
-    if not agent_id and master.awaited_agents:
+    if not agent_id and master.agents.recovered:
         return
     since = master.registry.unreachable.get(agent_id)
     if agent_id in master.agents:
@@ -42,8 +42,8 @@ def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_i
         state, finding = pb.TASK_GONE_BY_OPERATOR, "gone"
     else:
         state, finding = pb.TASK_UNKNOWN, "unknown"
-    subject = about(task_id, agent_id, since=since)
-    report(master, framework, state, RECONCILIATION, f"Reconciliation: Task is {finding}", subject)
+    subject = status_subject(task_id, agent_id, since=since)
+    send_status(master, framework, state, RECONCILIATION, f"Reconciliation: Task is {finding}", subject)
 
 
 def _answer_all(master: Master, framework: Framework, stream: EventStream | None) -> Iterator[None]:

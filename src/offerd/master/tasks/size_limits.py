@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-from offerd.master.state.records import Agent, Framework
-from offerd.master.validation.executors import ExecutorSpec
+from offerd.master.state.records import Agent, ExecutorSpec, Framework
 from offerd.model.errors import InvalidError
 from offerd.wire.proto import views_pb2 as views
 

@@ -25,13 +25,15 @@ _TIMESTAMP_TAG = views.TaskStatus(timestamp=0).SerializeToString().removesuffix(
 def master_status(
     master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, subject: bytes
 ) -> bytes:
-    """Encode a status. `subject` holds the encoded fields that name the task, as `about` makes them."""
+    """Encode a status. `subject` holds the encoded fields that name the task, as `status_subject` makes them."""
     if state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in framework.capabilities:
         state = pb.TASK_LOST
-    return b"".join((subject, _verdicts[state, reason, message], _pack_double(master.clock.time())))
+    return b"".join((subject, _status_tails[state, reason, message], _pack_double(master.clock.time())))
 
 
-def about(task_id: bytes, agent_id: bytes, executor_id: bytes = b"", since: pb.TimeInfo | None = None) -> bytes:
+def status_subject(
+    task_id: bytes, agent_id: bytes, executor_id: bytes = b"", since: pb.TimeInfo | None = None
+) -> bytes:
     """Encode the fields of a status that name its task. `since` is when the agent became unreachable."""
     subject = field(_TASK_ID, task_id)
     if agent_id:
@@ -43,28 +45,28 @@ def about(task_id: bytes, agent_id: bytes, executor_id: bytes = b"", since: pb.T
     return subject
 
 
-def report(
+def send_status(
     master: Master, framework: Framework, state: TaskState, reason: Reason, message: str, subject: bytes
 ) -> None:
     """Send the framework a status, without changing any record."""
     framework.send(events.update(master_status(master, framework, state, reason, message, subject)))
 
 
-def report_known(master: Master, task: Task, state: TaskState, reason: Reason, message: str) -> None:
+def send_task_status(master: Master, task: Task, state: TaskState, reason: Reason, message: str) -> None:
     """Send a status of a known task, repeating what its last status said of its health and its container."""
-    subject = about(task.id, task.agent.id, task.executor_id)
+    subject = status_subject(task.id, task.agent.id, task.executor_id)
     if history := views.TaskHistory.FromString(task.listing.encoded).statuses:
         details = history[-1]
         details.DiscardUnknownFields()
         subject += details.SerializeToString()
-    report(master, task.framework, state, reason, message, subject)
+    send_status(master, task.framework, state, reason, message, subject)
 
 
-def _encode_verdict(verdict: tuple[TaskState, Reason, str]) -> bytes:
+def _encode_status_tail(verdict: tuple[TaskState, Reason, str]) -> bytes:
     """Encode the fields that many statuses share, followed by the tag of the timestamp."""
     state, reason, message = verdict
     status = views.TaskStatus(state=state, source=pb.TaskStatus.SOURCE_MASTER, reason=reason, message=message)
     return status.SerializeToString() + _TIMESTAMP_TAG
 
 
-_verdicts = BoundedCache(_encode_verdict, size=lambda verdict: len(verdict[2]))
+_status_tails = BoundedCache(_encode_status_tail, size=lambda verdict: len(verdict[2]))

@@ -5,7 +5,7 @@ from collections.abc import Container
 from offerd.master.registry.tables import TaskKey
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Task, TaskState
-from offerd.master.tasks.accounting import declare, list_completed
+from offerd.master.tasks.accounting import declare_state, list_completed
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -16,7 +16,7 @@ def list_unreachable(master: Master, task: Task) -> None:
     if namesake := listed.get(task.id):
         _forget(master, namesake)
     listed[task.id] = task
-    master.unreachable_tasks.setdefault(task.agent.id, {})[task] = None
+    master.agents.unreachable_tasks.setdefault(task.agent.id, {})[task] = None
     if len(listed) > master.settings.max_unreachable_tasks_per_framework:
         _forget(master, next(iter(listed.values())))
 
@@ -34,22 +34,22 @@ def forget_unreachable(
 
     Tasks that are not among the `reported` ones get `state` as their last update.
     """
-    for task in list(master.unreachable_tasks.get(agent_id, ())):
+    for task in list(master.agents.unreachable_tasks.get(agent_id, ())):
         framework = task.framework
         # Without PARTITION_AWARE it was told TASK_LOST. If it reused the ID, the update would seem the new task's.
         is_waiting = Capability.PARTITION_AWARE in framework.capabilities and task.id not in framework.tasks
         is_missing = (framework.id, task.id) not in reported
         if is_missing and is_waiting:
-            declare(master, task, state, pb.TaskStatus.REASON_RECONCILIATION, message)
+            declare_state(master, task, state, pb.TaskStatus.REASON_RECONCILIATION, message)
         _forget(master, task)
         if is_missing and task.state in TERMINAL_TASK_STATES:
             list_completed(task)
 
 
 def _forget(master: Master, task: Task) -> None:
-    neighbours = master.unreachable_tasks[task.agent.id]
+    neighbours = master.agents.unreachable_tasks[task.agent.id]
     del neighbours[task], task.framework.unreachable_tasks[task.id]
     if not neighbours:
-        del master.unreachable_tasks[task.agent.id]
+        del master.agents.unreachable_tasks[task.agent.id]
     if task.state not in TERMINAL_TASK_STATES:
         task.framework.task_counts[task.state] -= 1

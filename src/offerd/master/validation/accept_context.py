@@ -30,7 +30,7 @@ class AcceptContext:
             raise InvalidOffersError("The agent or the framework changed while the ACCEPT was being carried out")
 
 
-def brief(error: OfferdError) -> str:
+def shorten_error(error: OfferdError) -> str:
     """Shorten an error, which may quote a long value and is repeated for each task or operation that it fails."""
     text, half = str(error), MAX_ERROR_LENGTH // 2
     return text if len(text) <= MAX_ERROR_LENGTH else f"{text[:half]} ... {text[-half:]}"

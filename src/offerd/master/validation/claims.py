@@ -1,9 +1,9 @@
 """Validates the resources that a task or an executor asks for, and caches the result as a `Claim`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from offerd.master.state.records import Claim
 from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import Resources, ShortfallError
 from offerd.model.resources.decoding import Entry, decode_entry, from_entries
@@ -15,14 +15,6 @@ from offerd.wire.steps import Steps
 
 SMALL_BYTES = 8 << 10
 MAX_TASK_RESOURCES = 10_000  # A task is listed in one step.
-
-
-@dataclass(slots=True)
-class Claim:
-    """Tasks that ask for the same share one of these."""
-
-    resources: Resources
-    encoded: tuple[bytes, ...]  # Entry for entry, with the role and in the format that agents expect.
 
 
 def claim_of(role: str, encoded: Iterable[bytes]) -> Claim:

@@ -1,8 +1,9 @@
 """Validates an `ExecutorInfo`. The result is cached by the message's bytes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from offerd.master.validation.claims import Claim, claim_of
+from offerd.master.state.records import ExecutorSpec
+from offerd.master.validation.claims import claim_of
 from offerd.master.validation.commands import check_container, check_environment, declared_cgroup_sharing
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
@@ -16,17 +17,6 @@ from offerd.wire.proto import mesos_pb2 as pb
 Executor = pb.ExecutorInfo
 
 GROUP_MINIMUM = {"cpus": UNIT // 100, "mem": 32 * UNIT, "disk": 1}
-
-
-class ExecutorSpec(NamedTuple):
-    id: bytes
-    encoded: bytes  # With its framework's ID and its role, as the agent gets it.
-    claim: Claim
-    user: bytes | None
-    essence: bytes  # Equal for two that Mesos takes to be the same, leaving aside their resources.
-
-    def same_as(self, other: "ExecutorSpec") -> bool:
-        return self.essence == other.essence and self.claim.resources == other.claim.resources
 
 
 def task_executor(framework_id: bytes, role: str, encoded: bytes) -> ExecutorSpec:
@@ -52,8 +42,8 @@ def spec_of(info: pb.ExecutorInfo, role: str) -> ExecutorSpec:
     copy.labels.SetInParent()
     resources = Executor(resources=map(pb.Resource.FromString, claim.encoded)).SerializePartialToString()
     user = info.command.user.encode() or None
-    essence = fields(1, [copy.SerializeToString(), *in_order])
-    return ExecutorSpec(info.executor_id.SerializeToString(), encoded + resources, claim, user, essence)
+    canonical = fields(1, [copy.SerializeToString(), *in_order])
+    return ExecutorSpec(info.executor_id.SerializeToString(), encoded + resources, claim, user, canonical)
 
 
 def _for_task(key: tuple[Any, ...]) -> ExecutorSpec:

@@ -58,8 +58,8 @@ def read_subscription(
         steps = allocator.read_subscription_in_steps(
             call.framework_info, call.suppressed_roles[:], call.offer_constraints
         )
-        terms = yield from steps
+        checked = yield from steps
     except InvalidError as error:
         return InvalidError(str(error))
     yield None
-    return terms
+    return checked

@@ -14,8 +14,8 @@ AgentCapability = pb.AgentInfo.Capability
 MAX_UNACKNOWLEDGED_BYTES = 32 << 20
 
 
-def check_framework_operation(operation: Operation, conversion: Conversion, accepting: AcceptContext) -> None:
-    framework, agent, role = accepting.framework, accepting.agent, accepting.role
+def check_framework_operation(operation: Operation, conversion: Conversion, context: AcceptContext) -> None:
+    framework, agent, role = context.framework, context.agent, context.role
     if operation.reserve.source:
         raise InvalidError("Only an operator can change a reservation, with 'source'")
     if operation.HasField("id"):
@@ -28,7 +28,7 @@ def check_framework_operation(operation: Operation, conversion: Conversion, acce
                 f"The framework has {MAX_UNACKNOWLEDGED_BYTES} bytes of unacknowledged operations on this agent; "
                 "acknowledge their statuses first"
             )
-    check_operation(operation, conversion, agent, accepting.acceptance.total, principal_of(framework.info))
+    check_operation(operation, conversion, agent, context.acceptance.total, principal_of(framework.info))
     for kind in conversion.converted.kinds():
         if operation.type == Operation.RESERVE and kind.role != role:
             raise InvalidError(

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from offerd.master.state.records import Agent
+from offerd.master.state.records import Agent, Claim
 from offerd.master.validation.accept_context import AcceptContext
-from offerd.master.validation.claims import Claim, claim_of
+from offerd.master.validation.claims import claim_of
 from offerd.master.validation.commands import check_container, check_environment, check_probe, declared_cgroup_sharing
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
@@ -23,13 +23,13 @@ from offerd.wire.proto import views_pb2 as views
 M = TypeVar("M", bound=Message)
 
 
-def check_task(task: views.TaskInfo, accepting: AcceptContext, asked: list[bytes], claim: Claim | None) -> Claim:
+def check_task(task: views.TaskInfo, context: AcceptContext, asked: list[bytes], claim: Claim | None) -> Claim:
     """Make the checks that apply to every task, and fill in or upgrade the fields that Mesos does.
 
     `asked` is the task's encoded resources. `claim` is their validated form, if the caller has it already.
     """
-    accepting.require_offers()
-    task_id, has, framework, agent = task.task_id, task.HasField, accepting.framework, accepting.agent
+    context.require_offers()
+    task_id, has, framework, agent = task.task_id, task.HasField, context.framework, context.agent
     validate_id(ids.raw(task_id))
     if task_id in framework.tasks:
         raise InvalidError(f"Task has duplicate ID: {ids.text(task_id)}")
@@ -50,7 +50,7 @@ def check_task(task: views.TaskInfo, accepting: AcceptContext, asked: list[bytes
     if not asked:
         raise InvalidError("Task uses no resources")
     try:
-        claim = claim or claim_of(accepting.role, asked)
+        claim = claim or claim_of(context.role, asked)
     except InvalidError as error:
         raise InvalidError(f"Task uses invalid resources: {error}") from None
     task.resources[:] = claim.encoded

@@ -17,11 +17,11 @@ def _histogram(name: str, meaning: str) -> Family:
 
 ELECTED = _gauge("elected", "1 on the master that leads, and 0 on a standby.")
 UPTIME = _gauge("uptime_seconds", "Time since this master began to lead, or since a standby started.")
-WATCHERS = _gauge("event_subscribers", "Open streams of operator events.")
+SUBSCRIBERS = _gauge("event_subscribers", "Open streams of operator events.")
 
 AGENTS = _gauge("agents", "Agents that are active, inactive or unreachable.", "state")
 AGENTS_DISCONNECTED = _gauge("agents_disconnected", "Inactive agents whose connection has broken.")
-AGENTS_IN_TRANSIT = _gauge("agents_in_transit", "Agents whose joining or leaving is being written to the registry.")
+AGENTS_IN_TRANSITION = _gauge("agents_in_transit", "Agents whose joining or leaving is being written to the registry.")
 AGENT_REGISTRATIONS = _counter("agent_registrations", "Agents that joined as new, or returned.", "kind")
 AGENT_REMOVALS = _counter("agent_removals", "Agents that were unhealthy, unregistered or replaced.", "reason")
 FRAMEWORKS = _gauge("frameworks", "Frameworks that are active or inactive.", "state")

@@ -10,8 +10,9 @@ import msgspec
 
 from offerd.allocator import Offer
 from offerd.master.state.master import Master
-from offerd.master.state.records import Capability, Executor, TaskListing, capabilities_of
-from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot, take_snapshot
+from offerd.master.state.records import AgentListing, Capability, Executor, TaskListing, capabilities_of
+from offerd.master.views.listings import FrameworkListing, Snapshot
+from offerd.master.views.snapshot import take_snapshot
 from offerd.model.access.redaction import shown_executors
 from offerd.model.legacy_json import (
     Json,
@@ -64,7 +65,7 @@ def state(master: Master, about: Mapping[str, object]) -> Pieces:
     yield from json_object(
         members,
         slaves=json_list(map(_agent, snapshot.agents)),
-        recovered_slaves=_awaited(snapshot),
+        recovered_slaves=_recovered(snapshot),
         frameworks=json_list(map(_framework, snapshot.frameworks)),
         completed_frameworks=json_list(map(_framework, snapshot.completed_frameworks)),
     )
@@ -73,7 +74,9 @@ def state(master: Master, about: Mapping[str, object]) -> Pieces:
 def slaves(master: Master, only: str | None) -> Pieces:
     snapshot = yield from take_snapshot(master)
     chosen = [agent for agent in snapshot.agents if agent.id == ids.encode(only)] if only else snapshot.agents
-    yield from json_object({}, slaves=json_list(map(_agent_in_full, chosen)), recovered_slaves=_awaited(snapshot, only))
+    yield from json_object(
+        {}, slaves=json_list(map(_agent_in_full, chosen)), recovered_slaves=_recovered(snapshot, only)
+    )
 
 
 def frameworks(master: Master, only: str | None) -> Pieces:
@@ -184,8 +187,8 @@ def _unreserved(total: Resources) -> Resources:
     return total.filter(lambda kind: not kind.reserved)
 
 
-def _awaited(snapshot: Snapshot, only: str | None = None) -> Pieces:
-    infos = map(pb.AgentInfo.FromString, snapshot.awaited_agents)
+def _recovered(snapshot: Snapshot, only: str | None = None) -> Pieces:
+    infos = map(pb.AgentInfo.FromString, snapshot.recovered_agents)
     return json_list(_encode(agent_info_json(info)) for info in infos if only in (None, info.id.value))
 
 

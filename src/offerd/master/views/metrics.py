@@ -77,7 +77,7 @@ _STATES = {number: name.removeprefix("TASK_").lower() for number, name in TASK_S
 
 def metrics(master: Master) -> Samples:
     """Yield the metrics one at a time, so that a reader can pause."""
-    yield from standing(True, master.clock.time() - master.started_at)
+    yield from election_metrics(True, master.clock.time() - master.started_at)
     for part in (_counters, _members, _resources, _tasks, _operations, _latencies):
         yield from part(master)
     for name in master.allocator.role_names():
@@ -89,14 +89,14 @@ def metrics(master: Master) -> Samples:
             yield from (Sample(it.key, it.value) for it in samples if it) if framework.removed else samples
 
 
-def standing(leads: bool, uptime: float) -> Samples:
+def election_metrics(leads: bool, uptime: float) -> Samples:
     """The metrics that a standby has too."""
     yield Sample("master/elected", leads, families.ELECTED)
     yield Sample("master/uptime_secs", uptime, families.UPTIME)
 
 
 def _counters(master: Master) -> Samples:
-    counts, calls = Counter(master.counts), Counter(master.call_counts)
+    counts, calls = Counter(master.metrics.counts), Counter(master.metrics.calls)
     for name in _COUNTERS.split():
         yield Sample(f"master/{name}", counts[name], *_COUNTER_FAMILIES.get(name, (None, ())))
     for name in _MESSAGES.split():
@@ -117,8 +117,12 @@ def _counters(master: Master) -> Samples:
 
 def _members(master: Master) -> Samples:
     yield Sample("master/outstanding_offers", len(master.offers), families.OFFERS)
-    yield Sample("master/operator_event_stream_subscribers", len(master.watchers.streams), families.WATCHERS)
-    yield Sample("registrar/queued_operations", len(master.agents_in_transit), families.AGENTS_IN_TRANSIT)
+    yield Sample("master/operator_event_stream_subscribers", len(master.subscribers.streams), families.SUBSCRIBERS)
+    yield Sample(
+        "registrar/queued_operations",
+        len(master.agents.in_transition()) + len(master.agents.pending_pids),
+        families.AGENTS_IN_TRANSITION,
+    )
     yield Sample("master/slaves_unreachable", len(master.registry.unreachable), families.AGENTS, ("unreachable",))
     agents, frameworks = list(master.agents.values()), list(master.frameworks.values())
     # An agent that is removed during a pause has lost its account.
@@ -172,7 +176,7 @@ def _tasks(master: Master) -> Samples:
     for framework in list(master.frameworks.values()):
         counts.update(_live_tasks(framework))
         yield None
-    for (state, source, reason), count in list(master.task_ends.items()):
+    for (state, source, reason), count in list(master.metrics.task_ends.items()):
         if state in TERMINAL_TASK_STATES:
             counts[state] += count
         if reason is not None:
@@ -194,7 +198,7 @@ def _operations(master: Master) -> Samples:
     overall: Counter[str] = Counter()
     for kind, kind_name in _OPERATION_TYPES.items():
         if not kind_name.startswith("launch"):
-            counts = {name: master.operation_counts[kind, state] for state, name in _OPERATION_STATES.items()}
+            counts = {name: master.metrics.operations[kind, state] for state, name in _OPERATION_STATES.items()}
             total = sum(counts.values())
             overall.update(counts, total=total)
             yield Sample(f"master/operations/{kind_name}/total", total)
@@ -205,9 +209,9 @@ def _operations(master: Master) -> Samples:
 
 
 def _latencies(master: Master) -> Samples:
-    yield from master.offer_latency.samples(families.OFFER_LATENCY)
-    yield from master.offer_held.samples(families.OFFER_HELD)
-    yield from master.launch_latency.samples(families.LAUNCH_LATENCY)
+    yield from master.metrics.offer_latency.samples(families.OFFER_LATENCY)
+    yield from master.metrics.offer_held.samples(families.OFFER_HELD)
+    yield from master.metrics.launch_latency.samples(families.LAUNCH_LATENCY)
 
 
 def _role(role: RoleView) -> Samples:

@@ -1,16 +1,17 @@
 """The answers to the operator API's reads, as parts that can be written in either encoding."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 from offerd.allocator import by_role
-from offerd.master.offers.sending import encode_offer
+from offerd.master.events import encode_offer
 from offerd.master.state.master import Master
-from offerd.master.state.records import Executor, TaskListing
-from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
+from offerd.master.state.records import Agent, AgentListing, Executor, Framework, TaskListing
+from offerd.master.views.listings import FrameworkListing, Snapshot, list_agent, list_framework
+from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.access.redaction import shown_executors
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import Format, encode_resources, to_messages
@@ -21,8 +22,25 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Response
 
-Framework = Response.GetFrameworks.Framework
+ListedFramework = Response.GetFrameworks.Framework
 ListedExecutor = Response.GetExecutors.Executor
+
+
+# In an event, Mesos gives a framework all of its times, with zero for what has not happened.
+_ZERO_TIMES = ListedFramework(
+    **{f"{name}_time": {"nanoseconds": 0} for name in ("registered", "reregistered", "unregistered")}  # type: ignore[arg-type]
+).SerializePartialToString()
+
+
+def publish_agent_added(master: Master, agent: Agent) -> None:
+    if master.subscribers.streams:
+        master.subscribers.publish("AGENT_ADDED", agent=encode_agent(list_agent(agent)))
+
+
+def publish_framework(master: Master, framework: Framework, is_new: bool) -> None:
+    if master.subscribers.streams:
+        listed = _ZERO_TIMES + encode_framework(list_framework(framework))
+        master.subscribers.publish("FRAMEWORK_ADDED" if is_new else "FRAMEWORK_UPDATED", framework=listed)
 
 
 def get_state(snapshot: Snapshot) -> MessageParts:
@@ -54,14 +72,15 @@ def get_frameworks(snapshot: Snapshot) -> MessageParts:
 
 
 def get_agents(snapshot: Snapshot) -> MessageParts:
-    return MessageParts(agents=CachedItems([snapshot.agents], encode_agent), recovered_agents=snapshot.awaited_agents)
+    return MessageParts(agents=CachedItems([snapshot.agents], encode_agent), recovered_agents=snapshot.recovered_agents)
 
 
 def get_operations(master: Master) -> MessageParts:
     operations = [operation for agent in master.agents.values() for operation in agent.operations.values()]
-    return MessageParts(
-        operations=(it.message.SerializeToString() for it in operations if master.sees_operation(it.message))
-    )
+    messages: Iterable[pb.Operation] = (it.message for it in operations)
+    if isinstance(master, RestrictedMaster):
+        messages = filter(master.sees_operation, messages)
+    return MessageParts(operations=(it.SerializeToString() for it in messages))
 
 
 def get_roles(master: Master) -> MessageParts:
@@ -94,7 +113,7 @@ def _capabilities(capabilities: frozenset[Any]) -> list[bytes]:
 
 
 def encode_framework(framework: FrameworkListing) -> bytes:
-    message = Framework(
+    message = ListedFramework(
         framework_info=framework.info,
         active=framework.active,
         connected=framework.connected,
@@ -106,11 +125,14 @@ def encode_framework(framework: FrameworkListing) -> bytes:
     return b"".join(
         [
             message.SerializeToString(),
-            fields(Framework.OFFERS_FIELD_NUMBER, [encode_offer(it, it.role, Format.STACK) for it in framework.offers]),
-            fields(Framework.INVERSE_OFFERS_FIELD_NUMBER, framework.inverse_offers),
-            fields(Framework.ALLOCATED_RESOURCES_FIELD_NUMBER, _allocated(framework.used)),
-            fields(Framework.OFFERED_RESOURCES_FIELD_NUMBER, _allocated(by_role(framework.offers))),
-            field(Framework.OFFER_CONSTRAINTS_FIELD_NUMBER, framework.offer_constraints),
+            fields(
+                ListedFramework.OFFERS_FIELD_NUMBER,
+                [encode_offer(it, it.role, Format.STACK) for it in framework.offers],
+            ),
+            fields(ListedFramework.INVERSE_OFFERS_FIELD_NUMBER, framework.inverse_offers),
+            fields(ListedFramework.ALLOCATED_RESOURCES_FIELD_NUMBER, _allocated(framework.used)),
+            fields(ListedFramework.OFFERED_RESOURCES_FIELD_NUMBER, _allocated(by_role(framework.offers))),
+            field(ListedFramework.OFFER_CONSTRAINTS_FIELD_NUMBER, framework.offer_constraints),
         ]
     )
 

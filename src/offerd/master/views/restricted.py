@@ -1,6 +1,6 @@
 """The master as far as the ACLs let one principal see it. The views read it as they do the real one.
 
-It has only what this module lists, so a view that reads anything else fails, until that is listed or filtered here.
+`RestrictedMaster` has only the attributes that this module lists or filters, so a view that reads any other fails.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -11,9 +11,9 @@ from typing import Any, TypeVar, cast
 from offerd.allocator import Allocator, Offer, Quota, Request
 from offerd.allocator import Framework as Account
 from offerd.master.registry.tables import Registry, Table
-from offerd.master.state.master import Master
-from offerd.master.state.records import Agent, Dropped, Framework, InverseOfferState
-from offerd.master.views.snapshot import AgentListing, FrameworkListing, Snapshot
+from offerd.master.state.master import InverseOffers, Master
+from offerd.master.state.records import AgentListing, Dropped, Framework
+from offerd.master.views.listings import FrameworkListing, Snapshot
 from offerd.model.access.acls import Permits
 from offerd.model.access.role_visibility import sees_resources, visible_info, visible_messages, visible_resources
 from offerd.model.legacy_json import Json
@@ -29,25 +29,21 @@ from offerd.wire.steps import Steps
 T = TypeVar("T")
 
 _VIEWS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
-# What says nothing of any one framework, task or role.
-_PUBLIC = (
-    *("info", "settings", "clock", "started_at", "backlog", "watchers", "awaited_agents", "agents_in_transit"),
-    *("counts", "call_counts", "task_ends", "operation_counts", "offer_latency", "offer_held", "launch_latency"),
-)
-# Records of agents, and what snapshots keep. Of these, views show only what has passed the `visible_` methods.
-_FOR_LISTINGS = ("agents", "stale_agents", "earlier_listings")
+# Attributes that say nothing of any one framework, task or role.
+_PUBLIC = ("info", "settings", "services", "clock", "started_at", "backlog", "subscribers", "metrics")
+# Attributes that a view may show only through `restrict` or `visible_agent`.
+_FOR_LISTINGS = ("agents", "earlier_listings")
 _PUBLIC_TABLES = ("unreachable", "gone", "deactivated", "drains", "schedule", "down_machines")
 _WITHHELD = "This reason concerns a framework, a role or a quota that you may not view."
 
 
 class RestrictedMaster(Master):
-    """Only for reading. Nothing is filtered until it is asked for."""
+    """A read-only stand-in for `Master`. Nothing is filtered until it is asked for."""
 
     def __init__(self, master: Master, permits: Permits) -> None:
         self._master, self.permits = master, permits
         vars(self).update({name: getattr(master, name) for name in (*_PUBLIC, *_FOR_LISTINGS)})
         self.registry = cast(Registry, _RestrictedRegistry(master.registry, permits))
-        self.dropped_tasks = master.dropped_tasks if permits.allow_all("view_frameworks", "view_tasks") else Dropped()
         self.allocator = cast(Allocator, _RestrictedAllocator(master.allocator, permits, self._sees_id))
 
     @classmethod
@@ -63,23 +59,29 @@ class RestrictedMaster(Master):
         return {key: it for key, it in self._master.completed_frameworks.items() if self._sees(it)}
 
     @property
-    def dropped_frameworks(self) -> Dropped:
-        return self._master.dropped_frameworks if self.permits.allow_all("view_frameworks") else Dropped()
-
-    @property
     def offers(self) -> dict[bytes, Offer]:  # type: ignore[override]
         holders = {it.account for it in self.frameworks.values()}
         return {key: it for key, it in self._master.offers.items() if it.framework in holders}
 
     @property
-    def notices(self) -> dict[Agent, dict[Framework, InverseOfferState]]:  # type: ignore[override]
-        return {
-            agent: {framework: it for framework, it in notices.items() if self._sees(framework)}
-            for agent, notices in self._master.notices.items()
-        }
+    def inverse_offers(self) -> InverseOffers:  # type: ignore[override]
+        return InverseOffers(
+            {
+                agent: {framework: it for framework, it in states.items() if self._sees(framework)}
+                for agent, states in self._master.inverse_offers.by_agent.items()
+            }
+        )
 
-    def visible_part(self, snapshot: Snapshot) -> Steps[Snapshot]:
-        """`take_raw_snapshot` has left out the frameworks that are hidden. This goes through the rest in slices."""
+    @property
+    def dropped_frameworks(self) -> Dropped:
+        return self._master.dropped_frameworks if self.permits.allow_all("view_frameworks") else Dropped()
+
+    @property
+    def dropped_tasks(self) -> Dropped:
+        return self._master.dropped_tasks if self.permits.allow_all("view_frameworks", "view_tasks") else Dropped()
+
+    def restrict(self, snapshot: Snapshot) -> Steps[None]:
+        """Remove hidden tasks, executors and roles from a snapshot, which has no hidden frameworks to begin with."""
         permits = self.permits
         for framework in (*snapshot.frameworks, *snapshot.completed_frameworks):
             yield from self._restrict_work(framework)
@@ -88,8 +90,7 @@ class RestrictedMaster(Master):
             for batch in batches(snapshot.agents):
                 agents += map(self.visible_agent, batch)
                 yield None
-            snapshot.agents, snapshot.awaited_agents = agents, list(map(self._info, snapshot.awaited_agents))
-        return snapshot
+            snapshot.agents, snapshot.recovered_agents = agents, list(map(self._info, snapshot.recovered_agents))
 
     def visible_events(self, stream: EventStream) -> EventStream:
         return _RestrictedStream(stream, self)
@@ -122,13 +123,13 @@ class RestrictedMaster(Master):
                 yield from _keep(tasks, lambda it: verdicts[it.user])
 
     def visible_agent(self, agent: AgentListing) -> AgentListing:
-        """A listing keeps its last reader's version, and with it what that reader has rendered."""
+        """The listing without hidden roles. The last reader's version is cached, with what was rendered from it."""
         if agent.restricted is None or agent.restricted[0] is not self.permits:
             agent.restricted = self.permits, self._redacted(agent)
         return agent.restricted[1] or agent
 
     def _redacted(self, agent: AgentListing) -> AgentListing | None:
-        """None if there is nothing to hide."""
+        """A copy of the listing without hidden roles, or None if there is nothing to hide."""
         permits = self.permits
 
         def by_role(held: dict[str, Resources]) -> dict[str, Resources]:
@@ -172,7 +173,7 @@ class _RestrictedAgents(Table[pb.AgentInfo]):
 class _RestrictedAllocator:
     def __init__(self, allocator: Allocator, permits: Permits, sees_framework: Callable[[bytes], bool]) -> None:
         self._allocator, self._permits, self._sees_framework = allocator, permits, sees_framework
-        # The first is of the whole cluster, and the second takes a framework that has been found visible.
+        # `totals` is of the whole cluster, and `framework_view` is only given frameworks that are visible.
         self.totals, self.framework_view = allocator.totals, allocator.framework_view
 
     def role_names(self) -> Iterable[str]:

@@ -10,7 +10,8 @@ import msgspec
 from offerd.master.state.master import Master
 from offerd.master.state.records import TaskListing
 from offerd.master.views.legacy import agent_members, framework_summary, task_list
-from offerd.master.views.snapshot import FrameworkListing, take_snapshot
+from offerd.master.views.listings import FrameworkListing
+from offerd.master.views.snapshot import take_snapshot
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
 from offerd.wire.json.pieces import batches, json_list, json_object

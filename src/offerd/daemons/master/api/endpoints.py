@@ -17,7 +17,7 @@ from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
 from offerd.master import roles
 from offerd.master.agents import maintenance
-from offerd.master.frameworks import subscription
+from offerd.master.frameworks import teardown
 from offerd.master.registry.transfer import export_registry
 from offerd.master.state.master import Master
 from offerd.master.views import legacy, summaries
@@ -181,7 +181,7 @@ def _json(kind: type[Message], encoding: Steps[bytes]) -> Pieces:
 def _teardown(master: Master, shell: Shell, access: MasterAccess, request: Request) -> Answer:
     framework_id = parameter(request.form, "frameworkId")
     access.admit_like(master, request.caller, "TEARDOWN", framework_id={"value": framework_id})
-    subscription.tear_down(master, framework_id)
+    teardown.tear_down(master, framework_id)
     return when_durable(shell)
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 from offerd.daemons.master.access import MasterAccess
 from offerd.master.state.master import Master
-from offerd.master.tasks.updates import send_kill
+from offerd.master.tasks.kills import send_kill
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
 from offerd.model.parsers import number
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES

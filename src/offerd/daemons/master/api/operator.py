@@ -13,14 +13,15 @@ from offerd.daemons.master.long_calls import LongCalls, outcome
 from offerd.daemons.shell import Shell
 from offerd.master import roles
 from offerd.master.agents import draining, maintenance, removal
-from offerd.master.frameworks import subscription
+from offerd.master.frameworks import teardown
 from offerd.master.operations import applying
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state.master import Master
 from offerd.master.views import operator as views
+from offerd.master.views.listings import Snapshot
 from offerd.master.views.metrics import metrics
 from offerd.master.views.restricted import RestrictedMaster
-from offerd.master.views.snapshot import Snapshot, finish_snapshot, take_raw_snapshot, take_snapshot
+from offerd.master.views.snapshot import finish_snapshot, take_raw_snapshot, take_snapshot
 from offerd.model.errors import NotFoundError, UnsupportedError
 from offerd.model.services import EventStream
 from offerd.net import http
@@ -96,7 +97,7 @@ _COMMANDS: dict[str, Callable[[Master, Any], Job | None]] = {
     "UPDATE_QUOTA": lambda master, call: roles.update_quota(master, call.quota_configs, call.force),
     "SET_QUOTA": lambda master, call: roles.set_quota(master, call.quota_request),
     "REMOVE_QUOTA": lambda master, call: roles.remove_quota(master, call.role),
-    "TEARDOWN": lambda master, call: subscription.tear_down(master, call.framework_id.value),
+    "TEARDOWN": lambda master, call: teardown.tear_down(master, call.framework_id.value),
     "UPDATE_MAINTENANCE_SCHEDULE": lambda master, call: maintenance.update_schedule(master, call.schedule),
     "START_MAINTENANCE": lambda master, call: maintenance.start_maintenance(master, call.machines),
     "STOP_MAINTENANCE": lambda master, call: maintenance.stop_maintenance(master, call.machines),
@@ -154,7 +155,7 @@ class OperatorApi:
             stream = RecordStream(self._shell.turn, encoding, Event, HEARTBEAT_SECONDS)
             events = seen.visible_events(stream) if isinstance(seen, RestrictedMaster) else stream
             return stream.response(
-                partial(seen.watchers.remove, events), self._subscribed(seen, events, encoding, request)
+                partial(seen.subscribers.remove, events), self._subscribed(seen, events, encoding, request)
             )
         raise UnsupportedError(f"The call {name} is not supported")
 
@@ -181,7 +182,7 @@ class OperatorApi:
     def _subscribed(self, seen: Master, stream: EventStream, encoding: Encoding, request: http.Request) -> Pieces:
         snapshot = yield from take_raw_snapshot(seen)
         # Subscribe in the step that took the snapshot, so that no event is missed or sent twice.
-        self._master.watchers.add(stream, request.caller.peer.account)
+        self._master.subscribers.add(stream, request.caller.peer.account)
         head = Event.Subscribed(heartbeat_interval_seconds=HEARTBEAT_SECONDS).SerializeToString()
         subscribed = MessageParts(head, get_state=views.get_state((yield from finish_snapshot(seen, snapshot))))
         yield from message_pieces(

@@ -121,7 +121,7 @@ class SchedulerApi:
     def _read_subscription(self, request: Request, call: Call.Subscribe) -> Steps[Outcome]:
         return partial(self._subscribe, request, call, (yield from read_subscription(self._master.allocator, call)))
 
-    def _subscribe(self, request: Request, call: Call.Subscribe, terms: Subscription | InvalidError) -> Takeover:
+    def _subscribe(self, request: Request, call: Call.Subscribe, checked: Subscription | InvalidError) -> Takeover:
         stream = RecordStream(self._turn, accepted_encoding(request), Event, HEARTBEAT_SECONDS)
         if STREAM_ID in request.headers:
             raise InvalidError("Subscribe calls should not include the 'Mesos-Stream-Id' header")
@@ -130,7 +130,7 @@ class SchedulerApi:
                 raise _mismatch(principal, call.framework_info.principal)
             call.framework_info.principal = principal
         stream_id = str(uuid.uuid4())
-        if framework := subscription.subscribe(self._master, call, stream, read=terms):
+        if framework := subscription.subscribe(self._master, call, stream, parsed=checked):
             framework.stream_id = stream_id.encode()
 
         def on_lost() -> None:

@@ -16,7 +16,7 @@ from offerd.daemons.master.long_calls import LongCalls
 from offerd.daemons.master.v0 import old_messages
 from offerd.daemons.master.v0.stream import DriverStream
 from offerd.master.dispatch import begin_call, check_call
-from offerd.master.frameworks import subscription as frameworks
+from offerd.master.frameworks import subscription
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.validation.frameworks import read_subscription
@@ -95,7 +95,7 @@ class Schedulers:
         """The stream of the scheduler at this pid, if it is subscribed."""
         return self._streams.get(address_of(pid), {}).get(pid)
 
-    def harms_nobody(self, pid: str, body: bytes) -> bool:
+    def is_harmless(self, pid: str, body: bytes) -> bool:
         """Whether a subscription would neither take the place of a scheduler nor change a framework."""
         info = codec.parse(v0.Call, body).subscribe.framework_info
         known = self._master.frameworks.get(ids.encode(info.id.value))
@@ -126,9 +126,9 @@ class Schedulers:
             message = yield from codec.PROTOBUF.parse_in_steps(internal.DeactivateFrameworkMessage, body)
             framework = self._master.frameworks.get(message.framework_id.SerializeToString())
             if framework and framework.pid == sender:  # A driver that was failed over sends this too, as it aborts.
-                frameworks.deactivate(self._master, framework)
+                subscription.deactivate(self._master, framework)
 
-        self._master.counts["messages_deactivate_framework"] += 1
+        self._master.metrics.counts["messages_deactivate_framework"] += 1
         self._submit(sender, steps(), len(body))
 
     def _submit(self, sender: str, steps: Job, size: int, may_hold: bool = False) -> None:
@@ -224,12 +224,12 @@ class Schedulers:
         if call.framework_id.value != call.subscribe.framework_info.id.value:
             raise InvalidError("'framework_id' differs from 'subscribe.framework_info.id'")
         asked = call.subscribe
-        subscription = Call.Subscribe(
+        translated = Call.Subscribe(
             framework_info=asked.framework_info,
             suppressed_roles=asked.suppressed_roles,
             offer_constraints=asked.offer_constraints,
         )
-        return subscription, asked.force
+        return translated, asked.force
 
     def _read_register(self, sender: str, body: bytes) -> Steps[_Subscription]:
         info = (yield from codec.PROTOBUF.parse_in_steps(internal.RegisterFrameworkMessage, body)).framework
@@ -244,7 +244,7 @@ class Schedulers:
         return Call.Subscribe(framework_info=message.framework), message.failover
 
     def _subscribe(
-        self, subscriber: _Subscriber, call: Call.Subscribe, force: bool, terms: Subscription | InvalidError
+        self, subscriber: _Subscriber, call: Call.Subscribe, force: bool, checked: Subscription | InvalidError
     ) -> None:
         master, info, (pid, proof, needs_token) = self._master, call.framework_info, subscriber
         if proof:
@@ -266,7 +266,7 @@ class Schedulers:
         _set_digest(info, self.tokens.digest_for(pid) if needs_token else b"")
         token_field = self.tokens.field_for(pid) if needs_token else b""
         stream = streams[pid] = DriverStream(master, pid, token_field, resuming, self._on_close)
-        if not frameworks.subscribe(master, call, stream, pid, terms) and current:
+        if not subscription.subscribe(master, call, stream, pid, checked) and current:
             streams[pid] = current
 
     def _check_principal(self, pid: str, principal: str, info: pb.FrameworkInfo) -> None:
@@ -296,7 +296,7 @@ class Schedulers:
         framework = self._master.frameworks.get(stream.framework_id)
         if framework and framework.stream is stream:
             self.abort(stream.pid, ForbiddenError("Framework disconnected"))  # In case only the link has died.
-            frameworks.disconnect(self._master, framework)
+            subscription.disconnect(self._master, framework)
         yield from ()
 
 

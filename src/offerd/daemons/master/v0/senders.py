@@ -128,7 +128,7 @@ class Senders:
         the driver wrote it, so it must harm nobody. If it is refused, the driver repeats it.
         """
         self._check_owner_of_port(request, sender)
-        if not self._schedulers.harms_nobody(sender, request.body):
+        if not self._schedulers.is_harmless(sender, request.body):
             raise ForbiddenError(
                 f"{request.peer} hung up, so it may neither replace a scheduler nor change a framework"
             )

@@ -38,5 +38,5 @@ def add_v0(
 
 
 def _count_authentication(master: Master, authenticate: MessageHandler, sender: str, body: bytes) -> None:
-    master.counts["messages_authenticate"] += 1
+    master.metrics.counts["messages_authenticate"] += 1
     authenticate(sender, body)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import msgspec
 
 from offerd.master.state.master import Master
-from offerd.master.state.records import Agent, Framework
+from offerd.master.state.records import Agent, AgentListing, Framework
+from offerd.master.views.listings import current_listing
 from offerd.master.views.paged.frameworks import state_of
 from offerd.master.views.paged.paging import best_matches, gather, page
-from offerd.master.views.snapshot import AgentListing, list_agent
+from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.constraints import selector_name
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.legacy_json import Json, attributes_json, by_reservation, quantities_json, resources_json
@@ -28,7 +29,7 @@ from offerd.wire.steps import Pieces, Steps
 
 
 class _Entry(NamedTuple):
-    """An agent that is recovering or unreachable has no record, and the second no hostname."""
+    """An agent in a list. A recovering or unreachable agent has no record, and an unreachable one no hostname."""
 
     id: bytes
     hostname: str
@@ -68,7 +69,7 @@ def agent(master: Master, query: Query) -> Pieces:
 
 
 def agent_map(master: Master, query: Query, resource: str, group: str) -> Pieces:
-    """Every agent that matches, in few bytes: its amounts of one resource, and its value of the attribute `group`."""
+    """List every matching agent briefly: its amounts of one resource, and its value of the attribute `group`."""
     entries = yield from _select(master, query)
     attributes: dict[str, None] = {}
 
@@ -87,16 +88,16 @@ def agent_map(master: Master, query: Query, resource: str, group: str) -> Pieces
 
 def count_by_state(master: Master) -> Steps[Counter[str]]:
     counts = Counter((yield from gather(list(master.agents.values()), partial(map, _state))))
-    return counts + Counter(recovering=len(master.awaited_agents), unreachable=len(master.registry.unreachable))
+    return counts + Counter(recovering=len(master.agents.recovered), unreachable=len(master.registry.unreachable))
 
 
 def _later(names: Iterable[str]) -> Iterable[str]:
-    """Sorted, but only once they are asked for."""
+    """Sort the names only when they are first read, by which time the caller has collected them all."""
     yield from sorted(names)
 
 
 def _select(master: Master, query: Query) -> Steps[list[_Entry]]:
-    """By hostname."""
+    """The agents that match the query, ordered by hostname."""
     states = query.states(AGENT_STATE_WORDS)
 
     def passes(entry: _Entry) -> bool:
@@ -139,10 +140,8 @@ def _state(record: Agent) -> str:
 def _listing(master: Master, entry: _Entry) -> AgentListing | None:
     if (record := entry.record) is None or record.removed:
         return None
-    if record.listing is None or record in master.stale_agents:
-        record.listing = list_agent(record)
-        master.stale_agents.discard(record)
-    return master.visible_agent(record.listing)
+    listing = current_listing(master, record)
+    return master.visible_agent(listing) if isinstance(master, RestrictedMaster) else listing
 
 
 def _facts(entry: _Entry) -> dict[str, str]:
@@ -185,7 +184,7 @@ def _waiting_for(master: Master, record: Agent) -> list[DrainBlocker]:
     """The frameworks that hold up the agent's drain. Hidden and unknown ones share one entry, without an ID."""
     if record.drain is None or record.drain.state != pb.DRAINING:
         return []
-    work = Counter((task.framework.id, task.holding is None) for task in record.tasks.values())
+    work = Counter((task.framework.id, task.allocation is None) for task in record.tasks.values())
     work.update((it.message.framework_id.SerializePartialToString(), True) for it in record.operations.values())
     counts: defaultdict[bytes | None, Counter[bool]] = defaultdict(Counter)
     for (framework_id, is_over), count in work.items():

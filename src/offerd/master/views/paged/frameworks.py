@@ -19,7 +19,7 @@ from offerd.wire.steps import Pieces, Steps
 
 
 def frameworks(master: Master, query: Query) -> Pieces:
-    """The live ones and then the completed, each newest first."""
+    """List the live frameworks and then the completed ones, each newest first."""
     states = query.states(FRAMEWORK_STATE_WORDS)
 
     def passes(it: Framework) -> bool:
@@ -48,7 +48,7 @@ def framework(master: Master, query: Query) -> Json:
 
 
 def offers(master: Master, query: Query) -> Pieces:
-    """Those that have been held longest come first."""
+    """List the outstanding offers, the oldest first."""
     holders = {it.account for it in _live(master, query)}
 
     def passes(offer: Offer) -> bool:
@@ -73,11 +73,7 @@ def waiting_requests(master: Master, query: Query) -> Steps[list[Request]]:
 
 
 def state_of(framework: Framework) -> str:
-    if framework.removed:
-        return "completed"
-    if framework.recovered:
-        return "recovered"
-    return "disconnected" if framework.stream is None else "active" if framework.account.active else "inactive"
+    return "completed" if framework.removed else framework.state.value
 
 
 def sees_task_counts(master: Master, framework: Framework) -> bool:
@@ -85,7 +81,7 @@ def sees_task_counts(master: Master, framework: Framework) -> bool:
 
 
 def task_counts(master: Master, framework: Framework) -> Iterator[tuple[str, int]]:
-    """By state. Those that have ended are counted since this master was elected."""
+    """Count the framework's tasks by state. Ended tasks are counted since this master was elected."""
     if sees_task_counts(master, framework):
         counts = framework.task_counts
         yield from ((name, counts[state]) for state, name in TASK_STATE_NAMES.items() if counts.get(state))

@@ -13,7 +13,7 @@ from offerd.wire.steps import Pieces
 
 
 def overview(master: Master, about: Mapping[str, object]) -> Pieces:
-    """`about` is what only the daemon knows. Tasks that have ended are counted while their framework is remembered."""
+    """`about` holds what only the daemon knows. Ended tasks are counted while their framework is listed."""
     frameworks, tasks, offers = Counter[str](), Counter[str](), 0
     for batch in batches([*master.frameworks.values(), *master.completed_frameworks.values()]):
         for framework in batch:

@@ -15,7 +15,7 @@ U = TypeVar("U")
 
 
 def gather(items: Sequence[T], step: Callable[[Sequence[T]], Iterable[U]]) -> Steps[list[U]]:
-    """What `step` makes of each slice of the items. Anything may change between two slices."""
+    """Apply `step` to each slice of the items, and join the results. Anything may change between two slices."""
     gathered: list[U] = []
     for start in range(0, len(items), ITEMS_PER_STEP):
         gathered += step(items[start : start + ITEMS_PER_STEP])
@@ -28,7 +28,7 @@ def keep(items: Sequence[T], test: Callable[[T], object]) -> Steps[list[T]]:
 
 
 def best_matches(groups: Sequence[Sequence[T]], rank: Callable[[T], int]) -> Steps[list[list[T]]]:
-    """Of each group, those that have the highest rank of any in all groups."""
+    """Keep in each group the items whose rank is the highest in all groups, and above zero."""
     ranked, best = [], 1
     for group in groups:
         ranks = yield from gather(group, lambda batch: map(rank, batch))
@@ -46,7 +46,7 @@ def page(kind: str, total: int, rows: Iterable[object], **more: object) -> Piece
 
 
 def _rows(rows: Iterable[object]) -> Pieces:
-    """A piece for each, since some take a while to make."""
+    """Yield one piece for each row, since some rows take a while to make."""
     yield b"["
     for number, row in enumerate(rows):
         yield b"," * (number > 0) + msgspec.json.encode(row)

@@ -67,7 +67,7 @@ def task(master: Master, query: Query) -> Pieces:
 
 
 def find(master: Master, query: Query) -> Steps[Found]:
-    """The last task to have had this ID."""
+    """Find the last task to have had the query's ID."""
     groups = yield from _select(master, Query(id=query.id, framework=query.framework))
     if not (newest := (yield from _newest(groups, 0, 1))):
         raise NotFoundError(f"There is no task {ids.text(query.id)!r}. Of those that have ended, only some are kept.")
@@ -81,7 +81,7 @@ def _frameworks(master: Master, query: Query) -> list[Framework]:
 
 
 def _dropped(master: Master, query: Query) -> Steps[Dropped]:
-    """Nothing more is known of them, so only the framework narrows this down, and whether ended tasks are asked for."""
+    """Count the ended tasks that are no longer kept. Only a query's framework and states can narrow that down."""
     if not query.states(TASK_STATE_WORDS) & TERMINAL_TASK_STATES:
         return Dropped()
     dropped = Dropped() if query.framework else master.dropped_tasks
@@ -120,12 +120,14 @@ def _live_listings(query: Query, states: frozenset[int], records: Sequence[Task]
     if agent_id := query.agent:
         records = [it for it in records if it.agent.id == agent_id]
     if query.role:
-        records = [it for it in records if query.has_role(it.holding.role if it.holding else _role(_parse(it.listing)))]
+        records = [
+            it for it in records if query.has_role(it.allocation.role if it.allocation else _role(_parse(it.listing)))
+        ]
     return [it.listing for it in records if it.state in states]
 
 
 def _tests_of_ended(query: Query, states: frozenset[int]) -> list[Callable[[TaskListing], bool]]:
-    """What `_records` and `_live_listings` ask, for tasks of which only the listing is left."""
+    """The filters of `_records` and `_live_listings`, for ended tasks, of which only the listing is left."""
     tests: list[Callable[[TaskListing], bool]] = []
     if query.id:
         tests.append(lambda it: it.encoded.find(query.id) >= 0 and _parse(it).task_id == query.id)
@@ -143,7 +145,7 @@ def _tests_of_all(master: Master, framework: Framework, query: Query) -> list[Ca
     match, search, user = query.match.encode(), query.search.encode(), framework.info.user
     if match:
         tests.append(lambda it: it.encoded.find(match) >= 0)  # Several times as fast as `in`.
-    if search and search.isascii():  # Bytes know the letter case of nothing else.
+    if search and search.isascii():  # `bytes.lower` handles only ASCII.
         tests.append(lambda it: it.encoded.lower().find(search) >= 0)
     if search:
         tests.append(lambda it: query.finds(*_id_and_name(it)))

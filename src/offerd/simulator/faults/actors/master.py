@@ -1,4 +1,4 @@
-"""The master's daemon: the real core behind thin edges, started again whenever it dies."""
+"""The simulated master daemon: the real core behind thin edges, started again whenever it dies."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from offerd import allocator
 from offerd.master import dispatch, roles, startup
 from offerd.master.agents import draining, maintenance, removal
-from offerd.master.backlog import SLICE_SECONDS, Backlog
-from offerd.master.frameworks import subscription
+from offerd.master.backlog import SLICE_SECONDS
+from offerd.master.frameworks import subscription, teardown
 from offerd.master.operations import applying
 from offerd.master.settings import MasterSettings
 from offerd.master.state.master import Master, MasterServices
@@ -42,7 +42,7 @@ class ResourceOperation(NamedTuple):
 
 
 class _SlowClock:
-    """For a backlog whose slices are of a step or two, and far apart, so that faults strike in the middle of a call."""
+    """Makes the backlog's slices short and far apart, so that faults strike in the middle of a long call."""
 
     def __init__(self, env: Environment, process: Process, gap_seconds: float) -> None:
         self._env, self._process, self._gap_seconds, self._reading = env, process, gap_seconds, 0.0
@@ -72,7 +72,7 @@ class SimulatedMaster:
         self.is_elected = env.chance(0.4)  # If so, each life is one of three masters, which share the registry.
         self.on_elected: list[Callable[[], object]] = []
         choice = env.random.choice
-        self._gap_seconds = choice([0, 0, 0.01, 0.25])  # Between slices. With none, they are of the real size.
+        self._gap_seconds = choice([0, 0, 0.01, 0.25])  # Between slices. With 0, slices have their real size.
         self._settings = MasterSettings(
             allocator=allocator.AllocatorSettings(
                 offer_timeout=choice([None, 4.0]), contested_offer_timeout=3.0, recovery_timeout=10.0
@@ -94,10 +94,11 @@ class SimulatedMaster:
         process.on_death += [partial(env.trace.note, MASTER_HOST, "DIES"), partial(env.after_downtime, self._start)]
         mailer = VirtualMailer(env.network, process, self.pid)
         new_uuid, store = partial(env.random.randbytes, 16), VirtualStore(self.disk, process)
-        services = MasterServices(process, store, mailer, new_uuid, env.random.random, lambda error: process.die())
+        slow_clock = _SlowClock(env, process, self._gap_seconds) if self._gap_seconds else None
+        services = MasterServices(
+            process, store, mailer, new_uuid, env.random.random, lambda error: process.die(), backlog_clock=slow_clock
+        )
         self.core = startup.start(pb.MasterInfo(id=name, ip=0, port=5050, pid=self.pid), self._settings, services)
-        if self._gap_seconds:
-            self.core.backlog = Backlog(_SlowClock(env, process, self._gap_seconds))
         self.view = MasterView(self.core)
         mailer.serve(dispatch.message_handlers(self.core), partial(self._on_exit, self.core))
         process.wake()
@@ -163,7 +164,7 @@ def _handle_operator_call(core: Master, call: OperatorCall | ResourceOperation) 
         case OperatorCall.MARK_AGENT_GONE:
             removal.mark_gone(core, call.mark_agent_gone.agent_id.value)
         case OperatorCall.TEARDOWN:
-            subscription.tear_down(core, call.teardown.framework_id.value)
+            teardown.tear_down(core, call.teardown.framework_id.value)
         case _:
             raise NotImplementedError(f"The simulated master does not serve {OperatorCall.Type.Name(call.type)}")
 
@@ -208,10 +209,10 @@ class SchedulerConnection:
         call = views.SchedulerCall.FromString(message.SerializeToString())
         dispatch.check_call(call)
         if call.type == Call.SUBSCRIBE:
-            terms = yield from read_subscription(self._core.allocator, call.subscribe)
+            checked = yield from read_subscription(self._core.allocator, call.subscribe)
             self._events = Pipe(self._env.network, self._calls.target, self._calls.source, self._on_lost, self._end)
             self._stream = VirtualStream(self._events, self._receive)
-            self._framework = subscription.subscribe(self._core, call.subscribe, self._stream, read=terms)
+            self._framework = subscription.subscribe(self._core, call.subscribe, self._stream, parsed=checked)
             if not self._is_open:
                 self._events.cut()
         elif self._framework and self._framework.stream is self._stream:

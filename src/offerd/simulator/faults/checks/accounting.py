@@ -20,16 +20,22 @@ def check_accounting(master: Master) -> None:
 
 
 def _check_agent(master: Master, agent: Agent) -> None:
-    account, holdings = agent.account, {executor.holding for executor in agent.all_executors()}
+    account, allocations = agent.account, {executor.allocation for executor in agent.all_executors()}
     for task in agent.tasks.values():
-        require((task.holding is None) == (task.state in TERMINAL_TASK_STATES), "a holding is off", task=task.id)
-        if task.holding:
-            holdings.add(task.holding)
-    require(holdings == account.allocations.keys(), "the master and the allocator differ on holdings", agent=agent.id)
+        require(
+            (task.allocation is None) == (task.state in TERMINAL_TASK_STATES),
+            "a task's allocation does not match its state",
+            task=task.id,
+        )
+        if task.allocation:
+            allocations.add(task.allocation)
+    require(
+        allocations == account.allocations.keys(), "the master and the allocator differ on allocations", agent=agent.id
+    )
     require(agent.connected or not account.active, "an agent that is away gets offers", agent=agent.id)
     if not agent.removed:
         require(agent.id in master.registry.agents, "an agent is not in the registry", agent=agent.id)
-        require(master.agent_at(agent.pid) is agent, "an agent is not at its address", agent=agent.id)
+        require(master.agents.at(agent.pid) is agent, "an agent is not at its address", agent=agent.id)
 
 
 def _check_framework(master: Master, framework: Framework) -> None:

@@ -47,7 +47,7 @@ class MasterView:
         return Resources.sum([agent.account.free, *(offer.taken for offer in agent.account.offers)]) if agent else None
 
     def is_waiting_for_agents(self) -> bool:
-        return bool(self._core.awaited_agents or self._core.agents_in_transit)
+        return bool(self._core.agents.recovered or self._core.agents.in_transition())
 
     def unreachable_agents(self) -> list[str]:
         return list(map(ids.text, self._core.registry.unreachable))
