@@ -75,9 +75,8 @@ def reuse(agent: Agent, executor: Executor, resources: Resources) -> None:
     if executor.released and resources & released_by(executor):
         held = [(from_encoded(release.resources), release.until) for release in executor.released]
         rest = [(had - (had & resources), until) for had, until in held]
-        _set_released(
-            agent, executor, [ReleasedResources(encode_resources(left), until) for left, until in rest if left]
-        )
+        remaining = [ReleasedResources(encode_resources(left), until) for left, until in rest if left]
+        _set_released(agent, executor, remaining)
 
 
 def watch_released(agent: Agent, executor: Executor) -> None:

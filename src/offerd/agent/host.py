@@ -47,7 +47,7 @@ class ProcessSpec:
     program: str
     argv: Sequence[str]
     environment: Mapping[str, str]
-    survives: float  # For how many seconds it may run on without an agent.
+    survives: float  # The seconds for which the process may run on without an agent.
     info: pb.CommandInfo = field(default_factory=pb.CommandInfo)  # The original, for URIs and an entry point.
     container: pb.ContainerInfo | None = None  # An unsupported field fails the launch, and is named.
     stdio: tuple[str, str, str] | None = None  # Paths of pipes or a terminal, in place of the sandbox's logs.

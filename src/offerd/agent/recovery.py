@@ -109,7 +109,7 @@ def _recover_work(agent: Agent) -> None:
             custom_executor.await_reregistration(agent, executor)
         container_resources.watch_released(agent, executor)
     for task in [task for task in agent.tasks() if not (task.executor or task.ended)]:
-        updates.generate(agent, task, *terminations.DROPPED_IN_RESTART)  # It was waiting for resources.
+        updates.generate(agent, task, *terminations.DROPPED_IN_RESTART)  # The task was waiting for resources.
     api_containers.recover(agent)
 
 

@@ -81,7 +81,7 @@ def kill_nested(agent: Agent, parent_name: str) -> None:
         checkpoints.forget_container(agent, container)
         container.is_stored = False
         if not container.ended:
-            agent.orphans.add(container.run.container_id)  # It may use the volumes and ports of its parent.
+            agent.orphans.add(container.run.container_id)  # The process may hold its parent's volumes and ports.
             agent.when_durable(agent.host.signal, container.run.container_id, int(signal.SIGKILL))
 
 

@@ -49,7 +49,7 @@ def subscribe(agent: Agent, executor: Executor, request: Call.Subscribe, stream:
     _drop_undelivered(agent, executor, {task.task_id.value for task in request.unacknowledged_tasks})
     if executor.tasks or executor.has_reported:
         _send_subscribed(agent, executor, stream)
-    else:  # Its first task was killed or dropped, and many executors would wait for one for ever.
+    else:  # The executor's first task was killed or dropped, and many executors would wait for one for ever.
         custom_executor.shut_down(agent, executor)
     for status in taken:
         _acknowledge(agent, executor, status)
@@ -109,12 +109,8 @@ def _invalid(cause: str) -> InvalidError:
 def _take_update(agent: Agent, executor: Executor, status: pb.TaskStatus) -> None:
     """Record an update, unless it is a repeat or follows the task's end: the first terminal state stands."""
     task = executor.tasks.get(status.task_id.value)
-    if (
-        task is None
-        or task.phase is TaskPhase.QUEUED
-        or status.uuid in task.pending
-        or status.uuid in task.acknowledged
-    ):
+    is_repeat = task and (status.uuid in task.pending or status.uuid in task.acknowledged)
+    if task is None or task.phase is TaskPhase.QUEUED or is_repeat:
         agent.counts["invalid_status_updates"] += 1
         return
     budgets.admit_update(agent, task, status)
@@ -126,10 +122,8 @@ def _take_update(agent: Agent, executor: Executor, status: pb.TaskStatus) -> Non
 
 
 def _acknowledge(agent: Agent, executor: Executor, status: pb.TaskStatus) -> None:
-    acknowledged = Event.Acknowledged(task_id=status.task_id, uuid=status.uuid)
-    custom_executor.send_event(
-        agent, executor, Event(type=Event.ACKNOWLEDGED, acknowledged=acknowledged).SerializeToString()
-    )
+    event = Event(type=Event.ACKNOWLEDGED, acknowledged=Event.Acknowledged(task_id=status.task_id, uuid=status.uuid))
+    custom_executor.send_event(agent, executor, event.SerializeToString())
 
 
 def _drop_undelivered(agent: Agent, executor: Executor, received: set[str]) -> None:

@@ -57,6 +57,5 @@ def without_status(report: ProcessReport) -> Termination:
 
 
 def launch_failure(cause: str) -> Termination:
-    return Termination(
-        pb.TASK_FAILED, pb.TaskStatus.REASON_CONTAINER_LAUNCH_FAILED, f"Failed to launch container: {cause}"
-    )
+    reason = pb.TaskStatus.REASON_CONTAINER_LAUNCH_FAILED
+    return Termination(pb.TASK_FAILED, reason, f"Failed to launch container: {cause}")

@@ -34,7 +34,7 @@ def update(agent: Agent, message: internal.UpdateFrameworkMessage) -> None:
         info = message.framework_info if has_info else pb.FrameworkInfo.FromString(framework.info)
         info.id.value = framework.id
         admit(agent, info, message.pid)
-        # Its scheduler has failed over, and should not wait for the next retry.
+        # The framework's scheduler has failed over, and should not wait for the next retry.
         for task in framework.tasks.values():
             updates.resume(agent, task)
 

@@ -114,16 +114,14 @@ def _start_or_wait(agent: Agent, framework: Framework, order: LaunchOrder, tasks
     resources, is_refused = Resources.sum(parts), _executor_mismatch(order, existing)
     if existing and not is_refused:
         container_resources.reuse(agent, existing, resources)
-    if order.executor_id not in framework.pending_launches and (
-        is_refused or pending_launches.admits(agent, resources)
-    ):
+    is_first = order.executor_id not in framework.pending_launches
+    if is_first and (is_refused or pending_launches.admits(agent, resources)):
         _start(agent, order, tasks)
         return
     new_executor = order.executor.SerializeToString() if brings_executor else b""
     outcomes = partial(_start, agent, order, tasks), partial(_refuse, agent, order, tasks)
-    pending_launches.add(
-        agent, PendingLaunch(tasks, order.executor_id, new_executor, resources, agent.clock.monotonic(), *outcomes)
-    )
+    launch = PendingLaunch(tasks, order.executor_id, new_executor, resources, agent.clock.monotonic(), *outcomes)
+    pending_launches.add(agent, launch)
 
 
 def _start(agent: Agent, order: LaunchOrder, tasks: list[Task]) -> None:
@@ -251,11 +249,8 @@ def _new_executor(agent: Agent, framework: Framework, order: LaunchOrder) -> Exe
 
 
 def _hand_over(agent: Agent, order: LaunchOrder, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
-    holders = (
-        default_executor.add_children(agent, executor, order.tasks)
-        if order.kind is ExecutorKind.DEFAULT
-        else [executor] * len(tasks)
-    )
+    is_default = order.kind is ExecutorKind.DEFAULT
+    holders = default_executor.add_children(agent, executor, order.tasks) if is_default else [executor] * len(tasks)
     for task, holder in zip(tasks, holders, strict=True):
         task.executor, holder.tasks[task.id] = holder, task
     try:
@@ -278,10 +273,8 @@ def _prepare_sandboxes(
     agent: Agent, order: LaunchOrder, tasks: list[Task], executor: Executor, *, is_new: bool
 ) -> None:
     for task, info in zip(tasks, order.tasks, strict=True):
-        task.volumes, task.allotment = (
-            container_resources.wanted_by(info.resources),
-            allotment_of(info.resources, info.limits),
-        )
+        task.volumes = container_resources.wanted_by(info.resources)
+        task.allotment = allotment_of(info.resources, info.limits)
         volumes.require_fresh(agent, task.volumes.values())
     if is_new:
         executor.volumes = container_resources.wanted_by(order.executor.resources)

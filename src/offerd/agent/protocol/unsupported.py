@@ -13,7 +13,7 @@ from offerd.wire.proto.agent_pb2 import Call
 
 def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
     yield from unsupported_in_command(executor.command, "executor.command")
-    if executor.type == pb.ExecutorInfo.DEFAULT:  # It has no process that these could be applied to.
+    if executor.type == pb.ExecutorInfo.DEFAULT:  # The default executor has no process to apply options to.
         for field, value in executor.container.ListFields():
             if field.name != "type" and value != pb.ContainerInfo.MesosInfo():
                 yield f"container options on the default executor (executor.container.{field.name})"

@@ -133,7 +133,7 @@ class Agent:
         self.executors: dict[str, Executor] = {}  # By container ID.
         self.execs: dict[str, Callable[[ProcessReport], object]] = {}  # Command checks and sessions, by key.
         self.containers: dict[str, ApiContainer] = {}  # The live ones, by key.
-        self.containers_by_parent: dict[str, dict[str, ApiContainer]] = {}  # Then by name. Ended ones too.
+        self.containers_by_parent: dict[str, dict[str, ApiContainer]] = {}  # Inner keys are names. Has ended ones too.
         self.orphans: set[str] = set()  # The keys of processes that are being killed, and whose resources are unknown.
         self.releasing: dict[Executor, None] = {}  # The executors whose `released` is not empty.
         self.volumes_to_remove: dict[Volume, str] = {}  # Destroyed volumes, each with its last error or "".

@@ -238,9 +238,8 @@ def load_work(agent: Agent) -> None:
     for key, row in agent.store.load(UPDATES).items():
         update = internal.StatusUpdate.FromString(row)
         task = agent.frameworks[update.framework_id.value].tasks[update.status.task_id.value]
-        pending = task.pending[update.uuid] = PendingUpdate(
-            int.from_bytes(key[-_NUMBER_BYTES:]), update.status.state, row
-        )
+        number = int.from_bytes(key[-_NUMBER_BYTES:])
+        pending = task.pending[update.uuid] = PendingUpdate(number, update.status.state, row)
         task.framework.pending_bytes += budgets.pending_size(task, pending)
     agent.operations = {uuid: AppliedOperation(row) for uuid, row in agent.store.load(OPERATIONS).items()}
     if (drain := agent.store.load(AGENT).get(_DRAIN)) is not None:
@@ -251,9 +250,8 @@ def _load_executor(agent: Agent, saved: _SavedExecutor) -> None:
     framework = agent.frameworks[saved.run.framework_id]
     fields = {name: getattr(saved, name) for name in saved.__struct_fields__}
     parent = agent.executors.get(saved.run.parent)
-    agent.add_executor(
-        Executor(framework=framework, parent=parent, launched=saved.kind is not ExecutorKind.DEFAULT, **fields)
-    )
+    launched = saved.kind is not ExecutorKind.DEFAULT
+    agent.add_executor(Executor(framework=framework, parent=parent, launched=launched, **fields))
 
 
 def _load_task(agent: Agent, saved: _SavedTask) -> None:

@@ -53,9 +53,8 @@ class Footprint:
             footprint.members[key] = footprint.members[key] | members if key in footprint.members else members
         for kind, amount in resources.scalars.items():
             if kind.volume_id is not None:
-                (footprint.shared_directories if kind.shared else footprint.directories).add(
-                    directory_of(volume_of(kind))
-                )
+                directories = footprint.shared_directories if kind.shared else footprint.directories
+                directories.add(directory_of(volume_of(kind)))
             elif kind.name not in _NOT_WAITED_FOR:
                 footprint.amounts[kind.name] = footprint.amounts.get(kind.name, 0) + amount
         return footprint

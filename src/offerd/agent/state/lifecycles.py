@@ -60,7 +60,7 @@ EXECUTOR_TRANSITIONS = {
     (ExecutorPhase.REGISTERING, ExecutorEvent.AGENT_RESTARTED): ExecutorPhase.REGISTERING,
     (ExecutorPhase.REGISTERING, ExecutorEvent.STOP_ORDERED): ExecutorPhase.TERMINATING,
     (ExecutorPhase.REGISTERING, ExecutorEvent.EXITED): ExecutorPhase.TERMINATED,
-    (ExecutorPhase.RUNNING, ExecutorEvent.SUBSCRIBED): ExecutorPhase.RUNNING,  # It had lost its connection.
+    (ExecutorPhase.RUNNING, ExecutorEvent.SUBSCRIBED): ExecutorPhase.RUNNING,  # After a lost connection.
     (ExecutorPhase.RUNNING, ExecutorEvent.AGENT_RESTARTED): ExecutorPhase.REGISTERING,
     (ExecutorPhase.RUNNING, ExecutorEvent.STOP_ORDERED): ExecutorPhase.TERMINATING,
     (ExecutorPhase.RUNNING, ExecutorEvent.EXITED): ExecutorPhase.TERMINATED,
@@ -75,10 +75,10 @@ EXECUTOR_TRANSITIONS = {
 class TaskPhase(Enum):
     """Each value is the list of GET_TASKS that shows such a task."""
 
-    PENDING = "pending_tasks"  # It has no executor yet, and may be waiting for the resources of a dying process.
-    QUEUED = "queued_tasks"  # Its custom executor has yet to subscribe.
+    PENDING = "pending_tasks"  # The task has no executor yet, and may be waiting for a dying process's resources.
+    QUEUED = "queued_tasks"  # The task's custom executor has yet to subscribe.
     LAUNCHED = "launched_tasks"
-    TERMINATED = "terminated_tasks"  # It has a terminal state, and updates that are not acknowledged.
+    TERMINATED = "terminated_tasks"  # The task has a terminal state, and updates that are not acknowledged.
     COMPLETED = "completed_tasks"
 
 
@@ -87,7 +87,7 @@ class TaskEvent(Enum):
     DELIVERED = auto()
     LIVE_UPDATE = auto()
     TERMINAL_UPDATE = auto()
-    STREAM_CLOSED = auto()  # Its last update was acknowledged, or nobody is left to acknowledge it.
+    STREAM_CLOSED = auto()  # The last update was acknowledged, or nobody is left to acknowledge it.
 
 
 TASK_TRANSITIONS = {

@@ -34,7 +34,7 @@ Reason: TypeAlias = pb.TaskStatus.Reason.ValueType
 Capability = pb.FrameworkInfo.Capability
 
 MAX_COMPLETED_TASKS = 1000  # For each framework.
-MAX_HISTORY_BYTES = 4 << 20  # Of its completed tasks, and again of its completed executors.
+MAX_HISTORY_BYTES = 4 << 20  # A framework's completed tasks may take this much, and so may its executors.
 
 
 class ExecutorKind(Enum):
@@ -156,14 +156,14 @@ class Executor:
     driver: str = ""  # The pid of a custom executor on the v0 driver.
     parent: "Executor | None" = None
     children: dict[str, "Executor"] = field(default_factory=dict)  # By container ID.
-    group: str = ""  # The same for the children of one task group.
+    group: str = ""  # An ID that the children of one task group share.
     shares_limits: bool = False  # A child with no limits of its own, only its parent's.
     checks: bytes = b""  # A TaskInfo with nothing but a command's check and health check.
     checkers: list[Timer] = field(default_factory=list)
     kill_grace: float = 0  # A command's own time between SIGTERM and SIGKILL.
     launched: bool = False  # The supervisor has been asked to start it.
     pid: int = 0
-    has_reported: bool = False  # It has sent an update, so it has had a task.
+    has_reported: bool = False  # The executor has sent an update, and so has had a task.
     termination: Termination | None = None  # What its tasks will be given, if the agent is ending it.
     kill_at: float | None = None  # When SIGKILL is due.
     time_limit: float = 0  # A command's `max_completion_time`, which does not count the fetching of its files.
@@ -174,9 +174,7 @@ class Executor:
     operator_signal: int = 0  # The last signal that was sent through the agent's API.
     stream: ExecutorStream | None = None
     tasks: dict[str, Task] = field(default_factory=dict)  # Live tasks only.
-    queue: dict[str, QueuedLaunch] = field(
-        default_factory=dict
-    )  # By task ID: a group is listed under each of its tasks.
+    queue: dict[str, QueuedLaunch] = field(default_factory=dict)  # By task ID, so a group is listed for each task.
 
     @property
     def is_command(self) -> bool:
@@ -239,9 +237,8 @@ class ApiContainer:
         return self.report is not None and not self.report.running
 
     def container_id(self) -> pb.ContainerID:
-        return pb.ContainerID(
-            value=self.name, parent=pb.ContainerID(value=self.parent_name) if self.parent_name else None
-        )
+        parent = pb.ContainerID(value=self.parent_name) if self.parent_name else None
+        return pb.ContainerID(value=self.name, parent=parent)
 
 
 @dataclass(eq=False, slots=True)

@@ -103,9 +103,8 @@ class AgentAuthorizer:
 
     def _owner(self, container_id: pb.ContainerID) -> Executor | None:
         """The executor or the task that this container is, or is in."""
-        return self._agent.executors.get(
-            (container_id.parent if container_id.HasField("parent") else container_id).value
-        )
+        outer = container_id.parent if container_id.HasField("parent") else container_id
+        return self._agent.executors.get(outer.value)
 
 
 def executor_secrets(token_key: bytes, run: Run) -> dict[str, str]:

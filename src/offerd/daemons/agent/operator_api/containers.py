@@ -25,7 +25,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 
 MAX_CONTAINERS = 10_000  # Live containers that were launched through these calls.
-MAX_NESTED_CONTAINERS = 1000  # The same, in the containers of one framework.
+MAX_NESTED_CONTAINERS = 1000  # Such containers that are nested in those of one framework.
 MAX_NESTED_ENVIRONMENT_BYTES = 64 << 20
 
 WaitResult = dict[str, Any]  # The fields of a WaitContainer response.
@@ -141,11 +141,8 @@ class ContainerApi:
     def _find(self, container_id: pb.ContainerID) -> Executor | ApiContainer | None:
         name, parent = container_id.value, container_id.parent.value
         executor = self._agent.executors.get(name)
-        return (
-            executor
-            if executor and executor.run.parent == parent
-            else self._agent.containers_by_parent.get(parent, {}).get(name)
-        )
+        nested = self._agent.containers_by_parent.get(parent, {})
+        return executor if executor and executor.run.parent == parent else nested.get(name)
 
     def _known(self, container_id: pb.ContainerID) -> Executor | ApiContainer:
         if record := self._find(container_id):
@@ -164,11 +161,8 @@ class ContainerApi:
         _validate(call.container_id)
         if lacking := list(unsupported_in_launch(call)):
             raise InvalidError(f"Failed to launch container: offerd does not support {', '.join(lacking)}")
-        if (
-            parent
-            and not parent.launched
-            and not (isinstance(parent, Executor) and parent.kind is ExecutorKind.DEFAULT)
-        ):
+        is_default = isinstance(parent, Executor) and parent.kind is ExecutorKind.DEFAULT
+        if parent and not parent.launched and not is_default:
             raise ConflictError(f"Container {parent.name} has not started yet")
         if self._agent.phase is AgentPhase.TERMINATING:
             raise UnavailableError("The agent is stopping")
@@ -185,9 +179,8 @@ class ContainerApi:
 
 
 def _wait_result(report: ProcessReport) -> WaitResult:
-    cause = (
-        {"state": pb.TASK_FAILED, "reason": terminations.LIMITATIONS[report.limitation]} if report.limitation else {}
-    )
+    reason = terminations.LIMITATIONS[report.limitation] if report.limitation else None
+    cause = {"state": pb.TASK_FAILED, "reason": reason} if report.limitation else {}
     return {"exit_status": report.status, "message": report.error or None, **cause}
 
 

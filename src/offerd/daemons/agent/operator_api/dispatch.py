@@ -80,7 +80,7 @@ class AgentOperatorApi:
 
     def __call__(self, request: http.Request) -> http.Answer:
         if request.stream:
-            if not request.caller.executor:  # Or anyone could keep a request open, with a record's worth of memory.
+            if not request.caller.executor:  # Otherwise anyone could hold a request open, and a record's memory.
                 self._authorizer.access.admit_call(request.caller, "ATTACH_CONTAINER_INPUT")
             return self._attach_input(
                 request.caller, _read_calls(request.stream, calls.sent_encoding(of_records(request)))
