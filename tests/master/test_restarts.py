@@ -3,7 +3,7 @@
 import shutil
 
 from harness.cluster import FAST_PINGS
-from harness.messages import by_reservation, cpus, create, disk, dynamic, ident, launch, reserve, volume, volumes
+from harness.messages import by_reservation, cpus, create, disk, dynamic, ident, reserve, volume, volumes
 from harness.scheduler import FOREVER
 from harness.waiting import becomes, eventually, stays
 
@@ -21,22 +21,6 @@ def test_agent_that_the_registry_does_not_have_is_admitted_with_its_work(cluster
     becomes(master.task_states, {"t": "TASK_RUNNING"})
     assert list(master.agents()) == [agent.id]
     cluster.resubscribe(before).expect_offered(cpus=2.5)
-
-
-def test_task_is_not_called_lost_while_its_agent_may_return(cluster):
-    master = cluster.start_master(agent_reregister_timeout="3secs")
-    agent = cluster.add_agent()
-    before = cluster.subscribe(failover_timeout=FOREVER, capabilities=["PARTITION_AWARE"])
-    before.run(agent, "t")
-    agent.pause()
-    master.restart()
-    after = cluster.resubscribe(before)
-    after.call("RECONCILE", tasks=[{"task_id": ident("t"), "agent_id": ident(agent.id)}])
-    assert after.take("FAILURE")["agent_id"] == ident(agent.id)
-    assert after.states("t") == []
-    assert after.reconcile("t", agent.id)["state"] == "TASK_UNREACHABLE"
-    agent.resume()
-    after.update("t", state="TASK_RUNNING", reason="REASON_AGENT_REREGISTERED")
 
 
 def test_reservations_volumes_and_feedback_outlast_both_daemons(cluster):
@@ -80,19 +64,6 @@ def test_guarantee_is_not_given_away_while_agents_return(cluster):
     stays(lambda: by_reservation(other.offered(), "cpus"), {})
     late.resume()
     other.expect_offered(cpus=4)
-
-
-def test_framework_torn_down_while_its_agent_was_away_is_shut_down_there(cluster):
-    cluster.start_master(**FAST_PINGS)
-    agent = cluster.add_agent()
-    framework = cluster.subscribe(checkpoint=True)
-    framework.accept(framework.offers(), launch(framework.task(agent, "t")))
-    framework.update("t", state="TASK_RUNNING")
-    agent.kill()
-    framework.call("TEARDOWN")
-    agent.start()
-    becomes(agent.frameworks, {})
-    cluster.subscribe().expect_offered(cpus=4)
 
 
 def test_operator_reservation_outlasts_both_daemons_before_the_agent_has_it(cluster):

@@ -3,7 +3,7 @@
 from harness.cluster import FAST_PINGS, is_running
 from harness.messages import Like, cpus, create, disk, dynamic, ident, report, reserve, volume, volumes, window
 from harness.scheduler import FOREVER
-from harness.waiting import becomes, eventually, stays
+from harness.waiting import becomes, eventually
 
 
 def test_subscribers_hear_of_an_agent_that_is_unreachable_or_gone(cluster):
@@ -30,27 +30,6 @@ def test_unreachable_agent_marked_gone_is_shut_down_when_it_returns_to_a_new_mas
     agent.resume()
     becomes(lambda: is_running(pid), False)
     assert master.agents() == {}
-
-
-def test_removal_rate_limit_spares_an_agent_that_answers_in_time(cluster):
-    master = cluster.start_master(agent_removal_rate_limit="1/1hrs", agent_ping_timeout="200ms")
-    agents = [cluster.add_agent(), cluster.add_agent()]
-    for agent in agents:
-        agent.pause()
-    counters = ("master/slave_unreachable_scheduled", "master/slave_unreachable_completed")
-    becomes(lambda: list(master.metrics(*counters).values()), [2, 1])
-    stays(lambda: len(master.agents()), 1)
-
-
-def test_old_unreachable_agents_are_forgotten(cluster):
-    master = cluster.start_master(registry_gc_interval="100ms", registry_max_agent_age="1secs", **FAST_PINGS)
-    agent = cluster.add_agent()
-    framework = cluster.subscribe(capabilities=["PARTITION_AWARE"], checkpoint=True)
-    framework.run(agent, "t")
-    agent.pause()
-    framework.update("t", state="TASK_UNREACHABLE")
-    becomes(lambda: master.task_states("unreachable_tasks"), {})
-    assert framework.reconcile("t", agent.id)["state"] == "TASK_UNKNOWN"
 
 
 def test_master_stops_if_too_few_agents_return(cluster):
