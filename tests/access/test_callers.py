@@ -186,7 +186,7 @@ def test_an_executor_speaks_only_for_itself(closed, me, nobody):
 
 
 def test_an_executor_is_admitted_as_the_user_that_its_image_chose(closed, nobody):
-    """Its command stands in for the engine, which gives that user the sandbox."""
+    """The task's command stands in for the engine, which gives that user the sandbox."""
     framework = closed.subscribe()
     executor = {"executor_id": ident("imaged"), "command": {"value": "chown nobody . && exec sleep 300"}}
     framework.launch(closed.agent, framework.task(closed.agent, "task", executor=executor))

@@ -53,7 +53,7 @@ FAILING = 100
 
 
 def outcomes(top, work, call, error, prepare=lambda folder: None):
-    """For each attempt: its folder, whether it was told of a failure, and how many commits were acknowledged."""
+    """Return each attempt's folder, whether it was told of a failure, and how many commits were acknowledged."""
     for number in range(1, ATTEMPTS[call] + 1):
         (top / str(number)).mkdir()
         prepare(top / str(number))

@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 
 from offerd.model.legacy_json import task_json
 from offerd.wire import codec, framing, shortcuts
-from offerd.wire.json.parsing import is_map
+from offerd.wire.framing import is_map
 from offerd.wire.json.rendering import renderer
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -57,9 +57,7 @@ class ServerLimits:
         self.connections = SharedPool(min(max_connections, max_sockets))
         self.links = SharedPool(max_sockets // 2)  # Links that a caller's message made the daemon dial.
         self.open_requests = SharedPool(max_open_requests)
-        self.arriving = SharedPool(
-            MAX_ARRIVING_BYTES, ASSURED_ARRIVING_BYTES
-        )  # Bytes of requests that are not yet served.
+        self.arriving = SharedPool(MAX_ARRIVING_BYTES, ASSURED_ARRIVING_BYTES)  # Bytes of unserved requests.
         self.reports = SharedPool(2 * MAX_REPORT_BYTES)  # The same, for the large reports of admitted agents.
         self.unsent = SharedPool(MAX_UNSENT_BYTES)  # Bytes of answers and events whose readers are behind.
         self.deferred_flush = DeferredFlush()

@@ -70,17 +70,8 @@ class Outbox:
     """What waits to be written to one peer. A peer that falls too far behind is cut off, and delays nobody."""
 
     __slots__ = (
-        "_excess",
-        "_pending",
-        "_read",
-        "_read_at",
-        "_size",
-        "_transport",
-        "_turn",
-        "_written",
-        "limit",
-        "stall_limit",
-    )
+        "_excess", "_pending", "_read", "_read_at", "_size", "_transport", "_turn", "_written", "limit", "stall_limit",
+    )  # fmt: skip
 
     def __init__(self, turn: Turn, transport: asyncio.Transport | None = None) -> None:
         self._turn, self._transport = turn, transport

@@ -12,7 +12,7 @@ from typing import Protocol, TypeAlias
 from offerd.model.errors import OfferdError
 from offerd.wire.steps import Job, Slice
 
-SLICE_SECONDS = 0.01  # For callbacks, of which one commit may have thousands.
+SLICE_SECONDS = 0.01  # One commit may have thousands of callbacks, so they run in slices.
 
 Tables: TypeAlias = dict[str, dict[bytes, bytes]]
 Changes: TypeAlias = dict[tuple[str, bytes], bytes | None]  # By table and key. None deletes.

@@ -13,7 +13,8 @@ from google.protobuf.message import DecodeError, EncodeError, Message
 
 from offerd.wire.errors import WireError
 from offerd.wire.field_limits import FEW_BYTES, count_fields, require_few_fields
-from offerd.wire.json.parsing import MAX_DEPTH, convert_in_steps, from_json, is_map
+from offerd.wire.framing import is_map
+from offerd.wire.json.parsing import MAX_DEPTH, convert_in_steps, from_json
 from offerd.wire.json.rendering import ascii_only, renderer
 from offerd.wire.steps import Steps, finish
 

@@ -19,6 +19,10 @@ FIXED_BYTES = {1: 8, 5: 4}
 _ONE_BYTE = [bytes([number]) for number in range(0x100)]
 
 
+def is_map(declared: Any) -> bool:
+    return declared.message_type is not None and declared.message_type.GetOptions().map_entry
+
+
 def varint(number: int) -> bytes:
     if number < 0x80:
         return _ONE_BYTE[number]

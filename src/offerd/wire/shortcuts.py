@@ -22,8 +22,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 
 from offerd.wire import cache
 from offerd.wire.cache import BoundedCache
-from offerd.wire.framing import field, read_varint, varint
-from offerd.wire.json.parsing import is_map
+from offerd.wire.framing import field, is_map, read_varint, varint
 
 T = TypeVar("T")
 

@@ -57,14 +57,8 @@ class HttpAuthenticator:
 
     def identify(self, peer: Peer, host: bytes, authorization: bytes) -> Caller:
         is_trusted = peer.uid in self.trusted_users
-        level = (
-            Requirement.TRUSTED_USER
-            if is_trusted
-            else Requirement.NOTHING
-            if peer.uid is None
-            else Requirement.LOCAL_USER
-        )
-        caller = Caller(peer, self._met[level], is_trusted)
+        untrusted = Requirement.NOTHING if peer.uid is None else Requirement.LOCAL_USER
+        caller = Caller(peer, self._met[Requirement.TRUSTED_USER if is_trusted else untrusted], is_trusted)
         if self._is_foreign(host):  # A web page can point its own name at us, and then acts as its browser's user.
             if not self.is_on_loopback:
                 caller = Caller(peer, self._met[Requirement.NOTHING])

@@ -107,7 +107,7 @@ class MessageTransport(Actor):
         self._on_exit = on_exit
 
     def authorize(self, authorizers: Mapping[str, Authorizer], unhandled: Authorizer) -> None:
-        """From now on, refuse each message that has a handler, in any actor, unless its authorizer passes it."""
+        """Refuse each message that has a handler, in any actor, unless its authorizer passes it."""
         for name in {name for actor in self._actors.values() for name in actor.handlers}.difference(authorizers):
             log.error("a message has no rule of access, so everyone is refused", message=name)
         self._authorizers, self._unhandled = authorizers, unhandled

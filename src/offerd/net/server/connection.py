@@ -32,21 +32,8 @@ log = structlog.get_logger()
 
 class Connection(RequestReader, asyncio.Protocol):
     __slots__ = (
-        "_awaits_answer",
-        "_has_leftovers",
-        "_has_served",
-        "_is_deferred",
-        "_is_lost",
-        "_on_lost",
-        "_output",
-        "_parsed_bytes",
-        "_peer_is_done",
-        "_sender",
-        "_sending",
-        "_setup",
-        "_unparsed",
-        "_was_refused",
-        "_watch",
+        "_awaits_answer", "_has_leftovers", "_has_served", "_is_deferred", "_is_lost", "_on_lost", "_output",
+        "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_setup", "_unparsed", "_was_refused", "_watch",
         "_writable",
     )  # fmt: skip
 

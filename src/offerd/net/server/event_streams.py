@@ -17,7 +17,7 @@ from offerd.wire.steps import Pieces
 
 HEARTBEAT_SECONDS = 15.0
 QUIET_SECONDS = 0.02
-CLOSE_SECONDS = 30  # For a closed stream's peer to read what is left.
+CLOSE_SECONDS = 30  # The peer of a closed stream has this long to read what is left.
 # An operator's stream opens with the whole state, and loses nothing by subscribing again. So its backlog is smaller.
 SUBSCRIBER_BACKLOG_BYTES = 32 << 20
 STALLED_SUBSCRIBER_BACKLOG_BYTES = 4 << 20

@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from offerd.wire.errors import WireError
-from offerd.wire.framing import field
+from offerd.wire.framing import field, is_map
 from offerd.wire.steps import Steps
 
 M = TypeVar("M", bound=Message)
@@ -47,10 +47,6 @@ def from_json(kind: type[M], document: bytes) -> M:
         raise WireError("The JSON is nested too deeply") from None
     except (msgspec.DecodeError, ValueError) as error:
         raise WireError(f"Failed to parse JSON as {kind.DESCRIPTOR.full_name}: {error}") from None
-
-
-def is_map(field: Any) -> bool:
-    return field.message_type is not None and field.message_type.GetOptions().map_entry
 
 
 @cache

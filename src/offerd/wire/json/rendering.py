@@ -18,7 +18,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from google.protobuf.message import Message
 
 from offerd.wire.cache import BoundedCache
-from offerd.wire.json.parsing import is_map
+from offerd.wire.framing import is_map
 from offerd.wire.json.pieces import PIECE_BYTES, joined, json_list, json_object
 from offerd.wire.shortcuts import JsonTemplates
 from offerd.wire.steps import Pieces
