@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For a name that the locale cannot write.
     try:
-        status = command_main(command)(rest)
+        status = command_main(command)(rest) or 0
         print(end="", flush=True)
     except OSError as error:
         if not isinstance(error, BrokenPipeError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):

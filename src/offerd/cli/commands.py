@@ -45,8 +45,8 @@ GROUPS = {
 COMMANDS = {name: summary for group in GROUPS.values() for name, (_, summary) in group.items()}
 
 
-def command_main(command: str) -> Callable[[Sequence[str]], int]:
-    """Import the function that takes the command's arguments, runs it, and returns its exit code."""
+def command_main(command: str) -> Callable[[Sequence[str]], int | None]:
+    """Import the function that runs the command from its arguments. That returns the exit code, or None for 0."""
     entry = next(group[command][0] for group in GROUPS.values() if command in group)
     module, _, function = entry.partition(":")
     return getattr(importlib.import_module(f"offerd.cli.{module}"), function or "main")  # type: ignore[no-any-return]

@@ -23,7 +23,7 @@ _FORCE = "'offerd drain --force' does not wait for frameworks, and 'offerd drain
 _OUTCOMES = {False: "start no more there", True: "shut the agent down for good"}
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = parser_for(
         "drain",
         "An agent is drained once the end of each of its tasks has been acknowledged by its framework. "
@@ -38,7 +38,6 @@ def main(arguments: Sequence[str]) -> int:
     if options.cancel and (options.force or options.mark_gone or options.grace is not None):
         raise UsageError("--cancel ends a drain, so it does not go with --force, --mark-gone or --grace.")
     operate(options, _cancel if options.cancel else _drain)
-    return 0
 
 
 async def _cancel(operator: Operator, options: argparse.Namespace) -> None:

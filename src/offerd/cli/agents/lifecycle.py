@@ -13,9 +13,8 @@ from offerd.client.operator.operator import Operator
 from offerd.model.listings.records import AgentRecord
 
 
-def deactivate(arguments: Sequence[str]) -> int:
+def deactivate(arguments: Sequence[str]) -> None:
     operate(parser_for("deactivate", "'offerd reactivate' undoes it.").parse_intermixed_args(arguments), _deactivate)
-    return 0
 
 
 async def _deactivate(operator: Operator, options: argparse.Namespace) -> None:
@@ -24,10 +23,9 @@ async def _deactivate(operator: Operator, options: argparse.Namespace) -> None:
         say(f"Deactivated {describe([agent])}. Its tasks run on.")
 
 
-def reactivate(arguments: Sequence[str]) -> int:
+def reactivate(arguments: Sequence[str]) -> None:
     parser = parser_for("reactivate", "A drain must have finished. 'offerd drain --cancel' ends one that has not.")
     operate(parser.parse_intermixed_args(arguments), _reactivate)
-    return 0
 
 
 async def _reactivate(operator: Operator, options: argparse.Namespace) -> None:
@@ -39,13 +37,12 @@ async def _reactivate(operator: Operator, options: argparse.Namespace) -> None:
             say(f"Reactivated {describe([agent])}.")
 
 
-def mark_gone(arguments: Sequence[str]) -> int:
+def mark_gone(arguments: Sequence[str]) -> None:
     parser = parser_for(
         "mark-gone", "Frameworks are told that the agent's tasks are gone. An agent that still runs is shut down."
     )
     parser.add_yes()
     operate(parser.parse_intermixed_args(arguments), _mark_gone)
-    return 0
 
 
 async def _mark_gone(operator: Operator, options: argparse.Namespace) -> None:

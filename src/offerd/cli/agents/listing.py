@@ -13,13 +13,12 @@ from offerd.client.operator.records import Page
 from offerd.model.listings.records import AGENT_STATES, AgentDetail, AgentRecord, DrainBlocker
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("agents", epilog="A resource is shown as what tasks use, over what there is.")
     parser.add_name("agent", nargs="?", help="show this agent in full")
     parser.add_states(AGENT_STATES)
     parser.add_listing("a hostname, an ID or an attribute such as rack:r1")
     operate(parser.parse_args(arguments), _show)
-    return 0
 
 
 async def _show(operator: Operator, options: argparse.Namespace) -> None:

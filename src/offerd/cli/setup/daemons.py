@@ -16,24 +16,22 @@ if "rich" not in sys.modules:  # structlog would import rich, which no daemon us
     del sys.modules["rich"]
 
 
-def master(arguments: Sequence[str]) -> int:
+def master(arguments: Sequence[str]) -> None:
     from offerd.daemons.master.flags import MasterFlags
 
     if flags := _flags_or_help("master", MasterFlags, arguments):
         from offerd.daemons.master.main import run
 
         run(flags)
-    return 0
 
 
-def agent(arguments: Sequence[str]) -> int:
+def agent(arguments: Sequence[str]) -> None:
     from offerd.daemons.agent.flags import AgentFlags
 
     if flags := _flags_or_help("agent", AgentFlags, arguments):
         from offerd.daemons.agent.main import run
 
         run(flags)
-    return 0
 
 
 def _flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | None:

@@ -22,7 +22,7 @@ _HOST = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 _PUBLIC = ("ca.pem", "cert.pem")
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("init-security", epilog="Run it again with more hosts to add them. It changes nothing that exists.")
     parser.add_argument("dir", metavar="DIR", type=Path, help="the folder for the files; it is made if need be")
     for kind in ("masters", "agents"):
@@ -53,7 +53,6 @@ def main(arguments: Sequence[str]) -> int:
         "\nCopy each folder of masters/ and agents/ to its machine alone, as the daemon's --security_dir.\n"
         "Copy client/ to ~/.config/offerd for the command line. Keep ca/ to yourself, to add machines later."
     )
-    return 0
 
 
 class SecurityFolder:

@@ -15,7 +15,7 @@ from offerd.model.parsers import integer, port_number
 FIRST_TASK_PORT, LAST_TASK_PORT = 31000, 32000
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("local", epilog="Ctrl-C stops the cluster, kills its tasks and removes its files.")
     parser.add_argument(
         "--port", type=checked(port_number), default=DEFAULT_PORT, help="the master's port; 0 takes a free one"
@@ -27,7 +27,6 @@ def main(arguments: Sequence[str]) -> int:
         import asyncio
 
         asyncio.run(_serve(cluster))
-    return 0
 
 
 def add_cluster_options(parser: Parser) -> None:

@@ -20,7 +20,7 @@ from offerd.wire.errors import WireError
 from offerd.wire.proto.registry_pb2 import Registry
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser(
         "registry",
         epilog=f"A PLACE is a master's --work_dir, a zk:// URL, or a file whose name ends in {BACKUP_SUFFIX}. "
@@ -36,7 +36,6 @@ def main(arguments: Sequence[str]) -> int:
     tables = asyncio.run(_copy(options.source, options.target, options.replace))
     counts = ", ".join(f"{name}: {len(rows)}" for name, rows in sorted(tables.items()) if rows)
     print("Copied", counts or "an empty registry")
-    return 0
 
 
 async def _copy(source: RegistryLocation, target: RegistryLocation, replace: bool) -> Tables:
@@ -48,12 +47,12 @@ async def _copy(source: RegistryLocation, target: RegistryLocation, replace: boo
     return tables
 
 
-def import_registry(arguments: Sequence[str]) -> int:
+def import_registry(arguments: Sequence[str]) -> None:
     parser = Parser(
-        "import", epilog="Run it just before the switch: what changes on the old master later is not copied."
+        "import", epilog="Run this just before the switch: what changes on the old master later is not copied."
     )
     parser.add_argument(
-        "--from", dest="source", required=True, metavar="HOST:PORT", help="any old master, or their --zk"
+        "--from", dest="source", required=True, metavar="HOST:PORT", help="any old master, or the old masters' --zk"
     )
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--work_dir", type=checked(path), help="the --work_dir of the new master")
@@ -76,7 +75,6 @@ def import_registry(arguments: Sequence[str]) -> int:
         "machines with maintenance": len(whole.machines.machines),
     }
     print("Imported", ", ".join(f"{name}: {count}" for name, count in counts.items()))
-    return 0
 
 
 async def _import(options: argparse.Namespace, bar: ProgressBar) -> Registry:

@@ -10,8 +10,7 @@ _EPILOG = """For bash or zsh, add to its startup file: eval "$(offerd completion
 and after compinit. For fish, run once: offerd completion fish > ~/.config/fish/completions/offerd.fish"""
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("completion", epilog=_EPILOG)
     parser.add_argument("shell", choices=("bash", "zsh", "fish"))
     print(argcomplete.shellcode(["offerd"], shell=parser.parse_args(arguments).shell))
-    return 0

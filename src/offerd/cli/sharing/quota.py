@@ -21,7 +21,7 @@ _EPILOG = (
 )
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("quota", epilog=_EPILOG)
     parser.add_name("role", nargs="?", help="the role to show or change")
     for flag, words in (
@@ -58,7 +58,6 @@ def main(arguments: Sequence[str]) -> int:
             (role, amounts(it.guarantees, exact=True), amounts(it.limits, exact=True)) for role, it in quotas.items()
         )
         print_table(("ROLE", "GUARANTEE", "LIMIT"), rows)
-    return 0
 
 
 async def _update(operator: Operator, options: argparse.Namespace) -> dict[str, Quota]:

@@ -16,7 +16,7 @@ _USAGE = "offerd reserve [OPTIONS] [AGENT [ROLE RESOURCE...]]"
 _RESOURCES = ("cpus:", "gpus:", "mem:", "disk:", "ports:")  # A "role" that starts so shows that the role was left out.
 
 
-def reserve(arguments: Sequence[str]) -> int:
+def reserve(arguments: Sequence[str]) -> None:
     parser = Parser("reserve", _USAGE, "Only resources that are unreserved, and used by no task, can be reserved.")
     parser.add_name("agent", nargs="?", help="an agent's hostname or ID, or the start of either")
     parser.add_name("role", nargs="?", help="the role to reserve for")
@@ -27,7 +27,6 @@ def reserve(arguments: Sequence[str]) -> int:
     if options.role and (not options.resources or options.role.startswith(_RESOURCES)):
         parser.error("give the agent, the role and what to reserve, as in: offerd reserve AGENT web cpus:2 mem:1G")
     operate(options, _reserve)
-    return 0
 
 
 async def _reserve(operator: Operator, options: argparse.Namespace) -> None:
@@ -38,7 +37,7 @@ async def _reserve(operator: Operator, options: argparse.Namespace) -> None:
     await _print_reservations(operator, agent_id, options)
 
 
-def unreserve(arguments: Sequence[str]) -> int:
+def unreserve(arguments: Sequence[str]) -> None:
     parser = Parser("unreserve", epilog="What a task uses or a volume holds cannot be given back.")
     parser.add_name("agent", help="an agent's hostname or ID, or the start of either")
     parser.add_name("role", help="the role that has the reservation")
@@ -47,7 +46,6 @@ def unreserve(arguments: Sequence[str]) -> int:
     parser.add_master()
     parser.add_json()
     operate(parser.parse_intermixed_args(arguments), _unreserve)
-    return 0
 
 
 async def _unreserve(operator: Operator, options: argparse.Namespace) -> None:

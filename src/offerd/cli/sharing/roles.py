@@ -15,7 +15,7 @@ from offerd.model.roles import lineage
 MIN_SIMILARITY = 0.65  # Low enough to match 'wbe' with 'web'.
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser(
         "roles",
         epilog="USE is what the tasks of a role and of the roles below it have. SHARE is the largest fraction that "
@@ -25,7 +25,6 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_master()
     parser.add_json()
     operate(parser.parse_args(arguments), _show)
-    return 0
 
 
 async def _show(operator: Operator, options: argparse.Namespace) -> None:

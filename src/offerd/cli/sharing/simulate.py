@@ -26,7 +26,7 @@ EXAMPLES = (
 _OF_ROLES = ("guarantee", "limit", "weight")
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     scenario = _read(options)
     outcomes = _simulate(scenario)
@@ -40,7 +40,6 @@ def main(arguments: Sequence[str]) -> int:
         from offerd.simulator.whatif.report.page import write_page
 
         write_page(options.html, scenario, outcomes)
-    return 0
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -13,7 +13,7 @@ from offerd.client.operator.operator import Operator
 from offerd.model.errors import AmbiguousError, NotFoundError
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("volumes", epilog="A volume is made from disk that is reserved for its role: see 'offerd reserve'.")
     parser.add_name("agent", nargs="?", help="an agent's hostname or ID, or the start of either")
     change = parser.add_mutually_exclusive_group()
@@ -33,7 +33,6 @@ def main(arguments: Sequence[str]) -> int:
     if options.create is None and options.size is not None:
         parser.error("--size goes with --create; this command does not resize a volume")
     operate(options, _change_and_list)
-    return 0
 
 
 async def _change_and_list(operator: Operator, options: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from offerd.client.operator.operator import Operator
 from offerd.model.resources.text_forms import parse_weights
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("weights", epilog="A role that is not listed has weight 1.")
     parser.add_name(
         "weights", "role", nargs="*", type=checked(parse_weights), metavar="ROLE=WEIGHT", help="weights to set"
@@ -25,7 +25,6 @@ def main(arguments: Sequence[str]) -> int:
         print_json(weights)
     else:
         print_table(("ROLE", "WEIGHT"), [(role, number(weight)) for role, weight in weights.items()])
-    return 0
 
 
 async def _update(operator: Operator, options: argparse.Namespace) -> dict[str, float]:

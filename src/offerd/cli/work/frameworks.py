@@ -14,14 +14,13 @@ from offerd.client.operator.records import Page
 from offerd.model.listings.records import FRAMEWORK_STATES, LIVE_STATES, FrameworkDetail, FrameworkRecord
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("frameworks", epilog="SHARE is the largest fraction that a framework holds of any resource.")
     parser.add_name("framework", nargs="?", help="show this framework in full")
     parser.add_states(FRAMEWORK_STATES, all_means="also list frameworks that have completed")
     parser.add_name("--role", help="only frameworks in this role, or below it")
     parser.add_listing("a name or an ID")
     operate(parser.parse_args(arguments), _show)
-    return 0
 
 
 async def _show(operator: Operator, options: argparse.Namespace) -> None:
@@ -79,7 +78,7 @@ def _print_framework(framework: FrameworkDetail) -> None:
     )
 
 
-def teardown(arguments: Sequence[str]) -> int:
+def teardown(arguments: Sequence[str]) -> None:
     parser = Parser(
         "teardown", epilog="The framework can never subscribe again under its ID. Reservations and volumes stay."
     )
@@ -87,7 +86,6 @@ def teardown(arguments: Sequence[str]) -> int:
     parser.add_yes()
     parser.add_master()
     operate(parser.parse_args(arguments), _tear_down)
-    return 0
 
 
 async def _tear_down(operator: Operator, options: argparse.Namespace) -> None:

@@ -19,7 +19,7 @@ from offerd.model.listings.records import TaskRecord
 POLL_SECONDS = 0.1
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser(
         "kill", epilog="The task's framework is told, and may start another. Mesos's master cannot do this."
     )
@@ -30,7 +30,6 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_yes()
     parser.add_master()
     operate(parser.parse_intermixed_args(arguments), _kill)
-    return 0
 
 
 async def _kill(operator: Operator, options: argparse.Namespace) -> None:

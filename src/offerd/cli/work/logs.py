@@ -18,12 +18,11 @@ from offerd.model.errors import NotFoundError
 STAGING_POLL_SECONDS = 0.5
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("logs")
     parser.add_task()
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
     operate(parser.parse_args(arguments), _show_logs)
-    return 0
 
 
 async def _show_logs(operator: Operator, options: argparse.Namespace) -> None:

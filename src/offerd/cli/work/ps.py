@@ -18,7 +18,7 @@ _STATES = (
 )
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("ps", epilog="Live tasks come first, and the newest of them first.")
     parser.add_name("task", nargs="?", help="show this task in full, with its history")
     parser.add_states(_STATES, all_means="also list tasks that have ended")
@@ -27,7 +27,6 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_name("--role", help="only this role's tasks, and those of the roles below it")
     parser.add_listing("an ID or a name")
     operate(parser.parse_args(arguments), _show)
-    return 0
 
 
 async def _show(operator: Operator, options: argparse.Namespace) -> None:

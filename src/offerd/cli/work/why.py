@@ -12,7 +12,7 @@ from offerd.client.operator.operator import Operator
 from offerd.model.errors import NotFoundError
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str]) -> None:
     parser = Parser("why")
     parser.add_name(
         "name", "framework,role", metavar="FRAMEWORK|ROLE", help="a role, or a framework's name or ID or its start"
@@ -23,14 +23,13 @@ def main(arguments: Sequence[str]) -> int:
     answer = operate(options, _ask)
     if options.json:
         print_json(answer)
-        return 0
+        return
     for subject in answer["subjects"]:
         say(
             f"{subject['kind'].capitalize()} {subject['name']!r}" + (f" ({subject['id']}):" if "id" in subject else ":")
         )
         for sentence in [_sentence(reason, subject) for reason in subject["reasons"]] or ["Nothing holds it back."]:
             say(f"  {sentence}")
-    return 0
 
 
 def _sentence(reason: dict[str, Any], subject: dict[str, Any]) -> str:

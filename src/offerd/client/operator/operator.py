@@ -46,7 +46,7 @@ class Operator(Listings):
         return follow(self, patience)
 
     async def kill(self, framework_id: str, task_id: str, *, grace: float | None = None) -> None:
-        """Returns once the master has taken the order. `grace` is the seconds between SIGTERM and SIGKILL."""
+        """Ask the master to kill the task, without waiting. `grace` is the seconds between SIGTERM and SIGKILL."""
         await self.require_kill()
         form = {"frameworkId": framework_id, "taskId": task_id} | ({} if grace is None else {"grace": str(grace)})
         await self.http.fetch(await self.leader.url() / "offerd/kill", urlencode(form).encode(), _FORM)
@@ -55,7 +55,7 @@ class Operator(Listings):
         await self.require_offerd("lets only its framework kill a task. Ask the framework, or tear it down.")
 
     async def teardown(self, framework_id: str) -> None:
-        """Ends the framework and all its tasks, for good."""
+        """End the framework and all its tasks, for good."""
         await self.call_json("TEARDOWN", framework_id={"value": framework_id})
 
     async def weights(self) -> dict[str, float]:
@@ -132,8 +132,7 @@ class Operator(Listings):
     ) -> None:
         """Start to kill the agent's tasks, giving each at most `grace` seconds. The agent then becomes `drained`.
 
-        With `force`, the agent is drained once its tasks have ended, even if their frameworks have not acknowledged
-        that.
+        With `force`, the agent is drained once its tasks have ended, even if their frameworks are disconnected.
         """
         options: dict[str, object] = {}
         if force:
@@ -163,15 +162,15 @@ class Operator(Listings):
         return await schedules.read(self)
 
     async def add_maintenance(self, entries: Iterable[Maintenance], *, force: bool = False) -> None:
-        """Sets the times of these machines, and keeps those of the others. `force` allows a machine with no agent."""
+        """Set the times of these machines, and keep those of the others. `force` allows a machine with no agent."""
         await schedules.add(self, entries, force)
 
     async def cancel_maintenance(self, machines: Iterable[Machine]) -> None:
-        """Takes these machines out of the schedule, and keeps the others."""
+        """Take these machines out of the schedule, and keep the others."""
         await schedules.cancel(self, machines)
 
     async def set_maintenance(self, schedule: Iterable[Maintenance]) -> None:
-        """Replaces the whole schedule."""
+        """Replace the whole schedule."""
         await schedules.write(self, schedule)
 
     async def start_maintenance(self, machines: Iterable[Machine]) -> None:
