@@ -156,7 +156,7 @@ def test_whole_fetch_has_a_time_limit(start, web):
     assert "took over 0.5 s (--fetcher_timeout)" in machine.refusal(fetching("true", f"{web.url}/slow"))
 
 
-def test_preludes_share_a_cgroup_beside_the_tasks(machine, web):
+def test_provisioners_share_a_cgroup_beside_the_tasks(machine, web):
     machine.require("cpu", "pids")
     key = machine.launch(fetching("cat /proc/self/oom_score_adj /proc/self/cgroup", f"{web.url}/gate"), mem=32)
     machine.until(lambda: web.hits["/gate"])

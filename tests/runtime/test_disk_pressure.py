@@ -15,10 +15,10 @@ from harness import messages as m
 from harness.waiting import eventually, stays
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
-from offerd.runtime.disk.pressure import DiskPressure, Survey, choose_victims
-from offerd.runtime.disk.reserve import Reserve
-from offerd.runtime.disk.usage import Quota
-from offerd.runtime.filesystem.free_space import BYTES, Disk, Space
+from offerd.runtime.disk.pressure import DiskPressure, DiskSnapshot, choose_victims
+from offerd.runtime.disk.reserve import DiskReserve
+from offerd.runtime.disk.usage import DiskQuota
+from offerd.runtime.filesystem.free_space import BYTES, FileSystem, Space
 from offerd.runtime.sandboxes import collector
 
 from .disks import fill, tmpfs
@@ -60,7 +60,7 @@ class Site:
         return executors / name / "runs/latest"
 
     def has_room(self):
-        return not Disk.at(self.disk).short_units()
+        return not FileSystem.at(self.disk).low_units()
 
 
 @pytest.fixture
@@ -108,21 +108,21 @@ def test_finished_sandboxes_go_before_any_task(site):
 def test_disk_that_stays_low_costs_no_output(disk, monkeypatch):
     monkeypatch.setattr(collector, "LOW_DISK_AGE_SECONDS", 0)
     monkeypatch.setattr(collector, "MIN_AGE_SECONDS", 0)
-    space = Disk.at(disk)
+    space = FileSystem.at(disk)
     (disk / "other").write_bytes(bytes(int(space.free.bytes - space.low(BYTES) * 0.9)))
-    gc = collector.Collector(disk / "slaves", (), delay=3600, headroom=0.1, interval=60)
+    gc = collector.SandboxCollector(disk / "slaves", (), delay=3600, headroom=0.1, interval=60)
     nothing = partial(asyncio.sleep, 0)
     parts = {"quotas": tuple, "is_idle": bool, "measure_slowly": None, "drop_caches": nothing, "evict": None}
-    pressure = DiskPressure(disk, gc, Reserve(disk), **parts)
+    pressure = DiskPressure(disk, gc, DiskReserve(disk), **parts)
     sandbox = disk / "slaves/a/frameworks/f/executors/e/runs/c"
 
     async def case():
-        for _ in range(2):  # The first look takes the reserve.
+        for _ in range(2):  # The first check takes the reserve.
             await pressure._check()
         sandbox.mkdir(parents=True)
         for name in ("stdout", "file"):
             (sandbox / name).write_bytes(bytes(100_000))
-        gc.retire(str(sandbox))
+        gc.mark_finished(str(sandbox))
         await pressure._check()
         assert sorted(it.name for it in sandbox.iterdir()) == ["file", "stdout"]
         await gc.collect()
@@ -181,7 +181,7 @@ def test_restart_on_a_full_disk_removes_only_what_has_ended(site):
     (finished := site.sandbox("old").with_name("c")).mkdir(parents=True)
     os.utime(finished, (time.time() - 30,) * 2)
     (site.sandbox("offender") / "go").touch()
-    eventually(lambda: not Disk.at(site.disk).free.bytes)
+    eventually(lambda: not FileSystem.at(site.disk).free.bytes)
     site.agent.start()
     site.framework.update("offender", **EVICTED)
     eventually(site.has_room)
@@ -220,6 +220,6 @@ def test_choice_of_victims(free, tasks, victims):
     def space(megabytes):
         return Space(megabytes * MB, 0)
 
-    last = free[0] and Survey(space(free[0]), {(key, ""): space(then) for key, (_, then, _) in tasks.items()})
-    used = [(Quota(key, "", [], asked), space(now)) for key, (asked, _, now) in tasks.items()]
-    assert list(choose_victims(Disk(space(1000), space(free[1])), BYTES, used, last)) == victims
+    last = free[0] and DiskSnapshot(space(free[0]), {(key, ""): space(then) for key, (_, then, _) in tasks.items()})
+    used = [(DiskQuota(key, "", [], asked), space(now)) for key, (asked, _, now) in tasks.items()]
+    assert list(choose_victims(FileSystem(space(1000), space(free[1])), BYTES, used, last)) == victims

@@ -13,8 +13,8 @@ import pytest
 
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
-from offerd.runtime.disk.quota_watch import DiskWatch
-from offerd.runtime.disk.usage import Measurement, Quota
+from offerd.runtime.disk.quota_watch import QuotaWatch
+from offerd.runtime.disk.usage import DiskQuota, Measurement
 
 from .disks import NOBODY, as_ordinary_user, make_deep, mount, tmpfs
 from .machine import shell
@@ -35,7 +35,7 @@ time.sleep(100)
 
 
 def used(path, *pids):
-    measurement = Measurement(Quota("", "", [str(path)], 0, lambda: pids))
+    measurement = Measurement(DiskQuota("", "", [str(path)], 0, lambda: pids))
     list(measurement.run())
     return measurement.used.bytes
 
@@ -120,15 +120,15 @@ def test_measurement_that_is_endless_stuck_or_failing_delays_no_other(tmp_path):
     (tmp_path / "file").write_bytes(bytes(2 * MB))
     release, paths = threading.Event(), [str(tmp_path)]
     quotas = [
-        Quota("endless", "", paths, 100, lambda: itertools.repeat(os.getpid())),
-        Quota("stuck", "", paths, 100, lambda: () * release.wait()),
-        Quota("failing", "", [str(tmp_path / ("x" * 300))], 100),
-        Quota("greedy", "", paths, 1),
+        DiskQuota("endless", "", paths, 100, lambda: itertools.repeat(os.getpid())),
+        DiskQuota("stuck", "", paths, 100, lambda: () * release.wait()),
+        DiskQuota("failing", "", [str(tmp_path / ("x" * 300))], 100),
+        DiskQuota("greedy", "", paths, 1),
     ]
 
     async def case():
         found = asyncio.Queue()
-        watching = asyncio.create_task(DiskWatch(0.01, lambda: quotas, lambda key, _: found.put_nowait(key)).run())
+        watching = asyncio.create_task(QuotaWatch(0.01, lambda: quotas, lambda key, _: found.put_nowait(key)).run())
         try:
             return [await asyncio.wait_for(found.get(), 20) for _ in range(2)]
         finally:

@@ -12,10 +12,10 @@ import pytest
 
 from offerd.agent.host import HostError, Run, Volume
 from offerd.runtime.filesystem.background import Trash
-from offerd.runtime.launch.scratch import Scratch
-from offerd.runtime.sandboxes.collector import Collector
+from offerd.runtime.launch.scratch import ScratchDirectories
+from offerd.runtime.sandboxes.collector import SandboxCollector
 from offerd.runtime.sandboxes.directories import Sandboxes
-from offerd.runtime.sandboxes.volumes import Holder, Volumes
+from offerd.runtime.sandboxes.volumes import Volumes, VolumeUser
 
 pytestmark = pytest.mark.parametrize("number", [errno.ENOSPC, errno.EIO])
 WRITES = [(os, name) for name in ("mkdir", "symlink", "chmod", "fchmod", "chown", "rename", "replace", "fsync")]
@@ -47,9 +47,9 @@ def test_launch_fails_cleanly_and_leaves_nothing(tmp_path, number):
 
     async def case(work_dir, position):
         trash, key, volume = Trash(), uuid.uuid4().hex, Volume("db", "v", "", False)
-        sandboxes, scratch, volumes = Sandboxes(work_dir), Scratch(work_dir, trash), Volumes(work_dir, trash)
+        sandboxes, scratch, volumes = Sandboxes(work_dir), ScratchDirectories(work_dir, trash), Volumes(work_dir, trash)
         volumes.change([volume], [])
-        collector = Collector(sandboxes.root, sandboxes.live, delay=0, headroom=0, interval=1)
+        collector = SandboxCollector(sandboxes.root, sandboxes.live, delay=0, headroom=0, interval=1)
         executor, task = Run("S", "F", "E", "c"), Run("S", "F", "E", key, parent="c")
         is_whole = False
         with failing(position, number) as failed, contextlib.suppress(HostError):
@@ -57,17 +57,17 @@ def test_launch_fails_cleanly_and_leaves_nothing(tmp_path, number):
             sandboxes.open(task, users[1])
             sandboxes.name_task(task, "t")
             sandboxes.attach(task, {"var/data": volumes.path(volume)})
-            volumes.hold(key, {volumes.path(volume)}, Holder(1, has_image=True))
+            volumes.hold(key, {volumes.path(volume)}, VolumeUser(1, has_image=True))
             scratch.make(key, {"order": b"secret"})
             is_whole = True
         assert not is_whole or Path(sandboxes.path(executor), "tasks/t/var/data").samefile(volumes.path(volume))
         scratch.drop(key)
         volumes.release(key)
-        collector.retire(sandboxes.path(executor))
+        collector.mark_finished(sandboxes.path(executor))
         for run in (task, executor):
             if run.container_id in sandboxes.live:
                 sandboxes.close(run)
-        await asyncio.gather(collector.collect(), trash.settled(60))
+        await asyncio.gather(collector.collect(), trash.wait_until_empty(60))
         assert [*sandboxes.root.glob("*"), *scratch.root.glob("*")] == [], failed
         assert (volumes.path(volume).stat().st_mode & 0o007, os.listxattr(volumes.path(volume))) == (0, [])
         return failed
@@ -88,7 +88,7 @@ def test_change_of_volumes_is_whole_or_not_at_all(tmp_path, number):
         with failing(position, number) as failed, contextlib.suppress(HostError):
             volumes.change(new, old)
             expected = [], list(map(volumes.path, new))
-        await trash.settled(60)
+        await trash.wait_until_empty(60)
         assert (sorted(work_dir.rglob("data")), sorted(work_dir.glob("volumes/roles/*/*"))) == expected, failed
         return failed
 

@@ -11,8 +11,9 @@ import pytest
 
 from harness.cluster import is_running
 from harness.waiting import becomes, stays
-from offerd.runtime.supervisor import JOURNAL_NAME, dialing
+from offerd.runtime.supervisor import dialing
 from offerd.runtime.supervisor.processes import journal
+from offerd.runtime.supervisor.protocol import JOURNAL_NAME
 
 from .machine import needs_root, shell
 from .test_output import WAIT, numbers
@@ -141,18 +142,18 @@ def test_disk_fills_while_tasks_start(small_disk, start):
 
 def test_journal_skips_half_a_line(tmp_path):
     (path := tmp_path / "journal").write_text(json.dumps({"key": "a", "pid": 1, "status": None}) + '\n{"key": "b", "p')
-    log = journal.Journal(path)
+    log = journal.ProcessJournal(path)
     log.note("a", {"status": 2})
     log.write()
-    assert journal.Journal(path).found == {"a": {"key": "a", "pid": 1, "status": 2}}
+    assert journal.ProcessJournal(path).found == {"a": {"key": "a", "pid": 1, "status": 2}}
 
 
 def test_journal_stays_small_however_large_its_records(tmp_path):
-    log = journal.Journal(path := tmp_path / "journal")
+    log = journal.ProcessJournal(path := tmp_path / "journal")
     for number in range(100):
         log.note(str(number), {"plan": "x" * 100_000})
         log.write()
         if log.is_bloated():
             log.rewrite([])
         assert path.stat().st_size < 2 * journal.SLACK_BYTES
-    assert journal.Journal(path).header == log.header
+    assert journal.ProcessJournal(path).header == log.header

@@ -80,7 +80,7 @@ def test_tasks_within_their_requests_are_spared_even_if_those_exceed_the_agent(s
     assert running(small, *keys)
 
 
-def test_only_the_greedy_member_of_an_executor_goes(small):
+def test_only_the_greedy_task_of_an_executor_goes(small):
     group = small.open(mem=132, mem_limit=math.inf)
     modest = holding(small, 70, parent=group)
     neighbour = holding(small, 50, mem=68)

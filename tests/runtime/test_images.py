@@ -144,7 +144,7 @@ def test_moved_tag_is_pulled_only_when_asked_and_unused_images_are_pruned(machin
     assert machine.run(shell("echo $V", container=mesos(other))) == "3\n"
     machine.until(lambda: len(list((machine.work_dir / "launches").iterdir())) == 1)
     for options, left in [({"unused_for": 100}, 3), ({"excluded": [f"{other}:latest"]}, 2), ({}, 1)]:
-        machine.loop.run_until_complete(machine.host.prune_images(**options))
+        machine.loop.run_until_complete(machine.host.disk.prune_images(**options))
         assert len(stored(machine)) == left
     assert machine.ended(machine.inside(holder, shell("ls /bin/sh"))).status == 0
 

@@ -104,7 +104,7 @@ def test_memory_is_raised_and_never_lowered(limited):
     assert limited.ended(key).status == 0
 
 
-def test_members_share_the_memory_of_their_group(limited):
+def test_nested_containers_share_the_memory_of_their_parent(limited):
     group = limited.open(mem=64)
     quiet = limited.launch("sleep 100", parent=group)
     assert limited.run(f"{hog(40)} && pwd", parent=group).startswith(f"{limited.sandbox(group)}/containers/")
@@ -199,7 +199,7 @@ def test_volumes_are_mounted_for_the_task_alone(machine, public):
 
 
 @needs_root
-def test_members_share_a_directory_of_their_parent(machine):
+def test_nested_containers_share_a_directory_of_their_parent(machine):
     source = {"type": "SANDBOX_PATH", "sandbox_path": {"type": "PARENT", "path": "common"}}
     container = {"volumes": [{"container_path": "here", "mode": "RW", "source": source}]}
     options = {"parent": machine.open(user="nobody"), "user": "nobody"}

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -47,3 +49,20 @@ def test_old_task_is_checked_and_ends_and_nothing_old_is_left(cluster, release, 
     becomes(lambda: {it.name for it in directory.iterdir()}, {"cgroups.v2", "journal.v2", "log", "pipes", "socket.v2"})
     (tmp_path / "new.go").touch()
     fleeting.update("new", state="TASK_FINISHED")
+
+
+def test_fetch_that_the_release_had_queued_runs_after_an_upgrade(tmp_path):
+    """The release's supervisor holds this command line, and its agent has written this request."""
+    for name in ("sandbox", "scratch"):
+        (tmp_path / name).mkdir()
+    (source := tmp_path / "input").write_text("content")
+    fetch = {"cache_dir": str(tmp_path / "cache"), "cache_bytes": 0, "stall_timeout": 60, "frameworks_home": ""}
+    uri = {"value": str(source), "executable": False, "extract": True, "cache": False, "output_file": ""}
+    request = {"key": "k", "sandbox": [str(tmp_path / "sandbox")], "volumes": [], "user": None, "engine": None}
+    (tmp_path / "scratch/order.json").write_text(json.dumps(request | {"fetch": fetch, "uris": [uri]}))
+    command = [sys.executable, "-P", "-Xutf8", "-m", "offerd.runtime.prelude", tmp_path / "scratch"]
+    assert subprocess.run(command).returncode == 0
+    assert (tmp_path / "sandbox/input").read_text() == "content"
+    source.unlink()
+    assert subprocess.run(command).returncode == 1
+    assert (tmp_path / "scratch/error").read_text().startswith("cannot fetch")

@@ -120,8 +120,8 @@ def test_collector_removes_only_old_finished_sandboxes(tmp_path, sandboxes, box,
         os.utime(path, long_ago)
     os.utime(box, long_ago)
     sandboxes.open(recent := RUN._replace(container_id="c2"), None)
-    gc = collector.Collector(sandboxes.root, sandboxes.live, delay=500, headroom=0.1, interval=60)
-    gc.retire(sandboxes.path(recent))
+    gc = collector.SandboxCollector(sandboxes.root, sandboxes.live, delay=500, headroom=0.1, interval=60)
+    gc.mark_finished(sandboxes.path(recent))
     sandboxes.close(recent)
     asyncio.run(gc.collect())
     assert [path.name for path in (sandboxes.root / "S0/frameworks").iterdir()] == ["F"]

@@ -10,7 +10,7 @@ import pytest
 from harness.cluster import is_running
 from harness.waiting import becomes, stays
 from offerd.model.errors import OfferdError
-from offerd.runtime import supervisor
+from offerd.runtime.supervisor import protocol
 
 from .machine import shell
 
@@ -145,7 +145,7 @@ def test_newer_supervisor_is_refused(machine, monkeypatch):
     machine.launch("sleep 100")
     machine.disconnect()
     with monkeypatch.context() as patch:
-        patch.setattr(supervisor, "VERSION", 0)
+        patch.setattr(protocol, "VERSION", 0)
         with pytest.raises(OfferdError, match="newer offerd"):
             machine.connect()
     machine.disconnect()

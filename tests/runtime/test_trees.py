@@ -14,7 +14,7 @@ import offerd
 from harness.cluster import OFFERD
 from offerd.agent.host import HostError, Run
 from offerd.runtime.filesystem.trees import OPEN_LEVELS, removal_steps, remove_tree
-from offerd.runtime.sandboxes.collector import Collector
+from offerd.runtime.sandboxes.collector import SandboxCollector
 from offerd.runtime.sandboxes.directories import Sandboxes
 
 from .disks import NOBODY, as_ordinary_user, make_deep, mount, mounts_under, tmpfs
@@ -65,7 +65,7 @@ def test_collector_is_not_led_astray_by_a_mount_above_a_sandbox(disk):
     sandboxes = Sandboxes(disk)
     sandboxes.open(run := Run("S", "F", "E", "c"), None)
     mount("--bind", disk / "share", Path(sandboxes.path(run)).parent)
-    collector = Collector(sandboxes.root, (), delay=0, headroom=0, interval=1)
+    collector = SandboxCollector(sandboxes.root, (), delay=0, headroom=0, interval=1)
     asyncio.run(collector.collect())
     assert collector.removals()["failed"] == 1
     subprocess.run(["umount", Path(sandboxes.path(run)).parent], check=True)

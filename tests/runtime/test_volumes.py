@@ -32,7 +32,7 @@ def test_volume_made_again_starts_empty(tmp_path, root, fills_disk):
         volumes.change([], [volume])
         volumes.change([volume], [])
         assert list(volumes.path(volume).iterdir()) == []
-        await trash.settled(60)
+        await trash.wait_until_empty(60)
 
     asyncio.run(case())
     assert list(tmp_path.rglob("data")) == []

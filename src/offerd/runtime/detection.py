@@ -7,10 +7,10 @@ from pathlib import Path
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.decoding import from_entries
 from offerd.model.resources.text_forms import parse_resource_entries, parse_resources
-from offerd.runtime.supervisor.cgroups.groups import MEGABYTE
+from offerd.runtime.supervisor.protocol import MEGABYTE
 
-SPARED_MEM_MB = 1024
-SPARED_DISK_MB = 5 * 1024
+SYSTEM_MEM_MB = 1024
+SYSTEM_DISK_MB = 5 * 1024
 DEFAULT_PORTS = "[31000-32000]"
 
 
@@ -27,12 +27,12 @@ def _detect(work_dir: Path) -> dict[str, int | str]:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return {
         "cpus": len(os.sched_getaffinity(0)),  # Tasks inherit the agent's affinity.
-        "mem": offered_share(memory // MEGABYTE, SPARED_MEM_MB),
-        "disk": offered_share(shutil.disk_usage(work_dir).total // MEGABYTE, SPARED_DISK_MB),
+        "mem": offered_share(memory // MEGABYTE, SYSTEM_MEM_MB),
+        "disk": offered_share(shutil.disk_usage(work_dir).total // MEGABYTE, SYSTEM_DISK_MB),
         "ports": DEFAULT_PORTS,
     }
 
 
-def offered_share(total: int, spared: int) -> int:
-    """Some is left to the system, but never more than half."""
-    return max(total - spared, total // 2)
+def offered_share(total: int, for_system: int) -> int:
+    """Some of the resource is left to the system, but never more than half."""
+    return max(total - for_system, total // 2)

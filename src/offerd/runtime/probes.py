@@ -14,10 +14,8 @@ from offerd.agent.probing import Endpoint
 from offerd.net.client import BrokenConnectionError, ClientConnection, ClientResponse
 
 MAX_REQUESTS = 10
-MAX_BYTES, READ_BYTES = (
-    1 << 16,
-    1 << 12,
-)  # Of the heads of one probe's answers. A task must not keep the agent busy parsing.
+MAX_BYTES = 1 << 16  # For all response headers of one probe, so that a task cannot keep the agent busy parsing.
+READ_BYTES = 1 << 12
 MAX_CAUSE_LENGTH = 200
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"Accept": "*/*", "User-Agent": "offerd", "Connection": "close"}

@@ -9,15 +9,15 @@ from offerd.runtime.provisioner.request import FetchSettings, ImageSettings
 @dataclass(frozen=True, kw_only=True)
 class RuntimeSettings:
     work_dir: Path
-    open_files: tuple[int, int]  # The limit that tasks get. The agent raises its own.
-    mem: float  # The agent's whole, in megabytes.
+    open_files: tuple[int, int]  # The RLIMIT_NOFILE that tasks get. The agent raises its own.
+    mem: float  # The agent's whole memory, in megabytes.
     hierarchy: str  # Where cgroups are mounted. Empty for none.
     controllers: frozenset[str]  # Those of "cpu", "memory" and "pids" that should limit tasks.
-    requires_controllers: bool  # The operator named them, so the agent does not start without them.
+    requires_controllers: bool  # The operator has named the controllers, so the agent does not start without them.
     caps_cpus: bool
     caps_swap: bool
     max_pids: int
-    user_pids: int  # The RLIMIT_NPROC of tasks that share the agent's user, and so its count. 0 to leave it.
+    user_pids: int  # The RLIMIT_NPROC of tasks that run as the agent's user and so share its count. 0 to leave it.
     enforces_disk: bool
     disk_watch_interval: float
     log_bytes: int  # 0 for logs that are not rotated.

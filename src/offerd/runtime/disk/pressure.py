@@ -14,34 +14,38 @@ from typing import NamedTuple
 
 import structlog
 
-from offerd.runtime.disk.reserve import Reserve
-from offerd.runtime.disk.usage import Measurement, Quota
+from offerd.runtime.disk.reserve import DiskReserve
+from offerd.runtime.disk.usage import DiskQuota, Measurement
 from offerd.runtime.filesystem.background import run_slice, run_to_end
-from offerd.runtime.filesystem.free_space import BYTES, LOW_SHARE, UNITS, Disk, Space
-from offerd.runtime.sandboxes.collector import Collector
-from offerd.runtime.supervisor.cgroups.groups import MEGABYTE
+from offerd.runtime.filesystem.free_space import BYTES, LOW_SHARE, UNITS, FileSystem, Space
+from offerd.runtime.sandboxes.collector import SandboxCollector
+from offerd.runtime.supervisor.protocol import MEGABYTE
 
 log = structlog.get_logger()
 
 # Containers have caused a shortage if their growth is this much of what was lost, or their excess of the whole disk.
 CONTAINERS_SHARE = 0.25
-FASTEST_FILL = Space(4 << 30, 200_000)  # In a second. The next look comes before that could make the disk low.
-# The shortest pause between two looks: while the disk is filling, while there are containers, and otherwise.
+FASTEST_FILL = Space(4 << 30, 200_000)  # Per second. The next check comes before this could make the disk low.
+# The shortest pause between two checks: while the disk is filling, while there are containers, and otherwise.
 FILLING_POLL_SECONDS, BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.001, 0.01, 0.05
 MAX_POLL_SECONDS = 1.0
 MEASURING_SECONDS = 2.0  # On a low disk, what has been counted by then is acted upon if it suffices.
 
 
-class Survey(NamedTuple):
+class DiskSnapshot(NamedTuple):
+    """The free space and each container's usage, when all were last measured."""
+
     free: Space
-    used: Mapping[tuple[str, str], Space]  # By key and place.
+    used: Mapping[tuple[str, str], Space]  # By the `key` and the `volume` of a `DiskQuota`.
 
-    def is_outdated(self, disk: Disk, unit: int) -> bool:
+    def is_outdated(self, disk: FileSystem, unit: int) -> bool:
         much = min(disk.size[unit] * LOW_SHARE, self.free[unit] / 2)
-        return abs(disk.free[unit] - self.free[unit]) >= max(much, disk.trivial(unit))
+        return abs(disk.free[unit] - self.free[unit]) >= max(much, disk.negligible(unit))
 
 
-def choose_victims(disk: Disk, unit: int, used: Iterable[tuple[Quota, Space]], last: Survey | None) -> dict[str, str]:
+def choose_victims(
+    disk: FileSystem, unit: int, used: Iterable[tuple[DiskQuota, Space]], last: DiskSnapshot | None
+) -> dict[str, str]:
     """The containers to end because the disk is short of `unit`, each with its reason."""
     excess: Counter[str] = Counter()
     growth: Counter[str] = Counter()
@@ -49,23 +53,25 @@ def choose_victims(disk: Disk, unit: int, used: Iterable[tuple[Quota, Space]], l
         # A share of the bytes comes with the same share of the inodes.
         asked = int(quota.megabytes * MEGABYTE * disk.size[unit] / (disk.size.bytes or 1))
         # A sandbox starts empty. A volume may have been filled before its container started.
-        earlier = last.used[quota[:2]][unit] if last and quota[:2] in last.used else asked * bool(quota.place)
+        earlier = last.used[quota[:2]][unit] if last and quota[:2] in last.used else asked * bool(quota.volume)
         excess[quota.key] += max(0, space[unit] - asked)
         growth[quota.key] += max(0, space[unit] - earlier)
-    ranked = [(key, amount) for key, amount in excess.most_common() if amount > disk.trivial(unit)]
+    ranked = [(key, amount) for key, amount in excess.most_common() if amount > disk.negligible(unit)]
     total, lacking = sum(amount for _, amount in ranked), disk.low(unit) - disk.free[unit]
-    if total < lacking and not disk.is_nearly_full(unit):  # It would be low without them, and has room for them.
+    if total < lacking and not disk.is_nearly_full(
+        unit
+    ):  # The disk would be low without the excess, and has room for it.
         return {}
     is_caused = _are_containers_the_cause(disk, unit, total, growth.total(), last)
     victims: dict[str, str] = {}
     for key, amount in ranked if is_caused else ():
-        if not victims or (lacking > 0 and growth[key] > disk.trivial(unit)):
+        if not victims or (lacking > 0 and growth[key] > disk.negligible(unit)):
             victims[key] = _reason(disk, unit, amount)
             lacking -= amount
     return victims
 
 
-def _are_containers_the_cause(disk: Disk, unit: int, excess: int, growth: int, last: Survey | None) -> bool:
+def _are_containers_the_cause(disk: FileSystem, unit: int, excess: int, growth: int, last: DiskSnapshot | None) -> bool:
     if last is None:  # The agent has just started, and has not seen the disk fill.
         return excess >= disk.size[unit] * LOW_SHARE
     lost = last.free[unit] - disk.free[unit]
@@ -76,7 +82,7 @@ def _are_containers_the_cause(disk: Disk, unit: int, excess: int, growth: int, l
     return growth >= lost * CONTAINERS_SHARE and excess >= min(lost, disk.low(unit)) * CONTAINERS_SHARE
 
 
-def _reason(disk: Disk, unit: int, excess: int) -> str:
+def _reason(disk: FileSystem, unit: int, excess: int) -> str:
     free, beyond = (f"{it / MEGABYTE:.2f}MB" if unit == BYTES else f"{it:,} files" for it in (disk.free[unit], excess))
     return (
         f"The agent's disk ran low (room for {free}), and this container was furthest beyond the disk that it asked "
@@ -88,10 +94,10 @@ class DiskPressure:
     def __init__(
         self,
         work_dir: Path,
-        collector: Collector,
-        reserve: Reserve,
+        collector: SandboxCollector,
+        reserve: DiskReserve,
         *,
-        quotas: Callable[[], Iterable[Quota]],
+        quotas: Callable[[], Iterable[DiskQuota]],
         is_idle: Callable[[], bool],
         measure_slowly: Callable[[Measurement], Awaitable[object]],
         drop_caches: Callable[[], Awaitable[None]],
@@ -100,8 +106,8 @@ class DiskPressure:
         self._work_dir, self._collector, self._reserve = work_dir, collector, reserve
         self._quotas, self._is_idle = quotas, is_idle
         self._measure_slowly, self._drop_caches, self._evict = measure_slowly, drop_caches, evict
-        self._last: Survey | None = None
-        self._free = Space(0, 0)  # At the last look.
+        self._last: DiskSnapshot | None = None
+        self._free = Space(0, 0)  # At the last check.
 
     async def run(self) -> None:
         while True:
@@ -114,9 +120,9 @@ class DiskPressure:
             await asyncio.sleep(pause)
 
     def _pause(self) -> float:
-        disk = Disk.at(self._work_dir)
+        disk = FileSystem.at(self._work_dir)
         before, self._free = self._free, disk.free
-        if any(before[unit] - disk.free[unit] > disk.trivial(unit) for unit in UNITS):
+        if any(before[unit] - disk.free[unit] > disk.negligible(unit) for unit in UNITS):
             shortest = FILLING_POLL_SECONDS
         else:
             shortest = IDLE_POLL_SECONDS if self._is_idle() else BUSY_POLL_SECONDS
@@ -124,15 +130,15 @@ class DiskPressure:
         return max(shortest, min([*to_low, MAX_POLL_SECONDS]))
 
     def _is_low(self) -> bool:
-        return bool(Disk.at(self._work_dir).short_units())
+        return bool(FileSystem.at(self._work_dir).low_units())
 
     def _has_changed(self) -> bool:
-        disk = Disk.at(self._work_dir)
+        disk = FileSystem.at(self._work_dir)
         return not self._last or any(self._last.is_outdated(disk, unit) for unit in UNITS)
 
     async def _check(self) -> None:
         # A disk can stay low for months, for other reasons. That alone must not cost each task its output.
-        if self._has_changed() or any(map(Disk.at(self._work_dir).is_nearly_full, UNITS)):
+        if self._has_changed() or any(map(FileSystem.at(self._work_dir).is_nearly_full, UNITS)):
             await self._collector.make_room(self._is_low)
         self._reserve.fill()
         if self._has_changed() and self._is_low():
@@ -140,54 +146,54 @@ class DiskPressure:
         if self._has_changed() and self._is_low():
             await self._drop_caches()
         if self._has_changed():
-            await self._survey()
+            await self._take_snapshot()
 
     async def _strip_large_sandboxes(self) -> None:
-        """Of those that have only just finished. The small ones are left, since their files may be unread."""
-        disk, large = Disk.at(self._work_dir), []
+        """Strip sandboxes that have only just finished. Small ones are left, since their files may be unread."""
+        disk, large = FileSystem.at(self._work_dir), []
         for sandbox in self._collector.pending():
-            measurement = Measurement(Quota("", "", [sandbox], 0))
+            measurement = Measurement(DiskQuota("", "", [sandbox], 0))
             await run_slice(measurement.run())
-            if (size := max((measurement.used[it] / disk.trivial(it) for it in disk.short_units()), default=0)) > 1:
+            if (size := max((measurement.used[it] / disk.negligible(it) for it in disk.low_units()), default=0)) > 1:
                 large.append((size, sandbox))
         for _, sandbox in sorted(large, reverse=True):
             if self._is_low():
-                await self._collector.strip(sandbox, disk.trivial(BYTES))
+                await self._collector.strip(sandbox, disk.negligible(BYTES))
 
-    async def _survey(self) -> None:
-        disk, device = Disk.at(self._work_dir), self._work_dir.stat().st_dev
-        measurements = [Measurement(quota, anywhere=not quota.place) for quota in self._quotas()]
-        short = disk.short_units()
-        jobs = [run_to_end(it.run()) if short else self._measure_slowly(it) for it in measurements]
+    async def _take_snapshot(self) -> None:
+        disk, device = FileSystem.at(self._work_dir), self._work_dir.stat().st_dev
+        measurements = [Measurement(quota, anywhere=not quota.volume) for quota in self._quotas()]
+        low_units = disk.low_units()
+        jobs = [run_to_end(it.run()) if low_units else self._measure_slowly(it) for it in measurements]
         pending = set(map(asyncio.ensure_future, jobs))
-        used: list[tuple[Quota, Space]] = []
+        used: list[tuple[DiskQuota, Space]] = []
         victims: dict[str, str] = {}
         with contextlib.ExitStack() as cleanup:
             for job in pending:
                 cleanup.callback(job.cancel)
             while pending and not victims:
-                done, pending = await asyncio.wait(pending, timeout=MEASURING_SECONDS if short else self._pause())
+                done, pending = await asyncio.wait(pending, timeout=MEASURING_SECONDS if low_units else self._pause())
                 for job in done:
                     job.result()
-                if not short and self._is_low():  # The last survey shows better what has caused that.
+                if not low_units and self._is_low():  # The last snapshot shows better what has caused that.
                     return
                 used = [(it.quota, it.used) for it in measurements if it.device == device]
-                for unit in short:
+                for unit in low_units:
                     victims = victims or choose_victims(disk, unit, used, self._last)
-        now = Disk.at(self._work_dir)
-        if not victims and any(Survey(disk.free, {}).is_outdated(now, unit) for unit in UNITS):
-            return  # Whoever took that much during the survey would be hidden from the next.
+        now = FileSystem.at(self._work_dir)
+        if not victims and any(DiskSnapshot(disk.free, {}).is_outdated(now, unit) for unit in UNITS):
+            return  # Whoever took that much during the snapshot would be hidden from the next.
         # What the victims free counts as free, so that whoever takes it at once is seen to have done so.
-        freed = [space for quota, space in used if quota.key in victims and not quota.place]
+        freed = [space for quota, space in used if quota.key in victims and not quota.volume]
         free = Space(*map(sum, zip(now.free, *freed, strict=True)))
-        self._last = Survey(free, {quota[:2]: space for quota, space in used})
+        self._last = DiskSnapshot(free, {quota[:2]: space for quota, space in used})
         if victims:
-            await self._evict(victims, disk.trivial(BYTES))
-        elif short:
+            await self._evict(victims, disk.negligible(BYTES))
+        elif low_units:
             log.warning(
                 "the disk is low, and ending a task would not mend that",
                 path=str(self._work_dir),
                 free_megabytes=free.bytes // MEGABYTE,
                 free_inodes=free.files,
             )
-            await self._strip_large_sandboxes()  # Whoever filled it may have ended just before the survey.
+            await self._strip_large_sandboxes()  # Whoever filled it may have ended just before the snapshot.

@@ -9,25 +9,23 @@ from collections.abc import Callable, Iterable
 
 import structlog
 
-from offerd.runtime.disk.usage import Measurement, Quota
+from offerd.runtime.disk.usage import DiskQuota, Measurement
 from offerd.runtime.filesystem.background import run_slice
-from offerd.runtime.supervisor.cgroups.groups import MEGABYTE
+from offerd.runtime.supervisor.protocol import MEGABYTE
 
 log = structlog.get_logger()
 
-CPU_SHARE = 0.25  # Of one core, for all measurements together.
-OWN_CPU_SHARE = 0.05  # For those of one sandbox or volume, however many files it has.
+CPU_SHARE = 0.25  # All measurements together get this share of one core.
+OWN_CPU_SHARE = 0.05  # The share for one sandbox or volume, however many files it has.
 MIN_PAUSE_SECONDS = 0.005
 STUCK_SECONDS = 0.5  # A slice that waits this long for its disk loses its turn.
 
 
-class DiskWatch:
+class QuotaWatch:
     def __init__(
-        self, interval: float, quotas: Callable[[], Iterable[Quota]], on_excess: Callable[[str, str], None] | None
+        self, interval: float, quotas: Callable[[], Iterable[DiskQuota]], on_excess: Callable[[str, str], None] | None
     ) -> None:
-        self._interval = interval
-        self._quotas = quotas
-        self._on_excess = on_excess
+        self._interval, self._quotas, self._on_excess = interval, quotas, on_excess
         self._turn = asyncio.Lock()
         self._pause = 0.0
         self._busy: set[tuple[str, str]] = set()
@@ -44,12 +42,12 @@ class DiskWatch:
                         self._busy.add(quota[:2])
                         checks.create_task(self._check(quota))
 
-    async def measure(self, measurement: Measurement) -> None:
-        """For somebody else. A volume is held to its size at once, since what it takes cannot be freed afterwards."""
-        await self._run(measurement, lambda: bool(measurement.quota.place) and self._enforce(measurement))
+    async def measure_slowly(self, measurement: Measurement) -> None:
+        """Measure for `DiskPressure`. A volume is held to its size at once, since its files cannot be freed later."""
+        await self._run(measurement, lambda: bool(measurement.quota.volume) and self._enforce(measurement))
 
     async def _run(self, measurement: Measurement, is_enough: Callable[[], bool]) -> float:
-        """Within `CPU_SHARE`. Returns the CPU time that it took."""
+        """Advance a measurement, keeping all of them within `CPU_SHARE`. Returns the CPU time that it took."""
         steps, total = measurement.run(), 0.0
         while True:
             async with self._turn:
@@ -63,24 +61,24 @@ class DiskWatch:
             if is_enough() or is_done:
                 return total
 
-    async def _check(self, quota: Quota) -> None:
+    async def _check(self, quota: DiskQuota) -> None:
         started, measurement = time.monotonic(), Measurement(quota)
         took = await self._run(measurement, lambda: self._enforce(measurement))
         if measurement.error:
             log.warning("cannot measure all of a directory", path=quota.paths[0], reason=str(measurement.error))
-        if not quota.place:
+        if not quota.volume:
             self.used[quota.key] = measurement.used.bytes
         await asyncio.sleep(max(0, started + took / OWN_CPU_SHARE - time.monotonic()))
         self._busy.remove(quota[:2])
 
     def _enforce(self, measurement: Measurement) -> bool:
-        """Whether what has been counted so far is too much already."""
+        """Evict the container if what has been counted so far exceeds its quota, and return whether it does."""
         used, quota = measurement.used.bytes / MEGABYTE, measurement.quota
         if not self._on_excess or used <= quota.megabytes:
             return False
         # An executor may have been given more meanwhile.
         allowed = next((it.megabytes for it in self._quotas() if it[:2] == quota[:2]), 0)
         if allowed and used > allowed:
-            where = f" of the volume at '{quota.place}'" if quota.place else ""
+            where = f" of the volume at '{quota.volume}'" if quota.volume else ""
             self._on_excess(quota.key, f"Disk usage ({used:.2f}MB) exceeds quota ({allowed:.10g}MB){where}")
         return used > allowed

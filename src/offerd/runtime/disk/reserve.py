@@ -4,20 +4,20 @@ import contextlib
 import os
 from pathlib import Path
 
-from offerd.runtime.filesystem.free_space import Disk
-from offerd.runtime.filesystem.trees import closing
+from offerd.runtime.filesystem.free_space import FileSystem
+from offerd.runtime.supervisor.system.linux import closing
 
 FILES = 16
 DISK_SHARE, MAX_BYTES = 0.02, 8 << 20
 
 
-class Reserve:
+class DiskReserve:
     def __init__(self, work_dir: Path) -> None:
         self._directory = work_dir / "reserve.v1"
         self._is_filled = False
 
     def fill(self) -> None:
-        """Unless it is filled, or the disk is nearly full."""
+        """Take the space, unless the reserve is filled already or the disk is nearly full."""
         if self._is_filled or self._is_disk_within(4):
             return
         self._is_filled = True
@@ -37,12 +37,12 @@ class Reserve:
                 self._is_filled = False
 
     def _is_disk_within(self, reserves: int) -> bool:
-        """Whether it has less room than so many reserves take."""
-        disk = Disk.at(self._directory.parent)
+        """Whether the disk has less room than so many reserves take."""
+        disk = FileSystem.at(self._directory.parent)
         return disk.free.bytes < reserves * self._size() or disk.free.files < min(reserves * FILES, disk.size.files)
 
     def _files(self) -> list[Path]:
         return [self._directory / str(number) for number in range(FILES)]
 
     def _size(self) -> int:
-        return min(int(Disk.at(self._directory.parent).size.bytes * DISK_SHARE), MAX_BYTES)
+        return min(int(FileSystem.at(self._directory.parent).size.bytes * DISK_SHARE), MAX_BYTES)

@@ -11,53 +11,55 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from offerd.runtime.filesystem.free_space import Space
-from offerd.runtime.filesystem.trees import Steps, Walk, closing, mount_id
+from offerd.runtime.filesystem.trees import Walk, mount_id
 from offerd.runtime.supervisor.system import procfs
+from offerd.runtime.supervisor.system.linux import closing
+from offerd.wire.steps import Job
 
-MIN_FILE_BYTES = 512  # What an empty file costs in inode and directory entry. Or any number of them would be free.
-LARGE_FILE_BYTES = 1 << 16  # Such a file is worth a look at whether it is only mounted here.
+MIN_FILE_BYTES = 512  # An empty file costs an inode and a directory entry, so it must not count as free.
+LARGE_FILE_BYTES = 1 << 16  # A file this large is worth a check that it is not merely mounted here.
 _BLOCK_BYTES = 512
 _DELETED = " (deleted)"
 
 
-class Quota(NamedTuple):
+class DiskQuota(NamedTuple):
     """A sandbox or a volume, and what a container has asked for there."""
 
     key: str
-    place: str  # Of a volume in the sandbox. Empty for the sandbox itself.
+    volume: str  # A volume's path in the sandbox, or empty for the sandbox itself.
     paths: Sequence[str]
-    megabytes: float  # 0 if it asked for none.
+    megabytes: float  # 0 if the container asked for none.
     pids: Callable[[], Iterable[int]] = tuple
     mounted_at: Sequence[str] = ()  # Where else those processes see the first of the paths.
-    has_image: bool = False  # What they write to their root file system is in the paths.
+    has_image: bool = False  # What the processes write to their root file system is in the paths.
 
 
 class Measurement(Walk):
     """`used` grows as `run` advances."""
 
-    def __init__(self, quota: Quota, *, anywhere: bool = False) -> None:
+    def __init__(self, quota: DiskQuota, *, anywhere: bool = False) -> None:
         """With `anywhere`, a file that was written and unlinked elsewhere on the same file system counts too."""
         super().__init__()
         self.quota, self._anywhere = quota, anywhere
         self.device = -1
         self._bytes = self._files = 0
         self._seen: set[int] = set()  # Inodes that could be met twice.
-        self._places: tuple[str, ...] = ()
+        self._prefixes: tuple[str, ...] = ()
 
     @property
     def used(self) -> Space:
         return Space(self._bytes, self._files)
 
-    def run(self) -> Steps:
+    def run(self) -> Job:
         first = self.quota.paths[0]
         with self.noting_errors():
             self.device = os.stat(first).st_dev
-            self._places = tuple(f"{path}/" for path in (os.path.realpath(first), *self.quota.mounted_at))
+            self._prefixes = tuple(f"{path}/" for path in (os.path.realpath(first), *self.quota.mounted_at))
         for path in self.quota.paths:
             with self.noting_errors(), closing(os.open(path, os.O_PATH | os.O_DIRECTORY)) as top:
                 yield from self.steps(top)
         for pid in self.quota.pids():
-            with contextlib.suppress(OSError):  # It has ended.
+            with contextlib.suppress(OSError):  # The process has ended.
                 yield from self._add_unlinked(pid)
 
     def on_directory(self, status: os.stat_result) -> None:
@@ -81,27 +83,27 @@ class Measurement(Walk):
         self._seen.add(inode)
         return is_new
 
-    def _add_unlinked(self, pid: int) -> Steps:
+    def _add_unlinked(self, pid: int) -> Job:
         process = f"/proc/{pid}"
-        if not (descriptors := os.listdir(f"{process}/fd")):  # Its first thread may have ended, and others run on.
+        if not (descriptors := os.listdir(f"{process}/fd")):  # The first thread may have ended while others run on.
             process = f"/proc/{os.listdir(f'{process}/task')[-1]}"
             descriptors = os.listdir(f"{process}/fd")
         root = _image_device(process) if self.quota.has_image else None
         for link in (f"{process}/fd/{number}" for number in descriptors):
             with contextlib.suppress(OSError):
                 if (path := self._target_of(link)).endswith(_DELETED):
-                    self._add_held(link, path, root)
-            yield
+                    self._add_if_unlinked(link, path, root)
+            yield None
         mapped: dict[int, int] = {}
         for mapping in _unlinked_mappings(process):
             try:
-                self._add_held(f"{process}/map_files/{mapping.span}", mapping.path, root)
+                self._add_if_unlinked(f"{process}/map_files/{mapping.span}", mapping.path, root)
             except PermissionError:  # Only root may ask for the size. The file is as long as what is mapped of it.
-                if mapping.path.startswith(self._places):
+                if mapping.path.startswith(self._prefixes):
                     mapped[mapping.inode] = max(mapped.get(mapping.inode, 0), mapping.end)
             except OSError:
                 pass
-            yield
+            yield None
         for size in (size for inode, size in mapped.items() if self._is_new(inode)):
             self._bytes += size
             self._files += 1
@@ -110,29 +112,29 @@ class Measurement(Walk):
         try:
             return os.readlink(link)
         except OSError as error:  # A path too long to be told could be in a deep tree of the sandbox.
-            if error.errno == errno.ENAMETOOLONG and self._places and not self.quota.place:
-                return f"{self._places[0]}{_DELETED}"
+            if error.errno == errno.ENAMETOOLONG and self._prefixes and not self.quota.volume:
+                return f"{self._prefixes[0]}{_DELETED}"
             raise
 
-    def _add_held(self, link: str, path: str, root: int | None) -> None:
+    def _add_if_unlinked(self, link: str, path: str, root: int | None) -> None:
         status = os.stat(link)
         is_here = status.st_dev == self.device and bool(
-            path.startswith(self._places) or (self._anywhere and os.lstat(link).st_mode & stat.S_IWUSR)
+            path.startswith(self._prefixes) or (self._anywhere and os.lstat(link).st_mode & stat.S_IWUSR)
         )
         if (is_here or status.st_dev == root) and not status.st_nlink and self._is_new(status.st_ino):
             self._add(status)
 
 
 def _image_device(process: str) -> int | None:
-    """None for a process of the same family that has no image."""
+    """The device of the process's root file system, or None if the process is not in an image."""
     device = os.stat(f"{process}/root").st_dev
     return None if device == os.stat("/").st_dev else device
 
 
 class _Mapping(NamedTuple):
-    span: str  # Its name in /proc/PID/map_files.
+    span: str  # The mapping's name in /proc/PID/map_files.
     inode: int
-    end: int  # In the file.
+    end: int  # The offset in the file at which the mapping ends.
     path: str
 
 

@@ -14,8 +14,8 @@ _NO_ID = 0xFFFFFFFF
 _ALL_RIGHTS = 0o7
 
 
-def admit(directory: str | Path, users: Collection[int]) -> bool:
-    """Give exactly these users the rights that the mode gives the group. False if the file system cannot.
+def allow_users(directory: str | Path, users: Collection[int]) -> bool:
+    """Give exactly these users the rights that the mode gives the group. Returns False without ACL support.
 
     Entries of other kinds, such as one that lets a backup read, stay.
     """

@@ -7,36 +7,36 @@ from pathlib import Path
 
 import structlog
 
-from offerd.runtime.filesystem.trees import Steps, removal_steps
+from offerd.runtime.filesystem.trees import removal_steps
+from offerd.wire.steps import Job, Slice
 
 log = structlog.get_logger()
 
 SLICE_SECONDS = 0.02
-THREADS = 4  # They mostly wait for the disk.
+THREADS = 4  # The threads mostly wait for the disk.
 RETRY_SECONDS = 60.0
 
 _threads = ThreadPoolExecutor(THREADS, "trees")
 
 
-def run_slice(steps: Steps) -> "asyncio.Future[tuple[bool, float]]":
-    """Whether the work is done, and the CPU time that this slice took."""
+def run_slice(job: Job) -> "asyncio.Future[tuple[bool, float]]":
+    """Advance the job in a thread. The result says whether it is done, and what CPU time the slice took."""
 
     def advance() -> tuple[bool, float]:
-        deadline, before = time.monotonic() + SLICE_SECONDS, time.thread_time()
-        is_done = all(time.monotonic() < deadline for _ in steps)
-        return is_done, time.thread_time() - before
+        before = time.thread_time()
+        return Slice(time.monotonic, SLICE_SECONDS).run(job), time.thread_time() - before
 
     return asyncio.get_running_loop().run_in_executor(_threads, advance)
 
 
-async def run_to_end(steps: Steps) -> None:
+async def run_to_end(job: Job) -> None:
     is_done = False
     while not is_done:
-        is_done, _ = await run_slice(steps)
+        is_done, _ = await run_slice(job)
 
 
 async def remove_in_background(path: Path, within: Path | None = None) -> bool:
-    """Whether it is gone."""
+    """Returns whether the path is gone."""
     try:
         await run_to_end(removal_steps(path, within))
     except OSError as error:
@@ -55,7 +55,7 @@ class Trash:
         self._removals.add(removal := asyncio.create_task(self._remove(path)))
         removal.add_done_callback(self._removals.discard)
 
-    async def settled(self, timeout: float) -> None:
+    async def wait_until_empty(self, timeout: float) -> None:
         if self._removals:
             await asyncio.wait(self._removals, timeout=timeout)
 

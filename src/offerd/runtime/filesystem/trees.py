@@ -3,67 +3,63 @@
 A task can put links and mounts into its sandbox, and rename its directories during a walk. So a walk goes from one
 descriptor to the next, follows no link, and stays on one mount. A bind mount has the device number of its source, so
 mounts are told apart by their IDs.
-
-This module needs the standard library alone.
 """
 
 # `Path` has no `dir_fd`.
-# ruff: noqa: PTH101, PTH115
+# ruff: noqa: PTH101
 
 import contextlib
-import ctypes
 import errno
 import os
 import stat
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
-from offerd.runtime.supervisor.system.linux import opened
+from offerd.runtime.supervisor.system.linux import closing, opened, unmount
+from offerd.wire.steps import Job
 
-Steps: TypeAlias = Generator[None, None, None]  # Long work, which may be paused after each step.
-Spare: TypeAlias = Callable[[int, str], bool]  # Given a directory and the name of a file in it.
+KeepFile: TypeAlias = Callable[[int, str], bool]  # Given a directory and a file's name, says whether to keep it.
 
 OPEN_LEVELS = 16  # Deeper directories are closed on the way down, and found again through "..".
 REMOVAL_PASSES = 3  # One is enough unless the tree changes meanwhile.
-_PLACE = os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY
+_DIRECTORY_PATH = os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY
 _CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-_MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x4000, 0x40000, 2
 
 
 @dataclass(slots=True)
 class _Level:
     name: str
-    descriptor: int  # -1 while it is closed.
+    descriptor: int  # -1 while the directory is closed.
     status: os.stat_result
-    was_opened_up: bool
+    has_added_rights: bool
     subdirectories: list[str] = field(default_factory=list)
 
 
 class Walk:
     """Visits all that is in a directory, depth first. A subclass says what to do there."""
 
-    rights = stat.S_IRUSR | stat.S_IXUSR  # What the owner of a directory is given, if it lacks them, during the visit.
+    rights = stat.S_IRUSR | stat.S_IXUSR  # A directory's owner is lent these during the visit, if it lacks them.
 
     def __init__(self) -> None:
-        self.error: OSError | None = None  # The first. A walk goes on past errors.
+        self.error: OSError | None = None  # The first error. A walk goes on past errors.
         self.mount = -1
 
     def on_file(self, directory: int, name: str) -> None:
-        """For whatever is not a directory."""
+        """Called for each entry that is not a directory."""
 
     def on_directory(self, status: os.stat_result) -> None:
-        """Before its contents."""
+        """Called before a directory's contents are visited."""
 
     def after_directory(self, parent: int, name: str) -> None:
-        """After its contents. It is not called for the top."""
+        """Called after a directory's contents have been visited, except for the top directory."""
 
     def on_mount(self, mount: int) -> bool:
         """Returns whether the mount is gone, so that what it covered can be visited."""
         return False
 
-    def steps(self, top: int, name: str = ".") -> Steps:
+    def steps(self, top: int, name: str = ".") -> Job:
         """Visit the directory `top`, or its entry `name`."""
         self.mount = mount_id(top)
         levels: list[_Level] = []
@@ -74,7 +70,7 @@ class Walk:
                     yield from self._enter(levels, levels[-1].descriptor, levels[-1].subdirectories.pop())
                 else:
                     self._leave(levels)
-                yield
+                yield None
         finally:
             for level in levels:
                 self._close(level)
@@ -90,7 +86,7 @@ class Walk:
         if error.errno not in _CHANGED:
             self.error = self.error or error
 
-    def _enter(self, levels: list[_Level], parent: int, name: str) -> Steps:
+    def _enter(self, levels: list[_Level], parent: int, name: str) -> Job:
         with self.noting_errors():
             if (level := self._open(parent, name)) is None:
                 return
@@ -108,19 +104,19 @@ class Walk:
                             self.on_file(level.descriptor, entry.name)
                     except OSError as error:
                         self._note(error)
-                    yield
+                    yield None
 
     def _open(self, parent: int, name: str) -> _Level | None:
         while True:
             # Looking up "." would need the right to enter the directory.
-            with closing(os.dup(parent) if name == "." else os.open(name, _PLACE, dir_fd=parent)) as place:
-                if mount_id(place) == self.mount:
-                    status = os.fstat(place)
-                    is_closed = status.st_mode & self.rights != self.rights and 0 < status.st_uid == os.geteuid()
-                    if is_closed:
-                        os.chmod(f"/proc/self/fd/{place}", stat.S_IMODE(status.st_mode) | self.rights)
-                    return _Level(name, os.open(".", os.O_RDONLY, dir_fd=place), status, is_closed)
-                if not self.on_mount(place):
+            with closing(os.dup(parent) if name == "." else os.open(name, _DIRECTORY_PATH, dir_fd=parent)) as handle:
+                if mount_id(handle) == self.mount:
+                    status = os.fstat(handle)
+                    lacks_rights = status.st_mode & self.rights != self.rights and 0 < status.st_uid == os.geteuid()
+                    if lacks_rights:
+                        os.chmod(f"/proc/self/fd/{handle}", stat.S_IMODE(status.st_mode) | self.rights)
+                    return _Level(name, os.open(".", os.O_RDONLY, dir_fd=handle), status, lacks_rights)
+                if not self.on_mount(handle):
                     return None
 
     def _leave(self, levels: list[_Level]) -> None:
@@ -138,47 +134,42 @@ class Walk:
         if level.descriptor < 0:
             return
         with closing(level.descriptor), contextlib.suppress(OSError):
-            if level.was_opened_up and os.fstat(level.descriptor).st_mode == level.status.st_mode | self.rights:
+            if level.has_added_rights and os.fstat(level.descriptor).st_mode == level.status.st_mode | self.rights:
                 os.fchmod(level.descriptor, stat.S_IMODE(level.status.st_mode))
 
 
 class _Removal(Walk):
     rights = stat.S_IRWXU
 
-    def __init__(self, spare: Spare | None) -> None:
+    def __init__(self, keep: KeepFile | None) -> None:
         super().__init__()
-        self._spare = spare
+        self._keep = keep
 
     def on_file(self, directory: int, name: str) -> None:
-        while not (self._spare and self._spare(directory, name)):
+        while not (self._keep and self._keep(directory, name)):
             try:
                 return os.unlink(name, dir_fd=directory)
             except OSError as error:
                 if error.errno != errno.EBUSY:
                     raise
-                with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)) as place:
-                    if mount_id(place) == self.mount:
+                with closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)) as handle:
+                    if mount_id(handle) == self.mount:
                         raise
-                    self.on_mount(place)
+                    self.on_mount(handle)
         return None
 
     def after_directory(self, parent: int, name: str) -> None:
         os.rmdir(name, dir_fd=parent)
 
     def on_mount(self, mount: int) -> bool:
-        """It is made private first, or unmounting a copy of /dev would also unmount the machine's own /dev/pts."""
-        libc, path = ctypes.CDLL(None, use_errno=True), b"/proc/self/fd/%d" % mount
-        flags = ctypes.c_ulong(_MS_REC | _MS_PRIVATE)
-        if libc.mount(None, path, None, flags, None) or libc.umount2(path, _MNT_DETACH):
-            number = ctypes.get_errno()
-            raise OSError(number, f"cannot unmount {os.fsdecode(os.readlink(path))}: {os.strerror(number)}")
+        unmount(mount)
         return True
 
-    def remove(self, parent: int, name: str) -> Steps:
+    def remove(self, parent: int, name: str) -> Job:
         for passes_left in reversed(range(REMOVAL_PASSES)):
             self.error = None
             yield from self.steps(parent, name)
-            if self._spare:
+            if self._keep:
                 return None
             try:
                 try:
@@ -193,24 +184,28 @@ class _Removal(Walk):
         return None
 
 
-def removal_steps(path: str | Path, within: str | Path | None = None, spare: Spare | None = None) -> Steps:
+def removal_steps(path: str | Path, within: str | Path | None = None, keep: KeepFile | None = None) -> Job:
     """Remove `path`, if it exists. What is mounted on it or in it is unmounted, and keeps its files.
 
-    The way from `within`, by default its parent, must have no link or mount on it. Raises `OSError` if some is left.
-    With `spare`, the files that it chooses stay, as do their directories and whatever cannot be removed.
+    The path from `within`, by default its parent, must have no link or mount on it. Raises `OSError` if some is left.
+    With `keep`, the files that it chooses stay, as do their directories and whatever cannot be removed.
     """
     top = Path(within or Path(path).parent)
-    *way, name = Path(path).relative_to(top).parts
-    with contextlib.suppress(FileNotFoundError), opened([f"{top}/."]) as first, opened([f"{top}/.", *way]) as parent:
+    *parents, name = Path(path).relative_to(top).parts
+    with (
+        contextlib.suppress(FileNotFoundError),
+        opened([f"{top}/."]) as first,
+        opened([f"{top}/.", *parents]) as parent,
+    ):
         if mount_id(parent) != mount_id(first):
             raise OSError(errno.EXDEV, f"something is mounted between {top} and {name}")
         if name == "..":
             raise OSError(errno.EINVAL, f"{path} does not end in the name of a file")
-        yield from _Removal(spare).remove(parent, name)
+        yield from _Removal(keep).remove(parent, name)
 
 
-def emptying_steps(directory: Path) -> Steps:
-    """As `removal_steps`, for all that is in the directory. It may itself be a mount point, and stays."""
+def emptying_steps(directory: Path) -> Job:
+    """Remove all that is in the directory, as `removal_steps` does. The directory stays, and may be a mount point."""
     with contextlib.suppress(FileNotFoundError), opened([f"{directory}/."]) as top:
         yield from (removal := _Removal(None)).steps(top)
         if removal.error:
@@ -218,17 +213,9 @@ def emptying_steps(directory: Path) -> Steps:
 
 
 def remove_tree(path: str | Path, within: str | Path | None = None) -> None:
-    """All of `removal_steps`, at once."""
+    """Run `removal_steps` to the end."""
     for _ in removal_steps(path, within):
         pass
-
-
-@contextlib.contextmanager
-def closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def mount_id(descriptor: int) -> int:

@@ -43,36 +43,36 @@ class Gpus:
     def __init__(self, detected: Sequence[Gpu], offered: int) -> None:
         # If more are declared than were found, what was found does not say which they are.
         self._pool = detected[:offered] if offered <= len(detected) else [Gpu(str(it)) for it in range(offered)]
-        self._holders: dict[str, str] = {}  # Keys, by the name of the GPU.
+        self._owners: dict[str, str] = {}  # Container keys, by the name of the GPU.
         self.detected = len(detected)
 
     def take(self, key: str, count: int) -> list[str]:
-        free = [gpu.name for gpu in self._pool if gpu.name not in self._holders][:count]
+        free = [gpu.name for gpu in self._pool if gpu.name not in self._owners][:count]
         if len(free) < count:
             raise HostError(f"{count} GPUs are wanted, and only {len(free)} are free")
         self.restore(key, free)
         return free
 
     def restore(self, key: str, names: Collection[str]) -> None:
-        self._holders = dict.fromkeys(names, key) | self._holders  # What is nested in an executor sees its GPUs too.
+        self._owners = dict.fromkeys(names, key) | self._owners  # What is nested in an executor sees its GPUs too.
 
     def resize(self, key: str, count: int, visible: Sequence[str]) -> None:
-        """A running executor can only be given again those that it was started with."""
-        usable = [name for name in visible if self._holders.get(name, key) == key]
+        """A running executor can only be given GPUs that it was started with."""
+        usable = [name for name in visible if self._owners.get(name, key) == key]
         if len(usable) < count and self.detected:
             raise HostError("a running executor cannot be given more GPUs; launch the task with a new executor")
         self.release(key)
         self.restore(key, usable[:count])
 
     def release(self, key: str) -> None:
-        self._holders = {name: holder for name, holder in self._holders.items() if holder != key}
+        self._owners = {name: owner for name, owner in self._owners.items() if owner != key}
 
     def environment(self, names: Sequence[str]) -> dict[str, str]:
         if not self._pool:
             return {}
         return {"CUDA_VISIBLE_DEVICES": ",".join(names), "NVIDIA_VISIBLE_DEVICES": ",".join(names) or "void"}
 
-    def barriers(self, names: Collection[str]) -> list[Mount]:
+    def blocking_mounts(self, names: Collection[str]) -> list[Mount]:
         """Mounts that make the devices of all other GPUs refuse to open."""
         others = [gpu.device for gpu in self._pool if gpu.name not in names] if os.geteuid() == 0 else []
         return [([device], device, os.ST_NODEV) for device in others if device and Path(device).exists()]

@@ -1,4 +1,4 @@
-"""From an allotment to the limits of a cgroup."""
+"""What each container's cgroup is limited to. The supervisor's `task_cgroups` writes these limits to the kernel."""
 
 import math
 import os
@@ -8,20 +8,19 @@ import structlog
 from offerd.agent.allotments import Allotment
 from offerd.model.errors import OfferdError
 from offerd.runtime.settings import RuntimeSettings
-from offerd.runtime.supervisor.cgroups.groups import MEGABYTE, UNLIMITED
-from offerd.runtime.supervisor.cgroups.layout import Layout
-from offerd.runtime.supervisor.protocol import Limits
+from offerd.runtime.supervisor.cgroups.layout import CgroupLayout
+from offerd.runtime.supervisor.protocol import MEGABYTE, UNLIMITED, CgroupLimits
 
 log = structlog.get_logger()
 
 MIN_MEMORY_MB = 32
-# Of the processes that there is room for: past the first share the agent ends a task, and at the second `fork` fails.
+# Tasks' share of the machine's spare processes: past the first the agent ends a task, and at the second `fork` fails.
 SHARE_OF_PIDS, KERNELS_SHARE_OF_PIDS = 2 / 3, 7 / 8
 MAX_OOM_SCORE = 1000
 
 
-def limits_of(allotment: Allotment, settings: RuntimeSettings) -> Limits:
-    limits = Limits()
+def limits_of(allotment: Allotment, settings: RuntimeSettings) -> CgroupLimits:
+    limits = CgroupLimits()
     if "cpu" in settings.controllers:
         limits["cpus"] = allotment.cpus
         if 0 < (cap := allotment.cpus_limit or allotment.cpus * settings.caps_cpus) < math.inf:
@@ -31,7 +30,7 @@ def limits_of(allotment: Allotment, settings: RuntimeSettings) -> Limits:
             limits["mem"] = memory_bytes(allotment.mem)
         if 0 < (cap := allotment.mem_limit or allotment.mem) < math.inf:
             limits["mem_cap"], limits["caps_swap"] = memory_bytes(cap), settings.caps_swap
-        if settings.mem and not 0 < cap <= allotment.mem:  # It can use more than it was given.
+        if settings.mem and not 0 < cap <= allotment.mem:  # The container can use more than it asked for.
             if not 0 < cap <= settings.mem:
                 limits["mem_ceiling"] = memory_bytes(max(settings.mem, allotment.mem))
                 limits["caps_swap"] = settings.caps_swap
@@ -43,10 +42,14 @@ def limits_of(allotment: Allotment, settings: RuntimeSettings) -> Limits:
 
 
 def memory_bytes(megabytes: float) -> int:
-    return int(min(max(megabytes, MIN_MEMORY_MB) * MEGABYTE, UNLIMITED))
+    return to_bytes(max(megabytes, MIN_MEMORY_MB))
 
 
-def check_enforceable(layout: Layout, settings: RuntimeSettings) -> None:
+def to_bytes(megabytes: float) -> int:
+    return int(min(megabytes * MEGABYTE, UNLIMITED))
+
+
+def check_enforceable(layout: CgroupLayout, settings: RuntimeSettings) -> None:
     if not (lacking := sorted(settings.controllers - layout.roots.keys())):
         return
     if not settings.hierarchy:

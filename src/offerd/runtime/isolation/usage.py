@@ -1,23 +1,23 @@
 """How much memory and how many processes tasks use, and how many processes the machine has for them."""
 
+import contextlib
 import os
 import resource
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from offerd.runtime.supervisor.cgroups import layout
-from offerd.runtime.supervisor.cgroups.groups import most_threads, number
-from offerd.runtime.supervisor.processes.process import MARKER
+from offerd.runtime.supervisor.cgroups.layout import CgroupLayout
 from offerd.runtime.supervisor.system import procfs
 from offerd.runtime.supervisor.system.procfs import PARENT_FIELD, SESSION_FIELD, START_TIME_FIELD, THREADS_FIELD
 
 # What the kernel cannot drop when memory is short. Files in a tmpfs count as anonymous.
-_HELD = (b"active_anon", b"inactive_anon", b"unevictable")
-_HELD_BY_KERNEL = (b"kernel_stack", b"pagetables", b"slab_unreclaimable", b"sock")  # Only v2 counts these.
-_MEMORY_FIELDS = slice(20, 26)  # Of /proc/PID/stat: the size, the resident pages and the layout of its memory.
+_UNRECLAIMABLE = (b"active_anon", b"inactive_anon", b"unevictable")
+_UNRECLAIMABLE_IN_KERNEL = (b"kernel_stack", b"pagetables", b"slab_unreclaimable", b"sock")  # Only v2 counts these.
+_MEMORY_FIELDS = slice(20, 26)  # In /proc/PID/stat: a process's size, resident pages and layout of memory.
 SETTLING_SECONDS = 0.05
 
 
@@ -31,14 +31,14 @@ def total(parts: Iterable[Usage]) -> Usage:
     return Usage(*map(sum, zip(*parts, strict=True)))
 
 
-def of_cgroup(places: layout.Layout, group: str = "") -> Usage:
-    """By default, of the root. What has no controller counts as nothing."""
-    memory, pids = places.roots.get("memory"), places.roots.get("pids")
-    counters = procfs.counters(f"{memory}/{group}/memory.stat") if memory else {}
-    prefix = b"" if places.mount else b"total_"
+def of_cgroup(layout: CgroupLayout, cgroup: str = "") -> Usage:
+    """The usage of a cgroup, by default the root. A resource whose controller is missing counts as 0."""
+    memory, pids = layout.roots.get("memory"), layout.roots.get("pids")
+    counters = procfs.counters(f"{memory}/{cgroup}/memory.stat") if memory else {}
+    prefix = b"" if layout.mount else b"total_"
     return Usage(
-        sum(counters.get(prefix + name, 0) for name in (*_HELD, *_HELD_BY_KERNEL)),
-        number(f"{pids}/{group}/pids.current") if pids else 0,
+        sum(counters.get(prefix + name, 0) for name in (*_UNRECLAIMABLE, *_UNRECLAIMABLE_IN_KERNEL)),
+        procfs.number(f"{pids}/{cgroup}/pids.current") if pids else 0,
         counters.get(prefix + b"shmem", 0),
     )
 
@@ -49,10 +49,10 @@ def of_machine() -> Usage:
 
 def pid_room(enclosing: Iterable[str], used_by_tasks: int) -> int:
     """How many processes tasks could have together before somebody's `fork` fails."""
-    rooms = [most_threads() - _threads_of_machine()]
+    rooms = [procfs.max_threads() - _threads_of_machine()]
     for cgroup in enclosing:
-        if limit := number(f"{cgroup}/pids.max"):
-            rooms.append(limit - number(f"{cgroup}/pids.current"))
+        if limit := procfs.number(f"{cgroup}/pids.max"):
+            rooms.append(limit - procfs.number(f"{cgroup}/pids.current"))
     room = min(rooms) + used_by_tasks
     # The kernel does not say how many processes a user has.
     return min(room, pids_of_user()) if os.geteuid() else room
@@ -61,19 +61,36 @@ def pid_room(enclosing: Iterable[str], used_by_tasks: int) -> int:
 def pids_of_user() -> int:
     """How many processes this user can have."""
     own_limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    return most_threads() if own_limit == resource.RLIM_INFINITY else min(own_limit, most_threads())
+    return procfs.max_threads() if own_limit == resource.RLIM_INFINITY else min(own_limit, procfs.max_threads())
 
 
-class ProcessTable:
-    """Without cgroups: tasks' processes, found by their sessions, their ancestors and their environment."""
+def traced_pids(sessions: Iterable[int], markers: Iterable[str] = ()) -> Iterator[int]:
+    """Without cgroups, a container's processes are those in its sessions or with its sandbox in their environment."""
+    second = int(time.monotonic())
+    found = {pid for session in sessions for pid in _pids_by(os.getsid, second).get(session, ())}
+    yield from found.union(*(_pids_by(procfs.marker, second).get(marker, ()) for marker in markers))
+
+
+@lru_cache(maxsize=2)
+def _pids_by(trait: Callable[[int], object], second: int) -> dict[object, list[int]]:
+    """One reading of /proc serves every container, for the rest of the second."""
+    found = defaultdict(list)
+    for pid in procfs.pids():
+        with contextlib.suppress(OSError):
+            found[trait(pid)].append(pid)
+    return found
+
+
+class ProcessScanner:
+    """Finds the processes of tasks without cgroups, by their sessions, their ancestors and their environment."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, bytes], str] = {}  # Keys by PID and start time, kept for those that get away.
+        self._known: dict[tuple[int, bytes], str] = {}  # Keys by PID and start time, to follow a process that detaches.
         self._threads: dict[str, dict[int, int]] = {}  # By key and PID.
         self._vforked: set[int] = set()  # Until `exec`, such a child shows all of its parent's memory as its own.
 
     def scan(self, leaders: Mapping[int, str], markers: Mapping[str, str]) -> None:
-        """The values of both are containers' keys. This reads all of /proc."""
+        """Read all of /proc. `leaders` and `markers` give the container's key for a session and for a marker."""
         stats = {pid: fields for pid in procfs.pids() if (fields := procfs.stat(pid))}
         children = defaultdict(list)
         for pid, fields in stats.items():
@@ -88,7 +105,7 @@ class ProcessTable:
             fields = stats[pid]
             key = leaders.get(int(fields[SESSION_FIELD])) or key or self._known.get((pid, fields[START_TIME_FIELD]), "")
             if not key and pid in orphans:
-                key = markers.get(procfs.variable(pid, MARKER.encode()) or "", "")
+                key = markers.get(procfs.marker(pid) or "", "")
             if key:
                 known[pid, fields[START_TIME_FIELD]] = key
                 threads[key][pid] = int(fields[THREADS_FIELD])
@@ -98,7 +115,7 @@ class ProcessTable:
         self._vforked = {pid for pid, _ in known if memory[pid] == memory.get(int(stats[pid][PARENT_FIELD]))}
 
     def usage(self, bound: int) -> dict[str, Usage]:
-        """Quick figures count a page for each process that has it. While they pass the bound, better ones are taken."""
+        """Resident sizes count a shared page many times, so slower, proportional ones are read if they pass `bound`."""
         sizes = {pid: _resident_bytes(pid) * (pid not in self._vforked) for it in self._threads.values() for pid in it}
         # Processes are read one after another, so a child that comes or goes can make pages count twice for a moment.
         for pause in (0, SETTLING_SECONDS):
@@ -113,7 +130,7 @@ def _resident_bytes(pid: int) -> int:
 
 
 def _proportional_bytes(pid: int) -> int:
-    """A process can close this file to us, and is then taken to share nothing."""
+    """A process can make this file unreadable, and is then taken to share nothing."""
     return _kilobytes(f"/proc/{pid}/smaps_rollup", b"Pss_Anon", b"Pss_Shmem") or _resident_bytes(pid)
 
 

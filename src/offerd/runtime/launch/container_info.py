@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from offerd.agent.host import HostError
-from offerd.runtime.filesystem.confined import file_names, host_errors
+from offerd.runtime.filesystem.paths import file_names, host_errors
 from offerd.runtime.provisioner.request import Image
-from offerd.runtime.sandboxes.directories import Sandbox, names_of
-from offerd.runtime.supervisor.protocol import Mount, Way
+from offerd.runtime.sandboxes.directories import Sandbox, container_path_names
+from offerd.runtime.supervisor.protocol import AnchoredPath, Mount
 from offerd.runtime.supervisor.system import linux
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -36,14 +36,18 @@ def image_of(container: pb.ContainerInfo) -> Image | None:
 
 def check_supported(container: pb.ContainerInfo, *, has_terminal: bool) -> None:
     has_image = container.type == pb.ContainerInfo.DOCKER or container.mesos.HasField("image")
-    refused = [*_in_image(container), *_in_isolation(container, has_image), *_in_volumes(container)]
+    refused = [
+        *_unsupported_for_image(container),
+        *_unsupported_isolation(container, has_image),
+        *_unsupported_volumes(container),
+    ]
     if container.HasField("tty_info") and not has_terminal:
         refused.append("tty_info")
     if refused:
         raise HostError(f"offerd does not support {', '.join(f'container.{it}' for it in dict.fromkeys(refused))}")
 
 
-def _in_image(container: pb.ContainerInfo) -> Iterator[str]:
+def _unsupported_for_image(container: pb.ContainerInfo) -> Iterator[str]:
     docker, image = container.docker, container.mesos.image
     if container.type == pb.ContainerInfo.DOCKER:
         if docker.network != docker.HOST:
@@ -61,7 +65,7 @@ def _in_image(container: pb.ContainerInfo) -> Iterator[str]:
             yield "mesos.image.docker.config.reference"
 
 
-def _in_isolation(container: pb.ContainerInfo, has_image: bool) -> Iterator[str]:
+def _unsupported_isolation(container: pb.ContainerInfo, has_image: bool) -> Iterator[str]:
     if container.hostname and not has_image:
         yield "hostname (without an image)"
     for network in container.network_infos:
@@ -75,7 +79,7 @@ def _in_isolation(container: pb.ContainerInfo, has_image: bool) -> Iterator[str]
             yield f"linux_info.{field.name}"
 
 
-def _in_volumes(container: pb.ContainerInfo) -> Iterator[str]:
+def _unsupported_volumes(container: pb.ContainerInfo) -> Iterator[str]:
     for volume in container.volumes:
         if volume.HasField("image"):
             yield "volumes.image"
@@ -95,43 +99,43 @@ def rlimits_of(container: pb.ContainerInfo) -> Iterator[tuple[int, int, int]]:
 
 
 def mounts_of(container: pb.ContainerInfo, sandbox: Sandbox, parent: Sandbox | None, shown_at: str) -> Iterator[Mount]:
-    """This makes the directories that they need. `shown_at` is where the task sees its sandbox."""
+    """Yield each volume's mount, and make the directories it needs. The task sees its sandbox at `shown_at`."""
     for volume in container.volumes:
         target = volume.container_path
         with host_errors(f"mount a volume at '{target}'"):
             source = _source(volume, sandbox, parent, creates=container.type == pb.ContainerInfo.DOCKER)
             if not target.startswith("/"):
-                _make_mount_point(sandbox, names_of(target), is_directory=Path(*source).is_dir())
+                _make_mount_point(sandbox, container_path_names(target), is_directory=Path(*source).is_dir())
                 target = f"{shown_at}/{target}"
         yield source, target, os.ST_RDONLY * (volume.mode == pb.Volume.RO)
 
 
-def _source(volume: pb.Volume, sandbox: Sandbox, parent: Sandbox | None, *, creates: bool) -> Way:
-    """The mount follows this way once more, with the rights of the task's user."""
+def _source(volume: pb.Volume, sandbox: Sandbox, parent: Sandbox | None, *, creates: bool) -> AnchoredPath:
+    """Find a volume's source. The mount opens this path once more, with the rights of the task's user."""
     inside, user = volume.source.sandbox_path, sandbox.account
     path = inside.path or volume.source.host_path.path or volume.host_path
     if not path or "\0" in path:
         raise HostError(f"the volume at '{volume.container_path}' needs a host_path or a source")
     if path.startswith("/") and not inside.path:
         with linux.rights_of(user):
-            way = ["/", *file_names(os.path.realpath(path, strict=not creates))]
-        with linux.opened(way, user=user, create=creates):  # Docker makes a missing one.
-            return way
+            source = ["/", *file_names(os.path.realpath(path, strict=not creates))]
+        with linux.opened(source, user=user, create=creates):  # As in Docker, a missing directory is made.
+            return source
     if inside.type == inside.PARENT:
         if parent is None:
             raise HostError(f"the volume at '{volume.container_path}' is in a PARENT sandbox, and there is none")
         sandbox = parent
     names = file_names(path)
     for place, directory in sandbox.links.items():
-        if names[: len(prefix := names_of(place))] == prefix:
-            way = [os.path.realpath(directory), *names[len(prefix) :]]
-            with linux.opened(way, user=user, create=True):
-                return way
-    with sandbox.descend(names, create=True):
-        return [*sandbox.way, *names]
+        if names[: len(prefix := container_path_names(place))] == prefix:
+            source = [os.path.realpath(directory), *names[len(prefix) :]]
+            with linux.opened(source, user=user, create=True):
+                return source
+    with sandbox.open_directory(names, create=True):
+        return [*sandbox.anchored_path, *names]
 
 
 def _make_mount_point(sandbox: Sandbox, names: list[str], *, is_directory: bool) -> None:
-    with sandbox.descend(names if is_directory else names[:-1], create=True) as directory:
+    with sandbox.open_directory(names if is_directory else names[:-1], create=True) as directory:
         if not is_directory:
             os.close(os.open(names[-1], os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=directory))

@@ -7,20 +7,20 @@ from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 from offerd.runtime.filesystem.background import Trash
-from offerd.runtime.filesystem.confined import file_name, host_errors
+from offerd.runtime.filesystem.paths import file_name, host_errors
 
 _KEY = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}")  # Whatever else is there is somebody else's.
 
 
-class Scratch:
+class ScratchDirectories:
     def __init__(self, work_dir: Path, trash: Trash) -> None:
         self.root = work_dir / "launches"
-        self.keys: set[str] = set()  # Those that have a directory.
+        self.keys: set[str] = set()  # The launches that have a directory.
         self._trash = trash
 
     def recover(self, running: Container[str]) -> None:
         """Keep what an earlier agent made for the processes that still run, and remove the rest."""
-        with contextlib.suppress(OSError):  # Now, so that `trash` works on a full disk.
+        with contextlib.suppress(OSError):  # The root is made now, so that `trash` works on a full disk.
             self.root.mkdir(mode=0o700, exist_ok=True)
         self.keys = {path.name for path in self.root.glob("*") if _KEY.fullmatch(path.name)}
         for key in [key for key in self.keys if key not in running]:

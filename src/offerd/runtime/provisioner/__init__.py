@@ -1,5 +1,5 @@
-"""What happens before a task runs: its URIs are fetched, and its image is pulled and started.
+"""The provisioner fetches a task's URIs, and pulls and starts its image. Begin with `__main__` and `request`.
 
-This is a short-lived process under the supervisor, so a kill ends it at any point, and the agent may restart meanwhile.
-It leaves nothing outside its scratch directory, the sandbox and the two caches.
+It is a short-lived process under the supervisor, so a kill ends it at any point, and the agent may restart meanwhile.
+It leaves nothing outside its scratch directory, the sandbox, the fetcher's cache and the image store.
 """

@@ -7,33 +7,33 @@ from pathlib import Path
 
 import msgspec
 
-from offerd.runtime.provisioner.request import ORDER_FILE, Order, ProvisionError
+from offerd.runtime.provisioner.request import REQUEST_FILE, ProvisionError, ProvisionRequest
 from offerd.runtime.supervisor.protocol import ERROR_FILE
 from offerd.runtime.supervisor.system import procfs
 
 MAX_ERROR_LENGTH = 2000
 
 
-def prepare(scratch: Path) -> None:
-    order = msgspec.json.decode((scratch / ORDER_FILE).read_bytes(), type=Order)
-    for file in order.join_files:
+def provision(scratch: Path) -> None:
+    request = msgspec.json.decode((scratch / REQUEST_FILE).read_bytes(), type=ProvisionRequest)
+    for file in request.join_files:
         with contextlib.suppress(FileNotFoundError):  # A supervisor of release 0.1.0 has no such cgroup.
             procfs.write(file, 0)
-    if order.uris:
+    if request.uris:
         from offerd.runtime.provisioner.fetcher import fetch
 
-        fetch.fetch_all(order)
-    if order.engine:
+        fetch.fetch_all(request)
+    if request.engine:
         from offerd.runtime.provisioner.images import runc
 
-        runc.start(order, order.engine, scratch)
+        runc.start(request, request.engine, scratch)
 
 
 def main(scratch: Path) -> int:
     os.umask(0o022)
     with (scratch / ERROR_FILE).open("w", errors="replace") as errors:
         try:
-            prepare(scratch)
+            provision(scratch)
         except (ProvisionError, OSError) as error:
             errors.write(" ".join(str(error).split())[:MAX_ERROR_LENGTH])
             return 1

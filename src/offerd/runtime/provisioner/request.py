@@ -1,19 +1,22 @@
-"""What the agent writes for a prelude, in the scratch directory of the launch."""
+"""What the agent asks of the provisioner, as JSON in the launch's scratch directory.
+
+An upgraded provisioner may be given a request of offerd 0.1.0, so fields keep their names, and new ones have defaults.
+"""
 
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from offerd.model.errors import OfferdError
-from offerd.runtime.supervisor.protocol import Mount, User, Way
+from offerd.runtime.supervisor.protocol import AnchoredPath, Mount, User
 
 # Names in the scratch directory.
-ORDER_FILE = "order.json"
-IMAGE_LINK = "image"  # While it exists, the image is not pruned.
-WRITTEN_LAYER = "upper"
-ENGINE_STATE = "runc"
+REQUEST_FILE = "order.json"
+IMAGE_LINK = "image"  # While this link exists, the image is not pruned.
+UPPER_LAYER = "upper"
+RUNC_STATE = "runc"
 
-FETCH_FAILURE = "cannot fetch"  # How the cause of one begins.
+FETCH_FAILURE = "cannot fetch"  # The message of a failed fetch begins with this.
 
 
 class ProvisionError(OfferdError):
@@ -30,7 +33,7 @@ class FetchSettings(Struct, frozen=True):
 
 class ImageSettings(Struct, frozen=True):
     store: str
-    registry: str  # For names without one: a URL, a directory of archives, or empty for skopeo's default.
+    registry: str  # The default registry: a URL, a directory of archives, or empty for skopeo's own.
     docker_config: str
     pull_timeout: float
     sandbox_directory: str
@@ -51,13 +54,13 @@ class Image(Struct):
     docker_config: str = ""
 
 
-class Engine(Struct):
+class RuncRequest(Struct):
     settings: ImageSettings
     image: Image
     shell: bool
     value: str
     arguments: list[str]
-    names_user: bool
+    names_user: bool  # The command sets a user, who then wins over the image's.
     defaults: dict[str, str]  # The image's variables win over these.
     environment: dict[str, str]  # These win over the image's.
     mounts: Sequence[Mount]
@@ -67,19 +70,18 @@ class Engine(Struct):
     shm_megabytes: int
     labels: dict[str, str]
     cgroup: str
-    join_files: list[str]
+    join_files: list[str]  # The task's cgroups, which runc joins before it starts.
     oom_score: int = 0
 
 
-class Order(Struct):
+class ProvisionRequest(Struct):
     key: str
-    sandbox: Way
-    volumes: list[str]  # Those that the task may write.
+    sandbox: AnchoredPath
+    volumes: list[str]  # The volumes that the task may write to.
     user: User | None
     fetch: FetchSettings
     uris: list[Uri]
-    engine: Engine | None
-    # An order may be one of release 0.1.0, which lacks the rest.
-    join_files: list[str] = []  # Of the cgroup of preludes.
-    mem: int = 0  # The task's, in bytes.
-    disk: int = 0  # What it may have in its sandbox and its volumes, if that is limited.
+    engine: RuncRequest | None
+    join_files: list[str] = []  # The cgroups of provisioners.
+    mem: int = 0  # The task's memory, in bytes.
+    disk: int = 0  # The bytes that the task may have in its sandbox and its volumes, or 0 for no limit.

@@ -1,0 +1,1 @@
+"""Sandboxes and persistent volumes: making, reading and collecting them. Begin with `directories`."""

@@ -20,45 +20,42 @@ from offerd.runtime.filesystem.trees import removal_steps
 from offerd.runtime.sandboxes.directories import remove_empty_parents
 
 MAX_REMEMBERED = 10_000
-MIN_AGE_SECONDS = 60.0  # There is time to read the files of a task that has just ended.
+MIN_AGE_SECONDS = 60.0  # This leaves time to read the files of a task that has just ended.
 MIN_LOG_AGE_SECONDS = 600.0  # The same for its `stdout` and `stderr`.
-LOW_DISK_AGE_SECONDS = 10.0  # For both, while the disk is filling up.
+LOW_DISK_AGE_SECONDS = 10.0  # The minimum age of both files and logs while the disk is low.
 _RUNS = ("*", "frameworks", "*", "executors", "*", "runs")
 
 
-class Collector:
+class SandboxCollector:
     def __init__(self, root: Path, live: Container[str], *, delay: float, headroom: float, interval: float) -> None:
-        self._root = root
-        self._live = live  # Container IDs.
-        self._delay = delay
-        self._headroom = headroom
-        self._interval = interval
+        self._root, self._live = root, live  # `live` has container IDs.
+        self._delay, self._headroom, self._interval = delay, headroom, interval
         self._oldest: deque[tuple[float, str]] = deque()
-        self._remembers_all = False
+        self._is_complete = False  # Whether `_oldest` has every finished sandbox.
         self._searching = asyncio.Lock()
         self._stuck: set[str] = set()  # What could not be removed in this round, and must not hold up the rest.
-        self._stripped_until = 0.0  # What had finished by then has only its logs left.
+        self._stripped_until = 0.0  # Sandboxes that had finished by then have only their logs left.
         self._outcomes = {"succeeded": 0, "failed": 0}
 
     def removals(self) -> dict[str, int]:
-        """At most `MAX_REMEMBERED` are known to be pending."""
+        """Counts for the metrics. At most `MAX_REMEMBERED` sandboxes are known to be pending."""
         return {**self._outcomes, "pending": len(self._oldest)}
 
     def pending(self) -> list[str]:
         return [sandbox for _, sandbox in self._oldest]
 
-    def retire(self, sandbox: str) -> None:
+    def mark_finished(self, sandbox: str) -> None:
         try:
             os.utime(sandbox, follow_symlinks=False)
-        except FileNotFoundError:  # It was never made, or its task has removed it.
-            return remove_empty_parents(Path(sandbox))
+        except FileNotFoundError:  # The sandbox was never made, or its task has removed it.
+            remove_empty_parents(Path(sandbox))
+            return
         except OSError:
             pass
         if len(self._oldest) >= MAX_REMEMBERED:
-            self._remembers_all = False
-        if self._remembers_all:
+            self._is_complete = False
+        if self._is_complete:
             self._oldest.append((time.time(), sandbox))
-        return None
 
     async def run(self) -> None:
         while True:
@@ -67,7 +64,7 @@ class Collector:
             await asyncio.sleep(min(self._interval, max(self._delay / 10, 0.1)))
 
     async def collect(self) -> None:
-        self._oldest.extendleft((0, sandbox) for sandbox in self._stuck if self._remembers_all)
+        self._oldest.extendleft((0, sandbox) for sandbox in self._stuck if self._is_complete)
         self._stuck.clear()
         age = self.max_age()
         since, self._stripped_until = self._stripped_until, max(self._stripped_until, time.time() - age)
@@ -79,26 +76,26 @@ class Collector:
         await self._remove_older(LOW_DISK_AGE_SECONDS, is_low)
 
     async def strip(self, sandbox: str, log_bytes: float) -> None:
-        """Free the space of one that is finished, but for logs of at most this size."""
+        """Remove the files of a finished sandbox, except for logs of at most `log_bytes`."""
 
         def is_small_log(directory: int, name: str) -> bool:
             return name in ("stdout", "stderr") and os.lstat(name, dir_fd=directory).st_blocks * 512 <= log_bytes
 
-        with contextlib.suppress(OSError):  # Its removal, later on, says why.
+        with contextlib.suppress(OSError):  # The sandbox's removal, later on, logs the cause.
             await run_to_end(removal_steps(sandbox, self._root, is_small_log))
 
     def max_age(self) -> float:
+        """How long a finished sandbox is kept: as in Mesos, the less the fuller the disk is."""
         disk = os.statvfs(self._root.parent)
-        free = min(
-            disk.f_bfree / disk.f_blocks if disk.f_blocks else 1, disk.f_ffree / disk.f_files if disk.f_files else 1
-        )
+        amounts = (disk.f_bfree, disk.f_blocks), (disk.f_ffree, disk.f_files)
+        free = min(left / whole if whole else 1 for left, whole in amounts)
         return max(self._delay * (free - self._headroom), min(self._delay, MIN_AGE_SECONDS))
 
     async def _remove_older(self, age: float, is_wanted: Callable[[], bool]) -> None:
         cutoff = time.time() - age
         while is_wanted():
             async with self._searching:
-                if not self._oldest and not self._remembers_all:
+                if not self._oldest and not self._is_complete:
                     await self._search()
             if not self._oldest or self._oldest[0][0] > cutoff:
                 return
@@ -112,11 +109,11 @@ class Collector:
 
     async def _search(self) -> None:
         # Sandboxes that finish during the search join the queue as usual, behind what it finds.
-        self._remembers_all = True
+        self._is_complete = True
         found = await asyncio.to_thread(heapq.nsmallest, MAX_REMEMBERED, self._finished())
         if len(found) == MAX_REMEMBERED:
             self._oldest.clear()
-            self._remembers_all = False
+            self._is_complete = False
         self._oldest.extendleft(reversed(found))
 
     def _finished(self) -> Iterator[tuple[float, str]]:

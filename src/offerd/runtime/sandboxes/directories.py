@@ -5,6 +5,7 @@
 
 import contextlib
 import os
+import pwd
 import stat
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,9 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from offerd.agent.host import HostError, Run
-from offerd.runtime.filesystem.acl import admit
-from offerd.runtime.filesystem.confined import descend, file_name, file_names, host_errors
-from offerd.runtime.sandboxes.users import Account, account_for
+from offerd.runtime.filesystem.acl import allow_users
+from offerd.runtime.filesystem.paths import file_name, file_names, host_errors
+from offerd.runtime.supervisor.protocol import User
+from offerd.runtime.supervisor.system.linux import opened
 
 MODE = 0o750
 _DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
@@ -22,17 +24,17 @@ _DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
 
 @dataclass(slots=True)
 class Sandbox:
-    way: list[str]  # One that is nested lies in a directory that a task owns.
-    account: Account | None
+    anchored_path: list[str]  # A nested sandbox lies in a directory that a task owns.
+    account: User | None  # None for the agent's own user.
     links: dict[str, Path] = field(default_factory=dict)  # The volume behind each path in the sandbox.
-    guests: frozenset[int] = frozenset()  # The other users whose sandboxes are nested in it.
+    nested_users: frozenset[int] = frozenset()  # The other users whose sandboxes are nested in this one.
 
     @property
     def path(self) -> str:
-        return "/".join(self.way)
+        return "/".join(self.anchored_path)
 
-    def descend(self, names: Sequence[str], *, create: bool = False) -> AbstractContextManager[int]:
-        return descend(self.way[0], [*self.way[1:], *names], create_for=self.owner if create else None)
+    def open_directory(self, names: Sequence[str], *, create: bool = False) -> AbstractContextManager[int]:
+        return opened([*self.anchored_path, *names], create=create, owner=self.owner if create else None)
 
     @property
     def owner(self) -> tuple[int, int]:
@@ -63,35 +65,36 @@ class Sandboxes:
     def open(self, run: Run, user: str | None) -> None:
         for name in run[:4] if run.agent_id else [run.executor_id]:
             file_name(name)
-        # It counts as live first, so that the collector leaves it alone whatever fails below.
+        # The sandbox counts as live first, so that the collector leaves it alone whatever fails below.
         sandbox = self.live[run.container_id] = Sandbox(self.anchored_path(run), None)
-        sandbox.account = account_for(user)
+        sandbox.account = _account_for(user)
         with host_errors("create the sandbox"), contextlib.suppress(FileExistsError):
             if run.parent:
                 _nest(sandbox, self.live.get(run.parent, sandbox), is_task=not run.name)
                 return
-            self._refuse_foreign(run)
+            self._check_is_sandbox(run)
             make_directories(sandbox.path, MODE)
             if run.agent_id:
                 _replace_link(self.path(run._replace(container_id="latest")), sandbox.path)
 
     def name_task(self, run: Run, task_id: str) -> None:
         parent = self.live[run.parent]
-        with host_errors("link to the task's sandbox"), parent.descend(["tasks"], create=True) as tasks:
+        with host_errors("link to the task's sandbox"), parent.open_directory(["tasks"], create=True) as tasks:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file_name(task_id), dir_fd=tasks)
             os.symlink(f"../containers/{run.container_id}", task_id, dir_fd=tasks)
 
     def attach(self, run: Run, volumes: Mapping[str, Path]) -> None:
+        """Link exactly these volumes into the sandbox, each at its container path."""
         sandbox = self.live[run.container_id]
-        for place in [place for place, target in sandbox.links.items() if volumes.get(place) != target]:
-            _unlink(sandbox, place)
-        for place, target in volumes.items():
-            if place not in sandbox.links:
-                with host_errors(f"attach a volume at '{place}'"):
+        for container_path in [it for it, target in sandbox.links.items() if volumes.get(it) != target]:
+            _unlink(sandbox, container_path)
+        for container_path, target in volumes.items():
+            if container_path not in sandbox.links:
+                with host_errors(f"attach a volume at '{container_path}'"):
                     # As in Mesos, a volume becomes its task's user's, unless it is shared and another task has it.
-                    changes_hands = target.stat().st_uid != sandbox.owner[0] and not self._is_attached(target)
-                    if _link(sandbox, place, target) and changes_hands and os.geteuid() == 0:
+                    needs_chown = target.stat().st_uid != sandbox.owner[0] and not self._is_attached(target)
+                    if _link(sandbox, container_path, target) and needs_chown and os.geteuid() == 0:
                         os.chown(target, *sandbox.owner)
 
     def close(self, run: Run) -> None:
@@ -99,15 +102,15 @@ class Sandboxes:
         del self.live[run.container_id]
 
     def move_out(self, run: Run, target: Path) -> None:
-        self._refuse_foreign(run)
+        self._check_is_sandbox(run)
         top, *names = self.path(run).rsplit("/", 1) if not run.parent else self.anchored_path(run)
-        with contextlib.suppress(FileNotFoundError), descend(top, names[:-1]) as directory:
+        with contextlib.suppress(FileNotFoundError), opened([top, *names[:-1]]) as directory:
             os.rename(file_name(names[-1]), target, src_dir_fd=directory)
 
     def _is_attached(self, volume: Path) -> bool:
         return any(volume in sandbox.links.values() for sandbox in self.live.values())
 
-    def _refuse_foreign(self, run: Run) -> None:
+    def _check_is_sandbox(self, run: Run) -> None:
         """A client names a standalone container, and the name may be that of a directory that is not the agent's."""
         if run.agent_id or run.parent or not any((path := Path(self.path(run))).glob("*")):
             return
@@ -116,7 +119,7 @@ class Sandboxes:
 
 
 def remove_empty_parents(sandbox: Path) -> None:
-    """Of one that is gone. This runs on the event loop, as does the making of sandboxes, so the two never cross."""
+    """Tidy up after a removed sandbox. This runs on the event loop, as does `open`, so the two never cross."""
     with contextlib.suppress(OSError):
         latest = sandbox.with_name("latest")
         if latest.readlink().parent == sandbox.parent and not latest.exists():
@@ -138,13 +141,16 @@ def make_directories(path: str, mode: int) -> None:
 
 
 def _nest(sandbox: Sandbox, parent: Sandbox, *, is_task: bool) -> None:
-    if is_task:  # Its executor has no process, whose launch would have done this.
-        os.chown(sandbox.way[0], *parent.owner)
-    if sandbox.owner[0] not in (0, parent.owner[0], *parent.guests):
-        guests = parent.guests | {sandbox.owner[0]}
-        os.chmod(sandbox.way[0], MODE if admit(sandbox.way[0], guests) else MODE | stat.S_IXOTH)
-        parent.guests = guests
-    with sandbox.descend([], create=True):
+    if is_task:  # A default executor has no process, whose launch would have done this.
+        os.chown(sandbox.anchored_path[0], *parent.owner)
+    if sandbox.owner[0] not in (0, parent.owner[0], *parent.nested_users):
+        nested_users = parent.nested_users | {sandbox.owner[0]}
+        os.chmod(
+            sandbox.anchored_path[0],
+            MODE if allow_users(sandbox.anchored_path[0], nested_users) else MODE | stat.S_IXOTH,
+        )
+        parent.nested_users = nested_users
+    with sandbox.open_directory([], create=True):
         pass
 
 
@@ -158,31 +164,50 @@ def _replace_link(link: str, target: str) -> None:
         os.replace(draft, link)
 
 
-def names_of(place: str) -> list[str]:
-    names = file_names(place)
-    if place.startswith("/") or not names or names[0] in ("stdout", "stderr"):
-        raise HostError(f"a volume's container_path must be a free path inside the sandbox, not '{place}'")
+def container_path_names(container_path: str) -> list[str]:
+    names = file_names(container_path)
+    if container_path.startswith("/") or not names or names[0] in ("stdout", "stderr"):
+        raise HostError(f"a volume's container_path must be a free path inside the sandbox, not '{container_path}'")
     return names
 
 
-def _link(sandbox: Sandbox, place: str, target: Path) -> bool:
-    """False if an earlier agent has made the link."""
+def _link(sandbox: Sandbox, container_path: str, target: Path) -> bool:
+    """Returns False if an earlier agent has made the link."""
     is_new = True
-    *parents, name = names_of(place)
-    with sandbox.descend(parents, create=True) as directory:
+    *parents, name = container_path_names(container_path)
+    with sandbox.open_directory(parents, create=True) as directory:
         try:
             os.symlink(target, name, dir_fd=directory)
         except FileExistsError:
             if os.readlink(name, dir_fd=directory) != str(target):
                 raise
             is_new = False
-    sandbox.links[place] = target
+    sandbox.links[container_path] = target
     return is_new
 
 
-def _unlink(sandbox: Sandbox, place: str) -> None:
-    *parents, name = names_of(place)
-    target = sandbox.links.pop(place)
-    with contextlib.suppress(OSError), sandbox.descend(parents) as directory:
+def _unlink(sandbox: Sandbox, container_path: str) -> None:
+    *parents, name = container_path_names(container_path)
+    target = sandbox.links.pop(container_path)
+    with contextlib.suppress(OSError), sandbox.open_directory(parents) as directory:
         if os.readlink(name, dir_fd=directory) == str(target):
             os.unlink(name, dir_fd=directory)
+
+
+def _account_for(user: str | None) -> User | None:
+    """The account to switch to, or None where the agent's own will do."""
+    if user is None:
+        return None
+    try:
+        entry = pwd.getpwnam(user)
+    except (KeyError, ValueError):
+        raise HostError(
+            f"the user '{user}' does not exist on this agent; create it, or start the agent with --no-switch_user"
+        ) from None
+    if entry.pw_uid == os.geteuid():
+        return None
+    if os.geteuid() != 0:
+        raise HostError(
+            f"the agent is not root, so it cannot run tasks as '{user}'; start it as root, or with --no-switch_user"
+        )
+    return entry.pw_uid, entry.pw_gid, os.getgrouplist(user, entry.pw_gid)

@@ -15,8 +15,9 @@ from typing import BinaryIO
 
 from offerd.agent.host import Run
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError, OfferdError
-from offerd.runtime.filesystem.confined import descend, reopen
 from offerd.runtime.sandboxes.directories import Sandboxes
+from offerd.runtime.supervisor.protocol import AnchoredPath
+from offerd.runtime.supervisor.system.linux import opened, reopen
 
 MAX_READ_BYTES = 1 << 20
 MAX_LISTED_FILES = 100_000
@@ -34,8 +35,8 @@ def _file_errors(name: object) -> Iterator[None]:
         raise _ERRORS.get(error.errno or 0, InvalidError)(f"Cannot read '{name}': {error.strerror}") from error
 
 
-def open_regular(root: str, names: Sequence[str]) -> BinaryIO:
-    with _file_errors("/".join([root, *names])), descend(root, names) as descriptor:
+def open_regular(path: AnchoredPath) -> BinaryIO:
+    with _file_errors("/".join(path)), opened(path) as descriptor:
         mode = os.fstat(descriptor).st_mode
         if not stat.S_ISREG(mode):  # Opening a pipe would block the agent.
             raise InvalidError(f"Cannot read a {'directory' if stat.S_ISDIR(mode) else 'special file'}.")
@@ -44,23 +45,22 @@ def open_regular(root: str, names: Sequence[str]) -> BinaryIO:
 
 class SandboxFiles:
     def __init__(self, sandboxes: Sandboxes, agent_id: Callable[[], str]) -> None:
-        self._sandboxes = sandboxes
-        self._agent_id = agent_id
+        self._sandboxes, self._agent_id = sandboxes, agent_id
 
     def open(self, path: str) -> BinaryIO:
-        return open_regular(*self._locate(path))
+        return open_regular(self._locate(path))
 
     def anchored_path(self, path: str) -> list[str]:
-        """To a directory that exists, with no link on it."""
-        root, names = self._locate(path)
-        with _file_errors(path), descend(root, names):
-            return [root, *names]
+        """Resolve the path of a file or a directory that exists."""
+        located = self._locate(path)
+        with _file_errors(path), opened(located):
+            return list(located)
 
     def sandbox_of(self, path: str) -> str:
         return self._split(path)[0]
 
     def log_sizes(self, path: str) -> tuple[int, ...] | None:
-        """Of stdout and stderr in an executor's sandbox. None if only reading them can tell."""
+        """The sizes of stdout and stderr in an executor's sandbox, or None if only reading them can tell."""
         with contextlib.suppress(OfferdError, OSError):
             sandbox, rest = self._split(path)
             logs = os.lstat(f"{sandbox}/stdout"), os.lstat(f"{sandbox}/stderr")
@@ -68,12 +68,12 @@ class SandboxFiles:
                 return tuple(log.st_size for log in logs)
         return None
 
-    def is_live(self, way: Sequence[str]) -> bool:
+    def is_live(self, sandbox: AnchoredPath) -> bool:
         """Whether this is the sandbox of an executor or a task that has not ended."""
-        return way[-1].rpartition("/")[2] in self._sandboxes.live
+        return sandbox[-1].rpartition("/")[2] in self._sandboxes.live
 
     def read(self, path: str, offset: int, length: int | None) -> tuple[int, bytes]:
-        """The size of the file, and at most `MAX_READ_BYTES` of it."""
+        """Returns the size of the file, and at most `MAX_READ_BYTES` of it."""
         with self.open(path) as file, _file_errors(path):
             size = os.fstat(file.fileno()).st_size
             wanted = min(MAX_READ_BYTES if length is None else length, MAX_READ_BYTES, size - offset)
@@ -81,8 +81,8 @@ class SandboxFiles:
 
     def list(self, path: str) -> list[tuple[str, os.stat_result]]:
         """The entries of a directory by name. A link is described as itself, unless it leads to a volume."""
-        root, names = self._locate(path)
-        with _file_errors(path), descend(root, names) as descriptor, contextlib.ExitStack() as cleanup:
+        root, *names = self._locate(path)
+        with _file_errors(path), opened([root, *names]) as descriptor, contextlib.ExitStack() as cleanup:
             if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
                 return []
             cleanup.callback(os.close, directory := reopen(descriptor))
@@ -93,25 +93,29 @@ class SandboxFiles:
         return [(f"{path.rstrip('/')}/{name}", status) for name, status in sorted(found.items())]
 
     def _volumes(self, sandbox: str) -> dict[str, Path]:
-        """By path in the sandbox, with those of the sandboxes that are nested in it.
+        """The volumes of a sandbox and of those nested in it, by their paths in the sandbox.
 
         A listing runs in a thread while the event loop opens and closes sandboxes, so this reads copies.
         """
-        family = (it for it in self._sandboxes.live.copy().values() if it.links and it.way[0] == sandbox)
-        return {"/".join([*it.way[1:], place]): volume for it in family for place, volume in it.links.copy().items()}
+        return {
+            "/".join([*it.anchored_path[1:], place]): volume
+            for it in self._sandboxes.live.copy().values()
+            if it.links and it.anchored_path[0] == sandbox
+            for place, volume in it.links.copy().items()
+        }
 
-    def _locate(self, path: str) -> tuple[str, Sequence[str]]:
-        """A directory of ours, and the way from there to the file with no link on it."""
+    def _locate(self, path: str) -> AnchoredPath:
+        """Resolve links, and return a sandbox or a volume with the names that lead from there to the file."""
         sandbox, rest = self._split(path)
         # Following links takes several times as long as a read, and `offerd run` reads twice for every task.
         steps = islice(accumulate([sandbox, *rest], "{}/{}".format), 1, None)
         if ".." not in rest and not any(map(os.path.islink, steps)):
-            return sandbox, rest
+            return [sandbox, *rest]
         with _file_errors(path):
             target = Path(os.path.realpath(Path(sandbox, *rest)))
         for root in (sandbox, *map(str, self._volumes(sandbox).values())):
             if target.is_relative_to(real_root := os.path.realpath(root)):
-                return real_root, target.relative_to(real_root).parts
+                return [real_root, *target.relative_to(real_root).parts]
         raise InvalidError(f"'{path}' leads out of its sandbox.")
 
     def _split(self, path: str) -> tuple[str, Sequence[str]]:

@@ -19,13 +19,13 @@ class LogReader:
     def __init__(self, sandbox: Sequence[str], name: str) -> None:
         self._sandbox, self._name = sandbox, name
         self._file: BinaryIO | None = None
-        self._offset, self._tail = 0, b""  # How far it has been read, and the last bytes before that.
+        self._offset, self._tail = 0, b""  # How far the file has been read, and the last bytes before that.
         self.has_gap = False  # Rotation or the task has removed a file before it was read, or may have.
 
     def pieces(self) -> Iterator[bytes]:
-        """What has been written since the last call. Each file is read up to its size when it is reached."""
+        """Yield what has been written since the last call. Each file is read up to its size when it is reached."""
         while True:
-            newer = self._successor()  # First: once there is one, nothing more is written to the present file.
+            newer = self._successor()  # Look first: once a newer file exists, the present one is complete.
             try:
                 yield from self._rest()
             finally:
@@ -55,7 +55,7 @@ class LogReader:
                 return
 
     def _successor(self) -> BinaryIO | None:
-        """A search counts only if a second one finds the same, since it may have crossed a rotation."""
+        """Open the next newer file. A search may cross a rotation, so a second one must find the same."""
         own = os.fstat(self._file.fileno()).st_ino if self._file else None
         for _ in range(MAX_SEARCHES):
             ages = self._ages_until(own)
@@ -69,7 +69,7 @@ class LogReader:
         raise UnavailableError(f"{self._name} is rotated faster than it can be read.")
 
     def _ages_until(self, wanted: int | None) -> dict[int, int]:
-        """By inode, newest first. A rotation under way leaves one name unused, so the files end at two in a row."""
+        """Each file's N in `NAME.N`, by inode. A rotation under way leaves one gap, so the files end at two."""
         ages: dict[int, int] = {}
         age = last_used = 0
         while age <= min(last_used + 2, MAX_AGE) and wanted not in ages:
@@ -80,8 +80,7 @@ class LogReader:
         return ages
 
     def _open(self, age: int) -> BinaryIO | None:
-        top, *names = self._sandbox
         try:
-            return open_regular(top, [*names, f"{self._name}.{age}" if age else self._name])
+            return open_regular([*self._sandbox, f"{self._name}.{age}" if age else self._name])
         except NotFoundError:
             return None

@@ -17,11 +17,13 @@ from typing import NamedTuple
 import structlog
 
 from offerd.agent.host import HostError, StillEmptyingError, Volume
-from offerd.runtime.filesystem.acl import admit
+from offerd.runtime.filesystem.acl import allow_users
 from offerd.runtime.filesystem.background import SLICE_SECONDS, Trash, run_to_end
-from offerd.runtime.filesystem.confined import file_name, host_errors
-from offerd.runtime.filesystem.trees import closing, emptying_steps
+from offerd.runtime.filesystem.paths import file_name, host_errors
+from offerd.runtime.filesystem.trees import emptying_steps
 from offerd.runtime.sandboxes.directories import make_directories
+from offerd.runtime.supervisor.system.linux import closing
+from offerd.wire.steps import Slice
 
 log = structlog.get_logger()
 
@@ -29,7 +31,7 @@ OPEN, CLOSED, ROLE_CLOSED = 0o755, 0o750, 0o710
 _TRASH_NAME = "[0-9a-f]" * 32
 
 
-class Holder(NamedTuple):
+class VolumeUser(NamedTuple):
     uid: int
     has_image: bool
 
@@ -37,14 +39,14 @@ class Holder(NamedTuple):
 class Volumes:
     def __init__(self, work_dir: Path, trash: Trash) -> None:
         self._work_dir, self._trash = work_dir, trash
-        self._held: dict[str, tuple[set[Path], Holder]] = {}  # By container ID.
-        self._whole_disks: set[Path] = set()  # These are in no role's directory.
+        self._held: dict[str, tuple[set[Path], VolumeUser]] = {}  # By container ID.
+        self._mount_disks: set[Path] = set()  # These are in no role's directory.
         self._emptying: dict[Path, asyncio.Task[None]] = {}
 
     def path(self, volume: Volume) -> Path:
         disk = self._work_dir / volume.disk_root
         if volume.fills_disk:
-            self._whole_disks.add(disk)
+            self._mount_disks.add(disk)
             return disk
         return disk / "volumes" / "roles" / file_name(volume.role.replace("/", " ")) / file_name(volume.id)
 
@@ -63,10 +65,10 @@ class Volumes:
                     path.mkdir(CLOSED)  # The agent died between destroying it and recording that.
                 self._set_access(path)
             except (OSError, HostError) as error:
-                log.warning("cannot take up a volume", volume=volume.id, role=volume.role, reason=str(error))
+                log.warning("cannot recover a volume", volume=volume.id, role=volume.role, reason=str(error))
 
     def change(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
-        """All of it or, with `HostError`, nothing. Only a MOUNT disk that was being emptied cannot be restored.
+        """Make all the changes or, with `HostError`, none. Only a MOUNT disk that was being emptied is not restored.
 
         Destroyed data is out of reach on return, so a new volume of the same name starts empty.
         """
@@ -87,13 +89,13 @@ class Volumes:
         for path in filter(None, trashed):
             self._trash.add(path)
 
-    def hold(self, key: str, paths: set[Path], holder: Holder) -> None:
-        """The container has exactly these volumes. Raises `HostError`."""
-        before, was = self._held.get(key, (set(), holder))
-        self._held[key] = paths, holder
+    def hold(self, key: str, paths: set[Path], user: VolumeUser) -> None:
+        """Let the container's user into exactly these volumes. Raises `HostError`."""
+        before, was = self._held.get(key, (set(), user))
+        self._held[key] = paths, user
         self._close(before - paths)
         with host_errors("let the task's user into its volume"):
-            for path in paths - before if was == holder else paths:
+            for path in paths - before if was == user else paths:
                 self._set_access(path)
 
     def release(self, key: str) -> None:
@@ -115,7 +117,7 @@ class Volumes:
             with contextlib.suppress(PermissionError):  # An agent that is not root may not own a MOUNT disk.
                 if volume.fills_disk:
                     path.chmod(CLOSED)
-            if not volume.fills_disk:  # Now, so that the volume can be destroyed on a full disk.
+            if not volume.fills_disk:  # The trash is made now, so that the volume can be destroyed on a full disk.
                 self._trash_of(volume.disk_root).mkdir(mode=0o700, exist_ok=True)
             self._set_access(path)
 
@@ -127,8 +129,7 @@ class Volumes:
         if disk not in self._emptying:
             if disk.exists() and disk.stat().st_uid == os.geteuid():
                 disk.chmod(CLOSED)
-            steps, deadline = emptying_steps(disk), time.monotonic() + SLICE_SECONDS
-            if all(time.monotonic() < deadline for _ in steps):
+            if Slice(time.monotonic, SLICE_SECONDS).run(steps := emptying_steps(disk)):
                 return
             self._emptying[disk] = asyncio.create_task(run_to_end(steps))
         if not self._emptying[disk].done():
@@ -153,22 +154,22 @@ class Volumes:
         status = path.stat()
         if os.geteuid() not in (0, status.st_uid):
             return
-        holders = [holder for paths, holder in self._held.values() if path in paths]
-        users = {holder.uid for holder in holders}
-        is_open = not admit(path, () if users == {status.st_uid} else users - {0})
-        if path not in self._whole_disks:
-            is_open |= any(holder.has_image for holder in holders)
+        users = [user for paths, user in self._held.values() if path in paths]
+        uids = {user.uid for user in users}
+        is_open = not allow_users(path, () if uids == {status.st_uid} else uids - {0})
+        if path not in self._mount_disks:
+            is_open |= any(user.has_image for user in users)
             if is_open:
                 self._set_role_access(path.parent)
         if stat.S_IMODE(status.st_mode) == (CLOSED if is_open else OPEN):  # Any other mode is its owner's choice.
             path.chmod(OPEN if is_open else CLOSED)
-        if path not in self._whole_disks and not is_open:
+        if path not in self._mount_disks and not is_open:
             self._set_role_access(path.parent)
 
     def _set_role_access(self, role: Path) -> None:
-        holders = [holder for paths, holder in self._held.values() if any(path.parent == role for path in paths)]
-        is_closed = any(holder.has_image for holder in holders)
-        is_closed &= admit(role, {holder.uid for holder in holders if holder.uid and is_closed})
+        users = [user for paths, user in self._held.values() if any(path.parent == role for path in paths)]
+        is_closed = any(user.has_image for user in users)
+        is_closed &= allow_users(role, {user.uid for user in users if user.uid and is_closed})
         if stat.S_IMODE(role.stat().st_mode) == (OPEN if is_closed else ROLE_CLOSED):
             role.chmod(ROLE_CLOSED if is_closed else OPEN)
 

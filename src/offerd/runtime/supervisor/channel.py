@@ -9,7 +9,7 @@
                  ["failed", KEY, ERRNO, CAUSE]          a log cannot be written
                  ["sigterm", PID]                       that process has sent it SIGTERM
 
-The reaper never waits for the supervisor. What it says of tasks is repeated, or asked for again, if it is lost.
+The reaper never waits for the supervisor. A lost message about a task is repeated, or asked for again.
 """
 
 import contextlib
@@ -25,16 +25,33 @@ from offerd.runtime.supervisor.system import linux
 
 MAX_MESSAGE_BYTES = 1 << 15
 MAX_DESCRIPTORS = 2
-PATIENCE_MILLISECONDS = 50
+SEND_WAIT_MILLISECONDS = 50
 
 
-class Channel:
-    def __init__(self, end: socket.socket, peer: int, *, is_reaper: bool) -> None:
-        self._socket, self.peer, self.is_reaper = end, peer, is_reaper
-        self.is_broken = False
-        self.fileno, self.close = end.fileno, end.close
+class ReaperChannel:
+    """The channel outlives any one peer: `fork` connects it to a new one."""
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self.peer, self.is_reaper, self.is_broken = 0, False, True
+
+    def fork(self) -> None:
+        """Returns in both processes. The parent is to be the reaper, and the child the supervisor."""
+        parent = os.getpid()
+        linux.become_subreaper()
+        reapers, supervisors = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with reapers, supervisors:
+            if not (child := os.fork()):
+                linux.become_subreaper()
+            end = (reapers if child else supervisors).dup()
         end.setblocking(False)
         linux.resume_on_input(end.fileno())
+        former, self._socket = self._socket, end
+        self.peer, self.is_reaper, self.is_broken = child or parent, bool(child), False
+        former.close()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def send(self, *message: object, descriptors: Sequence[int] = ()) -> None:
         data = [json.dumps(message).encode()]
@@ -57,7 +74,7 @@ class Channel:
                 data, descriptors, _, _ = socket.recv_fds(self._socket, MAX_MESSAGE_BYTES, MAX_DESCRIPTORS)
             except BlockingIOError:
                 return
-            except ConnectionResetError:  # It comes once, before the messages that the peer had still sent.
+            except ConnectionResetError:  # This error comes once, before the messages that the peer had still sent.
                 continue
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
@@ -74,17 +91,5 @@ class Channel:
     def _wait_for_room(self) -> None:
         poller = select.poll()
         poller.register(self._socket, select.POLLOUT)
-        if not poller.poll(PATIENCE_MILLISECONDS):
+        if not poller.poll(SEND_WAIT_MILLISECONDS):
             self.resume_peer()
-
-
-def fork_with_channel() -> Channel:
-    """The parent is the reaper, and the child the supervisor."""
-    parent = os.getpid()
-    linux.adopt_orphans()
-    reapers, supervisors = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with reapers, supervisors:
-        if child := os.fork():
-            return Channel(reapers.dup(), child, is_reaper=True)
-        linux.adopt_orphans()
-        return Channel(supervisors.dup(), parent, is_reaper=False)

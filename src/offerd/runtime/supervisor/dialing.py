@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from offerd.runtime.supervisor import SOCKET_NAME
+from offerd.runtime.supervisor.protocol import SOCKET_NAME
+from offerd.runtime.supervisor.system.linux import closing
 
 
 def dial(directory: Path, name: str = SOCKET_NAME) -> socket.socket | None:
@@ -21,7 +22,7 @@ def dial(directory: Path, name: str = SOCKET_NAME) -> socket.socket | None:
 
 
 def spawn(directory: Path, hierarchy: str) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    """The supervisor starts with our connection waiting: nobody polls, and it notices if we die at once."""
+    """Start a supervisor with our connection already waiting, so that nobody polls and it notices if we die at once."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     (directory / SOCKET_NAME).unlink(missing_ok=True)
     main = Path(__file__).with_name("__main__.py")
@@ -44,8 +45,5 @@ def spawn(directory: Path, hierarchy: str) -> tuple[socket.socket, subprocess.Po
 @contextlib.contextmanager
 def _address(directory: Path, name: str) -> Iterator[str]:
     """A socket's path is limited to 107 bytes, and a work directory's is not."""
-    descriptor = os.open(directory, os.O_PATH)
-    try:
+    with closing(os.open(directory, os.O_PATH)) as descriptor:
         yield f"/proc/self/fd/{descriptor}/{name}"
-    finally:
-        os.close(descriptor)

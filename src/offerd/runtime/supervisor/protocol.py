@@ -1,51 +1,78 @@
-"""What the agent tells the supervisor about a process to start."""
+"""What agent and supervisor say over their Unix socket, one JSON value per line. The agent picks each process's key.
+
+    agent:       {"launch": LaunchPlan}
+                 {"signal": {"key", "number"}}
+                 {"limit": {"key", "limits"}}               see `CgroupLimits`
+                 {"evict": {"key", "limitation", "error"}}  kill it and what is nested in it, and report this cause
+                 {"forget": {"key"}}
+                 {"stop": {}}                               kill all processes, and exit
+    supervisor:  {"version", "pid", "history", "layout", "processes": [REPORT...], "notes": {KEY: NOTES}}  at first
+                 REPORT                                     whenever a process starts or ends
+                 NUMBER                                     so many more requests have been carried out
+
+A REPORT is {"key", "pid", "running", "status", "error", "limitation"}, where `status` is a wait status. An ended
+process is reported to every new agent until one says `forget`. An upgraded agent meets the supervisor of the older
+release, so a change to these messages, to the names of the fields below or to the journal needs a new VERSION.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias, TypedDict
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
-# A path that no task can replace, then the names that lead on from it. A link among those is not followed.
-Way: TypeAlias = Sequence[str]
+VERSION = 2
+SOCKET_NAME = f"socket.v{VERSION}"
+JOURNAL_PREFIX = "journal.v"
+JOURNAL_NAME = f"{JOURNAL_PREFIX}{VERSION}"
+LAYOUT_NAME = f"cgroups.v{VERSION}"
+
+MEGABYTE = 1 << 20
+UNLIMITED = 1 << 62  # Bytes. For no limit, cgroups v1 shows a little under 2**63, and v2 a word.
+
+Record: TypeAlias = dict[str, Any]  # A JSON object.
+# A path that no task can replace, then the names that lead on from it. A link among those names is not followed.
+AnchoredPath: TypeAlias = Sequence[str]
 User: TypeAlias = tuple[int, int, list[int]]  # UID, GID and groups.
-Mount: TypeAlias = tuple[Way, str, int]  # Source, target, and `os.ST_RDONLY` or `os.ST_NODEV`.
+Mount: TypeAlias = tuple[AnchoredPath, str, int]  # Source, target, and `os.ST_RDONLY` or `os.ST_NODEV`.
 
-# Files in a plan's scratch directory, which its prelude may write.
-ERROR_FILE = "error"  # The last line says why it failed.
-PID_FILE = "pid"  # It has started the process itself, and the supervisor adopts that.
+# Files in a plan's scratch directory, which the provisioner may write.
+ERROR_FILE = "error"  # The last line says why the provisioner failed.
+PID_FILE = "pid"  # The PID of the process that runc has started, which the supervisor then adopts.
+SANDBOX_VARIABLE = "MESOS_SANDBOX"  # Its value is the marker by which a process is traced to its task without cgroups.
 
 
-class Limits(TypedDict, total=False):
+class CgroupLimits(TypedDict, total=False):
     """What is left out is not limited."""
 
-    cpus: float  # A weight. With 0 a container gets what others leave, and a member competes within its container.
+    cpus: float  # A weight. With 0 a container gets what others leave, and a nested one competes within its parent.
     cpus_cap: float
-    mem: int  # Bytes that it should keep when memory is short.
+    mem: int  # Bytes that the container should keep when memory is short.
     mem_cap: int
-    mem_ceiling: int  # The agent's whole memory, for a container that has no lower cap. Members are under theirs.
+    mem_ceiling: int  # The agent's whole memory, for a top-level container that has no lower cap.
     oom_score: int
     caps_swap: bool
     pids: int
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     key: str
-    program: str  # Empty if the prelude starts the process.
+    program: str  # Empty if runc starts the process.
     argv: Sequence[str]
     environment: dict[str, str]
-    sandbox: Way
-    survives: float  # For how many seconds it may run without an agent.
+    sandbox: AnchoredPath
+    survives: float  # For how many seconds the process may run without an agent.
     user: User | None = None
-    limits: Limits | None = None
-    parent: str = ""  # The key of the container that it is a member of, which needs no process.
-    parent_limits: Limits | None = None
+    limits: CgroupLimits | None = None
+    parent: str = ""  # The key of the container that this one is nested in, which need not have a process.
+    parent_limits: CgroupLimits | None = None
     rlimits: Sequence[tuple[int, int, int]] = ()  # Resource, soft and hard.
     mounts: Sequence[Mount] = ()
     stdio: Sequence[str] | None = None  # Three paths, in place of logs in the sandbox.
     rotation: tuple[int, int] | None = None  # The most bytes in a log, and how many older ones are kept.
-    prelude: list[str] | None = None  # A command that runs first, as the agent's user and outside the limits.
+    # The provisioner's command, which runs first, as the agent's user and outside the task's limits.
+    prelude: list[str] | None = None
     prelude_environment: dict[str, str] | None = None
     scratch: str = ""
-    is_queued: bool = False  # The prelude is a large process, so only so many run at once.
-    tenant: tuple[str, str] = ("", "")  # The role and the framework, by which queued preludes take turns.
+    is_queued: bool = False  # The provisioner is a large process, so it waits in the `ProvisioningQueue`.
+    tenant: tuple[str, str] = ("", "")  # The role and the framework, by which queued launches take turns.
     notes: object = None  # Kept for the next agent.
     no_new_privileges: bool = False  # Set-user-ID programs do not work.
-    refusal: str = ""  # Why it cannot start, if the agent knows that already.
+    refusal: str = ""  # Why the process cannot start, if the agent knows that already.

@@ -1,32 +1,32 @@
-"""The supervisor's parent. It inherits the tasks of a supervisor that is killed, and starts the next one."""
+"""The reaper: the supervisor's parent. It copies the tasks' output, and replaces a supervisor that is killed."""
 
 import contextlib
 import os
 import time
 
-from offerd.runtime.supervisor.channel import Channel, fork_with_channel
+from offerd.runtime.supervisor.channel import ReaperChannel
 from offerd.runtime.supervisor.output.copier import Copier
-from offerd.runtime.supervisor.output.logfiles import Logs
-from offerd.runtime.supervisor.output.pipes import Capture
+from offerd.runtime.supervisor.output.logfiles import LogSpec
+from offerd.runtime.supervisor.output.pipes import CapturedOutput
 from offerd.runtime.supervisor.system import linux
-from offerd.runtime.supervisor.system.loop import Loop, complain
+from offerd.runtime.supervisor.system.loop import EventLoop, log_line
 
 REPEAT_SECONDS = 0.5
-RESTART_SECONDS = 1.0  # After a supervisor has failed by itself, as the next may too.
+RESTART_SECONDS = 1.0  # The pause after a supervisor has failed by itself, since the next may fail too.
 
 
 class Reaper:
-    def __init__(self, channel: Channel, captures: dict[str, Capture]) -> None:
+    def __init__(self, channel: ReaperChannel, captures: dict[str, CapturedOutput]) -> None:
         self._channel, self._captures = channel, captures
-        self._loop = Loop()
-        self._copier = Copier(self._loop, lambda *message: self._channel.send(*message))
-        self._zombie = 0  # It stays one until the supervisor has recorded its status, which no death can then lose.
+        self._loop = EventLoop()
+        self._copier = Copier(self._loop, channel.send)
+        self._zombie = 0  # An inherited task is reaped only once the supervisor has recorded its status.
         self._supervisors_status: int | None = None
         for key, capture in captures.items():
             self._copier.add(key, capture)
 
-    def run(self) -> Channel | None:
-        """Returns in each new supervisor, and with None when there is no more to do."""
+    def run(self) -> bool:
+        """Returns True in a forked child that is to be the new supervisor, and False when there is no more to do."""
         self._loop.watch_signals(self._on_children)
         self._loop.watch_sigterm(lambda sender: self._channel.send("sigterm", sender))
         self._repeat()
@@ -39,25 +39,23 @@ class Reaper:
             self._loop.unwatch(self._channel.fileno())
             has_failed = os.WIFEXITED(self._supervisors_status)
             if not self._supervisors_status or (has_failed and not self._captures):
-                return None
-            complain(f"The supervisor {self._channel.peer} died with wait status {self._supervisors_status}.")
+                return False
+            log_line(f"The supervisor {self._channel.peer} died with wait status {self._supervisors_status}.")
             time.sleep(RESTART_SECONDS * has_failed)
-            if not self._fork().is_reaper:
+            self._fork()
+            if not self._channel.is_reaper:
                 self._loop.close()
                 self._copier.close_in_fork()
-                return self._channel
+                return True
 
-    def _fork(self) -> Channel:
+    def _fork(self) -> None:
+        self._zombie, self._supervisors_status = 0, None
         while True:
             try:
-                former, self._channel = self._channel, fork_with_channel()
+                return self._channel.fork()
             except OSError as error:
-                complain(f"Cannot start a supervisor: {error}")
+                log_line(f"Cannot start a supervisor: {error}")
                 time.sleep(RESTART_SECONDS)
-            else:
-                self._zombie, self._supervisors_status = 0, None
-                former.close()
-                return self._channel
 
     def _repeat(self) -> None:
         self._loop.call_later(REPEAT_SECONDS, self._repeat)
@@ -81,7 +79,7 @@ class Reaper:
         for message, descriptors in self._channel.receive():
             match message:
                 case "copy", key, logs:
-                    self._captures[key] = Capture(descriptors, Logs(*logs))
+                    self._captures[key] = CapturedOutput(descriptors, LogSpec(*logs))
                     self._copier.add(key, self._captures[key])
                 case "flush", key:
                     self._copier.flush(key)

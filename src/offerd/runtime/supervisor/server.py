@@ -1,96 +1,87 @@
-"""The supervisor's work: one agent at a time, SIGCHLD, and deadlines for when the agent stays away."""
+"""The supervisor's main loop. It serves one agent at a time, and exits when it has neither an agent nor a process."""
 
 import contextlib
 import json
 import os
-import signal
 import socket
 import time
-from functools import partial
 from pathlib import Path
 
-from offerd.runtime.supervisor import JOURNAL_NAME, LAYOUT_NAME, VERSION
 from offerd.runtime.supervisor.cgroups import layout
-from offerd.runtime.supervisor.cgroups.groups import Cgroups
-from offerd.runtime.supervisor.channel import Channel, fork_with_channel
-from offerd.runtime.supervisor.output.pipes import Capture, Output
-from offerd.runtime.supervisor.processes.journal import Journal, Record, has_unended
-from offerd.runtime.supervisor.processes.orphans import kill_strays
-from offerd.runtime.supervisor.processes.process import Child, Stage
-from offerd.runtime.supervisor.processes.sigterm import Terminations
-from offerd.runtime.supervisor.processes.table import Family
-from offerd.runtime.supervisor.protocol import Plan
+from offerd.runtime.supervisor.cgroups.task_cgroups import Cgroups
+from offerd.runtime.supervisor.channel import ReaperChannel
+from offerd.runtime.supervisor.output.pipes import CapturedOutput, OutputPipes
+from offerd.runtime.supervisor.processes.journal import ProcessJournal, has_unended
+from offerd.runtime.supervisor.processes.orphans import is_from_a_task, kill_orphans
+from offerd.runtime.supervisor.processes.table import ProcessTable
+from offerd.runtime.supervisor.protocol import JOURNAL_NAME, LAYOUT_NAME, VERSION, LaunchPlan, Record
 from offerd.runtime.supervisor.system import linux, procfs
-from offerd.runtime.supervisor.system.loop import Loop, complain
+from offerd.runtime.supervisor.system.loop import EventLoop, log_line
 
 READ_BYTES = 1 << 15  # Some twenty launches: between them, exits are reaped and reports go out.
-ABANDONED_GRACE_SECONDS = 3.0
-RECONNECT_SECONDS = 30.0  # For an agent whose supervisor has died, before it counts as away.
-WATCH_SECONDS = 0.5
-SWEEP_CPU_SHARE = 0.02  # The search for leftover processes reads all of /proc, so it is rationed.
-STRAY_ROUNDS = 100  # How many generations of leftover processes are killed before the supervisor leaves.
+RECONNECT_SECONDS = 30.0  # How long an agent has to find a new supervisor, before it counts as away.
+CHECK_SECONDS = 0.5
+SEARCH_CPU_SHARE = 0.02  # The search for orphans reads all of /proc, so it is rationed.
+ORPHAN_ROUNDS = 100  # How many generations of orphans are killed before the supervisor exits.
 # A request that does no harm if the next supervisor gets it again is confirmed along with the next report.
 _REPEATABLE = ("launch", "forget")
 
 
-class Server:
+class Supervisor:
     def __init__(
         self,
         directory: Path,
         hierarchy: str,
         listener: socket.socket,
-        channel: Channel,
-        captures: dict[str, Capture],
+        channel: ReaperChannel,
+        captures: dict[str, CapturedOutput],
         holder: int,
     ) -> None:
-        self._listener = listener
-        self._journal = journal = Journal(directory / JOURNAL_NAME)
+        self._listener, self._channel = listener, channel
+        self._journal = journal = ProcessJournal(directory / JOURNAL_NAME)
         # An agent that was connected may repeat launches whose plans name the cgroups.
         is_in_use = journal.is_continued and (has_unended(journal.found) or not journal.header["alone_since"])
         self._layout = layout.claim(hierarchy, directory / LAYOUT_NAME, resume=is_in_use)
-        self._loop = Loop()
-        self._output = Output(directory / "pipes", channel, captures, holder)
-        self._family = Family(
-            self._loop, Cgroups(self._layout), journal, self._output, lambda child: self._send(child.report())
-        )
-        self._terminations = Terminations(self._family.leaders)
+        self._loop = EventLoop()
+        pipes = OutputPipes(directory / "pipes", channel, captures, holder)
+        self._table = ProcessTable(self._loop, Cgroups(self._layout), journal, pipes, self._send)
+        self._sigterm_senders: dict[int, int] = {}  # The last one, by the process that got the signal.
         self._agent: socket.socket | None = None
-        self._inbox = bytearray()
-        self._outbox = bytearray()
+        self._inbox, self._outbox = bytearray(), bytearray()
         self._is_congested = False
         self._unconfirmed = 0  # Requests that have been read.
         self._must_confirm = False
         self._alone_since: float = journal.header["alone_since"] or time.monotonic() + RECONNECT_SECONDS
-        self._is_watching = False
+        self._is_check_due = False
         self._is_stopping = False
         self._oom_kills = 0
-        self._sweep_not_before: float | None = 0.0  # None while a sweep is due.
+        self._search_not_before: float | None = 0.0  # None while a search for orphans is scheduled.
 
-    def run(self) -> Channel | None:
-        """Returns a channel if this process is to be the reaper from now on, and None when there is no more to do."""
+    def run(self) -> bool:
+        """Returns True if this process is to be the reaper from now on, and False when there is no more to do."""
         self._loop.watch_signals(self._on_signals)
         self._loop.watch_sigterm(lambda sender: self._on_sigterm(sender, os.getpid()))
         self._loop.watch(self._listener.fileno(), self._accept)
-        self._loop.watch(self._output.channel.fileno(), self._hear_reaper)
-        self._family.take_over()
+        self._loop.watch(self._channel.fileno(), self._on_reaper_messages)
+        self._table.take_over()
         self._on_signals()
         self._resume_on_input()
         self._accept()
         while True:
-            if self._family.has_forks_due:
+            if self._table.due_forks:
                 self._flush()
-            self._family.start_ready()
+            self._table.fork_due()
             self._confirm()
             self._flush()
-            if self._output.channel.is_broken and (channel := self._replace_reaper()):
-                return channel
+            if self._channel.is_broken and self._replace_reaper():
+                return True
             has_work = self._has_work()
             if not (has_work or self._agent):
-                self._leave()
-                return None
-            if has_work and not self._is_watching:
-                self._is_watching = True
-                self._loop.call_later(WATCH_SECONDS, self._watch)
+                self._clean_up()
+                return False
+            if has_work and not self._is_check_due:
+                self._is_check_due = True
+                self._loop.call_later(CHECK_SECONDS, self._check_periodically)
             self._loop.turn()
 
     def _resume_on_input(self) -> None:
@@ -99,91 +90,81 @@ class Server:
             linux.resume_on_input(connection.fileno())
 
     def _has_work(self) -> bool:
-        if self._family.live or self._is_stopping:
-            return bool(self._family.live)
+        if self._table.live or self._is_stopping:
+            return bool(self._table.live)
         # An exit status that is not in the journal yet would be lost with this process.
         return bool(self._journal.unwritten) or (not self._agent and time.monotonic() < self._alone_since)
 
     def _on_signals(self) -> None:
-        self._family.reap()
-        if not self._layout.roots and self._sweep_not_before is not None:
-            self._loop.call_later(self._sweep_not_before - time.monotonic(), self._sweep)
-            self._sweep_not_before = None
+        self._table.reap()
+        if not self._layout.roots and self._search_not_before is not None:
+            self._loop.call_later(self._search_not_before - time.monotonic(), self._kill_orphans)
+            self._search_not_before = None
 
     def _on_sigterm(self, sender: int, receiver: int) -> None:
+        """An operator's SIGTERM ends all tasks while no agent is connected. A task's is ignored."""
         if self._agent or self._is_stopping:
             return
-        if self._terminations.is_from_operator(sender, receiver, self._output.channel.peer):
-            complain(f"Ending all tasks, since process {sender} sent SIGTERM.")
+        self._sigterm_senders[receiver] = sender
+        is_task = is_from_a_task(sender, self._table.leaders, self._channel.peer)
+        # A sender that cannot be traced counts as an operator if it signalled both processes, as `pkill` does.
+        signalled_both = all(self._sigterm_senders.get(it) == sender for it in (os.getpid(), self._channel.peer))
+        if is_task is False or (is_task is None and signalled_both):
+            log_line(f"Ending all tasks, since process {sender} sent SIGTERM.")
             self._stop()
 
-    def _hear_reaper(self) -> None:
-        channel = self._output.channel
+    def _on_reaper_messages(self) -> None:
+        channel = self._channel
         for message, _ in channel.receive():
             match message:
                 case "exited", pid, status:
-                    self._family.record_exit(pid, status)
+                    self._table.record_exit(pid, status)
                     channel.send("reap", pid)
-                    self._family.on_exit(pid, status)
+                    self._table.on_exit(pid, status)
                     self._on_signals()
                 case "flushed", key, stream:
-                    self._family.flusher.on_flushed(key, stream)
+                    self._table.flusher.on_flushed(key, stream)
                 case "failed", key, number, cause:
-                    self._family.flusher.on_failure(key, number, cause)
+                    self._table.flusher.on_failure(key, number, cause)
                 case "sigterm", sender:
                     self._on_sigterm(sender, channel.peer)
         if channel.is_broken:
             self._loop.unwatch(channel.fileno())
 
-    def _replace_reaper(self) -> Channel | None:
-        """Returns the channel in the parent, which is to be the reaper. The child carries on."""
-        dead = self._output.channel
-        self._family.become_orphans()
+    def _replace_reaper(self) -> bool:
+        """Fork, and return True in the parent, which is to be the reaper. The child carries on as the supervisor."""
+        dead = self._channel.peer
+        self._table.watch_as_inherited()
         try:
-            channel = fork_with_channel()
+            self._channel.fork()
         except OSError as error:
-            complain(f"Cannot replace the reaper: {error}")
-            return None
-        dead.close()
-        if channel.is_reaper:
-            complain(f"The reaper {dead.peer} died.")
+            log_line(f"Cannot replace the reaper: {error}")
+            return False
+        if self._channel.is_reaper:
+            log_line(f"The reaper {dead} died.")
             self._loop.close()
             if self._agent:
                 self._agent.close()
-            return channel
-        self._output.channel = channel
-        self._loop.watch(channel.fileno(), self._hear_reaper)
-        self._resume_on_input()
-        return None
+        else:
+            self._loop.watch(self._channel.fileno(), self._on_reaper_messages)
+            self._resume_on_input()
+        return self._channel.is_reaper
 
-    def _sweep(self) -> None:
+    def _kill_orphans(self) -> None:
         before = time.process_time()
-        kill_strays(self._family.leaders, self._output.channel.peer)
-        self._sweep_not_before = time.monotonic() + (time.process_time() - before) / SWEEP_CPU_SHARE
+        kill_orphans(self._table.leaders, self._channel.peer)
+        self._search_not_before = time.monotonic() + (time.process_time() - before) / SEARCH_CPU_SHARE
 
-    def _watch(self) -> None:
-        self._is_watching = False
-        self._output.channel.resume_peer()
-        self._family.end_lingering()  # Nothing tells of the end of an adopted group's last member.
+    def _check_periodically(self) -> None:
+        self._is_check_due = False
+        self._channel.resume_peer()
+        self._table.end_lingering()  # No signal announces the exit of the last process in an inherited group.
         # One counter for the whole machine says when the cgroups are worth reading.
         before, self._oom_kills = self._oom_kills, procfs.counter("/proc/vmstat", b"oom_kill")
         if before != self._oom_kills:
-            self._family.evict_out_of_memory()
+            self._table.evict_out_of_memory()
         if not self._agent:
-            self._stop_abandoned()
-
-    def _stop_abandoned(self) -> None:
-        """An agent that returns within the grace period does not know of it, so the SIGKILL comes in any case."""
-        alone = time.monotonic() - self._alone_since
-        for child in [child for child in self._unended() if child.survives <= alone and not child.is_abandoned]:
-            child.is_abandoned = True
-            child.error = child.error or "it was stopped because its agent stayed away for over --recovery_timeout"
-            self._loop.call_later(ABANDONED_GRACE_SECONDS, partial(self._family.signal, child.key, signal.SIGKILL))
-            if child.signal not in (signal.SIGTERM, signal.SIGKILL):
-                self._family.signal(child.key, signal.SIGTERM)
-
-    def _unended(self) -> list[Child]:
-        return [child for child in self._family.live.values() if child.stage is not Stage.CLEARING]
+            self._table.stop_abandoned(time.monotonic() - self._alone_since)
 
     def _accept(self) -> None:
         try:
@@ -197,18 +178,10 @@ class Server:
         self._agent.setblocking(False)
         self._resume_on_input()
         self._loop.watch(self._agent.fileno(), self._receive)
-        reports = [child.report() for child in self._family.children.values()]
-        notes = {key: child.notes for key, child in self._family.live.items() if child.notes}
-        self._send(
-            {
-                "version": VERSION,
-                "pid": os.getpid(),
-                "history": self._journal.header["history"],
-                "layout": self._layout,
-                "processes": reports,
-                "notes": notes,
-            }
-        )
+        reports = [process.report() for process in self._table.known.values()]
+        notes = {key: process.notes for key, process in self._table.live.items() if process.notes}
+        greeting = {"version": VERSION, "pid": os.getpid(), "history": self._journal.header["history"]}
+        self._send(greeting | {"layout": self._layout, "processes": reports, "notes": notes})
 
     def _disconnect(self) -> None:
         if self._agent is None:
@@ -220,48 +193,44 @@ class Server:
         self._unconfirmed = 0
         self._inbox.clear()
         self._outbox.clear()
-        self._stop_abandoned()
+        self._table.stop_abandoned(time.monotonic() - self._alone_since)
 
     def _receive(self) -> None:
         try:
             data = self._agent.recv(READ_BYTES) if self._agent else b""
         except BlockingIOError:
-            return None
+            return
         except ConnectionError:
             data = b""
         if not data:
-            return self._disconnect()
+            self._disconnect()
         self._inbox += data
         if b"\n" in data:
             *lines, self._inbox = self._inbox.split(b"\n")
             for line in lines:
-                self._obey(*json.loads(line).popitem())
-        return None
+                self._handle(*json.loads(line).popitem())
 
-    def _obey(self, verb: str, arguments: Record) -> None:
+    def _handle(self, verb: str, arguments: Record) -> None:
         self._unconfirmed += 1
         self._must_confirm |= verb not in _REPEATABLE
         try:
             if verb == "launch":
-                self._family.launch(Plan(**arguments))
+                self._table.launch(LaunchPlan(**arguments))
             elif verb == "stop":
                 self._stop()
             else:
-                getattr(self._family, verb)(**arguments)
+                getattr(self._table, verb)(**arguments)
         except Exception as error:  # The agent would repeat it to each next supervisor, which would die of it too.
-            complain(f"Cannot {verb} {arguments.get('key')}: {error!r}")
+            log_line(f"Cannot {verb} {arguments.get('key')}: {error!r}")
 
     def _stop(self) -> None:
         self._is_stopping = True
         self._loop.unwatch(self._listener.fileno())
-        for child in list(self._family.live.values()):
-            if child.stage is not Stage.CLEARING:
-                child.error = "its supervisor was told to stop"
-            self._family.signal(child.key, signal.SIGKILL)
+        self._table.kill_all()
         self._disconnect()
 
     def _confirm(self) -> None:
-        """Once all launches that were read are in the journal, or have failed."""
+        """Tell the agent how many requests are done. By now each launch among them is in the journal, or has failed."""
         if self._unconfirmed and (self._must_confirm or self._outbox):
             self._send(self._unconfirmed)
             self._unconfirmed, self._must_confirm = 0, False
@@ -284,11 +253,11 @@ class Server:
                 self._is_congested = bool(self._outbox)
                 self._loop.watch(self._agent.fileno(), self._receive, writing=self._is_congested)
 
-    def _leave(self) -> None:
-        for _ in range(STRAY_ROUNDS):
-            if not kill_strays(self._family.leaders, self._output.channel.peer):
+    def _clean_up(self) -> None:
+        for _ in range(ORPHAN_ROUNDS):
+            if not kill_orphans(self._table.leaders, self._channel.peer):
                 break
             time.sleep(0.01)
-            self._family.reap()
-        self._family.save()
+            self._table.reap()
+        self._table.rewrite_journal()
         layout.release(self._layout)

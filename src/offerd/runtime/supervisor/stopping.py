@@ -9,14 +9,16 @@ import socket
 import sys
 from pathlib import Path
 
-from offerd.runtime.supervisor import JOURNAL_NAME, dialing, version1
+from offerd.runtime.supervisor import dialing, version1
 from offerd.runtime.supervisor.processes import journal
+from offerd.runtime.supervisor.protocol import JOURNAL_NAME
+from offerd.runtime.supervisor.system.linux import closing
 
 STOP_SECONDS = 10.0
 
 
 def end_all_tasks(work_dir: Path) -> None:
-    """Returns when their supervisors have removed their cgroups and have exited, or have had their time."""
+    """Returns when the supervisors have removed their cgroups and exited, or after `STOP_SECONDS` for each."""
     directory = work_dir / "supervisor"
     if connection := dialing.dial(directory, version1.SOCKET_NAME):
         _stop(connection)
@@ -30,20 +32,17 @@ def end_all_tasks(work_dir: Path) -> None:
 
 
 def _stop(connection: socket.socket) -> None:
-    # One that is just leaving hangs up without a greeting.
+    # A supervisor that is just exiting hangs up without a greeting.
     with connection, contextlib.suppress(ConnectionError, ProcessLookupError, ValueError):
         connection.settimeout(STOP_SECONDS)
         with connection.makefile("rb") as lines:
             greeting = json.loads(lines.readline())
-        process = os.pidfd_open(greeting["pid"])
-        try:
+        with closing(os.pidfd_open(greeting["pid"])) as process:
             if greeting["version"] == 1:
                 signal.pidfd_send_signal(process, signal.SIGTERM)
             else:
                 connection.sendall(b'{"stop": {}}\n')
             select.select([process], [], [], STOP_SECONDS)
-        finally:
-            os.close(process)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""What the supervisor of offerd 0.1.0 leaves in its directory.
+"""The files of the supervisor of offerd 0.1.0, which spoke version 1 of the protocol.
 
-While it runs it keeps its tasks, and the present supervisor runs beside it with files of other names. Once it has gone,
-its journal is converted into the directory `previous`, where a supervisor of this release takes it over.
+While that supervisor runs it keeps its tasks, and the present one runs beside it with files of other names. Once it has
+gone, its journal is converted into the directory `previous`, where a supervisor of this release takes its tasks over.
 """
 
 import contextlib
@@ -10,10 +10,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from offerd.runtime.supervisor import JOURNAL_NAME, LAYOUT_NAME
 from offerd.runtime.supervisor.processes import journal
-from offerd.runtime.supervisor.processes.journal import Record
-from offerd.runtime.supervisor.processes.process import Child, Stage
+from offerd.runtime.supervisor.processes.process import Stage, restore
+from offerd.runtime.supervisor.protocol import JOURNAL_NAME, LAYOUT_NAME, Record
 
 SOCKET_NAME = "socket"
 SUCCESSOR = "previous"
@@ -31,26 +30,26 @@ def has_remains(directory: Path) -> bool:
 
 
 def parents(directory: Path) -> set[str]:
-    """The keys of the containers that it has, or has had, members of."""
+    """The keys of the containers in which the old supervisor has, or has had, nested processes."""
     records = journal.read(directory / _JOURNAL) | journal.read(directory / SUCCESSOR / JOURNAL_NAME)
     return {record["parent"] for record in records.values() if record.get("parent")}
 
 
 def save_notes(directory: Path, notes: Mapping[str, object]) -> None:
-    """It keeps them in memory alone, and a task cannot be adopted without."""
+    """The old supervisor keeps notes in memory alone, and its successor cannot adopt a task without them."""
     with contextlib.suppress(OSError):
         (directory / _NOTES).write_text(json.dumps(notes))
 
 
 def convert(directory: Path) -> Path:
-    """Of a supervisor that has gone. Returns its successor's directory. A conversion that is cut short is repeated."""
+    """Convert a dead supervisor's files, and return its successor's directory. This can be repeated if cut short."""
     successor = directory / SUCCESSOR
     if (directory / _JOURNAL).exists():
         notes = {}
         with contextlib.suppress(FileNotFoundError, ValueError):
             notes = json.loads((directory / _NOTES).read_bytes())
         records = journal.read(directory / _JOURNAL)
-        converted = [_child(record, records, notes.get(key)).record() for key, record in records.items()]
+        converted = [_converted(record, records, notes.get(key)) for key, record in records.items()]
         successor.mkdir(mode=0o700, exist_ok=True)
         os.close(journal.create(successor / JOURNAL_NAME, [journal.new_header(), *converted]))
         with contextlib.suppress(FileNotFoundError):
@@ -60,7 +59,7 @@ def convert(directory: Path) -> Path:
 
 
 def remove_remains(directory: Path) -> None:
-    """Once all its processes are forgotten, and it and its successor have exited."""
+    """All the old supervisor's processes must be forgotten, and it and its successor must have exited."""
     _remove_own_files(directory)
     for path in (directory / SUCCESSOR).glob("*"):
         path.rmdir() if path.is_dir() else path.unlink()
@@ -73,20 +72,18 @@ def _remove_own_files(directory: Path) -> None:
         (directory / name).unlink(missing_ok=True)
 
 
-def _child(record: Record, records: Mapping[str, Record], notes: Record | None) -> Child:
-    child = Child(record["key"])
-    for name in ("pid", "status", "error", "limitation", "leader", "birth", "parent"):
-        setattr(child, name, record[name])
-    if record["running"]:
-        child.group, child.notes, child.survives = _group(child.key, records), notes, SURVIVES_SECONDS
-        child.is_adopted = notes is None or notes.get("has_image", False)
-        child.stage = Stage.RUNNING
-        if notes is None or not child.pid:  # Its GPUs and its image, or its plan, were lost with the supervisor.
-            child.stage, child.pid, child.status = Stage.CLEARING, child.pid or -1, None
-            child.error = "its supervisor died, or the machine restarted"
-    return child
+def _converted(old: Record, records: Mapping[str, Record], notes: Record | None) -> Record:
+    new = {name: old[name] for name in ("key", "pid", "status", "error", "limitation", "leader", "birth", "parent")}
+    new["stage"] = (Stage.RUNNING if old["running"] else Stage.ENDED).name
+    if old["running"]:
+        new |= {"group": _cgroup(old["key"], records), "notes": notes, "survives": SURVIVES_SECONDS}
+        new["is_adopted"] = notes is None or notes.get("has_image", False)
+        if notes is None or not old["pid"]:  # Its GPUs and its image, or its plan, were lost with the supervisor.
+            new |= {"stage": Stage.CLEARING.name, "pid": old["pid"] or -1, "status": None}
+            new["error"] = "its supervisor died, or the machine restarted"
+    return restore(new).record()
 
 
-def _group(key: str, records: Mapping[str, Record]) -> str:
+def _cgroup(key: str, records: Mapping[str, Record]) -> str:
     parent = records.get(key, {}).get("parent")
-    return f"{_group(parent, records)}/{key}" if parent else key
+    return f"{_cgroup(parent, records)}/{key}" if parent else key

@@ -1,0 +1,1 @@
+"""The fetcher. Begin with `fetch`, which reads each URI from `sources` and writes it through `archives`."""

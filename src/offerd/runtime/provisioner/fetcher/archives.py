@@ -20,11 +20,12 @@ from functools import partial
 from pathlib import Path
 from typing import IO, BinaryIO, Self
 
-from offerd.runtime.provisioner.bounds import MEGABYTE, Room, TooLargeError
+from offerd.runtime.provisioner.bounds import DiskAllowance, TooLargeError
 from offerd.runtime.provisioner.request import ProvisionError
+from offerd.runtime.supervisor.protocol import MEGABYTE
 
 CHUNK_BYTES = 1 << 18
-BLOCK_BYTES = 4096  # A file's last one is half empty, on average.
+BLOCK_BYTES = 4096  # A file's last block is half empty, on average.
 MAX_LINK_BYTES = 4096
 MAX_HEADER_BYTES = MEGABYTE
 BYTES_PER_FILE = 256  # What an empty file is taken to cost of a task's disk.
@@ -33,23 +34,17 @@ _TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tbz2", ".tar.bz2", ".txz", ".tar.x
 _PERMISSIONS = 0o777
 
 
-class _Account:
-    """What has been written to one file system."""
-
-    def __init__(self, descriptor: int, granted: int) -> None:
-        self.room = Room(os.dup(descriptor), granted)
-        self.size = self.files = 0
-
-
 class Destination:
+    """A sandbox and its volumes, with a count of what has been written to them."""
+
     def __init__(self, sandbox: int, volumes: Sequence[str], most_bytes: int) -> None:
         """`most_bytes` is 0 for a task whose disk is not limited."""
         self._sandbox, self._most_bytes, self._bytes = sandbox, most_bytes, 0
-        self._accounts: dict[int, _Account] = {}  # By device.
+        self._allowances: dict[int, DiskAllowance] = {}  # By device.
         self._roots = [_location(sandbox), *(Path(volume).resolve() for volume in volumes)]
 
     def create(self, path: str, mode: int = 0o644) -> BinaryIO:
-        with self._vacated(path) as (directory, name):
+        with self._free_name(path) as (directory, name):
             descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=directory)
         os.fchmod(descriptor, mode & _PERMISSIONS)
         return os.fdopen(descriptor, "r+b")
@@ -69,7 +64,7 @@ class Destination:
                 os.utime(file.fileno(), (when, when))
 
     def remove(self, path: str, size: int) -> None:
-        with self._vacated(path):
+        with self._free_name(path):
             self._bytes -= size
 
     def make_directory(self, path: str) -> None:
@@ -77,27 +72,24 @@ class Destination:
             pass
 
     def symlink(self, path: str, target: str) -> None:
-        with self._vacated(path) as (directory, name):
+        with self._free_name(path) as (directory, name):
             os.symlink(target, name, dir_fd=directory)
 
     def hard_link(self, path: str, target: str) -> None:
         *parents, original = _names(target) or [""]
-        with self._directory(target, parents) as source, self._vacated(path) as (directory, name):
+        with self._directory(target, parents) as source, self._free_name(path) as (directory, name):
             os.link(original, name, src_dir_fd=source, dst_dir_fd=directory, follow_symlinks=False)
 
     def _charge(self, descriptor: int, *, size: int = 0, files: int = 0) -> None:
         self._bytes += size + files * BYTES_PER_FILE
         if 0 < self._most_bytes < self._bytes:
             raise TooLargeError(f"it takes more than the task's disk ({self._most_bytes / MEGABYTE:.10g}MB)")
-        if (device := os.fstat(descriptor).st_dev) not in self._accounts:
-            self._accounts[device] = _Account(descriptor, self._most_bytes)
-        account = self._accounts[device]
-        account.size += size + files * BLOCK_BYTES // 2
-        account.files += files
-        account.room.check(account.size, account.files)
+        if (device := os.fstat(descriptor).st_dev) not in self._allowances:
+            self._allowances[device] = DiskAllowance(os.dup(descriptor), self._most_bytes)
+        self._allowances[device].spend(size + files * BLOCK_BYTES // 2, files)
 
     @contextlib.contextmanager
-    def _vacated(self, path: str) -> Iterator[tuple[int, str]]:
+    def _free_name(self, path: str) -> Iterator[tuple[int, str]]:
         names = _names(path)
         if names in ([], ["stdout"], ["stderr"]):
             raise ProvisionError(f"'{path}' cannot be the name of a file in the sandbox")
@@ -126,7 +118,7 @@ class Destination:
 
 
 def extractor_for(name: str) -> Callable[[BinaryIO, str, Destination], None] | None:
-    """By the suffix, as in Mesos."""
+    """Choose how to extract a file by its suffix, as Mesos does."""
     name = name.lower()
     if name.endswith(_TAR_SUFFIXES):
         return _untar
@@ -146,7 +138,7 @@ class _Member(tarfile.TarInfo):
 def _untar(file: BinaryIO, _: str, destination: Destination) -> None:
     with tarfile.open(fileobj=file, tarinfo=_Member) as archive:
         while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+            archive.members.clear()  # type: ignore[attr-defined]  # `tarfile` would keep them all.
             if member.isdir():
                 destination.make_directory(member.name)
             elif member.issym():

@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import BinaryIO
 
 from offerd.runtime.provisioner import locks
-from offerd.runtime.provisioner.bounds import Room, TooLargeError
+from offerd.runtime.provisioner.bounds import DiskAllowance, TooLargeError
 from offerd.runtime.provisioner.request import FetchSettings, ProvisionError
 
 MAX_ENTRIES = 10_000
 # The directory may hold other people's files too, so only names of these forms are ever removed.
 _SUFFIX = ".v1"
 _ENTRIES = "[0-9a-f]" * 64 + _SUFFIX
-_DRAFT = "0" * 64 + _SUFFIX  # As it has the form of an entry, one that a kill has left goes as they do.
+_DRAFT = "0" * 64 + _SUFFIX  # The draft is named like an entry, so one that a kill leaves is evicted like one.
 
 
-class Entry:
-    def __init__(self, path: Path, max_bytes: int, cache_locks: locks.Locks) -> None:
-        self._path, self._max_bytes, self._locks = path, max_bytes, cache_locks
+class CacheEntry:
+    def __init__(self, path: Path, max_bytes: int, lock_file: BinaryIO) -> None:
+        self._path, self._max_bytes, self._lock_file = path, max_bytes, lock_file
 
     def open(self) -> BinaryIO | None:
         with contextlib.suppress(FileNotFoundError):
@@ -31,15 +31,15 @@ class Entry:
         return None
 
     def store(self, source: BinaryIO) -> None:
-        """The task has its file already, so it does not matter to it if this fails."""
+        """Copy a download into the cache. A failure is ignored, since the task has its file already."""
         size = os.fstat(source.fileno()).st_size
         if size > self._max_bytes:
             return
         draft = self._path.with_name(_DRAFT)
-        with contextlib.suppress(OSError, TooLargeError), self._locks.holding(locks.WHOLE_CACHE):
+        with contextlib.suppress(OSError, TooLargeError), locks.holding(self._lock_file, locks.WHOLE_CACHE):
             try:
                 self._make_room(size)
-                Room(draft.parent).check(size, 1)
+                DiskAllowance(draft.parent).spend(size, 1)
                 draft.unlink(missing_ok=True)
                 with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as copy:
                     done = 0
@@ -62,15 +62,15 @@ class Entry:
 
 
 @contextlib.contextmanager
-def entry(settings: FetchSettings, uid: int, uri: str) -> Iterator[Entry]:
-    """Others who want the same entry wait, so that it is downloaded once."""
+def entry(settings: FetchSettings, uid: int, uri: str) -> Iterator[CacheEntry]:
+    """Lock a URI's entry. Other provisioners that want it wait, so that it is downloaded once."""
     directory = _directory(settings)
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     if directory.lstat().st_uid != os.geteuid() or directory.stat().st_mode & stat.S_IWOTH:
         raise ProvisionError(f"another user can write to the cache {directory}; choose another --fetcher_cache_dir")
     digest = hashlib.sha256(f"{uid} {uri}".encode()).hexdigest()
-    with locks.opened(directory) as cache_locks, cache_locks.holding(digest):
-        yield Entry(directory / f"{digest}{_SUFFIX}", settings.cache_bytes, cache_locks)
+    with locks.open_file(directory) as lock_file, locks.holding(lock_file, digest):
+        yield CacheEntry(directory / f"{digest}{_SUFFIX}", settings.cache_bytes, lock_file)
 
 
 def empty(settings: FetchSettings) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from offerd.runtime.provisioner.bounds import within
+from offerd.runtime.provisioner.bounds import time_limit
 from offerd.runtime.provisioner.request import FetchSettings, ProvisionError
 
 CHUNK_BYTES = 1 << 20
@@ -26,7 +26,7 @@ Source = Callable[[], Iterator[bytes]]
 
 
 def source_of(uri: str, settings: FetchSettings) -> Source:
-    """This loads what the scheme needs. The result does the reading, and is called as the task's user."""
+    """Import what the scheme needs, while still root. The result does the reading, and is called as the task's user."""
     scheme = _scheme(uri)
     if scheme in ("", "file"):
         return partial(_from_file, _local_path(uri, settings.frameworks_home))
@@ -38,7 +38,7 @@ def name_of(uri: str) -> str:
 
 
 def shown(uri: str) -> str:
-    """Without a password or a query, which may hold a token."""
+    """The URI for messages: without a password, and without a query, which may hold a token."""
     return _LOGIN.sub("://", uri).partition("?")[0] if _scheme(uri) not in ("", "file") else uri
 
 
@@ -51,7 +51,7 @@ def unless_stalled(chunks: Iterator[bytes], timeout: float) -> Iterator[bytes]:
     waited, arrived = 0.0, 0
     while True:
         began = time.monotonic()
-        with within(timeout, f"nothing arrived for {timeout:g} s (--fetcher_stall_timeout)"):
+        with time_limit(timeout, f"nothing arrived for {timeout:g} s (--fetcher_stall_timeout)"):
             chunk = next(chunks, None)
         if chunk is None:
             return

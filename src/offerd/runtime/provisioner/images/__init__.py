@@ -1,0 +1,1 @@
+"""Container images. Begin with `runc`, which has `puller` fill the `image_store` and then starts the container."""

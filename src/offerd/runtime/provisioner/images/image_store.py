@@ -48,7 +48,7 @@ def root_of(settings: ImageSettings) -> Path:
 
 
 def read_name(record: Path) -> tuple[str, str]:
-    """The name and the digest, both empty if it has not been pulled."""
+    """Returns an image's name and ID, both empty if it has not been pulled."""
     try:
         name, digest = json.loads(record.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -56,14 +56,14 @@ def read_name(record: Path) -> tuple[str, str]:
     return name, digest
 
 
-def prune(settings: ImageSettings, launches: Path, spared: Collection[str], unused_for: float) -> list[Path]:
-    """Take images out of the store, and return the directories to remove. `spared` are names in their full form."""
+def prune(settings: ImageSettings, launches: Path, excluded: Collection[str], unused_for: float) -> list[Path]:
+    """Take images out of the store, and return the directories to remove. `excluded` are names in their full form."""
     root = root_of(settings)
     if not root.exists():
         return []
-    with _pruning, locks.opened(root) as store_locks, store_locks.holding(locks.WHOLE_CACHE):
+    with _pruning, locks.open_file(root) as lock_file, locks.holding(lock_file, locks.WHOLE_CACHE):
         names = {record: read_name(record) for record in (root / "names").glob(_HEX * 64)}
-        kept = {digest for name, digest in names.values() if name in spared}
+        kept = {digest for name, digest in names.values() if name in excluded}
         kept |= {link.resolve().name for link in launches.glob(f"*/{IMAGE_LINK}")}
         for image in list((root / "images").glob(_HEX * 64)):
             if image.name in kept:

@@ -21,20 +21,20 @@ def make(rootfs: str, binds: Sequence[tuple[str, str, int]], working_directory: 
     linux.bind([rootfs], _VIEW, 0)
     volumes: list[PurePath] = []
     for source, target, _ in binds:
-        place = _resolved(target)
-        if not place.name:
+        point = _resolved(target)
+        if not point.name:
             raise ProvisionError(f"a volume cannot take the place of the image, as that at '{target}' would")
-        _make(place, volumes, user, is_directory=Path(source).is_dir())
-        with linux.opened([_VIEW, *place.parts[1:]]) as point:
-            linux.bind([source], f"/proc/self/fd/{point}", 0)
-        volumes.append(place)
+        _make(point, volumes, user, is_directory=Path(source).is_dir())
+        with linux.opened([_VIEW, *point.parts[1:]]) as descriptor:
+            linux.bind([source], f"/proc/self/fd/{descriptor}", 0)
+        volumes.append(point)
     _make(_resolved(working_directory), volumes, user, is_directory=True)
     if "/dev" not in (target for _, target, _ in binds) and any(map(_resolved("/dev").is_relative_to, volumes)):
         raise ProvisionError("a link in the image puts /dev inside a volume")  # runc would make devices there.
 
 
 def _resolved(path: str) -> PurePath:
-    """Without links, as the container sees it."""
+    """Resolve the links in a path, as the container would."""
     with linux.opened(["/"]) as root, linux.opened(["."]) as directory:
         os.chroot(_VIEW)
         try:
@@ -45,16 +45,16 @@ def _resolved(path: str) -> PurePath:
             os.fchdir(directory)
 
 
-def _make(place: PurePath, volumes: Sequence[PurePath], user: User, *, is_directory: bool) -> None:
-    volume = next(filter(place.is_relative_to, reversed(volumes)), None)
+def _make(point: PurePath, volumes: Sequence[PurePath], user: User, *, is_directory: bool) -> None:
+    volume = next(filter(point.is_relative_to, reversed(volumes)), None)
     top, maker = (volume, user) if volume else (PurePath("/"), None)
-    if not (names := place.relative_to(top).parts):
+    if not (names := point.relative_to(top).parts):
         return
     try:
         with linux.opened([_VIEW, *top.parts[1:]]) as start:
-            way = [f"/proc/self/fd/{start}/.", *(names if is_directory else names[:-1])]
-            with linux.opened(way, user=maker, create=True) as directory, linux.rights_of(maker):
+            path = [f"/proc/self/fd/{start}/.", *(names if is_directory else names[:-1])]
+            with linux.opened(path, user=maker, create=True) as directory, linux.rights_of(maker):
                 if not is_directory and not os.access(names[-1], os.F_OK, dir_fd=directory):
                     os.mknod(names[-1], 0o644, dir_fd=directory)
     except OSError as error:
-        raise ProvisionError(f"cannot make '{place}' in the container: {error.strerror}") from None
+        raise ProvisionError(f"cannot make '{point}' in the container: {error.strerror}") from None

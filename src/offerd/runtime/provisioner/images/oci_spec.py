@@ -1,4 +1,4 @@
-"""The config.json that runc runs, from the task's order and the image's own configuration."""
+"""The config.json that runc runs, from the task's request and the image's own configuration."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from offerd.runtime.provisioner.request import Engine, Order, ProvisionError
+from offerd.runtime.provisioner.request import ProvisionError, ProvisionRequest, RuncRequest
 
 Json = dict[str, Any]
 
@@ -29,20 +29,20 @@ _READ_ONLY = [f"/proc/{name}" for name in ("bus", "fs", "irq", "sys", "sysrq-tri
 _SAFE = ["nosuid", "noexec", "nodev"]
 
 
-def spec_of(order: Order, engine: Engine, config: Json, binds: Sequence[tuple[str, str, int]]) -> Json:
+def spec_of(request: ProvisionRequest, runc: RuncRequest, config: Json, binds: Sequence[tuple[str, str, int]]) -> Json:
     """`binds` are the source, the target and the flags of the sandbox and of each volume, outermost first."""
-    devices = [_device(path) for path in engine.devices]
+    devices = [_device(path) for path in runc.devices]
     allowed = [{"allow": True, "access": "rw"} | {k: it[k] for k in ("type", "major", "minor")} for it in devices]
     return {
         "ociVersion": "1.0.2",
         "root": {"path": "rootfs"},
-        "hostname": engine.hostname or socket.gethostname(),
-        "annotations": engine.labels,
-        "process": _process(order, engine, config),
-        "mounts": [*_system_mounts(engine), *(_bind(*bind) for bind in binds)],
+        "hostname": runc.hostname or socket.gethostname(),
+        "annotations": runc.labels,
+        "process": _process(request, runc, config),
+        "mounts": [*_system_mounts(runc), *(_bind(*bind) for bind in binds)],
         "linux": {
             "namespaces": [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")],
-            "cgroupsPath": engine.cgroup,
+            "cgroupsPath": runc.cgroup,
             "devices": devices,
             "resources": {"devices": [{"allow": False, "access": "rwm"}, *allowed]},
             "maskedPaths": _MASKED,
@@ -51,60 +51,58 @@ def spec_of(order: Order, engine: Engine, config: Json, binds: Sequence[tuple[st
     }
 
 
-def user_of(order: Order, engine: Engine, config: Json) -> Json:
+def user_of(request: ProvisionRequest, runc: RuncRequest, config: Json) -> Json:
     """The image's user stands in for root, unless the command names root."""
-    if order.user:
-        return dict(zip(("uid", "gid", "additionalGids"), order.user, strict=True))
-    return {"uid": 0, "gid": 0} if engine.names_user else config["ResolvedUser"]
+    if request.user:
+        return dict(zip(("uid", "gid", "additionalGids"), request.user, strict=True))
+    return {"uid": 0, "gid": 0} if runc.names_user else config["ResolvedUser"]
 
 
-def arguments_of(engine: Engine, config: Json) -> list[str]:
+def arguments_of(runc: RuncRequest, config: Json) -> list[str]:
     entry_point, default = config.get("Entrypoint") or [], config.get("Cmd") or []
-    if engine.shell and engine.value:
-        return ["/bin/sh", "-c", engine.value]
-    if engine.image.is_docker:
-        arguments = entry_point + ([*filter(None, [engine.value]), *engine.arguments] or default)
-    elif engine.value:
-        arguments = [engine.value, *engine.arguments[1:]]
+    if runc.shell and runc.value:
+        return ["/bin/sh", "-c", runc.value]
+    if runc.image.is_docker:
+        arguments = entry_point + ([*filter(None, [runc.value]), *runc.arguments] or default)
+    elif runc.value:
+        arguments = [runc.value, *runc.arguments[1:]]
     elif entry_point:
-        arguments = entry_point + (engine.arguments or default)
+        arguments = entry_point + (runc.arguments or default)
     else:
-        arguments = default and default[:1] + (engine.arguments or default[1:])
+        arguments = default and default[:1] + (runc.arguments or default[1:])
     if not arguments:
-        raise ProvisionError(f"the command has no value, and '{engine.image.name}' has no Entrypoint or Cmd")
+        raise ProvisionError(f"the command has no value, and '{runc.image.name}' has no Entrypoint or Cmd")
     return list(arguments)
 
 
-def _process(order: Order, engine: Engine, config: Json) -> Json:
+def _process(request: ProvisionRequest, runc: RuncRequest, config: Json) -> Json:
     from_image = dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
-    variables = engine.defaults | from_image | engine.environment
-    user = user_of(order, engine, config)
+    variables = runc.defaults | from_image | runc.environment
+    user = user_of(request, runc, config)
+    default_directory = "" if runc.image.is_docker else runc.settings.sandbox_directory
     held = [] if user["uid"] else _CAPABILITIES
     return {
         "user": user,
-        "args": arguments_of(engine, config),
+        "args": arguments_of(runc, config),
         "env": [f"{name}={value}" for name, value in variables.items()],
-        "cwd": str(
-            "/"
-            / Path(config.get("WorkingDir") or ("" if engine.image.is_docker else engine.settings.sandbox_directory))
-        ),
+        "cwd": str("/" / Path(config.get("WorkingDir") or default_directory)),
         "capabilities": {"bounding": _CAPABILITIES, "effective": held, "permitted": held},
         "rlimits": [
             {"type": f"RLIMIT_{name}", "soft": soft % 2**64, "hard": hard % 2**64}
-            for name, (soft, hard) in engine.rlimits.items()
+            for name, (soft, hard) in runc.rlimits.items()
         ],
-        **({"oomScoreAdj": engine.oom_score} if engine.oom_score else {}),
+        **({"oomScoreAdj": runc.oom_score} if runc.oom_score else {}),
         # Otherwise any user could become root, by bringing an image with a set-user-ID program.
-        "noNewPrivileges": order.user is not None,
+        "noNewPrivileges": request.user is not None,
     }
 
 
-def _system_mounts(engine: Engine) -> Iterator[Json]:
+def _system_mounts(runc: RuncRequest) -> Iterator[Json]:
     for target, kind, options in (
         ("/proc", "proc", _SAFE),
         ("/dev", "tmpfs", ["nosuid", "mode=755", "size=65536k"]),
         ("/dev/pts", "devpts", ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"]),
-        ("/dev/shm", "tmpfs", [*_SAFE, "mode=1777", f"size={engine.shm_megabytes or DEFAULT_SHM_MEGABYTES}m"]),
+        ("/dev/shm", "tmpfs", [*_SAFE, "mode=1777", f"size={runc.shm_megabytes or DEFAULT_SHM_MEGABYTES}m"]),
         ("/dev/mqueue", "mqueue", _SAFE),
         ("/sys", "sysfs", [*_SAFE, "ro"]),
     ):

@@ -1,10 +1,10 @@
 """Where in the machine's cgroups a supervisor keeps its tasks.
 
-Its root is a directory of its own in each hierarchy, as near its own cgroup as may be, so that whatever limits
-the agent limits the tasks too. It holds a lock on the root. One that is not locked was left by a supervisor that
-was killed, and any other removes it once it is empty.
+The supervisor's root is a directory `offerd-XXXX` in each hierarchy, as near its own cgroup as may be, so that whatever
+limits the agent limits the tasks too. The supervisor holds a lock on the root. An unlocked root was left by a killed
+supervisor, and any other supervisor removes it once it is empty.
 
-Beside the root is one cgroup for all that fetch and pull. It shares out the cpu, and leaves the tasks' memory to them.
+Beside the root is `offerd-XXXX-preparing`, the one cgroup of all provisioners. It limits their cpu and their processes.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offerd.runtime.supervisor.system import procfs
+from offerd.runtime.supervisor.system.linux import closing
 
 CONTROLLERS = ("memory", "cpu", "pids", "cpuacct")
 UNIFIED = ""  # The name of the v2 hierarchy, as in /proc/self/cgroup.
@@ -29,97 +30,99 @@ MAX_PREPARING_PIDS = 4096
 CLEARING_SECONDS = 10.0
 
 
-class Layout(NamedTuple):
-    name: str  # Of the root.
-    roots: dict[str, str]  # By controller. Empty without cgroups. On v2 all are the same, and `UNIFIED` is one.
+class CgroupLayout(NamedTuple):
+    name: str  # The root's name.
+    roots: dict[
+        str, str
+    ]  # The root's path, by controller. Empty without cgroups. On v2 all are one, and `UNIFIED` is among them.
     others: list[str]  # Where runc puts its cgroups in the remaining v1 hierarchies.
-    mount: str = ""  # Of the v2 hierarchy, if that is the one in use.
+    mount: str = ""  # The mount point of the v2 hierarchy, or empty on v1.
 
     @property
     def directories(self) -> list[str]:
         return list(dict.fromkeys(self.roots.values()))
 
     @property
-    def preparing(self) -> "Layout":
-        """The cgroup of preludes. On v1 they stay in the agent's for all else."""
+    def preparing(self) -> "CgroupLayout":
+        """The cgroup of provisioners. On v1 they stay in the agent's cgroup for the other controllers."""
         controllers = self.roots.keys() & {"cpu", "pids"}
         return self._replace(roots={it: self.roots[it] + PREPARING_SUFFIX for it in controllers}, others=[])
 
-    def join_files(self, group: str) -> list[str]:
-        """A process with one thread joins by writing 0 to each. `tasks` spares it the kernel's global lock."""
-        return [f"{root}/{group}/{'cgroup.procs' if self.mount else 'tasks'}" for root in self.directories]
+    def join_files(self, cgroup: str) -> list[str]:
+        """The files to which a process with one thread writes 0 to join. On v1, `tasks` avoids a global lock."""
+        return [f"{root}/{cgroup}/{'cgroup.procs' if self.mount else 'tasks'}" for root in self.directories]
 
-    def engine_group(self, key: str) -> str:
-        """The cgroup that runc makes: in a container's own, or on v1 in the supervisor's where that has none."""
+    def runc_cgroup(self, key: str) -> str:
+        """The path of the cgroup that runc makes, relative to the one that runc runs in."""
         return f"{self.name}/{key}"
 
 
-def claim(hierarchy: str, memo: Path, *, resume: bool = False) -> Layout:
-    """Make the root. That of an earlier supervisor of the same agent is cleared out, or with `resume` taken over.
+def claim(hierarchy: str, saved_at: Path, *, resume: bool = False) -> CgroupLayout:
+    """Make the root. That of this agent's earlier supervisor is cleared out or, with `resume`, taken over.
 
-    Raises `OSError` if the memo cannot be written, since the next supervisor would not find the tasks.
+    Raises `OSError` if the layout cannot be saved, since the next supervisor would not find the tasks.
     """
     with contextlib.suppress(OSError, ValueError):
-        earlier = Layout(*json.loads(memo.read_bytes()))
+        earlier = CgroupLayout(*json.loads(saved_at.read_bytes()))
         if resume:
             if earlier.roots:
-                _make(earlier)
+                _make_root(earlier)
             return earlier
         with _if_abandoned(earlier.directories):
             release(earlier)
     layout = _choose(hierarchy, ROOT_PREFIX + os.urandom(6).hex())
-    _remember(layout, memo)
+    _save(layout, saved_at)
     try:
         if layout.roots:
             _remove_abandoned(layout)
-            _make(layout)
+            _make_root(layout)
     except OSError as error:
         print(f"Cannot make cgroups: {error}", file=sys.stderr)
         release(layout)
-        _remember(layout := Layout(layout.name, {}, []), memo)
+        _save(layout := CgroupLayout(layout.name, {}, []), saved_at)
     return layout
 
 
-def _remember(layout: Layout, memo: Path) -> None:
+def _save(layout: CgroupLayout, saved_at: Path) -> None:
     try:
-        (draft := memo.with_suffix(".new")).write_text(json.dumps(layout))
-        draft.replace(memo)
+        (draft := saved_at.with_suffix(".new")).write_text(json.dumps(layout))
+        draft.replace(saved_at)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not memo.exists():
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not saved_at.exists():
             raise
-        with memo.open("r+") as file:  # It has its block, and the cgroups that it names hold no task of ours.
+        with saved_at.open("r+") as file:  # An overwrite needs no room, and the old layout holds no task.
             file.write(json.dumps(layout))
             file.truncate()
 
 
-def release(layout: Layout) -> None:
+def release(layout: CgroupLayout) -> None:
     deadline = time.monotonic() + CLEARING_SECONDS
     directories = [*layout.preparing.directories, *layout.directories, *layout.others]
-    while not clear(directories) and time.monotonic() < deadline:
+    while not remove_or_kill(directories) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
-def clear(directories: list[str]) -> bool:
-    """Remove these cgroups, or else kill all that is in them. Says whether they are gone."""
+def remove_or_kill(directories: list[str]) -> bool:
+    """Remove these cgroups, or else kill all that is in them. Returns whether they are gone."""
     busy = [directory for directory in directories if not _remove_tree(directory)]
     for directory in busy:
         # With forks barred first, no process can outrun the kills below.
         for name, value in (("cgroup.kill", 1), ("pids.max", 0)):
             with contextlib.suppress(OSError):
                 procfs.write(f"{directory}/{name}", value)
-    for pid in {pid for directory in busy for pid in members(directory)}:
+    for pid in {pid for directory in busy for pid in pids_in(directory)}:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL)
     return not busy
 
 
-def members(directory: str) -> Iterator[int]:
-    for group, _, _ in os.walk(directory):
-        pids = map(int, procfs.read(f"{group}/cgroup.procs").split())
+def pids_in(directory: str) -> Iterator[int]:
+    for cgroup, _, _ in os.walk(directory):
+        pids = map(int, procfs.read(f"{cgroup}/cgroup.procs").split())
         yield from filter(None, pids)  # 0 is in another PID namespace.
 
 
-def enclosing(layout: Layout, controller: str) -> list[str]:
+def enclosing(layout: CgroupLayout, controller: str) -> list[str]:
     """The cgroups whose limits hold for all tasks: those above the root or, if there is none, this process's."""
     own = _own_cgroups()
     names = next((names for names in own if controller in names.split(",")), UNIFIED)
@@ -138,15 +141,15 @@ def delegate(directory: str) -> None:
 
 
 def _can_delegate(directory: str) -> bool:
-    """Below the top, one with processes would take cpu and pids, and its children could then hold no process."""
+    """Below the top, a cgroup with processes could delegate cpu and pids, but its children could then hold none."""
     return not (os.path.exists(f"{directory}/cgroup.type") and procfs.read(f"{directory}/cgroup.procs"))
 
 
 def _remove_tree(directory: str) -> bool:
     if _remove(directory):
         return True
-    for group, _, _ in os.walk(directory, topdown=False):
-        _remove(group)
+    for cgroup, _, _ in os.walk(directory, topdown=False):
+        _remove(cgroup)
     return _remove(directory)
 
 
@@ -158,7 +161,7 @@ def _remove(directory: str) -> bool:
     return True
 
 
-def _choose(hierarchy: str, name: str) -> Layout:
+def _choose(hierarchy: str, name: str) -> CgroupLayout:
     own = _own_cgroups()
     usable = {names: place for names, place in own.items() if hierarchy and Path(place[0]).is_relative_to(hierarchy)}
     roots = {
@@ -169,12 +172,12 @@ def _choose(hierarchy: str, name: str) -> Layout:
     }
     if roots:
         everywhere = (f"{directory}/{name}" for _, directory in own.values())
-        return Layout(name, roots, [root for root in everywhere if root not in roots.values()])
+        return CgroupLayout(name, roots, [root for root in everywhere if root not in roots.values()])
     if UNIFIED in usable and (parent := _unified_parent(*usable[UNIFIED])):
         delegate(parent)
-        controllers = [UNIFIED, *_wanted(f"{parent}/cgroup.subtree_control")]
-        return Layout(name, dict.fromkeys(controllers, f"{parent}/{name}"), [], usable[UNIFIED][0])
-    return Layout(name, {}, [])
+        controllers = [UNIFIED, *_our_controllers(f"{parent}/cgroup.subtree_control")]
+        return CgroupLayout(name, dict.fromkeys(controllers, f"{parent}/{name}"), [], usable[UNIFIED][0])
+    return CgroupLayout(name, {}, [])
 
 
 def _own_cgroups() -> dict[str, tuple[str, str]]:
@@ -191,21 +194,21 @@ def _own_cgroups() -> dict[str, tuple[str, str]]:
 
 
 def _unified_parent(mount: str, own: str) -> str | None:
-    """The nearest of those that can hand down the most controllers."""
-    line = [str(it) for it in (Path(own), *Path(own).parents) if it.is_relative_to(mount)]
-    writable = [directory for directory in line if os.access(f"{directory}/cgroup.procs", os.W_OK)]
+    """Choose the root's parent on v2: the nearest writable cgroup of those that can delegate the most controllers."""
+    ancestors = [str(it) for it in (Path(own), *Path(own).parents) if it.is_relative_to(mount)]
+    writable = [directory for directory in ancestors if os.access(f"{directory}/cgroup.procs", os.W_OK)]
 
-    def merit(directory: str) -> int:
-        return len(_wanted(f"{directory}/cgroup.controllers")) * _can_delegate(directory)
+    def usable_controllers(directory: str) -> int:
+        return len(_our_controllers(f"{directory}/cgroup.controllers")) * _can_delegate(directory)
 
-    return max(writable, key=merit, default=None)
+    return max(writable, key=usable_controllers, default=None)
 
 
-def _wanted(listing: str) -> list[str]:
+def _our_controllers(listing: str) -> list[str]:
     return [name for name in procfs.read(listing).decode().split() if name in CONTROLLERS]
 
 
-def _make(layout: Layout) -> None:
+def _make_root(layout: CgroupLayout) -> None:
     first, *rest = layout.directories
     while not _lock(first):  # Until it is locked, another supervisor may take it for abandoned.
         Path(first).mkdir(exist_ok=True)
@@ -215,27 +218,27 @@ def _make(layout: Layout) -> None:
     if layout.mount:
         delegate(first)
     elif "memory" in layout.roots:
-        with contextlib.suppress(OSError):  # It is off by default before Linux 5.11.
+        with contextlib.suppress(OSError):  # Before Linux 5.11, a cap does not cover nested cgroups by default.
             procfs.write(f"{layout.roots['memory']}/memory.use_hierarchy", 1)
 
 
 def _lock(root: str) -> bool:
-    """For as long as this process lives. Says whether the root is still there."""
+    """Lock the root for as long as this process lives, and return whether it is still there."""
     with contextlib.suppress(FileNotFoundError):
         fcntl.flock(descriptor := os.open(root, os.O_RDONLY), fcntl.LOCK_EX)
         return os.path.samestat(os.fstat(descriptor), os.stat(root))
     return False
 
 
-def _limit_preparing(preparing: Layout) -> None:
-    """On a busy machine, preludes together get a quarter of what tasks together get."""
+def _limit_preparing(preparing: CgroupLayout) -> None:
+    """On a busy machine, provisioners together get a quarter of what tasks together get."""
     if cpu := preparing.roots.get("cpu"):
         procfs.write(*((f"{cpu}/cpu.weight", 25) if preparing.mount else (f"{cpu}/cpu.shares", 256)))
     if pids := preparing.roots.get("pids"):
         procfs.write(f"{pids}/pids.max", MAX_PREPARING_PIDS)
 
 
-def _remove_abandoned(layout: Layout) -> None:
+def _remove_abandoned(layout: CgroupLayout) -> None:
     parents = [Path(root).parent for root in (*layout.directories, *layout.others)]
     for root in parents[0].glob(ROOT_PREFIX + "[0-9a-f]" * 12):
         with contextlib.suppress(OSError), _if_abandoned([str(root)]):
@@ -247,9 +250,6 @@ def _remove_abandoned(layout: Layout) -> None:
 @contextlib.contextmanager
 def _if_abandoned(directories: list[str]) -> Iterator[None]:
     """Raises `OSError` if the root is gone, or is a running supervisor's."""
-    descriptor = os.open(next(iter(directories), ""), os.O_RDONLY)
-    try:
+    with closing(os.open(next(iter(directories), ""), os.O_RDONLY)) as descriptor:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
-    finally:
-        os.close(descriptor)

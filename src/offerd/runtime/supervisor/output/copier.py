@@ -1,6 +1,6 @@
 """The reaper's copying of pipes into logs.
 
-One thread serves all pipes in turn. A disk can hold it up, and so can a task, which locks its pipe for as long as it
+One thread serves all pipes in turn. A disk can hold the thread up, and so can a task, which locks its pipe while it
 waits in `splice`. Another thread then starts, so that the other pipes do not wait.
 """
 
@@ -17,12 +17,12 @@ from collections import deque
 from collections.abc import Callable
 
 from offerd.runtime.supervisor.output import logfiles
-from offerd.runtime.supervisor.output.logfiles import Logs
-from offerd.runtime.supervisor.output.pipes import STREAMS, Capture
-from offerd.runtime.supervisor.system.loop import Loop, complain
+from offerd.runtime.supervisor.output.logfiles import LogSpec
+from offerd.runtime.supervisor.output.pipes import STREAMS, CapturedOutput
+from offerd.runtime.supervisor.system.loop import EventLoop, log_line
 
 STALL_SECONDS = 0.02
-PAUSE_SECONDS = 0.05  # For a pipe whose log has failed, or whose disk is nearly full.
+PAUSE_SECONDS = 0.05  # How long a pipe rests if its log has failed, or its disk is nearly full.
 LARGE_BYTES = 32 << 10
 LOW_SHARE, LOW_BYTES = 0.05, 256 << 20  # A disk with less than both free is nearly full.
 STACK_BYTES = 256 << 10
@@ -31,16 +31,16 @@ STACK_BYTES = 256 << 10
 class _Pipe:
     __slots__ = ("descriptor", "is_busy", "is_dropped", "key", "logs", "must_confirm", "stream")
 
-    def __init__(self, key: str, stream: str, descriptor: int, logs: Logs) -> None:
+    def __init__(self, key: str, stream: str, descriptor: int, logs: LogSpec) -> None:
         self.key, self.stream, self.descriptor, self.logs = key, stream, descriptor, logs
         self.is_busy = self.is_dropped = self.must_confirm = False
 
 
 class Copier:
-    def __init__(self, loop: Loop, tell: Callable[..., None]) -> None:
-        self._loop, self._tell = loop, tell
+    def __init__(self, loop: EventLoop, send: Callable[..., None]) -> None:
+        self._loop, self._send = loop, send
         self._poller = select.epoll()
-        self._lock = _thread.allocate_lock()  # For all that follows, and the pipes' flags.
+        self._lock = _thread.allocate_lock()  # Guards the attributes below, and the flags of the pipes.
         self._by_key: dict[str, list[_Pipe]] = {}
         self._by_descriptor: dict[int, _Pipe] = {}
         self._paused: deque[tuple[float, _Pipe]] = deque()
@@ -49,7 +49,7 @@ class Copier:
         _thread.stack_size(STACK_BYTES)
         self._check_progress()
 
-    def add(self, key: str, capture: Capture) -> None:
+    def add(self, key: str, capture: CapturedOutput) -> None:
         pipes = [_Pipe(key, name, it, capture.logs) for name, it in zip(STREAMS, capture.pipes, strict=True)]
         with self._lock:
             self._by_key[key] = pipes
@@ -99,7 +99,7 @@ class Copier:
                 _thread.start_new_thread(self._work, ())
                 self._idle_threads += 1
             except RuntimeError as error:
-                complain(f"Cannot start a thread to copy output: {error}")
+                log_line(f"Cannot start a thread to copy output: {error}")
 
     def _work(self) -> None:
         while True:
@@ -107,10 +107,10 @@ class Copier:
             try:
                 must_pause = _copy(pipe)
                 if must_confirm:
-                    self._tell("flushed", pipe.key, pipe.stream)
+                    self._send("flushed", pipe.key, pipe.stream)
             except OSError as error:  # What was not written is still in the pipe, which holds the task back.
                 must_pause = True
-                self._tell("failed", pipe.key, error.errno, f"Cannot write its {pipe.stream}: {error.strerror}")
+                self._send("failed", pipe.key, error.errno, f"Cannot write its {pipe.stream}: {error.strerror}")
             with self._lock:
                 pipe.is_busy = False
                 if pipe.is_dropped:
@@ -137,7 +137,7 @@ class Copier:
 
 
 def _copy(pipe: _Pipe) -> bool:
-    """Moves what the pipe holds now. Says whether its writer should be slowed, to leave room for other tasks' files.
+    """Moves what the pipe holds now. Returns whether its writer should be slowed, to leave room for other tasks' files.
 
     `splice` takes from the pipe exactly what it has written, so neither an error nor SIGKILL loses or repeats a byte.
     """

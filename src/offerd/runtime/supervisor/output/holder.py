@@ -1,7 +1,7 @@
-"""Holds the reading end of each task's pipes, so that a task gets no SIGPIPE if supervisor and reaper die together.
+"""The holder keeps each task's pipes open, so that a task gets no SIGPIPE if supervisor and reaper die together.
 
-It never reads them. It takes their paths from its standard input, each ended by a NUL, and closes a pipe when the last
-writer has. It exits when it has neither input nor pipes.
+The holder never reads the pipes. It takes their paths from its standard input, each ended by a NUL, and closes a pipe
+when the last writer has. It exits when it has neither input nor pipes.
 """
 
 import os

@@ -1,6 +1,6 @@
 """The files `stdout` and `stderr` in a sandbox.
 
-A task may remove, replace or truncate them, so they are opened by name for each write, and trusted in nothing.
+A task may remove, replace or truncate them, so they are opened by name and checked for each write.
 """
 
 import contextlib
@@ -10,19 +10,19 @@ import stat
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from offerd.runtime.supervisor.protocol import Way
+from offerd.runtime.supervisor.protocol import AnchoredPath
 from offerd.runtime.supervisor.system import linux
 
 _NOT_A_FILE = (errno.ELOOP, errno.EISDIR, errno.ENXIO, errno.ETXTBSY, errno.EAGAIN, errno.EACCES)
 
 
-class Logs(NamedTuple):
-    sandbox: Way
+class LogSpec(NamedTuple):
+    sandbox: AnchoredPath
     owner: Sequence[int] | None  # UID and GID.
-    rotation: Sequence[int] | None  # See `Plan`.
+    rotation: Sequence[int] | None  # See `LaunchPlan`.
 
 
-def begin(sandbox: int, logs: Logs, name: str) -> None:
+def create_empty(sandbox: int, logs: LogSpec, name: str) -> None:
     try:
         os.close(_create(sandbox, logs, name))
     except FileExistsError:  # A container of the same name has run in this sandbox.
@@ -31,8 +31,8 @@ def begin(sandbox: int, logs: Logs, name: str) -> None:
             os.close(_create(sandbox, logs, name))
 
 
-def open_for(count: int, logs: Logs, name: str) -> tuple[int, int]:
-    """The file that the next `count` bytes belong in, and its size."""
+def open_for(count: int, logs: LogSpec, name: str) -> tuple[int, int]:
+    """Returns a descriptor of the file that the next `count` bytes belong in, and that file's size."""
     with contextlib.ExitStack() as stack:
         try:
             sandbox = stack.enter_context(linux.opened(logs.sandbox))
@@ -43,12 +43,12 @@ def open_for(count: int, logs: Logs, name: str) -> tuple[int, int]:
         except PermissionError:
             if not os.geteuid():
                 raise
-            # The task runs as the agent's user, and has closed its sandbox to both.
+            # The task runs as the agent's user, and has taken that user's rights to its sandbox away.
             os.chmod(f"/proc/self/fd/{sandbox}", stat.S_IMODE(os.fstat(sandbox).st_mode) | stat.S_IRWXU)
             return _open_in(sandbox, count, logs, name)
 
 
-def _open_in(sandbox: int, count: int, logs: Logs, name: str) -> tuple[int, int]:
+def _open_in(sandbox: int, count: int, logs: LogSpec, name: str) -> tuple[int, int]:
     try:
         log = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=sandbox)
     except FileNotFoundError:
@@ -68,8 +68,8 @@ def _open_in(sandbox: int, count: int, logs: Logs, name: str) -> tuple[int, int]
     return log, found.st_size
 
 
-def _may_write(found: os.stat_result, logs: Logs) -> bool:
-    """Only what the task could have written by itself."""
+def _may_write(found: os.stat_result, logs: LogSpec) -> bool:
+    """The reaper writes only to a file that the task could have written by itself."""
     user = logs.owner[0] if logs.owner else os.geteuid()
     return stat.S_ISREG(found.st_mode) and (found.st_uid == user or (user == 0 and found.st_nlink == 1))
 
@@ -84,8 +84,8 @@ def _rotate(sandbox: int, name: str, kept: int) -> None:
             os.rename(names[age - 1], names[age], src_dir_fd=sandbox, dst_dir_fd=sandbox)
 
 
-def _replace(sandbox: int, logs: Logs, name: str) -> int:
-    """What has the name is moved aside, and overwrites nothing."""
+def _replace(sandbox: int, logs: LogSpec, name: str) -> int:
+    """Move aside whatever has the log's name, without overwriting anything, and create the log anew."""
     aside, number = f"{name}.previous", 1
     while os.access(aside, os.F_OK, dir_fd=sandbox, follow_symlinks=False):
         aside, number = f"{name}.previous.{number}", number + 1
@@ -93,7 +93,7 @@ def _replace(sandbox: int, logs: Logs, name: str) -> int:
     return _create(sandbox, logs, name)
 
 
-def _create(sandbox: int, logs: Logs, name: str) -> int:
+def _create(sandbox: int, logs: LogSpec, name: str) -> int:
     log = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=sandbox)
     try:
         if logs.owner:

@@ -1,4 +1,4 @@
-"""The standard streams of processes: paths that the agent names, or else pipes that the reaper copies into logs.
+"""The standard streams of processes: pipes that the reaper copies into logs, unless the plan names other paths.
 
 The pipes have names, so that a new supervisor can open them again. A task has them open for writing alone, since
 programs such as `tail -f` and asyncio take a stdout that can be read for one that has been closed. See also `holder`.
@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from offerd.runtime.supervisor.channel import Channel
+from offerd.runtime.supervisor.channel import ReaperChannel
 from offerd.runtime.supervisor.output import logfiles
-from offerd.runtime.supervisor.output.logfiles import Logs
-from offerd.runtime.supervisor.protocol import Plan
+from offerd.runtime.supervisor.output.logfiles import LogSpec
+from offerd.runtime.supervisor.protocol import LaunchPlan
 from offerd.runtime.supervisor.system import linux
-from offerd.runtime.supervisor.system.loop import complain
+from offerd.runtime.supervisor.system.loop import log_line
 
 STREAMS = ("stdout", "stderr")
 STDIN = 0  # The supervisor's own is /dev/null.
@@ -24,23 +24,25 @@ STDIN = 0  # The supervisor's own is /dev/null.
 PIPE_MODE = 0o666
 
 
-class Capture(NamedTuple):
+class CapturedOutput(NamedTuple):
     pipes: list[int]  # One for each of `STREAMS`.
-    logs: Logs
+    logs: LogSpec
 
 
-def logs_of(plan: Plan) -> Logs | None:
-    return None if plan.stdio else Logs(plan.sandbox, plan.user and plan.user[:2], plan.rotation)
+def logs_of(plan: LaunchPlan) -> LogSpec | None:
+    return None if plan.stdio else LogSpec(plan.sandbox, plan.user and plan.user[:2], plan.rotation)
 
 
-class Output:
-    def __init__(self, directory: Path, channel: Channel, captures: dict[str, Capture], holder: int) -> None:
+class OutputPipes:
+    def __init__(
+        self, directory: Path, channel: ReaperChannel, captures: dict[str, CapturedOutput], holder: int
+    ) -> None:
         self.channel, self._holder = channel, holder
         self._directory, self._captures = directory, captures
-        self._opened: dict[str, list[int]] = {}  # What plans name, until the process has its own copies.
+        self._opened: dict[str, list[int]] = {}  # The streams that plans name, until the process has its own copies.
 
-    def take_over(self, wanted: Mapping[str, Logs]) -> set[str]:
-        """Of the pipes that an earlier supervisor made, keep these. Returns the keys of those that no reaper held."""
+    def take_over(self, wanted: Mapping[str, LogSpec]) -> set[str]:
+        """Keep the wanted pipes of an earlier supervisor. Returns the keys of those that no reaper had kept open."""
         for key in self._captures.keys() - wanted.keys():
             self.close(key)
         for path in self._directory.glob("*"):
@@ -50,19 +52,19 @@ class Output:
             try:
                 self._capture(key, wanted[key], is_new=False)
             except OSError as error:
-                complain(f"Cannot take over the output of {key}: {error}")
+                log_line(f"Cannot take over the output of {key}: {error}")
         return unheld
 
-    def open(self, plan: Plan) -> None:
+    def open(self, plan: LaunchPlan) -> None:
         with linux.opened(plan.sandbox, os.O_DIRECTORY) as sandbox:
             if logs := logs_of(plan):
                 for name in STREAMS:
-                    logfiles.begin(sandbox, logs, name)
+                    logfiles.create_empty(sandbox, logs, name)
                 self._capture(plan.key, logs, is_new=True)
-            _give(sandbox, plan)
+            _give_to_user(sandbox, plan)
 
-    def descriptors(self, plan: Plan) -> Sequence[int | str]:
-        """The three that the process starts with. A path is for it to open."""
+    def streams(self, plan: LaunchPlan) -> Sequence[int | str]:
+        """The stdin, stdout and stderr of a process: each a descriptor, or a path for the forked child to open."""
         if not plan.stdio:
             if plan.key not in self._captures:
                 raise ValueError("the pipes for its output were lost with a supervisor")
@@ -70,11 +72,11 @@ class Output:
         opened = self._opened.setdefault(plan.key, [])
         for number, path in enumerate([] if opened else plan.stdio):
             opened.append(_open_stream(path, os.O_WRONLY if number else os.O_RDONLY))
-            if path != os.devnull:  # Or its user could not open /dev/stderr.
-                _give(opened[-1], plan)
+            if path != os.devnull:  # Otherwise the task's user could not open /dev/stderr.
+                _give_to_user(opened[-1], plan)
         return opened
 
-    def let_go(self, key: str) -> None:
+    def close_named_streams(self, key: str) -> None:
         for descriptor in self._opened.pop(key, ()):
             os.close(descriptor)
 
@@ -87,24 +89,24 @@ class Output:
         return {STREAMS[pipes.index(pipe)] for pipe, _ in poller.poll(0)}
 
     def close(self, key: str) -> None:
-        self.let_go(key)
+        self.close_named_streams(key)
         if capture := self._captures.pop(key, None):
             self.channel.send("drop", key)
             self._discard(key, capture.pipes)
 
-    def _capture(self, key: str, logs: Logs, *, is_new: bool) -> None:
+    def _capture(self, key: str, logs: LogSpec, *, is_new: bool) -> None:
         pipes: list[int] = []
         try:
             for path in self._paths(key):
                 if is_new:
                     self._make(path)
-                pipes.append(linux.keep(os.open(path, os.O_RDWR)))
+                pipes.append(linux.keep_open(os.open(path, os.O_RDWR)))
                 os.fchmod(pipes[-1], PIPE_MODE)
             self.channel.send("copy", key, logs, descriptors=pipes)
         except OSError:
             self._discard(key, pipes)
             raise
-        self._captures[key] = Capture(pipes, logs)
+        self._captures[key] = CapturedOutput(pipes, logs)
         with contextlib.suppress(OSError):  # Tasks need no holder while the supervisor or the reaper lives.
             os.write(self._holder, b"".join(os.fsencode(path) + b"\0" for path in self._paths(key)))
 
@@ -130,7 +132,7 @@ def _remove(path: str | Path) -> None:
         os.unlink(path)
 
 
-def _give(descriptor: int, plan: Plan) -> None:
+def _give_to_user(descriptor: int, plan: LaunchPlan) -> None:
     if plan.user:
         os.fchown(descriptor, plan.user[0], plan.user[1])
 

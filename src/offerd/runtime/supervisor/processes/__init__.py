@@ -1,0 +1,1 @@
+"""The life of each process. Begin with `process`, which has the stages, and `table`, which moves processes on."""

@@ -1,7 +1,7 @@
-"""Processes that are not the supervisor's children, since an earlier supervisor started them.
+"""Watching the processes of an earlier supervisor, for which this one gets no SIGCHLD.
 
-The reaper reports the ends of its own children. If it was killed too they have another parent, and then the kernel may
-still tell how one ended: while it is a zombie, or through a pidfd that was open by then.
+The reaper reports the exits of its own children. If the reaper was killed too, the tasks have another parent. The
+kernel may then still tell how one ended: while it is a zombie, or through a pidfd that was open by then.
 """
 
 import contextlib
@@ -9,26 +9,24 @@ import os
 from collections.abc import Callable
 from functools import partial
 
+from offerd.runtime.supervisor.channel import ReaperChannel
 from offerd.runtime.supervisor.system import linux, procfs
-from offerd.runtime.supervisor.system.loop import Loop
+from offerd.runtime.supervisor.system.loop import EventLoop
 
 POLL_SECONDS = 0.2
 
 
-class Orphans:
-    def __init__(self, loop: Loop, reaper: Callable[[], int], on_exit: Callable[[int, int | None], None]) -> None:
+class InheritedProcesses:
+    def __init__(self, loop: EventLoop, reaper: ReaperChannel, on_exit: Callable[[int, int | None], None]) -> None:
         self._loop, self._reaper, self._on_exit = loop, reaper, on_exit
         self._watched: dict[int, tuple[str, int]] = {}  # The birth and the pidfd, or -1, by PID.
-
-    def __contains__(self, pid: int) -> bool:
-        return pid in self._watched
 
     def watch(self, pid: int, birth: str) -> None:
         if pid in self._watched:
             return
         self._watched[pid] = birth, -1
         with contextlib.suppress(OSError):
-            pidfd = linux.keep(os.pidfd_open(pid))
+            pidfd = linux.keep_open(os.pidfd_open(pid))
             if procfs.birth(pid) == birth:
                 self._watched[pid] = birth, pidfd
                 self._loop.watch(pidfd, partial(self._check, pid, birth))
@@ -36,11 +34,13 @@ class Orphans:
             os.close(pidfd)
         self._loop.call_later(0, partial(self._check, pid, birth))
 
-    def unwatch(self, pid: int) -> None:
-        _, pidfd = self._watched.pop(pid, ("", -1))
+    def unwatch(self, pid: int) -> bool:
+        """Returns whether the process was being watched."""
+        birth, pidfd = self._watched.pop(pid, (None, -1))
         if pidfd >= 0:
             self._loop.unwatch(pidfd)
             os.close(pidfd)
+        return birth is not None
 
     def _check(self, pid: int, birth: str) -> None:
         watched, pidfd = self._watched.get(pid, (None, -1))
@@ -49,7 +49,7 @@ class Orphans:
         fields = procfs.stat(pid)
         status = None
         if fields and procfs.birth_in(fields) == birth:
-            if not procfs.is_zombie(fields) or int(fields[procfs.PARENT_FIELD]) == self._reaper():
+            if not procfs.is_zombie(fields) or int(fields[procfs.PARENT_FIELD]) == self._reaper.peer:
                 self._loop.unwatch(pidfd)
                 self._loop.call_later(POLL_SECONDS, partial(self._check, pid, birth))
                 return
@@ -58,7 +58,7 @@ class Orphans:
 
 
 def _status_of_zombie(pid: int, fields: list[bytes]) -> int | None:
-    """The kernel shows 0 to whoever may not trace the process, and refuses them its links."""
+    """The kernel shows the status 0 to whoever may not trace the process. Reading a link tests for that right."""
     status = int(fields[procfs.STATUS_FIELD])
     with contextlib.suppress(OSError):
         if status or os.readlink(f"/proc/{pid}/ns/pid"):

@@ -3,7 +3,7 @@
 Each line updates some fields of one record. No process runs before its record is written. Any other change that cannot
 be written is kept and tried again. Nothing is synced, since a power cut ends the processes as well.
 
-A history is the life of one journal during one boot. Within it, a process that is not known has never been started.
+A history is the life of one journal during one boot. Within one history, an unknown key has never been launched.
 """
 
 import contextlib
@@ -11,31 +11,32 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+from offerd.runtime.supervisor.protocol import Record
 from offerd.runtime.supervisor.system import procfs
 
-Record = dict[str, Any]
-
-SLACK_BYTES = 1 << 20  # Of outdated lines, which may pile up before the file is rewritten.
+SLACK_BYTES = 1 << 20  # So many bytes of outdated lines may pile up before the file is rewritten.
 HEADER = ""  # The key of the record about the supervisor itself.
 
 
-class Journal:
+class ProcessJournal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._room = SLACK_BYTES  # What may still be appended before that.
+        self._room = SLACK_BYTES  # How many bytes may still be appended before a rewrite.
         self.unwritten: dict[str, Record] = {}
-        self.found = read(path)
+        self.found = read(path)  # What the last supervisor left.
         self.header = self.found.pop(HEADER, {})
         self.is_continued = self.header.get("history", "").startswith(procfs.BOOT_ID)
         if not self.is_continued:
             self.note_header(**new_header())
 
     def note(self, key: str, fields: Record) -> None:
-        """For the next `write`."""
+        """Keep a change in memory until the next `write`."""
         self.unwritten.setdefault(key, {"key": key}).update(fields)
+
+    def discard(self, key: str) -> None:
+        self.unwritten.pop(key, None)
 
     def note_header(self, **fields: object) -> None:
         self.header |= fields
@@ -59,7 +60,7 @@ class Journal:
         return self._room < 0
 
     def rewrite(self, records: Iterable[Record]) -> None:
-        """If this fails, the file serves on as it is."""
+        """Replace the file by one with just these records. If that fails, the old file stays in use."""
         self._room = SLACK_BYTES
         with contextlib.suppress(OSError):
             outdated, self._file = self._file, create(self.path, [self.header, *records])
@@ -92,7 +93,7 @@ def create(path: Path, records: Iterable[Record]) -> int:
 
 
 def read(path: Path) -> dict[str, Record]:
-    """Raises `OSError` if it cannot, since a journal that was taken for empty would disown running tasks."""
+    """An unreadable journal raises `OSError`, since taking it for empty would disown running tasks."""
     records: dict[str, Record] = {}
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:

@@ -1,7 +1,7 @@
-"""Where there are no cgroups: finding the daemons that ended tasks left behind.
+"""Telling which task a process belongs to without cgroups: by its session, its ancestors and its environment.
 
-Processes that left their task's group become the supervisor's children once their parent dies, since it is a subreaper.
-Those of a task that it has adopted become the reaper's.
+An orphan is a process whose parent has died, such as a daemon that a task left behind. The supervisor and the reaper
+are subreapers, so every orphan becomes a child of one of them.
 """
 
 import contextlib
@@ -9,36 +9,49 @@ import os
 import signal
 from collections.abc import Mapping
 
-from offerd.runtime.supervisor.processes.process import MARKER, Child
+from offerd.runtime.supervisor.processes.process import SupervisedProcess
 from offerd.runtime.supervisor.system import procfs
 
 
-def kill_strays(leaders: Mapping[int, Child], reaper: int) -> bool:
-    """Says whether there were any. Their deaths bring us their children, and call for another round."""
+def kill_orphans(leaders: Mapping[int, SupervisedProcess], reaper: int) -> bool:
+    """Kill the orphans of ended tasks, and return whether there were any. Their children need another round."""
     parents = {os.getpid(), reaper}
-    adopted = [
+    orphans = [
         pid
         for pid in procfs.pids()
         if pid not in leaders and pid not in parents and (fields := procfs.stat(pid))
         if int(fields[procfs.PARENT_FIELD]) in parents and not procfs.is_zombie(fields)
     ]
-    markers = {child.marker for child in leaders.values()} if adopted else set()
+    markers = {process.marker for process in leaders.values()} if orphans else set()
     killed = False
-    for pid in adopted:
+    for pid in orphans:
         with contextlib.suppress(OSError):
-            if os.getsid(pid) not in leaders and not _may_be_wanted(pid, markers):
+            if os.getsid(pid) not in leaders and not _may_be_of_live_task(pid, markers):
                 os.kill(pid, signal.SIGKILL)
                 killed = True
     return killed
 
 
-def _may_be_wanted(pid: int, markers: set[str]) -> bool:
-    marker = procfs.variable(pid, MARKER.encode())
+def _may_be_of_live_task(pid: int, markers: set[str]) -> bool:
     # A daemon that also dropped its environment could be any task's, so it stays while any task runs.
-    return bool(markers) if marker is None else marker in markers
+    return bool(markers) if (marker := procfs.marker(pid)) is None else marker in markers
+
+
+def is_from_a_task(pid: int, leaders: Mapping[int, SupervisedProcess], reaper: int) -> bool | None:
+    """Returns None if the process or one of its ancestors has exited, so that it cannot be traced."""
+    markers = {process.marker for process in leaders.values()}
+    while fields := procfs.stat(pid):
+        if (
+            pid in (os.getpid(), reaper)
+            or int(fields[procfs.SESSION_FIELD]) in leaders
+            or procfs.marker(pid) in markers
+        ):
+            return True
+        if not (pid := int(fields[procfs.PARENT_FIELD])):
+            return False
+    return None
 
 
 def marked_groups() -> set[tuple[int, str | None]]:
     """Each process group, with its members' markers. That tells a task's group from a later one of the same number."""
-    found = ((pid, procfs.stat(pid)) for pid in procfs.pids())
-    return {(int(it[procfs.GROUP_FIELD]), procfs.variable(pid, MARKER.encode())) for pid, it in found if it}
+    return {(int(it[procfs.GROUP_FIELD]), procfs.marker(pid)) for pid in procfs.pids() if (it := procfs.stat(pid))}

@@ -1,29 +1,17 @@
-"""One process of the supervisor, from the agent's request until the agent has heard how it ended.
-
-QUEUED -> PREPARING -> QUEUED -> STARTING -> RUNNING -> LINGERING -> CLEARING -> ENDED
-It is QUEUED whenever it waits for a fork, and skips PREPARING if it has no prelude.
-A failure or an early kill leads straight to CLEARING.
-"""
+"""One process of the supervisor, from the agent's request until the agent has heard how it ended."""
 
 import os
 from enum import Enum, auto
 
-from offerd.runtime.supervisor.output.logfiles import Logs
-from offerd.runtime.supervisor.processes.journal import Record
-from offerd.runtime.supervisor.protocol import Plan
-
-MARKER = "MESOS_SANDBOX"  # The variable by which a daemon is traced to its task, where there are no cgroups.
-_OUTCOME = ("pid", "status", "error", "limitation")
-_RECORDED = (
-    *_OUTCOME,
-    *("parent", "marker", "survives", "notes", "group", "logs"),
-    *("leader", "birth", "leader_status", "is_adopted", "signal"),
-)
+from offerd.runtime.supervisor.output.logfiles import LogSpec
+from offerd.runtime.supervisor.protocol import SANDBOX_VARIABLE, LaunchPlan, Record
 
 
 class Stage(Enum):
-    QUEUED = auto()
-    PREPARING = auto()
+    """The journal stores these names."""
+
+    QUEUED = auto()  # Waiting for a fork: that of its provisioner, or its own.
+    PREPARING = auto()  # The provisioner fetches its files or its image.
     STARTING = auto()  # Forked, and not yet running its program.
     RUNNING = auto()
     LINGERING = auto()  # Reaped, while the rest of its process group uses the grace period.
@@ -31,41 +19,74 @@ class Stage(Enum):
     ENDED = auto()
 
 
-class Child:
-    def __init__(self, key: str, plan: Plan | None = None) -> None:
-        self.key = key
-        self.plan = plan  # Until it runs.
-        self.stage = Stage.QUEUED if plan else Stage.ENDED
+class Step(Enum):
+    FORK_PROVISIONER = auto()
+    PROVISIONED = auto()
+    FORK = auto()
+    EXEC = auto()
+    EXIT = auto()
+    CLEAR = auto()
+    FLUSHED = auto()
+    REBOOT = auto()
+
+
+_LIVE = [stage for stage in Stage if stage is not Stage.ENDED]
+TRANSITIONS: dict[tuple[Stage, Step], Stage] = {
+    (Stage.QUEUED, Step.FORK_PROVISIONER): Stage.PREPARING,
+    (Stage.PREPARING, Step.PROVISIONED): Stage.QUEUED,
+    (Stage.PREPARING, Step.FORK): Stage.STARTING,  # In an image, the provisioner has had runc fork the process.
+    (Stage.QUEUED, Step.FORK): Stage.STARTING,
+    (Stage.STARTING, Step.EXEC): Stage.RUNNING,
+    (Stage.RUNNING, Step.EXIT): Stage.LINGERING,
+    # A failure or a kill can come at any stage, and a new supervisor repeats a clearing that was cut short.
+    **{(stage, Step.CLEAR): Stage.CLEARING for stage in _LIVE},
+    (Stage.CLEARING, Step.FLUSHED): Stage.ENDED,
+    **{(stage, Step.REBOOT): Stage.ENDED for stage in _LIVE},  # Nothing is left to clear.
+}
+
+# Attributes, by their keys in reports and in the journal.
+_OUTCOME = {name: name for name in ("pid", "status", "error", "limitation")}
+_RECORDED = _OUTCOME | {"group": "cgroup", "is_adopted": "uses_runc"}
+_RECORDED |= {it: it for it in ("parent", "marker", "survives", "notes", "logs", "leader", "birth", "leader_status")}
+_RECORDED["signal"] = "last_signal"
+
+
+class SupervisedProcess:
+    """Only `ProcessTable` changes one."""
+
+    def __init__(self, key: str, plan: LaunchPlan | None = None, stage: Stage = Stage.QUEUED) -> None:
+        self.key, self.stage = key, stage
+        self.plan = plan  # Dropped once the program runs.
         self.parent = plan.parent if plan else ""
-        self.marker = plan.environment.get(MARKER, "") if plan else ""
+        self.marker = plan.environment.get(SANDBOX_VARIABLE, "") if plan else ""  # Its descendants inherit this.
         self.survives = plan.survives if plan else 0
         self.notes = plan.notes if plan else None
-        self.group = ""
-        self.logs: Logs | None = None
-        self.leader = 0  # The PID of its prelude or of itself, which leads a session.
-        self.birth = ""
+        self.cgroup = ""
+        self.logs: LogSpec | None = None
+        self.leader = 0  # The PID that leads its session: first the provisioner's, and then its own.
+        self.birth = ""  # The leader's `procfs.birth`.
         self.leader_status: int | None = None
-        self.errors = -1  # The pipe from the leader, until that runs its program.
-        self.is_adopted = False  # A container engine may have started it, in cgroups of the engine's.
-        self.pid = 0
-        self.signal = 0  # The last one that it was sent.
-        self.is_abandoned = False  # It is being stopped because its agent stayed away.
+        self.error_pipe = -1  # On which the forked leader says why it cannot run its program.
+        self.uses_runc = self.is_abandoned = False  # An abandoned process is stopped because its agent stayed away.
+        self.pid = self.last_signal = 0
         self.status: int | None = None
-        self.error = ""
-        self.limitation = ""
+        self.error = self.limitation = ""
+
+    def advance(self, step: Step) -> None:
+        self.stage = TRANSITIONS[self.stage, step]
 
     def report(self) -> Record:
         return {"key": self.key, "running": self.stage is not Stage.ENDED, **self._fields(_OUTCOME)}
 
     def record(self) -> Record:
-        """A plan is large, so only that of a launch with a prelude is kept."""
+        """The journal's entry. A plan is large, so it is stored only while the launch is being provisioned."""
         if self.stage is Stage.ENDED:
             return {"key": self.key, "stage": self.stage.name, **self._fields(_OUTCOME)}
         plan = self.plan._asdict() if self.plan and self.plan.prelude and self.stage is not Stage.STARTING else None
         return {"key": self.key, "stage": self.stage.name, "plan": plan, **self._fields(_RECORDED)}
 
     def signal_group(self, number: int) -> bool:
-        """Whether its process group had a member."""
+        """Signal the process group, and return whether it had a member."""
         try:
             if self.leader:
                 os.killpg(self.leader, number)
@@ -73,17 +94,16 @@ class Child:
             return False
         return bool(self.leader)
 
-    def _fields(self, names: tuple[str, ...]) -> Record:
-        return {name: getattr(self, name) for name in names}
+    def _fields(self, attributes: dict[str, str]) -> Record:
+        return {key: getattr(self, name) for key, name in attributes.items()}
 
 
-def restore(record: Record) -> Child:
-    """A child of an earlier supervisor."""
-    child = Child(record["key"])
-    child.stage = Stage[record["stage"]]
-    for name in record.keys() & (_OUTCOME if child.stage is Stage.ENDED else _RECORDED):
-        setattr(child, name, record[name])
-    child.logs = child.logs and Logs(*child.logs)
-    if record.get("plan") and child.stage is not Stage.ENDED:
-        child.plan = Plan(**record["plan"])
-    return child
+def restore(record: Record) -> SupervisedProcess:
+    """Read an earlier supervisor's entry in the journal."""
+    process = SupervisedProcess(record["key"], stage=Stage[record["stage"]])
+    for key in record.keys() & (_OUTCOME if process.stage is Stage.ENDED else _RECORDED):
+        setattr(process, _RECORDED[key], record[key])
+    process.logs = process.logs and LogSpec(*process.logs)
+    if record.get("plan") and process.stage is not Stage.ENDED:
+        process.plan = LaunchPlan(**record["plan"])
+    return process

@@ -1,6 +1,6 @@
 """From a fork to the task's program. The supervisor does not wait for this, since a cgroup or a disk can stall it.
 
-Whatever a forked child touches is copied for it, so its steps are worked out beforehand, and are mostly system calls.
+Whatever a forked child touches is copied for it, so it only makes a list of calls that was worked out beforehand.
 """
 
 import contextlib
@@ -11,20 +11,49 @@ import resource
 import signal
 import termios
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
-from offerd.runtime.supervisor.protocol import Plan
+from offerd.runtime.supervisor.processes import journal
+from offerd.runtime.supervisor.protocol import LaunchPlan
 from offerd.runtime.supervisor.system import linux, procfs
 
 MAX_ERROR_BYTES = 4096
 FIRST_LINE_BYTES = 256
 _FAILED = 127
+_PASS, _EXIT = b"y", b"n"
 
-Steps: TypeAlias = list[tuple[Callable[..., object], tuple[Any, ...]]]
+Calls: TypeAlias = list[tuple[Callable[..., object], tuple[Any, ...]]]
 
 
-def fork(steps: Steps) -> tuple[int, int] | OSError:
-    """The child's PID, and a pipe that closes when it runs its program, or else says why it cannot."""
+class JournalBarrier:
+    """Holds forked processes back until they are in the journal, so that none runs unrecorded."""
+
+    def __init__(self, journal_path: Path) -> None:
+        self._reader, self._writer = os.pipe()
+        self._journal_path = journal_path
+
+    def calls(self, key: str) -> Calls:
+        return [(os.close, (self._writer,)), (self._wait, (key,))]
+
+    def release(self, processes: int, *, are_recorded: bool) -> None:
+        os.write(self._writer, (_PASS if are_recorded else _EXIT) * processes)
+        os.close(self._reader)
+        os.close(self._writer)
+
+    def _wait(self, key: str) -> None:
+        answer = os.read(self._reader, 1)
+        if answer != _PASS and (answer or not self._is_recorded(key)):
+            os._exit(1)
+
+    def _is_recorded(self, key: str) -> bool:
+        """The supervisor has died without an answer, and the next one goes by the journal."""
+        record = journal.read(self._journal_path).get(key, {})
+        return (record.get("leader"), record.get("birth")) == (os.getpid(), procfs.birth(os.getpid()))
+
+
+def fork(calls: Calls) -> tuple[int, int] | OSError:
+    """Returns the child's PID, and a pipe that closes when the child runs its program or else says why it cannot."""
     pipe: tuple[int, ...] = ()
     try:
         pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -37,8 +66,8 @@ def fork(steps: Steps) -> tuple[int, int] | OSError:
         os.close(pipe[1])
         return pid, pipe[0]
     try:
-        for step, arguments in steps:
-            step(*arguments)
+        for function, arguments in calls:
+            function(*arguments)
     except Exception as error:
         os.write(pipe[1], describe(error).encode(errors="replace")[:MAX_ERROR_BYTES])
     finally:
@@ -51,52 +80,54 @@ def describe(error: Exception) -> str:
     return str(error)
 
 
-def task(plan: Plan, stdio: Sequence[int | str], join_files: Sequence[str]) -> Steps:
-    steps = _detach(stdio)
-    steps += [(_join, (os.fsencode(file),)) for file in join_files]
+def task_calls(plan: LaunchPlan, stdio: Sequence[int | str], join_files: Sequence[str]) -> Calls:
+    """The child joins its cgroups and makes its mounts before it gives up the agent's rights."""
+    calls = _detach(stdio)
+    calls += [(_join_cgroup, (os.fsencode(file),)) for file in join_files]
     if score := (plan.parent_limits or plan.limits or {}).get("oom_score"):
-        steps.append((_raise_oom_score, (score,)))
+        calls.append((_raise_oom_score, (score,)))
     if plan.stdio and os.isatty(int(stdio[0])):
-        steps.append((fcntl.ioctl, (0, termios.TIOCSCTTY, 0)))
+        calls.append((fcntl.ioctl, (0, termios.TIOCSCTTY, 0)))
     if plan.mounts:
-        steps += [(linux.leave_mount_namespace, ()), *((linux.bind, (*mount, plan.user)) for mount in plan.mounts)]
+        calls += [(linux.leave_mount_namespace, ()), *((linux.bind, (*mount, plan.user)) for mount in plan.mounts)]
     if plan.no_new_privileges:
-        steps.append((linux.forbid_new_privileges, ()))
-    steps += [(_enter, (os.fsencode(name),)) for name in plan.sandbox]
-    steps += [(resource.setrlimit, (kind, (soft, hard))) for kind, soft, hard in plan.rlimits]
+        calls.append((linux.forbid_new_privileges, ()))
+    calls += [(_change_directory, (os.fsencode(name),)) for name in plan.sandbox]
+    calls += [(resource.setrlimit, (kind, (soft, hard))) for kind, soft, hard in plan.rlimits]
     if plan.user:
         uid, gid, groups = plan.user
-        steps += [(os.setgroups, (groups,)), (os.setgid, (gid,)), (os.setuid, (uid,))]
-    return steps + _execution(plan.program, plan.argv, plan.environment)
+        calls += [(os.setgroups, (groups,)), (os.setgid, (gid,)), (os.setuid, (uid,))]
+    return calls + _execution(plan.program, plan.argv, plan.environment)
 
 
-def prelude(argv: Sequence[str], environment: Mapping[str, str], stdio: Sequence[int | str]) -> Steps:
-    return _detach(stdio) + _execution(argv[0], argv, environment)
+def provisioner_calls(plan: LaunchPlan, stdio: Sequence[int | str]) -> Calls:
+    assert plan.prelude
+    return _detach(stdio) + _execution(plan.prelude[0], plan.prelude, plan.prelude_environment or {})
 
 
-def _detach(stdio: Sequence[int | str]) -> Steps:
-    steps: Steps = [(os.setsid, ()), (signal.pthread_sigmask, (signal.SIG_SETMASK, ()))]
-    return steps + [(os.dup2 if isinstance(it, int) else _write_to, (it, number)) for number, it in enumerate(stdio)]
+def _detach(stdio: Sequence[int | str]) -> Calls:
+    calls: Calls = [(os.setsid, ()), (signal.pthread_sigmask, (signal.SIG_SETMASK, ()))]
+    return calls + [(os.dup2 if isinstance(it, int) else _write_to, (it, number)) for number, it in enumerate(stdio)]
 
 
 def _write_to(path: str, number: int) -> None:
     os.dup2(os.open(path, os.O_WRONLY), number)
 
 
-def _join(file: bytes) -> None:
+def _join_cgroup(file: bytes) -> None:
     os.write(os.open(file, os.O_WRONLY), b"0")
 
 
 def _raise_oom_score(score: int) -> None:
-    with contextlib.suppress(PermissionError):  # It is higher already.
+    with contextlib.suppress(PermissionError):  # The score is higher already.
         procfs.write("/proc/self/oom_score_adj", score)
 
 
-def _enter(name: bytes) -> None:
+def _change_directory(name: bytes) -> None:
     os.fchdir(os.open(name, os.O_PATH | os.O_NOFOLLOW))
 
 
-def _execution(program: str, argv: Sequence[str], environment: Mapping[str, str]) -> Steps:
+def _execution(program: str, argv: Sequence[str], environment: Mapping[str, str]) -> Calls:
     directories = [""] if "/" in program else environment.get("PATH", os.defpath).split(":")
     paths = [(f"{directory}/{program}" if directory else program).encode() for directory in directories]
     variables = {name.encode(): value.encode() for name, value in environment.items()}
@@ -111,11 +142,11 @@ def _execute(program: str, paths: list[bytes], argv: list[bytes], environment: d
                 os.execve(path, argv, environment)
             except OSError as error:
                 cause = error.errno or cause
-                why = _lack_of(path) if cause == errno.ENOENT and os.access(path, os.R_OK) else ""
+                why = _missing_interpreter(path) if cause == errno.ENOENT and os.access(path, os.R_OK) else ""
     raise OSError(cause, os.strerror(cause) + why, program)
 
 
-def _lack_of(program: bytes) -> str:
+def _missing_interpreter(program: bytes) -> str:
     """The kernel says the same of a missing interpreter as of a missing program."""
     line = os.read(os.open(program, os.O_RDONLY), FIRST_LINE_BYTES).partition(b"\n")[0]
     if not line.startswith(b"#!"):

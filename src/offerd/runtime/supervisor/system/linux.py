@@ -11,11 +11,12 @@ import stat
 import struct
 from collections.abc import Container, Iterator
 
-from offerd.runtime.supervisor.protocol import User, Way
+from offerd.runtime.supervisor.protocol import AnchoredPath, User
 
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 _CLONE_NEWNS = 0x20000
-_MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = 0x20, 0x1000, 0x4000, 0x80000
+_MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE, _MS_SLAVE = 0x20, 0x1000, 0x4000, 0x40000, 0x80000
+_MNT_DETACH = 2
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # These have the same values for `mount`.
 _CORE_DUMPED = 0x80
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8
@@ -25,10 +26,11 @@ _SI_USER = 0
 SPARE_DESCRIPTORS = 256
 WANTED_DESCRIPTORS = 1 << 20  # The default of fs.nr_open.
 
+Owner = tuple[int, int] | None  # UID and GID.
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def adopt_orphans() -> None:
+def become_subreaper() -> None:
     _check(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0), "prctl")
 
 
@@ -40,7 +42,7 @@ def resume_on_input(descriptor: int) -> None:
 
 
 def signal_descriptor(number: int) -> int:
-    """For `read_sender`. The signal must be blocked."""
+    """Make a signalfd for `read_sender`. The signal must be blocked."""
     mask = (ctypes.c_ulong * 32)(1 << number - 1)
     descriptor: int = _libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
     _check(descriptor < 0, "signalfd")
@@ -68,15 +70,15 @@ def next_zombie() -> tuple[int, int] | None:
 
 
 def status_of_reaped(pidfd: int) -> int | None:
-    """The wait status of a process that another has reaped. Linux tells it since 6.15."""
+    """The wait status of a process that another has reaped. Linux tells it from 6.15 on."""
     with contextlib.suppress(OSError):
         mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)))
         return int(status) if mask & _PIDFD_INFO_EXIT else None
     return None
 
 
-def keep(descriptor: int) -> int:
-    """For one that stays open as long as a task runs. The last few are refused, since ending a task needs some."""
+def keep_open(descriptor: int) -> int:
+    """Accept a descriptor that stays open while a task runs. The last few are refused: ending a task needs some."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if descriptor >= most - min(SPARE_DESCRIPTORS, most // 4):
         os.close(descriptor)
@@ -95,7 +97,7 @@ def allow_most_descriptors() -> None:
 def close_all_but(kept: Container[int]) -> None:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2 and descriptor not in kept:
-            with contextlib.suppress(OSError):  # The listing's own.
+            with contextlib.suppress(OSError):  # The descriptor of the listing itself is closed already.
                 os.close(descriptor)
 
 
@@ -105,7 +107,7 @@ def forbid_new_privileges() -> None:
 
 @contextlib.contextmanager
 def rights_of(user: User | None) -> Iterator[None]:
-    """Meanwhile this thread, which is root's, has the user's rights to files. Other threads keep root's."""
+    """Give this thread, which is root's, the user's rights to files. Other threads keep root's."""
     if user is None:
         yield
         return
@@ -135,8 +137,16 @@ def mount(source: str, target: str, kind: str, flags: int = 0, options: str = ""
     _check(_libc.mount(*arguments, ctypes.c_ulong(flags), os.fsencode(options)), target)
 
 
-def bind(source: Way, target: str, flags: int, user: User | None = None) -> None:
-    """What is mounted is the very file that the user could reach, whatever has been renamed since."""
+def unmount(descriptor: int) -> None:
+    """The mount is made private first, or unmounting a copy of /dev would also unmount the machine's /dev/pts."""
+    path, flags = b"/proc/self/fd/%d" % descriptor, ctypes.c_ulong(_MS_REC | _MS_PRIVATE)
+    if _libc.mount(None, path, None, flags, None) or _libc.umount2(path, _MNT_DETACH):
+        number = ctypes.get_errno()
+        raise OSError(number, f"cannot unmount {os.fsdecode(os.readlink(path))}: {os.strerror(number)}")
+
+
+def bind(source: AnchoredPath, target: str, flags: int, user: User | None = None) -> None:
+    """Mount the very file that the user could reach, whatever is renamed meanwhile."""
     with opened(source, user=user) as descriptor:
         if stat.S_ISLNK(os.fstat(descriptor).st_mode):
             raise OSError(errno.ELOOP, "the source of a volume is a link", os.path.join(*source))
@@ -147,17 +157,41 @@ def bind(source: Way, target: str, flags: int, user: User | None = None) -> None
 
 
 @contextlib.contextmanager
-def opened(way: Way, flags: int = os.O_PATH, user: User | None = None, *, create: bool = False) -> Iterator[int]:
-    """The names are followed, and with `create` missing ones are made as directories, with the user's rights."""
-    descriptor = os.open(way[0], flags | os.O_NOFOLLOW)
+def opened(
+    path: AnchoredPath, flags: int = os.O_PATH, user: User | None = None, *, create: bool = False, owner: Owner = None
+) -> Iterator[int]:
+    """Open a path name by name, with the user's rights, following no link: a task can swap any name for one.
+
+    With `create`, missing names are made as directories. With `owner` as well, they are given to that owner.
+    """
+    descriptor = os.open(path[0], flags | os.O_NOFOLLOW)
     try:
         with rights_of(user):
-            for name in way[1:]:
+            for name in path[1:]:
+                is_new = False
                 if create:
                     with contextlib.suppress(FileExistsError):
                         os.mkdir(name, 0o755, dir_fd=descriptor)
+                        is_new = True
                 parent, descriptor = descriptor, os.open(name, flags | os.O_NOFOLLOW, dir_fd=descriptor)
                 os.close(parent)
+                if is_new and owner:
+                    with closing(reopen(descriptor, os.O_DIRECTORY)) as directory:
+                        os.chown(directory, *owner)
+                        os.fchmod(directory, 0o755)  # Whatever the agent's umask.
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def reopen(descriptor: int, flags: int = 0) -> int:
+    """Open for reading the very file that an `O_PATH` descriptor stands for."""
+    return os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | flags)
+
+
+@contextlib.contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    try:
         yield descriptor
     finally:
         os.close(descriptor)

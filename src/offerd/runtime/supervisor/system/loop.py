@@ -14,7 +14,7 @@ from offerd.runtime.supervisor.system import linux
 LONGEST_WAIT_SECONDS = 3600.0
 
 
-class Loop:
+class EventLoop:
     def __init__(self) -> None:
         self._poller = select.epoll()
         self._callbacks: dict[int, Callable[[], object]] = {}
@@ -32,7 +32,7 @@ class Loop:
             self._poller.unregister(descriptor)
 
     def watch_signals(self, callback: Callable[[], object]) -> None:
-        """For any signal that has a handler."""
+        """Call back after any signal that has a handler."""
 
         def on_signals() -> None:
             with contextlib.suppress(BlockingIOError):
@@ -66,7 +66,7 @@ class Loop:
             heapq.heappop(self._timers)[2]()
 
 
-def complain(text: str) -> None:
-    """Into the supervisor's log, if its disk allows."""
+def log_line(text: str) -> None:
+    """Write to the supervisor's log, if its disk allows."""
     with contextlib.suppress(OSError):
         os.write(2, f"{time.strftime('%F %T')} {text}\n".encode(errors="replace"))

@@ -4,6 +4,8 @@ import os
 from collections.abc import Container
 from pathlib import Path
 
+from offerd.runtime.supervisor.protocol import SANDBOX_VARIABLE
+
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 # Fields of /proc/PID/stat, counted from the one after the command name.
 STATE_FIELD, PARENT_FIELD, GROUP_FIELD, SESSION_FIELD = range(4)
@@ -29,8 +31,17 @@ def write(path: str, value: object) -> None:
         os.close(descriptor)
 
 
+def number(path: str) -> int:
+    """Returns 0 if the file is missing or says `max`."""
+    return int(text) if (text := read(path).strip()).isdigit() else 0
+
+
+def max_threads() -> int:
+    return min(number("/proc/sys/kernel/pid_max"), number("/proc/sys/kernel/threads-max"))
+
+
 def counters(path: str) -> dict[bytes, int]:
-    """A file with a name and a number on each line."""
+    """Read a file that has a name and a number on each line."""
     words = read(path).split()
     return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
@@ -44,7 +55,7 @@ def stat(pid: int) -> list[bytes]:
 
 
 def birth(pid: int) -> str:
-    """What tells this process from any other that has had, or will have, its PID."""
+    """The boot and the start time, which tell this process from any other that has had, or will have, its PID."""
     return birth_in(stat(pid))
 
 
@@ -53,7 +64,7 @@ def birth_in(fields: list[bytes]) -> str:
 
 
 def is_zombie(fields: list[bytes]) -> bool:
-    """A process whose first thread alone has ended has that state too."""
+    """The state alone does not tell, since a process shows it as soon as its first thread has ended."""
     return fields[STATE_FIELD] in b"ZX" and int(fields[THREADS_FIELD]) <= 1
 
 
@@ -71,7 +82,7 @@ def children(of: int, known: Container[int]) -> list[int]:
     return [pid for pid in pids() if pid not in known and parent(pid) == of]
 
 
-def variable(pid: int, name: bytes) -> str | None:
-    """A variable of the environment that the process started with."""
-    _, found, rest = (b"\0" + read(f"/proc/{pid}/environ")).partition(b"\0" + name + b"=")
+def marker(pid: int) -> str | None:
+    """The `SANDBOX_VARIABLE` of the environment that the process started with."""
+    _, found, rest = (b"\0" + read(f"/proc/{pid}/environ")).partition(f"\0{SANDBOX_VARIABLE}=".encode())
     return os.fsdecode(rest.partition(b"\0")[0]) if found else None

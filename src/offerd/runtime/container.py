@@ -1,0 +1,33 @@
+"""The host's record of a container. Only `LinuxHost` changes one."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from offerd.agent.allotments import Allotment
+from offerd.agent.host import Run
+from offerd.runtime.sandboxes.directories import Sandbox
+from offerd.runtime.supervisor.protocol import Mount
+
+
+class LaunchNotes(msgspec.Struct, omit_defaults=True):
+    """How a container was started. The supervisor keeps this for the next agent."""
+
+    gpus: list[str] = []
+    mounts: list[Mount] = []
+    has_image: bool = False
+    has_volumes: bool = False  # The framework has chosen some of the mounts.
+
+
+@dataclass(slots=True)
+class HostContainer:
+    run: Run
+    sandbox: Sandbox
+    parent: "HostContainer | None"
+    allotment: Allotment = field(default_factory=Allotment)
+    notes: LaunchNotes | None = None  # None until the container has a process.
+    has_nested: bool = False  # Containers have been nested in this one, so it may have a cgroup without a process.
+
+    @property
+    def cgroup(self) -> str:
+        return f"{self.run.parent}/{self.run.container_id}".lstrip("/")
