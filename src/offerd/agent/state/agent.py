@@ -147,7 +147,7 @@ class Agent:
         self.barrier = Barrier((), lambda: None)  # Ends the phases RECOVERING and TERMINATING.
 
     def transition(self, event: AgentEvent) -> None:
-        self.phase = next_phase(AGENT_TRANSITIONS, self.phase, event, "agent")
+        self.phase = next_phase(AGENT_TRANSITIONS, self.phase, event, "the agent")
 
     def accepts(self, event: AgentEvent) -> bool:
         return (self.phase, event) in AGENT_TRANSITIONS

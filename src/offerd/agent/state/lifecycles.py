@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import TypeVar
 
-from offerd.model.errors import require
+from offerd.model.errors import InvariantError
 
 
 class AgentPhase(Enum):
@@ -107,5 +107,6 @@ _Event = TypeVar("_Event", bound=Enum)
 
 
 def next_phase(table: Mapping[tuple[_Phase, _Event], _Phase], phase: _Phase, event: _Event, subject: str) -> _Phase:
-    require((phase, event) in table, "a lifecycle has no such transition", subject=subject, phase=phase, event=event)
-    return table[phase, event]
+    if (following := table.get((phase, event))) is None:
+        raise InvariantError(f"The lifecycle of {subject} has no transition from {phase} on {event}")
+    return following
