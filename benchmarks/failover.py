@@ -24,7 +24,7 @@ from offerd.wire.proto.mesos_pb2 import FrameworkInfo
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 
 ZOOKEEPER = Path(__file__).resolve().parents[1] / "scripts" / "zookeeper"
-SETTLE_SECONDS = 3  # For the next standby to start.
+SETTLE_SECONDS = 3  # How long the next standby has to start.
 
 
 class Processes(contextlib.ExitStack):

@@ -232,7 +232,7 @@ class Cluster:
         agent.start()
         return agent
 
-    def deal(self, frameworks, resources=RESOURCES):
+    def who_gets_new_agent(self, frameworks, resources=RESOURCES):
         """Add one agent, and return the framework that is offered it."""
         agent = self.add_agent(resources)
         return eventually(lambda: [f for f in frameworks if f.held(agent)], explain=lambda: "no offer")[0]

@@ -22,7 +22,7 @@ from offerd.wire.proto import internal_pb2, master_pb2, scheduler_pb2
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
 TIMEOUT_SECONDS = 300
 QUIET_SECONDS, QUIET_CPU_SECONDS = 0.15, 0.01
-MAX_CPU_SECONDS = 10  # For one phase. A master may never fall quiet while frameworks sit on offers.
+MAX_CPU_SECONDS = 10  # Ends a phase. A master may never fall quiet while frameworks sit on offers.
 TIMED_MASTER = Path(__file__).with_name("timed_master.py")
 FRAMEWORK_CAPABILITIES = ("MULTI_ROLE", "RESERVATION_REFINEMENT", "SHARED_RESOURCES", "PARTITION_AWARE")
 FLAGS = ("--agent_ping_timeout=10mins", "--contested_offer_timeout=1secs")

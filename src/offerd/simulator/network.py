@@ -35,7 +35,7 @@ class Network:
     def __init__(self, timeline: Timeline, random: Random, tap: Tap = lambda *_: None) -> None:
         self.timeline, self.random, self.tap = timeline, random, tap
         self.latency = Delays()
-        self.disconnect_delay = Delays()  # Of a cut pipe's last messages, and of the news that it is cut.
+        self.disconnect_delay = Delays()  # Delays a cut pipe's last messages, and the news that it is cut.
         self.mailers: dict[str, VirtualMailer] = {}  # By address.
         self.pipes: dict[Pipe, None] = {}  # The open pipes, as an ordered set.
         self.on_send: list[Callable[[Pipe], object]] = []

@@ -24,7 +24,7 @@ def hungry(role, **keys):
 
 
 def column(result, key):
-    """Of the roles that have none below them."""
+    """One figure of each role that has no subroles."""
     roles = result["roles"]
     return [roles[role][key] for role in roles if not any(other.startswith(f"{role}/") for other in roles)]
 

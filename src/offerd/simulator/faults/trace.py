@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 from google.protobuf import symbol_database
@@ -52,17 +52,14 @@ class Trace:
             structlog.configure(processors=before)
 
 
-class _EncodedMessage:
-    __slots__ = ("body", "name")
-
-    def __init__(self, name: str, body: bytes) -> None:
-        self.name, self.body = name, body
-
-    def __str__(self) -> str:
-        return _format(symbol_database.Default().GetSymbol(self.name).FromString(self.body))
+class _EncodedMessage(NamedTuple):
+    name: str
+    body: bytes
 
 
 def _format(thing: object) -> str:
+    if isinstance(thing, _EncodedMessage):
+        thing = symbol_database.Default().GetSymbol(thing.name).FromString(thing.body)
     if not isinstance(thing, Message):
         return str(thing)
     kind = thing.DESCRIPTOR.fields_by_name.get("type")

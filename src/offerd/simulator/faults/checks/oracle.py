@@ -41,7 +41,7 @@ class Oracle:
     def __init__(self) -> None:
         self.tasks: dict[str, TrackedTask] = {}
         self.removed_frameworks: set[str] = set()
-        self._known_frameworks: set[str] = set()  # Those that a master has had and has not removed.
+        self._known_frameworks: set[str] = set()  # Frameworks that a master has had and has not removed.
         self.capacities: dict[str, Resources] = {}  # By hostname.
         self._uses: dict[object, _Use] = {}
 
