@@ -57,7 +57,8 @@ class Driver(Core):
 
     def machine_down(self, agent):
         machines = [pb.MachineID(hostname=agent, ip=self.agents[agent].ip)]
-        window = {"machine_ids": machines, "unavailability": {"start": {"nanoseconds": 0}}}
+        down = self.master.registry.down_machines.values()
+        window = {"machine_ids": [*down, *machines], "unavailability": {"start": {"nanoseconds": 0}}}
         finish(maintenance.update_schedule(self.master, Schedule(windows=[window])))
         finish(maintenance.start_maintenance(self.master, machines))
 

@@ -56,7 +56,7 @@ def start_maintenance(master: Master, machines: Iterable[pb.MachineID]) -> Job:
     for agent in [agent for agent in master.agents.values() if agent.machine in chosen]:
         if not agent.removed:
             shut_down(master, agent.pid, "Operator initiated 'Machine DOWN'")
-            remove_agent(master, agent, "Operator initiated 'Machine DOWN'")
+            remove_agent(master, agent.id, agent.hostname, "Operator initiated 'Machine DOWN'")
         yield None
 
 

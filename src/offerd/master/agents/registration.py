@@ -116,7 +116,7 @@ def _ban(master: Master, report: AgentReport) -> str | None:
 def displace(master: Master, earlier: Agent) -> None:
     """Remove the agent whose address another has taken."""
     master.metrics.counts["slave_removals/reason_registered"] += 1
-    remove_agent(master, earlier, "a new agent registered at the same address")
+    remove_agent(master, earlier.id, earlier.hostname, "a new agent registered at the same address")
 
 
 def store_report(master: Master, report: AgentReport, then: Callable[[Master, AgentReport], Job]) -> Job:
@@ -132,10 +132,9 @@ def store_report(master: Master, report: AgentReport, then: Callable[[Master, Ag
         report = agents.pending_reports.pop(agent_id)
         agents.pending_pids.remove(report.pid)
         if cause := _ban(master, report):  # An operator may have acted meanwhile.
-            if agents.allows(agent_id, AgentChange.REFUSED):
-                agents.advance(agent_id, AgentChange.REFUSED)
-            master.registry.agents.discard(agent_id)
             shut_down(master, report.pid, cause)
+            if agents.allows(agent_id, AgentChange.REMOVED):
+                remove_agent(master, agent_id, report.info.hostname, cause)
         elif agent_id in master.registry.agents:
             yield from then(master, report)
 

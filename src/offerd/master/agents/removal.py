@@ -64,7 +64,7 @@ def on_pong(master: Master, sender: str, message: internal.PongSlaveMessage) -> 
 def on_unregister(master: Master, sender: str, message: internal.UnregisterSlaveMessage) -> None:
     if agent := master.agents.sender(sender, message.slave_id.SerializeToString()):
         master.metrics.counts["slave_removals/reason_unregistered"] += 1
-        remove_agent(master, agent, "the agent unregistered")
+        remove_agent(master, agent.id, agent.hostname, "the agent unregistered")
 
 
 def on_link_closed(master: Master, address: str) -> None:
@@ -98,10 +98,10 @@ def give_up_on_recovered(master: Master, recovered: int) -> Iterator[None]:
         yield
 
 
-def remove_agent(master: Master, agent: Agent, cause: str) -> None:
-    master.agents.advance(agent.id, AgentChange.REMOVED)
-    master.registry.forget(agent.id)
-    _begin_removal(master, agent.id, REMOVED, f"Agent {agent.hostname} removed: {cause}")
+def remove_agent(master: Master, agent_id: bytes, hostname: str, cause: str) -> None:
+    master.agents.advance(agent_id, AgentChange.REMOVED)
+    master.registry.forget(agent_id)
+    _begin_removal(master, agent_id, REMOVED, f"Agent {hostname} removed: {cause}")
 
 
 def mark_gone(master: Master, agent_id: str) -> None:

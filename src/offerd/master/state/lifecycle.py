@@ -29,7 +29,6 @@ class AgentChange(StrEnum):
     REPORT_RECEIVED = auto()  # It has asked to register or to re-register.
     REGISTRATION_STORED = auto()
     REREGISTRATION_STORED = auto()
-    REFUSED = auto()  # Its machine was taken down while its report was being stored.
     REPORT_APPLIED = auto()
     LINK_CLOSED = auto()
     TIMED_OUT = auto()  # It missed too many pings, or did not re-register in time.
@@ -47,7 +46,6 @@ AGENT_TRANSITIONS = {
     # GONE has no such row. As in Mesos, that agent is shut down, since its tasks were reported gone.
     (AgentState.ADMITTING, AgentChange.REGISTRATION_STORED): AgentState.REGISTERED,
     (AgentState.ADMITTING, AgentChange.REREGISTRATION_STORED): AgentState.REREGISTERING,
-    (AgentState.ADMITTING, AgentChange.REFUSED): AgentState.UNKNOWN,
     # An agent that has a record keeps its state until its new report is stored.
     (AgentState.REGISTERED, AgentChange.REPORT_RECEIVED): AgentState.REGISTERED,
     (AgentState.DISCONNECTED, AgentChange.REPORT_RECEIVED): AgentState.DISCONNECTED,
@@ -61,6 +59,7 @@ AGENT_TRANSITIONS = {
     (AgentState.RECOVERED, AgentChange.TIMED_OUT): AgentState.MARKING_UNREACHABLE,
     (AgentState.REGISTERED, AgentChange.TIMED_OUT): AgentState.MARKING_UNREACHABLE,
     (AgentState.DISCONNECTED, AgentChange.TIMED_OUT): AgentState.MARKING_UNREACHABLE,
+    (AgentState.ADMITTING, AgentChange.REMOVED): AgentState.REMOVING,
     (AgentState.REGISTERED, AgentChange.REMOVED): AgentState.REMOVING,
     (AgentState.DISCONNECTED, AgentChange.REMOVED): AgentState.REMOVING,
     (AgentState.REREGISTERING, AgentChange.REMOVED): AgentState.REMOVING,
