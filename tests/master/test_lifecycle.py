@@ -13,6 +13,7 @@ from offerd.master.state.lifecycle import (
     FrameworkChange,
     FrameworkState,
 )
+from offerd.master.views.metrics import metrics
 from offerd.model.errors import InvariantError
 from offerd.wire import ids
 
@@ -90,3 +91,14 @@ def test_gone_agent_cannot_return_until_the_registry_forgets_it():
 
 def test_removed_framework_stays_removed():
     assert reachable(FRAMEWORK_TRANSITIONS, FrameworkState.REMOVED) == {FrameworkState.REMOVED}
+
+
+def test_agent_whose_report_is_being_stored_counts_once_in_the_metrics():
+    def in_transition():
+        return next(it.value for it in metrics(core.master) if it and it.key == "registrar/queued_operations")
+
+    agent = Agent(core := Core())
+    agent.tell(agent.report())
+    assert in_transition() == 1
+    core.wait()
+    assert in_transition() == 0

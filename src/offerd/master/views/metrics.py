@@ -120,7 +120,7 @@ def _members(master: Master) -> Samples:
     yield Sample("master/operator_event_stream_subscribers", len(master.subscribers.streams), families.SUBSCRIBERS)
     yield Sample(
         "registrar/queued_operations",
-        len(master.agents.in_transition()) + len(master.agents.pending_pids),
+        len(master.agents.in_transition()),
         families.AGENTS_IN_TRANSITION,
     )
     yield Sample("master/slaves_unreachable", len(master.registry.unreachable), families.AGENTS, ("unreachable",))
