@@ -8,13 +8,10 @@ import pytest
 from allocator.rig import request
 from allocator.test_random_calls import SETTINGS, Chaos
 from offerd.allocator import Agent, Allocation, Framework, Offer, Quota
-from offerd.allocator.requests.reading import Request
-from offerd.allocator.state.filters import Refusal
-from offerd.allocator.state.holds import Plan
-from offerd.allocator.state.records import Client
-from offerd.allocator.state.roles import Role
+from offerd.allocator.state.holds import Hold
+from offerd.allocator.state.records import Client, Filter, Request, Role
 
-RECORDS = {Agent, Client, Framework, Allocation, Offer, Plan, Refusal, Request, Role}
+RECORDS = {Agent, Client, Framework, Allocation, Offer, Filter, Hold, Request, Role}
 
 
 @pytest.fixture

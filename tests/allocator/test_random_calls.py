@@ -152,7 +152,7 @@ class Chaos:
             waiting = [
                 it for it in reasons if it["code"] == "available" and (it["role"], it.get("request")) not in gangs
             ]
-            assert idle or not waiting or any(agent.hold_until < 1e9 for agent in self.rig.agents), reasons
+            assert idle or not waiting or any(agent.merge_until < 1e9 for agent in self.rig.agents), reasons
 
 
 SETTINGS = [{}, {}, {"offer_timeout": 20}, {"fair_share_half_life": 30}, {"set_aside_timeout": 50}]
@@ -178,4 +178,4 @@ def test_the_books_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypat
 
     for scheduler in rig.schedulers:
         scheduler.call("remove_framework")
-    assert all(agent.free == agent.total and not agent.refusals for agent in rig.agents)
+    assert all(agent.free == agent.total and not agent.filters for agent in rig.agents)

@@ -3,7 +3,7 @@
 import pytest
 
 from allocator.rig import FOREVER, amounts, constraint, declining, launching, request, res, revocable
-from offerd.allocator.stages.order import Precedence
+from offerd.allocator.stages.order import OrderStage
 from offerd.model.errors import InvalidError
 from offerd.model.resources.kinds import PORTS
 from offerd.wire.proto import mesos_pb2 as pb
@@ -282,7 +282,7 @@ def test_two_gangs_that_each_need_most_of_the_cluster_both_run(rig):
 def test_two_gangs_do_not_displace_each_other_without_end(rig, monkeypatch):
     """In a tree, each can seem to be ahead of the other in turn."""
     comparisons = iter(range(1000))
-    monkeypatch.setattr(Precedence, "is_ahead", lambda self, one, other: next(comparisons) >= 0)
+    monkeypatch.setattr(OrderStage, "is_ahead", lambda self, one, other: next(comparisons) >= 0)
     small = stream(rig)
     gangs = [asker(rig, request("cpus:4", count=2, together=True), role=role) for role in "ab"]
     turn_over(rig, small, 24, lambda: any(gang.offers for gang in gangs))

@@ -40,7 +40,7 @@ def test_refused_so_many_agents_until_when(rig):
     rig.advance(100)
     refused = scheduler.why()["refused"]
     assert (refused["agents"], refused["until"]) == (2, pytest.approx(rig.clock.time() + 500, abs=0.1))
-    assert "2 agents, for 500 to 500 s more" in refused["message"]
+    assert "declined 2 agents. Its filters end in 500 s" in refused["message"]
 
 
 def test_agents_that_it_may_not_have(rig):

@@ -1,26 +1,26 @@
-"""Who is offered what. `Allocator` is the way in; `docs/reference/scheduling.md` states the rules.
+"""The allocator decides who is offered what. `docs/internals/allocator.md` explains the code.
 
-A *client* is one framework in one role. Each has a bit, and a set of clients is an int, called a mask.
+The master calls `Allocator`, in `facade.py`. To see how an offer is made, begin at `round.py`: a round takes one agent
+through the four `stages/`, which are eligible, order, cut and commit. The numbers are in `constants.py`.
+
+A *client* is one framework in one role. Each client has one bit, and a set of clients is an int, called a *mask*.
 """
 
-from offerd.allocator.changes.acceptance import Acceptance
-from offerd.allocator.changes.quotas import check_quotas
+from offerd.allocator.changes.answers import Acceptance
+from offerd.allocator.changes.quota_validation import check_quotas
+from offerd.allocator.constants import MAX_FILTER_SECONDS
 from offerd.allocator.facade import Allocator
 from offerd.allocator.plugin import Policy, Standing, load_policy
 from offerd.allocator.reports.views import RoleView, Totals
-from offerd.allocator.requests.reading import Request
-from offerd.allocator.settings import AllocatorSettings, Listener
-from offerd.allocator.state.filters import MAX_FILTER_SECONDS
-from offerd.allocator.state.records import Agent, Allocation, Framework, Offer, by_role
+from offerd.allocator.settings import AllocatorSettings
+from offerd.allocator.stages.commit import Listener
+from offerd.allocator.state.records import Agent, Allocation, Framework, Offer, Request, by_role
 from offerd.allocator.state.roles import Quota
 from offerd.allocator.state.subscription import Subscription, read_quantities
 from offerd.model.constraints import RegexLimits
-from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
 
 __all__ = [
-    "MAX_COUNT",
     "MAX_FILTER_SECONDS",
-    "MAX_REQUESTS",
     "Acceptance",
     "Agent",
     "Allocation",

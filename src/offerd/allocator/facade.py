@@ -3,19 +3,28 @@
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from math import inf
-from typing import Any, TypeAlias
+from typing import Any
 
-from offerd.allocator.changes.acceptance import Acceptance
-from offerd.allocator.changes.quotas import check_quotas_in_steps
-from offerd.allocator.loop import Parts
-from offerd.allocator.reports import audit, views, why
-from offerd.allocator.requests.reading import Request, read_requests
-from offerd.allocator.settings import AllocatorSettings, Listener
-from offerd.allocator.state.records import Agent, Allocation, Framework, Offer
+from offerd.allocator.changes import Changes, answers
+from offerd.allocator.changes.agents import Use
+from offerd.allocator.changes.answers import Acceptance
+from offerd.allocator.changes.quota_validation import check_quotas_in_steps
+from offerd.allocator.holds.manager import Holds
+from offerd.allocator.lending.manager import Lending
+from offerd.allocator.loop import AllocationLoop
+from offerd.allocator.reports import audit, views
+from offerd.allocator.reports.why import Explainer
+from offerd.allocator.requests.matcher import Matcher
+from offerd.allocator.requests.reading import read_requests
+from offerd.allocator.settings import AllocatorSettings
+from offerd.allocator.stages import Stages
+from offerd.allocator.stages.commit import Listener
+from offerd.allocator.state import State
+from offerd.allocator.state.records import Agent, Allocation, Framework, Offer, Request
 from offerd.allocator.state.roles import Quota
 from offerd.allocator.state.subscription import Subscription, read_subscription
 from offerd.model.constraints import Facts
-from offerd.model.resources.algebra import Quantities, Resources
+from offerd.model.resources.algebra import Resources
 from offerd.model.resources.operations import Conversion
 from offerd.model.services import Clock, Timer
 from offerd.wire.proto import mesos_pb2 as pb
@@ -24,65 +33,70 @@ from offerd.wire.steps import Job, Steps, finish
 
 TIMER_SLACK = 0.001  # An event loop may wake a little early.
 
-Use: TypeAlias = tuple[Resources, Any]  # With its owner.
-
 
 class Allocator:
-    """After any change it has the clock call `allocate` at the end of the turn. It reports to the listener."""
+    """After any change, `allocate` runs at the end of the event loop's turn, and reports to the listener."""
 
     def __init__(
         self, settings: AllocatorSettings, clock: Clock, listener: Listener, draw: Callable[[], float]
     ) -> None:
         self._clock, self._listener = clock, listener
-        self._parts = Parts(settings, clock, listener, draw)
-        self._agenda = self._parts.agenda
+        self._state = state = State(settings, clock)
+        self._stages = stages = Stages(state, listener, draw)
+        self._holds = holds = Holds(state, stages)
+        self._lending = lending = Lending(state, stages, holds)
+        self._matcher = matcher = Matcher(state, stages, holds)
+        self._changes = Changes(state, stages, holds, lending, matcher)
+        self._loop = AllocationLoop(state, stages, holds, lending, matcher, self._changes)
+        self._explainer = Explainer(state, stages, holds)
         # Agents whose total, offers, allocations or activity may have changed. The master empties the set.
-        self.changed_agents = self._parts.ledger.changed_agents
-        self._soon = False
+        self.changed_agents = state.ledger.changed_agents
+        self._is_scheduled = False
+        self._has_changed = False
         self._timer: Timer | None = None
         self._timer_at = inf
-        self._stirred = False
 
     # Agents
 
     def add_agent(
         self, agent_id: bytes, info: pb.AgentInfo, total: Resources, owner: Any = None, *, active: bool = True
     ) -> Agent:
-        """Call `charge` for the tasks of a returning agent in the same turn."""
+        """For a returning agent, call `charge` with its tasks in the same turn."""
         agent = Agent(agent_id, owner, Facts.of(info), active)
-        self._change().fleet.add(agent, total)
+        self._change().agents.add(agent, total)
         return agent
 
     def update_agent(self, agent: Agent, *, info: pb.AgentInfo | None = None, total: Resources | None = None) -> None:
-        """If anything differs, its offers are rescinded. The total may be less than its tasks hold."""
+        """If anything differs, the agent's offers are rescinded. The total may be less than its tasks use."""
         facts = agent.facts if info is None else Facts.of(info)
-        self._change().fleet.update(agent, facts, agent.total if total is None else total)
+        self._change().agents.update(agent, facts, agent.total if total is None else total)
 
     def activate_agent(self, agent: Agent) -> None:
-        self._change().fleet.set_active(agent, True)
+        self._change().agents.set_active(agent, True)
 
     def deactivate_agent(self, agent: Agent) -> None:
-        self._change().fleet.set_active(agent, False)
+        self._change().agents.set_active(agent, False)
 
     def remove_agent(self, agent: Agent) -> None:
-        """Its allocations are released."""
-        self._change().fleet.remove(agent)
+        """Remove the agent and release its allocations."""
+        self._change().agents.remove(agent)
 
     def clear_filters(self, agent: Agent, framework: Framework | None = None) -> None:
-        self._change().filters.clear_agent(agent, framework.mask if framework else -1)
+        self._change()
+        self._state.filters.clear_agent(agent, framework.mask if framework else -1)
 
     def convert(self, agent: Agent, conversion: Conversion) -> None:
-        """An operator's operation. It rescinds the offers in its way, or raises `ConflictError` and changes nothing."""
-        self._change().fleet.convert_free(agent, conversion)
+        """Apply an operator's operation and rescind the offers in its way, or raise `ConflictError` and do nothing."""
+        self._change().agents.convert_unused(agent, conversion)
 
     def await_agents(self, count: int) -> None:
-        """After a failover and `set_quotas`: so many agents are expected back."""
-        self._change().fleet.await_agents(count)
+        """Say how many agents are expected back after a failover. Call `set_quotas` first."""
+        self._change().roles.await_agents(count)
 
     # Frameworks
 
     def add_framework(self, framework_id: bytes, owner: Any = None) -> Framework:
-        """It is inactive and has no roles, which is enough for one that is known only from an agent's report."""
+        """The framework starts inactive and without roles, which suits one known only from an agent's report."""
         return Framework(framework_id, owner)
 
     def read_subscription(
@@ -91,203 +105,176 @@ class Allocator:
         suppressed_roles: Collection[str] = (),
         constraints: OfferConstraints | None = None,
     ) -> Subscription:
-        """Raises `InvalidError`, and changes nothing."""
+        """Validate a subscription for `update_framework`, or raise `InvalidError`. This changes nothing."""
         return finish(self.read_subscription_in_steps(info, suppressed_roles, constraints))
 
     def read_subscription_in_steps(
         self, info: pb.FrameworkInfo, suppressed_roles: Collection[str], constraints: OfferConstraints | None
     ) -> Steps[Subscription]:
-        return read_subscription(info, suppressed_roles, constraints, self._parts.settings.regex_limits)
+        return read_subscription(info, suppressed_roles, constraints, self._state.settings.regex_limits)
 
     def require_room(self, framework: Framework | None, subscription: Subscription) -> None:
-        """Raises `InvalidError` if the cluster has no room for so many roles. `framework` is None for a new one."""
-        self._parts.roster.require_room(framework, subscription)
+        """Raise `InvalidError` if the cluster has no room for that many roles. `framework` is None for a new one."""
+        self._changes.frameworks.require_room(framework, subscription)
 
     def update_framework(self, framework: Framework, subscription: Subscription) -> None:
-        self._change().roster.update(framework, subscription)
+        self._change().frameworks.update(framework, subscription)
 
     def activate_framework(self, framework: Framework) -> None:
-        self._change().roster.activate(framework)
+        self._change().frameworks.activate(framework)
 
     def deactivate_framework(self, framework: Framework) -> None:
-        """Its offers are rescinded, and its filters and requests are cleared."""
-        self._change().roster.deactivate(framework)
+        """Rescind the framework's offers, and clear its filters and requests."""
+        self._change().frameworks.deactivate(framework)
 
     def withdraw_framework(self, framework: Framework) -> Iterator[None]:
-        """`deactivate_framework` in steps, from the first of which it is inactive. Call that to finish at once."""
-        return self._changing(self._parts.roster.withdraw(framework))
+        """Do `deactivate_framework` in steps. The framework is inactive from the first step."""
+        return self._change_in_steps(self._changes.frameworks.deactivate_in_steps(framework))
 
     def remove_framework(self, framework: Framework) -> None:
-        """Its allocations are released."""
-        self._change().roster.remove(framework)
+        """Remove the framework and release its allocations."""
+        self._change().frameworks.remove(framework)
 
     def suppress(self, framework: Framework, roles: Collection[str] = ()) -> None:
-        """No roles means all. Raises `InvalidError` for a role that it does not have."""
-        self._change().roster.suppress(framework, roles)
+        """No roles means all. Raise `InvalidError` for a role that the framework does not have."""
+        self._change().frameworks.suppress(framework, roles)
 
     def revive(self, framework: Framework, roles: Collection[str] = ()) -> None:
-        """No roles means all. Raises `InvalidError` for a role that it does not have."""
-        self._change().roster.revive(framework, roles)
+        """No roles means all. Raise `InvalidError` for a role that the framework does not have."""
+        self._change().frameworks.revive(framework, roles)
 
     def request(self, framework: Framework, messages: Sequence[pb.Request]) -> None:
-        """Replace its open requests, or raise `InvalidError` and change nothing."""
+        """Replace the framework's open requests, or raise `InvalidError` and change nothing."""
         finish(self.request_in_steps(framework, messages))
 
     def request_in_steps(self, framework: Framework, messages: Sequence[pb.Request]) -> Steps[None]:
-        """Do not go on with it once the framework's subscription have changed."""
+        """The caller must abandon these steps if the framework's subscription changes."""
         requests = yield from self._read_requests(framework, messages)
-        parts = self._change()
-        parts.matcher.replace(framework, requests if framework.active else [])
-        for request in requests:
-            parts.demand.wanting |= request.client.mask
-        if requests:
-            parts.conduct.rouse(framework)
+        changes = self._change()
+        self._matcher.replace(framework, requests if framework.active else [])
+        changes.activity.requested(framework, requests)
 
     # Offers and allocations
 
     def accept(self, offers: Sequence[Offer]) -> Acceptance:
-        """The offers are open and distinct, and of one framework, role and agent."""
-        return Acceptance(self._change(), offers)
+        """The offers must be open and distinct, and of one framework, role and agent."""
+        return Acceptance(self._state, self._stages, self._change(), offers)
 
     def pause(self, acceptance: Acceptance) -> None:
         self._change()
         acceptance.pause()
 
     def resume(self, acceptance: Acceptance, is_wanted: bool = True) -> bool:
-        """False if it has been cancelled, or is now."""
+        """Return False if the ACCEPT has been cancelled. One that is not wanted any more is cancelled now."""
         self._change()
         if not is_wanted:
             acceptance.cancel()
         return acceptance.resume()
 
     def decline(self, offer: Offer, refuse_seconds: float) -> None:
-        parts = self._change()
-        parts.desk.take_back(offer)
-        parts.contest.answered(offer)
-        parts.conduct.declined(offer.client, offer.request is not None)
-        parts.filters.add(offer.client, offer.agent, offer.resources, refuse_seconds)
-        parts.agenda.returned(offer.agent)
+        answers.decline(self._state, self._stages, self._change(), offer, refuse_seconds)
 
     def discard(self, offer: Offer) -> None:
-        """An invalid ACCEPT named it. It comes back without a filter, and counts toward being idle."""
-        parts = self._change()
-        parts.desk.take_back(offer)
-        parts.conduct.declined(offer.client, False)
-        parts.agenda.returned(offer.agent)
+        """Take back an offer that an invalid ACCEPT named. That counts as a decline, but sets no filter."""
+        answers.discard(self._state, self._stages, self._change(), offer)
 
     def rescind(self, offer: Offer) -> None:
-        self._change().desk.rescind([offer])
+        self._change()
+        self._stages.commit.rescind([offer])
 
     def charge(self, agent: Agent, reported: Mapping[tuple[Framework, str], Sequence[Use]]) -> list[Allocation]:
-        """For what a returning agent reports, by framework and role.
+        """Allocate what a returning agent reports, by framework and role.
 
-        Revocable resources that the agent does not have are lent ones.
+        Revocable resources that the agent does not have are taken to be lent.
         """
-        parts = self._change()
-        hold, allocations = parts.ledger.hold, []
-        for (framework, role), uses in reported.items():
-            client = parts.roster.client(framework, role)
-            held = [hold(client, agent, resources, owner) for resources, owner in uses]
-            parts.ledger.count_use(client, held, 1)
-            allocations += held
-        parts.fleet.take_from_free(agent, allocations)
-        return allocations
+        return self._change().agents.charge(agent, reported)
 
     def release(self, allocation: Allocation) -> None:
-        """Releasing it again does nothing."""
+        """Releasing an allocation again does nothing."""
         if allocation.open:
-            self._change().roster.release(allocation)
+            self._change().frameworks.release(allocation)
 
     # Roles
 
     @property
     def weights(self) -> Mapping[str, float]:
-        return self._parts.roles.weights
+        return self._state.roles.weights
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
-        parts = self._change()
-        parts.roles.weights.update(weights)
-        parts.cutter.delegation.forget()
-        for name, weight in weights.items():
-            if (role := parts.roles.by_name.get(name)) is not None:
-                role.weight = weight
-                parts.order.touch(role)
+        self._change().roles.set_weights(weights)
 
     @property
     def quotas(self) -> Mapping[str, Quota]:
-        return self._parts.roles.quotas
+        return self._state.roles.quotas
 
     def check_quotas(self, quotas: Mapping[str, Quota], force: bool = False) -> None:
-        """Raises `InvalidError` unless all of the changes may be made together."""
+        """Raise `InvalidError` unless all of the changes may be made together."""
         finish(self.check_quotas_in_steps(quotas, force))
 
     def check_quotas_in_steps(self, quotas: Mapping[str, Quota], force: bool) -> Steps[None]:
-        """No other change of quota may come between its steps, or before `set_quotas`."""
-        parts, roles = self._parts, self._parts.roles
-        capacity = parts.lanes.unpack(parts.quotas.capacity)
-
-        def consumed(name: str) -> Quantities:
-            return views.consumed(parts, roles.by_name.get(name))
-
-        return check_quotas_in_steps(quotas, roles.quotas, parts.quotas.promised, capacity, consumed, force)
+        """No other change of quota may come between these steps, or before `set_quotas`."""
+        state = self._state
+        capacity, consumed = state.vectors.unpack(state.totals.capacity), partial(views.consumed, state)
+        return check_quotas_in_steps(quotas, state.roles.quotas, state.quotas.guarantee_sums, capacity, consumed, force)
 
     def set_quotas(self, quotas: Mapping[str, Quota]) -> None:
-        """An empty quota removes the role's. Offers that the new quotas forbid are rescinded."""
+        """An empty quota removes the role's quota. Offers that the new quotas forbid are rescinded, youngest first."""
         finish(self.set_quotas_in_steps(quotas))
 
     def set_quotas_in_steps(self, quotas: Mapping[str, Quota]) -> Steps[None]:
-        return self._changing(self._parts.set_quotas(quotas))
+        return self._change_in_steps(self._changes.roles.set_quotas(quotas))
+
+    # Reports
 
     def role_names(self) -> list[str]:
-        return views.role_names(self._parts)
+        return views.role_names(self._state)
 
     def role_view(self, name: str) -> views.RoleView:
-        return views.role_view(self._parts, name)
+        return views.role_view(self._state, name)
 
-    def framework_view(self, framework: Framework) -> views.Held:
-        return views.held(self._parts, framework.clients.values())
+    def framework_view(self, framework: Framework) -> views.Granted:
+        return views.granted(self._state, framework.clients.values())
 
     def totals(self) -> views.Totals:
-        return views.totals(self._parts)
-
-    # Explanations
+        return views.totals(self._state)
 
     def why_framework(self, framework: Framework, request_name: str | None = None) -> dict[str, Any]:
-        """What stands between it and an offer. Raises `NotFoundError` if it has no request of that name."""
-        self._agenda.now = self._clock.monotonic()
-        return {"reasons": why.about_framework(self._parts, framework, request_name)}
+        """Explain why the framework gets no offer. Raise `NotFoundError` if it has no request of that name."""
+        self._state.time.read()
+        return {"reasons": self._explainer.about_framework(framework, request_name)}
 
     def why_never(self, framework: Framework, message: pb.Request) -> dict[str, Any] | None:
-        """Why such a request could not be answered even on an empty cluster. Nothing is requested."""
-        return why.never(self._parts, finish(self._read_requests(framework, [message]))[0])
+        """Explain why even an empty cluster could not answer such a request, if so. Nothing is requested."""
+        return self._explainer.never(finish(self._read_requests(framework, [message]))[0])
 
     def why_request(self, request: Request) -> dict[str, Any]:
-        """From a smaller sample of the agents, for those who ask about many requests."""
-        self._agenda.now = self._clock.monotonic()
-        return {"reasons": why.glance_at_request(self._parts, request)}
+        """Explain from a small sample of the agents, for callers that ask about many requests."""
+        self._state.time.read()
+        return {"reasons": self._explainer.glance_at_request(request)}
 
     def why_role(self, name: str) -> dict[str, Any]:
-        self._agenda.now = self._clock.monotonic()
-        return {"reasons": why.about_role(self._parts, name)}
+        self._state.time.read()
+        return {"reasons": self._explainer.about_role(name)}
 
     def check_invariants(self) -> None:
-        audit.check_invariants(self._parts)
+        audit.check_invariants(self._state, self._stages)
+        self._holds.check_invariants()
 
-    # Work
+    # Scheduling the work
 
     def allocate(self) -> None:
-        """Do a bounded piece of work, tell the listener, and arrange to be called again when there is more."""
-        parts = self._parts
-        self._soon = False
-        self._agenda.now = now = self._clock.monotonic()
-        if self._stirred and parts.desk.stale:
-            parts.contest.stir()
-        self._stirred = False
-        self._arrange(parts.work(), now)
-        while parts.lender.victims:
-            if (allocation := parts.lender.victims.pop(0)).open:
+        """Do one slice of work, tell the listener, and arrange to be called again when there is more."""
+        commit, victims = self._stages.commit, self._lending.victims
+        self._is_scheduled = False
+        now = self._state.time.read()
+        if self._has_changed and commit.stale:
+            self._changes.offer_timeouts.look_again()
+        self._has_changed = False
+        self._schedule(self._loop.run_slice(), now)
+        while victims:
+            if (allocation := victims.pop(0)).open:
                 self._listener.preempt(allocation)
-        parts.desk.send()
+        commit.send()
 
     def close(self) -> None:
         if self._timer is not None:
@@ -295,34 +282,34 @@ class Allocator:
         self._timer_at = -inf
 
     def _read_requests(self, framework: Framework, messages: Sequence[pb.Request]) -> Steps[list[Request]]:
-        client_of = partial(self._parts.roster.settled_client, framework)
-        return read_requests(framework, messages, self._parts.settings.regex_limits, client_of)
+        client_of = partial(self._changes.frameworks.synced_client, framework)
+        return read_requests(framework, messages, self._state.settings.regex_limits, client_of)
 
-    def _changing(self, steps: Job) -> Generator[None, None, None]:
-        """Each step is a change."""
+    def _change(self) -> Changes:
+        """Begin a change: read the clock, and have `allocate` run at the end of this turn."""
+        self._state.time.read()
+        self._has_changed = True
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            self._clock.call_soon(self.allocate)
+        return self._changes
+
+    def _change_in_steps(self, steps: Job) -> Generator[None, None, None]:
         self._change()
         for _ in steps:
             yield None
             self._change()
 
-    def _change(self) -> Parts:
-        self._agenda.now = self._clock.monotonic()
-        self._stirred = True
-        if not self._soon:
-            self._soon = True
-            self._clock.call_soon(self.allocate)
-        return self._parts
-
-    def _arrange(self, when: float, now: float) -> None:
+    def _schedule(self, when: float, now: float) -> None:
         if when <= now:
-            self._soon = True
+            self._is_scheduled = True
             self._clock.call_soon(self.allocate)
         elif when < self._timer_at:
             if self._timer is not None:
                 self._timer.cancel()
-            self._timer, self._timer_at = self._clock.call_later(when - now + TIMER_SLACK, self._ring), when
+            self._timer, self._timer_at = self._clock.call_later(when - now + TIMER_SLACK, self._on_timer), when
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer, self._timer_at = None, inf
-        if not self._soon:
+        if not self._is_scheduled:
             self.allocate()

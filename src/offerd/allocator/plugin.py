@@ -24,19 +24,19 @@ class Standing:
 
 @runtime_checkable
 class Policy(Protocol):
-    """Decides fair order. Filters, quota, requests and the books stay with offerd, so no policy can corrupt them."""
+    """Decides fair order. Filters, quota, requests and totals stay with offerd, so no policy can corrupt them."""
 
     def key(self, standing: Standing) -> float:
         """The lowest goes first. This is asked again when the standing changes, so depend on nothing else."""
 
 
 def load_policy(name: str) -> Policy | None:
-    """None stands for the built-in policy."""
+    """Return the plug-in, or None for the built-in policy."""
     if name in (BUILT_IN, "hierarchical"):  # Mesos has both names for its own.
         return None
     try:
         policy = resolve_name(name)()
-    except Exception as error:  # The module is a stranger's, and may raise anything.
+    except Exception as error:  # The plug-in's module may raise anything.
         raise InvalidError(
             f"Cannot load the allocator {name!r}: {error}. Give {BUILT_IN}, or package.module:Class on PYTHONPATH."
         ) from error

@@ -1,192 +1,188 @@
-"""Dealing out what is free on one agent: clients have their turns in order, until nothing or nobody is left."""
+"""A round offers what is free on one agent. Clients have turns in order, until nothing or nobody is left.
 
+`Rounds.run` finds the eligible clients. `_take_turns` asks the order stage who is next. `_ordinary_turn` cuts that
+client's offer and commits it, and `_request_turn` has the matcher do so for a request.
+"""
+
+from dataclasses import dataclass
 from math import inf
 
-from offerd.allocator.holds.manager import Planner
+from offerd.allocator.holds.manager import Holds
+from offerd.allocator.lending.manager import Lending
 from offerd.allocator.requests.matcher import Matcher
-from offerd.allocator.settings import AllocatorSettings
-from offerd.allocator.stages.commit import Desk
-from offerd.allocator.stages.cut import Cutter
-from offerd.allocator.stages.order import Precedence
-from offerd.allocator.state.agent_queue import Agenda
-from offerd.allocator.state.clients import Demand, without
-from offerd.allocator.state.quotas import Quotas
+from offerd.allocator.stages import Stages
+from offerd.allocator.state import State
+from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Agent, Client
-from offerd.allocator.state.request_index import Board
-from offerd.allocator.state.vectors import Lanes
 from offerd.model.resources.algebra import Resources
 
-TURN_STEPS = 4  # What one client's turn costs, where a look at an agent that nobody wants costs 1.
+# Work is counted in steps. A look at an agent that nobody wants costs 1.
+TURN_STEPS = 4
 ENTRIES_PER_STEP = 8
 MAX_ROUND_STEPS = 1000 * TURN_STEPS
-FEW_MINIMUMS = 16  # So many are quicker to check beforehand than to put in order.
-MANY_MINIMUMS = 1000  # So are so many, since all whom an agent does not suit would have to be rated again.
+# Between these counts of clients with a minimum of their own, the minimums are checked only once a turn has failed.
+FEW_MINIMUMS = 16  # Fewer are quicker to check beforehand than to put in order.
+MANY_MINIMUMS = 1000  # So are more, since each client that the agent does not suit would have to be rated again.
 
 
-class Dealer:
-    def __init__(
-        self,
-        settings: AllocatorSettings,
-        lanes: Lanes,
-        demand: Demand,
-        quotas: Quotas,
-        agenda: Agenda,
-        desk: Desk,
-        precedence: Precedence,
-        cutter: Cutter,
-        board: Board,
-        planner: Planner,
-        matcher: Matcher,
-    ) -> None:
-        self._interval, self._lanes, self._demand, self._quotas = settings.allocation_interval, lanes, demand, quotas
-        self._agenda, self._desk, self._precedence, self._cutter = agenda, desk, precedence, cutter
-        self._board, self._planner, self._matcher = board, planner, matcher
-        self._delegation = cutter.delegation
+@dataclass(slots=True)
+class Round:
+    """All that is remembered from one turn to the next. Each int is a mask of clients."""
 
-        # The round at hand.
-        self._takers = 0  # Clients that may still take an ordinary offer.
-        self._askers = 0
-        self._guarded = False  # The client that the agent is set aside for has had its turn.
-        self._claimants = 0  # Everybody who was there at the start.
-        self._no_claim = 0  # Nothing here counts toward their guarantees.
-        self._had_cut = 0  # They were given, or refused, their cut of a parent's guarantee.
-        self._refused_cut = 0
-        self._measured = 0  # Their own minimums have been held against what is free.
+    agent: Agent
+    takers: int  # They may still take an ordinary offer.
+    requesters: int  # They have a request that may still fit.
+    minimum_checked: int = 0  # Their own minimums have been compared with what is free.
+    past_holder: bool = False  # The client that has a hold here has had its turn, so the hold binds the rest.
 
-    def visit(self, agent: Agent) -> int:
-        """Returns the steps that it took."""
+    # These matter only for roles with an unmet guarantee.
+    claimants: int = 0  # Everybody who has been in the running. A parent's guarantee is divided among them.
+    no_guarantee: int = 0  # Nothing here counts toward their guarantee.
+    had_part: int = 0  # They were offered their part of a parent's guarantee, or have a filter against it.
+    refused_part: int = 0  # They have a filter against it, so it passes to their siblings.
+
+
+class Rounds:
+    def __init__(self, state: State, stages: Stages, holds: Holds, lending: Lending, matcher: Matcher) -> None:
+        self._state, self._clients, self._queue = state, state.clients, state.queue
+        self._eligible, self._order, self._cut, self._commit = stages.eligible, stages.order, stages.cut, stages.commit
+        self._idle_turns, self._delegation = stages.idle_turns, stages.delegation
+        self._holds, self._lending, self._matcher = holds, lending, matcher
+
+    def run(self, agent: Agent) -> int:
+        """Run a round on the agent, and return the steps that it took."""
+        clients, queue = self._clients, self._queue
         if not agent.active:
             return 1
-        if agent.plan is not None:
-            self._planner.update(agent.plan, agent)
-        if agent.hold_until != inf:
-            if self._agenda.is_held(agent):
-                self._agenda.wake(agent, agent.hold_until)
-                return 1
-            agent.hold_until = inf
-        if not agent.free:
+        if agent.held_for is not None:
+            self._holds.update(agent)
+        if (agent.merge_until != inf and queue.put_off_for_answer(agent)) or not agent.free:
             return 1
-        if agent.rationed_until > self._agenda.now and agent.plan is None and self._demand.is_only_idle():
-            self._agenda.wake(agent, agent.rationed_until)
-            self._agenda.park(agent)
+        if agent.rationed_until > self._state.time.now and agent.held_for is None and clients.all_idle():
+            queue.wake(agent, agent.rationed_until)
+            queue.mark_unwanted(agent)
             return 1
-        self._takers = self._cutter.takers(agent)
-        self._measured = 0
-        choosy = self._demand.own_minimum and (self._takers & self._demand.own_minimum).bit_count()
-        if choosy and not FEW_MINIMUMS < choosy < MANY_MINIMUMS:
-            self._drop_those_wanting_more(agent)
-        self._askers = self._board.askers(agent) if self._demand.asking else 0
-        steps = self._go_round(agent) if self._takers or self._askers else 1
-        if agent.plan is not None:
-            self._planner.update(agent.plan, agent)
+
+        takers = self._eligible.takers(agent)
+        requesters = self._state.requests.requesters(agent) if clients.requesting else 0
+        steps = self._take_turns(Round(agent, takers, requesters)) if takers or requesters else 1
+
+        if agent.held_for is not None:
+            self._holds.update(agent)
         if agent.free:
-            self._agenda.park(agent)
+            queue.mark_unwanted(agent)
         return steps
 
-    def _go_round(self, agent: Agent) -> int:
+    def _take_turns(self, round: Round) -> int:
+        agent, clients = round.agent, self._clients
         steps, unmatched, free = 1, agent.unmatched, agent.free
-        self._guarded, self._claimants, self._no_claim, self._had_cut, self._refused_cut = False, 0, 0, 0, 0
+        with_minimum = clients.own_minimum and (round.takers & clients.own_minimum).bit_count()
+        if with_minimum and not FEW_MINIMUMS < with_minimum < MANY_MINIMUMS:
+            self._drop_those_wanting_more(round)
         while True:
-            idle = self._takers & self._demand.idle
-            busy = self._takers ^ idle | self._askers
-            turn = _next_in_turn(idle, agent.turn) if idle and agent.rationed_until <= self._agenda.now else 0
-            if not (busy or turn):
+            idle = round.takers & clients.idle
+            busy = round.takers ^ idle | round.requesters
+            idle_turn = idle and self._idle_turns.whose_turn(agent, idle)
+            if not (busy or idle_turn):
                 if idle:
-                    self._agenda.wake(agent, agent.rationed_until)
+                    self._queue.wake(agent, agent.rationed_until)
                 return steps
             steps += TURN_STEPS + agent.entries // ENTRIES_PER_STEP
-            self._claimants |= busy | turn
-            client, by_right = self._precedence.first(busy | turn, self._no_claim, self._had_cut)
-            if turn and client.mask != turn:
-                agent.next_turn = turn.bit_length()
-                if self._demand.clients[agent.next_turn - 1].role.is_in_tree:  # It must not lower its parent's share.
-                    client, by_right = self._precedence.first(busy, self._no_claim, self._had_cut)
-            if client.mask & self._askers:
-                self._serve_requests(client, agent, by_right)
+            round.claimants |= busy | idle_turn
+
+            client, by_guarantee = self._order.first(busy | idle_turn, round.no_guarantee, round.had_part)
+            if (
+                idle_turn
+                and client.mask != idle_turn
+                and self._idle_turns.passed_over(agent, idle_turn).role.is_in_tree
+            ):
+                # The idle client counted as demand, which lowered its parent's share, so ask again without it.
+                client, by_guarantee = self._order.first(busy, round.no_guarantee, round.had_part)
+            if client.mask & round.requesters:
+                self._request_turn(round, client, by_guarantee)
             else:
-                self._take_turn(client, agent, by_right, client.mask == turn)
+                self._ordinary_turn(round, client, by_guarantee, client.mask == idle_turn)
+
             if not agent.free:
                 return steps
-            # With thousands of clients or reservations, the round starts again later, from what it has left.
+            # With thousands of clients or reservations, a round that has made progress leaves the rest to a later one.
             if steps > MAX_ROUND_STEPS and (agent.unmatched != unmatched or agent.free is not free):
-                self._agenda.due[agent] = None
+                self._queue.mark_dirty(agent)
                 return steps
 
-    def _serve_requests(self, client: Client, agent: Agent, by_right: bool) -> None:
-        before, left = agent.plan, None
-        if by_right and client.role.is_in_tree and not client.mask & self._had_cut:
-            left = self._delegation.left(client.role, self._claimants)
-        if left == 0:
-            self._had_cut |= client.mask
-        elif self._matcher.serve(client, agent, self._guarded, self._askers != client.mask or left is not None):
-            self._guarded = self._guarded or (agent.plan is not None and agent.plan is not before)
-            self._askers &= self._board.askers(agent)
-        else:
-            self._askers ^= client.mask
-            self._guarded = self._guarded or (agent.plan is not None and agent.plan.request.client is client)
-        if self._guarded and agent.plan is not None and self._askers:
-            self._askers &= self._board.askers(agent, self._lanes.measure(self._planner.visible(agent))[0])
-
-    def _take_turn(self, client: Client, agent: Agent, by_right: bool, idle: bool) -> None:
-        cutter, bit = self._cutter, client.mask
-        if client.agent_filter is not None and not cutter.admits(client, agent):
-            self._takers ^= bit
+    def _ordinary_turn(self, round: Round, client: Client, by_guarantee: bool, is_idle: bool) -> None:
+        agent, bit = round.agent, client.mask
+        if client.agent_filter is not None and not self._eligible.admits(client, agent):
+            round.takers ^= bit
             return
-        pool = self._planner.visible(agent) if agent.plan is not None and (self._guarded or idle) else agent.free
-        resources = cutter.cut(client, agent, pool)
-        if by_right and self._claim(client, agent, resources, idle):
+        pool = agent.free
+        if agent.held_for is not None and (round.past_holder or is_idle):
+            pool = self._holds.not_held(agent)
+        resources = self._cut.within_quota(client, agent, pool)
+        if by_guarantee and self._guarantee_turn(round, client, resources, is_idle):
             return
-        if bit & self._demand.borrowers and resources is not agent.free:
-            resources += cutter.loan(client, agent, resources)
-        if not cutter.accepts(client, agent, resources):
-            self._takers ^= bit
-            self._drop_those_wanting_more(agent)
-        elif self._offer(client, agent, resources, idle):
-            self._takers = without(self._takers, bit)
+        if bit & self._clients.borrowers and resources is not agent.free:
+            resources += self._lending.loan_for(client, agent, resources)
+        if not self._eligible.accepts(client, agent, resources):
+            round.takers ^= bit
+            self._drop_those_wanting_more(round)
+        elif self._offer(round, client, resources, is_idle):
+            round.takers = without(round.takers, bit)
 
-    def _drop_those_wanting_more(self, agent: Agent) -> None:
-        """All at once, since each turn that is lost changes the order."""
-        if choosy := without(self._takers & self._demand.own_minimum, self._measured):
-            self._measured |= choosy
-            self._takers ^= self._cutter.wanting_more(agent, agent.free, choosy)
-
-    def _claim(self, client: Client, agent: Agent, resources: Resources, idle: bool) -> bool:
-        """The turn of a client with an unmet guarantee. False if it is to be offered all that it may have."""
-        lanes, bit = self._lanes, client.mask
-        if not lanes.measure(resources)[1] & lanes.support(self._quotas.entitlement(client.role)):
-            self._no_claim |= bit
+    def _guarantee_turn(self, round: Round, client: Client, resources: Resources, is_idle: bool) -> bool:
+        """Offer the client its part of a guarantee that it shares. Return False if it is to get all the resources."""
+        agent, bit, vectors = round.agent, client.mask, self._state.vectors
+        if not vectors.measure(resources)[1] & vectors.lanes_of(self._state.quotas.entitlement(client.role)):
+            round.no_guarantee |= bit  # It is put in order again, in the second class.
             return True
-        if bit & self._had_cut or not client.role.is_in_tree:
+        if bit & round.had_part or not client.role.is_in_tree:
             return False
-        if (cut := self._delegation.cut(client, self._claimants, resources, agent.free_firm)) is None:
+        if (part := self._delegation.part(client, round.claimants, resources, agent.free_plain)) is None:
             return False
-        if cut and not self._cutter.accepts(client, agent, cut):
-            self._refused_cut |= bit
-        elif cut:
-            if self._refused_cut:  # What they refused passes on.
-                claimants = self._claimants ^ self._refused_cut
-                cut = self._delegation.cut(client, claimants, resources, agent.free_firm) or resources
-            if not self._offer(client, agent, cut, idle):
+        if part and not self._eligible.accepts(client, agent, part):
+            round.refused_part |= bit
+        elif part:
+            if round.refused_part:
+                claimants = round.claimants ^ round.refused_part
+                part = self._delegation.part(client, claimants, resources, agent.free_plain) or resources
+            if not self._offer(round, client, part, is_idle):
                 return True
-        self._had_cut |= bit
+        round.had_part |= bit
         return True
 
-    def _offer(self, client: Client, agent: Agent, resources: Resources, idle: bool) -> bool:
-        """False if it turns out that something must be set aside first."""
-        if self._planner.unplanned and self._planner.guard(agent, client, None):
-            self._guarded = True
+    def _request_turn(self, round: Round, client: Client, by_guarantee: bool) -> None:
+        agent, requests, held_before = round.agent, self._state.requests, round.agent.held_for
+        part_left = None
+        if by_guarantee and client.role.is_in_tree and not client.mask & round.had_part:
+            part_left = self._delegation.part_left(client.role, round.claimants)
+        has_rivals = round.requesters != client.mask or part_left is not None
+        if part_left == 0:
+            round.had_part |= client.mask
+        elif self._matcher.take_turn(client, agent, round.past_holder, has_rivals):
+            round.past_holder |= agent.held_for is not None and agent.held_for is not held_before
+            round.requesters &= requests.requesters(agent)
+        else:
+            round.requesters ^= client.mask
+            round.past_holder |= agent.held_for is not None and agent.held_for.client is client
+        if round.past_holder and agent.held_for is not None and round.requesters:
+            round.requesters &= requests.requesters(agent, self._state.vectors.measure(self._holds.not_held(agent))[0])
+
+    def _offer(self, round: Round, client: Client, resources: Resources, is_idle: bool) -> bool:
+        """Commit the offer. Return False if a waiting request got a hold here first, so that it must be cut again."""
+        agent = round.agent
+        if self._holds.candidates and self._holds.before_offer(agent, client, None):
+            round.past_holder = True
             return False
-        self._desk.make(client, agent, resources)
-        if idle:
-            agent.rationed_until = self._agenda.now + self._interval
-            agent.turn = agent.next_turn = client.index + 1
+        self._commit.offer(client, agent, resources)
+        if is_idle:
+            self._idle_turns.offered(client, agent)
         if agent.free:
-            self._takers &= self._cutter.takers(agent)
-            self._askers &= self._askers and self._board.askers(agent)
+            round.takers &= self._eligible.takers(agent)
+            round.requesters &= round.requesters and self._state.requests.requesters(agent)
         return True
 
-
-def _next_in_turn(mask: int, index: int) -> int:
-    """The lowest bit at or after the index, going round."""
-    mask = mask >> index << index or mask
-    return mask & -mask
+    def _drop_those_wanting_more(self, round: Round) -> None:
+        """Drop all clients whose minimum is not free at once, since each drop makes the sorter rate clients again."""
+        if unchecked := without(round.takers & self._clients.own_minimum, round.minimum_checked):
+            round.minimum_checked |= unchecked
+            round.takers ^= self._eligible.wanting_more(round.agent, round.agent.free, unchecked)

@@ -1,0 +1,25 @@
+"""What the master's calls change, between rounds.
+
+`agents.py`, `frameworks.py` and `roles.py` add, update and remove their subjects. `answers.py` carries out an ACCEPT
+or a DECLINE, `activity.py` infers from those who wants offers, and `offer_timeouts.py` deals with no answer.
+"""
+
+from offerd.allocator.changes.activity import Activity
+from offerd.allocator.changes.agents import AgentChanges
+from offerd.allocator.changes.frameworks import FrameworkChanges
+from offerd.allocator.changes.offer_timeouts import OfferTimeouts
+from offerd.allocator.changes.roles import RoleChanges
+from offerd.allocator.holds.manager import Holds
+from offerd.allocator.lending.manager import Lending
+from offerd.allocator.requests.matcher import Matcher
+from offerd.allocator.stages import Stages
+from offerd.allocator.state import State
+
+
+class Changes:
+    def __init__(self, state: State, stages: Stages, holds: Holds, lending: Lending, matcher: Matcher) -> None:
+        self.activity = Activity(state, holds)
+        self.offer_timeouts = OfferTimeouts(state, stages, holds, self.activity)
+        self.roles = RoleChanges(state, stages, matcher, self.activity)
+        self.frameworks = FrameworkChanges(state, stages, lending, matcher, self.activity, self.roles)
+        self.agents = AgentChanges(state, stages, holds, matcher, self.roles, self.frameworks)

@@ -1,66 +1,80 @@
-"""What a framework's answers and calls say about its demand."""
+"""What a framework's answers and calls say about its demand. This writes `idle`, `goes_last` and `wanting`."""
 
-from offerd.allocator.holds.manager import Planner
-from offerd.allocator.settings import AllocatorSettings
-from offerd.allocator.state.agent_queue import Agenda
-from offerd.allocator.state.clients import Demand, without
-from offerd.allocator.state.records import Client, Framework
-from offerd.allocator.state.timetable import Timetable
-
-DECLINES_UNTIL_IDLE = 10
+from offerd.allocator.constants import DECLINES_UNTIL_IDLE
+from offerd.allocator.holds.manager import Holds
+from offerd.allocator.state import State
+from offerd.allocator.state.clients import switched, without
+from offerd.allocator.state.records import Client, Framework, Request
+from offerd.allocator.state.structures.timetable import Timetable
 
 
-class Conduct:
-    def __init__(self, settings: AllocatorSettings, demand: Demand, agenda: Agenda, planner: Planner) -> None:
-        self._interval, self._demand, self._agenda = settings.allocation_interval, demand, agenda
-        self._planner = planner
-        self._sought = 0  # The clients that parked agents are being swept for.
+class Activity:
+    def __init__(self, state: State, holds: Holds) -> None:
+        self._interval, self._time = state.settings.allocation_interval, state.time
+        self._clients, self._queue, self._holds = state.clients, state.queue, holds
+        self._rescanning_for = 0
         self.late_revives: Timetable[Framework] = Timetable(self._interval)
 
-    def launched(self, client: Client) -> None:
-        demand, framework = self._demand, client.framework
-        demand.wanting |= client.mask
-        if demand.last:
-            demand.last = without(demand.last, framework.mask)
-        if framework.declines:
-            self.rouse(framework)
+    def client_added(self, client: Client) -> None:
+        self._clients.idle = switched(self._clients.idle, client.mask, client.framework.declines >= DECLINES_UNTIL_IDLE)
 
-    def declined(self, client: Client, requested: bool) -> None:
-        demand, framework = self._demand, client.framework
-        if demand.wanting & client.mask:
-            demand.wanting ^= client.mask
-        if demand.last:
-            demand.last = without(demand.last, framework.mask)
+    def activated(self, framework: Framework) -> None:
+        self._clients.wanting |= framework.mask
+        self._end_idleness(framework)
+
+    def requested(self, framework: Framework, requests: list[Request]) -> None:
+        for request in requests:
+            self._clients.wanting |= request.client.mask
+        if requests:
+            self._end_idleness(framework)
+
+    def launched(self, client: Client) -> None:
+        clients, framework = self._clients, client.framework
+        clients.wanting |= client.mask
+        if clients.goes_last:
+            clients.goes_last = without(clients.goes_last, framework.mask)
+        if framework.declines:
+            self._end_idleness(framework)
+
+    def declined(self, client: Client, was_requested: bool) -> None:
+        clients, framework = self._clients, client.framework
+        if clients.wanting & client.mask:
+            clients.wanting ^= client.mask
+        if clients.goes_last:
+            clients.goes_last = without(clients.goes_last, framework.mask)
         framework.declines += 1
         if framework.declines == DECLINES_UNTIL_IDLE:
-            demand.idle |= framework.mask
-        if requested:
-            self._planner.pause(framework)
+            clients.idle |= framework.mask
+        if was_requested:
+            self._holds.pause(framework)
+
+    def lost_contested_offer(self, framework: Framework) -> None:
+        self._clients.goes_last |= framework.mask
 
     def revived(self, framework: Framework, mask: int) -> None:
-        """It counts once an interval. One that comes sooner is not lost, but counts when the interval is over."""
-        self._demand.wanting |= mask
-        if (allowed_at := framework.revived_at + self._interval) <= self._agenda.now:
-            framework.revived_at = self._agenda.now
-            self.rouse(framework)
+        """A REVIVE ends idleness once an interval. One that comes sooner takes effect when the interval is over."""
+        self._clients.wanting |= mask
+        if (allowed_at := framework.revived_at + self._interval) <= self._time.now:
+            framework.revived_at = self._time.now
+            self._end_idleness(framework)
         else:
             self.late_revives.add(framework, allowed_at)
 
     def count_late_revives(self, most: int) -> None:
-        for framework in self.late_revives.take_due(self._agenda.now, most):
-            framework.revived_at = self._agenda.now
-            self.rouse(framework)
+        for framework in self.late_revives.take_due(self._time.now, most):
+            framework.revived_at = self._time.now
+            self._end_idleness(framework)
 
-    def rouse(self, framework: Framework) -> None:
+    def rescan_for(self, mask: int) -> None:
+        """Give unwanted agents another round, since these clients may want them."""
+        if mask := mask & self._clients.offerable:
+            if mask & self._clients.own_minimum:
+                self._queue.include_below_minimum()
+            self._rescanning_for = mask | self._rescanning_for if self._queue.is_rescanning(self) else mask
+            self._queue.rescan(self, lambda: self._rescanning_for & self._clients.offerable)
+
+    def _end_idleness(self, framework: Framework) -> None:
         framework.declines = 0
-        if idle := self._demand.idle & framework.mask:
-            self._demand.idle ^= idle
-            self.seek(idle)
-
-    def seek(self, mask: int) -> None:
-        """These clients may want agents that nobody wanted before."""
-        if mask := mask & self._demand.offerable:
-            if mask & self._demand.own_minimum:
-                self._agenda.include_crumbs()
-            self._sought = mask | self._sought if self._agenda.is_sweeping(self) else mask
-            self._agenda.sweep(self, lambda: self._sought & self._demand.offerable)
+        if idle := self._clients.idle & framework.mask:
+            self._clients.idle ^= idle
+            self.rescan_for(idle)

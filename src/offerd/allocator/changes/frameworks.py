@@ -1,147 +1,91 @@
-"""Frameworks, their clients, and the life of the roles that they are in."""
+"""Frameworks subscribe, change and leave, and their clients follow.
+
+To *sync* a role is to bring the framework's client for that role in line with the framework. A change to very many
+roles is synced over several slices, and a client is offered nothing until it has been.
+"""
 
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
-from math import inf
-from typing import TYPE_CHECKING
 
-from offerd.allocator.changes.activity import DECLINES_UNTIL_IDLE
-from offerd.allocator.state.clients import switched, without
+from offerd.allocator.changes.activity import Activity
+from offerd.allocator.changes.roles import RoleChanges
+from offerd.allocator.constants import MAX_SIBLINGS
+from offerd.allocator.lending.manager import Lending
+from offerd.allocator.requests.matcher import Matcher
+from offerd.allocator.stages import Stages
+from offerd.allocator.state import State
+from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Allocation, Client, Framework
-from offerd.allocator.state.roles import Role
+from offerd.allocator.state.structures.vectors import Vector
 from offerd.allocator.state.subscription import NO_SUBSCRIPTION, Subscription, check_roles
-from offerd.allocator.state.vectors import Packed
 from offerd.model.errors import InvalidError
 
-if TYPE_CHECKING:
-    from offerd.allocator.loop import Parts
-
-HALF_LIVES_REMEMBERED = 10  # How long a role that is out of use keeps its history.
 FILTERS_PER_STEP = 8
-ROLES_AT_ONCE = 256  # Each `FILTERS_PER_STEP` filters to clear count as one more.
-MAX_SUBSCRIBED_ROLES = 50_000
-MAX_SIBLINGS = 256  # Whose offers are looked at for one newcomer.
+ROLES_AT_ONCE = 256  # Synced in one slice. Clearing `FILTERS_PER_STEP` filters counts as one role.
+MAX_SUBSCRIBED_ROLES = 50_000  # Every mask grows with the number of clients.
 
 
-class Roster:
-    def __init__(self, parts: "Parts") -> None:
-        self._parts = parts
-        self.unsettled: dict[Framework, None] = {}  # Those with `unsettled_roles`, in the order of their turns.
-        self._subscribed = 0  # Roles in the subscription of all frameworks.
+class FrameworkChanges:
+    def __init__(
+        self, state: State, stages: Stages, lending: Lending, matcher: Matcher, activity: Activity, roles: RoleChanges
+    ) -> None:
+        self._state, self._stages, self._clients = state, stages, state.clients
+        self._lending, self._matcher, self._activity, self._role_changes = lending, matcher, activity, roles
+        self.unsynced: dict[Framework, None] = {}  # Those with `unsynced_roles`, in the order of their turns.
+        self._subscribed_roles = 0  # Over all frameworks.
 
     def require_room(self, framework: Framework | None, subscription: Subscription) -> None:
-        """Every mask grows with the number of clients. Only frameworks with many roles are held to its limit."""
-        added = len(subscription.roles) - (len(framework.subscription.roles) if framework else 0)
-        if len(subscription.roles) > ROLES_AT_ONCE and added > 0 and self._subscribed + added > MAX_SUBSCRIBED_ROLES:
+        """Only a framework with many roles is refused, so that one such cannot lock the others out."""
+        roles = len(subscription.roles)
+        added = roles - (len(framework.subscription.roles) if framework else 0)
+        if roles > ROLES_AT_ONCE and added > 0 and self._subscribed_roles + added > MAX_SUBSCRIBED_ROLES:
             raise InvalidError(
                 f"All frameworks together would be subscribed to over {MAX_SUBSCRIBED_ROLES} roles; "
                 f"subscribe to at most {ROLES_AT_ONCE}, or tear down a framework that has many"
             )
 
-    def client(self, framework: Framework, name: str) -> Client:
-        if (client := framework.clients.get(name)) is not None:
-            return client
-        parts = self._parts
-        role, index, serial = parts.roles.ensure(name), parts.demand.new_index(), next(parts.roles.serials)
-        client = Client(serial=serial, served=serial, mask=1 << index, framework=framework, role=role, index=index)
-        framework.clients[name] = parts.demand.clients[index] = client
-        role.own.clients[client] = None
-        self._toggle(client, True)
-        parts.demand.idle = switched(parts.demand.idle, client.mask, framework.declines >= DECLINES_UNTIL_IDLE)
-        self._apply_terms(client)
-        parts.order.add(client)
-        return client
-
-    def settled_client(self, framework: Framework, role: str) -> Client:
-        """For a role that it is subscribed to. Its subscription hold at once, even before `settle_some` gets to it."""
-        client = self.client(framework, role)
-        if role in framework.unsettled_roles:
-            self._apply_terms(client)
-        return client
-
     def update(self, framework: Framework, subscription: Subscription) -> None:
-        parts, before, offerable = self._parts, framework.subscription, self._parts.demand.offerable
+        before, was_offerable, roles = framework.subscription, self._clients.offerable, subscription.roles
         unsuppressed = framework.suppressed_roles - subscription.suppressed_roles
-        framework.name, framework.subscription, framework.suppressed_roles = (
-            subscription.name,
-            subscription,
-            set(subscription.suppressed_roles),
-        )
-        self._subscribed += len(subscription.roles) - len(before.roles)
-        if left := [role for role in before.roles if role not in subscription.roles]:
-            for request in framework.requests:
-                if request.client.role.name not in subscription.roles:
-                    parts.matcher.cancel(request)
-            framework.requests = [request for request in framework.requests if not request.replaced]
-            for acceptance in [it for it in parts.ledger.paused if it.client.framework is framework]:
-                acceptance.cancel()
-            parts.desk.rescind(offer for offer in framework.offers if offer.role not in subscription.roles)
-        self._follow(framework, [*subscription.roles, *left], {*unsuppressed, *left})
-        if gained := framework.mask & without(parts.demand.offerable, offerable):
-            parts.conduct.revived(framework, gained)
-        parts.conduct.seek(framework.mask)
-        parts.planner.agents_changed()
+        framework.name, framework.subscription = subscription.name, subscription
+        framework.suppressed_roles = set(subscription.suppressed_roles)
+        self._subscribed_roles += len(roles) - len(before.roles)
+        if left := [role for role in before.roles if role not in roles]:
+            self._matcher.cancel_in_roles_left(framework)
+            for accept in [it for it in self._state.ledger.paused if it.client.framework is framework]:
+                accept.cancel()
+            self._stages.commit.rescind(offer for offer in framework.offers if offer.role not in roles)
+        self._sync_soon(framework, [*roles, *left], {*unsuppressed, *left})
+        if gained := framework.mask & without(self._clients.offerable, was_offerable):
+            self._activity.revived(framework, gained)
+        self._activity.rescan_for(framework.mask)
+        self._matcher.agents_changed()
         for request in framework.requests:
-            self.settled_client(framework, request.client.role.name)
+            self.synced_client(framework, request.client.role.name)
             if request.missing:
-                parts.matcher.open(request)
+                self._matcher.open(request)
 
     def activate(self, framework: Framework) -> None:
-        parts = self._parts
         framework.active = True
-        mask = self._follow(framework, framework.subscription.roles)
-        parts.demand.wanting |= framework.mask
-        parts.conduct.rouse(framework)
-        parts.conduct.seek(framework.mask)
+        mask = self._sync_soon(framework, framework.subscription.roles)
+        self._activity.activated(framework)
+        self._activity.rescan_for(framework.mask)
         self._make_way_for(mask)
 
-    def settle(self, framework: Framework, role: str) -> Client | None:
-        """Bring one role's client in line with its framework. It is None if the framework has left the role."""
-        framework.unsettled_roles.pop(role, None)
-        is_subscribed = role in framework.subscription.roles
-        if (client := self.client(framework, role) if is_subscribed else framework.clients.get(role)) is not None:
-            self._apply_terms(client)
-            if role in framework.roles_to_unfilter:
-                self._parts.filters.clear_client(client)
-            self._retire_if_done(client)
-        framework.roles_to_unfilter.discard(role)
-        return client if is_subscribed else None
-
-    def settle_some(self) -> None:
-        """Of the framework whose turn it is."""
-        parts, framework, left, mask = self._parts, next(iter(self.unsettled)), ROLES_AT_ONCE, 0
-        del self.unsettled[framework]
-        while left > 0 and framework.unsettled_roles:
-            role = next(iter(framework.unsettled_roles))
-            if role in framework.roles_to_unfilter and (client := framework.clients.get(role)) and client.refusals:
-                parts.filters.clear_client(client, FILTERS_PER_STEP)
-            elif client := self.settle(framework, role):
-                mask |= client.mask
-            left -= 1
-        if framework.unsettled_roles:
-            self.unsettled[framework] = None
-        if mask := mask & parts.demand.offerable:
-            parts.order.expect(mask)
-            parts.conduct.revived(framework, mask)
-            parts.conduct.seek(mask)
-            self._make_way_for(mask)
-
     def deactivate(self, framework: Framework) -> None:
-        for _ in self.withdraw(framework):
+        for _ in self.deactivate_in_steps(framework):
             pass
 
-    def withdraw(self, framework: Framework) -> Iterator[None]:
-        """`deactivate`, in steps."""
-        parts = self._parts
+    def deactivate_in_steps(self, framework: Framework) -> Iterator[None]:
         framework.active = False
-        parts.matcher.replace(framework, [])
-        parts.demand.offerable = without(parts.demand.offerable, framework.mask)
+        self._matcher.replace(framework, [])
+        self._clients.offerable = without(self._clients.offerable, framework.mask)
         for offer in list(framework.offers):
-            parts.desk.rescind([offer])
+            self._stages.commit.rescind([offer])
             yield
         for client in list(framework.clients.values()):
-            while client.refusals and not framework.active:
-                parts.filters.clear_client(client, FILTERS_PER_STEP)
+            while client.filters and not framework.active:
+                self._state.filters.clear_client(client, FILTERS_PER_STEP)
                 yield
 
     def remove(self, framework: Framework) -> None:
@@ -155,114 +99,143 @@ class Roster:
     def suppress(self, framework: Framework, roles: Collection[str]) -> None:
         check_roles("Roles to suppress", roles, framework.subscription.roles)
         framework.suppressed_roles.update(roles := roles or framework.subscription.roles)
-        self._follow(framework, roles)
+        self._sync_soon(framework, roles)
 
     def revive(self, framework: Framework, roles: Collection[str]) -> None:
-        parts, offerable = self._parts, self._parts.demand.offerable
+        was_offerable = self._clients.offerable
         check_roles("Roles to revive", roles, framework.subscription.roles)
         framework.suppressed_roles.difference_update(roles := roles or framework.subscription.roles)
-        mask = self._follow(framework, roles, roles)
-        parts.conduct.revived(framework, mask)
-        parts.conduct.seek(without(mask, offerable))
+        mask = self._sync_soon(framework, roles, roles)
+        self._activity.revived(framework, mask)
+        self._activity.rescan_for(without(mask, was_offerable))
 
     def release(self, allocation: Allocation) -> None:
-        parts, client, agent = self._parts, allocation.client, allocation.agent
-        parts.ledger.release(allocation)
-        parts.agenda.freed(agent)
-        if client.mask & parts.demand.idle:
-            # It may be idle only from declining slivers. If it then lost each gap of its own, it would lose its share.
-            agent.turn, agent.rationed_until = client.index, -inf
+        client, agent = allocation.client, allocation.agent
+        self._state.ledger.release(allocation)
+        self._state.queue.task_ended(agent)
+        if client.mask & self._clients.idle:
+            self._stages.idle_turns.task_ended(client, agent)
         if not client.allocations:
-            self._retire_if_done(client)
+            self._remove_if_unused(client)
 
-    def prune(self, role: Role) -> None:
-        """Forget the role and its ancestors, as far as they are out of use."""
-        roles, now, half_life = self._parts.roles, self._parts.agenda.now, self._parts.settings.fair_share_half_life
-        if half_life and role.usage:
-            roles.lingering[role] = now + HALF_LIVES_REMEMBERED * half_life
-            roles.lingering.move_to_end(role)
-        self._remove_unused(role)
-        while roles.lingering and next(iter(roles.lingering.values())) <= now:
-            self._remove_unused(roles.lingering.popitem(last=False)[0])
+    # Clients
 
-    def _follow(self, framework: Framework, roles: Collection[str], unfiltered: Collection[str] = ()) -> int:
-        """Settle these roles, and return their clients. If that is much work, it is left for `settle_some`.
+    def client(self, framework: Framework, name: str) -> Client:
+        """Return the framework's client for the role, after creating it if need be."""
+        if (client := framework.clients.get(name)) is not None:
+            return client
+        roles = self._state.roles
+        role, index, serial = roles.ensure(name), self._clients.new_index(), next(roles.serials)
+        client = Client(serial=serial, served=serial, mask=1 << index, framework=framework, role=role, index=index)
+        framework.clients[name] = self._clients.by_index[index] = client
+        role.own.clients[client] = None
+        self._flip_bit(client, exists=True)
+        self._activity.client_added(client)
+        self._apply_subscription(client)
+        self._stages.sorter.add(client)
+        return client
 
-        A client is offered nothing while it is unsettled.
-        """
-        framework.roles_to_unfilter.update(unfiltered)
+    def synced_client(self, framework: Framework, role: str) -> Client:
+        """Like `client`, for a subscribed role, with the subscription applied even if `sync_some` has not got there."""
+        client = self.client(framework, role)
+        if role in framework.unsynced_roles:
+            self._apply_subscription(client)
+        return client
+
+    def sync_some(self) -> None:
+        """Sync one slice's worth of roles, of the framework whose turn it is."""
+        framework, left, mask = next(iter(self.unsynced)), ROLES_AT_ONCE, 0
+        del self.unsynced[framework]
+        while left > 0 and framework.unsynced_roles:
+            role = next(iter(framework.unsynced_roles))
+            if role in framework.roles_to_unfilter and (client := framework.clients.get(role)) and client.filters:
+                self._state.filters.clear_client(client, FILTERS_PER_STEP)
+            else:
+                mask |= self._sync(framework, role)
+            left -= 1
+        if framework.unsynced_roles:
+            self.unsynced[framework] = None
+        if mask := mask & self._clients.offerable:
+            self._stages.sorter.expect(mask)
+            self._activity.revived(framework, mask)
+            self._activity.rescan_for(mask)
+            self._make_way_for(mask)
+
+    def _sync_soon(self, framework: Framework, roles: Collection[str], to_unfilter: Collection[str] = ()) -> int:
+        """Sync these roles and return the mask of their clients. If that is much work, leave it and return 0."""
+        framework.roles_to_unfilter.update(to_unfilter)
         clients = framework.clients
-        filters = sum([len(clients[role].refusals) for role in unfiltered if role in clients])
+        filters = sum([len(clients[role].filters) for role in to_unfilter if role in clients])
         if len(roles) + filters // FILTERS_PER_STEP <= ROLES_AT_ONCE:
             mask = 0
             for role in roles:
-                if client := self.settle(framework, role):
-                    mask |= client.mask
+                mask |= self._sync(framework, role)
             return mask
-        self._parts.demand.offerable = without(self._parts.demand.offerable, framework.mask)
-        framework.unsettled_roles.update(dict.fromkeys(chain(roles, framework.subscription.roles)))
-        self.unsettled[framework] = None
+        self._clients.offerable = without(self._clients.offerable, framework.mask)
+        framework.unsynced_roles.update(dict.fromkeys(chain(roles, framework.subscription.roles)))
+        self.unsynced[framework] = None
         return 0
 
-    def _apply_terms(self, client: Client) -> None:
+    def _sync(self, framework: Framework, role: str) -> int:
+        """Return the client's bit, or 0 if the framework has left the role."""
+        framework.unsynced_roles.pop(role, None)
+        is_subscribed = role in framework.subscription.roles
+        if (client := self.client(framework, role) if is_subscribed else framework.clients.get(role)) is not None:
+            self._apply_subscription(client)
+            if role in framework.roles_to_unfilter:
+                self._state.filters.clear_client(client)
+            self._remove_if_unused(client)
+        framework.roles_to_unfilter.discard(role)
+        return client.mask if client and is_subscribed else 0
+
+    def _apply_subscription(self, client: Client) -> None:
         subscription, role = client.framework.subscription, client.role.name
-        client.minimum = subscription.minimums.get(role, self._parts.settings.min_allocatable)
+        client.minimum = subscription.minimums.get(role, self._state.settings.min_allocatable)
         if client.agent_filter is not (agent_filter := subscription.agent_filters.get(role)):
             client.agent_filter = agent_filter
-            _forget_verdicts(client)
-        self._parts.demand.update(client)
+            self._stages.eligible.forget_client_mismatches(client)
+        self._clients.update(client)
+
+    def _remove_if_unused(self, client: Client) -> None:
+        framework, role = client.framework, client.role
+        if client.allocations or role.name in framework.subscription.roles:
+            return
+        self._stages.eligible.forget_client_mismatches(client)
+        self._state.filters.clear_client(client)
+        del framework.clients[role.name], role.own.clients[client]
+        self._flip_bit(client, exists=False)
+        self._stages.sorter.remove(client)
+        self._lending.forget(client)
+        self._clients.remove(client)
+        self._role_changes.prune(role)
+
+    def _flip_bit(self, client: Client, *, exists: bool) -> None:
+        client.framework.mask ^= client.mask
+        for node in (client.role.own, *client.role.path):
+            node.mask = node.mask ^ client.mask if node.mask else client.mask  # Shares one long int where it can.
+        self._state.quotas.client_changed(client, exists)
+        self._stages.delegation.clear_cache()
+
+    # A new subscriber's part of a parent's guarantee
 
     def _make_way_for(self, mask: int) -> None:
-        for client in list(self._parts.demand.members(mask & self._parts.demand.offerable))[::-1]:
-            if client.role.is_in_tree and client.role.path[-2].guarantee:
+        for client in list(self._clients.members(mask & self._clients.offerable))[::-1]:
+            if client.role.is_in_tree and client.role.top.guarantee:
                 self._make_way(client)
 
     def _make_way(self, newcomer: Client) -> None:
-        """Offers that were cut before it came may hold its part of a parent's guarantee."""
-        parts, role, delegation = self._parts, newcomer.role, self._parts.cutter.delegation
-        claimants = without(parts.demand.offerable, parts.demand.idle) & role.path[-2].mask
-        left = delegation.left(role, claimants) or 0
+        """Rescind siblings' offers that were cut before the newcomer came, and that contain its part."""
+        vectors, quotas, delegation = self._state.vectors, self._state.quotas, self._stages.delegation
+        role = newcomer.role
+        claimants = without(self._clients.offerable, self._clients.idle) & role.top.mask
+        left = delegation.part_left(role, claimants) or 0
 
-        def short() -> Packed:
-            return parts.lanes.beyond(left, parts.lanes.least(parts.quotas.room(role), parts.quotas.unconsumed()))
+        def short() -> Vector:
+            return vectors.beyond(left, vectors.least(quotas.room(role), quotas.unconsumed()))
 
         siblings = without(claimants, role.own.mask) if short() else 0
-        for sibling in islice(parts.demand.members(siblings), MAX_SIBLINGS):
+        for sibling in islice(self._clients.members(siblings), MAX_SIBLINGS):
             for offer in delegation.excess_offers(sibling, claimants, short()) if sibling.offers else ():
-                parts.desk.rescind([offer])
+                self._stages.commit.rescind([offer])
                 if not short():
                     return
-
-    def _remove_unused(self, role: Role) -> None:
-        roles = self._parts.roles
-        while (parent := role.parent) and role.path and not roles.in_use(role) and role not in roles.lingering:
-            self._parts.order.remove_role(role, parent)
-            self._parts.quotas.loosened.pop(role, None)
-            roles.remove(role, parent)
-            role = parent
-
-    def _retire_if_done(self, client: Client) -> None:
-        parts, framework, role = self._parts, client.framework, client.role
-        if client.allocations or role.name in framework.subscription.roles:
-            return
-        _forget_verdicts(client)
-        parts.filters.clear_client(client)
-        del framework.clients[role.name], role.own.clients[client]
-        self._toggle(client, False)
-        parts.order.remove(client)
-        parts.lender.forget(client)
-        parts.demand.remove(client)
-        self.prune(role)
-
-    def _toggle(self, client: Client, present: bool) -> None:
-        client.framework.mask ^= client.mask
-        for node in (client.role.own, *client.role.path):
-            node.mask = node.mask ^ client.mask if node.mask else client.mask  # A long mask is shared if it can be.
-        self._parts.quotas.follow(client, present)
-        self._parts.cutter.delegation.forget()
-
-
-def _forget_verdicts(client: Client) -> None:
-    for agent in client.unmatched:
-        agent.unmatched ^= client.mask
-    client.unmatched.clear()

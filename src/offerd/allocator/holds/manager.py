@@ -1,261 +1,303 @@
-"""Setting resources aside, so that small tasks do not starve a gang or a large slot.
+"""When holds are made, moved and dropped.
 
-A plan is made when a waiting request is about to be overtaken. It names agents enough for the whole request, and no
-agent is in two plans, so no plan ever waits for another.
+A hold is made when a waiting request is about to be overtaken. It names agents enough for the whole request, and no
+agent is in two holds, so no hold ever waits for another.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from math import inf
 
-from offerd.allocator.holds.agent_choice import Chooser
-from offerd.allocator.requests.feasibility import Survey
-from offerd.allocator.requests.reading import Request
-from offerd.allocator.settings import AllocatorSettings
-from offerd.allocator.stages.cut import Cutter
-from offerd.allocator.stages.order import Precedence
-from offerd.allocator.state.agent_queue import Agenda
-from offerd.allocator.state.clients import Demand, switched, without
-from offerd.allocator.state.holds import Plan
-from offerd.allocator.state.ledger import Ledger
-from offerd.allocator.state.quotas import Quotas
-from offerd.allocator.state.records import Agent, Client, Framework
-from offerd.allocator.state.request_index import Board
-from offerd.allocator.state.vectors import Lanes
+from offerd.allocator.constants import HOLD_PAUSE_SECONDS, HOLD_STALL_INTERVALS, MAX_HOLD_ATTEMPTS, MAX_HOLDS
+from offerd.allocator.holds.agent_choice import AgentChoice
+from offerd.allocator.stages import Stages
+from offerd.allocator.state import State
+from offerd.allocator.state.clients import switched, without
+from offerd.allocator.state.holds import Hold
+from offerd.allocator.state.records import Agent, Client, Framework, Request
+from offerd.model.errors import require
 from offerd.model.resources.algebra import Resources
 
-MAX_PLANS = 32
-MAX_ATTEMPTS = 4  # At plans, for one offer.
-PAUSE_SECONDS = 600.0  # After a timeout or a declined answer.
-FIRST_PATIENCE_INTERVALS = 10
 RETRY_SECONDS_PER_AGENT = 0.0001  # Keeps fruitless searches to a few hundredths of a core.
 
 
-class Planner:
-    def __init__(
-        self,
-        settings: AllocatorSettings,
-        lanes: Lanes,
-        demand: Demand,
-        quotas: Quotas,
-        ledger: Ledger,
-        agenda: Agenda,
-        precedence: Precedence,
-        cutter: Cutter,
-        survey: Survey,
-        board: Board,
-    ) -> None:
-        self._settings, self._lanes, self._demand, self._quotas, self._ledger = settings, lanes, demand, quotas, ledger
-        self._agenda, self._precedence, self._cutter, self._survey = agenda, precedence, cutter, survey
-        self._open, self.plans = board.open.by_client, cutter.plans
-        self.chooser = Chooser(lanes, cutter, survey)
-        self.unplanned = 0  # Clients with a request that waits, and no plan.
-        self._put_off = 0  # Those that could not have one, until `_retry_at`.
-        self._hopeless = 0  # Until agents change.
+class Holds:
+    def __init__(self, state: State, stages: Stages) -> None:
+        self._state, self._stages, self._vectors, self._time = state, stages, state.vectors, state.time
+        self._order, self._by_client, self._open = stages.order, state.holds.by_client, state.requests.open.by_client
+        self._choice = AgentChoice(state, stages)
+        self.candidates = 0  # Clients with a waiting request and no hold. Without any, `before_offer` can be skipped.
+        self._put_off = 0  # Clients that could not have a hold, and are candidates again at `_retry_at`.
+        self._infeasible = 0  # Clients whose requests cannot fit until agents change.
         self._retry_at = inf
-        self._review_at: float | None = inf  # Of the first plan that is due. None if plans have changed since.
+        self._review_at: float | None = inf  # When the first hold is due. None if holds have changed since.
 
-    def follow(self, client: Client) -> None:
-        """One of its requests began or ceased to wait."""
-        self.unplanned = switched(self.unplanned, client.mask, client in self._open and client not in self.plans)
+    # Calls from a round
 
-    def agents_changed(self) -> None:
-        self._survey.generation += 1
-        if self._hopeless:
-            self._put_off_for_now(self._hopeless)
-            self._hopeless = 0
-
-    def guard(self, agent: Agent, winner: Client, served: Request | None) -> bool:
-        """The winner is about to be offered the agent. True if that made a plan that takes the agent in."""
-        field, before = self.unplanned, agent.plan
-        if served is not None and self._waiting(winner) in (served, None):
-            field = without(field, winner.mask)
-        rival_of_all = winner.mask if served is not None or not winner.mask & self._demand.idle else 0
-        for _ in range(MAX_ATTEMPTS):
-            if not field or agent.plan is not before:
+    def before_offer(self, agent: Agent, winner: Client, answered: Request | None) -> bool:
+        """Give holds to waiting clients that the winner would overtake. Return True if one takes this agent."""
+        among, before = self.candidates, agent.held_for
+        if answered is not None and self._waiting(winner) in (answered, None):
+            among = without(among, winner.mask)
+        rival = winner.mask if answered is not None or not winner.mask & self._state.clients.idle else 0
+        for _ in range(MAX_HOLD_ATTEMPTS):
+            if not among or agent.held_for is not before:
                 break
-            if not (client := self._precedence.first(field | rival_of_all)[0]).mask & field:
-                kin = field & top.mask if (top := winner.role.path[-2]).guarantee else 0
-                if not (kin and self._yields_to(winner, client := self._precedence.first(kin)[0])):
+            if not (client := self._order.first(among | rival)[0]).mask & among:
+                relatives = among & top.mask if (top := winner.role.top).guarantee else 0
+                if not (relatives and self._yields_to(winner, client := self._order.first(relatives)[0])):
                     break
             if not self._yields_to(client, winner):
                 self._attempt(client, [agent])
-            field = without(field & self.unplanned, client.mask)
-        if field.bit_count() > MAX_ATTEMPTS:  # So many wait that they are not considered at every offer.
-            self._put_off_for_now(field)
-        return agent.plan is not before and agent.plan is not None
+            among = without(among & self.candidates, client.mask)
+        if among.bit_count() > MAX_HOLD_ATTEMPTS:  # Too many wait to be considered at every offer.
+            self._retry_later(among)
+        return agent.held_for is not before and agent.held_for is not None
 
-    def plan_gangs(self, owners: int) -> None:
-        """A gang within a guarantee need not be overtaken first, since what it lacks may be lent."""
-        for client in self._demand.members(self.unplanned & owners):
+    def not_held(self, agent: Agent) -> Resources:
+        """Return what is free on the agent, less what is held."""
+        if (request := agent.held_for) is None:
+            return agent.free
+        pool = self._stages.cut.usable(request.client, agent, agent.free)
+        return agent.free - (agent.free & request.slot.take(pool, self._by_client[request.client].slots[agent]))
+
+    def update(self, agent: Agent) -> None:
+        """Count again what is held on the agent, after a change in what is free."""
+        if (request := agent.held_for) is None:
+            return
+        hold, pool = self._by_client[request.client], self._choice.obtainable(request, agent)
+        amount = self._vectors.measure(request.slot.take(pool, hold.slots[agent]))[1]
+        if not self._vectors.fits(amount, hold.held.get(agent, amount)):
+            hold.progressed.add(agent)
+        hold.total += amount - hold.held.get(agent, 0)
+        hold.held[agent], hold.reclaimed = amount, False
+        if request.slot.count(pool) < hold.slots[agent]:
+            hold.short[agent] = None
+        else:
+            hold.short.pop(agent, None)
+
+    def slots_freed(self, request: Request, agent: Agent, free_slots: int) -> None:
+        """Hold slots that are free now in place of some that the request's hold still waits for."""
+        if (hold := self._hold_of(request)) is None:
+            return
+        if agent.held_for not in (None, request) or request.new_placement().site_key(agent) != hold.site:
+            return
+        twin = None if request.distinct is None else hold.by_value.get(agent.facts.values[request.distinct])
+        while hold.short and (spare := min(free_slots, request.most_per_agent) - hold.slots.get(agent, 0)) > 0:
+            if (other := twin or next(reversed(hold.short))) not in hold.short or other is agent:
+                return
+            lacking = hold.slots[other] - request.slot.count(self._choice.obtainable(request, other))
+            moved = max(0, min(spare, lacking))
+            self._assign(hold, other, hold.slots[other] - moved)
+            self._assign(hold, agent, hold.slots.get(agent, 0) + moved)
+
+    # Calls about requests and agents
+
+    def requests_changed(self, client: Client) -> None:
+        is_candidate = client in self._open and client not in self._by_client
+        self.candidates = switched(self.candidates, client.mask, is_candidate)
+
+    def transfer(self, framework: Framework) -> None:
+        """Pass each of the framework's holds to the first of its new requests that is equivalent to the old one."""
+        for client in framework.clients.values():
+            if (hold := self._by_client.get(client)) is not None:
+                hold.request = next((it for it in framework.requests if it.is_equivalent(hold.request)), hold.request)
+                for agent in hold.slots:
+                    agent.held_for = hold.request
+
+    def drop(self, request: Request | None) -> None:
+        """End the request's hold, if it has one."""
+        if request is None or (hold := self._hold_of(request)) is None:
+            return
+        del self._by_client[request.client]
+        self._review_at = None
+        for agent in list(hold.slots):
+            self._assign(hold, agent, 0)
+        self._state.quotas.note_more_room(request.client.role)
+        self.requests_changed(request.client)
+
+    def pause(self, framework: Framework) -> None:
+        """End the framework's holds, and make none for it for a while."""
+        framework.holds_paused_until = self._time.now + HOLD_PAUSE_SECONDS
+        for client in framework.clients.values():
+            if client in self._by_client:
+                self.drop(self._by_client[client].request)
+
+    def total_changed(self, agent: Agent) -> None:
+        request = agent.held_for
+        if request and self._stages.feasibility.capacity(request, agent) < self._by_client[request.client].slots[agent]:
+            self.drop(request)
+
+    def retry_infeasible(self) -> None:
+        if self._infeasible:
+            self._retry_later(self._infeasible)
+            self._infeasible = 0
+
+    # Calls from lending
+
+    def hold_for_gangs(self, owners: int) -> None:
+        """Give holds to the gangs of these clients at once, since what a guarantee's owner lacks may be lent out."""
+        for client in self._state.clients.members(self.candidates & owners):
             if (request := self._waiting(client)) is not None and request.is_gang:
                 self._attempt(client, [])
 
-    def visible(self, agent: Agent) -> Resources:
-        """What is free, without what is set aside."""
-        if (plan := agent.plan) is None:
-            return agent.free
-        pool = self._cutter.usable(plan.request.client, agent, agent.free)
-        return agent.free - (agent.free & plan.request.slot.take(pool, plan.slots[agent]))
+    def to_reclaim(self, is_wanted: Callable[[Request], bool]) -> Iterator[tuple[Request, Agent, int]]:
+        """Yield the slots of each hold that lacks only lent resources. A hold is yielded again only if it changes."""
+        for hold in list(self._by_client.values()):
+            if not (hold.short or hold.reclaimed) and is_wanted(hold.request):
+                hold.reclaimed = True
+                for agent, slots in list(hold.slots.items()):
+                    yield hold.request, agent, slots
 
-    def update(self, plan: Plan, agent: Agent) -> None:
-        slot, slots, pool = plan.request.slot, plan.slots[agent], self.chooser.obtainable(plan.request, agent)
-        firm = self._lanes.measure(slot.take(pool, slots))[1]
-        if not self._lanes.fits(firm, plan.aside.get(agent, firm)):
-            plan.progressed.add(agent)
-        plan.set_aside(agent, firm)
-        plan.reclaimed = False
-        if slot.count(pool) < slots:
-            plan.short[agent] = None
-        else:
-            plan.short.pop(agent, None)
+    # Calls from the loop
 
-    def swap_in(self, plan: Plan, agent: Agent, free_slots: int) -> None:
-        """Slots that are free now take the place of some that the plan still waits for."""
-        request = plan.request
-        if agent.plan not in (None, plan) or request.placement().site_key(agent) != plan.site:
-            return
-        twin = None if request.distinct is None else plan.by_value.get(agent.facts.values[request.distinct])
-        while plan.short and (spare := min(free_slots, request.most_per_agent) - plan.slots.get(agent, 0)) > 0:
-            if (other := twin or next(reversed(plan.short))) not in plan.short or other is agent:
-                return
-            lacking = plan.slots[other] - request.slot.count(self.chooser.obtainable(request, other))
-            moved = max(0, min(spare, lacking))
-            self._assign(plan, other, plan.slots[other] - moved)
-            self._assign(plan, agent, plan.slots.get(agent, 0) + moved)
-
-    def drop(self, plan: Plan) -> None:
-        client = plan.request.client
-        del self.plans[client]
-        self._review_at = None
-        for agent in list(plan.slots):
-            self._assign(plan, agent, 0)
-        self._quotas.loosen(client.role)
-        self.follow(client)
-
-    def pause(self, framework: Framework) -> None:
-        framework.nothing_aside_until = self._agenda.now + PAUSE_SECONDS
-        for client in framework.clients.values():
-            if client in self.plans:
-                self.drop(self.plans[client])
-
-    def review(self) -> None:
-        if self.next_time() > (now := self._agenda.now):
+    def fire_timers(self) -> None:
+        if self.next_time() > (now := self._time.now):
             return
         if self._retry_at <= now:
-            for client in self._demand.members(self._put_off & self._demand.asking):
-                self.follow(client)
-            self._put_off, self._retry_at, self.chooser.examined = 0, inf, 0
-        for client, plan in list(self.plans.items()) if self.next_time() <= now else ():
-            if self.plans.get(client) is not plan or plan.next_time() > now:
+            for client in self._state.clients.members(self._put_off & self._state.clients.requesting):
+                self.requests_changed(client)
+            self._put_off, self._retry_at, self._choice.examined = 0, inf, 0
+        for client, hold in list(self._by_client.items()) if self.next_time() <= now else ():
+            if self._by_client.get(client) is not hold or hold.next_time() > now:
                 continue
-            if plan.ends_at <= now:
+            if hold.ends_at <= now:
                 self.pause(client.framework)
             else:
-                self._leave_stuck_agents(plan)
+                self._leave_stalled_agents(hold)
 
     def next_time(self) -> float:
         if self._review_at is None:
-            self._review_at = min([plan.next_time() for plan in self.plans.values()], default=inf)
+            self._review_at = min([hold.next_time() for hold in self._by_client.values()], default=inf)
         return min(self._retry_at, self._review_at)
 
+    def check_invariants(self) -> None:
+        for client, hold in self._by_client.items():
+            request = hold.request
+            require(request in self._state.requests.open and request.client is client, "a hold has no open request")
+            require(sum(hold.slots.values()) == request.at_once, "a hold is not for a whole answer")
+            require(all(it.held_for is request and it.active for it in hold.slots), "a hold has a foreign agent")
+            require(hold.total == sum(hold.held.values()), "a hold's total is wrong")
+        for agent in self._state.agents.by_id.values():
+            require(agent.held_for is None or self._hold_of(agent.held_for), "an agent's hold is gone", agent=agent.id)
+
+    def _hold_of(self, request: Request) -> Hold | None:
+        hold = self._by_client.get(request.client)
+        return hold if hold is not None and hold.request is request else None
+
     def _waiting(self, client: Client) -> Request | None:
-        requests = self._open.get(client, ())
-        return next((it for it in requests if it.search is None and not self._survey.is_hopeless(it)), None)
+        """Return the client's first request that has finished its search and could fit."""
+        is_infeasible = self._stages.feasibility.is_infeasible
+        return next((it for it in self._open.get(client, ()) if it.search is None and not is_infeasible(it)), None)
 
     def _yields_to(self, client: Client, winner: Client) -> bool:
-        """It has its part of a guarantee that the two share, and the winner has not."""
-        demand, delegation, top = self._demand, self._cutter.delegation, client.role.path[-2]
+        """Whether the two share a parent's guarantee, and the client has its part while the winner has not."""
+        part_left, top = self._stages.delegation.part_left, client.role.top
         if not (top.children and top.guarantee and winner.mask & top.mask):
             return False
-        claimants = without(demand.offerable, demand.idle) | demand.asking
-        # Either may be idle or suppressed, and has no part to be reckoned unless it counts as a claimant.
-        has_its_part = delegation.left(client.role, claimants | client.mask) == 0
-        return has_its_part and bool(delegation.left(winner.role, claimants | winner.mask))
+        claimants = self._state.clients.with_demand()
+        # Either may be idle or suppressed, and has a part only if it counts as a claimant.
+        has_its_part = part_left(client.role, claimants | client.mask) == 0
+        return has_its_part and bool(part_left(winner.role, claimants | winner.mask))
 
     def _attempt(self, client: Client, likely: list[Agent]) -> None:
         if (request := self._waiting(client)) is None:
-            self.unplanned = without(self.unplanned, client.mask)
-            self._hopeless |= client.mask
-        elif not self._may_set_aside(request):
-            self._put_off_for_now(client.mask)
+            self.candidates = without(self.candidates, client.mask)
+            self._infeasible |= client.mask
+        elif not self._may_hold(request):
+            self._retry_later(client.mask)
         elif not self._make_room(client):
-            self._put_off_for_now(self.unplanned)
+            self._retry_later(self.candidates)
         else:
-            now, patience = self._agenda.now, FIRST_PATIENCE_INTERVALS * self._settings.allocation_interval
-            plan = Plan(request, None, now + self._settings.set_aside_timeout, patience, now)
-            if not self._place(plan, likely) and not request.hopeless:
-                self._put_off_for_now(client.mask)
+            now, settings = self._time.now, self._state.settings
+            stall_seconds = HOLD_STALL_INTERVALS * settings.allocation_interval
+            hold = Hold(request, None, now + settings.set_aside_timeout, stall_seconds, now)
+            if not self._place(hold, likely) and not request.infeasible:
+                self._retry_later(client.mask)
 
-    def _may_set_aside(self, request: Request) -> bool:
-        client, need = request.client, request.need * request.at_once
+    def _may_hold(self, request: Request) -> bool:
+        client, need, quotas = request.client, request.need * request.at_once, self._state.quotas
         # A pause does not keep an owner from its guarantee, where only borrowers are in the way.
-        entitled = self._lanes.support(self._quotas.entitlement(client.role))
-        by_right = need & entitled & self._lanes.support(client.role.path[-1].borrowed)
-        paused = client.framework.nothing_aside_until > self._agenda.now
-        return bool(by_right or not paused) and self._quotas.could_allow(client, need)
+        entitled = self._vectors.lanes_of(quotas.entitlement(client.role))
+        by_guarantee = need & entitled & self._vectors.lanes_of(self._state.roles.root.borrowed)
+        paused = client.framework.holds_paused_until > self._time.now
+        return bool(by_guarantee or not paused) and quotas.could_allow(client, need)
 
     def _make_room(self, client: Client) -> bool:
-        if len(self.plans) >= MAX_PLANS:
-            if (behind := next((it for it in self.plans.values() if self._may_displace(client, it)), None)) is None:
+        if len(self._by_client) >= MAX_HOLDS:
+            if (
+                behind := next((it for it in self._by_client.values() if self._may_displace(client, it)), None)
+            ) is None:
                 return False
             self._displace(behind)
         return True
 
-    def _may_displace(self, client: Client, plan: Plan) -> bool:
-        """In a tree, who is ahead depends on who else has demand, so two could displace each other without end."""
-        has_lost = client.displaced_at == self._agenda.now or client.mask & plan.displaced
-        return not has_lost and self._precedence.is_ahead(client, plan.request.client)
+    def _may_displace(self, client: Client, hold: Hold) -> bool:
+        # In a tree, who is ahead depends on who else has demand, so two clients could displace each other without end.
+        has_lost = client.displaced_at == self._time.now or client.mask & hold.displaced
+        return not has_lost and self._order.is_ahead(client, hold.request.client)
 
-    def _displace(self, plan: Plan) -> None:
-        plan.request.client.displaced_at = self._agenda.now
-        self.drop(plan)
+    def _displace(self, hold: Hold) -> None:
+        hold.request.client.displaced_at = self._time.now
+        self.drop(hold.request)
 
-    def _place(self, plan: Plan, likely: Iterable[Agent]) -> bool:
-        """Choose its agents anew. It may take them from plans that are behind it in fair order."""
-        request, client = plan.request, plan.request.client
-        outranks = cache(lambda other: other is plan or self._may_displace(client, other))
+    def _place(self, hold: Hold, likely: Iterable[Agent]) -> bool:
+        """Choose the hold's agents afresh. It may take them from holds that are behind it in fair order."""
+        request, client, holds = hold.request, hold.request.client, self._by_client
+        outranks = cache(lambda other: other is request or self._may_displace(client, holds[other.client]))
         found = [agent for site in request.found.sites.values() for agent in site.agents] if request.found else []
-        choice = self.chooser.choose(
+        choice = self._choice.choose(
             request,
-            (*likely, *found, *{loan.agent: None for loan in reversed(self._ledger.loans)}),
-            lambda agent: agent not in plan.tried and (agent.plan is None or outranks(agent.plan)),
+            (*likely, *found, *{loan.agent: None for loan in reversed(self._state.ledger.loans)}),
+            lambda agent: agent not in hold.tried and (agent.held_for is None or outranks(agent.held_for)),
         )
         if choice is None:
             return False
-        for agent in list(plan.slots):
-            self._assign(plan, agent, 0)
-        plan.site, slots = choice
+        for agent in list(hold.slots):
+            self._assign(hold, agent, 0)
+        hold.site, slots = choice
+        holds[client], self._review_at = hold, None
         for agent, count in slots.items():
-            if agent.plan is not None:
-                plan.displaced |= agent.plan.displaced | agent.plan.request.client.mask
-                self._displace(agent.plan)
-            self._assign(plan, agent, count)
-        self.plans[client], self._review_at = plan, None
-        self._precedence.win_ties(client)
-        self.follow(client)
+            if agent.held_for is not None:
+                loser = holds[agent.held_for.client]
+                hold.displaced |= loser.displaced | loser.request.client.mask
+                self._displace(loser)
+            self._assign(hold, agent, count)
+        self._stages.sorter.win_ties(client)
+        self.requests_changed(client)
         return True
 
-    def _leave_stuck_agents(self, plan: Plan) -> None:
-        """A task may never end. Patience doubles with each move, so that long tasks are outwaited all the same."""
-        if stuck := plan.short.keys() - plan.progressed:
-            plan.tried |= stuck
-            plan.patience *= 2
-            if not self._place(plan, list(plan.slots)):
-                plan.tried.clear()
-        plan.progressed.clear()
-        plan.reviewed_at, self._review_at = self._agenda.now, None
+    def _leave_stalled_agents(self, hold: Hold) -> None:
+        """Move off agents whose tasks may never end. The wait doubles with each move, so long tasks are outwaited."""
+        if stalled := hold.short.keys() - hold.progressed:
+            hold.tried |= stalled
+            hold.stall_seconds *= 2
+            if not self._place(hold, list(hold.slots)):
+                hold.tried.clear()
+        hold.progressed.clear()
+        hold.reviewed_at, self._review_at = self._time.now, None
 
-    def _assign(self, plan: Plan, agent: Agent, slots: int) -> None:
-        if slots or agent in plan.slots:
-            plan.assign(agent, slots)
+    def _assign(self, hold: Hold, agent: Agent, slots: int) -> None:
+        """Set how many slots are held on the agent. Zero lets the agent go."""
+        distinct = hold.request.distinct
         if slots:
-            self.update(plan, agent)
+            agent.held_for, hold.slots[agent] = hold.request, slots
+            if distinct is not None:
+                hold.by_value[agent.facts.values[distinct]] = agent
+            self.update(agent)
+        elif agent in hold.slots:
+            agent.held_for = None
+            del hold.slots[agent]
+            hold.total -= hold.held.pop(agent)
+            hold.short.pop(agent, None)
+            hold.progressed.discard(agent)
+            if distinct is not None:
+                del hold.by_value[agent.facts.values[distinct]]
         if agent.free:
-            self._agenda.due[agent] = None
+            self._state.queue.mark_dirty(agent)
 
-    def _put_off_for_now(self, mask: int) -> None:
-        self.unplanned = without(self.unplanned, mask)
+    def _retry_later(self, mask: int) -> None:
+        self.candidates = without(self.candidates, mask)
         self._put_off |= mask
-        delay = self._settings.allocation_interval + self.chooser.examined * RETRY_SECONDS_PER_AGENT
-        self._retry_at = min(self._retry_at, self._agenda.now + delay)
+        delay = self._state.settings.allocation_interval + self._choice.examined * RETRY_SECONDS_PER_AGENT
+        self._retry_at = min(self._retry_at, self._time.now + delay)

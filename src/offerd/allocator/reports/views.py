@@ -3,22 +3,19 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from offerd.allocator.state.records import Client, Framework
-from offerd.allocator.state.roles import Quota, Role
-from offerd.allocator.tally import Tally
+from offerd.allocator.state import State
+from offerd.allocator.state.records import Client, Framework, Role
+from offerd.allocator.state.roles import Quota
+from offerd.allocator.state.structures.tally import Tally
 from offerd.model.resources.algebra import Quantities, Resources
-
-if TYPE_CHECKING:
-    from offerd.allocator.loop import Parts
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
+class Granted:
     used: Quantities
     offered: Quantities
-    share: float  # Of both together: the largest part of the cluster that they are of any resource.
+    share: float  # The dominant share of the two together.
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class RoleView:
     quota: Quota
     consumed: Quantities  # Reservations, and unreserved resources in use.
     reserved: Quantities
-    held: Held
+    held: Granted
     clients: list[Client]
     frameworks: list[Framework]
     filters: int
@@ -51,7 +48,7 @@ class RoleView:
 
 @dataclass(frozen=True, slots=True)
 class Totals:
-    """The first three include what is revocable."""
+    """`total`, `used` and `offered` include what is revocable."""
 
     total: Quantities
     used: Quantities
@@ -60,8 +57,8 @@ class Totals:
     revocable_used: Quantities
 
 
-def role_names(parts: "Parts") -> list[str]:
-    roles = parts.roles
+def role_names(state: State) -> list[str]:
+    roles = state.roles
     named = [name for name, role in roles.by_name.items() if role.own.clients or role.reservations]
     names = newest = {*named, *roles.quotas, *roles.weights}
     while newest := {name.rpartition("/")[0] for name in newest if "/" in name} - names:
@@ -69,53 +66,53 @@ def role_names(parts: "Parts") -> list[str]:
     return sorted(names)
 
 
-def role_view(parts: "Parts", name: str) -> RoleView:
-    roles = parts.roles
+def role_view(state: State, name: str) -> RoleView:
+    roles = state.roles
     weight, quota = roles.weights.get(name, 1.0), roles.quotas.get(name, Quota())
     if (role := roles.by_name.get(name)) is None:
-        return RoleView(name, weight, quota, {}, {}, held(parts, []), [], [], 0, 0.0)
+        return RoleView(name, weight, quota, {}, {}, granted(state, []), [], [], 0, 0.0)
     clients = _clients_below(role)
     return RoleView(
         name=name,
         weight=weight,
         quota=quota,
-        consumed=consumed(parts, role),
-        reserved=parts.lanes.unpack(role.reserved),
-        held=held(parts, clients),
+        consumed=consumed(state, name),
+        reserved=state.vectors.unpack(role.reserved),
+        held=granted(state, clients),
         clients=clients,
         frameworks=[
             client.framework
             for client in role.own.clients
             if client.allocations or name in client.framework.subscription.roles
         ],
-        filters=sum(len(client.refusals) for client in role.own.clients),
-        share=parts.shares.exact(role),
+        filters=sum(len(client.filters) for client in role.own.clients),
+        share=state.shares.exact(role),
     )
 
 
-def held(parts: "Parts", clients: Collection[Client]) -> Held:
-    unpack, whole, used = parts.lanes.unpack, sum(it.held for it in clients), sum(it.used for it in clients)
-    return Held(unpack(used), unpack(whole - used), parts.shares.of_cluster(whole))
+def granted(state: State, clients: Collection[Client]) -> Granted:
+    unpack, whole, used = state.vectors.unpack, sum(it.granted for it in clients), sum(it.used for it in clients)
+    return Granted(unpack(used), unpack(whole - used), state.shares.of_cluster(whole))
 
 
-def consumed(parts: "Parts", role: Role | None) -> Quantities:
-    """Without offers, as operators see it."""
-    if role is None:
+def consumed(state: State, name: str) -> Quantities:
+    """Return the role's consumption as operators see it, which is without offers."""
+    if (role := state.roles.by_name.get(name)) is None:
         return {}
-    offered = sum(offer.firm for client in _clients_below(role) for offer in client.offers) if role.held else 0
-    return parts.lanes.unpack(role.consumed - offered)
+    offered = sum(offer.plain for client in _clients_below(role) for offer in client.offers) if role.granted else 0
+    return state.vectors.unpack(role.consumed - offered)
 
 
 def _clients_below(role: Role) -> list[Client]:
     return [client for it in role.subtree() for client in it.own.clients] if role.mask else []
 
 
-def totals(parts: "Parts") -> Totals:
-    unpack, ledger = parts.lanes.unpack, parts.ledger
+def totals(state: State) -> Totals:
+    unpack, cluster = state.vectors.unpack, state.totals
     return Totals(
-        total=unpack(parts.shares.total),
-        used=unpack(ledger.used),
-        offered=unpack(parts.roles.root.held - ledger.used),
-        revocable_total=unpack(parts.shares.total - parts.quotas.capacity),
-        revocable_used=unpack(ledger.revocable_used),
+        total=unpack(cluster.total),
+        used=unpack(cluster.used),
+        offered=unpack(state.roles.root.granted - cluster.used),
+        revocable_total=unpack(cluster.total - cluster.capacity),
+        revocable_used=unpack(cluster.revocable_used),
     )

@@ -1,169 +1,180 @@
-"""What stands between a framework, a role or a request and an offer.
+"""Why a framework, a role or a request gets no offer.
 
-Each agent is judged by the predicates that allocate, and the verdicts are then summed up.
+Each agent gets a *verdict* from the same stages that allocate, and `reasons.py` sums the verdicts up.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
-from offerd.allocator.changes.activity import DECLINES_UNTIL_IDLE
+from offerd.allocator.constants import DECLINES_UNTIL_IDLE
+from offerd.allocator.holds.manager import Holds
 from offerd.allocator.reports.reasons import Reason, Reasons, counted, naming, reason
-from offerd.allocator.requests.reading import Request
-from offerd.allocator.state.filters import refusers
-from offerd.allocator.state.records import Agent, Client, Framework
-from offerd.allocator.state.subscription import SMALL_EFFORT, meets
+from offerd.allocator.stages import Stages
+from offerd.allocator.state import State
+from offerd.allocator.state.filters import filtered
+from offerd.allocator.state.records import Agent, Client, Framework, Request
+from offerd.allocator.state.subscription import SMALL_MATCH_COST, meets
 from offerd.model.errors import NotFoundError
 from offerd.model.resources.algebra import Resources
+from offerd.model.slots.placement import find_obstacle
 
-if TYPE_CHECKING:
-    from offerd.allocator.loop import Parts
-
-MAX_JUDGED = 3000  # Verdicts on agents in one answer. Past that, counts are of an even sample.
+MAX_JUDGED = 3000  # Verdicts on agents in one answer. Past that, counts are estimated from an even sample.
 MAX_GLANCED = 200
-MAX_SUBJECTS = 20  # Clients, and requests of each.
+MAX_SUBJECTS = 20  # Clients in one answer, and requests of each.
 
 
-def about_framework(parts: "Parts", framework: Framework, request_name: str | None) -> list[Reason]:
-    if request_name is not None:
-        if (request := next((it for it in framework.requests if it.name == request_name), None)) is None:
-            raise NotFoundError(f"Framework {framework.name!r} has no request named {request_name!r}")
-        return _labelled(request.client, _about_request(parts, request, MAX_JUDGED))
-    if not framework.subscription.roles:
-        return [reason("no_roles", "The framework has not subscribed to any role.")]
-    return _about_clients(
-        parts, [framework.clients[it] for it in framework.subscription.roles if it in framework.clients]
-    )
+class Explainer:
+    def __init__(self, state: State, stages: Stages, holds: Holds) -> None:
+        self._state, self._stages, self._holds = state, stages, holds
 
+    def about_framework(self, framework: Framework, request_name: str | None) -> list[Reason]:
+        if request_name is not None:
+            if (request := next((it for it in framework.requests if it.name == request_name), None)) is None:
+                raise NotFoundError(f"Framework {framework.name!r} has no request named {request_name!r}")
+            return _labelled(request.client, self._about_request(request, MAX_JUDGED))
+        if not (roles := framework.subscription.roles):
+            return [reason("no_roles", "The framework has not subscribed to any role.")]
+        return self._about_clients([framework.clients[it] for it in roles if it in framework.clients])
 
-def glance_at_request(parts: "Parts", request: Request) -> list[Reason]:
-    return _labelled(request.client, _about_request(parts, request, MAX_GLANCED))
+    def glance_at_request(self, request: Request) -> list[Reason]:
+        return _labelled(request.client, self._about_request(request, MAX_GLANCED))
 
+    def about_role(self, name: str) -> list[Reason]:
+        role = self._state.roles.by_name.get(name)
+        below = self._state.clients.members(role.mask if role else 0)
+        if not (clients := [it for it in below if it.role.name in it.framework.subscription.roles]):
+            return [reason("no_frameworks", f"No framework is subscribed to role '{name}' or below it.", role=name)]
+        return self._about_clients(clients[::-1])
 
-def about_role(parts: "Parts", name: str) -> list[Reason]:
-    role = parts.roles.by_name.get(name)
-    clients = [
-        it for it in parts.demand.members(role.mask if role else 0) if it.role.name in it.framework.subscription.roles
-    ]
-    if not clients:
-        return [reason("no_frameworks", f"No framework is subscribed to role '{name}' or below it.", role=name)]
-    return _about_clients(parts, clients[::-1])
+    def never(self, request: Request) -> Reason | None:
+        """Return why even an empty cluster could not answer a request that is not open, quota included."""
+        vectors, client = self._state.vectors, request.client
+        self._stages.feasibility.prepare(request)
+        if obstacle := self._obstacle(request):
+            return obstacle
+        need = request.need * request.at_once
+        needs = f"The request needs {counted(request.at_once, 'slot')} of {request.slot.resources}"
+        unreserved = vectors.beyond(need, client.role.top.reserved)
+        for role in client.role.quota_path:
+            if not vectors.fits(unreserved & role.limited, role.limit):
+                return reason("limit", f"{needs}, which is more than the limit of role '{role.name}'.")
+        if client.framework.subscription.revocable or self._state.quotas.could_allow(client, need - client.granted):
+            return None
+        return reason("guarantee", f"{needs}, which is more than the guarantees of other roles leave.")
 
+    def _about_clients(self, clients: list[Client]) -> list[Reason]:
+        shown, reasons = clients[:MAX_SUBJECTS], []
+        for client in shown:
+            reasons += _labelled(client, self._about_client(client, MAX_JUDGED // len(shown)))
+        if left := len(clients) - len(shown):
+            reasons.append(reason("left_out", f"{left} more frameworks or roles are not explained.", count=left))
+        return reasons
 
-def never(parts: "Parts", request: Request) -> Reason | None:
-    """Why it could not be answered even on an empty cluster."""
-    client = request.client
-    request.need = parts.lanes.known(request.slot.quantities)
-    request.anchor = parts.survey.best_anchor(request)
-    if obstacle := Reasons(parts, client).obstacle(request, lambda agent: _barrier(parts, client, agent)):
-        return obstacle
-    need, wanted = request.need * request.at_once, f"{counted(request.at_once, 'slot')} of {request.slot.resources}"
-    firm = parts.lanes.beyond(need, client.role.path[-2].reserved)
-    for role in client.role.ruled:
-        if not parts.lanes.fits(firm & role.limited, role.limit):
-            return reason("limit", f"It needs {wanted}, which is more than the limit of role '{role.name}'.")
-    if client.framework.subscription.revocable or parts.quotas.could_allow(client, need - client.held):
-        return None
-    return reason("guarantee", f"It needs {wanted}, which is more than the guarantees of other roles leave.")
+    def _about_client(self, client: Client, most: int) -> Iterator[Reason]:
+        framework, clients, role = client.framework, self._state.clients, client.role.name
+        if not framework.active:
+            yield reason("inactive", "The framework is disconnected or deactivated, so it is offered nothing.")
+            return
+        if offers := len(client.offers):
+            yield reason("has_offers", f"The framework has not answered {counted(offers, 'offer')}.", offers=offers)
+        if client.mask & clients.goes_last:
+            message = (
+                "The framework left an offer unanswered that another wanted, so it goes last until it answers one."
+            )
+            yield reason("goes_last", message)
+        requests = list(islice(self._state.requests.open.by_client.get(client, ()), MAX_SUBJECTS))
+        most //= len(requests) + 1
+        for request in requests:
+            yield from self._about_request(request, most)
+        if not client.mask & clients.offerable:
+            if not requests:
+                message = f"The framework has suppressed offers for role '{role}', and requests nothing."
+                yield reason("suppressed", message)
+            return
+        if client.mask & clients.idle:
+            message = f"The framework has declined {DECLINES_UNTIL_IDLE} or more offers in a row, so it takes turns"
+            message += " with other idle frameworks until it launches, requests or revives."
+            yield reason("idle", message, declines=framework.declines)
+        reasons, verdicts = Reasons(self._state, self._stages, client), defaultdict(list)
+        most = most * SMALL_MATCH_COST // max(framework.subscription.match_costs.get(role, 0), SMALL_MATCH_COST)
+        for agent in reasons.sample(self._state.agents.by_id.values(), most):
+            verdicts[self._barrier(client, agent) or self._offer_verdict(client, agent)].append(agent)
+        yield from reasons.sum_up(verdicts, None)
 
+    def _about_request(self, request: Request, most: int) -> Iterator[Reason]:
+        agents, most = self._state.agents.having(request.anchor), request.most_agents(most)
+        can_see_all = request.match_cost <= SMALL_MATCH_COST or len(agents) <= most
+        if not request.missing:
+            found = [
+                reason("answered", f"All {counted(request.count, 'slot')} have been offered.", slots=request.count)
+            ]
+        elif can_see_all and (obstacle := self._obstacle(request)):
+            found = [obstacle]
+        else:
+            reasons, verdicts = Reasons(self._state, self._stages, request.client), defaultdict(list)
+            for agent in reasons.sample(agents, most):
+                is_candidate = request.admits(agent) and not self._barrier(request.client, agent)
+                if is_candidate and self._stages.feasibility.capacity(request, agent):
+                    verdict, _ = self._verdict(request.client, request, agent, lambda it: request.slot.count(it) > 0)
+                    verdicts[verdict].append(agent)
+            found = [*reasons.progress(request), *reasons.sum_up(verdicts, request)]
+        return (it | {"request": request.name or ""} for it in found)
 
-def _about_clients(parts: "Parts", clients: list[Client]) -> list[Reason]:
-    shown, reasons = clients[:MAX_SUBJECTS], []
-    for client in shown:
-        reasons += _labelled(client, _about_client(parts, client, MAX_JUDGED // len(shown)))
-    if left_out := len(clients) - len(shown):
-        reasons.append(reason("left_out", f"{left_out} more frameworks or roles are not explained.", count=left_out))
-    return reasons
+    def _obstacle(self, request: Request) -> Reason | None:
+        """Return why the agents could not answer the request even if they were empty."""
+        client, barred = request.client, Counter[str]()
+
+        def usable_totals() -> Iterator[tuple[Agent, Resources]]:
+            for agent in filter(request.admits, self._state.agents.having(request.anchor)):
+                if (code := self._barrier(client, agent)) is None:
+                    yield agent, self._stages.cut.usable(client, agent, agent.total)
+                else:
+                    barred[code] += 1
+
+        needs_one_site = None not in (request.same, request.distinct) and not request.same_value
+        wanted = request.missing if request.is_gang or needs_one_site else 1
+        obstacle = find_obstacle(request.slot, wanted, request.new_placement(), usable_totals())
+        return obstacle and Reasons(self._state, self._stages, client).obstacle(request, obstacle, wanted, barred)
+
+    def _barrier(self, client: Client, agent: Agent) -> str | None:
+        """Return why the client cannot be offered the agent, whatever is free on it."""
+        if not agent.active:
+            return "agent_inactive"
+        if not self._stages.eligible.capable(agent, client.mask):
+            return "gpu_agent" if agent.gpu and not client.framework.subscription.gpus else "remote_agent"
+        return None if self._stages.eligible.admits(client, agent) else "constraints"
+
+    def _offer_verdict(self, client: Client, agent: Agent) -> str:
+        verdict, cut = self._verdict(client, None, agent, lambda pool: meets(pool, client.minimum))
+        if verdict != "available":
+            return verdict
+        if filtered(agent, cut, client.mask):
+            return "refused"
+        # A role at its limit is still offered the other resources, but no task fits in those.
+        return "quota" if client.mask & self._state.quotas.at_limit.mask else verdict
+
+    def _verdict(
+        self, client: Client, request: Request | None, agent: Agent, enough: Callable[[Resources], bool]
+    ) -> tuple[str, Resources]:
+        """Widen the pool from the client's cut to the agent's total, and name what stood in the way. Add the cut."""
+
+        def has_enough(pool: Resources) -> bool:
+            return enough(self._stages.cut.usable(client, agent, pool))
+
+        not_held = agent.free if agent.held_for is request else self._holds.not_held(agent)
+        cut = self._stages.cut.within_quota(client, agent, not_held)
+        if enough(cut):
+            return "available" if self._stages.eligible.allowed(agent, client.mask) else "recovering", cut
+        if has_enough(not_held):
+            return "quota", cut
+        if has_enough(agent.free):
+            return "set_aside", cut
+        if has_enough(Resources.sum([agent.free, *(offer.taken for offer in agent.offers)])):
+            return "held_in_offers", cut
+        return "reserved" if enough(agent.free) or not has_enough(agent.total) else "in_use", cut
 
 
 def _labelled(client: Client, reasons: Iterator[Reason]) -> list[Reason]:
     label = {"role": client.role.name} | naming(client.framework)
     return [it | label for it in reasons]
-
-
-def _about_client(parts: "Parts", client: Client, most: int) -> Iterator[Reason]:
-    framework, demand, reasons = client.framework, parts.demand, Reasons(parts, client)
-    if not framework.active:
-        yield reason("inactive", "The framework is disconnected or deactivated, so it is offered nothing.")
-        return
-    if offers := len(client.offers):
-        yield reason("has_offers", f"It holds {counted(offers, 'offer')} that it has not answered.", offers=offers)
-    if client.mask & demand.last:
-        yield reason("goes_last", "An offer that it did not answer was contested. It goes last until it answers one.")
-    requests = list(islice(parts.board.open.by_client.get(client, ()), MAX_SUBJECTS))
-    most //= len(requests) + 1
-    for request in requests:
-        yield from _about_request(parts, request, most)
-    if not client.mask & demand.offerable:
-        if not requests:
-            yield reason("suppressed", f"It has suppressed offers for role '{client.role.name}', and requests nothing.")
-        return
-    if client.mask & demand.idle:
-        message = f"It has declined {DECLINES_UNTIL_IDLE} or more offers in a row, so it takes turns with other idle"
-        yield reason(
-            "idle", f"{message} frameworks until it launches, requests or revives.", declines=framework.declines
-        )
-    verdicts = defaultdict(list)
-    most = most * SMALL_EFFORT // max(framework.subscription.efforts.get(client.role.name, 0), SMALL_EFFORT)
-    for agent in reasons.sample(parts.survey.agents.values(), most):
-        verdicts[_barrier(parts, client, agent) or _offer_verdict(parts, client, agent)].append(agent)
-    yield from reasons.sum_up(verdicts, None)
-
-
-def _about_request(parts: "Parts", request: Request, most: int) -> Iterator[Reason]:
-    reasons, most = Reasons(parts, request.client), request.most_agents(most)
-    can_see_all = request.effort <= SMALL_EFFORT or len(parts.survey.having(request.anchor)) <= most
-    if not request.missing:
-        found = [reason("answered", f"All {counted(request.count, 'slot')} have been offered.", slots=request.count)]
-    elif can_see_all and (obstacle := reasons.obstacle(request, lambda agent: _barrier(parts, request.client, agent))):
-        found = [obstacle]
-    else:
-        verdicts = defaultdict(list)
-        for agent in reasons.sample(parts.survey.having(request.anchor), most):
-            if request.admits(agent) and not _barrier(parts, request.client, agent):
-                verdicts[_slot_verdict(parts, request, agent)].append(agent)
-        verdicts.pop("too_large", None)
-        found = [*reasons.progress(request), *reasons.sum_up(verdicts, request)]
-    return (it | {"request": request.name or ""} for it in found)
-
-
-def _barrier(parts: "Parts", client: Client, agent: Agent) -> str | None:
-    """Why the client cannot be offered the agent, whatever is free on it."""
-    if not agent.active:
-        return "agent_inactive"
-    if not parts.demand.capable(agent, client.mask):
-        return "gpu_agent" if agent.gpu and not client.framework.subscription.gpus else "remote_agent"
-    return None if parts.cutter.admits(client, agent) else "constraints"
-
-
-def _offer_verdict(parts: "Parts", client: Client, agent: Agent) -> str:
-    verdict, cut = _verdict(parts, client, None, agent, lambda pool: meets(pool, client.minimum))
-    if verdict == "available" and client.mask & parts.quotas.capped.mask:
-        verdict = verdict if refusers(agent, cut, client.mask) else "quota"  # It is offered only what no task fits in.
-    return "refused" if verdict == "available" and refusers(agent, cut, client.mask) else verdict
-
-
-def _slot_verdict(parts: "Parts", request: Request, agent: Agent) -> str:
-    if not parts.survey.capacity(request, agent):
-        return "too_large"
-    return _verdict(parts, request.client, request, agent, lambda pool: request.slot.count(pool) > 0)[0]
-
-
-def _verdict(
-    parts: "Parts", client: Client, request: Request | None, agent: Agent, enough: Callable[[Resources], bool]
-) -> tuple[str, Resources]:
-    """The first step from the agent's total to the client's cut that leaves too little."""
-    cutter = parts.cutter
-    own_plan = agent.plan is not None and agent.plan.request is request
-    visible = agent.free if own_plan else parts.planner.visible(agent)
-    cut = cutter.cut(client, agent, visible)
-    if enough(cut):
-        return "available" if cutter.allowed(agent, client.mask) else "recovering", cut
-    if enough(cutter.usable(client, agent, visible)):
-        return "quota", cut
-    if enough(cutter.usable(client, agent, agent.free)):
-        return "set_aside", cut
-    if enough(cutter.usable(client, agent, Resources.sum([agent.free, *(offer.taken for offer in agent.offers)]))):
-        return "held_in_offers", cut
-    return "reserved" if enough(agent.free) or not enough(cutter.usable(client, agent, agent.total)) else "in_use", cut

@@ -1,236 +1,236 @@
-"""Answering requests. A new one searches the parked agents once; after that, agents that change come to it."""
+"""Answering requests.
 
-from collections.abc import Iterator
+A new request *searches* the unwanted agents once, and marks those that may fit as dirty. After that it takes part in
+the round of each agent that changes. A gang notes its free slots agent by agent, and is answered when they add up.
+"""
+
+from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import islice
+from itertools import chain, islice, zip_longest
 
-from offerd.allocator.holds.manager import Planner
-from offerd.allocator.placement import Site
-from offerd.allocator.requests.feasibility import Survey
-from offerd.allocator.requests.reading import Request
-from offerd.allocator.stages.commit import Desk
-from offerd.allocator.stages.cut import Cutter
-from offerd.allocator.stages.order import Precedence
-from offerd.allocator.state.agent_queue import Agenda
-from offerd.allocator.state.quotas import Quotas
-from offerd.allocator.state.records import Agent, Client, Framework
-from offerd.allocator.state.request_index import Board, Pile
-from offerd.allocator.state.vectors import Lanes, Packed
+from offerd.allocator.constants import TURNS_PER_AGENT
+from offerd.allocator.holds.manager import Holds
+from offerd.allocator.stages import Stages
+from offerd.allocator.state import State
+from offerd.allocator.state.indexes import RequestSet
+from offerd.allocator.state.records import Agent, Client, Framework, Request
+from offerd.model.constraints import HOSTNAME, Selector
 from offerd.model.resources.algebra import Resources
+from offerd.model.slots.placement import Site
 
-TURNS_FOR_SMALL_SLOTS = 32  # Where very many fit, a turn takes this part of them, and not just one.
 SCAN_SLICE = 64  # Agents that a search passes over in one go.
-SCAN_STEPS = 4  # What that costs in steps of the allocator's budget, and ten times that for each constraint.
+SCAN_STEPS = 4  # What that costs in steps of the slice's budget. Each constraint adds ten times as much.
 
 
 class Matcher:
-    def __init__(
-        self,
-        lanes: Lanes,
-        quotas: Quotas,
-        agenda: Agenda,
-        desk: Desk,
-        precedence: Precedence,
-        cutter: Cutter,
-        survey: Survey,
-        board: Board,
-        planner: Planner,
-    ) -> None:
-        self._lanes, self._quotas, self._agenda, self._desk = lanes, quotas, agenda, desk
-        self._precedence, self._cutter, self._survey = precedence, cutter, survey
-        self._board, self._planner = board, planner
-        self.searching = Pile()
-        self._departures = 0  # Of agents, since waiting gangs last forgot them.
+    def __init__(self, state: State, stages: Stages, holds: Holds) -> None:
+        self._vectors, self._agents, self._queue, self._index = state.vectors, state.agents, state.queue, state.requests
+        self._order, self._cut, self._commit = stages.order, stages.cut, stages.commit
+        self._ledger, self._feasibility, self._holds = state.ledger, stages.feasibility, holds
+        self.searching = RequestSet()
+        self._departures = 0  # Agents that have left since waiting gangs last forgot such agents.
+
+    # Opening and closing
 
     def replace(self, framework: Framework, requests: list[Request]) -> None:
-        """A request that is sent again, perhaps with another count, keeps what was set aside for it if it can.
-
-        Nor does it search again: what the last search passed over comes to it when that changes.
-        """
-        plans = self._planner.plans
-        kept = [plans[client] for client in framework.clients.values() if client in plans]
+        """Replace the framework's requests. One that repeats an old one keeps its hold, and does not search again."""
         old, framework.requests = framework.requests, requests
-        reopened = set(self._desk.reopened)  # Their next search has yet to begin.
+        reopened = set(self._commit.reopened)  # Their next search has yet to begin.
         waiting = (it for it in old if it.missing and it not in reopened)
         searched = {(it.need, it.at_once): it for it in waiting if not (it.search or it.taken_values)}
         for request in requests:
-            request.need = self._lanes.known(request.slot.quantities)
-            request.client.last_launch = request.need  # It is the best guess at what comes next.
-            request.anchor = self._survey.best_anchor(request)
-            if (twin := searched.get((request.need, request.at_once))) is not None and request.waits_like(twin):
-                self._board.post(request)
+            self._feasibility.prepare(request)
+            self._ledger.note_request(request)
+            if (twin := searched.get((request.need, request.at_once))) is not None and request.is_equivalent(twin):
+                self._index.add(request)
                 request.found = twin.found
             else:
                 self.open(request)
-        for plan in kept:
-            plan.request = next((request for request in requests if request.waits_like(plan.request)), plan.request)
+        self._holds.transfer(framework)
         for request in old:
-            self.cancel(request)
+            self._cancel(request)
 
-    def cancel(self, request: Request) -> None:
-        request.replaced = True
-        self._close(request)
+    def cancel_in_roles_left(self, framework: Framework) -> None:
+        for request in framework.requests:
+            if request.client.role.name not in framework.subscription.roles:
+                self._cancel(request)
+        framework.requests = [request for request in framework.requests if not request.replaced]
 
     def open(self, request: Request) -> None:
-        """Or search anew for one that is open."""
+        """Open the request if it is not open, and start its search from the beginning."""
         if request.replaced:
             return
-        if request not in self._board.open:
-            self._board.post(request)
-        if (plan := self._planner.plans.get(request.client)) and plan.request is request:
-            self._planner.drop(plan)
-        request.found = request.placement() if request.is_gang else None
+        if request not in self._index.open:
+            self._index.add(request)
+        self._holds.drop(request)
+        request.found = request.new_placement() if request.is_gang else None
         request.search = self._scan(request)
         self.searching.add(request)
 
-    def search_anew(self) -> None:
-        for requests in list(self._board.open.by_client.values()):
+    def restart_searches(self) -> None:
+        for requests in list(self._index.open.by_client.values()):
             for request in list(requests):
                 self.open(request)
 
+    def agents_changed(self) -> None:
+        """Agents have changed, or who may have them, so a request that could never fit may fit now."""
+        self._feasibility.agents_changed()
+        self._holds.retry_infeasible()
+
     def agent_left(self) -> None:
-        """Waiting gangs may have noted it. They are gone through only when more agents have left than remain."""
+        """Make waiting gangs forget removed agents, but only once more agents have left than remain."""
         self._departures += 1
-        if self._departures > len(self._survey.agents):
+        if self._departures > len(self._agents.by_id):
             self._departures = 0
-            for requests in self._board.open.by_client.values():
+            for requests in self._index.open.by_client.values():
                 for request in requests:
                     if request.found:
-                        request.found.forget_inactive()
+                        request.found.keep_only(lambda agent: agent.active)
+
+    def _cancel(self, request: Request) -> None:
+        request.replaced = True
+        self._close(request)
+
+    def _close(self, request: Request) -> None:
+        if request in self._index.open:
+            self._index.remove(request)
+        self._holds.drop(request)
+        request.found = None
+        self._end_search(request)
+
+    # Searching
 
     def search(self) -> int:
-        """Take the search of the first client one agent further. Returns the steps that it took."""
-        client = self._precedence.first(self.searching.mask)[0]
+        """Take the search of the first client in order one agent further. Return the steps that it took."""
+        client = self._order.first(self.searching.mask)[0]
         request = next(iter(self.searching.by_client[client]))
-        agent = next(request.search, False) if request.search and self.has_room(request) else False
+        agent = next(request.search, False) if request.search and self._cut.has_quota_for(request) else False
         if agent is False:
             self._end_search(request)
         elif not isinstance(agent, Agent):
             return SCAN_STEPS * (1 + 10 * len(request.constraints))
         elif request.is_gang:
-            self._gather(request, agent, self._pool(request, agent))
+            self._gather(request, agent, self._free_for(request, agent))
         else:
-            self._agenda.due[agent] = None
+            self._queue.mark_dirty(agent)
         return 2
 
-    def slots_on(self, request: Request, agent: Agent, pool: Resources, spent: Packed = 0) -> tuple[int, Resources]:
-        """How many slots the pool could answer, and from what."""
-        if not self._survey.reaches(request, agent):
-            return 0, pool
-        pool = self._cutter.cut(request.client, agent, pool, spent)
-        return min(request.slot.count(pool), request.most_per_agent), pool
-
-    def serve(self, client: Client, agent: Agent, guarded: bool, rivals: bool) -> bool:
-        """It is the client's turn on the agent. False once there is nothing more that it asks for there."""
-        for request in self._board.requests(client, agent):
-            own = agent.plan is not None and agent.plan.request is request
-            pool = self._planner.visible(agent) if guarded and not own else agent.free
-            if pool is not agent.free and not self._lanes.fits(request.need, self._lanes.measure(pool)[0]):
-                continue
-            if request.is_gang:
-                if self._gather(request, agent, pool):
-                    return True
-            elif self._answer(request, agent, pool, rivals):
-                return True
-            guarded = guarded or own
-        return False
-
-    def has_room(self, request: Request) -> bool:
-        """A quick test of quota, for all the slots that must come at once."""
-        role = request.client.role
-        if not (role.ruled or role.path[-1].owed_below):
-            return True
-        firm = self._lanes.beyond(request.need * request.at_once, role.path[-2].reserved)
-        if self._lanes.fits(firm, room := self._cutter.room(request.client, firm)):
-            return True
-        self._quotas.note_shortfall(role, firm, room)
-        return False
-
     def _scan(self, request: Request) -> Iterator[Agent | None]:
-        """Yields None now and then, so that a long search can be put aside."""
-        agenda, need = self._agenda, request.need
-        parked = agenda.parked_for(request.slot.resources)
-        shortcut = self._survey.shortcut(request) if len(parked) > SCAN_SLICE else None
-        agents: Iterator[Agent | None] = shortcut or agenda.candidates(parked, need, SCAN_SLICE)
+        """Yield the agents on which a slot may be free, and None wherever a long search may pause."""
+        queue, need = self._queue, request.need
+        unwanted = queue.unwanted_for(request.slot.resources)
+        indexed = self._by_attribute(request) if len(unwanted) > SCAN_SLICE else None
+        agents: Iterator[Agent | None] = indexed or queue.candidates(unwanted, need, SCAN_SLICE)
         while some := list(islice(agents, request.most_agents(SCAN_SLICE))):
             for agent in filter(None, some):
-                if self._lanes.fits(need, agent.free_size) and request.admits(agent) and not agenda.is_held(agent):
+                if (
+                    self._vectors.fits(need, agent.free_size)
+                    and request.admits(agent)
+                    and not queue.awaits_answer(agent)
+                ):
                     yield agent
             yield None
 
-    def _answer(self, request: Request, agent: Agent, pool: Resources, rivals: bool) -> bool:
-        slots, pool = self.slots_on(request, agent, pool)
-        if rivals and slots:  # Requests share an agent slot by slot, which whole offers cannot do.
-            slots = max(1, slots // TURNS_FOR_SMALL_SLOTS)
-        if slots and self._planner.unplanned and self._planner.guard(agent, request.client, request):
-            return True
-        if slots:
+    def _by_attribute(self, request: Request) -> Iterator[Agent | None] | None:
+        """Return the agents that may match, in the order that ends a search soonest, if attributes suggest one.
+
+        Agents may come and go while the result is read. None in it stands for a value that was passed over.
+        """
+
+        def groups(selector: Selector | None) -> Iterable[tuple[str, list[Agent]]]:
+            return self._agents.by_attribute.get(selector, {}).copy().items()
+
+        if request.anchor is not None:
+            return iter(list(self._agents.having(request.anchor)))
+        if request.same is not None:
+            return (agent for _, agents in groups(request.same) for agent in agents[:])
+        for constraint in request.constraints:
+            if (test := constraint.test) is not None and not constraint.negated:
+                by_value = groups(constraint.selector)
+                return (agent for value, agents in by_value for agent in (agents[:] if test(value) else [None]))
+        if request.distinct not in (None, HOSTNAME):
+            return chain.from_iterable(zip_longest(*(agents[:] for _, agents in groups(request.distinct))))
+        return None
+
+    def _end_search(self, request: Request) -> None:
+        request.search = None
+        if request in self.searching:
+            self.searching.remove(request)
+        self._holds.requests_changed(request.client)
+
+    # Answering
+
+    def take_turn(self, client: Client, agent: Agent, past_holder: bool, has_rivals: bool) -> bool:
+        """Answer the client's first request that fits. Return False if there is nothing more for it on the agent."""
+        for request in self._index.requests(client, agent):
+            is_holder = agent.held_for is request
+            pool = self._holds.not_held(agent) if past_holder and not is_holder else agent.free
+            if pool is not agent.free and not self._vectors.fits(request.need, self._vectors.measure(pool)[0]):
+                continue
+            if (
+                self._gather(request, agent, pool)
+                if request.is_gang
+                else self._answer(request, agent, pool, has_rivals)
+            ):
+                return True
+            past_holder = past_holder or is_holder
+        return False
+
+    def _answer(self, request: Request, agent: Agent, pool: Resources, has_rivals: bool) -> bool:
+        slots, pool = self._feasibility.slots_in(request, agent, pool)
+        if not slots:
+            return False
+        if has_rivals:  # Requests share an agent slot by slot, which ordinary offers cannot do.
+            slots = max(1, slots // TURNS_PER_AGENT)
+        if not (self._holds.candidates and self._holds.before_offer(agent, request.client, request)):
             self._offer(request, agent, request.slot.take(pool, slots), slots)
-        return slots > 0
+        return True
 
     def _gather(self, request: Request, agent: Agent, pool: Resources) -> bool:
-        """Note the gang's slots on the agent, and answer it if that makes enough."""
+        """Note the gang's free slots on the agent. Answer the gang and return True if that makes enough."""
         if request.found is None:
             return False
-        slots = self.slots_on(request, agent, pool)[0]
+        slots = self._feasibility.slots_in(request, agent, pool)[0]
         if not slots and not request.matches(agent):
             return False
         site = request.found.record(agent, slots)
-        if slots and site.slots >= request.missing and self.has_room(request) and self._answer_gang(request, site):
+        if not slots:
+            return False
+        if site.slots >= request.missing and self._cut.has_quota_for(request) and self._answer_gang(request, site):
             return True
-        if slots and (plan := self._planner.plans.get(request.client)) and plan.request is request:
-            self._planner.swap_in(plan, agent, slots)
+        self._holds.slots_freed(request, agent, slots)
         return False
 
-    def _answer_gang(self, request: Request, site: Site) -> bool:
-        """What was noted may be gone by now, so each agent is looked at again before any offer is made."""
-        outranks = cache(lambda plan: self._precedence.is_ahead(request.client, plan.request.client))
+    def _answer_gang(self, request: Request, site: Site[Agent]) -> bool:
+        """Offer all slots or none. What was noted may be gone, so each agent is checked again before any offer."""
+        outranks = cache(lambda holder: self._order.is_ahead(request.client, holder.client))
         parts: list[tuple[Agent, Resources, int]] = []
         missing, spent, values = request.missing, 0, set()
-        for agent in sorted(site.agents, key=lambda it: it.plan is None or it.plan.request is not request):
+        for agent in sorted(site.agents, key=lambda it: it.held_for is not request):
             value = agent if request.distinct is None else agent.facts.values[request.distinct]
             if value in values:
                 continue
-            free = agent.free if agent.plan and outranks(agent.plan) else self._pool(request, agent)
-            slots, pool = self.slots_on(request, agent, free, spent)
+            free = agent.free if agent.held_for and outranks(agent.held_for) else self._free_for(request, agent)
+            slots, pool = self._feasibility.slots_in(request, agent, free, spent)
             if slots < site.agents[agent] and request.found:
-                request.found.record(agent, self.slots_on(request, agent, free)[0])
+                request.found.record(agent, self._feasibility.slots_in(request, agent, free)[0])
             if slots := min(slots, missing):
                 parts.append((agent, resources := request.slot.take(pool, slots), slots))
                 values.add(value)
-                spent += self._lanes.measure(resources)[1]
+                spent += self._vectors.measure(resources)[1]
                 if not (missing := missing - slots):
                     for part in parts:
                         self._offer(request, *part)
                     return True
         return False
 
-    def _pool(self, request: Request, agent: Agent) -> Resources:
-        return agent.free if agent.plan is None or agent.plan.request is request else self._planner.visible(agent)
+    def _free_for(self, request: Request, agent: Agent) -> Resources:
+        return agent.free if agent.held_for is request else self._holds.not_held(agent)
 
     def _offer(self, request: Request, agent: Agent, resources: Resources, slots: int) -> None:
-        if (earlier := next((it for it in agent.offers if it.request is request and not it.sent), None)) is None:
-            request.fill(self._desk.make(request.client, agent, resources), slots)
-        else:
-            request.reopen(earlier)
-            request.fill(self._desk.enlarge(earlier, resources), earlier.slots + slots)
-        if (plan := self._planner.plans.get(request.client)) and plan.request is request:
-            self._planner.drop(plan)
-        if agent.plan is not None:
-            self._planner.update(agent.plan, agent)
+        self._commit.offer_slots(request, agent, resources, slots)
+        self._holds.drop(request)
+        if agent.held_for is not None:
+            self._holds.update(agent)
         if not request.missing:
             self._close(request)
-
-    def _end_search(self, request: Request) -> None:
-        request.search = None
-        if request in self.searching:
-            self.searching.remove(request)
-        self._planner.follow(request.client)
-
-    def _close(self, request: Request) -> None:
-        if request in self._board.open:
-            self._board.withdraw(request)
-        if (plan := self._planner.plans.get(request.client)) and plan.request is request:
-            self._planner.drop(plan)
-        request.found = None
-        self._end_search(request)

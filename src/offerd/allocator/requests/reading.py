@@ -1,129 +1,17 @@
-"""One request of a framework: its reading from the wire, and which agents can still serve it."""
+"""Reading and validating the requests of a REQUEST call."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
 
-from offerd.allocator.placement import Placement
-from offerd.allocator.state.records import Agent, Client, Framework, Offer
-from offerd.allocator.state.subscription import SMALL_EFFORT, effort_of
-from offerd.allocator.state.vectors import Packed
-from offerd.model.constraints import (
-    HOSTNAME,
-    Constraint,
-    RegexLimits,
-    Selector,
-    check_count,
-    read_constraint,
-    read_selector,
-)
+from offerd.allocator.state.records import Client, Framework, Request
+from offerd.allocator.state.subscription import match_cost_of
+from offerd.model.constraints import Constraint, RegexLimits, check_count, read_constraint, read_selector
 from offerd.model.errors import InvalidError
 from offerd.model.resources.decoding import from_messages, require_few_resources
 from offerd.model.slots.fitting import SlotSpec
 from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps, map_in_steps
-
-Anchor: TypeAlias = tuple[Selector | None, str | bytes]  # A fact that agents are indexed by; None selects the ID.
-
-
-@dataclass(slots=True, eq=False, repr=False, kw_only=True)
-class Request:
-    client: Client
-    position: int  # In its call.
-    name: str | None
-    slot: SlotSpec
-    count: int
-    agent_id: bytes | None
-    constraints: Sequence[Constraint]
-    effort: int  # Of its constraints, and of those of its client.
-    is_gang: bool
-    distinct: Selector | None
-    same: Selector | None
-
-    missing: int  # The slots that have not been offered.
-    offers: dict[Offer, None] = field(default_factory=dict)
-    taken_values: set[str] = field(default_factory=set)  # Of `distinct`.
-    same_value: str | None = None
-    replaced: bool = False
-
-    need: Packed = 0  # Of one slot. It is a quick first test, and may leave names out.
-    anchor: Anchor | None = None
-    search: Iterator[Agent | None] | None = None
-    found: Placement | None = None  # Where the slots of a gang were seen to be free.
-    # These hold until agents change, which `Survey.generation` counts.
-    generation: int = 0
-    hopeless: bool = False  # Not even an empty cluster could answer it.
-    room: dict[str, int] = field(default_factory=dict)  # How many of its slots the agents of a value of `same` hold.
-    most_room: int | None = None
-
-    @property
-    def at_once(self) -> int:
-        """How many slots must be free for an answer."""
-        return self.missing if self.is_gang else 1
-
-    @property
-    def most_per_agent(self) -> int:
-        return self.missing if self.distinct is None else 1
-
-    def most_agents(self, usual: int) -> int:
-        """How many can be looked at in the time that so many usually take."""
-        return max(usual * SMALL_EFFORT // max(self.effort, SMALL_EFFORT), 1)
-
-    def anchors(self) -> list[Anchor]:
-        """Facts that every agent that matches has, the most telling first."""
-        equalities = sorted(self.constraints, key=lambda constraint: constraint.selector != HOSTNAME)
-        anchors: list[Anchor] = [] if self.agent_id is None else [(None, self.agent_id)]
-        return anchors + [(it.selector, it.equals) for it in equalities if it.equals is not None]
-
-    def matches(self, agent: Agent) -> bool:
-        facts = agent.facts
-        for constraint in self.constraints:
-            if not constraint.holds(facts):
-                return False
-        return (
-            (self.agent_id is None or self.agent_id == agent.id)
-            and (self.distinct is None or self.distinct in facts.values)
-            and (self.same is None or self.same in facts.values)
-        )
-
-    def admits(self, agent: Agent) -> bool:
-        """Whether it matches, and goes with the slots that were offered before."""
-        values = agent.facts.values
-        return (
-            self.matches(agent)
-            and (self.distinct is None or values[self.distinct] not in self.taken_values)
-            and (self.same is None or self.same_value in (None, values[self.same]))
-        )
-
-    def waits_like(self, other: "Request") -> bool:
-        """Whether what is set aside for the other would answer this."""
-
-        def essence(it: Request) -> object:
-            wishes = [constraint.text for constraint in it.constraints] if it.constraints else None
-            return it.client, it.slot.resources, it.is_gang, it.at_once, it.agent_id, wishes, it.distinct, it.same
-
-        return (self.same is None or self.is_gang) and essence(self) == essence(other)
-
-    def placement(self) -> Placement:
-        return Placement(self.distinct, self.same)
-
-    def fill(self, offer: Offer, slots: int) -> None:
-        offer.request, offer.slots = self, slots
-        self.offers[offer] = None
-        self.missing -= slots
-        if self.distinct is not None:
-            self.taken_values.add(offer.agent.facts.values[self.distinct])
-        if self.same is not None:
-            self.same_value = offer.agent.facts.values[self.same]
-
-    def reopen(self, offer: Offer) -> None:
-        self.missing += offer.slots
-        if self.distinct is not None:
-            self.taken_values.discard(offer.agent.facts.values[self.distinct])
-        if self.missing == self.count:
-            self.same_value = None
 
 
 def read_requests(
@@ -165,7 +53,8 @@ def _read(client: Client, position: int, message: pb.Request, constraints: list[
         missing=message.count,
         agent_id=message.agent_id.SerializeToString() if message.HasField("agent_id") else None,
         constraints=constraints,
-        effort=effort_of(message.constraints) + client.framework.subscription.efforts.get(client.role.name, 0),
+        match_cost=match_cost_of(message.constraints)
+        + client.framework.subscription.match_costs.get(client.role.name, 0),
         is_gang=message.together,
         distinct=read_selector(message.distinct) if message.HasField("distinct") else None,
         same=read_selector(message.same) if message.HasField("same") else None,

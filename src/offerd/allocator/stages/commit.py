@@ -1,62 +1,56 @@
-"""Outstanding offers: they are made, sent, and closed by an answer or a rescind."""
+"""Stage 4: offers are recorded, sent to the master at the end of the slice, and closed by an answer or a rescind."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from offerd.allocator.settings import Listener
-from offerd.allocator.state.agent_queue import Agenda
-from offerd.allocator.state.clients import Demand
-from offerd.allocator.state.ledger import Ledger
-from offerd.allocator.state.records import Agent, Client, Framework, Offer
-from offerd.allocator.state.roles import Roles
-from offerd.model.resources.algebra import NOTHING, Resources
-
-if TYPE_CHECKING:
-    from offerd.allocator.requests.reading import Request
-
-LADEN_OFFERS = 3
+from offerd.allocator.stages.drf import DRFSorter
+from offerd.allocator.state import State
+from offerd.allocator.state.records import Agent, Allocation, Client, Framework, Offer, Request
+from offerd.model.resources.algebra import Resources
 
 
-class Desk:
-    def __init__(self, listener: Listener, roles: Roles, demand: Demand, ledger: Ledger, agenda: Agenda) -> None:
-        self._demand = demand
-        self._listener, self._serials, self._ledger, self._agenda = listener, roles.serials, ledger, agenda
-        self.fresh: OrderedDict[Offer, None] = OrderedDict()  # Oldest first.
-        self.stale: OrderedDict[Offer, None] = OrderedDict()  # Unanswered for so long that they can be contested.
-        self.reopened: list[Request] = []
+class Listener(Protocol):
+    """Carries out the allocator's decisions."""
+
+    def offered(self, framework: Framework, offers: list[Offer]) -> None:
+        """Send these as one event. A gang is never split over two calls."""
+
+    def rescinded(self, offer: Offer) -> None:
+        """The offer's resources are free again. Do not call the allocator from here."""
+
+    def preempt(self, allocation: Allocation) -> None:
+        """Kill what runs on these lent resources, and release the allocation when it has ended."""
+
+
+class CommitStage:
+    def __init__(self, state: State, sorter: DRFSorter, listener: Listener) -> None:
+        self._time, self._ledger, self._queue = state.time, state.ledger, state.queue
+        self._sorter, self._listener = sorter, listener
+        self.fresh: OrderedDict[Offer, None] = OrderedDict()  # Outstanding offers, oldest first.
+        self.stale: OrderedDict[Offer, None] = OrderedDict()  # Those unanswered for long enough to be contested.
         self.unsent: list[Offer] = []
+        self.reopened: list[Request] = []  # Their answer was rescinded, so they must search again.
 
-    def make(self, client: Client, agent: Agent, resources: Resources) -> Offer:
-        if resources is agent.free:
-            offer = Offer(client, agent, resources, resources, agent.free_size, agent.free_firm, 0)
-            agent.free, agent.free_size, agent.free_firm = NOTHING, 0, 0
-        else:
-            offer = Offer(client, agent, resources, *self._ledger.weigh(agent, resources))
-            agent.free -= offer.taken
-            agent.free_size -= offer.size
-            agent.free_firm -= offer.firm + offer.lent
-        offer.made = self._agenda.now
-        offer.serial = client.served = client.role.own.served = serial = next(self._serials)
-        newcomer = None if client.last_launch else client
-        for role in client.role.path:
-            role.served, role.newcomer = serial, newcomer
-        self._ledger.count_offer(offer, 1)
-        agent.offers[offer] = client.offers[offer] = client.framework.offers[offer] = self.fresh[offer] = None
-        if len(client.offers) == LADEN_OFFERS:
-            self._demand.laden ^= client.mask
+    def offer(self, client: Client, agent: Agent, resources: Resources) -> Offer:
+        offer = self._ledger.open_offer(client, agent, resources)
+        offer.made, offer.serial = self._time.now, self._sorter.mark_served(client)
+        self.fresh[offer] = None
         self.unsent.append(offer)
         return offer
 
-    def make_unannounced(self, client: Client, agent: Agent, resources: Resources) -> Offer:
-        """One that the framework knows of already."""
-        self.make(client, agent, resources).sent = True
+    def offer_silently(self, client: Client, agent: Agent, resources: Resources) -> Offer:
+        """Record an offer that the framework already knows of."""
+        self.offer(client, agent, resources).sent = True
         return self.unsent.pop()
 
-    def enlarge(self, offer: Offer, more: Resources) -> Offer:
-        """Replace one that has not been sent."""
-        self.take_back(offer)
-        return self.make(offer.client, offer.agent, joined(offer.resources, more))
+    def offer_slots(self, request: Request, agent: Agent, resources: Resources, slots: int) -> None:
+        """Answer the request. An answer on the same agent that has not been sent yet is merged into this one."""
+        if (earlier := next((it for it in agent.offers if it.request is request and not it.sent), None)) is not None:
+            request.reopen(earlier)
+            self.take_back(earlier)
+            resources, slots = merge_offered(earlier.resources, resources), earlier.slots + slots
+        request.fill(self.offer(request.client, agent, resources), slots)
 
     def send(self) -> None:
         by_framework: dict[Framework, list[Offer]] = {}
@@ -69,31 +63,31 @@ class Desk:
                     offer.sent = True
                 self._listener.offered(framework, offers)
 
+    def mark_stale(self, offer: Offer) -> None:
+        self.stale[offer] = self.fresh.pop(offer)
+
     def close(self, offer: Offer) -> None:
-        """Its resources are then in nobody's books, until the caller gives them back."""
-        offer.open = False
-        if len(offer.client.offers) == LADEN_OFFERS:
-            self._demand.laden ^= offer.client.mask
-        del offer.agent.offers[offer], offer.client.offers[offer], offer.client.framework.offers[offer]
+        """End the offer without freeing its resources, which an ACCEPT is about to use."""
         if self.fresh.pop(offer, True):
             del self.stale[offer]
         if offer.request is not None:
             del offer.request.offers[offer]
-        self._ledger.count_offer(offer, -1)
+        self._ledger.close_offer(offer)
 
     def take_back(self, offer: Offer) -> None:
+        """End the offer and free its resources."""
         self.close(offer)
-        self._ledger.give_back(offer.agent, offer.taken, offer.size, offer.firm + offer.lent)
+        self._ledger.add_to_free(offer.agent, offer.taken, offer.size, offer.plain + offer.lent)
 
     def rescind(self, offers: Iterable[Offer]) -> None:
-        """With the rest of any gang that they belong to."""
+        """Take the offers back, with the rest of any gang that they belong to, and tell the listener."""
         for named in list(offers):
             if not named.open:
                 continue
             request = named.request
             for offer in list(request.offers) if request is not None and request.is_gang else [named]:
                 self.take_back(offer)
-                self._agenda.returned(offer.agent)
+                self._queue.offer_returned(offer.agent)
                 if request is not None:
                     request.reopen(offer)
                 if offer.sent:
@@ -102,6 +96,6 @@ class Desk:
                 self.reopened.append(request)
 
 
-def joined(one: Resources, other: Resources) -> Resources:
-    """Two offers of one agent as one. A shared volume that is in both is there once."""
+def merge_offered(one: Resources, other: Resources) -> Resources:
+    """Add two offers of one agent. A shared volume that is in both counts once."""
     return one + other - (one & other).filter(lambda kind: kind.shared)

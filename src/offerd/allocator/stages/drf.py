@@ -1,7 +1,8 @@
 """Fair order: weighted DRF among flat roles and among a role's frameworks, and dynamic H-DRF in role trees.
 
-Each node keeps the children that have demand in a sorted queue. The first client is found by walking down the queues,
-and only the paths of clients that changed are rated again, when an order is next asked for.
+To *rate* a node is to compute its share and put it in its place. Each node keeps the children that have demand in a
+sorted queue. The first client is found by walking down the queues, and only the paths of clients that changed are
+rated again, when an order is next asked for.
 
 A parent's share (Bhattacharya et al., SoCC 2013, section 3.4) is taken from the sum of its children's vectors, with
 each child that has demand scaled down to the least share among those. Two things differ from the paper, since a master
@@ -18,59 +19,69 @@ from collections.abc import Callable
 from operator import add, sub
 from typing import cast
 
-from offerd.allocator.settings import AllocatorSettings
-from offerd.allocator.state.clients import Demand, switched, without
-from offerd.allocator.state.records import Client
-from offerd.allocator.state.roles import Branch, Entry, Group, Node, Role, Roles
-from offerd.allocator.state.shares import Shares
-from offerd.allocator.state.vectors import VITAL, Lanes
+from offerd.allocator.constants import SCARCE
+from offerd.allocator.state import State
+from offerd.allocator.state.clients import switched, without
+from offerd.allocator.state.records import Branch, Client, ClientGroup, Node, QueueEntry, Role
+from offerd.allocator.state.structures.vectors import CPUS_AND_MEM
 
-STEPS_PER_RATING = 32
+STEPS_PER_RATING = 32  # Stepping over this many queue entries costs as much as rating one client.
 MANY_CLIENTS = 2000  # Fewer can all be rated in one turn.
 RATINGS_PER_TURN = 1000
-SCARCE = 0.75  # A resource is scarce if it is at least this full, next to the fullest.
 
-# `needs` packs three counts of clients into each lane, so that one addition keeps them all.
+# `needs` packs three counts of clients into each lane, so that one addition keeps them all: those that use the
+# resource, those that rely on it (see the floor, above), and those that never launched.
 _COUNT = (1 << 24) - 1
 _USES, _RELIES_ON, _NEVER_LAUNCHED = 0, 24, 48  # The last is only in the first lane.
 
 
-class FairOrder:
-    def __init__(
-        self,
-        settings: AllocatorSettings,
-        lanes: Lanes,
-        roles: Roles,
-        demand: Demand,
-        shares: Shares,
-        draw: Callable[[], float],
-    ) -> None:
-        self._lanes, self._roles, self._demand, self._shares, self._draw = lanes, roles, demand, shares, draw
-        self._random_roles = settings.role_sorter == "random"
-        self._random_frameworks = settings.framework_sorter == "random"
-        self.changed: dict[Client, None] = {}  # Whoever changes what a client holds adds it here.
+class DRFSorter:
+    def __init__(self, state: State, draw: Callable[[], float]) -> None:
+        self._vectors, self._roles, self._clients, self._shares = (
+            state.vectors,
+            state.roles,
+            state.clients,
+            state.shares,
+        )
+        self._to_rate, self._draw = state.clients.to_rate, draw
+        self._random_roles = state.settings.role_sorter == "random"
+        self._random_frameworks = state.settings.framework_sorter == "random"
         self.listed = 0  # The clients that the queues take to have demand.
         self._stepped_over, self._is_behind = 0, False
-        self._flat = 0  # Those in a top-level role without children: their demand changes nobody's share.
+        self._flat = 0  # Clients in a top-level role without children: their demand changes nobody's share.
 
-    def first(self, view: int, among: int) -> Client:
-        """The first of `among`, which is not empty, if the clients with demand are `view`, which includes them."""
+    def first(self, among: int, with_demand: int) -> Client:
+        """Return the first client of `among`, which must be a part of `with_demand`, and not empty."""
         if among.bit_count() == 1:
-            return self._demand.clients[among.bit_length() - 1]
-        self._bring_up_to_date(view)
+            return self._clients.by_index[among.bit_length() - 1]
+        self._bring_up_to_date(with_demand)
         node: Branch = self._roles.root
         while type(node) is Role:
             node = cast("Branch", self._choose(node.queue, among, self._random_roles))
         return cast("Client", self._choose(node.queue, among, self._random_frameworks))
 
+    def mark_served(self, client: Client) -> int:
+        """Put the client and its roles last among equal shares. Return the serial of the offer that it is getting."""
+        client.served = client.role.own.served = serial = next(self._roles.serials)
+        newcomer = None if client.next_task else client
+        for role in client.role.path:
+            role.served, role.newcomer = serial, newcomer
+        return serial
+
+    def win_ties(self, client: Client) -> None:
+        """Put the client and its roles first among equal shares, until they are next served."""
+        for node in (client, client.role.own, *client.role.path):
+            node.served = 0
+        self._to_rate[client] = None
+
     def expect(self, mask: int) -> None:
-        """These clients are about to have demand, so `catch_up` may as well rate them."""
-        self.changed.update(dict.fromkeys(self._demand.members(without(mask, self.listed))))
+        """Let `catch_up` rate these clients ahead of time, since they are about to have demand."""
+        self._to_rate.update(dict.fromkeys(self._clients.members(without(mask, self.listed))))
         self.listed |= mask
 
     def catch_up(self) -> bool:
-        """Do a part of the rating that `first` would do all at once. Returns whether none is left."""
-        if len(self._demand.clients) < MANY_CLIENTS:
+        """Do a part of the rating that `first` would do all at once. Return whether none is left."""
+        if len(self._clients.by_index) < MANY_CLIENTS:
             return True
         if not self._is_behind:
             self._rescale()
@@ -84,12 +95,12 @@ class FairOrder:
         role = client.role
         self._flat = switched(self._flat, client.mask, not role.is_in_tree)
         if len(role.own.clients) == 2:  # The first was not rated while it was alone.
-            self.changed.update(role.own.clients)
+            self._to_rate.update(role.own.clients)
 
     def remove(self, client: Client) -> None:
         group = client.role.own
         self.listed = without(self.listed, client.mask)
-        self.changed.pop(client, None)
+        self._to_rate.pop(client, None)
         _dequeue(group, client)
         if client in group.stale:
             group.stale = [it for it in group.stale if it is not client]
@@ -97,26 +108,26 @@ class FairOrder:
         for role in client.role.path:
             if role.newcomer is client:
                 role.newcomer = None
-        self.touch(client.role)
+        self.mark_stale(client.role)
 
     def remove_role(self, role: Role, parent: Role) -> None:
         parent.stale.pop(role, None)
-        _withdraw(parent, role)
+        _subtract_from_parent(parent, role)
         _dequeue(parent, role)
         role.stale.clear()
         role.queue.clear()
         role.entry = role.own.entry = None
         if parent.parent:
-            self.touch(parent)
+            self.mark_stale(parent)
 
-    def touch(self, role: Role) -> None:
-        """Have it and its ancestors rated again."""
+    def mark_stale(self, role: Role) -> None:
+        """Have the role and its ancestors rated again."""
         role.stale[role.own] = None
         while (parent := role.parent) is not None and role not in parent.stale:
             parent.stale[role] = None
             role = parent
 
-    def _choose(self, queue: list[Entry], among: int, at_random: bool) -> Node:
+    def _choose(self, queue: list[QueueEntry], among: int, at_random: bool) -> Node:
         if not at_random:
             for steps, entry in enumerate(queue):
                 if entry[3].mask & among:
@@ -130,33 +141,33 @@ class FairOrder:
                 return node
         return nodes[-1]
 
-    def _bring_up_to_date(self, view: int) -> None:
-        demand, changed = self._demand, self.changed
+    def _bring_up_to_date(self, with_demand: int) -> None:
+        clients, changed = self._clients, self._to_rate
         self._rescale()
         if self._roles.reshaped:
             self._follow_reshaping()
         # Flat clients stay listed when they have no demand, until stepping over them has cost more than to remove them.
-        listed = view | self.listed & self._flat
+        listed = with_demand | self.listed & self._flat
         if (
             self._stepped_over > STEPS_PER_RATING
-            and self._stepped_over > STEPS_PER_RATING * (listed ^ view).bit_count()
+            and self._stepped_over > STEPS_PER_RATING * (listed ^ with_demand).bit_count()
         ):
-            listed, self._stepped_over = view, 0
+            listed, self._stepped_over = with_demand, 0
         if listed != self.listed:
-            changed.update(dict.fromkeys(demand.members(listed ^ self.listed)))
+            changed.update(dict.fromkeys(clients.members(listed ^ self.listed)))
             self.listed = listed
         self._mark_changed()
         self._rate_children(self._roles.root)
 
     def _mark_changed(self) -> None:
-        for client in self.changed:
+        for client in self._to_rate:
             client.role.own.stale.append(client)
-            self.touch(client.role)
-        self.changed.clear()
+            self.mark_stale(client.role)
+        self._to_rate.clear()
 
     def _rate_some(self, role: Role, most: int) -> int:
-        """`_rate_children`, until so many roles are rated. Returns how many of those are left over."""
-        taken: dict[Role | Group, None] = {}
+        """Do `_rate_children` for at most `most` roles, and return how much of that budget is left."""
+        taken: dict[Role | ClientGroup, None] = {}
         for child in role.stale:
             if isinstance(child, Role) and child.children:
                 most = self._rate_some(child, most)
@@ -173,24 +184,24 @@ class FairOrder:
     def _follow_reshaping(self) -> None:
         for role in self._roles.reshaped:
             self._flat = switched(self._flat, role.mask, not role.is_in_tree)
-            self.changed.update(role.own.clients)
-            self.touch(role)
+            self._to_rate.update(role.own.clients)
+            self.mark_stale(role)
         self._roles.reshaped.clear()
 
     def _rescale(self) -> None:
-        if self._shares.rescale(len(self._demand.clients)):
-            self.changed.update(dict.fromkeys(self._demand.members(self.listed)))
+        if self._shares.rescale(len(self._clients.by_index)):
+            self._to_rate.update(dict.fromkeys(self._clients.members(self.listed)))
             for role in self._roles.by_name.values():
-                role.part = role.own.part = None
-                role.rescaled, role.plain = [], []
+                role.added_fractions = role.own.added_fractions = None
+                role.rescaled, role.unscaled = [], []
                 role.needs = 0
-                self.touch(role)
+                self.mark_stale(role)
 
     def _rate_children(self, role: Role) -> None:
-        sums = role.parent is not None and bool(role.children)
+        keeps_sums = role.parent is not None and bool(role.children)
         for child in role.stale:
-            if child.part is not None:
-                _withdraw(role, child)
+            if child.added_fractions is not None:
+                _subtract_from_parent(role, child)
             _dequeue(role, child)
             if isinstance(child, Role):
                 self._rate_role(child)
@@ -205,49 +216,53 @@ class FairOrder:
                 )
                 child.entry = (key, child.served, child.serial, child)
                 insort(role.queue, child.entry)
-            if sums:
-                _contribute(role, child)
+            if keeps_sums:
+                _add_to_parent(role, child)
         role.stale.clear()
 
     def _rate_role(self, role: Role) -> None:
         self._rate_children(role)
         if not role.children:
-            role.vector, role.wants = role.own.vector, role.own.needs
+            role.fractions, role.added_needs = role.own.fractions, role.own.needs
             role.share, role.step = role.own.share / role.weight, role.own.step / role.weight
             return
-        role.wants = role.needs
+        role.added_needs = role.needs
         if not role.queue:
-            role.vector, role.share = role.plain, 0.0
+            role.fractions, role.share = role.unscaled, 0.0
             return
         first = cast("Branch", role.queue[0][3])
-        role.vector = _scaled(role, first.share)
+        role.fractions = _scaled(role, first.share)
         floor = self._floor(role)
         if first.step:  # A child that is more than a task behind is starving, and its parent must not look content.
             floor = min(floor, max(self._entries(_scaled(role, first.share + first.step), role.needs), default=0.0))
-        role.share = max([floor, *self._entries(role.vector, role.needs >> _USES)]) / role.weight
+        role.share = max([floor, *self._entries(role.fractions, role.needs >> _USES)]) / role.weight
         role.step = first.step * first.weight / role.weight
 
     def _floor(self, role: Role) -> float:
         # A client that never launched may need anything. One at a time is given the benefit of the doubt.
-        if role.needs >> _NEVER_LAUNCHED & _COUNT and not (role.newcomer and role.newcomer.held):
+        """Return the least share that a parent is taken to have, as the top of this file explains."""
+        if role.needs >> _NEVER_LAUNCHED & _COUNT and not (role.newcomer and role.newcomer.granted):
             return 0.0
-        real = self._shares.vector(role)
-        if not (held := self._entries(real, relied_on := role.needs >> _RELIES_ON)):
+        real = self._shares.fractions(role)
+        if not (own := self._entries(real, relied_on := role.needs >> _RELIES_ON)):
             return max(real, default=0.0)
-        taken = self._entries(self._shares.vector(self._roles.root), relied_on)
+        taken = self._entries(self._shares.fractions(self._roles.root), relied_on)
         scarce = SCARCE * max(taken)
-        return min([part for part, of_all in zip(held, taken, strict=True) if of_all >= scarce])
+        return min([fraction for fraction, of_all in zip(own, taken, strict=True) if of_all >= scarce])
 
-    def _entries(self, vector: list[float], counts: int) -> list[float]:
-        return [part for part, shift in zip(vector, self._shares.shifts, strict=True) if counts >> shift & _COUNT]
+    def _entries(self, fractions: list[float], counts: int) -> list[float]:
+        """Return the fractions of the resources whose count of clients is not zero."""
+        return [
+            fraction for fraction, shift in zip(fractions, self._shares.shifts, strict=True) if counts >> shift & _COUNT
+        ]
 
     def _needs(self, client: Client) -> int:
-        if not (used := client.used or client.last_launch):
+        if not (used := client.used or client.next_task):
             return 1 << _NEVER_LAUNCHED
-        uses = self._lanes.ones(used)
-        return uses << _USES | (uses & VITAL | 1 << self._shares.dominant(used)[1]) << _RELIES_ON
+        uses = self._vectors.ones(used)
+        return uses << _USES | (uses & CPUS_AND_MEM | 1 << self._shares.dominant(used)[1]) << _RELIES_ON
 
-    def _rate_group(self, group: Group, role: Role) -> None:
+    def _rate_group(self, group: ClientGroup, role: Role) -> None:
         shares, alone, nested = self._shares, len(group.clients) == 1, role.is_in_tree
         for client in group.stale:
             _dequeue(group, client)
@@ -255,7 +270,7 @@ class FairOrder:
             if client.mask & self.listed:
                 key = 0.0
                 if not alone:
-                    client.share = max(shares.vector(client), default=0.0)
+                    client.share = max(shares.fractions(client), default=0.0)
                     key = shares.key(client, role.name, client.framework.name)
                 client.entry = (key, client.served, client.serial, client)
                 insort(group.queue, client.entry)
@@ -264,15 +279,15 @@ class FairOrder:
             group.needs += needs - client.needs
             client.needs = needs
         group.stale.clear()
-        group.vector, group.wants = shares.vector(group), group.needs
-        group.share = max(group.vector, default=0.0)
+        group.fractions, group.added_needs = shares.fractions(group), group.needs
+        group.share = max(group.fractions, default=0.0)
         if nested and group.queue:
-            group.step = shares.dominant(cast("Client", group.queue[0][3]).last_launch)[0]
+            group.step = shares.dominant(cast("Client", group.queue[0][3]).next_task)[0]
 
 
 def _scaled(role: Role, share: float) -> list[float]:
-    """Its vector, with each child that has demand taken to have this share."""
-    return [share * scaled + plain for scaled, plain in zip(role.rescaled, role.plain, strict=True)]
+    """Return the role's fractions, with each child that has demand taken to have this share."""
+    return [share * scaled + unscaled for scaled, unscaled in zip(role.rescaled, role.unscaled, strict=True)]
 
 
 def _dequeue(parent: Branch, child: Node) -> None:
@@ -281,26 +296,26 @@ def _dequeue(parent: Branch, child: Node) -> None:
         child.entry = None
 
 
-def _contribute(role: Role, child: Branch) -> None:
-    if not role.plain:
-        role.plain = role.rescaled = [0.0] * len(child.vector)
-    role.needs += child.wants
+def _add_to_parent(role: Role, child: Branch) -> None:
+    if not role.unscaled:
+        role.unscaled = role.rescaled = [0.0] * len(child.fractions)
+    role.needs += child.added_needs
     if child.entry is None:
-        child.part = child.vector
-        role.plain = list(map(add, role.plain, child.part))
+        child.added_fractions = child.fractions
+        role.unscaled = list(map(add, role.unscaled, child.added_fractions))
     else:
         scale = 1 / child.share if child.share > 1e-12 else 0.0
-        child.part = [fraction * scale for fraction in child.vector]
-        role.rescaled = list(map(add, role.rescaled, child.part))
+        child.added_fractions = [fraction * scale for fraction in child.fractions]
+        role.rescaled = list(map(add, role.rescaled, child.added_fractions))
 
 
-def _withdraw(role: Role, child: Branch) -> None:
-    """Undo `_contribute`, before the child leaves the queue."""
-    if child.part is None:
+def _subtract_from_parent(role: Role, child: Branch) -> None:
+    """Undo `_add_to_parent`, before the child leaves the queue."""
+    if child.added_fractions is None:
         return
-    role.needs -= child.wants
+    role.needs -= child.added_needs
     if child.entry is None:
-        role.plain = list(map(sub, role.plain, child.part))
+        role.unscaled = list(map(sub, role.unscaled, child.added_fractions))
     else:
-        role.rescaled = list(map(sub, role.rescaled, child.part))
-    child.part = None
+        role.rescaled = list(map(sub, role.rescaled, child.added_fractions))
+    child.added_fractions = None

@@ -1,38 +1,47 @@
-"""Who goes first: unmet guarantees, then fair order, then roles at their limit, then those who sat on offers."""
+"""Stage 2: which client gets the next offer.
 
-from offerd.allocator.stages.drf import FairOrder
-from offerd.allocator.state.clients import Demand, without
-from offerd.allocator.state.quotas import Quotas
+Clients fall into four classes, and an earlier class always goes first:
+
+1. those in a role with an unmet guarantee;
+2. all others;
+3. those in a role at its limit of cpus or mem;
+4. those whose framework lost a contested offer, and has answered none since.
+
+Within a class, `drf.py` picks the client with the lowest share.
+"""
+
+from offerd.allocator.constants import MAX_EXACT_REQUESTERS
+from offerd.allocator.stages.drf import DRFSorter
+from offerd.allocator.state import State
+from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Client
 
-FEW_ASKERS = 16  # With more, to rate anew all whose slots fit one agent and not the next would cost milliseconds.
 
+class OrderStage:
+    def __init__(self, state: State, sorter: DRFSorter) -> None:
+        self._clients, self._sorter = state.clients, sorter
+        self._below_guarantee, self._at_limit = state.quotas.below_guarantee, state.quotas.at_limit
 
-class Precedence:
-    def __init__(self, demand: Demand, quotas: Quotas, order: FairOrder) -> None:
-        self._demand, self._owed, self._capped, self._order = demand, quotas.owed, quotas.capped, order
+    def first(self, among: int, no_guarantee: int = 0, later: int = 0, others: int = 0) -> tuple[Client, bool]:
+        """Return the first client of `among`, and whether it is first because of an unmet guarantee.
 
-    def first(self, field: int, no_claim: int = 0, later: int = 0, others: int = 0) -> tuple[Client, bool]:
-        """The first of `field`, and whether that is by right of a guarantee.
-
-        The guarantees of `no_claim` do not count, and those of `later` come after the rest. `others` have demand too.
+        `no_guarantee`: clients whose guarantee does not count here.
+        `later`: clients that go last within the first class.
+        `others`: clients that cannot be chosen, but count as demand, which affects shares in a role tree.
         """
-        if self._demand.last:
-            field = without(field, self._demand.last) or field
-        uncapped = without(field, self._capped.mask) if self._capped.mask else field
-        if self._demand.asking.bit_count() > FEW_ASKERS:
-            others |= without(self._order.listed & self._demand.asking, self._capped.mask)
-        if self._owed.mask and (owed := without(field & self._owed.mask, no_claim)):
-            return self._order.first(uncapped | owed | others, without(owed, later) or owed), True
-        field = uncapped or field
-        return self._order.first(field | others, field), False
-
-    def win_ties(self, client: Client) -> None:
-        """Until it, or another client in its roles, is next served."""
-        for node in (client, client.role.own, *client.role.path):
-            node.served = 0
-        self._order.changed[client] = None
+        clients, at_limit = self._clients, self._at_limit.mask
+        if clients.goes_last:
+            among = without(among, clients.goes_last) or among
+        below_limit = without(among, at_limit) if at_limit else among
+        if clients.requesting.bit_count() > MAX_EXACT_REQUESTERS:
+            # To rate again all those whose slots fit one agent and not the next would cost milliseconds.
+            others |= without(self._sorter.listed & clients.requesting, at_limit)
+        if self._below_guarantee.mask and (guaranteed := without(among & self._below_guarantee.mask, no_guarantee)):
+            with_demand = below_limit | guaranteed | others
+            return self._sorter.first(without(guaranteed, later) or guaranteed, with_demand), True
+        among = below_limit or among
+        return self._sorter.first(among, among | others), False
 
     def is_ahead(self, one: Client, other: Client) -> bool:
-        """Whoever had demand at the last allocation still counts, so that nobody else has to be rated again."""
-        return one is not other and self.first(one.mask | other.mask, others=self._order.listed)[0] is one
+        # Clients that had demand in the last round still count, so that nobody has to be rated again.
+        return one is not other and self.first(one.mask | other.mask, others=self._sorter.listed)[0] is one

@@ -1,132 +1,151 @@
-"""Which agents to look at next. Work follows change: an agent that nobody wanted is parked, and costs nothing.
+"""Which agent gets the next round.
 
-When somebody may want parked agents after all, a *sweep* takes them in turn from a ring, until each has been seen or
-the reason has gone. Sweeps that overlap share their steps.
+An agent is *dirty* when something about it has changed, and gets a round soon. If resources are left after the round,
+the agent is *unwanted*, and costs nothing until it changes again. When a client may want unwanted agents after all, a
+*rescan* gives each of them a round, until all have had one or the reason has gone. Overlapping rescans share rounds.
 """
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator
 from itertools import chain, islice
 from math import inf
+from typing import NamedTuple
 
 from offerd.allocator.settings import AllocatorSettings
+from offerd.allocator.state.indexes import FreeSpaceIndex
 from offerd.allocator.state.records import Agent
+from offerd.allocator.state.structures.timetable import CachedClock, Timetable
+from offerd.allocator.state.structures.vectors import Vector
 from offerd.allocator.state.subscription import meets
-from offerd.allocator.state.timetable import Timetable
-from offerd.allocator.state.vectors import Packed
-from offerd.allocator.vacancies import Vacancies
 from offerd.model.resources.algebra import Resources
 
-SHORT_SWEEP = 64  # A longer one for the same reason is repeated once an interval at most.
+SHORT_RESCAN = 64  # A paced rescan of more agents than this is repeated once an interval at most.
 
 
-class Agenda:
-    def __init__(self, settings: AllocatorSettings) -> None:
-        self._interval, self._minimum = settings.allocation_interval, settings.min_allocatable
-        self.now = 0.0
-        self.due: OrderedDict[Agent, None] = OrderedDict()
-        self.parked: OrderedDict[Agent, None] = OrderedDict()
-        self.crumbs: dict[Agent, None] = {}  # Parked with less free than the usual minimum.
-        self._vacancies = Vacancies()
+class _Rescan(NamedTuple):
+    end: int  # The value of `_rescanned` at which every agent has been seen.
+    is_needed: Callable[[], object]
+    rests_after: bool
+
+
+class AgentQueue:
+    def __init__(self, settings: AllocatorSettings, time: CachedClock) -> None:
+        self._interval, self._minimum, self._time = settings.allocation_interval, settings.min_allocatable, time
+        self.dirty: OrderedDict[Agent, None] = OrderedDict()
+        self.unwanted: OrderedDict[Agent, None] = OrderedDict()
+        self.below_minimum: dict[Agent, None] = {}  # Unwanted, with too little free for a rescan to bother with.
+        self._by_free = FreeSpaceIndex()
         self._wakes: Timetable[Agent] = Timetable(self._interval)
-        self._swept = 0
-        self._sweeps: dict[Hashable, tuple[int, Callable[[], object], bool]] = {}
-        self._resting: dict[Hashable, Callable[[], object] | None] = {}  # With the sweep that waits, if one does.
+        self._rescanned = 0
+        self._rescans: dict[Hashable, _Rescan] = {}
+        self._resting: dict[Hashable, Callable[[], object] | None] = {}  # With `is_needed`, if another rescan waits.
         self._rests: Timetable[Hashable] = Timetable(self._interval)
 
-    def freed(self, agent: Agent) -> None:
-        """While an offer is out, what is freed waits to go out with what comes back."""
-        agent.freed_at = self.now
+    def mark_dirty(self, agent: Agent) -> None:
+        self.dirty[agent] = None
+
+    def task_ended(self, agent: Agent) -> None:
+        """While an offer is out, what a task frees waits for the answer, so that both go out as one offer."""
+        agent.freed_at = now = self._time.now
         if not agent.offers:
-            self.due[agent] = None
-        elif agent.hold_until == inf:
-            agent.hold_until = self.now + self._interval
-            self.wake(agent, agent.hold_until)
+            self.dirty[agent] = None
+        elif agent.merge_until == inf:
+            agent.merge_until = now + self._interval
+            self.wake(agent, agent.merge_until)
 
-    def returned(self, agent: Agent) -> None:
-        """An offer came back. It waits for the agent's other offers only while an answer to them is likely."""
-        if agent.offers and (until := next(reversed(agent.offers)).made + self._interval) > self.now:
-            agent.hold_until = min(agent.hold_until, until)
-            self.wake(agent, agent.hold_until)
+    def offer_returned(self, agent: Agent) -> None:
+        """What came back waits for the agent's other offers only while an answer to them is likely."""
+        if agent.offers and (until := next(reversed(agent.offers)).made + self._interval) > self._time.now:
+            agent.merge_until = min(agent.merge_until, until)
+            self.wake(agent, agent.merge_until)
         else:
-            agent.hold_until = inf
-            self.due[agent] = None
+            agent.merge_until = inf
+            self.dirty[agent] = None
 
-    def is_held(self, agent: Agent) -> bool:
-        return self.now < agent.hold_until < inf and bool(agent.offers)
+    def awaits_answer(self, agent: Agent) -> bool:
+        return self._time.now < agent.merge_until < inf and bool(agent.offers)
+
+    def put_off_for_answer(self, agent: Agent) -> bool:
+        """Wake the agent later and return True if it still awaits an answer. Otherwise end its wait."""
+        if self.awaits_answer(agent):
+            self.wake(agent, agent.merge_until)
+            return True
+        agent.merge_until = inf
+        return False
 
     def wake(self, agent: Agent, when: float) -> None:
-        """Only the earliest wish is kept. Whoever still needs a later one asks again then."""
+        """Make the agent dirty at that time. Only the earliest time is kept, and that round asks again if need be."""
         if when < agent.wakes_at:
             if agent.wakes_at < inf:
                 self._wakes.discard(agent, agent.wakes_at)
             agent.wakes_at = self._wakes.add(agent, when)
 
-    def park(self, agent: Agent) -> None:
+    def mark_unwanted(self, agent: Agent) -> None:
         if meets(agent.free, self._minimum):
-            self.parked[agent] = self._vacancies.unfiled[agent] = None
+            self.unwanted[agent] = self._by_free.pending[agent] = None
         else:
-            self.crumbs[agent] = None
+            self.below_minimum[agent] = None
 
     def forget(self, agent: Agent) -> None:
-        self.due.pop(agent, None)
-        self.parked.pop(agent, None)
-        self.crumbs.pop(agent, None)
-        self._vacancies.remove(agent)
+        self.dirty.pop(agent, None)
+        self.unwanted.pop(agent, None)
+        self.below_minimum.pop(agent, None)
+        self._by_free.remove(agent)
         if agent.wakes_at < inf:
             self._wakes.discard(agent, agent.wakes_at)
             agent.wakes_at = inf
 
-    def sweep(self, reason: Hashable, still_holds: Callable[[], object], *, paced: bool = False) -> None:
+    def rescan(self, reason: Hashable, is_needed: Callable[[], object], *, paced: bool = False) -> None:
         if reason in self._resting:
-            self._resting[reason] = still_holds
-        elif self.parked:
-            rest_after = paced and len(self.parked) > SHORT_SWEEP
-            self._sweeps[reason] = (self._swept + len(self.parked), still_holds, rest_after)
+            self._resting[reason] = is_needed
+        elif count := len(self.unwanted):
+            self._rescans[reason] = _Rescan(self._rescanned + count, is_needed, paced and count > SHORT_RESCAN)
 
-    def is_sweeping(self, reason: Hashable) -> bool:
-        return reason in self._sweeps
+    def is_rescanning(self, reason: Hashable) -> bool:
+        return reason in self._rescans
 
-    def parked_for(self, needed: Resources) -> Collection[Agent]:
-        return self.parked if meets(needed, self._minimum) else [*self.parked, *self.crumbs]
+    def include_below_minimum(self) -> None:
+        """Let rescans see every unwanted agent, for a client whose own minimum may be lower than the usual one."""
+        self.unwanted.update(self.below_minimum)
+        self._by_free.pending.update(self.below_minimum)
+        self.below_minimum.clear()
 
-    def candidates(self, parked: Collection[Agent], need: Packed, first: int) -> Iterator[Agent]:
-        """Of `parked_for`. Most searches end among the first few, and must not pay for all the others."""
-        if parked is not self.parked or len(parked) <= first:
-            return iter(list(parked))
-        others = (agent for agent in self._vacancies.with_room_for(need) if agent in parked)
-        return chain(list(islice(parked, first)), others)
+    def unwanted_for(self, needed: Resources) -> Collection[Agent]:
+        """Return the unwanted agents that a search for a slot of this size must consider."""
+        return self.unwanted if meets(needed, self._minimum) else [*self.unwanted, *self.below_minimum]
 
-    def include_crumbs(self) -> None:
-        self.parked.update(self.crumbs)
-        self._vacancies.unfiled.update(self.crumbs)
-        self.crumbs.clear()
+    def candidates(self, unwanted: Collection[Agent], need: Vector, first: int) -> Iterator[Agent]:
+        """Narrow the result of `unwanted_for`. Most searches end among the `first` agents, and so skip the index."""
+        if unwanted is not self.unwanted or len(unwanted) <= first:
+            return iter(list(unwanted))
+        others = (agent for agent in self._by_free.with_room_for(need) if agent in unwanted)
+        return chain(list(islice(unwanted, first)), others)
 
-    def ring(self, most: int) -> None:
-        for agent in self._wakes.take_due(self.now, most):
+    def fire_timers(self, most: int) -> None:
+        for agent in self._wakes.take_due(self._time.now, most):
             agent.wakes_at = inf
-            self.due[agent] = None
-        for reason in self._rests.take_due(self.now, most):
-            if (still_holds := self._resting.pop(reason)) is not None:
-                self.sweep(reason, still_holds, paced=True)
+            self.dirty[agent] = None
+        for reason in self._rests.take_due(self._time.now, most):
+            if (is_needed := self._resting.pop(reason)) is not None:
+                self.rescan(reason, is_needed, paced=True)
 
     def next_agent(self) -> Agent | None:
-        if self.due:
-            agent = self.due.popitem(last=False)[0]
-            if self.parked.pop(agent, True) and self.crumbs:
-                self.crumbs.pop(agent, None)
+        if self.dirty:
+            agent = self.dirty.popitem(last=False)[0]
+            if self.unwanted.pop(agent, True) and self.below_minimum:
+                self.below_minimum.pop(agent, None)
             return agent
-        while self._sweeps:
-            reason, (end, still_holds, rest_after) = next(iter(self._sweeps.items()))
-            done = self._swept >= end or not self.parked
-            if not done and still_holds():
-                self._swept += 1
-                return self.parked.popitem(last=False)[0]
-            del self._sweeps[reason]
-            if done and rest_after:
+        while self._rescans:
+            reason, (end, is_needed, rests_after) = next(iter(self._rescans.items()))
+            done = self._rescanned >= end or not self.unwanted
+            if not done and is_needed():
+                self._rescanned += 1
+                return self.unwanted.popitem(last=False)[0]
+            del self._rescans[reason]
+            if done and rests_after:
                 self._resting[reason] = None
-                self._rests.add(reason, self.now + self._interval)
+                self._rests.add(reason, self._time.now + self._interval)
         return None
 
     def next_time(self) -> float:
-        return self.now if self.due or self._sweeps else min(self._wakes.next_time(), self._rests.next_time())
+        return self._time.now if self.dirty or self._rescans else min(self._wakes.next_time(), self._rests.next_time())

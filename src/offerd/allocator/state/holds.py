@@ -1,51 +1,50 @@
-"""The agents that were chosen for one waiting gang or large slot."""
+"""The holds that exist. Only the package `holds/` touches a `Hold`; other modules ask `HoldTable`."""
 
-from collections.abc import Hashable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from offerd.allocator.requests.reading import Request
-from offerd.allocator.state.records import Agent
-from offerd.allocator.state.vectors import Packed
+from offerd.allocator.state.records import Agent, Client, Request
+from offerd.allocator.state.structures.vectors import Vector
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Plan:
-    """Nothing moves in the books: what is set aside stays free, and is hidden from clients that come later in order."""
+class Hold:
+    """The agents chosen for one waiting request. What is held stays free in the ledger, hidden from later clients."""
 
     request: Request
-    site: Hashable
+    site: str | None  # The value of the request's `same`.
     ends_at: float
-    patience: float  # How long an agent may free nothing before another is tried.
+    stall_seconds: float  # How long an agent may free nothing before another is tried.
     reviewed_at: float
     slots: dict[Agent, int] = field(default_factory=dict)
-    by_value: dict[str, Agent] = field(default_factory=dict)  # Under `distinct`.
-    short: dict[Agent, None] = field(default_factory=dict)  # Where the slots are not yet free or lent.
-    aside: dict[Agent, Packed] = field(default_factory=dict)
-    total_aside: Packed = 0
-    progressed: set[Agent] = field(default_factory=set)  # Since the last review.
-    tried: set[Agent] = field(default_factory=set)  # Given up, for they freed nothing.
-    reclaimed: bool = False  # What it lent has been called in.
-    displaced: int = 0  # The clients that lost agents to it, and so may not take them back.
+    by_value: dict[str, Agent] = field(default_factory=dict)  # By the value of the request's `distinct`.
+    short: dict[Agent, None] = field(default_factory=dict)  # The agents whose slots are not yet free or lent.
+    held: dict[Agent, Vector] = field(default_factory=dict)
+    total: Vector = 0  # The sum of `held`.
+    progressed: set[Agent] = field(default_factory=set)  # The agents that freed something since the last review.
+    tried: set[Agent] = field(default_factory=set)  # The agents that were given up because they freed nothing.
+    reclaimed: bool = False  # What was lent on its agents has been taken back.
+    displaced: int = 0  # The clients that lost agents to this hold, and may not take them back.
 
     def next_time(self) -> float:
-        return min(self.ends_at, self.reviewed_at + self.patience)
+        return min(self.ends_at, self.reviewed_at + self.stall_seconds)
 
-    def set_aside(self, agent: Agent, amount: Packed) -> None:
-        self.total_aside += amount - self.aside.get(agent, 0)
-        self.aside[agent] = amount
 
-    def assign(self, agent: Agent, slots: int) -> None:
-        """Zero lets the agent go."""
-        distinct = self.request.distinct
-        if slots:
-            agent.plan, self.slots[agent] = self, slots
-            if distinct is not None:
-                self.by_value[agent.facts.values[distinct]] = agent
-            return
-        agent.plan = None
-        self.set_aside(agent, 0)
-        del self.slots[agent], self.aside[agent]
-        self.short.pop(agent, None)
-        self.progressed.discard(agent)
-        if distinct is not None:
-            del self.by_value[agent.facts.values[distinct]]
+class HoldTable:
+    def __init__(self) -> None:
+        self.by_client: dict[Client, Hold] = {}
+
+    def total(self) -> Vector:
+        return sum([hold.total for hold in self.by_client.values()])
+
+    def amounts(self) -> Iterator[tuple[Client, Vector]]:
+        return ((client, hold.total) for client, hold in self.by_client.items())
+
+    def progress(self, request: Request) -> tuple[Vector, int, int] | None:
+        """Return what is held for the request, on how many agents, and how many of those must free more."""
+        hold = self.by_client.get(request.client)
+        return (hold.total, len(hold.slots), len(hold.short)) if hold and hold.request is request else None
+
+    def short_agents(self, request: Request) -> dict[Agent, None]:
+        """Return the agents that must free more before the request's hold is complete."""
+        return self.by_client[request.client].short

@@ -1,48 +1,58 @@
-"""The books: what each agent has, what is free on it, and what each client and role holds."""
+"""The one writer of totals: what each agent has and has free, and what each client and role is granted."""
 
 from collections.abc import Iterable
 from itertools import filterfalse
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from offerd.allocator.stages.drf import FairOrder
+from offerd.allocator.constants import MANY_OFFERS
+from offerd.allocator.state.clients import Clients
 from offerd.allocator.state.quotas import Quotas
-from offerd.allocator.state.records import Agent, Allocation, Client, Grant, Offer
-from offerd.allocator.state.roles import Role, Roles
+from offerd.allocator.state.records import Agent, Allocation, Client, ClusterTotals, Grant, Offer, Request, Role
+from offerd.allocator.state.roles import RoleTree
 from offerd.allocator.state.shares import Shares
-from offerd.allocator.state.vectors import Lanes, Packed, is_firm
-from offerd.model.resources.algebra import LONG, Draft, Resources, is_long
+from offerd.allocator.state.structures.vectors import Vector, Vectors, is_plain
+from offerd.model.resources.algebra import LONG, NOTHING, Draft, Resources, is_long
 from offerd.model.resources.kinds import Kind
-
-if TYPE_CHECKING:
-    from offerd.allocator.changes.acceptance import Acceptance
 
 BYTES_PER_ENTRY = 512
 
 
+class PausedAccept(Protocol):
+    """A long ACCEPT between two of its slices. What it has yet to use counts as offered."""
+
+    client: Client
+    agent: Agent
+    rest: Draft
+
+    def cancel(self) -> None: ...
+
+
 class Ledger:
-    def __init__(self, lanes: Lanes, roles: Roles, quotas: Quotas, shares: Shares, order: FairOrder) -> None:
-        self._lanes, self._roles, self._quotas, self._shares = lanes, roles, quotas, shares
-        self._root, self._changed = roles.root, order.changed
-        self.used: Packed = 0
-        self.revocable_used: Packed = 0
+    def __init__(
+        self, vectors: Vectors, totals: ClusterTotals, roles: RoleTree, clients: Clients, quotas: Quotas, shares: Shares
+    ) -> None:
+        self._vectors, self._totals, self._roles, self._clients = vectors, totals, roles, clients
+        self._quotas, self._shares, self._root = quotas, shares, roles.root
         self.loans: dict[Grant, None] = {}  # Offers and allocations with lent resources, oldest first.
-        self.doomed: dict[Allocation, None] = {}  # Preempted, and still running.
-        self.released: dict[Agent, list[Allocation]] = {}  # Not yet in `free`: see `give_back_released`.
-        self.paused: dict[Acceptance, None] = {}
-        self.changed_agents: set[Agent] = set()
+        self.preempted: dict[Allocation, None] = {}  # Loans whose tasks are being killed.
+        self.released: dict[Agent, list[Allocation]] = {}  # Not yet added to `free`: see `flush_released`.
+        self.paused: dict[PausedAccept, None] = {}
+        self.changed_agents: set[Agent] = set()  # For the master, which empties it as it renews its listings.
+
+    # What agents have
 
     def set_total(self, agent: Agent, total: Resources) -> list[Role]:
-        """The caller sees to `free`. Returns the roles that lost a reservation, and so may be out of use."""
-        unreserved = self.replace_part(agent, agent.total, total)
-        agent.total, agent.all_plain = total, all(map(is_firm, total.kinds()))
+        """Return the roles that lost a reservation, and so may be unused. The caller must then set what is free."""
+        unreserved = self.count_conversion(agent, agent.total, total)
+        self.end_conversions(agent, total)
         return unreserved
 
-    def replace_part(self, agent: Agent, old: Resources, new: Resources) -> list[Role]:
-        """`set_total` for all that it has of some kinds, except that the caller sets `total` and `plain`."""
-        self.changed_agents.add(agent)
+    def count_conversion(self, agent: Agent, old: Resources, new: Resources) -> list[Role]:
+        """Like `set_total`, for all that the agent has of a few kinds. Call `end_conversions` after the last."""
         self._count_total(new, 1)
         unreserved = self._count_total(old, -1)
-        agent.size += self._lanes.measure(new)[0] - self._lanes.measure(old)[0]
+        agent.all_plain = False  # Finding out would take a pass over the whole total.
+        agent.size += self._vectors.measure(new)[0] - self._vectors.measure(old)[0]
         agent.entries += count_entries(new) - count_entries(old)
         for resources, sign in ((new, 1), (old, -1)):
             for role, entries in reserved_entries(resources).items():
@@ -54,11 +64,21 @@ class Ledger:
             agent.shared = agent.shared - old + new if old or new else agent.shared
         return unreserved
 
+    def end_conversions(self, agent: Agent, total: Resources) -> None:
+        agent.total, agent.all_plain = total, all(map(is_plain, total.kinds()))
+        self.changed_agents.add(agent)
+
+    # What is free
+
+    def set_free(self, agent: Agent, free: Resources) -> None:
+        agent.free = free
+        agent.free_size, agent.free_plain = self._vectors.measure(free)
+
     def recount_free(self, agent: Agent) -> None:
-        """From the records, for when the running sum will not do."""
+        """Work out what is free from the agent's total and its grants, after a change that a running sum misses."""
         self.released.pop(agent, None)
         grants: list[Grant] = [*agent.allocations, *agent.offers]
-        accepted = [self.weigh(agent, it.remaining)[0] for it in self.paused if it.agent is agent]
+        accepted = [self.measure_grant(agent, it.rest.resources())[0] for it in self.paused_on(agent)]
         free, overdrawn = Draft(agent.total - agent.shared), False
         for taken in (*(grant.taken for grant in grants), *accepted):
             if taken in free:
@@ -69,109 +89,144 @@ class Ledger:
         agent.overdrawn = overdrawn
         self.set_free(agent, free.resources())
 
-    def set_free(self, agent: Agent, free: Resources) -> None:
-        agent.free = free
-        agent.free_size, agent.free_firm = self._lanes.measure(free)
-
-    def give_back(self, agent: Agent, taken: Resources, size: Packed, firm: Packed) -> None:
-        """`firm` includes what was lent."""
+    def add_to_free(self, agent: Agent, taken: Resources, size: Vector, plain_or_lent: Vector) -> None:
         if agent.overdrawn:
             self.recount_free(agent)
         else:
             agent.free += taken
             agent.free_size += size
-            agent.free_firm += firm
+            agent.free_plain += plain_or_lent
 
-    def weigh(self, agent: Agent, resources: Resources) -> tuple[Resources, Packed, Packed, Packed]:
-        """The `taken`, `size`, `firm` and `lent` of a grant."""
-        size, firm = self._lanes.measure(resources)
-        if size == firm and agent.all_plain:
-            return resources, size, firm, 0
+    def flush_released(self) -> None:
+        """Free what `release` put off. Each addition copies all that is free, so long lists get one addition a turn."""
+        while self.released:
+            agent, ended = self.released.popitem()
+            size, plain_or_lent = sum([it.size for it in ended]), sum([it.plain + it.lent for it in ended])
+            self.add_to_free(agent, Resources.sum([it.taken for it in ended]), size, plain_or_lent)
+
+    def measure_grant(self, agent: Agent, resources: Resources) -> tuple[Resources, Vector, Vector, Vector]:
+        """Return the `taken`, `size`, `plain` and `lent` of a grant of these resources."""
+        size, plain = self._vectors.measure(resources)
+        if size == plain and agent.all_plain:
+            return resources, size, plain, 0
         taken = resources.filter(lambda kind: not kind.shared)
         if lent := {kind for kind in taken.scalars if kind.revocable and kind not in agent.total.scalars}:
             taken = taken.map_kinds(lambda kind: kind.as_non_revocable if kind in lent else kind)
-            return taken, size, firm, self._lanes.measure(taken)[1] - firm
-        return taken, size, firm, 0
+            return taken, size, plain, self._vectors.measure(taken)[1] - plain
+        return taken, size, plain, 0
 
-    def hold(self, client: Client, agent: Agent, resources: Resources, owner: object) -> Allocation:
-        """The caller has taken the resources from an offer, or takes them from `free`. It then calls `count_use`."""
+    # Offers
+
+    def open_offer(self, client: Client, agent: Agent, resources: Resources) -> Offer:
+        if resources is agent.free:
+            offer = Offer(client, agent, resources, resources, agent.free_size, agent.free_plain, 0)
+            agent.free, agent.free_size, agent.free_plain = NOTHING, 0, 0
+        else:
+            offer = Offer(client, agent, resources, *self.measure_grant(agent, resources))
+            agent.free -= offer.taken
+            agent.free_size -= offer.size
+            agent.free_plain -= offer.plain + offer.lent
+        self._count(client, offer.size, offer.plain, 1)
+        if offer.lent:
+            self._count_loan(offer, 1)
+        agent.offers[offer] = client.offers[offer] = client.framework.offers[offer] = None
+        if len(client.offers) == MANY_OFFERS:
+            self._clients.has_many_offers ^= client.mask
+        self.changed_agents.add(agent)
+        return offer
+
+    def close_offer(self, offer: Offer) -> None:
+        """The offer's resources are then counted nowhere. The caller must allocate them, or call `add_to_free`."""
+        client, offer.open = offer.client, False
+        if len(client.offers) == MANY_OFFERS:
+            self._clients.has_many_offers ^= client.mask
+        del offer.agent.offers[offer], client.offers[offer], client.framework.offers[offer]
+        self._count(client, offer.size, offer.plain, -1)
+        if offer.lent:
+            self._count_loan(offer, -1)
+        self.changed_agents.add(offer.agent)
+
+    def set_paused(self, accept: PausedAccept, is_paused: bool, size: Vector, plain: Vector, lent: Vector) -> None:
+        """Start or stop counting the rest of a long ACCEPT. What is lent in it cannot be taken back meanwhile."""
+        sign = 1 if is_paused else -1
+        self._count(accept.client, size, plain, sign)
+        for role in accept.client.role.path:
+            role.borrowed += lent * sign
+        if is_paused:
+            self.paused[accept] = None
+        else:
+            del self.paused[accept]
+
+    def paused_on(self, agent: Agent) -> list[PausedAccept]:
+        return [accept for accept in self.paused if accept.agent is agent]
+
+    # Allocations
+
+    def allocate(self, client: Client, agent: Agent, resources: Resources, owner: object) -> Allocation:
+        """Record resources that the caller takes from an offer or from `free`. It must then call `count_use`."""
         if agent.volumes.kinds:
             resources = agent.volumes.as_created(resources)
-        taken, size, firm, lent = self.weigh(agent, resources)
-        if size != firm or taken is not resources:
-            agent.volumes.count_holder(resources, 1)
-        allocation = Allocation(client, agent, resources, taken, size, firm, lent, owner)
+        taken, size, plain, lent = self.measure_grant(agent, resources)
+        if size != plain or taken is not resources:
+            agent.volumes.count_user(resources, 1)
+        allocation = Allocation(client, agent, resources, taken, size, plain, lent, owner)
         agent.allocations[allocation] = client.allocations[allocation] = None
-        client.last_launch = size
+        client.next_task = size
         self.changed_agents.add(agent)
         return allocation
 
     def release(self, allocation: Allocation) -> None:
-        allocation.open, allocation.owner = False, None
-        del allocation.agent.allocations[allocation], allocation.client.allocations[allocation]
-        if allocation.size != allocation.firm or allocation.taken is not allocation.resources:
-            allocation.agent.volumes.count_holder(allocation.resources, -1)
-        if allocation.lent:
-            self.doomed.pop(allocation, None)
-        self.count_use(allocation.client, (allocation,), -1)
         agent, taken = allocation.agent, allocation.taken
+        allocation.open, allocation.owner = False, None
+        del agent.allocations[allocation], allocation.client.allocations[allocation]
+        if allocation.size != allocation.plain or taken is not allocation.resources:
+            agent.volumes.count_user(allocation.resources, -1)
+        if allocation.lent:
+            self.preempted.pop(allocation, None)
+        self.count_use(allocation.client, (allocation,), -1)
         self.changed_agents.add(agent)
         if agent.entries > LONG or (taken.members and any(map(is_long, agent.free.members.values()))):
             self.released.setdefault(agent, []).append(allocation)
         else:
-            self.give_back(agent, taken, allocation.size, allocation.firm + allocation.lent)
-
-    def give_back_released(self) -> None:
-        """Each addition copies all that is free, so where that is a long list, those of one turn are made together."""
-        while self.released:
-            agent, held = self.released.popitem()
-            size, firm = sum([it.size for it in held]), sum([it.firm + it.lent for it in held])
-            self.give_back(agent, Resources.sum([it.taken for it in held]), size, firm)
-
-    def count_offer(self, offer: Offer, sign: int) -> None:
-        """Add it to its client's and its roles' sums, or take it off."""
-        self._count(offer.client, offer.size, offer.firm, sign)
-        self.changed_agents.add(offer.agent)
-        if offer.lent:
-            self._count_loan(offer, sign)
-
-    def count_accepted(self, client: Client, size: Packed, firm: Packed, lent: Packed, sign: int) -> None:
-        """The same for what remains of a paused acceptance, which cannot be called in like other loans."""
-        self._count(client, size, firm, sign)
-        for role in client.role.path:
-            role.borrowed += lent * sign
+            self.add_to_free(agent, taken, allocation.size, allocation.plain + allocation.lent)
 
     def count_use(self, client: Client, allocations: Iterable[Allocation], sign: int) -> None:
-        """The same for allocations. The roles above are walked once for them all."""
-        size = firm = 0
-        for allocation in allocations:
-            size += allocation.size
-            firm += allocation.firm
-            client.tally.add(allocation.resources, sign)
-            if allocation.size != allocation.firm:
-                self.revocable_used += sign * self._lanes.measure(allocation.resources.filter(_is_revocable))[0]
-            if allocation.lent:
-                self._count_loan(allocation, sign)
-        self._count(client, size, firm, sign)
+        """Add the allocations to the sums of the client and its roles, or subtract them, in one walk up the tree."""
+        size = plain = 0
+        for it in allocations:
+            size += it.size
+            plain += it.plain
+            client.tally.add(it.resources, sign)
+            if it.size != it.plain:
+                self._totals.revocable_used += sign * self._vectors.measure(it.resources.filter(_is_revocable))[0]
+            if it.lent:
+                self._count_loan(it, sign)
+        self._count(client, size, plain, sign)
         size *= sign
         client.used += size
-        self.used += size
+        self._totals.used += size
 
-    def _count(self, client: Client, size: Packed, firm: Packed, sign: int) -> None:
+    def mark_preempted(self, allocation: Allocation) -> None:
+        self.preempted[allocation] = None
+
+    def note_request(self, request: Request) -> None:
+        request.client.next_task = request.need
+
+    def _count(self, client: Client, size: Vector, plain: Vector, sign: int) -> None:
         role = client.role
         if sign < 0:
-            size, firm = -size, -firm
+            size, plain = -size, -plain
         if self._shares.half_life:
             for node in (client, role.own, *role.path):
                 self._shares.age(node)
-        self._changed[client] = None
-        client.held += size
-        role.own.held += size
+        self._clients.to_rate[client] = None
+        client.granted += size
+        role.own.granted += size
         for it in role.path:
-            it.held += size
-            it.consumed += firm
-        if role.ruled or self._root.stinted:
-            self._quotas.changed(role, sign < 0)
+            it.granted += size
+            it.consumed += plain
+        if role.quota_path or self._root.was_capped:
+            self._quotas.consumption_changed(role, sign < 0)
 
     def _count_loan(self, grant: Grant, sign: int) -> None:
         grant.agent.lent += grant.lent * sign
@@ -183,37 +238,38 @@ class Ledger:
             del self.loans[grant]
 
     def _count_total(self, total: Resources, sign: int) -> list[Role]:
-        firm = self._lanes.measure(total)[1] * sign
-        self._shares.total += firm
-        self._quotas.capacity += firm
+        """Add to the cluster's and the roles' totals, or subtract. Return the roles with a reservation in it."""
+        totals, plain = self._totals, self._vectors.measure(total)[1] * sign
+        totals.total += plain
+        totals.capacity += plain
         kinds: dict[str, int] = {}
-        sizes: dict[str, Packed] = {}
-        for kind in filterfalse(is_firm, total.kinds()):
-            size = total.scalars[kind] * sign << self._lanes[kind.name] if kind in total.scalars else 0
+        sizes: dict[str, Vector] = {}
+        for kind in filterfalse(is_plain, total.kinds()):
+            size = total.scalars[kind] * sign << self._vectors[kind.name] if kind in total.scalars else 0
             if kind.revocable:
-                self._shares.total += size
+                totals.total += size
             else:
                 kinds[kind.role], sizes[kind.role] = kinds.get(kind.role, 0) + sign, sizes.get(kind.role, 0) + size
         reserved_for = []
         for name, size in sizes.items():
-            self._shares.total += size
-            self._quotas.capacity += size
+            totals.total += size
+            totals.capacity += size
             reserved_for.append(role := self._roles.ensure(name))
             for it in role.path:
                 it.reservations += kinds[name]
                 it.reserved += size
                 it.consumed += size
-            self._quotas.changed(role, sign < 0)
+            self._quotas.consumption_changed(role, sign < 0)
         return reserved_for
 
 
 def count_entries(resources: Resources) -> int:
-    """One for each kind, and more for one with long labels."""
+    """Measure the length of a list of resources: one for each kind, and more for a kind with long labels."""
     return sum(map(_entries_of, resources.kinds()))
 
 
 def reserved_entries(resources: Resources) -> dict[str, int]:
-    """`count_entries` of what is reserved, by top-level role."""
+    """Return `count_entries` of what is reserved, by top-level role."""
     counts: dict[str, int] = {}
     for kind in resources.kinds():
         if kind.reserved:

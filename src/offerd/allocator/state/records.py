@@ -1,64 +1,87 @@
-"""Agents, frameworks, offers and allocations. The master keeps them as handles: it sets `owner` and reads the rest."""
+"""The allocator's records. They refer to each other, so they share a module.
+
+Each group of fields is headed by the module that writes it. The master keeps agents, frameworks, offers and
+allocations as handles: it sets `owner` to its own record, and only reads the rest.
+
+Resources are *plain* if they are neither reserved nor revocable. Quota counts those, and reservations.
+"""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 import msgspec
 
-from offerd.allocator.state.roles import Node, Role
-from offerd.allocator.state.subscription import NO_SUBSCRIPTION, Subscription
-from offerd.allocator.state.vectors import Packed
+from offerd.allocator.state.structures.tally import Tally
+from offerd.allocator.state.structures.vectors import Vector
+from offerd.allocator.state.subscription import NO_SUBSCRIPTION, SMALL_MATCH_COST, Subscription
 from offerd.allocator.state.volumes import Volumes
-from offerd.allocator.tally import Tally
-from offerd.model.constraints import AgentFilter, Facts
+from offerd.model.constraints import AgentFilter, Constraint, Facts, Selector
 from offerd.model.resources.algebra import NOTHING, Quantities, Resources
+from offerd.model.slots.fitting import SlotSpec
+from offerd.model.slots.placement import Placement
 
-if TYPE_CHECKING:
-    from offerd.allocator.requests.reading import Request
-    from offerd.allocator.state.filters import Refusal
-    from offerd.allocator.state.holds import Plan
+Anchor: TypeAlias = tuple[Selector | None, str | bytes]  # An attribute and its value, or None and an agent's ID.
+QueueEntry: TypeAlias = tuple[float, int, int, "Node"]  # Sorts by key, then by when last served, then by age.
+
+_attributes_of = attrgetter("facts.values")
+
+
+@dataclass(slots=True, eq=False)
+class ClusterTotals:
+    # state/ledger.py
+    total: Vector = 0
+    capacity: Vector = 0  # The part of `total` that is not revocable.
+    used: Vector = 0
+    revocable_used: Vector = 0
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Agent:
+    # changes/agents.py
     id: bytes
     owner: Any
     facts: Facts
     active: bool
+    gpu: bool = False  # Offered only to frameworks with GPU_RESOURCES.
+    remote: bool = False  # Offered only to frameworks with REGION_AWARE.
+
+    # state/ledger.py
     total: Resources = NOTHING
     free: Resources = NOTHING  # Without shared volumes.
+    shared: Resources = NOTHING  # Shared volumes, which can be offered however often they are in use.
     offers: dict["Offer", None] = field(default_factory=dict)
     allocations: dict["Allocation", None] = field(default_factory=dict)
-
-    shared: Resources = NOTHING  # Shared volumes, which can be offered however often they are held.
     volumes: Volumes = field(default_factory=Volumes)
-    size: Packed = 0  # Of `total`.
-    entries: int = 0  # How long a list `total` is: see `ledger.count_entries`.
-    reserved_entries: dict[str, int] = field(default_factory=dict)  # The same, by top-level role.
-    free_size: Packed = 0
-    free_firm: Packed = 0
-    lent: Packed = 0
-    all_plain: bool = True  # Nothing on it is reserved or revocable.
-    gpu: bool = False  # Only for frameworks that can use GPUs.
-    remote: bool = False
-    overdrawn: bool = False  # Its tasks hold more than it has, as after it shrinks.
+    size: Vector = 0  # The scalars of `total`.
+    free_size: Vector = 0
+    free_plain: Vector = 0
+    lent: Vector = 0
+    entries: int = 0  # The length of `total`, as `count_entries` measures it.
+    reserved_entries: dict[str, int] = field(default_factory=dict)  # The reserved ones, by top-level role.
+    all_plain: bool = True
+    overdrawn: bool = False  # Its tasks use more than it has, as they may after it shrinks.
 
-    refusals: list["Refusal"] = field(default_factory=list)
-    unmatched: int = 0  # The clients whose offer constraints are known to exclude it.
-    reclaimed_by: int = 0  # The owners that took loans back here. Nothing here is lent while they want it.
-    turn: int = 0  # Among idle clients, it is the turn of the first at or after this index.
-    next_turn: int = 0  # What `turn` becomes when something is launched.
-    rationed_until: float = -inf
-    hold_until: float = inf  # Until then, what is free waits for the answer to an offer. Infinite for no wait.
+    # state/agent_queue.py
+    merge_until: float = inf  # Until then, what is free waits to be merged with an offer that is out. Or infinite.
     wakes_at: float = inf
     freed_at: float = -inf
-    plan: "Plan | None" = None
+
+    # stages/idle_turns.py
+    turn: int = 0  # The idle client to be served next is the first at or after this index.
+    next_turn: int = 0  # What `turn` becomes when something is launched here.
+    rationed_until: float = -inf  # No idle client is served before then.
+
+    filters: list["Filter"] = field(default_factory=list)  # state/filters.py
+    unmatched: int = 0  # stages/eligible.py: the clients whose offer constraints are known to exclude it.
+    held_for: "Request | None" = None  # holds/
+    reclaimed_by: int = 0  # lending/: the clients that took loans back here. Nothing is lent while they want more.
 
     def loans(self) -> list["Grant"]:
-        """Its offers and then its allocations with lent resources, youngest first."""
+        """Return its offers and then its allocations that have lent resources, youngest first."""
         grants: list[Grant] = [*reversed(self.offers), *reversed(self.allocations)]
         return [grant for grant in grants if grant.lent]
 
@@ -71,58 +94,167 @@ class Agent:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Framework:
+    # changes/frameworks.py
     id: bytes
     owner: Any
     name: str = ""
     active: bool = False
     subscription: Subscription = NO_SUBSCRIPTION
     suppressed_roles: set[str] = field(default_factory=set)
-    offers: dict["Offer", None] = field(default_factory=dict)
-
-    clients: dict[str, "Client"] = field(default_factory=dict)  # Also for roles that it left, while it holds anything.
-    unsettled_roles: OrderedDict[str, None] = field(default_factory=OrderedDict)  # See `Roster._follow`.
-    roles_to_unfilter: set[str] = field(default_factory=set)
+    clients: dict[str, "Client"] = field(default_factory=dict)  # By role, with roles that it left but has tasks in.
     mask: int = 0
-    requests: list["Request"] = field(default_factory=list)
+    unsynced_roles: OrderedDict[str, None] = field(default_factory=OrderedDict)  # Clients yet to follow a change.
+    roles_to_unfilter: set[str] = field(default_factory=set)
+
+    # changes/activity.py
     declines: int = 0  # In a row.
     revived_at: float = -inf
-    nothing_aside_until: float = -inf
-    last_answered: int = 0  # An offer's serial.
-    excused_until: float = -inf  # Until then, later offers than that one are not contested.
+
+    # changes/offer_timeouts.py
+    last_answered: int = 0  # The serial of the offer that it answered last.
+    excused_until: float = -inf  # Until then, its later offers are not contested.
+
+    offers: dict["Offer", None] = field(default_factory=dict)  # state/ledger.py
+    requests: list["Request"] = field(default_factory=list)  # requests/matcher.py
+    holds_paused_until: float = -inf  # holds/
 
     def used_by_role(self) -> dict[str, Resources]:
         return {role: client.tally.resources for role, client in self.clients.items() if client.allocations}
 
 
 @dataclass(slots=True, eq=False, repr=False, kw_only=True)
-class Client(Node):
-    """One framework in one role. Its `mask` is its own bit."""
+class Node:
+    """A place in the tree that fair order walks: a role, the group of one role's clients, or a client."""
 
+    serial: int
+    weight: float = 1.0  # changes/roles.py
+    mask: int = 0  # changes/frameworks.py: the clients at or below it.
+    granted: Vector = 0  # state/ledger.py: what is in their tasks and offers.
+
+    # stages/drf.py
+    served: int = 0  # The serial of its last offer, which breaks ties.
+    share: float = 0.0
+    needs: Vector = 0  # Counts of the clients with demand at or below it, by the resources that they use.
+    entry: QueueEntry | None = None  # Its place in its parent's queue, while it has demand.
+
+    # state/shares.py
+    usage: dict[str, float] | None = None  # `granted` averaged over time, as of `usage_at`.
+    usage_at: float = 0.0
+
+
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class Branch(Node):
+    """A node that has children."""
+
+    # stages/drf.py
+    queue: list[QueueEntry] = field(default_factory=list)  # The children with demand, in order.
+    fractions: list[float] = field(default_factory=list)  # Its part of the cluster, for each resource.
+    step: float = 0.0  # What the next task of its first client is likely to add to its share. Zero if unknown.
+    added_fractions: list[float] | None = None  # What it adds to its parent's `rescaled` or `unscaled`.
+    added_needs: Vector = 0  # What it adds to its parent's `needs`.
+
+
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class ClientGroup(Branch):
+    """The frameworks of one role, which together count as one more child of that role."""
+
+    clients: dict["Client", None] = field(default_factory=dict)  # changes/frameworks.py
+    stale: list["Client"] = field(default_factory=list)  # stages/drf.py: the clients to rate again.
+
+
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class Role(Branch):
+    # state/roles.py
+    name: str
+    parent: "Role | None"
+    own: ClientGroup
+    path: tuple["Role", ...] = ()  # Itself, then its ancestors, and last the root.
+    children: dict[str, "Role"] = field(default_factory=dict)
+
+    # stages/drf.py
+    stale: dict["Role | ClientGroup", None] = field(default_factory=dict)  # The children to rate again.
+    rescaled: list[float] = field(default_factory=list)  # The sum of fractions / share, over children with demand.
+    unscaled: list[float] = field(default_factory=list)  # The sum of the other children's fractions.
+    newcomer: "Client | None" = None  # The client below it that was served last, if that had never launched.
+
+    # state/ledger.py. These count the whole subtree.
+    reservations: int = 0
+    reserved: Vector = 0
+    consumed: Vector = 0  # Reservations, and plain resources in tasks and offers.
+    borrowed: Vector = 0
+
+    # state/quotas.py, which has the equations
+    quota_path: tuple["Role", ...] = ()  # The roles on its path that have quota, from the top down.
+    guarantee: Vector = 0
+    limit: Vector = 0
+    limited: Vector = 0  # The lanes that have a limit.
+    unmet_below: Vector = 0
+    unmet_own: Vector = 0
+    unmet: Vector = 0
+    capped_lanes: Vector = 0  # The lanes in which its quota ever capped an offer.
+    was_capped: bool = False  # Its quota has capped an offer since agents were last rescanned for it.
+
+    @property
+    def top(self) -> "Role":
+        """The top-level role that it is, or is below."""
+        return self.path[-2]
+
+    @property
+    def is_in_tree(self) -> bool:
+        """Whether it has a parent role or children."""
+        return len(self.path) > 2 or bool(self.children)
+
+    def subtree(self) -> list["Role"]:
+        """Return it and its descendants, parents before their children."""
+        roles = [self]
+        for role in roles:
+            roles += role.children.values()
+        return roles
+
+
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class Client(Node):
+    """One framework in one role. Its `mask` is the single bit `1 << index`."""
+
+    # changes/frameworks.py
     framework: Framework
     role: Role
     index: int
-    minimum: Sequence[Quantities] = ()  # An offer must hold one of these.
-    agent_filter: AgentFilter | None = None
-    unmatched: set[Agent] = field(default_factory=set)
-    refusals: dict["Refusal", float] = field(default_factory=dict)  # Until when.
+    minimum: Sequence[Quantities] = ()  # An offer must contain one of these.
+    agent_filter: AgentFilter | None = None  # Its offer constraints.
+
+    # state/ledger.py
     allocations: dict["Allocation", None] = field(default_factory=dict)
     offers: dict["Offer", None] = field(default_factory=dict)
-    tally: Tally = field(default_factory=Tally)
-    used: Packed = 0
-    last_launch: Packed = 0
-    displaced_at: float = -inf  # When it last lost its plan to another client's.
+    tally: Tally = field(default_factory=Tally)  # The sum of its allocations.
+    used: Vector = 0
+    next_task: Vector = 0  # A guess at its next task's size: that of its last launch or request.
+
+    filters: dict["Filter", float] = field(default_factory=dict)  # state/filters.py: when each ends.
+    unmatched: set[Agent] = field(default_factory=set)  # stages/eligible.py
+    displaced_at: float = -inf  # holds/: when it last lost its hold to another client.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Filter:
+    """Declined resources of one agent. All clients that declined the same share it, so one comparison serves them."""
+
+    agent: Agent
+    resources: Resources
+    mask: int = 0
 
 
 class Grant(msgspec.Struct, eq=False):
     """Resources of one agent that a client has, in an offer or in use."""
 
+    # state/ledger.py
     client: Client
     agent: Agent
     resources: Resources
-    taken: Resources  # What it takes from the agent's `free`: no shared volumes, and what is lent is not marked.
-    size: Packed
-    firm: Packed
-    lent: Packed
+    taken: Resources  # What it takes from the agent's `free`: no shared volumes, and lent resources as plain ones.
+    size: Vector
+    plain: Vector
+    lent: Vector
     owner: Any = None
     open: bool = True
 
@@ -140,15 +272,114 @@ class Allocation(Grant):
 
 
 class Offer(Grant):
+    # stages/commit.py
     serial: int = 0
     made: float = 0.0
     sent: bool = False
-    request: "Request | None" = None
+    request: "Request | None" = None  # The request that it answers.
     slots: int = 0
 
     @property
     def request_name(self) -> str | None:
         return self.request.name if self.request else None
+
+
+@dataclass(slots=True, eq=False, repr=False, kw_only=True)
+class Request:
+    """One entry of a REQUEST call: so many slots of one size, and where they may go."""
+
+    # requests/reading.py
+    client: Client
+    position: int  # Its place in the call.
+    name: str | None
+    slot: SlotSpec
+    count: int
+    agent_id: bytes | None
+    constraints: Sequence[Constraint]
+    match_cost: int  # The cost of checking one agent against its constraints and its client's.
+    is_gang: bool  # All slots must come at once. The message calls this `together`.
+    distinct: Selector | None
+    same: Selector | None
+
+    # stages/commit.py, through `fill` and `reopen`
+    missing: int  # The slots that have not been offered.
+    offers: dict[Offer, None] = field(default_factory=dict)
+    taken_values: set[str] = field(default_factory=set)  # The values of `distinct` that have a slot.
+    same_value: str | None = None
+
+    # requests/matcher.py
+    replaced: bool = False  # A later call, or the loss of its role, has ended it.
+    search: Iterator[Agent | None] | None = None
+    found: Placement[Agent] | None = None  # Where the slots of a gang were seen to be free.
+
+    # stages/feasibility.py
+    need: Vector = 0  # One slot, for a quick first test. It may leave resources out.
+    anchor: Anchor | None = None  # Something that every matching agent has.
+    generation: int = 0  # The fields below are valid while this equals `Feasibility.generation`.
+    infeasible: bool = False  # Not even an empty cluster could answer it.
+    room: dict[str, int] = field(default_factory=dict)  # How many slots fit on the agents of each value of `same`.
+    most_room: int | None = None
+
+    @property
+    def at_once(self) -> int:
+        """How many slots must be free for an answer."""
+        return self.missing if self.is_gang else 1
+
+    @property
+    def most_per_agent(self) -> int:
+        return self.missing if self.distinct is None else 1
+
+    def most_agents(self, usual: int) -> int:
+        """Return how many agents can be checked in the time that `usual` agents take for a simple request."""
+        return max(usual * SMALL_MATCH_COST // max(self.match_cost, SMALL_MATCH_COST), 1)
+
+    def matches(self, agent: Agent) -> bool:
+        facts = agent.facts
+        for constraint in self.constraints:
+            if not constraint.holds(facts):
+                return False
+        return (
+            (self.agent_id is None or self.agent_id == agent.id)
+            and (self.distinct is None or self.distinct in facts.values)
+            and (self.same is None or self.same in facts.values)
+        )
+
+    def admits(self, agent: Agent) -> bool:
+        """Whether the agent matches, and `distinct` and `same` allow it beside the slots offered so far."""
+        values = agent.facts.values
+        return (
+            self.matches(agent)
+            and (self.distinct is None or values[self.distinct] not in self.taken_values)
+            and (self.same is None or self.same_value in (None, values[self.same]))
+        )
+
+    def is_equivalent(self, other: "Request") -> bool:
+        """Whether the resources that would answer the other request next would answer this one."""
+
+        def essence(it: Request) -> object:
+            constraints = [constraint.text for constraint in it.constraints] if it.constraints else None
+            return it.client, it.slot.resources, it.is_gang, it.at_once, it.agent_id, constraints, it.distinct, it.same
+
+        return (self.same is None or self.is_gang) and essence(self) == essence(other)
+
+    def new_placement(self) -> Placement[Agent]:
+        return Placement(self.distinct, self.same, _attributes_of)
+
+    def fill(self, offer: Offer, slots: int) -> None:
+        offer.request, offer.slots = self, slots
+        self.offers[offer] = None
+        self.missing -= slots
+        if self.distinct is not None:
+            self.taken_values.add(offer.agent.facts.values[self.distinct])
+        if self.same is not None:
+            self.same_value = offer.agent.facts.values[self.same]
+
+    def reopen(self, offer: Offer) -> None:
+        self.missing += offer.slots
+        if self.distinct is not None:
+            self.taken_values.discard(offer.agent.facts.values[self.distinct])
+        if self.missing == self.count:
+            self.same_value = None
 
 
 def by_role(grants: Collection[Grant]) -> dict[str, Resources]:

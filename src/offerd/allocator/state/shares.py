@@ -4,91 +4,95 @@ from math import inf, isnan
 
 import structlog
 
+from offerd.allocator.constants import MAX_SHARE_DRIFT
 from offerd.allocator.plugin import Standing
 from offerd.allocator.settings import AllocatorSettings
-from offerd.allocator.state.roles import Node
-from offerd.allocator.state.vectors import LANE, Lanes, Packed
+from offerd.allocator.state.records import ClusterTotals, Node
+from offerd.allocator.state.structures.vectors import LANE, Vector, Vectors
 from offerd.model.resources.scalars import to_float
 from offerd.model.services import Clock
 
-MAX_DRIFT = 0.002  # Shares are taken afresh when the proportions of the cluster's resources have moved by this much.
 AGING_SECONDS_PER_CLIENT = 0.001  # Keeps the cost of following decay under a hundredth of a core.
 
 log = structlog.get_logger()
 
 
 class Shares:
-    def __init__(self, settings: AllocatorSettings, lanes: Lanes, clock: Clock) -> None:
-        self._settings, self._lanes, self._clock = settings, lanes, clock
+    def __init__(self, settings: AllocatorSettings, vectors: Vectors, cluster: ClusterTotals, clock: Clock) -> None:
+        self._settings, self._vectors, self._cluster, self._clock = settings, vectors, cluster, clock
         self.half_life = settings.fair_share_half_life
-        self.total: Packed = 0
-        self.shifts: list[int] = []  # The lanes that count, in the order of a vector.
+        self.shifts: list[int] = []  # The lanes that count, in the order of `fractions`.
         self._names: list[str] = []
         self._scale: list[tuple[int, float]] = []
-        self._checked_for: Packed = 0
+        self._checked_for: Vector = 0
         self._aged_at = -inf
         self._policy_failed = False
 
     def rescale(self, clients: int) -> bool:
-        """Follow the cluster's size and the time. True if every share must be taken afresh."""
+        """Follow the cluster's size and the passing of time. Return True if every share must be computed again."""
         if self.half_life:
             now = self._clock.monotonic()
             interval = self._settings.allocation_interval
-            unnoticed = min(self.half_life * MAX_DRIFT, 10 * interval)  # So little decays meanwhile.
+            unnoticed = min(
+                self.half_life * MAX_SHARE_DRIFT, 10 * interval
+            )  # Decay over this time hardly changes a share.
             if now >= self._aged_at + max(interval / 10, unnoticed, clients * AGING_SECONDS_PER_CLIENT):
                 self._aged_at = now
                 return self._take_totals()
-        if self.total == self._checked_for:
+        if self._cluster.total == self._checked_for:
             return False
-        self._checked_for = self.total
+        self._checked_for = self._cluster.total
         totals = self._totals()
         if list(totals) != self._names or not totals:
             return self._take_totals()
         # Growth that keeps the proportions changes no order. Only a plug-in could tell.
         growth = [total * scale for total, (_, scale) in zip(totals.values(), self._scale, strict=True)]
         growth += [1.0] if self._settings.policy else []
-        return max(growth) > min(growth) * (1 + MAX_DRIFT) and self._take_totals()
+        return max(growth) > min(growth) * (1 + MAX_SHARE_DRIFT) and self._take_totals()
 
     def exact(self, node: Node) -> float:
-        """Its dominant share of the cluster as it is now, divided by its weight."""
-        return self.of_cluster(node.held) / node.weight
+        """Return the node's dominant share of the cluster as it is now, divided by its weight."""
+        return self.of_cluster(node.granted) / node.weight
 
-    def of_cluster(self, packed: Packed) -> float:
-        held, totals = self._lanes.unpack(packed), self._totals()
-        return max((held.get(name, 0) / total for name, total in totals.items()), default=0.0)
+    def of_cluster(self, vector: Vector) -> float:
+        granted, totals = self._vectors.unpack(vector), self._totals()
+        return max((granted.get(name, 0) / total for name, total in totals.items()), default=0.0)
 
-    def vector(self, node: Node) -> list[float]:
-        held = node.held
+    def fractions(self, node: Node) -> list[float]:
+        """Return the node's part of the cluster for each resource, averaged over time if there is a half-life."""
+        granted = node.granted
         if not self.half_life:
-            return [(held >> shift & LANE) * scale for shift, scale in self._scale]
-        # What is held now is charged an interval ahead, or the least-used client would get all that is free at once.
+            return [(granted >> shift & LANE) * scale for shift, scale in self._scale]
+        # What is granted now is charged an interval ahead, or the least-used client would get all that is free at once.
         usage, ahead = self.age(node), 1 - 0.5 ** (self._settings.allocation_interval / self.half_life)
         return [
-            (usage.get(name, 0.0) + (held >> shift & LANE) * ahead) * scale
+            (usage.get(name, 0.0) + (granted >> shift & LANE) * ahead) * scale
             for name, (shift, scale) in zip(self._names, self._scale, strict=True)
         ]
 
-    def dominant(self, packed: Packed) -> tuple[float, int]:
-        """The largest part of the cluster that it is of any resource, and the shift of that lane."""
-        return max([((packed >> shift & LANE) * scale, shift) for shift, scale in self._scale], default=(0.0, 0))
+    def dominant(self, vector: Vector) -> tuple[float, int]:
+        """Return the largest fraction of the cluster that the vector has of any resource, and that lane's shift."""
+        return max([((vector >> shift & LANE) * scale, shift) for shift, scale in self._scale], default=(0.0, 0))
 
     def age(self, node: Node) -> dict[str, float]:
-        """Bring its usage up to date. This must come before each change of what it holds."""
-        now, usage, held = self._clock.monotonic(), node.usage or {}, self._lanes.unpack(node.held)
+        """Bring the node's usage up to date. This must come before each change of what it is granted."""
+        now, usage, granted = self._clock.monotonic(), node.usage or {}, self._vectors.unpack(node.granted)
         kept = 0.5 ** (max(now - node.usage_at, 0.0) / (self.half_life or inf))
-        node.usage = {name: usage.get(name, 0.0) * kept + held.get(name, 0) * (1 - kept) for name in usage | held}
+        node.usage = {name: usage.get(name, 0.0) * kept + granted.get(name, 0) * (1 - kept) for name in usage | granted}
         node.usage_at = now
         return node.usage
 
     def key(self, node: Node, role: str, framework: str | None) -> float:
-        """Its place among its siblings."""
+        """Return what orders the node among its siblings, lowest first: its share, unless a plug-in says otherwise."""
         if (policy := self._settings.policy) is None:
             return node.share + 4096.0 - 4096.0  # Rounds to about 1e-12, so that equal shares tie.
-        standing = Standing(role, framework, node.weight, node.share, self._floats(node.held), self._floats(self.total))
+        standing = Standing(
+            role, framework, node.weight, node.share, self._floats(node.granted), self._floats(self._cluster.total)
+        )
         try:
             if isnan(key := float(policy.key(standing))):
                 raise ValueError("the key is NaN")
-        except Exception:  # A stranger's bug must not stop the offers.
+        except Exception:  # A bug in the plug-in must not stop the offers.
             if not self._policy_failed:
                 log.exception("the allocator plug-in failed; the dominant share stands in wherever it does", role=role)
             self._policy_failed = True
@@ -97,15 +101,17 @@ class Shares:
 
     def _totals(self) -> dict[str, int]:
         excluded = self._settings.excluded_names
-        return {name: total for name, total in self._lanes.unpack(self.total).items() if name not in excluded}
+        return {
+            name: total for name, total in self._vectors.unpack(self._cluster.total).items() if name not in excluded
+        }
 
     def _take_totals(self) -> bool:
         totals = self._totals()
         self._names = list(totals)
-        self.shifts = [self._lanes[name] for name in totals]
-        self._scale = [(self._lanes[name], 1 / total) for name, total in totals.items()]
-        self._checked_for = self.total
+        self.shifts = [self._vectors[name] for name in totals]
+        self._scale = [(self._vectors[name], 1 / total) for name, total in totals.items()]
+        self._checked_for = self._cluster.total
         return True
 
-    def _floats(self, packed: Packed) -> dict[str, float]:
-        return {name: to_float(amount) for name, amount in self._lanes.unpack(packed).items()}
+    def _floats(self, vector: Vector) -> dict[str, float]:
+        return {name: to_float(amount) for name, amount in self._vectors.unpack(vector).items()}

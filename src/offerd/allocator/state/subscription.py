@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from offerd.allocator.settings import normalize_minimum
 from offerd.model.constraints import AgentFilter, RegexLimits, check_count, read_constraint
 from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import Quantities, Resources
@@ -17,8 +18,8 @@ from offerd.wire.steps import Steps, map_in_steps
 Capability = pb.FrameworkInfo.Capability
 
 MAX_NAMED = 100
-PATTERN_EFFORT = 20
-SMALL_EFFORT = 100  # Up to this, constraints add little to the cost of looking at an agent.
+PATTERN_MATCH_COST = 20
+SMALL_MATCH_COST = 100  # Up to this, constraints add little to the cost of looking at an agent.
 
 _PATTERNS = ("text_matches", "text_not_matches")
 
@@ -28,8 +29,8 @@ class Subscription:
     name: str = ""
     roles: Collection[str] = ()
     suppressed_roles: frozenset[str] = frozenset()
-    agent_filters: Mapping[str, AgentFilter] = field(default_factory=dict)
-    efforts: Mapping[str, int] = field(default_factory=dict)  # Of the agent filters: see `effort_of`.
+    agent_filters: Mapping[str, AgentFilter] = field(default_factory=dict)  # Offer constraints, by role.
+    match_costs: Mapping[str, int] = field(default_factory=dict)  # The `match_cost_of` each agent filter.
     minimums: Mapping[str, Sequence[Quantities]] = field(default_factory=dict)
     gpus: bool = False
     regions: bool = False
@@ -38,6 +39,7 @@ class Subscription:
     refinement: bool = False
 
     def understands(self, kind: Kind) -> bool:
+        """Whether the framework's capabilities let it be offered this kind of resource."""
         return (
             (self.revocable or not kind.revocable)
             and (self.shared or not kind.shared)
@@ -51,8 +53,8 @@ NO_SUBSCRIPTION = Subscription()
 def read_subscription(
     info: pb.FrameworkInfo, suppressed_roles: Collection[str], constraints: OfferConstraints | None, limits: RegexLimits
 ) -> Steps[Subscription]:
-    able = {capability.type for capability in info.capabilities}
-    roles = dict.fromkeys(info.roles if Capability.MULTI_ROLE in able else [info.role])
+    capabilities = {capability.type for capability in info.capabilities}
+    roles = dict.fromkeys(info.roles if Capability.MULTI_ROLE in capabilities else [info.role])
     agent_filters = (yield from read_agent_filters(constraints, limits)) if constraints else {}
     check_roles("Suppressed roles", suppressed_roles, roles)
     by_role, minimums = constraints.role_constraints.items() if constraints else (), {}
@@ -65,13 +67,15 @@ def read_subscription(
         roles=roles,
         suppressed_roles=frozenset(suppressed_roles),
         agent_filters=agent_filters,
-        efforts={role: sum(effort_of(group.attribute_constraints) for group in it.groups) for role, it in by_role},
+        match_costs={
+            role: sum(match_cost_of(group.attribute_constraints) for group in it.groups) for role, it in by_role
+        },
         minimums=minimums,
-        gpus=Capability.GPU_RESOURCES in able,
-        regions=Capability.REGION_AWARE in able,
-        revocable=Capability.REVOCABLE_RESOURCES in able,
-        shared=Capability.SHARED_RESOURCES in able,
-        refinement=Capability.RESERVATION_REFINEMENT in able,
+        gpus=Capability.GPU_RESOURCES in capabilities,
+        regions=Capability.REGION_AWARE in capabilities,
+        revocable=Capability.REVOCABLE_RESOURCES in capabilities,
+        shared=Capability.SHARED_RESOURCES in capabilities,
+        refinement=Capability.RESERVATION_REFINEMENT in capabilities,
     )
 
 
@@ -84,9 +88,9 @@ def read_agent_filters(message: OfferConstraints, limits: RegexLimits) -> Steps[
     return filters
 
 
-def effort_of(constraints: Iterable[AttributeConstraint]) -> int:
-    """How long it may take to hold them against one agent, in plain comparisons."""
-    return sum([PATTERN_EFFORT if it.predicate.WhichOneof("predicate") in _PATTERNS else 1 for it in constraints])
+def match_cost_of(constraints: Iterable[AttributeConstraint]) -> int:
+    """Return how long it may take to check one agent against the constraints, in plain comparisons."""
+    return sum([PATTERN_MATCH_COST if it.predicate.WhichOneof("predicate") in _PATTERNS else 1 for it in constraints])
 
 
 def read_quantities(scalars: Mapping[str, pb.Value.Scalar]) -> Steps[dict[str, int]]:
@@ -98,9 +102,9 @@ def read_quantities(scalars: Mapping[str, pb.Value.Scalar]) -> Steps[dict[str, i
 
 
 def check_roles(what: str, named: Iterable[str], roles: Collection[str]) -> None:
-    if strangers := sorted({role for role in named if role not in roles}):
+    if unknown := sorted({role for role in named if role not in roles}):
         raise InvalidError(
-            f"{what} {{ {', '.join(strangers[:MAX_NAMED])} }} are not contained in the framework's set of roles"
+            f"{what} {{ {', '.join(unknown[:MAX_NAMED])} }} are not contained in the framework's set of roles"
         )
 
 
@@ -114,11 +118,6 @@ def meets(resources: Resources, minimum: Sequence[Quantities]) -> bool:
         else:
             return True
     return not minimum and bool(resources)
-
-
-def without_zero(minimum: Sequence[Quantities]) -> Sequence[Quantities]:
-    """An entry that asks for nothing is the same as no minimum, except that `meets` would pass an empty offer."""
-    return minimum if all(any(wanted.values()) for wanted in minimum) else ()
 
 
 def _count_constraints(message: OfferConstraints.RoleConstraints) -> int:
@@ -153,4 +152,4 @@ def _read_minimum(role: str, message: pb.OfferFilters.MinAllocatableResources) -
             minimum.append((yield from read_quantities(entry.quantities)))
     except InvalidError as error:
         raise InvalidError(f"Invalid offer filters for role '{role}': {error}") from None
-    return without_zero(minimum)
+    return normalize_minimum(minimum)

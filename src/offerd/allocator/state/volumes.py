@@ -7,15 +7,15 @@ from offerd.model.resources.kinds import Kind
 
 
 class Volumes:
-    __slots__ = ("_holders", "_ids", "kinds")
+    __slots__ = ("_ids", "_users", "kinds")
 
     def __init__(self) -> None:
-        self.kinds: dict[Kind, Kind] = {}  # Each as it was created: equal volumes may differ in where they are mounted.
+        self.kinds: dict[Kind, Kind] = {}  # Each volume as it was created. Equal ones may differ in mount path.
         self._ids: dict[tuple[str, str | None], int] = {}  # How many there are, by role and ID.
-        self._holders: dict[Kind, int] = {}
+        self._users: dict[Kind, int] = {}
 
     def replace(self, old: Resources, new: Resources) -> None:
-        """The agent's total has changed, or this part of it."""
+        """Follow a change in the agent's total, or in this part of it."""
         for kind in _volumes_in(old):
             del self.kinds[kind]
             _count(self._ids, (kind.role, kind.volume_id), -1)
@@ -23,18 +23,18 @@ class Volumes:
             self.kinds[kind] = kind
             _count(self._ids, (kind.role, kind.volume_id), 1)
 
-    def count_holder(self, resources: Resources, sign: int) -> None:
+    def count_user(self, resources: Resources, sign: int) -> None:
         for kind in _volumes_in(resources):
-            _count(self._holders, kind, sign)
+            _count(self._users, kind, sign)
 
     def is_in_use(self, kind: Kind) -> bool:
-        return kind in self._holders
+        return kind in self._users
 
     def has_id_of(self, kind: Kind) -> bool:
         return (kind.role, kind.volume_id) in self._ids
 
     def as_created(self, resources: Resources) -> Resources:
-        """Where one task mounts a volume must not show in later offers of the volume."""
+        """Restore volumes to the form in which they were created: offers must not show where a task mounted one."""
         if all(self.kinds.get(kind, kind) is kind for kind in resources.scalars):
             return resources
         return resources.map_kinds(lambda kind: self.kinds.get(kind, kind))

@@ -1,9 +1,11 @@
-"""Things that fall due. Times are rounded up to ticks, so that many of them share one wake-up."""
+"""Time in the allocator: a cached reading of the clock, and things that fall due."""
 
 from collections.abc import Iterator
 from heapq import heappop, heappush
 from math import ceil, inf
 from typing import Generic, TypeVar
+
+from offerd.model.services import Clock
 
 T = TypeVar("T")
 
@@ -11,14 +13,29 @@ LONGEST_TICK = 0.02
 TICKS_PER_INTERVAL = 50
 
 
+class CachedClock:
+    """The monotonic time as of the start of the call or slice at hand, so that all of it sees one time."""
+
+    __slots__ = ("clock", "now")
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock, self.now = clock, 0.0
+
+    def read(self) -> float:
+        self.now = self.clock.monotonic()
+        return self.now
+
+
 class Timetable(Generic[T]):
+    """Items by the time at which they fall due. Times are rounded up to ticks, so that many share one wake-up."""
+
     def __init__(self, interval: float) -> None:
         self._tick = min(interval / TICKS_PER_INTERVAL, LONGEST_TICK)
         self._items: dict[float, dict[T, None]] = {}
         self._times: list[float] = []  # A heap. It may hold times whose items were all discarded.
 
     def add(self, item: T, when: float) -> float:
-        """Returns the rounded time, which `discard` needs."""
+        """Return the rounded time, which `discard` needs."""
         when = ceil(when / self._tick) * self._tick
         if (items := self._items.get(when)) is None:
             items = self._items[when] = {}

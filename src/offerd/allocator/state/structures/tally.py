@@ -9,7 +9,7 @@ from offerd.model.resources.ranges import Ranges
 
 
 class Tally:
-    """One port may be held on many agents, so ranges and sets are counted here, and only joined when they are read."""
+    """One port may be in use on many agents, so ranges and sets are counted here, and joined only when read."""
 
     __slots__ = ("_sum", "ranges", "scalars", "sets")
 

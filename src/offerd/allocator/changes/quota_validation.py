@@ -3,16 +3,15 @@
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
 from itertools import islice
-from typing import TypeAlias, cast
+from typing import cast
 
+from offerd.allocator.state.quotas import GuaranteeSums, add_guarantees
 from offerd.allocator.state.roles import NO_QUOTA, Quota
 from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import Quantities
 from offerd.model.resources.scalars import format_scalar
 from offerd.model.roles import DEFAULT_ROLE, parent_of, validate_role
 from offerd.wire.steps import Steps, finish
-
-Promised: TypeAlias = defaultdict[str | None, dict[str, int]]  # The sum of its children's guarantees, for each parent.
 
 _USE_FORCE = "(use 'force' flag to bypass this check)"
 MAX_NAMED = 10
@@ -26,22 +25,23 @@ def check_quotas(
     consumed: Callable[[str], Quantities],
     force: bool,
 ) -> None:
-    promised: Promised = defaultdict(dict)
+    """Raise `InvalidError` unless the changes may be made. This needs no allocator, and sums the guarantees itself."""
+    guarantee_sums: GuaranteeSums = defaultdict(dict)
     for role, quota in present.items():
-        add_guarantees(promised[parent_of(role)], quota, 1)
-    finish(check_quotas_in_steps(changes, present, promised, capacity, consumed, force))
+        add_guarantees(guarantee_sums[parent_of(role)], quota, 1)
+    finish(check_quotas_in_steps(changes, present, guarantee_sums, capacity, consumed, force))
 
 
 def check_quotas_in_steps(
     changes: Mapping[str, Quota],
     present: Mapping[str, Quota],
-    promised: Promised,
+    guarantee_sums: GuaranteeSums,
     capacity: Quantities,
     consumed: Callable[[str], Quantities],
     force: bool,
 ) -> Steps[None]:
-    """It looks only at the roles that change, and at their parents."""
-    added: Promised = defaultdict(dict)
+    """Check only the roles that change and their parents, so that the cost follows the size of the call."""
+    added: GuaranteeSums = defaultdict(dict)
     for role, quota in changes.items():
         _check_one(role, quota)
         if not force and quota.limits and not _within_limits(in_use := consumed(role), quota):
@@ -55,21 +55,15 @@ def check_quotas_in_steps(
     quotas = ChainMap(dict(changes), cast("dict[str, Quota]", present))
     for parent in (*changes, *added):
         if parent is not None:
-            _check_parent(parent, quotas, _plus(promised.get(parent, {}), added.get(parent, {})))
+            _check_parent(parent, quotas, _plus(guarantee_sums.get(parent, {}), added.get(parent, {})))
         yield None
     # A change that promises no more must go through even on a shrunken cluster, or quota could not be lowered.
-    before, more = promised.get(None, {}), added[None]
+    before, more = guarantee_sums.get(None, {}), added[None]
     if not force and any(it > 0 and before.get(name, 0) + it > capacity.get(name, 0) for name, it in more.items()):
         raise InvalidError(
             f"Invalid QuotaConfig: total quota guarantees '{format_quantities(_plus(before, more))}'"
             f" exceed cluster capacity '{format_quantities(capacity)}' {_USE_FORCE}"
         )
-
-
-def add_guarantees(total: dict[str, int], quota: Quota, sign: int) -> None:
-    for name, amount in quota.guarantees.items():
-        if left := total.pop(name, 0) + amount * sign:
-            total[name] = left
 
 
 def format_quantities(quantities: Quantities) -> str:

@@ -1,0 +1,170 @@
+"""Choosing which loans to take back: offers first, and then as few tasks as will do, youngest first."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import TypeVar
+
+from offerd.allocator.holds.manager import Holds
+from offerd.allocator.stages import Stages
+from offerd.allocator.state import State
+from offerd.allocator.state.records import Agent, Allocation, Client, Grant, Offer, Request, Role
+from offerd.allocator.state.structures.vectors import Vector, Vectors
+
+G = TypeVar("G", bound=Grant)
+
+
+class Reclaim:
+    """One pass over all who want loans back. It rescinds offers, and lists the tasks to preempt in `victims`."""
+
+    def __init__(self, state: State, stages: Stages) -> None:
+        self._state, self._stages = state, stages
+        self._vectors, self._ledger, self._quotas = state.vectors, state.ledger, state.quotas
+        self.victims: list[Allocation] = []
+        self.reclaimers = 0  # The clients that took something back.
+        self.looks = len(state.ledger.preempted)  # A measure of the work done.
+        self._promised: Counter[Agent] = Counter()  # What is free or coming, and went to the clients seen so far.
+        self._coming: Counter[Agent] = Counter()  # What tasks that are being killed will free.
+        for allocation in state.ledger.preempted:
+            self._coming[allocation.agent] += allocation.lent + allocation.plain
+
+    def for_holds(self, holds: Holds, owners: int) -> None:
+        def is_wanted(request: Request) -> bool:
+            is_left_to_owners = request.client.mask & owners and not request.is_gang
+            return not is_left_to_owners and self._stages.cut.has_quota_for(request)
+
+        holds.hold_for_gangs(owners)
+        for request, agent, slots in holds.to_reclaim(is_wanted):
+            self._clear_slots(request, agent, slots)
+
+    def for_owners(self, owners: int) -> None:
+        state = self._state
+        unclaimed = {role: role.unmet_own for role in self._quotas.below_guarantee.roles}
+        for client in state.clients.members(owners):
+            self.looks += 1
+            claim = self._claim(client, unclaimed) & self._vectors.lanes_of(state.roles.root.borrowed)
+            for request in state.requests.open.by_client.get(client, ()):
+                if request.search is None and not request.is_gang and claim & self._vectors.lanes_of(request.need):
+                    claim = self._for_request(request, claim)
+            if claim and client.mask & state.clients.offerable:
+                claim = self._for_offers(client, claim)
+            self._unclaim(client, unclaimed, claim)
+
+    def _claim(self, client: Client, unclaimed: dict[Role, Vector]) -> Vector:
+        """Take what the client can use of the unmet guarantees on its path that other owners have left."""
+        room, claim = self._quotas.room(client.role), 0
+        for role in reversed(client.role.quota_path):
+            if part := self._vectors.least(unclaimed.get(role, 0), room - claim):
+                unclaimed[role] -= part
+                claim += part
+        return claim
+
+    def _unclaim(self, client: Client, unclaimed: dict[Role, Vector], unused: Vector) -> None:
+        for role in client.role.quota_path:
+            if role in unclaimed:
+                unclaimed[role] += (part := self._vectors.least(unused, role.unmet_own - unclaimed[role]))
+                unused -= part
+
+    def _for_request(self, request: Request, claim: Vector) -> Vector:
+        """Make room for whole slots, first where no further task must die. Return what is left of the claim."""
+        vectors, client, loans = self._vectors, request.client, self._ledger.loans
+        self.looks += len(loans)
+        lenders = {it.agent: None for it in reversed(loans) if self._stages.feasibility.reaches(request, it.agent)}
+        # Under `same`, the first slot decides where the others go.
+        missing = 1 if request.same is not None and request.same_value is None else request.missing
+        room, values = self._quotas.room(client.role) + client.role.top.reserved, set()
+        for killing in (False, True):
+            for agent in lenders:
+                value = agent if request.distinct is None else agent.facts.values[request.distinct]
+                while missing and value not in values and claim & vectors.lanes_of(request.need):
+                    if not (vectors.fits(request.need, room) and self._has_slot(request, agent, killing)):
+                        break
+                    self._clear_slots(request, agent, 1)
+                    missing, room, claim = missing - 1, room - request.need, vectors.beyond(claim, request.need)
+                    if request.distinct is not None:
+                        values.add(value)
+        return claim
+
+    def _has_slot(self, request: Request, agent: Agent, killing: bool) -> bool:
+        self.looks += 10
+        client = request.client
+        loans = [loan for loan in self._loans_on(agent) if loan.client is not client] if killing else []
+        coming = self._coming[agent] + sum(self._quotas.recallable(client, loan) for loan in loans)
+        pool = self._stages.cut.usable(client, agent, agent.free + self._vectors.to_resources(coming))
+        enough = self._vectors.fits(request.need + self._promised[agent], self._vectors.measure(pool)[0])
+        return enough and request.slot.count(pool) > 0
+
+    def _clear_slots(self, request: Request, agent: Agent, slots: int) -> None:
+        self._promised[agent] += request.need * slots
+        if agent.lent:
+            free = self._vectors.measure(self._stages.cut.usable(request.client, agent, agent.free))[0]
+            lacking = self._vectors.beyond(self._promised[agent], free + self._coming[agent])
+            own_last = sorted(self._loans_on(agent), key=lambda loan: loan.client is request.client)
+            self._take_back(request.client, lacking, own_last)
+
+    def _for_offers(self, client: Client, claim: Vector) -> Vector:
+        """Make room for the claimed amount, on whichever agents. Return what could not be had."""
+        for agent in self._state.agents.by_id.values():
+            self.looks += 1
+            if agent.free_plain or agent in self._coming:
+                claim = self._promise(client, agent, claim)
+                if not claim:
+                    return 0
+        self.looks += len(self._ledger.loans)
+        lanes, may_use = self._vectors.lanes_of(claim), self._stages.eligible.may_use
+        loans = [loan for loan in reversed(self._ledger.loans) if loan.lent & lanes]
+        loans = [loan for loan in loans if loan.client is not client and may_use(client, loan.agent)]
+        for loan in self._take_back(client, claim, loans):
+            claim = self._promise(client, loan.agent, claim)
+        return claim
+
+    def _promise(self, client: Client, agent: Agent, claim: Vector) -> Vector:
+        spare = self._vectors.beyond(agent.free_plain + self._coming[agent], self._promised[agent])
+        if (part := self._vectors.least(spare, claim)) and self._stages.eligible.may_use(client, agent):
+            self._promised[agent] += part
+            return claim - part
+        return claim
+
+    def _loans_on(self, agent: Agent) -> list[Grant]:
+        return [loan for loan in agent.loans() if loan not in self._ledger.preempted]
+
+    def _take_back(self, client: Client, lacking: Vector, youngest_first: list[Grant]) -> list[Grant]:
+        preempted = self._ledger.preempted
+        gains = {loan: self._quotas.recallable(client, loan) for loan in youngest_first if loan not in preempted}
+        offers, allocations = _choose_victims(self._vectors, lacking, gains)
+        self._stages.commit.rescind(offers)
+        for allocation in allocations:
+            self._ledger.mark_preempted(allocation)
+            self._coming[allocation.agent] += allocation.lent + allocation.plain
+        self.victims += allocations
+        loans: list[Grant] = [*offers, *allocations]
+        for loan in loans:
+            loan.agent.reclaimed_by |= client.mask
+            self.reclaimers |= client.mask
+        return loans
+
+
+def _choose_victims(
+    vectors: Vectors, lacking: Vector, gains: Mapping[Grant, Vector]
+) -> tuple[list[Offer], list[Allocation]]:
+    """`gains` has what each loan would free, youngest first."""
+    offers, lacking = _cover(vectors, lacking, gains, Offer)
+    allocations, uncovered = _cover(vectors, lacking, gains, Allocation)
+    total, victims = sum(gains[allocation] for allocation in allocations), []
+    for allocation in reversed(allocations):  # Spare those that a larger one, chosen after them, has made needless.
+        if vectors.fits(lacking - uncovered, total - gains[allocation]):
+            total -= gains[allocation]
+        else:
+            victims.append(allocation)
+    return offers, victims[::-1]
+
+
+def _cover(vectors: Vectors, lacking: Vector, gains: Mapping[Grant, Vector], sort: type[G]) -> tuple[list[G], Vector]:
+    """Return the first loans of this type that cover what is lacking, and what they leave uncovered."""
+    chosen = []
+    for loan, gain in gains.items():
+        if not lacking:
+            break
+        if isinstance(loan, sort) and (rest := vectors.beyond(lacking, gain)) != lacking:
+            chosen.append(loan)
+            lacking = rest
+    return chosen, lacking

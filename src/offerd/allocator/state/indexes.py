@@ -1,0 +1,202 @@
+"""Indexes that spare a search from looking at everything: agents by attribute and by free space, requests by size."""
+
+from collections.abc import Collection, Iterable, Iterator
+from operator import attrgetter
+from typing import TypeAlias
+
+from offerd.allocator.state.clients import Clients
+from offerd.allocator.state.records import Agent, Anchor, Client, Request
+from offerd.allocator.state.structures.vectors import CPUS_LANE, LANE, WIDTH, Vector, Vectors
+from offerd.model.constraints import Facts, Selector
+
+SIGNIFICANT_BITS = 3  # Agents whose free cpus and mem agree in this many leading bits share a bucket.
+MAX_COMPARED = 8  # Smaller slots that one slot is compared with, so that 1,000 sizes do not cost a million steps.
+
+_Key: TypeAlias = tuple[Client, Anchor | None]
+
+
+class AgentIndex:
+    """All agents, by ID and by the value of each attribute."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[bytes, Agent] = {}
+        self.by_attribute: dict[Selector | None, dict[str, list[Agent]]] = {}
+
+    def add(self, agent: Agent) -> None:
+        self.by_id[agent.id] = agent
+        for selector, value in agent.facts.values.items():
+            self.by_attribute.setdefault(selector, {}).setdefault(value, []).append(agent)
+
+    def remove(self, agent: Agent) -> None:
+        del self.by_id[agent.id]
+        for selector, value in agent.facts.values.items():
+            by_value = self.by_attribute[selector]
+            by_value[value].remove(agent)
+            if not by_value[value]:
+                del by_value[value]
+            if not by_value:
+                del self.by_attribute[selector]
+
+    def having(self, anchor: Anchor | None) -> Collection[Agent]:
+        if anchor is None:
+            return self.by_id.values()
+        if isinstance(value := anchor[1], bytes):
+            return [self.by_id[value]] if value in self.by_id else []
+        return self.by_attribute.get(anchor[0], {}).get(value, ())
+
+
+class FreeSpaceIndex:
+    """Unwanted agents, by their free cpus and mem. It may overstate what is free, and keep agents that were taken."""
+
+    def __init__(self) -> None:
+        self.pending: dict[Agent, None] = {}  # Indexed only when a search comes, which may be never.
+        self._buckets: dict[tuple[int, int], dict[Agent, None]] = {}
+        self._keys: dict[Agent, tuple[int, int]] = {}
+
+    def remove(self, agent: Agent) -> None:
+        self.pending.pop(agent, None)
+        if (key := self._keys.pop(agent, None)) is not None:
+            del self._buckets[key][agent]
+            if not self._buckets[key]:
+                del self._buckets[key]
+
+    def with_room_for(self, need: Vector) -> Iterator[Agent]:
+        """Yield every agent with enough cpus and mem, and perhaps others. Agents may come and go meanwhile."""
+        for agent in list(self.pending):
+            self.remove(agent)
+            key = self._keys[agent] = _rounded_up(agent.free_size & LANE), _rounded_up(agent.free_size >> WIDTH & LANE)
+            self._buckets.setdefault(key, {})[agent] = None
+        cpus, mem = need & LANE, need >> WIDTH & LANE
+        yield from [it for key, bucket in self._buckets.items() if key[0] >= cpus and key[1] >= mem for it in bucket]
+
+
+class RequestSet:
+    """Requests by client, and the mask of those clients."""
+
+    __slots__ = ("by_client", "mask")
+
+    def __init__(self) -> None:
+        self.by_client: dict[Client, dict[Request, None]] = {}
+        self.mask = 0
+
+    def add(self, request: Request) -> None:
+        self.by_client.setdefault(request.client, {})[request] = None
+        self.mask |= request.client.mask
+
+    def remove(self, request: Request) -> None:
+        requests = self.by_client[request.client]
+        del requests[request]
+        if not requests:
+            del self.by_client[request.client]
+            self.mask ^= request.client.mask
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self.by_client.get(request.client, ())
+
+
+class RequestIndex:
+    """Open requests, by their anchor and the size of a slot, so that an agent meets only those that it may answer."""
+
+    def __init__(self, vectors: Vectors, clients: Clients) -> None:
+        self._vectors, self._clients = vectors, clients
+        self.open = RequestSet()
+        self._by_need: dict[_Key, dict[Vector, dict[Request, None]]] = {}
+        # A client's smallest slots are enough to tell whether any of its requests may fit an agent.
+        self._smallest: dict[_Key, list[Vector]] = {}
+        self._stale: dict[_Key, None] = {}  # Their smallest slots must be found again.
+        self._masks: dict[Anchor | None, dict[int, dict[Vector, int]]] = {}  # Clients by smallest slot: cpus, then all.
+        self._last: tuple[Facts, Vector, list[tuple[Vector, int]]] | None = None  # The last result of `_fitting`.
+
+    def add(self, request: Request) -> None:
+        self.open.add(request)
+        self._clients.requesting = self.open.mask
+        by_need = self._by_need.setdefault(key := (request.client, request.anchor), {})
+        if request.need not in by_need:
+            by_need[request.need], self._stale[key] = {}, None
+        by_need[request.need][request] = None
+
+    def remove(self, request: Request) -> None:
+        self.open.remove(request)
+        self._clients.requesting = self.open.mask
+        by_need = self._by_need[key := (request.client, request.anchor)]
+        del by_need[request.need][request]
+        if not by_need[request.need]:
+            del by_need[request.need]
+            if not by_need:
+                del self._by_need[key]
+                self._stale.pop(key, None)
+                self._set_smallest(key, [])
+            elif request.need in self._smallest.get(key, ()):
+                self._stale[key] = None
+
+    def requesters(self, agent: Agent, within: Vector | None = None) -> int:
+        """Return the clients with a slot that may fit what is free, or `within` a part of it, or with a hold there."""
+        mask = agent.held_for.client.mask if agent.held_for else 0
+        for need, clients in self._fitting(agent):
+            if within is None or self._vectors.fits(need, within):
+                mask |= clients
+        return mask
+
+    def requests(self, client: Client, agent: Agent) -> list[Request]:
+        """Return the client's requests that may fit what is free, or have a hold there, in the order of its call."""
+        guards = self._vectors.guards
+        free = agent.free_size | guards
+        requests = {
+            request
+            for anchor in self._anchors(agent)
+            for need, alike in self._by_need.get((client, anchor), {}).items()
+            if free - need & guards == guards
+            for request in alike
+        }
+        if agent.held_for and agent.held_for.client is client:
+            requests.add(agent.held_for)
+        return sorted(requests, key=attrgetter("position"))
+
+    def _anchors(self, agent: Agent) -> list[Anchor | None]:
+        while self._stale:
+            key = self._stale.popitem()[0]
+            self._set_smallest(key, self._find_smallest(self._by_need[key]))
+        return [anchor for anchor in (None, (None, agent.id), *agent.facts.values.items()) if anchor in self._masks]
+
+    def _fitting(self, agent: Agent) -> Iterable[tuple[Vector, int]]:
+        # A round asks at each turn, and what is free only shrinks meanwhile, so the last answer can be narrowed.
+        last, guards = self._last, self._vectors.guards
+        groups: list[Iterable[tuple[Vector, int]]]
+        if last and not self._stale and last[0] is agent.facts and self._vectors.fits(agent.free_size, last[1]):
+            groups = [last[2]]
+        else:
+            free_cpus, anchored = agent.free_size & CPUS_LANE, [self._masks[it] for it in self._anchors(agent)]
+            groups = [masks.items() for by_cpus in anchored for cpus, masks in by_cpus.items() if cpus <= free_cpus]
+        free = agent.free_size | guards
+        fitting = [entry for group in groups for entry in group if free - entry[0] & guards == guards]
+        self._last = agent.facts, agent.free_size, fitting
+        return fitting
+
+    def _find_smallest(self, needs: Iterable[Vector]) -> list[Vector]:
+        """Return a few of the needs, such that one of them fits wherever any of the needs does."""
+        guards, smallest = self._vectors.guards, list[Vector]()
+        for need in sorted(needs):
+            for smaller in smallest[-MAX_COMPARED:]:
+                if (need | guards) - smaller & guards == guards:
+                    break
+            else:
+                smallest.append(need)
+        return smallest
+
+    def _set_smallest(self, key: _Key, smallest: list[Vector]) -> None:
+        (client, anchor), self._last = key, None
+        by_cpus = self._masks.setdefault(anchor, {})
+        for need in set(self._smallest.pop(key, ())).symmetric_difference(smallest):
+            masks = by_cpus.setdefault(need & CPUS_LANE, {})
+            if mask := masks.pop(need, 0) ^ client.mask:
+                masks[need] = mask
+            elif not masks:
+                del by_cpus[need & CPUS_LANE]
+        if smallest:
+            self._smallest[key] = smallest
+        if not by_cpus:
+            del self._masks[anchor]
+
+
+def _rounded_up(amount: int) -> int:
+    return amount | (1 << max(amount.bit_length() - SIGNIFICANT_BITS, 0)) - 1
