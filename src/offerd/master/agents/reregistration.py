@@ -45,11 +45,10 @@ from offerd.wire.steps import Job
 
 Batch: TypeAlias = list[tuple[TaskKey, ReportedTask]]
 
+BATCH_BYTES = 32 << 10  # One step adds tasks of about this size in all.
 _REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
 
 log = structlog.get_logger()
-
-BATCH_BYTES = 32 << 10  # One step adds tasks of about this size in all.
 
 
 def on_reregister(master: Master, sender: str, body: Buffer) -> None:
@@ -66,7 +65,7 @@ def _reregister(master: Master, sender: str, body: Buffer) -> Job:
         return
     agent = agents.get(report.id)
     if agent and _crosses_an_operation(agent, report):
-        master.ask_to_register(agent)  # The answer to an earlier report could keep it from repeating this one.
+        master.ask_to_register(agent)  # The agent may get an older report's answer, and not repeat this one.
         return
     if (earlier := agents.at(sender)) and earlier is not agent:
         displace(master, earlier)
@@ -76,8 +75,8 @@ def _reregister(master: Master, sender: str, body: Buffer) -> Job:
 def _crosses_an_operation(agent: Agent, report: AgentReport) -> bool:
     """Whether the report may be older than an operation that is on its way to the agent.
 
-    A report with the same resource version as the last one is held to be so for as long as the link stalls. Any other
-    is rejected only once for each operation.
+    Such a report would undo the operation in the master's totals. A report with an unchanged resource version is
+    rejected for as long as the operation is on its way, and any other only once for each operation.
     """
     if not agent.connected or report.total == agent.account.total:
         return False

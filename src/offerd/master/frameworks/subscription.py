@@ -23,7 +23,7 @@ from offerd.wire.steps import Job, finish
 
 LOGGED_ROLES = 20
 LARGE_INFO_BYTES = 64 << 10
-MAX_HISTORY_BYTES = 32 << 20  # Of one framework's completed tasks.
+MAX_HISTORY_BYTES = 32 << 20  # The bound on one framework's completed tasks.
 
 _UPDATE_FRAMEWORK = internal.UpdateFrameworkMessage.DESCRIPTOR.full_name
 

@@ -11,7 +11,7 @@ from offerd.master import events
 from offerd.master.operations.status_updates import release_operations
 from offerd.master.state.lifecycle import FrameworkChange
 from offerd.master.state.master import Master
-from offerd.master.state.records import Agent, Framework
+from offerd.master.state.records import Agent, Framework, tenant_of
 from offerd.master.tasks.accounting import complete_task, declare_state, remove_executor
 from offerd.master.tasks.unreachable import complete_unreachable
 from offerd.model.errors import InvalidError
@@ -38,7 +38,7 @@ def remove_framework(master: Master, framework: Framework, cause: str = BY_ITSEL
     """Remove a framework for good. As in Mesos, its resources are free before its agents have killed its tasks."""
     removed = master.removed_frameworks
     if framework.id not in removed:
-        removed.add(framework.info, framework.has_work, master.now())
+        removed.add(framework.id, tenant_of(framework.info), framework.has_work, master.now())
         master.store.when_durable(partial(_remove, master, framework, cause))
         master.backlog.begin(removed.prune())
 

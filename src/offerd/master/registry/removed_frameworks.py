@@ -13,7 +13,6 @@ from hashlib import blake2b
 from operator import attrgetter
 
 from offerd.master.registry.tables import Table
-from offerd.master.state.records import tenant_of
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.registry_pb2 import RemovedFramework
@@ -53,13 +52,13 @@ class RemovedFrameworks:
         self._numbers_given += 1
         return numbered_id(self._master_id, self._numbers_given - 1)
 
-    def add(self, info: pb.FrameworkInfo, had_work: bool, now: pb.TimeInfo) -> None:
-        giver, number = _split(key := info.id.SerializeToString())
+    def add(self, framework_id: bytes, tenant: str, had_work: bool, now: pb.TimeInfo) -> None:
+        giver, number = _split(framework_id)
         if giver == self._master_id and number < self._numbers_given:
             self._add_to_runs(number, now)
         else:
-            tenant = blake2b(tenant_of(info).encode(), digest_size=8).digest()
-            self._table.put(key, RemovedFramework(timestamp=now, tenant=tenant, had_work=had_work))
+            digest = blake2b(tenant.encode(), digest_size=8).digest()
+            self._table.put(framework_id, RemovedFramework(timestamp=now, tenant=digest, had_work=had_work))
 
     def prune(self) -> Iterator[None]:
         """Forget the records beyond `MAX_RECORDS` of each kind. The tenant with the most records loses its oldest."""

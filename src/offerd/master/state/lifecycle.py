@@ -12,28 +12,28 @@ class AgentState(StrEnum):
 
     UNKNOWN = auto()  # Not in the registry.
     RECOVERED = auto()  # Admitted by an earlier master, and not back yet.
-    ADMITTING = auto()  # Its report waits until the registry lists it as admitted.
+    ADMITTING = auto()  # The agent's report waits until the registry lists the agent as admitted.
     REGISTERED = auto()  # The only state in which it gets offers.
-    DISCONNECTED = auto()  # Its link has closed. Checkpointed tasks wait for --agent_reregister_timeout.
+    DISCONNECTED = auto()  # The link has closed. Checkpointed tasks wait for --agent_reregister_timeout.
     REREGISTERING = auto()  # The work that it reported is being added to the master's records, in steps.
-    INTERRUPTED = auto()  # Its link closed while it was REREGISTERING, and that job has yet to notice.
+    INTERRUPTED = auto()  # The link closed during REREGISTERING, and that job has yet to notice.
     # In these three the master waits for the registry, and then tells frameworks what became of each task.
     MARKING_UNREACHABLE = auto()
     MARKING_GONE = auto()
     REMOVING = auto()
-    UNREACHABLE = auto()  # It may return, and its tasks may still be running.
+    UNREACHABLE = auto()  # The agent may return, and its tasks may still be running.
     GONE = auto()  # An operator has said that it will never return.
 
 
 class AgentChange(StrEnum):
-    REPORT_RECEIVED = auto()  # It has asked to register or to re-register.
+    REPORT_RECEIVED = auto()  # The agent has asked to register or to re-register.
     REGISTRATION_STORED = auto()
     REREGISTRATION_STORED = auto()
     REPORT_APPLIED = auto()
     LINK_CLOSED = auto()
-    TIMED_OUT = auto()  # It missed too many pings, or did not re-register in time.
+    TIMED_OUT = auto()  # The agent missed too many pings, or did not re-register in time.
     MARKED_GONE = auto()
-    REMOVED = auto()  # It unregistered, its machine was taken down, or a new agent took its address.
+    REMOVED = auto()  # The agent unregistered, its machine was taken down, or a new agent took its address.
     REMOVAL_FINISHED = auto()
     PRUNED = auto()  # The registry has forgotten it, by --registry_max_agent_age or --registry_max_agent_count.
 
@@ -91,8 +91,8 @@ TRANSIENT_STATES = REMOVAL_STATES | {AgentState.ADMITTING, AgentState.REREGISTER
 class FrameworkState(StrEnum):
     RECOVERED = auto()  # No scheduler has subscribed to this master yet. Every record begins here.
     ACTIVE = auto()  # The only state in which it gets offers.
-    INACTIVE = auto()  # Its v0 driver has aborted, and is still connected.
-    DISCONNECTED = auto()  # Its tasks run on until its failover timeout.
+    INACTIVE = auto()  # The framework's v0 driver has aborted, and is still connected.
+    DISCONNECTED = auto()  # The framework's tasks run on until its failover timeout.
     REMOVED = auto()
 
 

@@ -202,9 +202,7 @@ class Agent:
     machine: bytes = b""  # See `registry.machines.machine_key`.
     window: bytes | None = None  # The Unavailability of its planned maintenance.
     deactivated: bool = False
-    awaits_confirmation: bool = (
-        False  # It gets no offers until it confirms stored operations: see `operations.pending`.
-    )
+    awaits_confirmation: bool = False  # No offers until it confirms stored operations: see `operations.pending`.
     missed_an_operation: bool = False  # An operation failed, and the master's totals are wrong until the next report.
     drain: pb.DrainInfo | None = None
     drain_started_at: float = 0.0

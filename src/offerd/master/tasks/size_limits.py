@@ -17,7 +17,7 @@ def kept_status(status: views.TaskStatus) -> bytes:
     """Trim a status, in place, to what a task's history keeps, and encode it. It need not be valid."""
     status.ClearField("data")
     if _is_large(status) and len(message := status.message) > KEPT_MESSAGE_CHARACTERS:
-        start: str | bytes = message[:KEPT_MESSAGE_CHARACTERS]  # It is bytes if it is not UTF-8.
+        start: str | bytes = message[:KEPT_MESSAGE_CHARACTERS]  # Protobuf gives bytes for invalid UTF-8.
         status.message = (start.decode(errors="replace") if isinstance(start, bytes) else start) + "..."
     for name in ("labels", "check_status", "container_status"):
         if _is_large(status):

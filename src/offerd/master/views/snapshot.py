@@ -50,7 +50,7 @@ def take_raw_snapshot(master: Master) -> Steps[Snapshot]:
     _refresh(master, stale)
     stale.clear()
     frameworks = {it: list_framework(it) for it in (*master.frameworks.values(), *master.completed_frameworks.values())}
-    master.backlog.begin(filling := _list_work(master, frameworks))  # It must end even if the reader leaves.
+    master.backlog.begin(filling := _list_work(master, frameworks))  # The job must end even if the reader leaves.
     return Snapshot(
         agents=list(map(_listing, master.agents.values())),
         recovered_agents=list(filter(None, map(master.registry.agents.encoded.get, master.agents.recovered))),

@@ -81,7 +81,7 @@ def _frameworks(master: Master, query: Query) -> list[Framework]:
 
 
 def _dropped(master: Master, query: Query) -> Steps[Dropped]:
-    """Count the ended tasks that are no longer kept. Only a query's framework and states can narrow that down."""
+    """Count the ended tasks that have been dropped. Only a query's framework and states can narrow that down."""
     if not query.states(TASK_STATE_WORDS) & TERMINAL_TASK_STATES:
         return Dropped()
     dropped = Dropped() if query.framework else master.dropped_tasks
