@@ -15,8 +15,7 @@ from harness import messages as m
 from harness.waiting import eventually, stays
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
-from offerd.runtime.disk.pressure import DiskPressure, DiskSnapshot, choose_victims
-from offerd.runtime.disk.reserve import DiskReserve
+from offerd.runtime.disk.pressure import DiskPressure, DiskReserve, DiskSnapshot, choose_victims
 from offerd.runtime.disk.usage import DiskQuota
 from offerd.runtime.filesystem.free_space import BYTES, FileSystem, Space
 from offerd.runtime.sandboxes import collector

@@ -11,9 +11,8 @@ import structlog
 from offerd.agent.host import HostError, Run
 from offerd.model.errors import InvalidError
 from offerd.runtime.container import HostContainer
-from offerd.runtime.disk.pressure import DiskPressure
+from offerd.runtime.disk.pressure import DiskPressure, DiskReserve
 from offerd.runtime.disk.quota_watch import QuotaWatch
-from offerd.runtime.disk.reserve import DiskReserve
 from offerd.runtime.disk.usage import DiskQuota
 from offerd.runtime.filesystem.background import Trash, remove_in_background
 from offerd.runtime.filesystem.paths import host_errors

@@ -7,6 +7,7 @@ measured whenever the free space has changed by much, and their growth is compar
 
 import asyncio
 import contextlib
+import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
@@ -14,12 +15,12 @@ from typing import NamedTuple
 
 import structlog
 
-from offerd.runtime.disk.reserve import DiskReserve
 from offerd.runtime.disk.usage import DiskQuota, Measurement
 from offerd.runtime.filesystem.background import run_slice, run_to_end
 from offerd.runtime.filesystem.free_space import BYTES, LOW_SHARE, UNITS, FileSystem, Space
 from offerd.runtime.sandboxes.collector import SandboxCollector
 from offerd.runtime.supervisor.protocol import MEGABYTE
+from offerd.runtime.supervisor.system.linux import closing
 
 log = structlog.get_logger()
 
@@ -29,6 +30,7 @@ FASTEST_FILL = Space(4 << 30, 200_000)  # Per second. The next check comes befor
 # The shortest pause between two checks: while the disk is filling, while there are containers, and otherwise.
 FILLING_POLL_SECONDS, BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.001, 0.01, 0.05
 MAX_POLL_SECONDS = 1.0
+RESERVE_FILES, RESERVE_SHARE, MAX_RESERVE_BYTES = 16, 0.02, 8 << 20
 MEASURING_SECONDS = 2.0  # On a low disk, what has been counted by then is acted upon if it suffices.
 
 
@@ -88,6 +90,47 @@ def _reason(disk: FileSystem, unit: int, excess: int) -> str:
         f"The agent's disk ran low (room for {free}), and this container was furthest beyond the disk that it asked "
         f"for, by {beyond}. Its files are removed, but for small logs. Ask for more disk, or write less."
     )
+
+
+class DiskReserve:
+    """Bytes and inodes that the agent holds, and frees when it needs them for its own records on a full disk."""
+
+    def __init__(self, work_dir: Path) -> None:
+        self._directory = work_dir / "reserve.v1"
+        self._is_filled = False
+
+    def fill(self) -> None:
+        """Take the space, unless the reserve is filled already or the disk is nearly full."""
+        if self._is_filled or self._is_disk_within(4):
+            return
+        self._is_filled = True
+        with contextlib.suppress(OSError):
+            self._directory.mkdir(mode=0o700, exist_ok=True)
+            for path in self._files():
+                path.touch(0o600)
+            with closing(os.open(self._files()[0], os.O_WRONLY)) as file:
+                os.posix_fallocate(file, 0, self._size())
+
+    def release_if_needed(self) -> None:
+        """Any thread may call this."""
+        with contextlib.suppress(OSError):
+            if self._is_disk_within(1):
+                for path in self._files():
+                    path.unlink(missing_ok=True)
+                self._is_filled = False
+
+    def _is_disk_within(self, reserves: int) -> bool:
+        """Whether the disk has less room than so many reserves take."""
+        disk = FileSystem.at(self._directory.parent)
+        return disk.free.bytes < reserves * self._size() or disk.free.files < min(
+            reserves * RESERVE_FILES, disk.size.files
+        )
+
+    def _files(self) -> list[Path]:
+        return [self._directory / str(number) for number in range(RESERVE_FILES)]
+
+    def _size(self) -> int:
+        return min(int(FileSystem.at(self._directory.parent).size.bytes * RESERVE_SHARE), MAX_RESERVE_BYTES)
 
 
 class DiskPressure:

@@ -14,7 +14,7 @@ from offerd.runtime.supervisor.protocol import Mount
 
 log = structlog.get_logger()
 
-DETECTION_TIMEOUT_SECONDS = 60
+DETECTION_SECONDS = 60
 _SHARED_DEVICES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
 
 
@@ -29,9 +29,7 @@ def detect(devices: Path = Path("/dev")) -> list[Gpu]:
     from xml.etree import ElementTree
 
     try:
-        answer = subprocess.run(
-            [program, "-q", "-x"], capture_output=True, check=True, timeout=DETECTION_TIMEOUT_SECONDS
-        )
+        answer = subprocess.run([program, "-q", "-x"], capture_output=True, check=True, timeout=DETECTION_SECONDS)
         cards = ElementTree.fromstring(answer.stdout).findall("gpu")
     except (OSError, subprocess.SubprocessError, ElementTree.ParseError) as error:
         log.warning("cannot detect GPUs; declare them in --resources", reason=str(error))

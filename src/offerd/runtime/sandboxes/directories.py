@@ -93,7 +93,8 @@ class Sandboxes:
             if container_path not in sandbox.links:
                 with host_errors(f"attach a volume at '{container_path}'"):
                     # As in Mesos, a volume becomes its task's user's, unless it is shared and another task has it.
-                    needs_chown = target.stat().st_uid != sandbox.owner[0] and not self._is_attached(target)
+                    users = (it for it in self.live.values() if target in it.links.values())
+                    needs_chown = target.stat().st_uid != sandbox.owner[0] and not any(users)
                     if _link(sandbox, container_path, target) and needs_chown and os.geteuid() == 0:
                         os.chown(target, *sandbox.owner)
 
@@ -106,9 +107,6 @@ class Sandboxes:
         top, *names = self.path(run).rsplit("/", 1) if not run.parent else self.anchored_path(run)
         with contextlib.suppress(FileNotFoundError), opened([top, *names[:-1]]) as directory:
             os.rename(file_name(names[-1]), target, src_dir_fd=directory)
-
-    def _is_attached(self, volume: Path) -> bool:
-        return any(volume in sandbox.links.values() for sandbox in self.live.values())
 
     def _check_is_sandbox(self, run: Run) -> None:
         """A client names a standalone container, and the name may be that of a directory that is not the agent's."""

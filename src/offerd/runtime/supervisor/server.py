@@ -48,12 +48,9 @@ class Supervisor:
         self._sigterm_senders: dict[int, int] = {}  # The last one, by the process that got the signal.
         self._agent: socket.socket | None = None
         self._inbox, self._outbox = bytearray(), bytearray()
-        self._is_congested = False
-        self._unconfirmed = 0  # Requests that have been read.
-        self._must_confirm = False
+        self._unconfirmed = 0  # How many requests have been read since the last confirmation.
+        self._is_congested = self._must_confirm = self._is_check_due = self._is_stopping = False
         self._alone_since: float = journal.header["alone_since"] or time.monotonic() + RECONNECT_SECONDS
-        self._is_check_due = False
-        self._is_stopping = False
         self._oom_kills = 0
         self._search_not_before: float | None = 0.0  # None while a search for orphans is scheduled.
 
@@ -114,12 +111,11 @@ class Supervisor:
             self._stop()
 
     def _on_reaper_messages(self) -> None:
-        channel = self._channel
-        for message, _ in channel.receive():
+        for message, _ in self._channel.receive():
             match message:
                 case "exited", pid, status:
                     self._table.record_exit(pid, status)
-                    channel.send("reap", pid)
+                    self._channel.send("reap", pid)
                     self._table.on_exit(pid, status)
                     self._on_signals()
                 case "flushed", key, stream:
@@ -127,9 +123,9 @@ class Supervisor:
                 case "failed", key, number, cause:
                     self._table.flusher.on_failure(key, number, cause)
                 case "sigterm", sender:
-                    self._on_sigterm(sender, channel.peer)
-        if channel.is_broken:
-            self._loop.unwatch(channel.fileno())
+                    self._on_sigterm(sender, self._channel.peer)
+        if self._channel.is_broken:
+            self._loop.unwatch(self._channel.fileno())
 
     def _replace_reaper(self) -> bool:
         """Fork, and return True in the parent, which is to be the reaper. The child carries on as the supervisor."""

@@ -92,7 +92,8 @@ def _from_web(uri: str) -> Source:
         _ = parts.port
     except ValueError:  # The error would quote the start of such a password as the port.
         raise ProvisionError("its port is not a number; in a password, write '/' as %2F and '?' as %3F") from None
-    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=_quoted(parts.path), query=_quoted(parts.query))
+    path, query = (quote(it, safe=string.punctuation) for it in (parts.path, parts.query))
+    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path, query=query)
     request = urllib.request.Request(bare.geturl(), headers={"User-Agent": "offerd"})
     if parts.username is not None:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
@@ -106,10 +107,6 @@ def _from_web(uri: str) -> Source:
                 raise ProvisionError(f"the connection closed with {missing} bytes to go")
 
     return chunks
-
-
-def _quoted(text: str) -> str:
-    return quote(text, safe=string.punctuation)
 
 
 def _through_fsspec(uri: str, scheme: str) -> Source:

@@ -12,13 +12,9 @@ Json = dict[str, Any]
 
 DEFAULT_SHM_MEGABYTES = 64
 # What Docker leaves to root in a container, but for raw sockets: the network is the host's.
-_CAPABILITIES = [
-    f"CAP_{name}"
-    for name in (
-        *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
-        *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
-    )
-]
+_FILE_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETFCAP")
+_PROCESS_CAPABILITIES = ("AUDIT_WRITE", "KILL", "NET_BIND_SERVICE", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT")
+_CAPABILITIES = [f"CAP_{name}" for name in sorted(_FILE_CAPABILITIES + _PROCESS_CAPABILITIES)]
 _HOST_FILES = ("/etc/hosts", "/etc/resolv.conf")
 _MASKED = [
     *(f"/proc/{name}" for name in ("acpi", "kcore", "keys", "latency_stats", "sched_debug", "scsi", "timer_list")),

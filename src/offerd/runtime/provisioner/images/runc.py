@@ -8,10 +8,10 @@ import json
 import os
 import stat
 import subprocess
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePath
 
 from offerd.runtime.provisioner.bounds import acting_as, first_to_be_killed
-from offerd.runtime.provisioner.images import mount_points
 from offerd.runtime.provisioner.images.oci_spec import spec_of, user_of
 from offerd.runtime.provisioner.images.puller import Puller, last_log_message
 from offerd.runtime.provisioner.request import (
@@ -26,6 +26,7 @@ from offerd.runtime.supervisor.protocol import PID_FILE, Mount, User
 from offerd.runtime.supervisor.system import linux, procfs
 
 MAX_CONFIG_BYTES = 1 << 20
+_VIEW = "view"  # A mount of the image, on which the container's mounts are tried out.
 
 
 def start(request: ProvisionRequest, runc: RuncRequest, scratch: Path) -> None:
@@ -44,7 +45,7 @@ def start(request: ProvisionRequest, runc: RuncRequest, scratch: Path) -> None:
     binds.sort(key=lambda it: len(it[1]))
     spec = spec_of(request, runc, config, binds)
     if request.user:
-        mount_points.make("rootfs", binds, spec["process"]["cwd"], request.user)
+        _make_mount_points("rootfs", binds, spec["process"]["cwd"], request.user)
     Path("config.json").write_text(json.dumps(spec))
     user = user_of(request, runc, config)
     if user["uid"] and not request.user:
@@ -91,3 +92,51 @@ def _run(key: str, runc: RuncRequest, scratch: Path) -> None:
     environment = {"PATH": os.environ.get("PATH", os.defpath)}  # With the agent's, runc would notify systemd for it.
     if subprocess.run([*command, key], preexec_fn=join, env=environment, check=False).returncode:
         raise ProvisionError(last_log_message(procfs.read("runc.log")) or "runc failed")
+
+
+def _make_mount_points(rootfs: str, binds: Sequence[tuple[str, str, int]], working_directory: str, user: User) -> None:
+    """Make what is missing inside a volume, as the task's user. `binds` are in the order of mounting.
+
+    runc would make it as root, and so create files on the host that the user may not.
+    """
+    Path(_VIEW).mkdir()
+    linux.bind([rootfs], _VIEW, 0)
+    volumes: list[PurePath] = []
+    for source, target, _ in binds:
+        point = _resolved(target)
+        if not point.name:
+            raise ProvisionError(f"a volume cannot take the place of the image, as that at '{target}' would")
+        _make_mount_point(point, volumes, user, is_directory=Path(source).is_dir())
+        with linux.opened([_VIEW, *point.parts[1:]]) as descriptor:
+            linux.bind([source], f"/proc/self/fd/{descriptor}", 0)
+        volumes.append(point)
+    _make_mount_point(_resolved(working_directory), volumes, user, is_directory=True)
+    if "/dev" not in (target for _, target, _ in binds) and any(map(_resolved("/dev").is_relative_to, volumes)):
+        raise ProvisionError("a link in the image puts /dev inside a volume")  # runc would make devices there.
+
+
+def _resolved(path: str) -> PurePath:
+    """Resolve the links in a path, as the container would."""
+    with linux.opened(["/"]) as root, linux.opened(["."]) as directory:
+        os.chroot(_VIEW)
+        try:
+            return PurePath(os.path.realpath(path))
+        finally:
+            os.fchdir(root)
+            os.chroot(".")
+            os.fchdir(directory)
+
+
+def _make_mount_point(point: PurePath, volumes: Sequence[PurePath], user: User, *, is_directory: bool) -> None:
+    volume = next(filter(point.is_relative_to, reversed(volumes)), None)
+    top, maker = (volume, user) if volume else (PurePath("/"), None)
+    if not (names := point.relative_to(top).parts):
+        return
+    try:
+        with linux.opened([_VIEW, *top.parts[1:]]) as start:
+            path = [f"/proc/self/fd/{start}/.", *(names if is_directory else names[:-1])]
+            with linux.opened(path, user=maker, create=True) as directory, linux.rights_of(maker):
+                if not is_directory and not os.access(names[-1], os.F_OK, dir_fd=directory):
+                    os.mknod(names[-1], 0o644, dir_fd=directory)
+    except OSError as error:
+        raise ProvisionError(f"cannot make '{point}' in the container: {error.strerror}") from None
