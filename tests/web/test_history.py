@@ -1,7 +1,7 @@
 import json
 from types import SimpleNamespace
 
-from offerd.master.views.paged.history import SAMPLE_SECONDS, SAMPLES_KEPT, UsageHistory
+from offerd.master.views.paged.overview import SAMPLE_SECONDS, SAMPLES_KEPT, UsageHistory
 
 DAY = 86_400
 

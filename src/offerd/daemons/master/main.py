@@ -7,6 +7,7 @@ import uuid
 from functools import partial
 
 from offerd import allocator
+from offerd.daemons.access import Access
 from offerd.daemons.common_routes import add_common_routes
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.api.dashboard import add_dashboard
@@ -17,7 +18,8 @@ from offerd.daemons.master.api.sandbox import SandboxApi
 from offerd.daemons.master.api.scheduler import SchedulerApi
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.registry_locations import REGISTRY_FILE, WorkDir
-from offerd.daemons.master.v0.wiring import add_v0
+from offerd.daemons.master.v0.schedulers import Schedulers
+from offerd.daemons.master.v0.senders import Senders
 from offerd.daemons.shell import Shell, run_daemon
 from offerd.master.agents.removal import on_link_closed
 from offerd.master.dispatch import message_handlers
@@ -26,7 +28,11 @@ from offerd.master.startup import start
 from offerd.master.state.master import Master, MasterServices
 from offerd.model import MESOS_VERSION
 from offerd.model.access.rate_limits import Throttles
+from offerd.net.auth.cram_md5 import Authenticator
+from offerd.net.libprocess.link import MessageHandler
+from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.server.router import POST
+from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
 
@@ -62,7 +68,7 @@ def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb
     master = start(info, _settings(flags, shell.domain), services)
     shell.transport.handle(message_handlers(master))
     throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
-    add_v0(master, shell.transport, access, flags.authentication_v0_timeout, throttles)
+    _add_v0(master, shell.transport, access, flags.authentication_v0_timeout, throttles)
     shell.transport.handle_exits(partial(on_link_closed, master))
     shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles).serve, POST)
     shell.router.add("/api/v1", OperatorApi(master, shell, access), POST)
@@ -130,3 +136,35 @@ def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> MasterSetting
         max_completed_tasks_per_framework=flags.max_completed_tasks_per_framework,
         max_unreachable_tasks_per_framework=flags.max_unreachable_tasks_per_framework,
     )
+
+
+def _add_v0(
+    master: Master, transport: MessageTransport, access: Access, timeout: float, throttles: Throttles | None
+) -> None:
+    """Add v0 schedulers, authentication, and the check of every message's sender.
+
+    Call this after the handlers of agents' messages are registered, since it wraps two of them.
+    """
+    authenticator = Authenticator(
+        transport,
+        master.clock,
+        access.credentials,
+        timeout,
+        check_claim=lambda pid, claim, request: senders.check_claim(pid, claim, request),
+        on_change=lambda pid: senders.release(pid),
+    )
+    schedulers = Schedulers(master, transport, authenticator, throttles)
+    transport.handle(schedulers.handlers())
+    name = internal.AuthenticateMessage.DESCRIPTOR.full_name
+    transport.handle({name: partial(_count_authentication, master, transport.handlers[name])})
+    for kind in (internal.RegisterSlaveMessage, internal.ReregisterSlaveMessage):
+        transport.handle(
+            {kind.DESCRIPTOR.full_name: transport.once_linked(transport.handlers[kind.DESCRIPTOR.full_name])}
+        )
+    senders: Senders = Senders(access, transport, authenticator, schedulers)
+    transport.authorize(senders.authorizers(), unhandled=senders.from_agent)
+
+
+def _count_authentication(master: Master, authenticate: MessageHandler, sender: str, body: bytes) -> None:
+    master.metrics.counts["messages_authenticate"] += 1
+    authenticate(sender, body)

@@ -16,9 +16,16 @@ from offerd.master.operations.status_updates import abandon_operations
 from offerd.master.state.lifecycle import AgentChange, AgentState
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Capability, Task, TaskState
-from offerd.master.tasks.accounting import complete_task, declare_state, remove_executor, remove_task
+from offerd.master.tasks.accounting import (
+    complete_task,
+    complete_unreachable,
+    declare_state,
+    forget_unreachable,
+    list_unreachable,
+    remove_executor,
+    remove_task,
+)
 from offerd.master.tasks.statuses import Reason
-from offerd.master.tasks.unreachable import complete_unreachable, forget_unreachable, list_unreachable
 from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire import ids

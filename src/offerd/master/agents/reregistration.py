@@ -31,10 +31,9 @@ from offerd.master.state.agents import AgentReport, ReportedTask
 from offerd.master.state.lifecycle import AgentChange
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Executor, Task
-from offerd.master.tasks.accounting import add_executor, add_task, complete_task, remove_executor
+from offerd.master.tasks.accounting import add_executor, add_task, complete_task, forget_unreachable, remove_executor
 from offerd.master.tasks.kills import repeat_kill
 from offerd.master.tasks.statuses import master_status, send_task_status, status_subject
-from offerd.master.tasks.unreachable import forget_unreachable
 from offerd.master.views.operator import publish_agent_added
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal

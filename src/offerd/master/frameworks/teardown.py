@@ -12,8 +12,7 @@ from offerd.master.operations.status_updates import release_operations
 from offerd.master.state.lifecycle import FrameworkChange
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework, tenant_of
-from offerd.master.tasks.accounting import complete_task, declare_state, remove_executor
-from offerd.master.tasks.unreachable import complete_unreachable
+from offerd.master.tasks.accounting import complete_task, complete_unreachable, declare_state, remove_executor
 from offerd.model.errors import InvalidError
 from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal

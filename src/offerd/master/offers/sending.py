@@ -5,7 +5,7 @@ from offerd.master import events
 from offerd.master.events import encode_offer
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Capability, Framework
-from offerd.master.tasks.preemption import preempt
+from offerd.master.tasks.kills import preempt
 from offerd.model.services import address_of
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb

@@ -16,9 +16,8 @@ from offerd.master.registry.tables import Registry, TaskKey
 from offerd.master.settings import MasterSettings
 from offerd.master.state.agents import Agents
 from offerd.master.state.frameworks import CompletedFrameworks, IdleFrameworks
-from offerd.master.state.pings import Pinger
+from offerd.master.state.pings import Pinger, RemovalLimit
 from offerd.master.state.records import Agent, Dropped, Framework, InverseOfferState, Task, TaskListing, tally
-from offerd.master.state.removal_limit import RemovalLimit
 from offerd.master.state.subscribers import Subscribers
 from offerd.model.errors import OfferdError
 from offerd.model.metrics import Histogram

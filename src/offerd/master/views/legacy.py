@@ -1,8 +1,10 @@
 """The JSON of the legacy endpoints, such as /state. Its keys say `slave` for an agent, as Mesos's do."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, count, islice
 from operator import attrgetter
 from typing import Any
 
@@ -26,12 +28,22 @@ from offerd.model.legacy_json import (
 )
 from offerd.model.resources.algebra import Resources, size_of
 from offerd.model.resources.encoding import Format, encode_resources
+from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
-from offerd.wire.json.pieces import ITEMS_PER_PIECE, JOINED_BYTES, PIECE_BYTES, joined, json_list, json_object
+from offerd.wire.json.pieces import ITEMS_PER_PIECE, JOINED_BYTES, PIECE_BYTES, batches, joined, json_list, json_object
 from offerd.wire.json.rendering import fragment, renderer
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 from offerd.wire.steps import Pieces, join_pieces
+
+SORTED_AT_ONCE = 4096
+
+_SUMMARIZED = [
+    state
+    for state in TASK_STATE_NAMES
+    if state not in (pb.TASK_DROPPED, pb.TASK_GONE, pb.TASK_GONE_BY_OPERATOR, pb.TASK_UNKNOWN)
+]
 
 CACHED_AGENT_SHAPES = 256
 
@@ -123,7 +135,7 @@ def _amounts(resources: Resources) -> Json:
     return amounts
 
 
-def agent_members(agent: AgentListing) -> Json:
+def _agent_members(agent: AgentListing) -> Json:
     listed = agent_info_json(pb.AgentInfo.FromString(agent.encoded_info)) | {
         "pid": agent.pid,
         "registered_time": agent.registered_at,
@@ -159,7 +171,7 @@ def _capability_names(capabilities: frozenset[int]) -> list[str]:
 
 
 def _agent(agent: AgentListing) -> bytes:
-    agent.legacy_json = agent.legacy_json or _encode(agent_members(agent))
+    agent.legacy_json = agent.legacy_json or _encode(_agent_members(agent))
     return agent.legacy_json
 
 
@@ -192,7 +204,7 @@ def _recovered(snapshot: Snapshot, only: str | None = None) -> Pieces:
     return json_list(_encode(agent_info_json(info)) for info in infos if only in (None, info.id.value))
 
 
-def framework_summary(framework: FrameworkListing) -> Json:
+def _framework_summary(framework: FrameworkListing) -> Json:
     info = framework.info
     return {
         "id": info.id.value,
@@ -212,7 +224,7 @@ def framework_summary(framework: FrameworkListing) -> Json:
 def _framework(framework: FrameworkListing) -> Pieces:
     info = framework.info
     held = Resources.sum([*framework.used.values(), *(offer.resources for offer in framework.offers)])
-    listed = framework_summary(framework) | {
+    listed = _framework_summary(framework) | {
         "resources": resources_json(held),
         "user": info.user,
         "failover_timeout": info.failover_timeout,
@@ -230,15 +242,15 @@ def _framework(framework: FrameworkListing) -> Pieces:
         listed["reregistered_time"] = framework.reregistered_at
     return json_object(
         listed,
-        tasks=task_list(framework.tasks),
-        unreachable_tasks=task_list(framework.unreachable_tasks),
-        completed_tasks=task_list(framework.completed_tasks),
+        tasks=_task_list(framework.tasks),
+        unreachable_tasks=_task_list(framework.unreachable_tasks),
+        completed_tasks=_task_list(framework.completed_tasks),
         offers=json_list(map(_offer, framework.offers)),
         executors=json_list(map(_executor, framework.executors)),
     )
 
 
-def task_list(listings: Iterable[TaskListing]) -> Pieces:
+def _task_list(listings: Iterable[TaskListing]) -> Pieces:
     return json_list(_rendered(iter(listings)))
 
 
@@ -277,3 +289,63 @@ def _executor(executor: Executor) -> Pieces:
     if environment:
         listed["command"]["environment"] = msgspec.Raw(join_pieces(environment))
     yield _encode(listed)
+
+
+@dataclass(frozen=True)
+class TaskQuery:
+    limit: int | None
+    offset: int
+    ascending: bool
+    framework_id: str | None
+    task_id: str | None
+
+
+def state_summary(master: Master, about: Mapping[str, object]) -> Pieces:
+    snapshot = yield from take_snapshot(master)
+    states: defaultdict[bytes, Counter[int]] = defaultdict(Counter)  # By the ID of an agent or a framework.
+    partners: defaultdict[bytes, dict[bytes, None]] = defaultdict(dict)
+    for framework in snapshot.frameworks:
+        for batch in batches(_all_tasks(framework)):
+            for task in (views.Task.FromString(listing.encoded) for listing in batch):
+                agent_id, framework_id, state = task.agent_id, task.framework_id, task.state
+                states[agent_id][state] += 1
+                states[framework_id][state] += 1
+                partners[agent_id][framework_id] = partners[framework_id][agent_id] = None
+            yield None
+
+    def with_counts(members: Mapping[str, object], key: bytes, partner_list: str) -> bytes:
+        counts = {TASK_STATE_NAMES[state]: states[key][state] for state in _SUMMARIZED}
+        return msgspec.json.encode({**members, **counts, partner_list: list(map(ids.text, partners[key]))})
+
+    yield from json_object(
+        about,
+        slaves=json_list(with_counts(_agent_members(it), it.id, "framework_ids") for it in snapshot.agents),
+        frameworks=json_list(
+            with_counts(_framework_summary(it), it.info.id.SerializeToString(), "slave_ids")
+            for it in snapshot.frameworks
+        ),
+    )
+
+
+def tasks(master: Master, query: TaskQuery) -> Pieces:
+    """Render /tasks, ordered by the time of each task's first status. A task without one counts as the oldest."""
+    snapshot = yield from take_snapshot(master)
+    end = None if query.limit is None else query.offset + query.limit
+    wanted_id = None if query.task_id is None else ids.encode(query.task_id)
+    chosen: list[tuple[float, int, TaskListing]] = []
+    places = count()
+    for framework in (*snapshot.frameworks, *snapshot.completed_frameworks):
+        for batch in batches(_all_tasks(framework) if query.framework_id in (None, framework.info.id.value) else ()):
+            for listing in batch:
+                task = views.Task.FromString(listing.encoded)
+                if wanted_id in (None, task.task_id):
+                    first = views.TaskStatus.FromString(task.statuses[0]).timestamp if task.statuses else 0.0
+                    chosen.append((first if query.ascending else -first, next(places), listing))
+            if end is not None and len(chosen) > 2 * end + SORTED_AT_ONCE:
+                chosen = sorted(chosen)[:end]
+            yield None
+    yield from json_object({}, tasks=_task_list(listing for _, _, listing in sorted(chosen)[query.offset : end]))
+
+
+def _all_tasks(framework: FrameworkListing) -> list[TaskListing]:
+    return framework.tasks + framework.unreachable_tasks + framework.completed_tasks

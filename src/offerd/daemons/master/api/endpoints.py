@@ -9,7 +9,6 @@ from google.protobuf.message import Message
 
 from offerd.daemons.common_routes import VERSION_JSON, legacy_json, metrics_json
 from offerd.daemons.master.access import MasterAccess
-from offerd.daemons.master.api.kill import kill_task
 from offerd.daemons.master.api.operator import no_files, operate, run_command, when_durable
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.long_calls import LongCalls
@@ -20,19 +19,26 @@ from offerd.master.agents import maintenance
 from offerd.master.frameworks import teardown
 from offerd.master.registry.transfer import export_registry
 from offerd.master.state.master import Master
-from offerd.master.views import legacy, summaries
+from offerd.master.tasks.kills import send_kill
+from offerd.master.views import legacy
 from offerd.master.views.metrics import metrics
 from offerd.master.views.why import why
-from offerd.model.errors import InvalidError
+from offerd.model.errors import ConflictError, InvalidError, NotFoundError
+from offerd.model.parsers import number
+from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.net.http import ACCEPTED, Answer, Request, Response, parameter
 from offerd.net.server.router import POST, READ
+from offerd.wire import ids
 from offerd.wire.codec import JSON, parse_json_list_in_steps
 from offerd.wire.documents import encoded_pieces
 from offerd.wire.json.rendering import renderer
+from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.maintenance_pb2 import ClusterStatus, Schedule
 from offerd.wire.proto.quota_pb2 import QuotaRequest, QuotaStatus
 from offerd.wire.steps import Job, Pieces, Steps
+
+MAX_GRACE_SECONDS = 10**9
 
 DEFAULT_TASK_LIMIT = 100
 
@@ -63,7 +69,7 @@ def add_endpoints(master: Master, shell: Shell, flags: MasterFlags, access: Mast
     add("/machine/down", partial(_machines, master, command, maintenance.start_maintenance), POST)
     add("/machine/up", partial(_machines, master, command, maintenance.stop_maintenance), POST)
     add("/teardown", partial(_teardown, master, shell, access), POST)
-    add("/offerd/kill", partial(kill_task, master, access), POST)
+    add("/offerd/kill", partial(_kill_task, master, shell, access), POST)
     add("/redirect", lambda request: Response(307, headers={"Location": f"//{shell.hostname}:{shell.port}"}))
     for path in ("/files/browse", "/files/read", "/files/download"):
         add(path, _file)
@@ -78,12 +84,12 @@ def _reads(flags: MasterFlags, access: MasterAccess) -> dict[str, Read]:
         "/state": lambda master, request: legacy.state(
             master, {**VERSION_JSON, **access.visible_flags(request.caller), **cluster}
         ),
-        "/state-summary": lambda master, request: summaries.state_summary(
+        "/state-summary": lambda master, request: legacy.state_summary(
             master, {"hostname": master.info.hostname, **cluster}
         ),
         "/frameworks": lambda master, request: legacy.frameworks(master, request.query.get("framework_id")),
         "/slaves": lambda master, request: legacy.slaves(master, request.query.get("slave_id")),
-        "/tasks": lambda master, request: summaries.tasks(master, _task_query(request.query)),
+        "/tasks": lambda master, request: legacy.tasks(master, _task_query(request.query)),
         "/roles": lambda master, request: legacy.roles(master),
         "/maintenance/status": lambda master, request: _json(ClusterStatus, maintenance.maintenance_status(master)),
         "/metrics/snapshot": lambda master, request: metrics_json(metrics(master)),
@@ -111,14 +117,14 @@ def _registry(access: MasterAccess, master: Master, request: Request) -> Pieces:
     yield from encoded_pieces(type(whole), whole.SerializeToString(), JSON)
 
 
-def _task_query(query: dict[str, str]) -> summaries.TaskQuery:
+def _task_query(query: dict[str, str]) -> legacy.TaskQuery:
     """Read the query of /tasks. As in Mesos, a bad number is ignored, and a negative limit means no limit."""
 
     def number(name: str, default: int) -> int:
         return int(query[name]) if re.fullmatch(r"-?[0-9]{1,18}", query.get(name, "")) else default
 
     limit = number("limit", DEFAULT_TASK_LIMIT)
-    return summaries.TaskQuery(
+    return legacy.TaskQuery(
         limit=None if limit < 0 else limit,
         offset=max(number("offset", 0), 0),
         ascending=query.get("order") == "asc",
@@ -197,3 +203,32 @@ def _operate(master: Master, command: Command, kind: str, listed: str, request: 
 
 def _file(request: Request) -> Response:
     raise no_files(parameter(request.query, "path"))
+
+
+def _kill_task(master: Master, shell: Shell, access: MasterAccess, request: Request) -> Answer:
+    """Serve /offerd/kill, which Mesos lacks. The form has `frameworkId`, `taskId`, and maybe `grace` in seconds."""
+    form = request.form
+    framework_id, task_id = parameter(form, "frameworkId"), parameter(form, "taskId")
+    # TEARDOWN's ACL applies. A new ACL would be missing from existing rules, and so be open to all by default.
+    access.admit_like(master, request.caller, "TEARDOWN", framework_id={"value": framework_id})
+    key, policy = ids.encode(task_id), _kill_policy(form.get("grace"))
+    if (framework := master.frameworks.get(ids.encode(framework_id))) is None:
+        raise NotFoundError(f"No framework has the ID {framework_id!r}")
+    if key not in framework.tasks and key in framework.unreachable_tasks:
+        raise ConflictError(f"The agent of task {task_id!r} is unreachable; wait for it, or mark it gone")
+    if (task := framework.tasks.get(key)) is None:
+        raise NotFoundError(f"Framework {framework_id} has no live task {task_id!r}")
+    if task.state in TERMINAL_TASK_STATES:
+        raise NotFoundError(f"Task {task_id!r} has ended already, as {TASK_STATE_NAMES[task.state]}")
+    send_kill(master, task, policy, internal.KillCause(message="an operator killed it"))
+    return when_durable(shell, ACCEPTED)
+
+
+def _kill_policy(grace: str | None) -> bytes | None:
+    if grace is None:
+        return None
+    try:
+        seconds = number(0, MAX_GRACE_SECONDS)(grace)
+    except ValueError as error:
+        raise InvalidError(f"Bad 'grace': {error}, in seconds") from None
+    return pb.KillPolicy(grace_period=pb.DurationInfo(nanoseconds=round(seconds * 1e9))).SerializeToString()

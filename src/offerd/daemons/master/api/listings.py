@@ -14,8 +14,7 @@ from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.master.views.paged import agents, frameworks, roles, tasks
-from offerd.master.views.paged.history import UsageHistory
-from offerd.master.views.paged.overview import overview
+from offerd.master.views.paged.overview import UsageHistory, overview
 from offerd.model.errors import InvalidError
 from offerd.model.listings.query import Query
 from offerd.net.http import Answer, Request, Response
