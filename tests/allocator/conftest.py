@@ -5,7 +5,7 @@ from allocator.rig import Rig
 
 @pytest.fixture
 def new_rig():
-    """Makes rigs, and recounts the books of each when the test ends."""
+    """Makes rigs, and recounts the totals of each when the test ends."""
     rigs = []
 
     def make(**settings):

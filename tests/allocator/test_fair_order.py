@@ -199,7 +199,7 @@ def test_excluded_names_do_not_count_toward_a_share(new_rig):
         assert schedulers[winner].offered == {"cpus": 1}
 
 
-def test_random_sorter_follows_weights_and_not_holdings(new_rig):
+def test_random_sorter_follows_weights_and_not_shares(new_rig):
     rig = new_rig(role_sorter="random", framework_sorter="random")
     rig.allocator.set_weights({"heavy": 3})
     light, *heavy = rig.subscribe("light"), rig.subscribe("heavy"), rig.subscribe("heavy")

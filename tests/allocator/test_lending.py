@@ -74,7 +74,7 @@ def test_an_owner_that_suppresses_wants_nothing(rig):
     assert borrower.offers[0].resources == revocable("cpus:3")
 
 
-def test_firm_tasks_are_never_preempted(rig):
+def test_tasks_on_plain_resources_are_never_preempted(rig):
     rig.agent("cpus:4")
     rig.subscribe("batch", able=BORROWS).launch("cpus:4")
     rig.quota(prod=("cpus:4", ""))

@@ -262,7 +262,7 @@ def test_a_framework_that_works_through_its_offers_keeps_the_rest(rig, pause, pl
     assert holder.rescinds
 
 
-def test_a_rival_that_is_swamped_with_offers_contests_none(rig):
+def test_a_rival_with_many_unanswered_offers_contests_none(rig):
     for _ in range(100):
         rig.agent("cpus:1")
     rival = rig.subscribe("b")

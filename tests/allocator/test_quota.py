@@ -40,7 +40,7 @@ def test_room_that_opens_under_a_limit_is_offered_on_other_agents(rig):
     assert (dev.offered, dev.offers[0].agent) == ({"cpus": 2}, second)
 
 
-def test_one_of_many_roles_at_their_limit_is_offered_a_parked_agent_when_it_has_room(rig):
+def test_one_of_many_roles_at_their_limit_is_offered_an_unwanted_agent_when_it_has_room(rig):
     roles = [f"team{number}" for number in range(8)]
     rig.quota(**dict.fromkeys(roles, ("", "cpus:1")))
     first = rig.agent("cpus:8")
@@ -208,29 +208,29 @@ def test_delegation_follows_weights_down_the_tree(rig):
     assert [it.offered["cpus"] for it in schedulers] == [2, 4.5, 3.5]
 
 
-def test_a_declined_cut_passes_on(rig):
+def test_a_declined_part_passes_on(rig):
     _, child = delegate(rig, parent=declining(FOREVER))
     rig.advance(1.1)
     assert child.offered == {"cpus": 2, "mem": 1024}
 
 
 @pytest.mark.parametrize(("who", "task"), [("parent", "cpus:1;mem:512"), ("child", "cpus:2;mem:1024")])
-def test_a_task_larger_than_its_cut_still_runs(rig, who, task):
+def test_a_task_larger_than_its_part_still_runs(rig, who, task):
     behaviours = {"parent": declining(), "child": declining(), who: launching(task)}
     assert [len(it.tasks) for it in delegate(rig, **behaviours)] == [who == "parent", who == "child"]
 
 
-def test_cuts_cap_nothing_beyond_the_guarantee(rig):
+def test_parts_cap_nothing_beyond_the_guarantee(rig):
     parent, child = delegate(rig, "cpus:10;mem:5120")
     assert amounts(*parent.offers, *child.offers) == {"cpus": 10, "mem": 5120}
 
 
-def test_a_cut_is_never_below_the_minimum(new_rig):
+def test_a_part_is_never_below_the_minimum(new_rig):
     parent, child = delegate(new_rig(min_allocatable=[{"cpus": 1000, "mem": 32_000}]))
     assert (parent.offered["cpus"], child.offered["cpus"]) == (1, 1)
 
 
-def test_a_lone_claimant_gets_no_cut(rig):
+def test_a_lone_claimant_gets_an_undivided_offer(rig):
     rig.quota(force=True, a=("cpus:2", ""), a_b=("cpus:1", ""))
     child = rig.subscribe("a/b")
     rig.agent()

@@ -159,7 +159,7 @@ SETTINGS = [{}, {}, {"offer_timeout": 20}, {"fair_share_half_life": 30}, {"set_a
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_the_books_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypatch):
+def test_the_totals_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypatch):
     if is_sliced := seed >= 15:  # All that a large framework or cluster leaves for later turns is left for them.
         monkeypatch.setattr(frameworks, "ROLES_AT_ONCE", 1)
         monkeypatch.setattr(drf, "MANY_CLIENTS", 0)

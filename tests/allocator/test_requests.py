@@ -1,4 +1,4 @@
-"""Requests: slots, constraints, gangs, and what is set aside for them."""
+"""Requests: slots, constraints, gangs, and what is held for them."""
 
 import pytest
 
@@ -242,7 +242,7 @@ def test_only_the_chosen_agents_drain_and_that_counts_toward_no_share(rig):
     assert small.why()["set_aside"]["requests"][0]["framework_name"] == large.framework.name
 
 
-def test_nothing_is_set_aside_for_a_request_that_is_behind_or_could_never_fit(rig):
+def test_nothing_is_held_for_a_request_that_is_behind_or_could_never_fit(rig):
     small = stream(rig)
     behind = asker(rig, request("cpus:4"), role="rich")
     behind.run(rig.agent("cpus:100", settle=False), "cpus:100")
@@ -253,7 +253,7 @@ def test_nothing_is_set_aside_for_a_request_that_is_behind_or_could_never_fit(ri
     assert len(small.tasks) == 12
 
 
-def test_a_request_that_is_sent_again_keeps_what_was_set_aside(rig):
+def test_a_request_that_is_sent_again_keeps_what_was_held(rig):
     small = stream(rig, 1)
     large = asker(rig, request("cpus:4"))
     for _ in range(4):
@@ -312,7 +312,7 @@ def test_a_sibling_does_not_starve_a_gang_of_room_under_their_parents_limit(rig)
     assert gang.offered == {"cpus": 3}
 
 
-def test_what_is_set_aside_is_lent_until_the_gang_is_complete(rig):
+def test_what_is_held_is_lent_until_the_gang_is_complete(rig):
     small = stream(rig, 1)
     borrower = rig.subscribe("batch", able=["REVOCABLE_RESOURCES"], suppressed=True)
     large = asker(rig, request("cpus:4"))
@@ -329,7 +329,7 @@ def test_what_is_set_aside_is_lent_until_the_gang_is_complete(rig):
 
 
 @pytest.mark.parametrize("cause", ["timeout", "decline"])
-def test_nothing_is_set_aside_for_ten_minutes_after_a_timeout_or_a_declined_answer(rig, cause):
+def test_nothing_is_held_for_ten_minutes_after_a_timeout_or_a_declined_answer(rig, cause):
     small = stream(rig, 1)
     large = asker(rig, request("cpus:4"))
     if cause == "timeout":

@@ -33,7 +33,7 @@ def test_at_an_ancestors_limit(rig):
     ]
 
 
-def test_refused_so_many_agents_until_when(rig):
+def test_filters_are_counted_with_their_end(rig):
     rig.agent(), rig.agent()
     scheduler = rig.subscribe()
     scheduler.decline(600)
@@ -43,7 +43,7 @@ def test_refused_so_many_agents_until_when(rig):
     assert "declined 2 agents. Its filters end in 500 s" in refused["message"]
 
 
-def test_agents_that_it_may_not_have(rig):
+def test_agents_that_a_framework_may_not_have(rig):
     rig.agent(), rig.agent("cpus:1;gpus:1"), rig.agent(region="away"), rig.agent("cpus(other):1", "rack:r1")
     rig.allocator.deactivate_agent(rig.agent())
     why = rig.subscribe("web", constraints=offer_constraints("web", [constraint("rack", value="r1")])).why()

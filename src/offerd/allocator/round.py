@@ -91,11 +91,8 @@ class Rounds:
             round.claimants |= busy | idle_turn
 
             client, by_guarantee = self._order.first(busy | idle_turn, round.no_guarantee, round.had_part)
-            if (
-                idle_turn
-                and client.mask != idle_turn
-                and self._idle_turns.passed_over(agent, idle_turn).role.is_in_tree
-            ):
+            was_passed_over = idle_turn and client.mask != idle_turn
+            if was_passed_over and self._idle_turns.passed_over(agent, idle_turn).role.is_in_tree:
                 # The idle client counted as demand, which lowered its parent's share, so ask again without it.
                 client, by_guarantee = self._order.first(busy, round.no_guarantee, round.had_part)
             if client.mask & round.requesters:

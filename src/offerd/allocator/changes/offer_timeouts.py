@@ -83,9 +83,8 @@ class OfferTimeouts:
     def _is_contested(self, offer: Offer, has_enough: int) -> bool:
         clients, eligible, client, agent = self._state.clients, self._stages.eligible, offer.client, offer.agent
         takers = without(clients.offerable, clients.idle | agent.unmatched | has_enough)
-        rivals = without(
-            eligible.allowed(agent, takers | clients.requesting), client.framework.mask | clients.goes_last
-        )
+        rivals = eligible.allowed(agent, takers | clients.requesting)
+        rivals = without(rivals, client.framework.mask | clients.goes_last)
         if rivals & self._holds.candidates:
             self._holds.before_offer(agent, client, None)
         if (with_minimum := without(rivals & clients.own_minimum, clients.requesting)).bit_count() > FEW_RIVALS:
@@ -111,7 +110,5 @@ class OfferTimeouts:
                 cut += offer.resources.filter(lambda kind: kind.revocable and kind not in cut.scalars)
             if cut not in stages.cut.usable(rival, agent, free) and stages.eligible.accepts(rival, agent, cut):
                 return True
-        requests = state.requests.open.by_client.get(rival, ())
-        return any(
-            not it.is_gang and stages.feasibility.slots_in(it, agent, pool, extra=returned)[0] for it in requests
-        )
+        requests = (it for it in state.requests.open.by_client.get(rival, ()) if not it.is_gang)
+        return any(stages.feasibility.slots_in(it, agent, pool, extra=returned)[0] for it in requests)

@@ -40,17 +40,13 @@ class AgentChoice:
     ) -> Placement[Agent]:
         feasibility, wanted, spare = self._feasibility, request.at_once, SPARE_HOLD_CANDIDATES
         possible, placement, seen = request.new_placement(), request.new_placement(), set()
-        agents, infeasible = self._unheld_first(request), True
+        agents, infeasible, fits = self._unheld_first(request), True, self._vectors.fits
         most = request.most_agents(MAX_HOLD_CANDIDATES)
         if request.match_cost > SMALL_MATCH_COST and most < len(self._agents.having(request.anchor)):
             likely, agents, infeasible = islice(likely, most), islice(agents, most), False
         for agent in chain(likely, agents):
             self.examined += 1
-            if (
-                agent in seen
-                or not self._vectors.fits(request.need, agent.size)
-                or not feasibility.reaches(request, agent)
-            ):
+            if agent in seen or not (fits(request.need, agent.size) and feasibility.reaches(request, agent)):
                 continue
             seen.add(agent)
             slots = feasibility.capacity(request, agent)

@@ -225,9 +225,8 @@ class Holds:
 
     def _make_room(self, client: Client) -> bool:
         if len(self._by_client) >= MAX_HOLDS:
-            if (
-                behind := next((it for it in self._by_client.values() if self._may_displace(client, it)), None)
-            ) is None:
+            behind = next((it for it in self._by_client.values() if self._may_displace(client, it)), None)
+            if behind is None:
                 return False
             self._displace(behind)
         return True

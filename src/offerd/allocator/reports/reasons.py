@@ -248,10 +248,9 @@ def _conditions(request: Request) -> str:
 
 
 def _spread(request: Request) -> str:
-    return "".join(
-        [
-            " at once" * request.is_gang,
-            f", one to a {selector_name(request.distinct)}" if request.distinct is not None else "",
-            f", all of one {selector_name(request.same)}" if request.same is not None else "",
-        ]
-    )
+    text = " at once" * request.is_gang
+    if request.distinct is not None:
+        text += f", one to a {selector_name(request.distinct)}"
+    if request.same is not None:
+        text += f", all of one {selector_name(request.same)}"
+    return text

@@ -72,6 +72,7 @@ def role_view(state: State, name: str) -> RoleView:
     if (role := roles.by_name.get(name)) is None:
         return RoleView(name, weight, quota, {}, {}, granted(state, []), [], [], 0, 0.0)
     clients = _clients_below(role)
+    members = [it for it in role.own.clients if it.allocations or name in it.framework.subscription.roles]
     return RoleView(
         name=name,
         weight=weight,
@@ -80,11 +81,7 @@ def role_view(state: State, name: str) -> RoleView:
         reserved=state.vectors.unpack(role.reserved),
         held=granted(state, clients),
         clients=clients,
-        frameworks=[
-            client.framework
-            for client in role.own.clients
-            if client.allocations or name in client.framework.subscription.roles
-        ],
+        frameworks=[client.framework for client in members],
         filters=sum(len(client.filters) for client in role.own.clients),
         share=state.shares.exact(role),
     )

@@ -79,9 +79,7 @@ class Explainer:
         if offers := len(client.offers):
             yield reason("has_offers", f"The framework has not answered {counted(offers, 'offer')}.", offers=offers)
         if client.mask & clients.goes_last:
-            message = (
-                "The framework left an offer unanswered that another wanted, so it goes last until it answers one."
-            )
+            message = "The framework let a contested offer time out, so it goes last until it answers one."
             yield reason("goes_last", message)
         requests = list(islice(self._state.requests.open.by_client.get(client, ()), MAX_SUBJECTS))
         most //= len(requests) + 1
@@ -106,9 +104,8 @@ class Explainer:
         agents, most = self._state.agents.having(request.anchor), request.most_agents(most)
         can_see_all = request.match_cost <= SMALL_MATCH_COST or len(agents) <= most
         if not request.missing:
-            found = [
-                reason("answered", f"All {counted(request.count, 'slot')} have been offered.", slots=request.count)
-            ]
+            slots = request.count
+            found = [reason("answered", f"All {counted(slots, 'slot')} have been offered.", slots=slots)]
         elif can_see_all and (obstacle := self._obstacle(request)):
             found = [obstacle]
         else:

@@ -117,17 +117,13 @@ class Matcher:
 
     def _scan(self, request: Request) -> Iterator[Agent | None]:
         """Yield the agents on which a slot may be free, and None wherever a long search may pause."""
-        queue, need = self._queue, request.need
+        queue, need, fits = self._queue, request.need, self._vectors.fits
         unwanted = queue.unwanted_for(request.slot.resources)
         indexed = self._by_attribute(request) if len(unwanted) > SCAN_SLICE else None
         agents: Iterator[Agent | None] = indexed or queue.candidates(unwanted, need, SCAN_SLICE)
         while some := list(islice(agents, request.most_agents(SCAN_SLICE))):
             for agent in filter(None, some):
-                if (
-                    self._vectors.fits(need, agent.free_size)
-                    and request.admits(agent)
-                    and not queue.awaits_answer(agent)
-                ):
+                if fits(need, agent.free_size) and request.admits(agent) and not queue.awaits_answer(agent):
                     yield agent
             yield None
 
@@ -167,11 +163,10 @@ class Matcher:
             pool = self._holds.not_held(agent) if past_holder and not is_holder else agent.free
             if pool is not agent.free and not self._vectors.fits(request.need, self._vectors.measure(pool)[0]):
                 continue
-            if (
-                self._gather(request, agent, pool)
-                if request.is_gang
-                else self._answer(request, agent, pool, has_rivals)
-            ):
+            if request.is_gang:
+                if self._gather(request, agent, pool):
+                    return True
+            elif self._answer(request, agent, pool, has_rivals):
                 return True
             past_holder = past_holder or is_holder
         return False

@@ -29,13 +29,8 @@ class _CachedPool(NamedTuple):
 
 class CutStage:
     def __init__(self, state: State, order: OrderStage) -> None:
-        self._vectors, self._quotas, self._holds, self._root = (
-            state.vectors,
-            state.quotas,
-            state.holds,
-            state.roles.root,
-        )
-        self._order = order
+        self._vectors, self._quotas, self._holds = state.vectors, state.quotas, state.holds
+        self._root, self._order = state.roles.root, order
         self._cached: _CachedPool | None = None
 
     def within_quota(

@@ -37,13 +37,8 @@ _USES, _RELIES_ON, _NEVER_LAUNCHED = 0, 24, 48  # The last is only in the first 
 
 class DRFSorter:
     def __init__(self, state: State, draw: Callable[[], float]) -> None:
-        self._vectors, self._roles, self._clients, self._shares = (
-            state.vectors,
-            state.roles,
-            state.clients,
-            state.shares,
-        )
-        self._to_rate, self._draw = state.clients.to_rate, draw
+        self._vectors, self._roles, self._clients = state.vectors, state.roles, state.clients
+        self._shares, self._to_rate, self._draw = state.shares, state.clients.to_rate, draw
         self._random_roles = state.settings.role_sorter == "random"
         self._random_frameworks = state.settings.framework_sorter == "random"
         self.listed = 0  # The clients that the queues take to have demand.
@@ -128,6 +123,7 @@ class DRFSorter:
             role = parent
 
     def _choose(self, queue: list[QueueEntry], among: int, at_random: bool) -> Node:
+        """Return the first node in the queue with a client of `among` below it, or else draw such a node by weight."""
         if not at_random:
             for steps, entry in enumerate(queue):
                 if entry[3].mask & among:
@@ -142,19 +138,16 @@ class DRFSorter:
         return nodes[-1]
 
     def _bring_up_to_date(self, with_demand: int) -> None:
-        clients, changed = self._clients, self._to_rate
         self._rescale()
         if self._roles.reshaped:
             self._follow_reshaping()
         # Flat clients stay listed when they have no demand, until stepping over them has cost more than to remove them.
         listed = with_demand | self.listed & self._flat
-        if (
-            self._stepped_over > STEPS_PER_RATING
-            and self._stepped_over > STEPS_PER_RATING * (listed ^ with_demand).bit_count()
-        ):
+        steps = self._stepped_over
+        if steps > STEPS_PER_RATING and steps > STEPS_PER_RATING * (listed ^ with_demand).bit_count():
             listed, self._stepped_over = with_demand, 0
         if listed != self.listed:
-            changed.update(dict.fromkeys(clients.members(listed ^ self.listed)))
+            self._to_rate.update(dict.fromkeys(self._clients.members(listed ^ self.listed)))
             self.listed = listed
         self._mark_changed()
         self._rate_children(self._roles.root)
@@ -198,6 +191,7 @@ class DRFSorter:
                 self.mark_stale(role)
 
     def _rate_children(self, role: Role) -> None:
+        """Rate the role's stale children, and put those with demand back in its queue."""
         keeps_sums = role.parent is not None and bool(role.children)
         for child in role.stale:
             if child.added_fractions is not None:
@@ -208,12 +202,8 @@ class DRFSorter:
             else:
                 self._rate_group(child, role)
             if child.queue:
-                # A lone child has nobody to be compared with.
-                key = (
-                    self._shares.key(child, (child if isinstance(child, Role) else role).name, None)
-                    if role.children
-                    else 0
-                )
+                name = (child if isinstance(child, Role) else role).name
+                key = self._shares.key(child, name, None) if role.children else 0  # A lone child needs no key.
                 child.entry = (key, child.served, child.serial, child)
                 insort(role.queue, child.entry)
             if keeps_sums:
@@ -221,6 +211,7 @@ class DRFSorter:
         role.stale.clear()
 
     def _rate_role(self, role: Role) -> None:
+        """Compute the role's share from its children. A role without child roles has the share of its own group."""
         self._rate_children(role)
         if not role.children:
             role.fractions, role.added_needs = role.own.fractions, role.own.needs
@@ -239,8 +230,8 @@ class DRFSorter:
         role.step = first.step * first.weight / role.weight
 
     def _floor(self, role: Role) -> float:
-        # A client that never launched may need anything. One at a time is given the benefit of the doubt.
         """Return the least share that a parent is taken to have, as the top of this file explains."""
+        # A client that never launched may need anything. One at a time is given the benefit of the doubt.
         if role.needs >> _NEVER_LAUNCHED & _COUNT and not (role.newcomer and role.newcomer.granted):
             return 0.0
         real = self._shares.fractions(role)
@@ -252,9 +243,7 @@ class DRFSorter:
 
     def _entries(self, fractions: list[float], counts: int) -> list[float]:
         """Return the fractions of the resources whose count of clients is not zero."""
-        return [
-            fraction for fraction, shift in zip(fractions, self._shares.shifts, strict=True) if counts >> shift & _COUNT
-        ]
+        return [it for it, shift in zip(fractions, self._shares.shifts, strict=True) if counts >> shift & _COUNT]
 
     def _needs(self, client: Client) -> int:
         if not (used := client.used or client.next_task):

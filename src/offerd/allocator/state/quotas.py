@@ -151,9 +151,8 @@ class Quotas:
         vectors, role, entitlement = self._vectors, client.role, self.entitlement(client.role)
         need = vectors.beyond(need + client.granted, role.top.reserved)
         left_by_others = vectors.beyond(self._totals.capacity, self._root.unmet_below - entitlement)
-        return vectors.fits(need, left_by_others + entitlement) and all(
-            vectors.fits(need & it.limited, it.limit) for it in role.quota_path
-        )
+        within_limits = all(vectors.fits(need & it.limited, it.limit) for it in role.quota_path)
+        return within_limits and vectors.fits(need, left_by_others + entitlement)
 
     def recallable(self, client: Client, loan: Grant) -> Vector:
         """Return what the client gains by taking a loan back. A guarantee's owner also gains its plain part."""
@@ -168,9 +167,7 @@ class Quotas:
             it.capped_lanes |= vectors.lanes_of(vectors.beyond(wanted, room))
             it.was_capped = True
         root, path = self._suppose(role, extra) if extra else (self._root, role.quota_path)
-        if root.unmet_below and (
-            short := vectors.beyond(wanted, self._surplus(root) + sum([it.unmet_own for it in path]))
-        ):
+        if short := vectors.beyond(wanted, self._surplus(root) + sum([it.unmet_own for it in path])):
             self._root.capped_lanes |= vectors.lanes_of(short)
             self._root.was_capped = True
 

@@ -33,9 +33,7 @@ class Shares:
         if self.half_life:
             now = self._clock.monotonic()
             interval = self._settings.allocation_interval
-            unnoticed = min(
-                self.half_life * MAX_SHARE_DRIFT, 10 * interval
-            )  # Decay over this time hardly changes a share.
+            unnoticed = min(self.half_life * MAX_SHARE_DRIFT, 10 * interval)  # Too short for decay to matter.
             if now >= self._aged_at + max(interval / 10, unnoticed, clients * AGING_SECONDS_PER_CLIENT):
                 self._aged_at = now
                 return self._take_totals()
@@ -86,9 +84,8 @@ class Shares:
         """Return what orders the node among its siblings, lowest first: its share, unless a plug-in says otherwise."""
         if (policy := self._settings.policy) is None:
             return node.share + 4096.0 - 4096.0  # Rounds to about 1e-12, so that equal shares tie.
-        standing = Standing(
-            role, framework, node.weight, node.share, self._floats(node.granted), self._floats(self._cluster.total)
-        )
+        granted, total = self._floats(node.granted), self._floats(self._cluster.total)
+        standing = Standing(role, framework, node.weight, node.share, granted, total)
         try:
             if isnan(key := float(policy.key(standing))):
                 raise ValueError("the key is NaN")
