@@ -2,7 +2,7 @@
 
 import pytest
 
-from allocator.rig import FOREVER, amounts, constraint, declining, launching, request, res, revocable
+from allocator.rig import FOREVER, amounts, constraint, declining, launching, offer_constraints, request, res, revocable
 from offerd.allocator.stages.order import OrderStage
 from offerd.model.errors import InvalidError
 from offerd.model.resources.kinds import PORTS
@@ -414,3 +414,16 @@ def test_a_suppressed_framework_deep_in_a_guarantee_keeps_its_offer_from_a_reque
     web.request(request("cpus:1"))
     rig.advance(60)
     assert (holder.offered, holder.rescinds) == ({"cpus": 1}, [])
+
+
+def test_what_a_hold_and_a_guarantee_kept_back_together_is_offered_when_the_hold_ends(rig):
+    rig.quota(force=True, absent=("cpus:2", ""))
+    busy = rig.agent("cpus:4", "rack:r1")
+    rig.agent("cpus:2", "rack:r2"), rig.agent("cpus:2", "rack:r2")
+    rig.subscribe("service", suppressed=True).run(busy, "cpus:2")
+    large = rig.subscribe("large", suppressed=True)
+    large.request(request("cpus:4"))
+    small = rig.subscribe("small", constraints=offer_constraints("small", [constraint("rack", value="r2")]))
+    assert small.offered == {"cpus": 2}
+    large.request()
+    assert small.offered == {"cpus": 4}

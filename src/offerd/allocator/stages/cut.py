@@ -41,7 +41,7 @@ class CutStage:
         if not (client.role.quota_path or self._root.unmet_below or extra):
             return resources
         wanted = spent + (agent.free_plain if resources is agent.free else self._vectors.measure(resources)[1])
-        room = self._room(client, wanted, extra)
+        room, extra = self._room(client, wanted, extra)
         if self._vectors.fits(wanted, room):
             return resources
         self._quotas.note_capped(client.role, wanted, room, extra)
@@ -68,21 +68,23 @@ class CutStage:
         if not (role.quota_path or self._root.unmet_below):
             return True
         wanted = self._vectors.beyond(request.need * request.at_once, role.top.reserved)
-        if self._vectors.fits(wanted, room := self._room(request.client, wanted, None)):
+        room, extra = self._room(request.client, wanted, None)
+        if self._vectors.fits(wanted, room):
             return True
-        self._quotas.note_capped(role, wanted, room)
+        self._quotas.note_capped(role, wanted, room, extra)
         return False
 
-    def _room(self, client: Client, wanted: Vector, extra: Extra) -> Vector:
-        """What is held for clients ahead of this one counts as theirs, or small tasks would use up their quota."""
+    def _room(self, client: Client, wanted: Vector, extra: Extra) -> tuple[Vector, Extra]:
+        """Return the room that quota leaves the client, and the extra consumption that was supposed for it."""
         room = self._quotas.room(client.role, extra)
         if not self._holds.by_client or self._vectors.fits(wanted + self._holds.total(), room):
-            return room
+            return room, extra
+        # What is held for clients ahead of this one counts as theirs, or small tasks would use up their quota.
         supposed = Counter(extra or {})
         for holder, amount in self._holds.amounts():
             if self._order.is_ahead(holder, client):
                 supposed[holder.role] += amount
-        return self._quotas.room(client.role, supposed)
+        return self._quotas.room(client.role, supposed), supposed
 
 
 def _usable(agent: Agent, pool: Resources, role: str, subscription: Subscription) -> Resources:
