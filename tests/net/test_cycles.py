@@ -91,8 +91,8 @@ class Server:
         }.items():
             self.router.add(path, handler)
 
-    def accept(self):
-        return Connection(ConnectionLogin(self.authenticator, self.router).enter, self.limits)
+    def new_handler(self):
+        return ConnectionLogin(self.authenticator, self.router).enter
 
     async def hang_up_on(self, data, wait=0.02):
         _, writer = await asyncio.open_connection(HOST, self.port, ssl=self.tls and self.tls.client)
@@ -169,7 +169,7 @@ def test_nothing_is_left_for_the_collector(scene, tls):
     async def main():
         loop, server, bugs = asyncio.get_running_loop(), Server(tls), []
         loop.set_exception_handler(lambda loop, context: bugs.append(str(context)))
-        listening = Listener(server.listener, tls, server.limits, server.accept)
+        listening = Listener(server.listener, tls, server.limits, server.new_handler)
         await SCENES[scene](server)
         for link in list(server.transport.links.values()):
             link.abort("")

@@ -19,7 +19,6 @@ from offerd.net.http import OK, Response
 from offerd.net.libprocess import sender_bindings, transport
 from offerd.net.limits import ServerLimits
 from offerd.net.server import connection
-from offerd.net.server.connection import Connection
 from offerd.net.server.listener import Listener
 from offerd.net.server.router import Router
 from offerd.net.turn import Turn
@@ -58,12 +57,7 @@ class Server(contextlib.ExitStack):
         self.router.add("/endless", lambda request: Response(200, self._endless()))
         self.router.add("/long", self._long)
         authenticator = HttpAuthenticator({Realm.PUBLIC: Requirement.NOTHING}, ())
-        listener = Listener(
-            self.listener,
-            None,
-            self.limits,
-            lambda: Connection(ConnectionLogin(authenticator, self.router).enter, self.limits),
-        )
+        listener = Listener(self.listener, None, self.limits, lambda: ConnectionLogin(authenticator, self.router).enter)
         self.callback(listener.close)
 
     def _note(self, request):

@@ -1,4 +1,4 @@
-"""When a daemon looks for reference cycles.
+"""Decides when a daemon collects reference cycles.
 
 A full collection visits every record, and holds the daemon meanwhile. So whatever survives a young collection is
 frozen, which exempts it from the next ones, and records unlink themselves when they are removed. A cycle that is left

@@ -23,7 +23,7 @@ _LINE = re.compile(r"[^\n]+")
 
 
 class _Threshold:
-    """Mesos's verbosity is a number. Any above zero turns on debug lines here, for a time."""
+    """Drops events below the logging level. Mesos's verbosity, while it is above zero, lets debug lines through."""
 
     def __init__(self) -> None:
         self.least = logging.INFO
@@ -43,7 +43,7 @@ class _Threshold:
 
 
 class _RateLimit:
-    """A caller can cause a warning or a refusal with each call, and must not be able to fill the disk by that."""
+    """Limits warnings, since a caller can cause one with each call, and must not be able to fill the disk."""
 
     def __init__(self) -> None:
         self._second = 0
@@ -96,7 +96,7 @@ class _Output:
 
 
 class _Relay(logging.Handler):
-    """What libraries log, and Python's warnings, would otherwise be lines of another form."""
+    """Passes libraries' logs and Python's warnings to structlog, so that all lines have one form."""
 
     def emit(self, record: logging.LogRecord) -> None:
         structlog.get_logger().log(record.levelno, record.getMessage(), logger=record.name, exc_info=record.exc_info)
@@ -107,13 +107,9 @@ threshold = _Threshold()
 
 def configure_logs(level: str, form: str) -> None:
     threshold.least = _LEVELS[level.lower()]
-    renderers: dict[str, list[Processor]] = {
-        "logfmt": [
-            _escape_controls,
-            structlog.processors.LogfmtRenderer(key_order=["time", "level", "event"], bool_as_flag=False),
-        ],
-        "json": [structlog.processors.JSONRenderer()],  # The output is ASCII, with every control character escaped.
-    }
+    logfmt = structlog.processors.LogfmtRenderer(key_order=["time", "level", "event"], bool_as_flag=False)
+    as_json = structlog.processors.JSONRenderer()  # The output is ASCII, with every control character escaped.
+    renderers: dict[str, list[Processor]] = {"logfmt": [_escape_controls, logfmt], "json": [as_json]}
     output = _Output()
     structlog.configure(
         processors=[

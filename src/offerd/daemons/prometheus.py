@@ -7,7 +7,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from types import SimpleNamespace
 
 import offerd
 from offerd.model.metrics import Family, Sample
@@ -15,19 +15,9 @@ from offerd.net.http import Response
 from offerd.wire.json.pieces import batches
 from offerd.wire.steps import Pieces
 
-if TYPE_CHECKING:
-    from prometheus_client import Metric
-
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 BUILD = Family("offerd_build_info", "gauge", "Always 1.", ("version",))
 _HEADER_LINES = 2  # HELP and TYPE.
-
-
-class _OneMetric(NamedTuple):
-    metric: "Metric"
-
-    def collect(self) -> list["Metric"]:
-        return [self.metric]
 
 
 async def scrape(samples: Iterable[Sample | None]) -> Response:
@@ -64,4 +54,4 @@ def _lines(family: Family, samples: list[Sample]) -> bytes:
     name, label_names = family.name + "_total" * (family.type == "counter"), (*family.labels, "le")
     for sample in samples:
         metric.add_sample(name + sample.suffix, dict(zip(label_names, sample.labels, strict=False)), sample.value)
-    return generate_latest(_OneMetric(metric))
+    return generate_latest(SimpleNamespace(collect=lambda: [metric]))

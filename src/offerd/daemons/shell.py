@@ -29,7 +29,7 @@ from offerd.model.errors import InvalidError, InvariantError, OfferdError, Unava
 from offerd.model.parsers import ip_address
 from offerd.model.services import Timer
 from offerd.net.auth.http_authenticator import ConnectionLogin
-from offerd.net.http import Answer, Request
+from offerd.net.http import Answer, Handler, Request
 from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.server.connection import Connection
 from offerd.net.server.listener import Listener
@@ -172,7 +172,7 @@ class Shell:
         """Return after SIGTERM, SIGINT or `stop()`. Raise what `stop` was given."""
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(number, self.stop)
-        server = Listener(self._socket, self.tls, self._limits, self._accept)
+        server = Listener(self._socket, self.tls, self._limits, self._new_handler)
         publish_address(self.flags.work_dir, f"{self.ip}:{self.port}")
         log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir), version=__version__)
         on_serving()
@@ -190,9 +190,6 @@ class Shell:
         if self._database:
             await self.store.close()
             self._database.close()
-
-    def _accept(self) -> Connection:
-        return Connection(ConnectionLogin(self._authenticator, self.router.__call__).enter, self._limits)
 
     def begin_term(self, store: GroupedStore, leads: Callable[[], bool]) -> None:
         """Give an elected master new services. Nothing is answered or sent once `leads()` is false."""
@@ -228,6 +225,9 @@ class Shell:
                 self._term.silence()  # At once, so that nothing of that change is stored or sent.
             self.stop(OfferdError(_STOPPED_BY_BUG.format(type(error).__name__)))
         log.error(context["message"], exc_info=error)
+
+    def _new_handler(self) -> Handler:
+        return ConnectionLogin(self._authenticator, self.router.__call__).enter
 
     def _new_term(self, clock: type[LoopClock], turn: Turn, store: GroupedStore) -> _Term:
         return _Term(turn, clock(turn), MessageTransport(turn, self.pid, self.tls, self._limits), store)

@@ -55,21 +55,21 @@ def _context(side: "ssl._SSLMethod", flags: DaemonFlags) -> ssl.SSLContext:
     context.maximum_version = _VERSIONS[max(flags.tls_versions)]
     assert flags.tls_cert_file and flags.tls_key_file
     key = describe_file("--tls_key_file", flags.tls_key_file)
-    with _blaming(f"{describe_file('--tls_cert_file', flags.tls_cert_file)} with {key}"):
+    with _as_flag_error(f"{describe_file('--tls_cert_file', flags.tls_cert_file)} with {key}"):
         context.load_cert_chain(str(flags.tls_cert_file), flags.tls_key_file, _refuse_passphrase)
     if flags.tls_ca_file:
-        with _blaming(describe_file("--tls_ca_file", flags.tls_ca_file)):
+        with _as_flag_error(describe_file("--tls_ca_file", flags.tls_ca_file)):
             context.load_verify_locations(flags.tls_ca_file)
     if flags.tls_ca_dir:
-        with _blaming(describe_file("--tls_ca_dir", flags.tls_ca_dir)):
+        with _as_flag_error(describe_file("--tls_ca_dir", flags.tls_ca_dir)):
             if not any(entry.suffix == ".0" for entry in flags.tls_ca_dir.iterdir()):
                 raise ValueError("it has no file with a hashed name; run 'openssl rehash' on it")
             context.load_verify_locations(capath=flags.tls_ca_dir)
     if flags.tls_ciphers:
-        with _blaming(f"--tls_ciphers={flags.tls_ciphers}"):
+        with _as_flag_error(f"--tls_ciphers={flags.tls_ciphers}"):
             context.set_ciphers(flags.tls_ciphers)
     if flags.tls_curve != "auto":
-        with _blaming(f"--tls_curve={flags.tls_curve}"):
+        with _as_flag_error(f"--tls_curve={flags.tls_curve}"):
             context.set_ecdh_curve(flags.tls_curve.partition(":")[0])
     return context
 
@@ -79,7 +79,7 @@ def _refuse_passphrase() -> NoReturn:
 
 
 @contextlib.contextmanager
-def _blaming(flags: str) -> Iterator[None]:
+def _as_flag_error(flags: str) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError as error:

@@ -13,6 +13,7 @@ from offerd.model.resources.decoding import decode_entry, from_entries, from_mes
 from offerd.model.resources.encoding import Format, encode_resources
 from offerd.model.resources.kinds import USUAL_SCALARS
 from offerd.model.resources.scalars import to_float
+from offerd.model.resources.text_forms import text_of
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids
 from offerd.wire.cache import BoundedCache, total_length
@@ -52,9 +53,9 @@ def quantities_json(quantities: Quantities) -> Json:
     return {name: to_float(amount) for name, amount in quantities.items()}
 
 
-def full_resources_json(resources: Resources, role: str | None = None) -> list[msgspec.Raw]:
+def full_resources_json(resources: Resources) -> list[msgspec.Raw]:
     fragments = renderer(pb.Resource.DESCRIPTOR).fragments
-    return [fragments[data] for data in encode_resources(resources, role, Format.BOTH)]
+    return [fragments[data] for data in encode_resources(resources, form=Format.BOTH)]
 
 
 def by_reservation(resources: Resources) -> dict[str, Resources]:
@@ -117,14 +118,9 @@ def executor_json(info: pb.ExecutorInfo) -> Json:
 
 
 def _attribute_value(attribute: pb.Attribute) -> object:
-    match attribute.type:
-        case pb.Value.SCALAR:
-            return json_number(attribute.scalar.value)
-        case pb.Value.RANGES:
-            return "[" + ", ".join(f"{span.begin}-{span.end}" for span in attribute.ranges.range) + "]"
-        case pb.Value.SET:
-            return format_amount(frozenset(attribute.set.item))
-    return attribute.text.value
+    if attribute.type == pb.Value.SCALAR:
+        return json_number(attribute.scalar.value)
+    return format_amount(frozenset(attribute.set.item)) if attribute.type == pb.Value.SET else text_of(attribute)
 
 
 _OWN_FIELDS: list[Any] = [field.name for field in views.ShownTask.DESCRIPTOR.fields]

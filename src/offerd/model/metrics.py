@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from math import inf
 from typing import Literal, NamedTuple, TypeAlias
 
 from offerd.model.resources.algebra import Quantities
@@ -61,7 +60,7 @@ class Histogram:
     def samples(self, family: Family) -> list[Sample]:
         """Return a list and not a generator, so that all the samples are of one moment."""
         counts = list(accumulate(self._counts))
-        bounds = ["+Inf" if bound == inf else str(float(bound)) for bound in (*BUCKETS, inf)]
+        bounds = [str(float(bound)) for bound in BUCKETS] + ["+Inf"]
         return [
             *(Sample("", count, family, (bound,), "_bucket") for bound, count in zip(bounds, counts, strict=True)),
             Sample("", counts[-1], family, (), "_count"),

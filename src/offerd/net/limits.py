@@ -77,9 +77,11 @@ class ServerLimits:
         """Count a new connection, if there is room. Connections that have made no request are evicted first."""
         pool = self.connections
         pool.capacity = min(self._max_connections, self._max_sockets - self.links.used)
-        if pool.used >= pool.capacity and (owner := next(filter(_has_silent, (pool.largest_holder(), account)), None)):
-            del owner.silent[oldest := next(iter(owner.silent))]
-            pool.drop(owner, oldest)
+        if pool.used >= pool.capacity:
+            owner = largest if (largest := pool.largest_holder()) and largest.silent else account
+            if owner.silent:
+                del owner.silent[oldest := next(iter(owner.silent))]
+                pool.drop(owner, oldest)
         if has_room := pool.take(account, connection, drop):
             account.silent[connection] = None
         return has_room
@@ -102,7 +104,3 @@ class ServerLimits:
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, math.ceil(seconds / KEEPALIVE_PROBES))
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, KEEPALIVE_PROBES)
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-
-
-def _has_silent(account: CallerAccount | None) -> bool:
-    return bool(account and account.silent)

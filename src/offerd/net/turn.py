@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 
 class Turn:
-    """A write to a socket costs more than handling a call, so all that a turn sends to one peer is joined."""
+    """Gathers a turn's output. A write to a socket costs more than handling a call, so each peer gets only one."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, may_act: Callable[[], bool] = lambda: True) -> None:
         """`may_act` is asked just before anything is sent. Once it has returned False, it must always do so."""

@@ -50,7 +50,7 @@ class PaddedDatabase(Database):
         for attempt in range(RETRIES + 1):
             try:
                 super().write(changes)
-                return self._pad()
+                break
             except StoreError as error:
                 if not _is_full(error) or attempt == RETRIES:
                     raise
@@ -59,7 +59,7 @@ class PaddedDatabase(Database):
             time.sleep(RETRY_SECONDS * bool(attempt))
             with contextlib.suppress(sqlite3.Error):  # The next commit then starts at the beginning of the log.
                 self._connection.execute("PRAGMA wal_checkpoint")
-        return None
+        self._pad()
 
     def _prepare(self, commits_made: int) -> None:
         if self._is_exclusive:  # Exclusive mode needs no shared memory, whose file SQLite makes anew at each start.
@@ -90,12 +90,12 @@ class PaddedDatabase(Database):
         """Put the renamed log back with its header zeroed, so that SQLite takes it for an empty log."""
         with contextlib.suppress(OSError):
             if self._log.exists():
-                return self._spare.unlink()
+                self._spare.unlink()
+                return
             with self._spare.open("r+b", buffering=0) as spare:
                 spare.write(bytes(_WAL_HEADER_BYTES))
                 os.fsync(spare.fileno())
             self._spare.rename(self._log)
-        return None
 
 
 def _is_full(error: StoreError) -> bool:

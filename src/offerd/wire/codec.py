@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
-from google.protobuf import descriptor_pool, message_factory
+from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from google.protobuf.message import DecodeError, EncodeError, Message
@@ -171,6 +171,5 @@ def _strict_parser(descriptor: Any) -> Callable[[bytes], object]:
                     twin.field.add(name=f"f{field.number}", number=field.number, type=field.type, type_name=inner)
         return names[kind]
 
-    root, pool = declare(descriptor), descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(root)).FromString
+    root = declare(descriptor)
+    return message_factory.GetMessages([file])[root].FromString

@@ -3,10 +3,11 @@
 Time and memory go by the count of fields, not of bytes: a megabyte holds half a million empty messages.
 """
 
+from contextlib import suppress
 from typing import Any
 
 from offerd.wire.errors import WireError
-from offerd.wire.framing import FIXED_BYTES, LENGTH_PREFIXED, VARINT, read_varint
+from offerd.wire.framing import LENGTH_PREFIXED, read_field
 from offerd.wire.steps import Steps, finish
 
 MAX_CALL_FIELDS = 300_000
@@ -36,24 +37,15 @@ def count_fields(kind: Any, data: bytes, is_json: bool = False) -> Steps[None]:
 def _count(descriptor: Any, data: bytes, limit: int) -> Steps[int]:
     """Stop past the limit, or where the bytes end too soon. The parser refuses such bytes later."""
     count, at, open_messages = 0, 0, [(descriptor.fields_by_number, len(data))]
-    try:
+    with suppress(IndexError):
         while at < len(data) and count <= limit:
             while at >= open_messages[-1][1]:
                 open_messages.pop()
             count += 1
             if count % FIELDS_PER_STEP == 0:
                 yield None
-            tag, at = read_varint(data, at)
-            if tag & 7 == VARINT:
-                at = read_varint(data, at)[1]
-            elif tag & 7 != LENGTH_PREFIXED:
-                at += FIXED_BYTES.get(tag & 7, 0)
-            else:
-                length, at = read_varint(data, at)
-                if (field := open_messages[-1][0].get(tag >> 3)) and field.message_type:
-                    open_messages.append((field.message_type.fields_by_number, at + length))
-                else:
-                    at += length
-    except IndexError:
-        pass
+            tag, start, at = read_field(data, at)
+            if tag & 7 == LENGTH_PREFIXED and (field := open_messages[-1][0].get(tag >> 3)) and field.message_type:
+                open_messages.append((field.message_type.fields_by_number, at))
+                at = start
     return count

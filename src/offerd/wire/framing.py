@@ -14,7 +14,8 @@ HEAD_BYTES_PER_NUMBER = 1 << 18
 
 # Protobuf's wire types, which are the low three bits of a tag.
 VARINT, LENGTH_PREFIXED = 0, 2
-FIXED_BYTES = {1: 8, 5: 4}
+_FIXED_BYTES = {1: 8, 5: 4}
+GROUP_OR_INVALID = (3, 4, 6, 7)
 
 _ONE_BYTE = [bytes([number]) for number in range(0x100)]
 
@@ -41,9 +42,18 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise IndexError
 
 
+def read_field(data: bytes, at: int) -> tuple[int, int, int]:
+    """Return the tag of the field at `at`, and the offsets at which its value starts and should end."""
+    tag, start = (byte, at + 1) if (byte := data[at]) < 0x80 else read_varint(data, at)
+    if tag & 7 == LENGTH_PREFIXED:
+        length, start = read_varint(data, start)
+        return tag, start, start + length
+    return tag, start, read_varint(data, start)[1] if tag & 7 == VARINT else start + _FIXED_BYTES.get(tag & 7, 0)
+
+
 def field_head(number: int, length: int) -> bytes:
     """Return the tag and the length that precede the payload of a message, string or bytes field."""
-    return varint(number << 3 | 2) + varint(length)
+    return varint(number << 3 | LENGTH_PREFIXED) + varint(length)
 
 
 # `heads[number][length]` is `field_head(number, length)`, without the cost of a call.

@@ -22,7 +22,16 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 
 from offerd.wire import cache
 from offerd.wire.cache import BoundedCache
-from offerd.wire.framing import field, is_map, read_varint, varint
+from offerd.wire.framing import (
+    GROUP_OR_INVALID,
+    LENGTH_PREFIXED,
+    VARINT,
+    field,
+    is_map,
+    read_field,
+    read_varint,
+    varint,
+)
 
 T = TypeVar("T")
 
@@ -108,17 +117,9 @@ class MessageLayout:
         outline: Outline = []
         spans = [] if at else self.spans
         while at < end:
-            head, (tag, start) = at, read_varint(self.data, at)
-            match tag & 7:
-                case 0:
-                    at = read_varint(self.data, start)[1]
-                case 2:
-                    length, start = read_varint(self.data, start)
-                    at = start + length
-                case 1 | 5:
-                    at = start + (8 if tag & 7 == 1 else 4)
-                case _:  # A group, which only an unknown field can be. From here on nothing may differ.
-                    return [*outline, (tag, self.data[head:end])]
+            head, (tag, start, at) = at, read_field(self.data, at)
+            if tag & 7 in GROUP_OR_INVALID:  # Only an unknown field can be a group. From here on nothing may differ.
+                return [*outline, (tag, self.data[head:end])]
             declared, content = descriptor.fields_by_number.get(tag >> 3), None
             spans.append((tag >> 3, start, at))
             if tag >> 3 in apart:
@@ -131,9 +132,9 @@ class MessageLayout:
         return outline
 
     def _enter(self, declared: Any, tag: int, start: int, stop: int) -> "Outline | int | None":
-        if declared.type == Field.TYPE_MESSAGE and tag & 7 == 2 and not is_map(declared):
+        if declared.type == Field.TYPE_MESSAGE and tag & 7 == LENGTH_PREFIXED and not is_map(declared):
             return self._walk(declared.message_type, start, stop)
-        is_integer = tag & 7 == 0 and declared.type in _INTEGER_TYPES and stop - start <= MAX_INTEGER_BYTES
+        is_integer = tag & 7 == VARINT and declared.type in _INTEGER_TYPES and stop - start <= MAX_INTEGER_BYTES
         if (kind := INTEGER if is_integer else _KINDS.get((declared.type, tag & 7))) is None:
             return None
         self.holes.append(Hole(kind, start, stop))
@@ -229,7 +230,7 @@ def _filler(
     return fill
 
 
-def _hole_reader(holes: Iterable[Hole]) -> Callable[[bytes], tuple[Any, ...]] | None:
+def _hole_reader(holes: Iterable[Hole]) -> Callable[[bytes], Values] | None:
     struct_format, at = "", 0
     for kind, start, stop in holes:
         struct_format += f"{start - at}x" + ("d" if kind == DOUBLE else f"{stop - start}s")

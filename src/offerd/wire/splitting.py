@@ -1,13 +1,14 @@
 """Takes the long lists out of a message, so that their items can be checked one at a time."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
 from offerd.wire.codec import PROTOBUF
 from offerd.wire.errors import WireError
-from offerd.wire.framing import FIXED_BYTES, LENGTH_PREFIXED, VARINT, read_varint
+from offerd.wire.framing import GROUP_OR_INVALID, LENGTH_PREFIXED, read_field
 from offerd.wire.steps import Steps
 
 M = TypeVar("M", bound=Message)
@@ -46,31 +47,18 @@ def split(kind: Any, data: Buffer, *names: str) -> Steps[tuple[bytes, list[Items
     lists: dict[int, list[memoryview]] = {kind.DESCRIPTOR.fields_by_name[name].number: [] for name in names}
     whole: Any = memoryview(data)
     rest, at, fields = bytearray(), 0, 0
-    while at < len(whole):
-        tag, payload, end = _field_at(kind, whole, at)
-        if tag & 7 == LENGTH_PREFIXED and tag >> 3 in lists:
-            lists[tag >> 3].append(whole[payload:end])
-        else:
-            rest += whole[at:end]
-        at, fields = end, fields + 1
-        if fields % FIELDS_PER_STEP == 0:
-            yield None
+    with suppress(IndexError):
+        while at < len(whole):
+            tag, start, end = read_field(whole, at)
+            if tag & 7 in GROUP_OR_INVALID or end > len(whole):
+                break
+            if tag & 7 == LENGTH_PREFIXED and tag >> 3 in lists:
+                lists[tag >> 3].append(whole[start:end])
+            else:
+                rest += whole[at:end]
+            at, fields = end, fields + 1
+            if fields % FIELDS_PER_STEP == 0:
+                yield None
+    if at < len(whole):
+        raise WireError(f"Failed to parse protobuf as {kind.DESCRIPTOR.full_name}: the field at byte {at} is malformed")
     return bytes(rest), list(lists.values())
-
-
-def _field_at(kind: Any, data: bytes, at: int) -> tuple[int, int, int]:
-    """Return the tag of the field at `at`, and the offsets at which its payload starts and ends."""
-    try:
-        tag, payload = read_varint(data, at)
-        if tag & 7 == VARINT:
-            end = read_varint(data, payload)[1]
-        elif tag & 7 == LENGTH_PREFIXED:
-            length, payload = read_varint(data, payload)
-            end = payload + length
-        else:
-            end = payload + FIXED_BYTES[tag & 7]
-        if end <= len(data):
-            return tag, payload, end
-    except LookupError:
-        pass
-    raise WireError(f"Failed to parse protobuf as {kind.DESCRIPTOR.full_name}: the field at byte {at} is malformed")

@@ -9,9 +9,9 @@ A parser is any function of the text that raises `ValueError` or `OfferdError`. 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
 
 from offerd.daemons.flags.access_parsers import acl_rules, disabled_endpoints, user_ids
 from offerd.model.parsers import boolean, choice, integer, ip_address, names, port_number, positive_duration
@@ -32,17 +32,13 @@ class Flag:
     is_secret: bool = False  # The flag's text appears in no response and no error.
 
 
-def _declare(spec: Flag, default_factory: Any = MISSING) -> Any:
-    return field(default_factory=default_factory, metadata={Flag: spec})
-
-
 def flag(parse: Callable[[str], T], default: str, help: str) -> T:
     """A flag with a default, written as a user would type it."""
-    return cast(T, _declare(Flag(parse, help, default), lambda: parse(default)))
+    return field(default_factory=lambda: parse(default), metadata={Flag: Flag(parse, help, default)})
 
 
 def optional(parse: Callable[[str], T], help: str, *, is_secret: bool = False) -> T | None:
-    return cast(T | None, _declare(Flag(parse, help, is_secret=is_secret), lambda: None))
+    return field(default=None, metadata={Flag: Flag(parse, help, is_secret=is_secret)})
 
 
 def _tls_versions(text: str) -> tuple[str, ...]:
@@ -57,7 +53,7 @@ def switch(callers: str) -> bool | None:
 
 
 def required(parse: Callable[[str], T], help: str) -> T:
-    return cast(T, _declare(Flag(parse, help, required=True)))
+    return cast(T, field(metadata={Flag: Flag(parse, help, required=True)}))
 
 
 @dataclass(frozen=True, kw_only=True)

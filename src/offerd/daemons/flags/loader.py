@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from offerd.daemons.flags.common import DaemonFlags, Flag
-from offerd.daemons.flags.tls_sources import from_security_dir, from_ssl_variables
+from offerd.daemons.flags.tls_sources import Settings, from_security_dir, from_ssl_variables
 from offerd.model.errors import OfferdError
 from offerd.model.parsers import boolean, names
 from offerd.store.flag_files import path, read_text
@@ -117,9 +117,7 @@ def _split(arguments: Sequence[str], declared: Mapping[str, Flag], known: Collec
     return texts
 
 
-def _from_folders(
-    folders: Sequence[str], declared: Mapping[str, Flag], known: Collection[str]
-) -> dict[str, tuple[str, str]]:
+def _from_folders(folders: Sequence[str], declared: Mapping[str, Flag], known: Collection[str]) -> Settings:
     """Read `--flags_dir`, as Mesos's packages lay it out.
 
     A file `name` holds the flag's value, and a file `?name` or `?no-name` switches it. In a folder `name`, such as

@@ -3,7 +3,7 @@
 Each source gives `Settings`: for the name of a flag, where its text came from, and the text.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import boolean, choice
@@ -58,20 +58,21 @@ def from_security_dir(text: str, declared: Collection[str]) -> Settings:
 
 def from_ssl_variables(environment: Mapping[str, str]) -> Settings:
     given = _variables(environment)
-    switches = {name: _switch(*given[name]) for name in _SWITCHES if name in given}
+    switches = {name: _parse(boolean, *given[name]) for name in _SWITCHES if name in given}
     demands = [given[name][0] for name in (*_REQUIRE, *_VERIFY) if switches.get(name)]
     if not switches.get("ENABLED"):
         if demands:
             raise InvalidError(f"{demands[0]} protects nothing without {_PREFIX}ENABLED=true. Set both, or neither.")
         return {}
     requires_certificates = any(map(switches.get, _REQUIRE))
-    _refuse_unsupported(given, requires_certificates)
+    scheme = _parse(choice("legacy", "openssl"), *given[_SCHEME]) if _SCHEME in given else None
+    _refuse_unsupported(given, checks_callers_names=requires_certificates and scheme == "legacy")
     versions = ",".join(version for name, version in _VERSIONS.items() if switches.get(name, True))
     derived = {
         "tls_versions": versions,
         "tls_require_client_cert": requires_certificates,
         "tls_verify": bool(demands) or not switches.keys() & _VERIFY,
-        "tls_reverse_lookup": _scheme(given) != "openssl",
+        "tls_reverse_lookup": scheme != "openssl",
     }
     settings = {flag: given[name] for name, flag in _FLAG_OF.items() if name in given}
     return settings | {flag: (f"{_PREFIX}* for --{flag}", str(value)) for flag, value in derived.items()}
@@ -86,24 +87,17 @@ def _variables(environment: Mapping[str, str]) -> Settings:
     return {name: found for name, found in ((old if "ENABLED" in old else {}) | new).items() if found[1].strip()}
 
 
-def _switch(variable: str, text: str) -> bool:
+def _parse(parse: Callable[[str], object], variable: str, text: str) -> object:
     try:
-        return boolean(text.strip())
+        return parse(text.strip())
     except ValueError as error:
         raise InvalidError(f"Bad {variable}: {error}.") from None
 
 
-def _scheme(given: Settings) -> str | None:
-    try:
-        return choice("legacy", "openssl")(given[_SCHEME][1].strip()) if _SCHEME in given else None
-    except ValueError as error:
-        raise InvalidError(f"Bad {given[_SCHEME][0]}: {error}.") from None
-
-
-def _refuse_unsupported(given: Settings, requires_certificates: bool) -> None:
+def _refuse_unsupported(given: Settings, checks_callers_names: bool) -> None:
     lacks = dict.fromkeys(given.keys() - _KNOWN, "Mesos has no such variable")
     lacks |= dict.fromkeys(given.keys() & _DEPTHS, "the length of a certificate chain cannot be limited")
-    if requires_certificates and _scheme(given) == "legacy":
+    if checks_callers_names:
         lacks[_SCHEME] = "a caller's certificate is checked against the CA, and not against the caller's name"
     if lacks:
         raise InvalidError(f"{given[min(lacks)][0]} is not supported: {lacks[min(lacks)]}. Remove it to run without.")

@@ -16,8 +16,8 @@ Members: TypeAlias = Ranges | frozenset[str]
 Amount: TypeAlias = int | Members
 Quantities: TypeAlias = Mapping[str, int]  # Thousandths by name, whatever the reservation.
 
-LONG = 256  # Kinds, edges or items.
-MAX_SHOWN = 32  # Kinds, ranges or items.
+LONG = 256  # Resources with more kinds, edges or items than this are costly to copy.
+MAX_SHOWN = 32  # The kinds, ranges or items that an error quotes.
 
 _NO_MEMBERS: dict[Kind, Any] = {}
 

@@ -42,8 +42,8 @@ def to_messages(resources: Resources, role: str | None = None, form: Format = Fo
     return [pb.Resource.FromString(data) for data in encode_resources(resources, role, form)]
 
 
-def encode_entry(kind: Kind, amount: Amount, role: str | None = None, form: Format = Format.STACK) -> bytes:
-    return _encode_amount(kind, amount, form) + _allocations[role]
+def encode_entry(kind: Kind, amount: Amount, role: str | None = None) -> bytes:
+    return _encode_amount(kind, amount, Format.STACK) + _allocations[role]
 
 
 def _encode_unallocated(resources: Resources, form: Format) -> list[bytes]:

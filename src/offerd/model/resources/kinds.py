@@ -109,19 +109,19 @@ class _LooseKind(Kind):
 
     def __init__(self, resource: pb.Resource, template: bytes, unit: int) -> None:
         super().__init__(resource, template, unit)
-        essence = self.message()
+        identity = self.message()
         labels = []
-        for reservation in essence.reservations[:]:
+        for reservation in identity.reservations[:]:
             labels.append(b"".join(sorted([label.SerializeToString() for label in reservation.labels.labels[:]])))
             del reservation.labels.labels[:]
         if self.volume_id is not None:
-            essence.disk.ClearField("volume")
-            essence.disk.persistence.ClearField("principal")
-        self._essence = (essence.SerializeToString(), unit, *labels)
-        self._hash = hash(self._essence)
+            identity.disk.ClearField("volume")
+            identity.disk.persistence.ClearField("principal")
+        self._identity = (identity.SerializeToString(), unit, *labels)
+        self._hash = hash(self._identity)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _LooseKind) and self._essence == other._essence
+        return isinstance(other, _LooseKind) and self._identity == other._identity
 
     def __hash__(self) -> int:
         return self._hash
@@ -142,10 +142,9 @@ def kind_of(resource: pb.Resource, size: int = 0) -> Kind:
     return kind
 
 
-def plain_kind(name: str, value_type: pb.Value.Type.ValueType = pb.Value.SCALAR, role: str = DEFAULT_ROLE) -> Kind:
-    """Return the kind that is unreserved, or statically reserved for `role`."""
-    reservations = [] if role == DEFAULT_ROLE else [Reservation(type=Reservation.STATIC, role=role)]
-    return kind_of(pb.Resource(name=name, type=value_type, reservations=reservations))
+def plain_kind(name: str, value_type: pb.Value.Type.ValueType = pb.Value.SCALAR) -> Kind:
+    """Return the unreserved kind of this name."""
+    return kind_of(pb.Resource(name=name, type=value_type))
 
 
 CPUS, GPUS, MEM, DISK = map(plain_kind, USUAL_SCALARS)

@@ -17,6 +17,7 @@ from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_RANGE_END = 2**64 - 1
+MAX_PARSED_LETTERS = 1000  # The master parses each of a call's values in one step.
 KNOWN_TYPES = {**dict.fromkeys(USUAL_SCALARS, pb.Value.SCALAR), "ports": pb.Value.RANGES}
 
 _NAME_AND_ROLE = re.compile(r"([^()]+?)\s*(?:\(\s*([^()]*?)\s*\))?")
@@ -162,9 +163,6 @@ def _check_declarable(kind: Kind, expected_type: pb.Value.Type.ValueType) -> Non
     is_dynamic = any(it.type == Reservation.DYNAMIC for it in kind.message().reservations)
     if kind.volume_id is not None or is_dynamic or kind.revocable:
         raise InvalidError(f"{kind} cannot be declared: volumes and dynamic reservations are made through the API")
-
-
-MAX_PARSED_LETTERS = 1000  # The master parses each of a call's values in one step.
 
 
 def text_of(value: pb.Attribute | pb.Value) -> str:

@@ -149,9 +149,8 @@ class Authenticator:
         log.info("authenticated", pid=client, principal=principal)
 
     def _fail(self, sender: str, reason: str) -> None:
-        self._end(sender)
+        self._give_up(sender, reason)
         self._actor.tell(sender, internal.AuthenticationErrorMessage(error=reason))
-        log.warning("authentication failed", pid=sender, reason=reason)
 
     def _give_up(self, sender: str, reason: str) -> None:
         self._end(sender)
@@ -183,7 +182,6 @@ class Authenticatee:
         on_done: Callable[[OfferdError | None], object],
     ) -> None:
         self._transport, self._master, self._credential, self._on_done = transport, master, credential, on_done
-        self._open = True
         steps: dict[type[Message], MessageHandler] = {
             internal.AuthenticationMechanismsMessage: self._on_mechanisms,
             internal.AuthenticationStepMessage: self._on_step,
@@ -197,9 +195,7 @@ class Authenticatee:
         self._actor.tell(master, internal.AuthenticateMessage(pid=transport.pid))
 
     def cancel(self) -> None:
-        if self._open:
-            self._open = False
-            self._transport.terminate(self._actor)
+        self._transport.terminate(self._actor)
 
     def _from_master(self, handler: MessageHandler, sender: str, body: bytes) -> None:
         if address_of(sender) != address_of(self._master):

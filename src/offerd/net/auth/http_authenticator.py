@@ -11,7 +11,7 @@ import ipaddress
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum
+from enum import IntEnum
 from functools import cached_property
 
 from offerd.model.access.credentials import Credential
@@ -20,12 +20,12 @@ from offerd.net.auth.executor_tokens import read_token
 from offerd.net.callers import Caller, Peer, Realm
 from offerd.net.http import Answer, Handler, HttpError, Request
 
-_OF_PRINCIPALS = frozenset({Realm.READ, Realm.SANDBOX, Realm.CALLS, Realm.CHANGE, Realm.SCHEDULER})
-_OF_TOKENS = frozenset({Realm.CALLS, Realm.EXECUTOR})
+_PRINCIPAL_REALMS = frozenset({Realm.READ, Realm.SANDBOX, Realm.CALLS, Realm.CHANGE, Realm.SCHEDULER})
+_TOKEN_REALMS = frozenset({Realm.CALLS, Realm.EXECUTOR})
 _HOST = re.compile(r"\[([0-9a-f:.]+)\](?::[0-9]*)?|([^:]*?)\.?(?::[0-9]*)?")
 
 
-class Requirement(Enum):
+class Requirement(IntEnum):
     """What a realm asks of a caller who has no credentials."""
 
     NOTHING = 0
@@ -46,22 +46,18 @@ class HttpAuthenticator:
     is_on_loopback: bool = True
 
     @cached_property
-    def _met(self) -> dict[Requirement, frozenset[Realm]]:
+    def _open_realms(self) -> dict[Requirement, frozenset[Realm]]:
         """The realms that are open to a caller who meets each requirement."""
-        return {
-            level: frozenset(
-                realm for realm, requirement in self.requirements.items() if requirement.value <= level.value
-            )
-            for level in Requirement
-        }
+        asked = self.requirements
+        return {met: frozenset(realm for realm in asked if asked[realm] <= met) for met in Requirement}
 
     def identify(self, peer: Peer, host: bytes, authorization: bytes) -> Caller:
         is_trusted = peer.uid in self.trusted_users
         untrusted = Requirement.NOTHING if peer.uid is None else Requirement.LOCAL_USER
-        caller = Caller(peer, self._met[Requirement.TRUSTED_USER if is_trusted else untrusted], is_trusted)
+        caller = Caller(peer, self._open_realms[Requirement.TRUSTED_USER if is_trusted else untrusted], is_trusted)
         if self._is_foreign(host):  # A web page can point its own name at us, and then acts as its browser's user.
             if not self.is_on_loopback:
-                caller = Caller(peer, self._met[Requirement.NOTHING])
+                caller = Caller(peer, self._open_realms[Requirement.NOTHING])
             elif self.credentials:
                 caller = Caller(peer, frozenset({Realm.PUBLIC}))
             else:
@@ -76,7 +72,7 @@ class HttpAuthenticator:
         if realm is Realm.EXECUTOR and self.token_key:
             remedy = "send MESOS_EXECUTOR_AUTHENTICATION_TOKEN as a Bearer token"
             return HttpError(401, f"To {realm}, {remedy}", WWW_Authenticate='Bearer realm="mesos-agent-executor"')
-        if realm in _OF_PRINCIPALS and self.credentials and not caller.executor:
+        if realm in _PRINCIPAL_REALMS and self.credentials and not caller.executor:
             cause = "Wrong principal or secret" if caller.has_wrong_credentials else "Credentials are needed"
             remedy = f"to {realm}, send a principal and its secret by HTTP basic authentication"
             return HttpError(401, f"{cause}: {remedy}", WWW_Authenticate='Basic realm="mesos", charset="UTF-8"')
@@ -88,13 +84,13 @@ class HttpAuthenticator:
         scheme, _, proof = authorization.strip().partition(b" ")
         if scheme.lower() == b"basic" and self.credentials:
             if principal := self._principal(proof):
-                return replace(caller, realms=caller.realms | _OF_PRINCIPALS, principal=principal)
+                return replace(caller, realms=caller.realms | _PRINCIPAL_REALMS, principal=principal)
         elif scheme.lower() == b"bearer" and self.token_key:
             if claims := read_token(self.token_key, proof.strip()):
-                return replace(caller, realms=caller.realms | _OF_TOKENS, executor=claims)
+                return replace(caller, realms=caller.realms | _TOKEN_REALMS, executor=claims)
         else:
             return caller
-        return Caller(caller.peer, caller.realms & self._met[Requirement.NOTHING], has_wrong_credentials=True)
+        return Caller(caller.peer, caller.realms & self._open_realms[Requirement.NOTHING], has_wrong_credentials=True)
 
     def _principal(self, encoded: bytes) -> str | None:
         try:

@@ -1,4 +1,4 @@
-"""A link keeps its messages in order, but a new link may overtake one that is closing.
+"""Refuses the messages of a closing link that a newer link from the same sender has overtaken.
 
 After a link is lost, a master and its agent start afresh from a registration. What an older link brings after that is
 out of date: a launch that has been reported as dropped, say, or a list of tasks that have ended since.
@@ -10,7 +10,7 @@ from collections.abc import Callable
 MAX_PEERS = 200_000
 REMEMBERED_SECONDS = 20 * 60  # TCP gives a stalled connection up within 16 minutes, and then it brings nothing more.
 
-_FRESH_STARTS = (
+_REGISTRATIONS = (
     b".RegisterSlaveMessage",
     b".ReregisterSlaveMessage",
     b".SlaveRegisteredMessage",
@@ -26,7 +26,7 @@ class LinkOrder:
     def admits(self, sender: str, connection: int, name: bytes) -> bool:
         """Whether the message is current. If not, the caller closes the connection, so that the sender knows."""
         oldest, _ = self._registered.get(sender, (-1, 0.0))
-        if connection > oldest and name.endswith(_FRESH_STARTS):
+        if connection > oldest and name.endswith(_REGISTRATIONS):
             self._note_registration(sender, connection)
         return connection >= oldest
 

@@ -76,7 +76,7 @@ class Actor:
 
 
 class MessageTransport(Actor):
-    """Sends and receives a daemon's messages. It is the daemon's main actor, and the `Mailer` of its core."""
+    """The daemon's main actor, which sends and receives all its messages, and is the `Mailer` of its core."""
 
     def __init__(self, turn: Turn, pid: str, tls: Tls | None = None, limits: ServerLimits | None = None) -> None:
         super().__init__(self, pid)
@@ -87,7 +87,7 @@ class MessageTransport(Actor):
         self._turn, self._ip = turn, host_of(pid)
         self._actors: dict[str, Actor] = {pid: self}
         self._failures: dict[str, str] = {}  # What was last logged of each address that cannot be reached.
-        self._answerable: deque[Link] = deque()  # Links that have opened, and have first messages waiting.
+        self._ready_links: deque[Link] = deque()  # Links that have opened, and have first messages waiting.
         self._waiting = SharedPool(MAX_WAITING)
         self._order = LinkOrder(time.monotonic)
         self._authorizers: Mapping[str, Authorizer] | None = None
@@ -121,7 +121,7 @@ class MessageTransport(Actor):
         return actor
 
     def terminate(self, actor: Actor) -> None:
-        del self._actors[actor.pid]
+        self._actors.pop(actor.pid, None)
         actor.handlers.clear()  # The handlers and the actor's owner refer to each other.
         self._routes.clear()
 
@@ -241,9 +241,9 @@ class MessageTransport(Actor):
     def _opened(self, link: Link) -> None:
         self._failures.pop(link.address, None)
         if link.waiting:
-            if not self._answerable:
+            if not self._ready_links:
                 self._turn.defer(self._handle_waiting)
-            self._answerable.append(link)
+            self._ready_links.append(link)
 
     def _handle_waiting(self) -> None:
         """Handle a slice of the waiting messages. After a failover, thousands of links open in one turn."""
@@ -251,11 +251,11 @@ class MessageTransport(Actor):
             Slice(time.monotonic, SLICE_SECONDS).run(self._waiting_messages())
         finally:
             self.receiving = None
-            if self._answerable:
+            if self._ready_links:
                 self._turn.defer(self._handle_waiting)
 
     def _waiting_messages(self) -> Job:
-        links = self._answerable
+        links = self._ready_links
         while links:
             if links[0].waiting and links[0].is_open:
                 sender = next(reversed(links[0].waiting))

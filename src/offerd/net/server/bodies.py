@@ -3,10 +3,11 @@
 import time
 import zlib
 from collections.abc import Iterator
+from io import BytesIO
 from itertools import chain
 
 from offerd.net.http import Request, Response, chunk
-from offerd.wire.steps import Pieces
+from offerd.wire.steps import PAUSE, Pieces, Slice
 
 SLICE_BYTES = 256 << 10
 SLICE_SECONDS = 0.003
@@ -23,7 +24,8 @@ def frame(request: Request | None, response: Response) -> Iterator[bytes]:
     framing = [] if request and request.keep_alive and request.chunks_allowed else ["Connection: close"]
     pieces: Iterator[bytes] = chain([first], (piece for piece, _ in rest))
     length = response.length
-    if request and b"gzip" in request.headers.get(b"accept-encoding", b"") and (not is_last or _worth_gzip(first)):
+    is_worth_gzip = not is_last or len(first) >= MIN_GZIP_BYTES
+    if is_worth_gzip and request and b"gzip" in request.headers.get(b"accept-encoding", b""):
         framing.append("Content-Encoding: gzip")
         pieces, length = _gzip(pieces), None
     if is_last:
@@ -42,25 +44,24 @@ def frame(request: Request | None, response: Response) -> Iterator[bytes]:
         yield from pieces
 
 
-def _worth_gzip(body: bytes) -> bool:
-    return len(body) >= MIN_GZIP_BYTES
-
-
 def _cut(body: bytes) -> Iterator[bytes]:
     return (body[start : start + SLICE_BYTES] for start in range(0, len(body), SLICE_BYTES))
 
 
 def slices(pieces: Pieces) -> Iterator[tuple[bytes, bool]]:
     """Join pieces until a slice is large, or has taken long to make. Each comes with whether it is the last."""
-    gathered, size, deadline = [], 0, time.monotonic() + SLICE_SECONDS
-    for piece in pieces:
+    gathered = BytesIO()
+
+    def gather(piece: bytes | float | None) -> float | None:
         if isinstance(piece, bytes):
-            gathered.append(piece)
-            size += len(piece)
-        if size >= SLICE_BYTES or time.monotonic() > deadline:
-            yield b"".join(gathered), False
-            gathered, size, deadline = [], 0, time.monotonic() + SLICE_SECONDS
-    yield b"".join(gathered), True
+            gathered.write(piece)
+        return PAUSE if gathered.tell() >= SLICE_BYTES else None
+
+    job = map(gather, pieces)
+    while not Slice(time.monotonic, SLICE_SECONDS).run(job):
+        yield gathered.getvalue(), False
+        gathered = BytesIO()
+    yield gathered.getvalue(), True
 
 
 def _gzip(pieces: Iterator[bytes]) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ import bisect
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import structlog
 
@@ -27,6 +27,9 @@ MAX_UNWRITTEN_BYTES = 1 << 20
 MAX_IMMEDIATE_BYTES = 64 << 10  # A larger body is written by a task.
 ENTRY_BYTES = 256  # About what a parsed request or header takes, apart from its text.
 
+# The listener's task, which was counted as this connection until it opened, and the caller's IP address and user.
+Setup: TypeAlias = tuple[asyncio.Task[None], str, int | None]
+
 log = structlog.get_logger()
 
 
@@ -37,9 +40,9 @@ class Connection(RequestReader, asyncio.Protocol):
         "_writable",
     )  # fmt: skip
 
-    def __init__(self, handler: Handler, limits: ServerLimits | None = None) -> None:
+    def __init__(self, handler: Handler, limits: ServerLimits | None = None, setup: Setup | None = None) -> None:
         super().__init__(handler, limits or ServerLimits())
-        self._setup: tuple[asyncio.Task[None], str, int | None] | None = None
+        self._setup = setup
         self._unparsed = b""  # Input that came while the caller's slice was spent.
         self._parsed_bytes = 0  # The size of the read that brought the waiting requests.
         self._output = bytearray()
@@ -50,20 +53,6 @@ class Connection(RequestReader, asyncio.Protocol):
         self._sender = b""  # This connection's key in `ServerLimits.deferred_senders`, while it is there.
         self._is_deferred = self._has_leftovers = self._has_served = self._was_refused = False
         self._peer_is_done = self._awaits_answer = self._is_lost = False
-
-    def take_place_of(self, setup: asyncio.Task[None], ip: str, uid: int | None) -> None:
-        """Take over from the listener's task, which identified the caller and was counted as this connection."""
-        self._setup = setup, ip, uid
-
-    def check_requests_with(self, check: Callable[[Request], None]) -> None:
-        """Pass each request to `check`, which may raise, before the handler."""
-        handler = self._handler
-
-        def handle(request: Request) -> Answer:
-            check(request)
-            return handler(request)
-
-        self._handler = handle
 
     def reset(self) -> None:
         """Drop the requests that are not yet served, and the output that is not yet delivered."""

@@ -44,7 +44,7 @@ class Rendering:
 
 
 class LargeEvents:
-    """All of a daemon's renderings share one slice in each turn."""
+    """Renders a daemon's large events in rotation, one slice in each turn."""
 
     def __init__(self, turn: Turn) -> None:
         self._turn = turn

@@ -9,13 +9,13 @@ import contextlib
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import structlog
 
 from offerd.net.accounts import CallerAccount
 from offerd.net.callers import identify, is_own_address
-from offerd.net.http import HttpError, Request, Response
+from offerd.net.http import Answer, Handler, HttpError, Request, Response
 from offerd.net.limits import ServerLimits
 from offerd.net.server.bodies import frame
 from offerd.net.server.connection import Connection
@@ -30,9 +30,9 @@ log = structlog.get_logger()
 
 class Listener:
     def __init__(
-        self, port: socket.socket, tls: Tls | None, limits: ServerLimits, accept: Callable[[], Connection]
+        self, port: socket.socket, tls: Tls | None, limits: ServerLimits, new_handler: Callable[[], Handler]
     ) -> None:
-        self._port, self._tls, self._limits, self._accept = port, tls, limits, accept
+        self._port, self._tls, self._limits, self._new_handler = port, tls, limits, new_handler
         self._setups: set[asyncio.Task[None]] = set()
         port.setblocking(False)
         limits.keep_alive(port)
@@ -77,18 +77,15 @@ class Listener:
     async def _set_up(self, caller: socket.socket, ip: str, uid: int | None) -> None:
         """Make a `Connection` of the socket. Meanwhile this task counts against the limit on connections."""
         try:
-            tls = self._tls
-            speaks_tls = tls and await self._first_byte(caller) == _HANDSHAKE_RECORD
-            connection, owned = self._accept(), socket.socket(caller.family, caller.type, 0, caller.detach())
-            connection.take_place_of(cast("asyncio.Task[None]", asyncio.current_task()), ip, uid)
-            if tls and speaks_tls:
-                await self._loop.connect_accepted_socket(
-                    lambda: connection, owned, ssl=tls.server, ssl_handshake_timeout=self._limits.request_seconds
-                )
-                return
-            if tls and not tls.allows_plain:
-                connection.check_requests_with(partial(self._refuse_plain, tls, ip))
-            await self._loop.connect_accepted_socket(lambda: connection, owned)
+            tls, handler = self._tls, self._new_handler()
+            options: dict[str, Any] = {}
+            if tls and await self._first_byte(caller) == _HANDSHAKE_RECORD:
+                options = {"ssl": tls.server, "ssl_handshake_timeout": self._limits.request_seconds}
+            elif tls and not tls.allows_plain:
+                handler = partial(_serve_without_tls, tls, handler)
+            setup = cast("asyncio.Task[None]", asyncio.current_task()), ip, uid
+            owned = socket.socket(caller.family, caller.type, 0, caller.detach())
+            await self._loop.connect_accepted_socket(lambda: Connection(handler, self._limits, setup), owned, **options)
         except OSError as error:
             reason = str(error) or "it hung up, perhaps because it does not trust our certificate"
             log.warning("no TLS with a caller" if self._tls else "lost a connection", ip=ip, reason=reason)
@@ -107,8 +104,10 @@ class Listener:
         self._limits.forget(account, setup)
         caller.close()
 
-    def _refuse_plain(self, tls: Tls, ip: str, request: Request) -> None:
-        if not (tls.is_plain_request(request) and is_own_address(ip)):
-            log.warning("no TLS with a caller", ip=ip, reason="it speaks plain HTTP")
-            request.keep_alive = False
-            raise HttpError(400, "This port speaks TLS: use https://")
+
+def _serve_without_tls(tls: Tls, handler: Handler, request: Request) -> Answer:
+    if tls.is_plain_request(request) and is_own_address(request.peer.ip):
+        return handler(request)
+    log.warning("no TLS with a caller", ip=request.peer.ip, reason="it speaks plain HTTP")
+    request.keep_alive = False
+    raise HttpError(400, "This port speaks TLS: use https://")

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from offerd.wire.steps import Pieces
+from offerd.wire.steps import Pieces, Slice
 
 ITEMS_PER_PIECE = 64
 PIECE_BYTES = 16 << 10  # A message of this size is rendered in one step.
@@ -47,12 +47,9 @@ def joined(brackets: bytes, items: Iterable[bytes | Pieces]) -> Pieces:
 def batches(items: Iterable[T]) -> Iterator[list[T]]:
     """Group items that are computed on demand. A batch ends early if its items are slow to come."""
     batch: list[T] = []
-    now = time.monotonic
-    deadline = now() + PIECE_SECONDS
-    for item in items:
-        batch.append(item)
-        if len(batch) == ITEMS_PER_PIECE or now() > deadline:
-            yield batch
-            batch, deadline = [], now() + PIECE_SECONDS
+    filling = map(batch.append, items)  # Each item is a step.
+    while not Slice(time.monotonic, PIECE_SECONDS, ITEMS_PER_PIECE).run(filling):
+        yield batch.copy()
+        batch.clear()
     if batch:
         yield batch

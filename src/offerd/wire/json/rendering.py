@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 import msgspec
-from google.protobuf import descriptor_pool, message_factory
+from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from google.protobuf.message import Message
@@ -122,9 +122,7 @@ def shallow_class(descriptor: Any) -> Any:
     for field in descriptor.fields:
         label = FieldDescriptorProto.LABEL_REPEATED if field.is_repeated else FieldDescriptorProto.LABEL_OPTIONAL
         fields.add(name=field.name, number=field.number, label=label, type=_SHALLOW_TYPES.get(field.type, field.type))
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Shallow"))
+    return message_factory.GetMessages([file])["Shallow"]
 
 
 def _default(field: Any) -> object:
