@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import sys
 
 import pytest
@@ -13,7 +14,8 @@ from access.test_machines import AGENT, MASTER, Machine
 from harness import wire
 from harness.cluster import OFFERD
 from harness.waiting import becomes, eventually
-from offerd.net.limits import MAX_MESSAGE_BYTES
+from offerd.net.limits import MAX_MESSAGE_BYTES, ServerLimits
+from offerd.net.server.listener import open_port
 
 from .test_limits import answer, head, post, sockets  # noqa: F401
 
@@ -53,6 +55,13 @@ def test_only_an_admitted_agent_may_send_a_large_report(cluster, sockets):  # no
     path, sender = "/master/mesos.internal.ReregisterSlaveMessage", "Libprocess-From: slave(1)@127.0.0.1:1"
     status, reason = answer(sockets(master, head(path, MAX_MESSAGE_BYTES + 1, sender)))
     assert (status, "--credential" in reason, reason in master.log.read_text()) == (403, True, True)
+
+
+def test_a_connection_that_is_made_while_the_daemon_starts_has_keep_alive():
+    port = open_port("127.0.0.1", 0, ServerLimits(request_seconds=7))
+    with port, socket.create_connection(port.getsockname()), port.accept()[0] as accepted:
+        assert accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 7
 
 
 @pytest.mark.skipif(

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import ipaddress
-import os
 import resource
 import signal
 import socket
@@ -32,7 +31,7 @@ from offerd.net.auth.http_authenticator import ConnectionLogin
 from offerd.net.http import Answer, Handler, Request
 from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.server.connection import Connection
-from offerd.net.server.listener import Listener
+from offerd.net.server.listener import Listener, open_port
 from offerd.net.server.router import Router
 from offerd.net.tls import Tls
 from offerd.net.turn import Turn
@@ -44,7 +43,6 @@ from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 
 CACHE_SECONDS = 60
-BACKLOG = 8192  # After a restart every agent connects at once.
 DISCOVERY_SECONDS = 60
 _STOPPED_BY_BUG = (
     "Stopped after an internal error ({}), which may have left a change half made. What was acknowledged is stored. "
@@ -125,7 +123,11 @@ class Shell:
         ip = _discover_ip(flags.ip_discovery_command) if flags.ip_discovery_command else flags.ip
         access.listen_on(ip)
         self.tls = adapt_tls(tls) if (tls := load_tls(flags)) else None
-        self._socket = _bind(ip, flags.port)
+        try:
+            self._socket = open_port(ip, flags.port, access.limits)
+        except OSError as error:
+            cause = f"Cannot listen on {ip}:{flags.port}: {error.strerror}"
+            raise OfferdError(f"{cause}. Choose another --ip or --port.") from None
         self._lock = claim_work_dir(flags.work_dir)
         self.ip = flags.advertise_ip or _own_address(ip)
         self.hostname = flags.hostname or (socket.getfqdn(self.ip) if flags.hostname_lookup else self.ip)
@@ -272,14 +274,6 @@ def _discover_ip(command: str) -> str:
         return ip_address(subprocess.check_output(command, shell=True, text=True, timeout=DISCOVERY_SECONDS).strip())
     except (subprocess.SubprocessError, ValueError) as error:
         raise InvalidError(f"Bad --ip_discovery_command: {error}") from None
-
-
-def _bind(ip: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((ip, port), backlog=BACKLOG)
-    except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise OfferdError(f"Cannot listen on {ip}:{port}: {cause}. Choose another --ip or --port.") from None
 
 
 def _own_address(ip: str) -> str:

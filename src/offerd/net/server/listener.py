@@ -21,11 +21,24 @@ from offerd.net.server.bodies import frame
 from offerd.net.server.connection import Connection
 from offerd.net.tls import Tls
 
+BACKLOG = 8192  # After a restart every agent connects at once.
 PAUSE_SECONDS = 0.1  # Accepting pauses for this long when no file descriptor is left.
 ACCEPTS_PER_TURN = 512  # A flood of connections must not starve those that are open.
 _HANDSHAKE_RECORD = b"\x16"
 
 log = structlog.get_logger()
+
+
+def open_port(ip: str, port: int, limits: ServerLimits) -> socket.socket:
+    """Listen, with keep-alive set first: a connection inherits it when it is made, and not when it is accepted."""
+    with contextlib.ExitStack() as opened:
+        listening = opened.enter_context(socket.socket())
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        limits.keep_alive(listening)
+        listening.bind((ip, port))
+        listening.listen(BACKLOG)
+        opened.pop_all()
+    return listening
 
 
 class Listener:
@@ -35,7 +48,6 @@ class Listener:
         self._port, self._tls, self._limits, self._new_handler = port, tls, limits, new_handler
         self._setups: set[asyncio.Task[None]] = set()
         port.setblocking(False)
-        limits.keep_alive(port)
         self._loop = asyncio.get_running_loop()
         self._listen()
 
