@@ -89,7 +89,7 @@ _ENCODED_READS: dict[str, Callable[[Master], Steps[bytes]]] = {
 }
 # Calls that change something. Each takes the call's payload, and returns any steps that are left. The answer is 200,
 # once the change is durable.
-_COMMANDS: dict[str, Callable[[Master, Any], Job | None]] = {
+COMMANDS: dict[str, Callable[[Master, Any], Job | None]] = {
     "SET_LOGGING_LEVEL": lambda master, call: common.set_logging_level(call.level, call.duration),
     "LIST_FILES": _read_file,
     "READ_FILE": _read_file,
@@ -144,7 +144,7 @@ class OperatorApi:
             payload_of(call)
         if name in _SNAPSHOT_READS or name in _LARGE_READS or name in _ENCODED_READS:
             return self._answer_read(seen, name, encoding)
-        if command := _COMMANDS.get(name):
+        if command := COMMANDS.get(name):
             return run_command(self._shell, self._calls, request, command(self._master, payload_of(call)))
         if kind := _OPERATIONS.get(name):
             given = {declared.name: value for declared, value in payload_of(call).ListFields()}
