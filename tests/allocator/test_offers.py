@@ -6,10 +6,9 @@ import pytest
 
 from allocator.rig import FOREVER, amounts, constraint, declining, launching, offer_constraints, res
 from offerd.model.errors import InvalidError
-from offerd.model.resources.algebra import Resources, ShortfallError
+from offerd.model.resources.algebra import Resources, ShortfallError, to_thousandths
 from offerd.model.resources.kinds import CPUS, PORTS
 from offerd.model.resources.ranges import Ranges
-from offerd.model.resources.scalars import to_thousandths
 from offerd.model.resources.text_forms import parse_attributes
 from offerd.wire.proto import mesos_pb2 as pb
 

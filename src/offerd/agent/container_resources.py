@@ -15,10 +15,9 @@ from offerd.agent.state.agent import Agent
 from offerd.agent.state.footprints import is_exclusive, volume_of, volumes_in
 from offerd.agent.state.lifecycles import ExecutorPhase
 from offerd.agent.state.records import Executor, ExecutorKind, ReleasedResources, Task
-from offerd.model.resources.algebra import NOTHING, Resources
+from offerd.model.resources.algebra import NOTHING, UNIT, Resources
 from offerd.model.resources.decoding import entry_of, from_encoded, from_messages
 from offerd.model.resources.encoding import encode_resources
-from offerd.model.resources.scalars import UNIT
 from offerd.wire.proto import mesos_pb2 as pb
 
 

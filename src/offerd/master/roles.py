@@ -11,9 +11,9 @@ from offerd.allocator import Quota, read_quantities
 from offerd.master.state.master import Master
 from offerd.master.validation.frameworks import check_role
 from offerd.model.errors import ConflictError, InvalidError
+from offerd.model.resources.algebra import to_float
 from offerd.model.resources.decoding import entry_of
 from offerd.model.resources.kinds import plain_kind
-from offerd.model.resources.scalars import to_float
 from offerd.model.resources.text_forms import validate_weight
 from offerd.model.roles import DEFAULT_ROLE, require_few_roles
 from offerd.wire.framing import fields

@@ -8,11 +8,10 @@ from typing import Any
 
 import msgspec
 
-from offerd.model.resources.algebra import Quantities, Resources, format_amount
+from offerd.model.resources.algebra import Quantities, Resources, format_amount, to_float
 from offerd.model.resources.decoding import decode_entry, from_entries, from_messages
 from offerd.model.resources.encoding import Format, encode_resources
 from offerd.model.resources.kinds import USUAL_SCALARS
-from offerd.model.resources.scalars import to_float
 from offerd.model.resources.text_forms import text_of
 from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire import ids

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Literal, NamedTuple, TypeAlias
 
-from offerd.model.resources.algebra import Quantities
+from offerd.model.resources.algebra import Quantities, to_float
 from offerd.model.resources.kinds import USUAL_SCALARS
-from offerd.model.resources.scalars import to_float
 
 # In seconds. From a turn of the event loop to the pull of a large image.
 BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

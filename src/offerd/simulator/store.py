@@ -57,15 +57,12 @@ class VirtualStore(GroupCommit):
     """The daemons' real group commit, on a virtual disk. A failed write stops the process."""
 
     def __init__(self, disk: Disk, process: Process) -> None:
-        super().__init__(disk, lambda error: process.call_later(STOP_SECONDS, process.die))
-        self._disk, self._process, self._readings = disk, process, count()
-
-    def _call_soon(self, callback: Callable[[], object]) -> None:
-        self._process.call_soon(callback)
-
-    def _monotonic(self) -> float:
-        """A step takes no virtual time, so each reading moves this clock on. Otherwise no slice would ever end."""
-        return next(self._readings) * SLICE_SECONDS / CALLBACKS_PER_SLICE
+        # A step takes no virtual time, so each reading moves the store's clock on. Otherwise no slice would ever end.
+        readings = (number * SLICE_SECONDS / CALLBACKS_PER_SLICE for number in count())
+        super().__init__(
+            disk, lambda _: process.call_later(STOP_SECONDS, process.die), process.call_soon, readings.__next__
+        )
+        self._disk, self._process = disk, process
 
     def _begin_write(self, changes: Changes) -> None:
         self._process.call_later(self._disk.commit_seconds(), self._write, changes)

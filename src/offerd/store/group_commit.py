@@ -16,6 +16,8 @@ SLICE_SECONDS = 0.01  # One commit may have thousands of callbacks, so they run 
 
 Tables: TypeAlias = dict[str, dict[bytes, bytes]]
 Changes: TypeAlias = dict[tuple[str, bytes], bytes | None]  # By table and key. None deletes.
+OnFailure: TypeAlias = Callable[[OfferdError], object]
+CallSoon: TypeAlias = Callable[[Callable[[], object]], object]
 
 
 class StoreError(OfferdError):
@@ -47,20 +49,14 @@ class _Batch:
 class GroupCommit(ABC):
     """While one batch is being committed the next fills up, so a slow backend makes batches larger, not more.
 
-    A subclass supplies the loop and the thread, so the fault simulator runs this same code on virtual time.
+    A subclass supplies the loop, clock and thread, so the fault simulator runs this same code on virtual time.
     """
 
-    def __init__(self, backend: Backend, on_failure: Callable[[OfferdError], object]) -> None:
-        self._backend, self._on_failure = backend, on_failure
+    def __init__(self, backend: Backend, on_failure: OnFailure, call_soon: CallSoon, now: Callable[[], float]) -> None:
+        self._backend, self._on_failure, self._call_soon, self._now = backend, on_failure, call_soon, now
         self._filling: _Batch | None = None
         self._committing: _Batch | None = None
         self._abandoned = False
-
-    @abstractmethod
-    def _call_soon(self, callback: Callable[[], object]) -> None: ...
-
-    @abstractmethod
-    def _monotonic(self) -> float: ...
 
     @abstractmethod
     def _begin_write(self, changes: Changes) -> None:
@@ -116,7 +112,7 @@ class GroupCommit(ABC):
 
         A callback that raises may have left half a change, so it halts the store as a failed write does.
         """
-        if not Slice(self._monotonic, SLICE_SECONDS).run(self._callbacks()):
+        if not Slice(self._now, SLICE_SECONDS).run(self._callbacks()):
             self._call_soon(self._call_back)
         elif not self._abandoned:
             self._committing = None
@@ -131,9 +127,9 @@ class GroupCommit(ABC):
 class GroupedStore(GroupCommit):
     """The group commit of a real daemon, with asyncio's loop and one thread that writes."""
 
-    def __init__(self, backend: Backend, on_failure: Callable[[OfferdError], object]) -> None:
-        super().__init__(backend, on_failure)
+    def __init__(self, backend: Backend, on_failure: OnFailure) -> None:
         self._loop = asyncio.get_running_loop()
+        super().__init__(backend, on_failure, self._loop.call_soon, time.monotonic)
         self._writer = ThreadPoolExecutor(1, "store")
 
     async def durable(self) -> None:
@@ -154,12 +150,6 @@ class GroupedStore(GroupCommit):
     def abandon(self) -> None:
         super().abandon()
         self._writer.shutdown(wait=False)
-
-    def _call_soon(self, callback: Callable[[], object]) -> None:
-        self._loop.call_soon(callback)
-
-    def _monotonic(self) -> float:
-        return time.monotonic()
 
     def _begin_write(self, changes: Changes) -> None:
         written = self._loop.run_in_executor(self._writer, self._backend.write, changes)

@@ -8,8 +8,7 @@ from typing import cast
 from offerd.allocator.state.quotas import GuaranteeSums, add_guarantees
 from offerd.allocator.state.roles import NO_QUOTA, Quota
 from offerd.model.errors import InvalidError
-from offerd.model.resources.algebra import Quantities
-from offerd.model.resources.scalars import format_scalar
+from offerd.model.resources.algebra import Quantities, format_scalar
 from offerd.model.roles import DEFAULT_ROLE, parent_of, validate_role
 from offerd.wire.steps import Steps, finish
 

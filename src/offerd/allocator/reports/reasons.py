@@ -14,7 +14,7 @@ from offerd.allocator.state.records import Agent, Client, Framework, Request
 from offerd.allocator.state.structures.vectors import Vector
 from offerd.model.constraints import selector_name
 from offerd.model.legacy_json import quantities_json
-from offerd.model.resources.scalars import format_scalar, to_float
+from offerd.model.resources.algebra import format_scalar, to_float
 from offerd.model.slots.placement import Obstacle
 from offerd.wire import ids
 

@@ -10,10 +10,9 @@ from itertools import pairwise
 from offerd.allocator.state.records import Client, ClientGroup, Offer, Role
 from offerd.allocator.state.structures.vectors import CPUS_AND_MEM, Vector, Vectors
 from offerd.allocator.state.subscription import meets
-from offerd.model.resources.algebra import NOTHING, Amount, Resources
+from offerd.model.resources.algebra import NOTHING, UNIT, Amount, Resources
 from offerd.model.resources.kinds import GPUS
 from offerd.model.resources.ranges import Ranges
-from offerd.model.resources.scalars import UNIT
 
 
 class Delegation:

@@ -9,7 +9,7 @@ from offerd.allocator.plugin import Standing
 from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.state.records import ClusterTotals, Node
 from offerd.allocator.state.structures.vectors import LANE, Vector, Vectors
-from offerd.model.resources.scalars import to_float
+from offerd.model.resources.algebra import to_float
 from offerd.model.services import Clock
 
 AGING_SECONDS_PER_CLIENT = 0.001  # Keeps the cost of following decay under a hundredth of a core.

@@ -7,9 +7,8 @@ from functools import partial
 from offerd.allocator.settings import normalize_minimum
 from offerd.model.constraints import AgentFilter, RegexLimits, check_count, read_constraint
 from offerd.model.errors import InvalidError
-from offerd.model.resources.algebra import Quantities, Resources
+from offerd.model.resources.algebra import UNIT, Quantities, Resources, to_thousandths
 from offerd.model.resources.kinds import Kind
-from offerd.model.resources.scalars import UNIT, to_thousandths
 from offerd.model.slots.fitting import count_members
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint, OfferConstraints

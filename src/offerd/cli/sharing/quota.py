@@ -13,7 +13,7 @@ from offerd.client.operator.records import Quota
 from offerd.model.errors import InvalidError
 from offerd.model.listings.records import Amounts
 from offerd.model.parsers import with_megabytes
-from offerd.model.resources.scalars import to_float
+from offerd.model.resources.algebra import to_float
 
 _EPILOG = (
     "Quantities are written as 'cpus:4;mem:2G', and a bare size is in MB. Resources that are not named keep their "

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from offerd.client.jobs.request import PSEUDOATTRIBUTES, Prefer, Request
 from offerd.model.constraints import Facts
-from offerd.model.resources.algebra import Quantities, Resources
+from offerd.model.resources.algebra import Quantities, Resources, format_scalar
 from offerd.model.resources.decoding import from_messages
-from offerd.model.resources.scalars import format_scalar
 from offerd.model.services import address_of
 from offerd.model.slots.fitting import SlotSpec, is_interchangeable, take_quantities
 from offerd.model.slots.placement import Placement, find_obstacle

@@ -10,7 +10,7 @@ from typing import NoReturn
 from offerd.model.constraints import MAX_CONSTRAINTS
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import MEGABYTE, byte_size
-from offerd.model.resources.scalars import to_float, to_thousandths
+from offerd.model.resources.algebra import to_float, to_thousandths
 from offerd.model.resources.text_forms import spellings
 from offerd.model.slots.queues import MAX_COUNT
 from offerd.wire.proto import mesos_pb2 as pb

@@ -6,7 +6,7 @@ from offerd.client.operator.listings import Listings
 from offerd.client.operator.records import Quota
 from offerd.model.errors import InvalidError
 from offerd.model.listings.records import Amounts
-from offerd.model.resources.quantity_changes import changed, find_misspelling
+from offerd.model.resources.text_forms import changed, find_misspelling
 
 
 async def read(master: Listings) -> dict[str, Quota]:

@@ -11,11 +11,10 @@ from offerd.client.operator.records import Reservation, Volume
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
 from offerd.model.legacy_json import resources_json
 from offerd.model.parsers import with_megabytes
-from offerd.model.resources.algebra import NOTHING, Resources
+from offerd.model.resources.algebra import NOTHING, Resources, format_scalar, to_float, to_thousandths
 from offerd.model.resources.decoding import from_messages
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.kinds import Kind, kind_of
-from offerd.model.resources.scalars import format_scalar, to_float, to_thousandths
 from offerd.model.resources.text_forms import parse_resources
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.wire.codec import parse_json_list

@@ -17,10 +17,9 @@ from offerd.client.scheduler.events import Downtime
 from offerd.client.scheduler.tracker import TaskTracker
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.identifiers import validate_id
-from offerd.model.resources.algebra import NOTHING, Resources, size_of
+from offerd.model.resources.algebra import NOTHING, UNIT, Resources, size_of, to_float
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.kinds import Kind
-from offerd.model.resources.scalars import UNIT, to_float
 from offerd.model.roles import DEFAULT_ROLE
 from offerd.wire.proto import mesos_pb2 as pb
 

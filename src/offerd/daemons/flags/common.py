@@ -8,17 +8,20 @@
 A parser is any function of the text that raises `ValueError` or `OfferdError`. `loader` fills the fields.
 """
 
+import json
+import pwd
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
 
-from offerd.daemons.flags.access_parsers import acl_rules, disabled_endpoints, user_ids
 from offerd.model.parsers import boolean, choice, integer, ip_address, names, port_number, positive_duration
-from offerd.store.flag_files import path
+from offerd.store.flag_files import path, read_text
 
 if TYPE_CHECKING:
     from offerd.model.access.acls import Acls
+    from offerd.wire.proto.mesos_pb2 import RateLimits
 
 T = TypeVar("T")
 
@@ -41,10 +44,6 @@ def optional(parse: Callable[[str], T], help: str, *, is_secret: bool = False) -
     return field(default=None, metadata={Flag: Flag(parse, help, is_secret=is_secret)})
 
 
-def _tls_versions(text: str) -> tuple[str, ...]:
-    return tuple(map(choice("1.2", "1.3"), names(text) or [""]))
-
-
 def switch(callers: str) -> bool | None:
     """Declare an `--authenticate_*` flag, which is on, off or unset."""
     return optional(
@@ -54,6 +53,47 @@ def switch(callers: str) -> bool | None:
 
 def required(parse: Callable[[str], T], help: str) -> T:
     return cast(T, field(metadata={Flag: Flag(parse, help, required=True)}))
+
+
+def acl_rules(text: str) -> "Acls":
+    from offerd.model.access.acls import parse_acls  # Imported late, so that `--help` is quick.
+
+    return parse_acls(_json_text(text))
+
+
+def rate_limit_rules(text: str) -> "RateLimits":
+    from offerd.model.access.rate_limits import parse_rate_limits
+
+    return parse_rate_limits(_json_text(text))
+
+
+def disabled_endpoints(text: str) -> frozenset[str]:
+    """The paths, without the name of the daemon's process in front."""
+    match json.loads(_json_text(text)):
+        case {"disabled_endpoints": {"paths": list(paths)}} if all(isinstance(it, str) for it in paths):
+            bare = (re.sub(r"^(master|slave\(1\))/", "", it.strip("/")) for it in paths)
+            return frozenset(f"/{it.removesuffix('.json')}" for it in bare)
+    raise ValueError('expected {"disabled_endpoints": {"paths": ["/files/browse"]}}')
+
+
+def user_ids(text: str) -> frozenset[int]:
+    return frozenset(map(_user_id, names(text)))
+
+
+def _user_id(name: str) -> int:
+    try:
+        return int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
+    except KeyError:
+        raise ValueError(f"there is no user '{name}' on this machine") from None
+
+
+def _json_text(text: str) -> str:
+    """As in Mesos, an absolute path stands for what the file holds."""
+    return read_text(path(text)) if text.startswith("/") else text
+
+
+def _tls_versions(text: str) -> tuple[str, ...]:
+    return tuple(map(choice("1.2", "1.3"), names(text) or [""]))
 
 
 @dataclass(frozen=True, kw_only=True)

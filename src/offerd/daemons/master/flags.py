@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from offerd.allocator import Policy, load_policy
-from offerd.daemons.flags.access_parsers import rate_limit_rules
-from offerd.daemons.flags.common import DaemonFlags, flag, optional, switch
+from offerd.daemons.flags.common import DaemonFlags, flag, optional, rate_limit_rules, switch
 from offerd.model.parsers import (
     boolean,
     byte_size,

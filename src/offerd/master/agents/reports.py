@@ -16,7 +16,6 @@ from offerd.model.access.redaction import shown_containers, shown_health_checks
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
 from offerd.model.resources.decoding import decode_entry, from_entries, from_messages
-from offerd.model.resources.encoding import prepare_formats
 from offerd.model.resources.operations import apply_checkpointed
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire import codec, ids
@@ -90,7 +89,7 @@ def _read_agent(
         entries = []
         for item in reserved:
             entries.append(entry := decode_entry((yield from codec.PROTOBUF.check_in_steps(pb.Resource, bytes(item)))))
-            prepare_formats(entry.kind)
+            _ = entry.kind.flat_templates  # Cached here, in steps, ahead of the next offer.
             _ = entry.kind.without_volume.popped if entry.kind.reserved else None  # Slow, and then cached in the kind.
             yield None
         total = apply_checkpointed(total, from_entries(entries))

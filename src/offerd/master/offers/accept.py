@@ -12,7 +12,7 @@ from offerd.master.state.records import Agent, Framework
 from offerd.master.validation.accept_context import InvalidOffersError
 from offerd.model.errors import InvalidError
 from offerd.wire import codec, ids
-from offerd.wire.field_limits import MAX_OPERATIONS
+from offerd.wire.codec import MAX_OPERATIONS
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.steps import PAUSE, Job, Steps

@@ -17,7 +17,7 @@ from offerd.master.validation.authorization import authorize_operation, principa
 from offerd.master.validation.operations import check_allocation, check_framework_operation, check_operation
 from offerd.model.errors import ConflictError, InvalidError, OfferdError
 from offerd.model.resources.algebra import Draft, Resources
-from offerd.model.resources.encoding import encode_entry, encode_resources, prepare_formats
+from offerd.model.resources.encoding import encode_entry, encode_resources
 from offerd.model.resources.operations import (
     Conversion,
     conversion_of,
@@ -149,7 +149,7 @@ def _read(info: pb.Offer.Operation, role: str | None) -> Steps[Conversion]:
     for resource, entry in zip(resources_in(info), chain.from_iterable(entries.values()), strict=True):
         check_allocation(info, entry, role)
         resource.ParseFromString(encode_entry(entry.kind, entry.amount, role))
-        prepare_formats(entry.kind)
+        _ = entry.kind.flat_templates  # Cached here, in steps, ahead of the next offer.
         yield None
     return conversion
 

@@ -7,8 +7,8 @@ from offerd.master.validation.claims import claim_of
 from offerd.master.validation.commands import check_container, check_environment, declared_cgroup_sharing
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
+from offerd.model.resources.algebra import UNIT, format_scalar
 from offerd.model.resources.decoding import require_few_resources
-from offerd.model.resources.scalars import UNIT, format_scalar
 from offerd.wire import codec, ids
 from offerd.wire.cache import BoundedCache, total_length
 from offerd.wire.framing import fields

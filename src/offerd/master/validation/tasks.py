@@ -14,7 +14,7 @@ from offerd.master.validation.claims import claim_of
 from offerd.master.validation.commands import check_container, check_environment, check_probe, declared_cgroup_sharing
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
-from offerd.model.resources.scalars import to_float
+from offerd.model.resources.algebra import to_float
 from offerd.wire import codec, ids
 from offerd.wire.cache import BoundedCache
 from offerd.wire.proto import mesos_pb2 as pb

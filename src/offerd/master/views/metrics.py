@@ -11,8 +11,7 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.views import families
 from offerd.model.metrics import Family, Sample, Samples, resource_samples
-from offerd.model.resources.algebra import Quantities
-from offerd.model.resources.scalars import to_float
+from offerd.model.resources.algebra import Quantities, to_float
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb

@@ -1,4 +1,7 @@
-"""The resource algebra: amounts by kind, which add and subtract exactly."""
+"""The resource algebra: amounts by kind, which add and subtract exactly.
+
+A scalar is a whole number of thousandths, which is Mesos's precision. Only messages and text have floats.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -7,15 +10,16 @@ from typing import Any, TypeAlias, cast
 
 import msgspec
 
-from offerd.model.errors import ConflictError
+from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.resources.kinds import Kind
 from offerd.model.resources.ranges import EditableRanges, Ranges
-from offerd.model.resources.scalars import format_scalar
 
 Members: TypeAlias = Ranges | frozenset[str]
 Amount: TypeAlias = int | Members
 Quantities: TypeAlias = Mapping[str, int]  # Thousandths by name, whatever the reservation.
 
+UNIT = 1000
+MAX_SCALAR = 1e12  # In thousandths, this is still exact as a float.
 LONG = 256  # Resources with more kinds, edges or items than this are costly to copy.
 MAX_SHOWN = 32  # The kinds, ranges or items that an error quotes.
 
@@ -280,6 +284,21 @@ def _brief(amount: Amount) -> str:
     if isinstance(amount, frozenset | set) and len(amount) > MAX_SHOWN:
         return f"{format_amount(frozenset(islice(amount, MAX_SHOWN)))} and more"
     return format_amount(amount)
+
+
+def to_thousandths(value: float) -> int:
+    if not 0 <= value <= MAX_SCALAR:  # NaN fails too.
+        raise InvalidError(f"Invalid scalar value {value}: it must be a number from 0 to {MAX_SCALAR:g}")
+    return int(value * UNIT + 0.5)
+
+
+def to_float(thousandths: int) -> float:
+    return thousandths / UNIT
+
+
+def format_scalar(thousandths: int) -> str:
+    whole, part = divmod(thousandths, UNIT)
+    return f"{whole}.{part:03}".rstrip("0").rstrip(".")
 
 
 def format_amount(amount: Amount) -> str:

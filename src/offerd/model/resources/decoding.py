@@ -7,10 +7,9 @@ from typing import Literal, NamedTuple, TypeVar
 
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
-from offerd.model.resources.algebra import Amount, Resources
+from offerd.model.resources.algebra import UNIT, Amount, Resources, to_thousandths
 from offerd.model.resources.kinds import Kind, Reservation, Source, kind_of
 from offerd.model.resources.ranges import Ranges
-from offerd.model.resources.scalars import UNIT, to_thousandths
 from offerd.model.roles import DEFAULT_ROLE, is_within, validate_role
 from offerd.wire.cache import BoundedCache, total_length
 from offerd.wire.codec import mend_text

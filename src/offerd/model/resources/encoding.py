@@ -5,10 +5,9 @@ from enum import IntEnum
 from operator import attrgetter
 from typing import Any
 
-from offerd.model.resources.algebra import Amount, Resources
+from offerd.model.resources.algebra import UNIT, Amount, Resources
 from offerd.model.resources.kinds import Kind
 from offerd.model.resources.ranges import Ranges
-from offerd.model.resources.scalars import UNIT
 from offerd.wire.cache import BoundedCache
 from offerd.wire.framing import field, varint
 from offerd.wire.proto import mesos_pb2 as pb
@@ -59,7 +58,7 @@ def _encode_unallocated(resources: Resources, form: Format) -> list[bytes]:
 
 
 def _encode_amount(kind: Kind, amount: Amount, form: Format) -> bytes:
-    head = (kind.flat_templates or prepare_formats(kind))[form - 1] if form else kind.template
+    head = kind.flat_templates[form - 1] if form else kind.template
     if isinstance(amount, int):
         return head + _SCALAR_HEAD + _pack_double(amount / UNIT)
     if isinstance(amount, Ranges) and len(amount.edges) > 2 * MANY_SPANS:
@@ -84,23 +83,3 @@ def _encode_allocation(role: str | None) -> bytes:
 
 
 _allocations = BoundedCache(_encode_allocation, size=lambda role: len(role or ""))
-
-
-def prepare_formats(kind: Kind) -> tuple[bytes, bytes]:
-    """Cache the kind's FLAT and BOTH templates. Callers do this in steps, ahead of an offer of many new kinds."""
-    kind.flat_templates = kind.flat_templates or _flat_templates(kind)
-    return kind.flat_templates
-
-
-def _flat_templates(kind: Kind) -> tuple[bytes, bytes]:
-    if kind.refined:  # A refinement has no flat form.
-        return kind.template, kind.template
-    resource = kind.message()
-    resource.role = kind.role
-    if kind.dynamic:
-        resource.reservation.CopyFrom(resource.reservations[0])
-        resource.reservation.ClearField("type")
-        resource.reservation.ClearField("role")
-    both = resource.SerializeToString()
-    del resource.reservations[:]
-    return resource.SerializeToString(), both

@@ -38,7 +38,6 @@ class Kind:
         self.volume_id = resource.disk.persistence.id if resource.disk.HasField("persistence") else None
         self.reserver = resource.reservations[-1].principal if self.dynamic else ""
         self.creator = resource.disk.persistence.principal if self.has_disk_info else ""
-        self.flat_templates: tuple[bytes, bytes] | None = None  # Cached by `encoding`.
         # Reserved resources are listed first, since some frameworks only look at the first entry of a name.
         self.order = (not self.reserved, _USUAL_ORDER.get(self.name, len(_USUAL_ORDER)), self.name, template)
 
@@ -87,6 +86,21 @@ class Kind:
         if not resource.disk.HasField("source"):
             resource.ClearField("disk")
         return kind_of(resource, self.unit)
+
+    @cached_property
+    def flat_templates(self) -> tuple[bytes, bytes]:
+        """The template with `role` and `reservation` in place of the stack, and the template with both."""
+        if self.refined:  # A refinement has no flat form.
+            return self.template, self.template
+        resource = self.message()
+        resource.role = self.role
+        if self.dynamic:
+            resource.reservation.CopyFrom(resource.reservations[0])
+            resource.reservation.ClearField("type")
+            resource.reservation.ClearField("role")
+        both = resource.SerializeToString()
+        del resource.reservations[:]
+        return resource.SerializeToString(), both
 
     def resized(self, size: int) -> "Kind":
         return kind_of(self.message(), size)

@@ -7,10 +7,9 @@ from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from offerd.model.errors import InvalidError, UnsupportedError
-from offerd.model.resources.algebra import Resources
+from offerd.model.resources.algebra import Resources, to_thousandths
 from offerd.model.resources.decoding import Entry, entry_of, from_entries
 from offerd.model.resources.kinds import Kind, Source
-from offerd.model.resources.scalars import to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps, finish
 

@@ -2,19 +2,22 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from difflib import get_close_matches
+from typing import TypeVar
 
 from offerd.model.errors import InvalidError
-from offerd.model.resources.algebra import Resources
+from offerd.model.resources.algebra import Resources, to_thousandths
 from offerd.model.resources.decoding import Entry, entry_of, from_entries
 from offerd.model.resources.kinds import USUAL_SCALARS, Kind, Reservation
 from offerd.model.resources.ranges import Ranges
-from offerd.model.resources.scalars import to_thousandths
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.wire.codec import parse_json_list
 from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
+
+T = TypeVar("T")
 
 MAX_RANGE_END = 2**64 - 1
 MAX_PARSED_LETTERS = 1000  # The master parses each of a call's values in one step.
@@ -186,3 +189,18 @@ def spellings(written: str) -> frozenset[str]:
         with suppress(InvalidError):
             return frozenset({written, text_of(parse_value(written))})
     return frozenset({written})
+
+
+def changed(present: Mapping[str, T], changes: Mapping[str, T | None]) -> dict[str, T]:
+    """Apply the changes to a quota. None removes a name, and the names that are not given keep their amounts."""
+    return {name: amount for name, amount in {**present, **changes}.items() if amount is not None}
+
+
+def find_misspelling(names: Iterable[str], of_agents: Iterable[str]) -> str | None:
+    """Return a sentence about the first name that no agent has. A limit on `cpu` would limit nothing."""
+    known = sorted({*of_agents, *USUAL_SCALARS})
+    for name in sorted(set(names).difference(known)):
+        nearest = get_close_matches(name.lower(), known, n=1)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"The names are {', '.join(known)}."
+        return f"No agent has {name!r}. {hint}"
+    return None

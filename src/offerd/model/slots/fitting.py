@@ -3,10 +3,9 @@
 from collections import Counter
 
 from offerd.model.errors import InvalidError
-from offerd.model.resources.algebra import Amount, Members, Quantities, Resources, size_of
+from offerd.model.resources.algebra import UNIT, Amount, Members, Quantities, Resources, size_of
 from offerd.model.resources.kinds import PORTS, Kind, plain_kind
 from offerd.model.resources.ranges import Ranges
-from offerd.model.resources.scalars import UNIT
 
 _UNBOUNDED = 1 << 40
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from offerd.model.resources.algebra import Resources
-from offerd.model.resources.scalars import UNIT
+from offerd.model.resources.algebra import UNIT, Resources
 from offerd.model.slots.fitting import SlotSpec, count_members
 
 A = TypeVar("A", bound=Hashable)  # The caller's record of an agent.

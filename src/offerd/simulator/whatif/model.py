@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from offerd.client import Constraint
 from offerd.model.errors import InvalidError
-from offerd.model.resources.algebra import Resources
-from offerd.model.resources.scalars import UNIT, format_scalar, to_thousandths
+from offerd.model.resources.algebra import UNIT, Resources, format_scalar, to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_AGENTS = 100_000

@@ -19,8 +19,7 @@ from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.legacy_json import Json, attributes_json, by_reservation, quantities_json, resources_json
 from offerd.model.listings.query import AGENT_STATE_WORDS, Query
 from offerd.model.listings.records import AgentRecord, DrainBlocker, as_json
-from offerd.model.resources.algebra import Quantities, Resources
-from offerd.model.resources.scalars import to_float
+from offerd.model.resources.algebra import Quantities, Resources, to_float
 from offerd.model.services import address_of
 from offerd.wire import ids
 from offerd.wire.json.pieces import json_list, json_object

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from math import ceil, inf
 
-from offerd.model.resources.scalars import UNIT, to_float
+from offerd.model.resources.algebra import UNIT, to_float
 from offerd.model.roles import lineage
 from offerd.simulator.whatif.simulation.engine import Simulation
 from offerd.simulator.whatif.simulation.framework import WorkloadFramework

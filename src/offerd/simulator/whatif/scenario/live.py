@@ -8,10 +8,9 @@ from math import ceil, inf
 from offerd.allocator import Quota
 from offerd.client import Constraint, Operator
 from offerd.model.errors import ForbiddenError, InvalidError, NotFoundError
-from offerd.model.resources.algebra import Resources
+from offerd.model.resources.algebra import UNIT, Resources, to_thousandths
 from offerd.model.resources.decoding import from_messages
 from offerd.model.resources.kinds import Kind, plain_kind
-from offerd.model.resources.scalars import UNIT, to_thousandths
 from offerd.model.roles import DEFAULT_ROLE, lineage
 from offerd.simulator.whatif.model import MAX_TASKS, AgentSpec, Job, Shape, Workload, amounts_of
 from offerd.simulator.whatif.scenario.policy import FLAGS, ClusterPolicy

@@ -9,8 +9,13 @@ from offerd.allocator import AllocatorSettings, Quota, check_quotas
 from offerd.daemons.master.flags import MasterFlags
 from offerd.model.parsers import integer, number, with_megabytes
 from offerd.model.resources.algebra import Quantities, Resources
-from offerd.model.resources.quantity_changes import changed
-from offerd.model.resources.text_forms import parse_attributes, parse_quantity_changes, parse_resources, validate_weight
+from offerd.model.resources.text_forms import (
+    changed,
+    parse_attributes,
+    parse_quantity_changes,
+    parse_resources,
+    validate_weight,
+)
 from offerd.model.roles import validate_role
 from offerd.simulator.whatif.model import MAX_AGENTS, AgentSpec, format_amounts
 from offerd.simulator.whatif.scenario import values

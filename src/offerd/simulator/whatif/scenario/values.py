@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from offerd.client import Constraint
 from offerd.model import parsers
-from offerd.model.resources.scalars import MAX_SCALAR
+from offerd.model.resources.algebra import MAX_SCALAR
 from offerd.simulator.whatif.model import IN_MEGABYTES, MAX_TASKS
 
 LONGEST = 100 * 365 * 86400.0

@@ -7,8 +7,7 @@ from math import inf
 
 from offerd.allocator import MAX_FILTER_SECONDS, Agent, Offer, RegexLimits
 from offerd.model.constraints import Constraint, read_constraint
-from offerd.model.resources.algebra import Quantities, Resources
-from offerd.model.resources.scalars import to_float
+from offerd.model.resources.algebra import Quantities, Resources, to_float
 from offerd.model.slots.fitting import SlotSpec
 from offerd.simulator.whatif.model import Shape, Workload
 from offerd.simulator.whatif.simulation.cluster import SimulatedCluster
