@@ -13,6 +13,7 @@ from offerd.simulator.clock import Process, Timeline
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import AttributeConstraint, OfferConstraints
+from offerd.wire.steps import finish
 
 FOREVER = 1e6
 Selector = AttributeConstraint.Selector
@@ -120,7 +121,7 @@ class Rig:
     def quota(self, force=False, **by_role):
         """`a_b=("cpus:1", "cpus:2")` is the guarantee and the limit of role a/b."""
         quotas = {role.replace("_", "/"): Quota(*map(parse_quantities, it)) for role, it in by_role.items()}
-        self.allocator.check_quotas(quotas, force)
+        finish(self.allocator.check_quotas_in_steps(quotas, force))
         self.allocator.set_quotas(quotas)
         self.settle()
 

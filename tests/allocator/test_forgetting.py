@@ -8,8 +8,7 @@ import pytest
 from allocator.rig import request
 from allocator.test_random_calls import SETTINGS, Chaos
 from offerd.allocator import Agent, Allocation, Framework, Offer, Quota
-from offerd.allocator.state.holds import Hold
-from offerd.allocator.state.records import Client, Filter, Request, Role
+from offerd.allocator.state.records import Client, Filter, Hold, Request, Role
 
 RECORDS = {Agent, Client, Framework, Allocation, Offer, Filter, Hold, Request, Role}
 

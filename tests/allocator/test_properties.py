@@ -5,6 +5,7 @@ import pytest
 from allocator.rig import launching, request, res
 from offerd.allocator import Quota
 from offerd.model.roles import is_within, lineage, parent_of
+from offerd.wire.steps import finish
 
 SEEDS = range(12)
 NAMES = ("cpus", "mem")
@@ -77,7 +78,7 @@ def test_guarantees_are_met_within_one_task_and_limits_hold_on_every_ancestor(ne
     leaves = random_leaves(random)
     capacity = sum(rig.agent(f"cpus:{random.randint(4, 16)}").total.quantities["cpus"] // 1000 for _ in range(8))
     quotas = random_quotas(random, roles_above(leaves), capacity)
-    rig.allocator.check_quotas(quotas)
+    finish(rig.allocator.check_quotas_in_steps(quotas, force=False))
     rig.allocator.set_quotas(quotas)
     schedulers = []
     for leaf in random.sample(leaves, len(leaves)):  # Early ones take all that they may before later ones come.

@@ -14,6 +14,7 @@ from offerd.model.resources.algebra import Resources
 from offerd.model.resources.operations import Conversion
 from offerd.model.resources.text_forms import parse_attributes
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import finish
 
 CAPABILITIES = ["REVOCABLE_RESOURCES", "GPU_RESOURCES", "RESERVATION_REFINEMENT"]
 
@@ -137,7 +138,7 @@ class Chaos:
         self.allocator.set_weights({self.random.choice(self.roles): self.random.randint(1, 4)})
         quotas = random_quotas(self.random, self.roles, self.allocator.totals().total["cpus"] // 1000)
         with suppress(InvalidError):
-            self.allocator.check_quotas(quotas, force=True)
+            finish(self.allocator.check_quotas_in_steps(quotas, force=True))
             self.allocator.set_quotas(quotas)
 
     def check_nothing_waits_for_what_is_free(self):

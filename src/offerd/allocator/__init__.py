@@ -6,12 +6,12 @@ through the four `stages/`, which are eligible, order, cut and commit. The numbe
 A *client* is one framework in one role. Each client has one bit, and a set of clients is an int, called a *mask*.
 """
 
-from offerd.allocator.changes.answers import Acceptance
-from offerd.allocator.changes.quota_validation import check_quotas
+from offerd.allocator.changes.acceptance import Acceptance
+from offerd.allocator.changes.roles import check_quotas
 from offerd.allocator.constants import MAX_FILTER_SECONDS
 from offerd.allocator.facade import Allocator
 from offerd.allocator.plugin import Policy, Standing, load_policy
-from offerd.allocator.reports.views import RoleView, Totals
+from offerd.allocator.reports.views import RoleView
 from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.stages.commit import Listener
 from offerd.allocator.state.records import Agent, Allocation, Framework, Offer, Request, by_role
@@ -36,7 +36,6 @@ __all__ = [
     "RoleView",
     "Standing",
     "Subscription",
-    "Totals",
     "by_role",
     "check_quotas",
     "load_policy",

@@ -10,7 +10,7 @@ MAX_FILTER_SECONDS = 365 * 86400.0  # As in Mesos.
 MAX_FILTERS_PER_AGENT = 16  # For one client. One more replaces the filter that would end first.
 
 # Fair order
-SCARCE = 0.75  # A resource counts toward a parent's share floor if it is at least this full, relative to the fullest.
+SCARCE = 0.75  # A resource is scarce if it is at least this full, relative to the fullest. See stages/drf.py.
 HALF_LIVES_REMEMBERED = 10  # How long a role without frameworks keeps its history of use.
 
 # Quota
@@ -27,7 +27,7 @@ HOLD_STALL_INTERVALS = 10  # How long a held agent may free nothing before anoth
 # Bounds on work that can also change who is served. Each matters only past the size that it names.
 MAX_SHARE_DRIFT = 0.002  # Shares are recomputed once the cluster's proportions, or decay, have moved them this much.
 MAX_EXACT_REQUESTERS = 16  # With more clients requesting, each counts as demand even on agents that its slots miss.
-TURNS_PER_AGENT = 32  # Competing requests take one slot a turn, or this fraction of the slots where that is more.
+PICKS_PER_AGENT = 32  # Competing requests take one slot each time, or 1/32 of the slots where that is more.
 MAX_RIVALS = 500  # An unanswered offer is contested by the first this many clients ahead of its framework.
 MAX_SIBLINGS = 256  # Siblings whose offers may be rescinded to give a new subscriber its part of a guarantee.
 MAX_HOLDS = 32  # At one time, in the whole cluster.

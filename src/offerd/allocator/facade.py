@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from functools import partial
-from math import inf
 from typing import Any
 
-from offerd.allocator.changes import Changes, answers
+from offerd.allocator.changes import Changes
+from offerd.allocator.changes.acceptance import Acceptance
 from offerd.allocator.changes.agents import Use
-from offerd.allocator.changes.answers import Acceptance
-from offerd.allocator.changes.quota_validation import check_quotas_in_steps
-from offerd.allocator.holds.manager import Holds
-from offerd.allocator.lending.manager import Lending
+from offerd.allocator.changes.roles import check_quotas_in_steps
+from offerd.allocator.holds import Holds
+from offerd.allocator.lending import Lending
 from offerd.allocator.loop import AllocationLoop
 from offerd.allocator.reports import audit, views
 from offerd.allocator.reports.why import Explainer
-from offerd.allocator.requests.matcher import Matcher
-from offerd.allocator.requests.reading import read_requests
+from offerd.allocator.requests import Matcher, read_requests
 from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.stages import Stages
 from offerd.allocator.stages.commit import Listener
@@ -26,35 +24,28 @@ from offerd.allocator.state.subscription import Subscription, read_subscription
 from offerd.model.constraints import Facts
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.operations import Conversion
-from offerd.model.services import Clock, Timer
+from offerd.model.services import Clock
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 from offerd.wire.steps import Job, Steps, finish
 
-TIMER_SLACK = 0.001  # An event loop may wake a little early.
-
 
 class Allocator:
-    """After any change, `allocate` runs at the end of the event loop's turn, and reports to the listener."""
+    """After any change, offers are made at the end of the event loop's turn, and passed to the listener."""
 
     def __init__(
         self, settings: AllocatorSettings, clock: Clock, listener: Listener, draw: Callable[[], float]
     ) -> None:
-        self._clock, self._listener = clock, listener
         self._state = state = State(settings, clock)
         self._stages = stages = Stages(state, listener, draw)
-        self._holds = holds = Holds(state, stages)
-        self._lending = lending = Lending(state, stages, holds)
+        holds = Holds(state, stages)
+        lending = Lending(state, stages, holds)
         self._matcher = matcher = Matcher(state, stages, holds)
         self._changes = Changes(state, stages, holds, lending, matcher)
-        self._loop = AllocationLoop(state, stages, holds, lending, matcher, self._changes)
+        self._change = AllocationLoop(state, stages, holds, lending, matcher, self._changes).begin_change
         self._explainer = Explainer(state, stages, holds)
         # Agents whose total, offers, allocations or activity may have changed. The master empties the set.
         self.changed_agents = state.ledger.changed_agents
-        self._is_scheduled = False
-        self._has_changed = False
-        self._timer: Timer | None = None
-        self._timer_at = inf
 
     # Agents
 
@@ -125,7 +116,7 @@ class Allocator:
 
     def deactivate_framework(self, framework: Framework) -> None:
         """Rescind the framework's offers, and clear its filters and requests."""
-        self._change().frameworks.deactivate(framework)
+        finish(self._change().frameworks.deactivate_in_steps(framework))
 
     def withdraw_framework(self, framework: Framework) -> Iterator[None]:
         """Do `deactivate_framework` in steps. The framework is inactive from the first step."""
@@ -136,11 +127,11 @@ class Allocator:
         self._change().frameworks.remove(framework)
 
     def suppress(self, framework: Framework, roles: Collection[str] = ()) -> None:
-        """No roles means all. Raise `InvalidError` for a role that the framework does not have."""
+        """Naming no roles means all of them. Raise `InvalidError` for a role that the framework does not have."""
         self._change().frameworks.suppress(framework, roles)
 
     def revive(self, framework: Framework, roles: Collection[str] = ()) -> None:
-        """No roles means all. Raise `InvalidError` for a role that the framework does not have."""
+        """Naming no roles means all of them. Raise `InvalidError` for a role that the framework does not have."""
         self._change().frameworks.revive(framework, roles)
 
     def request(self, framework: Framework, messages: Sequence[pb.Request]) -> None:
@@ -172,11 +163,18 @@ class Allocator:
         return acceptance.resume()
 
     def decline(self, offer: Offer, refuse_seconds: float) -> None:
-        answers.decline(self._state, self._stages, self._change(), offer, refuse_seconds)
+        changes = self._change()
+        self._stages.commit.take_back(offer)
+        changes.offer_timeouts.answered(offer)
+        changes.activity.declined(offer.client, offer.request is not None)
+        self._state.filters.add(offer.client, offer.agent, offer.resources, refuse_seconds)
+        self._state.queue.offer_returned(offer.agent)
 
     def discard(self, offer: Offer) -> None:
         """Take back an offer that an invalid ACCEPT named. That counts as a decline, but sets no filter."""
-        answers.discard(self._state, self._stages, self._change(), offer)
+        self._change().activity.declined(offer.client, False)
+        self._stages.commit.take_back(offer)
+        self._state.queue.offer_returned(offer.agent)
 
     def rescind(self, offer: Offer) -> None:
         self._change()
@@ -207,12 +205,8 @@ class Allocator:
     def quotas(self) -> Mapping[str, Quota]:
         return self._state.roles.quotas
 
-    def check_quotas(self, quotas: Mapping[str, Quota], force: bool = False) -> None:
-        """Raise `InvalidError` unless all of the changes may be made together."""
-        finish(self.check_quotas_in_steps(quotas, force))
-
     def check_quotas_in_steps(self, quotas: Mapping[str, Quota], force: bool) -> Steps[None]:
-        """No other change of quota may come between these steps, or before `set_quotas`."""
+        """Raise `InvalidError` unless the changes may be made. No other may come before their `set_quotas`."""
         state = self._state
         capacity, consumed = state.vectors.unpack(state.totals.capacity), partial(views.consumed, state)
         return check_quotas_in_steps(quotas, state.roles.quotas, state.quotas.guarantee_sums, capacity, consumed, force)
@@ -250,7 +244,7 @@ class Allocator:
     def why_request(self, request: Request) -> dict[str, Any]:
         """Explain from a small sample of the agents, for callers that ask about many requests."""
         self._state.time.read()
-        return {"reasons": self._explainer.glance_at_request(request)}
+        return {"reasons": self._explainer.about_request_briefly(request)}
 
     def why_role(self, name: str) -> dict[str, Any]:
         self._state.time.read()
@@ -258,58 +252,13 @@ class Allocator:
 
     def check_invariants(self) -> None:
         audit.check_invariants(self._state, self._stages)
-        self._holds.check_invariants()
-
-    # Scheduling the work
-
-    def allocate(self) -> None:
-        """Do one slice of work, tell the listener, and arrange to be called again when there is more."""
-        commit, victims = self._stages.commit, self._lending.victims
-        self._is_scheduled = False
-        now = self._state.time.read()
-        if self._has_changed and commit.stale:
-            self._changes.offer_timeouts.look_again()
-        self._has_changed = False
-        self._schedule(self._loop.run_slice(), now)
-        while victims:
-            if (allocation := victims.pop(0)).open:
-                self._listener.preempt(allocation)
-        commit.send()
-
-    def close(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer_at = -inf
 
     def _read_requests(self, framework: Framework, messages: Sequence[pb.Request]) -> Steps[list[Request]]:
         client_of = partial(self._changes.frameworks.synced_client, framework)
         return read_requests(framework, messages, self._state.settings.regex_limits, client_of)
-
-    def _change(self) -> Changes:
-        """Begin a change: read the clock, and have `allocate` run at the end of this turn."""
-        self._state.time.read()
-        self._has_changed = True
-        if not self._is_scheduled:
-            self._is_scheduled = True
-            self._clock.call_soon(self.allocate)
-        return self._changes
 
     def _change_in_steps(self, steps: Job) -> Generator[None, None, None]:
         self._change()
         for _ in steps:
             yield None
             self._change()
-
-    def _schedule(self, when: float, now: float) -> None:
-        if when <= now:
-            self._is_scheduled = True
-            self._clock.call_soon(self.allocate)
-        elif when < self._timer_at:
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer, self._timer_at = self._clock.call_later(when - now + TIMER_SLACK, self._on_timer), when
-
-    def _on_timer(self) -> None:
-        self._timer, self._timer_at = None, inf
-        if not self._is_scheduled:
-            self.allocate()

@@ -1,19 +1,22 @@
-"""One slice of the allocator's work: fire the timers that are due, then run rounds and searches for about 10 ms."""
+"""The allocator works in slices: each fires the timers that are due, then runs rounds and searches for about 10 ms."""
 
 from functools import partial
+from math import inf
 
 from offerd.allocator.changes import Changes
-from offerd.allocator.holds.manager import Holds
-from offerd.allocator.lending.manager import Lending
-from offerd.allocator.requests.matcher import Matcher
+from offerd.allocator.holds import Holds
+from offerd.allocator.lending import Lending
+from offerd.allocator.requests import Matcher
 from offerd.allocator.round import Rounds
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.records import Role
+from offerd.model.services import Timer
 
-STEPS_PER_SLICE = 1500  # About 10 ms, with the sending of the offers.
-SLICE_SECONDS = 0.015  # Ends a slice whose steps are slow, as on agents with very many reservations.
+COST_PER_SLICE = 1500  # About 10 ms, with the sending of the offers.
+SLICE_SECONDS = 0.015  # Ends a slice whose rounds are slow, as on agents with very many reservations.
 TIMERS_PER_SLICE = 300  # Of each kind.
+TIMER_SLACK = 0.001  # An event loop may wake a little early.
 
 
 class AllocationLoop:
@@ -23,8 +26,41 @@ class AllocationLoop:
         self._state, self._stages, self._changes = state, stages, changes
         self._holds, self._lending, self._matcher = holds, lending, matcher
         self._rounds = Rounds(state, stages, holds, lending, matcher)
+        self._time, self._clock = state.time, state.time.clock
+        self._is_scheduled = self._has_changed = False
+        self._timer: Timer | None = None
+        self._timer_at = inf
 
-    def run_slice(self) -> float:
+    def begin_change(self) -> Changes:
+        """Read the clock, and have a slice run at the end of this turn of the event loop."""
+        self._time.read()
+        self._has_changed = True
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            self._clock.call_soon(self._allocate)
+        return self._changes
+
+    def _allocate(self) -> None:
+        """Run one slice, arrange for the next, and tell the listener."""
+        commit, now = self._stages.commit, self._time.read()
+        if self._has_changed and commit.stale:
+            self._changes.offer_timeouts.recheck_stale()
+        self._is_scheduled = self._has_changed = False
+        if (when := self._run_slice()) <= now:
+            self._is_scheduled = True
+            self._clock.call_soon(self._allocate)
+        elif when < self._timer_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._timer_at = self._clock.call_later(when - now + TIMER_SLACK, self._on_timer), when
+        commit.send()
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_at = None, inf
+        if not self._is_scheduled:
+            self._allocate()
+
+    def _run_slice(self) -> float:
         """Return the time at which there is more to do."""
         state, changes, now = self._state, self._changes, self._state.time.now
         if state.ledger.released:
@@ -35,7 +71,7 @@ class AllocationLoop:
             return now
 
         self._fire_timers()
-        monotonic = state.time.clock.monotonic
+        monotonic = self._clock.monotonic
         deadline = monotonic() + SLICE_SECONDS
         changes.offer_timeouts.run(TIMERS_PER_SLICE, lambda: monotonic() > deadline)
         self._start_rescans()
@@ -54,7 +90,7 @@ class AllocationLoop:
         self._holds.fire_timers()
         state.queue.fire_timers(TIMERS_PER_SLICE)
         if state.queue.dirty and self._stages.commit.stale:
-            changes.offer_timeouts.look_again()
+            changes.offer_timeouts.recheck_stale()
 
     def _start_rescans(self) -> None:
         """Start the searches and rescans that the changes since the last slice call for."""
@@ -67,14 +103,14 @@ class AllocationLoop:
         self._lending.rescan_if_more_to_lend()
 
     def _run_rounds(self, deadline: float) -> None:
-        queue, matcher, monotonic = self._state.queue, self._matcher, self._state.time.clock.monotonic
-        steps, run_round = STEPS_PER_SLICE, self._rounds.run
+        queue, matcher, monotonic = self._state.queue, self._matcher, self._clock.monotonic
+        budget, run_round = COST_PER_SLICE, self._rounds.run
         to_send_at_once = self._stages.commit.unsent if self._state.settings.prompt else ()
-        while steps > 0 and not to_send_at_once:
+        while budget > 0 and not to_send_at_once:
             if matcher.searching.mask and not queue.dirty:
-                steps -= matcher.search()
+                budget -= matcher.search()
             elif (agent := queue.next_agent()) is not None:
-                steps -= run_round(agent)
+                budget -= run_round(agent)
             else:
                 break
             if monotonic() > deadline:

@@ -1,39 +1,39 @@
-"""A round offers what is free on one agent. Clients have turns in order, until nothing or nobody is left.
+"""A round offers what is free on one agent. Clients are served in order, until nothing or nobody is left.
 
-`Rounds.run` finds the eligible clients. `_take_turns` asks the order stage who is next. `_ordinary_turn` cuts that
-client's offer and commits it, and `_request_turn` has the matcher do so for a request.
+`Rounds.run` finds the eligible clients. `_serve_clients` has the order stage *pick* the next one. `_serve_ordinary`
+cuts that client's offer and commits it, and `_serve_request` has the matcher do so for a request.
 """
 
 from dataclasses import dataclass
 from math import inf
 
-from offerd.allocator.holds.manager import Holds
-from offerd.allocator.lending.manager import Lending
-from offerd.allocator.requests.matcher import Matcher
+from offerd.allocator.holds import Holds
+from offerd.allocator.lending import Lending
+from offerd.allocator.requests import Matcher
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Agent, Client
 from offerd.model.resources.algebra import Resources
 
-# Work is counted in steps. A look at an agent that nobody wants costs 1.
-TURN_STEPS = 4
-ENTRIES_PER_STEP = 8
-MAX_ROUND_STEPS = 1000 * TURN_STEPS
-# Between these counts of clients with a minimum of their own, the minimums are checked only once a turn has failed.
+# The *cost* of work is in units of one look at an agent that nobody wants. The loop limits the cost of a slice.
+PICK_COST = 4
+ENTRIES_PER_COST = 8
+MAX_ROUND_COST = 1000 * PICK_COST
+# Between these counts of clients with a minimum of their own, the minimums are checked only once a pick has failed.
 FEW_MINIMUMS = 16  # Fewer are quicker to check beforehand than to put in order.
 MANY_MINIMUMS = 1000  # So are more, since each client that the agent does not suit would have to be rated again.
 
 
 @dataclass(slots=True)
 class Round:
-    """All that is remembered from one turn to the next. Each int is a mask of clients."""
+    """All that is remembered from one pick to the next. Each int is a mask of clients."""
 
     agent: Agent
     takers: int  # They may still take an ordinary offer.
     requesters: int  # They have a request that may still fit.
     minimum_checked: int = 0  # Their own minimums have been compared with what is free.
-    past_holder: bool = False  # The client that has a hold here has had its turn, so the hold binds the rest.
+    past_holder: bool = False  # The client that has a hold here has been picked, so the hold binds the rest.
 
     # These matter only for roles with an unmet guarantee.
     claimants: int = 0  # Everybody who has been in the running. A parent's guarantee is divided among them.
@@ -50,13 +50,13 @@ class Rounds:
         self._holds, self._lending, self._matcher = holds, lending, matcher
 
     def run(self, agent: Agent) -> int:
-        """Run a round on the agent, and return the steps that it took."""
+        """Run a round on the agent, and return its cost."""
         clients, queue = self._clients, self._queue
         if not agent.active:
             return 1
         if agent.held_for is not None:
             self._holds.update(agent)
-        if (agent.merge_until != inf and queue.put_off_for_answer(agent)) or not agent.free:
+        if (agent.merge_until != inf and queue.defer_until_answer(agent)) or not agent.free:
             return 1
         if agent.rationed_until > self._state.time.now and agent.held_for is None and clients.all_idle():
             queue.wake(agent, agent.rationed_until)
@@ -65,49 +65,49 @@ class Rounds:
 
         takers = self._eligible.takers(agent)
         requesters = self._state.requests.requesters(agent) if clients.requesting else 0
-        steps = self._take_turns(Round(agent, takers, requesters)) if takers or requesters else 1
+        cost = self._serve_clients(Round(agent, takers, requesters)) if takers or requesters else 1
 
         if agent.held_for is not None:
             self._holds.update(agent)
         if agent.free:
             queue.mark_unwanted(agent)
-        return steps
+        return cost
 
-    def _take_turns(self, round: Round) -> int:
+    def _serve_clients(self, round: Round) -> int:
         agent, clients = round.agent, self._clients
-        steps, unmatched, free = 1, agent.unmatched, agent.free
+        cost, unmatched, free = 1, agent.unmatched, agent.free
         with_minimum = clients.own_minimum and (round.takers & clients.own_minimum).bit_count()
         if with_minimum and not FEW_MINIMUMS < with_minimum < MANY_MINIMUMS:
-            self._drop_those_wanting_more(round)
+            self._drop_below_minimum(round)
         while True:
             idle = round.takers & clients.idle
             busy = round.takers ^ idle | round.requesters
-            idle_turn = idle and self._idle_turns.whose_turn(agent, idle)
-            if not (busy or idle_turn):
+            next_idle = idle and self._idle_turns.whose_turn(agent, idle)
+            if not (busy or next_idle):
                 if idle:
                     self._queue.wake(agent, agent.rationed_until)
-                return steps
-            steps += TURN_STEPS + agent.entries // ENTRIES_PER_STEP
-            round.claimants |= busy | idle_turn
+                return cost
+            cost += PICK_COST + agent.entries // ENTRIES_PER_COST
+            round.claimants |= busy | next_idle
 
-            client, by_guarantee = self._order.first(busy | idle_turn, round.no_guarantee, round.had_part)
-            was_passed_over = idle_turn and client.mask != idle_turn
-            if was_passed_over and self._idle_turns.passed_over(agent, idle_turn).role.is_in_tree:
+            client, by_guarantee = self._order.first(busy | next_idle, round.no_guarantee, round.had_part)
+            was_passed_over = next_idle and client.mask != next_idle
+            if was_passed_over and self._idle_turns.passed_over(agent, next_idle).role.is_in_tree:
                 # The idle client counted as demand, which lowered its parent's share, so ask again without it.
                 client, by_guarantee = self._order.first(busy, round.no_guarantee, round.had_part)
             if client.mask & round.requesters:
-                self._request_turn(round, client, by_guarantee)
+                self._serve_request(round, client, by_guarantee)
             else:
-                self._ordinary_turn(round, client, by_guarantee, client.mask == idle_turn)
+                self._serve_ordinary(round, client, by_guarantee, client.mask == next_idle)
 
             if not agent.free:
-                return steps
+                return cost
             # With thousands of clients or reservations, a round that has made progress leaves the rest to a later one.
-            if steps > MAX_ROUND_STEPS and (agent.unmatched != unmatched or agent.free is not free):
+            if cost > MAX_ROUND_COST and (agent.unmatched != unmatched or agent.free is not free):
                 self._queue.mark_dirty(agent)
-                return steps
+                return cost
 
-    def _ordinary_turn(self, round: Round, client: Client, by_guarantee: bool, is_idle: bool) -> None:
+    def _serve_ordinary(self, round: Round, client: Client, by_guarantee: bool, is_idle: bool) -> None:
         agent, bit = round.agent, client.mask
         if client.agent_filter is not None and not self._eligible.admits(client, agent):
             round.takers ^= bit
@@ -116,21 +116,21 @@ class Rounds:
         if agent.held_for is not None and (round.past_holder or is_idle):
             pool = self._holds.not_held(agent)
         resources = self._cut.within_quota(client, agent, pool)
-        if by_guarantee and self._guarantee_turn(round, client, resources, is_idle):
+        if by_guarantee and self._serve_guarantee(round, client, resources, is_idle):
             return
         if bit & self._clients.borrowers and resources is not agent.free:
             resources += self._lending.loan_for(client, agent, resources)
         if not self._eligible.accepts(client, agent, resources):
             round.takers ^= bit
-            self._drop_those_wanting_more(round)
+            self._drop_below_minimum(round)
         elif self._offer(round, client, resources, is_idle):
             round.takers = without(round.takers, bit)
 
-    def _guarantee_turn(self, round: Round, client: Client, resources: Resources, is_idle: bool) -> bool:
+    def _serve_guarantee(self, round: Round, client: Client, resources: Resources, is_idle: bool) -> bool:
         """Offer the client its part of a guarantee that it shares. Return False if it is to get all the resources."""
         agent, bit, vectors = round.agent, client.mask, self._state.vectors
         if not vectors.measure(resources)[1] & vectors.lanes_of(self._state.quotas.entitlement(client.role)):
-            round.no_guarantee |= bit  # It is put in order again, in the second class.
+            round.no_guarantee |= bit  # The client is put in order again, in the second class.
             return True
         if bit & round.had_part or not client.role.is_in_tree:
             return False
@@ -147,7 +147,7 @@ class Rounds:
         round.had_part |= bit
         return True
 
-    def _request_turn(self, round: Round, client: Client, by_guarantee: bool) -> None:
+    def _serve_request(self, round: Round, client: Client, by_guarantee: bool) -> None:
         agent, requests, held_before = round.agent, self._state.requests, round.agent.held_for
         part_left = None
         if by_guarantee and client.role.is_in_tree and not client.mask & round.had_part:
@@ -155,7 +155,7 @@ class Rounds:
         has_rivals = round.requesters != client.mask or part_left is not None
         if part_left == 0:
             round.had_part |= client.mask
-        elif self._matcher.take_turn(client, agent, round.past_holder, has_rivals):
+        elif self._matcher.serve(client, agent, round.past_holder, has_rivals):
             round.past_holder |= agent.held_for is not None and agent.held_for is not held_before
             round.requesters &= requests.requesters(agent)
         else:
@@ -178,8 +178,8 @@ class Rounds:
             round.requesters &= round.requesters and self._state.requests.requesters(agent)
         return True
 
-    def _drop_those_wanting_more(self, round: Round) -> None:
+    def _drop_below_minimum(self, round: Round) -> None:
         """Drop all clients whose minimum is not free at once, since each drop makes the sorter rate clients again."""
         if unchecked := without(round.takers & self._clients.own_minimum, round.minimum_checked):
             round.minimum_checked |= unchecked
-            round.takers ^= self._eligible.wanting_more(round.agent, round.agent.free, unchecked)
+            round.takers ^= self._eligible.below_own_minimum(round.agent, round.agent.free, unchecked)

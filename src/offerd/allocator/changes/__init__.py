@@ -1,7 +1,7 @@
 """What the master's calls change, between rounds.
 
-`agents.py`, `frameworks.py` and `roles.py` add, update and remove their subjects. `answers.py` carries out an ACCEPT
-or a DECLINE, `activity.py` infers from those who wants offers, and `offer_timeouts.py` deals with no answer.
+`agents.py`, `frameworks.py` and `roles.py` add, update and remove their subjects. `acceptance.py` carries out an
+ACCEPT, `activity.py` infers from answers who wants offers, and `offer_timeouts.py` rescinds unanswered offers.
 """
 
 from offerd.allocator.changes.activity import Activity
@@ -9,9 +9,9 @@ from offerd.allocator.changes.agents import AgentChanges
 from offerd.allocator.changes.frameworks import FrameworkChanges
 from offerd.allocator.changes.offer_timeouts import OfferTimeouts
 from offerd.allocator.changes.roles import RoleChanges
-from offerd.allocator.holds.manager import Holds
-from offerd.allocator.lending.manager import Lending
-from offerd.allocator.requests.matcher import Matcher
+from offerd.allocator.holds import Holds
+from offerd.allocator.lending import Lending
+from offerd.allocator.requests import Matcher
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 

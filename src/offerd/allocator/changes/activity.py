@@ -1,7 +1,7 @@
 """What a framework's answers and calls say about its demand. This writes `idle`, `goes_last` and `wanting`."""
 
 from offerd.allocator.constants import DECLINES_UNTIL_IDLE
-from offerd.allocator.holds.manager import Holds
+from offerd.allocator.holds import Holds
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import switched, without
 from offerd.allocator.state.records import Client, Framework, Request

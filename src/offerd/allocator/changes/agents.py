@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from offerd.allocator.changes.frameworks import FrameworkChanges
 from offerd.allocator.changes.roles import RoleChanges
-from offerd.allocator.holds.manager import Holds
-from offerd.allocator.requests.matcher import Matcher
+from offerd.allocator.holds import Holds
+from offerd.allocator.requests import Matcher
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.ledger import BYTES_PER_ENTRY, count_entries, reserved_entries
@@ -136,8 +136,9 @@ class AgentChanges:
 
     def _set_total(self, agent: Agent, total: Resources) -> None:
         settings = self._state.settings
-        for role in self._ledger.set_total(agent, total):
+        for role in self._ledger.count_conversion(agent, agent.total, total):
             self._role_changes.prune(role)
+        self._ledger.end_conversions(agent, total)
         self._state.quotas.apply_new_lanes()
         region = agent.facts.values.get(REGION)
         agent.gpu = settings.filter_gpu_resources and "gpus" in total.quantities

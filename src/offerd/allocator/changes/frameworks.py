@@ -4,14 +4,14 @@ To *sync* a role is to bring the framework's client for that role in line with t
 roles is synced over several slices, and a client is offered nothing until it has been.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from itertools import chain, islice
 
 from offerd.allocator.changes.activity import Activity
 from offerd.allocator.changes.roles import RoleChanges
 from offerd.allocator.constants import MAX_SIBLINGS
-from offerd.allocator.lending.manager import Lending
-from offerd.allocator.requests.matcher import Matcher
+from offerd.allocator.lending import Lending
+from offerd.allocator.requests import Matcher
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
@@ -19,6 +19,7 @@ from offerd.allocator.state.records import Allocation, Client, Framework
 from offerd.allocator.state.structures.vectors import Vector
 from offerd.allocator.state.subscription import NO_SUBSCRIPTION, Subscription, check_roles
 from offerd.model.errors import InvalidError
+from offerd.wire.steps import Steps, finish
 
 FILTERS_PER_STEP = 8
 ROLES_AT_ONCE = 256  # Synced in one slice. Clearing `FILTERS_PER_STEP` filters counts as one role.
@@ -31,7 +32,7 @@ class FrameworkChanges:
     ) -> None:
         self._state, self._stages, self._clients = state, stages, state.clients
         self._lending, self._matcher, self._activity, self._role_changes = lending, matcher, activity, roles
-        self.unsynced: dict[Framework, None] = {}  # Those with `unsynced_roles`, in the order of their turns.
+        self.unsynced: dict[Framework, None] = {}  # Frameworks with `unsynced_roles`, in the order of their turns.
         self._subscribed_roles = 0  # Over all frameworks.
 
     def require_room(self, framework: Framework | None, subscription: Subscription) -> None:
@@ -70,26 +71,22 @@ class FrameworkChanges:
         mask = self._sync_soon(framework, framework.subscription.roles)
         self._activity.activated(framework)
         self._activity.rescan_for(framework.mask)
-        self._make_way_for(mask)
+        self._rescind_for_newcomers(mask)
 
-    def deactivate(self, framework: Framework) -> None:
-        for _ in self.deactivate_in_steps(framework):
-            pass
-
-    def deactivate_in_steps(self, framework: Framework) -> Iterator[None]:
+    def deactivate_in_steps(self, framework: Framework) -> Steps[None]:
         framework.active = False
         self._matcher.replace(framework, [])
         self._clients.offerable = without(self._clients.offerable, framework.mask)
         for offer in list(framework.offers):
             self._stages.commit.rescind([offer])
-            yield
+            yield None
         for client in list(framework.clients.values()):
             while client.filters and not framework.active:
                 self._state.filters.clear_client(client, FILTERS_PER_STEP)
-                yield
+                yield None
 
     def remove(self, framework: Framework) -> None:
-        self.deactivate(framework)
+        finish(self.deactivate_in_steps(framework))
         for client in list(framework.clients.values()):
             for allocation in list(client.allocations):
                 self.release(allocation)
@@ -159,7 +156,7 @@ class FrameworkChanges:
             self._stages.sorter.expect(mask)
             self._activity.revived(framework, mask)
             self._activity.rescan_for(mask)
-            self._make_way_for(mask)
+            self._rescind_for_newcomers(mask)
 
     def _sync_soon(self, framework: Framework, roles: Collection[str], to_unfilter: Collection[str] = ()) -> int:
         """Sync these roles and return the mask of their clients. If that is much work, leave it and return 0."""
@@ -218,12 +215,12 @@ class FrameworkChanges:
 
     # A new subscriber's part of a parent's guarantee
 
-    def _make_way_for(self, mask: int) -> None:
+    def _rescind_for_newcomers(self, mask: int) -> None:
         for client in list(self._clients.members(mask & self._clients.offerable))[::-1]:
             if client.role.is_in_tree and client.role.top.guarantee:
-                self._make_way(client)
+                self._rescind_for(client)
 
-    def _make_way(self, newcomer: Client) -> None:
+    def _rescind_for(self, newcomer: Client) -> None:
         """Rescind siblings' offers that were cut before the newcomer came, and that contain its part."""
         vectors, quotas, delegation = self._state.vectors, self._state.quotas, self._stages.delegation
         role = newcomer.role

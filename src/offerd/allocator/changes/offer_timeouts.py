@@ -9,7 +9,7 @@ from math import inf
 
 from offerd.allocator.changes.activity import Activity
 from offerd.allocator.constants import ANSWERS_PER_TIMEOUT, MAX_RIVALS, OFFERS_UNTIL_NO_CONTEST
-from offerd.allocator.holds.manager import Holds
+from offerd.allocator.holds import Holds
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
@@ -25,13 +25,13 @@ class OfferTimeouts:
         self._settings, self._time, self._commit = state.settings, state.time, stages.commit
         self._timeout = state.settings.offer_timeout or inf
         self._to_examine: list[Offer] = []
-        self._looked_at = -inf
-        self._next_look = inf
+        self._checked_at = -inf
+        self._next_check = inf
 
-    def look_again(self) -> None:
+    def recheck_stale(self) -> None:
         """Examine all stale offers soon, since something has changed and a rival may have appeared."""
         pause = max(self._settings.allocation_interval, len(self._commit.stale) * SECONDS_PER_STALE_OFFER)
-        self._next_look = min(self._next_look, self._looked_at + pause)
+        self._next_check = min(self._next_check, self._checked_at + pause)
 
     def answered(self, offer: Offer) -> None:
         """A late answer shows that the framework is working through a queue, and so gains time for its later offers."""
@@ -53,15 +53,15 @@ class OfferTimeouts:
             commit.mark_stale(offer)
             self._to_examine.append(offer)
             most -= 1
-        if self._next_look <= now and not self._to_examine:
-            self._to_examine, self._looked_at, self._next_look = list(stale), now, inf
+        if self._next_check <= now and not self._to_examine:
+            self._to_examine, self._checked_at, self._next_check = list(stale), now, inf
         if self._to_examine:
             self._examine(most, is_late)
 
     def next_time(self) -> float:
         if self._to_examine:
             return self._time.now
-        when, fresh, stale = self._next_look, self._commit.fresh, self._commit.stale
+        when, fresh, stale = self._next_check, self._commit.fresh, self._commit.stale
         if fresh:
             when = min(when, next(iter(fresh)).made + min(self._timeout, self._settings.contested_offer_timeout))
         return min(when, next(iter(stale)).made + self._timeout) if stale else when
@@ -72,11 +72,11 @@ class OfferTimeouts:
         for _ in range(min(most, len(self._to_examine))):
             framework = (offer := self._to_examine.pop()).client.framework
             if self._time.now < framework.excused_until and offer.serial > framework.last_answered:
-                self.look_again()
+                self.recheck_stale()
             elif offer.open and self._is_contested(offer, has_enough):
                 self._activity.lost_contested_offer(framework)
                 self._commit.rescind([offer])
-                self.look_again()
+                self.recheck_stale()
             if is_late():
                 break
 
@@ -88,7 +88,7 @@ class OfferTimeouts:
         if rivals & self._holds.candidates:
             self._holds.before_offer(agent, client, None)
         if (with_minimum := without(rivals & clients.own_minimum, clients.requesting)).bit_count() > FEW_RIVALS:
-            rivals ^= eligible.wanting_more(agent, agent.free + offer.taken, with_minimum)
+            rivals ^= eligible.below_own_minimum(agent, agent.free + offer.taken, with_minimum)
         for _ in range(min(rivals.bit_count(), MAX_RIVALS)):
             if (rival := self._stages.order.first(rivals | client.mask)[0]) is client:
                 break
@@ -101,7 +101,7 @@ class OfferTimeouts:
         """Whether the rival would gain something that it can use if the offer were rescinded."""
         state, stages, agent = self._state, self._stages, offer.agent
         if agent.held_for is not None and agent.held_for.client is rival:
-            return agent in state.holds.short_agents(agent.held_for)
+            return agent in state.holds[rival].short
         free = self._holds.not_held(agent)
         pool, returned = free + offer.taken, {offer.client.role: -offer.plain}
         if takes_offers and stages.eligible.admits(rival, agent):

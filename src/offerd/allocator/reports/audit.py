@@ -1,7 +1,7 @@
 """A recount of everything that the allocator keeps as a running sum. It is slow, and meant for tests."""
 
 from collections.abc import Iterable
-from functools import reduce
+from functools import partial, reduce
 from math import inf
 from operator import or_
 
@@ -29,91 +29,78 @@ def check_invariants(state: State, stages: Stages) -> None:
     for role in state.roles.root.subtree():
         _check_role(state, role, [grant for grant in (*grants, *accepted) if role in grant.client.role.path])
     totals = Resources.sum(agent.total for agent in agents)
-    non_revocable = [(kind, amount) for kind, amount in totals.scalars.items() if not kind.revocable]
     require(state.totals.total == _pack(state, totals), "the cluster's total is wrong")
-    require(state.totals.capacity == _pack(state, Resources.of(non_revocable)), "the cluster's capacity is wrong")
+    require(state.totals.capacity == _pack(state, totals.filter(lambda it: not it.revocable)), "the capacity is wrong")
     require(state.ledger.loans.keys() == {grant for grant in grants if grant.lent}, "the loans are wrong")
     offers = {offer for agent in agents for offer in agent.offers}
     require(offers == {*stages.commit.fresh, *stages.commit.stale}, "the list of offers is wrong")
-    require(
-        state.clients.requesting == _union(client.mask for client in state.requests.open.by_client),
-        "the mask of requesters is wrong",
-    )
+    require(state.clients.requesting == _mask_of(state.requests.open.by_client), "the mask of requesters is wrong")
     for role_set in state.quotas.role_sets:
-        require(role_set.mask == _union(role.mask for role in role_set.roles), "a mask of roles is wrong")
+        require(role_set.mask == _mask_of(role_set.roles), "a mask of roles is wrong")
+    for client, hold in state.holds.items():
+        require(hold.request in state.requests.open and hold.request.client is client, "a hold has no open request")
+        require(sum(hold.slots.values()) == hold.request.at_once, "a hold is not for a whole answer")
+        require(all(it.held_for is hold.request and it.active for it in hold.slots), "a hold has a foreign agent")
+        require(hold.total == sum(hold.held.values()), "a hold's total is wrong")
 
 
 def _check_agent(state: State, agent: Agent, accepted: list[Resources]) -> None:
-    pieces = [*accepted, agent.free, agent.shared, *(grant.taken for grant in (*agent.allocations, *agent.offers))]
+    check, grants = partial(require, agent=agent.id), (*agent.allocations, *agent.offers)
     if not agent.overdrawn:
         rest = agent.total
-        for piece in pieces:
-            require(piece in rest, "something is allocated twice", agent=agent.id, piece=piece)
+        for piece in (*accepted, agent.free, agent.shared, *(grant.taken for grant in grants)):
+            check(piece in rest, "something is allocated twice", piece=piece)
             rest -= piece
-        require(not rest, "something is lost", agent=agent.id, lost=rest)
-    require((agent.free_size, agent.free_plain) == state.vectors.measure(agent.free), "free is wrong", agent=agent.id)
-    require(agent.lent == sum(it.lent for it in (*agent.allocations, *agent.offers)), "lent is wrong", agent=agent.id)
-    require(agent.size == state.vectors.measure(agent.total)[0], "the size is wrong", agent=agent.id)
-    require(agent.entries == count_entries(agent.total), "the count of entries is wrong", agent=agent.id)
-    require(agent.reserved_entries == reserved_entries(agent.total), "a role's entries are wrong", agent=agent.id)
+        check(not rest, "something is lost", lost=rest)
+    check((agent.free_size, agent.free_plain) == state.vectors.measure(agent.free), "free is wrong")
+    check(agent.lent == sum(grant.lent for grant in grants), "lent is wrong")
+    check(agent.size == state.vectors.measure(agent.total)[0], "the size is wrong")
+    check(agent.entries == count_entries(agent.total), "the count of entries is wrong")
+    check(agent.reserved_entries == reserved_entries(agent.total), "a role's entries are wrong")
     volumes = agent.total.filter(lambda kind: kind.volume_id is not None)
-    require(agent.volumes.kinds.keys() == volumes.scalars.keys(), "the index of volumes is wrong", agent=agent.id)
-    require(agent.shared == volumes.filter(lambda kind: kind.shared), "shared volumes are wrong", agent=agent.id)
+    check(agent.volumes.kinds.keys() == volumes.scalars.keys(), "the index of volumes is wrong")
+    check(agent.shared == volumes.filter(lambda kind: kind.shared), "shared volumes are wrong")
     queue = state.queue
     remembered = agent in queue.dirty or agent in queue.unwanted or agent in queue.below_minimum or agent.wakes_at < inf
-    require(remembered or not (agent.active and agent.free), "free resources are forgotten", agent=agent.id)
-    require(agent.active or not agent.offers, "an inactive agent is on offer", agent=agent.id)
+    check(remembered or not (agent.active and agent.free), "free resources are forgotten")
+    check(agent.active or not agent.offers, "an inactive agent is on offer")
     for declined in agent.filters:
-        require(all(declined in it.filters for it in state.clients.members(declined.mask)), "a filter is stale")
+        check(all(declined in it.filters for it in state.clients.members(declined.mask)), "a filter is stale")
+    if (request := agent.held_for) is not None:
+        check((hold := state.holds.get(request.client)) and hold.request is request, "an agent's hold is gone")
 
 
 def _check_client(state: State, client: Client, grants: list[Grant], accepted: list[Grant]) -> None:
-    name = f"{client.framework.name} in {client.role.name}"
-    require({*client.allocations, *client.offers} == set(grants), "a client's records are wrong", client=name)
+    check = partial(require, client=f"{client.framework.name} in {client.role.name}")
+    check({*client.allocations, *client.offers} == set(grants), "a client's records are wrong")
     granted = [*grants, *(it for it in accepted if it.client is client)]
-    require(
-        client.granted == sum(state.vectors.measure(it.resources)[0] for it in granted), "granted is wrong", client=name
-    )
-    require(client.used == sum(allocation.size for allocation in client.allocations), "used is wrong", client=name)
-    used = Resources.sum(allocation.resources for allocation in client.allocations)
-    require(client.tally.resources == used, "the tally is wrong", client=name)
-    require(all(declined.mask & client.mask for declined in client.filters), "a filter is lost", client=name)
+    check(client.granted == sum(state.vectors.measure(it.resources)[0] for it in granted), "granted is wrong")
+    check(client.used == sum(allocation.size for allocation in client.allocations), "used is wrong")
+    check(client.tally.resources == Resources.sum(it.resources for it in client.allocations), "the tally is wrong")
+    check(all(declined.mask & client.mask for declined in client.filters), "a filter is lost")
 
 
 def _check_role(state: State, role: Role, grants: list[Grant]) -> None:
-    vectors, name = state.vectors, role.name
-    reserved = sum(
-        _pack(
-            state,
-            agent.total.filter(lambda it: it.reserved and not it.revocable and (not name or is_within(it.role, name))),
-        )
-        for agent in state.agents.by_id.values()
-    )
-    require(role.reserved == reserved, "reservations are wrong", role=name)
-    require(role.consumed == reserved + sum(grant.plain for grant in grants), "consumed is wrong", role=name)
-    require(role.granted == sum(grant.size for grant in grants), "granted is wrong", role=name)
-    require(role.borrowed == sum(grant.lent for grant in grants), "borrowed is wrong", role=name)
-    require(
-        role.mask == _union(it.mask for it in (*role.own.clients, *role.children.values())), "mask is wrong", role=name
-    )
-    require(
-        role.unmet_below == sum(child.unmet for child in role.children.values()),
-        "an unmet guarantee is wrong",
-        role=name,
-    )
+    check, name, reserved = partial(require, role=role.name), role.name, 0
+    for agent in state.agents.by_id.values():
+        reservations = agent.total.filter(lambda kind: kind.reserved and not kind.revocable)
+        reserved += _pack(state, reservations.filter(lambda kind: not name or is_within(kind.role, name)))
+    check(role.reserved == reserved, "reservations are wrong")
+    check(role.consumed == reserved + sum(grant.plain for grant in grants), "consumed is wrong")
+    check(role.granted == sum(grant.size for grant in grants), "granted is wrong")
+    check(role.borrowed == sum(grant.lent for grant in grants), "borrowed is wrong")
+    check(role.mask == _mask_of([*role.own.clients, *role.children.values()]), "mask is wrong")
+    check(role.unmet_below == sum(child.unmet for child in role.children.values()), "an unmet guarantee is wrong")
     if role.parent is not None:
-        require(
-            role.unmet_own == vectors.beyond(role.guarantee, role.consumed + role.unmet_below),
-            "unmet_own is wrong",
-            role=name,
-        )
-        require(role.unmet == role.unmet_own + role.unmet_below, "an unmet guarantee is wrong", role=name)
-        require(state.roles.in_use(role) or role in state.roles.lingering, "an unused role is kept", role=name)
+        unmet_own = state.vectors.beyond(role.guarantee, role.consumed + role.unmet_below)
+        check(role.unmet_own == unmet_own, "unmet_own is wrong")
+        check(role.unmet == role.unmet_own + role.unmet_below, "an unmet guarantee is wrong")
+        check(state.roles.in_use(role) or role in state.roles.lingering, "an unused role is kept")
 
 
 def _pack(state: State, resources: Resources) -> int:
     return sum(amount << state.vectors[kind.name] for kind, amount in resources.scalars.items())
 
 
-def _union(masks: Iterable[int]) -> int:
-    return reduce(or_, masks, 0)
+def _mask_of(nodes: Iterable[Client | Role]) -> int:
+    return reduce(or_, (node.mask for node in nodes), 0)

@@ -6,7 +6,7 @@ from itertools import islice
 from math import ceil
 from typing import Any, TypeAlias
 
-from offerd.allocator.changes.quota_validation import format_quantities
+from offerd.allocator.changes.roles import format_quantities
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
@@ -107,11 +107,11 @@ class Reasons:
     def progress(self, request: Request) -> Iterator[Reason]:
         state, now = self._state, self._state.time.now
         slots = f"{counted(request.missing, 'slot')} of {request.slot.resources}{_spread(request)}"
-        wishes = {"together": request.is_gang, "constraints": [it.text for it in request.constraints]}
+        details = {"together": request.is_gang, "constraints": [it.text for it in request.constraints]}
         slot = quantities_json(request.slot.quantities)
-        yield reason("waiting", f"The request waits for {slots}.", slots=request.missing, slot=slot, **wishes)
-        if (progress := state.holds.progress(request)) is not None:
-            held, agents, short = state.vectors.unpack(progress[0]), *progress[1:]
+        yield reason("waiting", f"The request waits for {slots}.", slots=request.missing, slot=slot, **details)
+        if (hold := state.holds.get(request.client)) and hold.request is request:
+            held, agents, short = state.vectors.unpack(hold.total), len(hold.slots), len(hold.short)
             message = f"{format_quantities(held)} is set aside for it on {counted(agents, 'agent')}"
             message += f", of which {short} must free more."
             yield reason("gathering", message, agents=agents, short=short, resources=quantities_json(held))
@@ -128,13 +128,13 @@ class Reasons:
         wanted = request.need * request.at_once if request else vectors.ones(state.totals.capacity)
         if certain and not request:
             wanted += sum(vectors.pack_known(minimum) for minimum in self._client.minimum)
-        kept_for_it = 0
+        entitled = 0
         for it in reversed(role.quota_path):
-            kept_for_it += it.unmet_own
-            short = vectors.beyond(wanted, quotas.below_limit(it, it.unmet) + kept_for_it)
+            entitled += it.unmet_own
+            short = vectors.beyond(wanted, quotas.below_limit(it, it.unmet) + entitled)
             for name in vectors.unpack(short):
                 limit, consumed = (vectors.unpack(packed).get(name, 0) for packed in (it.limit, it.consumed))
-                kept = vectors.unpack(it.unmet - kept_for_it).get(name, 0)
+                kept = vectors.unpack(it.unmet - entitled).get(name, 0)
                 message = (
                     f"Role '{it.name}' is limited to {name}:{format_scalar(limit)} and has {format_scalar(consumed)}"
                 )
@@ -143,8 +143,8 @@ class Reasons:
                     message += f" The request needs {format_scalar(vectors.unpack(wanted)[name])} more."
                 numbers = {"limit": to_float(limit), "consumed": to_float(consumed), "kept": to_float(kept)}
                 yield reason("limit", message, at_role=it.name, resource=name, **numbers)
-        short = vectors.lanes_of(vectors.beyond(wanted, quotas.surplus() + kept_for_it))
-        if held := vectors.least(root.unmet_below - kept_for_it, quotas.unconsumed()) & short:
+        short = vectors.lanes_of(vectors.beyond(wanted, quotas.surplus() + entitled))
+        if held := vectors.least(root.unmet_below - entitled, quotas.unconsumed()) & short:
             yield self._held_back(held)
 
     def _held_back(self, held: Vector) -> Reason:
@@ -172,8 +172,8 @@ class Reasons:
     def _set_aside(self, agents: list[Agent], text: str) -> Reason:
         requests = list({agent.held_for: None for agent in agents if agent.held_for})[:MAX_NAMED]
         named = ", ".join(f"request '{it.name or ''}' of framework '{it.client.framework.name}'" for it in requests)
-        gangs = [naming(request.client.framework) | {"request": request.name or ""} for request in requests]
-        return reason("set_aside", f"What is free on {text} is set aside for {named}.", requests=gangs)
+        holders = [name_and_id(request.client.framework) | {"request": request.name or ""} for request in requests]
+        return reason("set_aside", f"What is free on {text} is set aside for {named}.", requests=holders)
 
     def _in_offers(self, agents: list[Agent], text: str) -> Reason:
         times: dict[Framework, list[float]] = {}
@@ -186,7 +186,7 @@ class Reasons:
             since, held = min(times[framework]), self._state.vectors.unpack(amounts[framework])
             seconds = self._state.time.now - since
             numbers = {"offers": len(times[framework]), "resources": quantities_json(held), "since": self._epoch(since)}
-            holders.append(naming(framework) | numbers)
+            holders.append(name_and_id(framework) | numbers)
             sentences.append(
                 f"framework '{framework.name}' has held {format_quantities(held)} for up to {seconds:.0f} s"
             )
@@ -205,7 +205,7 @@ class Reasons:
             sibling = first.role is client.role
             among = without(among, first.mask if sibling else first.role.own.mask)
             share = shares.exact(first if sibling else first.role)
-            ahead.append({"role": first.role.name, "share": share} | (naming(first.framework) if sibling else {}))
+            ahead.append({"role": first.role.name, "share": share} | (name_and_id(first.framework) if sibling else {}))
         if ahead:
             named = ", ".join(
                 f"framework '{it['framework_name']}'" if "framework_name" in it else f"role '{it['role']}'"
@@ -228,7 +228,7 @@ class Reasons:
         return self._state.time.clock.time() + monotonic - self._state.time.now
 
 
-def naming(framework: Framework) -> Reason:
+def name_and_id(framework: Framework) -> Reason:
     return {"framework_id": ids.text(framework.id), "framework_name": framework.name}
 
 
@@ -237,14 +237,14 @@ def _no_agents() -> Reason:
 
 
 def _conditions(request: Request) -> str:
-    wishes = [] if request.agent_id is None else [f"the ID {ids.text(request.agent_id)}"]
-    wishes += [constraint.text for constraint in request.constraints]
+    conditions = [] if request.agent_id is None else [f"the ID {ids.text(request.agent_id)}"]
+    conditions += [constraint.text for constraint in request.constraints]
     if request.distinct is not None:
-        wishes.append(f"a {selector_name(request.distinct)} that no other slot has")
+        conditions.append(f"a {selector_name(request.distinct)} that no other slot has")
     if request.same is not None:
         name = selector_name(request.same)
-        wishes.append(f"a {name}" if request.same_value is None else f"{name}={request.same_value}")
-    return " and ".join(wishes)
+        conditions.append(f"a {name}" if request.same_value is None else f"{name}={request.same_value}")
+    return " and ".join(conditions)
 
 
 def _spread(request: Request) -> str:

@@ -27,7 +27,7 @@ class RoleView:
     quota: Quota
     consumed: Quantities  # Reservations, and unreserved resources in use.
     reserved: Quantities
-    held: Granted
+    held: Granted  # What is in tasks and offers.
     clients: list[Client]
     frameworks: list[Framework]
     filters: int

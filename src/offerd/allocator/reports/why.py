@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from offerd.allocator.constants import DECLINES_UNTIL_IDLE
-from offerd.allocator.holds.manager import Holds
-from offerd.allocator.reports.reasons import Reason, Reasons, counted, naming, reason
+from offerd.allocator.holds import Holds
+from offerd.allocator.reports.reasons import Reason, Reasons, counted, name_and_id, reason
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.filters import filtered
@@ -20,7 +20,7 @@ from offerd.model.resources.algebra import Resources
 from offerd.model.slots.placement import find_obstacle
 
 MAX_JUDGED = 3000  # Verdicts on agents in one answer. Past that, counts are estimated from an even sample.
-MAX_GLANCED = 200
+MAX_JUDGED_BRIEFLY = 200  # The same, for callers that ask about many requests.
 MAX_SUBJECTS = 20  # Clients in one answer, and requests of each.
 
 
@@ -37,8 +37,8 @@ class Explainer:
             return [reason("no_roles", "The framework has not subscribed to any role.")]
         return self._about_clients([framework.clients[it] for it in roles if it in framework.clients])
 
-    def glance_at_request(self, request: Request) -> list[Reason]:
-        return _labelled(request.client, self._about_request(request, MAX_GLANCED))
+    def about_request_briefly(self, request: Request) -> list[Reason]:
+        return _labelled(request.client, self._about_request(request, MAX_JUDGED_BRIEFLY))
 
     def about_role(self, name: str) -> list[Reason]:
         role = self._state.roles.by_name.get(name)
@@ -154,7 +154,7 @@ class Explainer:
     def _verdict(
         self, client: Client, request: Request | None, agent: Agent, enough: Callable[[Resources], bool]
     ) -> tuple[str, Resources]:
-        """Widen the pool from the client's cut to the agent's total, and name what stood in the way. Add the cut."""
+        """Return what stands in the way, found by widening the client's cut to the agent's total, and the cut."""
 
         def has_enough(pool: Resources) -> bool:
             return enough(self._stages.cut.usable(client, agent, pool))
@@ -173,5 +173,5 @@ class Explainer:
 
 
 def _labelled(client: Client, reasons: Iterator[Reason]) -> list[Reason]:
-    label = {"role": client.role.name} | naming(client.framework)
+    label = {"role": client.role.name} | name_and_id(client.framework)
     return [it | label for it in reasons]

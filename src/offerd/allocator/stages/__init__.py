@@ -1,7 +1,6 @@
 """The four stages through which `round.py` takes each offer.
 
-1. `eligible.py`: which clients may be offered this agent. For requests, see `feasibility.py`; for idle frameworks,
-   `idle_turns.py`.
+1. `eligible.py`: which clients may be offered this agent. For requests, see `feasibility.py`.
 2. `order.py`: which of them goes first. Fair shares are compared in `drf.py`.
 3. `cut.py`: what that client gets of the free resources. A parent's guarantee is divided in `delegation.py`.
 4. `commit.py`: recording the offer and sending it. Only this stage changes a total.
@@ -13,9 +12,8 @@ from offerd.allocator.stages.commit import CommitStage, Listener
 from offerd.allocator.stages.cut import CutStage
 from offerd.allocator.stages.delegation import Delegation
 from offerd.allocator.stages.drf import DRFSorter
-from offerd.allocator.stages.eligible import EligibleStage
+from offerd.allocator.stages.eligible import EligibleStage, IdleTurns
 from offerd.allocator.stages.feasibility import Feasibility
-from offerd.allocator.stages.idle_turns import IdleTurns
 from offerd.allocator.stages.order import OrderStage
 from offerd.allocator.state import State
 

@@ -28,9 +28,10 @@ class CommitStage:
         self._time, self._ledger, self._queue = state.time, state.ledger, state.queue
         self._sorter, self._listener = sorter, listener
         self.fresh: OrderedDict[Offer, None] = OrderedDict()  # Outstanding offers, oldest first.
-        self.stale: OrderedDict[Offer, None] = OrderedDict()  # Those unanswered for long enough to be contested.
+        self.stale: OrderedDict[Offer, None] = OrderedDict()  # Offers unanswered for long enough to be contested.
         self.unsent: list[Offer] = []
-        self.reopened: list[Request] = []  # Their answer was rescinded, so they must search again.
+        self._victims: list[Allocation] = []  # Preempted, but the listener has not been told yet.
+        self.reopened: list[Request] = []  # Requests that must search again, since their answer was rescinded.
 
     def offer(self, client: Client, agent: Agent, resources: Resources) -> Offer:
         offer = self._ledger.open_offer(client, agent, resources)
@@ -52,7 +53,14 @@ class CommitStage:
             resources, slots = merge_offered(earlier.resources, resources), earlier.slots + slots
         request.fill(self.offer(request.client, agent, resources), slots)
 
+    def preempt(self, allocation: Allocation) -> None:
+        self._ledger.mark_preempted(allocation)
+        self._victims.append(allocation)
+
     def send(self) -> None:
+        while self._victims:
+            if (allocation := self._victims.pop(0)).open:
+                self._listener.preempt(allocation)
         by_framework: dict[Framework, list[Offer]] = {}
         for offer in self.unsent:
             by_framework.setdefault(offer.client.framework, []).append(offer)

@@ -77,13 +77,13 @@ class CutStage:
     def _room(self, client: Client, wanted: Vector, extra: Extra) -> tuple[Vector, Extra]:
         """Return the room that quota leaves the client, and the extra consumption that was supposed for it."""
         room = self._quotas.room(client.role, extra)
-        if not self._holds.by_client or self._vectors.fits(wanted + self._holds.total(), room):
+        if not self._holds or self._vectors.fits(wanted + sum([it.total for it in self._holds.values()]), room):
             return room, extra
         # What is held for clients ahead of this one counts as theirs, or small tasks would use up their quota.
         supposed = Counter(extra or {})
-        for holder, amount in self._holds.amounts():
+        for holder, hold in self._holds.items():
             if self._order.is_ahead(holder, client):
-                supposed[holder.role] += amount
+                supposed[holder.role] += hold.total
         return self._quotas.room(client.role, supposed), supposed
 
 

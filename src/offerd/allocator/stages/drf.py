@@ -4,14 +4,23 @@ To *rate* a node is to compute its share and put it in its place. Each node keep
 sorted queue. The first client is found by walking down the queues, and only the paths of clients that changed are
 rated again, when an order is next asked for.
 
+Equal shares go to the node that was served longest ago, and then to the older one. A queue entry is therefore
+`(key, served, serial, node)`.
+
 A parent's share (Bhattacharya et al., SoCC 2013, section 3.4) is taken from the sum of its children's vectors, with
 each child that has demand scaled down to the least share among those. Two things differ from the paper, since a master
 cannot see demand. A client has demand if it could take what is on offer now, so the caller says who has. And the
 resources that count toward a parent's share are those that the clients with demand below it use.
 
-The paper's tasks are slivers. With real ones, a parent with more leaves than tasks always has an empty leaf, so its
-share would stay at zero and it would take everything. A parent's share therefore has a floor: the least that it really
-holds of any scarce resource that a client with demand below it relies on, be that cpus, mem or its dominant one.
+The paper assumes infinitely small tasks. With real ones, a parent with more children than tasks always has a child with
+nothing. Its other children would be scaled down to zero, and the parent would go first for ever. A parent's share
+therefore has a *floor*, which is the smallest fraction that it really has of a resource that is both:
+
+- *relied on*: cpus, mem or the dominant resource, in the tasks of a client with demand below the parent; and
+- *scarce*: across the cluster, at least 75% (`SCARCE`) as full as the fullest resource that is relied on.
+
+Say that a parent has 40% of the cpus and 20% of the mem, and that all cpus are taken. If half of the cluster's mem is
+taken, only cpus are scarce and the floor is 0.4. If 80% is, both are scarce and the floor is 0.2.
 """
 
 from bisect import bisect_left, insort
@@ -25,7 +34,7 @@ from offerd.allocator.state.clients import switched, without
 from offerd.allocator.state.records import Branch, Client, ClientGroup, Node, QueueEntry, Role
 from offerd.allocator.state.structures.vectors import CPUS_AND_MEM
 
-STEPS_PER_RATING = 32  # Stepping over this many queue entries costs as much as rating one client.
+SKIPS_PER_RATING = 32  # Skipping this many queue entries costs as much as rating one client.
 MANY_CLIENTS = 2000  # Fewer can all be rated in one turn.
 RATINGS_PER_TURN = 1000
 
@@ -42,7 +51,7 @@ class DRFSorter:
         self._random_roles = state.settings.role_sorter == "random"
         self._random_frameworks = state.settings.framework_sorter == "random"
         self.listed = 0  # The clients that the queues take to have demand.
-        self._stepped_over, self._is_behind = 0, False
+        self._skipped, self._is_behind = 0, False
         self._flat = 0  # Clients in a top-level role without children: their demand changes nobody's share.
 
     def first(self, among: int, with_demand: int) -> Client:
@@ -81,7 +90,7 @@ class DRFSorter:
         if not self._is_behind:
             self._rescale()
         if self._roles.reshaped:
-            self._follow_reshaping()
+            self._update_reshaped_roles()
         self._mark_changed()
         self._is_behind = self._rate_some(self._roles.root, RATINGS_PER_TURN) <= 0
         return not self._is_behind
@@ -125,12 +134,12 @@ class DRFSorter:
     def _choose(self, queue: list[QueueEntry], among: int, at_random: bool) -> Node:
         """Return the first node in the queue with a client of `among` below it, or else draw such a node by weight."""
         if not at_random:
-            for steps, entry in enumerate(queue):
+            for skipped, entry in enumerate(queue):
                 if entry[3].mask & among:
-                    self._stepped_over += steps
+                    self._skipped += skipped
                     return entry[3]
         nodes = [entry[3] for entry in queue if entry[3].mask & among]
-        self._stepped_over += len(queue) - len(nodes)
+        self._skipped += len(queue) - len(nodes)
         left = self._draw() * sum(node.weight for node in nodes)
         for node in nodes:
             if (left := left - node.weight) < 0:
@@ -140,12 +149,12 @@ class DRFSorter:
     def _bring_up_to_date(self, with_demand: int) -> None:
         self._rescale()
         if self._roles.reshaped:
-            self._follow_reshaping()
-        # Flat clients stay listed when they have no demand, until stepping over them has cost more than to remove them.
+            self._update_reshaped_roles()
+        # Flat clients stay listed when they have no demand, until skipping them has cost more than to remove them.
         listed = with_demand | self.listed & self._flat
-        steps = self._stepped_over
-        if steps > STEPS_PER_RATING and steps > STEPS_PER_RATING * (listed ^ with_demand).bit_count():
-            listed, self._stepped_over = with_demand, 0
+        skipped = self._skipped
+        if skipped > SKIPS_PER_RATING and skipped > SKIPS_PER_RATING * (listed ^ with_demand).bit_count():
+            listed, self._skipped = with_demand, 0
         if listed != self.listed:
             self._to_rate.update(dict.fromkeys(self._clients.members(listed ^ self.listed)))
             self.listed = listed
@@ -174,7 +183,7 @@ class DRFSorter:
         role.stale = later
         return most
 
-    def _follow_reshaping(self) -> None:
+    def _update_reshaped_roles(self) -> None:
         for role in self._roles.reshaped:
             self._flat = switched(self._flat, role.mask, not role.is_in_tree)
             self._to_rate.update(role.own.clients)
@@ -215,7 +224,7 @@ class DRFSorter:
         self._rate_children(role)
         if not role.children:
             role.fractions, role.added_needs = role.own.fractions, role.own.needs
-            role.share, role.step = role.own.share / role.weight, role.own.step / role.weight
+            role.share, role.next_task_share = role.own.share / role.weight, role.own.next_task_share / role.weight
             return
         role.added_needs = role.needs
         if not role.queue:
@@ -224,24 +233,26 @@ class DRFSorter:
         first = cast("Branch", role.queue[0][3])
         role.fractions = _scaled(role, first.share)
         floor = self._floor(role)
-        if first.step:  # A child that is more than a task behind is starving, and its parent must not look content.
-            floor = min(floor, max(self._entries(_scaled(role, first.share + first.step), role.needs), default=0.0))
-        role.share = max([floor, *self._entries(role.fractions, role.needs >> _USES)]) / role.weight
-        role.step = first.step * first.weight / role.weight
+        if first.next_task_share:
+            # The floor must not starve a child, so it is at most the share that the first child's next task leads to.
+            after_next_task = _scaled(role, first.share + first.next_task_share)
+            floor = min(floor, max(self._select(after_next_task, role.needs), default=0.0))
+        role.share = max([floor, *self._select(role.fractions, role.needs >> _USES)]) / role.weight
+        role.next_task_share = first.next_task_share * first.weight / role.weight
 
     def _floor(self, role: Role) -> float:
         """Return the least share that a parent is taken to have, as the top of this file explains."""
-        # A client that never launched may need anything. One at a time is given the benefit of the doubt.
-        if role.needs >> _NEVER_LAUNCHED & _COUNT and not (role.newcomer and role.newcomer.granted):
-            return 0.0
-        real = self._shares.fractions(role)
-        if not (own := self._entries(real, relied_on := role.needs >> _RELIES_ON)):
-            return max(real, default=0.0)
-        taken = self._entries(self._shares.fractions(self._roles.root), relied_on)
-        scarce = SCARCE * max(taken)
-        return min([fraction for fraction, of_all in zip(own, taken, strict=True) if of_all >= scarce])
+        has_new_client = role.needs >> _NEVER_LAUNCHED & _COUNT
+        if has_new_client and not (role.newcomer and role.newcomer.granted):
+            return 0.0  # A client that never launched may need anything, so one at a time is served with no floor.
+        fractions, relied_on = self._shares.fractions(role), role.needs >> _RELIES_ON
+        if not (own := self._select(fractions, relied_on)):
+            return max(fractions, default=0.0)
+        fullness = self._select(self._shares.fractions(self._roles.root), relied_on)
+        scarce_from = SCARCE * max(fullness)
+        return min([fraction for fraction, full in zip(own, fullness, strict=True) if full >= scarce_from])
 
-    def _entries(self, fractions: list[float], counts: int) -> list[float]:
+    def _select(self, fractions: list[float], counts: int) -> list[float]:
         """Return the fractions of the resources whose count of clients is not zero."""
         return [it for it, shift in zip(fractions, self._shares.shifts, strict=True) if counts >> shift & _COUNT]
 
@@ -271,7 +282,7 @@ class DRFSorter:
         group.fractions, group.added_needs = shares.fractions(group), group.needs
         group.share = max(group.fractions, default=0.0)
         if nested and group.queue:
-            group.step = shares.dominant(cast("Client", group.queue[0][3]).next_task)[0]
+            group.next_task_share = shares.dominant(cast("Client", group.queue[0][3]).next_task)[0]
 
 
 def _scaled(role: Role, share: float) -> list[float]:

@@ -50,14 +50,11 @@ class Feasibility:
         self._refresh(request)
         return request.infeasible
 
-    def set_infeasible(self, request: Request, infeasible: bool) -> None:
-        request.infeasible = infeasible
-
     def _may_use(self, request: Request, agent: Agent) -> bool:
         return request.admits(agent) and self._eligible.may_use(request.client, agent)
 
     def _site_has_room(self, request: Request, agent: Agent) -> bool:
-        """The first slot fixes the value of `same`, so it must not go where the others could never follow."""
+        """The first slot fixes the value of `same`, so that slot must not go where the others could never follow."""
         if request.same is None or request.is_gang or request.same_value is not None:
             return True
         self._refresh(request)

@@ -5,7 +5,7 @@ Clients fall into four classes, and an earlier class always goes first:
 1. those in a role with an unmet guarantee;
 2. all others;
 3. those in a role at its limit of cpus or mem;
-4. those whose framework lost a contested offer, and has answered none since.
+4. those whose framework left an offer unanswered until it was rescinded for a rival, and has answered none since.
 
 Within a class, `drf.py` picks the client with the lowest share.
 """
@@ -22,11 +22,11 @@ class OrderStage:
         self._clients, self._sorter = state.clients, sorter
         self._below_guarantee, self._at_limit = state.quotas.below_guarantee, state.quotas.at_limit
 
-    def first(self, among: int, no_guarantee: int = 0, later: int = 0, others: int = 0) -> tuple[Client, bool]:
+    def first(self, among: int, no_guarantee: int = 0, had_part: int = 0, others: int = 0) -> tuple[Client, bool]:
         """Return the first client of `among`, and whether it is first because of an unmet guarantee.
 
         `no_guarantee`: clients whose guarantee does not count here.
-        `later`: clients that go last within the first class.
+        `had_part`: clients that had their part of a parent's guarantee, and so let their siblings have theirs first.
         `others`: clients that cannot be chosen, but count as demand, which affects shares in a role tree.
         """
         clients, at_limit = self._clients, self._at_limit.mask
@@ -38,7 +38,7 @@ class OrderStage:
             others |= without(self._sorter.listed & clients.requesting, at_limit)
         if self._below_guarantee.mask and (guaranteed := without(among & self._below_guarantee.mask, no_guarantee)):
             with_demand = below_limit | guaranteed | others
-            return self._sorter.first(without(guaranteed, later) or guaranteed, with_demand), True
+            return self._sorter.first(without(guaranteed, had_part) or guaranteed, with_demand), True
         among = below_limit or among
         return self._sorter.first(among, among | others), False
 

@@ -7,11 +7,10 @@ from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.state.agent_queue import AgentQueue
 from offerd.allocator.state.clients import Clients
 from offerd.allocator.state.filters import Filters
-from offerd.allocator.state.holds import HoldTable
 from offerd.allocator.state.indexes import AgentIndex, RequestIndex
 from offerd.allocator.state.ledger import Ledger
 from offerd.allocator.state.quotas import Quotas
-from offerd.allocator.state.records import ClusterTotals
+from offerd.allocator.state.records import Client, ClusterTotals, Hold
 from offerd.allocator.state.roles import RoleTree
 from offerd.allocator.state.shares import Shares
 from offerd.allocator.state.structures.timetable import CachedClock
@@ -29,7 +28,7 @@ class State:
         self.clients = Clients()
         self.agents = AgentIndex()
         self.requests = RequestIndex(self.vectors, self.clients)
-        self.holds = HoldTable()
+        self.holds: dict[Client, Hold] = {}  # Written only by holds.py.
         self.queue = AgentQueue(settings, self.time)
         self.filters = Filters(settings, self.time, self.clients, self.queue)
         self.shares = Shares(settings, self.vectors, self.totals, clock)

@@ -25,7 +25,7 @@ SHORT_RESCAN = 64  # A paced rescan of more agents than this is repeated once an
 class _Rescan(NamedTuple):
     end: int  # The value of `_rescanned` at which every agent has been seen.
     is_needed: Callable[[], object]
-    rests_after: bool
+    cools_down: bool
 
 
 class AgentQueue:
@@ -38,8 +38,8 @@ class AgentQueue:
         self._wakes: Timetable[Agent] = Timetable(self._interval)
         self._rescanned = 0
         self._rescans: dict[Hashable, _Rescan] = {}
-        self._resting: dict[Hashable, Callable[[], object] | None] = {}  # With `is_needed`, if another rescan waits.
-        self._rests: Timetable[Hashable] = Timetable(self._interval)
+        self._cooling: dict[Hashable, Callable[[], object] | None] = {}  # Paced rescans, with any that is due next.
+        self._cooldowns: Timetable[Hashable] = Timetable(self._interval)
 
     def mark_dirty(self, agent: Agent) -> None:
         self.dirty[agent] = None
@@ -54,7 +54,7 @@ class AgentQueue:
             self.wake(agent, agent.merge_until)
 
     def offer_returned(self, agent: Agent) -> None:
-        """What came back waits for the agent's other offers only while an answer to them is likely."""
+        """Returned resources wait to be merged with the agent's other offers, but only while an answer is likely."""
         if agent.offers and (until := next(reversed(agent.offers)).made + self._interval) > self._time.now:
             agent.merge_until = min(agent.merge_until, until)
             self.wake(agent, agent.merge_until)
@@ -65,7 +65,7 @@ class AgentQueue:
     def awaits_answer(self, agent: Agent) -> bool:
         return self._time.now < agent.merge_until < inf and bool(agent.offers)
 
-    def put_off_for_answer(self, agent: Agent) -> bool:
+    def defer_until_answer(self, agent: Agent) -> bool:
         """Wake the agent later and return True if it still awaits an answer. Otherwise end its wait."""
         if self.awaits_answer(agent):
             self.wake(agent, agent.merge_until)
@@ -96,8 +96,8 @@ class AgentQueue:
             agent.wakes_at = inf
 
     def rescan(self, reason: Hashable, is_needed: Callable[[], object], *, paced: bool = False) -> None:
-        if reason in self._resting:
-            self._resting[reason] = is_needed
+        if reason in self._cooling:
+            self._cooling[reason] = is_needed
         elif count := len(self.unwanted):
             self._rescans[reason] = _Rescan(self._rescanned + count, is_needed, paced and count > SHORT_RESCAN)
 
@@ -125,8 +125,8 @@ class AgentQueue:
         for agent in self._wakes.take_due(self._time.now, most):
             agent.wakes_at = inf
             self.dirty[agent] = None
-        for reason in self._rests.take_due(self._time.now, most):
-            if (is_needed := self._resting.pop(reason)) is not None:
+        for reason in self._cooldowns.take_due(self._time.now, most):
+            if (is_needed := self._cooling.pop(reason)) is not None:
                 self.rescan(reason, is_needed, paced=True)
 
     def next_agent(self) -> Agent | None:
@@ -136,16 +136,17 @@ class AgentQueue:
                 self.below_minimum.pop(agent, None)
             return agent
         while self._rescans:
-            reason, (end, is_needed, rests_after) = next(iter(self._rescans.items()))
+            reason, (end, is_needed, cools_down) = next(iter(self._rescans.items()))
             done = self._rescanned >= end or not self.unwanted
             if not done and is_needed():
                 self._rescanned += 1
                 return self.unwanted.popitem(last=False)[0]
             del self._rescans[reason]
-            if done and rests_after:
-                self._resting[reason] = None
-                self._rests.add(reason, self._time.now + self._interval)
+            if done and cools_down:
+                self._cooling[reason] = None
+                self._cooldowns.add(reason, self._time.now + self._interval)
         return None
 
     def next_time(self) -> float:
-        return self._time.now if self.dirty or self._rescans else min(self._wakes.next_time(), self._rests.next_time())
+        is_busy = self.dirty or self._rescans
+        return self._time.now if is_busy else min(self._wakes.next_time(), self._cooldowns.next_time())

@@ -46,7 +46,7 @@ class AgentIndex:
 
 
 class FreeSpaceIndex:
-    """Unwanted agents, by their free cpus and mem. It may overstate what is free, and keep agents that were taken."""
+    """Unwanted agents, by free cpus and mem. The index may overstate what is free, and keep agents that were taken."""
 
     def __init__(self) -> None:
         self.pending: dict[Agent, None] = {}  # Indexed only when a search comes, which may be never.
@@ -159,7 +159,7 @@ class RequestIndex:
         return [anchor for anchor in (None, (None, agent.id), *agent.facts.values.items()) if anchor in self._masks]
 
     def _fitting(self, agent: Agent) -> Iterable[tuple[Vector, int]]:
-        # A round asks at each turn, and what is free only shrinks meanwhile, so the last answer can be narrowed.
+        # A round asks after each pick, and what is free only shrinks meanwhile, so the last answer can be narrowed.
         last, guards = self._last, self._vectors.guards
         groups: list[Iterable[tuple[Vector, int]]]
         if last and not self._stale and last[0] is agent.facts and self._vectors.fits(agent.free_size, last[1]):

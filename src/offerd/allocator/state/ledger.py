@@ -10,6 +10,7 @@ from offerd.allocator.state.quotas import Quotas
 from offerd.allocator.state.records import Agent, Allocation, Client, ClusterTotals, Grant, Offer, Request, Role
 from offerd.allocator.state.roles import RoleTree
 from offerd.allocator.state.shares import Shares
+from offerd.allocator.state.structures.tally import add_count
 from offerd.allocator.state.structures.vectors import Vector, Vectors, is_plain
 from offerd.model.resources.algebra import LONG, NOTHING, Draft, Resources, is_long
 from offerd.model.resources.kinds import Kind
@@ -41,14 +42,11 @@ class Ledger:
 
     # What agents have
 
-    def set_total(self, agent: Agent, total: Resources) -> list[Role]:
-        """Return the roles that lost a reservation, and so may be unused. The caller must then set what is free."""
-        unreserved = self.count_conversion(agent, agent.total, total)
-        self.end_conversions(agent, total)
-        return unreserved
-
     def count_conversion(self, agent: Agent, old: Resources, new: Resources) -> list[Role]:
-        """Like `set_total`, for all that the agent has of a few kinds. Call `end_conversions` after the last."""
+        """Replace all that the agent has of some kinds, and return the roles that lost a reservation.
+
+        After the last conversion, call `end_conversions` and then set what is free.
+        """
         self._count_total(new, 1)
         unreserved = self._count_total(old, -1)
         agent.all_plain = False  # Finding out would take a pass over the whole total.
@@ -56,11 +54,10 @@ class Ledger:
         agent.entries += count_entries(new) - count_entries(old)
         for resources, sign in ((new, 1), (old, -1)):
             for role, entries in reserved_entries(resources).items():
-                if left := agent.reserved_entries.pop(role, 0) + entries * sign:
-                    agent.reserved_entries[role] = left
+                add_count(agent.reserved_entries, role, entries * sign)
         agent.volumes.replace(old, new)
         if agent.volumes.kinds or agent.shared:
-            old, new = old.filter(_is_shared), new.filter(_is_shared)
+            old, new = old.filter(lambda kind: kind.shared), new.filter(lambda kind: kind.shared)
             agent.shared = agent.shared - old + new if old or new else agent.shared
         return unreserved
 
@@ -136,7 +133,7 @@ class Ledger:
         return offer
 
     def close_offer(self, offer: Offer) -> None:
-        """The offer's resources are then counted nowhere. The caller must allocate them, or call `add_to_free`."""
+        """Stop counting the offer's resources. The caller must allocate them, or call `add_to_free`."""
         client, offer.open = offer.client, False
         if len(client.offers) == MANY_OFFERS:
             self._clients.has_many_offers ^= client.mask
@@ -198,7 +195,8 @@ class Ledger:
             plain += it.plain
             client.tally.add(it.resources, sign)
             if it.size != it.plain:
-                self._totals.revocable_used += sign * self._vectors.measure(it.resources.filter(_is_revocable))[0]
+                revocable = it.resources.filter(lambda kind: kind.revocable)
+                self._totals.revocable_used += sign * self._vectors.measure(revocable)[0]
             if it.lent:
                 self._count_loan(it, sign)
         self._count(client, size, plain, sign)
@@ -280,11 +278,3 @@ def reserved_entries(resources: Resources) -> dict[str, int]:
 
 def _entries_of(kind: Kind) -> int:
     return 1 + len(kind.template) // BYTES_PER_ENTRY
-
-
-def _is_shared(kind: Kind) -> bool:
-    return kind.shared
-
-
-def _is_revocable(kind: Kind) -> bool:
-    return kind.revocable

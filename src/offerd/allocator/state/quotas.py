@@ -18,6 +18,7 @@ from typing import TypeAlias
 
 from offerd.allocator.state.records import Client, ClusterTotals, Grant, Role
 from offerd.allocator.state.roles import NO_QUOTA, Quota, RoleSet, RoleTree
+from offerd.allocator.state.structures.tally import add_count
 from offerd.allocator.state.structures.vectors import CPUS_AND_MEM, CPUS_LANE, LANE, MEM_LANE, Vector, Vectors
 from offerd.model.roles import parent_of
 
@@ -242,5 +243,4 @@ class Quotas:
 
 def add_guarantees(total: dict[str, int], quota: Quota, sign: int) -> None:
     for name, amount in quota.guarantees.items():
-        if left := total.pop(name, 0) + amount * sign:
-            total[name] = left
+        add_count(total, name, amount * sign)

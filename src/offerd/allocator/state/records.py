@@ -25,7 +25,7 @@ from offerd.model.slots.fitting import SlotSpec
 from offerd.model.slots.placement import Placement
 
 Anchor: TypeAlias = tuple[Selector | None, str | bytes]  # An attribute and its value, or None and an agent's ID.
-QueueEntry: TypeAlias = tuple[float, int, int, "Node"]  # Sorts by key, then by when last served, then by age.
+QueueEntry: TypeAlias = tuple[float, int, int, "Node"]  # (key, served, serial, node): see stages/drf.py.
 
 _attributes_of = attrgetter("facts.values")
 
@@ -70,18 +70,18 @@ class Agent:
     wakes_at: float = inf
     freed_at: float = -inf
 
-    # stages/idle_turns.py
+    # stages/eligible.py, for idle clients
     turn: int = 0  # The idle client to be served next is the first at or after this index.
     next_turn: int = 0  # What `turn` becomes when something is launched here.
     rationed_until: float = -inf  # No idle client is served before then.
 
     filters: list["Filter"] = field(default_factory=list)  # state/filters.py
     unmatched: int = 0  # stages/eligible.py: the clients whose offer constraints are known to exclude it.
-    held_for: "Request | None" = None  # holds/
-    reclaimed_by: int = 0  # lending/: the clients that took loans back here. Nothing is lent while they want more.
+    held_for: "Request | None" = None  # holds.py
+    reclaimed_by: int = 0  # lending.py: the clients that took loans back here. Nothing is lent while they want more.
 
     def loans(self) -> list["Grant"]:
-        """Return its offers and then its allocations that have lent resources, youngest first."""
+        """Return the offers and then the allocations that have lent resources, youngest first."""
         grants: list[Grant] = [*reversed(self.offers), *reversed(self.allocations)]
         return [grant for grant in grants if grant.lent]
 
@@ -115,8 +115,8 @@ class Framework:
     excused_until: float = -inf  # Until then, its later offers are not contested.
 
     offers: dict["Offer", None] = field(default_factory=dict)  # state/ledger.py
-    requests: list["Request"] = field(default_factory=list)  # requests/matcher.py
-    holds_paused_until: float = -inf  # holds/
+    requests: list["Request"] = field(default_factory=list)  # requests.py
+    holds_paused_until: float = -inf  # holds.py
 
     def used_by_role(self) -> dict[str, Resources]:
         return {role: client.tally.resources for role, client in self.clients.items() if client.allocations}
@@ -149,7 +149,7 @@ class Branch(Node):
     # stages/drf.py
     queue: list[QueueEntry] = field(default_factory=list)  # The children with demand, in order.
     fractions: list[float] = field(default_factory=list)  # Its part of the cluster, for each resource.
-    step: float = 0.0  # What the next task of its first client is likely to add to its share. Zero if unknown.
+    next_task_share: float = 0.0  # What its first client's next task is likely to add to its share, or 0 if unknown.
     added_fractions: list[float] | None = None  # What it adds to its parent's `rescaled` or `unscaled`.
     added_needs: Vector = 0  # What it adds to its parent's `needs`.
 
@@ -196,16 +196,16 @@ class Role(Branch):
 
     @property
     def top(self) -> "Role":
-        """The top-level role that it is, or is below."""
+        """The top-level role on the path to this role."""
         return self.path[-2]
 
     @property
     def is_in_tree(self) -> bool:
-        """Whether it has a parent role or children."""
+        """Whether the role has a parent role or children."""
         return len(self.path) > 2 or bool(self.children)
 
     def subtree(self) -> list["Role"]:
-        """Return it and its descendants, parents before their children."""
+        """Return the role and its descendants, parents before their children."""
         roles = [self]
         for role in roles:
             roles += role.children.values()
@@ -232,7 +232,7 @@ class Client(Node):
 
     filters: dict["Filter", float] = field(default_factory=dict)  # state/filters.py: when each ends.
     unmatched: set[Agent] = field(default_factory=set)  # stages/eligible.py
-    displaced_at: float = -inf  # holds/: when it last lost its hold to another client.
+    displaced_at: float = -inf  # holds.py: when it last lost its hold to another client.
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -288,7 +288,7 @@ class Offer(Grant):
 class Request:
     """One entry of a REQUEST call: so many slots of one size, and where they may go."""
 
-    # requests/reading.py
+    # requests.py, when the call is read
     client: Client
     position: int  # Its place in the call.
     name: str | None
@@ -307,7 +307,7 @@ class Request:
     taken_values: set[str] = field(default_factory=set)  # The values of `distinct` that have a slot.
     same_value: str | None = None
 
-    # requests/matcher.py
+    # requests.py, as it searches
     replaced: bool = False  # A later call, or the loss of its role, has ended it.
     search: Iterator[Agent | None] | None = None
     found: Placement[Agent] | None = None  # Where the slots of a gang were seen to be free.
@@ -316,7 +316,7 @@ class Request:
     need: Vector = 0  # One slot, for a quick first test. It may leave resources out.
     anchor: Anchor | None = None  # Something that every matching agent has.
     generation: int = 0  # The fields below are valid while this equals `Feasibility.generation`.
-    infeasible: bool = False  # Not even an empty cluster could answer it.
+    infeasible: bool = False  # Not even an empty cluster could answer it. holds.py finds that out.
     room: dict[str, int] = field(default_factory=dict)  # How many slots fit on the agents of each value of `same`.
     most_room: int | None = None
 
@@ -356,11 +356,11 @@ class Request:
     def is_equivalent(self, other: "Request") -> bool:
         """Whether the resources that would answer the other request next would answer this one."""
 
-        def essence(it: Request) -> object:
+        def key(it: Request) -> object:
             constraints = [constraint.text for constraint in it.constraints] if it.constraints else None
             return it.client, it.slot.resources, it.is_gang, it.at_once, it.agent_id, constraints, it.distinct, it.same
 
-        return (self.same is None or self.is_gang) and essence(self) == essence(other)
+        return (self.same is None or self.is_gang) and key(self) == key(other)
 
     def new_placement(self) -> Placement[Agent]:
         return Placement(self.distinct, self.same, _attributes_of)
@@ -380,6 +380,30 @@ class Request:
             self.taken_values.discard(offer.agent.facts.values[self.distinct])
         if self.missing == self.count:
             self.same_value = None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Hold:
+    """The agents chosen for one waiting request. What is held stays free in the ledger, hidden from later clients."""
+
+    # holds.py
+    request: Request
+    site: str | None  # The value of the request's `same`.
+    ends_at: float
+    stall_seconds: float  # How long an agent may free nothing before another is tried.
+    reviewed_at: float
+    slots: dict[Agent, int] = field(default_factory=dict)
+    by_value: dict[str, Agent] = field(default_factory=dict)  # By the value of the request's `distinct`.
+    short: dict[Agent, None] = field(default_factory=dict)  # The agents whose slots are not yet free or lent.
+    held: dict[Agent, Vector] = field(default_factory=dict)
+    total: Vector = 0  # The sum of `held`.
+    progressed: set[Agent] = field(default_factory=set)  # The agents that freed something since the last review.
+    tried: set[Agent] = field(default_factory=set)  # The agents that were given up because they freed nothing.
+    reclaimed: bool = False  # What was lent on its agents has been taken back.
+    displaced: int = 0  # The clients that lost agents to this hold, and may not take them back.
+
+    def next_time(self) -> float:
+        return min(self.ends_at, self.reviewed_at + self.stall_seconds)
 
 
 def by_role(grants: Collection[Grant]) -> dict[str, Resources]:

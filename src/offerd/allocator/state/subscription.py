@@ -79,9 +79,8 @@ def read_subscription(
 
 
 def read_agent_filters(message: OfferConstraints, limits: RegexLimits) -> Steps[dict[str, AgentFilter]]:
-    by_role = message.role_constraints
+    by_role, filters = message.role_constraints, {}
     check_count((yield from map_in_steps(_count_constraints, by_role.values())))
-    filters = {}
     for role, entry in by_role.items():
         filters[role] = yield from _read_filter(role, entry, limits)
     return filters

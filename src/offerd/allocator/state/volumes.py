@@ -1,7 +1,6 @@
 """An index of one agent's persistent volumes, so that an operation or a task need not look at all of them."""
 
-from typing import Any
-
+from offerd.allocator.state.structures.tally import add_count
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.kinds import Kind
 
@@ -18,14 +17,14 @@ class Volumes:
         """Follow a change in the agent's total, or in this part of it."""
         for kind in _volumes_in(old):
             del self.kinds[kind]
-            _count(self._ids, (kind.role, kind.volume_id), -1)
+            add_count(self._ids, (kind.role, kind.volume_id), -1)
         for kind in _volumes_in(new):
             self.kinds[kind] = kind
-            _count(self._ids, (kind.role, kind.volume_id), 1)
+            add_count(self._ids, (kind.role, kind.volume_id), 1)
 
     def count_user(self, resources: Resources, sign: int) -> None:
         for kind in _volumes_in(resources):
-            _count(self._users, kind, sign)
+            add_count(self._users, kind, sign)
 
     def is_in_use(self, kind: Kind) -> bool:
         return kind in self._users
@@ -42,8 +41,3 @@ class Volumes:
 
 def _volumes_in(resources: Resources) -> list[Kind]:
     return [kind for kind in resources.scalars if kind.volume_id is not None]
-
-
-def _count(counts: dict[Any, int], key: object, sign: int) -> None:
-    if count := counts.pop(key, 0) + sign:
-        counts[key] = count

@@ -41,3 +41,9 @@ class Tally:
             sets = {kind: frozenset[str]().union(*counts) for kind, counts in self.sets.items()}
             self._sum = Resources(self.scalars.copy(), members | sets)
         return self._sum
+
+
+def add_count(counts: dict[Any, int], key: object, amount: int) -> None:
+    """Add to a count, and drop its key when it reaches zero."""
+    if count := counts.pop(key, 0) + amount:
+        counts[key] = count

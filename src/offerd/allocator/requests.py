@@ -1,25 +1,40 @@
-"""Answering requests.
+"""Reading and answering the REQUEST call, by which a framework asks for slots.
 
 A new request *searches* the unwanted agents once, and marks those that may fit as dirty. After that it takes part in
 the round of each agent that changes. A gang notes its free slots agent by agent, and is answered when they add up.
 """
 
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import chain, islice, zip_longest
 
-from offerd.allocator.constants import TURNS_PER_AGENT
-from offerd.allocator.holds.manager import Holds
+from offerd.allocator.constants import PICKS_PER_AGENT
+from offerd.allocator.holds import Holds
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.indexes import RequestSet
 from offerd.allocator.state.records import Agent, Client, Framework, Request
-from offerd.model.constraints import HOSTNAME, Selector
+from offerd.allocator.state.subscription import match_cost_of
+from offerd.model.constraints import (
+    HOSTNAME,
+    Constraint,
+    RegexLimits,
+    Selector,
+    check_count,
+    read_constraint,
+    read_selector,
+)
+from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import Resources
+from offerd.model.resources.decoding import from_messages, require_few_resources
+from offerd.model.slots.fitting import SlotSpec
 from offerd.model.slots.placement import Site
+from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.steps import Steps, map_in_steps
 
 SCAN_SLICE = 64  # Agents that a search passes over in one go.
-SCAN_STEPS = 4  # What that costs in steps of the slice's budget. Each constraint adds ten times as much.
+SCAN_COST = 4  # The cost of that, as round.py counts it. Each constraint adds ten times as much.
 
 
 class Matcher:
@@ -41,9 +56,9 @@ class Matcher:
         for request in requests:
             self._feasibility.prepare(request)
             self._ledger.note_request(request)
-            if (twin := searched.get((request.need, request.at_once))) is not None and request.is_equivalent(twin):
+            if (earlier := searched.get((request.need, request.at_once))) and request.is_equivalent(earlier):
                 self._index.add(request)
-                request.found = twin.found
+                request.found = earlier.found
             else:
                 self.open(request)
         self._holds.transfer(framework)
@@ -101,14 +116,14 @@ class Matcher:
     # Searching
 
     def search(self) -> int:
-        """Take the search of the first client in order one agent further. Return the steps that it took."""
+        """Take the search of the first client in order one agent further. Return the cost of that."""
         client = self._order.first(self.searching.mask)[0]
         request = next(iter(self.searching.by_client[client]))
         agent = next(request.search, False) if request.search and self._cut.has_quota_for(request) else False
         if agent is False:
             self._end_search(request)
         elif not isinstance(agent, Agent):
-            return SCAN_STEPS * (1 + 10 * len(request.constraints))
+            return SCAN_COST * (1 + 10 * len(request.constraints))
         elif request.is_gang:
             self._gather(request, agent, self._free_for(request, agent))
         else:
@@ -156,7 +171,7 @@ class Matcher:
 
     # Answering
 
-    def take_turn(self, client: Client, agent: Agent, past_holder: bool, has_rivals: bool) -> bool:
+    def serve(self, client: Client, agent: Agent, past_holder: bool, has_rivals: bool) -> bool:
         """Answer the client's first request that fits. Return False if there is nothing more for it on the agent."""
         for request in self._index.requests(client, agent):
             is_holder = agent.held_for is request
@@ -176,7 +191,7 @@ class Matcher:
         if not slots:
             return False
         if has_rivals:  # Requests share an agent slot by slot, which ordinary offers cannot do.
-            slots = max(1, slots // TURNS_PER_AGENT)
+            slots = max(1, slots // PICKS_PER_AGENT)
         if not (self._holds.candidates and self._holds.before_offer(agent, request.client, request)):
             self._offer(request, agent, request.slot.take(pool, slots), slots)
         return True
@@ -229,3 +244,59 @@ class Matcher:
             self._holds.update(agent)
         if not request.missing:
             self._close(request)
+
+
+def read_requests(
+    framework: Framework, messages: Sequence[pb.Request], limits: RegexLimits, client_of: Callable[[str], Client]
+) -> Steps[list[Request]]:
+    if len(messages) > MAX_REQUESTS:
+        raise InvalidError(f"The call has {len(messages)} requests, and the most is {MAX_REQUESTS}: use 'count'")
+    check_count(len(message.constraints) for message in messages)
+    requests = []
+    for position, message in enumerate(messages):
+        try:
+            constraints = yield from map_in_steps(partial(read_constraint, limits=limits), message.constraints)
+            requests.append(_read_request(_requester(framework, message, client_of), position, message, constraints))
+        except InvalidError as error:
+            raise InvalidError(
+                f"Invalid request {repr(message.name) if message.name else position + 1}: {error}"
+            ) from None
+        yield None
+    return requests
+
+
+def _read_request(client: Client, position: int, message: pb.Request, constraints: list[Constraint]) -> Request:
+    if not 1 <= message.count <= MAX_COUNT:
+        raise InvalidError(f"'count' must be from 1 to {MAX_COUNT}, not {message.count}")
+    require_few_resources(message.resources)
+    slot = SlotSpec(from_messages(message.resources))
+    for kind in slot.resources.kinds():
+        if not kind.allocatable_to(client.role.name):
+            raise InvalidError(f"{kind} is reserved for a role other than '{client.role.name}'")
+        if not client.framework.subscription.understands(kind):
+            raise InvalidError(f"the framework lacks the capability to be offered {kind}")
+    return Request(
+        client=client,
+        position=position,
+        name=message.name if message.HasField("name") else None,
+        slot=slot,
+        count=message.count,
+        missing=message.count,
+        agent_id=message.agent_id.SerializeToString() if message.HasField("agent_id") else None,
+        constraints=constraints,
+        match_cost=match_cost_of(message.constraints)
+        + client.framework.subscription.match_costs.get(client.role.name, 0),
+        is_gang=message.together,
+        distinct=read_selector(message.distinct) if message.HasField("distinct") else None,
+        same=read_selector(message.same) if message.HasField("same") else None,
+    )
+
+
+def _requester(framework: Framework, message: pb.Request, client_of: Callable[[str], Client]) -> Client:
+    roles = framework.subscription.roles
+    role = message.role if message.HasField("role") or len(roles) != 1 else next(iter(roles))
+    if role in roles:
+        return client_of(role)
+    raise InvalidError(
+        f"'role' must be one of the framework's roles ({', '.join(sorted(roles)[:10]) or 'it has none'})"
+    )

@@ -1,22 +1,30 @@
-"""When holds are made, moved and dropped.
+"""Holds keep freed resources for a waiting gang or large slot, so that small tasks do not starve it.
 
 A hold is made when a waiting request is about to be overtaken. It names agents enough for the whole request, and no
-agent is in two holds, so no hold ever waits for another.
+agent is in two holds, so no hold ever waits for another. `Holds` makes, moves and drops them.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from itertools import chain, islice
 from math import inf
 
-from offerd.allocator.constants import HOLD_PAUSE_SECONDS, HOLD_STALL_INTERVALS, MAX_HOLD_ATTEMPTS, MAX_HOLDS
-from offerd.allocator.holds.agent_choice import AgentChoice
+from offerd.allocator.constants import (
+    HOLD_PAUSE_SECONDS,
+    HOLD_STALL_INTERVALS,
+    MAX_HOLD_ATTEMPTS,
+    MAX_HOLD_CANDIDATES,
+    MAX_HOLDS,
+    SPARE_HOLD_CANDIDATES,
+)
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import switched, without
-from offerd.allocator.state.holds import Hold
-from offerd.allocator.state.records import Agent, Client, Framework, Request
-from offerd.model.errors import require
+from offerd.allocator.state.records import Agent, Client, Framework, Hold, Request
+from offerd.allocator.state.structures.vectors import LANE
+from offerd.allocator.state.subscription import SMALL_MATCH_COST
 from offerd.model.resources.algebra import Resources
+from offerd.model.slots.placement import Placement, Site
 
 RETRY_SECONDS_PER_AGENT = 0.0001  # Keeps fruitless searches to a few hundredths of a core.
 
@@ -24,10 +32,10 @@ RETRY_SECONDS_PER_AGENT = 0.0001  # Keeps fruitless searches to a few hundredths
 class Holds:
     def __init__(self, state: State, stages: Stages) -> None:
         self._state, self._stages, self._vectors, self._time = state, stages, state.vectors, state.time
-        self._order, self._by_client, self._open = stages.order, state.holds.by_client, state.requests.open.by_client
+        self._order, self._by_client, self._open = stages.order, state.holds, state.requests.open.by_client
         self._choice = AgentChoice(state, stages)
         self.candidates = 0  # Clients with a waiting request and no hold. Without any, `before_offer` can be skipped.
-        self._put_off = 0  # Clients that could not have a hold, and are candidates again at `_retry_at`.
+        self._retrying = 0  # Clients that could not have a hold, and are candidates again at `_retry_at`.
         self._infeasible = 0  # Clients whose requests cannot fit until agents change.
         self._retry_at = inf
         self._review_at: float | None = inf  # When the first hold is due. None if holds have changed since.
@@ -82,9 +90,9 @@ class Holds:
             return
         if agent.held_for not in (None, request) or request.new_placement().site_key(agent) != hold.site:
             return
-        twin = None if request.distinct is None else hold.by_value.get(agent.facts.values[request.distinct])
+        same_value = None if request.distinct is None else hold.by_value.get(agent.facts.values[request.distinct])
         while hold.short and (spare := min(free_slots, request.most_per_agent) - hold.slots.get(agent, 0)) > 0:
-            if (other := twin or next(reversed(hold.short))) not in hold.short or other is agent:
+            if (other := same_value or next(reversed(hold.short))) not in hold.short or other is agent:
                 return
             lacking = hold.slots[other] - request.slot.count(self._choice.obtainable(request, other))
             moved = max(0, min(spare, lacking))
@@ -135,16 +143,16 @@ class Holds:
 
     # Calls from lending
 
-    def hold_for_gangs(self, owners: int) -> None:
-        """Give holds to the gangs of these clients at once, since what a guarantee's owner lacks may be lent out."""
+    def to_reclaim(self, owners: int) -> Iterator[tuple[Request, Agent, int]]:
+        """Yield the slots of each hold that lacks only lent resources. A hold is yielded again only if it changes."""
+        # The gangs of a guarantee's owners get holds at once, since what they lack may be lent out.
         for client in self._state.clients.members(self.candidates & owners):
             if (request := self._waiting(client)) is not None and request.is_gang:
                 self._attempt(client, [])
-
-    def to_reclaim(self, is_wanted: Callable[[Request], bool]) -> Iterator[tuple[Request, Agent, int]]:
-        """Yield the slots of each hold that lacks only lent resources. A hold is yielded again only if it changes."""
         for hold in list(self._by_client.values()):
-            if not (hold.short or hold.reclaimed) and is_wanted(hold.request):
+            if hold.request.client.mask & owners and not hold.request.is_gang:
+                continue  # Lending serves an owner's other requests slot by slot.
+            if not (hold.short or hold.reclaimed) and self._stages.cut.has_quota_for(hold.request):
                 hold.reclaimed = True
                 for agent, slots in list(hold.slots.items()):
                     yield hold.request, agent, slots
@@ -155,9 +163,9 @@ class Holds:
         if self.next_time() > (now := self._time.now):
             return
         if self._retry_at <= now:
-            for client in self._state.clients.members(self._put_off & self._state.clients.requesting):
+            for client in self._state.clients.members(self._retrying & self._state.clients.requesting):
                 self.requests_changed(client)
-            self._put_off, self._retry_at, self._choice.examined = 0, inf, 0
+            self._retrying, self._retry_at, self._choice.examined = 0, inf, 0
         for client, hold in list(self._by_client.items()) if self.next_time() <= now else ():
             if self._by_client.get(client) is not hold or hold.next_time() > now:
                 continue
@@ -170,16 +178,6 @@ class Holds:
         if self._review_at is None:
             self._review_at = min([hold.next_time() for hold in self._by_client.values()], default=inf)
         return min(self._retry_at, self._review_at)
-
-    def check_invariants(self) -> None:
-        for client, hold in self._by_client.items():
-            request = hold.request
-            require(request in self._state.requests.open and request.client is client, "a hold has no open request")
-            require(sum(hold.slots.values()) == request.at_once, "a hold is not for a whole answer")
-            require(all(it.held_for is request and it.active for it in hold.slots), "a hold has a foreign agent")
-            require(hold.total == sum(hold.held.values()), "a hold's total is wrong")
-        for agent in self._state.agents.by_id.values():
-            require(agent.held_for is None or self._hold_of(agent.held_for), "an agent's hold is gone", agent=agent.id)
 
     def _hold_of(self, request: Request) -> Hold | None:
         hold = self._by_client.get(request.client)
@@ -297,6 +295,110 @@ class Holds:
 
     def _retry_later(self, mask: int) -> None:
         self.candidates = without(self.candidates, mask)
-        self._put_off |= mask
+        self._retrying |= mask
         delay = self._state.settings.allocation_interval + self._choice.examined * RETRY_SECONDS_PER_AGENT
         self._retry_at = min(self._retry_at, self._time.now + delay)
+
+
+class AgentChoice:
+    """Chooses the agents on which a waiting request will have to wait least."""
+
+    def __init__(self, state: State, stages: Stages) -> None:
+        self._vectors, self._agents, self._quotas = state.vectors, state.agents, state.quotas
+        self._cut, self._feasibility = stages.cut, stages.feasibility
+        self.examined = 0
+
+    def choose(
+        self, request: Request, likely: Iterable[Agent], available: Callable[[Agent], bool]
+    ) -> tuple[str | None, dict[Agent, int]] | None:
+        """Return a value of `same` and the slots by agent. Mark the request infeasible if no agents would do."""
+        wanted = request.at_once
+        placement = self._candidates(request, likely, available)
+        choices = [(key, self._spread(request, site)) for key, site in placement.sites.items() if site.slots >= wanted]
+        return max(choices, key=lambda choice: self._readiness(request, choice[1]), default=None)
+
+    def obtainable(self, request: Request, agent: Agent) -> Resources:
+        """Return what the request could use of what is free on the agent, or only lent."""
+        pool = agent.free
+        if agent.lent:
+            pool += self._vectors.to_resources(sum(self._quotas.recallable(request.client, it) for it in agent.loans()))
+        return self._cut.usable(request.client, agent, pool)
+
+    def _candidates(
+        self, request: Request, likely: Iterable[Agent], available: Callable[[Agent], bool]
+    ) -> Placement[Agent]:
+        feasibility, wanted, spare = self._feasibility, request.at_once, SPARE_HOLD_CANDIDATES
+        possible, placement, seen = request.new_placement(), request.new_placement(), set()
+        agents, infeasible, fits = self._unheld_first(request), True, self._vectors.fits
+        most = request.most_agents(MAX_HOLD_CANDIDATES)
+        if request.match_cost > SMALL_MATCH_COST and most < len(self._agents.having(request.anchor)):
+            likely, agents, infeasible = islice(likely, most), islice(agents, most), False
+        for agent in chain(likely, agents):
+            self.examined += 1
+            if agent in seen or not (fits(request.need, agent.size) and feasibility.reaches(request, agent)):
+                continue
+            seen.add(agent)
+            slots = feasibility.capacity(request, agent)
+            if infeasible:
+                infeasible = possible.record(agent, slots).slots < wanted
+            if slots and available(agent) and placement.record(agent, slots).slots >= wanted:
+                spare -= 1
+            if not spare:
+                break
+        request.infeasible = infeasible
+        return placement
+
+    def _unheld_first(self, request: Request) -> Iterator[Agent]:
+        """An agent held for another request comes last, unless a slot is free there, since it costs a comparison."""
+        held = []
+        for agent in self._agents.having(request.anchor):
+            if agent.held_for is None or self._vectors.fits(request.need, agent.free_size + agent.lent):
+                yield agent
+            else:
+                held.append(agent)
+        yield from held
+
+    def _spread(self, request: Request, site: Site[Agent]) -> dict[Agent, int]:
+        """Place the slots first on what is free, then on what is lent, then on the agents closest to another slot."""
+        closeness, fits = self._closeness(request), self._vectors.fits
+        agents = sorted(
+            site.agents,
+            key=lambda it: (not it.held_for, self._would_gain(request, it), closeness(it), it.freed_at),
+            reverse=True,
+        )
+        measures: list[Callable[[Agent], int]] = [
+            lambda it: (
+                fits(request.need, it.free_size) and request.slot.count(self._cut.usable(request.client, it, it.free))
+            ),
+            lambda agent: request.slot.count(self.obtainable(request, agent)) if agent.lent else 0,
+            site.agents.__getitem__,
+        ]
+        slots: dict[Agent, int] = {}
+        missing, values = request.at_once, set()
+        for measure in measures:
+            for agent in agents:
+                value = agent if request.distinct is None else agent.facts.values[request.distinct]
+                if missing and value not in values and (more := min(missing, measure(agent) - slots.get(agent, 0))) > 0:
+                    if request.distinct is not None:
+                        values.add(value)
+                        more = 1
+                    slots[agent] = slots.get(agent, 0) + more
+                    missing -= more
+        return slots
+
+    def _would_gain(self, request: Request, agent: Agent) -> bool:
+        """Whether a slot fits without one of the client's own tasks ending, which would not raise its share."""
+        if request.is_gang or not request.client.granted:
+            return True
+        client = request.client
+        own = sum([it.size for it in (*agent.allocations, *agent.offers) if it.client is client])
+        return self._vectors.fits(request.need + own, agent.size)
+
+    def _readiness(self, request: Request, slots: dict[Agent, int]) -> float:
+        closeness = self._closeness(request)
+        return sum(min(count, closeness(agent)) for agent, count in slots.items())
+
+    def _closeness(self, request: Request) -> Callable[[Agent], float]:
+        """Return a function that gives how many slots are free or lent on an agent, with the fraction."""
+        needs = [(self._vectors[name], amount) for name, amount in self._vectors.unpack(request.need).items()]
+        return lambda it: min([(it.free_size + it.lent >> shift & LANE) / amount for shift, amount in needs] or [0.0])

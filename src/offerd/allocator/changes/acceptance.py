@@ -1,4 +1,4 @@
-"""A framework's answer to offers: an ACCEPT, a DECLINE, or an ACCEPT that is invalid."""
+"""An ACCEPT turns offers into allocations, and frees the rest."""
 
 from collections.abc import Sequence
 
@@ -10,20 +10,6 @@ from offerd.allocator.state.records import Allocation, Offer
 from offerd.model.errors import ConflictError
 from offerd.model.resources.algebra import Draft, Resources
 from offerd.model.resources.operations import Conversion
-
-
-def decline(state: State, stages: Stages, changes: Changes, offer: Offer, refuse_seconds: float) -> None:
-    stages.commit.take_back(offer)
-    changes.offer_timeouts.answered(offer)
-    changes.activity.declined(offer.client, offer.request is not None)
-    state.filters.add(offer.client, offer.agent, offer.resources, refuse_seconds)
-    state.queue.offer_returned(offer.agent)
-
-
-def discard(state: State, stages: Stages, changes: Changes, offer: Offer) -> None:
-    stages.commit.take_back(offer)
-    changes.activity.declined(offer.client, False)
-    state.queue.offer_returned(offer.agent)
 
 
 class Acceptance:
