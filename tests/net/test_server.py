@@ -16,7 +16,7 @@ from offerd.model.errors import ConflictError
 from offerd.net.http import ACCEPTED, Response
 from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES, ServerLimits
-from offerd.net.server.connection import Connection
+from offerd.net.server.listener import Listener
 from offerd.net.server.router import POST, Router
 from offerd.net.turn import Turn
 
@@ -50,7 +50,11 @@ def server():
     router.add("/never", lambda request: loop.create_future())
     router.add("/refuse", refuse)
     limits = ServerLimits()
-    listening = loop.run_until_complete(loop.create_server(lambda: Connection(router, limits), sock=listener))
+
+    async def listen():
+        return Listener(listener, None, limits, lambda: router)
+
+    listening = loop.run_until_complete(listen())
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     yield SimpleNamespace(port=port, inbox=inbox, transport=transport, limits=limits, call=loop.call_soon_threadsafe)

@@ -101,16 +101,11 @@ class Caller:
     has_wrong_credentials: bool = False
 
 
-def identify(theirs: tuple[str, int] | None, ours: tuple[str, int] | None) -> tuple[str, int | None]:
-    """Return the IP address and the user at the far end. Ask at once: the kernel forgets a closed socket's owner."""
-    return (theirs[0], _owner(theirs, ours)) if theirs and ours else ("", None)
-
-
 def owner_of_port(address: str) -> int | None:
     """The user who listens at this `ip:port`, if it is on this machine."""
     ip, _, port = address.rpartition(":")
     try:  # A listener on every address would be taken for the one at another machine's.
-        return _owner((ip, int(port)), ("0.0.0.0", 0), is_listener=True) if is_own_address(ip) else None
+        return owner_of_socket((ip, int(port)), ("0.0.0.0", 0), is_listener=True) if is_own_address(ip) else None
     except ValueError:  # The address is a host name.
         return None
 
@@ -127,8 +122,8 @@ def is_own_address(ip: str) -> bool:
         return ipaddress.ip_address(ip).is_loopback or (not probe.connect_ex((ip, 1)) and probe.getsockname()[0] == ip)
 
 
-def _owner(theirs: tuple[str, int], ours: tuple[str, int], is_listener: bool = False) -> int | None:
-    """The user whose socket has these two ends. The kernel looks it up in its hash table, and answers at once."""
+def owner_of_socket(theirs: tuple[str, int], ours: tuple[str, int], is_listener: bool = False) -> int | None:
+    """The user whose socket has these two ends. Ask at once, since the kernel forgets a closed socket's owner."""
     try:
         ends = _SOCKET_ID.pack(theirs[1], ours[1], socket.inet_aton(theirs[0]), socket.inet_aton(ours[0]), _NO_COOKIE)
         _kernel().send(_QUESTION + ends)

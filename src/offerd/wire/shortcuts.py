@@ -264,15 +264,13 @@ class FieldExtractor:
     def _make_reader(self, layout: MessageLayout, values: Values) -> Callable[[bytes], Values]:
         """Enums and absent fields are part of the layout, so they keep what they have in `values`."""
         wanted = {it.number for it in self._fields if not it.enum_type}
-        struct_format, end, numbers = "<", 0, []
-        for number, start, stop in layout.spans:
-            if number in wanted:
-                struct_format, end = f"{struct_format}{start - end}x{stop - start}s", stop
-                numbers.append(number)
+        spans = [span for span in layout.spans if span[0] in wanted]
+        numbers = [number for number, _, _ in spans]
+        unpack = _hole_reader(Hole(BLOB, start, stop) for _, start, stop in spans) or (lambda data: ())
         places: list[int | slice] = []
         for at, declared in enumerate(self._fields, len(numbers)):
             first = numbers.index(declared.number) if declared.number in numbers else at
             is_list = declared.is_repeated and first != at
             places.append(slice(first, first + numbers.count(declared.number)) if is_list else first)
-        unpack, in_order = Struct(struct_format).unpack_from, itemgetter(*places)
+        in_order = itemgetter(*places)
         return lambda data: in_order(unpack(data) + values)

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, cast
 import structlog
 
 from offerd.net.accounts import SLICE_SECONDS
-from offerd.net.callers import Peer, identify
+from offerd.net.callers import Peer
 from offerd.net.http import Answer, Handler, HttpError, Request, Response, Takeover, refusal
 from offerd.net.limits import SMALL_BYTES, ServerLimits, is_report
 from offerd.net.server.bodies import frame
@@ -40,9 +40,9 @@ class Connection(RequestReader, asyncio.Protocol):
         "_writable",
     )  # fmt: skip
 
-    def __init__(self, handler: Handler, limits: ServerLimits | None = None, setup: Setup | None = None) -> None:
-        super().__init__(handler, limits or ServerLimits())
-        self._setup = setup
+    def __init__(self, handler: Handler, limits: ServerLimits, setup: Setup) -> None:
+        super().__init__(handler, limits)
+        self._setup: Setup | None = setup
         self._unparsed = b""  # Input that came while the caller's slice was spent.
         self._parsed_bytes = 0  # The size of the read that brought the waiting requests.
         self._output = bytearray()
@@ -62,11 +62,11 @@ class Connection(RequestReader, asyncio.Protocol):
     # asyncio's callbacks.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport, limits, info = cast(asyncio.Transport, transport), self._limits, transport.get_extra_info
-        setup, ip, uid = self._setup or (None, *identify(info("peername"), info("sockname")))
+        self._transport, limits = cast(asyncio.Transport, transport), self._limits
+        setup, ip, uid = cast(Setup, self._setup)
         self._peer, self._setup = Peer(self._transport, ip, uid, limits.account_of(ip, uid)), None
         limits.forget(self._peer.account, setup)
-        if setup and setup.cancelling():  # uvloop is about to close it, and will not call `connection_lost`.
+        if setup.cancelling():  # uvloop is about to close it, and will not call `connection_lost`.
             return
         if limits.admit(self._peer.account, self, self._evict):
             self._start_reading()

@@ -14,7 +14,7 @@ from typing import Any, cast
 import structlog
 
 from offerd.net.accounts import CallerAccount
-from offerd.net.callers import identify, is_own_address
+from offerd.net.callers import is_own_address, owner_of_socket
 from offerd.net.http import Answer, Handler, HttpError, Request, Response
 from offerd.net.limits import ServerLimits
 from offerd.net.server.bodies import frame
@@ -71,7 +71,7 @@ class Listener:
                 self._loop.remove_reader(self._port)
                 self._loop.call_later(PAUSE_SECONDS, self._listen)
                 return
-            ip, uid = identify(address, caller.getsockname())
+            ip, uid = address[0], owner_of_socket(address, caller.getsockname())
             account, setup = self._limits.account_of(ip, uid), self._loop.create_task(self._set_up(caller, ip, uid))
             self._setups.add(setup)
             setup.add_done_callback(partial(self._on_set_up, caller, account))

@@ -71,9 +71,7 @@ class ZkSession:
 
     async def wait_for_change(self, longest: float | None = None) -> None:
         """Wait until a watch has fired or the connection has changed, since the last such wait."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(longest):
-                await self._woken.wait()
+        await _wait(self._woken, longest)
         self._woken.clear()
 
     async def connected(self) -> None:
@@ -87,12 +85,9 @@ class ZkSession:
         """Await one of kazoo's `*_async` calls."""
         done = asyncio.Event()
         request.rawlink(lambda _: self._set(done))
-        try:
-            async with asyncio.timeout(self.timeout):
-                await done.wait()
-        except TimeoutError:
-            if not request.ready():
-                raise self.unreachable() from None
+        await _wait(done, self.timeout)
+        if not request.ready():
+            raise self.unreachable()
         return request.get()
 
     async def prepare(self, *names: str) -> None:
@@ -146,13 +141,17 @@ class ZkSession:
 
         was_connected = self.client.connected
         threading.Thread(target=close, daemon=True).start()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(CLOSE_SECONDS if was_connected else 0):
-                await closed.wait()
+        await _wait(closed, CLOSE_SECONDS if was_connected else 0)
 
     def _set(self, event: asyncio.Event) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(event.set)
+
+
+async def _wait(event: asyncio.Event, longest: float | None) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(longest):
+            await event.wait()
 
 
 def failure_of(results: list[object]) -> Exception | None:
