@@ -3,7 +3,6 @@
 import pytest
 
 from offerd.agent import container_resources, recovery, updates
-from offerd.agent.executors import runs
 from offerd.agent.host import ProcessSpec
 from offerd.agent.protocol import pending_launches, volumes
 from offerd.agent.state import checkpoints
@@ -73,7 +72,7 @@ def test_an_agent_that_starts_again_what_a_reboot_ended(monkeypatch):
             return take_up(agent, processes, *more)
         for executor in agent.executors.values():
             for task_id in executor.tasks if executor.is_command else ():
-                runs.start(agent, executor, ProcessSpec("sh", [task_id], {}, 1))
+                agent.launch(executor, ProcessSpec("sh", [task_id], {}, 1))
         return None
 
     monkeypatch.setattr(recovery, "on_all_processes", relaunch)

@@ -4,7 +4,7 @@ The daemon calls `restore`, connects to the supervisor, and calls `start`, or `c
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import structlog
@@ -21,7 +21,6 @@ from offerd.agent.state.records import ExecutorKind
 from offerd.model.errors import ConflictError
 from offerd.model.resources.algebra import Resources, ShortfallError
 from offerd.model.resources.operations import apply_checkpointed
-from offerd.wire.proto import mesos_pb2 as pb
 
 log = structlog.get_logger()
 
@@ -41,10 +40,17 @@ def restore(agent: Agent, *, check: bool = True) -> None:
         checkpoints.forget_all_but_resources(agent)
         return
     checkpoints.load_work(agent)
-    if before:
-        agent.id = before.id.value
-        if check:
-            _refuse([*changes, *_port_change(agent, before)], agent.id)
+    if before is None:
+        return
+    agent.id, port = before.id.value, agent.config.info.port
+    has_custom_executors = any(executor.kind is ExecutorKind.CUSTOM for executor in agent.executors.values())
+    if before.port != port and has_custom_executors and not checkpoints.has_rebooted(agent):
+        changes.append(f"--port is now {port}, and its executors know it at {before.port}")
+    if changes and check:
+        raise ConflictError(
+            f"Cannot recover agent {agent.id}: {'; '.join(changes)}. Restore the old flags, or run once with "
+            "--recover=cleanup, which ends the agent's tasks so that it can join as a new one."
+        )
 
 
 def _total(agent: Agent, checkpointed: Resources) -> Resources:
@@ -55,20 +61,6 @@ def _total(agent: Agent, checkpointed: Resources) -> Resources:
             f"--resources gives '{agent.declared}', too little for the reservations and volumes '{checkpointed}'. "
             "Restore the old --resources and release them, or start with an empty --work_dir."
         ) from None
-
-
-def _port_change(agent: Agent, before: pb.AgentInfo) -> Iterator[str]:
-    has_callers = any(executor.kind is ExecutorKind.CUSTOM for executor in agent.executors.values())
-    if before.port != agent.config.info.port and has_callers and not checkpoints.has_rebooted(agent):
-        yield f"--port is now {agent.config.info.port}, and its executors know it at {before.port}"
-
-
-def _refuse(changes: list[str], agent_id: str) -> None:
-    if changes:
-        raise ConflictError(
-            f"Cannot recover agent {agent_id}: {'; '.join(changes)}. Restore the old flags, or run once with "
-            "--recover=cleanup, which ends the agent's tasks so that it can join as a new one."
-        )
 
 
 def start(agent: Agent, processes: Sequence[ProcessReport], history: str = "") -> None:
@@ -119,16 +111,14 @@ def on_all_processes(agent: Agent, processes: Sequence[ProcessReport], history: 
     `history` identifies the supervisor's journal. While that stays the same the supervisor has forgotten nothing by
     itself, so a process that it does not list has never started.
     """
-    is_whole = checkpoints.continues_history(agent, history)
+    is_same_journal = checkpoints.continues_history(agent, history)
     known = {report.key for report in processes}
     agent.orphans &= known
     launched = [*agent.execs, *(key for key, it in (agent.executors | agent.containers).items() if it.launched)]
     missing = [key for key in launched if key not in known]
-    cause = (
-        "the agent died during the launch"
-        if is_whole
-        else "the machine restarted, or the supervisor's journal was lost"
-    )
-    lost = partial(ProcessReport, pid=_UNKNOWN_PID, running=False, error=cause, is_dropped=is_whole)
+    cause = "the machine restarted, or the supervisor's journal was lost"
+    if is_same_journal:
+        cause = "the agent died during the launch"
+    lost = partial(ProcessReport, pid=_UNKNOWN_PID, running=False, error=cause, is_dropped=is_same_journal)
     for report in (*processes, *map(lost, missing)):
         reports.on_process(agent, report)

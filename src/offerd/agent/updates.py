@@ -72,8 +72,8 @@ def record(agent: Agent, task: Task, status: pb.TaskStatus) -> None:
         _explain(status, task.cause)
     if agent.drain is not None and status.state in (pb.TASK_KILLING, pb.TASK_KILLED):
         status.reason = pb.TaskStatus.REASON_AGENT_DRAINING
-        is_told_of_partitions = Capability.PARTITION_AWARE in task.framework.capabilities
-        if agent.drain.mark_gone and is_told_of_partitions and status.state == pb.TASK_KILLED:
+        is_partition_aware = Capability.PARTITION_AWARE in task.framework.capabilities
+        if agent.drain.mark_gone and is_partition_aware and status.state == pb.TASK_KILLED:
             status.state = pb.TASK_GONE_BY_OPERATOR
     agent.counts["valid_status_updates"] += 1
     update = _wrap(agent, task, status)
@@ -123,7 +123,10 @@ def remove_framework_if_idle(agent: Agent, framework: Framework) -> None:
     checkpoints.forget_framework(agent, framework)
     agent.completed_frameworks[framework.id] = agent.frameworks.pop(framework.id)
     if len(agent.completed_frameworks) > MAX_COMPLETED_FRAMEWORKS:
-        _unlink(agent.completed_frameworks.pop(next(iter(agent.completed_frameworks))))
+        oldest = agent.completed_frameworks.pop(next(iter(agent.completed_frameworks)))
+        # Records point back at their framework, and the daemon does not count on the cycle collector.
+        oldest.completed_tasks.clear()
+        oldest.completed_executors.clear()
 
 
 def end_drain_if_done(agent: Agent) -> None:
@@ -159,12 +162,6 @@ def _explain(status: pb.TaskStatus, cause: KillCause) -> None:
         status.reason = Reason(cause.reason)
     if cause.reason == pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED:
         status.healthy = False
-
-
-def _unlink(framework: Framework) -> None:
-    """Records point back at their framework, and the daemon does not count on the cycle collector."""
-    framework.completed_tasks.clear()
-    framework.completed_executors.clear()
 
 
 def _wrap(agent: Agent, task: Task, status: pb.TaskStatus) -> internal.StatusUpdate:

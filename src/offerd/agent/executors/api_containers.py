@@ -49,7 +49,7 @@ def launch(agent: Agent, call: Call.LaunchContainer, parent: Executor | ApiConta
     survives = agent.config.recovery_timeout * container.is_stored if isinstance(parent, Executor) else FOR_EVER
     options = call.container if call.HasField("container") else None
     command = ProcessSpec(*invocation(call.command), container.environment, survives, call.command, options)
-    agent.when_durable(_start, agent, container, command)
+    agent.launch(container, command)
     return container
 
 
@@ -82,7 +82,7 @@ def kill_nested(agent: Agent, parent_name: str) -> None:
         container.is_stored = False
         if not container.ended:
             agent.orphans.add(container.run.container_id)  # The process may hold its parent's volumes and ports.
-            agent.when_durable(agent.host.signal, container.run.container_id, int(signal.SIGKILL))
+            agent.signal(container.run.container_id, signal.SIGKILL)
 
 
 def remove(agent: Agent, name: str, parent: Executor | ApiContainer | None) -> None:
@@ -96,11 +96,6 @@ def remove(agent: Agent, name: str, parent: Executor | ApiContainer | None) -> N
 def _open(agent: Agent, container: ApiContainer) -> None:
     agent.host.open_sandbox(container.run, container.user)
     agent.host.allot(container.run, container.allotment)
-
-
-def _start(agent: Agent, container: ApiContainer, command: ProcessSpec) -> None:
-    container.launched = True
-    agent.host.launch(container.run, command)
 
 
 def _drop(agent: Agent, container: ApiContainer) -> None:

@@ -117,12 +117,8 @@ def _shortened(text: str) -> str:
 
 
 class _Check(_Checker):
-    def __init__(self, agent: Agent, executor: Executor, spec: pb.CheckInfo) -> None:
-        super().__init__(agent, executor, spec)
-        self._spec = spec
-
     def _on_result(self, result: int | str, last: pb.TaskStatus, *, timed_out: bool) -> None:
-        found = blank_check_status(self._spec).check_status
+        found = blank_check_status(pb.TaskInfo.FromString(self._executor.checks).check).check_status
         if found.type == pb.CheckInfo.TCP and not timed_out:
             found.tcp.succeeded = isinstance(result, int)
         elif found.type == pb.CheckInfo.HTTP and isinstance(result, int):

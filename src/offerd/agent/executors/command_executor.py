@@ -43,14 +43,15 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo) -> None:
     role = info.resources[0].allocation_info.role if info.resources else ""
     executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
     executor.checks = checks.declared_by(info)
-    runs.start(agent, executor, process_spec(agent, executor, info))
+    checkpoints.save_executor(agent, executor)
+    agent.launch(executor, process_spec(agent, executor, info))
     _generate_update(agent, executor, pb.TASK_STARTING)
 
 
 def watch(agent: Agent, executor: Executor) -> None:
     """Set the timer for the task's kill or time limit. SIGTERM is repeated, since a restart may have lost it."""
     if executor.kill_at is not None:
-        runs.send_signal(agent, executor, signal.SIGTERM)
+        agent.signal(executor.name, signal.SIGTERM)
         runs.kill_within(agent, executor, executor.kill_at - agent.clock.time())
     elif executor.expires_at is not None:
         wait = max(0, executor.expires_at - agent.clock.time())
@@ -117,7 +118,7 @@ def _terminate(
         updates.set_kill_cause(agent, task, cause)
     executor.termination = termination
     runs.kill_within(agent, executor, grace)
-    runs.send_signal(agent, executor, signal.SIGTERM)
+    agent.signal(executor.name, signal.SIGTERM)
 
 
 def _generate_update(agent: Agent, executor: Executor, state: int) -> None:

@@ -1,4 +1,4 @@
-"""Custom executors: their start, their events and their end. `executor_calls` takes what they send."""
+"""Custom executors: their start, their events and their end. `executor_calls.py` handles their calls."""
 
 from offerd.agent import updates
 from offerd.agent.executors import runs, terminations
@@ -20,7 +20,8 @@ SHUTDOWN_EVENT = Event(type=Event.SHUTDOWN).SerializeToString()
 
 def start(agent: Agent, executor: Executor, info: pb.ExecutorInfo) -> None:
     executor.variables = variables_of(info.command)
-    runs.start(agent, executor, process_spec(agent, executor, info))
+    checkpoints.save_executor(agent, executor)
+    agent.launch(executor, process_spec(agent, executor, info))
     timeout = agent.config.executor_registration_timeout
     reason = pb.TaskStatus.REASON_EXECUTOR_REGISTRATION_TIMEOUT
     termination = Termination(pb.TASK_FAILED, reason, f"Executor did not register within {format_duration(timeout)}")

@@ -21,6 +21,6 @@ def on_process(agent: Agent, report: ProcessReport) -> None:
         (agent.execs[report.key] if report.running else agent.execs.pop(report.key))(report)
     elif report.running:  # The agent has no record of this process, since its framework does not checkpoint.
         agent.orphans.add(report.key)
-        agent.when_durable(agent.host.signal, report.key, int(signal.SIGKILL))
+        agent.signal(report.key, signal.SIGKILL)
     if not report.running:
         agent.when_durable(agent.host.forget, report.key)

@@ -1,4 +1,4 @@
-"""One run of an executor of any kind: starting its process, signalling it, and clearing up after it."""
+"""One run of an executor of any kind: the extra processes in its container, its kill, and clearing up after it."""
 
 import signal
 from collections.abc import Callable
@@ -18,17 +18,6 @@ from offerd.wire.proto import mesos_pb2 as pb
 UNKNOWN_EXIT_STATUS = -1
 
 
-def start(agent: Agent, executor: Executor, command: ProcessSpec) -> None:
-    """Store the executor, and then start its process. Recovery starts none, so a task runs at most once."""
-    checkpoints.save_executor(agent, executor)
-    agent.when_durable(_launch, agent, executor, command)
-
-
-def _launch(agent: Agent, executor: Executor, command: ProcessSpec) -> None:
-    executor.launched = True
-    agent.host.launch(executor.run, command)
-
-
 def start_exec(
     agent: Agent, owner: Executor | ApiContainer, command: ProcessSpec, on_report: Callable[[ProcessReport], object]
 ) -> str:
@@ -37,10 +26,6 @@ def start_exec(
     agent.execs[key] = on_report
     agent.host.launch_inside(key, owner.run, command)
     return key
-
-
-def send_signal(agent: Agent, executor: Executor, number: int) -> None:
-    agent.when_durable(agent.host.signal, executor.run.container_id, int(number))
 
 
 def seconds_in(duration: pb.DurationInfo) -> float:
@@ -55,7 +40,7 @@ def kill_within(agent: Agent, executor: Executor, grace: float) -> None:
     executor.kill_at = now + grace if executor.kill_at is None else min(executor.kill_at, now + grace)
     checkpoints.save_executor(agent, executor)
     wait = max(0, executor.kill_at - now)
-    executor.set_timer(agent.clock.call_later(wait, send_signal, agent, executor, signal.SIGKILL))
+    executor.set_timer(agent.clock.call_later(wait, agent.signal, executor.name, signal.SIGKILL))
 
 
 def shorten_grace(agent: Agent, executor: Executor, grace: float) -> None:
@@ -86,23 +71,20 @@ def finish(
     checkpoints.forget_executor(agent, executor)
     api_containers.kill_nested(agent, executor.name)
     agent.host.close_sandbox(run)
-    _unlist(agent, executor, failed=status != 0 and termination.state in FAILED_TASK_STATES)
+    if executor.parent:
+        del executor.parent.children[run.container_id]
+        container_resources.release_unused(agent, executor.parent)
+    else:
+        del framework.executors[run.executor_id]
+        has_failed = status != 0 and termination.state in FAILED_TASK_STATES
+        framework.completed_executors.add(executor, has_failed, len(executor.info))
+        agent.counts["executors_terminated"] += 1
     if not executor.is_command:
         report_exit(agent, framework.id, run.executor_id, status)
     updates.remove_framework_if_idle(agent, framework)
     agent.when_durable(agent.host.forget, run.container_id)
     agent.hooks.on_executor_terminated(executor, termination, status)
     agent.barrier.arrive(executor)
-
-
-def _unlist(agent: Agent, executor: Executor, *, failed: bool) -> None:
-    if executor.parent:
-        del executor.parent.children[executor.run.container_id]
-        container_resources.release_unused(agent, executor.parent)
-    else:
-        del executor.framework.executors[executor.run.executor_id]
-        executor.framework.completed_executors.add(executor, failed, len(executor.info))
-        agent.counts["executors_terminated"] += 1
 
 
 def report_exit(agent: Agent, framework_id: str, executor_id: str, status: int | None) -> None:

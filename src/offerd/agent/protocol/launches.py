@@ -6,6 +6,7 @@ their executor. A task that gets no further is sent a terminal update, by `_refu
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import structlog
@@ -194,10 +195,8 @@ def _refusal(agent: Agent, framework: Framework, order: LaunchOrder) -> Terminat
         if made not in agent.total:
             message = f"The checkpointed resources being used by the task are unknown to the agent: {made}"
             return Termination(pb.TASK_DROPPED, pb.TaskStatus.REASON_RESOURCES_UNKNOWN, message)
-    lacking = [
-        what for task in order.tasks for what in unsupported_in_task(task) if order.kind is not ExecutorKind.CUSTOM
-    ]
-    if lacking := [*lacking, *unsupported_in_executor(order.executor)]:
+    run_by_agent = () if order.kind is ExecutorKind.CUSTOM else order.tasks
+    if lacking := list(chain(*map(unsupported_in_task, run_by_agent), unsupported_in_executor(order.executor))):
         return terminations.launch_failure(f"offerd does not support {', '.join(dict.fromkeys(lacking))}")
     return None
 
@@ -233,7 +232,7 @@ def _refuse(agent: Agent, order: LaunchOrder, tasks: list[Task], termination: Te
 def _new_executor(agent: Agent, framework: Framework, order: LaunchOrder) -> Executor:
     info, config = order.executor, agent.config
     user = info.command.user if info.command.HasField("user") else order.message.framework.user
-    has_grace = info.HasField("shutdown_grace_period")
+    own_grace = runs.seconds_in(info.shutdown_grace_period) if info.HasField("shutdown_grace_period") else None
     executor = Executor(
         run=Run(agent.id, framework.id, info.executor_id.value, agent.new_container_id()),
         framework=framework,
@@ -241,9 +240,7 @@ def _new_executor(agent: Agent, framework: Framework, order: LaunchOrder) -> Exe
         user=user if config.switch_user else None,
         kind=order.kind,
         phase=ExecutorPhase.REGISTERING if order.kind is ExecutorKind.CUSTOM else ExecutorPhase.RUNNING,
-        shutdown_grace=runs.seconds_in(info.shutdown_grace_period)
-        if has_grace
-        else config.executor_shutdown_grace_period,
+        shutdown_grace=config.executor_shutdown_grace_period if own_grace is None else own_grace,
     )
     return agent.add_executor(executor)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import structlog
 from google.protobuf.message import Message
 
 from offerd.agent import master_link, updates
@@ -16,39 +15,11 @@ from offerd.model.services import address_of
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 
-log = structlog.get_logger()
-
-
-def _on_shutdown(agent: Agent, message: internal.ShutdownMessage) -> None:
-    log.warning(
-        "shut down by the master",
-        reason=message.message,
-        remedy="if it was marked gone, run once with --recover=cleanup to get a new ID",
-    )
-    shutdown.shut_down(agent)
-
-
-def _on_apply(agent: Agent, message: internal.ApplyOperationMessage) -> None:
-    if not operations.apply(agent, message):
-        _correct_the_master(agent)
-
-
-def _on_checkpoint(agent: Agent, message: internal.CheckpointResourcesMessage) -> None:
-    if not operations.adopt(agent, message):
-        _correct_the_master(agent)
-
-
-def _correct_the_master(agent: Agent) -> None:
-    """Register again, to give the master the true totals. The new version drops tasks sent on the wrong ones."""
-    agent.resource_version = agent.new_uuid()
-    master_link.reconnect(agent, "the master has a wrong view of this agent's resources")
-
-
 _HANDLERS: dict[type[Message], Callable[[Agent, Any], None]] = {
     internal.SlaveRegisteredMessage: registration.on_registered,
     internal.SlaveReregisteredMessage: registration.on_reregistered,
     internal.RegistrationRefusedMessage: registration.on_refused,
-    internal.ShutdownMessage: _on_shutdown,
+    internal.ShutdownMessage: shutdown.on_shutdown,
     internal.DrainSlaveMessage: draining.begin,
     internal.CancelDrainMessage: draining.cancel,
     internal.RunTaskMessage: launches.run_task,
@@ -59,8 +30,8 @@ _HANDLERS: dict[type[Message], Callable[[Agent, Any], None]] = {
     internal.ShutdownExecutorMessage: frameworks.on_shutdown_executor,
     internal.ShutdownFrameworkMessage: frameworks.on_shutdown_framework,
     internal.StatusUpdateAcknowledgementMessage: updates.acknowledge,
-    internal.ApplyOperationMessage: _on_apply,
-    internal.CheckpointResourcesMessage: _on_checkpoint,
+    internal.ApplyOperationMessage: operations.apply,
+    internal.CheckpointResourcesMessage: operations.adopt,
     internal.AcknowledgeOperationStatusMessage: operations.acknowledge,
     internal.ReconcileOperationsMessage: operations.reconcile,
 }

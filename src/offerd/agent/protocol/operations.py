@@ -4,7 +4,7 @@ from functools import partial
 
 import structlog
 
-from offerd.agent import updates
+from offerd.agent import master_link, updates
 from offerd.agent.protocol import pending_launches, volumes
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
@@ -21,11 +21,11 @@ from offerd.wire.proto import mesos_pb2 as pb
 log = structlog.get_logger()
 
 
-def apply(agent: Agent, message: internal.ApplyOperationMessage) -> bool:
-    """Apply an operation and report its status. Returns False if it failed, which leaves the master's totals wrong."""
+def apply(agent: Agent, message: internal.ApplyOperationMessage) -> None:
+    """Apply an operation and report its status."""
     uuid = message.operation_uuid.value
     if uuid in agent.operations:
-        return True
+        return
     info = message.operation_info
     status = pb.OperationStatus(state=pb.OPERATION_FINISHED, operation_id=info.id if info.HasField("id") else None)
     status.uuid.value, status.agent_id.value = agent.new_uuid(), agent.id
@@ -46,18 +46,24 @@ def apply(agent: Agent, message: internal.ApplyOperationMessage) -> bool:
     operation = agent.operations[uuid] = AppliedOperation(body)
     checkpoints.save_operation(agent, uuid, operation)
     resume(agent, operation)
-    return status.state == pb.OPERATION_FINISHED
+    if status.state == pb.OPERATION_FAILED:
+        _correct_the_master(agent)
 
 
-def adopt(agent: Agent, message: internal.CheckpointResourcesMessage) -> bool:
-    """Replace all reservations and volumes with the master's. Returns whether that was possible."""
+def adopt(agent: Agent, message: internal.CheckpointResourcesMessage) -> None:
+    """Replace all reservations and volumes with the master's."""
     try:
         total = apply_checkpointed(agent.declared, from_messages(message.resources))
         _set_total(agent, total, agent.total, total)
     except OfferdError as error:
         log.error("cannot take the master's reservations and volumes", reason=str(error))
-        return False
-    return True
+        _correct_the_master(agent)
+
+
+def _correct_the_master(agent: Agent) -> None:
+    """Register again, to give the master the true totals. The new version drops tasks sent on the wrong ones."""
+    agent.resource_version = agent.new_uuid()
+    master_link.reconnect(agent, "the master has a wrong view of this agent's resources")
 
 
 def _set_total(agent: Agent, total: Resources, consumed: Resources, converted: Resources) -> None:
@@ -86,25 +92,19 @@ def forget(agent: Agent, uuid: bytes) -> None:
 def reconcile(agent: Agent, message: internal.ReconcileOperationsMessage) -> None:
     """Answer a framework that asks about its operations, or a master that asks about those the agent did not list."""
     if message.HasField("framework_id"):
-        _reconcile_for_framework(agent, message)
+        uuids = {asked.operation_uuid.value for asked in message.operations}
+        names = {asked.operation_id.value for asked in message.operations if asked.HasField("operation_id")}
+        for it in listed(agent):
+            if it.framework_id == message.framework_id and (it.uuid.value in uuids or it.info.id.value in names):
+                it.latest_status.ClearField("uuid")  # An answer is not acknowledged.
+                _send_status(agent, it)
         return
-    for asked in message.operations:
-        if asked.operation_uuid.value not in agent.operations:
-            dropped = pb.OperationStatus(state=pb.OPERATION_DROPPED, agent_id=pb.AgentID(value=agent.id))
+    dropped = pb.OperationStatus(state=pb.OPERATION_DROPPED, agent_id=pb.AgentID(value=agent.id))
+    for uuid in (asked.operation_uuid for asked in message.operations):
+        if uuid.value not in agent.operations:
             agent.send(
-                internal.UpdateOperationStatusMessage(
-                    slave_id=dropped.agent_id, status=dropped, operation_uuid=asked.operation_uuid
-                )
+                internal.UpdateOperationStatusMessage(slave_id=dropped.agent_id, status=dropped, operation_uuid=uuid)
             )
-
-
-def _reconcile_for_framework(agent: Agent, message: internal.ReconcileOperationsMessage) -> None:
-    uuids = {asked.operation_uuid.value for asked in message.operations}
-    names = {asked.operation_id.value for asked in message.operations if asked.HasField("operation_id")}
-    for known in listed(agent):
-        if known.framework_id == message.framework_id and (known.uuid.value in uuids or known.info.id.value in names):
-            known.latest_status.ClearField("uuid")  # An answer is not acknowledged.
-            _send_status(agent, known)
 
 
 def listed(agent: Agent) -> list[pb.Operation]:

@@ -25,7 +25,7 @@ def on_registered(agent: Agent, message: internal.SlaveRegisteredMessage) -> Non
 
 def on_reregistered(agent: Agent, message: internal.SlaveReregisteredMessage) -> None:
     if message.slave_id.value != agent.id:  # The master answers a report from before the agent's second ID.
-        master_link.reconnect(agent, "it knows this agent by an earlier ID")
+        master_link.reconnect(agent, "the master knows this agent by an earlier ID")
     if _accepted(agent, message):
         for reconciliation in message.reconciliations:
             frameworks.reconcile(agent, reconciliation)

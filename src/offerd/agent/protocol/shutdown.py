@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import structlog
+
 from offerd.agent import master_link
 from offerd.agent.executors import api_containers
 from offerd.agent.protocol import frameworks
@@ -12,20 +14,31 @@ from offerd.agent.state.records import Framework, KillCause
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 
+log = structlog.get_logger()
+
 
 def stop(agent: Agent) -> None:
-    """On SIGTERM. Checkpointed tasks and standalone containers run on, for the next agent in this work directory."""
+    """Handle SIGTERM. Checkpointed tasks and standalone containers run on, for the next agent in this work directory."""
     _terminate(agent, [framework for framework in agent.frameworks.values() if not framework.checkpoint])
 
 
+def on_shutdown(agent: Agent, message: internal.ShutdownMessage) -> None:
+    log.warning(
+        "shut down by the master",
+        reason=message.message,
+        remedy="if it was marked gone, run once with --recover=cleanup to get a new ID",
+    )
+    shut_down(agent)
+
+
 def shut_down(agent: Agent, *, forget_identity: bool = False) -> None:
-    """On the master's order. Every task and container is killed."""
+    """Kill every task and container, and stop."""
     api_containers.kill_nested(agent, "")
     _terminate(agent, agent.frameworks.values(), forget_identity=forget_identity)
 
 
 def leave(agent: Agent) -> None:
-    """On SIGUSR1. The agent unregisters and shuts down, and the master at once reports its tasks as lost."""
+    """Handle SIGUSR1. The agent unregisters and shuts down, and the master at once reports its tasks as lost."""
     if agent.id:
         agent.send(internal.UnregisterSlaveMessage(slave_id=pb.AgentID(value=agent.id)))
     shut_down(agent)

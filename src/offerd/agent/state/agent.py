@@ -11,7 +11,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from offerd.agent.host import Entropy, Host, ProcessReport, Run, Volume
+from offerd.agent.host import Entropy, Host, ProcessReport, ProcessSpec, Run, Volume
 from offerd.agent.probing import Prober
 from offerd.agent.state.lifecycles import AGENT_TRANSITIONS, AgentEvent, AgentPhase, next_phase
 from offerd.agent.state.records import (
@@ -84,8 +84,8 @@ class Barrier:
 class LinkState:
     timer: Timer | None = None  # The next attempt to register or, once registered, the ping timeout.
     ping_timeout: float = DEFAULT_PING_TIMEOUT_SECONDS
-    unanswered: int = 0  # Requests to register, in a row.
-    refused: int = 0  # Connections, in a row.
+    unanswered: int = 0  # How many requests to register in a row have had no answer.
+    refused: int = 0  # How many connections in a row have failed.
     has_reported: bool = False  # Since the link was lost, a list of the executors may have reached the master.
     is_report_stale: bool = False  # The last registration is out of date, in a way that no update will put right.
     held_bytes: int = 0  # The size of the large messages that wait for a commit before they are sent.
@@ -98,34 +98,25 @@ class LinkState:
         self.timer = timer
 
 
+@dataclass(eq=False, repr=False)
 class Agent:
-    def __init__(
-        self,
-        config: AgentConfig,
-        clock: Clock,
-        store: Store,
-        mailer: Mailer,
-        host: Host,
-        prober: Prober,
-        entropy: Entropy,
-        hooks: DaemonHooks,
-    ) -> None:
-        self.config = config
-        self.clock = clock
-        self.store = store
-        self.mailer = mailer
-        self.host = host
-        self.prober = prober
-        self.entropy = entropy
-        self.hooks = hooks
+    config: AgentConfig
+    clock: Clock
+    store: Store
+    mailer: Mailer
+    host: Host
+    prober: Prober
+    entropy: Entropy
+    hooks: DaemonHooks
 
+    def __post_init__(self) -> None:
         self.id = ""
-        self.ip = host_of(config.pid)
+        self.ip = host_of(self.config.pid)
         self.phase = AgentPhase.RECOVERING
         self.link = LinkState()
-        self.started_at = clock.time()
+        self.started_at = self.clock.time()
         self.recovered_at: float | None = None
-        self.declared: Resources = from_messages(config.info.resources)
+        self.declared: Resources = from_messages(self.config.info.resources)
         self.total = self.declared  # With reservations and volumes.
         self.resource_version = self.new_uuid()
         self.frameworks: dict[str, Framework] = {}
@@ -203,6 +194,18 @@ class Agent:
 
     def when_durable(self, effect: Callable[..., object], *arguments: Any) -> None:
         self.store.when_durable(partial(effect, *arguments))
+
+    def launch(self, record: Executor | ApiContainer, command: ProcessSpec) -> None:
+        """Start the container's process once its record is durable. Recovery starts none, so it runs at most once."""
+
+        def start() -> None:
+            record.launched = True
+            self.host.launch(record.run, command)
+
+        self.when_durable(start)
+
+    def signal(self, key: str, number: int) -> None:
+        self.when_durable(self.host.signal, key, int(number))
 
     def send(self, message: Message, to: str = "") -> None:
         """Send to the master, or to the pid `to`, once all that has been stored is durable."""

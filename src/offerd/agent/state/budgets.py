@@ -30,8 +30,8 @@ def has_room(agent: Agent, framework: Framework, size: int = 0) -> bool:
     """Whether the framework may have one more unacknowledged update of this size."""
     if (wanted := framework.pending_bytes + size) <= ASSURED_PENDING_BYTES:
         return True
-    of_all = sum(it.pending_bytes for it in agent.frameworks.values())
-    return wanted <= MAX_PENDING_BYTES and of_all + size <= MAX_PENDING_BYTES_OF_ALL
+    total = sum(it.pending_bytes for it in agent.frameworks.values())
+    return wanted <= MAX_PENDING_BYTES and total + size <= MAX_PENDING_BYTES_OF_ALL
 
 
 def describe_backlog(framework: Framework) -> str:
@@ -74,8 +74,8 @@ def send(agent: Agent, framework: Framework, message: Message, to: str = "") -> 
     framework.unsent_bytes += len(body)
     agent.link.held_bytes += len(body)
     agent.send_encoded(type(message), body, to)
-    agent.when_durable(_on_passed_on, agent, len(body))
+    agent.when_durable(_on_sent, agent, len(body))
 
 
-def _on_passed_on(agent: Agent, size: int) -> None:
+def _on_sent(agent: Agent, size: int) -> None:
     agent.link.held_bytes -= size

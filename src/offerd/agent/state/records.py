@@ -269,8 +269,8 @@ class Framework:
 
     def compatible_state(self, state: int) -> TaskState:
         """The state, or TASK_LOST in its place if only partition-aware frameworks know it."""
-        is_unknown_to_it = state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in self.capabilities
-        return pb.TASK_LOST if is_unknown_to_it else pb.TaskState.ValueType(state)
+        is_unknown = state in PARTITION_AWARE_STATES and Capability.PARTITION_AWARE not in self.capabilities
+        return pb.TASK_LOST if is_unknown else pb.TaskState.ValueType(state)
 
 
 @dataclass(eq=False, slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from offerd.agent.state.lifecycles import TaskPhase
-from offerd.agent.state.records import ApiContainer, Executor
+from offerd.agent.state.records import Executor
 from offerd.agent.views.restricted import AgentView, FrameworkView
 from offerd.model.access.redaction import shown_executors
 from offerd.model.parsers import NANOSECONDS
@@ -67,26 +67,3 @@ def sandbox_paths(agent: AgentView) -> dict[str, str]:
             virtual = f"/frameworks/{framework.id}/executors/{executor.run.executor_id}/runs/latest"
             paths[real] = paths[f"{real.rpartition('/')[0]}/latest"] = paths[virtual] = real
     return paths
-
-
-def containers(agent: AgentView, *, nested: bool = False, standalone: bool = False) -> list[Executor | ApiContainer]:
-    return [it for it in agent.containers() if (nested or not it.run.parent) and (standalone or it.run.agent_id)]
-
-
-def executor_info(agent: AgentView, record: Executor | ApiContainer) -> pb.ExecutorInfo | None:
-    executor = agent.executor_of(record)
-    return pb.ExecutorInfo.FromString(executor.info) if executor else None
-
-
-def container(agent: AgentView, record: Executor | ApiContainer) -> Response.GetContainers.Container:
-    """Measure a live container. This reads from the machine, so pause between batches."""
-    container_id = record.container_id()
-    entry = Response.GetContainers.Container(
-        container_id=container_id,
-        container_status=pb.ContainerStatus(container_id=container_id, executor_pid=record.pid or None),
-        resource_statistics=agent.statistics(record.run),
-    )
-    if info := executor_info(agent, record):
-        entry.framework_id.value, entry.executor_id.value = record.run.framework_id, record.run.executor_id
-        entry.executor_name = info.name
-    return entry

@@ -68,7 +68,7 @@ def restrict(agent: Agent, permits: Permits | None) -> AgentView:
         visible=visible,
         frameworks=lambda: _frameworks(agent.frameworks, permits),
         completed_frameworks=lambda: _frameworks(agent.completed_frameworks, permits),
-        operations=lambda: _operations(agent, permits),
+        operations=lambda: [it for it in operations.listed(agent) if not permits or sees_resources(permits, it.info)],
         containers=lambda: _containers(agent, permits),
         is_live=agent.is_live,
         executor_of=lambda record: _executor_of(agent, record),
@@ -114,10 +114,6 @@ def _framework(framework: Framework, permits: Permits | None) -> FrameworkView:
         tasks=list(filter(sees_task, framework.tasks.values())),
         completed_tasks=list(filter(sees_task, framework.completed_tasks)),
     )
-
-
-def _operations(agent: Agent, permits: Permits | None) -> list[pb.Operation]:
-    return [it for it in operations.listed(agent) if not permits or sees_resources(permits, it.info)]
 
 
 def _containers(agent: Agent, permits: Permits | None) -> list[Executor | ApiContainer]:

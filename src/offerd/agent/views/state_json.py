@@ -46,21 +46,17 @@ def _object(members: Json, **lists: Iterable[Pieces]) -> Pieces:
 
 
 def _identity(agent: AgentView) -> Json:
-    draining: Json = {}
+    members = legacy_json.agent_info_json(agent.info)
     if agent.drain is not None:
-        draining["drain_config"] = fragment(agent.drain)
-        draining["estimated_drain_start_time_seconds"] = int(agent.drain_started_at)
-    return (
-        legacy_json.agent_info_json(agent.info)
-        | draining
-        | {
-            "start_time": agent.started_at,
-            "pid": agent.pid,
-            "capabilities": [pb.AgentInfo.Capability.Type.Name(capability.type) for capability in CAPABILITIES],
-            "master_hostname": host_of(agent.master),
-            "resource_providers": [],
-        }
-    )
+        started = int(agent.drain_started_at)
+        members = members | {"drain_config": fragment(agent.drain), "estimated_drain_start_time_seconds": started}
+    return members | {
+        "start_time": agent.started_at,
+        "pid": agent.pid,
+        "capabilities": [pb.AgentInfo.Capability.Type.Name(capability.type) for capability in CAPABILITIES],
+        "master_hostname": host_of(agent.master),
+        "resource_providers": [],
+    }
 
 
 def _resources(total: Resources, allocated: Resources) -> Json:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -32,9 +31,14 @@ class AgentAuthorizer:
 
     def guard_sandboxes(self, path: str, handler: Handler) -> Handler:
         """If the route reads sandboxes, make it ask the ACLs about the sandbox that each request names."""
-        if self.access.flags.acls and ROUTES.get(path.removesuffix(".json")) == Rule(Realm.SANDBOX):
-            return partial(self._serve_file, handler)
-        return handler
+
+        def guarded(request: Request) -> Answer:
+            if named := request.query.get("path"):
+                self.admit_to_sandboxes(request.caller, [named])
+            return handler(request)
+
+        reads_sandboxes = ROUTES.get(path.removesuffix(".json")) == Rule(Realm.SANDBOX)
+        return guarded if self.access.flags.acls and reads_sandboxes else handler
 
     def view(self, caller: Caller) -> AgentView:
         """The agent as this caller may see it, for a function that only reads."""
@@ -51,17 +55,12 @@ class AgentAuthorizer:
             if name in CONTAINER_ACTIONS:
                 self._admit_to_container(permits, name, payload_of(call))
             elif CALLS[name].realm is Realm.SANDBOX:
-                permits.require("access_sandboxes", [self._user_of_sandbox(payload_of(call).path)])
+                self.admit_to_sandboxes(caller, [payload_of(call).path])
 
     def admit_to_sandboxes(self, caller: Caller, paths: Iterable[str]) -> None:
         if permits := self.access.permits(caller):
             for path in paths:
                 permits.require("access_sandboxes", [self._user_of_sandbox(path)])
-
-    def _serve_file(self, handler: Handler, request: Request) -> Answer:
-        if path := request.query.get("path"):
-            self.admit_to_sandboxes(request.caller, [path])
-        return handler(request)
 
     def _user_of_sandbox(self, path: str) -> str | None:
         sandbox = Path(self._files.sandbox_of(path))

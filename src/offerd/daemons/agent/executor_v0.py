@@ -18,6 +18,12 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call, Event
 
 NOBODY = "@0.0.0.0:0"  # Old drivers require a scheduler's pid, and this is what Mesos sends for none.
+EXECUTOR_MESSAGES: tuple[type[Message], ...] = (
+    internal.RegisterExecutorMessage,
+    internal.ReregisterExecutorMessage,
+    internal.StatusUpdateMessage,
+    internal.ExecutorToFrameworkMessage,
+)
 
 
 class ExecutorDriverStream:
@@ -25,7 +31,7 @@ class ExecutorDriverStream:
 
     def __init__(self, agent: Agent, executor: Executor, pid: str, *, is_reregistering: bool) -> None:
         self._agent, self._framework, self._run = agent, executor.framework, executor.run
-        self._pid, self._is_back = pid, is_reregistering
+        self._pid, self._is_reregistering = pid, is_reregistering
 
     @property
     def backlog(self) -> int:
@@ -42,7 +48,7 @@ class ExecutorDriverStream:
         agent_id, framework_id = pb.AgentID(value=self._run.agent_id), pb.FrameworkID(value=self._run.framework_id)
         executor_id = pb.ExecutorID(value=self._run.executor_id)
         match event.type:
-            case Event.SUBSCRIBED if self._is_back:
+            case Event.SUBSCRIBED if self._is_reregistering:
                 yield internal.ExecutorReregisteredMessage(slave_id=agent_id, slave_info=event.subscribed.agent_info)
             case Event.SUBSCRIBED:
                 yield internal.ExecutorRegisteredMessage(
@@ -74,13 +80,23 @@ class ExecutorDriverStream:
                 yield internal.ShutdownExecutorMessage(framework_id=framework_id, executor_id=executor_id)
 
 
-def _on_register(agent: Agent, sender: str, message: internal.RegisterExecutorMessage) -> None:
-    _subscribe(agent, sender, _call(message, Call.SUBSCRIBE, subscribe=Call.Subscribe()), is_reregistering=False)
+def handlers(agent: Agent) -> dict[str, Callable[[str, bytes], None]]:
+    return {kind.DESCRIPTOR.full_name: partial(_receive, agent, kind) for kind in EXECUTOR_MESSAGES}
 
 
-def _on_reregister(agent: Agent, sender: str, message: internal.ReregisterExecutorMessage) -> None:
-    request = Call.Subscribe(unacknowledged_tasks=message.tasks, unacknowledged_updates=map(_update, message.updates))
-    _subscribe(agent, sender, _call(message, Call.SUBSCRIBE, subscribe=request), is_reregistering=True)
+def _receive(agent: Agent, kind: type[Message], sender: str, body: bytes) -> None:
+    match message := codec.parse(kind, body):
+        case internal.RegisterExecutorMessage():
+            call = _call(message, Call.SUBSCRIBE, subscribe=Call.Subscribe())
+            _subscribe(agent, sender, call, is_reregistering=False)
+        case internal.ReregisterExecutorMessage():
+            updates = map(_update, message.updates)
+            request = Call.Subscribe(unacknowledged_tasks=message.tasks, unacknowledged_updates=updates)
+            _subscribe(agent, sender, _call(message, Call.SUBSCRIBE, subscribe=request), is_reregistering=True)
+        case internal.StatusUpdateMessage():
+            _handle(agent, sender, _call(message.update, Call.UPDATE, update=_update(message.update)))
+        case internal.ExecutorToFrameworkMessage():
+            _handle(agent, sender, _call(message, Call.MESSAGE, message=Call.Message(data=message.data)))
 
 
 def _subscribe(agent: Agent, sender: str, call: Call, *, is_reregistering: bool) -> None:
@@ -94,20 +110,8 @@ def _subscribe(agent: Agent, sender: str, call: Call, *, is_reregistering: bool)
     if executor.phase is not ExecutorPhase.RUNNING:  # A repeat would drop the tasks that are still on their way.
         executor.driver = sender
         checkpoints.save_executor(agent, executor)
-        executor_calls.subscribe(
-            agent,
-            executor,
-            call.subscribe,
-            ExecutorDriverStream(agent, executor, sender, is_reregistering=is_reregistering),
-        )
-
-
-def _on_update(agent: Agent, sender: str, message: internal.StatusUpdateMessage) -> None:
-    _handle(agent, sender, _call(message.update, Call.UPDATE, update=_update(message.update)))
-
-
-def _on_message(agent: Agent, sender: str, message: internal.ExecutorToFrameworkMessage) -> None:
-    _handle(agent, sender, _call(message, Call.MESSAGE, message=Call.Message(data=message.data)))
+        stream = ExecutorDriverStream(agent, executor, sender, is_reregistering=is_reregistering)
+        executor_calls.subscribe(agent, executor, call.subscribe, stream)
 
 
 def _handle(agent: Agent, sender: str, call: Call) -> None:
@@ -127,20 +131,3 @@ def _update(update: internal.StatusUpdate) -> Call.Update:
     call.status.uuid, call.status.source = update.uuid, pb.TaskStatus.SOURCE_EXECUTOR
     call.status.ClearField("executor_id")
     return call
-
-
-_HANDLERS: dict[type[Message], Callable[[Agent, str, Any], None]] = {
-    internal.RegisterExecutorMessage: _on_register,
-    internal.ReregisterExecutorMessage: _on_reregister,
-    internal.StatusUpdateMessage: _on_update,
-    internal.ExecutorToFrameworkMessage: _on_message,
-}
-EXECUTOR_MESSAGES = tuple(_HANDLERS)
-
-
-def handlers(agent: Agent) -> dict[str, Callable[[str, bytes], None]]:
-    return {kind.DESCRIPTOR.full_name: partial(_receive, agent, kind) for kind in _HANDLERS}
-
-
-def _receive(agent: Agent, kind: type[Message], sender: str, body: bytes) -> None:
-    _HANDLERS[kind](agent, sender, codec.parse(kind, body))

@@ -19,9 +19,8 @@ if TYPE_CHECKING:
 def _master_address(text: str) -> tuple[str, int] | ZkAddress:
     if is_zk(text):
         return parse_zk(text)
-    host, _, port = (
-        text.removeprefix("http://").removeprefix("https://").removeprefix("master@").rstrip("/").partition(":")
-    )
+    address = text.removeprefix("http://").removeprefix("https://").removeprefix("master@").rstrip("/")
+    host, _, port = address.partition(":")
     if not host:
         raise ValueError("expected HOST:PORT, such as 127.0.0.1:5050")
     return host, integer(1, 65535)(port or "5050")

@@ -24,7 +24,7 @@ from offerd.daemons.agent.operator_api.containers import ContainerWaits
 from offerd.daemons.agent.routes import add_routes
 from offerd.daemons.agent.runtime_setup import build_host
 from offerd.daemons.agent.senders import Senders
-from offerd.daemons.agent.tls import adapt_tls, executor_variables, master_check
+from offerd.daemons.agent.tls import adapt_tls, executor_variables
 from offerd.daemons.flags.credential_files import read_credential
 from offerd.daemons.shell import Shell, run_daemon
 from offerd.model.access.credentials import Credential
@@ -122,8 +122,7 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
 
 
 def _add_message_handlers(shell: Shell, agent: Agent, access: AgentAccess) -> None:
-    check_master = master_check(shell.transport, agent) if shell.tls and shell.tls.proves_peers else None
-    senders = Senders(access, agent, check_master)
+    senders = Senders(access, agent, shell.transport if shell.tls and shell.tls.proves_peers else None)
     shell.transport.handle(messages.handlers(agent) | executor_v0.handlers(agent))
     shell.transport.authorize(senders.authorizers(messages.handlers(agent)), unhandled=senders.from_masters_machine)
     shell.transport.handle_exits(partial(messages.on_exit, agent))

@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Callable
-from functools import partial
 
 import structlog
 
@@ -51,16 +50,14 @@ class Authentication:
         self._attempt: Authenticatee | None = None
 
     def __call__(self, master: str, then: Callable[[], None]) -> None:
+        def on_done(error: OfferdError | None) -> None:
+            if error is None:
+                then()
+            elif isinstance(error, ForbiddenError):
+                self._shell.stop(error)
+            else:
+                log.warning("cannot authenticate, and will try again", master=master, reason=str(error))
+
         if self._attempt:
             self._attempt.cancel()
-        self._attempt = Authenticatee(
-            self._shell.transport, master, self._credential, partial(self._on_done, master, then)
-        )
-
-    def _on_done(self, master: str, then: Callable[[], None], error: OfferdError | None) -> None:
-        if error is None:
-            then()
-        elif isinstance(error, ForbiddenError):
-            self._shell.stop(error)
-        else:
-            log.warning("cannot authenticate, and will try again", master=master, reason=str(error))
+        self._attempt = Authenticatee(self._shell.transport, master, self._credential, on_done)

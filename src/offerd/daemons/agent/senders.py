@@ -1,6 +1,6 @@
 """Whose messages the agent takes: its master's, each executor's own, and a v0 scheduler's to its executors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,10 @@ from offerd.daemons.agent.executor_v0 import EXECUTOR_MESSAGES
 from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
 from offerd.net.auth.driver_tokens import has_token
-from offerd.net.callers import Peer, Realm, is_own_address, owner_of_port
+from offerd.net.callers import Realm, is_own_address, owner_of_port
 from offerd.net.http import Request, is_libprocess_itself
 from offerd.net.libprocess.sender_bindings import SenderBindings, require_unopposed
-from offerd.net.libprocess.transport import Authorizer, by_full_name
+from offerd.net.libprocess.transport import Authorizer, MessageTransport, by_full_name
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -33,8 +33,9 @@ _AUTHENTICATION_MESSAGES = (
 
 
 class Senders:
-    def __init__(self, access: AgentAccess, agent: Agent, check_master: Callable[[Peer], None] | None = None) -> None:
-        self._access, self._agent, self._check_master = access, agent, check_master
+    def __init__(self, access: AgentAccess, agent: Agent, transport: MessageTransport | None = None) -> None:
+        """`transport` is given if TLS proves who peers are. Orders then need the master's certificate."""
+        self._access, self._agent, self._transport = access, agent, transport
         self._masters, self._executors = SenderBindings(), SenderBindings()
 
     def authorizers(self, orders: Iterable[str]) -> dict[str, Authorizer]:
@@ -53,11 +54,13 @@ class Senders:
         if peer.is_local:
             self._access.authenticator.require(caller, Realm.MASTER)
         # On this machine, Mesos calls from whichever address the kernel picks.
-        is_neighbour = peer.uid is not None and peer.ip == "127.0.0.1" and is_own_address(ip)
-        if peer.ip != ip and not is_neighbour and self._access.flags.require_peer_address_ip_match:
+        is_same_machine = peer.uid is not None and peer.ip == "127.0.0.1" and is_own_address(ip)
+        if peer.ip != ip and not is_same_machine and self._access.flags.require_peer_address_ip_match:
             raise ForbiddenError(f"This agent follows {master}, and takes no orders from {peer.ip}")
-        if self._check_master:
-            self._check_master(peer)
+        if self._transport:  # An address can be forged, unlike the certificate that the link to the master verified.
+            link = self._transport.links.get(address_of(master))
+            if not (link and link.certificate and link.certificate == peer.transport.get_extra_info("peercert")):
+                raise ForbiddenError(f"This agent takes orders only with the certificate of {master}")
 
     def _from_master(self, request: Request, sender: str) -> None:
         """A registered agent takes orders only over the connection on which the master registered it."""

@@ -1,16 +1,13 @@
-"""The agent's own rules for TLS: plain connections for its executors, and the check of its master's certificate."""
+"""The agent's own rules for TLS: plain connections for its executors, and the name that its master must prove."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from offerd.agent.state.agent import Agent
 from offerd.daemons.agent.executor_v0 import EXECUTOR_MESSAGES
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.model.errors import ForbiddenError
 from offerd.model.services import address_of, host_of
-from offerd.net.callers import Peer, is_own_address
+from offerd.net.callers import is_own_address
 from offerd.net.http import Request
-from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.tls import Tls
 
 _EXECUTOR_PATHS = tuple(f"/{kind.DESCRIPTOR.full_name}" for kind in EXECUTOR_MESSAGES)
@@ -32,17 +29,6 @@ def executor_variables(flags: AgentFlags) -> dict[str, str]:
     """The variables with which an executor that does speak TLS can verify its agent."""
     places = {"LIBPROCESS_SSL_CA_FILE": flags.tls_ca_file, "LIBPROCESS_SSL_CA_DIR": flags.tls_ca_dir}
     return {name: str(place) for name, place in places.items() if place}
-
-
-def master_check(transport: MessageTransport, agent: Agent) -> Callable[[Peer], None]:
-    """An address can be forged, so orders must come with the certificate that our link to the master verified."""
-
-    def check(peer: Peer) -> None:
-        link = transport.links.get(address_of(agent.config.master))
-        if not (link and link.certificate and link.certificate == peer.transport.get_extra_info("peercert")):
-            raise ForbiddenError(f"This agent takes orders only with the certificate of {agent.config.master}")
-
-    return check
 
 
 def _is_executor_request(request: Request) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from offerd.agent.executors import api_containers, runs, terminations
+from offerd.agent.executors import api_containers, terminations
 from offerd.agent.host import HostError, ProcessReport
 from offerd.agent.protocol.unsupported import unsupported_in_launch
 from offerd.agent.state.agent import Agent
@@ -118,11 +118,11 @@ class ContainerApi:
         if (session := self._sessions.get(call.container_id)) and not session.ended.is_set():
             agent.host.signal(session.key, number)
         elif isinstance(record := self._running(call.container_id), ApiContainer):
-            agent.when_durable(agent.host.signal, record.run.container_id, number)
+            agent.signal(record.run.container_id, number)
         else:
             for target in record.children.values() if record.kind is ExecutorKind.DEFAULT else [record]:
                 target.operator_signal = number
-                runs.send_signal(agent, target, number)
+                agent.signal(target.name, number)
 
     def remove(self, container_id: pb.ContainerID) -> None:
         """As in Mesos, removing an unknown container succeeds."""

@@ -82,9 +82,8 @@ class AgentOperatorApi:
         if request.stream:
             if not request.caller.executor:  # Otherwise anyone could hold a request open, and a record's memory.
                 self._authorizer.access.admit_call(request.caller, "ATTACH_CONTAINER_INPUT")
-            return self._attach_input(
-                request.caller, _read_calls(request.stream, calls.sent_encoding(of_records(request)))
-            )
+            stream = _read_calls(request.stream, calls.sent_encoding(of_records(request)))
+            return self._attach_input(request.caller, stream)
         call = calls.parse_call(request, Call)
         name = calls.type_name(call)
         self._authorizer.admit(request.caller, name, call)
@@ -98,9 +97,9 @@ class AgentOperatorApi:
         encoding = calls.accepted_encoding(request)
         view = self._views.get(name)
         payload = view(self._authorizer.view(request.caller), call) if view else self._answers[name](call)
-        return (
-            _reply_later(encoding, name, payload) if isinstance(payload, Awaitable) else _reply(encoding, name, payload)
-        )
+        if isinstance(payload, Awaitable):
+            return _reply_later(encoding, name, payload)
+        return _reply(encoding, name, payload)
 
     async def _attach_input(self, caller: Caller, stream: AsyncIterator[Call]) -> http.Response:
         first = await anext(stream, None)

@@ -65,7 +65,15 @@ class FilesApi:
         return legacy_json(request, {"offset": offset, "data": text})
 
     async def browse(self, request: Request) -> Response:
-        return await asyncio.to_thread(self._browse, request)
+        def answer() -> Response:
+            entries = [
+                {name: getattr(info, name) for name in ("path", "nlink", "size", "uid", "gid")}
+                | {"mtime": float(info.mtime.nanoseconds // 10**9), "mode": stat.filemode(info.mode)}
+                for info in self.list_files(_path(request.query)).file_infos
+            ]
+            return legacy_json(request, entries)
+
+        return await asyncio.to_thread(answer)
 
     def download(self, request: Request) -> Response:
         path = _path(request.query)
@@ -86,16 +94,6 @@ class FilesApi:
             raise InvalidError(f"Expecting a JSON list of the paths of sandboxes: {error}") from None
         admit(request.caller, paths)
         return json_response([self._files.log_sizes(path) for path in paths])
-
-    def _browse(self, request: Request) -> Response:
-        return legacy_json(
-            request,
-            [
-                {name: getattr(info, name) for name in ("path", "nlink", "size", "uid", "gid")}
-                | {"mtime": float(info.mtime.nanoseconds // 10**9), "mode": stat.filemode(info.mode)}
-                for info in self.list_files(_path(request.query)).file_infos
-            ],
-        )
 
 
 def _pieces(file: BinaryIO) -> Iterator[bytes]:

@@ -4,56 +4,64 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from offerd.agent.state.records import ApiContainer, Executor
-from offerd.agent.views import responses
 from offerd.agent.views.restricted import AgentView
 from offerd.daemons.common_routes import legacy_json
 from offerd.model.legacy_json import Json
 from offerd.net.http import Request, Response
 from offerd.wire.json.rendering import fragment
 from offerd.wire.proto import agent_pb2
+from offerd.wire.proto import mesos_pb2 as pb
 
 CONTAINERS_PER_SLICE = 32  # Statistics are read from the machine, and other work goes on between slices.
 
-Measured = agent_pb2.Response.GetContainers.Container
 Record = Executor | ApiContainer
 
 
 async def get_containers(agent: AgentView, call: agent_pb2.Call.GetContainers) -> agent_pb2.Response.GetContainers:
-    measured = _measure(agent, responses.containers(agent, nested=call.show_nested, standalone=call.show_standalone))
-    return agent_pb2.Response.GetContainers(containers=[container async for _, container in measured])
+    response = agent_pb2.Response.GetContainers()
+    async for record in _live(agent, nested=call.show_nested, standalone=call.show_standalone):
+        status, used = _status(record), agent.statistics(record.run)
+        entry = response.containers.add(
+            container_id=status.container_id, container_status=status, resource_statistics=used
+        )
+        if executor := agent.executor_of(record):
+            entry.framework_id.value, entry.executor_id.value = record.run.framework_id, record.run.executor_id
+            entry.executor_name = pb.ExecutorInfo.FromString(executor.info).name
+    return response
 
 
 async def containers(agent: AgentView, request: Request) -> Response:
     query = request.query
     nested, standalone = (query.get(f"show_{kind}") == "true" for kind in ("nested", "standalone"))
-    listed = responses.containers(agent, nested=nested, standalone=standalone)
-    if "container_id" in query:
-        listed = [record for record in listed if record.name == query["container_id"]]
-    return legacy_json(
-        request,
-        [
-            _entry(agent, record, container)
-            | {"container_id": record.name, "status": fragment(container.container_status)}
-            async for record, container in _measure(agent, listed)
-        ],
-    )
+    entries = [
+        _entry(agent, record) | {"container_id": record.name, "status": fragment(_status(record))}
+        async for record in _live(agent, nested=nested, standalone=standalone)
+        if record.name == query.get("container_id", record.name)
+    ]
+    return legacy_json(request, entries)
 
 
 async def statistics(agent: AgentView, request: Request) -> Response:
-    return legacy_json(request, [_entry(agent, *pair) async for pair in _measure(agent, responses.containers(agent))])
+    return legacy_json(request, [_entry(agent, record) async for record in _live(agent)])
 
 
-async def _measure(agent: AgentView, records: list[Record]) -> AsyncIterator[tuple[Record, Measured]]:
-    for index, record in enumerate(records, start=1):
-        if agent.is_live(record):
-            yield record, responses.container(agent, record)
+async def _live(agent: AgentView, *, nested: bool = False, standalone: bool = False) -> AsyncIterator[Record]:
+    listed = [it for it in agent.containers() if (nested or not it.run.parent) and (standalone or it.run.agent_id)]
+    for index, record in enumerate(listed, start=1):
+        if agent.is_live(record):  # It may have ended during a pause.
+            yield record
         if index % CONTAINERS_PER_SLICE == 0:
             await asyncio.sleep(0)
 
 
-def _entry(agent: AgentView, record: Record, container: Measured) -> Json:
+def _status(record: Record) -> pb.ContainerStatus:
+    return pb.ContainerStatus(container_id=record.container_id(), executor_pid=record.pid or None)
+
+
+def _entry(agent: AgentView, record: Record) -> Json:
     entry: Json = {}
-    if info := responses.executor_info(agent, record):
+    if executor := agent.executor_of(record):
+        info = pb.ExecutorInfo.FromString(executor.info)
         entry = {"framework_id": record.run.framework_id, "executor_id": record.run.executor_id}
         entry |= {"executor_name": info.name, "source": info.source}
-    return entry | {"statistics": fragment(container.resource_statistics)}
+    return entry | {"statistics": fragment(agent.statistics(record.run))}

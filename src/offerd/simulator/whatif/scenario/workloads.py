@@ -6,15 +6,7 @@ from math import inf
 
 from offerd.model.parsers import integer
 from offerd.model.roles import DEFAULT_ROLE, validate_role
-from offerd.simulator.whatif.model import (
-    MAX_JOBS,
-    MAX_TASKS,
-    Job,
-    Shape,
-    Workload,
-    amounts_of,
-    check_load_size,
-)
+from offerd.simulator.whatif.model import MAX_JOBS, MAX_TASKS, Job, Shape, Workload, amounts_of, check_load_size
 from offerd.simulator.whatif.scenario import values
 from offerd.simulator.whatif.scenario.distributions import Draw, is_fixed, read_draw
 from offerd.simulator.whatif.scenario.section import Section
