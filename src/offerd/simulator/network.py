@@ -53,11 +53,6 @@ class Network:
         for pipe in [pipe for pipe in self.pipes if process in (pipe.source, pipe.target)]:
             pipe.cut()
 
-    def attach(self, process: Process) -> Process:
-        """Have the pipes of the process cut when it dies."""
-        process.on_death.append(lambda: self.cut_off(process))
-        return process
-
 
 class Pipe:
     """One direction of a connection. A message is a callback, which runs in the target process when it arrives."""

@@ -39,18 +39,15 @@ class Disk:
     def write(self, changes: Changes) -> None:
         failure, self.next_failure = self.next_failure, None
         if failure is not Failure.BEFORE_WRITING:
-            self._apply(changes)
+            for (table, key), value in changes.items():
+                if value is None:
+                    self.tables[table].pop(key, None)
+                else:
+                    self.tables[table][key] = value
+            self.writes += 1
+            self._on_write(changes)
         if failure:
             raise StoreError("Cannot write to the virtual disk")
-
-    def _apply(self, changes: Changes) -> None:
-        for (table, key), value in changes.items():
-            if value is None:
-                self.tables[table].pop(key, None)
-            else:
-                self.tables[table][key] = value
-        self.writes += 1
-        self._on_write(changes)
 
 
 class VirtualStore(GroupCommit):

@@ -18,7 +18,7 @@ log = structlog.get_logger()
 
 
 def stop(agent: Agent) -> None:
-    """Handle SIGTERM. Checkpointed tasks and standalone containers run on, for the next agent in this work directory."""
+    """Handle SIGTERM. Checkpointed tasks and standalone containers run on, for the agent's next start."""
     _terminate(agent, [framework for framework in agent.frameworks.values() if not framework.checkpoint])
 
 

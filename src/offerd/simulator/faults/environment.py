@@ -34,7 +34,9 @@ class Environment:
         return self.is_injecting_faults and self.chance(share)
 
     def process(self, host: str) -> Process:
-        return self.network.attach(Process(self.timeline, host))
+        process = Process(self.timeline, host)
+        process.on_death.append(lambda: self.network.cut_off(process))
+        return process
 
     def disk(self, on_write: Callable[[Changes], object] = lambda changes: None) -> Disk:
         return Disk(lambda: self.commit_time.draw(self.random), on_write)

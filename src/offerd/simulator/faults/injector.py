@@ -1,6 +1,7 @@
 """The fault injector. Each seed picks a few kinds of fault and its own delays, which finds more than all at once."""
 
 from collections.abc import Callable
+from functools import partial
 from math import inf
 
 from offerd.simulator.clock import Process
@@ -10,6 +11,8 @@ from offerd.simulator.faults.actors.master import FRAMEWORKS_IN_HISTORY, MASTER_
 from offerd.simulator.faults.environment import SHORT_DELAYS, Environment
 from offerd.simulator.network import Delays, Pipe
 from offerd.simulator.store import Failure
+
+Fault = Callable[[], None]
 
 _LATENCIES = (SHORT_DELAYS, Delays(usual=0.2), Delays(usual=0.02, long=2.5, long_share=0.1))
 _DISCONNECT_DELAYS = (SHORT_DELAYS, Delays(usual=0.05, long=6, long_share=0.5))
@@ -33,17 +36,30 @@ class FaultInjector:
     ) -> None:
         self._env, self._master, self._machines, self._frameworks = env, master, machines, frameworks
         self._random = env.random
-        usual = [self._crash_master, self._crash_agent, self._cut_soon, self._cut_link_soon, self._partition]
-        rare = [self._fail_write, self._lose_power, self._stop_agent, self._leave, self._fail_over, self._tear_down]
-        rare.append(self._crash_supervisor)
+        usual: list[Fault] = [
+            lambda: self._crash(master.process, most_effects=25),
+            lambda: self._crash(env.random.choice(machines).process, most_effects=12),
+            self._cut_soon,
+            self._cut_link_soon,
+            self._partition,
+        ]
+        rare: list[Fault] = [
+            self._fail_write,
+            lambda: self._pick_machine("loses power").lose_power(),
+            lambda: self._pick_machine("gets SIGTERM").stop(),
+            lambda: self._pick_machine("gets SIGUSR1").leave(),
+            lambda: env.random.choice(frameworks).fail_over(),
+            self._tear_down,
+            lambda: self._pick_machine("loses its supervisor").lose_supervisor(),
+        ]
         ends = [fault for fault in (self._vanish, self._tear_down_during_partition) if env.chance(0.4)]
         chosen = [fault for fault in usual if env.chance(0.6)] * 2 + [fault for fault in rare if env.chance(0.3)]
-        self._faults = chosen + ends or usual
+        faults = chosen + ends or usual
         # Messages until the next cut of any connection, and of a link between master and agent. Counting messages and
         # not seconds makes the cuts fall where things happen.
         self._cuts_in = self._link_cuts_in = inf
         env.network.on_send.append(self._on_send)
-        env.repeat(self._random.choice([1.0, 2.0, 4.0]), self._inject)
+        env.repeat(self._random.choice([1.0, 2.0, 4.0]), partial(self._inject, lambda: env.random.choice(faults)()))
 
     def end(self) -> None:
         """Inject no more faults. Partitions and restarts that are under way run their course."""
@@ -59,23 +75,14 @@ class FaultInjector:
     def _daemons(self) -> list[SimulatedMaster | SimulatedMachine]:
         return [self._master, *self._machines]
 
-    def _inject(self, fault: Callable[[], None] | None = None) -> None:
+    def _inject(self, fault: Fault) -> None:
         if self._env.is_injecting_faults:
-            (fault or self._random.choice(self._faults))()
+            fault()
 
     def _pick_machine(self, what: str) -> SimulatedMachine:
         machine = self._random.choice(self._machines)
         self._env.trace.note("fault", machine.hostname, what)
         return machine
-
-    def _crash_master(self) -> None:
-        self._crash(self._master.process, 25)
-
-    def _kill_master(self) -> None:
-        self._master.process.die()
-
-    def _crash_agent(self) -> None:
-        self._crash(self._random.choice(self._machines).process, 12)
 
     def _crash(self, process: Process, most_effects: int) -> None:
         if self._env.chance(0.2):
@@ -85,21 +92,6 @@ class FaultInjector:
 
     def _fail_write(self) -> None:
         self._random.choice(self._daemons()).disk.next_failure = self._random.choice(list(Failure))
-
-    def _lose_power(self) -> None:
-        self._pick_machine("loses power").lose_power()
-
-    def _crash_supervisor(self) -> None:
-        self._pick_machine("loses its supervisor").lose_supervisor()
-
-    def _stop_agent(self) -> None:
-        self._pick_machine("gets SIGTERM").stop()
-
-    def _leave(self) -> None:
-        self._pick_machine("gets SIGUSR1").leave()
-
-    def _fail_over(self) -> None:
-        self._random.choice(self._frameworks).fail_over()
 
     def _tear_down(self) -> None:
         self._random.choice(self._frameworks).tear_down()
@@ -123,7 +115,7 @@ class FaultInjector:
 
     def _maybe_crash_master_soon(self) -> None:
         if self._env.chance(0.5):
-            self._env.timeline.after(self._random.uniform(0, 4), self._inject, self._kill_master)
+            self._env.timeline.after(self._random.uniform(0, 4), self._inject, lambda: self._master.process.die())
 
     def _cut_soon(self) -> None:
         self._cuts_in = min(self._cuts_in, self._random.randrange(20))

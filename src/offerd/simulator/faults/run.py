@@ -10,6 +10,7 @@ from offerd.simulator.faults.actors.framework import SimulatedFramework
 from offerd.simulator.faults.actors.machine import SimulatedMachine
 from offerd.simulator.faults.actors.master import SimulatedMaster
 from offerd.simulator.faults.actors.operator import SimulatedOperator
+from offerd.simulator.faults.checks.accounting import check_accounting
 from offerd.simulator.faults.environment import Environment
 from offerd.simulator.faults.injector import FaultInjector, choose_delays
 from offerd.simulator.faults.liveness import LivenessChecks
@@ -64,7 +65,7 @@ class _Run:
             framework.probe(machine.hostname)
         self._wait_for("a new task on each agent", liveness.task_leftovers, SimulatedFramework.reconcile)
         self._wait_for("the end of all frameworks", liveness.framework_leftovers, SimulatedFramework.leave)
-        self._master.view.check_allocator()
+        self._master.core.allocator.check_invariants()
 
     def _wait_for(
         self, goal: str, obstacles: Callable[[], Iterator[str]], retry: Callable[[SimulatedFramework], None]
@@ -91,11 +92,11 @@ class _Run:
             durability.check_disks(self._master.disk, self._disks)
 
     def _check_master(self) -> None:
-        view, process = self._master.view, self._master.process
+        core, process = self._master.core, self._master.process
         process.has_run = False
         if process.alive:
-            self._env.oracle.watch_frameworks(view)
-            self._env.durability.check_master(view)
-            view.check_accounting()
+            self._env.oracle.watch_frameworks(core)
+            self._env.durability.check_master(core)
+            check_accounting(core)
             if next(self._audits) == 0:
-                view.check_allocator()
+                core.allocator.check_invariants()

@@ -91,7 +91,7 @@ class SimulatedFramework:
         self.tasks.clear()
 
     def _subscribe(self) -> None:
-        def if_latest(encoded: bytes) -> None:
+        def on_event(encoded: bytes) -> None:
             if connection is self._connection:
                 self._on_event(Event.FromString(encoded))
 
@@ -104,7 +104,7 @@ class SimulatedFramework:
             if connection is self._connection and not self.has_left:
                 self._subscribe()
 
-        self._connection: SchedulerConnection = SchedulerConnection(self._master, self._process, if_latest, on_end)
+        self._connection: SchedulerConnection = SchedulerConnection(self._master, self._process, on_event, on_end)
         connection, framework_id = self._connection, self.info.id if self.info.HasField("id") else None
         request = Call.Subscribe(framework_info=self.info)
         connection.call(Call(type=Call.SUBSCRIBE, framework_id=framework_id, subscribe=request))

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 
 from offerd.agent.allotments import Allotment
@@ -25,8 +25,8 @@ class Program:
     process: Process
     pid: int
     outlives_agent: bool
-    on_terminate: Callable[[], object] = field(default=lambda: None)
-    on_abandoned: Callable[[], object] = field(default=lambda: None)  # Called if it is killed when its agent dies.
+    on_terminate: Callable[[], object] = lambda: None
+    on_abandoned: Callable[[], object] = lambda: None  # Called if it is killed when its agent dies.
     status: int | None = None
     is_status_lost: bool = False
 
@@ -45,7 +45,7 @@ class Program:
         if self.process.alive:
             self.status = status
             self.process.die()
-            self.supervisor.tell(self)
+            self.supervisor.report(self)
 
 
 class VirtualSupervisor:
@@ -54,22 +54,21 @@ class VirtualSupervisor:
         self.env, self.hostname, self._begin = env, hostname, begin
         self.programs: dict[str, Program] = {}
         self.volumes: set[str] = set()
-        self.tell: Callable[[Program], object] = lambda program: None
         self._reports: list[VirtualTimer] = []
         self._pids = count(100)
 
     def connect(self, agent: Process, on_report: Callable[[ProcessReport], object]) -> list[ProcessReport]:
-        def tell(program: Program) -> None:
-            self._reports.append(agent.call_later(REPORT_SECONDS, on_report, program.report()))
-
-        self.tell = tell
+        self._agent, self._on_report = agent, on_report
         agent.on_death.append(self._on_agent_death)
         return self._inventory()
+
+    def report(self, program: Program) -> None:
+        self._reports.append(self._agent.call_later(REPORT_SECONDS, self._on_report, program.report()))
 
     def launch(self, run: Run, command: ProcessSpec) -> None:
         program = Program(self, run, self.env.process(self.hostname), next(self._pids), command.survives > 0)
         self.programs[run.container_id] = program
-        self.tell(program)
+        self.report(program)
         self._begin(program, command.argv[-1])
 
     def restart(self) -> list[ProcessReport]:
@@ -131,8 +130,7 @@ class VirtualHost:
     def sandbox_path(self, run: Run) -> str:
         return f"/{run.container_id}"
 
-    def remove_sandbox(self, run: Run) -> None:
-        pass
+    def remove_sandbox(self, run: Run) -> None: ...
 
     def stderr_tail(self, run: Run) -> str:
         return ""

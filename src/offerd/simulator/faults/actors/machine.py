@@ -11,7 +11,6 @@ from offerd.agent.state.agent import Agent, AgentConfig, DaemonHooks
 from offerd.agent.state.checkpoints import AGENT, UPDATES
 from offerd.agent.state.lifecycles import AgentPhase
 from offerd.model.errors import ForbiddenError, InvalidError, require
-from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.text_forms import parse_resources
 from offerd.simulator.clock import Process
@@ -55,30 +54,6 @@ class SimulatedMachine:
         if master.is_elected:
             master.on_elected.append(self._look_for_leader)
         self._start()
-
-    @property
-    def agent_id(self) -> str:
-        return self.core.id
-
-    @property
-    def is_registered(self) -> bool:
-        return self.core.registered
-
-    def total(self) -> Resources:
-        return self.core.total
-
-    def task_ids(self) -> list[str]:
-        return sorted(task.id for task in self.core.tasks())
-
-    def executor_ids(self) -> list[str]:
-        """The custom and default executors, which are those that the master lists too."""
-        return sorted(it.run.executor_id for it in self.core.executors.values() if not (it.is_command or it.parent))
-
-    def framework_ids(self) -> list[str]:
-        return sorted(self.core.frameworks)
-
-    def has_operations(self) -> bool:
-        return bool(self.core.operations)
 
     def volumes(self) -> set[str]:
         return {kind.volume_id for kind in self.core.total.scalars if kind.volume_id}

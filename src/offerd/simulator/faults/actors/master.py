@@ -7,18 +7,19 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from offerd import allocator
-from offerd.master import dispatch, roles, startup
-from offerd.master.agents import draining, maintenance, removal
+from offerd.daemons.master.api.operator import COMMANDS
+from offerd.master import dispatch, startup
+from offerd.master.agents import removal
 from offerd.master.backlog import SLICE_SECONDS
-from offerd.master.frameworks import subscription, teardown
+from offerd.master.frameworks import subscription
 from offerd.master.operations import applying
 from offerd.master.settings import MasterSettings
 from offerd.master.state.master import Master, MasterServices
 from offerd.master.state.records import Framework
 from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, OfferdError
+from offerd.net.server.calls import payload_of, type_name
 from offerd.simulator.clock import Process, VirtualTimer
-from offerd.simulator.faults.checks.master_view import MasterView
 from offerd.simulator.faults.environment import Environment
 from offerd.simulator.network import Pipe, VirtualMailer, VirtualStream
 from offerd.simulator.store import VirtualStore
@@ -63,7 +64,6 @@ class _SlowClock:
 
 class SimulatedMaster:
     core: Master
-    view: MasterView
     process: Process
     pid: str
 
@@ -99,7 +99,6 @@ class SimulatedMaster:
             process, store, mailer, new_uuid, env.random.random, lambda error: process.die(), backlog_clock=slow_clock
         )
         self.core = startup.start(pb.MasterInfo(id=name, ip=0, port=5050, pid=self.pid), self._settings, services)
-        self.view = MasterView(self.core)
         mailer.serve(dispatch.message_handlers(self.core), partial(self._on_exit, self.core))
         process.wake()
         for callback in self.on_elected:
@@ -127,7 +126,10 @@ class SimulatedMaster:
         def steps() -> Job:
             on_received()
             try:
-                yield from _handle_operator_call(core, call)
+                if isinstance(call, ResourceOperation):
+                    yield from applying.operate(core, *call)
+                else:
+                    yield from COMMANDS[type_name(call)](core, payload_of(call)) or ()
             except OfferdError as refusal:
                 self.env.trace.note(MASTER_HOST, "refuses:", refusal)
             else:
@@ -136,37 +138,6 @@ class SimulatedMaster:
         pipe = Pipe(network, client, process)
         pipe.send(lambda: core.backlog.in_order(_OPERATORS, steps()))
         pipe.close()
-
-
-def _handle_operator_call(core: Master, call: OperatorCall | ResourceOperation) -> Job:
-    if isinstance(call, ResourceOperation):
-        yield from applying.operate(core, *call)
-        return
-    match call.type:
-        case OperatorCall.UPDATE_WEIGHTS:
-            yield from roles.update_weights(core, call.update_weights.weight_infos)
-        case OperatorCall.UPDATE_QUOTA:
-            yield from roles.update_quota(core, call.update_quota.quota_configs, call.update_quota.force)
-        case OperatorCall.REMOVE_QUOTA:
-            yield from roles.remove_quota(core, call.remove_quota.role)
-        case OperatorCall.UPDATE_MAINTENANCE_SCHEDULE:
-            yield from maintenance.update_schedule(core, call.update_maintenance_schedule.schedule)
-        case OperatorCall.START_MAINTENANCE:
-            yield from maintenance.start_maintenance(core, call.start_maintenance.machines)
-        case OperatorCall.STOP_MAINTENANCE:
-            yield from maintenance.stop_maintenance(core, call.stop_maintenance.machines)
-        case OperatorCall.DEACTIVATE_AGENT:
-            draining.deactivate_agent(core, call.deactivate_agent.agent_id)
-        case OperatorCall.REACTIVATE_AGENT:
-            draining.reactivate_agent(core, call.reactivate_agent.agent_id)
-        case OperatorCall.DRAIN_AGENT:
-            draining.drain_agent(core, call.drain_agent)
-        case OperatorCall.MARK_AGENT_GONE:
-            removal.mark_gone(core, call.mark_agent_gone.agent_id.value)
-        case OperatorCall.TEARDOWN:
-            teardown.tear_down(core, call.teardown.framework_id.value)
-        case _:
-            raise NotImplementedError(f"The simulated master does not serve {OperatorCall.Type.Name(call.type)}")
 
 
 class SchedulerConnection:

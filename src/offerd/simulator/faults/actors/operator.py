@@ -5,10 +5,12 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from offerd.model.resources.algebra import Resources
 from offerd.simulator.faults.actors.machine import SimulatedMachine
 from offerd.simulator.faults.actors.master import MASTER_HOST, ResourceOperation, SimulatedMaster
 from offerd.simulator.faults.actors.reservations import choose_change
 from offerd.simulator.faults.environment import FOREVER, ROLES, Environment
+from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Call
 
@@ -25,16 +27,17 @@ class SimulatedOperator:
 
     def restore(self, living: list[str]) -> None:
         """Undo all that keeps the cluster from working. `living` has the IDs of the frameworks with a scheduler."""
-        view = self._master.view
+        core = self._master.core
         for machine in self._machines:
             self._bring_back(machine)
-        for agent_id in view.unreachable_agents():
-            if all(machine.is_registered and machine.agent_id != agent_id for machine in self._machines):
+        for agent_id in map(ids.text, core.registry.unreachable):
+            if all(machine.core.registered and machine.core.id != agent_id for machine in self._machines):
                 self._send(f"mark {agent_id} gone", _call("MARK_AGENT_GONE", agent_id={"value": agent_id}))
-        for role in view.roles_with_quota():
+        for role in core.allocator.quotas:
             self._set_value("quota", role, None, _call("REMOVE_QUOTA", role=role))
-        for name, framework in view.frameworks().items():
-            if name not in living and framework.failover_timeout == FOREVER:  # The master must time the others out.
+        for framework in core.frameworks.values():
+            name = ids.text(framework.id)
+            if name not in living and framework.info.failover_timeout == FOREVER:  # The master times the others out.
                 self._send(f"tear down {name}", _call("TEARDOWN", framework_id={"value": name}))
 
     def _act(self) -> None:
@@ -75,22 +78,23 @@ class SimulatedOperator:
         self._send(f"{setting} of {role} = {value}", call, acknowledged, received)
 
     def _change_resources(self, machine: SimulatedMachine) -> None:
-        env, agent_id = self._env, machine.agent_id
-        if (unallocated := self._master.view.unallocated(agent_id)) is None:
+        env, agent_id = self._env, machine.core.id
+        if (agent := self._master.core.agents.get(ids.encode(agent_id))) is None:
             return
+        unallocated = Resources.sum([agent.account.free, *(offer.taken for offer in agent.account.offers)])
         if change := choose_change(env, unallocated, env.random.choice(ROLES), machine.hostname, agent_id):
             self._send(change.operation, ResourceOperation(agent_id, change.operation), change.on_acknowledged)
 
     def _deactivate(self, machine: SimulatedMachine) -> None:
-        self._send(f"deactivate {machine.agent_id}", _call("DEACTIVATE_AGENT", agent_id={"value": machine.agent_id}))
+        self._send(f"deactivate {machine.core.id}", _call("DEACTIVATE_AGENT", agent_id={"value": machine.core.id}))
 
     def _drain(self, machine: SimulatedMachine) -> None:
-        call = _call("DRAIN_AGENT", agent_id={"value": machine.agent_id}, mark_gone=self._env.chance(0.3))
+        call = _call("DRAIN_AGENT", agent_id={"value": machine.core.id}, mark_gone=self._env.chance(0.3))
         machine.may_be_shut_down |= call.drain_agent.mark_gone
         self._send(call.drain_agent, call)
 
     def _mark_gone(self, machine: SimulatedMachine) -> None:
-        agent_id, machine.may_be_shut_down = machine.agent_id, True
+        agent_id, machine.may_be_shut_down = machine.core.id, True
         on_done = partial(self._env.durability.gone_agents.append, agent_id)
         self._send(f"mark {agent_id} gone", _call("MARK_AGENT_GONE", agent_id={"value": agent_id}), on_done)
 
@@ -106,10 +110,10 @@ class SimulatedOperator:
         self._process.call_later(self._env.random.uniform(0, 5), take_down)
 
     def _bring_back(self, machine: SimulatedMachine) -> None:
-        view, agent_id = self._master.view, machine.agent_id
-        if view.is_down(machine_id := _machine_id(machine)):
+        registry, agent_id = self._master.core.registry, machine.core.id
+        if (machine_id := _machine_id(machine)) in registry.down_machines.values():
             self._send(f"{machine.hostname} up", _call("STOP_MAINTENANCE", machines=[machine_id]))
-        if view.is_deactivated(agent_id):
+        if ids.encode(agent_id) in registry.deactivated:
             self._send(f"reactivate {agent_id}", _call("REACTIVATE_AGENT", agent_id={"value": agent_id}))
 
 

@@ -1,5 +1,4 @@
 """What must hold after every step of a fault run.
 
-`oracle` checks tasks and their updates, `durability` acknowledged changes, and `accounting` the master's records. The
-first two read the master through `master_view`.
+`oracle` checks tasks and their updates, `durability` acknowledged changes, and `accounting` the master's records.
 """

@@ -22,16 +22,12 @@ def check_accounting(master: Master) -> None:
 def _check_agent(master: Master, agent: Agent) -> None:
     account, allocations = agent.account, {executor.allocation for executor in agent.all_executors()}
     for task in agent.tasks.values():
-        require(
-            (task.allocation is None) == (task.state in TERMINAL_TASK_STATES),
-            "a task's allocation does not match its state",
-            task=task.id,
-        )
+        has_ended = task.state in TERMINAL_TASK_STATES
+        require((task.allocation is None) == has_ended, "a task's allocation does not match its state", task=task.id)
         if task.allocation:
             allocations.add(task.allocation)
-    require(
-        allocations == account.allocations.keys(), "the master and the allocator differ on allocations", agent=agent.id
-    )
+    is_agreed = allocations == account.allocations.keys()
+    require(is_agreed, "the master and the allocator differ on allocations", agent=agent.id)
     require(agent.connected or not account.active, "an agent that is away gets offers", agent=agent.id)
     if not agent.removed:
         require(agent.id in master.registry.agents, "an agent is not in the registry", agent=agent.id)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
+from offerd.master.state.master import Master
 from offerd.model.errors import require
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.kinds import Kind, Reservation
-from offerd.simulator.faults.checks.master_view import MasterView
 from offerd.simulator.store import Disk
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
@@ -50,40 +50,36 @@ class DurabilityChecks:
         if value in values:
             del values[: values.index(value)]
 
-    def check_master(self, master: MasterView) -> None:
+    def check_master(self, master: Master) -> None:
         for (setting, role), values in self._values.items():
-            value = master.weight(role) if setting == "weight" else master.guaranteed_cpus(role)
+            quota = master.allocator.quotas.get(role)
+            guaranteed = quota.guarantees["cpus"] if quota else None
+            value = master.allocator.weights.get(role) if setting == "weight" else guaranteed
             require(value in values, f"an acknowledged {setting} was lost", role=role, found=value, wanted=values)
         for agent_id in self.gone_agents:
-            require(master.is_gone(agent_id), "an agent marked gone has returned", agent=agent_id)
+            agent = master.agents.get(key := ids.encode(agent_id))  # A gone agent is listed until its tasks have ended.
+            is_gone = key in master.registry.gone and (agent is None or agent.removed)
+            require(is_gone, "an agent marked gone has returned", agent=agent_id)
 
     def check_disks(self, registry: Disk, machines: dict[str, Disk]) -> None:
         """An acknowledged marker must be on its agent's disk or in the registry, unless the agent has been removed."""
         for marker in self.markers.values():
-            if (
-                not marker.acknowledged and not marker.released
-            ):  # The answer may be on its way while its agent is removed.
-                marker.released = not _is_registered(marker, registry) and not _is_stored(
-                    marker, machines[marker.hostname]
-                )
-        for marker in self._required():
-            machine = machines[marker.hostname]
-            if marker.checked_at == (writes := registry.writes + machine.writes):
+            if marker.released:
                 continue
-            marker.checked_at = writes
-            if not _is_stored(marker, machine):
-                marker.released = not _is_registered(marker, registry)
-                is_safe = marker.released or any(_holds(table.values(), marker) for table in registry.tables.values())
-                require(is_safe, "an acknowledged reservation or volume was lost", marker=marker.text)
+            machine = machines[marker.hostname]
+            if not marker.acknowledged:  # The answer may be on its way while its agent is removed.
+                marker.released = not _is_registered(marker, registry) and not _is_stored(marker, machine)
+            elif marker.checked_at != (writes := registry.writes + machine.writes):
+                marker.checked_at = writes
+                if not _is_stored(marker, machine):
+                    marker.released = not _is_registered(marker, registry)
+                    is_safe = marker.released or any(_holds(it.values(), marker) for it in registry.tables.values())
+                    require(is_safe, "an acknowledged reservation or volume was lost", marker=marker.text)
 
     def missing_from(self, hostname: str, total: Resources) -> list[str]:
         templates = [kind.template for kind in total.kinds()]
-        return [
-            marker.text for marker in self._required() if marker.hostname == hostname and not _holds(templates, marker)
-        ]
-
-    def _required(self) -> list[Marker]:
-        return [marker for marker in self.markers.values() if marker.acknowledged and not marker.released]
+        required = [it for it in self.markers.values() if it.acknowledged and not it.released]
+        return [marker.text for marker in required if marker.hostname == hostname and not _holds(templates, marker)]
 
 
 def reserved(kind: Kind, role: str, marker: Marker) -> Kind:

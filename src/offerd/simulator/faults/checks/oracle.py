@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from offerd.master.state.master import Master
 from offerd.model.errors import require
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.kinds import Kind
 from offerd.model.tasks import TERMINAL_TASK_STATES
-from offerd.simulator.faults.checks.master_view import MasterView
+from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 
 
@@ -45,11 +46,11 @@ class Oracle:
         self.capacities: dict[str, Resources] = {}  # By hostname.
         self._uses: dict[object, _Use] = {}
 
-    def watch_frameworks(self, master: MasterView) -> None:
-        self._known_frameworks.update(master.framework_ids())
+    def watch_frameworks(self, master: Master) -> None:
+        self._known_frameworks.update(map(ids.text, master.frameworks))
         for name in list(self._known_frameworks):
             require(name not in self.removed_frameworks, "a removed framework has come back", framework=name)
-            if master.is_removed(name):
+            if master.is_removed(ids.encode(name)):
                 self._known_frameworks.remove(name)
                 self.removed_frameworks.add(name)
 

@@ -35,9 +35,8 @@ class Axis:
     @classmethod
     def of_time(cls, most: float) -> "Axis":
         least = (most := max(most, 1)) / MOST_TICKS
-        return cls(
-            most, next((it for it in _TIME_STEPS if it >= least), _round_step(least / 86400) * 86400), format_duration
-        )
+        step = next((it for it in _TIME_STEPS if it >= least), _round_step(least / 86400) * 86400)
+        return cls(most, step, format_duration)
 
     def ticks(self) -> list[float]:
         return [index * self.step for index in range(floor(self.most / self.step + 1e-6) + 1)]

@@ -186,10 +186,8 @@ def _figures(history: RoleHistory, capacity: dict[str, float], excluded: frozens
 
 
 def _never_started(simulation: Simulation) -> Iterator[NeverStarted]:
-    frameworks = sorted(
-        simulation.frameworks, key=lambda it: -sum(queue.tasks for queue in it.queues.by_shape.values())
-    )
-    for rank, framework in enumerate(frameworks):
+    waiting_tasks = {it: sum(queue.tasks for queue in it.queues.by_shape.values()) for it in simulation.frameworks}
+    for rank, framework in enumerate(sorted(simulation.frameworks, key=lambda it: -waiting_tasks[it])):
         groups = defaultdict[object, list[ShapeQueue]](list)
         for queue in sorted(framework.queues.by_shape.values(), key=lambda it: it.first.serial):
             if not next(reversed(queue.jobs)).is_restart:

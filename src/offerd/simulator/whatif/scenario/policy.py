@@ -1,6 +1,6 @@
 """What is varied between two runs: weights, quota, the master's flags, and the agents."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -71,12 +71,12 @@ class ClusterPolicy:
             if changes := {name: amounts for name, amounts in given.items() if amounts is not None}:
                 quotas[role] = replace(quota, **changes)
         table = section.section("policy").allow(*FLAGS)
-        flags = {flag: table.parse(flag, ",".join(table.each(flag, str)), _checked(flag)) for flag in table.table}
+        flags = dict(self.flags)
+        for flag in table.table:
+            flags[flag] = table.parse(flag, ",".join(table.each(flag, str)), partial(_checked, flag))
         with section.errors_at("roles"):
             check_quotas(quotas, self.quotas, {}, lambda role: {}, force=True)
-        return replace(
-            self, agents=agents, weights=weights, quotas={**self.quotas, **quotas}, flags={**self.flags, **flags}
-        )
+        return replace(self, agents=agents, weights=weights, quotas={**self.quotas, **quotas}, flags=flags)
 
     def describe(self) -> dict[str, str]:
         """Return the text of each setting that is not the default, by name."""
@@ -101,10 +101,9 @@ class ClusterPolicy:
 def _roles(section: Section) -> Iterator[tuple[str, Section]]:
     for name in section.table:
         table = section.section(name)
-        if child := next(
-            (key for key, it in table.table.items() if isinstance(it, dict) and key not in _ROLE_KEYS), None
-        ):
-            raise table.error("", f'unknown key {child!r}. For a role below it, write [roles."{name}/{child}"]')
+        for child, value in table.table.items():
+            if isinstance(value, dict) and child not in _ROLE_KEYS:
+                raise table.error("", f'unknown key {child!r}. For a role below it, write [roles."{name}/{child}"]')
         yield section.parse(name, name, validate_role), table.allow(*_ROLE_KEYS)
 
 
@@ -118,15 +117,6 @@ def _changed(present: Quantities, text: str) -> Quantities:
     return changed(present, changes) if changes else {}
 
 
-def _checked(flag: str) -> Callable[[str], str]:
-    def check(text: str) -> str:
-        if text:
-            _DECLARED[flag].parse(text)
-        return text
-
-    return check
-
-
 def _agents(group: Section, before: int) -> Iterator[AgentSpec]:
     group.allow("name", "count", "resources", "attributes").need("resources", '"cpus:16;mem:64G"')
     name, count = group.get("name", values.name, "agent"), group.get("count", integer(0, MAX_AGENTS), 1)
@@ -137,7 +127,7 @@ def _agents(group: Section, before: int) -> Iterator[AgentSpec]:
         raise group.error("resources", 'an agent needs some, such as "cpus:16;mem:64G"')
     if isinstance(group.table.get("attributes"), dict):
         table = group.section("attributes")
-        alternatives = [table.each(key, _attribute(key)) or [[]] for key in table.table]
+        alternatives = [table.each(key, partial(_attribute, key)) or [[]] for key in table.table]
     else:
         alternatives = [[group.get("attributes", parse_attributes) or []]]
     scalars = Resources(total.scalars)
@@ -146,5 +136,11 @@ def _agents(group: Section, before: int) -> Iterator[AgentSpec]:
         yield AgentSpec(pb.AgentInfo(hostname=f"{name}{before + index + 1}", attributes=attributes), scalars)
 
 
-def _attribute(name: str) -> Callable[[str], list[pb.Attribute]]:
-    return lambda value: parse_attributes(f"{name}:{value}")
+def _attribute(name: str, value: str) -> list[pb.Attribute]:
+    return parse_attributes(f"{name}:{value}")
+
+
+def _checked(flag: str, text: str) -> str:
+    if text:
+        _DECLARED[flag].parse(text)
+    return text

@@ -1,14 +1,17 @@
-"""Draws the jobs of the [[workloads]] that a scenario describes."""
+"""Draws the jobs of the [[workloads]] that a scenario describes, from values such as `{ exponential = 30 }`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 from math import inf
+from random import Random
+from typing import TypeAlias
 
-from offerd.model.parsers import integer
+from offerd.model.parsers import integer, number
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.simulator.whatif.model import MAX_JOBS, MAX_TASKS, Job, Shape, Workload, amounts_of, check_load_size
 from offerd.simulator.whatif.scenario import values
-from offerd.simulator.whatif.scenario.distributions import Draw, is_fixed, read_draw
 from offerd.simulator.whatif.scenario.section import Section
 
 RESOURCES = ("cpus", "mem", "disk", "gpus")
@@ -18,6 +21,16 @@ ONLY_FOR_GANGS = "'one_per' and 'same' are for gangs; set 'gang' to true"
 
 _JOB_KEYS = ("jobs", "every", "start", "stop", "tasks", "duration", *RESOURCES, "resources")
 _PLACEMENT_KEYS = ("constraints", "gang", "one_per", "same")
+Draw: TypeAlias = Callable[[], float]
+Parse: TypeAlias = Callable[[str], float]
+
+_PARAMETERS = {
+    "exponential": (),
+    "uniform": (),
+    "normal": ("deviation",),
+    "lognormal": ("sigma",),
+    "choice": ("weights",),
+}
 
 
 def read_framework(section: Section) -> Workload:
@@ -41,13 +54,13 @@ def read_workloads(sections: list[Section], seed: int, until: float) -> list[Wor
         if "count" in section:
             raise section.error("", "unknown key 'count'. Did you mean 'jobs', or the 'tasks' of each job?")
         workload = read_framework(section.allow(*FRAMEWORK_KEYS, *_JOB_KEYS, *_PLACEMENT_KEYS))
-        name, number = workload.name, 1
+        name, copies = workload.name, 1
         while workload.name in workloads:
-            workload = replace(workload, name=f"{name}-{(number := number + 1)}")
+            workload = replace(workload, name=f"{name}-{(copies := copies + 1)}")
         workloads[workload.name] = workload
         seed_text = f"{seed}/{workload.name}"
         arrivals = _arrivals(section, seed_text, until)
-        draw_count = read_draw(section, "tasks", values.task_count, seed_text, 1)
+        draw_count = _read_draw(section, "tasks", values.task_count, seed_text, 1)
         counts = [min(max(round(draw_count()), 1), MAX_TASKS) for _ in arrivals]
         gang = section.get("gang", values.yes_or_no, False)
         jobs, starts = jobs + len(counts), starts + (len(counts) if gang else sum(counts))
@@ -71,7 +84,7 @@ def _arrivals(section: Section, seed_text: str, until: float) -> list[float]:
         return [start] * (1 if jobs is None else jobs) * (start < stop)
     if jobs is None and stop == inf:
         raise section.error("every", "the jobs would never stop coming. Add 'jobs' or 'stop', or 'until' at the top")
-    gap, fixed = read_draw(section, "every", values.seconds, seed_text), is_fixed(section, "every")
+    gap, fixed = _read_draw(section, "every", values.seconds, seed_text), _is_fixed(section, "every")
     arrivals: list[float] = []
     time = start if fixed else start + gap()
     while time < stop and len(arrivals) < (MAX_JOBS + 1 if jobs is None else jobs):
@@ -82,7 +95,7 @@ def _arrivals(section: Section, seed_text: str, until: float) -> list[float]:
 
 def _jobs(section: Section, seed_text: str, arrivals: list[float], counts: list[int], gang: bool) -> list[Job]:
     section.need("duration", '"10m"')
-    duration, each = read_draw(section, "duration", values.lifetime, seed_text), not is_fixed(section, "duration")
+    duration, each = _read_draw(section, "duration", values.lifetime, seed_text), not _is_fixed(section, "duration")
     constraints = tuple(it for some in section.each("constraints", values.constraints) for it in some)
     one_per, same = section.get("one_per", values.name, ""), section.get("same", values.name, "")
     if (one_per or same) and not gang:
@@ -113,9 +126,67 @@ def _sizes(section: Section, seed_text: str) -> dict[str, Draw]:
 
 
 def _size(section: Section, name: str, seed_text: str) -> Draw:
-    draw = read_draw(section, name, values.size_of(name), seed_text, 1)
+    draw = _read_draw(section, name, values.size_of(name), seed_text, 1)
     table = section.table.get(name)
     if not isinstance(table, dict) or "choice" in table:
         return draw
     step = 0.1 if name == "cpus" else 1  # Nobody asks for 1.372 gpus.
     return lambda: max(round(draw() / step), 1) * step
+
+
+def _is_fixed(section: Section, key: str) -> bool:
+    return not isinstance(section.table.get(key), list | dict)
+
+
+def _read_draw(section: Section, key: str, parse: Parse, seed: str, default: float = 0.0) -> Draw:
+    """Each key has its own random source, so that a change to one leaves the draws of the others as they were."""
+    if _is_fixed(section, key):
+        fixed = section.get(key, parse, default)
+        return lambda: fixed
+    random = Random(f"{seed}/{key}")
+    if isinstance(section.table[key], list):
+        return _choice(section, key, parse, random, [])
+    table = section.section(key)
+    table.allow(*_PARAMETERS, *(name for names in _PARAMETERS.values() for name in names), "min", "max")
+    if len(kinds := [kind for kind in _PARAMETERS if kind in table]) != 1:
+        raise table.error("", f"name exactly one of {', '.join(_PARAMETERS)}, as in {{ exponential = 30 }}")
+    draw = _distribution(table.allow(kinds[0], *_PARAMETERS[kinds[0]], "min", "max"), kinds[0], parse, random)
+    lowest, highest = (
+        table.get("min", parse, 0.0),
+        table.get("max", parse, inf if "choice" in table else values.LONGEST),
+    )
+    if lowest > highest:
+        raise table.error("", "'min' is above 'max'")
+    return lambda: min(max(draw(), lowest), highest)
+
+
+def _distribution(table: Section, kind: str, parse: Parse, random: Random) -> Draw:
+    if kind == "choice":
+        return _choice(table, kind, parse, random, table.each("weights", number(0, 1e12)))
+    if inf in (given := table.each(kind, parse)):
+        raise table.error(kind, "'forever' can be one of a choice, but not a part of this distribution")
+    if kind == "uniform":
+        if len(given) != 2 or given[0] > given[1]:
+            raise table.error(kind, "expected the lowest and the highest value, as in [1, 8]")
+        low, high = given
+        if isinstance(low, int):
+            return lambda: random.randint(low, int(high))
+        return lambda: random.uniform(low, high)
+    middle = table.parse(kind, table.table[kind], parse)
+    if kind == "exponential":
+        return lambda: middle * random.expovariate(1)
+    if kind == "lognormal":
+        sigma = table.get("sigma", number(0, 10), 1.0)
+        return lambda: middle * random.lognormvariate(0, sigma)
+    table.need("deviation", "2")
+    deviation = table.get("deviation", parse, 0.0)
+    return lambda: random.gauss(middle, deviation)
+
+
+def _choice(section: Section, key: str, parse: Parse, random: Random, weights: list[float]) -> Draw:
+    if not (given := section.each(key, parse)):
+        raise section.error(key, "the list is empty; give the values to choose from")
+    if weights and (len(weights) != len(given) or not sum(weights)):
+        raise section.error("weights", f"expected {len(given)} numbers, one for each choice, and not all zero")
+    sums = list(accumulate(weights)) or None
+    return lambda: random.choices(given, cum_weights=sums)[0]

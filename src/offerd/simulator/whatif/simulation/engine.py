@@ -1,11 +1,13 @@
 """The main loop: jobs arrive at their frameworks, and virtual time runs until no more can happen."""
 
+from collections import deque
 from collections.abc import Callable
+from itertools import count
 from math import inf
 from operator import itemgetter
 
 from offerd.model.roles import lineage
-from offerd.simulator.whatif.model import Job, Workload
+from offerd.simulator.whatif.model import Workload
 from offerd.simulator.whatif.scenario.policy import ClusterPolicy
 from offerd.simulator.whatif.simulation.cluster import SimulatedCluster
 from offerd.simulator.whatif.simulation.framework import WorkloadFramework
@@ -30,9 +32,9 @@ class Simulation:
             for number, it in enumerate(workloads)
         ]
         arrivals = [(job.arrival, it, job) for it in self.frameworks for job in it.workload.jobs if job.arrival < until]
-        self._arrivals: list[tuple[float, WorkloadFramework, Job]] = sorted(arrivals, key=itemgetter(0))
+        self._arrivals = deque(sorted(arrivals, key=itemgetter(0)))  # The jobs that are still to come.
         self.tasks = sum(job.tasks for _, _, job in arrivals)
-        self._arrived, self._last_arrival = 0, 0.0
+        self._serials, self._last_arrival = count(), 0.0
 
     @property
     def end(self) -> float:
@@ -44,25 +46,22 @@ class Simulation:
         timeline.advance(0)  # The allocator takes in all agents before the first job comes.
         self._schedule_arrival()
         idle_limit = self.policy.settings().set_aside_timeout + SETTLING_SECONDS
-        while timeline.step(
-            until if until < inf or cluster.running or self._arrived < len(self._arrivals) else self.end + idle_limit
-        ):
+        while timeline.step(until if until < inf or cluster.running or self._arrivals else self.end + idle_limit):
             if not timeline.steps % STEPS_PER_REPORT:
                 report(cluster.started)
 
     def _schedule_arrival(self) -> None:
-        if self._arrived < len(self._arrivals):
+        if self._arrivals:
             timeline = self.cluster.timeline
-            timeline.after(self._arrivals[self._arrived][0] - timeline.now, self._arrive)
+            timeline.after(self._arrivals[0][0] - timeline.now, self._arrive)
 
     def _arrive(self) -> None:
         arrivals, woken = self._arrivals, dict[WorkloadFramework, None]()
-        time, self._last_arrival = arrivals[self._arrived][0], self.cluster.timeline.now
-        while self._arrived < len(arrivals) and arrivals[self._arrived][0] == time:
-            _, framework, job = arrivals[self._arrived]
-            framework.submit(WaitingJob(self._arrived, job, self._last_arrival))
+        time, self._last_arrival = arrivals[0][0], self.cluster.timeline.now
+        while arrivals and arrivals[0][0] == time:
+            _, framework, job = arrivals.popleft()
+            framework.submit(WaitingJob(next(self._serials), job, self._last_arrival))
             woken[framework] = None
-            self._arrived += 1
         self._schedule_arrival()
         for framework in woken:
             framework.update_demand()

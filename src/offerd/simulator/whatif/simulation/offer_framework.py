@@ -1,6 +1,5 @@
 """A framework that takes plain offers, as those written for Mesos do. It may also borrow revocable resources."""
 
-from collections.abc import Collection
 from functools import lru_cache
 from itertools import islice
 from math import inf
@@ -52,7 +51,10 @@ class OfferFramework(WorkloadFramework):
             self._filtered.clear()
             self.allocator.revive(self.account)
         elif refilled:
-            self._clear_filters_for_new_shapes(known)
+            self._unfiltered = [queue for queue in self._unfiltered if queue in queues.window]
+            for queue in queues.window:
+                if queue not in known:
+                    self._clear_filters(queue, queue.tasks)
 
     def offered(self, offers: list[Offer]) -> None:
         for offer in offers:
@@ -75,17 +77,10 @@ class OfferFramework(WorkloadFramework):
         if not self._declined or not self.queues.window:
             self.update_demand()
 
-    def _clear_filters_for_new_shapes(self, known: Collection[ShapeQueue]) -> None:
-        self._unfiltered = [queue for queue in self._unfiltered if queue in self.queues.window]
-        for queue in self.queues.window:
-            if queue not in known:
-                self._clear_filters(queue, queue.tasks)
-
     def _clear_filters(self, queue: ShapeQueue, most: int) -> None:
         """Clear up to `most` filters now and twice as many later, since the first agents are likely to be enough."""
-        if queue not in self.queues.window or any(
-            is_easier(it.shape, queue.shape) for it in self._unfiltered if it.jobs
-        ):
+        easier_shapes = (is_easier(it.shape, queue.shape) for it in self._unfiltered if it.jobs)
+        if queue not in self.queues.window or any(easier_shapes):
             return
         agents = list(islice((agent for agent, left in self._filtered.items() if fits(queue.shape, left)), most))
         for agent in agents:
