@@ -30,7 +30,6 @@ _UNKNOWN_PID = -1
 def restore(agent: Agent, *, check: bool = True) -> None:
     """Load the records from the store. With `check`, refuse flags that contradict them."""
     before, checkpointed = checkpoints.load_identity(agent)
-    checkpoints.load_volumes_to_remove(agent)
     if check:
         agent.total = _total(agent, checkpointed)
     changes = list(forbidden_changes(before, agent.config.info, additive=agent.config.additive)) if before else []

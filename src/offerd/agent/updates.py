@@ -132,8 +132,7 @@ def remove_framework_if_idle(agent: Agent, framework: Framework) -> None:
 def end_drain_if_done(agent: Agent) -> None:
     """The agent ends a drain by itself, since the master does not say when it reactivates a drained agent."""
     if agent.drain is not None and not agent.operations and not any(agent.tasks()):
-        agent.drain = None
-        checkpoints.save_drain(agent)
+        checkpoints.set_drain(agent, None)
 
 
 def _enqueue(agent: Agent, task: Task, update: internal.StatusUpdate) -> None:

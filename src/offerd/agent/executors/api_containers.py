@@ -72,7 +72,7 @@ def on_process(agent: Agent, container: ApiContainer, report: ProcessReport) -> 
         _trim(agent, container.parent_name)
     agent.hooks.on_container_changed(container)
     if not report.running:
-        agent.barrier.arrive(container)
+        agent.on_arrived(container)
 
 
 def kill_nested(agent: Agent, parent_name: str) -> None:

@@ -18,13 +18,8 @@ from offerd.model.tasks import TASK_STATE_NAMES
 from offerd.wire.proto import mesos_pb2 as pb
 
 
-def add_children(agent: Agent, parent: Executor, tasks: Sequence[pb.TaskInfo]) -> list[Executor]:
-    group = agent.new_container_id()
-    return [agent.add_executor(_child(agent, parent, task, group)) for task in tasks]
-
-
-def _child(agent: Agent, parent: Executor, task: pb.TaskInfo, group: str) -> Executor:
-    return Executor(
+def add_child(agent: Agent, parent: Executor, task: pb.TaskInfo, group: str) -> Executor:
+    child = Executor(
         run=parent.run._replace(container_id=agent.new_container_id(), parent=parent.run.container_id),
         framework=parent.framework,
         info=command_executor.executor_info(task).SerializeToString(),
@@ -36,6 +31,7 @@ def _child(agent: Agent, parent: Executor, task: pb.TaskInfo, group: str) -> Exe
         group=group,
         shares_limits=task.container.linux_info.share_cgroups and not task.limits,
     )
+    return agent.add_executor(child)
 
 
 def open_sandboxes(agent: Agent, parent: Executor, tasks: Sequence[Task]) -> None:
@@ -49,19 +45,16 @@ def open_sandboxes(agent: Agent, parent: Executor, tasks: Sequence[Task]) -> Non
 
 
 def on_process(agent: Agent, child: Executor, report: ProcessReport) -> None:
-    tasks = list(child.tasks.values())
+    [task], parent = child.tasks.values(), child.parent
     command_executor.on_process(agent, child, report)
-    if child.parent and not report.running:
-        _on_child_ended(agent, child.parent, child.group, *tasks)
-
-
-def _on_child_ended(agent: Agent, parent: Executor, group: str, task: Task) -> None:
+    if report.running or parent is None:
+        return
     if not parent.children:
         runs.finish(agent, parent, Termination(pb.TASK_FINISHED), 0)
     elif task.state != pb.TASK_FINISHED:
         cause = KillCause(f"task '{task.id}' of its group ended as {TASK_STATE_NAMES[task.state]}")
         for sibling in parent.children.values():
-            if sibling.group == group and not sibling.termination:
+            if sibling.group == child.group and not sibling.termination:
                 command_executor.stop(agent, sibling, sibling.kill_grace, cause)
 
 

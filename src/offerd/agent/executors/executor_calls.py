@@ -53,7 +53,7 @@ def subscribe(agent: Agent, executor: Executor, request: Call.Subscribe, stream:
         custom_executor.shut_down(agent, executor)
     for status in taken:
         _acknowledge(agent, executor, status)
-    agent.barrier.arrive(executor)
+    agent.on_arrived(executor)
 
 
 def handle(agent: Agent, executor: Executor, call: Call) -> None:

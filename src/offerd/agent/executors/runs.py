@@ -84,7 +84,7 @@ def finish(
     updates.remove_framework_if_idle(agent, framework)
     agent.when_durable(agent.host.forget, run.container_id)
     agent.hooks.on_executor_terminated(executor, termination, status)
-    agent.barrier.arrive(executor)
+    agent.on_arrived(executor)
 
 
 def report_exit(agent: Agent, framework_id: str, executor_id: str, status: int | None) -> None:

@@ -17,9 +17,7 @@ _DRAINING = KillCause("its agent is being drained", pb.TaskStatus.REASON_AGENT_D
 
 def begin(agent: Agent, message: internal.DrainSlaveMessage) -> None:
     log.info("draining")
-    agent.drain = pb.DrainConfig.FromString(message.config.SerializeToString())
-    agent.drain_started_at = agent.clock.time()
-    checkpoints.save_drain(agent)
+    checkpoints.set_drain(agent, pb.DrainConfig.FromString(message.config.SerializeToString()))
     kill_all(agent)
 
 
@@ -27,8 +25,7 @@ def cancel(agent: Agent, message: internal.CancelDrainMessage) -> None:
     """Take new tasks again. Those that are being killed still end."""
     if agent.drain is not None:
         log.info("the drain is cancelled")
-        agent.drain = None
-        checkpoints.save_drain(agent)
+        checkpoints.set_drain(agent, None)
 
 
 def kill_all(agent: Agent) -> None:

@@ -246,8 +246,10 @@ def _new_executor(agent: Agent, framework: Framework, order: LaunchOrder) -> Exe
 
 
 def _hand_over(agent: Agent, order: LaunchOrder, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
-    is_default = order.kind is ExecutorKind.DEFAULT
-    holders = default_executor.add_children(agent, executor, order.tasks) if is_default else [executor] * len(tasks)
+    holders = [executor] * len(tasks)
+    if order.kind is ExecutorKind.DEFAULT:
+        group = agent.new_container_id()
+        holders = [default_executor.add_child(agent, executor, info, group) for info in order.tasks]
     for task, holder in zip(tasks, holders, strict=True):
         task.executor, holder.tasks[task.id] = holder, task
     try:

@@ -4,7 +4,7 @@ Every effect waits until what was stored before it is durable, so effects also k
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -67,19 +67,6 @@ class DaemonHooks:
     on_stopped: Callable[[], object] = lambda: None
 
 
-class Barrier:
-    """Calls back once, when all the awaited executors and containers have arrived: by subscribing, or by ending."""
-
-    def __init__(self, awaited: Iterable[Executor | ApiContainer], then: Callable[[], object]) -> None:
-        self._awaited, self._then = set(awaited), then
-
-    def arrive(self, record: Executor | ApiContainer) -> None:
-        if record in self._awaited:
-            self._awaited.remove(record)
-            if not self._awaited:
-                self._then()
-
-
 @dataclass(slots=True)
 class LinkState:
     timer: Timer | None = None  # The next attempt to register or, once registered, the ping timeout.
@@ -135,7 +122,8 @@ class Agent:
         self.drain_started_at = 0.0
         self.counts: Counter[str] = Counter()  # By the name of the metric.
         self.launch_latency = Histogram()
-        self.barrier = Barrier((), lambda: None)  # Ends the phases RECOVERING and TERMINATING.
+        self._awaited: set[Executor | ApiContainer] = set()  # RECOVERING and TERMINATING last until these arrive.
+        self._on_all_arrived: Callable[[], object] = lambda: None
 
     def transition(self, event: AgentEvent) -> None:
         self.phase = next_phase(AGENT_TRANSITIONS, self.phase, event, "the agent")
@@ -182,11 +170,17 @@ class Agent:
         if not container.ended:
             self.containers[container.run.container_id] = container
 
-    def wait_for(self, awaited: Collection[Executor | ApiContainer], then: Callable[[], object]) -> None:
-        """Replace the barrier, so that a stop during recovery cancels the registration that would have followed."""
-        self.barrier = Barrier(awaited, then)
-        if not awaited:
+    def wait_for(self, awaited: Iterable[Executor | ApiContainer], then: Callable[[], object]) -> None:
+        """Call `then` once all have subscribed or ended. A stop during recovery replaces the earlier wait."""
+        self._awaited, self._on_all_arrived = set(awaited), then
+        if not self._awaited:
             then()
+
+    def on_arrived(self, record: Executor | ApiContainer) -> None:
+        if record in self._awaited:
+            self._awaited.remove(record)
+            if not self._awaited:
+                self._on_all_arrived()
 
     def invalidate_dying_resources(self) -> None:
         """Call this when a process begins to hold resources that the master may offer again."""

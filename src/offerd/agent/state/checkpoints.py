@@ -127,11 +127,13 @@ def save_volumes_to_remove(agent: Agent) -> None:
     agent.store.put(AGENT, _VOLUMES_TO_REMOVE, msgpack.encode(list(agent.volumes_to_remove)))
 
 
-def save_drain(agent: Agent) -> None:
-    if agent.drain is None:
+def set_drain(agent: Agent, drain: pb.DrainConfig | None) -> None:
+    """Begin or end a drain, and store that."""
+    agent.drain, agent.drain_started_at = drain, agent.clock.time()
+    if drain is None:
         agent.store.delete(AGENT, _DRAIN)
     else:
-        agent.store.put(AGENT, _DRAIN, agent.drain.SerializeToString())
+        agent.store.put(AGENT, _DRAIN, drain.SerializeToString())
 
 
 def save_framework(agent: Agent, framework: Framework) -> None:
@@ -208,15 +210,12 @@ def _update_key(task: Task, pending: PendingUpdate) -> bytes:
 
 
 def load_identity(agent: Agent) -> tuple[pb.AgentInfo | None, Resources]:
-    """The stored AgentInfo, and the stored dynamic reservations and volumes."""
+    """Load the volumes that await removal. Return the stored AgentInfo, and the dynamic reservations and volumes."""
     rows = agent.store.load(AGENT)
+    if row := rows.get(_VOLUMES_TO_REMOVE):
+        agent.volumes_to_remove = dict.fromkeys(msgpack.decode(row, type=list[Volume]), "")
     info = pb.AgentInfo.FromString(rows[_INFO]) if _INFO in rows else None
     return info, from_encoded(msgpack.decode(rows[_RESOURCES])) if _RESOURCES in rows else NOTHING
-
-
-def load_volumes_to_remove(agent: Agent) -> None:
-    if row := agent.store.load(AGENT).get(_VOLUMES_TO_REMOVE):
-        agent.volumes_to_remove = dict.fromkeys(msgpack.decode(row, type=list[Volume]), "")
 
 
 def load_work(agent: Agent) -> None:

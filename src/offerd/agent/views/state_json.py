@@ -1,7 +1,6 @@
 """`/state`, in Mesos's shape. What it lists is fixed when it is asked, and rendered piece by piece."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
@@ -38,11 +37,8 @@ def state(agent: AgentView, common: Json) -> Pieces:
     completed = [_snapshot(agent, framework) for framework in agent.completed_frameworks()]
     allocated = Resources.sum(executor.resources for framework in live for executor in framework.executors)
     head = common | _identity(agent) | _resources(agent.total, agent.visible(allocated))
-    return _object(head, frameworks=map(_framework, live), completed_frameworks=map(_framework, completed))
-
-
-def _object(members: Json, **lists: Iterable[Pieces]) -> Pieces:
-    return json_object(members, **{key: json_list(items) for key, items in lists.items()})
+    frameworks = {"frameworks": live, "completed_frameworks": completed}
+    return json_object(head, **{key: json_list(map(_framework, some)) for key, some in frameworks.items()})
 
 
 def _identity(agent: AgentView) -> Json:
@@ -101,11 +97,8 @@ def _framework(snapshot: _FrameworkSnapshot) -> Pieces:
         members["principal"] = info.principal
     multi_role = any(capability.type == Capability.MULTI_ROLE for capability in info.capabilities)
     members |= {"roles": info.roles[:]} if multi_role else {"role": info.role}
-    return _object(
-        members,
-        executors=map(_executor, snapshot.executors),
-        completed_executors=map(_executor, snapshot.completed_executors),
-    )
+    executors = {"executors": snapshot.executors, "completed_executors": snapshot.completed_executors}
+    return json_object(members, **{key: json_list(map(_executor, some)) for key, some in executors.items()})
 
 
 def _executor(snapshot: _ExecutorSnapshot) -> Pieces:

@@ -36,6 +36,7 @@ class FaultInjector:
     ) -> None:
         self._env, self._master, self._machines, self._frameworks = env, master, machines, frameworks
         self._random = env.random
+        self._daemons: list[SimulatedMaster | SimulatedMachine] = [master, *machines]
         usual: list[Fault] = [
             lambda: self._crash(master.process, most_effects=25),
             lambda: self._crash(env.random.choice(machines).process, most_effects=12),
@@ -69,11 +70,8 @@ class FaultInjector:
         env.network.latency = env.network.disconnect_delay = env.commit_time = SHORT_DELAYS
         env.downtime = _DOWNTIMES[0]
         self._cuts_in = self._link_cuts_in = inf
-        for daemon in self._daemons():
+        for daemon in self._daemons:
             daemon.process.effects_left, daemon.disk.next_failure = inf, None
-
-    def _daemons(self) -> list[SimulatedMaster | SimulatedMachine]:
-        return [self._master, *self._machines]
 
     def _inject(self, fault: Fault) -> None:
         if self._env.is_injecting_faults:
@@ -91,7 +89,7 @@ class FaultInjector:
             process.effects_left = min(process.effects_left, self._random.randrange(most_effects))
 
     def _fail_write(self) -> None:
-        self._random.choice(self._daemons()).disk.next_failure = self._random.choice(list(Failure))
+        self._random.choice(self._daemons).disk.next_failure = self._random.choice(list(Failure))
 
     def _tear_down(self) -> None:
         self._random.choice(self._frameworks).tear_down()

@@ -15,8 +15,8 @@ from offerd.agent.protocol.unsupported import unsupported_in_launch
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.lifecycles import AgentPhase
 from offerd.agent.state.records import ApiContainer, Executor, ExecutorKind, Termination
-from offerd.daemons.agent.operator_api import sessions
 from offerd.daemons.agent.operator_api.process_io import OutputResponse, copy_logs
+from offerd.daemons.agent.operator_api.sessions import Sessions
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError, UnavailableError, UnsupportedError
 from offerd.model.identifiers import validate_id
 from offerd.net.http import ACCEPTED, OK, Response, Takeover
@@ -59,7 +59,7 @@ class ContainerWaits:
 class ContainerApi:
     def __init__(self, agent: Agent, sandboxes: Sandboxes, waits: ContainerWaits) -> None:
         self._agent, self._sandboxes, self._waits = agent, sandboxes, waits
-        self._sessions = sessions.Sessions(agent)
+        self._sessions = Sessions(agent)
 
     async def launch(self, call: Call.LaunchContainer) -> Response:
         """The answer comes once the command runs, so after its files and its image have been fetched."""
@@ -91,7 +91,7 @@ class ContainerApi:
         if first.type != Call.AttachContainerInput.CONTAINER_ID or not first.HasField("container_id"):
             raise InvalidError("Expecting 'attach_container_input.type' to be CONTAINER_ID, with a 'container_id'")
         if session := self._sessions.get(first.container_id):
-            return await sessions.feed(session, rest)
+            return await session.feed(rest)
         self._running(first.container_id)
         raise UnsupportedError("Input can only be attached to a session")
 

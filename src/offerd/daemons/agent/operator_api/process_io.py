@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from typing import TypeAlias
 
 import structlog
@@ -54,10 +53,9 @@ class OutputResponse:
     def __init__(self, request: Request) -> None:
         is_framed = request.headers.get(b"accept") == RECORDIO.encode()  # Before 1.2, clients name the records' type.
         self._encoding = calls.accepted_encoding(of_records(request) if is_framed else request)
-        kind = self._encoding.value
-        self._headers = (
-            {"Content-Type": RECORDIO, "Message-Content-Type": kind} if is_framed else {"Content-Type": kind}
-        )
+        self._headers = {"Content-Type": self._encoding.value}
+        if is_framed:
+            self._headers = {"Content-Type": RECORDIO, "Message-Content-Type": self._encoding.value}
 
     def of(self, source: Source, on_end: Callable[[], object] = lambda: None) -> Takeover:
         """Stream what `source` delivers. It is cancelled when the client goes."""
@@ -73,11 +71,22 @@ class OutputResponse:
 
 
 async def _copy(source: Source, encoding: Encoding, transport: asyncio.Transport) -> None:
+    async def send(record: ProcessIO) -> None:
+        if not transport.is_closing():
+            transport.write(chunk(recordio.encode(encoding.encode(record))))
+        await asyncio.sleep(0)
+        while transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+
+    async def send_heartbeats() -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await send(_HEARTBEAT)
+
     async def deliver(stream: Stream, data: bytes) -> None:
         await send(ProcessIO(type=ProcessIO.DATA, data=ProcessIO.Data(type=stream, data=data)))
 
-    send = partial(_send, encoding, transport)
-    beating = asyncio.create_task(_beat(send))
+    heartbeats = asyncio.create_task(send_heartbeats())
     try:
         await source(deliver)
         if not transport.is_closing():
@@ -85,22 +94,8 @@ async def _copy(source: Source, encoding: Encoding, transport: asyncio.Transport
     except (OfferdError, OSError) as error:  # Without the last chunk, the client knows that it has not got all.
         log.warning("cannot stream a container's output", reason=str(error))
     finally:
-        beating.cancel()
+        heartbeats.cancel()
         transport.close()
-
-
-async def _send(encoding: Encoding, transport: asyncio.Transport, record: ProcessIO) -> None:
-    if not transport.is_closing():
-        transport.write(chunk(recordio.encode(encoding.encode(record))))
-    await asyncio.sleep(0)
-    while transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
-        await asyncio.sleep(DRAIN_POLL_SECONDS)
-
-
-async def _beat(send: Callable[[ProcessIO], Awaitable[None]]) -> None:
-    while True:
-        await asyncio.sleep(HEARTBEAT_SECONDS)
-        await send(_HEARTBEAT)
 
 
 async def copy_logs(sandbox: Sequence[str], may_grow: Callable[[], bool], deliver: Deliver) -> None:

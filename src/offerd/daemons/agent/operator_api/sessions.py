@@ -39,7 +39,7 @@ class ContainerSession:
         self.key, self.framework_id = "", framework_id
         self.report: ProcessReport | None = None
         self.started, self.ended = asyncio.Event(), asyncio.Event()
-        self.is_attached = False
+        self._is_attached = False
         self._is_terminal = terminal is not None
         self._wakers: set[asyncio.Event] = set()
         self._input: int | None
@@ -52,7 +52,7 @@ class ContainerSession:
             else:
                 out, theirs = _pair(os.openpty, undo)
                 self._input, self._theirs, self.outputs = os.dup(out), [theirs], {ProcessIO.Data.STDOUT: out}
-                self.resize(terminal)
+                self._resize(terminal)
             undo.pop_all()
         for descriptor in (self._input, *self.outputs.values()):
             os.set_blocking(descriptor, False)
@@ -73,8 +73,8 @@ class ContainerSession:
             self.ended.set()
             for waker in self._wakers:
                 waker.set()
-            if not self.is_attached:
-                self.close_input()
+            if not self._is_attached:
+                self._close_input()
 
     async def copy_outputs(self, deliver: Deliver) -> None:
         """Return once the command has ended and all that it wrote has been delivered."""
@@ -100,10 +100,31 @@ class ContainerSession:
             left -= len(data) * self.ended.is_set()
             await deliver(stream, data)
 
-    async def write(self, data: bytes) -> None:
+    async def feed(self, calls: AsyncIterator[Call]) -> None:
+        """Pass a client's input to the command, until the client's stream ends."""
+        if self._is_attached:
+            raise ConflictError("Multiple input connections are not allowed")
+        self._is_attached = True
+        try:
+            async for call in calls:
+                await self._take_input(call.attach_container_input.process_io)
+        finally:
+            self._is_attached = False
+            if self.ended.is_set():
+                self._close_input()
+
+    async def _take_input(self, record: ProcessIO) -> None:
+        if record.type == ProcessIO.DATA and record.data.type == ProcessIO.Data.STDIN:
+            await self._write(record.data.data)
+        elif record.type == ProcessIO.CONTROL:
+            self._resize(record.control.tty_info)
+        else:
+            raise InvalidError("Expecting 'attach_container_input.process_io' to be STDIN data, or a control message")
+
+    async def _write(self, data: bytes) -> None:
         """Empty data ends the input. What a command no longer reads is dropped."""
         if not data and not self._is_terminal:
-            self.close_input()
+            self._close_input()
             return
         left, loop = memoryview(data or END_OF_TEXT), asyncio.get_running_loop()
         while left and self._input is not None and not self.ended.is_set():
@@ -114,17 +135,12 @@ class ContainerSession:
             except OSError:
                 return
 
-    def resize(self, terminal: pb.TTYInfo) -> None:
+    def _resize(self, terminal: pb.TTYInfo) -> None:
         if self._is_terminal and self._input is not None and terminal.HasField("window_size"):
             size = (min(it, _LARGEST_WINDOW) for it in (terminal.window_size.rows, terminal.window_size.columns))
             fcntl.ioctl(self._input, termios.TIOCSWINSZ, struct.pack("HHHH", *size, 0, 0))
 
-    def detach(self) -> None:
-        self.is_attached = False
-        if self.ended.is_set():
-            self.close_input()
-
-    def close_input(self) -> None:
+    def _close_input(self) -> None:
         if self._input is not None:
             os.close(self._input)
             self._input = None
@@ -220,17 +236,6 @@ class Sessions:
             self._agent.host.signal(session.key, int(signal.SIGKILL))
 
 
-async def feed(session: ContainerSession, calls: AsyncIterator[Call]) -> None:
-    if session.is_attached:
-        raise ConflictError("Multiple input connections are not allowed")
-    session.is_attached = True
-    try:
-        async for call in calls:
-            await _take_input(session, call.attach_container_input.process_io)
-    finally:
-        session.detach()
-
-
 def _name(container_id: pb.ContainerID) -> tuple[str, str]:
     return container_id.parent.value, container_id.value
 
@@ -242,12 +247,3 @@ def _unsupported(call: Call.LaunchNestedContainerSession, user: str | None) -> l
     if user is not None and call.command.user not in ("", user):
         lacking.append(f"a command.user other than its container's, '{user}'")
     return [*lacking, *unsupported_in_command(call.command, "command")]
-
-
-async def _take_input(session: ContainerSession, record: ProcessIO) -> None:
-    if record.type == ProcessIO.DATA and record.data.type == ProcessIO.Data.STDIN:
-        await session.write(record.data.data)
-    elif record.type == ProcessIO.CONTROL:
-        session.resize(record.control.tty_info)
-    else:
-        raise InvalidError("Expecting 'attach_container_input.process_io' to be STDIN data, or a control message")

@@ -69,14 +69,16 @@ class FrameworkQueues:
         self._pushes = count()
 
     def add(self, waiting: WaitingJob) -> ShapeQueue:
-        if (queue := self._set_waiting(waiting, waiting.job.tasks, waiting.is_restart)).tasks == waiting.job.tasks:
+        shape, tasks = waiting.job.shape, waiting.job.tasks
+        queue = self.by_shape.set_waiting(shape, waiting, tasks, lambda: ShapeQueue(shape), at_front=waiting.is_restart)
+        if queue.tasks == tasks:
             self._push(queue)
         return queue
 
     def take(self, queue: ShapeQueue, tasks: int) -> tuple[WaitingJob, float]:
         """Remove one task or one gang of the oldest job, and return that job and how long they run."""
         left = queue.jobs[waiting := queue.first]
-        if not self._set_waiting(waiting, left - tasks).tasks:
+        if not self.by_shape.set_waiting(queue.shape, waiting, left - tasks, lambda: queue).tasks:
             del self.window[queue]
         durations = waiting.job.durations
         return waiting, durations[-left if len(durations) > 1 else 0]
@@ -90,10 +92,6 @@ class FrameworkQueues:
                 self.window.clear()
             while self.behind and len(self.window) < size:
                 self.window[heappop(self.behind)[2]] = None
-
-    def _set_waiting(self, waiting: WaitingJob, tasks: int, at_front: bool = False) -> ShapeQueue:
-        shape = waiting.job.shape
-        return self.by_shape.set_waiting(shape, waiting, tasks, lambda: ShapeQueue(shape), at_front=at_front)
 
     def _push(self, queue: ShapeQueue) -> None:
         heappush(self.behind, (queue.first.serial, next(self._pushes), queue))
