@@ -32,7 +32,7 @@ class Prober(Protocol):
 
 
 def target_of(spec: pb.HealthCheck | pb.CheckInfo) -> pb.CommandInfo | Endpoint | None:
-    """Early frameworks set no `type`, so the field that is there decides."""
+    """Return what a check probes. Early frameworks set no `type`, so the field that is there decides."""
     kinds = [type(spec).Type.Name(spec.type).lower()] if spec.type else ["command", "http", "tcp"]  # type: ignore[arg-type]
     kind = next((field.name for field, _ in spec.ListFields() if field.name in kinds), None)
     if kind == "command":
@@ -59,7 +59,7 @@ def unsupported_in_checks(task: pb.TaskInfo) -> Iterator[str]:
 
 
 def blank_check_status(check: pb.CheckInfo) -> pb.TaskStatus:
-    """Every update of a task with a check names the check's type, with or without a result."""
+    """Make a status with the check's type and no result. Every update of a task with a check names that type."""
     status, target = pb.TaskStatus(), target_of(check)
     if target is not None:
         kind = target.scheme if isinstance(target, Endpoint) else "command"

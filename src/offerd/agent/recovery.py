@@ -81,7 +81,7 @@ def _recovered(agent: Agent) -> None:
 
 
 def clean_up(agent: Agent, processes: Sequence[ProcessReport]) -> None:
-    """In place of `start`: end everything and forget the agent's ID. Reservations and volumes stay."""
+    """End everything and forget the agent's ID, in place of `start`. Reservations and volumes stay."""
     _recover_work(agent)
     on_all_processes(agent, processes)
     for uuid in list(agent.operations):

@@ -60,7 +60,7 @@ def drop_unknown(agent: Agent, framework: Framework, task_id: str, reason: Reaso
 
 
 def set_kill_cause(agent: Agent, task: Task, cause: KillCause | None) -> None:
-    """Call this before the kill. The first cause stands, and a task that is being stopped already gets none."""
+    """Record why a task will be killed. The first cause stands, and a task that is being stopped gets none."""
     if cause and not (task.cause or task.ended or (task.executor and task.executor.termination)):
         task.cause = cause
         checkpoints.save_task(agent, task)
@@ -130,7 +130,7 @@ def remove_framework_if_idle(agent: Agent, framework: Framework) -> None:
 
 
 def end_drain_if_done(agent: Agent) -> None:
-    """The agent ends a drain by itself, since the master does not say when it reactivates a drained agent."""
+    """End a drain that has nothing left to wait for. The master does not say when it reactivates an agent."""
     if agent.drain is not None and not agent.operations and not any(agent.tasks()):
         checkpoints.set_drain(agent, None)
 

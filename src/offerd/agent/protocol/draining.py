@@ -38,7 +38,7 @@ def kill_all(agent: Agent) -> None:
 
 
 def _policy(task: Task, drain: pb.DrainConfig) -> pb.KillPolicy | None:
-    """As in Mesos, the drain's longest grace period is also that of a task which has none of its own."""
+    """Cap the task's grace period at the drain's. As in Mesos, a task with none of its own gets the drain's."""
     own = pb.Task.FromString(task.body).kill_policy
     is_shorter = own.HasField("grace_period") and own.grace_period.nanoseconds <= drain.max_grace_period.nanoseconds
     if is_shorter or not drain.HasField("max_grace_period"):

@@ -65,7 +65,7 @@ def _receive(agent: Agent, kind: type[Message], sender: str, body: bytes) -> Non
 
 
 def _on_ping(agent: Agent, sender: str, body: bytes) -> None:
-    """Mesos's master pings from a process of its own for each agent, and the answer must go there."""
+    """Answer a ping at its sender, since Mesos's master pings from a process of its own for each agent."""
     require_master(agent, sender)
     master_link.on_ping(agent, codec.parse(internal.PingSlaveMessage, body))
     agent.mailer.send(sender, internal.PongSlaveMessage.DESCRIPTOR.full_name, b"")

@@ -69,7 +69,7 @@ def may_send(agent: Agent, framework: Framework, to: str = "") -> bool:
 
 
 def send(agent: Agent, framework: Framework, message: Message, to: str = "") -> None:
-    """Like `Agent.send`, and counts the message against the framework's bound."""
+    """Send a message as `Agent.send` does, and count it against the framework's bound."""
     body = message.SerializeToString()
     framework.unsent_bytes += len(body)
     agent.link.held_bytes += len(body)

@@ -124,7 +124,7 @@ def admit_executor(agent: Agent, caller: Caller, framework_id: str, executor_id:
 
 
 def _runs_as(agent: Agent, executor: Executor, uid: int | None) -> bool:
-    """Go by the sandbox's owner, since an image may choose the executor's user."""
+    """Whether this user owns the executor's sandbox. An image may choose the user, so the record cannot say."""
     try:
         return Path(agent.host.sandbox_path(executor.run)).stat().st_uid == uid
     except OSError:

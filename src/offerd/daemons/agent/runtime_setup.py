@@ -19,7 +19,7 @@ MAX_GPUS = 4096
 
 
 def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxHost:
-    """Call this before the daemon raises its limit on open files, or opens its store."""
+    """Make the real `Host`. Call this before the daemon raises its limit on open files, or opens its store."""
     declared = [it.amount for it in parse_resource_entries(resources, default_role) if it.kind.name == "gpus"]
     thousandths = sum(amount for amount in declared if isinstance(amount, int))
     if thousandths % 1000 or thousandths > MAX_GPUS * 1000:

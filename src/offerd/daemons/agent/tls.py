@@ -14,7 +14,7 @@ _EXECUTOR_PATHS = tuple(f"/{kind.DESCRIPTOR.full_name}" for kind in EXECUTOR_MES
 
 
 def adapt_tls(flags: AgentFlags, first_master: str, current_master: Callable[[], str], tls: Tls) -> Tls:
-    """An executor may do without TLS: it is on this machine, and a task's user must not have the agent's key."""
+    """Let executors do without TLS: they are on this machine, and a task's user must not have the agent's key."""
 
     def is_plain_peer(address: str) -> bool:
         ip = address.rpartition(":")[0]

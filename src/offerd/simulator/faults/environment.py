@@ -30,7 +30,7 @@ class Environment:
         return self.random.random() < share
 
     def fault_chance(self, share: float) -> bool:
-        """Like `chance`, but never true once the faults have ended."""
+        """Draw a chance that is never true once the faults have ended."""
         return self.is_injecting_faults and self.chance(share)
 
     def process(self, host: str) -> Process:

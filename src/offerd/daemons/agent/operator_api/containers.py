@@ -62,7 +62,7 @@ class ContainerApi:
         self._sessions = Sessions(agent)
 
     async def launch(self, call: Call.LaunchContainer) -> Response:
-        """The answer comes once the command runs, so after its files and its image have been fetched."""
+        """Launch a container. The answer comes once its files and image are fetched and its command runs."""
         agent, known = self._agent, self._find(call.container_id)
         if self._sessions.get(call.container_id) or (known and agent.is_live(known)):
             return ACCEPTED

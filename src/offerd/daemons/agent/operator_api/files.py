@@ -38,7 +38,7 @@ class FilesApi:
         return agent_pb2.Response.ReadFile(size=size, data=data)
 
     def list_files(self, path: str) -> agent_pb2.Response.ListFiles:
-        """A directory may be large, so call this off the event loop."""
+        """List a directory. It may be large, so call this off the event loop."""
         user, group = _names(pwd.getpwuid), _names(grp.getgrgid)
         listing = agent_pb2.Response.ListFiles()
         for name, status in self._files.list(path):
@@ -54,7 +54,7 @@ class FilesApi:
         return listing
 
     def read(self, request: Request) -> Response:
-        """Without an offset, the answer's `offset` is the size of the file."""
+        """Serve /files/read. If the query has no offset, the answer's `offset` is the size of the file."""
         query = request.query
         offset, length = _number(query, "offset"), _number(query, "length")
         if offset is None:

@@ -122,7 +122,7 @@ class ContainerSession:
             raise InvalidError("Expecting 'attach_container_input.process_io' to be STDIN data, or a control message")
 
     async def _write(self, data: bytes) -> None:
-        """Empty data ends the input. What a command no longer reads is dropped."""
+        """Write to the command's input. Empty data ends it, and what the command does not read is dropped."""
         if not data and not self._is_terminal:
             self._close_input()
             return
@@ -183,7 +183,7 @@ class Sessions:
     async def launch(
         self, call: Call.LaunchNestedContainerSession, owner: Executor | ApiContainer, answer: OutputResponse
     ) -> Takeover:
-        """The answer streams the output. The command is killed when the client goes."""
+        """Start a session, and answer with a stream of its output. The command is killed when the client goes."""
         self._admit(call, owner)
         terminal = call.container.tty_info if call.container.HasField("tty_info") else None
         try:

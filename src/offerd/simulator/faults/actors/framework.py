@@ -71,7 +71,7 @@ class SimulatedFramework:
             self._connection.drop()
 
     def kill_all(self) -> None:
-        """A KILL may be lost, so the run repeats this until no task is left."""
+        """Kill every task. A KILL may be lost, so the run repeats this until no task is left."""
         for task_id in self.tasks:
             self._kill(task_id)
 

@@ -100,7 +100,7 @@ class VirtualSupervisor:
 
 
 class VirtualHost:
-    """Sandboxes and limits are left out, since no decision of the cores rests on them."""
+    """The `Host` of a simulated agent. It has no sandboxes or limits, since no decision of the cores rests on them."""
 
     def __init__(self, supervisor: VirtualSupervisor, agent: Process) -> None:
         self._supervisor, self._agent = supervisor, agent

@@ -68,7 +68,7 @@ class WorkloadFramework(ABC):
         self.update_demand()
 
     def _refill_window(self) -> None:
-        """A shape that can never start must not keep others out of the window."""
+        """Fill the window, and drop the shapes that can never start, so that they do not keep others out."""
         queues = self.queues
         queues.refill(2 * self.workload.lookahead)
         while len(queues.window) >= self.workload.lookahead and (

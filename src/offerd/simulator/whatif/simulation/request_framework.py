@@ -12,7 +12,7 @@ from offerd.simulator.whatif.simulation.framework import WorkloadFramework
 from offerd.simulator.whatif.simulation.queues import ShapeQueue, WaitingJob, request_for
 from offerd.wire.proto import mesos_pb2 as pb
 
-JOBS_IN_ORDER = 4  # So many jobs of a shape get a request each, to keep their order. The rest share one request.
+JOBS_IN_ORDER = 4  # This many jobs of a shape get a request each, to keep their order. The rest share one request.
 
 
 @dataclass(slots=True)
