@@ -21,7 +21,7 @@ from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import switched, without
 from offerd.allocator.state.records import Agent, Client, Framework, Hold, Request
-from offerd.allocator.state.structures.vectors import LANE
+from offerd.allocator.state.structures.vectors import LANE, Vector
 from offerd.allocator.state.subscription import SMALL_MATCH_COST
 from offerd.model.resources.algebra import Resources
 from offerd.model.slots.placement import Placement, Site
@@ -77,8 +77,8 @@ class Holds:
         amount = self._vectors.measure(request.slot.take(pool, hold.slots[agent]))[1]
         if not self._vectors.fits(amount, hold.held.get(agent, amount)):
             hold.progressed.add(agent)
-        hold.total += amount - hold.held.get(agent, 0)
-        hold.held[agent], hold.reclaimed = amount, False
+        self._set_held(hold, agent, amount)
+        hold.reclaimed = False
         if request.slot.count(pool) < hold.slots[agent]:
             hold.short[agent] = None
         else:
@@ -285,13 +285,20 @@ class Holds:
         elif agent in hold.slots:
             agent.held_for = None
             del hold.slots[agent]
-            hold.total -= hold.held.pop(agent)
+            self._set_held(hold, agent, 0)
+            del hold.held[agent]
             hold.short.pop(agent, None)
             hold.progressed.discard(agent)
             if distinct is not None:
                 del hold.by_value[agent.facts.values[distinct]]
         if agent.free:
             self._state.queue.mark_dirty(agent)
+
+    def _set_held(self, hold: Hold, agent: Agent, amount: Vector) -> None:
+        before, hold.held[agent] = hold.held.get(agent, 0), amount
+        hold.total += amount - before
+        if not self._vectors.fits(before, amount):  # What is held counts against the quota of later clients.
+            self._state.quotas.note_more_room(hold.request.client.role)
 
     def _retry_later(self, mask: int) -> None:
         self.candidates = without(self.candidates, mask)
