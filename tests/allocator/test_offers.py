@@ -353,7 +353,7 @@ def test_a_framework_is_withdrawn_in_steps(rig):
     for offer in leaving.offers[:20]:
         rig.allocator.decline(offer, FOREVER)
     heir, held = rig.subscribe(), [20]
-    for _ in rig.allocator.withdraw_framework(leaving.framework):
+    for _ in rig.allocator.deactivate_framework_in_steps(leaving.framework):
         rig.settle()
         held.append(len(leaving.offers))
     assert held[:21] == list(range(20, -1, -1))

@@ -159,7 +159,7 @@ def test_a_master_that_keeps_the_offers_of_a_framework_that_has_left(monkeypatch
         account.active = False
         return iter(())
 
-    monkeypatch.setattr(Allocator, "withdraw_framework", only_deactivate)
+    monkeypatch.setattr(Allocator, "deactivate_framework_in_steps", only_deactivate)
     monkeypatch.setattr(Allocator, "remove_framework", lambda allocator, account: None)
     seed_that_says("an offer of")
 

@@ -118,8 +118,8 @@ class Allocator:
         """Rescind the framework's offers, and clear its filters and requests."""
         finish(self._change().frameworks.deactivate_in_steps(framework))
 
-    def withdraw_framework(self, framework: Framework) -> Iterator[None]:
-        """Do `deactivate_framework` in steps. The framework is inactive from the first step."""
+    def deactivate_framework_in_steps(self, framework: Framework) -> Iterator[None]:
+        """The framework is inactive from the first step."""
         return self._change_in_steps(self._changes.frameworks.deactivate_in_steps(framework))
 
     def remove_framework(self, framework: Framework) -> None:

@@ -100,18 +100,12 @@ class RoleChanges:
         self._matcher.restart_searches()
 
 
-def check_quotas(
-    changes: Mapping[str, Quota],
-    present: Mapping[str, Quota],
-    capacity: Quantities,
-    consumed: Callable[[str], Quantities],
-    force: bool,
-) -> None:
-    """Raise `InvalidError` unless the changes may be made. This needs no allocator, and sums the guarantees itself."""
+def check_quotas(changes: Mapping[str, Quota], present: Mapping[str, Quota]) -> None:
+    """Raise `InvalidError` unless the quotas would agree with each other. Capacity and use are not checked."""
     guarantee_sums: GuaranteeSums = defaultdict(dict)
     for role, quota in present.items():
         add_guarantees(guarantee_sums[parent_of(role)], quota, 1)
-    finish(check_quotas_in_steps(changes, present, guarantee_sums, capacity, consumed, force))
+    finish(check_quotas_in_steps(changes, present, guarantee_sums, {}, lambda role: {}, force=True))
 
 
 def check_quotas_in_steps(

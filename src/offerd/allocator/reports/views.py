@@ -27,7 +27,7 @@ class RoleView:
     quota: Quota
     consumed: Quantities  # Reservations, and unreserved resources in use.
     reserved: Quantities
-    held: Granted  # What is in tasks and offers.
+    granted: Granted
     clients: list[Client]
     frameworks: list[Framework]
     filters: int
@@ -79,7 +79,7 @@ def role_view(state: State, name: str) -> RoleView:
         quota=quota,
         consumed=consumed(state, name),
         reserved=state.vectors.unpack(role.reserved),
-        held=granted(state, clients),
+        granted=granted(state, clients),
         clients=clients,
         frameworks=[client.framework for client in members],
         filters=sum(len(client.filters) for client in role.own.clients),

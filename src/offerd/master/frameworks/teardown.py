@@ -67,7 +67,7 @@ def drop_stream(master: Master, framework: Framework, last_event: bytes | None =
         if last_event:
             stream.send(last_event)
         stream.close()
-        master.backlog.begin(master.allocator.withdraw_framework(framework.account))
+        master.backlog.begin(master.allocator.deactivate_framework_in_steps(framework.account))
 
 
 def _remove(master: Master, framework: Framework, cause: str) -> None:
@@ -118,6 +118,6 @@ def _end_work(master: Master, framework: Framework, cause: str) -> Job:
             remove_executor(master, executor)
         yield None
     yield from release_operations(master, framework)
-    yield from master.allocator.withdraw_framework(framework.account)
+    yield from master.allocator.deactivate_framework_in_steps(framework.account)
     master.allocator.remove_framework(framework.account)
     master.subscribers.framework_removed(framework)

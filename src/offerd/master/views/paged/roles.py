@@ -25,10 +25,10 @@ def _row(master: Master, name: str) -> Json:
         guarantee=quantities_json(role.quota.guarantees),
         limit=quantities_json(role.quota.limits),
         consumed=quantities_json(role.consumed),
-        used=quantities_json(role.held.used),
-        offered=quantities_json(role.held.offered),
+        used=quantities_json(role.granted.used),
+        offered=quantities_json(role.granted.offered),
         reserved=quantities_json(role.reserved),
-        share=role.held.share,
+        share=role.granted.share,
         frameworks=len(role.frameworks),
     )
     return as_json(row, depth=name.count("/"), weighted_share=role.share)

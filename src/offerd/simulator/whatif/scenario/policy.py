@@ -75,7 +75,7 @@ class ClusterPolicy:
         for flag in table.table:
             flags[flag] = table.parse(flag, ",".join(table.each(flag, str)), partial(_checked, flag))
         with section.errors_at("roles"):
-            check_quotas(quotas, self.quotas, {}, lambda role: {}, force=True)
+            check_quotas(quotas, self.quotas)
         return replace(self, agents=agents, weights=weights, quotas={**self.quotas, **quotas}, flags=flags)
 
     def describe(self) -> dict[str, str]:
