@@ -73,7 +73,7 @@ def test_the_server_cuts_the_pages(site, visit):
         page.get_by_role("link", name="Next").first.click()
     expect(rows(page, "Tasks")).to_have_count(BATCH - 15)
     page.get_by_role("button", name="Explain").click()
-    expect(page.get_by_role("main")).to_contain_text("that it has not answered")
+    expect(page.get_by_role("main")).to_contain_text("The framework has not answered")
 
 
 def test_the_map_leads_to_an_agent_in_either_theme(site, visit):
