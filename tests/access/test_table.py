@@ -24,7 +24,7 @@ IN = "admitted"  # The request may still fail for what it says.
 # with a wrong secret, and as a principal whom the ACLs allow nothing.
 PUBLIC = (IN, IN, IN, IN)
 FILTERED = (IN, 401, 401, IN)
-READ = (IN, 401, 401, 403)
+READ_BY_ACL = (IN, 401, 401, 403)
 CHANGE = (403, 401, 401, 403)
 ANY_PRINCIPAL = (403, 401, 401, IN)  # Nothing comes of it, or the ACLs answer in another way.
 
@@ -34,15 +34,15 @@ COMMON_ROUTES = {
     "/version": PUBLIC,
     "POST /api/v1": FILTERED,
     "/state": FILTERED,
-    "/flags": READ,
-    "/metrics/snapshot": READ,
-    "/metrics": READ,
-    "/files/debug": READ,
+    "/flags": READ_BY_ACL,
+    "/metrics/snapshot": READ_BY_ACL,
+    "/metrics": READ_BY_ACL,
+    "/files/debug": READ_BY_ACL,
     "/logging/toggle": CHANGE,
 }
 ROUTES = {
     "master": COMMON_ROUTES
-    | {"/": PUBLIC, "/redirect": PUBLIC, "/maintenance/status": READ, "/maintenance/schedule": READ}
+    | {"/": PUBLIC, "/redirect": PUBLIC, "/maintenance/status": READ_BY_ACL, "/maintenance/schedule": READ_BY_ACL}
     | dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/weights", "/quota"), FILTERED)
     | dict.fromkeys(("/offerd/why", "/registrar(1)/registry"), FILTERED)
     | {f"/offerd/{name}": FILTERED for name in ("overview", "history", "agent-map", "offers", "requests", "roles")}
@@ -54,21 +54,21 @@ ROUTES = {
     | dict.fromkeys(("POST /reserve", "POST /unreserve", "POST /create-volumes", "POST /destroy-volumes"), CHANGE)
     | dict.fromkeys(("POST /maintenance/schedule", "POST /machine/down", "POST /machine/up"), CHANGE),
     "agent": COMMON_ROUTES
-    | dict.fromkeys(("/containers", "/monitor/statistics"), READ)
+    | dict.fromkeys(("/containers", "/monitor/statistics"), READ_BY_ACL)
     | dict.fromkeys((*FILES, "/offerd/logs", "POST /offerd/log-sizes"), CHANGE)
     | {"POST /api/v1/resource_provider": ANY_PRINCIPAL, "POST /api/v1/executor": (403, 403, 403, 403)},
 }
 COMMON_CALLS = {
     "UNKNOWN GET_HEALTH GET_VERSION GET_LOGGING_LEVEL": FILTERED,
     "GET_STATE GET_FRAMEWORKS GET_EXECUTORS GET_TASKS GET_OPERATIONS": FILTERED,
-    "GET_FLAGS GET_METRICS": READ,
+    "GET_FLAGS GET_METRICS": READ_BY_ACL,
     "SET_LOGGING_LEVEL": CHANGE,
 }
 CALLS = {
     "master": COMMON_CALLS
     | {
         "GET_AGENTS GET_ROLES GET_WEIGHTS GET_QUOTA GET_MASTER SUBSCRIBE": FILTERED,
-        "GET_MAINTENANCE_STATUS GET_MAINTENANCE_SCHEDULE": READ,
+        "GET_MAINTENANCE_STATUS GET_MAINTENANCE_SCHEDULE": READ_BY_ACL,
         "LIST_FILES READ_FILE": ANY_PRINCIPAL,
         "UPDATE_WEIGHTS UPDATE_QUOTA SET_QUOTA REMOVE_QUOTA TEARDOWN": CHANGE,
         "RESERVE_RESOURCES UNRESERVE_RESOURCES CREATE_VOLUMES DESTROY_VOLUMES GROW_VOLUME SHRINK_VOLUME": CHANGE,

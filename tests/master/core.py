@@ -11,6 +11,7 @@ from offerd.master.frameworks import subscription
 from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
 from offerd.master.state.master import MasterServices
+from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import OfferdError
 from offerd.simulator.clock import Process, Timeline
 from offerd.simulator.store import Disk, VirtualStore
@@ -19,6 +20,7 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.scheduler_pb2 import Call, Event
+from offerd.wire.steps import finish
 
 COMMIT_SECONDS = 0.01
 MOMENT = 0.1
@@ -41,6 +43,10 @@ def handle_call(master, framework, call):
 
     if steps := begin_later() if framework in master.backlog.queues else begin_call(master, framework, call):
         master.backlog.in_order(framework, unanswered(steps))
+
+
+def subscribe(master, call, stream):
+    return subscription.subscribe(master, call, stream, finish(read_subscription(master.allocator, call)))
 
 
 class Core:
@@ -130,7 +136,7 @@ class Scheduler:
         usual = {"user": "nobody", "name": "f", "checkpoint": True, "capabilities": [{"type": "PARTITION_AWARE"}]}
         self.core, self.events, self.is_open = core, [], True
         call = Call.Subscribe(framework_info=info or usual | fields)
-        self.framework, self.info = subscription.subscribe(core.master, call, self), call.framework_info
+        self.framework, self.info = subscribe(core.master, call, self), call.framework_info
 
     def send(self, event):
         self.events.append(Event.FromString(event))

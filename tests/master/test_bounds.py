@@ -6,11 +6,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from master.core import handle_call
+from master.core import handle_call, subscribe
 from offerd.master import backlog
 from offerd.master.agents import removal
 from offerd.master.dispatch import message_handlers
-from offerd.master.frameworks import subscription, teardown
+from offerd.master.frameworks import teardown
 from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
 from offerd.master.state.master import MasterServices
@@ -34,7 +34,7 @@ SILENCE_SECONDS = 200
 class Scheduler:
     def __init__(self, master):
         self.master, self.updates = master, Counter()
-        self.framework = subscription.subscribe(master, Call.Subscribe(framework_info=INFO), self)
+        self.framework = subscribe(master, Call.Subscribe(framework_info=INFO), self)
         master.clock.timeline.settle()
 
     def send(self, event):

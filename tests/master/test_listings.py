@@ -1,6 +1,6 @@
 """An agent's cached listing is never out of date, whatever has happened to the agent."""
 
-from offerd.master.views.listings import current_listing, list_agent
+from offerd.master.views.snapshot import current_listing, list_agent
 from offerd.simulator.faults import run
 from offerd.simulator.faults.run import run_seed
 

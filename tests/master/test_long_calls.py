@@ -25,14 +25,14 @@ from harness.messages import (
     reserve,
     volume,
 )
-from master.core import handle_call
+from master.core import handle_call, subscribe
 from offerd.allocator.changes import agents as agent_changes
 from offerd.allocator.changes import frameworks as framework_changes
 from offerd.allocator.stages import drf
 from offerd.master import backlog, roles
 from offerd.master.agents import maintenance, removal
 from offerd.master.dispatch import message_handlers
-from offerd.master.frameworks import subscription, teardown
+from offerd.master.frameworks import teardown
 from offerd.master.offers import accept
 from offerd.master.operations import applying
 from offerd.master.settings import MasterSettings
@@ -82,7 +82,7 @@ class World:
 
     def subscribe(self):
         stream = Mock(send=lambda event: self.events.append(Event.FromString(event)), backlog=0)
-        self.framework = subscription.subscribe(self.master, Call.Subscribe(framework_info=INFO), stream)
+        self.framework = subscribe(self.master, Call.Subscribe(framework_info=INFO), stream)
 
     def call(self, name, **payload):
         call = Call(type=name, framework_id=INFO["id"], **({name.lower(): payload} if payload else {}))

@@ -10,7 +10,7 @@ from offerd.master.agents import draining, maintenance
 from offerd.master.registry.transfer import export_registry
 from offerd.master.views import legacy
 from offerd.master.views.metrics import metrics
-from offerd.master.views.paged import agents, frameworks, overview, roles, tasks
+from offerd.master.views.paged import agents, frameworks, overview, tasks
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.access.acls import parse_acls
 from offerd.model.listings.query import Query
@@ -19,11 +19,11 @@ from offerd.wire.steps import finish, join_pieces
 
 ONLY_ALICE = [{"principals": {"type": "ANY"}, "users": {"values": ["alice"]}}]
 RULES = {"permissive": False, "view_frameworks": ONLY_ALICE, "view_tasks": ONLY_ALICE}
-LISTS = (agents.agents, frameworks.frameworks, frameworks.offers, frameworks.requests, roles.roles, tasks.tasks)
+LISTS = (agents.agents, frameworks.frameworks, frameworks.offers, frameworks.requests, overview.roles, tasks.tasks)
 
 
 def restricted(core):
-    return RestrictedMaster.of(core.master, parse_acls(json.dumps(RULES)).permits["alice"])
+    return RestrictedMaster(core.master, parse_acls(json.dumps(RULES)).permits["alice"])
 
 
 @pytest.mark.parametrize("part", ["", "registry.", "allocator."])

@@ -25,19 +25,22 @@ class Backlog:
     def begin(self, steps: Job) -> None:
         """Run the job's first slice now, and the rest in later turns."""
         if not (budget := self._new_slice()).run(steps):
-            self._put_aside(steps, budget.wait)
+            self.add(steps, budget.wait)
 
-    def add(self, steps: Job) -> None:
-        """Queue the job without running any of it now."""
-        self._jobs.append(steps)
-        self._arrange()
+    def add(self, steps: Job, wait: float = 0.0) -> None:
+        """Queue the job, after `wait` seconds, without running any of it now."""
+        if wait:
+            self._clock.call_later(wait, self.add, steps)
+        else:
+            self._jobs.append(steps)
+            self._schedule_work()
 
     def in_order(self, caller: Hashable, steps: Job) -> None:
         """Run the job after the caller's earlier ones. With none, it begins now, unless this turn's time is used up."""
         if caller in self.queues:
             self.queues[caller].append(steps)
             return
-        self._arrange()  # The turn's time is counted anew in `_work`.
+        self._schedule_work()  # The turn's time is counted anew in `_work`.
         wait = 0.0
         if self._first_slices_seconds <= FIRST_SLICES_SECONDS:
             budget = self._new_slice()
@@ -46,7 +49,7 @@ class Backlog:
             if has_ended:
                 return
         self.queues[caller] = deque([steps])
-        self._put_aside(self._jobs_of(caller), wait)
+        self.add(self._jobs_of(caller), wait)
 
     def repeat(self, job: Hashable, steps: Job) -> None:
         """Like `begin`, for a job of which one run serves all who asked before it began.
@@ -64,12 +67,6 @@ class Backlog:
 
     def _new_slice(self) -> Slice:
         return Slice(self._clock.monotonic, SLICE_SECONDS, STEPS_PER_TURN)
-
-    def _put_aside(self, steps: Job, wait: float) -> None:
-        if wait:
-            self._clock.call_later(wait, self.add, steps)
-        else:
-            self.add(steps)
 
     def _jobs_of(self, caller: Hashable) -> Job:
         queue = self.queues[caller]
@@ -90,7 +87,7 @@ class Backlog:
         finally:
             del self._next_runs[job]
 
-    def _arrange(self) -> None:
+    def _schedule_work(self) -> None:
         if not self._is_due:
             self._is_due = True
             self._clock.call_soon(self._work)
@@ -101,7 +98,7 @@ class Backlog:
         try:
             while self._jobs and not budget.is_spent:
                 if not budget.run(steps := self._jobs.popleft()):
-                    self._put_aside(steps, budget.wait)
+                    self.add(steps, budget.wait)
         finally:
             if self._jobs:
-                self._arrange()
+                self._schedule_work()

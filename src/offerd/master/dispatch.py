@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import structlog
 from google.protobuf.message import Message
 
-from offerd.master.agents import registration, removal, reregistration
+from offerd.master.agents import removal
+from offerd.master.agents.registration import on_operations, queue_report, register
+from offerd.master.agents.reregistration import reregister
 from offerd.master.frameworks import subscription, teardown
 from offerd.master.offers import accept, inverse_offers
 from offerd.master.operations import status_updates
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.tasks import kills, reconciliation, updates
-from offerd.master.validation.frameworks import read_subscription
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnsupportedError
 from offerd.model.roles import MAX_ROLE_LENGTH
 from offerd.model.services import EventStream
@@ -83,7 +84,7 @@ def _while_subscribed(framework: Framework, stream: EventStream | None, steps: J
     raise ForbiddenError("Framework is not subscribed: its stream closed before the call was carried out")
 
 
-def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], None]]:
+def message_handlers(master: Master) -> dict[str, Callable[[str, bytes], object]]:
     """The handlers of agents' libprocess messages, by the message's full name."""
     return {route.kind.DESCRIPTOR.full_name: _receiver(master, route) for route in _MESSAGES}
 
@@ -109,17 +110,13 @@ def _receiver(master: Master, route: _Route) -> Callable[[str, bytes], None]:
     return receive
 
 
-def _viewed(kind: type[Message], view: type[Message], handle: Callable[[Master, str, Any], None], name: str) -> _Route:
-    return _Route(kind, handle, name, lambda body: view.FromString(codec.check(kind, body)))
+def _read_status_update(body: bytes) -> views.StatusUpdateMessage:
+    return views.StatusUpdateMessage.FromString(codec.check(internal.StatusUpdateMessage, body))
 
 
 def _report(kind: type[Message], handle: Callable[[Master, str, Any], None], name: str) -> _Route:
     """Route a message that may be very large. Its handler gets the raw bytes, and queues its own work."""
     return _Route(kind, handle, name, lambda body: body, waits=False)
-
-
-def _teardown(master: Master, framework: Framework, _: object) -> None:
-    teardown.remove_framework(master, framework)
 
 
 def _shutdown(master: Master, framework: Framework, call: views.SchedulerCall.Shutdown) -> None:
@@ -155,12 +152,8 @@ def _request(master: Master, framework: Framework, call: Call.Request) -> Job:
     yield from master.allocator.request_in_steps(framework.account, call.requests[:])
 
 
-def _update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> Job:
-    subscription.update_framework(master, framework, call, (yield from read_subscription(master.allocator, call)))
-
-
 _HANDLERS = {
-    Call.TEARDOWN: _Handler(_teardown, "framework_id"),
+    Call.TEARDOWN: _Handler(lambda master, framework, _: teardown.remove_framework(master, framework), "framework_id"),
     Call.ACCEPT: _Handler(accept.accept, "accept"),
     Call.DECLINE: _Handler(accept.decline, "decline"),
     Call.ACCEPT_INVERSE_OFFERS: _Handler(inverse_offers.answer, "accept_inverse_offers"),
@@ -175,21 +168,19 @@ _HANDLERS = {
     Call.RECONCILE: _Handler(reconciliation.reconcile, "reconcile"),
     Call.RECONCILE_OPERATIONS: _Handler(status_updates.reconcile_operations, "reconcile_operations"),
     Call.MESSAGE: _Handler(updates.message_executor, "message"),
-    Call.UPDATE_FRAMEWORK: _Handler(_update_framework, "update_framework"),
+    Call.UPDATE_FRAMEWORK: _Handler(subscription.update_framework, "update_framework"),
 }
 
 _MESSAGES = [
-    _report(internal.RegisterSlaveMessage, registration.on_register, "messages_register_slave"),
-    _report(internal.ReregisterSlaveMessage, reregistration.on_reregister, "messages_reregister_slave"),
-    _report(internal.UpdateSlaveMessage, registration.on_operations, "messages_update_slave"),
+    _report(internal.RegisterSlaveMessage, partial(queue_report, register), "messages_register_slave"),
+    _report(internal.ReregisterSlaveMessage, partial(queue_report, reregister), "messages_reregister_slave"),
+    _report(internal.UpdateSlaveMessage, on_operations, "messages_update_slave"),
     _Route(internal.UnregisterSlaveMessage, removal.on_unregister, "messages_unregister_slave"),
     _Route(internal.PongSlaveMessage, removal.on_pong, "messages_pong", waits=False),
     _Route(
         internal.UpdateOperationStatusMessage, status_updates.on_operation_status, "messages_operation_status_update"
     ),
-    _viewed(
-        internal.StatusUpdateMessage, views.StatusUpdateMessage, updates.on_status_update, "messages_status_update"
-    ),
+    _Route(internal.StatusUpdateMessage, updates.on_status_update, "messages_status_update", _read_status_update),
     _Route(internal.ExecutorToFrameworkMessage, updates.on_executor_message, "messages_executor_to_framework"),
     _Route(internal.ExitedExecutorMessage, updates.on_executor_exit, "messages_exited_executor"),
 ]

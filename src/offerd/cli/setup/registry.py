@@ -9,8 +9,14 @@ from offerd.cli.options import Parser, checked
 from offerd.cli.terminal.progress import ProgressBar, progress
 from offerd.client.connection.http import Http
 from offerd.client.connection.leader import Leader
-from offerd.daemons.master.registry_import import tables_of
-from offerd.daemons.master.registry_locations import BACKUP_SUFFIX, RegistryLocation, WorkDir, ZooKeeper, parse_location
+from offerd.daemons.master.registry_locations import (
+    BACKUP_SUFFIX,
+    RegistryLocation,
+    WorkDir,
+    ZooKeeper,
+    parse_location,
+    tables_of,
+)
 from offerd.model.errors import InvalidError
 from offerd.store.flag_files import path
 from offerd.store.group_commit import Tables

@@ -7,7 +7,7 @@ from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, PUBLIC, R
 from offerd.daemons.flags.credential_files import read_credentials
 from offerd.daemons.master.flags import MasterFlags
 from offerd.master.state.master import Master
-from offerd.master.views.restricted import RestrictedMaster
+from offerd.master.views.restricted import VIEW_ACTIONS, RestrictedMaster
 from offerd.net.callers import Caller, Realm
 from offerd.net.server.calls import payload_of
 from offerd.wire import ids
@@ -101,4 +101,4 @@ class MasterAccess(Access):
     def view(self, master: Master, caller: Caller) -> Master:
         """The master as this caller may see it, for functions that only read."""
         permits = self.permits(caller)
-        return RestrictedMaster.of(master, permits) if permits else master
+        return RestrictedMaster(master, permits) if permits and not permits.allow_all(*VIEW_ACTIONS) else master

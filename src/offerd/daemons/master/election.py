@@ -2,21 +2,27 @@
 
 import asyncio
 import contextlib
+import re
 import threading
 import time
 import uuid
 import weakref
 from collections.abc import Callable
 from typing import NoReturn
+from urllib.parse import quote
 
 import structlog
 
+from offerd.daemons.common_routes import add_common_routes, legacy_json, metrics_json
 from offerd.daemons.garbage import collect_everything
 from offerd.daemons.master.registry_locations import WorkDir
-from offerd.daemons.master.standby import Standby
+from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
-from offerd.model.errors import ConflictError
+from offerd.master.views.metrics import election_metrics
+from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
+from offerd.model.metrics import Samples
+from offerd.net.http import ACCEPTED, Request, Response
 from offerd.net.libprocess.link import CONNECT_SECONDS
 from offerd.store.group_commit import Changes, GroupedStore, StoreError
 from offerd.store.zookeeper.address import ZkAddress
@@ -31,6 +37,11 @@ from offerd.wire.proto import mesos_pb2 as pb
 HANDOVER_SECONDS = 0.3
 COPY_SECONDS = 0.5  # How often a standby looks whether the registry has changed.
 COPY_TIME_SHARE = 0.05  # A standby spends at most this share of its time on copying.
+
+
+_METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
+_URL_PUNCTUATION = "!#$%&'()*+,/:;=?@[]"
+_AGENT = re.compile(rb"egisterSlaveMessage|slave\([0-9]+\)@")
 
 log = structlog.get_logger()
 
@@ -159,3 +170,52 @@ class Candidate:
         collect_everything()
         if core and core.alive:  # A link that is still being dialled refers to the old core.
             self._shell.loop.call_later(CONNECT_SECONDS, collect_everything)
+
+
+class Standby:
+    """What a master answers while it does not lead."""
+
+    def __init__(self, shell: Shell) -> None:
+        self._shell, self._started = shell, time.monotonic()
+        self.leader: pb.MasterInfo | None = None
+
+    def take_the_port(self) -> None:
+        router = self._shell.router
+        router.start_over(self._ignore)
+        router.add("", self._pass_on, _METHODS)
+        router.add("/redirect", lambda request: self._redirect(""))
+        router.add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(self._metrics())))
+        router.add("/metrics", lambda request: scrape(self._metrics()))
+        add_common_routes(self._shell)
+
+    def _ignore(self, request: Request) -> Response:
+        """Drop a libprocess message, and close the connection if an agent sent it.
+
+        An agent that is cut off tries again soon, whereas one that is ignored backs off for up to a minute. A
+        scheduler's driver tries again either way, but never reopens its link.
+        """
+        sender = request.headers.get(b"libprocess-from") or request.headers.get(b"user-agent", b"")
+        asks_for = request.body if request.target.endswith(b".AuthenticateMessage") else b""
+        if _AGENT.search(request.target + sender + asks_for):
+            self._shell.loop.call_soon(request.transport.close)
+        else:
+            reason = "This master does not lead"
+            log.warning(
+                "refused a message", message=request.path, sender=sender.decode(errors="replace"), reason=reason
+            )
+        return ACCEPTED
+
+    def _metrics(self) -> Samples:
+        return election_metrics(False, time.monotonic() - self._started)
+
+    def _pass_on(self, request: Request) -> Response:
+        if not request.target.startswith(b"/"):  # Anything else would become part of the leader's address.
+            raise NotFoundError(f"No endpoint at {request.path!r}")
+        return self._redirect(quote(request.target, _URL_PUNCTUATION))
+
+    def _redirect(self, target: str) -> Response:
+        leader = self.leader
+        if not leader or leader.pid == self._shell.pid:  # The node of an earlier run or term has yet to expire.
+            raise UnavailableError("No leader elected")
+        host = quote(leader.hostname or leader.address.ip, "")
+        return Response(307, headers={"Location": f"//{host}:{leader.port}{target}"})

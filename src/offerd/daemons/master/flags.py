@@ -7,17 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from offerd.allocator import Policy, load_policy
 from offerd.daemons.flags.common import DaemonFlags, flag, optional, rate_limit_rules, switch
-from offerd.model.parsers import (
-    boolean,
-    byte_size,
-    choice,
-    duration,
-    integer,
-    names,
-    number,
-    port_number,
-    positive_duration,
-)
+from offerd.model.parsers import boolean, byte_size, choice, duration, integer, names, number, port_number
 from offerd.model.parsers import positive_duration as period
 from offerd.model.resources.text_forms import parse_quantities, parse_weights
 from offerd.model.roles import validate_role
@@ -81,7 +71,7 @@ class MasterFlags(DaemonFlags):
     authenticate_agents: bool | None = switch("agents")
     authenticate_frameworks: bool | None = switch("v0 schedulers")
     authenticate_http_frameworks: bool | None = switch("v1 schedulers")
-    authentication_v0_timeout: float = flag(positive_duration, "15secs", "How long one authentication may take.")
+    authentication_v0_timeout: float = flag(period, "15secs", "How long one authentication may take.")
     rate_limits: "RateLimits | None" = optional(rate_limit_rules, "Calls a second for each principal, as JSON.")
 
     port: int = flag(port_number, "5050", "The port to listen on; 0 takes a free one.")

@@ -11,8 +11,7 @@ from offerd.daemons.access import Access
 from offerd.daemons.common_routes import add_common_routes
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.api.dashboard import add_dashboard
-from offerd.daemons.master.api.endpoints import add_endpoints
-from offerd.daemons.master.api.listings import add_listings
+from offerd.daemons.master.api.endpoints import Endpoints
 from offerd.daemons.master.api.operator import OperatorApi
 from offerd.daemons.master.api.sandbox import SandboxApi
 from offerd.daemons.master.api.scheduler import SchedulerApi
@@ -66,17 +65,14 @@ def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb
         partial(gc.collect, 0),
     )
     master = start(info, _settings(flags, shell.domain), services)
-    shell.transport.handle(message_handlers(master))
     throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
-    _add_v0(master, shell.transport, access, flags.authentication_v0_timeout, throttles)
-    shell.transport.handle_exits(partial(on_link_closed, master))
+    _add_messages(master, shell.transport, access, flags.authentication_v0_timeout, throttles)
     shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles).serve, POST)
     shell.router.add("/api/v1", OperatorApi(master, shell, access), POST)
     add_common_routes(shell)
-    add_endpoints(master, shell, flags, access)
-    add_listings(master, shell, flags, access)
+    Endpoints(master, shell, access).add_routes(flags)
     SandboxApi(master, shell, access).add_routes()
-    add_dashboard(shell.router)
+    add_dashboard(master, shell, flags, access)
     return master
 
 
@@ -138,13 +134,13 @@ def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> MasterSetting
     )
 
 
-def _add_v0(
+def _add_messages(
     master: Master, transport: MessageTransport, access: Access, timeout: float, throttles: Throttles | None
 ) -> None:
-    """Add v0 schedulers, authentication, and the check of every message's sender.
-
-    Call this after the handlers of agents' messages are registered, since it wraps two of them.
-    """
+    """Handle the libprocess messages of agents and v0 schedulers, and check the sender of each."""
+    handlers = message_handlers(master)
+    for kind in (internal.RegisterSlaveMessage, internal.ReregisterSlaveMessage):
+        handlers[kind.DESCRIPTOR.full_name] = transport.once_linked(handlers[kind.DESCRIPTOR.full_name])
     authenticator = Authenticator(
         transport,
         master.clock,
@@ -154,13 +150,10 @@ def _add_v0(
         on_change=lambda pid: senders.release(pid),
     )
     schedulers = Schedulers(master, transport, authenticator, throttles)
-    transport.handle(schedulers.handlers())
     name = internal.AuthenticateMessage.DESCRIPTOR.full_name
-    transport.handle({name: partial(_count_authentication, master, transport.handlers[name])})
-    for kind in (internal.RegisterSlaveMessage, internal.ReregisterSlaveMessage):
-        transport.handle(
-            {kind.DESCRIPTOR.full_name: transport.once_linked(transport.handlers[kind.DESCRIPTOR.full_name])}
-        )
+    handlers[name] = partial(_count_authentication, master, transport.handlers[name])
+    transport.handle(handlers | schedulers.handlers())
+    transport.handle_exits(partial(on_link_closed, master))
     senders: Senders = Senders(access, transport, authenticator, schedulers)
     transport.authorize(senders.authorizers(), unhandled=senders.from_agent)
 

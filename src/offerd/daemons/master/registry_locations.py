@@ -1,11 +1,14 @@
 """Where a registry can be: in a master's work directory, in ZooKeeper, or in a backup file."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from offerd.daemons.work_dir import claim_work_dir
+from offerd.master.registry.tables import Registry
+from offerd.master.registry.transfer import import_registry
 from offerd.model.errors import ConflictError, NotFoundError
 from offerd.store.backup import read_backup, write_backup
 from offerd.store.flag_files import path
@@ -13,6 +16,7 @@ from offerd.store.group_commit import Tables
 from offerd.store.sqlite import Database, differences
 from offerd.store.zookeeper.address import ZkAddress, is_zk, parse_zk, without_credentials
 from offerd.store.zookeeper.local_copy import FOLDER, LocalCopy
+from offerd.wire.proto import registry_pb2 as stored
 
 REGISTRY_FILE = "registry.sqlite3"
 BACKUP_SUFFIX = ".backup"
@@ -127,3 +131,32 @@ class ZooKeeper:
 
 def _occupied(place: object) -> ConflictError:
     return ConflictError(f"{place} has a registry already. Add --replace to overwrite it.")
+
+
+class _MemoryStore:
+    """A `Store` that collects its writes in memory."""
+
+    def __init__(self) -> None:
+        self.tables: Tables = {}
+
+    def load(self, table: str) -> dict[bytes, bytes]:
+        return {}
+
+    def put(self, table: str, key: bytes, value: bytes) -> None:
+        self.tables.setdefault(table, {})[key] = value
+
+    def put_lazily(self, table: str, key: bytes, make: Callable[[], bytes]) -> None:
+        self.put(table, key, make())
+
+    def delete(self, table: str, key: bytes) -> None:
+        del self.tables[table][key]
+
+    def when_durable(self, callback: Callable[[], object]) -> None:
+        callback()
+
+
+def tables_of(whole: stored.Registry) -> Tables:
+    """Convert a registry that another master has exported into tables that can be stored."""
+    draft = _MemoryStore()
+    import_registry(Registry(draft), whole)
+    return draft.tables

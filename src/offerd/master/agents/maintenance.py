@@ -4,11 +4,11 @@ The caller runs one change at a time.
 """
 
 from collections.abc import Iterable, Iterator
+from ipaddress import IPv4Address
 
 from offerd.master.agents.removal import remove_agent, shut_down
 from offerd.master.offers.inverse_offers import set_window
-from offerd.master.registry.machines import check_machines, describe, machine_key
-from offerd.master.registry.tables import SCHEDULE
+from offerd.master.registry.tables import SCHEDULE, machine_key
 from offerd.master.state.master import Master
 from offerd.model.errors import InvalidError
 from offerd.wire.framing import fields
@@ -18,8 +18,8 @@ from offerd.wire.proto.registry_pb2 import Registry
 from offerd.wire.steps import Job, Steps, finish, map_in_steps
 
 
-def schedule_of(master: Master) -> Schedule:
-    return master.registry.schedule.get(SCHEDULE, Schedule())
+def _stored_schedule(master: Master) -> Schedule:
+    return master.registry.schedule.get(SCHEDULE) or Schedule()
 
 
 def encoded_schedule(master: Master) -> Steps[bytes]:
@@ -28,7 +28,7 @@ def encoded_schedule(master: Master) -> Steps[bytes]:
 
 
 def recover_windows(master: Master) -> None:
-    master.windows = finish(_windows_of(schedule_of(master)))
+    master.windows = finish(_windows_of(_stored_schedule(master)))
 
 
 def update_schedule(master: Master, schedule: Schedule) -> Job:
@@ -38,10 +38,10 @@ def update_schedule(master: Master, schedule: Schedule) -> Job:
         if window.unavailability.duration.nanoseconds < 0:
             raise InvalidError("Unavailability 'duration' is negative")
         yield None
-    scheduled = yield from check_machines(machine for window in schedule.windows for machine in window.machine_ids)
+    scheduled = yield from _check_machines(machine for window in schedule.windows for machine in window.machine_ids)
     down = master.registry.down_machines
     if (key := next((key for key in down if key not in scheduled), None)) is not None:
-        raise InvalidError(f"Machine {describe(down[key])} is down, and stays in the schedule until it is brought up")
+        raise InvalidError(f"Machine {_describe(down[key])} is down, and stays in the schedule until it is brought up")
     _store_schedule(master, schedule, (yield from _windows_of(schedule)))
 
 
@@ -49,7 +49,7 @@ def start_maintenance(master: Master, machines: Iterable[pb.MachineID]) -> Job:
     chosen, down = (yield from _scheduled(master, machines)), master.registry.down_machines
     for key, machine in chosen.items():
         if key in down:
-            raise InvalidError(f"Machine {describe(machine)} is not in DRAINING mode and cannot be brought down")
+            raise InvalidError(f"Machine {_describe(machine)} is not in DRAINING mode and cannot be brought down")
     records = yield from map_in_steps(pb.MachineID.SerializeToString, chosen.values())
     for key, record in zip(chosen, records, strict=True):
         down.put_encoded(key, record)
@@ -64,9 +64,9 @@ def stop_maintenance(master: Master, machines: Iterable[pb.MachineID]) -> Job:
     chosen, remaining = (yield from _scheduled(master, machines)), Schedule()
     for key, machine in chosen.items():
         if key not in master.registry.down_machines:
-            raise InvalidError(f"Machine {describe(machine)} is not in DOWN mode and cannot be brought up")
-    for window in schedule_of(master).windows:
-        keys = yield from map_in_steps(machine_key, window.machine_ids)
+            raise InvalidError(f"Machine {_describe(machine)} is not in DOWN mode and cannot be brought up")
+    for window in _stored_schedule(master).windows:
+        keys = yield from map_in_steps(_key, window.machine_ids)
         if left := [machine for key, machine in zip(keys, window.machine_ids, strict=True) if key not in chosen]:
             remaining.windows.add(machine_ids=left, unavailability=window.unavailability)
         yield None
@@ -79,9 +79,9 @@ def stop_maintenance(master: Master, machines: Iterable[pb.MachineID]) -> Job:
 def maintenance_status(master: Master) -> Steps[bytes]:
     """Encode a `ClusterStatus`."""
     down, status, draining = master.registry.down_machines.encoded.copy(), ClusterStatus(), {}
-    for window in schedule_of(master).windows:
+    for window in _stored_schedule(master).windows:
         for machine in window.machine_ids:
-            if (key := machine_key(machine)) not in down:
+            if (key := _key(machine)) not in down:
                 draining[key] = status.draining_machines.add(id=machine)
             yield None
     for agent, states in list(master.inverse_offers.by_agent.items()):
@@ -96,18 +96,18 @@ def list_machines(master: Master, exported: Registry) -> Steps[None]:
     down = set(master.registry.down_machines)
     for window in (window for schedule in exported.schedules for window in schedule.windows):
         for machine in window.machine_ids:
-            mode = pb.MachineInfo.DOWN if machine_key(machine) in down else pb.MachineInfo.DRAINING
+            mode = pb.MachineInfo.DOWN if _key(machine) in down else pb.MachineInfo.DRAINING
             info = pb.MachineInfo(id=machine, mode=mode, unavailability=window.unavailability)
             exported.machines.machines.add(info=info)
             yield None
 
 
 def _scheduled(master: Master, machines: Iterable[pb.MachineID]) -> Steps[dict[bytes, pb.MachineID]]:
-    if not (chosen := (yield from check_machines(machines))):
+    if not (chosen := (yield from _check_machines(machines))):
         raise InvalidError("List of machines is empty")
     for key, machine in chosen.items():
         if key not in master.windows:
-            raise InvalidError(f"Machine {describe(machine)} is not part of a maintenance schedule")
+            raise InvalidError(f"Machine {_describe(machine)} is not part of a maintenance schedule")
     return chosen
 
 
@@ -116,7 +116,7 @@ def _windows_of(schedule: Schedule) -> Steps[dict[bytes, bytes]]:
     for window in schedule.windows:
         unavailability = window.unavailability.SerializeToString()
         for machine in window.machine_ids:
-            windows[machine_key(machine)] = unavailability
+            windows[_key(machine)] = unavailability
             yield None
     return windows
 
@@ -132,3 +132,28 @@ def _apply_windows(master: Master) -> Iterator[None]:
         if not agent.removed:
             set_window(master, agent)
         yield
+
+
+def _check_machines(machines: Iterable[pb.MachineID]) -> Steps[dict[bytes, pb.MachineID]]:
+    """Validate the machines, and return them by `machine_key`."""
+    checked = {}
+    for machine in machines:
+        if not machine.hostname and not machine.ip:
+            raise InvalidError("Both 'hostname' and 'ip' for a machine are empty")
+        try:
+            IPv4Address(machine.ip or 0)
+        except ValueError:
+            raise InvalidError(f"Machine {_describe(machine)} does not have a valid IPv4 address") from None
+        if _key(machine) in checked:
+            raise InvalidError(f"Machine {_describe(machine)} appears more than once")
+        checked[_key(machine)] = machine
+        yield None
+    return checked
+
+
+def _describe(machine: pb.MachineID) -> str:
+    return f"'{machine.hostname}' ({machine.ip})"
+
+
+def _key(machine: pb.MachineID) -> bytes:
+    return machine_key(machine.hostname, machine.ip)

@@ -4,7 +4,7 @@ An agent repeats its report until it is answered, so a report that comes at a ba
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import structlog
 
@@ -34,10 +34,6 @@ _REGISTERED = internal.SlaveRegisteredMessage.DESCRIPTOR.full_name
 log = structlog.get_logger()
 
 
-def on_register(master: Master, sender: str, body: Buffer) -> None:
-    read_in_turn(master, sender, body, _register)
-
-
 def on_operations(master: Master, sender: str, body: Buffer) -> None:
     def steps() -> Job:
         yield from on_agent_update(master, sender, *(yield from read_operations(body)))
@@ -45,7 +41,7 @@ def on_operations(master: Master, sender: str, body: Buffer) -> None:
     master.backlog.in_order(sender, _or_refuse(master, sender, steps()))
 
 
-def read_in_turn(master: Master, sender: str, body: Buffer, handle: Callable[[Master, str, Buffer], Job]) -> None:
+def queue_report(handle: Callable[[Master, str, Buffer], Job], master: Master, sender: str, body: Buffer) -> None:
     """Queue a report behind the sender's earlier messages, in place of an older report that is still unread."""
     master.agents.unread_reports.get(sender, []).clear()
     unread = master.agents.unread_reports[sender] = [body]
@@ -65,7 +61,7 @@ def _or_refuse(master: Master, sender: str, steps: Job) -> Job:
         master.tell(sender, internal.RegistrationRefusedMessage(reason=reason))
 
 
-def _register(master: Master, sender: str, body: Buffer) -> Job:
+def register(master: Master, sender: str, body: Buffer) -> Job:
     report = yield from read_registration(sender, body)
     if is_pid_busy(master, sender) or not check_admission(master, report):
         return
@@ -197,15 +193,5 @@ def update_agent(master: Master, agent: Agent, report: AgentReport) -> None:
 
 
 def _send_registered(master: Master, agent: Agent) -> None:
-    answer = views.SlaveRegisteredMessage(slave_id=agent.id, connection=encode_connection(master))
+    answer = views.SlaveRegisteredMessage(slave_id=agent.id, connection=master.pinger.connection)
     master.mailer.send(agent.pid, _REGISTERED, answer.SerializeToString())
-
-
-def encode_connection(master: Master) -> bytes:
-    """The `MasterSlaveConnection`, which tells an agent after how long without pings to give up on this master."""
-    return _connection_with(master.settings.agent_ping_timeout * master.settings.max_agent_ping_timeouts)
-
-
-@cache
-def _connection_with(timeout: float) -> bytes:
-    return internal.MasterSlaveConnection(total_ping_timeout_seconds=timeout).SerializeToString()

@@ -16,15 +16,7 @@ from offerd.master.operations.status_updates import abandon_operations
 from offerd.master.state.lifecycle import AgentChange, AgentState
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Capability, Task, TaskState
-from offerd.master.tasks.accounting import (
-    complete_task,
-    complete_unreachable,
-    declare_state,
-    forget_unreachable,
-    list_unreachable,
-    remove_executor,
-    remove_task,
-)
+from offerd.master.tasks import accounting
 from offerd.master.tasks.statuses import Reason
 from offerd.model.errors import NotFoundError, OfferdError
 from offerd.model.tasks import TERMINAL_TASK_STATES
@@ -32,6 +24,8 @@ from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Job
+
+_FORGOTTEN = "Agent is forgotten, as it did not return"
 
 log = structlog.get_logger()
 
@@ -147,7 +141,7 @@ def prune_registry(master: Master) -> Iterator[None]:
             if is_unchanged and (nanoseconds < too_old or newer >= settings.registry_max_agent_count):
                 master.agents.advance(agent_id, AgentChange.PRUNED)
                 master.registry.forget(agent_id)
-                forget_unreachable(master, agent_id, pb.TASK_UNKNOWN, "Agent is forgotten, as it did not return")
+                accounting.forget_unreachable(master, agent_id, pb.TASK_UNKNOWN, _FORGOTTEN)
             yield
 
 
@@ -160,7 +154,7 @@ def _disconnect(master: Master, agent: Agent) -> None:
         _end_task(master, task, DISCONNECTED, message)
     for executor in agent.all_executors():
         if not executor.framework.info.checkpoint:
-            remove_executor(master, executor)
+            accounting.remove_executor(master, executor)
 
     def if_still_away() -> bool:
         return not agent.connected and _mark_unreachable(master, agent.id, "agent did not reconnect")
@@ -200,7 +194,7 @@ def _finish_removal(
     for task in list(master.agents.unreachable_tasks.get(agent_id, ())):
         if task.framework.unreachable_tasks.get(task.id) is task:
             _declare(master, task, outcome, message)
-            complete_unreachable(master, task)
+            accounting.complete_unreachable(master, task)
             yield None
     if agent := master.agents.get(agent_id):
         for key, task in list(agent.tasks.items()):
@@ -209,12 +203,12 @@ def _finish_removal(
                 yield None
         yield from abandon_operations(master, agent, outcome.operation_state, message)
         for executor in agent.all_executors():
-            remove_executor(master, executor)
+            accounting.remove_executor(master, executor)
         del master.agents[agent_id]
         master.allocator.remove_agent(agent.account)
         del agent.account  # The two refer to each other, and old cycles are seldom collected.
         master.agents.move(agent, "")
-        master.subscribers.agent_removed(agent_id)
+        master.subscribers.publish("AGENT_REMOVED", agent_id=agent_id)
     if master.agents.state_of(agent_id) is outcome.agent_state:  # Otherwise it was marked gone meanwhile.
         master.agents.advance(agent_id, AgentChange.REMOVAL_FINISHED)
     if agent or agent_id in master.agents.recovered:
@@ -233,10 +227,10 @@ def _end_task(
         outcome, since = outcome._replace(task_state=task.state), None
     _declare(master, task, outcome, message, since)
     if since is None:
-        complete_task(master, task)
+        accounting.complete_task(master, task)
     else:
-        remove_task(master, task)
-        list_unreachable(master, task)
+        accounting.remove_task(master, task)
+        accounting.list_unreachable(master, task)
 
 
 def _declare(
@@ -244,4 +238,4 @@ def _declare(
 ) -> None:
     gets_task_lost = outcome is GONE and Capability.PARTITION_AWARE not in task.framework.capabilities
     reason = REMOVED.reason if gets_task_lost else outcome.reason
-    declare_state(master, task, outcome.task_state, reason, message, since)
+    accounting.declare_state(master, task, outcome.task_state, reason, message, since)

@@ -6,7 +6,7 @@ steps.
 
 from collections.abc import Iterable, Sequence
 
-from offerd.master.registry.machines import machine_of
+from offerd.master.registry.tables import machine_key
 from offerd.master.state.agents import AgentReport, ReportedExecutor, ReportedTask
 from offerd.master.state.records import Claim, TaskListing, interned_users, roles_of
 from offerd.master.tasks.size_limits import MAX_STATUSES, kept_status
@@ -17,6 +17,7 @@ from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
 from offerd.model.resources.decoding import decode_entry, from_entries, from_messages
 from offerd.model.resources.operations import apply_checkpointed
+from offerd.model.services import host_of
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire import codec, ids
 from offerd.wire.cache import BoundedCache, total_length
@@ -99,7 +100,7 @@ def _read_agent(
         resource_version = encode_field(internal.ResourceVersionUUID.UUID_FIELD_NUMBER, uuid)
     capabilities = _capability_sets[tuple(message.agent_capabilities[:])]
     version, own_version = message.version.decode(errors="replace"), message.offerd_version.decode(errors="replace")
-    machine = machine_of(info.hostname, pid)
+    machine = machine_key(info.hostname, host_of(pid))
     return AgentReport(b"", pid, machine, info, total, version, capabilities, resource_version, own_version)
 
 

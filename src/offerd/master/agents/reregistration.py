@@ -1,6 +1,6 @@
 """Agents that return: after a partition, after their own restart, or to a new master.
 
-`_reregister` decides whether the agent may return. Once the registry has that, `_finish_reregistration` answers it, and
+`reregister` decides whether the agent may return. Once the registry has that, `_finish_reregistration` answers it, and
 `_apply_report` brings the master's records in line with what the agent says that it runs.
 """
 
@@ -10,17 +10,8 @@ from typing import TypeAlias
 
 import structlog
 
+from offerd.master.agents import registration
 from offerd.master.agents.draining import apply_service_state
-from offerd.master.agents.registration import (
-    add_agent,
-    check_admission,
-    displace,
-    encode_connection,
-    is_pid_busy,
-    read_in_turn,
-    store_report,
-    update_agent,
-)
 from offerd.master.agents.reports import read_reregistration
 from offerd.master.frameworks.subscription import recover_framework, tell_agent_of
 from offerd.master.frameworks.teardown import shut_down_on
@@ -50,32 +41,34 @@ _REREGISTERED = internal.SlaveReregisteredMessage.DESCRIPTOR.full_name
 log = structlog.get_logger()
 
 
-def on_reregister(master: Master, sender: str, body: Buffer) -> None:
-    read_in_turn(master, sender, body, _reregister)
-
-
-def _reregister(master: Master, sender: str, body: Buffer) -> Job:
+def reregister(master: Master, sender: str, body: Buffer) -> Job:
     """Decide whether the agent may return. As in Mesos, one that the registry lacks is admitted with what it runs."""
     report = yield from read_reregistration(sender, body)
     agents = master.agents
     if (pending := agents.pending_reports.get(report.id)) and pending.pid == sender and pending.info == report.info:
         agents.pending_reports[report.id] = report  # The agent gets one answer, which is for its latest report.
-    if is_pid_busy(master, sender) or agents.is_in_transition(report.id) or not check_admission(master, report):
+    is_busy = registration.is_pid_busy(master, sender) or agents.is_in_transition(report.id)
+    if is_busy or not registration.check_admission(master, report):
         return
     agent = agents.get(report.id)
     if agent and _crosses_an_operation(agent, report):
         master.ask_to_register(agent)  # The agent may get an older report's answer, and not repeat this one.
         return
     if (earlier := agents.at(sender)) and earlier is not agent:
-        displace(master, earlier)
-    yield from store_report(master, report, _finish_reregistration)
+        registration.displace(master, earlier)
+    yield from registration.store_report(master, report, _finish_reregistration)
 
 
 def _crosses_an_operation(agent: Agent, report: AgentReport) -> bool:
     """Whether the report may be older than an operation that is on its way to the agent.
 
-    Such a report would undo the operation in the master's totals. A report with an unchanged resource version is
-    rejected for as long as the operation is on its way, and any other only once for each operation.
+    1. The agent sends a report with its totals.
+    2. The master applies a RESERVE to its own totals and sends it to the agent. It is pending, and `is_fresh`.
+    3. The report arrives. Taking its totals would undo the RESERVE, which the agent is about to apply.
+
+    The agent changes its resource version whenever it gives up on its link, and what was on that link may be lost. So
+    a report with a new version is refused only once for each operation, and one with the same version for as long as
+    a fresh operation is pending.
     """
     if not agent.connected or report.total == agent.account.total:
         return False
@@ -100,12 +93,12 @@ def _finish_reregistration(master: Master, report: AgentReport) -> Job:
     else:
         forget_unreachable(master, agent_id, pb.TASK_GONE, "Agent reregistered without this task", report.tasks)
         master.metrics.counts["slave_reregistrations"] += 1
-    agent = known or add_agent(master, report, is_active=False)
+    agent = known or registration.add_agent(master, report, is_active=False)
     master.agents.advance(agent_id, AgentChange.REREGISTRATION_STORED)
     agent.reregistered_at = master.clock.time()
     answer = views.SlaveReregisteredMessage(
         slave_id=agent_id,
-        connection=encode_connection(master),
+        connection=master.pinger.connection,
         reconciliations=[it.SerializeToString() for it in _tasks_to_reconcile(master, agent, report)],
     )
     master.mailer.send(agent.pid, _REREGISTERED, answer.SerializeToString())
@@ -135,7 +128,7 @@ def _reconnect(master: Master, agent: Agent, report: AgentReport) -> None:
     agent.unanswered_pings, agent.return_timer = 0, None
     if (report.info.SerializeToString(), report.total) != (agent.encoded_info, agent.account.total):
         master.allocator.update_agent(agent.account, info=report.info, total=report.total)
-    update_agent(master, agent, report)
+    registration.update_agent(master, agent, report)
     log.info("agent reconnected", agent_id=report.info.id.value, pid=agent.pid)
 
 

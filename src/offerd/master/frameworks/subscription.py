@@ -4,13 +4,13 @@ import structlog
 
 from offerd.allocator import Subscription
 from offerd.master import events
-from offerd.master.frameworks.teardown import FRAMEWORK_REMOVED, drop_stream, expire_in, forget_excess, is_idle
+from offerd.master.frameworks.teardown import FRAMEWORK_REMOVED, drop_stream, expire_in, forget_excess, holds_nothing
 from offerd.master.operations.status_updates import claim_orphaned_operations
 from offerd.master.state.lifecycle import FrameworkChange
 from offerd.master.state.master import Master
-from offerd.master.state.records import Agent, Framework
+from offerd.master.state.records import Agent, Framework, TaskListing
 from offerd.master.validation.authorization import authorize_roles
-from offerd.master.validation.frameworks import check_change, check_framework, read_subscription
+from offerd.master.validation.frameworks import Parsed, check_change, check_framework, read_subscription
 from offerd.master.views.operator import publish_framework
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.history import History
@@ -19,7 +19,7 @@ from offerd.wire import ids
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
-from offerd.wire.steps import Job, finish
+from offerd.wire.steps import Job
 
 LOGGED_ROLES = 20
 LARGE_INFO_BYTES = 64 << 10
@@ -31,22 +31,15 @@ log = structlog.get_logger()
 
 
 def subscribe(
-    master: Master,
-    call: Call.Subscribe,
-    stream: EventStream,
-    pid: str = "",
-    parsed: Subscription | InvalidError | None = None,
+    master: Master, call: Call.Subscribe, stream: EventStream, parsed: Parsed, pid: str = ""
 ) -> Framework | None:
-    """Subscribe a scheduler. A refusal is an ERROR on the stream, which is then closed, and None is returned.
-
-    `parsed` is the result of `read_subscription`, if the caller has run that already.
-    """
+    """Subscribe a scheduler. A refusal is an ERROR on the stream, which is then closed, and None is returned."""
     info = call.framework_info
     framework = master.frameworks.get(ids.encode(info.id.value))
     if framework:  # As in Mesos, a new scheduler cannot change these two.
         info.user, info.checkpoint = framework.info.user, framework.info.checkpoint
     try:
-        checked = _check(master, framework, call, parsed)
+        checked = _check(master, framework, info, parsed)
     except (InvalidError, ForbiddenError) as error:
         log.warning("refused a framework", name=info.name, reason=str(error))
         stream.send(events.error(str(error)))
@@ -78,12 +71,11 @@ def subscribe(
     return framework
 
 
-def update_framework(
-    master: Master, framework: Framework, call: Call.UpdateFramework, parsed: Subscription | InvalidError | None = None
-) -> None:
+def update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> Job:
+    parsed = yield from read_subscription(master.allocator, call)
     if call.framework_info.id != framework.info.id:
         raise InvalidError("'framework_id' differs from 'update_framework.framework_info.id'")
-    _change(master, framework, call, _check(master, framework, call, parsed))
+    _change(master, framework, call, _check(master, framework, call.framework_info, parsed))
     publish_framework(master, framework, is_new=False)
 
 
@@ -92,7 +84,7 @@ def recover_framework(master: Master, known: Framework | None, info: pb.Framewor
     if known and info.failover_timeout <= known.info.failover_timeout:
         return
     if known:
-        known.describe(info)
+        known.set_info(info)
     framework = known or _add_framework(master, info)
     timeout = max(master.settings.min_recovered_timeout, info.failover_timeout)
     left = timeout - (master.clock.monotonic() - master.started_at_monotonic)
@@ -109,10 +101,9 @@ def _new_id(master: Master) -> bytes:
 def _add_framework(master: Master, info: pb.FrameworkInfo) -> Framework:
     framework_id = info.id.SerializeToString()
     account = master.allocator.add_framework(framework_id)
-    framework = Framework(
-        framework_id, account, History(master.settings.max_completed_tasks_per_framework, MAX_HISTORY_BYTES)
-    )
-    framework.describe(info)
+    history = History[TaskListing](master.settings.max_completed_tasks_per_framework, MAX_HISTORY_BYTES)
+    framework = Framework(framework_id, account, history)
+    framework.set_info(info)
     account.owner, account.name = framework, info.name
     master.frameworks[framework_id] = framework
     claim_orphaned_operations(master, framework)
@@ -134,8 +125,8 @@ def disconnect(master: Master, framework: Framework) -> None:
     timeout = max(framework.info.failover_timeout, 0)
     expire_in(master, framework, timeout, f"its failover timeout of {timeout:g} seconds ran out")
     log.info("framework disconnected", framework_id=ids.text(framework.id), failover_timeout=timeout)
-    if timeout and is_idle(master, framework):
-        master.idle_frameworks.add(framework)
+    if timeout and holds_nothing(master, framework):
+        master.absent_frameworks.add(framework)
         master.backlog.begin(forget_excess(master))
 
 
@@ -147,13 +138,7 @@ def tell_agent_of(master: Master, agent: Agent, framework: Framework, known: pb.
         master.mailer.send(agent.pid, _UPDATE_FRAMEWORK, framework.update_message)
 
 
-def _check(
-    master: Master,
-    framework: Framework | None,
-    call: Call.Subscribe | Call.UpdateFramework,
-    parsed: Subscription | InvalidError | None,
-) -> Subscription:
-    info = call.framework_info
+def _check(master: Master, framework: Framework | None, info: pb.FrameworkInfo, parsed: Parsed) -> Subscription:
     check_framework(info, master.settings)
     if master.settings.acls:
         authorize_roles(master.settings.acls, info)
@@ -161,18 +146,17 @@ def _check(
         raise InvalidError(FRAMEWORK_REMOVED)
     if framework:
         check_change(framework.info, info)
-    checked = parsed or finish(read_subscription(master.allocator, call))
-    if isinstance(checked, InvalidError):
-        raise InvalidError(str(checked))
-    master.allocator.require_room(framework.account if framework else None, checked)
-    return checked
+    if isinstance(parsed, InvalidError):
+        raise InvalidError(str(parsed))
+    master.allocator.require_room(framework.account if framework else None, parsed)
+    return parsed
 
 
 def _change(
     master: Master, framework: Framework, call: Call.Subscribe | Call.UpdateFramework, checked: Subscription
 ) -> None:
     changed = call.framework_info != framework.info or isinstance(call, Call.Subscribe)
-    framework.describe(call.framework_info)
+    framework.set_info(call.framework_info)
     framework.offer_constraints = call.offer_constraints.SerializeToString()
     master.allocator.update_framework(framework.account, checked)
     if changed:

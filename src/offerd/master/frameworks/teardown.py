@@ -1,4 +1,4 @@
-"""Ends a framework: by a teardown, when its failover timeout runs out, or when too many are idle.
+"""Ends a framework: by a teardown, when its failover timeout runs out, or when too many are absent.
 
 A framework without a scheduler always has a timer that removes it. A removal takes effect once the registry has it.
 """
@@ -21,7 +21,7 @@ from offerd.wire.steps import Job
 
 BY_ITSELF = "its scheduler tore it down"
 FRAMEWORK_REMOVED = "Framework has been removed"  # Marathon matches this exact text.
-_TOO_MANY_IDLE = "its owner has too many frameworks with neither a scheduler nor tasks; it may subscribe again"
+_TOO_MANY_ABSENT = "its owner has too many frameworks with neither a scheduler nor tasks; it may subscribe again"
 
 log = structlog.get_logger()
 
@@ -61,7 +61,7 @@ def _stop_timer(framework: Framework) -> None:
 
 def drop_stream(master: Master, framework: Framework, last_event: bytes | None = None) -> None:
     _stop_timer(framework)
-    master.idle_frameworks.discard(framework)
+    master.absent_frameworks.discard(framework)
     if stream := framework.stream:
         framework.stream = None
         if last_event:
@@ -81,20 +81,20 @@ def _remove(master: Master, framework: Framework, cause: str) -> None:
     master.backlog.begin(_end_work(master, framework, cause))
 
 
-def is_idle(master: Master, framework: Framework) -> bool:
+def holds_nothing(master: Master, framework: Framework) -> bool:
     return not (framework.has_work or framework.operations or framework.id in master.removed_frameworks)
 
 
 def forget_excess(master: Master) -> Job:
-    """Forget idle frameworks until the rest are within their bound on memory."""
-    while framework := master.idle_frameworks.pop_excess():
-        if is_idle(master, framework):  # An agent may have returned with one of its tasks.
+    """Forget absent frameworks until the rest are within their bound on memory."""
+    while framework := master.absent_frameworks.pop_excess():
+        if holds_nothing(master, framework):  # An agent may have returned with one of its tasks.
             _stop_timer(framework)
             framework.advance(FrameworkChange.FORGOTTEN)
             del master.frameworks[framework.id]
             master.completed_frameworks.count_dropped_tasks(framework)
-            log.warning("forgot a framework", framework_id=ids.text(framework.id), reason=_TOO_MANY_IDLE)
-            yield from _end_work(master, framework, _TOO_MANY_IDLE)
+            log.warning("forgot a framework", framework_id=ids.text(framework.id), reason=_TOO_MANY_ABSENT)
+            yield from _end_work(master, framework, _TOO_MANY_ABSENT)
         yield None
 
 
@@ -120,4 +120,4 @@ def _end_work(master: Master, framework: Framework, cause: str) -> Job:
     yield from release_operations(master, framework)
     yield from master.allocator.deactivate_framework_in_steps(framework.account)
     master.allocator.remove_framework(framework.account)
-    master.subscribers.framework_removed(framework)
+    master.subscribers.publish("FRAMEWORK_REMOVED", framework_info=framework.encoded_info)

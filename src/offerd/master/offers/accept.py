@@ -9,7 +9,7 @@ from offerd.master.offers.sending import forget_offer
 from offerd.master.operations.applying import accept_operation, refuse_operation, send_checkpoint
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework
-from offerd.master.validation.accept_context import InvalidOffersError
+from offerd.master.validation.operations import InvalidOffersError
 from offerd.model.errors import InvalidError
 from offerd.wire import codec, ids
 from offerd.wire.codec import MAX_OPERATIONS

@@ -28,7 +28,7 @@ def set_window(master: Master, agent: Agent) -> None:
         master.allocator.rescind(offer)
     master.allocator.clear_filters(agent.account)
     for state in master.inverse_offers.by_agent.pop(agent, {}).values():
-        _withdraw(master, state)
+        _withdraw(state)
     if window is not None:
         master.inverse_offers.by_agent[agent] = {}
         if not master.inverse_offers.is_scanning:
@@ -40,9 +40,8 @@ def answer(master: Master, framework: Framework, call: Call.AcceptInverseOffers 
     verdict = InverseOfferStatus.ACCEPT if isinstance(call, Call.AcceptInverseOffers) else InverseOfferStatus.DECLINE
     seconds = call.filters.refuse_seconds
     for offer_id in call.inverse_offer_ids:
-        state = master.inverse_offers.outstanding.get(offer_id.SerializeToString())
-        if state and state.framework is framework:
-            _withdraw(master, state, tell=False)
+        if state := framework.inverse_offers.get(offer_id.SerializeToString()):
+            _withdraw(state, tell=False)
             state.quiet_until = master.clock.monotonic() + (seconds if seconds >= 0 else pb.Filters().refuse_seconds)
             state.status = InverseOfferStatus(status=verdict, framework_id=framework.info.id, timestamp=master.now())
         yield None
@@ -75,15 +74,15 @@ def _update_inverse_offers(master: Master, agent: Agent) -> None:
     for framework, state in list(states.items()):
         is_late = timeout is not None and now > state.made_at + timeout
         if state.stream is not framework.stream:  # A scheduler that has failed over is asked afresh.
-            _withdraw(master, state, tell=False)
+            _withdraw(state, tell=False)
             state.quiet_until = now
         elif is_late or not is_active:
-            _withdraw(master, state)
+            _withdraw(state)
         if framework.removed:
             del states[framework]
     if agent.removed:
         del master.inverse_offers.by_agent[agent]
-    for framework in _present(agent) if is_active else ():
+    for framework in _frameworks_on(agent) if is_active else ():
         if framework not in states:
             states[framework] = InverseOfferState(agent, framework, InverseOfferStatus())
         state = states[framework]
@@ -91,11 +90,11 @@ def _update_inverse_offers(master: Master, agent: Agent) -> None:
             state.offer_id = ids.encode(f"{master.info.id}-I{next(master.inverse_offers.numbers)}")
             state.stream, state.made_at = framework.stream, now
             state.encoded = _inverse_offer(master, state).SerializeToString()
-            master.inverse_offers.outstanding[state.offer_id] = framework.inverse_offers[state.offer_id] = state
+            framework.inverse_offers[state.offer_id] = state
             framework.send(events.inverse_offer(state.encoded))
 
 
-def _present(agent: Agent) -> list[Framework]:
+def _frameworks_on(agent: Agent) -> list[Framework]:
     holders = [
         *(task.framework for task in agent.tasks.values() if task.allocation),
         *(executor.framework for executor in agent.all_executors()),
@@ -104,9 +103,9 @@ def _present(agent: Agent) -> list[Framework]:
     return [framework for framework in dict.fromkeys(holders) if framework.account.active]
 
 
-def _withdraw(master: Master, state: InverseOfferState, tell: bool = True) -> None:
+def _withdraw(state: InverseOfferState, tell: bool = True) -> None:
     if state.offer_id:
-        del master.inverse_offers.outstanding[state.offer_id], state.framework.inverse_offers[state.offer_id]
+        del state.framework.inverse_offers[state.offer_id]
         if tell:
             state.framework.send(events.rescind_inverse_offer(state.offer_id))
         state.offer_id = b""

@@ -7,10 +7,10 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Claim, Executor, ExecutorSpec, Framework, Task, TaskListing, interned_users
 from offerd.master.tasks.accounting import add_executor, add_task, refuse_task
 from offerd.master.tasks.size_limits import check_room_in_report
-from offerd.master.validation.accept_context import AcceptContext, InvalidOffersError, shorten_error
 from offerd.master.validation.authorization import authorize_tasks
 from offerd.master.validation.claims import SMALL_BYTES, check_together, large_claim
-from offerd.master.validation.executors import group_executor, task_executor
+from offerd.master.validation.executors import group_executors, task_executors
+from offerd.master.validation.operations import AcceptContext, InvalidOffersError, shorten_error
 from offerd.master.validation.tasks import check_grouped_task, check_lone_task, check_task, shares_cgroups
 from offerd.model.access.redaction import shown_containers, shown_health_checks
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
@@ -72,7 +72,7 @@ class Launcher(AcceptContext):
             authorize_tasks(acls, self.framework.info, [task])
         spec = None
         if task.executor:
-            spec = task_executor(self.framework.id, self.role, task.executor)
+            spec = task_executors[self.framework.id, self.role, task.executor]
             task.executor = spec.encoded
         record = self._new_task(task, claim, spec)
         check_room_in_report(self.agent, self.framework, len(record.listing.encoded), spec)
@@ -93,7 +93,7 @@ class Launcher(AcceptContext):
 
     def _launch_group(self, group: views.Offer.Operation.LaunchGroup, tasks: list[views.TaskInfo]) -> Job:
         self.require_offers()
-        spec = group_executor(self.framework.id, self.role, group.executor)
+        spec = group_executors[self.framework.id, self.role, group.executor]
         if len(tasks) > MAX_GROUP_TASKS or len(tasks) * len(spec.encoded) > MAX_GROUP_EXECUTOR_BYTES:
             raise InvalidError(
                 f"A task group may have at most {MAX_GROUP_TASKS} tasks, and a copy of its `ExecutorInfo` for each "
@@ -133,7 +133,7 @@ class Launcher(AcceptContext):
             claim = (yield from large_claim(self.role, asked)) if sum(map(len, asked)) > SMALL_BYTES else None
             claim = check_task(task, self, asked, claim)
             check_grouped_task(task)
-            if task.executor and not group_executor(self.framework.id, self.role, task.executor).same_as(spec):
+            if task.executor and not group_executors[self.framework.id, self.role, task.executor].same_as(spec):
                 raise InvalidError(f"Its `ExecutorInfo` is different from executor '{ids.text(spec.id)}'")
         except InvalidError as error:
             raise InvalidError(f"Task '{ids.text(task.task_id)}' is invalid: {error}") from None

@@ -12,9 +12,9 @@ from offerd.master import events
 from offerd.master.operations import pending
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework, Operation
-from offerd.master.validation.accept_context import AcceptContext, InvalidOffersError, shorten_error
+from offerd.master.validation import operations as checks
 from offerd.master.validation.authorization import authorize_operation, principal_of
-from offerd.master.validation.operations import check_allocation, check_framework_operation, check_operation
+from offerd.master.validation.operations import AcceptContext, InvalidOffersError, shorten_error
 from offerd.model.errors import ConflictError, InvalidError, OfferdError
 from offerd.model.resources.algebra import Draft, Resources
 from offerd.model.resources.encoding import encode_entry, encode_resources
@@ -44,7 +44,7 @@ def accept_operation(context: AcceptContext, info: pb.Offer.Operation) -> Job:
         context.require_offers()
         conversion = yield from _read(info, context.role)
         context.require_offers()
-        check_framework_operation(info, conversion, context)
+        checks.check_framework_operation(info, conversion, context)
         if acls := master.settings.acls:
             authorize_operation(acls, principal_of(framework.info), info, conversion)
         context.acceptance.convert(conversion)
@@ -84,7 +84,7 @@ def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: 
     _agent_named(master, agent_id)
     conversion = yield from _read(info, None)
     agent = _agent_named(master, agent_id)
-    check_operation(info, conversion, agent, Draft(agent.account.total), principal)
+    checks.check_operation(info, conversion, agent, Draft(agent.account.total), principal)
     if acls := master.settings.acls:
         authorize_operation(acls, principal, info, conversion)
     if not agent.connected:
@@ -147,7 +147,7 @@ def _read(info: pb.Offer.Operation, role: str | None) -> Steps[Conversion]:
     entries = yield from decode_operation(info)
     conversion = conversion_of(info, entries)
     for resource, entry in zip(resources_in(info), chain.from_iterable(entries.values()), strict=True):
-        check_allocation(info, entry, role)
+        checks.check_allocation(info, entry, role)
         resource.ParseFromString(encode_entry(entry.kind, entry.amount, role))
         _ = entry.kind.flat_templates  # Cached here, in steps, ahead of the next offer.
         yield None

@@ -32,10 +32,11 @@ def on_operation_status(master: Master, sender: str, message: internal.UpdateOpe
         return
     if operation is None:
         # The acknowledgement was lost, or the agent has not yet listed its operations. The agent retries.
-        is_awaited = status.HasField("operation_id") and not master.is_removed(ids.encode(message.framework_id.value))
+        framework_id = ids.encode(message.framework_id.value)
+        is_awaited = status.HasField("operation_id") and not master.is_removed(framework_id)
         if not is_awaited and status.HasField("uuid"):
             _acknowledge(master, agent, message.operation_uuid, status.uuid)
-        elif status.HasField("operation_id") and (framework := _framework_named(master, message)):
+        elif status.HasField("operation_id") and (framework := master.frameworks.get(framework_id)):
             framework.send(events.operation_update(status))
         return
     if pending.is_stored(master, agent, message.operation_uuid):
@@ -168,10 +169,6 @@ def _set_latest(master: Master, record: pb.Operation, status: pb.OperationStatus
     master.metrics.operations[record.info.type, status.state] += 1
     record.latest_status.CopyFrom(status)
     return True
-
-
-def _framework_named(master: Master, message: internal.UpdateOperationStatusMessage) -> Framework | None:
-    return master.frameworks.get(ids.encode(message.framework_id.value))
 
 
 def _framework_may_return(master: Master, operation: Operation) -> bool:

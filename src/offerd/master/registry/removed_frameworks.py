@@ -37,14 +37,14 @@ class RemovedFrameworks:
         self._numbers_given, self._prune_at = 0, MAX_RECORDS + RECORDS_BETWEEN_PRUNINGS
         for key, record in table.items():
             if record.run_length:
-                giver, first = _split(key)
-                self._runs.setdefault(giver, []).append(range(first, first + record.run_length))
+                master_id, first = _split(key)
+                self._runs.setdefault(master_id, []).append(range(first, first + record.run_length))
         for runs in self._runs.values():
             runs.sort(key=_start)
 
     def __contains__(self, framework_id: bytes) -> bool:
-        giver, number = _split(framework_id)
-        runs = self._runs.get(giver, ())
+        master_id, number = _split(framework_id)
+        runs = self._runs.get(master_id, ())
         place = bisect_right(runs, number, key=_start)
         return (place > 0 and number in runs[place - 1]) or framework_id in self._table
 
@@ -53,8 +53,8 @@ class RemovedFrameworks:
         return numbered_id(self._master_id, self._numbers_given - 1)
 
     def add(self, framework_id: bytes, tenant: str, had_work: bool, now: pb.TimeInfo) -> None:
-        giver, number = _split(framework_id)
-        if giver == self._master_id and number < self._numbers_given:
+        master_id, number = _split(framework_id)
+        if master_id == self._master_id and number < self._numbers_given:
             self._add_to_runs(number, now)
         else:
             digest = blake2b(tenant.encode(), digest_size=8).digest()
@@ -93,8 +93,8 @@ class RemovedFrameworks:
 
     def _forget(self, key: bytes) -> None:
         if self._table[key].run_length:
-            giver, first = _split(key)
-            runs = self._runs[giver]
+            master_id, first = _split(key)
+            runs = self._runs[master_id]
             del runs[bisect_right(runs, first, key=_start) - 1]
         self._table.discard(key)
 

@@ -1,7 +1,7 @@
 """The registry's tables, cached in memory and written through to the store."""
 
 from collections.abc import Iterator, Mapping
-from typing import Generic, TypeAlias, TypeVar, overload
+from typing import Generic, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
@@ -14,7 +14,6 @@ from offerd.wire.proto.quota_pb2 import QuotaConfig
 from offerd.wire.proto.registry_pb2 import RemovedFramework
 
 M = TypeVar("M", bound=Message)
-T = TypeVar("T")
 
 TaskKey: TypeAlias = tuple[bytes, bytes]  # The IDs of a framework and of its task.
 
@@ -31,13 +30,9 @@ class Table(Mapping[bytes, M], Generic[M]):
     def __getitem__(self, key: bytes) -> M:
         return self._kind.FromString(self.encoded[key])
 
-    @overload
-    def get(self, key: bytes, /) -> M | None: ...
-    @overload
-    def get(self, key: bytes, /, default: M | T) -> M | T: ...
-    def get(self, key: bytes, /, default: object = None) -> object:
+    def get(self, key: bytes) -> M | None:  # type: ignore[override]
         """Faster than the inherited method, which raises and catches an exception for each miss."""
-        return self[key] if key in self.encoded else default
+        return self[key] if key in self.encoded else None
 
     def __contains__(self, key: object) -> bool:
         return key in self.encoded
@@ -109,7 +104,7 @@ class Registry:
         self.operations = Table(store, "operations", UpdateSlaveMessage.Operations)  # See `operations.pending`.
         self.kills = Kills(store, "kills")
         self.schedule = Table(store, "schedule", Schedule)  # Its one key is SCHEDULE.
-        self.down_machines = Table(store, "down_machines", pb.MachineID)  # By `machines.machine_key`.
+        self.down_machines = Table(store, "down_machines", pb.MachineID)  # By `machine_key`.
         # By the role's name.
         self.weights = Table(store, "weights", pb.WeightInfo)
         self.quotas = Table(store, "quotas", QuotaConfig)
@@ -129,3 +124,8 @@ class Registry:
             table.discard(agent_id)
         for task in list(self.kills.of(agent_id)):
             self.kills.discard(agent_id, task)
+
+
+def machine_key(hostname: str, ip: str) -> bytes:
+    """Maintenance identifies a machine by its hostname, in any letter case, and its IP address."""
+    return f"{hostname.lower()} {ip}".encode()

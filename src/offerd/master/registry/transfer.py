@@ -1,7 +1,6 @@
 """Converts between the registry's tables and Mesos's `Registry` message."""
 
-from offerd.master.registry.machines import machine_key
-from offerd.master.registry.tables import SCHEDULE, Registry
+from offerd.master.registry.tables import SCHEDULE, Registry, machine_key
 from offerd.model.resources.decoding import from_messages
 from offerd.model.resources.encoding import to_messages
 from offerd.wire.proto import mesos_pb2 as pb
@@ -45,7 +44,7 @@ def import_registry(registry: Registry, whole: stored.Registry) -> None:
         registry.schedule.put(SCHEDULE, Schedule(windows=windows))
     for machine in whole.machines.machines:
         if machine.info.mode == pb.MachineInfo.DOWN:
-            registry.down_machines.put(machine_key(machine.info.id), machine.info.id)
+            registry.down_machines.put(machine_key(machine.info.id.hostname, machine.info.id.ip), machine.info.id)
     for weight in whole.weights:
         registry.weights.put(weight.info.role.encode(), weight.info)
     for quota in whole.quotas:

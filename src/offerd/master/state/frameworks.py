@@ -1,4 +1,4 @@
-"""The frameworks that have no scheduler: idle ones, which may return, and completed ones."""
+"""The frameworks that have no scheduler: absent ones, which may return, and completed ones."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ MAX_BYTES = 160 << 20
 RECORD_BYTES = 16 << 10  # The memory of a framework, without its info and its completed tasks.
 
 
-class IdleFrameworks:
+class AbsentFrameworks:
     """The disconnected frameworks that have nothing on any agent, with a bound on their memory.
 
     They cost their tenant no resources, and may wait for years. A failover of the master forgets them all, after which
@@ -50,17 +50,14 @@ class CompletedFrameworks(dict[bytes, Framework]):
     def __init__(self, limit: int) -> None:
         super().__init__()
         self._history = History[Framework](limit)
-        self.dropped_tasks = Dropped()  # The tasks of the frameworks that are not listed.
-
-    @property
-    def dropped(self) -> Dropped:
-        return Dropped(self._history.dropped, self._history.dropped_failures)
+        self.dropped, self.dropped_tasks = Dropped(), Dropped()  # The frameworks that are not listed, and their tasks.
 
     def add(self, framework: Framework) -> None:
         self[framework.id] = framework
         failed = framework.completed_tasks.failures or any(map(framework.task_counts.get, FAILED_TASK_STATES))
         for dropped in self._history.add(framework, bool(failed)):
             del self[dropped.id]
+            self.dropped = Dropped(self._history.dropped, self._history.dropped_failures)
             self.count_dropped_tasks(dropped)
 
     def count_dropped_tasks(self, framework: Framework) -> None:

@@ -101,7 +101,7 @@ class FrameworkChange(StrEnum):
     DEACTIVATED = auto()
     STREAM_CLOSED = auto()
     REMOVAL_STORED = auto()  # After a teardown or the failover timeout. Its ID can never subscribe again.
-    FORGOTTEN = auto()  # To free memory: see `IdleFrameworks`. Its ID can subscribe again, and gets a new record.
+    FORGOTTEN = auto()  # To free memory: see `AbsentFrameworks`. Its ID can subscribe again, and gets a new record.
 
 
 FRAMEWORK_TRANSITIONS = {

@@ -1,7 +1,7 @@
 """`Master`: all of the master's state, and the services that it acts through. The handlers are functions of it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -15,15 +15,16 @@ from offerd.master.registry.removed_frameworks import RemovedFrameworks
 from offerd.master.registry.tables import Registry, TaskKey
 from offerd.master.settings import MasterSettings
 from offerd.master.state.agents import Agents
-from offerd.master.state.frameworks import CompletedFrameworks, IdleFrameworks
+from offerd.master.state.frameworks import AbsentFrameworks, CompletedFrameworks
 from offerd.master.state.pings import Pinger, RemovalLimit
-from offerd.master.state.records import Agent, Dropped, Framework, InverseOfferState, Task, TaskListing, tally
-from offerd.master.state.subscribers import Subscribers
+from offerd.master.state.records import Agent, Framework, InverseOfferState, Task, TaskListing, tally
 from offerd.model.errors import OfferdError
 from offerd.model.metrics import Histogram
-from offerd.model.services import Clock, Mailer, Store
+from offerd.model.services import Clock, EventStream, Mailer, Store
+from offerd.wire.framing import field as encode_field
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.master_pb2 import Event
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,6 @@ class MasterMetrics:
 class InverseOffers:
     # Has an entry for each agent that is scheduled for maintenance.
     by_agent: dict[Agent, dict[Framework, InverseOfferState]] = field(default_factory=dict)
-    outstanding: dict[bytes, InverseOfferState] = field(default_factory=dict)  # By the inverse offer's ID.
     numbers: Iterator[int] = field(default_factory=count)
     is_scanning: bool = False
 
@@ -74,6 +74,35 @@ class UnstoredKills:
 
     recent: list[Task] = field(default_factory=list)
     without_agent: dict[TaskKey, bytes] = field(default_factory=dict)  # For any recovered agent that has the task.
+
+
+class Subscribers:
+    """The operator API's event streams. On a task's path, test `streams` before encoding an event for `publish`."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.streams: dict[EventStream, Hashable] = {}  # Each stream, and who opened it.
+
+    def add(self, stream: EventStream, subscriber: Hashable = None) -> None:
+        """Add a stream. Beyond the limit, the oldest stream of the subscriber with the most streams is closed."""
+        self.streams[stream] = subscriber
+        if len(self.streams) > self._limit:
+            [(busiest, _)] = Counter(self.streams.values()).most_common(1)
+            oldest = next(it for it, owner in self.streams.items() if owner == busiest)
+            self.remove(oldest)
+            oldest.close()
+
+    def remove(self, stream: EventStream) -> None:
+        self.streams.pop(stream, None)
+
+    def publish(self, kind: str, head: bytes = b"", **parts: bytes) -> None:
+        """Send an event of this type. Its payload is `head` followed by `parts`, which are encoded fields by name."""
+        payload: Any = Event.DESCRIPTOR.fields_by_name[kind.lower()]
+        fields = payload.message_type.fields_by_name
+        details = head + b"".join([encode_field(fields[name].number, part) for name, part in parts.items()])
+        event = Event(type=Event.Type.Value(kind)).SerializeToString() + encode_field(payload.number, details)
+        for stream in self.streams:
+            stream.send(event)
 
 
 class Master:
@@ -94,7 +123,7 @@ class Master:
         self.windows: dict[bytes, bytes] = {}  # The Unavailability of each machine in the maintenance schedule.
 
         self.frameworks: dict[bytes, Framework] = {}
-        self.idle_frameworks = IdleFrameworks()
+        self.absent_frameworks = AbsentFrameworks()
         self.completed_frameworks = CompletedFrameworks(settings.max_completed_frameworks)
         self.removed_frameworks = RemovedFrameworks(self.registry.removed_frameworks, info.id)
 
@@ -123,14 +152,6 @@ class Master:
     def framework(self, framework_id: bytes) -> Framework | None:
         """The live or completed framework with this ID."""
         return self.frameworks.get(framework_id) or self.completed_frameworks.get(framework_id)
-
-    @property
-    def dropped_frameworks(self) -> Dropped:
-        return self.completed_frameworks.dropped
-
-    @property
-    def dropped_tasks(self) -> Dropped:
-        return self.completed_frameworks.dropped_tasks
 
     def is_removed(self, framework_id: bytes) -> bool:
         """Whether the framework's removal is durable. A completed framework counts even if its ID has been pruned."""

@@ -8,7 +8,7 @@ from math import remainder
 from offerd.master.settings import MasterSettings
 from offerd.master.state.records import Agent
 from offerd.model.services import Clock, Mailer
-from offerd.wire.proto.internal_pb2 import PingSlaveMessage
+from offerd.wire.proto.internal_pb2 import MasterSlaveConnection, PingSlaveMessage
 
 GROUPS = 256
 AGENTS_IN_A_ROW = 16  # So many agents in a row join one group, so that a small cluster seldom wakes its master.
@@ -30,6 +30,9 @@ class Pinger:
         self._clock, self._mailer, self._on_silent = clock, mailer, on_silent
         self._groups: dict[int, list[Agent]] = {}
         self._serials = count()
+        # Tells a registering agent after how long without pings to give up on this master.
+        connection = MasterSlaveConnection(total_ping_timeout_seconds=self._interval * self._max_missed)
+        self.connection = connection.SerializeToString()
 
     def watch(self, agent: Agent) -> None:
         """Ping the agent until it is removed. Its first ping comes within one interval."""

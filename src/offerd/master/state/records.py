@@ -15,14 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from offerd import allocator
-from offerd.master.state.lifecycle import (
-    CONNECTED_STATES,
-    FRAMEWORK_TRANSITIONS,
-    REMOVAL_STATES,
-    AgentState,
-    FrameworkChange,
-    FrameworkState,
-)
+from offerd.master.state import lifecycle
+from offerd.master.state.lifecycle import CONNECTED_STATES, REMOVAL_STATES, AgentState, FrameworkChange, FrameworkState
 from offerd.model.access.acls import Permits
 from offerd.model.errors import require
 from offerd.model.history import History
@@ -140,7 +134,7 @@ class Framework:
     unreachable_tasks: dict[bytes, Task] = field(default_factory=dict)
     executors: dict[Executor, None] = field(default_factory=dict)
     operations: dict[bytes, Operation] = field(default_factory=dict)  # Those that have an ID, by that ID.
-    inverse_offers: dict[bytes, InverseOfferState] = field(default_factory=dict)
+    inverse_offers: dict[bytes, InverseOfferState] = field(default_factory=dict)  # The outstanding ones, by ID.
 
     # For metrics, by type. A task counts under its present state, and stays counted once that is terminal.
     task_counts: defaultdict[int, int] = field(default_factory=tally)
@@ -150,8 +144,9 @@ class Framework:
     offer_counts: defaultdict[str, int] = field(default_factory=tally)
 
     def advance(self, change: FrameworkChange) -> None:
-        require((self.state, change) in FRAMEWORK_TRANSITIONS, "impossible change", state=self.state, change=change)
-        self.state = FRAMEWORK_TRANSITIONS[self.state, change]
+        transitions = lifecycle.FRAMEWORK_TRANSITIONS
+        require((self.state, change) in transitions, "impossible change", state=self.state, change=change)
+        self.state = transitions[self.state, change]
 
     @property
     def recovered(self) -> bool:
@@ -162,7 +157,7 @@ class Framework:
     def removed(self) -> bool:
         return self.state is FrameworkState.REMOVED
 
-    def describe(self, info: pb.FrameworkInfo) -> None:
+    def set_info(self, info: pb.FrameworkInfo) -> None:
         """Set the framework's info and what follows from it. Call this after a change of `pid` too."""
         self.encoded_info = info.SerializeToString()
         update_message = UpdateFrameworkMessage(framework_id=info.id, framework_info=info, pid=self.pid)
@@ -199,7 +194,7 @@ class Agent:
     capabilities: frozenset[int] = frozenset()
     resource_version: bytes = b""  # A ResourceVersionUUID, if the agent has one.
     offer_fields: bytes = b""  # The fields that all its offers have in common.
-    machine: bytes = b""  # See `registry.machines.machine_key`.
+    machine: bytes = b""  # See `registry.tables.machine_key`.
     window: bytes | None = None  # The Unavailability of its planned maintenance.
     deactivated: bool = False
     awaits_confirmation: bool = False  # No offers until it confirms stored operations: see `operations.pending`.
@@ -215,7 +210,7 @@ class Agent:
     registered_at: float = 0.0
     reregistered_at: float = 0.0
     offered_at: float = 0.0  # When it was last offered, or else joined, by the monotonic clock.
-    listing: AgentListing | None = None  # May be out of date: read it through `views.listings.current_listing`.
+    listing: AgentListing | None = None  # May be out of date: read it through `views.snapshot.current_listing`.
 
     tasks: dict[tuple[bytes, bytes], Task] = field(default_factory=dict)  # By framework's ID and task's ID.
     executors: dict[bytes, dict[bytes, Executor]] = field(default_factory=dict)  # By framework's ID, then its own.
@@ -270,7 +265,7 @@ class Operation:
     agent: Agent
     message: pb.Operation
     size: int = 0  # As counted in `Agent.operation_bytes`.
-    is_fresh: bool = True  # Whether it was sent after the agent's last report, and so is not counted in that.
+    is_fresh: bool = True  # Whether the master sent it after applying the agent's last report, which does not show it.
     crossed_a_report: bool = False  # See `agents.reregistration._crosses_an_operation`.
 
 

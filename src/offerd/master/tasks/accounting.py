@@ -17,6 +17,7 @@ from offerd.model.tasks import FAILED_TASK_STATES, TERMINAL_TASK_STATES
 from offerd.wire.framing import field
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+from offerd.wire.proto.master_pb2 import Event
 
 _PROBE_REASONS = (pb.TaskStatus.REASON_TASK_CHECK_STATUS_UPDATED, pb.TaskStatus.REASON_TASK_HEALTH_CHECK_STATUS_UPDATED)
 _STATUSES, _UPDATE_UUID = pb.Task.STATUSES_FIELD_NUMBER, pb.Task.STATUS_UPDATE_UUID_FIELD_NUMBER
@@ -30,13 +31,13 @@ def add_task(master: Master, task: Task) -> None:
         task.framework.shadowed_tasks[task] = None
     task.framework.task_counts[task.state] += 1
     if master.subscribers.streams:
-        master.subscribers.task_added(task)
+        master.subscribers.publish("TASK_ADDED", task=task.listing.encoded)
 
 
 def record_status(
-    master: Master, task: Task, status: views.TaskStatus, told: bytes, latest_state: "TaskState | None" = None
+    master: Master, task: Task, status: views.TaskStatus, sent: bytes, latest_state: "TaskState | None" = None
 ) -> None:
-    """Record a status, whose bytes are `told`.
+    """Record a status. `sent` is its encoded form, as the framework got it.
 
     Changed fields are appended to the task's encoded listing without parsing it, since protobuf takes a field's last
     value.
@@ -60,17 +61,18 @@ def record_status(
     history = _history_of(encoded) if task.history is None else task.history
     is_repeat = bool(history) and history[-1] == state
     if master.subscribers.streams and (not is_repeat or status.reason in _PROBE_REASONS):
-        master.subscribers.task_updated(task, told)
+        head = Event.TaskUpdated(state=task.state).SerializePartialToString()
+        master.subscribers.publish("TASK_UPDATED", head, framework_id=task.framework.id, status=sent)
     if is_repeat or len(history) >= MAX_STATUSES:
         encoded = _without_status(encoded, -1 if is_repeat else 0)
         history = history[:-1] if is_repeat else history[1:]
     task.history = history + state.to_bytes()
-    if status.HasField("data") or len(told) > MAX_STATUS_BYTES:
-        told = kept_status(status)
+    if status.HasField("data") or len(sent) > MAX_STATUS_BYTES:
+        sent = kept_status(status)
     for earlier in master.earlier_listings.values():
         earlier.setdefault(task, task.listing)
     task.listing = TaskListing(
-        b"".join((encoded, _STATES[task.state], field(_STATUSES, told), update)), task.listing.user
+        b"".join((encoded, _STATES[task.state], field(_STATUSES, sent), update)), task.listing.user
     )
 
 
@@ -164,8 +166,8 @@ def remove_executor(master: Master, executor: Executor) -> None:
 def list_unreachable(master: Master, task: Task) -> None:
     """List a task as unreachable. Beyond the limit, its framework's oldest unreachable task is forgotten."""
     listed = task.framework.unreachable_tasks
-    if namesake := listed.get(task.id):
-        _unlist(master, namesake)
+    if same_id := listed.get(task.id):
+        _unlist(master, same_id)
     listed[task.id] = task
     master.agents.unreachable_tasks.setdefault(task.agent.id, {})[task] = None
     if len(listed) > master.settings.max_unreachable_tasks_per_framework:

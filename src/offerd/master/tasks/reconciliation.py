@@ -47,24 +47,21 @@ def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_i
 
 
 def _answer_all(master: Master, framework: Framework, stream: EventStream | None) -> Iterator[None]:
-    live = ((task_id, b"") for task_id in list(framework.tasks) if task_id in framework.tasks)
-    yield from _answer(master, framework, stream, live)
+    """Answer for each live task, until the scheduler that asked, whose stream is given, has gone."""
+    for task_id in list(framework.tasks):
+        if framework.stream is not stream:
+            return
+        if task_id in framework.tasks:
+            reconcile_task(master, framework, task_id, b"")
+            yield
 
 
 def _answer_named(master: Master, framework: Framework, call: views.SchedulerCall.Reconcile) -> Iterator[None]:
+    stream = framework.stream
     framework.tasks_to_reconcile += len(call.tasks)
-    try:
-        yield from _answer(master, framework, framework.stream, ((it.task_id, it.agent_id) for it in call.tasks))
-    finally:
-        framework.tasks_to_reconcile -= len(call.tasks)
-
-
-def _answer(
-    master: Master, framework: Framework, stream: EventStream | None, asked: Iterator[tuple[bytes, bytes]]
-) -> Iterator[None]:
-    """Answer for each task, and stop if the scheduler that asked, whose stream is given, has gone."""
-    for task_id, agent_id in asked:
+    for asked in call.tasks:
         if framework.stream is not stream:
-            return
-        reconcile_task(master, framework, task_id, agent_id)
+            break
+        reconcile_task(master, framework, asked.task_id, asked.agent_id)
         yield
+    framework.tasks_to_reconcile -= len(call.tasks)

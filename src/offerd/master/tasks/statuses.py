@@ -62,11 +62,11 @@ def send_task_status(master: Master, task: Task, state: TaskState, reason: Reaso
     send_status(master, task.framework, state, reason, message, subject)
 
 
-def _encode_status_tail(verdict: tuple[TaskState, Reason, str]) -> bytes:
+def _encode_status_tail(key: tuple[TaskState, Reason, str]) -> bytes:
     """Encode the fields that many statuses share, followed by the tag of the timestamp."""
-    state, reason, message = verdict
+    state, reason, message = key
     status = views.TaskStatus(state=state, source=pb.TaskStatus.SOURCE_MASTER, reason=reason, message=message)
     return status.SerializeToString() + _TIMESTAMP_TAG
 
 
-_status_tails = BoundedCache(_encode_status_tail, size=lambda verdict: len(verdict[2]))
+_status_tails = BoundedCache(_encode_status_tail, size=lambda key: len(key[2]))

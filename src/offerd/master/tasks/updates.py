@@ -88,9 +88,8 @@ def on_executor_exit(master: Master, sender: str, message: internal.ExitedExecut
     """Remove the executor. Its tasks are left alone, since the agent sends an update for each."""
     agent = master.agents.sender(sender, agent_id := message.slave_id.SerializeToString())
     keys = message.framework_id.SerializeToString(), message.executor_id.SerializeToString()
-    if (
-        report := master.agents.pending_reports.get(agent_id)
-    ) and report.pid == sender:  # The report is older than this exit.
+    report = master.agents.pending_reports.get(agent_id)
+    if report and report.pid == sender:  # The report is older than this exit.
         report.executors = [it for it in report.executors if (it.framework_id, it.spec.id) != keys]
     if agent and (executor := agent.executor(*keys)):
         remove_executor(master, executor)

@@ -49,8 +49,8 @@ def check_together(parts: Sequence[Resources]) -> Resources:
 
 
 def _make_claim(key: tuple[Any, ...]) -> Claim:
-    role = key[0]
-    return _claim_from([_parts[role, asked] for asked in key[1:]])
+    role, *encoded = key
+    return _claim_from([_parts[role, asked] for asked in encoded])
 
 
 def _claim_from(parts: list[tuple[Entry, bytes]]) -> Claim:

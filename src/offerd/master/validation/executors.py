@@ -1,7 +1,5 @@
 """Validates an `ExecutorInfo`. The result is cached by the message's bytes."""
 
-from typing import Any
-
 from offerd.master.state.records import ExecutorSpec
 from offerd.master.validation.claims import claim_of
 from offerd.master.validation.commands import check_container, check_environment, declared_cgroup_sharing
@@ -17,14 +15,6 @@ from offerd.wire.proto import mesos_pb2 as pb
 Executor = pb.ExecutorInfo
 
 GROUP_MINIMUM = {"cpus": UNIT // 100, "mem": 32 * UNIT, "disk": 1}
-
-
-def task_executor(framework_id: bytes, role: str, encoded: bytes) -> ExecutorSpec:
-    return _task_executors[framework_id, role, encoded]
-
-
-def group_executor(framework_id: bytes, role: str, encoded: bytes) -> ExecutorSpec:
-    return _group_executors[framework_id, role, encoded]
 
 
 def spec_of(info: pb.ExecutorInfo, role: str) -> ExecutorSpec:
@@ -46,7 +36,7 @@ def spec_of(info: pb.ExecutorInfo, role: str) -> ExecutorSpec:
     return ExecutorSpec(info.executor_id.SerializeToString(), encoded + resources, claim, user, canonical)
 
 
-def _for_task(key: tuple[Any, ...]) -> ExecutorSpec:
+def _for_task(key: tuple[bytes, str, bytes]) -> ExecutorSpec:
     framework_id, role, encoded = key
     info = codec.mend_text(Executor.FromString(encoded))
     if not info.HasField("framework_id"):
@@ -61,7 +51,7 @@ def _for_task(key: tuple[Any, ...]) -> ExecutorSpec:
     return spec
 
 
-def _for_group(key: tuple[Any, ...]) -> ExecutorSpec:
+def _for_group(key: tuple[bytes, str, bytes]) -> ExecutorSpec:
     framework_id, role, encoded = key
     info = codec.mend_text(Executor.FromString(encoded))
     spec = _check(info, framework_id, role)
@@ -78,8 +68,9 @@ def _for_group(key: tuple[Any, ...]) -> ExecutorSpec:
     return spec
 
 
-_task_executors = BoundedCache(_for_task, size=total_length)
-_group_executors = BoundedCache(_for_group, size=total_length)
+# Looking up a framework's ID, a role and an encoded `ExecutorInfo` validates the executor.
+task_executors = BoundedCache(_for_task, size=total_length)
+group_executors = BoundedCache(_for_group, size=total_length)
 
 
 def _check(info: pb.ExecutorInfo, framework_id: bytes, role: str) -> ExecutorSpec:

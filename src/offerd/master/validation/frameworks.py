@@ -15,6 +15,8 @@ from offerd.wire.steps import Steps
 
 MAX_DURATION_SECONDS = 2**63 / 1e9  # Mesos keeps nanoseconds in 64 bits.
 
+Parsed = Subscription | InvalidError  # An error is kept as a value, since others may have to be reported before it.
+
 
 def check_framework(info: pb.FrameworkInfo, settings: MasterSettings) -> None:
     if Capability.MULTI_ROLE in capabilities_of(info):
@@ -49,16 +51,12 @@ def check_role(role: str, settings: MasterSettings) -> None:
         raise InvalidError(f"Role '{role}' is not present in the master's --roles")
 
 
-def read_subscription(
-    allocator: Allocator, call: Call.Subscribe | Call.UpdateFramework
-) -> Steps[Subscription | InvalidError]:
-    """The slow part of checking the call. An error is returned, since others may have to be reported before it."""
+def read_subscription(allocator: Allocator, call: Call.Subscribe | Call.UpdateFramework) -> Steps[Parsed]:
+    """Do the slow part of checking the call."""
     yield from mend_in_steps(call)
+    info, suppressed = call.framework_info, call.suppressed_roles[:]
     try:
-        steps = allocator.read_subscription_in_steps(
-            call.framework_info, call.suppressed_roles[:], call.offer_constraints
-        )
-        checked = yield from steps
+        checked = yield from allocator.read_subscription_in_steps(info, suppressed, call.offer_constraints)
     except InvalidError as error:
         return InvalidError(str(error))
     yield None

@@ -1,17 +1,48 @@
-"""Validates an operation against its caller and its agent."""
+"""Validates an operation against its caller and its agent, and holds what the operations of one ACCEPT share."""
 
-from offerd.master.state.records import Agent, Capability
-from offerd.master.validation.accept_context import AcceptContext
+from dataclasses import dataclass
+
+from offerd.allocator import Acceptance
+from offerd.master.state.master import Master
+from offerd.master.state.records import Agent, Capability, Framework
 from offerd.master.validation.authorization import principal_of
-from offerd.model.errors import InvalidError
+from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.resources.algebra import Draft, Resources
 from offerd.model.resources.decoding import Entry
 from offerd.model.resources.operations import Conversion, Operation, check_unique_volumes
 from offerd.wire.proto import mesos_pb2 as pb
 
+MAX_ERROR_LENGTH = 2000
+
 AgentCapability = pb.AgentInfo.Capability
 
 MAX_UNACKNOWLEDGED_BYTES = 32 << 20
+
+
+class InvalidOffersError(OfferdError):
+    """The offers of an ACCEPT are invalid, or became invalid while it was being carried out."""
+
+
+@dataclass(slots=True)
+class AcceptContext:
+    master: Master
+    framework: Framework
+    agent: Agent
+    role: str
+    acceptance: Acceptance
+    is_cancelled: bool = False
+    owes_checkpoint: bool = False  # See `operations.applying.send_checkpoint`.
+
+    def require_offers(self) -> None:
+        """Raise if the ACCEPT has been cancelled. Call this in the same step that uses `acceptance`."""
+        if self.is_cancelled:
+            raise InvalidOffersError("The agent or the framework changed while the ACCEPT was being carried out")
+
+
+def shorten_error(error: OfferdError) -> str:
+    """Shorten an error, which may quote a long value and is repeated for each task or operation that it fails."""
+    text, half = str(error), MAX_ERROR_LENGTH // 2
+    return text if len(text) <= MAX_ERROR_LENGTH else f"{text[:half]} ... {text[-half:]}"
 
 
 def check_framework_operation(operation: Operation, conversion: Conversion, context: AcceptContext) -> None:

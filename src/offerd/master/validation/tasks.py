@@ -9,9 +9,9 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from offerd.master.state.records import Agent, Claim
-from offerd.master.validation.accept_context import AcceptContext
 from offerd.master.validation.claims import claim_of
 from offerd.master.validation.commands import check_container, check_environment, check_probe, declared_cgroup_sharing
+from offerd.master.validation.operations import AcceptContext
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
 from offerd.model.resources.algebra import to_float
@@ -104,7 +104,7 @@ def _check_health_check(probe: pb.HealthCheck) -> None:
     check_probe(probe)
 
 
-def _remembered(kind: type[M], check: Callable[[M], None], context: str) -> BoundedCache[bytes, bytes]:
+def _cached_check(kind: type[M], check: Callable[[M], None], context: str) -> BoundedCache[bytes, bytes]:
     """A cache whose lookup validates a message, and returns its bytes with whatever the check filled in."""
 
     def checked(encoded: bytes) -> bytes:
@@ -117,7 +117,7 @@ def _remembered(kind: type[M], check: Callable[[M], None], context: str) -> Boun
     return BoundedCache(checked)
 
 
-_checks = _remembered(pb.CheckInfo, check_probe, "Task uses invalid check")
-_health_checks = _remembered(pb.HealthCheck, _check_health_check, "Task uses invalid health check")
-_environments = _remembered(pb.Environment, check_environment, "Task's `CommandInfo` is invalid")
-_containers = _remembered(pb.ContainerInfo, check_container, "Task's `ContainerInfo` is invalid")
+_checks = _cached_check(pb.CheckInfo, check_probe, "Task uses invalid check")
+_health_checks = _cached_check(pb.HealthCheck, _check_health_check, "Task uses invalid health check")
+_environments = _cached_check(pb.Environment, check_environment, "Task's `CommandInfo` is invalid")
+_containers = _cached_check(pb.ContainerInfo, check_container, "Task's `ContainerInfo` is invalid")

@@ -1,8 +1,8 @@
 """The JSON of the legacy endpoints, such as /state. Its keys say `slave` for an agent, as Mesos's do."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, count, islice
 from operator import attrgetter
@@ -13,8 +13,7 @@ import msgspec
 from offerd.allocator import Offer
 from offerd.master.state.master import Master
 from offerd.master.state.records import AgentListing, Capability, Executor, TaskListing, capabilities_of
-from offerd.master.views.listings import FrameworkListing, Snapshot
-from offerd.master.views.snapshot import take_snapshot
+from offerd.master.views.snapshot import FrameworkListing, Snapshot, take_snapshot
 from offerd.model.access.redaction import shown_executors
 from offerd.model.legacy_json import (
     Json,
@@ -37,15 +36,15 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 from offerd.wire.steps import Pieces, join_pieces
 
+DEFAULT_TASK_LIMIT = 100
 SORTED_AT_ONCE = 4096
+CACHED_AGENT_SHAPES = 256
 
 _SUMMARIZED = [
     state
     for state in TASK_STATE_NAMES
     if state not in (pb.TASK_DROPPED, pb.TASK_GONE, pb.TASK_GONE_BY_OPERATOR, pb.TASK_UNKNOWN)
 ]
-
-CACHED_AGENT_SHAPES = 256
 
 _encode = msgspec.json.Encoder().encode
 _legacy_json = attrgetter("legacy_json")
@@ -291,15 +290,6 @@ def _executor(executor: Executor) -> Pieces:
     yield _encode(listed)
 
 
-@dataclass(frozen=True)
-class TaskQuery:
-    limit: int | None
-    offset: int
-    ascending: bool
-    framework_id: str | None
-    task_id: str | None
-
-
 def state_summary(master: Master, about: Mapping[str, object]) -> Pieces:
     snapshot = yield from take_snapshot(master)
     states: defaultdict[bytes, Counter[int]] = defaultdict(Counter)  # By the ID of an agent or a framework.
@@ -327,24 +317,31 @@ def state_summary(master: Master, about: Mapping[str, object]) -> Pieces:
     )
 
 
-def tasks(master: Master, query: TaskQuery) -> Pieces:
+def tasks(master: Master, query: Mapping[str, str]) -> Pieces:
     """Render /tasks, ordered by the time of each task's first status. A task without one counts as the oldest."""
     snapshot = yield from take_snapshot(master)
-    end = None if query.limit is None else query.offset + query.limit
-    wanted_id = None if query.task_id is None else ids.encode(query.task_id)
+    limit, offset = _integer(query, "limit", DEFAULT_TASK_LIMIT), max(_integer(query, "offset", 0), 0)
+    end = None if limit < 0 else offset + limit
+    framework_id, is_ascending = query.get("framework_id"), query.get("order") == "asc"
+    wanted_id = ids.encode(query["task_id"]) if "task_id" in query else None
     chosen: list[tuple[float, int, TaskListing]] = []
     places = count()
     for framework in (*snapshot.frameworks, *snapshot.completed_frameworks):
-        for batch in batches(_all_tasks(framework) if query.framework_id in (None, framework.info.id.value) else ()):
+        for batch in batches(_all_tasks(framework) if framework_id in (None, framework.info.id.value) else ()):
             for listing in batch:
                 task = views.Task.FromString(listing.encoded)
                 if wanted_id in (None, task.task_id):
                     first = views.TaskStatus.FromString(task.statuses[0]).timestamp if task.statuses else 0.0
-                    chosen.append((first if query.ascending else -first, next(places), listing))
+                    chosen.append((first if is_ascending else -first, next(places), listing))
             if end is not None and len(chosen) > 2 * end + SORTED_AT_ONCE:
                 chosen = sorted(chosen)[:end]
             yield None
-    yield from json_object({}, tasks=_task_list(listing for _, _, listing in sorted(chosen)[query.offset : end]))
+    yield from json_object({}, tasks=_task_list(listing for _, _, listing in sorted(chosen)[offset:end]))
+
+
+def _integer(query: Mapping[str, str], name: str, default: int) -> int:
+    """As in Mesos, a parameter that is not a number is ignored."""
+    return int(query[name]) if re.fullmatch(r"-?[0-9]{1,18}", query.get(name, "")) else default
 
 
 def _all_tasks(framework: FrameworkListing) -> list[TaskListing]:

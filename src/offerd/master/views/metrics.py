@@ -9,7 +9,6 @@ from urllib.parse import quote
 from offerd.allocator import RoleView
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
-from offerd.master.views import families
 from offerd.model.metrics import Family, Sample, Samples, resource_samples
 from offerd.model.resources.algebra import Quantities, to_float
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
@@ -20,6 +19,70 @@ from offerd.wire.proto.scheduler_pb2 import Call, Event
 T = TypeVar("T")
 
 RECORDS_PER_PAUSE = 32
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> Family:
+    return Family(f"offerd_master_{name}", "gauge", meaning, labels)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Family:
+    return Family(f"offerd_master_{name}", "counter", meaning, labels)
+
+
+def _histogram(name: str, meaning: str) -> Family:
+    return Family(f"offerd_master_{name}_seconds", "histogram", meaning)
+
+
+# The names, types and help texts for Prometheus.
+ELECTED = _gauge("elected", "1 on the master that leads, and 0 on a standby.")
+UPTIME = _gauge("uptime_seconds", "Time since this master began to lead, or since a standby started.")
+SUBSCRIBERS = _gauge("event_subscribers", "Open streams of operator events.")
+
+AGENTS = _gauge("agents", "Agents that are active, inactive or unreachable.", "state")
+AGENTS_DISCONNECTED = _gauge("agents_disconnected", "Inactive agents whose connection has broken.")
+AGENTS_IN_TRANSITION = _gauge("agents_in_transit", "Agents whose joining or leaving is being written to the registry.")
+AGENT_REGISTRATIONS = _counter("agent_registrations", "Agents that joined as new, or returned.", "kind")
+AGENT_REMOVALS = _counter("agent_removals", "Agents that were unhealthy, unregistered or replaced.", "reason")
+FRAMEWORKS = _gauge("frameworks", "Frameworks that are active or inactive.", "state")
+FRAMEWORKS_DISCONNECTED = _gauge("frameworks_disconnected", "Frameworks that are within their failover timeout.")
+
+CAPACITY = _gauge("resource_capacity", "What the agents have. mem and disk are in MB.", "resource")
+USED = _gauge("resource_used", "What tasks and executors hold.", "resource")
+OFFERED = _gauge("resource_offered", "What is in outstanding offers.", "resource")
+REVOCABLE_CAPACITY = _gauge("revocable_capacity", "The revocable part of what the agents have.", "resource")
+REVOCABLE_USED = _gauge("revocable_used", "The revocable part of what tasks and executors hold.", "resource")
+
+OFFERS = _gauge("offers_outstanding", "Offers that await an answer.")
+REQUESTED = _gauge("requested_tasks", "Tasks that frameworks have requested, and have not been offered room for.")
+TASKS = _gauge("tasks", "Tasks that have not ended.", "state")
+TASKS_ENDED = _counter("tasks_ended", "Tasks that have ended.", "state")
+TASK_REASONS = _counter(
+    "task_end_reasons", "Tasks that ended or became unreachable for a stated reason.", "state", "source", "reason"
+)
+OPERATIONS = _gauge("operations", "Operations on resources, by their latest state.", "type", "state")
+CALLS = _counter("calls", "Calls of subscribed frameworks.", "type")
+MESSAGES = _counter("messages", "Messages of agents, and subscriptions of frameworks.", "type")
+INVALID = _counter("invalid_messages", "Updates, acknowledgements and messages that were dropped.", "type")
+
+OFFER_LATENCY = _histogram("offer_latency", "From resources being freed or asked for to the agent's next offer.")
+OFFER_HELD = _histogram("offer_held", "From an offer to its being accepted, declined or rescinded.")
+LAUNCH_LATENCY = _histogram("launch_latency", "From the ACCEPT of a task to its first TASK_RUNNING.")
+
+ROLE_WEIGHT = _gauge("role_weight", "The weight of a role.", "role")
+ROLE_SHARE = _gauge("role_dominant_share", "The dominant share of a role that has frameworks.", "role")
+ROLE_FILTERS = _gauge("role_offer_filters", "Declined offers that are still refused.", "role")
+ROLE_USED = _gauge("role_used", "What tasks and executors hold, in a role and below it.", "role", "resource")
+ROLE_OFFERED = _gauge("role_offered", "What is offered, to a role and below it.", "role", "resource")
+ROLE_CONSUMED = _gauge("role_consumed", "What counts against quota: reservations and other use.", "role", "resource")
+ROLE_GUARANTEE = _gauge("role_guarantee", "The guarantee of a role's quota.", "role", "resource")
+ROLE_LIMIT = _gauge("role_limit", "The limit of a role's quota.", "role", "resource")
+
+_FRAMEWORK = ("framework_id", "framework")
+FRAMEWORK_ACTIVE = _gauge("framework_active", "1 while a framework is subscribed and active.", *_FRAMEWORK)
+FRAMEWORK_TASKS = _gauge("framework_tasks", "A framework's tasks that have not ended.", *_FRAMEWORK, "state")
+FRAMEWORK_ENDED = _counter("framework_tasks_ended", "A framework's tasks that have ended.", *_FRAMEWORK, "state")
+FRAMEWORK_OFFERS = _counter("framework_offers", "Offers sent, accepted, declined or rescinded.", *_FRAMEWORK, "event")
+
 
 _OPERATION_TYPES = {it: name.lower() for name, it in pb.Offer.Operation.Type.items() if name != "UNKNOWN"}
 _OPERATION_STATES = {
@@ -42,7 +105,7 @@ _CALL_MESSAGES = {
     Call.TEARDOWN: "unregister_framework",
 }
 # Each kind of message that is counted as valid or invalid, and the name of its total.
-_JUDGED = {
+_VALIDATED = {
     "executor_to_framework_messages": "executor_to_framework",
     "framework_to_executor_messages": "framework_to_executor",
     "operation_status_update_acknowledgements": "operation_status_update_acknowledgement",
@@ -63,11 +126,11 @@ _COUNTERS = (
     "slave_unreachable_canceled slave_unreachable_completed slave_unreachable_scheduled"
 )
 _COUNTER_FAMILIES = {
-    "slave_registrations": (families.AGENT_REGISTRATIONS, ("new",)),
-    "slave_reregistrations": (families.AGENT_REGISTRATIONS, ("returning",)),
-    "slave_removals/reason_registered": (families.AGENT_REMOVALS, ("replaced",)),
-    "slave_removals/reason_unhealthy": (families.AGENT_REMOVALS, ("unhealthy",)),
-    "slave_removals/reason_unregistered": (families.AGENT_REMOVALS, ("unregistered",)),
+    "slave_registrations": (AGENT_REGISTRATIONS, ("new",)),
+    "slave_reregistrations": (AGENT_REGISTRATIONS, ("returning",)),
+    "slave_removals/reason_registered": (AGENT_REMOVALS, ("replaced",)),
+    "slave_removals/reason_unhealthy": (AGENT_REMOVALS, ("unhealthy",)),
+    "slave_removals/reason_unregistered": (AGENT_REMOVALS, ("unregistered",)),
 }
 _CALLS = {number: name.lower() for name, number in Call.Type.items() if name != "UNKNOWN"}
 _EVENTS = {number: name.lower() for name, number in Event.Type.items() if name != "UNKNOWN"}
@@ -77,7 +140,7 @@ _STATES = {number: name.removeprefix("TASK_").lower() for number, name in TASK_S
 def metrics(master: Master) -> Samples:
     """Yield the metrics one at a time, so that a reader can pause."""
     yield from election_metrics(True, master.clock.time() - master.started_at)
-    for part in (_counters, _members, _resources, _tasks, _operations, _latencies):
+    for part in (_counters, _agents_and_frameworks, _resources, _tasks, _operations, _latencies):
         yield from part(master)
     for name in master.allocator.role_names():
         yield from _role(master.allocator.role_view(name))
@@ -90,8 +153,8 @@ def metrics(master: Master) -> Samples:
 
 def election_metrics(leads: bool, uptime: float) -> Samples:
     """The metrics that a standby has too."""
-    yield Sample("master/elected", leads, families.ELECTED)
-    yield Sample("master/uptime_secs", uptime, families.UPTIME)
+    yield Sample("master/elected", leads, ELECTED)
+    yield Sample("master/uptime_secs", uptime, UPTIME)
 
 
 def _counters(master: Master) -> Samples:
@@ -100,41 +163,35 @@ def _counters(master: Master) -> Samples:
         yield Sample(f"master/{name}", counts[name], *_COUNTER_FAMILIES.get(name, (None, ())))
     for name in _MESSAGES.split():
         label = name.replace("slave", "agent")
-        yield Sample(f"master/messages_{name}", counts[f"messages_{name}"], families.MESSAGES, (label,))
+        yield Sample(f"master/messages_{name}", counts[f"messages_{name}"], MESSAGES, (label,))
     for kind, name in _CALLS.items():
         if kind != Call.SUBSCRIBE:
             key = f"master/messages_{_CALL_MESSAGES[kind]}" if kind in _CALL_MESSAGES else ""
-            yield Sample(key, calls[kind], families.CALLS, (name,))
+            yield Sample(key, calls[kind], CALLS, (name,))
     counts.update({f"messages_{name}": calls[kind] for kind, name in _CALL_MESSAGES.items()})
-    for name, total in _JUDGED.items():
-        yield Sample(f"master/invalid_{name}", counts[f"invalid_{name}"], families.INVALID, (total,))
+    for name, total in _VALIDATED.items():
+        yield Sample(f"master/invalid_{name}", counts[f"invalid_{name}"], INVALID, (total,))
         yield Sample(f"master/valid_{name}", counts[f"messages_{total}"] - counts[f"invalid_{name}"])
     yield Sample("registrar/log/recovered", 1)
     yield Sample("allocator/event_queue_dispatches", 0)
     yield Sample("allocator/mesos/event_queue_dispatches", 0)
 
 
-def _members(master: Master) -> Samples:
-    yield Sample("master/outstanding_offers", len(master.offers), families.OFFERS)
-    yield Sample("master/operator_event_stream_subscribers", len(master.subscribers.streams), families.SUBSCRIBERS)
-    yield Sample(
-        "registrar/queued_operations",
-        len(master.agents.in_transition()),
-        families.AGENTS_IN_TRANSITION,
-    )
-    yield Sample("master/slaves_unreachable", len(master.registry.unreachable), families.AGENTS, ("unreachable",))
+def _agents_and_frameworks(master: Master) -> Samples:
+    yield Sample("master/outstanding_offers", len(master.offers), OFFERS)
+    yield Sample("master/operator_event_stream_subscribers", len(master.subscribers.streams), SUBSCRIBERS)
+    yield Sample("registrar/queued_operations", len(master.agents.in_transition()), AGENTS_IN_TRANSITION)
+    yield Sample("master/slaves_unreachable", len(master.registry.unreachable), AGENTS, ("unreachable",))
     agents, frameworks = list(master.agents.values()), list(master.frameworks.values())
     # An agent that is removed during a pause has lost its account.
     active = yield from _count(agents, lambda it: not it.removed and it.account.active)
     connected = yield from _count(agents, attrgetter("connected"))
-    yield from _split("slaves", len(agents), active, connected, families.AGENTS, families.AGENTS_DISCONNECTED)
+    yield from _by_state("slaves", len(agents), active, connected, AGENTS, AGENTS_DISCONNECTED)
     active = yield from _count(frameworks, attrgetter("account.active"))
     connected = yield from _count(frameworks, lambda it: it.stream is not None)
-    yield from _split(
-        "frameworks", len(frameworks), active, connected, families.FRAMEWORKS, families.FRAMEWORKS_DISCONNECTED
-    )
+    yield from _by_state("frameworks", len(frameworks), active, connected, FRAMEWORKS, FRAMEWORKS_DISCONNECTED)
     requested = yield from _count(frameworks, lambda it: sum(request.missing for request in it.account.requests))
-    yield Sample("", requested, families.REQUESTED)
+    yield Sample("", requested, REQUESTED)
 
 
 def _count(records: Sequence[T], count_of: Callable[[T], int]) -> Generator[None, None, int]:
@@ -145,7 +202,7 @@ def _count(records: Sequence[T], count_of: Callable[[T], int]) -> Generator[None
     return total
 
 
-def _split(what: str, total: int, active: int, connected: int, by_state: Family, disconnected: Family) -> Samples:
+def _by_state(what: str, total: int, active: int, connected: int, by_state: Family, disconnected: Family) -> Samples:
     yield Sample(f"master/{what}_active", active, by_state, ("active",))
     yield Sample(f"master/{what}_inactive", total - active, by_state, ("inactive",))
     yield Sample(f"master/{what}_connected", connected)
@@ -154,16 +211,12 @@ def _split(what: str, total: int, active: int, connected: int, by_state: Family,
 
 def _resources(master: Master) -> Samples:
     totals = master.allocator.totals()
-    yield from resource_samples("master/{}", totals.total, totals.used, families.CAPACITY, families.USED)
+    yield from resource_samples("master/{}", totals.total, totals.used, CAPACITY, USED)
     yield from resource_samples(
-        "master/{}_revocable",
-        totals.revocable_total,
-        totals.revocable_used,
-        families.REVOCABLE_CAPACITY,
-        families.REVOCABLE_USED,
+        "master/{}_revocable", totals.revocable_total, totals.revocable_used, REVOCABLE_CAPACITY, REVOCABLE_USED
     )
     for name in totals.total:
-        yield Sample("", to_float(totals.offered.get(name, 0)), families.OFFERED, (name,))
+        yield Sample("", to_float(totals.offered.get(name, 0)), OFFERED, (name,))
     for name in ("cpus", "mem", "disk"):
         held = totals.used.get(name, 0) + totals.offered.get(name, 0)
         yield Sample(f"allocator/mesos/resources/{name}/total", to_float(totals.total.get(name, 0)))
@@ -182,10 +235,10 @@ def _tasks(master: Master) -> Samples:
             path = (TASK_STATE_NAMES[state], pb.TaskStatus.Source.Name(source), pb.TaskStatus.Reason.Name(reason))
             labels = tuple(part.partition("_")[2].lower() for part in path)
             key = "/".join(("master", *path)).lower().replace("agent", "slave")
-            yield Sample(key, count, families.TASK_REASONS, labels)
+            yield Sample(key, count, TASK_REASONS, labels)
     for state, name in _STATES.items():
         if state != pb.TASK_UNKNOWN:
-            family = families.TASKS_ENDED if state in TERMINAL_TASK_STATES else families.TASKS
+            family = TASKS_ENDED if state in TERMINAL_TASK_STATES else TASKS
             yield Sample(f"master/tasks_{name}", counts[state], family, (name,))
 
 
@@ -202,15 +255,15 @@ def _operations(master: Master) -> Samples:
             overall.update(counts, total=total)
             yield Sample(f"master/operations/{kind_name}/total", total)
             for name, count in counts.items():
-                family = families.OPERATIONS if total else None
+                family = OPERATIONS if total else None
                 yield Sample(f"master/operations/{kind_name}/{name}", count, family, (kind_name, name))
     yield from (Sample(f"master/operations/{name}", count) for name, count in overall.items())
 
 
 def _latencies(master: Master) -> Samples:
-    yield from master.metrics.offer_latency.samples(families.OFFER_LATENCY)
-    yield from master.metrics.offer_held.samples(families.OFFER_HELD)
-    yield from master.metrics.launch_latency.samples(families.LAUNCH_LATENCY)
+    yield from master.metrics.offer_latency.samples(OFFER_LATENCY)
+    yield from master.metrics.offer_held.samples(OFFER_HELD)
+    yield from master.metrics.launch_latency.samples(LAUNCH_LATENCY)
 
 
 def _role(role: RoleView) -> Samples:
@@ -220,15 +273,15 @@ def _role(role: RoleView) -> Samples:
             yield Sample(key, to_float(amount), family, (role.name, name))
 
     label, used, offered = (role.name,), role.allocated.quantities, role.offered.quantities
-    yield Sample("", role.weight, families.ROLE_WEIGHT, label)
-    yield Sample(f"allocator/mesos/offer_filters/roles/{role.name}/active", role.filters, families.ROLE_FILTERS, label)
+    yield Sample("", role.weight, ROLE_WEIGHT, label)
+    yield Sample(f"allocator/mesos/offer_filters/roles/{role.name}/active", role.filters, ROLE_FILTERS, label)
     if role.frameworks:
-        yield Sample(f"allocator/mesos/roles/{role.name}/shares/dominant", role.share, families.ROLE_SHARE, label)
-    yield from amounts(used, families.ROLE_USED)
-    yield from amounts(offered, families.ROLE_OFFERED)
-    yield from amounts(role.consumed, families.ROLE_CONSUMED, "consumed")
-    yield from amounts(role.quota.guarantees, families.ROLE_GUARANTEE, "guarantee")
-    yield from amounts(role.quota.limits, families.ROLE_LIMIT, "limit")
+        yield Sample(f"allocator/mesos/roles/{role.name}/shares/dominant", role.share, ROLE_SHARE, label)
+    yield from amounts(used, ROLE_USED)
+    yield from amounts(offered, ROLE_OFFERED)
+    yield from amounts(role.consumed, ROLE_CONSUMED, "consumed")
+    yield from amounts(role.quota.guarantees, ROLE_GUARANTEE, "guarantee")
+    yield from amounts(role.quota.limits, ROLE_LIMIT, "limit")
     if role.quota.guarantees:
         held = (role.allocated + role.offered).quantities
         yield from amounts({name: held.get(name, 0) for name in role.quota.guarantees}, None, "offered_or_allocated")
@@ -237,7 +290,7 @@ def _role(role: RoleView) -> Samples:
 def _framework(framework: Framework) -> Samples:
     labels = (ids.text(framework.id), framework.info.name)
     prefix = f"master/frameworks/{quote(framework.info.name, safe='')}/{labels[0]}"
-    yield Sample(f"{prefix}/subscribed", framework.account.active, families.FRAMEWORK_ACTIVE, labels)
+    yield Sample(f"{prefix}/subscribed", framework.account.active, FRAMEWORK_ACTIVE, labels)
     for group, names, counts in (
         ("calls", _CALLS, framework.call_counts),
         ("events", _EVENTS, framework.event_counts),
@@ -247,10 +300,10 @@ def _framework(framework: Framework) -> Samples:
         yield from (Sample(f"{prefix}/{group}/{name}", counts[number]) for number, name in names.items())
     for name in ("sent", "accepted", "declined", "rescinded"):
         count = framework.offer_counts[name]
-        yield Sample(f"{prefix}/offers/{name}", count, families.FRAMEWORK_OFFERS, (*labels, name))
+        yield Sample(f"{prefix}/offers/{name}", count, FRAMEWORK_OFFERS, (*labels, name))
     for role in framework.roles:
         yield Sample(f"{prefix}/roles/{role}/suppressed", role in framework.account.suppressed_roles)
     for state, name in _STATES.items():
         count, has_ended = framework.task_counts[state], state in TERMINAL_TASK_STATES
-        group, family = ("terminal", families.FRAMEWORK_ENDED) if has_ended else ("active", families.FRAMEWORK_TASKS)
+        group, family = ("terminal", FRAMEWORK_ENDED) if has_ended else ("active", FRAMEWORK_TASKS)
         yield Sample(f"{prefix}/tasks/{group}/task_{name}", count, family if count else None, (*labels, name))

@@ -10,9 +10,10 @@ from offerd.allocator import by_role
 from offerd.master.events import encode_offer
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, AgentListing, Executor, Framework, TaskListing
-from offerd.master.views.listings import FrameworkListing, Snapshot, list_agent, list_framework
 from offerd.master.views.restricted import RestrictedMaster
+from offerd.master.views.snapshot import FrameworkListing, Snapshot, list_agent, list_framework
 from offerd.model.access.redaction import shown_executors
+from offerd.model.access.role_visibility import sees_resources
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import Format, encode_resources, to_messages
 from offerd.model.resources.kinds import plain_kind
@@ -79,7 +80,7 @@ def get_operations(master: Master) -> MessageParts:
     operations = [operation for agent in master.agents.values() for operation in agent.operations.values()]
     messages: Iterable[pb.Operation] = (it.message for it in operations)
     if isinstance(master, RestrictedMaster):
-        messages = filter(master.sees_operation, messages)
+        messages = (it for it in messages if sees_resources(master.permits, it.info))
     return MessageParts(operations=(it.SerializeToString() for it in messages))
 
 
@@ -122,13 +123,11 @@ def encode_framework(framework: FrameworkListing) -> bytes:
         reregistered_time=_time(framework.reregistered_at),
         unregistered_time=_time(framework.unregistered_at),
     )
+    offers = [encode_offer(it, it.role, Format.STACK) for it in framework.offers]
     return b"".join(
         [
             message.SerializeToString(),
-            fields(
-                ListedFramework.OFFERS_FIELD_NUMBER,
-                [encode_offer(it, it.role, Format.STACK) for it in framework.offers],
-            ),
+            fields(ListedFramework.OFFERS_FIELD_NUMBER, offers),
             fields(ListedFramework.INVERSE_OFFERS_FIELD_NUMBER, framework.inverse_offers),
             fields(ListedFramework.ALLOCATED_RESOURCES_FIELD_NUMBER, _allocated(framework.used)),
             fields(ListedFramework.OFFERED_RESOURCES_FIELD_NUMBER, _allocated(by_role(framework.offers))),

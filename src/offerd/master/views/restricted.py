@@ -5,33 +5,27 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from offerd.allocator import Allocator, Offer, Quota, Request
 from offerd.allocator import Framework as Account
 from offerd.master.registry.tables import Registry, Table
+from offerd.master.state.frameworks import CompletedFrameworks
 from offerd.master.state.master import InverseOffers, Master
 from offerd.master.state.records import AgentListing, Dropped, Framework
-from offerd.master.views.listings import FrameworkListing, Snapshot
 from offerd.model.access.acls import Permits
-from offerd.model.access.role_visibility import sees_resources, visible_info, visible_messages, visible_resources
+from offerd.model.access.role_visibility import visible_info, visible_messages, visible_resources
 from offerd.model.legacy_json import Json
 from offerd.model.resources.algebra import Resources
 from offerd.model.services import EventStream
 from offerd.wire import ids
-from offerd.wire.cache import BoundedCache
-from offerd.wire.json.pieces import batches
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Event
-from offerd.wire.steps import Steps
 
-T = TypeVar("T")
-
-_VIEWS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
+VIEW_ACTIONS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
 # Attributes that say nothing of any one framework, task or role.
 _PUBLIC = ("info", "settings", "services", "clock", "started_at", "backlog", "subscribers", "metrics")
-# Attributes that a view may show only through `restrict` or `visible_agent`.
+# Attributes that a view may show only through a snapshot or `visible_agent`.
 _FOR_LISTINGS = ("agents", "earlier_listings")
 _PUBLIC_TABLES = ("unreachable", "gone", "deactivated", "drains", "schedule", "down_machines")
 _WITHHELD = "This reason concerns a framework, a role or a quota that you may not view."
@@ -46,17 +40,18 @@ class RestrictedMaster(Master):
         self.registry = cast(Registry, _RestrictedRegistry(master.registry, permits))
         self.allocator = cast(Allocator, _RestrictedAllocator(master.allocator, permits, self._sees_id))
 
-    @classmethod
-    def of(cls, master: Master, permits: Permits) -> Master:
-        return master if permits.allow_all(*_VIEWS) else cls(master, permits)
-
     @property
     def frameworks(self) -> dict[bytes, Framework]:  # type: ignore[override]
         return {key: it for key, it in self._master.frameworks.items() if self._sees(it)}
 
     @property
-    def completed_frameworks(self) -> dict[bytes, Framework]:  # type: ignore[override]
-        return {key: it for key, it in self._master.completed_frameworks.items() if self._sees(it)}
+    def completed_frameworks(self) -> CompletedFrameworks:  # type: ignore[override]
+        whole, visible = self._master.completed_frameworks, CompletedFrameworks(limit=0)
+        visible.update({key: it for key, it in whole.items() if self._sees(it)})
+        if self.permits.allow_all("view_frameworks"):
+            visible.dropped = whole.dropped
+            visible.dropped_tasks = whole.dropped_tasks if self.permits.allow_all("view_tasks") else Dropped()
+        return visible
 
     @property
     def offers(self) -> dict[bytes, Offer]:  # type: ignore[override]
@@ -65,41 +60,16 @@ class RestrictedMaster(Master):
 
     @property
     def inverse_offers(self) -> InverseOffers:  # type: ignore[override]
-        return InverseOffers(
-            {
-                agent: {framework: it for framework, it in states.items() if self._sees(framework)}
-                for agent, states in self._master.inverse_offers.by_agent.items()
-            }
-        )
-
-    @property
-    def dropped_frameworks(self) -> Dropped:
-        return self._master.dropped_frameworks if self.permits.allow_all("view_frameworks") else Dropped()
-
-    @property
-    def dropped_tasks(self) -> Dropped:
-        return self._master.dropped_tasks if self.permits.allow_all("view_frameworks", "view_tasks") else Dropped()
-
-    def restrict(self, snapshot: Snapshot) -> Steps[None]:
-        """Remove hidden tasks, executors and roles from a snapshot, which has no hidden frameworks to begin with."""
-        permits = self.permits
-        for framework in (*snapshot.frameworks, *snapshot.completed_frameworks):
-            yield from self._restrict_work(framework)
-        if not permits.allow_all("view_roles"):
-            agents: list[AgentListing] = []
-            for batch in batches(snapshot.agents):
-                agents += map(self.visible_agent, batch)
-                yield None
-            snapshot.agents, snapshot.recovered_agents = agents, list(map(self._info, snapshot.recovered_agents))
-
-    def visible_events(self, stream: EventStream) -> EventStream:
-        return _RestrictedStream(stream, self)
-
-    def sees_operation(self, operation: pb.Operation) -> bool:
-        return sees_resources(self.permits, operation.info)
+        visible = InverseOffers()
+        for agent, states in self._master.inverse_offers.by_agent.items():
+            visible.by_agent[agent] = {framework: it for framework, it in states.items() if self._sees(framework)}
+        return visible
 
     def sees_tasks_of(self, framework_user: str, user: bytes) -> bool:
-        return self.permits.allow("view_tasks", _text(user) or framework_user)
+        return self.permits.allow("view_tasks", user.decode(errors="replace") or framework_user)
+
+    def sees_executors_of(self, framework_user: str, user: bytes | None) -> bool:
+        return self.permits.allow("view_executors", (user or b"").decode(errors="replace") or framework_user)
 
     def framework(self, framework_id: bytes) -> Framework | None:
         framework = self._master.framework(framework_id)
@@ -110,17 +80,6 @@ class RestrictedMaster(Master):
 
     def _sees_id(self, framework_id: bytes) -> bool:
         return self.framework(framework_id) is not None
-
-    def _restrict_work(self, framework: FrameworkListing) -> Steps[None]:
-        permits, user = self.permits, framework.info.user
-        if not permits.allow_all("view_executors"):
-            yield from _keep(
-                framework.executors, lambda it: permits.allow("view_executors", _text(it.spec.user) or user)
-            )
-        if not permits.allow_all("view_tasks"):
-            verdicts = BoundedCache(partial(self.sees_tasks_of, user))
-            for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
-                yield from _keep(tasks, lambda it: verdicts[it.user])
 
     def visible_agent(self, agent: AgentListing) -> AgentListing:
         """The listing without hidden roles. The last reader's version is cached, with what was rendered from it."""
@@ -138,10 +97,11 @@ class RestrictedMaster(Master):
         total, used, offered = visible_resources(permits, agent.total), by_role(agent.used), by_role(agent.offered)
         if (total, used, offered) == (agent.total, agent.used, agent.offered):
             return None
-        info = self._info(agent.encoded_info) if any(it.reserved for it in agent.total.kinds()) else agent.encoded_info
+        has_reservations = any(it.reserved for it in agent.total.kinds())
+        info = self.visible_encoded_info(agent.encoded_info) if has_reservations else agent.encoded_info
         return replace(agent, encoded_info=info, total=total, used=used, offered=offered)
 
-    def _info(self, encoded: bytes) -> bytes:
+    def visible_encoded_info(self, encoded: bytes) -> bytes:
         return visible_info(self.permits, pb.AgentInfo.FromString(encoded)).SerializePartialToString()
 
 
@@ -214,7 +174,7 @@ class _RestrictedAllocator:
         return replace(role, quota=quota, frameworks=[it for it in role.frameworks if self._sees_framework(it.id)])
 
 
-class _RestrictedStream:
+class RestrictedStream:
     """An `EventStream` that passes on those of the operator API's events that its reader may see."""
 
     def __init__(self, stream: EventStream, master: RestrictedMaster) -> None:
@@ -261,15 +221,3 @@ class _RestrictedStream:
             del resources[:]
             resources.extend(visible)
         return event.SerializeToString()
-
-
-def _keep(items: list[T], is_visible: Callable[[T], bool]) -> Steps[None]:
-    visible: list[T] = []
-    for batch in batches(items):
-        visible += filter(is_visible, batch)
-        yield None
-    items[:] = visible
-
-
-def _text(user: bytes | None) -> str:
-    return user.decode(errors="replace") if user else ""

@@ -6,20 +6,102 @@ renders from a listing serves every later reader, until that task or agent chang
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 
 from offerd import allocator
+from offerd.allocator import Offer
 from offerd.master.state.master import Master
-from offerd.master.state.records import Framework, Task, TaskListing
-from offerd.master.views.listings import FrameworkListing, Snapshot, list_agent, list_framework
+from offerd.master.state.records import Agent, AgentListing, Executor, Framework, Task, TaskListing
+from offerd.master.views.paging import keep
 from offerd.master.views.restricted import RestrictedMaster
+from offerd.model.resources.algebra import Resources
+from offerd.wire.cache import BoundedCache
 from offerd.wire.json.pieces import batches
+from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps
 
 AGENTS_PER_STEP = 64
 MANY_TASKS = 50_000
 
 _listing = attrgetter("listing")
+
+
+@dataclass(slots=True)
+class FrameworkListing:
+    info: pb.FrameworkInfo
+    pid: str
+    offer_constraints: bytes
+    active: bool
+    connected: bool
+    recovered: bool
+    registered_at: float
+    reregistered_at: float
+    unregistered_at: float
+    used: dict[str, Resources]
+    offers: list[Offer]
+    inverse_offers: list[bytes]
+    executors: list[Executor] = field(default_factory=list)
+    tasks: list[TaskListing] = field(default_factory=list)
+    unreachable_tasks: list[TaskListing] = field(default_factory=list)
+    completed_tasks: list[TaskListing] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Snapshot:
+    agents: list[AgentListing]
+    recovered_agents: list[bytes]  # Each is an encoded AgentInfo.
+    unreachable_agents: int
+    frameworks: list[FrameworkListing]
+    completed_frameworks: list[FrameworkListing]
+    filling: Generator[None, None, None]  # The frameworks' lists of tasks are complete once this job has ended.
+
+
+def current_listing(master: Master, agent: Agent) -> AgentListing:
+    """The agent's cached listing, which is made anew if the agent has changed."""
+    if agent.listing is None or agent.account in master.agents.changed:
+        agent.listing = list_agent(agent)
+        master.agents.changed.discard(agent.account)
+    return agent.listing
+
+
+def list_agent(agent: Agent) -> AgentListing:
+    account = agent.account
+    return AgentListing(
+        id=agent.id,
+        encoded_info=agent.encoded_info,
+        pid=agent.pid,
+        version=agent.version,
+        capabilities=agent.capabilities,
+        active=account.active,
+        deactivated=agent.deactivated,
+        drain=agent.drain,
+        drain_started_at=agent.drain_started_at,
+        registered_at=agent.registered_at,
+        reregistered_at=agent.reregistered_at,
+        total=account.total,
+        used=account.used_by_role(),
+        offered=account.offered_by_role(),
+    )
+
+
+def list_framework(framework: Framework) -> FrameworkListing:
+    """List a framework without its tasks and executors, which a snapshot adds."""
+    return FrameworkListing(
+        info=framework.info,
+        pid=framework.pid,
+        offer_constraints=framework.offer_constraints,
+        active=framework.account.active,
+        connected=framework.stream is not None,
+        recovered=framework.recovered,
+        registered_at=framework.registered_at,
+        reregistered_at=framework.reregistered_at,
+        unregistered_at=framework.unregistered_at,
+        used=framework.account.used_by_role(),
+        offers=list(framework.account.offers),
+        inverse_offers=[state.encoded for state in framework.inverse_offers.values()],
+    )
 
 
 def take_snapshot(master: Master) -> Steps[Snapshot]:
@@ -32,7 +114,7 @@ def finish_snapshot(master: Master, snapshot: Snapshot) -> Steps[Snapshot]:
         for _ in snapshot.filling:
             yield None
     if isinstance(master, RestrictedMaster):
-        yield from master.restrict(snapshot)
+        yield from _restrict(master, snapshot)
     return snapshot
 
 
@@ -95,3 +177,26 @@ def _refresh(master: Master, accounts: Iterable[allocator.Agent]) -> None:
     for account in accounts:
         if agent := master.agents.get(account.id):
             agent.listing = list_agent(agent)
+
+
+def _restrict(master: RestrictedMaster, snapshot: Snapshot) -> Steps[None]:
+    """Remove hidden tasks, executors and roles from a snapshot, which has no hidden frameworks to begin with."""
+    for framework in (*snapshot.frameworks, *snapshot.completed_frameworks):
+        yield from _restrict_work(master, framework)
+    if not master.permits.allow_all("view_roles"):
+        agents: list[AgentListing] = []
+        for batch in batches(snapshot.agents):
+            agents += map(master.visible_agent, batch)
+            yield None
+        snapshot.agents = agents
+        snapshot.recovered_agents = list(map(master.visible_encoded_info, snapshot.recovered_agents))
+
+
+def _restrict_work(master: RestrictedMaster, framework: FrameworkListing) -> Steps[None]:
+    user, executors = framework.info.user, framework.executors
+    if not master.permits.allow_all("view_executors"):
+        executors[:] = yield from keep(executors, lambda it: master.sees_executors_of(user, it.spec.user))
+    if not master.permits.allow_all("view_tasks"):
+        is_visible = BoundedCache(partial(master.sees_tasks_of, user))
+        for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
+            tasks[:] = yield from keep(tasks, lambda it: is_visible[it.user])

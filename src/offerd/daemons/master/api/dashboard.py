@@ -1,12 +1,30 @@
-"""The dashboard's page and its files. They hold no data, so anyone may load them."""
+"""The dashboard's page and files, and the paged lists under /offerd/ that it and the command line read."""
 
-from functools import cache
+import math
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from importlib.resources import files
+from typing import TypeAlias
 
-from offerd.daemons.master.api.listings import READS
-from offerd.model.errors import NotFoundError
-from offerd.net.http import Request, Response
-from offerd.net.server.router import Router
+import msgspec
+
+import offerd
+from offerd.daemons.master.access import MasterAccess
+from offerd.daemons.master.api.operator import when_durable
+from offerd.daemons.master.flags import MasterFlags
+from offerd.daemons.shell import Shell
+from offerd.master.state.master import Master
+from offerd.master.views.paged import agents, frameworks, tasks
+from offerd.master.views.paged.overview import UsageHistory, overview, roles
+from offerd.model.errors import InvalidError, NotFoundError
+from offerd.model.listings.query import Query
+from offerd.net.http import Answer, Request, Response
+from offerd.wire.codec import JSON
+
+READS = ("GET", "HEAD")
+PRIVATE = {"Cache-Control": "no-store", "Cross-Origin-Resource-Policy": "same-origin"}
+
+Read: TypeAlias = Callable[[Master, dict[str, str]], object]
 
 FILES_PATH = "/offerd/web"
 
@@ -24,9 +42,51 @@ _POLICY = (
 _HEADERS = {"Content-Security-Policy": _POLICY, "Referrer-Policy": "same-origin", "Cache-Control": "no-cache"}
 
 
-def add_dashboard(router: Router) -> None:
-    router.add("", _page, (*READS, "POST", "PUT", "DELETE"))  # The page gets every path that has no route.
-    router.add(FILES_PATH, _file, READS)
+def add_dashboard(master: Master, shell: Shell, flags: MasterFlags, access: MasterAccess) -> None:
+    history, about = UsageHistory(master), {"cluster": flags.cluster, "version": offerd.__version__}
+    reads: dict[str, Read] = {
+        "overview": lambda master, fields: overview(master, about),
+        "history": lambda master, fields: history.since(_seconds(fields.get("seconds", "3600"))),
+        "tasks": lambda master, fields: tasks.tasks(master, Query.of(fields)),
+        "task": lambda master, fields: tasks.task(master, query_by_id(fields)),
+        "agents": lambda master, fields: agents.agents(master, Query.of(fields)),
+        "agent": lambda master, fields: agents.agent(master, query_by_id(fields)),
+        "agent-map": lambda master, fields: agents.agent_map(
+            master, Query.of(fields), fields.get("resource", "cpus"), fields.get("group", "")
+        ),
+        "frameworks": lambda master, fields: frameworks.frameworks(master, Query.of(fields)),
+        "framework": lambda master, fields: frameworks.framework(master, query_by_id(fields)),
+        "offers": lambda master, fields: frameworks.offers(master, Query.of(fields)),
+        "requests": lambda master, fields: frameworks.requests(master, Query.of(fields)),
+        "roles": lambda master, fields: roles(master, Query.of(fields)),
+    }
+    for name, read in reads.items():
+        shell.router.add(f"/offerd/{name}", partial(_answer, master, shell, access, read), READS)
+    # The page and its files hold no data, so anyone may load them. The page gets every path that has no route.
+    shell.router.add("", _page, (*READS, "POST", "PUT", "DELETE"))
+    shell.router.add(FILES_PATH, _file, READS)
+
+
+def query_by_id(fields: dict[str, str]) -> Query:
+    if not fields.get("id"):
+        raise InvalidError("Missing 'id' query parameter")
+    return Query.of(fields)
+
+
+def _answer(master: Master, shell: Shell, access: MasterAccess, read: Read, request: Request) -> Answer:
+    value = read(access.view(master, request.caller), request.query)
+    body = value if isinstance(value, Iterator) else msgspec.json.encode(value)
+    return when_durable(shell, Response(200, body, JSON.value, PRIVATE))
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise InvalidError(f"'seconds' must be a number from 0 up, and not {text!r}")
+    return seconds
 
 
 def _page(request: Request) -> Response:

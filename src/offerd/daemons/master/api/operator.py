@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from offerd.daemons import common_routes as common
 from offerd.daemons.master.access import MasterAccess
@@ -18,10 +18,9 @@ from offerd.master.operations import applying
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state.master import Master
 from offerd.master.views import operator as views
-from offerd.master.views.listings import Snapshot
 from offerd.master.views.metrics import metrics
-from offerd.master.views.restricted import RestrictedMaster
-from offerd.master.views.snapshot import finish_snapshot, take_raw_snapshot, take_snapshot
+from offerd.master.views.restricted import RestrictedMaster, RestrictedStream
+from offerd.master.views.snapshot import Snapshot, finish_snapshot, take_raw_snapshot, take_snapshot
 from offerd.model.errors import NotFoundError, UnsupportedError
 from offerd.model.services import EventStream
 from offerd.net import http
@@ -41,12 +40,8 @@ T = TypeVar("T")
 _OPERATORS = "operators"  # All operators' commands share this one queue.
 
 
-def no_files(path: str) -> NotFoundError:
-    return NotFoundError(f"No file at {path!r}: the master serves none, and logs to its standard error")
-
-
-def _read_file(master: Master, call: Call.ListFiles | Call.ReadFile) -> None:
-    raise no_files(call.path)
+def refuse_file(path: str) -> NoReturn:
+    raise NotFoundError(f"No file at {path!r}: the master serves none, and logs to its standard error")
 
 
 def _payload(steps: Steps[T], frame: Callable[[int, T], bytes]) -> Steps[bytes]:
@@ -91,8 +86,6 @@ _ENCODED_READS: dict[str, Callable[[Master], Steps[bytes]]] = {
 # once the change is durable.
 COMMANDS: dict[str, Callable[[Master, Any], Job | None]] = {
     "SET_LOGGING_LEVEL": lambda master, call: common.set_logging_level(call.level, call.duration),
-    "LIST_FILES": _read_file,
-    "READ_FILE": _read_file,
     "UPDATE_WEIGHTS": lambda master, call: roles.update_weights(master, call.weight_infos),
     "UPDATE_QUOTA": lambda master, call: roles.update_quota(master, call.quota_configs, call.force),
     "SET_QUOTA": lambda master, call: roles.set_quota(master, call.quota_request),
@@ -129,21 +122,20 @@ class OperatorApi:
 
     async def _serve_large(self, request: http.Request) -> http.Response | http.Takeover:
         steps = sent_encoding(request).parse_in_steps(Call, request.body)
-        return await outcome(
-            self._serve(request, await outcome(self._calls.submit(object(), steps, len(request.body))))
-        )
+        call = await outcome(self._calls.submit(object(), steps, len(request.body)))
+        return await outcome(self._serve(request, call))
 
     def _serve(self, request: http.Request, call: Call) -> http.Answer:
         name, encoding = type_name(call), accepted_encoding(request)
         self._access.admit(self._master, request.caller, name, call)
-        seen = self._access.view(self._master, request.caller)
+        visible = self._access.view(self._master, request.caller)
         if read := _SMALL_READS.get(name):
-            payload = {name.lower(): read(seen, self._shell)}
+            payload = {name.lower(): read(visible, self._shell)}
             return when_durable(self._shell, reply(encoding, Response(type=Response.Type.Value(name), **payload)))
         if call.type == Call.GET_METRICS:
-            payload_of(call)
+            payload_of(call)  # As in Mesos, the payload must be there, although nothing in it is used.
         if name in _SNAPSHOT_READS or name in _LARGE_READS or name in _ENCODED_READS:
-            return self._answer_read(seen, name, encoding)
+            return self._answer_read(visible, name, encoding)
         if command := COMMANDS.get(name):
             return run_command(self._shell, self._calls, request, command(self._master, payload_of(call)))
         if kind := _OPERATIONS.get(name):
@@ -151,43 +143,43 @@ class OperatorApi:
             agent_id = given.pop("agent_id", pb.AgentID()).value
             steps = operate(self._master, agent_id, kind, request.caller.principal, **given)
             return run_command(self._shell, self._calls, request, steps, http.ACCEPTED)
+        if call.type in (Call.LIST_FILES, Call.READ_FILE):
+            refuse_file(payload_of(call).path)
         if call.type == Call.SUBSCRIBE:
             stream = RecordStream(self._shell.turn, encoding, Event, HEARTBEAT_SECONDS)
-            events = seen.visible_events(stream) if isinstance(seen, RestrictedMaster) else stream
-            return stream.response(
-                partial(seen.subscribers.remove, events), self._subscribed(seen, events, encoding, request)
-            )
+            events = RestrictedStream(stream, visible) if isinstance(visible, RestrictedMaster) else stream
+            first_event = self._subscribed(visible, events, encoding, request)
+            return stream.response(partial(visible.subscribers.remove, events), first_event)
         raise UnsupportedError(f"The call {name} is not supported")
 
-    async def _answer_read(self, seen: Master, name: str, encoding: Encoding) -> http.Response:
+    async def _answer_read(self, visible: Master, name: str, encoding: Encoding) -> http.Response:
         lengths: list[int] = []
-        pieces = self._read(seen, name, encoding, lengths.append)
+        pieces = self._read(visible, name, encoding, lengths.append)
         response = await when_durable(self._shell, http.Response(200, pieces, encoding.value))
         return replace(response, length=lengths[0]) if lengths else response
 
-    def _read(self, seen: Master, name: str, encoding: Encoding, on_length: Callable[[int], object]) -> Pieces:
+    def _read(self, visible: Master, name: str, encoding: Encoding, on_length: Callable[[int], object]) -> Pieces:
         head = Response(type=Response.Type.Value(name)).SerializeToString()
         if name in _ENCODED_READS:
-            payload = yield from _ENCODED_READS[name](seen)
+            payload = yield from _ENCODED_READS[name](visible)
             number = Response.DESCRIPTOR.fields_by_name[name.lower()].number
             yield from encoded_pieces(Response, head + field(number, payload), encoding)
             return
         if name in _LARGE_READS:
-            parts = _LARGE_READS[name](seen)
+            parts = _LARGE_READS[name](visible)
         else:
-            parts = _SNAPSHOT_READS[name]((yield from take_snapshot(seen)))
+            parts = _SNAPSHOT_READS[name]((yield from take_snapshot(visible)))
         whole = MessageParts(head, **{name.lower(): parts})
         yield from message_pieces(Response, whole, encoding, on_length)
 
-    def _subscribed(self, seen: Master, stream: EventStream, encoding: Encoding, request: http.Request) -> Pieces:
-        snapshot = yield from take_raw_snapshot(seen)
+    def _subscribed(self, visible: Master, stream: EventStream, encoding: Encoding, request: http.Request) -> Pieces:
+        snapshot = yield from take_raw_snapshot(visible)
         # Subscribe in the step that took the snapshot, so that no event is missed or sent twice.
         self._master.subscribers.add(stream, request.caller.peer.account)
         head = Event.Subscribed(heartbeat_interval_seconds=HEARTBEAT_SECONDS).SerializeToString()
-        subscribed = MessageParts(head, get_state=views.get_state((yield from finish_snapshot(seen, snapshot))))
-        yield from message_pieces(
-            Event, MessageParts(Event(type=Event.SUBSCRIBED).SerializeToString(), subscribed=subscribed), encoding
-        )
+        subscribed = MessageParts(head, get_state=views.get_state((yield from finish_snapshot(visible, snapshot))))
+        event = MessageParts(Event(type=Event.SUBSCRIBED).SerializeToString(), subscribed=subscribed)
+        yield from message_pieces(Event, event, encoding)
 
 
 def operate(master: Master, agent_id: str, kind: str, principal: str | None, **given: Any) -> Job:
@@ -200,7 +192,8 @@ def run_command(
 ) -> http.Answer:
     """Run a command's steps, and answer once its change is durable.
 
-    Commands run one at a time, so what one has checked in an early step still holds in a later one.
+    Commands with steps run one at a time. Only they change weights, quotas and the maintenance schedule, so what one
+    has checked of those still holds after a pause. Other commands run at once, and may change agents and frameworks.
     """
 
     async def answer() -> http.Response:

@@ -8,18 +8,21 @@ them.
 import asyncio
 import contextlib
 import re
+import socket
 import stat
 from base64 import b64encode
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
+from google.protobuf.message import DecodeError
+from yarl import URL
 
 from offerd.daemons.master.access import MasterAccess
-from offerd.daemons.master.api.agent_client import AgentClient
-from offerd.daemons.master.api.listings import PRIVATE, one
+from offerd.daemons.master.api.dashboard import PRIVATE, query_by_id
+from offerd.daemons.master.long_calls import LongCalls, outcome
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.master.views.paged import tasks
@@ -29,28 +32,35 @@ from offerd.model.listings.query import Query
 from offerd.model.services import address_of
 from offerd.model.tasks import TERMINAL_TASK_STATES, sandbox_of
 from offerd.net.callers import Caller
-from offerd.net.http import Request, Response, Takeover, chunk
-from offerd.net.server.bodies import slices
+from offerd.net.client import CONNECT_SECONDS, BrokenConnectionError, ClientConnection, ClientResponse
+from offerd.net.http import HttpError, Request, Response, Takeover, chunk
+from offerd.net.tls import Tls
 from offerd.wire import ids
 from offerd.wire.codec import JSON, mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
-from offerd.wire.steps import Steps
+from offerd.wire.proto.agent_pb2 import Response as AgentResponse
 
 MAX_READ_BYTES = 256 << 10
 MAX_UNSENT_BYTES = 1 << 20  # Past this, a download waits for the browser.
 DRAIN_POLL_SECONDS = 0.01
 
-T = TypeVar("T")
 
 _METHODS = ("GET", "POST")
 _BYTES = "application/octet-stream"
 # What a task wrote must never run as a page of the master's.
 _INERT = PRIVATE | {"Content-Security-Policy": "default-src 'none'; sandbox"}
 
+TIMEOUT_SECONDS = 30
+MAX_ANSWER_BYTES = 32 << 20
+MAX_REASON_BYTES = 500
+BAD_GATEWAY = 502
+
+_PROTOBUF = {"Content-Type": "application/x-protobuf", "Accept": "application/x-protobuf"}
+
 
 class _File(NamedTuple):
-    link: AgentClient
+    client: "AgentClient"
     path: str  # The path on the agent.
     fields: dict[str, str]
 
@@ -58,6 +68,7 @@ class _File(NamedTuple):
 class SandboxApi:
     def __init__(self, master: Master, shell: Shell, access: MasterAccess) -> None:
         self._master, self._shell, self._access = master, shell, access
+        self._calls = LongCalls(master.backlog)
 
     def add_routes(self) -> None:
         for name, serve in (("browse", _browse), ("read", _read), ("download", self._download)):
@@ -67,7 +78,8 @@ class SandboxApi:
         self, serve: Callable[[_File], Awaitable[Response | Takeover]], request: Request
     ) -> Response | Takeover:
         master, fields = self._master, request.query
-        framework, listing = await _finish(tasks.find(self._access.view(master, request.caller), one(fields)))
+        search = tasks.find(self._access.view(master, request.caller), query_by_id(fields))
+        framework, listing = await outcome(self._calls.submit(object(), search))
         task = mend_text(pb.Task.FromString(listing.encoded))
         agent = master.agents.get(task.agent_id.SerializeToString())
         if permits := self._access.permits(request.caller):
@@ -76,13 +88,13 @@ class SandboxApi:
             permits.require("access_sandboxes", [user or framework.info.user for user in users])
         if agent is None:
             raise NotFoundError(f"The task was on the agent {task.agent_id.value}, which is not in the cluster now.")
-        link = AgentClient(address_of(agent.pid), self._shell.tls, _login(request.caller, request.form))
-        latest = task.state not in TERMINAL_TASK_STATES or not await link.is_offerd()
+        client = AgentClient(address_of(agent.pid), self._shell.tls, _login(request.caller, request.form))
+        latest = task.state not in TERMINAL_TASK_STATES or not await client.is_offerd()
         path = f"{sandbox_of(task, latest)}/{fields.get('path', '')}".rstrip("/")
         # Check the whole path, since a part of it comes from status updates, which the executor writes.
         if ".." in path.split("/") or "\0" in path:
             raise InvalidError("'path' must stay inside the task's sandbox")
-        return await serve(_File(link, path, fields))
+        return await serve(_File(client, path, fields))
 
     async def _download(self, file: _File) -> Takeover:
         pieces = _pieces(file)
@@ -112,7 +124,7 @@ class SandboxApi:
 
 
 async def _pieces(file: _File) -> AsyncGenerator[bytes, None]:
-    async with file.link.open("/files/download", path=file.path) as response:
+    async with file.client.open("/files/download", path=file.path) as response:
         async for data in response.chunks():
             yield chunk(data)
     yield chunk(b"")
@@ -121,7 +133,7 @@ async def _pieces(file: _File) -> AsyncGenerator[bytes, None]:
 async def _browse(file: _File) -> Response:
     """List one page of a folder, ordered by name."""
     query, call = Query.of(file.fields), Call(type=Call.LIST_FILES, list_files=Call.ListFiles(path=file.path))
-    infos = (await file.link.call(call)).list_files.file_infos
+    infos = (await file.client.call(call)).list_files.file_infos
     listing = {"total": len(infos), "files": [_entry(mend_text(info)) for info in query.cut(infos)]}
     return Response(200, msgspec.json.encode(listing), JSON.value, _INERT)
 
@@ -142,7 +154,7 @@ async def _read(file: _File) -> Response:
     if not re.fullmatch(r"[0-9]{1,18}", length):
         raise InvalidError(f"'length' must be a number of bytes, and not {length!r}")
     wanted = Call.ReadFile(path=file.path, offset=Query.of(file.fields).offset, length=min(int(length), MAX_READ_BYTES))
-    found = (await file.link.call(Call(type=Call.READ_FILE, read_file=wanted))).read_file
+    found = (await file.client.call(Call(type=Call.READ_FILE, read_file=wanted))).read_file
     headers = _INERT | {"Offerd-File-Size": str(found.size), "Content-Disposition": "attachment"}
     return Response(200, found.data, _BYTES, headers)
 
@@ -159,12 +171,73 @@ def _login(caller: Caller, form: dict[str, str]) -> dict[str, str]:
     return {"Authorization": "Basic " + b64encode(f"{principal}:{secret}".encode()).decode()}
 
 
-async def _finish(steps: Steps[T]) -> T:
-    results: list[T] = []
+class AgentClient:
+    """Asks an agent, on one connection for each request, and only at `address`: a redirect counts as a refusal."""
 
-    def run() -> Steps[None]:
-        results.append((yield from steps))
+    def __init__(self, address: str, tls: Tls | None, headers: Mapping[str, str]) -> None:
+        self._address, self._tls, self._headers = address, tls, headers
 
-    for _ in slices(run()):
-        await asyncio.sleep(0)
-    return results[0]
+    async def is_offerd(self) -> bool:
+        async with self.open("/version") as response:
+            with contextlib.suppress(msgspec.DecodeError):
+                return "offerd_version" in msgspec.json.decode(await response.read(MAX_ANSWER_BYTES), type=dict)
+        return False
+
+    async def call(self, call: Call) -> AgentResponse:
+        async with self.open("/api/v1", call.SerializeToString()) as response:
+            try:
+                return AgentResponse.FromString(await response.read(MAX_ANSWER_BYTES))
+            except DecodeError:
+                raise BrokenConnectionError("its answer is too large, or is not that of an agent") from None
+
+    @contextlib.asynccontextmanager
+    async def open(self, path: str, call: bytes | None = None, /, **query: str) -> AsyncIterator[ClientResponse]:
+        """Send a request. Any status but 200 raises an `HttpError` that is fit to pass on to the viewer."""
+        url, headers = URL(f"http://{self._address}{path}").with_query(query), {**self._headers, **_PROTOBUF}
+        try:
+            with contextlib.closing(await self._connect()) as connection, contextlib.ExitStack() as cleanup:
+                response = connection.send(url, call, headers if call else self._headers, TIMEOUT_SECONDS)
+                cleanup.callback(response.release)
+                await response.read_head()
+                if response.status != 200:
+                    raise _refusal(response.status, await response.read(MAX_REASON_BYTES))
+                yield response
+        except BrokenConnectionError as error:
+            raise HttpError(BAD_GATEWAY, f"The master cannot read from the agent at {self._address}: {error}") from None
+
+    async def _connect(self) -> ClientConnection:
+        """Connect as the master's libprocess links do, so that the same certificates are accepted."""
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
+        opened: asyncio.Future[asyncio.StreamWriter] = loop.create_future()
+        protocol = asyncio.StreamReaderProtocol(reader, lambda _, writer: opened.set_result(writer))
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                if self._tls:
+                    await self._tls.connect(protocol, self._address, partial(_dial, self._address))
+                else:
+                    await loop.create_connection(lambda: protocol, sock=await _dial(self._address))
+                return ClientConnection(reader, await opened)
+        except ConnectionRefusedError:
+            raise BrokenConnectionError("it is not running, or its port is closed to the master") from None
+        except OSError as error:
+            raise BrokenConnectionError(error.strerror or str(error) or "it does not answer") from None
+
+
+async def _dial(address: str) -> socket.socket:
+    ip, _, port = address.rpartition(":")
+    with contextlib.ExitStack() as on_failure:
+        link = on_failure.enter_context(socket.socket())
+        link.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(link, (ip, int(port)))
+        on_failure.pop_all()
+    return link
+
+
+def _refusal(status: int, body: bytes) -> HttpError:
+    reason = body.decode(errors="replace").strip()
+    if status == 401:  # A 401 would make the browser ask for the master's credentials again.
+        remedy = "Give a principal and a secret from its --http_credentials."
+        return HttpError(403, f"The agent wants credentials of its own. {remedy}", Offerd_Agent_Login="needed")
+    if status == 404:
+        return HttpError(404, "The agent has no such file. It may not be written yet, or have been cleaned up.")
+    return HttpError(status if status in (400, 403) else BAD_GATEWAY, f"The agent refuses: {reason or status}")

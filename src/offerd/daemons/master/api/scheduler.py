@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TypeAlias
 
-from offerd.allocator import Subscription
 from offerd.daemons.master.long_calls import LongCalls, fail
 from offerd.master.dispatch import begin_call, check_call
 from offerd.master.frameworks import subscription
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
-from offerd.master.validation.frameworks import read_subscription
+from offerd.master.validation.frameworks import Parsed, read_subscription
 from offerd.model.access.rate_limits import Throttle, Throttles
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
 from offerd.net.http import ACCEPTED, OK, Answer, Request, Response, Takeover
@@ -121,7 +120,7 @@ class SchedulerApi:
     def _read_subscription(self, request: Request, call: Call.Subscribe) -> Steps[Outcome]:
         return partial(self._subscribe, request, call, (yield from read_subscription(self._master.allocator, call)))
 
-    def _subscribe(self, request: Request, call: Call.Subscribe, checked: Subscription | InvalidError) -> Takeover:
+    def _subscribe(self, request: Request, call: Call.Subscribe, parsed: Parsed) -> Takeover:
         stream = RecordStream(self._turn, accepted_encoding(request), Event, HEARTBEAT_SECONDS)
         if STREAM_ID in request.headers:
             raise InvalidError("Subscribe calls should not include the 'Mesos-Stream-Id' header")
@@ -130,7 +129,7 @@ class SchedulerApi:
                 raise _mismatch(principal, call.framework_info.principal)
             call.framework_info.principal = principal
         stream_id = str(uuid.uuid4())
-        if framework := subscription.subscribe(self._master, call, stream, parsed=checked):
+        if framework := subscription.subscribe(self._master, call, stream, parsed):
             framework.stream_id = stream_id.encode()
 
         def on_lost() -> None:

@@ -6,24 +6,22 @@ A driver aborts on any error that it is sent, so most bad calls are only logged,
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import structlog
 from google.protobuf.message import DecodeError, Message
 
-from offerd.allocator import Subscription
 from offerd.daemons.master.long_calls import LongCalls
-from offerd.daemons.master.v0 import old_messages
-from offerd.daemons.master.v0.stream import DriverStream
+from offerd.daemons.master.v0.translation import OLD_MESSAGES, DriverStream, as_call
 from offerd.master.dispatch import begin_call, check_call
 from offerd.master.frameworks import subscription
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
-from offerd.master.validation.frameworks import read_subscription
+from offerd.master.validation.frameworks import Parsed, read_subscription
 from offerd.model.access.rate_limits import Throttles
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError, UnsupportedError
 from offerd.model.services import address_of
-from offerd.net.auth.cram_md5 import Authenticator, Proof
+from offerd.net.auth.cram_md5 import Authenticator
 from offerd.net.auth.driver_tokens import DriverTokens
 from offerd.net.http import Request, is_libprocess_itself
 from offerd.net.libprocess.link import MessageHandler
@@ -60,14 +58,6 @@ def is_subscription(call: bytes) -> bool:
 _Subscription: TypeAlias = tuple[Call.Subscribe, bool]  # The call, and whether it may replace another scheduler.
 
 
-class _Subscriber(NamedTuple):
-    """What was known of a subscription's sender when it came."""
-
-    pid: str
-    proof: Proof | None
-    needs_token: bool
-
-
 class Schedulers:
     def __init__(
         self, master: Master, transport: MessageTransport, authenticator: Authenticator, throttles: Throttles | None
@@ -79,15 +69,12 @@ class Schedulers:
         self._subscribe_once_linked = transport.once_linked(partial(self._on_subscription, self._read_subscribe))
 
     def handlers(self) -> dict[str, MessageHandler]:
+        once_linked = self._transport.once_linked
         by_kind: dict[type[Message], MessageHandler] = {
-            internal.RegisterFrameworkMessage: self._transport.once_linked(
-                partial(self._on_subscription, self._read_register)
-            ),
-            internal.ReregisterFrameworkMessage: self._transport.once_linked(
-                partial(self._on_subscription, self._read_reregister)
-            ),
+            internal.RegisterFrameworkMessage: once_linked(partial(self._on_subscription, self._read_register)),
+            internal.ReregisterFrameworkMessage: once_linked(partial(self._on_subscription, self._read_reregister)),
             internal.DeactivateFrameworkMessage: self._on_deactivate,
-            **{kind: partial(self._on_old_message, kind) for kind in old_messages.TRANSLATIONS},
+            **{kind: partial(self._on_old_message, kind) for kind in OLD_MESSAGES},
         }
         return {CALL: self._on_call} | by_full_name(by_kind)
 
@@ -112,14 +99,12 @@ class Schedulers:
         if is_subscription(body):
             self._subscribe_once_linked(sender, body)
         elif len(body) > codec.STEP_BYTES or sender in self._calls.busy:
-            self._submit(
-                sender, self._read(sender, codec.PROTOBUF.check_in_steps(Call, body)), len(body), may_hold=True
-            )
+            self._queue(sender, codec.PROTOBUF.check_in_steps(Call, body), len(body))
         elif steps := self._begin(sender, codec.check(Call, body)):
             self._submit(sender, steps, len(body))
 
     def _on_old_message(self, kind: type[Message], sender: str, body: bytes) -> None:
-        self._submit(sender, self._read(sender, old_messages.as_call(kind, body)), len(body), may_hold=True)
+        self._queue(sender, as_call(kind, body), len(body))
 
     def _on_deactivate(self, sender: str, body: bytes) -> None:
         def steps() -> Job:
@@ -131,10 +116,10 @@ class Schedulers:
         self._master.metrics.counts["messages_deactivate_framework"] += 1
         self._submit(sender, steps(), len(body))
 
-    def _submit(self, sender: str, steps: Job, size: int, may_hold: bool = False) -> None:
+    def _submit(self, sender: str, steps: Job, size: int, may_pause: bool = False) -> None:
         """Queue a call's steps. An error in the first step is raised, and a later one is logged.
 
-        With `may_hold`, the connection that is being read is paused if too many of its calls wait.
+        With `may_pause`, the connection that is being read is paused if too many of its calls wait.
         """
         try:
             self._calls.check_room(sender, size)
@@ -142,12 +127,17 @@ class Schedulers:
             raise self.abort(sender, error) from None
         if later := self._calls.submit(sender, without_result(steps), size):
             later.add_done_callback(partial(_log_failure, sender))
-            if may_hold and self._calls.waiting_bytes[sender] > MAX_READ_AHEAD_BYTES:
+            if may_pause and self._calls.waiting_bytes[sender] > MAX_READ_AHEAD_BYTES:
                 self._transport.pause_reading_until = done = later.get_loop().create_future()
                 later.add_done_callback(lambda _: None if done.cancelled() else done.set_result(None))
 
-    def _read(self, sender: str, checking: Steps[bytes]) -> Job:
-        yield from self._begin(sender, (yield from checking)) or ()
+    def _queue(self, sender: str, reading: Steps[bytes], size: int) -> None:
+        """Queue a call that has yet to be read. `reading` checks it, and gives it as an encoded `Call`."""
+
+        def steps() -> Job:
+            yield from self._begin(sender, (yield from reading)) or ()
+
+        self._submit(sender, steps(), size, may_pause=True)
 
     def _begin(self, sender: str, encoded_call: bytes) -> Job | None:
         call = views.SchedulerCall.FromString(encoded_call)
@@ -156,12 +146,12 @@ class Schedulers:
         if not (self._throttles and (throttle := self._throttles.of(framework.info.principal))):
             return self._perform(sender, framework, call)
         try:
-            throttle.submit(partial(self._perform_in_turn, sender, call, len(encoded_call)), len(encoded_call))
+            throttle.submit(partial(self._perform_throttled, sender, call, len(encoded_call)), len(encoded_call))
         except UnavailableError as error:
             raise self.abort(sender, error) from None
         return None
 
-    def _perform_in_turn(self, sender: str, call: views.SchedulerCall, size: int) -> None:
+    def _perform_throttled(self, sender: str, call: views.SchedulerCall, size: int) -> None:
         def steps() -> Job:
             yield from self._perform(sender, self._caller(sender, call.framework_id), call) or ()
 
@@ -206,14 +196,16 @@ class Schedulers:
                 del call.operations[position]
 
     def _on_subscription(self, read: Callable[[str, bytes], Steps[_Subscription]], sender: str, body: bytes) -> None:
-        needs_token = is_libprocess_itself(
-            cast(Request, self._transport.receiving).headers
-        )  # Other clients read responses.
-        subscriber = _Subscriber(sender, self._authenticator.proof_of(sender), needs_token)
+        # Only libprocess itself needs a token, since other clients read responses.
+        needs_token = is_libprocess_itself(cast(Request, self._transport.receiving).headers)
+        proof = self._authenticator.proof_of(sender)
 
         def steps() -> Job:
             call, force = yield from read(sender, body)
-            self._subscribe(subscriber, call, force, (yield from read_subscription(self._master.allocator, call)))
+            parsed = yield from read_subscription(self._master.allocator, call)
+            if proof:
+                self._check_principal(sender, proof.principal, call.framework_info)
+            self._subscribe(sender, call, parsed, force, needs_token)
 
         self._submit(sender, steps(), len(body))
 
@@ -243,19 +235,15 @@ class Schedulers:
             raise self.abort(sender, InvalidError("Re-registering without an 'id'"))
         return Call.Subscribe(framework_info=message.framework), message.failover
 
-    def _subscribe(
-        self, subscriber: _Subscriber, call: Call.Subscribe, force: bool, checked: Subscription | InvalidError
-    ) -> None:
-        master, info, (pid, proof, needs_token) = self._master, call.framework_info, subscriber
-        if proof:
-            self._check_principal(pid, proof.principal, info)
+    def _subscribe(self, pid: str, call: Call.Subscribe, parsed: Parsed, force: bool, needs_token: bool) -> None:
+        master, info = self._master, call.framework_info
         self._transport.watch(pid, self._on_exit)
         streams = self._streams.setdefault(address_of(pid), {})
         framework_id = ids.encode(info.id.value)
         if (current := streams.get(pid)) and current.framework_id != framework_id:
             if info.id.value:  # An error would abort the framework that is there.
                 raise InvalidError(f"{pid} is already the scheduler of '{ids.text(current.framework_id)}'")
-            master.tell(pid, current.welcome())  # A driver retries until it has the answer.
+            master.tell(pid, current.registered_message())  # A driver retries until it has the answer.
             return
         known = master.frameworks.get(framework_id)
         resuming = False
@@ -266,7 +254,7 @@ class Schedulers:
         _set_digest(info, self.tokens.digest_for(pid) if needs_token else b"")
         token_field = self.tokens.field_for(pid) if needs_token else b""
         stream = streams[pid] = DriverStream(master, pid, token_field, resuming, self._on_close)
-        if not subscription.subscribe(master, call, stream, pid, checked) and current:
+        if not subscription.subscribe(master, call, stream, parsed, pid) and current:
             streams[pid] = current
 
     def _check_principal(self, pid: str, principal: str, info: pb.FrameworkInfo) -> None:

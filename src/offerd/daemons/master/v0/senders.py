@@ -11,8 +11,8 @@ import structlog
 from google.protobuf.message import Message
 
 from offerd.daemons.access import Access
-from offerd.daemons.master.v0 import old_messages
 from offerd.daemons.master.v0.schedulers import CALL, Schedulers, is_subscription
+from offerd.daemons.master.v0.translation import OLD_MESSAGES
 from offerd.model.errors import ForbiddenError, UnavailableError
 from offerd.model.services import address_of
 from offerd.net.auth.cram_md5 import Authenticator, Proof
@@ -23,7 +23,7 @@ from offerd.net.libprocess.sender_bindings import SenderBindings, require_unoppo
 from offerd.net.libprocess.transport import Authorizer, MessageTransport, by_full_name
 from offerd.wire.proto import internal_pb2 as internal
 
-MAX_STRANGER_BYTES = 2048  # A first message is kept until its sender has been called back.
+MAX_AUTHENTICATION_BYTES = 2048  # A first message is kept until its sender has been called back.
 MAX_UNPROVEN_BYTES = 64 << 10  # The subscription of a driver that has hung up is kept until it is checked.
 
 _APACHE = re.compile(r"scheduler-[0-9a-f-]{36}@")
@@ -46,7 +46,7 @@ class Senders:
         self._confirmed: Request | None = None
 
     def authorizers(self) -> dict[str, Authorizer]:
-        of_agents = (
+        agent_messages = (
             internal.UnregisterSlaveMessage,
             internal.PongSlaveMessage,
             internal.UpdateSlaveMessage,
@@ -55,15 +55,15 @@ class Senders:
             internal.ExecutorToFrameworkMessage,
             internal.ExitedExecutorMessage,
         )
-        of_drivers: tuple[type[Message], ...] = (internal.DeactivateFrameworkMessage, *old_messages.TRANSLATIONS)
-        of_new_drivers = (internal.RegisterFrameworkMessage, internal.ReregisterFrameworkMessage)
+        driver_messages: tuple[type[Message], ...] = (internal.DeactivateFrameworkMessage, *OLD_MESSAGES)
+        subscriptions = (internal.RegisterFrameworkMessage, internal.ReregisterFrameworkMessage)
         steps = (internal.AuthenticateMessage, internal.AuthenticationStartMessage, internal.AuthenticationStepMessage)
         return {CALL: self._call_from_driver} | by_full_name(
-            dict.fromkeys(of_agents, self.from_agent)
+            dict.fromkeys(agent_messages, self.from_agent)
             | dict.fromkeys((internal.RegisterSlaveMessage, internal.ReregisterSlaveMessage), self._from_new_agent)
-            | dict.fromkeys(of_drivers, self._from_driver)
-            | dict.fromkeys(of_new_drivers, self._from_new_driver)
-            | dict.fromkeys(steps, self._from_stranger)
+            | dict.fromkeys(driver_messages, self._from_driver)
+            | dict.fromkeys(subscriptions, self._from_new_driver)
+            | dict.fromkeys(steps, self._from_unauthenticated)
         )
 
     def from_agent(self, request: Request, sender: str) -> None:
@@ -156,12 +156,12 @@ class Senders:
             self._confirmed = None
             del self._probes[address_of(sender)]
 
-    def _from_stranger(self, request: Request, sender: str) -> None:
+    def _from_unauthenticated(self, request: Request, sender: str) -> None:
         if not self._access.credentials:
             self._access.authenticator.require(request.caller, Realm.DRIVER)
         self._access.check_address(sender, request.caller)
-        if len(request.body) > MAX_STRANGER_BYTES:
-            raise HttpError(413, f"A message of authentication may have at most {MAX_STRANGER_BYTES} bytes")
+        if len(request.body) > MAX_AUTHENTICATION_BYTES:
+            raise HttpError(413, f"A message of authentication may have at most {MAX_AUTHENTICATION_BYTES} bytes")
 
     def _admit(
         self, realm: Realm, bindings: SenderBindings, request: Request, sender: str, takes_over: bool = False
@@ -193,8 +193,8 @@ class Senders:
         if realm not in caller.realms:
             error = ForbiddenError(_REMEDIES[realm].format(sender))
             # A driver discards the response. But an error aborts it, so an impostor must not cause one.
-            is_news = realm is Realm.DRIVER and not self._schedulers.stream_of(sender)
-            raise self._schedulers.abort(sender, error) if is_news else error
+            may_abort = realm is Realm.DRIVER and not self._schedulers.stream_of(sender)
+            raise self._schedulers.abort(sender, error) if may_abort else error
 
     def check_claim(self, pid: str, claim: Proof, request: Request) -> None:
         """Refuse to authenticate a pid that another peer is using, even with a valid secret."""

@@ -10,10 +10,10 @@ import msgspec
 
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, AgentListing, Framework
-from offerd.master.views.listings import current_listing
 from offerd.master.views.paged.frameworks import state_of
-from offerd.master.views.paged.paging import best_matches, gather, page
+from offerd.master.views.paging import best_matches, gather, page
 from offerd.master.views.restricted import RestrictedMaster
+from offerd.master.views.snapshot import current_listing
 from offerd.model.constraints import selector_name
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.legacy_json import Json, attributes_json, by_reservation, quantities_json, resources_json
@@ -73,14 +73,14 @@ def agent_map(master: Master, query: Query, resource: str, group: str) -> Pieces
     attributes: dict[str, None] = {}
 
     def cell(entry: _Entry) -> bytes:
-        listing, facts = _listing(master, entry), _facts(entry)
+        listing, facts = _listing(master, entry), _attributes(entry)
         attributes.update(dict.fromkeys(facts))
         held = ([listing.total], listing.used.values(), listing.offered.values()) if listing else ([], [], [])
         amounts = [to_float(_amount(parts, resource)) for parts in held]
         return msgspec.json.encode([ids.text(entry.id), entry.hostname, entry.state, facts.get(group), *amounts])
 
     columns = ["id", "hostname", "state", "group", "total", "used", "offered"]
-    cells, names = json_list(map(cell, entries)), json_list(map(msgspec.json.encode, _later(attributes)))
+    cells, names = json_list(map(cell, entries)), json_list(map(msgspec.json.encode, _sorted_when_read(attributes)))
     resources = quantities_json(master.allocator.totals().total)
     yield from json_object({"columns": columns, "resources": resources}, agents=cells, attributes=names)
 
@@ -90,7 +90,7 @@ def count_by_state(master: Master) -> Steps[Counter[str]]:
     return counts + Counter(recovering=len(master.agents.recovered), unreachable=len(master.registry.unreachable))
 
 
-def _later(names: Iterable[str]) -> Iterable[str]:
+def _sorted_when_read(names: Iterable[str]) -> Iterable[str]:
     """Sort the names only when they are first read, by which time the caller has collected them all."""
     yield from sorted(names)
 
@@ -104,7 +104,7 @@ def _select(master: Master, query: Query) -> Steps[list[_Entry]]:
             return False
         if not query.search:
             return True
-        return query.finds(ids.text(entry.id), entry.hostname, *map(":".join, _facts(entry).items()))
+        return query.finds(ids.text(entry.id), entry.hostname, *map(":".join, _attributes(entry).items()))
 
     entries = yield from gather((yield from _entries(master, query.id)), partial(filter, passes))
     if query.match:
@@ -143,7 +143,7 @@ def _listing(master: Master, entry: _Entry) -> AgentListing | None:
     return master.visible_agent(listing) if isinstance(master, RestrictedMaster) else listing
 
 
-def _facts(entry: _Entry) -> dict[str, str]:
+def _attributes(entry: _Entry) -> dict[str, str]:
     if (record := entry.record) is None or record.removed:
         return {}
     facts = {selector_name(name): value for name, value in record.account.facts.values.items()}
@@ -186,9 +186,9 @@ def _waiting_for(master: Master, record: Agent) -> list[DrainBlocker]:
     work = Counter((task.framework.id, task.allocation is None) for task in record.tasks.values())
     work.update((it.message.framework_id.SerializePartialToString(), True) for it in record.operations.values())
     counts: defaultdict[bytes | None, Counter[bool]] = defaultdict(Counter)
-    for (framework_id, is_over), count in work.items():
-        if not (is_over and record.drain.config.force):
-            counts[framework_id if master.framework(framework_id) else None][is_over] += count
+    for (framework_id, has_ended), count in work.items():
+        if not (has_ended and record.drain.config.force):
+            counts[framework_id if master.framework(framework_id) else None][has_ended] += count
     return [_blocker(None if key is None else master.framework(key), it[False], it[True]) for key, it in counts.items()]
 
 

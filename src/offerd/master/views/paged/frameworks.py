@@ -1,4 +1,4 @@
-"""Frameworks, the offers that they hold, and their requests that wait."""
+"""Frameworks, the offers that they hold, their requests that wait, and why they get no offers."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +7,7 @@ from operator import attrgetter
 from offerd.allocator import Offer, Request
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Dropped, Framework
-from offerd.master.views.paged.paging import best_matches, gather, keep, page
+from offerd.master.views.paging import best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import Json, labels_json, quantities_json
@@ -32,7 +32,7 @@ def frameworks(master: Master, query: Query) -> Pieces:
     chosen = yield from keep([*master.completed_frameworks.values(), *master.frameworks.values()][::-1], passes)
     if query.match:
         (chosen,) = yield from best_matches([chosen], lambda it: query.rank(ids.text(it.id), it.info.name))
-    dropped = master.dropped_frameworks if "completed" in states else Dropped()
+    dropped = master.completed_frameworks.dropped if "completed" in states else Dropped()
     yield from page("frameworks", len(chosen), map(partial(_row, master), query.cut(chosen)), **dropped._asdict())
 
 
@@ -142,3 +142,19 @@ def _request(master: Master, request: Request) -> Json:
         "resources": quantities_json(request.slot.resources.quantities),
         "constraints": [constraint.text for constraint in request.constraints],
     } | master.allocator.why_request(request)
+
+
+def why(master: Master, name: str, request: str | None = None) -> Json:
+    """Explain why frameworks of this ID or name, or a role, get no offers. `request` narrows that to one request."""
+    by_id = master.frameworks.get(ids.encode(name))
+    frameworks = [by_id] if by_id else [it for it in master.frameworks.values() if it.info.name == name]
+    subjects = [
+        {"kind": "framework", "id": framework.info.id.value, "name": framework.info.name}
+        | master.allocator.why_framework(framework.account, request)
+        for framework in frameworks
+    ]
+    if not by_id and name in master.allocator.role_names():
+        subjects.append({"kind": "role", "name": name} | master.allocator.why_role(name))
+    if not subjects:
+        raise NotFoundError(f"No framework or role is called {name!r}. A role is known once it is used or configured.")
+    return {"subjects": subjects}

@@ -13,14 +13,13 @@ from typing import NamedTuple
 from offerd.master.state.master import Master
 from offerd.master.state.records import Dropped, Framework, Task, TaskListing
 from offerd.master.views.paged.frameworks import sees_task_counts
-from offerd.master.views.paged.paging import ITEMS_PER_STEP, best_matches, gather, keep, page
+from offerd.master.views.paging import ITEMS_PER_STEP, best_matches, gather, keep, page
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.errors import NotFoundError
 from offerd.model.legacy_json import labels_json, quantities_json
 from offerd.model.listings.from_messages import task_detail
 from offerd.model.listings.query import TASK_STATE_WORDS, Query
 from offerd.model.listings.records import TaskRecord, as_json
-from offerd.model.resources.algebra import Resources
 from offerd.model.resources.decoding import decode_entry, from_entries
 from offerd.model.services import address_of
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
@@ -36,13 +35,8 @@ class _Group(NamedTuple):
     """Some tasks of one framework, oldest first."""
 
     framework: Framework
-    is_over: bool
+    has_ended: bool
     listings: Sequence[TaskListing]
-
-
-class Found(NamedTuple):
-    framework: Framework
-    listing: TaskListing
 
 
 def tasks(master: Master, query: Query) -> Pieces:
@@ -66,7 +60,7 @@ def task(master: Master, query: Query) -> Pieces:
     yield from json_object(as_json(detail, labels=labels_json(record.labels)))  # These omit a value that is not set.
 
 
-def find(master: Master, query: Query) -> Steps[Found]:
+def find(master: Master, query: Query) -> Steps[tuple[Framework, TaskListing]]:
     """Find the last task to have had the query's ID."""
     groups = yield from _select(master, Query(id=query.id, framework=query.framework))
     if not (newest := (yield from _newest(groups, 0, 1))):
@@ -84,7 +78,7 @@ def _dropped(master: Master, query: Query) -> Steps[Dropped]:
     """Count the ended tasks that have been dropped. Only a query's framework and states can narrow that down."""
     if not query.states(TASK_STATE_WORDS) & TERMINAL_TASK_STATES:
         return Dropped()
-    dropped = Dropped() if query.framework else master.dropped_tasks
+    dropped = Dropped() if query.framework else master.completed_frameworks.dropped_tasks
     for framework in (yield from keep(_frameworks(master, query), partial(sees_task_counts, master))):
         dropped = dropped.plus(framework.completed_tasks.dropped, framework.completed_tasks.dropped_failures)
     return dropped
@@ -95,14 +89,14 @@ def _select(master: Master, query: Query) -> Steps[list[_Group]]:
     for framework in _frameworks(master, query):
         # Both are taken in one step, or a task that ends in between would be listed twice.
         records = _records(framework, query.id)
-        over = list(framework.completed_tasks) if states & TERMINAL_TASK_STATES else []
+        ended = list(framework.completed_tasks) if states & TERMINAL_TASK_STATES else []
         live = yield from gather(records, partial(_live_listings, query, states))
-        for test in _tests_of_ended(query, states):
-            over = yield from keep(over, test)
-        for is_over, listings in ((False, live), (True, over)):
-            for test in _tests_of_all(master, framework, query):
+        for test in _ended_task_filters(query, states):
+            ended = yield from keep(ended, test)
+        for has_ended, listings in ((False, live), (True, ended)):
+            for test in _common_filters(master, framework, query):
                 listings = yield from keep(listings, test)
-            groups += [_Group(framework, is_over, listings)] * bool(listings)
+            groups += [_Group(framework, has_ended, listings)] * bool(listings)
         yield None
     if not query.match:
         return groups
@@ -126,7 +120,7 @@ def _live_listings(query: Query, states: frozenset[int], records: Sequence[Task]
     return [it.listing for it in records if it.state in states]
 
 
-def _tests_of_ended(query: Query, states: frozenset[int]) -> list[Callable[[TaskListing], bool]]:
+def _ended_task_filters(query: Query, states: frozenset[int]) -> list[Callable[[TaskListing], bool]]:
     """The filters of `_records` and `_live_listings`, for ended tasks, of which only the listing is left."""
     tests: list[Callable[[TaskListing], bool]] = []
     if query.id:
@@ -140,7 +134,7 @@ def _tests_of_ended(query: Query, states: frozenset[int]) -> list[Callable[[Task
     return tests
 
 
-def _tests_of_all(master: Master, framework: Framework, query: Query) -> list[Callable[[TaskListing], bool]]:
+def _common_filters(master: Master, framework: Framework, query: Query) -> list[Callable[[TaskListing], bool]]:
     tests: list[Callable[[TaskListing], bool]] = []
     match, search, user = query.match.encode(), query.search.encode(), framework.info.user
     if match:
@@ -154,20 +148,20 @@ def _tests_of_all(master: Master, framework: Framework, query: Query) -> list[Ca
     return tests
 
 
-def _newest(groups: Sequence[_Group], skipped: int, count: int) -> Steps[list[Found]]:
+def _newest(groups: Sequence[_Group], skipped: int, count: int) -> Steps[list[tuple[Framework, TaskListing]]]:
     def entry(number: int, index: int) -> tuple[bool, float, int, int]:
         group = groups[number]
         statuses = _parse(group.listings[index]).statuses
-        time = views.TaskStatus.FromString(statuses[-1 if group.is_over else 0]).timestamp if statuses else inf
-        return group.is_over, -time, -number, index
+        time = views.TaskStatus.FromString(statuses[-1 if group.has_ended else 0]).timestamp if statuses else inf
+        return group.has_ended, -time, -number, index
 
     heap = yield from gather(range(len(groups)), lambda batch: [entry(n, len(groups[n].listings) - 1) for n in batch])
     heapq.heapify(heap)
-    chosen: list[Found] = []
+    chosen: list[tuple[Framework, TaskListing]] = []
     while heap and len(chosen) < count:
         _, _, negated, index = heapq.heappop(heap)
         if (skipped := skipped - 1) < 0:
-            chosen.append(Found(groups[-negated].framework, groups[-negated].listings[index]))
+            chosen.append((groups[-negated].framework, groups[-negated].listings[index]))
         if index:
             heapq.heappush(heap, entry(-negated, index - 1))
         if skipped % ITEMS_PER_STEP == 0:
@@ -189,7 +183,7 @@ def _row(master: Master, framework: Framework, listing: TaskListing) -> TaskReco
         hostname=agent.hostname if agent else None,
         role=_role(record),
         user=record.user.decode(errors="replace") or framework.info.user,
-        resources=quantities_json(_resources(record).quantities),
+        resources=quantities_json(from_entries(map(decode_entry, record.resources)).quantities),
         started=first.timestamp or None,
         updated=last.timestamp or None,
         healthy=last.healthy if last.HasField("healthy") else None,
@@ -204,10 +198,6 @@ def _parse(listing: TaskListing) -> views.Task:
 def _id_and_name(listing: TaskListing) -> tuple[str, str]:
     record = _parse(listing)
     return ids.text(record.task_id), record.name.decode(errors="replace")
-
-
-def _resources(record: views.Task) -> Resources:
-    return from_entries(map(decode_entry, record.resources))
 
 
 def _role(record: views.Task) -> str:

@@ -1,4 +1,4 @@
-"""The core's v1 events, as the messages that a v0 scheduler expects."""
+"""Translates v1's events into v0's messages, and the messages from before `Call`, which drivers send, into calls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 from google.protobuf.message import Message
 
 from offerd.master.state.master import Master
+from offerd.wire import codec
 from offerd.wire.framing import field
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import v0_pb2 as v0
 from offerd.wire.proto import views_pb2 as views
-from offerd.wire.proto.scheduler_pb2 import Event
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+from offerd.wire.steps import Steps, map_in_steps
 
 _OFFERS = internal.ResourceOffersMessage.DESCRIPTOR.full_name
 _UPDATE = internal.StatusUpdateMessage.DESCRIPTOR.full_name
@@ -39,8 +41,8 @@ class DriverStream:
     def close(self) -> None:
         self._on_close(self)
 
-    def welcome(self, is_back: bool = False) -> Message:
-        kind = internal.FrameworkReregisteredMessage if is_back else internal.FrameworkRegisteredMessage
+    def registered_message(self, is_reregistration: bool = False) -> Message:
+        kind = internal.FrameworkReregisteredMessage if is_reregistration else internal.FrameworkRegisteredMessage
         message = kind(master_info=self._master.info)
         message.framework_id.MergeFromString(self.framework_id + self._token_field)
         return message
@@ -57,7 +59,7 @@ class DriverStream:
             uuid=uuid or None,
         )
         message = field(internal.StatusUpdateMessage.UPDATE_FIELD_NUMBER, update.SerializeToString())
-        if uuid:  # A driver acknowledges an update that has a pid, and those of the master must not be.
+        if uuid:  # A driver acknowledges each update that has a pid, so the master's own updates have none.
             message += field(internal.StatusUpdateMessage.PID_FIELD_NUMBER, self._master.agents[agent_id].pid.encode())
         return message
 
@@ -67,11 +69,11 @@ class DriverStream:
         return encoded_offers + internal.ResourceOffersMessage(pids=pids).SerializeToString()
 
     def _translate(self, event: Event) -> Message | None:
-        """v0 has no heartbeats, and no feedback on operations."""
+        """The message for an event. v0 has none for heartbeats, or for feedback on operations."""
         match event.type:
             case Event.SUBSCRIBED:
                 self.framework_id = event.subscribed.framework_id.SerializeToString()
-                return self.welcome(self._resuming)
+                return self.registered_message(self._resuming)
             case Event.RESCIND:
                 return internal.RescindResourceOfferMessage(offer_id=event.rescind.offer_id)
             case Event.INVERSE_OFFERS:
@@ -94,3 +96,61 @@ class DriverStream:
     def _source(self, details: Event.Message | Event.Failure) -> dict[str, Any]:
         framework_id = pb.FrameworkID.FromString(self.framework_id)
         return {"slave_id": details.agent_id, "framework_id": framework_id, "executor_id": details.executor_id}
+
+
+def as_call(kind: type[Message], body: bytes) -> Steps[bytes]:
+    message: Any = kind.FromString((yield from codec.PROTOBUF.check_in_steps(kind, body)))
+    call = OLD_MESSAGES[kind](message)
+    if isinstance(message, internal.ReconcileTasksMessage):
+        call.reconcile.tasks.extend((yield from map_in_steps(_reconciled_task, message.statuses)))
+    call.framework_id.CopyFrom(message.framework_id)
+    return call.SerializeToString()
+
+
+def _launch(message: internal.LaunchTasksMessage) -> Call:
+    if not message.tasks:
+        return Call(type=Call.DECLINE, decline=Call.Decline(offer_ids=message.offer_ids, filters=message.filters))
+    call = Call(type=Call.ACCEPT, accept=Call.Accept(offer_ids=message.offer_ids, filters=message.filters))
+    call.accept.operations.add(type=pb.Offer.Operation.LAUNCH).launch.task_infos.extend(message.tasks)
+    return call
+
+
+def _kill(message: internal.KillTaskMessage) -> Call:
+    policy = message.kill_policy if message.HasField("kill_policy") else None
+    return Call(type=Call.KILL, kill=Call.Kill(task_id=message.task_id, kill_policy=policy))
+
+
+def _acknowledge(message: internal.StatusUpdateAcknowledgementMessage) -> Call:
+    details = Call.Acknowledge(agent_id=message.slave_id, task_id=message.task_id, uuid=message.uuid)
+    return Call(type=Call.ACKNOWLEDGE, acknowledge=details)
+
+
+def _reconciled_task(status: pb.TaskStatus) -> Call.Reconcile.Task:
+    return Call.Reconcile.Task(
+        task_id=status.task_id, agent_id=status.agent_id if status.HasField("agent_id") else None
+    )
+
+
+def _revive(message: internal.ReviveOffersMessage) -> Call:
+    return Call(type=Call.REVIVE, revive=Call.Revive(roles=codec.mend_text(message).roles))
+
+
+def _request(message: internal.ResourceRequestMessage) -> Call:
+    return Call(type=Call.REQUEST, request=Call.Request(requests=message.requests))
+
+
+def _message(message: internal.FrameworkToExecutorMessage) -> Call:
+    details = Call.Message(agent_id=message.slave_id, executor_id=message.executor_id, data=message.data)
+    return Call(type=Call.MESSAGE, message=details)
+
+
+OLD_MESSAGES: dict[type[Message], Callable[[Any], Call]] = {
+    internal.LaunchTasksMessage: _launch,
+    internal.KillTaskMessage: _kill,
+    internal.StatusUpdateAcknowledgementMessage: _acknowledge,
+    internal.ReconcileTasksMessage: lambda message: Call(type=Call.RECONCILE, reconcile=Call.Reconcile()),
+    internal.ReviveOffersMessage: _revive,
+    internal.ResourceRequestMessage: _request,
+    internal.FrameworkToExecutorMessage: _message,
+    internal.UnregisterFrameworkMessage: lambda message: Call(type=Call.TEARDOWN),
+}

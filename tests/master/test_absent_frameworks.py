@@ -3,7 +3,7 @@
 import pytest
 
 from offerd.master.frameworks import teardown
-from offerd.master.state import frameworks as idle_frameworks
+from offerd.master.state import frameworks as absent_frameworks
 
 from .core import Agent, Core, Scheduler
 
@@ -13,7 +13,7 @@ WEEK = 7 * 86400
 
 @pytest.fixture
 def core(monkeypatch):
-    monkeypatch.setattr(idle_frameworks, "MAX_BYTES", ROOM * (idle_frameworks.RECORD_BYTES + 1000))
+    monkeypatch.setattr(absent_frameworks, "MAX_BYTES", ROOM * (absent_frameworks.RECORD_BYTES + 1000))
     return Core()
 
 
@@ -39,7 +39,7 @@ def test_the_tenant_with_the_most_loses_its_oldest_which_may_subscribe_again(cor
 
 
 def test_large_details_count(core):
-    small, large = abandon(core, 3, user="a"), abandon(core, 3, user="b", name="x" * idle_frameworks.RECORD_BYTES)
+    small, large = abandon(core, 3, user="a"), abandon(core, 3, user="b", name="x" * absent_frameworks.RECORD_BYTES)
     assert kept(core, small + large) == small + large[-1:]
 
 

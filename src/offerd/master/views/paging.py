@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from offerd.wire.json.pieces import json_object
+from offerd.wire.json.pieces import json_list, json_object
 from offerd.wire.steps import Pieces, Steps
 
 ITEMS_PER_STEP = 256
@@ -42,12 +42,4 @@ def best_matches(groups: Sequence[Sequence[T]], rank: Callable[[T], int]) -> Ste
 
 
 def page(kind: str, total: int, rows: Iterable[object], **more: object) -> Pieces:
-    return json_object({"total": total, **more}, **{kind: _rows(rows)})
-
-
-def _rows(rows: Iterable[object]) -> Pieces:
-    """Yield one piece for each row, since some rows take a while to make."""
-    yield b"["
-    for number, row in enumerate(rows):
-        yield b"," * (number > 0) + msgspec.json.encode(row)
-    yield b"]"
+    return json_object({"total": total, **more}, **{kind: json_list(map(msgspec.json.encode, rows))})
