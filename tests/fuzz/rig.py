@@ -5,6 +5,7 @@ It calls nobody, whatever address an input names: every link that it opens ends 
 
 import asyncio
 import contextlib
+import os
 import random
 import socket
 import tempfile
@@ -152,8 +153,9 @@ class Rig(contextlib.ExitStack):
             self.core = start(*arguments)
             return self.core
 
-        def keep_accept(port, tls, limits, accept):
-            self._accept = accept
+        def keep_accept(port, tls, limits, new_handler):
+            setup = mock.Mock(cancelling=lambda: False), "127.0.0.1", os.getuid()
+            self._accept = lambda: connection.Connection(new_handler(), limits, setup)
             return port
 
         for owner, name, stand_in in [
