@@ -231,7 +231,7 @@ def test_bad_arguments_name_their_remedy(words, make):
 
 
 def test_every_public_name_is_there_and_typed():
-    typed = re.findall(r" as (\w+)", Path(offerd.client.__file__).read_text().partition("if TYPE_CHECKING")[2])
+    typed = re.findall(r" as (\w+)", Path(offerd.client.__file__).with_suffix(".pyi").read_text())
     assert sorted(typed) == offerd.__all__ == [name for name in dir(offerd) if name in typed and getattr(offerd, name)]
 
 

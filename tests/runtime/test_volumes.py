@@ -29,7 +29,12 @@ def test_volume_made_again_starts_empty(tmp_path, root, fills_disk):
         (volumes.path(volume) / "deep").mkdir()
         (volumes.path(volume) / "deep/data").touch()
         volumes.path(volume).chmod(0o500)
-        volumes.change([], [volume])
+        while True:
+            try:
+                volumes.change([], [volume])
+                break
+            except StillEmptyingError:  # On a busy machine one slice is not enough, and the core tries again too.
+                await asyncio.sleep(0.01)
         volumes.change([volume], [])
         assert list(volumes.path(volume).iterdir()) == []
         await trash.wait_until_empty(60)

@@ -18,8 +18,8 @@ GROUPS = {
     },
     "Share the cluster": {
         "roles": ("sharing.roles", "Draw the tree of roles, with weight, quota, use and share."),
-        "quota": ("sharing.quota", "List, set or remove the guarantees and limits of roles."),
-        "weights": ("sharing.weights", "List or set the weights of roles."),
+        "quota": ("sharing.role_settings:quota", "List, set or remove the guarantees and limits of roles."),
+        "weights": ("sharing.role_settings:weights", "List or set the weights of roles."),
         "reserve": ("sharing.reservations:reserve", "List reservations, or reserve part of an agent for a role."),
         "unreserve": ("sharing.reservations:unreserve", "Give back a role's reservation on an agent."),
         "volumes": ("sharing.volumes", "List, create or destroy persistent volumes."),

@@ -26,7 +26,7 @@ from offerd.wire.proto.executor_pb2 import Call, Event
 log = logging.getLogger(__name__)
 
 MAX_DATA_BYTES = 1 << 20  # Updates and messages pass through the master, and agents store updates.
-MAX_MESSAGE_LETTERS = 1000
+MAX_MESSAGE_LENGTH = 1000
 RETRY_SECONDS = 0.1  # A restarted agent waits only two seconds for its executors.
 
 
@@ -55,7 +55,7 @@ class Assignment:
         self, state: pb.TaskState.ValueType, message: str = "", data: bytes = b"", healthy: bool | None = None
     ) -> None:
         self._has_ended = state != pb.TASK_RUNNING
-        text = message[:MAX_MESSAGE_LETTERS].encode(errors="replace").decode()
+        text = message[:MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
         self._agent.update(
             pb.TaskStatus(task_id=self.raw.task_id, state=state, message=text, data=data or None, healthy=healthy)
         )
@@ -166,9 +166,8 @@ class AgentConnection:
         self._url = URL(f"http://{_variable('MESOS_AGENT_ENDPOINT')}/api/v1/executor")
         self.framework_id, self.executor_id = _variable("MESOS_FRAMEWORK_ID"), _variable("MESOS_EXECUTOR_ID")
         self.grace_period = duration(os.environ.get("MESOS_EXECUTOR_SHUTDOWN_GRACE_PERIOD", "5secs"))
-        self._recovery_timeout = duration(
-            os.environ.get("MESOS_RECOVERY_TIMEOUT", "0secs")
-        )  # Only set with checkpointing.
+        # An agent sets this only for a framework that checkpoints.
+        self._recovery_timeout = duration(os.environ.get("MESOS_RECOVERY_TIMEOUT", "0secs"))
         token = os.environ.get("MESOS_EXECUTOR_AUTHENTICATION_TOKEN")
         self._headers = PROTOBUF | ({"Authorization": f"Bearer {token}"} if token else {})
         self._on_event = on_event

@@ -31,11 +31,10 @@ class Sandboxes:
 
     def __init__(self, login: Login | None = None) -> None:
         """Agents that ask for credentials need the `login` of a `Scheduler` or an `Operator`."""
-        self._login = login
+        self._http = Http("agent", login)
         self._new_urls: dict[str, str] = {}  # By agent ID.
 
     async def __aenter__(self) -> Self:
-        self._http = Http("agent", self._login)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -6,7 +6,6 @@ line of JSON, when the daemons serve, when it has carried out an order, and when
 """
 
 import contextlib
-import ctypes
 import json
 import os
 import select
@@ -23,9 +22,8 @@ from typing import Any
 
 from offerd.runtime.filesystem.trees import remove_tree
 from offerd.runtime.supervisor.stopping import end_all_tasks
-from offerd.runtime.supervisor.system import procfs
+from offerd.runtime.supervisor.system import linux, procfs
 
-PR_SET_CHILD_SUBREAPER = 36
 START_POLL_SECONDS = 0.005
 WATCH_POLL_SECONDS = 0.5
 STOP_SECONDS = 10.0
@@ -44,16 +42,16 @@ class DaemonProcess:
 
     def __init__(self, directory: Path, name: str, flags: list[str]) -> None:
         self.kind, self._flags = name.rstrip(string.digits), flags
-        self._work_dir, self._log = directory / name, directory / f"{name}.log"
+        self.work_dir, self._log = directory / name, directory / f"{name}.log"
         self.address = ""
         self.start()
 
     def start(self) -> None:
         """Start the daemon. A restart keeps the port, where its peers look for it."""
-        flags = [f"--work_dir={self._work_dir}", *self._flags]
+        flags = [f"--work_dir={self.work_dir}", *self._flags]
         if self.address:
             flags = [it for it in flags if not it.startswith("--port=")] + [f"--port={self.address.split(':')[1]}"]
-        (self._work_dir / "address").unlink(missing_ok=True)
+        (self.work_dir / "address").unlink(missing_ok=True)
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "offerd", self.kind, *flags],
@@ -67,7 +65,7 @@ class DaemonProcess:
     def is_serving(self) -> bool:
         self.check()
         with contextlib.suppress(FileNotFoundError):
-            self.address = (self._work_dir / "address").read_text()
+            self.address = (self.work_dir / "address").read_text()
             return True
         return False
 
@@ -83,10 +81,6 @@ class DaemonProcess:
         self.is_watched = False
         self.process.kill()
         self.process.wait()
-
-    def kill_tasks(self) -> None:
-        """Kill the tasks of an agent that has exited, and remove their cgroups."""
-        end_all_tasks(self._work_dir)
 
 
 class Launcher:
@@ -121,7 +115,7 @@ class Launcher:
             daemon.process.send_signal(signal.SIGUSR1 if daemon.kind == "agent" else signal.SIGKILL)
             daemon.process.send_signal(signal.SIGCONT)
         for daemon in gone:
-            daemon.kill_tasks()
+            end_all_tasks(daemon.work_dir)
         _wait(lambda: all(daemon.process.poll() is not None for daemon in daemons), STOP_SECONDS)
         _wait(_reap_all, STRAGGLER_SECONDS)
         _wait(_kill_all, STOP_SECONDS)
@@ -143,7 +137,7 @@ class Launcher:
             case "kill":
                 daemon.kill()
             case "kill_tasks":
-                daemon.kill_tasks()
+                end_all_tasks(daemon.work_dir)
             case "signal":
                 daemon.process.send_signal(argument)
         return daemon
@@ -158,7 +152,7 @@ class Launcher:
 
 def main(master_flags: list[str], agent_flags: list[list[str]]) -> None:
     # Whatever outlives its parent, such as the supervisor of a crashed agent, comes to this process.
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    linux.become_subreaper()
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os.dup2(os.open(os.devnull, os.O_RDONLY), 0))  # As if input had ended.
     directory = Path(tempfile.mkdtemp(prefix="offerd-"))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -116,9 +116,6 @@ class LinuxHost:
     async def run_housekeeping(self) -> None:
         """Run the watches and the collector. The core must first open the sandboxes of all the containers it knows."""
         await asyncio.gather(self.disk.run(), self._usage.run())
-
-    async def prune_images(self, excluded: Iterable[str] = ()) -> None:
-        await self.disk.prune_images(excluded)
 
     # What the core calls.
 

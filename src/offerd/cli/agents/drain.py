@@ -10,7 +10,7 @@ from offerd.cli.agents.listing import describe_blocker
 from offerd.cli.confirm import confirm
 from offerd.cli.exits import UsageError
 from offerd.cli.operating import operate, waiting
-from offerd.cli.terminal.progress import ProgressBar, progress
+from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import note, say
 from offerd.client.operator.operator import Operator
 from offerd.model.errors import ConflictError, NotFoundError
@@ -20,7 +20,6 @@ POLL_SECONDS = 0.25
 NAME_BLOCKERS_SECONDS = 5  # A connected framework is named as a blocker only after this long.
 
 _FORCE = "'offerd drain --force' does not wait for frameworks, and 'offerd drain --cancel' gives up."
-_OUTCOMES = {False: "start no more there", True: "shut the agent down for good"}
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -52,7 +51,8 @@ async def _cancel(operator: Operator, options: argparse.Namespace) -> None:
 async def _drain(operator: Operator, options: argparse.Namespace) -> None:
     agents = await find_agents(operator, options.agent)
     named = describe(agents)
-    confirm(options, f"kill {tasks_on(agents)} on {named}, and " + _OUTCOMES[options.mark_gone])
+    outcome = "shut the agent down for good" if options.mark_gone else "start no more there"
+    confirm(options, f"kill {tasks_on(agents)} on {named}, and {outcome}")
     for agent in agents:
         await operator.drain(agent.id, grace=options.grace, mark_gone=options.mark_gone, force=options.force)
         if agent.state in ("disconnected", "recovering", "unreachable"):
@@ -62,16 +62,14 @@ async def _drain(operator: Operator, options: argparse.Namespace) -> None:
         return
     async with waiting(options, "The drain goes on: 'offerd agents --state draining' shows what is left."):
         await _watch(operator, agents, options.mark_gone)
-    say(
-        f"Drained {named}"
-        + (", now marked gone." if options.mark_gone else ". 'offerd reactivate' puts an agent back in service.")
-    )
+    ending = ", now marked gone." if options.mark_gone else ". 'offerd reactivate' puts an agent back in service."
+    say(f"Drained {named}{ending}")
 
 
 async def _watch(operator: Operator, agents: list[AgentRecord], mark_gone: bool) -> None:
     total, quiet_until = sum(agent.tasks for agent in agents), time.monotonic() + NAME_BLOCKERS_SECONDS
     named: set[str | None] = set()
-    with progress(f"Draining {describe(agents)}", total) as bar:
+    with ProgressBar(f"Draining {describe(agents)}", total) as bar:
         while agents := [now for agent in agents if (now := await _if_draining(operator, agent, mark_gone))]:
             bar.update(max(total - sum(agent.tasks for agent in agents), 0), "tasks ended")
             _name_blockers(bar, agents, named, time.monotonic() < quiet_until)

@@ -66,12 +66,12 @@ async def _announce_and_watch(cluster: LocalCluster) -> signal.Signals:
         f"The cluster is up at {cluster.master}, until Ctrl-C stops it.\n"
         f"  Dashboard           http://{cluster.master}/\n"
         f"  Logs and sandboxes  {cluster.directory}\n"
-        f"{_invitation(cluster.master)}",
+        f"{_what_to_try(cluster.master)}",
         flush=True,
     )
     await cluster.failure()
 
 
-def _invitation(master: str) -> str:
+def _what_to_try(master: str) -> str:
     setting = f"  export OFFERD_MASTER={master}\n" * (default_master() != master)
     return f"In another terminal, try:\n{setting}  offerd run -- echo hello"

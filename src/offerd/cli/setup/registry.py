@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from offerd.cli.confirm import confirm
 from offerd.cli.options import Parser, checked
-from offerd.cli.terminal.progress import ProgressBar, progress
+from offerd.cli.terminal.progress import ProgressBar
 from offerd.client.connection.http import Http
 from offerd.client.connection.leader import Leader
 from offerd.daemons.master.registry_locations import (
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 async def _copy(source: RegistryLocation, target: RegistryLocation, replace: bool) -> Tables:
-    with progress("Copying", 2, delay=0) as bar:
+    with ProgressBar("Copying", 2, delay=0) as bar:
         bar.update(0, "reading the registry")
         tables = await source.read()
         bar.update(1, f"writing {sum(map(len, tables.values())):,} records")
@@ -68,7 +68,7 @@ def import_registry(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     if options.replace:
         confirm(options, f"overwrite the registry in {options.zk or options.work_dir}")
-    with progress("Importing", 3, delay=0) as bar:
+    with ProgressBar("Importing", 3, delay=0) as bar:
         whole = asyncio.run(_import(options, bar))
     agents = [*whole.slaves.slaves, *whole.unreachable.slaves]
     counts = {

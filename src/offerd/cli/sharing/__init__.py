@@ -1,1 +1,1 @@
-"""The commands that decide how roles share the cluster. `reserve` and `unreserve` are in `reservations`."""
+"""The commands that decide how roles share the cluster. `quota` and `weights` are in `role_settings`."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from offerd.cli.confirm import confirm
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser
-from offerd.cli.sharing.roles import point_out_misspelt_roles
+from offerd.cli.sharing.role_settings import point_out_misspelt_roles
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.tables import print_json, print_table
 from offerd.client.operator.lookup import find_agent

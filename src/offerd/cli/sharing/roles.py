@@ -1,18 +1,16 @@
-"""`offerd roles`, and what the commands that configure a role say about their change."""
+"""`offerd roles`."""
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
-from offerd.cli.terminal.tables import note, print_json, print_table, say
+from offerd.cli.terminal.tables import print_json, print_table
 from offerd.client.operator.operator import Operator
 from offerd.model.errors import NotFoundError
 from offerd.model.listings.records import RoleRecord
 from offerd.model.roles import lineage
-
-MIN_SIMILARITY = 0.65  # Low enough to match 'wbe' with 'web'.
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -58,19 +56,3 @@ def _row(branch: str, role: RoleRecord) -> list[str]:
     quota = (formats.amounts(it, exact=True) for it in (role.guarantee, role.limit))
     weight, share = formats.number(role.weight), formats.percent(role.share)
     return [branch + role.name, weight, *quota, formats.amounts(role.used), share]
-
-
-def report_change(options: argparse.Namespace, what: str, old: str, new: str) -> None:
-    change = f"{old or 'none'} -> {new or 'none'}" if old != new else f"{old or 'none'}, as before"
-    (note if options.json else say)(f"{what}: {change}")
-
-
-async def point_out_misspelt_roles(operator: Operator, roles: Iterable[str]) -> None:
-    """Warn of a new role that resembles a known one. Call this before the change, which makes the role known."""
-    from difflib import get_close_matches
-
-    known = {role.name for role in await operator.roles()}
-    for role in sorted(set(roles) - known):
-        unrelated = [it for it in known if not role.startswith(f"{it}/")]
-        if nearest := get_close_matches(role, unrelated, n=1, cutoff=MIN_SIMILARITY):
-            note(f"Role {role!r} is new. There is also a role {nearest[0]!r}.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from offerd.cli.options import Parser, checked
 from offerd.cli.terminal.formats import count
-from offerd.cli.terminal.progress import progress
+from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import print_json, print_table, say
 from offerd.model.parsers import integer
 
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from offerd.simulator.whatif.report.results import PolicyReport, Result
     from offerd.simulator.whatif.scenario.reader import Scenario
 
-MAX_STUCK = 10  # Lines about tasks that never started, for each policy. --json and --html have all.
+MAX_NEVER_STARTED = 10  # Lines about tasks that never started, for each policy. --json and --html have all.
 EXAMPLES = (
     "Examples: offerd simulate scenario.toml --html report.html;"
     " offerd simulate --from-master --limit 'batch=cpus:100;mem:400G'"
 )
 
-_OF_ROLES = ("guarantee", "limit", "weight")
+_ROLE_FLAGS = ("guarantee", "limit", "weight")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -71,7 +71,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         options.scenario, options.from_master = Path(options.from_master), ""
     if not options.scenario and options.from_master is None:
         parser.error("name a scenario, or give --from-master")
-    for key in _OF_ROLES:
+    for key in _ROLE_FLAGS:
         if len(dict(pairs := getattr(options, key))) < len(pairs):
             parser.error(f"--{key} names a role twice; several resources go together, as in 'web=cpus:8;mem:16G'")
     if options.html and options.html.suffix.lower() not in (".html", ".htm"):  # Never overwrite the scenario.
@@ -106,7 +106,7 @@ def _read(options: argparse.Namespace) -> "Scenario":
     from offerd.simulator.whatif.scenario.reader import ScenarioOptions, read_scenario
 
     roles: dict[str, dict[str, str]] = {}
-    for key in _OF_ROLES:
+    for key in _ROLE_FLAGS:
         for role, value in getattr(options, key):
             roles.setdefault(role, {})[key] = value
     policy = dict(options.set) | ({"allocator": options.allocator} if options.allocator else {})
@@ -133,7 +133,7 @@ def _simulate(scenario: "Scenario") -> list["PolicyReport"]:
     outcomes = []
     for policy in scenario.policies:
         simulation = Simulation(policy, scenario.workloads, scenario.seed, scenario.until)
-        with progress(f"Simulating {policy.name}", simulation.tasks) as bar:
+        with ProgressBar(f"Simulating {policy.name}", simulation.tasks) as bar:
             simulation.run(bar.update)
             outcomes.append(summarize(simulation))
     return outcomes
@@ -156,8 +156,8 @@ def _print(scenario: "Scenario", results: Sequence["Result"]) -> None:
         if result.never_started:
             print()
             say("Never started" + f" under {result.name}" * (len(results) > 1) + ":")
-        for it in result.never_started[:MAX_STUCK]:
+        for it in result.never_started[:MAX_NEVER_STARTED]:
             whose = it.role if it.framework == it.role else f"{it.framework} in {it.role}"
             say(f"  {whose}: {count(it.tasks, 'task')} such as {it.example}. {it.reason}")
-        if (more := len(result.never_started) - MAX_STUCK) > 0:
+        if (more := len(result.never_started) - MAX_NEVER_STARTED) > 0:
             say(f"  {more:,} more are in --json and --html.")

@@ -2,9 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from offerd.cli.terminal.tables import printable
 
@@ -15,39 +13,36 @@ DELAY_SECONDS = 0.5  # Shorter work shows no bar, and so does not wait for rich 
 
 
 class ProgressBar:
-    def __init__(self, title: str, total: float, delay: float) -> None:
+    def __init__(self, title: str, total: float, *, delay: float = DELAY_SECONDS) -> None:
         self._title, self._total = title, total
         self._begun, self._delay = time.monotonic(), delay
-        self._drawing: Progress | None = None
+        self._display: Progress | None = None
+
+    def __enter__(self) -> Self:
+        if not self._delay:
+            self.update(0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.hide()
 
     def update(self, done: float, detail: str = "") -> None:
-        if time.monotonic() < self._begun + self._delay or not in_foreground():
+        if time.monotonic() < self._begun + self._delay or not _in_foreground():
             return
-        if self._drawing is None:
-            self._drawing = _new_drawing()
-            self._drawing.add_task(printable(self._title), total=self._total, detail="")
-            self._drawing.tasks[0].start_time = self._begun
-        self._drawing.update(self._drawing.task_ids[0], completed=done, detail=printable(detail))
-        self._drawing.start()
+        if self._display is None:
+            self._display = _new_display()
+            self._display.add_task(printable(self._title), total=self._total, detail="")
+            self._display.tasks[0].start_time = self._begun
+        self._display.update(self._display.task_ids[0], completed=done, detail=printable(detail))
+        self._display.start()
 
     def hide(self) -> None:
         """Hide the bar until the next update, so that something else can be written."""
-        if self._drawing and self._drawing.live.is_started:
-            self._drawing.stop()
+        if self._display and self._display.live.is_started:
+            self._display.stop()
 
 
-@contextmanager
-def progress(title: str, total: float, *, delay: float = DELAY_SECONDS) -> Iterator[ProgressBar]:
-    bar = ProgressBar(title, total, delay)
-    try:
-        if not delay:
-            bar.update(0)
-        yield bar
-    finally:
-        bar.hide()
-
-
-def in_foreground() -> bool:
+def _in_foreground() -> bool:
     """Whether stderr is a terminal that has this process in the foreground. Otherwise a bar would hit the prompt."""
     try:
         return os.tcgetpgrp(2) == os.getpgrp() and os.environ.get("TERM") != "dumb"
@@ -55,7 +50,7 @@ def in_foreground() -> bool:
         return False
 
 
-def _new_drawing() -> "Progress":
+def _new_display() -> "Progress":
     from rich import progress as parts
     from rich.console import Console
 

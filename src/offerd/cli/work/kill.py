@@ -9,7 +9,7 @@ from offerd.cli.confirm import confirm
 from offerd.cli.operating import operate, waiting
 from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
-from offerd.cli.terminal.progress import progress
+from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import say
 from offerd.client.operator.lookup import find_framework, find_task
 from offerd.client.operator.operator import Operator
@@ -41,7 +41,7 @@ async def _kill(operator: Operator, options: argparse.Namespace) -> None:
     if not (tasks := [task for task in found if not task.ended]):
         return
     confirm(options, f"kill {_describe(tasks)}")
-    with progress("Asking", len(tasks)) as bar:
+    with ProgressBar("Asking", len(tasks)) as bar:
         for done, task in enumerate(tasks):
             bar.update(done)
             with suppress(NotFoundError):  # The task has ended meanwhile.
@@ -50,7 +50,7 @@ async def _kill(operator: Operator, options: argparse.Namespace) -> None:
         say(f"Killing {_describe(tasks)}.")
         return
     async with waiting(options, "The kill goes on."):
-        with progress("Killing", len(tasks)) as bar:
+        with ProgressBar("Killing", len(tasks)) as bar:
             for done, task in enumerate(tasks):
                 bar.update(done)
                 while await _is_live(operator, task):

@@ -25,9 +25,8 @@ def main(arguments: Sequence[str]) -> None:
         print_json(answer)
         return
     for subject in answer["subjects"]:
-        say(
-            f"{subject['kind'].capitalize()} {subject['name']!r}" + (f" ({subject['id']}):" if "id" in subject else ":")
-        )
+        its_id = f" ({subject['id']})" if "id" in subject else ""
+        say(f"{subject['kind'].capitalize()} {subject['name']!r}{its_id}:")
         for sentence in [_sentence(reason, subject) for reason in subject["reasons"]] or ["Nothing holds it back."]:
             say(f"  {sentence}")
 

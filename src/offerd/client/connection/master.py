@@ -1,7 +1,7 @@
 """Raw calls to the leading master. This imports no protobuf until a message is given to it."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 VERSION_SECONDS = 10
+ITEMS_PER_CALL = 500  # This many roles or machines fit in a call, however long their names.
 
 
 class MasterConnection:
@@ -48,6 +49,11 @@ class MasterConnection:
         url, part = await self._api(), name.lower()
         body = await self._post(url, msgspec.json.encode({"type": name} | ({part: fields} if fields else {})), JSON)
         return dict(_decode(url, body or b"{}", dict[str, Any]).get(part, {}))
+
+    async def _call_in_batches(self, name: str, field: str, items: Iterable[object]) -> None:
+        listed = list(items)
+        for start in range(0, len(listed), ITEMS_PER_CALL):
+            await self.call_json(name, **{field: listed[start : start + ITEMS_PER_CALL]})
 
     async def get(self, path: str, **query: str) -> dict[str, Any]:
         """The JSON of an endpoint such as `/master/state`."""

@@ -58,7 +58,7 @@ class Channel(asyncio.Protocol):
 
     def __init__(self, token_hash: str) -> None:
         self._token_hash = token_hash
-        self._is_proven: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._is_authenticated: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._input = bytearray()
         self._output: deque[memoryview] = deque()
         self._is_full = False
@@ -78,7 +78,7 @@ class Channel(asyncio.Protocol):
             raise
         await loop.connect_accepted_socket(lambda: channel, connection, ssl=identity.context)
         try:
-            if not await channel._is_proven:
+            if not await channel._is_authenticated:
                 raise ConnectionError("what answered is not the worker")
         except BaseException:
             channel.close()
@@ -103,7 +103,7 @@ class Channel(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._prove(False)
+        self._authenticate(False)
         self.closed.set()
 
     def data_received(self, data: bytes) -> None:
@@ -111,7 +111,7 @@ class Channel(asyncio.Protocol):
         if len(self._input) < HEADER.size:
             return
         kind, size = HEADER.unpack_from(self._input)
-        if not self._on_answer and (self._is_proven.done() or size != TOKEN_BYTES):
+        if not self._on_answer and (self._is_authenticated.done() or size != TOKEN_BYTES):
             self.close()
         elif len(self._input) >= HEADER.size + size:
             body, self._input = self._input, bytearray()
@@ -120,7 +120,7 @@ class Channel(asyncio.Protocol):
             if on_answer:
                 on_answer(kind, body)
             else:
-                self._prove(hashlib.sha256(body).hexdigest() == self._token_hash)
+                self._authenticate(hashlib.sha256(body).hexdigest() == self._token_hash)
 
     def pause_writing(self) -> None:
         self._is_full = True
@@ -133,6 +133,6 @@ class Channel(asyncio.Protocol):
         while self._output and not (self._is_full or self._transport.is_closing()):
             self._transport.write(self._output.popleft())
 
-    def _prove(self, is_proven: bool) -> None:
-        if not self._is_proven.done():
-            self._is_proven.set_result(is_proven)
+    def _authenticate(self, is_authenticated: bool) -> None:
+        if not self._is_authenticated.done():
+            self._is_authenticated.set_result(is_authenticated)

@@ -71,15 +71,9 @@ class ClusterExecutor(Executor):
                 initializer(*initargs)
 
         self._anchor = main_anchor() if initializer else None
+        capabilities = ["GPU_RESOURCES"] * bool(gpus)
         self._thread = _PoolThread(
-            partial(
-                Scheduler,
-                master,
-                name,
-                role=role,
-                capabilities=["GPU_RESOURCES"] * bool(gpus),
-                failover_timeout=FAILOVER_SECONDS,
-            ),
+            partial(Scheduler, master, name, role=role, capabilities=capabilities, failover_timeout=FAILOVER_SECONDS),
             Request(cpus=cpus, mem=mem, disk=disk, gpus=gpus, ports=1, constraints=constraints),
             Program(python, Command([SHELL], environment or {}, image=image, uris=uris)),
             PoolSettings(name, max_workers, retries, idle_timeout, write_call(self._anchor, initialize, (), {})),

@@ -111,12 +111,12 @@ def _await_client(listener: socket.socket, certificate: str) -> ssl.SSLSocket:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False  # Only the client's own certificate is trusted, so the name does not matter.
     context.load_verify_locations(cadata=certificate)
-    proven: queue.SimpleQueue[ssl.SSLSocket] = queue.SimpleQueue()
+    authenticated: queue.SimpleQueue[ssl.SSLSocket] = queue.SimpleQueue()
 
     def check(caller: socket.socket) -> None:
         caller.settimeout(HANDSHAKE_SECONDS)
         try:
-            proven.put(context.wrap_socket(caller))
+            authenticated.put(context.wrap_socket(caller))
         except OSError as error:
             print(f"Refused a caller that is not the client: {error}", file=sys.stderr)
 
@@ -129,7 +129,7 @@ def _await_client(listener: socket.socket, certificate: str) -> ssl.SSLSocket:
 
     threading.Thread(target=accept, daemon=True).start()
     try:
-        return proven.get(timeout=CLIENT_SECONDS)
+        return authenticated.get(timeout=CLIENT_SECONDS)
     except queue.Empty:
         print(f"The client has not connected in {CLIENT_SECONDS} seconds.", file=sys.stderr)
         sys.exit(NO_CLIENT_STATUS)

@@ -39,7 +39,7 @@ class Worker:
         self._scheduler, self._sandboxes, self._program = scheduler, sandboxes, program
         self._job = scheduler.submit(request, program.command)
         self._is_running, self._has_ended = asyncio.Event(), asyncio.Event()
-        self._is_connected = self.is_stopping = False
+        self._is_connected = self._is_stopping = False
         self._known_running_at = 0.0
         self.call: FunctionCall | None = None
 
@@ -71,7 +71,7 @@ class Worker:
             cause = ""
         except (OSError, OfferdError) as error:
             cause = str(error)
-        if self.is_stopping:
+        if self._is_stopping:
             return False
         ending = await self.describe_end()
         # While the master is away, a worker may give up on a client that does not know of it yet.
@@ -87,7 +87,7 @@ class Worker:
         self.channel.close()
 
     def begin_stop(self) -> None:
-        self.is_stopping = True
+        self._is_stopping = True
         if self._is_connected:
             self.channel.close()  # The worker then exits by itself.
         else:
@@ -143,7 +143,7 @@ class Worker:
             read_answer(kind, body, self.host)
         except BaseException as error:
             raise BrokenExecutor(f"The initializer failed on {self.host}: {error!r}") from error
-        return not self.is_stopping
+        return not self._is_stopping
 
     async def _announcement(self) -> tuple[int, str]:
         loop, pause = asyncio.get_running_loop(), FIRST_POLL_SECONDS

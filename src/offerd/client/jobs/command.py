@@ -30,7 +30,7 @@ class _Probe:
         if self.http is not None and not self.http.startswith("/"):
             raise InvalidError(f"A check's `http` is a path such as '/health', not {self.http!r}.")
 
-    def _fill(self, info: pb.HealthCheck | pb.CheckInfo, ports: Sequence[int]) -> None:
+    def fill(self, info: pb.HealthCheck | pb.CheckInfo, ports: Sequence[int]) -> None:
         info.delay_seconds, info.interval_seconds, info.timeout_seconds = self.delay, self.interval, self.timeout
         if self.command:
             command = info.command if isinstance(info, pb.HealthCheck) else info.command.command
@@ -51,18 +51,10 @@ class HealthCheck(_Probe):
     failures: int = 3
     start_period: float = 10  # Seconds in which failures are ignored, until the first success.
 
-    def fill(self, task: pb.TaskInfo, ports: Sequence[int]) -> None:
-        self._fill(task.health_check, ports)
-        task.health_check.consecutive_failures = self.failures
-        task.health_check.grace_period_seconds = self.start_period
-
 
 @dataclass(frozen=True, kw_only=True)
 class Check(_Probe):
     """A probe that sets `Task.check`, and never kills the task."""
-
-    def fill(self, task: pb.TaskInfo, ports: Sequence[int]) -> None:
-        self._fill(task.check, ports)
 
 
 @dataclass(frozen=True)
@@ -134,9 +126,11 @@ class Command:
         for key, value in self.labels.items():
             task.labels.labels.add(key=key, value=value)
         if self.health_check:
-            self.health_check.fill(task, ports)
+            self.health_check.fill(task.health_check, ports)
+            task.health_check.consecutive_failures = self.health_check.failures
+            task.health_check.grace_period_seconds = self.health_check.start_period
         if self.check:
-            self.check.fill(task, ports)
+            self.check.fill(task.check, ports)
         if self.grace_period is not None:
             task.kill_policy.grace_period.nanoseconds = round(self.grace_period * NANOSECONDS)
         if self.time_limit is not None:

@@ -10,6 +10,7 @@ from offerd.client.jobs.request import PSEUDOATTRIBUTES, Prefer, Request
 from offerd.model.constraints import Facts
 from offerd.model.resources.algebra import Quantities, Resources, format_scalar
 from offerd.model.resources.decoding import from_messages
+from offerd.model.resources.kinds import Kind
 from offerd.model.services import address_of
 from offerd.model.slots.fitting import SlotSpec, is_interchangeable, take_quantities
 from offerd.model.slots.placement import Placement, find_obstacle
@@ -44,10 +45,8 @@ class Agent:
         return cls.of(agent.agent_info.id.value, agent.agent_info, url)
 
     def suits(self, request: Request) -> bool:
-        attributes = self.attributes
-        return all(it.holds(attributes) for it in request.constraints) and all(
-            name in attributes for name in (request.one_per, request.same) if name
-        )
+        has_attributes = all(name in self.attributes for name in (request.one_per, request.same) if name)
+        return has_attributes and all(it.holds(self.attributes) for it in request.constraints)
 
 
 @dataclass(eq=False)
@@ -111,25 +110,19 @@ def explain_obstacle(request: Request, role: str, agents: Sequence[MergedOffer])
     """A sentence on why not even an idle cluster could meet the request, or None. `agents` hold their totals."""
     if not agents:
         return "The cluster has no active agent."
-    totals = (
-        (
-            it.agent,
-            _allowed(it.free, request.prefer).filter(
-                lambda kind: kind.allocatable_to(role) and is_interchangeable(kind)
-            ),
-        )
-        for it in agents
-        if it.agent.suits(request)
-    )
+
+    def is_usable(kind: Kind) -> bool:
+        return kind.allocatable_to(role) and is_interchangeable(kind)
+
+    suitable = (it for it in agents if it.agent.suits(request))
+    totals = ((it.agent, _allowed(it.free, request.prefer).filter(is_usable)) for it in suitable)
     at_once = request.count if request.gang or request.one_per else 1
     placement = Placement[Agent](request.one_per, request.same, lambda agent: agent.attributes)
     if not (obstacle := find_obstacle(SlotSpec.of(request.quantities), at_once, placement, totals)):
         return None
     if obstacle.code == "no_match":
-        conditions = [
-            *map(str, request.constraints),
-            *(f"a {name!r}" for name in (request.one_per, request.same) if name),
-        ]
+        conditions = [str(it) for it in request.constraints]
+        conditions += [f"a {name!r}" for name in (request.one_per, request.same) if name]
         return f"No agent has {' and '.join(conditions)}."
     if obstacle.code == "too_many":
         how = f"one per {request.one_per}" if request.one_per else "at once"
@@ -154,18 +147,13 @@ def _allowed(free: Resources, prefer: Prefer | str) -> Resources:
 
 
 def _places(request: Request, offers: list[MergedOffer], occupied: Container[str]) -> Iterator[Place]:
-    chosen: set[str] = set()
+    chosen: set[str | None] = set()
     for offer in offers:
         free, value = offer.free, _value(offer.agent, request.one_per)
-        if value is None:
-            while resources := take(free, request.quantities, request.prefer):
-                free -= resources
-                yield Place(offer, resources)
-        elif (
-            value not in occupied
-            and value not in chosen
-            and (resources := take(free, request.quantities, request.prefer))
-        ):
+        while value is None or not (value in occupied or value in chosen):
+            if not (resources := take(free, request.quantities, request.prefer)):
+                break
+            free -= resources
             chosen.add(value)
             yield Place(offer, resources)
 

@@ -1,6 +1,6 @@
-"""The operator client. Begin with `operator`, which is the public class, and `listings`, which is its base.
+"""The operator client. Begin with `operator`, the public class, which inherits from `listings`, `role_settings` and
+`maintenance`, and loads `reservations` and `event_stream` on first use. `records` has their results.
 
-`quotas`, `reservations`, `maintenance` and `event_stream` carry out its longer methods, and `records` has their
-results. `lookup` finds things by name. Apache Mesos serves no listings, so `mesos_listings` makes them from its whole
-state, which `state_records` converts.
+`lookup` finds things by name. Apache Mesos serves no listings, so `mesos_listings` makes them from its whole state,
+which `state_records` converts.
 """

@@ -5,17 +5,7 @@ import random
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from offerd.client.cluster_events import (
-    AgentAdded,
-    AgentRemoved,
-    ClusterEvent,
-    FrameworkAdded,
-    FrameworkRemoved,
-    FrameworkUpdated,
-    Subscribed,
-    TaskAdded,
-    TaskUpdated,
-)
+from offerd.client import cluster_events as events
 from offerd.client.connection.http import PROTOBUF
 from offerd.client.connection.master import MasterConnection
 from offerd.client.operator.state_records import StateRecords
@@ -28,7 +18,7 @@ from offerd.wire.proto.master_pb2 import Call, Event
 RETRY_SECONDS = 0.5
 
 
-async def follow(master: MasterConnection, patience: float) -> AsyncGenerator[ClusterEvent]:
+async def follow(master: MasterConnection, patience: float) -> AsyncGenerator[events.ClusterEvent]:
     clock, deadline = asyncio.get_running_loop().time, 0.0  # The first connection is not retried.
     while True:
         records = None
@@ -57,26 +47,26 @@ async def _messages(master: MasterConnection) -> AsyncGenerator[Event]:
     raise UnavailableError(f"The master at {url.authority} closed the connection.")
 
 
-def _record(event: Event, records: StateRecords) -> ClusterEvent | None:
+def _record(event: Event, records: StateRecords) -> events.ClusterEvent | None:
     match event.type:
         case Event.SUBSCRIBED:
-            return Subscribed(list(records.agents.values()), list(records.frameworks.values()), records.take_tasks())
+            return events.Subscribed([*records.agents.values()], [*records.frameworks.values()], records.take_tasks())
         case Event.TASK_ADDED:
-            return TaskAdded(records.task(event.task_added.task))
+            return events.TaskAdded(records.task(event.task_added.task))
         case Event.TASK_UPDATED:
             update = event.task_updated
             state, status = TASK_STATE_NAMES[update.state], status_record(update.status)
-            return TaskUpdated(update.framework_id.value, update.status.task_id.value, state, status)
+            return events.TaskUpdated(update.framework_id.value, update.status.task_id.value, state, status)
         case Event.AGENT_ADDED:
-            return AgentAdded(records.add_agent(event.agent_added.agent))
+            return events.AgentAdded(records.add_agent(event.agent_added.agent))
         case Event.AGENT_REMOVED:
             records.remove_agent(agent_id := event.agent_removed.agent_id.value)
-            return AgentRemoved(agent_id)
+            return events.AgentRemoved(agent_id)
         case Event.FRAMEWORK_ADDED:
-            return FrameworkAdded(records.add_framework(event.framework_added.framework))
+            return events.FrameworkAdded(records.add_framework(event.framework_added.framework))
         case Event.FRAMEWORK_UPDATED:
-            return FrameworkUpdated(records.add_framework(event.framework_updated.framework))
+            return events.FrameworkUpdated(records.add_framework(event.framework_updated.framework))
         case Event.FRAMEWORK_REMOVED:
             records.frameworks.pop(framework_id := event.framework_removed.framework_info.id.value, None)
-            return FrameworkRemoved(framework_id)
+            return events.FrameworkRemoved(framework_id)
     return None

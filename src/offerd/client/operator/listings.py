@@ -51,9 +51,8 @@ class Listings(MasterConnection):
         self, *, state: str = "", search: str = "", match: str = "", offset: int = 0, limit: int | None = None
     ) -> Page[AgentRecord]:
         """The agents, sorted by hostname."""
-        return await self._page(
-            "agents", AgentRecord, {"state": state, "search": search, "match": match}, offset, limit
-        )
+        query = {"state": state, "search": search, "match": match}
+        return await self._page("agents", AgentRecord, query, offset, limit)
 
     async def agent(self, agent_id: str) -> AgentDetail:
         return await self._read("agent", AgentDetail, {"id": agent_id})

@@ -1,24 +1,21 @@
 """The operator client. Modules that need protobuf are imported inside the methods, so that listings start quickly."""
 
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
-from offerd.client.operator import maintenance as schedules
-from offerd.client.operator.listings import Listings
-from offerd.client.operator.records import Machine, Maintenance, Quota, Reservation, Volume
+from offerd.client.operator.maintenance import MaintenanceCalls
+from offerd.client.operator.records import Reservation, Volume
+from offerd.client.operator.role_settings import RoleCalls
 
 if TYPE_CHECKING:
     from offerd.client.cluster_events import ClusterEvent
     from offerd.client.jobs.placement import MergedOffer
 
-T = TypeVar("T")
-
-ITEMS_PER_CALL = 500  # This many roles or machines fit in a call, however long their names.
 _FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 
 
-class Operator(Listings):
+class Operator(RoleCalls, MaintenanceCalls):
     """Reads and changes a cluster. Use it inside `async with`. `call` and `call_json` make any other call."""
 
     async def agent_totals(self) -> "list[MergedOffer]":
@@ -57,41 +54,6 @@ class Operator(Listings):
     async def teardown(self, framework_id: str) -> None:
         """End the framework and all its tasks, for good."""
         await self.call_json("TEARDOWN", framework_id={"value": framework_id})
-
-    async def weights(self) -> dict[str, float]:
-        return {it["role"]: it["weight"] for it in (await self.call_json("GET_WEIGHTS")).get("weight_infos", ())}
-
-    async def set_weights(self, weights: Mapping[str, float]) -> None:
-        """Set the weights of these roles, and keep those of the others."""
-        for infos in _batches({"role": role, "weight": weight} for role, weight in weights.items()):
-            await self.call_json("UPDATE_WEIGHTS", weight_infos=infos)
-
-    async def quotas(self) -> dict[str, Quota]:
-        from offerd.client.operator.quotas import read
-
-        return await read(self)
-
-    async def update_quota(
-        self,
-        role: str,
-        *,
-        guarantees: Mapping[str, float | None] | None = None,
-        limits: Mapping[str, float | None] | None = None,
-        force: bool = False,
-    ) -> None:
-        """Change the amounts that are named, and keep the others. None removes one. `force` is as in `set_quotas`."""
-        from offerd.client.operator.quotas import update
-
-        await update(self, role, guarantees or {}, limits or {}, force)
-
-    async def set_quotas(self, quotas: Mapping[str, Quota], *, force: bool = False) -> None:
-        """Replace the whole quota of these roles, all or nothing.
-
-        `force` allows a resource that no agent has, and skips the checks against capacity and use.
-        """
-        from offerd.client.operator.quotas import replace
-
-        await replace(self, quotas, force)
 
     async def reservations(self, agent_id: str = "") -> list[Reservation]:
         from offerd.client.operator import reservations
@@ -157,33 +119,3 @@ class Operator(Listings):
     async def mark_gone(self, agent_id: str) -> None:
         """Remove the agent for good. Its tasks end, and it can never return under this ID."""
         await self.call_json("MARK_AGENT_GONE", agent_id={"value": agent_id})
-
-    async def maintenance(self) -> list[Maintenance]:
-        return await schedules.read(self)
-
-    async def add_maintenance(self, entries: Iterable[Maintenance], *, force: bool = False) -> None:
-        """Set the times of these machines, and keep those of the others. `force` allows a machine with no agent."""
-        await schedules.add(self, entries, force)
-
-    async def cancel_maintenance(self, machines: Iterable[Machine]) -> None:
-        """Take these machines out of the schedule, and keep the others."""
-        await schedules.cancel(self, machines)
-
-    async def set_maintenance(self, schedule: Iterable[Maintenance]) -> None:
-        """Replace the whole schedule."""
-        await schedules.write(self, schedule)
-
-    async def start_maintenance(self, machines: Iterable[Machine]) -> None:
-        """Shut down the agents on these machines, and keep them out. The machines must be in the schedule."""
-        for batch in _batches(machines):
-            await self.call_json("START_MAINTENANCE", machines=batch)
-
-    async def stop_maintenance(self, machines: Iterable[Machine]) -> None:
-        """Let the agents on these machines join again, and take the machines out of the schedule."""
-        for batch in _batches(machines):
-            await self.call_json("STOP_MAINTENANCE", machines=batch)
-
-
-def _batches(items: Iterable[T]) -> list[list[T]]:
-    listed = list(items)
-    return [listed[start : start + ITEMS_PER_CALL] for start in range(0, len(listed), ITEMS_PER_CALL)]

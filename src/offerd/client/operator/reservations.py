@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import msgspec
 
@@ -30,11 +29,6 @@ class _Agent(msgspec.Struct):
 
 class _Agents(msgspec.Struct):
     slaves: list[_Agent]
-
-
-class _Reserved(NamedTuple):
-    agent: _Agent
-    resources: Resources
 
 
 async def list_reservations(master: MasterConnection, agent_id: str) -> list[Reservation]:
@@ -162,11 +156,11 @@ async def _of_role(master: MasterConnection, agent_id: str, role: str, keep: Cal
     return resources.filter(lambda kind: kind.role == role and keep(kind))
 
 
-async def _reserved(master: MasterConnection, agent_id: str) -> list[_Reserved]:
+async def _reserved(master: MasterConnection, agent_id: str) -> list[tuple[_Agent, Resources]]:
     agents = (await master.get_as(_Agents, "/master/slaves", {"slave_id": agent_id} if agent_id else {})).slaves
     if agent_id and not agents:
         raise NotFoundError(f"There is no agent {agent_id!r} in the cluster now.")
-    return [_Reserved(agent, _parse(agent)) for agent in sorted(agents, key=lambda agent: agent.hostname)]
+    return [(agent, _parse(agent)) for agent in sorted(agents, key=lambda agent: agent.hostname)]
 
 
 def _parse(agent: _Agent) -> Resources:

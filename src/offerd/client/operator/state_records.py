@@ -34,9 +34,10 @@ class StateRecords:
         for agent in state.get_agents.agents:
             self.add_agent(agent, on_agents[agent.agent_info.id.value])
         self.frameworks: dict[str, FrameworkDetail] = {}
-        for is_completed, name in ((True, "completed_frameworks"), (False, "frameworks")):
-            for framework in getattr(state.get_frameworks, name):
-                self.add_framework(framework, counts[framework.framework_info.id.value], is_completed)
+        for framework in state.get_frameworks.completed_frameworks:
+            self.add_framework(framework, counts[framework.framework_info.id.value], is_completed=True)
+        for framework in state.get_frameworks.frameworks:
+            self.add_framework(framework, counts[framework.framework_info.id.value])
 
     def take_tasks(self) -> list[TaskDetail]:
         """Hand over the state's tasks, once: the live ones and then those that have ended, each newest first."""

@@ -97,8 +97,7 @@ class Scheduler:
         self._subscribed = asyncio.Event()
         self._failure: Exception | None = None
         self._exit: contextlib.AsyncExitStack | None = None
-        self._leaving: asyncio.Task[None] | None = None
-        self._has_predecessor = self._is_closed = self._has_left = False
+        self._has_predecessor = self._is_leaving = self._is_closed = self._has_left = False
         self._live_at_failure = 0  # How many tasks were live when the scheduler failed.
 
     @property
@@ -178,9 +177,8 @@ class Scheduler:
     async def offers(self, role: str | None = None, *, refuse_seconds: float = 5) -> AsyncIterator[Offer]:
         """Yield the offers to one role, or to all. An offer that is not used is declined for `refuse_seconds`."""
         self._check_open()
-        async with contextlib.aclosing(
-            self._matcher.read([self._own_role(role)] if role else self.roles, refuse_seconds)
-        ) as offers:
+        roles = [self._own_role(role)] if role else self.roles
+        async with contextlib.aclosing(self._matcher.read(roles, refuse_seconds)) as offers:
             async for offer in offers:
                 yield offer
         self._raise_if_failed()
@@ -259,7 +257,7 @@ class Scheduler:
 
     async def _run(self) -> None:
         try:
-            await race(self._stay_subscribed(), self._keep_reconciling(), self._keep_searching())
+            await race(self._stay_subscribed(), self._keep_reconciling(), self._keep_asking_for_earlier_tasks())
         except Exception as error:  # Even after a bug, readers must not wait for ever.
             self._fail(error)
 
@@ -275,24 +273,24 @@ class Scheduler:
             await self._subscription.run(self._patience)
 
     async def _stop(self, running: asyncio.Task[None]) -> None:
-        self._is_closed = not self._failure
+        self._is_leaving, self._is_closed = True, not self._failure
         # A framework whose ID nobody has learned could never be taken up again.
         tear_down = not (self._keep_tasks and (self._exit or self._has_predecessor))
         self._matcher.flush()
         to_kill = self._live_at_failure + len(self.tasks) if tear_down else self._tracker.being_killed
         if to_kill and running.done() and not isinstance(self._failure, FrameworkError | UnavailableError):
             running = asyncio.create_task(self._run())  # The master refused some call, and may take a teardown.
-        self._leaving = asyncio.create_task(self._subscription.leave(tear_down))
+        leaving = asyncio.create_task(self._subscription.leave(tear_down))
         try:
             if to_kill or self._subscription.connected or (self._exit and tear_down):
                 seconds = LONG_LEAVE_SECONDS if to_kill or not tear_down else LEAVE_SECONDS
-                await asyncio.wait([self._leaving, running], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([leaving, running], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            self._finish_leaving(self._leaving.done(), tear_down, to_kill)
-            self._leaving.cancel()
+            self._finish_leaving(leaving.done(), tear_down, to_kill)
+            leaving.cancel()
             running.cancel()
             self._fail(FrameworkError(f"The scheduler of framework {self._info.name!r} has been closed."))
-            await asyncio.wait([self._leaving, running])
+            await asyncio.wait([leaving, running])
 
     def _finish_leaving(self, was_delivered: bool, tear_down: bool, to_kill: int) -> None:
         """Remove the ID file if the framework has ended, and warn of kills that did not reach the master."""
@@ -317,7 +315,7 @@ class Scheduler:
         self._events.close()
 
     def _lost(self, error: OfferdError) -> None:
-        if not self._leaving:
+        if not self._is_leaving:
             log.warning("%s. Reconnecting.", str(error).rstrip("."))
         self._matcher.reset()
 
@@ -357,7 +355,7 @@ class Scheduler:
                 with contextlib.suppress(OfferdError):  # The tasks stay unknown, so the next round tries again.
                     await self._recover_unknown_tasks()
 
-    async def _keep_searching(self) -> NoReturn:
+    async def _keep_asking_for_earlier_tasks(self) -> NoReturn:
         """Tasks of an earlier scheduler turn up later if their agent was away when this one began."""
         pause = RECONCILE_SECONDS
         while True:

@@ -163,12 +163,9 @@ class Subscription:
                 asyncio.timeout(RESPONSE_SECONDS) as silence,
                 self._http.open(url, call.SerializeToString(), PROTOBUF, endless=True) as response,
             ):
-                stream = _Stream(
-                    response.url, {**PROTOBUF, "Mesos-Stream-Id": response.headers.get("mesos-stream-id", "")}
-                )
-                posts = [
-                    self._post(stream, queue) for queue in [stream.released, stream.acknowledgements] * CONNECTIONS
-                ]
+                stream_id = response.headers.get("mesos-stream-id", "")
+                stream = _Stream(response.url, {**PROTOBUF, "Mesos-Stream-Id": stream_id})
+                posts = [self._post(stream, it) for it in [stream.released, stream.acknowledgements] * CONNECTIONS]
                 await race(self._read(response, stream, silence), stream.release_calls(), *posts)
         except TimeoutError:
             raise UnavailableError(f"The master at {url.authority} has fallen silent.") from None

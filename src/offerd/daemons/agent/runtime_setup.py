@@ -10,7 +10,7 @@ from offerd.model.resources.text_forms import parse_resource_entries
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.host import LinuxHost
 from offerd.runtime.isolation import gpus
-from offerd.runtime.isolation.limits import KERNELS_SHARE_OF_PIDS
+from offerd.runtime.isolation.limits import PIDS_MAX_SHARE
 from offerd.runtime.isolation.usage import pids_of_user
 from offerd.runtime.provisioner.request import FetchSettings, ImageSettings
 from offerd.runtime.settings import RuntimeSettings
@@ -43,7 +43,7 @@ def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
         caps_cpus=flags.cgroups_enable_cfs,
         caps_swap=flags.cgroups_limit_swap,
         max_pids=flags.container_pids_limit,
-        user_pids=int(pids_of_user() * KERNELS_SHARE_OF_PIDS) if os.geteuid() and "pids" in controllers else 0,
+        user_pids=int(pids_of_user() * PIDS_MAX_SHARE) if os.geteuid() and "pids" in controllers else 0,
         enforces_disk=flags.enforce_container_disk_quota
         and (measures_disk or "enforce_container_disk_quota" in flags.given),
         disk_watch_interval=flags.container_disk_watch_interval,

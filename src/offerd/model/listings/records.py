@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 Amounts: TypeAlias = Mapping[str, float]  # Scalar resources by name. Mem and disk are in megabytes.
 
-# `model.states` has the states of tasks as numbers, but imports protobuf.
+# `model.tasks` has the states of tasks as numbers, but imports protobuf.
 LIVE_STATES = ("TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING", "TASK_UNREACHABLE", "TASK_UNKNOWN")
 AGENT_STATES = ("active", "deactivated", "draining", "drained", "disconnected", "recovering", "unreachable")
 FRAMEWORK_STATES = ("active", "inactive", "disconnected", "recovered", "completed")

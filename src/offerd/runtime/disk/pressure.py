@@ -38,7 +38,7 @@ class DiskSnapshot(NamedTuple):
     """The free space and each container's usage, when all were last measured."""
 
     free: Space
-    used: Mapping[tuple[str, str], Space]  # By the `key` and the `volume` of a `DiskQuota`.
+    used: Mapping[tuple[str, str], Space]  # By `DiskQuota.id`.
 
     def is_outdated(self, disk: FileSystem, unit: int) -> bool:
         much = min(disk.size[unit] * LOW_SHARE, self.free[unit] / 2)
@@ -55,15 +55,13 @@ def choose_victims(
         # A share of the bytes comes with the same share of the inodes.
         asked = int(quota.megabytes * MEGABYTE * disk.size[unit] / (disk.size.bytes or 1))
         # A sandbox starts empty. A volume may have been filled before its container started.
-        earlier = last.used[quota[:2]][unit] if last and quota[:2] in last.used else asked * bool(quota.volume)
+        earlier = last.used[quota.id][unit] if last and quota.id in last.used else asked * bool(quota.volume)
         excess[quota.key] += max(0, space[unit] - asked)
         growth[quota.key] += max(0, space[unit] - earlier)
     ranked = [(key, amount) for key, amount in excess.most_common() if amount > disk.negligible(unit)]
     total, lacking = sum(amount for _, amount in ranked), disk.low(unit) - disk.free[unit]
-    if total < lacking and not disk.is_nearly_full(
-        unit
-    ):  # The disk would be low without the excess, and has room for it.
-        return {}
+    if total < lacking and not disk.is_nearly_full(unit):
+        return {}  # The disk would be low without the excess, and has room for it.
     is_caused = _are_containers_the_cause(disk, unit, total, growth.total(), last)
     victims: dict[str, str] = {}
     for key, amount in ranked if is_caused else ():
@@ -101,7 +99,7 @@ class DiskReserve:
 
     def fill(self) -> None:
         """Take the space, unless the reserve is filled already or the disk is nearly full."""
-        if self._is_filled or self._is_disk_within(4):
+        if self._is_filled or self._has_less_room_than(reserves=4):
             return
         self._is_filled = True
         with contextlib.suppress(OSError):
@@ -114,17 +112,15 @@ class DiskReserve:
     def release_if_needed(self) -> None:
         """Any thread may call this."""
         with contextlib.suppress(OSError):
-            if self._is_disk_within(1):
+            if self._has_less_room_than(reserves=1):
                 for path in self._files():
                     path.unlink(missing_ok=True)
                 self._is_filled = False
 
-    def _is_disk_within(self, reserves: int) -> bool:
-        """Whether the disk has less room than so many reserves take."""
+    def _has_less_room_than(self, reserves: int) -> bool:
         disk = FileSystem.at(self._directory.parent)
-        return disk.free.bytes < reserves * self._size() or disk.free.files < min(
-            reserves * RESERVE_FILES, disk.size.files
-        )
+        lacks_files = disk.free.files < min(reserves * RESERVE_FILES, disk.size.files)
+        return lacks_files or disk.free.bytes < reserves * self._size()
 
     def _files(self) -> list[Path]:
         return [self._directory / str(number) for number in range(RESERVE_FILES)]
@@ -229,7 +225,7 @@ class DiskPressure:
         # What the victims free counts as free, so that whoever takes it at once is seen to have done so.
         freed = [space for quota, space in used if quota.key in victims and not quota.volume]
         free = Space(*map(sum, zip(now.free, *freed, strict=True)))
-        self._last = DiskSnapshot(free, {quota[:2]: space for quota, space in used})
+        self._last = DiskSnapshot(free, {quota.id: space for quota, space in used})
         if victims:
             await self._evict(victims, disk.negligible(BYTES))
         elif low_units:

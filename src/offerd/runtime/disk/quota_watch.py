@@ -38,8 +38,8 @@ class QuotaWatch:
                 quotas = [quota for quota in self._quotas() if quota.megabytes]
                 self.used = {quota.key: self.used[quota.key] for quota in quotas if quota.key in self.used}
                 for quota in quotas:
-                    if quota[:2] not in self._busy:
-                        self._busy.add(quota[:2])
+                    if quota.id not in self._busy:
+                        self._busy.add(quota.id)
                         checks.create_task(self._check(quota))
 
     async def measure_slowly(self, measurement: Measurement) -> None:
@@ -69,7 +69,7 @@ class QuotaWatch:
         if not quota.volume:
             self.used[quota.key] = measurement.used.bytes
         await asyncio.sleep(max(0, started + took / OWN_CPU_SHARE - time.monotonic()))
-        self._busy.remove(quota[:2])
+        self._busy.remove(quota.id)
 
     def _enforce(self, measurement: Measurement) -> bool:
         """Evict the container if what has been counted so far exceeds its quota, and return whether it does."""
@@ -77,7 +77,7 @@ class QuotaWatch:
         if not self._on_excess or used <= quota.megabytes:
             return False
         # An executor may have been given more meanwhile.
-        allowed = next((it.megabytes for it in self._quotas() if it[:2] == quota[:2]), 0)
+        allowed = next((it.megabytes for it in self._quotas() if it.id == quota.id), 0)
         if allowed and used > allowed:
             where = f" of the volume at '{quota.volume}'" if quota.volume else ""
             self._on_excess(quota.key, f"Disk usage ({used:.2f}MB) exceeds quota ({allowed:.10g}MB){where}")

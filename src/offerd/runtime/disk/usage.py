@@ -33,6 +33,10 @@ class DiskQuota(NamedTuple):
     mounted_at: Sequence[str] = ()  # Where else those processes see the first of the paths.
     has_image: bool = False  # What the processes write to their root file system is in the paths.
 
+    @property
+    def id(self) -> tuple[str, str]:
+        return self.key, self.volume
+
 
 class Measurement(Walk):
     """`used` grows as `run` advances."""

@@ -14,8 +14,9 @@ from offerd.runtime.supervisor.protocol import MEGABYTE, UNLIMITED, CgroupLimits
 log = structlog.get_logger()
 
 MIN_MEMORY_MB = 32
-# Tasks' share of the machine's spare processes: past the first the agent ends a task, and at the second `fork` fails.
-SHARE_OF_PIDS, KERNELS_SHARE_OF_PIDS = 2 / 3, 7 / 8
+# Shares of the processes that the machine can spare, for all tasks together.
+PIDS_EVICTION_SHARE = 2 / 3  # Above this share, the agent ends the task that has the most.
+PIDS_MAX_SHARE = 7 / 8  # This share is the kernel's `pids.max`, at which `fork` fails.
 MAX_OOM_SCORE = 1000
 
 
@@ -23,21 +24,30 @@ def limits_of(allotment: Allotment, settings: RuntimeSettings) -> CgroupLimits:
     limits = CgroupLimits()
     if "cpu" in settings.controllers:
         limits["cpus"] = allotment.cpus
-        if 0 < (cap := allotment.cpus_limit or allotment.cpus * settings.caps_cpus) < math.inf:
-            limits["cpus_cap"] = cap
+        cpus_cap = allotment.cpus_limit or (allotment.cpus if settings.caps_cpus else 0)
+        if 0 < cpus_cap < math.inf:
+            limits["cpus_cap"] = cpus_cap
     if "memory" in settings.controllers:
-        if allotment.mem and allotment.mem_limit:
-            limits["mem"] = memory_bytes(allotment.mem)
-        if 0 < (cap := allotment.mem_limit or allotment.mem) < math.inf:
-            limits["mem_cap"], limits["caps_swap"] = memory_bytes(cap), settings.caps_swap
-        if settings.mem and not 0 < cap <= allotment.mem:  # The container can use more than it asked for.
-            if not 0 < cap <= settings.mem:
-                limits["mem_ceiling"] = memory_bytes(max(settings.mem, allotment.mem))
-                limits["caps_swap"] = settings.caps_swap
-            # The kernel adds this share of all memory to a process's use, which so ranks it by use beyond its request.
-            limits["oom_score"] = max(1, round(MAX_OOM_SCORE * (1 - allotment.mem / settings.mem)))
+        limits |= _memory_limits(allotment, settings)
     if "pids" in settings.controllers:
         limits["pids"] = settings.max_pids
+    return limits
+
+
+def _memory_limits(allotment: Allotment, settings: RuntimeSettings) -> CgroupLimits:
+    limits = CgroupLimits()
+    requested, agent_total = allotment.mem, settings.mem
+    cap = allotment.mem_limit or requested or math.inf
+    if requested and allotment.mem_limit:
+        limits["mem"] = memory_bytes(requested)
+    if cap < math.inf:
+        limits["mem_cap"], limits["caps_swap"] = memory_bytes(cap), settings.caps_swap
+    can_exceed_request = cap > requested
+    if agent_total and can_exceed_request:
+        if cap > agent_total:
+            limits["mem_ceiling"], limits["caps_swap"] = memory_bytes(max(agent_total, requested)), settings.caps_swap
+        # The smaller the request, the higher the score, so the kernel first kills what is furthest beyond its request.
+        limits["oom_score"] = max(1, round(MAX_OOM_SCORE * (1 - requested / agent_total)))
     return limits
 
 

@@ -20,7 +20,7 @@ import structlog
 from offerd.agent.host import ProcessReport
 from offerd.runtime.container import HostContainer
 from offerd.runtime.isolation import usage
-from offerd.runtime.isolation.limits import KERNELS_SHARE_OF_PIDS, MIN_MEMORY_MB, SHARE_OF_PIDS, limits_of
+from offerd.runtime.isolation.limits import MIN_MEMORY_MB, PIDS_EVICTION_SHARE, PIDS_MAX_SHARE, limits_of
 from offerd.runtime.isolation.usage import Usage
 from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.supervisor.cgroups.layout import CgroupLayout, enclosing
@@ -89,7 +89,7 @@ class UsageWatch:
         used = usage.total(map(usage.of_cgroup, self._supervisor.layouts))
         room = usage.pid_room(self._enclosing, used.pids)
         self._cap(used, room)
-        most_pids = int(room * SHARE_OF_PIDS)
+        most_pids = int(room * PIDS_EVICTION_SHARE)
         if not has_cgroups:  # The machine's figures say whether those of tasks are worth finding out.
             used, most_pids = usage.of_machine(), min(most_pids, self._settings.max_pids)
         self._cpu_seconds += time.thread_time() - began
@@ -100,7 +100,7 @@ class UsageWatch:
             in_tasks = usage.total(usages[key] for key in self._top_level(usages))
             if not has_cgroups:
                 used = in_tasks
-                most_pids = int(usage.pid_room(self._enclosing, used.pids) * SHARE_OF_PIDS)
+                most_pids = int(usage.pid_room(self._enclosing, used.pids) * PIDS_EVICTION_SHARE)
             self._ending = {key: until for key, until in self._ending.items() if until > time.monotonic()}
             self._evict_for_pids(usages, most_pids)
             self._evict_for_memory(usages, max(0, min(used.shmem - in_tasks.shmem, used.mem - in_tasks.mem)))
@@ -122,7 +122,7 @@ class UsageWatch:
             requested = sum(it.allotment.mem for it in self._containers.values() if not it.parent) * MEGABYTE
             caps["mem_cap"] = (max(self._mem, int(requested)) + used.shmem + MEMORY_MARGIN) // MEGABYTE * MEGABYTE
         if self._bounds_pids:
-            caps["pids"] = max(0, int(pid_room * KERNELS_SHARE_OF_PIDS))
+            caps["pids"] = max(0, int(pid_room * PIDS_MAX_SHARE))
         if caps != self._caps and used.mem <= caps.get("mem_cap", used.mem):  # A lower cap would make the kernel kill.
             try:
                 Cgroups(self._layout).limit_all(caps)
@@ -190,9 +190,8 @@ class UsageWatch:
                 return
             victim = max(self._evictable(key, usages), key=rank_of_nested)
             requester = victim if self._containers[victim].allotment.mem else key
-            self._evict(
-                victim, "mem", self._memory_excess(self._containers[requester], usages[requester].mem, leftovers)
-            )
+            cause = self._memory_excess(self._containers[requester], usages[requester].mem, leftovers)
+            self._evict(victim, "mem", cause)
             excess -= usages[key].mem
 
     def _evict_for_pids(self, usages: Mapping[str, Usage], most: int) -> None:

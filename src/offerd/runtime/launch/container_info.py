@@ -17,8 +17,8 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 Source = pb.Volume.Source
 _RLIMITS = {name.removeprefix("RLIMIT_"): number for name, number in vars(resource).items() if "RLIMIT_" in name}
-RLIMITS = {**_RLIMITS, "LOCKS": 10}
-RLIMITS.pop("OFILE", None)
+_RLIMITS["LOCKS"] = 10  # Python has no name for it.
+RLIMIT_NAMES = {number: name for name, number in _RLIMITS.items() if name != "OFILE"}  # OFILE is BSD's name for NOFILE.
 
 
 def image_of(container: pb.ContainerInfo) -> Image | None:
@@ -95,7 +95,7 @@ def rlimits_of(container: pb.ContainerInfo) -> Iterator[tuple[int, int, int]]:
         if not limit.type or limit.HasField("soft") != limit.HasField("hard") or limit.soft > limit.hard:
             raise HostError(f"the rlimit {name} needs a known type, and a soft value up to its hard one or neither")
         soft, hard = (it if limit.HasField("soft") and it < 1 << 63 else -1 for it in (limit.soft, limit.hard))
-        yield RLIMITS[name.removeprefix("RLMT_")], soft, hard
+        yield _RLIMITS[name.removeprefix("RLMT_")], soft, hard
 
 
 def mounts_of(container: pb.ContainerInfo, sandbox: Sandbox, parent: Sandbox | None, shown_at: str) -> Iterator[Mount]:

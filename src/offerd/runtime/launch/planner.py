@@ -148,12 +148,7 @@ class LaunchPlanner:
             defaults=plan.environment,
             environment=self._overriding_variables(plan, spec),
             mounts=plan.mounts,
-            rlimits={
-                name: limit[1:]
-                for limit in plan.rlimits
-                for name, it in container_info.RLIMITS.items()
-                if it == limit[0]
-            },
+            rlimits={container_info.RLIMIT_NAMES[kind]: (soft, hard) for kind, soft, hard in plan.rlimits},
             devices=self._gpus.devices(plan.notes.gpus),
             hostname=options.hostname,
             shm_megabytes=options.linux_info.shm_size,

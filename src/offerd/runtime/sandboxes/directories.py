@@ -139,14 +139,12 @@ def make_directories(path: str, mode: int) -> None:
 
 
 def _nest(sandbox: Sandbox, parent: Sandbox, *, is_task: bool) -> None:
-    if is_task:  # A default executor has no process, whose launch would have done this.
-        os.chown(sandbox.anchored_path[0], *parent.owner)
+    top = sandbox.anchored_path[0]
+    if is_task:  # A launch gives a sandbox to its user, but a default executor has no process to launch.
+        os.chown(top, *parent.owner)
     if sandbox.owner[0] not in (0, parent.owner[0], *parent.nested_users):
         nested_users = parent.nested_users | {sandbox.owner[0]}
-        os.chmod(
-            sandbox.anchored_path[0],
-            MODE if allow_users(sandbox.anchored_path[0], nested_users) else MODE | stat.S_IXOTH,
-        )
+        os.chmod(top, MODE if allow_users(top, nested_users) else MODE | stat.S_IXOTH)
         parent.nested_users = nested_users
     with sandbox.open_directory([], create=True):
         pass

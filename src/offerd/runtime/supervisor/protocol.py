@@ -40,7 +40,7 @@ SANDBOX_VARIABLE = "MESOS_SANDBOX"  # Its value is the marker by which a process
 
 
 class CgroupLimits(TypedDict, total=False):
-    """What is left out is not limited."""
+    """What is left out is not limited. A supervisor ignores a key that it does not know, so adding one is safe."""
 
     cpus: float  # A weight. With 0 a container gets what others leave, and a nested one competes within its parent.
     cpus_cap: float

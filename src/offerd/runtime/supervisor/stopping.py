@@ -22,11 +22,11 @@ def end_all_tasks(work_dir: Path) -> None:
     directory = work_dir / "supervisor"
     if connection := dialing.dial(directory, version1.SOCKET_NAME):
         _stop(connection)
-    for place in (directory / version1.SUCCESSOR, directory):
-        if connection := dialing.dial(place):
+    for home in (directory / version1.SUCCESSOR, directory):
+        if connection := dialing.dial(home):
             _stop(connection)
-        elif journal.has_unended(journal.read(place / JOURNAL_NAME)):
-            connection, reaper = dialing.spawn(place, "")
+        elif journal.has_unended(journal.read(home / JOURNAL_NAME)):
+            connection, reaper = dialing.spawn(home, "")
             _stop(connection)
             reaper.wait()
 

@@ -10,7 +10,7 @@ import re
 import shlex
 import signal
 from pathlib import PurePath
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from offerd.cli.exits import Exit, UsageError
 from offerd.cli.terminal.interrupts import Interrupts
@@ -56,6 +56,12 @@ def _request_of(options: argparse.Namespace) -> Request:
         raise UsageError(str(error)) from None
 
 
+class _Running(NamedTuple):
+    scheduler: Scheduler
+    job: Job
+    output: OutputFollower
+
+
 class Run:
     def __init__(self, options: argparse.Namespace, cluster: LocalCluster | None) -> None:
         self._options = options
@@ -71,7 +77,7 @@ class Run:
         self._interrupts = Interrupts()
         self._console = Console(self._on_closed)
         logging.basicConfig(format="%(message)s", handlers=[ConsoleHandler(self._console)])
-        self._running: tuple[Scheduler, Job, OutputFollower] | None = None
+        self._running: _Running | None = None
         self._stopped: asyncio.Future[int] = asyncio.get_running_loop().create_future()  # Holds the exit code.
         self._ended = self._failures = self._retried = self._killed_with_gang = 0
 
@@ -79,11 +85,11 @@ class Run:
         work = asyncio.create_task(self._run())
         await race(asyncio.wait([work]), self._handle_interrupts())
         if work.cancel():  # Cancelling leaves the scheduler's block, which ends the framework.
-            seconds = TEARDOWN_SECONDS if not self._running or self._running[0].connected else 0
+            seconds = TEARDOWN_SECONDS if not self._running or self._running.scheduler.connected else 0
             await race(asyncio.wait([work], timeout=seconds), self._interrupts.next())
             while work.cancel():  # Each `async with` that the work leaves may wait again.
                 await asyncio.wait([work], timeout=0.1)
-            if self._running and self._running[2].undrained and not self._console.closed:
+            if self._running and self._running.output.undrained and not self._console.closed:
                 self._console.note_soon("Stopped before all the tasks' output was shown.")
         if self._stopped.done() and not work.cancelled() and (error := work.exception()):
             self._console.note_soon(str(error))
@@ -145,7 +151,7 @@ class Run:
             output = OutputFollower(
                 sandboxes, scheduler.operator, self._console, self._request.count > 1, self._report_end
             )
-            self._running = scheduler, job, output
+            self._running = _Running(scheduler, job, output)
             await race(output.follow(job), explain_waits(scheduler, job, self._console), self._show_progress(job))
         if not (first := output.first_failure):
             return Exit.OWN_FAILURE if output.is_incomplete else 0
@@ -200,7 +206,7 @@ class Run:
             if self._retried <= MAX_FAILURES_SHOWN:
                 await self._console.note(f"{_describe(task).rstrip('.')}. Trying again.")
             return
-        is_first = task is self._running[2].first_failure
+        is_first = task is self._running.output.first_failure
         if self._request.gang and task.state == "TASK_KILLED" and not is_first:
             self._killed_with_gang += 1
             return

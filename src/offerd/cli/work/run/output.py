@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
-from offerd.cli.terminal.progress import ProgressBar, progress
+from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.streams import STDERR, STDOUT, write_all
 from offerd.client import Job, Operator, Sandboxes, Task
 from offerd.client.sandbox import LogSizes
@@ -39,16 +39,16 @@ class Console:
         self._bar: ProgressBar | None = None
         self._terminals = set(filter(os.isatty, (STDOUT, STDERR)))
         self._is_piped = stat.S_ISFIFO(os.fstat(STDOUT).st_mode)  # What reads the pipe may write to the terminal.
-        self._is_in_line = False
+        self._is_mid_line = False
 
     @property
     def has_room_for_bar(self) -> bool:
-        return not (self._is_piped or self._is_in_line)
+        return not (self._is_piped or self._is_mid_line)
 
     @contextlib.contextmanager
     def progress(self, title: str, total: int) -> Iterator[ProgressBar]:
         """A progress bar that is hidden whenever output goes to the terminal."""
-        with progress(title, total) as self._bar:
+        with ProgressBar(title, total) as self._bar:
             yield self._bar
 
     def note_soon(self, text: str) -> None:
@@ -68,11 +68,11 @@ class Console:
             async with self._lock:
                 if descriptor in self._terminals and self._bar:
                     self._bar.hide()
-                    self._is_in_line = True
+                    self._is_mid_line = True
                 if descriptor not in self.closed:
                     await write_all(descriptor, data)
                 if descriptor in self._terminals:
-                    self._is_in_line = not data.endswith(b"\n")
+                    self._is_mid_line = not data.endswith(b"\n")
                 else:
                     self.written += len(data)
         except OSError as error:
@@ -179,26 +179,26 @@ class OutputFollower:
 
     async def _copy_with_retries(self, task: Task, streams: list[_Stream]) -> None:
         """Copy through restarts of the task's agent. Behind a slow reader, one copy may meet several."""
-        copied, failed_at, awaited_at = -1, 0.0, 0.0
+        copied, failed_at, expected_at = -1, 0.0, 0.0
         while True:
             try:
                 await self._copy(task, streams)
                 return
             except UnavailableError:
                 if copied != (copied := sum(stream.offset for stream in streams)):
-                    failed_at = awaited_at = time.monotonic()
+                    failed_at = expected_at = time.monotonic()
                 if await self._check_agent(task.agent.id):
-                    awaited_at = time.monotonic()
-                if time.monotonic() > min(awaited_at + AGENT_RETRY_SECONDS, failed_at + AGENT_RESTART_SECONDS):
+                    expected_at = time.monotonic()
+                if time.monotonic() > min(expected_at + AGENT_RETRY_SECONDS, failed_at + AGENT_RESTART_SECONDS):
                     raise
 
     def _check_agent(self, agent_id: str) -> asyncio.Task[bool]:
         """Ask the master for the address of an agent that does not answer, and whether it expects the agent back."""
         if agent_id not in self._agent_checks or self._agent_checks[agent_id].done():
-            self._agent_checks[agent_id] = asyncio.create_task(self._is_awaited_after_pause(agent_id))
+            self._agent_checks[agent_id] = asyncio.create_task(self._is_expected_back(agent_id))
         return self._agent_checks[agent_id]
 
-    async def _is_awaited_after_pause(self, agent_id: str) -> bool:
+    async def _is_expected_back(self, agent_id: str) -> bool:
         await asyncio.sleep(RETRY_SECONDS)
         try:
             agent = await self._operator.agent(agent_id)

@@ -117,7 +117,9 @@ def _get_metrics(metrics: Callable[[], Iterable[Sample | None]], call: Call) -> 
 
 async def _prune_images(host: LinuxHost, call: Call) -> None:
     try:
-        await host.prune_images(it.docker.name for it in call.prune_images.excluded_images if it.HasField("docker"))
+        await host.disk.prune_images(
+            it.docker.name for it in call.prune_images.excluded_images if it.HasField("docker")
+        )
     except OSError as error:
         raise UnavailableError(f"Cannot prune images: {error}") from None
 

@@ -1,7 +1,6 @@
 """Where the bytes of a URI come from."""
 
 import base64
-import contextlib
 import encodings.idna  # noqa: F401 (the task's user may be unable to read Python's library later on)
 import os
 import re
@@ -120,7 +119,7 @@ def _through_fsspec(uri: str, scheme: str) -> Source:
         raise ProvisionError("chained URIs and fsspec's local file systems are not supported")
 
     def chunks() -> Iterator[bytes]:
-        with contextlib.ExitStack() as stack:
-            yield from iter(partial(stack.enter_context(fsspec.open(uri, "rb", expand=False)).read, CHUNK_BYTES), b"")
+        with fsspec.open(uri, "rb", expand=False) as file:
+            yield from iter(partial(file.read, CHUNK_BYTES), b"")
 
     return chunks

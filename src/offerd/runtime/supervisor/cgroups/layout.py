@@ -22,7 +22,8 @@ from typing import NamedTuple
 from offerd.runtime.supervisor.system import procfs
 from offerd.runtime.supervisor.system.linux import closing
 
-CONTROLLERS = ("memory", "cpu", "pids", "cpuacct")
+V2_CONTROLLERS = ("memory", "cpu", "pids")
+CONTROLLERS = (*V2_CONTROLLERS, "cpuacct")  # Only v1 has the last.
 UNIFIED = ""  # The name of the v2 hierarchy, as in /proc/self/cgroup.
 ROOT_PREFIX = "offerd-"
 PREPARING_SUFFIX = "-preparing"
@@ -32,9 +33,8 @@ CLEARING_SECONDS = 10.0
 
 class CgroupLayout(NamedTuple):
     name: str  # The root's name.
-    roots: dict[
-        str, str
-    ]  # The root's path, by controller. Empty without cgroups. On v2 all are one, and `UNIFIED` is among them.
+    # The root's path, by controller. Empty without cgroups. On v2 all are one, and `UNIFIED` is among them.
+    roots: dict[str, str]
     others: list[str]  # Where runc puts its cgroups in the remaining v1 hierarchies.
     mount: str = ""  # The mount point of the v2 hierarchy, or empty on v1.
 
@@ -135,7 +135,7 @@ def enclosing(layout: CgroupLayout, controller: str) -> list[str]:
 
 def delegate(directory: str) -> None:
     """Let the children of a v2 cgroup have limits, if they can."""
-    for controller in CONTROLLERS[:3] if _can_delegate(directory) else ():
+    for controller in V2_CONTROLLERS if _can_delegate(directory) else ():
         with contextlib.suppress(OSError):
             procfs.write(f"{directory}/cgroup.subtree_control", f"+{controller}")
 

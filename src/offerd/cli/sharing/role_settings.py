@@ -1,13 +1,12 @@
-"""`offerd quota`."""
+"""`offerd quota` and `offerd weights`."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser, checked
-from offerd.cli.sharing.roles import point_out_misspelt_roles, report_change
-from offerd.cli.terminal.formats import amounts
-from offerd.cli.terminal.tables import print_json, print_table
+from offerd.cli.terminal.formats import amounts, number
+from offerd.cli.terminal.tables import note, print_json, print_table, say
 from offerd.client.operator.operator import Operator
 from offerd.client.operator.records import Quota
 from offerd.model.errors import InvalidError
@@ -15,13 +14,14 @@ from offerd.model.listings.records import Amounts
 from offerd.model.parsers import with_megabytes
 from offerd.model.resources.algebra import to_float
 
+MIN_SIMILARITY = 0.65  # Low enough to match 'wbe' with 'web'.
 _EPILOG = (
     "Quantities are written as 'cpus:4;mem:2G', and a bare size is in MB. Resources that are not named keep their "
     "amounts. 'mem:none' removes one, and '' all."
 )
 
 
-def main(arguments: Sequence[str]) -> None:
+def quota(arguments: Sequence[str]) -> None:
     parser = Parser("quota", epilog=_EPILOG)
     parser.add_name("role", nargs="?", help="the role to show or change")
     for flag, words in (
@@ -48,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
     if is_change and not options.role:
         parser.error("name the role to change")
 
-    quotas = dict(sorted(operate(options, _update if is_change else lambda operator, _: operator.quotas()).items()))
+    quotas = dict(sorted(operate(options, _set_quota if is_change else lambda operator, _: operator.quotas()).items()))
     if options.role and not is_change:
         quotas = {options.role: quotas.get(options.role, Quota())}
     if options.json:
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> None:
         print_table(("ROLE", "GUARANTEE", "LIMIT"), rows)
 
 
-async def _update(operator: Operator, options: argparse.Namespace) -> dict[str, Quota]:
+async def _set_quota(operator: Operator, options: argparse.Namespace) -> dict[str, Quota]:
     role = options.role
     await point_out_misspelt_roles(operator, [role])
     old = (await operator.quotas()).get(role, Quota())
@@ -69,9 +69,9 @@ async def _update(operator: Operator, options: argparse.Namespace) -> dict[str, 
     quotas = await operator.quotas()
     new = quotas.get(role, Quota())
     if options.guarantee:
-        report_change(options, f"Guarantee of {role}", *(amounts(it.guarantees, exact=True) for it in (old, new)))
+        _report_change(options, f"Guarantee of {role}", *(amounts(it.guarantees, exact=True) for it in (old, new)))
     if options.limit:
-        report_change(options, f"Limit of {role}", *(amounts(it.limits, exact=True) for it in (old, new)))
+        _report_change(options, f"Limit of {role}", *(amounts(it.limits, exact=True) for it in (old, new)))
     return quotas
 
 
@@ -90,3 +90,46 @@ def _quantities(text: str) -> dict[str, float | None]:
         if "';'" in str(error):
             raise
         raise InvalidError(f"{error}. Write 'cpus:4;mem:2G', in quotes and with ';' between items") from None
+
+
+def weights(arguments: Sequence[str]) -> None:
+    from offerd.model.resources.text_forms import parse_weights
+
+    parser = Parser("weights", epilog="A role that is not listed has weight 1.")
+    parser.add_name(
+        "weights", "role", nargs="*", type=checked(parse_weights), metavar="ROLE=WEIGHT", help="weights to set"
+    )
+    parser.add_master()
+    parser.add_json()
+    options = parser.parse_intermixed_args(arguments)
+    by_role = dict(sorted(operate(options, _set_weights).items()))
+    if options.json:
+        print_json(by_role)
+    else:
+        print_table(("ROLE", "WEIGHT"), [(role, number(weight)) for role, weight in by_role.items()])
+
+
+async def _set_weights(operator: Operator, options: argparse.Namespace) -> dict[str, float]:
+    if weights := {role: weight for given in options.weights for role, weight in given.items()}:
+        await point_out_misspelt_roles(operator, weights)
+        old = await operator.weights()
+        await operator.set_weights(weights)
+        for role, weight in weights.items():
+            _report_change(options, f"Weight of {role}", number(old.get(role, 1)), number(weight))
+    return await operator.weights()
+
+
+def _report_change(options: argparse.Namespace, what: str, old: str, new: str) -> None:
+    change = f"{old or 'none'} -> {new or 'none'}" if old != new else f"{old or 'none'}, as before"
+    (note if options.json else say)(f"{what}: {change}")
+
+
+async def point_out_misspelt_roles(operator: Operator, roles: Iterable[str]) -> None:
+    """Warn of a new role that resembles a known one. Call this before the change, which makes the role known."""
+    from difflib import get_close_matches
+
+    known = {role.name for role in await operator.roles()}
+    for role in sorted(set(roles) - known):
+        unrelated = [it for it in known if not role.startswith(f"{it}/")]
+        if nearest := get_close_matches(role, unrelated, n=1, cutoff=MIN_SIMILARITY):
+            note(f"Role {role!r} is new. There is also a role {nearest[0]!r}.")
