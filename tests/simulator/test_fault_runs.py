@@ -20,7 +20,7 @@ def test_the_guarantees_hold_through_faults(first):
         assert not failure, f"{failure}\nFor the trace: python -m offerd.simulator --trace {seed}"
 
 
-@pytest.mark.parametrize("seed", [171, 367, 4042, 4286, 6142, 7094, 31404])
+@pytest.mark.parametrize("seed", [171, 367, 4042, 4286, 6142, 7094, 31404, 107916, 109413])
 def test_seeds_that_have_found_faults(seed):
     assert not run_seed(seed).failure
 

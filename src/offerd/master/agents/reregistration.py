@@ -150,6 +150,8 @@ def _tasks_to_reconcile(master: Master, agent: Agent, report: AgentReport) -> li
 
 def _apply_report(master: Master, agent: Agent, report: AgentReport, on_new: Callable[[Task], None]) -> Job:
     """Add the reported work to the master's records, calling `on_new` for each new task, and repeat missed kills."""
+    # First, since their resources may be on offer already, and the agent must know of their end before a launch comes.
+    remaining = _shut_down_removed(master, agent, report.frameworks)
     new_tasks = _forget_unreported(master, agent, report)
     _restore_pending_operations(master, agent)
     yield from _add_frameworks(master, agent, report)
@@ -159,9 +161,20 @@ def _apply_report(master: Master, agent: Agent, report: AgentReport, on_new: Cal
             on_new(task)
         yield None
     _repeat_kills(master, agent, report)
-    for framework_id, info in report.frameworks.items():  # Last, since one may be removed meanwhile.
+    _shut_down_removed(master, agent, remaining)  # Those that were removed between the steps.
+
+
+def _shut_down_removed(
+    master: Master, agent: Agent, frameworks: dict[bytes, pb.FrameworkInfo]
+) -> dict[bytes, pb.FrameworkInfo]:
+    """Tell the agent to shut down those of these frameworks that have been removed. Returns the others."""
+    remaining = {}
+    for framework_id, info in frameworks.items():
         if master.is_removed(framework_id):
             shut_down_on(master, agent, info.id)
+        else:
+            remaining[framework_id] = info
+    return remaining
 
 
 def _forget_unreported(master: Master, agent: Agent, report: AgentReport) -> Batch:

@@ -38,6 +38,7 @@ class SimulatedFramework:
         self.probes: list[str] = []  # The hosts on which a last task must yet run, to show that they work.
         self._operations: dict[str, ResourceChange] = {}
         self._numbers = count()
+        self._connections: list[SchedulerConnection] = []  # Those of earlier schedulers may still be open.
         self._wanted = env.random.randint(1, 3)
         self._changes_share = env.random.choice([0, 0.5, 0.75])
         self._subscribe()
@@ -57,7 +58,7 @@ class SimulatedFramework:
     def vanish(self) -> None:
         """The scheduler dies without telling the master, and another starts as a new framework."""
         self._env.trace.note(self.name, "vanishes")
-        self._connection.drop()
+        self._drop_connections()
         self._forget_identity()
         self._subscribe()
 
@@ -68,7 +69,7 @@ class SimulatedFramework:
             self.tear_down()
         else:
             self.is_subscribed = False
-            self._connection.drop()
+            self._drop_connections()
 
     def kill_all(self) -> None:
         """Kill every task. A KILL may be lost, so the run repeats this until no task is left."""
@@ -105,9 +106,14 @@ class SimulatedFramework:
                 self._subscribe()
 
         self._connection: SchedulerConnection = SchedulerConnection(self._master, self._process, on_event, on_end)
+        self._connections.append(self._connection)
         connection, framework_id = self._connection, self.info.id if self.info.HasField("id") else None
         request = Call.Subscribe(framework_info=self.info)
         connection.call(Call(type=Call.SUBSCRIBE, framework_id=framework_id, subscribe=request))
+
+    def _drop_connections(self) -> None:
+        while self._connections:
+            self._connections.pop().drop()
 
     def _call(self, call: Call) -> None:
         """Send a call, and now and then repeat it, as a scheduler does after losing the response."""
