@@ -7,7 +7,7 @@ Clients fall into four classes, and an earlier class always goes first:
 3. those in a role at its limit of cpus or mem;
 4. those whose framework left an offer unanswered until it was rescinded for a rival, and has answered none since.
 
-Within a class, `drf.py` picks the client with the lowest share.
+A client that fits class 4 is in it, whatever its role. Within a class, `drf.py` picks the client with the lowest share.
 """
 
 from offerd.allocator.constants import MAX_EXACT_REQUESTERS
@@ -34,7 +34,8 @@ class OrderStage:
             among = without(among, clients.goes_last) or among
         below_limit = without(among, at_limit) if at_limit else among
         if clients.requesting.bit_count() > MAX_EXACT_REQUESTERS:
-            # To rate again all those whose slots fit one agent and not the next would cost milliseconds.
+            # With this many requesters, those in the sorter's queues count as demand even where their slots do not
+            # fit. Taking them out and putting them back for each agent would cost milliseconds.
             others |= without(self._sorter.listed & clients.requesting, at_limit)
         if self._below_guarantee.mask and (guaranteed := without(among & self._below_guarantee.mask, no_guarantee)):
             with_demand = below_limit | guaranteed | others

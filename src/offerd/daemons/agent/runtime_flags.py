@@ -8,7 +8,7 @@ from offerd.daemons.flags.common import DaemonFlags, flag, optional
 from offerd.model.parsers import boolean, byte_size, choice, duration, integer, names, number, positive_duration
 from offerd.store.flag_files import path
 
-CONTROLLERS = {  # What each of Mesos's isolators limits.
+ISOLATOR_CONTROLLERS = {  # What each of Mesos's isolators limits.
     "cgroups/all": ("cpu", "memory", "pids"),
     "cgroups/cpu": ("cpu",),
     "cgroups/mem": ("memory",),
@@ -25,7 +25,7 @@ MIN_LOG_BYTES = 4096
 
 
 def _isolators(text: str) -> tuple[str, ...]:
-    known = (*CONTROLLERS, *DISK_ISOLATORS, *_OTHER_ISOLATORS)
+    known = (*ISOLATOR_CONTROLLERS, *DISK_ISOLATORS, *_OTHER_ISOLATORS)
     if lacking := [name for name in names(text) if name not in known]:
         raise ValueError(f"{', '.join(lacking)} would not be enforced; expected some of {', '.join(sorted(known))}")
     return names(text)

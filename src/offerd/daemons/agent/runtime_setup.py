@@ -4,7 +4,7 @@ import os
 import resource
 from pathlib import Path
 
-from offerd.daemons.agent.runtime_flags import CONTROLLERS, DISK_ISOLATORS, RuntimeFlags
+from offerd.daemons.agent.runtime_flags import ISOLATOR_CONTROLLERS, DISK_ISOLATORS, RuntimeFlags
 from offerd.model.errors import InvalidError
 from offerd.model.resources.text_forms import parse_resource_entries
 from offerd.runtime.detection import agent_resources
@@ -32,7 +32,7 @@ def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxH
 
 def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
     measures_disk = any(name in flags.isolation for name in DISK_ISOLATORS)
-    controllers = frozenset(name for isolator in flags.isolation for name in CONTROLLERS.get(isolator, ()))
+    controllers = frozenset(name for isolator in flags.isolation for name in ISOLATOR_CONTROLLERS.get(isolator, ()))
     return RuntimeSettings(
         work_dir=flags.work_dir,
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE),

@@ -87,13 +87,13 @@ def _crosses_an_operation(agent: Agent, report: AgentReport) -> bool:
 def _finish_reregistration(master: Master, report: AgentReport) -> Job:
     """The registry lists the agent as admitted. Answer it, apply its report, and let it have offers again."""
     agent_id = report.id
-    was_recovered, known = agent_id in master.agents.recovered, master.agents.get(agent_id)
-    if known:
-        _reconnect(master, known, report)
+    was_recovered, kept_record = agent_id in master.agents.recovered, master.agents.get(agent_id)
+    if kept_record:
+        _reconnect(master, kept_record, report)
     else:
         forget_unreachable(master, agent_id, pb.TASK_GONE, "Agent reregistered without this task", report.tasks)
         master.metrics.counts["slave_reregistrations"] += 1
-    agent = known or registration.add_agent(master, report, is_active=False)
+    agent = kept_record or registration.add_agent(master, report, is_active=False)
     master.agents.advance(agent_id, AgentChange.REREGISTRATION_STORED)
     agent.reregistered_at = master.clock.time()
     answer = views.SlaveReregisteredMessage(
@@ -104,9 +104,10 @@ def _finish_reregistration(master: Master, report: AgentReport) -> Job:
     master.mailer.send(agent.pid, _REREGISTERED, answer.SerializeToString())
 
     def announce(task: Task) -> None:
-        # The framework was told that this task is lost or unreachable, so correct that. It was told nothing of a
-        # recovered agent's tasks. A known agent sends the update of an ended task again by itself.
-        if not was_recovered and (task.allocation or not known):
+        # The framework was told that this task is lost or unreachable, so correct that. Two cases need nothing: this
+        # master has told it nothing of a recovered agent's tasks, and an agent that kept its record repeats the update
+        # of an ended task, which is one without an allocation.
+        if not was_recovered and (task.allocation or not kept_record):
             send_task_status(master, task, task.state, pb.TaskStatus.REASON_AGENT_REREGISTERED, "Agent reregistered")
 
     for step in _apply_report(master, agent, report, announce):
@@ -118,7 +119,7 @@ def _finish_reregistration(master: Master, report: AgentReport) -> Job:
     master.agents.advance(agent_id, AgentChange.REPORT_APPLIED)
     master.agents.recovered.discard(agent_id)
     apply_service_state(master, agent)
-    if not known:
+    if not kept_record:
         publish_agent_added(master, agent)
 
 
