@@ -12,6 +12,7 @@ from offerd.daemons.garbage import (
     LONGEST_INTERVAL_SECONDS,
     LONGEST_WAIT_FOR_IDLE_SECONDS,
     MAX_CPU_SHARE,
+    SETTLING_SECONDS,
     Schedule,
 )
 
@@ -51,7 +52,7 @@ async def serve(self, *arguments, serve=shell.Shell.serve):
     self.loop.call_later(0.01, leak)
     await serve(self, *arguments)
 
-shell.Shell.serve, garbage.CHECK_SECONDS = serve, 0.1
+shell.Shell.serve, garbage.CHECK_SECONDS, garbage.SETTLING_SECONDS = serve, 0.1, 0.2
 sys.exit(main())
 """
 
@@ -127,10 +128,13 @@ def test_a_full_collection_waits_for_growth_and_an_idle_moment_but_not_for_ever(
     schedule, grown = Schedule(0, 1000), 1000 * GROWTH
     assert not schedule.is_time(10, grown - 1, is_idle=True)
     assert not schedule.is_time(20, grown, is_idle=False)
-    assert schedule.is_time(30, grown, is_idle=True)
+    assert not schedule.is_time(30, grown, is_idle=True)
+    assert not schedule.is_time(20 + SETTLING_SECONDS, grown, is_idle=False)
+    assert schedule.is_time(20 + SETTLING_SECONDS, grown, is_idle=True)
     assert schedule.is_time(20 + LONGEST_WAIT_FOR_IDLE_SECONDS, grown, is_idle=False)
 
     schedule.collected(1000, 1000, took=1)
     assert not schedule.is_time(999 + 1 / MAX_CPU_SHARE, 10 * grown, is_idle=True)
     assert not schedule.is_time(999 + LONGEST_INTERVAL_SECONDS, 1000, is_idle=True)
-    assert schedule.is_time(1000 + LONGEST_INTERVAL_SECONDS, 1000, is_idle=True)
+    schedule.is_time(1000 + LONGEST_INTERVAL_SECONDS, 1000, is_idle=True)
+    assert schedule.is_time(1000 + LONGEST_INTERVAL_SECONDS + SETTLING_SECONDS, 1000, is_idle=True)

@@ -17,6 +17,7 @@ CHECK_SECONDS = 5.0
 IDLE_CPU_SHARE = 0.2  # Pinging 50,000 agents takes less.
 GROWTH = 1.125  # A full collection is due when resident memory has grown by this factor since the last.
 LONGEST_INTERVAL_SECONDS = 24 * 3600.0  # A cycle that is too small to show in the resident memory is freed too.
+SETTLING_SECONDS = 120.0  # So that one collection follows a phase of growth, such as the return of all agents.
 LONGEST_WAIT_FOR_IDLE_SECONDS = 300.0
 MAX_CPU_SHARE = 0.002  # Full collections may take this share of the time.
 
@@ -56,7 +57,7 @@ class Schedule:
             return False
         if self._due_since is None:
             self._due_since = now
-        return is_idle or now >= self._due_since + LONGEST_WAIT_FOR_IDLE_SECONDS
+        return now >= self._due_since + (SETTLING_SECONDS if is_idle else LONGEST_WAIT_FOR_IDLE_SECONDS)
 
 
 async def keep_collecting() -> None:

@@ -4,7 +4,7 @@ import os
 import resource
 from pathlib import Path
 
-from offerd.daemons.agent.runtime_flags import ISOLATOR_CONTROLLERS, DISK_ISOLATORS, RuntimeFlags
+from offerd.daemons.agent.runtime_flags import DISK_ISOLATORS, ISOLATOR_CONTROLLERS, RuntimeFlags
 from offerd.model.errors import InvalidError
 from offerd.model.resources.text_forms import parse_resource_entries
 from offerd.runtime.detection import agent_resources
