@@ -42,7 +42,7 @@ class Encoding(Enum):
             return check(kind, body)
         if len(body) > FEW_BYTES:
             require_few_fields(kind, body, is_json=True)
-        data = _serialize(from_json(kind, body))
+        data = _without_unknown_fields(from_json(kind, body))
         # JSON can be nested more deeply than protobuf will parse, and only parsing tells.
         return check(kind, data) if len(body) > 10 * MAX_DEPTH and body.count(b"{") > MAX_DEPTH else data
 
@@ -114,10 +114,6 @@ def _parse(kind: type[M], data: bytes) -> M:
 
 def _without_unknown_fields(message: Message) -> bytes:
     message.DiscardUnknownFields()
-    return _serialize(message)
-
-
-def _serialize(message: Message) -> bytes:
     try:
         return message.SerializeToString()  # Finds missing required fields, and faster than IsInitialized does.
     except (EncodeError, ValueError) as error:
