@@ -57,9 +57,7 @@ class Encoding(Enum):
         if self is JSON:
             body = yield from convert_in_steps(kind.DESCRIPTOR, body)
             yield None
-        message = _parse(kind, body)
-        yield None
-        checked = _without_unknown_fields(message)
+        checked = check(kind, body, is_counted=True)
         yield None
         return checked
 
@@ -99,15 +97,11 @@ def parse_json_list_in_steps(kind: type[M], body: bytes) -> Steps[list[M]]:
     return messages
 
 
-def check(kind: type[Message], data: bytes) -> bytes:
-    if len(data) > FEW_BYTES:
+def check(kind: type[Message], data: bytes, is_counted: bool = False) -> bytes:
+    if len(data) > FEW_BYTES and not is_counted:
         require_few_fields(kind, data)
-    return _without_unknown_fields(_parse(kind, data))
-
-
-def _parse(kind: type[M], data: bytes) -> M:
     try:
-        return kind.FromString(data)
+        return _without_unknown_fields(kind.FromString(data))
     except DecodeError as error:
         raise WireError(f"Failed to parse protobuf as {kind.DESCRIPTOR.full_name}: {error}") from None
 

@@ -1,6 +1,7 @@
 """A framework's answer to offers: DECLINE, or ACCEPT with operations that are applied in order."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import repeat
 
 from offerd.allocator import Acceptance, Offer
@@ -29,17 +30,17 @@ FEW_OFFERS = 16  # A DECLINE of up to this many offers takes one step.
 
 def decline(master: Master, framework: Framework, call: views.SchedulerCall.Decline) -> Job | None:
     seconds, offer_ids = call.filters.refuse_seconds, call.offer_ids[:]
-
-    def decline_one(offer_id: bytes) -> None:
-        if offer := _take_offer(master, framework, offer_id):
-            framework.offer_counts["declined"] += 1
-            master.allocator.decline(offer, seconds)
-
     if len(offer_ids) > FEW_OFFERS:
-        return map(decline_one, offer_ids)
+        return map(partial(_decline, master, framework, seconds=seconds), offer_ids)
     for offer_id in offer_ids:
-        decline_one(offer_id)
+        _decline(master, framework, offer_id, seconds)
     return None
+
+
+def _decline(master: Master, framework: Framework, offer_id: bytes, seconds: float) -> None:
+    if offer := _take_offer(master, framework, offer_id):
+        framework.offer_counts["declined"] += 1
+        master.allocator.decline(offer, seconds)
 
 
 def accept(master: Master, framework: Framework, call: views.SchedulerCall.Accept) -> Job:
