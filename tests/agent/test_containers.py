@@ -115,7 +115,7 @@ def test_bad_launches_are_refused_and_leave_nothing(cluster):
         {"resources": [m.cpus(1) | {"reservations": [{"type": "STATIC", "role": "web"}]}]},
         {"resources": [m.cpus(-1)]},
         {"limits": {"mem": {"value": -1}}},
-        {"container": {"type": "MESOS", "hostname": "h"}},
+        {"container": {"type": "MESOS", "tty_info": {}}},
         {"command": {"value": "true", "user": "no-such-user"}},
         {"command": {"value": "no-such-program", "shell": False}},
         {"command": {"value": "true", "uris": [{"value": "/no/such/file"}]}},

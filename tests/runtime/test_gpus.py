@@ -8,6 +8,7 @@ import pytest
 
 from harness.messages import amount
 from offerd.agent.host import HostError
+from offerd.model.errors import InvalidError
 from offerd.runtime.isolation import gpus
 
 from .machine import needs_root, shell
@@ -88,3 +89,38 @@ def test_devices_of_other_gpus_do_not_open(devices, start):
 def test_image_gets_the_devices_of_its_gpus(devices, start, registry):
     command = shell("cd /dev; ls nvidia*; head -c3 nvidia0 | wc -c", container=mesos(registry.push("app")))
     assert start().run(command, gpus=1).split() == ["nvidia0", "nvidiactl", "3"]
+
+
+def test_operator_chooses_the_cards(smi):
+    found = gpus.detect()
+    assert gpus.Gpus(found, 1, [1]).take("key", 1) == ["GPU-1"]
+    assert gpus.Gpus([], 2, [2, 3]).take("key", 2) == ["2", "3"]
+    for offered, chosen in ((1, [2]), (2, [1, 1]), (2, [0])):
+        with pytest.raises(InvalidError, match="--nvidia_gpu_devices"):
+            gpus.Gpus(found, offered, chosen)
+
+
+CDI = """
+cdiVersion: 0.5.0
+kind: nvidia.com/gpu
+devices:
+- {{name: "0", containerEdits: {{deviceNodes: [{{path: /dev/nvidia0, hostPath: {0}/nvidia0}}], env: [CARD=0]}}}}
+- {{name: "1", containerEdits: {{deviceNodes: [{{path: /dev/nvidia1, hostPath: {0}/nvidia1}}], env: [CARD=1]}}}}
+containerEdits:
+  deviceNodes: [{{path: /dev/nvidia-uvm, hostPath: {0}/nvidia-uvm}}]
+  mounts: [{{hostPath: {0}/libcuda.so.1, containerPath: /usr/lib/libcuda.so.1, options: [ro, nosuid, nodev, bind]}}]
+  hooks: [{{hookName: createContainer, path: /bin/sh, args: [sh, -c, "echo >>{0}/hooked"]}}]
+"""
+
+
+@needs_root
+def test_image_gets_the_driver_by_its_cdi_specification(devices, smi, configured, registry):
+    (program := smi.with_name("nvidia-modprobe")).write_text(f"#!/bin/sh\nmknod {devices}/nvidia-uvm c 1 5")
+    program.chmod(0o755)
+    (devices / "libcuda.so.1").write_text("driver\n")
+    (devices / "nvidia.yaml").write_text(CDI.format(devices))
+    machine = configured(cdi_dirs=(str(devices),))
+    machine.launch(SHOW, gpus=1)
+    command = shell("echo $CARD; cat /usr/lib/libcuda*; cd /dev; ls nvidia*", container=mesos(registry.push("app")))
+    assert machine.run(command, gpus=1).split() == ["1", "driver", "nvidia-uvm", "nvidia1", "nvidiactl"]
+    assert (devices / "hooked").read_text() == "\n"

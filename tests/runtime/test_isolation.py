@@ -215,16 +215,12 @@ def test_rlimits_are_set(machine):
 @pytest.mark.parametrize(
     ("container", "named"),
     [
-        ({"hostname": "h"}, "container.hostname"),
         ({"network_infos": [{"name": "overlay"}]}, "container.network_infos.name"),
-        ({"linux_info": {"share_pid_namespace": False}}, "container.linux_info.share_pid_namespace"),
-        ({"linux_info": {"seccomp": {"profile_name": "p"}}}, "container.linux_info.seccomp"),
         ({"tty_info": {}}, "container.tty_info"),
         ({"mesos": {"image": {"type": "APPC"}}}, "container.mesos.image.appc"),
         ({"volumes": [{"container_path": "v", "mode": "RW", "source": {"type": "CSI_VOLUME"}}]}, "source.csi_volume"),
         ({"type": "DOCKER", "docker": {"image": "i", "network": "BRIDGE"}}, "container.docker.network (BRIDGE"),
-        ({"type": "DOCKER", "docker": {"image": "i", "privileged": True}}, "container.docker.privileged"),
-        ({"type": "DOCKER", "docker": {"image": "i", "parameters": [{"key": "pid", "value": ""}]}}, "parameters (pid)"),
+        ({"type": "DOCKER", "docker": {"image": "i", "parameters": [{"key": "uts", "value": ""}]}}, "parameters (uts)"),
     ],
 )
 def test_option_that_is_not_honoured_is_refused_by_name(machine, container, named):

@@ -26,6 +26,7 @@ class Allotment(NamedTuple):
     mem_limit: float | None = None
     volumes: tuple[VolumeShare, ...] = ()
     role: str = ""  # The role that the resources are allocated to.
+    is_disk_nominal: bool = False  # All of `disk` is a default executor's, for which Mesos demands some.
 
 
 def allotment_of(resources: Iterable[pb.Resource], limits: Mapping[str, pb.Value.Scalar] | None = None) -> Allotment:

@@ -106,11 +106,14 @@ def _set_released(agent: Agent, executor: Executor, released: list[ReleasedResou
 
 def _allotment(executor: Executor) -> Allotment:
     parts = [task.allotment for holder in executor.with_children() for task in holder.tasks.values()]
+    is_disk_nominal = executor.kind is ExecutorKind.DEFAULT and not any(part.disk for part in parts)
     if not executor.is_command:
         parts.append(allotment_of(pb.ExecutorInfo.FromString(executor.info).resources))
     released = (from_encoded(release.resources).quantities for release in executor.released)
     parts += [Allotment(gpus=amounts["gpus"] / UNIT) for amounts in released if amounts.get("gpus")]
     allotment = parts[0] if len(parts) == 1 else combined(parts)
+    if is_disk_nominal:
+        return allotment._replace(is_disk_nominal=True)
     return allotment._replace(cpus=0, mem=0, disk=0) if executor.shares_limits else allotment
 
 

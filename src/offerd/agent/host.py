@@ -51,6 +51,8 @@ class ProcessSpec:
     info: pb.CommandInfo = field(default_factory=pb.CommandInfo)  # The original, for URIs and an entry point.
     container: pb.ContainerInfo | None = None  # An unsupported field fails the launch, and is named.
     stdio: tuple[str, str, str] | None = None  # Paths of pipes or a terminal, in place of the sandbox's logs.
+    parent_container: pb.ContainerInfo | None = None  # That of the default executor, for a task of a group.
+    may_run_as_root: bool = False  # The ACLs allow it, so a DOCKER container may run as its image's user.
 
 
 @dataclass(frozen=True, slots=True)

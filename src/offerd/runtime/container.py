@@ -17,6 +17,15 @@ class LaunchNotes(msgspec.Struct, omit_defaults=True):
     mounts: list[Mount] = []
     has_image: bool = False
     has_volumes: bool = False  # The framework has chosen some of the mounts.
+    is_docker: bool = False
+    confines_host: bool = False  # runc has started it, although it has no image.
+    namespaces: list[str] = []  # Those of "pid" and "ipc" that are not the host's.
+    memory_and_swap: int = 0  # In bytes. This and the next are Docker's parameters, and 0 where not given.
+    max_pids: int = 0
+
+    @property
+    def uses_runc(self) -> bool:
+        return self.has_image or self.confines_host
 
 
 @dataclass(slots=True)

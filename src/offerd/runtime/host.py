@@ -45,7 +45,7 @@ class LinuxHost:
         self.supervisor = SupervisorClient(settings.work_dir / "supervisor", settings.hierarchy)
         self.disk = DiskManager(settings, self.supervisor, self.sandboxes, self._containers, self._pids)
         self.volumes = Volumes(settings.work_dir, self.disk.trash)
-        self._planner = LaunchPlanner(settings, gpus, self.disk.scratch)
+        self._planner = LaunchPlanner(settings, gpus, self.disk.scratch, self._pids)
         self._usage = UsageWatch(settings, self.supervisor, self._containers, self._pids)
         self._has_connected = False
         self._fetching: set[str] = set()
@@ -169,7 +169,8 @@ class LinuxHost:
             self._planner.check_change(container, allotment)
         container.allotment = allotment
         if container.notes or container.has_nested:
-            self.supervisor.request("limit", key=run.container_id, limits=limits_of(allotment, self._settings))
+            limits = limits_of(allotment, self._settings, container.notes)
+            self.supervisor.request("limit", key=run.container_id, limits=limits)
 
     def launch(self, run: Run, spec: ProcessSpec) -> None:
         key = run.container_id
@@ -191,7 +192,8 @@ class LinuxHost:
         key = run.container_id
         allotment = container.allotment if (container := self._containers.get(key)) else Allotment()
         disk_used = self.disk.quota_watch.used.get(key)
-        found = statistics.allotted(allotment, limits_of(allotment, self._settings), disk_used)
+        limits = limits_of(allotment, self._settings, container.notes if container else None)
+        found = statistics.allotted(allotment, limits, disk_used)
         if container:
             statistics.add_usage(found, self.supervisor.layout_of(key), container.cgroup, self._sessions(container))
         return found

@@ -27,3 +27,15 @@ class RuntimeSettings:
     gc_interval: float
     fetch: FetchSettings
     images: ImageSettings
+    isolators: frozenset[str] = frozenset()  # The names in --isolation.
+    enforces_executor_disk: bool = False  # Also for a task group whose only disk is that of its default executor.
+    allows_privileged: bool = False  # Tasks of any user may have what those of root may.
+    effective_capabilities: frozenset[str] | None = None  # Named without `CAP_`.
+    bounding_capabilities: frozenset[str] | None = None
+    allowed_devices: tuple[tuple[str, str], ...] = ()  # Each path, with some of "rwm".
+    seccomp_dir: str = ""
+    seccomp_profile: str = ""  # The name of the default profile in that directory.
+    default_shm_bytes: int = 0
+    forbids_host_pids: bool = False
+    forbids_host_ipc: bool = False
+    cdi_dirs: tuple[str, ...] = ("/etc/cdi", "/var/run/cdi")

@@ -34,9 +34,13 @@ def executor_info(task: pb.TaskInfo) -> pb.ExecutorInfo:
     return info
 
 
-def start(agent: Agent, executor: Executor, info: pb.TaskInfo) -> None:
+def start(agent: Agent, executor: Executor, info: pb.TaskInfo, *, may_run_as_root: bool) -> None:
     executor.tasks[info.task_id.value].transition(TaskEvent.DELIVERED)
-    executor.kill_grace = _grace(info.kill_policy, DEFAULT_KILL_GRACE_SECONDS)
+    executor.is_docker = info.HasField("container") and info.container.type == pb.ContainerInfo.DOCKER
+    if executor.is_docker:  # Mesos's Docker executor waits for the longer of the two, on a kill and on a shutdown.
+        executor.shutdown_grace = max(executor.shutdown_grace, agent.config.docker_stop_timeout)
+    usual_grace = executor.shutdown_grace if executor.is_docker else DEFAULT_KILL_GRACE_SECONDS
+    executor.kill_grace = _grace(info.kill_policy, usual_grace)
     if info.kill_policy.HasField("grace_period"):
         executor.shutdown_grace = executor.kill_grace
     executor.time_limit = runs.seconds_in(info.max_completion_time)
@@ -44,7 +48,7 @@ def start(agent: Agent, executor: Executor, info: pb.TaskInfo) -> None:
     executor.variables = variables_of(info.command) | {"MESOS_ALLOCATION_ROLE": role}
     executor.checks = checks.declared_by(info)
     checkpoints.save_executor(agent, executor)
-    agent.launch(executor, process_spec(agent, executor, info))
+    agent.launch(executor, process_spec(agent, executor, info, may_run_as_root=may_run_as_root))
     _generate_update(agent, executor, pb.TASK_STARTING)
 
 
@@ -99,6 +103,8 @@ def _on_started(agent: Agent, executor: Executor, pid: int) -> None:
 
 def _termination(executor: Executor, status: int, why_stopped: str) -> Termination:
     message = f"Command {terminations.describe_end(executor, status)}"
+    if executor.is_docker:
+        message = f"Container exited with status {terminations.shell_code(status)}"
     if executor.termination:
         return executor.termination._replace(message=message)
     if why_stopped:

@@ -18,10 +18,10 @@ LAST_UPDATE_SECONDS = 0.05
 SHUTDOWN_EVENT = Event(type=Event.SHUTDOWN).SerializeToString()
 
 
-def start(agent: Agent, executor: Executor, info: pb.ExecutorInfo) -> None:
+def start(agent: Agent, executor: Executor, info: pb.ExecutorInfo, *, may_run_as_root: bool) -> None:
     executor.variables = variables_of(info.command)
     checkpoints.save_executor(agent, executor)
-    agent.launch(executor, process_spec(agent, executor, info))
+    agent.launch(executor, process_spec(agent, executor, info, may_run_as_root=may_run_as_root))
     timeout = agent.config.executor_registration_timeout
     reason = pb.TaskStatus.REASON_EXECUTOR_REGISTRATION_TIMEOUT
     termination = Termination(pb.TASK_FAILED, reason, f"Executor did not register within {format_duration(timeout)}")

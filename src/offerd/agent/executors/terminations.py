@@ -22,6 +22,11 @@ def exit_code(status: int | None) -> int | None:
     return None if status is None or status & _SIGNAL_BITS else status >> 8
 
 
+def shell_code(status: int) -> int:
+    """The exit code by which a shell, or Docker, reports this wait status."""
+    return 128 + (status & _SIGNAL_BITS) if status & _SIGNAL_BITS else status >> 8
+
+
 def describe_status(status: int) -> str:
     if number := status & _SIGNAL_BITS:
         return f"terminated with signal {signal.strsignal(number)}" + " (core dumped)" * bool(status & _CORE_BIT)

@@ -257,14 +257,15 @@ def _hand_over(agent: Agent, order: LaunchOrder, tasks: list[Task], executor: Ex
     except HostError as error:
         _fail(agent, tasks, executor, terminations.launch_failure(str(error)), is_new=is_new)
         return
+    may_run_as_root = False
     if order.kind is not ExecutorKind.CUSTOM:
         for holder, info in zip(holders, order.tasks, strict=True):
-            command_executor.start(agent, holder, info)
+            command_executor.start(agent, holder, info, may_run_as_root=may_run_as_root)
         return
     for task in tasks:
         checkpoints.save_task(agent, task)
     if is_new:
-        custom_executor.start(agent, executor, order.executor)
+        custom_executor.start(agent, executor, order.executor, may_run_as_root=may_run_as_root)
     custom_executor.deliver(agent, executor, QueuedLaunch(tasks, order.event()))
 
 

@@ -13,9 +13,10 @@ from offerd.wire.proto.agent_pb2 import Call
 
 def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
     yield from unsupported_in_command(executor.command, "executor.command")
-    if executor.type == pb.ExecutorInfo.DEFAULT:  # The default executor has no process to apply options to.
+    if executor.type == pb.ExecutorInfo.DEFAULT:
+        # It has no process. Its tasks may share its IPC namespace, and the rest of these would not reach them.
         for field, value in executor.container.ListFields():
-            if field.name != "type" and value != pb.ContainerInfo.MesosInfo():
+            if field.name not in ("type", "linux_info", "rlimit_info") and value != pb.ContainerInfo.MesosInfo():
                 yield f"container options on the default executor (executor.container.{field.name})"
 
 

@@ -51,6 +51,7 @@ class AgentConfig:
     executor_registration_timeout: float = 60.0
     executor_reregistration_timeout: float = 2.0
     executor_shutdown_grace_period: float = 5.0
+    docker_stop_timeout: float = 0.0
     recovery_timeout: float = 900.0
     max_completed_executors_per_framework: int = 150
 

@@ -75,6 +75,7 @@ class _SavedExecutor(Struct):
     expires_at: float | None
     time_limit: float = 0
     released: list[ReleasedResources] = field(default_factory=list)
+    is_docker: bool = False
 
 
 class _SavedTask(Struct):

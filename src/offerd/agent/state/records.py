@@ -161,6 +161,7 @@ class Executor:
     checks: bytes = b""  # A TaskInfo with nothing but a command's check and health check.
     checkers: list[Timer] = field(default_factory=list)
     kill_grace: float = 0  # A command's own time between SIGTERM and SIGKILL.
+    is_docker: bool = False  # A command in a DOCKER container.
     launched: bool = False  # The supervisor has been asked to start it.
     pid: int = 0
     has_reported: bool = False  # The executor has sent an update, and so has had a task.

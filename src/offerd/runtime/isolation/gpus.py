@@ -10,6 +10,7 @@ from typing import NamedTuple
 import structlog
 
 from offerd.agent.host import HostError
+from offerd.model.errors import InvalidError
 from offerd.runtime.supervisor.protocol import Mount
 
 log = structlog.get_logger()
@@ -34,13 +35,30 @@ def detect(devices: Path = Path("/dev")) -> list[Gpu]:
     except (OSError, subprocess.SubprocessError, ElementTree.ParseError) as error:
         log.warning("cannot detect GPUs; declare them in --resources", reason=str(error))
         return []
+    if cards and not (devices / "nvidia-uvm").exists():
+        _load_unified_memory()
     return [Gpu(card.findtext("uuid", ""), f"{devices}/nvidia{card.findtext('minor_number')}") for card in cards]
 
 
+def _load_unified_memory() -> None:
+    """CUDA makes /dev/nvidia-uvm on first use, which it cannot do from inside a container."""
+    try:
+        subprocess.run(["nvidia-modprobe", "-u", "-c", "0"], capture_output=True, check=True, timeout=DETECTION_SECONDS)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("cannot make /dev/nvidia-uvm, which CUDA needs in an image", reason=str(error))
+
+
 class Gpus:
-    def __init__(self, detected: Sequence[Gpu], offered: int) -> None:
+    def __init__(self, detected: Sequence[Gpu], offered: int, chosen: Sequence[int] = ()) -> None:
+        """`chosen` are the indexes of --nvidia_gpu_devices. Raises `InvalidError`."""
+        if chosen and not len(chosen) == len(set(chosen)) == offered:
+            raise InvalidError(f"--nvidia_gpu_devices must name each of the {offered} gpus in --resources once.")
+        if detected and chosen and max(chosen) >= len(detected):
+            raise InvalidError(f"--nvidia_gpu_devices names GPU {max(chosen)}, but nvidia-smi lists {len(detected)}.")
         # If more are declared than were found, what was found does not say which they are.
-        self._pool = detected[:offered] if offered <= len(detected) else [Gpu(str(it)) for it in range(offered)]
+        self._pool = [detected[it] if offered <= len(detected) else Gpu(str(it)) for it in chosen or range(offered)]
+        self._guarded = detected if chosen else self._pool  # A task may open only its own of these.
+        self._indexes = {gpu.name: str(index) for index, gpu in enumerate(detected)}
         self._owners: dict[str, str] = {}  # Container keys, by the name of the GPU.
         self.detected = len(detected)
 
@@ -72,8 +90,12 @@ class Gpus:
 
     def blocking_mounts(self, names: Collection[str]) -> list[Mount]:
         """Mounts that make the devices of all other GPUs refuse to open."""
-        others = [gpu.device for gpu in self._pool if gpu.name not in names] if os.geteuid() == 0 else []
+        others = [gpu.device for gpu in self._guarded if gpu.name not in names] if os.geteuid() == 0 else []
         return [([device], device, os.ST_NODEV) for device in others if device and Path(device).exists()]
+
+    def cdi_names(self, names: Collection[str]) -> list[list[str]]:
+        """NVIDIA's specifications for the Container Device Interface name a GPU by its UUID, its index or both."""
+        return [[name, self._indexes.get(name, name)] for name in names]
 
     def devices(self, names: Collection[str]) -> list[str]:
         own = [Path(gpu.device) for gpu in self._pool if gpu.name in names and gpu.device]

@@ -2,11 +2,13 @@
 
 import math
 import os
+import shutil
 
 import structlog
 
 from offerd.agent.allotments import Allotment
 from offerd.model.errors import OfferdError
+from offerd.runtime.container import LaunchNotes
 from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.supervisor.cgroups.layout import CgroupLayout
 from offerd.runtime.supervisor.protocol import MEGABYTE, UNLIMITED, CgroupLimits
@@ -20,17 +22,22 @@ PIDS_MAX_SHARE = 7 / 8  # This share is the kernel's `pids.max`, at which `fork`
 MAX_OOM_SCORE = 1000
 
 
-def limits_of(allotment: Allotment, settings: RuntimeSettings) -> CgroupLimits:
-    limits = CgroupLimits()
-    if "cpu" in settings.controllers:
+def limits_of(allotment: Allotment, settings: RuntimeSettings, notes: LaunchNotes | None = None) -> CgroupLimits:
+    """As in Mesos, a DOCKER container is held to its cpus and its memory whatever --isolation says."""
+    limits, is_docker = CgroupLimits(), notes and notes.is_docker
+    if is_docker or "cpu" in settings.controllers:
         limits["cpus"] = allotment.cpus
         cpus_cap = allotment.cpus_limit or (allotment.cpus if settings.caps_cpus else 0)
         if 0 < cpus_cap < math.inf:
             limits["cpus_cap"] = cpus_cap
-    if "memory" in settings.controllers:
+    if is_docker or "memory" in settings.controllers:
         limits |= _memory_limits(allotment, settings)
     if "pids" in settings.controllers:
         limits["pids"] = settings.max_pids
+    if notes and notes.max_pids:
+        limits["pids"] = min(notes.max_pids, limits.get("pids", notes.max_pids))
+    if notes and 0 < notes.memory_and_swap < UNLIMITED and "mem_cap" in limits and not settings.caps_swap:
+        limits["caps_swap"], limits["swap"] = True, max(notes.memory_and_swap - limits["mem_cap"], 0)
     return limits
 
 
@@ -51,6 +58,11 @@ def _memory_limits(allotment: Allotment, settings: RuntimeSettings) -> CgroupLim
     return limits
 
 
+def enforced_disk(allotment: Allotment, settings: RuntimeSettings) -> float:
+    """The megabytes that a sandbox is held to. Frameworks give a default executor a token amount, and tasks none."""
+    return 0 if allotment.is_disk_nominal and not settings.enforces_executor_disk else allotment.disk
+
+
 def memory_bytes(megabytes: float) -> int:
     return to_bytes(max(megabytes, MIN_MEMORY_MB))
 
@@ -60,6 +72,13 @@ def to_bytes(megabytes: float) -> int:
 
 
 def check_enforceable(layout: CgroupLayout, settings: RuntimeSettings) -> None:
+    by_runc = sorted(settings.isolators & {"cgroups/devices", "namespaces/ipc", "namespaces/pid"})
+    by_runc += ["linux/seccomp"] * bool(settings.seccomp_profile)
+    by_runc += ["linux/capabilities"] * ({settings.effective_capabilities, settings.bounding_capabilities} != {None})
+    if by_runc and (os.geteuid() or not layout.roots or not shutil.which("runc")):
+        raise OfferdError(
+            f"Cannot enforce {', '.join(by_runc)} of --isolation: that needs runc, cgroups and an agent that is root."
+        )
     if not (lacking := sorted(settings.controllers - layout.roots.keys())):
         return
     if not settings.hierarchy:

@@ -23,6 +23,10 @@ def provision(scratch: Path) -> None:
         from offerd.runtime.provisioner.fetcher import fetch
 
         fetch.fetch_all(request)
+    if request.mount_paths:
+        from offerd.runtime.provisioner import mount_paths
+
+        mount_paths.make(request.mount_paths, request.user)
     if request.engine:
         from offerd.runtime.provisioner.images import runc
 

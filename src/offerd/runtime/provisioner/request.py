@@ -3,9 +3,10 @@
 An upgraded provisioner may be given a request of offerd 0.1.0, so fields keep their names, and new ones have defaults.
 """
 
+import signal
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from offerd.model.errors import OfferdError
 from offerd.runtime.supervisor.protocol import AnchoredPath, Mount, User
@@ -17,6 +18,11 @@ UPPER_LAYER = "upper"
 RUNC_STATE = "runc"
 
 FETCH_FAILURE = "cannot fetch"  # The message of a failed fetch begins with this.
+# What Docker leaves to root in a container, but for raw sockets and `mknod`.
+DEFAULT_CAPABILITIES = (
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETFCAP", "SETGID"),
+    *("SETPCAP", "SETUID", "SYS_CHROOT"),
+)
 
 
 class ProvisionError(OfferdError):
@@ -54,24 +60,75 @@ class Image(Struct):
     docker_config: str = ""
 
 
+class MountPath(Struct):
+    """A volume's source or mount point, which is made if it is missing."""
+
+    path: AnchoredPath
+    owner: tuple[int, int] | None  # Without one, the path is made with the rights of the task's user.
+    source: AnchoredPath = ()  # For a mount point, which is a file if this is one.
+
+
+class Device(Struct):
+    source: str
+    target: str
+    access: str  # Some of "rwm".
+
+
+class Confinement(Struct):
+    """What a container may do. Capabilities are named without `CAP_`."""
+
+    user: str | None = None  # USER[:GROUP] in the image, empty for the image's own, or None for the task's user.
+    groups: list[str] = []
+    is_privileged: bool = False
+    no_new_privileges: bool = True
+    bounding: Sequence[str] = DEFAULT_CAPABILITIES
+    effective: Sequence[str] | None = None  # By default root has the bounding set, and other users have none.
+    seccomp: str = ""  # The path of a profile.
+    limits_devices: bool = True
+    devices: list[Device] = []
+    sysctls: dict[str, str] = {}
+
+
+class Parent(Struct):
+    """The container whose namespaces a nested one shares."""
+
+    kinds: list[str]  # As named in /proc/PID/ns.
+    pid: int  # 0 for a default executor, which has no process.
+    holder_join_files: list[str]  # The cgroups for a process that keeps the namespaces of a default executor.
+
+
 class RuncRequest(Struct):
     settings: ImageSettings
-    image: Image
+    image: Image | None  # Without one, the container has the host's files.
     shell: bool
     value: str
-    arguments: list[str]
-    names_user: bool  # The command sets a user, who then wins over the image's.
+    arguments: list[str]  # Without an image, the whole command.
     defaults: dict[str, str]  # The image's variables win over these.
     environment: dict[str, str]  # These win over the image's.
     mounts: Sequence[Mount]
     rlimits: dict[str, tuple[int, int]]
-    devices: list[str]
+    devices: list[str]  # Those of the container's GPUs.
     hostname: str
     shm_megabytes: int
     labels: dict[str, str]
     cgroup: str
-    join_files: list[str]  # The task's cgroups, which runc joins before it starts.
+    join_files: list[str]  # The cgroups that runc joins before it starts.
     oom_score: int = 0
+    confinement: Confinement = field(default_factory=Confinement)
+    # By the OCI's name for each kind that is not the host's: the path of the namespace, or empty for a new one.
+    namespaces: dict[str, str] = field(default_factory=lambda: dict.fromkeys(("pid", "ipc", "uts"), ""))
+    parent: Parent | None = None
+    entry_point: str | None = None
+    working_directory: str = ""
+    init: str = ""  # The path of a program that is to be process 1, and to start the command.
+    stop_signal: int = 0
+    is_read_only: bool = False
+    tmpfs: dict[str, str] = {}  # The options of each, by its path.
+    named_volumes: list[str] = []  # Their targets. One that is empty is filled from the image.
+    gpus: list[list[str]] = []  # For each GPU, the names that it may have in the Container Device Interface.
+    cdi_dirs: Sequence[str] = ()
+    sets_user_name: bool = False  # `USER` and `LOGNAME` are taken from the image's /etc/passwd.
+    notice: str = ""  # For the task's stderr, if the image's user is not the one that the container runs as.
 
 
 class ProvisionRequest(Struct):
@@ -85,3 +142,16 @@ class ProvisionRequest(Struct):
     join_files: list[str] = []  # The cgroups of provisioners.
     mem: int = 0  # The task's memory, in bytes.
     disk: int = 0  # The bytes that the task may have in its sandbox and its volumes, or 0 for no limit.
+    mount_paths: list[MountPath] = []
+
+
+def signal_number(name: str) -> int:
+    """Read a signal as Docker does: `SIGQUIT`, `quit`, `3` or `RTMIN+3`. Raises `ProvisionError`."""
+    base, _, offset = name.upper().removeprefix("SIG").partition("+")
+    try:
+        number = int(base if base.isdigit() else signal.Signals[f"SIG{base}"]) + int(offset or 0)
+    except (KeyError, ValueError):
+        number = 0
+    if not 0 < number < signal.NSIG:
+        raise ProvisionError(f"{name[:20]!r} is not a signal")
+    return number

@@ -37,6 +37,7 @@ Mount: TypeAlias = tuple[AnchoredPath, str, int]  # Source, target, and `os.ST_R
 # Files in a plan's scratch directory, which the provisioner may write.
 ERROR_FILE = "error"  # The last line says why the provisioner failed.
 PID_FILE = "pid"  # The PID of the process that runc has started, which the supervisor then adopts.
+STOP_SIGNAL_FILE = "stop-signal"  # As in Docker, this signal is sent in place of SIGTERM, to that process alone.
 SANDBOX_VARIABLE = "MESOS_SANDBOX"  # Its value is the marker by which a process is traced to its task without cgroups.
 
 
@@ -50,6 +51,7 @@ class CgroupLimits(TypedDict, total=False):
     mem_ceiling: int  # The agent's whole memory, for a top-level container that has no lower cap.
     oom_score: int
     caps_swap: bool
+    swap: int  # With `caps_swap`, the bytes of swap that are allowed beyond `mem_cap`.
     pids: int
 
 

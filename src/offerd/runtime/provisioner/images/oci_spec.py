@@ -1,21 +1,19 @@
 """The config.json that runc runs, from the task's request and the image's own configuration."""
 
 import os
-import socket
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, TypeAlias
 
-from offerd.runtime.provisioner.request import ProvisionError, ProvisionRequest, RuncRequest
+from offerd.runtime.provisioner.images import devices, seccomp
+from offerd.runtime.provisioner.request import ProvisionError, RuncRequest
+from offerd.runtime.supervisor.protocol import User
 
 Json = dict[str, Any]
+Bind: TypeAlias = tuple[str, str, int]  # Source, target, and `os.ST_RDONLY` or 0.
 
-DEFAULT_SHM_MEGABYTES = 64
-# What Docker leaves to root in a container, but for raw sockets: the network is the host's.
-_FILE_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "SETFCAP")
-_PROCESS_CAPABILITIES = ("AUDIT_WRITE", "KILL", "NET_BIND_SERVICE", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT")
-_CAPABILITIES = [f"CAP_{name}" for name in sorted(_FILE_CAPABILITIES + _PROCESS_CAPABILITIES)]
-_HOST_FILES = ("/etc/hosts", "/etc/resolv.conf")
+DOCKER_SHM_MEGABYTES = 64
+INIT_PATH = "/dev/init"  # /dev is the one place that is writable in every image.
 _MASKED = [
     *(f"/proc/{name}" for name in ("acpi", "kcore", "keys", "latency_stats", "sched_debug", "scsi", "timer_list")),
     "/sys/firmware",
@@ -25,39 +23,48 @@ _READ_ONLY = [f"/proc/{name}" for name in ("bus", "fs", "irq", "sys", "sysrq-tri
 _SAFE = ["nosuid", "noexec", "nodev"]
 
 
-def spec_of(request: ProvisionRequest, runc: RuncRequest, config: Json, binds: Sequence[tuple[str, str, int]]) -> Json:
-    """`binds` are the source, the target and the flags of the sandbox and of each volume, outermost first."""
-    devices = [_device(path) for path in runc.devices]
-    allowed = [{"allow": True, "access": "rw"} | {k: it[k] for k in ("type", "major", "minor")} for it in devices]
-    return {
+def spec_of(runc: RuncRequest, config: Json, user: User, binds: Sequence[Bind]) -> Json:
+    """`config` is the image's, and empty without one."""
+    confinement = runc.confinement
+    kinds = {"mount": ""} | runc.namespaces
+    if runc.image and runc.cgroup.startswith("/"):  # On cgroups v2. On v1, runc mounts each cgroup by itself.
+        kinds["cgroup"] = ""
+    mounts = [*_system_mounts(runc), *(_bind(*bind) for bind in binds)]
+    mounts += [_tmpfs(path, [*_SAFE, *filter(None, options.split(","))]) for path, options in runc.tmpfs.items()]
+    hides_kernel = runc.image and not confinement.is_privileged
+    spec: Json = {
         "ociVersion": "1.0.2",
-        "root": {"path": "rootfs"},
-        "hostname": runc.hostname or socket.gethostname(),
+        "root": {"path": "rootfs", "readonly": runc.is_read_only},
+        "hostname": hostname_of(runc) if kinds.get("uts") == "" else "",
         "annotations": runc.labels,
-        "process": _process(request, runc, config),
-        "mounts": [*_system_mounts(runc), *(_bind(*bind) for bind in binds)],
+        "process": _process(runc, config, user),
+        "mounts": sorted(mounts, key=lambda it: len(PurePath(it["destination"]).parts)),
         "linux": {
-            "namespaces": [{"type": kind} for kind in ("pid", "ipc", "uts", "mount")],
+            "namespaces": [{"type": kind, "path": path} for kind, path in kinds.items()],
             "cgroupsPath": runc.cgroup,
-            "devices": devices,
-            "resources": {"devices": [{"allow": False, "access": "rwm"}, *allowed]},
-            "maskedPaths": _MASKED,
-            "readonlyPaths": _READ_ONLY,
+            "sysctl": confinement.sysctls,
+            "maskedPaths": _MASKED if hides_kernel else [],
+            "readonlyPaths": _READ_ONLY if hides_kernel else [],
         },
     }
+    if confinement.seccomp:
+        spec["linux"]["seccomp"] = seccomp.filter_of(confinement.seccomp, _named(confinement.bounding))
+    devices.add(spec, runc)
+    return spec
 
 
-def user_of(request: ProvisionRequest, runc: RuncRequest, config: Json) -> Json:
-    """The image's user stands in for root, unless the command names root."""
-    if request.user:
-        return dict(zip(("uid", "gid", "additionalGids"), request.user, strict=True))
-    return {"uid": 0, "gid": 0} if runc.names_user else config["ResolvedUser"]
+def hostname_of(runc: RuncRequest) -> str:
+    return runc.hostname or os.uname().nodename
 
 
 def arguments_of(runc: RuncRequest, config: Json) -> list[str]:
+    if not runc.image:
+        return runc.arguments
     entry_point, default = config.get("Entrypoint") or [], config.get("Cmd") or []
+    if runc.entry_point is not None:  # As in Docker, this also drops the image's Cmd.
+        entry_point, default = [runc.entry_point] * bool(runc.entry_point), []
     if runc.shell and runc.value:
-        return ["/bin/sh", "-c", runc.value]
+        return [runc.entry_point or "/bin/sh", "-c", runc.value]
     if runc.image.is_docker:
         arguments = entry_point + ([*filter(None, [runc.value]), *runc.arguments] or default)
     elif runc.value:
@@ -71,52 +78,72 @@ def arguments_of(runc: RuncRequest, config: Json) -> list[str]:
     return list(arguments)
 
 
-def _process(request: ProvisionRequest, runc: RuncRequest, config: Json) -> Json:
+def _process(runc: RuncRequest, config: Json, user: User) -> Json:
+    confinement = runc.confinement
     from_image = dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
     variables = runc.defaults | from_image | runc.environment
-    user = user_of(request, runc, config)
-    default_directory = "" if runc.image.is_docker else runc.settings.sandbox_directory
-    held = [] if user["uid"] else _CAPABILITIES
+    uid, gid, groups = user
+    chosen = _named(confinement.effective or ())
+    held = _named(confinement.bounding) if confinement.effective is None and not uid else chosen
+    passed_on = chosen if uid else []  # Only by these two sets does another user than root keep any across `exec`.
     return {
-        "user": user,
-        "args": arguments_of(runc, config),
+        "user": {"uid": uid, "gid": gid, "additionalGids": groups[:]},
+        "args": [INIT_PATH, "--"] * bool(runc.init) + arguments_of(runc, config),
         "env": [f"{name}={value}" for name, value in variables.items()],
-        "cwd": str("/" / Path(config.get("WorkingDir") or default_directory)),
-        "capabilities": {"bounding": _CAPABILITIES, "effective": held, "permitted": held},
+        "cwd": _working_directory(runc, config),
+        "capabilities": {"bounding": _named(confinement.bounding), "effective": held, "permitted": held}
+        | {"inheritable": passed_on, "ambient": passed_on},
         "rlimits": [
             {"type": f"RLIMIT_{name}", "soft": soft % 2**64, "hard": hard % 2**64}
             for name, (soft, hard) in runc.rlimits.items()
         ],
         **({"oomScoreAdj": runc.oom_score} if runc.oom_score else {}),
-        # Otherwise any user could become root, by bringing an image with a set-user-ID program.
-        "noNewPrivileges": request.user is not None,
+        "noNewPrivileges": confinement.no_new_privileges,
     }
+
+
+def _working_directory(runc: RuncRequest, config: Json) -> str:
+    if not runc.image:
+        return "/"  # The command itself changes to the sandbox.
+    sandbox = runc.settings.sandbox_directory
+    if runc.working_directory:
+        return str(Path(sandbox, runc.working_directory))
+    return str("/" / Path(config.get("WorkingDir") or ("" if runc.image.is_docker else sandbox)))
+
+
+def _named(capabilities: Sequence[str]) -> list[str]:
+    return [f"CAP_{name}" for name in capabilities]
 
 
 def _system_mounts(runc: RuncRequest) -> Iterator[Json]:
-    for target, kind, options in (
-        ("/proc", "proc", _SAFE),
-        ("/dev", "tmpfs", ["nosuid", "mode=755", "size=65536k"]),
-        ("/dev/pts", "devpts", ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"]),
-        ("/dev/shm", "tmpfs", [*_SAFE, "mode=1777", f"size={runc.shm_megabytes or DEFAULT_SHM_MEGABYTES}m"]),
-        ("/dev/mqueue", "mqueue", _SAFE),
-        ("/sys", "sysfs", [*_SAFE, "ro"]),
-    ):
-        yield {"destination": target, "type": kind, "source": kind, "options": options}
-    yield from (_bind(path, path, os.ST_RDONLY) for path in _HOST_FILES if Path(path).exists())
+    if runc.image or "pid" in runc.namespaces:
+        yield _mount("/proc", "proc", _SAFE)
+    if runc.image:
+        access = "rw" if runc.confinement.is_privileged else "ro"
+        yield _tmpfs("/dev", ["nosuid", "mode=755", "size=65536k"])
+        yield _mount("/dev/pts", "devpts", ["nosuid", "noexec", "newinstance", "ptmxmode=0666", "mode=0620", "gid=5"])
+        yield _mount("/dev/mqueue", "mqueue", _SAFE)
+        yield _mount("/sys", "sysfs", [*_SAFE, access])
+        yield _mount("/sys/fs/cgroup", "cgroup", [*_SAFE, access])
+    else:  # Given this mount, runc makes no devices.
+        yield _bind("/dev", "/dev", 0)
+    if runc.init:
+        yield _bind(runc.init, INIT_PATH, os.ST_RDONLY)
+    if runc.namespaces.get("ipc") == "":
+        size = runc.shm_megabytes or DOCKER_SHM_MEGABYTES * bool(runc.image and runc.image.is_docker)
+        yield _tmpfs("/dev/shm", [*_SAFE, "mode=1777", *[f"size={size}m"] * bool(size)])
+    elif "ipc" not in runc.namespaces and runc.image:
+        yield _bind("/dev/shm", "/dev/shm", 0)
+
+
+def _mount(target: str, kind: str, options: list[str]) -> Json:
+    return {"destination": target, "type": kind, "source": kind, "options": options}
+
+
+def _tmpfs(target: str, options: list[str]) -> Json:
+    return _mount(target, "tmpfs", options)
 
 
 def _bind(source: str, target: str, flags: int) -> Json:
-    options = ["bind", "ro"] if flags & os.ST_RDONLY else ["rbind"]
+    options = ["rbind", *["ro"] * bool(flags & os.ST_RDONLY)]
     return {"destination": target, "type": "bind", "source": source, "options": options}
-
-
-def _device(path: str) -> Json:
-    number = Path(path).stat().st_rdev
-    return {
-        "path": f"/dev/{Path(path).name}",
-        "type": "c",
-        "major": os.major(number),
-        "minor": os.minor(number),
-        "fileMode": 0o666,
-    }

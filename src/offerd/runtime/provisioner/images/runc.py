@@ -6,13 +6,16 @@ The mounts are made in a namespace of this process's own, so the machine never s
 import contextlib
 import json
 import os
+import signal
 import stat
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
 from offerd.runtime.provisioner.bounds import acting_as, first_to_be_killed
-from offerd.runtime.provisioner.images.oci_spec import spec_of, user_of
+from offerd.runtime.provisioner.images import files, named_volumes
+from offerd.runtime.provisioner.images.accounts import Accounts
+from offerd.runtime.provisioner.images.oci_spec import Bind, Json, hostname_of, spec_of
 from offerd.runtime.provisioner.images.puller import Puller, last_log_message
 from offerd.runtime.provisioner.request import (
     IMAGE_LINK,
@@ -21,38 +24,124 @@ from offerd.runtime.provisioner.request import (
     ProvisionError,
     ProvisionRequest,
     RuncRequest,
+    signal_number,
 )
-from offerd.runtime.supervisor.protocol import PID_FILE, Mount, User
+from offerd.runtime.supervisor.protocol import PID_FILE, STOP_SIGNAL_FILE, Mount, User
 from offerd.runtime.supervisor.system import linux, procfs
 
 MAX_CONFIG_BYTES = 1 << 20
+FIRST_LINE_BYTES = 256
 _VIEW = "view"  # A mount of the image, on which the container's mounts are tried out.
 
 
 def start(request: ProvisionRequest, runc: RuncRequest, scratch: Path) -> None:
+    spec = _prepare_image(request, runc, scratch) if runc.image else _prepare_host(request, runc, scratch)
+    Path("config.json").write_text(json.dumps(spec))
+    _run(request.key, runc, scratch)
+
+
+def _enter(runc: RuncRequest, scratch: Path) -> list[Bind]:
+    """Go to the scratch directory, in a new mount namespace. Returns the mounts that come from the parent container."""
+    os.chdir(scratch)  # Overlay's options cannot hold every path.
+    if not runc.parent:
+        linux.leave_mount_namespace()
+        return []
+    from offerd.runtime.provisioner.images import parent_namespaces
+
+    pid = parent_namespaces.pid_of(runc.parent, runc.shm_megabytes)
+    runc.namespaces |= {kind: f"/proc/{pid}/ns/{kind}" for kind in runc.parent.kinds}
+    linux.leave_mount_namespace()
+    if "ipc" not in runc.parent.kinds:
+        return []
+    (shm := scratch / "shm").mkdir()
+    linux.bind_from(pid, "/dev/shm", str(shm))
+    return [(str(shm), "/dev/shm", 0)]
+
+
+def _prepare_host(request: ProvisionRequest, runc: RuncRequest, scratch: Path) -> Json:
+    binds = _enter(runc, scratch)
+    for mount in runc.mounts:
+        linux.bind(*mount, request.user)
+    Path("rootfs").mkdir()
+    linux.bind(["/"], "rootfs", 0)
+    return spec_of(runc, {}, request.user or (0, 0, []), binds)
+
+
+def _prepare_image(request: ProvisionRequest, runc: RuncRequest, scratch: Path) -> Json:
+    assert runc.image
     if runc.image.is_docker:
         runc.image.docker_config = _fetched_docker_config(request)
     puller = Puller(runc.settings, runc.image, scratch, request.mem)
     with first_to_be_killed():
         puller.provide()
     config = json.loads((scratch / IMAGE_LINK / "config.json").read_bytes())
-    os.chdir(scratch)  # Overlay's options cannot hold every path.
-    linux.leave_mount_namespace()
+    from_parent = _enter(runc, scratch)
     _mount_image(puller)
+    user = _user_of(request, runc, config)
     mounts = [(request.sandbox, runc.settings.sandbox_directory, 0), *runc.mounts]
+    for source, target, _ in mounts:
+        if target in runc.named_volumes:
+            named_volumes.fill(
+                Path(*source), target, user, keeps_owners=runc.confinement.user is not None or not request.user
+            )
     binds = [_pin(mount, scratch / f"mount{index}", request.user) for index, mount in enumerate(mounts)]
-    sandbox = binds[0][0]
-    binds.sort(key=lambda it: len(it[1]))
-    spec = spec_of(request, runc, config, binds)
-    if request.user:
-        _make_mount_points("rootfs", binds, spec["process"]["cwd"], request.user)
-    Path("config.json").write_text(json.dumps(spec))
-    user = user_of(request, runc, config)
-    if user["uid"] and not request.user:
-        for path in (sandbox, *request.volumes, "/proc/self/fd/1", "/proc/self/fd/2"):
+    if user[0] not in (0, (request.user or [0])[0]):
+        for path in (binds[0][0], *request.volumes, "/proc/self/fd/1", "/proc/self/fd/2"):
             with contextlib.suppress(OSError):  # A volume may be read-only.
-                os.chown(path, user["uid"], user["gid"])
-    _run(request.key, runc, scratch)
+                os.chown(path, *user[:2])
+    binds.sort(key=lambda it: len(it[1]))
+    spec = spec_of(runc, config, user, [*from_parent, *_own_files(runc, config, user, binds), *binds])
+    _mount_view(binds, spec["process"]["cwd"], request.user)
+    if runc.image.is_docker:
+        stop_signal = runc.stop_signal or signal_number(config.get("StopSignal") or str(int(signal.SIGTERM)))
+        Path(STOP_SIGNAL_FILE).write_text(str(stop_signal))
+    elif _is_bare_script(spec["process"]):
+        spec["process"]["args"].insert(0, "/bin/sh")
+    return spec
+
+
+def _user_of(request: ProvisionRequest, runc: RuncRequest, config: Json) -> User:
+    accounts, wanted, of_image = Accounts("rootfs"), runc.confinement.user, config.get("User") or ""
+    user = (
+        request.user or (0, 0, []) if wanted is None else accounts.resolve(wanted or of_image, runc.confinement.groups)
+    )
+    if runc.notice:
+        os.write(2, f"offerd: {runc.notice}\n".encode())
+    if runc.sets_user_name:
+        runc.defaults = dict.fromkeys(("USER", "LOGNAME"), accounts.name_of(user[0]) or str(user[0])) | runc.defaults
+    if runc.image and runc.image.is_docker:
+        runc.defaults["HOSTNAME"] = hostname_of(runc)
+    return user
+
+
+def _own_files(runc: RuncRequest, config: Json, user: User, binds: Sequence[Bind]) -> Iterator[Bind]:
+    """The mounts of what the container may write to, even if its image is read-only. A volume replaces any of them."""
+    taken = {PurePath(target) for target in (*runc.tmpfs, *(target for _, target, _ in binds))}
+    for source, target in _etc_files():
+        if not any(map(PurePath(target).is_relative_to, taken)):
+            yield source, target, os.ST_RDONLY * runc.is_read_only
+    for target in (config.get("Volumes") or ()) if runc.is_read_only else ():
+        if not any(map(PurePath("/", target).is_relative_to, taken)):
+            with linux.opened(
+                path := ["rootfs", *files.resolved("rootfs", target).parts[1:]], create=True, owner=user[:2]
+            ):
+                (point := Path(f"volume{len(taken)}").absolute()).mkdir()
+            linux.bind(path, str(point), 0)
+            taken.add(PurePath("/", target))
+            yield str(point), target, 0
+
+
+def _etc_files() -> Iterator[tuple[str, str]]:
+    for name in ("hosts", "resolv.conf"):
+        (copy := Path(name).absolute()).write_bytes(procfs.read(f"/etc/{name}"))
+        yield str(copy), f"/etc/{name}"
+
+
+def _is_bare_script(process: Json) -> bool:
+    """Mesos starts a command with `execvp`, which gives a file without `#!` to the shell."""
+    program = process["args"][0]
+    start = files.read(_VIEW, str(PurePath(process["cwd"], program)), FIRST_LINE_BYTES) if "/" in program else None
+    return bool(start and not start.startswith(b"#!") and b"\0" not in start.partition(b"\n")[0])
 
 
 def _fetched_docker_config(request: ProvisionRequest) -> str:
@@ -75,7 +164,7 @@ def _mount_image(puller: Puller) -> None:
         puller.copy(Path("rootfs").absolute())
 
 
-def _pin(mount: Mount, mount_point: Path, user: User | None) -> tuple[str, str, int]:
+def _pin(mount: Mount, mount_point: Path, user: User | None) -> Bind:
     """runc follows links in a mount's source, so it is given a bind mount that no task can swap."""
     source, target, flags = mount
     mount_point.mkdir() if Path(*source).is_dir() else mount_point.touch()
@@ -94,40 +183,30 @@ def _run(key: str, runc: RuncRequest, scratch: Path) -> None:
         raise ProvisionError(last_log_message(procfs.read("runc.log")) or "runc failed")
 
 
-def _make_mount_points(rootfs: str, binds: Sequence[tuple[str, str, int]], working_directory: str, user: User) -> None:
-    """Make what is missing inside a volume, as the task's user. `binds` are in the order of mounting.
+def _mount_view(binds: Sequence[Bind], working_directory: str, user: User | None) -> None:
+    """Try the mounts out in their order, and make what is missing inside a volume as the task's user.
 
     runc would make it as root, and so create files on the host that the user may not.
     """
     Path(_VIEW).mkdir()
-    linux.bind([rootfs], _VIEW, 0)
+    linux.bind(["rootfs"], _VIEW, 0)
     volumes: list[PurePath] = []
     for source, target, _ in binds:
-        point = _resolved(target)
+        point = files.resolved(_VIEW, target)
         if not point.name:
             raise ProvisionError(f"a volume cannot take the place of the image, as that at '{target}' would")
         _make_mount_point(point, volumes, user, is_directory=Path(source).is_dir())
         with linux.opened([_VIEW, *point.parts[1:]]) as descriptor:
             linux.bind([source], f"/proc/self/fd/{descriptor}", 0)
         volumes.append(point)
-    _make_mount_point(_resolved(working_directory), volumes, user, is_directory=True)
-    if "/dev" not in (target for _, target, _ in binds) and any(map(_resolved("/dev").is_relative_to, volumes)):
+    _make_mount_point(files.resolved(_VIEW, working_directory), volumes, user, is_directory=True)
+    if "/dev" not in (target for _, target, _ in binds) and any(
+        map(files.resolved(_VIEW, "/dev").is_relative_to, volumes)
+    ):
         raise ProvisionError("a link in the image puts /dev inside a volume")  # runc would make devices there.
 
 
-def _resolved(path: str) -> PurePath:
-    """Resolve the links in a path, as the container would."""
-    with linux.opened(["/"]) as root, linux.opened(["."]) as directory:
-        os.chroot(_VIEW)
-        try:
-            return PurePath(os.path.realpath(path))
-        finally:
-            os.fchdir(root)
-            os.chroot(".")
-            os.fchdir(directory)
-
-
-def _make_mount_point(point: PurePath, volumes: Sequence[PurePath], user: User, *, is_directory: bool) -> None:
+def _make_mount_point(point: PurePath, volumes: Sequence[PurePath], user: User | None, *, is_directory: bool) -> None:
     volume = next(filter(point.is_relative_to, reversed(volumes)), None)
     top, maker = (volume, user) if volume else (PurePath("/"), None)
     if not (names := point.relative_to(top).parts):

@@ -52,9 +52,19 @@ class CgroupLayout(NamedTuple):
         """The files to which a process with one thread writes 0 to join. On v1, `tasks` avoids a global lock."""
         return [f"{root}/{cgroup}/{'cgroup.procs' if self.mount else 'tasks'}" for root in self.directories]
 
-    def runc_cgroup(self, key: str) -> str:
-        """The path of the cgroup that runc makes, relative to the one that runc runs in."""
-        return f"{self.name}/{key}"
+    def for_runc(self, cgroup: str) -> tuple[str, list[str]]:
+        """The path that makes runc put a process in this very cgroup, and the files that runc must join first.
+
+        A program such as the JVM looks for its limits in its own cgroup, and not in those above. On v1 the path is
+        relative to runc's cgroup in each hierarchy.
+        """
+        if self.mount:
+            return f"{self.directories[0].removeprefix(self.mount)}/{cgroup}", []
+        return f"{self.name}/{cgroup}", self.join_files("..")
+
+    def old_runc_cgroup(self, cgroup: str) -> str:
+        """Where offerd 0.1.0 had runc put a container's processes, below that container's cgroup."""
+        return f"{self.name}/{cgroup.rpartition('/')[2]}"
 
 
 def claim(hierarchy: str, saved_at: Path, *, resume: bool = False) -> CgroupLayout:
@@ -118,8 +128,12 @@ def remove_or_kill(directories: list[str]) -> bool:
 
 def pids_in(directory: str) -> Iterator[int]:
     for cgroup, _, _ in os.walk(directory):
-        pids = map(int, procfs.read(f"{cgroup}/cgroup.procs").split())
-        yield from filter(None, pids)  # 0 is in another PID namespace.
+        yield from pids_of(cgroup)
+
+
+def pids_of(directory: str) -> Iterator[int]:
+    """Those of this cgroup alone. A process in another PID namespace is listed as 0, and left out."""
+    return filter(None, map(int, procfs.read(f"{directory}/cgroup.procs").split()))
 
 
 def enclosing(layout: CgroupLayout, controller: str) -> list[str]:

@@ -10,7 +10,7 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from offerd.runtime.supervisor.cgroups.layout import UNIFIED, CgroupLayout, enclosing, remove_or_kill
+from offerd.runtime.supervisor.cgroups.layout import UNIFIED, CgroupLayout, enclosing, pids_of, remove_or_kill
 from offerd.runtime.supervisor.protocol import MEGABYTE, UNLIMITED, CgroupLimits
 from offerd.runtime.supervisor.system import procfs
 
@@ -55,7 +55,7 @@ class Cgroups:
         memory = self._directory("memory", cgroup)
         # A cap is never lowered, since that would kill what has grown within the old one.
         if memory and (cap < UNLIMITED if is_new else cap > self._present_cap(memory)):
-            self._cap_memory(memory, cap, caps_swap=limits.get("caps_swap", False), is_new=is_new)
+            self._cap_memory(memory, cap, limits.get("swap", 0) if limits.get("caps_swap") else None, is_new=is_new)
         if memory and "mem" in limits:
             with contextlib.suppress(OSError):  # Not every kernel has it, and it is only a preference.
                 procfs.write(f"{memory}/memory.{'low' if self._is_v2 else 'soft_limit_in_bytes'}", limits["mem"])
@@ -65,13 +65,19 @@ class Cgroups:
     def limit_all(self, limits: CgroupLimits) -> None:
         """Cap the sum of all tasks."""
         if "mem_cap" in limits and (memory := self.layout.roots.get("memory")):
-            self._cap_memory(memory, min(limits["mem_cap"], UNLIMITED), caps_swap=False, is_new=True)
+            self._cap_memory(memory, min(limits["mem_cap"], UNLIMITED), None, is_new=True)
         if "pids" in limits and (pids := self.layout.roots.get("pids")):
             procfs.write(f"{pids}/pids.max", limits["pids"])
 
+    def members(self, cgroup: str, *, uses_runc: bool) -> list[int]:
+        """The container's processes, without those of the containers that are nested in it."""
+        own = f"{self._directories[0]}/{cgroup}"
+        return [*pids_of(own), *(pids_of(f"{own}/{self.layout.old_runc_cgroup(cgroup)}") if uses_runc else ())]
+
     def clear(self, cgroup: str, *, uses_runc: bool = False) -> bool:
         """Kill what is in the cgroup, and return whether it is gone. If it is not, call again."""
-        others = [f"{root}/{cgroup.rpartition('/')[2]}" for root in self.layout.others] if uses_runc else []
+        names = {cgroup, cgroup.rpartition("/")[2]} if uses_runc else ()  # offerd 0.1.0 used the key alone.
+        others = [f"{root}/{name}" for root in self.layout.others for name in names]
         return remove_or_kill([*(f"{root}/{cgroup}" for root in self._directories), *others])
 
     def memory_cap(self, cgroup: str) -> int:
@@ -84,7 +90,7 @@ class Cgroups:
         memory = f"{self.layout.roots['memory']}/{cgroup}"
         files = [f"{memory}/memory.{'events' if self._is_v2 else 'oom_control'}"]
         if uses_runc and not self._is_v2:  # v1 counts a kill in the victim's own cgroup alone.
-            files.append(f"{memory}/{self.layout.runc_cgroup(cgroup.rpartition('/')[2])}/memory.oom_control")
+            files.append(f"{memory}/{self.layout.old_runc_cgroup(cgroup)}/memory.oom_control")
         if not any(procfs.counter(file, b"oom_kill") for file in files):
             return ""
         cap = min(self.memory_cap(cgroup), self.memory_cap(cgroup.partition("/")[0]))
@@ -137,11 +143,10 @@ class Cgroups:
             if error.errno != errno.EINVAL:
                 raise
 
-    def _cap_memory(self, memory: str, cap: int, *, caps_swap: bool, is_new: bool) -> None:
-        if self._is_v2:
-            settings = [("max", cap), *[("swap.max", 0)] * caps_swap]
-        else:  # Memory with swap may at no moment be less than memory alone.
-            settings = [("limit_in_bytes", cap), *[("memsw.limit_in_bytes", cap)] * caps_swap]
+    def _cap_memory(self, memory: str, cap: int, swap: int | None, *, is_new: bool) -> None:
+        settings = [("max" if self._is_v2 else "limit_in_bytes", cap)]
+        if swap is not None:  # On v1, memory with swap may at no moment be less than memory alone.
+            settings.append(("swap.max", swap) if self._is_v2 else ("memsw.limit_in_bytes", cap + swap))
         for name, value in settings if is_new else reversed(settings):
             procfs.write(f"{memory}/memory.{name}", value)
 

@@ -1,6 +1,7 @@
 """One process of the supervisor, from the agent's request until the agent has heard how it ended."""
 
 import os
+from collections.abc import Sequence
 from enum import Enum, auto
 
 from offerd.runtime.supervisor.output.logfiles import LogSpec
@@ -14,7 +15,7 @@ class Stage(Enum):
     PREPARING = auto()  # The provisioner fetches its files or its image.
     STARTING = auto()  # Forked, and not yet running its program.
     RUNNING = auto()
-    LINGERING = auto()  # Reaped, while the rest of its process group uses the grace period.
+    LINGERING = auto()  # Reaped, while the rest of its processes use the grace period.
     CLEARING = auto()  # What it left is being killed, and the rest of its output written.
     ENDED = auto()
 
@@ -49,6 +50,7 @@ _OUTCOME = {name: name for name in ("pid", "status", "error", "limitation")}
 _RECORDED = _OUTCOME | {"group": "cgroup", "is_adopted": "uses_runc"}
 _RECORDED |= {it: it for it in ("parent", "marker", "survives", "notes", "logs", "leader", "birth", "leader_status")}
 _RECORDED["signal"] = "last_signal"
+_RECORDED["stop_signal"] = "stop_signal"
 
 
 class SupervisedProcess:
@@ -69,6 +71,9 @@ class SupervisedProcess:
         self.error_pipe = -1  # On which the forked leader says why it cannot run its program.
         self.uses_runc = self.is_abandoned = False  # An abandoned process is stopped because its agent stayed away.
         self.pid = self.last_signal = 0
+        self.stop_signal = 0  # A DOCKER container's. See `STOP_SIGNAL_FILE`.
+        self.descendants: Sequence[tuple[int, str]] = ()  # Without cgroups, the PID and birth of each at the SIGTERM.
+        self.is_suspended = False  # It counts as ended by SIGTERM, but its exit would kill the rest of its namespace.
         self.status: int | None = None
         self.error = self.limitation = ""
 

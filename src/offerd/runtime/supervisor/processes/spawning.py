@@ -141,14 +141,20 @@ def _execute(program: str, paths: list[bytes], argv: list[bytes], environment: d
             try:
                 os.execve(path, argv, environment)
             except OSError as error:
+                if error.errno == errno.ENOEXEC and b"\0" not in _first_line(path):  # A script without `#!`.
+                    os.execve("/bin/sh", [b"/bin/sh", path, *argv[1:]], environment)
                 cause = error.errno or cause
                 why = _missing_interpreter(path) if cause == errno.ENOENT and os.access(path, os.R_OK) else ""
     raise OSError(cause, os.strerror(cause) + why, program)
 
 
+def _first_line(program: bytes) -> bytes:
+    return os.read(os.open(program, os.O_RDONLY), FIRST_LINE_BYTES).partition(b"\n")[0]
+
+
 def _missing_interpreter(program: bytes) -> str:
     """The kernel says the same of a missing interpreter as of a missing program."""
-    line = os.read(os.open(program, os.O_RDONLY), FIRST_LINE_BYTES).partition(b"\n")[0]
+    line = _first_line(program)
     if not line.startswith(b"#!"):
         return " for the loader of this program, which may be built for another system"
     if line.endswith(b"\r"):

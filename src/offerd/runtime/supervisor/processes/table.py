@@ -14,13 +14,13 @@ from itertools import islice
 from offerd.runtime.supervisor.cgroups.task_cgroups import Cgroups
 from offerd.runtime.supervisor.output.flushing import Flusher
 from offerd.runtime.supervisor.output.pipes import OutputPipes, logs_of
-from offerd.runtime.supervisor.processes import spawning
-from offerd.runtime.supervisor.processes.inherited import InheritedProcesses
+from offerd.runtime.supervisor.processes import spawning, terminating
+from offerd.runtime.supervisor.processes.inherited import POLL_SECONDS, InheritedProcesses
 from offerd.runtime.supervisor.processes.journal import ProcessJournal
 from offerd.runtime.supervisor.processes.orphans import marked_groups
 from offerd.runtime.supervisor.processes.process import Stage, Step, SupervisedProcess, restore
 from offerd.runtime.supervisor.processes.provisioning_queue import ProvisioningQueue
-from offerd.runtime.supervisor.protocol import ERROR_FILE, PID_FILE, CgroupLimits, LaunchPlan, Record
+from offerd.runtime.supervisor.protocol import ERROR_FILE, PID_FILE, STOP_SIGNAL_FILE, CgroupLimits, LaunchPlan, Record
 from offerd.runtime.supervisor.system import linux, procfs
 from offerd.runtime.supervisor.system.loop import EventLoop
 
@@ -48,6 +48,7 @@ class ProcessTable:
         self._queue: ProvisioningQueue[SupervisedProcess] = ProvisioningQueue()
         self._preparing: set[SupervisedProcess] = set()
         self._lingering: set[SupervisedProcess] = set()
+        self._unterminated: set[SupervisedProcess] = set()  # These get SIGTERM at the end of this turn.
         self._inherited = InheritedProcesses(loop, pipes.channel, self.on_exit)
         self.flusher = Flusher(loop, pipes, lambda key: self.live[key].last_signal, self._end, self._on_unwritable_log)
 
@@ -85,8 +86,7 @@ class ProcessTable:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.leader, signal.SIGKILL)  # The leader may not have made its process group yet.
         elif process.stage is not Stage.STARTING:  # Until `exec`, the supervisor's own handler would swallow it.
-            process.signal_group(number)
-            self.end_lingering()
+            self._deliver(process, number)
 
     def evict(self, key: str, limitation: str, error: str) -> None:
         for process in filter(None, [self.live.get(key), *self._nested.get(key, ())]):
@@ -205,7 +205,7 @@ class ProcessTable:
         process.pid, process.plan = process.leader, None
         self._report(process.report())
         if process.last_signal:
-            process.signal_group(process.last_signal)
+            self._deliver(process, process.last_signal)
 
     def _on_provisioner_exit(self, process: SupervisedProcess, status: int | None) -> None:
         assert process.plan
@@ -225,6 +225,7 @@ class ProcessTable:
             process.leader = 0
             self._schedule_program(process, process.plan)
         elif pid := _pid_from_runc(process):
+            process.stop_signal = procfs.number(f"{process.plan.scratch}/{STOP_SIGNAL_FILE}")
             self._set_leader(process, pid, Step.FORK)
             self._pipes.close_named_streams(process.key)
             self._on_exec(process)
@@ -236,6 +237,32 @@ class ProcessTable:
             raise ValueError("its container engine gave no process ID")
 
     # From RUNNING to ENDED.
+
+    def _deliver(self, process: SupervisedProcess, number: int) -> None:
+        if number != signal.SIGTERM:
+            process.signal_group(number)
+            self.end_lingering()
+            return
+        if not self._unterminated:
+            self._loop.call_later(0, self._terminate_due)
+        self._unterminated.add(process)
+
+    def _terminate_due(self) -> None:
+        due = [it for it in self._unterminated if it.stage in (Stage.RUNNING, Stage.LINGERING) and not it.is_suspended]
+        self._unterminated.clear()
+        terminating.terminate(due, self._cgroups)
+        for process in due:
+            if process.is_suspended:
+                self._kill_when_alone(process, FIRST_RETRY_SECONDS)
+        self.end_lingering()
+
+    def _kill_when_alone(self, process: SupervisedProcess, retry: float) -> None:
+        if process.stage is not Stage.RUNNING:
+            return
+        if terminating.others(process, self._cgroups):
+            self._loop.call_later(retry, partial(self._kill_when_alone, process, min(retry * 1.5, POLL_SECONDS)))
+        else:
+            process.signal_group(signal.SIGKILL)
 
     def evict_out_of_memory(self) -> None:
         """On cgroups v1 the kernel kills only one process, which may not be the task's first."""
@@ -282,9 +309,14 @@ class ProcessTable:
 
     def end_lingering(self) -> None:
         """Only SIGTERM opens a grace period. After any other signal, no SIGKILL would come to end the wait."""
-        for process in [it for it in self._lingering if it.last_signal != signal.SIGTERM or not it.signal_group(0)]:
+        for process in [it for it in self._lingering if it.last_signal != signal.SIGTERM or self._is_alone(it)]:
             if process in self._lingering:
                 self._clear(process)
+
+    def _is_alone(self, process: SupervisedProcess) -> bool:
+        if process in self._unterminated:
+            return False
+        return bool(process.stop_signal) or not (process.signal_group(0) or terminating.others(process, self._cgroups))
 
     def _on_unwritable_log(self, key: str, cause: str) -> None:
         if key in self.live:
@@ -302,7 +334,7 @@ class ProcessTable:
             self._clear(process)
         elif process.stage is Stage.RUNNING:
             process.advance(Step.EXIT)
-            process.status = status
+            process.status = signal.SIGTERM if process.is_suspended and status == signal.SIGKILL else status
             if status is None:
                 process.error = process.error or "its supervisor died, and how it ended cannot be known"
         if process.stage is Stage.LINGERING:
@@ -352,9 +384,14 @@ class ProcessTable:
             siblings.remove(process)
             if not siblings:
                 del self._nested[process.parent]
-                if process.parent not in self.known:
-                    self._cgroups.clear(process.parent)
+                self._remove_parents_cgroup(process.parent, FIRST_RETRY_SECONDS)
         self._report(process.report())
+
+    def _remove_parents_cgroup(self, key: str, retry: float) -> None:
+        """A default executor's cgroup goes with its last task. It may have a process that keeps its namespaces."""
+        is_due = key not in self.known and key not in self._nested
+        if is_due and not self._cgroups.clear(key, uses_runc=True) and retry < LAST_RETRY_SECONDS:
+            self._loop.call_later(retry, partial(self._remove_parents_cgroup, key, retry * 1.5))
 
     # The journal, and taking over from another supervisor.
 

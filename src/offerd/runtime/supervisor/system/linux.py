@@ -5,6 +5,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import resource
 import signal
 import stat
@@ -14,7 +15,9 @@ from collections.abc import Container, Iterator
 from offerd.runtime.supervisor.protocol import AnchoredPath, User
 
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
-_CLONE_NEWNS = 0x20000
+_CLONE_NEWNS, _CLONE_NEWIPC = 0x20000, 0x8000000
+_SYS_OPEN_TREE, _SYS_MOVE_MOUNT = 428, 429  # The same on all architectures.
+_AT_FDCWD, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 1, 4
 _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE, _MS_SLAVE = 0x20, 0x1000, 0x4000, 0x40000, 0x80000
 _MNT_DETACH = 2
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # These have the same values for `mount`.
@@ -132,6 +135,24 @@ def leave_mount_namespace() -> None:
     mount("none", "/", "", _MS_REC | _MS_SLAVE)
 
 
+def leave_ipc_namespace() -> None:
+    _check(_libc.unshare(_CLONE_NEWIPC), "an IPC namespace")
+
+
+def bind_from(pid: int, source: str, target: str) -> None:
+    """Mount here what another process has at `source`, in its own mount namespace."""
+    with opened(["."]) as directory, closing(os.open("/proc/self/ns/mnt", os.O_RDONLY)) as own:
+        with closing(os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)) as other:
+            _check(_libc.setns(other, _CLONE_NEWNS), "a mount namespace")
+        tree = _libc.syscall(_SYS_OPEN_TREE, _AT_FDCWD, os.fsencode(source), _OPEN_TREE_CLONE | os.O_CLOEXEC)
+        _check(tree < 0, source)
+        _check(_libc.setns(own, _CLONE_NEWNS), "a mount namespace")
+        os.fchdir(directory)
+    with closing(tree):
+        moved = _libc.syscall(_SYS_MOVE_MOUNT, tree, b"", _AT_FDCWD, os.fsencode(target), _MOVE_MOUNT_F_EMPTY_PATH)
+        _check(moved, target)
+
+
 def mount(source: str, target: str, kind: str, flags: int = 0, options: str = "") -> None:
     arguments = map(os.fsencode, (source, target, kind))
     _check(_libc.mount(*arguments, ctypes.c_ulong(flags), os.fsencode(options)), target)
@@ -150,10 +171,21 @@ def bind(source: AnchoredPath, target: str, flags: int, user: User | None = None
     with opened(source, user=user) as descriptor:
         if stat.S_ISLNK(os.fstat(descriptor).st_mode):
             raise OSError(errno.ELOOP, "the source of a volume is a link", os.path.join(*source))
-        # A remount does not reach the mounts below, so a restricted view goes without them.
-        mount(f"/proc/self/fd/{descriptor}", target, "", _MS_BIND if flags else _MS_BIND | _MS_REC)
+        mount(f"/proc/self/fd/{descriptor}", target, "", _MS_BIND | _MS_REC)
     if flags:
-        mount("none", target, "", _MS_REMOUNT | _MS_BIND | flags | os.statvfs(target).f_flag & _KEPT_FLAGS)
+        mount("none", target, "", _MS_REC | _MS_PRIVATE)  # What the host mounts there later would lack the flags.
+        for path in [target, *_mounts_below(target)]:  # A remount changes one mount alone.
+            with contextlib.suppress(*[] if path is target else [FileNotFoundError]):  # Another mount hides it.
+                mount("none", path, "", _MS_REMOUNT | _MS_BIND | flags | os.statvfs(path).f_flag & _KEPT_FLAGS)
+
+
+def _mounts_below(directory: str) -> list[str]:
+    if not os.path.isdir(directory):
+        return []
+    with open("/proc/self/mountinfo", "rb") as lines:
+        points = [re.sub(rb"\\(\d{3})", lambda it: bytes([int(it[1], 8)]), line.split(b" ")[4]) for line in lines]
+    prefix = os.path.realpath(directory).rstrip("/") + "/"
+    return [point for point in map(os.fsdecode, points) if point.startswith(prefix)]
 
 
 @contextlib.contextmanager

@@ -54,6 +54,10 @@ def stat(pid: int) -> list[bytes]:
     return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
+def status(pid: int) -> dict[bytes, bytes]:
+    return {line.partition(b":")[0]: line.partition(b":")[2] for line in read(f"/proc/{pid}/status").splitlines()}
+
+
 def birth(pid: int) -> str:
     """The boot and the start time, which tell this process from any other that has had, or will have, its PID."""
     return birth_in(stat(pid))

@@ -1,0 +1,186 @@
+"""What a container may do: its user, its capabilities, its devices, its system calls and its namespaces.
+
+A task of root could do anything without a container, so it gets whatever it asks for. A task of another user gets more
+than that user has only by the operator's leave.
+"""
+
+import os
+import pwd
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from offerd.agent.host import HostError, ProcessSpec
+from offerd.runtime.container import HostContainer
+from offerd.runtime.filesystem.paths import file_name
+from offerd.runtime.launch.docker_parameters import DockerParameters
+from offerd.runtime.provisioner.request import DEFAULT_CAPABILITIES, Confinement, Device
+from offerd.runtime.settings import RuntimeSettings
+from offerd.runtime.supervisor.system import procfs
+from offerd.wire.proto import mesos_pb2 as pb
+
+SECCOMP_PROFILES = ("/etc/containers/seccomp.json", "/usr/share/containers/seccomp.json")
+_FIRST_IN_MESOS = 1000  # Mesos adds this to the kernel's number of a capability.
+_NUMBERS = {name: number - _FIRST_IN_MESOS for name, number in pb.CapabilityInfo.Capability.items() if number}
+_NUMBERS |= {"PERFMON": 38, "BPF": 39, "CHECKPOINT_RESTORE": 40}
+
+
+class Privileges:
+    """Its methods raise `HostError`."""
+
+    def __init__(
+        self,
+        settings: RuntimeSettings,
+        container: HostContainer,
+        spec: ProcessSpec,
+        info: pb.ContainerInfo,
+        parameters: DockerParameters,
+    ) -> None:
+        self._settings, self._spec, self._parameters = settings, spec, parameters
+        self._linux, self._is_docker = info.linux_info, info.type == pb.ContainerInfo.DOCKER
+        self._account = container.sandbox.account
+        self._is_trusted = self._account is None or settings.allows_privileged
+
+    def image_user(self, *, has_host_paths: bool) -> tuple[str | None, str]:
+        """`Confinement.user`, and a notice for the task if that is not what Docker would choose."""
+        wanted = self._parameters.user
+        if not self._is_docker:
+            return None, ""
+        if self._is_trusted or (self._spec.may_run_as_root and not has_host_paths):
+            return wanted, ""
+        assert self._account
+        uid, gid, _ = self._account
+        name = pwd.getpwuid(uid).pw_name
+        cause = "it mounts a path of the host" if self._spec.may_run_as_root else "its framework may not run as root"
+        if wanted not in ("", name, str(uid), f"{uid}:{gid}") or self._parameters.groups:
+            raise HostError(f"the container cannot have another user or group than those of '{name}', since {cause}")
+        return None, f"This container runs as '{name}' and not as its image's user, since {cause}."
+
+    def confinement(self, user: str | None, *, has_image: bool, has_network: bool) -> Confinement:
+        parameters = self._parameters
+        if parameters.is_privileged:
+            self._require_leave("a privileged container")
+        if parameters.sysctls and user is None:  # runc takes only those of the container's own namespaces.
+            self._require_leave("the parameter sysctl")
+        bounding, effective = self._capabilities(has_image=has_image, has_network=has_network)
+        # Otherwise any user could become root, by bringing an image with a set-user-ID program.
+        is_other_user = has_image and user is None and self._account is not None and not parameters.is_privileged
+        return Confinement(
+            user=user,
+            groups=parameters.groups,
+            is_privileged=parameters.is_privileged,
+            no_new_privileges=is_other_user or "no-new-privileges" in parameters.security_options,
+            bounding=sorted(bounding),
+            effective=None if effective is None else sorted(effective),
+            seccomp=self._seccomp_profile(has_image=has_image),
+            limits_devices=not parameters.is_privileged
+            and (has_image or "cgroups/devices" in self._settings.isolators),
+            devices=[*map(self._device, parameters.devices), *self._allowed_devices()],
+            sysctls=parameters.sysctls,
+        )
+
+    def require_host_namespace(self, kind: str) -> None:
+        settings = self._settings
+        if settings.forbids_host_pids if kind == "pid" else settings.forbids_host_ipc:
+            raise HostError(f"this agent runs with --disallow_sharing_agent_{kind}_namespace")
+        if self._is_docker:  # Any other container runs as the task's user, who has the host's namespaces anyway.
+            self._require_leave(f"the host's {kind.upper()} namespace")
+
+    def _require_leave(self, subject: str, flag: str = "") -> None:
+        if not self._is_trusted:
+            flags = " or ".join(filter(None, [flag, "--allow_privileged"]))
+            raise HostError(f"{subject} is only for tasks of root, unless the agent allows it with {flags}")
+
+    def _capabilities(self, *, has_image: bool, has_network: bool) -> tuple[frozenset[str], frozenset[str] | None]:
+        """The bounding set and, if one is chosen, the effective set."""
+        # Raw sockets on the host's network would show the traffic of all tasks.
+        usual = frozenset([*DEFAULT_CAPABILITIES, *["NET_RAW"] * has_network]) if has_image else _of_agent()
+        effective, bounding = self._asked("effective_capabilities"), self._asked("bounding_capabilities")
+        if self._linux.HasField("capability_info"):
+            if effective is not None:
+                raise HostError("only one of linux_info.capability_info and effective_capabilities may be given")
+            effective = self._asked("capability_info")
+        allowed = self._settings.bounding_capabilities
+        if self._is_docker and effective is None and bounding is None:
+            return self._of_docker(usual), None
+        if allowed is not None and (beyond := frozenset().union(effective or (), bounding or ()) - allowed):
+            raise HostError(f"the agent's --bounding_capabilities lack {_listed(beyond)}")
+        if allowed is None and (added := effective or (bounding or usual) - usual):
+            self._require_leave(f"the capability {_listed(added)}", "--bounding_capabilities")
+        effective = self._settings.effective_capabilities if effective is None else effective
+        bounding = next(it for it in (bounding, allowed, effective, usual) if it is not None)
+        if effective and not effective <= bounding:
+            raise HostError(f"the bounding capabilities lack the effective {_listed(effective - bounding)}")
+        return bounding & _of_agent(), effective and _available(effective)
+
+    def _of_docker(self, usual: frozenset[str]) -> frozenset[str]:
+        added, dropped = frozenset(self._parameters.added_capabilities), set(self._parameters.dropped_capabilities)
+        if unknown := (added | dropped) - {*_NUMBERS, "ALL"}:
+            raise HostError(f"there is no capability {_listed(unknown)}")
+        if self._parameters.is_privileged:
+            return _of_agent()
+        added = _of_agent() - dropped if "ALL" in added else _available(added)
+        if beyond := added - usual - (self._settings.bounding_capabilities or set()):
+            self._require_leave(f"the capability {_listed(beyond)}", "--bounding_capabilities")
+        return added if "ALL" in dropped else added | (usual & _of_agent()) - dropped
+
+    def _asked(self, field: str) -> frozenset[str] | None:
+        if not self._linux.HasField(field):  # type: ignore[arg-type]
+            return None
+        return frozenset(map(pb.CapabilityInfo.Capability.Name, getattr(self._linux, field).capabilities))
+
+    def _seccomp_profile(self, *, has_image: bool) -> str:
+        settings, asked = self._settings, self._linux.seccomp
+        if asked.unconfined and asked.profile_name:
+            raise HostError("linux_info.seccomp cannot both be unconfined and name a profile")
+        if asked.unconfined or "seccomp=unconfined" in self._parameters.security_options:
+            if self._is_docker:
+                self._require_leave("a container without a seccomp filter")
+            return ""
+        if self._parameters.is_privileged:
+            return ""
+        if name := asked.profile_name or settings.seccomp_profile:
+            if not settings.seccomp_dir or not (path := Path(settings.seccomp_dir, file_name(name))).is_file():
+                raise HostError(f"the agent's --seccomp_config_dir has no profile '{name}'")
+            return str(path)
+        if not has_image:
+            return ""
+        if not (found := next(filter(os.path.exists, SECCOMP_PROFILES), "")):
+            package = "golang-github-containers-common (containers-common on Fedora)"
+            raise HostError(f"images need the seccomp profile {SECCOMP_PROFILES[-1]}; install {package}")
+        return found
+
+    def _allowed_devices(self) -> list[Device]:
+        return [Device(path, path, access) for path, access in self._settings.allowed_devices]
+
+    def _device(self, device: Device) -> Device:
+        """The path is resolved here, so that no link can be swapped between the check and the use."""
+        path, needed = os.path.realpath(device.source), set(device.access) - {"m"}
+        if not any(os.path.realpath(it.source) == path and needed <= set(it.access) for it in self._allowed_devices()):
+            self._require_leave(f"the device {device.source}", "--allowed_devices")
+        return Device(path, device.target, device.access)
+
+
+def confines_host(settings: RuntimeSettings, info: pb.ContainerInfo) -> bool:
+    """Whether a container without an image has a `Confinement` that only runc can apply."""
+    if settings.seccomp_profile or "cgroups/devices" in settings.isolators or info.linux_info.seccomp.profile_name:
+        return True
+    if settings.effective_capabilities is not None or settings.bounding_capabilities is not None:
+        return True
+    return info.HasField("linux_info") and any("capabilit" in it.name for it, _ in info.linux_info.ListFields())
+
+
+@cache
+def _of_agent() -> frozenset[str]:
+    mask = int(procfs.status(os.getpid())[b"CapBnd"], 16)
+    return frozenset(name for name, number in _NUMBERS.items() if mask >> number & 1)
+
+
+def _available(names: frozenset[str]) -> frozenset[str]:
+    if lacking := names - _of_agent():
+        raise HostError(f"the agent itself lacks the capability {_listed(lacking)}")
+    return names
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names))

@@ -1,0 +1,30 @@
+"""Reading the files of a container from outside. Its links must not lead to the host's files."""
+
+import contextlib
+import os
+import stat
+from pathlib import PurePath
+
+from offerd.runtime.supervisor.system import linux
+
+
+def resolved(root: str, path: str) -> PurePath:
+    """Resolve the links in a path, as a container with this root would."""
+    with linux.opened(["/"]) as own_root, linux.opened(["."]) as directory:
+        os.chroot(root)
+        try:
+            os.chdir("/")
+            return PurePath(os.path.realpath(path))
+        finally:
+            os.fchdir(own_root)
+            os.chroot(".")
+            os.fchdir(directory)
+
+
+def read(root: str, path: str, most_bytes: int) -> bytes | None:
+    """Returns None unless the path is that of a regular file."""
+    with contextlib.suppress(OSError, ValueError), linux.opened([root, *resolved(root, path).parts[1:]]) as found:
+        if stat.S_ISREG(os.fstat(found).st_mode):
+            with linux.closing(linux.reopen(found)) as descriptor:
+                return os.read(descriptor, most_bytes)
+    return None
