@@ -20,10 +20,15 @@ class ClientConfig:
     masters: tuple[str, ...] = ()
     principal: str = ""
     secret: str = field(default="", repr=False)
-    agent_secret: str = field(default="", repr=False)  # Keeps the masters' secret from agents.
+    agent_secret: str = field(default="", repr=False)  # For agents that take no token from the master.
+    ca: str = field(default="", repr=False)  # The text of a `ca_file`, so that a login can be one file.
     ca_file: str = ""
     cert_file: str = ""
     key_file: str = ""
+
+    @property
+    def has_ca(self) -> bool:
+        return bool(self.ca or self.ca_file)
 
 
 _TEXTS = [it.name for it in fields(ClientConfig) if it.name != "masters"]

@@ -32,6 +32,7 @@ def master_url(master: str, scheme: str = "http") -> URL:
 class Login:
     config: ClientConfig = field(default_factory=ClientConfig)
     scheme: str = "http"  # Used for an address that names no scheme.
+    master: str | None = field(default=None, compare=False, repr=False)  # Who is asked for tokens for agents.
 
     @classmethod
     def find(cls, master: str) -> "Login":
@@ -50,10 +51,10 @@ class Login:
             config = replace(config, **given)
         if bool(config.principal) != bool(config.secret):
             raise InvalidError("A principal and a secret go together. Set both OFFERD_PRINCIPAL and OFFERD_SECRET.")
-        has_tls = config.ca_file or any(it.strip().lower().startswith("https://") for it in (master, *listed))
-        return cls(config, "https" if has_tls else "http")
+        has_tls = config.has_ca or any(it.strip().lower().startswith("https://") for it in (master, *listed))
+        return cls(config, "https" if has_tls else "http", master)
 
-    def headers(self, url: URL, is_agent: bool) -> dict[str, str]:
+    def headers(self, url: URL, is_agent: bool = False) -> dict[str, str]:
         """The Authorization header, if any. A cluster that has TLS is never sent it over plain HTTP."""
         config = self.config
         if not config.principal or (self.scheme, url.scheme) == ("https", "http"):
@@ -63,30 +64,31 @@ class Login:
 
     def is_trusted(self, url: URL) -> bool:
         """Whether an address that a master redirects to is known to belong to the cluster."""
-        is_certified = url.scheme == "https" and bool(self.config.ca_file)
+        is_certified = url.scheme == "https" and self.config.has_ca
         return is_certified or f"{url.host}:{url.port}" in map(_identity, self.config.masters)
 
     @cached_property
     def tls(self) -> ssl.SSLContext | None:
         """The TLS context, or None to use the machine's CAs."""
         config = self.config
-        if not (config.ca_file or config.cert_file):
+        if not (config.has_ca or config.cert_file):
             return None
         try:
-            context = ssl.create_default_context(cafile=config.ca_file or None)
+            context = ssl.create_default_context(cafile=config.ca_file or None, cadata=config.ca or None)
             if config.cert_file:
                 context.load_cert_chain(config.cert_file, config.key_file or None)
-        except OSError as error:
+        except (OSError, TypeError) as error:  # `ssl` raises TypeError for a `ca` that is not ASCII.
             given = {"ca_file": config.ca_file, "cert_file": config.cert_file, "key_file": config.key_file}
             files = ", ".join(describe_file(name, Path(value).absolute()) for name, value in given.items() if value)
-            raise InvalidError(f"Cannot use {files} for TLS: {error.strerror}.") from None
+            cause = getattr(error, "strerror", None) or "it is not a certificate in PEM"
+            raise InvalidError(f"Cannot use {files or 'the ca in config.toml'} for TLS: {cause}.") from None
         return context
 
 
 def _identity(master: str) -> str:
     """A form in which addresses can be compared. A bad one does not raise, since it may be another cluster's."""
     if is_zk(master):
-        return master.strip().rpartition("@")[2].removeprefix("zk://")
+        return master.strip().partition("://")[2].rpartition("@")[2].partition("?")[0]
     try:
         url = master_url(master)
     except InvalidError:
