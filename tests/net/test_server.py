@@ -28,6 +28,10 @@ async def slow(request):
     return Response(201, b"slow")
 
 
+def fields(request):
+    return Response(200, " ".join(map("=".join, (request.query | request.form).items())).encode())
+
+
 def refuse(request):
     raise ConflictError("the cause")
 
@@ -46,6 +50,8 @@ def server():
     router.add("/large", lambda request: Response(200, iter(PIECES)))
     router.add("/measured", lambda request: Response(200, iter(PIECES), length=sum(map(len, PIECES))))
     router.add("/header", lambda request: Response(200, b"<%b>" % request.headers.get(b"x-note", b"")))
+    router.add("/host", lambda request: Response(200, b"<%b>" % request.headers.get(b"host", b"")))
+    router.add("/fields", fields)
     router.add("/slow", slow)
     router.add("/never", lambda request: loop.create_future())
     router.add("/refuse", refuse)
@@ -186,3 +192,44 @@ def test_link_older_than_a_registration_is_closed(server):
             assert post(new, b"ReregisterSlaveMessage") == [202]
             assert post(old, b"Note") == []
     assert server.inbox.qsize() == 3
+
+
+def test_a_gzip_body_is_unpacked_within_the_limit(server):
+    def post(body, encoding="gzip"):
+        return fetch(server, "POST", "/echo", body, Content_Encoding=encoding)
+
+    assert post(gzip.compress(b"hello")) == post(b"hello", "UTF-8") == (200, b"hello")
+    assert post(gzip.compress(bytes(MAX_BODY_BYTES + 1)))[0] == 413
+    assert [post(body)[0] for body in (b"hello", gzip.compress(b"hello")[:-3], gzip.compress(b"a") + b"b")] == [400] * 3
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_packed"),
+    [
+        (["gzip;q=0"], False),
+        (["br, GZIP ; q=0.5"], True),
+        (["*"], True),
+        (["gzip;q=0.000, *"], False),
+        (["x-notgzip"], False),
+        (["gzip", "br"], True),
+    ],
+)
+def test_a_response_is_packed_only_if_gzip_is_accepted(server, lines, is_packed):
+    head = "".join(f"Accept-Encoding: {line}\r\n" for line in lines)
+    assert (b"Content-Encoding: gzip" in exchange(server, f"GET /large HTTP/1.1\r\n{head}\r\n".encode())) == is_packed
+
+
+def test_a_target_may_be_a_whole_url(server):
+    requests = b"GET %b HTTP/1.1\r\nHost: a\r\n\r\n" * 3 % (b"/host", b"HTTP://b:1/host?x", b"/host")
+    assert re.findall(rb"<(.*?)>", exchange(server, requests)) == [b"a", b"b:1", b"a"]
+    assert exchange(server, b"GET /host HTTP/1.1\r\nHost: a\r\nHost: b\r\n\r\n").startswith(b"HTTP/1.1 400")
+
+
+def test_http_1_0_keeps_its_connection_while_lengths_are_known(server):
+    paths = (b"/bare", b"/host", b"/measured", b"/large", b"/bare")
+    answers = exchange(server, b"".join(b"OPTIONS %b HTTP/1.0\r\nConnection: Keep-Alive\r\n\r\n" % it for it in paths))
+    assert re.findall(rb"Connection: (\S+)", answers) == [b"keep-alive"] * 3 + [b"close"]
+
+
+def test_fields_are_parted_by_either_sign(server):
+    assert fetch(server, "POST", "/fields?a=1;b=%3B", b"c=3;d=4&e=5") == (200, b"a=1 b=; c=3 d=4 e=5")

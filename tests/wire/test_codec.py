@@ -148,3 +148,17 @@ def test_an_expired_cache_starts_afresh_at_its_next_miss():
     expire_caches()
     assert cache[b"b"] == b"B"
     assert cache == {b"b": b"B"}
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [("1.7987616e+18", 1798761600 * 10**9), ('"1.7987616e+18"', 1798761600 * 10**9), ("-2.9", -2), ("1e3", 1000)],
+)
+def test_an_integer_may_be_written_as_a_float(written, value):
+    assert JSON.parse(pb.TimeInfo, b'{"nanoseconds": %b}' % written.encode()).nanoseconds == value
+
+
+@pytest.mark.parametrize("written", [b"1e19", b"1e999", b'"NaN"', b'"soon"', b"true"])
+def test_what_no_integer_can_hold_is_refused(written):
+    with pytest.raises(WireError):
+        JSON.parse(pb.TimeInfo, b'{"nanoseconds": %b}' % written)

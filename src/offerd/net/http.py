@@ -1,6 +1,7 @@
 """Requests and responses, as handlers see them."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ TEXT = "text/plain; charset=utf-8"
 RECORDIO = "application/recordio"
 MAX_FORM_FIELDS = 100
 
+_ZERO_WEIGHT = re.compile(rb";q=0*\.?0*(;|$)")
 _STATUS_OF = {
     WireError: 400,
     errors.InvalidError: 400,
@@ -122,6 +124,12 @@ def is_libprocess_itself(headers: Mapping[bytes, bytes]) -> bool:
     return headers.get(b"user-agent", b"").startswith(b"libprocess/")
 
 
+def is_accepted(header: bytes, *names: bytes) -> bool:
+    """Whether `Accept` or `Accept-Encoding` allows what has these names. The first name that it lists decides."""
+    items = {item.partition(b";")[0]: item for item in header.lower().translate(None, b" \t").split(b",")}
+    return next((not _ZERO_WEIGHT.search(items[name]) for name in names if name in items), False)
+
+
 def parameter(fields: dict[str, str], name: str) -> str:
     """Return a required field of a query or a form."""
     if name not in fields:
@@ -147,7 +155,8 @@ def chunk(data: bytes) -> bytes:
 
 
 def _parse_form(encoded: bytes) -> dict[str, str]:
+    text = encoded.decode(errors="replace").replace(";", "&")  # Mesos parts the fields at either.
     try:
-        return dict(parse_qsl(encoded.decode(errors="replace"), True, max_num_fields=MAX_FORM_FIELDS))
+        return dict(parse_qsl(text, True, max_num_fields=MAX_FORM_FIELDS))
     except ValueError:
         raise errors.InvalidError(f"A query or form may have at most {MAX_FORM_FIELDS} fields") from None

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from offerd.model.errors import InvalidError
-from offerd.net.http import HttpError, Request, Response
+from offerd.net.http import HttpError, Request, Response, is_accepted
 from offerd.wire.cache import BoundedCache
 from offerd.wire.codec import JSON, PROTOBUF, Encoding
 
@@ -60,11 +60,8 @@ def _content_type(header: bytes) -> Encoding:
 
 def _accept(header: bytes) -> Encoding:
     """As in Mesos, JSON wins if both are allowed."""
-    items = header.replace(b" ", b"").split(b",")
-    allowed = {_media_type(item): item.rstrip(b"0.").partition(b";")[2] != b"q=" for item in items}
     for encoding in Encoding:
-        patterns = (encoding.value.encode(), b"application/*", b"*/*")
-        if next((allowed[pattern] for pattern in patterns if pattern in allowed), False):
+        if is_accepted(header, encoding.value.encode(), b"application/*", b"*/*"):
             return encoding
     raise HttpError(406, f"Expecting 'Accept' to allow {_EITHER}")
 

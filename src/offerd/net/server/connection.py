@@ -165,7 +165,7 @@ class Connection(RequestReader, asyncio.Protocol):
                 if open_requests.used >= open_requests.capacity:
                     self._limits.shed(request)
                 answer = self._handler(request)
-                if type(answer) is Response and answer.bare and request.keep_alive:
+                if type(answer) is Response and answer.bare and request.keep_alive and request.chunks_allowed:
                     self._output += answer.bare
                 else:
                     self._answer(request, answer)
@@ -373,7 +373,7 @@ class Connection(RequestReader, asyncio.Protocol):
         self._transport.abort()
 
     def _close_if_asked(self, request: Request) -> None:
-        if not (request.keep_alive and request.chunks_allowed):
+        if not request.keep_alive:
             self._stop_reading()
             self._close()
 

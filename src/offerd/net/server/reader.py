@@ -1,6 +1,7 @@
 """The reading half of an inbound HTTP connection. llhttp parses it, and whole requests are queued."""
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Mapping
 from itertools import count
@@ -15,6 +16,9 @@ from offerd.net.http import RECORDIO, Handler, HttpError, Request, Response, is_
 from offerd.net.limits import MAX_BODY_BYTES, MAX_HEAD_BYTES, MAX_MESSAGE_BYTES, ServerLimits, body_limit, is_report
 
 _STREAMED = RECORDIO.encode()
+_ABSOLUTE_FORM = re.compile(rb"https?://(?:[^/?#]*@)?([^/?#]+)/?(.*)", re.IGNORECASE | re.DOTALL)
+_SLASH = ord("/")
+_LIST_HEADERS = (b"accept", b"accept-encoding", b"message-accept")
 _NO_HEADERS: Mapping[bytes, bytes] = {}
 _numbers = count()
 
@@ -27,7 +31,7 @@ class RequestReader:
     __slots__ = (
         "_body", "_deadline", "_discards_answers", "_fields", "_handler", "_head_bytes", "_headers", "_is_large_report",
         "_is_message", "_is_silent", "_limits", "_number", "_parser", "_peer", "_stream", "_target", "_transport",
-        "_usual_fields", "_waiting", "on_header",
+        "_usual_fields", "_waiting",
     )  # fmt: skip
 
     _transport: asyncio.Transport
@@ -40,11 +44,10 @@ class RequestReader:
         self._deadline: asyncio.TimerHandle | None = None  # Runs only while a request has partly arrived.
         self._target, self._body, self._head_bytes = b"", bytearray(), 0
         self._is_large_report = False  # An admitted agent's large report is arriving.
-        self._fields: dict[bytes, bytes] = {}  # The headers that are arriving, as they are spelled.
-        self._usual_fields: dict[bytes, bytes] | None = None  # If the headers equal these, the next line stays valid.
+        self._fields: list[tuple[bytes, bytes]] = []  # The headers that are arriving, as they are spelled.
+        self._usual_fields: list[tuple[bytes, bytes]] | None = None  # With these, the next line stays valid.
         self._headers, self._is_message, self._discards_answers = _NO_HEADERS, False, False
         self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
-        self.on_header = self._fields.__setitem__
         self._parser: httptools.HttpRequestParser | None = None  # The parser refers back to this object.
 
     def _ask_for_body(self) -> None:
@@ -71,9 +74,12 @@ class RequestReader:
     def on_url(self, part: bytes) -> None:
         self._target += part
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._fields.append((name, value))
+
     def on_headers_complete(self) -> None:
         """A busy peer repeats its headers, so they are only looked into when they change."""
-        if self._fields != self._usual_fields or self._head_bytes > MAX_HEAD_BYTES:
+        if self._fields != self._usual_fields or self._head_bytes > MAX_HEAD_BYTES or self._target[0] != _SLASH:
             self._read_headers()
 
     def on_body(self, part: bytes) -> None:
@@ -92,7 +98,9 @@ class RequestReader:
             self._enqueue()
 
     def _read_headers(self) -> None:
-        headers = self._headers = dict(zip(map(bytes.lower, self._fields), self._fields.values()))  # noqa: B905
+        headers = self._headers = _by_name(self._fields)
+        if absolute := _ABSOLUTE_FORM.fullmatch(self._target):  # As a request is sent to a proxy.
+            headers[b"host"], self._target = absolute[1], b"/" + absolute[2]
         self._is_message, self._discards_answers = is_message(headers), is_libprocess_itself(headers)
         if self._stream:
             raise HttpError(400, "No request may follow a streamed one")
@@ -107,7 +115,7 @@ class RequestReader:
         if expects:
             self._ask_for_body()
         # These headers need action with each request. And comparing a secret with `!=` would leak it by timing.
-        is_unusual = self._stream or is_large or expects or b"authorization" in headers
+        is_unusual = self._stream or absolute or is_large or expects or b"authorization" in headers
         self._usual_fields = None if is_unusual else self._fields.copy()
         if self._stream:
             self._enqueue()
@@ -183,6 +191,17 @@ class RequestReader:
         if self._stream:
             self._stream.set_exception(error)
         self._waiting.append(cast(Response, refusal(error)))
+
+
+def _by_name(fields: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
+    """The lines of a header that is a list are joined. Of any other the last one counts, as in Mesos."""
+    headers = {name.lower(): value for name, value in fields}
+    if len(headers) < len(fields):
+        for listed in headers.keys() & _LIST_HEADERS:
+            headers[listed] = b", ".join(dict.fromkeys(value for name, value in fields if name.lower() == listed))
+        if len({value for name, value in fields if name.lower() == b"host"}) > 1:
+            raise HttpError(400, "The request has two different 'Host' headers")
+    return headers
 
 
 def _size(target: bytes, headers: Mapping[bytes, bytes]) -> int:

@@ -6,9 +6,11 @@ from urllib.parse import unquote
 
 from offerd.model.errors import NotFoundError, UnavailableError
 from offerd.net.http import Answer, Handler, HttpError, Request
+from offerd.net.server.bodies import unpack
 from offerd.wire.cache import BoundedCache
 
-READ = ("GET", "HEAD", "POST")  # Mesos answers a POST to a read-only endpoint as it does a GET.
+# Mesos answers these as it does a GET. HAProxy checks health with OPTIONS.
+READ = ("GET", "HEAD", "OPTIONS", "POST")
 POST = ("POST",)
 
 
@@ -47,6 +49,8 @@ class Router:
         if request.method not in methods:
             allowed = ", ".join(sorted(method.decode() for method in methods))
             raise HttpError(405, f"Expecting one of {allowed}, but received {request.method.decode()}", Allow=allowed)
+        if b"content-encoding" in request.headers:  # Only here, so that requests that wait their turn stay small.
+            unpack(request)
         return handler(request)
 
     def _match(self, encoded_path: bytes) -> Route:

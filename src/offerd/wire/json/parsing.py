@@ -4,8 +4,10 @@ msgspec decodes against types made from the descriptors, which drops unknown fie
 numbers, and protobuf builds the message from the result. No Python code runs for each field.
 """
 
+import math
 import string
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any, Literal, TypedDict, TypeVar
 
@@ -77,7 +79,7 @@ def _field_type(field: Any) -> Any:
 
 
 def _tidy(descriptor: Any, document: object) -> object:
-    """Rewrite what Mesos tolerates and the types do not: nulls, lone items, unknown enum names, loose base64."""
+    """Rewrite what Mesos tolerates and the types do not: nulls, lone items, unknown enums, loose base64, floats."""
     if not isinstance(document, dict):
         return document
     tidied = {}
@@ -101,6 +103,8 @@ def _tidy(descriptor: Any, document: object) -> object:
 def _tidy_item(field: Any, value: object) -> object:
     if field.message_type:
         return _tidy(field.message_type, value)
+    if not field.enum_type and field.type not in _SIMPLE_TYPES:
+        return _integer(value)
     if isinstance(value, str):
         if field.enum_type and not field.is_required and value not in field.enum_type.values_by_name:
             return None
@@ -108,6 +112,14 @@ def _tidy_item(field: Any, value: object) -> object:
             digits = value.translate(_WITHOUT_SPACE).rstrip("=")
             return digits + "=" * (-len(digits) % 4)
     return value
+
+
+def _integer(value: object) -> object:
+    """JavaScript, jq and Go write a large integer as a float, such as 1.7987616e+18. Mesos drops any fraction."""
+    if isinstance(value, str):
+        with suppress(msgspec.DecodeError):
+            value = msgspec.json.decode(value, type=int | float)
+    return int(value) if isinstance(value, float) and math.isfinite(value) else value
 
 
 def convert_in_steps(descriptor: Any, document: bytes | msgspec.Raw, depth: int = 0) -> Steps[bytes]:
