@@ -6,6 +6,7 @@ import pytest
 
 from offerd.daemons.flags.common import DaemonFlags, flag, optional
 from offerd.daemons.flags.loader import FlagError, describe_flags, load_flags
+from offerd.daemons.flags.unsupported import Lack, Outcome
 from offerd.daemons.master.flags import MasterFlags
 from offerd.model.parsers import boolean, byte_size, duration, names
 from offerd.store.flag_files import path
@@ -13,8 +14,11 @@ from offerd.store.flag_files import path
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(DaemonFlags):
-    IGNORED: ClassVar = frozenset({"webui_dir", "strict"})
-    REFUSED: ClassVar = {"authenticate_frameworks": "frameworks are not authenticated"}
+    UNSUPPORTED: ClassVar = {
+        **dict.fromkeys(("webui_dir", "strict"), Lack(Outcome.NO_EFFECT)),
+        "log_dir": Lack(Outcome.DIFFERS, "no file is written"),
+        "authenticate_frameworks": Lack(Outcome.REFUSED, "frameworks are not authenticated", ("false",)),
+    }
 
     agent_ping_timeout: float = flag(duration, "15secs", "How long a ping may take.")
     switch_user: bool = flag(boolean, "true", "Run tasks as their user.")
@@ -75,7 +79,8 @@ def test_a_path_flag_never_shows_what_the_file_holds(tmp_path):
 
 def test_flags_without_meaning_are_accepted_and_listed():
     flags = load("--webui_dir", "/ui", "--no-strict", "--authenticate_frameworks=false", MESOS_LOG_DIR="/log")
-    assert flags.ignored == ("authenticate_frameworks", "log_dir", "strict", "webui_dir")
+    assert flags.ignored == ("authenticate_frameworks", "strict", "webui_dir")
+    assert flags.differences() == {"log_dir": "no file is written"}
 
 
 def test_strings_hold_defaults_and_given_values():

@@ -57,7 +57,7 @@ DIFFERENT_DEFAULTS = {
         "Each is on if there are credentials.",
     ),
     "docker_registry": "It is left to skopeo.",
-    "enforce_container_disk_quota": "Limits are enforced by default.",
+    "enforce_container_disk_quota": "Unset, it is on unless the flags may be Mesos's.",
     "fetcher_cache_dir": "It is in the work directory.",
     "reconfiguration_policy": "An agent may come back with more than it had.",
 }

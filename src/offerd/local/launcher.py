@@ -30,7 +30,7 @@ STOP_SECONDS = 10.0
 STRAGGLER_SECONDS = 2.0
 REMOVERS = 8
 REMOVALS_AT_ONCE = 10_000
-_FOREIGN_VARIABLES = ("MESOS_", "LIBPROCESS_SSL_", "SSL_ENABLED")  # Settings meant for another cluster.
+_FOREIGN_VARIABLES = ("MESOS_", "LIBPROCESS_", "SSL_ENABLED")  # Settings meant for another cluster.
 
 
 class DaemonError(Exception):

@@ -17,10 +17,13 @@ def path(text: str) -> Path:
     return Path(name).absolute()
 
 
+def is_plainly_a_path(file: Path) -> bool:
+    """Whether an error may quote the file's name. What was given in place of a path may be a secret."""
+    return bool(file.parent != Path.cwd() and _PLAIN_PATH.fullmatch(str(file))) or os.path.lexists(file)
+
+
 def describe_file(flag: str, file: Path) -> str:
-    """Name a flag's file in an error. A value that is not plainly a path is left out, since it may be a secret."""
-    is_plainly_a_path = file.parent != Path.cwd() and _PLAIN_PATH.fullmatch(str(file))
-    return f"{flag}={file}" if is_plainly_a_path or os.path.lexists(file) else f"the file that {flag} names"
+    return f"{flag}={file}" if is_plainly_a_path(file) else f"the file that {flag} names"
 
 
 def read_text(file: Path) -> str:

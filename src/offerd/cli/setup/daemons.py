@@ -3,11 +3,12 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from offerd import __version__
 from offerd.cli.commands import is_completing
-from offerd.daemons.flags.loader import F, describe_flags, load_flags
+from offerd.daemons.flags.loader import F, describe_flags, load_flags, with_sources
+from offerd.model.errors import OfferdError
 
 if "rich" not in sys.modules:  # structlog would import rich, which no daemon uses. That is a fifth of the start.
     sys.modules["rich"] = None  # type: ignore[assignment]
@@ -22,7 +23,7 @@ def master(arguments: Sequence[str]) -> None:
     if flags := _flags_or_help("master", MasterFlags, arguments):
         from offerd.daemons.master.main import run
 
-        run(flags)
+        _run(run, flags)
 
 
 def agent(arguments: Sequence[str]) -> None:
@@ -31,7 +32,15 @@ def agent(arguments: Sequence[str]) -> None:
     if flags := _flags_or_help("agent", AgentFlags, arguments):
         from offerd.daemons.agent.main import run
 
-        run(flags)
+        _run(run, flags)
+
+
+def _run(daemon: Callable[[F], None], flags: F) -> None:
+    os.environ.update(flags.exported)
+    try:
+        daemon(flags)
+    except OfferdError as error:
+        raise OfferdError(with_sources(flags, error)) from None
 
 
 def _flags_or_help(command: str, kind: type[F], arguments: Sequence[str]) -> F | None:

@@ -3,12 +3,15 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from offerd.daemons.agent.runtime_flags import RuntimeFlags
-from offerd.daemons.flags.common import flag, optional, required
+from offerd.daemons.agent.runtime_flags import RuntimeFlags, parse_message
+from offerd.daemons.flags.common import JsonFlag, Package, flag, optional, required
+from offerd.daemons.flags.unsupported import OF_AGENT
 from offerd.model.parsers import boolean, choice, duration, integer, port_number, positive_duration, with_megabytes
+from offerd.model.roles import validate_role
 from offerd.store.flag_files import path
 from offerd.store.zookeeper.address import ZkAddress, is_zk, parse_zk
 
@@ -26,6 +29,7 @@ def _master_address(text: str) -> tuple[str, int] | ZkAddress:
     return host, integer(1, 65535)(port or "5050")
 
 
+@JsonFlag
 def _variables(text: str) -> Mapping[str, str]:
     variables = json.loads(text)
     if not isinstance(variables, dict) or not all(isinstance(value, str) for value in variables.values()):
@@ -33,64 +37,37 @@ def _variables(text: str) -> Mapping[str, str]:
     return variables
 
 
-def _container(text: str) -> "ContainerInfo":
-    # Imported late, so that `--help` is quick.
-    from offerd.wire.codec import JSON
-    from offerd.wire.proto.mesos_pb2 import ContainerInfo
+def _resources(text: str) -> str:
+    from offerd.model.resources.text_forms import parse_resources  # Imported late, so that `--help` is quick.
 
-    return JSON.parse(ContainerInfo, text.encode())
+    parse_resources(text := with_megabytes(text))
+    return text
+
+
+def _attributes(text: str) -> str:
+    from offerd.model.resources.text_forms import parse_attributes
+
+    parse_attributes(text)
+    return text
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgentFlags(RuntimeFlags):
-    IGNORED: ClassVar = frozenset(
-        """agent_features agent_subsystems appc_simple_discovery_uri_prefix appc_store_dir authenticatee
-        authentication_backoff_factor authentication_timeout_max authentication_timeout_min authorizer
-        cgroups_cpu_enable_pids_and_tids_count cgroups_destroy_timeout cgroups_root
-        check_agent_port_range_only container_ports_watch_interval containerizers
-        default_container_dns default_container_shm_size docker docker_ignore_runtime docker_kill_orphans
-        docker_mesos_image docker_remove_delay docker_socket docker_stop_timeout docker_store_dir
-        docker_volume_checkpoint_dir docker_volume_chown domain_socket_location executor_reregistration_retry_interval
-        gc_non_executor_container_sandboxes
-        hadoop_home host_path_volume_force_creation http_authenticators http_command_executor
-        http_executor_domain_sockets image_gc_config image_providers image_provisioner_backend
-        launcher_dir network_cni_config_dir network_cni_metrics network_cni_plugins_dir
-        network_cni_root_dir_persist nvidia_gpu_devices oversubscribed_resources_interval perf_duration perf_events
-        perf_interval qos_correction_interval_min revocable_cpu_low_priority runtime_dir strict
-        eth0_name lo_name network_enable_snmp_statistics network_enable_socket_statistics_details
-        network_enable_socket_statistics_summary
-        systemd_enable_support systemd_runtime_directory xfs_project_range""".split()  # noqa: SIM905
+    UNSUPPORTED: ClassVar = OF_AGENT
+    PACKAGE: ClassVar = Package(
+        ("mesos-slave", "mesos-agent"),
+        "master",
+        {"MASTER": "master", "IP": "ip", "LOGS": "log_dir", "ISOLATION": "isolation"},
     )
-    REFUSED: ClassVar = {
-        name: lack
-        for lack, group in {
-            "tasks are not isolated in this way": (
-                "allowed_devices bounding_capabilities "
-                "cgroups_net_cls_primary_handle cgroups_net_cls_secondary_handles container_ports_isolated_range "
-                "disallow_sharing_agent_ipc_namespace disallow_sharing_agent_pid_namespace effective_capabilities "
-                "enforce_container_ports seccomp_config_dir seccomp_profile_name "
-                "egress_flow_classifier_parent egress_rate_limit_per_container egress_unique_flow_per_container "
-                "ephemeral_ports_per_container "
-                "volume_gid_range xfs_kill_containers"
-            ),
-            "C++ modules cannot be loaded": (
-                "container_logger disk_profile_adaptor hooks master_detector modules modules_dir qos_controller "
-                "resource_estimator secret_resolver"
-            ),
-            "there are no resource providers": "csi_plugin_config_dir resource_provider_config_dir",
-            "the address comes from --ip, as IPv4": "ip6 ip6_discovery_command",
-        }.items()
-        for name in group.split()
-    }
 
     port: int = flag(port_number, "5051", "The port to listen on; 0 takes a free one.")
     master: tuple[str, int] | ZkAddress = required(_master_address, "The master's HOST:PORT, or the masters' --zk.")
     zk_session_timeout: float = flag(positive_duration, "10secs", "How long ZooKeeper may be silent.")
     resources: str | None = optional(
-        with_megabytes,
+        _resources,
         "What to offer, as cpus:4;mem(web):2G;ports:[31000-32000] or JSON. The rest is detected.",
     )
-    attributes: str | None = optional(str, "Facts about this machine for frameworks, as rack:r1;level:3.")
+    attributes: str | None = optional(_attributes, "Facts about this machine for frameworks, as rack:r1;level:3.")
     credential: Path | None = optional(path, "A file with the principal and secret that the master wants of agents.")
     http_credentials: Path | None = optional(path, "A file of principals and secrets. Callers must then prove one.")
     jwt_secret_key: Path | None = optional(path, "A file with the key that signs a token for each executor.")
@@ -98,12 +75,14 @@ class AgentFlags(RuntimeFlags):
         boolean, "Ask all v1 executors for their tokens, or none. Unset, a task's own user needs none."
     )
     default_container_info: "ContainerInfo | None" = optional(
-        _container,
+        JsonFlag(partial(parse_message, "ContainerInfo")),
         "For tasks and executors that have no container of their own, as the JSON of a ContainerInfo.",
         is_secret=True,
     )
     http_heartbeat_interval: float = flag(positive_duration, "30secs", "How often an executor is sent a heartbeat.")
-    default_role: str = flag(str, "*", "The role for which detected resources, and those without one, are reserved.")
+    default_role: str = flag(
+        validate_role, "*", "The role for which detected resources, and those without one, are reserved."
+    )
     switch_user: bool = flag(boolean, "true", "Run each task as its user, and not as the agent's.")
     registration_backoff_factor: float = flag(duration, "1secs", "Scales the random waits between registrations.")
     executor_environment_variables: Mapping[str, str] | None = optional(
@@ -114,6 +93,7 @@ class AgentFlags(RuntimeFlags):
         duration, "2secs", "How long an executor has to subscribe again after the agent restarts."
     )
     executor_shutdown_grace_period: float = flag(duration, "5secs", "How long an executor has to shut down.")
+    docker_stop_timeout: float = flag(duration, "0secs", "The grace period of a DOCKER task that sets none.")
     recover: str = flag(choice("reconnect", "cleanup"), "reconnect", "With cleanup, end what still runs and exit.")
     recovery_timeout: float = flag(duration, "15mins", "How long checkpointed tasks run on without an agent.")
     reconfiguration_policy: str = flag(

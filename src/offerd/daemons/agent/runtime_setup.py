@@ -4,7 +4,8 @@ import os
 import resource
 from pathlib import Path
 
-from offerd.daemons.agent.runtime_flags import DISK_ISOLATORS, ISOLATOR_CONTROLLERS, RuntimeFlags
+from offerd.daemons.agent.runtime_flags import GPU_ISOLATOR, ISOLATOR_CONTROLLERS, RuntimeFlags
+from offerd.daemons.flags.sources import NATIVE_LIBRARY_VARIABLES
 from offerd.model.errors import InvalidError
 from offerd.model.resources.text_forms import parse_resource_entries
 from offerd.runtime.detection import agent_resources
@@ -16,6 +17,7 @@ from offerd.runtime.provisioner.request import FetchSettings, ImageSettings
 from offerd.runtime.settings import RuntimeSettings
 
 MAX_GPUS = 4096
+_LIBMESOS = [Path(folder, "libmesos.so") for folder in ("/usr/lib", "/usr/lib64", "/usr/local/lib")]
 
 
 def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxHost:
@@ -24,14 +26,21 @@ def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxH
     thousandths = sum(amount for amount in declared if isinstance(amount, int))
     if thousandths % 1000 or thousandths > MAX_GPUS * 1000:
         raise InvalidError(f"Bad --resources: gpus must be a whole number, of at most {MAX_GPUS}.")
-    detected = gpus.detect() if thousandths or not declared else []
+    may_offer = GPU_ISOLATOR in flags.isolation or not flags.has_defaults_of_mesos
+    detected = gpus.detect() if thousandths or (may_offer and not declared) else []
     # The work directory may not exist yet, and only the disk's size depends on it.
     mem = agent_resources(resources, default_role, Path("/")).quantities.get("mem", 0) / 1000
     return LinuxHost(_settings(flags, mem), gpus.Gpus(detected, thousandths // 1000 if declared else len(detected)))
 
 
+def native_library_variables() -> dict[str, str]:
+    """Tell tasks where libmesos is, as Mesos's agent does. Executors on Apache's own drivers load it."""
+    installed = next((str(file) for file in _LIBMESOS if file.exists()), "")
+    return {name: file for name in NATIVE_LIBRARY_VARIABLES if (file := os.environ.get(name, installed))}
+
+
 def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
-    measures_disk = any(name in flags.isolation for name in DISK_ISOLATORS)
+    asks_disk = flags.enforce_container_disk_quota
     controllers = frozenset(name for isolator in flags.isolation for name in ISOLATOR_CONTROLLERS.get(isolator, ()))
     return RuntimeSettings(
         work_dir=flags.work_dir,
@@ -44,8 +53,7 @@ def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
         caps_swap=flags.cgroups_limit_swap,
         max_pids=flags.container_pids_limit,
         user_pids=int(pids_of_user() * PIDS_MAX_SHARE) if os.geteuid() and "pids" in controllers else 0,
-        enforces_disk=flags.enforce_container_disk_quota
-        and (measures_disk or "enforce_container_disk_quota" in flags.given),
+        enforces_disk=not flags.has_defaults_of_mesos if asks_disk is None else asks_disk,
         disk_watch_interval=flags.container_disk_watch_interval,
         log_bytes=flags.container_log_max_size or 0,
         log_files=flags.container_log_max_files,

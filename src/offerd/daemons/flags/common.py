@@ -5,7 +5,7 @@
         allocation_interval: float = flag(duration, "1secs", "How long a filter lasts at least.")
         offer_timeout: float | None = optional(duration, "When an unanswered offer is rescinded.")
 
-A parser is any function of the text that raises `ValueError` or `OfferdError`. `loader` fills the fields.
+A parser is any function of the text that raises `ValueError` or `OfferdError`. Wrap a parser of JSON in `JsonFlag`.
 """
 
 import json
@@ -13,10 +13,13 @@ import pwd
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar, cast
 
-from offerd.model.parsers import boolean, choice, integer, ip_address, names, port_number, positive_duration
+from offerd.daemons.flags.unsupported import OF_BOTH, Lack
+from offerd.model.errors import OfferdError
+from offerd.model.parsers import boolean, byte_size, choice, integer, ip_address, names, port_number, positive_duration
 from offerd.store.flag_files import path, read_text
 
 if TYPE_CHECKING:
@@ -24,6 +27,43 @@ if TYPE_CHECKING:
     from offerd.wire.proto.mesos_pb2 import RateLimits
 
 T = TypeVar("T")
+
+
+class FlagError(OfferdError):
+    """A flag is unknown, missing, malformed or asks for what is not supported."""
+
+
+class Given(NamedTuple):
+    source: str  # Where the text came from, as an error names it: a flag, a variable or a file.
+    text: str
+
+
+Settings = dict[str, Given]  # By the flag's name.
+
+
+class Package(NamedTuple):
+    """How Mesos's packages keep one daemon's settings."""
+
+    names: tuple[str, ...] = ()  # Of its folder in /etc, and of its script in /etc/default.
+    zk_flag: str = "zk"  # The flag that the file `zk` gives.
+    variables: Mapping[str, str] = {}  # The flag that each short variable of the script gives.
+
+
+@dataclass(frozen=True)
+class JsonFlag(Generic[T]):
+    """The parser of a flag whose value is JSON or, as in Mesos, the absolute path of a file of JSON."""
+
+    parse: Callable[[str], T]
+
+    def __call__(self, text: str) -> T:
+        if re.fullmatch(r"/[^{\n]*", text):
+            text = read_text(path(text))
+        try:
+            json.loads(text)
+        except json.JSONDecodeError as error:
+            cause = "JSON has no comments" if text.startswith(("//", "/*", "#"), error.pos) else error.msg
+            raise ValueError(f"it is not JSON, at line {error.lineno}, column {error.colno}: {cause}") from None
+        return self.parse(text)
 
 
 @dataclass(frozen=True)
@@ -55,21 +95,24 @@ def required(parse: Callable[[str], T], help: str) -> T:
     return cast(T, field(metadata={Flag: Flag(parse, help, required=True)}))
 
 
+@JsonFlag
 def acl_rules(text: str) -> "Acls":
     from offerd.model.access.acls import parse_acls  # Imported late, so that `--help` is quick.
 
-    return parse_acls(_json_text(text))
+    return parse_acls(text)
 
 
+@JsonFlag
 def rate_limit_rules(text: str) -> "RateLimits":
     from offerd.model.access.rate_limits import parse_rate_limits
 
-    return parse_rate_limits(_json_text(text))
+    return parse_rate_limits(text)
 
 
+@JsonFlag
 def disabled_endpoints(text: str) -> frozenset[str]:
     """The paths, without the name of the daemon's process in front."""
-    match json.loads(_json_text(text)):
+    match json.loads(text):
         case {"disabled_endpoints": {"paths": list(paths)}} if all(isinstance(it, str) for it in paths):
             bare = (re.sub(r"^(master|slave\(1\))/", "", it.strip("/")) for it in paths)
             return frozenset(f"/{it.removesuffix('.json')}" for it in bare)
@@ -87,11 +130,6 @@ def _user_id(name: str) -> int:
         raise ValueError(f"there is no user '{name}' on this machine") from None
 
 
-def _json_text(text: str) -> str:
-    """As in Mesos, an absolute path stands for what the file holds."""
-    return read_text(path(text)) if text.startswith("/") else text
-
-
 def _tls_versions(text: str) -> tuple[str, ...]:
     return tuple(map(choice("1.2", "1.3"), names(text) or [""]))
 
@@ -100,11 +138,8 @@ def _tls_versions(text: str) -> tuple[str, ...]:
 class DaemonFlags:
     """The flags that the master and the agent share."""
 
-    # Flags of Mesos that mean nothing here. They are accepted, and listed in `ignored`.
-    IGNORED: ClassVar[frozenset[str]] = frozenset()
-    # Flags of Mesos that ask for protection that is not given, each with what is lacking. Unless false or
-    # empty, they stop the start.
-    REFUSED: ClassVar[Mapping[str, str]] = {}
+    UNSUPPORTED: ClassVar[Mapping[str, Lack]] = OF_BOTH
+    PACKAGE: ClassVar[Package] = Package()
 
     ip: str = flag(ip_address, "127.0.0.1", "The address to listen on.")
     port: int = flag(port_number, "0", "The port to listen on; 0 takes a free one.")
@@ -118,7 +153,7 @@ class DaemonFlags:
     quiet: bool = flag(boolean, "false", "Log errors only.")
     logging_level: str = flag(choice("DEBUG", "INFO", "WARNING", "ERROR"), "INFO", "DEBUG, INFO, WARNING or ERROR.")
     log_format: str = flag(choice("logfmt", "json"), "logfmt", "logfmt or json: one line for each event.")
-    domain: str | None = optional(str, "The region and zone of this machine, as the JSON of a DomainInfo.")
+    domain: str | None = optional(JsonFlag(str), "The region and zone of this machine, as the JSON of a DomainInfo.")
     allow_unauthenticated: bool = flag(boolean, "false", "Without credentials, trust everyone who can reach the port.")
     trusted_users: frozenset[int] | None = optional(user_ids, "Users of this machine who are trusted as root is.")
     authenticate_http_readonly: bool | None = switch("who read")
@@ -140,16 +175,31 @@ class DaemonFlags:
     tls_ciphers: str | None = optional(str, "The ciphers of TLS 1.2, as OpenSSL lists them.")
     tls_curve: str = flag(str, "auto", "The curve for exchanging keys.")
 
+    audit_log: Path | None = optional(path, "The file of the audit log, if not audit.log in the work directory.")
+    audit_log_size: int = flag(byte_size, "100MB", "Rotate the audit log at this size. Nine older files are kept.")
+
     max_connections: int = flag(integer(1), "100000", "How many connections the port takes.")
     max_open_requests: int = flag(integer(1), "20000", "How many requests may be waiting for the end of their answers.")
     request_timeout: float = flag(positive_duration, "1mins", "How long a caller may take to send, or stop reading.")
 
     given: Mapping[str, str] = field(default_factory=dict, repr=False)
-    ignored: tuple[str, ...] = ()
+    sources: Mapping[str, str] = field(default_factory=dict, repr=False)  # Where each given flag was set.
+    exported: Mapping[str, str] = field(default_factory=dict, repr=False)  # Variables from the packages' scripts.
+    ignored: tuple[str, ...] = ()  # Flags, variables and files that were given, and have no effect.
+    lacking: Mapping[str, str] = field(default_factory=dict)  # Given flags that offerd lacks, with what it does.
 
     @classmethod
+    @cache
     def declared(cls) -> dict[str, Flag]:
         return {each.name: each.metadata[Flag] for each in fields(cls) if Flag in each.metadata}
+
+    @classmethod
+    def knows(cls, name: str) -> bool:
+        return name in cls.UNSUPPORTED or name in cls.declared()
+
+    def differences(self) -> Mapping[str, str]:
+        """For each flag that asks for what offerd does otherwise, what it does."""
+        return self.lacking
 
     def as_strings(self) -> dict[str, str]:
         """Every flag that has a value, as `/state` and `GET_FLAGS` report it."""

@@ -1,73 +1,67 @@
-"""Fills a daemon's flags from `--flags_dir`, `MESOS_*` variables and the command line. Each wins over the last."""
+"""Parses the texts of a daemon's flags, and judges those that offerd lacks."""
 
 import difflib
+import re
 import textwrap
-from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from offerd.daemons.flags.common import DaemonFlags, Flag
-from offerd.daemons.flags.tls_sources import Settings, from_security_dir, from_ssl_variables
+from offerd.daemons.flags.common import DaemonFlags, Flag, Given, JsonFlag
+from offerd.daemons.flags.common import FlagError as FlagError
+from offerd.daemons.flags.sources import Gathered, gather
+from offerd.daemons.flags.unsupported import Outcome
 from offerd.model.errors import OfferdError
-from offerd.model.parsers import boolean, names
-from offerd.store.flag_files import path, read_text
+from offerd.model.parsers import boolean
+from offerd.store.flag_files import is_plainly_a_path, path, read_text
 from offerd.store.zookeeper.address import without_credentials
 
 F = TypeVar("F", bound=DaemonFlags)
 
-_VARIABLE_PREFIX = "MESOS_"
-_IGNORED_BY_BOTH = frozenset(
-    {"external_log_file", "initialize_driver_logging", "log_dir", "logbufsecs", "memory_profiling"}
-)
-_OLD_NAMES = {
-    "allowed_capabilities": "effective_capabilities",
-    "authenticate": "authenticate_frameworks",
-    "authenticate_http": "authenticate_http_readwrite",
-    "executor_secret_key": "jwt_secret_key",
-    "user_sorter": "role_sorter",
-}
 
-
-class FlagError(OfferdError):
-    """A flag is unknown, missing, malformed or asks for what is not supported."""
+class Refusal(NamedTuple):
+    flag: str
+    message: str
 
 
 def load_flags(kind: type[F], arguments: Sequence[str], environment: Mapping[str, str]) -> F:
-    declared = kind.declared()
-    known = declared.keys() | kind.IGNORED | kind.REFUSED.keys() | _IGNORED_BY_BOTH
-    variables = {
-        name: (variable, text)
-        for variable, text in environment.items()
-        if variable.startswith(_VARIABLE_PREFIX)
-        and (name := _current_name(variable.removeprefix(_VARIABLE_PREFIX))) in known
-    }
-    settings = variables | {name: (f"--{name}", text) for name, text in _split(arguments, declared, known).items()}
-    if "flags_dir" in settings:
-        settings = _from_folders(names(settings["flags_dir"][1]), declared, known) | settings
-    try:
-        settings = from_ssl_variables(environment) | settings
-        if "security_dir" in settings:
-            settings = from_security_dir(settings["security_dir"][1], declared) | settings
-    except OfferdError as error:
-        raise FlagError(str(error)) from None
+    flags, refusals = review(kind, gather(kind, arguments, environment))
+    if refusals:
+        raise FlagError(refusals[0].message)
+    return flags
 
+
+def review(kind: type[F], gathered: Gathered) -> tuple[F, list[Refusal]]:
+    """Return the flags, and every reason for which the daemon would not start. A refused flag is left unset."""
     values: dict[str, Any] = {}
     given: dict[str, str] = {}
-    ignored = []
-    for name, (source, text) in settings.items():
-        if name in declared:
-            if declared[name].parse is path and not text:  # An empty path is none, as in Mesos.
-                continue
-            given[name], values[name] = _parse(source, text.strip(), declared[name])
-        elif name in kind.REFUSED and text.lower() not in ("", "false", "0"):
-            raise FlagError(f"{source} is not supported: {kind.REFUSED[name]}. Remove it to run without.")
-        else:
-            ignored.append(name)
+    declared, ignored, lacking, refusals = kind.declared(), list(gathered.unused), {}, []
+    for name, setting in gathered.settings.items():
+        try:
+            if name not in declared:
+                if reason := _judge(kind, name, setting):
+                    lacking[name] = reason
+                else:
+                    ignored.append(name)
+            elif setting.text or declared[name].parse is not path:  # An empty path is none, as in Mesos.
+                given[name], values[name] = _parse(setting, declared[name])
+        except FlagError as error:
+            refusals.append(Refusal(name, str(error)))
     for name, spec in declared.items():
         if spec.required and name not in values:
-            raise FlagError(f"--{name} is required. {spec.help}")
-    return kind(**values, given=given, ignored=tuple(sorted(ignored)))
+            values[name] = None
+            if all(it.flag != name for it in refusals):
+                refusals.append(Refusal(name, f"--{name} is required. {spec.help}"))
+    values |= {"given": given, "ignored": tuple(sorted(ignored)), "lacking": lacking, "exported": gathered.exported}
+    return kind(**values, sources={name: it.source for name, it in gathered.settings.items()}), refusals
+
+
+def with_sources(flags: DaemonFlags, error: OfferdError) -> str:
+    """Return the error's message, and say where the flags that it names were set, if not on the command line."""
+    named = re.findall(r"--(\w+)", str(error))
+    sources = {f"--{name}": source for name, source in flags.sources.items() if name in named}
+    notes = "; ".join(f"{flag} is set by {source}" for flag, source in sources.items() if source != flag)
+    return f"{error} ({notes}.)" if notes else str(error)
 
 
 def describe_flags(kind: type[DaemonFlags]) -> str:
@@ -80,91 +74,46 @@ def describe_flags(kind: type[DaemonFlags]) -> str:
     return "\n".join(lines)
 
 
-def _current_name(name: str) -> str:
-    name = name.lower().replace("-", "_").replace("slave", "agent")
-    return _OLD_NAMES.get(name, name)
+def _judge(kind: type[DaemonFlags], name: str, setting: Given) -> str:
+    """For a flag that offerd lacks, return how offerd differs from what it asks, if that matters."""
+    if not (lack := kind.UNSUPPORTED.get(name)):
+        nearest = difflib.get_close_matches(name, [*kind.declared(), *kind.UNSUPPORTED], n=1)
+        hint = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
+        raise FlagError(f"Unknown flag {setting.source}. {hint}")
+    outcome = lack.outcome_of(setting.text)
+    if outcome is Outcome.REFUSED:
+        raise FlagError(f"{setting.source} is not supported: {lack.reason}. Remove it to run without.")
+    return lack.reason if outcome is Outcome.DIFFERS else ""
 
 
-def _split(arguments: Sequence[str], declared: Mapping[str, Flag], known: Collection[str]) -> dict[str, str]:
-    """Return the text of each flag on the command line, by the flag's current name."""
-    texts: dict[str, str] = {}
-    rest = deque(arguments)
-    while rest:
-        argument = rest.popleft()
-        if not argument.startswith("--"):
-            raise FlagError(f"Unexpected argument {without_credentials(argument)!r}: flags are written --name=value.")
-        typed, has_value, text = argument[2:].partition("=")
-        name = _current_name(typed.removeprefix("no-"))
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."
-            raise FlagError(f"Unknown flag --{typed}. {hint}")
-        if name in texts:
-            raise FlagError(f"--{name} is given twice. Keep one.")
-        needs_value = name in declared and declared[name].parse is not boolean
-        if typed.startswith("no-"):
-            if needs_value or has_value:
-                raise FlagError(f"--{typed} {'takes no' if has_value else 'gives no'} value: write --{name}=VALUE.")
-            text = "false"
-        elif not has_value:
-            if rest and not rest[0].startswith("--"):
-                text = rest.popleft()
-            elif needs_value:
-                raise FlagError(f"--{name} needs a value: write --{name}=VALUE.")
-            else:
-                text = "true"
-        texts[name] = text
-    return texts
-
-
-def _from_folders(folders: Sequence[str], declared: Mapping[str, Flag], known: Collection[str]) -> Settings:
-    """Read `--flags_dir`, as Mesos's packages lay it out.
-
-    A file `name` holds the flag's value, and a file `?name` or `?no-name` switches it. In a folder `name`, such as
-    `attributes`, each file is one `key:value` of the flag.
-    """
-    settings = {}
-    for folder in map(path, folders):
-        try:
-            for entry in sorted(it for it in folder.iterdir() if not it.name.startswith(".")):
-                [(name, text)] = _split([_as_argument(entry, declared)], declared, known).items()
-                settings[name] = (str(entry), text)
-        except OSError as error:
-            raise FlagError(f"Cannot read {error.filename} of --flags_dir: {error.strerror}.") from None
-        except (ValueError, FlagError) as error:
-            raise FlagError(f"Bad {entry} of --flags_dir: {error}") from None
-    return settings
-
-
-def _as_argument(entry: Path, declared: Mapping[str, Flag]) -> str:
-    if entry.name.startswith("?"):
-        return f"--{entry.name[1:]}"
-    if entry.is_dir():
-        return f"--{entry.name}=" + ";".join(
-            f"{item.name}:{read_text(item).strip()}" for item in sorted(entry.iterdir())
-        )
-    # The packages keep one file `zk` for both daemons.
-    return f"--{'master' if entry.name == 'zk' and 'master' in declared else entry.name}={read_text(entry).strip()}"
-
-
-def _parse(source: str, text: str, spec: Flag) -> tuple[str, object]:
+def _parse(setting: Given, spec: Flag) -> tuple[str, object]:
     """Return the flag's text as it may be shown, and its value."""
-    shown = without_credentials(text)
-    # A file or a variable may hold a secret that was meant for another flag. The command line is no secret to anyone.
-    may_quote = not spec.is_secret and (source.startswith("--") or (text.startswith("file://") and "\n" not in text))
-    typed = f"{source}={textwrap.shorten(shown, 200) if len(shown) > 200 else shown!r}" if may_quote else source
+    text, described = setting.text.strip(), _describe(setting, spec)
     if text.encode(errors="replace").decode() != text:
-        raise FlagError(f"Bad {source}: it is not UTF-8 text.")
+        raise FlagError(f"Bad {setting.source}: it is not UTF-8 text.")
     try:
         if text.startswith("file://") and spec.parse is not path:
             text = read_text(path(text)).strip()
-        value = spec.parse(text)
+        value = spec.parse(text or "true" if spec.parse is boolean else text)  # In Mesos, an empty switch is on.
     except OSError as error:
-        raise FlagError(f"Cannot read {typed}: {error.strerror}.") from None
+        raise FlagError(f"Cannot read {described}: {error.strerror}.") from None
     except RecursionError:
-        raise FlagError(f"Bad {source}: it is nested too deeply.") from None
+        raise FlagError(f"Bad {described}: it is nested too deeply.") from None
     except (ValueError, OfferdError) as error:
-        raise FlagError(f"Bad {typed}: {str(error).rstrip('.')}.") from None
+        raise FlagError(f"Bad {described}: {str(error).rstrip('.')}.") from None
     if spec.is_secret:
         return "(hidden)", value
     return (str(value).lower() if spec.parse is boolean else without_credentials(text)), value
+
+
+def _describe(setting: Given, spec: Flag) -> str:
+    """Name a flag in an error. A file or a variable may hold a secret, so of those only a path is quoted."""
+    source, text = setting.source, setting.text.strip()
+    names_file = text.startswith("file://") or (isinstance(spec.parse, JsonFlag) and text.startswith("/"))
+    if not (
+        (names_file and is_plainly_a_path(Path(text.removeprefix("file://"))))
+        or (source.startswith("--") and not spec.is_secret)
+    ):
+        return source
+    shown = without_credentials(text)
+    return f"{source}={textwrap.shorten(shown, 200) if len(shown) > 200 else shown!r}"

@@ -1,15 +1,11 @@
-"""Two more sources of flags: Mesos's `LIBPROCESS_SSL_*` variables, and a folder that `offerd init-security` made.
-
-Each source gives `Settings`: for the name of a flag, where its text came from, and the text.
-"""
+"""Two more sources of flags: Mesos's `LIBPROCESS_SSL_*` variables, and a folder that `offerd init-security` made."""
 
 from collections.abc import Callable, Collection, Mapping
 
+from offerd.daemons.flags.common import Given, Settings
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import boolean, choice
 from offerd.store.flag_files import describe_file, path
-
-Settings = dict[str, tuple[str, str]]
 
 SECURITY_FILES = {
     "tls_cert_file": "cert.pem",
@@ -53,17 +49,18 @@ def from_security_dir(text: str, declared: Collection[str]) -> Settings:
             f"Give this machine's folder from {kind}/ of what 'offerd init-security' made."
         )
     files = {name: file for name, file in SECURITY_FILES.items() if name in declared and file in present}
-    return {name: ("--security_dir", str(folder / file)) for name, file in files.items()}
+    return {name: Given("--security_dir", str(folder / file)) for name, file in files.items()}
 
 
-def from_ssl_variables(environment: Mapping[str, str]) -> Settings:
+def from_ssl_variables(environment: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Return the flags, and the variables that have an effect."""
     given = _variables(environment)
     switches = {name: _parse(boolean, *given[name]) for name in _SWITCHES if name in given}
     demands = [given[name][0] for name in (*_REQUIRE, *_VERIFY) if switches.get(name)]
     if not switches.get("ENABLED"):
         if demands:
             raise InvalidError(f"{demands[0]} protects nothing without {_PREFIX}ENABLED=true. Set both, or neither.")
-        return {}
+        return {}, [f"{_PREFIX}ENABLED"]
     requires_certificates = any(map(switches.get, _REQUIRE))
     scheme = _parse(choice("legacy", "openssl"), *given[_SCHEME]) if _SCHEME in given else None
     _refuse_unsupported(given, checks_callers_names=requires_certificates and scheme == "legacy")
@@ -75,15 +72,18 @@ def from_ssl_variables(environment: Mapping[str, str]) -> Settings:
         "tls_reverse_lookup": scheme != "openssl",
     }
     settings = {flag: given[name] for name, flag in _FLAG_OF.items() if name in given}
-    return settings | {flag: (f"{_PREFIX}* for --{flag}", str(value)) for flag, value in derived.items()}
+    settings |= {flag: Given(f"{_PREFIX}* for --{flag}", str(value)) for flag, value in derived.items()}
+    return settings, [it.source for name, it in given.items() if not (name in _WITHOUT_EFFECT and switches[name])]
 
 
 def _variables(environment: Mapping[str, str]) -> Settings:
     """Return the variables, without their prefix. Other programs use `SSL_` too, so only known names count there."""
     old = {
-        name: (variable, environment[variable]) for name in _KNOWN if (variable := _OLD_PREFIX + name) in environment
+        name: Given(variable, environment[variable])
+        for name in _KNOWN
+        if (variable := _OLD_PREFIX + name) in environment
     }
-    new = {it.removeprefix(_PREFIX): (it, text) for it, text in environment.items() if it.startswith(_PREFIX)}
+    new = {it.removeprefix(_PREFIX): Given(it, text) for it, text in environment.items() if it.startswith(_PREFIX)}
     return {name: found for name, found in ((old if "ENABLED" in old else {}) | new).items() if found[1].strip()}
 
 

@@ -1,12 +1,12 @@
 """The flags of `offerd master`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from offerd.allocator import Policy, load_policy
-from offerd.daemons.flags.common import DaemonFlags, flag, optional, rate_limit_rules, switch
+from offerd.daemons.flags.common import DaemonFlags, Package, flag, optional, rate_limit_rules, switch
+from offerd.daemons.flags.unsupported import OF_MASTER
 from offerd.model.parsers import boolean, byte_size, choice, duration, integer, names, number, port_number
 from offerd.model.parsers import positive_duration as period
 from offerd.model.resources.text_forms import parse_quantities, parse_weights
@@ -42,32 +42,15 @@ def _alternatives(text: str) -> tuple[dict[str, int], ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class MasterFlags(DaemonFlags):
-    IGNORED: ClassVar[frozenset[str]] = frozenset(
-        {
-            "authenticators",
-            "authorizers",
-            "http_authenticators",
-            "http_framework_authenticators",
-            "log_auto_initialize",
-            "max_executors_per_agent",
-            "quorum",
-            "registry",
-            "registry_fetch_timeout",
-            "registry_store_timeout",
-            "registry_strict",
-            "webui_dir",
-        }
+    UNSUPPORTED: ClassVar = OF_MASTER
+    PACKAGE: ClassVar = Package(
+        ("mesos-master",), "zk", {"ZK": "zk", "IP": "ip", "PORT": "port", "CLUSTER": "cluster", "LOGS": "log_dir"}
     )
-    REFUSED: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(
-            ("hooks", "master_contender", "master_detector", "modules", "modules_dir"), "C++ modules cannot be loaded"
-        ),
-        "whitelist": "agents are not filtered by name; deactivate the others",
-    }
 
     credentials: Path | None = optional(
         path, "A file of principals and secrets, as JSON or one pair a line. Callers must then prove one."
     )
+    ca_key_file: Path | None = optional(path, "The key of the CA, with which this master signs agents' certificates.")
     authenticate_agents: bool | None = switch("agents")
     authenticate_frameworks: bool | None = switch("v0 schedulers")
     authenticate_http_frameworks: bool | None = switch("v1 schedulers")
