@@ -1,6 +1,7 @@
 """The reading half of an inbound HTTP connection. llhttp parses it, and whole requests are queued."""
 
 import asyncio
+import hmac
 import re
 from collections import deque
 from collections.abc import Mapping
@@ -23,6 +24,16 @@ _NO_HEADERS: Mapping[bytes, bytes] = {}
 _numbers = count()
 
 log = structlog.get_logger()
+
+
+class _Secret(bytes):
+    """A header's value that is compared in constant time, since a proxy may send many callers' on one connection."""
+
+    __slots__ = ()
+    __hash__ = bytes.__hash__
+
+    def __eq__(self, other: Any) -> bool:
+        return hmac.compare_digest(self, other)
 
 
 class RequestReader:
@@ -114,9 +125,11 @@ class RequestReader:
             self._check_size(int(length))
         if expects:
             self._ask_for_body()
-        # These headers need action with each request. And comparing a secret with `!=` would leak it by timing.
-        is_unusual = self._stream or absolute or is_large or expects or b"authorization" in headers
-        self._usual_fields = None if is_unusual else self._fields.copy()
+        if self._stream or absolute or is_large or expects:  # These need action with each request.
+            self._usual_fields = None
+        else:
+            secret = headers.get(b"authorization")
+            self._usual_fields = [(name, _Secret(it) if it is secret else it) for name, it in self._fields]
         if self._stream:
             self._enqueue()
 

@@ -30,7 +30,7 @@ class Router:
         self._matches = BoundedCache(self._match)
         self.start_over(libprocess)
 
-    def start_over(self, libprocess: Handler, may_answer: Callable[[], bool] = lambda: True) -> None:
+    def start_over(self, libprocess: Handler, may_answer: Callable[[], bool] | None = None) -> None:
         """Forget every route, as a master does when it wins or loses the lead."""
         self._libprocess, self._may_answer = libprocess, may_answer
         self._routes: dict[str, Route] = {}
@@ -41,7 +41,7 @@ class Router:
         self._matches.clear()
 
     def __call__(self, request: Request) -> Answer:
-        if not self._may_answer():
+        if self._may_answer and not self._may_answer():
             raise UnavailableError("No leader elected: this master has lost its lead")
         if request.is_message:
             return self._libprocess(request)
