@@ -30,7 +30,9 @@ def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxH
     detected = gpus.detect() if thousandths or (may_offer and not declared) else []
     # The work directory may not exist yet, and only the disk's size depends on it.
     mem = agent_resources(resources, default_role, Path("/")).quantities.get("mem", 0) / 1000
-    return LinuxHost(_settings(flags, mem), gpus.Gpus(detected, thousandths // 1000 if declared else len(detected)))
+    chosen = flags.nvidia_gpu_devices or ()
+    offered = thousandths // 1000 if declared else len(detected)
+    return LinuxHost(_settings(flags, mem), gpus.Gpus(detected, offered, chosen))
 
 
 def native_library_variables() -> dict[str, str]:
@@ -54,12 +56,24 @@ def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
         max_pids=flags.container_pids_limit,
         user_pids=int(pids_of_user() * PIDS_MAX_SHARE) if os.geteuid() and "pids" in controllers else 0,
         enforces_disk=not flags.has_defaults_of_mesos if asks_disk is None else asks_disk,
+        enforces_executor_disk=bool(asks_disk),
         disk_watch_interval=flags.container_disk_watch_interval,
         log_bytes=flags.container_log_max_size or 0,
         log_files=flags.container_log_max_files,
         gc_delay=flags.gc_delay,
         gc_headroom=flags.gc_disk_headroom,
         gc_interval=flags.disk_watch_interval,
+        isolators=frozenset(flags.isolation),
+        allows_privileged=flags.allow_privileged,
+        effective_capabilities=flags.effective_capabilities,
+        bounding_capabilities=flags.bounding_capabilities,
+        allowed_devices=flags.allowed_devices or (),
+        seccomp_dir=str(flags.seccomp_config_dir or ""),
+        seccomp_profile=flags.seccomp_profile_name or "",
+        default_shm_bytes=flags.default_container_shm_size or 0,
+        forbids_host_pids=flags.disallow_sharing_agent_pid_namespace,
+        forbids_host_ipc=flags.disallow_sharing_agent_ipc_namespace,
+        cdi_dirs=flags.cdi_spec_dirs,
         fetch=FetchSettings(
             cache_dir=str(flags.fetcher_cache_dir or flags.work_dir / "fetch"),
             cache_bytes=flags.fetcher_cache_size,
