@@ -182,3 +182,19 @@ def test_hung_fetch_outlasts_the_agent_and_a_kill_ends_it(machine, web):
     assert not (machine.sandbox(key) / "ran").exists()
     machine.until(lambda: not any((machine.work_dir / "launches").iterdir()))
     assert machine.cgroups() == []
+
+
+def test_modes_and_times_are_kept(machine, web, public):
+    for name, mode in {"tool": 0o4755, "key": 0o600, "cached": 0o750}.items():
+        (public / name).write_text("x")
+        (public / name).chmod(mode)
+    with tarfile.open(public / "a.tar", "w") as archive, zipfile.ZipFile(public / "b.zip", "w") as zip_file:
+        for name, mode in {".": 0o777, "closed": 0o700, "closed/fixed": 0o555, "closed/fixed/file": 0o640}.items():
+            member = tarfile.TarInfo(name)
+            member.type, member.mode, member.mtime = tarfile.REGTYPE if "file" in name else tarfile.DIRTYPE, mode, 7
+            archive.addfile(member)
+        zip_file.mkdir("zipped", 0o710)
+    cached = {"value": str(public / "cached"), "cache": True}
+    uris = [*(public / name for name in ("tool", "key", "a.tar", "b.zip")), cached, cached, f"{web.url}/file"]
+    script = "stat -c %a tool key cached file . closed closed/fixed closed/fixed/file zipped; stat -c %Y closed"
+    assert " ".join(machine.run(fetching(script, *uris)).split()) == "755 600 750 644 750 700 555 640 710 7"

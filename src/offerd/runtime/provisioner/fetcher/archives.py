@@ -5,7 +5,7 @@ outside. The kernel resolves each directory, and is then asked where it is.
 """
 
 # `Path` has no `dir_fd`.
-# ruff: noqa: PTH115
+# ruff: noqa: PTH101, PTH115
 
 import bz2  # noqa: F401 (the task's user may be unable to read Python's library later on)
 import contextlib
@@ -14,6 +14,7 @@ import gzip
 import os
 import stat
 import tarfile
+import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -70,6 +71,14 @@ class Destination:
     def make_directory(self, path: str) -> None:
         with self._directory(path, _names(path)):
             pass
+
+    def finish_directories(self, found: Iterable[tuple[str, int, float]]) -> None:
+        """Set the mode and time of each path, once it has been filled. Sandboxes and volumes keep their own."""
+        for path, mode, when in sorted(found, key=lambda it: -len(_names(it[0]))):
+            with self._directory(path, _names(path)) as directory:
+                if _location(directory) not in self._roots and os.fstat(directory).st_uid == os.geteuid():
+                    os.utime(f"/proc/self/fd/{directory}", (when, when))
+                    os.chmod(f"/proc/self/fd/{directory}", mode & (_PERMISSIONS | stat.S_ISVTX))
 
     def symlink(self, path: str, target: str) -> None:
         with self._free_name(path) as (directory, name):
@@ -136,11 +145,13 @@ class _Member(tarfile.TarInfo):
 
 
 def _untar(file: BinaryIO, _: str, destination: Destination) -> None:
+    directories = []
     with tarfile.open(fileobj=file, tarinfo=_Member) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # `tarfile` would keep them all.
             if member.isdir():
                 destination.make_directory(member.name)
+                directories.append((member.name, member.mode, member.mtime))
             elif member.issym():
                 destination.symlink(member.name, member.linkname)
             elif member.islnk():
@@ -149,19 +160,23 @@ def _untar(file: BinaryIO, _: str, destination: Destination) -> None:
                 destination.write(member.name, content, member.mode, member.mtime)
             else:
                 raise ProvisionError(f"'{member.name}' is a device or a pipe")
+    destination.finish_directories(directories)
 
 
 def _unzip(file: BinaryIO, _: str, destination: Destination) -> None:
+    directories = []
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
-            mode = member.external_attr >> 16
+            mode, when = member.external_attr >> 16, time.mktime((*member.date_time, 0, 0, -1))
             with archive.open(member) as content:
                 if member.is_dir():
                     destination.make_directory(member.filename)
+                    directories.append((member.filename, mode & _PERMISSIONS or 0o755, when))
                 elif stat.S_ISLNK(mode):
                     destination.symlink(member.filename, os.fsdecode(content.read(MAX_LINK_BYTES)))
                 else:
-                    destination.write(member.filename, content, mode & _PERMISSIONS or 0o644)
+                    destination.write(member.filename, content, mode & _PERMISSIONS or 0o644, when)
+    destination.finish_directories(directories)
 
 
 def _gunzip(file: BinaryIO, name: str, destination: Destination) -> None:

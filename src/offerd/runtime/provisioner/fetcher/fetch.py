@@ -51,7 +51,8 @@ def _fetch(request: ProvisionRequest, uri: Uri, destination: Destination) -> Non
     value = uri.value.strip()
     if not (name := uri.output_file or sources.name_of(value)):
         raise ProvisionError("the URI does not end in a file's name; set output_file")
-    mode = 0o755 if uri.executable else 0o644
+    with acting_as(request.user):
+        mode = 0o755 if uri.executable else sources.mode_of(value, request.fetch)
     extract = extractor_for(name) if uri.extract and not uri.executable else None
     with contextlib.ExitStack() as files:
         with contextlib.ExitStack() as locked:

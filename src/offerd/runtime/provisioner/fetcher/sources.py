@@ -1,6 +1,7 @@
 """Where the bytes of a URI come from."""
 
 import base64
+import contextlib
 import encodings.idna  # noqa: F401 (the task's user may be unable to read Python's library later on)
 import os
 import re
@@ -30,6 +31,14 @@ def source_of(uri: str, settings: FetchSettings) -> Source:
     if scheme in ("", "file"):
         return partial(_from_file, _local_path(uri, settings.frameworks_home))
     return _from_web(uri) if scheme in ("http", "https") else _through_fsspec(uri, scheme)
+
+
+def mode_of(uri: str, settings: FetchSettings) -> int:
+    """As in Mesos, a copy of a file on the agent has the file's mode."""
+    if _scheme(uri) in ("", "file"):
+        with contextlib.suppress(OSError):  # The cache may still have it. If not, reading it fails.
+            return _local_path(uri, settings.frameworks_home).stat().st_mode
+    return 0o644
 
 
 def name_of(uri: str) -> str:
