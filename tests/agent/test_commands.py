@@ -119,7 +119,7 @@ SECRET = {"variables": [{"name": "KEY", "type": "SECRET", "secret": {}}]}
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"command": {"value": "x", "environment": SECRET}}, "secrets by reference (KEY"),
+        ({"health_check": {"type": "COMMAND", "command": {"value": "x", "environment": SECRET}}}, "lacks (KEY"),
         ({"health_check": {"type": "TCP"}}, "(health_check)"),
         ({"check": {"type": "HTTP", "http": {"port": 70000}}}, "port 70000"),
         ({"check": {"tcp": {"port": 1}, "interval_seconds": float("nan")}}, "check.interval_seconds"),

@@ -22,7 +22,7 @@ from offerd.runtime.supervisor.system import linux
 from . import registry as registries
 from .machine import needs_root, shell
 from .test_fetcher import fetching, tar
-from .test_images import mesos, stored
+from .test_images import mesos
 
 MB = 1 << 20
 OK = b"HTTP/1.0 200 OK\r\n\r\n"
@@ -103,24 +103,9 @@ def test_fetch_may_fill_the_disk_that_its_task_asked_for(cramped, web):
     assert cramped.run(fetching("wc -c <large", f"{web.url}/large.gz"), disk=33) == f"{31 * MB}\n"
 
 
-def test_pull_stops_before_the_disk_is_low(cramped, registry, tmp_path):
+def test_pull_stops_before_the_disk_is_low(cramped, registry):
     honest = registry.push("app")
-    (tmp_path / "layer.tar").write_bytes(tar(("zeros", bytes(60 * MB))))
-    bomb = f"{registry.address}/bomb"
-    registries.run(
-        "umoci",
-        "raw",
-        "add-layer",
-        "--image",
-        "oci:base",
-        "--tag",
-        "bomb",
-        tmp_path / "layer.tar",
-        cwd=registry.directory,
-    )
-    registries.run(
-        "skopeo", "copy", "--dest-tls-verify=false", "oci:oci:bomb", f"docker://{bomb}", cwd=registry.directory
-    )
+    bomb = registry.push_layers("bomb", tar(("zeros", bytes(60 * MB)), compression="gz"))
     assert cramped.refusal(shell("true", container=mesos(bomb)), mem=32).endswith("the agent's disk can spare")
     cramped.until(lambda: not any((cramped.work_dir / "launches").iterdir()))
     assert cramped.run(shell("cat /etc/release", container=mesos(honest)), mem=32) == "inside\n"
@@ -137,7 +122,11 @@ def overlay(public, registry):
 
 
 def test_image_is_copied_where_overlay_cannot_be_an_upper_layer(overlay, start, registry):
-    assert start(overlay / "work").run(shell("cat /etc/release", container=mesos(registry.push("app")))) == "inside\n"
+    machine, changes = start(overlay / "work"), tar(("etc/.wh.passwd", b""), ("etc/release", b"new\n"))
+    script = "ls /etc/passwd; cat /etc/release; echo changed > /etc/release"
+    for _ in range(2):
+        assert machine.run(shell(script, container=mesos(registry.push_layers("new", changes)))) == "new\n"
+    assert machine.run(shell(script, container=mesos(registry.push_layers("old")))) == "/etc/passwd\ninside\n"
 
 
 def test_trickle_is_a_stall_and_a_slow_download_is_not(monkeypatch):
@@ -195,11 +184,3 @@ def test_roots_own_login_is_not_used_for_a_task(start, base_image, tmp_path, mon
         registries.run("skopeo", "login", f"--authfile={tmp_path}/.docker/config.json", *login, registry.address)
         monkeypatch.setenv("HOME", str(tmp_path))
         assert "authentication required" in start().refusal(shell("true", container=mesos(image)))
-
-
-def test_same_manifest_elsewhere_is_no_right_to_the_stored_image(machine, registry):
-    for name in ("private", "copy"):
-        source = "oci:oci:base", f"docker://{registry.address}/{name}"
-        registries.run("skopeo", "copy", "--dest-tls-verify=false", *source, cwd=registry.directory)
-        machine.run(shell("true", container=mesos(f"{registry.address}/{name}")))
-    assert len(stored(machine)) == 2

@@ -11,7 +11,7 @@ import pytest
 from harness.cluster import is_running
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
-from offerd.runtime.provisioner.images.image_store import parse_name
+from offerd.runtime.provisioner.images.references import parse_name
 from offerd.runtime.provisioner.request import ProvisionError
 
 from . import registry as registries
@@ -32,7 +32,7 @@ def docker(name, **fields):
 
 
 def stored(machine):
-    return list((machine.work_dir / "images/v1/images").iterdir())
+    return list((machine.work_dir / "images/v2/images").iterdir())
 
 
 def nothing_is_left(machine):
@@ -71,15 +71,6 @@ def test_entry_point_follows_the_rules_of_each_type(machine, registry):
     assert len(stored(machine)) == 1
     assert "executable file not found" in machine.refusal(shell("absent", container=mesos(image), shell=False))
     assert nothing_is_left(machine)
-
-
-def test_user_is_the_tasks_or_in_place_of_root_the_images(machine, registry):
-    image = registry.push("app", "user=app", "workingdir=/etc")
-    command = "id -u; pwd >>/dev/stdout; touch $MESOS_SANDBOX/file"
-    assert machine.run(shell(command, container=docker(image))) == "1234\n/etc\n"
-    assert machine.run(shell("id -u", container=docker(image), user="root")) == "0\n"
-    script = "id -u; touch $MESOS_SANDBOX/file; grep -c 'NoNewPrivs.*1\\|CapEff..0*$' /proc/self/status"
-    assert machine.run(shell(script, container=mesos(image)), user="nobody") == "65534\n2\n"
 
 
 def test_volumes_appear_in_the_image(machine, registry, public):

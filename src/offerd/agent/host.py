@@ -53,6 +53,12 @@ class ProcessSpec:
     stdio: tuple[str, str, str] | None = None  # Paths of pipes or a terminal, in place of the sandbox's logs.
     parent_container: pb.ContainerInfo | None = None  # That of the default executor, for a task of a group.
     may_run_as_root: bool = False  # The ACLs allow it, so a DOCKER container may run as its image's user.
+    principal: str = ""  # The framework's principal, whose secrets the process may ask for.
+
+
+def is_reference(variable: pb.Environment.Variable) -> bool:
+    """Whether the variable names a secret, which only the host can resolve."""
+    return variable.type == pb.Environment.Variable.SECRET and not variable.secret.HasField("value")
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +72,7 @@ class ProcessReport:
     error: str = ""  # Why it did not start, has no status, or was stopped.
     limitation: str = ""  # "mem", "disk" or "pids", if it was ended for using too much of that. `error` says how much.
     is_dropped: bool = False  # The order to start it never reached the supervisor.
+    image_digest: str = ""
 
 
 class Host(Protocol):

@@ -176,6 +176,8 @@ def _wrap(agent: Agent, task: Task, status: pb.TaskStatus) -> internal.StatusUpd
             container.container_id.CopyFrom(executor.container_id())
         if executor.pid:
             container.executor_pid = executor.pid
+        if executor.image_digest:
+            container.image_digest = executor.image_digest
         if not container.network_infos:
             container.network_infos.add().ip_addresses.add(ip_address=agent.ip)
     return update

@@ -17,6 +17,7 @@ class LaunchNotes(msgspec.Struct, omit_defaults=True):
     mounts: list[Mount] = []
     has_image: bool = False
     has_volumes: bool = False  # The framework has chosen some of the mounts.
+    has_secret_variables: bool = False
     is_docker: bool = False
     confines_host: bool = False  # runc has started it, although it has no image.
     namespaces: list[str] = []  # Those of "pid" and "ipc" that are not the host's.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -20,9 +21,11 @@ from offerd.runtime.isolation import statistics
 from offerd.runtime.isolation.gpus import Gpus
 from offerd.runtime.isolation.limits import check_enforceable, limits_of
 from offerd.runtime.isolation.usage_watch import UsageWatch
+from offerd.runtime.launch import secrets
 from offerd.runtime.launch.planner import LaunchPlanner
 from offerd.runtime.provisioner import request
 from offerd.runtime.provisioner.fetcher import fetch_cache
+from offerd.runtime.provisioner.images import image_store
 from offerd.runtime.sandboxes.directories import Sandboxes
 from offerd.runtime.sandboxes.files import open_regular
 from offerd.runtime.sandboxes.volumes import Volumes, VolumeUser
@@ -79,6 +82,7 @@ class LinuxHost:
             self._has_connected = True
             check_enforceable(self.supervisor.layout, self._settings)
             fetch_cache.empty(self._settings.fetch)
+            secrets.warn_if_open(self._settings.secrets)
             self.disk.scratch.recover(self._pids)
         return reports
 
@@ -90,6 +94,8 @@ class LinuxHost:
         self._pids[report.key] = report.pid
         if report.key in self._fetching and (report.pid or not report.running):
             self._count_fetch(report)
+        if report.pid and report.key in self.disk.scratch.keys:
+            report = replace(report, image_digest=image_store.digest_in(self.disk.scratch.root / report.key))
         if not report.running:
             del self._pids[report.key]
             self.gpus.release(report.key)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from offerd.runtime.provisioner.request import FetchSettings, ImageSettings
+from offerd.runtime.provisioner.request import FetchSettings, ImageSettings, SecretSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,7 @@ class RuntimeSettings:
     gc_interval: float
     fetch: FetchSettings
     images: ImageSettings
+    secrets: SecretSettings
     isolators: frozenset[str] = frozenset()  # The names in --isolation.
     enforces_executor_disk: bool = False  # Also for a task group whose only disk is that of its default executor.
     allows_privileged: bool = False  # Tasks of any user may have what those of root may.

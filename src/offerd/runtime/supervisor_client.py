@@ -103,6 +103,8 @@ class SupervisorConnection:
         if verb == "launch":
             launch = self.reports[key] = ProcessReport(key, pid=0, running=True)
             if self.version == 1:
+                if "variables_file" in arguments:
+                    arguments["refusal"] = "its executor, which offerd 0.1.0 started, cannot be given secret variables"
                 arguments = {name: value for name, value in arguments.items() if name in version1.PLAN_FIELDS}
         elif verb == "forget" and key in self.reports and not self.reports[key].running:
             del self.reports[key]

@@ -1,6 +1,6 @@
 """The program, arguments, user and environment of an executor or a command task, as Mesos makes them."""
 
-from offerd.agent.host import ProcessSpec
+from offerd.agent.host import ProcessSpec, is_reference
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import ApiContainer, Executor, ExecutorKind
 from offerd.model.parsers import format_duration
@@ -11,7 +11,8 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def variables_of(info: pb.CommandInfo) -> dict[str, str]:
-    return {variable.name: _value(variable) for variable in info.environment.variables}
+    """The host adds those that are references to secrets."""
+    return {it.name: _value(it) for it in info.environment.variables if not is_reference(it)}
 
 
 def _value(variable: pb.Environment.Variable) -> str:
@@ -34,6 +35,7 @@ def process_spec(
         container,
         parent_container=pb.ExecutorInfo.FromString(executor.parent.info).container if executor.parent else None,
         may_run_as_root=may_run_as_root,
+        principal=executor.framework.principal,
     )
 
 

@@ -11,6 +11,7 @@ def on_process(agent: Agent, report: ProcessReport) -> None:
     if not report.running:
         agent.orphans.discard(report.key)
     if executor := agent.executors.get(report.key):
+        executor.image_digest = report.image_digest or executor.image_digest
         handler = default_executor if executor.parent else command_executor if executor.is_command else custom_executor
         handler.on_process(agent, executor, report)
         return

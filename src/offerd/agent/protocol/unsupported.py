@@ -3,8 +3,9 @@
 The host refuses, in the same way, the container options that it cannot honour.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from offerd.agent.host import is_reference
 from offerd.agent.probing import unsupported_in_checks
 from offerd.model.resources.decoding import entry_of
 from offerd.wire.proto import mesos_pb2 as pb
@@ -12,7 +13,6 @@ from offerd.wire.proto.agent_pb2 import Call
 
 
 def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
-    yield from unsupported_in_command(executor.command, "executor.command")
     if executor.type == pb.ExecutorInfo.DEFAULT:
         # It has no process. Its tasks may share its IPC namespace, and the rest of these would not reach them.
         for field, value in executor.container.ListFields():
@@ -22,16 +22,15 @@ def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
 
 def unsupported_in_task(task: pb.TaskInfo) -> Iterator[str]:
     """Check a task that the agent runs itself. What a custom executor's task asks for is that executor's business."""
-    yield from unsupported_in_command(task.command, "command")
     if task.HasField("health_check") or task.HasField("check"):
-        yield from unsupported_in_command(task.health_check.command, "health_check.command")
-        yield from unsupported_in_command(task.check.command.command, "check.command")
+        inherited = task.command.environment.variables
+        yield from unsupported_in_command(task.health_check.command, "health_check.command", inherited)
+        yield from unsupported_in_command(task.check.command.command, "check.command", inherited)
         yield from unsupported_in_checks(task)
 
 
 def unsupported_in_launch(call: Call.LaunchContainer) -> Iterator[str]:
     """Check a container of the API. The master does not count it, so it may take nothing that has only one user."""
-    yield from unsupported_in_command(call.command, "command")
     if call.container_id.parent.HasField("parent"):
         yield "more than one level of nesting, but for sessions (container_id.parent.parent)"
     for kind in (entry_of(resource).kind for resource in call.resources):
@@ -44,7 +43,10 @@ def unsupported_in_launch(call: Call.LaunchContainer) -> Iterator[str]:
             yield f"a limit of {limit.value} on {name} (limits)"
 
 
-def unsupported_in_command(command: pb.CommandInfo, path: str) -> Iterator[str]:
+def unsupported_in_command(
+    command: pb.CommandInfo, path: str, inherited: Sequence[pb.Environment.Variable] = ()
+) -> Iterator[str]:
+    """Check the command of a check or a session. It inherits its container's secrets, and no others are resolved."""
     for variable in command.environment.variables:
-        if variable.type == pb.Environment.Variable.SECRET and not variable.secret.HasField("value"):
-            yield f"secrets by reference ({variable.name} in {path}.environment)"
+        if is_reference(variable) and variable not in inherited:
+            yield f"secrets by reference that the task itself lacks ({variable.name} in {path}.environment)"

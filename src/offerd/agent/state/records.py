@@ -164,6 +164,7 @@ class Executor:
     is_docker: bool = False  # A command in a DOCKER container.
     launched: bool = False  # The supervisor has been asked to start it.
     pid: int = 0
+    image_digest: str = ""
     has_reported: bool = False  # The executor has sent an update, and so has had a task.
     termination: Termination | None = None  # What its tasks will be given, if the agent is ending it.
     kill_at: float | None = None  # When SIGKILL is due.
@@ -248,6 +249,7 @@ class Framework:
     completed_executors: History[Executor]
     info: bytes = b""
     pid: str = ""  # The scheduler's, if it is on the v0 driver.
+    principal: str = ""
     checkpoint: bool = False
     capabilities: frozenset[int] = frozenset()
     terminating: bool = False
@@ -265,7 +267,7 @@ class Framework:
     def set_info(self, info: pb.FrameworkInfo, pid: str) -> None:
         if not self.info:  # A framework is stored wholly or not at all, so `checkpoint` cannot change later.
             self.checkpoint = info.checkpoint
-        self.info, self.pid = info.SerializeToString(), pid
+        self.info, self.pid, self.principal = info.SerializeToString(), pid, info.principal
         self.capabilities = frozenset(capability.type for capability in info.capabilities)
 
     def compatible_state(self, state: int) -> TaskState:

@@ -13,7 +13,7 @@ from offerd.runtime.host import LinuxHost
 from offerd.runtime.isolation import gpus
 from offerd.runtime.isolation.limits import PIDS_MAX_SHARE
 from offerd.runtime.isolation.usage import pids_of_user
-from offerd.runtime.provisioner.request import FetchSettings, ImageSettings
+from offerd.runtime.provisioner.request import FetchSettings, ImageSettings, SecretSettings
 from offerd.runtime.settings import RuntimeSettings
 
 MAX_GPUS = 4096
@@ -81,6 +81,7 @@ def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
             timeout=flags.fetcher_timeout,
             frameworks_home=str(flags.frameworks_home or ""),
         ),
+        secrets=SecretSettings(str(flags.secrets_dir or flags.work_dir / "secrets"), str(flags.secret_resolver or "")),
         images=ImageSettings(
             store=str(flags.work_dir / "images"),
             registry=flags.docker_registry or "",

@@ -16,10 +16,12 @@ from offerd.runtime.disk.quota_watch import QuotaWatch
 from offerd.runtime.disk.usage import DiskQuota
 from offerd.runtime.filesystem.background import Trash, remove_in_background
 from offerd.runtime.filesystem.paths import host_errors
+from offerd.runtime.isolation.limits import enforced_disk
 from offerd.runtime.isolation.usage import traced_pids
 from offerd.runtime.launch.scratch import ScratchDirectories
 from offerd.runtime.provisioner.fetcher import fetch_cache
 from offerd.runtime.provisioner.images import image_store
+from offerd.runtime.provisioner.images.references import parse_name
 from offerd.runtime.provisioner.request import UPPER_LAYER, ProvisionError
 from offerd.runtime.sandboxes.collector import SandboxCollector
 from offerd.runtime.sandboxes.directories import Sandboxes
@@ -77,7 +79,7 @@ class DiskManager:
     async def prune_images(self, excluded: Iterable[str] = (), *, unused_for: float = 0) -> None:
         """Remove the images that no container uses, except for those that `excluded` names."""
         try:
-            kept = {str(image_store.parse_name(name)) for name in excluded}
+            kept = {str(parse_name(name)) for name in excluded}
         except ProvisionError as error:
             raise InvalidError(f"Nothing was pruned: {error}") from None
         arguments = self._settings.images, self.scratch.root, kept, unused_for
@@ -150,7 +152,8 @@ class DiskManager:
             if not container.run.parent:
                 layers = [f"{self.scratch.root}/{it}/{UPPER_LAYER}" for it in keys if it in self.scratch.keys]
                 elsewhere = mounted_at(sandbox.path) + [self._settings.images.sandbox_directory] * has_image
-                yield DiskQuota(key, "", [sandbox.path, *layers], allotment.disk, pids, elsewhere, has_image)
+                disk = enforced_disk(allotment, self._settings)
+                yield DiskQuota(key, "", [sandbox.path, *layers], disk, pids, elsewhere, has_image)
             for share in allotment.volumes:
                 if share.place in sandbox.links and not share.read_only:
                     path = str(sandbox.links[share.place])

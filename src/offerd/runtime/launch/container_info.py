@@ -6,25 +6,29 @@ from collections.abc import Iterator
 
 from offerd.agent.host import HostError
 from offerd.runtime.launch import docker_parameters
-from offerd.runtime.provisioner.request import Image
+from offerd.runtime.provisioner.request import ANY_REGISTRY, Image
 from offerd.wire.proto import mesos_pb2 as pb
 
 Source = pb.Volume.Source
-_SOURCES = (Source.HOST_PATH, Source.SANDBOX_PATH, Source.DOCKER_VOLUME)
+_SOURCES = (Source.HOST_PATH, Source.SANDBOX_PATH, Source.DOCKER_VOLUME, Source.SECRET)
 _LOCAL_DRIVERS = ("", "local")
 
 
 def image_of(container: pb.ContainerInfo) -> Image | None:
     if container.type == pb.ContainerInfo.DOCKER:
-        return Image(container.docker.image, container.docker.force_pull_image, is_docker=True)
+        docker = container.docker
+        policy = [it.value for it in docker.parameters if it.key == "pull"][-1:]
+        if policy not in ([], ["missing"], ["always"]):
+            raise HostError("the parameter pull must be 'missing' or 'always'")
+        return Image(docker.image, docker.force_pull_image or policy == ["always"], is_docker=True)
     if not container.mesos.HasField("image"):
         return None
     image = container.mesos.image
     config = image.docker.config.value.data.decode(errors="replace")
     if not config and image.docker.HasField("credential"):
         login = f"{image.docker.credential.principal}:{image.docker.credential.secret}"
-        config = json.dumps({"auths": {"*": {"auth": base64.b64encode(login.encode()).decode()}}})
-    return Image(image.docker.name, not image.cached, docker_config=config)
+        config = json.dumps({"auths": {ANY_REGISTRY: {"auth": base64.b64encode(login.encode()).decode()}}})
+    return Image(image.docker.name, not image.cached, docker_config=config, pin=image.pin)
 
 
 def check_supported(container: pb.ContainerInfo, *, has_terminal: bool) -> None:
@@ -51,8 +55,6 @@ def _unsupported_for_image(container: pb.ContainerInfo) -> Iterator[str]:
             yield "mesos.image (with the type DOCKER)"
         if image.type != pb.Image.DOCKER:
             yield "mesos.image.appc"
-        if image.docker.config.HasField("reference"):
-            yield "mesos.image.docker.config.reference"
 
 
 def _unsupported_networks(container: pb.ContainerInfo) -> Iterator[str]:

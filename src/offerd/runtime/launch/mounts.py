@@ -8,6 +8,7 @@ from pathlib import Path
 from offerd.agent.host import HostError
 from offerd.runtime.container import HostContainer
 from offerd.runtime.filesystem.paths import file_names, host_errors
+from offerd.runtime.launch import secrets
 from offerd.runtime.launch.docker_parameters import DockerParameters
 from offerd.runtime.provisioner.request import MountPath
 from offerd.runtime.sandboxes.directories import container_path_names
@@ -28,6 +29,7 @@ class MountPlan:
         container: HostContainer,
         info: pb.ContainerInfo,
         parameters: DockerParameters,
+        scratch: Path,
         *,
         has_image: bool,
     ) -> None:
@@ -38,7 +40,8 @@ class MountPlan:
         self._settings, self._container, self._sandbox = settings, container, container.sandbox
         self._is_docker, self._has_volume_driver = info.type == pb.ContainerInfo.DOCKER, parameters.has_volume_driver
         self._shown_at = settings.images.sandbox_directory if has_image else container.sandbox.path
-        volumes = [*info.volumes, *parameters.volumes]
+        # An agent that cannot mount links to the files of secrets.
+        volumes = [it for it in (*info.volumes, *parameters.volumes) if not (secrets.is_secret(it) and os.geteuid())]
         self.has_volumes = bool(volumes)
         persistent = dict(self._persistent_volumes())
         self._protected = [os.path.realpath(path) for path, is_read_only in persistent.items() if is_read_only]
@@ -48,9 +51,9 @@ class MountPlan:
         for path, is_read_only in persistent.items():
             if is_read_only or has_image:
                 self._mount([os.path.realpath(path)], str(path), is_read_only=is_read_only)
-        for volume in volumes:
+        for index, volume in enumerate(volumes):
             with host_errors(f"mount a volume at '{volume.container_path}'"):
-                self._add(volume)
+                self._add(volume, [secrets.file_for(scratch, index)] if secrets.is_secret(volume) else None)
 
     def _persistent_volumes(self) -> Iterator[tuple[Path, bool]]:
         owners = [*filter(None, (self._container.parent, self._container))]
@@ -58,9 +61,9 @@ class MountPlan:
         read_only = {links.get(it.place) for owner in owners for it in owner.allotment.volumes if it.read_only}
         return ((path, path in read_only) for path in links.values())
 
-    def _add(self, volume: pb.Volume) -> None:
+    def _add(self, volume: pb.Volume, secret: AnchoredPath | None) -> None:
         target, name = volume.container_path, self._name_of(volume)
-        source = self._source(volume) if name is None else self._named_source(name)
+        source = secret or (self._source(volume) if name is None else self._named_source(name))
         if not target.startswith("/"):
             point = [*self._sandbox.anchored_path, *container_path_names(target)]
             self.paths.append(MountPath(point, self._sandbox.owner, source))

@@ -16,7 +16,7 @@ from offerd.runtime.container import HostContainer, LaunchNotes
 from offerd.runtime.filesystem.paths import host_errors
 from offerd.runtime.isolation.gpus import Gpus
 from offerd.runtime.isolation.limits import enforced_disk, limits_of, memory_bytes, to_bytes
-from offerd.runtime.launch import container_info, docker_parameters
+from offerd.runtime.launch import container_info, docker_parameters, secrets
 from offerd.runtime.launch.docker_parameters import DockerParameters
 from offerd.runtime.launch.mounts import MountPlan
 from offerd.runtime.launch.namespaces import Namespaces, namespaces_of
@@ -26,7 +26,7 @@ from offerd.runtime.launch.scratch import ScratchDirectories
 from offerd.runtime.provisioner import mount_paths, request
 from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.supervisor.cgroups.layout import CgroupLayout
-from offerd.runtime.supervisor.protocol import ERROR_FILE, PID_FILE, LaunchPlan
+from offerd.runtime.supervisor.protocol import ERROR_FILE, PID_FILE, VARIABLES_FILE, LaunchPlan
 from offerd.wire.proto import mesos_pb2 as pb
 
 # Variables by which a task asks for what Mesos's messages have no field for.
@@ -61,13 +61,15 @@ class LaunchPlanner:
         """Plan a container's own process. Raises `HostError`."""
         notes = LaunchNotes(self._take_gpus(container))
         notes.mounts = self._gpus.blocking_mounts(notes.gpus)
+        secret = secrets.request_for(self._settings.secrets, container, spec, self._scratch.root)
+        notes.has_secret_variables = bool(secret and secret.variables)
         if not (spec.container or container.parent or container.sandbox.links or self._isolates_all):
-            return self._with_provisioner(self._own_plan(container, notes, spec), container, spec, layout)
+            return self._with_provisioner(self._own_plan(container, notes, spec), container, spec, layout, secret)
         options = self._read_options(container, spec)
         _note(notes, options, confines_host(self._settings, options.info))
         plan = self._own_plan(container, notes, spec, options.parameters.rlimits)
         runc = self._runc_request(options, plan, container, spec, layout) if notes.uses_runc else None
-        return self._with_provisioner(plan, container, spec, layout, runc, options.mounts.paths)
+        return self._with_provisioner(plan, container, spec, layout, secret, runc, options.mounts.paths)
 
     def plan_inside(self, key: str, container: HostContainer, spec: ProcessSpec) -> LaunchPlan:
         """Plan one more process in a running container, such as a health check. Raises `HostError`."""
@@ -102,7 +104,8 @@ class LaunchPlanner:
         image, parameters = container_info.image_of(info), docker_parameters.read(info.docker)
         privileges = Privileges(settings, container, spec, info, parameters)
         namespaces = namespaces_of(settings, container, spec, info, parameters, privileges)
-        mounts = MountPlan(settings, container, info, parameters, has_image=bool(image))
+        scratch = self._scratch.root / container.run.container_id
+        mounts = MountPlan(settings, container, info, parameters, scratch, has_image=bool(image))
         return _Options(info, image, parameters, privileges, namespaces, mounts)
 
     def _own_plan(
@@ -145,6 +148,7 @@ class LaunchPlanner:
                 program, argv = _in_directory(container.sandbox.path, program, argv)
             if SET_USER_VARIABLE in environment:
                 environment = _login_variables(container.sandbox.owner[0]) | environment
+        has_file = notes.has_secret_variables and not notes.uses_runc
         return LaunchPlan(
             key=key,
             program=program,
@@ -158,6 +162,7 @@ class LaunchPlanner:
             no_new_privileges=(notes.has_volumes and account is not None) or "linux/nnp" in settings.isolators,
             stdio=spec.stdio,
             rotation=(settings.log_bytes, settings.log_files) if rotates else None,
+            variables_file=f"{self._scratch.root}/{container.run.container_id}/{VARIABLES_FILE}" if has_file else "",
         )
 
     def _take_gpus(self, container: HostContainer) -> list[str]:
@@ -172,7 +177,7 @@ class LaunchPlanner:
         subject = "images" if image else "the options in container.linux_info"
         if os.geteuid() or not layout.roots:
             raise HostError(f"{subject} need an agent that runs as root and has cgroups")
-        if missing := [name for name in (("runc", "skopeo", "umoci") if image else ["runc"]) if not shutil.which(name)]:
+        if missing := [name for name in (["runc", "skopeo"] if image else ["runc"]) if not shutil.which(name)]:
             raise HostError(f"{subject} need programs that this agent lacks; install {', '.join(missing)}")
         assert isinstance(plan.notes, LaunchNotes)
         joined = dict.fromkeys([*namespaces.own, *["uts"] * bool(image)], "")
@@ -235,12 +240,13 @@ class LaunchPlanner:
         container: HostContainer,
         spec: ProcessSpec,
         layout: CgroupLayout | None = None,
+        secret: request.SecretRequest | None = None,
         runc: request.RuncRequest | None = None,
         paths: list[request.MountPath] | None = None,
     ) -> LaunchPlan:
         if not ((runc and runc.image) or plan.program):
             raise HostError("the command has no value, and there is no image with an entry point")
-        if not (runc or spec.info.uris):
+        if not (runc or secret or spec.info.uris):
             try:
                 mount_paths.make(paths or (), plan.user)
             except request.ProvisionError as error:
@@ -261,6 +267,7 @@ class LaunchPlanner:
             mem=memory_bytes(container.allotment.mem or top.allotment.mem),
             disk=to_bytes(disk) if enforced_disk(top.allotment, self._settings) and self._settings.enforces_disk else 0,
             mount_paths=paths or [],
+            secrets=secret,
         )
         scratch = self._scratch.make(plan.key, {request.REQUEST_FILE: msgspec.json.encode(wanted)})
         return plan._replace(

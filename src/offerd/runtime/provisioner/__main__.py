@@ -23,6 +23,10 @@ def provision(scratch: Path) -> None:
         from offerd.runtime.provisioner.fetcher import fetch
 
         fetch.fetch_all(request)
+    if request.secrets:
+        from offerd.runtime.provisioner import secrets
+
+        secrets.provide(request, request.secrets, scratch)
     if request.mount_paths:
         from offerd.runtime.provisioner import mount_paths
 
@@ -45,4 +49,4 @@ def main(scratch: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    os._exit(main(Path(sys.argv[1])))  # The task counts as started only now, and tidying up takes Python 10 ms.

@@ -18,6 +18,7 @@ UPPER_LAYER = "upper"
 RUNC_STATE = "runc"
 
 FETCH_FAILURE = "cannot fetch"  # The message of a failed fetch begins with this.
+ANY_REGISTRY = "*"  # In place of a registry's name, in an image's `docker_config`.
 # What Docker leaves to root in a container, but for raw sockets and `mknod`.
 DEFAULT_CAPABILITIES = (
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETFCAP", "SETGID"),
@@ -58,6 +59,33 @@ class Image(Struct):
     always_pull: bool
     is_docker: bool = False  # Docker's rules for the command apply, and not those of the Mesos containerizer.
     docker_config: str = ""
+    pin: str = ""  # The tasks that have the same pin get the same image for this name.
+
+
+class SecretSettings(Struct, frozen=True):
+    directory: str
+    resolver: str  # A program that takes the directory's place, or empty.
+
+
+class Secret(Struct):
+    name: str
+    key: str
+    value: bytes | None  # Set if the framework has sent the secret itself.
+
+
+class SecretFile(Struct):
+    secret: Secret
+    path: str  # Where it is written, in the scratch directory.
+    is_writable: bool
+    link: list[str] | None  # Where in the sandbox to link to it, on an agent that cannot mount.
+
+
+class SecretRequest(Struct):
+    settings: SecretSettings
+    owners: dict[str, str]  # The task's "principal", "user" and "role". Each is empty if it has none.
+    variables: dict[str, Secret]
+    files: list[SecretFile]
+    login: Secret | None  # For the image's registry.
 
 
 class MountPath(Struct):
@@ -143,6 +171,7 @@ class ProvisionRequest(Struct):
     mem: int = 0  # The task's memory, in bytes.
     disk: int = 0  # The bytes that the task may have in its sandbox and its volumes, or 0 for no limit.
     mount_paths: list[MountPath] = []
+    secrets: SecretRequest | None = None
 
 
 def signal_number(name: str) -> int:

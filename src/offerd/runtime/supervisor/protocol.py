@@ -37,6 +37,7 @@ Mount: TypeAlias = tuple[AnchoredPath, str, int]  # Source, target, and `os.ST_R
 # Files in a plan's scratch directory, which the provisioner may write.
 ERROR_FILE = "error"  # The last line says why the provisioner failed.
 PID_FILE = "pid"  # The PID of the process that runc has started, which the supervisor then adopts.
+VARIABLES_FILE = "variables"  # The secrets that are variables, as a JSON object.
 STOP_SIGNAL_FILE = "stop-signal"  # As in Docker, this signal is sent in place of SIGTERM, to that process alone.
 SANDBOX_VARIABLE = "MESOS_SANDBOX"  # Its value is the marker by which a process is traced to its task without cgroups.
 
@@ -78,4 +79,5 @@ class LaunchPlan(NamedTuple):
     tenant: tuple[str, str] = ("", "")  # The role and the framework, by which queued launches take turns.
     notes: object = None  # Kept for the next agent.
     no_new_privileges: bool = False  # Set-user-ID programs do not work.
+    variables_file: str = ""  # More variables. Only the forked process reads them, so no journal has them.
     refusal: str = ""  # Why the process cannot start, if the agent knows that already.

@@ -3392,8 +3392,11 @@ class Image(_message.Message):
     APPC_FIELD_NUMBER: _builtins.int
     DOCKER_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
+    PIN_FIELD_NUMBER: _builtins.int
     type: Global___Image.Type.ValueType
     cached: _builtins.bool
+    pin: _builtins.str
+    """Any text. An agent asks the registry once for each name and pin, and gives all tasks that have them one image."""
     @_builtins.property
     def appc(self) -> Global___Image.Appc: ...
     @_builtins.property
@@ -3405,10 +3408,11 @@ class Image(_message.Message):
         appc: Global___Image.Appc | None = ...,
         docker: Global___Image.Docker | None = ...,
         cached: _builtins.bool | None = ...,
+        pin: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["appc", b"appc", "cached", b"cached", "docker", b"docker", "type", b"type"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["appc", b"appc", "cached", b"cached", "docker", b"docker", "pin", b"pin", "type", b"type"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["appc", b"appc", "cached", b"cached", "docker", b"docker", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["appc", b"appc", "cached", b"cached", "docker", b"docker", "pin", b"pin", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -4419,7 +4423,10 @@ class ContainerStatus(_message.Message):
     CGROUP_INFO_FIELD_NUMBER: _builtins.int
     EXECUTOR_PID_FIELD_NUMBER: _builtins.int
     CONTAINER_ID_FIELD_NUMBER: _builtins.int
+    IMAGE_DIGEST_FIELD_NUMBER: _builtins.int
     executor_pid: _builtins.int
+    image_digest: _builtins.str
+    """Of the image that the container runs, such as "sha256:..."."""
     @_builtins.property
     def network_infos(self) -> _containers.RepeatedCompositeFieldContainer[Global___NetworkInfo]: ...
     @_builtins.property
@@ -4433,10 +4440,11 @@ class ContainerStatus(_message.Message):
         cgroup_info: Global___CgroupInfo | None = ...,
         executor_pid: _builtins.int | None = ...,
         container_id: Global___ContainerID | None = ...,
+        image_digest: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cgroup_info", b"cgroup_info", "container_id", b"container_id", "executor_pid", b"executor_pid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cgroup_info", b"cgroup_info", "container_id", b"container_id", "executor_pid", b"executor_pid", "image_digest", b"image_digest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_info", b"cgroup_info", "container_id", b"container_id", "executor_pid", b"executor_pid", "network_infos", b"network_infos"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cgroup_info", b"cgroup_info", "container_id", b"container_id", "executor_pid", b"executor_pid", "image_digest", b"image_digest", "network_infos", b"network_infos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

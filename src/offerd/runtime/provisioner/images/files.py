@@ -10,15 +10,8 @@ from offerd.runtime.supervisor.system import linux
 
 def resolved(root: str, path: str) -> PurePath:
     """Resolve the links in a path, as a container with this root would."""
-    with linux.opened(["/"]) as own_root, linux.opened(["."]) as directory:
-        os.chroot(root)
-        try:
-            os.chdir("/")
-            return PurePath(os.path.realpath(path))
-        finally:
-            os.fchdir(own_root)
-            os.chroot(".")
-            os.fchdir(directory)
+    with linux.changed_root(root):
+        return PurePath(os.path.realpath(path))
 
 
 def read(root: str, path: str, most_bytes: int) -> bytes | None:

@@ -7,20 +7,16 @@ import contextlib
 import json
 import os
 import signal
-import stat
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
-from offerd.runtime.provisioner.bounds import acting_as, first_to_be_killed
-from offerd.runtime.provisioner.images import files, named_volumes
+from offerd.runtime.provisioner.images import files, named_volumes, rootfs
 from offerd.runtime.provisioner.images.accounts import Accounts
 from offerd.runtime.provisioner.images.oci_spec import Bind, Json, hostname_of, spec_of
-from offerd.runtime.provisioner.images.puller import Puller, last_log_message
+from offerd.runtime.provisioner.images.tools import last_log_message
 from offerd.runtime.provisioner.request import (
-    IMAGE_LINK,
     RUNC_STATE,
-    UPPER_LAYER,
     ProvisionError,
     ProvisionRequest,
     RuncRequest,
@@ -29,7 +25,6 @@ from offerd.runtime.provisioner.request import (
 from offerd.runtime.supervisor.protocol import PID_FILE, STOP_SIGNAL_FILE, Mount, User
 from offerd.runtime.supervisor.system import linux, procfs
 
-MAX_CONFIG_BYTES = 1 << 20
 FIRST_LINE_BYTES = 256
 _VIEW = "view"  # A mount of the image, on which the container's mounts are tried out.
 
@@ -69,14 +64,9 @@ def _prepare_host(request: ProvisionRequest, runc: RuncRequest, scratch: Path) -
 
 def _prepare_image(request: ProvisionRequest, runc: RuncRequest, scratch: Path) -> Json:
     assert runc.image
-    if runc.image.is_docker:
-        runc.image.docker_config = _fetched_docker_config(request)
-    puller = Puller(runc.settings, runc.image, scratch, request.mem)
-    with first_to_be_killed():
-        puller.provide()
-    config = json.loads((scratch / IMAGE_LINK / "config.json").read_bytes())
+    config = rootfs.provide(request, runc.settings, runc.image, scratch)
     from_parent = _enter(runc, scratch)
-    _mount_image(puller)
+    rootfs.mount(request, runc.settings)
     user = _user_of(request, runc, config)
     mounts = [(request.sandbox, runc.settings.sandbox_directory, 0), *runc.mounts]
     for source, target, _ in mounts:
@@ -84,6 +74,8 @@ def _prepare_image(request: ProvisionRequest, runc: RuncRequest, scratch: Path) 
             named_volumes.fill(
                 Path(*source), target, user, keeps_owners=runc.confinement.user is not None or not request.user
             )
+    for secret in request.secrets.files if request.secrets else ():
+        os.chown(secret.path, *user[:2])
     binds = [_pin(mount, scratch / f"mount{index}", request.user) for index, mount in enumerate(mounts)]
     if user[0] not in (0, (request.user or [0])[0]):
         for path in (binds[0][0], *request.volumes, "/proc/self/fd/1", "/proc/self/fd/2"):
@@ -142,26 +134,6 @@ def _is_bare_script(process: Json) -> bool:
     program = process["args"][0]
     start = files.read(_VIEW, str(PurePath(process["cwd"], program)), FIRST_LINE_BYTES) if "/" in program else None
     return bool(start and not start.startswith(b"#!") and b"\0" not in start.partition(b"\n")[0])
-
-
-def _fetched_docker_config(request: ProvisionRequest) -> str:
-    """Frameworks for Docker bring their credentials as a URI, which unpacks to .docker/config.json."""
-    path = [*request.sandbox, ".docker", "config.json"]
-    with contextlib.suppress(OSError), linux.opened(path) as found:
-        if stat.S_ISREG(os.fstat(found).st_mode):
-            with acting_as(request.user), Path(*path).open(errors="replace") as file:
-                return file.read(MAX_CONFIG_BYTES)
-    return ""
-
-
-def _mount_image(puller: Puller) -> None:
-    for name in (UPPER_LAYER, "work", "rootfs"):
-        Path(name).mkdir()
-    layers = f"lowerdir={IMAGE_LINK}/rootfs,upperdir={UPPER_LAYER},workdir=work"
-    try:
-        linux.mount("overlay", "rootfs", "overlay", 0, layers)
-    except OSError:  # The work directory is on a file system that cannot be an upper layer, such as another overlay.
-        puller.copy(Path("rootfs").absolute())
 
 
 def _pin(mount: Mount, mount_point: Path, user: User | None) -> Bind:

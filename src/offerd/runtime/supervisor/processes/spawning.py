@@ -6,6 +6,7 @@ Whatever a forked child touches is copied for it, so it only makes a list of cal
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import resource
 import signal
@@ -82,7 +83,9 @@ def describe(error: Exception) -> str:
 
 def task_calls(plan: LaunchPlan, stdio: Sequence[int | str], join_files: Sequence[str]) -> Calls:
     """The child joins its cgroups and makes its mounts before it gives up the agent's rights."""
-    calls = _detach(stdio)
+    calls, variables = _detach(stdio), _encoded(plan.environment)
+    if plan.variables_file:
+        calls.append((_add_variables, (variables, plan.variables_file)))
     calls += [(_join_cgroup, (os.fsencode(file),)) for file in join_files]
     if score := (plan.parent_limits or plan.limits or {}).get("oom_score"):
         calls.append((_raise_oom_score, (score,)))
@@ -97,12 +100,12 @@ def task_calls(plan: LaunchPlan, stdio: Sequence[int | str], join_files: Sequenc
     if plan.user:
         uid, gid, groups = plan.user
         calls += [(os.setgroups, (groups,)), (os.setgid, (gid,)), (os.setuid, (uid,))]
-    return calls + _execution(plan.program, plan.argv, plan.environment)
+    return calls + _execution(plan.program, plan.argv, variables)
 
 
 def provisioner_calls(plan: LaunchPlan, stdio: Sequence[int | str]) -> Calls:
     assert plan.prelude
-    return _detach(stdio) + _execution(plan.prelude[0], plan.prelude, plan.prelude_environment or {})
+    return _detach(stdio) + _execution(plan.prelude[0], plan.prelude, _encoded(plan.prelude_environment or {}))
 
 
 def _detach(stdio: Sequence[int | str]) -> Calls:
@@ -127,10 +130,18 @@ def _change_directory(name: bytes) -> None:
     os.fchdir(os.open(name, os.O_PATH | os.O_NOFOLLOW))
 
 
-def _execution(program: str, argv: Sequence[str], environment: Mapping[str, str]) -> Calls:
-    directories = [""] if "/" in program else environment.get("PATH", os.defpath).split(":")
-    paths = [(f"{directory}/{program}" if directory else program).encode() for directory in directories]
-    variables = {name.encode(): value.encode() for name, value in environment.items()}
+def _encoded(environment: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {name.encode(): value.encode() for name, value in environment.items()}
+
+
+def _add_variables(variables: dict[bytes, bytes], path: str) -> None:
+    with open(path, "rb") as file:
+        variables |= _encoded(json.load(file))
+
+
+def _execution(program: str, argv: Sequence[str], variables: dict[bytes, bytes]) -> Calls:
+    directories = [b""] if "/" in program else variables.get(b"PATH", os.defpath.encode()).split(b":")
+    paths = [b"%b/%b" % (directory, program.encode()) if directory else program.encode() for directory in directories]
     return [(_execute, (program, paths, [word.encode() for word in argv], variables))]
 
 

@@ -153,6 +153,20 @@ def bind_from(pid: int, source: str, target: str) -> None:
         _check(moved, target)
 
 
+@contextlib.contextmanager
+def changed_root(path: str) -> Iterator[None]:
+    """Meanwhile the directory is this process's root and its working directory, and no path leads out of it."""
+    with opened(["/"]) as root, opened(["."]) as directory:
+        os.chroot(path)
+        try:
+            os.chdir("/")
+            yield
+        finally:
+            os.fchdir(root)
+            os.chroot(".")
+            os.fchdir(directory)
+
+
 def mount(source: str, target: str, kind: str, flags: int = 0, options: str = "") -> None:
     arguments = map(os.fsencode, (source, target, kind))
     _check(_libc.mount(*arguments, ctypes.c_ulong(flags), os.fsencode(options)), target)
