@@ -1985,6 +1985,10 @@ class Request(_message.Message):
     TOGETHER_FIELD_NUMBER: _builtins.int
     DISTINCT_FIELD_NUMBER: _builtins.int
     SAME_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    SPREAD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """offerd: returned in Offer.request_name."""
     role: _builtins.str
@@ -1993,6 +1997,10 @@ class Request(_message.Message):
     """offerd: the number of slots."""
     together: _builtins.bool
     """offerd: a gang, with every slot in one event or none."""
+    priority: _builtins.int
+    """offerd: among the requests of one role, the highest goes first."""
+    preemptible: _builtins.bool
+    """offerd: its tasks may use what others have a right to, and be killed for them."""
     @_builtins.property
     def agent_id(self) -> Global___AgentID: ...
     @_builtins.property
@@ -2009,6 +2017,14 @@ class Request(_message.Message):
     def same(self) -> _constraints_pb2.AttributeConstraint.Selector:
         """offerd: all slots share this value."""
 
+    @_builtins.property
+    def time_limit(self) -> Global___DurationInfo:
+        """offerd: a task in one of the slots is killed when it has run for so long."""
+
+    @_builtins.property
+    def spread(self) -> _constraints_pb2.AttributeConstraint.Selector:
+        """offerd: slots prefer to differ in this value."""
+
     def __init__(
         self,
         *,
@@ -2021,10 +2037,14 @@ class Request(_message.Message):
         together: _builtins.bool | None = ...,
         distinct: _constraints_pb2.AttributeConstraint.Selector | None = ...,
         same: _constraints_pb2.AttributeConstraint.Selector | None = ...,
+        time_limit: Global___DurationInfo | None = ...,
+        priority: _builtins.int | None = ...,
+        preemptible: _builtins.bool | None = ...,
+        spread: _constraints_pb2.AttributeConstraint.Selector | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "count", b"count", "distinct", b"distinct", "name", b"name", "role", b"role", "same", b"same", "together", b"together"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "count", b"count", "distinct", b"distinct", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "role", b"role", "same", b"same", "spread", b"spread", "time_limit", b"time_limit", "together", b"together"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "distinct", b"distinct", "name", b"name", "resources", b"resources", "role", b"role", "same", b"same", "together", b"together"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "constraints", b"constraints", "count", b"count", "distinct", b"distinct", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "role", b"role", "same", b"same", "spread", b"spread", "time_limit", b"time_limit", "together", b"together"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2594,6 +2614,7 @@ class Task(_message.Message):
     HEALTH_CHECK_FIELD_NUMBER: _builtins.int
     KILL_POLICY_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    MAX_COMPLETION_TIME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___TaskState.ValueType
     status_update_state: Global___TaskState.ValueType
@@ -2623,6 +2644,10 @@ class Task(_message.Message):
     def kill_policy(self) -> Global___KillPolicy: ...
     @_builtins.property
     def limits(self) -> _containers.MessageMap[_builtins.str, Global___Value.Scalar]: ...
+    @_builtins.property
+    def max_completion_time(self) -> Global___DurationInfo:
+        """offerd: as in TaskInfo, so that a new master learns it."""
+
     def __init__(
         self,
         *,
@@ -2643,10 +2668,11 @@ class Task(_message.Message):
         health_check: Global___HealthCheck | None = ...,
         kill_policy: Global___KillPolicy | None = ...,
         limits: _abc.Mapping[_builtins.str, Global___Value.Scalar] | None = ...,
+        max_completion_time: Global___DurationInfo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "container", b"container", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "name", b"name", "state", b"state", "status_update_state", b"status_update_state", "status_update_uuid", b"status_update_uuid", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "container", b"container", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "name", b"name", "state", b"state", "status_update_state", b"status_update_state", "status_update_uuid", b"status_update_uuid", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "container", b"container", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "name", b"name", "resources", b"resources", "state", b"state", "status_update_state", b"status_update_state", "status_update_uuid", b"status_update_uuid", "statuses", b"statuses", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "container", b"container", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "name", b"name", "resources", b"resources", "state", b"state", "status_update_state", b"status_update_state", "status_update_uuid", b"status_update_uuid", "statuses", b"statuses", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

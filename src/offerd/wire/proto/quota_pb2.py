@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from offerd.wire.proto import mesos_pb2 as offerd_dot_wire_dot_proto_dot_mesos__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dofferd/wire/proto/quota.proto\x12\x0emesos.v1.quota\x1a\x1dofferd/wire/proto/mesos.proto\"S\n\tQuotaInfo\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12%\n\tguarantee\x18\x03 \x03(\x0b\x32\x12.mesos.v1.Resource\"R\n\x0cQuotaRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\x12\x0c\n\x04role\x18\x02 \x01(\t\x12%\n\tguarantee\x18\x03 \x03(\x0b\x32\x12.mesos.v1.Resource\"\xa7\x02\n\x0bQuotaConfig\x12\x0c\n\x04role\x18\x01 \x02(\t\x12?\n\nguarantees\x18\x02 \x03(\x0b\x32+.mesos.v1.quota.QuotaConfig.GuaranteesEntry\x12\x37\n\x06limits\x18\x03 \x03(\x0b\x32\'.mesos.v1.quota.QuotaConfig.LimitsEntry\x1aI\n\x0fGuaranteesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.mesos.v1.Value.Scalar:\x02\x38\x01\x1a\x45\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.mesos.v1.Value.Scalar:\x02\x38\x01\"e\n\x0bQuotaStatus\x12(\n\x05infos\x18\x01 \x03(\x0b\x32\x19.mesos.v1.quota.QuotaInfo\x12,\n\x07\x63onfigs\x18\x02 \x03(\x0b\x32\x1b.mesos.v1.quota.QuotaConfig')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dofferd/wire/proto/quota.proto\x12\x0emesos.v1.quota\x1a\x1dofferd/wire/proto/mesos.proto\"S\n\tQuotaInfo\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12%\n\tguarantee\x18\x03 \x03(\x0b\x32\x12.mesos.v1.Resource\"R\n\x0cQuotaRequest\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\x12\x0c\n\x04role\x18\x02 \x01(\t\x12%\n\tguarantee\x18\x03 \x03(\x0b\x32\x12.mesos.v1.Resource\"\xd6\x02\n\x0bQuotaConfig\x12\x0c\n\x04role\x18\x01 \x02(\t\x12?\n\nguarantees\x18\x02 \x03(\x0b\x32+.mesos.v1.quota.QuotaConfig.GuaranteesEntry\x12\x37\n\x06limits\x18\x03 \x03(\x0b\x32\'.mesos.v1.quota.QuotaConfig.LimitsEntry\x12-\n\x0cmax_run_time\x18\xe8\x07 \x01(\x0b\x32\x16.mesos.v1.DurationInfo\x1aI\n\x0fGuaranteesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.mesos.v1.Value.Scalar:\x02\x38\x01\x1a\x45\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.mesos.v1.Value.Scalar:\x02\x38\x01\"e\n\x0bQuotaStatus\x12(\n\x05infos\x18\x01 \x03(\x0b\x32\x19.mesos.v1.quota.QuotaInfo\x12,\n\x07\x63onfigs\x18\x02 \x03(\x0b\x32\x1b.mesos.v1.quota.QuotaConfig')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,11 +41,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_QUOTAREQUEST']._serialized_start=165
   _globals['_QUOTAREQUEST']._serialized_end=247
   _globals['_QUOTACONFIG']._serialized_start=250
-  _globals['_QUOTACONFIG']._serialized_end=545
-  _globals['_QUOTACONFIG_GUARANTEESENTRY']._serialized_start=401
-  _globals['_QUOTACONFIG_GUARANTEESENTRY']._serialized_end=474
-  _globals['_QUOTACONFIG_LIMITSENTRY']._serialized_start=476
-  _globals['_QUOTACONFIG_LIMITSENTRY']._serialized_end=545
-  _globals['_QUOTASTATUS']._serialized_start=547
-  _globals['_QUOTASTATUS']._serialized_end=648
+  _globals['_QUOTACONFIG']._serialized_end=592
+  _globals['_QUOTACONFIG_GUARANTEESENTRY']._serialized_start=448
+  _globals['_QUOTACONFIG_GUARANTEESENTRY']._serialized_end=521
+  _globals['_QUOTACONFIG_LIMITSENTRY']._serialized_start=523
+  _globals['_QUOTACONFIG_LIMITSENTRY']._serialized_end=592
+  _globals['_QUOTASTATUS']._serialized_start=594
+  _globals['_QUOTASTATUS']._serialized_end=695
 # @@protoc_insertion_point(module_scope)

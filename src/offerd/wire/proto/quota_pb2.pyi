@@ -120,21 +120,29 @@ class QuotaConfig(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     GUARANTEES_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    MAX_RUN_TIME_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     @_builtins.property
     def guarantees(self) -> _containers.MessageMap[_builtins.str, _mesos_pb2.Value.Scalar]: ...
     @_builtins.property
     def limits(self) -> _containers.MessageMap[_builtins.str, _mesos_pb2.Value.Scalar]: ...
+    @_builtins.property
+    def max_run_time(self) -> _mesos_pb2.DurationInfo:
+        """offerd: the longest that a task in the role, or in one below it, may run. In an update, zero removes the maximum,
+        and leaving the field out keeps it, so that Mesos's tools do not erase it.
+        """
+
     def __init__(
         self,
         *,
         role: _builtins.str | None = ...,
         guarantees: _abc.Mapping[_builtins.str, _mesos_pb2.Value.Scalar] | None = ...,
         limits: _abc.Mapping[_builtins.str, _mesos_pb2.Value.Scalar] | None = ...,
+        max_run_time: _mesos_pb2.DurationInfo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["role", b"role"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max_run_time", b"max_run_time", "role", b"role"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["guarantees", b"guarantees", "limits", b"limits", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guarantees", b"guarantees", "limits", b"limits", "max_run_time", b"max_run_time", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

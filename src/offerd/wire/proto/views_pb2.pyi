@@ -135,6 +135,7 @@ class Task(_message.Message):
     HEALTH_CHECK_FIELD_NUMBER: _builtins.int
     KILL_POLICY_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    MAX_COMPLETION_TIME_FIELD_NUMBER: _builtins.int
     name: _builtins.bytes
     task_id: _builtins.bytes
     framework_id: _builtins.bytes
@@ -149,6 +150,7 @@ class Task(_message.Message):
     user: _builtins.bytes
     health_check: _builtins.bytes
     kill_policy: _builtins.bytes
+    max_completion_time: _builtins.bytes
     @_builtins.property
     def resources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
@@ -175,10 +177,11 @@ class Task(_message.Message):
         health_check: _builtins.bytes | None = ...,
         kill_policy: _builtins.bytes | None = ...,
         limits: _abc.Iterable[_builtins.bytes] | None = ...,
+        max_completion_time: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "container", b"container", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "name", b"name", "state", b"state", "status_update_state", b"status_update_state", "status_update_uuid", b"status_update_uuid", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "container", b"container", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "max_completion_time", b"max_completion_time", "name", b"name", "state", b"state", "status_update_state", b"status_update_state", "status_update_uuid", b"status_update_uuid", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "container", b"container", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "name", b"name", "resources", b"resources", "state", b"state", "status_update_state", b"status_update_state", "status_update_uuid", b"status_update_uuid", "statuses", b"statuses", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "container", b"container", "discovery", b"discovery", "executor_id", b"executor_id", "framework_id", b"framework_id", "health_check", b"health_check", "kill_policy", b"kill_policy", "labels", b"labels", "limits", b"limits", "max_completion_time", b"max_completion_time", "name", b"name", "resources", b"resources", "state", b"state", "status_update_state", b"status_update_state", "status_update_uuid", b"status_update_uuid", "statuses", b"statuses", "task_id", b"task_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
