@@ -208,8 +208,8 @@ async def test_mistakes_with_a_scheduler_name_their_remedy(master, tmp_path):
     [
         ("not a size", lambda: Request(mem="lots")),
         ("is a number", lambda: Request(cpus="1")),
-        ("how many", lambda: Request(ports=[8080])),
-        ("seconds", lambda: Command(["true"], time_limit="5m")),
+        ("how many", lambda: Request(ports="8080")),
+        ("seconds", lambda: Command(["true"], time_limit="soon")),
         ("reserved-only", lambda: Request(prefer="mine")),
         ("Constraint", lambda: Request(constraints=["rack=r1"])),
         ("Constraint", lambda: Request(constraints=Constraint("rack", "r1"))),

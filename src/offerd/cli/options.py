@@ -12,6 +12,7 @@ from offerd.client.connection.config import DEFAULT_MASTER, default_master
 from offerd.model import parsers
 from offerd.model.errors import OfferdError
 from offerd.model.roles import validate_role
+from offerd.model.units import parse_priority, parse_time_limit
 
 T = TypeVar("T")
 
@@ -65,6 +66,27 @@ class Parser(argparse.ArgumentParser):
             metavar="NAME[=VALUE]",
             help="a variable for the command; without a value, your own",
         )
+
+    def add_terms(self, title: str) -> None:
+        add = self.add_argument_group(title).add_argument
+        add(
+            "--time-limit",
+            type=checked(parse_time_limit),
+            metavar="TIME",
+            help="kill a task after so long, such as 90s or 1h30m; a job with a short limit may start sooner",
+        )
+        add(
+            "--priority",
+            type=checked(parse_priority),
+            metavar="N",
+            help="within the role, higher goes first (default: 0)",
+        )
+        add(
+            "--preemptible",
+            action="store_true",
+            help="also use what is kept for others; a task that is killed for them starts again later",
+        )
+        add("--spread", metavar="NAME", help="prefer to differ in hostname, or in the value of an attribute")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")

@@ -13,6 +13,7 @@ from offerd.client.jobs.request import Prefer as Prefer
 from offerd.client.jobs.request import Request as Request
 from offerd.client.jobs.task import Slot as Slot
 from offerd.client.jobs.task import Task as Task
+from offerd.client.jobs.template import Template as Template
 from offerd.client.operator.lookup import find_agent as find_agent
 from offerd.client.operator.lookup import find_framework as find_framework
 from offerd.client.operator.lookup import find_task as find_task

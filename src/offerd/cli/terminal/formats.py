@@ -1,40 +1,17 @@
 """Amounts, times and states, as people read them."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+
+from offerd.model.units import amount as amount
+from offerd.model.units import amounts as amounts
+from offerd.model.units import in_order as in_order
+from offerd.model.units import number as number
+from offerd.model.units import size as size
 
 MAX_NAMED = 5
 
-_SIZED = ("mem", "disk")
-_USUAL_ORDER = {name: place for place, name in enumerate(("cpus", "gpus", "mem", "disk", "ports"))}
-_SIZE_UNITS = (("T", 1 << 20), ("G", 1 << 10))
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
-
-
-def number(value: float) -> str:
-    return f"{value:.15g}"
-
-
-def size(megabytes: float, *, exact: bool = False) -> str:
-    """A size such as `1.5G`. With `exact`, nothing is rounded off, so the text can be typed back in."""
-    for unit, factor in _SIZE_UNITS:
-        if megabytes >= factor and not (exact and megabytes * 4 % factor):
-            return number(round(megabytes / factor, 2 if exact else 1)) + unit
-    return f"{number(megabytes)}M" if megabytes else "0"
-
-
-def amount(name: str, value: float | str, *, exact: bool = False) -> str:
-    if isinstance(value, str):
-        return value.replace(" ", "")
-    return size(value, exact=exact) if name in _SIZED else number(value)
-
-
-def amounts(by_name: Mapping[str, float | str], *, exact: bool = False) -> str:
-    return ";".join(f"{name}:{amount(name, by_name[name], exact=exact)}" for name in in_order(by_name))
-
-
-def in_order(by_name: Mapping[str, object]) -> list[str]:
-    return sorted(by_name, key=lambda name: (_USUAL_ORDER.get(name, len(_USUAL_ORDER)), name))
 
 
 def percent(fraction: float) -> str:

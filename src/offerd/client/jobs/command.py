@@ -3,15 +3,28 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from itertools import chain
-from numbers import Real
+from math import ceil
 
+from offerd.client.jobs.container import (
+    BRIDGE_NETWORK,
+    HOST_NETWORK,
+    MAX_PORT,
+    NO_NETWORK,
+    PublishedPort,
+    parse_secret,
+    parse_volume,
+    secret_volume,
+)
+from offerd.client.jobs.request import Request, Time, megabytes_of, seconds_of
 from offerd.model.errors import InvalidError
+from offerd.model.parsers import NANOSECONDS
 from offerd.net.limits import MAX_TASK_CALL_BYTES
 from offerd.wire.proto import mesos_pb2 as pb
 
-NANOSECONDS = 10**9
+MAX_SHM_MEGABYTES = 2**32 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,18 +33,27 @@ class _Probe:
     tcp: bool = False
     command: Sequence[str] = ()
     port: int | None = None  # By default the task's first port.
-    delay: float = 0  # Seconds before the first probe.
-    interval: float = 10
-    timeout: float = 20
+    delay: Time = 0  # Before the first probe.
+    interval: Time = 10
+    timeout: Time = 20
 
     def __post_init__(self) -> None:
-        if (self.http is not None) + self.tcp + bool(self.command) != 1 or isinstance(self.command, str):
+        is_list = isinstance(self.command, Sequence) and not isinstance(self.command, str)
+        if (self.http is not None) + bool(self.tcp) + bool(self.command) != 1 or not is_list:
             raise InvalidError("A check has one of http='/path', tcp=True and command=['program', 'argument'].")
-        if self.http is not None and not self.http.startswith("/"):
+        if not all(isinstance(it, str) for it in self.command):
+            raise InvalidError(f"A check's `command` is a list of text, so it cannot be {self.command!r}.")
+        if self.port is not None and not (isinstance(self.port, int) and 0 <= self.port <= MAX_PORT):
+            raise InvalidError(f"A check's `port` is a number up to {MAX_PORT}, so it cannot be {self.port!r}.")
+        if self.http is not None and not (isinstance(self.http, str) and self.http.startswith("/")):
             raise InvalidError(f"A check's `http` is a path such as '/health', not {self.http!r}.")
+        self._times()
+
+    def _times(self) -> list[float]:
+        return [seconds_of(name, getattr(self, name)) for name in ("delay", "interval", "timeout")]
 
     def fill(self, info: pb.HealthCheck | pb.CheckInfo, ports: Sequence[int]) -> None:
-        info.delay_seconds, info.interval_seconds, info.timeout_seconds = self.delay, self.interval, self.timeout
+        info.delay_seconds, info.interval_seconds, info.timeout_seconds = self._times()
         if self.command:
             command = info.command if isinstance(info, pb.HealthCheck) else info.command.command
             command.MergeFrom(pb.CommandInfo(shell=False, value=self.command[0], arguments=self.command))
@@ -49,7 +71,13 @@ class HealthCheck(_Probe):
     """A probe that sets `Task.healthy`. The task is killed after `failures` failures in a row."""
 
     failures: int = 3
-    start_period: float = 10  # Seconds in which failures are ignored, until the first success.
+    start_period: Time = 10  # For so long failures are ignored, until the first success.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.failures, int) and 0 <= self.failures < 2**32):
+            raise InvalidError(f"A health check's `failures` is a count, so it cannot be {self.failures!r}.")
+        seconds_of("start_period", self.start_period)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,14 +97,22 @@ class Command:
     environment: Mapping[str, str] = field(default_factory=dict)
     _: KW_ONLY
     image: str = ""  # A Docker or OCI image to run in. With an empty `argv`, its own command runs.
+    pull: bool = False  # Ask the registry for the image even if the agent has one of that name.
+    workdir: str = ""  # By default the sandbox, or the image's own.
+    volumes: Sequence[str] = ()  # Such as "/srv/data:/data:ro", or "cache:/cache" for a named volume.
+    network: str = ""  # "host", "bridge", "none" or a CNI network. By default "host", or with `publish` "bridge".
+    publish: Sequence[str | int] = ()  # Such as 80, "53/udp" or "31080:80". Each takes one of the task's ports.
+    shm_size: float | str | None = None  # Of /dev/shm: megabytes, or text such as "1G".
+    secrets: Mapping[str, str] = field(default_factory=dict)  # For each variable, the name of the agent's secret.
+    secret_files: Mapping[str, str] = field(default_factory=dict)  # The same, for each file.
     # Fetched into the sandbox first. The program, if it is `./NAME`, is made executable.
     uris: Sequence[str | os.PathLike[str]] = ()
     name: str = ""  # The task's name. By default its job's, or else its framework's.
     labels: Mapping[str, str] = field(default_factory=dict)
     health_check: HealthCheck | None = None
     check: Check | None = None
-    grace_period: float | None = None  # Seconds between SIGTERM and SIGKILL.
-    time_limit: float | None = None  # Seconds after which the task fails.
+    grace_period: Time | None = None  # Between SIGTERM and SIGKILL.
+    time_limit: Time | None = None  # The task fails after so long.
     executor: str | bool = False
     data: bytes = b""  # Passed to the executor with the task.
     extra: pb.TaskInfo | None = None  # Merged in last. If it has an `executor`, the command is dropped.
@@ -84,15 +120,16 @@ class Command:
     def __post_init__(self) -> None:
         if isinstance(self.argv, str) or not (self.argv[0] if self.argv else self.image):
             raise InvalidError("A command is a list that starts with a program, such as ['echo', 'hello'].")
-        if isinstance(self.uris, str | os.PathLike):
-            raise InvalidError(f"`uris` is a list. Write [{self.uris!r}].")
-        for name, seconds in (("time_limit", self.time_limit), ("grace_period", self.grace_period)):
-            if not isinstance(seconds, Real | None):
-                raise InvalidError(f"`{name}` is a number of seconds, so it cannot be {seconds!r}.")
+        for name in ("uris", "volumes", "publish"):
+            if isinstance(value := getattr(self, name), str | int | os.PathLike):
+                raise InvalidError(f"`{name}` is a list. Write [{value!r}].")
+        for name in ("time_limit", "grace_period"):
+            seconds_of(name, getattr(self, name) or 0)
         for word in self.argv:
             if not isinstance(word, str | os.PathLike):
                 raise InvalidError(f"A command's arguments are text, and {word!r} is not. Pass it through str().")
-        for key, value in [*self.environment.items(), *self.labels.items()]:
+        mappings = ("environment", "labels", "secrets", "secret_files")
+        for key, value in (item for name in mappings for item in getattr(self, name).items()):
             if not isinstance(value, str):
                 raise InvalidError(f"The value of {key!r} must be text, not {value!r}. Pass it through str().")
         texts = chain(map(str, self.argv), self.environment.values(), self.labels.values())
@@ -104,53 +141,127 @@ class Command:
         # Copy these, since the caller may change them before the task is launched.
         own = {
             "argv": list(self.argv),
-            "environment": dict(self.environment),
-            "uris": tuple(self.uris),
-            "labels": dict(self.labels),
             "extra": copy.deepcopy(self.extra),
+            **{name: tuple(getattr(self, name)) for name in ("uris", "volumes", "publish")},
+            **{name: dict(getattr(self, name)) for name in mappings},
         }
         for name, copied in own.items():
             object.__setattr__(self, name, copied)
+        for secret in self.secrets.values():
+            parse_secret(secret)
+        self._container  # noqa: B018  Making it checks the settings that go into it.
+
+    @cached_property
+    def published(self) -> list[PublishedPort]:
+        published = [PublishedPort.parse(it) for it in self.publish]
+        if len({it.on_host is None for it in published}) > 1:
+            raise InvalidError("Give the agent's port for all the ports that are published, or for none.")
+        if len({(it.on_host, it.protocol) for it in published if it.on_host}) < sum(
+            bool(it.on_host) for it in published
+        ):
+            raise InvalidError("Two ports are published on the same port of the agent. Give each its own.")
+        if published and self.network in (HOST_NETWORK, NO_NETWORK):
+            raise InvalidError(f"No port can be published from the network {self.network!r}. Leave the network out.")
+        return published
+
+    @cached_property
+    def _container(self) -> pb.ContainerInfo | None:
+        """The task's container without its port mappings, or None if it needs no container."""
+        container = pb.ContainerInfo(volumes=map(parse_volume, self.volumes))
+        container.volumes.extend(secret_volume(*it) for it in self.secret_files.items())
+        if self.image:
+            container.mesos.image.type, container.mesos.image.docker.name = pb.Image.DOCKER, self.image
+        if self.pull:
+            if not self.image:
+                raise InvalidError("There is no image to pull. Name one, or leave `pull` out.")
+            container.mesos.image.cached = False
+        if self.published or self.network not in ("", HOST_NETWORK):
+            container.network_infos.add(name=self.network or BRIDGE_NETWORK)
+        if self.shm_size is not None:
+            if not (isinstance(size := megabytes_of(self.shm_size), int | float) and 0 < size <= MAX_SHM_MEGABYTES):
+                raise InvalidError(f"`shm_size` is a size above zero, such as '1G', so it cannot be {self.shm_size!r}.")
+            container.linux_info.ipc_mode, container.linux_info.shm_size = pb.LinuxInfo.PRIVATE, ceil(size)
+        if not container.ListFields():
+            return None
+        container.type = pb.ContainerInfo.MESOS
+        return container
+
+    def completed(self, request: Request) -> Request:
+        """The request, with the ports that this command publishes, and with its time limit if that is shorter."""
+        limit = seconds_of("time_limit", self.time_limit or 0)
+        if limit >= 0.001 and not (request.nanoseconds and request.nanoseconds <= limit * NANOSECONDS):
+            request = replace(request, time_limit=limit)
+        if listed := [it.on_host for it in self.published if it.on_host]:
+            if request.ports and not isinstance(request.ports, tuple):
+                raise InvalidError("A task asks for some number of ports, or for ports by their numbers, but not both.")
+            return replace(request, ports=sorted({*listed, *(request.ports or ())}))
+        if self.published and isinstance(request.ports, int):
+            return replace(request, ports=max(request.ports, len(self.published)))
+        return request
+
+    def port_mappings(self, ports: Sequence[int]) -> list[pb.NetworkInfo.PortMapping]:
+        """Say which of the task's ports on the agent leads to each port that is published."""
+        on_host = [it.on_host for it in self.published if it.on_host] or ports[: len(self.published)]
+        if len(on_host) < len(self.published) or not set(ports).issuperset(on_host):
+            raise InvalidError(f"The task publishes {self.publish}, and lacks the ports for that. Ask for them too.")
+        return [
+            pb.NetworkInfo.PortMapping(host_port=port, container_port=it.in_task, protocol=it.protocol)
+            for it, port in zip(self.published, on_host, strict=True)
+        ]
 
     def fill(self, task: pb.TaskInfo, ports: Sequence[int], variables: Mapping[str, str]) -> None:
         """Write the command into `task`, which must have its ID already."""
         if self.executor:
             task.executor.executor_id.value = task.task_id.value if self.executor is True else self.executor
-            self._fill_program(task.executor, variables if self.executor is True else {})
+            self._fill_program(task.executor, ports, variables if self.executor is True else {})
         else:
-            self._fill_program(task, variables)
+            self._fill_program(task, ports, variables)
         if self.name:
             task.name = self.name
         if self.data:
             task.data = self.data
         for key, value in self.labels.items():
             task.labels.labels.add(key=key, value=value)
+        if self.publish:  # Checks run in the task's own network.
+            ports = [it.in_task for it in self.published]
         if self.health_check:
             self.health_check.fill(task.health_check, ports)
             task.health_check.consecutive_failures = self.health_check.failures
-            task.health_check.grace_period_seconds = self.health_check.start_period
+            task.health_check.grace_period_seconds = seconds_of("start_period", self.health_check.start_period)
         if self.check:
             self.check.fill(task.check, ports)
         if self.grace_period is not None:
-            task.kill_policy.grace_period.nanoseconds = round(self.grace_period * NANOSECONDS)
+            task.kill_policy.grace_period.nanoseconds = round(
+                seconds_of("grace_period", self.grace_period) * NANOSECONDS
+            )
         if self.time_limit is not None:
-            task.max_completion_time.nanoseconds = round(self.time_limit * NANOSECONDS)
+            task.max_completion_time.nanoseconds = round(seconds_of("time_limit", self.time_limit) * NANOSECONDS)
         if self.extra is not None:
             task.MergeFrom(self.extra)
             if task.HasField("executor"):
                 task.ClearField("command")
 
-    def _fill_program(self, owner: pb.TaskInfo | pb.ExecutorInfo, variables: Mapping[str, str]) -> None:
+    def _fill_program(
+        self, owner: pb.TaskInfo | pb.ExecutorInfo, ports: Sequence[int], variables: Mapping[str, str]
+    ) -> None:
         command = owner.command
         command.shell = False
         if self.argv:
             command.arguments.extend(os.fspath(word) for word in self.argv)
             command.value = command.arguments[0]
-        if self.image:
-            owner.container.type, owner.container.mesos.image.type = pb.ContainerInfo.MESOS, pb.Image.DOCKER
-            owner.container.mesos.image.docker.name = self.image
+        if self._container:
+            owner.container.CopyFrom(self._container)
+        if self.publish:
+            owner.container.network_infos[0].port_mappings.extend(self.port_mappings(ports))
+        variables = {**variables, "OFFERD_SET_USER": "1"}  # Asks the agent for HOME and USER.
+        if self.workdir:
+            variables["OFFERD_WORKDIR"] = self.workdir
         for uri in [os.fspath(it) for it in self.uris]:
             name = uri.partition("?")[0].rpartition("/")[2]
             command.uris.add(value=uri, executable=command.value == f"./{name}")
         for name, value in {**variables, **self.environment}.items():
             command.environment.variables.add(name=name, value=value)
+        for name, secret in self.secrets.items():
+            command.environment.variables.add(
+                name=name, type=pb.Environment.Variable.SECRET, secret=parse_secret(secret)
+            )

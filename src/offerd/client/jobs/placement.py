@@ -1,8 +1,9 @@
 """Fitting tasks into what agents offer, by way of `offerd.model.slots`. Nothing here does any input or output."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +11,7 @@ from offerd.client.jobs.request import PSEUDOATTRIBUTES, Prefer, Request
 from offerd.model.constraints import Facts
 from offerd.model.resources.algebra import Quantities, Resources, format_scalar
 from offerd.model.resources.decoding import from_messages
-from offerd.model.resources.kinds import Kind
+from offerd.model.resources.kinds import PORTS, Kind, plain_kind
 from offerd.model.services import address_of
 from offerd.model.slots.fitting import SlotSpec, is_interchangeable, take_quantities
 from offerd.model.slots.placement import Placement, find_obstacle
@@ -87,23 +88,44 @@ def take(free: Resources, quantities: Quantities, prefer: Prefer | str) -> Resou
     return take_quantities(_allowed(free, prefer), quantities, unreserved_first=prefer == Prefer.UNRESERVED)
 
 
+def take_or_borrow(free: Resources, quantities: Quantities, prefer: Prefer | str = Prefer.RESERVED) -> Resources | None:
+    """Like `take`, but revocable resources stand in for each name that is short. Mesos lets no task mix the two."""
+    if (owned := take(free, quantities, prefer)) is not None:
+        return owned
+    there = _allowed(free, prefer).filter(is_interchangeable).quantities
+    short = {name: amount for name, amount in quantities.items() if there.get(name, 0) < amount and name != PORTS.name}
+    borrowed = Resources.of((plain_kind(name).as_revocable, amount) for name, amount in short.items())
+    if not borrowed or borrowed not in free:
+        return None
+    owned = take(free, {name: amount for name, amount in quantities.items() if name not in short}, prefer)
+    return None if owned is None else owned + borrowed
+
+
 def ports_of(resources: Resources) -> tuple[int, ...]:
     return tuple(sorted(port for kind, ports in resources.members.items() if kind.name == "ports" for port in ports))
 
 
 def place(
-    request: Request, count: int, offers: Iterable[MergedOffer], occupied: Container[str] = (), same: str | None = None
+    request: Request,
+    count: int,
+    offers: Iterable[MergedOffer],
+    occupied: Container[str] = (),
+    same: str | None = None,
+    running: Iterable[Agent] = (),
 ) -> list[Place]:
     """Places for up to `count` tasks.
 
     `occupied` has the values of `one_per` that the job's earlier tasks have, and `same` their value of `same`.
+    `running` has the agent of each of its live tasks.
     """
     groups: defaultdict[str | None, list[MergedOffer]] = defaultdict(list)
     for offer in offers:
         if offer.agent.suits(request):
             groups[_value(offer.agent, request.same)].append(offer)
     candidates = groups.values() if same is None else [groups[same]]
-    return max((list(islice(_places(request, group, occupied), count)) for group in candidates), key=len, default=[])
+    crowding = Counter(agent.attributes.get(request.spread) for agent in running) if request.spread else Counter()
+    places = (list(islice(_places(request, group, occupied, crowding), count)) for group in candidates)
+    return max(places, key=len, default=[])
 
 
 def explain_obstacle(request: Request, role: str, agents: Sequence[MergedOffer]) -> str | None:
@@ -118,7 +140,7 @@ def explain_obstacle(request: Request, role: str, agents: Sequence[MergedOffer])
     totals = ((it.agent, _allowed(it.free, request.prefer).filter(is_usable)) for it in suitable)
     at_once = request.count if request.gang or request.one_per else 1
     placement = Placement[Agent](request.one_per, request.same, lambda agent: agent.attributes)
-    if not (obstacle := find_obstacle(SlotSpec.of(request.quantities), at_once, placement, totals)):
+    if not (obstacle := find_obstacle(SlotSpec(request.slot), at_once, placement, totals)):
         return None
     if obstacle.code == "no_match":
         conditions = [str(it) for it in request.constraints]
@@ -132,6 +154,9 @@ def explain_obstacle(request: Request, role: str, agents: Sequence[MergedOffer])
     if name := obstacle.resource:
         needed, largest = _amount(name, obstacle.needed), _amount(name, obstacle.largest)
         return f"A task needs {needed}, and no {agent} is large enough: the largest has {largest} {whose}."
+    if (ports := request.listed_ports) and not any(SlotSpec(ports).count(it.free) for it in agents):
+        offered = agents[0].free.filter(lambda kind: kind.name == PORTS.name) or "none"
+        return f"A task needs {ports}, which no agent has in its --resources. {agents[0].agent.hostname} has {offered}."
     needs = ", ".join(_amount(name, wanted) for name, wanted in request.quantities.items())
     return f"A task needs {needs}, and no one {agent} has all of that {whose}."
 
@@ -146,16 +171,40 @@ def _allowed(free: Resources, prefer: Prefer | str) -> Resources:
     return free
 
 
-def _places(request: Request, offers: list[MergedOffer], occupied: Container[str]) -> Iterator[Place]:
+def _places(
+    request: Request, offers: list[MergedOffer], occupied: Container[str], crowding: Counter[str | None]
+) -> Iterator[Place]:
+    """Fill one offer after another. With `spread`, each task goes to the value that has the fewest so far."""
     chosen: set[str | None] = set()
+
+    def fill(offers: list[MergedOffer]) -> Iterator[Place]:
+        for offer in offers:
+            free, value = offer.free, _value(offer.agent, request.one_per)
+            while value is None or not (value in occupied or value in chosen):
+                if not (resources := _take_slot(request, free)):
+                    break
+                free -= resources
+                chosen.add(value)
+                yield Place(offer, resources)
+
+    by_value: defaultdict[str | None, list[MergedOffer]] = defaultdict(list)
     for offer in offers:
-        free, value = offer.free, _value(offer.agent, request.one_per)
-        while value is None or not (value in occupied or value in chosen):
-            if not (resources := take(free, request.quantities, request.prefer)):
-                break
-            free -= resources
-            chosen.add(value)
-            yield Place(offer, resources)
+        by_value[offer.agent.attributes.get(request.spread or "")].append(offer)
+    turns = [(crowding[value], order, fill(alike)) for order, (value, alike) in enumerate(by_value.items())]
+    heapify(turns)
+    while turns:
+        tasks, order, places = heappop(turns)
+        if found := next(places, None):
+            yield found
+            heappush(turns, (tasks + 1, order, places))
+
+
+def _take_slot(request: Request, free: Resources) -> Resources | None:
+    resources = (take_or_borrow if request.preemptible else take)(free, request.quantities, request.prefer)
+    if not (resources and request.listed_ports):
+        return resources
+    ports = SlotSpec(request.listed_ports)
+    return resources + ports.take(free, 1) if ports.count(free) else None
 
 
 def _value(agent: Agent, attribute: str | None) -> str | None:

@@ -44,12 +44,14 @@ class RequestedJob(TrackedJob):
             raise InvalidError(f"{command!r} is not a command. Write Command(['echo', 'hello']).")
         # A service has no end, so its updates would fill the memory of a scheduler that never reads them.
         super().__init__(name, max(MIN_UNREAD, UNREAD_PER_TASK * request.count) if keep_alive else None)
-        self.request, self.role = request, role
+        self.request, self.role = command.completed(request) if isinstance(command, Command) else request, role
         self._command, self._retries, self._keep_alive, self._on_waiting = command, retries, keep_alive, on_waiting
         self._next_index = 0
         self._vacant: dict[int, None] = {}  # The indexes below `_next_index` that wait for a task again.
         self._drops: Counter[int] = Counter()
         self._failures: Counter[int] = Counter()
+        self._preemptions: Counter[int] = Counter()
+        self._is_regrouping = False  # A gang has lost a task to preemption, and waits again once the rest have ended.
         self._backoffs: dict[int, asyncio.TimerHandle] = {}
         self._last_backoffs: dict[int, tuple[float, float]] = {}  # By index: the delay, and when it ended.
         self._occupied: set[str] = set()  # The values of the attribute `one_per` that have a task.
@@ -57,14 +59,14 @@ class RequestedJob(TrackedJob):
 
     @property
     def waiting(self) -> int:
-        return 0 if self.killed else self.request.count - self._next_index + len(self._vacant)
+        return 0 if self.killed or self._error else self.request.count - self._next_index + len(self._vacant)
 
     @property
     def done(self) -> bool:
         return super().done and not self._backoffs
 
     def find_places(self, offers: Sequence[MergedOffer], count: int) -> list[Place]:
-        return place(self.request, count, offers, self._occupied, self._same)
+        return place(self.request, count, offers, self._occupied, self._same, (it.agent for it in self.live.values()))
 
     def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
         """If the user's function raises, nothing is launched, and the job's readers get the exception at its end."""
@@ -103,6 +105,12 @@ class RequestedJob(TrackedJob):
         self._cancel_backoffs()
         self._on_waiting(self)
 
+    def refuse(self, error: Exception) -> None:
+        """Start no more tasks. The job's readers get the error once those that run have ended."""
+        self._error = error
+        self._cancel_backoffs()
+        self._on_waiting(self)
+
     def close(self, error: Exception | None = None) -> None:
         self._cancel_backoffs()
         super().close(error)
@@ -113,10 +121,13 @@ class RequestedJob(TrackedJob):
             raise InvalidError(f"A job's function must return a Command, and returned {command!r}.")
         if self._retries or self._keep_alive:
             shared = shared | {"OFFERD_TASK_RETRY": str(self._failures[slot.index])}
-        return self.describe(command, slot.index, where, framework, shared)
+        info = self.describe(command, slot.index, where, framework, shared)
+        if limit := self.request.nanoseconds:  # offerd's master would do this too, but not Mesos's.
+            info.max_completion_time.nanoseconds = min(info.max_completion_time.nanoseconds or limit, limit)
+        return info
 
     def _suffix(self, index: int) -> str:
-        earlier = self._drops[index] + self._failures[index]
+        earlier = self._drops[index] + self._failures[index] + self._preemptions[index]
         return super()._suffix(index) or (f".{earlier}" if earlier else "")
 
     def _take_index(self) -> int:
@@ -127,10 +138,16 @@ class RequestedJob(TrackedJob):
 
     def _on_ended(self, before: Task, task: Task, was_killed: bool) -> Task | None:
         index = task.index
-        # The other tasks of a gang have been told this one's address.
-        if self.killed or self.request.gang or (was_killed and not self._keep_alive):
+        if self.killed or self._error:
             return task
-        if _never_ran(before, task) and self._drops[index] + 1 < MAX_PLACEMENTS:
+        if self.request.gang:
+            return self._regroup(task) if self._is_regrouping or task.was_preempted else task
+        if was_killed and not self._keep_alive:
+            return task
+        if task.was_preempted:
+            self._preemptions[index] += 1
+            self._vacate(task)
+        elif _never_ran(before, task) and self._drops[index] + 1 < MAX_PLACEMENTS:
             self._drops[index] += 1
             self._vacate(task)
             if before.state == "TASK_STAGING":
@@ -144,6 +161,16 @@ class RequestedJob(TrackedJob):
             self._vacate(task)
         else:
             return task
+        return replace(task, is_retried=True)
+
+    def _regroup(self, task: Task) -> Task:
+        """A gang's tasks have been told each other's addresses, so they can only start again all together."""
+        self._is_regrouping = bool(self.live)
+        if not self.live:
+            self._preemptions.update(range(self.request.count))
+            self._next_index, self._same = 0, None
+            self._occupied.clear()
+            self._on_waiting(self)
         return replace(task, is_retried=True)
 
     def _back_off(self, task: Task) -> None:

@@ -92,6 +92,10 @@ class Task:
         return self.state == "TASK_FINISHED"
 
     @property
+    def was_preempted(self) -> bool:
+        return self.reason == "REASON_CONTAINER_PREEMPTED"
+
+    @property
     def exit_code(self) -> int | None:
         """The command's exit code, or 128 plus the number of the signal that killed it. None if neither is known."""
         if self.succeeded:

@@ -8,6 +8,7 @@ plain offers, which are those that answer no request.
 import asyncio
 import math
 import random
+import re
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import TypeAlias
@@ -20,6 +21,7 @@ from offerd.client.scheduler.operations import OperationTracker
 from offerd.client.scheduler.queues import RequestQueue, WaitingJobs
 from offerd.client.scheduler.subscription import Subscription
 from offerd.client.scheduler.tracker import TaskTracker
+from offerd.model.errors import InvalidError, OfferdError
 from offerd.model.slots.queues import MAX_COUNT
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
@@ -29,6 +31,8 @@ REFUSE_SECONDS = 1.0
 GATHER_SECONDS = (5.0, 15.0)
 # Each call repeats all open requests, so the more there are, the longer changes are gathered for the next one.
 PAUSE_SECONDS_PER_REQUEST = 0.0005
+# How the master refuses a REQUEST call for one of the requests that `queues` names.
+_REFUSED_REQUEST = re.compile(r"Invalid request '([\w-]+-\d+)': (.+)")
 
 Launches: TypeAlias = dict[MergedOffer, list[pb.TaskInfo]]
 
@@ -99,6 +103,16 @@ class OfferMatcher:
         for name, answer in answers.items():
             self._take_answer(self._waiting.named(name), merge_offers(answer))
         self._match_held()
+
+    def refused(self, error: OfferdError) -> bool:
+        """If the master refused a call for the request of some jobs, fail only those. Returns whether it did."""
+        if not (match := _REFUSED_REQUEST.search(str(error))):
+            return False
+        for job in list(queue.jobs) if (queue := self._waiting.named(match[1])) else ():
+            self._tracker.refuse(job, InvalidError(f"The master refuses the job: {match[2].rstrip('.')}."))
+        self._requested = True  # The requests of the call before are still open.
+        self._ask_soon()
+        return True
 
     def rescinded(self, offer_id: str) -> None:
         self._held.pop(offer_id, None)

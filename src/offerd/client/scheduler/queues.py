@@ -1,5 +1,6 @@
 """The jobs that wait for offers. Jobs whose tasks need the same thing share a queue, and one request to the master."""
 
+import heapq
 import itertools
 from collections.abc import Hashable, Iterator
 
@@ -16,7 +17,7 @@ class RequestQueue(JobQueue[RequestedJob]):
 
     def __init__(self, name: str, first: RequestedJob, master_takes_requests: bool) -> None:
         super().__init__()
-        self.name, self.role = name, first.role
+        self.name, self.role, self.priority = name, first.role, first.request.priority
         # The master draws on reservations first, so the other strategies must choose from whole offers.
         self.uses_requests = master_takes_requests and first.request.prefer == Prefer.RESERVED
         self.size = first.request.size + len(name) + len(self.role)  # The most bytes that its message can have.
@@ -32,6 +33,7 @@ class WaitingJobs:
         self._queues = QueuesByShape[RequestQueue]()
         self._named: dict[str, RequestQueue] = {}
         self._numbers = itertools.count(1)
+        self._has_priorities = False  # Until a job has a priority, the queues need no sorting.
 
     def __len__(self) -> int:
         return len(self._queues)
@@ -39,7 +41,9 @@ class WaitingJobs:
     def front(self) -> Iterator[RequestQueue]:
         """The first queues, as many as fit in one REQUEST call. That cannot be split, since each replaces the last."""
         size = constraints = 0
-        for queue in itertools.islice(self._queues.values(), MAX_REQUESTS):
+        queues = self._queues.values()
+        in_order = heapq.nsmallest(MAX_REQUESTS, queues, lambda it: -it.priority) if self._has_priorities else queues
+        for queue in itertools.islice(in_order, MAX_REQUESTS):
             size, constraints = size + queue.size, constraints + queue.constraints
             if size > PART_BYTES or constraints > MAX_CONSTRAINTS:
                 return
@@ -52,8 +56,11 @@ class WaitingJobs:
         """Note how many tasks of the job wait now."""
 
         def new_queue() -> RequestQueue:
-            return RequestQueue(f"{job.id}-{next(self._numbers)}", job, self._master_takes_requests)
+            # The master spreads new tasks away from those of earlier requests that had the same name.
+            number = 0 if job.request.spread else next(self._numbers)
+            return RequestQueue(f"{job.id}-{number}", job, self._master_takes_requests)
 
+        self._has_priorities |= bool(job.request.priority)
         queue = self._queues.set_waiting(_shape(job), job, job.waiting, new_queue)
         self._named[queue.name] = queue
         if not queue.tasks:
@@ -61,7 +68,7 @@ class WaitingJobs:
 
     def rotate(self) -> None:
         """Move the queues of `front` to the back."""
-        for shape in [shape for shape, _ in zip(self._queues, self.front(), strict=False)]:
+        for shape in [_shape(queue.first) for queue in self.front()]:
             self._queues.move_to_end(shape)
 
     def clear(self) -> None:
@@ -71,6 +78,7 @@ class WaitingJobs:
 
 def _shape(job: RequestedJob) -> Hashable:
     request = job.request
-    if request.gang or request.one_per or request.same:  # Where one task goes depends on the job's other tasks.
+    if request.gang or request.one_per or request.same or request.spread:  # One task's place depends on the others'.
         return job
-    return job.role, request.prefer, *request.quantities.items(), *request.constraints
+    terms = request.prefer, request.ports, request.nanoseconds, request.priority, request.preemptible
+    return job.role, *terms, *request.quantities.items(), *request.constraints

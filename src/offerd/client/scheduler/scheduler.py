@@ -130,7 +130,7 @@ class Scheduler:
             self._sandboxes = await stack.enter_async_context(Sandboxes(self.login))
             http = await stack.enter_async_context(Http("master", self.login))
             self._subscription = Subscription(
-                http, self.operator.leader, self._info, self._receive, self._lost, master_has_limits=self.on_offerd
+                http, self.operator.leader, self._info, self._receive, self._lost, self.on_offerd, self._refused
             )
             self._tracker = TaskTracker(self._subscription, self._events.put)
             self._operations = OperationTracker(self._subscription, self._events.put)
@@ -318,6 +318,9 @@ class Scheduler:
         if not self._is_leaving:
             log.warning("%s. Reconnecting.", str(error).rstrip("."))
         self._matcher.reset()
+
+    def _refused(self, error: OfferdError) -> bool:
+        return self._matcher.refused(error)
 
     def _receive(self, event: Event) -> None:
         match event.type:

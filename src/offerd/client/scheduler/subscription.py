@@ -85,12 +85,15 @@ class Subscription:
         on_event: Callable[[Event], None],
         on_lost: Callable[[OfferdError], None],
         master_has_limits: bool,
+        on_refused: Callable[[OfferdError], bool] = lambda _: False,
     ) -> None:
+        """`on_refused` returns whether it has dealt with the refusal of a call, so that the stream can go on."""
         self.info = info
         self._http = http
         self._leader = leader
         self._on_event = on_event
         self._on_lost = on_lost
+        self._on_refused = on_refused
         self._master_has_limits = master_has_limits
         self._stream: _Stream | None = None
         self._subscribed = asyncio.Event()
@@ -203,5 +206,6 @@ class Subscription:
             except UnavailableError:
                 raise
             except OfferdError as error:
-                raise _RefusedCallError(error) from None
+                if not self._on_refused(error):
+                    raise _RefusedCallError(error) from None
             queue.task_done()

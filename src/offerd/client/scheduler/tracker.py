@@ -73,6 +73,10 @@ class TaskTracker:
                 self.kill_task(task_id)
             self._retire_if_done(job)
 
+    def refuse(self, job: RequestedJob, error: Exception) -> None:
+        job.refuse(error)
+        self._retire_if_done(job)
+
     def kill_task(self, task_id: str) -> None:
         if task_id in self._owners:
             self._killed.add(task_id)
@@ -128,8 +132,14 @@ class TaskTracker:
         if status.state not in TERMINAL_TASK_STATES:
             self._abandoned.add(task_id)
         self._retire_if_done(job)
-        if task and not task.succeeded and _is_gang(job):
-            self.kill_job(job.id)  # The others would wait for a peer that never came, or is gone.
+        if not (task and _is_gang(job)):
+            return
+        # The gang's other tasks would wait for a peer that never came, or is gone.
+        if task.is_retried and not was_killed:
+            for other in job.live:
+                self.kill_task(other)
+        elif not (task.is_retried or task.succeeded):
+            self.kill_job(job.id)
 
     def _assign(self, task: Task, job: TrackedJob | None) -> None:
         if job and job.adopt(task):

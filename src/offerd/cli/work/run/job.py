@@ -9,19 +9,22 @@ import os
 import re
 import shlex
 import signal
+from dataclasses import replace
 from pathlib import PurePath
 from typing import NamedTuple, NoReturn
 
-from offerd.cli.exits import Exit, UsageError
+from offerd.cli.exits import Exit
 from offerd.cli.terminal.interrupts import Interrupts
 from offerd.cli.work.run.output import Console, ConsoleHandler, OutputFollower
 from offerd.cli.work.run.waiting import explain_waits
-from offerd.client import Command, Constraint, Job, Prefer, Request, Sandboxes, Scheduler, Task
+from offerd.cli.work.task_options import template_of
+from offerd.client import Job, Sandboxes, Scheduler, Task, Template
 from offerd.client.connection.config import default_master
 from offerd.client.jobs.placement import explain_obstacle
 from offerd.client.racing import race
 from offerd.local.cluster import LocalCluster
 from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.roles import DEFAULT_ROLE
 
 # The tasks end if the master has not heard from this command for this long, as when it is killed or cut off.
 FAILOVER_SECONDS = 10
@@ -37,25 +40,6 @@ async def run(options: argparse.Namespace, cluster: LocalCluster | None) -> int:
     return await Run(options, cluster).until_done_or_interrupted()
 
 
-def _request_of(options: argparse.Namespace) -> Request:
-    try:
-        return Request(
-            cpus=options.cpus,
-            mem=options.mem,
-            disk=options.disk,
-            gpus=options.gpus,
-            ports=options.ports,
-            count=options.count,
-            constraints=[Constraint.parse(text) for text in options.constraint],
-            gang=options.gang,
-            one_per=options.one_per,
-            same=options.same,
-            prefer=Prefer(options.prefer),
-        )
-    except InvalidError as error:
-        raise UsageError(str(error)) from None
-
-
 class _Running(NamedTuple):
     scheduler: Scheduler
     job: Job
@@ -66,13 +50,12 @@ class Run:
     def __init__(self, options: argparse.Namespace, cluster: LocalCluster | None) -> None:
         self._options = options
         self._cluster = cluster
-        self._request = _request_of(options)
+        self._template = template = template_of(options, is_local=bool(cluster))
+        self._request = template.to_request()
         environment = {"OFFERD_KEEP_LOGS": "1"}  # An agent that rotates logs would drop output that is yet to be read.
         if cluster and not options.image:  # Here, a program's name should mean what it does in the user's shell.
             environment["PATH"] = os.environ.get("PATH", os.defpath)
-        self._command = Command(
-            options.command, environment | dict(options.env), image=options.image, uris=options.fetch
-        )
+        self._command = replace(template.to_command(), environment=environment | template.env)
         self._name = options.name or PurePath([*self._command.argv, self._command.image][0]).name or "run"
         self._interrupts = Interrupts()
         self._console = Console(self._on_closed)
@@ -149,7 +132,12 @@ class Run:
                 raise InvalidError(f"{why} --resources and --agents change what --local starts.")
             job = scheduler.submit(self._request, self._command, retries=self._options.retries)
             output = OutputFollower(
-                sandboxes, scheduler.operator, self._console, self._request.count > 1, self._report_end
+                sandboxes,
+                scheduler.operator,
+                self._console,
+                self._request.count > 1,
+                self._report_start,
+                self._report_end,
             )
             self._running = _Running(scheduler, job, output)
             await race(output.follow(job), explain_waits(scheduler, job, self._console), self._show_progress(job))
@@ -182,17 +170,11 @@ class Run:
                     bar.update(self._ended, detail)
 
     def _scheduler(self, master: str) -> Scheduler:
-        request = self._request
-        attributes = [request.one_per or "", request.same or "", *(it.name for it in request.constraints)]
-        capabilities = {
-            "GPU_RESOURCES": request.gpus or self._cluster,
-            "REGION_AWARE": any(name.startswith("domain.") for name in attributes),
-        }
         return Scheduler(
             master,
             self._name,
-            role=self._options.role,
-            capabilities=[name for name, wanted in capabilities.items() if wanted],
+            role=self._template.role or DEFAULT_ROLE,
+            capabilities=self._template.capabilities + ["GPU_RESOURCES"] * bool(self._cluster),
             checkpoint=not self._cluster,
             failover_timeout=FAILOVER_SECONDS,
         )
@@ -202,9 +184,7 @@ class Run:
         if task.succeeded or self._stopped.done() or not self._running:
             return
         if task.is_retried:
-            self._retried += 1
-            if self._retried <= MAX_FAILURES_SHOWN:
-                await self._console.note(f"{_describe(task).rstrip('.')}. Trying again.")
+            await self._report_retry(task)
             return
         is_first = task is self._running.output.first_failure
         if self._request.gang and task.state == "TASK_KILLED" and not is_first:
@@ -213,11 +193,34 @@ class Run:
         self._failures += 1
         is_plain_exit = self._request.count == 1 and task.state == "TASK_FAILED" and _PLAIN_EXIT.fullmatch(task.message)
         if (is_first or self._failures <= MAX_FAILURES_SHOWN) and not is_plain_exit:
-            await self._console.note(_describe(task) + _remedy(task, self._options.command))
+            await self._console.note(_describe(task) + _remedy(task, self._template))
+
+    async def _report_retry(self, task: Task) -> None:
+        sequel = "Trying again."
+        if self._request.gang:
+            if not task.was_preempted:
+                return
+            sequel = "The whole gang starts again when there is room."
+        elif task.was_preempted:
+            sequel = "It starts again when there is room."
+        self._retried += 1
+        if self._retried <= MAX_FAILURES_SHOWN:
+            await self._console.note(f"{_describe(task).rstrip('.')}. {sequel}")
+
+    async def _report_start(self, task: Task) -> None:
+        if self._command.publish and task.index < MAX_FAILURES_SHOWN:
+            host, mappings = task.agent.hostname, self._command.port_mappings(task.ports)
+            places = (f"{it.container_port}/{it.protocol} at {host}:{it.host_port}" for it in mappings)
+            await self._console.note(f"Task {task.index} publishes {', '.join(places)}")
 
 
-def _remedy(task: Task, argv: list[str]) -> str:
-    """Advice to add if the agent did not find the task's program."""
+def _remedy(task: Task, template: Template) -> str:
+    """Advice to add if the task ran out of time, or if the agent did not find its program."""
+    if task.reason == "REASON_MAX_COMPLETION_TIME_REACHED":
+        if template.time_limit:
+            return ". Give it a longer --time-limit."
+        return ". That is its role's maximum run time: see 'offerd quota'."
+    argv = template.command
     if not argv or not task.message.endswith(f"{os.strerror(errno.ENOENT)}: '{argv[0]}'"):
         return ""
     if len(argv) == 1 and " " in argv[0]:

@@ -107,13 +107,14 @@ class OutputFollower:
         operator: Operator,
         console: Console,
         whole_lines: bool,
+        on_running: Callable[[Task], Awaitable[None]],
         on_drained: Callable[[Task], Awaitable[None]],
     ) -> None:
         self._sandboxes, self._operator = sandboxes, operator
         self._sizes = LogSizes(sandboxes) if whole_lines else None
         self._console = console
         self._whole_lines = whole_lines
-        self._on_drained = on_drained
+        self._on_running, self._on_drained = on_running, on_drained
         self._reads = asyncio.Semaphore(CONCURRENT_READS)
         self._endings: dict[str, asyncio.Future[Task]] = {}  # By task ID, for each task that has not ended.
         self._agent_checks: dict[str, asyncio.Task[bool]] = {}  # By agent ID.
@@ -130,6 +131,8 @@ class OutputFollower:
                     if task.id not in self._endings:
                         self._endings[task.id] = asyncio.get_running_loop().create_future()
                         followers.create_task(self._follow(task, self._endings[task.id]))
+                    if task.running:
+                        await self._on_running(task)
                     if task.ended:
                         self._endings.pop(task.id).set_result(task)
                     if task.ended and not (task.succeeded or task.is_retried):
