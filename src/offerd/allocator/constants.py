@@ -20,6 +20,10 @@ MANY_OFFERS = 3  # A client at its role's limit is offered no more of the other 
 OFFERS_UNTIL_NO_CONTEST = 100  # A client with this many unanswered offers contests no offer of another.
 ANSWERS_PER_TIMEOUT = 30  # A framework that answers this many late offers in one timeout keeps its later offers.
 
+# Run times. See state/run_times.py.
+USUAL_DEVIATIONS = 4  # A task is overdue once it has run for this many standard deviations longer than the mean.
+FIRST_GUESS_INTERVALS = 5  # How long a task is taken to run when nothing is known of it.
+
 # Holds
 HOLD_PAUSE_SECONDS = 600.0  # Nothing is held for a framework for this long after a hold timed out or was declined.
 HOLD_STALL_INTERVALS = 10  # How long a held agent may free nothing before another is tried. It doubles each time.

@@ -187,6 +187,11 @@ class Allocator:
         """
         return self._change().agents.charge(agent, reported)
 
+    def note_times(self, allocation: Allocation, age: float, time_limit: float) -> None:
+        """Say for how many seconds a charged task has run, and for how many in all it may."""
+        self._state.time.read()
+        self._state.run_times.started(allocation, max(age, 0.0), time_limit)
+
     def release(self, allocation: Allocation) -> None:
         """Releasing an allocation again does nothing."""
         if allocation.open:
@@ -200,6 +205,18 @@ class Allocator:
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
         self._change().roles.set_weights(weights)
+
+    @property
+    def max_run_times(self) -> Mapping[str, float]:
+        return self._state.run_times.maximums
+
+    def max_run_time(self, role: str) -> float:
+        """Return the least maximum of the role and its ancestors, in seconds. It is infinite if none has one."""
+        return self._state.run_times.maximum(role)
+
+    def set_max_run_times(self, maximums: Mapping[str, float | None]) -> None:
+        """None removes a role's maximum. Tasks that run already keep the limit with which they started."""
+        self._state.run_times.set_maximums(maximums)
 
     @property
     def quotas(self) -> Mapping[str, Quota]:
@@ -255,7 +272,7 @@ class Allocator:
 
     def _read_requests(self, framework: Framework, messages: Sequence[pb.Request]) -> Steps[list[Request]]:
         client_of = partial(self._changes.frameworks.synced_client, framework)
-        return read_requests(framework, messages, self._state.settings.regex_limits, client_of)
+        return read_requests(self._state, framework, messages, client_of)
 
     def _change_in_steps(self, steps: Job) -> Generator[None, None, None]:
         self._change()

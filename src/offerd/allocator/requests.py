@@ -4,9 +4,10 @@ A new request *searches* the unwanted agents once, and marks those that may fit 
 the round of each agent that changes. A gang notes its free slots agent by agent, and is answered when they add up.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain, islice, zip_longest
+from math import inf
 
 from offerd.allocator.constants import PICKS_PER_AGENT
 from offerd.allocator.holds import Holds
@@ -18,7 +19,6 @@ from offerd.allocator.state.subscription import match_cost_of
 from offerd.model.constraints import (
     HOSTNAME,
     Constraint,
-    RegexLimits,
     Selector,
     check_count,
     read_constraint,
@@ -27,6 +27,7 @@ from offerd.model.constraints import (
 from offerd.model.errors import InvalidError
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.decoding import from_messages, require_few_resources
+from offerd.model.roles import lineage
 from offerd.model.slots.fitting import SlotSpec
 from offerd.model.slots.placement import Site
 from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
@@ -42,6 +43,7 @@ class Matcher:
         self._vectors, self._agents, self._queue, self._index = state.vectors, state.agents, state.queue, state.requests
         self._order, self._cut, self._commit = stages.order, stages.cut, stages.commit
         self._ledger, self._feasibility, self._holds = state.ledger, stages.feasibility, holds
+        self._time = state.time
         self.searching = RequestSet()
         self._departures = 0  # Agents that have left since waiting gangs last forgot such agents.
 
@@ -53,7 +55,9 @@ class Matcher:
         reopened = set(self._commit.reopened)  # Their next search has yet to begin.
         waiting = (it for it in old if it.missing and it not in reopened)
         searched = {(it.need, it.at_once): it for it in waiting if not (it.search or it.taken_values)}
+        since = {it.name: it.since for it in old if it.missing and it.name}
         for request in requests:
+            request.since = since.get(request.name or "", self._time.now)
             self._feasibility.prepare(request)
             self._ledger.note_request(request)
             if (earlier := searched.get((request.need, request.at_once))) and request.is_equivalent(earlier):
@@ -247,16 +251,17 @@ class Matcher:
 
 
 def read_requests(
-    framework: Framework, messages: Sequence[pb.Request], limits: RegexLimits, client_of: Callable[[str], Client]
+    state: State, framework: Framework, messages: Sequence[pb.Request], client_of: Callable[[str], Client]
 ) -> Steps[list[Request]]:
     if len(messages) > MAX_REQUESTS:
         raise InvalidError(f"The call has {len(messages)} requests, and the most is {MAX_REQUESTS}: use 'count'")
     check_count(len(message.constraints) for message in messages)
-    requests = []
+    requests, limits = [], state.settings.regex_limits
     for position, message in enumerate(messages):
         try:
             constraints = yield from map_in_steps(partial(read_constraint, limits=limits), message.constraints)
             requests.append(_read_request(_requester(framework, message, client_of), position, message, constraints))
+            _check_time_limit(requests[-1], state.run_times.maximums)
         except InvalidError as error:
             raise InvalidError(
                 f"Invalid request {repr(message.name) if message.name else position + 1}: {error}"
@@ -275,6 +280,8 @@ def _read_request(client: Client, position: int, message: pb.Request, constraint
             raise InvalidError(f"{kind} is reserved for a role other than '{client.role.name}'")
         if not client.framework.subscription.understands(kind):
             raise InvalidError(f"the framework lacks the capability to be offered {kind}")
+    if message.HasField("spread") and message.HasField("same") and message.spread == message.same:
+        raise InvalidError("'spread' and 'same' name one attribute, and the slots cannot both differ and agree in it")
     return Request(
         client=client,
         position=position,
@@ -289,7 +296,22 @@ def _read_request(client: Client, position: int, message: pb.Request, constraint
         is_gang=message.together,
         distinct=read_selector(message.distinct) if message.HasField("distinct") else None,
         same=read_selector(message.same) if message.HasField("same") else None,
+        spread=read_selector(message.spread) if message.HasField("spread") else None,
+        time_limit=message.time_limit.nanoseconds / 1e9 if message.HasField("time_limit") else inf,
+        priority=message.priority,
+        preemptible=message.preemptible,
     )
+
+
+def _check_time_limit(request: Request, maximums: Mapping[str, float]) -> None:
+    if (seconds := request.time_limit) <= 0:
+        raise InvalidError(f"'time_limit' must be above zero, not {seconds:g} s; leave it out for no limit")
+    for role in lineage(request.client.role.name) if seconds < inf else ():
+        if seconds > maximums.get(role, inf):
+            raise InvalidError(
+                f"its time limit of {seconds:.10g} s is above the maximum run time of role '{role}', which is "
+                f"{maximums[role]:.10g} s; ask for less, or use another role"
+            )
 
 
 def _requester(framework: Framework, message: pb.Request, client_of: Callable[[str], Client]) -> Client:

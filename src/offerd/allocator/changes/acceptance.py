@@ -1,6 +1,7 @@
 """An ACCEPT turns offers into allocations, and frees the rest."""
 
 from collections.abc import Sequence
+from math import inf
 
 from offerd.allocator.changes import Changes
 from offerd.allocator.stages import Stages
@@ -21,7 +22,7 @@ class Acceptance:
 
     __slots__ = (
         *("_changes", "_is_used", "_launched", "_lent", "_plain", "_size", "_stages", "_state", "_total"),
-        *("_was_requested", "agent", "client", "rest"),
+        *("_was_requested", "agent", "client", "rest", "time_limit"),
     )
 
     def __init__(self, state: State, stages: Stages, changes: Changes, offers: Sequence[Offer]) -> None:
@@ -33,10 +34,13 @@ class Acceptance:
         self._is_used = self._was_requested = False
         self.rest = Draft(first.resources)
         self._size, self._plain, self._lent = first.size, first.plain, first.lent  # `rest` and `_launched` together.
+        # The longest that its tasks may run, by the role's maximum and the requests that the offers answer.
+        self.time_limit = state.run_times.maximum(first.client.role.name)
         for offer in offers:
             stages.commit.close(offer)
             changes.offer_timeouts.answered(offer)
-            self._was_requested |= offer.request is not None
+            if offer.request is not None:
+                self._was_requested, self.time_limit = True, min(self.time_limit, offer.request.time_limit)
             if offer is not first:
                 self.rest = Draft(merge_offered(self.remaining, offer.resources))
                 self._size += offer.size
@@ -54,7 +58,7 @@ class Acceptance:
             self._total = Draft(self.agent.total)
         return self._total
 
-    def take(self, resources: Resources, owner: object) -> Allocation:
+    def take(self, resources: Resources, owner: object, time_limit: float = inf) -> Allocation:
         """Allocate resources to a task or an executor. Raise `ShortfallError` and change nothing unless they remain."""
         if self.agent.all_plain:
             self.rest.change(resources)
@@ -63,6 +67,7 @@ class Acceptance:
             once = self.agent.volumes.as_created(Resources({kind: kind.unit for kind in shared.scalars}))
             self.rest.change(resources - shared + once, once)
         self._launched.append(allocation := self._state.ledger.allocate(self.client, self.agent, resources, owner))
+        self._state.run_times.started(allocation, 0.0, min(time_limit, self.time_limit))
         return allocation
 
     def convert(self, conversion: Conversion) -> None:

@@ -1,6 +1,7 @@
 """Agents join, change and leave, and operations convert their resources."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from math import inf
 from typing import Any, TypeAlias
 
 from offerd.allocator.changes.frameworks import FrameworkChanges
@@ -90,6 +91,8 @@ class AgentChanges:
             of_client = [ledger.allocate(client, agent, resources, owner) for resources, owner in uses]
             ledger.count_use(client, of_client, 1)
             allocations += of_client
+        for allocation in allocations:
+            self._state.run_times.started(allocation, 0.0, inf)
         ledger.flush_released()
         try:
             ledger.set_free(agent, agent.free - Resources.disjoint_sum([it.taken for it in allocations]))

@@ -108,6 +108,8 @@ class FrameworkChanges:
 
     def release(self, allocation: Allocation) -> None:
         client, agent = allocation.client, allocation.agent
+        if not (allocation.lent and allocation in self._state.ledger.preempted):
+            self._state.run_times.ended(allocation)
         self._state.ledger.release(allocation)
         self._state.queue.task_ended(agent)
         if client.mask & self._clients.idle:

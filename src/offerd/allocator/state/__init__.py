@@ -12,6 +12,7 @@ from offerd.allocator.state.ledger import Ledger
 from offerd.allocator.state.quotas import Quotas
 from offerd.allocator.state.records import Client, ClusterTotals, Hold
 from offerd.allocator.state.roles import RoleTree
+from offerd.allocator.state.run_times import RunTimes
 from offerd.allocator.state.shares import Shares
 from offerd.allocator.state.structures.timetable import CachedClock
 from offerd.allocator.state.structures.vectors import Vectors
@@ -31,6 +32,7 @@ class State:
         self.holds: dict[Client, Hold] = {}  # Written only by holds.py.
         self.queue = AgentQueue(settings, self.time)
         self.filters = Filters(settings, self.time, self.clients, self.queue)
+        self.run_times = RunTimes(settings, self.time)
         self.shares = Shares(settings, self.vectors, self.totals, clock)
         self.quotas = Quotas(self.vectors, self.totals, self.roles)
         self.ledger = Ledger(self.vectors, self.totals, self.roles, self.clients, self.quotas, self.shares)

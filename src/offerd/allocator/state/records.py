@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from offerd.allocator.state.structures.history import History
 from offerd.allocator.state.structures.tally import Tally
 from offerd.allocator.state.structures.vectors import Vector
 from offerd.allocator.state.subscription import NO_SUBSCRIPTION, SMALL_MATCH_COST, Subscription
@@ -27,7 +28,13 @@ from offerd.model.slots.placement import Placement
 Anchor: TypeAlias = tuple[Selector | None, str | bytes]  # An attribute and its value, or None and an agent's ID.
 QueueEntry: TypeAlias = tuple[float, int, int, "Node"]  # (key, served, serial, node): see stages/drf.py.
 
+Histories: TypeAlias = tuple[History, History]  # Of tasks without a time limit, and with one.
+
 _attributes_of = attrgetter("facts.values")
+
+
+def _new_histories() -> Histories:
+    return History(), History()
 
 
 @dataclass(slots=True, eq=False)
@@ -183,6 +190,10 @@ class Role(Branch):
     consumed: Vector = 0  # Reservations, and plain resources in tasks and offers.
     borrowed: Vector = 0
 
+    # state/run_times.py. These are of the role's own frameworks.
+    histories: Histories = field(default_factory=_new_histories)
+    usual_seconds: float = 0.0  # How long its tasks have run lately.
+
     # state/quotas.py, which has the equations
     quota_path: tuple["Role", ...] = ()  # The roles on its path that have quota, from the top down.
     guarantee: Vector = 0
@@ -230,6 +241,7 @@ class Client(Node):
     used: Vector = 0
     next_task: Vector = 0  # A guess at its next task's size: that of its last launch or request.
 
+    histories: Histories = field(default_factory=_new_histories)  # state/run_times.py
     filters: dict["Filter", float] = field(default_factory=dict)  # state/filters.py: when each ends.
     unmatched: set[Agent] = field(default_factory=set)  # stages/eligible.py
     displaced_at: float = -inf  # holds.py: when it last lost its hold to another client.
@@ -270,6 +282,11 @@ class Grant(msgspec.Struct, eq=False):
 class Allocation(Grant):
     """The resources of a task or an executor."""
 
+    # state/run_times.py
+    started: float = 0.0
+    time_limit: float = inf  # Its own, if that is less than its role's maximum run time.
+    ends_by: float = inf  # When its time limit or its role's maximum run time ends it.
+
 
 class Offer(Grant):
     # stages/commit.py
@@ -300,6 +317,10 @@ class Request:
     is_gang: bool  # All slots must come at once. The message calls this `together`.
     distinct: Selector | None
     same: Selector | None
+    spread: Selector | None = None
+    time_limit: float = inf
+    priority: int = 0
+    preemptible: bool = False
 
     # stages/commit.py, through `fill` and `reopen`
     missing: int  # The slots that have not been offered.
@@ -308,6 +329,7 @@ class Request:
     same_value: str | None = None
 
     # requests.py, as it searches
+    since: float = 0.0  # When it, or the earlier request that it repeats, began to wait.
     replaced: bool = False  # A later call, or the loss of its role, has ended it.
     search: Iterator[Agent | None] | None = None
     found: Placement[Agent] | None = None  # Where the slots of a gang were seen to be free.

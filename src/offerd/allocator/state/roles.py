@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from offerd.allocator.state.clients import switched
-from offerd.allocator.state.records import Client, ClientGroup, Role
+from offerd.allocator.state.records import Client, ClientGroup, Histories, Role
 from offerd.model.resources.algebra import Quantities
 from offerd.model.roles import parent_of
 
@@ -22,6 +22,7 @@ class Quota:
 
 
 NO_QUOTA = Quota()
+MAX_PAST_ROLES = 10_000  # Whose run times are remembered.
 
 
 class RoleTree:
@@ -34,6 +35,7 @@ class RoleTree:
         self.quotas: dict[str, Quota] = {}
         self.lingering: OrderedDict[Role, float] = OrderedDict()  # Unused roles, kept until then for their history.
         self.reshaped: dict[Role, None] = {}  # Roles that became or ceased to be a parent, until the sorter sees it.
+        self._past: OrderedDict[str, Histories] = OrderedDict()  # A role may have no framework between two jobs.
 
     def ensure(self, name: str) -> Role:
         """Return the role, after creating it and its ancestors if need be."""
@@ -44,6 +46,7 @@ class RoleTree:
             own = ClientGroup(serial=serial, served=serial)
             role = Role(serial=serial, served=serial, weight=weight, name=name, parent=parent, own=own)
             role.path, role.quota_path = (role, *parent.path), parent.quota_path
+            role.histories = self._past.pop(name, role.histories)
             self.by_name[name] = parent.children[name] = role
             if above and len(parent.children) == 1:
                 self.reshaped[parent] = None
@@ -55,6 +58,10 @@ class RoleTree:
     def remove(self, role: Role, parent: Role) -> None:
         del self.by_name[role.name], parent.children[role.name]
         self.reshaped.pop(role, None)
+        if any(history.count for history in role.histories):
+            self._past[role.name] = role.histories
+            if len(self._past) > MAX_PAST_ROLES:
+                self._past.popitem(last=False)
         role.path, role.quota_path = (), ()  # Both refer to the role, and the daemons rarely collect cycles.
         if parent.parent and not parent.children:
             self.reshaped[parent] = None

@@ -1,0 +1,26 @@
+"""A summary of recent run times, which takes the same room however many there were."""
+
+from math import sqrt
+
+REMEMBERED = 64  # Each new value has at least one part in this many of the mean.
+LONGEST_KEPT = 0.999  # Of the longest value, with each new one.
+
+
+class History:
+    __slots__ = ("_variance", "count", "longest", "mean")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean = self.longest = self._variance = 0.0
+
+    def add(self, value: float) -> None:
+        self.count = count = self.count + 1
+        weight, difference = 1 / (count if count < REMEMBERED else REMEMBERED), value - self.mean
+        self.mean += weight * difference
+        self._variance = (1 - weight) * (self._variance + weight * difference * difference)
+        self.longest = value if value > self.longest else self.longest * LONGEST_KEPT
+
+    @property
+    def deviation(self) -> float:
+        """The standard deviation. A few values that happen to agree prove little, so it is then taken to be larger."""
+        return max(sqrt(self._variance), self.mean / (4 * self.count))
