@@ -5,6 +5,7 @@ import copy
 from google.protobuf.descriptor import FieldDescriptor as Field
 
 from harness.messages import encode
+from offerd.wire.framing import is_repeated, is_required
 
 TEXTS = ["", "a", "*", "web", "web/shop", "db", "cpus", "disk", "a/b", "..", "-a", "a b", "é", "/a", "x" * 300]
 NUMBERS = [0, 1, -1, 2, 0.5, 64, 0.0001, 100000, "3"]
@@ -63,7 +64,7 @@ def _value(random, field):
         return {random.choice(["cpus", "mem", "web"]): _item(random, field.message_type.fields_by_name["value"])}
     return (
         [_item(random, field) for _ in range(random.choice([0, 1, 1, 2]))]
-        if field.is_repeated
+        if is_repeated(field)
         else _item(random, field)
     )
 
@@ -71,7 +72,7 @@ def _value(random, field):
 def _item(random, field):
     if field.message_type:
         fields = _shared_fields(field.message_type)
-        return {it.name: _value(random, it) for it in fields if it.is_required or random.random() < 0.25}
+        return {it.name: _value(random, it) for it in fields if is_required(it) or random.random() < 0.25}
     if field.enum_type:
         return random.choice([it.name for it in field.enum_type.values if it.number < OUR_FIRST_FIELD] + ["NOVEL"])
     choices = {

@@ -21,7 +21,7 @@ TASK = pb.TaskInfo(
     resources=[{"name": "ports", "type": "RANGES", "ranges": {"range": [{"begin": 1, "end": 2**63}]}}],
     command={"value": "true", "shell": True, "arguments": ["a", "b"]},
     data=bytes(range(256)),
-    limits={"cpus": {"value": math.inf}, "mem": {"value": 2}},
+    limits={"cpus": pb.Value.Scalar(value=math.inf), "mem": pb.Value.Scalar(value=2)},
 )
 
 

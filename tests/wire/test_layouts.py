@@ -51,7 +51,7 @@ def task(draw):
         ],
         statuses=[status],
         labels={"labels": [{"key": text(3), "value": text()}]},
-        limits={"1999000001": {"value": 2}} if draw.random() < 0.1 else None,
+        limits={"1999000001": pb.Value.Scalar(value=2)} if draw.random() < 0.1 else None,
     ).SerializeToString()
 
 

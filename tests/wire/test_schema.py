@@ -1,5 +1,7 @@
 """The generated classes follow the .proto files, and each view follows its message."""
 
+import copy
+import pickle
 import re
 import subprocess
 import sys
@@ -7,10 +9,12 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from google.protobuf import descriptor_pool
 from google.protobuf.descriptor import FieldDescriptor
 
 from offerd.wire import proto
+from offerd.wire.framing import is_repeated
+from offerd.wire.proto.mesos_pb2 import Offer
+from offerd.wire.proto.pool import POOL
 
 FOLDER = Path(proto.__file__).parent
 GENERATOR = Path(__file__).parents[2] / "scripts" / "generate_protos.py"
@@ -45,10 +49,10 @@ def test_every_view_names_its_message():
 def test_view_matches_its_message(view_name, full_name):
     for path in FOLDER.glob("*_pb2.py"):
         import_module(f"{proto.__name__}.{path.stem}")
-    view, full = map(descriptor_pool.Default().FindMessageTypeByName, (view_name, full_name))
+    view, full = map(POOL.FindMessageTypeByName, (view_name, full_name))
     for field in view.fields:
         real = full.fields_by_number[field.number]
-        assert (field.name, field.is_repeated) == (real.name, real.is_repeated)
+        assert (field.name, is_repeated(field)) == (real.name, is_repeated(real))
         if field.type == FieldDescriptor.TYPE_BYTES:
             assert real.type in (FieldDescriptor.TYPE_BYTES, FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_MESSAGE)
         elif field.message_type:
@@ -56,3 +60,22 @@ def test_view_matches_its_message(view_name, full_name):
             assert full_names().get(name, name) == real.message_type.full_name
         else:
             assert (field.type, field.enum_type) == (real.type, real.enum_type)
+
+
+@pytest.mark.parametrize("order", ["mesos_pb2, offerd.wire.proto.agent_pb2", "offerd.wire.proto.agent_pb2, mesos_pb2"])
+def test_a_program_may_also_import_bindings_with_the_same_names(tmp_path, order):
+    schema = 'syntax = "proto2"; package mesos.v1; message TaskID { required string value = 1; }'
+    (tmp_path / "mesos.proto").write_text(schema)
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--python_out=.", "mesos.proto"]
+    subprocess.run(protoc, cwd=tmp_path, check=True)
+    program = f"""if True:
+        import {order}
+        theirs = mesos_pb2.TaskID(value="a").SerializeToString()
+        assert offerd.wire.proto.mesos_pb2.TaskID.FromString(theirs).value == "a"
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_a_nested_message_can_be_pickled_and_copied():
+    operation = Offer.Operation(type=Offer.Operation.LAUNCH)
+    assert pickle.loads(pickle.dumps(operation)) == copy.copy(operation) == copy.deepcopy(operation) == operation

@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 
 from offerd.model.legacy_json import task_json
 from offerd.wire import codec, framing, shortcuts
-from offerd.wire.framing import is_map
+from offerd.wire.framing import is_map, is_repeated, is_required
 from offerd.wire.json.rendering import renderer
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -28,7 +28,7 @@ CPUS = pb.Resource(name="cpus", type="SCALAR", scalar={"value": 1})
 def fill(message, shape, value_of, depth=0):
     """`shape` chooses the fields, so one seed of it gives messages that mostly have one layout."""
     for field in message.DESCRIPTOR.fields:
-        if not field.is_required and (depth > 3 or shape.random() < 0.6):
+        if not is_required(field) and (depth > 3 or shape.random() < 0.6):
             continue
         held = getattr(message, field.name)
         if is_map(field):
@@ -36,13 +36,13 @@ def fill(message, shape, value_of, depth=0):
         elif field.message_type is pb.Resource.DESCRIPTOR:
             held.append(CPUS)
         elif field.message_type:
-            inner = held.add() if field.is_repeated else held
+            inner = held.add() if is_repeated(field) else held
             inner.SetInParent()
             fill(inner, shape, value_of, depth + 1)
         else:
             enum = field.enum_type
             value = shape.choice(enum.values).number if enum else value_of(VALUES.get(field.type, INTEGERS))
-            held.append(value) if field.is_repeated else setattr(message, field.name, value)
+            held.append(value) if is_repeated(field) else setattr(message, field.name, value)
     return message
 
 

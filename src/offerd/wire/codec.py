@@ -13,7 +13,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from google.protobuf.message import DecodeError, EncodeError, Message
 
 from offerd.wire.errors import WireError
-from offerd.wire.framing import LENGTH_PREFIXED, is_map, read_field
+from offerd.wire.framing import LENGTH_PREFIXED, is_map, is_repeated, read_field
 from offerd.wire.json.parsing import MAX_DEPTH, convert_in_steps, from_json
 from offerd.wire.json.rendering import ascii_only, renderer
 from offerd.wire.steps import Steps, finish
@@ -159,7 +159,7 @@ def mend_in_steps(message: M) -> Steps[M]:
     field: Any
     for field, value in message.ListFields():
         if field.type == FieldDescriptor.TYPE_STRING:
-            if not field.is_repeated:
+            if not is_repeated(field):
                 if isinstance(value, bytes):
                     setattr(message, field.name, _mended(value))
             elif bytes in map(type, value):
@@ -168,7 +168,7 @@ def mend_in_steps(message: M) -> Steps[M]:
             if bytes in map(type, value):
                 raise WireError(f"A key of '{field.name}' is not UTF-8")
         elif field.message_type:
-            for item in value if field.is_repeated else (value,):
+            for item in value if is_repeated(field) else (value,):
                 yield None
                 yield from mend_in_steps(item)
     return message

@@ -20,6 +20,15 @@ GROUP_OR_INVALID = (3, 4, 6, 7)
 _ONE_BYTE = [bytes([number]) for number in range(0x100)]
 
 
+def is_repeated(declared: Any) -> bool:
+    """Protobuf has only `label` before version 6, and only `is_repeated` from version 7."""
+    return bool(declared.is_repeated if hasattr(declared, "is_repeated") else declared.label == declared.LABEL_REPEATED)
+
+
+def is_required(declared: Any) -> bool:
+    return bool(declared.is_required if hasattr(declared, "is_required") else declared.label == declared.LABEL_REQUIRED)
+
+
 def is_map(declared: Any) -> bool:
     return declared.message_type is not None and declared.message_type.GetOptions().map_entry
 

@@ -28,6 +28,7 @@ from offerd.wire.framing import (
     VARINT,
     field,
     is_map,
+    is_repeated,
     read_field,
     read_varint,
     varint,
@@ -270,7 +271,7 @@ class FieldExtractor:
         places: list[int | slice] = []
         for at, declared in enumerate(self._fields, len(numbers)):
             first = numbers.index(declared.number) if declared.number in numbers else at
-            is_list = declared.is_repeated and first != at
+            is_list = is_repeated(declared) and first != at
             places.append(slice(first, first + numbers.count(declared.number)) if is_list else first)
         in_order = itemgetter(*places)
         return lambda data: in_order(unpack(data) + values)

@@ -6,6 +6,7 @@ from functools import partial
 from google.protobuf.message import Message
 
 from offerd.wire.cache import BoundedCache
+from offerd.wire.framing import is_repeated
 from offerd.wire.proto import mesos_pb2 as pb
 
 
@@ -17,7 +18,7 @@ def hide_secrets(message: object) -> None:
     elif isinstance(message, Message):
         for field, value in message.ListFields():
             if field.message_type and field.name != "resources":  # Resources hold no secrets, and are many.
-                parts = value.values() if isinstance(value, Mapping) else value if field.is_repeated else [value]
+                parts = value.values() if isinstance(value, Mapping) else value if is_repeated(field) else [value]
                 for part in parts:
                     hide_secrets(part)
 

@@ -10,6 +10,7 @@ from offerd.model.errors import InvalidError, UnsupportedError
 from offerd.model.resources.algebra import Resources, to_thousandths
 from offerd.model.resources.decoding import Entry, entry_of, from_entries
 from offerd.model.resources.kinds import Kind, Source
+from offerd.wire.framing import is_repeated
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps, finish
 
@@ -19,7 +20,7 @@ Entries: TypeAlias = defaultdict[str, list[Entry]]  # By the name of their field
 # Where the details of each type of operation hold resources.
 _RESOURCE_FIELDS: dict[Any, list[tuple[str, bool]]] = {
     field: [
-        (it.name, it.is_repeated)
+        (it.name, is_repeated(it))
         for it in (field.message_type.fields if field.message_type else ())
         if it.message_type is pb.Resource.DESCRIPTOR
     ]
@@ -83,8 +84,8 @@ def resources_in(operation: Operation) -> Iterator[pb.Resource]:
 
 def _named_resources(operation: Operation) -> Iterator[tuple[str, pb.Resource]]:
     for field, details in operation.ListFields():
-        for name, is_repeated in _RESOURCE_FIELDS[field]:
-            if is_repeated:
+        for name, is_list in _RESOURCE_FIELDS[field]:
+            if is_list:
                 yield from zip(repeat(name), getattr(details, name)[:])
             elif details.HasField(name):
                 yield name, getattr(details, name)

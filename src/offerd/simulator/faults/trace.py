@@ -5,14 +5,16 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import structlog
-from google.protobuf import symbol_database
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 from structlog.typing import EventDict
 
 from offerd.model.resources.decoding import from_messages
 from offerd.simulator.clock import Timeline
+from offerd.wire.framing import is_repeated
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.pool import POOL
 
 _HIDDEN_FIELDS = frozenset(
     (
@@ -59,7 +61,7 @@ class _EncodedMessage(NamedTuple):
 
 def _format(thing: object) -> str:
     if isinstance(thing, _EncodedMessage):
-        thing = symbol_database.Default().GetSymbol(thing.name).FromString(thing.body)
+        thing = GetMessageClass(POOL.FindMessageTypeByName(thing.name)).FromString(thing.body)
     if not isinstance(thing, Message):
         return str(thing)
     kind = thing.DESCRIPTOR.fields_by_name.get("type")
@@ -72,9 +74,9 @@ def _fields(message: Message) -> str:
     for field, value in message.ListFields():
         if field.name in _HIDDEN_FIELDS:
             continue
-        if field.message_type is pb.Resource.DESCRIPTOR and field.is_repeated:
+        if field.message_type is pb.Resource.DESCRIPTOR and is_repeated(field):
             text = f"<{from_messages(value)}>"
-        elif field.is_repeated:
+        elif is_repeated(field):
             text = f"[{', '.join(_value(field, item) for item in value)}]"
         else:
             text = _value(field, value)

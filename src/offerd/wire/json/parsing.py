@@ -17,7 +17,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from offerd.wire.errors import WireError
-from offerd.wire.framing import field, is_map
+from offerd.wire.framing import field, is_map, is_repeated, is_required
 from offerd.wire.steps import Steps
 
 M = TypeVar("M", bound=Message)
@@ -53,7 +53,12 @@ def from_json(kind: type[M], document: bytes) -> M:
 
 @cache
 def _decoder(descriptor: Any) -> "msgspec.json.Decoder[dict[str, Any]]":
-    return msgspec.json.Decoder(_message_type(descriptor), strict=False)
+    return msgspec.json.Decoder(_message_type(descriptor), strict=False, dec_hook=_map_value)
+
+
+def _map_value(kind: type[M], members: object) -> M:
+    """Older versions of protobuf take a dict for any message but the value in a map."""
+    return kind(**msgspec.convert(members, _message_type(kind.DESCRIPTOR), strict=False))
 
 
 def _message_type(descriptor: Any) -> Any:
@@ -67,7 +72,8 @@ def _message_type(descriptor: Any) -> Any:
 def _field_type(field: Any) -> Any:
     item: Any
     if is_map(field):
-        item = _field_type(field.message_type.fields_by_name["value"])
+        value = field.message_type.fields_by_name["value"]
+        item = GetMessageClass(value.message_type) if value.message_type else _field_type(value)
         return dict[str, item]
     if field.message_type:
         item = _message_type(field.message_type)
@@ -75,7 +81,7 @@ def _field_type(field: Any) -> Any:
         item = Literal[tuple(field.enum_type.values_by_name)]
     else:
         item = _SIMPLE_TYPES.get(field.type, int)
-    return list[item] if field.is_repeated else item
+    return list[item] if is_repeated(field) else item
 
 
 def _tidy(descriptor: Any, document: object) -> object:
@@ -90,7 +96,7 @@ def _tidy(descriptor: Any, document: object) -> object:
             if is_map(field) and isinstance(value, dict):
                 item_field = field.message_type.fields_by_name["value"]
                 value = {key: _tidy_item(item_field, item) for key, item in value.items()}
-            elif field.is_repeated:
+            elif is_repeated(field):
                 items = (_tidy_item(field, item) for item in (value if isinstance(value, list) else [value]))
                 value = [item for item in items if item is not None]
             else:
@@ -106,7 +112,7 @@ def _tidy_item(field: Any, value: object) -> object:
     if not field.enum_type and field.type not in _SIMPLE_TYPES:
         return _integer(value)
     if isinstance(value, str):
-        if field.enum_type and not field.is_required and value not in field.enum_type.values_by_name:
+        if field.enum_type and not is_required(field) and value not in field.enum_type.values_by_name:
             return None
         if field.type == FieldDescriptor.TYPE_BYTES:
             digits = value.translate(_WITHOUT_SPACE).rstrip("=")
@@ -152,7 +158,7 @@ def _split(descriptor: Any, document: bytes | msgspec.Raw, shape: Any) -> Any:
 
 def _convert_member(declared: Any, value: msgspec.Raw, depth: int) -> Steps[list[bytes]]:
     opening, inner, outer = bytes(memoryview(value)[:1]), declared.message_type, declared.containing_type
-    if len(value) <= PART_BYTES or not ((opening == b"{" and inner) or (opening == b"[" and declared.is_repeated)):
+    if len(value) <= PART_BYTES or not ((opening == b"{" and inner) or (opening == b"[" and is_repeated(declared))):
         return [_convert_part(outer, _encode({declared.name: value}))]
     parts = []
     if is_map(declared) and opening == b"{":

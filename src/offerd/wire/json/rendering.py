@@ -18,7 +18,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from google.protobuf.message import Message
 
 from offerd.wire.cache import BoundedCache
-from offerd.wire.framing import is_map
+from offerd.wire.framing import is_map, is_repeated
 from offerd.wire.json.pieces import PIECE_BYTES, joined, json_list, json_object
 from offerd.wire.shortcuts import JsonTemplates
 from offerd.wire.steps import Pieces
@@ -79,7 +79,7 @@ class Renderer:
 
 def _member_pieces(declared: Any, value: Any) -> Pieces:
     inner = renderer(declared.message_type)
-    if not declared.is_repeated:
+    if not is_repeated(declared):
         return inner.pieces(value)
     if not is_map(declared):
         return inner.list_pieces(value)
@@ -120,7 +120,7 @@ def shallow_class(descriptor: Any) -> Any:
     file = FileDescriptorProto(name="shallow.proto")
     fields = file.message_type.add(name="Shallow").field
     for field in descriptor.fields:
-        label = FieldDescriptorProto.LABEL_REPEATED if field.is_repeated else FieldDescriptorProto.LABEL_OPTIONAL
+        label = FieldDescriptorProto.LABEL_REPEATED if is_repeated(field) else FieldDescriptorProto.LABEL_OPTIONAL
         fields.add(name=field.name, number=field.number, label=label, type=_SHALLOW_TYPES.get(field.type, field.type))
     return message_factory.GetMessages([file])["Shallow"]
 
@@ -134,7 +134,7 @@ def _converter(field: Any) -> Convert | None:
         members = renderer(field.message_type).members
         return lambda entries: {entry.get("key", ""): entry.get("value", {}) for entry in map(members, entries)}
     convert = _item_converter(field)
-    if not field.is_repeated:
+    if not is_repeated(field):
         return convert
     return (lambda items: list(map(convert, items[:]))) if convert else list
 

@@ -68,7 +68,7 @@ class SimulatedOperator:
     def _set_quota(self, _: SimulatedMachine) -> None:
         random = self._env.random
         role, amount = random.choice(ROLES), random.choice([1000, 2000, 4000]) + next(self._serials)
-        guarantees = {"cpus": {"value": amount / 1000}}
+        guarantees = {"cpus": pb.Value.Scalar(value=amount / 1000)}
         config = {"role": role, "guarantees": guarantees, "limits": random.choice([guarantees, None])}
         self._set_value("quota", role, amount, _call("UPDATE_QUOTA", quota_configs=[config], force=True))
 
