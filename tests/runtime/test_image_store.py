@@ -1,5 +1,6 @@
 """Layers, names, pins and logins, with a real registry."""
 
+import asyncio
 import gzip
 import hashlib
 import io
@@ -11,6 +12,7 @@ import tarfile
 
 import pytest
 
+from offerd import Command, Request, Scheduler
 from offerd.runtime.provisioner.images.logins import Login
 from offerd.runtime.provisioner.images.references import origin_of
 from offerd.runtime.provisioner.request import Image
@@ -223,3 +225,23 @@ def test_choice_of_login(name, config, outcome):
 def test_default_registry_is_for_bare_names_of_the_type_mesos(name, is_docker, flag, remote):
     origin = origin_of(Image(name, False, is_docker), flag)
     assert (str(origin.remote), origin.archives) == (remote, "")
+
+
+def test_one_job_runs_one_digest(cluster, registry):
+    async def versions(count):
+        """Once a task has run, the tag moves and an agent joins that has never seen the image."""
+        async with Scheduler(cluster.master.address, "etl") as scheduler:
+            job = scheduler.submit(Request(count=count, cpus=1, mem=32), command)
+            async for task in job.updates():
+                if task.running and count > 1 and len(agents) == 1:
+                    registry.push_layers("etl", Env=["V=3"])
+                    agents.append(cluster.add_agent("cpus:1;mem:32"))
+            return job.tasks
+
+    command = Command(["sh", "-c", "exit $V"], image=registry.push_layers("etl", Env=["V=1"]))
+    agents = [cluster.add_agent("cpus:1;mem:32")]
+    assert [task.exit_code for task in asyncio.run(versions(1))] == [1]
+    registry.push_layers("etl", Env=["V=2"])
+    digest, tasks = registry.manifests["etl"]["digest"], asyncio.run(versions(3))
+    assert {(task.exit_code, task.raw.container_status.image_digest) for task in tasks} == {(2, digest)}
+    assert len({task.agent.id for task in tasks}) > 1

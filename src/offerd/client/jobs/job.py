@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 
 from offerd.client.connection.call_limits import check_task
 from offerd.client.jobs.command import Command
+from offerd.client.jobs.image_pins import ImagePins
 from offerd.client.jobs.placement import Place, ports_of
 from offerd.client.jobs.request import Request
 from offerd.client.jobs.task import Slot, Task, sandbox_path
@@ -82,7 +83,7 @@ class TrackedJob(Job):
         if name is not None and not _NAME.fullmatch(name):
             raise InvalidError(f"{name!r} cannot name a job. Use up to 100 letters, digits, '-' and '_'.")
         super().__init__(name or secrets.token_hex(ID_BYTES), most_unread)
-        self._name = name
+        self._name, self._pins = name, ImagePins()
 
     def describe(
         self, command: Command, index: int, where: Place, framework: pb.FrameworkInfo, variables: Mapping[str, str]
@@ -98,6 +99,8 @@ class TrackedJob(Job):
         if ports:
             own |= {"OFFERD_PORT": str(ports[0]), "OFFERD_PORTS": ",".join(map(str, ports))}
         command.fill(info, ports, {**variables, **own})
+        if command.image:
+            self._pins.apply(info, has_siblings=variables.get("OFFERD_TASK_COUNT") != "1")
         check_task(info)
         return info
 
@@ -122,6 +125,7 @@ class TrackedJob(Job):
         """Apply a status update. Returns the task in its new state, or None if the job's reader is not told."""
         before = self.live[status.task_id.value]
         task = before.after(status)
+        self._pins.learn(status, has_ended=task.ended)
         if not _has_changed(before, task, is_report=bool(status.uuid)):
             return None
         self.live[task.id] = self._latest[task.index] = task
