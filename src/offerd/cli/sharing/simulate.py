@@ -12,6 +12,7 @@ from offerd.cli.terminal.formats import count
 from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import print_json, print_table, say
 from offerd.model.parsers import integer
+from offerd.model.units import parse_time_limit
 
 if TYPE_CHECKING:
     from offerd.simulator.whatif.report.results import PolicyReport, Result
@@ -23,7 +24,8 @@ EXAMPLES = (
     " offerd simulate --from-master --limit 'batch=cpus:100;mem:400G'"
 )
 
-_ROLE_FLAGS = ("guarantee", "limit", "weight")
+_ROLE_FLAGS = ("guarantee", "limit", "weight", "max_run_time")
+_TERMS = ("time_limit", "priority", "preemptible", "spread")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -50,17 +52,21 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_master()
     parser.add_argument("--seed", type=checked(integer()), metavar="N", help="default: the scenario's, or 1")
-    parser.add_argument("--until", type=checked(_seconds), metavar="TIME", help="stop at this virtual time, such as 8h")
+    parser.add_argument(
+        "--until", type=checked(parse_time_limit), metavar="TIME", help="stop at this virtual time, such as 8h"
+    )
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with plots")
     parser.add_json()
     load = parser.add_argument_group("another load").add_mutually_exclusive_group()
     load.add_argument("--trace", type=Path, metavar="FILE", help="the jobs of a CSV or SWF file")
     load.add_argument("--full-load", action="store_true", help="every role wants the whole cluster")
+    parser.add_terms("for each workload and trace that does not say otherwise")
     changes = parser.add_argument_group("a policy to compare with; each may be repeated")
     for flag, form, example in (
         ("--guarantee", "ROLE=QUANTITIES", "'web=cpus:8;mem:16G'; 'web=' clears it"),
         ("--limit", "ROLE=QUANTITIES", "batch=cpus:100"),
         ("--weight", "ROLE=WEIGHT", "web=2"),
+        ("--max-run-time", "ROLE=TIME", "batch=12h"),
         ("--set", "FLAG=VALUE", "fair_share_half_life=1h, or another flag of the master's allocator"),
     ):
         changes.add_argument(flag, type=_pair(form), action="append", default=[], metavar=form, help=f"as in {example}")
@@ -73,20 +79,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error("name a scenario, or give --from-master")
     for key in _ROLE_FLAGS:
         if len(dict(pairs := getattr(options, key))) < len(pairs):
-            parser.error(f"--{key} names a role twice; several resources go together, as in 'web=cpus:8;mem:16G'")
+            parser.error(
+                f"--{key.replace('_', '-')} names a role twice; resources go together, as in 'web=cpus:8;mem:16G'"
+            )
     if options.html and options.html.suffix.lower() not in (".html", ".htm"):  # Never overwrite the scenario.
         parser.error(f"--html takes the name of a file to write, such as report.html, not {str(options.html)!r}")
     if options.html and not options.html.parent.is_dir():
         parser.error(f"there is no folder {str(options.html.parent)!r} for --html")
     return options
-
-
-def _seconds(text: str) -> float:
-    from offerd.simulator.whatif.scenario.values import seconds
-
-    if not (parsed := seconds(text)):
-        raise ValueError("expected a time above zero")
-    return parsed
 
 
 def _pair(form: str) -> Callable[[str], tuple[str, str]]:
@@ -118,6 +118,7 @@ def _read(options: argparse.Namespace) -> "Scenario":
         seed=options.seed,
         until=options.until,
         changes={"roles": roles, "policy": policy} if roles or policy else {},
+        terms={key: value for key in _TERMS if (value := getattr(options, key))},
     )
     return read_scenario(chosen)
 

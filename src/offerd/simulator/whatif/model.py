@@ -2,18 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from math import inf
+from typing import Any, NamedTuple
 
 from offerd.client import Constraint
+from offerd.model import units
 from offerd.model.errors import InvalidError
-from offerd.model.resources.algebra import UNIT, Resources, format_scalar, to_thousandths
+from offerd.model.resources.algebra import Quantities, Resources, to_float, to_thousandths
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_AGENTS = 100_000
 MAX_JOBS = 2_000_000
 MAX_TASKS = 1_000_000  # The most in one job.
 MAX_STARTS = 10_000_000  # Starts of tasks, where a gang counts as one.
-IN_MEGABYTES = ("mem", "disk")
+
+
+class Terms(NamedTuple):
+    """What a job says of its tasks besides their size, and where they must run."""
+
+    time_limit: float = inf
+    priority: int = 0
+    preemptible: bool = False
+    spread: str = ""
 
 
 class Shape(NamedTuple):
@@ -24,20 +34,15 @@ class Shape(NamedTuple):
     gang: int = 0  # How many tasks start together.
     one_per: str = ""
     same: str = ""
+    terms: Terms = Terms()
 
     def __str__(self) -> str:
         size = format_amounts(dict(self.amounts))
         return " ".join([f"a gang of {self.gang} x {size}" if self.gang else size, *map(str, self.constraints)])
 
 
-def format_amounts(amounts: Mapping[str, int]) -> str:
-    """Write amounts as a user would type them, such as `cpus:2;mem:4G`."""
-
-    def word(name: str, amount: int) -> str:
-        gigabytes, rest = divmod(amount, 1024 * UNIT)
-        return f"{gigabytes}G" if name in IN_MEGABYTES and gigabytes and not rest else format_scalar(amount)
-
-    return ";".join(f"{name}:{word(name, amount)}" for name, amount in sorted(amounts.items()))
+def format_amounts(amounts: Quantities) -> str:
+    return units.amounts({name: to_float(amount) for name, amount in amounts.items()}, exact=True)
 
 
 def amounts_of(sizes: Mapping[str, float]) -> tuple[tuple[str, int], ...]:
@@ -94,3 +99,4 @@ class TraceRow(NamedTuple):
     constraints: tuple[Constraint, ...] = ()
     one_per: str = ""
     same: str = ""
+    terms: Mapping[str, Any] = {}  # The fields of `Terms` that the row gives.

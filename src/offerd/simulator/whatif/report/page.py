@@ -11,11 +11,11 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from offerd.model.errors import OfferdError
+from offerd.model.units import format_time
 from offerd.simulator.whatif.report.plots import Axis, Curve, add, plot
 from offerd.simulator.whatif.report.results import POINTS, PolicyReport, Result, RoleHistory, Series
 from offerd.simulator.whatif.report.summary import (
     Cell,
-    format_duration,
     format_number,
     format_percent,
     overview,
@@ -102,7 +102,7 @@ def _table(parent: Element, headings: Sequence[str], rows: Iterable[Sequence[Cel
 
 def _never_started(body: Element, results: Sequence[Result]) -> None:
     rows = [
-        (result.name, it.role, it.framework, f"{it.tasks:,}", format_duration(it.since), it.example, it.reason)
+        (result.name, it.role, it.framework, f"{it.tasks:,}", format_time(it.since), it.example, it.reason)
         for result in results
         for it in result.never_started
     ]

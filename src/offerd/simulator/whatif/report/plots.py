@@ -6,7 +6,7 @@ from math import ceil, floor, log10
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
-from offerd.simulator.whatif.report.summary import format_duration
+from offerd.model.units import format_time
 
 WIDTH, HEIGHT = 560, 220
 LEFT, RIGHT, TOP, BOTTOM = 54, 18, 10, 26
@@ -36,7 +36,7 @@ class Axis:
     def of_time(cls, most: float) -> "Axis":
         least = (most := max(most, 1)) / MOST_TICKS
         step = next((it for it in _TIME_STEPS if it >= least), _round_step(least / 86400) * 86400)
-        return cls(most, step, format_duration)
+        return cls(most, step, format_time)
 
     def ticks(self) -> list[float]:
         return [index * self.step for index in range(floor(self.most / self.step + 1e-6) + 1)]

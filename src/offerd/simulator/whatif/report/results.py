@@ -37,6 +37,7 @@ class Figures:
     finished: int
     never_started: int
     preempted: int
+    timed_out: int  # Killed at their time limit, or at their role's maximum run time.
     lost_cpu_seconds: float
     wait: Waits | None
     held: dict[str, float]
@@ -155,9 +156,10 @@ def _histories(simulation: Simulation) -> dict[str, RoleHistory]:
             history.waits[round(run.start - waiting.since, 3)] += tasks
         if run.preempted:
             history.counts["preempted"] += tasks
-            history.lost_cpu_seconds += to_float(dict(waiting.job.shape.amounts).get("cpus", 0)) * (run.end - run.start)
+            cpus = to_float(dict(waiting.job.shape.amounts).get("cpus", 0)) * tasks
+            history.lost_cpu_seconds += cpus * (run.end - run.start)
         elif run.end < inf:
-            history.counts["finished"] += tasks
+            history.counts["timed_out" if run.duration > run.time_limit else "finished"] += tasks
     for framework in simulation.frameworks:
         history = histories[framework.workload.role]
         for waiting, left in (it for queue in framework.queues.by_shape.values() for it in queue.jobs.items()):
@@ -177,6 +179,7 @@ def _figures(history: RoleHistory, capacity: dict[str, float], excluded: frozens
         finished=counts["finished"],
         never_started=counts["never_started"],
         preempted=counts["preempted"],
+        timed_out=counts["timed_out"],
         lost_cpu_seconds=round(history.lost_cpu_seconds, 3),
         wait=Waits(round(waited / started, 3), *history.wait_quantiles([0.5, 0.95, 1])) if started else None,
         held={name: round(amount, 3) for name, amount in held.items()},

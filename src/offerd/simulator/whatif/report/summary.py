@@ -3,21 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from offerd.model.units import format_time
 from offerd.simulator.whatif.report.results import Figures, Result
 
 CLUSTER = "(all)"
 
 Cell: TypeAlias = list[str]  # One text for each policy.
-
-
-def format_duration(seconds: float) -> str:
-    if seconds < 9.95:
-        return f"{round(seconds, 1):g}s"
-    for size, large, part, small in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
-        whole, rest = divmod(round(seconds / part), size // part)
-        if whole:
-            return f"{whole}{large}" + f"{rest}{small}" * bool(rest)
-    return f"{seconds:.0f}s"
 
 
 def format_percent(fraction: float) -> str:
@@ -35,7 +26,7 @@ def joined(cell: Cell) -> str:
 def overview(results: Sequence[Result]) -> dict[str, Cell]:
     cells = {
         "agents": [it.settings["agents"] for it in results],
-        "time": [format_duration(it.seconds) for it in results],
+        "time": [format_time(it.seconds) for it in results],
     }
     for name in results[-1].capacity:
         if any(use := [it.cluster.use.get(name, 0) for it in results]):
@@ -51,14 +42,16 @@ def role_table(results: Sequence[Result]) -> tuple[list[str], dict[str, list[Cel
         "tasks": lambda it: f"{it.tasks:,}",
         "share": lambda it: format_percent(it.share),
         "cpus": lambda it: format_number(it.held.get("cpus", 0)),
-        "median wait": lambda it: format_duration(it.wait.median) if it.wait else "-",
-        "p95 wait": lambda it: format_duration(it.wait.p95) if it.wait else "-",
-        "worst wait": lambda it: format_duration(it.wait.worst) if it.wait else "-",
+        "median wait": lambda it: format_time(it.wait.median) if it.wait else "-",
+        "p95 wait": lambda it: format_time(it.wait.p95) if it.wait else "-",
+        "worst wait": lambda it: format_time(it.wait.worst) if it.wait else "-",
     }
     if any(it.cluster.never_started for it in results):
         columns["never started"] = lambda it: f"{it.never_started:,}"
     if any(it.cluster.preempted for it in results):
         columns["preempted"] = lambda it: f"{it.preempted:,}"
+    if any(it.cluster.timed_out for it in results):
+        columns["timed out"] = lambda it: f"{it.timed_out:,}"
     figures = {role: [it.roles[role] for it in results] for role in results[0].roles}
     figures[CLUSTER] = [it.cluster for it in results]
     rows = {role: [list(map(show, both)) for show in columns.values()] for role, both in figures.items()}

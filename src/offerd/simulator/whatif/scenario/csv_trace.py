@@ -16,6 +16,7 @@ from typing import Any
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import choice
 from offerd.model.roles import validate_role
+from offerd.model.units import parse_time
 from offerd.simulator.whatif.model import TraceRow
 from offerd.simulator.whatif.scenario import values
 from offerd.simulator.whatif.scenario.section import Section
@@ -49,7 +50,7 @@ _FORMS = {
 
 def _submit_time(text: str, date_format: str = "") -> float:
     if not (date_format or _DATE.match(text) or _LOCAL_DATE.match(text)):
-        return values.seconds(text)
+        return parse_time(text)
     try:
         if date_format:
             moment = datetime.strptime(text, date_format)
@@ -63,7 +64,7 @@ def _submit_time(text: str, date_format: str = "") -> float:
 
 _NUMBERS: dict[str, Callable[[str], Any]] = {
     "submit": _submit_time,
-    "duration": values.seconds,
+    "duration": parse_time,
     "tasks": lambda text: values.task_count(re.sub(r"\.0+$", "", text)),
 }
 _TEXTS: dict[str, Callable[[str], Any]] = {

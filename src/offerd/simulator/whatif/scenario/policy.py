@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
 from typing import Any
 
 from offerd.allocator import AllocatorSettings, Quota, check_quotas
@@ -17,6 +18,7 @@ from offerd.model.resources.text_forms import (
     validate_weight,
 )
 from offerd.model.roles import validate_role
+from offerd.model.units import format_time
 from offerd.simulator.whatif.model import MAX_AGENTS, AgentSpec, format_amounts
 from offerd.simulator.whatif.scenario import values
 from offerd.simulator.whatif.scenario.section import Section
@@ -35,7 +37,7 @@ FLAGS = {  # The master's flags that count here, and the allocator's names for t
 }
 POLICY_KEYS = ("agents", "roles", "policy")
 
-_ROLE_KEYS = ("weight", "guarantee", "limit")
+_ROLE_KEYS = ("weight", "guarantee", "limit", "max_run_time")
 _DECLARED = MasterFlags.declared()
 
 
@@ -45,6 +47,7 @@ class ClusterPolicy:
     agents: Sequence[AgentSpec] = ()
     weights: Mapping[str, float] = field(default_factory=dict)
     quotas: Mapping[str, Quota] = field(default_factory=dict)
+    max_run_times: Mapping[str, float] = field(default_factory=dict)
     flags: Mapping[str, str] = field(default_factory=dict)  # Unparsed. An empty value stands for the default.
     region: str | None = None
 
@@ -59,11 +62,14 @@ class ClusterPolicy:
     def changed_by(self, section: Section) -> "ClusterPolicy":
         """Return this policy with the section's agents added, and with the roles and flags that it names changed."""
         agents, weights, quotas = list(self.agents), dict(self.weights), dict[str, Quota]()
+        longest = dict(self.max_run_times)
         for group in section.sections("agents"):
             agents += _agents(group, len(agents))
         for role, table in _roles(section.section("roles")):
             if "weight" in table:
                 weights[role] = table.get("weight", partial(_weight, role), 1.0)
+            if "max_run_time" in table:
+                longest[role] = table.get("max_run_time", values.time_limit, inf)
             quota = self.quotas.get(role, Quota())
             guarantees = table.pairs("guarantee", partial(_changed, quota.guarantees))
             limits = table.pairs("limit", partial(_changed, quota.limits))
@@ -76,7 +82,8 @@ class ClusterPolicy:
             flags[flag] = table.parse(flag, ",".join(table.each(flag, str)), partial(_checked, flag))
         with section.errors_at("roles"):
             check_quotas(quotas, self.quotas)
-        return replace(self, agents=agents, weights=weights, quotas={**self.quotas, **quotas}, flags=flags)
+        quotas, longest = {**self.quotas, **quotas}, {role: time for role, time in longest.items() if time < inf}
+        return replace(self, agents=agents, weights=weights, quotas=quotas, max_run_times=longest, flags=flags)
 
     def describe(self) -> dict[str, str]:
         """Return the text of each setting that is not the default, by name."""
@@ -85,6 +92,7 @@ class ClusterPolicy:
         for role, quota in self.quotas.items():
             parts = {f"guarantee of {role}": quota.guarantees, f"limit of {role}": quota.limits}
             texts |= {name: format_amounts(amounts) for name, amounts in parts.items() if amounts}
+        texts |= {f"maximum run time of {role}": format_time(time) for role, time in self.max_run_times.items()}
         return texts | {flag: text for flag, text in self.flags.items() if text not in ("", _DECLARED[flag].default)}
 
     def differences(self, other: "ClusterPolicy") -> list[str]:

@@ -12,6 +12,7 @@ from unicodedata import normalize
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import integer
 from offerd.model.roles import lineage
+from offerd.model.units import parse_time
 from offerd.simulator.whatif.model import Workload, format_amounts
 from offerd.simulator.whatif.scenario import values
 from offerd.simulator.whatif.scenario.files import read_text
@@ -33,6 +34,7 @@ class ScenarioOptions:
     seed: int | None = None
     until: float | None = None
     changes: Mapping[str, Any] = field(default_factory=dict)  # A table like the scenario's [compare].
+    terms: Mapping[str, Any] = field(default_factory=dict)  # Keys for each workload and trace that lacks them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,19 +52,19 @@ def read_scenario(options: ScenarioOptions) -> Scenario:
     top = Section(str(file or ""), _read_toml(file) if file else {})
     top.allow("title", "seed", "until", *POLICY_KEYS, "workloads", "traces", "compare")
     seed = top.get("seed", integer(), 1) if options.seed is None else options.seed
-    until = top.get("until", values.seconds, inf) if options.until is None else options.until
+    until = top.get("until", parse_time, inf) if options.until is None else options.until
     if not until:
         raise top.error("until", "the simulation must last longer than no time")
     notes = list(live.notes) if live else []
     policies = _policies(top, options, notes)
 
-    traces = top.sections("traces")
+    traces = top.sections("traces", options.terms)
     if options.full:
         workloads = []
     elif options.trace:  # This replaces the scenario's load, with the keys of its first [[traces]].
-        workloads = read_trace(traces[0] if traces else Section("", {}), options.trace, policies[-1], notes)
+        workloads = read_trace(traces[0] if traces else Section("", options.terms), options.trace, policies[-1], notes)
     else:
-        workloads = read_workloads(top.sections("workloads"), seed, until)
+        workloads = read_workloads(top.sections("workloads", options.terms), seed, until)
         for trace in traces:
             trace.need("file", '"jobs.csv"')
             path = (file or Path()).parent / trace.parse("file", trace.table["file"], values.name)
@@ -70,6 +72,8 @@ def read_scenario(options: ScenarioOptions) -> Scenario:
     if not (workloads or live or options.full):
         raise top.error("", "there is no work. Add [[workloads]] or [[traces]], or give --trace or --full-load")
     if not workloads:
+        if options.terms:
+            notes.append("A time limit, priority, preemptible mark or spread applies only to workloads and traces.")
         until = LIVE_SECONDS if until == inf else until
         if live and live.workloads and not options.full:
             workloads = live.workloads

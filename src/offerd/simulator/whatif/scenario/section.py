@@ -82,12 +82,12 @@ class Section:
             raise self.error(key, f"expected a table. Write it as [{self._path_of(key)}], or as {key} = {{ ... }}")
         return Section(self.file, table, self._path_of(key))
 
-    def sections(self, key: str) -> list["Section"]:
+    def sections(self, key: str, defaults: Mapping[str, Any] = {}) -> list["Section"]:
         tables, path = self.table.get(key, []), self._path_of(key)
         tables = [tables] if isinstance(tables, dict) else tables
         if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
             raise self.error(key, f"expected tables. Begin each with a line [[{path}]]")
-        return [Section(self.file, table, f"{path}[{number}]") for number, table in enumerate(tables, 1)]
+        return [Section(self.file, {**defaults, **it}, f"{path}[{number}]") for number, it in enumerate(tables, 1)]
 
     def _path_of(self, key: str) -> str:
         return ".".join(filter(None, [self._path, key if key.isprintable() else repr(key)]))

@@ -11,20 +11,23 @@ from pathlib import Path
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import choice
 from offerd.model.roles import DEFAULT_ROLE
+from offerd.model.units import LONGEST_SECONDS
 from offerd.simulator.whatif.model import MAX_TASKS, TraceRow
 from offerd.simulator.whatif.scenario.section import Section
 
 KEYS = ("role_from",)
 FIELDS = 18
 
-_SUBMIT, _RUN_TIME, _PROCESSORS, _USED_KB, _WANTED_PROCESSORS, _WANTED_KB, _STATUS = 1, 3, 4, 6, 7, 9, 10
+_SUBMIT, _RUN_TIME, _PROCESSORS, _USED_KB, _STATUS = 1, 3, 4, 6, 10
+_WANTED_PROCESSORS, _WANTED_TIME, _WANTED_KB = 7, 8, 9
 _OWNERS = {"user": 11, "group": 12, "queue": 14, "partition": 15}
 _PARTIAL = (2, 3, 4)  # The status of one burst of a job that was swapped out. Another line sums up the whole job.
 
 
 def read_rows(section: Section, file: Path, text: str, notes: list[str]) -> Iterator[TraceRow]:
     owner, parent = section.get("role_from", choice(*_OWNERS)), section.get("role", str, DEFAULT_ROLE)
-    with_memory = not section.each("ignore", choice("mem"))
+    ignored = section.each("ignore", choice("mem", "time_limit"))
+    with_memory, with_limits = "mem" not in ignored, "time_limit" not in ignored
     skipped = Counter[str]()
     for line, written in enumerate(text.split("\n"), 1):
         if not (words := written.partition(";")[0].split()):
@@ -44,7 +47,10 @@ def read_rows(section: Section, file: Path, text: str, notes: list[str]) -> Iter
                 role = f"{owner}{number:.0f}" if (number := fields[_OWNERS[owner]]) >= 0 else f"no-{owner}"
                 role = role if parent == DEFAULT_ROLE else f"{parent}/{role}"
             sizes = {"cpus": 1, "mem": ceil(kilobytes / 1024) * with_memory}
-            yield TraceRow(line, fields[_SUBMIT], fields[_RUN_TIME], sizes, processors, role)
+            # Many a job ran a little over its requested time, and the load should stay what was recorded.
+            limit = min(max(fields[_WANTED_TIME], fields[_RUN_TIME], 1), LONGEST_SECONDS)
+            terms = {"time_limit": limit} if with_limits and fields[_WANTED_TIME] > 0 else {}
+            yield TraceRow(line, fields[_SUBMIT], fields[_RUN_TIME], sizes, processors, role, terms=terms)
     notes += [f"{file.name}: lines {why} are left out: {count:,}." for why, count in skipped.items()]
 
 

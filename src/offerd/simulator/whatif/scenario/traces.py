@@ -6,6 +6,7 @@ from pathlib import Path
 
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import choice, number
+from offerd.model.units import parse_time
 from offerd.simulator.whatif.model import Job, Shape, Workload, amounts_of, check_load_size
 from offerd.simulator.whatif.scenario import csv_trace, swf_trace, values
 from offerd.simulator.whatif.scenario.files import read_text
@@ -13,9 +14,9 @@ from offerd.simulator.whatif.scenario.policy import ClusterPolicy
 from offerd.simulator.whatif.scenario.section import Section
 from offerd.simulator.whatif.scenario.workloads import (
     FRAMEWORK_KEYS,
-    NO_GANGS_IN_OFFERS,
-    ONLY_FOR_GANGS,
+    check_shape,
     read_framework,
+    read_terms,
 )
 
 EARLIEST_DATE = 20 * 365 * 86400.0  # A later time is counted from 1970, and not from the start of the trace.
@@ -27,26 +28,23 @@ _KEYS = (*FRAMEWORK_KEYS, "file", "format", "start", "speed", "gang", "ignore")
 def read_trace(section: Section, file: Path, policy: ClusterPolicy, notes: list[str]) -> list[Workload]:
     is_swf = section.get("format", choice("csv", "swf"), "swf" if ".swf" in file.name.lower() else "csv") == "swf"
     template = read_framework(section.allow(*_KEYS, *(swf_trace.KEYS if is_swf else csv_trace.KEYS)))
-    start, speed = section.get("start", values.seconds, 0.0), section.get("speed", number(1e-6, 1e6), 1.0)
+    start, speed = section.get("start", parse_time, 0.0), section.get("speed", number(1e-6, 1e6), 1.0)
     gangs = section.get("gang", values.yes_or_no, is_swf and not template.offers)
     if is_swf:
         rows = swf_trace.read_rows(section, file, read_text(file), notes)
     else:
         rows = csv_trace.read_rows(section, file, read_text(file), policy.capacity(), notes)
 
-    shared = cache(Shape)
+    terms, shared = read_terms(section), cache(lambda *fields: check_shape(Shape(*fields), template))
     workloads: dict[tuple[str, str], Workload] = {}
     starts = 0
     for count, row in enumerate(rows, 1):
         role, gang = row.role or template.role, gangs if row.gang is None else row.gang
         try:
-            if (row.one_per or row.same) and not gang:
-                raise InvalidError(ONLY_FOR_GANGS)
-            if gang and template.offers:
-                raise InvalidError(NO_GANGS_IN_OFFERS)
             check_load_size(count, starts := starts + (1 if gang else row.tasks))
             together = row.tasks if gang and (row.tasks > 1 or row.one_per or row.same) else 0
-            shape = shared(amounts_of(row.sizes), row.constraints, together, row.one_per, row.same)
+            own = terms._replace(**row.terms)
+            shape = shared(amounts_of(row.sizes), row.constraints, together, row.one_per, row.same, own)
         except InvalidError as error:
             raise InvalidError(f"{file}, line {row.line}: {error}.") from None
         if (workload := workloads.get((role, row.framework))) is None:

@@ -3,42 +3,28 @@
 import math
 import re
 from collections.abc import Callable
+from typing import Any
 
 from offerd.client import Constraint
 from offerd.model import parsers
 from offerd.model.resources.algebra import MAX_SCALAR
-from offerd.simulator.whatif.model import IN_MEGABYTES, MAX_TASKS
+from offerd.model.slots.queues import MAX_PRIORITY
+from offerd.model.units import IN_MEGABYTES, parse_time, parse_time_limit
+from offerd.simulator.whatif.model import MAX_TASKS
 
-LONGEST = 100 * 365 * 86400.0
-
-_CLOCK = re.compile(r"(?:(\d{1,5})(?:-| days?,? ))?(\d{1,6}):([0-5]\d):([0-5]\d(?:\.\d+)?)")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_PART = re.compile(r"[\d.]+\s*[a-z]+\s*")
-_WORDS = re.compile(r"(s)econds?|(m)inutes?|(h)ours?")
 
 amount = parsers.number(0, MAX_SCALAR)
+priority = parsers.integer(-MAX_PRIORITY, MAX_PRIORITY)
 task_count = parsers.integer(1, MAX_TASKS)
-_plain_seconds = parsers.number(0, LONGEST)
-
-
-def seconds(text: str) -> float:
-    """Parse `90`, `10m`, `1h30m`, `1:30:00` or `2-01:30:00`."""
-    try:
-        if not text[-1:].isalpha() and ":" not in text:
-            return _plain_seconds(text)
-        if clock := _CLOCK.fullmatch(text):
-            days, hours, minutes, rest = (float(part or 0) for part in clock.groups())
-            return ((days * 24 + hours) * 60 + minutes) * 60 + rest
-        short = _WORDS.sub(lambda word: word[word.lastindex or 0], text.lower())
-        if "".join(parts := _PART.findall(short)) == short:
-            return sum(parsers.duration(part.strip()) for part in parts)
-    except ValueError:
-        pass
-    raise ValueError("expected a time such as 90 (seconds), 10m, 1h30m, 2d or 1:30:00")
 
 
 def lifetime(text: str) -> float:
-    return math.inf if text.lower() == "forever" else seconds(text)
+    return math.inf if text.lower() == "forever" else parse_time(text)
+
+
+def time_limit(text: str) -> float:
+    return math.inf if text.lower() in ("none", "unlimited", "forever") else parse_time_limit(text)
 
 
 def megabytes(text: str) -> float:
@@ -67,3 +53,11 @@ def yes_or_no(text: str) -> bool:
 def constraints(text: str) -> tuple[Constraint, ...]:
     """Parse `rack=r1;kind!=spot`."""
     return tuple(Constraint.parse(name(part.strip())) for part in re.split("[;,]", text) if part.strip())
+
+
+TERMS: dict[str, Callable[[str], Any]] = {
+    "time_limit": time_limit,
+    "priority": priority,
+    "preemptible": yes_or_no,
+    "spread": name,
+}

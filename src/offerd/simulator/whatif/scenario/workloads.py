@@ -8,16 +8,16 @@ from math import inf
 from random import Random
 from typing import TypeAlias
 
+from offerd.model.errors import InvalidError
 from offerd.model.parsers import integer, number
 from offerd.model.roles import DEFAULT_ROLE, validate_role
-from offerd.simulator.whatif.model import MAX_JOBS, MAX_TASKS, Job, Shape, Workload, amounts_of, check_load_size
+from offerd.model.units import LONGEST_SECONDS, parse_time
+from offerd.simulator.whatif.model import MAX_JOBS, MAX_TASKS, Job, Shape, Terms, Workload, amounts_of, check_load_size
 from offerd.simulator.whatif.scenario import values
 from offerd.simulator.whatif.scenario.section import Section
 
 RESOURCES = ("cpus", "mem", "disk", "gpus")
-FRAMEWORK_KEYS = ("name", "role", "offers", "revocable", "gpu_agents", "kill_grace", "lookahead")
-NO_GANGS_IN_OFFERS = "a gang is a request, so it goes with neither 'offers' nor 'revocable'"
-ONLY_FOR_GANGS = "'one_per' and 'same' are for gangs; set 'gang' to true"
+FRAMEWORK_KEYS = ("name", "role", "offers", "revocable", "gpu_agents", "kill_grace", "lookahead", *values.TERMS)
 
 _JOB_KEYS = ("jobs", "every", "start", "stop", "tasks", "duration", *RESOURCES, "resources")
 _PLACEMENT_KEYS = ("constraints", "gang", "one_per", "same")
@@ -42,9 +42,26 @@ def read_framework(section: Section) -> Workload:
         offers=bool(section.get("offers", values.yes_or_no) or revocable),  # Only offers carry revocable resources.
         revocable=bool(revocable),
         gpu_agents=section.get("gpu_agents", values.yes_or_no, False),
-        kill_grace=section.get("kill_grace", values.seconds, 0.0),
+        kill_grace=section.get("kill_grace", parse_time, 0.0),
         lookahead=section.get("lookahead", integer(1, 400), Workload.lookahead),
     )
+
+
+def read_terms(section: Section, *left_out: str) -> Terms:
+    given = (key for key in values.TERMS if key in section and key not in left_out)
+    return Terms(**{key: section.parse(key, section.table[key], values.TERMS[key]) for key in given})
+
+
+def check_shape(shape: Shape, workload: Workload) -> Shape:
+    terms = shape.terms
+    if (shape.one_per or shape.same) and not shape.gang:
+        raise InvalidError("'one_per' and 'same' are for gangs; set 'gang' to true")
+    if terms.spread and terms.spread == shape.same:
+        raise InvalidError(f"tasks cannot be spread over {terms.spread!r} and all have the same; leave one out")
+    if workload.offers and (shape.gang or terms.priority or terms.preemptible or terms.spread):
+        what = "a gang is" if shape.gang else "'priority', 'preemptible' and 'spread' are parts of"
+        raise InvalidError(f"{what} a request, so it goes with neither 'offers' nor 'revocable'")
+    return shape
 
 
 def read_workloads(sections: list[Section], seed: int, until: float) -> list[Workload]:
@@ -66,16 +83,14 @@ def read_workloads(sections: list[Section], seed: int, until: float) -> list[Wor
         jobs, starts = jobs + len(counts), starts + (len(counts) if gang else sum(counts))
         with section.errors_at():
             check_load_size(jobs, starts)
-        if gang and workload.offers:
-            raise section.error("gang", NO_GANGS_IN_OFFERS)
-        workload.jobs = _jobs(section, seed_text, arrivals, counts, gang)
-        if until == inf and any(inf in job.durations for job in workload.jobs):
+        workload.jobs = _jobs(section, workload, seed_text, arrivals, counts)
+        if until == inf and any(inf in job.durations and job.shape.terms.time_limit == inf for job in workload.jobs):
             raise section.error("duration", 'tasks that run forever need an end. Put until = "1d" at the top')
     return list(workloads.values())
 
 
 def _arrivals(section: Section, seed_text: str, until: float) -> list[float]:
-    start, stop = section.get("start", values.seconds, 0.0), section.get("stop", values.seconds, inf)
+    start, stop = section.get("start", parse_time, 0.0), section.get("stop", parse_time, inf)
     jobs = section.get("jobs", integer(0, MAX_JOBS))
     if stop <= start:
         raise section.error("stop", "it must be later than 'start'")
@@ -84,7 +99,7 @@ def _arrivals(section: Section, seed_text: str, until: float) -> list[float]:
         return [start] * (1 if jobs is None else jobs) * (start < stop)
     if jobs is None and stop == inf:
         raise section.error("every", "the jobs would never stop coming. Add 'jobs' or 'stop', or 'until' at the top")
-    gap, fixed = _read_draw(section, "every", values.seconds, seed_text), _is_fixed(section, "every")
+    gap, fixed = _read_draw(section, "every", parse_time, seed_text), _is_fixed(section, "every")
     arrivals: list[float] = []
     time = start if fixed else start + gap()
     while time < stop and len(arrivals) < (MAX_JOBS + 1 if jobs is None else jobs):
@@ -93,24 +108,27 @@ def _arrivals(section: Section, seed_text: str, until: float) -> list[float]:
     return arrivals
 
 
-def _jobs(section: Section, seed_text: str, arrivals: list[float], counts: list[int], gang: bool) -> list[Job]:
+def _jobs(section: Section, workload: Workload, seed_text: str, arrivals: list[float], counts: list[int]) -> list[Job]:
     section.need("duration", '"10m"')
     duration, each = _read_draw(section, "duration", values.lifetime, seed_text), not _is_fixed(section, "duration")
     constraints = tuple(it for some in section.each("constraints", values.constraints) for it in some)
     one_per, same = section.get("one_per", values.name, ""), section.get("same", values.name, "")
-    if (one_per or same) and not gang:
-        raise section.error("", ONLY_FOR_GANGS)
+    gang, terms = section.get("gang", values.yes_or_no, False), read_terms(section, "time_limit", "priority")
+    time_limit = _read_draw(section, "time_limit", values.time_limit, seed_text, inf)
+    priority = _read_draw(section, "priority", values.priority, seed_text)
     sizes = _sizes(section, seed_text)
 
     @cache
-    def shape(drawn: tuple[float, ...], tasks: int) -> Shape:
-        return Shape(amounts_of(dict(zip(sizes, drawn, strict=True))), constraints, tasks, one_per, same)
+    def shape(drawn: tuple[float, ...], tasks: int, time_limit: float, priority: float) -> Shape:
+        own = terms._replace(time_limit=max(time_limit, 0.001), priority=round(priority))
+        amounts = amounts_of(dict(zip(sizes, drawn, strict=True)))
+        return check_shape(Shape(amounts, constraints, tasks, one_per, same, own), workload)
 
     with section.errors_at():
         return [
             Job(
                 arrival,
-                shape(tuple([draw() for draw in sizes.values()]), tasks * gang),
+                shape(tuple([draw() for draw in sizes.values()]), tasks * gang, time_limit(), priority()),
                 tasks,
                 [duration() for _ in range(tasks if each and not gang else 1)],
             )
@@ -152,8 +170,8 @@ def _read_draw(section: Section, key: str, parse: Parse, seed: str, default: flo
         raise table.error("", f"name exactly one of {', '.join(_PARAMETERS)}, as in {{ exponential = 30 }}")
     draw = _distribution(table.allow(kinds[0], *_PARAMETERS[kinds[0]], "min", "max"), kinds[0], parse, random)
     lowest, highest = (
-        table.get("min", parse, 0.0),
-        table.get("max", parse, inf if "choice" in table else values.LONGEST),
+        table.get("min", parse, -inf if key == "priority" else 0.0),
+        table.get("max", parse, inf if "choice" in table else LONGEST_SECONDS),
     )
     if lowest > highest:
         raise table.error("", "'min' is above 'max'")

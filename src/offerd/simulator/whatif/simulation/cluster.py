@@ -22,14 +22,15 @@ class TaskRun:
     waiting: WaitingJob
     tasks: int
     start: float
-    duration: float
+    duration: float  # How long it would run without a limit.
+    time_limit: float
     on_preempted: Callable[["TaskRun"], None]
     end: float = inf
     preempted: bool = False
     allocations: list[Allocation] = field(default_factory=list)
 
     def take(self, acceptance: Acceptance, resources: Resources) -> None:
-        self.allocations.append(acceptance.take(resources, self))
+        self.allocations.append(acceptance.take(resources, self, self.time_limit))
 
 
 class SimulatedCluster:
@@ -42,6 +43,7 @@ class SimulatedCluster:
             self.allocator.add_agent(ids.encode(str(number)), agent.info, agent.resources)
         self.allocator.set_weights(policy.weights)
         self.allocator.set_quotas(policy.quotas)
+        self.allocator.set_max_run_times(policy.max_run_times)
         self.runs: list[TaskRun] = []
         self.running = 0  # Runs that have not ended.
         self.started = 0  # Tasks, without restarts.
@@ -51,8 +53,8 @@ class SimulatedCluster:
         self.runs.append(run)
         self.running += 1
         self.started += run.tasks * (not run.waiting.is_restart)
-        if run.duration < inf:
-            self.timeline.after(run.duration, self._end, run, False)
+        if (seconds := min(run.duration, run.time_limit)) < inf:
+            self.timeline.after(seconds, self._end, run, False)
 
     def offered(self, framework: Framework, offers: list[Offer]) -> None:
         framework.owner.offered(offers)

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 
-from offerd.allocator import Offer
-from offerd.model.resources.algebra import Quantities
-from offerd.simulator.whatif.model import Shape, Workload
+from offerd.allocator import Acceptance, Offer
+from offerd.client.jobs.placement import take_or_borrow
+from offerd.model.resources.algebra import Quantities, Resources
+from offerd.simulator.whatif.model import Shape, Terms, Workload
 from offerd.simulator.whatif.simulation.cluster import SimulatedCluster, TaskRun
 from offerd.simulator.whatif.simulation.queues import FrameworkQueues, ShapeQueue, WaitingJob, request_for
 from offerd.wire import ids
@@ -18,6 +19,7 @@ class WorkloadFramework(ABC):
     def __init__(self, cluster: SimulatedCluster, workload: Workload, number: int) -> None:
         self.cluster, self.workload, self.allocator = cluster, workload, cluster.allocator
         self.queues = FrameworkQueues()
+        self.max_run_time = self.allocator.max_run_time(workload.role)
         self._possible: list[Shape] = []  # Some of the largest shapes that are known to fit in an empty cluster.
         self.account = self.allocator.add_framework(ids.encode(str(number)), self)
         shapes = {job.shape for job in workload.jobs}
@@ -44,7 +46,8 @@ class WorkloadFramework(ABC):
     def can_ever_start(self, queue: ShapeQueue) -> bool:
         shape = queue.shape
         if not queue.is_checked and not any(is_easier(shape, other) for other in self._possible):
-            queue.why_never = self.allocator.why_never(self.account, request_for(shape).message)
+            terms = Terms(preemptible=shape.terms.preemptible)
+            queue.why_never = self.allocator.why_never(self.account, request_for(shape._replace(terms=terms)).message)
             if queue.why_never is None:
                 harder = [other for other in self._possible if not is_easier(other, shape)]
                 self._possible = [shape, *harder[:SHAPES_REMEMBERED]]
@@ -57,13 +60,14 @@ class WorkloadFramework(ABC):
 
     def _start(self, queue: ShapeQueue, tasks: int) -> TaskRun:
         waiting, duration = self.queues.take(queue, tasks)
-        run = TaskRun(self.workload, waiting, tasks, self.cluster.timeline.now, duration, self._restart)
+        time_limit = min(queue.shape.terms.time_limit, self.max_run_time)
+        run = TaskRun(self.workload, waiting, tasks, self.cluster.timeline.now, duration, time_limit, self._restart)
         self.cluster.start(run)
         return run
 
     def _restart(self, run: TaskRun) -> None:
-        """A preempted task keeps its place in the queue, and starts again from the beginning."""
-        job = run.waiting.job._replace(tasks=1, durations=[run.duration])
+        """A preempted task or gang keeps its place in the queue, and starts again from the beginning."""
+        job = run.waiting.job._replace(tasks=run.tasks, durations=[run.duration])
         self.submit(WaitingJob(run.waiting.serial, job, run.end, is_restart=True))
         self.update_demand()
 
@@ -79,6 +83,14 @@ class WorkloadFramework(ABC):
             queues.refill(2 * self.workload.lookahead)
 
 
+def task_resources(shape: Shape, acceptance: Acceptance) -> Resources | None:
+    """One task's part of what remains of an offer. It borrows a resource only if it must."""
+    plain = request_for(shape).slot.resources
+    if acceptance.agent.all_plain and plain in acceptance.rest:
+        return plain
+    return take_or_borrow(acceptance.remaining, plain.quantities)
+
+
 def fits(shape: Shape, quantities: Quantities) -> bool:
     for name, amount in shape.amounts:  # noqa: SIM110  A generator costs more than the whole check.
         if quantities.get(name, 0) < amount:
@@ -88,4 +100,5 @@ def fits(shape: Shape, quantities: Quantities) -> bool:
 
 def is_easier(shape: Shape, other: Shape) -> bool:
     """Whether `shape` could start wherever `other` could. That holds for equal shapes too."""
-    return shape[1:] == other[1:] and fits(shape, dict(other.amounts))
+    is_alike = shape[1:-1] == other[1:-1] and shape.terms.preemptible == other.terms.preemptible
+    return is_alike and fits(shape, dict(other.amounts))

@@ -6,12 +6,11 @@ from math import inf
 
 from offerd.allocator import MAX_FILTER_SECONDS, Agent, Offer, RegexLimits
 from offerd.model.constraints import Constraint, read_constraint
-from offerd.model.resources.algebra import Quantities, Resources, to_float
-from offerd.model.slots.fitting import SlotSpec
+from offerd.model.resources.algebra import Quantities, to_float
 from offerd.simulator.whatif.model import Shape, Workload
 from offerd.simulator.whatif.simulation.cluster import SimulatedCluster
-from offerd.simulator.whatif.simulation.framework import WorkloadFramework, fits, is_easier
-from offerd.simulator.whatif.simulation.queues import ShapeQueue, request_for
+from offerd.simulator.whatif.simulation.framework import WorkloadFramework, fits, is_easier, task_resources
+from offerd.simulator.whatif.simulation.queues import ShapeQueue
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.constraints_pb2 import OfferConstraints
 
@@ -65,7 +64,7 @@ class OfferFramework(WorkloadFramework):
                 queue for queue in usable if queue.jobs and fits(queue.shape, acceptance.remaining.quantities)
             ]:
                 queue = min(usable, key=lambda it: it.first.serial)
-                if (resources := _task_resources(request_for(queue.shape).slot, acceptance.remaining, agent)) is None:
+                if (resources := task_resources(queue.shape, acceptance)) is None:
                     usable.remove(queue)
                 else:
                     self._start(queue, 1).take(acceptance, resources)
@@ -115,14 +114,3 @@ def _meets_constraints(shape: Shape, agent: Agent) -> bool:
 @lru_cache(maxsize=4096)
 def _constraints(shape: Shape) -> list[Constraint]:
     return [read_constraint(constraint.message(), RegexLimits()) for constraint in shape.constraints]
-
-
-def _task_resources(slot: SlotSpec, offered: Resources, agent: Agent) -> Resources | None:
-    """A task borrows a resource only if it must, and then all that it needs of that name, as Mesos demands."""
-    if agent.all_plain and slot.resources in offered:
-        return slot.resources
-    owned = slot.take(offered, 1)
-    short = slot.resources.filter(lambda kind: owned.quantities.get(kind.name, 0) < slot.quantities[kind.name])
-    if (borrowed := short.map_kinds(lambda kind: kind.as_revocable)) not in offered:
-        return None
-    return owned.filter(lambda kind: kind.name not in short.quantities) + borrowed

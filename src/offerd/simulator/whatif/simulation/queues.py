@@ -1,12 +1,14 @@
-"""The jobs that wait in one framework: first come, first served, but a job that fits may pass one that does not."""
+"""The jobs that wait in one framework: by priority and then by age, but a job that fits may pass one that does not."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from heapq import heappop, heappush
 from itertools import count
+from math import inf
 from typing import NamedTuple
 
-from offerd.client import Constraint
+from offerd.client.jobs.request import selector_of
+from offerd.model.parsers import NANOSECONDS
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.kinds import plain_kind
@@ -25,14 +27,21 @@ class ShapeRequest(NamedTuple):
 
 @lru_cache(maxsize=16384)
 def request_for(shape: Shape) -> ShapeRequest:
+    terms = shape.terms
     resources = Resources({_kind(name): amount for name, amount in shape.amounts})
     message = pb.Request(
         resources=to_messages(resources),
         count=shape.gang or 1,
         together=bool(shape.gang),
         constraints=[constraint.message() for constraint in shape.constraints],
-        distinct=Constraint(shape.one_per, "").message().selector if shape.one_per else None,
-        same=Constraint(shape.same, "").message().selector if shape.same else None,
+        distinct=selector_of(shape.one_per),
+        same=selector_of(shape.same),
+        spread=selector_of(terms.spread),
+        time_limit=pb.DurationInfo(nanoseconds=round(terms.time_limit * NANOSECONDS))
+        if terms.time_limit < inf
+        else None,
+        priority=terms.priority or None,
+        preemptible=terms.preemptible or None,
     )
     return ShapeRequest(SlotSpec(resources), message)
 
@@ -42,36 +51,46 @@ _kind = lru_cache(maxsize=256)(plain_kind)
 
 @dataclass(slots=True, eq=False)
 class WaitingJob:
-    """A job with tasks that have not started, or one task that was preempted."""
+    """A job with tasks that have not started, or one task or gang that was preempted."""
 
     serial: int  # The lower, the older.
     job: Job
     since: float
     is_restart: bool = False
+    name: int = field(default_factory=count().__next__)  # Unlike the serial, no other has it.
 
 
 class ShapeQueue(JobQueue[WaitingJob]):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, name: int) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.name = shape, name  # The name is that of the job that began the queue.
         self.requested = 0  # How many of the tasks have a request open.
         self.is_checked = False  # Whether `why_never` is known.
         self.why_never: dict[str, object] | None = None  # Why the shape would not fit even in an empty cluster.
 
+    @property
+    def rank(self) -> tuple[int, int]:
+        return -self.shape.terms.priority, self.first.serial
+
 
 class FrameworkQueues:
-    """Only the oldest few shapes, the *window*, are scheduled, so that many shapes cost no more than a few."""
+    """Only the first few shapes, the *window*, are scheduled, so that many shapes cost no more than a few."""
 
     def __init__(self) -> None:
         self.by_shape = QueuesByShape[ShapeQueue]()
         self.window: dict[ShapeQueue, None] = {}
-        self.behind: list[tuple[int, int, ShapeQueue]] = []  # A heap by age. A shape that can never fit is in neither.
+        # A heap by rank. A shape that can never start is in neither.
+        self.behind: list[tuple[tuple[int, int], int, ShapeQueue]] = []
         self._pushes = count()
 
-    def add(self, waiting: WaitingJob) -> ShapeQueue:
+    def add(self, waiting: WaitingJob, refusal: dict[str, object] | None = None) -> ShapeQueue:
+        """`refusal` says why the master would not take a request for the job."""
         shape, tasks = waiting.job.shape, waiting.job.tasks
-        queue = self.by_shape.set_waiting(shape, waiting, tasks, lambda: ShapeQueue(shape), at_front=waiting.is_restart)
-        if queue.tasks == tasks:
+        new_queue = partial(ShapeQueue, shape, waiting.name)
+        queue = self.by_shape.set_waiting(shape, waiting, tasks, new_queue, at_front=waiting.is_restart)
+        if refusal:
+            queue.is_checked, queue.why_never = True, refusal
+        elif queue.tasks == tasks:
             self._push(queue)
         return queue
 
@@ -84,7 +103,7 @@ class FrameworkQueues:
         return waiting, durations[-left if len(durations) > 1 else 0]
 
     def refill(self, size: int) -> None:
-        """Make the window the `size` oldest shapes."""
+        """Make the window the `size` first shapes."""
         if self.behind:
             if len(self.window) + len(self.behind) > size:
                 for queue in self.window:
@@ -94,4 +113,4 @@ class FrameworkQueues:
                 self.window[heappop(self.behind)[2]] = None
 
     def _push(self, queue: ShapeQueue) -> None:
-        heappush(self.behind, (queue.first.serial, next(self._pushes), queue))
+        heappush(self.behind, (queue.rank, next(self._pushes), queue))

@@ -5,10 +5,13 @@ from itertools import islice
 from math import inf
 
 from offerd.allocator import Offer
+from offerd.model.errors import require
+from offerd.model.resources.algebra import NOTHING
 from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
+from offerd.model.units import format_time
 from offerd.simulator.whatif.model import Workload
 from offerd.simulator.whatif.simulation.cluster import SimulatedCluster, TaskRun
-from offerd.simulator.whatif.simulation.framework import WorkloadFramework
+from offerd.simulator.whatif.simulation.framework import WorkloadFramework, task_resources
 from offerd.simulator.whatif.simulation.queues import ShapeQueue, WaitingJob, request_for
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -27,11 +30,20 @@ class RequestFramework(WorkloadFramework):
 
     def __init__(self, cluster: SimulatedCluster, workload: Workload, number: int) -> None:
         super().__init__(cluster, workload, number)
-        self._requests: list[_OpenRequest] = []
+        self._requests: dict[str, _OpenRequest] = {}  # By name.
         self._stale = False
 
     def submit(self, waiting: WaitingJob) -> None:
-        self._note_if_stale(self.queues.add(waiting))
+        terms = waiting.job.shape.terms
+        refusal: dict[str, object] | None = None
+        if self.max_run_time < terms.time_limit < inf:
+            limit, longest = format_time(terms.time_limit), format_time(self.max_run_time)
+            message = f"Its time limit of {limit} is over its role's maximum run time of {longest}."
+            refusal = {"code": "max_run_time", "message": message}
+        queue = self.queues.add(waiting, refusal)
+        self._note_if_stale(queue)
+        if queue.tasks == waiting.job.tasks and not self._stale:  # A new shape may belong in a full window.
+            self._stale = any(it.shape.terms.priority < terms.priority for it in self.queues.window)
 
     def update_demand(self) -> None:
         queues = self.queues
@@ -40,26 +52,26 @@ class RequestFramework(WorkloadFramework):
         self._refill_window()
         self._stale, self._requests = False, self._new_requests()
         messages = []
-        for position, request in enumerate(self._requests):
+        for name, request in self._requests.items():
             messages.append(message := pb.Request())
             message.CopyFrom(request_for(request.queue.shape).message)
-            message.name, message.count = str(position), request.missing
+            message.name, message.count = name, request.missing
         self.allocator.request(self.account, messages)
 
     def offered(self, offers: list[Offer]) -> None:
-        gangs: dict[int, TaskRun] = {}
+        gangs: dict[str, TaskRun] = {}
         for offer in offers:
-            request = self._requests[position := int(offer.request_name or 0)]
+            request = self._requests[name := offer.request_name or ""]
             queue, acceptance = request.queue, self.allocator.accept([offer])
             if gang := queue.shape.gang:
-                if position not in gangs:
-                    gangs[position] = self._start(queue, gang)
-                gangs[position].take(acceptance, offer.resources)
+                if name not in gangs:
+                    gangs[name] = self._start(queue, gang)
+                gangs[name].take(acceptance, offer.resources)
             else:
-                slot = request_for(queue.shape).slot
                 for _ in range(offer.slots):
-                    resources = slot.resources if offer.agent.all_plain else slot.take(acceptance.remaining, 1)
-                    self._start(queue, 1).take(acceptance, resources)
+                    resources = task_resources(queue.shape, acceptance)
+                    require(resources, "an answer does not hold its slots", offered=offer.resources)
+                    self._start(queue, 1).take(acceptance, resources or NOTHING)
             acceptance.finish(0)
             request.missing -= offer.slots
             queue.requested -= offer.slots
@@ -73,20 +85,21 @@ class RequestFramework(WorkloadFramework):
             wanted = min(queue.tasks, queue.shape.gang * JOBS_IN_ORDER or MAX_COUNT)
             self._stale |= 2 * queue.requested <= wanted
 
-    def _new_requests(self) -> list[_OpenRequest]:
-        window, parts = self.queues.window, list[tuple[float, _OpenRequest]]()
+    def _new_requests(self) -> dict[str, _OpenRequest]:
+        """A request keeps its name from call to call, since the allocator knows it again by that."""
+        window, parts = self.queues.window, list[tuple[float, str, _OpenRequest]]()
         depth = max(1, min(JOBS_IN_ORDER, 2 * self.workload.lookahead // max(len(window), 1)))
         for queue in window:
             queue.requested = 0
-            if len(window) > 1 or queue.shape.gang:
+            if len(window) > 1 or queue.shape.gang or queue.shape.terms.spread:
                 for waiting, left in islice(queue.jobs.items(), depth):
-                    parts.append((waiting.serial, _OpenRequest(queue, left)))
+                    parts.append((waiting.serial, f"job {waiting.name}", _OpenRequest(queue, left)))
                     queue.requested += left
             if rest := queue.tasks - queue.requested:
                 if queue.requested:
-                    parts[-1][1].is_last = True
+                    parts[-1][2].is_last = True
                 if not queue.shape.gang:
-                    parts.append((inf, _OpenRequest(queue, min(rest, MAX_COUNT))))
+                    parts.append((inf, f"jobs from {queue.name}", _OpenRequest(queue, min(rest, MAX_COUNT))))
                     queue.requested += min(rest, MAX_COUNT)
         parts.sort(key=lambda part: part[0])
-        return [request for _, request in parts[:MAX_REQUESTS]]
+        return {name: request for _, name, request in parts[:MAX_REQUESTS]}
