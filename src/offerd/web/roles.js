@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { amount, number, own, percent, resourceTitle } from "./format.js";
+import { amount, duration, number, own, percent, resourceTitle } from "./format.js";
 import { here, href } from "./route.js";
 import { whyCard } from "./waiting.js";
 import {
@@ -79,6 +79,9 @@ function columns(resource, rows, cluster) {
     [`${resourceTitle(resource)} against quota`, standing, "stretch"],
     ["Guarantee", figure("guarantee"), "right"],
     ["Limit", figure("limit"), "right"],
+    ...(rows.some((role) => role.max_run_time)
+      ? [["Max run time", (role) => (role.max_run_time ? duration(role.max_run_time) : muted("–")), "right.wide"]]
+      : []),
     ["Reserved", figure("reserved"), "right.wide"],
     ["Quota", verdict, "wide"],
     ["Frameworks", (role) => (role.frameworks ? count(role) : muted("–")), "right.wide"],

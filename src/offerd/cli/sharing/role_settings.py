@@ -1,7 +1,8 @@
 """`offerd quota` and `offerd weights`."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf
 
 from offerd.cli.operating import operate
 from offerd.cli.options import Parser, checked
@@ -10,9 +11,11 @@ from offerd.cli.terminal.tables import note, print_json, print_table, say
 from offerd.client.operator.operator import Operator
 from offerd.client.operator.records import Quota
 from offerd.model.errors import InvalidError
-from offerd.model.listings.records import Amounts
+from offerd.model.listings.records import Amounts, as_json
 from offerd.model.parsers import with_megabytes
 from offerd.model.resources.algebra import to_float
+from offerd.model.roles import lineage
+from offerd.model.units import format_time, parse_time_limit
 
 MIN_SIMILARITY = 0.65  # Low enough to match 'wbe' with 'web'.
 _EPILOG = (
@@ -31,7 +34,13 @@ def quota(arguments: Sequence[str]) -> None:
         parser.add_argument(
             flag, type=checked(_quantities), action="append", default=[], metavar="QUANTITIES", help=words
         )
-    parser.add_argument("--remove", action="store_true", help="remove the role's guarantee and limit")
+    parser.add_argument(
+        "--max-run-time",
+        type=checked(_max_run_time),
+        metavar="TIME",
+        help="kill each new task of the role, and of those below it, after so long: such as 12h, or none",
+    )
+    parser.add_argument("--remove", action="store_true", help="remove the role's guarantee, limit and maximum run time")
     parser.add_argument(
         "--force",
         action="store_true",
@@ -41,38 +50,59 @@ def quota(arguments: Sequence[str]) -> None:
     parser.add_json()
     options = parser.parse_args(arguments)
     if options.remove:
-        if options.guarantee or options.limit:
-            parser.error("--remove goes with neither --guarantee nor --limit; for one resource, write --limit mem:none")
+        if options.guarantee or options.limit or options.max_run_time:
+            parser.error("--remove goes with no other change; for one resource, write --limit mem:none")
         options.guarantee = options.limit = [{}]
-    is_change = options.guarantee or options.limit
+    is_change = options.guarantee or options.limit or options.max_run_time
     if is_change and not options.role:
         parser.error("name the role to change")
 
-    quotas = dict(sorted(operate(options, _set_quota if is_change else lambda operator, _: operator.quotas()).items()))
-    if options.role and not is_change:
-        quotas = {options.role: quotas.get(options.role, Quota())}
+    quotas, run_times = operate(options, _set_quota if is_change else lambda operator, _: _read_quotas(operator))
+    roles = [options.role] if options.role and not is_change else sorted({*quotas, *run_times})
+    quotas = {role: quotas.get(role, Quota()) for role in roles}
     if options.json:
-        print_json(quotas)
-    else:
-        rows = (
-            (role, amounts(it.guarantees, exact=True), amounts(it.limits, exact=True)) for role, it in quotas.items()
-        )
-        print_table(("ROLE", "GUARANTEE", "LIMIT"), rows)
+        own = {role: {"max_run_time": seconds} for role, seconds in run_times.items()}
+        print_json({role: as_json(it, **own.get(role, {})) for role, it in quotas.items()})
+        return
+    rows = [[role, amounts(it.guarantees, exact=True), amounts(it.limits, exact=True)] for role, it in quotas.items()]
+    if any(times := [_run_time_in(role, run_times) for role in roles]):
+        rows = [[*row, time] for row, time in zip(rows, times, strict=True)]
+    print_table(["ROLE", "GUARANTEE", "LIMIT", *["MAX RUN TIME"] * any(times)], rows)
 
 
-async def _set_quota(operator: Operator, options: argparse.Namespace) -> dict[str, Quota]:
+def _run_time_in(role: str, run_times: Mapping[str, float]) -> str:
+    """The maximum run time that holds in the role, and where it comes from if that is a role above."""
+    if (
+        source := min((it for it in lineage(role) if it in run_times), key=run_times.__getitem__, default=None)
+    ) is None:
+        return ""
+    return format_time(run_times[source]) + f" (from {source})" * (source != role)
+
+
+async def _read_quotas(operator: Operator) -> tuple[dict[str, Quota], dict[str, float]]:
+    return await operator.quotas(), await operator.max_run_times()
+
+
+async def _set_quota(operator: Operator, options: argparse.Namespace) -> tuple[dict[str, Quota], dict[str, float]]:
     role = options.role
     await point_out_misspelt_roles(operator, [role])
-    old = (await operator.quotas()).get(role, Quota())
+    old_quotas, old_times = await _read_quotas(operator)
+    old, run_time = old_quotas.get(role, Quota()), inf if options.remove and role in old_times else options.max_run_time
     guarantees, limits = _joined(options.guarantee, old.guarantees), _joined(options.limit, old.limits)
-    await operator.update_quota(role, guarantees=guarantees, limits=limits, force=options.force)
-    quotas = await operator.quotas()
+    await operator.update_quota(role, guarantees=guarantees, limits=limits, max_run_time=run_time, force=options.force)
+    quotas, times = await _read_quotas(operator)
     new = quotas.get(role, Quota())
     if options.guarantee:
         _report_change(options, f"Guarantee of {role}", *(amounts(it.guarantees, exact=True) for it in (old, new)))
     if options.limit:
         _report_change(options, f"Limit of {role}", *(amounts(it.limits, exact=True) for it in (old, new)))
-    return quotas
+    if run_time:
+        _report_change(options, f"Maximum run time of {role}", *(_run_time_in(role, it) for it in (old_times, times)))
+    return quotas, times
+
+
+def _max_run_time(text: str) -> float:
+    return inf if text.lower() in ("", "none") else parse_time_limit(text)
 
 
 def _joined(given: Sequence[dict[str, float | None]], present: Amounts) -> dict[str, float | None]:

@@ -11,6 +11,7 @@ from offerd.client.operator.operator import Operator
 from offerd.model.errors import NotFoundError
 from offerd.model.listings.records import RoleRecord
 from offerd.model.roles import lineage
+from offerd.model.units import format_time
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -32,8 +33,10 @@ async def _show(operator: Operator, options: argparse.Namespace) -> None:
     if options.json:
         print_json(roles)
     else:
+        headings = ["ROLE", "WEIGHT", "GUARANTEE", "LIMIT", "USE", "SHARE"]
+        headings += ["MAX RUN TIME"] * any(role.max_run_time for role in roles)
         rows = map(_row, _branches([role.name for role in roles]), roles)
-        print_table(("ROLE", "WEIGHT", "GUARANTEE", "LIMIT", "USE", "SHARE"), rows, spare=())
+        print_table(headings, (row[: len(headings)] for row in rows), spare=())
 
 
 def _branches(names: Sequence[str]) -> Iterator[str]:
@@ -55,4 +58,5 @@ def _branches(names: Sequence[str]) -> Iterator[str]:
 def _row(branch: str, role: RoleRecord) -> list[str]:
     quota = (formats.amounts(it, exact=True) for it in (role.guarantee, role.limit))
     weight, share = formats.number(role.weight), formats.percent(role.share)
-    return [branch + role.name, weight, *quota, formats.amounts(role.used), share]
+    run_time = format_time(role.max_run_time) if role.max_run_time else ""
+    return [branch + role.name, weight, *quota, formats.amounts(role.used), share, run_time]

@@ -1,12 +1,14 @@
-"""Reading and writing the weights and the quota of roles."""
+"""Reading and writing the weights, the quota and the maximum run times of roles."""
 
 from collections.abc import Iterable, Mapping
+from math import inf
 from typing import Any
 
 from offerd.client.operator.listings import Listings
 from offerd.client.operator.records import Quota
 from offerd.model.errors import InvalidError
 from offerd.model.listings.records import Amounts
+from offerd.model.parsers import NANOSECONDS
 
 
 class RoleCalls(Listings):
@@ -25,23 +27,39 @@ class RoleCalls(Listings):
         quotas = {it["role"]: Quota(_numbers(it, "guarantees"), _numbers(it, "limits")) for it in configs}
         return {role: quota for role, quota in quotas.items() if quota != Quota()}  # Mesos may list an empty quota.
 
+    async def max_run_times(self) -> dict[str, float]:
+        """The seconds for which a task may run, for each role that has a maximum. It holds for the roles below too."""
+        configs = (await self.call_json("GET_QUOTA"))["status"].get("configs", ())
+        return {
+            it["role"]: int(it["max_run_time"]["nanoseconds"]) / NANOSECONDS for it in configs if "max_run_time" in it
+        }
+
     async def update_quota(
         self,
         role: str,
         *,
         guarantees: Mapping[str, float | None] | None = None,
         limits: Mapping[str, float | None] | None = None,
+        max_run_time: float | None = None,
         force: bool = False,
     ) -> None:
-        """Change the amounts that are named, and keep the others. None removes one. `force` is as in `set_quotas`."""
+        """Change the amounts that are named, and keep the others. None removes one. `force` is as in `set_quotas`.
+
+        `max_run_time` is in seconds, and applies to tasks that start from now on. `math.inf` removes it.
+        """
         from offerd.model.resources.text_forms import changed
 
-        guarantees, limits = guarantees or {}, limits or {}
+        guarantees, limits, more = guarantees or {}, limits or {}, {}
+        if max_run_time is not None:
+            if not (isinstance(max_run_time, int | float) and max_run_time >= 0.001):
+                raise InvalidError(f"A maximum run time is seconds above zero, or math.inf, not {max_run_time!r}.")
+            await self.require_offerd("has no maximum run times.")
+            more["max_run_time"] = {"nanoseconds": round(max_run_time * NANOSECONDS) if max_run_time < inf else 0}
         if not force:
             await self._check_resource_names({role: [*guarantees, *limits]})
         present = (await self.quotas()).get(role, Quota())
         quota = Quota(changed(present.guarantees, guarantees), changed(present.limits, limits))
-        await self._write_quotas({role: quota}, force)
+        await self._write_quotas({role: quota}, force or not (guarantees or limits), **more)
 
     async def set_quotas(self, quotas: Mapping[str, Quota], *, force: bool = False) -> None:
         """Replace the whole quota of these roles, all or nothing.
@@ -63,9 +81,9 @@ class RoleCalls(Listings):
             if fault := find_misspelling(set(names).difference(quota.guarantees, quota.limits), of_agents):
                 raise InvalidError(f"{fault} Nothing was changed. For a resource of agents yet to join, use --force.")
 
-    async def _write_quotas(self, quotas: Mapping[str, Quota], force: bool) -> None:
+    async def _write_quotas(self, quotas: Mapping[str, Quota], force: bool, **more: object) -> None:
         configs = [
-            {"role": role, "guarantees": _scalars(quota.guarantees), "limits": _scalars(quota.limits)}
+            {"role": role, "guarantees": _scalars(quota.guarantees), "limits": _scalars(quota.limits), **more}
             for role, quota in quotas.items()
         ]
         await self.call_json("UPDATE_QUOTA", force=force, quota_configs=configs)

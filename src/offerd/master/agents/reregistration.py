@@ -25,6 +25,7 @@ from offerd.master.state.records import Agent, Executor, Task
 from offerd.master.tasks.accounting import add_executor, add_task, complete_task, forget_unreachable, remove_executor
 from offerd.master.tasks.kills import repeat_kill
 from offerd.master.tasks.statuses import master_status, send_task_status, status_subject
+from offerd.master.tasks.time_limits import resume_time_limit
 from offerd.master.views.operator import publish_agent_added
 from offerd.model.tasks import TERMINAL_TASK_STATES
 from offerd.wire.proto import internal_pb2 as internal
@@ -237,6 +238,7 @@ def _add_tasks(master: Master, agent: Agent, batch: Batch) -> list[Task]:
                 live[framework.account, it.role].append((it.claim.resources, task))
     for allocation in master.allocator.charge(agent.account, live):
         allocation.owner.allocation = allocation
+        resume_time_limit(master, allocation.owner)
     for task in added:
         add_task(master, task)
     return added

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import inf
 
 from offerd.master.state.master import Master
 from offerd.master.state.records import Claim, Executor, ExecutorSpec, Framework, Task, TaskListing, interned_users
 from offerd.master.tasks.accounting import add_executor, add_task, refuse_task
 from offerd.master.tasks.size_limits import check_room_in_report
+from offerd.master.tasks.time_limits import lower_time_limit, time_limit_of, watch_time_limit
 from offerd.master.validation.authorization import authorize_tasks
 from offerd.master.validation.claims import SMALL_BYTES, check_together, large_claim
 from offerd.master.validation.executors import group_executors, task_executors
@@ -81,7 +83,7 @@ class Launcher(AcceptContext):
         else:
             is_new = True
             self._check_room(claim.resources, "task and its executor")
-        self._add(record, claim)
+        self._add(record, claim, time_limit_of(task))
         message = views.RunTaskMessage(
             framework=self.framework.encoded_info,
             pid=self.framework.pid,
@@ -116,8 +118,8 @@ class Launcher(AcceptContext):
             raise InvalidError("The value of 'share_cgroups' must be the same for all tasks under a single executor")
         check_room_in_report(self.agent, self.framework, sum(len(task.listing.encoded) for task, _ in members), spec)
         is_new = self._make_room(spec, resources, "task group and its executor")
-        for member in members:
-            self._add(*member)
+        for member, task in zip(members, tasks, strict=True):
+            self._add(*member, time_limit_of(task))
         message = views.RunTaskGroupMessage(
             framework=self.framework.encoded_info,
             executor=spec.encoded,
@@ -173,6 +175,8 @@ class Launcher(AcceptContext):
 
     def _new_task(self, info: views.TaskInfo, claim: Claim, spec: ExecutorSpec | None) -> Task:
         task_id, executor_id, user = info.task_id, spec.id if spec else b"", info.command.user or (spec and spec.user)
+        if self.acceptance.time_limit < inf:
+            lower_time_limit(info, self.acceptance.time_limit)
         record = views.Task(
             name=info.name,
             task_id=task_id,
@@ -188,16 +192,18 @@ class Launcher(AcceptContext):
             health_check=shown_health_checks[info.health_check] or None,
             kill_policy=info.kill_policy or None,
             limits=info.limits or None,
+            max_completion_time=info.max_completion_time or None,
         )
         listing = TaskListing(record.SerializeToString(), interned_users[user or b""])
         return Task(task_id, self.framework, self.agent, executor_id, listing, pb.TASK_STAGING, history=b"")
 
-    def _add(self, task: Task, claim: Claim) -> None:
+    def _add(self, task: Task, claim: Claim, time_limit: float) -> None:
         if self._listing_by_executor is not None:
             self._listing_by_executor[task.executor_id] = task.listing
         task.accepted_at = self.master.clock.monotonic()
-        task.allocation = self.acceptance.take(claim.resources, task)
+        task.allocation = self.acceptance.take(claim.resources, task, time_limit)
         add_task(self.master, task)
+        watch_time_limit(self.master, task, time_limit)
 
     def _resource_versions(self) -> list[bytes]:
         return [self.agent.resource_version] if self.agent.resource_version else []

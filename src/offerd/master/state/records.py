@@ -248,7 +248,9 @@ class Task(msgspec.Struct, eq=False):
     accepted_at: float | None = None  # By the monotonic clock, until it runs. None if an earlier master launched it.
     allocation: allocator.Allocation | None = None  # None once its resources are free.
     kill: bytes = b""  # The last KillTaskMessage, which is sent again whenever its agent returns.
-    preempted: bool = False
+    eviction: pb.TaskStatus.Reason.ValueType | None = None  # Why the master is ending it, unasked.
+    running_since: float | None = None  # By the monotonic clock.
+    timer: Timer | None = None  # See `tasks.time_limits`.
 
 
 @dataclass(slots=True, eq=False)

@@ -52,7 +52,8 @@ def record_status(
             release_task(master, task)
         _count(master, task.framework, latest_state, status)
     if task.accepted_at is not None and state == pb.TASK_RUNNING:
-        master.metrics.launch_latency.observe(master.clock.monotonic() - task.accepted_at)
+        task.running_since = now = master.clock.monotonic()
+        master.metrics.launch_latency.observe(now - task.accepted_at)
         task.accepted_at = None
     update = b""
     if uuid := status.uuid:
@@ -97,6 +98,9 @@ def release_task(master: Master, task: Task) -> None:
     if task.allocation:
         master.allocator.release(task.allocation)
         task.allocation = None
+        if task.timer:
+            task.timer.cancel()
+            task.timer = None
         if task.kill and task.agent.connected:  # On a disconnected agent, the task may still be running.
             master.registry.kills.discard(task.agent.id, (task.framework.id, task.id))
         if task.agent.drain and task.agent.drain.config.force:

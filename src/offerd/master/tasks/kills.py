@@ -118,24 +118,32 @@ def shut_down_executor(
 
 def preempt(master: Master, victim: Task | Executor) -> None:
     """End a task or an executor that runs on borrowed resources, which their owner wants back."""
+    evict(master, victim, _PREEMPTED)
+
+
+def evict(master: Master, victim: Task | Executor, cause: internal.KillCause) -> None:
+    """End a task or an executor whether or not its framework agrees."""
     if isinstance(victim, Executor):
         for task in _live_tasks(victim):
-            task.preempted = True
-        shut_down_executor(master, victim.framework, victim.agent.id, victim.spec.id, _PREEMPTED)
+            task.eviction = cause.reason if task.eviction is None else task.eviction
+        shut_down_executor(master, victim.framework, victim.agent.id, victim.spec.id, cause)
         return
-    victim.preempted = True
-    send_kill(master, victim, cause=_PREEMPTED)
+    victim.eviction = cause.reason
+    send_kill(master, victim, cause=cause)
     if victim.executor_id:
         policy = pb.KillPolicy.FromString(views.Task.FromString(victim.listing.encoded).kill_policy)
         grace = min(policy.grace_period.nanoseconds / 1e9, MAX_EVICTION_SECONDS)
-        master.clock.call_later(grace + EXECUTOR_TIMEOUT_SECONDS, _shut_down_if_ignored, master, victim)
+        master.clock.call_later(grace + EXECUTOR_TIMEOUT_SECONDS, _shut_down_if_ignored, master, victim, cause)
 
 
-def _shut_down_if_ignored(master: Master, task: Task) -> None:
-    """Shut down an executor that ignores the kill, unless that would end a task that borrows nothing."""
-    executor = task.agent.executor(task.framework.id, task.executor_id)
-    if task.allocation and executor and all(_borrows(sibling) for sibling in _live_tasks(executor)):
-        preempt(master, executor)
+def _shut_down_if_ignored(master: Master, task: Task, cause: internal.KillCause) -> None:
+    """Shut down an executor that ignores the kill. A preemption never ends a task that borrows nothing."""
+    if task.allocation and (executor := task.agent.executor(task.framework.id, task.executor_id)):
+        if cause is not _PREEMPTED:
+            message = f"its executor did not end task '{ids.text(task.id)}', although {cause.message}"
+            evict(master, executor, internal.KillCause(reason=cause.reason, message=message))
+        elif all(_borrows(sibling) for sibling in _live_tasks(executor)):
+            evict(master, executor, cause)
 
 
 def _live_tasks(executor: Executor) -> list[Task]:

@@ -29,8 +29,8 @@ def on_status_update(master: Master, sender: str, message: views.StatusUpdateMes
     if executor_id := update.executor_id:
         status.executor_id = executor_id
     task = agent.tasks.get((framework_id, status.task_id))
-    if task and task.preempted and status.state in TERMINAL_TASK_STATES and status.state != pb.TASK_FINISHED:
-        status.reason = pb.TaskStatus.REASON_CONTAINER_PREEMPTED
+    if task and task.eviction is not None and status.state in TERMINAL_TASK_STATES and status.state != pb.TASK_FINISHED:
+        status.reason = task.eviction
     encoded = status.SerializeToString()
     if framework := master.frameworks.get(framework_id):
         framework.send(events.update(encoded))

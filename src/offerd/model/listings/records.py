@@ -143,6 +143,7 @@ class RoleRecord(Struct, frozen=True, kw_only=True):
     reserved: Amounts
     share: float  # The largest fraction that it holds of any resource of the cluster.
     frameworks: int
+    max_run_time: float | None = None  # Its own, in seconds. Those of the roles above it hold too.
 
 
 def as_json(record: Struct, **more: object) -> dict[str, Any]:

@@ -15,7 +15,9 @@ from offerd.master.views.paging import keep, page
 from offerd.model.legacy_json import Json, quantities_json
 from offerd.model.listings.query import Query
 from offerd.model.listings.records import RoleRecord, as_json
+from offerd.model.parsers import NANOSECONDS
 from offerd.wire.json.pieces import batches, json_list, json_object
+from offerd.wire.proto.quota_pb2 import QuotaConfig
 from offerd.wire.steps import Pieces
 
 SAMPLE_SECONDS = 5
@@ -29,11 +31,13 @@ def roles(master: Master, query: Query) -> Pieces:
     names = yield from keep(master.allocator.role_names(), lambda name: query.has_role(name) and query.finds(name))
     names.sort(key=lambda name: name.replace("/", " "))  # No name has a space, and all that one has sorts after it.
     cluster = quantities_json(master.allocator.totals().total)
-    yield from page("roles", len(names), map(partial(_role, master), query.cut(names)), cluster=cluster)
+    yield from page(
+        "roles", len(names), map(partial(_role, master, master.registry.quotas), query.cut(names)), cluster=cluster
+    )
 
 
-def _role(master: Master, name: str) -> Json:
-    role = master.allocator.role_view(name)
+def _role(master: Master, configs: Mapping[bytes, QuotaConfig], name: str) -> Json:
+    role, config = master.allocator.role_view(name), configs.get(name.encode())
     row = RoleRecord(
         name=name,
         weight=role.weight,
@@ -45,6 +49,7 @@ def _role(master: Master, name: str) -> Json:
         reserved=quantities_json(role.reserved),
         share=role.granted.share,
         frameworks=len(role.frameworks),
+        max_run_time=config.max_run_time.nanoseconds / NANOSECONDS or None if config else None,
     )
     return as_json(row, depth=name.count("/"), weighted_share=role.share)
 

@@ -8,14 +8,12 @@ from typing import Any
 from offerd.client import Constraint
 from offerd.model import parsers
 from offerd.model.resources.algebra import MAX_SCALAR
-from offerd.model.slots.queues import MAX_PRIORITY
-from offerd.model.units import IN_MEGABYTES, parse_time, parse_time_limit
+from offerd.model.units import IN_MEGABYTES, parse_priority, parse_time, parse_time_limit
 from offerd.simulator.whatif.model import MAX_TASKS
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 amount = parsers.number(0, MAX_SCALAR)
-priority = parsers.integer(-MAX_PRIORITY, MAX_PRIORITY)
 task_count = parsers.integer(1, MAX_TASKS)
 
 
@@ -57,7 +55,7 @@ def constraints(text: str) -> tuple[Constraint, ...]:
 
 TERMS: dict[str, Callable[[str], Any]] = {
     "time_limit": time_limit,
-    "priority": priority,
+    "priority": parse_priority,
     "preemptible": yes_or_no,
     "spread": name,
 }

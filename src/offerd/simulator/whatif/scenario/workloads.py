@@ -11,7 +11,7 @@ from typing import TypeAlias
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import integer, number
 from offerd.model.roles import DEFAULT_ROLE, validate_role
-from offerd.model.units import LONGEST_SECONDS, parse_time
+from offerd.model.units import LONGEST_SECONDS, parse_priority, parse_time
 from offerd.simulator.whatif.model import MAX_JOBS, MAX_TASKS, Job, Shape, Terms, Workload, amounts_of, check_load_size
 from offerd.simulator.whatif.scenario import values
 from offerd.simulator.whatif.scenario.section import Section
@@ -115,7 +115,7 @@ def _jobs(section: Section, workload: Workload, seed_text: str, arrivals: list[f
     one_per, same = section.get("one_per", values.name, ""), section.get("same", values.name, "")
     gang, terms = section.get("gang", values.yes_or_no, False), read_terms(section, "time_limit", "priority")
     time_limit = _read_draw(section, "time_limit", values.time_limit, seed_text, inf)
-    priority = _read_draw(section, "priority", values.priority, seed_text)
+    priority = _read_draw(section, "priority", parse_priority, seed_text)
     sizes = _sizes(section, seed_text)
 
     @cache
