@@ -1,4 +1,4 @@
-"""What `--secure` adds: TLS, a credential for every agent and call, and ACLs that deny by default."""
+"""What `--secure` adds: TLS, a credential for agents, a user for each framework, and ACLs that deny by default."""
 
 import hmac
 import json
@@ -13,19 +13,23 @@ PRINCIPAL = "load"
 _SWITCHES = ("agents", "frameworks", "http_frameworks", "http_readonly", "http_readwrite")
 _OBJECTS = {
     "register_agents": "agents",
-    **dict.fromkeys(("register_frameworks", "update_weights", "update_quotas", "view_roles"), "roles"),
-    **dict.fromkeys(("view_frameworks", "view_tasks", "view_executors"), "users"),
+    **dict.fromkeys(("update_weights", "update_quotas", "view_roles"), "roles"),
+    **dict.fromkeys(("view_frameworks", "view_tasks", "view_executors", "manage_users"), "users"),
 }
+
+
+def basic(principal: str, secret: str) -> str:
+    return "Basic " + b64encode(f"{principal}:{secret}".encode()).decode()
 
 
 class Security:
     def __init__(self, folder: Path) -> None:
         self._folder, self._ca, self._secret = folder, new_ca(), secrets.token_hex()
-        self.authorization = "Basic " + b64encode(f"{PRINCIPAL}:{self._secret}".encode()).decode()
+        self.authorization = basic(PRINCIPAL, self._secret)
         self.client = ssl.create_default_context(cadata=self._ca.certificate_pem)
         own = {"principals": {"values": [PRINCIPAL]}}
         acls = {action: [own | {name: {"type": "ANY"}}] for action, name in _OBJECTS.items()}
-        acls |= {"run_tasks": [own | {"users": {"values": ["nobody"]}}], "permissive": False}
+        acls |= {"permissive": False}
         identity = self._identity(["127.0.0.1"])
         self.flags = [
             *(f"--authenticate_{name}" for name in _SWITCHES),

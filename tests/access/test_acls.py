@@ -10,6 +10,7 @@ from harness.cluster import Cluster
 from harness.messages import cpus, dynamic, ident, mem, operation, outcome, reserve
 from harness.waiting import eventually
 from offerd.model.access.acls import parse_acls
+from offerd.model.access.evaluator import Evaluator
 from offerd.model.errors import InvalidError
 from offerd.wire.errors import WireError
 
@@ -36,7 +37,7 @@ from .people import ADMIN, ALICE, ANY, NONE, only
 )
 def test_one_rule(principals, roles, permissive, principal, role, expected):
     rules = {"permissive": permissive, "view_roles": [{"principals": principals, "roles": roles}]}
-    permits = parse_acls(json.dumps(rules)).permits[principal]
+    permits = Evaluator(parse_acls(json.dumps(rules))).permits(principal)
     assert permits.allow("view_roles", role) is expected
     assert expected or not permits.allow_all("view_roles")
 

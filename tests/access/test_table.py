@@ -47,7 +47,8 @@ ROUTES = {
     | dict.fromkeys(("/offerd/why", "/registrar(1)/registry"), FILTERED)
     | {f"/offerd/{name}": FILTERED for name in ("overview", "history", "agent-map", "offers", "requests", "roles")}
     | {f"/offerd/{name}{many}": FILTERED for name in ("task", "agent", "framework") for many in ("", "s")}
-    | {"/offerd/web": PUBLIC}
+    | {"/offerd/web": PUBLIC, "/offerd/whoami": FILTERED, "/offerd/users": READ_BY_ACL}
+    | {f"POST /offerd/users/{verb}": CHANGE for verb in ("add", "change", "revoke")}
     | {f"/offerd/sandbox/{name}": ANY_PRINCIPAL for name in ("browse", "read", "download")}
     | dict.fromkeys((*FILES, "POST /api/v1/scheduler"), ANY_PRINCIPAL)
     | dict.fromkeys(("PUT /weights", "POST /quota", "DELETE /quota/db", "POST /teardown", "POST /offerd/kill"), CHANGE)

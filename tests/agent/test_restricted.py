@@ -9,6 +9,7 @@ from offerd.agent.state.records import Framework
 from offerd.agent.views import state_json
 from offerd.agent.views.restricted import restrict
 from offerd.model.access.acls import parse_acls
+from offerd.model.access.evaluator import Evaluator
 from offerd.wire.steps import join_pieces
 
 from .test_operations import DB, apply
@@ -20,7 +21,7 @@ ANY = {"type": "ANY"}
 
 def permits(**allowed):
     rules = {action: [{"principals": ANY, "users": users}] for action, users in allowed.items()}
-    return parse_acls(json.dumps({"permissive": False, **rules})).permits["reader"]
+    return Evaluator(parse_acls(json.dumps({"permissive": False, **rules}))).permits("reader")
 
 
 def test_what_is_added_to_the_agent_is_not_in_the_view(world):

@@ -13,6 +13,7 @@ from offerd.master.views.metrics import metrics
 from offerd.master.views.paged import agents, frameworks, overview, tasks
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.model.access.acls import parse_acls
+from offerd.model.access.evaluator import Evaluator
 from offerd.model.listings.query import Query
 from offerd.wire.proto.master_pb2 import Call
 from offerd.wire.steps import finish, join_pieces
@@ -23,7 +24,7 @@ LISTS = (agents.agents, frameworks.frameworks, frameworks.offers, frameworks.req
 
 
 def restricted(core):
-    return RestrictedMaster(core.master, parse_acls(json.dumps(RULES)).permits["alice"])
+    return RestrictedMaster(core.master, Evaluator(parse_acls(json.dumps(RULES))).permits("alice"))
 
 
 @pytest.mark.parametrize("part", ["", "registry.", "allocator."])

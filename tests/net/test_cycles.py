@@ -17,6 +17,7 @@ from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.tls import load_tls
 from offerd.model.access.credentials import Credential
+from offerd.model.access.evaluator import Evaluator
 from offerd.model.errors import ConflictError
 from offerd.net.auth.cram_md5 import Authenticatee, Authenticator
 from offerd.net.auth.http_authenticator import ConnectionLogin, HttpAuthenticator, Requirement
@@ -71,7 +72,7 @@ class Server:
         self.transport = MessageTransport(turn, f"actor@{HOST}:{self.port}", tls, self.limits)
         self.transport.handle({"a.First": self.transport.once_linked(lambda sender, body: None)})
         clock = types.SimpleNamespace(call_later=loop.call_later, time=loop.time)
-        self.cram_md5 = Authenticator(self.transport, clock, {"a": Credential("a", "b")}, 600)
+        self.cram_md5 = Authenticator(self.transport, clock, Evaluator(None, {"a": Credential("a", "b")}), 600)
         self.router, self.authenticator = (
             Router("actor", self.transport.receive),
             HttpAuthenticator({Realm.PUBLIC: Requirement.NOTHING}, ()),

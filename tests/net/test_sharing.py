@@ -10,6 +10,7 @@ import pytest
 import uvloop
 
 from offerd.model.access.credentials import Credential
+from offerd.model.access.evaluator import Evaluator
 from offerd.net import accounts
 from offerd.net.accounts import MAX_READS, SLICE_SECONDS, CallerAccount, SharedPool
 from offerd.net.auth import cram_md5
@@ -237,7 +238,7 @@ def test_authentications_and_the_messages_that_wait_for_a_link(monkeypatch):
 
     async def scene(server):
         clock = types.SimpleNamespace(call_later=server.loop.call_later)
-        cram_md5.Authenticator(server.transport, clock, {"a": Credential("a", "b")}, 600)
+        cram_md5.Authenticator(server.transport, clock, Evaluator(None, {"a": Credential("a", "b")}), 600)
 
         async def challenges(ip, count, expected):
             port = server.enter_context(socket.create_server((ip, 0)))

@@ -25,6 +25,10 @@ GROUPS = {
         "volumes": ("sharing.volumes", "List, create or destroy persistent volumes."),
         "simulate": ("sharing.simulate", "Try a load and a change of quota or weights on virtual time."),
     },
+    "Look after users": {
+        "user": ("setup.users", "Add, change, list or revoke users."),
+        "whoami": ("setup.users:whoami", "Show whom the master takes you for, with your roles and accounts."),
+    },
     "Look after agents": {
         "agents": ("agents.listing", "List agents, or show one."),
         "drain": ("agents.drain", "Kill the tasks on agents, and start no more there."),

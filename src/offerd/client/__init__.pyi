@@ -34,6 +34,11 @@ from offerd.client.scheduler.offers import Offer as Offer
 from offerd.client.scheduler.offers import Portion as Portion
 from offerd.client.scheduler.scheduler import Scheduler as Scheduler
 from offerd.client.scheduler.subscription import FrameworkError as FrameworkError
+from offerd.model.access.users import Identity as Identity
+from offerd.model.access.users import NewSecret as NewSecret
+from offerd.model.access.users import User as User
+from offerd.model.access.users import UserKind as UserKind
+from offerd.model.access.users import UserRecord as UserRecord
 from offerd.model.errors import AmbiguousError as AmbiguousError
 from offerd.model.errors import ConflictError as ConflictError
 from offerd.model.errors import ForbiddenError as ForbiddenError

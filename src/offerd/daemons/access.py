@@ -3,26 +3,32 @@
 import ipaddress
 import os
 import resource
+import secrets
 from collections.abc import Mapping
 from functools import partial
-from http import HTTPStatus
 from typing import NamedTuple
+from urllib.parse import unquote_plus
 
 import structlog
 
+from offerd.daemons.audit import audited, describe, is_refusal, record, who
+from offerd.daemons.audit_log import MAX_VALUE_LENGTH
 from offerd.daemons.flags.common import DaemonFlags
 from offerd.daemons.flags.loader import FlagError
-from offerd.model.access.acls import Permits
 from offerd.model.access.credentials import Credential
-from offerd.model.errors import ForbiddenError
+from offerd.model.access.evaluator import Evaluator, Permits
+from offerd.model.access.users import SECRET_BYTES, UserKind
+from offerd.model.errors import ForbiddenError, OfferdError
 from offerd.net.auth.http_authenticator import HttpAuthenticator, Requirement
 from offerd.net.callers import Caller, Realm, kernel_names_owners
-from offerd.net.http import Answer, Handler, HttpError, Request
+from offerd.net.http import Answer, Handler, Request
 from offerd.net.libprocess.sender_bindings import require_own_address
 from offerd.net.limits import ServerLimits
 
 SOCKET_SHARE = 0.875  # Sockets may take this share of the file descriptors.
 _READS = (b"GET", b"HEAD")
+# The realms of the kinds of user that have only some. Anything else is refused to them before its request is read.
+_REALMS_OF = {UserKind.VIEWER: (Realm.PUBLIC, Realm.READ, Realm.CALLS), UserKind.AGENT: (Realm.PUBLIC, Realm.AGENT)}
 
 log = structlog.get_logger()
 
@@ -85,8 +91,9 @@ class Access:
         self._routes, self._calls = routes, calls
         self._switches = {Realm.CHANGE: "authenticate_http_readwrite", **switches}
         self.safeguards = list(self._switches.values())  # These flags must not be off on a public port.
+        self.evaluator = Evaluator(flags.acls, credentials, secrets.token_hex(SECRET_BYTES))
         self.authenticator = HttpAuthenticator(
-            self._requirements(), {0, os.geteuid(), *(flags.trusted_users or ())}, credentials
+            self._requirements(), {0, os.geteuid(), *(flags.trusted_users or ())}, self.evaluator
         )
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.limits = ServerLimits(
@@ -126,20 +133,34 @@ class Access:
             return partial(_refuse, f"The path '{path}' has no rule of access")
         if rule.realm in (Realm.SCHEDULER, Realm.EXECUTOR):
             return _lean_guard(self.authenticator, rule.realm, handler)
-        return partial(self._serve, self._routes.get(f"GET {path}", rule), rule, handler)
+        return partial(audited, partial(self._serve, self._routes.get(f"GET {path}", rule), rule, handler))
 
     def permits(self, caller: Caller) -> Permits | None:
-        """Return what the ACLs let the caller do, or None if there are no ACLs."""
-        return self.flags.acls.permits[caller.principal] if self.flags.acls else None
+        """Return what the caller may do, or None if nothing is refused to her."""
+        permits = caller.permits or self.evaluator.permits(caller.principal)
+        return None if permits.is_unrestricted else permits
 
     def admit_call(self, caller: Caller, name: str) -> None:
+        describe(caller, call=name)
         if (rule := self._calls.get(name)) is None:
             raise ForbiddenError(f"The call {name} has no rule of access")
         # As in Mesos, it is --authenticate_http_readwrite alone that asks credentials of every caller here.
-        self._admit(caller, rule._replace(realm=Realm.CALLS) if caller.is_trusted and not caller.executor else rule)
+        self.authenticator.require(caller, Realm.CALLS if caller.is_trusted and not caller.executor else rule.realm)
+        self.authorize(caller, rule)
         caller.peer.is_writing = rule.realm is Realm.CHANGE
         if rule.realm is Realm.CHANGE and not caller.executor:
-            log.info("operator call", call=name, **_who(caller))
+            log.info("operator call", call=name, **who(caller))
+
+    def authorize(self, caller: Caller, rule: Rule) -> None:
+        """Raise unless the rights of a caller who has authenticated allow the rule's realm and action."""
+        if permits := self.permits(caller):
+            user = permits.user
+            if permits.is_revoked:
+                raise ForbiddenError(f"Not authorized: the user '{permits.principal}' has been revoked")
+            if user and rule.realm not in _REALMS_OF.get(user.kind, Realm):
+                raise ForbiddenError(f"Not authorized: the {user.kind} '{user.name}' may not {rule.realm}")
+            if rule.action:
+                permits.require(rule.action, [rule.name])
 
     def check_address(self, sender: str, caller: Caller) -> None:
         if self.flags.require_peer_address_ip_match:
@@ -152,24 +173,19 @@ class Access:
 
     def _serve(self, for_reads: Rule, otherwise: Rule, handler: Handler, request: Request) -> Answer:
         rule = for_reads if request.method in _READS else otherwise
-        try:
-            self._admit(request.caller, rule)
-            if rule.realm is Realm.CHANGE:
-                # A link or an image on a page makes a GET that has no Origin.
-                if request.headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
-                    raise ForbiddenError("A page from another site may not change anything here")
-                log.info("operator request", method=request.method.decode(), path=request.path, **_who(request.caller))
-                request.peer.is_writing = True
-            return handler(request)
-        except (ForbiddenError, HttpError) as error:
-            if not isinstance(error, HttpError) or error.status == HTTPStatus.UNAUTHORIZED:
-                _log_refusal(request, error)
-            raise
-
-    def _admit(self, caller: Caller, rule: Rule) -> None:
-        self.authenticator.require(caller, rule.realm)
-        if rule.action and (permits := self.permits(caller)):
-            permits.require(rule.action, [rule.name])
+        self.authenticator.require(request.caller, rule.realm)
+        if rule.realm is Realm.CHANGE:
+            describe(request.caller, request=_shown(request))
+        elif rule.realm is Realm.SANDBOX:
+            describe(request.caller, request=request.target.decode(errors="replace"))
+        self.authorize(request.caller, rule)
+        if rule.realm is Realm.CHANGE:
+            # A link or an image on a page makes a GET that has no Origin.
+            if request.headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
+                raise ForbiddenError("A page from another site may not change anything here")
+            log.info("operator request", method=request.method.decode(), path=request.path, **who(request.caller))
+            request.peer.is_writing = True
+        return handler(request)
 
     def _requirements(self) -> dict[Realm, Requirement]:
         requirements = {realm: self._requirement(name) for realm, name in self._switches.items()}
@@ -196,22 +212,24 @@ def _lean_guard(authenticator: HttpAuthenticator, realm: Realm, handler: Handler
     """A cheaper guard, for the routes that every task passes through."""
 
     def serve(request: Request) -> Answer:
-        if realm not in request.caller.realms:
-            raise _log_refusal(request, authenticator.refusal(request.caller, realm))
-        request.peer.is_writing = True
-        return handler(request)
+        try:
+            if realm not in request.caller.realms:
+                raise authenticator.refusal(request.caller, realm)
+            request.peer.is_writing = True
+            return handler(request)
+        except OfferdError as error:
+            if is_refusal(error):
+                request.peer.audited = {}
+                record(request, error)
+            raise
 
     return serve
 
 
-def _log_refusal(request: Request, error: Exception) -> Exception:
-    log.warning("refused a request", path=request.path, **_who(request.caller), reason=str(error))
-    return error
-
-
-def _who(caller: Caller) -> dict[str, object]:
-    known = {"ip": caller.peer.ip, "uid": caller.peer.uid, "principal": caller.principal}
-    return {name: value for name, value in known.items() if value is not None}
+def _shown(request: Request) -> str | None:
+    """What a change asks for, for the audit log."""
+    text = (request.body[:MAX_VALUE_LENGTH] or request.target.partition(b"?")[2]).decode(errors="replace")
+    return (text if text.startswith(("{", "[")) else unquote_plus(text)) or None
 
 
 def _refuse(cause: str, request: Request) -> Answer:

@@ -12,6 +12,8 @@ from typing import TextIO, cast
 import structlog
 from structlog.typing import EventDict, Processor
 
+from offerd.daemons.audit_log import audit_log
+
 MAX_VALUE_LENGTH = 2000
 MAX_WARNINGS_PER_SECOND = 20  # For each kind of event.
 STALLED_READER_SECONDS = 1.0
@@ -113,6 +115,7 @@ def configure_logs(level: str, form: str) -> None:
     output = _Output()
     structlog.configure(
         processors=[
+            audit_log,
             threshold,
             _RateLimit(),
             output.count_losses,

@@ -20,6 +20,7 @@ import uvloop
 from offerd import __version__
 from offerd.daemons import garbage
 from offerd.daemons.access import Access
+from offerd.daemons.audit_log import FILE_NAME, audit_log
 from offerd.daemons.flags.common import DaemonFlags
 from offerd.daemons.logs import configure_logs
 from offerd.daemons.tls import check_own_certificate, load_tls
@@ -28,6 +29,7 @@ from offerd.model.errors import InvalidError, InvariantError, OfferdError, Unava
 from offerd.model.parsers import ip_address
 from offerd.model.services import Timer
 from offerd.net.auth.http_authenticator import ConnectionLogin
+from offerd.net.callers import Caller
 from offerd.net.http import Answer, Handler, Request
 from offerd.net.libprocess.transport import MessageTransport
 from offerd.net.server.connection import Connection
@@ -129,6 +131,7 @@ class Shell:
             cause = f"Cannot listen on {ip}:{flags.port}: {error.strerror}"
             raise OfferdError(f"{cause}. Choose another --ip or --port.") from None
         self._lock = claim_work_dir(flags.work_dir)
+        audit_log.write_to(flags.audit_log or flags.work_dir / FILE_NAME, flags.audit_log_size)
         self.ip = flags.advertise_ip or _own_address(ip)
         self.hostname = flags.hostname or (socket.getfqdn(self.ip) if flags.hostname_lookup else self.ip)
         if self.tls:
@@ -212,6 +215,12 @@ class Shell:
             if isinstance(connection, Connection):  # The others are still being accepted.
                 connection.reset()
         self._term = None
+
+    def end_sessions(self, is_ended: Callable[[Caller], bool]) -> None:
+        """Close these callers' connections, and with them their streams and sessions."""
+        for connection in self._limits.connections.holders():
+            if isinstance(connection, Connection) and connection.caller and is_ended(connection.caller):
+                connection.reset()
 
     def stop(self, error: OfferdError | None = None) -> None:
         if not self._stopped.done():

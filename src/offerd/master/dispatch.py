@@ -16,6 +16,7 @@ from offerd.master.operations import status_updates
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
 from offerd.master.tasks import kills, reconciliation, updates
+from offerd.model.access.audit import audit
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnsupportedError
 from offerd.model.roles import MAX_ROLE_LENGTH
 from offerd.model.services import EventStream
@@ -119,8 +120,25 @@ def _report(kind: type[Message], handle: Callable[[Master, str, Any], None], nam
     return _Route(kind, handle, name, lambda body: body, waits=False)
 
 
+def _teardown(master: Master, framework: Framework, _: object) -> None:
+    teardown.remove_framework(master, framework)
+    _audit_kill(framework, "TEARDOWN")
+
+
+def _kill(master: Master, framework: Framework, call: views.SchedulerCall.Kill) -> None:
+    kills.kill(master, framework, call)
+    _audit_kill(framework, "KILL", task_id=call.task_id)
+
+
 def _shutdown(master: Master, framework: Framework, call: views.SchedulerCall.Shutdown) -> None:
     kills.shut_down_executor(master, framework, call.agent_id, call.executor_id)
+    _audit_kill(framework, "SHUTDOWN", executor_id=call.executor_id)
+
+
+def _audit_kill(framework: Framework, action: str, **named: bytes) -> None:
+    if principal := framework.info.principal:
+        texts = {name: ids.text(it) for name, it in named.items()}
+        audit("killed", action, principal=principal, framework_id=ids.text(framework.id), **texts)
 
 
 def _suppress(master: Master, framework: Framework, call: Call.Suppress) -> Job:
@@ -153,7 +171,7 @@ def _request(master: Master, framework: Framework, call: Call.Request) -> Job:
 
 
 _HANDLERS = {
-    Call.TEARDOWN: _Handler(lambda master, framework, _: teardown.remove_framework(master, framework), "framework_id"),
+    Call.TEARDOWN: _Handler(_teardown, "framework_id"),
     Call.ACCEPT: _Handler(accept.accept, "accept"),
     Call.DECLINE: _Handler(accept.decline, "decline"),
     Call.ACCEPT_INVERSE_OFFERS: _Handler(inverse_offers.answer, "accept_inverse_offers"),
@@ -161,7 +179,7 @@ _HANDLERS = {
     Call.REVIVE: _Handler(_revive, "revive", required=False),
     Call.SUPPRESS: _Handler(_suppress, "suppress", required=False),
     Call.REQUEST: _Handler(_request, "request"),
-    Call.KILL: _Handler(kills.kill, "kill"),
+    Call.KILL: _Handler(_kill, "kill"),
     Call.SHUTDOWN: _Handler(_shutdown, "shutdown"),
     Call.ACKNOWLEDGE: _Handler(updates.acknowledge, "acknowledge"),
     Call.ACKNOWLEDGE_OPERATION_STATUS: _Handler(status_updates.acknowledge_operation, "acknowledge_operation_status"),

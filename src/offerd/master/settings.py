@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from offerd.allocator import AllocatorSettings
-from offerd.model.access.acls import Acls
+from offerd.model.access.evaluator import Evaluator
 
 HEARTBEAT_SECONDS = 15.0
 
@@ -14,7 +14,7 @@ class MasterSettings:
     allocator: AllocatorSettings = field(default_factory=AllocatorSettings)
     weights: Mapping[str, float] = field(default_factory=dict)  # Used only while the registry has no weights.
     roles: frozenset[str] | None = None  # The only roles that may be used, if there is such a list.
-    acls: Acls | None = None
+    evaluator: Evaluator = field(default_factory=Evaluator)  # The core loads the registry's users into it.
     agent_scheme: str = "http"
     root_submissions: bool = True
     require_agent_domain: bool = False

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from offerd.net.accounts import CallerAccount
+
+if TYPE_CHECKING:  # The client imports this module, and starts faster without protobuf.
+    from offerd.model.access.evaluator import Permits
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST, _TCP_ESTABLISHED, _TCP_LISTEN = 4, 20, 1, 1, 10
 # From linux/inet_diag.h: a netlink header and inet_diag_req_v2, up to the ports; and what inet_diag_msg gives back.
@@ -54,6 +57,8 @@ class Peer:
     account: CallerAccount = field(default_factory=CallerAccount)
     on_lost: list[Callable[["Peer"], object]] = field(default_factory=list)
     is_writing: bool = False  # The present request may change state, so a bug in its handler stops the daemon.
+    caller: "Caller | None" = None  # Who made the latest request, until the connection ends.
+    audited: dict[str, object] = field(default_factory=dict)  # What the audit log is to say of the present request.
 
     @property
     def is_certified(self) -> bool:
@@ -99,6 +104,7 @@ class Caller:
     principal: str | None = None
     executor: ExecutorClaims | None = None
     has_wrong_credentials: bool = False
+    permits: "Permits | None" = None  # What a master has vouched for. Otherwise the daemon's `Evaluator` decides.
 
 
 def owner_of_port(address: str) -> int | None:

@@ -5,7 +5,7 @@ their executor. A task that gets no further is sent a terminal update, by `_refu
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ from offerd.agent.state.records import (
     Task,
     Termination,
 )
+from offerd.model.access.acls import Acls
+from offerd.model.access.evaluator import Evaluator, Permits
 from offerd.model.access.redaction import hide_secrets
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.resources.algebra import NOTHING, Resources
@@ -170,12 +172,28 @@ def _unauthorized(agent: Agent, order: LaunchOrder) -> Termination | None:
     inherited = order.executor.command.user or info.user
     users = [task.command.user or inherited for task in order.tasks] + [inherited] * (order.kind is ExecutorKind.CUSTOM)
     try:
-        agent.config.acls.permits[info.principal if info.HasField("principal") else None].require("run_tasks", users)
+        _permits(agent, info).require("run_tasks", users)
     except ForbiddenError as error:
         is_group = isinstance(order.message, internal.RunTaskGroupMessage)
         reason = pb.TaskStatus.REASON_TASK_GROUP_UNAUTHORIZED if is_group else pb.TaskStatus.REASON_TASK_UNAUTHORIZED
         return Termination(pb.TASK_ERROR, reason, str(error))
     return None
+
+
+def _may_run_as_root(agent: Agent, order: LaunchOrder) -> bool:
+    """Both the master and the agent's own ACLs must allow it. A task group has no DOCKER containers."""
+    is_vouched = isinstance(order.message, internal.RunTaskMessage) and order.message.may_run_as_root
+    return is_vouched and _permits(agent, order.message.framework).allow("run_tasks", "root")
+
+
+@cache
+def _evaluator(acls: Acls | None) -> Evaluator:
+    return Evaluator(acls)
+
+
+def _permits(agent: Agent, info: pb.FrameworkInfo) -> Permits:
+    """What the agent's own ACLs allow. The master has checked a user's rights."""
+    return _evaluator(agent.config.acls).permits(info.principal or None)
 
 
 def _refusal(agent: Agent, framework: Framework, order: LaunchOrder) -> Termination | None:
@@ -257,7 +275,7 @@ def _hand_over(agent: Agent, order: LaunchOrder, tasks: list[Task], executor: Ex
     except HostError as error:
         _fail(agent, tasks, executor, terminations.launch_failure(str(error)), is_new=is_new)
         return
-    may_run_as_root = False
+    may_run_as_root = _may_run_as_root(agent, order)
     if order.kind is not ExecutorKind.CUSTOM:
         for holder, info in zip(holders, order.tasks, strict=True):
             command_executor.start(agent, holder, info, may_run_as_root=may_run_as_root)

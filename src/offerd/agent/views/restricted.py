@@ -1,4 +1,4 @@
-"""The agent as far as the ACLs let one principal see it.
+"""The agent as far as one principal may see it.
 
 The functions that answer reads are given an `AgentView`, and never the agent. A view has only the fields that are
 listed here, so what is added to the agent or to a framework's record stays hidden until it is listed, with its rule.
@@ -11,7 +11,7 @@ from offerd.agent.host import Run
 from offerd.agent.protocol import operations
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import ApiContainer, Executor, Framework, Task
-from offerd.model.access.acls import Permits
+from offerd.model.access.evaluator import Permits
 from offerd.model.access.role_visibility import sees_resources, visible_info, visible_resources
 from offerd.model.resources.algebra import Resources
 from offerd.wire.proto import mesos_pb2 as pb
@@ -52,7 +52,7 @@ class AgentView:
 
 
 def restrict(agent: Agent, permits: Permits | None) -> AgentView:
-    """The agent as these permits allow it to be seen. Without permits there are no ACLs, and the view has all."""
+    """The agent as these permits allow it to be seen. Without permits nothing is restricted, and the view has all."""
 
     def visible(resources: Resources) -> Resources:
         return visible_resources(permits, resources) if permits else resources
@@ -84,6 +84,10 @@ def user_of(executor: Executor) -> str:
     return pb.ExecutorInfo.FromString(executor.info).command.user or _user_of_framework(executor.framework)
 
 
+def owner_of(framework: Framework) -> str:
+    return pb.FrameworkInfo.FromString(framework.info).principal
+
+
 def _user_of_framework(framework: Framework) -> str:
     return pb.FrameworkInfo.FromString(framework.info).user
 
@@ -92,19 +96,19 @@ def _frameworks(frameworks: dict[str, Framework], permits: Permits | None) -> li
     return [
         _framework(framework, permits)
         for framework in frameworks.values()
-        if not permits or permits.allow("view_frameworks", _user_of_framework(framework))
+        if not permits or permits.allow("view_frameworks", _user_of_framework(framework), owner_of(framework))
     ]
 
 
 def _framework(framework: Framework, permits: Permits | None) -> FrameworkView:
-    user = _user_of_framework(framework)
+    user, owner = _user_of_framework(framework), owner_of(framework)
     rules = permits if permits and not permits.allow_all("view_executors", "view_tasks") else None
 
     def sees_task(task: Task) -> bool:
-        return not rules or rules.allow("view_tasks", pb.Task.FromString(task.body).user or user)
+        return not rules or rules.allow("view_tasks", pb.Task.FromString(task.body).user or user, owner)
 
     def sees_executor(executor: Executor) -> bool:
-        return not rules or rules.allow("view_executors", user_of(executor))
+        return not rules or rules.allow("view_executors", user_of(executor), owner)
 
     return FrameworkView(
         id=framework.id,
@@ -121,7 +125,7 @@ def _containers(agent: Agent, permits: Permits | None) -> list[Executor | ApiCon
         if not permits:
             return True
         if executor := _executor_of(agent, record):
-            return permits.allow("view_containers", user_of(executor))
+            return permits.allow("view_containers", user_of(executor), owner_of(executor.framework))
         return not record.run.agent_id and permits.allow("view_standalone_containers")
 
     every: list[Executor | ApiContainer] = [*agent.executors.values(), *agent.containers.values()]

@@ -48,7 +48,7 @@ class MasterConnection:
         """Any call of the v1 operator API, in JSON. `fields` and the result are the parts named after the call."""
         url, part = await self._api(), name.lower()
         body = await self._post(url, msgspec.json.encode({"type": name} | ({part: fields} if fields else {})), JSON)
-        return dict(_decode(url, body or b"{}", dict[str, Any]).get(part, {}))
+        return dict(decode_answer(url, body or b"{}", dict[str, Any]).get(part, {}))
 
     async def _call_in_batches(self, name: str, field: str, items: Iterable[object]) -> None:
         listed = list(items)
@@ -61,7 +61,7 @@ class MasterConnection:
 
     async def get_as(self, kind: type[T], path: str, query: Mapping[str, str | int]) -> T:
         url = (await self.leader.url()).with_path(path).with_query(query)
-        return _decode(url, await self.http.fetch(url, None, {}), kind)
+        return decode_answer(url, await self.http.fetch(url, None, {}), kind)
 
     async def is_offerd(self) -> bool:
         """Whether the master is offerd, not Mesos. Even a busy master answers this at once, so the timeout is short."""
@@ -97,7 +97,7 @@ class MasterConnection:
             )
 
 
-def _decode(url: URL, body: bytes, kind: type[T]) -> T:
+def decode_answer(url: URL, body: bytes, kind: type[T]) -> T:
     try:
         # Mesos passes on names that are not UTF-8.
         return msgspec.json.decode(body.decode(errors="replace"), type=kind)

@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 from offerd.client.operator.maintenance import MaintenanceCalls
 from offerd.client.operator.records import Reservation, Volume
 from offerd.client.operator.role_settings import RoleCalls
+from offerd.client.operator.users import UserCalls
 
 if TYPE_CHECKING:
     from offerd.client.cluster_events import ClusterEvent
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 _FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 
 
-class Operator(RoleCalls, MaintenanceCalls):
+class Operator(RoleCalls, MaintenanceCalls, UserCalls):
     """Reads and changes a cluster. Use it inside `async with`. `call` and `call_json` make any other call."""
 
     async def agent_totals(self) -> "list[MergedOffer]":

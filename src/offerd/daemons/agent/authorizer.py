@@ -1,6 +1,7 @@
 """The checks that need the agent's state: whose container, sandbox or executor a request names."""
 
 import contextlib
+import shlex
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any
 
 from offerd.agent.host import Run
 from offerd.agent.state.agent import Agent
-from offerd.agent.state.records import Executor
-from offerd.agent.views.restricted import AgentView, restrict, user_of
+from offerd.agent.state.records import Executor, Framework
+from offerd.agent.views.restricted import AgentView, owner_of, restrict, user_of
 from offerd.daemons.access import Rule
 from offerd.daemons.agent.access import CALLS, CONTAINER_ACTIONS, ROUTES, AgentAccess
-from offerd.model.access.acls import Permits
+from offerd.daemons.audit import describe
+from offerd.model.access.evaluator import Permits
+from offerd.model.access.privileges import require_granted
 from offerd.model.errors import ForbiddenError
 from offerd.net.auth.executor_tokens import issue_token
 from offerd.net.callers import Caller, ExecutorClaims, Realm
@@ -30,7 +33,7 @@ class AgentAuthorizer:
         self.access, self._agent, self._files = access, agent, files
 
     def guard_sandboxes(self, path: str, handler: Handler) -> Handler:
-        """If the route reads sandboxes, make it ask the ACLs about the sandbox that each request names."""
+        """If the route reads sandboxes, make it check the sandbox that each request names."""
 
         def guarded(request: Request) -> Answer:
             if named := request.query.get("path"):
@@ -38,7 +41,7 @@ class AgentAuthorizer:
             return handler(request)
 
         reads_sandboxes = ROUTES.get(path.removesuffix(".json")) == Rule(Realm.SANDBOX)
-        return guarded if self.access.flags.acls and reads_sandboxes else handler
+        return guarded if reads_sandboxes else handler
 
     def view(self, caller: Caller) -> AgentView:
         """The agent as this caller may see it, for a function that only reads."""
@@ -51,6 +54,8 @@ class AgentAuthorizer:
             caller.peer.is_writing = True
             return
         self.access.admit_call(caller, name)
+        if name in CONTAINER_ACTIONS:
+            describe(caller, **self._description(payload_of(call)))
         if permits := self.access.permits(caller):
             if name in CONTAINER_ACTIONS:
                 self._admit_to_container(permits, name, payload_of(call))
@@ -60,12 +65,18 @@ class AgentAuthorizer:
     def admit_to_sandboxes(self, caller: Caller, paths: Iterable[str]) -> None:
         if permits := self.access.permits(caller):
             for path in paths:
-                permits.require("access_sandboxes", [self._user_of_sandbox(path)])
+                self._admit_to_sandbox(permits, Path(self._files.sandbox_of(path)))
 
-    def _user_of_sandbox(self, path: str) -> str | None:
-        sandbox = Path(self._files.sandbox_of(path))
-        framework_id, container_id = sandbox.parts[-5], sandbox.name
+    def _admit_to_sandbox(self, permits: Permits, sandbox: Path) -> None:
+        framework_id = sandbox.parts[-5]
         framework = self._agent.frameworks.get(framework_id) or self._agent.completed_frameworks.get(framework_id)
+        account, owner = self._user_of_sandbox(sandbox, framework), owner_of(framework) if framework else None
+        if owner is None and permits.user and account in permits.user.run_as:
+            owner = permits.principal  # The agent has forgotten the framework, and her tasks could read these files.
+        permits.require("access_sandboxes", [account], owner)
+
+    def _user_of_sandbox(self, sandbox: Path, framework: Framework | None) -> str | None:
+        container_id = sandbox.name
         live = filter(None, [self._agent.executors.get(container_id)])
         for executor in chain(live, framework.completed_executors if framework else ()):
             if executor.run.container_id == container_id:
@@ -81,9 +92,21 @@ class AgentAuthorizer:
             return
         task = self._agent.executors.get(call.container_id.value)  # A task of a group may have a user of its own.
         users = [user_of(it) for it in (owner, task) if it]
-        permits.require(action, users)
+        permits.require(action, users, owner_of(owner.framework))
         if verb == "LAUNCH":
             permits.require(action.replace("under_parent_with", "as"), [call.command.user or users[0]])
+            require_granted(permits, call)
+
+    def _description(self, call: Any) -> dict[str, object]:
+        """What the audit log says of a call on a container. It leaves out the variables, which may be secrets."""
+        fields: dict[str, object] = {"container_id": call.container_id.value}
+        if owner := self._owner(call.container_id):
+            run, principal = owner.run, owner_of(owner.framework) or None
+            fields |= {"framework_id": run.framework_id, "executor_id": run.executor_id, "owner": principal}
+        if hasattr(call, "command"):
+            command = call.command
+            fields["command"] = command.value if command.shell else shlex.join(command.arguments or [command.value])
+        return fields
 
     def _admit_without_owner(self, permits: Permits, verb: str, action: str, container_id: pb.ContainerID) -> None:
         """Check a call on a standalone container, or on a session in a launched one. Either may be any user's."""

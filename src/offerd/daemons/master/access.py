@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, PUBLIC, READ, Access, Rule
+from offerd.daemons.audit import describe
+from offerd.daemons.audit_log import MAX_VALUE_LENGTH
 from offerd.daemons.flags.credential_files import read_credentials
 from offerd.daemons.master.flags import MasterFlags
 from offerd.master.state.master import Master
@@ -11,6 +13,7 @@ from offerd.master.views.restricted import VIEW_ACTIONS, RestrictedMaster
 from offerd.net.callers import Caller, Realm
 from offerd.net.server.calls import payload_of
 from offerd.wire import ids
+from offerd.wire.codec import JSON
 from offerd.wire.proto.master_pb2 import Call
 
 _GET_SCHEDULE = Rule(Realm.READ, "get_maintenance_schedules")
@@ -36,6 +39,9 @@ ROUTES = COMMON_ROUTES | {
     "/maintenance/schedule": _SET_SCHEDULE,
     "/machine/down": _START,
     "/machine/up": _STOP,
+    "/offerd/whoami": READ,
+    "/offerd/users": Rule(Realm.CALLS, "manage_users"),  # Opening the state to monitors does not open this list.
+    **{f"/offerd/users/{verb}": Rule(Realm.CHANGE, "manage_users") for verb in ("add", "change", "revoke")},
 }
 CALLS = COMMON_CALLS | {
     **dict.fromkeys(("GET_AGENTS", "GET_ROLES", "GET_WEIGHTS", "GET_QUOTA", "GET_MASTER", "SUBSCRIBE"), READ),
@@ -82,6 +88,8 @@ class MasterAccess(Access):
 
     def admit(self, master: Master, caller: Caller, name: str, call: Call) -> None:
         """Raise unless the caller may make this operator call."""
+        if CALLS.get(name, READ).realm is Realm.CHANGE and call.ByteSize() <= MAX_VALUE_LENGTH:
+            describe(caller, request=JSON.encode(call).decode(errors="replace"))
         self.admit_call(caller, name)
         if (permits := self.permits(caller)) is None:
             return
@@ -96,7 +104,11 @@ class MasterAccess(Access):
     def admit_like(self, master: Master, caller: Caller, name: str, **fields: Any) -> None:
         """Authorize a legacy endpoint as the operator call `name` with these fields."""
         payload: dict[str, Any] = {name.lower(): fields}
-        self.admit(master, caller, name, Call(type=Call.Type.Value(name), **payload))
+        described = dict(caller.peer.audited)  # The audit log names the endpoint, and not the call.
+        try:
+            self.admit(master, caller, name, Call(type=Call.Type.Value(name), **payload))
+        finally:
+            caller.peer.audited = described
 
     def view(self, master: Master, caller: Caller) -> Master:
         """The master as this caller may see it, for functions that only read."""

@@ -18,8 +18,10 @@ from offerd.daemons.garbage import collect_everything
 from offerd.daemons.master.registry_locations import WorkDir
 from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
+from offerd.master.registry.tables import USERS, decode_logins
 from offerd.master.state.master import Master
 from offerd.master.views.metrics import election_metrics
+from offerd.model.access.evaluator import Evaluator
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
 from offerd.model.metrics import Samples
 from offerd.net.http import ACCEPTED, Request, Response
@@ -65,8 +67,11 @@ class _CopiedJournal:
 class Candidate:
     """Takes part in elections, and starts a new core for each term that it wins."""
 
-    def __init__(self, shell: Shell, info: pb.MasterInfo, start_core: Callable[[pb.MasterInfo], Master]) -> None:
-        self._shell, self._info, self._start_core = shell, info, start_core
+    def __init__(
+        self, shell: Shell, evaluator: Evaluator, info: pb.MasterInfo, start_core: Callable[[pb.MasterInfo], Master]
+    ) -> None:
+        self._shell, self._evaluator, self._info, self._start_core = shell, evaluator, info, start_core
+        self._users: dict[bytes, bytes] | None = None  # The table that the evaluator has, while standing by.
         self._standby = Standby(shell)
         self._standby.take_the_port()
         self._copy = LocalCopy(shell.flags.work_dir)
@@ -111,6 +116,8 @@ class Candidate:
         self._check_that_nothing_is_lost(journal, session.address)
         if self._copy.position is None:  # Without a first copy a wipe would go unnoticed, so a failure stops the start.
             await asyncio.to_thread(self._copy.replace, journal.position, journal.tables)
+        self._users = None
+        self._follow_users(journal)
         copying = asyncio.create_task(self._keep_copying(journal))
         try:
             return await win(session, self._info, self._follow)
@@ -130,6 +137,16 @@ class Candidate:
             start = time.monotonic()
             await asyncio.to_thread(copy)
             took = time.monotonic() - start
+            self._follow_users(journal)
+
+    def _follow_users(self, journal: ZkJournal) -> None:
+        """A standby serves its own metrics and flags, so it must know the users too."""
+        if (users := journal.tables.get(USERS, {})) == self._users:
+            return
+        self._users, before = dict(users), self._evaluator.logins
+        self._evaluator.load(decode_logins(users))
+        changed = {name for name, login in before.items() if self._evaluator.logins.get(name) != login}
+        self._shell.end_sessions(lambda caller: caller.principal in changed)
 
     def _follow(self, leader: pb.MasterInfo | None) -> None:
         if leader and leader != self._standby.leader:

@@ -15,6 +15,7 @@ from offerd.daemons.master.api.endpoints import Endpoints
 from offerd.daemons.master.api.operator import OperatorApi
 from offerd.daemons.master.api.sandbox import SandboxApi
 from offerd.daemons.master.api.scheduler import SchedulerApi
+from offerd.daemons.master.api.users import UsersApi
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.registry_locations import REGISTRY_FILE, WorkDir
 from offerd.daemons.master.v0.schedulers import Schedulers
@@ -26,6 +27,7 @@ from offerd.master.settings import MasterSettings
 from offerd.master.startup import start
 from offerd.master.state.master import Master, MasterServices
 from offerd.model import MESOS_VERSION
+from offerd.model.access.evaluator import Evaluator
 from offerd.model.access.rate_limits import Throttles
 from offerd.net.auth.cram_md5 import Authenticator
 from offerd.net.libprocess.link import MessageHandler
@@ -47,7 +49,7 @@ async def _serve(flags: MasterFlags) -> None:
     if flags.zk:
         from offerd.daemons.master.election import Candidate
 
-        candidate = Candidate(shell, _master_info(shell), partial(_start_core, shell, flags, access))
+        candidate = Candidate(shell, access.evaluator, _master_info(shell), partial(_start_core, shell, flags, access))
         await candidate.serve(flags.zk, flags.zk_session_timeout)
     else:
         _start_core(shell, flags, access, _master_info(shell))
@@ -64,7 +66,7 @@ def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb
         shell.stop,
         partial(gc.collect, 0),
     )
-    master = start(info, _settings(flags, shell.domain), services)
+    master = start(info, _settings(flags, shell.domain, access.evaluator), services)
     throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
     _add_messages(master, shell.transport, access, flags.authentication_v0_timeout, throttles)
     shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles).serve, POST)
@@ -72,6 +74,7 @@ def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb
     add_common_routes(shell)
     Endpoints(master, shell, access).add_routes(flags)
     SandboxApi(master, shell, access).add_routes()
+    UsersApi(master, shell, access).add_routes()
     add_dashboard(master, shell, flags, access)
     return master
 
@@ -91,7 +94,7 @@ def _master_info(shell: Shell) -> pb.MasterInfo:
     )
 
 
-def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> MasterSettings:
+def _settings(flags: MasterFlags, domain: pb.DomainInfo | None, evaluator: Evaluator) -> MasterSettings:
     return MasterSettings(
         allocator=allocator.AllocatorSettings(
             allocation_interval=flags.allocation_interval,
@@ -114,7 +117,7 @@ def _settings(flags: MasterFlags, domain: pb.DomainInfo | None) -> MasterSetting
         ),
         weights=flags.weights or {},
         roles=flags.roles or None,
-        acls=flags.acls,
+        evaluator=evaluator,
         agent_scheme="https" if flags.tls_cert_file else "http",
         root_submissions=flags.root_submissions,
         require_agent_domain=flags.require_agent_domain,
@@ -144,7 +147,7 @@ def _add_messages(
     authenticator = Authenticator(
         transport,
         master.clock,
-        access.credentials,
+        access.evaluator,
         timeout,
         check_claim=lambda pid, claim, request: senders.check_claim(pid, claim, request),
         on_change=lambda pid: senders.release(pid),

@@ -4,14 +4,16 @@ import structlog
 
 from offerd.allocator import Subscription
 from offerd.master import events
+from offerd.master.frameworks.owners import check_claim, record_owner
 from offerd.master.frameworks.teardown import FRAMEWORK_REMOVED, drop_stream, expire_in, forget_excess, holds_nothing
 from offerd.master.operations.status_updates import claim_orphaned_operations
 from offerd.master.state.lifecycle import FrameworkChange
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework, TaskListing
-from offerd.master.validation.authorization import authorize_roles
+from offerd.master.validation.authorization import apply_user_defaults, authorize_roles, principal_of
 from offerd.master.validation.frameworks import Parsed, check_change, check_framework, read_subscription
 from offerd.master.views.operator import publish_framework
+from offerd.model.access.audit import audit
 from offerd.model.errors import ForbiddenError, InvalidError
 from offerd.model.history import History
 from offerd.model.services import EventStream
@@ -42,12 +44,14 @@ def subscribe(
         checked = _check(master, framework, info, parsed)
     except (InvalidError, ForbiddenError) as error:
         log.warning("refused a framework", name=info.name, reason=str(error))
+        audit("refused", "SUBSCRIBE", principal=principal_of(info), name=info.name, reason=str(error))
         stream.send(events.error(str(error)))
         stream.close()
         return None
     master.metrics.counts["messages_reregister_framework" if info.id.value else "messages_register_framework"] += 1
     if not info.id.value:
         info.id.ParseFromString(_new_id(master))
+    record_owner(master, info)
     is_new = framework is None
     framework = framework or _add_framework(master, info)
     if pid and pid == framework.pid:  # A driver that repeats itself gets no error, and hears that its offers are void.
@@ -72,11 +76,27 @@ def subscribe(
 
 
 def update_framework(master: Master, framework: Framework, call: Call.UpdateFramework) -> Job:
+    apply_user_defaults(master, call.framework_info)
     parsed = yield from read_subscription(master.allocator, call)
     if call.framework_info.id != framework.info.id:
         raise InvalidError("'framework_id' differs from 'update_framework.framework_info.id'")
     _change(master, framework, call, _check(master, framework, call.framework_info, parsed))
     publish_framework(master, framework, is_new=False)
+
+
+def reauthorize(master: Master, framework: Framework) -> None:
+    """Apply a change of its user to a framework. It gets her present account, or is disconnected if it lacks a role."""
+    info = pb.FrameworkInfo.FromString(framework.encoded_info)
+    apply_user_defaults(master, info)
+    if info.user != framework.info.user:
+        framework.set_info(info)
+        master.backlog.repeat((_tell_agents, framework), _tell_agents(master, framework))
+    try:
+        authorize_roles(master, framework.info)
+    except ForbiddenError as error:
+        if framework.stream:
+            framework.send(events.error(str(error)))
+            disconnect(master, framework)
 
 
 def recover_framework(master: Master, known: Framework | None, info: pb.FrameworkInfo) -> None:
@@ -140,12 +160,13 @@ def tell_agent_of(master: Master, agent: Agent, framework: Framework, known: pb.
 
 def _check(master: Master, framework: Framework | None, info: pb.FrameworkInfo, parsed: Parsed) -> Subscription:
     check_framework(info, master.settings)
-    if master.settings.acls:
-        authorize_roles(master.settings.acls, info)
+    authorize_roles(master, info)
     if master.is_removed(ids.encode(info.id.value)):
         raise InvalidError(FRAMEWORK_REMOVED)
     if framework:
         check_change(framework.info, info)
+    else:
+        check_claim(master, info)
     if isinstance(parsed, InvalidError):
         raise InvalidError(str(parsed))
     master.allocator.require_room(framework.account if framework else None, parsed)

@@ -38,6 +38,7 @@ def remove_framework(master: Master, framework: Framework, cause: str = BY_ITSEL
     removed = master.removed_frameworks
     if framework.id not in removed:
         removed.add(framework.id, tenant_of(framework.info), framework.has_work, master.now())
+        master.registry.framework_owners.discard(framework.id)
         master.store.when_durable(partial(_remove, master, framework, cause))
         master.backlog.begin(removed.prune())
 
@@ -92,6 +93,7 @@ def forget_excess(master: Master) -> Job:
             _stop_timer(framework)
             framework.advance(FrameworkChange.FORGOTTEN)
             del master.frameworks[framework.id]
+            master.registry.framework_owners.discard(framework.id)
             master.completed_frameworks.count_dropped_tasks(framework)
             log.warning("forgot a framework", framework_id=ids.text(framework.id), reason=_TOO_MANY_ABSENT)
             yield from _end_work(master, framework, _TOO_MANY_ABSENT)

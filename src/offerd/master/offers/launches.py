@@ -9,7 +9,7 @@ from offerd.master.state.records import Claim, Executor, ExecutorSpec, Framework
 from offerd.master.tasks.accounting import add_executor, add_task, refuse_task
 from offerd.master.tasks.size_limits import check_room_in_report
 from offerd.master.tasks.time_limits import lower_time_limit, time_limit_of, watch_time_limit
-from offerd.master.validation.authorization import authorize_tasks
+from offerd.master.validation.authorization import authorize_task
 from offerd.master.validation.claims import SMALL_BYTES, check_together, large_claim
 from offerd.master.validation.executors import group_executors, task_executors
 from offerd.master.validation.operations import AcceptContext, InvalidOffersError, shorten_error
@@ -70,8 +70,7 @@ class Launcher(AcceptContext):
 
     def _launch_task(self, task: views.TaskInfo, claim: Claim) -> None:
         check_lone_task(task)
-        if acls := self.master.settings.acls:
-            authorize_tasks(acls, self.framework.info, [task])
+        authorize_task(self.master, self.framework, task)
         spec = None
         if task.executor:
             spec = task_executors[self.framework.id, self.role, task.executor]
@@ -107,8 +106,7 @@ class Launcher(AcceptContext):
             members.append((self._new_task(task, claim, spec), claim))
             sharing.add(shares_cgroups(task.container))
             yield None
-        if acls := self.master.settings.acls:
-            yield from map_in_steps(lambda task: authorize_tasks(acls, self.framework.info, [task]), tasks)
+        yield from map_in_steps(lambda task: authorize_task(self.master, self.framework, task), tasks)
         if len({task.id for task, _ in members}) < len(tasks):
             raise InvalidError("Two tasks of the group have the same ID")
         resources = check_together([claim.resources for _, claim in members])

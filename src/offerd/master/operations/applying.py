@@ -15,7 +15,8 @@ from offerd.master.state.records import Agent, Framework, Operation
 from offerd.master.validation import operations as checks
 from offerd.master.validation.authorization import authorize_operation, principal_of
 from offerd.master.validation.operations import AcceptContext, InvalidOffersError, shorten_error
-from offerd.model.errors import ConflictError, InvalidError, OfferdError
+from offerd.model.access.audit import Event, audit
+from offerd.model.errors import ConflictError, ForbiddenError, InvalidError, OfferdError
 from offerd.model.resources.algebra import Draft, Resources
 from offerd.model.resources.encoding import encode_entry, encode_resources
 from offerd.model.resources.operations import (
@@ -45,20 +46,28 @@ def accept_operation(context: AcceptContext, info: pb.Offer.Operation) -> Job:
         conversion = yield from _read(info, context.role)
         context.require_offers()
         checks.check_framework_operation(info, conversion, context)
-        if acls := master.settings.acls:
-            authorize_operation(acls, principal_of(framework.info), info, conversion)
+        authorize_operation(master, principal_of(framework.info), info, conversion)
         context.acceptance.convert(conversion)
     except OfferdError as error:
+        if isinstance(error, ForbiddenError):
+            _audit("refused", context, info, reason=str(error))
         # A new scheduler may have asked for an operation of the same ID meanwhile.
         is_in_use = info.HasField("id") and info.id.SerializeToString() in framework.operations
         if not (context.is_cancelled and is_in_use):
             refuse_operation(framework, info, error)
     else:
+        _audit("changed", context, info, resources=str(conversion.converted))
         if agent.resource_version:
             _send(master, agent, info, framework)
         else:
             context.owes_checkpoint = True
     yield None
+
+
+def _audit(event: Event, context: AcceptContext, info: pb.Offer.Operation, **fields: str) -> None:
+    if principal := context.framework.info.principal:
+        named = {"framework_id": ids.text(context.framework.id), "agent_id": ids.text(context.agent.id)}
+        audit(event, pb.Offer.Operation.Type.Name(info.type), principal=principal, **named, **fields)
 
 
 def refuse_operation(framework: Framework, info: pb.Offer.Operation, error: OfferdError) -> None:
@@ -85,8 +94,7 @@ def operate(master: Master, agent_id: str, info: pb.Offer.Operation, principal: 
     conversion = yield from _read(info, None)
     agent = _agent_named(master, agent_id)
     checks.check_operation(info, conversion, agent, Draft(agent.account.total), principal)
-    if acls := master.settings.acls:
-        authorize_operation(acls, principal, info, conversion)
+    authorize_operation(master, principal, info, conversion)
     if not agent.connected:
         raise ConflictError(f"Agent {agent_id} is disconnected, and could not store this; try when it is back")
     pending.check_room(master, agent)

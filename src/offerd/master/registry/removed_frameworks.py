@@ -28,6 +28,11 @@ def numbered_id(master_id: str, number: int) -> bytes:
     return ids.encode(f"{master_id}-{number:04}")
 
 
+def is_numbered(framework_id: bytes) -> bool:
+    """Whether the ID has the form of those that masters give out."""
+    return _split(framework_id)[1] >= 0
+
+
 class RemovedFrameworks:
     """A set of IDs. A change shows here at once, but no peer may hear of it before `Store.when_durable`."""
 

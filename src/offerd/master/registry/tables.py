@@ -3,21 +3,24 @@
 from collections.abc import Iterator, Mapping
 from typing import Generic, TypeAlias, TypeVar
 
+import msgspec
 from google.protobuf.message import Message
 
+from offerd.model.access.users import Login
 from offerd.model.services import Store
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.internal_pb2 import UpdateSlaveMessage
 from offerd.wire.proto.maintenance_pb2 import Schedule
 from offerd.wire.proto.quota_pb2 import QuotaConfig
-from offerd.wire.proto.registry_pb2 import RemovedFramework
+from offerd.wire.proto.registry_pb2 import FrameworkOwner, RemovedFramework
 
 M = TypeVar("M", bound=Message)
 
 TaskKey: TypeAlias = tuple[bytes, bytes]  # The IDs of a framework and of its task.
 
 SCHEDULE = b"schedule"
+USERS = "users"
 
 
 class Table(Mapping[bytes, M], Generic[M]):
@@ -92,6 +95,23 @@ def _key_of_kill(agent_id: bytes, task: TaskKey) -> bytes:
     return views.Task(agent_id=agent_id, framework_id=task[0], task_id=task[1]).SerializeToString()
 
 
+class Logins:
+    """The table of users, as JSON by name. The daemon's `Evaluator` has them in memory."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def load(self) -> list[Login]:
+        return decode_logins(self._store.load(USERS))
+
+    def put(self, login: Login) -> None:
+        self._store.put(USERS, login.user.name.encode(), msgspec.json.encode(login))
+
+
+def decode_logins(table: Mapping[bytes, bytes]) -> list[Login]:
+    return [msgspec.json.decode(value, type=Login) for value in table.values()]
+
+
 class Registry:
     def __init__(self, store: Store) -> None:
         # By the agent's ID. An agent is in at most one of these.
@@ -109,6 +129,8 @@ class Registry:
         self.weights = Table(store, "weights", pb.WeightInfo)
         self.quotas = Table(store, "quotas", QuotaConfig)
         self.removed_frameworks = Table(store, "removed_frameworks", RemovedFramework)
+        self.framework_owners = Table(store, "framework_owners", FrameworkOwner)
+        self.logins = Logins(store)
 
     def has_agent(self, agent_id: bytes) -> bool:
         """Whether the agent is admitted or unreachable."""

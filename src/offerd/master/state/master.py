@@ -18,6 +18,7 @@ from offerd.master.state.agents import Agents
 from offerd.master.state.frameworks import AbsentFrameworks, CompletedFrameworks
 from offerd.master.state.pings import Pinger, RemovalLimit
 from offerd.master.state.records import Agent, Framework, InverseOfferState, Task, TaskListing, tally
+from offerd.model.access.users import Login
 from offerd.model.errors import OfferdError
 from offerd.model.metrics import Histogram
 from offerd.model.services import Clock, EventStream, Mailer, Store
@@ -82,10 +83,11 @@ class Subscribers:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.streams: dict[EventStream, Hashable] = {}  # Each stream, and who opened it.
+        self._principals: dict[EventStream, str | None] = {}
 
-    def add(self, stream: EventStream, subscriber: Hashable = None) -> None:
+    def add(self, stream: EventStream, subscriber: Hashable = None, principal: str | None = None) -> None:
         """Add a stream. Beyond the limit, the oldest stream of the subscriber with the most streams is closed."""
-        self.streams[stream] = subscriber
+        self.streams[stream], self._principals[stream] = subscriber, principal
         if len(self.streams) > self._limit:
             [(busiest, _)] = Counter(self.streams.values()).most_common(1)
             oldest = next(it for it, owner in self.streams.items() if owner == busiest)
@@ -94,6 +96,12 @@ class Subscribers:
 
     def remove(self, stream: EventStream) -> None:
         self.streams.pop(stream, None)
+        self._principals.pop(stream, None)
+
+    def close_those_of(self, principal: str) -> None:
+        for stream in [it for it, reader in self._principals.items() if reader == principal]:
+            self.remove(stream)
+            stream.close()
 
     def publish(self, kind: str, head: bytes = b"", **parts: bytes) -> None:
         """Send an event of this type. Its payload is `head` followed by `parts`, which are encoded fields by name."""
@@ -114,6 +122,8 @@ class Master:
         self.started_at, self.started_at_monotonic = clock.time(), clock.monotonic()
         self.metrics = MasterMetrics()
         self.registry = Registry(store)
+        self.evaluator = settings.evaluator
+        self.user_watchers: list[Callable[[Login], object]] = []  # Each is told of a user's change once it is durable.
         self.backlog = Backlog(services.backlog_clock or clock)
         self.allocator = Allocator(settings.allocator, clock, callbacks.listener(self), services.draw)
 

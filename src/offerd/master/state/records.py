@@ -17,7 +17,7 @@ import msgspec
 from offerd import allocator
 from offerd.master.state import lifecycle
 from offerd.master.state.lifecycle import CONNECTED_STATES, REMOVAL_STATES, AgentState, FrameworkChange, FrameworkState
-from offerd.model.access.acls import Permits
+from offerd.model.access.evaluator import Permits
 from offerd.model.errors import require
 from offerd.model.history import History
 from offerd.model.resources.algebra import Resources

@@ -1,11 +1,20 @@
-"""What the ACLs let a framework or an operator do with roles, users and resources."""
+"""What a framework or an operator may do with roles, accounts, containers and resources."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from offerd.master.state.records import roles_of
-from offerd.model.access.acls import Acls
+from google.protobuf.message import Message
+
+from offerd.master.state.master import Master
+from offerd.master.state.records import Capability, Framework, capabilities_of, roles_of
+from offerd.master.validation.commands import environment_secrets
+from offerd.model.access.audit import audit
+from offerd.model.access.privileges import Part, parts_to_grant, require_parts_granted
+from offerd.model.errors import ForbiddenError
 from offerd.model.resources.kinds import Kind
 from offerd.model.resources.operations import Conversion, Operation
+from offerd.wire import ids
+from offerd.wire.cache import BoundedCache
+from offerd.wire.codec import mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
@@ -14,25 +23,65 @@ def principal_of(info: pb.FrameworkInfo) -> str | None:
     return info.principal if info.HasField("principal") else None
 
 
-def authorize_roles(acls: Acls, info: pb.FrameworkInfo) -> None:
-    permits = acls.permits[principal_of(info)]
-    permits.require("register_frameworks", roles_of(info) or ([] if permits.permissive else [None]))
+def apply_user_defaults(master: Master, info: pb.FrameworkInfo) -> None:
+    """Give a user's framework her account, and her default role if it names none.
+
+    Schedulers fill in `user` from their environment, which need not be that of the agents.
+    """
+    if user := master.evaluator.user(info.principal):
+        if user.run_as and info.user not in user.run_as:
+            info.user = user.run_as[0]
+        if user.roles and not (info.HasField("role") or Capability.MULTI_ROLE in capabilities_of(info)):
+            info.role = user.roles[0]
 
 
-def authorize_tasks(acls: Acls, info: pb.FrameworkInfo, tasks: Iterable[views.TaskInfo]) -> None:
-    """Check the user of each task, and that of its custom executor. Each task's `executor` must be filled in."""
-    permits = acls.permits[principal_of(info)]
-    if permits.allow_all("run_tasks"):
+def authorize_roles(master: Master, info: pb.FrameworkInfo) -> None:
+    master.evaluator.permits(principal_of(info)).require_roles(roles_of(info))
+
+
+def authorize_task(master: Master, framework: Framework, task: views.TaskInfo) -> None:
+    """Check a task's account and container, and those of its executor. The task's `executor` must be filled in."""
+    info = framework.info
+    permits = master.evaluator.permits(info.principal or None)
+    if permits.is_unrestricted:
         return
-    for task in tasks:
-        executor = pb.ExecutorInfo.FromString(task.executor)
-        inherited = executor.command.user or info.user
-        own = task.command.user.decode(errors="replace") or inherited
-        permits.require("run_tasks", [own, inherited] if executor.HasField("command") else [own])
+    try:
+        account, command = info.user, task.command
+        asked: tuple[Part, ...] = environment_secrets[command.environment]
+        if task.executor:
+            own_account, has_command, for_executor = _executors[task.executor]
+            account, asked = own_account or account, asked + for_executor
+            if has_command:
+                permits.require_account(account)
+        permits.require_account(command.user.decode(errors="replace") or account)
+        if task.container or task.health_check or task.check:
+            asked += _containers[task.container] + _health_checks[task.health_check] + _checks[task.check]
+        if asked:
+            require_parts_granted(permits, asked)
+    except ForbiddenError as error:
+        named = {"framework_id": info.id.value, "task_id": ids.text(task.task_id)}
+        audit("refused", "LAUNCH", principal=permits.principal, **named, reason=str(error))
+        raise
 
 
-def authorize_operation(acls: Acls, principal: str | None, operation: Operation, conversion: Conversion) -> None:
-    permits = acls.permits[principal]
+def _read_executor(encoded: bytes) -> tuple[str, bool, tuple[Part, ...]]:
+    executor = mend_text(pb.ExecutorInfo.FromString(encoded))
+    return executor.command.user, executor.HasField("command"), tuple(parts_to_grant(executor))
+
+
+def _parts_to_grant(kind: type[Message]) -> BoundedCache[bytes, tuple[Part, ...]]:
+    return BoundedCache(lambda encoded: tuple(parts_to_grant(mend_text(kind.FromString(encoded)))) if encoded else ())
+
+
+# The tasks of a job share these parts, so each is parsed once.
+_executors = BoundedCache(_read_executor)
+_containers, _health_checks, _checks = map(_parts_to_grant, (pb.ContainerInfo, pb.HealthCheck, pb.CheckInfo))
+
+
+def authorize_operation(master: Master, principal: str | None, operation: Operation, conversion: Conversion) -> None:
+    permits = master.evaluator.permits(principal)
+    if permits.is_unrestricted:
+        return
     consumed, converted = list(conversion.consumed.kinds()), list(conversion.converted.kinds())
     match operation.type:
         case Operation.RESERVE if operation.reserve.source:
@@ -47,7 +96,8 @@ def authorize_operation(acls: Acls, principal: str | None, operation: Operation,
         case Operation.DESTROY:
             permits.require("destroy_volumes", (kind.creator for kind in consumed))
         case _:
-            permits.require("resize_volumes", (kind.role for kind in consumed))
+            for volume in (kind for kind in consumed if kind.volume_id):
+                permits.require("resize_volumes", [volume.role], owner=volume.creator)
 
 
 def _reservations(kinds: list[Kind], others: list[Kind]) -> Iterator[pb.Resource.ReservationInfo]:

@@ -13,13 +13,15 @@ from offerd.master.registry.tables import Registry, Table
 from offerd.master.state.frameworks import CompletedFrameworks
 from offerd.master.state.master import InverseOffers, Master
 from offerd.master.state.records import AgentListing, Dropped, Framework
-from offerd.model.access.acls import Permits
+from offerd.model.access.evaluator import Permits
 from offerd.model.access.role_visibility import visible_info, visible_messages, visible_resources
 from offerd.model.legacy_json import Json
 from offerd.model.resources.algebra import Resources
+from offerd.model.roles import DEFAULT_ROLE
 from offerd.model.services import EventStream
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Event
 
 VIEW_ACTIONS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
@@ -65,18 +67,21 @@ class RestrictedMaster(Master):
             visible.by_agent[agent] = {framework: it for framework, it in states.items() if self._sees(framework)}
         return visible
 
-    def sees_tasks_of(self, framework_user: str, user: bytes) -> bool:
-        return self.permits.allow("view_tasks", user.decode(errors="replace") or framework_user)
+    def sees_framework(self, info: pb.FrameworkInfo) -> bool:
+        return self.permits.allow("view_frameworks", info.user, info.principal)
 
-    def sees_executors_of(self, framework_user: str, user: bytes | None) -> bool:
-        return self.permits.allow("view_executors", (user or b"").decode(errors="replace") or framework_user)
+    def sees_tasks_of(self, info: pb.FrameworkInfo, user: bytes) -> bool:
+        return self.permits.allow("view_tasks", user.decode(errors="replace") or info.user, info.principal)
+
+    def sees_executors_of(self, info: pb.FrameworkInfo, user: bytes | None) -> bool:
+        return self.permits.allow("view_executors", (user or b"").decode(errors="replace") or info.user, info.principal)
 
     def framework(self, framework_id: bytes) -> Framework | None:
         framework = self._master.framework(framework_id)
         return framework if framework and self._sees(framework) else None
 
     def _sees(self, framework: Framework) -> bool:
-        return self.permits.allow("view_frameworks", framework.info.user)
+        return self.sees_framework(framework.info)
 
     def _sees_id(self, framework_id: bytes) -> bool:
         return self.framework(framework_id) is not None
@@ -92,7 +97,13 @@ class RestrictedMaster(Master):
         permits = self.permits
 
         def by_role(held: dict[str, Resources]) -> dict[str, Resources]:
-            return {it: visible_resources(permits, held[it]) for it in held if permits.allow("view_roles", it)}
+            shown: dict[str, Resources] = {}
+            for role, resources in held.items():
+                # A user sees how full an agent is, with what hidden roles hold under the default role's name.
+                if name := role if permits.allow("view_roles", role) else permits.user and DEFAULT_ROLE:
+                    visible = visible_resources(permits, resources)
+                    shown[name] = shown[name] + visible if name in shown else visible
+            return shown
 
         total, used, offered = visible_resources(permits, agent.total), by_role(agent.used), by_role(agent.offered)
         if (total, used, offered) == (agent.total, agent.used, agent.offered):
@@ -193,16 +204,16 @@ class RestrictedStream:
     def _is_visible(self, event: Event) -> bool:
         match event.type:
             case Event.TASK_ADDED:
-                task = event.task_added.task
-                framework = self._master.framework(task.framework_id.SerializeToString())
-                return framework is not None and self._permits.allow("view_tasks", task.user or framework.info.user)
+                task = views.Task.FromString(event.task_added.task.SerializePartialToString())
+                framework = self._master.framework(task.framework_id)
+                return framework is not None and self._master.sees_tasks_of(framework.info, task.user)
             case Event.TASK_UPDATED:
                 return self._sees_update(event.task_updated)
             case Event.FRAMEWORK_ADDED | Event.FRAMEWORK_UPDATED:
                 listed = event.framework_added if event.type == Event.FRAMEWORK_ADDED else event.framework_updated
-                return self._permits.allow("view_frameworks", listed.framework.framework_info.user)
+                return self._master.sees_framework(listed.framework.framework_info)
             case Event.FRAMEWORK_REMOVED:
-                return self._permits.allow("view_frameworks", event.framework_removed.framework_info.user)
+                return self._master.sees_framework(event.framework_removed.framework_info)
         return event.type == Event.AGENT_REMOVED
 
     def _sees_update(self, update: Event.TaskUpdated) -> bool:
@@ -210,8 +221,10 @@ class RestrictedStream:
             return False
         task_id = update.status.task_id.SerializeToString()
         if task := framework.tasks.get(task_id) or framework.unreachable_tasks.get(task_id):
-            return self._master.sees_tasks_of(framework.info.user, task.listing.user)
-        return self._permits.allow_all("view_tasks")
+            return self._master.sees_tasks_of(framework.info, task.listing.user)
+        # The task's account is not known any more, which matters only to the ACLs.
+        is_own = self._permits.user is not None and self._master.sees_tasks_of(framework.info, b"")
+        return is_own or self._permits.allow_all("view_tasks")
 
     def _without_hidden_roles(self, event: Event) -> bytes:
         agent = event.agent_added.agent

@@ -193,10 +193,10 @@ def _restrict(master: RestrictedMaster, snapshot: Snapshot) -> Steps[None]:
 
 
 def _restrict_work(master: RestrictedMaster, framework: FrameworkListing) -> Steps[None]:
-    user, executors = framework.info.user, framework.executors
+    info, executors = framework.info, framework.executors
     if not master.permits.allow_all("view_executors"):
-        executors[:] = yield from keep(executors, lambda it: master.sees_executors_of(user, it.spec.user))
+        executors[:] = yield from keep(executors, lambda it: master.sees_executors_of(info, it.spec.user))
     if not master.permits.allow_all("view_tasks"):
-        is_visible = BoundedCache(partial(master.sees_tasks_of, user))
+        is_visible = BoundedCache(partial(master.sees_tasks_of, info))
         for tasks in (framework.tasks, framework.unreachable_tasks, framework.completed_tasks):
             tasks[:] = yield from keep(tasks, lambda it: is_visible[it.user])

@@ -4,14 +4,15 @@ A rule pairs principals with objects. `ANY` and `NONE` fit everything, and a `NO
 with no principal, or with no object, fits only those two. If no rule fits, `permissive` decides.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from offerd.model.access.strict_json import parse_strictly
-from offerd.model.errors import ForbiddenError, InvalidError
-from offerd.wire.cache import BoundedCache
+from offerd.model.access.users import SUBTREE
+from offerd.model.errors import InvalidError
 from offerd.wire.proto.acls_pb2 import ACL, ACLs
 
+ACTIONS = tuple(field.name for field in ACLs.DESCRIPTOR.fields if field.message_type)
 ENDPOINTS = (
     "/containers",
     "/containerizer/debug",
@@ -22,48 +23,32 @@ ENDPOINTS = (
 )
 
 _NAMED_OBJECTS = ("roles", "users", "paths", "framework_principals", "reserver_principals", "creator_principals")
-_SUBTREE = "/%"
+_ONLY_ANY_OR_NONE = ("manage_users",)  # Whoever may add one user may add an administrator.
 
 
-class _Rule(NamedTuple):
-    principals: frozenset[str] | None  # None fits all.
-    objects: frozenset[str] | None
-    subtrees: tuple[str, ...]  # `a/%` stands for every role below `a`.
+class Rule(NamedTuple):
+    objects: frozenset[str] | None  # None fits all.
+    subtrees: tuple[str, ...]  # `a/` for each `a/%`.
     allows: bool
 
     def fits(self, name: str | None) -> bool:
         return self.objects is None or name in self.objects or (name is not None and name.startswith(self.subtrees))
 
 
-class Permits:
-    """What one principal may do."""
+class Rules(NamedTuple):
+    """The rules of one daemon's ACLs that fit one principal."""
 
-    def __init__(self, principal: str | None, rules: dict[str, list[_Rule]], permissive: bool) -> None:
-        self.principal, self.permissive = principal, permissive
-        self._rules = {
-            action: [rule for rule in listed if rule.principals is None or principal in rule.principals]
-            for action, listed in rules.items()
-        }
+    by_action: dict[str, list[Rule]]
+    permissive: bool
 
-    def allow(self, action: str, name: str | None = None) -> bool:
-        for rule in self._rules[action]:
+    def allow(self, action: str, name: str | None) -> bool:
+        for rule in self.by_action.get(action, ()):
             if rule.fits(name):
                 return rule.allows
         return self.permissive
 
-    def allow_all(self, *actions: str) -> bool:
-        """Whether these actions are allowed on every object, so that there is no need to ask about each."""
-        return all(self._allows_all(action) for action in actions)
-
-    def require(self, action: str, names: Iterable[str | None] = (None,)) -> None:
-        for name in names:
-            if not self.allow(action, name):
-                who = "a caller without a principal" if self.principal is None else f"principal '{self.principal}'"
-                what = "" if name is None else f" for '{name}'"
-                raise ForbiddenError(f"Not authorized: '{action}' in --acls refuses {who}{what}")
-
-    def _allows_all(self, action: str) -> bool:
-        for rule in self._rules[action]:
+    def allow_all(self, action: str) -> bool:
+        for rule in self.by_action.get(action, ()):
             if not rule.allows or rule.objects is None:
                 return rule.allows
         return self.permissive
@@ -71,26 +56,33 @@ class Permits:
 
 class Acls:
     def __init__(self, message: ACLs) -> None:
-        lists = [field.name for field in ACLs.DESCRIPTOR.fields if field.message_type]
-        rules = {action: [_rule(action, it) for it in getattr(message, action)] for action in lists}
-        self.permits: BoundedCache[str | None, Permits] = BoundedCache(
-            lambda principal: Permits(principal, rules, message.permissive), size=lambda name: 4096 + len(name or "")
-        )
+        self._permissive = message.permissive
+        self._rules = [
+            (action, _names(it.principals), _rule(action, it)) for action in ACTIONS for it in getattr(message, action)
+        ]
+
+    def rules_for(self, names: Collection[str | None]) -> Rules:
+        """The rules for a principal that goes by these names."""
+        by_action: dict[str, list[Rule]] = {}
+        for action, principals, rule in self._rules:
+            if principals is None or not principals.isdisjoint(names):
+                by_action.setdefault(action, []).append(rule)
+        return Rules(by_action, self._permissive)
 
 
 def parse_acls(text: str) -> Acls:
     return Acls(parse_strictly(ACLs, text))
 
 
-def _rule(action: str, message: Any) -> _Rule:
+def _rule(action: str, message: Any) -> Rule:
     kind = message.DESCRIPTOR.fields[1].name
     who, what = message.principals, getattr(message, kind)
-    if what.type == ACL.Entity.SOME and kind not in _NAMED_OBJECTS:
+    if what.type == ACL.Entity.SOME and (kind not in _NAMED_OBJECTS or action in _ONLY_ANY_OR_NONE):
         raise InvalidError(f"the '{kind}' of '{action}' must have the type ANY or NONE")
     if kind == "paths" and (unknown := set(what.values).difference(ENDPOINTS)):
         raise InvalidError(f"'{action}' has no say over {min(unknown)}, only over {', '.join(ENDPOINTS)}")
-    subtrees = tuple(name[:-1] for name in what.values if kind == "roles" and name.endswith(_SUBTREE))
-    return _Rule(_names(who), _names(what), subtrees, ACL.Entity.NONE not in (who.type, what.type))
+    subtrees = tuple(name[:-1] for name in what.values if kind == "roles" and name.endswith(SUBTREE))
+    return Rule(_names(what), subtrees, ACL.Entity.NONE not in (who.type, what.type))
 
 
 def _names(entity: ACL.Entity) -> frozenset[str] | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from offerd.model.access.acls import Permits
+from offerd.model.access.evaluator import Permits
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.operations import resources_in
 from offerd.wire.proto import mesos_pb2 as pb

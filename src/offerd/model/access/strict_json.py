@@ -11,6 +11,12 @@ from offerd.wire.codec import JSON
 
 M = TypeVar("M", bound=Message)
 
+_RETIRED = {
+    "remove_quotas": "update_quotas",
+    "set_quotas": "update_quotas",
+    "shutdown_frameworks": "teardown_frameworks",
+}
+
 
 def parse_strictly(kind: type[M], text: str) -> M:
     message = JSON.parse(kind, text.encode())
@@ -22,6 +28,8 @@ def _refuse_unknown_names(value: Any, kind: Any) -> None:
     for members in value if isinstance(value, list) else [value]:
         for name, member in members.items() if isinstance(members, dict) else ():
             if (field := kind.fields_by_name.get(name)) is None:
+                if name in _RETIRED:
+                    raise InvalidError(f"Mesos has ignored '{name}' since 1.3; move its rules to '{_RETIRED[name]}'")
                 nearest = get_close_matches(name, list(kind.fields_by_name), n=1)
                 hint = f"; did you mean '{nearest[0]}'" if nearest else ""
                 raise InvalidError(f"there is no '{name}' in {kind.name}{hint}")

@@ -11,7 +11,7 @@ Step("principal digest")            ->
 
 import hmac
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -21,6 +21,7 @@ import structlog
 from google.protobuf.message import Message
 
 from offerd.model.access.credentials import Credential
+from offerd.model.access.evaluator import Evaluator
 from offerd.model.errors import ForbiddenError, OfferdError, UnavailableError
 from offerd.model.services import Clock, Timer, address_of
 from offerd.net.accounts import CallerAccount, SharedPool
@@ -67,12 +68,12 @@ class Authenticator:
         self,
         transport: MessageTransport,
         clock: Clock,
-        credentials: Mapping[str, Credential],
+        evaluator: Evaluator,
         timeout: float,
         check_claim: Callable[[str, Proof, Request], None] = lambda pid, claim, request: None,
         on_change: Callable[[str], None] = lambda pid: None,
     ) -> None:
-        self._transport, self._clock, self._credentials, self._timeout = transport, clock, credentials, timeout
+        self._transport, self._clock, self._evaluator, self._timeout = transport, clock, evaluator, timeout
         self._sessions: dict[str, _Session] = {}  # By the pid that speaks for the client.
         self._proofs: dict[str, dict[str, Proof]] = {}  # By address, then pid.
         self._session_pool, self._proof_pool = SharedPool(MAX_SESSIONS), SharedPool(MAX_PROOFS)
@@ -93,7 +94,7 @@ class Authenticator:
         client = validate_pid(codec.parse(internal.AuthenticateMessage, body).pid)
         self._end(sender)
         account = cast(Request, self._transport.receiving).peer.account
-        if not self._credentials:
+        if not self._evaluator.credentials:
             self._fail(sender, "No authenticator loaded: the master was started without --credentials")
         elif not self._session_pool.take(account, sender, partial(self._give_up, sender, _TOO_MANY)):
             self._fail(sender, _TOO_MANY)
@@ -119,13 +120,14 @@ class Authenticator:
         if session is None or not session.challenge:
             self._fail(sender, "Unexpected authentication 'step' received")
             return
-        credential = self._credentials.get(answer.rpartition(b" ")[0].decode(errors="replace"))
-        if credential and hmac.compare_digest(answer, _answer(credential, session.challenge)):
-            self._complete(sender, session.client, credential.principal)
+        principal = answer.rpartition(b" ")[0].decode(errors="replace")
+        key = self._evaluator.cram_key(principal)
+        if key and hmac.compare_digest(answer, _answer(principal, key, session.challenge)):
+            self._complete(sender, session.client, principal)
         else:
             self._actor.tell(sender, internal.AuthenticationFailedMessage())
             # An unknown principal is not quoted: it may be a secret typed in the wrong place.
-            reason = f"wrong secret for {credential.principal}" if credential else "unknown principal"
+            reason = f"wrong secret for {principal}" if key else "unknown principal, or a user without --v0"
             log.warning("authentication failed", pid=session.client, reason=reason)
 
     def _complete(self, sender: str, client: str, principal: str) -> None:
@@ -210,7 +212,8 @@ class Authenticatee:
 
     def _on_step(self, sender: str, body: bytes) -> None:
         challenge = codec.parse(internal.AuthenticationStepMessage, body).data
-        self._actor.tell(sender, internal.AuthenticationStepMessage(data=_answer(self._credential, challenge)))
+        answer = _answer(self._credential.principal, self._credential.secret.encode(), challenge)
+        self._actor.tell(sender, internal.AuthenticationStepMessage(data=answer))
 
     def _on_failed(self, sender: str, body: bytes) -> None:
         refusal = f"Master {self._master} refused authentication as '{self._credential.principal}'"
@@ -225,6 +228,5 @@ class Authenticatee:
         self._on_done(error)
 
 
-def _answer(credential: Credential, challenge: bytes) -> bytes:
-    digest = hmac.digest(credential.secret.encode(), challenge, "md5").hex()
-    return f"{credential.principal} {digest}".encode()
+def _answer(principal: str, key: bytes, challenge: bytes) -> bytes:
+    return f"{principal} {hmac.digest(key, challenge, 'md5').hex()}".encode()

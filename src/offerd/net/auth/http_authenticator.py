@@ -5,7 +5,6 @@ changes. A route then only has to look its realm up in a set.
 """
 
 import binascii
-import hashlib
 import hmac
 import ipaddress
 import re
@@ -14,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 
-from offerd.model.access.credentials import Credential
+from offerd.model.access.evaluator import Evaluator
 from offerd.model.errors import ForbiddenError, OfferdError
 from offerd.net.auth.executor_tokens import read_token
 from offerd.net.callers import Caller, Peer, Realm
@@ -40,7 +39,7 @@ class HttpAuthenticator:
 
     requirements: Mapping[Realm, Requirement]
     trusted_users: Collection[int]
-    credentials: Mapping[str, Credential] = field(default_factory=dict, repr=False)
+    evaluator: Evaluator = field(default_factory=Evaluator)
     token_key: bytes = field(default=b"", repr=False)
     hostname: str = ""  # With `is_on_loopback`, this decides what a 'Host' header may say.
     is_on_loopback: bool = True
@@ -58,7 +57,7 @@ class HttpAuthenticator:
         if self._is_foreign(host):  # A web page can point its own name at us, and then acts as its browser's user.
             if not self.is_on_loopback:
                 caller = Caller(peer, self._open_realms[Requirement.NOTHING])
-            elif self.credentials:
+            elif self.evaluator.credentials:
                 caller = Caller(peer, frozenset({Realm.PUBLIC}))
             else:
                 raise ForbiddenError("This 'Host' is not the daemon's: use its address, localhost or its --hostname")
@@ -72,7 +71,7 @@ class HttpAuthenticator:
         if realm is Realm.EXECUTOR and self.token_key:
             remedy = "send MESOS_EXECUTOR_AUTHENTICATION_TOKEN as a Bearer token"
             return HttpError(401, f"To {realm}, {remedy}", WWW_Authenticate='Bearer realm="mesos-agent-executor"')
-        if realm in _PRINCIPAL_REALMS and self.credentials and not caller.executor:
+        if realm in _PRINCIPAL_REALMS and self.evaluator.credentials and not caller.executor:
             cause = "Wrong principal or secret" if caller.has_wrong_credentials else "Credentials are needed"
             remedy = f"to {realm}, send a principal and its secret by HTTP basic authentication"
             return HttpError(401, f"{cause}: {remedy}", WWW_Authenticate='Basic realm="mesos", charset="UTF-8"')
@@ -82,7 +81,7 @@ class HttpAuthenticator:
     def _with_credentials(self, caller: Caller, authorization: bytes) -> Caller:
         """As in Mesos, credentials are ignored by a daemon that has none of their kind."""
         scheme, _, proof = authorization.strip().partition(b" ")
-        if scheme.lower() == b"basic" and self.credentials:
+        if scheme.lower() == b"basic" and self.evaluator.credentials:
             if principal := self._principal(proof):
                 return replace(caller, realms=caller.realms | _PRINCIPAL_REALMS, principal=principal)
         elif scheme.lower() == b"bearer" and self.token_key:
@@ -97,10 +96,8 @@ class HttpAuthenticator:
             name, _, secret = binascii.a2b_base64(encoded).partition(b":")
         except binascii.Error:
             return None
-        known = self.credentials.get(name.decode(errors="replace"))
-        # Digests have one length, so the time tells nothing of the secret, nor whether the principal exists.
-        digests = (hashlib.sha256(it).digest() for it in (secret, known.secret.encode() if known else b""))
-        return known.principal if hmac.compare_digest(*digests) and known else None
+        principal = name.decode(errors="replace")
+        return principal if self.evaluator.authenticate(principal, secret) else None
 
     def _is_foreign(self, host: bytes) -> bool:
         if not (match := _HOST.fullmatch(host.decode(errors="replace").strip().lower())):
@@ -136,6 +133,6 @@ class ConnectionLogin:
         if b"origin" in headers and headers[b"origin"].lower() not in (b"http://" + host, b"https://" + host):
             raise ForbiddenError("A page from another 'Origin' may not call this daemon")
         if host != self._host or not hmac.compare_digest(authorization, self._authorization):
-            self._caller = self._authenticator.identify(peer, host, authorization)
+            self._caller = peer.caller = self._authenticator.identify(peer, host, authorization)
             self._host, self._authorization = host, authorization
         self._headers = headers

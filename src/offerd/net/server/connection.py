@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, cast
 import structlog
 
 from offerd.net.accounts import SLICE_SECONDS
-from offerd.net.callers import Peer
+from offerd.net.callers import Caller, Peer
 from offerd.net.http import Answer, Handler, HttpError, Request, Response, Takeover, refusal
 from offerd.net.limits import SMALL_BYTES, ServerLimits, is_report
 from offerd.net.server.bodies import frame
@@ -53,6 +53,10 @@ class Connection(RequestReader, asyncio.Protocol):
         self._sender = b""  # This connection's key in `ServerLimits.deferred_senders`, while it is there.
         self._is_deferred = self._has_leftovers = self._has_served = self._was_refused = False
         self._peer_is_done = self._awaits_answer = self._is_lost = False
+
+    @property
+    def caller(self) -> Caller | None:
+        return self._peer.caller
 
     def reset(self) -> None:
         """Drop the requests that are not yet served, and the output that is not yet delivered."""
@@ -407,7 +411,7 @@ class Connection(RequestReader, asyncio.Protocol):
         if self._target and self._is_message:
             self._refuse(HttpError(400, "The connection was lost in the middle of it"))
         self._stop_reading()
-        self._stream = None
+        self._stream = peer.caller = None  # A caller refers to its peer, which would be a cycle.
         limits.forget(peer.account, self)
         limits.arriving.release(peer.account, self)
         limits.unsent.release(peer.account, self)

@@ -1226,6 +1226,30 @@ class ACL(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class ManageUsers(_message.Message):
+        """offerd: to list, add, change and revoke the users of the registry."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PRINCIPALS_FIELD_NUMBER: _builtins.int
+        USERS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def principals(self) -> Global___ACL.Entity: ...
+        @_builtins.property
+        def users(self) -> Global___ACL.Entity: ...
+        def __init__(
+            self,
+            *,
+            principals: Global___ACL.Entity | None = ...,
+            users: Global___ACL.Entity | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["principals", b"principals", "users", b"users"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["principals", b"principals", "users", b"users"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class ViewResourceProvider(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -1317,6 +1341,7 @@ class ACLs(_message.Message):
     DRAIN_AGENTS_FIELD_NUMBER: _builtins.int
     DEACTIVATE_AGENTS_FIELD_NUMBER: _builtins.int
     REACTIVATE_AGENTS_FIELD_NUMBER: _builtins.int
+    MANAGE_USERS_FIELD_NUMBER: _builtins.int
     permissive: _builtins.bool
     @_builtins.property
     def register_frameworks(self) -> _containers.RepeatedCompositeFieldContainer[Global___ACL.RegisterFramework]: ...
@@ -1426,6 +1451,8 @@ class ACLs(_message.Message):
     def deactivate_agents(self) -> _containers.RepeatedCompositeFieldContainer[Global___ACL.DeactivateAgent]: ...
     @_builtins.property
     def reactivate_agents(self) -> _containers.RepeatedCompositeFieldContainer[Global___ACL.ReactivateAgent]: ...
+    @_builtins.property
+    def manage_users(self) -> _containers.RepeatedCompositeFieldContainer[Global___ACL.ManageUsers]: ...
     def __init__(
         self,
         *,
@@ -1484,10 +1511,11 @@ class ACLs(_message.Message):
         drain_agents: _abc.Iterable[Global___ACL.DrainAgent] | None = ...,
         deactivate_agents: _abc.Iterable[Global___ACL.DeactivateAgent] | None = ...,
         reactivate_agents: _abc.Iterable[Global___ACL.ReactivateAgent] | None = ...,
+        manage_users: _abc.Iterable[Global___ACL.ManageUsers] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["permissive", b"permissive"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_mesos_logs", b"access_mesos_logs", "access_sandboxes", b"access_sandboxes", "attach_containers_input", b"attach_containers_input", "attach_containers_output", b"attach_containers_output", "create_block_disks", b"create_block_disks", "create_mount_disks", b"create_mount_disks", "create_volumes", b"create_volumes", "deactivate_agents", b"deactivate_agents", "destroy_block_disks", b"destroy_block_disks", "destroy_mount_disks", b"destroy_mount_disks", "destroy_raw_disks", b"destroy_raw_disks", "destroy_volumes", b"destroy_volumes", "drain_agents", b"drain_agents", "get_endpoints", b"get_endpoints", "get_maintenance_schedules", b"get_maintenance_schedules", "get_maintenance_statuses", b"get_maintenance_statuses", "get_quotas", b"get_quotas", "kill_nested_containers", b"kill_nested_containers", "kill_standalone_containers", b"kill_standalone_containers", "launch_nested_container_sessions_as_user", b"launch_nested_container_sessions_as_user", "launch_nested_container_sessions_under_parent_with_user", b"launch_nested_container_sessions_under_parent_with_user", "launch_nested_containers_as_user", b"launch_nested_containers_as_user", "launch_nested_containers_under_parent_with_user", b"launch_nested_containers_under_parent_with_user", "launch_standalone_containers", b"launch_standalone_containers", "mark_agents_gone", b"mark_agents_gone", "mark_resource_providers_gone", b"mark_resource_providers_gone", "modify_resource_provider_configs", b"modify_resource_provider_configs", "permissive", b"permissive", "prune_images", b"prune_images", "reactivate_agents", b"reactivate_agents", "register_agents", b"register_agents", "register_frameworks", b"register_frameworks", "remove_nested_containers", b"remove_nested_containers", "remove_standalone_containers", b"remove_standalone_containers", "reserve_resources", b"reserve_resources", "resize_volumes", b"resize_volumes", "run_tasks", b"run_tasks", "set_log_level", b"set_log_level", "start_maintenances", b"start_maintenances", "stop_maintenances", b"stop_maintenances", "teardown_frameworks", b"teardown_frameworks", "unreserve_resources", b"unreserve_resources", "update_maintenance_schedules", b"update_maintenance_schedules", "update_quotas", b"update_quotas", "update_weights", b"update_weights", "view_containers", b"view_containers", "view_executors", b"view_executors", "view_flags", b"view_flags", "view_frameworks", b"view_frameworks", "view_resource_providers", b"view_resource_providers", "view_roles", b"view_roles", "view_standalone_containers", b"view_standalone_containers", "view_tasks", b"view_tasks", "wait_nested_containers", b"wait_nested_containers", "wait_standalone_containers", b"wait_standalone_containers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_mesos_logs", b"access_mesos_logs", "access_sandboxes", b"access_sandboxes", "attach_containers_input", b"attach_containers_input", "attach_containers_output", b"attach_containers_output", "create_block_disks", b"create_block_disks", "create_mount_disks", b"create_mount_disks", "create_volumes", b"create_volumes", "deactivate_agents", b"deactivate_agents", "destroy_block_disks", b"destroy_block_disks", "destroy_mount_disks", b"destroy_mount_disks", "destroy_raw_disks", b"destroy_raw_disks", "destroy_volumes", b"destroy_volumes", "drain_agents", b"drain_agents", "get_endpoints", b"get_endpoints", "get_maintenance_schedules", b"get_maintenance_schedules", "get_maintenance_statuses", b"get_maintenance_statuses", "get_quotas", b"get_quotas", "kill_nested_containers", b"kill_nested_containers", "kill_standalone_containers", b"kill_standalone_containers", "launch_nested_container_sessions_as_user", b"launch_nested_container_sessions_as_user", "launch_nested_container_sessions_under_parent_with_user", b"launch_nested_container_sessions_under_parent_with_user", "launch_nested_containers_as_user", b"launch_nested_containers_as_user", "launch_nested_containers_under_parent_with_user", b"launch_nested_containers_under_parent_with_user", "launch_standalone_containers", b"launch_standalone_containers", "manage_users", b"manage_users", "mark_agents_gone", b"mark_agents_gone", "mark_resource_providers_gone", b"mark_resource_providers_gone", "modify_resource_provider_configs", b"modify_resource_provider_configs", "permissive", b"permissive", "prune_images", b"prune_images", "reactivate_agents", b"reactivate_agents", "register_agents", b"register_agents", "register_frameworks", b"register_frameworks", "remove_nested_containers", b"remove_nested_containers", "remove_standalone_containers", b"remove_standalone_containers", "reserve_resources", b"reserve_resources", "resize_volumes", b"resize_volumes", "run_tasks", b"run_tasks", "set_log_level", b"set_log_level", "start_maintenances", b"start_maintenances", "stop_maintenances", b"stop_maintenances", "teardown_frameworks", b"teardown_frameworks", "unreserve_resources", b"unreserve_resources", "update_maintenance_schedules", b"update_maintenance_schedules", "update_quotas", b"update_quotas", "update_weights", b"update_weights", "view_containers", b"view_containers", "view_executors", b"view_executors", "view_flags", b"view_flags", "view_frameworks", b"view_frameworks", "view_resource_providers", b"view_resource_providers", "view_roles", b"view_roles", "view_standalone_containers", b"view_standalone_containers", "view_tasks", b"view_tasks", "wait_nested_containers", b"wait_nested_containers", "wait_standalone_containers", b"wait_standalone_containers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,6 +55,27 @@ class RemovedFramework(_message.Message):
 Global___RemovedFramework: _TypeAlias = RemovedFramework  # noqa: Y015
 
 @_typing.final
+class FrameworkOwner(_message.Message):
+    """offerd: stored under a framework's ID. See offerd.master.frameworks.owners."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    principal: _builtins.str
+    def __init__(
+        self,
+        *,
+        principal: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["principal", b"principal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["principal", b"principal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FrameworkOwner: _TypeAlias = FrameworkOwner  # noqa: Y015
+
+@_typing.final
 class Registry(_message.Message):
     """The whole registry in one message, as /registrar(1)/registry shows it. offerd stores its parts apart, and uses this
     only to move a registry from one place to another.

@@ -21,6 +21,7 @@ from offerd.master.views import operator as views
 from offerd.master.views.metrics import metrics
 from offerd.master.views.restricted import RestrictedMaster, RestrictedStream
 from offerd.master.views.snapshot import Snapshot, finish_snapshot, take_raw_snapshot, take_snapshot
+from offerd.model.access.users import Login
 from offerd.model.errors import NotFoundError, UnsupportedError
 from offerd.model.services import EventStream
 from offerd.net import http
@@ -148,7 +149,8 @@ class OperatorApi:
         if call.type == Call.SUBSCRIBE:
             stream = RecordStream(self._shell.turn, encoding, Event, HEARTBEAT_SECONDS)
             events = RestrictedStream(stream, visible) if isinstance(visible, RestrictedMaster) else stream
-            first_event = self._subscribed(visible, events, encoding, request)
+            login = self._master.evaluator.logins.get(request.caller.principal or "")
+            first_event = self._subscribed(visible, events, encoding, request, login)
             return stream.response(partial(visible.subscribers.remove, events), first_event)
         raise UnsupportedError(f"The call {name} is not supported")
 
@@ -172,10 +174,15 @@ class OperatorApi:
         whole = MessageParts(head, **{name.lower(): parts})
         yield from message_pieces(Response, whole, encoding, on_length)
 
-    def _subscribed(self, visible: Master, stream: EventStream, encoding: Encoding, request: http.Request) -> Pieces:
+    def _subscribed(
+        self, visible: Master, stream: EventStream, encoding: Encoding, request: http.Request, login: Login | None
+    ) -> Pieces:
         snapshot = yield from take_raw_snapshot(visible)
+        if self._master.evaluator.logins.get(request.caller.principal or "") is not login:
+            stream.close()  # The reader's rights have changed since `visible` was made.
+            return
         # Subscribe in the step that took the snapshot, so that no event is missed or sent twice.
-        self._master.subscribers.add(stream, request.caller.peer.account)
+        self._master.subscribers.add(stream, request.caller.peer.account, request.caller.principal)
         head = Event.Subscribed(heartbeat_interval_seconds=HEARTBEAT_SECONDS).SerializeToString()
         subscribed = MessageParts(head, get_state=views.get_state((yield from finish_snapshot(visible, snapshot))))
         event = MessageParts(Event(type=Event.SUBSCRIBED).SerializeToString(), subscribed=subscribed)

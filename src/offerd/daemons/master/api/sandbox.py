@@ -85,7 +85,8 @@ class SandboxApi:
         if permits := self._access.permits(request.caller):
             executor = agent.executor(framework.id, ids.encode(task.executor_id.value)) if agent else None
             users = [task.user, *([(executor.spec.user or b"").decode(errors="replace")] if executor else [])]
-            permits.require("access_sandboxes", [user or framework.info.user for user in users])
+            info = framework.info
+            permits.require("access_sandboxes", [user or info.user for user in users], info.principal)
         if agent is None:
             raise NotFoundError(f"The task was on the agent {task.agent_id.value}, which is not in the cluster now.")
         client = AgentClient(address_of(agent.pid), self._shell.tls, _login(request.caller, request.form))

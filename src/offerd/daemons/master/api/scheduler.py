@@ -12,6 +12,7 @@ from offerd.master.frameworks import subscription
 from offerd.master.settings import HEARTBEAT_SECONDS
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
+from offerd.master.validation.authorization import apply_user_defaults
 from offerd.master.validation.frameworks import Parsed, read_subscription
 from offerd.model.access.rate_limits import Throttle, Throttles
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
@@ -77,6 +78,8 @@ class SchedulerApi:
         if framework is None:
             raise InvalidError(f"Framework cannot be found: '{ids.text(call.framework_id)}' must SUBSCRIBE first")
         if (principal := request.caller.principal) and principal != framework.info.principal:
+            if self._master.evaluator.user(principal):
+                raise ForbiddenError(f"Not authorized: the framework is not that of the user '{principal}'")
             raise _mismatch(principal, framework.info.principal)
         if framework.stream is None:
             raise ForbiddenError("Framework is not subscribed: its stream has closed, so it must SUBSCRIBE again")
@@ -118,16 +121,18 @@ class SchedulerApi:
         return answer
 
     def _read_subscription(self, request: Request, call: Call.Subscribe) -> Steps[Outcome]:
+        info = call.framework_info
+        if principal := request.caller.principal:
+            if info.HasField("principal") and info.principal != principal:
+                raise _mismatch(principal, info.principal)
+            info.principal = principal
+        apply_user_defaults(self._master, info)
         return partial(self._subscribe, request, call, (yield from read_subscription(self._master.allocator, call)))
 
     def _subscribe(self, request: Request, call: Call.Subscribe, parsed: Parsed) -> Takeover:
         stream = RecordStream(self._turn, accepted_encoding(request), Event, HEARTBEAT_SECONDS)
         if STREAM_ID in request.headers:
             raise InvalidError("Subscribe calls should not include the 'Mesos-Stream-Id' header")
-        if principal := request.caller.principal:
-            if call.framework_info.HasField("principal") and call.framework_info.principal != principal:
-                raise _mismatch(principal, call.framework_info.principal)
-            call.framework_info.principal = principal
         stream_id = str(uuid.uuid4())
         if framework := subscription.subscribe(self._master, call, stream, parsed):
             framework.stream_id = stream_id.encode()

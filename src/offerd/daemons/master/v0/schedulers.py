@@ -17,6 +17,7 @@ from offerd.master.dispatch import begin_call, check_call
 from offerd.master.frameworks import subscription
 from offerd.master.state.master import Master
 from offerd.master.state.records import Framework
+from offerd.master.validation.authorization import apply_user_defaults
 from offerd.master.validation.frameworks import Parsed, read_subscription
 from offerd.model.access.rate_limits import Throttles
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError, UnavailableError, UnsupportedError
@@ -202,9 +203,10 @@ class Schedulers:
 
         def steps() -> Job:
             call, force = yield from read(sender, body)
-            parsed = yield from read_subscription(self._master.allocator, call)
             if proof:
                 self._check_principal(sender, proof.principal, call.framework_info)
+            apply_user_defaults(self._master, call.framework_info)
+            parsed = yield from read_subscription(self._master.allocator, call)
             self._subscribe(sender, call, parsed, force, needs_token)
 
         self._submit(sender, steps(), len(body))

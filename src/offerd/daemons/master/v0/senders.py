@@ -183,8 +183,8 @@ class Senders:
             self._check_without_proof(realm, sender, caller)
         if bindings:
             require_unopposed(bindings.holders.get(sender), sender, request)
-        if realm is Realm.AGENT and (acls := self._access.flags.acls):
-            acls.permits[proof.principal if proof else None].require("register_agents")
+        if realm is Realm.AGENT:
+            self._access.evaluator.permits(proof.principal if proof else None).require("register_agents")
 
     def _check_without_proof(self, realm: Realm, sender: str, caller: Caller) -> None:
         if not self._access.credentials:

@@ -77,7 +77,7 @@ def state_of(framework: Framework) -> str:
 
 
 def sees_task_counts(master: Master, framework: Framework) -> bool:
-    return not isinstance(master, RestrictedMaster) or master.permits.allow("view_tasks", framework.info.user)
+    return not isinstance(master, RestrictedMaster) or master.sees_tasks_of(framework.info, b"")
 
 
 def task_counts(master: Master, framework: Framework) -> Iterator[tuple[str, int]]:

@@ -136,7 +136,7 @@ def _ended_task_filters(query: Query, states: frozenset[int]) -> list[Callable[[
 
 def _common_filters(master: Master, framework: Framework, query: Query) -> list[Callable[[TaskListing], bool]]:
     tests: list[Callable[[TaskListing], bool]] = []
-    match, search, user = query.match.encode(), query.search.encode(), framework.info.user
+    match, search = query.match.encode(), query.search.encode()
     if match:
         tests.append(lambda it: it.encoded.find(match) >= 0)  # Several times as fast as `in`.
     if search and search.isascii():  # `bytes.lower` handles only ASCII.
@@ -144,7 +144,7 @@ def _common_filters(master: Master, framework: Framework, query: Query) -> list[
     if search:
         tests.append(lambda it: query.finds(*_id_and_name(it)))
     if isinstance(master, RestrictedMaster) and not master.permits.allow_all("view_tasks"):
-        tests.append(lambda it: master.sees_tasks_of(user, it.user))
+        tests.append(lambda it: master.sees_tasks_of(framework.info, it.user))
     return tests
 
 
