@@ -57,6 +57,7 @@ class MergedOffer:
     agent: Agent
     free: Resources
     offers: list[pb.Offer] = field(default_factory=list)
+    preparations: list[pb.Offer.Operation] = field(default_factory=list)  # Such as RESERVE, sent before any launch.
 
     @property
     def role(self) -> str:

@@ -1,27 +1,20 @@
-"""Gets offers for waiting tasks and for the user's own loops over offers, and answers every offer.
+"""Gets offers for waiting tasks, and answers every offer. It is synchronous, so it also runs on virtual time.
 
 offerd's master is sent requests, and answers each with offers of just the right size. Where requests cannot do the
 work, because the master is Mesos or its answer was unusable, the role is revived instead. Tasks are then fitted into
 plain offers, which are those that answer no request.
 """
 
-import asyncio
 import math
-import random
 import re
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from offerd.client.jobs.placement import MergedOffer, Place, merge_offers
-from offerd.client.jobs.requested_job import RequestedJob
-from offerd.client.scheduler.inbox import OfferInbox
-from offerd.client.scheduler.offers import Offer, Operation
-from offerd.client.scheduler.operations import OperationTracker
-from offerd.client.scheduler.queues import RequestQueue, WaitingJobs
-from offerd.client.scheduler.subscription import Subscription
-from offerd.client.scheduler.tracker import TaskTracker
+from offerd.client.scheduler.queues import RequestQueue, WaitingJob, WaitingJobs
 from offerd.model.errors import InvalidError, OfferdError
+from offerd.model.services import Clock, Timer
 from offerd.model.slots.queues import MAX_COUNT
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
@@ -34,49 +27,59 @@ PAUSE_SECONDS_PER_REQUEST = 0.0005
 # How the master refuses a REQUEST call for one of the requests that `queues` names.
 _REFUSED_REQUEST = re.compile(r"Invalid request '([\w-]+-\d+)': (.+)")
 
+Operation = pb.Offer.Operation
 Launches: TypeAlias = dict[MergedOffer, list[pb.TaskInfo]]
+
+
+class Sender(Protocol):
+    info: pb.FrameworkInfo
+
+    def send(self, call: Call) -> None: ...
+
+
+class JobTracker(Protocol):
+    """Is told what becomes of each `WaitingJob`."""
+
+    def add(self, job: Any, task_ids: Iterable[str]) -> None: ...
+
+    def kill_job(self, job_id: str) -> None: ...
+
+    def refuse(self, job: Any, error: Exception) -> None: ...
 
 
 class OfferMatcher:
     def __init__(
         self,
-        subscription: Subscription,
-        tracker: TaskTracker,
-        operations: OperationTracker,
+        subscription: Sender,
+        tracker: JobTracker,
+        clock: Clock,
+        uniform: Callable[[float, float], float],
         master_takes_requests: bool,
     ) -> None:
-        self._subscription, self._tracker, self._operations = subscription, tracker, operations
-        self._loop = asyncio.get_running_loop()
+        self._subscription, self._tracker, self._clock, self._uniform = subscription, tracker, clock, uniform
         self._waiting = WaitingJobs(master_takes_requests)
-        self._inbox = OfferInbox()
-        self._being_read: set[Offer] = set()
         self._held: dict[str, pb.Offer] = {}  # Plain offers that are kept until a gang has enough, by ID.
-        self._release_timer: asyncio.TimerHandle | None = None
+        self._release_timer: Timer | None = None
         self._declines: defaultdict[float, list[pb.OfferID]] = defaultdict(list)  # By `refuse_seconds`.
-        self._ask_timer: asyncio.TimerHandle | None = None
+        self._ask_timer: Timer | None = None
         self._next_ask = 0.0
         self._requested = self._has_launched = False
         self._launches_until_ask = math.inf  # Finite while more tasks wait than one call can ask for.
         self._revived: set[str] = set()
-        self._newly_read: set[str] = set()  # Roles to revive, so that a new loop sees what others declined.
 
     def reset(self) -> None:
         """Forget offers, requests and revivals, which all end with the connection."""
         self._requested = False
         self._revived.clear()
         self._held.clear()
-        self._inbox.clear()
         self._update_release_timer()
         self._ask_soon()
 
     def close(self) -> None:
         self._waiting.clear()
-        self._inbox.close()
-        for offer in self._being_read:
-            offer.answer()
         self.reset()
 
-    def recount(self, job: RequestedJob) -> None:
+    def recount(self, job: WaitingJob) -> None:
         self._waiting.recount(job)
         self._ask_soon()
 
@@ -87,11 +90,6 @@ class OfferMatcher:
                 self._waiting.rotate()
             self._ask_soon()
         self._has_launched = False
-
-    def flush(self) -> None:
-        """Send the launches that the framework's code has made in this turn."""
-        for offer in [offer for offer in self._being_read if offer._operations]:
-            offer.answer()
 
     def offered(self, offers: Iterable[pb.Offer]) -> None:
         answers = defaultdict(list)
@@ -116,36 +114,22 @@ class OfferMatcher:
 
     def rescinded(self, offer_id: str) -> None:
         self._held.pop(offer_id, None)
-        self._inbox.remove(offer_id)
 
-    async def read(self, roles: Sequence[str], refuse_seconds: float) -> AsyncGenerator[Offer, None]:
-        self._inbox.readers.update(roles)
-        self._newly_read.update(roles)
-        self._ask_soon()
-        try:
-            while merged := await self._inbox.next(roles):
-                offer = Offer(merged, self._subscription.info, self._tracker, self._answer, refuse_seconds)
-                self._being_read.add(offer)
-                try:
-                    yield offer
-                finally:
-                    self._being_read.discard(offer)
-                    offer.answer()
-        finally:
-            self._inbox.readers.subtract(roles)
-            self._suppress_idle_roles()
-            for role in roles:
-                while not self._inbox.readers[role] and (merged := self._inbox.pop(role)):
-                    self._answer(merged, [], REFUSE_SECONDS)
+    def request_name(self, job: WaitingJob) -> str | None:
+        """The name of the request that asks for the job's waiting tasks."""
+        queue = self._waiting.queue_of(job)
+        return queue.name if queue and queue.uses_requests else None
 
     def _ask_soon(self) -> None:
-        self._ask_timer = self._ask_timer or self._loop.call_at(self._next_ask, self._ask)
+        self._ask_timer = self._ask_timer or self._clock.call_later(
+            max(0, self._next_ask - self._clock.monotonic()), self._ask
+        )
 
     def _ask(self) -> None:
         """Tell the master what is wanted now. Answers to earlier requests may cross this, and are then surplus."""
         self._send_declines()  # First, so that REVIVE clears their filters.
         self._ask_timer, queues = None, list(self._waiting.front())
-        self._next_ask = self._loop.time() + PAUSE_SECONDS_PER_REQUEST * len(queues)
+        self._next_ask = self._clock.monotonic() + PAUSE_SECONDS_PER_REQUEST * len(queues)
         asked = sum(min(queue.tasks, MAX_COUNT) for queue in queues)
         is_all = len(queues) == len(self._waiting) and asked == sum(queue.tasks for queue in queues)
         self._launches_until_ask = math.inf if is_all else asked / 2
@@ -153,16 +137,16 @@ class OfferMatcher:
         if requests or self._requested:
             self._subscription.send(Call(type=Call.REQUEST, request=Call.Request(requests=requests)))
         self._requested = bool(requests)
-        roles = {queue.role for queue in queues if not queue.uses_requests}
-        roles |= {role for role in +self._inbox.readers if role in self._newly_read or role not in self._revived}
-        self._newly_read.clear()
-        if roles:
+        if roles := self._roles_to_revive(queues):
             self._revived |= roles
             self._subscription.send(Call(type=Call.REVIVE, revive=Call.Revive(roles=sorted(roles))))
         self._match_held()
 
+    def _roles_to_revive(self, queues: Iterable[RequestQueue]) -> set[str]:
+        return {queue.role for queue in queues if not queue.uses_requests}
+
     def _wanting_offers(self) -> set[str]:
-        return {*+self._inbox.readers, *(queue.role for queue in self._waiting.front() if not queue.uses_requests)}
+        return {queue.role for queue in self._waiting.front() if not queue.uses_requests}
 
     def _suppress_idle_roles(self) -> None:
         if self._revived and (idle := self._revived - self._wanting_offers()):
@@ -222,15 +206,13 @@ class OfferMatcher:
         return []
 
     def _pass_on(self, merged: MergedOffer, launches: Launches) -> None:
-        if merged in launches or not self._inbox.readers[merged.role]:
-            self._launch_or_decline(merged, launches)
-        else:
-            for offer in merged.offers:
-                self._inbox.put(self._held.pop(offer.id.value))
+        """Deal with a plain offer that no gang keeps."""
+        self._launch_or_decline(merged, launches)
 
     def _launch_or_decline(self, merged: MergedOffer, launches: Launches) -> None:
         if tasks := launches.get(merged):
-            self._answer(merged, [Operation(type=Operation.LAUNCH, launch=Operation.Launch(task_infos=tasks))], 0)
+            launch = Operation(type=Operation.LAUNCH, launch=Operation.Launch(task_infos=tasks))
+            self._answer(merged, [*merged.preparations, launch], 0)
         else:
             self._answer(merged, [], REFUSE_SECONDS)
 
@@ -239,13 +221,12 @@ class OfferMatcher:
         for offer_id in offer_ids:
             self.rescinded(offer_id.value)
         if operations:
-            self._operations.add(operations, merged.agent.id)
             filters = pb.Filters(refuse_seconds=refuse_seconds)
             accept = Call.Accept(offer_ids=offer_ids, operations=operations, filters=filters)
             self._subscription.send(Call(type=Call.ACCEPT, accept=accept))
         else:
             if not self._declines:
-                self._loop.call_soon(self._send_declines)
+                self._clock.call_soon(self._send_declines)
             self._declines[refuse_seconds] += offer_ids
 
     def _send_declines(self) -> None:
@@ -256,7 +237,7 @@ class OfferMatcher:
 
     def _update_release_timer(self) -> None:
         if self._held and not self._release_timer:
-            self._release_timer = self._loop.call_later(random.uniform(*GATHER_SECONDS), self._release_held)
+            self._release_timer = self._clock.call_later(self._uniform(*GATHER_SECONDS), self._release_held)
         elif self._release_timer and not self._held:
             self._release_timer.cancel()
             self._release_timer = None

@@ -2,20 +2,37 @@
 
 import heapq
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Protocol
 
 from offerd.client.connection.call_limits import PART_BYTES
-from offerd.client.jobs.request import Prefer
-from offerd.client.jobs.requested_job import RequestedJob
+from offerd.client.jobs.placement import MergedOffer, Place
+from offerd.client.jobs.request import Prefer, Request
 from offerd.model.constraints import MAX_CONSTRAINTS
 from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS, JobQueue, QueuesByShape
 from offerd.wire.proto import mesos_pb2 as pb
 
 
-class RequestQueue(JobQueue[RequestedJob]):
+class WaitingJob(Hashable, Protocol):
+    """What the matcher needs of a job."""
+
+    id: str
+    role: str
+    request: Request
+
+    @property
+    def waiting(self) -> int:
+        """How many tasks want a place."""
+
+    def find_places(self, offers: Sequence[MergedOffer], count: int) -> list[Place]: ...
+
+    def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]: ...
+
+
+class RequestQueue(JobQueue[WaitingJob]):
     """The jobs of one shape, and the request that asks for all their tasks."""
 
-    def __init__(self, name: str, first: RequestedJob, master_takes_requests: bool) -> None:
+    def __init__(self, name: str, first: WaitingJob, master_takes_requests: bool) -> None:
         super().__init__()
         self.name, self.role, self.priority = name, first.role, first.request.priority
         # The master draws on reservations first, so the other strategies must choose from whole offers.
@@ -52,7 +69,11 @@ class WaitingJobs:
     def named(self, name: str) -> RequestQueue | None:
         return self._named.get(name)
 
-    def recount(self, job: RequestedJob) -> None:
+    def queue_of(self, job: WaitingJob) -> RequestQueue | None:
+        queue = self._queues.get(_shape(job))
+        return queue if queue and job in queue.jobs else None
+
+    def recount(self, job: WaitingJob) -> None:
         """Note how many tasks of the job wait now."""
 
         def new_queue() -> RequestQueue:
@@ -76,7 +97,7 @@ class WaitingJobs:
         self._named.clear()
 
 
-def _shape(job: RequestedJob) -> Hashable:
+def _shape(job: WaitingJob) -> Hashable:
     request = job.request
     if request.gang or request.one_per or request.same or request.spread:  # One task's place depends on the others'.
         return job

@@ -21,7 +21,7 @@ from offerd.client.operator.operator import Operator
 from offerd.client.racing import race
 from offerd.client.sandbox import Sandboxes
 from offerd.client.scheduler.events import Downtime, EventQueue, Failure, InverseOffer, Message, SchedulerEvent
-from offerd.client.scheduler.matcher import OfferMatcher
+from offerd.client.scheduler.offer_loops import MatcherWithLoops
 from offerd.client.scheduler.offers import Offer
 from offerd.client.scheduler.operations import OperationTracker
 from offerd.client.scheduler.recovery import find_tasks, forget_id, read_id, write_id
@@ -134,7 +134,7 @@ class Scheduler:
             )
             self._tracker = TaskTracker(self._subscription, self._events.put)
             self._operations = OperationTracker(self._subscription, self._events.put)
-            self._matcher = OfferMatcher(self._subscription, self._tracker, self._operations, self.on_offerd)
+            self._matcher = MatcherWithLoops(self._subscription, self._tracker, self._operations, self.on_offerd)
             await self._recover_predecessor()
             stack.push_async_callback(self._stop, asyncio.create_task(self._run()))
             await self._subscribed.wait()
