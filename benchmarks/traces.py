@@ -47,7 +47,9 @@ def pods_scenario(trace: Path, folder: Path) -> str:
             duration = int(pod["deletion_time"]) - int(pod["scheduled_time"]) - early
             role = {"0": "no-gpu", "1": "1-gpu", "8": "8-gpus"}.get(pod["num_gpu"], "2-to-4-gpus")
             if duration >= 0:
-                writer.writerow([submit, duration, role, int(pod["cpu_milli"]) / 1000, pod["memory_mib"], pod["num_gpu"]])
+                writer.writerow(
+                    [submit, duration, role, int(pod["cpu_milli"]) / 1000, pod["memory_mib"], pod["num_gpu"]]
+                )
     return PODS.format(days=LAST_DAY - FIRST_DAY, machines=POD_MACHINES)
 
 

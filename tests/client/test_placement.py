@@ -134,3 +134,25 @@ def test_a_command_and_a_request_keep_what_they_were_given():
 def test_tasks_and_agents_can_be_in_sets():
     tasks = {Task(name, Slot(0, RACKS[0].agent, ()), "") for name in "aab"}
     assert (len(tasks), {task.agent for task in tasks}) == (2, {RACKS[0].agent})
+
+
+def test_plain_offers_are_spread_away_from_the_tasks_that_run():
+    request = Request(mem=0, spread="rack")
+    assert hosts(place(request, 4, RACKS[:3])) == ["a", "b", "a", "b"]
+    assert hosts(place(request, 3, RACKS[:3], running=[RACKS[0].agent] * 2)) == ["b", "b", "a"]
+
+
+def test_listed_ports_are_taken_by_number():
+    offers = [offer("a", "cpus:2;ports:[1-5]"), offer("b", "cpus:2;ports:[6-9]")]
+    [found] = place(request := Request(mem=0, ports=[7, 9]), 9, offers)
+    assert found.resources == parse_resources("cpus:1;ports:[7-7,9-9]")
+    assert "which no agent has" in explain_obstacle(request, "*", offers[:1])
+
+
+def test_only_a_preemptible_task_borrows_and_it_never_mixes():
+    lent = parse_resources("cpus:2").map_kinds(lambda kind: kind.as_revocable)
+    offers = [offer("a", "cpus:1;mem:9")]
+    offers[0].free += lent
+    assert not place(Request(cpus=2, mem=1), 1, offers)
+    [found] = place(Request(cpus=2, mem=1, preemptible=True), 9, offers)
+    assert found.resources == lent + parse_resources("mem:1")

@@ -23,7 +23,8 @@ _HEADINGS = {
     "cpus": "alloccpus ncpus reqcpus cpu_milli milli_cpu millicpu millicpus millicores num_cpu num_cpus cpu_request "
     "cpu_requests requests_cpu",
     "mem": "reqmem memory_request memory_requests requests_memory mem_request",
-    "gpus": "num_gpu num_gpus gpu_request gpu_requests nvidia_com_gpu allocgres reqgres gpu_milli",
+    "gpus": "num_gpu num_gpus gpu_request gpu_requests nvidia_com_gpu allocgres reqgres",
+    "gpu_part": "gpu_milli",
     "nodes": "nnodes allocnodes reqnodes",
     "tres": "alloctres reqtres",
     "job": "jobid jobidraw",
@@ -97,7 +98,7 @@ def tres(text: str) -> dict[str, float]:
     }
 
 
-PARSERS: dict[str, Callable[[str], Any]] = {"cpus": count, "gpus": count, "nodes": count, "mem": memory}
+PARSERS: dict[str, Callable[[str], Any]] = {"mem": memory} | dict.fromkeys(("cpus", "gpus", "gpu_part", "nodes"), count)
 
 
 class Completer:
@@ -134,8 +135,10 @@ class Completer:
         _divide_among_nodes(fields)
         if self._is_export and fields.get("cpus") == 0 and not (fields["duration"] and fields.get("mem")):
             return self._leave_out("were given no resources")
-        if (gpus := fields.get("gpus", 0)) % 1:
-            fields["gpus"], self._rounded = ceil(gpus), self._rounded + 1
+        part = fields.pop("gpu_part", 0)  # Of each of a pod's GPUs.
+        if gpus := fields.get("gpus", part):
+            fields["gpus"] = ceil(gpus)
+            self._rounded += bool(gpus % 1 or part % 1)
         return True
 
     def notes(self) -> list[str]:
