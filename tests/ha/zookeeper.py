@@ -35,12 +35,12 @@ def client_of(port, **options):
 
 
 @contextlib.contextmanager
-def running(directory):
+def running(directory, *settings):
     """A client of a new server, which has the server's `port`."""
     skip_unless_installed()
     claim, ports = claim_ports()
     port = next(ports)
-    with claim, subprocess.Popen([SCRIPT, directory, wire.HOST, str(port)]) as server:
+    with claim, subprocess.Popen([SCRIPT, directory, wire.HOST, str(port), *settings]) as server:
         try:
             with client_of(port) as client:
                 client.port = port

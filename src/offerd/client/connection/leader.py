@@ -66,9 +66,12 @@ class Leader:
         from offerd.store.zookeeper.detector import follow_leader
 
         try:
-            await follow_leader(address, SESSION_SECONDS, self._on_leader, lambda error: None)
+            await follow_leader(address, SESSION_SECONDS, self._on_leader, self._on_trouble)
         except OfferdError as error:
             self._no_leader_error = error
+
+    def _on_trouble(self, error: OfferdError) -> None:
+        self._no_leader_error = NoLeaderError(str(error))
 
     def _on_leader(self, info: "MasterInfo | None") -> None:
         self._no_leader_error = NoLeaderError(f"No master is running on {self._zk}.")

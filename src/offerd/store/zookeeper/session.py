@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import ssl
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 from kazoo import exceptions
@@ -12,8 +14,9 @@ from kazoo.client import KazooClient
 from kazoo.handlers.threading import SequentialThreadingHandler
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE, READ_ACL_UNSAFE, Permissions
 
-from offerd.model.errors import ForbiddenError, UnavailableError
-from offerd.store.zookeeper.address import SESSION_SECONDS, ZkAddress
+from offerd.model.errors import ForbiddenError, InvalidError, UnavailableError
+from offerd.store.flag_files import describe_file
+from offerd.store.zookeeper.address import SESSION_SECONDS, TlsFiles, ZkAddress
 
 CLOSE_SECONDS = 1.0
 DIAL_SECONDS = 1.5
@@ -27,9 +30,43 @@ class SessionError(UnavailableError):
 
 
 class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
-    def create_connection(self, timeout: float, **options: Any) -> Any:
-        """kazoo would spend a whole session on one server whose machine is down."""
-        return super().create_connection(timeout=min(timeout, DIAL_SECONDS), **options)
+    """Makes kazoo's connections. kazoo's own TLS would also trust the machine's CAs, and not say why it failed."""
+
+    def __init__(self, tls: TlsFiles | None) -> None:
+        super().__init__()
+        self._tls, self.tls_failure = tls, ""
+        if tls:
+            _context(tls)  # A file that is wrong from the start is an error, and no reason to wait.
+
+    def create_connection(self, timeout: float, hostname: str, **options: Any) -> Any:
+        # kazoo would spend a whole session on one server whose machine is down.
+        link = super().create_connection(timeout=min(timeout, DIAL_SECONDS), **options)
+        if not self._tls:
+            return link
+        with link:
+            try:
+                link.settimeout(timeout)
+                return _context(self._tls).wrap_socket(link, server_hostname=hostname)
+            except (OSError, InvalidError) as error:
+                self.tls_failure = f"{hostname}: {getattr(error, 'verify_message', error)}".rstrip(".")
+                raise ConnectionError(self.tls_failure) from None
+
+    def select(self, readers: list[Any], *others: Any) -> Any:
+        """One TLS record may hold several answers, and the kernel knows nothing of those that are not yet read."""
+        pending = [it for it in readers if isinstance(it, ssl.SSLSocket) and it.pending()]
+        return (pending, [], []) if pending else super().select(readers, *others)
+
+
+def _context(files: TlsFiles) -> ssl.SSLContext:
+    """The files are read for each connection, so that a renewed certificate needs no restart."""
+    try:
+        context = ssl.create_default_context(cafile=files.ca_file)
+        if files.cert_file:
+            context.load_cert_chain(files.cert_file, files.key_file, password="")
+    except OSError as error:
+        given = ", ".join(describe_file(name, Path(file)) for name, file in files._asdict().items() if file)
+        raise InvalidError(f"Cannot use {given} for TLS to ZooKeeper: {error.strerror}.") from None
+    return context
 
 
 class ZkSession:
@@ -45,8 +82,9 @@ class ZkSession:
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
         auth_data = [("digest", address.credentials)] if address.credentials else None
+        handler = _Handler(address.tls)
         self.client = KazooClient(
-            address.servers, timeout, handler=_Handler(), auth_data=auth_data, connection_retry=REDIAL, logger=_SILENT
+            address.servers, timeout, handler=handler, auth_data=auth_data, connection_retry=REDIAL, logger=_SILENT
         )
         self.client.add_listener(self.wake)
 
@@ -99,7 +137,12 @@ class ZkSession:
             await self._protect()
 
     def unreachable(self) -> SessionError:
-        return SessionError(f"Cannot reach ZooKeeper at {self.address.servers}.")
+        cause = ""
+        if failure := self.client.handler.tls_failure:
+            cause = f" TLS failed with {failure}. Check that this is its secureClientPort, and ca_file in the URL."
+        elif self.address.tls:
+            cause = " If it runs, check that it trusts the URL's cert_file."
+        return SessionError(f"Cannot reach ZooKeeper at {self.address.servers}.{cause}")
 
     @contextlib.contextmanager
     def translating(self) -> Iterator[None]:
