@@ -56,3 +56,10 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Role {{ $labels.role }} is at its limit of {{ $labels.resource }}."
+
+      - alert: OfferdCertificateExpiring
+        expr: offerd_certificate_expiry_timestamp_seconds - time() < 30 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.certificate }} certificate of {{ $labels.instance }} expires within 30 days. Renew it
+            with "offerd init-security --renew".

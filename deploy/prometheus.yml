@@ -7,7 +7,7 @@ rule_files:
 scrape_configs:
   # Every master, since any of them may lead.
   - job_name: offerd-master
-    # A principal of /etc/offerd/credentials. With TLS, add `scheme: https` and `tls_config: {ca_file: ...}`.
+    # A viewer, from `offerd user add`. With TLS, add `scheme: https` and `tls_config: {ca_file: ...}`.
     basic_auth: &login
       username: monitor
       password_file: offerd-secret
@@ -17,4 +17,10 @@ scrape_configs:
   - job_name: offerd-agent
     basic_auth: *login
     static_configs:
-      - targets: ["agent1:5051", "agent2:5051"]
+      - targets: ["192.0.2.101:5051", "192.0.2.102:5051"]  # As `offerd agents` has them: by address, not by name.
+    # Agents do not know the viewer's secret, so a master passes their metrics on.
+    metrics_path: /offerd/agent-metrics
+    relabel_configs:
+      - {source_labels: [__address__], target_label: __param_agent}
+      - {source_labels: [__address__], target_label: instance}
+      - {target_label: __address__, replacement: "master1:5050"}  # With several masters, a name that leads to the leader.

@@ -16,11 +16,12 @@ from offerd.daemons.flags.loader import FlagError, load_flags
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.flags import MasterFlags
 from offerd.net.auth.executor_tokens import issue_token, read_token
+from offerd.net.auth.login_tokens import TokenReader
 from offerd.net.callers import ExecutorClaims, Peer, Realm
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto.scheduler_pb2 import Call
 
-from .people import ADMIN, ALICE, MALLORY
+from .people import ADMIN, ALICE, MALLORY, User
 
 KEY = "a key for tests"
 CALL = "mesos.scheduler.Call"
@@ -51,7 +52,7 @@ def access_for(mode, tmp_path, *arguments):
     flags = [argument.replace("FILE", str(tmp_path / "secrets")) for argument in ("--work_dir=unused", *arguments)]
     if mode == "master":
         return MasterAccess(load_flags(MasterFlags, flags, {}))
-    return AgentAccess(load_flags(AgentFlags, [*flags, "--master=127.0.0.1:1"], {}))
+    return AgentAccess(load_flags(AgentFlags, [*flags, "--master=127.0.0.1:1"], {}), TokenReader(str))
 
 
 @pytest.mark.parametrize(
@@ -259,3 +260,36 @@ def test_calls_are_held_to_their_rate(secured, me, new_peer):
         link.sendall(body)
         assert "capacity(3) exceeded" in driver.error()
     assert unlimited.seen("FrameworkErrorMessage") == []
+
+
+@pytest.mark.parametrize("header", ["Forwarded", "Via", "X_Forwarded_For", "X_Real_IP"])
+def test_a_proxied_request_lacks_the_trust_of_the_proxys_user(closed, secured, header):
+    change, proxied = {"type": "UPDATE_WEIGHTS", "update_weights": {}}, {header: "192.0.2.7"}
+    with contextlib.closing(User()) as trusted:
+        for daemon, statuses in ((closed.master, [200, 403]), (secured.master, [200, 401])):
+            assert [trusted.ask(daemon, "POST", "/api/v1", change, **it) for it in ({}, proxied)] == statuses
+        assert trusted.ask(secured.master, "POST", "/api/v1", change, ADMIN, **proxied) == 200
+        assert trusted.ask(closed.agent, "GET", "/files/browse?path=/", **proxied) == 403
+
+
+def test_a_caller_who_may_read_no_sandbox_sees_no_secret_of_an_executor(closed):
+    framework = closed.subscribe()
+    executor = framework.executor() | {"data": encode(b"hunter2")}
+    executor["command"]["environment"] = {"variables": [{"name": "PASSWORD", "value": "hunter2"}]}
+    executor["command"]["uris"] = [{"value": f"http://me:hunter3@{wire.HOST}:{closed.agent.port}/no?key=hunter3"}]
+    closed.agent.pause()
+    try:
+        framework.launch(closed.agent, framework.task(closed.agent, "holder", executor=executor))
+        eventually(lambda: closed.master.query("GET_EXECUTORS"))
+        shown = closed.master.request("GET", "/state").body
+        assert b"hunter2" in shown and b"hunter3" not in shown
+        assert b"PASSWORD" in (shown := closed.master.request("GET", "/state", None, {"Via": "proxy"}).body)
+        assert b"hunter" not in shown
+    finally:
+        closed.agent.resume()
+    framework.update("holder")
+    for daemon in (closed.master, closed.agent):
+        headers = {"Via": "proxy", "Content-Type": "application/json"}
+        shown = daemon.request("POST", "/api/v1", b'{"type": "GET_STATE"}', headers).body
+        assert b"hunter" not in shown and encode(b"hunter2").encode() not in shown
+    assert b"PASSWORD" in shown

@@ -48,6 +48,8 @@ ROUTES = {
     | {f"/offerd/{name}": FILTERED for name in ("overview", "history", "agent-map", "offers", "requests", "roles")}
     | {f"/offerd/{name}{many}": FILTERED for name in ("task", "agent", "framework") for many in ("", "s")}
     | {"/offerd/web": PUBLIC, "/offerd/whoami": FILTERED, "/offerd/users": READ_BY_ACL}
+    | {"/offerd/token": FILTERED, "/offerd/agent-metrics": READ_BY_ACL}
+    | {"POST /offerd/invite": CHANGE, "POST /offerd/join": PUBLIC}
     | {f"POST /offerd/users/{verb}": CHANGE for verb in ("add", "change", "revoke")}
     | {f"/offerd/sandbox/{name}": ANY_PRINCIPAL for name in ("browse", "read", "download")}
     | dict.fromkeys((*FILES, "POST /api/v1/scheduler"), ANY_PRINCIPAL)

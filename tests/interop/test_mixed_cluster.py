@@ -6,6 +6,7 @@ from harness import messages as m
 from harness.cluster import FAST_PINGS, MESOS, OFFERD, is_running
 from harness.scheduler import FOREVER
 from harness.waiting import becomes, stays
+from offerd.cli import main
 
 pytestmark = pytest.mark.interop
 
@@ -91,3 +92,16 @@ def test_mesos_agent_is_sent_again_a_reservation_that_it_missed(cluster):
     master.restart()
     agent.start()
     assert m.by_reservation(cluster.subscribe("db").offers(cpus=4)[0]["resources"], "cpus") == {"*": 1, "db": 3}
+
+
+def test_a_mesos_agent_has_an_identity_and_is_revoked(cluster, tmp_path):
+    """This build of Mesos has no TLS."""
+    assert main(["init-security", str(tmp_path / "keys"), "--masters=127.0.0.1", "--agents=127.0.0.1"]) == 0
+    own = tmp_path / "keys" / "masters" / "127.0.0.1"
+    admin = tuple((own / "credentials").read_text().split())
+    master = cluster.start_master(auth=admin, security_dir=str(own), tls_allow_plain=True)
+    principal, secret = (tmp_path / "keys" / "agents" / "127.0.0.1" / "credential").read_text().split()
+    agent = cluster.add_agent(command=MESOS, credential=cluster.file("own", {"principal": principal, "secret": secret}))
+    cluster.subscribe(auth=admin, principal="admin").run(agent, "t")
+    assert master.request("POST", "/offerd/users/revoke", b'{"name": "agent/127.0.0.1"}').status == 200
+    becomes(master.agents, {})

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from offerd.daemons.prometheus import EXPIRY
 from offerd.model.metrics import BUCKETS, Family, Histogram
 
 from .conftest import GUEST, ODD_NAME, ODD_ROLE
@@ -84,6 +85,7 @@ def test_what_a_file_names_is_exported(watched, file):
     if file.endswith(".json"):
         text = "\n".join(it["expr"] for panel in json.loads(text)["panels"] for it in panel.get("targets", ()))
     labels_of = {it.name: {*it.labels, "job", "instance"} for it in scrape(watched.master) + scrape(watched.agent)}
+    labels_of[EXPIRY.name] = set(EXPIRY.labels)  # It needs TLS, so the tests of that scrape it.
     named = re.findall(r"(?:by \(([^)]*)\) \((?:\w+\()?)?\b((?:offerd|process)_\w+)(?:\{(\w+)=)?", text)
     assert named
     for grouped, name, selected in named:

@@ -57,7 +57,7 @@ class Server(contextlib.ExitStack):
         self.router.add("/never", lambda request: self.loop.create_future())
         self.router.add("/endless", lambda request: Response(200, self._endless()))
         self.router.add("/long", self._long)
-        authenticator = HttpAuthenticator({Realm.PUBLIC: Requirement.NOTHING}, ())
+        authenticator = HttpAuthenticator({Realm.PUBLIC: Requirement.NOTHING}, [os.geteuid()] * is_trusted)
         listener = Listener(self.listener, None, self.limits, lambda: ConnectionLogin(authenticator, self.router).enter)
         self.callback(listener.close)
 
@@ -157,12 +157,34 @@ def test_room_for_bodies():
 
 def test_small_unfinished_requests_add_up():
     async def scene(server):
-        server.limits.arriving.capacity = MB
+        server.limits.arriving_from_strangers.capacity = MB
         links = [await server.send(HOG, b"GET /health HTTP/1.1\r\nA: " + b"a" * 60_000) for _ in range(30)]
         assert await server.status(links[-1]) == 503
-        assert server.limits.arriving.used <= MB
+        assert server.limits.arriving_from_strangers.used <= MB
 
     run(scene, is_trusted=False)
+
+
+def test_strangers_from_many_addresses_take_no_connection_and_no_room_from_those_who_log_in():
+    """A request that names a proxy is a stranger's, even though its user is trusted."""
+
+    async def scene(server):
+        limits, body = server.limits, b"Content-Length: %d\r\n\r\n%b" % (MB + 1, bytes(MB))
+        limits.arriving.capacity = limits.arriving_from_strangers.capacity = 3 * MB
+        known = [await server.send(OTHER, get(b"health")) for _ in range(6)]
+        assert [await server.status(it) for it in known] == [200] * 6
+        for number in range(40):
+            stranger = b"POST /health HTTP/1.1\r\nVia: proxy\r\n"
+            await server.ask(f"127.0.1.{number}", stranger + b"\r\n")
+            with contextlib.suppress(ConnectionError):
+                await server.send(f"127.0.2.{number}", stranger + body)
+        assert limits.arriving.used == 0 < limits.arriving_from_strangers.used <= 3 * MB
+        assert await server.ask(OTHER, b"POST /health HTTP/1.1\r\n" + body + b".") == 200
+        for link in known:
+            await server.loop.sock_sendall(link, get(b"health"))
+            assert await server.status(link) == 200
+
+    run(scene, max_connections=16)
 
 
 def test_answers_that_are_not_read(monkeypatch):

@@ -14,8 +14,6 @@ from harness.waiting import eventually
 from offerd.cli import main
 
 MASTER_IP, AGENT_IP = "127.0.0.2", "127.0.0.3"
-# The tests' user would be trusted without these.
-ASK_EVERYONE = ["--authenticate_http_readonly", "--authenticate_http_readwrite"]
 
 
 @pytest.fixture(scope="session")
@@ -26,11 +24,14 @@ def security(tmp_path_factory):
 
 
 class Daemon:
-    def __init__(self, directory, mode, *flags, **variables):
+    def __init__(self, directory, mode, *flags, command=OFFERD, **variables):
         self.work_dir, self.log = directory / mode, directory / f"{mode}.log"
+        (self.work_dir / "address").unlink(missing_ok=True)
         with self.log.open("ab") as log:
-            command = [*OFFERD, mode, "--port=0", f"--work_dir={self.work_dir}", *flags]
-            self.process = subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log)
+            command = [*command, mode, f"--work_dir={self.work_dir}", *flags]
+            self.process = subprocess.Popen(
+                command, env=os.environ | {"MESOS_PORT": "0"} | variables, stdout=log, stderr=log
+            )
 
     @property
     def address(self):
@@ -80,12 +81,9 @@ def secured(security, tmp_path_factory):
     """A master, its agent, and the environment of a client."""
     directory = tmp_path_factory.mktemp("secured")
     with contextlib.ExitStack() as stack:
-        flags = [*ASK_EVERYONE, "--authenticate_agents", "--authenticate_http_frameworks"]
-        master = Daemon(
-            directory, "master", f"--ip={MASTER_IP}", f"--security_dir={security}/masters/{MASTER_IP}", *flags
-        )
+        master = Daemon(directory, "master", f"--ip={MASTER_IP}", f"--security_dir={security}/masters/{MASTER_IP}")
         stack.callback(master.stop)
-        flags = [*ASK_EVERYONE, f"--master={master.address}", "--registration_backoff_factor=10ms", "--no-switch_user"]
+        flags = [f"--master={master.address}", "--registration_backoff_factor=10ms", "--no-switch_user"]
         agent = Daemon(directory, "agent", f"--ip={AGENT_IP}", f"--security_dir={security}/agents/{AGENT_IP}", *flags)
         stack.callback(agent.stop)
         config = shutil.copytree(security / "client", directory / "offerd") / "config.toml"
@@ -101,8 +99,8 @@ def trusting(security, identity=None):
     return context
 
 
-def operator_of(security, file="credentials"):
-    return ":".join((security / "ca" / file).read_text().split()[:2])
+def operator_of(security, file="ca/credentials"):
+    return ":".join((security / file).read_text().split()[:2])
 
 
 def agents_of(master, context, auth=""):

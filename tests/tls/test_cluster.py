@@ -4,6 +4,7 @@ import http.client
 import socket
 import ssl
 import subprocess
+import tomllib
 
 import pytest
 import trustme
@@ -39,7 +40,10 @@ def test_exec_streams_both_ways(secured):
 
 def test_each_daemon_wants_tls_and_its_own_secret(secured, security):
     master, agent, _ = secured
-    context, secrets = trusting(security), [operator_of(security), operator_of(security, "http_credentials")]
+    context, secrets = (
+        trusting(security),
+        [operator_of(security), operator_of(security, f"agents/{AGENT_IP}/http_credentials")],
+    )
     for daemon, (right, wrong) in ((master, secrets), (agent, secrets[::-1])):
         assert daemon.fetch("/state", None, auth=right) == (400, b"This port speaks TLS: use https://")
         assert [daemon.fetch("/state", context, auth=it)[0] for it in ("", wrong, right)] == [401, 401, 200]
@@ -123,5 +127,14 @@ def test_init_security_keeps_secrets_private_and_adds_machines(security):
     public = {file.name for file in contents() if file.stat().st_mode & 0o077}
     assert public == {"ca.pem", "cert.pem"}
     added = security / "agents" / "127.0.0.9"
-    assert (added / "credential").read_text() in (security / "ca" / "credentials").read_text()
+    elsewhere = b"".join(text for file, text in contents().items() if file.parent != added)
+    for name in ("credential", "http_credentials", "jwt_secret_key"):
+        assert (added / name).read_bytes().split()[-1] not in elsewhere
     assert not any(operator_of(security).partition(":")[2] in file.read_text() for file in added.iterdir())
+
+
+def test_a_further_master_is_added_to_the_clients_file(tmp_path):
+    for arguments in (["--masters=127.0.0.2", "--port=6000"], ["--masters=127.0.0.2,127.0.0.4"]):
+        assert main(["init-security", str(tmp_path), *arguments]) == 0
+    masters = tomllib.loads((tmp_path / "client" / "config.toml").read_text())["masters"]
+    assert masters == ["https://127.0.0.2:6000", "https://127.0.0.4:6000"]

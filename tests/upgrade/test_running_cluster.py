@@ -11,6 +11,7 @@ from ha.zookeeper import ElectedCluster
 from harness.cluster import OFFERD, is_running
 from harness.messages import volumes
 from harness.waiting import TIMEOUT, becomes, eventually
+from tls.site import FIRST, SECOND, Site
 
 from . import release as released
 from .release import REGISTRY, VOLUME, command_task, fill_registry, reserve_with_volume, run, what_is_kept
@@ -126,3 +127,30 @@ def test_masters_on_zookeeper_are_replaced_one_at_a_time(release, zookeeper, pat
         framework.kill("survivor")
         framework.update("survivor", state="TASK_KILLED")
         assert "Upgrade offerd" in run(release, "registry", "--from", cluster.url, "--to", tmp_path / "x.backup").stderr
+
+
+def test_a_secured_cluster_changes_over_to_identities(release, tmp_path):
+    with Site(tmp_path, release) as site:
+
+        def restart_master():
+            port = site.master.address.rpartition(":")[2]
+            site.master.stop()
+            site.start_master(f"--port={port}")
+
+        def check():
+            site.expect_agents(2)
+            for ip in (FIRST, SECOND):
+                assert site.run("run", f"--constraint=hostname={ip}", "--", "echo", "hello") == "hello\n"
+
+        site.start()
+        check()
+        site.command = OFFERD
+        restart_master()
+        check()
+        site.run("init-security", site.keys, "--upgrade")
+        restart_master()
+        for agent, ip in ((site.first, FIRST), (site.second, SECOND)):
+            agent.stop()
+            site.agent(ip, site.keys / "agents" / ip)
+        eventually(lambda: site.run("user", "list").count("agent/") == 2)
+        check()

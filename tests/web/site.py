@@ -20,6 +20,8 @@ SCRIPT = (
 # Alice sees only what runs as `alice`, and not the role `vault`. Mallory sees all, and may read no sandbox.
 _OWN = [{"principals": only("alice"), "users": only("alice")}, {"principals": only("alice"), "users": NONE}]
 ACLS = {
+    # The master vouches for no principal whom this restricts, so the agent asks for a login of its own.
+    "run_tasks": [{"principals": {"type": "NONE"}, "users": {"values": ["forbidden"]}}],
     "view_frameworks": _OWN,
     "view_tasks": _OWN,
     "view_roles": [

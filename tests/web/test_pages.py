@@ -152,7 +152,6 @@ def test_a_cluster_with_tls_from_empty_to_a_log_and_through_a_restart(cluster, v
             [*OFFERD, "run", "--name=hello", "echo", "over TLS"], env=environment, check=True, timeout=3 * TIMEOUT
         )
         rows(page, "Tasks").get_by_role("link", name="hello").first.click()
-        sign_in_to_agent(page, "admin", config["agent_secret"])
         expect(page.get_by_role("region", name="The file's text")).to_have_text("over TLS")
 
         master.kill()

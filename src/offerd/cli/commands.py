@@ -41,6 +41,8 @@ GROUPS = {
         "master": ("setup.daemons:master", "Run the master daemon, with the flags of mesos-master."),
         "agent": ("setup.daemons:agent", "Run the agent daemon, with the flags of mesos-agent."),
         "init-security": ("setup.init_security", "Make the CA, certificates and credentials for a cluster."),
+        "invite": ("setup.joining:invite", "Print a one-time token with which a new machine can join."),
+        "join": ("setup.joining:join", "Turn such a token into this machine's certificate and identity."),
         "import": ("setup.registry:import_registry", "Copy a running Mesos master's registry, to take its place."),
         "registry": ("setup.registry", "Copy a registry between a work directory, ZooKeeper and a file."),
         "completion": ("setup.shell", "Print the script for completion in bash, zsh or fish."),

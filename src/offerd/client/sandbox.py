@@ -8,6 +8,7 @@ from typing import NamedTuple, Self, TypeAlias
 import msgspec
 from yarl import URL
 
+from offerd.client.connection.agents import AgentHttp
 from offerd.client.connection.http import Http
 from offerd.client.connection.login import Login
 from offerd.client.jobs.task import Task
@@ -31,7 +32,7 @@ class Sandboxes:
 
     def __init__(self, login: Login | None = None) -> None:
         """Agents that ask for credentials need the `login` of a `Scheduler` or an `Operator`."""
-        self._http = Http("agent", login)
+        self._http = AgentHttp(login)
         self._new_urls: dict[str, str] = {}  # By agent ID.
 
     async def __aenter__(self) -> Self:

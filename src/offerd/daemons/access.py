@@ -140,6 +140,11 @@ class Access:
         permits = caller.permits or self.evaluator.permits(caller.principal)
         return None if permits.is_unrestricted else permits
 
+    def shows_commands(self, caller: Caller) -> bool:
+        """Executors' commands and variables may hold secrets, so a caller who reads no sandbox does not see them."""
+        is_viewer = (permits := self.permits(caller)) and permits.user and permits.user.kind is UserKind.VIEWER
+        return (caller.is_trusted or Realm.SANDBOX in caller.realms) and not is_viewer
+
     def admit_call(self, caller: Caller, name: str) -> None:
         describe(caller, call=name)
         if (rule := self._calls.get(name)) is None:

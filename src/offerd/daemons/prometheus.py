@@ -12,18 +12,26 @@ from types import SimpleNamespace
 import offerd
 from offerd.model.metrics import Family, Sample
 from offerd.net.http import Response
+from offerd.net.tls import Tls
 from offerd.wire.json.pieces import batches
 from offerd.wire.steps import Pieces
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 BUILD = Family("offerd_build_info", "gauge", "Always 1.", ("version",))
+EXPIRY = Family(
+    "offerd_certificate_expiry_timestamp_seconds",
+    "gauge",
+    "When the certificate in use (own), or that of the CA that issued it (ca), expires.",
+    ("certificate",),
+)
 _HEADER_LINES = 2  # HELP and TYPE.
 
 
-async def scrape(samples: Iterable[Sample | None]) -> Response:
+async def scrape(samples: Iterable[Sample | None], tls: Tls | None) -> Response:
     process = await asyncio.to_thread(_own_process)
     build = Sample("", 1, BUILD, (offerd.__version__,))
-    return Response(200, chain([process], _text(chain([build], samples))), CONTENT_TYPE)
+    ends = [Sample("", end, EXPIRY, (name,)) for name, end in tls.expiries.items()] if tls else []
+    return Response(200, chain([process], _text(chain([build, *ends], samples))), CONTENT_TYPE)
 
 
 def _own_process() -> bytes:

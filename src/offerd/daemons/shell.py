@@ -23,7 +23,7 @@ from offerd.daemons.access import Access
 from offerd.daemons.audit_log import FILE_NAME, audit_log
 from offerd.daemons.flags.common import DaemonFlags
 from offerd.daemons.logs import configure_logs
-from offerd.daemons.tls import check_own_certificate, load_tls
+from offerd.daemons.tls import check_own_certificate, keep_renewing, load_tls
 from offerd.daemons.work_dir import claim_work_dir, publish_address, withdraw_address
 from offerd.model.errors import InvalidError, InvariantError, OfferdError, UnavailableError
 from offerd.model.parsers import ip_address
@@ -183,6 +183,8 @@ class Shell:
         on_serving()
         self.run_in_background(garbage.keep_collecting())
         self.run_in_background(_keep_expiring_caches())
+        if self.tls:
+            self.run_in_background(keep_renewing(self.tls, self.flags, self.ip, self.hostname))
         failure = await self._stopped
         for work in self._background:
             work.cancel()
@@ -261,7 +263,9 @@ def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]
     """Prepare the process, and run `main`, which makes a `Shell` and serves."""
     configure_logs("ERROR" if flags.quiet else flags.logging_level, flags.log_format)
     if flags.ignored:
-        log.warning("these flags of Mesos have no effect in offerd", flags=",".join(flags.ignored))
+        log.warning("these settings of Mesos have no effect in offerd", flags=",".join(flags.ignored))
+    for name, difference in flags.differences().items():
+        log.warning("a flag does not have its full effect", flag=name, reason=difference)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     garbage.freeze_survivors()

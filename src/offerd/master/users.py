@@ -8,6 +8,7 @@ from offerd.master.frameworks.subscription import reauthorize
 from offerd.master.state.master import Master
 from offerd.master.validation.frameworks import check_role
 from offerd.model.access.users import (
+    AGENT_PREFIX,
     SUBTREE,
     Login,
     User,
@@ -20,7 +21,6 @@ from offerd.model.access.users import (
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
 
 MAX_USERS = 100_000
-AGENT_PREFIX = "agent/"
 
 
 def add_user(master: Master, user: User, secret: str) -> Login:

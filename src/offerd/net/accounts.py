@@ -18,11 +18,10 @@ Callback: TypeAlias = Callable[[], object]
 class CallerAccount:
     """The share of one caller, which is a remote address or a user of this machine."""
 
-    __slots__ = ("__weakref__", "_next_reads", "_queue", "_reads", "is_trusted", "silent", "spent", "subscribing")
+    __slots__ = ("__weakref__", "_next_reads", "_queue", "_reads", "is_trusted", "spent", "subscribing")
 
     def __init__(self, is_trusted: bool = False) -> None:
         self.is_trusted = is_trusted
-        self.silent: dict[Hashable, None] = {}  # The connections that have made no request yet, oldest first.
         self.spent = 0.0  # Seconds used of this slice. Past `SLICE_SECONDS`, work goes through `defer`.
         self.subscribing = asyncio.Lock()  # A subscriber's first event is a copy of the whole state.
         self._queue: deque[Callback] | None = None
@@ -155,6 +154,10 @@ class SharedPool:
         _, drop = self._holders[account][holder]
         self.release(account, holder)
         drop()
+
+    def drop_oldest(self, account: CallerAccount | None) -> None:
+        if account in self._holders:
+            self.drop(account, next(iter(self._holders[account])))
 
     def holders(self) -> list[Hashable]:
         return [holder for holders in self._holders.values() for holder in holders]

@@ -4,11 +4,11 @@ import ipaddress
 import socket
 import struct
 from asyncio import Transport
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from offerd.net.accounts import CallerAccount
 
@@ -47,6 +47,14 @@ class ExecutorClaims(NamedTuple):
     container_id: str
 
 
+class LoginClaims(NamedTuple):
+    """What a master's token says of its bearer."""
+
+    permits: Mapping[str, Any]
+    version: int
+    expires_at: float
+
+
 @dataclass(slots=True, eq=False)
 class Peer:
     """The other end of one connection, as the kernel describes it."""
@@ -56,6 +64,7 @@ class Peer:
     uid: int | None  # None if the peer is on another machine, or hung up before the kernel could be asked.
     account: CallerAccount = field(default_factory=CallerAccount)
     on_lost: list[Callable[["Peer"], object]] = field(default_factory=list)
+    on_login: Callable[[], object] | None = None  # Set for as long as the peer is a stranger: see `ServerLimits`.
     is_writing: bool = False  # The present request may change state, so a bug in its handler stops the daemon.
     caller: "Caller | None" = None  # Who made the latest request, until the connection ends.
     audited: dict[str, object] = field(default_factory=dict)  # What the audit log is to say of the present request.
@@ -82,9 +91,15 @@ class Peer:
         """Whether the peer is on this machine, but closed its connection before the kernel could name its user."""
         return self.uid is None and self.is_local
 
+    def log_in(self) -> None:
+        """The peer has proved that it may use this daemon."""
+        if on_login := self.on_login:
+            self.on_login = None
+            on_login()
+
     def as_listener_at(self, address: str) -> "Peer":
         """Identify a peer that has hung up as the owner of this port. The caller must have proof that it is."""
-        return replace(self, uid=owner_of_port(address), on_lost=[])
+        return replace(self, uid=owner_of_port(address), on_lost=[], on_login=None)
 
     def is_like(self, other: "Peer") -> bool:
         """Whether the kernel takes both peers for the same user on the same machine."""
@@ -103,7 +118,9 @@ class Caller:
     is_trusted: bool = False  # Root, the daemon's user or one of --trusted_users.
     principal: str | None = None
     executor: ExecutorClaims | None = None
-    has_wrong_credentials: bool = False
+    login: LoginClaims | None = None
+    wrong_credentials: str = ""  # What is wrong with those that the caller has sent.
+    is_proxied: bool = False
     permits: "Permits | None" = None  # What a master has vouched for. Otherwise the daemon's `Evaluator` decides.
 
 

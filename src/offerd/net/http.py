@@ -46,7 +46,7 @@ class Request(msgspec.Struct, eq=False):
     stream: asyncio.StreamReader | None = None  # In place of `body`, for RecordIO, which is read as it arrives.
     connection: int = 0  # The connection's serial number.
     caller: Caller = cast(Caller, None)  # Set by the connection's `ConnectionLogin`.
-    authorize_only: bool = False  # Do not handle this message yet: it is incomplete, or its authorizer put it off.
+    authorize_only: bool = False  # Do not handle this request yet: it is incomplete, or its authorizer put it off.
 
     @property
     def path(self) -> str:

@@ -4,6 +4,7 @@ import math
 import socket
 import weakref
 from collections.abc import Collection, Hashable, Mapping
+from functools import partial
 
 from offerd.net.accounts import Callback, CallerAccount, SharedPool
 from offerd.net.http import HttpError, Request, is_message
@@ -17,6 +18,8 @@ MAX_REPORT_BYTES = (2 << 30) - 1  # Protobuf's own limit. An agent reports all t
 SMALL_BYTES = 4 << 10  # A connection may buffer this much without being charged for it.
 MAX_ARRIVING_BYTES = 256 << 20
 ASSURED_ARRIVING_BYTES = 256 << 10  # After a failover every agent sends at once, each from its own address.
+MAX_STRANGERS_BYTES = 96 << 20
+STRANGERS_SHARE = 0.125  # Every caller begins as a stranger, so strangers are assured of this share of connections.
 MAX_UNSENT_BYTES = 512 << 20
 KEEPALIVE_PROBES = 6
 
@@ -41,7 +44,11 @@ def _path(target: bytes) -> bytes:
 
 
 class ServerLimits:
-    """The pools that all connections and links of one daemon draw on."""
+    """The pools that all connections and links of one daemon draw on.
+
+    A *stranger* is a connection on which nobody has logged in. Anyone can open those from any number of addresses, so
+    they give way first, and have a room of their own for their requests.
+    """
 
     def __init__(
         self,
@@ -55,10 +62,12 @@ class ServerLimits:
         self.request_seconds, self._trusted_users = request_seconds, trusted_users
         self._max_connections, self._max_sockets = max_connections, max_sockets
         self.connections = SharedPool(min(max_connections, max_sockets))
+        self.strangers = SharedPool(self.connections.capacity)  # These are among `connections` too.
         self.links = SharedPool(max_sockets // 2)  # Links that a caller's message made the daemon dial.
         self.open_requests = SharedPool(max_open_requests)
         self.arriving = SharedPool(MAX_ARRIVING_BYTES, ASSURED_ARRIVING_BYTES)  # Bytes of unserved requests.
-        self.reports = SharedPool(2 * MAX_REPORT_BYTES)  # The same, for the large reports of admitted agents.
+        self.arriving_from_strangers = SharedPool(MAX_STRANGERS_BYTES)
+        self.reports = SharedPool(2 * MAX_REPORT_BYTES)  # For the large reports of admitted agents.
         self.unsent = SharedPool(MAX_UNSENT_BYTES)  # Bytes of answers and events whose readers are behind.
         self.deferred_flush = DeferredFlush()
         # For each libprocess sender, the numbers of its connections whose messages wait for a later turn, in order.
@@ -74,20 +83,25 @@ class ServerLimits:
         return account
 
     def admit(self, account: CallerAccount, connection: Hashable, drop: Callback) -> bool:
-        """Count a new connection, if there is room. Connections that have made no request are evicted first."""
-        pool = self.connections
+        """Count a new connection as a stranger, if there is room or room can be made."""
+        pool, strangers = self.connections, self.strangers
         pool.capacity = min(self._max_connections, self._max_sockets - self.links.used)
         if pool.used >= pool.capacity:
-            owner = largest if (largest := pool.largest_holder()) and largest.silent else account
-            if owner.silent:
-                del owner.silent[oldest := next(iter(owner.silent))]
-                pool.drop(owner, oldest)
-        if has_room := pool.take(account, connection, drop):
-            account.silent[connection] = None
+            if strangers.used > pool.capacity * STRANGERS_SHARE:
+                strangers.drop_oldest(strangers.largest_holder())
+            elif not pool.make_room(account):
+                strangers.drop_oldest(account)
+        evict = partial(self._evict, account, connection, drop)
+        if has_room := pool.take(account, connection, evict):
+            strangers.hold(account, connection, evict)
         return has_room
 
+    def _evict(self, account: CallerAccount, connection: Hashable, drop: Callback) -> None:
+        self.forget(account, connection)
+        drop()
+
     def forget(self, account: CallerAccount, connection: Hashable) -> None:
-        account.silent.pop(connection, None)
+        self.strangers.release(account, connection)
         self.connections.release(account, connection)
 
     def shed(self, request: Request) -> None:

@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from offerd.net.http import Request
 
@@ -13,12 +14,15 @@ _WRONG_ADDRESS = 64  # OpenSSL's X509_V_ERR_IP_ADDRESS_MISMATCH.
 _HANDSHAKE_ROUNDS = 4
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Tls:
+    """The two contexts are replaced when the certificate is renewed. Open connections go on with the old ones."""
+
     server: ssl.SSLContext
     client: ssl.SSLContext
     allows_plain: bool = False
     looks_up_names: bool = False
+    expiries: dict[str, float] = field(default_factory=dict)  # When the daemon's certificate and its CA's end.
     names: dict[str, str] = field(default_factory=dict)  # By IP address: the name that the operator gave for it.
     # These exempt some traffic within this machine from TLS.
     is_plain_request: Callable[[Request], bool] = lambda request: False
@@ -27,6 +31,9 @@ class Tls:
     @property
     def proves_peers(self) -> bool:
         return self.client.check_hostname and not self.allows_plain
+
+    def renew(self, fresh: "Tls") -> None:
+        self.server, self.client, self.expiries = fresh.server, fresh.client, fresh.expiries
 
     async def connect(self, link: asyncio.Protocol, address: str, dial: Callable[[], Awaitable[socket.socket]]) -> None:
         """Open the link with TLS, or without where that is allowed. `dial` gives a new socket for each attempt."""
@@ -65,3 +72,13 @@ class Tls:
         with contextlib.suppress(OSError):
             return (await asyncio.get_running_loop().getnameinfo((ip, 0), socket.NI_NAMEREQD))[0]
         return None
+
+
+def hosts_in(certificate: Any) -> set[str]:
+    """The names and addresses in a peer's verified certificate, as `ssl` gives it."""
+    return {host.lower() for _, host in (certificate or {}).get("subjectAltName", ()) if isinstance(host, str)}
+
+
+def is_same_holder(one: Any, other: Any) -> bool:
+    """Whether two verified certificates were issued to the same peer, as one is and its renewal."""
+    return bool(one and other) and one["subject"] == other["subject"] and hosts_in(one) == hosts_in(other)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from offerd.agent.state.lifecycles import TaskPhase
 from offerd.agent.state.records import Executor
 from offerd.agent.views.restricted import AgentView, FrameworkView
-from offerd.model.access.redaction import shown_executors
+from offerd.model.access.redaction import shown_executor
 from offerd.model.parsers import NANOSECONDS
 from offerd.wire.documents import MessageParts
 from offerd.wire.framing import field
@@ -20,21 +20,24 @@ def all_frameworks(agent: AgentView) -> Iterator[FrameworkView]:
 
 def get_frameworks(agent: AgentView) -> MessageParts:
     return MessageParts(
-        frameworks=_entries(agent.frameworks()),
-        completed_frameworks=_entries(agent.completed_frameworks()),
+        frameworks=_entries(agent, agent.frameworks()),
+        completed_frameworks=_entries(agent, agent.completed_frameworks()),
     )
 
 
 def get_executors(agent: AgentView) -> MessageParts:
     return MessageParts(
-        executors=_entries(it for framework in agent.frameworks() for it in framework.executors),
-        completed_executors=_entries(it for framework in all_frameworks(agent) for it in framework.completed_executors),
+        executors=_entries(agent, (it for framework in agent.frameworks() for it in framework.executors)),
+        completed_executors=_entries(
+            agent, (it for framework in all_frameworks(agent) for it in framework.completed_executors)
+        ),
     )
 
 
-def _entries(records: Iterable[FrameworkView | Executor]) -> list[bytes]:
+def _entries(agent: AgentView, records: Iterable[FrameworkView | Executor]) -> list[bytes]:
     """Encode the entries of GetFrameworks or GetExecutors. Both have their info as field 1."""
-    return [field(1, shown_executors[it.info] if isinstance(it, Executor) else it.info) for it in records]
+    infos = (shown_executor(it.info, agent.shows_commands) if isinstance(it, Executor) else it.info for it in records)
+    return [field(1, info) for info in infos]
 
 
 def get_tasks(agent: AgentView) -> MessageParts:

@@ -39,6 +39,7 @@ class AgentView:
     drain_started_at: float
     info: pb.AgentInfo
     total: Resources
+    shows_commands: bool
     visible: Callable[[Resources], Resources]
     frameworks: Callable[[], list[FrameworkView]]
     completed_frameworks: Callable[[], list[FrameworkView]]
@@ -51,7 +52,7 @@ class AgentView:
     statistics: Callable[[Run], ResourceStatistics]
 
 
-def restrict(agent: Agent, permits: Permits | None) -> AgentView:
+def restrict(agent: Agent, permits: Permits | None, shows_commands: bool = True) -> AgentView:
     """The agent as these permits allow it to be seen. Without permits nothing is restricted, and the view has all."""
 
     def visible(resources: Resources) -> Resources:
@@ -65,6 +66,7 @@ def restrict(agent: Agent, permits: Permits | None) -> AgentView:
         drain_started_at=agent.drain_started_at,
         info=visible_info(permits, agent.info()) if permits else agent.info(),
         total=visible(agent.total),
+        shows_commands=shows_commands,
         visible=visible,
         frameworks=lambda: _frameworks(agent.frameworks, permits),
         completed_frameworks=lambda: _frameworks(agent.completed_frameworks, permits),

@@ -14,7 +14,7 @@ from offerd.cli.options import Parser
 from offerd.cli.terminal import stdin
 from offerd.cli.terminal.interrupts import Interrupts
 from offerd.cli.terminal.streams import STDIN, show
-from offerd.client.connection.http import Http
+from offerd.client.connection.agents import AgentHttp
 from offerd.client.containers import ContainerSession
 from offerd.client.operator.lookup import locate_task
 from offerd.client.operator.operator import Operator
@@ -63,7 +63,7 @@ async def _run(operator: Operator, options: argparse.Namespace) -> int:
     task = await locate_task(operator, options.task, options.framework)
     own = {"TERM": os.environ["TERM"]} if options.tty and "TERM" in os.environ else {}
     window = stdin.window() if options.tty else None
-    async with Http("agent", operator.login) as http:
+    async with AgentHttp(operator.login) as http:
         session = ContainerSession(http, task)
         async with session.run(options.command, own | dict(options.env), window) as output:
             with stdin.inputs(reads=options.interactive, has_window=options.tty) as inputs:

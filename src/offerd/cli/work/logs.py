@@ -9,7 +9,7 @@ from offerd.cli.operating import operate
 from offerd.cli.options import Parser
 from offerd.cli.terminal.formats import word
 from offerd.cli.terminal.streams import show
-from offerd.client.connection.http import Http
+from offerd.client.connection.agents import AgentHttp
 from offerd.client.containers import read_logs
 from offerd.client.operator.lookup import locate_task
 from offerd.client.operator.operator import Operator
@@ -36,7 +36,7 @@ async def _show_logs(operator: Operator, options: argparse.Namespace) -> None:
 
     try:
         async with (
-            Http("agent", operator.login) as http,
+            AgentHttp(operator.login) as http,
             aclosing(read_logs(http, task, until=has_ended if options.follow else None)) as output,
         ):
             await show(output)

@@ -30,11 +30,18 @@ JSON = {"Content-Type": "application/json", "Accept": "application/json"}
 _NO_CREDENTIALS = (
     "it needs credentials. Put them in ~/.config/offerd/config.toml, or OFFERD_PRINCIPAL and OFFERD_SECRET."
 )
-_NOT_SENT = "credentials were not sent to it. Use https://, or list it among the masters in config.toml."
+_NOT_SENT = {
+    "master": "credentials were not sent to it. Use https://, or list it among the masters in config.toml.",
+    "agent": "it takes no token from the master for you. Set agent_secret to your secret in its --http_credentials.",
+}
 
 
 class NoLeaderError(errors.UnavailableError):
     """The master answers, but does not lead and knows of no leader yet."""
+
+
+class NotLoggedInError(errors.ForbiddenError):
+    """The daemon wants credentials, or other ones."""
 
 
 class UnreachableError(errors.UnavailableError):
@@ -48,7 +55,7 @@ class UnreachableError(errors.UnavailableError):
 
 
 _ERRORS = {
-    401: errors.ForbiddenError,
+    401: NotLoggedInError,
     403: errors.ForbiddenError,
     404: errors.NotFoundError,
     409: errors.ConflictError,
@@ -108,12 +115,13 @@ class Http:
         named, timeout = url.origin(), None if endless else RESPONSE_SECONDS
         try:
             for _ in range(MAX_REDIRECTS):
-                async with self._exchange(url, body, {**headers, **self._authorization(url)}, timeout) as response:
+                sent = {**headers, **self._authorization(url)}
+                async with self._exchange(url, body, sent, timeout) as response:
                     if response.status < 300:
                         yield response
                         return
                     if not (target := self._redirect(response)):
-                        raise await self._refusal(response)
+                        raise await self._refusal(response, "Authorization" in sent)
                 url = target
                 if url.origin() != named and not self._login.is_trusted(url):
                     self._untrusted.add(url.origin())
@@ -166,7 +174,7 @@ class Http:
 
     def _authorization(self, url: URL) -> dict[str, str]:
         is_untrusted = self._untrusted and url.origin() in self._untrusted
-        return {} if is_untrusted else self._login.headers(url, is_agent=self._peer == "agent")
+        return {} if is_untrusted else self._login.headers(url)
 
     def _redirect(self, response: ClientResponse) -> URL | None:
         """The redirect's target, if it is to be followed: only a master's is, and never from TLS to plain HTTP."""
@@ -178,12 +186,12 @@ class Http:
                 return target.origin().join(target.relative())
         return None
 
-    async def _refusal(self, response: ClientResponse) -> errors.OfferdError:
+    async def _refusal(self, response: ClientResponse, has_credentials: bool) -> errors.OfferdError:
         reason = " ".join((await response.read(MAX_REASON_BYTES)).decode(errors="replace").split())
         if response.headers.get("content-type", "").startswith("text/html"):
             reason = f"a web page. Check that this is the {self._peer}'s address."
-        if response.status == 401 and not self._authorization(response.url):
-            reason = _NOT_SENT if self._login.config.principal else _NO_CREDENTIALS
+        if response.status == 401 and not has_credentials:
+            reason = _NOT_SENT[self._peer] if self._login.config.principal else _NO_CREDENTIALS
         kind = _ERRORS.get(response.status, errors.InvalidError if response.status < 500 else errors.UnavailableError)
         return kind(f"The {self._name(response.url)} answered {response.status}: {reason or 'no reason was given'}")
 

@@ -10,6 +10,7 @@ from offerd.daemons.agent.flags import AgentFlags
 from offerd.daemons.flags.credential_files import read_credentials, read_key
 from offerd.daemons.flags.loader import FlagError
 from offerd.net.auth.http_authenticator import Requirement
+from offerd.net.auth.login_tokens import TokenReader
 from offerd.net.callers import Realm
 
 # The ACL that is asked about the user of the container that a call names or, for a launch, of its parent.
@@ -45,7 +46,7 @@ CALLS = COMMON_CALLS | {
 
 
 class AgentAccess(Access):
-    def __init__(self, flags: AgentFlags) -> None:
+    def __init__(self, flags: AgentFlags, logins: TokenReader) -> None:
         credentials = read_credentials(flags.http_credentials, "--http_credentials") if flags.http_credentials else {}
         super().__init__(flags, "--http_credentials", credentials, {}, ROUTES, CALLS)
         self.safeguards += "authenticate_http_executors", "require_peer_address_ip_match"
@@ -56,10 +57,14 @@ class AgentAccess(Access):
         takes_any = flags.authenticate_http_executors is False if credentials else is_open
         executors = Requirement.NOTHING if takes_any else Requirement.LOCAL_USER
         requirements = {
+            **self.authenticator.requirements,
             Realm.MASTER: Requirement.NOTHING if is_open else Requirement.TRUSTED_USER,
             Realm.ANY_EXECUTOR: Requirement.NOTHING if takes_any else Requirement.TRUSTED_USER,
             Realm.EXECUTOR: Requirement.CREDENTIALS if flags.authenticate_http_executors else executors,
         }
         self.authenticator = replace(
-            self.authenticator, requirements={**self.authenticator.requirements, **requirements}, token_key=key
+            self.authenticator,
+            requirements=requirements,
+            token_key=key,
+            logins=logins,
         )

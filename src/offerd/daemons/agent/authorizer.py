@@ -45,7 +45,7 @@ class AgentAuthorizer:
 
     def view(self, caller: Caller) -> AgentView:
         """The agent as this caller may see it, for a function that only reads."""
-        return restrict(self._agent, self.access.permits(caller))
+        return restrict(self._agent, self.access.permits(caller), self.access.shows_commands(caller))
 
     def admit(self, caller: Caller, name: str, call: Call) -> None:
         """Raise unless the caller may make this operator call, on the container or the sandbox that it names."""
@@ -144,6 +144,7 @@ def admit_executor(agent: Agent, caller: Caller, framework_id: str, executor_id:
             raise ForbiddenError(f"This token is not that of a running executor '{executor_id}'")
     elif executor is None or not _runs_as(agent, executor, caller.peer.uid):
         raise ForbiddenError(f"Not admitted: {caller.peer} runs no executor '{executor_id}' here")
+    caller.peer.log_in()
 
 
 def _runs_as(agent: Agent, executor: Executor, uid: int | None) -> bool:

@@ -1,10 +1,8 @@
 """Puts an agent together, and runs it until it is stopped."""
 
-import contextlib
 import ipaddress
 import random
 import signal
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -19,36 +17,32 @@ from offerd.daemons.agent import executor_v0
 from offerd.daemons.agent.access import AgentAccess
 from offerd.daemons.agent.authorizer import executor_secrets
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.agent.master_contact import Authentication, follow_masters, resolve_master
+from offerd.daemons.agent.master_contact import Authentication, follow_masters, on_token_key, resolve_master
 from offerd.daemons.agent.operator_api.containers import ContainerWaits
 from offerd.daemons.agent.routes import add_routes
-from offerd.daemons.agent.runtime_setup import build_host
+from offerd.daemons.agent.runtime_setup import build_host, native_library_variables
 from offerd.daemons.agent.senders import Senders
 from offerd.daemons.agent.tls import adapt_tls, executor_variables
 from offerd.daemons.flags.credential_files import read_credential
 from offerd.daemons.shell import Shell, run_daemon
 from offerd.model.access.credentials import Credential
-from offerd.model.errors import InvalidError
 from offerd.model.resources.encoding import to_messages
-from offerd.model.resources.text_forms import parse_attributes, parse_resources
-from offerd.model.roles import validate_role
+from offerd.model.resources.text_forms import parse_attributes
+from offerd.net.auth.login_tokens import TokenReader
+from offerd.net.libprocess.transport import by_full_name
 from offerd.runtime.detection import agent_resources
 from offerd.runtime.host import LinuxHost
 from offerd.runtime.probes import NetworkProber
 from offerd.store.zookeeper.address import ZkAddress
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.internal_pb2 import TokenKeyMessage
 
 log = structlog.get_logger()
 
 
 def run(flags: AgentFlags) -> None:
     # Whatever can be wrong with the flags alone is found before the work directory is touched.
-    with _flag("default_role"):
-        validate_role(flags.default_role)
-    with _flag("resources"):
-        parse_resources(flags.resources or "", flags.default_role)
-    with _flag("attributes"):
-        attributes = parse_attributes(flags.attributes or "")
+    attributes = parse_attributes(flags.attributes or "")
     master = "" if isinstance(flags.master, ZkAddress) else resolve_master(*flags.master)
     credential = read_credential(flags.credential) if flags.credential else None
     host = build_host(flags, flags.resources or "", flags.default_role)
@@ -58,7 +52,8 @@ def run(flags: AgentFlags) -> None:
 async def _serve(
     flags: AgentFlags, attributes: list[pb.Attribute], master: str, credential: Credential | None, host: LinuxHost
 ) -> None:
-    access = AgentAccess(flags)
+    logins = TokenReader(lambda: agent.id)
+    access = AgentAccess(flags, logins)
     with_agent_rules = partial(adapt_tls, flags, master, lambda: agent.config.master)
     shell = Shell(flags, access, "slave(1)", "agent.sqlite3", host.open_store, with_agent_rules)
     config = _config(flags, shell, attributes, master, host.gpus.detected)
@@ -74,7 +69,7 @@ async def _serve(
     agent: Agent = Agent(config, shell.clock, shell.store, shell.transport, host, prober, entropy, hooks)
     cleanup = flags.recover == "cleanup"
     recovery.restore(agent, check=not cleanup)
-    _add_message_handlers(shell, agent, access)
+    _add_message_handlers(shell, agent, access, logins)
     add_routes(flags, shell, agent, host, access, waits)
 
     processes = await host.connect()
@@ -102,6 +97,7 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
     )
     # An executor on the v0 driver listens too: where the agent does, and not on every interface.
     inherited = {} if ipaddress.ip_address(flags.ip).is_unspecified else {"LIBPROCESS_IP": flags.ip}
+    inherited |= native_library_variables()
     return AgentConfig(
         info=info,
         pid=shell.pid,
@@ -116,15 +112,17 @@ def _config(flags: AgentFlags, shell: Shell, attributes: list[pb.Attribute], mas
         executor_registration_timeout=flags.executor_registration_timeout,
         executor_reregistration_timeout=flags.executor_reregistration_timeout,
         executor_shutdown_grace_period=flags.executor_shutdown_grace_period,
+        docker_stop_timeout=flags.docker_stop_timeout,
         recovery_timeout=flags.recovery_timeout,
         max_completed_executors_per_framework=flags.max_completed_executors_per_framework,
     )
 
 
-def _add_message_handlers(shell: Shell, agent: Agent, access: AgentAccess) -> None:
+def _add_message_handlers(shell: Shell, agent: Agent, access: AgentAccess, logins: TokenReader) -> None:
     senders = Senders(access, agent, shell.transport if shell.tls and shell.tls.proves_peers else None)
-    shell.transport.handle(messages.handlers(agent) | executor_v0.handlers(agent))
-    shell.transport.authorize(senders.authorizers(messages.handlers(agent)), unhandled=senders.from_masters_machine)
+    orders = messages.handlers(agent) | by_full_name({TokenKeyMessage: partial(on_token_key, shell, logins)})
+    shell.transport.handle(orders | executor_v0.handlers(agent))
+    shell.transport.authorize(senders.authorizers(orders), unhandled=senders.from_masters_machine)
     shell.transport.handle_exits(partial(messages.on_exit, agent))
 
 
@@ -144,11 +142,3 @@ async def _follow_supervisor(host: LinuxHost, agent: Agent) -> None:
         await host.listen(partial(reports.on_process, agent))
         log.warning("the task supervisor died, and the next one takes its tasks over")
         recovery.on_all_processes(agent, await host.connect(), host.supervisor.history)
-
-
-@contextlib.contextmanager
-def _flag(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidError as error:
-        raise InvalidError(f"Bad --{name}: {error}") from None

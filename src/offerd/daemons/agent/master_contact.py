@@ -1,4 +1,4 @@
-"""Finding the master that --master names, and authenticating to it."""
+"""Finding the master that --master names, authenticating to it, and learning whom it vouches for."""
 
 import socket
 from collections.abc import Callable
@@ -11,8 +11,11 @@ from offerd.daemons.shell import Shell
 from offerd.model.access.credentials import Credential
 from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
 from offerd.net.auth.cram_md5 import Authenticatee
+from offerd.net.auth.login_tokens import TokenReader
 from offerd.net.libprocess.transport import validate_pid
 from offerd.store.zookeeper.address import ZkAddress
+from offerd.wire import codec
+from offerd.wire.proto.internal_pb2 import TokenKeyMessage
 from offerd.wire.proto.mesos_pb2 import MasterInfo
 
 log = structlog.get_logger()
@@ -40,6 +43,13 @@ async def follow_masters(shell: Shell, agent: Agent, address: ZkAddress, timeout
         await follow_leader(address, timeout, on_leader, lambda error: log.warning("still trying", reason=str(error)))
     except OfferdError as error:
         shell.stop(error)
+
+
+def on_token_key(shell: Shell, logins: TokenReader, sender: str, body: bytes) -> None:
+    """End the streams and sessions of users who have been changed or revoked."""
+    message = codec.parse(TokenKeyMessage, body)
+    logins.trust(message.public_key, message.versions)
+    shell.end_sessions(lambda caller: caller.login is not None and logins.is_void(caller.login))
 
 
 class Authentication:

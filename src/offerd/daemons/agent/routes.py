@@ -48,7 +48,7 @@ def add_routes(
     for path in ("/state", "/state.json"):
         add(path, partial(_state, authorizer))
     add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(measure())))
-    add("/metrics", lambda request: scrape(measure()))
+    add("/metrics", lambda request: scrape(measure(), shell.tls))
     add("/containers", lambda request: monitoring.containers(authorizer.view(request.caller), request))
     add("/offerd/logs", files.logs)
     add("/offerd/log-sizes", partial(files.log_sizes, authorizer.admit_to_sandboxes), POST)

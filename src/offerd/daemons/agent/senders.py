@@ -19,6 +19,7 @@ from offerd.net.callers import Realm, is_own_address, owner_of_port
 from offerd.net.http import Request, is_libprocess_itself
 from offerd.net.libprocess.sender_bindings import SenderBindings, require_unopposed
 from offerd.net.libprocess.transport import Authorizer, MessageTransport, by_full_name
+from offerd.net.tls import is_same_holder
 from offerd.wire import codec
 from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
@@ -59,7 +60,7 @@ class Senders:
             raise ForbiddenError(f"This agent follows {master}, and takes no orders from {peer.ip}")
         if self._transport:  # An address can be forged, unlike the certificate that the link to the master verified.
             link = self._transport.links.get(address_of(master))
-            if not (link and link.certificate and link.certificate == peer.transport.get_extra_info("peercert")):
+            if not (link and is_same_holder(link.certificate, peer.transport.get_extra_info("peercert"))):
                 raise ForbiddenError(f"This agent takes orders only with the certificate of {master}")
 
     def _from_master(self, request: Request, sender: str) -> None:

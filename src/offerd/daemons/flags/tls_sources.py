@@ -5,14 +5,18 @@ from collections.abc import Callable, Collection, Mapping
 from offerd.daemons.flags.common import Given, Settings
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import boolean, choice
-from offerd.store.flag_files import describe_file, path
+from offerd.store.flag_files import describe_file, path, read_text
 
 SECURITY_FILES = {
     "tls_cert_file": "cert.pem",
     "tls_key_file": "key.pem",
     "tls_ca_file": "ca.pem",
+    "ca_key_file": "ca_key.pem",
     **{name: name for name in ("credentials", "credential", "http_credentials", "jwt_secret_key")},
 }
+SECURITY_VERSION = "2"  # The folders of offerd 0.1.0 have no file `version`.
+# A proxy that adds no header cannot be told from its user. So where everyone has a login, no user is trusted without.
+_LOGINS_NEEDED = ("http_readonly", "http_readwrite", "http_frameworks", "frameworks", "agents")
 _PREFIX, _OLD_PREFIX = "LIBPROCESS_SSL_", "SSL_"
 _FLAG_OF = {
     "CERT_FILE": "tls_cert_file",
@@ -38,18 +42,22 @@ def from_security_dir(text: str, declared: Collection[str]) -> Settings:
     try:
         folder = path(text.strip())
         present = {entry.name for entry in folder.iterdir()}
+        version = read_text(folder / "version").strip() if "version" in present else None
     except OSError as error:
         raise InvalidError(f"Cannot read {describe_file('--security_dir', folder)}: {error.strerror}.") from None
     except ValueError as error:
         raise InvalidError(f"Bad --security_dir: {error}.") from None
+    if version not in (None, SECURITY_VERSION):
+        raise InvalidError(f"--security_dir={folder} was made by a newer offerd. Upgrade this one.")
     needed, kind = ("credentials", "masters") if "credentials" in declared else ("http_credentials", "agents")
     if missing := {needed, "cert.pem", "key.pem", "ca.pem"} - present:
         raise InvalidError(
             f"--security_dir={folder} has no file {min(missing)!r}. "
             f"Give this machine's folder from {kind}/ of what 'offerd init-security' made."
         )
-    files = {name: file for name, file in SECURITY_FILES.items() if name in declared and file in present}
-    return {name: Given("--security_dir", str(folder / file)) for name, file in files.items()}
+    texts = {name: str(folder / file) for name, file in SECURITY_FILES.items() if file in present}
+    texts |= {f"authenticate_{callers}": "true" for callers in _LOGINS_NEEDED if version}
+    return {name: Given("--security_dir", text) for name, text in texts.items() if name in declared}
 
 
 def from_ssl_variables(environment: Mapping[str, str]) -> tuple[Settings, list[str]]:

@@ -8,6 +8,7 @@ from offerd.daemons.audit import describe
 from offerd.daemons.audit_log import MAX_VALUE_LENGTH
 from offerd.daemons.flags.credential_files import read_credentials
 from offerd.daemons.master.flags import MasterFlags
+from offerd.daemons.tls import load_authority
 from offerd.master.state.master import Master
 from offerd.master.views.restricted import VIEW_ACTIONS, RestrictedMaster
 from offerd.net.callers import Caller, Realm
@@ -39,7 +40,10 @@ ROUTES = COMMON_ROUTES | {
     "/maintenance/schedule": _SET_SCHEDULE,
     "/machine/down": _START,
     "/machine/up": _STOP,
-    "/offerd/whoami": READ,
+    **dict.fromkeys(("/offerd/whoami", "/offerd/token"), READ),
+    "/offerd/agent-metrics": COMMON_ROUTES["/metrics"],
+    "/offerd/invite": Rule(Realm.CHANGE, "manage_users"),
+    "/offerd/join": PUBLIC,  # The request holds a token from /offerd/invite.
     "/offerd/users": Rule(Realm.CALLS, "manage_users"),  # Opening the state to monitors does not open this list.
     **{f"/offerd/users/{verb}": Rule(Realm.CHANGE, "manage_users") for verb in ("add", "change", "revoke")},
 }
@@ -85,6 +89,7 @@ class MasterAccess(Access):
     def __init__(self, flags: MasterFlags) -> None:
         credentials = read_credentials(flags.credentials) if flags.credentials else {}
         super().__init__(flags, "--credentials", credentials, _SWITCHES, ROUTES, CALLS)
+        self.authority = load_authority(flags.ca_key_file, flags) if flags.ca_key_file else None
 
     def admit(self, master: Master, caller: Caller, name: str, call: Call) -> None:
         """Raise unless the caller may make this operator call."""
@@ -112,5 +117,6 @@ class MasterAccess(Access):
 
     def view(self, master: Master, caller: Caller) -> Master:
         """The master as this caller may see it, for functions that only read."""
-        permits = self.permits(caller)
-        return RestrictedMaster(master, permits) if permits and not permits.allow_all(*VIEW_ACTIONS) else master
+        permits, shows_commands = self.evaluator.permits(caller.principal), self.shows_commands(caller)
+        is_whole = shows_commands and permits.allow_all(*VIEW_ACTIONS)
+        return master if is_whole else RestrictedMaster(master, permits, shows_commands)

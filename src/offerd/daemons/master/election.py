@@ -202,7 +202,7 @@ class Standby:
         router.add("", self._pass_on, _METHODS)
         router.add("/redirect", lambda request: self._redirect(""))
         router.add("/metrics/snapshot", lambda request: legacy_json(request, metrics_json(self._metrics())))
-        router.add("/metrics", lambda request: scrape(self._metrics()))
+        router.add("/metrics", lambda request: scrape(self._metrics(), self._shell.tls))
         add_common_routes(self._shell)
 
     def _ignore(self, request: Request) -> Response:

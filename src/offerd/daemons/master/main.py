@@ -12,10 +12,12 @@ from offerd.daemons.common_routes import add_common_routes
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.api.dashboard import add_dashboard
 from offerd.daemons.master.api.endpoints import Endpoints
+from offerd.daemons.master.api.identities import AgentIdentities
 from offerd.daemons.master.api.operator import OperatorApi
 from offerd.daemons.master.api.sandbox import SandboxApi
 from offerd.daemons.master.api.scheduler import SchedulerApi
 from offerd.daemons.master.api.users import UsersApi
+from offerd.daemons.master.api.vouching import Vouching
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.registry_locations import REGISTRY_FILE, WorkDir
 from offerd.daemons.master.v0.schedulers import Schedulers
@@ -65,15 +67,20 @@ def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb
         random.random,
         shell.stop,
         partial(gc.collect, 0),
+        identity_of=lambda pid: senders.identity_of(pid),
     )
     master = start(info, _settings(flags, shell.domain, access.evaluator), services)
     throttles = Throttles(shell.clock, flags.rate_limits) if flags.rate_limits else None
-    _add_messages(master, shell.transport, access, flags.authentication_v0_timeout, throttles)
+    identities, vouching = AgentIdentities(master, shell, access.authority), Vouching(master, shell)
+    timeout = flags.authentication_v0_timeout
+    senders: Senders = _add_messages(master, shell.transport, access, timeout, throttles, identities, vouching)
     shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles).serve, POST)
     shell.router.add("/api/v1", OperatorApi(master, shell, access), POST)
     add_common_routes(shell)
     Endpoints(master, shell, access).add_routes(flags)
-    SandboxApi(master, shell, access).add_routes()
+    SandboxApi(master, shell, access, vouching).add_routes()
+    identities.add_routes()
+    vouching.add_routes()
     UsersApi(master, shell, access).add_routes()
     add_dashboard(master, shell, flags, access)
     return master
@@ -138,12 +145,19 @@ def _settings(flags: MasterFlags, domain: pb.DomainInfo | None, evaluator: Evalu
 
 
 def _add_messages(
-    master: Master, transport: MessageTransport, access: Access, timeout: float, throttles: Throttles | None
-) -> None:
+    master: Master,
+    transport: MessageTransport,
+    access: Access,
+    timeout: float,
+    throttles: Throttles | None,
+    identities: AgentIdentities,
+    vouching: Vouching,
+) -> Senders:
     """Handle the libprocess messages of agents and v0 schedulers, and check the sender of each."""
     handlers = message_handlers(master)
     for kind in (internal.RegisterSlaveMessage, internal.ReregisterSlaveMessage):
-        handlers[kind.DESCRIPTOR.full_name] = transport.once_linked(handlers[kind.DESCRIPTOR.full_name])
+        name = kind.DESCRIPTOR.full_name
+        handlers[name] = transport.once_linked(vouching.before_registration(handlers[name]))
     authenticator = Authenticator(
         transport,
         master.clock,
@@ -151,6 +165,7 @@ def _add_messages(
         timeout,
         check_claim=lambda pid, claim, request: senders.check_claim(pid, claim, request),
         on_change=lambda pid: senders.release(pid),
+        identities=identities,
     )
     schedulers = Schedulers(master, transport, authenticator, throttles)
     name = internal.AuthenticateMessage.DESCRIPTOR.full_name
@@ -159,6 +174,8 @@ def _add_messages(
     transport.handle_exits(partial(on_link_closed, master))
     senders: Senders = Senders(access, transport, authenticator, schedulers)
     transport.authorize(senders.authorizers(), unhandled=senders.from_agent)
+    master.user_watchers.append(senders.on_login_changed)
+    return senders
 
 
 def _count_authentication(master: Master, authenticate: MessageHandler, sender: str, body: bytes) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 
 import structlog
 
+from offerd.master.agents import identities
 from offerd.master.agents.removal import remove_agent, shut_down
 from offerd.master.agents.reports import read_operations, read_registration
 from offerd.master.offers.inverse_offers import set_window
@@ -86,12 +87,13 @@ def is_pid_busy(master: Master, pid: str) -> bool:
 
 
 def check_admission(master: Master, report: AgentReport) -> bool:
-    """Whether the agent may join. One that is banned is shut down, and a wrong --domain raises `InvalidError`."""
+    """Whether the agent may join. One that is banned is shut down, and one that is set up wrongly raises."""
     info = report.info
     if info.HasField("domain") and not master.info.HasField("domain"):
         raise InvalidError(f"Agent {info.hostname} has a --domain, so the master needs one too")
     if master.settings.require_agent_domain and not info.HasField("domain"):
         raise InvalidError(f"Agent {info.hostname} needs a --domain, since the master has --require_agent_domain")
+    identities.check_identity(master, report)
     if cause := _ban(master, report):
         shut_down(master, report.pid, cause)
     return cause is None
@@ -102,6 +104,8 @@ def _ban(master: Master, report: AgentReport) -> str | None:
     agent_id, machine = report.id, report.machine
     if agent_id in master.registry.gone:
         return "Agent has been marked gone"
+    if identities.is_revoked(master, agent_id):
+        return identities.REVOKED
     if machine in master.registry.down_machines:
         return "Machine is `DOWN`"
     if (agent := master.agents.get(agent_id)) and agent.machine != machine:
@@ -121,6 +125,7 @@ def store_report(master: Master, report: AgentReport, then: Callable[[Master, Ag
     agents.advance(agent_id, AgentChange.REPORT_RECEIVED)
     master.registry.unreachable.discard(agent_id)
     master.registry.agents.put(agent_id, report.info)
+    identities.record_identity(master, report)
     agents.pending_pids.add(report.pid)
     agents.pending_reports[agent_id] = report
 

@@ -13,7 +13,7 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.internal_pb2 import UpdateSlaveMessage
 from offerd.wire.proto.maintenance_pb2 import Schedule
 from offerd.wire.proto.quota_pb2 import QuotaConfig
-from offerd.wire.proto.registry_pb2 import FrameworkOwner, RemovedFramework
+from offerd.wire.proto.registry_pb2 import AgentOwner, FrameworkOwner, RemovedFramework
 
 M = TypeVar("M", bound=Message)
 
@@ -122,6 +122,7 @@ class Registry:
         self.deactivated = Table(store, "deactivated", pb.AgentID)
         self.drains = Table(store, "drains", pb.DrainInfo)
         self.operations = Table(store, "operations", UpdateSlaveMessage.Operations)  # See `operations.pending`.
+        self.agent_owners = Table(store, "agent_owners", AgentOwner)
         self.kills = Kills(store, "kills")
         self.schedule = Table(store, "schedule", Schedule)  # Its one key is SCHEDULE.
         self.down_machines = Table(store, "down_machines", pb.MachineID)  # By `machine_key`.
@@ -142,7 +143,7 @@ class Registry:
 
     def forget(self, agent_id: bytes) -> None:
         self.reactivate(agent_id)
-        for table in (self.agents, self.unreachable, self.gone, self.operations):
+        for table in (self.agents, self.unreachable, self.gone, self.operations, self.agent_owners):
             table.discard(agent_id)
         for task in list(self.kills.of(agent_id)):
             self.kills.discard(agent_id, task)

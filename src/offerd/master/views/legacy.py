@@ -14,7 +14,7 @@ from offerd.allocator import Offer
 from offerd.master.state.master import Master
 from offerd.master.state.records import AgentListing, Capability, Executor, TaskListing, capabilities_of
 from offerd.master.views.snapshot import FrameworkListing, Snapshot, take_snapshot
-from offerd.model.access.redaction import shown_executors
+from offerd.model.access.redaction import shown_executor
 from offerd.model.legacy_json import (
     Json,
     agent_info_json,
@@ -245,7 +245,7 @@ def _framework(framework: FrameworkListing) -> Pieces:
         unreachable_tasks=_task_list(framework.unreachable_tasks),
         completed_tasks=_task_list(framework.completed_tasks),
         offers=json_list(map(_offer, framework.offers)),
-        executors=json_list(map(_executor, framework.executors)),
+        executors=json_list(_executor(it, framework.shows_commands) for it in framework.executors),
     )
 
 
@@ -276,9 +276,9 @@ def _offer(offer: Offer) -> bytes:
     )
 
 
-def _executor(executor: Executor) -> Pieces:
+def _executor(executor: Executor, shows_command: bool) -> Pieces:
     """Render an executor. Its environment may be very large, so that is rendered first, in pieces."""
-    info, environment = pb.ExecutorInfo.FromString(shown_executors[executor.spec.encoded]), []
+    info, environment = pb.ExecutorInfo.FromString(shown_executor(executor.spec.encoded, shows_command)), []
     if info.command.HasField("environment"):
         for piece in renderer(pb.Environment.DESCRIPTOR).pieces(info.command.environment.SerializeToString()):
             environment.append(piece)

@@ -12,7 +12,7 @@ from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, AgentListing, Executor, Framework, TaskListing
 from offerd.master.views.restricted import RestrictedMaster
 from offerd.master.views.snapshot import FrameworkListing, Snapshot, list_agent, list_framework
-from offerd.model.access.redaction import shown_executors
+from offerd.model.access.redaction import shown_executor
 from offerd.model.access.role_visibility import sees_resources
 from offerd.model.resources.algebra import Resources
 from offerd.model.resources.encoding import Format, encode_resources, to_messages
@@ -62,7 +62,8 @@ def get_tasks(snapshot: Snapshot) -> MessageParts:
 
 
 def get_executors(snapshot: Snapshot) -> MessageParts:
-    return MessageParts(executors=(_executor(it) for framework in snapshot.frameworks for it in framework.executors))
+    frameworks = snapshot.frameworks
+    return MessageParts(executors=(_executor(each, it.shows_commands) for it in frameworks for each in it.executors))
 
 
 def get_frameworks(snapshot: Snapshot) -> MessageParts:
@@ -136,8 +137,8 @@ def encode_framework(framework: FrameworkListing) -> bytes:
     )
 
 
-def _executor(executor: Executor) -> bytes:
-    info = field(ListedExecutor.EXECUTOR_INFO_FIELD_NUMBER, shown_executors[executor.spec.encoded])
+def _executor(executor: Executor, shows_command: bool) -> bytes:
+    info = field(ListedExecutor.EXECUTOR_INFO_FIELD_NUMBER, shown_executor(executor.spec.encoded, shows_command))
     return info + field(ListedExecutor.AGENT_ID_FIELD_NUMBER, executor.agent.id)
 
 

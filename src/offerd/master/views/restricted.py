@@ -36,8 +36,8 @@ _WITHHELD = "This reason concerns a framework, a role or a quota that you may no
 class RestrictedMaster(Master):
     """A read-only stand-in for `Master`. Nothing is filtered until it is asked for."""
 
-    def __init__(self, master: Master, permits: Permits) -> None:
-        self._master, self.permits = master, permits
+    def __init__(self, master: Master, permits: Permits, shows_commands: bool = True) -> None:
+        self._master, self.permits, self.shows_commands = master, permits, shows_commands
         vars(self).update({name: getattr(master, name) for name in (*_PUBLIC, *_FOR_LISTINGS)})
         self.registry = cast(Registry, _RestrictedRegistry(master.registry, permits))
         self.allocator = cast(Allocator, _RestrictedAllocator(master.allocator, permits, self._sees_id))

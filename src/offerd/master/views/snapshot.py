@@ -42,6 +42,7 @@ class FrameworkListing:
     used: dict[str, Resources]
     offers: list[Offer]
     inverse_offers: list[bytes]
+    shows_commands: bool = True
     executors: list[Executor] = field(default_factory=list)
     tasks: list[TaskListing] = field(default_factory=list)
     unreachable_tasks: list[TaskListing] = field(default_factory=list)
@@ -193,7 +194,7 @@ def _restrict(master: RestrictedMaster, snapshot: Snapshot) -> Steps[None]:
 
 
 def _restrict_work(master: RestrictedMaster, framework: FrameworkListing) -> Steps[None]:
-    info, executors = framework.info, framework.executors
+    info, executors, framework.shows_commands = framework.info, framework.executors, master.shows_commands
     if not master.permits.allow_all("view_executors"):
         executors[:] = yield from keep(executors, lambda it: master.sees_executors_of(info, it.spec.user))
     if not master.permits.allow_all("view_tasks"):

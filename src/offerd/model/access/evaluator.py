@@ -13,12 +13,11 @@ import msgspec
 from offerd.model.access.acls import ACTIONS, Acls, Rules
 from offerd.model.access.credentials import Credential
 from offerd.model.access.rights import EVERYTHING, RIGHTS, explain
-from offerd.model.access.users import Login, User, UserKind, digest_of
+from offerd.model.access.users import ALL_AGENTS, Login, User, UserKind, digest_of
 from offerd.model.errors import ForbiddenError
 from offerd.wire.cache import BoundedCache
 
 _MANAGE_USERS = "manage_users"
-_ALL_AGENTS = "agent"  # In ACLs, this principal also stands for each agent's own identity.
 
 
 class Permits:
@@ -154,7 +153,7 @@ class Evaluator:
     def _permits_of(self, principal: str | None) -> Permits:
         if (login := self.logins.get(principal or "")) is None:
             return Permits(principal, self._rules_for(principal))
-        aliases = [_ALL_AGENTS] if login.user.kind is UserKind.AGENT else []
+        aliases = [ALL_AGENTS] if login.user.kind is UserKind.AGENT else []
         return Permits(principal, self._rules_for(principal, *aliases), login.user, login.revoked_at is not None)
 
     def _rules_for(self, *names: str | None) -> list[Rules]:

@@ -14,6 +14,8 @@ from offerd.model.errors import InvalidError
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 
 SUBTREE = "/%"  # As in Mesos's ACLs, `a/%` stands for every role below `a`.
+AGENT_PREFIX = "agent/"  # An agent's own identity is this and its machine's name.
+ALL_AGENTS = "agent"  # Agents shared this principal in 0.1.0. In ACLs it also stands for each own identity.
 READ_ONLY = ":ro"
 SECRET_BYTES = 33  # In hex that is over 64 characters, which `cram_key_of` needs.
 MAX_GRANTS = 1000  # The bound on each of a user's lists.

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import NamedTuple, cast
+from typing import NamedTuple, Protocol, cast
 
 import structlog
 from google.protobuf.message import Message
@@ -57,6 +57,14 @@ class Proof(NamedTuple):
     keeps_one_connection: bool
 
 
+class Identities(Protocol):
+    """The principals whose secrets are stored nowhere, and which are good only in one place."""
+
+    def key_of(self, principal: str) -> bytes | None: ...
+
+    def admit(self, principal: str, pid: str, challenged: str) -> None: ...
+
+
 class Authenticator:
     """The master's side. What a peer has proved holds until the link to it is lost.
 
@@ -72,12 +80,13 @@ class Authenticator:
         timeout: float,
         check_claim: Callable[[str, Proof, Request], None] = lambda pid, claim, request: None,
         on_change: Callable[[str], None] = lambda pid: None,
+        identities: Identities | None = None,
     ) -> None:
         self._transport, self._clock, self._evaluator, self._timeout = transport, clock, evaluator, timeout
         self._sessions: dict[str, _Session] = {}  # By the pid that speaks for the client.
         self._proofs: dict[str, dict[str, Proof]] = {}  # By address, then pid.
         self._session_pool, self._proof_pool = SharedPool(MAX_SESSIONS), SharedPool(MAX_PROOFS)
-        self._check_claim, self._on_change = check_claim, on_change
+        self._check_claim, self._on_change, self._identities = check_claim, on_change, identities
         transport.handle(by_full_name({internal.AuthenticateMessage: transport.once_linked(self._on_request)}))
         steps = {internal.AuthenticationStartMessage: self._on_start, internal.AuthenticationStepMessage: self._on_step}
         self._actor = transport.spawn("crammd5-authenticator-session(1)", by_full_name(steps))
@@ -89,6 +98,10 @@ class Authenticator:
         if proof := self._proofs.get(address_of(pid), {}).pop(pid, None):
             self._proof_pool.release(proof.peer.account, pid)
             self._on_change(pid)
+
+    def forget_principal(self, principal: str) -> None:
+        for pid in [pid for proofs in self._proofs.values() for pid in proofs if proofs[pid].principal == principal]:
+            self.forget(pid)
 
     def _on_request(self, sender: str, body: bytes) -> None:
         client = validate_pid(codec.parse(internal.AuthenticateMessage, body).pid)
@@ -121,13 +134,13 @@ class Authenticator:
             self._fail(sender, "Unexpected authentication 'step' received")
             return
         principal = answer.rpartition(b" ")[0].decode(errors="replace")
-        key = self._evaluator.cram_key(principal)
+        key = self._evaluator.cram_key(principal) or (self._identities and self._identities.key_of(principal))
         if key and hmac.compare_digest(answer, _answer(principal, key, session.challenge)):
             self._complete(sender, session.client, principal)
         else:
             self._actor.tell(sender, internal.AuthenticationFailedMessage())
             # An unknown principal is not quoted: it may be a secret typed in the wrong place.
-            reason = f"wrong secret for {principal}" if key else "unknown principal, or a user without --v0"
+            reason = f"wrong secret for {principal}" if key else "unknown or revoked principal, or a user without --v0"
             log.warning("authentication failed", pid=session.client, reason=reason)
 
     def _complete(self, sender: str, client: str, principal: str) -> None:
@@ -137,6 +150,8 @@ class Authenticator:
         proof = Proof(principal, peer, is_libprocess_itself(request.headers))
         try:
             self._check_claim(client, proof, request)
+            if self._identities:
+                self._identities.admit(principal, client, sender)
         except ForbiddenError as error:
             self._fail(sender, str(error))
             return
@@ -145,6 +160,7 @@ class Authenticator:
             self._fail(sender, _TOO_MANY)
             return
         self._proofs.setdefault(address_of(client), {})[client] = proof
+        request.peer.log_in()
         self._on_change(client)
         self._transport.watch(client, self._on_exit)
         self._actor.tell(sender, internal.AuthenticationCompletedMessage())
@@ -217,7 +233,7 @@ class Authenticatee:
 
     def _on_failed(self, sender: str, body: bytes) -> None:
         refusal = f"Master {self._master} refused authentication as '{self._credential.principal}'"
-        self._finish(ForbiddenError(f"{refusal}. Give --credential one of the master's --credentials."))
+        self._finish(ForbiddenError(f"{refusal}. Its secret is wrong, or has been revoked. Check --credential."))
 
     def _on_error(self, sender: str, body: bytes) -> None:
         error = codec.parse(internal.AuthenticationErrorMessage, body).error

@@ -8,6 +8,7 @@ import binascii
 import hmac
 import ipaddress
 import re
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -16,11 +17,15 @@ from functools import cached_property
 from offerd.model.access.evaluator import Evaluator
 from offerd.model.errors import ForbiddenError, OfferdError
 from offerd.net.auth.executor_tokens import read_token
+from offerd.net.auth.login_tokens import TokenReader, is_login_token
 from offerd.net.callers import Caller, Peer, Realm
 from offerd.net.http import Answer, Handler, HttpError, Request
 
 _PRINCIPAL_REALMS = frozenset({Realm.READ, Realm.SANDBOX, Realm.CALLS, Realm.CHANGE, Realm.SCHEDULER})
 _TOKEN_REALMS = frozenset({Realm.CALLS, Realm.EXECUTOR})
+_PROXY_HEADERS = frozenset(
+    [b"forwarded", b"via", b"x-real-ip", *(b"x-forwarded-" + it for it in (b"for", b"host", b"proto", b"server"))]
+)
 _HOST = re.compile(r"\[([0-9a-f:.]+)\](?::[0-9]*)?|([^:]*?)\.?(?::[0-9]*)?")
 
 
@@ -41,6 +46,7 @@ class HttpAuthenticator:
     trusted_users: Collection[int]
     evaluator: Evaluator = field(default_factory=Evaluator)
     token_key: bytes = field(default=b"", repr=False)
+    logins: TokenReader | None = None  # Only an agent has this.
     hostname: str = ""  # With `is_on_loopback`, this decides what a 'Host' header may say.
     is_on_loopback: bool = True
 
@@ -50,9 +56,10 @@ class HttpAuthenticator:
         asked = self.requirements
         return {met: frozenset(realm for realm in asked if asked[realm] <= met) for met in Requirement}
 
-    def identify(self, peer: Peer, host: bytes, authorization: bytes) -> Caller:
-        is_trusted = peer.uid in self.trusted_users
-        untrusted = Requirement.NOTHING if peer.uid is None else Requirement.LOCAL_USER
+    def identify(self, peer: Peer, host: bytes, authorization: bytes, is_proxied: bool = False) -> Caller:
+        uid = None if is_proxied else peer.uid  # A proxy's user says nothing of who has sent the request.
+        is_trusted = uid in self.trusted_users
+        untrusted = Requirement.NOTHING if uid is None else Requirement.LOCAL_USER
         caller = Caller(peer, self._open_realms[Requirement.TRUSTED_USER if is_trusted else untrusted], is_trusted)
         if self._is_foreign(host):  # A web page can point its own name at us, and then acts as its browser's user.
             if not self.is_on_loopback:
@@ -61,7 +68,7 @@ class HttpAuthenticator:
                 caller = Caller(peer, frozenset({Realm.PUBLIC}))
             else:
                 raise ForbiddenError("This 'Host' is not the daemon's: use its address, localhost or its --hostname")
-        return self._with_credentials(caller, authorization)
+        return self._with_credentials(replace(caller, is_proxied=True) if is_proxied else caller, authorization)
 
     def require(self, caller: Caller, realm: Realm) -> None:
         if realm not in caller.realms:
@@ -71,25 +78,40 @@ class HttpAuthenticator:
         if realm is Realm.EXECUTOR and self.token_key:
             remedy = "send MESOS_EXECUTOR_AUTHENTICATION_TOKEN as a Bearer token"
             return HttpError(401, f"To {realm}, {remedy}", WWW_Authenticate='Bearer realm="mesos-agent-executor"')
-        if realm in _PRINCIPAL_REALMS and self.evaluator.credentials and not caller.executor:
-            cause = "Wrong principal or secret" if caller.has_wrong_credentials else "Credentials are needed"
+        if (
+            realm in _PRINCIPAL_REALMS
+            and (self.evaluator.credentials or caller.wrong_credentials)
+            and not caller.executor
+        ):
+            cause = caller.wrong_credentials or "Credentials are needed"
             remedy = f"to {realm}, send a principal and its secret by HTTP basic authentication"
             return HttpError(401, f"{cause}: {remedy}", WWW_Authenticate='Basic realm="mesos", charset="UTF-8"')
+        if caller.is_proxied:
+            return ForbiddenError(f"Not admitted: to {realm} through a proxy, start the daemon with credentials.")
         remedy = "Be root or the daemon's user on its machine, or start it with credentials or --trusted_users."
         return ForbiddenError(f"Not admitted: {caller.peer} may not {realm}. {remedy}")
 
     def _with_credentials(self, caller: Caller, authorization: bytes) -> Caller:
         """As in Mesos, credentials are ignored by a daemon that has none of their kind."""
         scheme, _, proof = authorization.strip().partition(b" ")
+        is_bearer, proof, for_all = scheme.lower() == b"bearer", proof.strip(), self._open_realms[Requirement.NOTHING]
         if scheme.lower() == b"basic" and self.evaluator.credentials:
             if principal := self._principal(proof):
                 return replace(caller, realms=caller.realms | _PRINCIPAL_REALMS, principal=principal)
-        elif scheme.lower() == b"bearer" and self.token_key:
-            if claims := read_token(self.token_key, proof.strip()):
+            cause = "Wrong principal or secret"
+        elif is_bearer and self.logins and is_login_token(proof):
+            if login := self.logins.read(proof):
+                permits = self.evaluator.vouched(login.permits)
+                realms = caller.realms | _PRINCIPAL_REALMS
+                return replace(caller, realms=realms, principal=permits.principal, login=login, permits=permits)
+            cause = "The token is for another agent, its user has changed, or it has expired (are the clocks right?)"
+        elif is_bearer and self.token_key:
+            if claims := read_token(self.token_key, proof):
                 return replace(caller, realms=caller.realms | _TOKEN_REALMS, executor=claims)
+            cause = "Wrong token"
         else:
             return caller
-        return Caller(caller.peer, caller.realms & self._open_realms[Requirement.NOTHING], has_wrong_credentials=True)
+        return Caller(caller.peer, caller.realms & for_all, wrong_credentials=cause, is_proxied=caller.is_proxied)
 
     def _principal(self, encoded: bytes) -> str | None:
         try:
@@ -128,11 +150,23 @@ class ConnectionLogin:
         request.caller = self._caller
         return self._handler(request)
 
+    def _is_same(self, host: bytes, authorization: bytes, is_proxied: bool) -> bool:
+        """Whether the last request's caller still holds. Refused credentials may have become right since."""
+        if host != self._host or not hmac.compare_digest(authorization, self._authorization):
+            return False
+        caller = self._caller
+        has_expired = caller.login and caller.login.expires_at < time.time()
+        return caller.is_proxied == is_proxied and not (has_expired or caller.wrong_credentials)
+
     def _examine(self, peer: Peer, headers: Mapping[bytes, bytes]) -> None:
         host, authorization = headers.get(b"host", b""), headers.get(b"authorization", b"")
         if b"origin" in headers and headers[b"origin"].lower() not in (b"http://" + host, b"https://" + host):
             raise ForbiddenError("A page from another 'Origin' may not call this daemon")
-        if host != self._host or not hmac.compare_digest(authorization, self._authorization):
-            self._caller = peer.caller = self._authenticator.identify(peer, host, authorization)
+        is_proxied = not _PROXY_HEADERS.isdisjoint(headers)
+        if not self._is_same(host, authorization, is_proxied):
+            caller = self._caller = peer.caller = self._authenticator.identify(peer, host, authorization, is_proxied)
             self._host, self._authorization = host, authorization
-        self._headers = headers
+            if caller.is_trusted or caller.executor or not caller.realms.isdisjoint((Realm.CHANGE, Realm.SCHEDULER)):
+                peer.log_in()
+        # A token is looked at for each request, since it expires.
+        self._headers = None if self._caller.login or self._caller.wrong_credentials else headers

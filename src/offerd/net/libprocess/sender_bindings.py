@@ -30,6 +30,7 @@ class SenderBindings:
         if not self._names.take(peer.account, name, partial(self.release, name)):
             raise UnavailableError(f"{MAX_BINDINGS} senders are connected, and this caller has the most")
         if peer not in self._held:
+            peer.log_in()
             self._held[peer] = set()
             peer.on_lost.append(self._on_lost)
         self._held[peer].add(name)

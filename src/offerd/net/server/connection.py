@@ -5,6 +5,7 @@ There is no task or future for a request that needs none: those cost several tim
 
 import asyncio
 import bisect
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias, cast
 
 import structlog
 
+from offerd.model.errors import OfferdError
 from offerd.net.accounts import SLICE_SECONDS
 from offerd.net.callers import Caller, Peer
 from offerd.net.http import Answer, Handler, HttpError, Request, Response, Takeover, refusal
@@ -73,6 +75,7 @@ class Connection(RequestReader, asyncio.Protocol):
         if setup.cancelling():  # uvloop is about to close it, and will not call `connection_lost`.
             return
         if limits.admit(self._peer.account, self, self._evict):
+            self._peer.on_login = partial(limits.strangers.release, self._peer.account, self)
             self._start_reading()
         else:
             self._evict()
@@ -234,9 +237,20 @@ class Connection(RequestReader, asyncio.Protocol):
             if self._waiting and isinstance(first := self._waiting[0], Request):  # Only the first outgrows a read.
                 size += self._parsed_bytes + (0 if is_report(first.target, first.headers) else len(first.body))
         limits.arriving.release(account, self)
-        pool = limits.reports if self._is_large_report else limits.arriving
+        limits.arriving_from_strangers.release(account, self)
+        if self._peer.on_login and self._body and self._parser:
+            self._log_in_early()
+        usual = limits.arriving_from_strangers if self._peer.on_login else limits.arriving
+        pool = limits.reports if self._is_large_report else usual
         if size > SMALL_BYTES and not pool.take(account, self, self._refuse_for_memory, size):
             self._refuse_for_memory()
+
+    def _log_in_early(self) -> None:
+        """Look at the credentials of a request whose body is still arriving."""
+        head = Request(b"POST", self._target, self._headers, False, b"", self._transport, True, True, self._peer)
+        head.authorize_only = True
+        with contextlib.suppress(OfferdError):  # The whole request will get the same refusal.
+            self._handler(head)
 
     def _refuse_for_memory(self) -> None:
         reason = "There is no room for more requests, and this caller has sent the most; try again"
@@ -414,7 +428,9 @@ class Connection(RequestReader, asyncio.Protocol):
         self._stream = peer.caller = None  # A caller refers to its peer, which would be a cycle.
         limits.forget(peer.account, self)
         limits.arriving.release(peer.account, self)
+        limits.arriving_from_strangers.release(peer.account, self)
         limits.unsent.release(peer.account, self)
+        peer.on_login = None
         while peer.on_lost:
             peer.on_lost.pop()(peer)
 

@@ -41,7 +41,7 @@ class RequestReader:
 
     __slots__ = (
         "_body", "_deadline", "_discards_answers", "_fields", "_handler", "_head_bytes", "_headers", "_is_large_report",
-        "_is_message", "_is_silent", "_limits", "_number", "_parser", "_peer", "_stream", "_target", "_transport",
+        "_is_message", "_limits", "_number", "_parser", "_peer", "_stream", "_target", "_transport",
         "_usual_fields", "_waiting",
     )  # fmt: skip
 
@@ -51,7 +51,6 @@ class RequestReader:
     def __init__(self, handler: Handler, limits: ServerLimits) -> None:
         self._handler, self._limits, self._number = handler, limits, next(_numbers)
         self._waiting: deque[Request | Response] = deque()  # A response is a refusal, and ends the connection.
-        self._is_silent = True
         self._deadline: asyncio.TimerHandle | None = None  # Runs only while a request has partly arrived.
         self._target, self._body, self._head_bytes = b"", bytearray(), 0
         self._is_large_report = False  # An admitted agent's large report is arriving.
@@ -158,9 +157,6 @@ class RequestReader:
             self._forget_request()
         else:
             self._body.clear()
-        if self._is_silent:
-            self._is_silent = False
-            self._peer.account.silent.pop(self, None)
 
     def _forget_request(self) -> None:
         self._body = bytearray()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from offerd.model.errors import NotFoundError, UnavailableError
-from offerd.net.http import Answer, Handler, HttpError, Request
+from offerd.net.http import ACCEPTED, Answer, Handler, HttpError, Request
 from offerd.net.server.bodies import unpack
 from offerd.wire.cache import BoundedCache
 
@@ -45,6 +45,8 @@ class Router:
             raise UnavailableError("No leader elected: this master has lost its lead")
         if request.is_message:
             return self._libprocess(request)
+        if request.authorize_only:
+            return ACCEPTED
         handler, methods = self._matches[request.target.partition(b"?")[0]]
         if request.method not in methods:
             allowed = ", ".join(sorted(method.decode() for method in methods))

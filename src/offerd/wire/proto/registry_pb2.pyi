@@ -352,3 +352,24 @@ class Registry(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Registry: _TypeAlias = Registry  # noqa: Y015
+
+@_typing.final
+class AgentOwner(_message.Message):
+    """offerd: the identity that has registered an agent's ID."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    principal: _builtins.str
+    def __init__(
+        self,
+        *,
+        principal: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["principal", b"principal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["principal", b"principal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AgentOwner: _TypeAlias = AgentOwner  # noqa: Y015

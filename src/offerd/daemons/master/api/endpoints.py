@@ -63,7 +63,7 @@ class Endpoints:
             methods = ("GET", "HEAD") if path.startswith("/maintenance") else READ
             for alias in (path, f"{path}.json") if path in _ALIASED else (path,):
                 add(alias, partial(self._read, read), methods)
-        add("/metrics", lambda request: scrape(metrics(self._access.view(self._master, request.caller))))
+        add("/metrics", lambda request: scrape(metrics(self._access.view(self._master, request.caller)), shell.tls))
         add("/weights", self._weights, ("GET", "PUT"))
         add("/quota", self._quota, ("GET", "POST", "DELETE"))
         add("/maintenance/schedule", self._schedule, ("GET", "POST"))

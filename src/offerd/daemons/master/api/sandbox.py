@@ -1,8 +1,8 @@
 """/offerd/sandbox/*: serves a task's files through the master, since a browser may be unable to reach agents.
 
-The master lends the viewer none of its own rights. It checks its own ACLs, and the agent then checks the credentials
-that the viewer gave for the agent. The viewer's credentials for the master never go to an agent, which could misuse
-them.
+The master lends the viewer none of its own rights. It checks its own ACLs, and the agent then checks the viewer's
+token, or the credentials that she gave for the agent. Her credentials for the master never go to an agent, which could
+misuse them. /offerd/agent-metrics passes an agent's /metrics on in the same way.
 """
 
 import asyncio
@@ -22,9 +22,12 @@ from yarl import URL
 
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.api.dashboard import PRIVATE, query_by_id
+from offerd.daemons.master.api.vouching import Vouching
 from offerd.daemons.master.long_calls import LongCalls, outcome
+from offerd.daemons.prometheus import CONTENT_TYPE
 from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
+from offerd.master.state.records import Agent
 from offerd.master.views.paged import tasks
 from offerd.model.errors import InvalidError, NotFoundError, OfferdError
 from offerd.model.legacy_json import Json
@@ -66,13 +69,22 @@ class _File(NamedTuple):
 
 
 class SandboxApi:
-    def __init__(self, master: Master, shell: Shell, access: MasterAccess) -> None:
-        self._master, self._shell, self._access = master, shell, access
+    def __init__(self, master: Master, shell: Shell, access: MasterAccess, vouching: Vouching) -> None:
+        self._master, self._shell, self._access, self._vouching = master, shell, access, vouching
         self._calls = LongCalls(master.backlog)
 
     def add_routes(self) -> None:
         for name, serve in (("browse", _browse), ("read", _read), ("download", self._download)):
             self._shell.router.add(f"/offerd/sandbox/{name}", partial(self._answer, serve), _METHODS)
+        self._shell.router.add("/offerd/agent-metrics", self._metrics, ("GET",))
+
+    def _client(self, request: Request, agent: Agent) -> "AgentClient":
+        token = self._vouching.token_for(request.caller, agent)
+        return AgentClient(address_of(agent.pid), self._shell.tls, _login(request.caller, request.form, token))
+
+    async def _metrics(self, request: Request) -> Response:
+        async with self._client(request, self._vouching.agent_at(request)).open("/metrics") as response:
+            return Response(200, await response.read(MAX_ANSWER_BYTES), CONTENT_TYPE, _INERT)
 
     async def _answer(
         self, serve: Callable[[_File], Awaitable[Response | Takeover]], request: Request
@@ -89,7 +101,7 @@ class SandboxApi:
             permits.require("access_sandboxes", [user or info.user for user in users], info.principal)
         if agent is None:
             raise NotFoundError(f"The task was on the agent {task.agent_id.value}, which is not in the cluster now.")
-        client = AgentClient(address_of(agent.pid), self._shell.tls, _login(request.caller, request.form))
+        client = self._client(request, agent)
         latest = task.state not in TERMINAL_TASK_STATES or not await client.is_offerd()
         path = f"{sandbox_of(task, latest)}/{fields.get('path', '')}".rstrip("/")
         # Check the whole path, since a part of it comes from status updates, which the executor writes.
@@ -160,13 +172,15 @@ async def _read(file: _File) -> Response:
     return Response(200, found.data, _BYTES, headers)
 
 
-def _login(caller: Caller, form: dict[str, str]) -> dict[str, str]:
+def _login(caller: Caller, form: dict[str, str], token: str | None) -> dict[str, str]:
     """The headers that authenticate the viewer to the agent.
 
     An agent on this machine trusts the master's user unless it sees wrong credentials, so a viewer who gave none is
     sent with empty ones.
     """
     principal, secret = form.get("agent_principal", ""), form.get("agent_secret", "")
+    if token and not principal:
+        return {"Authorization": f"Bearer {token}"}
     if caller.is_trusted and not (caller.principal or principal):
         return {}
     return {"Authorization": "Basic " + b64encode(f"{principal}:{secret}".encode()).decode()}

@@ -67,10 +67,10 @@ class UsersApi:
 
     def _add(self, request: Request) -> tuple[Login, str]:
         secret = secrets.token_hex(SECRET_BYTES)
-        return users.add_user(self._master, _decode(request, User), secret), secret
+        return users.add_user(self._master, decode_body(request, User), secret), secret
 
     def _change(self, request: Request) -> tuple[Login, str]:
-        change = _decode(request, _Change)
+        change = decode_body(request, _Change)
         present = msgspec.structs.asdict(users.login_of(self._master, change.name).user)
         if change.set.get("kind", present["kind"]) != present["kind"]:
             _refuse_own(request.caller, change.name, "change your own kind")
@@ -86,7 +86,7 @@ class UsersApi:
         return login, secret
 
     def _revoke(self, request: Request) -> tuple[Login, str]:
-        _refuse_own(request.caller, name := _decode(request, _Revocation).name, "revoke yourself")
+        _refuse_own(request.caller, name := decode_body(request, _Revocation).name, "revoke yourself")
         self._end_sessions(request, login := users.revoke_user(self._master, name))
         return login, ""
 
@@ -105,9 +105,9 @@ def _refuse_own(caller: Caller, name: str, action: str) -> None:
         raise ConflictError(f"You cannot {action}, since that could leave nobody in charge. Ask another administrator")
 
 
-def _decode(request: Request, kind: type[T]) -> T:
+def decode_body(request: Request, kind: type[T]) -> T:
     if len(request.body) > MAX_BODY_BYTES:
-        raise InvalidError(f"A user may be described in at most {MAX_BODY_BYTES} bytes")
+        raise InvalidError(f"The request may have at most {MAX_BODY_BYTES} bytes")
     try:
         return msgspec.json.decode(request.body, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

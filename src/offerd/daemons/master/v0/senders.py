@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from offerd.daemons.access import Access
 from offerd.daemons.master.v0.schedulers import CALL, Schedulers, is_subscription
 from offerd.daemons.master.v0.translation import OLD_MESSAGES
+from offerd.model.access.users import Login, UserKind
 from offerd.model.errors import ForbiddenError, UnavailableError
 from offerd.model.services import address_of
 from offerd.net.auth.cram_md5 import Authenticator, Proof
@@ -167,6 +168,7 @@ class Senders:
         self, realm: Realm, bindings: SenderBindings, request: Request, sender: str, takes_over: bool = False
     ) -> None:
         self._check(realm, None if takes_over else bindings, request, sender, request.caller)
+        request.peer.log_in()
         if is_libprocess_itself(request.headers):
             bindings.bind(sender, request.peer)
 
@@ -207,6 +209,15 @@ class Senders:
             holders = list(filter(None, (bindings.holders.get(pid) for bindings in (self._agents, self._drivers))))
         if not is_same or any(holder.is_open and not holder.is_like(claim.peer) for holder in holders):
             raise ForbiddenError(f"{pid} is in use by another")
+
+    def identity_of(self, pid: str) -> str | None:
+        proof = self._authenticator.proof_of(pid)
+        login = self._access.evaluator.logins.get(proof.principal) if proof else None
+        return login.user.name if login and login.user.kind is UserKind.AGENT else None
+
+    def on_login_changed(self, login: Login) -> None:
+        if login.revoked_at is not None:
+            self._authenticator.forget_principal(login.user.name)
 
     def release(self, pid: str) -> None:
         self._agents.release(pid)
