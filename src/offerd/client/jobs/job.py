@@ -88,17 +88,8 @@ class TrackedJob(Job):
     def describe(
         self, command: Command, index: int, where: Place, framework: pb.FrameworkInfo, variables: Mapping[str, str]
     ) -> pb.TaskInfo:
-        agent, ports = where.offer.agent, ports_of(where.resources)
-        info = pb.TaskInfo(
-            name=self._name or framework.name,
-            task_id=pb.TaskID(value=f"{self.id}.{index}{self._suffix(index)}"),
-            agent_id=pb.AgentID(value=agent.id),
-            resources=to_messages(where.resources, where.offer.role),
-        )
-        own = {"OFFERD_TASK_INDEX": str(index), "OFFERD_HOST": agent.hostname}
-        if ports:
-            own |= {"OFFERD_PORT": str(ports[0]), "OFFERD_PORTS": ",".join(map(str, ports))}
-        command.fill(info, ports, {**variables, **own})
+        task_id = f"{self.id}.{index}{self._suffix(index)}"
+        info = describe_task(command, self._name or framework.name, task_id, index, where, variables)
         if command.image:
             self._pins.apply(info, has_siblings=variables.get("OFFERD_TASK_COUNT") != "1")
         check_task(info)
@@ -157,6 +148,23 @@ class TrackedJob(Job):
     def _on_ended(self, before: Task, task: Task, was_killed: bool) -> Task | None:
         """The task as the job's reader is to see it, or None to hide its end. A subclass may start it again here."""
         return task
+
+
+def describe_task(
+    command: Command, name: str, task_id: str, index: int, where: Place, variables: Mapping[str, str]
+) -> pb.TaskInfo:
+    agent, ports = where.offer.agent, ports_of(where.resources)
+    info = pb.TaskInfo(
+        name=name,
+        task_id=pb.TaskID(value=task_id),
+        agent_id=pb.AgentID(value=agent.id),
+        resources=to_messages(where.resources, where.offer.role),
+    )
+    own = {"OFFERD_TASK_INDEX": str(index), "OFFERD_HOST": agent.hostname}
+    if ports:
+        own |= {"OFFERD_PORT": str(ports[0]), "OFFERD_PORTS": ",".join(map(str, ports))}
+    command.fill(info, ports, {**variables, **own})
+    return info
 
 
 def _has_changed(before: Task, task: Task, is_report: bool) -> bool:

@@ -73,7 +73,7 @@ class RequestedJob(TrackedJob):
         slots = [Slot(self._take_index(), it.offer.agent, ports_of(it.resources)) for it in places]
         shared = {"OFFERD_TASK_COUNT": str(self.request.count)}
         try:
-            shared |= _gang_variables(slots) if self.request.gang else {}
+            shared |= gang_variables(slots) if self.request.gang else {}
             infos = [self._describe(slot, it, framework, shared) for slot, it in zip(slots, places, strict=True)]
         except Exception as error:
             self._error = error
@@ -200,7 +200,7 @@ def _never_ran(before: Task, task: Task) -> bool:
     return (before.state, task.state, task.reason) == ("TASK_STAGING", "TASK_GONE", "REASON_RECONCILIATION")
 
 
-def _gang_variables(slots: Sequence[Slot]) -> dict[str, str]:
+def gang_variables(slots: Sequence[Slot]) -> dict[str, str]:
     addresses = ",".join(":".join([slot.agent.hostname, *map(str, slot.ports)]) for slot in slots)
     if len(f"OFFERD_GANG_ADDRESSES={addresses}".encode()) >= MAX_VARIABLE_BYTES:
         raise InvalidError(
