@@ -22,7 +22,6 @@ from offerd.client.jobs.command import Command
 from offerd.client.jobs.request import Constraint, Request
 from offerd.client.sandbox import Sandboxes
 from offerd.client.scheduler.scheduler import Scheduler
-from offerd.model.roles import DEFAULT_ROLE
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,7 +47,7 @@ class ClusterExecutor(Executor):
         disk: float | str = 0,
         gpus: int = 0,
         constraints: Sequence[Constraint] = (),
-        role: str = DEFAULT_ROLE,
+        role: str | None = None,
         name: str = "functions",
         initializer: Callable[..., object] | None = None,
         initargs: Sequence[object] = (),

@@ -27,7 +27,7 @@ from offerd.client.scheduler.operations import OperationTracker
 from offerd.client.scheduler.recovery import find_tasks, forget_id, read_id, write_id
 from offerd.client.scheduler.subscription import FrameworkError, Subscription
 from offerd.client.scheduler.tracker import TaskTracker
-from offerd.model.errors import ConflictError, InvalidError, OfferdError, UnavailableError
+from offerd.model.errors import ConflictError, InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.roles import DEFAULT_ROLE, validate_role
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call, Event
@@ -46,7 +46,8 @@ _CAPABILITIES = frozenset({"MULTI_ROLE", "PARTITION_AWARE", "RESERVATION_REFINEM
 class Scheduler:
     """A framework, subscribed inside `async with`. Leaving the block ends it and kills its tasks, unless `keep_tasks`.
 
-    `master` defaults to the command line's, and `name` to the program's. `role` may be a list of roles.
+    `master` defaults to the command line's, and `name` to the program's. `role` may be a list of roles, and
+    defaults to the first role of the user who is logged in, or else to `*`.
 
     With `id_file` or `framework_id`, the scheduler takes the place of an earlier one, and `keep_tasks` is the default.
     Tasks run on without a scheduler for `failover_timeout` seconds: a minute by default, or a week with `keep_tasks`.
@@ -59,7 +60,7 @@ class Scheduler:
         master: str | None = None,
         name: str | None = None,
         *,
-        role: str | Sequence[str] = DEFAULT_ROLE,
+        role: str | Sequence[str] | None = None,
         user: str | None = None,
         capabilities: Collection[str] = (),
         labels: Mapping[str, str] | None = None,
@@ -71,6 +72,7 @@ class Scheduler:
         patience: float = 600,
     ) -> None:
         self.master = master or default_master()
+        self._has_default_role, role = role is None, DEFAULT_ROLE if role is None else role
         self.roles = tuple(map(validate_role, [role] if isinstance(role, str) else dict.fromkeys(role)))
         if not self.roles:
             raise InvalidError("A scheduler needs a role. Leave `role` out to have the default one.")
@@ -127,6 +129,8 @@ class Scheduler:
             self.login = self.operator.login
             if self.login.config.principal:
                 self._info.principal = self.login.config.principal
+                if self._has_default_role and self.on_offerd:
+                    await self._take_default_role()
             self._sandboxes = await stack.enter_async_context(Sandboxes(self.login))
             http = await stack.enter_async_context(Http("master", self.login))
             self._subscription = Subscription(
@@ -240,6 +244,11 @@ class Scheduler:
     def _raise_if_failed(self) -> None:
         if self._failure and not self._is_closed:
             raise self._failure
+
+    async def _take_default_role(self) -> None:
+        with contextlib.suppress(NotFoundError):  # A master of offerd 0.1.0 has no users.
+            self.role = (await self.operator.whoami()).default_role
+            self._info.roles[:] = self.roles = (self.role,)
 
     def _own_role(self, role: str) -> str:
         if role not in self.roles:

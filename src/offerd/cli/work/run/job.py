@@ -24,7 +24,6 @@ from offerd.client.jobs.placement import explain_obstacle
 from offerd.client.racing import race
 from offerd.local.cluster import LocalCluster
 from offerd.model.errors import InvalidError, OfferdError
-from offerd.model.roles import DEFAULT_ROLE
 
 # The tasks end if the master has not heard from this command for this long, as when it is killed or cut off.
 FAILOVER_SECONDS = 10
@@ -173,7 +172,7 @@ class Run:
         return Scheduler(
             master,
             self._name,
-            role=self._template.role or DEFAULT_ROLE,
+            role=self._template.role,
             capabilities=self._template.capabilities + ["GPU_RESOURCES"] * bool(self._cluster),
             checkpoint=not self._cluster,
             failover_timeout=FAILOVER_SECONDS,
