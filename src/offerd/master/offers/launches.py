@@ -9,7 +9,7 @@ from offerd.master.state.records import Claim, Executor, ExecutorSpec, Framework
 from offerd.master.tasks.accounting import add_executor, add_task, refuse_task
 from offerd.master.tasks.size_limits import check_room_in_report
 from offerd.master.tasks.time_limits import lower_time_limit, time_limit_of, watch_time_limit
-from offerd.master.validation.authorization import authorize_task
+from offerd.master.validation.authorization import authorize_task, may_run_as_root
 from offerd.master.validation.claims import SMALL_BYTES, check_together, large_claim
 from offerd.master.validation.executors import group_executors, task_executors
 from offerd.master.validation.operations import AcceptContext, InvalidOffersError, shorten_error
@@ -90,6 +90,8 @@ class Launcher(AcceptContext):
             resource_version_uuids=self._resource_versions(),
             launch_executor=is_new,
         )
+        if (spec or task.container) and may_run_as_root(self.master, self.framework, task):
+            message.may_run_as_root = True
         self.master.mailer.send(self.agent.pid, _RUN_TASK, message.SerializeToString())
 
     def _launch_group(self, group: views.Offer.Operation.LaunchGroup, tasks: list[views.TaskInfo]) -> Job:

@@ -64,6 +64,15 @@ def authorize_task(master: Master, framework: Framework, task: views.TaskInfo) -
         raise
 
 
+def may_run_as_root(master: Master, framework: Framework, task: views.TaskInfo) -> bool:
+    """Whether the task has a DOCKER container that may run as its image's user, who can be anyone."""
+    parts = _executors[task.executor][2] if task.executor else _containers[task.container]
+    if not any(isinstance(it, pb.ContainerInfo) and it.type == pb.ContainerInfo.DOCKER for it in parts):
+        return False
+    permits = master.evaluator.permits(framework.info.principal or None)
+    return master.settings.root_submissions and permits.allow("run_tasks", "root")
+
+
 def _read_executor(encoded: bytes) -> tuple[str, bool, tuple[Part, ...]]:
     executor = mend_text(pb.ExecutorInfo.FromString(encoded))
     return executor.command.user, executor.HasField("command"), tuple(parts_to_grant(executor))

@@ -14,7 +14,8 @@ from offerd.wire.proto import mesos_pb2 as pb
 HARMLESS_PARAMETERS = {
     *("add-host", "cap-drop", "dns", "dns-option", "dns-search", "e", "entrypoint", "env", "h", "hostname", "init"),
     *("l", "label", "log-driver", "log-opt", "pids-limit", "read-only", "shm-size", "stop-signal", "stop-timeout"),
-    *("tmpfs", "w", "workdir"),
+    *("tmpfs", "w", "workdir", "dns-opt", "expose", "i", "interactive", "memory-swap", "name", "no-healthcheck"),
+    *("oom-kill-disable", "pull", "restart", "rm", "t", "tty"),
 }
 _CAPABILITIES = ("capability_info", "effective_capabilities", "bounding_capabilities")
 _Source = pb.Volume.Source

@@ -943,10 +943,12 @@ class RunTaskMessage(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     RESOURCE_VERSION_UUIDS_FIELD_NUMBER: _builtins.int
     LAUNCH_EXECUTOR_FIELD_NUMBER: _builtins.int
+    MAY_RUN_AS_ROOT_FIELD_NUMBER: _builtins.int
     framework: _builtins.bytes
     pid: _builtins.str
     task: _builtins.bytes
     launch_executor: _builtins.bool
+    may_run_as_root: _builtins.bool
     @_builtins.property
     def resource_version_uuids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
@@ -957,10 +959,11 @@ class RunTaskMessage(_message.Message):
         task: _builtins.bytes | None = ...,
         resource_version_uuids: _abc.Iterable[_builtins.bytes] | None = ...,
         launch_executor: _builtins.bool | None = ...,
+        may_run_as_root: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "launch_executor", b"launch_executor", "pid", b"pid", "task", b"task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "launch_executor", b"launch_executor", "may_run_as_root", b"may_run_as_root", "pid", b"pid", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "launch_executor", b"launch_executor", "pid", b"pid", "resource_version_uuids", b"resource_version_uuids", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "launch_executor", b"launch_executor", "may_run_as_root", b"may_run_as_root", "pid", b"pid", "resource_version_uuids", b"resource_version_uuids", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
