@@ -69,7 +69,7 @@ def test_restart_resumes_checks_and_repeats_no_result(world):
 def test_what_is_probed(world, fields, endpoint):
     started(world, health_check=fields | TIMES)
     world.advance(1)
-    assert world.machine.probes[0][0] == endpoint
+    assert world.machine.probes[0][0] == endpoint._replace(container_id=world.machine.launches[0][0].container_id)
 
 
 def test_check_reports_changes_and_never_kills(world):

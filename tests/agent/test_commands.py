@@ -124,7 +124,7 @@ SECRET = {"variables": [{"name": "KEY", "type": "SECRET", "secret": {}}]}
         ({"check": {"type": "HTTP", "http": {"port": 70000}}}, "port 70000"),
         ({"check": {"tcp": {"port": 1}, "interval_seconds": float("nan")}}, "check.interval_seconds"),
         ({"resources": to_messages(parse_resources("gpus:1"), "web")}, "no free GPU"),
-        ({"executor": executor_info(type="DEFAULT", container={"type": "MESOS", "hostname": "h"})}, "hostname"),
+        ({"executor": executor_info(type="DEFAULT", container={"type": "MESOS", "tty_info": {}})}, "tty_info"),
         ({"command": {"value": "x", "user": "nobody-at-all"}}, "no such user"),
     ],
 )

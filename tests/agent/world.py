@@ -103,6 +103,12 @@ class Machine:
     def statistics(self, run):
         return ResourceStatistics()
 
+    def join_networks(self, run, container, resources):
+        assert run.container_id in self.sandboxes
+
+    def network_infos(self, run):
+        return ()
+
     def stderr_tail(self, run):
         return "last words"
 

@@ -92,11 +92,9 @@ def test_image_and_uris_reach_the_task(cluster, registry, web):
     framework.launch(
         agent,
         task(agent, "t", "cat /etc/release $MESOS_SANDBOX/file", uris=[f"{web.url}/file"], container=docker(image)),
-        task(agent, "bridged", "true", container=docker(image, network="BRIDGE")),
     )
     framework.update("t", state="TASK_FINISHED")
     assert (sandbox(agent, framework, "t") / "stdout").read_text() == "inside\ncontent\n"
-    assert "docker.network" in framework.update("bridged", reason="REASON_CONTAINER_LAUNCH_FAILED")["message"]
 
 
 def test_run_and_exec_in_an_image(cluster, registry):

@@ -215,11 +215,9 @@ def test_rlimits_are_set(machine):
 @pytest.mark.parametrize(
     ("container", "named"),
     [
-        ({"network_infos": [{"name": "overlay"}]}, "container.network_infos.name"),
         ({"tty_info": {}}, "container.tty_info"),
         ({"mesos": {"image": {"type": "APPC"}}}, "container.mesos.image.appc"),
         ({"volumes": [{"container_path": "v", "mode": "RW", "source": {"type": "CSI_VOLUME"}}]}, "source.csi_volume"),
-        ({"type": "DOCKER", "docker": {"image": "i", "network": "BRIDGE"}}, "container.docker.network (BRIDGE"),
         ({"type": "DOCKER", "docker": {"image": "i", "parameters": [{"key": "uts", "value": ""}]}}, "parameters (uts)"),
     ],
 )

@@ -1,6 +1,6 @@
 """What the core asks of the machine that it manages."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -88,6 +88,15 @@ class Host(Protocol):
 
     def attach_volumes(self, run: Run, volumes: Mapping[str, Volume]) -> None:
         """Make exactly these volumes appear, each at its path in the sandbox, if that is open. Raises `HostError`."""
+
+    def join_networks(self, run: Run, container: pb.ContainerInfo, resources: Iterable[pb.Resource]) -> None:
+        """Begin to attach an open container to the networks that it asks for. Launches in it wait. Raises `HostError`.
+
+        Only the `ports` among these resources may be mapped. The container leaves its networks with `close_sandbox`.
+        """
+
+    def network_infos(self, run: Run) -> Sequence[pb.NetworkInfo]:
+        """The networks of the container or else of its parent, with its addresses once it has them."""
 
     def close_sandbox(self, run: Run) -> None:
         """The container has ended. Its files stay readable until they are garbage collected."""

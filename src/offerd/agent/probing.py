@@ -12,12 +12,13 @@ _SCHEMES = ("tcp", "http", "https")
 
 
 class Endpoint(NamedTuple):
-    """A port on this machine's loopback, which every task shares."""
+    """A port on the loopback of a task's network."""
 
     scheme: str  # "tcp", "http" or "https".
     ipv6: bool
     port: int
     path: str = ""
+    container_id: str = ""  # Set once the task has a container.
 
     def __str__(self) -> str:
         address = f"{'[::1]' if self.ipv6 else '127.0.0.1'}:{self.port}"

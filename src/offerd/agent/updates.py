@@ -179,7 +179,10 @@ def _wrap(agent: Agent, task: Task, status: pb.TaskStatus) -> internal.StatusUpd
         if executor.image_digest:
             container.image_digest = executor.image_digest
         if not container.network_infos:
-            container.network_infos.add().ip_addresses.add(ip_address=agent.ip)
+            if networks := agent.host.network_infos(executor.run):
+                container.network_infos.extend(networks)
+            else:
+                container.network_infos.add().ip_addresses.add(ip_address=agent.ip)
     return update
 
 

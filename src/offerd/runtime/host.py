@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+import socket
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from offerd.runtime.isolation.limits import check_enforceable, limits_of
 from offerd.runtime.isolation.usage_watch import UsageWatch
 from offerd.runtime.launch import secrets
 from offerd.runtime.launch.planner import LaunchPlanner
+from offerd.runtime.network.manager import Networks
 from offerd.runtime.provisioner import request
 from offerd.runtime.provisioner.fetcher import fetch_cache
 from offerd.runtime.provisioner.images import image_store
@@ -30,10 +32,11 @@ from offerd.runtime.sandboxes.directories import Sandboxes
 from offerd.runtime.sandboxes.files import open_regular
 from offerd.runtime.sandboxes.volumes import Volumes, VolumeUser
 from offerd.runtime.settings import RuntimeSettings
-from offerd.runtime.supervisor.protocol import LaunchPlan
+from offerd.runtime.supervisor.protocol import EPILOGUE_NAME, LaunchPlan
 from offerd.runtime.supervisor_client import SupervisorClient
 from offerd.store.padded import PaddedDatabase
 from offerd.store.sqlite import Database
+from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
 STDERR_TAIL_BYTES = 1024
@@ -48,7 +51,10 @@ class LinuxHost:
         self.supervisor = SupervisorClient(settings.work_dir / "supervisor", settings.hierarchy)
         self.disk = DiskManager(settings, self.supervisor, self.sandboxes, self._containers, self._pids)
         self.volumes = Volumes(settings.work_dir, self.disk.trash)
-        self._planner = LaunchPlanner(settings, gpus, self.disk.scratch, self._pids)
+        epilogue = settings.work_dir / "supervisor" / EPILOGUE_NAME
+        self._networks = Networks(settings.work_dir, epilogue, settings.network, self._launch_waiting)
+        self._waiting: dict[str, tuple[Run, ProcessSpec]] = {}  # The launches that wait for their networks, by key.
+        self._planner = LaunchPlanner(settings, gpus, self.disk.scratch, self._networks, self._pids)
         self._usage = UsageWatch(settings, self.supervisor, self._containers, self._pids)
         self._has_connected = False
         self._fetching: set[str] = set()
@@ -84,7 +90,8 @@ class LinuxHost:
             fetch_cache.empty(self._settings.fetch)
             secrets.warn_if_open(self._settings.secrets)
             self.disk.scratch.recover(self._pids)
-        return reports
+            self._networks.recover()
+        return reports + [ProcessReport(key, pid=0, running=True) for key in self._waiting]
 
     async def listen(self, on_report: Callable[[ProcessReport], None]) -> None:
         """Pass reports on until the supervisor dies."""
@@ -101,6 +108,10 @@ class LinuxHost:
             self.gpus.release(report.key)
             self.disk.scratch.drop(report.key)
         return self._usage.explain_limitation(report) if report.limitation else report
+
+    def open_socket(self, key: str, family: int) -> socket.socket:
+        """Make a TCP socket in the network of an open container. Raises `HostError` or `OSError`."""
+        return self._networks.open_socket(self._containers[key].run, family)
 
     def metrics(self) -> Samples:
         collector, fetch, fetcher = self.disk.collector, self._settings.fetch, "containerizer/fetcher"
@@ -121,7 +132,7 @@ class LinuxHost:
 
     async def run_housekeeping(self) -> None:
         """Run the watches and the collector. The core must first open the sandboxes of all the containers it knows."""
-        await asyncio.gather(self.disk.run(), self._usage.run())
+        await asyncio.gather(self.disk.run(), self._usage.run(), self._networks.run(self._containers))
 
     # What the core calls.
 
@@ -149,6 +160,12 @@ class LinuxHost:
             self.sandboxes.attach(run, {place: self.volumes.path(volume) for place, volume in volumes.items()})
             self._hold_volumes(container)
 
+    def join_networks(self, run: Run, container: pb.ContainerInfo, resources: Iterable[pb.Resource]) -> None:
+        self._networks.join(run.container_id, container, resources)
+
+    def network_infos(self, run: Run) -> Sequence[pb.NetworkInfo]:
+        return network.infos if (network := self._networks.of(run)) else ()
+
     def close_sandbox(self, run: Run) -> None:
         if container := self._containers.pop(run.container_id, None):
             if run.agent_id and not run.parent:  # Mark it first, or a search under way could find it finished and old.
@@ -156,6 +173,7 @@ class LinuxHost:
             self.sandboxes.close(run)
             self.volumes.release(run.container_id)
             self.gpus.release(run.container_id)
+            self._networks.leave(run.container_id)
 
     def remove_sandbox(self, run: Run) -> None:
         self.disk.remove_sandbox(run)
@@ -180,14 +198,22 @@ class LinuxHost:
 
     def launch(self, run: Run, spec: ProcessSpec) -> None:
         key = run.container_id
+        if (network := self._networks.of(run)) and network.is_pending:
+            self._waiting[key] = run, spec
+            return
+        spec = self._networks.with_addresses(run, spec)
         layout = self.supervisor.layout_of(key, run.parent)
         self._request_launch(key, run, spec, lambda container: self._planner.plan(container, spec, layout))
 
     def launch_inside(self, key: str, run: Run, spec: ProcessSpec) -> None:
+        spec = self._networks.with_addresses(run, spec)
         self._request_launch(key, run, spec, lambda container: self._planner.plan_inside(key, container, spec))
 
     def signal(self, key: str, number: int) -> None:
-        self.supervisor.request("signal", key=key, number=number)
+        if self._waiting.pop(key, None):
+            self._send_plan(LaunchPlan(key, "", [], {}, [], 0, is_killed=True))
+        else:
+            self.supervisor.request("signal", key=key, number=number)
 
     def forget(self, key: str) -> None:
         self.supervisor.request("forget", key=key)
@@ -202,6 +228,7 @@ class LinuxHost:
         found = statistics.allotted(allotment, limits, disk_used)
         if container:
             statistics.add_usage(found, self.supervisor.layout_of(key), container.cgroup, self._sessions(container))
+            self._networks.add_traffic(found, run)
         return found
 
     def change_volumes(self, created: Collection[Volume], destroyed: Collection[Volume]) -> None:
@@ -215,6 +242,12 @@ class LinuxHost:
             self.volumes.hold(container.run.container_id, paths, VolumeUser(container.sandbox.owner[0], has_image))
         else:
             self.volumes.release(container.run.container_id)
+
+    def _launch_waiting(self) -> None:
+        """A network is ready, or has failed. The launches that need another one go on waiting."""
+        waiting, self._waiting = self._waiting, {}
+        for run, spec in waiting.values():
+            self.launch(run, spec)
 
     def _request_launch(
         self, key: str, run: Run, spec: ProcessSpec, make_plan: Callable[[HostContainer], LaunchPlan]
@@ -230,6 +263,9 @@ class LinuxHost:
                 self._fetching.add(key)
         except HostError as error:  # The supervisor reports the failure, so that it comes in order with other reports.
             plan = LaunchPlan(key, "", [], {}, [], 0, refusal=str(error))
+        self._send_plan(plan)
+
+    def _send_plan(self, plan: LaunchPlan) -> None:
         defaults = LaunchPlan._field_defaults
         self.supervisor.request("launch", **{k: v for k, v in plan._asdict().items() if k not in defaults or v})
 

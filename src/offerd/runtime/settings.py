@@ -1,8 +1,9 @@
 """What the operator has chosen for the runtime."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from offerd.runtime.network.settings import NetworkSettings
 from offerd.runtime.provisioner.request import FetchSettings, ImageSettings, SecretSettings
 
 
@@ -28,6 +29,7 @@ class RuntimeSettings:
     fetch: FetchSettings
     images: ImageSettings
     secrets: SecretSettings
+    network: NetworkSettings = field(default_factory=NetworkSettings)
     isolators: frozenset[str] = frozenset()  # The names in --isolation.
     enforces_executor_disk: bool = False  # Also for a task group whose only disk is that of its default executor.
     allows_privileged: bool = False  # Tasks of any user may have what those of root may.

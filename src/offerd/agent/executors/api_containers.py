@@ -6,13 +6,17 @@ either kind is kept until the container is removed, or its parent ends.
 
 import contextlib
 import signal
+from collections.abc import Iterable
 
+from offerd.agent import container_resources
 from offerd.agent.allotments import allotment_of
 from offerd.agent.executors.environment import base_environment, invocation, user_for, variables_of
 from offerd.agent.host import HostError, ProcessReport, ProcessSpec, Run
 from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.records import ApiContainer, Executor
+from offerd.model.resources.encoding import to_messages
+from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 
 MAX_ENDED = 1000  # Ended containers that are kept: standalone ones, and those in each parent.
@@ -39,6 +43,8 @@ def launch(agent: Agent, call: Call.LaunchContainer, parent: Executor | ApiConta
     )
     try:
         _open(agent, container)
+        if call.HasField("container"):
+            agent.host.join_networks(run, call.container, _mappable(call, parent))
     except HostError:
         agent.host.close_sandbox(run)
         raise
@@ -91,6 +97,13 @@ def remove(agent: Agent, name: str, parent: Executor | ApiContainer | None) -> N
     agent.host.remove_sandbox(run)
     if container := agent.containers_by_parent.get(parent.name if parent else "", {}).get(name):
         _drop(agent, container)
+
+
+def _mappable(call: Call.LaunchContainer, parent: Executor | ApiContainer | None) -> Iterable[pb.Resource]:
+    """The master does not count a nested container's resources, so it may map only its executor's ports."""
+    if isinstance(parent, Executor):
+        return to_messages(container_resources.held_by(parent))
+    return () if parent else call.resources
 
 
 def _open(agent: Agent, container: ApiContainer) -> None:

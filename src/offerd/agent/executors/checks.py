@@ -79,7 +79,7 @@ class _Checker(ABC):
             late = f"timed out after {format_duration(self._timeout)}"
             self._waits.append(agent.clock.call_later(self._timeout, partial(conclude, timed_out=True), late))
         if isinstance(self._target, Endpoint):
-            self._waits.append(agent.prober.probe(self._target, conclude))
+            self._waits.append(agent.prober.probe(self._target._replace(container_id=self._executor.name), conclude))
         elif self._target is not None:
             command = exec_spec(agent, self._executor, self._target)
             self._exec_key = runs.start_exec(agent, self._executor, command, partial(_on_process, conclude))

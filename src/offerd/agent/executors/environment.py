@@ -20,19 +20,23 @@ def _value(variable: pb.Environment.Variable) -> str:
     return variable.secret.value.data.decode(errors="replace") if is_secret else variable.value
 
 
+def container_of(agent: Agent, executor: Executor, info: pb.TaskInfo | pb.ExecutorInfo) -> pb.ContainerInfo | None:
+    if info.HasField("container"):
+        return info.container
+    return None if executor.parent else agent.config.default_container
+
+
 def process_spec(
     agent: Agent, executor: Executor, info: pb.TaskInfo | pb.ExecutorInfo, *, may_run_as_root: bool
 ) -> ProcessSpec:
     """The main process of an executor or a command task."""
     survives = agent.config.recovery_timeout if executor.framework.checkpoint else 0
-    default = None if executor.parent else agent.config.default_container
-    container = info.container if info.HasField("container") else default
     return ProcessSpec(
         *invocation(info.command),
         _environment(agent, executor),
         survives,
         info.command,
-        container,
+        container_of(agent, executor, info),
         parent_container=pb.ExecutorInfo.FromString(executor.parent.info).container if executor.parent else None,
         may_run_as_root=may_run_as_root,
         principal=executor.framework.principal,

@@ -14,6 +14,7 @@ import structlog
 from offerd.agent import container_resources, updates
 from offerd.agent.allotments import allotment_of
 from offerd.agent.executors import command_executor, custom_executor, default_executor, runs, terminations
+from offerd.agent.executors.environment import container_of
 from offerd.agent.host import HostError, Run
 from offerd.agent.protocol import frameworks, pending_launches, volumes
 from offerd.agent.protocol.unsupported import unsupported_in_executor, unsupported_in_task
@@ -301,6 +302,17 @@ def _prepare_sandboxes(
     container_resources.apply(agent, executor)
     if order.kind is ExecutorKind.DEFAULT:
         default_executor.open_sandboxes(agent, executor, tasks)
+    _join_networks(agent, order, tasks, executor, is_new=is_new)
+
+
+def _join_networks(agent: Agent, order: LaunchOrder, tasks: list[Task], executor: Executor, *, is_new: bool) -> None:
+    """An executor may map the ports of the tasks that it starts with, and a task those of its executor."""
+    if is_new and not order.is_command and (container := container_of(agent, executor, order.executor)):
+        resources = chain(order.executor.resources, *(info.resources for info in order.tasks))
+        agent.host.join_networks(executor.run, container, resources)
+    for task, info in zip(tasks, order.tasks, strict=True):
+        if (holder := task.executor) and holder.is_command and (container := container_of(agent, holder, info)):
+            agent.host.join_networks(holder.run, container, chain(info.resources, order.executor.resources))
 
 
 def _fail(agent: Agent, tasks: list[Task], executor: Executor, termination: Termination, *, is_new: bool) -> None:

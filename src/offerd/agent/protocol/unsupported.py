@@ -11,12 +11,14 @@ from offerd.model.resources.decoding import entry_of
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 
+_DEFAULT_EXECUTOR_OPTIONS = ("type", "linux_info", "rlimit_info", "network_infos", "hostname")
+
 
 def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
     if executor.type == pb.ExecutorInfo.DEFAULT:
-        # It has no process. Its tasks may share its IPC namespace, and the rest of these would not reach them.
+        # It has no process. Its tasks share its network and may share its IPC namespace. The rest would not reach them.
         for field, value in executor.container.ListFields():
-            if field.name not in ("type", "linux_info", "rlimit_info") and value != pb.ContainerInfo.MesosInfo():
+            if field.name not in _DEFAULT_EXECUTOR_OPTIONS and value != pb.ContainerInfo.MesosInfo():
                 yield f"container options on the default executor (executor.container.{field.name})"
 
 

@@ -4,7 +4,7 @@ The functions that answer reads are given an `AgentView`, and never the agent. A
 listed here, so what is added to the agent or to a framework's record stays hidden until it is listed, with its rule.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from offerd.agent.host import Run
@@ -49,6 +49,7 @@ class AgentView:
     is_live: Callable[[Executor | ApiContainer], bool]
     executor_of: Callable[[Executor | ApiContainer], Executor | None]
     sandbox_path: Callable[[Run], str]
+    network_infos: Callable[[Run], Sequence[pb.NetworkInfo]]
     statistics: Callable[[Run], ResourceStatistics]
 
 
@@ -75,6 +76,7 @@ def restrict(agent: Agent, permits: Permits | None, shows_commands: bool = True)
         is_live=agent.is_live,
         executor_of=lambda record: _executor_of(agent, record),
         sandbox_path=agent.host.sandbox_path,
+        network_infos=agent.host.network_infos,
         statistics=agent.host.statistics,
     )
 

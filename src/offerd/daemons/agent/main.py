@@ -65,7 +65,7 @@ async def _serve(
         on_container_changed=waits.on_container_changed,
         on_stopped=shell.stop,
     )
-    prober, entropy = NetworkProber(), random.Random()
+    prober, entropy = NetworkProber(host.open_socket), random.Random()
     agent: Agent = Agent(config, shell.clock, shell.store, shell.transport, host, prober, entropy, hooks)
     cleanup = flags.recover == "cleanup"
     recovery.restore(agent, check=not cleanup)

@@ -13,6 +13,7 @@ from offerd.runtime.host import LinuxHost
 from offerd.runtime.isolation import gpus
 from offerd.runtime.isolation.limits import PIDS_MAX_SHARE
 from offerd.runtime.isolation.usage import pids_of_user
+from offerd.runtime.network.settings import settings_from
 from offerd.runtime.provisioner.request import FetchSettings, ImageSettings, SecretSettings
 from offerd.runtime.settings import RuntimeSettings
 
@@ -74,6 +75,7 @@ def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
         forbids_host_pids=flags.disallow_sharing_agent_pid_namespace,
         forbids_host_ipc=flags.disallow_sharing_agent_ipc_namespace,
         cdi_dirs=flags.cdi_spec_dirs,
+        network=settings_from(flags.network_cni_config_dir, flags.network_cni_plugins_dir, flags.default_container_dns),
         fetch=FetchSettings(
             cache_dir=str(flags.fetcher_cache_dir or flags.work_dir / "fetch"),
             cache_bytes=flags.fetcher_cache_size,

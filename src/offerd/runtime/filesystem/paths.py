@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 from offerd.agent.host import HostError
 
 NAME_MAX = 255
+CONTAINER_KEY = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}")
 
 
 def file_name(text: str) -> str:

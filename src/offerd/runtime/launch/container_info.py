@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from offerd.agent.host import HostError
 from offerd.runtime.launch import docker_parameters
+from offerd.runtime.network.options import networks_of
 from offerd.runtime.provisioner.request import ANY_REGISTRY, Image
 from offerd.wire.proto import mesos_pb2 as pb
 
@@ -33,13 +34,14 @@ def image_of(container: pb.ContainerInfo) -> Image | None:
 
 def check_supported(container: pb.ContainerInfo, *, has_terminal: bool) -> None:
     """Raises `HostError`."""
-    refused = [*_unsupported_for_image(container), *_unsupported_networks(container), *_unsupported_volumes(container)]
+    refused = [*_unsupported_for_image(container), *_unsupported_volumes(container)]
     # Mesos gives a DOCKER container no terminal either.
     if container.HasField("tty_info") and not has_terminal and container.type != pb.ContainerInfo.DOCKER:
         refused.append("tty_info")
     if refused:
         raise HostError(f"offerd does not support {', '.join(f'container.{it}' for it in dict.fromkeys(refused))}")
     docker_parameters.read(container.docker)
+    networks_of(container)
 
 
 def _unsupported_for_image(container: pb.ContainerInfo) -> Iterator[str]:
@@ -55,18 +57,6 @@ def _unsupported_for_image(container: pb.ContainerInfo) -> Iterator[str]:
             yield "mesos.image (with the type DOCKER)"
         if image.type != pb.Image.DOCKER:
             yield "mesos.image.appc"
-
-
-def _unsupported_networks(container: pb.ContainerInfo) -> Iterator[str]:
-    docker = container.docker
-    if docker.network != docker.HOST:
-        yield f"docker.network ({docker.Network.Name(docker.network)}; tasks use the host's)"
-    if docker.port_mappings:
-        yield "docker.port_mappings"
-    for network in container.network_infos:
-        yield from (f"network_infos.{it}" for it in ("name", "groups", "port_mappings") if getattr(network, it))
-        if any(address.ip_address for address in network.ip_addresses):
-            yield "network_infos.ip_addresses"
 
 
 def _unsupported_volumes(container: pb.ContainerInfo) -> Iterator[str]:

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 from offerd.agent.host import HostError
 from offerd.runtime.launch.rlimits import RLIMITS
+from offerd.runtime.network.options import NETWORK_PARAMETERS
 from offerd.runtime.provisioner.request import Device, ProvisionError, signal_number
 from offerd.runtime.supervisor.protocol import UNLIMITED
 from offerd.wire.proto import mesos_pb2 as pb
 
-NETWORK_PARAMETERS: frozenset[str] = frozenset()
 _ALIASES = {"e": "env", "u": "user", "w": "workdir", "l": "label", "v": "volume", "i": "interactive", "t": "tty"}
 # Output goes to the sandbox, as Mesos also sends it there. Mesos takes no notice of Docker's own health checks.
 _WITHOUT_EFFECT = {"log-driver", "log-opt", "expose", "interactive", "rm", "stop-timeout", "no-healthcheck"}

@@ -23,10 +23,14 @@ from offerd.runtime.launch.namespaces import Namespaces, namespaces_of
 from offerd.runtime.launch.privileges import Privileges, confines_host
 from offerd.runtime.launch.rlimits import RLIMIT_NAMES, rlimits_of
 from offerd.runtime.launch.scratch import ScratchDirectories
+from offerd.runtime.network import etc_files
+from offerd.runtime.network.etc_files import NetworkView
+from offerd.runtime.network.manager import Networks
+from offerd.runtime.network.options import view_of
 from offerd.runtime.provisioner import mount_paths, request
 from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.supervisor.cgroups.layout import CgroupLayout
-from offerd.runtime.supervisor.protocol import ERROR_FILE, PID_FILE, VARIABLES_FILE, LaunchPlan
+from offerd.runtime.supervisor.protocol import ERROR_FILE, PID_FILE, VARIABLES_FILE, LaunchPlan, Mount
 from offerd.wire.proto import mesos_pb2 as pb
 
 # Variables by which a task asks for what Mesos's messages have no field for.
@@ -50,9 +54,15 @@ class _Options(NamedTuple):
 
 class LaunchPlanner:
     def __init__(
-        self, settings: RuntimeSettings, gpus: Gpus, scratch: ScratchDirectories, pids: Mapping[str, int]
+        self,
+        settings: RuntimeSettings,
+        gpus: Gpus,
+        scratch: ScratchDirectories,
+        networks: Networks,
+        pids: Mapping[str, int],
     ) -> None:
         self._settings, self._gpus, self._scratch, self._pids = settings, gpus, scratch, pids
+        self._networks = networks
         self._isolates_all = confines_host(settings, _NO_OPTIONS) or any(
             "namespaces/" in it for it in settings.isolators
         )
@@ -60,7 +70,7 @@ class LaunchPlanner:
     def plan(self, container: HostContainer, spec: ProcessSpec, layout: CgroupLayout) -> LaunchPlan:
         """Plan a container's own process. Raises `HostError`."""
         notes = LaunchNotes(self._take_gpus(container))
-        notes.mounts = self._gpus.blocking_mounts(notes.gpus)
+        notes.mounts = self._gpus.blocking_mounts(notes.gpus) + self._network_mounts(container)
         secret = secrets.request_for(self._settings.secrets, container, spec, self._scratch.root)
         notes.has_secret_variables = bool(secret and secret.variables)
         if not (spec.container or container.parent or container.sandbox.links or self._isolates_all):
@@ -73,7 +83,7 @@ class LaunchPlanner:
 
     def plan_inside(self, key: str, container: HostContainer, spec: ProcessSpec) -> LaunchPlan:
         """Plan one more process in a running container, such as a health check. Raises `HostError`."""
-        notes = container.notes or LaunchNotes()
+        notes = container.notes or LaunchNotes(mounts=self._network_mounts(container))
         plan = self._common_plan(key, container, notes, spec)._replace(
             parent=container.run.container_id,
             parent_limits=limits_of(container.allotment, self._settings, notes),
@@ -139,6 +149,8 @@ class LaunchPlanner:
             rlimits[resource.RLIMIT_NPROC] = resource.RLIMIT_NPROC, settings.user_pids, settings.user_pids
         if spec.container:
             rlimits |= {limit[0]: limit for limit in (*rlimits_of(spec.container), *ulimits)}
+        network = NetworkView() if notes.has_image else self._networks.view(container.run)
+        is_renamed = network.hostname not in ("", container.run.container_id, container.run.parent)
         program, argv = spec.program, spec.argv
         environment = {**spec.environment, **self._gpus.environment(notes.gpus)}
         if program and not notes.has_image:
@@ -159,11 +171,17 @@ class LaunchPlanner:
             user=account,
             rlimits=list(rlimits.values()),
             # Otherwise any user could become root, by mounting a file of their own on /etc/passwd and running `su`.
-            no_new_privileges=(notes.has_volumes and account is not None) or "linux/nnp" in settings.isolators,
+            # A host name of their own choice could likewise gain them another machine's rules for `sudo`.
+            no_new_privileges=((notes.has_volumes or is_renamed) and account is not None)
+            or "linux/nnp" in settings.isolators,
             stdio=spec.stdio,
             rotation=(settings.log_bytes, settings.log_files) if rotates else None,
             variables_file=f"{self._scratch.root}/{container.run.container_id}/{VARIABLES_FILE}" if has_file else "",
+            network=(network.namespace, network.hostname) if network.namespace and not notes.uses_runc else None,
         )
+
+    def _network_mounts(self, container: HostContainer) -> list[Mount]:
+        return etc_files.mounts_for_host_root(self._networks.view(container.run))
 
     def _take_gpus(self, container: HostContainer) -> list[str]:
         if container.parent and container.parent.notes:  # A custom executor shares its GPUs with what is nested in it.
@@ -180,7 +198,12 @@ class LaunchPlanner:
         if missing := [name for name in (["runc", "skopeo"] if image else ["runc"]) if not shutil.which(name)]:
             raise HostError(f"{subject} need programs that this agent lacks; install {', '.join(missing)}")
         assert isinstance(plan.notes, LaunchNotes)
-        joined = dict.fromkeys([*namespaces.own, *["uts"] * bool(image)], "")
+        network = self._networks.view(container.run)
+        if image:
+            network = view_of(info, network)
+        joined = dict.fromkeys([*namespaces.own, *["uts"] * bool(image or network.namespace)], "")
+        if network.namespace:
+            joined["network"] = network.namespace
         user, notice = privileges.image_user(has_host_paths=mounts.has_host_paths)
         confinement = privileges.confinement(user, has_image=bool(image), has_network="network" in joined)
         confinement.no_new_privileges |= "linux/nnp" in self._settings.isolators if image else plan.no_new_privileges
@@ -198,7 +221,7 @@ class LaunchPlanner:
             mounts=plan.mounts,
             rlimits={RLIMIT_NAMES[kind]: (soft, hard) for kind, soft, hard in plan.rlimits},
             devices=self._gpus.devices(plan.notes.gpus),
-            hostname=info.hostname if image else "",
+            hostname=network.hostname,
             shm_megabytes=namespaces.shm_megabytes,
             labels=parameters.labels,
             cgroup=cgroup,
@@ -206,6 +229,7 @@ class LaunchPlanner:
             oom_score=(plan.parent_limits or plan.limits or {}).get("oom_score", 0),
             confinement=confinement,
             namespaces=joined,
+            network=network,
             parent=request.Parent(kinds, self._pids.get(parent, 0), holder)
             if (kinds := namespaces.of_parent)
             else None,

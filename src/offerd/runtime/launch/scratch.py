@@ -1,15 +1,12 @@
 """WORK_DIR/launches: a directory for each launch that needs files of its own, until its process has ended."""
 
 import contextlib
-import re
 import uuid
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 from offerd.runtime.filesystem.background import Trash
-from offerd.runtime.filesystem.paths import file_name, host_errors
-
-_KEY = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}")  # Whatever else is there is somebody else's.
+from offerd.runtime.filesystem.paths import CONTAINER_KEY, file_name, host_errors
 
 
 class ScratchDirectories:
@@ -19,10 +16,10 @@ class ScratchDirectories:
         self._trash = trash
 
     def recover(self, running: Container[str]) -> None:
-        """Keep what an earlier agent made for the processes that still run, and remove the rest."""
+        """Keep what an earlier agent made for the processes that still run, and remove its other directories."""
         with contextlib.suppress(OSError):  # The root is made now, so that `trash` works on a full disk.
             self.root.mkdir(mode=0o700, exist_ok=True)
-        self.keys = {path.name for path in self.root.glob("*") if _KEY.fullmatch(path.name)}
+        self.keys = {path.name for path in self.root.glob("*") if CONTAINER_KEY.fullmatch(path.name)}
         for key in [key for key in self.keys if key not in running]:
             self.drop(key)
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from offerd.model.errors import OfferdError
+from offerd.runtime.network.etc_files import NetworkView
 from offerd.runtime.supervisor.protocol import AnchoredPath, Mount, User
 
 # Names in the scratch directory.
@@ -145,6 +146,7 @@ class RuncRequest(Struct):
     confinement: Confinement = field(default_factory=Confinement)
     # By the OCI's name for each kind that is not the host's: the path of the namespace, or empty for a new one.
     namespaces: dict[str, str] = field(default_factory=lambda: dict.fromkeys(("pid", "ipc", "uts"), ""))
+    network: NetworkView = field(default_factory=NetworkView)
     parent: Parent | None = None
     entry_point: str | None = None
     working_directory: str = ""

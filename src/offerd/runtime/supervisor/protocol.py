@@ -24,6 +24,7 @@ SOCKET_NAME = f"socket.v{VERSION}"
 JOURNAL_PREFIX = "journal.v"
 JOURNAL_NAME = f"{JOURNAL_PREFIX}{VERSION}"
 LAYOUT_NAME = f"cgroups.v{VERSION}"
+EPILOGUE_NAME = "epilogue"  # A shell script of the agent's, which the supervisor runs before it exits.
 
 MEGABYTE = 1 << 20
 UNLIMITED = 1 << 62  # Bytes. For no limit, cgroups v1 shows a little under 2**63, and v2 a word.
@@ -80,4 +81,6 @@ class LaunchPlan(NamedTuple):
     notes: object = None  # Kept for the next agent.
     no_new_privileges: bool = False  # Set-user-ID programs do not work.
     variables_file: str = ""  # More variables. Only the forked process reads them, so no journal has them.
+    network: tuple[str, str] | None = None  # The path of a network namespace to join, and the host name to have there.
+    is_killed: bool = False  # The launch was signalled while it waited in the agent, so it only has to be reported.
     refusal: str = ""  # Why the process cannot start, if the agent knows that already.

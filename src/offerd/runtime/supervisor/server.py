@@ -14,7 +14,7 @@ from offerd.runtime.supervisor.output.pipes import CapturedOutput, OutputPipes
 from offerd.runtime.supervisor.processes.journal import ProcessJournal, has_unended
 from offerd.runtime.supervisor.processes.orphans import is_from_a_task, kill_orphans
 from offerd.runtime.supervisor.processes.table import ProcessTable
-from offerd.runtime.supervisor.protocol import JOURNAL_NAME, LAYOUT_NAME, VERSION, LaunchPlan, Record
+from offerd.runtime.supervisor.protocol import EPILOGUE_NAME, JOURNAL_NAME, LAYOUT_NAME, VERSION, LaunchPlan, Record
 from offerd.runtime.supervisor.system import linux, procfs
 from offerd.runtime.supervisor.system.loop import EventLoop, log_line
 
@@ -37,7 +37,7 @@ class Supervisor:
         captures: dict[str, CapturedOutput],
         holder: int,
     ) -> None:
-        self._listener, self._channel = listener, channel
+        self._listener, self._channel, self._epilogue = listener, channel, directory / EPILOGUE_NAME
         self._journal = journal = ProcessJournal(directory / JOURNAL_NAME)
         # An agent that was connected may repeat launches whose plans name the cgroups.
         is_in_use = journal.is_continued and (has_unended(journal.found) or not journal.header["alone_since"])
@@ -257,3 +257,5 @@ class Supervisor:
             self._table.reap()
         self._table.rewrite_journal()
         layout.release(self._layout)
+        if self._epilogue.exists():
+            os.spawnv(os.P_WAIT, "/bin/sh", ["sh", str(self._epilogue)])

@@ -20,7 +20,7 @@ Record = Executor | ApiContainer
 async def get_containers(agent: AgentView, call: agent_pb2.Call.GetContainers) -> agent_pb2.Response.GetContainers:
     response = agent_pb2.Response.GetContainers()
     async for record in _live(agent, nested=call.show_nested, standalone=call.show_standalone):
-        status, used = _status(record), agent.statistics(record.run)
+        status, used = _status(agent, record), agent.statistics(record.run)
         entry = response.containers.add(
             container_id=status.container_id, container_status=status, resource_statistics=used
         )
@@ -34,7 +34,7 @@ async def containers(agent: AgentView, request: Request) -> Response:
     query = request.query
     nested, standalone = (query.get(f"show_{kind}") == "true" for kind in ("nested", "standalone"))
     entries = [
-        _entry(agent, record) | {"container_id": record.name, "status": fragment(_status(record))}
+        _entry(agent, record) | {"container_id": record.name, "status": fragment(_status(agent, record))}
         async for record in _live(agent, nested=nested, standalone=standalone)
         if record.name == query.get("container_id", record.name)
     ]
@@ -54,8 +54,11 @@ async def _live(agent: AgentView, *, nested: bool = False, standalone: bool = Fa
             await asyncio.sleep(0)
 
 
-def _status(record: Record) -> pb.ContainerStatus:
-    return pb.ContainerStatus(container_id=record.container_id(), executor_pid=record.pid or None)
+def _status(agent: AgentView, record: Record) -> pb.ContainerStatus:
+    networks = agent.network_infos(record.run)
+    return pb.ContainerStatus(
+        container_id=record.container_id(), executor_pid=record.pid or None, network_infos=networks
+    )
 
 
 def _entry(agent: AgentView, record: Record) -> Json:

@@ -11,6 +11,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
+from offerd.runtime.network import etc_files
 from offerd.runtime.provisioner.images import files, named_volumes, rootfs
 from offerd.runtime.provisioner.images.accounts import Accounts
 from offerd.runtime.provisioner.images.oci_spec import Bind, Json, hostname_of, spec_of
@@ -109,7 +110,7 @@ def _user_of(request: ProvisionRequest, runc: RuncRequest, config: Json) -> User
 def _own_files(runc: RuncRequest, config: Json, user: User, binds: Sequence[Bind]) -> Iterator[Bind]:
     """The mounts of what the container may write to, even if its image is read-only. A volume replaces any of them."""
     taken = {PurePath(target) for target in (*runc.tmpfs, *(target for _, target, _ in binds))}
-    for source, target in _etc_files():
+    for source, target in etc_files.copy_for_image(runc.network, hostname_of(runc), Path.cwd()):
         if not any(map(PurePath(target).is_relative_to, taken)):
             yield source, target, os.ST_RDONLY * runc.is_read_only
     for target in (config.get("Volumes") or ()) if runc.is_read_only else ():
@@ -121,12 +122,6 @@ def _own_files(runc: RuncRequest, config: Json, user: User, binds: Sequence[Bind
             linux.bind(path, str(point), 0)
             taken.add(PurePath("/", target))
             yield str(point), target, 0
-
-
-def _etc_files() -> Iterator[tuple[str, str]]:
-    for name in ("hosts", "resolv.conf"):
-        (copy := Path(name).absolute()).write_bytes(procfs.read(f"/etc/{name}"))
-        yield str(copy), f"/etc/{name}"
 
 
 def _is_bare_script(process: Json) -> bool:

@@ -91,6 +91,8 @@ def task_calls(plan: LaunchPlan, stdio: Sequence[int | str], join_files: Sequenc
         calls.append((_raise_oom_score, (score,)))
     if plan.stdio and os.isatty(int(stdio[0])):
         calls.append((fcntl.ioctl, (0, termios.TIOCSCTTY, 0)))
+    if plan.network:
+        calls += [(linux.join_network_namespace, (plan.network[0],)), (linux.take_hostname, (plan.network[1],))]
     if plan.mounts:
         calls += [(linux.leave_mount_namespace, ()), *((linux.bind, (*mount, plan.user)) for mount in plan.mounts)]
     if plan.no_new_privileges:

@@ -58,6 +58,9 @@ class ProcessTable:
         if plan.key in self.known:
             return
         process = self.known[plan.key] = self.live[plan.key] = SupervisedProcess(plan.key, plan)
+        if plan.is_killed:
+            self.signal(plan.key, signal.SIGKILL)
+            return
         with self._clearing_on_error(process):
             if plan.refusal:
                 raise ValueError(plan.refusal)

@@ -18,6 +18,7 @@ _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 _CLONE_NEWNS, _CLONE_NEWIPC = 0x20000, 0x8000000
 _SYS_OPEN_TREE, _SYS_MOVE_MOUNT = 428, 429  # The same on all architectures.
 _AT_FDCWD, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 1, 4
+_CLONE_NEWUTS, _CLONE_NEWNET = 0x4000000, 0x40000000
 _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE, _MS_SLAVE = 0x20, 0x1000, 0x4000, 0x40000, 0x80000
 _MNT_DETACH = 2
 _KEPT_FLAGS = os.ST_RDONLY | os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # These have the same values for `mount`.
@@ -127,6 +128,22 @@ def rights_of(user: User | None) -> Iterator[None]:
         _libc.setfsuid(os.geteuid())
         _libc.setfsgid(os.getegid())
         os.setgroups(own_groups)
+
+
+def leave_network_namespace() -> None:
+    """Move this thread into a new network namespace."""
+    _check(_libc.unshare(_CLONE_NEWNET), "a network namespace")
+
+
+def join_network_namespace(namespace: str | int) -> None:
+    """Move this thread into the namespace of this path or descriptor."""
+    with closing(os.open(namespace, os.O_RDONLY) if isinstance(namespace, str) else os.dup(namespace)) as descriptor:
+        _check(_libc.setns(descriptor, _CLONE_NEWNET), "a network namespace")
+
+
+def take_hostname(name: str) -> None:
+    """Give this process, and not the machine, another host name."""
+    _check(_libc.unshare(_CLONE_NEWUTS) or _libc.sethostname(name.encode(), len(name.encode())), "a host name")
 
 
 def leave_mount_namespace() -> None:

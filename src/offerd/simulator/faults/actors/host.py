@@ -1,7 +1,7 @@
 """The processes of one machine, and the `Host` through which its agent reaches them."""
 
 import signal
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -10,6 +10,7 @@ from offerd.agent.host import ProcessReport, ProcessSpec, Run, Volume
 from offerd.agent.probing import Endpoint
 from offerd.simulator.clock import Process, VirtualTimer
 from offerd.simulator.faults.environment import Environment
+from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.statistics_pb2 import ResourceStatistics
 
 REPORT_SECONDS = 0.002
@@ -131,6 +132,11 @@ class VirtualHost:
         return f"/{run.container_id}"
 
     def remove_sandbox(self, run: Run) -> None: ...
+
+    def join_networks(self, run: Run, container: pb.ContainerInfo, resources: Iterable[pb.Resource]) -> None: ...
+
+    def network_infos(self, run: Run) -> Sequence[pb.NetworkInfo]:
+        return ()
 
     def stderr_tail(self, run: Run) -> str:
         return ""
