@@ -847,16 +847,22 @@ class KillPolicy(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     GRACE_PERIOD_FIELD_NUMBER: _builtins.int
+    DRAIN_NOTICE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def grace_period(self) -> Global___DurationInfo: ...
+    @_builtins.property
+    def drain_notice(self) -> Global___DurationInfo:
+        """offerd: a drain first sends the framework an inverse offer, and waits up to this long for the task to end."""
+
     def __init__(
         self,
         *,
         grace_period: Global___DurationInfo | None = ...,
+        drain_notice: Global___DurationInfo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["grace_period", b"grace_period"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drain_notice", b"drain_notice", "grace_period", b"grace_period"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grace_period", b"grace_period"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain_notice", b"drain_notice", "grace_period", b"grace_period"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2999,6 +3005,7 @@ class TaskStatus(_message.Message):
     UNREACHABLE_TIME_FIELD_NUMBER: _builtins.int
     CHECK_STATUS_FIELD_NUMBER: _builtins.int
     LIMITATION_FIELD_NUMBER: _builtins.int
+    PEAK_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     state: Global___TaskState.ValueType
     data: _builtins.bytes
     message: _builtins.str
@@ -3007,6 +3014,8 @@ class TaskStatus(_message.Message):
     source: Global___TaskStatus.Source.ValueType
     reason: Global___TaskStatus.Reason.ValueType
     uuid: _builtins.bytes
+    peak_memory_bytes: _builtins.int
+    """offerd: in a task's last update, the most memory that it had in use."""
     @_builtins.property
     def task_id(self) -> Global___TaskID: ...
     @_builtins.property
@@ -3042,10 +3051,11 @@ class TaskStatus(_message.Message):
         unreachable_time: Global___TimeInfo | None = ...,
         check_status: Global___CheckStatusInfo | None = ...,
         limitation: Global___TaskResourceLimitation | None = ...,
+        peak_memory_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "check_status", b"check_status", "container_status", b"container_status", "data", b"data", "executor_id", b"executor_id", "healthy", b"healthy", "labels", b"labels", "limitation", b"limitation", "message", b"message", "peak_memory_bytes", b"peak_memory_bytes", "reason", b"reason", "source", b"source", "state", b"state", "task_id", b"task_id", "timestamp", b"timestamp", "unreachable_time", b"unreachable_time", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
