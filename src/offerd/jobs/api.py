@@ -1,0 +1,123 @@
+"""The HTTP API under /offerd/jobs, as tables from a path to its handler. Each handler's argument is its input's type.
+
+A read takes its input from the query, and a change from a JSON body.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from offerd.client.jobs.definitions import BatchJob, Manifest
+from offerd.jobs.access import Caller
+from offerd.jobs.core import JobsCore
+from offerd.jobs.views import Views
+from offerd.model.errors import InvalidError
+from offerd.model.listings.jobs import AttemptPage, AttemptState, JobRecord, JobState
+from offerd.wire.steps import Steps
+
+MAX_PAGE = 10_000
+MAX_WAIT_SECONDS = 20
+
+_Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
+
+
+class _Input(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    account: str = ""  # The Unix user that the caller's tasks are to run as.
+
+
+class _Named(_Input):
+    name: str  # A job is named by its ID, or by its name.
+
+
+class _JobsQuery(_Input):
+    limit: _Limit = 100
+    before: int | None = None
+    state: str = ""  # Several are joined by commas.
+    user: str | None = None
+
+
+class JobQuery(_Named):
+    """The shell holds the answer back until the job has ended, or for `wait` seconds."""
+
+    wait: Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0
+
+
+class _AttemptsQuery(_Input):
+    job: str | None = None
+    service: str | None = None
+    limit: _Limit = 100
+    before: int | None = None
+    index: int | None = None
+    state: AttemptState | None = None
+
+
+class _Submission(_Input):
+    settings: dict[str, Any]
+    name: str | None = None
+    token: str = ""
+
+
+class _Resubmission(_Named):
+    only_failed: bool = False
+    token: str = ""
+
+
+class _Application(_Input):
+    manifest: Manifest
+    dry_run: bool = False
+
+
+class _Scaling(_Named):
+    count: int
+
+
+class Route(NamedTuple):
+    input: type[_Input]
+    handle: Callable[[JobsCore, Caller, Any], object]  # Returns what to send as JSON, or the steps that return it.
+
+
+def _jobs(core: JobsCore, caller: Caller, query: _JobsQuery) -> object:
+    if unknown := (states := set(filter(None, query.state.split(",")))).difference(JobState):
+        raise InvalidError(f"{min(unknown)!r} is not a state of a job. Choose from {', '.join(JobState)}.")
+    return Views(core, caller).jobs(query.limit, query.before, {JobState(it) for it in states}, query.user)
+
+
+def _attempts(core: JobsCore, caller: Caller, query: _AttemptsQuery) -> Steps[AttemptPage]:
+    if (query.job is None) == (query.service is None):
+        raise InvalidError("Name either a 'job' or a 'service'.")
+    of = core.service(caller, query.service) if query.service is not None else core.job(caller, query.job or "")
+    return Views(core, caller).attempts(of, query.limit, query.before, query.index, query.state)
+
+
+def _submit(core: JobsCore, caller: Caller, call: _Submission) -> JobRecord:
+    return Views(core, caller).job(core.submit(caller, BatchJob.from_settings(call.settings), call.name, call.token))
+
+
+def _resubmit(core: JobsCore, caller: Caller, call: _Resubmission) -> Steps[JobRecord]:
+    return Views(core, caller).job((yield from core.resubmit(caller, call.name, call.only_failed, call.token)))
+
+
+READS = {
+    "": Route(_JobsQuery, _jobs),
+    "/job": Route(JobQuery, lambda core, who, it: Views(core, who).job(core.job(who, it.name), in_full=True)),
+    "/attempts": Route(_AttemptsQuery, _attempts),
+    "/services": Route(_Input, lambda core, who, _: Views(core, who).services()),
+    "/service": Route(_Named, lambda core, who, it: Views(core, who).service(core.service(who, it.name), in_full=True)),
+    "/schedules": Route(_Input, lambda core, who, _: Views(core, who).schedules()),
+    "/schedule": Route(
+        _Named, lambda core, who, it: Views(core, who).schedule(core.definition(who, it.name), in_full=True)
+    ),
+    "/prometheus": Route(_Input, lambda core, who, _: Views(core, who).for_prometheus()),
+    "/traefik": Route(_Input, lambda core, who, _: Views(core, who).for_traefik()),
+}
+CHANGES = {
+    "/submit": Route(_Submission, _submit),
+    "/resubmit": Route(_Resubmission, _resubmit),
+    "/cancel": Route(_Named, lambda core, who, it: Views(core, who).job(core.cancel(who, it.name))),
+    "/apply": Route(_Application, lambda core, who, it: core.apply(who, it.manifest, it.dry_run)),
+    "/scale": Route(_Scaling, lambda core, who, it: Views(core, who).service(core.scale(who, it.name, it.count))),
+    "/rollback": Route(_Named, lambda core, who, it: Views(core, who).service(core.roll_back(who, it.name))),
+    "/trigger": Route(_Named, lambda core, who, it: Views(core, who).job(core.trigger(who, it.name))),
+    "/remove": Route(_Named, lambda core, who, it: core.remove(who, it.name)),
+}

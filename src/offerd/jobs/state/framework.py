@@ -1,0 +1,310 @@
+"""One submitter's framework: its subscription to the master, and the attempts that it has launched.
+
+Every call to the master waits until all that was stored before it is durable. So an attempt is stored before it is
+launched, and its end before the update is acknowledged. After any crash, reconciliation then finds out what became of
+each stored attempt, and none is launched twice.
+"""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import structlog
+
+from offerd.client.scheduler.matcher import OfferMatcher
+from offerd.client.scheduler.queues import WaitingJob
+from offerd.jobs.state.attempts import ENDED, End, end_of, fields_of
+from offerd.jobs.state.history import PastAttempt
+from offerd.jobs.state.stored import Attempt, StoredFramework, Table
+from offerd.jobs.state.world import Link, World
+from offerd.model.errors import OfferdError
+from offerd.model.listings.jobs import AttemptState, Wait
+from offerd.model.services import Timer
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+RECONCILE_SECONDS = 5.0
+RESUBSCRIBE_SECONDS = 5.0  # After the master has rejected the framework.
+IDLE_SECONDS = 600.0  # A framework that has had no work for so long is torn down.
+LOST_SECONDS = 14 * 86400.0  # How long an attempt's agent is expected back. A master forgets the agent after as long.
+FAILOVER_SECONDS = 10 * 365 * 86400.0  # Services must outlast any outage of this framework.
+LABEL = "offerd.jobs"  # Marks the frameworks that are the jobs framework's.
+
+_CAPABILITIES = ("MULTI_ROLE", "PARTITION_AWARE", "RESERVATION_REFINEMENT")
+_Capability = pb.FrameworkInfo.Capability
+
+log = structlog.get_logger()
+
+
+class Works(Protocol):
+    """The jobs and the services, which are told what happens to their attempts."""
+
+    def changed(self, attempt: Attempt, status: pb.TaskStatus) -> None: ...
+
+    def ended(self, attempt: Attempt, end: End, record: PastAttempt) -> None:
+        """An attempt that `is_lost` has ended once before, and this is how it really ended."""
+
+    def downtimes_changed(self) -> None:
+        """An agent's drain or maintenance has been announced or called off."""
+
+
+class Waiter(WaitingJob, Protocol):
+    def refuse(self, reason: str) -> None:
+        """The master does not take the request for these tasks."""
+
+
+class Framework:
+    def __init__(self, world: World, works: Works, number: int, stored: StoredFramework) -> None:
+        self._world, self._works, self.number, self._stored = world, works, number, stored
+        self.submitter, self.owner, self.role = stored.submitter, stored.submitter.owner, stored.submitter.role
+        self._frameworks = Table(world.store, "frameworks", StoredFramework)
+        self._attempts = Table(world.store, "attempts", Attempt)
+        self.info = _info_of(stored)
+        self.attempts: dict[str, Attempt] = {}  # By task ID.
+        self._unconfirmed: dict[str, None] = {}  # Attempts of which nothing was heard on this subscription.
+        self._downtimes: dict[str, tuple[str, float]] = {}  # By inverse offer: the agent's ID, and when it goes down.
+        self._matcher = OfferMatcher(self, self, world.clock, self._uniform, master_takes_requests=True)
+        self._waiters: set[Waiter] = set()
+        self._link: Link | None = None
+        self._subscription: object | None = None  # Differs from one subscription to the next.
+        self._rejection = ""
+        self._timer: Timer | None = None
+        self._busy_at = world.clock.monotonic()
+
+    def resume(self) -> None:
+        """Subscribe if the master may know this framework. Call this once the stored attempts are in `attempts`."""
+        if self._stored.id:
+            self._open()
+
+    def recount(self, waiter: Waiter) -> None:
+        """Call this whenever the number of tasks that wait may have changed."""
+        self._matcher.recount(waiter)
+        if waiter.waiting:
+            self._waiters.add(waiter)
+            self._open()
+        else:
+            self._waiters.discard(waiter)
+
+    def wait_of(self, waiter: Waiter) -> Wait:
+        if self._rejection:
+            return Wait(f"The master refuses the framework of {self.owner.name}: {self._rejection}")
+        if not self._subscription:
+            return Wait("The jobs framework is connecting to the master.")
+        return Wait("Waiting for resources.", self._stored.id, self._matcher.request_name(waiter))
+
+    def downtimes(self) -> Iterable[tuple[str, float]]:
+        """The agents that this framework is asked to leave, and by when."""
+        return self._downtimes.values()
+
+    def save(self, attempt: Attempt) -> None:
+        """Store a new or a changed attempt."""
+        self.attempts[attempt.task_id] = attempt
+        self._attempts.put(attempt.task_id, attempt)
+
+    def kill(self, attempt: Attempt) -> None:
+        if not attempt.is_killed:
+            attempt.is_killed = True
+            self.save(attempt)
+            self._send_kill(attempt.task_id, attempt.agent.id)
+
+    def send(self, call: Call) -> None:
+        link, subscription = self._link, self._subscription
+        if link and subscription:
+            self._world.store.when_durable(lambda: link.send(call) if self._subscription is subscription else None)
+
+    # What the matcher reports.
+
+    def add(self, job: Waiter, task_ids: Iterable[str]) -> None:
+        if not job.waiting:
+            self._waiters.discard(job)
+
+    def kill_job(self, job_id: str) -> None:
+        """A waiter whose launch raises has refused itself already."""
+
+    def refuse(self, job: Waiter, error: Exception) -> None:
+        job.refuse(str(error))
+
+    # What the link reports.
+
+    def receive(self, event: Event) -> None:
+        match event.type:
+            case Event.UPDATE:
+                self._update(event.update.status)
+            case Event.OFFERS:
+                self._matcher.offered(event.offers.offers)
+            case Event.RESCIND:
+                self._matcher.rescinded(event.rescind.offer_id.value)
+            case Event.SUBSCRIBED:
+                self._subscribed()
+            case Event.INVERSE_OFFERS:
+                # These stay unanswered, since the master then says when one no longer holds.
+                for it in event.inverse_offers.inverse_offers:
+                    self._downtimes[it.id.value] = it.agent_id.value, it.unavailability.start.nanoseconds / 1e9
+                self._works.downtimes_changed()
+            case Event.RESCIND_INVERSE_OFFER:
+                self._downtimes.pop(event.rescind_inverse_offer.inverse_offer_id.value, None)
+                self._works.downtimes_changed()
+
+    def lost(self) -> None:
+        self._subscription = None
+        self._downtimes.clear()
+        self._matcher.reset()
+
+    def refused(self, error: OfferdError) -> bool:
+        return self._matcher.refused(error)
+
+    def rejected(self, reason: str) -> None:
+        log.warning("the master rejected a framework", framework_id=self._stored.id, reason=reason)
+        self.lost()
+        self._link, self._rejection = None, reason
+        is_removed = "has been removed" in reason
+        # A kill cannot be sent without a subscription. The task is killed if it turns up again.
+        for attempt in [it for it in self.attempts.values() if is_removed or it.is_killed]:
+            if not attempt.is_lost:
+                self._end(attempt, End(AttemptState.LOST, self._world.clock.time(), reason), may_return=True)
+            if is_removed:
+                self._forget(attempt)
+        if is_removed:
+            self._set_id("")
+        self._tick_in(0 if is_removed else RESUBSCRIBE_SECONDS)
+
+    def _open(self) -> None:
+        if not self._timer:
+            self._tick_in(0)
+
+    def _tick_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._world.clock.call_later(seconds, self._tick)
+
+    def _tick(self) -> None:
+        """Subscribe, repeat reconciliation, and leave once there has long been nothing to do."""
+        now = self._world.clock.monotonic()
+        self._tick_in(RECONCILE_SECONDS)
+        if self._waiters or any(not it.is_lost for it in self.attempts.values()):
+            self._busy_at = now
+        if self._subscription and now - self._busy_at > IDLE_SECONDS:
+            self.send(Call(type=Call.TEARDOWN))  # The ID is kept until the master rejects it, since this may be lost.
+        elif self._subscription:
+            self._reconcile()
+            self._matcher.rotate_queues()
+        elif not (self._link or self._stored.id or self._waiters):
+            self._stop_ticking()
+        elif not self._link:
+            # The ID is chosen and stored here, so that no crash can leave the master a framework that nobody knows.
+            self._set_id(self._stored.id or f"jobs-x{self._world.new_token(12)}")
+            self._world.store.when_durable(self._subscribe)
+
+    def _subscribe(self) -> None:
+        if self._stored.id and not self._link:
+            self._link = self._world.subscribe(self.info, self)
+
+    def _stop_ticking(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._rejection = None, ""
+
+    def _set_id(self, framework_id: str) -> None:
+        if framework_id != self._stored.id:
+            self._stored.id = self.info.id.value = framework_id
+            self._frameworks.put(self.number, self._stored)
+
+    def _subscribed(self) -> None:
+        self._subscription, self._rejection = object(), ""
+        self._matcher.reset()
+        self._unconfirmed = dict.fromkeys(self.attempts)
+        for attempt in list(self.attempts.values()):
+            if attempt.is_lost and self._world.clock.time() - attempt.launched > LOST_SECONDS:
+                self._forget(attempt)
+            elif attempt.is_killed or attempt.is_lost:
+                self._send_kill(attempt.task_id, attempt.agent.id)
+        self._reconcile()
+        self.send(Call(type=Call.RECONCILE, reconcile=Call.Reconcile()))  # Finds tasks that no attempt accounts for.
+
+    def _reconcile(self) -> None:
+        """A new master says nothing of a task until its agent has returned, so this is repeated."""
+        if self._unconfirmed:
+            call = Call(type=Call.RECONCILE)
+            for task_id in self._unconfirmed:
+                agent_id = self.attempts[task_id].agent.id
+                call.reconcile.tasks.add(task_id=pb.TaskID(value=task_id), agent_id=pb.AgentID(value=agent_id))
+            self.send(call)
+
+    def _update(self, status: pb.TaskStatus) -> None:
+        if attempt := self.attempts.get(status.task_id.value):
+            self._apply(attempt, status)
+        elif status.state not in ENDED:
+            self._send_kill(status.task_id.value, status.agent_id.value)
+        if status.uuid:
+            acknowledge = Call.Acknowledge(agent_id=status.agent_id, task_id=status.task_id, uuid=status.uuid)
+            self.send(Call(type=Call.ACKNOWLEDGE, acknowledge=acknowledge))
+
+    def _apply(self, attempt: Attempt, status: pb.TaskStatus) -> None:
+        is_summary = not status.uuid and status.reason == pb.TaskStatus.REASON_RECONCILIATION
+        if is_summary and status.state in (pb.TASK_FINISHED, pb.TASK_FAILED, pb.TASK_KILLED):
+            # The agent repeats its own update, which has the time, the cause and the exit code.
+            if status.state == pb.TASK_FINISHED and not attempt.is_finished:
+                attempt.is_finished = True
+                self.save(attempt)
+            return
+        was_unconfirmed = self._unconfirmed.pop(attempt.task_id, True) is None
+        is_away = status.state == pb.TASK_UNREACHABLE
+        if is_away and attempt.has_volume and not attempt.is_killed:  # It cannot be replaced elsewhere.
+            self._unconfirmed[attempt.task_id] = None
+        elif status.state in ENDED:
+            if not attempt.is_lost or status.uuid:
+                self._end(attempt, end_of(attempt, status, self._world.clock.time()), may_return=is_away)
+            elif not is_away:
+                self._forget(attempt)
+            return
+        if attempt.is_lost or (attempt.is_killed and was_unconfirmed):
+            self._send_kill(attempt.task_id, attempt.agent.id)
+        if not attempt.is_lost:
+            self._note_progress(attempt, status)
+
+    def _note_progress(self, attempt: Attempt, status: pb.TaskStatus) -> None:
+        now, before = self._world.clock.time(), (attempt.started, attempt.healthy_since)
+        is_running = status.state == pb.TASK_RUNNING
+        if is_running and attempt.started is None:
+            attempt.started = status.timestamp if status.uuid and status.timestamp else now
+        is_healthy = status.healthy if status.HasField("healthy") else bool(attempt.healthy_since)
+        is_healthy = is_running and (is_healthy or not attempt.has_health_check)
+        attempt.healthy_since = (attempt.healthy_since or now) if is_healthy else None
+        if (attempt.started, attempt.healthy_since) != before:
+            self.save(attempt)
+        self._works.changed(attempt, status)
+
+    def _end(self, attempt: Attempt, end: End, may_return: bool) -> None:
+        self._works.ended(attempt, end, PastAttempt(**fields_of(attempt, self._stored.id, end)))
+        if may_return and end.state is AttemptState.LOST:
+            attempt.is_lost = attempt.is_killed = True
+            self.save(attempt)
+            self._send_kill(attempt.task_id, attempt.agent.id)  # The master keeps this until the agent returns.
+        else:
+            self._forget(attempt)
+
+    def _forget(self, attempt: Attempt) -> None:
+        self.attempts.pop(attempt.task_id, None)
+        self._unconfirmed.pop(attempt.task_id, None)
+        self._attempts.delete(attempt.task_id)
+
+    def _send_kill(self, task_id: str, agent_id: str) -> None:
+        kill = Call.Kill(task_id=pb.TaskID(value=task_id), agent_id=pb.AgentID(value=agent_id) if agent_id else None)
+        self.send(Call(type=Call.KILL, kill=kill))
+
+    def _uniform(self, least: float, most: float) -> float:
+        return least + self._world.random() * (most - least)
+
+
+def _info_of(stored: StoredFramework) -> pb.FrameworkInfo:
+    submitter = stored.submitter
+    return pb.FrameworkInfo(
+        id=pb.FrameworkID(value=stored.id),
+        name=f"jobs of {submitter.owner.name}",
+        user=submitter.owner.account,
+        principal=submitter.owner.principal,
+        roles=[submitter.role],
+        checkpoint=True,
+        failover_timeout=FAILOVER_SECONDS,
+        labels=pb.Labels(labels=[pb.Label(key=LABEL)]),
+        capabilities=[_Capability(type=_Capability.Type.Value(it)) for it in (*_CAPABILITIES, *submitter.capabilities)],
+    )
