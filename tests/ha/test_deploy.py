@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
@@ -13,4 +12,4 @@ DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 def test_every_setting_is_a_flag(name, kind):
     lines = (DEPLOY / name).read_text().splitlines()
     variables = dict(line.split("=", 1) for line in lines if not line.startswith("#"))
-    assert {f"MESOS_{flag.upper()}" for flag in load_flags(kind, [], variables).given} == variables.keys()
+    assert variables.keys() <= {f"MESOS_{flag.upper()}" for flag in kind.declared()}

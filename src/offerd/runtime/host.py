@@ -48,7 +48,9 @@ class LinuxHost:
         self._containers: dict[str, HostContainer] = {}
         self._pids: dict[str, int] = {}  # The PID of each process that has not ended, by key. 0 until it starts.
         self.sandboxes = Sandboxes(settings.work_dir)
-        self.supervisor = SupervisorClient(settings.work_dir / "supervisor", settings.hierarchy)
+        self.supervisor = SupervisorClient(
+            settings.work_dir / "supervisor", settings.hierarchy, settings.cgroups_parent
+        )
         self.disk = DiskManager(settings, self.supervisor, self.sandboxes, self._containers, self._pids)
         self.volumes = Volumes(settings.work_dir, self.disk.trash)
         epilogue = settings.work_dir / "supervisor" / EPILOGUE_NAME

@@ -13,6 +13,7 @@ class RuntimeSettings:
     open_files: tuple[int, int]  # The RLIMIT_NOFILE that tasks get. The agent raises its own.
     mem: float  # The agent's whole memory, in megabytes.
     hierarchy: str  # Where cgroups are mounted. Empty for none.
+    cgroups_parent: str = ""  # On v2, the delegated cgroup that holds the supervisor and the tasks.
     controllers: frozenset[str]  # Those of "cpu", "memory" and "pids" that should limit tasks.
     requires_controllers: bool  # The operator has named the controllers, so the agent does not start without them.
     caps_cpus: bool

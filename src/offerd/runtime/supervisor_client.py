@@ -20,6 +20,7 @@ import structlog
 from offerd.agent.host import ProcessReport
 from offerd.model.errors import OfferdError
 from offerd.runtime.supervisor import dialing, protocol, version1
+from offerd.runtime.supervisor.cgroups import delegation
 from offerd.runtime.supervisor.cgroups.layout import CgroupLayout
 from offerd.runtime.supervisor.system.linux import closing
 
@@ -56,8 +57,8 @@ _decode = msgspec.json.Decoder(ProcessReport | int).decode
 class SupervisorConnection:
     """The connection to one supervisor, and to each that takes its place."""
 
-    def __init__(self, directory: Path, hierarchy: str) -> None:
-        self._directory, self._hierarchy = directory, hierarchy
+    def __init__(self, directory: Path, hierarchy: str, cgroups_parent: str = "") -> None:
+        self._directory, self._hierarchy, self._cgroups_parent = directory, hierarchy, cgroups_parent
         self._spawned: subprocess.Popen[bytes] | None = None
         self._reader: asyncio.StreamReader
         self._writer: asyncio.StreamWriter | None = None
@@ -159,7 +160,14 @@ class SupervisorConnection:
         if connection := dialing.dial(directory):
             return connection
         self._reap()
-        connection, self._spawned = dialing.spawn(directory, self._hierarchy)
+        try:
+            launcher = delegation.launcher(self._hierarchy, self._cgroups_parent)
+        except OSError as error:
+            raise OfferdError(
+                f"Cannot use --cgroups_parent={self._cgroups_parent}: {error.strerror}. "
+                "Name a cgroup that exists, and is delegated to the agent's user."
+            ) from None
+        connection, self._spawned = dialing.spawn(directory, self._hierarchy, launcher)
         log.info("started the task supervisor", pid=self._spawned.pid)
         return connection
 
@@ -191,10 +199,10 @@ class PreviousConnection(SupervisorConnection):
 
 
 class SupervisorClient:
-    def __init__(self, directory: Path, hierarchy: str) -> None:
+    def __init__(self, directory: Path, hierarchy: str, cgroups_parent: str) -> None:
         """A new supervisor uses the cgroups that are mounted in `hierarchy`, and none if that is empty."""
         self._directory = directory
-        self._present = SupervisorConnection(directory, hierarchy)
+        self._present = SupervisorConnection(directory, hierarchy, cgroups_parent)
         self._previous: PreviousConnection | None = None
         self.notes: dict[str, Any] = {}  # The notes of each process that was running when the client connected.
 

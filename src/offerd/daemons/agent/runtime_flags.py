@@ -113,6 +113,9 @@ class RuntimeFlags(DaemonFlags):
     )
     launcher: str = flag(choice("linux", "posix"), "linux", "With posix, no cgroups are used, even to end tasks.")
     cgroups_hierarchy: Path = flag(path, "/sys/fs/cgroup", "Where the cgroups to use are mounted.")
+    cgroups_parent: str | None = optional(
+        str, "With cgroups v2, a delegated cgroup to keep tasks in, by its path below --cgroups_hierarchy."
+    )
     cgroups_enable_cfs: bool = flag(boolean, "false", "Cap each task at its cpus, even on an idle machine.")
     cgroups_limit_swap: bool = flag(boolean, "false", "Count swap towards a task's memory.")
     container_pids_limit: int = flag(integer(1, 1 << 22), "16384", "How many processes and threads a task may have.")

@@ -33,7 +33,7 @@ def build_host(flags: RuntimeFlags, resources: str, default_role: str) -> LinuxH
     mem = agent_resources(resources, default_role, Path("/")).quantities.get("mem", 0) / 1000
     chosen = flags.nvidia_gpu_devices or ()
     offered = thousandths // 1000 if declared else len(detected)
-    return LinuxHost(_settings(flags, mem), gpus.Gpus(detected, offered, chosen))
+    return LinuxHost(runtime_settings(flags, mem), gpus.Gpus(detected, offered, chosen))
 
 
 def native_library_variables() -> dict[str, str]:
@@ -42,7 +42,7 @@ def native_library_variables() -> dict[str, str]:
     return {name: file for name in NATIVE_LIBRARY_VARIABLES if (file := os.environ.get(name, installed))}
 
 
-def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
+def runtime_settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
     asks_disk = flags.enforce_container_disk_quota
     controllers = frozenset(name for isolator in flags.isolation for name in ISOLATOR_CONTROLLERS.get(isolator, ()))
     return RuntimeSettings(
@@ -50,6 +50,7 @@ def _settings(flags: RuntimeFlags, mem: float) -> RuntimeSettings:
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE),
         mem=mem,
         hierarchy=str(flags.cgroups_hierarchy) if flags.launcher == "linux" else "",
+        cgroups_parent=flags.cgroups_parent or "",
         controllers=controllers,
         requires_controllers="isolation" in flags.given or flags.cgroups_enable_cfs or flags.cgroups_limit_swap,
         caps_cpus=flags.cgroups_enable_cfs,

@@ -74,7 +74,7 @@ OF_AGENT = {
     **_refused("egress_unique_flow_per_container", "tasks' traffic is not limited", _OFF),
     **_refused("xfs_kill_containers", "there are no XFS quotas; disk/du enforces disk", _OFF),
     **_differs("agent_subsystems", "the agent stays in the cgroups that it was started in"),
-    **_differs("cgroups_root", "tasks' cgroups are below the agent's own", ("mesos",)),
+    **_differs("cgroups_root", "tasks' cgroups are in --cgroups_parent, or else near the agent's own", ("mesos",)),
     **_differs(
         "containerizers", "tasks of both types run, MESOS and DOCKER, and with no Docker daemon", ("docker,mesos",)
     ),

@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from offerd.runtime.supervisor.protocol import SOCKET_NAME
@@ -21,7 +21,9 @@ def dial(directory: Path, name: str = SOCKET_NAME) -> socket.socket | None:
     return None
 
 
-def spawn(directory: Path, hierarchy: str) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+def spawn(
+    directory: Path, hierarchy: str, launcher: Sequence[str] = ()
+) -> tuple[socket.socket, subprocess.Popen[bytes]]:
     """Start a supervisor with our connection already waiting, so that nobody polls and it notices if we die at once."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     (directory / SOCKET_NAME).unlink(missing_ok=True)
@@ -32,7 +34,7 @@ def spawn(directory: Path, hierarchy: str) -> tuple[socket.socket, subprocess.Po
             listener.listen()
             (connection := socket.socket(socket.AF_UNIX)).connect(address)
         return connection, subprocess.Popen(
-            [sys.executable, "-IS", "-Xutf8", main, directory, str(listener.fileno()), hierarchy],
+            [*launcher, sys.executable, "-IS", "-Xutf8", main, directory, str(listener.fileno()), hierarchy],
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=errors,

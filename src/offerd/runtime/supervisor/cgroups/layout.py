@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from offerd.runtime.supervisor.cgroups.delegation import LEAF
 from offerd.runtime.supervisor.system import procfs
 from offerd.runtime.supervisor.system.linux import closing
 
@@ -210,6 +211,8 @@ def _own_cgroups() -> dict[str, tuple[str, str]]:
 def _unified_parent(mount: str, own: str) -> str | None:
     """Choose the root's parent on v2: the nearest writable cgroup of those that can delegate the most controllers."""
     ancestors = [str(it) for it in (Path(own), *Path(own).parents) if it.is_relative_to(mount)]
+    if Path(own).name == LEAF:  # The operator has chosen the parent.
+        ancestors = ancestors[1:2]
     writable = [directory for directory in ancestors if os.access(f"{directory}/cgroup.procs", os.W_OK)]
 
     def usable_controllers(directory: str) -> int:
