@@ -112,3 +112,11 @@ def test_flags_from_mesos_ask_for_disk_limits_and_gpus_or_get_none(
     monkeypatch.setattr(runtime_setup, "LinuxHost", lambda settings, gpus: settings)
     settings = runtime_setup.build_host(load(AgentFlags, *arguments), "", "*")
     assert (settings.enforces_disk, bool(looks)) == (enforces_disk, looks_for_gpus)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("set_quotas", "update_quotas"), ("shutdown_frameworks", "teardown_frameworks")]
+)
+def test_a_retired_acl_is_refused_with_its_successor(old, new):
+    with pytest.raises(FlagError, match=f"'{old}'.*'{new}'"):
+        load(MasterFlags, f'--acls={{"{old}": []}}')

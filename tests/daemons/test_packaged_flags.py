@@ -55,6 +55,7 @@ def test_the_packages_own_files_start_both_daemons(etc):
 def test_the_shared_folder_gives_zookeeper_without_the_scripts(etc):
     (etc / "default" / "mesos-slave").unlink()
     assert load(AgentFlags, etc, MESOS_MASTER="elsewhere:1").given["master"] == ZK
+    assert load(MasterFlags, etc, {"default/mesos-master": "ZK="}).zk is None
 
 
 def test_the_scripts_set_flags_and_variables(etc):

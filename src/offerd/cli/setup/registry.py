@@ -18,6 +18,7 @@ from offerd.daemons.master.registry_locations import (
     tables_of,
 )
 from offerd.model.errors import InvalidError
+from offerd.model.parsers import names
 from offerd.store.flag_files import path
 from offerd.store.group_commit import Tables
 from offerd.store.zookeeper.address import parse_zk
@@ -53,19 +54,45 @@ async def _copy(source: RegistryLocation, target: RegistryLocation, replace: boo
     return tables
 
 
-def import_registry(arguments: Sequence[str]) -> None:
+def import_registry(arguments: Sequence[str]) -> int | None:
     parser = Parser(
-        "import", epilog="Run this just before the switch: what changes on the old master later is not copied."
+        "import",
+        epilog="Run this with --check well before the switch, and without just before it: what changes on the old "
+        "master later is not copied.",
     )
-    parser.add_argument(
-        "--from", dest="source", required=True, metavar="HOST:PORT", help="any old master, or the old masters' --zk"
-    )
-    target = parser.add_mutually_exclusive_group(required=True)
+    parser.add_argument("--from", dest="source", metavar="HOST:PORT", help="any old master, or the old masters' --zk")
+    target = parser.add_mutually_exclusive_group()
     target.add_argument("--work_dir", type=checked(path), help="the --work_dir of the new master")
     target.add_argument("--zk", type=checked(parse_zk), metavar="URL", help="the --zk of the new masters")
     parser.add_argument("--replace", action="store_true", help="overwrite a registry that is there")
     parser.add_yes()
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="copy nothing, and list the tasks and settings that offerd would refuse or treat otherwise",
+    )
+    parser.add_argument(
+        "--flags_dir",
+        type=checked(lambda text: [*map(path, names(text))]),
+        action="extend",
+        metavar="DIR,...",
+        help="with --check, the folders of this machine's flags (default: those of Mesos's packages in /etc)",
+    )
+    parser.add_argument("--json", action="store_true", help="with --check, print JSON")
     options = parser.parse_args(arguments)
+    if options.check:
+        from offerd.cli.setup.import_check.command import run
+
+        return run(options)
+    if options.flags_dir or options.json:
+        parser.error("--flags_dir and --json go with --check")
+    if not (options.source and (options.work_dir or options.zk)):
+        parser.error("give --from, and --work_dir or --zk")
+    _import_and_report(options)
+    return None
+
+
+def _import_and_report(options: argparse.Namespace) -> None:
     if options.replace:
         confirm(options, f"overwrite the registry in {options.zk or options.work_dir}")
     with ProgressBar("Importing", 3, delay=0) as bar:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_BARE_PATH = re.compile(r"/[^{\n]*")  # Unlike JSON with a comment in front.
+
 
 class FlagError(OfferdError):
     """A flag is unknown, missing, malformed or asks for what is not supported."""
@@ -56,7 +58,7 @@ class JsonFlag(Generic[T]):
     parse: Callable[[str], T]
 
     def __call__(self, text: str) -> T:
-        if re.fullmatch(r"/[^{\n]*", text):
+        if _BARE_PATH.fullmatch(text):
             text = read_text(path(text))
         try:
             json.loads(text)
@@ -73,6 +75,11 @@ class Flag:
     default: str | None = None
     required: bool = False
     is_secret: bool = False  # The flag's text appears in no response and no error.
+
+    def reads_file(self, text: str) -> bool:
+        """Whether the text stands for what a file holds."""
+        is_bare_path = isinstance(self.parse, JsonFlag) and _BARE_PATH.fullmatch(text)
+        return bool(is_bare_path) or (text.startswith("file://") and self.parse is not path)
 
 
 def flag(parse: Callable[[str], T], default: str, help: str) -> T:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from offerd.daemons.flags.common import DaemonFlags, Flag, Given, JsonFlag
+from offerd.daemons.flags.common import DaemonFlags, Flag, Given
 from offerd.daemons.flags.common import FlagError as FlagError
 from offerd.daemons.flags.sources import Gathered, gather
 from offerd.daemons.flags.unsupported import Outcome
@@ -109,11 +109,8 @@ def _parse(setting: Given, spec: Flag) -> tuple[str, object]:
 def _describe(setting: Given, spec: Flag) -> str:
     """Name a flag in an error. A file or a variable may hold a secret, so of those only a path is quoted."""
     source, text = setting.source, setting.text.strip()
-    names_file = text.startswith("file://") or (isinstance(spec.parse, JsonFlag) and text.startswith("/"))
-    if not (
-        (names_file and is_plainly_a_path(Path(text.removeprefix("file://"))))
-        or (source.startswith("--") and not spec.is_secret)
-    ):
+    is_path = spec.reads_file(text) and is_plainly_a_path(Path(text.removeprefix("file://")))
+    if not (is_path or (source.startswith("--") and not spec.is_secret)):
         return source
     shown = without_credentials(text)
     return f"{source}={textwrap.shorten(shown, 200) if len(shown) > 200 else shown!r}"

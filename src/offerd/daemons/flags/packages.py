@@ -21,7 +21,7 @@ from offerd.daemons.flags.common import FlagError, Given, Package
 from offerd.store.flag_files import read_text
 
 SCRIPT_SECONDS = 60
-_SHARED = "mesos"
+SHARED_FOLDER = "mesos"
 _LEFT_BY_UPGRADES = (".dpkg-dist", ".rpmnew")
 _ITEM_FOLDERS = ("attributes", "resources")
 _SET_BY_THE_SHELL = ("_", "OLDPWD", "PWD", "SHLVL")
@@ -37,13 +37,13 @@ class Packaged(NamedTuple):
 def read_folders(folders: Sequence[Path], package: Package, environment: Mapping[str, str]) -> Packaged:
     found = Packaged([], {}, {})
     try:
-        for folder in (it for it in folders if it.name == _SHARED):
+        for folder in (it for it in folders if it.name == SHARED_FOLDER):
             found.unread.update((it.name, str(it)) for it in _entries(folder) if it.name != "zk")
             if (file := folder / "zk").exists() and (address := _read(file)):
                 found.arguments.append(Given(str(file), f"--{package.zk_flag}={address}"))
-        if named := next((it for it in folders if it.name in (_SHARED, *package.names)), None):
+        if named := next((it for it in folders if it.name in (SHARED_FOLDER, *package.names)), None):
             _read_defaults(named, package, environment, found)
-        for folder in (it for it in folders if it.name != _SHARED):
+        for folder in (it for it in folders if it.name != SHARED_FOLDER):
             found.arguments.extend(_arguments(folder, package))
     except OSError as error:
         raise FlagError(f"Cannot read {error.filename} of --flags_dir: {error.strerror}.") from None
@@ -76,7 +76,7 @@ def _arguments(folder: Path, package: Package) -> Iterator[Given]:
 
 def _read_defaults(folder: Path, package: Package, environment: Mapping[str, str], found: Packaged) -> None:
     variables = dict(environment)
-    for name in (_SHARED, *package.names):
+    for name in (SHARED_FOLDER, *package.names):
         if (script := folder.parent / "default" / name).is_file():
             if script.stat().st_uid not in (0, os.geteuid(), folder.stat().st_uid):
                 raise FlagError(f"{script} would be run as a script, but belongs to another user than {folder} does.")
@@ -85,6 +85,8 @@ def _read_defaults(folder: Path, package: Package, environment: Mapping[str, str
                     found.exported[variable] = Given(f"{variable} in {script}", text)
                     variables[variable] = text
     for variable, flag in package.variables.items():
+        if variable in found.exported:  # Even `ZK=`, for a master alone, overrides the file `zk`.
+            found.arguments[:] = [it for it in found.arguments if not it.text.startswith(f"--{flag}=")]
         if text := variables.get(variable, ""):
             source = found.exported[variable].source if variable in found.exported else variable
             found.arguments.append(Given(source, f"--{flag}={text}"))
