@@ -8,9 +8,10 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
+from offerd.client.connection.agents import AgentHttp
 from offerd.client.connection.http import Http
 from offerd.client.connection.login import Login
-from offerd.model.errors import InvalidError
+from offerd.model.errors import ForbiddenError, InvalidError
 
 SECRETS = 'principal = "me"\nsecret = "first"\nagent_secret = "second"\n'
 
@@ -75,3 +76,33 @@ def test_credentials_follow_a_redirect_only_to_a_listed_master(config, is_listed
             return answer
 
     assert asyncio.run(run()) == str(is_listed).encode()
+
+
+@pytest.mark.parametrize(
+    ("answer", "schemes"),
+    [
+        ({"token": "t"}, ["Bearer"]),
+        ({}, [""]),
+        ({"token": "t", "may_send_secret": True}, ["Bearer", "Basic"]),
+        (None, ["Basic"]),  # The master is Mesos's.
+    ],
+)
+def test_an_agent_that_refuses_everything_gets_the_secret_only_if_the_master_allows(config, answer, schemes):
+    seen = []
+
+    async def vouch(request):
+        return web.Response(status=404) if answer is None else web.json_response(answer)
+
+    async def refuse(request):
+        seen.append(request.headers.get("Authorization", "").partition(" ")[0])
+        return web.Response(status=401)
+
+    async def run():
+        async with RawTestServer(vouch) as master, RawTestServer(refuse) as agent:
+            config.write_text(f'masters = ["{master.make_url("")}"]\nprincipal = "me"\nsecret = "first"')
+            async with AgentHttp(Login.find(str(master.make_url("")))) as http:
+                await http.fetch(agent.make_url("/"))
+
+    with pytest.raises(ForbiddenError, match="401"):
+        asyncio.run(run())
+    assert seen == schemes
