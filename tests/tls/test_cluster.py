@@ -138,3 +138,9 @@ def test_a_further_master_is_added_to_the_clients_file(tmp_path):
         assert main(["init-security", str(tmp_path), *arguments]) == 0
     masters = tomllib.loads((tmp_path / "client" / "config.toml").read_text())["masters"]
     assert masters == ["https://127.0.0.2:6000", "https://127.0.0.4:6000"]
+
+
+def test_a_tunnel_to_a_daemon_with_credentials_lacks_the_trust_of_its_user(cluster):
+    master = cluster.start_master(credentials=cluster.file("all", "admin secret"))
+    hosts = master.address, f"127.0.0.1:{master.port + 1}"
+    assert [master.request("GET", "/state", None, {"Host": it}).status for it in hosts] == [200, 401]

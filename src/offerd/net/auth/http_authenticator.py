@@ -70,6 +70,16 @@ class HttpAuthenticator:
                 raise ForbiddenError("This 'Host' is not the daemon's: use its address, localhost or its --hostname")
         return self._with_credentials(replace(caller, is_proxied=True) if is_proxied else caller, authorization)
 
+    def is_proxied(self, peer: Peer, headers: Mapping[bytes, bytes]) -> bool:
+        """A tunnel adds no header, but its callers name its port. That counts only where they can log in instead."""
+        if not _PROXY_HEADERS.isdisjoint(headers):
+            return True
+        if not (self.evaluator.credentials and peer.uid in self.trusted_users):
+            return False
+        port = headers.get(b"host", b"").rpartition(b":")[2]
+        _, own_port = peer.transport.get_extra_info("sockname") or ("", 0)
+        return port.isdigit() and port != b"%d" % own_port
+
     def require(self, caller: Caller, realm: Realm) -> None:
         if realm not in caller.realms:
             raise self.refusal(caller, realm)
@@ -162,7 +172,7 @@ class ConnectionLogin:
         host, authorization = headers.get(b"host", b""), headers.get(b"authorization", b"")
         if b"origin" in headers and headers[b"origin"].lower() not in (b"http://" + host, b"https://" + host):
             raise ForbiddenError("A page from another 'Origin' may not call this daemon")
-        is_proxied = not _PROXY_HEADERS.isdisjoint(headers)
+        is_proxied = self._authenticator.is_proxied(peer, headers)
         if not self._is_same(host, authorization, is_proxied):
             caller = self._caller = peer.caller = self._authenticator.identify(peer, host, authorization, is_proxied)
             self._host, self._authorization = host, authorization
