@@ -2,10 +2,12 @@
 
 import hmac
 import json
+import re
 
 import msgspec
 import pytest
 
+from cli.test_docs import DOCS
 from master.core import Agent, Core, Scheduler
 from offerd.master import users
 from offerd.model.access.acls import ACTIONS, parse_acls
@@ -58,6 +60,12 @@ def test_rights_name_only_actions_of_the_acls():
     assert all(rights.keys() <= set(ACTIONS) for rights in RIGHTS.values())
 
 
+def test_the_reference_lists_every_action():
+    table = (DOCS / "reference/security.md").read_text().partition("### Actions")[2].partition("\n## ")[0]
+    listed = [name for row in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", row)]
+    assert sorted(listed) == sorted(ACTIONS)
+
+
 def test_acls_narrow_the_rights_of_a_user_and_never_widen_them():
     rules = {
         "register_frameworks": [{"principals": NONE, "roles": only("lab/%")}],
@@ -97,8 +105,8 @@ def parameter(key, value):
     return {"docker": {"image": "i", "parameters": [{"key": key, "value": value}]}}
 
 
-def secret(name):
-    source = {"type": "SECRET", "secret": {"type": "REFERENCE", "reference": {"name": name}}}
+def disguised(path):
+    source = {"type": "SANDBOX_PATH", "sandbox_path": {"path": ""}, "host_path": {"path": path}}
     return {"volumes": [{"container_path": "x", "mode": "RO", "source": source}]}
 
 
@@ -114,25 +122,30 @@ def secret(name):
         ({"docker": {"image": "i", "privileged": True}}, {"privileged": True}),
         ({"linux_info": {"effective_capabilities": {"capabilities": ["NET_RAW"]}}}, {"privileged": True}),
         ({"linux_info": {"seccomp": {"unconfined": True}}}, {"privileged": True}),
-        (secret("web/db"), {"secrets": ("web",)}),
+        (disguised("/etc"), {"host_paths": ("/etc:ro",)}),
     ],
 )
 def test_a_container_gets_only_what_was_granted(container, grant):
-    executor = pb.ExecutorInfo(container={"type": "MESOS", **container})
+    container = pb.ContainerInfo(**container)
     with pytest.raises(ForbiddenError, match="offerd user set alice --"):
-        require_granted(evaluator_of(ALICE).permits("alice"), executor)
-    require_granted(evaluator_of(msgspec.structs.replace(ALICE, **grant)).permits("alice"), executor)
-    require_granted(evaluator_of().permits("old"), executor)
+        require_granted(evaluator_of(ALICE).permits("alice"), container)
+    require_granted(evaluator_of(msgspec.structs.replace(ALICE, **grant)).permits("alice"), container)
+    require_granted(evaluator_of().permits("old"), container)
 
 
 @pytest.mark.parametrize(
     "container",
-    [volume("/data"), volume("/data/a", "RO"), volume("/x/../data", "RO"), volume("../a"), secret("ml/../web/db")],
+    [volume("/data"), volume("/data/a", "RO"), volume("/x/../data", "RO"), volume("../a")],
 )
 def test_a_grant_does_not_stretch(container):
     permits = evaluator_of(msgspec.structs.replace(ALICE, host_paths=("/data:ro",))).permits("alice")
     with pytest.raises(ForbiddenError):
         require_granted(permits, pb.ContainerInfo(**container))
+
+
+@pytest.mark.parametrize("container", [volume("data"), parameter("volume", "cache:/x"), parameter("env", "A=b")])
+def test_what_stays_within_the_account_needs_no_grant(container):
+    require_granted(evaluator_of(ALICE).permits("alice"), pb.ContainerInfo(**container))
 
 
 @pytest.mark.parametrize(

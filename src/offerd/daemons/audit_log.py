@@ -14,6 +14,7 @@ import structlog
 from structlog.typing import EventDict
 
 from offerd.model.access.audit import MARK
+from offerd.model.errors import InvalidError
 
 FILE_NAME = "audit.log"
 OLDER_FILES = 9
@@ -47,6 +48,9 @@ class AuditLog:
         self._refusals: Counter[object] = Counter()  # By caller, in this minute.
 
     def write_to(self, path: Path, size: int) -> None:
+        """The file is made at the first line, so that a daemon can start on a full disk."""
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise InvalidError(f"Cannot write the audit log {path}. Give --audit_log a file in a writable folder.")
         self._file = _File(path, maxBytes=size, backupCount=OLDER_FILES, delay=True)
 
     def __call__(self, logger: object, method: str, event: EventDict) -> EventDict:

@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from offerd.master.frameworks.subscription import reauthorize
+from offerd.master.frameworks.subscription import dismiss, reauthorize
 from offerd.master.state.master import Master
 from offerd.master.validation.frameworks import check_role
 from offerd.model.access.users import (
@@ -73,6 +73,8 @@ def store_login(master: Master, login: Login) -> Login:
         master.subscribers.close_those_of(name)  # Each was filtered by the rights that she had.
         for framework in [it for it in master.frameworks.values() if it.info.principal == name]:
             reauthorize(master, framework)
+            if earlier and (login.cram_key != earlier.cram_key if framework.pid else login.digest != earlier.digest):
+                dismiss(master, framework, f"The secret with which '{name}' subscribed is no longer valid")
     for watcher in master.user_watchers:
         master.store.when_durable(partial(watcher, login))
     return login

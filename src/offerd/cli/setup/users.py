@@ -21,7 +21,7 @@ from offerd.client.operator.operator import Operator
 from offerd.model.access.users import User, UserKind, UserRecord
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
 from offerd.model.parsers import names
-from offerd.store.zookeeper.address import is_zk
+from offerd.store.zookeeper.address import without_credentials
 
 CONFIG_FILE = "config.toml"
 
@@ -40,7 +40,6 @@ _LISTS = {
     "manages": ("ROLE", "may set the quota and the weights of the roles below these"),
     "host_paths": ("PATH[:ro]", "may mount exactly these paths of agents"),
     "devices": ("PATH", "may use these devices of agents"),
-    "secrets": ("FOLDER", "may use the secrets in these folders, besides users/NAME and those named after the roles"),
 }
 _SWITCHES = {
     "privileged": "may run privileged containers, and so become root on any agent",
@@ -130,7 +129,7 @@ def _cluster_settings(operator: Operator, master: str) -> dict[str, Any]:
     config = operator.login.config
     masters = config.masters if master in read_config().masters else (master, *config.masters)
     # A zk:// URL may have ZooKeeper's password, with which anyone could rewrite the registry.
-    shown = [f"zk://{it.rpartition('@')[2]}" if is_zk(it) and "@" in it else it for it in masters]
+    shown = map(without_credentials, masters)
     try:
         ca = Path(config.ca_file).read_text() if config.ca_file else config.ca
     except (OSError, UnicodeError) as error:

@@ -95,7 +95,7 @@ class AgentAuthorizer:
         permits.require(action, users, owner_of(owner.framework))
         if verb == "LAUNCH":
             permits.require(action.replace("under_parent_with", "as"), [call.command.user or users[0]])
-            require_granted(permits, call)
+            require_granted(permits, call.container)
 
     def _description(self, call: Any) -> dict[str, object]:
         """What the audit log says of a call on a container. It leaves out the variables, which may be secrets."""

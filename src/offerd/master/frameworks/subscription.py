@@ -94,9 +94,14 @@ def reauthorize(master: Master, framework: Framework) -> None:
     try:
         authorize_roles(master, framework.info)
     except ForbiddenError as error:
-        if framework.stream:
-            framework.send(events.error(str(error)))
-            disconnect(master, framework)
+        dismiss(master, framework, str(error))
+
+
+def dismiss(master: Master, framework: Framework, cause: str) -> None:
+    """Disconnect a framework's scheduler, if it has one, with an error."""
+    if framework.stream:
+        framework.send(events.error(cause))
+        disconnect(master, framework)
 
 
 def recover_framework(master: Master, known: Framework | None, info: pb.FrameworkInfo) -> None:

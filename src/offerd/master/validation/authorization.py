@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 
-from google.protobuf.message import Message
-
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Framework, capabilities_of, roles_of
-from offerd.master.validation.commands import environment_secrets
 from offerd.model.access.audit import audit
-from offerd.model.access.privileges import Part, parts_to_grant, require_parts_granted
+from offerd.model.access.privileges import require_granted
 from offerd.model.errors import ForbiddenError
 from offerd.model.resources.kinds import Kind
 from offerd.model.resources.operations import Conversion, Operation
@@ -17,6 +14,10 @@ from offerd.wire.cache import BoundedCache
 from offerd.wire.codec import mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
+
+# The tasks of a job share these parts, so each is parsed once.
+_executors: BoundedCache[bytes, pb.ExecutorInfo] = BoundedCache(lambda it: mend_text(pb.ExecutorInfo.FromString(it)))
+_containers: BoundedCache[bytes, pb.ContainerInfo] = BoundedCache(lambda it: mend_text(pb.ContainerInfo.FromString(it)))
 
 
 def principal_of(info: pb.FrameworkInfo) -> str | None:
@@ -46,18 +47,17 @@ def authorize_task(master: Master, framework: Framework, task: views.TaskInfo) -
     if permits.is_unrestricted:
         return
     try:
-        account, command = info.user, task.command
-        asked: tuple[Part, ...] = environment_secrets[command.environment]
+        account = info.user
         if task.executor:
-            own_account, has_command, for_executor = _executors[task.executor]
-            account, asked = own_account or account, asked + for_executor
-            if has_command:
+            executor = _executors[task.executor]
+            account = executor.command.user or account
+            if executor.HasField("command"):
                 permits.require_account(account)
-        permits.require_account(command.user.decode(errors="replace") or account)
-        if task.container or task.health_check or task.check:
-            asked += _containers[task.container] + _health_checks[task.health_check] + _checks[task.check]
-        if asked:
-            require_parts_granted(permits, asked)
+            if executor.HasField("container"):
+                require_granted(permits, executor.container)
+        permits.require_account(task.command.user.decode(errors="replace") or account)
+        if task.container:
+            require_granted(permits, _containers[task.container])
     except ForbiddenError as error:
         named = {"framework_id": info.id.value, "task_id": ids.text(task.task_id)}
         audit("refused", "LAUNCH", principal=permits.principal, **named, reason=str(error))
@@ -66,25 +66,11 @@ def authorize_task(master: Master, framework: Framework, task: views.TaskInfo) -
 
 def may_run_as_root(master: Master, framework: Framework, task: views.TaskInfo) -> bool:
     """Whether the task has a DOCKER container that may run as its image's user, who can be anyone."""
-    parts = _executors[task.executor][2] if task.executor else _containers[task.container]
-    if not any(isinstance(it, pb.ContainerInfo) and it.type == pb.ContainerInfo.DOCKER for it in parts):
+    container = _executors[task.executor].container if task.executor else _containers[task.container]
+    if not container.HasField("type") or container.type != pb.ContainerInfo.DOCKER:
         return False
     permits = master.evaluator.permits(framework.info.principal or None)
     return master.settings.root_submissions and permits.allow("run_tasks", "root")
-
-
-def _read_executor(encoded: bytes) -> tuple[str, bool, tuple[Part, ...]]:
-    executor = mend_text(pb.ExecutorInfo.FromString(encoded))
-    return executor.command.user, executor.HasField("command"), tuple(parts_to_grant(executor))
-
-
-def _parts_to_grant(kind: type[Message]) -> BoundedCache[bytes, tuple[Part, ...]]:
-    return BoundedCache(lambda encoded: tuple(parts_to_grant(mend_text(kind.FromString(encoded)))) if encoded else ())
-
-
-# The tasks of a job share these parts, so each is parsed once.
-_executors = BoundedCache(_read_executor)
-_containers, _health_checks, _checks = map(_parts_to_grant, (pb.ContainerInfo, pb.HealthCheck, pb.CheckInfo))
 
 
 def authorize_operation(master: Master, principal: str | None, operation: Operation, conversion: Conversion) -> None:

@@ -1,8 +1,6 @@
 """Validates what tasks and executors have in common: commands, containers and checks."""
 
 from offerd.model.errors import InvalidError
-from offerd.wire.cache import BoundedCache
-from offerd.wire.codec import mend_text
 from offerd.wire.proto import mesos_pb2 as pb
 
 Variable = pb.Environment.Variable
@@ -10,9 +8,7 @@ Variable = pb.Environment.Variable
 _VALUE = Variable.VALUE
 
 
-def check_environment(environment: pb.Environment) -> list[pb.Secret.Reference]:
-    """Returns the variables' references to secrets."""
-    references = []
+def check_environment(environment: pb.Environment) -> None:
     for variable in environment.variables[:]:
         if variable.type == _VALUE and variable.HasField("value") and not variable.HasField("secret"):
             continue
@@ -28,20 +24,6 @@ def check_environment(environment: pb.Environment) -> list[pb.Secret.Reference]:
         _check_secret(variable.secret)
         if b"\0" in variable.secret.value.data:
             raise InvalidError(f"{named} specifies a secret containing null bytes")
-        if variable.secret.HasField("reference"):
-            references.append(variable.secret.reference)
-    return references
-
-
-def _check_task_environment(encoded: bytes) -> tuple[pb.Secret.Reference, ...]:
-    try:
-        return tuple(check_environment(mend_text(pb.Environment.FromString(encoded))))
-    except InvalidError as error:
-        raise InvalidError(f"Task's `CommandInfo` is invalid: {error}") from None
-
-
-# A lookup validates a task's variables. It gives their references, so that authorization need not parse them again.
-environment_secrets = BoundedCache(_check_task_environment)
 
 
 def check_container(container: pb.ContainerInfo) -> None:

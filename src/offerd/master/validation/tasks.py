@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from offerd.master.state.records import Agent, Claim
 from offerd.master.validation.claims import claim_of
-from offerd.master.validation.commands import check_container, check_probe, declared_cgroup_sharing, environment_secrets
+from offerd.master.validation.commands import check_container, check_environment, check_probe, declared_cgroup_sharing
 from offerd.master.validation.operations import AcceptContext
 from offerd.model.errors import InvalidError
 from offerd.model.identifiers import validate_id
@@ -55,7 +55,7 @@ def check_task(task: views.TaskInfo, context: AcceptContext, asked: list[bytes],
         raise InvalidError(f"Task uses invalid resources: {error}") from None
     task.resources[:] = claim.encoded
     if environment := task.command.environment:
-        environment_secrets[environment]
+        _environments[environment]
     if has("container"):
         _containers[task.container]
     if task.limits:
@@ -119,4 +119,5 @@ def _cached_check(kind: type[M], check: Callable[[M], None], context: str) -> Bo
 
 _checks = _cached_check(pb.CheckInfo, check_probe, "Task uses invalid check")
 _health_checks = _cached_check(pb.HealthCheck, _check_health_check, "Task uses invalid health check")
+_environments = _cached_check(pb.Environment, check_environment, "Task's `CommandInfo` is invalid")
 _containers = _cached_check(pb.ContainerInfo, check_container, "Task's `ContainerInfo` is invalid")

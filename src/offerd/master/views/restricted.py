@@ -40,7 +40,11 @@ class RestrictedMaster(Master):
         self._master, self.permits, self.shows_commands = master, permits, shows_commands
         vars(self).update({name: getattr(master, name) for name in (*_PUBLIC, *_FOR_LISTINGS)})
         self.registry = cast(Registry, _RestrictedRegistry(master.registry, permits))
-        self.allocator = cast(Allocator, _RestrictedAllocator(master.allocator, permits, self._sees_id))
+
+    @property
+    def allocator(self) -> Allocator:  # type: ignore[override]
+        """This refers back to the view, so keeping it in an attribute would make a cycle."""
+        return cast(Allocator, _RestrictedAllocator(self._master.allocator, self.permits, self._sees_id))
 
     @property
     def frameworks(self) -> dict[bytes, Framework]:  # type: ignore[override]

@@ -55,7 +55,7 @@ RIGHTS: dict[UserKind, dict[str, Right]] = {
     UserKind.AGENT: {"register_agents": EVERYTHING},
     UserKind.VIEWER: {
         **_FOR_READERS,
-        **dict.fromkeys((*_VIEWS_OF_WORK, "view_standalone_containers", "view_resource_providers"), EVERYTHING),
+        **dict.fromkeys((*_VIEWS_OF_WORK, "view_standalone_containers"), EVERYTHING),
         **dict.fromkeys(("view_roles", "get_quotas", "view_flags"), EVERYTHING),
     },
     UserKind.USER: {
@@ -78,6 +78,6 @@ RIGHTS: dict[UserKind, dict[str, Right]] = {
 def explain(user: User, action: str) -> str:
     """Say why the action is refused to the user."""
     if (right := RIGHTS[user.kind].get(action)) is None:
-        return f"'{user.name}' is of the kind '{user.kind}', which may not do that; ask an administrator"
+        return f"the {user.kind} '{user.name}' has no such right; ask an administrator"
     lists = {name: ", ".join(getattr(user, name)) or "none" for name in ("roles", "run_as", "manages")}
     return f"the user '{user.name}' {right.limit.format_map(lists)}"

@@ -41,7 +41,6 @@ class User(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     manages: tuple[str, ...] = ()  # She may set the quota and the weights of the roles below these.
     host_paths: tuple[str, ...] = ()  # Each may end in `:ro`.
     devices: tuple[str, ...] = ()
-    secrets: tuple[str, ...] = ()  # Folders of secrets, besides those that are named after her and her roles.
     privileged: bool = False
     reserve: bool = False  # Whether she may reserve resources for her roles.
     v0: bool = False  # Whether she may authenticate by CRAM-MD5, as v0 schedulers do.
@@ -128,9 +127,6 @@ def validate_user(user: User) -> None:
     for path in (*(it.removesuffix(READ_ONLY) for it in user.host_paths), *user.devices):
         if not path.startswith("/") or path != posixpath.normpath(path) or ":" in path:
             raise InvalidError(f"{path!r} must be an absolute path without '..', ':' or a slash at its end")
-    for folder in user.secrets:
-        if {"", ".", ".."} & set(folder.split("/")):
-            raise InvalidError(f"{folder!r} is not a folder of secrets. Write a relative path, such as shared/db")
 
 
 _FIELDS_OF = {UserKind.VIEWER: {"name", "kind"}, UserKind.ADMIN: {"name", "kind", "roles", "run_as", "v0"}}

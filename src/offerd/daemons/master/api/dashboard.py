@@ -21,7 +21,7 @@ from offerd.model.listings.query import Query
 from offerd.net.http import Answer, Request, Response
 from offerd.wire.codec import JSON
 
-READS = ("GET", "HEAD")
+READS = ("GET", "HEAD", "OPTIONS")  # HAProxy checks health with `OPTIONS /`.
 PRIVATE = {"Cache-Control": "no-store", "Cross-Origin-Resource-Policy": "same-origin"}
 
 Read: TypeAlias = Callable[[Master, dict[str, str]], object]
