@@ -99,9 +99,8 @@ class Authenticator:
             self._proof_pool.release(proof.peer.account, pid)
             self._on_change(pid)
 
-    def forget_principal(self, principal: str) -> None:
-        for pid in [pid for proofs in self._proofs.values() for pid in proofs if proofs[pid].principal == principal]:
-            self.forget(pid)
+    def pids_of(self, principal: str) -> list[str]:
+        return [pid for proofs in self._proofs.values() for pid in proofs if proofs[pid].principal == principal]
 
     def _on_request(self, sender: str, body: bytes) -> None:
         client = validate_pid(codec.parse(internal.AuthenticateMessage, body).pid)

@@ -108,7 +108,7 @@ class HttpAuthenticator:
         if scheme.lower() == b"basic" and self.evaluator.credentials:
             if principal := self._principal(proof):
                 return replace(caller, realms=caller.realms | _PRINCIPAL_REALMS, principal=principal)
-            cause = "Wrong principal or secret"
+            cause = "Wrong principal or secret, or the user has been revoked"
         elif is_bearer and self.logins and is_login_token(proof):
             if login := self.logins.read(proof):
                 permits = self.evaluator.vouched(login.permits)

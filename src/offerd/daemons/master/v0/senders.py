@@ -216,8 +216,11 @@ class Senders:
         return login.user.name if login and login.user.kind is UserKind.AGENT else None
 
     def on_login_changed(self, login: Login) -> None:
-        if login.revoked_at is not None:
-            self._authenticator.forget_principal(login.user.name)
+        """A user's secret may be new, so her drivers must authenticate again, unless the core has kept them on."""
+        if login.revoked_at is not None or login.user.kind is not UserKind.AGENT:
+            for pid in self._authenticator.pids_of(login.user.name):
+                if not self._schedulers.stream_of(pid):
+                    self._authenticator.forget(pid)
 
     def release(self, pid: str) -> None:
         self._agents.release(pid)
