@@ -210,6 +210,7 @@ def test_isolators_confine_a_task_without_an_image(configured, images, public):
         $(mkdir a || echo filtered); sleep 100"""
     key = machine.launch(script, user="nobody")
     assert machine.line(key) == f"1 {NOBODY} 1 here filtered"
+    machine.until(lambda: machine.reports[key].pid)
     check = machine.inside(key, shell("test -f stdout && grep -q NoNewPrivs /proc/1/cmdline"))
     assert machine.ended(check).status == 0
     assert "Operation not permitted" in machine.run("(: </dev/kmsg) 2>&1 || true")
