@@ -11,7 +11,8 @@ import pytest
 
 from offerd.agent.host import HostError
 from offerd.runtime.launch.container_info import check_supported
-from offerd.runtime.launch.planner import INIT_PROGRAMS
+from offerd.runtime.launch.privileges import check_leave
+from offerd.runtime.launch.runc_plans import INIT_PROGRAMS
 from offerd.wire.proto import mesos_pb2 as pb
 
 from . import registry as registries
@@ -54,7 +55,7 @@ def mask(machine, name, container, **options):
     ("parameter", "cause"),
     [
         ("cpuset-cpus=0", "does not support container.docker.parameters (cpuset-cpus)"),
-        ("restart=always", "(restart): offerd supports only no"),
+        ("tty=true", "(tty): offerd supports only false"),
         ("shm-size=lots", "(shm-size): expected a size"),
         ("ulimit=nofile=9:8", "above the hard"),
         ("ulimit=files=9", "such as nofile"),
@@ -117,6 +118,8 @@ def test_other_user_gets_no_more_without_the_operators_leave(machine, configured
     for parameter in ("privileged=true", "cap-add=NET_ADMIN", "device=/dev/kmsg", "pid=host", "ipc=host"):
         command = vouched(shell("true", container=given(image, parameter)))
         assert "--allow_privileged" in machine.refusal(command, user="nobody")
+        with pytest.raises(HostError, match="--allow_privileged"):
+            check_leave(machine.host._settings, command.container)
     ambient = {"linux_info": {"effective_capabilities": {"capabilities": ["NET_BIND_SERVICE"]}}}
     assert "--bounding_capabilities" in machine.refusal(shell("true", container=ambient), user="nobody")
     lenient = configured(bounding_capabilities=frozenset({"NET_BIND_SERVICE"}))
@@ -141,6 +144,16 @@ def test_named_volume_starts_from_the_image_and_is_its_users_alone(machine, imag
     assert machine.run(shell("cat data/release", container=without_image)) == "kept\n"
     assert machine.run(shell("cat /etc/release; touch /etc/a", container=named), user="nobody") == "inside\n"
     assert "not the name" in machine.refusal(shell("true", container=given(images["plain"], "volume=..:/a")))
+
+
+def test_no_mount_point_is_made_in_a_host_path_with_more_than_the_users_rights(machine, images, public):
+    (closed := public / "closed").mkdir()
+    inside = given(images["plain"], f"volume={closed}:/data", "tmpfs=/data/new")
+    assert "cannot make '/data/new'" in machine.refusal(shell("true", container=inside), user="nobody")
+    for target in ("/dev", "/sys", "/etc"):
+        command = shell("true", container=given(images["plain"], f"volume={closed}:{target}"))
+        machine.ended(machine.launch(command, user="nobody"))
+    assert not any(closed.iterdir())
 
 
 def test_fetched_file_can_be_mounted_and_run(machine, images, public):

@@ -13,8 +13,18 @@ from offerd.runtime.supervisor.protocol import UNLIMITED
 from offerd.wire.proto import mesos_pb2 as pb
 
 _ALIASES = {"e": "env", "u": "user", "w": "workdir", "l": "label", "v": "volume", "i": "interactive", "t": "tty"}
-# Output goes to the sandbox, as Mesos also sends it there. Mesos takes no notice of Docker's own health checks.
-_WITHOUT_EFFECT = {"log-driver", "log-opt", "expose", "interactive", "rm", "stop-timeout", "no-healthcheck"}
+# As under Mesos, output goes to the sandbox, and the framework checks and restarts its tasks.
+_WITHOUT_EFFECT = {
+    "log-driver",
+    "log-opt",
+    "expose",
+    "interactive",
+    "name",
+    "restart",
+    "rm",
+    "stop-timeout",
+    "no-healthcheck",
+}
 _WITHOUT_EFFECT |= {f"health-{it}" for it in ("cmd", "interval", "retries", "start-period", "timeout")}
 _READ_ELSEWHERE = {"pull"}
 _TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")
@@ -164,9 +174,8 @@ def _device(text: str) -> Device:
 
 def _tmpfs(text: str) -> dict[str, str]:
     path, _, options = text.partition(":")
-    # runc would take any option of a mount here, even `bind`.
-    harmless = r"r[ow]|(no)?(exec|suid|atime)|nodev|(size|mode|uid|gid|nr_inodes|nr_blocks)=\w+%?"
-    if not all(re.fullmatch(harmless, option) for option in options.split(",") if options):
+    known = r"r[ow]|(no)?(exec|suid|atime)|nodev|(size|mode|uid|gid|nr_inodes|nr_blocks)=\w+%?"
+    if not all(re.fullmatch(known, option) for option in options.split(",") if options):
         raise ValueError("expected PATH[:OPTIONS], with options such as size=64m,mode=1777,exec")
     return {_absolute(path): options}
 
@@ -204,7 +213,6 @@ _READERS: dict[str, _Reader] = {
     "pids-limit": ("max_pids", lambda text: max(_count(text), 0)),
     "privileged": ("is_privileged", _boolean),
     "read-only": ("is_read_only", _boolean),
-    "restart": ("", _one_of("no")),
     "security-opt": ("security_options", _security_option),
     "shm-size": ("shm_bytes", _size),
     "stop-signal": ("stop_signal", signal_number),

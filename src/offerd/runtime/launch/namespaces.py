@@ -10,6 +10,7 @@ from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.supervisor.protocol import MEGABYTE
 from offerd.wire.proto import mesos_pb2 as pb
 
+NAMESPACE_ISOLATORS = ("namespaces/ipc", "namespaces/pid")
 _PRIVATE, _SHARE_PARENT = pb.LinuxInfo.PRIVATE, pb.LinuxInfo.SHARE_PARENT
 _DOCKER_IPC_MODES = {"host": _SHARE_PARENT, "private": _PRIVATE, "shareable": _PRIVATE}
 

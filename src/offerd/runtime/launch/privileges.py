@@ -10,16 +10,18 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from offerd.agent.host import HostError, ProcessSpec
-from offerd.runtime.container import HostContainer
+from offerd.agent.host import HostError
 from offerd.runtime.filesystem.paths import file_name
+from offerd.runtime.launch import docker_parameters
 from offerd.runtime.launch.docker_parameters import DockerParameters
 from offerd.runtime.provisioner.request import DEFAULT_CAPABILITIES, Confinement, Device
 from offerd.runtime.settings import RuntimeSettings
+from offerd.runtime.supervisor.protocol import User
 from offerd.runtime.supervisor.system import procfs
 from offerd.wire.proto import mesos_pb2 as pb
 
 SECCOMP_PROFILES = ("/etc/containers/seccomp.json", "/usr/share/containers/seccomp.json")
+_ANY_USER: User = (65534, 65534, [])
 _FIRST_IN_MESOS = 1000  # Mesos adds this to the kernel's number of a capability.
 _NUMBERS = {name: number - _FIRST_IN_MESOS for name, number in pb.CapabilityInfo.Capability.items() if number}
 _NUMBERS |= {"PERFMON": 38, "BPF": 39, "CHECKPOINT_RESTORE": 40}
@@ -29,29 +31,23 @@ class Privileges:
     """Its methods raise `HostError`."""
 
     def __init__(
-        self,
-        settings: RuntimeSettings,
-        container: HostContainer,
-        spec: ProcessSpec,
-        info: pb.ContainerInfo,
-        parameters: DockerParameters,
+        self, settings: RuntimeSettings, info: pb.ContainerInfo, parameters: DockerParameters, account: User | None
     ) -> None:
-        self._settings, self._spec, self._parameters = settings, spec, parameters
+        self._settings, self._parameters, self._account = settings, parameters, account
         self._linux, self._is_docker = info.linux_info, info.type == pb.ContainerInfo.DOCKER
-        self._account = container.sandbox.account
-        self._is_trusted = self._account is None or settings.allows_privileged
+        self._is_trusted = account is None or settings.allows_privileged
 
-    def image_user(self, *, has_host_paths: bool) -> tuple[str | None, str]:
+    def image_user(self, may_run_as_root: bool, *, has_host_paths: bool) -> tuple[str | None, str]:
         """`Confinement.user`, and a notice for the task if that is not what Docker would choose."""
         wanted = self._parameters.user
         if not self._is_docker:
             return None, ""
-        if self._is_trusted or (self._spec.may_run_as_root and not has_host_paths):
+        if self._is_trusted or (may_run_as_root and not has_host_paths):
             return wanted, ""
         assert self._account
         uid, gid, _ = self._account
         name = pwd.getpwuid(uid).pw_name
-        cause = "it mounts a path of the host" if self._spec.may_run_as_root else "its framework may not run as root"
+        cause = "it mounts a path of the host" if may_run_as_root else "its framework may not run as root"
         if wanted not in ("", name, str(uid), f"{uid}:{gid}") or self._parameters.groups:
             raise HostError(f"the container cannot have another user or group than those of '{name}', since {cause}")
         return None, f"This container runs as '{name}' and not as its image's user, since {cause}."
@@ -159,6 +155,18 @@ class Privileges:
         if not any(os.path.realpath(it.source) == path and needed <= set(it.access) for it in self._allowed_devices()):
             self._require_leave(f"the device {device.source}", "--allowed_devices")
         return Device(path, device.target, device.access)
+
+
+def check_leave(settings: RuntimeSettings, info: pb.ContainerInfo) -> None:
+    """Raise the `HostError` that a task of another user than root would fail with, for the privileges it asks for."""
+    parameters = docker_parameters.read(info.docker)
+    privileges = Privileges(settings, info, parameters, _ANY_USER)
+    has_image = info.type == pb.ContainerInfo.DOCKER or info.mesos.HasField("image")
+    has_network = info.docker.network != info.docker.HOST or any(it.name for it in info.network_infos)
+    privileges.confinement("", has_image=has_image, has_network=has_network)
+    for kind, mode in (("pid", parameters.pid_namespace), ("ipc", parameters.ipc_namespace)):
+        if mode == "host":
+            privileges.require_host_namespace(kind)
 
 
 def confines_host(settings: RuntimeSettings, info: pb.ContainerInfo) -> bool:

@@ -13,7 +13,7 @@ Json = dict[str, Any]
 Bind: TypeAlias = tuple[str, str, int]  # Source, target, and `os.ST_RDONLY` or 0.
 
 DOCKER_SHM_MEGABYTES = 64
-INIT_PATH = "/dev/init"  # /dev is the one place that is writable in every image.
+INIT_PATH = "/sbin/docker-init"
 _MASKED = [
     *(f"/proc/{name}" for name in ("acpi", "kcore", "keys", "latency_stats", "sched_debug", "scsi", "timer_list")),
     "/sys/firmware",
@@ -23,14 +23,12 @@ _READ_ONLY = [f"/proc/{name}" for name in ("bus", "fs", "irq", "sys", "sysrq-tri
 _SAFE = ["nosuid", "noexec", "nodev"]
 
 
-def spec_of(runc: RuncRequest, config: Json, user: User, binds: Sequence[Bind]) -> Json:
-    """`config` is the image's, and empty without one."""
+def spec_of(runc: RuncRequest, config: Json, user: User, own: Sequence[Bind], volumes: Sequence[Bind] = ()) -> Json:
+    """`config` is the image's, and empty without one. `own` are the agent's mounts, and `volumes` the task's."""
     confinement = runc.confinement
     kinds = {"mount": ""} | runc.namespaces
     if runc.image and runc.cgroup.startswith("/"):  # On cgroups v2. On v1, runc mounts each cgroup by itself.
         kinds["cgroup"] = ""
-    mounts = [*_system_mounts(runc), *(_bind(*bind) for bind in binds)]
-    mounts += [_tmpfs(path, [*_SAFE, *filter(None, options.split(","))]) for path, options in runc.tmpfs.items()]
     hides_kernel = runc.image and not confinement.is_privileged
     spec: Json = {
         "ociVersion": "1.0.2",
@@ -38,7 +36,7 @@ def spec_of(runc: RuncRequest, config: Json, user: User, binds: Sequence[Bind]) 
         "hostname": hostname_of(runc) if kinds.get("uts") == "" else "",
         "annotations": runc.labels,
         "process": _process(runc, config, user),
-        "mounts": sorted(mounts, key=lambda it: len(PurePath(it["destination"]).parts)),
+        "mounts": [*_system_mounts(runc), *(_bind(*bind) for bind in own)],
         "linux": {
             "namespaces": [{"type": kind, "path": path} for kind, path in kinds.items()],
             "cgroupsPath": runc.cgroup,
@@ -50,6 +48,10 @@ def spec_of(runc: RuncRequest, config: Json, user: User, binds: Sequence[Bind]) 
     if confinement.seccomp:
         spec["linux"]["seccomp"] = seccomp.filter_of(confinement.seccomp, _named(confinement.bounding))
     devices.add(spec, runc)
+    # The task's mounts come last, since runc makes a mount point as root, even inside a volume.
+    targets = [target for _, target, _ in volumes]
+    spec["mounts"] = [it for it in spec["mounts"] if not any(map(PurePath(it["destination"]).is_relative_to, targets))]
+    spec["mounts"] += [_bind(*bind) for bind in volumes]
     return spec
 
 

@@ -70,11 +70,10 @@ def _prepare_image(request: ProvisionRequest, runc: RuncRequest, scratch: Path) 
     rootfs.mount(request, runc.settings)
     user = _user_of(request, runc, config)
     mounts = [(request.sandbox, runc.settings.sandbox_directory, 0), *runc.mounts]
+    keeps_owners = runc.confinement.user is not None or not request.user
     for source, target, _ in mounts:
         if target in runc.named_volumes:
-            named_volumes.fill(
-                Path(*source), target, user, keeps_owners=runc.confinement.user is not None or not request.user
-            )
+            named_volumes.fill(Path(*source), target, user, keeps_owners=keeps_owners)
     for secret in request.secrets.files if request.secrets else ():
         os.chown(secret.path, *user[:2])
     binds = [_pin(mount, scratch / f"mount{index}", request.user) for index, mount in enumerate(mounts)]
@@ -82,8 +81,9 @@ def _prepare_image(request: ProvisionRequest, runc: RuncRequest, scratch: Path) 
         for path in (binds[0][0], *request.volumes, "/proc/self/fd/1", "/proc/self/fd/2"):
             with contextlib.suppress(OSError):  # A volume may be read-only.
                 os.chown(path, *user[:2])
+    binds += [_tmpfs(*it, scratch / f"tmpfs{index}") for index, it in enumerate(runc.tmpfs.items())]
     binds.sort(key=lambda it: len(it[1]))
-    spec = spec_of(runc, config, user, [*from_parent, *_own_files(runc, config, user, binds), *binds])
+    spec = spec_of(runc, config, user, [*from_parent, *_own_files(runc, config, user)], binds)
     _mount_view(binds, spec["process"]["cwd"], request.user)
     if runc.image.is_docker:
         stop_signal = runc.stop_signal or signal_number(config.get("StopSignal") or str(int(signal.SIGTERM)))
@@ -94,10 +94,9 @@ def _prepare_image(request: ProvisionRequest, runc: RuncRequest, scratch: Path) 
 
 
 def _user_of(request: ProvisionRequest, runc: RuncRequest, config: Json) -> User:
-    accounts, wanted, of_image = Accounts("rootfs"), runc.confinement.user, config.get("User") or ""
-    user = (
-        request.user or (0, 0, []) if wanted is None else accounts.resolve(wanted or of_image, runc.confinement.groups)
-    )
+    accounts, user = Accounts("rootfs"), request.user or (0, 0, [])
+    if runc.confinement.user is not None:
+        user = accounts.resolve(runc.confinement.user or config.get("User") or "", runc.confinement.groups)
     if runc.notice:
         os.write(2, f"offerd: {runc.notice}\n".encode())
     if runc.sets_user_name:
@@ -107,21 +106,14 @@ def _user_of(request: ProvisionRequest, runc: RuncRequest, config: Json) -> User
     return user
 
 
-def _own_files(runc: RuncRequest, config: Json, user: User, binds: Sequence[Bind]) -> Iterator[Bind]:
-    """The mounts of what the container may write to, even if its image is read-only. A volume replaces any of them."""
-    taken = {PurePath(target) for target in (*runc.tmpfs, *(target for _, target, _ in binds))}
+def _own_files(runc: RuncRequest, config: Json, user: User) -> Iterator[Bind]:
+    """The container's files in /etc and, if its image is read-only, the paths that the image declares as volumes."""
     for source, target in etc_files.copy_for_image(runc.network, hostname_of(runc), Path.cwd()):
-        if not any(map(PurePath(target).is_relative_to, taken)):
-            yield source, target, os.ST_RDONLY * runc.is_read_only
-    for target in (config.get("Volumes") or ()) if runc.is_read_only else ():
-        if not any(map(PurePath("/", target).is_relative_to, taken)):
-            with linux.opened(
-                path := ["rootfs", *files.resolved("rootfs", target).parts[1:]], create=True, owner=user[:2]
-            ):
-                (point := Path(f"volume{len(taken)}").absolute()).mkdir()
-            linux.bind(path, str(point), 0)
-            taken.add(PurePath("/", target))
-            yield str(point), target, 0
+        yield source, target, os.ST_RDONLY * runc.is_read_only
+    for index, name in enumerate(sorted(config.get("Volumes") or ()) if runc.is_read_only else ()):
+        target = files.resolved("rootfs", name)
+        with linux.opened(path := ["rootfs", *target.parts[1:]], create=True, owner=user[:2]):
+            yield _pin((path, str(target), 0), Path(f"volume{index}").absolute(), None)
 
 
 def _is_bare_script(process: Json) -> bool:
@@ -137,6 +129,18 @@ def _pin(mount: Mount, mount_point: Path, user: User | None) -> Bind:
     mount_point.mkdir() if Path(*source).is_dir() else mount_point.touch()
     linux.bind(source, str(mount_point), flags, user)
     return str(mount_point), target, flags
+
+
+def _tmpfs(target: str, options: str, mount_point: Path) -> Bind:
+    """Docker's options are some of the kernel's flags for a mount, and the options of tmpfs itself."""
+    words = options.split(",")
+    flags = os.ST_NODEV | os.ST_NOSUID * ("suid" not in words) | os.ST_NOEXEC * ("exec" not in words)
+    mount_point.mkdir()
+    try:
+        linux.mount("tmpfs", str(mount_point), "tmpfs", flags, ",".join(it for it in words if "=" in it))
+    except OSError as error:
+        raise ProvisionError(f"cannot mount a tmpfs at '{target}' with '{options}': {error.strerror}") from None
+    return str(mount_point), target, os.ST_RDONLY * ("ro" in words)
 
 
 def _run(key: str, runc: RuncRequest, scratch: Path) -> None:
@@ -167,9 +171,8 @@ def _mount_view(binds: Sequence[Bind], working_directory: str, user: User | None
             linux.bind([source], f"/proc/self/fd/{descriptor}", 0)
         volumes.append(point)
     _make_mount_point(files.resolved(_VIEW, working_directory), volumes, user, is_directory=True)
-    if "/dev" not in (target for _, target, _ in binds) and any(
-        map(files.resolved(_VIEW, "/dev").is_relative_to, volumes)
-    ):
+    is_replaced = any(PurePath(target) == PurePath("/dev") for _, target, _ in binds)
+    if not is_replaced and any(map(files.resolved(_VIEW, "/dev").is_relative_to, volumes)):
         raise ProvisionError("a link in the image puts /dev inside a volume")  # runc would make devices there.
 
 

@@ -206,8 +206,11 @@ def bind(source: AnchoredPath, target: str, flags: int, user: User | None = None
     if flags:
         mount("none", target, "", _MS_REC | _MS_PRIVATE)  # What the host mounts there later would lack the flags.
         for path in [target, *_mounts_below(target)]:  # A remount changes one mount alone.
-            with contextlib.suppress(*[] if path is target else [FileNotFoundError]):  # Another mount hides it.
+            try:
                 mount("none", path, "", _MS_REMOUNT | _MS_BIND | flags | os.statvfs(path).f_flag & _KEPT_FLAGS)
+            except OSError as error:  # The list also has mounts that others hide.
+                if path == target or error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EINVAL):
+                    raise
 
 
 def _mounts_below(directory: str) -> list[str]:
