@@ -1,12 +1,9 @@
-import dataclasses
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
-
-from offerd.daemons.agent import runtime_setup
 
 from . import registry as registries
 from .machine import Machine
@@ -34,18 +31,6 @@ def start(public):
     yield start
     for machine in machines:
         machine.close()
-
-
-@pytest.fixture
-def configured(start, monkeypatch):
-    """Starts a runtime with these fields of its settings."""
-    usual = runtime_setup._settings
-
-    def configured(**fields):
-        monkeypatch.setattr(runtime_setup, "_settings", lambda *it: dataclasses.replace(usual(*it), **fields))
-        return start()
-
-    return configured
 
 
 @pytest.fixture

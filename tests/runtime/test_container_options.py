@@ -113,7 +113,7 @@ def test_root_chooses_its_capabilities_devices_and_filter(machine, images, publi
     assert machine.run(shell("head -c3 /dev/mine | wc -c", container=with_device)) == "3\n"
 
 
-def test_other_user_gets_no_more_without_the_operators_leave(machine, configured, images):
+def test_other_user_gets_no_more_without_the_operators_leave(machine, start, images):
     image = images["plain"]
     for parameter in ("privileged=true", "cap-add=NET_ADMIN", "device=/dev/kmsg", "pid=host", "ipc=host"):
         command = vouched(shell("true", container=given(image, parameter)))
@@ -122,7 +122,7 @@ def test_other_user_gets_no_more_without_the_operators_leave(machine, configured
             check_leave(machine.host._settings, command.container)
     ambient = {"linux_info": {"effective_capabilities": {"capabilities": ["NET_BIND_SERVICE"]}}}
     assert "--bounding_capabilities" in machine.refusal(shell("true", container=ambient), user="nobody")
-    lenient = configured(bounding_capabilities=frozenset({"NET_BIND_SERVICE"}))
+    lenient = start(bounding_capabilities=json.dumps({"capabilities": ["NET_BIND_SERVICE"]}))
     assert mask(lenient, "CapEff", ambient, user="nobody") == NET_BIND_SERVICE
     assert mask(lenient, "CapEff", None) == NET_BIND_SERVICE
     beyond = {"linux_info": {"effective_capabilities": {"capabilities": ["CHOWN"]}}}
@@ -214,11 +214,11 @@ def test_tasks_of_a_group_share_its_ipc_namespace_and_shm(machine, images):
     machine.until(lambda: nothing_is_left(machine))
 
 
-def test_isolators_confine_a_task_without_an_image(configured, images, public):
+def test_isolators_confine_a_task_without_an_image(start, images, public):
     refused = {"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO", "includes": {}, "args": []}
     (public / "p.json").write_text(json.dumps({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [refused]}))
-    isolators = frozenset({"namespaces/pid", "namespaces/ipc", "cgroups/devices", "linux/nnp"})
-    machine = configured(isolators=isolators, seccomp_dir=str(public), seccomp_profile="p.json")
+    isolation = "namespaces/pid,namespaces/ipc,cgroups/devices,linux/nnp,linux/seccomp"
+    machine = start(isolation=isolation, seccomp_config_dir=public, seccomp_profile_name="p.json")
     script = f"""echo $$ $(id -u) $({FIELD.format("NoNewPrivs")}) $(test "$PWD" = "$MESOS_SANDBOX" && echo here) \
         $(mkdir a || echo filtered); sleep 100"""
     key = machine.launch(script, user="nobody")

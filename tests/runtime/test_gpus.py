@@ -114,12 +114,12 @@ containerEdits:
 
 
 @needs_root
-def test_image_gets_the_driver_by_its_cdi_specification(devices, smi, configured, registry):
+def test_image_gets_the_driver_by_its_cdi_specification(devices, smi, start, registry):
     (program := smi.with_name("nvidia-modprobe")).write_text(f"#!/bin/sh\nmknod {devices}/nvidia-uvm c 1 5")
     program.chmod(0o755)
     (devices / "libcuda.so.1").write_text("driver\n")
     (devices / "nvidia.yaml").write_text(CDI.format(devices))
-    machine = configured(cdi_dirs=(str(devices),))
+    machine = start(cdi_spec_dirs=devices)
     machine.launch(SHOW, gpus=1)
     command = shell("echo $CARD; cat /usr/lib/libcuda*; cd /dev; ls nvidia*", container=mesos(registry.push("app")))
     assert machine.run(command, gpus=1).split() == ["1", "driver", "nvidia-uvm", "nvidia1", "nvidiactl"]

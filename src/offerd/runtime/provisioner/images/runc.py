@@ -111,9 +111,9 @@ def _own_files(runc: RuncRequest, config: Json, user: User) -> Iterator[Bind]:
     for source, target in etc_files.copy_for_image(runc.network, hostname_of(runc), Path.cwd()):
         yield source, target, os.ST_RDONLY * runc.is_read_only
     for index, name in enumerate(sorted(config.get("Volumes") or ()) if runc.is_read_only else ()):
-        target = files.resolved("rootfs", name)
-        with linux.opened(path := ["rootfs", *target.parts[1:]], create=True, owner=user[:2]):
-            yield _pin((path, str(target), 0), Path(f"volume{index}").absolute(), None)
+        point = files.resolved("rootfs", name)
+        with linux.opened(path := ["rootfs", *point.parts[1:]], create=True, owner=user[:2]):
+            yield _pin((path, str(point), 0), Path(f"volume{index}").absolute(), None)
 
 
 def _is_bare_script(process: Json) -> bool:
