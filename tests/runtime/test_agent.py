@@ -1,6 +1,5 @@
 """The runtime as a framework meets it, through a master and `offerd agent`."""
 
-import json
 import subprocess
 from pathlib import Path
 
@@ -135,28 +134,3 @@ def test_run_loses_no_output_where_logs_are_rotated(cluster):
     cluster.add_agent(container_log_max_size="4KB", container_log_max_files=1)
     command = [*OFFERD, "run", "--master", cluster.master.address, "--", "seq", "100000"]
     assert subprocess.run(command, capture_output=True, check=True, timeout=60).stdout.count(b"\n") == 100000
-
-
-def test_docker_container_has_its_images_user_only_where_the_acls_allow_root(cluster, registry):
-    rules = [{"principals": {"values": ["ops"]}, "users": {"type": "ANY"}}]
-    rules += [{"principals": {"type": "ANY"}, "users": {"values": ["nobody"]}}]
-    rules += [{"principals": {"type": "ANY"}, "users": {"type": "NONE"}}]
-    cluster.start_master(acls=json.dumps({"run_tasks": rules}))
-    agent, container = cluster.add_agent(), docker(registry.push("app"))
-    for principal, uid in (("ops", 0), ("guest", 65534)):
-        framework = cluster.subscribe(user="nobody", principal=principal)
-        framework.launch(agent, task(agent, principal, "id -u; exit 3", container=container))
-        assert framework.update(principal, state="TASK_FAILED")["message"] == "Container exited with status 3"
-        assert int((sandbox(agent, framework, principal) / "stdout").read_text()) == uid
-        framework.call("TEARDOWN")
-
-
-def test_pod_as_marathon_sends_it_is_not_held_to_its_executors_disk(cluster):
-    agent, framework = cluster.add_agent(container_disk_watch_interval="50ms"), cluster.subscribe()
-    container = {"type": "MESOS", "linux_info": {"share_cgroups": False}}
-    executor = {"type": "DEFAULT", "executor_id": m.ident("pod"), "framework_id": m.ident(framework.id)}
-    executor |= {"container": container, "resources": [m.cpus(0.1), m.mem(32), m.disk(1)]}
-    member = task(agent, "member", "head -c 3000000 /dev/zero >file; sleep 0.5", container=container)
-    group = m.operation("LAUNCH_GROUP", executor=executor, task_group={"tasks": [member]})
-    framework.accept(framework.offers(agent, cpus=1.1), group)
-    framework.update("member", state="TASK_FINISHED")

@@ -9,6 +9,7 @@ import stat
 
 import pytest
 
+from harness import messages as m
 from offerd.agent.host import HostError
 from offerd.runtime.launch.container_info import check_supported
 from offerd.runtime.launch.privileges import check_leave
@@ -17,6 +18,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 from . import registry as registries
 from .machine import needs_root, shell
+from .test_agent import sandbox, task
 from .test_images import docker, mesos, nothing_is_left
 
 NOBODY = 65534
@@ -233,3 +235,28 @@ def test_task_may_ask_for_a_directory_and_its_users_variables(machine, public):
     variables = {"OFFERD_WORKDIR": str(public), "OFFERD_SET_USER": "1", "LOGNAME": "mine"}
     shown = machine.run(shell('echo "$PWD $LOGNAME"; test "$USER" = $(id -un) -a -n "$HOME"', variables))
     assert shown == f"{public} mine\n"
+
+
+def test_docker_container_has_its_images_user_only_where_the_acls_allow_root(cluster, images):
+    rules = [{"principals": {"values": ["ops"]}, "users": {"type": "ANY"}}]
+    rules += [{"principals": {"type": "ANY"}, "users": {"values": ["nobody"]}}]
+    rules += [{"principals": {"type": "ANY"}, "users": {"type": "NONE"}}]
+    cluster.start_master(acls=json.dumps({"run_tasks": rules}))
+    agent, container = cluster.add_agent(), docker(images["plain"])
+    for principal, uid in (("ops", 0), ("guest", 65534)):
+        framework = cluster.subscribe(user="nobody", principal=principal)
+        framework.launch(agent, task(agent, principal, "id -u; exit 3", container=container))
+        assert framework.update(principal, state="TASK_FAILED")["message"] == "Container exited with status 3"
+        assert int((sandbox(agent, framework, principal) / "stdout").read_text()) == uid
+        framework.call("TEARDOWN")
+
+
+def test_pod_as_marathon_sends_it_is_not_held_to_its_executors_disk(cluster):
+    agent, framework = cluster.add_agent(container_disk_watch_interval="50ms"), cluster.subscribe()
+    container = {"type": "MESOS", "linux_info": {"share_cgroups": False}}
+    executor = {"type": "DEFAULT", "executor_id": m.ident("pod"), "framework_id": m.ident(framework.id)}
+    executor |= {"container": container, "resources": [m.cpus(0.1), m.mem(32), m.disk(1)]}
+    member = task(agent, "member", "head -c 3000000 /dev/zero >file; sleep 0.5", container=container)
+    group = m.operation("LAUNCH_GROUP", executor=executor, task_group={"tasks": [member]})
+    framework.accept(framework.offers(agent, cpus=1.1), group)
+    framework.update("member", state="TASK_FINISHED")
