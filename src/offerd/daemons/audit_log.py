@@ -1,11 +1,13 @@
 """The audit log: a file with one line of JSON for each change, kill, entry into a task, and refusal."""
 
+import errno
 import json
 import logging
 import os
 import time
 from collections import Counter
 from datetime import UTC, datetime
+from functools import partial
 from io import TextIOWrapper
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -48,10 +50,13 @@ class AuditLog:
         self._refusals: Counter[object] = Counter()  # By caller, in this minute.
 
     def write_to(self, path: Path, size: int) -> None:
-        """The file is made at the first line, so that a daemon can start on a full disk."""
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise InvalidError(f"Cannot write the audit log {path}. Give --audit_log a file in a writable folder.")
-        self._file = _File(path, maxBytes=size, backupCount=OLDER_FILES, delay=True)
+        open_file = partial(_File, path, maxBytes=size, backupCount=OLDER_FILES)
+        try:
+            self._file = open_file()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise InvalidError(f"Cannot write the audit log {path}: {error.strerror}. See --audit_log.") from None
+            self._file = open_file(delay=True)  # A daemon must start on a full disk. Each line tries again.
 
     def __call__(self, logger: object, method: str, event: EventDict) -> EventDict:
         if event.pop(MARK, False):
