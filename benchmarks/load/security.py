@@ -7,7 +7,7 @@ import ssl
 from base64 import b64encode
 from pathlib import Path
 
-from offerd.cli.setup.certificates import issue, new_ca
+from offerd.net.auth.certificates import Authority, key_pem, new_key
 
 PRINCIPAL = "load"
 _SWITCHES = ("agents", "frameworks", "http_frameworks", "http_readonly", "http_readwrite")
@@ -24,9 +24,9 @@ def basic(principal: str, secret: str) -> str:
 
 class Security:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._ca, self._secret = folder, new_ca(), secrets.token_hex()
+        self._folder, self._ca, self._secret = folder, Authority.of(new_key()), secrets.token_hex()
         self.authorization = basic(PRINCIPAL, self._secret)
-        self.client = ssl.create_default_context(cadata=self._ca.certificate_pem)
+        self.client = ssl.create_default_context(cadata=self._ca.pem)
         own = {"principals": {"values": [PRINCIPAL]}}
         acls = {action: [own | {name: {"type": "ANY"}}] for action, name in _OBJECTS.items()}
         acls |= {"permissive": False}
@@ -35,7 +35,7 @@ class Security:
             *(f"--authenticate_{name}" for name in _SWITCHES),
             f"--credentials={self._file('credentials', f'{PRINCIPAL} {self._secret}')}",
             f"--acls={json.dumps(acls)}",
-            f"--tls_ca_file={self._file('ca.pem', self._ca.certificate_pem)}",
+            f"--tls_ca_file={self._file('ca.pem', self._ca.pem)}",
             f"--tls_cert_file={identity}",
             f"--tls_key_file={identity}",
         ]
@@ -49,8 +49,8 @@ class Security:
         return f"{PRINCIPAL} {hmac.digest(self._secret.encode(), challenge, 'md5').hex()}".encode()
 
     def _identity(self, hosts: list[str], name: str = "master.pem") -> Path:
-        made = issue(self._ca, name, hosts)
-        return self._file(name, made.certificate_pem + made.key_pem)
+        key = new_key()
+        return self._file(name, self._ca.issue(name, hosts, key.public_key()) + key_pem(key))
 
     def _file(self, name: str, text: str) -> Path:
         (self._folder / name).touch(0o600)
