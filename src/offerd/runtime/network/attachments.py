@@ -24,7 +24,7 @@ from offerd.runtime.network.cni import Json
 from offerd.runtime.network.namespace import Keeper
 from offerd.runtime.network.options import WantedNetwork, addresses_in
 from offerd.runtime.network.settings import NetworkSettings
-from offerd.runtime.supervisor.system import linux, procfs
+from offerd.runtime.supervisor.system import linux
 from offerd.wire.proto import mesos_pb2 as pb
 
 VERSION = 1
@@ -61,12 +61,12 @@ def directories(root: Path) -> list[Path]:
 
 def read(directory: Path) -> Record | None:
     """Without a record, no plug-in has run. Raises `ConflictError` for the record of a newer release."""
-    content = procfs.read(str(directory / RECORD_FILE))
     try:
+        content = (directory / RECORD_FILE).read_bytes()
         if msgspec.json.decode(content, type=_Versioned).version > VERSION:
             raise ConflictError(f"{directory} was written by a newer offerd. Upgrade, or use an empty --work_dir.")
         return msgspec.json.decode(content, type=Record)
-    except msgspec.DecodeError:
+    except (FileNotFoundError, msgspec.DecodeError):
         return None
 
 
@@ -75,9 +75,8 @@ def attach(directory: Path, wanted: Sequence[WantedNetwork], hostname: str, sett
     attachments = []
     for index, network in enumerate(wanted):
         with _joining(network):
-            attachments.append(
-                Attachment(f"eth{index}", _reported(network, []), configs.plugins_for(network, settings))
-            )
+            plugins = configs.plugins_for(network, settings)
+        attachments.append(Attachment(f"eth{index}", _reported(network, []), plugins))
     host_ports = [port.host_port for network in wanted for port in network.ports]
     directory.mkdir(mode=0o700)
     with _locked(directory) as lock:
@@ -90,10 +89,8 @@ def attach(directory: Path, wanted: Sequence[WantedNetwork], hostname: str, sett
                 result = _add(directory, record, attachment, lock)
                 addresses += (given := _given_addresses(network, result))
             attachment.info = _reported(network, given)
-            has_servers = result.dns and result.dns.nameservers
-            dns.append(
-                result.dns if result.dns and has_servers else settings.dns.of(network.dns_mode, network.info.name)
-            )
+            default_dns = settings.dns.of(network.dns_mode, network.info.name)
+            dns.append(result.dns if result.dns and result.dns.nameservers else default_dns)
         etc_files.write_for_namespace(directory, hostname, addresses, dns)
         record.is_complete = True
         _save(directory, record)

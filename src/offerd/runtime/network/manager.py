@@ -48,6 +48,10 @@ class ContainerNetwork:
     def is_pending(self) -> bool:
         return not (self.record or self.error)
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(info.name for info in self.infos)
+
     def view(self) -> NetworkView:
         """Raises `HostError`."""
         if not self.record:
@@ -58,9 +62,7 @@ class ContainerNetwork:
 
     def contends_with(self, other: "ContainerNetwork") -> bool:
         """Whether one may need a port or an address that the other has."""
-        return bool(
-            self.host_ports & other.host_ports or {it.name for it in self.infos} & {it.name for it in other.infos}
-        )
+        return bool(self.host_ports & other.host_ports or set(self.names) & set(other.names))
 
 
 class Networks:
@@ -100,10 +102,8 @@ class Networks:
         options.check_ports(wanted, resources)
         if os.geteuid():
             raise HostError("a network other than the host's needs an agent that runs as root")
-        is_docker = container.type == pb.ContainerInfo.DOCKER
-        hostname = options.hostname_of(container) or (
-            key.replace("-", "")[:DOCKER_HOSTNAME_LENGTH] if is_docker else key
-        )
+        default_name = key.replace("-", "")[:DOCKER_HOSTNAME_LENGTH] if container.type == container.DOCKER else key
+        hostname = options.hostname_of(container) or default_name
         infos = [pb.NetworkInfo(name=it.info.name) for it in wanted]
         network = ContainerNetwork(self._root / key, infos, {port.host_port for it in wanted for port in it.ports})
         for other_key, other in self._joined.items() if network.host_ports else ():
@@ -155,12 +155,7 @@ class Networks:
         with host_errors("prepare the network"):
             self._root.mkdir(mode=0o700, exist_ok=True)
             if not (self._has_epilogue and self._epilogue.exists()):
-                variables = f"PYTHONPATH={os.pathsep.join(map(os.path.abspath, sys.path))}"
-                command = shlex.join(
-                    ["env", variables, sys.executable, "-P", "-m", "offerd.runtime.network", str(self._root)]
-                )
-                script = f'rmdir {shlex.quote(str(self._root))} 2>/dev/null || {command} && rm -- "$0"\n'
-                self._epilogue.write_bytes(os.fsencode(script))
+                self._epilogue.write_bytes(os.fsencode(_script_to_empty(self._root)))
                 self._has_epilogue = True
 
     async def _attach(
@@ -199,10 +194,17 @@ class Networks:
 
     def _turn_for(self, network: ContainerNetwork) -> asyncio.Semaphore:
         """Each network has its own queue, so a plug-in that hangs holds up only the containers that need it."""
-        return self._turns.setdefault(tuple(it.name for it in network.infos), asyncio.Semaphore(cni.RUNS_AT_ONCE))
+        return self._turns.setdefault(network.names, asyncio.Semaphore(cni.RUNS_AT_ONCE))
 
     async def _in_thread(self, function: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+
+def _script_to_empty(root: Path) -> str:
+    """The script starts Python only if a container is left, and removes itself once none is."""
+    modules = os.pathsep.join(map(os.path.abspath, sys.path))
+    detach = shlex.join(["env", f"PYTHONPATH={modules}", sys.executable, "-Pm", "offerd.runtime.network", str(root)])
+    return f'{{ rmdir {shlex.quote(str(root))} 2>/dev/null || {detach}; }} && rm -- "$0"\n'
 
 
 def _infos_in(record: Record) -> list[pb.NetworkInfo]:
