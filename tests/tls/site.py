@@ -6,6 +6,7 @@ import subprocess
 
 from harness.cluster import OFFERD
 from harness.waiting import eventually
+from offerd.runtime.supervisor.stopping import end_all_tasks
 
 from .conftest import MASTER_IP, Daemon, agents_of, operator_of, trusting
 
@@ -40,6 +41,7 @@ class Site(contextlib.ExitStack):
         usual = [f"--master={self.master.address}", "--registration_backoff_factor=10ms", "--no-switch_user"]
         own = [f"--ip={ip}", f"--security_dir={security_dir}", "--no-hostname_lookup"]
         agent = Daemon(folder, "agent", *usual, *own, *flags, command=self.command)
+        self.callback(end_all_tasks, agent.work_dir)  # Tasks and their supervisor outlive an agent.
         self.callback(agent.stop)
         return agent
 
