@@ -91,7 +91,7 @@ class ImageStore:
 
 
 def digest_in(scratch: Path) -> str:
-    """The digest of a launch's image, or nothing. offerd 0.1.0 did not store it."""
+    """The digest of a launch's image, or nothing if that is not known."""
     with contextlib.suppress(OSError):
         return (scratch / IMAGE_LINK / DIGEST_FILE).read_text()
     return ""

@@ -70,15 +70,14 @@ class Puller:
         layers = self._download("") if is_schema_1 else manifest.layers or []
         keys = self._keys_of(layers)
         identity = key_of(self._origin.registry, self._origin.remote.repository, digest)
-        self._store.use_new(identity, digest, keys, self._work / "draft")
+        # A registry leaves the signature out of the digest of schema 1, so it would not know this one.
+        self._store.use_new(identity, "" if is_schema_1 else digest, keys, self._work / "draft")
         config = self._work.parent / IMAGE_LINK / CONFIG_FILE
         with contextlib.ExitStack() as locked:
             stored = self._lock_missing(keys, locked)
             if not config.exists():
                 if not is_schema_1:
-                    self._download(
-                        own_digest, {it.file for it in layers[:stored]} - {it.file for it in layers[stored:]}
-                    )
+                    self._download_missing(own_digest, layers, stored)
                 self._unpack(layers, keys, stored)
                 (self._work / CONFIG_FILE).rename(config)
 
@@ -111,6 +110,12 @@ class Puller:
                 else:
                     locked.push(lock.pop_all())
         return stored
+
+    def _download_missing(self, digest: str, layers: Sequence[_Descriptor], stored: int) -> None:
+        files = [layer.file for layer in layers]
+        # A manifest can also pass for one of schema 1, and then the registry has vouched for other layers than these.
+        if [layer.file for layer in self._download(digest, {*files[:stored]} - {*files[stored:]})] != files:
+            raise ProvisionError("its manifest is ambiguous: skopeo finds other layers in it")
 
     def _download(self, digest: str, skipped: Iterable[str] = ()) -> list[_Descriptor]:
         """Returns the image's layers. skopeo does not download a blob whose file exists."""
