@@ -61,8 +61,8 @@ def test_shared_layer_is_pulled_once_stored_once_and_pruned_with_its_last_image(
     keys = [machine.launch(shell("cat /shared /own", container=mesos(images[name]))) for name in "abab"]
     assert [machine.ended(key).error or machine.read(key) for key in keys] == ["both a", "both b"] * 2
     assert (registry.gets(digest_of(shared)), registry.gets(digest_of(registry.base)), layers(machine)) == (1, 1, 4)
-    holder = machine.launch(shell("echo up; sleep 100", container=mesos(images["a"])))
-    machine.line(holder)
+    holder = machine.launch(shell("sleep 100", container=mesos(images["a"])))
+    machine.until(lambda: machine.reports[holder].pid)
     prune(machine, running=1)
     assert layers(machine) == 3
     assert machine.ended(machine.inside(holder, shell("cat /shared /own"))).status == 0
@@ -161,7 +161,7 @@ def test_store_of_the_first_release_is_used_and_pruned(machine, base_image):
     key = hashlib.sha256(f'{name} {{"auths": {{}}}}'.encode()).hexdigest()
     (old / "names" / key).write_text(json.dumps([name, "a" * 64]))
     holder = machine.launch(shell("echo $V; sleep 100", container=mesos(name)))
-    assert machine.line(holder) == "old"
+    assert machine.until(lambda: machine.reports[holder].pid and machine.line(holder)) == "old"
     prune(machine, running=1)
     assert machine.ended(machine.inside(holder, shell("cat /etc/release"))).status == 0
     machine.kill(holder)

@@ -108,6 +108,7 @@ def test_image_gets_its_login_variables_and_files(machine, base_image, tmp_path)
         key = machine.launch(asking("token", script=script, container=container), role="web")
         variable_value, file_value, owner, user = machine.line(key).split()
         assert (variable_value, file_value, owner) == ("sesame", "sesame", user)
+        machine.until(lambda: machine.reports[key].pid)
         assert machine.ended(machine.inside(key, shell('test "$S" = sesame'))).status == 0
         assert "in none of" in machine.refusal(shell("true", container=container), role="other")
 

@@ -1,6 +1,5 @@
 """Usage: python -m offerd.runtime.provisioner SCRATCH_DIRECTORY"""
 
-import contextlib
 import os
 import sys
 from pathlib import Path
@@ -9,16 +8,12 @@ import msgspec
 
 from offerd.runtime.provisioner.request import REQUEST_FILE, ProvisionError, ProvisionRequest
 from offerd.runtime.supervisor.protocol import ERROR_FILE
-from offerd.runtime.supervisor.system import procfs
 
 MAX_ERROR_LENGTH = 2000
 
 
 def provision(scratch: Path) -> None:
     request = msgspec.json.decode((scratch / REQUEST_FILE).read_bytes(), type=ProvisionRequest)
-    for file in request.join_files:
-        with contextlib.suppress(FileNotFoundError):  # A supervisor of release 0.1.0 has no such cgroup.
-            procfs.write(file, 0)
     if request.uris:
         from offerd.runtime.provisioner.fetcher import fetch
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from offerd.runtime.filesystem.free_space import BYTES, FILES, UNITS, FileSystem
-from offerd.runtime.provisioner.request import ProvisionError
+from offerd.runtime.provisioner.request import ProvisionError, ProvisionRequest
 from offerd.runtime.supervisor.protocol import MEGABYTE, User
 from offerd.runtime.supervisor.system import procfs
 
@@ -82,8 +82,14 @@ def too_much_memory(most: int) -> str:
 
 
 @contextlib.contextmanager
-def first_to_be_killed() -> Iterator[None]:
-    """If the machine runs out of memory, the kernel takes a provisioner before a task or the agent."""
+def long_work(request: ProvisionRequest) -> Iterator[None]:
+    """Join the provisioners' cgroup. If the machine runs out of memory meanwhile, the kernel takes this process first.
+
+    The start of a stored image does without this, so that it does not compete with pulls for their share of the CPU.
+    """
+    for file in request.join_files:
+        with contextlib.suppress(FileNotFoundError):  # A supervisor of release 0.1.0 has no such cgroup.
+            procfs.write(file, 0)
     before = int(procfs.read(_OOM_SCORE))
     procfs.write(_OOM_SCORE, 1000)
     yield

@@ -66,14 +66,12 @@ def _content(wanted: SecretRequest, secret: Secret) -> bytes:
     try:
         names = _names(secret)
         if wanted.settings.resolver:
-            content = _from_resolver(wanted, "/".join(names), secret.key)
-        else:
-            content = _from_directory(wanted, names, secret.key)
+            return _from_resolver(wanted, "/".join(names), secret.key)
+        return _from_directory(wanted, names, secret.key)
     except (ProvisionError, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         key = f" with the key {secret.key!r}" if secret.key else ""
         raise ProvisionError(f"cannot resolve the secret {secret.name!r}{key}: {cause}") from None
-    return content
 
 
 def _names(secret: Secret) -> list[str]:

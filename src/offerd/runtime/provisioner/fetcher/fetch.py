@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from offerd.runtime.filesystem.trees import remove_tree
-from offerd.runtime.provisioner.bounds import TooLargeError, acting_as, first_to_be_killed, memory_limit, time_limit
+from offerd.runtime.provisioner.bounds import TooLargeError, acting_as, long_work, memory_limit, time_limit
 from offerd.runtime.provisioner.fetcher import fetch_cache, sources
 from offerd.runtime.provisioner.fetcher.archives import Destination, extractor_for
 from offerd.runtime.provisioner.request import FETCH_FAILURE, ProvisionError, ProvisionRequest, Uri
@@ -22,7 +22,7 @@ MIN_PLUG_IN_MEMORY = 2048 * MEGABYTE  # The plug-in for HDFS starts a JVM.
 def fetch_all(request: ProvisionRequest) -> None:
     timeout_message = f"the task's files took over {request.fetch.timeout:g} s (--fetcher_timeout)"
     ends_at = time.monotonic() + request.fetch.timeout
-    with opened(request.sandbox, os.O_DIRECTORY) as sandbox, first_to_be_killed():
+    with opened(request.sandbox, os.O_DIRECTORY) as sandbox, long_work(request):
         destination, before = Destination(sandbox, request.volumes, request.disk), set(os.listdir(sandbox))  # noqa: PTH208
         for uri in request.uris:
             try:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from offerd.runtime.provisioner.bounds import acting_as, first_to_be_killed
+from offerd.runtime.provisioner.bounds import acting_as, long_work
 from offerd.runtime.provisioner.images import layers
 from offerd.runtime.provisioner.images.image_store import CONFIG_FILE, NAMES, PINS, ImageStore, key_of
 from offerd.runtime.provisioner.images.logins import Login
@@ -37,7 +37,7 @@ def provide(request: ProvisionRequest, settings: ImageSettings, image: Image, sc
     with contextlib.ExitStack() as files:
         lookup = _Lookup(request, settings, image, ImageStore(settings, scratch, files))
         if not lookup.use_stored():
-            with first_to_be_killed():
+            with long_work(request):
                 lookup.pull(scratch)
     config: dict[str, Any] = json.loads((scratch / IMAGE_LINK / CONFIG_FILE).read_bytes())
     return config
@@ -54,7 +54,8 @@ def mount(request: ProvisionRequest, settings: ImageSettings) -> None:
         lower = layers.stack(image, sum(path.name.isdigit() for path in image.iterdir())) or [target]
     if not layers.mount(lower, upper, Path("work"), target):
         tools = Tools(Path("copy").absolute(), settings.pull_timeout, request.mem)
-        tools.run("cp", "--archive", "--no-target-directory", f"../{lower[0]}", f"../{target}")
+        with long_work(request):
+            tools.run("cp", "--archive", "--no-target-directory", f"../{lower[0]}", f"../{target}")
 
 
 class _Lookup:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
 
 from offerd.runtime.network import etc_files
+from offerd.runtime.provisioner.bounds import long_work
 from offerd.runtime.provisioner.images import files, named_volumes, rootfs
 from offerd.runtime.provisioner.images.accounts import Accounts
 from offerd.runtime.provisioner.images.oci_spec import Bind, Json, hostname_of, spec_of
@@ -73,7 +74,8 @@ def _prepare_image(request: ProvisionRequest, runc: RuncRequest, scratch: Path) 
     keeps_owners = runc.confinement.user is not None or not request.user
     for source, target, _ in mounts:
         if target in runc.named_volumes:
-            named_volumes.fill(Path(*source), target, user, keeps_owners=keeps_owners)
+            with long_work(request):
+                named_volumes.fill(Path(*source), target, user, keeps_owners=keeps_owners)
     for secret in request.secrets.files if request.secrets else ():
         os.chown(secret.path, *user[:2])
     binds = [_pin(mount, scratch / f"mount{index}", request.user) for index, mount in enumerate(mounts)]
