@@ -30,10 +30,10 @@ def docker(**fields):
     return {"type": "DOCKER", "docker": {"image": "app", **fields}}
 
 
-def judge(container=None, command=None, **fields):
+def judge(container=None, command=None, agent=None, user="root", **fields):
     ids = {"task_id": {"value": "t"}, "framework_id": {"value": "f"}, "agent_id": {"value": "a"}}
-    state = Response.GetState(get_tasks={"tasks": [pb.Task(container=container, **ids, **fields)]})
-    found = work.of_cluster(state, {("a", "f", "t"): pb.ExecutorInfo(command=command)}, {})
+    state = Response.GetState(get_tasks={"tasks": [pb.Task(container=container, user=user, **ids, **fields)]})
+    found = work.of_cluster(state, {("a", "f", "t"): pb.ExecutorInfo(command=command)}, {"a": agent} if agent else {})
     return "; ".join(f"{it.verdict}: {it.reason}" for it in found)
 
 
@@ -43,11 +43,9 @@ def judge(container=None, command=None, **fields):
         ({"container": docker(parameters=[{"key": "cgroup-parent", "value": "x"}])}, "refused", "cgroup-parent"),
         ({"container": docker(parameters=[{"key": "shm-size", "value": "big"}])}, "refused", "shm-size"),
         ({"container": {"type": "MESOS", "volumes": [REMOTE_VOLUME]}}, "refused", "rexray"),
-        (
-            {"container": docker(network="BRIDGE", port_mappings=[{"host_port": 1, "container_port": 2}])},
-            "refused",
-            "[1]",
-        ),
+        ({"container": docker(network="BRIDGE", parameters=[{"key": "p", "value": "1:2"}])}, "refused", "Port [1]"),
+        ({"container": docker(privileged=True), "user": "web"}, "refused", "--allow_privileged"),
+        ({"container": docker(parameters=[{"key": "v", "value": "/a:/b"}]), "user": "web"}, "differs", "runs as web"),
         ({"container": docker(network="USER") | {"network_infos": [{"name": "weave"}]}}, "differs", "network weave"),
         ({"health_check": {"type": "TCP", "tcp": {"port": 0}}}, "refused", "port 0"),
         ({"container": docker(parameters=[{"key": "volume", "value": "db:/data"}])}, "differs", "db starts empty"),
@@ -62,6 +60,11 @@ def test_a_task_is_judged_as_the_agent_would(task, verdict, cause):
 def test_a_task_that_would_run_the_same_is_not_listed():
     assert judge(docker(parameters=[{"key": "label", "value": "a=b"}]), {"uris": [{"value": "https://a/b"}]}) == ""
     assert judge(docker(volume_driver="rexray"), executor_id={"value": "custom"}) == "", "that is the executor's affair"
+
+
+def test_the_flags_of_its_agent_decide_what_a_task_may_have():
+    agent, _ = settings.of_daemon(AgentFlags, {"allow_privileged": "true", "network_cni_config_dir": "/far/away"}, "a")
+    assert judge(docker(privileged=True), agent=agent, user="web") == judge(docker(privileged=True), user="root") == ""
 
 
 def test_what_a_daemon_reports_reads_no_file_and_imports_no_module(tmp_path):

@@ -74,7 +74,7 @@ def test_of_the_isolators_only_protections_that_are_lacking_are_refused():
         except FlagError as error:
             assert "expected some of" not in str(error)
             refused.append(name)
-    assert refused == ["disk/xfs", "filesystem/shared", "network/port_mapping", "network/ports", "volume/csi"]
+    assert refused == ["disk/xfs", "network/port_mapping", "network/ports", "volume/csi"]
     assert "cgroups/blkio" in load(AgentFlags, "--isolation=cgroups/cpu,cgroups/blkio").differences()["isolation"]
 
 

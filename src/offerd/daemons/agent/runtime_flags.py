@@ -23,7 +23,7 @@ _OTHER_ISOLATORS = (
     *("cgroups/devices", "docker/runtime", "docker/volume", "environment_secret", "filesystem/linux"),
     *("filesystem/posix", GPU_ISOLATOR, "linux/capabilities", "linux/devices", "linux/nnp", "linux/seccomp"),
     *("namespaces/ipc", "namespaces/pid", "network/cni", "posix/cpu", "posix/mem", "posix/rlimits", "process"),
-    *("volume/host_path", "volume/sandbox_path", "volume/secret", "disk/du", "posix/disk"),
+    *("volume/host_path", "volume/sandbox_path", "volume/secret", "disk/du", "posix/disk", "filesystem/shared"),
 )
 # These protect nothing: in Mesos they only count, or allow tasks that offerd refuses one by one.
 _IDLE_ISOLATORS = (
@@ -32,7 +32,6 @@ _IDLE_ISOLATORS = (
 )
 _LACKING_ISOLATORS = {
     "disk/xfs": "there are no XFS quotas, and disk/du enforces disk",
-    "filesystem/shared": "filesystem/linux takes its place",
     "network/port_mapping": "a task gets a network of its own by CNI",
     "network/ports": "a task on the host's network may listen on any port",
     "volume/csi": "there is no CSI",

@@ -39,7 +39,7 @@ def read_folders(folders: Sequence[Path], package: Package, environment: Mapping
     try:
         for folder in (it for it in folders if it.name == SHARED_FOLDER):
             found.unread.update((it.name, str(it)) for it in _entries(folder) if it.name != "zk")
-            if (file := folder / "zk").exists() and (address := _read(file)):
+            if (file := folder / "zk").exists() and (address := _read(file).strip()):
                 found.arguments.append(Given(str(file), f"--{package.zk_flag}={address}"))
         if named := next((it for it in folders if it.name in (SHARED_FOLDER, *package.names)), None):
             _read_defaults(named, package, environment, found)
@@ -56,7 +56,7 @@ def _entries(folder: Path) -> list[Path]:
 
 def _read(file: Path) -> str:
     try:
-        return read_text(file).strip()
+        return read_text(file)
     except ValueError as error:
         raise FlagError(f"Bad {file} of --flags_dir: {error}.") from None
 
@@ -65,11 +65,13 @@ def _arguments(folder: Path, package: Package) -> Iterator[Given]:
     for entry in _entries(folder):
         if not entry.is_dir():
             if not entry.name.startswith("?"):
-                yield Given(str(entry), f"--{package.zk_flag if entry.name == 'zk' else entry.name}={_read(entry)}")
+                yield Given(
+                    str(entry), f"--{package.zk_flag if entry.name == 'zk' else entry.name}={_read(entry).strip()}"
+                )
             elif entry.name != "?no-logger":  # That one only keeps the wrapper from sending the log to syslog.
                 yield Given(str(entry), f"--{entry.name[1:]}")
         elif entry.name in _ITEM_FOLDERS:
-            items = [f"{it.name}:{text}" for it in _entries(entry) if it.is_file() and (text := _read(it))]
+            items = [f"{it.name}:{text}" for it in _entries(entry) if it.is_file() and (text := _read(it).strip())]
             if items:
                 yield Given(str(entry), f"--{entry.name}={';'.join(items)}")
 
@@ -96,7 +98,7 @@ def _source(script: Path, variables: Mapping[str, str]) -> dict[str, str]:
     """Return the environment after the script. It takes a shell: the packages' own say ZK=`cat /etc/mesos/zk`."""
     # The text goes through a pipe, so that the shell sees no byte-order mark and no carriage returns.
     command = [shutil.which("bash") or "/bin/sh", "-c", _SOURCE, "/dev/stdin"]
-    text = f"{read_text(script)}\n".encode() if _read(script) else b""
+    text = _read(script).encode()
     try:
         done = subprocess.run(command, input=text, env=variables, capture_output=True, timeout=SCRIPT_SECONDS)
     except subprocess.TimeoutExpired:

@@ -1,12 +1,16 @@
 """Judges frameworks, agents, executors and tasks, by what a master and its agents report of them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from offerd.agent.host import HostError
 from offerd.agent.protocol.unsupported import unsupported_in_executor, unsupported_in_task
 from offerd.cli.setup.import_check.findings import Finding, Verdict
 from offerd.daemons.agent.flags import AgentFlags
+from offerd.daemons.agent.runtime_flags import RuntimeFlags
+from offerd.daemons.agent.runtime_setup import runtime_settings
 from offerd.master.settings import MasterSettings
 from offerd.master.validation.commands import check_container, check_environment
 from offerd.master.validation.frameworks import check_framework
@@ -15,6 +19,7 @@ from offerd.model.errors import OfferdError
 from offerd.model.resources.decoding import from_messages
 from offerd.runtime.launch import docker_parameters
 from offerd.runtime.launch.container_info import check_supported
+from offerd.runtime.launch.privileges import check_leave
 from offerd.runtime.network.configs import BUILT_IN_NAMES
 from offerd.runtime.network.options import check_ports, networks_of
 from offerd.runtime.provisioner.fetcher.sources import is_built_in, shown
@@ -25,6 +30,7 @@ Remark = tuple[Verdict, str]
 ExecutorKey = tuple[str, str, str]  # The IDs of the agent, the framework and the executor.
 
 _PROVIDERS = "there is no CSI, and there are no resource providers"
+_DEFAULTS = RuntimeFlags(work_dir=Path("/"))
 
 
 def of_cluster(
@@ -109,7 +115,15 @@ def _of_container(container: pb.ContainerInfo, user: str, agent: AgentFlags | No
         elif container.type == pb.ContainerInfo.DOCKER:
             yield Verdict.DIFFERS, f"the network {name} must be one of CNI, since Docker's own are not used"
     parameters = docker_parameters.read(container.docker)
-    for volume in (*container.volumes, *parameters.volumes):
+    volumes = *container.volumes, *parameters.volumes
+    if user != "root":
+        # The agent's folders are not on this machine. Of an agent that was not read, the defaults are assumed.
+        flags = replace(agent or _DEFAULTS, network_cni_config_dir=None, default_container_dns=None)
+        yield from _refusals(partial(check_leave, runtime_settings(flags, 0), container))
+        has_host_path = any((it.host_path or it.source.host_path.path).startswith("/") for it in volumes)
+        if container.type == pb.ContainerInfo.DOCKER and has_host_path and not flags.allow_privileged:
+            yield Verdict.DIFFERS, f"it mounts a path of the host, so it runs as {user} and not as its image's user"
+    for volume in volumes:
         if name := volume.source.docker_volume.name:
             yield Verdict.DIFFERS, f"the volume {name} starts empty, since Docker's volumes are not read"
     if any(it.key == "log-driver" for it in container.docker.parameters):
