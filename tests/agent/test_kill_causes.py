@@ -79,7 +79,7 @@ def test_time_limit(world):
     world.run(max_completion_time=duration(90))
     world.advance(90)
     last = last_status(world)
-    assert last.message == f"{TERMINATED}; it ran for longer than its max_completion_time of 90secs"
+    assert last.message == f"{TERMINATED}; it ran for longer than its time limit of 1m30s"
     assert (last.state, last.reason) == (pb.TASK_FAILED, Status.REASON_MAX_COMPLETION_TIME_REACHED)
 
 

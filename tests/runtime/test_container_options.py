@@ -216,6 +216,13 @@ def test_tasks_of_a_group_share_its_ipc_namespace_and_shm(machine, images):
     machine.until(lambda: nothing_is_left(machine))
 
 
+def test_image_nested_in_a_process_leaves_no_cgroup(machine, images):
+    parent = machine.launch("sleep 100")
+    machine.run(shell("true", container=mesos(images["plain"])), parent=parent)
+    machine.kill(parent)
+    assert nothing_is_left(machine)
+
+
 def test_isolators_confine_a_task_without_an_image(start, images, public):
     refused = {"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO", "includes": {}, "args": []}
     (public / "p.json").write_text(json.dumps({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [refused]}))

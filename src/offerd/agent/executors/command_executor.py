@@ -11,7 +11,7 @@ from offerd.agent.state import checkpoints
 from offerd.agent.state.agent import Agent
 from offerd.agent.state.lifecycles import TaskEvent
 from offerd.agent.state.records import Capability, Executor, KillCause, Termination
-from offerd.model.parsers import format_duration
+from offerd.model.units import format_time
 from offerd.wire.proto import mesos_pb2 as pb
 
 DEFAULT_KILL_GRACE_SECONDS = 3.0
@@ -113,7 +113,7 @@ def _termination(executor: Executor, status: int, why_stopped: str) -> Terminati
 
 
 def _expire(agent: Agent, executor: Executor) -> None:
-    cause = KillCause(f"it ran for longer than its max_completion_time of {format_duration(executor.time_limit)}")
+    cause = KillCause(f"it ran for longer than its time limit of {format_time(executor.time_limit)}")
     _terminate(agent, executor, Termination(pb.TASK_FAILED, pb.TaskStatus.REASON_MAX_COMPLETION_TIME_REACHED), 0, cause)
 
 

@@ -11,7 +11,7 @@ from offerd.model.resources.decoding import entry_of
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
 
-_DEFAULT_EXECUTOR_OPTIONS = ("type", "linux_info", "rlimit_info", "network_infos", "hostname")
+_DEFAULT_EXECUTOR_OPTIONS = ("type", "linux_info", "rlimit_info", "network_infos", "hostname", "volumes")
 
 
 def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
@@ -20,6 +20,8 @@ def unsupported_in_executor(executor: pb.ExecutorInfo) -> Iterator[str]:
         for field, value in executor.container.ListFields():
             if field.name not in _DEFAULT_EXECUTOR_OPTIONS and value != pb.ContainerInfo.MesosInfo():
                 yield f"container options on the default executor (executor.container.{field.name})"
+        if any(not volume.container_path.startswith("/") for volume in executor.container.volumes):
+            yield "volumes in the sandbox of the default executor (executor.container.volumes)"
 
 
 def unsupported_in_task(task: pb.TaskInfo) -> Iterator[str]:

@@ -36,6 +36,7 @@ class Privileges:
         self._settings, self._parameters, self._account = settings, parameters, account
         self._linux, self._is_docker = info.linux_info, info.type == pb.ContainerInfo.DOCKER
         self._is_trusted = account is None or settings.allows_privileged
+        self._is_unconfined = self._linux.seccomp.unconfined or "seccomp=unconfined" in parameters.security_options
 
     def image_user(self, may_run_as_root: bool, *, has_host_paths: bool) -> tuple[str | None, str]:
         """`Confinement.user`, and a notice for the task if that is not what Docker would choose."""
@@ -56,6 +57,8 @@ class Privileges:
         parameters = self._parameters
         if parameters.is_privileged:
             self._require_leave("a privileged container")
+        if self._is_unconfined and self._is_docker:
+            self._require_leave("a container without a seccomp filter")
         if parameters.sysctls and user is None:  # runc takes only those of the container's own namespaces.
             self._require_leave("the parameter sysctl")
         bounding, effective = self._capabilities(has_image=has_image, has_network=has_network)
@@ -68,12 +71,29 @@ class Privileges:
             no_new_privileges=is_other_user or "no-new-privileges" in parameters.security_options,
             bounding=sorted(bounding),
             effective=None if effective is None else sorted(effective),
-            seccomp=self._seccomp_profile(has_image=has_image),
             limits_devices=not parameters.is_privileged
             and (has_image or "cgroups/devices" in self._settings.isolators),
             devices=[*map(self._device, parameters.devices), *self._allowed_devices()],
             sysctls=parameters.sysctls,
         )
+
+    def seccomp_profile(self, *, has_image: bool) -> str:
+        """The path of the profile, or empty for no filter."""
+        settings, asked = self._settings, self._linux.seccomp
+        if asked.unconfined and asked.profile_name:
+            raise HostError("linux_info.seccomp cannot both be unconfined and name a profile")
+        if self._is_unconfined or self._parameters.is_privileged:
+            return ""
+        if name := asked.profile_name or settings.seccomp_profile:
+            if not settings.seccomp_dir or not (path := Path(settings.seccomp_dir, file_name(name))).is_file():
+                raise HostError(f"the agent's --seccomp_config_dir has no profile '{name}'")
+            return str(path)
+        if not has_image:
+            return ""
+        if not (found := next(filter(os.path.exists, SECCOMP_PROFILES), "")):
+            package = "golang-github-containers-common (containers-common on Fedora)"
+            raise HostError(f"images need the seccomp profile {SECCOMP_PROFILES[-1]}; install {package}")
+        return found
 
     def require_host_namespace(self, kind: str) -> None:
         settings = self._settings
@@ -124,27 +144,6 @@ class Privileges:
         if not self._linux.HasField(field):  # type: ignore[arg-type]
             return None
         return frozenset(map(pb.CapabilityInfo.Capability.Name, getattr(self._linux, field).capabilities))
-
-    def _seccomp_profile(self, *, has_image: bool) -> str:
-        settings, asked = self._settings, self._linux.seccomp
-        if asked.unconfined and asked.profile_name:
-            raise HostError("linux_info.seccomp cannot both be unconfined and name a profile")
-        if asked.unconfined or "seccomp=unconfined" in self._parameters.security_options:
-            if self._is_docker:
-                self._require_leave("a container without a seccomp filter")
-            return ""
-        if self._parameters.is_privileged:
-            return ""
-        if name := asked.profile_name or settings.seccomp_profile:
-            if not settings.seccomp_dir or not (path := Path(settings.seccomp_dir, file_name(name))).is_file():
-                raise HostError(f"the agent's --seccomp_config_dir has no profile '{name}'")
-            return str(path)
-        if not has_image:
-            return ""
-        if not (found := next(filter(os.path.exists, SECCOMP_PROFILES), "")):
-            package = "golang-github-containers-common (containers-common on Fedora)"
-            raise HostError(f"images need the seccomp profile {SECCOMP_PROFILES[-1]}; install {package}")
-        return found
 
     def _allowed_devices(self) -> list[Device]:
         return [Device(path, path, access) for path, access in self._settings.allowed_devices]

@@ -59,6 +59,7 @@ class RuncPlanner:
             joined["network"] = network.namespace
         user, notice = options.privileges.image_user(spec.may_run_as_root, has_host_paths=options.mounts.has_host_paths)
         confinement = options.privileges.confinement(user, has_image=bool(image), has_network="network" in joined)
+        confinement.seccomp = options.privileges.seccomp_profile(has_image=bool(image))
         confinement.no_new_privileges |= "linux/nnp" in self._settings.isolators if image else plan.no_new_privileges
         cgroup, join_files = layout.for_runc(container.cgroup)
         holder = layout.join_files(f"{container.run.parent}/namespaces")

@@ -71,6 +71,7 @@ class SupervisedProcess:
         self.error_pipe = -1  # On which the forked leader says why it cannot run its program.
         self.uses_runc = self.is_abandoned = False  # An abandoned process is stopped because its agent stayed away.
         self.pid = self.last_signal = 0
+        self.has_nested_runc = False  # For a nested container, runc has made cgroups of this one's name too.
         self.stop_signal = 0  # A DOCKER container's. See `STOP_SIGNAL_FILE`.
         self.descendants: Sequence[tuple[int, str]] = ()  # Without cgroups, the PID and birth of each at the SIGTERM.
         self.is_suspended = False  # It counts as ended by SIGTERM, but its exit would kill the rest of its namespace.

@@ -132,6 +132,8 @@ class ProcessTable:
         parent = self.known.get(plan.parent)
         if parent and parent.stage is not Stage.RUNNING:
             raise ValueError("the container that it was to run in is not running")
+        if parent and not plan.program:
+            parent.has_nested_runc = True
         if plan.parent:
             siblings = self._nested.setdefault(plan.parent, set())
             siblings.add(process)
@@ -367,7 +369,8 @@ class ProcessTable:
         self._remove_cgroup(process, FIRST_RETRY_SECONDS)
 
     def _remove_cgroup(self, process: SupervisedProcess, retry: float) -> None:
-        is_gone = not process.cgroup or self._cgroups.clear(process.cgroup, uses_runc=process.uses_runc)
+        uses_runc = process.uses_runc or process.has_nested_runc
+        is_gone = not process.cgroup or self._cgroups.clear(process.cgroup, uses_runc=uses_runc)
         if not is_gone and retry < LAST_RETRY_SECONDS:
             self._loop.call_later(retry, partial(self._remove_cgroup, process, retry * 1.5))
         else:
