@@ -124,6 +124,9 @@ def test_other_user_gets_no_more_without_the_operators_leave(machine, start, ima
             check_leave(machine.host._settings, command.container)
     ambient = {"linux_info": {"effective_capabilities": {"capabilities": ["NET_BIND_SERVICE"]}}}
     assert "--bounding_capabilities" in machine.refusal(shell("true", container=ambient), user="nobody")
+    unconfined = mesos(image, container={"linux_info": {"seccomp": {"unconfined": True}}})
+    assert "--allow_privileged" in machine.refusal(shell("true", container=unconfined), user="nobody")
+    assert mask(machine, "NoNewPrivs", {"linux_info": {"bounding_capabilities": {}}}, user="nobody") == 1
     lenient = start(bounding_capabilities=json.dumps({"capabilities": ["NET_BIND_SERVICE"]}))
     assert mask(lenient, "CapEff", ambient, user="nobody") == NET_BIND_SERVICE
     assert mask(lenient, "CapEff", None) == NET_BIND_SERVICE

@@ -57,18 +57,20 @@ class Privileges:
         parameters = self._parameters
         if parameters.is_privileged:
             self._require_leave("a privileged container")
-        if self._is_unconfined and self._is_docker:
+        if self._is_unconfined and (has_image or self._settings.seccomp_profile):
             self._require_leave("a container without a seccomp filter")
         if parameters.sysctls and user is None:  # runc takes only those of the container's own namespaces.
             self._require_leave("the parameter sysctl")
         bounding, effective = self._capabilities(has_image=has_image, has_network=has_network)
-        # Otherwise any user could become root, by bringing an image with a set-user-ID program.
-        is_other_user = has_image and user is None and self._account is not None and not parameters.is_privileged
+        # A user could become root by bringing an image with a set-user-ID program, or by taking from one of the host's
+        # the capability that it needs to give up root.
+        is_other_user = user is None and self._account is not None and not parameters.is_privileged
+        bars_set_user_id = is_other_user and (has_image or _chooses_capabilities(self._linux))
         return Confinement(
             user=user,
             groups=parameters.groups,
             is_privileged=parameters.is_privileged,
-            no_new_privileges=is_other_user or "no-new-privileges" in parameters.security_options,
+            no_new_privileges=bars_set_user_id or "no-new-privileges" in parameters.security_options,
             bounding=sorted(bounding),
             effective=None if effective is None else sorted(effective),
             limits_devices=not parameters.is_privileged
@@ -174,7 +176,11 @@ def confines_host(settings: RuntimeSettings, info: pb.ContainerInfo) -> bool:
         return True
     if settings.effective_capabilities is not None or settings.bounding_capabilities is not None:
         return True
-    return info.HasField("linux_info") and any("capabilit" in it.name for it, _ in info.linux_info.ListFields())
+    return _chooses_capabilities(info.linux_info)
+
+
+def _chooses_capabilities(linux: pb.LinuxInfo) -> bool:
+    return any(field.message_type is pb.CapabilityInfo.DESCRIPTOR for field, _ in linux.ListFields())
 
 
 @cache
