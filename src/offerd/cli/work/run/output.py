@@ -159,10 +159,12 @@ class OutputFollower:
                 except OfferdError as error:  # The last read reports what is wrong, if it still is.
                     if isinstance(error, UnavailableError):
                         await self._check_agent(task.agent.id)
-        await self._drain(ending.result(), streams, has_run and ending.result().state != "TASK_DROPPED")
+        task = ending.result()
+        was_launched = task.state != "TASK_DROPPED" and task.reason != "REASON_CONTAINER_LAUNCH_FAILED"
+        await self._drain(task, streams, has_run and was_launched)
         self.undrained -= 1
-        if ending.result().ended:
-            await self._on_drained(ending.result())
+        if task.ended:
+            await self._on_drained(task)
 
     async def _drain(self, task: Task, streams: list[_Stream], has_run: bool) -> None:
         try:
