@@ -13,6 +13,7 @@ from offerd.daemons.agent import access as agent_access
 from offerd.daemons.agent import senders as agent_senders
 from offerd.daemons.master import access as master_access
 from offerd.daemons.master.v0 import senders as master_senders
+from offerd.jobs import api as jobs_api
 from offerd.wire.proto import acls_pb2, agent_pb2, executor_pb2, master_pb2, scheduler_pb2
 
 from .people import ADMIN, ANY, MALLORY, only
@@ -49,6 +50,8 @@ ROUTES = {
     | {"/offerd/web": PUBLIC, "/offerd/whoami": FILTERED, "/offerd/users": READ_BY_ACL}
     | {"/offerd/token": FILTERED, "/offerd/agent-metrics": READ_BY_ACL}
     | {"POST /offerd/invite": CHANGE, "POST /offerd/join": PUBLIC}
+    | {f"/offerd/jobs{path}": FILTERED for path in jobs_api.READS}
+    | {f"POST /offerd/jobs{path}": ANY_PRINCIPAL for path in jobs_api.CHANGES}  # Rights are applied by job.
     | {f"POST /offerd/users/{verb}": CHANGE for verb in ("add", "change", "revoke")}
     | {f"/offerd/sandbox/{name}": ANY_PRINCIPAL for name in ("browse", "read", "download")}
     | dict.fromkeys((*FILES, "POST /api/v1/scheduler"), ANY_PRINCIPAL)
@@ -239,6 +242,7 @@ def test_messages_to_the_agent(closed, secured, me, nobody):
 def test_nothing_is_missing_from_the_tables(closed):
     for mode, access, schema in (("master", master_access, master_pb2), ("agent", agent_access, agent_pb2)):
         paths = {route.rpartition(" ")[2].removesuffix("/db").removesuffix("/") for route in ROUTES[mode]}
+        paths = {path for path in paths if not path.startswith("/offerd/jobs/")}  # One rule covers all of these.
         assert paths == {path.removeprefix("GET ") for path in access.ROUTES}
         assert calls_of(mode).keys() == access.CALLS.keys() == set(schema.Call.Type.keys())
         assert "has no rule of access" not in daemon_of(closed, mode).log.read_text()

@@ -39,6 +39,7 @@ class Rule(NamedTuple):
     realm: Realm
     action: str = ""
     name: str | None = None
+    has_secrets: bool = False  # The audit log must not show the request.
 
 
 def endpoint(realm: Realm, path: str) -> dict[str, Rule]:
@@ -179,7 +180,7 @@ class Access:
     def _serve(self, for_reads: Rule, otherwise: Rule, handler: Handler, request: Request) -> Answer:
         rule = for_reads if request.method in _READS else otherwise
         self.authenticator.require(request.caller, rule.realm)
-        if rule.realm is Realm.CHANGE:
+        if rule.realm is Realm.CHANGE and not rule.has_secrets:
             describe(request.caller, request=_shown(request))
         elif rule.realm is Realm.SANDBOX:
             describe(request.caller, request=request.target.decode(errors="replace"))

@@ -10,7 +10,7 @@ import subprocess
 import time
 import weakref
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -98,8 +98,11 @@ class _Term:
     clock: LoopClock
     transport: MessageTransport
     store: GroupedStore
+    work: list[asyncio.Task[None]] = field(default_factory=list)
 
     def silence(self) -> None:
+        for task in self.work:
+            task.cancel()
         self.turn.silence()
         self.store.abandon()
 
@@ -142,6 +145,9 @@ class Shell:
         self._authenticator = replace(access.authenticator, hostname=self.hostname, is_on_loopback=is_on_loopback)
         self.port = flags.advertise_port or self._socket.getsockname()[1]
         self.pid = f"{actor}@{self.ip}:{self.port}"
+        own_ip = "127.0.0.1" if ipaddress.ip_address(ip).is_unspecified else ip
+        # How this machine reaches the port, whatever address is advertised.
+        self.own_url = f"{'https' if self.tls else 'http'}://{own_ip}:{self._socket.getsockname()[1]}"
         self.loop = asyncio.get_running_loop()
         self.loop.set_exception_handler(self._on_bug)
         self._database = open_store(flags.work_dir / store_name) if store_name else None
@@ -168,10 +174,15 @@ class Shell:
     def store(self) -> GroupedStore:
         return self._current_term().store
 
-    def run_in_background(self, work: Coroutine[Any, Any, None]) -> None:
+    def run_in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """The work is cancelled when the daemon stops, and the daemon stops if the work raises."""
         self._background.add(task := self.loop.create_task(work))
         task.add_done_callback(self._on_work_done)
+        return task
+
+    def run_for_term(self, work: Coroutine[Any, Any, None]) -> None:
+        """Like `run_in_background`, but the work is also cancelled when the term ends."""
+        self._current_term().work.append(self.run_in_background(work))
 
     async def serve(self, on_serving: Callable[[], object] = lambda: None) -> None:
         """Return after SIGTERM, SIGINT or `stop()`. Raise what `stop` was given."""
@@ -182,7 +193,7 @@ class Shell:
         log.info("serving", pid=self.pid, work_dir=str(self.flags.work_dir), version=__version__)
         on_serving()
         self.run_in_background(garbage.keep_collecting())
-        self.run_in_background(_keep_expiring_caches())
+        self.run_in_background(keep_expiring_caches())
         if self.tls:
             self.run_in_background(keep_renewing(self.tls, self.flags, self.ip, self.hostname))
         failure = await self._stopped
@@ -231,9 +242,7 @@ class Shell:
     def _on_bug(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """An exception that nobody expected may have left a change half made, so the daemon stops as if it crashed."""
         error = context.get("exception")
-        # asyncio also reports here a background read or dial that failed after its caller had left.
-        was_expected = "future" in context and isinstance(error, OSError | OfferdError)
-        if error and not was_expected:
+        if is_bug(context):
             if self._term:
                 self._term.silence()  # At once, so that nothing of that change is stored or sent.
             self.stop(OfferdError(_STOPPED_BY_BUG.format(type(error).__name__)))
@@ -272,7 +281,13 @@ def run_daemon(flags: DaemonFlags, main: Callable[[], Coroutine[Any, Any, None]]
     uvloop.run(main())
 
 
-async def _keep_expiring_caches() -> None:
+def is_bug(context: dict[str, Any]) -> bool:
+    """asyncio also reports to its exception handler a background read or dial that failed after its caller had left."""
+    error = context.get("exception")
+    return bool(error) and not ("future" in context and isinstance(error, OSError | OfferdError))
+
+
+async def keep_expiring_caches() -> None:
     while True:
         await asyncio.sleep(CACHE_SECONDS)
         expire_caches()

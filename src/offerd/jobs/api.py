@@ -12,7 +12,7 @@ from offerd.client.jobs.definitions import BatchJob, Manifest
 from offerd.jobs.access import Caller
 from offerd.jobs.core import JobsCore
 from offerd.jobs.views import Views
-from offerd.model.errors import InvalidError
+from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.listings.jobs import AttemptPage, AttemptState, JobRecord, JobState
 from offerd.wire.steps import Steps
 
@@ -22,15 +22,15 @@ MAX_WAIT_SECONDS = 20
 _Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
 
 
-class _Input(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class Input(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     account: str = ""  # The Unix user that the caller's tasks are to run as.
 
 
-class _Named(_Input):
+class _Named(Input):
     name: str  # A job is named by its ID, or by its name.
 
 
-class _JobsQuery(_Input):
+class _JobsQuery(Input):
     limit: _Limit = 100
     before: int | None = None
     state: str = ""  # Several are joined by commas.
@@ -43,7 +43,7 @@ class JobQuery(_Named):
     wait: Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0
 
 
-class _AttemptsQuery(_Input):
+class _AttemptsQuery(Input):
     job: str | None = None
     service: str | None = None
     limit: _Limit = 100
@@ -52,7 +52,7 @@ class _AttemptsQuery(_Input):
     state: AttemptState | None = None
 
 
-class _Submission(_Input):
+class _Submission(Input):
     settings: dict[str, Any]
     name: str | None = None
     token: str = ""
@@ -63,7 +63,7 @@ class _Resubmission(_Named):
     token: str = ""
 
 
-class _Application(_Input):
+class _Application(Input):
     manifest: Manifest
     dry_run: bool = False
 
@@ -73,7 +73,7 @@ class _Scaling(_Named):
 
 
 class Route(NamedTuple):
-    input: type[_Input]
+    input: type[Input]
     handle: Callable[[JobsCore, Caller, Any], object]  # Returns what to send as JSON, or the steps that return it.
 
 
@@ -102,14 +102,14 @@ READS = {
     "": Route(_JobsQuery, _jobs),
     "/job": Route(JobQuery, lambda core, who, it: Views(core, who).job(core.job(who, it.name), in_full=True)),
     "/attempts": Route(_AttemptsQuery, _attempts),
-    "/services": Route(_Input, lambda core, who, _: Views(core, who).services()),
+    "/services": Route(Input, lambda core, who, _: Views(core, who).services()),
     "/service": Route(_Named, lambda core, who, it: Views(core, who).service(core.service(who, it.name), in_full=True)),
-    "/schedules": Route(_Input, lambda core, who, _: Views(core, who).schedules()),
+    "/schedules": Route(Input, lambda core, who, _: Views(core, who).schedules()),
     "/schedule": Route(
         _Named, lambda core, who, it: Views(core, who).schedule(core.definition(who, it.name), in_full=True)
     ),
-    "/prometheus": Route(_Input, lambda core, who, _: Views(core, who).for_prometheus()),
-    "/traefik": Route(_Input, lambda core, who, _: Views(core, who).for_traefik()),
+    "/prometheus": Route(Input, lambda core, who, _: Views(core, who).for_prometheus()),
+    "/traefik": Route(Input, lambda core, who, _: Views(core, who).for_traefik()),
 }
 CHANGES = {
     "/submit": Route(_Submission, _submit),
@@ -121,3 +121,26 @@ CHANGES = {
     "/trigger": Route(_Named, lambda core, who, it: Views(core, who).job(core.trigger(who, it.name))),
     "/remove": Route(_Named, lambda core, who, it: core.remove(who, it.name)),
 }
+
+
+def find_route(is_change: bool, path: str) -> Route:
+    routes, others = (CHANGES, READS) if is_change else (READS, CHANGES)
+    if path in routes:
+        return routes[path]
+    if path in others:
+        raise InvalidError(f"/offerd/jobs{path} takes a {'GET' if is_change else 'POST'}.")
+    raise NotFoundError(f"No endpoint at {'/offerd/jobs' + path[:100]!r}")
+
+
+def subject_of(given: Input | None, result: object) -> str:
+    """What a change was about, for the audit log. Settings may hold secrets, so this has only names and numbers."""
+    match given:
+        case _Application(manifest=manifest):
+            return " ".join((*manifest.service, *manifest.job)) + " (dry run)" * given.dry_run
+        case _ if isinstance(result, JobRecord):
+            return f"job {result.id} ({result.name})"
+        case _Scaling():
+            return f"{given.name} to {given.count}"
+        case _Named() | _Submission():
+            return given.name or ""
+    return ""

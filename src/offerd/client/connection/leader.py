@@ -21,10 +21,11 @@ if TYPE_CHECKING:
 class Leader:
     """The address of the leading master. Use it inside `async with`."""
 
-    def __init__(self, master: str | None = None) -> None:
+    def __init__(self, master: str | None = None, login: Login | None = None) -> None:
+        """`login` defaults to the one that the command line would use for this master."""
         master = default_master() if master is None else master
         self._zk = parse_zk(master) if is_zk(master) else None
-        self.login = Login.find(master)
+        self.login = login or Login.find(master)
         self._url = None if self._zk else master_url(master, self.login.scheme)
         self._no_leader_error: OfferdError = NoLeaderError(f"Cannot reach ZooKeeper at {self._zk}.")
         self._elections = 0

@@ -42,6 +42,8 @@ ROUTES = COMMON_ROUTES | {
     "/machine/up": _STOP,
     **dict.fromkeys(("/offerd/whoami", "/offerd/token"), READ),
     "/offerd/agent-metrics": COMMON_ROUTES["/metrics"],
+    "GET /offerd/jobs": READ,  # The jobs framework applies the caller's rights to each job.
+    "/offerd/jobs": Rule(Realm.CHANGE, has_secrets=True),
     "/offerd/invite": Rule(Realm.CHANGE, "manage_users"),
     "/offerd/join": PUBLIC,  # The request holds a token from /offerd/invite.
     "/offerd/users": Rule(Realm.CALLS, "manage_users"),  # Opening the state to monitors does not open this list.

@@ -68,8 +68,13 @@ class Candidate:
     """Takes part in elections, and starts a new core for each term that it wins."""
 
     def __init__(
-        self, shell: Shell, evaluator: Evaluator, info: pb.MasterInfo, start_core: Callable[[pb.MasterInfo], Master]
+        self,
+        shell: Shell,
+        evaluator: Evaluator,
+        info: pb.MasterInfo,
+        start_core: Callable[[pb.MasterInfo, str], Master],
     ) -> None:
+        """`start_core` is also given the leader's node in the election."""
         self._shell, self._evaluator, self._info, self._start_core = shell, evaluator, info, start_core
         self._users: dict[bytes, bytes] | None = None  # The table that the evaluator has, while standing by.
         self._standby = Standby(shell)
@@ -163,7 +168,9 @@ class Candidate:
         try:
             self._shell.begin_term(store, lease.holds)
             info = pb.MasterInfo.FromString(self._info.SerializeToString())
-            self._core = weakref.finalize(self._start_core(info), log.info, "freed a term's memory", master_id=info.id)
+            self._core = weakref.finalize(
+                self._start_core(info, lease.node), log.info, "freed a term's memory", master_id=info.id
+            )
             self._core.atexit = False
             log.info("elected", master_id=info.id)
             cause = await lease.lapse()

@@ -61,6 +61,7 @@ class MasterFlags(DaemonFlags):
     zk: ZkAddress | None = optional(parse_zk, "Elect a leader and keep the registry at zk://host:2181,.../path.")
     zk_session_timeout: float = flag(period, "10secs", "How long after a leader falls silent another is elected.")
     cluster: str | None = optional(str, "A name for the cluster, shown in its state.")
+    jobs: bool = flag(boolean, "true", "Run the jobs framework, which keeps jobs, services and schedules.")
     roles: frozenset[str] | None = optional(_roles, "The only roles that may be used, separated by commas.")
     root_submissions: bool = flag(boolean, "true", "Let frameworks run as root.")
     require_agent_domain: bool = flag(boolean, "false", "Admit only agents that have a --domain.")

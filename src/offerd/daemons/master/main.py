@@ -13,6 +13,7 @@ from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.api.dashboard import add_dashboard
 from offerd.daemons.master.api.endpoints import Endpoints
 from offerd.daemons.master.api.identities import AgentIdentities
+from offerd.daemons.master.api.jobs import add_jobs
 from offerd.daemons.master.api.operator import OperatorApi
 from offerd.daemons.master.api.sandbox import SandboxApi
 from offerd.daemons.master.api.scheduler import SchedulerApi
@@ -58,7 +59,9 @@ async def _serve(flags: MasterFlags) -> None:
         await shell.serve()
 
 
-def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb.MasterInfo) -> Master:
+def _start_core(
+    shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb.MasterInfo, leader_node: str | None = None
+) -> Master:
     services = MasterServices(
         shell.clock,
         shell.store,
@@ -83,6 +86,7 @@ def _start_core(shell: Shell, flags: MasterFlags, access: MasterAccess, info: pb
     vouching.add_routes()
     UsersApi(master, shell, access).add_routes()
     add_dashboard(master, shell, flags, access)
+    add_jobs(master, shell, flags, access, leader_node)
     return master
 
 

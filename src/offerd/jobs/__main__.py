@@ -1,0 +1,3 @@
+from offerd.jobs.daemon.main import main
+
+main()

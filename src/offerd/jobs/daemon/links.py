@@ -1,0 +1,143 @@
+"""What the core hears of the cluster: a subscription for each submitter, and the list of agents.
+
+The framework speaks only to the master that started it. That master ends it before it sends anyone to another leader.
+"""
+
+import asyncio
+import contextlib
+import ssl
+from collections import deque
+from collections.abc import Callable
+from functools import cached_property
+
+import structlog
+
+from offerd.client.connection.config import ClientConfig
+from offerd.client.connection.http import Http
+from offerd.client.connection.leader import Leader
+from offerd.client.connection.login import Login
+from offerd.client.jobs.placement import Agent
+from offerd.client.racing import race
+from offerd.client.scheduler.subscription import FrameworkError, Subscription
+from offerd.daemons.master.jobs.channel import Agents, Channel, Config, ListAgents
+from offerd.jobs.state.world import ListedAgent, Listener
+from offerd.model.errors import OfferdError, UnavailableError
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.master_pb2 import Response
+from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+PATIENCE_SECONDS = 5.0  # After so long without a subscription, the certificate is read again.
+RETRY_SECONDS = 0.5
+AGENTS_PER_TURN = 200
+
+log = structlog.get_logger()
+
+_running: set[asyncio.Task[None]] = set()  # The event loop does not keep its tasks alive.
+
+
+class _OwnMasterLogin(Login):
+    @cached_property
+    def tls(self) -> ssl.SSLContext | None:
+        """The master's certificate is not checked, since this process lives only while its parent holds the port."""
+        if not self.config.cert_file:
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        try:
+            context.load_cert_chain(self.config.cert_file, self.config.key_file)
+        except OSError as error:
+            raise UnavailableError(f"Cannot use {self.config.cert_file} for TLS: {error}.") from None
+        return context
+
+
+class MasterLink:
+    """A `Link`, logged in as the framework's principal."""
+
+    def __init__(self, config: Config, info: pb.FrameworkInfo, listener: Listener) -> None:
+        self._config, self._listener = config, listener
+        self._info = pb.FrameworkInfo.FromString(info.SerializeToString())
+        self._subscription: Subscription | None = None
+        self._closed = asyncio.Event()
+        _running.add(task := asyncio.create_task(race(self._stay_subscribed(), self._leave_once_closed())))
+        task.add_done_callback(_on_done)
+
+    def send(self, call: Call) -> None:
+        if self._subscription:
+            self._subscription.send(call)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    async def _stay_subscribed(self) -> None:
+        while True:
+            try:
+                await self._subscribe()
+            except OfferdError as error:
+                if isinstance(error, FrameworkError) or not isinstance(error, UnavailableError):
+                    if not self._closed.is_set():
+                        self._listener.rejected(str(error))
+                    return
+                log.warning("the jobs framework cannot subscribe", framework_id=self._info.id.value, reason=str(error))
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _subscribe(self) -> None:
+        cert_file, key_file = self._config.certificate or ("", "")
+        secret = self._config.delegate_secret
+        login = _OwnMasterLogin(ClientConfig((), self._info.principal, secret, cert_file=cert_file, key_file=key_file))
+        async with Http("master", login) as http:
+            leader = Leader(self._config.master_url, login)
+            self._subscription = Subscription(
+                http, leader, self._info, self._on_event, self._on_lost, True, self._on_refused
+            )
+            await self._subscription.run(PATIENCE_SECONDS)
+
+    async def _leave_once_closed(self) -> None:
+        await self._closed.wait()
+        if self._subscription and self._subscription.connected:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._subscription.leave(tear_down=False), PATIENCE_SECONDS)
+
+    def _on_event(self, event: Event) -> None:
+        if not self._closed.is_set():
+            _call_core(self._listener.receive, event)
+
+    def _on_lost(self, error: OfferdError) -> None:
+        if not self._closed.is_set():
+            _call_core(self._listener.lost)
+
+    def _on_refused(self, error: OfferdError) -> bool:
+        return self._closed.is_set() or self._listener.refused(error)
+
+
+def _call_core(handle: Callable[..., None], *arguments: object) -> None:
+    """Report an exception at once. While it unwound the subscription, the store would commit half a change."""
+    try:
+        handle(*arguments)
+    except Exception as error:
+        asyncio.get_running_loop().call_exception_handler({"message": "an event was not handled", "exception": error})
+
+
+def _on_done(task: asyncio.Task[None]) -> None:
+    _running.discard(task)
+    if not task.cancelled():
+        task.result()
+
+
+class AgentLister:
+    def __init__(self, config: Config, channel: Channel) -> None:
+        self._channel, self._scheme = channel, config.master_url.partition(":")[0]
+        self._askers: deque[Callable[[list[ListedAgent] | None], None]] = deque()
+
+    def ask(self, on_listed: Callable[[list[ListedAgent] | None], None]) -> None:
+        self._askers.append(on_listed)
+        self._channel.send(ListAgents())
+
+    async def receive(self, agents: Agents) -> None:
+        listed = []
+        for number, it in enumerate(map(Response.GetAgents.Agent.FromString, agents.listed), 1):
+            volumes = (each for each in it.total_resources if each.disk.HasField("persistence"))
+            kept = frozenset((each.reservations[-1].role, each.disk.persistence.id) for each in volumes)
+            listed.append(ListedAgent(Agent.listed(it, self._scheme), it.active, kept))
+            if number % AGENTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        _call_core(self._askers.popleft(), listed)
