@@ -11,7 +11,8 @@ from offerd.model.errors import InvalidError
 from offerd.store.group_commit import StoreError
 from offerd.store.zookeeper import journal as module
 from offerd.store.zookeeper.address import ZkAddress, parse_zk, without_credentials
-from offerd.store.zookeeper.journal import FORMAT_VERSION, REGISTRY, ZkJournal
+from offerd.store.zookeeper.journal import FORMAT_VERSION, ZkJournal
+from offerd.store.zookeeper.local_copy import REGISTRY
 from offerd.store.zookeeper.session import SessionError, ZkSession
 
 

@@ -116,7 +116,9 @@ class Daemon(DaemonProcess, Operator):
         self.mode, self.address = mode, f"{wire.HOST}:{port}"
 
     def command_line(self):
-        return [*self.command, self.mode, *as_arguments(self.flags)]
+        """A master runs the jobs framework only if its flags ask for that, since each start costs time."""
+        is_our_master = self.mode == "master" and self.command[-len(OFFERD) :] == OFFERD
+        return [*self.command, self.mode, *as_arguments({"jobs": False} | self.flags if is_our_master else self.flags)]
 
     def is_healthy(self):
         return self.post("GET_HEALTH") == 200

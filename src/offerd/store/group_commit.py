@@ -24,6 +24,10 @@ class StoreError(OfferdError):
     """The store cannot be read or written."""
 
 
+class DamageError(StoreError):
+    """What is stored cannot be read. Unlike a store of a newer format, it may be overwritten."""
+
+
 def check_format(what: object, version: int, newest: int) -> None:
     if version > newest:
         raise StoreError(f"{what} has format {version}, and this offerd reads up to {newest}. Upgrade offerd.")

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from offerd.store.group_commit import Changes, StoreError, Tables, check_format
+from offerd.store.group_commit import Changes, DamageError, StoreError, Tables, check_format
 
 FORMAT_VERSION = 2  # Version 1 has the same schema, and lacks only some kinds of record.
 
@@ -56,6 +56,10 @@ class Database:
     def load_all(self) -> Tables:
         return self._select("")
 
+    def table_names(self) -> set[str]:
+        with self._reading():
+            return {kind for [kind] in self._connection.execute("SELECT DISTINCT kind FROM records")}
+
     def write(self, changes: Changes) -> None:
         puts = [(*place, value, _checksum(place[1], value)) for place, value in changes.items() if value is not None]
         deletes = [place for place, value in changes.items() if value is None]
@@ -81,7 +85,7 @@ class Database:
             raise self._damaged(verdict.splitlines()[-1])
         self._commits: int = execute("SELECT number FROM commits").fetchone()[0] if version else 0
         if self._commits < commits_made:
-            raise StoreError(
+            raise DamageError(
                 f"Cannot read {self._path}: it holds {self._commits} of the {commits_made} commits made to it. "
                 f"Restore it from a backup or, to go on without those changes, remove {self._count_path}."
             )
@@ -111,7 +115,15 @@ class Database:
             raise self._damaged(error) from None
 
     def _damaged(self, cause: object) -> StoreError:
-        return StoreError(f"Cannot read {self._path}: {cause}. Restore it from a backup, or use an empty --work_dir.")
+        return DamageError(f"Cannot read {self._path}: {cause}. Restore it from a backup, or use an empty --work_dir.")
+
+
+def remove_database(path: Path) -> None:
+    try:
+        for suffix in ("-commits", "-wal", "-shm", ""):
+            path.with_name(path.name + suffix).unlink(missing_ok=True)
+    except OSError as error:
+        raise StoreError(f"Cannot remove {path}: {error.strerror}.") from None
 
 
 def differences(old: Tables, new: Tables) -> Changes:

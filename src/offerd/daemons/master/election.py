@@ -15,6 +15,7 @@ import structlog
 
 from offerd.daemons.common_routes import add_common_routes, legacy_json, metrics_json
 from offerd.daemons.garbage import collect_everything
+from offerd.daemons.master.jobs.stores import lock_jobs
 from offerd.daemons.master.registry_locations import WorkDir
 from offerd.daemons.prometheus import scrape
 from offerd.daemons.shell import Shell
@@ -22,46 +23,28 @@ from offerd.master.registry.tables import USERS, decode_logins
 from offerd.master.state.master import Master
 from offerd.master.views.metrics import election_metrics
 from offerd.model.access.evaluator import Evaluator
-from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
+from offerd.model.errors import ConflictError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.metrics import Samples
 from offerd.net.http import ACCEPTED, Request, Response
 from offerd.net.libprocess.link import CONNECT_SECONDS
-from offerd.store.group_commit import Changes, GroupedStore, StoreError
+from offerd.store.group_commit import GroupedStore
 from offerd.store.zookeeper.address import ZkAddress
+from offerd.store.zookeeper.copying import COPY_SECONDS, CopiedJournal, copy_news
 from offerd.store.zookeeper.detector import RETRY_SECONDS
 from offerd.store.zookeeper.election import Lease, win
-from offerd.store.zookeeper.journal import REGISTRY, ZkJournal
-from offerd.store.zookeeper.local_copy import LocalCopy
+from offerd.store.zookeeper.journal import ZkJournal
+from offerd.store.zookeeper.local_copy import JOBS, REGISTRY, LocalCopy
 from offerd.store.zookeeper.session import SessionError, ZkSession
 from offerd.wire.proto import mesos_pb2 as pb
 
 # A client that finds the port closed before ZooKeeper has named the successor backs off for seconds.
 HANDOVER_SECONDS = 0.3
-COPY_SECONDS = 0.5  # How often a standby looks whether the registry has changed.
-COPY_TIME_SHARE = 0.05  # A standby spends at most this share of its time on copying.
-
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 _URL_PUNCTUATION = "!#$%&'()*+,/:;=?@[]"
 _AGENT = re.compile(rb"egisterSlaveMessage|slave\([0-9]+\)@")
 
 log = structlog.get_logger()
-
-
-class _CopiedJournal:
-    """Writes the leader's changes to the registry in ZooKeeper, and then to this master's local copy."""
-
-    def __init__(self, journal: ZkJournal, copy: LocalCopy) -> None:
-        self._journal, self._copy, self.load = journal, copy, journal.load
-        # The copy catches up while the core starts. It reads the tables, so the first commit waits for it.
-        self._catching_up = threading.Thread(target=copy.update, args=(journal.position, journal.tables, None, {}))
-        self._catching_up.start()
-
-    def write(self, changes: Changes) -> None:
-        self._catching_up.join()
-        before = self._journal.position
-        self._journal.write(changes)
-        self._copy.update(self._journal.position, self._journal.tables, before, changes)
 
 
 class Candidate:
@@ -123,26 +106,33 @@ class Candidate:
             await asyncio.to_thread(self._copy.replace, journal.position, journal.tables)
         self._users = None
         self._follow_users(journal)
-        copying = asyncio.create_task(self._keep_copying(journal))
+        copying, is_over = asyncio.create_task(self._keep_copying(journal)), threading.Event()
+        threading.Thread(target=self._keep_copying_jobs, args=(session, is_over), daemon=True).start()
         try:
             return await win(session, self._info, self._follow)
         finally:
             copying.cancel()
+            is_over.set()
 
     async def _keep_copying(self, journal: ZkJournal) -> NoReturn:
-        def copy() -> None:
-            with contextlib.suppress(SessionError, StoreError):  # The election finds what is wrong, and reports it.
-                is_behind = journal.position != self._copy.position or journal.has_changed()
-                if is_behind and (tables := journal.read()) is not None:
-                    self._copy.update(journal.position, tables, None, {})
-
-        took = 0.0
+        pause = COPY_SECONDS
         while True:
-            await asyncio.sleep(max(COPY_SECONDS, took / COPY_TIME_SHARE))
-            start = time.monotonic()
-            await asyncio.to_thread(copy)
-            took = time.monotonic() - start
+            await asyncio.sleep(pause)
+            pause = await asyncio.to_thread(copy_news, journal, self._copy)
             self._follow_users(journal)
+
+    def _keep_copying_jobs(self, session: ZkSession, is_over: threading.Event) -> None:
+        """This has a thread of its own, which holds the lock on the copy until it has made its last write."""
+        if is_over.wait(COPY_SECONDS):
+            return
+        work_dir = self._shell.flags.work_dir
+        journal = ZkJournal(session, may_write=lambda: session.client.connected and not is_over.is_set(), name=JOBS)
+        try:
+            with lock_jobs(work_dir), contextlib.closing(LocalCopy(work_dir, JOBS)) as copy:
+                while not is_over.wait(copy_news(journal, copy)):
+                    pass
+        except OfferdError as error:
+            log.warning("this master keeps no copy of the jobs store", reason=str(error))
 
     def _follow_users(self, journal: ZkJournal) -> None:
         """A standby serves its own metrics and flags, so it must know the users too."""
@@ -164,7 +154,7 @@ class Candidate:
         # This blocks on purpose: peers who have heard of the election wait in their sockets, and are not refused.
         journal.take_over()
         self._check_that_nothing_is_lost(journal, session.address)
-        store = GroupedStore(_CopiedJournal(journal, self._copy), lease.give_up)
+        store = GroupedStore(CopiedJournal(journal, self._copy), lease.give_up)
         try:
             self._shell.begin_term(store, lease.holds)
             info = pb.MasterInfo.FromString(self._info.SerializeToString())

@@ -18,7 +18,7 @@ from offerd.client.connection.leader import Leader
 from offerd.client.connection.login import Login
 from offerd.client.jobs.placement import Agent
 from offerd.client.racing import race
-from offerd.client.scheduler.subscription import FrameworkError, Subscription
+from offerd.client.scheduler.subscription import Subscription
 from offerd.daemons.master.jobs.channel import Agents, Channel, Config, ListAgents
 from offerd.jobs.state.world import ListedAgent, Listener
 from offerd.model.errors import OfferdError, UnavailableError
@@ -73,7 +73,9 @@ class MasterLink:
             try:
                 await self._subscribe()
             except OfferdError as error:
-                if isinstance(error, FrameworkError) or not isinstance(error, UnavailableError):
+                if "Framework failed over" in str(error):  # A subscription of a framework that has died came late.
+                    self._on_lost(error)
+                elif not isinstance(error, UnavailableError):
                     if not self._closed.is_set():
                         self._listener.rejected(str(error))
                     return

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any, NoReturn
 
+import msgspec
 import structlog
 import uvloop
 
@@ -33,10 +34,11 @@ from offerd.daemons.shell import LoopClock, is_bug, keep_expiring_caches
 from offerd.jobs.core import JobsCore
 from offerd.jobs.daemon.calls import Calls
 from offerd.jobs.daemon.links import AgentLister, MasterLink
-from offerd.jobs.daemon.storage import open_store
+from offerd.jobs.daemon.storage import open_backend
 from offerd.jobs.state.world import World
 from offerd.model.errors import OfferdError, UnavailableError
 from offerd.net.turn import Turn
+from offerd.store.group_commit import GroupedStore, StoreError
 
 _PR_SET_PDEATHSIG = 1
 
@@ -70,9 +72,12 @@ async def _run() -> NoReturn:
 
 async def _serve(config: Config, turn: Turn, channel: Channel, messages: AsyncIterator[Message]) -> None:
     """Return once the master has gone."""
-    async with open_store(config, partial(_fail, channel)) as store:
-        clock, lister = LoopClock(turn), AgentLister(config, channel)
-        core = JobsCore(World(clock, store, random.random, partial(MasterLink, config), lister.ask))
+    async with open_backend(config) as backend:
+        store, lister = GroupedStore(backend, partial(_fail, channel)), AgentLister(config, channel)
+        try:
+            core = JobsCore(World(LoopClock(turn), store, random.random, partial(MasterLink, config), lister.ask))
+        except msgspec.DecodeError as error:
+            raise StoreError(f"A record of the jobs store cannot be read: {error}. Restore it from a backup.") from None
         log.info("the jobs framework has started", pid=os.getpid(), unended_jobs=len(core.queue.unended))
         calls = Calls(core, channel.send)
 

@@ -1,6 +1,6 @@
-"""The registry in ZooKeeper: a snapshot and the commits since, cut into nodes that are under the size limit.
+"""The registry or the jobs store in ZooKeeper: a snapshot and the commits since, in nodes under the size limit.
 
-The node `registry` holds the head, which names the range of its numbered children that count. Pieces are written
+The journal's node holds the head, which names the range of its numbered children that count. Pieces are written
 first and the head last, so a commit of any size is all or nothing. Every transaction also rewrites the head at the
 version that this writer left it, and a new writer begins by rewriting it, so an earlier one can store nothing more.
 """
@@ -9,30 +9,27 @@ import contextlib
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 from kazoo.exceptions import BadVersionError, ConnectionLoss, NoNodeError
 
-from offerd.store.group_commit import Changes, StoreError, Tables, check_format
-from offerd.store.zookeeper.local_copy import Position
+from offerd.store.group_commit import Changes, DamageError, StoreError, Tables, check_format
+from offerd.store.zookeeper.local_copy import NOUNS, REGISTRY, Position
 from offerd.store.zookeeper.session import SessionError, ZkSession, failure_of
 
 FORMAT_VERSION = 2  # Version 1 lacks only some tables, and `restored` in its head.
-REGISTRY = "registry"
 PIECE_BYTES = 512 << 10  # ZooKeeper takes a little under 1 MB in one request.
 MAX_COMMITS = 500  # Between two snapshots. A new leader reads them all.
+SNAPSHOT_BYTES_PER_COMMIT = 8 << 10  # A large snapshot is followed by more commits, so that its cost is shared.
 MIN_SNAPSHOT_BYTES = 1 << 20
 DELETES_PER_TRANSACTION = 1000
 POLL_SECONDS = 0.05
 ATTEMPTS = 5
 
 _Commit = list[tuple[str, bytes, bytes | None]]
-
-
-class _DamageError(StoreError):
-    """The registry cannot be read. Unlike a registry of a newer format, it may be overwritten."""
 
 
 class _Version(msgspec.Struct):
@@ -50,11 +47,16 @@ class ZkJournal:
     """A `Backend`, once `take_over` has returned."""
 
     def __init__(
-        self, session: ZkSession, node: str | None = None, may_write: Callable[[], bool] = lambda: True
+        self,
+        session: ZkSession,
+        node: str | None = None,
+        may_write: Callable[[], bool] = lambda: True,
+        name: str = REGISTRY,
     ) -> None:
         """A leader gives its `node` in the election, without which no write succeeds."""
         self._session, self._client, self._node, self._may_write = session, session.client, node, may_write
-        self._path, self._writer = f"{session.own_path}/{REGISTRY}", str(uuid.uuid4())
+        self._path, self._writer = f"{session.own_path}/{name}", str(uuid.uuid4())
+        self._what = f"{NOUNS[name]} at {session.address}"
         self._head, self._version = _Head(FORMAT_VERSION), 0
         self._commits = self._snapshot_bytes = self._commit_bytes = 0
         self._created = 0
@@ -64,12 +66,6 @@ class ZkJournal:
     def position(self) -> Position:
         """The position that `tables` reflects."""
         return Position(self._session.address.path, self._created, self._head.restored, self._head.end)
-
-    def has_changed(self) -> bool:
-        """Whether anyone has written since `read`."""
-        with self._session.translating():
-            stat = self._await(self._client.exists_async(self._path))
-        return stat is not None and (stat.ctime, stat.version) != (self._created, self._version)
 
     def read(self) -> Tables | None:
         """Return one consistent state, even while a leader writes, or None if no registry was ever made here."""
@@ -85,12 +81,22 @@ class ZkJournal:
                     return self.tables
         raise self._damaged("a part of it is missing")
 
+    def read_on(self) -> Changes | None:
+        """Read the commits that others have made since `read`, and return their changes. None calls for `read`."""
+        before, first, changes = self.position, self._head.first, None
+        with self._session.translating(), contextlib.suppress(NoNodeError):
+            self._read_head()
+            if self._head.first == first and self._created == before.created and self._head.end >= before.end:
+                commits = self._read_commits(before.end)
+                changes = {(table, key): value for commit in commits for table, key, value in commit}
+        return changes
+
     def take_over(self, *, discard: bool = False) -> None:
         """Shut out every earlier writer, and read what they stored. With `discard`, `restore` must come next."""
         with self._session.translating():
             try:
                 self._read_head()
-            except _DamageError:
+            except DamageError:
                 if not discard:
                     raise
                 self._head = _Head(FORMAT_VERSION, 0, max(self._numbers(), default=-1) + 1)
@@ -108,7 +114,8 @@ class ZkJournal:
     def write(self, changes: Changes) -> None:
         commit = [(table, key, value) for (table, key), value in changes.items()]
         self._apply(commit)
-        if self._commits >= MAX_COMMITS or self._commit_bytes > max(self._snapshot_bytes, MIN_SNAPSHOT_BYTES):
+        most_commits = max(MAX_COMMITS, self._snapshot_bytes // SNAPSHOT_BYTES_PER_COMMIT)
+        if self._commits >= most_commits or self._commit_bytes > max(self._snapshot_bytes, MIN_SNAPSHOT_BYTES):
             self.replace(self.tables)
             return
         with self._session.translating():
@@ -135,26 +142,36 @@ class ZkJournal:
         try:
             if data:
                 version = msgspec.json.decode(data, type=_Version).format
-                check_format(f"The registry at {self._session.address}", version, FORMAT_VERSION)
+                check_format(f"The {self._what}", version, FORMAT_VERSION)
             self._head = msgspec.json.decode(data, type=_Head) if data else _Head(FORMAT_VERSION)
         except msgspec.DecodeError as error:
             raise self._damaged(error) from None
 
     def _read_pieces(self) -> None:
-        requests = [self._client.get_async(self._piece(number)) for number in range(self._head.first, self._head.end)]
-        self.tables, sizes, parts, inflater = {}, [], [], zlib.decompressobj()
+        self.tables, self._commits, self._snapshot_bytes, self._commit_bytes = {}, 0, 0, 0
+        deque(self._read_commits(self._head.first), maxlen=0)
+
+    def _read_commits(self, first: int) -> Iterator[_Commit]:
+        """Apply and yield each commit from the piece `first` on."""
+        requests = deque(self._client.get_async(self._piece(number)) for number in range(first, self._head.end))
+        created, self._created = self._created, 0  # Until the last has been read, `tables` is at no position.
+        plain, inflater, is_whole = bytearray(), zlib.decompressobj(), True
         try:
-            for request in requests:
-                parts.append(inflater.decompress(self._await(request)[0] or b""))
-                if inflater.eof:
-                    self._apply(msgspec.msgpack.decode(b"".join(parts), type=_Commit))
-                    sizes.append(sum(map(len, parts)))
-                    parts, inflater = [], zlib.decompressobj()
+            while requests:
+                plain += inflater.decompress(self._await(requests.popleft())[0] or b"")
+                if is_whole := inflater.eof:
+                    self._apply(commit := msgspec.msgpack.decode(plain, type=_Commit))
+                    if self._commits:
+                        self._commit_bytes += len(plain)
+                    else:
+                        self._snapshot_bytes = len(plain)
+                    self._commits, plain, inflater = self._commits + 1, bytearray(), zlib.decompressobj()
+                    yield commit
         except (zlib.error, msgspec.DecodeError) as error:
             raise self._damaged(error) from None
-        if parts:
+        if not is_whole:
             raise self._damaged("its last commit is cut short")
-        self._commits, self._snapshot_bytes, self._commit_bytes = len(sizes), sum(sizes[:1]), sum(sizes[1:])
+        self._created = created
 
     def _apply(self, commit: _Commit) -> None:
         for table, key, value in commit:
@@ -207,7 +224,7 @@ class ZkJournal:
         if isinstance(failure, BadVersionError):  # Perhaps an attempt whose answer was lost has succeeded.
             data, stat = self._retry(lambda: self._client.get_async(self._path))
             if (data, stat.version) != (encoded, self._version + 1):
-                raise SessionError(f"Another writer has taken over the registry at {self._session.address}.")
+                raise SessionError(f"Another writer has taken over the {self._what}.")
         elif failure:
             raise failure
         self._head, self._version = head, self._version + 1
@@ -236,7 +253,6 @@ class ZkJournal:
         return f"{self._path}/{number}"
 
     def _damaged(self, cause: object) -> StoreError:
-        return _DamageError(
-            f"Cannot read the registry at {self._session.address}: {cause}. "
-            "Restore it from a backup, with 'offerd registry --replace'."
+        return DamageError(
+            f"Cannot read the {self._what}: {cause}. Restore it from a backup, with 'offerd registry --replace'."
         )

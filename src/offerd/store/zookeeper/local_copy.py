@@ -1,6 +1,6 @@
-"""A master's own copy of the registry in ZooKeeper, from which a wiped ZooKeeper is noticed and restored.
+"""A master's own copy of the registry or the jobs store, from which a wiped ZooKeeper is noticed and restored.
 
-The leader updates its copy with each commit, and a standby reads the registry again soon after it has changed. No
+The leader updates its copy with each commit, and a standby reads ZooKeeper again soon after it has changed. No
 master ever leads on its copy, since it cannot know whether another master has stored more.
 """
 
@@ -13,13 +13,16 @@ import structlog
 
 from offerd.model.errors import ConflictError
 from offerd.store.group_commit import Changes, StoreError, Tables
-from offerd.store.sqlite import Database, differences
+from offerd.store.sqlite import Database, differences, remove_database
 from offerd.store.zookeeper.address import ZkAddress
 
 FOLDER = "zookeeper"
+REGISTRY, JOBS = "registry", "jobs"  # The names of the two journals, and of their nodes.
+NOUNS = {REGISTRY: "registry", JOBS: "jobs store"}
 RETRY_SECONDS = 30.0  # After a failed write. The next attempt compares every record.
 
-_FILE = "copy.sqlite3"
+_FILES = {REGISTRY: "copy.sqlite3", JOBS: "jobs.sqlite3"}
+_CONTENTS = {REGISTRY: "quota, weights and gone agents", JOBS: "jobs, services and schedules"}
 _SOURCE_TABLE, _SOURCE_KEY = "copied_from", b""  # This table is the copy's own, and not the registry's.
 
 log = structlog.get_logger()
@@ -50,13 +53,13 @@ class _Source(msgspec.Struct):
 class LocalCopy:
     """The copy in a master's work directory. Any thread may update it."""
 
-    def __init__(self, work_dir: Path) -> None:
-        self._folder = work_dir / FOLDER
+    def __init__(self, work_dir: Path, name: str = REGISTRY) -> None:
+        self._folder, self._name = work_dir / FOLDER, name
         try:
             self._folder.mkdir(0o700, exist_ok=True)
         except OSError as error:
             raise StoreError(f"Cannot make {self._folder}: {error.strerror}. Free or mend the disk.") from None
-        self._database = Database(self._folder / _FILE)
+        self._database = Database(self._folder / _FILES[name])
         source = self._database.load(_SOURCE_TABLE).get(_SOURCE_KEY)
         self._source = msgspec.json.decode(source, type=_Source) if source else None
         self._lock = threading.Lock()
@@ -66,8 +69,12 @@ class LocalCopy:
         self._database.close()
 
     @staticmethod
-    def is_in(work_dir: Path) -> bool:
-        return (work_dir / FOLDER / _FILE).exists()
+    def is_in(work_dir: Path, name: str = REGISTRY) -> bool:
+        return (work_dir / FOLDER / _FILES[name]).exists()
+
+    @staticmethod
+    def remove(work_dir: Path, name: str) -> None:
+        remove_database(work_dir / FOLDER / _FILES[name])
 
     @property
     def position(self) -> Position | None:
@@ -85,18 +92,22 @@ class LocalCopy:
         """Raise if the registry that was found in ZooKeeper lacks something that this master has seen there."""
         if self._source and not found.follows(self._source.position):
             changed = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(self._source.time))
+            noun, files = NOUNS[self._name], self._folder / ("" if self._name == REGISTRY else f"{_FILES[JOBS]}*")
             raise ConflictError(
-                f"The registry at {address} is not the one that this master has used: ZooKeeper was wiped or set back, "
-                "or --zk has changed. Going on would lose quota, weights and gone agents. Stop all masters, and "
-                f"restore the registry with 'offerd registry --from {self._folder.parent} --to {address} --replace', "
+                f"The {noun} at {address} is not the one that this master has used: ZooKeeper was wiped or set back, "
+                f"or --zk has changed. Going on would lose {_CONTENTS[self._name]}. Stop all masters, and "
+                f"restore the {noun} with 'offerd registry --from {self._folder.parent} --to {address} --replace', "
                 f"or from a backup. This master's copy ends at entry {self._source.position.end}, of {changed}; use "
-                f"the master whose copy ends last. To go on without the registry, remove {self._folder} on each master."
+                f"the master whose copy ends last. To go on without the {noun}, remove {files} on each master."
             )
 
     def replace(self, position: Position, tables: Tables) -> None:
         with self._lock:
             if self.position is None or (position != self.position and position.follows(self.position)):
-                self._write(position, differences(self.read(), tables))
+                changes: Changes = {}
+                for name in (self._database.table_names() | tables.keys()) - {_SOURCE_TABLE}:  # One at a time is small.
+                    changes |= differences({name: self._database.load(name)}, {name: tables.get(name, {})})
+                self._write(position, changes)
 
     def update(self, position: Position, tables: Tables, before: Position | None, changes: Changes) -> None:
         """`changes` lead from `before` to `position`. A failure is only logged, since ZooKeeper has the registry."""
@@ -110,7 +121,7 @@ class LocalCopy:
             self.replace(position, tables)
         except StoreError as error:
             self._not_before = time.monotonic() + RETRY_SECONDS
-            log.warning("this master's copy of the registry is out of date", reason=str(error))
+            log.warning(f"this master's copy of the {NOUNS[self._name]} is out of date", reason=str(error))
 
     def _write(self, position: Position, changes: Changes) -> None:
         source = _Source(position, time.time())
