@@ -30,6 +30,7 @@ class Program:
     on_abandoned: Callable[[], object] = lambda: None  # Called if it is killed when its agent dies.
     status: int | None = None
     is_status_lost: bool = False
+    is_healthy: bool = False
 
     def report(self) -> ProcessReport:
         status = None if self.is_status_lost else self.status
@@ -145,10 +146,12 @@ class VirtualHost:
         return ResourceStatistics()
 
     def launch_inside(self, key: str, run: Run, command: ProcessSpec) -> None:
-        raise NotImplementedError("No simulated task has a command check or a session")
+        raise NotImplementedError("No simulated task has a check by a command, or a session")
 
     def probe(self, endpoint: Endpoint, on_result: Callable[[int | str], object]) -> VirtualTimer:
-        raise NotImplementedError("No simulated task has a check")
+        program = self._supervisor.programs.get(endpoint.container_id)
+        is_healthy = program and program.process.alive and program.is_healthy
+        return self._agent.call_later(REPORT_SECONDS, on_result, 0 if is_healthy else "Connection refused")
 
     def open_sandbox(self, run: Run, user: str | None) -> None: ...
 

@@ -17,6 +17,7 @@ from offerd.simulator.clock import Process
 from offerd.simulator.faults.actors.executor import EXECUTOR_COMMAND, SimulatedExecutor
 from offerd.simulator.faults.actors.host import Program, VirtualHost, VirtualSupervisor
 from offerd.simulator.faults.actors.master import SimulatedMaster
+from offerd.simulator.faults.checks.oracle import TrackedTask
 from offerd.simulator.faults.environment import Environment
 from offerd.simulator.network import VirtualMailer, VirtualStream
 from offerd.simulator.store import VirtualStore
@@ -25,13 +26,11 @@ from offerd.wire.proto import internal_pb2 as internal
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.executor_pb2 import Call
 
-CAPACITY = parse_resources("cpus:3;gpus:1;mem:1024;disk:256;ports:[1-8]")
-
 _SHUTDOWN = internal.ShutdownMessage.DESCRIPTOR.full_name
-_RESOURCES = to_messages(CAPACITY)
 
 
 class SimulatedMachine:
+    capacity = parse_resources("cpus:3;gpus:1;mem:1024;disk:256;ports:[1-8]")
     core: Agent
     process: Process
 
@@ -44,13 +43,13 @@ class SimulatedMachine:
         self.may_be_shut_down = False  # The operator has made a call after which the master shuts the agent down.
         self._needs_cleanup = False
         self._config = AgentConfig(
-            info=pb.AgentInfo(hostname=self.hostname, port=5051, resources=_RESOURCES),
+            info=pb.AgentInfo(hostname=self.hostname, port=5051, resources=to_messages(self.capacity)),
             pid=f"{self.hostname}@{self.ip}:5051",
             master="" if master.is_elected else master.pid,
             executor_registration_timeout=5.0,
             executor_shutdown_grace_period=2.0,
         )
-        env.oracle.capacities[self.hostname] = CAPACITY
+        env.oracle.capacities[self.hostname] = self.capacity
         if master.is_elected:
             master.on_elected.append(self._look_for_leader)
         self._start()
@@ -139,10 +138,14 @@ class SimulatedMachine:
         if command == EXECUTOR_COMMAND:
             SimulatedExecutor(env, program, lambda: (partial(_serve_executor, self.core), self.process))
             return
-        task = env.oracle.tasks[command]
+        task = env.oracle.tasks[program.run.executor_id]
         env.oracle.start(task)
         program.on_abandoned = partial(env.oracle.stop, task)
         program.process.on_death += [partial(env.oracle.stop, task), partial(env.oracle.release, task)]
+        self._behave(program, task)
+
+    def _behave(self, program: Program, task: TrackedTask) -> None:
+        env = self.env
         program.process.call_later(task.seconds, program.exit, env.fault_chance(0.1) << 8)
         if env.chance(0.7):
             program.on_terminate = partial(program.exit_slowly, signal.SIGTERM)

@@ -1,7 +1,6 @@
 """The simulated master daemon: the real core behind thin edges, started again whenever it dies."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from offerd.master.settings import MasterSettings
 from offerd.master.state.master import Master, MasterServices
 from offerd.master.state.records import Framework
 from offerd.master.validation.frameworks import read_subscription
-from offerd.model.errors import ForbiddenError, OfferdError
+from offerd.model.errors import ForbiddenError, InvalidError, OfferdError
 from offerd.net.server.calls import payload_of, type_name
 from offerd.simulator.clock import Process, VirtualTimer
 from offerd.simulator.faults.environment import Environment
@@ -149,7 +148,10 @@ class SchedulerConnection:
         client: Process,
         on_event: Callable[[bytes], object],
         on_end: Callable[[], object],
+        on_refusal: Callable[[InvalidError], object] | None = None,
     ) -> None:
+        """Without `on_refusal`, a call that the master finds invalid fails the run."""
+        self._on_refusal = on_refusal
         self._env, self._core, self._on_event, self._on_end = master.env, master.core, on_event, on_end
         self._calls = Pipe(self._env.network, client, master.process, on_lost=self._end)
         self._events: Pipe | None = None
@@ -159,6 +161,11 @@ class SchedulerConnection:
 
     def call(self, call: Call) -> None:
         self._calls.send(lambda: self._core.backlog.in_order(self, self._handle(call)))
+
+    def close(self) -> None:
+        """Hang up once the calls that were sent have arrived."""
+        self._is_open = False
+        self._calls.send(self.drop)
 
     def drop(self) -> None:
         self._is_open = False
@@ -187,8 +194,14 @@ class SchedulerConnection:
             if not self._is_open:
                 self._events.cut()
         elif self._framework and self._framework.stream is self._stream:
-            with suppress(ForbiddenError):  # The stream has closed meanwhile.
+            try:
                 yield from dispatch.begin_call(self._core, self._framework, call) or ()
+            except ForbiddenError:
+                pass  # The stream has closed meanwhile.
+            except InvalidError as error:
+                if not (self._on_refusal and self._events):
+                    raise
+                self._events.send(self._on_refusal, error)
 
     def _on_lost(self) -> None:
         if self._framework and self._framework.stream is self._stream:

@@ -32,13 +32,13 @@ class SimulatedOperator:
             self._bring_back(machine)
         for agent_id in map(ids.text, core.registry.unreachable):
             if all(machine.core.registered and machine.core.id != agent_id for machine in self._machines):
-                self._send(f"mark {agent_id} gone", _call("MARK_AGENT_GONE", agent_id={"value": agent_id}))
+                self._send(f"mark {agent_id} gone", operator_call("MARK_AGENT_GONE", agent_id={"value": agent_id}))
         for role in core.allocator.quotas:
-            self._set_value("quota", role, None, _call("REMOVE_QUOTA", role=role))
+            self._set_value("quota", role, None, operator_call("REMOVE_QUOTA", role=role))
         for framework in core.frameworks.values():
             name = ids.text(framework.id)
             if name not in living and framework.info.failover_timeout == FOREVER:  # The master times the others out.
-                self._send(f"tear down {name}", _call("TEARDOWN", framework_id={"value": name}))
+                self._send(f"tear down {name}", operator_call("TEARDOWN", framework_id={"value": name}))
 
     def _act(self) -> None:
         if self._env.is_injecting_faults:
@@ -63,14 +63,14 @@ class SimulatedOperator:
 
     def _set_weight(self, _: SimulatedMachine) -> None:
         info = pb.WeightInfo(role=self._env.random.choice(ROLES), weight=1 + next(self._serials))
-        self._set_value("weight", info.role, info.weight, _call("UPDATE_WEIGHTS", weight_infos=[info]))
+        self._set_value("weight", info.role, info.weight, operator_call("UPDATE_WEIGHTS", weight_infos=[info]))
 
     def _set_quota(self, _: SimulatedMachine) -> None:
         random = self._env.random
         role, amount = random.choice(ROLES), random.choice([1000, 2000, 4000]) + next(self._serials)
         guarantees = {"cpus": pb.Value.Scalar(value=amount / 1000)}
         config = {"role": role, "guarantees": guarantees, "limits": random.choice([guarantees, None])}
-        self._set_value("quota", role, amount, _call("UPDATE_QUOTA", quota_configs=[config], force=True))
+        self._set_value("quota", role, amount, operator_call("UPDATE_QUOTA", quota_configs=[config], force=True))
 
     def _set_value(self, setting: str, role: str, value: float | None, call: Call) -> None:
         acknowledged = partial(self._env.durability.value_acknowledged, setting, role, value)
@@ -86,41 +86,43 @@ class SimulatedOperator:
             self._send(change.operation, ResourceOperation(agent_id, change.operation), change.on_acknowledged)
 
     def _deactivate(self, machine: SimulatedMachine) -> None:
-        self._send(f"deactivate {machine.core.id}", _call("DEACTIVATE_AGENT", agent_id={"value": machine.core.id}))
+        self._send(
+            f"deactivate {machine.core.id}", operator_call("DEACTIVATE_AGENT", agent_id={"value": machine.core.id})
+        )
 
     def _drain(self, machine: SimulatedMachine) -> None:
-        call = _call("DRAIN_AGENT", agent_id={"value": machine.core.id}, mark_gone=self._env.chance(0.3))
+        call = operator_call("DRAIN_AGENT", agent_id={"value": machine.core.id}, mark_gone=self._env.chance(0.3))
         machine.may_be_shut_down |= call.drain_agent.mark_gone
         self._send(call.drain_agent, call)
 
     def _mark_gone(self, machine: SimulatedMachine) -> None:
         agent_id, machine.may_be_shut_down = machine.core.id, True
         on_done = partial(self._env.durability.gone_agents.append, agent_id)
-        self._send(f"mark {agent_id} gone", _call("MARK_AGENT_GONE", agent_id={"value": agent_id}), on_done)
+        self._send(f"mark {agent_id} gone", operator_call("MARK_AGENT_GONE", agent_id={"value": agent_id}), on_done)
 
     def _maintain(self, machine: SimulatedMachine) -> None:
-        named, machine.may_be_shut_down = [_machine_id(machine)], True
+        named, machine.may_be_shut_down = [machine_id_of(machine)], True
         schedule = {"windows": [{"machine_ids": named, "unavailability": {"start": {"nanoseconds": 0}}}]}
 
         def take_down() -> None:
             if self._env.is_injecting_faults:
-                self._send(f"{machine.hostname} down", _call("START_MAINTENANCE", machines=named))
+                self._send(f"{machine.hostname} down", operator_call("START_MAINTENANCE", machines=named))
 
-        self._send(f"schedule {machine.hostname}", _call("UPDATE_MAINTENANCE_SCHEDULE", schedule=schedule))
+        self._send(f"schedule {machine.hostname}", operator_call("UPDATE_MAINTENANCE_SCHEDULE", schedule=schedule))
         self._process.call_later(self._env.random.uniform(0, 5), take_down)
 
     def _bring_back(self, machine: SimulatedMachine) -> None:
         registry, agent_id = self._master.core.registry, machine.core.id
-        if (machine_id := _machine_id(machine)) in registry.down_machines.values():
-            self._send(f"{machine.hostname} up", _call("STOP_MAINTENANCE", machines=[machine_id]))
+        if (machine_id := machine_id_of(machine)) in registry.down_machines.values():
+            self._send(f"{machine.hostname} up", operator_call("STOP_MAINTENANCE", machines=[machine_id]))
         if ids.encode(agent_id) in registry.deactivated:
-            self._send(f"reactivate {agent_id}", _call("REACTIVATE_AGENT", agent_id={"value": agent_id}))
+            self._send(f"reactivate {agent_id}", operator_call("REACTIVATE_AGENT", agent_id={"value": agent_id}))
 
 
-def _call(name: str, **payload: object) -> Call:
+def operator_call(name: str, **payload: object) -> Call:
     fields: dict[str, Any] = {"type": name, name.lower(): payload}
     return Call(**fields)
 
 
-def _machine_id(machine: SimulatedMachine) -> pb.MachineID:
+def machine_id_of(machine: SimulatedMachine) -> pb.MachineID:
     return pb.MachineID(hostname=machine.hostname, ip=machine.ip)
