@@ -62,7 +62,7 @@ ROUTES = {
         "/offerd/task, /offerd/tasks, /offerd/framework, /offerd/frameworks": WORK,
         "/slaves, /weights, /quota, /maintenance/status, /maintenance/schedule, /files/debug": ANY_USER,
         "/offerd/overview, /offerd/history, /offerd/agent, /offerd/agents, /offerd/agent-map": ANY_USER,
-        "/offerd/offers, /offerd/requests, /offerd/roles, /registrar(1)/registry": ANY_USER,
+        "/offerd/jobs, /offerd/offers, /offerd/requests, /offerd/roles, /registrar(1)/registry": ANY_USER,
         "/offerd/whoami, /offerd/token, /offerd/agent-metrics, POST /api/v1/scheduler": ANY_USER,
         "/offerd/sandbox/browse, /files/browse, /files/read, /files/download": NO_VIEWER,
         "/offerd/sandbox/read, /offerd/sandbox/download": (SEES, SEES, IN, 403, 401, 401),
@@ -131,6 +131,12 @@ COMMAND_LINES = {
     f"exec {TASK} -- echo {TASK}": ENTERS,
     "kill spare --yes": ENDS,
     "teardown spare --yes": ENDS,
+    **dict.fromkeys(("submit --cpus 0.1 --mem 32 true", "apply {scratch}.toml"), (OK, OK, OK, NO, NO, NO)),
+    **dict.fromkeys(("jobs", "services", "schedules"), LISTS_WORK),
+    **dict.fromkeys(("wait once", "endpoints idle", "why once"), (OK, OK, HIDDEN, OK, NO, NO)),
+    "logs once": ENTERS,
+    **dict.fromkeys(("cancel unplaced --yes", "resubmit unplaced", "trigger unplaced", "remove doomed --yes"), ENDS),
+    **dict.fromkeys(("scale idle 0", "rollback idle"), ENDS),
     **dict.fromkeys(("roles", "quota", "weights", "reserve", "volumes", "agents", "whoami"), READS),
     "simulate --from-master --full-load --until 1s": READS,
     "import --from {master} --work_dir {scratch}": READS,
@@ -150,6 +156,14 @@ COMMAND_LINES = {
     "mark-gone {idle} --yes": CHANGES,
 }
 WITHOUT_LOGIN = {"local", "master", "agent", "init-security", "join", "registry", "completion"}
+OWNERS_WORK = f"""
+job.once = {{ command = ["echo", "{TASK}"], cpus = 0.1, constraints = ["hostname={FIRST}"] }}
+job.unplaced = {{ command = ["true"], cpus = 1000, overlap = true }}
+job.{TASK}-job = {{ command = ["true"], cpus = 1000 }}
+service.{TASK}-service = {{ command = ["true"], count = 0 }}
+service.idle = {{ command = ["true"], count = 0 }}
+service.doomed = {{ command = ["true"], count = 0 }}
+"""
 
 
 class Callers:
@@ -308,16 +322,21 @@ def test_commands(callers, monkeypatch, capfd, tmp_path):
         # The commands run in this process, to be quick, except the one that sets up the process's logging.
         status = subprocess.call([*OFFERD, *words]) if words[0] == "simulate" else main(words)
         shown, error = capfd.readouterr()
-        if not status:
+        if not status or "has not ended" in error or "no earlier version" in error:  # Those are said only if admitted.
             return SEES if TASK in shown else OK
         is_refused = any(words in error for words in ("answered 401", "Not authorized"))
-        return NO if is_refused else HIDDEN if status == 5 or "no task" in error else error
+        return NO if is_refused else HIDDEN if status == 5 or "no task" in error or "no job" in error else error
 
+    (work := tmp_path / "work.toml").write_text(OWNERS_WORK)
+    for caller in CALLERS:
+        (tmp_path / f"{caller}.toml").write_text(f'service.of-{caller} = {{ command = ["true"], count = 0 }}')
     for line in COMMAND_LINES:
         outcomes = []
         for caller in reversed(CALLERS):
             if "spare" in line and caller in ("stranger", "admin"):
                 callers.start_task("spare")
+            if (line, caller) in (("jobs", "stranger"), ("remove doomed --yes", "admin")):
+                run("owner", f"apply {work}")
             outcomes.insert(0, run(caller, line))
         found[line] = tuple(outcomes)
     assert not (wrong := differences(found, COMMAND_LINES)), wrong

@@ -19,9 +19,14 @@ from offerd.model.errors import OfferdError
 
 # Other tools' names for these commands, which a search for a similar spelling would not find.
 _SYNONYMS = {
-    **dict.fromkeys(("tasks", "task", "ls", "list", "status", "inspect", "jobs"), "ps"),
+    **dict.fromkeys(("tasks", "task", "ls", "list", "status", "inspect"), "ps"),
     **dict.fromkeys(("nodes", "node", "slaves"), "agents"),
-    **dict.fromkeys(("stop", "cancel", "rm"), "kill"),
+    **dict.fromkeys(("stop", "rm"), "kill"),
+    **dict.fromkeys(("sbatch", "qsub"), "submit"),
+    **dict.fromkeys(("squeue", "queue", "sacct", "history"), "jobs"),
+    **dict.fromkeys(("deploy", "create", "update"), "apply"),
+    **dict.fromkeys(("cron", "crontab"), "schedules"),
+    "delete": "remove",
     "cordon": "deactivate",
     **dict.fromkeys(("uncordon", "activate", "undrain"), "reactivate"),
 }

@@ -12,7 +12,7 @@ from offerd.cli.commands import COMMANDS, command_main
 from offerd.model.errors import OfferdError
 
 if TYPE_CHECKING:
-    from offerd.client.operator.operator import Operator
+    from offerd.client.workloads.client import JobsClient
 
 TIMEOUT_SECONDS = 2
 MAX_NAMES = 200
@@ -51,14 +51,31 @@ def live_names(kinds: str, prefix: str, parsed_args: argparse.Namespace, **_: ob
 
 
 async def _fetch_all(kinds: Sequence[str], prefix: str, master: str | None) -> tuple[dict[str, str], bool]:
-    from offerd.client.operator.operator import Operator
+    from offerd.client.workloads.client import JobsClient
 
-    async with asyncio.timeout(TIMEOUT_SECONDS), Operator(master) as operator:
+    async with asyncio.timeout(TIMEOUT_SECONDS), JobsClient(master, patience=0) as operator:
         parts = [await _fetch(operator, kind, prefix) for kind in kinds]
     return {name: about for names, _ in parts for name, about in names.items()}, all(whole for _, whole in parts)
 
 
-async def _fetch(operator: "Operator", kind: str, prefix: str) -> tuple[dict[str, str], bool]:
+async def _fetch_kept(client: "JobsClient", kind: str, prefix: str) -> tuple[dict[str, str], bool]:
+    """The names that the jobs framework has. A cluster may run without it."""
+    try:
+        if kind != "job":
+            return {
+                it.name: kind for it in await (client.services() if kind == "service" else client.schedules())
+            }, True
+        page = await client.jobs(limit=MAX_NAMES)
+    except OfferdError:
+        return {}, True
+    by_name = prefix and not prefix.isdigit()
+    names = {it.name if by_name else it.id: f"{it.name}, {it.state}" for it in reversed(page.items)}
+    return names, len(page) == page.total
+
+
+async def _fetch(operator: "JobsClient", kind: str, prefix: str) -> tuple[dict[str, str], bool]:
+    if kind in ("job", "service", "schedule"):
+        return await _fetch_kept(operator, kind, prefix)
     if kind == "role":
         return {role.name: "role" for role in await operator.roles(search=prefix)}, True
     listing = getattr(operator, f"{kind}s")

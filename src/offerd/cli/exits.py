@@ -18,7 +18,7 @@ class Exit(IntEnum):
     UNSUPPORTED = 8
     NOT_CONFIRMED = 9
     TIMED_OUT = 10
-    OWN_FAILURE = 125  # `run` or `exec` itself failed. Their other exit codes come from their tasks.
+    OWN_FAILURE = 125  # `run`, `exec` or `wait` itself failed. Their other exit codes come from their tasks.
 
 
 class UsageError(errors.OfferdError):
@@ -46,7 +46,10 @@ _CODES = {
     TimedOutError: Exit.TIMED_OUT,
 }
 # The daemons exit with 1, as Mesos's do.
-_FIXED_CODES = {"run": Exit.OWN_FAILURE, "exec": Exit.OWN_FAILURE, "master": Exit.FAILURE, "agent": Exit.FAILURE}
+_FIXED_CODES = {
+    **dict.fromkeys(("run", "exec", "wait"), Exit.OWN_FAILURE),
+    **dict.fromkeys(("master", "agent"), Exit.FAILURE),
+}
 _NO_MASTER = " Name yours with --master or OFFERD_MASTER, or start one with 'offerd local'."
 
 

@@ -16,12 +16,17 @@ from offerd.client.operator.records import Page
 from offerd.model.errors import InvalidError
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Operator)
 
 
 def operate(options: argparse.Namespace, work: Callable[[Operator, argparse.Namespace], Awaitable[T]]) -> T:
+    return operate_as(Operator, options, work)
+
+
+def operate_as(kind: type[C], options: argparse.Namespace, work: Callable[[C, argparse.Namespace], Awaitable[T]]) -> T:
     async def connected() -> T:
         try:
-            operator = Operator(options.master)
+            operator = kind(options.master)
         except InvalidError as error:
             raise UsageError(str(error)) from None
         async with operator:
@@ -62,7 +67,8 @@ def print_page(
     else:
         print_rows(page)
         if len(page) < page.total:
-            note(f"{len(page):,} of {page.total:,} {noun}. Narrow them with --search, or show all with --limit 0.")
+            option = "--search" if "search" in options else "--state"
+            note(f"{len(page):,} of {page.total:,} {noun}. Narrow them with {option}, or show all with --limit 0.")
     if page.dropped:
         failed = f" {page.dropped_failures:,} of them had failed." * bool(page.dropped_failures)
         note(f"Not listed: {page.dropped:,} ended {noun}, which the master has dropped from its history.{failed}")

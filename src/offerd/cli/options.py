@@ -43,9 +43,9 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_name(self, argument: str, kind: str = "", **options: Any) -> None:
-        """Add an argument that names a task, agent, framework or role, which a shell can complete.
+        """Add an argument that names something in the cluster, such as a task or a job, which a shell can complete.
 
-        `kind` says which of these it names, and defaults to the argument's own name.
+        `kind` says what it names, and defaults to the argument's own name.
         """
         kind = kind or argument.removeprefix("--")
         usual: dict[str, Any] = {"type": checked(validate_role) if kind == "role" else _name, "metavar": kind.upper()}
@@ -98,8 +98,9 @@ class Parser(argparse.ArgumentParser):
         action = self.add_argument("--state", type=checked(partial(_states, states)), default="", help=words)
         action.completer = lambda **_: states  # type: ignore[attr-defined]
 
-    def add_listing(self, searched: str) -> None:
-        self.add_argument("-s", "--search", default="", metavar="TEXT", help=f"any part of {searched}")
+    def add_listing(self, searched: str = "") -> None:
+        if searched:
+            self.add_argument("-s", "--search", default="", metavar="TEXT", help=f"any part of {searched}")
         self.add_argument(
             *("-n", "--limit"),
             type=checked(parsers.integer(0, 10**9)),
@@ -119,7 +120,17 @@ class Parser(argparse.ArgumentParser):
 
     def add_waiting(self, grace: str) -> None:
         self.add_argument("--grace", type=checked(_seconds), metavar="TIME", help=grace)
+        self.add_detach()
+
+    def add_detach(self) -> None:
         self.add_argument("-d", "--detach", action="store_true", help="do not wait for the end")
+        self.add_timeout()
+
+    def add_wait(self, until: str) -> None:
+        self.add_argument("--wait", action="store_true", help=f"wait {until}")
+        self.add_timeout()
+
+    def add_timeout(self) -> None:
         self.add_argument("--timeout", type=checked(_seconds), metavar="TIME", help="wait no longer, such as 5m")
 
     def _complete(self) -> None:

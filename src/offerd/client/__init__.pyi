@@ -6,6 +6,10 @@ from offerd.client.futures import WorkerLostError as WorkerLostError
 from offerd.client.jobs.command import Check as Check
 from offerd.client.jobs.command import Command as Command
 from offerd.client.jobs.command import HealthCheck as HealthCheck
+from offerd.client.jobs.definitions import BatchJob as BatchJob
+from offerd.client.jobs.definitions import JobDefinition as JobDefinition
+from offerd.client.jobs.definitions import Manifest as Manifest
+from offerd.client.jobs.definitions import ServiceDefinition as ServiceDefinition
 from offerd.client.jobs.job import Job as Job
 from offerd.client.jobs.placement import Agent as Agent
 from offerd.client.jobs.request import Constraint as Constraint
@@ -34,6 +38,9 @@ from offerd.client.scheduler.offers import Offer as Offer
 from offerd.client.scheduler.offers import Portion as Portion
 from offerd.client.scheduler.scheduler import Scheduler as Scheduler
 from offerd.client.scheduler.subscription import FrameworkError as FrameworkError
+from offerd.client.workloads.client import JobsClient as JobsClient
+from offerd.client.workloads.client import UpdateFailedError as UpdateFailedError
+from offerd.client.workloads.files.job_file import JobFile as JobFile
 from offerd.model.access.users import Identity as Identity
 from offerd.model.access.users import NewSecret as NewSecret
 from offerd.model.access.users import User as User
@@ -47,6 +54,14 @@ from offerd.model.errors import NotFoundError as NotFoundError
 from offerd.model.errors import OfferdError as OfferdError
 from offerd.model.errors import UnavailableError as UnavailableError
 from offerd.model.errors import UnsupportedError as UnsupportedError
+from offerd.model.listings.jobs import AttemptRecord as AttemptRecord
+from offerd.model.listings.jobs import AttemptState as AttemptState
+from offerd.model.listings.jobs import Change as Change
+from offerd.model.listings.jobs import JobRecord as JobRecord
+from offerd.model.listings.jobs import JobState as JobState
+from offerd.model.listings.jobs import ScheduleRecord as ScheduleRecord
+from offerd.model.listings.jobs import ServiceRecord as ServiceRecord
+from offerd.model.listings.jobs import ServiceState as ServiceState
 from offerd.model.listings.records import AgentDetail as AgentDetail
 from offerd.model.listings.records import AgentRecord as AgentRecord
 from offerd.model.listings.records import FrameworkDetail as FrameworkDetail

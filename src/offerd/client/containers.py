@@ -4,7 +4,7 @@ import asyncio
 import re
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 
 from yarl import URL
 
@@ -35,12 +35,8 @@ async def read_logs(
     """
     agent = _agent_of(task)
     if b"offerd_version" in await http.fetch(agent / "version", None, {}):
-        url = agent.with_path("/offerd/logs").with_query(path=task.sandbox, follow="true" if until else "false")
-        async with http.open(url, None, _OUTPUT, endless=True) as response:
-            async for data in _output(response):
-                if data.type == ProcessIO.Data.UNKNOWN:
-                    reason = data.data.decode(errors="replace")
-                    raise ConflictError(f"The agent cannot read the logs of task {task.id!r}: {reason}")
+        async with aclosing(stream_logs(http, str(agent), task.sandbox, follow=bool(until))) as output:
+            async for data in output:
                 yield data
         return
     sandbox = re.sub(r"/runs/[^/]+(/containers/[^/]+)?$", r"/runs/latest\1", task.sandbox)  # Mesos serves no other run.
@@ -54,6 +50,18 @@ async def read_logs(
                 offsets[stream], end = offsets[stream] + len(piece), (end or size) if piece else 0
                 yield ProcessIO.Data(type=stream, data=piece)
         await asyncio.sleep(0 if is_last else POLL_SECONDS)
+
+
+async def stream_logs(http: Http, agent_url: str, sandbox: str, follow: bool) -> AsyncGenerator[ProcessIO.Data]:
+    """The logs in a sandbox, from one of offerd's agents."""
+    url = URL(agent_url).with_path("/offerd/logs").with_query(path=sandbox, follow="true" if follow else "false")
+    async with http.open(url, None, _OUTPUT, endless=True) as response:
+        async for data in _output(response):
+            if data.type == ProcessIO.Data.UNKNOWN:
+                raise ConflictError(
+                    f"The agent cannot read the logs in {sandbox}: {data.data.decode(errors='replace')}"
+                )
+            yield data
 
 
 class ContainerSession:

@@ -47,7 +47,9 @@ def local_cluster(options: argparse.Namespace, **master_flags: object) -> Iterat
         agents.append(agent_flags(index + 1, options.resources, options.attributes, ports if count > 1 else None))
     os.environ.pop("OFFERD_CA_FILE", None)  # With this set, the client would speak TLS to the local cluster.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with closing(LocalCluster({name: value for name, value in master_flags.items() if value}, agents)) as cluster:
+    with closing(
+        LocalCluster({name: value for name, value in master_flags.items() if value is not None}, agents)
+    ) as cluster:
         # `Interrupts` unblocks these. Until then, an exception that a signal raises inside an import could be lost.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         yield cluster

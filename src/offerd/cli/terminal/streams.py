@@ -26,9 +26,13 @@ async def write_all(descriptor: int, data: bytes | bytearray) -> None:
 
 async def show(output: AsyncIterator[ProcessIO.Data]) -> None:
     async for piece in output:
-        try:
-            await write_all(STDERR if piece.type == ProcessIO.Data.STDERR else STDOUT, piece.data)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise OfferdError(f"Cannot write the output: {error.strerror}.") from None
+        await show_piece(piece.data, is_stderr=piece.type == ProcessIO.Data.STDERR)
+
+
+async def show_piece(data: bytes, *, is_stderr: bool) -> None:
+    try:
+        await write_all(STDERR if is_stderr else STDOUT, data)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OfferdError(f"Cannot write the output: {error.strerror}.") from None

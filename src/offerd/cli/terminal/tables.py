@@ -12,8 +12,10 @@ ROOMY_WIDTH, LEAST_WIDTH = 20, 8
 
 _BOLD, _RED, _GREEN, _YELLOW = "1", "31", "32", "33"
 _STATE_COLOURS = {
-    **dict.fromkeys(("running", "active"), _GREEN),
+    **dict.fromkeys(("running", "active", "succeeded", "healthy"), _GREEN),
     **dict.fromkeys(("staging", "starting", "killing", "draining", "drained", "deactivated", "inactive"), _YELLOW),
+    **dict.fromkeys(("waiting", "updating", "stopping", "removing", "skipped", "preempted"), _YELLOW),
+    **dict.fromkeys(("failing", "missed"), _RED),
     **dict.fromkeys(("failed", "error", "lost", "dropped", "unreachable", "disconnected", "unhealthy"), _RED),
 }
 

@@ -7,10 +7,11 @@ from offerd.cli.confirm import confirm
 from offerd.cli.operating import limit_of, operate, print_one, print_page, shown_id
 from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
-from offerd.cli.terminal.tables import print_fields, print_table, say
+from offerd.cli.terminal.tables import note, print_fields, print_table, say
 from offerd.client.operator.lookup import find_framework
 from offerd.client.operator.operator import Operator
 from offerd.client.operator.records import Page
+from offerd.model.listings.jobs import FRAMEWORK_PREFIX
 from offerd.model.listings.records import FRAMEWORK_STATES, LIVE_STATES, FrameworkDetail, FrameworkRecord
 
 
@@ -94,6 +95,11 @@ async def _tear_down(operator: Operator, options: argparse.Namespace) -> None:
     if framework.state == "completed":
         say(f"Framework {named} has completed already.")
         return
+    if framework.id.startswith(FRAMEWORK_PREFIX):
+        note(
+            "This framework runs a user's jobs and services. They start their tasks again, in a new framework. "
+            "To end the work itself, use 'offerd cancel JOB' or 'offerd remove SERVICE'."
+        )
     confirm(options, f"end framework {named} for good, and kill its {formats.count(framework.live_tasks, 'task')}")
     await operator.teardown(framework.id)
     say(f"Tore down framework {named}.")

@@ -10,13 +10,19 @@ from offerd.cli.operating import operate, waiting
 from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.progress import ProgressBar
-from offerd.cli.terminal.tables import say
+from offerd.cli.terminal.tables import note, say
 from offerd.client.operator.lookup import find_framework, find_task
 from offerd.client.operator.operator import Operator
 from offerd.model.errors import NotFoundError
+from offerd.model.listings.jobs import FRAMEWORK_PREFIX
 from offerd.model.listings.records import TaskRecord
 
 POLL_SECONDS = 0.1
+
+_KEPT_TASKS = (
+    "A job's task that is killed has failed, and runs again if it has retries left. A service's instance is replaced. "
+    "To end the work itself, use 'offerd cancel JOB' or 'offerd remove SERVICE'."
+)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -40,6 +46,8 @@ async def _kill(operator: Operator, options: argparse.Namespace) -> None:
             say(f"Task {task.id} has ended already: {formats.word(task.state)}.")
     if not (tasks := [task for task in found if not task.ended]):
         return
+    if any(it.framework_id.startswith(FRAMEWORK_PREFIX) for it in tasks):
+        note(_KEPT_TASKS)
     confirm(options, f"kill {_describe(tasks)}")
     with ProgressBar("Asking", len(tasks)) as bar:
         for done, task in enumerate(tasks):

@@ -2,31 +2,83 @@
 
 import argparse
 import asyncio
+import re
 from collections.abc import Sequence
 from contextlib import aclosing
 
-from offerd.cli.operating import operate
-from offerd.cli.options import Parser
+from offerd.cli.exits import UsageError
+from offerd.cli.options import Parser, checked
 from offerd.cli.terminal.formats import word
-from offerd.cli.terminal.streams import show
+from offerd.cli.terminal.streams import show, show_piece
+from offerd.cli.work.jobs.common import find_work, title, with_client
 from offerd.client.connection.agents import AgentHttp
 from offerd.client.containers import read_logs
 from offerd.client.operator.lookup import locate_task
 from offerd.client.operator.operator import Operator
-from offerd.model.errors import NotFoundError
+from offerd.client.workloads.client import JobsClient
+from offerd.model.errors import ForbiddenError, NotFoundError, UnsupportedError
+from offerd.model.listings.jobs import FRAMEWORK_PREFIX, JobRecord, ServiceRecord
+from offerd.model.parsers import integer
 
 STAGING_POLL_SECONDS = 0.5
 
+_INDEXED = re.compile(r"(.+):([0-9]{1,9})")
+
 
 def main(arguments: Sequence[str]) -> None:
-    parser = Parser("logs")
-    parser.add_task()
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
-    operate(parser.parse_args(arguments), _show_logs)
+    parser = Parser("logs", epilog="Without an INDEX, all the tasks of a job or instances of a service are shown.")
+    words = "a job's ID or name, or a service; or a task's ID or name, or the start of either"
+    parser.add_name("name", "job,service,task", metavar="JOB[:INDEX]|SERVICE[:INDEX]|TASK", help=words)
+    parser.add_name("--framework", help="the task's framework, if several tasks have the same ID")
+    add = parser.add_argument
+    add("-f", "--follow", action="store_true", help="go on until the task or job ends, or the service is removed")
+    add("--attempt", type=checked(integer(1)), metavar="N", help="this attempt, from 1 (default: the latest)")
+    add("--prefix", action="store_true", help="start each line with the index of its task, in brackets")
+    parser.add_master()
+    with_client(parser.parse_args(arguments), _show_logs)
 
 
-async def _show_logs(operator: Operator, options: argparse.Namespace) -> None:
-    task = await locate_task(operator, options.task, options.framework)
+async def _show_logs(client: JobsClient, options: argparse.Namespace) -> None:
+    name, index = (parts[1], int(parts[2])) if (parts := _INDEXED.fullmatch(options.name)) else (options.name, None)
+    if not options.framework and not await _names_a_plain_task(client, options.name):
+        try:
+            work = await find_work(client, name)
+        except (NotFoundError, UnsupportedError, ForbiddenError) as error:
+            if not (isinstance(error, UnsupportedError) or await client.tasks(match=options.name, limit=1)):
+                raise NotFoundError(
+                    f"The master knows no task, job or service {options.name!r}. "
+                    "'offerd ps --all', 'offerd jobs' and 'offerd services' list them."
+                ) from None
+        else:
+            await _show_attempts(client, options, work, index)
+            return
+    if options.attempt or options.prefix:
+        raise UsageError(f"--attempt and --prefix are for a job or a service, and {options.name!r} names a task.")
+    await _show_task(client, options)
+
+
+async def _names_a_plain_task(operator: Operator, text: str) -> bool:
+    """Whether this is the whole ID of a task, or the name of another framework's. A number is first a job's ID."""
+    tasks = () if text.isdigit() else await operator.tasks(match=text, limit=1)
+    return any(text == it.id or (text == it.name and not it.framework_id.startswith(FRAMEWORK_PREFIX)) for it in tasks)
+
+
+async def _show_attempts(
+    client: JobsClient, options: argparse.Namespace, work: JobRecord | ServiceRecord, index: int | None
+) -> None:
+    if isinstance(work, JobRecord) and work.settings and (index or 0) >= (count := work.settings.get("count", 1)):
+        raise NotFoundError(f"{title(work)} has no task {index}: its indexes go from 0 to {count - 1}.")
+    if isinstance(work, JobRecord) and work.ended and not work.started:
+        raise NotFoundError(f"{title(work)} has no logs, since it never started. {work.reason}")
+    async with aclosing(client.logs(work, index=index, attempt=options.attempt, follow=options.follow)) as output:
+        async for attempt, is_stderr, data in output:
+            if options.prefix:
+                data = b"".join(b"[%d] %s\n" % (attempt.index, line) for line in data.splitlines())
+            await show_piece(data, is_stderr=is_stderr)
+
+
+async def _show_task(operator: Operator, options: argparse.Namespace) -> None:
+    task = await locate_task(operator, options.name, options.framework)
     while options.follow and task.state == "TASK_STAGING":
         await asyncio.sleep(STAGING_POLL_SECONDS)
         task = await operator.task(task.framework_id, task.id)

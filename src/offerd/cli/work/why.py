@@ -1,45 +1,76 @@
 """`offerd why`."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from offerd.cli.operating import operate
 from offerd.cli.options import Parser
 from offerd.cli.terminal.tables import print_json, say
+from offerd.cli.work.jobs.common import find_work, with_client
 from offerd.client.operator.lookup import find_framework
-from offerd.client.operator.operator import Operator
-from offerd.model.errors import NotFoundError
+from offerd.client.workloads.client import JobsClient
+from offerd.model.errors import NotFoundError, UnsupportedError
+from offerd.model.listings.jobs import JobRecord, ServiceRecord
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("why")
-    parser.add_name(
-        "name", "framework,role", metavar="FRAMEWORK|ROLE", help="a role, or a framework's name or ID or its start"
-    )
+    words = "a job's ID or name, a service, a role, or a framework's name or ID or its start"
+    parser.add_name("name", "job,service,framework,role", metavar="JOB|SERVICE|FRAMEWORK|ROLE", help=words)
     parser.add_master()
     parser.add_json()
     options = parser.parse_args(arguments)
-    answer = operate(options, _ask)
+    answer = with_client(options, _ask)
     if options.json:
         print_json(answer)
         return
     for subject in answer["subjects"]:
         its_id = f" ({subject['id']})" if "id" in subject else ""
         say(f"{subject['kind'].capitalize()} {subject['name']!r}{its_id}:")
-        for sentence in [_sentence(reason, subject) for reason in subject["reasons"]] or ["Nothing holds it back."]:
-            say(f"  {sentence}")
+        for line in _lines(subject) if subject["reasons"] else ["Nothing holds it back."]:
+            say(f"  {line}")
 
 
-def _sentence(reason: dict[str, Any], subject: dict[str, Any]) -> str:
-    whose = reason.get("framework_name") if subject["kind"] == "role" else None
-    return f"{whose!r}: " * bool(whose) + str(reason["message"])
+def _lines(subject: dict[str, Any]) -> Iterator[str]:
+    """Each deciding reason, with its remedy and its outlook, and then what else stands in the same way."""
+    reasons = subject["reasons"]
+    has_several = sum(bool(it.get("deciding")) for it in reasons) > 1
+    for number, reason in enumerate(reasons):
+        if number and not reason.get("deciding") and reason["code"] != "left_out":
+            yield f"  {'' if reason['code'] == 'waiting' else 'Also: '}{reason['message']}"
+            continue
+        whose = reason.get("framework_name") if subject["kind"] == "role" else None
+        which = (reason.get("request") or reason.get("role")) if has_several and not whose else None
+        yield "".join(f"{it!r}: " for it in (whose, which) if it) + reason["message"]
+        if "remedy" in reason:
+            yield f"  Remedy: {reason['remedy']}"
+        if "outlook" in reason:
+            yield f"  {reason['outlook']}"
 
 
-async def _ask(operator: Operator, options: argparse.Namespace) -> dict[str, Any]:
+def _about(work: JobRecord | ServiceRecord) -> dict[str, Any]:
+    """A job or a service, in the form of the master's subjects."""
+    if wait := work.wait:
+        parts = {"message": wait.reason, "outlook": wait.outlook, "remedy": wait.remedy}
+        reason = {"code": wait.code or "waiting", "deciding": True} | {name: it for name, it in parts.items() if it}
+    else:
+        reason = {
+            "code": work.state,
+            "message": f"It waits for nothing: its state is '{work.state}'. {work.reason}".strip(),
+        }
+    kind = {"kind": "job", "id": work.id} if isinstance(work, JobRecord) else {"kind": "service"}
+    return kind | {"name": work.name, "reasons": [reason]}
+
+
+async def _ask(operator: JobsClient, options: argparse.Namespace) -> dict[str, Any]:
     try:
         return await operator.why(options.name)
     except NotFoundError as unknown:
+        # A framework's short ID, such as 0012, is a number too.
+        with suppress(NotFoundError, UnsupportedError):
+            if not options.name.startswith("0"):
+                return {"subjects": [_about(await find_work(operator, options.name))]}
         try:
             framework = await find_framework(operator, options.name)
         except NotFoundError:

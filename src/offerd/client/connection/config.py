@@ -38,6 +38,15 @@ def default_master() -> str:
     return os.environ.get("OFFERD_MASTER") or next(iter(read_config().masters), DEFAULT_MASTER)
 
 
+def own_account() -> str:
+    import getpass
+
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # In a container, the user may have no name.
+        return str(os.getuid())
+
+
 def from_environment() -> dict[str, Any]:
     return {name: text for name in _TEXTS if (text := os.environ.get(f"OFFERD_{name.upper()}"))}
 

@@ -27,6 +27,8 @@ class Leader:
         self._zk = parse_zk(master) if is_zk(master) else None
         self.login = login or Login.find(master)
         self._url = None if self._zk else master_url(master, self.login.scheme)
+        listed = () if self._zk else (it for it in self.login.config.masters if not is_zk(it))
+        self._others = [url for it in listed if (url := master_url(it, self.login.scheme)) != self._url]
         self._no_leader_error: OfferdError = NoLeaderError(f"Cannot reach ZooKeeper at {self._zk}.")
         self._elections = 0
         self._changed = asyncio.Event()
@@ -49,6 +51,16 @@ class Leader:
         if self._url is None:
             raise self._no_leader_error
         return self._url
+
+    @property
+    def spare_masters(self) -> int:
+        """How many other masters of the same cluster config.toml lists."""
+        return len(self._others)
+
+    def pass_over(self, url: URL) -> None:
+        """The master at `url` does not answer, so turn to the next that is listed, if there is one."""
+        if self._url == url:
+            self._url, *self._others = *self._others, url
 
     async def run_while_leading(self, work: Callable[[URL], Awaitable[None]]) -> None:
         """Run `work` until the next election. A paused leader keeps its connections open, and only ZooKeeper knows."""

@@ -64,8 +64,17 @@ class MasterConnection:
         return decode_answer(url, await self.http.fetch(url, None, {}), kind)
 
     async def is_offerd(self) -> bool:
-        """Whether the master is offerd, not Mesos. Even a busy master answers this at once, so the timeout is short."""
-        if (url := await self.leader.url()) not in self._is_offerd:
+        """Whether the master is offerd, not Mesos. If it does not answer, the others in config.toml are tried."""
+        for _ in range(self.leader.spare_masters):
+            try:
+                return await self._check_version(url := await self.leader.url())
+            except UnreachableError:
+                self.leader.pass_over(url)
+        return await self._check_version(await self.leader.url())
+
+    async def _check_version(self, url: URL) -> bool:
+        """Even a busy master answers this at once, so the timeout is short."""
+        if url not in self._is_offerd:
             try:
                 async with asyncio.timeout(VERSION_SECONDS):
                     version = await self.get("/version")

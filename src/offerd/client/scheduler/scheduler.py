@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import getpass
 import logging
 import os
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from offerd.client.connection.call_limits import check_call
-from offerd.client.connection.config import default_master
+from offerd.client.connection.config import default_master, own_account
 from offerd.client.connection.http import Http
 from offerd.client.jobs.job import Job
 from offerd.client.jobs.request import Request
@@ -86,7 +85,7 @@ class Scheduler:
         self._info = pb.FrameworkInfo(
             name=name or Path(sys.argv[0]).stem.lstrip("-") or "python",
             id=pb.FrameworkID(value=framework_id) if framework_id else None,
-            user=user or _own_user(),
+            user=user or own_account(),
             roles=self.roles,
             checkpoint=checkpoint,
             failover_timeout=usual_timeout if failover_timeout is None else failover_timeout,
@@ -389,10 +388,3 @@ def _address(of: Task | Message) -> dict[str, Any]:
         raise InvalidError("This task has no executor. Launch it with Command(..., executor=True).")
     agent_id = of.agent.id if isinstance(of, Task) else of.agent_id
     return {"agent_id": pb.AgentID(value=agent_id), "executor_id": pb.ExecutorID(value=of.executor_id)}
-
-
-def _own_user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # In a container, the user may have no name.
-        return str(os.getuid())

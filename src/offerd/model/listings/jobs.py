@@ -5,6 +5,12 @@ from typing import Any
 
 from msgspec import Struct
 
+MAX_PAGE = 10_000
+MAX_WAIT_SECONDS = 20  # For so long the jobs framework holds back its answer about a job that has not ended.
+FRAMEWORK_PREFIX = "jobs-x"  # The IDs of the jobs framework's own frameworks start so.
+# These reasons of the master's `why` are about a scheduler's own calls, which its user neither made nor can change.
+CODES_ABOUT_OFFERS = ("waiting", "refused", "idle", "has_offers", "answered", "suppressed")
+
 
 class JobState(StrEnum):
     WAITING = "waiting"  # No task has started yet.
@@ -69,6 +75,10 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     reason: str
     framework_id: str | None = None
     request: str | None = None
+    # The client asks the master, puts its deciding cause in `reason`, and fills these in.
+    code: str | None = None
+    outlook: str | None = None
+    remedy: str | None = None
 
 
 class JobRecord(Struct, frozen=True, kw_only=True):

@@ -20,7 +20,7 @@ _EPILOG = (
 
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
-    with local_cluster(options) if options.local else nullcontext() as cluster:
+    with local_cluster(options, jobs=False) if options.local else nullcontext() as cluster:
         # Imported while the local daemons start.
         import uvloop
 

@@ -1,0 +1,244 @@
+"""`JobsClient`. Modules that need protobuf are imported inside the methods, so that listings start quickly."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec.structs import replace
+
+from offerd.client.operator.records import Page
+from offerd.client.workloads.connection import JobsConnection
+from offerd.model.errors import ConflictError, NotFoundError, OfferdError
+from offerd.model.listings.jobs import (
+    CODES_ABOUT_OFFERS,
+    MAX_PAGE,
+    MAX_WAIT_SECONDS,
+    AttemptPage,
+    AttemptRecord,
+    Change,
+    JobRecord,
+    ScheduleRecord,
+    ServiceRecord,
+    ServiceState,
+    Wait,
+)
+
+if TYPE_CHECKING:
+    from offerd.client.jobs.definitions import BatchJob, Manifest
+    from offerd.client.jobs.template import Template
+    from offerd.client.workloads.files.job_file import JobFile
+    from offerd.client.workloads.logs import Output
+
+R = TypeVar("R", JobRecord, ServiceRecord)
+
+WAIT_PATIENCE_SECONDS = 600.0  # A wait outlasts a longer outage than other calls do.
+POLL_SECONDS = 0.2
+ATTEMPTS_PER_CALL = 1000
+MAX_EXPLAINED = 20  # The master is asked about so many different requests for one listing.
+
+
+class UpdateFailedError(OfferdError):
+    """A service did not reach the version that was waited for. `service` is its record."""
+
+    def __init__(self, message: str, service: ServiceRecord) -> None:
+        super().__init__(message)
+        self.service = service
+
+
+class JobsClient(JobsConnection):
+    """An `Operator` that also submits jobs, and keeps services and schedules. Use it inside `async with`.
+
+    A job is named by its ID, or by its name, which stands for the caller's latest job of that name.
+    """
+
+    # Jobs.
+
+    async def submit(self, job: "BatchJob", *, name: str | None = None, token: str | None = None) -> JobRecord:
+        """Return once the job is stored. A second submission with the same `token` returns the first one's job."""
+        return await self._change(
+            "/submit", JobRecord, settings=job.to_settings(), name=name, token=token or secrets.token_urlsafe(12)
+        )
+
+    async def resubmit(self, job: str, *, only_failed: bool = False, token: str | None = None) -> JobRecord:
+        """Submit an ended job again as a new one: whole, or only the tasks that did not succeed."""
+        job_id = (await self._get("/job", JobRecord, name=job)).id  # On a repeat, a name would mean the new job.
+        token = token or secrets.token_urlsafe(12)
+        return await self._change("/resubmit", JobRecord, name=job_id, only_failed=only_failed, token=token)
+
+    async def cancel(self, job: str) -> JobRecord:
+        """Start no more of the job's tasks, and kill those that run. This does not wait for them to end."""
+        return await self._change("/cancel", JobRecord, name=job)
+
+    async def jobs(self, *, state: str = "", user: str | None = None, limit: int | None = None) -> Page[JobRecord]:
+        """The latest first. `state` lists states, with commas between. Without a `limit`, all that match."""
+        found: list[JobRecord] = []
+        while True:
+            most, before = min(MAX_PAGE, (limit or 2**31) - len(found)), found[-1].id if found else None
+            page = await self._get("", Page[JobRecord], state=state, user=user, limit=most, before=before)
+            found += page
+            if len(page) < most or len(found) == limit:
+                return Page(await self._explained(found), page.total)
+
+    async def job(self, job: str) -> JobRecord:
+        return (await self._explained([await self._get("/job", JobRecord, name=job)]))[0]
+
+    async def wait(self, job: str) -> JobRecord:
+        """Return the job once it has ended, in whatever state."""
+        record = await self._get("/job", JobRecord, name=job)
+        while record.ended is None:
+            record = await self._get(
+                "/job", JobRecord, patience=WAIT_PATIENCE_SECONDS, name=record.id, wait=MAX_WAIT_SECONDS
+            )
+        return record
+
+    async def attempts(
+        self, of: JobRecord | ServiceRecord, *, index: int | None = None, state: str | None = None
+    ) -> AsyncGenerator[AttemptRecord]:
+        """Yield the live attempts, and then the ended ones, the latest to end first."""
+        query: dict[str, Any] = {"job": of.id} if isinstance(of, JobRecord) else {"service": of.name}
+        query |= {"index": index, "state": state, "limit": ATTEMPTS_PER_CALL}
+        while True:
+            page = await self._get("/attempts", AttemptPage, **query)
+            for attempt in page.items:
+                yield attempt
+            if page.next is None:
+                return
+            query["before"] = page.next
+
+    def logs(
+        self,
+        of: JobRecord | ServiceRecord,
+        *,
+        index: int | None = None,
+        attempt: int | None = None,
+        follow: bool = False,
+    ) -> "AsyncGenerator[Output]":
+        """Yield the output of each task's latest attempt. With `follow`, go on until the job or the service is gone."""
+        from offerd.client.workloads.logs import LogReader
+
+        async def is_over() -> bool:
+            if isinstance(of, JobRecord):
+                return (await self._get("/job", JobRecord, name=of.id)).ended is not None
+            return not await self._exists("/service", of.name)
+
+        reader = LogReader(self, lambda: self.attempts(of, index=index), attempt)
+        return reader.follow(is_over) if follow else reader.read()
+
+    async def obstacle(self, settings: "Template", role: str) -> str | None:
+        """Why the cluster's agents could not run such tasks even if they were idle, or None if they could."""
+        from offerd.client.jobs.placement import explain_obstacle
+
+        return explain_obstacle(settings.to_request(), role, await self.agent_totals()) if settings.count else None
+
+    # Files, and the services and jobs that they define.
+
+    async def apply(
+        self, what: "str | os.PathLike[str] | JobFile | Manifest", *, dry_run: bool = False
+    ) -> list[Change]:
+        """Make a file's services and jobs so, all or none. What it does not name is left alone."""
+        from offerd.client.workloads.files.job_file import JobFile
+
+        if isinstance(what, str | os.PathLike):
+            what = JobFile.read(what)
+        if isinstance(what, JobFile):
+            if what.comes_after_others:
+                what.check_after([it.name for it in await self.schedules()])
+            what = what.manifest
+        return await self._change("/apply", list[Change], manifest=what, dry_run=dry_run)
+
+    async def remove(self, name: str) -> None:
+        """Remove a service, whose instances are then stopped, or a job's definition, whose runs go on."""
+
+        async def is_gone() -> bool | None:
+            return None if await self._exists("/schedule", name) or await self._exists("/service", name) else True
+
+        await self._change("/remove", object, outcome=is_gone, name=name)
+
+    async def services(self) -> list[ServiceRecord]:
+        return await self._explained(await self._get("/services", list[ServiceRecord]))
+
+    async def service(self, name: str) -> ServiceRecord:
+        return (await self._explained([await self._get("/service", ServiceRecord, name=name)]))[0]
+
+    async def endpoints(self, name: str) -> list[str]:
+        """`host:port` of each of the service's healthy instances."""
+        return (await self._get("/service", ServiceRecord, name=name)).endpoints
+
+    async def scale(self, name: str, count: int) -> ServiceRecord:
+        return await self._change("/scale", ServiceRecord, name=name, count=count)
+
+    async def rollback(self, name: str) -> ServiceRecord:
+        """Go back to the last version that was healthy or, if that is the present one, to the one before it."""
+        before = await self._get("/service", ServiceRecord, name=name)
+
+        async def rolled_back() -> ServiceRecord | None:
+            now = await self._get("/service", ServiceRecord, name=name)
+            return now if now.version != before.version else None
+
+        return await self._change("/rollback", ServiceRecord, outcome=rolled_back, name=name)
+
+    async def wait_for_service(self, name: str, version: int | None = None) -> ServiceRecord:
+        """Return once all instances are healthy and run `version`, by default the present, and all others are gone.
+
+        Raises `UpdateFailedError` if the update goes back or is replaced, or if instances keep failing.
+        """
+        while True:
+            service = await self._get("/service", ServiceRecord, patience=WAIT_PATIENCE_SECONDS, name=name)
+            version = version or service.version
+            if service.state is ServiceState.REMOVING:
+                raise ConflictError(f"Service {name!r} is being removed.")
+            if service.version != version:
+                cause = service.reason or f"It was changed to version {service.version} meanwhile."
+                raise UpdateFailedError(f"Service {name!r} did not reach version {version}. {cause}", service)
+            if service.state is ServiceState.FAILING:
+                raise UpdateFailedError(f"Service {name!r} does not come up. {service.reason}", service)
+            if service.state is ServiceState.RUNNING:
+                return service
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def wait_for_removal(self, name: str) -> None:
+        """Return once a removed service's last instance has ended."""
+        with suppress(NotFoundError):
+            while (await self._get("/service", ServiceRecord, name=name)).state is ServiceState.REMOVING:
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def schedules(self) -> list[ScheduleRecord]:
+        """The jobs that files define, each with its last run and its next."""
+        return await self._get("/schedules", list[ScheduleRecord])
+
+    async def schedule(self, name: str) -> ScheduleRecord:
+        return await self._get("/schedule", ScheduleRecord, name=name)
+
+    async def trigger(self, name: str) -> JobRecord:
+        """Run a job that a file defines now, and then the jobs that come after it."""
+        known = {it.id for it in (await self.schedule(name)).runs}
+
+        async def triggered() -> JobRecord | None:
+            return next((it for it in (await self.schedule(name)).runs if it.id not in known and not it.due), None)
+
+        return await self._change("/trigger", JobRecord, outcome=triggered, name=name)
+
+    async def _exists(self, path: str, name: str) -> bool:
+        with suppress(NotFoundError):
+            return bool(await self._get(path, object, name=name))
+        return False
+
+    async def _explained(self, records: Iterable[R]) -> list[R]:
+        """Give the records that wait for resources the cause that the master finds."""
+        records = list(records)
+        waits = dict.fromkeys(it.wait for it in reversed(records) if it.wait and it.wait.framework_id)
+        asked = list(waits)[:MAX_EXPLAINED]
+        causes = dict(zip(asked, await asyncio.gather(*map(self._cause, asked)), strict=True))
+        return [replace(it, wait=causes[it.wait]) if it.wait and it.wait in causes else it for it in records]
+
+    async def _cause(self, wait: Wait) -> Wait:
+        with suppress(OfferdError):  # The request may have been answered meanwhile.
+            query = {"name": wait.framework_id or ""} | ({"request": wait.request} if wait.request else {})
+            for reason in (await self.get("/offerd/why", **query))["subjects"][0]["reasons"]:
+                if reason["code"] not in CODES_ABOUT_OFFERS:
+                    parts = {name: reason.get(name) for name in ("code", "outlook", "remedy")}
+                    return replace(wait, reason=reason["message"], **parts)
+        return wait

@@ -1,0 +1,89 @@
+"""A job file in TOML, or definitions of Marathon or Chronos in JSON."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from offerd.client.workloads.files import tables
+from offerd.client.workloads.files.lines import line_of
+from offerd.model.errors import InvalidError
+
+MAX_FILE_BYTES = 1 << 20
+
+_JSON = re.compile(r"\s*(\{|\[\s*[]{])")  # No TOML document starts so.
+
+
+class JobFile:
+    """The services and jobs that one file defines. A mistake raises `InvalidError`, with its line and its field."""
+
+    def __init__(self, text: str, name: str = "<text>") -> None:
+        self.name, self._text = name, re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+        self.is_translated = bool(_JSON.match(self._text))
+        self.ignored: list[str] = []  # Each names a field of Marathon or Chronos that cannot be honoured, and why.
+        try:
+            self._document = self._translate() if self.is_translated else tomllib.loads(self._text)
+        except json.JSONDecodeError as error:
+            raise InvalidError(f"{name}, line {error.lineno}: This is not valid JSON: {error.msg}.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise self._syntax_error(str(error)) from None
+        except (RecursionError, ValueError):
+            raise InvalidError(f"{name} has a number that is too long, or is nested too deeply.") from None
+        with self._locating():
+            self.manifest = tables.manifest_of(self._document)
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            with Path(path).open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+        except OSError as error:
+            raise InvalidError(f"Cannot read {path}: {error.strerror}.") from None
+        if len(data) > MAX_FILE_BYTES:
+            raise InvalidError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes for a job file. Split it.")
+        try:
+            return cls(data.decode(json.detect_encoding(data)), os.fspath(path))
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise InvalidError(f"{path}, line {line}: This is not UTF-8 text. Save the file as UTF-8.") from None
+
+    @property
+    def comes_after_others(self) -> bool:
+        return any(it not in self.manifest.job for job in self.manifest.job.values() for it in job.after)
+
+    def check_after(self, defined: Collection[str]) -> None:
+        """Raise if a job comes after one that is neither in this file nor among those `defined` earlier."""
+        with self._locating():
+            tables.check_after(self.manifest, defined)
+
+    def to_toml(self) -> str:
+        """A job file that defines the same, with a comment for each field that is `ignored`."""
+        import tomli_w
+
+        comments = "".join(f"# Not honoured: {it.encode('unicode_escape').decode()}\n" for it in self.ignored)
+        return comments + "\n" * bool(comments) + tomli_w.dumps(self._document)
+
+    def _translate(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _syntax_error(self, message: str) -> InvalidError:
+        cause, _, place = message.rpartition(" (at ")
+        lines = self._text.rstrip().split("\n")
+        number = min(int(found[1]), len(lines)) if (found := re.match(r"line (\d+)", place)) else len(lines)
+        advice = " Put text in straight quotes." * (cause == "Invalid value" or "after a statement" in cause)
+        advice = " It is set twice." if "overwrite" in cause else advice
+        shown = lines[number - 1].strip()[:100]
+        return InvalidError(f"{self.name}, line {number}: {shown!r} is not valid TOML: {cause}.{advice}")
+
+    @contextmanager
+    def _locating(self) -> Iterator[None]:
+        try:
+            yield
+        except tables.MistakeError as mistake:
+            line = [] if self.is_translated or not mistake.path else [f"line {line_of(self._text, mistake.path)}"]
+            place = ", ".join(filter(None, [self.name, *line, ".".join(mistake.path)]))
+            raise InvalidError(f"{place}: {mistake}") from None

@@ -1,0 +1,186 @@
+"""The output of a job's or a service's attempts, from their agents."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import aclosing, suppress
+from typing import NamedTuple
+
+from offerd.client.connection.agents import AgentHttp
+from offerd.client.containers import stream_logs
+from offerd.client.jobs.task import sandbox_path
+from offerd.client.operator.operator import Operator
+from offerd.model.errors import NotFoundError, OfferdError, UnavailableError
+from offerd.model.listings.jobs import AttemptRecord, AttemptState
+from offerd.wire.proto.agent_pb2 import ProcessIO
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.3
+AGENT_RETRY_SECONDS = 30  # How long an agent may be away while its task is followed.
+MAX_FOLLOWED = 200  # Each takes a connection. The others are read as these end.
+MAX_LINE_BYTES = 1 << 20  # A longer line comes in pieces.
+
+
+class Output(NamedTuple):
+    """A piece of an attempt's output. It ends at the end of a line, unless it is the last or the line is very long."""
+
+    attempt: AttemptRecord
+    is_stderr: bool
+    data: bytes
+
+
+class LogReader:
+    """Reads once. Logs that are missing are passed over, and raise `NotFoundError` after the others."""
+
+    def __init__(
+        self, operator: Operator, attempts: Callable[[], AsyncGenerator[AttemptRecord]], number: int | None
+    ) -> None:
+        self._operator, self._attempts, self._number = operator, attempts, number
+        self._http = AgentHttp(operator.login)
+        self._pieces: asyncio.Queue[Output | None] = asyncio.Queue(16)
+        self._urls: dict[str, str | None] = {}  # By agent ID.
+        self._streams = asyncio.Semaphore(MAX_FOLLOWED)
+        self._first_missing, self._missing = "", 0
+
+    def read(self) -> AsyncGenerator[Output]:
+        return self._deliver(self._read)
+
+    def follow(self, is_over: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Output]:
+        return self._deliver(lambda: self._follow(is_over))
+
+    async def _deliver(self, produce: Callable[[], Coroutine[None, None, None]]) -> AsyncGenerator[Output]:
+        async def produce_all() -> BaseException | None:
+            failure = None
+            try:
+                await produce()
+            except* Exception as errors:  # It is raised again in the reader's own task.
+                failure = errors.exceptions[0]
+            await self._pieces.put(None)
+            return failure
+
+        async with self._http:
+            producer = asyncio.create_task(produce_all())
+            try:
+                while piece := await self._pieces.get():
+                    yield piece
+                if failure := await producer:
+                    raise failure
+            finally:
+                producer.cancel()
+                await asyncio.wait([producer])
+        if self._missing:
+            others = f" Those of {self._missing - 1:,} more attempts are missing too." * (self._missing > 1)
+            raise NotFoundError(self._first_missing + others)
+
+    async def _read(self) -> None:
+        if not (chosen := self._latest([it async for it in self._attempts()])):
+            which = f"attempt {self._number}" if self._number else "such task"
+            raise NotFoundError(f"There are no logs, since no {which} has started. --follow waits for them.")
+        for attempt in chosen:
+            await self._copy(attempt, follow=False)
+
+    async def _follow(self, is_over: Callable[[], Awaitable[bool]]) -> None:
+        begun: set[str] = set()  # Task IDs.
+        ended: set[str] = set()
+        is_first, is_last = True, False
+        async with asyncio.TaskGroup() as copies:
+            while not is_last:
+                is_last, new = await is_over(), []
+                with suppress(NotFoundError):  # The service has been removed.
+                    async with aclosing(self._attempts()) as attempts:
+                        async for attempt in attempts:
+                            if attempt.task_id in ended and attempt.state is not AttemptState.LOST:
+                                break
+                            new.append(attempt)
+                ended.update(it.task_id for it in new if it.ended)
+                wanted = self._latest(new) if is_first else [it for it in reversed(new) if self._is_wanted(it)]
+                for attempt in (it for it in wanted if it.task_id not in begun):
+                    begun.add(attempt.task_id)
+                    copies.create_task(self._copy(attempt, follow=True))
+                begun.update(it.task_id for it in new if is_first and self._is_wanted(it))
+                is_first = False
+                await asyncio.sleep(0 if is_last else POLL_SECONDS)
+
+    def _is_wanted(self, attempt: AttemptRecord) -> bool:
+        return attempt.state is not AttemptState.STARTING and self._number in (None, attempt.number)
+
+    def _latest(self, attempts: list[AttemptRecord]) -> list[AttemptRecord]:
+        """For each index, the attempts that run, or else the last to have run."""
+        wanted = sorted(filter(self._is_wanted, attempts), key=lambda it: (it.index, it.launched))
+        live, last = {it.index for it in wanted if not it.ended}, {it.index: it for it in wanted}
+        return [it for it in wanted if not it.ended or (it.index not in live and it is last[it.index])]
+
+    async def _copy(self, attempt: AttemptRecord, follow: bool) -> None:
+        copy = _Copy(attempt, self._pieces.put)
+        async with self._streams:
+            try:
+                await self._copy_through_restarts(copy, follow and not attempt.ended)
+            except (NotFoundError, UnavailableError) as error:
+                cause = error if isinstance(error, UnavailableError) else "Its sandbox is gone, or was never made."
+                if attempt.started or not attempt.cause:
+                    text = f"The logs of task {attempt.task_id} on {attempt.hostname} cannot be read. {cause}"
+                else:
+                    text = f"Task {attempt.task_id} has no logs, since it did not start: {attempt.cause}"
+                if follow:
+                    log.warning("%s", text)
+                else:
+                    self._first_missing, self._missing = self._first_missing or text, self._missing + 1
+        await copy.finish()
+
+    async def _copy_through_restarts(self, copy: "_Copy", follow: bool) -> None:
+        attempt, deadline = copy.attempt, None
+        sandbox = sandbox_path(attempt.framework_id, attempt.task_id, None)
+        while True:
+            try:
+                async with aclosing(stream_logs(self._http, await self._url_of(attempt), sandbox, follow)) as stream:
+                    async for data in stream:
+                        deadline = None
+                        await copy.add(data)
+                return
+            except UnavailableError:
+                deadline = deadline or time.monotonic() + AGENT_RETRY_SECONDS
+                if not follow or time.monotonic() > deadline:
+                    raise
+            self._urls.pop(attempt.agent_id, None)
+            copy.rewind()
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _url_of(self, attempt: AttemptRecord) -> str:
+        """After a restart, an agent may have another port than at the launch."""
+        if attempt.agent_id not in self._urls:
+            url = None
+            with suppress(OfferdError):
+                url = (await self._operator.agent(attempt.agent_id)).url
+            self._urls[attempt.agent_id] = url
+        return self._urls[attempt.agent_id] or attempt.agent_url
+
+
+class _Copy:
+    """Passes on one attempt's output in whole lines, and nothing twice if it is read again from its start."""
+
+    def __init__(self, attempt: AttemptRecord, put: Callable[[Output], Awaitable[None]]) -> None:
+        self.attempt, self._put = attempt, put
+        self._read, self._taken = Counter[bool](), Counter[bool]()  # Bytes, by whether they are of stderr.
+        self._unfinished = {False: b"", True: b""}
+
+    def rewind(self) -> None:
+        self._read.clear()
+
+    async def add(self, piece: ProcessIO.Data) -> None:
+        is_stderr = piece.type == ProcessIO.Data.STDERR
+        new = piece.data[self._taken[is_stderr] - self._read[is_stderr] :]
+        self._read[is_stderr] += len(piece.data)
+        self._taken[is_stderr] += len(new)
+        data = self._unfinished[is_stderr] + new
+        cut = len(data) if len(data) > MAX_LINE_BYTES else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        self._unfinished[is_stderr] = data[cut:]
+        if cut:
+            await self._put(Output(self.attempt, is_stderr, data[:cut]))
+
+    async def finish(self) -> None:
+        for is_stderr, data in self._unfinished.items():
+            if data:
+                await self._put(Output(self.attempt, is_stderr, data))
