@@ -7,8 +7,8 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Self
 
 import httptools
@@ -92,6 +92,30 @@ class ClientResponse:
         return len(data)
 
 
+class _Statuses:
+    """Reads the responses to pipelined requests, and keeps only their statuses. llhttp calls the `on_` methods."""
+
+    def __init__(self) -> None:
+        self.statuses: list[int] = []
+        self.keeps_alive = self._stays_open = True
+        self._parser = httptools.HttpResponseParser(self)
+
+    def feed(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+        self.keeps_alive &= bool(data)
+
+    def close(self) -> None:
+        del self._parser  # The parser refers back to this object.
+
+    def on_headers_complete(self) -> None:
+        self._stays_open = self._parser.should_keep_alive()
+
+    def on_message_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self.statuses.append(status)
+            self.keeps_alive &= self._stays_open
+
+
 class ClientConnection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -111,18 +135,32 @@ class ClientConnection:
         self, url: URL, body: bytes | AsyncIterable[bytes] | None, headers: Mapping[str, str], timeout: float | None
     ) -> ClientResponse:
         """POST the body, or GET without one. `timeout` is the longest silence to bear in the response."""
-        host = url.host_port_subcomponent
-        lines = [f"{'GET' if body is None else 'POST'} {url.raw_path_qs} HTTP/1.1", f"Host: {host}"]
-        lines += (f"{name}: {value}" for name, value in headers.items())
-        if isinstance(body, bytes):
-            lines.append(f"Content-Length: {len(body)}")
-        elif body is not None:
-            lines.append("Transfer-Encoding: chunked")
+        head = _head("GET" if body is None else "POST", url, headers)
+        if body is None:
+            self._writer.write(head + b"\r\n")
+        elif isinstance(body, bytes):
+            self._writer.write(_with_body(head, body))
+        else:
+            self._writer.write(head + b"Transfer-Encoding: chunked\r\n\r\n")
             self._upload = asyncio.create_task(self._send_chunks(body))
-        if not all(map(str.isprintable, lines)):
-            raise ValueError("a header holds a control character")
-        self._writer.write(("\r\n".join(lines) + "\r\n\r\n").encode() + (body if isinstance(body, bytes) else b""))
         return ClientResponse(url, self._reader, timeout)
+
+    async def pipeline(
+        self, url: URL, bodies: Sequence[bytes], headers: Mapping[str, str], timeout: float
+    ) -> list[int]:
+        """POST the bodies in one write, and return the status of each response.
+
+        If the server ends the connection early, as a proxy may, the list is shorter and the connection is closed.
+        """
+        head, answers = _head("POST", url, headers), _Statuses()
+        self._writer.write(b"".join(_with_body(head, body) for body in bodies))
+        with _as_broken(), closing(answers):
+            while answers.keeps_alive and len(answers.statuses) < len(bodies):
+                async with asyncio.timeout(timeout):
+                    answers.feed(await self._reader.read(READ_BYTES))
+        if not answers.keeps_alive:
+            self.close()
+        return answers.statuses
 
     def close(self) -> None:
         if self._upload:
@@ -137,6 +175,19 @@ class ClientConnection:
                 self._writer.write(b"%x\r\n%b\r\n" % (len(data), data) if data else b"")
                 await self._writer.drain()
             self._writer.write(b"0\r\n\r\n")
+
+
+def _head(method: str, url: URL, headers: Mapping[str, str]) -> bytes:
+    """A request's head, without the length of its body and the empty line."""
+    lines = [f"{method} {url.raw_path_qs} HTTP/1.1", f"Host: {url.host_port_subcomponent}"]
+    lines += (f"{name}: {value}" for name, value in headers.items())
+    if not all(map(str.isprintable, lines)):
+        raise ValueError("a header holds a control character")
+    return ("\r\n".join(lines) + "\r\n").encode()
+
+
+def _with_body(head: bytes, body: bytes) -> bytes:
+    return b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body)
 
 
 @contextmanager

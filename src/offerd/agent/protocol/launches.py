@@ -46,6 +46,7 @@ log = structlog.get_logger()
 
 _COPIED_FIELDS = frozenset(
     {"name", "task_id", "agent_id", "resources", "labels", "discovery", "container", "health_check", "kill_policy"}
+    | {"max_completion_time"}
 )
 
 

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import ssl
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Self
 
 from google.protobuf.message import DecodeError
@@ -107,6 +107,22 @@ class Http:
                 if not self._has_warned:
                     self._has_warned = True
                     log.warning("%s. Calls are repeated until it takes them.", str(error).rstrip("."))
+
+    async def pipeline(self, url: URL, bodies: Sequence[bytes], headers: Mapping[str, str]) -> list[bytes]:
+        """POST small bodies in one write, and return those that were refused or not answered.
+
+        That spares both ends a system call and a TLS record for each. The bodies must be safe to send twice.
+        """
+        origin, sent = url.origin(), {**headers, **self._authorization(url)}
+        statuses: list[int] = []
+        with suppress(BrokenConnectionError), ExitStack() as unless_kept:
+            connection = self._take_idle(origin) or await self._dial(url)
+            unless_kept.callback(connection.close)
+            statuses = await connection.pipeline(url, bodies, sent, RESPONSE_SECONDS)
+            if connection.is_usable:
+                unless_kept.pop_all()
+                self._keep(connection, origin)
+        return [body for index, body in enumerate(bodies) if index >= len(statuses) or statuses[index] >= 300]
 
     @asynccontextmanager
     async def open(

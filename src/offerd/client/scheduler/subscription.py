@@ -1,8 +1,9 @@
 """A framework's subscription to the leading master: one event stream, the calls beside it, and reconnecting.
 
-A call takes effect at most once: it is sent again only after a 503, which says that it was not taken. When a call fails
-in another way, or heartbeats stop, the stream is dropped with the calls that are still queued, and the framework
-subscribes again under the same ID. The scheduler then reconciles to learn what was lost.
+A call takes effect at most once: it is sent again only after a 503, which says that it was not taken, or if it is an
+acknowledgement, which does no harm twice. When a call fails in another way, or heartbeats stop, the stream is dropped
+with the calls that are still queued, and the framework subscribes again under the same ID. The scheduler then
+reconciles to learn what was lost.
 """
 
 import asyncio
@@ -26,7 +27,8 @@ from offerd.wire.proto.mesos_pb2 import FrameworkInfo
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 
 MISSED_HEARTBEATS = 3
-CONNECTIONS = 8  # Acknowledgements have this many, and other calls too, so that several share a round trip.
+CONNECTIONS = 8  # So many calls are sent at once, so that they share a round trip.
+MAX_BATCH = 256  # So many acknowledgements are sent to offerd's master in one write.
 FIRST_RETRY_SECONDS = 0.05
 LONGEST_RETRY_SECONDS = 2.0
 DRAIN_SECONDS = 2.5  # How long queued calls may delay a teardown.
@@ -168,7 +170,9 @@ class Subscription:
             ):
                 stream_id = response.headers.get("mesos-stream-id", "")
                 stream = _Stream(response.url, {**PROTOBUF, "Mesos-Stream-Id": stream_id})
-                posts = [self._post(stream, it) for it in [stream.released, stream.acknowledgements] * CONNECTIONS]
+                queues = [stream.released] if self._master_has_limits else [stream.released, stream.acknowledgements]
+                posts = [self._post_each(stream, it) for it in queues * CONNECTIONS]
+                posts += [self._acknowledge_in_batches(stream)] if self._master_has_limits else []
                 await race(self._read(response, stream, silence), stream.release_calls(), *posts)
         except TimeoutError:
             raise UnavailableError(f"The master at {url.authority} has fallen silent.") from None
@@ -198,14 +202,27 @@ class Subscription:
             if not silence.expired():
                 silence.reschedule(clock() + longest_silence)
 
-    async def _post(self, stream: _Stream, queue: asyncio.Queue[bytes]) -> None:
+    async def _post_each(self, stream: _Stream, queue: asyncio.Queue[bytes]) -> None:
         while True:
-            body = await queue.get()
-            try:
-                await self._http.fetch_when_ready(stream.url, body, stream.headers)
-            except UnavailableError:
-                raise
-            except OfferdError as error:
-                if not self._on_refused(error):
-                    raise _RefusedCallError(error) from None
+            await self._post(stream, await queue.get())
             queue.task_done()
+
+    async def _acknowledge_in_batches(self, stream: _Stream) -> None:
+        """Most calls are acknowledgements. One that the master did not take is sent again alone, to learn why."""
+        queue = stream.acknowledgements
+        while True:
+            batch = [await queue.get()]
+            batch += (queue.get_nowait() for _ in range(min(queue.qsize(), MAX_BATCH - 1)))
+            for body in await self._http.pipeline(stream.url, batch, stream.headers):
+                await self._post(stream, body)
+            for _ in batch:
+                queue.task_done()
+
+    async def _post(self, stream: _Stream, body: bytes) -> None:
+        try:
+            await self._http.fetch_when_ready(stream.url, body, stream.headers)
+        except UnavailableError:
+            raise
+        except OfferdError as error:
+            if not self._on_refused(error):
+                raise _RefusedCallError(error) from None
