@@ -65,3 +65,26 @@ def test_every_framing_is_read_and_a_connection_is_kept_if_it_may_be(answer, clo
 def test_a_broken_answer_is_never_taken_for_a_whole_one(answer, error, words):
     with pytest.raises(error, match=words):
         fetch(answer)
+
+
+@pytest.mark.parametrize(
+    ("answer", "left"),
+    [
+        (b"HTTP/1.1 202 A\r\nContent-Length: 0\r\n\r\n" * 3, []),
+        (OK + b"Content-Length: 0\r\n\r\nHTTP/1.1 503 B\r\nContent-Length: 2\r\n\r\nno" + OK + b"\r\n", [b"b", b"c"]),
+        (OK + b"Connection: close\r\nContent-Length: 0\r\n\r\n", [b"b", b"c"]),
+        (b"nonsense", [b"a", b"b", b"c"]),
+    ],
+)
+def test_a_pipeline_returns_what_was_refused_or_not_answered(answer, left):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\nc")
+        writer.write(answer)
+        writer.close()
+
+    async def run():
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server, Http("master") as http:
+            url = URL.build(scheme="http", host="127.0.0.1", port=server.sockets[0].getsockname()[1])
+            return await http.pipeline(url, [b"a", b"b", b"c"], {})
+
+    assert asyncio.run(run()) == left

@@ -15,6 +15,7 @@ MAX_BODY_BYTES = 2 << 20
 MAX_TASK_CALL_BYTES = 16 << 20  # Schedulers and executors pass data to each other.
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_REPORT_BYTES = (2 << 30) - 1  # Protobuf's own limit. An agent reports all that it runs in one message.
+TLS_ANSWER_SECONDS = 0.2  # Answers that nobody reads wait this long, since a TLS record is costly at both ends.
 SMALL_BYTES = 4 << 10  # A connection may buffer this much without being charged for it.
 MAX_ARRIVING_BYTES = 256 << 20
 ASSURED_ARRIVING_BYTES = 256 << 10  # After a failover every agent sends at once, each from its own address.
@@ -69,7 +70,7 @@ class ServerLimits:
         self.arriving_from_strangers = SharedPool(MAX_STRANGERS_BYTES)
         self.reports = SharedPool(2 * MAX_REPORT_BYTES)  # For the large reports of admitted agents.
         self.unsent = SharedPool(MAX_UNSENT_BYTES)  # Bytes of answers and events whose readers are behind.
-        self.deferred_flush = DeferredFlush()
+        self.deferred_flush, self.deferred_tls_flush = DeferredFlush(), DeferredFlush(TLS_ANSWER_SECONDS)
         # For each libprocess sender, the numbers of its connections whose messages wait for a later turn, in order.
         self.deferred_senders: dict[bytes, list[int]] = {}
         self._accounts: weakref.WeakValueDictionary[Hashable, CallerAccount] = weakref.WeakValueDictionary()

@@ -143,15 +143,22 @@ def reset(transport: asyncio.Transport) -> None:
 class DeferredFlush:
     """Puts off writes that nobody waits for, while the event loop is busy, and for `MAX_WAIT_SECONDS` at most."""
 
-    def __init__(self) -> None:
+    def __init__(self, pause: float = 0) -> None:
+        """With a `pause`, writes are gathered for so many seconds even while the loop is idle."""
+        self._pause = pause
         self._waiting: OrderedDict[Callable[[], object], float] = OrderedDict()  # When each was added.
 
     def add(self, flush: Callable[[], object]) -> None:
         """Queue a flush, which runs once however often it is added meanwhile."""
         if flush not in self._waiting:
-            if not self._waiting:
+            if not self._waiting and self._pause:
+                asyncio.get_running_loop().call_later(self._pause, self._look_next_turn)
+            elif not self._waiting:
                 self._look_next_turn()
             self._waiting[flush] = time.monotonic()
+
+    def discard(self, flush: Callable[[], object]) -> None:
+        self._waiting.pop(flush, None)
 
     def _look_next_turn(self) -> None:
         asyncio.get_running_loop().call_soon(self._look, time.monotonic())

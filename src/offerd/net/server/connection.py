@@ -37,9 +37,9 @@ log = structlog.get_logger()
 
 class Connection(RequestReader, asyncio.Protocol):
     __slots__ = (
-        "_awaits_answer", "_has_leftovers", "_has_served", "_is_deferred", "_is_lost", "_on_lost", "_output",
-        "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_setup", "_unparsed", "_was_refused", "_watch",
-        "_writable",
+        "_awaits_answer", "_has_leftovers", "_has_served", "_has_tls", "_is_deferred", "_is_lost", "_on_lost",
+        "_output", "_parsed_bytes", "_peer_is_done", "_sender", "_sending", "_setup", "_unparsed", "_was_refused",
+        "_watch", "_writable",
     )  # fmt: skip
 
     def __init__(self, handler: Handler, limits: ServerLimits, setup: Setup) -> None:
@@ -54,7 +54,7 @@ class Connection(RequestReader, asyncio.Protocol):
         self._on_lost: Callable[[], object] | None = None  # Set once a `Takeover` has begun.
         self._sender = b""  # This connection's key in `ServerLimits.deferred_senders`, while it is there.
         self._is_deferred = self._has_leftovers = self._has_served = self._was_refused = False
-        self._peer_is_done = self._awaits_answer = self._is_lost = False
+        self._peer_is_done = self._awaits_answer = self._is_lost = self._has_tls = False
 
     @property
     def caller(self) -> Caller | None:
@@ -69,6 +69,7 @@ class Connection(RequestReader, asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, limits = cast(asyncio.Transport, transport), self._limits
+        self._has_tls = transport.get_extra_info("ssl_object") is not None
         setup, ip, uid = cast(Setup, self._setup)
         self._peer, self._setup = Peer(self._transport, ip, uid, limits.account_of(ip, uid)), None
         limits.forget(self._peer.account, setup)
@@ -96,7 +97,8 @@ class Connection(RequestReader, asyncio.Protocol):
             (self._end if self._is_lost else self._close)()
         elif self._discards_answers and len(self._output) < MAX_UNWRITTEN_BYTES:
             # A write costs more than a message does, so a busy daemon saves up the answers that nobody reads.
-            self._limits.deferred_flush.add(self._flush_if_idle)
+            may_wait = self._has_tls and not self._was_refused
+            (self._limits.deferred_tls_flush if may_wait else self._limits.deferred_flush).add(self._flush_if_idle)
         else:
             self._flush()
 
@@ -431,6 +433,7 @@ class Connection(RequestReader, asyncio.Protocol):
         limits.arriving_from_strangers.release(peer.account, self)
         limits.unsent.release(peer.account, self)
         peer.on_login = None
+        limits.deferred_tls_flush.discard(self._flush_if_idle)
         while peer.on_lost:
             peer.on_lost.pop()(peer)
 
