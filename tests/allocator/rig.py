@@ -1,6 +1,7 @@
 """The real allocator on virtual time, with frameworks that are told what to do, or that run a workload."""
 
 import itertools
+import math
 import random
 
 from offerd.allocator import Allocator, AllocatorSettings, Quota
@@ -52,7 +53,9 @@ def offer_constraints(role, *groups):
     return OfferConstraints(role_constraints={role: {"groups": [{"attribute_constraints": it} for it in groups]}})
 
 
-def request(resources, distinct=None, same=None, agent=None, **fields):
+def request(resources, distinct=None, same=None, agent=None, seconds=None, **fields):
+    """`seconds` is the time limit."""
+    fields |= {"time_limit": {"nanoseconds": int(seconds * 1e9)}} if seconds else {}
     return pb.Request(
         resources=to_messages(slot(resources) if isinstance(resources, str) else resources),
         distinct=distinct and selector(distinct),
@@ -171,10 +174,11 @@ class Scheduler:
         self.rig.settle()
         return allocations
 
-    def run(self, agent, resources, role=None):
+    def run(self, agent, resources, role=None, age=0, time_limit=math.inf):
         """As if a returning agent had reported the task."""
         uses = {(self.framework, role or self.roles[0]): [(res(resources), self)]}
         self.launched += self.allocator.charge(agent, uses)
+        self.allocator.note_times(self.launched[-1], age, time_limit)
         return self.launched[-1]
 
     def decline(self, refuse=FOREVER, offers=None):
@@ -195,6 +199,12 @@ class Scheduler:
 
     def why(self, request_name=None):
         return {it["code"]: it for it in self.allocator.why_framework(self.framework, request_name)["reasons"]}
+
+
+def asker(rig, *requests, role="ask", **options):
+    scheduler = rig.subscribe(role, suppressed=True, **options)
+    scheduler.request(*requests)
+    return scheduler
 
 
 def declining(refuse=5.0):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from allocator.rig import FOREVER, constraint, offer_constraints, request, res, reserve, revocable
+from allocator.rig import FOREVER, asker, constraint, offer_constraints, request, res, reserve, revocable
 from offerd.model.errors import ConflictError
 
 BORROWS = ["REVOCABLE_RESOURCES"]
@@ -166,6 +166,26 @@ def test_an_owner_that_has_left_keeps_nothing_from_being_lent(rig):
     assert borrower.rescinds
     borrower.call("deactivate_framework")
     owner.call("remove_framework")
-    rig.subscribe("web", suppressed=True).request(request("cpus:1", constraints=[constraint("rack", value="none")]))
     borrower.call("activate_framework")
-    assert borrower.offered == {"cpus": 2}
+    assert borrower.offered == {"cpus": 4}
+
+
+def test_one_open_request_keeps_only_its_own_size_from_being_lent(rig):
+    rig.agent("cpus:8")
+    rig.quota(prod=("cpus:8", ""))
+    asker(rig, request("cpus:1", constraints=[constraint("rack", value="none")]), role="prod")
+    assert rig.subscribe("batch", able=BORROWS).offered == {"cpus": 7}
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_preemptible_request_borrows_an_idle_guarantee_within_its_limit(rig, together):
+    rig.agent("cpus:8;mem:800")
+    rig.quota(prod=("cpus:8", ""), ask=("", "cpus:6"))
+    assert not asker(rig, request("cpus:2;mem:100")).offers
+    spot = asker(rig, request("cpus:2;mem:100", count=3 if together else 9, together=together, preemptible=True))
+    assert [offer.resources for offer in spot.offers] == [revocable("cpus:6;mem:300")]
+    tasks = spot.launch(*[revocable("cpus:2;mem:100")] * 3)
+    owner = asker(rig, request("cpus:4"), role="prod")
+    assert rig.preempted == tasks[2:]
+    rig.end(tasks[2])
+    assert owner.offered == {"cpus": 4}

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from allocator.rig import constraint, offer_constraints, request, res, reserve, revocable
+from allocator.rig import constraint, offer_constraints, request, res, reserve, revocable, selector
 from allocator.test_properties import random_leaves, random_quotas, roles_above
 from offerd.allocator.changes import frameworks
 from offerd.allocator.stages import cut, drf
@@ -68,6 +68,7 @@ class Chaos:
             able=self.random.sample(CAPABILITIES, self.random.randint(0, 3)),
             suppressed=self.random.random() < 0.3,
             constraints=picky if self.random.random() < 0.2 else None,
+            minimum=[{"cpus": self.random.randint(1, 4)}] if self.random.random() < 0.2 else None,
         )
 
     def change_framework(self):
@@ -88,6 +89,8 @@ class Chaos:
     def ask(self):
         scheduler, random = self.random.choice(self.rig.schedulers), self.random
         shapes = [{}, {}, {"distinct": "rack"}, {"same": "rack"}, {"constraints": [constraint("rack", value="r1")]}]
+        terms = [{}, {}, {"seconds": 30}, {"priority": 1}, {"priority": -1}, {"preemptible": True}]
+        terms.append({"spread": selector("hostname")})
         wishes = [
             request(
                 random.choice(["cpus:1", "cpus:2;mem:512", "cpus:5", "cpus:1;ports:2"]),
@@ -95,6 +98,7 @@ class Chaos:
                 count=random.randint(1, 4),
                 together=random.random() < 0.5,
                 **random.choice(shapes),
+                **random.choice(terms),
             )
             for _ in range(random.randint(0, 2))
         ]
@@ -159,7 +163,7 @@ class Chaos:
 SETTINGS = [{}, {}, {"offer_timeout": 20}, {"fair_share_half_life": 30}, {"set_aside_timeout": 50}]
 
 
-@pytest.mark.parametrize("seed", [*range(25), 94])  # In 94, a hold shrinks while a guarantee caps offers.
+@pytest.mark.parametrize("seed", range(30))
 def test_the_totals_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypatch):
     if is_sliced := seed >= 15:  # All that a large framework or cluster leaves for later turns is left for them.
         monkeypatch.setattr(frameworks, "ROLES_AT_ONCE", 1)

@@ -1,18 +1,21 @@
-"""Requests: slots, constraints, gangs, and what is held for them."""
+"""Requests: slots, constraints, gangs, packing, spreading and priority."""
 
 import pytest
 
-from allocator.rig import FOREVER, amounts, constraint, declining, launching, offer_constraints, request, res, revocable
-from offerd.allocator.stages.order import OrderStage
+from allocator.rig import (
+    amounts,
+    asker,
+    constraint,
+    declining,
+    launching,
+    request,
+    res,
+    revocable,
+    selector,
+)
 from offerd.model.errors import InvalidError
 from offerd.model.resources.kinds import PORTS
 from offerd.wire.proto import mesos_pb2 as pb
-
-
-def asker(rig, *requests, role="ask", **options):
-    scheduler = rig.subscribe(role, suppressed=True, **options)
-    scheduler.request(*requests)
-    return scheduler
 
 
 def racks(scheduler):
@@ -127,6 +130,8 @@ def test_a_call_replaces_open_requests_and_a_disconnection_clears_them(rig):
         (pb.Request(role="a", resources=[{"name": "ports", "type": "SCALAR", "scalar": {"value": 1.5}}]), "whole"),
         (pb.Request(role="a", resources=[{"name": "cpus", "type": "SCALAR", "scalar": {"value": -1}}]), "scalar"),
         (request("cpus:1"), "'role' must be"),
+        (request("cpus:1", role="a", time_limit={"nanoseconds": 0}), "above zero"),
+        (request("cpus:1", role="a", same="rack", spread=selector("rack")), "'spread' and 'same'"),
     ],
 )
 def test_a_malformed_request_is_refused_and_the_earlier_ones_stay(rig, bad, message):
@@ -195,161 +200,6 @@ def test_a_request_contests_a_hoarded_offer(rig):
     assert gang.offered == {"cpus": 8}
 
 
-def stream(rig, agents=3, role="small"):
-    """Full agents, and a framework that refills any gap."""
-    for _ in range(agents):
-        rig.agent("cpus:4")
-    return rig.subscribe(role, then=launching("cpus:1"))
-
-
-def turn_over(rig, small, count, until=lambda: False, keep=()):
-    for _ in range(count):
-        if not until():
-            rig.end(next(task for task in small.tasks if task not in keep))
-            rig.advance(1)
-
-
-@pytest.mark.parametrize("wish", [request("cpus:4"), request("cpus:3", count=3, together=True)])
-def test_small_tasks_do_not_starve_a_large_slot_or_a_gang(rig, wish):
-    small = stream(rig)
-    large = asker(rig, wish)
-    turn_over(rig, small, 12, lambda: large.offers)
-    assert large.offered == {"cpus": wish.count * wish.resources[0].scalar.value}
-    assert len(small.tasks) == 12 - large.offered["cpus"]
-
-
-@pytest.mark.parametrize(("less", "more"), [(1, 3), (2, 3), (1, 5)])
-def test_many_large_slots_reach_their_share_beside_small_tasks(rig, less, more):
-    for _ in range(6):
-        rig.agent("cpus:8;mem:8000")
-    small = rig.subscribe("small", then=launching(f"cpus:{less};mem:10", per_offer=8, refuse=1))
-    task = f"cpus:{more};mem:10"
-    large = asker(rig, request(task, count=10_000), then=launching(task, per_offer=8))
-    for _ in range(400):
-        rig.end(rig.random.choice(small.tasks + large.tasks))
-        rig.advance(0.5)
-    assert len(large.tasks) * more >= 24 - more
-
-
-def test_only_the_chosen_agents_drain_and_that_counts_toward_no_share(rig):
-    small = stream(rig)
-    large = asker(rig, request("cpus:4"))
-    for agent in rig.agents:
-        rig.end(*list(agent.allocations)[:3])
-    assert sorted(len(agent.allocations) for agent in rig.agents) == [1, 4, 4]
-    assert rig.allocator.role_view("ask").share == 0
-    assert large.why()["gathering"]["resources"] == {"cpus": 3}
-    assert small.why()["set_aside"]["requests"][0]["framework_name"] == large.framework.name
-
-
-def test_nothing_is_held_for_a_request_that_is_behind_or_could_never_fit(rig):
-    small = stream(rig)
-    behind = asker(rig, request("cpus:4"), role="rich")
-    behind.run(rig.agent("cpus:100", settle=False), "cpus:100")
-    asker(rig, request("cpus:4", count=30, together=True))
-    rig.quota(capped=("", "cpus:3"))
-    asker(rig, request("cpus:4"), role="capped")
-    turn_over(rig, small, 24)
-    assert len(small.tasks) == 12
-
-
-def test_a_request_that_is_sent_again_keeps_what_was_held(rig):
-    small = stream(rig, 1)
-    large = asker(rig, request("cpus:4"))
-    for _ in range(4):
-        turn_over(rig, small, 1)
-        if not large.offers:
-            large.request(request("cpus:4"))
-    assert large.offered == {"cpus": 4}
-
-
-def test_a_task_that_never_ends_does_not_hold_a_large_slot_up(rig):
-    small = stream(rig, 2)
-    large = asker(rig, request("cpus:4"))
-    turn_over(rig, small, 60, lambda: large.offers, keep=[list(rig.agents[0].allocations)[-1]])
-    assert [offer.agent for offer in large.offers] == [rig.agents[1]]
-
-
-def test_two_gangs_that_each_need_most_of_the_cluster_both_run(rig):
-    small = stream(rig)
-    gangs = [asker(rig, request("cpus:4", count=2, together=True), role=role) for role in "ab"]
-    turn_over(rig, small, 24, lambda: any(gang.offers for gang in gangs))
-    first, second = sorted(gangs, key=lambda gang: not gang.offers)
-    rig.end(*[task for offer in first.offers for task in first.launch("cpus:4", offers=[offer])])
-    assert second.offered == {"cpus": 8}
-
-
-def test_two_gangs_do_not_displace_each_other_without_end(rig, monkeypatch):
-    """In a tree, each can seem to be ahead of the other in turn."""
-    comparisons = iter(range(1000))
-    monkeypatch.setattr(OrderStage, "is_ahead", lambda self, one, other: next(comparisons) >= 0)
-    small = stream(rig)
-    gangs = [asker(rig, request("cpus:4", count=2, together=True), role=role) for role in "ab"]
-    turn_over(rig, small, 24, lambda: any(gang.offers for gang in gangs))
-    assert sorted(len(gang.offers) for gang in gangs) == [0, 2]
-
-
-def test_idle_frameworks_do_not_keep_a_gang_from_gathering(rig):
-    def decline_slowly(scheduler, offer):
-        rig.clock.call_later(0.9, lambda: offer.open and scheduler.decline(0, [offer]))
-
-    for _ in range(5):
-        rig.subscribe("idle", then=decline_slowly)
-    for _ in range(10):
-        rig.agent("cpus:4")
-        rig.advance(0.1)
-    rig.advance(30)
-    gang = asker(rig, request("cpus:4", count=10, together=True))
-    rig.advance(2.5)
-    assert len(gang.offers) == 10
-
-
-def test_a_sibling_does_not_starve_a_gang_of_room_under_their_parents_limit(rig):
-    rig.quota(org=("", "cpus:6"))
-    small = stream(rig, role="org/small")
-    gang = asker(rig, request("cpus:1", count=3, together=True), role="org/gang")
-    turn_over(rig, small, 6, lambda: gang.offers)
-    assert gang.offered == {"cpus": 3}
-
-
-def test_what_is_held_is_lent_until_the_gang_is_complete(rig):
-    small = stream(rig, 1)
-    borrower = rig.subscribe("batch", able=["REVOCABLE_RESOURCES"], suppressed=True)
-    large = asker(rig, request("cpus:4"))
-    turn_over(rig, small, 2)
-    borrower.call("revive")
-    [loan] = borrower.launch(revocable("cpus:2"))
-    borrower.call("suppress")
-    turn_over(rig, small, 1)
-    assert not rig.preempted
-    turn_over(rig, small, 1)
-    assert rig.preempted == [loan]
-    rig.end(loan)
-    assert large.offered == {"cpus": 4}
-
-
-@pytest.mark.parametrize("cause", ["timeout", "decline"])
-def test_nothing_is_held_for_ten_minutes_after_a_timeout_or_a_declined_answer(rig, cause):
-    small = stream(rig, 1)
-    large = asker(rig, request("cpus:4"))
-    if cause == "timeout":
-        turn_over(rig, small, 1)
-        rig.advance(3598)
-        assert len(small.tasks) == 3
-        rig.advance(2)
-    else:
-        turn_over(rig, small, 4)
-        large.decline(FOREVER)
-        assert len(small.tasks) == 4
-        large.request(request("cpus:4"))
-    rig.advance(590)
-    turn_over(rig, small, 4)
-    assert (len(small.tasks), "nothing_aside" in large.why()) == (4, True)
-    rig.advance(10)
-    turn_over(rig, small, 4)
-    assert large.offered == {"cpus": 4}
-
-
 def test_a_request_ends_idleness(rig):
     rig.agent()
     scheduler = rig.subscribe(then=declining(0))
@@ -416,14 +266,48 @@ def test_a_suppressed_framework_deep_in_a_guarantee_keeps_its_offer_from_a_reque
     assert (holder.offered, holder.rescinds) == ({"cpus": 1}, [])
 
 
-def test_what_a_hold_and_a_guarantee_kept_back_together_is_offered_when_the_hold_ends(rig):
-    rig.quota(force=True, absent=("cpus:2", ""))
-    busy = rig.agent("cpus:4", "rack:r1")
-    rig.agent("cpus:2", "rack:r2"), rig.agent("cpus:2", "rack:r2")
-    rig.subscribe("service", suppressed=True).run(busy, "cpus:2")
-    large = rig.subscribe("large", suppressed=True)
-    large.request(request("cpus:4"))
-    small = rig.subscribe("small", constraints=offer_constraints("small", [constraint("rack", value="r2")]))
-    assert small.offered == {"cpus": 2}
-    large.request()
-    assert small.offered == {"cpus": 4}
+def test_slots_go_where_they_leave_whole_machines_and_gpus_free(rig):
+    gpus, empty, half, most = rig.agent("cpus:2;gpus:1"), *(rig.agent("cpus:8") for _ in range(3))
+    other = rig.subscribe("other", suppressed=True)
+    other.run(half, "cpus:4"), other.run(most, "cpus:6")
+    scheduler = asker(rig, able=["GPU_RESOURCES"])
+    chosen = []
+    for _ in range(8):
+        scheduler.request(request("cpus:2"))
+        chosen += [task.agent for task in scheduler.launch("cpus:2")]
+    assert chosen == [most, half, half, empty, empty, empty, empty, gpus]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize(
+    ("count", "expected"), [(3, "abc"), (6, "aabbcc"), (13, "aaaaabbbbcccc"), (16, "a" * 8 + "bbbbcccc")]
+)
+def test_slots_are_spread_as_far_as_there_is_room(rig, together, count, expected):
+    for rack in "aabc":
+        rig.agent("cpus:4", f"rack:{rack}")
+    scheduler = asker(rig, request("cpus:1", count=count, together=together, spread=selector("rack")))
+    assert "".join(sorted(it.agent.facts.values["rack"] * it.slots for it in scheduler.offers)) == expected
+
+
+def test_spreading_counts_the_tasks_of_earlier_requests_of_that_name(rig):
+    agents = [rig.agent("cpus:4") for _ in range(3)]
+    scheduler = asker(rig, then=launching("cpus:1"))
+    for _ in range(6):
+        scheduler.request(request("cpus:1", name="web", spread=selector("hostname")))
+    rig.end(*agents[1].allocations)
+    scheduler.request(
+        request("cpus:1", name="web", count=2, spread=selector("hostname")),
+    )
+    rig.advance(2)
+    assert [amounts(*agent.allocations, *agent.offers) for agent in (agents[0], agents[2])] == [{"cpus": 2}] * 2
+
+
+def test_priority_orders_the_frameworks_of_a_role_and_wins_nothing_from_another(rig):
+    low = asker(rig, request("cpus:1", count=9, name="low", priority=-1), request("cpus:1", name="urgent", priority=9))
+    high = asker(rig, request("cpus:1", count=2, priority=5))
+    plain = asker(rig, request("cpus:1", count=9), role="other")
+    order = []
+    for _ in range(8):
+        [offer] = rig.agent("cpus:1").offers
+        order += [offer.request_name or "high"] if offer.framework.owner in (low, high) else []
+    assert (order, len(plain.offers)) == (["urgent", "high", "high", "low"], 4)

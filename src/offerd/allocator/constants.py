@@ -11,6 +11,7 @@ MAX_FILTERS_PER_AGENT = 16  # For one client. One more replaces the filter that 
 
 # Fair order
 SCARCE = 0.75  # A resource is scarce if it is at least this full, relative to the fullest. See stages/drf.py.
+STEPS_PER_HALF_LIFE = 500  # Averaged shares follow the passing of time in this many steps.
 HALF_LIVES_REMEMBERED = 10  # How long a role without frameworks keeps its history of use.
 
 # Quota
@@ -25,16 +26,15 @@ USUAL_DEVIATIONS = 4  # A task is overdue once it has run for this many standard
 FIRST_GUESS_INTERVALS = 5  # How long a task is taken to run when nothing is known of it.
 
 # Holds
-HOLD_PAUSE_SECONDS = 600.0  # Nothing is held for a framework for this long after a hold timed out or was declined.
-HOLD_STALL_INTERVALS = 10  # How long a held agent may free nothing before another is tried. It doubles each time.
+HOLD_PAUSE_SECONDS = 600.0  # Nothing is held for a framework for this long after it has declined an answer.
+LONGEST_REVIEW_INTERVALS = 60  # A hold's forecast is made again this often, or 16 times in a run of its role's tasks.
 
-# Bounds on work that can also change who is served. Each matters only past the size that it names.
-MAX_SHARE_DRIFT = 0.002  # Shares are recomputed once the cluster's proportions, or decay, have moved them this much.
-MAX_EXACT_REQUESTERS = 16  # With more clients requesting, each counts as demand even on agents that its slots miss.
-PICKS_PER_AGENT = 32  # Competing requests take one slot each time, or 1/32 of the slots where that is more.
-MAX_RIVALS = 500  # An unanswered offer is contested by the first this many clients ahead of its framework.
-MAX_SIBLINGS = 256  # Siblings whose offers may be rescinded to give a new subscriber its part of a guarantee.
-MAX_HOLDS = 32  # At one time, in the whole cluster.
-MAX_HOLD_ATTEMPTS = 4  # Waiting clients that are considered for a hold before one offer.
-SPARE_HOLD_CANDIDATES = 32  # Agents compared for a hold, beyond the first that would do.
-MAX_HOLD_CANDIDATES = 5000  # Scaled down for a request with very many constraints. Other requests see every agent.
+# Leads. See stages/leads.py.
+LEAD_RANGE = 3  # A difference in share adds to a lead if it is within this many answers.
+MOST_LEAD_ANSWERS = 2  # A lead moves a role or framework in order by at most this many answers,
+MOST_LEAD_PART = 0.15  # or by this part of its fair share, if that is more.
+LEAD_RUNS_REMEMBERED = 8  # A lead grows to at most that much, for this many runs of a task.
+LEAD_SAMPLES_PER_RUN = 16  # Shares are added to leads this often in the usual run time of a task.
+
+# Packing
+PACKING_BITS = 4  # Amounts that agree in this many leading bits are taken to be equal, which is within an eighth.

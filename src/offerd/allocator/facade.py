@@ -8,7 +8,7 @@ from offerd.allocator.changes import Changes
 from offerd.allocator.changes.acceptance import Acceptance
 from offerd.allocator.changes.agents import Use
 from offerd.allocator.changes.roles import check_quotas_in_steps
-from offerd.allocator.holds import Holds
+from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.lending import Lending
 from offerd.allocator.loop import AllocationLoop
 from offerd.allocator.reports import audit, views
@@ -39,10 +39,11 @@ class Allocator:
         self._state = state = State(settings, clock)
         self._stages = stages = Stages(state, listener, draw)
         holds = Holds(state, stages)
-        lending = Lending(state, stages, holds)
-        self._matcher = matcher = Matcher(state, stages, holds)
-        self._changes = Changes(state, stages, holds, lending, matcher)
-        self._change = AllocationLoop(state, stages, holds, lending, matcher, self._changes).begin_change
+        granter = HoldGranter(state, stages, holds)
+        lending = Lending(state, stages, holds, granter)
+        self._matcher = matcher = Matcher(state, stages, holds, granter)
+        self._changes = Changes(state, stages, holds, granter, lending, matcher)
+        self._change = AllocationLoop(state, stages, holds, granter, lending, matcher, self._changes).begin_change
         self._explainer = Explainer(state, stages, holds)
         # Agents whose total, offers, allocations or activity may have changed. The master empties the set.
         self.changed_agents = state.ledger.changed_agents
@@ -217,6 +218,7 @@ class Allocator:
     def set_max_run_times(self, maximums: Mapping[str, float | None]) -> None:
         """None removes a role's maximum. Tasks that run already keep the limit with which they started."""
         self._state.run_times.set_maximums(maximums)
+        self._state.guesses.forget(self._state.clients.requesting)
 
     @property
     def quotas(self) -> Mapping[str, Quota]:

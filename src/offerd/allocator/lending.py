@@ -1,20 +1,16 @@
-"""Lending offers unused guarantees and holds as revocable resources, and takes them back when they are wanted.
-
-An *owner* is a client that wants its role's unmet guarantee.
-"""
+"""Taking back the loans that a guarantee's owner or a hold wants. `stages/loans.py` says what may be borrowed."""
 
 from collections import Counter
 from collections.abc import Mapping
 from math import inf
 from typing import TypeVar
 
-from offerd.allocator.holds import Holds
+from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
-from offerd.allocator.state.records import Agent, Allocation, Client, Grant, Offer, Request, Role
-from offerd.allocator.state.structures.vectors import Vector, Vectors, is_plain
-from offerd.model.resources.algebra import NOTHING, Resources
+from offerd.allocator.state.records import Agent, Allocation, Client, Grant, Hold, Lack, Offer, Request, Role
+from offerd.allocator.state.structures.vectors import Vector, Vectors
 
 SECONDS_PER_LOOK = 0.00002  # The pause after looking at many agents and loans, which keeps that to a few % of a core.
 FREE_LOOKS = 256  # This many cause no pause.
@@ -22,30 +18,13 @@ G = TypeVar("G", bound=Grant)
 
 
 class Lending:
-    def __init__(self, state: State, stages: Stages, holds: Holds) -> None:
-        self._state, self._stages, self._holds = state, stages, holds
+    def __init__(self, state: State, stages: Stages, holds: Holds, granter: HoldGranter) -> None:
+        self._state, self._stages, self._holds, self._granter = state, stages, holds, granter
         self._clients, self._root = state.clients, state.roles.root
         self.next_time = inf
         self._not_before = -inf
         self._reclaimers = 0  # The clients that may be in an agent's `reclaimed_by`.
         self._was_unlent: Vector = 0  # The result of `_unlent` at the end of the last slice.
-
-    def loan_for(self, client: Client, agent: Agent, cut: Resources) -> Resources:
-        """Return what the client may borrow of what is free besides its cut, marked revocable."""
-        vectors, quotas = self._state.vectors, self._state.quotas
-        # A hold that is complete is about to be answered, so nothing more of it is lent.
-        kept_free = self._state.holds[agent.held_for.client].short if agent.held_for else self._root.unmet_below
-        if quotas.awaiting_agents or not kept_free or agent.reclaimed_by & self._owners():
-            return NOTHING
-        own_revocable = {kind.name for kind in agent.total.scalars if kind.revocable}
-        spare = {
-            kind: amount - cut.scalars.get(kind, 0)
-            for kind, amount in agent.free.scalars.items()
-            if is_plain(kind) and not kind.has_disk_info and kind.name not in own_revocable
-        }
-        most = vectors.least(self._lendable(), quotas.room_to_borrow(client.role))
-        room = vectors.beyond(most, vectors.measure(cut)[1])
-        return vectors.clip(Resources(spare), room).map_kinds(lambda kind: kind.as_revocable)
 
     def rescan_if_more_to_lend(self) -> None:
         if (unlent := self._unlent()) and not self._state.vectors.fits(unlent, self._was_unlent):
@@ -56,12 +35,15 @@ class Lending:
         state, now = self._state, self._state.time.now
         self.next_time = inf
         has_loans = len(state.ledger.loans) != len(state.ledger.preempted)
-        if has_loans and ((owners := self._owners()) or state.holds):
+        if has_loans and ((owners := self._stages.loans.owners()) or self._holds.lacking_loans):
             if now < self._not_before:
                 self.next_time = self._not_before
             else:
                 reclaim = Reclaim(state, self._stages)
-                reclaim.for_holds(self._holds, owners)
+                for client in state.clients.members(owners & self._clients.requesting):
+                    self._granter.for_owner(client)
+                for hold in list(self._holds.lacking_loans):
+                    reclaim.for_hold(hold)
                 reclaim.for_owners(owners)
                 self._reclaimers |= reclaim.reclaimers
                 self._not_before = now + (reclaim.looks - FREE_LOOKS) * SECONDS_PER_LOOK
@@ -74,20 +56,11 @@ class Lending:
             for agent in self._state.agents.by_id.values():
                 agent.reclaimed_by = without(agent.reclaimed_by, client.mask)
 
-    def _owners(self) -> int:
-        clients = self._clients
-        return clients.wanting & self._state.quotas.below_guarantee.mask & (clients.offerable | clients.requesting)
-
-    def _lendable(self) -> Vector:
-        """Return what is free in the cluster, less what owners want."""
-        quotas, owners = self._state.quotas, self._owners()
-        wanted = sum(role.unmet_own for role in quotas.below_guarantee.roles if role.mask & owners) if owners else 0
-        return self._state.vectors.beyond(quotas.unconsumed(), self._root.borrowed + wanted)
-
     def _unlent(self) -> Vector:
         """Return what guarantees have kept out of offers, and a borrower could have now."""
-        lanes = self._root.capped_lanes
-        return self._lendable() & lanes if lanes and self._clients.borrowers & self._clients.offerable else 0
+        lanes, clients = self._root.capped_lanes, self._clients
+        has_borrowers = lanes and clients.borrowers & clients.offerable | self._state.requests.preemptible.mask
+        return self._stages.loans.lendable() & lanes if has_borrowers else 0
 
 
 class Reclaim:
@@ -103,9 +76,10 @@ class Reclaim:
         for allocation in state.ledger.preempted:
             self._coming[allocation.agent] += allocation.lent + allocation.plain
 
-    def for_holds(self, holds: Holds, owners: int) -> None:
-        for request, agent, slots in holds.to_reclaim(owners):
-            self._clear_slots(request, agent, slots)
+    def for_hold(self, hold: Hold) -> None:
+        if self._stages.cut.has_quota_for(hold.request):
+            for agent, held in list(hold.agents.items()):
+                self._clear_slots(hold.request, agent, held.slots)
 
     def for_owners(self, owners: int) -> None:
         state = self._state
@@ -140,8 +114,11 @@ class Reclaim:
         vectors, client, loans = self._vectors, request.client, self._ledger.loans
         self.looks += len(loans)
         lenders = {it.agent: None for it in reversed(loans) if self._stages.feasibility.reaches(request, it.agent)}
+        binding = self._state.holds.binding
+        lenders = {agent: None for agent in lenders if not (agent.holds and binding(agent, client, request))}
         # Under `same`, the first slot decides where the others go.
         missing = 1 if request.same is not None and request.same_value is None else request.missing
+        missing = max(missing - sum([hold.lack is Lack.LOANS for hold in request.holds]), 0)
         room, values = self._quotas.room(client.role) + client.role.top.reserved, set()
         for killing in (False, True):
             for agent in lenders:
@@ -170,7 +147,7 @@ class Reclaim:
             free = self._vectors.measure(self._stages.cut.usable(request.client, agent, agent.free))[0]
             lacking = self._vectors.beyond(self._promised[agent], free + self._coming[agent])
             own_last = sorted(self._loans_on(agent), key=lambda loan: loan.client is request.client)
-            self._take_back(request.client, lacking, own_last)
+            self._take_back(request.client, lacking, own_last, whole=True)
 
     def _for_offers(self, client: Client, claim: Vector) -> Vector:
         """Make room for the claimed amount, on whichever agents. Return what could not be had."""
@@ -198,15 +175,18 @@ class Reclaim:
     def _loans_on(self, agent: Agent) -> list[Grant]:
         return [loan for loan in agent.loans() if loan not in self._ledger.preempted]
 
-    def _take_back(self, client: Client, lacking: Vector, youngest_first: list[Grant]) -> list[Grant]:
+    def _take_back(
+        self, client: Client, lacking: Vector, youngest_first: list[Grant], *, whole: bool = False
+    ) -> list[Grant]:
         preempted = self._ledger.preempted
-        gains = {loan: self._quotas.recallable(client, loan) for loan in youngest_first if loan not in preempted}
+        loans = [loan for loan in youngest_first if loan not in preempted]
+        gains = {loan: loan.size if whole else self._quotas.recallable(client, loan) for loan in loans}
         offers, allocations = _choose_victims(self._vectors, lacking, gains)
         self._stages.commit.rescind(offers)
         for allocation in allocations:
             self._stages.commit.preempt(allocation)
             self._coming[allocation.agent] += allocation.lent + allocation.plain
-        loans: list[Grant] = [*offers, *allocations]
+        loans = [*offers, *allocations]
         for loan in loans:
             loan.agent.reclaimed_by |= client.mask
             self.reclaimers |= client.mask

@@ -4,7 +4,7 @@ from functools import partial
 from math import inf
 
 from offerd.allocator.changes import Changes
-from offerd.allocator.holds import Holds
+from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.lending import Lending
 from offerd.allocator.requests import Matcher
 from offerd.allocator.round import Rounds
@@ -21,11 +21,18 @@ TIMER_SLACK = 0.001  # An event loop may wake a little early.
 
 class AllocationLoop:
     def __init__(
-        self, state: State, stages: Stages, holds: Holds, lending: Lending, matcher: Matcher, changes: Changes
+        self,
+        state: State,
+        stages: Stages,
+        holds: Holds,
+        granter: HoldGranter,
+        lending: Lending,
+        matcher: Matcher,
+        changes: Changes,
     ) -> None:
         self._state, self._stages, self._changes = state, stages, changes
         self._holds, self._lending, self._matcher = holds, lending, matcher
-        self._rounds = Rounds(state, stages, holds, lending, matcher)
+        self._rounds = Rounds(state, stages, holds, granter, matcher)
         self._time, self._clock = state.time, state.time.clock
         self._is_scheduled = self._has_changed = False
         self._timer: Timer | None = None
@@ -78,7 +85,7 @@ class AllocationLoop:
         self._run_rounds(deadline)
         self._lending.reclaim()
 
-        is_busy = self._matcher.searching.mask or self._stages.commit.reopened or state.quotas.uncapped
+        is_busy = state.requests.searching.mask or self._stages.commit.reopened or state.quotas.uncapped
         return now if is_busy or changes.frameworks.unsynced else self._next_time()
 
     def _fire_timers(self) -> None:
@@ -87,7 +94,7 @@ class AllocationLoop:
             changes.roles.check_recovery()
         state.filters.expire(TIMERS_PER_SLICE)
         changes.activity.count_late_revives(TIMERS_PER_SLICE)
-        self._holds.fire_timers()
+        self._holds.fire_timers(TIMERS_PER_SLICE)
         state.queue.fire_timers(TIMERS_PER_SLICE)
         if state.queue.dirty and self._stages.commit.stale:
             changes.offer_timeouts.recheck_stale()
@@ -104,13 +111,16 @@ class AllocationLoop:
 
     def _run_rounds(self, deadline: float) -> None:
         queue, matcher, monotonic = self._state.queue, self._matcher, self._clock.monotonic
-        budget, run_round = COST_PER_SLICE, self._rounds.run
+        searching, run_round = self._state.requests.searching, self._rounds.run
+        budget = COST_PER_SLICE - self._holds.work()  # Some work on holds is done however many agents are dirty.
         to_send_at_once = self._stages.commit.unsent if self._state.settings.prompt else ()
         while budget > 0 and not to_send_at_once:
-            if matcher.searching.mask and not queue.dirty:
+            if searching.mask and not queue.dirty:
                 budget -= matcher.search()
             elif (agent := queue.next_agent()) is not None:
                 budget -= run_round(agent)
+            elif cost := self._holds.work():
+                budget -= cost
             else:
                 break
             if monotonic() > deadline:

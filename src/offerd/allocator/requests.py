@@ -1,73 +1,101 @@
 """Reading and answering the REQUEST call, by which a framework asks for slots.
 
-A new request *searches* the unwanted agents once, and marks those that may fit as dirty. After that it takes part in
+A new request *searches* the agents once, best first, and marks those that may fit as dirty. After that it takes part in
 the round of each agent that changes. A gang notes its free slots agent by agent, and is answered when they add up.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
-from itertools import chain, islice, zip_longest
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 from math import inf
+from operator import attrgetter
+from typing import NamedTuple
 
-from offerd.allocator.constants import PICKS_PER_AGENT
-from offerd.allocator.holds import Holds
+from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.indexes import RequestSet
-from offerd.allocator.state.records import Agent, Client, Framework, Request
+from offerd.allocator.state.records import Agent, Client, Framework, Hold, Request, Round
+from offerd.allocator.state.structures.vectors import Vector
 from offerd.allocator.state.subscription import match_cost_of
 from offerd.model.constraints import (
-    HOSTNAME,
     Constraint,
-    Selector,
     check_count,
     read_constraint,
     read_selector,
 )
 from offerd.model.errors import InvalidError
-from offerd.model.resources.algebra import Resources
+from offerd.model.resources.algebra import NOTHING, Quantities, Resources
 from offerd.model.resources.decoding import from_messages, require_few_resources
 from offerd.model.roles import lineage
 from offerd.model.slots.fitting import SlotSpec
-from offerd.model.slots.placement import Site
 from offerd.model.slots.queues import MAX_COUNT, MAX_REQUESTS
+from offerd.model.units import format_time
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.steps import Steps, map_in_steps
 
 SCAN_SLICE = 64  # Agents that a search passes over in one go.
 SCAN_COST = 4  # The cost of that, as round.py counts it. Each constraint adds ten times as much.
+MAX_MINIMUMS = 8  # Of a framework's alternative minimum offers, the first so many can get holds.
 
 
 class Matcher:
-    def __init__(self, state: State, stages: Stages, holds: Holds) -> None:
+    def __init__(self, state: State, stages: Stages, holds: Holds, granter: HoldGranter) -> None:
+        self._state, self._stages, self._holds, self._granter = state, stages, holds, granter
         self._vectors, self._agents, self._queue, self._index = state.vectors, state.agents, state.queue, state.requests
-        self._order, self._cut, self._commit = stages.order, stages.cut, stages.commit
-        self._ledger, self._feasibility, self._holds = state.ledger, stages.feasibility, holds
-        self._time = state.time
-        self.searching = RequestSet()
+        self._cut, self._commit, self._feasibility = stages.cut, stages.commit, stages.feasibility
+        self._searching = state.requests.searching
+        self._unbegun = RequestSet()  # Those whose search has yet to take its first step.
         self._departures = 0  # Agents that have left since waiting gangs last forgot such agents.
 
     # Opening and closing
 
     def replace(self, framework: Framework, requests: list[Request]) -> None:
-        """Replace the framework's requests. One that repeats an old one keeps its hold, and does not search again."""
-        old, framework.requests = framework.requests, requests
+        """Replace the framework's requests. One that repeats an old one keeps its holds, and does not search again."""
+        state, old, now = self._state, framework.requests, self._state.time.now
+        if self._stages.leads.next_time <= now:
+            self._stages.leads.count()
+        framework.requests = requests
         reopened = set(self._commit.reopened)  # Their next search has yet to begin.
-        waiting = (it for it in old if it.missing and it not in reopened)
-        searched = {(it.need, it.at_once): it for it in waiting if not (it.search or it.taken_values)}
+        searched = defaultdict[Hashable, deque[Request]](deque)
+        for it in old:
+            if it.missing and not (it.search or it.taken_values or it in reopened or (it.same and not it.is_gang)):
+                searched[it.key].append(it)
         since = {it.name: it.since for it in old if it.missing and it.name}
         for request in requests:
-            request.since = since.get(request.name or "", self._time.now)
+            request.since = since.get(request.name or "", now)
             self._feasibility.prepare(request)
-            self._ledger.note_request(request)
-            if (earlier := searched.get((request.need, request.at_once))) and request.is_equivalent(earlier):
+            state.ledger.note_request(request)
+            self._holds.reconsider(request.client)
+            if alike := searched.get(request.key):
                 self._index.add(request)
-                request.found = earlier.found
+                request.take_over(alike.popleft() if request.is_gang else alike[0])
             else:
                 self.open(request)
-        self._holds.transfer(framework)
         for request in old:
             self._cancel(request)
+
+    def replace_minimums(self, client: Client, minimums: Sequence[Quantities]) -> None:
+        """Keep a request for each minimum offer that the client has declared, so that it can get holds."""
+        index = self._state.minimums
+        self._holds.drop_all(old := list(index.open.by_client.get(client, ())))
+        for request in old:
+            index.remove(request)
+        for position, quantities in enumerate(minimums[:MAX_MINIMUMS]):
+            with suppress(InvalidError):  # No offer has half a port.
+                slot = SlotSpec.of(quantities)
+                request = Request(
+                    client=client,
+                    position=MAX_REQUESTS + position,
+                    name=None,
+                    slot=slot,
+                    missing=MAX_COUNT,
+                    is_minimum=True,
+                )
+                self._feasibility.prepare(request)
+                index.add(request)
 
     def cancel_in_roles_left(self, framework: Framework) -> None:
         for request in framework.requests:
@@ -81,12 +109,16 @@ class Matcher:
             return
         if request not in self._index.open:
             self._index.add(request)
-        self._holds.drop(request)
         request.found = request.new_placement() if request.is_gang else None
-        request.search = self._scan(request)
-        self.searching.add(request)
+        request.search, request.plan, request.may_borrow = self._search(request), None, False
+        self._searching.add(request)
+        self._unbegun.add(request)
+        self._holds.reconsider(request.client)
 
     def restart_searches(self) -> None:
+        """Begin again after a change of quota or attributes. Holds that are still allowed come back at once."""
+        for hold in list(self._state.holds.all):
+            self._holds.drop(hold)
         for requests in list(self._index.open.by_client.values()):
             for request in list(requests):
                 self.open(request)
@@ -94,7 +126,7 @@ class Matcher:
     def agents_changed(self) -> None:
         """Agents have changed, or who may have them, so a request that could never fit may fit now."""
         self._feasibility.agents_changed()
-        self._holds.retry_infeasible()
+        self._state.clients.reconsider_holds()
 
     def agent_left(self) -> None:
         """Make waiting gangs forget removed agents, but only once more agents have left than remain."""
@@ -113,141 +145,232 @@ class Matcher:
     def _close(self, request: Request) -> None:
         if request in self._index.open:
             self._index.remove(request)
-        self._holds.drop(request)
-        request.found = None
+        if request.holds:
+            self._holds.pass_on(request, self._index.like(request))
+        request.found = request.plan = None
         self._end_search(request)
 
     # Searching
 
     def search(self) -> int:
         """Take the search of the first client in order one agent further. Return the cost of that."""
-        client = self._order.first(self.searching.mask)[0]
-        request = next(iter(self.searching.by_client[client]))
-        agent = next(request.search, False) if request.search and self._cut.has_quota_for(request) else False
+        order = self._stages.order
+        first = order.first(self._searching.mask)[0]
+        client = (order.by_priority(first, self._searching.mask, {}) or (first, 0))[0]
+        requests = self._searching.by_client[client]
+        request = (
+            max(requests, key=attrgetter("priority"))
+            if client.role.own in self._index.priorities
+            else next(iter(requests))
+        )
+        if request in self._unbegun:
+            self._unbegun.remove(request)
+        agent = next(request.search, False) if request.search else False
         if agent is False:
             self._end_search(request)
         elif not isinstance(agent, Agent):
             return SCAN_COST * (1 + 10 * len(request.constraints))
         elif request.is_gang:
-            self._gather(request, agent, self._free_for(request, agent))
+            self._gather(request, agent, None)
         else:
             self._queue.mark_dirty(agent)
         return 2
 
-    def _scan(self, request: Request) -> Iterator[Agent | None]:
+    def will_search(self, requesters: int) -> bool:
+        """Whether all requests of these clients are about to search, and will then choose the agents that suit best."""
+        if requesters & self._unbegun.mask != requesters:
+            return False
+        unbegun, every = self._unbegun.by_client, self._index.open.by_client
+        return all(len(unbegun[it]) == len(every[it]) for it in self._state.clients.members(requesters))
+
+    def _search(self, request: Request) -> Iterator[Agent | None]:
         """Yield the agents on which a slot may be free, and None wherever a long search may pause."""
-        queue, need, fits = self._queue, request.need, self._vectors.fits
-        unwanted = queue.unwanted_for(request.slot.resources)
-        indexed = self._by_attribute(request) if len(unwanted) > SCAN_SLICE else None
-        agents: Iterator[Agent | None] = indexed or queue.candidates(unwanted, need, SCAN_SLICE)
-        while some := list(islice(agents, request.most_agents(SCAN_SLICE))):
-            for agent in filter(None, some):
-                if fits(need, agent.free_size) and request.admits(agent) and not queue.awaits_answer(agent):
-                    yield agent
-            yield None
+        yield from self._spread_out(request, lambda: self._cut.has_quota_for(request))
+        request.may_borrow = request.preemptible
+        if request.preemptible:
+            yield from self._spread_out(request, self._stages.loans.are_possible)
 
-    def _by_attribute(self, request: Request) -> Iterator[Agent | None] | None:
-        """Return the agents that may match, in the order that ends a search soonest, if attributes suggest one.
+    def _spread_out(self, request: Request, may_go_on: Callable[[], bool]) -> Iterator[Agent | None]:
+        """A request that is spread scans with the most that one value may have, and raises that while it must."""
+        if (spread := request.spread) is None:
+            yield from self._scan(request, may_go_on)
+            return
+        grants = chain(request.client.spread_tasks.get(request.name or "", ()), request.offers)
+        counts = request.spread_counts = Counter(it.agent.facts.values.get(spread, "") for it in grants)
+        request.found = request.new_placement() if request.is_gang else None
+        values = len(self._agents.by_attribute.get(spread, ())) or 1
+        # Values with fewer tasks than the others catch up first.
+        least = min(counts.values()) if len(counts) >= values else 0
+        request.spread_most = least + max(request.missing // values, 1)
+        while True:
+            seen = set()
+            for agent in self._scan(request, may_go_on):
+                if agent is not None:
+                    seen.add(value := agent.facts.values.get(spread, ""))
+                yield agent if agent is not None and counts[value] < request.spread_most else None
+            if not (full := [counts[value] for value in seen if counts[value] >= request.spread_most]):
+                break
+            noted = request.found.most() if request.found else 0
+            request.spread_most = min(full) + max((request.missing - noted) // len(full), 1)
+        request.spread_most = inf
 
-        Agents may come and go while the result is read. None in it stands for a value that was passed over.
-        """
-
-        def groups(selector: Selector | None) -> Iterable[tuple[str, list[Agent]]]:
-            return self._agents.by_attribute.get(selector, {}).copy().items()
-
-        if request.anchor is not None:
-            return iter(list(self._agents.having(request.anchor)))
-        if request.same is not None:
-            return (agent for _, agents in groups(request.same) for agent in agents[:])
-        for constraint in request.constraints:
-            if (test := constraint.test) is not None and not constraint.negated:
-                by_value = groups(constraint.selector)
-                return (agent for value, agents in by_value for agent in (agents[:] if test(value) else [None]))
-        if request.distinct not in (None, HOSTNAME):
-            return chain.from_iterable(zip_longest(*(agents[:] for _, agents in groups(request.distinct))))
-        return None
+    def _scan(self, request: Request, may_go_on: Callable[[], bool]) -> Iterator[Agent | None]:
+        awaits_answer, per_step = self._queue.awaits_answer, request.most_agents(SCAN_SLICE)
+        for number, agent in enumerate(self._stages.packing.candidates(request) if may_go_on() else (), 1):
+            if agent is not None and request.admits(agent) and not awaits_answer(agent):
+                yield agent
+            elif number % per_step:
+                continue
+            else:
+                yield None
+            if not may_go_on():
+                return
 
     def _end_search(self, request: Request) -> None:
         request.search = None
-        if request in self.searching:
-            self.searching.remove(request)
-        self._holds.requests_changed(request.client)
+        for requests in (self._searching, self._unbegun):
+            if request in requests:
+                requests.remove(request)
 
     # Answering
 
-    def serve(self, client: Client, agent: Agent, past_holder: bool, has_rivals: bool) -> bool:
+    def serve(self, round: Round, client: Client, priority: int, has_rivals: bool) -> bool:
         """Answer the client's first request that fits. Return False if there is nothing more for it on the agent."""
+        agent, failed = round.agent, set[Hashable]()
         for request in self._index.requests(client, agent):
-            is_holder = agent.held_for is request
-            pool = self._holds.not_held(agent) if past_holder and not is_holder else agent.free
-            if pool is not agent.free and not self._vectors.fits(request.need, self._vectors.measure(pool)[0]):
+            if request.priority != priority:
                 continue
             if request.is_gang:
-                if self._gather(request, agent, pool):
+                if self._gather(request, agent, round):
                     return True
-            elif self._answer(request, agent, pool, has_rivals):
-                return True
-            past_holder = past_holder or is_holder
+            elif request.holds or request.key not in failed:
+                if self._answer(round, request, has_rivals):
+                    return True
+                if request.spread is request.distinct is request.same is None and not request.preemptible:
+                    failed.add(request.key)
         return False
 
-    def _answer(self, request: Request, agent: Agent, pool: Resources, has_rivals: bool) -> bool:
-        slots, pool = self._feasibility.slots_in(request, agent, pool)
-        if not slots:
+    def serve_hold(self, hold: Hold, agent: Agent) -> None:
+        """Answer a hold whose slots are free, or end it if that fails. Its next review deals with a lack of quota."""
+        if not self._cut.has_quota_for(request := hold.request):
+            return
+        if request.is_gang:
+            if parts := self._parts(request, {it: held.slots for it, held in hold.agents.items()}):
+                self._offer(request, parts)
+                return
+        elif (part := self._part(request, agent, 1, 0)).slots:
+            self._offer(request, [part])
+            return
+        # Others of its agents may have changed since they were forecast.
+        for other in list(hold.agents):
+            self._holds.update(other)
+        if agent in hold.agents and not hold.lack:
+            self._holds.give_up(hold)
+
+    def _answer(self, round: Round, request: Request, has_rivals: bool) -> bool:
+        agent = round.agent
+        # Requests share an agent slot by slot, which ordinary offers cannot do.
+        most = min(1 if has_rivals else request.missing, self._left_to_spread(request, agent))
+        if most <= 0 or not (part := self._part(request, agent, int(most), 0)).slots:
             return False
-        if has_rivals:  # Requests share an agent slot by slot, which ordinary offers cannot do.
-            slots = max(1, slots // PICKS_PER_AGENT)
-        if not (self._holds.candidates and self._holds.before_offer(agent, request.client, request)):
-            self._offer(request, agent, request.slot.take(pool, slots), slots)
+        if not self._granter.before_offer(round, request.client, request):
+            self._offer(request, [part])
         return True
 
-    def _gather(self, request: Request, agent: Agent, pool: Resources) -> bool:
+    def _gather(self, request: Request, agent: Agent, round: Round | None) -> bool:
         """Note the gang's free slots on the agent. Answer the gang and return True if that makes enough."""
-        if request.found is None:
+        if (found := request.found) is None or not request.matches(agent):
             return False
-        slots = self._feasibility.slots_in(request, agent, pool)[0]
-        if not slots and not request.matches(agent):
+        slots = self._slots(request, agent, 0)[0]
+        if request.spread is not None:
+            before = found.slots_on(agent)
+            slots = int(max(min(slots, before + self._left_to_spread(request, agent)), 0))
+            request.spread_counts[agent.facts.values.get(request.spread, "")] += slots - before
+        site = found.record(agent, slots)
+        if not slots or site.slots < request.missing:
             return False
-        site = request.found.record(agent, slots)
-        if not slots:
+        if not (request.may_borrow or self._cut.has_quota_for(request)):
             return False
-        if site.slots >= request.missing and self._cut.has_quota_for(request) and self._answer_gang(request, site):
-            return True
-        self._holds.slots_freed(request, agent, slots)
-        return False
+        # Its own held agents come first, and then those that pack best.
+        agents = sorted(site.agents, key=self._stages.packing.key(request))
+        agents.sort(key=lambda it: not any(hold.request is request for hold in it.holds))
+        most = {it: site.agents[it] if request.spread is not None else request.missing for it in agents}
+        if not (parts := self._parts(request, most)):
+            return False
+        if round is None or not self._granter.before_offer(round, request.client, request):
+            self._offer(request, parts)
+        return True
 
-    def _answer_gang(self, request: Request, site: Site[Agent]) -> bool:
-        """Offer all slots or none. What was noted may be gone, so each agent is checked again before any offer."""
-        outranks = cache(lambda holder: self._order.is_ahead(request.client, holder.client))
-        parts: list[tuple[Agent, Resources, int]] = []
+    def _parts(self, request: Request, most: Mapping[Agent, int]) -> list["_Part"]:
+        """Return all slots of a gang, or none. What was noted may be gone, so each agent is checked again."""
+        parts: list[_Part] = []
         missing, spent, values = request.missing, 0, set()
-        for agent in sorted(site.agents, key=lambda it: it.held_for is not request):
-            value = agent if request.distinct is None else agent.facts.values[request.distinct]
+        for agent, slots in most.items():
+            value = agent if request.distinct is None else agent.facts.values.get(request.distinct)
             if value in values:
                 continue
-            free = agent.free if agent.held_for and outranks(agent.held_for) else self._free_for(request, agent)
-            slots, pool = self._feasibility.slots_in(request, agent, free, spent)
-            if slots < site.agents[agent] and request.found:
-                request.found.record(agent, self._feasibility.slots_in(request, agent, free)[0])
-            if slots := min(slots, missing):
-                parts.append((agent, resources := request.slot.take(pool, slots), slots))
+            part = self._part(request, agent, min(slots, missing), spent)
+            if request.found and part.slots < min(request.found.slots_on(agent), missing, slots):
+                request.found.record(agent, min(self._slots(request, agent, 0)[0], slots))
+            if part.slots:
+                parts.append(part)
                 values.add(value)
-                spent += self._vectors.measure(resources)[1]
-                if not (missing := missing - slots):
-                    for part in parts:
-                        self._offer(request, *part)
-                    return True
-        return False
+                size, plain = self._vectors.measure(part.resources)
+                spent += size if part.is_lent else plain
+                if not (missing := missing - part.slots):
+                    return parts
+        return []
 
-    def _free_for(self, request: Request, agent: Agent) -> Resources:
-        return agent.free if agent.held_for is request else self._holds.not_held(agent)
+    def _part(self, request: Request, agent: Agent, most: int, spent: Vector) -> "_Part":
+        slots, pool, is_lent = self._slots(request, agent, spent)
+        if not (slots := min(slots, most)):
+            return _Part(agent, NOTHING, 0, False)
+        resources = self._stages.loans.take(request, pool, slots) if is_lent else request.slot.take(pool, slots)
+        return _Part(agent, resources, slots, is_lent)
 
-    def _offer(self, request: Request, agent: Agent, resources: Resources, slots: int) -> None:
-        self._commit.offer_slots(request, agent, resources, slots)
-        self._holds.drop(request)
-        if agent.held_for is not None:
-            self._holds.update(agent)
+    def _slots(self, request: Request, agent: Agent, spent: Vector) -> tuple[int, Resources, bool]:
+        """Return how many slots the request may have on the agent now, from which pool, and whether they are lent."""
+        unheld = self._cut.unheld(request.client, request, agent) if agent.holds else agent.free
+        slots, pool = self._feasibility.slots_in(request, agent, unheld, spent)
+        if request.may_borrow and (request.is_gang or not slots) and self._feasibility.reaches(request, agent):
+            lent_slots, lent = self._stages.loans.slots_for(request, agent, spent)
+            if lent_slots > slots:
+                return lent_slots, lent, True
+        if not (slots or request.is_gang) and unheld is not agent.free and request.admits(agent):
+            self._holds.kept_out(agent)
+            self._state.guesses.forget(request.client.mask)
+        return slots, pool, False
+
+    def _left_to_spread(self, request: Request, agent: Agent) -> float:
+        if request.spread is None:
+            return inf
+        if request in self._unbegun:
+            return 0
+        return request.spread_most - request.spread_counts[agent.facts.values.get(request.spread, "")]
+
+    def _offer(self, request: Request, parts: list["_Part"]) -> None:
+        for agent, resources, slots, is_lent in parts:
+            self._commit.offer_slots(request, agent, resources, slots, is_lent)
+            if agent.reclaimed_by and not request.client.mask & self._state.clients.offerable:
+                self._stages.loans.note_answered(request.client, agent)
+            if request.spread is not None:
+                request.spread_counts[agent.facts.values.get(request.spread, "")] += slots
+        if request.holds:
+            self._holds.answered(request, parts[0].agent)
+        for part in parts:
+            if part.agent.holds:
+                self._holds.update(part.agent)
         if not request.missing:
             self._close(request)
+
+
+class _Part(NamedTuple):
+    """The slots of an answer that are on one agent."""
+
+    agent: Agent
+    resources: Resources
+    slots: int
+    is_lent: bool
 
 
 def read_requests(
@@ -309,8 +432,8 @@ def _check_time_limit(request: Request, maximums: Mapping[str, float]) -> None:
     for role in lineage(request.client.role.name) if seconds < inf else ():
         if seconds > maximums.get(role, inf):
             raise InvalidError(
-                f"its time limit of {seconds:.10g} s is above the maximum run time of role '{role}', which is "
-                f"{maximums[role]:.10g} s; ask for less, or use another role"
+                f"its time limit of {format_time(seconds)} is above the maximum run time of role '{role}', which is "
+                f"{format_time(maximums[role])}; ask for less, or use another role"
             )
 
 

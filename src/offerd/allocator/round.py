@@ -2,80 +2,90 @@
 
 `Rounds.run` finds the eligible clients. `_serve_clients` has the order stage *pick* the next one. `_serve_ordinary`
 cuts that client's offer and commits it, and `_serve_request` has the matcher do so for a request.
+
+A hold that is complete is served before anybody is picked. Before each offer, those whom it overtakes may get a hold.
 """
 
-from dataclasses import dataclass
 from math import inf
 
-from offerd.allocator.holds import Holds
-from offerd.allocator.lending import Lending
+from offerd.allocator.holds import HoldGranter, Holds
 from offerd.allocator.requests import Matcher
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
-from offerd.allocator.state.records import Agent, Client
+from offerd.allocator.state.records import Agent, Client, Hold, Round
 from offerd.model.resources.algebra import Resources
 
 # The *cost* of work is in units of one look at an agent that nobody wants. The loop limits the cost of a slice.
 PICK_COST = 4
 ENTRIES_PER_COST = 8
-MAX_ROUND_COST = 1000 * PICK_COST
+MAX_ROUND_COST = 250 * PICK_COST
 # Between these counts of clients with a minimum of their own, the minimums are checked only once a pick has failed.
 FEW_MINIMUMS = 16  # Fewer are quicker to check beforehand than to put in order.
 MANY_MINIMUMS = 1000  # So are more, since each client that the agent does not suit would have to be rated again.
 
 
-@dataclass(slots=True)
-class Round:
-    """All that is remembered from one pick to the next. Each int is a mask of clients."""
-
-    agent: Agent
-    takers: int  # They may still take an ordinary offer.
-    requesters: int  # They have a request that may still fit.
-    minimum_checked: int = 0  # Their own minimums have been compared with what is free.
-    past_holder: bool = False  # The client that has a hold here has been picked, so the hold binds the rest.
-
-    # These matter only for roles with an unmet guarantee.
-    claimants: int = 0  # Everybody who has been in the running. A parent's guarantee is divided among them.
-    no_guarantee: int = 0  # Nothing here counts toward their guarantee.
-    had_part: int = 0  # They were offered their part of a parent's guarantee, or have a filter against it.
-    refused_part: int = 0  # They have a filter against it, so it passes to their siblings.
-
-
 class Rounds:
-    def __init__(self, state: State, stages: Stages, holds: Holds, lending: Lending, matcher: Matcher) -> None:
+    def __init__(self, state: State, stages: Stages, holds: Holds, granter: HoldGranter, matcher: Matcher) -> None:
         self._state, self._clients, self._queue = state, state.clients, state.queue
         self._eligible, self._order, self._cut, self._commit = stages.eligible, stages.order, stages.cut, stages.commit
         self._idle_turns, self._delegation = stages.idle_turns, stages.delegation
-        self._holds, self._lending, self._matcher = holds, lending, matcher
+        self._holds, self._granter, self._matcher, self._loans = holds, granter, matcher, stages.loans
 
     def run(self, agent: Agent) -> int:
         """Run a round on the agent, and return its cost."""
         clients, queue = self._clients, self._queue
         if not agent.active:
             return 1
-        if agent.held_for is not None:
+        if agent.holds:
             self._holds.update(agent)
         if (agent.merge_until != inf and queue.defer_until_answer(agent)) or not agent.free:
             return 1
-        if agent.rationed_until > self._state.time.now and agent.held_for is None and clients.all_idle():
+        if agent.rationed_until > self._state.time.now and not agent.holds and clients.all_idle():
             queue.wake(agent, agent.rationed_until)
             queue.mark_unwanted(agent)
             return 1
 
-        takers = self._eligible.takers(agent)
+        if agent.holds:
+            self._serve_holds(agent)
+        takers = self._eligible.takers(agent) if agent.free else 0
         requesters = self._state.requests.requesters(agent) if clients.requesting else 0
-        cost = self._serve_clients(Round(agent, takers, requesters)) if takers or requesters else 1
-
-        if agent.held_for is not None:
-            self._holds.update(agent)
+        if requesters and agent.holds:
+            requesters = self._holds.not_kept_out(agent, requesters)
+        cost = 1
+        if takers or (requesters and not self._matcher.will_search(requesters)):
+            self._serve_clients(round := Round(agent, takers, requesters))
+            cost = round.cost
         if agent.free:
             queue.mark_unwanted(agent)
         return cost
 
-    def _serve_clients(self, round: Round) -> int:
+    def _serve_holds(self, agent: Agent) -> None:
+        """Answer the holds that lack nothing. Their place in fair order was settled when they were made."""
+        for hold in agent.holds[:]:
+            if hold in agent.holds and not hold.lack:
+                if hold.request.is_minimum:
+                    self._serve_minimum(hold, agent)
+                else:
+                    self._matcher.serve_hold(hold, agent)
+
+    def _serve_minimum(self, hold: Hold, agent: Agent) -> None:
+        client = hold.request.client
+        resources = self._cut.within_quota(
+            client, agent, self._cut.unheld(client, hold.request, agent), request=hold.request
+        )
+        if client.mask & self._clients.offerable and self._eligible.accepts(client, agent, resources):
+            self._holds.drop(hold)
+            self._commit.offer(client, agent, resources)
+            self._holds.update(agent)
+        else:
+            self._holds.give_up(hold)
+
+    def _serve_clients(self, round: Round) -> None:
         agent, clients = round.agent, self._clients
-        cost, unmatched, free = 1, agent.unmatched, agent.free
+        unmatched, free = agent.unmatched, agent.free
+        if clients.requesting or clients.own_minimum:
+            self._granter.begin(round, agent.free_size)
         with_minimum = clients.own_minimum and (round.takers & clients.own_minimum).bit_count()
         if with_minimum and not FEW_MINIMUMS < with_minimum < MANY_MINIMUMS:
             self._drop_below_minimum(round)
@@ -86,42 +96,59 @@ class Rounds:
             if not (busy or next_idle):
                 if idle:
                     self._queue.wake(agent, agent.rationed_until)
-                return cost
-            cost += PICK_COST + agent.entries // ENTRIES_PER_COST
-            round.claimants |= busy | next_idle
+                return
+            round.cost += PICK_COST + agent.entries // ENTRIES_PER_COST
+            round.claimants |= busy | next_idle | round.waiting
 
-            client, by_guarantee = self._order.first(busy | next_idle, round.no_guarantee, round.had_part)
+            client, by_guarantee = self._order.first(
+                busy | next_idle, round.no_guarantee, round.had_part, round.waiting
+            )
             was_passed_over = next_idle and client.mask != next_idle
             if was_passed_over and self._idle_turns.passed_over(agent, next_idle).role.is_in_tree:
                 # The idle client counted as demand, which lowered its parent's share, so ask again without it.
-                client, by_guarantee = self._order.first(busy, round.no_guarantee, round.had_part)
-            if client.mask & round.requesters:
-                self._serve_request(round, client, by_guarantee)
+                client, by_guarantee = self._order.first(busy, round.no_guarantee, round.had_part, round.waiting)
+            if round.requesters & client.role.own.mask:
+                self._serve_role(round, client, by_guarantee, busy | next_idle, next_idle)
             else:
                 self._serve_ordinary(round, client, by_guarantee, client.mask == next_idle)
 
             if not agent.free:
-                return cost
+                return
             # With thousands of clients or reservations, a round that has made progress leaves the rest to a later one.
-            if cost > MAX_ROUND_COST and (agent.unmatched != unmatched or agent.free is not free):
+            if round.is_postponed or (
+                round.cost > MAX_ROUND_COST and (agent.unmatched != unmatched or agent.free is not free)
+            ):
                 self._queue.mark_dirty(agent)
-                return cost
+                return
+
+    def _serve_role(self, round: Round, first: Client, by_guarantee: bool, among: int, next_idle: int) -> None:
+        """Serve the client that was picked, unless another of its role has a request of higher priority."""
+        if (pick := self._order.by_priority(first, round.requesters, round.passed, among & round.takers)) is None:
+            round.requesters = without(round.requesters, first.role.own.mask)
+            return
+        client, priority = pick
+        by_guarantee = by_guarantee and not client.mask & round.no_guarantee
+        passed = round.passed.get(priority, 0) if client.role.own in self._state.requests.priorities else 0
+        if client.mask & without(round.requesters, passed):
+            self._serve_request(round, client, priority, by_guarantee)
+        else:
+            self._serve_ordinary(round, client, by_guarantee, client.mask == next_idle)
 
     def _serve_ordinary(self, round: Round, client: Client, by_guarantee: bool, is_idle: bool) -> None:
         agent, bit = round.agent, client.mask
         if client.agent_filter is not None and not self._eligible.admits(client, agent):
             round.takers ^= bit
             return
-        pool = agent.free
-        if agent.held_for is not None and (round.past_holder or is_idle):
-            pool = self._holds.not_held(agent)
+        pool = self._cut.unheld(client, None, agent) if agent.holds else agent.free
         resources = self._cut.within_quota(client, agent, pool)
         if by_guarantee and self._serve_guarantee(round, client, resources, is_idle):
             return
         if bit & self._clients.borrowers and resources is not agent.free:
-            resources += self._lending.loan_for(client, agent, resources)
+            resources += self._loans.for_offer(client, agent, resources)
         if not self._eligible.accepts(client, agent, resources):
             round.takers ^= bit
+            if pool is not agent.free and self._eligible.accepts(client, agent, agent.free):
+                self._holds.kept_out(agent)
             self._drop_below_minimum(round)
         elif self._offer(round, client, resources, is_idle):
             round.takers = without(round.takers, bit)
@@ -147,36 +174,45 @@ class Rounds:
         round.had_part |= bit
         return True
 
-    def _serve_request(self, round: Round, client: Client, by_guarantee: bool) -> None:
-        agent, requests, held_before = round.agent, self._state.requests, round.agent.held_for
+    def _serve_request(self, round: Round, client: Client, priority: int, by_guarantee: bool) -> None:
         part_left = None
         if by_guarantee and client.role.is_in_tree and not client.mask & round.had_part:
             part_left = self._delegation.part_left(client.role, round.claimants)
-        has_rivals = round.requesters != client.mask or part_left is not None
+        has_rivals = round.requesters != client.mask or part_left is not None or round.waiting & ~client.mask != 0
         if part_left == 0:
             round.had_part |= client.mask
-        elif self._matcher.serve(client, agent, round.past_holder, has_rivals):
-            round.past_holder |= agent.held_for is not None and agent.held_for is not held_before
-            round.requesters &= requests.requesters(agent)
+        elif self._matcher.serve(round, client, priority, has_rivals):
+            self._changed(round)
+        elif client.role.own in self._state.requests.priorities:
+            round.passed[priority] = round.passed.get(priority, 0) | client.mask
         else:
             round.requesters ^= client.mask
-            round.past_holder |= agent.held_for is not None and agent.held_for.client is client
-        if round.past_holder and agent.held_for is not None and round.requesters:
-            round.requesters &= requests.requesters(agent, self._state.vectors.measure(self._holds.not_held(agent))[0])
 
     def _offer(self, round: Round, client: Client, resources: Resources, is_idle: bool) -> bool:
-        """Commit the offer. Return False if a waiting request got a hold here first, so that it must be cut again."""
+        """Commit the offer. Return False if a hold came first, so that it must be picked and cut again."""
         agent = round.agent
-        if self._holds.candidates and self._holds.before_offer(agent, client, None):
-            round.past_holder = True
-            return False
-        self._commit.offer(client, agent, resources)
-        if is_idle:
-            self._idle_turns.offered(client, agent)
+        is_overtaking = (round.waiting or round.capped or self._state.holds.all) and self._granter.before_offer(
+            round, client, None
+        )
+        if not is_overtaking:
+            self._commit.offer(client, agent, resources)
+            if is_idle:
+                self._idle_turns.offered(client, agent)
+            if agent.holds:
+                self._holds.update(agent)
         if agent.free:
-            round.takers &= self._eligible.takers(agent)
-            round.requesters &= round.requesters and self._state.requests.requesters(agent)
-        return True
+            self._changed(round)
+        return not is_overtaking
+
+    def _changed(self, round: Round) -> None:
+        """Follow an offer or a new hold, which leave less for the others."""
+        agent = round.agent
+        if agent.holds:
+            self._serve_holds(agent)
+        round.takers &= round.takers and self._eligible.takers(agent)
+        round.requesters &= round.requesters and self._state.requests.requesters(agent)
+        if round.requesters and agent.holds:
+            round.requesters = self._holds.not_kept_out(agent, round.requesters)
 
     def _drop_below_minimum(self, round: Round) -> None:
         """Drop all clients whose minimum is not free at once, since each drop makes the sorter rate clients again."""

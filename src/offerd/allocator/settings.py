@@ -15,7 +15,7 @@ class AllocatorSettings:
     allocation_interval: float = 1.0
     offer_timeout: float | None = None
     contested_offer_timeout: float = 30.0
-    set_aside_timeout: float = 3600.0  # How long a hold may last.
+    set_aside_timeout: float = 3600.0  # A task that outruns its estimate by this much is taken to be a service.
     fair_share_half_life: float | None = None
     min_allocatable: Sequence[Quantities] = ({"cpus": 10}, {"mem": 32_000})
     excluded_names: frozenset[str] = frozenset()  # Resources that count toward no share.

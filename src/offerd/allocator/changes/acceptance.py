@@ -7,7 +7,7 @@ from offerd.allocator.changes import Changes
 from offerd.allocator.stages import Stages
 from offerd.allocator.stages.commit import merge_offered
 from offerd.allocator.state import State
-from offerd.allocator.state.records import Allocation, Offer
+from offerd.allocator.state.records import Allocation, Offer, Request
 from offerd.model.errors import ConflictError
 from offerd.model.resources.algebra import Draft, Resources
 from offerd.model.resources.operations import Conversion
@@ -22,7 +22,7 @@ class Acceptance:
 
     __slots__ = (
         *("_changes", "_is_used", "_launched", "_lent", "_plain", "_size", "_stages", "_state", "_total"),
-        *("_was_requested", "agent", "client", "rest", "time_limit"),
+        *("_request", "agent", "client", "rest", "time_limit"),
     )
 
     def __init__(self, state: State, stages: Stages, changes: Changes, offers: Sequence[Offer]) -> None:
@@ -31,7 +31,8 @@ class Acceptance:
         self.client, self.agent = first.client, first.agent
         self._launched: list[Allocation] = []  # Not yet counted in the ledger.
         self._total: Draft | None = None
-        self._is_used = self._was_requested = False
+        self._is_used = False
+        self._request: Request | None = None  # One that the offers answer.
         self.rest = Draft(first.resources)
         self._size, self._plain, self._lent = first.size, first.plain, first.lent  # `rest` and `_launched` together.
         # The longest that its tasks may run, by the role's maximum and the requests that the offers answer.
@@ -39,8 +40,8 @@ class Acceptance:
         for offer in offers:
             stages.commit.close(offer)
             changes.offer_timeouts.answered(offer)
-            if offer.request is not None:
-                self._was_requested, self.time_limit = True, min(self.time_limit, offer.request.time_limit)
+            self.time_limit = min(self.time_limit, offer.time_limit)
+            self._request = offer.request or self._request
             if offer is not first:
                 self.rest = Draft(merge_offered(self.remaining, offer.resources))
                 self._size += offer.size
@@ -68,6 +69,8 @@ class Acceptance:
             self.rest.change(resources - shared + once, once)
         self._launched.append(allocation := self._state.ledger.allocate(self.client, self.agent, resources, owner))
         self._state.run_times.started(allocation, 0.0, min(time_limit, self.time_limit))
+        if self._request is not None and self._request.spread is not None:
+            self._state.ledger.note_spread(allocation, self._request.name or "")
         return allocation
 
     def convert(self, conversion: Conversion) -> None:
@@ -110,7 +113,7 @@ class Acceptance:
             self._stages.idle_turns.launched(agent)
             self._changes.activity.launched(client)
         else:
-            self._changes.activity.declined(client, self._was_requested)
+            self._changes.activity.declined(client, self._request is not None)
 
     def keep_rest(self) -> Offer | None:
         """Like `finish`, but what remains stays on offer to the framework, without a new OFFERS event."""
@@ -119,7 +122,7 @@ class Acceptance:
             return None
         self._is_used = True
         self.finish(0)
-        return self._stages.commit.offer_silently(self.client, self.agent, self.remaining)
+        return self._stages.commit.offer_silently(self.client, self.agent, self.remaining, self.time_limit)
 
     def _count_changes(self) -> None:
         if self._total is not None:

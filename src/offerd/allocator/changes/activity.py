@@ -12,6 +12,7 @@ class Activity:
     def __init__(self, state: State, holds: Holds) -> None:
         self._interval, self._time = state.settings.allocation_interval, state.time
         self._clients, self._queue, self._holds = state.clients, state.queue, holds
+        self._minimums = state.minimums.open.by_client
         self._rescanning_for = 0
         self.late_revives: Timetable[Framework] = Timetable(self._interval)
 
@@ -45,6 +46,9 @@ class Activity:
         framework.declines += 1
         if framework.declines == DECLINES_UNTIL_IDLE:
             clients.idle |= framework.mask
+        client.declined_at = self._time.now
+        if client in self._minimums:
+            self._holds.drop_all(self._minimums[client])
         if was_requested:
             self._holds.pause(framework)
 

@@ -149,16 +149,18 @@ class AgentChanges:
         self._total_changed(agent)
 
     def _total_changed(self, agent: Agent) -> None:
-        self._holds.total_changed(agent)
+        if agent.holds:
+            self._queue.mark_dirty(agent)
         self._state.quotas.note_more_room(self._state.roles.root)
         self._matcher.agents_changed()
 
     def _withdraw(self, agent: Agent) -> None:
-        """End all that is promised on the agent: long ACCEPTs, offers and its hold."""
+        """End all that is promised on the agent: long ACCEPTs, offers and its holds."""
         for accept in self._ledger.paused_on(agent):
             accept.cancel()
         self._stages.commit.rescind(agent.offers)
-        self._holds.drop(agent.held_for)
+        for hold in agent.holds[:]:
+            self._holds.drop(hold)
 
     def _forget_filters_and_mismatches(self, agent: Agent) -> None:
         self._state.filters.clear_agent(agent)

@@ -5,11 +5,11 @@ roles is synced over several slices, and a client is offered nothing until it ha
 """
 
 from collections.abc import Collection
-from itertools import chain, islice
+from itertools import chain
 
 from offerd.allocator.changes.activity import Activity
 from offerd.allocator.changes.roles import RoleChanges
-from offerd.allocator.constants import MAX_SIBLINGS
+from offerd.allocator.holds import Holds
 from offerd.allocator.lending import Lending
 from offerd.allocator.requests import Matcher
 from offerd.allocator.stages import Stages
@@ -28,10 +28,18 @@ MAX_SUBSCRIBED_ROLES = 50_000  # Every mask grows with the number of clients.
 
 class FrameworkChanges:
     def __init__(
-        self, state: State, stages: Stages, lending: Lending, matcher: Matcher, activity: Activity, roles: RoleChanges
+        self,
+        state: State,
+        stages: Stages,
+        holds: Holds,
+        lending: Lending,
+        matcher: Matcher,
+        activity: Activity,
+        roles: RoleChanges,
     ) -> None:
         self._state, self._stages, self._clients = state, stages, state.clients
         self._lending, self._matcher, self._activity, self._role_changes = lending, matcher, activity, roles
+        self._holds = holds
         self.unsynced: dict[Framework, None] = {}  # Frameworks with `unsynced_roles`, in the order of their turns.
         self._subscribed_roles = 0  # Over all frameworks.
 
@@ -77,6 +85,8 @@ class FrameworkChanges:
         framework.active = False
         self._matcher.replace(framework, [])
         self._clients.offerable = without(self._clients.offerable, framework.mask)
+        for client in list(self._clients.members(framework.mask & self._state.holds.requests.mask)):
+            self._holds.drop_all(list(self._state.holds.requests.by_client[client]))
         for offer in list(framework.offers):
             self._stages.commit.rescind([offer])
             yield None
@@ -108,6 +118,10 @@ class FrameworkChanges:
 
     def release(self, allocation: Allocation) -> None:
         client, agent = allocation.client, allocation.agent
+        if self._stages.leads.next_time <= self._state.time.now:
+            self._stages.leads.count()
+        if self._clients.requesting or self._clients.own_minimum:
+            self._holds.task_ended(allocation)
         if not (allocation.lent and allocation in self._state.ledger.preempted):
             self._state.run_times.ended(allocation)
         self._state.ledger.release(allocation)
@@ -189,11 +203,15 @@ class FrameworkChanges:
 
     def _apply_subscription(self, client: Client) -> None:
         subscription, role = client.framework.subscription, client.role.name
-        client.minimum = subscription.minimums.get(role, self._state.settings.min_allocatable)
+        if client.minimum != (minimum := subscription.minimums.get(role, self._state.settings.min_allocatable)):
+            client.minimum = minimum
+            self._matcher.replace_minimums(client, subscription.minimums.get(role, ()))
         if client.agent_filter is not (agent_filter := subscription.agent_filters.get(role)):
             client.agent_filter = agent_filter
             self._stages.eligible.forget_client_mismatches(client)
         self._clients.update(client)
+        if client.mask & self._state.holds.requests.mask and not client.mask & self._clients.offerable:
+            self._holds.drop_all(self._state.minimums.open.by_client.get(client, ()))
 
     def _remove_if_unused(self, client: Client) -> None:
         framework, role = client.framework, client.role
@@ -201,10 +219,12 @@ class FrameworkChanges:
             return
         self._stages.eligible.forget_client_mismatches(client)
         self._state.filters.clear_client(client)
+        self._matcher.replace_minimums(client, ())
         del framework.clients[role.name], role.own.clients[client]
         self._flip_bit(client, exists=False)
         self._stages.sorter.remove(client)
         self._lending.forget(client)
+        self._stages.leads.forget(client)
         self._clients.remove(client)
         self._role_changes.prune(role)
 
@@ -233,7 +253,7 @@ class FrameworkChanges:
             return vectors.beyond(left, vectors.least(quotas.room(role), quotas.unconsumed()))
 
         siblings = without(claimants, role.own.mask) if short() else 0
-        for sibling in islice(self._clients.members(siblings), MAX_SIBLINGS):
+        for sibling in self._clients.members(siblings):
             for offer in delegation.excess_offers(sibling, claimants, short()) if sibling.offers else ():
                 self._stages.commit.rescind([offer])
                 if not short():

@@ -8,23 +8,25 @@ from collections.abc import Callable
 from math import inf
 
 from offerd.allocator.changes.activity import Activity
-from offerd.allocator.constants import ANSWERS_PER_TIMEOUT, MAX_RIVALS, OFFERS_UNTIL_NO_CONTEST
-from offerd.allocator.holds import Holds
+from offerd.allocator.constants import ANSWERS_PER_TIMEOUT, OFFERS_UNTIL_NO_CONTEST
+from offerd.allocator.holds import HoldGranter
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
-from offerd.allocator.state.records import Client, Offer
+from offerd.allocator.state.records import Client, Offer, Round
+from offerd.wire.steps import Job, Steps
 
 SECONDS_PER_STALE_OFFER = 0.0005  # Between looks at all stale offers, which keeps that to a few hundredths of a core.
 FEW_RIVALS = 16  # With more that have a minimum of their own, the minimums are checked before any is put in order.
 
 
 class OfferTimeouts:
-    def __init__(self, state: State, stages: Stages, holds: Holds, activity: Activity) -> None:
-        self._state, self._stages, self._holds, self._activity = state, stages, holds, activity
+    def __init__(self, state: State, stages: Stages, granter: HoldGranter, activity: Activity) -> None:
+        self._state, self._stages, self._granter, self._activity = state, stages, granter, activity
         self._settings, self._time, self._commit = state.settings, state.time, stages.commit
         self._timeout = state.settings.offer_timeout or inf
         self._to_examine: list[Offer] = []
+        self._examination: Job | None = None
         self._checked_at = -inf
         self._next_check = inf
 
@@ -53,56 +55,71 @@ class OfferTimeouts:
             commit.mark_stale(offer)
             self._to_examine.append(offer)
             most -= 1
-        if self._next_check <= now and not self._to_examine:
+        if self._next_check <= now and not (self._to_examine or self._examination):
             self._to_examine, self._checked_at, self._next_check = list(stale), now, inf
-        if self._to_examine:
-            self._examine(most, is_late)
+        if self._to_examine and self._examination is None:
+            self._examination = self._examine()
+        while most and self._examination is not None:
+            most = 0 if is_late() else most - 1
+            if next(self._examination, False) is False:
+                self._examination = None
 
     def next_time(self) -> float:
-        if self._to_examine:
+        if self._to_examine or self._examination:
             return self._time.now
         when, fresh, stale = self._next_check, self._commit.fresh, self._commit.stale
         if fresh:
             when = min(when, next(iter(fresh)).made + min(self._timeout, self._settings.contested_offer_timeout))
         return min(when, next(iter(stale)).made + self._timeout) if stale else when
 
-    def _examine(self, most: int, is_late: Callable[[], bool]) -> None:
+    def _examine(self) -> Job:
         with_many = self._state.clients.members(self._state.clients.has_many_offers)
         has_enough = sum(client.mask for client in with_many if len(client.offers) >= OFFERS_UNTIL_NO_CONTEST)
-        for _ in range(min(most, len(self._to_examine))):
+        while self._to_examine:
             framework = (offer := self._to_examine.pop()).client.framework
             if self._time.now < framework.excused_until and offer.serial > framework.last_answered:
                 self.recheck_stale()
-            elif offer.open and self._is_contested(offer, has_enough):
+            elif offer.open and (yield from self._is_contested(offer, has_enough)):
                 self._activity.lost_contested_offer(framework)
                 self._commit.rescind([offer])
                 self.recheck_stale()
-            if is_late():
-                break
+            yield None
 
-    def _is_contested(self, offer: Offer, has_enough: int) -> bool:
+    def _is_contested(self, offer: Offer, has_enough: int) -> Steps[bool]:
         clients, eligible, client, agent = self._state.clients, self._stages.eligible, offer.client, offer.agent
-        takers = without(clients.offerable, clients.idle | agent.unmatched | has_enough)
-        rivals = eligible.allowed(agent, takers | clients.requesting)
-        rivals = without(rivals, client.framework.mask | clients.goes_last)
-        if rivals & self._holds.candidates:
-            self._holds.before_offer(agent, client, None)
-        if (with_minimum := without(rivals & clients.own_minimum, clients.requesting)).bit_count() > FEW_RIVALS:
-            rivals ^= eligible.below_own_minimum(agent, agent.free + offer.taken, with_minimum)
-        for _ in range(min(rivals.bit_count(), MAX_RIVALS)):
+        round = Round(agent, 0, 0)
+        self._granter.begin(round, agent.free_size + offer.size)
+        round.waiting = without(round.waiting, client.framework.mask | clients.goes_last)
+        while offer.open and self._granter.hold_for_those_ahead(round, client, None):
+            if not round.is_postponed:
+                break
+            round.is_postponed = False
+            yield None
+        # A hold counts toward its owner's share, so the owner may not be ahead any more. It was when it got the hold.
+        for hold in agent.holds:
+            if hold.request.client.framework is not client.framework and self._granter.waits_for(hold, offer):
+                return True
+        seen = client.framework.mask
+        while offer.open:
+            takers = without(clients.offerable, clients.idle | agent.unmatched | has_enough)
+            rivals = without(eligible.allowed(agent, takers | clients.requesting), seen | clients.goes_last)
+            with_minimum = without(rivals & clients.own_minimum, clients.requesting | round.minimum_checked)
+            if with_minimum.bit_count() > FEW_RIVALS:
+                round.minimum_checked |= with_minimum
+                seen |= eligible.below_own_minimum(agent, agent.free + offer.taken, with_minimum)
+                continue
             if (rival := self._stages.order.first(rivals | client.mask)[0]) is client:
                 break
             if self._could_take(rival, offer, bool(rival.mask & takers)):
                 return True
-            rivals ^= rival.mask
+            seen |= rival.mask
+            yield None
         return False
 
     def _could_take(self, rival: Client, offer: Offer, takes_offers: bool) -> bool:
         """Whether the rival would gain something that it can use if the offer were rescinded."""
         state, stages, agent = self._state, self._stages, offer.agent
-        if agent.held_for is not None and agent.held_for.client is rival:
-            return agent in state.holds[rival].short
-        free = self._holds.not_held(agent)
+        free = stages.cut.unheld(rival, None, agent)
         pool, returned = free + offer.taken, {offer.client.role: -offer.plain}
         if takes_offers and stages.eligible.admits(rival, agent):
             cut = stages.cut.within_quota(rival, agent, pool, extra=returned)

@@ -81,6 +81,7 @@ class RoleChanges:
         roles = self._state.roles
         while (parent := role.parent) and role.path and not roles.in_use(role) and role not in roles.lingering:
             self._stages.sorter.remove_role(role, parent)
+            self._stages.leads.forget(role, role.own)
             self._state.quotas.uncapped.pop(role, None)
             roles.remove(role, parent)
             role = parent

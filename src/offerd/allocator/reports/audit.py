@@ -8,7 +8,7 @@ from operator import or_
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.ledger import count_entries, reserved_entries
-from offerd.allocator.state.records import Agent, Client, Grant, Role
+from offerd.allocator.state.records import Agent, Client, Grant, Hold, Role
 from offerd.model.errors import require
 from offerd.model.resources.algebra import Resources
 from offerd.model.roles import is_within
@@ -37,11 +37,21 @@ def check_invariants(state: State, stages: Stages) -> None:
     require(state.clients.requesting == _mask_of(state.requests.open.by_client), "the mask of requesters is wrong")
     for role_set in state.quotas.role_sets:
         require(role_set.mask == _mask_of(role_set.roles), "a mask of roles is wrong")
-    for client, hold in state.holds.items():
-        require(hold.request in state.requests.open and hold.request.client is client, "a hold has no open request")
-        require(sum(hold.slots.values()) == hold.request.at_once, "a hold is not for a whole answer")
-        require(all(it.held_for is hold.request and it.active for it in hold.slots), "a hold has a foreign agent")
-        require(hold.total == sum(hold.held.values()), "a hold's total is wrong")
+    for hold in state.holds.all:
+        _check_hold(state, hold)
+    claims = sum(sum(hold.claims.values()) for hold in state.holds.all)
+    require(sum(state.holds.claims.values()) == claims, "the quota that holds claim is wrong")
+
+
+def _check_hold(state: State, hold: Hold) -> None:
+    request, agents = hold.request, hold.agents
+    index = state.minimums if request.is_minimum else state.requests
+    require(request in index.open and hold in request.holds, "a hold has no open request")
+    require(len(request.holds) <= request.answers, "a request has more holds than it needs")
+    slots = sum(held.slots for held in agents.values())
+    require(slots == (request.at_once if hold.scope is None else 0), "a hold is not for a whole answer")
+    require(all(hold in agent.holds and agent.active for agent in agents), "a hold has a foreign agent")
+    require(hold.lacking == sum(held.lacking for held in agents.values()), "what a hold lacks is wrong")
 
 
 def _check_agent(state: State, agent: Agent, accepted: list[Resources]) -> None:
@@ -66,8 +76,7 @@ def _check_agent(state: State, agent: Agent, accepted: list[Resources]) -> None:
     check(agent.active or not agent.offers, "an inactive agent is on offer")
     for declined in agent.filters:
         check(all(declined in it.filters for it in state.clients.members(declined.mask)), "a filter is stale")
-    if (request := agent.held_for) is not None:
-        check((hold := state.holds.get(request.client)) and hold.request is request, "an agent's hold is gone")
+    check(all(hold in state.holds.all and agent in hold.agents for hold in agent.holds), "an agent's hold is gone")
 
 
 def _check_client(state: State, client: Client, grants: list[Grant], accepted: list[Grant]) -> None:
@@ -89,6 +98,9 @@ def _check_role(state: State, role: Role, grants: list[Grant]) -> None:
     check(role.consumed == reserved + sum(grant.plain for grant in grants), "consumed is wrong")
     check(role.granted == sum(grant.size for grant in grants), "granted is wrong")
     check(role.borrowed == sum(grant.lent for grant in grants), "borrowed is wrong")
+    holds = [hold for hold in state.holds.all if role in hold.request.client.role.path]
+    check(role.promised == sum(hold.size for hold in holds), "promised is wrong")
+    check(role.held == sum(hold.counted for hold in holds), "what holds add to the share is wrong")
     check(role.mask == _mask_of([*role.own.clients, *role.children.values()]), "mask is wrong")
     check(role.unmet_below == sum(child.unmet for child in role.children.values()), "an unmet guarantee is wrong")
     if role.parent is not None:

@@ -110,14 +110,15 @@ class Reasons:
         details = {"together": request.is_gang, "constraints": [it.text for it in request.constraints]}
         slot = quantities_json(request.slot.quantities)
         yield reason("waiting", f"The request waits for {slots}.", slots=request.missing, slot=slot, **details)
-        if (hold := state.holds.get(request.client)) and hold.request is request:
-            held, agents, short = state.vectors.unpack(hold.total), len(hold.slots), len(hold.short)
+        if parts := [held for hold in request.holds for held in hold.agents.values()]:
+            free = sum(request.need * it.slots - it.lacking for it in parts)
+            held, agents, short = state.vectors.unpack(free), len(parts), sum(bool(it.lack) for it in parts)
             message = f"{format_quantities(held)} is set aside for it on {counted(agents, 'agent')}"
             message += f", of which {short} must free more."
             yield reason("gathering", message, agents=agents, short=short, resources=quantities_json(held))
         elif (seconds := self._client.framework.holds_paused_until - now) > 0:
             message = f"Nothing is set aside for the framework for {seconds:.0f} s more,"
-            message += " because an earlier hold timed out or it declined an answer."
+            message += " because it declined an answer."
             yield reason("nothing_aside", message, until=self._epoch(now + seconds))
 
     def _quota(self, request: Request | None, certain: bool) -> Iterator[Reason]:
@@ -170,7 +171,7 @@ class Reasons:
         return reason("refused", message, first_until=self._epoch(first), until=self._epoch(last))
 
     def _set_aside(self, agents: list[Agent], text: str) -> Reason:
-        requests = list({agent.held_for: None for agent in agents if agent.held_for})[:MAX_NAMED]
+        requests = list({hold.request: None for agent in agents for hold in agent.holds})[:MAX_NAMED]
         named = ", ".join(f"request '{it.name or ''}' of framework '{it.client.framework.name}'" for it in requests)
         holders = [name_and_id(request.client.framework) | {"request": request.name or ""} for request in requests]
         return reason("set_aside", f"What is free on {text} is set aside for {named}.", requests=holders)

@@ -59,7 +59,7 @@ class Explainer:
         for role in client.role.quota_path:
             if not vectors.fits(unreserved & role.limited, role.limit):
                 return reason("limit", f"{needs}, which is more than the limit of role '{role.name}'.")
-        if client.framework.subscription.revocable or self._state.quotas.could_allow(client, need - client.granted):
+        if client.framework.subscription.revocable or self._state.quotas.could_allow(client.role, need):
             return None
         return reason("guarantee", f"{needs}, which is more than the guarantees of other roles leave.")
 
@@ -159,8 +159,8 @@ class Explainer:
         def has_enough(pool: Resources) -> bool:
             return enough(self._stages.cut.usable(client, agent, pool))
 
-        not_held = agent.free if agent.held_for is request else self._holds.not_held(agent)
-        cut = self._stages.cut.within_quota(client, agent, not_held)
+        not_held = self._stages.cut.unheld(client, request, agent)
+        cut = self._stages.cut.within_quota(client, agent, not_held, request=request)
         if enough(cut):
             return "available" if self._stages.eligible.allowed(agent, client.mask) else "recovering", cut
         if has_enough(not_held):

@@ -40,14 +40,16 @@ class CommitStage:
         self.unsent.append(offer)
         return offer
 
-    def offer_silently(self, client: Client, agent: Agent, resources: Resources) -> Offer:
+    def offer_silently(self, client: Client, agent: Agent, resources: Resources, time_limit: float) -> Offer:
         """Record an offer that the framework already knows of."""
-        self.offer(client, agent, resources).sent = True
+        offer = self.offer(client, agent, resources)
+        offer.sent, offer.time_limit = True, time_limit
         return self.unsent.pop()
 
-    def offer_slots(self, request: Request, agent: Agent, resources: Resources, slots: int) -> None:
+    def offer_slots(self, request: Request, agent: Agent, resources: Resources, slots: int, is_lent: bool) -> None:
         """Answer the request. An answer on the same agent that has not been sent yet is merged into this one."""
-        if (earlier := next((it for it in agent.offers if it.request is request and not it.sent), None)) is not None:
+        unsent = (it for it in agent.offers if it.request is request and not it.sent and bool(it.lent) == is_lent)
+        if (earlier := next(unsent, None)) is not None:
             request.reopen(earlier)
             self.take_back(earlier)
             resources, slots = merge_offered(earlier.resources, resources), earlier.slots + slots

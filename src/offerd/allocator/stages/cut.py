@@ -1,15 +1,15 @@
 """Stage 3: what a client gets of an agent's free resources.
 
-A client is offered all that its role and capabilities let it use, less what quota forbids.
+A client is offered all that its role and capabilities let it use, less what is held for others and what quota forbids.
 """
 
-from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from offerd.allocator.stages.order import OrderStage
 from offerd.allocator.state import State
+from offerd.allocator.state.holds import account_of
 from offerd.allocator.state.quotas import Extra
-from offerd.allocator.state.records import Agent, Client, Request
+from offerd.allocator.state.records import Agent, Allocation, Client, Hold, Request, Role
 from offerd.allocator.state.structures.vectors import Vector
 from offerd.allocator.state.subscription import Subscription
 from offerd.model.resources.algebra import Resources
@@ -28,20 +28,50 @@ class _CachedPool(NamedTuple):
 
 
 class CutStage:
-    def __init__(self, state: State, order: OrderStage) -> None:
+    def __init__(self, state: State) -> None:
         self._vectors, self._quotas, self._holds = state.vectors, state.quotas, state.holds
-        self._root, self._order = state.roles.root, order
+        self._root = state.roles.root
         self._cached: _CachedPool | None = None
 
+    def unheld(self, client: Client, request: Request | None, agent: Agent) -> Resources:
+        """Return what is free on the agent, less the holds that keep the client out. A plain offer has no request."""
+        return self.beside(self._holds.binding(agent, client, request), agent) if agent.holds else agent.free
+
+    def beside(self, holds: list[Hold], agent: Agent) -> Resources:
+        pool, vectors = agent.free, self._vectors
+        for hold in holds:
+            held = hold.agents[agent]
+            # The tasks that the hold waits for anyway will free a part of its slots, so that part need not be kept.
+            coming = sum([it.size for it in held.blockers if it.open and not it.lent])
+            kept = self.part_for(hold, agent, pool)
+            pool -= vectors.clip(kept, vectors.beyond(hold.need * held.slots, coming)) if coming else kept
+        return pool
+
+    def part_for(self, hold: Hold, agent: Agent, pool: Resources) -> Resources:
+        """Return as much of the hold's slots on the agent as the pool has."""
+        request = hold.request
+        return pool & request.slot.take(self.usable(request.client, agent, pool), hold.agents[agent].slots)
+
     def within_quota(
-        self, client: Client, agent: Agent, pool: Resources, spent: Vector = 0, extra: Extra = None
+        self,
+        client: Client,
+        agent: Agent,
+        pool: Resources,
+        spent: Vector = 0,
+        extra: Extra = None,
+        request: Request | None = None,
     ) -> Resources:
         """Return what the client may be offered of the pool, if it had already been given `spent`."""
         resources = self.usable(client, agent, pool)
         if not (client.role.quota_path or self._root.unmet_below or extra):
             return resources
         wanted = spent + (agent.free_plain if resources is agent.free else self._vectors.measure(resources)[1])
-        room, extra = self._room(client, wanted, extra)
+        room = self._room(request, client.role, extra)
+        # What is held counts as consumed, or small tasks would use up the quota that the holders need.
+        if (promised := self._root.promised) and not self._vectors.fits(wanted + promised, room):
+            claims = self._holds.claims_against(client, request, agent)
+            claims.update(extra or {})
+            room, extra = self._vectors.least(room, self._quotas.room(client.role, claims)), claims
         if self._vectors.fits(wanted, room):
             return resources
         self._quotas.note_capped(client.role, wanted, room, extra)
@@ -63,28 +93,38 @@ class CutStage:
         return cached.usable[key]
 
     def has_quota_for(self, request: Request) -> bool:
-        """A quick test of whether quota may allow all the slots that must come at once."""
+        """A quick test of whether quota may allow all the slots that must come at once, on some agent."""
         role = request.client.role
-        if not (role.quota_path or self._root.unmet_below):
-            return True
-        wanted = self._vectors.beyond(request.need * request.at_once, role.top.reserved)
-        room, extra = self._room(request.client, wanted, None)
-        if self._vectors.fits(wanted, room):
-            return True
-        self._quotas.note_capped(role, wanted, room, extra)
-        return False
+        is_free = not (role.quota_path or self._root.unmet_below)
+        return is_free or not self._lacking(request, self._holds.awaited(request.client, request))
 
-    def _room(self, client: Client, wanted: Vector, extra: Extra) -> tuple[Vector, Extra]:
-        """Return the room that quota leaves the client, and the extra consumption that was supposed for it."""
-        room = self._quotas.room(client.role, extra)
-        if not self._holds or self._vectors.fits(wanted + sum([it.total for it in self._holds.values()]), room):
-            return room, extra
-        # What is held for clients ahead of this one counts as theirs, or small tasks would use up their quota.
-        supposed = Counter(extra or {})
-        for holder, hold in self._holds.items():
-            if self._order.is_ahead(holder, client):
-                supposed[holder.role] += hold.total
-        return self._quotas.room(client.role, supposed), supposed
+    def lacking_to_hold(self, request: Request, hold: Hold | None = None, ending: Iterable[Allocation] = ()) -> Vector:
+        """Return the quota that a hold will lack beside all others, once their blockers and those `ending` are gone.
+
+        Without `hold`, the question is about a new one.
+        """
+        if not (request.client.role.quota_path or self._root.unmet_below):
+            return 0
+        claims = self._holds.awaited(request.client, request)
+        claims.update(self._holds.claims)
+        if hold is not None:
+            claims[hold.account] -= sum([held.claimed for held in hold.agents.values()])
+        for allocation in ending:
+            claims[account_of(allocation.client.role)] -= allocation.plain
+        return self._lacking(request, claims)
+
+    def _lacking(self, request: Request, extra: Extra) -> Vector:
+        role = request.client.role
+        wanted = self._vectors.beyond(request.need * request.at_once, role.top.reserved)
+        if lacking := self._vectors.beyond(wanted, room := self._room(request, role, extra)):
+            self._quotas.note_capped(role, wanted, room, extra)
+        return lacking
+
+    def _room(self, request: Request | None, role: Role, extra: Extra) -> Vector:
+        room = self._quotas.room(role, extra)
+        if request is not None and request.preemptible and role.quota_path:  # What it borrows counts toward limits too.
+            return self._vectors.least(room, self._quotas.room_to_borrow(role))
+        return room
 
 
 def _usable(agent: Agent, pool: Resources, role: str, subscription: Subscription) -> Resources:

@@ -52,7 +52,7 @@ class DRFSorter:
         self._random_frameworks = state.settings.framework_sorter == "random"
         self.listed = 0  # The clients that the queues take to have demand.
         self._skipped, self._is_behind = 0, False
-        self._flat = 0  # Clients in a top-level role without children: their demand changes nobody's share.
+        self.flat = 0  # Clients in a top-level role without children: their demand changes nobody's share.
 
     def first(self, among: int, with_demand: int) -> Client:
         """Return the first client of `among`, which must be a part of `with_demand`, and not empty."""
@@ -71,12 +71,6 @@ class DRFSorter:
         for role in client.role.path:
             role.served, role.newcomer = serial, newcomer
         return serial
-
-    def win_ties(self, client: Client) -> None:
-        """Put the client and its roles first among equal shares, until they are next served."""
-        for node in (client, client.role.own, *client.role.path):
-            node.served = 0
-        self._to_rate[client] = None
 
     def expect(self, mask: int) -> None:
         """Let `catch_up` rate these clients ahead of time, since they are about to have demand."""
@@ -97,7 +91,7 @@ class DRFSorter:
 
     def add(self, client: Client) -> None:
         role = client.role
-        self._flat = switched(self._flat, client.mask, not role.is_in_tree)
+        self.flat = switched(self.flat, client.mask, not role.is_in_tree)
         if len(role.own.clients) == 2:  # The first was not rated while it was alone.
             self._to_rate.update(role.own.clients)
 
@@ -151,7 +145,7 @@ class DRFSorter:
         if self._roles.reshaped:
             self._update_reshaped_roles()
         # Flat clients stay listed when they have no demand, until skipping them has cost more than to remove them.
-        listed = with_demand | self.listed & self._flat
+        listed = with_demand | self.listed & self.flat
         skipped = self._skipped
         if skipped > SKIPS_PER_RATING and skipped > SKIPS_PER_RATING * (listed ^ with_demand).bit_count():
             listed, self._skipped = with_demand, 0
@@ -185,7 +179,7 @@ class DRFSorter:
 
     def _update_reshaped_roles(self) -> None:
         for role in self._roles.reshaped:
-            self._flat = switched(self._flat, role.mask, not role.is_in_tree)
+            self.flat = switched(self.flat, role.mask, not role.is_in_tree)
             self._to_rate.update(role.own.clients)
             self.mark_stale(role)
         self._roles.reshaped.clear()

@@ -30,7 +30,7 @@ class EligibleStage:
         if not mask:
             return 0
         common, privileged = agent.free, 0
-        if not agent.all_plain or self._root.unmet_below or agent.held_for:
+        if not agent.all_plain or self._root.unmet_below or agent.holds:
             common, privileged = self._common_part(agent)
         if not meets(common, self._minimum):
             mask &= privileged | clients.own_minimum if common else privileged
@@ -92,7 +92,7 @@ class EligibleStage:
     def _common_part(self, agent: Agent) -> tuple[Resources, int]:
         """Return the most that just any client could be offered, and the clients that could be offered more."""
         borrowers = self._clients.borrowers
-        common, privileged = agent.free, borrowers if agent.held_for else 0
+        common, privileged = agent.free, borrowers if agent.holds else 0
         if not agent.all_plain:
             common = common.filter(is_plain)
             for kind in (*agent.free.kinds(), *agent.shared.scalars):

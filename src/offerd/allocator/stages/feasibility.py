@@ -3,6 +3,7 @@
 from offerd.allocator.stages.cut import CutStage
 from offerd.allocator.stages.eligible import EligibleStage
 from offerd.allocator.state import State
+from offerd.allocator.state.filters import filtered
 from offerd.allocator.state.quotas import Extra
 from offerd.allocator.state.records import Agent, Anchor, Request
 from offerd.allocator.state.structures.vectors import Vector
@@ -22,6 +23,9 @@ class Feasibility:
         anchors: list[Anchor] = [] if request.agent_id is None else [(None, request.agent_id)]
         anchors += [(it.selector, it.equals) for it in equalities if it.equals is not None]
         request.anchor = min(anchors, key=lambda anchor: len(self._agents.having(anchor)), default=None)
+        where = request.agent_id, *(it.text for it in request.constraints), request.distinct, request.same
+        terms = request.is_gang and request.count, request.spread, request.time_limit, request.preemptible
+        request.key = request.client, request.slot.resources, where, terms
 
     def agents_changed(self) -> None:
         self.generation += 1
@@ -42,7 +46,7 @@ class Feasibility:
         """Return how many slots the pool could answer within quota, and the part of it that they would come from."""
         if not self.reaches(request, agent):
             return 0, pool
-        pool = self._cut.within_quota(request.client, agent, pool, spent, extra)
+        pool = self._cut.within_quota(request.client, agent, pool, spent, extra, request)
         return min(request.slot.count(pool), request.most_per_agent), pool
 
     def is_infeasible(self, request: Request) -> bool:
@@ -51,6 +55,8 @@ class Feasibility:
         return request.infeasible
 
     def _may_use(self, request: Request, agent: Agent) -> bool:
+        if request.is_minimum and agent.filters and filtered(agent, request.slot.resources, request.client.mask):
+            return False
         return request.admits(agent) and self._eligible.may_use(request.client, agent)
 
     def _site_has_room(self, request: Request, agent: Agent) -> bool:

@@ -8,9 +8,11 @@ Clients fall into four classes, and an earlier class always goes first:
 4. those whose framework left an offer unanswered until it was rescinded for a rival, and has answered none since.
 
 A client that fits class 4 is in it, whatever its role. Within a class, `drf.py` picks the client with the lowest share.
+Within a role, a request of higher priority goes first.
 """
 
-from offerd.allocator.constants import MAX_EXACT_REQUESTERS
+from collections.abc import Mapping
+
 from offerd.allocator.stages.drf import DRFSorter
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
@@ -19,7 +21,7 @@ from offerd.allocator.state.records import Client
 
 class OrderStage:
     def __init__(self, state: State, sorter: DRFSorter) -> None:
-        self._clients, self._sorter = state.clients, sorter
+        self._clients, self._sorter, self._priorities = state.clients, sorter, state.requests.priorities
         self._below_guarantee, self._at_limit = state.quotas.below_guarantee, state.quotas.at_limit
 
     def first(self, among: int, no_guarantee: int = 0, had_part: int = 0, others: int = 0) -> tuple[Client, bool]:
@@ -33,16 +35,28 @@ class OrderStage:
         if clients.goes_last:
             among = without(among, clients.goes_last) or among
         below_limit = without(among, at_limit) if at_limit else among
-        if clients.requesting.bit_count() > MAX_EXACT_REQUESTERS:
-            # With this many requesters, those in the sorter's queues count as demand even where their slots do not
-            # fit. Taking them out and putting them back for each agent would cost milliseconds.
-            others |= without(self._sorter.listed & clients.requesting, at_limit)
+        if clients.requesting or others:
+            # A flat client's demand changes no share, so leaving it in the sorter's queues only saves time.
+            others = without(others, at_limit) | clients.requesting & self._sorter.flat
         if self._below_guarantee.mask and (guaranteed := without(among & self._below_guarantee.mask, no_guarantee)):
             with_demand = below_limit | guaranteed | others
             return self._sorter.first(without(guaranteed, had_part) or guaranteed, with_demand), True
         among = below_limit or among
         return self._sorter.first(among, among | others), False
 
-    def is_ahead(self, one: Client, other: Client) -> bool:
-        # Clients that had demand in the last round still count, so that nobody has to be rated again.
-        return one is not other and self.first(one.mask | other.mask, others=self._sorter.listed)[0] is one
+    def by_priority(
+        self, first: Client, among: int, passed: Mapping[int, int], takers: int = 0
+    ) -> tuple[Client, int] | None:
+        """Return who has the turn that the role of `first` has won, and with requests of which priority.
+
+        `passed` has, by priority, the clients whose requests have been tried. `takers` take plain offers, which have
+        priority 0. Return None if none of the role's clients is left.
+        """
+        if (levels := self._priorities.get(first.role.own)) is None:
+            return first, 0
+        among, takers = among & first.role.own.mask, takers & first.role.own.mask
+        for level in sorted([0, *levels], reverse=True):
+            mask = without(among & levels[level].mask if level else among, passed.get(level, 0))
+            if mask := mask if level else mask | takers:
+                return self.first(mask, others=self._sorter.listed)[0], level
+        return None

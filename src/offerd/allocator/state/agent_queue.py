@@ -6,8 +6,7 @@ the agent is *unwanted*, and costs nothing until it changes again. When a client
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterator
-from itertools import chain, islice
+from collections.abc import Callable, Hashable
 from math import inf
 from typing import NamedTuple
 
@@ -15,9 +14,8 @@ from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.state.indexes import FreeSpaceIndex
 from offerd.allocator.state.records import Agent
 from offerd.allocator.state.structures.timetable import CachedClock, Timetable
-from offerd.allocator.state.structures.vectors import Vector
+from offerd.allocator.state.structures.vectors import Vectors
 from offerd.allocator.state.subscription import meets
-from offerd.model.resources.algebra import Resources
 
 SHORT_RESCAN = 64  # A paced rescan of more agents than this is repeated once an interval at most.
 
@@ -29,12 +27,12 @@ class _Rescan(NamedTuple):
 
 
 class AgentQueue:
-    def __init__(self, settings: AllocatorSettings, time: CachedClock) -> None:
+    def __init__(self, settings: AllocatorSettings, time: CachedClock, vectors: Vectors) -> None:
         self._interval, self._minimum, self._time = settings.allocation_interval, settings.min_allocatable, time
         self.dirty: OrderedDict[Agent, None] = OrderedDict()
         self.unwanted: OrderedDict[Agent, None] = OrderedDict()
         self.below_minimum: dict[Agent, None] = {}  # Unwanted, with too little free for a rescan to bother with.
-        self._by_free = FreeSpaceIndex()
+        self.by_free = FreeSpaceIndex(vectors)
         self._wakes: Timetable[Agent] = Timetable(self._interval)
         self._rescanned = 0
         self._rescans: dict[Hashable, _Rescan] = {}
@@ -81,8 +79,9 @@ class AgentQueue:
             agent.wakes_at = self._wakes.add(agent, when)
 
     def mark_unwanted(self, agent: Agent) -> None:
+        self.by_free.pending[agent] = None
         if meets(agent.free, self._minimum):
-            self.unwanted[agent] = self._by_free.pending[agent] = None
+            self.unwanted[agent] = None
         else:
             self.below_minimum[agent] = None
 
@@ -90,7 +89,7 @@ class AgentQueue:
         self.dirty.pop(agent, None)
         self.unwanted.pop(agent, None)
         self.below_minimum.pop(agent, None)
-        self._by_free.remove(agent)
+        self.by_free.remove(agent)
         if agent.wakes_at < inf:
             self._wakes.discard(agent, agent.wakes_at)
             agent.wakes_at = inf
@@ -107,19 +106,7 @@ class AgentQueue:
     def include_below_minimum(self) -> None:
         """Let rescans see every unwanted agent, for a client whose own minimum may be lower than the usual one."""
         self.unwanted.update(self.below_minimum)
-        self._by_free.pending.update(self.below_minimum)
         self.below_minimum.clear()
-
-    def unwanted_for(self, needed: Resources) -> Collection[Agent]:
-        """Return the unwanted agents that a search for a slot of this size must consider."""
-        return self.unwanted if meets(needed, self._minimum) else [*self.unwanted, *self.below_minimum]
-
-    def candidates(self, unwanted: Collection[Agent], need: Vector, first: int) -> Iterator[Agent]:
-        """Narrow the result of `unwanted_for`. Most searches end among the `first` agents, and so skip the index."""
-        if unwanted is not self.unwanted or len(unwanted) <= first:
-            return iter(list(unwanted))
-        others = (agent for agent in self._by_free.with_room_for(need) if agent in unwanted)
-        return chain(list(islice(unwanted, first)), others)
 
     def fire_timers(self, most: int) -> None:
         for agent in self._wakes.take_due(self._time.now, most):

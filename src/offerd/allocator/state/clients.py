@@ -24,6 +24,12 @@ class Clients:
         self.goes_last = 0  # Their framework lost a contested offer, and has answered none since.
         self.wanting = 0  # They have not declined since they last subscribed, revived, requested or launched.
 
+        # holds/granting.py. These are worked out again after `reconsider_holds`.
+        self.refused = 0  # None of their requests can have another hold.
+        self.capped = 0  # The same, because of their limit.
+        self.quota_checked = 0
+        self.short_of_quota = 0  # An offer of any agent may overtake them, even one that their slots do not fit.
+
         self.requesting = 0  # state/indexes.py: with an open request.
         self.has_many_offers = 0  # state/ledger.py: with at least `MANY_OFFERS` unanswered.
 
@@ -47,8 +53,14 @@ class Clients:
         self.idle &= others
         self.goes_last &= others
         self.wanting &= others
+        self.refused &= others
+        self.capped &= others
+        self.quota_checked &= others
         del self.by_index[client.index]
         heappush(self._spare_indexes, client.index)
+
+    def reconsider_holds(self) -> None:
+        self.refused = self.capped = self.quota_checked = self.short_of_quota = 0
 
     def all_idle(self) -> bool:
         return not self.requesting and self.offerable & self.idle == self.offerable

@@ -1,15 +1,16 @@
 """Indexes that spare a search from looking at everything: agents by attribute and by free space, requests by size."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import attrgetter
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from offerd.allocator.constants import PACKING_BITS
 from offerd.allocator.state.clients import Clients
-from offerd.allocator.state.records import Agent, Anchor, Client, Request
-from offerd.allocator.state.structures.vectors import CPUS_LANE, LANE, WIDTH, Vector, Vectors
+from offerd.allocator.state.records import Agent, Anchor, Client, ClientGroup, Request
+from offerd.allocator.state.structures.vectors import CPUS_LANE, LANE, Vector, Vectors
 from offerd.model.constraints import Facts, Selector
 
-SIGNIFICANT_BITS = 3  # Agents whose free cpus and mem agree in this many leading bits share a bucket.
+ORDINARY = ("cpus", "mem", "disk")  # Other resources are special, and packing keeps them free first.
 MAX_COMPARED = 8  # Smaller slots that one slot is compared with, so that 1,000 sizes do not cost a million steps.
 
 _Key: TypeAlias = tuple[Client, Anchor | None]
@@ -45,13 +46,23 @@ class AgentIndex:
         return self.by_attribute.get(anchor[0], {}).get(value, ())
 
 
-class FreeSpaceIndex:
-    """Unwanted agents, by free cpus and mem. The index may overstate what is free, and keep agents that were taken."""
+class FreeSpace(NamedTuple):
+    """What packing goes by. Agents that agree in this are alike to it."""
 
-    def __init__(self) -> None:
+    free: Vector  # Rounded up.
+    special: Vector  # All that the agent has of special resources.
+    is_empty: bool
+
+
+class FreeSpaceIndex:
+    """Agents that were left with free resources. The index may overstate what is free, until a search notices."""
+
+    def __init__(self, vectors: Vectors) -> None:
+        self._vectors = vectors
         self.pending: dict[Agent, None] = {}  # Indexed only when a search comes, which may be never.
-        self._buckets: dict[tuple[int, int], dict[Agent, None]] = {}
-        self._keys: dict[Agent, tuple[int, int]] = {}
+        self._buckets: dict[FreeSpace, dict[Agent, None]] = {}
+        self._keys: dict[Agent, FreeSpace] = {}
+        self._last: tuple[Vector, Vector, FreeSpace] | None = None  # Neighbouring agents are often alike.
 
     def remove(self, agent: Agent) -> None:
         self.pending.pop(agent, None)
@@ -60,14 +71,43 @@ class FreeSpaceIndex:
             if not self._buckets[key]:
                 del self._buckets[key]
 
-    def with_room_for(self, need: Vector) -> Iterator[Agent]:
-        """Yield every agent with enough cpus and mem, and perhaps others. Agents may come and go meanwhile."""
-        for agent in list(self.pending):
-            self.remove(agent)
-            key = self._keys[agent] = _rounded_up(agent.free_size & LANE), _rounded_up(agent.free_size >> WIDTH & LANE)
-            self._buckets.setdefault(key, {})[agent] = None
-        cpus, mem = need & LANE, need >> WIDTH & LANE
-        yield from [it for key, bucket in self._buckets.items() if key[0] >= cpus and key[1] >= mem for it in bucket]
+    def special_shifts(self) -> list[int]:
+        return [shift for name, shift in self._vectors.items() if name not in ORDINARY]
+
+    def space_of(self, agent: Agent) -> FreeSpace:
+        free, size = agent.free_size, agent.size
+        if self._last is None or self._last[0] != free or self._last[1] != size:
+            rounded = special = 0
+            for name, shift in self._vectors.items():
+                amount = free >> shift & LANE
+                if name == "disk":  # It says little about what else fits, and would make every agent unlike the others.
+                    amount = LANE
+                rounded |= (amount | (1 << max(amount.bit_length() - PACKING_BITS, 0)) - 1) << shift
+                special |= 0 if name in ORDINARY else size & LANE << shift
+            self._last = free, size, FreeSpace(rounded, special, free == size)
+        return self._last[2]
+
+    def with_room_for(self, need: Vector, score: Callable[[FreeSpace], Any]) -> Iterator[Agent | None]:
+        """Yield the agents that have that much free, lowest score first, and None for other work that was done.
+
+        Agents may come and go meanwhile.
+        """
+        pending, buckets, fits = self.pending, self._buckets, self._vectors.fits
+        for agent in list(pending):
+            if agent in pending:
+                self.remove(agent)
+                if agent.free_size:
+                    key = self._keys[agent] = self.space_of(agent)
+                    buckets.setdefault(key, {})[agent] = None
+                yield None
+        for key in sorted([key for key in buckets if fits(need, key.free)], key=score):
+            for agent in list(buckets.get(key, ())):
+                if fits(need, agent.free_size):
+                    yield agent
+                else:
+                    if agent in self._keys and self.space_of(agent) != key:
+                        pending[agent] = None
+                    yield None
 
 
 class RequestSet:
@@ -97,9 +137,15 @@ class RequestSet:
 class RequestIndex:
     """Open requests, by their anchor and the size of a slot, so that an agent meets only those that it may answer."""
 
-    def __init__(self, vectors: Vectors, clients: Clients) -> None:
+    def __init__(self, vectors: Vectors, clients: Clients | None) -> None:
+        """`clients` is told which of them have a request."""
         self._vectors, self._clients = vectors, clients
         self.open = RequestSet()
+        self.searching = RequestSet()  # requests.py
+        self.preemptible = RequestSet()
+        self.priorities: dict[ClientGroup, dict[int, RequestSet]] = {}  # Those with a priority other than 0.
+        self._by_lanes: dict[Vector, RequestSet] = {}  # By the resources that they need some of.
+        self._last_waiting: tuple[Vector, list[Anchor | None], int] | None = None  # Who fitted the last agent's size.
         self._by_need: dict[_Key, dict[Vector, dict[Request, None]]] = {}
         # A client's smallest slots are enough to tell whether any of its requests may fit an agent.
         self._smallest: dict[_Key, list[Vector]] = {}
@@ -109,7 +155,13 @@ class RequestIndex:
 
     def add(self, request: Request) -> None:
         self.open.add(request)
-        self._clients.requesting = self.open.mask
+        if self._clients is not None:
+            self._clients.requesting = self.open.mask
+        _add_to(self._by_lanes, self._vectors.ones(request.need), request)
+        if request.preemptible:
+            self.preemptible.add(request)
+        if request.priority:
+            _add_to(self.priorities.setdefault(request.client.role.own, {}), request.priority, request)
         by_need = self._by_need.setdefault(key := (request.client, request.anchor), {})
         if request.need not in by_need:
             by_need[request.need], self._stale[key] = {}, None
@@ -117,7 +169,15 @@ class RequestIndex:
 
     def remove(self, request: Request) -> None:
         self.open.remove(request)
-        self._clients.requesting = self.open.mask
+        if self._clients is not None:
+            self._clients.requesting = self.open.mask
+        _remove_from(self._by_lanes, self._vectors.ones(request.need), request)
+        if request.preemptible:
+            self.preemptible.remove(request)
+        if request.priority:
+            _remove_from(self.priorities[group := request.client.role.own], request.priority, request)
+            if not self.priorities[group]:
+                del self.priorities[group]
         by_need = self._by_need[key := (request.client, request.anchor)]
         del by_need[request.need][request]
         if not by_need[request.need]:
@@ -130,15 +190,35 @@ class RequestIndex:
                 self._stale[key] = None
 
     def requesters(self, agent: Agent, within: Vector | None = None) -> int:
-        """Return the clients with a slot that may fit what is free, or `within` a part of it, or with a hold there."""
-        mask = agent.held_for.client.mask if agent.held_for else 0
-        for need, clients in self._fitting(agent):
-            if within is None or self._vectors.fits(need, within):
+        """Return the clients with a slot that may fit what is free, or `within` a part of it."""
+        mask, fits = 0, self._vectors.fits
+        for need, clients in self._fitting(agent) if self.open.mask else ():
+            if within is None or fits(need, within):
                 mask |= clients
         return mask
 
+    def waiting_for(self, agent: Agent, on_offer: Vector) -> int:
+        """Return the clients with a slot that may fit the empty agent, and one that needs only resources on offer."""
+        anchors, last, fits = self._anchors(agent), self._last_waiting, self._vectors.fits
+        if last is None or last[0] != agent.size or last[1] != anchors:
+            fitting = 0
+            for masks in [masks for anchor in anchors for masks in self._masks[anchor].values()]:
+                for need, clients in masks.items():
+                    if fits(need, agent.size):
+                        fitting |= clients
+            last = self._last_waiting = agent.size, anchors, fitting
+        mask, offered = 0, self._vectors.ones(on_offer)
+        for lanes, requests in self._by_lanes.items():
+            if lanes & offered == lanes:
+                mask |= requests.mask
+        return mask & last[2]
+
+    def like(self, request: Request) -> Collection[Request]:
+        """Return the open requests of the same client, anchor and size."""
+        return self._by_need.get((request.client, request.anchor), {}).get(request.need, {})
+
     def requests(self, client: Client, agent: Agent) -> list[Request]:
-        """Return the client's requests that may fit what is free, or have a hold there, in the order of its call."""
+        """Return the client's requests that may fit what is free, in the order of its call."""
         guards = self._vectors.guards
         free = agent.free_size | guards
         requests = {
@@ -148,8 +228,6 @@ class RequestIndex:
             if free - need & guards == guards
             for request in alike
         }
-        if agent.held_for and agent.held_for.client is client:
-            requests.add(agent.held_for)
         return sorted(requests, key=attrgetter("position"))
 
     def _anchors(self, agent: Agent) -> list[Anchor | None]:
@@ -184,7 +262,7 @@ class RequestIndex:
         return smallest
 
     def _set_smallest(self, key: _Key, smallest: list[Vector]) -> None:
-        (client, anchor), self._last = key, None
+        (client, anchor), self._last, self._last_waiting = key, None, None
         by_cpus = self._masks.setdefault(anchor, {})
         for need in set(self._smallest.pop(key, ())).symmetric_difference(smallest):
             masks = by_cpus.setdefault(need & CPUS_LANE, {})
@@ -198,5 +276,13 @@ class RequestIndex:
             del self._masks[anchor]
 
 
-def _rounded_up(amount: int) -> int:
-    return amount | (1 << max(amount.bit_length() - SIGNIFICANT_BITS, 0)) - 1
+def _add_to(sets: dict[int, RequestSet], key: int, request: Request) -> None:
+    if key not in sets:
+        sets[key] = RequestSet()
+    sets[key].add(request)
+
+
+def _remove_from(sets: dict[int, RequestSet], key: int, request: Request) -> None:
+    sets[key].remove(request)
+    if not sets[key].mask:
+        del sets[key]

@@ -180,6 +180,10 @@ class Ledger:
             agent.volumes.count_user(allocation.resources, -1)
         if allocation.lent:
             self.preempted.pop(allocation, None)
+        if (name := allocation.spread_as) is not None:
+            del (spread_tasks := allocation.client.spread_tasks)[name][allocation]
+            if not spread_tasks[name]:
+                del spread_tasks[name]
         self.count_use(allocation.client, (allocation,), -1)
         self.changed_agents.add(agent)
         if agent.entries > LONG or (taken.members and any(map(is_long, agent.free.members.values()))):
@@ -206,6 +210,10 @@ class Ledger:
 
     def mark_preempted(self, allocation: Allocation) -> None:
         self.preempted[allocation] = None
+
+    def note_spread(self, allocation: Allocation, request_name: str) -> None:
+        allocation.spread_as = request_name
+        allocation.client.spread_tasks.setdefault(request_name, {})[allocation] = None
 
     def note_request(self, request: Request) -> None:
         request.client.next_task = request.need

@@ -147,13 +147,25 @@ class Quotas:
             room = self._vectors.least(room, self.below_limit(it, it.borrowed))
         return room
 
-    def could_allow(self, client: Client, need: Vector) -> bool:
-        """Whether quota would let the client have this much more, if all other clients gave up what they have."""
-        vectors, role, entitlement = self._vectors, client.role, self.entitlement(client.role)
-        need = vectors.beyond(need + client.granted, role.top.reserved)
-        left_by_others = vectors.beyond(self._totals.capacity, self._root.unmet_below - entitlement)
-        within_limits = all(vectors.fits(need & it.limited, it.limit) for it in role.quota_path)
-        return within_limits and vectors.fits(need, left_by_others + entitlement)
+    def could_allow(self, role: Role, need: Vector) -> bool:
+        """Whether quota would let the role have this much at once, if all roles had only their guarantees."""
+        vectors, most = self._vectors, self._totals.capacity
+        if role.quota_path or self.guarantee_sums:
+            for it in reversed(role.path[:-1]):
+                siblings = vectors.pack_known(self.guarantee_sums.get(parent_of(it.name), {})) - it.guarantee
+                most = vectors.beyond(most, siblings + it.guarantee) + it.guarantee
+                most = vectors.least(most, it.limit | vectors.unbounded & ~it.limited)
+            most = vectors.beyond(most, vectors.pack_known(self.guarantee_sums.get(role.name, {})))
+        return vectors.fits(vectors.beyond(need, role.top.reserved), most)
+
+    def limiting(self, role: Role, need: Vector) -> Role:
+        """Return the lowest role whose limit leaves too little for this much beside its holds, or else the root."""
+        need, entitled = self._vectors.beyond(need, role.top.reserved), 0
+        for it in reversed(role.quota_path):
+            entitled += it.unmet_own
+            if not self._vectors.fits(need + it.promised, self.below_limit(it, it.unmet) + entitled):
+                return it
+        return self._root
 
     def recallable(self, client: Client, loan: Grant) -> Vector:
         """Return what the client gains by taking a loan back. A guarantee's owner also gains its plain part."""

@@ -6,9 +6,10 @@ allocations as handles: it sets `owner` to its own record, and only reads the re
 Resources are *plain* if they are neither reserved nor revocable. Quota counts those, and reservations.
 """
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from math import inf
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -24,6 +25,7 @@ from offerd.model.constraints import AgentFilter, Constraint, Facts, Selector
 from offerd.model.resources.algebra import NOTHING, Quantities, Resources
 from offerd.model.slots.fitting import SlotSpec
 from offerd.model.slots.placement import Placement
+from offerd.wire.steps import Steps
 
 Anchor: TypeAlias = tuple[Selector | None, str | bytes]  # An attribute and its value, or None and an agent's ID.
 QueueEntry: TypeAlias = tuple[float, int, int, "Node"]  # (key, served, serial, node): see stages/drf.py.
@@ -75,7 +77,7 @@ class Agent:
     # state/agent_queue.py
     merge_until: float = inf  # Until then, what is free waits to be merged with an offer that is out. Or infinite.
     wakes_at: float = inf
-    freed_at: float = -inf
+    freed_at: float = -inf  # For the master.
 
     # stages/eligible.py, for idle clients
     turn: int = 0  # The idle client to be served next is the first at or after this index.
@@ -84,8 +86,9 @@ class Agent:
 
     filters: list["Filter"] = field(default_factory=list)  # state/filters.py
     unmatched: int = 0  # stages/eligible.py: the clients whose offer constraints are known to exclude it.
-    held_for: "Request | None" = None  # holds.py
-    reclaimed_by: int = 0  # lending.py: the clients that took loans back here. Nothing is lent while they want more.
+    holds: list["Hold"] = field(default_factory=list)  # state/holds.py
+    # lending.py and stages/loans.py: the clients that took loans back here. Nothing is lent while they want more.
+    reclaimed_by: int = 0
 
     def loans(self) -> list["Grant"]:
         """Return the offers and then the allocations that have lent resources, youngest first."""
@@ -123,7 +126,7 @@ class Framework:
 
     offers: dict["Offer", None] = field(default_factory=dict)  # state/ledger.py
     requests: list["Request"] = field(default_factory=list)  # requests.py
-    holds_paused_until: float = -inf  # holds.py
+    holds_paused_until: float = -inf  # holds/keeping.py
 
     def used_by_role(self) -> dict[str, Resources]:
         return {role: client.tally.resources for role, client in self.clients.items() if client.allocations}
@@ -137,6 +140,11 @@ class Node:
     weight: float = 1.0  # changes/roles.py
     mask: int = 0  # changes/frameworks.py: the clients at or below it.
     granted: Vector = 0  # state/ledger.py: what is in their tasks and offers.
+    held: Vector = 0  # state/holds.py: what their holds add to their share.
+
+    # stages/leads.py
+    lead: float = 0.0  # In share-seconds. It is negative for a lag.
+    bias: float = 0.0  # What that adds to its share in fair order.
 
     # stages/drf.py
     served: int = 0  # The serial of its last offer, which breaks ties.
@@ -167,6 +175,7 @@ class ClientGroup(Branch):
 
     clients: dict["Client", None] = field(default_factory=dict)  # changes/frameworks.py
     stale: list["Client"] = field(default_factory=list)  # stages/drf.py: the clients to rate again.
+    backfilled: "Hold | None" = None  # state/holds.py: the one hold of theirs that counts toward no share.
 
 
 @dataclass(slots=True, eq=False, repr=False, kw_only=True)
@@ -189,6 +198,8 @@ class Role(Branch):
     reserved: Vector = 0
     consumed: Vector = 0  # Reservations, and plain resources in tasks and offers.
     borrowed: Vector = 0
+
+    promised: Vector = 0  # state/holds.py: the size of all holds in the subtree.
 
     # state/run_times.py. These are of the role's own frameworks.
     histories: Histories = field(default_factory=_new_histories)
@@ -244,7 +255,8 @@ class Client(Node):
     histories: Histories = field(default_factory=_new_histories)  # state/run_times.py
     filters: dict["Filter", float] = field(default_factory=dict)  # state/filters.py: when each ends.
     unmatched: set[Agent] = field(default_factory=set)  # stages/eligible.py
-    displaced_at: float = -inf  # holds.py: when it last lost its hold to another client.
+    declined_at: float = -inf  # changes/activity.py
+    spread_tasks: dict[str, dict["Allocation", None]] = field(default_factory=dict)  # state/ledger.py: by request name.
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -287,6 +299,8 @@ class Allocation(Grant):
     time_limit: float = inf  # Its own, if that is less than its role's maximum run time.
     ends_by: float = inf  # When its time limit or its role's maximum run time ends it.
 
+    spread_as: str | None = None  # state/ledger.py: the name of the request that it came from, if that is spread.
+
 
 class Offer(Grant):
     # stages/commit.py
@@ -295,6 +309,7 @@ class Offer(Grant):
     sent: bool = False
     request: "Request | None" = None  # The request that it answers.
     slots: int = 0
+    time_limit: float = inf  # For the tasks that are launched on it.
 
     @property
     def request_name(self) -> str | None:
@@ -310,13 +325,14 @@ class Request:
     position: int  # Its place in the call.
     name: str | None
     slot: SlotSpec
-    count: int
-    agent_id: bytes | None
-    constraints: Sequence[Constraint]
-    match_cost: int  # The cost of checking one agent against its constraints and its client's.
-    is_gang: bool  # All slots must come at once. The message calls this `together`.
-    distinct: Selector | None
-    same: Selector | None
+    count: int = 1
+    agent_id: bytes | None = None
+    constraints: Sequence[Constraint] = ()
+    match_cost: int = 0  # The cost of checking one agent against its constraints and its client's.
+    is_gang: bool = False  # All slots must come at once. The message calls this `together`.
+    is_minimum: bool = False  # It stands for the least that a framework takes in a plain offer, and only gets holds.
+    distinct: Selector | None = None
+    same: Selector | None = None
     spread: Selector | None = None
     time_limit: float = inf
     priority: int = 0
@@ -333,12 +349,22 @@ class Request:
     replaced: bool = False  # A later call, or the loss of its role, has ended it.
     search: Iterator[Agent | None] | None = None
     found: Placement[Agent] | None = None  # Where the slots of a gang were seen to be free.
+    may_borrow: bool = False  # It is preemptible, and has found too little that is not lent.
+    spread_counts: Counter[str] = field(default_factory=Counter)  # Its slots and tasks, by the value of `spread`.
+    spread_most: float = inf  # The most that one value may have, in this pass of the search.
+
+    holds: dict["Hold", None] = field(default_factory=dict)  # state/holds.py: one for each slot, or for the whole gang.
+
+    # holds/granting.py
+    plan: Steps[dict[Agent, int] | None] | None = None  # The choice of agents for a gang, if that is under way.
+    retry_at: float = -inf  # It gets no hold before then, since the last one failed.
 
     # stages/feasibility.py
     need: Vector = 0  # One slot, for a quick first test. It may leave resources out.
+    key: Hashable = None  # It is the same for requests that the same resources would answer next.
     anchor: Anchor | None = None  # Something that every matching agent has.
     generation: int = 0  # The fields below are valid while this equals `Feasibility.generation`.
-    infeasible: bool = False  # Not even an empty cluster could answer it. holds.py finds that out.
+    infeasible: bool = False  # Not even an empty cluster could answer it. holds/planning.py finds that out.
     room: dict[str, int] = field(default_factory=dict)  # How many slots fit on the agents of each value of `same`.
     most_room: int | None = None
 
@@ -346,6 +372,11 @@ class Request:
     def at_once(self) -> int:
         """How many slots must be free for an answer."""
         return self.missing if self.is_gang else 1
+
+    @property
+    def answers(self) -> int:
+        """How many times that many slots it still needs."""
+        return min(self.missing, 1) if self.is_gang else self.missing
 
     @property
     def most_per_agent(self) -> int:
@@ -375,20 +406,19 @@ class Request:
             and (self.same is None or self.same_value in (None, values[self.same]))
         )
 
-    def is_equivalent(self, other: "Request") -> bool:
-        """Whether the resources that would answer the other request next would answer this one."""
+    def take_over(self, earlier: "Request") -> None:
+        """Go on from where an equivalent request has got to."""
+        self.found, self.may_borrow, self.retry_at = earlier.found, earlier.may_borrow, earlier.retry_at
+        self.generation, self.infeasible = earlier.generation, earlier.infeasible
 
-        def key(it: Request) -> object:
-            constraints = [constraint.text for constraint in it.constraints] if it.constraints else None
-            return it.client, it.slot.resources, it.is_gang, it.at_once, it.agent_id, constraints, it.distinct, it.same
-
-        return (self.same is None or self.is_gang) and key(self) == key(other)
+    def site_of(self, agent: Agent) -> str | None:
+        return None if self.same is None else agent.facts.values[self.same]
 
     def new_placement(self) -> Placement[Agent]:
         return Placement(self.distinct, self.same, _attributes_of)
 
     def fill(self, offer: Offer, slots: int) -> None:
-        offer.request, offer.slots = self, slots
+        offer.request, offer.slots, offer.time_limit = self, slots, self.time_limit
         self.offers[offer] = None
         self.missing -= slots
         if self.distinct is not None:
@@ -404,28 +434,91 @@ class Request:
             self.same_value = None
 
 
+class Lack(IntEnum):
+    """What stands between a hold and its slots."""
+
+    NOTHING = 0
+    LOANS = 1  # Only lent resources, which can be taken back.
+    TASKS = 2  # Tasks that must end, or offers that must be answered.
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class HeldAgent:
+    """What one hold has of one agent."""
+
+    # state/holds.py
+    slots: int
+    since: float
+    closed_until: float = -inf  # Nothing is backfilled before then.
+    claimed: Vector = 0  # The quota that its slots need.
+    returning: dict[Allocation, Role] = field(default_factory=dict)  # The blockers whose quota it counts on.
+
+    # holds/forecast.py
+    forecast_at: float = -inf
+    lack: Lack = Lack.TASKS
+    blockers: Sequence[Grant] = ()  # The grants that must end, in the order in which they are expected to.
+    lacking: Vector = 0  # The part of the slots that is not free.
+    ready_at: float = -inf  # When the slots are expected to be free.
+    doubt: float = 0.0  # How many seconds that is likely to be off.
+    open_until: float = -inf  # A task that ends by then is not expected to delay them.
+    is_overdue: bool = False  # `open_until` rests only on the age of a task.
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Hold:
-    """The agents chosen for one waiting request. What is held stays free in the ledger, hidden from later clients."""
+    """What is kept for one slot of a waiting request, or for a whole gang.
 
-    # holds.py
+    A hold that lacks quota has a `scope` and no agents. It keeps only quota, and only from the clients of that role.
+    """
+
+    # state/holds.py
     request: Request
-    site: str | None  # The value of the request's `same`.
-    ends_at: float
-    stall_seconds: float  # How long an agent may free nothing before another is tried.
-    reviewed_at: float
-    slots: dict[Agent, int] = field(default_factory=dict)
+    serial: int
+    since: float
+    need: Vector  # One slot.
+    size: Vector  # All slots.
+    account: Role  # The role to whose quota it is charged.
+    scope: Role | None = None
+    agents: dict[Agent, HeldAgent] = field(default_factory=dict)
     by_value: dict[str, Agent] = field(default_factory=dict)  # By the value of the request's `distinct`.
-    short: dict[Agent, None] = field(default_factory=dict)  # The agents whose slots are not yet free or lent.
-    held: dict[Agent, Vector] = field(default_factory=dict)
-    total: Vector = 0  # The sum of `held`.
-    progressed: set[Agent] = field(default_factory=set)  # The agents that freed something since the last review.
-    tried: set[Agent] = field(default_factory=set)  # The agents that were given up because they freed nothing.
-    reclaimed: bool = False  # What was lent on its agents has been taken back.
-    displaced: int = 0  # The clients that lost agents to this hold, and may not take them back.
+    claims: dict[Role, Vector] = field(default_factory=dict)  # Its part of `HoldIndex.claims`.
+    counted: Vector = 0  # What it adds to shares.
 
-    def next_time(self) -> float:
-        return min(self.ends_at, self.reviewed_at + self.stall_seconds)
+    # holds/keeping.py. The first five sum up those of its agents.
+    lack: Lack = Lack.NOTHING
+    lacking: Vector = 0
+    ready_at: float = -inf
+    open_until: float = -inf
+    is_overdue: bool = False
+    last: Agent | None = None  # The agent that it will wait for longest.
+    review_at: float = inf
+    survey_at: float = -inf
+
+
+@dataclass(slots=True)
+class Round:
+    """All that a round remembers from one pick to the next. Ints are masks of clients, apart from `cost`."""
+
+    # round.py
+    agent: Agent
+    takers: int  # They may still take an ordinary offer.
+    requesters: int  # They have a request that may still fit.
+    cost: int = 1
+    minimum_checked: int = 0  # Their own minimums have been compared with what is free.
+    passed: dict[int, int] = field(default_factory=dict)  # By priority: their requests of that priority do not fit.
+
+    # round.py. These matter only for roles with an unmet guarantee.
+    claimants: int = 0  # Everybody who has been in the running. A parent's guarantee is divided among them.
+    no_guarantee: int = 0  # Nothing here counts toward their guarantee.
+    had_part: int = 0  # They were offered their part of a parent's guarantee, or have a filter against it.
+    refused_part: int = 0  # They have a filter against it, so it passes to their siblings.
+
+    # holds/granting.py
+    waiting: int = 0  # They may want a hold here. In a role tree, they count as demand.
+    capped: int = 0  # They wait for their limit, which only their own top-level role can use up.
+    passed_for_holds: dict[int, int] = field(default_factory=dict)  # Like `passed`.
+    has_moved_holds: bool = False
+    is_postponed: bool = False  # A gang's agents are still being chosen, so the agent needs another round.
 
 
 def by_role(grants: Collection[Grant]) -> dict[str, Resources]:

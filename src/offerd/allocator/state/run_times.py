@@ -15,16 +15,20 @@ from offerd.allocator.state.structures.history import History
 from offerd.allocator.state.structures.timetable import CachedClock
 from offerd.model.roles import lineage
 
-FOREVER = 1e12  # What is left of a service, in seconds. An infinite wait is for what could not happen at all.
 FEW_RUNS = 3  # With fewer of its own, a client is judged by its role's history.
 
 
 class Remaining(NamedTuple):
     """What is left of a running task, in seconds."""
 
-    seconds: float
+    seconds: float  # It is infinite for what is taken to be a service.
     doubt: float  # How far off that is likely to be.
     is_overdue: bool  # It has outrun its history, or has none, so its age is all that there is to go by.
+
+    @property
+    def likely(self) -> float:
+        """The seconds that it is likely to run at least."""
+        return self.seconds - self.doubt / 2
 
 
 class RunTimes:
@@ -69,8 +73,9 @@ class RunTimes:
             return Remaining(most, 0.0, False)
         else:
             overrun = age
-        seconds = 2 * overrun if overrun < self._settings.set_aside_timeout else FOREVER
-        return Remaining(seconds, seconds / 2, True) if seconds < most else Remaining(most, 0.0, limit == inf)
+        if overrun < self._settings.set_aside_timeout and 2 * overrun < most:
+            return Remaining(2 * overrun, overrun, True)
+        return Remaining(most, 0.0, limit == inf)
 
     def has_outrun_all(self, allocation: Allocation, without_history: float) -> bool:
         """Whether the task has run twice as long as any like it, or for `without_history` seconds if none has ended."""
@@ -90,7 +95,7 @@ class RunTimes:
             # The short tasks end first, so until many have ended, those that still run say more.
             size = request.need if request is not None else client.next_task
             if (oldest := next((it for it in client.allocations if it.size == size), None)) is not None:
-                seconds = max(seconds, (2 if history.count else 4) * (self._time.now - oldest.started))
+                seconds = max(seconds, 4 * (self._time.now - oldest.started))
         return min(seconds, limit, maximum), bool(history.count) or limit < inf
 
 

@@ -4,7 +4,7 @@ from math import inf, isnan
 
 import structlog
 
-from offerd.allocator.constants import MAX_SHARE_DRIFT
+from offerd.allocator.constants import STEPS_PER_HALF_LIFE
 from offerd.allocator.plugin import Standing
 from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.state.records import ClusterTotals, Node
@@ -33,7 +33,7 @@ class Shares:
         if self.half_life:
             now = self._clock.monotonic()
             interval = self._settings.allocation_interval
-            unnoticed = min(self.half_life * MAX_SHARE_DRIFT, 10 * interval)  # Too short for decay to matter.
+            unnoticed = min(self.half_life / STEPS_PER_HALF_LIFE, 10 * interval)  # Too short for decay to matter.
             if now >= self._aged_at + max(interval / 10, unnoticed, clients * AGING_SECONDS_PER_CLIENT):
                 self._aged_at = now
                 return self._take_totals()
@@ -46,7 +46,7 @@ class Shares:
         # Growth that keeps the proportions changes no order. Only a plug-in could tell.
         growth = [total * scale for total, (_, scale) in zip(totals.values(), self._scale, strict=True)]
         growth += [1.0] if self._settings.policy else []
-        return max(growth) > min(growth) * (1 + MAX_SHARE_DRIFT) and self._take_totals()
+        return max(growth) > min(growth) * (1 + 1e-12) and self._take_totals()
 
     def exact(self, node: Node) -> float:
         """Return the node's dominant share of the cluster as it is now, divided by its weight."""
@@ -57,14 +57,15 @@ class Shares:
         return max((granted.get(name, 0) / total for name, total in totals.items()), default=0.0)
 
     def fractions(self, node: Node) -> list[float]:
-        """Return the node's part of the cluster for each resource, averaged over time if there is a half-life."""
-        granted = node.granted
+        """Return the node's part of the cluster for each resource, with its holds. A half-life averages it."""
+        granted, held = node.granted, node.held
         if not self.half_life:
+            granted += held
             return [(granted >> shift & LANE) * scale for shift, scale in self._scale]
         # What is granted now is charged an interval ahead, or the least-used client would get all that is free at once.
         usage, ahead = self.age(node), 1 - 0.5 ** (self._settings.allocation_interval / self.half_life)
         return [
-            (usage.get(name, 0.0) + (granted >> shift & LANE) * ahead) * scale
+            (usage.get(name, 0.0) + (granted >> shift & LANE) * ahead + (held >> shift & LANE)) * scale
             for name, (shift, scale) in zip(self._names, self._scale, strict=True)
         ]
 
@@ -83,7 +84,7 @@ class Shares:
     def key(self, node: Node, role: str, framework: str | None) -> float:
         """Return what orders the node among its siblings, lowest first: its share, unless a plug-in says otherwise."""
         if (policy := self._settings.policy) is None:
-            return node.share + 4096.0 - 4096.0  # Rounds to about 1e-12, so that equal shares tie.
+            return node.share + node.bias + 4096.0 - 4096.0  # Rounds to about 1e-12, so that equal shares tie.
         granted, total = self._floats(node.granted), self._floats(self._cluster.total)
         standing = Standing(role, framework, node.weight, node.share, granted, total)
         try:

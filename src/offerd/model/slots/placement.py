@@ -46,6 +46,10 @@ class Placement(Generic[A]):
             site.slots = len(site.values)
         return site
 
+    def slots_on(self, agent: A) -> int:
+        site = self.sites.get(self.site_key(agent))
+        return site.agents.get(agent, 0) if site else 0
+
     def keep_only(self, is_kept: Callable[[A], bool]) -> None:
         for key, site in list(self.sites.items()):
             for agent in [it for it in site.agents if not is_kept(it)]:

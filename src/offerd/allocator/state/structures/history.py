@@ -7,11 +7,11 @@ LONGEST_KEPT = 0.999  # Of the longest value, with each new one.
 
 
 class History:
-    __slots__ = ("_variance", "count", "longest", "mean")
+    __slots__ = ("_variance", "count", "deviation", "longest", "mean")
 
     def __init__(self) -> None:
         self.count = 0
-        self.mean = self.longest = self._variance = 0.0
+        self.mean = self.deviation = self.longest = self._variance = 0.0
 
     def add(self, value: float) -> None:
         self.count = count = self.count + 1
@@ -19,8 +19,5 @@ class History:
         self.mean += weight * difference
         self._variance = (1 - weight) * (self._variance + weight * difference * difference)
         self.longest = value if value > self.longest else self.longest * LONGEST_KEPT
-
-    @property
-    def deviation(self) -> float:
-        """The standard deviation. A few values that happen to agree prove little, so it is then taken to be larger."""
-        return max(sqrt(self._variance), self.mean / (4 * self.count))
+        # A few values that happen to agree prove little, so the deviation is then taken to be larger.
+        self.deviation = max(sqrt(self._variance), self.mean / (4 * count))

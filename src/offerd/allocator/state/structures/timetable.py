@@ -36,7 +36,7 @@ class Timetable(Generic[T]):
 
     def add(self, item: T, when: float) -> float:
         """Return the rounded time, which `discard` needs."""
-        when = ceil(when / self._tick) * self._tick
+        when = max(when, ceil(when / self._tick) * self._tick)  # The product may come out a hair early.
         if (items := self._items.get(when)) is None:
             items = self._items[when] = {}
             heappush(self._times, when)

@@ -1,0 +1,340 @@
+"""Looking after holds, from when they are made until they are answered.
+
+A hold does not time out. It *moves* a slot to another agent only if that agent is expected to have room sooner, so
+progress is never given up. Forecasts age, so each hold is *reviewed* from time to time. A gang's hold also *surveys*
+all agents, which makes its expected start the earliest that can be had.
+"""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Iterable
+from math import inf
+
+from offerd.allocator.constants import HOLD_PAUSE_SECONDS, LONGEST_REVIEW_INTERVALS
+from offerd.allocator.holds.forecast import FREE_NOW, Forecaster
+from offerd.allocator.holds.planning import AGENTS_PER_STEP, Planner
+from offerd.allocator.stages import Stages
+from offerd.allocator.state import State
+from offerd.allocator.state.clients import without
+from offerd.allocator.state.records import Agent, Allocation, Client, Framework, Hold, Lack, Request, Role
+from offerd.allocator.state.structures.timetable import Timetable
+from offerd.wire.steps import Job
+
+FORECASTS_PER_STEP = 16
+STEP_COST = 100  # Of a step of a review or a survey, as round.py counts it.
+SURVEY_SECONDS_PER_AGENT = 0.0005  # The pause after a survey, which keeps surveys to about a tenth of a core.
+
+
+class Holds:
+    def __init__(self, state: State, stages: Stages) -> None:
+        self._state, self._stages, self._index, self._time = state, stages, state.holds, state.time
+        self._interval = state.settings.allocation_interval
+        self.forecaster = Forecaster(state, stages)
+        self.planner = Planner(state, stages, self.forecaster)
+        self.lacking_loans: dict[Hold, None] = {}  # All that these wait for is lent, and can be taken back.
+        self.more_room: dict[Role, None] = {}  # Scopes of holds without agents, in which quota may have come free.
+        self._due: Timetable[Hold] = Timetable(self._interval)
+        self._reviews: OrderedDict[Hold, Job] = OrderedDict()
+        self._surveys: OrderedDict[Hold, Job] = OrderedDict()
+        self._next_survey = -inf
+
+    # Making and ending
+
+    def make(self, request: Request) -> Hold:
+        """The caller must go on to `place` or `await_quota`."""
+        return self._index.add(request)
+
+    def await_quota(self, hold: Hold, scope: Role) -> None:
+        """Hold only the quota of that role, since agents would stand idle until there is enough."""
+        for agent in list(hold.agents):
+            self._assign(hold, agent, 0)
+        self._stop_work(hold)
+        self._index.set_scope(hold, scope)
+        self._index.count(hold)
+        self._forecast_quota(hold, scope)
+        self._schedule(hold)
+
+    def place(self, hold: Hold, plan: dict[Agent, int]) -> None:
+        self._index.clear_scope(hold)
+        for agent in [it for it in hold.agents if it not in plan]:
+            self._assign(hold, agent, 0)
+        for agent, slots in plan.items():
+            self._assign(hold, agent, slots)
+        if len(plan) > FORECASTS_PER_STEP:
+            self._sum_up(hold)
+            self._reviews[hold] = self._review(hold)
+        elif self._refresh(hold, plan):
+            self._schedule(hold)
+
+    def drop(self, hold: Hold) -> None:
+        for agent in list(hold.agents):
+            self._assign(hold, agent, 0)
+        self._stop_work(hold)
+        if hold.scope is not None:
+            self.more_room[hold.scope] = None
+        self._index.remove(hold)
+        self._state.quotas.note_more_room(hold.request.client.role)
+        self.reconsider(hold.request.client)
+
+    def give_up(self, hold: Hold) -> None:
+        """End a hold that cannot be answered. The next is not made at once, in case it would fail in the same way."""
+        hold.request.retry_at = self._time.now + self._interval
+        self.drop(hold)
+
+    def drop_all(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            request.plan = None
+            for hold in list(request.holds):
+                self.drop(hold)
+
+    def answered(self, request: Request, agent: Agent) -> None:
+        """End the holds that an answer has served. Those on other agents stay, since they counted in its fair order."""
+        for hold in [it for it in request.holds if request.is_gang or it.scope is not None] or [
+            it for it in agent.holds if it.request is request and it.lack is Lack.NOTHING
+        ]:
+            self.drop(hold)
+        while request.holds and self._stages.cut.lacking_to_hold(request, furthest := _furthest(request)):
+            self.drop(furthest)
+        if len(request.holds) > request.missing:
+            self.pass_on(request, self._state.requests.like(request))
+
+    def pass_on(self, request: Request, others: Iterable[Request]) -> None:
+        """Give the holds that the request has no use for to equivalent requests, and end what is left."""
+        kept = 0 if request.replaced else request.answers
+        for other in others if len(request.holds) > kept else ():
+            if other is not request and len(other.holds) < other.answers and other.key == request.key:
+                for hold in list(request.holds)[kept:][: other.answers - len(other.holds)]:
+                    self._index.pass_on(hold, other)
+                if len(request.holds) <= kept:
+                    break
+        for hold in sorted(request.holds, key=lambda it: it.ready_at)[kept:]:
+            self.drop(hold)
+
+    def pause(self, framework: Framework) -> None:
+        """End the framework's holds, and make none for it for a while."""
+        framework.holds_paused_until = self._time.now + HOLD_PAUSE_SECONDS
+        self.drop_all(framework.requests)
+
+    def reconsider(self, client: Client) -> None:
+        """Something has changed for the client, so it may get a hold that it was refused."""
+        clients = self._state.clients
+        self._state.guesses.forget(client.mask)
+        clients.refused, clients.capped = without(clients.refused, client.mask), without(clients.capped, client.mask)
+
+    def task_ended(self, allocation: Allocation) -> None:
+        self.reconsider(client := allocation.client)
+        self._state.guesses.forget(client.role.own.mask)
+        if allocation.agent.holds:
+            self._index.task_ended(allocation)
+        if self._index.without_agents:
+            self.more_room.update({it: None for it in client.role.path if it in self._index.without_agents})
+
+    def not_kept_out(self, agent: Agent, requesters: int) -> int:
+        """Judge all requesters of a held agent at once. Return those that the holds may leave a slot for."""
+        state, now, exempt, closed = self._state, self._time.now, self._state.requests.preemptible.mask, []
+        for hold in agent.holds:
+            role, seconds = hold.request.client.role, hold.open_until - now
+            if seconds == inf and hold.agents[agent].closed_until <= now:
+                continue
+            closed.append(hold)
+            exempt |= role.own.mask | (
+                0 if hold.request.client.mask & (first := state.quotas.below_guarantee.mask) else first
+            )
+            if seconds > 0 and hold.agents[agent].closed_until <= now:
+                short = state.guesses.within(seconds, requesters)
+                exempt |= short if self._index.takes_chances(hold) else without(short, state.guesses.unfounded)
+        rest = state.vectors.measure(self._stages.cut.beside(closed, agent))[0]
+        left = requesters & (exempt | state.requests.requesters(agent, rest))
+        if left != requesters:
+            self.kept_out(agent)
+        return left
+
+    def kept_out(self, agent: Agent) -> None:
+        """Somebody could have used what is held on the agent, so its holds count toward their roles' shares."""
+        for hold in agent.holds:
+            self._index.set_backfilled(hold, False)
+
+    # Following the agents
+
+    def update(self, agent: Agent) -> None:
+        """Forecast the agent's holds again, after a change in what is free there."""
+        for hold in agent.holds[:]:
+            if self._refresh(hold, [agent]) and (when := hold.agents[agent].closed_until) > self._time.now:
+                self._state.queue.wake(agent, when)
+
+    def improve(self, hold: Hold, agent: Agent, *, free_only: bool = False) -> bool:
+        """Move slots to the agent for as long as it would have them sooner than the last agent. Return if any moved."""
+        request, within, has_moved = hold.request, self.forecaster.slots_within, False
+        if not (hold.lack and self._state.vectors.fits(request.need, agent.size)):
+            return False
+        if not self._stages.feasibility.reaches(request, agent) or (agent in hold.agents and not request.is_gang):
+            return False
+        if any(other.request is request and other is not hold for other in agent.holds):
+            return False
+        if request.is_gang and request.site_of(agent) != request.site_of(next(iter(hold.agents))):
+            return False
+        twin = None if request.distinct is None else hold.by_value.get(agent.facts.values[request.distinct])
+        while (last := twin or hold.last) is not None and last is not agent and last in hold.agents:
+            held = hold.agents[last]
+            if not free_only and held.forecast_at < self._time.now and not self._refresh(hold, [last]):
+                return True
+            seconds = (
+                FREE_NOW if free_only else _sooner(held.ready_at - held.doubt / 2 - self._time.now - self._interval)
+            )
+            here = hold.agents[agent].slots if agent in hold.agents else 0
+            if (spare := within(request, agent, seconds) - here) <= 0:
+                break
+            if (moved := min(spare, held.slots - within(request, last, seconds))) <= 0:
+                break
+            has_moved = True
+            self._assign(hold, last, held.slots - moved)
+            self._assign(hold, agent, here + moved)
+            if not self._refresh(hold, [it for it in (agent, last) if it in hold.agents]):
+                break
+        return has_moved
+
+    def _assign(self, hold: Hold, agent: Agent, slots: int) -> None:
+        self._index.set_slots(hold, agent, slots)
+        if agent.free:
+            self._state.queue.mark_dirty(agent)
+
+    def _refresh(self, hold: Hold, agents: Iterable[Agent]) -> bool:
+        """Forecast these agents of the hold again. End it and return False if one of them will not do any more."""
+        request = hold.request
+        for agent in agents:
+            held = hold.agents[agent]
+            lacked = held.lacking
+            if not (
+                self._stages.feasibility.reaches(request, agent) and self.forecaster.forecast(request, agent, held)
+            ):
+                self.give_up(hold)
+                return False
+            hold.lacking += held.lacking - lacked
+            self._index.note_blockers(hold, agent)
+        self._sum_up(hold)
+        return True
+
+    def _sum_up(self, hold: Hold) -> None:
+        agents = hold.agents
+        hold.last = last = max(agents, key=lambda it: (agents[it].lack, agents[it].ready_at))
+        hold.lack, hold.ready_at = agents[last].lack, agents[last].ready_at
+        longest = max(agents.values(), key=lambda it: it.open_until)
+        hold.open_until, hold.is_overdue = longest.open_until, longest.is_overdue
+        if hold.lack is Lack.LOANS:
+            self.lacking_loans[hold] = None
+        else:
+            self.lacking_loans.pop(hold, None)
+        self._index.count(hold)
+
+    def _forecast_quota(self, hold: Hold, scope: Role) -> None:
+        self.forecaster.forecast_quota(hold, scope, self._stages.cut.lacking_to_hold(hold.request, hold))
+
+    # Calls from the loop
+
+    def fire_timers(self, most: int) -> None:
+        for hold in self._due.take_due(self._time.now, most):
+            hold.review_at = inf
+            self._reviews[hold] = self._review(hold)
+
+    def work(self) -> int:
+        """Take a review or a survey one step further. Return the cost of that, or 0 if there is nothing to do."""
+        jobs = self._reviews or (self._surveys if self._next_survey <= self._time.now else None)
+        if not jobs:
+            return 0
+        hold, job = next(iter(jobs.items()))
+        if next(job, False) is False and jobs.get(hold) is job:
+            del jobs[hold]
+        return STEP_COST if hold.request.is_gang else STEP_COST // FORECASTS_PER_STEP
+
+    def next_time(self) -> float:
+        return -inf if self._reviews else min(self._due.next_time(), self._next_survey if self._surveys else inf)
+
+    def _review(self, hold: Hold) -> Job:
+        request, state = hold.request, self._state
+        if (scope := hold.scope) is not None:
+            if not state.quotas.could_allow(request.client.role, hold.size):
+                self.drop(hold)
+                return
+            self.more_room[scope] = None
+            self._forecast_quota(hold, scope)
+        agents = list(hold.agents)
+        for first in range(0, len(agents), FORECASTS_PER_STEP):
+            if first:
+                yield None
+            if not self._refresh(hold, [it for it in agents[first : first + FORECASTS_PER_STEP] if it in hold.agents]):
+                return
+        if scope is None and not self._will_have_quota(hold):
+            self.give_up(hold)
+            return
+        # With a later start, or a shorter guess, more tasks may end in time.
+        state.quotas.note_more_room(request.client.role)
+        for agent in hold.agents:
+            if agent.free:
+                state.queue.mark_dirty(agent)
+        self._schedule(hold)
+
+    def _will_have_quota(self, hold: Hold) -> bool:
+        """A hold may keep its agents while the quota that it lacks is in tasks that were backfilled."""
+        if not (lacking := self._stages.cut.lacking_to_hold(hold.request, hold)):
+            return True
+        scope = self._state.quotas.limiting(hold.request.client.role, 0)
+        return self.forecaster.is_backfilled(hold, scope, lacking)
+
+    def _survey(self, hold: Hold) -> Job:
+        request, now = hold.request, self._time.now
+        agents = list(self._state.agents.having(request.anchor))
+        if request.same is not None and hold.last is not None:  # Another site may be ready sooner, as a whole.
+            seconds = _sooner((hold.ready_at - now) / 2)
+            plan = yield from self.planner.plan_within(request, seconds)
+            if plan and hold.lack is Lack.TASKS and self.is_usable(hold.request, plan):
+                for agent in list(hold.agents):
+                    self._assign(hold, agent, 0)
+                self.place(hold, plan)
+        per_step = request.most_agents(AGENTS_PER_STEP) // 4 or 1
+        for number, agent in enumerate(agents, 1):
+            if hold not in self._index.all or not hold.lack:
+                break
+            self.improve(hold, agent)
+            if not number % per_step:
+                yield None
+        self._next_survey = self._time.now + len(agents) * SURVEY_SECONDS_PER_AGENT
+
+    def is_usable(self, request: Request, plan: dict[Agent, int]) -> bool:
+        """Whether a plan still stands, although agents may have changed while it was made."""
+        agents, reaches = plan.keys(), self._stages.feasibility.reaches
+        if sum(plan.values()) != request.at_once or not all(reaches(request, agent) for agent in agents):
+            return False
+        placement = request.new_placement()
+        return max([placement.record(agent, plan[agent]).slots for agent in agents]) == request.at_once
+
+    def _schedule(self, hold: Hold) -> None:
+        """A forecast ages in proportion to the wait, so long waits are looked at seldom."""
+        now, interval = self._time.now, self._interval
+        waited = now - hold.since
+        longest = max(LONGEST_REVIEW_INTERVALS * interval, hold.request.client.role.usual_seconds / 16)
+        self._unschedule(hold)
+        hold.review_at = self._due.add(hold, now + min(max(waited / 4, (hold.ready_at - now) / 4, interval), longest))
+        # Where it is anybody's guess which task ends first, it is enough to move as they do end.
+        is_guess = hold.last is None or not hold.agents or 4 * hold.agents[hold.last].doubt > hold.ready_at - now
+        if hold.request.is_gang and hold.survey_at <= now and hold.agents and (hold.is_overdue or not is_guess):
+            hold.survey_at = now + 4 * max(waited, longest)
+            self._surveys.setdefault(hold, self._survey(hold))
+
+    def _stop_work(self, hold: Hold) -> None:
+        self._unschedule(hold)
+        for work in (self._reviews, self._surveys, self.lacking_loans):
+            work.pop(hold, None)
+
+    def _unschedule(self, hold: Hold) -> None:
+        if hold.review_at < inf:
+            self._due.discard(hold, hold.review_at)
+            hold.review_at = inf
+
+
+def _sooner(seconds: float) -> float:
+    """Any finite wait is sooner than the end of a service."""
+    return min(seconds, sys.float_info.max)
+
+
+def _furthest(request: Request) -> Hold:
+    return max(request.holds, key=lambda hold: hold.ready_at)

@@ -1,0 +1,113 @@
+"""Evening out, over time, what large slots and gangs do to shares.
+
+Fair order compares present shares. Where one answer is large, those cannot be equal: with three machines and two roles,
+one always has two. So each role and framework that waits has a *lead*: how far its share has been above that of its
+waiting siblings, summed over time. A lead that amounts to a run of its own tasks moves it back in order by the size of
+one answer, until the lead is gone. A lag moves it forward.
+
+A lead grows only while the difference is within a few answers, since a larger one has another cause than rounding.
+"""
+
+from collections import defaultdict
+from math import copysign
+from typing import NamedTuple
+
+from offerd.allocator.constants import (
+    LEAD_RANGE,
+    LEAD_RUNS_REMEMBERED,
+    LEAD_SAMPLES_PER_RUN,
+    MOST_LEAD_ANSWERS,
+    MOST_LEAD_PART,
+)
+from offerd.allocator.state import State
+from offerd.allocator.state.clients import without
+from offerd.allocator.state.records import Client, Node
+from offerd.allocator.state.structures.vectors import Vector
+
+
+class _Answer(NamedTuple):
+    """The largest answer that a node waits for."""
+
+    share: float
+    seconds: float  # How long such tasks run.
+
+
+class Leads:
+    def __init__(self, state: State) -> None:
+        self._state, self._clients = state, state.clients
+        settings = state.settings
+        self._is_used = not (settings.fair_share_half_life or settings.policy)  # Those replace the order by shares.
+        self._counted_at = self.next_time = 0.0
+        self._biased: set[Node] = set()
+
+    def count(self) -> None:
+        """Count the time since the last call, if it is past `next_time`. Call this before shares change."""
+        state, clients, now = self._state, self._clients, self._state.time.now
+        seconds, self._counted_at = now - self._counted_at, now
+        usual, biased = 0.0, set[Node]()
+        if self._is_used and (clients.requesting or state.minimums.open.mask):
+            siblings, usual = self._waiting()
+            for answers in siblings.values():
+                if len(answers) > 1:
+                    self._count_among(answers, seconds, usual)
+                    biased.update(answers)
+        for node in self._biased - biased:
+            self._set_bias(node, 0.0)
+        self._biased = biased
+        clients.reconsider_holds()
+        self.next_time = now + max(state.settings.allocation_interval, usual / LEAD_SAMPLES_PER_RUN)
+
+    def forget(self, *nodes: Node) -> None:
+        self._biased.difference_update(nodes)
+
+    def _waiting(self) -> tuple[dict[Node, dict[Node, _Answer]], float]:
+        """Return the nodes that wait, by their parents, and how long their tasks run on average."""
+        state, clients = self._state, self._clients
+        siblings = defaultdict[Node, dict[Node, _Answer]](dict)
+        waiting = clients.requesting | without(clients.offerable, clients.idle) & clients.wanting
+        run_times = []
+        for client in clients.members(waiting):
+            role, size = client.role, self._largest_answer(client)
+            if not (size or client.mask & clients.offerable):
+                continue
+            answer = _Answer(state.shares.dominant(size)[0], role.usual_seconds)
+            run_times += [role.usual_seconds] if role.usual_seconds else []
+            siblings[role.own][client], child = answer, role.own
+            node: Node = child
+            for parent in role.path:
+                siblings[parent][node] = max(answer, siblings[parent].get(node, answer))
+                if parent.limited and not state.vectors.fits(size or 1, state.quotas.below_limit(parent, 0)):
+                    break  # It is the role's own limit that keeps it waiting, and not its siblings.
+                node = parent
+        return siblings, sum(run_times) / (len(run_times) or 1)
+
+    def _largest_answer(self, client: Client) -> Vector:
+        state = self._state
+        requests = state.requests.open.by_client.get(client) or state.minimums.open.by_client.get(client, {})
+        sizes = {it.need * it.at_once for it in requests if not (it.infeasible or state.holds.waits_for_service(it))}
+        return max(sizes, key=state.shares.dominant, default=0)
+
+    def _count_among(self, answers: dict[Node, _Answer], seconds: float, usual: float) -> None:
+        dominant, interval = self._state.shares.dominant, self._state.settings.allocation_interval
+        shares = {node: dominant(node.granted)[0] for node in answers}
+        level = sum(shares.values()) / sum(node.weight for node in answers)
+        for node, answer in answers.items():
+            step, difference = answer.share / node.weight, shares[node] / node.weight - level
+            if not step:
+                self._set_bias(node, 0.0)
+                continue
+            seconds_per_run = max(answer.seconds, usual, interval)
+            most_steps = max(MOST_LEAD_ANSWERS, int(MOST_LEAD_PART * level / step))
+            if abs(difference) <= LEAD_RANGE * step or difference * node.lead < 0 or (node.held and difference < 0):
+                most = max(LEAD_RUNS_REMEMBERED * seconds_per_run * step * most_steps, abs(node.lead))
+                node.lead = max(-most, min(node.lead + difference * seconds, most))
+            runs = abs(node.lead) / (step * seconds_per_run)
+            # It goes on until the lead is gone, since each change of course may leave a machine idle for a while.
+            steps = (runs >= 0.5 or node.bias * node.lead > 0) + int(runs / 2)
+            self._set_bias(node, copysign(step * min(steps, most_steps), node.lead))
+
+    def _set_bias(self, node: Node, bias: float) -> None:
+        if bias != node.bias:
+            node.bias = bias
+            if (client := self._clients.by_index.get(node.mask.bit_length() - 1)) is not None:
+                self._clients.to_rate[client] = None  # Its whole path is rated again.
