@@ -141,8 +141,7 @@ class Holds:
                 0 if hold.request.client.mask & (first := state.quotas.below_guarantee.mask) else first
             )
             if seconds > 0 and hold.agents[agent].closed_until <= now:
-                short = state.guesses.within(seconds, requesters)
-                exempt |= short if self._index.takes_chances(hold) else without(short, state.guesses.unfounded)
+                exempt |= self._short_enough(hold, requesters)
         rest = state.vectors.measure(self._stages.cut.beside(closed, agent))[0]
         left = requesters & (exempt | state.requests.requesters(agent, rest))
         if left != requesters:
@@ -159,7 +158,9 @@ class Holds:
     def update(self, agent: Agent) -> None:
         """Forecast the agent's holds again, after a change in what is free there."""
         for hold in agent.holds[:]:
-            if self._refresh(hold, [agent]) and (when := hold.agents[agent].closed_until) > self._time.now:
+            held = hold.agents[agent]
+            is_current = not held.lack and agent.free_size == agent.size and len(agent.holds) == 1
+            if (is_current or self._refresh(hold, [agent])) and (when := held.closed_until) > self._time.now:
                 self._state.queue.wake(agent, when)
 
     def improve(self, hold: Hold, agent: Agent, *, free_only: bool = False) -> bool:
@@ -200,26 +201,31 @@ class Holds:
 
     def _refresh(self, hold: Hold, agents: Iterable[Agent]) -> bool:
         """Forecast these agents of the hold again. End it and return False if one of them will not do any more."""
-        request = hold.request
+        request, reaches, is_latest_known = hold.request, self._stages.feasibility.reaches, True
         for agent in agents:
             held = hold.agents[agent]
             lacked = held.lacking
-            if not (
-                self._stages.feasibility.reaches(request, agent) and self.forecaster.forecast(request, agent, held)
-            ):
+            if not (reaches(request, agent) and self.forecaster.forecast(request, agent, held)):
                 self.give_up(hold)
                 return False
             hold.lacking += held.lacking - lacked
             self._index.note_blockers(hold, agent)
-        self._sum_up(hold)
+            # Most changes are to agents that decide nothing, and then a large gang's other agents need no look.
+            is_latest_known &= agent is not hold.last and agent is not hold.longest_open
+            is_latest_known &= (held.lack, held.ready_at) <= (hold.lack, hold.ready_at)
+            is_latest_known &= held.open_until <= hold.open_until or held.open_until <= self._time.now
+        if is_latest_known and hold.last in hold.agents and hold.longest_open in hold.agents:
+            self._index.count(hold)
+        else:
+            self._sum_up(hold)
         return True
 
     def _sum_up(self, hold: Hold) -> None:
         agents = hold.agents
         hold.last = last = max(agents, key=lambda it: (agents[it].lack, agents[it].ready_at))
         hold.lack, hold.ready_at = agents[last].lack, agents[last].ready_at
-        longest = max(agents.values(), key=lambda it: it.open_until)
-        hold.open_until, hold.is_overdue = longest.open_until, longest.is_overdue
+        hold.longest_open = longest = max(agents, key=lambda it: agents[it].open_until)
+        hold.open_until, hold.is_overdue = agents[longest].open_until, agents[longest].is_overdue
         if hold.lack is Lack.LOANS:
             self.lacking_loans[hold] = None
         else:
@@ -257,7 +263,7 @@ class Holds:
                 return
             self.more_room[scope] = None
             self._forecast_quota(hold, scope)
-        agents = list(hold.agents)
+        agents = [agent for agent, held in hold.agents.items() if held.lack]
         for first in range(0, len(agents), FORECASTS_PER_STEP):
             if first:
                 yield None
@@ -266,12 +272,23 @@ class Holds:
         if scope is None and not self._will_have_quota(hold):
             self.give_up(hold)
             return
-        # With a later start, or a shorter guess, more tasks may end in time.
-        state.quotas.note_more_room(request.client.role)
-        for agent in hold.agents:
-            if agent.free:
-                state.queue.mark_dirty(agent)
+        # With a later start, or a shorter guess, those whom it has kept out may end in time.
+        if hold.open_until > self._time.now and self._may_backfill(hold):
+            if scope is not None:
+                state.quotas.note_more_room(request.client.role)
+            for agent in hold.agents:
+                if agent.free:
+                    state.queue.mark_dirty(agent)
         self._schedule(hold)
+
+    def _may_backfill(self, hold: Hold) -> bool:
+        clients = self._state.clients
+        return bool(clients.offerable or self._short_enough(hold, clients.requesting))
+
+    def _short_enough(self, hold: Hold, requesters: int) -> int:
+        guesses = self._state.guesses
+        short = guesses.within(hold.open_until - self._time.now, requesters)
+        return short if self._index.takes_chances(hold) else without(short, guesses.unfounded)
 
     def _will_have_quota(self, hold: Hold) -> bool:
         """A hold may keep its agents while the quota that it lacks is in tasks that were backfilled."""

@@ -491,6 +491,7 @@ class Hold:
     open_until: float = -inf
     is_overdue: bool = False
     last: Agent | None = None  # The agent that it will wait for longest.
+    longest_open: Agent | None = None  # The agent that `open_until` comes from.
     review_at: float = inf
     survey_at: float = -inf
 
