@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import structlog
 
-from offerd.daemons.flags.loader import FlagError
+from offerd.daemons.flags.common import FlagError
 from offerd.model.access.credentials import Credential, parse_credential, parse_credentials
 from offerd.model.errors import InvalidError
 from offerd.store.flag_files import describe_file, read_text
