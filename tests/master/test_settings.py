@@ -4,6 +4,7 @@ from master.core import Agent, Core
 from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.master.main import _settings
+from offerd.model.access.evaluator import Evaluator
 
 
 def test_flags_become_settings():
@@ -11,7 +12,7 @@ def test_flags_become_settings():
         *("--work_dir=/x", "--agent_removal_rate_limit=2/1hrs", "--agent_reregister_timeout=3secs"),
         *("--registry_gc_interval=100ms", "--registry_max_agent_age=1secs"),
     ]
-    settings = _settings(load_flags(MasterFlags, given, {}), None)
+    settings = _settings(load_flags(MasterFlags, given, {}), None, Evaluator())
     assert (settings.seconds_between_removals, settings.agent_reregister_timeout) == (1800, 3)
     assert (settings.registry_gc_interval, settings.registry_max_agent_age) == (0.1, 1)
 
