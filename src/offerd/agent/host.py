@@ -73,6 +73,7 @@ class ProcessReport:
     limitation: str = ""  # "mem", "disk" or "pids", if it was ended for using too much of that. `error` says how much.
     is_dropped: bool = False  # The order to start it never reached the supervisor.
     image_digest: str = ""
+    peak_memory: int = 0  # In bytes, once it has ended. Zero if that is not known.
 
 
 class Host(Protocol):

@@ -83,12 +83,20 @@ def on_process(agent: Agent, executor: Executor, report: ProcessReport) -> None:
         if executor.checks and executor.pid and not executor.checkers and not executor.termination:
             checks.start(agent, executor, on_unhealthy=partial(stop, agent, executor, executor.kill_grace))
     elif report.limitation:
-        runs.finish(agent, executor, terminations.by_limit(executor, report), report.status)
+        _finish(agent, executor, terminations.by_limit(executor, report), report)
     elif report.status is None:
-        runs.finish(agent, executor, terminations.without_status(report), None)
+        _finish(agent, executor, terminations.without_status(report), report)
     else:
-        termination = _termination(executor, report.status, report.error)
-        runs.finish(agent, executor, termination, report.status, as_executor=True)
+        _finish(agent, executor, _termination(executor, report.status, report.error), report, as_executor=True)
+
+
+def _finish(
+    agent: Agent, executor: Executor, termination: Termination, report: ProcessReport, *, as_executor: bool = False
+) -> None:
+    if report.peak_memory:
+        peak = pb.TaskStatus(peak_memory_bytes=report.peak_memory).SerializePartialToString()
+        termination = termination._replace(details=termination.details + peak)
+    runs.finish(agent, executor, termination, report.status, as_executor=as_executor)
 
 
 def _on_started(agent: Agent, executor: Executor, pid: int) -> None:

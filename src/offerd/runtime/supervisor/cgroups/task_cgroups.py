@@ -83,6 +83,12 @@ class Cgroups:
     def memory_cap(self, cgroup: str) -> int:
         return min(self._memory_number(cgroup, "max" if self._is_v2 else "limit_in_bytes") or UNLIMITED, UNLIMITED)
 
+    def peak_memory(self, cgroup: str) -> int:
+        """The most bytes that the cgroup has had in use, or 0 if the kernel does not say, as v2 before Linux 5.19."""
+        if "memory" not in self.layout.roots:
+            return 0
+        return self._memory_number(cgroup, "peak" if self._is_v2 else "max_usage_in_bytes")
+
     def out_of_memory(self, cgroup: str, *, uses_runc: bool) -> str:
         """The message for the task, if the kernel has killed a process of the cgroup for lack of memory."""
         if "memory" not in self.layout.roots:
@@ -94,7 +100,7 @@ class Cgroups:
         if not any(procfs.counter(file, b"oom_kill") for file in files):
             return ""
         cap = min(self.memory_cap(cgroup), self.memory_cap(cgroup.partition("/")[0]))
-        peak = self._memory_number(cgroup, "peak" if self._is_v2 else "max_usage_in_bytes")
+        peak = self.peak_memory(cgroup)
         used = f" Maximum Used: {peak // MEGABYTE}MB" if peak else ""
         if not any(map(self._has_reached_cap, {cgroup, cgroup.partition("/")[0]})):
             return f"Memory limit exceeded: the agent or its machine ran out of memory.{used}"

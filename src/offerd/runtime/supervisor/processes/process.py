@@ -46,7 +46,7 @@ TRANSITIONS: dict[tuple[Stage, Step], Stage] = {
 }
 
 # Attributes, by their keys in reports and in the journal.
-_OUTCOME = {name: name for name in ("pid", "status", "error", "limitation")}
+_OUTCOME = {name: name for name in ("pid", "status", "error", "limitation", "peak_memory")}
 _RECORDED = _OUTCOME | {"group": "cgroup", "is_adopted": "uses_runc"}
 _RECORDED |= {it: it for it in ("parent", "marker", "survives", "notes", "logs", "leader", "birth", "leader_status")}
 _RECORDED["signal"] = "last_signal"
@@ -77,6 +77,7 @@ class SupervisedProcess:
         self.is_suspended = False  # It counts as ended by SIGTERM, but its exit would kill the rest of its namespace.
         self.status: int | None = None
         self.error = self.limitation = ""
+        self.peak_memory = 0  # In bytes, once it has ended. Zero if that is not known.
 
     def advance(self, step: Step) -> None:
         self.stage = TRANSITIONS[self.stage, step]

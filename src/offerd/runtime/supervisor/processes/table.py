@@ -289,7 +289,9 @@ class ProcessTable:
     def reap(self) -> None:
         while zombie := linux.next_zombie():
             self.record_exit(*zombie)
-            os.waitpid(zombie[0], 0)
+            usage = os.wait4(zombie[0], 0)[2]
+            if (process := self.leaders.get(zombie[0])) and process.stage is not Stage.PREPARING:
+                process.peak_memory = usage.ru_maxrss * 1024  # Of its largest process. The cgroup may know better.
             self.on_exit(*zombie)
         self.end_lingering()
 
@@ -361,6 +363,8 @@ class ProcessTable:
         self.due_forks.pop(process, None)
         self.leaders.pop(process.leader, None)
         process.signal_group(signal.SIGKILL)
+        if process.pid:
+            process.peak_memory = self._cgroups.peak_memory(process.cgroup) or process.peak_memory
         if process.cgroup and (cause := self._cgroups.out_of_memory(process.cgroup, uses_runc=process.uses_runc)):
             process.limitation, process.error = "mem", cause
             self._record(process)  # The kernel's count of kills goes with the cgroup.
