@@ -57,6 +57,7 @@ def test_listing_names_the_framework_for_which_a_drain_waits(core, absent, agent
             "framework_name": "etl",
             "state": "disconnected",
             "expires": pytest.approx(core.process.time() + WEEK, abs=1),
+            "notice_ends": None,
             "running": 1,
             "unacknowledged": 1,
         }

@@ -33,6 +33,7 @@ GROUPS = {
     },
     "Share the cluster": {
         "roles": ("sharing.roles", "Draw the tree of roles, with weight, quota, use and share."),
+        "usage": ("sharing.usage", "Show the resource-hours that roles, users and frameworks have used."),
         "quota": ("sharing.role_settings:quota", "List, set or remove the guarantees and limits of roles."),
         "weights": ("sharing.role_settings:weights", "List or set the weights of roles."),
         "reserve": ("sharing.reservations:reserve", "List reservations, or reserve part of an agent for a role."),

@@ -1,6 +1,6 @@
 """Starts a master from what its registry holds."""
 
-from offerd.master.agents.draining import finish_drain
+from offerd.master.agents.draining import continue_drain
 from offerd.master.agents.maintenance import recover_windows
 from offerd.master.agents.removal import give_up_on_recovered, on_silence, prune_registry
 from offerd.master.frameworks.owners import prune_owners
@@ -12,7 +12,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 
 def start(info: pb.MasterInfo, settings: MasterSettings, services: MasterServices) -> Master:
-    master = Master(info, settings, services, MasterCallbacks(AllocatorListener, on_silence, finish_drain))
+    master = Master(info, settings, services, MasterCallbacks(AllocatorListener, on_silence, continue_drain))
     master.evaluator.load(master.registry.logins.load())
     if master.registry.framework_owners:
         master.clock.call_later(settings.agent_reregister_timeout, master.backlog.begin, prune_owners(master))

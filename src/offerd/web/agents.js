@@ -46,7 +46,9 @@ const blocker = (it) =>
   h(
     "span.chips",
     it.framework_id ? [frameworkLink(it), badge(it.state)] : "Others",
-    muted(`${number(it.running)} running, ${number(it.unacknowledged)} unacknowledged`),
+    it.notice_ends
+      ? muted(`${number(it.running)} to move by ${moment(it.notice_ends)}`)
+      : muted(`${number(it.running)} running, ${number(it.unacknowledged)} unacknowledged`),
   );
 const none = () =>
   here().fields.search || here().fields.state

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import time
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from offerd.cli.agents.lifecycle import describe, find_agents, parser_for, tasks_on
 from offerd.cli.agents.listing import describe_blocker
@@ -17,7 +18,9 @@ from offerd.model.errors import ConflictError, NotFoundError
 from offerd.model.listings.records import AgentRecord
 
 POLL_SECONDS = 0.25
-NAME_BLOCKERS_SECONDS = 5  # A connected framework is named as a blocker only after this long.
+NAME_BLOCKERS_SECONDS = 5  # A connected framework whose tasks are being killed is named only after this long.
+
+_Named: TypeAlias = tuple[str | None, bool]  # A framework's ID, and whether the drain waits for its tasks to move.
 
 _FORCE = "'offerd drain --force' does not wait for frameworks, and 'offerd drain --cancel' gives up."
 
@@ -25,13 +28,16 @@ _FORCE = "'offerd drain --force' does not wait for frameworks, and 'offerd drain
 def main(arguments: Sequence[str]) -> None:
     parser = parser_for(
         "drain",
-        "An agent is drained once the end of each of its tasks has been acknowledged by its framework. "
+        "Tasks that ask for notice, as the instances of services do, first get that long to move, and at most 10 "
+        "minutes. An agent is drained once the end of each of its tasks has been acknowledged by its framework. "
         "'offerd reactivate' puts a drained agent back in service.",
     )
     parser.add_argument("--mark-gone", action="store_true", help="then shut the agent down and mark it gone for good")
-    parser.add_argument("--force", action="store_true", help="wait for the tasks to end, and not for their frameworks")
+    parser.add_argument("--force", action="store_true", help="give no notice, and wait only for the tasks to end")
     parser.add_argument("--cancel", action="store_true", help="cancel the drain; tasks being killed still end")
-    parser.add_waiting(grace="the most that a task gets from SIGTERM to SIGKILL, such as 30s (default: its own)")
+    parser.add_waiting(
+        grace="the most that a task gets as notice, and again from SIGTERM to SIGKILL, such as 30s (default: its own)"
+    )
     parser.add_yes()
     options = parser.parse_intermixed_args(arguments)
     if options.cancel and (options.force or options.mark_gone or options.grace is not None):
@@ -68,7 +74,7 @@ async def _drain(operator: Operator, options: argparse.Namespace) -> None:
 
 async def _watch(operator: Operator, agents: list[AgentRecord], mark_gone: bool) -> None:
     total, quiet_until = sum(agent.tasks for agent in agents), time.monotonic() + NAME_BLOCKERS_SECONDS
-    named: set[str | None] = set()
+    named: set[_Named] = set()
     with ProgressBar(f"Draining {describe(agents)}", total) as bar:
         while agents := [now for agent in agents if (now := await _if_draining(operator, agent, mark_gone))]:
             bar.update(max(total - sum(agent.tasks for agent in agents), 0), "tasks ended")
@@ -76,13 +82,14 @@ async def _watch(operator: Operator, agents: list[AgentRecord], mark_gone: bool)
             await asyncio.sleep(POLL_SECONDS)
 
 
-def _name_blockers(bar: ProgressBar, agents: list[AgentRecord], named: set[str | None], only_absent: bool) -> None:
+def _name_blockers(bar: ProgressBar, agents: list[AgentRecord], named: set[_Named], only_absent: bool) -> None:
     """Tell the user which frameworks the drain waits for. `named` holds those that have been named already."""
     for agent in agents:
         for blocker in agent.waiting_for:
             is_stuck = blocker.expires is not None and blocker.unacknowledged > 0
-            if blocker.framework_id not in named and (is_stuck or not only_absent):
-                named.add(blocker.framework_id)
+            has_notice = blocker.notice_ends is not None
+            if (blocker.framework_id, has_notice) not in named and (is_stuck or has_notice or not only_absent):
+                named.add((blocker.framework_id, has_notice))
                 bar.hide()
                 note(f"The drain of {describe([agent])} waits for {describe_blocker(blocker)}. {_FORCE}")
 

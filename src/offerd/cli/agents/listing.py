@@ -76,6 +76,9 @@ def describe_blocker(blocker: DrainBlocker) -> str:
         who = f"framework {blocker.framework_name} ({blocker.framework_id})"
     if blocker.expires is not None:
         who += f", which is away and may return until {formats.moment(blocker.expires)}"
+    if blocker.notice_ends is not None:
+        tasks = formats.count(blocker.running, "task")
+        return f"{who}: it has until {formats.moment(blocker.notice_ends)} to move {tasks}, before any task is killed"
     counts = {"running": blocker.running, "ended and unacknowledged": blocker.unacknowledged}
     return f"{who}: " + ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
 

@@ -1,6 +1,7 @@
 """Reading the listings of tasks, agents, frameworks and roles. With offerd's master, this imports no protobuf."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +17,7 @@ from offerd.model.listings.records import (
     RoleRecord,
     TaskDetail,
     TaskRecord,
+    UsageRecord,
 )
 
 T = TypeVar("T")
@@ -78,6 +80,21 @@ class Listings(MasterConnection):
         """All roles, or `role` and those below it. A parent comes right before its children."""
         return await self._page("roles", RoleRecord, {"role": role, "search": search}, 0, limit)
 
+    async def usage(
+        self,
+        *,
+        since: datetime | timedelta | None = None,
+        until: datetime | timedelta | None = None,
+        by: Sequence[str] = ("role", "user"),
+    ) -> Page[UsageRecord]:
+        """Resource-hours, grouped by any of `role`, `user`, `framework` and `day`, and sorted by them.
+
+        A `timedelta` is that long ago by the master's clock. Without `since`, all that the master has kept counts.
+        """
+        await self.require_offerd("keeps no record of usage.")
+        query = {"since": _seconds(since), "until": _seconds(until), "by": by if isinstance(by, str) else ",".join(by)}
+        return await self._page("usage", UsageRecord, query, 0, None)
+
     async def _page(self, name: str, row: type[T], query: Mapping[str, str], offset: int, limit: int | None) -> Page[T]:
         if offset < 0 or (limit or 0) < 0:
             raise InvalidError("An offset or a limit cannot be negative.")
@@ -97,3 +114,10 @@ class Listings(MasterConnection):
         from offerd.client.operator import mesos_listings
 
         return msgspec.convert(await mesos_listings.read(self, name, query), kind, from_attributes=True)
+
+
+def _seconds(moment: datetime | timedelta | None) -> str:
+    """A time as /offerd/usage takes it: seconds since the epoch, or negative seconds from now."""
+    if isinstance(moment, timedelta):
+        return str(-max(abs(moment), timedelta.resolution).total_seconds())
+    return "" if moment is None else str(max(moment.timestamp(), 0.0))

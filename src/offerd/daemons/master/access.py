@@ -30,6 +30,7 @@ ROUTES = COMMON_ROUTES | {
     "/redirect": PUBLIC,
     "/api/v1/scheduler": Rule(Realm.SCHEDULER),
     **dict.fromkeys(("/state-summary", "/frameworks", "/slaves", "/tasks", "/roles", "/offerd/why"), READ),
+    "/offerd/usage": READ,
     **{f"/offerd/{name}": READ for name in ("overview", "history", "agent-map", "offers", "requests", "roles")},
     **{f"/offerd/{name}{many}": READ for name in ("task", "agent", "framework") for many in ("", "s")},
     **dict.fromkeys(("/registrar(1)/registry", "GET /weights", "GET /quota"), READ),

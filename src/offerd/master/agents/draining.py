@@ -1,10 +1,11 @@
 """Operator calls that take one agent out of service.
 
-A deactivated agent gets no offers, and a drained one also loses its tasks.
+A deactivated agent gets no offers, and a drained one also loses its tasks, after the wait in `drain_notices`.
 """
 
 from functools import partial
 
+from offerd.master.agents.drain_notices import give_notices, notice_left
 from offerd.master.agents.removal import mark_gone
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent
@@ -17,6 +18,7 @@ from offerd.wire.proto import views_pb2 as views
 from offerd.wire.proto.master_pb2 import Call
 
 EXECUTOR_TIMEOUT_SECONDS = 10  # How long an executor may outlast its tasks' grace periods in a forced drain.
+MIN_WAIT_SECONDS = 0.001  # A timer that rounding makes a little early is set again for at least this long.
 
 
 def deactivate_agent(master: Master, agent_id: pb.AgentID) -> None:
@@ -41,6 +43,8 @@ def drain_agent(master: Master, call: Call.DrainAgent) -> None:
             f"Agent '{call.agent_id.value}' is part of a maintenance schedule; take it out of that first"
         )
     if master.registry.has_agent(key):
+        if key not in master.registry.drains:
+            master.registry.drain_notices.put(key, master.now())
         master.registry.drains.put(key, pb.DrainInfo(state=pb.DRAINING, config=config))
     deactivate_agent(master, call.agent_id)
 
@@ -53,7 +57,8 @@ def reactivate_agent(master: Master, agent_id: pb.AgentID, cancel_drain: bool = 
     if drain and drain.state == pb.DRAINING and not cancel_drain:
         remedy = "wait until it is DRAINED, or use 'offerd drain --cancel'"
         raise InvalidError(f"Agent '{agent_id.value}' is still in the DRAINING state; {remedy}")
-    if drain and agent and not agent.offerd_version and (agent.tasks or agent.operations):
+    has_begun_to_kill = drain and key not in master.registry.drain_notices
+    if has_begun_to_kill and agent and not agent.offerd_version and (agent.tasks or agent.operations):
         raise InvalidError(
             f"Agent '{agent_id.value}' is of Mesos or of offerd 0.1.0, and takes no tasks until the end of each that "
             "it has is acknowledged; bring back or tear down their frameworks"
@@ -71,23 +76,48 @@ def apply_service_state(master: Master, agent: Agent) -> None:
         master.allocator.activate_agent(agent.account)
     else:
         master.allocator.deactivate_agent(agent.account)
-    if agent.drain_timer:
-        agent.drain_timer.cancel()
-        agent.drain_timer = None
+    _cancel_timer(agent)
+    give_notices(master, agent)
     if agent.drain is None:
         if agent.may_be_draining and agent.connected and agent.offerd_version:
             master.tell(agent.pid, internal.CancelDrainMessage())
         agent.drain_started_at, agent.may_be_draining = 0.0, False
     elif agent.connected and agent.drain.state == pb.DRAINING:
-        agent.drain_started_at, agent.may_be_draining = agent.drain_started_at or master.clock.time(), True
-        master.tell(agent.pid, internal.DrainSlaveMessage(config=agent.drain.config))
-        if agent.drain.config.force and agent.executors:
-            timeout = _longest_grace(agent, agent.drain.config) + EXECUTOR_TIMEOUT_SECONDS
-            agent.drain_timer = master.clock.call_later(timeout, _shut_down_executors, master, agent)
-        finish_drain(master, agent)
+        agent.drain_started_at = agent.drain_started_at or master.clock.time()
+        _kill_after_notice(master, agent, agent.drain.config)
 
 
-def finish_drain(master: Master, agent: Agent) -> None:
+def continue_drain(master: Master, agent: Agent) -> None:
+    """Take the drain's next step, if the tasks, operations or notice that it waited for have ended."""
+    if agent.drain and agent.connected and agent.id in master.registry.drain_notices:
+        _kill_after_notice(master, agent, agent.drain.config)
+    else:
+        _finish_drain(master, agent)
+
+
+def _kill_after_notice(master: Master, agent: Agent, config: pb.DrainConfig) -> None:
+    _cancel_timer(agent)
+    if master.agents.is_in_transition(agent.id):  # Its tasks are not all known. This is called again once they are.
+        return
+    if left := notice_left(master, agent):
+        agent.drain_timer = master.clock.call_later(max(left, MIN_WAIT_SECONDS), continue_drain, master, agent)
+        return
+    master.registry.drain_notices.discard(agent.id)  # If a crash undoes this, the next master finds no notice left.
+    agent.may_be_draining = True
+    master.tell(agent.pid, internal.DrainSlaveMessage(config=config))
+    if config.force and agent.executors:
+        timeout = _longest_grace(agent, config) + EXECUTOR_TIMEOUT_SECONDS
+        agent.drain_timer = master.clock.call_later(timeout, _shut_down_executors, master, agent)
+    _finish_drain(master, agent)
+
+
+def _cancel_timer(agent: Agent) -> None:
+    if agent.drain_timer:
+        agent.drain_timer.cancel()
+        agent.drain_timer = None
+
+
+def _finish_drain(master: Master, agent: Agent) -> None:
     """Finish the agent's drain if the end of every task and operation on it has been acknowledged.
 
     A forced drain waits only for the tasks to end. The agent keeps their updates for the frameworks, so none is lost.
@@ -100,6 +130,7 @@ def finish_drain(master: Master, agent: Agent) -> None:
     if drain.config.mark_gone:
         mark_gone(master, ids.text(agent.id))
     else:
+        master.registry.drain_notices.discard(agent.id)
         master.registry.drains.put(agent.id, pb.DrainInfo(state=pb.DRAINED, config=drain.config))
         master.store.when_durable(partial(_apply, master, agent.id))
 

@@ -6,11 +6,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import TypeAlias
 
 import structlog
 
 from offerd.master.agents import registration
+from offerd.master.agents.arrears import charge_arrears
 from offerd.master.agents.draining import apply_service_state
 from offerd.master.agents.reports import read_reregistration
 from offerd.master.frameworks.subscription import recover_framework, tell_agent_of
@@ -111,7 +113,10 @@ def _finish_reregistration(master: Master, report: AgentReport) -> Job:
         if not was_recovered and (task.allocation or not kept_record):
             send_task_status(master, task, task.state, pb.TaskStatus.REASON_AGENT_REREGISTERED, "Agent reregistered")
 
-    for step in _apply_report(master, agent, report, announce):
+    steps = _apply_report(master, agent, report, announce)
+    if was_recovered and not kept_record:
+        steps = chain(steps, charge_arrears(master, report, agent.reregistered_at))
+    for step in steps:
         yield step
         if not agent.connected:  # The rest will be in the agent's next report.
             break

@@ -1,7 +1,7 @@
-"""Inverse offers, which ask the frameworks on an agent to leave it before its maintenance.
+"""Inverse offers, which ask the frameworks on an agent to leave it before its maintenance or its drain.
 
-While any agent is scheduled for maintenance, those agents are scanned once in each allocation interval. That way
-nothing on a task's path needs to know about maintenance.
+While any agent is scheduled for maintenance, or has given notice of a drain, those agents are scanned once in each
+allocation interval. That way nothing on a task's path needs to know about inverse offers.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from offerd.master import events
 from offerd.master.offers.sending import agent_url, renew_offer_fields
 from offerd.master.state.master import Master
 from offerd.master.state.records import Agent, Framework, InverseOfferState
+from offerd.model.parsers import NANOSECONDS
 from offerd.wire import ids
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.allocator_pb2 import InverseOfferStatus
@@ -27,10 +28,17 @@ def set_window(master: Master, agent: Agent) -> None:
     for offer in list(agent.account.offers):
         master.allocator.rescind(offer)
     master.allocator.clear_filters(agent.account)
+    ask_afresh(master, agent)
+
+
+def ask_afresh(master: Master, agent: Agent) -> None:
+    """Replace the agent's inverse offers, after a change to its `window` or its `notices`."""
     for state in master.inverse_offers.by_agent.pop(agent, {}).values():
         _withdraw(state)
-    if window is not None:
+    if agent.window is not None or agent.notices:
         master.inverse_offers.by_agent[agent] = {}
+        if agent.notices:  # Their time is running already.
+            _update_inverse_offers(master, agent)
         if not master.inverse_offers.is_scanning:
             master.inverse_offers.is_scanning = True
             master.clock.call_soon(lambda: master.backlog.begin(_scan(master)))
@@ -53,8 +61,15 @@ def _inverse_offer(master: Master, state: InverseOfferState) -> pb.InverseOffer:
         framework_id=state.framework.info.id,
         agent_id=pb.AgentID.FromString(state.agent.id),
         url=agent_url(master, state.agent),
-        unavailability=pb.Unavailability.FromString(state.agent.window or b""),
+        unavailability=_unavailability(state.agent, state.framework),
     )
+
+
+def _unavailability(agent: Agent, framework: Framework) -> pb.Unavailability:
+    """A drain starts when the first of the framework's notices ends, and has no duration."""
+    if ends := [end for task, end in agent.notices.items() if task.framework is framework]:
+        return pb.Unavailability(start=pb.TimeInfo(nanoseconds=round(min(ends) * NANOSECONDS)))
+    return pb.Unavailability.FromString(agent.window or b"")
 
 
 def _scan(master: Master) -> Iterator[None]:
@@ -69,8 +84,8 @@ def _scan(master: Master) -> Iterator[None]:
 
 def _update_inverse_offers(master: Master, agent: Agent) -> None:
     states, now = master.inverse_offers.by_agent[agent], master.clock.monotonic()
-    is_active = not agent.removed and agent.account.active
-    timeout = master.settings.allocator.offer_timeout
+    is_active = not agent.removed and (agent.account.active or bool(agent.notices))
+    timeout = None if agent.notices else master.settings.allocator.offer_timeout  # A rescind says that a drain is over.
     for framework, state in list(states.items()):
         is_late = timeout is not None and now > state.made_at + timeout
         if state.stream is not framework.stream:  # A scheduler that has failed over is asked afresh.
@@ -95,11 +110,10 @@ def _update_inverse_offers(master: Master, agent: Agent) -> None:
 
 
 def _frameworks_on(agent: Agent) -> list[Framework]:
-    holders = [
-        *(task.framework for task in agent.tasks.values() if task.allocation),
-        *(executor.framework for executor in agent.all_executors()),
-        *(offer.framework.owner for offer in agent.account.offers),
-    ]
+    holders = [task.framework for task in agent.notices or agent.tasks.values() if task.allocation]
+    if not agent.notices:
+        holders += (executor.framework for executor in agent.all_executors())
+        holders += (offer.framework.owner for offer in agent.account.offers)
     return [framework for framework in dict.fromkeys(holders) if framework.account.active]
 
 

@@ -121,6 +121,7 @@ class Registry:
         # By the ID of an agent that is admitted or unreachable. One that is drained is deactivated too.
         self.deactivated = Table(store, "deactivated", pb.AgentID)
         self.drains = Table(store, "drains", pb.DrainInfo)
+        self.drain_notices = Table(store, "drain_notices", pb.TimeInfo)  # When a drain that kills nothing yet began.
         self.operations = Table(store, "operations", UpdateSlaveMessage.Operations)  # See `operations.pending`.
         self.agent_owners = Table(store, "agent_owners", AgentOwner)
         self.kills = Kills(store, "kills")
@@ -140,6 +141,7 @@ class Registry:
     def reactivate(self, agent_id: bytes) -> None:
         self.deactivated.discard(agent_id)
         self.drains.discard(agent_id)
+        self.drain_notices.discard(agent_id)
 
     def forget(self, agent_id: bytes) -> None:
         self.reactivate(agent_id)

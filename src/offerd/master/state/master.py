@@ -13,11 +13,13 @@ from offerd.allocator import Allocator, Listener, Offer
 from offerd.master.backlog import Backlog
 from offerd.master.registry.removed_frameworks import RemovedFrameworks
 from offerd.master.registry.tables import Registry, TaskKey
+from offerd.master.registry.usage_history import UsageHistory
 from offerd.master.settings import MasterSettings
 from offerd.master.state.agents import Agents
 from offerd.master.state.frameworks import AbsentFrameworks, CompletedFrameworks
 from offerd.master.state.pings import Pinger, RemovalLimit
 from offerd.master.state.records import Agent, Framework, InverseOfferState, Task, TaskListing, tally
+from offerd.master.state.usage import Usage
 from offerd.model.access.users import Login
 from offerd.model.errors import OfferdError
 from offerd.model.metrics import Histogram
@@ -48,7 +50,7 @@ class MasterCallbacks(NamedTuple):
 
     listener: Callable[["Master"], Listener]
     on_silent_agent: Callable[["Master", Agent], None]
-    finish_drain: Callable[["Master", Agent], None]
+    continue_drain: Callable[["Master", Agent], None]
 
 
 @dataclass(slots=True)
@@ -64,7 +66,7 @@ class MasterMetrics:
 
 @dataclass(slots=True)
 class InverseOffers:
-    # Has an entry for each agent that is scheduled for maintenance.
+    # Has an entry for each agent that is scheduled for maintenance, or has given notice of a drain.
     by_agent: dict[Agent, dict[Framework, InverseOfferState]] = field(default_factory=dict)
     numbers: Iterator[int] = field(default_factory=count)
     is_scanning: bool = False
@@ -126,6 +128,7 @@ class Master:
         self.evaluator = settings.evaluator
         self.user_watchers: list[Callable[[Login], object]] = []  # Each is told of a user's change once it is durable.
         self.backlog = Backlog(services.backlog_clock or clock)
+        self.usage = Usage(UsageHistory(store), clock, self.backlog)
         self.allocator = Allocator(settings.allocator, clock, callbacks.listener(self), services.draw)
 
         self.agents = Agents(info.id, self.registry, mailer, self.allocator.changed_agents)
@@ -158,7 +161,7 @@ class Master:
 
     def check_drain_soon(self, agent: Agent) -> None:
         """Call this when a draining agent may have nothing left to wait for."""
-        self.clock.call_soon(partial(self._callbacks.finish_drain, self, agent))
+        self.clock.call_soon(partial(self._callbacks.continue_drain, self, agent))
 
     def framework(self, framework_id: bytes) -> Framework | None:
         """The live or completed framework with this ID."""

@@ -20,7 +20,7 @@ from offerd.master.state.lifecycle import CONNECTED_STATES, REMOVAL_STATES, Agen
 from offerd.model.access.evaluator import Permits
 from offerd.model.errors import require
 from offerd.model.history import History
-from offerd.model.resources.algebra import Resources
+from offerd.model.resources.algebra import Quantities, Resources
 from offerd.model.resources.encoding import Format
 from offerd.model.services import EventStream, Timer
 from offerd.wire.cache import BoundedCache
@@ -201,7 +201,8 @@ class Agent:
     missed_an_operation: bool = False  # An operation failed, and the master's totals are wrong until the next report.
     drain: pb.DrainInfo | None = None
     drain_started_at: float = 0.0
-    drain_timer: Timer | None = None  # Shuts down the executors that outlast a forced drain's kills.
+    drain_timer: Timer | None = None  # Ends the notice, or shuts down the executors that outlast a forced drain.
+    notices: dict[Task, float] = field(default_factory=dict)  # When each ends: see `agents.drain_notices`.
     may_be_draining: bool = False  # The agent may think that it is draining, until it is told otherwise.
 
     state: AgentState = AgentState.ADMITTING  # Changed only by `Agents.advance`.
@@ -234,6 +235,17 @@ class Agent:
         return [executor for executors in self.executors.values() for executor in executors.values()]
 
 
+@dataclass(slots=True, eq=False)
+class Meter:
+    """Counts the tasks and executors of one framework, role and size: see `state.usage`."""
+
+    framework: Framework
+    role: str
+    quantities: Quantities
+    count: int = 0
+    seconds: float = 0.0  # Add `count` times the time since the last reading, to get for how long they have run in it.
+
+
 class Task(msgspec.Struct, eq=False):
     id: bytes
     framework: Framework
@@ -251,6 +263,7 @@ class Task(msgspec.Struct, eq=False):
     eviction: pb.TaskStatus.Reason.ValueType | None = None  # Why the master is ending it, unasked.
     running_since: float | None = None  # By the monotonic clock.
     timer: Timer | None = None  # See `tasks.time_limits`.
+    meter: Meter | None = None  # While it has an allocation.
 
 
 @dataclass(slots=True, eq=False)
@@ -259,6 +272,7 @@ class Executor:
     framework: Framework
     agent: Agent
     allocation: allocator.Allocation = field(init=False)
+    meter: Meter = field(init=False)
     shutdown: ShutdownExecutorMessage | None = None  # Sent again whenever the agent returns.
 
 
@@ -273,7 +287,7 @@ class Operation:
 
 @dataclass(slots=True, eq=False)
 class InverseOfferState:
-    """What one framework has been asked, and has answered, about one agent's maintenance."""
+    """What one framework has been asked, and has answered, about one agent's maintenance or drain."""
 
     agent: Agent
     framework: Framework

@@ -30,6 +30,8 @@ def add_task(master: Master, task: Task) -> None:
     if task.framework.tasks.setdefault(task.id, task) is not task:
         task.framework.shadowed_tasks[task] = None
     task.framework.task_counts[task.state] += 1
+    if task.allocation:
+        task.meter = master.usage.start(task.framework, task.allocation)
     if master.subscribers.streams:
         master.subscribers.publish("TASK_ADDED", task=task.listing.encoded)
 
@@ -98,12 +100,15 @@ def release_task(master: Master, task: Task) -> None:
     if task.allocation:
         master.allocator.release(task.allocation)
         task.allocation = None
+        if task.meter:
+            master.usage.stop(task.meter)
+            task.meter = None
         if task.timer:
             task.timer.cancel()
             task.timer = None
         if task.kill and task.agent.connected:  # On a disconnected agent, the task may still be running.
             master.registry.kills.discard(task.agent.id, (task.framework.id, task.id))
-        if task.agent.drain and task.agent.drain.config.force:
+        if task.agent.drain and (task.agent.drain.config.force or task in task.agent.notices):
             master.check_drain_soon(task.agent)
 
 
@@ -157,10 +162,12 @@ def _tell(framework: Framework, status: bytes) -> views.TaskStatus:
 def add_executor(master: Master, executor: Executor) -> None:
     executor.agent.executors.setdefault(executor.framework.id, {})[executor.spec.id] = executor
     executor.framework.executors[executor] = None
+    executor.meter = master.usage.start(executor.framework, executor.allocation)
 
 
 def remove_executor(master: Master, executor: Executor) -> None:
     master.allocator.release(executor.allocation)
+    master.usage.stop(executor.meter)
     siblings = executor.agent.executors[executor.framework.id]
     del siblings[executor.spec.id], executor.framework.executors[executor]
     if not siblings:

@@ -10,6 +10,7 @@ from typing import Any, cast
 from offerd.allocator import Allocator, Offer, Quota, Request
 from offerd.allocator import Framework as Account
 from offerd.master.registry.tables import Registry, Table
+from offerd.master.registry.usage_history import UsageAccount
 from offerd.master.state.frameworks import CompletedFrameworks
 from offerd.master.state.master import InverseOffers, Master
 from offerd.master.state.records import AgentListing, Dropped, Framework
@@ -27,9 +28,9 @@ from offerd.wire.proto.master_pb2 import Event
 VIEW_ACTIONS = ("view_frameworks", "view_tasks", "view_executors", "view_roles", "get_quotas")
 # Attributes that say nothing of any one framework, task or role.
 _PUBLIC = ("info", "settings", "services", "clock", "started_at", "backlog", "subscribers", "metrics")
-# Attributes that a view may show only through a snapshot or `visible_agent`.
-_FOR_LISTINGS = ("agents", "earlier_listings")
-_PUBLIC_TABLES = ("unreachable", "gone", "deactivated", "drains", "schedule", "down_machines")
+# Attributes that a view may show only through a snapshot, `visible_agent` or `sees_account`.
+_FOR_LISTINGS = ("agents", "earlier_listings", "usage")
+_PUBLIC_TABLES = ("unreachable", "gone", "deactivated", "drains", "drain_notices", "schedule", "down_machines")
 _WITHHELD = "This reason concerns a framework, a role or a quota that you may not view."
 
 
@@ -79,6 +80,10 @@ class RestrictedMaster(Master):
 
     def sees_executors_of(self, info: pb.FrameworkInfo, user: bytes | None) -> bool:
         return self.permits.allow("view_executors", (user or b"").decode(errors="replace") or info.user, info.principal)
+
+    def sees_account(self, who: UsageAccount) -> bool:
+        allow = self.permits.allow
+        return allow("view_frameworks", who.user, who.principal) and allow("view_roles", who.role)
 
     def framework(self, framework_id: bytes) -> Framework | None:
         framework = self._master.framework(framework_id)

@@ -12,6 +12,7 @@ Amounts: TypeAlias = Mapping[str, float]  # Scalar resources by name. Mem and di
 
 # `model.tasks` has the states of tasks as numbers, but imports protobuf.
 LIVE_STATES = ("TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING", "TASK_UNREACHABLE", "TASK_UNKNOWN")
+USAGE_GROUPS = ("role", "user", "framework", "day")
 AGENT_STATES = ("active", "deactivated", "draining", "drained", "disconnected", "recovering", "unreachable")
 FRAMEWORK_STATES = ("active", "inactive", "disconnected", "recovered", "completed")
 
@@ -67,6 +68,16 @@ class TaskDetail(TaskRecord, frozen=True, kw_only=True):
     container_id: ContainerId | None  # None until the task's first status update.
 
 
+class UsageRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one group has used. A field by which the usage was not grouped is None."""
+
+    role: str | None = None
+    user: str | None = None  # The framework's principal or, without one, its Unix account.
+    framework: str | None = None  # Its name.
+    day: str | None = None  # In UTC, such as `2027-01-31`.
+    hours: Amounts  # Each amount times the hours for which it was held. `mem` and `disk` are in megabyte-hours.
+
+
 class DrainBlocker(Struct, frozen=True, kw_only=True):
     """A framework for which a drain waits."""
 
@@ -76,6 +87,7 @@ class DrainBlocker(Struct, frozen=True, kw_only=True):
     running: int  # Tasks that have yet to end.
     unacknowledged: int  # Terminal updates, and operations, that the framework has yet to acknowledge.
     expires: float | None  # When the framework's failover timeout ends, if it is disconnected.
+    notice_ends: float | None = None  # Set while the drain kills nothing yet, and waits for these tasks to move.
 
 
 class AgentRecord(Struct, frozen=True, kw_only=True):

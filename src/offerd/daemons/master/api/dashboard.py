@@ -16,6 +16,7 @@ from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.master.views.paged import agents, frameworks, tasks
 from offerd.master.views.paged.overview import UsageHistory, overview, roles
+from offerd.master.views.usage import usage
 from offerd.model.errors import InvalidError, NotFoundError
 from offerd.model.listings.query import Query
 from offerd.net.http import Answer, Request, Response
@@ -59,6 +60,7 @@ def add_dashboard(master: Master, shell: Shell, flags: MasterFlags, access: Mast
         "offers": lambda master, fields: frameworks.offers(master, Query.of(fields)),
         "requests": lambda master, fields: frameworks.requests(master, Query.of(fields)),
         "roles": lambda master, fields: roles(master, Query.of(fields)),
+        "usage": usage,
     }
     for name, read in reads.items():
         shell.router.add(f"/offerd/{name}", partial(_answer, master, shell, access, read), READS)
