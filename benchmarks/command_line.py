@@ -31,7 +31,7 @@ def run(line: str, master: str) -> tuple[float, float, str]:
 
 
 async def main(agents: int, repeats: int) -> None:
-    async with Cluster(shlex.join([*OFFERD, "master"]), seed=1) as cluster:
+    async with Cluster(shlex.join([*OFFERD, "master", "--no-jobs"]), seed=1) as cluster:
         await populate(cluster, agents, ["nobody"] * 20)
         master = f"127.0.0.1:{cluster.port}"
         task = (await asyncio.to_thread(run, "ps -q -n 1", master))[2].strip()

@@ -86,7 +86,9 @@ def time_pages(port: int, chromium: str) -> None:
 
 
 async def main(scale: float) -> None:
-    async with Cluster(f"{sys.executable} -m offerd master --contested_offer_timeout=1hrs", seed=1) as cluster:
+    async with Cluster(
+        f"{sys.executable} -m offerd master --no-jobs --contested_offer_timeout=1hrs", seed=1
+    ) as cluster:
         await fill(cluster, int(5000 * scale), int(100_000 * scale))
         seen = json.loads(cluster.fetch("/offerd/overview"))
         print(*(f"{name}: {seen[name]}" for name in ("agents", "tasks", "offers", "requests")), sep=", ")

@@ -82,7 +82,7 @@ async def failovers(processes: Processes, url: str, rounds: int) -> None:
 
 
 async def large_registry(url: str, agents: int) -> None:
-    async with Cluster(shlex.join([*OFFERD, "master", "--quiet", f"--zk={url}"]), seed=1) as cluster:
+    async with Cluster(shlex.join([*OFFERD, "master", "--quiet", "--no-jobs", f"--zk={url}"]), seed=1) as cluster:
         print(f"{agents} simulated agents join: {(await cluster.add_agents(agents)).wall:.2f} s")
         registrations = cluster.pool.registrations()
         cluster.daemon.terminate()

@@ -16,7 +16,7 @@ import psutil
 import offerd
 from load.cluster import Cluster
 
-MASTER = shlex.join([sys.executable, "-m", "offerd", "master", "--quiet"])
+MASTER = shlex.join([sys.executable, "-m", "offerd", "master", "--quiet", "--no-jobs"])
 COMMAND = offerd.Command(["true"])
 
 

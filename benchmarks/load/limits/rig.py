@@ -25,7 +25,7 @@ QUIET_SECONDS, QUIET_CPU_SECONDS = 0.15, 0.01
 MAX_CPU_SECONDS = 10  # Ends a phase. A master may never fall quiet while frameworks sit on offers.
 TIMED_MASTER = Path(__file__).with_name("timed_master.py")
 FRAMEWORK_CAPABILITIES = ("MULTI_ROLE", "RESERVATION_REFINEMENT", "SHARED_RESOURCES", "PARTITION_AWARE")
-FLAGS = ("--agent_ping_timeout=10mins", "--contested_offer_timeout=1secs")
+FLAGS = ("--no-jobs", "--agent_ping_timeout=10mins", "--contested_offer_timeout=1secs")
 BROKEN = (OSError, ValueError, AttributeError, http.client.HTTPException)  # A stream that is closed under its reader.
 HUGE_AGENT = [scalar("cpus", 1e5), scalar("mem", 1e8), scalar("disk", 1e8), ports(1, 200_000)]
 
