@@ -19,7 +19,7 @@ def watched(tmp_path_factory):
         "view_frameworks": [guest | {"users": {"type": "NONE"}}],
     }
     try:
-        master = cluster.start_secure_master(ADMIN, GUEST, acls=acls, log_format="json")
+        master = cluster.start_secure_master(ADMIN, GUEST, acls=acls, log_format="json", jobs=True)
         agent = cluster.add_agent(f"{RESOURCES};licences:7")
         assert master.set_quota(ODD_ROLE, limits={"cpus": 3}) == 200
         assert master.set_quota("prod", guarantees={"cpus": 1}) == 200

@@ -13,11 +13,8 @@ from offerd.jobs.access import Caller
 from offerd.jobs.core import JobsCore
 from offerd.jobs.views import Views
 from offerd.model.errors import InvalidError, NotFoundError
-from offerd.model.listings.jobs import AttemptPage, AttemptState, JobRecord, JobState
+from offerd.model.listings.jobs import MAX_PAGE, MAX_WAIT_SECONDS, AttemptPage, AttemptState, JobRecord, JobState
 from offerd.wire.steps import Steps
-
-MAX_PAGE = 10_000
-MAX_WAIT_SECONDS = 20
 
 _Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
 

@@ -80,13 +80,13 @@ def _start_core(
     shell.router.add("/api/v1/scheduler", SchedulerApi(master, shell.turn, throttles).serve, POST)
     shell.router.add("/api/v1", OperatorApi(master, shell, access), POST)
     add_common_routes(shell)
-    Endpoints(master, shell, access).add_routes(flags)
+    jobs_metrics = add_jobs(master, shell, flags, access, leader_node)
+    Endpoints(master, shell, access).add_routes(flags, jobs_metrics)
     SandboxApi(master, shell, access, vouching).add_routes()
     identities.add_routes()
     vouching.add_routes()
     UsersApi(master, shell, access).add_routes()
     add_dashboard(master, shell, flags, access)
-    add_jobs(master, shell, flags, access, leader_node)
     return master
 
 

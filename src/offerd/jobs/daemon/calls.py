@@ -12,8 +12,8 @@ from offerd.jobs.access import Caller
 from offerd.jobs.core import JobsCore
 from offerd.master.backlog import Backlog
 from offerd.model.access.evaluator import Evaluator, Permits
-from offerd.model.errors import InvalidError, OfferdError
-from offerd.net.http import refusal
+from offerd.model.errors import InvalidError, OfferdError, UnavailableError
+from offerd.net.http import HttpError, refusal
 from offerd.wire.cache import BoundedCache
 from offerd.wire.errors import WireError
 from offerd.wire.steps import Job
@@ -45,7 +45,8 @@ class Calls:
                 result = yield from result
             status, body = 200, msgspec.json.encode(result)
         except (OfferdError, WireError) as error:
-            response = refusal(error)
+            # Clients repeat a call after a 503, and a limit of the core's calls for a quick refusal.
+            response = refusal(HttpError(429, str(error)) if isinstance(error, UnavailableError) else error)
             assert response and isinstance(response.body, bytes)
             status, body = response.status, response.body
         except Exception:

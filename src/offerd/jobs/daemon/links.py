@@ -5,10 +5,12 @@ The framework speaks only to the master that started it. That master ends it bef
 
 import asyncio
 import contextlib
+import os
 import ssl
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property
+from typing import TypeVar
 
 import structlog
 
@@ -25,6 +27,8 @@ from offerd.model.errors import OfferdError, UnavailableError
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Response
 from offerd.wire.proto.scheduler_pb2 import Call, Event
+
+T = TypeVar("T")
 
 PATIENCE_SECONDS = 5.0  # After so long without a subscription, the certificate is read again.
 RETRY_SECONDS = 0.5
@@ -77,13 +81,13 @@ class MasterLink:
                     self._on_lost(error)
                 elif not isinstance(error, UnavailableError):
                     if not self._closed.is_set():
-                        self._listener.rejected(str(error))
+                        _call_core(self._listener.rejected, str(error))
                     return
                 log.warning("the jobs framework cannot subscribe", framework_id=self._info.id.value, reason=str(error))
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _subscribe(self) -> None:
-        cert_file, key_file = self._config.certificate or ("", "")
+        cert_file, key_file = map(os.fsdecode, self._config.certificate or (b"", b""))
         secret = self._config.delegate_secret
         login = _OwnMasterLogin(ClientConfig((), self._info.principal, secret, cert_file=cert_file, key_file=key_file))
         async with Http("master", login) as http:
@@ -108,15 +112,16 @@ class MasterLink:
             _call_core(self._listener.lost)
 
     def _on_refused(self, error: OfferdError) -> bool:
-        return self._closed.is_set() or self._listener.refused(error)
+        return self._closed.is_set() or _call_core(self._listener.refused, error)
 
 
-def _call_core(handle: Callable[..., None], *arguments: object) -> None:
+def _call_core(handle: Callable[..., T], *arguments: object) -> T:
     """Report an exception at once. While it unwound the subscription, the store would commit half a change."""
     try:
-        handle(*arguments)
+        return handle(*arguments)
     except Exception as error:
         asyncio.get_running_loop().call_exception_handler({"message": "an event was not handled", "exception": error})
+        raise
 
 
 def _on_done(task: asyncio.Task[None]) -> None:

@@ -11,6 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import AsyncIterator
 from functools import partial
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import msgspec
@@ -37,6 +38,7 @@ from offerd.jobs.daemon.links import AgentLister, MasterLink
 from offerd.jobs.daemon.storage import open_backend
 from offerd.jobs.state.world import World
 from offerd.model.errors import OfferdError, UnavailableError
+from offerd.model.listings.jobs import JobState, ServiceState
 from offerd.net.turn import Turn
 from offerd.store.group_commit import GroupedStore, StoreError
 
@@ -93,8 +95,10 @@ async def _serve(config: Config, turn: Turn, channel: Channel, messages: AsyncIt
 
 async def _keep_beating(core: JobsCore, channel: Channel) -> NoReturn:
     while True:
-        jobs = Counter(str(it.stored.state) for it in core.queue.unended.values())
-        channel.send(Heartbeat(jobs, Counter(str(it.condition) for it in core.services.by_name.values())))
+        jobs = Counter(map(attrgetter("stored.state"), core.queue.unended.values()))
+        services = Counter(it.condition for it in core.services.by_name.values())
+        states = JobState.WAITING, JobState.RUNNING
+        channel.send(Heartbeat({it.value: jobs[it] for it in states}, {it.value: services[it] for it in ServiceState}))
         await asyncio.sleep(HEARTBEAT_SECONDS)
 
 

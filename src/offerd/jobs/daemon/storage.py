@@ -1,5 +1,6 @@
 """Opens the store of the jobs framework: in SQLite for a single master, and in ZooKeeper for an elected one."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from offerd.store.sqlite import Database
 
 @asynccontextmanager
 async def open_backend(config: Config) -> AsyncIterator[Backend]:
-    with lock_jobs(work_dir := Path(config.work_dir)):
+    with lock_jobs(work_dir := Path(os.fsdecode(config.work_dir))):
         if not config.zk:
             yield Database(work_dir / JOBS_FILE)
             return

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import TypeAlias
 
 from google.protobuf.message import Message
@@ -23,6 +24,7 @@ from offerd.master.views import legacy
 from offerd.master.views.metrics import metrics
 from offerd.master.views.paged.frameworks import why
 from offerd.model.errors import ConflictError, InvalidError, NotFoundError
+from offerd.model.metrics import Samples
 from offerd.model.parsers import number
 from offerd.model.tasks import TASK_STATE_NAMES, TERMINAL_TASK_STATES
 from offerd.net.http import ACCEPTED, Answer, Request, Response, parameter
@@ -57,13 +59,13 @@ class Endpoints:
         self._master, self._shell, self._access = master, shell, access
         self._run = partial(run_command, shell, LongCalls(master.backlog))
 
-    def add_routes(self, flags: MasterFlags) -> None:
+    def add_routes(self, flags: MasterFlags, jobs_metrics: Callable[[], Samples]) -> None:
         shell, add = self._shell, self._shell.router.add
         for path, read in _reads(flags, self._access).items():
             methods = ("GET", "HEAD") if path.startswith("/maintenance") else READ
             for alias in (path, f"{path}.json") if path in _ALIASED else (path,):
                 add(alias, partial(self._read, read), methods)
-        add("/metrics", lambda request: scrape(metrics(self._access.view(self._master, request.caller)), shell.tls))
+        add("/metrics", partial(self._scrape, jobs_metrics))
         add("/weights", self._weights, ("GET", "PUT"))
         add("/quota", self._quota, ("GET", "POST", "DELETE"))
         add("/maintenance/schedule", self._schedule, ("GET", "POST"))
@@ -76,6 +78,10 @@ class Endpoints:
             add(path, lambda request: refuse_file(parameter(request.query, "path")))
         for path, (kind, listed) in _FORM_OPERATIONS.items():
             add(path, partial(self._operate, kind, listed), POST)
+
+    def _scrape(self, jobs_metrics: Callable[[], Samples], request: Request) -> Answer:
+        own = metrics(self._access.view(self._master, request.caller))
+        return scrape(chain(own, jobs_metrics()), self._shell.tls)
 
     def _read(self, read: Read, request: Request) -> Answer:
         value = read(self._access.view(self._master, request.caller), request)

@@ -1,6 +1,5 @@
 """/offerd/jobs: the master authenticates and audits each call, and the jobs framework authorizes and answers it."""
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 
@@ -16,10 +15,13 @@ from offerd.daemons.shell import Shell
 from offerd.master.state.master import Master
 from offerd.master.views.operator import encode_agent
 from offerd.master.views.snapshot import current_listing
+from offerd.model.access.acls import Rule, Rules
 from offerd.model.access.evaluator import Permits
 from offerd.model.errors import UnsupportedError
+from offerd.model.metrics import Samples
 from offerd.net.callers import Realm
 from offerd.net.http import HttpError, Request, Response
+from offerd.wire.cache import BoundedCache, no_size
 from offerd.wire.codec import JSON
 from offerd.wire.steps import Job
 
@@ -27,19 +29,22 @@ PATH = "/offerd/jobs"
 
 _METHODS = ("GET", "HEAD", "POST")
 _STARTS_NO_TASK = ("/cancel", "/remove")
+_NO_SANDBOXES = Rules({"access_sandboxes": [Rule(None, (), allows=False)]}, permissive=True)
 
 
-def add_jobs(master: Master, shell: Shell, flags: MasterFlags, access: MasterAccess, leader_node: str | None) -> None:
-    """Run the jobs framework for this term, and serve its API."""
+def add_jobs(
+    master: Master, shell: Shell, flags: MasterFlags, access: MasterAccess, leader_node: str | None
+) -> Callable[[], Samples]:
+    """Run the jobs framework for this term, and serve its API. Returns the function that yields its metrics."""
     if not flags.jobs:
         shell.router.add(PATH, _refuse, _METHODS)
-        return
-    has_certificate = flags.tls_cert_file and flags.tls_key_file
+        return lambda: iter(())
+    cert_file, key_file = flags.tls_cert_file, flags.tls_key_file
     config = Config(
-        str(flags.work_dir),
+        bytes(flags.work_dir),
         shell.own_url,
         access.evaluator.delegate_secret,
-        (str(flags.tls_cert_file), str(flags.tls_key_file)) if has_certificate else None,
+        (bytes(cert_file), bytes(key_file)) if cert_file and key_file else None,
         flags.zk,
         flags.zk_session_timeout,
         leader_node,
@@ -49,28 +54,34 @@ def add_jobs(master: Master, shell: Shell, flags: MasterFlags, access: MasterAcc
     process = JobsProcess(shell.turn, config, partial(_list_agents, master))
     shell.run_for_term(process.keep_running())
     shell.router.add(PATH, _JobsApi(process, access).serve, _METHODS)
+    return process.metrics
 
 
 class _JobsApi:
     def __init__(self, process: JobsProcess, access: MasterAccess) -> None:
         self._process, self._access = process, access
-        self._claims: weakref.WeakKeyDictionary[Permits, bytes] = weakref.WeakKeyDictionary()
+        self._claims: BoundedCache[tuple[Permits, bool], bytes] = BoundedCache(
+            lambda key: _claims_of(*key), size=no_size
+        )
 
     async def serve(self, request: Request) -> Response:
         caller, is_change = request.caller, request.method == b"POST"
         path = "/".join(filter(None, request.path.split("/"))).partition(PATH[1:])[2]
         if is_change and path not in _STARTS_NO_TASK:
             self._access.authenticator.require(caller, Realm.SCHEDULER)
-        if (permits := self._access.evaluator.permits(caller.principal)) not in self._claims:
-            self._claims[permits] = msgspec.json.encode(permits.claims())
         given = request.body if is_change else msgspec.json.encode(request.query)
-        reply = await self._process.call(
-            is_change, path, given, self._claims[permits], self._access.shows_commands(caller)
-        )
+        claims = self._claims[self._access.evaluator.permits(caller.principal), self._access.shows_commands(caller)]
+        reply = await self._process.call(is_change, path, given, claims)
         describe(caller, subject=reply.subject or None)
         if reply.status != 200:
             raise HttpError(reply.status, reply.body.decode())
         return Response(200, reply.body, JSON.value, PRIVATE)
+
+
+def _claims_of(permits: Permits, shows_commands: bool) -> bytes:
+    """Opening the state to monitors does not open the settings of jobs, which are as private as their sandboxes."""
+    claims = permits.claims()
+    return msgspec.json.encode(claims if shows_commands else claims | {"acls": [*claims["acls"], _NO_SANDBOXES]})
 
 
 def _refuse(request: Request) -> Response:

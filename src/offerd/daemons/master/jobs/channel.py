@@ -1,7 +1,7 @@
 """What a master and its jobs framework say to each other, as MessagePack in RecordIO over a pair of sockets.
 
-Both ends are the same installation of offerd, so these messages have no version. The framework listens on no port,
-and trusts every call, since the master has authenticated it.
+The framework listens on no port, and trusts every call, since the master has authenticated it. An upgrade may replace
+the framework's code under a master that runs, so a new field goes last, and has a default.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from offerd.net.turn import Outbox, Turn
 from offerd.store.zookeeper.address import ZkAddress
 from offerd.wire import recordio
 
-HEARTBEAT_SECONDS = 2.0
+HEARTBEAT_SECONDS = 5.0
 READ_BYTES = 64 << 10
 
 
@@ -26,10 +26,10 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
 class Config(_Message):
     """The master's first message. It has secrets, which any user could read on a command line."""
 
-    work_dir: str
+    work_dir: bytes
     master_url: str
     delegate_secret: str  # See `Evaluator`.
-    certificate: tuple[str, str] | None  # The files of the master's own certificate and key.
+    certificate: tuple[bytes, bytes] | None  # The files of the master's own certificate and key.
     zk: ZkAddress | None
     zk_session_timeout: float
     leader_node: str | None  # The master's node in the election. No write to ZooKeeper succeeds once that has gone.
@@ -43,7 +43,6 @@ class Call(_Message):
     path: str  # Below /offerd/jobs.
     input: bytes  # A JSON object: the body of a change, or the query of a read.
     claims: bytes  # The caller's `Permits.claims()`, as JSON.
-    reads_sandboxes: bool
 
 
 class Reply(_Message):

@@ -12,10 +12,12 @@ from collections.abc import Callable
 from itertools import count
 from typing import NoReturn
 
+import msgspec
 import structlog
 
 from offerd.daemons.master.jobs.channel import Agents, Call, Channel, Config, Failure, Heartbeat, ListAgents, Reply
 from offerd.model.errors import OfferdError, UnavailableError
+from offerd.model.metrics import Family, Sample, Samples
 from offerd.net.http import HttpError
 from offerd.net.turn import Turn
 
@@ -27,6 +29,13 @@ SILENCE_SECONDS = 30.0  # The same, once it has started.
 WAIT_FOR_START_SECONDS = 20.0
 MAX_BACKLOG_BYTES = 32 << 20
 BAD_GATEWAY = 502
+
+UP = Family("offerd_jobs_framework_up", "gauge", "1 while the jobs framework takes calls.")
+RESTARTS = Family(
+    "offerd_jobs_framework_restarts", "counter", "How often this leader has restarted the jobs framework."
+)
+JOBS = Family("offerd_jobs", "gauge", "Jobs that have not ended.", ("state",))
+SERVICES = Family("offerd_services", "gauge", "Services.", ("state",))
 
 log = structlog.get_logger()
 
@@ -42,8 +51,8 @@ class JobsProcess:
         self._has_news = asyncio.Event()  # Set while a call need not wait: it is either taken or refused.
         self._numbers = count()
         self._open_calls: dict[int, asyncio.Future[Reply | None]] = {}
-        self.heartbeat: Heartbeat | None = None  # The latest of the framework that runs.
-        self.restarts = 0
+        self._heartbeat: Heartbeat | None = None  # The latest of the framework that runs.
+        self._restarts = 0
 
     async def keep_running(self) -> NoReturn:
         pause = FIRST_PAUSE_SECONDS
@@ -54,16 +63,16 @@ class JobsProcess:
                 pause = FIRST_PAUSE_SECONDS
             pause = min(pause, LONGEST_PAUSE_SECONDS if has_started else LONGEST_PAUSE_UNSTARTED_SECONDS)
             await asyncio.sleep(pause)
-            self.restarts, pause = self.restarts + 1, 2 * pause
+            self._restarts, pause = self._restarts + 1, 2 * pause
 
-    async def call(self, is_change: bool, path: str, given: bytes, claims: bytes, reads_sandboxes: bool) -> Reply:
+    async def call(self, is_change: bool, path: str, given: bytes, claims: bytes) -> Reply:
         """The arguments are those of a `Call`. Raises `UnavailableError` only if the call has changed nothing."""
         channel = self._channel or await self._started()
         if channel.backlog > MAX_BACKLOG_BYTES:
             raise UnavailableError("The jobs framework is behind with its calls. Try again.")
         number = next(self._numbers)
         answered = self._open_calls[number] = asyncio.Future[Reply | None]()
-        channel.send(Call(number, is_change, path, given, claims, reads_sandboxes))
+        channel.send(Call(number, is_change, path, given, claims))
         try:
             if reply := await answered:
                 return reply
@@ -72,6 +81,13 @@ class JobsProcess:
         if is_change:
             raise HttpError(BAD_GATEWAY, "The jobs framework stopped during this call, which may have taken effect.")
         raise UnavailableError("The jobs framework is restarting. Try again.")
+
+    def metrics(self) -> Samples:
+        heartbeat = self._heartbeat
+        yield Sample("", heartbeat is not None, UP)
+        yield Sample("", self._restarts, RESTARTS)
+        for family, counts in ((JOBS, heartbeat.jobs), (SERVICES, heartbeat.services)) if heartbeat else ():
+            yield from (Sample("", number, family, (state,)) for state, number in counts.items())
 
     async def _started(self) -> Channel:
         with contextlib.suppress(TimeoutError):
@@ -99,7 +115,7 @@ class JobsProcess:
                 failure = await self._converse(channel)
         finally:
             process.kill()
-            has_started, self._channel, self.heartbeat = self._channel is not None, None, None
+            has_started, self._channel, self._heartbeat = self._channel is not None, None, None
             if has_started:
                 self._has_news.clear()
             while self._open_calls:
@@ -117,7 +133,7 @@ class JobsProcess:
                         case Reply():
                             self._answer(message.number, message)
                         case Heartbeat():
-                            self._channel, self._failure, self.heartbeat = channel, None, message
+                            self._channel, self._failure, self._heartbeat = channel, None, message
                             self._has_news.set()
                             if not silence.expired():
                                 silence.reschedule(self._turn.loop.time() + SILENCE_SECONDS)
@@ -127,6 +143,8 @@ class JobsProcess:
                             return message
         except TimeoutError:
             return Failure("It fell silent, and was killed.", is_lasting=False)
+        except msgspec.DecodeError:
+            return Failure("It is of another version of offerd than the master. Restart the master.", is_lasting=True)
         return None
 
     def _answer(self, number: int, reply: Reply | None) -> None:
