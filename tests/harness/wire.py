@@ -25,7 +25,7 @@ class Response:
         return json.loads(self.body)
 
 
-def send(port, method, path, body, headers, auth):
+def send(port, method, path, body, headers, auth, host=HOST):
     """Send `body` as JSON, or as it is if it is bytes. A header set to None is left out."""
     headers = {"Accept": "application/json", **(headers or {})}
     if body is not None:
@@ -33,13 +33,13 @@ def send(port, method, path, body, headers, auth):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
     if auth:
         headers["Authorization"] = "Basic " + base64.b64encode(":".join(auth).encode()).decode()
-    connection = http.client.HTTPConnection(HOST, port, timeout=TIMEOUT)
+    connection = http.client.HTTPConnection(host, port, timeout=TIMEOUT)
     connection.request(method, path, body, {k: v for k, v in headers.items() if v is not None})
     return connection
 
 
-def request(port, method, path, body=None, headers=None, auth=None):
-    with contextlib.closing(send(port, method, path, body, headers, auth)) as connection:
+def request(port, method, path, body=None, headers=None, auth=None, host=HOST):
+    with contextlib.closing(send(port, method, path, body, headers, auth, host)) as connection:
         response = connection.getresponse()
         return Response(response.status, response.headers, response.read())
 
