@@ -52,6 +52,7 @@ def main() -> None:
         sys.exit("The jobs framework is started by 'offerd master' and 'offerd local', and not by hand.")
     # However busy it is, the framework must not outlive its master, whose port and store the next master takes.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    configure_logs("INFO", "logfmt")  # Until the master has spoken. structlog's own form shows variables, with secrets.
     garbage.freeze_survivors()
     uvloop.run(_run())
 
