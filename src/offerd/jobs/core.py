@@ -143,7 +143,7 @@ class JobsCore:
             self.schedules.remove(definition)
         elif name in self.services.by_name:
             caller.require_control((service := self.service(caller, name)).release.framework.owner)
-            service.remove()
+            service.scale(0, is_removed=True)
         else:
             raise NotFoundError(f"There is no service or job definition {name[:100]!r}. To end a job, cancel it.")
 
@@ -212,9 +212,9 @@ class JobsCore:
     def _apply_service(self, name: str, settings: ServiceSettings, submitter: Submitter, dry_run: bool) -> Change:
         service, old = self.services.by_name.get(name), None
         if service and not service.stored.is_removed:
-            old = _plain(service.release.settings, service.release.framework.submitter) | {
-                "count": service.stored.count
-            }
+            release = service.release
+            old = _plain(release.settings, release.framework.submitter) | {"count": service.stored.count}
+            old = {} if release.problem else old
         change = _change("service", name, old, _plain(settings, submitter) | {"count": settings.count})
         if dry_run:
             return change
@@ -230,7 +230,7 @@ class JobsCore:
         for name, (settings, submitter) in given.items():
             known = self.schedules.by_name.get(name)
             old = _plain(known.settings, self.schedules.submitter_of(known)) if known else None
-            changes.append(_change("job", name, old, _plain(settings, submitter)))
+            changes.append(_change("job", name, {} if known and known.problem else old, _plain(settings, submitter)))
         changed = {it.name: given[it.name] for it in changes if it.settings}
         runs = self.schedules.define(changed) if changed and not dry_run else {}
         return [msgspec.structs.replace(it, job=str(runs[it.name].id)) if it.name in runs else it for it in changes]

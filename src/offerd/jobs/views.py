@@ -112,7 +112,7 @@ class Views:
             updated=sum(it.version == stored.target for it in healthy),
             endpoints=[endpoint for it in healthy if (endpoint := service.endpoint_of(it))],
             changed=stored.changed,
-            reason=stored.reason,
+            reason=release.problem or stored.reason,
             wait=service.wait(),
             instances=[self._instance(service, it) for it in instances] if in_full else None,
             settings=release.settings.to_settings() if is_shown else None,

@@ -9,10 +9,11 @@ from typing import Protocol
 
 from offerd.client.jobs.definitions import BatchJob
 from offerd.client.jobs.placement import MergedOffer, Place, place, ports_of
-from offerd.client.jobs.request import Request, seconds_of
+from offerd.client.jobs.request import Request
 from offerd.client.jobs.requested_job import gang_variables
 from offerd.client.jobs.task import Slot
 from offerd.jobs.state.attempts import End
+from offerd.jobs.state.framework import refusing_on_error
 from offerd.jobs.state.history import PastAttempt
 from offerd.jobs.state.state import State, TaskMaker
 from offerd.jobs.state.stored import Attempt, Retry, StoredJob, Table
@@ -135,11 +136,8 @@ class Job:
 
     def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
         stored = self.stored
-        try:
+        with refusing_on_error(self):
             launches = self._make_tasks(places)
-        except Exception as error:  # One job that cannot be launched must not stop all the others.
-            self.refuse(f"Its tasks cannot be launched: {error}")
-            raise
         for attempt, _ in launches:
             if retry := self._drop_retry(attempt.index):
                 attempt.number, attempt.failures, attempt.losses = retry.number, retry.failures, retry.losses
@@ -171,8 +169,9 @@ class Job:
             pass
         elif self.request.gang:
             self._end_member(attempt, end, is_failure)
-        elif is_failure and attempt.failures >= self._settings.retries:
-            self._fail(attempt, end)
+        elif is_failure and attempt.failures >= self.stored.retries:
+            self.stored.failed += 1
+            self._note_cause(attempt, end)
         elif end.state is not AttemptState.SUCCEEDED:
             self.add_retry(attempt.index, self._retry_after(attempt, end, is_failure), is_new=True)
         self._queue.save(self.stored)
@@ -196,10 +195,6 @@ class Job:
             clock.call_later(seconds, self._end_backoff, index, retry)
         else:
             self._due[index] = None
-
-    @property
-    def _settings(self) -> BatchJob:
-        return self._prepare()[1]
 
     def _prepare(self) -> tuple[TaskMaker, BatchJob]:
         if self._maker is None:
@@ -233,17 +228,13 @@ class Job:
     def _retry_after(self, attempt: Attempt, end: End, is_failure: bool) -> Retry:
         is_loss, seconds = end.state is AttemptState.LOST, 0.0
         if is_failure:
-            first = seconds_of("backoff", self._settings.backoff)
+            first = self.stored.backoff
             seconds = min(first * 2.0 ** min(attempt.failures, 64), max(first, LONGEST_BACKOFF_SECONDS))
         elif is_loss:
             seconds = LOSS_BACKOFF_SECONDS * attempt.losses
         number = attempt.number + (is_failure or not end.never_ran)
         not_before = self._queue.state.clock.time() + seconds if seconds else 0.0
         return Retry(number, attempt.failures + is_failure, attempt.losses + is_loss, not_before)
-
-    def _fail(self, attempt: Attempt, end: End) -> None:
-        self.stored.failed += 1
-        self._note_cause(attempt, end)
 
     def _note_cause(self, attempt: Attempt, end: End) -> None:
         if not (stored := self.stored).reason:
@@ -266,7 +257,7 @@ class Job:
         if self.live:
             return
         has_failed = stored.gang_end is AttemptState.FAILED
-        if has_failed and attempt.failures >= self._settings.retries:
+        if has_failed and attempt.failures >= stored.retries:
             stored.failed = stored.count - stored.succeeded
             return
         retry = self._retry_after(attempt, End(stored.gang_end, end.time), has_failed)

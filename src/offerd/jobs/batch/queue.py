@@ -10,12 +10,12 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from offerd.client.jobs.definitions import BatchJob
-from offerd.client.jobs.request import Request
+from offerd.client.jobs.request import Request, seconds_of
 from offerd.jobs.batch.job import MAX_ATTEMPTS_KEPT, Job
 from offerd.jobs.state.attempts import End
 from offerd.jobs.state.history import PastAttempt
 from offerd.jobs.state.state import State
-from offerd.jobs.state.stored import Attempt, Owner, Retry, StoredJob, Submitter, Table
+from offerd.jobs.state.stored import Attempt, Owner, Retry, StoredJob, Submitter, Table, read_settings
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
 from offerd.model.listings.jobs import AttemptState, JobState
 from offerd.model.resources.ranges import Ranges
@@ -27,8 +27,6 @@ KEEP_SECONDS, MAX_ENDED_JOBS, MAX_ENDED_BYTES = 30 * 86400.0, 100_000, 96 << 20
 PRUNE_SECONDS = 3600.0
 JOBS_PER_TURN = 500
 
-_decode_settings = msgspec.json.Decoder(BatchJob).decode
-
 
 class JobQueue:
     def __init__(self, state: State, in_use: Container[int]) -> None:
@@ -38,13 +36,15 @@ class JobQueue:
         self._settings_table = Table(state.store, "settings", msgspec.Raw)
         self._indexes_table = Table(state.store, "indexes", Ranges)
         self.retries = Table(state.store, "retries", Retry)
-        self.by_id = {it.id: it for it in sorted((it for _, it in self._jobs.load()), key=lambda it: it.id)}
-        self.unended: dict[int, Job] = {}
         self._settings = {int(key): bytes(raw) for key, raw in self._settings_table.load()}
+        jobs = (it for _, it in self._jobs.load() if it.id in self._settings and it.framework in state.frameworks)
+        self.by_id = {it.id: it for it in sorted(jobs, key=lambda it: it.id)}
+        self.unended: dict[int, Job] = {}
         self._indexes = {int(key): ranges for key, ranges in self._indexes_table.load()}  # Only of resubmitted jobs.
         self._last_id = dict(self._counters.load()).get("job", 0)
         self._by_token = {it.token: it for it in self.by_id.values() if it.token}
         self._ended = deque(sorted((it for it in self.by_id.values() if it.ended), key=lambda it: it.ended or 0))
+        self._spared: list[StoredJob] = []  # Ended jobs that would have been forgotten, were they not `in_use`.
         self._ended_bytes = sum(len(self._settings[it.id]) for it in self._ended)
         self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()  # By shape.
         self._counts, self._bytes = Counter[str](), Counter[str]()  # Of the unended jobs, by user.
@@ -59,11 +59,14 @@ class JobQueue:
             if stored.ended is None:
                 self._activate(stored)
         for attempt in self.state.live_attempts():
-            if not attempt.version:
-                self.unended[int(attempt.work)].live[attempt.index] = attempt
+            if not attempt.version and (job := self.unended.get(int(attempt.work))):
+                job.live[attempt.index] = attempt
+            elif not attempt.version:
+                attempt.give_up()
         for key, retry in self.retries.load():
             job_id, index = map(int, key.split("/"))
-            self.unended[job_id].add_retry(index, retry, is_new=False)
+            if job := self.unended.get(job_id):
+                job.add_retry(index, retry, is_new=False)
         for job in list(self.unended.values()):
             self._check_dependencies(job)
         self._prune_hourly()
@@ -73,8 +76,9 @@ class JobQueue:
         if name.isascii() and name.isdigit() and len(name) < 20:
             found = self.by_id.get(int(name))
         else:
-            named = [it for it in self.by_id.values() if it.name == name]
-            found = next(reversed([it for it in named if self.owner_of(it).name == user] or named), None)
+            named = (it for it in reversed(self.by_id.values()) if it.name == name)
+            if (found := next(named, None)) and self.owner_of(found).name != user:
+                found = next((it for it in named if self.owner_of(it).name == user), found)
         if found is None:
             raise no_such_job(name)
         return found
@@ -83,7 +87,10 @@ class JobQueue:
         return self.state.frameworks[job.framework].owner
 
     def settings_of(self, job: StoredJob) -> BatchJob:
-        return _decode_settings(self._settings[job.id])
+        settings, problem = read_settings(BatchJob, self._settings[job.id])
+        if problem:
+            raise ConflictError(f"{problem} Submit the job anew.")
+        return settings
 
     def plain_settings_of(self, job: StoredJob) -> dict[str, Any]:
         return msgspec.json.decode(self._settings[job.id], type=dict[str, Any])
@@ -124,6 +131,8 @@ class JobQueue:
             int.from_bytes(shape),
             count,
             min(settings.max_running or count, count),
+            settings.retries,
+            seconds_of("backoff", settings.backoff),
             self.state.clock.time(),
             after=tuple(after),
             unmet=tuple(after),
@@ -178,14 +187,22 @@ class JobQueue:
 
     def _activate(self, stored: StoredJob, request: Request | None = None) -> Job:
         if (shared := self._requests.get(stored.shape)) is None:
-            request = request or self.settings_of(stored).to_request()
-            shared = self._requests[stored.shape] = replace(request, count=1)
+            shared = self._share_request(stored, request)
         job = self.unended[stored.id] = Job(self, stored, shared)
         self._count(stored, 1)
         for other in {*stored.unmet, stored.behind}:
             if (earlier := self.by_id.get(other)) and not earlier.ended:
                 self._dependents[other].append(job)
         return job
+
+    def _share_request(self, stored: StoredJob, request: Request | None) -> Request:
+        if request is None:
+            settings, problem = read_settings(BatchJob, self._settings[stored.id])
+            if problem:  # Its tasks run on, and it fails when it launches another.
+                return Request(cpus=0.001, mem=0, gang=settings.gang)
+            request = settings.to_request()
+        shared = self._requests[stored.shape] = replace(request, count=1)
+        return shared
 
     def _count(self, job: StoredJob, sign: int) -> None:
         user = self.owner_of(job).name
@@ -196,15 +213,21 @@ class JobQueue:
         stored = job.stored
         if stored.ended:
             return
-        if stored.unmet or stored.behind:
-            ended = [it for it in map(self.by_id.__getitem__, stored.unmet) if it.ended]
+        if ended := [it for it in (*stored.unmet, stored.behind) if it and it not in self.unended]:
+            obstacles = [self._obstacle(it) for it in ended if it in stored.unmet]
             stored.unmet = tuple(it for it in stored.unmet if it in self.unended)
             stored.behind *= stored.behind in self.unended
             self.save(stored)
-            if other := next((it for it in ended if it.state is not JobState.SUCCEEDED), None):
-                fate = "failed" if other.state is JobState.FAILED else f"was {other.state}"
-                job.stop(JobState.SKIPPED, f"Its dependency {other.name} (job {other.id}) {fate}, so it did not run.")
+            if obstacle := next(filter(None, obstacles), None):
+                job.stop(JobState.SKIPPED, f"Its dependency {obstacle}, so it did not run.")
         job.recount()
+
+    def _obstacle(self, job_id: int) -> str | None:
+        """What became of an ended job, unless it succeeded."""
+        if (job := self.by_id.get(job_id)) is None:
+            return f"(job {job_id}) cannot be read"
+        fate = "failed" if job.state is JobState.FAILED else f"was {job.state}"
+        return None if job.state is JobState.SUCCEEDED else f"{job.name} (job {job.id}) {fate}"
 
     def _tidy_soon(self) -> None:
         if not self._is_due:
@@ -222,26 +245,29 @@ class JobQueue:
         self._tidy_soon()
 
     def _prune_hourly(self) -> None:
+        self._ended.extendleft(reversed(self._spared))
+        self._spared.clear()
         self._tidy_soon()
         self.state.clock.call_later(PRUNE_SECONDS, self._prune_hourly)
 
     def _forget_oldest(self) -> bool:
-        """Forget an ended job if one is past the limits, and return whether one was. The latest to end is kept."""
-        is_full = len(self._ended) > MAX_ENDED_JOBS or self._ended_bytes + self.state.history.bytes > MAX_ENDED_BYTES
-        for at, job in enumerate(self._ended, 1):
-            if not ((is_full and at < len(self._ended)) or self.state.clock.time() - (job.ended or 0) > KEEP_SECONDS):
-                break
-            if job.id not in self._in_use:
-                del self._ended[at - 1], self.by_id[job.id]
-                self._ended_bytes -= len(self._settings.pop(job.id))
-                self._by_token.pop(job.token, None)
-                self._jobs.delete(job.id)
-                self._settings_table.delete(job.id)
-                if self._indexes.pop(job.id, None):
-                    self._indexes_table.delete(job.id)
-                self.state.history.forget(str(job.id))
-                return True
-        return False
+        """Deal with the job that ended first if it is past the limits, and return whether it was. The last is kept."""
+        ended, now = self._ended, self.state.clock.time()
+        is_full = len(ended) > MAX_ENDED_JOBS or self._ended_bytes + self.state.history.bytes > MAX_ENDED_BYTES
+        if not (ended and ((is_full and len(ended) > 1) or now - (ended[0].ended or 0) > KEEP_SECONDS)):
+            return False
+        if (job := ended.popleft()).id in self._in_use:
+            self._spared.append(job)
+            return True
+        del self.by_id[job.id]
+        self._ended_bytes -= len(self._settings.pop(job.id))
+        self._by_token.pop(job.token, None)
+        self._jobs.delete(job.id)
+        self._settings_table.delete(job.id)
+        if self._indexes.pop(job.id, None):
+            self._indexes_table.delete(job.id)
+        self.state.history.forget(str(job.id))
+        return True
 
 
 def no_such_job(name: str) -> NotFoundError:

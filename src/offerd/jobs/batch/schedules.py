@@ -12,12 +12,13 @@ from itertools import islice, takewhile
 from typing import Any
 
 import msgspec
+import structlog
 
 from offerd.client.jobs.definitions import BatchJob, JobDefinition
 from offerd.client.jobs.timetable import Timetable, zone_named
 from offerd.jobs.batch.queue import JobQueue
 from offerd.jobs.state.state import State
-from offerd.jobs.state.stored import StoredDefinition, StoredJob, Submitter, Table
+from offerd.jobs.state.stored import StoredDefinition, StoredJob, Submitter, Table, read_settings
 from offerd.model.errors import ConflictError, InvalidError, UnavailableError
 from offerd.model.listings.jobs import JobState
 from offerd.model.services import Timer
@@ -29,11 +30,13 @@ MOST_COUNTED = 1000  # Missed runs are counted up to this many.
 
 _TIMING = ("schedule", "timezone", "start", "max_runs")
 
+log = structlog.get_logger()
+
 
 class Definition:
     def __init__(self, name: str, stored: StoredDefinition) -> None:
         self.name, self.stored = name, stored
-        self.settings = msgspec.json.decode(stored.settings, type=JobDefinition)
+        self.settings, self.problem = read_settings(JobDefinition, stored.settings)  # With a problem, it never runs.
         self.timer: Timer | None = None
 
     @cached_property
@@ -41,7 +44,7 @@ class Definition:
         return self.settings.timetable(self.stored.applied)
 
     def next_runs(self) -> Iterator[float]:
-        if (due := self.stored.next_due) is not None:
+        if (due := self.stored.next_due) is not None and not self.problem:
             yield due
             most = self.settings.max_runs
             yield from islice(self.timetable.after(due), most and most - self.stored.scheduled_runs - 1)
@@ -52,13 +55,18 @@ class Schedules:
         """This keeps `last_runs` up to date. The queue must not forget those jobs, since later runs depend on them."""
         self._state, self._queue, self._last_runs = state, queue, last_runs
         self._table = Table(state.store, "definitions", StoredDefinition)
-        self.by_name = {name: Definition(name, stored) for name, stored in self._table.load()}
+        self.by_name = {
+            name: Definition(name, it) for name, it in self._table.load() if it.framework in state.frameworks
+        }
         last_runs.update(it.stored.last_run for it in self.by_name.values())
         self._link()
 
     def resume(self) -> None:
-        for name in self._order:
-            self._check_time(self.by_name[name])
+        for definition in map(self.by_name.__getitem__, self._order):
+            if definition.problem:
+                log.error("a job's definition does not run", name=definition.name, cause=definition.problem)
+            else:  # Counting what an outage has missed takes a while, so each definition has a turn of its own.
+                definition.timer = self._state.clock.call_later(0, self._check_time, definition)
 
     def check(self, given: Mapping[str, JobDefinition], user: str) -> None:
         """Raise unless the definitions, together with those that exist, depend on each other soundly."""
@@ -85,6 +93,8 @@ class Schedules:
         return runs
 
     def trigger(self, definition: Definition) -> StoredJob:
+        if definition.problem:
+            raise ConflictError(f"{definition.problem} Mend the file of {definition.name!r}, and apply it.")
         if last := self._overlapped(definition):
             raise ConflictError(
                 f"The last run of {definition.name!r}, job {last.id}, has not ended. "
@@ -115,7 +125,7 @@ class Schedules:
         stored.framework, stored.settings = framework, raw
         stored.new_runs = {parent: run for parent, run in stored.new_runs.items() if parent in settings.after}
         definition = self.by_name[name] = Definition(name, stored)
-        if not old or any(getattr(old.settings, it) != getattr(settings, it) for it in _TIMING):
+        if not old or old.problem or any(getattr(old.settings, it) != getattr(settings, it) for it in _TIMING):
             stored.applied, stored.scheduled_runs = now, 0
             stored.next_due = next(definition.timetable.after(now), None) if settings.schedule else None
         if old and old.timer:
@@ -124,7 +134,8 @@ class Schedules:
 
     def _link(self) -> None:
         """Work out which definitions follow which, and which go back to a schedule and so recur."""
-        graph = {name: it.settings.after for name, it in sorted(self.by_name.items())}
+        known = self.by_name  # A parent is missing only if its record cannot be read.
+        graph = {name: [it for it in known[name].settings.after if it in known] for name in sorted(known)}
         self._order = {name: at for at, name in enumerate(TopologicalSorter(graph).static_order())}
         self._children: dict[str, list[str]] = {}
         self._recurring: set[str] = set()
@@ -164,6 +175,8 @@ class Schedules:
         for name in self._order if once or any(it in self._children for it in runs) else ():
             definition = self.by_name[name]
             stored, parents = definition.stored, definition.settings.after
+            if definition.problem or not all(it in self.by_name for it in parents):
+                continue
             new = {it: runs[it].id for it in parents if it in runs and runs[it].id == self.by_name[it].stored.last_run}
             if not (new or name in once):
                 continue
@@ -179,7 +192,7 @@ class Schedules:
         definition.stored.new_runs = {}
         last = self._overlapped(definition)
         obstacle = last if last and last.behind else None
-        due = max((self._queue.by_id[it].due or 0 for it in parents), default=0) or None
+        due = max((job.due or 0 for it in parents if (job := self._queue.by_id.get(it))), default=0) or None
         return self._run_or_skip(definition, obstacle, after=parents, behind=last.id if last else 0, due=due)
 
     def _run_or_skip(self, definition: Definition, obstacle: StoredJob | None, **fields: Any) -> StoredJob:

@@ -1,4 +1,5 @@
 """Services, whose instances are kept running. `rollout` decides what to start and stop, and `service` does it.
 
-`launcher` places the instances of one version, and `catalog` has all services and follows the agents for them.
+`versions` knows which version is wanted, and `launcher` places the instances of one. `homes` binds instances to agents,
+and `catalog` has all services.
 """

@@ -17,13 +17,17 @@ class Catalog:
         self._state = state
         self.by_name: dict[str, Service] = {}
         for name, stored in sorted(Table(state.store, "services", StoredService).load(), key=lambda row: row[0]):
-            self.by_name[name] = Service(state, name, stored, self.by_name.pop)
+            if all(it.framework in state.frameworks for it in stored.versions.values()):
+                self.by_name[name] = Service(state, name, stored, self.by_name.pop)
         for key, home in Table(state.store, "homes", Home).load():
             name, _, index = key.partition("/")
-            self.by_name[name].homes[int(index)] = home
+            if service := self.by_name.get(name):
+                service.homes.by_index[int(index)] = home
         for attempt in state.live_attempts():
-            if attempt.version:
-                self.by_name[attempt.work].adopt(attempt)
+            if attempt.version and (service := self.by_name.get(attempt.work)):
+                service.adopt(attempt)
+            elif attempt.version:
+                attempt.give_up()
         self._is_listing = False
         self._timer: Timer | None = None
 
@@ -46,7 +50,8 @@ class Catalog:
                 if owners.setdefault(host, name) != name and name in given:
                     raise ConflictError(f"The host name {host!r} of service {name!r} leads to another service already.")
         for name, settings in given.items():
-            if name in self.by_name and _binding(self.by_name[name].release.settings) != _binding(settings):
+            old = self.by_name[name].release if name in self.by_name else None
+            if old and not old.problem and _binding(old.settings) != _binding(settings):
                 raise ConflictError(
                     f"An update cannot change the `every_agent` of service {name!r}, nor its persistent volume or the "
                     "role that has the volume. Remove the service first, or use another name."
@@ -60,15 +65,17 @@ class Catalog:
         """List the agents now and then, for as long as any service needs that."""
         if self._timer:
             self._timer.cancel()
-        if not self._is_listing and any(it.release.has_homes for it in self.by_name.values()):
+        if not self._is_listing and self._bound():
             self._is_listing, asked_at = True, self._state.clock.monotonic()
             self._state.world.list_agents(lambda agents: self._see_agents(agents, asked_at))
 
+    def _bound(self) -> list[Service]:
+        return [it for it in self.by_name.values() if it.release.has_homes and not it.release.problem]
+
     def _see_agents(self, agents: list[ListedAgent] | None, asked_at: float) -> None:
         clock, by_id = self._state.clock, {it.agent.id: it for it in agents or ()}
-        for service in self.by_name.values():
-            if agents is not None and service.release.has_homes:
-                service.see_agents(by_id, asked_at)
+        for service in self._bound() if agents is not None else ():
+            service.see_agents(by_id, asked_at)
         pause = min((clock.monotonic() - asked_at) / LIST_TIME_SHARE, 30 * LIST_SECONDS) if agents else 0
         self._is_listing, self._timer = False, clock.call_later(max(LIST_SECONDS, pause), self.watch_agents)
 

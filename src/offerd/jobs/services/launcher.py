@@ -1,18 +1,18 @@
 """Places and launches the instances of one version of a service, and gives them their persistent volumes."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Protocol
 
-import msgspec
+from yarl import URL
 
-from offerd.client.jobs.definitions import ServiceDefinition
-from offerd.client.jobs.placement import MergedOffer, Place, place, take
-from offerd.client.jobs.request import HOSTNAME, Constraint, Prefer, Request, megabytes_of
+from offerd.client.jobs.placement import MergedOffer, Place, place, ports_of, take
+from offerd.client.jobs.request import HOSTNAME, Constraint, Prefer, megabytes_of
 from offerd.client.operator.reservations import as_reserved, as_volume
-from offerd.jobs.state.state import State, TaskMaker
-from offerd.jobs.state.stored import Attempt, Home, Version
+from offerd.jobs.services.homes import Homes
+from offerd.jobs.services.versions import Release
+from offerd.jobs.state.framework import refusing_on_error
+from offerd.jobs.state.stored import Attempt, Home
 from offerd.model.parsers import NANOSECONDS
 from offerd.model.resources.algebra import Resources, to_thousandths
 from offerd.model.resources.encoding import to_messages
@@ -28,35 +28,13 @@ class Instances(Protocol):
 
     name: str
     live: dict[str, Attempt]
-    homes: dict[int, Home]
+    homes: Homes
 
     def leaving(self) -> Container[str]: ...
 
-    def launched(self, attempt: Attempt) -> None: ...
+    def launched(self, instance: Attempt) -> None: ...
 
-    def refuse(self, version: int, reason: str) -> None: ...
-
-
-class Release:
-    """One version of a service, with its settings decoded."""
-
-    def __init__(self, state: State, service: str, number: int, stored: Version) -> None:
-        self._state, self._service, self.number, self.stored = state, service, number, stored
-        self.framework = state.frameworks[stored.framework]
-        self.settings = msgspec.json.decode(stored.settings, type=ServiceDefinition)
-
-    @property
-    def has_homes(self) -> bool:
-        return self.settings.every_agent or bool(self.settings.persistent_volume)
-
-    @cached_property
-    def maker(self) -> TaskMaker:
-        """Each request spreads, which also gives it a queue of its own in the matcher."""
-        request, name = self.settings.to_request(), self._service
-        request = replace(request, spread=request.spread or (None if request.same else HOSTNAME))
-        if self.settings.persistent_volume:  # Only plain offers have volumes, and this strategy asks for those.
-            request = replace(request, prefer=Prefer.UNRESERVED)
-        return TaskMaker(self._state, self.framework, name, name, request, self.settings.to_command(), self.number)
+    def refuse(self, version: int, indexes: Collection[int], reason: str) -> None: ...
 
 
 class Launcher:
@@ -65,9 +43,11 @@ class Launcher:
     def __init__(self, service: Instances, release: Release, index: int | None) -> None:
         self._service, self.release, self._index = service, release, index
         self.id = f"{service.name}_v{release.number}" + ("" if index is None else f"_{index}")
-        self.role, self.request = release.framework.role, self._request()
+        self.role, self.request, self._home = release.framework.role, release.maker.request, self._current_home()
+        if self._home:
+            self.request = replace(self.request, constraints=[Constraint(HOSTNAME, self._home.hostname)])
+        self._volume_id = service.homes.volume_id(index or 0)
         self.indexes: list[int] = []
-        self._home = self._current_home()
 
     @property
     def waiting(self) -> int:
@@ -78,10 +58,14 @@ class Launcher:
         """Whether the instance's home has changed, which makes this launcher's request the wrong one."""
         return self._home != self._current_home()
 
+    def ask_for(self, indexes: list[int]) -> None:
+        if indexes != self.indexes:
+            self.indexes = indexes
+            self.release.framework.recount(self)
+
     def refuse(self, reason: str) -> None:
-        self.indexes = []
-        self.release.framework.recount(self)
-        self._service.refuse(self.release.number, reason)
+        self._service.refuse(self.release.number, self.indexes, reason)
+        self.ask_for([])
 
     def find_places(self, offers: Sequence[MergedOffer], count: int) -> list[Place]:
         request, leaving, home = self.request, self._service.leaving(), self._home
@@ -94,29 +78,34 @@ class Launcher:
         return place(request, 1, [it for it in usable if self._disk_in(it.free)], occupied, same, others)
 
     def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
-        release, infos = self.release, []
+        with refusing_on_error(self):
+            launches = [self._make(index, where) for index, where in zip(self.indexes, places, strict=False)]
+        self.indexes = self.indexes[len(places) :]
+        for instance, _ in launches:
+            self._service.launched(instance)
+        return [info for _, info in launches]
+
+    def _make(self, index: int, where: Place) -> tuple[Attempt, pb.TaskInfo]:
+        release = self.release
         variables = {"OFFERD_SERVICE": self._service.name, "OFFERD_SERVICE_VERSION": str(release.number)}
-        for where in places:
-            if has_volume := bool(release.settings.persistent_volume):
-                where = Place(where.offer, where.resources + self._take_volume(where))
-            attempt, info = release.maker.make(self.indexes.pop(0), where, variables, release.stored.image_digest)
-            attempt.has_volume = has_volume
-            if not release.has_homes:
-                info.kill_policy.drain_notice.nanoseconds = round(MOVE_SECONDS * NANOSECONDS)
-            self._service.launched(attempt)
-            infos.append(info)
-        return infos
+        if has_volume := bool(release.settings.persistent_volume):
+            where = Place(where.offer, where.resources + self._take_volume(where))
+        instance, info = release.maker.make(index, where, variables, release.stored.image_digest)
+        instance.has_volume = has_volume
+        if ports := ports_of(where.resources):
+            published = release.maker.command.port_mappings(ports)
+            host = URL(where.offer.agent.url).host_subcomponent
+            instance.endpoint = f"{host}:{published[0].host_port if published else ports[0]}"
+        if not release.has_homes:
+            info.kill_policy.drain_notice.nanoseconds = round(MOVE_SECONDS * NANOSECONDS)
+        return instance, info
 
     def _current_home(self) -> Home | None:
-        return None if self._index is None else self._service.homes.get(self._index)
-
-    def _request(self) -> Request:
-        request, home = self.release.maker.request, self._current_home()
-        return replace(request, constraints=[Constraint(HOSTNAME, home.hostname)]) if home else request
+        return None if self._index is None else self._service.homes.by_index.get(self._index)
 
     def _disk_in(self, free: Resources) -> Resources | None:
         """The instance's volume or, if the instance has no home yet, the disk to make it of."""
-        if volume := free.filter(lambda kind: kind.volume_id == volume_id(self._service.name, self._index or 0)):
+        if volume := free.filter(lambda kind: kind.volume_id == self._volume_id):
             return volume
         size = to_thousandths(megabytes_of(self.release.settings.persistent_size or 0))
         own = self.request.quantities.get("disk", 0)
@@ -130,16 +119,12 @@ class Launcher:
         offer.free -= disk
         if all(kind.volume_id for kind in disk.scalars):
             return disk
-        principal, name = self.release.framework.owner.principal or "", volume_id(self._service.name, self._index or 0)
+        principal = self.release.framework.owner.principal or ""
         reserved = as_reserved(disk, self.role, principal, {"offerd.service": self._service.name})
         [(kind, size)] = reserved.scalars.items()
-        volume = as_volume(kind, size, name, settings.persistent_volume or "", principal)
+        volume = as_volume(kind, size, self._volume_id, settings.persistent_volume or "", principal)
         offer.preparations += [
             Operation(type=Operation.RESERVE, reserve=Operation.Reserve(resources=to_messages(reserved, self.role))),
             Operation(type=Operation.CREATE, create=Operation.Create(volumes=to_messages(volume, self.role))),
         ]
         return volume
-
-
-def volume_id(service: str, index: int) -> str:
-    return f"{service}.{index}"

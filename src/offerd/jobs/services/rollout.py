@@ -6,8 +6,10 @@ A version is *on trial* until it has been proven at every index. Meanwhile it is
 time, and any other index that loses its instance gets the last good version again.
 """
 
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from dataclasses import dataclass, field
+from heapq import nsmallest
+from math import inf
 
 from offerd.jobs.state.stored import Attempt
 
@@ -19,11 +21,9 @@ class Goal:
     fallback: int  # The last good version while `version` is on trial, and otherwise `version`.
     batch: int
     stop_first: bool
-    proven_before: float  # An instance that has been healthy since this time is proven.
     leaving: Container[str]  # The IDs of the agents that instances must move away from.
-
-    def is_proven(self, instance: Attempt) -> bool:
-        return instance.healthy_since is not None and instance.healthy_since <= self.proven_before
+    is_proven: Callable[[Attempt], bool]
+    is_confirmed: Callable[[Attempt], bool]  # False while the instance may have ended unnoticed.
 
 
 @dataclass
@@ -34,37 +34,41 @@ class Plan:
 
 
 def plan(goal: Goal, instances: Iterable[Attempt]) -> Plan:
-    result, at = Plan(), {index: list[Attempt]() for index in goal.indexes}
-    stopping = set()
+    result, stopping = Plan(), set()
+    at: dict[int, list[Attempt]] = {index: [] for index in goal.indexes}
+    newest: dict[int, Attempt] = {}  # By index, the latest instance of the goal's version that may stay.
+    done = set()
     for instance in instances:
-        if instance.retired is not None:
-            stopping.add(instance.index)
-        else:
-            at.get(instance.index, result.retire).append(instance)
-
-    def staying(index: int, version: int | None = None) -> list[Attempt]:
-        return [it for it in at[index] if it.agent.id not in goal.leaving and version in (None, it.version)]
-
-    def urgency(index: int) -> tuple[bool, bool, int]:
-        """Replacements that are under way go on, and then come the indexes that serve nothing anyway."""
-        return not staying(index, goal.version), any(it.healthy_since for it in at[index]), index
-
-    behind = {index for index in at if not any(map(goal.is_proven, staying(index, goal.version)))}
-    batch = set(sorted(behind, key=urgency)[: goal.batch])
-    result.done = len(at) - len(behind)
-    for index, present in at.items():
-        is_turn = index in batch or index not in behind
-        if not is_turn and staying(index):
-            kept = min(staying(index), key=lambda it: it.healthy_since or float("inf"))
-            result.retire += [it for it in present if it.agent.id in goal.leaving and goal.is_proven(kept)]
+        index = instance.index
+        if instance.is_retired:
+            stopping.add(index)
             continue
-        version = goal.version if is_turn else goal.fallback
-        new = min(staying(index, version), key=lambda it: it.healthy_since or float("inf"), default=None)
-        old = [it for it in present if it is not new]
+        at.get(index, result.retire).append(instance)
+        if index in at and instance.version == goal.version and instance.agent.id not in goal.leaving:
+            if index not in newest or instance.number > newest[index].number:
+                newest[index] = instance
+            if goal.is_proven(instance):
+                done.add(index)
+    result.done = len(done)
+
+    # Replacements that are under way count against the batch. Indexes that serve nothing anyway are the next.
+    serves = {index: any(it.healthy_since for it in at[index]) for index in at if index not in newest}
+    batch = set(nsmallest(goal.batch - (len(newest) - len(done)), serves, lambda index: (serves[index], index)))
+    if goal.fallback == goal.version:  # There is no better version to give those indexes.
+        batch.update(index for index in serves if not serves[index])
+    for index, present in at.items():
+        kept = newest.get(index)
+        if kept and len(present) == 1:
+            continue
+        staying = [it for it in present if it.agent.id not in goal.leaving]
+        if not kept and index not in batch:
+            kept = min(staying, key=lambda it: it.healthy_since or inf, default=None)
         # An instance that moves makes no room for its replacement, which goes to another agent.
-        in_the_way = [it for it in old if goal.stop_first and it.agent.id not in goal.leaving]
-        is_replaced = new is not None and goal.is_proven(new)
-        result.retire += [it for it in old if is_replaced or it in in_the_way or it.healthy_since is None]
-        if new is None and not (in_the_way or (goal.stop_first and index in stopping)):
-            result.start.append((version, index))
+        in_the_way = staying if goal.stop_first and not kept else []
+        is_replaced = kept and goal.is_proven(kept) and goal.is_confirmed(kept)
+        result.retire += [
+            it for it in present if it is not kept and (is_replaced or it in in_the_way or not it.healthy_since)
+        ]
+        if not (kept or in_the_way or (goal.stop_first and index in stopping)):
+            result.start.append((goal.version if index in batch else goal.fallback, index))
     return result

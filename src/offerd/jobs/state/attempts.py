@@ -66,7 +66,7 @@ def fields_of(attempt: Attempt, framework_id: str, end: End | None = None) -> di
     fields = {
         "index": attempt.index,
         "number": attempt.number,
-        "state": AttemptState.STOPPING if attempt.is_killed or attempt.retired else live,
+        "state": AttemptState.STOPPING if attempt.is_killed or attempt.is_retired else live,
         "task_id": attempt.task_id,
         "framework_id": framework_id,
         "agent_id": attempt.agent.id,

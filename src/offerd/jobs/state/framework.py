@@ -5,8 +5,10 @@ launched, and its end before the update is acknowledged. After any crash, reconc
 each stored attempt, and none is launched twice.
 """
 
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from math import inf
+from typing import NamedTuple, Protocol
 
 import structlog
 
@@ -18,11 +20,13 @@ from offerd.jobs.state.stored import Attempt, StoredFramework, Table
 from offerd.jobs.state.world import Link, World
 from offerd.model.errors import OfferdError
 from offerd.model.listings.jobs import AttemptState, Wait
+from offerd.model.parsers import NANOSECONDS
 from offerd.model.services import Timer
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call, Event
 
 RECONCILE_SECONDS = 5.0
+TASKS_PER_RECONCILE = 1000
 RESUBSCRIBE_SECONDS = 5.0  # After the master has rejected the framework.
 IDLE_SECONDS = 600.0  # A framework that has had no work for so long is torn down.
 LOST_SECONDS = 14 * 86400.0  # How long an attempt's agent is expected back. A master forgets the agent after as long.
@@ -44,12 +48,36 @@ class Works(Protocol):
         """An attempt that `is_lost` has ended once before, and this is how it really ended."""
 
     def downtimes_changed(self) -> None:
-        """An agent's drain or maintenance has been announced or called off."""
+        """An agent's drain or maintenance has been announced or called off, or a new subscription has begun."""
 
 
 class Waiter(WaitingJob, Protocol):
     def refuse(self, reason: str) -> None:
         """The master does not take the request for these tasks."""
+
+
+@contextmanager
+def refusing_on_error(waiter: Waiter) -> Iterator[None]:
+    """Wrap the making of tasks in this, so that one job that cannot be launched does not stop all the others."""
+    try:
+        yield
+    except Exception as error:
+        waiter.refuse(f"Its tasks cannot be launched. {error}")
+        raise  # The matcher catches this, and goes on with the next job.
+
+
+class Downtime(NamedTuple):
+    """When an agent that a framework is asked to leave is unavailable."""
+
+    agent_id: str
+    start: float
+    end: float
+
+    @classmethod
+    def of(cls, offer: pb.InverseOffer) -> "Downtime":
+        window, start = offer.unavailability, offer.unavailability.start.nanoseconds / NANOSECONDS
+        seconds = window.duration.nanoseconds / NANOSECONDS if window.HasField("duration") else inf
+        return cls(offer.agent_id.value, start, start + seconds)
 
 
 class Framework:
@@ -61,11 +89,12 @@ class Framework:
         self.info = _info_of(stored)
         self.attempts: dict[str, Attempt] = {}  # By task ID.
         self._unconfirmed: dict[str, None] = {}  # Attempts of which nothing was heard on this subscription.
-        self._downtimes: dict[str, tuple[str, float]] = {}  # By inverse offer: the agent's ID, and when it goes down.
+        self._downtimes: dict[str, Downtime] = {}  # By the ID of the inverse offer.
         self._matcher = OfferMatcher(self, self, world.clock, self._uniform, master_takes_requests=True)
         self._waiters: set[Waiter] = set()
         self._link: Link | None = None
         self._subscription: object | None = None  # Differs from one subscription to the next.
+        self.subscribed_at = inf  # By the monotonic clock. Infinite without a subscription.
         self._rejection = ""
         self._timer: Timer | None = None
         self._busy_at = world.clock.monotonic()
@@ -84,16 +113,20 @@ class Framework:
         else:
             self._waiters.discard(waiter)
 
-    def wait_of(self, waiter: Waiter) -> Wait:
+    def wait_of(self, waiter: Waiter, avoids_downtimes: bool = False) -> Wait:
         if self._rejection:
             return Wait(f"The master refuses the framework of {self.owner.name}: {self._rejection}")
         if not self._subscription:
             return Wait("The jobs framework is connecting to the master.")
-        return Wait("Waiting for resources.", self._stored.id, self._matcher.request_name(waiter))
+        where = " on an agent that is not about to be drained or maintained" if avoids_downtimes else ""
+        return Wait(f"Waiting for resources{where}.", self._stored.id, self._matcher.request_name(waiter))
 
-    def downtimes(self) -> Iterable[tuple[str, float]]:
-        """The agents that this framework is asked to leave, and by when."""
+    def downtimes(self) -> Iterable[Downtime]:
         return self._downtimes.values()
+
+    def is_confirmed(self, attempt: Attempt) -> bool:
+        """Whether the master would have told of the attempt's end."""
+        return self._subscription is not None and attempt.task_id not in self._unconfirmed
 
     def save(self, attempt: Attempt) -> None:
         """Store a new or a changed attempt."""
@@ -118,7 +151,7 @@ class Framework:
             self._waiters.discard(job)
 
     def kill_job(self, job_id: str) -> None:
-        """A waiter whose launch raises has refused itself already."""
+        """A waiter whose launch has raised has been refused already, by `refusing_on_error`."""
 
     def refuse(self, job: Waiter, error: Exception) -> None:
         job.refuse(str(error))
@@ -137,15 +170,14 @@ class Framework:
                 self._subscribed()
             case Event.INVERSE_OFFERS:
                 # These stay unanswered, since the master then says when one no longer holds.
-                for it in event.inverse_offers.inverse_offers:
-                    self._downtimes[it.id.value] = it.agent_id.value, it.unavailability.start.nanoseconds / 1e9
+                self._downtimes |= {it.id.value: Downtime.of(it) for it in event.inverse_offers.inverse_offers}
                 self._works.downtimes_changed()
             case Event.RESCIND_INVERSE_OFFER:
                 self._downtimes.pop(event.rescind_inverse_offer.inverse_offer_id.value, None)
                 self._works.downtimes_changed()
 
     def lost(self) -> None:
-        self._subscription = None
+        self._subscription, self.subscribed_at = None, inf
         self._downtimes.clear()
         self._matcher.reset()
 
@@ -209,7 +241,7 @@ class Framework:
             self._frameworks.put(self.number, self._stored)
 
     def _subscribed(self) -> None:
-        self._subscription, self._rejection = object(), ""
+        self._subscription, self.subscribed_at, self._rejection = object(), self._world.clock.monotonic(), ""
         self._matcher.reset()
         self._unconfirmed = dict.fromkeys(self.attempts)
         for attempt in list(self.attempts.values()):
@@ -219,12 +251,14 @@ class Framework:
                 self._send_kill(attempt.task_id, attempt.agent.id)
         self._reconcile()
         self.send(Call(type=Call.RECONCILE, reconcile=Call.Reconcile()))  # Finds tasks that no attempt accounts for.
+        self._works.downtimes_changed()
 
     def _reconcile(self) -> None:
         """A new master says nothing of a task until its agent has returned, so this is repeated."""
-        if self._unconfirmed:
+        task_ids = list(self._unconfirmed)
+        for first in range(0, len(task_ids), TASKS_PER_RECONCILE):
             call = Call(type=Call.RECONCILE)
-            for task_id in self._unconfirmed:
+            for task_id in task_ids[first : first + TASKS_PER_RECONCILE]:
                 agent_id = self.attempts[task_id].agent.id
                 call.reconcile.tasks.add(task_id=pb.TaskID(value=task_id), agent_id=pb.AgentID(value=agent_id))
             self.send(call)
@@ -251,7 +285,7 @@ class Framework:
         if is_away and attempt.has_volume and not attempt.is_killed:  # It cannot be replaced elsewhere.
             self._unconfirmed[attempt.task_id] = None
         elif status.state in ENDED:
-            if not attempt.is_lost or status.uuid:
+            if not attempt.is_lost or status.uuid or attempt.is_finished:
                 self._end(attempt, end_of(attempt, status, self._world.clock.time()), may_return=is_away)
             elif not is_away:
                 self._forget(attempt)
@@ -276,7 +310,7 @@ class Framework:
     def _end(self, attempt: Attempt, end: End, may_return: bool) -> None:
         self._works.ended(attempt, end, PastAttempt(**fields_of(attempt, self._stored.id, end)))
         if may_return and end.state is AttemptState.LOST:
-            attempt.is_lost = attempt.is_killed = True
+            attempt.give_up()
             self.save(attempt)
             self._send_kill(attempt.task_id, attempt.agent.id)  # The master keeps this until the agent returns.
         else:

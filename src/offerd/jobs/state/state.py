@@ -1,12 +1,13 @@
 """What jobs, schedules and services share: the world, the history, and each submitter's framework."""
 
 from collections.abc import Iterator, Mapping
+from itertools import count
 from typing import NamedTuple
 
 from offerd.client.jobs.command import Command
 from offerd.client.jobs.image_pins import pin_image
 from offerd.client.jobs.job import describe_task
-from offerd.client.jobs.placement import Agent, Place, ports_of
+from offerd.client.jobs.placement import Agent, Place
 from offerd.client.jobs.request import Request
 from offerd.jobs.state.framework import Framework, Works
 from offerd.jobs.state.history import History
@@ -28,8 +29,10 @@ class State:
         self._by_submitter: dict[Submitter, Framework] = {}
         for number, stored in sorted((int(key), stored) for key, stored in self._table.load()):
             self._add(number, stored)
+        self._numbers = count(max([-1, *self.frameworks, *map(int, self._table.unreadable)]) + 1)
         for task_id, attempt in Table(world.store, "attempts", Attempt).load():
-            self.frameworks[attempt.framework].attempts[task_id] = attempt
+            if framework := self.frameworks.get(attempt.framework):
+                framework.attempts[task_id] = attempt
 
     def check_room(self, submitter: Submitter) -> None:
         if len(self.frameworks) >= MAX_SUBMITTERS and submitter not in self._by_submitter:
@@ -37,7 +40,7 @@ class State:
 
     def framework_of(self, submitter: Submitter) -> Framework:
         if submitter not in self._by_submitter:
-            self._table.put(number := len(self.frameworks), stored := StoredFramework(submitter))
+            self._table.put(number := next(self._numbers), stored := StoredFramework(submitter))
             self._add(number, stored)
         return self._by_submitter[submitter]
 
@@ -81,7 +84,6 @@ class TaskMaker(NamedTuple):
             self.work,
             index,
             Agent(agent.id, agent.hostname, attributes, agent.url),
-            ports_of(place.resources),
             self.state.clock.time(),
             version=self.version,
             has_health_check=self.command.health_check is not None,

@@ -1,18 +1,24 @@
 """The records that the jobs framework stores, as JSON arrays. A new field goes last, and has a default."""
 
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from functools import cache
+from typing import Any, Generic, TypeVar
 
 import msgspec
+import structlog
 
 from offerd.client.jobs.placement import Agent
-from offerd.model.errors import ConflictError
+from offerd.client.jobs.template import Template
+from offerd.model.errors import ConflictError, OfferdError
 from offerd.model.listings.jobs import AttemptState, JobState
 from offerd.model.services import Store
 
 FORMAT_VERSION = 1
 
 T = TypeVar("T")
+Settings = TypeVar("Settings", bound=Template)
+
+log = structlog.get_logger()
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
@@ -49,7 +55,6 @@ class Attempt(Record):
     work: str  # The ID of its job, or the name of its service.
     index: int
     agent: Agent
-    ports: tuple[int, ...]
     launched: float
     number: int = 1
     failures: int = 0  # Of the earlier attempts of its index.
@@ -59,10 +64,14 @@ class Attempt(Record):
     has_volume: bool = False
     started: float | None = None
     healthy_since: float | None = None
-    retired: float | None = None  # When to kill an instance that has left its service's endpoints.
+    endpoint: str | None = None  # The `host:port` of a service's instance.
+    is_retired: bool = False  # The instance has left its service's endpoints, and is to be killed.
     is_killed: bool = False
     is_finished: bool = False  # The master has said so, and the agent's own update is still to come.
     is_lost: bool = False  # Its job has given it up, but its agent may yet return.
+
+    def give_up(self) -> None:
+        self.is_lost = self.is_killed = True
 
 
 class Retry(Record):
@@ -81,6 +90,8 @@ class StoredJob(Record):
     shape: int  # Equal for jobs whose requests differ only in their counts.
     count: int
     max_running: int
+    retries: int
+    backoff: float
     submitted: float
     token: str = ""  # Chosen by the submitter, so that she can repeat a submission.
     after: tuple[int, ...] = ()
@@ -141,18 +152,44 @@ class Table(Generic[T]):
 
     def __init__(self, store: Store, name: str, kind: type[T]) -> None:
         self._store, self._name, self._decode = store, name, msgspec.json.Decoder(kind).decode
+        self.unreadable: list[str] = []  # The keys that `load` has left out.
 
     def load(self) -> Iterator[tuple[str, T]]:
+        """A row that cannot be read is left out, so that it does not stop all other work."""
         rows = self._store.load(self._name)
         while rows:  # Each row is let go as it is decoded.
             key, value = rows.popitem()
-            yield key.decode(), self._decode(value)
+            try:
+                yield key.decode(), self._decode(value)
+            except msgspec.DecodeError as error:
+                self.unreadable.append(key.decode())
+                log.error("cannot read a stored record", table=self._name, key=key.decode(), cause=str(error))
 
     def put(self, key: object, value: T) -> None:
         self._store.put(self._name, str(key).encode(), msgspec.json.encode(value))
 
     def delete(self, key: object) -> None:
         self._store.delete(self._name, str(key).encode())
+
+
+def read_settings(kind: type[Settings], raw: bytes | msgspec.Raw) -> tuple[Settings, str]:
+    """Decode stored settings, and say what is wrong with them, if anything.
+
+    Another release may have stored what this one refuses. Such settings come back unchecked, only to be shown.
+    """
+    try:
+        return msgspec.json.decode(raw, type=kind), ""
+    except (msgspec.DecodeError, OfferdError) as error:
+        problem = f"This release of offerd does not accept the stored settings: {str(error).rstrip('.')}."
+    try:
+        return msgspec.json.decode(raw, type=_unchecked(kind)), problem
+    except msgspec.DecodeError:
+        return _unchecked(kind)(), problem
+
+
+@cache
+def _unchecked(kind: type[Template]) -> Any:
+    return type(kind.__name__, (kind,), {"__post_init__": lambda self: None}, forbid_unknown_fields=False)
 
 
 def claim_format(store: Store) -> None:

@@ -1,0 +1,179 @@
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise, takewhile
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from offerd.client.jobs.timetable import Timetable
+from offerd.model.errors import ConflictError, InvalidError
+from offerd.simulator.clock import EPOCH
+
+EACH_MINUTE = {"schedule": "* * * * *"}
+DAY = 86400
+CHANGES = [
+    ("Europe/Berlin", "2027-03-28"),
+    ("Europe/Berlin", "2027-10-31"),
+    ("America/New_York", "2027-03-14"),
+    ("America/New_York", "2027-11-07"),
+    ("Australia/Lord_Howe", "2027-04-03"),  # By half an hour.
+    ("Australia/Lord_Howe", "2027-10-02"),
+    ("America/Havana", "2027-03-14"),  # At midnight.
+    ("America/Havana", "2027-11-07"),
+    ("Pacific/Chatham", "2027-04-03"),  # At a quarter to three.
+    ("Pacific/Chatham", "2027-09-25"),
+]
+# With the hours and the minutes that each names.
+EXPRESSIONS = {
+    "30 2 * * *": ({2}, {30}),
+    "0 2 * * *": ({2}, {0}),
+    "0 0 * * *": ({0}, {0}),
+    "15,45 0-3 * * *": ({0, 1, 2, 3}, {15, 45}),
+    "0 * * * *": (range(24), {0}),
+    "*/15 * * * *": (range(24), {0, 15, 30, 45}),
+    "*/30 2 * * *": ({2}, {0, 30}),
+}
+
+
+def by_watching_the_clock(expression, zone, begin, end):
+    """The due times by the rule of Debian's cron, from a look at the clock on the wall every quarter of an hour."""
+    hours, minutes = EXPRESSIONS[expression]
+    step, due = timedelta(minutes=15), []
+    is_fixed = not any(it.startswith("*") for it in expression.split()[:2])
+    latest = datetime.fromtimestamp(begin, zone).replace(tzinfo=None)
+    for time in range(begin + 900, end + 1, 900):
+        shown = datetime.fromtimestamp(time, zone).replace(tzinfo=None)
+        newly_passed = [shown - step * back for back in range((shown - latest) // step)]
+        latest = max(latest, shown)
+        if any(it.hour in hours and it.minute in minutes for it in (newly_passed if is_fixed else [shown])):
+            due.append(time)
+    return due
+
+
+@pytest.mark.parametrize(("zone", "day"), CHANGES)
+def test_due_times_across_a_change_of_daylight_saving_time(zone, day):
+    begin = int(datetime.fromisoformat(day).replace(tzinfo=UTC).timestamp()) - DAY
+    end = begin + 3 * DAY
+    assert len({datetime.fromtimestamp(it, ZoneInfo(zone)).utcoffset() for it in (begin, end)}) == 2
+    for expression in EXPRESSIONS:
+        timetable, due = Timetable(expression, zone), by_watching_the_clock(expression, ZoneInfo(zone), begin, end)
+        assert list(takewhile(end.__ge__, map(int, timetable.after(begin)))) == due, expression
+        for earlier, later in pairwise(due):  # The jobs framework may ask at any moment.
+            for time in (earlier, *range(earlier + 450, later, 900 if later - earlier < 7200 else 1800), later - 0.5):
+                if begin + DAY <= time < begin + 2 * DAY:
+                    assert (timetable.last_until(time), next(timetable.after(time))) == (earlier, later), expression
+
+
+def story(cluster, name="tick"):
+    return [(round(it.due - EPOCH), str(it.state)) for it in cluster.runs(name)]
+
+
+def advance_to(cluster, time):
+    cluster.advance(time - cluster.now)
+
+
+def test_each_due_time_has_a_run_that_knows_it(cluster):
+    cluster.define(tick=EACH_MINUTE)
+    advance_to(cluster, 125)
+    assert story(cluster) == [(60, "succeeded"), (120, "succeeded")]
+    assert [float(it.variables["OFFERD_SCHEDULED_TIME"]) - EPOCH for it in cluster.jobs.tasks] == [60, 120]
+    assert cluster.define(tick=EACH_MINUTE)[0].action == "unchanged"
+
+
+@pytest.mark.parametrize("effects", range(12))
+def test_a_crash_at_any_point_of_the_due_second_neither_loses_nor_repeats_the_run(cluster, effects):
+    cluster.define(tick={"schedule": "@every 10s", "start": datetime.fromtimestamp(EPOCH, UTC)})
+    advance_to(cluster, 19.999)
+    cluster.jobs.process.effects_left = effects
+    cluster.jobs.process.on_death.append(cluster.master.process.die)
+    advance_to(cluster, 29)
+    assert story(cluster) == [(10, "succeeded"), (20, "succeeded")]
+    assert sum(it.started for it in cluster.jobs.tasks) == 2
+
+
+@pytest.mark.parametrize("catch_up", [True, False])
+def test_a_weeks_outage_is_recorded_and_makes_at_most_one_run(cluster, catch_up):
+    cluster.define(tick={"schedule": "0 * * * *", "catch_up": catch_up}, often=EACH_MINUTE)
+    cluster.jobs.clock_error = 7 * DAY + 630
+    cluster.restart()
+    cluster.advance(5)
+    assert story(cluster) == [(3600, "missed"), (7 * DAY, "succeeded")][: 1 + catch_up]
+    assert cluster.runs("tick")[0].reason.startswith(f"{168 - catch_up} runs were due")
+    assert story(cluster, "often") == [(60, "missed"), (7 * DAY + 600, "succeeded")]
+    assert [it.next_runs[0] - EPOCH for it in cluster.views.schedules()] == [7 * DAY + 660, 7 * DAY + 3600]
+
+
+def test_a_clock_that_is_set_back_repeats_nothing_and_one_set_forward_is_followed(cluster):
+    cluster.define(tick=EACH_MINUTE, daily={"schedule": "@daily"})
+    advance_to(cluster, 70)
+    cluster.jobs.clock_error = -30
+    advance_to(cluster, 155)
+    assert story(cluster) == [(60, "succeeded"), (120, "succeeded")]
+    cluster.jobs.clock_error = DAY
+    cluster.until(lambda: cluster.runs("daily"), 61)
+
+
+@pytest.mark.parametrize(("overlap", "second"), [(False, "skipped"), (True, "running")])
+def test_runs_overlap_only_if_asked_to(cluster, overlap, second):
+    cluster.define(tick=EACH_MINUTE | {"SECONDS": 90, "overlap": overlap})
+    advance_to(cluster, 125)
+    assert story(cluster) == [(60, "running"), (120, second)]
+    if not overlap:
+        with pytest.raises(ConflictError, match="has not ended"):
+            cluster.core.trigger(cluster.caller, "tick")
+
+
+def test_a_schedule_ends_after_max_runs(cluster):
+    cluster.define(tick={"schedule": "@every 5s", "max_runs": 3})
+    cluster.advance(7)
+    cluster.restart()
+    cluster.advance(30)
+    assert (len(cluster.runs("tick")), cluster.views.schedules()[0].next_runs) == (3, [])
+
+
+def test_an_outage_makes_no_run_beyond_max_runs(cluster):
+    cluster.define(tick=EACH_MINUTE | {"max_runs": 2000})
+    cluster.jobs.clock_error = 7 * DAY
+    cluster.restart()
+    cluster.advance(70)
+    assert story(cluster) == [(60, "missed"), (2000 * 60, "succeeded")]
+
+
+def test_a_diamond_of_definitions_runs_once_for_each_due_time(cluster):
+    cluster.define(
+        tick=EACH_MINUTE, left={"after": ["tick"]}, right={"after": ["tick"], "SECONDS": 5}, last={"after": ["left", "right"]}
+    )
+    advance_to(cluster, 62)
+    cluster.restart()
+    advance_to(cluster, 135)
+    assert story(cluster, "last") == [(60, "succeeded"), (120, "succeeded")]
+    assert all(it.started >= right.ended for it, right in zip(cluster.runs("last"), cluster.runs("right"), strict=True))
+
+
+def test_a_slow_dependent_does_not_overlap_itself_or_pile_up(cluster):
+    cluster.define(tick={"schedule": "@every 5s"}, slow={"after": ["tick"], "SECONDS": 18})
+    cluster.until(lambda: cluster.now > 60, always=lambda: sum(it.state == "running" for it in cluster.runs("slow")) < 2)
+    assert sum(not it.ended for it in cluster.runs("slow")) <= 2
+    assert sum(it.state == "succeeded" for it in cluster.runs("slow")) >= 2
+
+
+def test_definitions_without_a_schedule_run_once_and_again_when_triggered(cluster):
+    cluster.define(first={"FAILS": 1}, second={"after": ["first"]})
+    assert cluster.wait("second").state == "skipped"
+    cluster.define(first={})
+    assert cluster.wait("second").state == "succeeded"
+    cluster.core.trigger(cluster.caller, "first")
+    assert (cluster.wait("second").state, len(cluster.runs("second"))) == ("succeeded", 3)
+
+
+def test_definitions_must_depend_on_each_other_soundly(cluster):
+    cluster.define(tick=EACH_MINUTE, second={"after": ["tick"]})
+    with pytest.raises(InvalidError, match="circle"):
+        cluster.define(tick={"after": ["second"]})
+    with pytest.raises(InvalidError, match="defines no job"):
+        cluster.define(third={"after": ["none"]})
+    with pytest.raises(ConflictError, match="Remove that one first"):
+        cluster.core.remove(cluster.caller, "tick")
+    for name in ("second", "tick"):
+        cluster.core.remove(cluster.caller, name)
+    cluster.advance(70)
+    assert not cluster.views.jobs(10).items
