@@ -134,7 +134,7 @@ def agents():
 
 
 @pytest.fixture
-def cluster(agents):
+def sim(agents):
     env = Environment(1)
     with env.trace.capturing_logs():
         yield Cluster(env, agents)

@@ -11,293 +11,293 @@ from offerd.master import users
 from offerd.model.access.users import User, UserKind
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
 from offerd.simulator.faults.jobs.tasks import FAILURE
-from tests.jobs.core.conftest import finish, settings
+from .conftest import finish, settings
 
 
-def states(cluster, job):
-    return [str(it.state) for it in cluster.attempts(job)]
+def states(sim, job):
+    return [str(it.state) for it in sim.attempts(job)]
 
 
-def start(cluster, **given):
-    job = cluster.submit(**given)
-    cluster.until(lambda: len(cluster.running(job)) == given.get("count", 1))
-    cluster.advance(0.2)
+def start(sim, **given):
+    job = sim.submit(**given)
+    sim.until(lambda: len(sim.running(job)) == given.get("count", 1))
+    sim.advance(0.2)
     return job
 
 
-def test_each_task_of_an_array_runs_once_through_restarts(cluster):
-    job = cluster.submit(count=100)
+def test_each_task_of_an_array_runs_once_through_restarts(sim):
+    job = sim.submit(count=100)
     for _ in range(3):
-        cluster.advance(2.3)
-        cluster.restart()
-    record = cluster.wait(job)
+        sim.advance(2.3)
+        sim.restart()
+    record = sim.wait(job)
     assert (record.state, record.succeeded, record.exit_code) == ("succeeded", 100, 0)
-    assert sorted(it.index for it in cluster.tasks(job)) == list(range(100))
-    assert states(cluster, job) == ["succeeded"] * 100
-    assert not cluster.jobs.disk.tables["attempts"]
+    assert sorted(it.index for it in sim.tasks(job)) == list(range(100))
+    assert states(sim, job) == ["succeeded"] * 100
+    assert not sim.jobs.disk.tables["attempts"]
 
 
-def test_max_running_is_reached_and_not_passed(cluster):
-    job = cluster.submit(count=10, max_running=2)
-    cluster.advance(0.5)
-    assert "max_running" in cluster.job(job).wait.reason
-    cluster.until(lambda: cluster.job(job).ended, 6, always=lambda: len(cluster.running(job)) <= 2)
+def test_max_running_is_reached_and_not_passed(sim):
+    job = sim.submit(count=10, max_running=2)
+    sim.advance(0.5)
+    assert "max_running" in sim.job(job).wait.reason
+    sim.until(lambda: sim.job(job).ended, 6, always=lambda: len(sim.running(job)) <= 2)
 
 
-def test_the_wait_before_a_retry_doubles_and_outlasts_a_restart(cluster):
-    job = cluster.submit(retries=3, FAILS=3, backoff="4s")
-    cluster.advance(2)
-    assert "Backing off" in cluster.job(job).wait.reason
-    cluster.restart()
-    assert cluster.wait(job).state == "succeeded"
-    attempts = cluster.attempts(job)
+def test_the_wait_before_a_retry_doubles_and_outlasts_a_restart(sim):
+    job = sim.submit(retries=3, FAILS=3, backoff="4s")
+    sim.advance(2)
+    assert "Backing off" in sim.job(job).wait.reason
+    sim.restart()
+    assert sim.wait(job).state == "succeeded"
+    attempts = sim.attempts(job)
     assert [(it.number, it.exit_code) for it in attempts] == [(1, FAILURE), (2, FAILURE), (3, FAILURE), (4, 0)]
     assert [round(second.launched - first.ended) for first, second in pairwise(attempts)] == [4, 8, 16]
 
 
-def test_a_task_without_retries_left_fails_its_job_but_not_the_other_tasks(cluster):
-    record = cluster.wait(cluster.submit(count=12, retries=1, FAILS=5, ONLY=2))
+def test_a_task_without_retries_left_fails_its_job_but_not_the_other_tasks(sim):
+    record = sim.wait(sim.submit(count=12, retries=1, FAILS=5, ONLY=2))
     assert (record.state, record.succeeded, record.failed, record.exit_code) == ("failed", 11, 1, FAILURE)
     assert record.reason.startswith("Task 2 failed on agent")
 
 
-def test_no_new_task_begins_while_too_many_wait_for_a_retry(cluster, monkeypatch):
+def test_no_new_task_begins_while_too_many_wait_for_a_retry(sim, monkeypatch):
     monkeypatch.setattr(job_module, "MAX_RETRYING", 5)
-    job = cluster.submit(count=40, retries=1, FAILS=1, backoff=10)
-    cluster.advance(8)
-    assert len(cluster.tasks(job)) < 20
-    assert cluster.wait(job).succeeded == 40
+    job = sim.submit(count=40, retries=1, FAILS=1, backoff=10)
+    sim.advance(8)
+    assert len(sim.tasks(job)) < 20
+    assert sim.wait(job).succeeded == 40
 
 
-def test_a_time_limit_fails_the_attempt(cluster):
-    record = cluster.wait(job := cluster.submit(SECONDS=100, time_limit="5s", retries=1), 30)
-    assert (record.state, states(cluster, job)) == ("failed", ["failed", "failed"])
+def test_a_time_limit_fails_the_attempt(sim):
+    record = sim.wait(job := sim.submit(SECONDS=100, time_limit="5s", retries=1), 30)
+    assert (record.state, states(sim, job)) == ("failed", ["failed", "failed"])
     assert "time" in record.reason
 
 
-def test_a_gang_starts_together_and_restarts_whole(cluster):
-    blocker = start(cluster, count=6, SECONDS=5)
-    job = cluster.submit(count=5, gang=True, retries=1, FAILS=1, ONLY=4)
-    cluster.until(lambda: cluster.job(blocker).succeeded, always=lambda: not cluster.tasks(job))
-    record = cluster.wait(job)
+def test_a_gang_starts_together_and_restarts_whole(sim):
+    blocker = start(sim, count=6, SECONDS=5)
+    job = sim.submit(count=5, gang=True, retries=1, FAILS=1, ONLY=4)
+    sim.until(lambda: sim.job(blocker).succeeded, always=lambda: not sim.tasks(job))
+    record = sim.wait(job)
     assert (record.state, record.succeeded) == ("succeeded", 5)
-    assert Counter(it.number for it in cluster.attempts(job)) == {1: 5, 2: 5}
-    first, second = cluster.tasks(job)[:5], cluster.tasks(job)[5:]
+    assert Counter(it.number for it in sim.attempts(job)) == {1: 5, 2: 5}
+    first, second = sim.tasks(job)[:5], sim.tasks(job)[5:]
     assert max(it.ended for it in first) < min(it.began for it in second)
 
 
-def test_a_gang_without_retries_left_fails(cluster):
-    record = cluster.wait(cluster.submit(count=3, gang=True, FAILS=1, ONLY=1))
+def test_a_gang_without_retries_left_fails(sim):
+    record = sim.wait(sim.submit(count=3, gang=True, FAILS=1, ONLY=1))
     assert (record.state, record.exit_code, record.succeeded + record.failed) == ("failed", FAILURE, 3)
 
 
-def test_a_gang_that_loses_an_agent_restarts_whole_and_uses_no_retry(cluster):
-    job = start(cluster, count=4, gang=True, SECONDS=40)
-    cluster.cut_off(cluster.tasks(job)[0].hostname, 1000)
-    assert cluster.wait(job).state == "succeeded"
-    assert Counter(states(cluster, job)).keys() == {"lost", "stopped", "succeeded"}
-    assert [it.number for it in cluster.attempts(job)[4:]] == [2] * 4
+def test_a_gang_that_loses_an_agent_restarts_whole_and_uses_no_retry(sim):
+    job = start(sim, count=4, gang=True, SECONDS=40)
+    sim.cut_off(sim.tasks(job)[0].hostname, 1000)
+    assert sim.wait(job).state == "succeeded"
+    assert Counter(states(sim, job)).keys() == {"lost", "stopped", "succeeded"}
+    assert [it.number for it in sim.attempts(job)[4:]] == [2] * 4
 
 
 @pytest.mark.parametrize(("fault", "state"), [("power", "lost"), ("partition", "lost"), ("drain", "drained")])
-def test_what_is_not_the_tasks_fault_uses_no_retry(cluster, fault, state):
-    job = start(cluster, SECONDS=30)
-    [task] = cluster.tasks(job)
+def test_what_is_not_the_tasks_fault_uses_no_retry(sim, fault, state):
+    job = start(sim, SECONDS=30)
+    [task] = sim.tasks(job)
     if fault == "power":
-        cluster.machines[task.hostname].lose_power()
+        sim.machines[task.hostname].lose_power()
     elif fault == "partition":
-        cluster.cut_off(task.hostname, 1000)
+        sim.cut_off(task.hostname, 1000)
     else:
-        cluster.operate("DRAIN_AGENT", agent_id={"value": task.agent_id})
-    assert cluster.wait(job).state == "succeeded"
-    assert states(cluster, job) == [state, "succeeded"]
+        sim.operate("DRAIN_AGENT", agent_id={"value": task.agent_id})
+    assert sim.wait(job).state == "succeeded"
+    assert states(sim, job) == [state, "succeeded"]
 
 
-def test_a_preemption_uses_no_retry(cluster):
-    cluster.operate("UPDATE_QUOTA", quota_configs=[{"role": "owner", "guarantees": {"cpus": {"value": 9}}}])
-    job = start(cluster, count=9, role="guest", preemptible=True, SECONDS=60)
-    assert cluster.wait(cluster.submit(count=9, role="owner", gang=True), 50).state == "succeeded"
-    assert cluster.wait(job).state == "succeeded"
-    assert Counter(states(cluster, job)) == {"preempted": 9, "succeeded": 9}
+def test_a_preemption_uses_no_retry(sim):
+    sim.operate("UPDATE_QUOTA", quota_configs=[{"role": "owner", "guarantees": {"cpus": {"value": 9}}}])
+    job = start(sim, count=9, role="guest", preemptible=True, SECONDS=60)
+    assert sim.wait(sim.submit(count=9, role="owner", gang=True), 50).state == "succeeded"
+    assert sim.wait(job).state == "succeeded"
+    assert Counter(states(sim, job)) == {"preempted": 9, "succeeded": 9}
 
 
-def test_a_task_that_is_lost_too_often_fails(cluster, monkeypatch):
+def test_a_task_that_is_lost_too_often_fails(sim, monkeypatch):
     monkeypatch.setattr(job_module, "MAX_LOSSES", 2)
-    job = cluster.submit(SECONDS=1000)
+    job = sim.submit(SECONDS=1000)
     for _ in range(3):
-        cluster.until(lambda: cluster.running(job))
-        cluster.machines[cluster.running(job)[0].hostname].lose_power()
-    assert cluster.wait(job).state == "failed"
+        sim.until(lambda: sim.running(job))
+        sim.machines[sim.running(job)[0].hostname].lose_power()
+    assert sim.wait(job).state == "failed"
 
 
-def test_a_lost_task_is_killed_when_its_agent_returns(cluster):
-    job = start(cluster, SECONDS=1000)
-    cluster.cut_off(cluster.tasks(job)[0].hostname, 40)
-    cluster.until(lambda: len(cluster.running(job)) == 2)
-    cluster.restart()
-    cluster.until(lambda: len(cluster.running(job)) == 1)
-    cluster.advance(1)
-    assert states(cluster, job) == ["lost", "running"]
-    assert len(cluster.jobs.disk.tables["attempts"]) == 1
+def test_a_lost_task_is_killed_when_its_agent_returns(sim):
+    job = start(sim, SECONDS=1000)
+    sim.cut_off(sim.tasks(job)[0].hostname, 40)
+    sim.until(lambda: len(sim.running(job)) == 2)
+    sim.restart()
+    sim.until(lambda: len(sim.running(job)) == 1)
+    sim.advance(1)
+    assert states(sim, job) == ["lost", "running"]
+    assert len(sim.jobs.disk.tables["attempts"]) == 1
 
 
 @pytest.mark.parametrize("agents", [1])
-def test_a_lost_task_that_had_succeeded_is_recorded_so_and_need_not_run_again(cluster):
-    job = start(cluster, SECONDS=2)
-    cluster.operate("DEACTIVATE_AGENT", agent_id={"value": cluster.tasks(job)[0].agent_id})
-    cluster.cut_off("agent0", 40)
-    cluster.until(lambda: states(cluster, job) == ["lost"])
-    assert cluster.wait(job).state == "succeeded"
-    assert (states(cluster, job), len(cluster.tasks(job))) == (["succeeded"], 1)
+def test_a_lost_task_that_had_succeeded_is_recorded_so_and_need_not_run_again(sim):
+    job = start(sim, SECONDS=2)
+    sim.operate("DEACTIVATE_AGENT", agent_id={"value": sim.tasks(job)[0].agent_id})
+    sim.cut_off("agent0", 40)
+    sim.until(lambda: states(sim, job) == ["lost"])
+    assert sim.wait(job).state == "succeeded"
+    assert (states(sim, job), len(sim.tasks(job))) == (["succeeded"], 1)
 
 
-def test_a_cancelled_job_ends_with_its_tasks_even_after_a_crash(cluster):
-    job = cluster.submit(count=50, SECONDS=1000)
-    cluster.until(lambda: len(cluster.running(job)) == 9)
-    cluster.cut_off("jobs", 1)
-    cluster.core.cancel(cluster.caller, job)
-    assert (cluster.job(job).state, cluster.job(job).ended) == ("cancelled", None)
-    cluster.restart()
-    assert cluster.wait(job).waiting == 0
-    assert (states(cluster, job), cluster.running(job)) == (["stopped"] * 9, [])
+def test_a_cancelled_job_ends_with_its_tasks_even_after_a_crash(sim):
+    job = sim.submit(count=50, SECONDS=1000)
+    sim.until(lambda: len(sim.running(job)) == 9)
+    sim.cut_off("jobs", 1)
+    sim.core.cancel(sim.caller, job)
+    assert (sim.job(job).state, sim.job(job).ended) == ("cancelled", None)
+    sim.restart()
+    assert sim.wait(job).waiting == 0
+    assert (states(sim, job), sim.running(job)) == (["stopped"] * 9, [])
 
 
-def test_a_job_waits_for_all_its_dependencies(cluster):
-    first, second = cluster.submit(), cluster.submit(SECONDS=5)
-    job = cluster.submit(after=[first, second])
-    cluster.wait(first)
-    cluster.restart()
-    assert cluster.job(job).wait.reason == f"Waiting for job {second} to succeed."
-    assert cluster.wait(job).started >= cluster.job(second).ended
-    assert cluster.wait(cluster.submit(after=[job])).state == "succeeded"
+def test_a_job_waits_for_all_its_dependencies(sim):
+    first, second = sim.submit(), sim.submit(SECONDS=5)
+    job = sim.submit(after=[first, second])
+    sim.wait(first)
+    sim.restart()
+    assert sim.job(job).wait.reason == f"Waiting for job {second} to succeed."
+    assert sim.wait(job).started >= sim.job(second).ended
+    assert sim.wait(sim.submit(after=[job])).state == "succeeded"
 
 
-def test_a_failure_skips_a_long_chain_of_dependents(cluster):
-    jobs = [cluster.submit(FAILS=1)]
+def test_a_failure_skips_a_long_chain_of_dependents(sim):
+    jobs = [sim.submit(FAILS=1)]
     for _ in range(1200):
-        jobs.append(cluster.submit(after=[jobs[-1]]))
-    assert cluster.wait(jobs[-1]).state == "skipped"
-    assert cluster.job(jobs[1]).reason == "Its dependency work (job 1) failed, so it did not run."
-    assert len(cluster.jobs.tasks) == 1
-    assert cluster.job(cluster.submit(after=[jobs[0]])).state == "skipped"
+        jobs.append(sim.submit(after=[jobs[-1]]))
+    assert sim.wait(jobs[-1]).state == "skipped"
+    assert sim.job(jobs[1]).reason == "Its dependency work (job 1) failed, so it did not run."
+    assert len(sim.jobs.tasks) == 1
+    assert sim.job(sim.submit(after=[jobs[0]])).state == "skipped"
 
 
-def test_resubmitting_the_failed_tasks_keeps_their_indexes(cluster):
-    job = cluster.submit(count=70, FAILS=1, ONLY=66)
+def test_resubmitting_the_failed_tasks_keeps_their_indexes(sim):
+    job = sim.submit(count=70, FAILS=1, ONLY=66)
     with pytest.raises(ConflictError, match="has not ended"):
-        finish(cluster.core.resubmit(cluster.caller, job, only_failed=True))
-    cluster.wait(job)
-    again = str(finish(cluster.core.resubmit(cluster.caller, job, only_failed=True)).id)
-    cluster.restart()
-    cluster.wait(again)
-    assert [(it.index, it.variables["OFFERD_TASK_COUNT"]) for it in cluster.tasks(again)] == [(66, "70")]
+        finish(sim.core.resubmit(sim.caller, job, only_failed=True))
+    sim.wait(job)
+    again = str(finish(sim.core.resubmit(sim.caller, job, only_failed=True)).id)
+    sim.restart()
+    sim.wait(again)
+    assert [(it.index, it.variables["OFFERD_TASK_COUNT"]) for it in sim.tasks(again)] == [(66, "70")]
 
 
-def test_a_repeated_submission_makes_no_second_job(cluster):
+def test_a_repeated_submission_makes_no_second_job(sim):
     def submit(caller, **given):
-        return cluster.core.submit(caller, BatchJob.from_settings(settings(**given)), token="once").id
+        return sim.core.submit(caller, BatchJob.from_settings(settings(**given)), token="once").id
 
-    job = submit(cluster.caller)
-    cluster.restart()
-    assert submit(cluster.caller) == job != submit(cluster.user("ann"))
+    job = submit(sim.caller)
+    sim.restart()
+    assert submit(sim.caller) == job != submit(sim.user("ann"))
     with pytest.raises(ConflictError, match="same token"):
-        submit(cluster.caller, count=2)
+        submit(sim.caller, count=2)
 
 
-def test_a_name_means_the_users_own_latest_job(cluster):
-    ann, bob = cluster.user("ann"), cluster.user("bob")
-    jobs = [cluster.submit(ann), cluster.submit(ann), cluster.submit(bob)]
-    assert [str(cluster.core.job(it, "work").id) for it in (ann, bob, cluster.caller)] == [jobs[1], jobs[2], jobs[2]]
+def test_a_name_means_the_users_own_latest_job(sim):
+    ann, bob = sim.user("ann"), sim.user("bob")
+    jobs = [sim.submit(ann), sim.submit(ann), sim.submit(bob)]
+    assert [str(sim.core.job(it, "work").id) for it in (ann, bob, sim.caller)] == [jobs[1], jobs[2], jobs[2]]
 
 
-def test_users_share_a_role_evenly_however_many_jobs_each_has(cluster):
+def test_users_share_a_role_evenly_however_many_jobs_each_has(sim):
     for number in range(150):
-        cluster.submit(cluster.user("ann"), SECONDS=2 + number % 7 / 10)
-    cluster.advance(1)
-    others = [cluster.submit(cluster.user(name), count=100, SECONDS=2.3) for name in ("bob", "cy")]
-    cluster.advance(5)
+        sim.submit(sim.user("ann"), SECONDS=2 + number % 7 / 10)
+    sim.advance(1)
+    others = [sim.submit(sim.user(name), count=100, SECONDS=2.3) for name in ("bob", "cy")]
+    sim.advance(5)
     shares = []
     for _ in range(50):
-        cluster.advance(0.3)
-        shares += [len(cluster.running(job)) for job in others]
+        sim.advance(0.3)
+        shares += [len(sim.running(job)) for job in others]
     assert sum(shares) / len(shares) == pytest.approx(3, abs=0.2)
 
 
-def test_old_jobs_are_forgotten_with_their_attempts(cluster, monkeypatch):
+def test_old_jobs_are_forgotten_with_their_attempts(sim, monkeypatch):
     monkeypatch.setattr(queue, "MAX_ENDED_JOBS", 2)
-    cluster.define(once={})
-    cluster.wait("once")
-    jobs = [cluster.wait(cluster.submit()).id for _ in range(3)]
-    cluster.advance(0.1)
+    sim.define(once={})
+    sim.wait("once")
+    jobs = [sim.wait(sim.submit()).id for _ in range(3)]
+    sim.advance(0.1)
     with pytest.raises(NotFoundError):
-        cluster.job(jobs[0])
-    assert len(cluster.jobs.disk.tables["history"]) == 3  # A definition's last run is kept beyond the limit.
-    cluster.core.remove(cluster.caller, "once")
-    cluster.jobs.clock_error = queue.KEEP_SECONDS + 1
-    cluster.restart()
-    cluster.advance(0.1)
-    assert {name for name, rows in cluster.jobs.disk.tables.items() if rows} == {"format", "counters", "frameworks"}
-    assert cluster.submit() == "5"
+        sim.job(jobs[0])
+    assert len(sim.jobs.disk.tables["history"]) == 3  # A definition's last run is kept beyond the limit.
+    sim.core.remove(sim.caller, "once")
+    sim.jobs.clock_error = queue.KEEP_SECONDS + 1
+    sim.restart()
+    sim.advance(0.1)
+    assert {name for name, rows in sim.jobs.disk.tables.items() if rows} == {"format", "counters", "frameworks"}
+    assert sim.submit() == "5"
 
 
-def test_one_users_full_queue_refuses_only_her(cluster, monkeypatch):
+def test_one_users_full_queue_refuses_only_her(sim, monkeypatch):
     monkeypatch.setattr(queue, "MAX_JOBS_PER_USER", 2)
-    jobs = [cluster.submit(), cluster.submit()]
+    jobs = [sim.submit(), sim.submit()]
     with pytest.raises(UnavailableError, match="queue is full"):
-        cluster.submit()
-    cluster.submit(cluster.user("ann"))
-    cluster.wait(jobs[0])
-    assert cluster.wait(cluster.submit()).state == "succeeded"
+        sim.submit()
+    sim.submit(sim.user("ann"))
+    sim.wait(jobs[0])
+    assert sim.wait(sim.submit()).state == "succeeded"
 
 
-def test_history_is_paged_and_only_its_end_is_kept(cluster, monkeypatch):
+def test_history_is_paged_and_only_its_end_is_kept(sim, monkeypatch):
     monkeypatch.setattr(job_module, "MAX_ATTEMPTS_KEPT", 64)
-    cluster.wait(job := cluster.submit(count=200, cpus=0.1, FAILS=1, ONLY=0))
-    cluster.restart()
-    stored, seen, before = cluster.core.job(cluster.caller, job), [], None
+    sim.wait(job := sim.submit(count=200, cpus=0.1, FAILS=1, ONLY=0))
+    sim.restart()
+    stored, seen, before = sim.core.job(sim.caller, job), [], None
     while not seen or before:
-        page = finish(cluster.views.attempts(stored, 30, before))
+        page = finish(sim.views.attempts(stored, 30, before))
         seen, before = seen + [it.task_id for it in page.items], page.next
     assert 64 <= len(seen) == len(set(seen)) < 200
     with pytest.raises(ConflictError, match="too many attempts"):
-        finish(cluster.core.resubmit(cluster.caller, job, only_failed=True))
+        finish(sim.core.resubmit(sim.caller, job, only_failed=True))
 
 
-def test_work_goes_on_in_a_new_framework_after_a_teardown(cluster):
-    job = start(cluster, SECONDS=20)
-    cluster.operate("TEARDOWN", framework_id={"value": cluster.tasks(job)[0].framework_id})
-    assert cluster.wait(job).state == "succeeded"
-    assert states(cluster, job) == ["lost", "succeeded"]
-    assert len({it.framework_id for it in cluster.attempts(job)}) == 2
+def test_work_goes_on_in_a_new_framework_after_a_teardown(sim):
+    job = start(sim, SECONDS=20)
+    sim.operate("TEARDOWN", framework_id={"value": sim.tasks(job)[0].framework_id})
+    assert sim.wait(job).state == "succeeded"
+    assert states(sim, job) == ["lost", "succeeded"]
+    assert len({it.framework_id for it in sim.attempts(job)}) == 2
 
 
-def test_an_idle_framework_leaves_the_master_until_there_is_work(cluster, monkeypatch):
+def test_an_idle_framework_leaves_the_master_until_there_is_work(sim, monkeypatch):
     monkeypatch.setattr(framework, "IDLE_SECONDS", 10)
-    cluster.wait(cluster.submit())
-    cluster.until(lambda: not cluster.master.core.frameworks)
-    assert states(cluster, cluster.wait(cluster.submit()).id) == ["succeeded"]
+    sim.wait(sim.submit())
+    sim.until(lambda: not sim.master.core.frameworks)
+    assert states(sim, sim.wait(sim.submit()).id) == ["succeeded"]
 
 
-def test_a_revoked_users_job_says_why_it_waits_and_can_be_cancelled(cluster):
-    users.add_user(cluster.master.core, User("ann", UserKind.USER, roles=("*",), run_as=("nobody",)), "secret")
-    job = cluster.submit(cluster.user("ann"), count=20, SECONDS=1000)
-    cluster.until(lambda: cluster.running(job))
-    users.revoke_user(cluster.master.core, "ann")
-    cluster.advance(1)
-    assert "refuses the framework of ann" in cluster.job(job).wait.reason
-    cluster.core.cancel(cluster.caller, job)
-    assert cluster.wait(job).state == "cancelled"
+def test_a_revoked_users_job_says_why_it_waits_and_can_be_cancelled(sim):
+    users.add_user(sim.master.core, User("ann", UserKind.USER, roles=("*",), run_as=("nobody",)), "secret")
+    job = sim.submit(sim.user("ann"), count=20, SECONDS=1000)
+    sim.until(lambda: sim.running(job))
+    users.revoke_user(sim.master.core, "ann")
+    sim.advance(1)
+    assert "refuses the framework of ann" in sim.job(job).wait.reason
+    sim.core.cancel(sim.caller, job)
+    assert sim.wait(job).state == "cancelled"
 
 
-def test_a_job_that_cannot_be_launched_fails_alone(cluster):
-    bad, good = cluster.submit(health={"tcp": True, "port": 1}, mem=33), cluster.submit()
-    cluster.core.queue._settings[int(bad)] = b'{"command": ["work"], "health": {"tcp": true}}'
-    assert "cannot be launched. A check by HTTP or TCP needs a port" in cluster.wait(bad).reason
-    assert cluster.wait(good).state == "succeeded"
+def test_a_job_that_cannot_be_launched_fails_alone(sim):
+    bad, good = sim.submit(health={"tcp": True, "port": 1}, mem=33), sim.submit()
+    sim.core.queue._settings[int(bad)] = b'{"command": ["work"], "health": {"tcp": true}}'
+    assert "cannot be launched. A check by HTTP or TCP needs a port" in sim.wait(bad).reason
+    assert sim.wait(good).state == "succeeded"
 
 
-def test_a_million_tasks_are_stored_as_a_count(cluster):
-    job = cluster.submit(count=1_000_000)
-    cluster.advance(2.5)
-    assert cluster.job(job).succeeded == 18
-    assert sum(len(it) for rows in cluster.jobs.disk.tables.values() for it in rows.values()) < 10_000
+def test_a_million_tasks_are_stored_as_a_count(sim):
+    job = sim.submit(count=1_000_000)
+    sim.advance(2.5)
+    assert sim.job(job).succeeded == 18
+    assert sum(len(it) for rows in sim.jobs.disk.tables.values() for it in rows.values()) < 10_000

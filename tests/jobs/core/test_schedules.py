@@ -63,117 +63,117 @@ def test_due_times_across_a_change_of_daylight_saving_time(zone, day):
                     assert (timetable.last_until(time), next(timetable.after(time))) == (earlier, later), expression
 
 
-def story(cluster, name="tick"):
-    return [(round(it.due - EPOCH), str(it.state)) for it in cluster.runs(name)]
+def story(sim, name="tick"):
+    return [(round(it.due - EPOCH), str(it.state)) for it in sim.runs(name)]
 
 
-def advance_to(cluster, time):
-    cluster.advance(time - cluster.now)
+def advance_to(sim, time):
+    sim.advance(time - sim.now)
 
 
-def test_each_due_time_has_a_run_that_knows_it(cluster):
-    cluster.define(tick=EACH_MINUTE)
-    advance_to(cluster, 125)
-    assert story(cluster) == [(60, "succeeded"), (120, "succeeded")]
-    assert [float(it.variables["OFFERD_SCHEDULED_TIME"]) - EPOCH for it in cluster.jobs.tasks] == [60, 120]
-    assert cluster.define(tick=EACH_MINUTE)[0].action == "unchanged"
+def test_each_due_time_has_a_run_that_knows_it(sim):
+    sim.define(tick=EACH_MINUTE)
+    advance_to(sim, 125)
+    assert story(sim) == [(60, "succeeded"), (120, "succeeded")]
+    assert [float(it.variables["OFFERD_SCHEDULED_TIME"]) - EPOCH for it in sim.jobs.tasks] == [60, 120]
+    assert sim.define(tick=EACH_MINUTE)[0].action == "unchanged"
 
 
 @pytest.mark.parametrize("effects", range(12))
-def test_a_crash_at_any_point_of_the_due_second_neither_loses_nor_repeats_the_run(cluster, effects):
-    cluster.define(tick={"schedule": "@every 10s", "start": datetime.fromtimestamp(EPOCH, UTC)})
-    advance_to(cluster, 19.999)
-    cluster.jobs.process.effects_left = effects
-    cluster.jobs.process.on_death.append(cluster.master.process.die)
-    advance_to(cluster, 29)
-    assert story(cluster) == [(10, "succeeded"), (20, "succeeded")]
-    assert sum(it.started for it in cluster.jobs.tasks) == 2
+def test_a_crash_at_any_point_of_the_due_second_neither_loses_nor_repeats_the_run(sim, effects):
+    sim.define(tick={"schedule": "@every 10s", "start": datetime.fromtimestamp(EPOCH, UTC)})
+    advance_to(sim, 19.999)
+    sim.jobs.process.effects_left = effects
+    sim.jobs.process.on_death.append(sim.master.process.die)
+    advance_to(sim, 29)
+    assert story(sim) == [(10, "succeeded"), (20, "succeeded")]
+    assert sum(it.started for it in sim.jobs.tasks) == 2
 
 
 @pytest.mark.parametrize("catch_up", [True, False])
-def test_a_weeks_outage_is_recorded_and_makes_at_most_one_run(cluster, catch_up):
-    cluster.define(tick={"schedule": "0 * * * *", "catch_up": catch_up}, often=EACH_MINUTE)
-    cluster.jobs.clock_error = 7 * DAY + 630
-    cluster.restart()
-    cluster.advance(5)
-    assert story(cluster) == [(3600, "missed"), (7 * DAY, "succeeded")][: 1 + catch_up]
-    assert cluster.runs("tick")[0].reason.startswith(f"{168 - catch_up} runs were due")
-    assert story(cluster, "often") == [(60, "missed"), (7 * DAY + 600, "succeeded")]
-    assert [it.next_runs[0] - EPOCH for it in cluster.views.schedules()] == [7 * DAY + 660, 7 * DAY + 3600]
+def test_a_weeks_outage_is_recorded_and_makes_at_most_one_run(sim, catch_up):
+    sim.define(tick={"schedule": "0 * * * *", "catch_up": catch_up}, often=EACH_MINUTE)
+    sim.jobs.clock_error = 7 * DAY + 630
+    sim.restart()
+    sim.advance(5)
+    assert story(sim) == [(3600, "missed"), (7 * DAY, "succeeded")][: 1 + catch_up]
+    assert sim.runs("tick")[0].reason.startswith(f"{168 - catch_up} runs were due")
+    assert story(sim, "often") == [(60, "missed"), (7 * DAY + 600, "succeeded")]
+    assert [it.next_runs[0] - EPOCH for it in sim.views.schedules()] == [7 * DAY + 660, 7 * DAY + 3600]
 
 
-def test_a_clock_that_is_set_back_repeats_nothing_and_one_set_forward_is_followed(cluster):
-    cluster.define(tick=EACH_MINUTE, daily={"schedule": "@daily"})
-    advance_to(cluster, 70)
-    cluster.jobs.clock_error = -30
-    advance_to(cluster, 155)
-    assert story(cluster) == [(60, "succeeded"), (120, "succeeded")]
-    cluster.jobs.clock_error = DAY
-    cluster.until(lambda: cluster.runs("daily"), 61)
+def test_a_clock_that_is_set_back_repeats_nothing_and_one_set_forward_is_followed(sim):
+    sim.define(tick=EACH_MINUTE, daily={"schedule": "@daily"})
+    advance_to(sim, 70)
+    sim.jobs.clock_error = -30
+    advance_to(sim, 155)
+    assert story(sim) == [(60, "succeeded"), (120, "succeeded")]
+    sim.jobs.clock_error = DAY
+    sim.until(lambda: sim.runs("daily"), 61)
 
 
 @pytest.mark.parametrize(("overlap", "second"), [(False, "skipped"), (True, "running")])
-def test_runs_overlap_only_if_asked_to(cluster, overlap, second):
-    cluster.define(tick=EACH_MINUTE | {"SECONDS": 90, "overlap": overlap})
-    advance_to(cluster, 125)
-    assert story(cluster) == [(60, "running"), (120, second)]
+def test_runs_overlap_only_if_asked_to(sim, overlap, second):
+    sim.define(tick=EACH_MINUTE | {"SECONDS": 90, "overlap": overlap})
+    advance_to(sim, 125)
+    assert story(sim) == [(60, "running"), (120, second)]
     if not overlap:
         with pytest.raises(ConflictError, match="has not ended"):
-            cluster.core.trigger(cluster.caller, "tick")
+            sim.core.trigger(sim.caller, "tick")
 
 
-def test_a_schedule_ends_after_max_runs(cluster):
-    cluster.define(tick={"schedule": "@every 5s", "max_runs": 3})
-    cluster.advance(7)
-    cluster.restart()
-    cluster.advance(30)
-    assert (len(cluster.runs("tick")), cluster.views.schedules()[0].next_runs) == (3, [])
+def test_a_schedule_ends_after_max_runs(sim):
+    sim.define(tick={"schedule": "@every 5s", "max_runs": 3})
+    sim.advance(7)
+    sim.restart()
+    sim.advance(30)
+    assert (len(sim.runs("tick")), sim.views.schedules()[0].next_runs) == (3, [])
 
 
-def test_an_outage_makes_no_run_beyond_max_runs(cluster):
-    cluster.define(tick=EACH_MINUTE | {"max_runs": 2000})
-    cluster.jobs.clock_error = 7 * DAY
-    cluster.restart()
-    cluster.advance(70)
-    assert story(cluster) == [(60, "missed"), (2000 * 60, "succeeded")]
+def test_an_outage_makes_no_run_beyond_max_runs(sim):
+    sim.define(tick=EACH_MINUTE | {"max_runs": 2000})
+    sim.jobs.clock_error = 7 * DAY
+    sim.restart()
+    sim.advance(70)
+    assert story(sim) == [(60, "missed"), (2000 * 60, "succeeded")]
 
 
-def test_a_diamond_of_definitions_runs_once_for_each_due_time(cluster):
-    cluster.define(
+def test_a_diamond_of_definitions_runs_once_for_each_due_time(sim):
+    sim.define(
         tick=EACH_MINUTE, left={"after": ["tick"]}, right={"after": ["tick"], "SECONDS": 5}, last={"after": ["left", "right"]}
     )
-    advance_to(cluster, 62)
-    cluster.restart()
-    advance_to(cluster, 135)
-    assert story(cluster, "last") == [(60, "succeeded"), (120, "succeeded")]
-    assert all(it.started >= right.ended for it, right in zip(cluster.runs("last"), cluster.runs("right"), strict=True))
+    advance_to(sim, 62)
+    sim.restart()
+    advance_to(sim, 135)
+    assert story(sim, "last") == [(60, "succeeded"), (120, "succeeded")]
+    assert all(it.started >= right.ended for it, right in zip(sim.runs("last"), sim.runs("right"), strict=True))
 
 
-def test_a_slow_dependent_does_not_overlap_itself_or_pile_up(cluster):
-    cluster.define(tick={"schedule": "@every 5s"}, slow={"after": ["tick"], "SECONDS": 18})
-    cluster.until(lambda: cluster.now > 60, always=lambda: sum(it.state == "running" for it in cluster.runs("slow")) < 2)
-    assert sum(not it.ended for it in cluster.runs("slow")) <= 2
-    assert sum(it.state == "succeeded" for it in cluster.runs("slow")) >= 2
+def test_a_slow_dependent_does_not_overlap_itself_or_pile_up(sim):
+    sim.define(tick={"schedule": "@every 5s"}, slow={"after": ["tick"], "SECONDS": 18})
+    sim.until(lambda: sim.now > 60, always=lambda: sum(it.state == "running" for it in sim.runs("slow")) < 2)
+    assert sum(not it.ended for it in sim.runs("slow")) <= 2
+    assert sum(it.state == "succeeded" for it in sim.runs("slow")) >= 2
 
 
-def test_definitions_without_a_schedule_run_once_and_again_when_triggered(cluster):
-    cluster.define(first={"FAILS": 1}, second={"after": ["first"]})
-    assert cluster.wait("second").state == "skipped"
-    cluster.define(first={})
-    assert cluster.wait("second").state == "succeeded"
-    cluster.core.trigger(cluster.caller, "first")
-    assert (cluster.wait("second").state, len(cluster.runs("second"))) == ("succeeded", 3)
+def test_definitions_without_a_schedule_run_once_and_again_when_triggered(sim):
+    sim.define(first={"FAILS": 1}, second={"after": ["first"]})
+    assert sim.wait("second").state == "skipped"
+    sim.define(first={})
+    assert sim.wait("second").state == "succeeded"
+    sim.core.trigger(sim.caller, "first")
+    assert (sim.wait("second").state, len(sim.runs("second"))) == ("succeeded", 3)
 
 
-def test_definitions_must_depend_on_each_other_soundly(cluster):
-    cluster.define(tick=EACH_MINUTE, second={"after": ["tick"]})
+def test_definitions_must_depend_on_each_other_soundly(sim):
+    sim.define(tick=EACH_MINUTE, second={"after": ["tick"]})
     with pytest.raises(InvalidError, match="circle"):
-        cluster.define(tick={"after": ["second"]})
+        sim.define(tick={"after": ["second"]})
     with pytest.raises(InvalidError, match="defines no job"):
-        cluster.define(third={"after": ["none"]})
+        sim.define(third={"after": ["none"]})
     with pytest.raises(ConflictError, match="Remove that one first"):
-        cluster.core.remove(cluster.caller, "tick")
+        sim.core.remove(sim.caller, "tick")
     for name in ("second", "tick"):
-        cluster.core.remove(cluster.caller, name)
-    cluster.advance(70)
-    assert not cluster.views.jobs(10).items
+        sim.core.remove(sim.caller, name)
+    sim.advance(70)
+    assert not sim.views.jobs(10).items

@@ -11,57 +11,57 @@ DAMAGE = [
 ]
 
 
-def restart_with(cluster, old, new, tables=("settings", "services", "definitions")):
-    cluster.advance(0.1)
-    cluster.jobs.process.die()
-    for rows in (cluster.jobs.disk.tables[name] for name in tables):
+def restart_with(sim, old, new, tables=("settings", "services", "definitions")):
+    sim.advance(0.1)
+    sim.jobs.process.die()
+    for rows in (sim.jobs.disk.tables[name] for name in tables):
         rows.update({key: value.replace(old, new) for key, value in rows.items()})
-    cluster.until(lambda: cluster.jobs.process.alive)
+    sim.until(lambda: sim.jobs.process.alive)
 
 
 @pytest.mark.parametrize(("old", "new"), DAMAGE)
-def test_settings_that_are_no_longer_valid(cluster, old, new):
-    running, waiting = cluster.submit(mem=33, SECONDS=10), cluster.submit(mem=33, count=2, max_running=1, SECONDS=10)
-    sound = cluster.submit(after=[running])
-    cluster.define(bad={"schedule": "@every 9s", "mem": 33}, good={"schedule": "@every 9s"})
-    cluster.deploy(mem=33)
-    endpoints = cluster.settle().endpoints
-    restart_with(cluster, old, new)
+def test_settings_that_are_no_longer_valid(sim, old, new):
+    running, waiting = sim.submit(mem=33, SECONDS=10), sim.submit(mem=33, count=2, max_running=1, SECONDS=10)
+    sound = sim.submit(after=[running])
+    sim.define(bad={"schedule": "@every 9s", "mem": 33}, good={"schedule": "@every 9s"})
+    sim.deploy(mem=33)
+    endpoints = sim.settle().endpoints
+    restart_with(sim, old, new)
 
-    assert cluster.wait(sound).state == "succeeded"
-    assert "does not accept the stored settings" in cluster.wait(waiting).reason
-    assert (len(cluster.runs("bad")), len(cluster.runs("good"))) == (0, 1)
+    assert sim.wait(sound).state == "succeeded"
+    assert "does not accept the stored settings" in sim.wait(waiting).reason
+    assert (len(sim.runs("bad")), len(sim.runs("good"))) == (0, 1)
     with pytest.raises(ConflictError, match="does not accept"):
-        cluster.core.trigger(cluster.caller, "bad")
-    service = cluster.service()
+        sim.core.trigger(sim.caller, "bad")
+    service = sim.service()
     assert (service.state, service.endpoints, "does not accept" in service.reason) == ("failing", endpoints, True)
-    assert [len(it.next_runs) for it in cluster.views.schedules()] == [0, 1]
+    assert [len(it.next_runs) for it in sim.views.schedules()] == [0, 1]
 
-    cluster.deploy(mem=33)
-    cluster.define(bad={"schedule": "@every 9s", "mem": 33})
-    assert cluster.settle().updated == 1
-    cluster.until(lambda: cluster.runs("bad"))
+    sim.deploy(mem=33)
+    sim.define(bad={"schedule": "@every 9s", "mem": 33})
+    assert sim.settle().updated == 1
+    sim.until(lambda: sim.runs("bad"))
 
 
 @pytest.mark.parametrize("table", ["frameworks", "jobs", "settings", "attempts", "services", "definitions", "history"])
-def test_a_row_that_cannot_be_read(cluster, table):
-    first = cluster.submit(count=30)
-    cluster.submit(after=[first])
-    cluster.define(a={"schedule": "@every 2s"}, b={"after": ["a"]})
-    cluster.deploy()
-    cluster.advance(2.5)
-    cluster.jobs.process.die()
-    rows = cluster.jobs.disk.tables[table]
+def test_a_row_that_cannot_be_read(sim, table):
+    first = sim.submit(count=30)
+    sim.submit(after=[first])
+    sim.define(a={"schedule": "@every 2s"}, b={"after": ["a"]})
+    sim.deploy()
+    sim.advance(2.5)
+    sim.jobs.process.die()
+    rows = sim.jobs.disk.tables[table]
     rows[min(rows)] = b"[nonsense"
-    cluster.until(lambda: cluster.jobs.process.alive)
-    cluster.advance(10)
-    assert cluster.wait(cluster.submit()).state == "succeeded"
-    for job in cluster.views.jobs(100).items:
-        cluster.attempts(job.id)
-    cluster.define(a={})
+    sim.until(lambda: sim.jobs.process.alive)
+    sim.advance(10)
+    assert sim.wait(sim.submit()).state == "succeeded"
+    for job in sim.views.jobs(100).items:
+        sim.attempts(job.id)
+    sim.define(a={})
 
 
-def test_a_newer_format_is_refused(cluster):
-    cluster.advance(0.1)
+def test_a_newer_format_is_refused(sim):
+    sim.advance(0.1)
     with pytest.raises(ConflictError, match="Upgrade offerd"):
-        restart_with(cluster, b"1", b"2", ["format"])
+        restart_with(sim, b"1", b"2", ["format"])
