@@ -66,4 +66,4 @@ class Caller:
 
 
 def _sample_ports(settings: Template, listed: Sequence[int]) -> Sequence[int]:
-    return listed or range(1, 1 + max(settings.ports, len(settings.publish)))
+    return listed or range(1, 1 + max(bool(settings.ports), len(settings.publish)))

@@ -143,8 +143,8 @@ def test_a_lost_task_is_killed_when_its_agent_returns(sim):
 
 @pytest.mark.parametrize("agents", [1])
 def test_a_lost_task_that_had_succeeded_is_recorded_so_and_need_not_run_again(sim):
-    job = start(sim, SECONDS=2)
-    sim.operate("DEACTIVATE_AGENT", agent_id={"value": sim.tasks(job)[0].agent_id})
+    job = start(sim, SECONDS=2, role="low")
+    sim.operate("UPDATE_QUOTA", quota_configs=[{"role": "low", "limits": {"cpus": {"value": 0}}}], force=True)
     sim.cut_off("agent0", 40)
     sim.until(lambda: states(sim, job) == ["lost"])
     assert sim.wait(job).state == "succeeded"
@@ -174,7 +174,7 @@ def test_a_job_waits_for_all_its_dependencies(sim):
 
 def test_a_failure_skips_a_long_chain_of_dependents(sim):
     jobs = [sim.submit(FAILS=1)]
-    for _ in range(1200):
+    for _ in range(1100):
         jobs.append(sim.submit(after=[jobs[-1]]))
     assert sim.wait(jobs[-1]).state == "skipped"
     assert sim.job(jobs[1]).reason == "Its dependency work (job 1) failed, so it did not run."

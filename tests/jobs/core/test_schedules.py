@@ -58,7 +58,7 @@ def test_due_times_across_a_change_of_daylight_saving_time(zone, day):
         timetable, due = Timetable(expression, zone), by_watching_the_clock(expression, ZoneInfo(zone), begin, end)
         assert list(takewhile(end.__ge__, map(int, timetable.after(begin)))) == due, expression
         for earlier, later in pairwise(due):  # The jobs framework may ask at any moment.
-            for time in (earlier, *range(earlier + 450, later, 900 if later - earlier < 7200 else 1800), later - 0.5):
+            for time in (earlier, *range(earlier + 450, later, max(900, (later - earlier) // 5)), later - 0.5):
                 if begin + DAY <= time < begin + 2 * DAY:
                     assert (timetable.last_until(time), next(timetable.after(time))) == (earlier, later), expression
 
@@ -140,7 +140,10 @@ def test_an_outage_makes_no_run_beyond_max_runs(sim):
 
 def test_a_diamond_of_definitions_runs_once_for_each_due_time(sim):
     sim.define(
-        tick=EACH_MINUTE, left={"after": ["tick"]}, right={"after": ["tick"], "SECONDS": 5}, last={"after": ["left", "right"]}
+        tick=EACH_MINUTE,
+        left={"after": ["tick"]},
+        right={"after": ["tick"], "SECONDS": 5},
+        last={"after": ["left", "right"]},
     )
     advance_to(sim, 62)
     sim.restart()

@@ -115,7 +115,7 @@ def test_a_bad_update_goes_back_without_touching_the_old_instances(sim, bad, rea
 
 
 def test_a_version_that_fails_halfway_is_taken_out_again(sim):
-    deploy(sim, count=5)
+    deploy(sim, count=5, stop_delay=0)
     sim.deploy(count=5, SECONDS=5, stop_delay=0)
     sim.until(lambda: versions(sim).count(1) < 5)
     sim.until(lambda: sim.service().version == 1)
@@ -234,7 +234,9 @@ def test_every_agent_that_suits_has_one_instance(sim):
 
 def volumes(sim):
     running = sim.running("web")
-    return sorted((it.index, it.hostname, kind.volume_id) for it in running for kind in it.resources.scalars if kind.volume_id)
+    return sorted(
+        (it.index, it.hostname, kind.volume_id) for it in running for kind in it.resources.scalars if kind.volume_id
+    )
 
 
 def test_an_instance_keeps_its_volume_through_updates_losses_and_removal(sim):

@@ -1,9 +1,12 @@
 """When a scheduled job is due: by a cron expression in a time zone, or at a fixed interval."""
 
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
-from itertools import count
+from itertools import count, takewhile
+from math import inf
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from cronsim import CronSim, CronSimError
@@ -22,6 +25,7 @@ _NICKNAMES = {
     "@annually": "0 0 1 1 *",
 }
 _ANY_TIME = datetime(2001, 1, 1, tzinfo=UTC)
+_DAY = timedelta(days=1)
 
 
 class Timetable:
@@ -52,22 +56,39 @@ class Timetable:
             first = max(0, int((time - self._start) // self._interval))
             times: Iterator[float] = (self._start + number * self._interval for number in count(first))
         else:
-            begin = datetime.fromtimestamp(max(time, self._start - 1), self._zone)
-            times = (it.timestamp() for it in CronSim(self._cron, begin))
-        # In an hour that is repeated, the next time of day can be one that has passed.
-        return (it for it in times if it > time and it >= self._start)
+            times = self._cron_times(max(time, self._start - 1))
+        for due in times:
+            if due > time and due >= self._start:
+                yield (time := due)
 
     def last_until(self, time: float) -> float:
         """The latest due time that is not later than this one. There must be one."""
-        if self._interval:
-            return self._start + (time - self._start) // self._interval * self._interval
-        times = CronSim(self._cron, datetime.fromtimestamp(time + 1, self._zone), reverse=True)
-        last = next(stamp for it in times if (stamp := it.timestamp()) <= time)
-        for later in self.after(last):  # Going backwards passes over a time of day that the clocks skip.
-            if later > time:
-                break
-            last = later
-        return last
+        span = 1
+        while next(self.after(time - span), inf) > time:
+            span *= 2
+        return max(takewhile(lambda it: it <= time, self.after(time - span)))
+
+    def _cron_times(self, time: float) -> Iterator[float]:
+        """Due times in order, from this one or earlier.
+
+        cronsim is given times without a zone, since it loses runs, or hangs, where clocks change by half an hour.
+        """
+        is_fixed = not any(it.startswith("*") for it in self._cron.split()[:-3])
+        repeats: deque[float] = deque()
+        # Shortly before the clocks go back, times of day that have passed are still to come again.
+        for shown in CronSim(self._cron, min(self._shown(time), self._shown(time + _DAY.total_seconds()) - _DAY)):
+            first, second = (shown.replace(tzinfo=self._zone, fold=fold).timestamp() for fold in (0, 1))
+            while repeats and repeats[0] < first:
+                yield repeats.popleft()
+            if first <= second:
+                yield first
+            elif is_fixed:  # The clocks skip this time of day, so it is due when they do.
+                yield second + bisect_left(range(int(second), int(first)), shown, key=self._shown)
+            if first < second and not is_fixed:
+                repeats.append(second)
+
+    def _shown(self, time: float) -> datetime:
+        return datetime.fromtimestamp(time, self._zone).replace(tzinfo=None, fold=0)
 
 
 def zone_named(name: str) -> ZoneInfo:

@@ -27,6 +27,7 @@ RUNS_KEPT = 20
 LATE_SECONDS = 60.0  # A run that is later than this was missed.
 LONGEST_SLEEP_SECONDS = 60.0  # The time of day can jump, and timers do not follow it.
 MOST_COUNTED = 1000  # Missed runs are counted up to this many.
+MOST_COUNTED_OF_MAX_RUNS = 100_000  # The same, where the count decides when the schedule ends.
 
 _TIMING = ("schedule", "timezone", "start", "max_runs")
 
@@ -156,15 +157,16 @@ class Schedules:
     def _run_due(self, definition: Definition, first: float, now: float) -> None:
         """Of all the runs that are due, at most the last is made. The others are recorded together as missed."""
         stored, settings = definition.stored, definition.settings
-        passed = list(islice(takewhile(lambda it: it <= now, definition.next_runs()), MOST_COUNTED + 1))
-        last = passed[-1] if len(passed) <= MOST_COUNTED else definition.timetable.last_until(now)
+        most = MOST_COUNTED_OF_MAX_RUNS if settings.max_runs else MOST_COUNTED
+        passed = list(islice(takewhile(lambda it: it <= now, definition.next_runs()), most + 1))
+        last = passed[-1] if len(passed) <= most else definition.timetable.last_until(now)
         is_made = settings.catch_up or now - last <= LATE_SECONDS
         stored.scheduled_runs += len(passed)
         has_more = not settings.max_runs or stored.scheduled_runs < settings.max_runs
         stored.next_due = next(definition.timetable.after(now), None) if has_more else None
         if missed := len(passed) - is_made:
             since = datetime.fromtimestamp(first, zone_named(settings.timezone)).isoformat(" ", "seconds")
-            count = f"{missed:,}{' or more' * (len(passed) > MOST_COUNTED)} runs were" if missed > 1 else "This run was"
+            count = f"{missed:,}{' or more' * (len(passed) > most)} runs were" if missed > 1 else "This run was"
             reason = f"{count} due while no master was leading, from {since}."
             self._run(definition, due=first, state=JobState.MISSED, reason=reason)
         if is_made:

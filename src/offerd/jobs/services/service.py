@@ -25,6 +25,7 @@ ATTEMPTS_KEPT = 1000
 # The wait before an instance restarts doubles each time. A run that outlasts the longest wait resets it.
 FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.25, 60.0
 MOVE_AHEAD_SECONDS = 900.0  # Instances leave an agent so long before its maintenance.
+CATCH_UP_SECONDS = 1.0  # After subscribing, for the updates that had queued up on the agents to arrive.
 PAUSE_SECONDS_PER_INSTANCE = 0.0001  # Each plan looks at all instances, so a large service gathers its changes.
 
 
@@ -172,6 +173,12 @@ class Service:
     def _is_proven(self, instance: Attempt) -> bool:
         return self._until_proven(instance) <= 0
 
+    def _is_confirmed(self, instance: Attempt) -> bool:
+        framework = self._framework_of(instance)
+        return (
+            framework.has_heard_of(instance) and self._clock.monotonic() >= framework.subscribed_at + CATCH_UP_SECONDS
+        )
+
     def _downtimes(self) -> list[Downtime]:
         """An instance that has a home cannot move, and so heeds none."""
         frameworks = () if self.release.has_homes else {it.framework for it in self._versions.releases.values()}
@@ -221,7 +228,7 @@ class Service:
             settings.stop_first or self.release.has_homes,
             self.leaving(),
             self._is_proven,
-            lambda instance: self._framework_of(instance).is_confirmed(instance),
+            self._is_confirmed,
         )
 
     def _retire(self, instance: Attempt, now: float) -> None:
@@ -262,7 +269,7 @@ class Service:
         self._is_settled = is_complete and len(self.live) == wanted
         if is_complete:
             self._progress = _Progress(0, 0, 0)
-            if wanted:
+            if wanted and all(map(self._is_confirmed, self.live.values())):
                 self._versions.note_success()
         elif target != last.version or done > last.done:
             self._progress = _Progress(target, done, now)
@@ -282,6 +289,7 @@ class Service:
         """In how long the plan may change although nothing else has."""
         times = (self._deadline(), *self._kill_times.values(), *(it.until for it in self._backoffs.values()))
         yield from (time - now for time in times)
+        yield from (it.framework.subscribed_at + CATCH_UP_SECONDS - now for it in self._versions.releases.values())
         yield from map(self._until_proven, self.live.values())
         for downtime in self._downtimes():
             yield from (time - self._clock.time() for time in (downtime.start - MOVE_AHEAD_SECONDS, downtime.end))

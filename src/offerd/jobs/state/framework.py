@@ -19,7 +19,7 @@ from offerd.jobs.state.history import PastAttempt
 from offerd.jobs.state.stored import Attempt, StoredFramework, Table
 from offerd.jobs.state.world import Link, World
 from offerd.model.errors import OfferdError
-from offerd.model.listings.jobs import AttemptState, Wait
+from offerd.model.listings.jobs import FRAMEWORK_PREFIX, AttemptState, Wait
 from offerd.model.parsers import NANOSECONDS
 from offerd.model.services import Timer
 from offerd.wire.proto import mesos_pb2 as pb
@@ -124,8 +124,8 @@ class Framework:
     def downtimes(self) -> Iterable[Downtime]:
         return self._downtimes.values()
 
-    def is_confirmed(self, attempt: Attempt) -> bool:
-        """Whether the master would have told of the attempt's end."""
+    def has_heard_of(self, attempt: Attempt) -> bool:
+        """Whether the attempt was launched or reported on the present subscription."""
         return self._subscription is not None and attempt.task_id not in self._unconfirmed
 
     def save(self, attempt: Attempt) -> None:
@@ -223,7 +223,7 @@ class Framework:
             self._stop_ticking()
         elif not self._link:
             # The ID is chosen and stored here, so that no crash can leave the master a framework that nobody knows.
-            self._set_id(self._stored.id or f"jobs-x{self._world.new_token(12)}")
+            self._set_id(self._stored.id or f"{FRAMEWORK_PREFIX}{self._world.new_token(12)}")
             self._world.store.when_durable(self._subscribe)
 
     def _subscribe(self) -> None:

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator
 
 import msgspec
+import structlog
 
 from offerd.model.listings.jobs import AttemptRecord, AttemptState
 from offerd.model.services import Store
@@ -12,6 +13,8 @@ CHUNK_ATTEMPTS = 64  # The last chunk is stored again with each attempt, so a la
 
 _TABLE = "history"
 _OPEN = b"["  # How a chunk begins until it is compressed.
+
+log = structlog.get_logger()
 
 
 class PastAttempt(AttemptRecord, frozen=True, kw_only=True, array_like=True):
@@ -73,8 +76,12 @@ class History:
         for number, chunk in reversed(list(enumerate(chunks, first))):
             if before is not None and number * CHUNK_ATTEMPTS >= before:
                 continue
-            text = chunk if chunk.startswith(_OPEN) else zlib.decompress(chunk)
-            attempts = _decode(text) if all(sign in text for sign in signs) else []
+            try:
+                text = chunk if chunk.startswith(_OPEN) else zlib.decompress(chunk)
+                attempts = _decode(text) if all(sign in text for sign in signs) else []
+            except (zlib.error, msgspec.DecodeError):
+                log.error("cannot read some stored attempts", work=work, chunk=number)
+                continue
             yield [
                 (position, it)
                 for position, it in reversed(list(enumerate(attempts, number * CHUNK_ATTEMPTS)))

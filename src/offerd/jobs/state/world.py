@@ -17,9 +17,6 @@ class Link(Protocol):
     def send(self, call: Call) -> None:
         """Send the call at most once, in order. Without a subscription it is dropped."""
 
-    def close(self) -> None:
-        """Send what is queued, and then hang up. The listener hears nothing more."""
-
 
 class Listener(Protocol):
     def receive(self, event: Event) -> None: ...

@@ -138,7 +138,7 @@ class SimulatedMachine:
         if command == EXECUTOR_COMMAND:
             SimulatedExecutor(env, program, lambda: (partial(_serve_executor, self.core), self.process))
             return
-        task = env.oracle.tasks[program.run.executor_id]
+        task = env.oracle.tasks.get(program.run.executor_id) or env.oracle.tasks[command]  # The latter is of a group.
         env.oracle.start(task)
         program.on_abandoned = partial(env.oracle.stop, task)
         program.process.on_death += [partial(env.oracle.stop, task), partial(env.oracle.release, task)]

@@ -162,11 +162,6 @@ class SchedulerConnection:
     def call(self, call: Call) -> None:
         self._calls.send(lambda: self._core.backlog.in_order(self, self._handle(call)))
 
-    def close(self) -> None:
-        """Hang up once the calls that were sent have arrived."""
-        self._is_open = False
-        self._calls.send(self.drop)
-
     def drop(self) -> None:
         self._is_open = False
         self._calls.cut()

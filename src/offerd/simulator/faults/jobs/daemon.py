@@ -81,10 +81,6 @@ class _Link:
             self._jobs.tasks.append(task)
         self._connection.call(call)
 
-    def close(self) -> None:
-        self._is_subscribed = False
-        self._connection.close()
-
     def _connect(self) -> None:
         self._connection = SchedulerConnection(
             self._jobs.master, self._process, self._on_event, self._on_end, self._on_refusal
