@@ -2,6 +2,7 @@
 
 import json
 import re
+from math import inf
 
 import pytest
 
@@ -40,7 +41,8 @@ def test_filters_are_counted_with_their_end(rig):
     rig.advance(100)
     refused = scheduler.why()["refused"]
     assert (refused["agents"], refused["until"]) == (2, pytest.approx(rig.clock.time() + 500, abs=0.1))
-    assert "declined 2 agents. Its filters end in 500 s" in refused["message"]
+    assert (refused["deciding"], refused["declines"], refused["largest"]["cpus"]) == (True, 2, 4)
+    assert re.search("declined 2 offers in a row.* for 8m20s.*largest offer.*cpus:4;mem:4G", refused["message"])
 
 
 def test_agents_that_a_framework_may_not_have(rig):
@@ -73,7 +75,7 @@ def test_behind_other_roles_on_a_full_cluster(rig):
 @pytest.mark.parametrize(
     ("wish", "code", "numbers", "words"),
     [
-        (request("cpus:1;mem:2048"), "too_large", {"needed": 2048, "largest": 1024}, "mem:2048.*mem:1024"),
+        (request("cpus:1;mem:2048"), "too_large", {"needed": 2048, "largest": 1024}, "mem:2G.*mem:1G"),
         (request("cpus:1;fpgas:1"), "too_large", {"resource": "fpgas", "largest": 0}, "fpgas:0"),
         (request("cpus:4;mem:1024"), "too_large", {}, "no one matching agent"),
         (request("cpus:1", constraints=[constraint("rack", value="r9")]), "no_match", {"agents": 2}, "rack=r9"),
@@ -114,3 +116,78 @@ def test_a_role_is_explained_by_the_frameworks_below_it(rig):
         (it["framework_name"], it["code"]) for it in reasons
     }
     assert rig.allocator.why_role("nobody")["reasons"][0]["code"] == "no_frameworks"
+
+
+def deciding(scheduler):
+    first, *others = scheduler.why().values()
+    assert first["deciding"] and first["remedy"] and not any("deciding" in it for it in others)
+    return first
+
+
+def running(rig, scheduler, agent, resources, time_limit=inf):
+    rig.allocator.note_times(task := scheduler.run(agent, resources), 0, time_limit)
+    rig.settle()
+    return task
+
+
+def test_a_limit_decides_alone_and_ends_with_the_roles_own_tasks(rig):
+    agent = rig.agent("cpus:16;mem:8192")
+    rig.quota(org=("", "mem:3072"))
+    scheduler = rig.subscribe("org/web", suppressed=True)
+    for seconds in (900, 300, 600):
+        running(rig, scheduler, agent, "cpus:1;mem:1024", seconds)
+    scheduler.request(request("cpus:1;mem:2048"))
+    rig.advance(120)
+    first = deciding(scheduler)
+    assert list(scheduler.why()) == ["limit", "waiting"]
+    assert (
+        first["message"]
+        == "Role 'org', which includes 'org/web', is limited to mem:3G and has mem:3G. It needs mem:2G more."
+    )
+    assert first["remedy"].endswith("offerd quota org --limit mem:5G")
+    assert first["outlook"] == "It has waited for 2m, and should start in about 8m."
+    assert (first["waited"], first["expected_start"]) == pytest.approx((120, rig.clock.time() + 480), abs=0.1)
+    assert rig.allocator.role_view("org/web").at_limits == {"org": ["mem"]}
+
+
+def test_a_gang_starts_when_the_last_task_in_its_way_ends(rig):
+    other, gang = rig.subscribe("a", suppressed=True), rig.subscribe("b", suppressed=True)
+    for seconds in (60, 600, inf):
+        running(rig, other, rig.agent(), "cpus:4", seconds)
+    gang.request(request("cpus:4", count=2, together=True))
+    assert deciding(gang)["expected_start"] == pytest.approx(rig.clock.time() + 600, abs=0.1)
+    gang.request(request("cpus:4", count=3, together=True))
+    rig.advance(30)
+    assert deciding(gang)["expected_start"] is None
+    assert gang.why()["no_end"]["frameworks"][0]["framework_name"] == other.framework.name
+
+
+def test_tasks_without_a_limit_are_judged_by_those_that_have_ended(rig):
+    agent, other, waiting = rig.agent(), rig.subscribe("a", suppressed=True), rig.subscribe("b", suppressed=True)
+    for _ in range(5):
+        task = running(rig, other, agent, "cpus:4")
+        rig.advance(100)
+        rig.end(task)
+    running(rig, other, agent, "cpus:4")
+    waiting.request(request("cpus:4"))
+    rig.advance(40)
+    assert deciding(waiting)["expected_start"] == pytest.approx(rig.clock.time() + 60, abs=1)
+
+
+def test_a_higher_priority_in_the_role_decides_and_makes_the_start_a_lower_bound(rig):
+    low, high = (rig.subscribe("a", suppressed=True, name=name) for name in ("low", "high"))
+    running(rig, low, rig.agent(), "cpus:4", 60)
+    low.request(request("cpus:4"))
+    high.request(request("cpus:4", priority=5))
+    first = deciding(low)
+    assert (first["code"], first["ahead"][0]["framework_name"]) == ("queued", "high")
+    assert first["outlook"].endswith("in 1m at the earliest.")
+    assert deciding(high)["code"] in ("in_use", "gathering")
+
+
+def test_an_idle_guarantee_names_the_way_to_borrow_it(rig):
+    rig.agent("cpus:4")
+    rig.quota(prod=("cpus:3", ""))
+    (scheduler := rig.subscribe("web", suppressed=True)).request(request("cpus:2"))
+    first = deciding(scheduler)
+    assert (first["code"], first["expected_start"], "--preemptible" in first["remedy"]) == ("guarantee", None, True)

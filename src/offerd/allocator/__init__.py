@@ -14,7 +14,7 @@ from offerd.allocator.plugin import Policy, Standing, load_policy
 from offerd.allocator.reports.views import RoleView
 from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.stages.commit import Listener
-from offerd.allocator.state.records import Agent, Allocation, Framework, Offer, Request, by_role
+from offerd.allocator.state.records import Agent, Allocation, Client, Framework, Offer, Request, by_role
 from offerd.allocator.state.roles import Quota
 from offerd.allocator.state.subscription import Subscription, read_quantities
 from offerd.model.constraints import RegexLimits
@@ -26,6 +26,7 @@ __all__ = [
     "Allocation",
     "Allocator",
     "AllocatorSettings",
+    "Client",
     "Framework",
     "Listener",
     "Offer",

@@ -18,7 +18,7 @@ from offerd.allocator.settings import AllocatorSettings
 from offerd.allocator.stages import Stages
 from offerd.allocator.stages.commit import Listener
 from offerd.allocator.state import State
-from offerd.allocator.state.records import Agent, Allocation, Framework, Offer, Request
+from offerd.allocator.state.records import Agent, Allocation, Client, Framework, Offer, Request
 from offerd.allocator.state.roles import Quota
 from offerd.allocator.state.subscription import Subscription, read_subscription
 from offerd.model.constraints import Facts
@@ -44,7 +44,7 @@ class Allocator:
         self._matcher = matcher = Matcher(state, stages, holds, granter)
         self._changes = Changes(state, stages, holds, granter, lending, matcher)
         self._change = AllocationLoop(state, stages, holds, granter, lending, matcher, self._changes).begin_change
-        self._explainer = Explainer(state, stages, holds)
+        self._explainer = Explainer(state, stages)
         # Agents whose total, offers, allocations or activity may have changed. The master empties the set.
         self.changed_agents = state.ledger.changed_agents
 
@@ -260,10 +260,10 @@ class Allocator:
         """Explain why even an empty cluster could not answer such a request, if so. Nothing is requested."""
         return self._explainer.never(finish(self._read_requests(framework, [message]))[0])
 
-    def why_request(self, request: Request) -> dict[str, Any]:
-        """Explain from a small sample of the agents, for callers that ask about many requests."""
+    def why_request(self, subject: Request | Client) -> dict[str, Any]:
+        """Explain a request, or a client's plain offers, from a small sample of the agents, to list many of them."""
         self._state.time.read()
-        return {"reasons": self._explainer.about_request_briefly(request)}
+        return {"reasons": self._explainer.briefly(subject)}
 
     def why_role(self, name: str) -> dict[str, Any]:
         self._state.time.read()

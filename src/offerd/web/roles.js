@@ -102,10 +102,11 @@ function branch({ name }, shown) {
   return h(`span.branch.${depth ? "below" : "top"}`, { style: { "--depth": depth } }, anchor);
 }
 
-function verdict({ guarantee, limit, consumed }) {
-  const where = (quota, test) => Object.keys(quota).filter((name) => test(own(consumed, name) ?? 0, quota[name]));
-  const [full, short] = [where(limit, (has, most) => has >= most), where(guarantee, (has, least) => has < least)];
-  if (full.length) return h("span.badge.warn", `at its limit of ${full.join(", ")}`);
+function verdict({ name, guarantee, consumed, at_limits: limits }) {
+  const [[role, full] = []] = Object.entries(limits);
+  const whose = role === name ? "its limit" : `${role}'s limit`;
+  if (full) return h("span.badge.warn", `at ${whose} of ${full.join(", ")}`);
+  const short = Object.keys(guarantee).filter((it) => (own(consumed, it) ?? 0) < guarantee[it]);
   if (short.length) return h("span.badge.plain", `below its guarantee of ${short.join(", ")}`);
   return Object.keys(guarantee).length ? h("span.badge.good", "guarantee met") : muted("–");
 }

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
-import { amounts, clock, counted, number, words } from "./format.js";
+import { amounts, clock, counted, duration, number, words } from "./format.js";
 import {
   card,
   chips,
@@ -20,28 +20,36 @@ import {
 
 const NEVER_FITS = ["no_agents", "no_match", "too_large", "too_many"];
 const OF_QUOTA = ["limit", "guarantee"];
-const NONE = "No request waits. A framework that only takes offers makes none: its page says what it is offered.";
+const NONE = "No request waits, and no framework only declines. A framework's own page says what it is offered.";
 
 export function waiting(scope) {
   return [
     heading(
       "Waiting",
-      muted("Requests that the master cannot answer yet, and why."),
+      muted("Requests that the master cannot answer yet, frameworks that only decline, and why."),
       filters(scope, "framework", "role"),
     ),
     card("", null, requestList(scope, { fields: () => picked("framework", "role"), size: 20 })),
   ];
 }
 
-/** The waiting requests. A brief list has only the first page, and only the first reason of each request. */
+function wishes(request) {
+  const { missing, count } = request;
+  const slots = missing < count ? `${number(missing)} of ${counted(count, "slot")}` : counted(count, "slot");
+  const terms = [
+    request.together && "all at once",
+    request.time_limit && `at most ${duration(request.time_limit)}`,
+    request.priority && `priority ${request.priority}`,
+    request.preemptible && "preemptible",
+    ...request.constraints,
+  ];
+  return h("div.request", muted(`${slots} of ${amounts(request.resources)}`), chips(terms.filter(Boolean)));
+}
+
+/** The waiting requests. A brief list has only the first page, and only the deciding reason of each request. */
 export function requestList(scope, { fields, size, isBrief = false }) {
   const item = (request) => {
     const causes = request.reasons.filter((reason) => reason.code !== "waiting");
-    const slots =
-      request.missing < request.count
-        ? `${number(request.missing)} of ${counted(request.count, "slot")}`
-        : counted(request.count, "slot");
-    const wishes = [request.together && "all at once", ...request.constraints].filter(Boolean);
     return h(
       "li",
       h(
@@ -50,7 +58,7 @@ export function requestList(scope, { fields, size, isBrief = false }) {
         request.name && h("span.name", request.name),
         muted("in ", roleLink(request.role)),
       ),
-      h("div.request", muted(`${slots} of ${amounts(request.resources)}`), chips(wishes)),
+      request.resources && wishes(request),
       reasons(isBrief ? causes.slice(0, 1) : causes),
     );
   };
@@ -97,8 +105,8 @@ function reasons(found, withSubject = false) {
     withSubject &&
     it.framework_name &&
     muted(` (${[it.framework_name, it.role, it.request].filter(Boolean).join(", ")})`);
-  return h(
-    "ul.reasons",
-    found.map((it) => h("li", h(`span.badge.${tone(it)}`, words(it.code)), h("span", it.message, subject(it)))),
-  );
+  const advice = (it) => it.deciding && [it.outlook, it.remedy].filter(Boolean).map((text) => h("div", muted(text)));
+  const item = (it) =>
+    h("li", h(`span.badge.${tone(it)}`, words(it.code)), h("div", it.message, subject(it), advice(it)));
+  return h("ul.reasons", found.map(item));
 }

@@ -3,12 +3,15 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 from offerd.allocator.state import State
 from offerd.allocator.state.records import Client, Framework, Role
 from offerd.allocator.state.roles import Quota
 from offerd.allocator.state.structures.tally import Tally
 from offerd.model.resources.algebra import Quantities, Resources
+
+MAX_WAITERS = 5  # Of a role, whose first requests are compared with its limits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,7 @@ class RoleView:
     frameworks: list[Framework]
     filters: int
     share: float
+    at_limits: dict[str, list[str]]  # By role, this or one above: the resources whose limit leaves it too little.
 
     @cached_property
     def allocated(self) -> Resources:
@@ -70,7 +74,7 @@ def role_view(state: State, name: str) -> RoleView:
     roles = state.roles
     weight, quota = roles.weights.get(name, 1.0), roles.quotas.get(name, Quota())
     if (role := roles.by_name.get(name)) is None:
-        return RoleView(name, weight, quota, {}, {}, granted(state, []), [], [], 0, 0.0)
+        return RoleView(name, weight, quota, {}, {}, granted(state, []), [], [], 0, 0.0, {})
     clients = _clients_below(role)
     members = [it for it in role.own.clients if it.allocations or name in it.framework.subscription.roles]
     return RoleView(
@@ -84,7 +88,22 @@ def role_view(state: State, name: str) -> RoleView:
         frameworks=[client.framework for client in members],
         filters=sum(len(client.filters) for client in role.own.clients),
         share=state.shares.exact(role),
+        at_limits=_at_limits(state, role),
     )
+
+
+def _at_limits(state: State, role: Role) -> dict[str, list[str]]:
+    if not role.quota_path:
+        return {}
+    vectors, waiting = state.vectors, state.clients.members(role.own.mask & state.clients.requesting)
+    firsts = (next(iter(state.requests.open.by_client[client])) for client in islice(waiting, MAX_WAITERS))
+    needs = [vectors.ones(state.totals.capacity), *(it.need * it.at_once for it in firsts)]
+    at_limits = {}
+    for it in reversed(role.quota_path):
+        room = state.quotas.below_limit(it, 0)
+        if names := {name for need in needs for name in vectors.unpack(vectors.beyond(need, room))}:
+            at_limits[it.name] = sorted(names)
+    return at_limits
 
 
 def granted(state: State, clients: Collection[Client]) -> Granted:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from offerd.allocator import Allocator, Offer, Quota, Request
+from offerd.allocator import Allocator, Client, Offer, Quota, Request
 from offerd.allocator import Framework as Account
 from offerd.master.registry.tables import Registry, Table
 from offerd.master.registry.usage_history import UsageAccount
@@ -32,6 +32,16 @@ _PUBLIC = ("info", "settings", "services", "clock", "started_at", "backlog", "su
 _FOR_LISTINGS = ("agents", "earlier_listings", "usage")
 _PUBLIC_TABLES = ("unreachable", "gone", "deactivated", "drains", "drain_notices", "schedule", "down_machines")
 _WITHHELD = "This reason concerns a framework, a role or a quota that you may not view."
+_OF_THE_SUBJECT = (
+    "framework_id",
+    "framework_name",
+    "role",
+    "request",
+    "deciding",
+    "waited",
+    "expected_start",
+    "outlook",
+)
 
 
 class RestrictedMaster(Master):
@@ -162,19 +172,21 @@ class _RestrictedAllocator:
     def why_framework(self, account: Account, request: str | None) -> Json:
         return self._explanation(self._allocator.why_framework(account, request))
 
-    def why_request(self, request: Request) -> Json:
-        return self._explanation(self._allocator.why_request(request))
+    def why_request(self, subject: Request | Client) -> Json:
+        return self._explanation(self._allocator.why_request(subject))
 
     def why_role(self, name: str) -> Json:
         return self._explanation(self._allocator.why_role(name))
 
     def _explanation(self, explanation: Json) -> Json:
-        """A reason that names a hidden framework or role keeps only its code."""
-        reasons = [
-            {"code": it["code"], "message": _WITHHELD} if self._names_hidden(it) else it
-            for it in explanation["reasons"]
-        ]
-        return explanation | {"reasons": reasons}
+        return explanation | {"reasons": [self._shown(it) for it in explanation["reasons"]]}
+
+    def _shown(self, reason: Json) -> Json:
+        """A reason that names a hidden framework or role keeps only its code, and what it says of a visible subject."""
+        if not self._names_hidden(reason):
+            return reason
+        of_subject = {key: reason[key] for key in _OF_THE_SUBJECT if key in reason}
+        return {"code": reason["code"], "message": _WITHHELD} | ({} if self._names_hidden(of_subject) else of_subject)
 
     def _names_hidden(self, value: object) -> bool:
         if not isinstance(value, dict):
@@ -191,7 +203,9 @@ class _RestrictedAllocator:
     def role_view(self, name: str) -> Any:
         role = self._allocator.role_view(name)
         quota = role.quota if self._permits.allow("get_quotas", name) else Quota()
-        return replace(role, quota=quota, frameworks=[it for it in role.frameworks if self._sees_framework(it.id)])
+        frameworks = [it for it in role.frameworks if self._sees_framework(it.id)]
+        at_limits = {it: full for it, full in role.at_limits.items() if not self._names_hidden({"at_role": it})}
+        return replace(role, quota=quota, frameworks=frameworks, at_limits=at_limits)
 
 
 class RestrictedStream:

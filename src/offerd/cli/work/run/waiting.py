@@ -15,10 +15,7 @@ STALL_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 60.0
 # These reasons are about the library's own calls, which the user neither made nor can change.
 _NOT_FOR_USERS = ("waiting", "refused", "idle", "has_offers")
-_REMEDIES = {
-    "gpu_agent": " Only a job with --gpus has that capability.",
-    "remote_agent": " Name one: --constraint domain.region=NAME.",
-}
+_OPENED_BY_OPTIONS = ("gpu_agent", "remote_agent")
 
 
 async def explain_waits(scheduler: Scheduler, job: Job, console: Console) -> NoReturn:
@@ -30,26 +27,24 @@ async def explain_waits(scheduler: Scheduler, job: Job, console: Console) -> NoR
         stalled, launched = job.waiting and job.launched == launched, job.launched
         if stalled and scheduler.connected:
             with contextlib.suppress(OfferdError):  # The scheduler reports a master that is away.
-                reasons = await _reasons(scheduler, job)
-                news = [reason for reason in reasons if _without_numbers(reason) not in said]
-                if news and job.waiting and job.launched == launched:
-                    said.update(map(_without_numbers, news))
-                    await console.note(f"Waiting for {job.waiting} of {job.request.count} tasks. {' '.join(news)}")
+                cause = await _cause(scheduler, job)
+                if _without_numbers(cause) not in said and job.waiting and job.launched == launched:
+                    said.add(_without_numbers(cause))
+                    await console.note(f"Waiting for {job.waiting} of {job.request.count} tasks. {cause}")
         pause = min(max(2 * pause, STALL_SECONDS), LONGEST_PAUSE_SECONDS) if stalled else STALL_SECONDS
 
 
-async def _reasons(scheduler: Scheduler, job: Job) -> list[str]:
+async def _cause(scheduler: Scheduler, job: Job) -> str:
     if obstacle := explain_obstacle(job.request, scheduler.role, await scheduler.operator.agent_totals()):
-        return [f"{obstacle} The job starts when agents that suit it join."]
+        return f"{obstacle} Ask for what the agents have, or add some that suit it: the job waits for them."
     subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
-    reasons = [
-        reason["message"] + _REMEDIES.get(reason["code"], "")
-        for subject in subjects
-        for reason in subject["reasons"]
-        if reason["code"] not in _NOT_FOR_USERS
-    ]
-    return reasons or ["No offer has been large enough yet."]
+    if not (reasons := [it for subject in subjects for it in subject["reasons"] if it["code"] not in _NOT_FOR_USERS]):
+        return "No offer has been large enough yet."
+    first, *others = reasons
+    blockers = [it["message"] for it in others if it["code"] == "no_end"]
+    closed = [f"{it['message']} {it.get('remedy', '')}" for it in others if it["code"] in _OPENED_BY_OPTIONS]
+    return " ".join(filter(None, [first["message"], *blockers, first.get("outlook"), first.get("remedy"), *closed]))
 
 
-def _without_numbers(reason: str) -> str:
-    return re.sub(r"[\d.]+", "", reason)
+def _without_numbers(cause: str) -> str:
+    return re.sub(r"([\d.,]+[a-zA-Z]?)+|s\b", "", cause)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from functools import partial
+from math import inf
 from operator import attrgetter
 
-from offerd.allocator import Offer, Request
+from offerd.allocator import Client, Offer, Request
 from offerd.master.state.master import Master
 from offerd.master.state.records import Capability, Dropped, Framework
 from offerd.master.views.paging import best_matches, gather, keep, page
@@ -61,15 +62,28 @@ def offers(master: Master, query: Query) -> Pieces:
 
 def requests(master: Master, query: Query) -> Pieces:
     chosen = yield from waiting_requests(master, query)
-    rows = (_request(master, it) for it in query.cut(chosen) if it.missing and not it.replaced)
+    rows = (_wait(master, it) for it in query.cut(chosen) if _still_waits(it))
     yield from page("requests", len(chosen), rows)
 
 
-def waiting_requests(master: Master, query: Query) -> Steps[list[Request]]:
-    chosen: list[Request] = []
+def waiting_requests(master: Master, query: Query) -> Steps[list[Request | Client]]:
+    """List the requests that wait, and then each role of the frameworks that do nothing but decline."""
+    chosen: list[Request | Client] = []
+    declining: list[Client] = []
     for account in (yield from gather(_live(master, query), partial(map, attrgetter("account")))):
         chosen += yield from keep(account.requests, lambda it: it.missing and query.has_role(it.client.role.name))
-    return chosen
+        if account.declines and account.active and not any(it.missing for it in account.requests):
+            clients = list(account.clients.values())
+            declining += yield from keep(clients, lambda it: _still_waits(it) and query.has_role(it.role.name))
+    return [*chosen, *declining]
+
+
+def _still_waits(subject: Request | Client) -> bool:
+    if isinstance(subject, Request):
+        return bool(subject.missing) and not subject.replaced
+    account, role = subject.framework, subject.role.name
+    takes_offers = account.clients.get(role) is subject and role not in account.suppressed_roles
+    return takes_offers and not subject.allocations
 
 
 def state_of(framework: Framework) -> str:
@@ -129,19 +143,26 @@ def _offer(master: Master, offer: Offer) -> Json:
     }
 
 
-def _request(master: Master, request: Request) -> Json:
-    account = request.client.framework
+def _wait(master: Master, subject: Request | Client) -> Json:
+    client = subject.client if isinstance(subject, Request) else subject
+    account = client.framework
+    row = {"framework_id": ids.text(account.id), "framework_name": account.name, "role": client.role.name}
+    details = _request(subject) if isinstance(subject, Request) else {"declines": account.declines}
+    return row | details | master.allocator.why_request(subject)
+
+
+def _request(request: Request) -> Json:
     return {
-        "framework_id": ids.text(account.id),
-        "framework_name": account.name,
-        "role": request.client.role.name,
         "name": request.name,
         "count": request.count,
         "missing": request.missing,
         "together": request.is_gang,
         "resources": quantities_json(request.slot.resources.quantities),
         "constraints": [constraint.text for constraint in request.constraints],
-    } | master.allocator.why_request(request)
+        "time_limit": request.time_limit if request.time_limit < inf else None,
+        "priority": request.priority,
+        "preemptible": request.preemptible,
+    }
 
 
 def why(master: Master, name: str, request: str | None = None) -> Json:

@@ -51,7 +51,7 @@ def _role(master: Master, configs: Mapping[bytes, QuotaConfig], name: str) -> Js
         frameworks=len(role.frameworks),
         max_run_time=config.max_run_time.nanoseconds / NANOSECONDS or None if config else None,
     )
-    return as_json(row, depth=name.count("/"), weighted_share=role.share)
+    return as_json(row, depth=name.count("/"), weighted_share=role.share, at_limits=role.at_limits)
 
 
 def overview(master: Master, about: Mapping[str, object]) -> Pieces:

@@ -15,7 +15,6 @@ from offerd.simulator.whatif.simulation.queues import ShapeQueue, request_for
 
 POINTS = 240  # How many values a time series has.
 MAX_EXPLAINED_FRAMEWORKS = 200  # Each explanation looks at thousands of agents.
-_CAUSES = ("limit", "guarantee", "set_aside", "in_use", "reserved", "constraints", "gpu_agent", "refused", "gathering")
 
 
 @dataclass(frozen=True)
@@ -200,6 +199,7 @@ def _never_started(simulation: Simulation) -> Iterator[NeverStarted]:
             fresh = {job: left for queue in queues for job, left in queue.jobs.items() if not job.is_restart}
             if never := queues[0].why_never:
                 code, reason = str(never["code"]), str(never["message"])
+                reason += " To use them anyway, set gpu_agents = true." * (code == "gpu_agent")
             elif rank < MAX_EXPLAINED_FRAMEWORKS:
                 code, reason = _why_waiting(framework, queues[0])
             else:
@@ -214,8 +214,5 @@ def _why_waiting(framework: WorkloadFramework, queue: ShapeQueue) -> tuple[str, 
     allocator = framework.allocator
     allocator.suppress(framework.account)
     allocator.request(framework.account, [request_for(queue.shape).message])
-    reasons = [it for it in allocator.why_framework(framework.account)["reasons"] if it["code"] != "waiting"]
-    causes = sorted((it for it in reasons if it["code"] in _CAUSES), key=lambda it: _CAUSES.index(it["code"]))
-    first, *others = causes or reasons or [{"code": "waiting", "message": "The simulation ended first."}]
-    chosen = [first] if first["code"] == "limit" else [first, *others[:1]]
-    return first["code"], " ".join(it["message"] for it in chosen)
+    first = allocator.why_framework(framework.account)["reasons"][0]
+    return first["code"], first["message"]
