@@ -70,3 +70,4 @@ from offerd.model.listings.records import RoleRecord as RoleRecord
 from offerd.model.listings.records import StatusRecord as StatusRecord
 from offerd.model.listings.records import TaskDetail as TaskDetail
 from offerd.model.listings.records import TaskRecord as TaskRecord
+from offerd.model.listings.records import UsageRecord as UsageRecord
