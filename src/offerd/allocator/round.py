@@ -186,7 +186,7 @@ class Rounds:
         elif client.role.own in self._state.requests.priorities:
             round.passed[priority] = round.passed.get(priority, 0) | client.mask
         else:
-            round.requesters ^= client.mask
+            round.requesters ^= client.mask | self._cut.without_quota(client.role, round.agent, round.requesters)
 
     def _offer(self, round: Round, client: Client, resources: Resources, is_idle: bool) -> bool:
         """Commit the offer. Return False if a hold came first, so that it must be picked and cut again."""

@@ -132,14 +132,15 @@ class Holds:
     def not_kept_out(self, agent: Agent, requesters: int) -> int:
         """Judge all requesters of a held agent at once. Return those that the holds may leave a slot for."""
         state, now, exempt, closed = self._state, self._time.now, self._state.requests.preemptible.mask, []
+        guaranteed = state.quotas.below_guarantee.mask
         for hold in agent.holds:
             role, seconds = hold.request.client.role, hold.open_until - now
             if seconds == inf and hold.agents[agent].closed_until <= now:
                 continue
             closed.append(hold)
-            exempt |= role.own.mask | (
-                0 if hold.request.client.mask & (first := state.quotas.below_guarantee.mask) else first
-            )
+            exempt |= role.own.mask
+            if not hold.request.client.mask & guaranteed and state.vectors.fits(hold.need, agent.free_size):
+                exempt |= guaranteed
             if seconds > 0 and hold.agents[agent].closed_until <= now:
                 exempt |= self._short_enough(hold, requesters)
         rest = state.vectors.measure(self._stages.cut.beside(closed, agent))[0]

@@ -3,10 +3,12 @@
 A client is offered all that its role and capabilities let it use, less what is held for others and what quota forbids.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from offerd.allocator.state import State
+from offerd.allocator.state.clients import without
 from offerd.allocator.state.holds import account_of
 from offerd.allocator.state.quotas import Extra
 from offerd.allocator.state.records import Agent, Allocation, Client, Hold, Request, Role
@@ -16,6 +18,7 @@ from offerd.model.resources.algebra import Resources
 from offerd.model.roles import DEFAULT_ROLE, lineage
 
 MANY_KINDS = 200  # With this many in a pool, the usable part is cached.
+FEW_REQUESTERS = 4  # This many are quicker to try one by one than to rule out together.
 
 
 class _CachedPool(NamedTuple):
@@ -30,7 +33,7 @@ class _CachedPool(NamedTuple):
 class CutStage:
     def __init__(self, state: State) -> None:
         self._vectors, self._quotas, self._holds = state.vectors, state.quotas, state.holds
-        self._root = state.roles.root
+        self._state, self._root = state, state.roles.root
         self._cached: _CachedPool | None = None
 
     def unheld(self, client: Client, request: Request | None, agent: Agent) -> Resources:
@@ -91,6 +94,27 @@ class CutStage:
         if (key := (owner, subscription.revocable, subscription.shared, subscription.refinement)) not in cached.usable:
             cached.usable[key] = _usable(agent, pool, role, subscription)
         return cached.usable[key]
+
+    def without_quota(self, role: Role, agent: Agent, requesters: int) -> int:
+        """Judge at once the requesters under the same quota as the role. Return those that it leaves no slot here."""
+        account, state = account_of(role), self._state
+        among = without(requesters & account.mask, self._holds.requests.mask | state.requests.preemptible.mask)
+        if (
+            among.bit_count() <= FEW_REQUESTERS
+            or not agent.all_plain
+            or not (role.quota_path or self._root.unmet_below)
+        ):
+            return 0
+        for guaranteed in self._quotas.below_guarantee.roles:
+            if guaranteed is not account and account in guaranteed.path:
+                among = without(among, guaranteed.mask)
+        claims = Counter(self._holds.claims)
+        for hold in agent.holds:
+            claims.subtract(hold.claims)
+        room = self._vectors.least(self._quotas.room(account), self._quotas.room(account, claims))
+        if lacking := without(among, state.requests.requesters(agent, room)):
+            self._quotas.note_capped(account, agent.free_plain, room, claims)
+        return lacking
 
     def has_quota_for(self, request: Request) -> bool:
         """A quick test of whether quota may allow all the slots that must come at once, on some agent."""

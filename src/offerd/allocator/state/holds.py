@@ -224,7 +224,7 @@ class HoldIndex:
                 return True
             # A hold leaves the amount of a guarantee free, so a smaller task than its own finds room elsewhere.
             need, vectors = request.need if request else client.next_task, self._vectors
-            is_smaller = need not in (0, others.need) and vectors.fits(need, others.need)
+            is_smaller = need and not vectors.fits(others.need, need)
             return not is_smaller and others.need & vectors.lanes_of(self._quotas.entitlement(client.role)) != 0
         if request is None or others is None or request.priority != others.priority:
             return (request.priority if request else 0) > (others.priority if others else 0)
