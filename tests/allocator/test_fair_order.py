@@ -2,7 +2,7 @@
 
 import pytest
 
-from allocator.rig import FOREVER, constraint, declining, launching, offer_constraints, request, res
+from allocator.rig import FOREVER, asker, constraint, declining, launching, offer_constraints, request, res
 
 
 def spell(needs):
@@ -246,3 +246,32 @@ def test_a_change_of_weight_counts_at_once(rig):
     assert (len(a.offers), len(b.offers)) == (2, 6)
     a.decline(FOREVER)
     assert len(b.offers) == 8
+
+
+@pytest.mark.parametrize(
+    ("total", "tasks", "expected"),
+    [
+        ("cpus:9;mem:18", {"a": "cpus:1;mem:4", "b": "cpus:3;mem:1"}, [3, 2]),
+        ("cpus:10;x:10", {"a/1": "cpus:1", "b/1": "cpus:1", "b/2": "x:1"}, [5, 5, 10]),
+        ("cpus:10;x:10.5", {"a/1": "cpus:1", "b/1": "cpus:1", "b/2": "x:1"}, [5, 5, 10]),
+        (
+            "cpus:30;x:30",
+            {"a/1": "cpus:1", "b/1": "cpus:1", "c/1": "cpus:1", "c/2": "x:1", "d/1": "x:1"},
+            [10, 10, 10, 15, 15],
+        ),
+        ("cpus:100;x:100", {"a/1": "cpus:10", "b/1": "cpus:10;x:1", "b/2": "x:1"}, [5, 5, 95]),
+    ],
+)
+def test_requests_get_the_shares_of_the_papers_too_on_average(rig, total, tasks, expected):
+    askers = [
+        asker(rig, request(task, count=10**6), role=role, then=launching(task, per_offer=999))
+        for role, task in tasks.items()
+    ]
+    rig.agent(total)
+    assert [len(it.tasks) for it in askers] == expected
+    counts = []
+    for _ in range(400):
+        rig.end(rig.random.choice([task for it in askers for task in it.tasks]))
+        rig.advance(5)
+        counts.append([len(it.tasks) for it in askers])
+    assert [sum(column) / len(counts) for column in zip(*counts, strict=True)] == pytest.approx(expected, rel=0.02)

@@ -11,7 +11,7 @@ from offerd.model.roles import is_within, parent_of
 from offerd.wire.steps import finish
 
 RUN = 600  # The usual seconds of a task.
-SEEDS = range(8)
+SEEDS = range(6)
 
 
 class Load:

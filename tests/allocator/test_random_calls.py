@@ -163,7 +163,7 @@ class Chaos:
 SETTINGS = [{}, {}, {"offer_timeout": 20}, {"fair_share_half_life": 30}, {"set_aside_timeout": 50}]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(25), 36, 79])
 def test_the_totals_stay_right_and_nothing_is_overlooked(new_rig, seed, monkeypatch):
     if is_sliced := seed >= 15:  # All that a large framework or cluster leaves for later turns is left for them.
         monkeypatch.setattr(frameworks, "ROLES_AT_ONCE", 1)

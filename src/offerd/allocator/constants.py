@@ -30,7 +30,7 @@ HOLD_PAUSE_SECONDS = 600.0  # Nothing is held for a framework for this long afte
 LONGEST_REVIEW_INTERVALS = 60  # A hold's forecast is made again this often, or 16 times in a run of its role's tasks.
 
 # Leads. See stages/leads.py.
-LEAD_RANGE = 3  # A difference in share adds to a lead if it is within this many answers.
+LEAD_RANGE = 3  # A difference in share adds to a lead if it is within this many of the largest answers.
 MOST_LEAD_ANSWERS = 2  # A lead moves a role or framework in order by at most this many answers,
 MOST_LEAD_PART = 0.15  # or by this part of its fair share, if that is more.
 LEAD_RUNS_REMEMBERED = 8  # A lead grows to at most that much, for this many runs of a task.

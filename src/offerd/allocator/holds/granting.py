@@ -96,9 +96,8 @@ class HoldGranter:
         dominant = self._state.shares.dominant
         for scope in list(holds.more_room):
             awaiting = index.without_agents.get(scope, ())
-            if (
-                hold := next((it for it in awaiting if not self._stages.cut.lacking_to_hold(it.request, it)), None)
-            ) is None:
+            hold = next((it for it in awaiting if not self._stages.cut.lacking_to_hold(it.request, it)), None)
+            if hold is None:
                 del holds.more_room[scope]
             elif hold.request is not answered and (plan := self._plan_here(round, hold.request)):
                 holds.place(hold, plan[0])
@@ -255,7 +254,10 @@ class HoldGranter:
             if held is None:
                 holds.place(hold := holds.make(request), plan)
                 if scope is not None and hold.agents and cut.lacking_to_hold(request, hold):
-                    holds.await_quota(hold, scope) if may_await_quota else holds.give_up(hold)
+                    if may_await_quota:
+                        holds.await_quota(hold, scope)
+                    else:
+                        holds.give_up(hold)
                 return True
             ending = () if agent.holds else returning_of(held)
             if held.lack and (scope is None or not cut.lacking_to_hold(request, None, ending)):

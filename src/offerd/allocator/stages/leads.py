@@ -5,10 +5,13 @@ one always has two. So each role and framework that waits has a *lead*: how far 
 waiting siblings, summed over time. A lead that amounts to a run of its own tasks moves it back in order by the size of
 one answer, until the lead is gone. A lag moves it forward.
 
-A lead grows only while the difference is within a few answers, since a larger one has another cause than rounding.
+Siblings are compared if they wait for the same resource most. A lead grows only while the difference is within a few of
+the largest answers, or while holds show that it is contested. Other differences do not come from rounding.
 """
 
 from collections import defaultdict
+from functools import cache
+from itertools import pairwise
 from math import copysign
 from typing import NamedTuple
 
@@ -21,8 +24,8 @@ from offerd.allocator.constants import (
 )
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import without
-from offerd.allocator.state.records import Client, Node
-from offerd.allocator.state.structures.vectors import Vector
+from offerd.allocator.state.records import Client, Node, Role
+from offerd.allocator.state.structures.vectors import LANE, Vector
 
 
 class _Answer(NamedTuple):
@@ -46,11 +49,13 @@ class Leads:
         seconds, self._counted_at = now - self._counted_at, now
         usual, biased = 0.0, set[Node]()
         if self._is_used and (clients.requesting or state.minimums.open.mask):
-            siblings, usual = self._waiting()
-            for answers in siblings.values():
+            siblings, largest, usual = self._waiting()
+            for (_, shift), answers in siblings.items():
                 if len(answers) > 1:
-                    self._count_among(answers, seconds, usual)
-                    biased.update(answers)
+                    biased.update(
+                        own := [node for node in answers if answers[node] == largest[node] and node not in biased]
+                    )
+                    self._count_among(answers, own, shift, seconds, usual)
         for node in self._biased - biased:
             self._set_bias(node, 0.0)
         self._biased = biased
@@ -60,26 +65,43 @@ class Leads:
     def forget(self, *nodes: Node) -> None:
         self._biased.difference_update(nodes)
 
-    def _waiting(self) -> tuple[dict[Node, dict[Node, _Answer]], float]:
-        """Return the nodes that wait, by their parents, and how long their tasks run on average."""
+    def _waiting(self) -> tuple[dict[tuple[Node, int], dict[Node, _Answer]], dict[Node, _Answer], float]:
+        """Return the nodes that wait, by their parent and the lane of what they wait for most.
+
+        Also return the largest answer of each node, and how long their tasks run on average.
+        """
         state, clients = self._state, self._clients
-        siblings = defaultdict[Node, dict[Node, _Answer]](dict)
+        siblings = defaultdict[tuple[Node, int], dict[Node, _Answer]](dict)
+        largest, run_times = dict[Node, _Answer](), list[float]()
         waiting = clients.requesting | without(clients.offerable, clients.idle) & clients.wanting
-        run_times = []
+        most_wanted = cache(self._most_wanted)
         for client in clients.members(waiting):
             role, size = client.role, self._largest_answer(client)
             if not (size or client.mask & clients.offerable):
                 continue
             answer = _Answer(state.shares.dominant(size)[0], role.usual_seconds)
+            shift = most_wanted(size or client.next_task)
             run_times += [role.usual_seconds] if role.usual_seconds else []
-            siblings[role.own][client], child = answer, role.own
-            node: Node = child
-            for parent in role.path:
-                siblings[parent][node] = max(answer, siblings[parent].get(node, answer))
-                if parent.limited and not state.vectors.fits(size or 1, state.quotas.below_limit(parent, 0)):
+            nodes: list[Node] = [client, role.own, *role.path]
+            for node, parent in pairwise(nodes):
+                answers = siblings[parent, shift]
+                answers[node] = max(answers.get(node, answer), answer)
+                largest[node] = max(largest.get(node, answer), answer)
+                if (
+                    isinstance(parent, Role)
+                    and parent.limited
+                    and not state.vectors.fits(size or 1, state.quotas.below_limit(parent, 0))
+                ):
                     break  # It is the role's own limit that keeps it waiting, and not its siblings.
-                node = parent
-        return siblings, sum(run_times) / (len(run_times) or 1)
+        return siblings, largest, sum(run_times) / (len(run_times) or 1)
+
+    def _most_wanted(self, size: Vector) -> int:
+        """Return the lane of which this takes the largest part, weighted by how full the cluster is of it."""
+        total, granted = self._state.totals.total, self._state.roles.root.granted
+        lanes = [(shift, amount) for shift in self._state.vectors.values() if (amount := total >> shift & LANE)]
+        return max(
+            lanes, key=lambda it: (size >> it[0] & LANE) * (granted >> it[0] & LANE) / it[1] ** 2, default=(0, 0)
+        )[0]
 
     def _largest_answer(self, client: Client) -> Vector:
         state = self._state
@@ -87,18 +109,26 @@ class Leads:
         sizes = {it.need * it.at_once for it in requests if not (it.infeasible or state.holds.waits_for_service(it))}
         return max(sizes, key=state.shares.dominant, default=0)
 
-    def _count_among(self, answers: dict[Node, _Answer], seconds: float, usual: float) -> None:
+    def _count_among(
+        self, answers: dict[Node, _Answer], own: list[Node], shift: int, seconds: float, usual: float
+    ) -> None:
+        """Compare the siblings that wait for one resource. Only the leads of `own` follow from this comparison."""
         dominant, interval = self._state.shares.dominant, self._state.settings.allocation_interval
-        shares = {node: dominant(node.granted)[0] for node in answers}
+        # As in H-DRF, a parent is not charged here for what its children have of other resources.
+        shares = {
+            node: dominant(node.granted & LANE << shift if _is_parent(node) else node.granted)[0] for node in answers
+        }
         level = sum(shares.values()) / sum(node.weight for node in answers)
-        for node, answer in answers.items():
+        widest = LEAD_RANGE * max(answer.share / node.weight for node, answer in answers.items())
+        for node in own:
+            answer = answers[node]
             step, difference = answer.share / node.weight, shares[node] / node.weight - level
             if not step:
                 self._set_bias(node, 0.0)
                 continue
             seconds_per_run = max(answer.seconds, usual, interval)
             most_steps = max(MOST_LEAD_ANSWERS, int(MOST_LEAD_PART * level / step))
-            if abs(difference) <= LEAD_RANGE * step or difference * node.lead < 0 or (node.held and difference < 0):
+            if abs(difference) <= widest or difference * node.lead < 0 or (node.held and difference < 0):
                 most = max(LEAD_RUNS_REMEMBERED * seconds_per_run * step * most_steps, abs(node.lead))
                 node.lead = max(-most, min(node.lead + difference * seconds, most))
             runs = abs(node.lead) / (step * seconds_per_run)
@@ -111,3 +141,7 @@ class Leads:
             node.bias = bias
             if (client := self._clients.by_index.get(node.mask.bit_length() - 1)) is not None:
                 self._clients.to_rate[client] = None  # Its whole path is rated again.
+
+
+def _is_parent(node: Node) -> bool:
+    return isinstance(node, Role) and bool(node.children)

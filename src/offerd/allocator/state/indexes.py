@@ -141,7 +141,7 @@ class RequestIndex:
         """`clients` is told which of them have a request."""
         self._vectors, self._clients = vectors, clients
         self.open = RequestSet()
-        self.searching = RequestSet()  # requests.py
+        self.searching = RequestSet()  # requests/matching.py
         self.preemptible = RequestSet()
         self.priorities: dict[ClientGroup, dict[int, RequestSet]] = {}  # Those with a priority other than 0.
         self._by_lanes: dict[Vector, RequestSet] = {}  # By the resources that they need some of.

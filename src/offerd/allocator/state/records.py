@@ -125,7 +125,7 @@ class Framework:
     excused_until: float = -inf  # Until then, its later offers are not contested.
 
     offers: dict["Offer", None] = field(default_factory=dict)  # state/ledger.py
-    requests: list["Request"] = field(default_factory=list)  # requests.py
+    requests: list["Request"] = field(default_factory=list)  # requests/matching.py
     holds_paused_until: float = -inf  # holds/keeping.py
 
     def used_by_role(self) -> dict[str, Resources]:
@@ -320,7 +320,7 @@ class Offer(Grant):
 class Request:
     """One entry of a REQUEST call: so many slots of one size, and where they may go."""
 
-    # requests.py, when the call is read
+    # requests/reading.py, when the call is read
     client: Client
     position: int  # Its place in the call.
     name: str | None
@@ -344,7 +344,7 @@ class Request:
     taken_values: set[str] = field(default_factory=set)  # The values of `distinct` that have a slot.
     same_value: str | None = None
 
-    # requests.py, as it searches
+    # requests/matching.py, as it searches
     since: float = 0.0  # When it, or the earlier request that it repeats, began to wait.
     replaced: bool = False  # A later call, or the loss of its role, has ended it.
     search: Iterator[Agent | None] | None = None
