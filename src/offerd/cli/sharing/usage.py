@@ -69,7 +69,7 @@ async def _show(operator: Operator, options: argparse.Namespace) -> None:
     resources = formats.in_order(totals)
     headings = [*options.by, *(f"{_HEADINGS.get(name, name)}_hours" for name in resources)]
     if options.json:
-        print_json(rows)
+        print_json(rows.items)
     elif options.csv:
         lines = csv.writer(sys.stdout, lineterminator="\n")
         lines.writerow(map(_as_text, headings))
