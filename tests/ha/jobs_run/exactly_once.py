@@ -39,10 +39,11 @@ class ExactlyOnce:
 
     def with_a_lost_agent(self, count):
         """One machine fails for good, while its tasks wait for a file."""
-        victim, go = self._agents[-1], self._directory / "go"
-        job = self._submit(count, f"until [ -e {go} ]; do sleep 0.1; done", spread="hostname")
+        go = self._directory / "go"
+        job = self._submit(count, f"until [ -e {go} ]; do sleep 0.1; done")
         self._await_starts(job, count)
         eventually(lambda: all(it["started"] for it in self._jobs.attempts(job)))
+        victim = next(it for it in self._agents if it.id == self._jobs.attempts(job)[0]["agent_id"])
         there = {it["task_id"] for it in self._jobs.attempts(job) if it["agent_id"] == victim.id}
         victim.kill()
         end_all_tasks(victim.log.with_suffix(""))
