@@ -4,12 +4,11 @@ The framework speaks only to the master that started it. That master ends it bef
 """
 
 import asyncio
-import contextlib
 import os
 import ssl
 from collections import deque
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import structlog
@@ -19,14 +18,13 @@ from offerd.client.connection.http import Http
 from offerd.client.connection.leader import Leader
 from offerd.client.connection.login import Login
 from offerd.client.jobs.placement import Agent
-from offerd.client.racing import race
 from offerd.client.scheduler.subscription import Subscription
 from offerd.daemons.master.jobs.channel import Agents, Channel, Config, ListAgents
 from offerd.jobs.state.world import ListedAgent, Listener
 from offerd.model.errors import OfferdError, UnavailableError
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Response
-from offerd.wire.proto.scheduler_pb2 import Call, Event
+from offerd.wire.proto.scheduler_pb2 import Call
 
 T = TypeVar("T")
 
@@ -61,16 +59,12 @@ class MasterLink:
         self._config, self._listener = config, listener
         self._info = pb.FrameworkInfo.FromString(info.SerializeToString())
         self._subscription: Subscription | None = None
-        self._closed = asyncio.Event()
-        _running.add(task := asyncio.create_task(race(self._stay_subscribed(), self._leave_once_closed())))
+        _running.add(task := asyncio.create_task(self._stay_subscribed()))
         task.add_done_callback(_on_done)
 
     def send(self, call: Call) -> None:
         if self._subscription:
             self._subscription.send(call)
-
-    def close(self) -> None:
-        self._closed.set()
 
     async def _stay_subscribed(self) -> None:
         while True:
@@ -78,10 +72,9 @@ class MasterLink:
                 await self._subscribe()
             except OfferdError as error:
                 if "Framework failed over" in str(error):  # A subscription of a framework that has died came late.
-                    self._on_lost(error)
+                    _call_core(self._listener.lost)
                 elif not isinstance(error, UnavailableError):
-                    if not self._closed.is_set():
-                        _call_core(self._listener.rejected, str(error))
+                    _call_core(self._listener.rejected, str(error))
                     return
                 log.warning("the jobs framework cannot subscribe", framework_id=self._info.id.value, reason=str(error))
             await asyncio.sleep(RETRY_SECONDS)
@@ -91,28 +84,16 @@ class MasterLink:
         secret = self._config.delegate_secret
         login = _OwnMasterLogin(ClientConfig((), self._info.principal, secret, cert_file=cert_file, key_file=key_file))
         async with Http("master", login) as http:
-            leader = Leader(self._config.master_url, login)
             self._subscription = Subscription(
-                http, leader, self._info, self._on_event, self._on_lost, True, self._on_refused
+                http,
+                Leader(self._config.master_url, login),
+                self._info,
+                on_event=partial(_call_core, self._listener.receive),
+                on_lost=lambda error: _call_core(self._listener.lost),
+                master_has_limits=True,
+                on_refused=partial(_call_core, self._listener.refused),
             )
             await self._subscription.run(PATIENCE_SECONDS)
-
-    async def _leave_once_closed(self) -> None:
-        await self._closed.wait()
-        if self._subscription and self._subscription.connected:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._subscription.leave(tear_down=False), PATIENCE_SECONDS)
-
-    def _on_event(self, event: Event) -> None:
-        if not self._closed.is_set():
-            _call_core(self._listener.receive, event)
-
-    def _on_lost(self, error: OfferdError) -> None:
-        if not self._closed.is_set():
-            _call_core(self._listener.lost)
-
-    def _on_refused(self, error: OfferdError) -> bool:
-        return self._closed.is_set() or _call_core(self._listener.refused, error)
 
 
 def _call_core(handle: Callable[..., T], *arguments: object) -> T:
