@@ -55,7 +55,7 @@ hosts = ["www.example.com"]
 @pytest.fixture(autouse=True)
 def only_loopback():
     """Move this thread, and so the threads and processes that it starts, to a new network namespace."""
-    with open("/proc/thread-self/ns/net") as outside:
+    with Path("/proc/thread-self/ns/net").open() as outside:
         linux.leave_network_namespace()
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
