@@ -148,6 +148,11 @@ class Chaos:
     def check_nothing_waits_for_what_is_free(self):
         """A missed wake-up would leave a client without an offer that the explanation says it could have."""
         self.rig.advance(2.1)
+        if self.overlooked() and any(agent.holds for agent in self.rig.agents):
+            self.rig.advance(61)  # That a task would now end in time is noticed at the hold's next review.
+        assert not (reasons := self.overlooked()), reasons
+
+    def overlooked(self):
         for scheduler in self.rig.schedulers:
             reasons = self.allocator.why_framework(scheduler.framework)["reasons"]
             idle = any(it["code"] == "idle" for it in reasons)
@@ -157,7 +162,9 @@ class Chaos:
             waiting = [
                 it for it in reasons if it["code"] == "available" and (it["role"], it.get("request")) not in gangs
             ]
-            assert idle or not waiting or any(agent.merge_until < 1e9 for agent in self.rig.agents), reasons
+            if waiting and not (idle or any(agent.merge_until < 1e9 for agent in self.rig.agents)):
+                return reasons
+        return None
 
 
 SETTINGS = [{}, {}, {"offer_timeout": 20}, {"fair_share_half_life": 30}, {"set_aside_timeout": 50}]
