@@ -21,9 +21,10 @@ def main(arguments: Sequence[str]) -> None:
         "--port", type=checked(port_number), default=DEFAULT_PORT, help="the master's port; 0 takes a free one"
     )
     parser.add_argument("--weights", help="the weights of roles, such as web=3,batch=1")
+    parser.add_argument("--no-jobs", dest="jobs", action="store_false", help="run without the jobs framework")
     add_cluster_options(parser)
     options = parser.parse_args(arguments)
-    with local_cluster(options, port=options.port, weights=options.weights) as cluster:
+    with local_cluster(options, port=options.port, weights=options.weights, jobs=options.jobs) as cluster:
         import asyncio
 
         asyncio.run(_serve(cluster))

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
@@ -14,6 +15,7 @@ from offerd.client.jobs.container import (
     MAX_PORT,
     NO_NETWORK,
     PublishedPort,
+    as_docker,
     parse_secret,
     parse_volume,
     secret_volume,
@@ -26,13 +28,16 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_SHM_MEGABYTES = 2**32 - 1
 
+_FACT = re.compile(r"host|index|task_id|ports|port[0-9]{1,5}")  # What `env_from` can name.
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Probe:
     http: str | None = None  # A path to GET.
     tcp: bool = False
     command: Sequence[str] = ()
-    port: int | None = None  # By default the task's first port.
+    port: int | None = None  # By default one of the task's own ports,
+    port_index: int = 0  # which is this one.
     delay: Time = 0  # Before the first probe.
     interval: Time = 10
     timeout: Time = 20
@@ -45,6 +50,10 @@ class _Probe:
             raise InvalidError(f"A check's `command` is a list of text, so it cannot be {self.command!r}.")
         if self.port is not None and not (isinstance(self.port, int) and 0 <= self.port <= MAX_PORT):
             raise InvalidError(f"A check's `port` is a number up to {MAX_PORT}, so it cannot be {self.port!r}.")
+        if self.tcp not in (True, False, None):
+            raise InvalidError(f"A check's `tcp` is true or false, so it cannot be {self.tcp!r}. Name a port with `port`.")
+        if type(self.port_index) is not int or self.port_index < 0:
+            raise InvalidError(f"A check's `port_index` counts from 0, so it cannot be {self.port_index!r}.")
         if self.http is not None and not (isinstance(self.http, str) and self.http.startswith("/")):
             raise InvalidError(f"A check's `http` is a path such as '/health', not {self.http!r}.")
         self._times()
@@ -58,8 +67,9 @@ class _Probe:
             command = info.command if isinstance(info, pb.HealthCheck) else info.command.command
             command.MergeFrom(pb.CommandInfo(shell=False, value=self.command[0], arguments=self.command))
             info.type = info.COMMAND
-        elif not (port := self.port or next(iter(ports), None)):
-            raise InvalidError("A check by HTTP or TCP needs a port. Give the task one with ports=1, or name it.")
+        elif not (port := self.port or next(iter(ports[self.port_index :]), None)):
+            needed = self.port_index + 1
+            raise InvalidError(f"A check by HTTP or TCP needs a port. Give the task ports={needed}, or name one.")
         elif self.http is not None:
             info.type, info.http.port, info.http.path = info.HTTP, port, self.http
         else:
@@ -96,8 +106,12 @@ class Command:
     argv: Sequence[str | os.PathLike[str]]
     environment: Mapping[str, str] = field(default_factory=dict)
     _: KW_ONLY
+    # For each variable, what it is set to at the launch: "host", "index", "task_id", "ports", "port0", "port1"...
+    env_from: Mapping[str, str] = field(default_factory=dict)
     image: str = ""  # A Docker or OCI image to run in. With an empty `argv`, its own command runs.
     pull: bool = False  # Ask the registry for the image even if the agent has one of that name.
+    # Run the image as Docker does, with these options, such as "user=1000": `argv` then goes to its ENTRYPOINT.
+    docker: Sequence[str] | None = None
     workdir: str = ""  # By default the sandbox, or the image's own.
     volumes: Sequence[str] = ()  # Such as "/srv/data:/data:ro", or "cache:/cache" for a named volume.
     network: str = ""  # "host", "bridge", "none" or a CNI network. By default "host", or with `publish` "bridge".
@@ -120,7 +134,7 @@ class Command:
     def __post_init__(self) -> None:
         if isinstance(self.argv, str) or not (self.argv[0] if self.argv else self.image):
             raise InvalidError("A command is a list that starts with a program, such as ['echo', 'hello'].")
-        for name in ("uris", "volumes", "publish"):
+        for name in ("uris", "volumes", "publish", "docker"):
             if isinstance(value := getattr(self, name), str | int | os.PathLike):
                 raise InvalidError(f"`{name}` is a list. Write [{value!r}].")
         for name in ("time_limit", "grace_period"):
@@ -128,7 +142,7 @@ class Command:
         for word in self.argv:
             if not isinstance(word, str | os.PathLike):
                 raise InvalidError(f"A command's arguments are text, and {word!r} is not. Pass it through str().")
-        mappings = ("environment", "labels", "secrets", "secret_files")
+        mappings = ("environment", "env_from", "labels", "secrets", "secret_files")
         for key, value in (item for name in mappings for item in getattr(self, name).items()):
             if not isinstance(value, str):
                 raise InvalidError(f"The value of {key!r} must be text, not {value!r}. Pass it through str().")
@@ -149,6 +163,8 @@ class Command:
             object.__setattr__(self, name, copied)
         for secret in self.secrets.values():
             parse_secret(secret)
+        if unknown := [it for it in self.env_from.values() if not _FACT.fullmatch(it)]:
+            raise InvalidError(f"`env_from` takes host, index, task_id, ports, port0, port1..., not {unknown[0]!r}.")
         self._container  # noqa: B018  Making it checks the settings that go into it.
 
     @cached_property
@@ -181,6 +197,10 @@ class Command:
             if not (isinstance(size := megabytes_of(self.shm_size), int | float) and 0 < size <= MAX_SHM_MEGABYTES):
                 raise InvalidError(f"`shm_size` is a size above zero, such as '1G', so it cannot be {self.shm_size!r}.")
             container.linux_info.ipc_mode, container.linux_info.shm_size = pb.LinuxInfo.PRIVATE, ceil(size)
+        if self.docker is not None:
+            if not self.image:
+                raise InvalidError("`docker` says how to run an image. Name one, or leave `docker` out.")
+            return as_docker(container, self.docker)
         if not container.ListFields():
             return None
         container.type = pb.ContainerInfo.MESOS
@@ -211,6 +231,8 @@ class Command:
 
     def fill(self, task: pb.TaskInfo, ports: Sequence[int], variables: Mapping[str, str]) -> None:
         """Write the command into `task`, which must have its ID already."""
+        if self.env_from:
+            variables = {**variables, **self._facts(task.task_id.value, ports, variables)}
         if self.executor:
             task.executor.executor_id.value = task.task_id.value if self.executor is True else self.executor
             self._fill_program(task.executor, ports, variables if self.executor is True else {})
@@ -241,18 +263,32 @@ class Command:
             if task.HasField("executor"):
                 task.ClearField("command")
 
+    def _facts(self, task_id: str, ports: Sequence[int], variables: Mapping[str, str]) -> dict[str, str]:
+        """The variables of `env_from`. One that names a port that the task lacks is not set."""
+        facts = {f"port{at}": str(port) for at, port in enumerate(ports)} | {
+            "ports": ",".join(map(str, ports)),
+            "task_id": task_id,
+            "host": variables.get("OFFERD_HOST", ""),
+            "index": variables.get("OFFERD_TASK_INDEX", ""),
+        }
+        return {name: facts[fact] for name, fact in self.env_from.items() if fact in facts}
+
     def _fill_program(
         self, owner: pb.TaskInfo | pb.ExecutorInfo, ports: Sequence[int], variables: Mapping[str, str]
     ) -> None:
         command = owner.command
         command.shell = False
-        if self.argv:
-            command.arguments.extend(os.fspath(word) for word in self.argv)
+        command.arguments.extend(os.fspath(word) for word in self.argv)
+        if self.argv and self.docker is None:
             command.value = command.arguments[0]
         if self._container:
             owner.container.CopyFrom(self._container)
-        if self.publish:
+        if self.publish and self.docker is None:
             owner.container.network_infos[0].port_mappings.extend(self.port_mappings(ports))
+        elif self.publish:
+            for it in self.port_mappings(ports):
+                mappings = owner.container.docker.port_mappings
+                mappings.add(host_port=it.host_port, container_port=it.container_port, protocol=it.protocol)
         variables = {**variables, "OFFERD_SET_USER": "1"}  # Asks the agent for HOME and USER.
         if self.workdir:
             variables["OFFERD_WORKDIR"] = self.workdir

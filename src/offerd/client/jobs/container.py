@@ -1,6 +1,7 @@
 """A task's volumes, published ports and secrets, from the forms of text that Docker's users know."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from offerd.model.errors import InvalidError
@@ -9,7 +10,9 @@ from offerd.wire.proto import mesos_pb2 as pb
 HOST_NETWORK, BRIDGE_NETWORK, NO_NETWORK = "host", "bridge", "none"
 MAX_PORT = 65535
 
-_VOLUME = re.compile(r"(?:(?P<path>/[^:\0]*)|(?P<name>\w[\w.-]*)):(?P<target>[^:\0]+)(?::(?P<mode>ro|rw))?", re.ASCII)
+_VOLUME = re.compile(
+    r"(?:(?P<path>/[^:\0]*|\./[^:\0/][^:\0]*)|(?P<name>\w[\w.-]*)):(?P<target>[^:\0]+)(?::(?P<mode>ro|rw))?", re.ASCII
+)
 _PUBLISHED = re.compile(r"(?:(\d{1,5}):)?(\d{1,5})(?:/(tcp|udp))?", re.ASCII)
 
 
@@ -32,16 +35,34 @@ class PublishedPort(NamedTuple):
 def parse_volume(text: str) -> pb.Volume:
     if not (isinstance(text, str) and (match := _VOLUME.fullmatch(text))):
         raise InvalidError(
-            f"{text!r} is not a volume. Write /ON/THE/AGENT:/IN/THE/TASK with an absolute path, or NAME:/IN/THE/TASK "
-            "for a named volume, and add :ro to make it read-only."
+            f"{text!r} is not a volume. Write /ON/THE/AGENT:/IN/THE/TASK with an absolute path, NAME:/IN/THE/TASK "
+            "for a named volume or ./IN/THE/SANDBOX:/IN/THE/TASK, and add :ro to make it read-only."
         )
     volume = pb.Volume(container_path=match["target"], mode=pb.Volume.RO if match["mode"] == "ro" else pb.Volume.RW)
     if match["path"]:
-        volume.host_path = match["path"]
+        volume.host_path = match["path"].removeprefix("./")
     else:
         volume.source.type = pb.Volume.Source.DOCKER_VOLUME
         volume.source.docker_volume.driver, volume.source.docker_volume.name = "local", match["name"]
     return volume
+
+
+def as_docker(container: pb.ContainerInfo, options: Sequence[str]) -> pb.ContainerInfo:
+    """The same container with the type `DOCKER`, and with options of `docker run` such as `user=1000`."""
+    image, docker = container.mesos.image, container.docker
+    docker.image, docker.force_pull_image = image.docker.name, not image.cached
+    docker.network = docker.USER if container.network_infos else docker.HOST
+    if container.network_infos and (name := container.network_infos[0].name) in (BRIDGE_NETWORK, NO_NETWORK):
+        docker.network = docker.BRIDGE if name == BRIDGE_NETWORK else docker.NONE
+        container.ClearField("network_infos")
+    for option in options:
+        key, has_value, value = option.removeprefix("--").partition("=")
+        if not re.fullmatch(r"[a-z][a-z-]*", key):
+            raise InvalidError(f"{option!r} is not an option of `docker`. Write NAME=VALUE, as in 'user=1000'.")
+        docker.parameters.add(key=key, value=value if has_value else "true")
+    container.ClearField("mesos")
+    container.type = container.DOCKER
+    return container
 
 
 def parse_secret(text: str) -> pb.Secret:

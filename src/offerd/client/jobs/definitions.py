@@ -108,8 +108,10 @@ class ServiceDefinition(Template, frozen=True, kw_only=True):
             raise InvalidError("A service with `every_agent` can have neither a `count` nor a `persistent_volume`.")
         if len(self.hosts) > MAX_HOSTS or not all(map(_HOST.fullmatch, self.hosts)):
             raise InvalidError(f"`hosts` lists up to {MAX_HOSTS} host names in lower case, such as 'www.example.com'.")
-        if self.health and not (self.health.get("command") or self.health.get("port") or self.ports or self.publish):
-            raise InvalidError("A `health` check by HTTP or TCP needs a port. Add ports = 1.")
+        if self.health and not (self.health.get("command") or self.health.get("port")):
+            ports = len(self.publish) or (self.ports if isinstance(self.ports, int) else len(self.ports))
+            if ports < (needed := self.health.get("port_index", 0) + 1):
+                raise InvalidError(f"A `health` check by HTTP or TCP needs a port. Add ports = {needed}.")
         self._check_volume()
 
     def _check_volume(self) -> None:

@@ -10,6 +10,7 @@ import msgspec
 from offerd.client.jobs.command import Command, HealthCheck
 from offerd.client.jobs.request import Constraint, Request
 from offerd.model.errors import InvalidError
+from offerd.model.roles import validate_role
 
 _IN_COMMAND = {"argv": "command", "environment": "env", "uris": "fetch"}  # Our names for fields of `Command`.
 
@@ -22,6 +23,7 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
 
     command: list[str] = []
     env: dict[str, str] = {}
+    env_from: dict[str, str] = {}
     secrets: dict[str, str] = {}
     secret_files: dict[str, str] = {}
     fetch: list[str] = []
@@ -31,6 +33,7 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
 
     image: str = ""
     pull: bool = False
+    docker: list[str] | None = None
     workdir: str = ""
     volumes: list[str] = []
     network: str = ""
@@ -41,7 +44,7 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     mem: float | str = 128
     disk: float | str = 0
     gpus: int = 0
-    ports: int = 0
+    ports: int | list[int] = 0
     resources: dict[str, float] = {}
 
     count: int = 1
@@ -59,6 +62,13 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
 
     def __post_init__(self) -> None:
         self.to_request()
+        if self.role is not None:
+            validate_role(self.role)
+        if any("\0" in it for it in (*self.command, *self.env.values())):
+            raise InvalidError("No argument or variable can hold a NUL character.")
+        for name in (*self.env, *self.env_from, *self.secrets):
+            if not name or "=" in name or "\0" in name:
+                raise InvalidError(f"{name!r} cannot name a variable.")
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from offerd.client.workloads.files import tables
+from offerd.client.workloads.files import chronos, marathon, tables
 from offerd.client.workloads.files.lines import line_of
+from offerd.client.workloads.files.translation import Fields, add_table
 from offerd.model.errors import InvalidError
 
 MAX_FILE_BYTES = 1 << 20
@@ -64,11 +65,20 @@ class JobFile:
         """A job file that defines the same, with a comment for each field that is `ignored`."""
         import tomli_w
 
-        comments = "".join(f"# Not honoured: {it.encode('unicode_escape').decode()}\n" for it in self.ignored)
+        comments = "".join(f"# Not honoured: {''.join(filter(str.isprintable, it))}\n" for it in self.ignored)
         return comments + "\n" * bool(comments) + tomli_w.dumps(self._document)
 
     def _translate(self) -> dict[str, Any]:
-        raise NotImplementedError
+        try:
+            document = _translated(json.loads(self._text), self.ignored)
+        except tables.MistakeError as mistake:
+            key = "".join(mistake.path[-1:]).partition("[")[0]
+            keys = list(re.finditer(rf'"{re.escape(key)}"\s*:', self._text))
+            line = self._text.count("\n", 0, keys[0].start()) + 1 if len(keys) == 1 else None
+            raise self._refusal(mistake, line) from None
+        if not document:
+            raise InvalidError(" ".join([f"{self.name} defines nothing to run.", *self.ignored]))
+        return document
 
     def _syntax_error(self, message: str) -> InvalidError:
         cause, _, place = message.rpartition(" (at ")
@@ -84,6 +94,27 @@ class JobFile:
         try:
             yield
         except tables.MistakeError as mistake:
-            line = [] if self.is_translated or not mistake.path else [f"line {line_of(self._text, mistake.path)}"]
-            place = ", ".join(filter(None, [self.name, *line, ".".join(mistake.path)]))
-            raise InvalidError(f"{place}: {mistake}") from None
+            line = None if self.is_translated or not mistake.path else line_of(self._text, mistake.path)
+            raise self._refusal(mistake, line) from None
+
+    def _refusal(self, mistake: tables.MistakeError, line: int | None) -> InvalidError:
+        place = ", ".join(filter(None, [self.name, f"line {line}" if line else "", ".".join(mistake.path)]))
+        return InvalidError(f"{place}: {mistake}")
+
+
+def _translated(value: object, ignored: list[str]) -> dict[str, Any]:
+    """The tables for one definition of Marathon or Chronos, or for a list of them."""
+    document: dict[str, Any] = {}
+    for item in value if isinstance(value, list) else [value]:
+        fields = Fields(item, (), ignored)
+        if "name" in fields and "id" not in fields:
+            found = [("job", *it) for it in chronos.jobs(fields)]
+        elif any(name in fields for name in ("id", "app", "apps", "groups")):
+            found = [("service", *it) for it in marathon.services(fields)]
+        else:
+            raise tables.MistakeError(
+                (), "This is neither a Marathon app, which has an 'id', nor a Chronos job, with a 'name'."
+            )
+        for kind, name, table in found:
+            add_table(document, kind, name, table)
+    return document

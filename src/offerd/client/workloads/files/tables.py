@@ -58,7 +58,7 @@ def manifest_of(document: Mapping[str, Any]) -> Manifest:
     """Raises `MistakeError`."""
     for kind, tables in document.items():
         if kind not in _KINDS:
-            advice = _nearest(kind, _KINDS) or "Put settings under [service.NAME] or [job.NAME]."
+            advice = nearest(kind, _KINDS) or "Put settings under [service.NAME] or [job.NAME]."
             advice = "Write [job.NAME], with a `schedule` in it." if kind in ("schedule", "schedules") else advice
             raise MistakeError((kind,), f"{kind!r} is not a kind of table. {advice}")
         if not isinstance(tables, dict) or not all(isinstance(it, dict) for it in tables.values()):
@@ -87,7 +87,7 @@ def check_after(manifest: Manifest, others: Collection[str]) -> None:
     known = {*manifest.job, *others}
     for name, job in manifest.job.items():
         for parent in (it for it in job.after if it not in known):
-            advice = _nearest(parent, known - {name}) or "Define it, or take it out."
+            advice = nearest(parent, known - {name}) or "Define it, or take it out."
             advice = "That is a service, which never ends." if parent in manifest.service else advice
             raise MistakeError(("job", name, "after"), f"No job {parent!r} is defined, here or earlier. {advice}")
 
@@ -103,20 +103,26 @@ def _define(definition: type[D], kind: str, name: str, table: dict[str, Any]) ->
     if not (table.get("command") or table.get("image")):
         raise MistakeError((kind, name), 'It needs a `command`, such as ["echo", "hello"], or an `image`.')
     try:
-        return definition.from_settings(table)
+        defined = definition.from_settings(table)
     except InvalidError as error:
         raise MistakeError((kind, name, *_culprit(definition, table, str(error))), _reworded(str(error))) from None
+    if relative := [it for it in defined.fetch if "://" not in it and not it.startswith("/")]:
+        message = f"Tasks run on the agents, so this takes a URL or an absolute path there, not {relative[0]!r}."
+        raise MistakeError((kind, name, "fetch"), message)
+    return defined
 
 
 def _check_keys(path: KeyPath, table: Mapping[str, Any], known: Collection[str], owner: str) -> None:
     for key in (it for it in table if it not in known):
-        advice = _nearest(key, known) or f"The settings are {', '.join(known)}."
+        advice = nearest(key, known) or f"The settings are {', '.join(known)}."
+        if len(table) == 1 and isinstance(table[key], dict) and "command" in table[key]:
+            advice = "A name cannot have a dot in it."
         if len(path) == 2 and (other := next((it for it in _KINDS if key in _KINDS[it]), None)):
             advice = f"Only a {other} has it."
         raise MistakeError((*path, key), f"{key!r} is not a setting of {owner}. {advice}")
 
 
-def _nearest(word: str, known: Collection[str]) -> str | None:
+def nearest(word: str, known: Collection[str]) -> str | None:
     synonym = _SYNONYMS.get(word.lower())
     likely = [synonym] if synonym in known else get_close_matches(word.lower(), sorted(known), n=1)
     return f"Did you mean {likely[0]!r}?" if likely else None
@@ -125,15 +131,21 @@ def _nearest(word: str, known: Collection[str]) -> str | None:
 def _culprit(definition: type[Template], table: dict[str, Any], message: str) -> KeyPath:
     """The key without which the table would not have this mistake. Those that the message names are tried first."""
 
+    def mistake_of(settings: dict[str, Any]) -> str | None:
+        try:
+            definition.from_settings(settings)
+        except InvalidError as error:
+            return str(error)
+        return None
+
     def is_to_blame(path: KeyPath) -> bool:
         rest = {key: value for key, value in table.items() if key != path[0]}
-        if path[1:]:
-            rest[path[0]] = {key: value for key, value in table[path[0]].items() if key != path[1]}
-        try:
-            definition.from_settings(rest)
-        except InvalidError as error:
-            return str(error) != message
-        return True
+        if not path[1:]:
+            return mistake_of(rest) != message
+        inner = table[path[0]]
+        if f"`{path[0]}[...]`" in message:  # This names no key, so another of the same wrong type has the same words.
+            return mistake_of(rest | {path[0]: {path[1]: inner[path[1]]}}) == message
+        return mistake_of(rest | {path[0]: {key: it for key, it in inner.items() if key != path[1]}}) != message
 
     def rank(path: KeyPath) -> tuple[bool, bool, bool]:
         """To take away what a table cannot do without always changes the mistake, so that comes last."""
