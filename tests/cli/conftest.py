@@ -1,6 +1,7 @@
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from harness.cluster import OFFERD, processes_under
 from harness.waiting import TIMEOUT
+from offerd.testing import Cluster
 
 
 class Terminal:
@@ -52,6 +54,14 @@ class Terminal:
                     process.wait(TIMEOUT)
                 finally:
                     process.kill()
+
+
+@pytest.fixture(scope="module")
+def jobs_cluster():
+    """A cluster with the jobs framework, whose tasks find `python3`."""
+    variables = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+    with Cluster(agents=1, agent_flags={"executor_environment_variables": variables}) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import pytest
 
 from harness.cluster import OFFERD
 from harness.waiting import TIMEOUT, eventually
+from offerd import JobDefinition, ServiceDefinition
 
 DOCS = Path(__file__).parents[2] / "docs"
 SECTIONS = {
@@ -19,6 +20,7 @@ SECTIONS = {
     for section in (DOCS / page).read_text().split("\n## ")
     if "```console" in section
 }
+KEPT_WORK_GUIDES = ("queueing-jobs", "services", "schedules", "marathon-and-chronos")
 PRELUDE = f'offerd() {{ exec {shlex.join(OFFERD)} "$@"; }}; '
 ONLY_READS = ("offerd roles", "offerd why", "offerd ps")
 
@@ -33,7 +35,9 @@ def matches(expected, output):
 
 def check(terminal, line, expected):
     def start(line):
-        return terminal.start("-c", PRELUDE + line, program=["sh"], stderr=subprocess.STDOUT, text=True)
+        return terminal.start(
+            "-c", PRELUDE + line, program=["sh"], cwd=terminal.scratch, stderr=subprocess.STDOUT, text=True
+        )
 
     def has_expected_output():
         outputs.append(start(line).communicate(timeout=TIMEOUT)[0])
@@ -68,6 +72,21 @@ def test_the_tutorial(terminal):
     """Its sections share one cluster."""
     for section in (DOCS / "tutorial.md").read_text().split("\n## "):
         check_section(terminal, section)
+
+
+@pytest.mark.parametrize("page", ["../README.md", *(f"guides/{it}.md" for it in KEPT_WORK_GUIDES)])
+def test_pages_on_the_jobs_framework(terminal, jobs_cluster, page):
+    """They share a cluster, whose tasks' ports no other test uses."""
+    terminal.use(jobs_cluster.address)
+    text = (DOCS / page).read_text().replace("$ offerd local &\n", "")
+    for name, content in re.findall(r"^```\w+ title=(\S+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        (terminal.scratch / name).write_text(content)
+    check_section(terminal, text)
+
+
+def test_the_reference_names_every_setting():
+    named = set(re.findall(r"`(\w+)", (DOCS / "reference/jobs.md").read_text()))
+    assert {*JobDefinition.__struct_fields__, *ServiceDefinition.__struct_fields__} <= named
 
 
 def test_python_examples(terminal):

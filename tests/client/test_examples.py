@@ -8,10 +8,8 @@ import socket
 import subprocess
 import sys
 import threading
-import urllib.request
 from pathlib import Path
 
-import psutil
 import pytest
 
 from cli.test_docs import blocks, matches
@@ -30,7 +28,7 @@ SECTIONS = {
 def shared():
     variables = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"}  # For `python3`.
     with Cluster(agents=2, agent_flags={"executor_environment_variables": variables}) as cluster:
-        cluster.add_agent("cpus:1;cpus(cron):1;mem:256;disk:0")
+        cluster.add_agent("cpus:1;mem:256;disk:0")
         yield cluster
 
 
@@ -75,40 +73,8 @@ def start(shared, tmp_path):
         yield start
 
 
-def serves(url):
-    with contextlib.suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-        return reply.status == 200
-
-
 def test_batch(start):
     assert start("batch.py", "10000", "--parts=3").output().endswith("There are 1229 primes below 10000.\n")
-
-
-def test_service(start, shared):
-    earlier = start("service.py", "--count=1")
-    [url] = earlier.find(r"Server 0 is up at (\S+)")
-    earlier.interrupt()
-    assert serves(url)
-
-    later = start("service.py", "--count=1")
-    assert later.find(r"is up at (\S+)") == [url]
-    port = url.rstrip("/").rpartition(":")[2]
-    [server] = [it for it in psutil.process_iter(["cmdline"]) if (it.info["cmdline"] or [])[-2:] == ["site", port]]
-    server.kill()
-    url = later.find(r"is up at (\S+)", 2)[1]
-    assert serves(url)
-    later.interrupt()
-
-    start("service.py", "--stop").output()
-    eventually(lambda: not serves(url))
-
-
-def test_cron(start, shared):
-    cron = start("cron.py", "--every", "0.2", "exit 3", "--every", "0.3", "true")
-    cron.find("exit 3: Command exited with status 3", 2)
-    cron.find("true: Command exited with status 0", 2)
-    assert cron.find(r"starts on (\S+), with 1 reserved")[0] == "127.0.0.3"
-    cron.interrupt()
 
 
 def test_workers(start):

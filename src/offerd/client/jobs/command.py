@@ -51,7 +51,9 @@ class _Probe:
         if self.port is not None and not (isinstance(self.port, int) and 0 <= self.port <= MAX_PORT):
             raise InvalidError(f"A check's `port` is a number up to {MAX_PORT}, so it cannot be {self.port!r}.")
         if self.tcp not in (True, False, None):
-            raise InvalidError(f"A check's `tcp` is true or false, so it cannot be {self.tcp!r}. Name a port with `port`.")
+            raise InvalidError(
+                f"A check's `tcp` is true or false, so it cannot be {self.tcp!r}. Name a port with `port`."
+            )
         if type(self.port_index) is not int or self.port_index < 0:
             raise InvalidError(f"A check's `port_index` counts from 0, so it cannot be {self.port_index!r}.")
         if self.http is not None and not (isinstance(self.http, str) and self.http.startswith("/")):
