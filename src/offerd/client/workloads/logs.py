@@ -114,21 +114,23 @@ class LogReader:
         return [it for it in wanted if not it.ended or (it.index not in live and it is last[it.index])]
 
     async def _copy(self, attempt: AttemptRecord, follow: bool) -> None:
+        if attempt.state is AttemptState.FAILED and attempt.started is None and attempt.exit_code is None:
+            self._miss(f"Task {attempt.task_id} has no logs, since it did not start: {attempt.cause}", follow)
+            return
         copy = _Copy(attempt, self._pieces.put)
-        async with self._streams:
-            try:
+        try:
+            async with self._streams:
                 await self._copy_through_restarts(copy, follow and not attempt.ended)
-            except (NotFoundError, UnavailableError) as error:
-                cause = error if isinstance(error, UnavailableError) else "Its sandbox is gone, or was never made."
-                if attempt.started or not attempt.cause:
-                    text = f"The logs of task {attempt.task_id} on {attempt.hostname} cannot be read. {cause}"
-                else:
-                    text = f"Task {attempt.task_id} has no logs, since it did not start: {attempt.cause}"
-                if follow:
-                    log.warning("%s", text)
-                else:
-                    self._first_missing, self._missing = self._first_missing or text, self._missing + 1
+        except (NotFoundError, UnavailableError) as error:
+            cause = error if isinstance(error, UnavailableError) else "Its sandbox is gone, or was never made."
+            self._miss(f"The logs of task {attempt.task_id} on {attempt.hostname} cannot be read. {cause}", follow)
         await copy.finish()
+
+    def _miss(self, text: str, is_following: bool) -> None:
+        if is_following:
+            log.warning("%s", text)
+        else:
+            self._first_missing, self._missing = self._first_missing or text, self._missing + 1
 
     async def _copy_through_restarts(self, copy: "_Copy", follow: bool) -> None:
         attempt, deadline = copy.attempt, None

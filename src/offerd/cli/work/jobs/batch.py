@@ -80,8 +80,16 @@ async def _resubmit(client: JobsClient, options: argparse.Namespace) -> int:
 
 
 def _add_submission(parser: Parser) -> None:
-    parser.add_argument("--token", metavar="TEXT", help="a repeat with the same token makes no second job")
+    parser.add_argument(
+        "--token", type=checked(_token), metavar="TEXT", help="a repeat with the same token makes no second job"
+    )
     parser.add_wait("for the job to end, and exit as 'offerd wait' does")
+
+
+def _token(text: str) -> str:
+    if not text:  # As from a variable that is not set, which would then prevent no second job.
+        raise ValueError("expected some text")
+    return text
 
 
 async def after_submission(client: JobsClient, options: argparse.Namespace, job: JobRecord) -> int:
@@ -118,8 +126,9 @@ def _describe_failure(job: JobRecord) -> str:
     if job.state is not JobState.FAILED:
         return f"{common.title(job)} was {job.state}. {job.reason}"
     tasks = f": {job.failed:,} of {job.count:,} tasks" * (job.count > 1)
-    advice = f"'offerd jobs {job.id}' lists its attempts" if job.count > 1 else f"'offerd logs {job.id}' has its output"
-    return f"{common.title(job)} failed{tasks}. {job.reason.rstrip('.')}. {advice}."
+    advice = f" 'offerd logs {job.id}' has its output." * (job.exit_code is not None)
+    advice = f" 'offerd jobs {job.id}' lists its attempts." if job.count > 1 else advice
+    return f"{common.title(job)} failed{tasks}. {job.reason.rstrip('.')}.{advice}"
 
 
 def cancel(arguments: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
+from offerd.cli.exits import UsageError
 from offerd.cli.operating import operate_as
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.progress import ProgressBar
@@ -30,6 +31,8 @@ LOOKS_UNTIL_STALLED = 2
 
 
 def with_client(options: argparse.Namespace, work: Callable[[JobsClient, argparse.Namespace], Awaitable[T]]) -> T:
+    if "wait" in options and options.timeout is not None and not options.wait:
+        raise UsageError("--timeout limits only --wait. To limit how long a task runs, submit it with --time-limit.")
     logging.basicConfig(format="%(message)s")
     return operate_as(JobsClient, options, work)
 

@@ -63,7 +63,8 @@ def _command(job: Fields, table: Table) -> list[str]:
 
 
 def _container(container: Fields) -> Table:
-    is_docker, network = container.get("type", "DOCKER").upper() == "DOCKER", container.get("network", "HOST").lower()
+    is_docker = container.choice("type", "DOCKER", "MESOS") == "DOCKER"
+    network = container.choice("network", "host", "bridge", "user", "none")
     names = [it.get("name", "") for it in container.parts("networkInfos")] or [container.get("networkName", "")]
     return {
         "image": (image := container.get("image", "")),

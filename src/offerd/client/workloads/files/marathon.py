@@ -14,6 +14,7 @@ VOLUME_ROLE = "marathon"  # A persistent volume is reserved for a role, and Mara
 NEVER = 2**31 - 1  # The failures of a check after which an instance is killed, where Marathon's 0 means never.
 MAX_LABEL_VARIABLE = 512
 
+_PROTOCOLS = ("HTTP", "HTTPS", "TCP", "COMMAND", "MESOS_HTTP", "MESOS_HTTPS", "MESOS_TCP")
 _REPORTED = (
     *("version", "versionInfo", "deployments", "tasks", "tasksHealthy", "tasksRunning", "tasksStaged"),
     *("tasksUnhealthy", "taskStats", "lastTaskFailure", "readinessCheckResults"),
@@ -63,7 +64,7 @@ def _service(app: Fields, whole_id: str) -> Table:
     table |= {"disk": app.get("disk", 0.0), "gpus": app.get("gpus", 0), "role": app.get("role", "")}
     table |= {"image": docker.get("image", ""), "pull": docker.get("forcePullImage", False)}
     line, arguments, options = app.get("cmd", ""), app.get("args", [], list[str]), translation.docker_options(docker)
-    is_docker = container.get("type", "DOCKER").upper() == "DOCKER"
+    is_docker = container.choice("type", "DOCKER", "MESOS") == "DOCKER"
     if table["image"] and (is_docker or options or arguments):  # Either kind passes `args` to the image's ENTRYPOINT.
         table["docker"] = options
     if line and arguments:
@@ -114,11 +115,15 @@ def _update(app: Fields, count: int) -> Table:
 
 def _network(app: Fields, container: Fields, docker: Fields, table: Table) -> list[_Port]:
     address, network = app.part("ipAddress"), ""
-    modes = [(it.get("mode", "container"), it.get("name", "")) for it in app.parts("networks")]
+    modes = [
+        (it.choice("mode", "container", "container/bridge", "host"), it.get("name", "")) for it in app.parts("networks")
+    ]
     if len(modes) > 1:
         app.note("networks", "An instance joins only the first network.")
-    older = docker.get("network", "USER" if "ipAddress" in app else "HOST").lower(), address.get("networkName", "")
-    mode, name = modes[0] if modes else older
+    older = docker.choice("network", "host", "bridge", "user", "none") if "network" in docker else ""
+    mode, name = (
+        modes[0] if modes else (older or ("user" if "ipAddress" in app else "host"), address.get("networkName", ""))
+    )
     if mode != "host":
         network = NO_NETWORK if mode == "none" else name or BRIDGE_NETWORK
     mappings = container.parts("portMappings") or docker.parts("portMappings")
@@ -166,7 +171,7 @@ def _mapped_ports(mappings: Sequence[Fields], is_bridge: bool, table: Table) -> 
         on_host = mapping.get("hostPort", 0)
         if not (inside := mapping.get("containerPort", 0) or on_host):
             raise mapping.mistake("containerPort", "0 cannot be mixed with other ports. Give this one a number.")
-        protocol, *others = sorted(mapping.get("protocol", "tcp").split(","))
+        protocol, *others = sorted(mapping.choice("protocol", "tcp", "udp", "tcp,udp", "udp,tcp").split(","))
         if others:
             mapping.note("protocol", f"A port is published for one protocol, which is {protocol}.")
         if on_host and not is_fixed:
@@ -241,13 +246,11 @@ def _health(app: Fields, ports: Sequence[_Port]) -> Table | None:
     for other in checks[1:]:
         other.give_up("An instance has one health check, which is the first.")
     check = checks[0]
-    protocol, path, index = check.get("protocol", "HTTP").upper(), check.get("path", "/"), check.get("portIndex", 0)
+    protocol, path, index = check.choice("protocol", *_PROTOCOLS), check.get("path", "/"), check.get("portIndex", 0)
     number, kind = check.get("port", 0), protocol.removeprefix("MESOS_")
     health: Table = {"http": "/" + path.removeprefix("/")} if kind == "HTTP" else {"tcp": True}
     if kind == "COMMAND":
         health = {"command": ["/bin/sh", "-c", check.part("command").get("value", "")]}
-    elif kind not in ("HTTP", "HTTPS", "TCP"):
-        raise check.mistake("protocol", f"{protocol!r} is none of HTTP, HTTPS, TCP and COMMAND.")
     elif not (number or 0 <= index < len(ports)):
         raise check.mistake("portIndex", f"The app has no port of index {index} to check.")
     elif number := number or ports[index].checked:

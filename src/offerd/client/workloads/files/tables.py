@@ -36,6 +36,7 @@ _SYNONYMS = {
     "parallelism": "max_running",
     "path": "http",
 }
+_ESSENTIAL = {"command": 1, "image": 2, "http": 3, "tcp": 3}
 _MISMATCH = re.compile(r"Expected `(.+?)`, got `(.+?)` - at `(.+)`\.")
 _TYPES = {
     "str": "text in quotes",
@@ -147,10 +148,10 @@ def _culprit(definition: type[Template], table: dict[str, Any], message: str) ->
             return mistake_of(rest | {path[0]: {path[1]: inner[path[1]]}}) == message
         return mistake_of(rest | {path[0]: {key: it for key, it in inner.items() if key != path[1]}}) != message
 
-    def rank(path: KeyPath) -> tuple[bool, bool, bool]:
+    def rank(path: KeyPath) -> tuple[bool, int, bool]:
         """To take away what a table cannot do without always changes the mistake, so that comes last."""
         is_named = f"`{path[-1]}`" in message or f"`{path[0]}[" in message
-        return not is_named, path[-1] in ("command", "image", "http", "tcp"), len(path) == 1
+        return not is_named, _ESSENTIAL.get(path[-1], 0), len(path) == 1
 
     return next(filter(is_to_blame, sorted(_keys(table), key=rank)[:MAX_KEYS_TRIED]), ())
 

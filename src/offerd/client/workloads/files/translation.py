@@ -44,6 +44,13 @@ class Fields:
         except msgspec.ValidationError as error:
             raise self.mistake(name, f"{error}.") from None
 
+    def choice(self, name: str, *choices: str) -> str:
+        """One of the `choices`, in any letter case. The first is the default."""
+        given = self.get(name, choices[0])
+        if not (found := [it for it in choices if it.lower() == given.lower()]):
+            raise self.mistake(name, f"It must be one of {', '.join(choices)}, and not {given!r}.")
+        return found[0]
+
     def part(self, name: str) -> "Fields":
         return self._adopt(self.get(name, {}, object), name)
 
@@ -119,7 +126,7 @@ def docker_options(docker: Fields) -> list[str]:
 def volume(fields: Fields) -> Iterator[str]:
     """A mount of a path on the agent, or in the sandbox."""
     source, target = fields.get("hostPath", ""), fields.get("containerPath", "")
-    mode = ":ro" * (fields.get("mode", "RW").upper() == "RO")
+    mode = ":ro" * (fields.choice("mode", "RW", "RO") == "RO")
     if "external" in fields:
         fields.give_up("There are no drivers for external volumes. Mount it on the agents, and give its path.")
     elif not source:
