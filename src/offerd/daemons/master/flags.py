@@ -96,7 +96,12 @@ class MasterFlags(DaemonFlags):
     )
     offer_timeout: float | None = optional(period, "When an unanswered offer is rescinded.")
     contested_offer_timeout: float = flag(period, "30secs", "When an offer that another framework wants is rescinded.")
-    set_aside_timeout: float = flag(period, "1hrs", "How long resources are gathered for a gang or a large request.")
+    set_aside_timeout: float = flag(
+        period,
+        "1hrs",
+        "A task that outruns its expected run time by this long is taken to be a service, for which no hold "
+        "keeps others out.",
+    )
     min_allocatable_resources: tuple[dict[str, int], ...] = flag(
         _alternatives, "cpus:0.01|mem:32", "An offer holds at least one of these."
     )
