@@ -96,7 +96,7 @@ class Explainer:
             found.append(reason("goes_last", message))
         if not client.mask & clients.offerable:
             asks = client in self._state.requests.open.by_client
-            message = f"The framework asks for nothing in role '{role}', so nothing of it waits."
+            message = f"The framework asks for nothing in role '{role}', so it is offered nothing."
             return self._in_order(found + [reason("suppressed", message)] * (not asks))
         verdicts, usable = defaultdict(list), []
         most = most * SMALL_MATCH_COST // max(framework.subscription.match_costs.get(role, 0), SMALL_MATCH_COST)
