@@ -52,7 +52,8 @@ def test_usage_is_grouped_and_cut_at_any_time(core):
     assert cpu_seconds(core, until=began - 1) == {}
 
 
-def test_a_new_master_charges_for_the_time_without_one(core):
+@pytest.mark.parametrize("loss", ["TASK_GONE", "TASK_KILLED"])
+def test_a_new_master_charges_for_the_time_without_one(core, loss):
     names = ("stays", "ends", "lost", "late")
     schedulers, agent = {name: Scheduler(core, name=name, failover_timeout=1e6) for name in names}, Agent(core)
     for name in names[:3]:
@@ -64,7 +65,7 @@ def test_a_new_master_charges_for_the_time_without_one(core):
     end_unheard(agent, "ends", "TASK_FINISHED")
     run(agent, schedulers["late"], "late")
     core.wait(20)
-    end_unheard(agent, "lost", "TASK_GONE")
+    end_unheard(agent, "lost", loss)
     agent.returns()
     expected = {"stays": 120, "ends": 100, "lost": 60, "late": 20}
     assert cpu_seconds(core, "framework") == near(expected)

@@ -14,7 +14,7 @@ _SECONDS = {
     **dict.fromkeys(("m", "min", "mins"), 60),
     **dict.fromkeys(("h", "hr", "hrs"), 3600),
     **dict.fromkeys(("d", "day", "days"), 86400),
-    **dict.fromkeys(("week", "weeks"), 604800),
+    **dict.fromkeys(("w", "week", "weeks"), 604800),
 }
 _PRINTED_UNITS = ("weeks", "days", "hrs", "mins", "secs", "ms", "us", "ns")
 _BYTES = {"b": 1} | {

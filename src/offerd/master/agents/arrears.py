@@ -7,7 +7,8 @@ from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 from offerd.wire.steps import Job
 
-_END_UNKNOWN = (pb.TASK_GONE, pb.TASK_LOST)  # Reported when the loss is noticed, such as after a reboot.
+# A machine's shutdown ends tasks in these states, and their updates have the time at which the agent was back.
+_END_UNKNOWN = (pb.TASK_GONE, pb.TASK_LOST, pb.TASK_KILLED)
 
 
 def charge_arrears(master: Master, report: AgentReport, until: float) -> Job:
