@@ -9,7 +9,6 @@ import ssl
 from collections import deque
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TypeVar
 
 import structlog
 
@@ -20,13 +19,12 @@ from offerd.client.connection.login import Login
 from offerd.client.jobs.placement import Agent
 from offerd.client.scheduler.subscription import Subscription
 from offerd.daemons.master.jobs.channel import Agents, Channel, Config, ListAgents
+from offerd.jobs.daemon.bugs import call_core
 from offerd.jobs.state.world import ListedAgent, Listener
 from offerd.model.errors import OfferdError, UnavailableError
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.master_pb2 import Response
 from offerd.wire.proto.scheduler_pb2 import Call
-
-T = TypeVar("T")
 
 PATIENCE_SECONDS = 5.0  # After so long without a subscription, the certificate is read again.
 RETRY_SECONDS = 0.5
@@ -72,9 +70,9 @@ class MasterLink:
                 await self._subscribe()
             except OfferdError as error:
                 if "Framework failed over" in str(error):  # A subscription of a framework that has died came late.
-                    _call_core(self._listener.lost)
+                    call_core(self._listener.lost)
                 elif not isinstance(error, UnavailableError):
-                    _call_core(self._listener.rejected, str(error))
+                    call_core(self._listener.rejected, str(error))
                     return
                 log.warning("the jobs framework cannot subscribe", framework_id=self._info.id.value, reason=str(error))
             await asyncio.sleep(RETRY_SECONDS)
@@ -88,21 +86,12 @@ class MasterLink:
                 http,
                 Leader(self._config.master_url, login),
                 self._info,
-                on_event=partial(_call_core, self._listener.receive),
-                on_lost=lambda error: _call_core(self._listener.lost),
+                on_event=partial(call_core, self._listener.receive),
+                on_lost=lambda error: call_core(self._listener.lost),
                 master_has_limits=True,
-                on_refused=partial(_call_core, self._listener.refused),
+                on_refused=partial(call_core, self._listener.refused),
             )
             await self._subscription.run(PATIENCE_SECONDS)
-
-
-def _call_core(handle: Callable[..., T], *arguments: object) -> T:
-    """Report an exception at once. While it unwound the subscription, the store would commit half a change."""
-    try:
-        return handle(*arguments)
-    except Exception as error:
-        asyncio.get_running_loop().call_exception_handler({"message": "an event was not handled", "exception": error})
-        raise
 
 
 def _on_done(task: asyncio.Task[None]) -> None:
@@ -128,4 +117,4 @@ class AgentLister:
             listed.append(ListedAgent(Agent.listed(it, self._scheme), it.active, kept))
             if number % AGENTS_PER_TURN == 0:
                 await asyncio.sleep(0)
-        _call_core(self._askers.popleft(), listed)
+        call_core(self._askers.popleft(), listed)

@@ -33,6 +33,7 @@ from offerd.daemons.master.jobs.channel import (
 )
 from offerd.daemons.shell import LoopClock, is_bug, keep_expiring_caches
 from offerd.jobs.core import JobsCore
+from offerd.jobs.daemon.bugs import call_core
 from offerd.jobs.daemon.calls import Calls
 from offerd.jobs.daemon.links import AgentLister, MasterLink
 from offerd.jobs.daemon.storage import open_backend
@@ -77,21 +78,28 @@ async def _serve(config: Config, turn: Turn, channel: Channel, messages: AsyncIt
     """Return once the master has gone."""
     async with open_backend(config) as backend:
         store, lister = GroupedStore(backend, partial(_fail, channel)), AgentLister(config, channel)
-        try:
-            core = JobsCore(World(LoopClock(turn), store, random.random, partial(MasterLink, config), lister.ask))
-        except msgspec.DecodeError as error:
-            raise StoreError(f"A record of the jobs store cannot be read: {error}. Restore it from a backup.") from None
+        world = World(LoopClock(turn), store, random.random, partial(MasterLink, config), lister.ask)
+        core = call_core(_load, world, channel)
         log.info("the jobs framework has started", pid=os.getpid(), unended_jobs=len(core.queue.unended))
         calls = Calls(core, channel.send)
 
         async def receive() -> None:
             async for message in messages:
                 if isinstance(message, Call):
-                    calls.begin(message)
+                    call_core(calls.begin, message)
                 elif isinstance(message, Agents):
                     await lister.receive(message)
 
         await race(receive(), _keep_beating(core, channel), garbage.keep_collecting(), keep_expiring_caches())
+
+
+def _load(world: World, channel: Channel) -> JobsCore:
+    try:
+        return JobsCore(world)
+    except OfferdError as error:
+        _fail(channel, error)
+    except msgspec.DecodeError as error:
+        _fail(channel, StoreError(f"A record of the jobs store cannot be read: {error}. Restore it from a backup."))
 
 
 async def _keep_beating(core: JobsCore, channel: Channel) -> NoReturn:
@@ -106,10 +114,8 @@ async def _keep_beating(core: JobsCore, channel: Channel) -> NoReturn:
 def _on_bug(channel: Channel, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     log.error(context["message"], exc_info=context.get("exception"))
     if is_bug(context):
-        cause = type(context["exception"]).__name__
-        _fail(
-            channel, UnavailableError(f"It had an internal error ({cause}). Report the traceback in the master's log.")
-        )
+        cause = f"It had an internal error ({type(context['exception']).__name__})"
+        _fail(channel, UnavailableError(f"{cause}. Report the traceback in the master's log."))
 
 
 def _fail(channel: Channel, error: OfferdError) -> NoReturn:

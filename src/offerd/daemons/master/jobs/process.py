@@ -22,8 +22,8 @@ from offerd.net.http import HttpError
 from offerd.net.turn import Turn
 
 FIRST_PAUSE_SECONDS = 0.1
-LONGEST_PAUSE_SECONDS = 1.0  # After a framework that had started. Work waits for the next one, so this is short.
-LONGEST_PAUSE_UNSTARTED_SECONDS = 15.0
+LONGEST_PAUSE_SECONDS = 1.0  # Work waits for the next framework, so this is short.
+LONGEST_PAUSE_AFTER_FAILED_START_SECONDS = 15.0
 LOAD_SECONDS = 300.0  # A framework that is silent for so long at its start is killed.
 SILENCE_SECONDS = 30.0  # The same, once it has started.
 WAIT_FOR_START_SECONDS = 20.0
@@ -58,10 +58,10 @@ class JobsProcess:
         pause = FIRST_PAUSE_SECONDS
         while True:
             began = self._turn.loop.time()
-            has_started = await self._run_once()
-            if has_started and self._turn.loop.time() - began > SILENCE_SECONDS:
+            could_start = await self._run_once()
+            if self._turn.loop.time() - began > SILENCE_SECONDS:
                 pause = FIRST_PAUSE_SECONDS
-            pause = min(pause, LONGEST_PAUSE_SECONDS if has_started else LONGEST_PAUSE_UNSTARTED_SECONDS)
+            pause = min(pause, LONGEST_PAUSE_SECONDS if could_start else LONGEST_PAUSE_AFTER_FAILED_START_SECONDS)
             await asyncio.sleep(pause)
             self._restarts, pause = self._restarts + 1, 2 * pause
 
@@ -100,7 +100,7 @@ class JobsProcess:
         raise UnavailableError("The jobs framework is starting. Try again.")
 
     async def _run_once(self) -> bool:
-        """Return, once the framework has ended, whether it had come to take calls."""
+        """Return, once the framework has ended, whether it had come to take calls, or was killed on its way there."""
         try:
             ours, theirs = socket.socketpair()
             with theirs:
@@ -122,7 +122,7 @@ class JobsProcess:
                 self._answer(next(iter(self._open_calls)), None)
             status = await asyncio.to_thread(process.wait)
         self._note_end(failure or Failure(f"It ended with status {status}. See the master's log.", is_lasting=False))
-        return has_started
+        return has_started or (status < 0 and not failure)
 
     async def _converse(self, channel: Channel) -> Failure | None:
         channel.send(self._config)
