@@ -122,6 +122,7 @@ def _finish_reregistration(master: Master, report: AgentReport) -> Job:
             break
     if agent.removed:
         return
+    agent.is_partly_reported = not agent.connected
     master.agents.advance(agent_id, AgentChange.REPORT_APPLIED)
     master.agents.recovered.discard(agent_id)
     apply_service_state(master, agent)

@@ -203,6 +203,7 @@ class Agent:
     drain_started_at: float = 0.0
     drain_timer: Timer | None = None  # Ends the notice, or shuts down the executors that outlast a forced drain.
     notices: dict[Task, float] = field(default_factory=dict)  # When each ends: see `agents.drain_notices`.
+    is_partly_reported: bool = False  # Its link broke while its report was applied, so it may have unknown tasks.
     may_be_draining: bool = False  # The agent may think that it is draining, until it is told otherwise.
 
     state: AgentState = AgentState.ADMITTING  # Changed only by `Agents.advance`.

@@ -29,12 +29,17 @@ def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_i
         state = task.state if task.update_state is None else task.update_state
         send_task_status(master, task, state, RECONCILIATION, "Reconciliation: Latest task state")
         return
-    if agent_id in master.agents.recovered or master.agents.is_in_transition(agent_id):
+    agent = master.agents.get(agent_id)
+    if (
+        agent_id in master.agents.recovered
+        or master.agents.is_in_transition(agent_id)
+        or (agent and agent.is_partly_reported)
+    ):
         return  # The task may be alive on an agent that has yet to report. The framework asks again.
     if not agent_id and master.agents.recovered:
         return
     since = master.registry.unreachable.get(agent_id)
-    if agent_id in master.agents:
+    if agent:
         state, finding = pb.TASK_GONE, "unknown to the agent"
     elif since is not None:
         state, finding = pb.TASK_UNREACHABLE, "unreachable"
