@@ -34,6 +34,7 @@ FAILOVER_SECONDS = 10 * 365 * 86400.0  # Services must outlast any outage of thi
 LABEL = "offerd.jobs"  # Marks the frameworks that are the jobs framework's.
 
 _CAPABILITIES = ("MULTI_ROLE", "PARTITION_AWARE", "RESERVATION_REFINEMENT")
+_SUMMARY_REASONS = (pb.TaskStatus.REASON_RECONCILIATION, pb.TaskStatus.REASON_AGENT_REREGISTERED)
 _Capability = pb.FrameworkInfo.Capability
 
 log = structlog.get_logger()
@@ -273,7 +274,7 @@ class Framework:
             self.send(Call(type=Call.ACKNOWLEDGE, acknowledge=acknowledge))
 
     def _apply(self, attempt: Attempt, status: pb.TaskStatus) -> None:
-        is_summary = not status.uuid and status.reason == pb.TaskStatus.REASON_RECONCILIATION
+        is_summary = not status.uuid and status.reason in _SUMMARY_REASONS
         if is_summary and status.state in (pb.TASK_FINISHED, pb.TASK_FAILED, pb.TASK_KILLED):
             # The agent repeats its own update, which has the time, the cause and the exit code.
             if status.state == pb.TASK_FINISHED and not attempt.is_finished:
