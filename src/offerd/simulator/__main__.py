@@ -11,8 +11,10 @@ from functools import partial
 from types import FrameType
 
 from offerd.model.errors import InvariantError
-from offerd.simulator.faults.run import FAULT_SECONDS, SeedResult, run_seed
+from offerd.simulator.faults.jobs.run import JobsRun
+from offerd.simulator.faults.run import FAULT_SECONDS, FrameworksRun, Run, SeedResult, run_seed
 
+KINDS: dict[str, type[Run]] = {"frameworks": FrameworksRun, "jobs": JobsRun}
 MIN_CPU_SECONDS = 20  # A usual run takes a tenth of a second.
 SHOWN_FRAMES = 10
 SEEDS_PER_BATCH = 25
@@ -23,15 +25,15 @@ SHOWN_TRACE_LINES = 60
 def main() -> int:
     options = _parser().parse_args()
     if options.trace is not None:
-        result = _run_with_cpu_limit(options.trace, options.storm, traced=True)
+        result = _run_with_cpu_limit(options.trace, options.kind, options.storm, traced=True)
         print(*result.trace, f"Seed {result.seed}: {result.failure or 'passed'}", sep="\n")
         return bool(result.failure)
-    return _run_many(range(options.first, options.first + options.seeds), options.storm, options.jobs)
+    return _run_many(range(options.first, options.first + options.seeds), options.kind, options.storm, options.jobs)
 
 
-def _run_many(seeds: range, fault_seconds: float, jobs: int) -> int:
+def _run_many(seeds: range, kind: str, fault_seconds: float, jobs: int) -> int:
     began, steps, failed = time.monotonic(), 0, []
-    run = partial(_run_with_cpu_limit, fault_seconds=fault_seconds)
+    run = partial(_run_with_cpu_limit, kind=kind, fault_seconds=fault_seconds)
     with ProcessPoolExecutor(jobs) as pool:
         for result in pool.map(run, seeds, chunksize=SEEDS_PER_BATCH):
             steps += result.steps
@@ -41,12 +43,14 @@ def _run_many(seeds: range, fault_seconds: float, jobs: int) -> int:
                     print(f"Seed {result.seed}: {result.failure}", flush=True)
     if failed:
         print(f"\nThe end of seed {failed[0]}:", *run(failed[0], traced=True).trace[-SHOWN_TRACE_LINES:], sep="\n")
-        print(f"\nFor all of it: python -m offerd.simulator --storm {fault_seconds:g} --trace {failed[0]}")
+        print(
+            f"\nFor all of it: python -m offerd.simulator --kind {kind} --storm {fault_seconds:g} --trace {failed[0]}"
+        )
     print(f"{len(seeds) - len(failed)} of {len(seeds)} seeds passed: {steps} steps in {time.monotonic() - began:.0f} s")
     return bool(failed)
 
 
-def _run_with_cpu_limit(seed: int, fault_seconds: float, traced: bool = False) -> SeedResult:
+def _run_with_cpu_limit(seed: int, kind: str, fault_seconds: float, traced: bool = False) -> SeedResult:
     """Run one seed under a CPU limit, so that a handler that never returns fails it and does not hang the rest."""
 
     def give_up(number: int, frame: FrameType | None) -> None:
@@ -55,7 +59,7 @@ def _run_with_cpu_limit(seed: int, fault_seconds: float, traced: bool = False) -
     signal.signal(signal.SIGPROF, give_up)
     signal.setitimer(signal.ITIMER_PROF, MIN_CPU_SECONDS + fault_seconds / 10)
     try:
-        return run_seed(seed, fault_seconds=fault_seconds, traced=traced)
+        return run_seed(seed, kind=KINDS[kind], fault_seconds=fault_seconds, traced=traced)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
@@ -71,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m offerd.simulator", description="Run the real master, allocator and agent through seeded faults."
     )
     cores = len(os.sched_getaffinity(0))
+    parser.add_argument("--kind", choices=KINDS, default="frameworks", help="the schedulers (default: %(default)s)")
     parser.add_argument("--seeds", type=_positive, default=200, help="how many runs (default: %(default)s)")
     parser.add_argument("--first", type=int, default=0, help="the seed of the first (default: %(default)s)")
     parser.add_argument("--jobs", type=_positive, default=cores, help="how many processes (default: one for each core)")

@@ -105,7 +105,7 @@ class Cluster:
 
     def tasks(self, work):
         """What has really run of a job or a service."""
-        return [it for it in self.jobs.tasks if it.started and it.work == work]
+        return [it for it in self.jobs.tasks.values() if it.started and it.work == work]
 
     def running(self, work):
         return [it for it in self.tasks(work) if it.running]

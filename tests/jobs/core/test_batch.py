@@ -11,6 +11,7 @@ from offerd.master import users
 from offerd.model.access.users import User, UserKind
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
 from offerd.simulator.faults.jobs.tasks import FAILURE
+
 from .conftest import finish, settings
 
 

@@ -75,7 +75,7 @@ def test_each_due_time_has_a_run_that_knows_it(sim):
     sim.define(tick=EACH_MINUTE)
     advance_to(sim, 125)
     assert story(sim) == [(60, "succeeded"), (120, "succeeded")]
-    assert [float(it.variables["OFFERD_SCHEDULED_TIME"]) - EPOCH for it in sim.jobs.tasks] == [60, 120]
+    assert [float(it.variables["OFFERD_SCHEDULED_TIME"]) - EPOCH for it in sim.jobs.tasks.values()] == [60, 120]
     assert sim.define(tick=EACH_MINUTE)[0].action == "unchanged"
 
 
@@ -87,7 +87,7 @@ def test_a_crash_at_any_point_of_the_due_second_neither_loses_nor_repeats_the_ru
     sim.jobs.process.on_death.append(sim.master.process.die)
     advance_to(sim, 29)
     assert story(sim) == [(10, "succeeded"), (20, "succeeded")]
-    assert sum(it.started for it in sim.jobs.tasks) == 2
+    assert sum(it.started for it in sim.jobs.tasks.values()) == 2
 
 
 @pytest.mark.parametrize("catch_up", [True, False])

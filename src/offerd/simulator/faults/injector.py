@@ -1,16 +1,17 @@
 """The fault injector. Each seed picks a few kinds of fault and its own delays, which finds more than all at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
+from typing import Protocol
 
 from offerd.simulator.clock import Process
-from offerd.simulator.faults.actors.framework import SimulatedFramework, subscribe_and_tear_down
+from offerd.simulator.faults.actors.framework import subscribe_and_tear_down
 from offerd.simulator.faults.actors.machine import SimulatedMachine
 from offerd.simulator.faults.actors.master import FRAMEWORKS_IN_HISTORY, MASTER_HOST, SimulatedMaster
 from offerd.simulator.faults.environment import SHORT_DELAYS, Environment
 from offerd.simulator.network import Delays, Pipe
-from offerd.simulator.store import Failure
+from offerd.simulator.store import Disk, Failure
 
 Fault = Callable[[], None]
 
@@ -18,6 +19,21 @@ _LATENCIES = (SHORT_DELAYS, Delays(usual=0.2), Delays(usual=0.02, long=2.5, long
 _DISCONNECT_DELAYS = (SHORT_DELAYS, Delays(usual=0.05, long=6, long_share=0.5))
 _COMMIT_TIMES = (SHORT_DELAYS, Delays(usual=0.3), Delays(usual=0.02, long=3, long_share=0.15))
 _DOWNTIMES = (Delays(usual=0.5), Delays(usual=1, long=20, long_share=0.3))
+
+
+class Daemon(Protocol):
+    process: Process
+    disk: Disk
+
+
+class Scheduler(Protocol):
+    name: str  # Also that of its host.
+
+    def fail_over(self) -> None: ...
+
+    def tear_down(self) -> None: ...
+
+    def vanish(self) -> None: ...
 
 
 def choose_delays(env: Environment) -> None:
@@ -32,17 +48,22 @@ class FaultInjector:
         env: Environment,
         master: SimulatedMaster,
         machines: list[SimulatedMachine],
-        frameworks: list[SimulatedFramework],
+        frameworks: Sequence[Scheduler],
+        more_daemons: Sequence[Daemon] = (),
     ) -> None:
         self._env, self._master, self._machines, self._frameworks = env, master, machines, frameworks
         self._random = env.random
-        self._daemons: list[SimulatedMaster | SimulatedMachine] = [master, *machines]
+        self._daemons: list[Daemon] = [master, *machines, *more_daemons]
         usual: list[Fault] = [
             lambda: self._crash(master.process, most_effects=25),
             lambda: self._crash(env.random.choice(machines).process, most_effects=12),
             self._cut_soon,
             self._cut_link_soon,
             self._partition,
+            *(
+                lambda: self._crash(env.random.choice(more_daemons).process, most_effects=15)
+                for _ in 2 * [*more_daemons]
+            ),
         ]
         rare: list[Fault] = [
             self._fail_write,

@@ -1,11 +1,12 @@
 """One seed's run: faults are injected with checks after every step, and then the cluster must recover."""
 
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import cycle
 
-from offerd.model.errors import InvariantError, require
+from offerd.model.errors import InvariantError
 from offerd.simulator.faults.actors.framework import SimulatedFramework
 from offerd.simulator.faults.actors.machine import SimulatedMachine
 from offerd.simulator.faults.actors.master import SimulatedMaster
@@ -30,30 +31,63 @@ class SeedResult:
     trace: list[str]
 
 
-def run_seed(seed: int, *, fault_seconds: float = FAULT_SECONDS, traced: bool = False) -> SeedResult:
-    """The same arguments give the same run. A traced run audits the allocator after each of the master's steps."""
-    env, failure = Environment(seed), ""
-    with env.trace.capturing_logs():
-        try:
-            _Run(env, fault_seconds, 1 if traced else STEPS_PER_AUDIT).run()
-        except InvariantError as error:
-            failure = str(error)
-        except Exception as error:
-            failure = f"{error!r} escaped a handler\n{traceback.format_exc()}"
-    return SeedResult(seed, env.timeline.steps, failure, env.trace.lines() if traced else [])
+class Run(ABC):
+    """What every kind of run has: a master, machines, and the checks of those after each step."""
 
+    _machines: list[SimulatedMachine]
 
-class _Run:
     def __init__(self, env: Environment, fault_seconds: float, steps_per_audit: int) -> None:
         choose_delays(env)
         self._fault_seconds, self._max_steps = fault_seconds, MAX_STEPS * max(1, fault_seconds / FAULT_SECONDS)
         self._env, self._audits = env, cycle(range(steps_per_audit))
-        self._master = master = SimulatedMaster(env)
+        self._master = SimulatedMaster(env)
+
+    @abstractmethod
+    def run(self) -> None:
+        """Raises `InvariantError` if a check fails."""
+
+    def _wait_until(self, goal: str, obstacles: Callable[[], Iterator[str]], retry: Callable[[], None]) -> None:
+        """Let time pass until there are no obstacles."""
+        self._env.trace.note("liveness", "waits for", goal)
+        deadline = self._env.timeline.now + RECOVERY_TIMEOUT
+        while any(obstacles()):
+            if self._env.timeline.now >= deadline:
+                raise InvariantError(f"no progress towards {goal}: {'; '.join(obstacles())}")
+            retry()
+            self._advance(POLL_SECONDS)
+
+    def _advance(self, seconds: float) -> None:
+        timeline, durability = self._env.timeline, self._env.durability
+        disks = {machine.hostname: machine.disk for machine in self._machines}
+        until = timeline.now + seconds
+        while timeline.step(until):
+            if timeline.steps > self._max_steps:
+                raise InvariantError("the run does not come to an end")
+            if self._master.process.has_run:
+                self._check_master()
+            durability.check_disks(self._master.disk, disks)
+
+    def _check_master(self) -> None:
+        core, process = self._master.core, self._master.process
+        process.has_run = False
+        if process.alive:
+            self._env.oracle.watch_frameworks(core)
+            self._env.durability.check_master(core)
+            check_accounting(core)
+            if next(self._audits) == 0:
+                core.allocator.check_invariants()
+
+
+class FrameworksRun(Run):
+    """A run with made-up frameworks, which do all that the scheduler API allows."""
+
+    def __init__(self, env: Environment, fault_seconds: float, steps_per_audit: int) -> None:
+        super().__init__(env, fault_seconds, steps_per_audit)
+        master = self._master
         self._machines = [SimulatedMachine(env, master, number) for number in range(env.random.randint(1, 3))]
         self._frameworks = [SimulatedFramework(env, master, f"f{number}") for number in range(env.random.randint(1, 3))]
         self._operator = SimulatedOperator(env, master, self._machines)
         self._injector = FaultInjector(env, master, self._machines, self._frameworks)
-        self._disks = {machine.hostname: machine.disk for machine in self._machines}
 
     def run(self) -> None:
         liveness = LivenessChecks(self._env, self._master, self._machines, self._frameworks)
@@ -70,33 +104,25 @@ class _Run:
     def _wait_for(
         self, goal: str, obstacles: Callable[[], Iterator[str]], retry: Callable[[SimulatedFramework], None]
     ) -> None:
-        """Let time pass until there are no obstacles. Meanwhile the operator and the frameworks keep trying."""
-        self._env.trace.note("liveness", "waits for", goal)
-        deadline = self._env.timeline.now + RECOVERY_TIMEOUT
-        while any(obstacles()):
-            require(self._env.timeline.now < deadline, f"no progress towards {goal}: {'; '.join(obstacles())}")
+        def keep_trying() -> None:
             # A framework that has left does not reconnect, and its teardown may have been lost with its connection.
             self._operator.restore([it.info.id.value for it in self._frameworks if it.is_subscribed or not it.has_left])
             for framework in self._frameworks:
                 retry(framework)
-            self._advance(POLL_SECONDS)
 
-    def _advance(self, seconds: float) -> None:
-        timeline, durability = self._env.timeline, self._env.durability
-        until = timeline.now + seconds
-        while timeline.step(until):
-            if timeline.steps > self._max_steps:
-                raise InvariantError("the run does not come to an end")
-            if self._master.process.has_run:
-                self._check_master()
-            durability.check_disks(self._master.disk, self._disks)
+        self._wait_until(goal, obstacles, keep_trying)
 
-    def _check_master(self) -> None:
-        core, process = self._master.core, self._master.process
-        process.has_run = False
-        if process.alive:
-            self._env.oracle.watch_frameworks(core)
-            self._env.durability.check_master(core)
-            check_accounting(core)
-            if next(self._audits) == 0:
-                core.allocator.check_invariants()
+
+def run_seed(
+    seed: int, *, kind: type[Run] = FrameworksRun, fault_seconds: float = FAULT_SECONDS, traced: bool = False
+) -> SeedResult:
+    """The same arguments give the same run. A traced run audits the allocator after each of the master's steps."""
+    env, failure = Environment(seed), ""
+    with env.trace.capturing_logs():
+        try:
+            kind(env, fault_seconds, 1 if traced else STEPS_PER_AUDIT).run()
+        except InvariantError as error:
+            failure = str(error)
+        except Exception as error:
+            failure = f"{error!r} escaped a handler\n{traceback.format_exc()}"
+    return SeedResult(seed, env.timeline.steps, failure, env.trace.lines() if traced else [])

@@ -16,11 +16,19 @@ from offerd.wire.proto.master_pb2 import Call
 
 
 class SimulatedOperator:
-    def __init__(self, env: Environment, master: SimulatedMaster, machines: list[SimulatedMachine]) -> None:
+    def __init__(
+        self,
+        env: Environment,
+        master: SimulatedMaster,
+        machines: list[SimulatedMachine],
+        *,
+        divides_resources: bool = True,
+    ) -> None:
         self._env, self._master, self._machines = env, master, machines
         self._process = env.process("operator")
         self._serials = count(1)  # No weight or quota is set twice, so that each can be told from the others.
         usual = [self._set_weight, self._set_quota, self._change_resources, self._change_resources]
+        usual = usual if divides_resources else [self._set_weight]
         rare = [self._deactivate, self._drain, self._mark_gone, self._maintain, self._bring_back]
         self._actions = usual + [action for action in rare if env.chance(0.3)]
         env.repeat(2.0, self._act)
@@ -38,7 +46,14 @@ class SimulatedOperator:
         for framework in core.frameworks.values():
             name = ids.text(framework.id)
             if name not in living and framework.info.failover_timeout == FOREVER:  # The master times the others out.
-                self._send(f"tear down {name}", operator_call("TEARDOWN", framework_id={"value": name}))
+                self.tear_down(name)
+
+    def tear_down(self, framework_id: str) -> None:
+        self._send(f"tear down {framework_id}", operator_call("TEARDOWN", framework_id={"value": framework_id}))
+
+    def call_off_maintenance(self) -> None:
+        if self._master.core.windows:
+            self._send("schedule nothing", operator_call("UPDATE_MAINTENANCE_SCHEDULE", schedule={}))
 
     def _act(self) -> None:
         if self._env.is_injecting_faults:

@@ -27,7 +27,8 @@ class SimulatedJobs:
 
     def __init__(self, master: SimulatedMaster) -> None:
         self.env, self.master, self.disk = master.env, master, master.env.disk()
-        self.tasks: list[ScriptedTask] = []  # All that it has asked a master to launch.
+        self.tasks: dict[str, ScriptedTask] = {}  # All that it has asked a master to launch, by ID.
+        self.on_kill: Callable[[ScriptedTask], object] = lambda task: None  # Called before a task's first KILL.
         self.clock_error = 0.0  # Added to its time of day.
         self.down_until = 0.0  # It does not start again before this virtual time.
         self._start()
@@ -77,8 +78,10 @@ class _Link:
         for info in (it for operation in call.accept.operations for it in operation.launch.task_infos):
             task = ScriptedTask.of(info, self._info.id.value, self._hostnames[info.agent_id.value])
             require(task.id not in self._env.oracle.tasks, "an attempt was launched twice", task=task.id)
-            self._env.oracle.tasks[task.id] = task
-            self._jobs.tasks.append(task)
+            self._env.oracle.tasks[task.id] = self._jobs.tasks[task.id] = task
+        if (victim := self._jobs.tasks.get(call.kill.task_id.value)) and not victim.kill_was_sent:
+            self._jobs.on_kill(victim)
+            victim.kill_was_sent = True
         self._connection.call(call)
 
     def _connect(self) -> None:
@@ -101,7 +104,8 @@ class _Link:
         self._env.trace.note(JOBS_HOST, "gets", event)
         self._hostnames |= {it.agent_id.value: it.hostname for it in event.offers.offers}
         self._is_subscribed |= event.type == Event.SUBSCRIBED
-        if event.type == Event.UPDATE and event.update.status.task_id.value in self._env.oracle.tasks:
+        if event.type == Event.UPDATE and (task := self._jobs.tasks.get(event.update.status.task_id.value)):
+            task.note(event.update.status)
             self._env.oracle.on_update_received(event.update.status)
         if event.type != Event.ERROR:
             self._listener.receive(event)

@@ -23,6 +23,8 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 FAILURE = 3
 
+_AGENT_LOST = (pb.TaskStatus.REASON_AGENT_REMOVED, pb.TaskStatus.REASON_AGENT_RESTARTED)
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class ScriptedTask(TrackedTask):
@@ -32,6 +34,11 @@ class ScriptedTask(TrackedTask):
     ended: float = inf
     program: Program | None = None
     was_signalled: bool = False
+    has_served: bool = False
+    was_listed: bool = False  # A user has seen it among its service's endpoints.
+    kill_was_sent: bool = False
+    was_reported_lost: bool = False  # With its agent.
+    was_reported_killed: bool = False
 
     @classmethod
     def of(cls, info: pb.TaskInfo, framework_id: str, hostname: str) -> "ScriptedTask":
@@ -39,6 +46,13 @@ class ScriptedTask(TrackedTask):
         resources, seconds = from_messages(info.resources), float(variables.get("SECONDS", FOREVER))
         own = info.task_id.value, framework_id, True, hostname, resources, seconds
         return cls(*own, variables=variables, agent_id=info.agent_id.value)
+
+    def note(self, status: pb.TaskStatus) -> None:
+        """Take in an update that has reached the jobs framework."""
+        is_away = status.state in (pb.TASK_UNREACHABLE, pb.TASK_GONE_BY_OPERATOR, pb.TASK_UNKNOWN)
+        is_untracked = status.state == pb.TASK_GONE and bool(status.uuid)  # The agent itself has lost track of it.
+        self.was_reported_lost |= is_away or is_untracked or status.reason in _AGENT_LOST
+        self.was_reported_killed |= status.state == pb.TASK_KILLED
 
     @property
     def work(self) -> str:
@@ -75,7 +89,10 @@ class ScriptedMachine(SimulatedMachine):
             task.was_signalled, program.is_healthy = True, False
             program.exit_slowly(signal.SIGTERM)
 
+        def serve() -> None:
+            task.has_served = program.is_healthy = not task.was_signalled
+
         task.program, task.began, program.on_terminate = program, timeline.now, terminate
         program.process.on_death.append(lambda: setattr(task, "ended", timeline.now))
-        later(float(task.variables.get("READY", 0)), lambda: setattr(program, "is_healthy", not task.was_signalled))
+        later(float(task.variables.get("READY", 0)), serve)
         later(task.seconds, partial(program.exit, FAILURE << 8 if task.is_to_fail else 0))
