@@ -283,8 +283,14 @@ class HoldGranter:
         if request.is_gang:
             plan = self._plan(round, request) if forecaster.capacity(request, agent) else None
             return None if plan is None else (plan, None)
-        held = HeldAgent(1, self._state.time.now)
-        return ({agent: 1}, held) if forecaster.forecast(request, agent, held) else None
+        # With many roles, many ask for the same slot, and what was in vain for one is so for the rest.
+        case = request.slot.resources, request.preemptible, *self._index.binding(agent, request.client, request)
+        if agent.all_plain and case in round.in_vain:
+            return None
+        if forecaster.forecast(request, agent, held := HeldAgent(1, self._state.time.now)):
+            return {agent: 1}, held
+        round.in_vain.add(case)
+        return None
 
     def _plan(self, round: Round, request: Request) -> dict[Agent, int] | None:
         """Take the choice of agents one step further. If that does not finish it, the round is postponed."""

@@ -131,20 +131,19 @@ class Holds:
 
     def not_kept_out(self, agent: Agent, requesters: int) -> int:
         """Judge all requesters of a held agent at once. Return those that the holds may leave a slot for."""
-        state, now, exempt, closed = self._state, self._time.now, self._state.requests.preemptible.mask, []
-        guaranteed = state.quotas.below_guarantee.mask
+        state, now, left = self._state, self._time.now, requesters
+        guaranteed, holders = state.quotas.below_guarantee.mask, state.requests.preemptible.mask
         for hold in agent.holds:
-            role, seconds = hold.request.client.role, hold.open_until - now
-            if seconds == inf and hold.agents[agent].closed_until <= now:
-                continue
-            closed.append(hold)
-            exempt |= role.own.mask
+            holders |= hold.request.client.role.own.mask
+        for hold in agent.holds:
+            exempt = holders
             if not hold.request.client.mask & guaranteed and state.vectors.fits(hold.need, agent.free_size):
                 exempt |= guaranteed
-            if seconds > 0 and hold.agents[agent].closed_until <= now:
-                exempt |= self._short_enough(hold, requesters)
-        rest = state.vectors.measure(self._stages.cut.beside(closed, agent))[0]
-        left = requesters & (exempt | state.requests.requesters(agent, rest))
+            if hold.open_until > now >= hold.agents[agent].closed_until:
+                exempt |= self._short_enough(hold, left)
+            if without(left, exempt):
+                rest = state.vectors.measure(self._stages.cut.beside([hold], agent))[0]
+                left &= exempt | state.requests.requesters(agent, rest)
         if left != requesters:
             self.kept_out(agent)
         return left

@@ -15,7 +15,7 @@ class GuessIndex:
     def __init__(self, clients: Clients, requests: RequestIndex, run_times: RunTimes) -> None:
         self._clients, self._open, self._run_times = clients, requests.open.by_client, run_times
         self._known = 0
-        self._levels: dict[int, int] = {}  # By the client's index.
+        self._seconds: dict[int, float] = {}  # By the client's index.
         self._by_level: dict[int, int] = {}
         self.unfounded = 0  # Nothing is known of how long their tasks run.
 
@@ -28,14 +28,17 @@ class GuessIndex:
             return among
         for client in self._clients.members(without(among, self._known)):
             guesses = [self._run_times.guess(client, it) for it in {it.key: it for it in self._open[client]}.values()]
-            if (level := self._levels.get(client.index)) is not None:
-                self._by_level[level] ^= client.mask
-            level = self._levels[client.index] = _level(min(guesses)[0])
+            if client.index in self._seconds:
+                self._by_level[_level(self._seconds[client.index])] ^= client.mask
+            self._seconds[client.index] = min(guesses)[0]
+            level = _level(self._seconds[client.index])
             self._by_level[level] = self._by_level.get(level, 0) | client.mask
             self.unfounded = switched(self.unfounded, client.mask, not any(is_founded for _, is_founded in guesses))
         self._known |= among
         most = _level(seconds)
-        return among & sum([mask for level, mask in self._by_level.items() if level <= most])
+        close = self._clients.members(among & self._by_level.get(most, 0))
+        shorter = among & sum([mask for level, mask in self._by_level.items() if level < most])
+        return shorter | sum([client.mask for client in close if self._seconds[client.index] <= seconds])
 
 
 def _level(seconds: float) -> int:

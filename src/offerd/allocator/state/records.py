@@ -518,6 +518,7 @@ class Round:
     waiting: int = 0  # They may want a hold here. In a role tree, they count as demand.
     capped: int = 0  # They wait for their limit, which only their own top-level role can use up.
     passed_for_holds: dict[int, int] = field(default_factory=dict)  # Like `passed`.
+    in_vain: set[Hashable] = field(default_factory=set)  # Slots that cannot be held, with the holds in their way.
     has_moved_holds: bool = False
     is_postponed: bool = False  # A gang's agents are still being chosen, so the agent needs another round.
 
