@@ -6,6 +6,7 @@ import contextlib
 import getpass
 import json
 import re
+import resource
 import shlex
 import statistics
 import subprocess
@@ -51,9 +52,8 @@ class Bench:
         self._cluster.pool.on_running = lambda agent, task: agent.finish(task)
         await self._make_history(attempts)
         await self._fill_queue(queued)
-        for line in ("submit -n 1000000 --cpus 1000 -- true", "jobs", "jobs 1", "usage --since 7d --by role,user"):
-            times = [await asyncio.to_thread(command_seconds, self._url.authority, line) for _ in range(REPEATS)]
-            show(f"offerd {line}", f"{statistics.median(times):.2f} s")
+        for line in ("submit --count 1000000 --cpus 1000 -- true", "jobs", "jobs 1", "usage --since 7d --by role,user"):
+            await self._time_command(line)
         self._show_memory("Memory")
         self._framework().kill()
         began = time.perf_counter()
@@ -61,6 +61,15 @@ class Bench:
         cpu = sum(self._framework().cpu_times()[:2])
         show("From a kill to the end of a new job", f"{time.perf_counter() - began:.2f} s, with {cpu:.2f} s of CPU")
         self._show_memory("Memory after the restart")
+
+    async def _time_command(self, line: str) -> None:
+        def cpu_seconds() -> float:
+            return self._cluster.cpu_seconds() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+        before = cpu_seconds()
+        times = [await asyncio.to_thread(command_seconds, self._url.authority, line) for _ in range(REPEATS)]
+        cpu = (cpu_seconds() - before) / REPEATS
+        show(f"offerd {line}", f"{statistics.median(times):.2f} s, with {cpu:.2f} s of CPU in all")
 
     async def _make_history(self, attempts: int) -> None:
         await self._wait(await self._submit({}))
@@ -140,8 +149,8 @@ async def simulated(options: argparse.Namespace) -> None:
 
 def real_tasks(count: int) -> None:
     """Alternate between the two ways, on one real agent."""
-    with testing.Cluster(resources="cpus:16;mem:16384") as cluster:
-        task, rates = f"-n {count} -- true", {"run": [], "submit": []}
+    with testing.Cluster() as cluster:
+        task, rates = f"--count {count} --cpus 0.1 --mem 32 -- true", {"run": [], "submit": []}
         for job_id in range(1, 4):
             rates["run"].append(count / command_seconds(cluster.address, f"run {task}"))
             seconds = sum(command_seconds(cluster.address, it) for it in (f"submit {task}", f"wait {job_id}"))
