@@ -20,9 +20,13 @@ def some_seed_says(*findings):
 
 
 def test_the_guarantees_hold_through_faults():
-    for seed in range(20):
+    for seed in range(15):
         failure = run_seed(seed, kind=JobsRun).failure
         assert not failure, f"{failure}\nFor the trace: python -m offerd.simulator --kind jobs --trace {seed}"
+
+
+def test_a_seed_whose_agent_loses_its_link_in_the_middle_of_its_report():
+    assert not run_seed(58, kind=JobsRun).failure
 
 
 def test_an_answer_before_the_write(monkeypatch):

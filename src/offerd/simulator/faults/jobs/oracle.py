@@ -101,7 +101,7 @@ class JobsOracle:
         settings = core.queue.settings_of(job)
         history = [it for chunk in core.state.history.read(str(job.id)) for _, it in chunk]
         records = {it.task_id: it for it in reversed(history)}  # The latest record of an attempt counts.
-        for task in tasks:
+        for task in (it for it in tasks if not it.updates_waived):
             require(task.id in records, "an attempt is not recorded", task=task.id)
         for record in records.values():
             self._check_record(record)
