@@ -9,10 +9,10 @@ from functools import partial
 from offerd.net.accounts import Callback, CallerAccount, SharedPool
 from offerd.net.http import HttpError, Request, is_message
 from offerd.net.turn import DeferredFlush
+from offerd.wire.sizes import MAX_BODY_BYTES as MAX_BODY_BYTES
+from offerd.wire.sizes import MAX_TASK_CALL_BYTES
 
 MAX_HEAD_BYTES = 64 << 10
-MAX_BODY_BYTES = 2 << 20
-MAX_TASK_CALL_BYTES = 16 << 20  # Schedulers and executors pass data to each other.
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_REPORT_BYTES = (2 << 30) - 1  # Protobuf's own limit. An agent reports all that it runs in one message.
 TLS_ANSWER_SECONDS = 0.2  # Answers that nobody reads wait this long, since a TLS record is costly at both ends.

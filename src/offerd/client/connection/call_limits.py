@@ -6,11 +6,11 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from offerd.model.errors import InvalidError
-from offerd.net.limits import MAX_TASK_CALL_BYTES
 from offerd.wire.codec import FEW_BYTES, MAX_CALL_FIELDS, MAX_OPERATIONS, require_few_fields
 from offerd.wire.errors import WireError
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.scheduler_pb2 import Call
+from offerd.wire.sizes import MAX_TASK_CALL_BYTES
 
 M = TypeVar("M", bound=Message)
 Operation = pb.Offer.Operation

@@ -10,6 +10,7 @@ from yarl import URL
 from offerd.client.connection.http import JSON, PROTOBUF, Http, UnreachableError
 from offerd.client.connection.leader import Leader
 from offerd.model.errors import InvalidError, UnsupportedError
+from offerd.wire.sizes import MAX_BODY_BYTES
 
 if TYPE_CHECKING:
     from offerd.wire.proto.master_pb2 import Call, Response
@@ -90,8 +91,6 @@ class MasterConnection:
         return await self.leader.url() / "api/v1"
 
     async def _post(self, url: URL, body: bytes, headers: Mapping[str, str]) -> bytes:
-        from offerd.net.limits import MAX_BODY_BYTES
-
         if len(body) > MAX_BODY_BYTES and await self.is_offerd():
             raise InvalidError(
                 f"The call has {len(body):,} bytes, over the master's limit of {MAX_BODY_BYTES:,}. "

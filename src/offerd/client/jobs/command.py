@@ -23,8 +23,8 @@ from offerd.client.jobs.container import (
 from offerd.client.jobs.request import Request, Time, megabytes_of, seconds_of
 from offerd.model.errors import InvalidError
 from offerd.model.parsers import NANOSECONDS
-from offerd.net.limits import MAX_TASK_CALL_BYTES
 from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.sizes import MAX_TASK_CALL_BYTES
 
 MAX_SHM_MEGABYTES = 2**32 - 1
 
