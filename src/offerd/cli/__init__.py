@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command == "help" and rest:
         command, rest = rest[0], ["--help"]
     if command in ("-h", "--help", "help"):
-        print(_help())
+        sys.stdout.write(_help())  # In one write, since `head` may leave before a second.
         return 0
     if command == "--version":
         print(f"offerd {__version__}")
@@ -98,5 +98,5 @@ def _help() -> str:
     return (
         "usage: offerd COMMAND [OPTIONS]\n\n"
         "A cluster manager that takes the place of Apache Mesos.\n\n"
-        f"{groups}'offerd COMMAND --help' describes a command, and --version prints the version."
+        f"{groups}'offerd COMMAND --help' describes a command, and --version prints the version.\n"
     )

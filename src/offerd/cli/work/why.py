@@ -1,6 +1,7 @@
 """`offerd why`."""
 
 import argparse
+import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,8 +11,10 @@ from offerd.cli.terminal.tables import print_json, say
 from offerd.cli.work.jobs.common import find_work, with_client
 from offerd.client.operator.lookup import find_framework
 from offerd.client.workloads.client import JobsClient
-from offerd.model.errors import NotFoundError, UnsupportedError
-from offerd.model.listings.jobs import JobRecord, ServiceRecord
+from offerd.model.errors import NotFoundError, OfferdError, UnsupportedError
+from offerd.model.listings.jobs import JobRecord, ServiceRecord, Wait
+
+NAMESAKE_SECONDS = 2  # The master's answer does not wait longer for the jobs framework's.
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -51,30 +54,30 @@ def _lines(subject: dict[str, Any]) -> Iterator[str]:
 
 def _about(work: JobRecord | ServiceRecord) -> dict[str, Any]:
     """A job or a service, in the form of the master's subjects."""
-    if wait := work.wait:
-        parts = {"message": wait.reason, "outlook": wait.outlook, "remedy": wait.remedy}
-        reason = {"code": wait.code or "waiting", "deciding": True} | {name: it for name, it in parts.items() if it}
-    else:
-        reason = {
-            "code": work.state,
-            "message": f"It waits for nothing: its state is '{work.state}'. {work.reason}".strip(),
-        }
+    wait = work.wait or Wait(f"It waits for nothing: its state is '{work.state}'.", code=work.state)
+    parts = {"code": wait.code or "own", "message": wait.reason, "outlook": wait.outlook, "remedy": wait.remedy}
+    reasons = [{name: it for name, it in parts.items() if it} | {"deciding": True}]
+    reasons += [{"code": "failure", "message": work.reason}] * bool(work.reason)
     kind = {"kind": "job", "id": work.id} if isinstance(work, JobRecord) else {"kind": "service"}
-    return kind | {"name": work.name, "reasons": [reason]}
+    return kind | {"name": work.name, "reasons": reasons}
 
 
-async def _ask(operator: JobsClient, options: argparse.Namespace) -> dict[str, Any]:
+async def _ask(client: JobsClient, options: argparse.Namespace) -> dict[str, Any]:
     try:
-        return await operator.why(options.name)
+        answer = await client.why(options.name)
     except NotFoundError as unknown:
-        # A framework's short ID, such as 0012, is a number too.
         with suppress(NotFoundError, UnsupportedError):
-            if not options.name.startswith("0"):
-                return {"subjects": [_about(await find_work(operator, options.name))]}
+            if not options.name.startswith("0"):  # Such as 0012, which is a framework's short ID.
+                return {"subjects": [_about(await find_work(client, options.name))]}
         try:
-            framework = await find_framework(operator, options.name)
+            framework = await find_framework(client, options.name)
         except NotFoundError:
             raise unknown from None
-    if framework.state == "completed":
-        raise NotFoundError(f"Framework {framework.name!r} has completed, so it waits for nothing.")
-    return await operator.why(framework.id)
+        if framework.state == "completed":
+            raise NotFoundError(f"Framework {framework.name!r} has completed, so it waits for nothing.") from None
+        return await client.why(framework.id)
+    # A service or a job may have the name of its role.
+    with suppress(OfferdError, TimeoutError):
+        if (work := await asyncio.wait_for(find_work(client, options.name), NAMESAKE_SECONDS)).wait:
+            answer["subjects"].insert(0, _about(work))
+    return answer

@@ -1,10 +1,11 @@
 """`JobsClient`. Modules that need protobuf are imported inside the methods, so that listings start quickly."""
 
 import asyncio
+import math
 import os
 import secrets
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
@@ -124,7 +125,15 @@ class JobsClient(JobsConnection):
                 return (await self._get("/job", JobRecord, name=of.id)).ended is not None
             return not await self._exists("/service", of.name)
 
-        reader = LogReader(self, lambda: self.attempts(of, index=index), attempt)
+        async def attempts() -> AsyncGenerator[AttemptRecord]:
+            """Unless it is named, an index that a service has been scaled down from is left out."""
+            most = max(of.count, 1) if isinstance(of, ServiceRecord) and index is None else math.inf
+            async with aclosing(self.attempts(of, index=index)) as found:
+                async for it in found:
+                    if it.index < most or not it.ended:
+                        yield it
+
+        reader = LogReader(self, attempts, attempt)
         return reader.follow(is_over) if follow else reader.read()
 
     async def obstacle(self, settings: "Template", role: str) -> str | None:

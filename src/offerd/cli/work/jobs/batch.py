@@ -16,7 +16,7 @@ from offerd.cli.work.jobs import common
 from offerd.cli.work.task_options import add_task_options, parse_with_command, template_of
 from offerd.client.operator.records import Page
 from offerd.client.workloads.client import JobsClient
-from offerd.model.errors import InvalidError
+from offerd.model.errors import ConflictError, InvalidError
 from offerd.model.listings.jobs import AttemptState, JobRecord, JobState
 from offerd.model.parsers import integer
 from offerd.model.units import parse_time
@@ -141,7 +141,7 @@ def cancel(arguments: Sequence[str]) -> None:
 
 
 async def _cancel(client: JobsClient, options: argparse.Namespace) -> None:
-    found = {it.id: it for it in [await client.job(name) for name in options.job]}  # A wrong name cancels nothing.
+    found = {it.id: it for it in [await _find(client, name) for name in options.job]}  # A wrong name cancels nothing.
     for job in (it for it in found.values() if it.ended):
         say(f"{common.title(job)} has ended already: {job.state}.")
     if not (jobs := [it for it in found.values() if not it.ended]):
@@ -154,6 +154,12 @@ async def _cancel(client: JobsClient, options: argparse.Namespace) -> None:
         for job in () if options.detach else jobs:
             await client.wait(job.id)
     say(f"Cancelled {named}.")
+
+
+async def _find(client: JobsClient, name: str) -> JobRecord:
+    if isinstance(work := await common.find_work(client, name), JobRecord):
+        return work
+    raise ConflictError(f"{name!r} is a service. Use 'offerd remove' or 'offerd scale', or name a job by its ID.")
 
 
 def jobs(arguments: Sequence[str]) -> None:

@@ -9,12 +9,11 @@ from offerd.cli.work.run.output import Console
 from offerd.client import Job, Scheduler
 from offerd.client.jobs.placement import explain_obstacle
 from offerd.model.errors import OfferdError
+from offerd.model.listings.jobs import CODES_ABOUT_OFFERS
 
 FIRST_LOOK_SECONDS = 0.3
 STALL_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 60.0
-# These reasons are about the library's own calls, which the user neither made nor can change.
-_NOT_FOR_USERS = ("waiting", "refused", "idle", "has_offers")
 _OPENED_BY_OPTIONS = ("gpu_agent", "remote_agent")
 
 
@@ -38,7 +37,9 @@ async def _cause(scheduler: Scheduler, job: Job) -> str:
     if obstacle := explain_obstacle(job.request, scheduler.role, await scheduler.operator.agent_totals()):
         return f"{obstacle} Ask for what the agents have, or add some that suit it: the job waits for them."
     subjects = (await scheduler.operator.why(scheduler.framework_id))["subjects"] if scheduler.on_offerd else []
-    if not (reasons := [it for subject in subjects for it in subject["reasons"] if it["code"] not in _NOT_FOR_USERS]):
+    if not (
+        reasons := [it for subject in subjects for it in subject["reasons"] if it["code"] not in CODES_ABOUT_OFFERS]
+    ):
         return "No offer has been large enough yet."
     first, *others = reasons
     blockers = [it["message"] for it in others if it["code"] == "no_end"]
