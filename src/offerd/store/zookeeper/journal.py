@@ -10,7 +10,8 @@ import time
 import uuid
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -26,10 +27,14 @@ MAX_COMMITS = 500  # Between two snapshots. A new leader reads them all.
 SNAPSHOT_BYTES_PER_COMMIT = 8 << 10  # A large snapshot is followed by more commits, so that its cost is shared.
 MIN_SNAPSHOT_BYTES = 1 << 20
 DELETES_PER_TRANSACTION = 1000
+ROWS_PER_BATCH = 1000
 POLL_SECONDS = 0.05
 ATTEMPTS = 5
 
-_Commit = list[tuple[str, bytes, bytes | None]]
+_ARRAY_32 = b"\xdd"  # In MessagePack, this and four bytes of length begin an array.
+
+_Row = tuple[str, bytes, bytes | None]
+_Commit = list[_Row]
 
 
 class _Version(msgspec.Struct):
@@ -119,14 +124,14 @@ class ZkJournal:
             self.replace(self.tables)
             return
         with self._session.translating():
-            self._commit_bytes += self._append(commit, self._head.first)
+            self._commit_bytes += self._append(commit, len(commit), self._head.first)
         self._commits += 1
 
     def replace(self, tables: Tables, restored: int = 0) -> None:
         """Store a snapshot, in place of all that was there."""
-        whole: _Commit = [(table, key, value) for table, rows in tables.items() for key, value in rows.items()]
+        whole = ((table, key, value) for table, rows in tables.items() for key, value in rows.items())
         with self._session.translating():
-            self._snapshot_bytes = self._append(whole, self._head.end, restored)
+            self._snapshot_bytes = self._append(whole, sum(map(len, tables.values())), self._head.end, restored)
             self.tables, self._commits, self._commit_bytes = tables, 0, 0
             self._delete_dead_pieces()
 
@@ -180,16 +185,15 @@ class ZkJournal:
             else:
                 self.tables.setdefault(table, {})[key] = value
 
-    def _append(self, commit: _Commit, first: int, restored: int = 0) -> int:
-        """Store the commit, make the registry start at the piece `first`, and return the uncompressed size."""
-        plain = msgspec.msgpack.encode(commit)
-        packed, before = zlib.compress(plain, 1), self._head
+    def _append(self, commit: Iterable[_Row], count: int, first: int, restored: int = 0) -> int:
+        """Store `count` rows, make the journal start at the piece `first`, and return the uncompressed size."""
+        (packed, size), before = _pack(iter(commit), count), self._head
         cut = (packed[at : at + PIECE_BYTES] for at in range(0, len(packed), PIECE_BYTES))
         *pieces, last = enumerate(cut, before.end)
         for piece in pieces:
             self._transact(before.first, before.end, create=[piece])
         self._transact(first, last[0] + 1, create=[last], restored=restored)
-        return len(plain)
+        return size
 
     def _delete_dead_pieces(self) -> None:
         """Delete the pieces that a snapshot has replaced, and those of a commit that was never finished."""
@@ -256,3 +260,13 @@ class ZkJournal:
         return DamageError(
             f"Cannot read the {self._what}: {cause}. Restore it from a backup, with 'offerd registry --replace'."
         )
+
+
+def _pack(rows: Iterator[_Row], count: int) -> tuple[bytes, int]:
+    """Compress a `_Commit`, and count its plain bytes. It goes by batches, since a snapshot may have tens of MB."""
+    deflater, plain, packed, size = zlib.compressobj(1), _ARRAY_32 + count.to_bytes(4), [], 0
+    while plain:
+        packed.append(deflater.compress(plain))
+        size += len(plain)
+        plain = b"".join(map(msgspec.msgpack.encode, islice(rows, ROWS_PER_BATCH)))
+    return b"".join([*packed, deflater.flush()]), size
