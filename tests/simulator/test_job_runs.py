@@ -25,8 +25,9 @@ def test_the_guarantees_hold_through_faults():
         assert not failure, f"{failure}\nFor the trace: python -m offerd.simulator --kind jobs --trace {seed}"
 
 
-def test_a_seed_whose_agent_loses_its_link_in_the_middle_of_its_report():
-    assert not run_seed(58, kind=JobsRun).failure
+@pytest.mark.parametrize("seed", [58, 861])
+def test_seeds_that_have_found_faults(seed):
+    assert not run_seed(seed, kind=JobsRun).failure
 
 
 def test_an_answer_before_the_write(monkeypatch):
