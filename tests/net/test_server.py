@@ -135,6 +135,14 @@ def test_each_request_has_its_own_headers_however_they_repeat(server):
     assert re.findall(rb"<(.?)>", replies) == [b"a", b"a", b"b", b"", b"", b"", b"a"]
 
 
+def test_a_change_of_length_hides_no_other_change(server):
+    post = b"POST /header HTTP/1.1\r\nContent-Length: %d\r\nX-Note: %b\r\n\r\n"
+    requests = [post % (size, note) + b"." * size for size, note in ((1, b"a"), (2, b"a"), (3, b"b"), (3, b"a"))]
+    replies = exchange(server, b"".join(requests) + post % (MAX_BODY_BYTES + 1, b"a"))
+    assert re.findall(rb"<(.?)>", replies) == [b"a", b"a", b"b", b"a"]
+    assert statuses(replies)[-1] == 413
+
+
 def test_a_wait_whose_caller_has_gone_is_given_up(server):
     server.limits.request_seconds = 0.1
     assert exchange(server, b"GET /never HTTP/1.1\r\n\r\n") == b""

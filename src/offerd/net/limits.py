@@ -15,7 +15,7 @@ from offerd.wire.sizes import MAX_TASK_CALL_BYTES
 MAX_HEAD_BYTES = 64 << 10
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_REPORT_BYTES = (2 << 30) - 1  # Protobuf's own limit. An agent reports all that it runs in one message.
-TLS_ANSWER_SECONDS = 0.2  # Answers that nobody reads wait this long, since a TLS record is costly at both ends.
+TLS_ANSWER_SECONDS = 5.0  # Answers that nobody reads wait this long, since a TLS record is costly at both ends.
 SMALL_BYTES = 4 << 10  # A connection may buffer this much without being charged for it.
 MAX_ARRIVING_BYTES = 256 << 20
 ASSURED_ARRIVING_BYTES = 256 << 10  # After a failover every agent sends at once, each from its own address.

@@ -6,12 +6,21 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from offerd.net.http import Request
 
 _WRONG_ADDRESS = 64  # OpenSSL's X509_V_ERR_IP_ADDRESS_MISMATCH.
 _HANDSHAKE_ROUNDS = 4
+
+
+class DirectSslObject(ssl.SSLObject):
+    """Gives the event loop the C methods, which `ssl` only wraps. It looks them up once, and calls them per record."""
+
+    read = property(attrgetter("_sslobj.read"))
+    write = property(attrgetter("_sslobj.write"))
+    pending = property(attrgetter("_sslobj.pending"))
 
 
 @dataclass(eq=False)

@@ -41,7 +41,7 @@ class RequestReader:
 
     __slots__ = (
         "_body", "_deadline", "_discards_answers", "_fields", "_handler", "_head_bytes", "_headers", "_is_large_report",
-        "_is_message", "_limits", "_number", "_parser", "_peer", "_stream", "_target", "_transport",
+        "_is_message", "_length_at", "_limits", "_number", "_parser", "_peer", "_stream", "_target", "_transport",
         "_usual_fields", "_waiting",
     )  # fmt: skip
 
@@ -56,6 +56,7 @@ class RequestReader:
         self._is_large_report = False  # An admitted agent's large report is arriving.
         self._fields: list[tuple[bytes, bytes]] = []  # The headers that are arriving, as they are spelled.
         self._usual_fields: list[tuple[bytes, bytes]] | None = None  # With these, the next line stays valid.
+        self._length_at = -1  # Where the usual fields have the Content-Length. That of `_headers` may be an older one.
         self._headers, self._is_message, self._discards_answers = _NO_HEADERS, False, False
         self._stream: asyncio.StreamReader | None = None  # The body of the last request that this connection takes.
         self._parser: httptools.HttpRequestParser | None = None  # The parser refers back to this object.
@@ -89,7 +90,8 @@ class RequestReader:
 
     def on_headers_complete(self) -> None:
         """A busy peer repeats its headers, so they are only looked into when they change."""
-        if self._fields != self._usual_fields or self._head_bytes > MAX_HEAD_BYTES or self._target[0] != _SLASH:
+        is_usual = self._fields == self._usual_fields or self._differs_only_in_length()
+        if not is_usual or self._head_bytes > MAX_HEAD_BYTES or self._target[0] != _SLASH:
             self._read_headers()
 
     def on_body(self, part: bytes) -> None:
@@ -107,6 +109,14 @@ class RequestReader:
         else:
             self._enqueue()
 
+    def _differs_only_in_length(self) -> bool:
+        """Bodies vary in size, which is no reason to identify the caller again."""
+        fields, usual, at = self._fields, self._usual_fields, self._length_at
+        if not usual or not 0 <= at < len(fields) or fields[at][0] != usual[at][0] or _is_large(fields[at][1]):
+            return False
+        usual[at] = fields[at]
+        return fields == usual
+
     def _read_headers(self) -> None:
         headers = self._headers = _by_name(self._fields)
         if absolute := _ABSOLUTE_FORM.fullmatch(self._target):  # As a request is sent to a proxy.
@@ -116,7 +126,7 @@ class RequestReader:
             raise HttpError(400, "No request may follow a streamed one")
         if self._head_bytes > MAX_HEAD_BYTES and _size(self._target, headers) > MAX_HEAD_BYTES:
             raise _long_head()
-        is_large, expects = len(length := headers.get(b"content-length", b"")) > 6, b"expect" in headers
+        is_large, expects = _is_large(length := headers.get(b"content-length", b"")), b"expect" in headers
         if headers.get(b"content-type") == _STREAMED:
             self._stream = asyncio.StreamReader()
             self._stream.set_transport(self._transport)  # The stream pauses reading while the handler is behind.
@@ -124,11 +134,13 @@ class RequestReader:
             self._check_size(int(length))
         if expects:
             self._ask_for_body()
-        if self._stream or absolute or is_large or expects:  # These need action with each request.
+        if self._stream or absolute or is_large or expects or b"upgrade" in headers:  # These need action each time.
             self._usual_fields = None
         else:
             secret = headers.get(b"authorization")
             self._usual_fields = [(name, _Secret(it) if it is secret else it) for name, it in self._fields]
+            names = [name.lower() for name, _ in self._fields]
+            self._length_at = names.index(b"content-length") if length else -1
         if self._stream:
             self._enqueue()
 
@@ -211,6 +223,10 @@ def _by_name(fields: list[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
         if len({value for name, value in fields if name.lower() == b"host"}) > 1:
             raise HttpError(400, "The request has two different 'Host' headers")
     return headers
+
+
+def _is_large(length: bytes) -> bool:
+    return len(length) > 6
 
 
 def _size(target: bytes, headers: Mapping[bytes, bytes]) -> int:
