@@ -41,7 +41,7 @@ class User:
                 command = [sys.executable, "-IS", "-c", _SOCKET_MAKER, str(pwd.getpwnam(name).pw_uid)]
                 self._process = subprocess.Popen(command, stdin=theirs)
 
-    def connect(self, port, source=wire.HOST):
+    def connect(self, port, source=wire.HOST, host=wire.HOST):
         if self._process:
             self._channel.send(b".")
             link = socket.socket(fileno=socket.recv_fds(self._channel, 1, 1)[1][0])
@@ -49,7 +49,7 @@ class User:
             link = socket.socket()
         link.settimeout(TIMEOUT)
         link.bind((source, 0))
-        link.connect((wire.HOST, port))
+        link.connect((host, port))
         return link
 
     def ask(self, daemon, method, path, body=b"", auth=None, source=wire.HOST, **headers):

@@ -52,7 +52,7 @@ class Senders:
         require_master(self._agent, sender)
         master, caller = self._agent.config.master, request.caller
         ip, peer = host_of(master), caller.peer
-        if peer.is_local:
+        if peer.is_local and not self._transport:  # A master that has a certificate may run as any user.
             self._access.authenticator.require(caller, Realm.MASTER)
         # On this machine, Mesos calls from whichever address the kernel picks.
         is_same_machine = peer.uid is not None and peer.ip == "127.0.0.1" and is_own_address(ip)
