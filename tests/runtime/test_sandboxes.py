@@ -113,6 +113,7 @@ def test_collector_removes_only_old_finished_sandboxes(tmp_path, sandboxes, box,
     long_ago = (time.time() - 1000,) * 2
     for index in range(10):
         sandboxes.open(run := Run("S0", "G", f"t{index}", f"g{index}"), None)
+        sandboxes.record_owner(run, "alice")
         sandboxes.close(run)
         (path := Path(sandboxes.path(run))).joinpath("link").symlink_to(outside)
         (path / "locked/inner").mkdir(parents=True)

@@ -203,6 +203,8 @@ class LinuxHost:
         if (network := self._networks.of(run)) and network.is_pending:
             self._waiting[key] = run, spec
             return
+        if spec.principal:
+            self.sandboxes.record_owner(run, spec.principal)
         spec = self._networks.with_addresses(run, spec)
         layout = self.supervisor.layout_of(key, run.parent)
         self._request_launch(key, run, spec, lambda container: self._planner.plan(container, spec, layout))

@@ -46,7 +46,8 @@ CALLS = COMMON_CALLS | {
 
 
 class AgentAccess(Access):
-    def __init__(self, flags: AgentFlags, logins: TokenReader) -> None:
+    def __init__(self, flags: AgentFlags, logins: TokenReader, has_identity: bool = False) -> None:
+        self.has_identity = has_identity  # If so, its master is offerd's, and any framework may be a user's.
         credentials = read_credentials(flags.http_credentials, "--http_credentials") if flags.http_credentials else {}
         super().__init__(flags, "--http_credentials", credentials, {}, ROUTES, CALLS)
         self.safeguards += "authenticate_http_executors", "require_peer_address_ip_match"

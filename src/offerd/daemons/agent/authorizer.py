@@ -15,12 +15,13 @@ from offerd.daemons.access import Rule
 from offerd.daemons.agent.access import CALLS, CONTAINER_ACTIONS, ROUTES, AgentAccess
 from offerd.daemons.audit import describe
 from offerd.model.access.evaluator import Permits
-from offerd.model.access.privileges import require_granted
+from offerd.model.access.privileges import require_granted, require_within
 from offerd.model.errors import ForbiddenError
 from offerd.net.auth.executor_tokens import issue_token
 from offerd.net.callers import Caller, ExecutorClaims, Realm
 from offerd.net.http import Answer, Handler, Request
 from offerd.net.server.calls import payload_of
+from offerd.runtime.sandboxes.directories import recorded_owner
 from offerd.runtime.sandboxes.files import SandboxFiles
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto.agent_pb2 import Call
@@ -70,10 +71,8 @@ class AgentAuthorizer:
     def _admit_to_sandbox(self, permits: Permits, sandbox: Path) -> None:
         framework_id = sandbox.parts[-5]
         framework = self._agent.frameworks.get(framework_id) or self._agent.completed_frameworks.get(framework_id)
-        account, owner = self._user_of_sandbox(sandbox, framework), owner_of(framework) if framework else None
-        if owner is None and permits.user and account in permits.user.run_as:
-            owner = permits.principal  # The agent has forgotten the framework, and her tasks could read these files.
-        permits.require("access_sandboxes", [account], owner)
+        owner = recorded_owner(sandbox) or (owner_of(framework) if framework else None)
+        permits.require("access_sandboxes", [self._user_of_sandbox(sandbox, framework)], owner)
 
     def _user_of_sandbox(self, sandbox: Path, framework: Framework | None) -> str | None:
         container_id = sandbox.name
@@ -120,8 +119,15 @@ class AgentAuthorizer:
         owner = self._owner(call.container_id)
         if owner is None or (owner.parent or owner).run.container_id != claims.container_id:
             raise ForbiddenError("An executor's token is good only for its own container, and those in it")
-        if hasattr(call, "command") and call.command.user not in ("", user_of(owner)):
+        if not hasattr(call, "command"):
+            return
+        if call.command.user not in ("", user_of(owner)):
             raise ForbiddenError("An executor may launch only as the user of its container")
+        if self.access.has_identity and user_of(owner) != "root" and call.HasField("container"):
+            tasks = (pb.Task.FromString(it.body) for it in owner.framework.tasks.values() if it.executor is owner)
+            require_within(
+                call.container, [pb.ExecutorInfo.FromString(owner.info).container, *(it.container for it in tasks)]
+            )
 
     def _owner(self, container_id: pb.ContainerID) -> Executor | None:
         """The executor or the task that this container is, or is in."""

@@ -26,6 +26,7 @@ from offerd.daemons.agent.tls import adapt_tls, executor_variables
 from offerd.daemons.flags.credential_files import read_credential
 from offerd.daemons.shell import Shell, run_daemon
 from offerd.model.access.credentials import Credential
+from offerd.model.access.users import AGENT_PREFIX
 from offerd.model.resources.encoding import to_messages
 from offerd.model.resources.text_forms import parse_attributes
 from offerd.net.auth.login_tokens import TokenReader
@@ -53,7 +54,7 @@ async def _serve(
     flags: AgentFlags, attributes: list[pb.Attribute], master: str, credential: Credential | None, host: LinuxHost
 ) -> None:
     logins = TokenReader(lambda: agent.id)
-    access = AgentAccess(flags, logins)
+    access = AgentAccess(flags, logins, bool(credential and credential.principal.startswith(AGENT_PREFIX)))
     with_agent_rules = partial(adapt_tls, flags, master, lambda: agent.config.master)
     shell = Shell(flags, access, "slave(1)", "agent.sqlite3", host.open_store, with_agent_rules)
     config = _config(flags, shell, attributes, master, host.gpus.detected)

@@ -1,7 +1,7 @@
 """What a container can get beyond the rights of its account. A user gets none of it without a grant."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from offerd.model.access.evaluator import Permits
 from offerd.model.access.users import READ_ONLY, User, UserKind
@@ -31,18 +31,40 @@ def require_granted(permits: Permits, container: pb.ContainerInfo) -> None:
         raise ForbiddenError(f"Not authorized: the user '{user.name}' may not use {what}; {remedy}")
 
 
+def require_within(container: pb.ContainerInfo, allowed: Sequence[pb.ContainerInfo]) -> None:
+    """An agent knows no grants. So an executor may give a nested container only what the master has let it have."""
+    paths = (_plain(path) + READ_ONLY * is_read_only for it in allowed for path, is_read_only in _host_paths(it))
+    granted = User(
+        "",
+        host_paths=tuple(paths),
+        devices=tuple(device for it in allowed for device in _devices(it)),
+        privileged=any(any(_privileges(it)) for it in allowed),
+    )
+    if lack := next(_lacks(granted, container), None):
+        remedy = "ask for it in the container of the executor, or of one of its tasks"
+        raise ForbiddenError(f"Not authorized: this executor may not give a container {lack[0]}; {remedy}")
+
+
 def _lacks(user: User, container: pb.ContainerInfo) -> Iterator[tuple[str, str]]:
     """Yield each thing that the user was not granted, with the option that would grant it."""
     for path, is_read_only in _host_paths(container):
         # A grant is for exactly one path: below it, the user could put a link to any other.
-        plain = path if ".." in path.split("/") else posixpath.normpath(path)
+        plain = _plain(path)
         if plain not in user.host_paths and not (is_read_only and plain + READ_ONLY in user.host_paths):
             yield f"the host path {path!r}", f"--host-paths {plain}{READ_ONLY * is_read_only}"
-    for device in (it.value.partition(":")[0] for it in container.docker.parameters if it.key == "device"):
+    for device in _devices(container):
         if device not in user.devices:
             yield f"the device {device!r}", f"--devices {device}"
     if not user.privileged:
         yield from ((what, "--privileged") for what in _privileges(container))
+
+
+def _plain(path: str) -> str:
+    return path if ".." in path.split("/") else posixpath.normpath(path)
+
+
+def _devices(container: pb.ContainerInfo) -> Iterator[str]:
+    return (it.value.partition(":")[0] for it in container.docker.parameters if it.key == "device")
 
 
 def _host_paths(container: pb.ContainerInfo) -> Iterator[tuple[str, bool]]:

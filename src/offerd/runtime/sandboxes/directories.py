@@ -1,7 +1,7 @@
 """Sandboxes, laid out as in Mesos: WORK_DIR/slaves/AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs/CONTAINER."""
 
 # Paths are plain strings here: `Path` objects cost more than the system calls, on every launch.
-# ruff: noqa: PTH101, PTH102, PTH105, PTH108, PTH115, PTH211
+# ruff: noqa: PTH101, PTH102, PTH105, PTH108, PTH115, PTH123, PTH211
 
 import contextlib
 import os
@@ -20,6 +20,7 @@ from offerd.runtime.supervisor.system.linux import opened
 
 MODE = 0o750
 _DEPTH_BELOW_ROOT = 6  # AGENT/frameworks/FRAMEWORK/executors/EXECUTOR/runs
+_OWNER_FILE = "principal"  # It lies beside a framework's `executors`.
 
 
 @dataclass(slots=True)
@@ -77,6 +78,12 @@ class Sandboxes:
             if run.agent_id:
                 _replace_link(self.path(run._replace(container_id="latest")), sandbox.path)
 
+    def record_owner(self, run: Run, principal: str) -> None:
+        """Sandboxes outlast the agent's record of their framework. Without this file, no user could read them later."""
+        path = f"{self.root}/{run.agent_id}/frameworks/{run.framework_id}/{_OWNER_FILE}"
+        with contextlib.suppress(OSError), open(path, "xb") as file:  # Usually an earlier task has made it.
+            file.write(principal.encode())
+
     def name_task(self, run: Run, task_id: str) -> None:
         parent = self.live[run.parent]
         with host_errors("link to the task's sandbox"), parent.open_directory(["tasks"], create=True) as tasks:
@@ -126,6 +133,15 @@ def remove_empty_parents(sandbox: Path) -> None:
         for parent in sandbox.parents[:_DEPTH_BELOW_ROOT]:
             with contextlib.suppress(FileNotFoundError):
                 parent.rmdir()
+            if parent == sandbox.parents[2]:
+                parent.with_name(_OWNER_FILE).unlink(missing_ok=True)
+
+
+def recorded_owner(sandbox: Path) -> str | None:
+    """The principal of the framework that an executor's sandbox was made for."""
+    with contextlib.suppress(OSError):
+        return sandbox.parents[2].with_name(_OWNER_FILE).read_bytes().decode(errors="replace")
+    return None
 
 
 def make_directories(path: str, mode: int) -> None:
