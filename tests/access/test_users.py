@@ -13,7 +13,7 @@ from offerd.master import users
 from offerd.model.access.acls import ACTIONS, parse_acls
 from offerd.model.access.credentials import Credential
 from offerd.model.access.evaluator import Evaluator
-from offerd.model.access.privileges import require_granted
+from offerd.model.access.privileges import require_granted, require_within
 from offerd.model.access.rights import RIGHTS
 from offerd.model.access.users import Login, User, UserKind
 from offerd.model.errors import ConflictError, ForbiddenError, InvalidError
@@ -131,6 +131,9 @@ def test_a_container_gets_only_what_was_granted(container, grant):
         require_granted(evaluator_of(ALICE).permits("alice"), container)
     require_granted(evaluator_of(msgspec.structs.replace(ALICE, **grant)).permits("alice"), container)
     require_granted(evaluator_of().permits("old"), container)
+    with pytest.raises(ForbiddenError, match="this executor may not"):
+        require_within(container, [pb.ContainerInfo(**volume("/other"))])
+    require_within(container, [pb.ContainerInfo(), container])
 
 
 @pytest.mark.parametrize(
@@ -189,7 +192,8 @@ def test_users_outlast_the_master_and_their_secrets_are_not_stored():
     assert evaluator.cram_key("alice") is None
     assert hmac.digest(evaluator.cram_key("bob"), b"?", "md5") == hmac.digest(SECRET.encode(), b"?", "md5")
     users.revoke_user(core.master, "bob")
-    assert not any(evaluator.authenticate("bob", it) for it in (SECRET.encode(), b"delegate", b""))
+    assert not any(evaluator.authenticate("bob", it) for it in (SECRET.encode(), b""))
+    assert evaluator.authenticate("bob", b"delegate") and not evaluator.permits("bob").allow("run_tasks", "bob")
     assert evaluator.cram_key("bob") is None
     assert not any(evaluator.permits("bob").allow(action, "bob", "bob") for action in ACTIONS)
 

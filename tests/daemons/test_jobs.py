@@ -81,7 +81,7 @@ def test_changes_are_audited_without_their_settings(shared):
     assert [(it["event"], it["action"], it.get("subject")) for it in lines] == [
         ("changed", "POST /offerd/jobs/submit", f"job {job} (sh)"),
         ("failed", "POST /offerd/jobs/submit", None),
-        ("changed", "POST /offerd/jobs/cancel", f"job {job} (sh)"),
+        ("killed", "POST /offerd/jobs/cancel", f"job {job} (sh)"),
     ]
     assert "hunter2" not in audited + shared.master.log.read_text()
 

@@ -12,7 +12,7 @@ from offerd.net.callers import Caller, Peer
 from offerd.net.http import Answer, Handler, HttpError, Request, Response, Takeover
 from offerd.wire.errors import WireError
 
-_KILLS = ("KILL_", "TEARDOWN", "POST /teardown", "POST /offerd/kill")
+_KILLS = ("KILL_", "TEARDOWN", "POST /teardown", "POST /offerd/kill", "POST /offerd/jobs/cancel")
 _ENTRIES = ("LAUNCH_NESTED_", "ATTACH_")
 _WAITS = "WAIT_"  # These need the right to change, and change nothing.
 
@@ -25,7 +25,7 @@ def describe(caller: Caller, **fields: object) -> None:
 
 
 def who(caller: Caller) -> dict[str, object]:
-    known = {"principal": caller.principal, "ip": caller.peer.ip, "uid": caller.peer.uid}
+    known = {"principal": caller.principal, "claimed": caller.claimed, "ip": caller.peer.ip, "uid": caller.peer.uid}
     return {name: value for name, value in known.items() if value is not None}
 
 

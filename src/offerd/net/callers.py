@@ -120,6 +120,7 @@ class Caller:
     executor: ExecutorClaims | None = None
     login: LoginClaims | None = None
     wrong_credentials: str = ""  # What is wrong with those that the caller has sent.
+    claimed: str | None = None  # The known principal whom those credentials name.
     is_proxied: bool = False
     permits: "Permits | None" = None  # What a master has vouched for. Otherwise the daemon's `Evaluator` decides.
 

@@ -34,6 +34,7 @@ class _Token(msgspec.Struct, array_like=True):
     secret: str
     masters: list[str]
     ca: str
+    cert: str = ""
 
 
 def invite(arguments: Sequence[str]) -> None:
@@ -66,13 +67,13 @@ async def _invite(operator: Operator, options: argparse.Namespace) -> None:
     answer = await operator.http.fetch(url / "offerd/invite", msgspec.json.encode(invitation), JSON)
     invited = msgspec.json.decode(answer, type=Invited)
     masters = [url, *(master_url(it, url.scheme) for it in operator.login.config.masters if not is_zk(it))]
-    token = _Token(invitation.hosts, invited.secret, list(dict.fromkeys(map(str, masters))), invited.ca)
+    token = _Token(invitation.hosts, invited.secret, list(dict.fromkeys(map(str, masters))), invited.ca, invited.cert)
     print(_PREFIX + urlsafe_b64encode(zlib.compress(msgspec.json.encode(token))).decode().rstrip("="))
 
 
 async def _apply(token: _Token, application: Application) -> Joined:
     failure: Exception = InvalidError("The token names no master. Ask for another.")
-    async with Http("master", Login(ClientConfig(ca=token.ca), "https")) as http:
+    async with Http("master", Login(ClientConfig(ca=token.ca, cert=token.cert), "https")) as http:
         for master in token.masters:
             try:
                 answer = await http.fetch(master_url(master) / "offerd/join", msgspec.json.encode(application), JSON)

@@ -12,14 +12,16 @@ from typing import Any, TextIO
 import tomli_w
 
 from offerd.cli.confirm import confirm
-from offerd.cli.operating import operate
+from offerd.cli.operating import operate, operate_as
 from offerd.cli.options import Parser
 from offerd.cli.terminal import formats
 from offerd.cli.terminal.tables import note, print_fields, print_json, print_table, say
 from offerd.client.connection.config import VERSION, read_config
 from offerd.client.operator.operator import Operator
+from offerd.client.workloads.client import JobsClient
 from offerd.model.access.users import User, UserKind, UserRecord
-from offerd.model.errors import ConflictError, InvalidError, NotFoundError
+from offerd.model.errors import ConflictError, InvalidError, NotFoundError, UnsupportedError
+from offerd.model.listings.jobs import JobState
 from offerd.model.parsers import names
 from offerd.store.zookeeper.address import without_credentials
 
@@ -75,7 +77,7 @@ def main(arguments: Sequence[str]) -> None:
         parser.error(f"give --out DIR for the user's {CONFIG_FILE}, or --json to print the secret")
     if verb == "set" and options.out and not options.new_secret:
         parser.error("--out needs --new-secret, since the master does not have the present secret")
-    operate(options, {"add": _add_or_set, "set": _add_or_set, "list": _list, "revoke": _revoke}[verb])
+    operate_as(JobsClient, options, {"add": _add_or_set, "set": _add_or_set, "list": _list, "revoke": _revoke}[verb])
 
 
 def _parser() -> Parser:
@@ -84,7 +86,7 @@ def _parser() -> Parser:
     parser.add_argument("name", nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("--out", type=Path, metavar="DIR", help=f"the folder for the user's {CONFIG_FILE}")
     parser.add_argument("--new-secret", action="store_true", help="replace the secret, and end the user's sessions")
-    parser.add_argument("--teardown", action="store_true", help="also end the user's frameworks and their tasks")
+    parser.add_argument("--teardown", action="store_true", help="also end the user's tasks, jobs and services")
     parser.add_argument("-a", "--all", action="store_true", help="also list revoked users")
     parser.add_yes()
     parser.add_json()
@@ -115,6 +117,7 @@ async def _add_or_set(operator: Operator, options: argparse.Namespace) -> None:
             result = await operator.change_user(options.name, new_secret=options.new_secret, **fields)
         if file:
             login = {"version": VERSION, "principal": options.name, "secret": result.secret}
+            cluster |= {"cert": result.cert} if result.cert else {}
             file.write(tomli_w.dumps(login | cluster, multiline_strings=True))
     if options.json:
         print_json(result)
@@ -195,12 +198,13 @@ async def _list(operator: Operator, options: argparse.Namespace) -> None:
     print_table(("NAME", "KIND", "ROLES", "RUNS AS", "GRANTS", "AGE"), rows)
 
 
-async def _revoke(operator: Operator, options: argparse.Namespace) -> None:
+async def _revoke(operator: JobsClient, options: argparse.Namespace) -> None:
     name = options.name
     frameworks = [it for it in await operator.frameworks(state="live") if it.principal == name]
     tasks = formats.count(sum(it.live_tasks for it in frameworks), "task")
     work = f"{formats.count(len(frameworks), 'framework')} with {tasks}"
-    confirm(options, f"revoke {name!r} and end all open sessions" + f", and tear down {work}" * options.teardown)
+    ending = f", and tear down {work}, and every job, service and schedule"
+    confirm(options, f"revoke {name!r} and end all open sessions" + ending * options.teardown)
     await operator.revoke_user(name)
     say(f"Revoked {name}.")
     if options.teardown:
@@ -208,8 +212,24 @@ async def _revoke(operator: Operator, options: argparse.Namespace) -> None:
             with contextlib.suppress(InvalidError, NotFoundError):  # The revocation may have ended it already.
                 await operator.teardown(framework.id)
         say(f"Tore down {work}.")
+        with contextlib.suppress(UnsupportedError):  # The master has --no-jobs.
+            await _remove_work(operator, name)
     elif frameworks:
-        note(f"{name} had {work}. Each ends after its failover timeout, or at once if you repeat this with --teardown.")
+        note(f"{name} had {work}, which may run on. To end all work of {name}, repeat this with --teardown.")
+
+
+async def _remove_work(client: JobsClient, user: str) -> None:
+    """Schedules go before jobs are listed, since each could start another."""
+    defined = [it.name for it in await client.schedules() if it.user == user]
+    defined += [it.name for it in await client.services() if it.user == user]
+    for name in defined:
+        await client.remove(name)
+        say(f"Removed {name}.")
+    jobs = (await client.jobs(user=user, state=f"{JobState.WAITING},{JobState.RUNNING}")).items
+    for job in jobs:
+        await client.cancel(job.id)
+    if jobs:
+        say(f"Cancelled {formats.count(len(jobs), 'job')}.")
 
 
 def whoami(arguments: Sequence[str]) -> None:

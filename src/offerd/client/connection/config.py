@@ -25,6 +25,7 @@ class ClientConfig:
     ca_file: str = ""
     cert_file: str = ""
     key_file: str = ""
+    cert: str = field(default="", repr=False)  # The text of a `cert_file` and its `key_file`.
 
     @property
     def has_ca(self) -> bool:

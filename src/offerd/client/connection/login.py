@@ -71,18 +71,29 @@ class Login:
     def tls(self) -> ssl.SSLContext | None:
         """The TLS context, or None to use the machine's CAs."""
         config = self.config
-        if not (config.has_ca or config.cert_file):
+        if not (config.has_ca or config.cert_file or config.cert):
             return None
         try:
             context = ssl.create_default_context(cafile=config.ca_file or None, cadata=config.ca or None)
             if config.cert_file:
                 context.load_cert_chain(config.cert_file, config.key_file or None)
+            elif config.cert:
+                _load_certificate(context, config.cert)
         except (OSError, TypeError) as error:  # `ssl` raises TypeError for a `ca` that is not ASCII.
             given = {"ca_file": config.ca_file, "cert_file": config.cert_file, "key_file": config.key_file}
             files = ", ".join(describe_file(name, Path(value).absolute()) for name, value in given.items() if value)
             cause = getattr(error, "strerror", None) or "it is not a certificate in PEM"
-            raise InvalidError(f"Cannot use {files or 'the ca in config.toml'} for TLS: {cause}.") from None
+            raise InvalidError(f"Cannot use {files or 'the ca or the cert in config.toml'} for TLS: {cause}.") from None
         return context
+
+
+def _load_certificate(context: ssl.SSLContext, pem: str) -> None:
+    """`ssl` takes a key only from a file. Only its owner can read this one."""
+    import tempfile
+
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(pem, file=file, flush=True)
+        context.load_cert_chain(file.name)
 
 
 def _identity(master: str) -> str:

@@ -165,9 +165,9 @@ def tell_agent_of(master: Master, agent: Agent, framework: Framework, known: pb.
 
 def _check(master: Master, framework: Framework | None, info: pb.FrameworkInfo, parsed: Parsed) -> Subscription:
     check_framework(info, master.settings)
-    authorize_roles(master, info)
     if master.is_removed(ids.encode(info.id.value)):
         raise InvalidError(FRAMEWORK_REMOVED)
+    authorize_roles(master, info)
     if framework:
         check_change(framework.info, info)
     else:

@@ -29,6 +29,7 @@ class Invitation(msgspec.Struct):
 class Invited(msgspec.Struct):
     secret: str
     ca: str
+    cert: str = ""  # A certificate and its key for the call that joins, if the master asks every caller for one.
 
 
 class Application(msgspec.Struct):

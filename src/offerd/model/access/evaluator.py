@@ -100,7 +100,7 @@ class Evaluator:
     """One daemon's principals and their permits. If a user has the name of a credential, only the user counts.
 
     `delegate_secret` is for a process that the daemon starts to work on others' behalf. It authenticates as any
-    principal who could authenticate herself.
+    principal, and also as a revoked user, who has no rights: the process then learns what has become of her work.
     """
 
     def __init__(
@@ -130,7 +130,7 @@ class Evaluator:
         credential = self.credentials.get(name)
         expected, exists = digest_of(credential.secret.encode() if credential else b""), credential is not None
         if login := self.logins.get(name):
-            expected, exists = login.digest, login.revoked_at is None and login.user.kind is not UserKind.AGENT
+            expected, exists = login.digest, login.user.kind is not UserKind.AGENT  # A revoked one has no digest.
         given = digest_of(secret)
         is_delegate = hmac.compare_digest(given, digest_of(self.delegate_secret.encode())) and bool(secret)
         return (hmac.compare_digest(given, expected) or is_delegate) and exists

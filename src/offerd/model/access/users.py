@@ -70,6 +70,7 @@ class NewSecret(msgspec.Struct, frozen=True):
 
     user: UserRecord
     secret: str = ""
+    cert: str = ""  # With a secret comes a certificate and its key, if the master asks every caller for one.
 
 
 class Identity(msgspec.Struct, frozen=True):

@@ -44,12 +44,15 @@ class Authority:
     def pem(self) -> str:
         return self.certificate.public_bytes(serialization.Encoding.PEM).decode()
 
-    def issue(self, common_name: str, hosts: Iterable[str], key: ec.EllipticCurvePublicKey) -> str:
+    def issue(
+        self, common_name: str, hosts: Iterable[str], key: ec.EllipticCurvePublicKey, life: timedelta = CA_LIFE
+    ) -> str:
         """Return a certificate in PEM. One without hosts is for a client, and cannot pass for a daemon."""
-        names, end = [_alternative_name(host) for host in hosts], self.certificate.not_valid_after_utc
+        names = [_alternative_name(host) for host in hosts]
+        end = min(self.certificate.not_valid_after_utc, datetime.now(UTC) + (min(life, LIFE) if names else life))
         uses = [ExtendedKeyUsageOID.CLIENT_AUTH, *([ExtendedKeyUsageOID.SERVER_AUTH] if names else [])]
         draft = (
-            _draft(_name(common_name), key, min(end, datetime.now(UTC) + LIFE) if names else end, is_ca=False)
+            _draft(_name(common_name), key, end, is_ca=False)
             .issuer_name(self.certificate.subject)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key()), critical=False)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
@@ -57,6 +60,11 @@ class Authority:
         if names:
             draft = draft.add_extension(x509.SubjectAlternativeName(names), critical=False)
         return draft.sign(self.key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
+
+    def issue_to_client(self, name: str, life: timedelta = CA_LIFE) -> str:
+        """Return a new key with its certificate, in PEM."""
+        key = new_key()
+        return self.issue(f"offerd client {name}", (), key.public_key(), life) + key_pem(key)
 
     def secret_of(self, principal: str, version: int = 0) -> str:
         """The secret of an agent's identity. It is derived, so that masters know it without having been told."""

@@ -105,9 +105,13 @@ class HttpAuthenticator:
         """As in Mesos, credentials are ignored by a daemon that has none of their kind."""
         scheme, _, proof = authorization.strip().partition(b" ")
         is_bearer, proof, for_all = scheme.lower() == b"bearer", proof.strip(), self._open_realms[Requirement.NOTHING]
+        claimed = None
         if scheme.lower() == b"basic" and self.evaluator.credentials:
-            if principal := self._principal(proof):
-                return replace(caller, realms=caller.realms | _PRINCIPAL_REALMS, principal=principal)
+            name, secret = _decode_basic(proof)
+            if self.evaluator.authenticate(name, secret):
+                return replace(caller, realms=caller.realms | _PRINCIPAL_REALMS, principal=name)
+            # Any other name may be a secret that was put in the wrong place, and must stay out of logs.
+            claimed = name if name in self.evaluator.logins or name in self.evaluator.credentials else None
             cause = "Wrong principal or secret, or the user has been revoked"
         elif is_bearer and self.logins and is_login_token(proof):
             if login := self.logins.read(proof):
@@ -121,15 +125,8 @@ class HttpAuthenticator:
             cause = "Wrong token"
         else:
             return caller
-        return Caller(caller.peer, caller.realms & for_all, wrong_credentials=cause, is_proxied=caller.is_proxied)
-
-    def _principal(self, encoded: bytes) -> str | None:
-        try:
-            name, _, secret = binascii.a2b_base64(encoded).partition(b":")
-        except binascii.Error:
-            return None
-        principal = name.decode(errors="replace")
-        return principal if self.evaluator.authenticate(principal, secret) else None
+        realms = caller.realms & for_all
+        return Caller(caller.peer, realms, wrong_credentials=cause, claimed=claimed, is_proxied=caller.is_proxied)
 
     def _is_foreign(self, host: bytes) -> bool:
         if not (match := _HOST.fullmatch(host.decode(errors="replace").strip().lower())):
@@ -141,6 +138,14 @@ class HttpAuthenticator:
         except ValueError:
             return True
         return False
+
+
+def _decode_basic(encoded: bytes) -> tuple[str, bytes]:
+    try:
+        name, _, secret = binascii.a2b_base64(encoded).partition(b":")
+    except binascii.Error:
+        return "", b""
+    return name.decode(errors="replace"), secret
 
 
 class ConnectionLogin:

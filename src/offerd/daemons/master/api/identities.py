@@ -6,6 +6,7 @@ without a master, and the registry holds no secret. A login is recorded when its
 
 import hmac
 import secrets
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -76,7 +77,10 @@ class AgentIdentities:
         secret, now = secrets.token_hex(SECRET_BYTES), self._master.clock.time()
         user, digest = User(JOIN_PREFIX + invitation.hosts[0], UserKind.AGENT), _digest(secret, invitation.hosts)
         store_login(self._master, Login(user, digest, created_at=now, expires_at=now + invitation.seconds))
-        return self._answer(Invited(secret, authority.pem))
+        if not self._shell.flags.tls_require_client_cert:
+            return self._answer(Invited(secret, authority.pem))
+        cert = authority.issue_to_client(user.name, timedelta(seconds=invitation.seconds))
+        return self._answer(Invited(secret, authority.pem, cert))
 
     def _join(self, request: Request) -> Answer:
         from offerd.net.auth.certificates import load_public_key

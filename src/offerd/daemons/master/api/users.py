@@ -63,7 +63,9 @@ class UsersApi:
         if not self._access.credentials:
             raise ConflictError("A master without --credentials has no users. Set it up with 'offerd init-security'")
         login, secret = change(request)
-        return self._answer(msgspec.json.encode(NewSecret(record_of(login), secret)))
+        authority = self._access.authority if secret and self._access.flags.tls_require_client_cert else None
+        cert = authority.issue_to_client(login.user.name) if authority else ""
+        return self._answer(msgspec.json.encode(NewSecret(record_of(login), secret, cert)))
 
     def _add(self, request: Request) -> tuple[Login, str]:
         secret = secrets.token_hex(SECRET_BYTES)
