@@ -3,7 +3,10 @@
 import os
 import resource
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -150,3 +153,10 @@ def test_newer_supervisor_is_refused(machine, monkeypatch):
             machine.connect()
     machine.disconnect()
     machine.connect()
+
+
+def test_supervisor_loads_no_module_that_slows_each_fork():
+    """`subprocess` loads `threading`, whose hook then runs in every child."""
+    program = "import sys; sys.path.append(sys.argv[1]); import offerd.runtime.supervisor.startup; print(*sys.modules)"
+    command = [sys.executable, "-IS", "-c", program, Path(protocol.__file__).parents[3]]
+    assert not {"threading", "asyncio", "random"} & set(subprocess.check_output(command, text=True).split())

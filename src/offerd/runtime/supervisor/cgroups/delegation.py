@@ -8,9 +8,8 @@ import contextlib
 import os
 import subprocess
 
+from offerd.runtime.supervisor.cgroups.layout import LEAF
 from offerd.runtime.supervisor.system import procfs
-
-LEAF = "supervisor"
 
 
 def launcher(hierarchy: str, parent: str) -> list[str]:

@@ -19,13 +19,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from offerd.runtime.supervisor.cgroups.delegation import LEAF
 from offerd.runtime.supervisor.system import procfs
 from offerd.runtime.supervisor.system.linux import closing
 
 V2_CONTROLLERS = ("memory", "cpu", "pids")
 CONTROLLERS = (*V2_CONTROLLERS, "cpuacct")  # Only v1 has the last.
 UNIFIED = ""  # The name of the v2 hierarchy, as in /proc/self/cgroup.
+LEAF = "supervisor"  # Has the processes of a cgroup that was delegated for tasks.
 ROOT_PREFIX = "offerd-"
 PREPARING_SUFFIX = "-preparing"
 MAX_PREPARING_PIDS = 4096
