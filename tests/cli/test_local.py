@@ -35,6 +35,14 @@ def test_nothing_is_left_after_an_interrupt_during_the_start(terminal):
     assert terminal.leftovers() == []
 
 
+def test_a_local_cluster_takes_a_directory_of_secrets(terminal, tmp_path):
+    (tmp_path / "secrets/shared").mkdir(parents=True)
+    (tmp_path / "secrets/shared/token").write_text("sesame\n")
+    options = "--secrets-dir", tmp_path / "secrets", "--secret", "TOKEN=token", "--secret-file", "file=token"
+    result = terminal.run("run", "--local", *options, "--", "sh", "-c", "echo $TOKEN; cat file")
+    assert (result.returncode, result.stdout) == (0, "sesame\nsesame\n")
+
+
 def test_the_death_of_a_local_daemon_ends_the_job(terminal):
     run = terminal.start("run", "--local", "--", "sh", "-c", DAEMONISE, text=True)
     run.stdout.readline()

@@ -36,6 +36,7 @@ def add_cluster_options(parser: Parser) -> None:
     group.add_argument("--agents", type=agents, metavar="N", help="how many agents to start (default: 1)")
     group.add_argument("--resources", help="each agent's, such as 'cpus:8;mem:4G' (default: this machine's)")
     group.add_argument("--attributes", help="each agent's, such as 'rack:r1'")
+    group.add_argument("--secrets-dir", type=os.path.abspath, metavar="DIR", help="has tasks' secrets, as shared/NAME")
 
 
 @contextmanager
@@ -46,6 +47,8 @@ def local_cluster(options: argparse.Namespace, **master_flags: object) -> Iterat
     for index in range(count):
         ports = range(FIRST_TASK_PORT + index * share, FIRST_TASK_PORT + (index + 1) * share)
         agents.append(agent_flags(index + 1, options.resources, options.attributes, ports if count > 1 else None))
+        if options.secrets_dir:
+            agents[-1].append(f"--secrets_dir={options.secrets_dir}")
     os.environ.pop("OFFERD_CA_FILE", None)  # With this set, the client would speak TLS to the local cluster.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with closing(

@@ -46,8 +46,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     options = parse_with_command(parser, arguments)
     if options.local and "--master" in options.flags:
         parser.error("give either --local or --master")
-    if not options.local and (options.agents or options.resources or options.attributes):
-        parser.error("--agents, --resources and --attributes describe the cluster of --local")
+    if not options.local and (options.agents or options.resources or options.attributes or options.secrets_dir):
+        parser.error("--agents, --resources, --attributes and --secrets-dir describe the cluster of --local")
     if options.retries and options.gang:
         parser.error("a gang's tasks cannot be retried one by one; give either --gang or --retries")
     return options
