@@ -102,7 +102,7 @@ def test_a_frameworks_secrets_reach_its_executor_and_no_reader(cluster, framewor
     executor["command"]["environment"] = environment
     checked = framework.task(cluster.agent, "checked", executor=executor)
     checked["health_check"] = {"type": "COMMAND", "command": {"value": "true", "environment": environment}}
-    image = {"name": "private", "credential": {"principal": "me", "secret": "hunter2"}, "config": SECRET}
+    image = {"name": "never pulled", "credential": {"principal": "me", "secret": "hunter2"}, "config": SECRET}
     pulled = framework.task(cluster.agent, "pulled", executor=executor)
     pulled["container"] = {"type": "MESOS", "mesos": {"image": {"type": "DOCKER", "docker": image}}}
     events = cluster.watch()

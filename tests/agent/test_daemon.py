@@ -4,6 +4,7 @@ import http.client
 import os
 import pwd
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -223,9 +224,11 @@ def test_credential_is_proved_again_to_a_restarted_master(cluster):
     assert "refused authentication" in impostor.log.read_text()
 
 
-@pytest.mark.parametrize("flag", ["--resources=cpus:lots", "--attributes=rack", "--isolation=network/cni"])
+@pytest.mark.parametrize("flag", ["--resources=cpus:lots", "--attributes=rack", "--isolation=network/ports"])
 def test_bad_flag_gets_one_line_and_changes_nothing(tmp_path, flag):
-    command = [*OFFERD, "agent", "--master=127.0.0.1:1", "--port=0", f"--work_dir={tmp_path}/work", flag]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        master = f"--master=127.0.0.1:{silent.getsockname()[1]}"
+        command = [*OFFERD, "agent", master, "--port=0", f"--work_dir={tmp_path}/work", flag]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=30)
     [line] = result.stderr.splitlines()
     assert (result.returncode != 0, flag.partition("=")[0] in line, list(tmp_path.iterdir())) == (True, True, [])

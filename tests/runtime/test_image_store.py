@@ -153,8 +153,8 @@ def test_tasks_with_one_pin_get_one_image(machine, registry):
     assert "cannot pull" in machine.refusal(pinned(image, "forced", cached=False))
 
 
-def test_store_of_the_first_release_is_used_and_pruned(machine, base_image):
-    name, old = "127.0.0.1:1/app:latest", machine.work_dir / "images/v1"
+def test_store_of_the_first_release_is_used_and_pruned(machine, base_image, web):
+    name, old = f"{web.url.removeprefix('http://')}/app:latest", machine.work_dir / "images/v1"
     shutil.copytree(base_image / "root", old / "images" / ("a" * 64) / "rootfs", symlinks=True)
     (old / "images" / ("a" * 64) / "config.json").write_text(json.dumps({"Env": ["V=old"]}))
     (old / "names").mkdir()
