@@ -117,7 +117,8 @@ def test_root_chooses_its_capabilities_devices_and_filter(machine, images, publi
 
 def test_other_user_gets_no_more_without_the_operators_leave(machine, start, images):
     image = images["plain"]
-    for parameter in ("privileged=true", "cap-add=NET_ADMIN", "device=/dev/kmsg", "pid=host", "ipc=host"):
+    wishes = "privileged=true", "cap-add=NET_ADMIN", "device=/dev/kmsg", "pid=host", "ipc=host", "ulimit=rtprio=100"
+    for parameter in wishes:
         command = vouched(shell("true", container=given(image, parameter)))
         assert "--allow_privileged" in machine.refusal(command, user="nobody")
         with pytest.raises(HostError, match="--allow_privileged"):
@@ -169,6 +170,17 @@ def test_fetched_file_can_be_mounted_and_run(machine, images, public):
     assert machine.run(shell("/etc/app.conf", container=in_image, uris=uris, shell=False)) == "fetched\n"
     on_host = {"volumes": [volume | {"container_path": "copy"}]}
     assert machine.run(shell("./copy", container=on_host, uris=uris, shell=False)) == "fetched\n"
+
+
+def test_script_without_a_first_line_is_found_in_the_path(machine, images, public):
+    for name, mode in (("data", 0o644), ("bin", 0o755)):
+        (public / name).mkdir()
+        (public / name / "job").write_text(f"echo {name} $1\n")
+        (public / name / "job").chmod(mode)
+    volumes = {"volumes": [{"host_path": str(public), "container_path": "/opt", "mode": "RO"}]}
+    for container, arguments in ((mesos(images["plain"]), ["job", "a"]), (docker(images["plain"]), ["a"])):
+        command = shell("job", {"PATH": "/opt/data:/opt/bin"}, container | volumes, shell=False, arguments=arguments)
+        assert machine.run(command) == "bin a\n"
 
 
 @needs_root

@@ -169,6 +169,7 @@ def test_failed_or_killed_pull_leaves_nothing(machine, registry):
     error = machine.refusal(shell("true", container=mesos(f"{registry.address}/absent")))
     assert error.startswith(f"cannot pull '{registry.address}/absent:latest'")
     assert "manifest unknown" in error
+    assert "Error parsing" not in error
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.settimeout(20)
         key = machine.launch(shell("true", container=mesos(f"127.0.0.1:{silent.getsockname()[1]}/app")))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from harness.waiting import becomes
 from offerd.agent.allotments import VolumeShare
 from offerd.agent.host import Volume
 from offerd.model.errors import OfferdError
+from offerd.runtime.launch import privileges
 from offerd.runtime.supervisor.cgroups import layout
 from offerd.runtime.supervisor.stopping import end_all_tasks
 
@@ -212,13 +214,21 @@ def test_rlimits_are_set(machine):
     assert machine.run(shell("ulimit -Sn; ulimit -Hn", container={"rlimit_info": limits})) == "100\n200\n"
 
 
+def test_rlimit_that_the_agent_cannot_give_is_refused_by_name(machine, monkeypatch):
+    monkeypatch.setattr(privileges, "_of_agent", frozenset)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    limits = {"rlimits": [{"type": "RLMT_NOFILE", "soft": 1, "hard": most + 1}]}
+    refusal = machine.refusal(shell("true", container={"rlimit_info": limits}))
+    assert f"nofile cannot be above the agent's own hard limit, {most}" in refusal
+
+
 @pytest.mark.parametrize(
     ("container", "named"),
     [
         ({"tty_info": {}}, "container.tty_info"),
         ({"mesos": {"image": {"type": "APPC"}}}, "container.mesos.image.appc"),
         ({"volumes": [{"container_path": "v", "mode": "RW", "source": {"type": "CSI_VOLUME"}}]}, "source.csi_volume"),
-        ({"type": "DOCKER", "docker": {"image": "i", "parameters": [{"key": "uts", "value": ""}]}}, "parameters (uts)"),
+        ({"type": "DOCKER", "docker": {"image": "?", "parameters": [{"key": "uts", "value": ""}]}}, "parameters (uts)"),
     ],
 )
 def test_option_that_is_not_honoured_is_refused_by_name(machine, container, named):

@@ -14,17 +14,7 @@ from offerd.wire.proto import mesos_pb2 as pb
 
 _ALIASES = {"e": "env", "u": "user", "w": "workdir", "l": "label", "v": "volume", "i": "interactive", "t": "tty"}
 # As under Mesos, output goes to the sandbox, and the framework checks and restarts its tasks.
-_WITHOUT_EFFECT = {
-    "log-driver",
-    "log-opt",
-    "expose",
-    "interactive",
-    "name",
-    "restart",
-    "rm",
-    "stop-timeout",
-    "no-healthcheck",
-}
+_WITHOUT_EFFECT = {"log-driver", "log-opt", "expose", "interactive", "restart", "rm", "stop-timeout", "no-healthcheck"}
 _WITHOUT_EFFECT |= {f"health-{it}" for it in ("cmd", "interval", "retries", "start-period", "timeout")}
 _READ_ELSEWHERE = {"pull"}
 _TRUE, _FALSE = ("1", "t", "true"), ("0", "f", "false")

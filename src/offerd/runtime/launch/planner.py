@@ -21,7 +21,6 @@ from offerd.runtime.launch.options import (
     ContainerOptions,
     apply_to_all,
 )
-from offerd.runtime.launch.rlimits import rlimits_of
 from offerd.runtime.launch.runc_plans import RuncPlanner
 from offerd.runtime.launch.scratch import ScratchDirectories
 from offerd.runtime.network import etc_files
@@ -56,7 +55,7 @@ class LaunchPlanner:
             return self._with_provisioner(self._own_plan(container, notes, spec), container, spec, layout, secret)
         options = ContainerOptions(self._settings, container, spec, self._scratch.root / container.run.container_id)
         options.note(notes)
-        plan = self._own_plan(container, notes, spec, options.parameters.rlimits)
+        plan = self._own_plan(container, notes, spec, options.privileges.rlimits())
         runc = self._runc.request_for(options, plan, container, spec, layout) if notes.uses_runc else None
         return self._with_provisioner(plan, container, spec, layout, secret, runc, options.mounts.paths)
 
@@ -116,8 +115,7 @@ class LaunchPlanner:
         rlimits = {resource.RLIMIT_NOFILE: (resource.RLIMIT_NOFILE, *settings.open_files)}
         if settings.user_pids:
             rlimits[resource.RLIMIT_NPROC] = resource.RLIMIT_NPROC, settings.user_pids, settings.user_pids
-        if spec.container:
-            rlimits |= {limit[0]: limit for limit in (*rlimits_of(spec.container), *ulimits)}
+        rlimits |= {limit[0]: limit for limit in ulimits}
         network = NetworkView() if notes.has_image else self._networks.view(container.run)
         is_renamed = network.hostname not in ("", container.run.container_id, container.run.parent)
         program, argv = spec.program, spec.argv

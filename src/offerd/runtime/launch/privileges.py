@@ -6,6 +6,7 @@ than that user has only by the operator's leave.
 
 import os
 import pwd
+import resource
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from offerd.agent.host import HostError
 from offerd.runtime.filesystem.paths import file_name
 from offerd.runtime.launch import docker_parameters
 from offerd.runtime.launch.docker_parameters import DockerParameters
+from offerd.runtime.launch.rlimits import RLIMIT_NAMES, rlimits_of
 from offerd.runtime.provisioner.request import DEFAULT_CAPABILITIES, Confinement, Device
 from offerd.runtime.settings import RuntimeSettings
 from offerd.runtime.supervisor.protocol import User
@@ -34,6 +36,7 @@ class Privileges:
         self, settings: RuntimeSettings, info: pb.ContainerInfo, parameters: DockerParameters, account: User | None
     ) -> None:
         self._settings, self._parameters, self._account = settings, parameters, account
+        self._rlimits = [*rlimits_of(info), *parameters.rlimits]
         self._linux, self._is_docker = info.linux_info, info.type == pb.ContainerInfo.DOCKER
         self._is_trusted = account is None or settings.allows_privileged
         self._is_unconfined = self._linux.seccomp.unconfined or "seccomp=unconfined" in parameters.security_options
@@ -96,6 +99,23 @@ class Privileges:
             package = "golang-github-containers-common (containers-common on Fedora)"
             raise HostError(f"images need the seccomp profile {SECCOMP_PROFILES[-1]}; install {package}")
         return found
+
+    def rlimits(self) -> list[tuple[int, int, int]]:
+        """Those that the task asks for. Of two of one kind, the later wins."""
+        self.check_priority()
+        for kind, _, hard in self._rlimits:
+            if _exceeds_agents(kind, hard) and (os.geteuid() or "SYS_RESOURCE" not in _of_agent()):
+                raise HostError(
+                    f"the limit {RLIMIT_NAMES[kind].lower()} cannot be above the agent's own hard limit, "
+                    f"{resource.getrlimit(kind)[1]}, unless the agent is root and has CAP_SYS_RESOURCE"
+                )
+        return self._rlimits
+
+    def check_priority(self) -> None:
+        """A task may raise its other rlimits, since its cgroup still bounds it. A priority takes CPU from all."""
+        for kind, _, hard in self._rlimits:
+            if kind in (resource.RLIMIT_RTPRIO, resource.RLIMIT_NICE) and _exceeds_agents(kind, hard):
+                self._require_leave(f"a higher limit {RLIMIT_NAMES[kind].lower()}")
 
     def require_host_namespace(self, kind: str) -> None:
         settings = self._settings
@@ -165,6 +185,7 @@ def check_leave(settings: RuntimeSettings, info: pb.ContainerInfo) -> None:
     has_image = info.type == pb.ContainerInfo.DOCKER or info.mesos.HasField("image")
     has_network = info.docker.network != info.docker.HOST or any(it.name for it in info.network_infos)
     privileges.confinement("", has_image=has_image, has_network=has_network)
+    privileges.check_priority()
     for kind, mode in (("pid", parameters.pid_namespace), ("ipc", parameters.ipc_namespace)):
         if mode == "host":
             privileges.require_host_namespace(kind)
@@ -181,6 +202,10 @@ def confines_host(settings: RuntimeSettings, info: pb.ContainerInfo) -> bool:
 
 def _chooses_capabilities(linux: pb.LinuxInfo) -> bool:
     return any(field.message_type is pb.CapabilityInfo.DESCRIPTOR for field, _ in linux.ListFields())
+
+
+def _exceeds_agents(kind: int, hard: int) -> bool:
+    return hard % 2**64 > resource.getrlimit(kind)[1] % 2**64  # No limit is -1.
 
 
 @cache

@@ -14,10 +14,11 @@ def resolved(root: str, path: str) -> PurePath:
         return PurePath(os.path.realpath(path))
 
 
-def read(root: str, path: str, most_bytes: int) -> bytes | None:
-    """Returns None unless the path is that of a regular file."""
+def read(root: str, path: str, most_bytes: int, *, is_program: bool = False) -> bytes | None:
+    """Returns None unless the path is that of a regular file, which as a program must be executable."""
     with contextlib.suppress(OSError, ValueError), linux.opened([root, *resolved(root, path).parts[1:]]) as found:
-        if stat.S_ISREG(os.fstat(found).st_mode):
+        mode = os.fstat(found).st_mode
+        if stat.S_ISREG(mode) and (mode & 0o111 or not is_program):
             with linux.closing(linux.reopen(found)) as descriptor:
                 return os.read(descriptor, most_bytes)
     return None

@@ -90,8 +90,8 @@ def _prepare_image(request: ProvisionRequest, runc: RuncRequest, scratch: Path) 
     if runc.image.is_docker:
         stop_signal = runc.stop_signal or signal_number(config.get("StopSignal") or str(int(signal.SIGTERM)))
         Path(STOP_SIGNAL_FILE).write_text(str(stop_signal))
-    elif _is_bare_script(spec["process"]):
-        spec["process"]["args"].insert(0, "/bin/sh")
+    if script := _bare_script(spec["process"]):
+        spec["process"]["args"][:1] = "/bin/sh", script
     return spec
 
 
@@ -118,11 +118,16 @@ def _own_files(runc: RuncRequest, config: Json, user: User) -> Iterator[Bind]:
             yield _pin((path, str(point), 0), Path(f"volume{index}").absolute(), None)
 
 
-def _is_bare_script(process: Json) -> bool:
-    """Mesos starts a command with `execvp`, which gives a file without `#!` to the shell."""
+def _bare_script(process: Json) -> str:
+    """The program's path, if it is a script without `#!`. Mesos uses `execvp`, which gives those to the shell."""
     program = process["args"][0]
-    start = files.read(_VIEW, str(PurePath(process["cwd"], program)), FIRST_LINE_BYTES) if "/" in program else None
-    return bool(start and not start.startswith(b"#!") and b"\0" not in start.partition(b"\n")[0])
+    search = dict(entry.partition("=")[::2] for entry in process["env"]).get("PATH", "")
+    for directory in [""] if "/" in program else search.split(":"):
+        path = str(PurePath(process["cwd"], directory, program))
+        if (start := files.read(_VIEW, path, FIRST_LINE_BYTES, is_program=True)) is not None:
+            is_script = start and not start.startswith((b"#!", b"\x7fELF")) and b"\0" not in start.partition(b"\n")[0]
+            return path if is_script else ""
+    return ""
 
 
 def _pin(mount: Mount, mount_point: Path, user: User | None) -> Bind:

@@ -63,7 +63,8 @@ class Tools:
 def last_log_message(log: bytes) -> str:
     """The message in the last line that skopeo or runc has logged."""
     line = log.decode(errors="replace").strip().rpartition("\n")[2]
-    return match[1].replace('\\"', '"') if (match := re.search(r'msg="(.*)"', line)) else line.strip()
+    message = match[1].replace('\\"', '"').replace("\\n", " ") if (match := re.search(r'msg="(.*)"', line)) else line
+    return re.sub(r'^Error parsing image name "[^"]*": ', "", message).strip()  # skopeo says so of any failure.
 
 
 def _end_of(file: BinaryIO) -> bytes:
