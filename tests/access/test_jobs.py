@@ -53,6 +53,8 @@ def test_who_sees_work_and_its_settings(site, kind):
         ("/scale", {"name": "service", "count": 2}),
         ("/rollback", {"name": "service"}),
         ("/trigger", {"name": "schedule"}),
+        ("/pause", {"name": "schedule"}),
+        ("/resume", {"name": "schedule"}),
         ("/resubmit", {"name": "job"}),
         ("/cancel", {"name": "job"}),
         ("/remove", {"name": "service"}),

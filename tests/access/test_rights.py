@@ -137,7 +137,7 @@ COMMAND_LINES = {
     **dict.fromkeys(("wait once", "endpoints idle", "why once"), (OK, OK, HIDDEN, OK, NO, NO)),
     "logs once": ENTERS,
     **dict.fromkeys(("cancel unplaced --yes", "resubmit unplaced", "trigger unplaced", "remove doomed --yes"), ENDS),
-    **dict.fromkeys(("scale idle 0", "rollback idle"), ENDS),
+    **dict.fromkeys(("scale idle 0", "rollback idle", "pause unplaced", "resume unplaced"), ENDS),
     **dict.fromkeys(("roles", "quota", "weights", "reserve", "volumes", "agents", "whoami", "usage"), READS),
     "simulate --from-master --full-load --until 1s": READS,
     "import --from {master} --work_dir {scratch}": READS,

@@ -33,6 +33,9 @@ def test_attempts_and_their_logs(run):
     assert "1 of 2 tasks" in run("wait", job, status=7).err
     assert vars(run("logs", job)) == {"out": "0.1\n1.2\n", "err": "oopsoops"}
     assert run(f"logs {job}:1 --attempt 1 --prefix").out == "[1] 1.1\n"
+    assert run("logs --failed", job).out == "1.2\n"
+    assert "no task 0 has failed" in run(f"logs {job}:0 --failed", status=5).err
+    assert "was skipped" in run("submit --after", job, "true").err
     assert "has no task 2" in run(f"logs {job}:2", status=5).err
     failed = json.loads(run("jobs --json --failed", job).out)["attempts"]
     assert [(it["index"], it["number"], it["exit_code"]) for it in failed] == [(1, 2, 7), (1, 1, 7)]
@@ -69,7 +72,20 @@ def test_a_file_with_a_mistake_changes_nothing(run, tmp_path):
         "service.early.command = ['true']\njob.late = {command = ['true'], after = ['x']}"
     )
     assert "f.toml, line 2, job.late.after" in run("apply", file, status=7).err
+    file.write_text("\n[service.db]\ncommand = ['true']\npersistent_volume = 'data'\npersistent_size = 1")
+    assert "f.toml, line 2, service.db: A `persistent_volume`" in run("apply", file, status=7).err
     assert json.loads(run("services --json").out) == []
+
+
+def test_an_update_without_room_names_stop_first(run, tmp_path):
+    text = "service.lone = {command = ['sleep', '%d'], one_per = 'hostname', count = %d, cpus = 0.1, min_healthy = 0}"
+    count = len(json.loads(run("agents --json").out))
+    (file := tmp_path / "f.toml").write_text(text % (600, count))
+    run("apply --wait", file)
+    file.write_text(text % (601, count))
+    run("apply", file)
+    eventually(lambda: "unless stop_first = true" in run("services lone").out)
+    run("remove lone --yes")
 
 
 @asynccontextmanager

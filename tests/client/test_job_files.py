@@ -165,7 +165,8 @@ def test_a_list_of_chronos_jobs():
     }
     second = {"name": "load", "command": "load", "shell": False, "arguments": ["-v"], "parents": ["db dump"]}
     found, ignored = translated([first, second, {"name": "old", "command": "x", "disabled": True}])
-    assert (list(found), ignored) == (["db-dump", "load"], {"db dump.owner", "old"})
+    assert (list(found), ignored) == (["db-dump", "load", "old"], {"db dump.owner"})
+    assert [it.paused for it in found.values()] == [False, False, True]
     assert (found["db-dump"].mem, found["db-dump"].retries) == (512, 2)
     assert (found["load"].command, found["load"].after) == (["load", "-v"], ["db-dump"])
 

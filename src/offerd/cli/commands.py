@@ -29,6 +29,8 @@ GROUPS = {
         "rollback": ("work.jobs.services:rollback", "Take a service back to its previous version."),
         "schedules": ("work.jobs.schedules:schedules", "List the jobs that files define, or show one with its runs."),
         "trigger": ("work.jobs.schedules:trigger", "Run such a job now."),
+        "pause": ("work.jobs.schedules:pause", "Start no more runs of such jobs."),
+        "resume": ("work.jobs.schedules:resume", "Let paused jobs run again."),
         "remove": ("work.jobs.apply:remove", "Stop and remove services, or remove schedules."),
     },
     "Share the cluster": {

@@ -4,6 +4,7 @@ A read takes its input from the query, and a change from a JSON body.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -13,7 +14,15 @@ from offerd.jobs.access import Caller
 from offerd.jobs.core import JobsCore
 from offerd.jobs.views import Views
 from offerd.model.errors import InvalidError, NotFoundError
-from offerd.model.listings.jobs import MAX_PAGE, MAX_WAIT_SECONDS, AttemptPage, AttemptState, JobRecord, JobState
+from offerd.model.listings.jobs import (
+    MAX_PAGE,
+    MAX_WAIT_SECONDS,
+    AttemptPage,
+    AttemptState,
+    JobRecord,
+    JobState,
+    ScheduleRecord,
+)
 from offerd.wire.steps import Steps
 
 _Limit = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
@@ -95,6 +104,10 @@ def _resubmit(core: JobsCore, caller: Caller, call: _Resubmission) -> Steps[JobR
     return Views(core, caller).job((yield from core.resubmit(caller, call.name, call.only_failed, call.token)))
 
 
+def _pause(core: JobsCore, caller: Caller, call: _Named, is_paused: bool) -> ScheduleRecord:
+    return Views(core, caller).schedule(core.set_paused(caller, call.name, is_paused))
+
+
 READS = {
     "": Route(_JobsQuery, _jobs),
     "/job": Route(JobQuery, lambda core, who, it: Views(core, who).job(core.job(who, it.name), in_full=True)),
@@ -116,6 +129,8 @@ CHANGES = {
     "/scale": Route(_Scaling, lambda core, who, it: Views(core, who).service(core.scale(who, it.name, it.count))),
     "/rollback": Route(_Named, lambda core, who, it: Views(core, who).service(core.roll_back(who, it.name))),
     "/trigger": Route(_Named, lambda core, who, it: Views(core, who).job(core.trigger(who, it.name))),
+    "/pause": Route(_Named, partial(_pause, is_paused=True)),
+    "/resume": Route(_Named, partial(_pause, is_paused=False)),
     "/remove": Route(_Named, lambda core, who, it: core.remove(who, it.name)),
 }
 

@@ -18,9 +18,9 @@ from offerd.jobs.services.service import Service
 from offerd.jobs.state.attempts import End
 from offerd.jobs.state.history import PastAttempt
 from offerd.jobs.state.state import State
-from offerd.jobs.state.stored import Attempt, Owner, StoredJob, Submitter
+from offerd.jobs.state.stored import Attempt, Owner, Settings, StoredJob, Submitter
 from offerd.jobs.state.world import World
-from offerd.model.errors import ConflictError, InvalidError, NotFoundError, UnavailableError
+from offerd.model.errors import ConflictError, InvalidError, NotFoundError, OfferdError, UnavailableError
 from offerd.model.listings.jobs import AttemptState, Change, JobState
 from offerd.model.resources.ranges import Ranges
 from offerd.wire.proto import mesos_pb2 as pb
@@ -101,9 +101,12 @@ class JobsCore:
     # Services and definitions.
 
     def apply(self, caller: Caller, manifest: Manifest, dry_run: bool = False) -> list[Change]:
-        """Make the manifest's services and jobs so, all or none. What it does not name is left alone."""
-        services = {name: caller.admit(it) for name, it in manifest.service.items()}
-        jobs = {name: caller.admit(it) for name, it in manifest.job.items()}
+        """Make the manifest's services and jobs so, all or none. What it does not name is left alone.
+
+        An error about one of them begins with its key, such as `job.load.after: `, by which a client finds its line.
+        """
+        services = {name: _admit(caller, f"service.{name}", it) for name, it in manifest.service.items()}
+        jobs = {name: _admit(caller, f"job.{name}", it) for name, it in manifest.job.items()}
         self._check_names(caller.owner, manifest)
         self.services.check({name: settings for name, (settings, _) in services.items()})
         self.schedules.check(manifest.job, caller.owner.name)
@@ -134,6 +137,12 @@ class JobsCore:
         definition = self.definition(caller, name)
         caller.require_control(self.schedules.submitter_of(definition).owner)
         return self.schedules.trigger(definition)
+
+    def set_paused(self, caller: Caller, name: str, is_paused: bool) -> Definition:
+        definition = self.definition(caller, name)
+        caller.require_control(self.schedules.submitter_of(definition).owner)
+        self.schedules.set_paused(definition, is_paused)
+        return definition
 
     def remove(self, caller: Caller, name: str) -> None:
         """Remove a service, whose instances are then stopped, or a job's definition, whose runs go on."""
@@ -195,13 +204,15 @@ class JobsCore:
         """Names are the whole cluster's, since proxies find services by them."""
         services = {name: it.release.framework.owner for name, it in self.services.by_name.items()}
         jobs = {name: self.schedules.submitter_of(it).owner for name, it in self.schedules.by_name.items()}
-        for given, others, kind in ((manifest.service, jobs, "job"), (manifest.job, services, "service")):
-            if clash := given.keys() & others.keys():
-                raise ConflictError(f"{min(clash)!r} is the name of a {kind}. Remove that, or choose another name.")
         owners = services | jobs
         for name in (names := [*manifest.service, *manifest.job]):
+            kind, other, others = ("job", "service", services) if name in manifest.job else ("service", "job", jobs)
             if owners.setdefault(name, owner).name != owner.name:
-                raise ConflictError(f"The name {name!r} is taken by another user. Choose another.")
+                raise ConflictError(f"{kind}.{name}: The name {name!r} is taken by another user. Choose another.")
+            if name in others:
+                raise ConflictError(
+                    f"{kind}.{name}: {name!r} is the name of a {other}. Remove that, or choose another."
+                )
         is_full = len(owners) > MAX_NAMED or sum(it.name == owner.name for it in owners.values()) > MAX_NAMED // 2
         if is_full and len(owners) > len(services) + len(jobs):
             raise UnavailableError(
@@ -234,6 +245,14 @@ class JobsCore:
         changed = {it.name: given[it.name] for it in changes if it.settings}
         runs = self.schedules.define(changed) if changed and not dry_run else {}
         return [msgspec.structs.replace(it, job=str(runs[it.name].id)) if it.name in runs else it for it in changes]
+
+
+def _admit(caller: Caller, key: str, settings: Settings) -> tuple[Settings, Submitter]:
+    try:
+        return caller.admit(settings)
+    except OfferdError as error:
+        error.args = (f"{key}: {error}",)
+        raise
 
 
 def _plain(settings: JobDefinition | ServiceSettings, submitter: Submitter) -> dict[str, Any]:

@@ -134,6 +134,7 @@ class Views:
             schedule=settings.schedule,
             timezone=settings.timezone,
             after=settings.after,
+            paused=definition.stored.is_paused,
             next_runs=list(islice(definition.next_runs(), NEXT_RUNS_SHOWN if in_full else 1)),
             runs=[self.job(it) for it in islice(runs, None if in_full else 1)],
             settings=settings.to_settings() if in_full and self._caller.may_see_settings(submitter.owner) else None,

@@ -122,6 +122,32 @@ def test_runs_overlap_only_if_asked_to(sim, overlap, second):
             sim.core.trigger(sim.caller, "tick")
 
 
+def test_a_pause_outlasts_a_restart_and_an_update_and_nothing_is_made_up_for(sim):
+    sim.define(tick=EACH_MINUTE, load={"after": ["tick"]})
+    sim.core.set_paused(sim.caller, "tick", True)
+    sim.restart()
+    sim.define(tick=EACH_MINUTE | {"retries": 1})
+    advance_to(sim, 130)
+    assert (sim.runs("tick"), [it.paused for it in sim.views.schedules()]) == ([], [False, True])
+    for is_paused in (False, True, False, False):
+        sim.core.set_paused(sim.caller, "tick", is_paused)
+    advance_to(sim, 190)
+    sim.core.set_paused(sim.caller, "load", True)
+    advance_to(sim, 250)
+    assert (story(sim), story(sim, "load")) == ([(180, "succeeded"), (240, "succeeded")], [(180, "succeeded")])
+
+
+def test_a_file_pauses_a_job_which_can_still_be_triggered(sim):
+    sim.define(tick=EACH_MINUTE | {"paused": True}, once={"paused": True}, load={"after": ["once"]})
+    advance_to(sim, 70)
+    assert sim.views.jobs(10).total == 0
+    sim.core.trigger(sim.caller, "once")
+    assert sim.wait("load").state == "succeeded"
+    sim.define(tick=EACH_MINUTE)
+    advance_to(sim, 130)
+    assert story(sim) == [(120, "succeeded")]
+
+
 def test_a_schedule_ends_after_max_runs(sim):
     sim.define(tick={"schedule": "@every 5s", "max_runs": 3})
     sim.advance(7)
@@ -170,7 +196,7 @@ def test_definitions_without_a_schedule_run_once_and_again_when_triggered(sim):
 
 def test_definitions_must_depend_on_each_other_soundly(sim):
     sim.define(tick=EACH_MINUTE, second={"after": ["tick"]})
-    with pytest.raises(InvalidError, match="circle"):
+    with pytest.raises(InvalidError, match=r"job\.\w+\.after: .* cycle"):
         sim.define(tick={"after": ["second"]})
     with pytest.raises(InvalidError, match="defines no job"):
         sim.define(third={"after": ["none"]})

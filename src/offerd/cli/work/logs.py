@@ -33,6 +33,7 @@ def main(arguments: Sequence[str]) -> None:
     add = parser.add_argument
     add("-f", "--follow", action="store_true", help="go on until the task or job ends, or the service is removed")
     add("--attempt", type=checked(integer(1)), metavar="N", help="this attempt, from 1 (default: the latest)")
+    add("--failed", action="store_true", help="of each task, the latest attempt that failed")
     add("--prefix", action="store_true", help="start each line with the index of its task, in brackets")
     parser.add_master()
     with_client(parser.parse_args(arguments), _show_logs)
@@ -52,8 +53,10 @@ async def _show_logs(client: JobsClient, options: argparse.Namespace) -> None:
         else:
             await _show_attempts(client, options, work, index)
             return
-    if options.attempt or options.prefix:
-        raise UsageError(f"--attempt and --prefix are for a job or a service, and {options.name!r} names a task.")
+    if options.attempt or options.failed or options.prefix:
+        raise UsageError(
+            f"--attempt, --failed and --prefix are for a job or a service, and {options.name!r} names a task."
+        )
     await _show_task(client, options)
 
 
@@ -70,7 +73,8 @@ async def _show_attempts(
         raise NotFoundError(f"{title(work)} has no task {index}: its indexes go from 0 to {count - 1}.")
     if isinstance(work, JobRecord) and work.ended and not work.started:
         raise NotFoundError(f"{title(work)} has no logs, since it never started. {work.reason}")
-    async with aclosing(client.logs(work, index=index, attempt=options.attempt, follow=options.follow)) as output:
+    output = client.logs(work, index=index, attempt=options.attempt, failed=options.failed, follow=options.follow)
+    async with aclosing(output):
         async for attempt, is_stderr, data in output:
             if options.prefix:
                 data = b"".join(b"[%d] %s\n" % (attempt.index, line) for line in data.splitlines())

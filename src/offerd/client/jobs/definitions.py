@@ -59,6 +59,7 @@ class JobDefinition(BatchJob, frozen=True, kw_only=True):
     max_runs: int | None = None  # The schedule ends after so many.
     overlap: bool = False  # Whether a run may start before the last has ended.
     catch_up: bool = True  # Whether the last run that an outage has missed is made late.
+    paused: bool = False  # Whether it runs only when it is triggered.
 
     def __post_init__(self) -> None:
         super().__post_init__()

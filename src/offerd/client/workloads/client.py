@@ -19,6 +19,7 @@ from offerd.model.listings.jobs import (
     MAX_WAIT_SECONDS,
     AttemptPage,
     AttemptRecord,
+    AttemptState,
     Change,
     JobRecord,
     ScheduleRecord,
@@ -115,9 +116,13 @@ class JobsClient(JobsConnection):
         *,
         index: int | None = None,
         attempt: int | None = None,
+        failed: bool = False,
         follow: bool = False,
     ) -> "AsyncGenerator[Output]":
-        """Yield the output of each task's latest attempt. With `follow`, go on until the job or the service is gone."""
+        """Yield the output of each task's latest attempt or, with `failed`, of its latest that failed.
+
+        With `follow`, go on until the job has ended or the service is gone.
+        """
         from offerd.client.workloads.logs import LogReader
 
         async def is_over() -> bool:
@@ -128,13 +133,17 @@ class JobsClient(JobsConnection):
         async def attempts() -> AsyncGenerator[AttemptRecord]:
             """Unless it is named, an index that a service has been scaled down from is left out."""
             most = max(of.count, 1) if isinstance(of, ServiceRecord) and index is None else math.inf
-            async with aclosing(self.attempts(of, index=index)) as found:
+            async with aclosing(self.attempts(of, index=index, state=AttemptState.FAILED if failed else None)) as found:
                 async for it in found:
                     if it.index < most or not it.ended:
                         yield it
 
         reader = LogReader(self, attempts, attempt)
-        return reader.follow(is_over) if follow else reader.read()
+        if follow:
+            return reader.follow(is_over)
+        which = f"attempt {attempt}" if attempt else "task" if index is None else f"task {index}"
+        advice = " --follow waits for them." * (not (failed or (isinstance(of, JobRecord) and of.ended)))
+        return reader.read(f"There are no logs, since no {which} has {'failed' if failed else 'started'}.{advice}")
 
     async def obstacle(self, settings: "Template", role: str) -> str | None:
         """Why the cluster's agents could not run such tasks even if they were idle, or None if they could."""
@@ -152,11 +161,12 @@ class JobsClient(JobsConnection):
 
         if isinstance(what, str | os.PathLike):
             what = JobFile.read(what)
-        if isinstance(what, JobFile):
-            if what.comes_after_others:
-                what.check_after([it.name for it in await self.schedules()])
-            what = what.manifest
-        return await self._change("/apply", list[Change], manifest=what, dry_run=dry_run)
+        if not isinstance(what, JobFile):
+            return await self._change("/apply", list[Change], manifest=what, dry_run=dry_run)
+        if what.comes_after_others:
+            what.check_after([it.name for it in await self.schedules()])
+        with what.locating_refusal():
+            return await self.apply(what.manifest, dry_run=dry_run)
 
     async def remove(self, name: str) -> None:
         """Remove a service, whose instances are then stopped, or a job's definition, whose runs go on."""
@@ -229,6 +239,14 @@ class JobsClient(JobsConnection):
             return next((it for it in (await self.schedule(name)).runs if it.id not in known and not it.due), None)
 
         return await self._change("/trigger", JobRecord, outcome=triggered, name=name)
+
+    async def pause(self, name: str) -> ScheduleRecord:
+        """Start no more runs of a job that a file defines, unless it is triggered. A run that has begun goes on."""
+        return await self._change("/pause", ScheduleRecord, name=name)
+
+    async def resume(self, name: str) -> ScheduleRecord:
+        """End a pause. What was due meanwhile is not run."""
+        return await self._change("/resume", ScheduleRecord, name=name)
 
     async def _exists(self, path: str, name: str) -> bool:
         with suppress(NotFoundError):

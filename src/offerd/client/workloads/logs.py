@@ -45,8 +45,9 @@ class LogReader:
         self._streams = asyncio.Semaphore(MAX_FOLLOWED)
         self._first_missing, self._missing = "", 0
 
-    def read(self) -> AsyncGenerator[Output]:
-        return self._deliver(self._read)
+    def read(self, if_none: str) -> AsyncGenerator[Output]:
+        """`if_none` is the text of the error if there is no attempt to read."""
+        return self._deliver(lambda: self._read(if_none))
 
     def follow(self, is_over: Callable[[], Awaitable[bool]]) -> AsyncGenerator[Output]:
         return self._deliver(lambda: self._follow(is_over))
@@ -75,10 +76,9 @@ class LogReader:
             others = f" Those of {self._missing - 1:,} more attempts are missing too." * (self._missing > 1)
             raise NotFoundError(self._first_missing + others)
 
-    async def _read(self) -> None:
+    async def _read(self, if_none: str) -> None:
         if not (chosen := self._latest([it async for it in self._attempts()])):
-            which = f"attempt {self._number}" if self._number else "such task"
-            raise NotFoundError(f"There are no logs, since no {which} has started. --follow waits for them.")
+            raise NotFoundError(if_none)
         for attempt in chosen:
             await self._copy(attempt, follow=False)
 

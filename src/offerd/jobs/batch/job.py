@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from offerd.client.jobs.definitions import BatchJob
 from offerd.client.jobs.placement import MergedOffer, Place, place, ports_of
 from offerd.client.jobs.request import Request
@@ -98,7 +100,7 @@ class Job:
         if self.is_stopping or not (self._retries or stored.begun < stored.count):
             return None
         if len(self.live) >= stored.max_running:
-            return Wait(f"{stored.max_running:,} tasks run, which is the job's `max_running`.")
+            return Wait(f"It runs as many tasks as its `max_running` allows, which is {stored.max_running:,}.")
         left = min(it.not_before for it in self._retries.values()) - self._queue.state.clock.time()
         return Wait(f"Backing off: the next retry is in {format_time(max(0, left))}.")
 
@@ -157,6 +159,9 @@ class Job:
     def ended(self, attempt: Attempt, end: End, record: PastAttempt) -> None:
         del self.live[attempt.index]
         was_waiting, is_failure = self.waiting, self._is_failure(attempt, end)
+        if end.state is AttemptState.STOPPED:
+            cause = self.stored.reason if self.is_stopping else "Another task of its gang did not succeed."
+            record = replace(record, cause=cause)
         if is_failure or not end.never_ran:
             self._queue.state.history.add(self.id, record, MAX_ATTEMPTS_KEPT)
         if end.state is AttemptState.SUCCEEDED:

@@ -44,6 +44,13 @@ class Definition:
     def timetable(self) -> Timetable:
         return self.settings.timetable(self.stored.applied)
 
+    def due_after(self, time: float) -> float | None:
+        stored, settings = self.stored, self.settings
+        is_over = settings.max_runs and stored.scheduled_runs >= settings.max_runs
+        if is_over or stored.is_paused or self.problem or not settings.schedule:
+            return None
+        return next(self.timetable.after(time), None)
+
     def next_runs(self) -> Iterator[float]:
         if (due := self.stored.next_due) is not None and not self.problem:
             yield due
@@ -75,13 +82,18 @@ class Schedules:
             for parent in settings.after:
                 known = self.by_name.get(parent)
                 if parent not in given and not (known and self.submitter_of(known).owner.name == user):
-                    raise InvalidError(f"Job {name!r} comes after {parent!r}, and {user} defines no job of that name.")
+                    raise InvalidError(
+                        f"job.{name}.after: {user} defines no job {parent!r}. Define it, or take it out."
+                    )
         graph = {name: it.settings.after for name, it in self.by_name.items()}
         try:
             TopologicalSorter(graph | {name: it.after for name, it in given.items()}).prepare()
         except CycleError as error:
-            circle = " after ".join(reversed(error.args[1][:20]))
-            raise InvalidError(f"Jobs come after each other in a circle: {circle}. Take one `after` out.") from None
+            cycle = error.args[1][::-1]
+            raise InvalidError(
+                f"job.{next(it for it in cycle if it in given)}.after: Jobs come after each other in a cycle: "
+                f"{' after '.join(cycle[:20])}. Take one `after` out."
+            ) from None
 
     def define(self, changed: Mapping[str, tuple[JobDefinition, Submitter]]) -> dict[str, StoredJob]:
         """Store the definitions, and run those that no schedule will. Returns the runs, by name."""
@@ -106,6 +118,14 @@ class Schedules:
         self._follow({definition.name: run})
         return run
 
+    def set_paused(self, definition: Definition, is_paused: bool) -> None:
+        """What falls due during a pause is neither run later nor recorded."""
+        if (stored := definition.stored).is_paused != is_paused:
+            stored.is_paused = is_paused
+            stored.next_due = definition.due_after(self._state.clock.time())
+            self._table.put(definition.name, stored)
+            self._check_time(definition)
+
     def remove(self, definition: Definition) -> None:
         if children := self._children.get(definition.name):
             raise ConflictError(f"Job {children[0]!r} comes after {definition.name!r}. Remove that one first.")
@@ -126,9 +146,14 @@ class Schedules:
         stored.framework, stored.settings = framework, raw
         stored.new_runs = {parent: run for parent, run in stored.new_runs.items() if parent in settings.after}
         definition = self.by_name[name] = Definition(name, stored)
-        if not old or old.problem or any(getattr(old.settings, it) != getattr(settings, it) for it in _TIMING):
+        was_paused = stored.is_paused
+        if not old or old.settings.paused != settings.paused:
+            stored.is_paused = settings.paused
+        is_new = not old or old.problem or any(getattr(old.settings, it) != getattr(settings, it) for it in _TIMING)
+        if is_new:
             stored.applied, stored.scheduled_runs = now, 0
-            stored.next_due = next(definition.timetable.after(now), None) if settings.schedule else None
+        if is_new or stored.is_paused != was_paused:
+            stored.next_due = definition.due_after(now)
         if old and old.timer:
             old.timer.cancel()
         self._table.put(name, stored)
@@ -148,6 +173,8 @@ class Schedules:
 
     def _check_time(self, definition: Definition) -> None:
         stored, now = definition.stored, self._state.clock.time()
+        if definition.timer:
+            definition.timer.cancel()
         if stored.next_due is not None and stored.next_due <= now:
             self._run_due(definition, stored.next_due, now)
         if stored.next_due is not None:
@@ -162,8 +189,7 @@ class Schedules:
         last = passed[-1] if len(passed) <= most else definition.timetable.last_until(now)
         is_made = settings.catch_up or now - last <= LATE_SECONDS
         stored.scheduled_runs += len(passed)
-        has_more = not settings.max_runs or stored.scheduled_runs < settings.max_runs
-        stored.next_due = next(definition.timetable.after(now), None) if has_more else None
+        stored.next_due = definition.due_after(now)
         if missed := len(passed) - is_made:
             since = datetime.fromtimestamp(first, zone_named(settings.timezone)).isoformat(" ", "seconds")
             count = f"{missed:,}{' or more' * (len(passed) > most)} runs were" if missed > 1 else "This run was"
@@ -177,7 +203,7 @@ class Schedules:
         for name in self._order if once or any(it in self._children for it in runs) else ():
             definition = self.by_name[name]
             stored, parents = definition.stored, definition.settings.after
-            if definition.problem or not all(it in self.by_name for it in parents):
+            if definition.problem or stored.is_paused or not all(it in self.by_name for it in parents):
                 continue
             new = {it: runs[it].id for it in parents if it in runs and runs[it].id == self.by_name[it].stored.last_run}
             if not (new or name in once):
@@ -185,8 +211,9 @@ class Schedules:
             stored.new_runs |= new
             self._table.put(name, stored)
             # A parent that recurs must have run again. One that does not counts with its last run.
-            if all(it in stored.new_runs for it in parents if it in self._recurring):
-                runs[name] = self._run_after(definition, [self.by_name[it].stored.last_run for it in parents])
+            last_runs = [self.by_name[it].stored.last_run for it in parents]
+            if all(last_runs) and all(it in stored.new_runs for it in parents if it in self._recurring):
+                runs[name] = self._run_after(definition, last_runs)
         return runs
 
     def _run_after(self, definition: Definition, parents: list[int]) -> StoredJob:

@@ -48,13 +48,15 @@ class Catalog:
         for name, settings in (kept | given).items():
             for host in (name.lower(), *settings.hosts):
                 if owners.setdefault(host, name) != name and name in given:
-                    raise ConflictError(f"The host name {host!r} of service {name!r} leads to another service already.")
+                    raise ConflictError(
+                        f"service.{name}.hosts: The host name {host!r} leads to another service already."
+                    )
         for name, settings in given.items():
             old = self.by_name[name].release if name in self.by_name else None
             if old and not old.problem and _binding(old.settings) != _binding(settings):
                 raise ConflictError(
-                    f"An update cannot change the `every_agent` of service {name!r}, nor its persistent volume or the "
-                    "role that has the volume. Remove the service first, or use another name."
+                    f"service.{name}: An update cannot change a service's `every_agent`, nor its persistent volume or "
+                    "the role that has the volume. Remove the service first, or use another name."
                 )
 
     def converge_all(self) -> None:

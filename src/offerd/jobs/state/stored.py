@@ -120,6 +120,7 @@ class StoredDefinition(Record):
     last_run: int = 0
     runs: list[int] = []  # The latest few, with those that were skipped or missed.
     new_runs: dict[str, int] = {}  # By name, the runs of the jobs in `after` that have begun since its own last.
+    is_paused: bool = False  # Set by a call, or by a change of the setting `paused`. Then `next_due` is None.
 
 
 class Version(Record):

@@ -135,6 +135,7 @@ class ScheduleRecord(Struct, frozen=True, kw_only=True):
     schedule: str | None
     timezone: str
     after: list[str]
+    paused: bool
     next_runs: list[float]
     runs: list[JobRecord]  # The latest first.
     settings: dict[str, Any] | None = None  # As in `JobRecord`.

@@ -61,6 +61,8 @@ async def _submit(client: JobsClient, options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     job = await client.submit(settings, name=name, token=options.token)
     say(job.id)
+    if job.state is JobState.SKIPPED and not options.wait:
+        note(_describe_failure(job))
     await common.warn_of_obstacle(client, f"Job {job.id}", settings, job.role)
     return await after_submission(client, options, job)
 
@@ -132,7 +134,7 @@ def _describe_failure(job: JobRecord) -> str:
 
 
 def cancel(arguments: Sequence[str]) -> None:
-    parser = Parser("cancel", epilog="Jobs that come after it are skipped. A schedule goes on: see 'offerd remove'.")
+    parser = Parser("cancel", epilog="Jobs that come after it are skipped. A schedule goes on: see 'offerd pause'.")
     parser.add_name("job", nargs="+", help=_JOB)
     parser.add_detach()
     parser.add_yes()
@@ -224,7 +226,7 @@ def _print_job(job: JobRecord) -> None:
             "ID": job.id,
             "Name": job.name,
             "State": job.state,
-            "Why it waits": common.wait_text(job.wait),
+            "Why it waits": common.wait_text(job),
             "Cause": job.reason,
             "Tasks": f"{job.count:,}" + f": {tasks}" * bool(tasks),
             "Exit code": job.exit_code,

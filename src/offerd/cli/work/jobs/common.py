@@ -17,7 +17,7 @@ from offerd.cli.terminal.progress import ProgressBar
 from offerd.cli.terminal.tables import note, print_table
 from offerd.client.workloads.client import JobsClient
 from offerd.model.errors import NotFoundError, OfferdError
-from offerd.model.listings.jobs import AttemptRecord, JobRecord, ServiceRecord, Wait
+from offerd.model.listings.jobs import AttemptRecord, JobRecord, ServiceRecord
 from offerd.model.units import format_time
 
 if TYPE_CHECKING:
@@ -55,8 +55,18 @@ async def warn_of_obstacle(client: JobsClient, subject: str, settings: "Template
             note(f"{subject} cannot start on this cluster. {obstacle} It waits for agents that suit it.")
 
 
-def wait_text(wait: Wait | None) -> str:
-    return " ".join(filter(None, (wait.reason, wait.outlook, wait.remedy))) if wait else ""
+def wait_text(work: JobRecord | ServiceRecord) -> str:
+    if not (wait := work.wait):
+        return ""
+    parts = [wait.reason, wait.outlook, wait.remedy]
+    if isinstance(work, ServiceRecord) and wait.framework_id and _old_instances_take_room(work):
+        parts.append("Old instances keep their places until new ones are healthy, unless stop_first = true.")
+    return " ".join(filter(None, parts))
+
+
+def _old_instances_take_room(service: ServiceRecord) -> bool:
+    stops_first = any((service.settings or {}).get(it) for it in ("stop_first", "every_agent"))
+    return not stops_first and any(it.healthy and it.version != service.version for it in service.instances or ())
 
 
 @asynccontextmanager
@@ -86,7 +96,7 @@ async def _show_progress(look: Callable[[], Awaitable[JobRecord | ServiceRecord]
                 if cause and cause not in said and looks >= LOOKS_UNTIL_STALLED:
                     said.add(cause)
                     bar.hide()
-                    note(f"{title(work)} waits. {wait_text(work.wait)}")
+                    note(f"{title(work)} waits. {wait_text(work)}")
                 bar.update(counts[0])
                 await asyncio.sleep(PROGRESS_SECONDS)
                 work = await look()

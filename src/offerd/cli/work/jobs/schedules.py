@@ -55,7 +55,7 @@ def _print_schedule(schedule: ScheduleRecord) -> None:
             "Next": _next_runs(schedule),
             "User": schedule.user,
             "Role": schedule.role,
-            **common.settings_fields(schedule.settings, "schedule", "timezone", "after"),
+            **common.settings_fields(schedule.settings, "schedule", "timezone", "after", "paused"),
         }
     )
     if schedule.runs:
@@ -68,6 +68,8 @@ def _when(schedule: ScheduleRecord) -> str:
 
 
 def _next_runs(schedule: ScheduleRecord) -> str:
+    if schedule.paused:
+        return "paused"
     zone = ZoneInfo(schedule.timezone)
     return ", ".join(f"{datetime.fromtimestamp(it, zone):%Y-%m-%d %H:%M:%S %Z}" for it in schedule.next_runs)
 
@@ -83,3 +85,37 @@ def trigger(arguments: Sequence[str]) -> int:
 async def _trigger(client: JobsClient, options: argparse.Namespace) -> int:
     say((job := await client.trigger(options.schedule)).id)
     return await after_submission(client, options, job)
+
+
+def pause(arguments: Sequence[str]) -> None:
+    parser = _parser("pause", "A run that has begun goes on, and 'offerd trigger' still starts one.")
+    common.with_client(parser.parse_intermixed_args(arguments), _pause)
+
+
+async def _pause(client: JobsClient, options: argparse.Namespace) -> None:
+    for name in await _known_names(client, options):
+        await client.pause(name)
+        say(f"Paused job {name!r}.")
+
+
+def resume(arguments: Sequence[str]) -> None:
+    parser = _parser("resume", "What was due during the pause is not run.")
+    common.with_client(parser.parse_intermixed_args(arguments), _resume)
+
+
+async def _resume(client: JobsClient, options: argparse.Namespace) -> None:
+    for name in await _known_names(client, options):
+        due = _next_runs(await client.resume(name))
+        say(f"Resumed job {name!r}." + f" Its next run is at {due}." * bool(due))
+
+
+def _parser(command: str, epilog: str) -> Parser:
+    parser = Parser(command, epilog=epilog)
+    parser.add_name("schedule", nargs="+", metavar="NAME", help="the name of a job that a file has defined")
+    parser.add_master()
+    return parser
+
+
+async def _known_names(client: JobsClient, options: argparse.Namespace) -> list[str]:
+    """All are looked up first, so that a wrong name changes nothing."""
+    return [(await client.schedule(name)).name for name in dict.fromkeys(options.schedule)]

@@ -57,7 +57,7 @@ def _print_service(service: ServiceRecord) -> None:
         {
             "Name": service.name,
             "State": service.state,
-            "Why it waits": common.wait_text(service.wait),
+            "Why it waits": common.wait_text(service),
             "Cause": service.reason,
             "Healthy": f"{service.healthy:,} of {service.count:,}",
             "Version": service.version,

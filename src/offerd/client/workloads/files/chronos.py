@@ -1,7 +1,6 @@
 """Chronos's jobs, as the settings of jobs."""
 
 import re
-from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from offerd.client.workloads.files import translation
@@ -17,16 +16,13 @@ _UNITS = {"hours": "h", "minutes": "m", "seconds": "s"}
 _ZONES = {"PST": "America/Los_Angeles", "CST": "America/Chicago", "JST": "Asia/Tokyo", "IST": "Asia/Kolkata"}
 
 
-def jobs(job: Fields) -> Iterator[tuple[str, Table]]:
-    """The job, unless it would never run."""
+def translate(job: Fields) -> tuple[str, Table]:
     job.path = (name := job.get("name", ""),)
-    if job.get("disabled", False) or job.get("schedule", "").startswith("R0/"):
-        job.give_up("The job is disabled, or has no runs left, so it is left out.")
-        return
     # Chronos takes 0 for its defaults.
     sizes = {key: job.get(key, 0.0) or usual for key, usual in (("cpus", 0.1), ("mem", 128.0), ("disk", 256.0))}
     table: Table = {
         "command": [],
+        "paused": job.get("disabled", False),
         **_timing(job),
         **sizes,
         "gpus": job.get("gpus", 0),
@@ -48,7 +44,7 @@ def jobs(job: Fields) -> Iterator[tuple[str, Table]]:
     job.ignore("softError", "A job that comes after one that failed is skipped.")
     job.ignore("async", "A run has ended when its command has.")
     job.finish()
-    yield translation.name_for(name), table
+    return translation.name_for(name), table
 
 
 def _command(job: Fields, table: Table) -> list[str]:
@@ -83,6 +79,9 @@ def _timing(job: Fields) -> Table:
     zone = job.get("scheduleTimeZone", "")
     if not (text := job.get("schedule", "")):
         return {}
+    if text.startswith("R0/"):
+        job.note("schedule", "It has no runs left, so the job runs only when it is triggered.")
+        return {"paused": True}
     try:
         if not (parts := _SCHEDULE.fullmatch(text.strip().upper())):
             raise ValueError(text)

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from offerd.client.workloads.files import chronos, marathon, tables
-from offerd.client.workloads.files.lines import line_of
+from offerd.client.workloads.files.lines import KeyPath, line_of
 from offerd.client.workloads.files.translation import Fields, add_table
-from offerd.model.errors import InvalidError
+from offerd.model.errors import InvalidError, OfferdError
 
 MAX_FILE_BYTES = 1 << 20
 
 _JSON = re.compile(r"\s*(\{|\[\s*[]{])")  # No TOML document starts so.
+_KEY = re.compile(r"((?:service|job)\.[\w.-]+): ")
 
 
 class JobFile:
@@ -61,6 +62,17 @@ class JobFile:
         with self._locating():
             tables.check_after(self.manifest, defined)
 
+    @contextmanager
+    def locating_refusal(self) -> Iterator[None]:
+        """Add the file's name and the line to an error of the jobs framework that begins with a key."""
+        try:
+            yield
+        except OfferdError as error:
+            if key := _KEY.match(str(error)):
+                line = self._line_of(tuple(key[1].split(".")))
+                error.args = (f"{self.name}, {f'line {line}, ' * bool(line)}{error}",)
+            raise
+
     def to_toml(self) -> str:
         """A job file that defines the same, with a comment for each field that is `ignored`."""
         import tomli_w
@@ -94,8 +106,10 @@ class JobFile:
         try:
             yield
         except tables.MistakeError as mistake:
-            line = None if self.is_translated or not mistake.path else line_of(self._text, mistake.path)
-            raise self._refusal(mistake, line) from None
+            raise self._refusal(mistake, self._line_of(mistake.path)) from None
+
+    def _line_of(self, path: KeyPath) -> int | None:
+        return None if self.is_translated or not path else line_of(self._text, path)
 
     def _refusal(self, mistake: tables.MistakeError, line: int | None) -> InvalidError:
         place = ", ".join(filter(None, [self.name, f"line {line}" if line else "", ".".join(mistake.path)]))
@@ -108,7 +122,7 @@ def _translated(value: object, ignored: list[str]) -> dict[str, Any]:
     for item in value if isinstance(value, list) else [value]:
         fields = Fields(item, (), ignored)
         if "name" in fields and "id" not in fields:
-            found = [("job", *it) for it in chronos.jobs(fields)]
+            found = [("job", *chronos.translate(fields))]
         elif any(name in fields for name in ("id", "app", "apps", "groups")):
             found = [("service", *it) for it in marathon.services(fields)]
         else:

@@ -27,6 +27,7 @@ _SYNONYMS = {
     **dict.fromkeys(("health_check", "healthcheck", "check"), "health"),
     **dict.fromkeys(("app", "deployment"), "service"),
     **dict.fromkeys(("task", "batch", "cronjob"), "job"),
+    **dict.fromkeys(("suspend", "suspended", "disabled"), "paused"),
     "memory": "mem",
     "environment": "env",
     "cron": "schedule",
