@@ -115,13 +115,13 @@ class Agent:
         removal.on_link_closed(self.core.master, self.pid.partition("@")[2])
         self.core.wait()
 
-    def update(self, task_id, state, **fields):
-        """Send a status update, and return the status."""
+    def update(self, task_id, state, latest=None, **fields):
+        """Send a status update, and return the status. `latest` is the state of a later one that waits its turn."""
         task, uuid = self.tasks[task_id], random.Random(task_id + state).randbytes(16)
         task.state, task.status_update_state, task.status_update_uuid = state, state, uuid
         status = pb.TaskStatus(task_id=task.task_id, agent_id=self.id, state=state, uuid=uuid, **fields)
         update = {"framework_id": task.framework_id, "slave_id": self.id, "timestamp": self.core.process.time()}
-        self.tell(internal.StatusUpdateMessage(update=update | {"status": status, "uuid": uuid}))
+        self.tell(internal.StatusUpdateMessage(update=update | {"status": status, "uuid": uuid, "latest_state": latest}))
         return status
 
     def take(self, kind):

@@ -80,8 +80,8 @@ class Driver(Core):
         self.partition(agent)
         self.agents[agent].leaves()
 
-    def update(self, agent, task, state):
-        self.statuses[task] = self.agents[agent].update(task, state)
+    def update(self, agent, task, state, latest=None):
+        self.statuses[task] = self.agents[agent].update(task, state, latest)
 
     def send(self, pid, name, body):
         [(agent_name, agent)] = [it for it in self.agents.items() if it[1].pid == pid]

@@ -192,7 +192,11 @@ def _forget_unreported(master: Master, agent: Agent, report: AgentReport) -> Bat
         if (executor.framework.id, executor.spec.id) not in reported:
             remove_executor(master, executor)
     for task in [task for key, task in agent.tasks.items() if key not in report.tasks and not task.allocation]:
-        complete_task(master, task)  # The task has ended, and its agent has had the acknowledgement.
+        # The task has ended. Its agent has had the acknowledgement, or else has dropped the update in a shutdown.
+        if task.update_state not in TERMINAL_TASK_STATES:
+            reason = pb.TaskStatus.REASON_AGENT_RESTARTED
+            send_task_status(master, task, task.state, reason, "The task ended, and its agent did not keep the update")
+        complete_task(master, task)
     return [it for it in report.tasks.items() if it[0] not in agent.tasks]
 
 
