@@ -38,6 +38,9 @@ MISTAKES = {
     "[job.a]\ncommand = ['x']\nafter = ['a']": "line 14, job.a.after: Jobs come after each other in a cycle: a after a",
     "[job.a]\ncommand = ['x']\nafter = ['extrct']": "line 14, job.a.after: No job 'extrct' is defined",
     "[job.a]\nschedule = '@daily'": "line 12, job.a: It needs a `command`",
+    "health = { tcp = true, port = 1, failures = true }": "line 12, service.web.health.failures: A health check's",
+    "health = { tcp = true, port = true }": "line 12, service.web.health.port: A check's `port` is a number",
+    "[job.a]\ncommand = ['x']\nschedule = '@daily'\nstart = 9999-12-31T00:00:00": "line 15, job.a.start: `start` cannot",
     "mem = 64M": "line 12: 'mem = 64M' is not valid TOML",
 }
 

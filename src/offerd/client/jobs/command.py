@@ -48,7 +48,7 @@ class _Probe:
             raise InvalidError("A check has one of http='/path', tcp=True and command=['program', 'argument'].")
         if not all(isinstance(it, str) for it in self.command):
             raise InvalidError(f"A check's `command` is a list of text, so it cannot be {self.command!r}.")
-        if self.port is not None and not (isinstance(self.port, int) and 0 <= self.port <= MAX_PORT):
+        if self.port is not None and not (type(self.port) is int and 0 <= self.port <= MAX_PORT):
             raise InvalidError(f"A check's `port` is a number up to {MAX_PORT}, so it cannot be {self.port!r}.")
         if self.tcp not in (True, False, None):
             raise InvalidError(
@@ -87,7 +87,7 @@ class HealthCheck(_Probe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (isinstance(self.failures, int) and 0 <= self.failures < 2**32):
+        if not (type(self.failures) is int and 0 <= self.failures < 2**32):
             raise InvalidError(f"A health check's `failures` is a count, so it cannot be {self.failures!r}.")
         seconds_of("start_period", self.start_period)
 

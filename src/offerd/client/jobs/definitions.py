@@ -16,6 +16,7 @@ MAX_DEPENDENCIES = 1000
 MAX_INSTANCES = 10_000
 MAX_HOSTS = 100
 MAX_IN_MANIFEST = 1000
+LAST_START_YEAR = 3000  # Python's dates end with 9999, and several runs after the start are shown.
 
 _NAME = re.compile(r"(?![0-9]+$)[A-Za-z0-9][A-Za-z0-9_-]{0,99}")  # A number would be taken for a job's ID.
 _HOST = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,251}[a-z0-9])?")
@@ -66,6 +67,8 @@ class JobDefinition(BatchJob, frozen=True, kw_only=True):
         zone_named(self.timezone)
         if self.max_runs is not None:
             _require_range("max_runs", self.max_runs, 1)
+        if self.start and self.start.year > LAST_START_YEAR:
+            raise InvalidError(f"`start` cannot be after the year {LAST_START_YEAR}. To hold runs back, pause the job.")
         if self.schedule is None:
             if self.start or self.max_runs:
                 raise InvalidError("`start` and `max_runs` are about a `schedule`, and the job has none.")

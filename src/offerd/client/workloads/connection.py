@@ -33,6 +33,7 @@ class JobsConnection(Operator):
         """Tasks run as the Unix user `account`, by default the caller. An outage may last for `patience` seconds."""
         super().__init__(master)
         self._account, self._patience = account or own_account(), patience
+        self._has_warned = False  # Of the present outage, which several calls may be waiting out.
 
     async def _get(self, path: str, kind: type[T], *, patience: float = 0, **query: object) -> T:
         given = {name: str(value) for name, value in query.items() if value is not None} | {"account": self._account}
@@ -54,7 +55,7 @@ class JobsConnection(Operator):
         return await self._persist(call, self._patience)
 
     async def _persist(self, call: Callable[[], Awaitable[T]], patience: float) -> T:
-        since, pause, has_warned = None, FIRST_PAUSE_SECONDS, False
+        since, pause = None, FIRST_PAUSE_SECONDS
         while True:
             try:
                 return await call()
@@ -63,8 +64,8 @@ class JobsConnection(Operator):
                 is_wrong_address = isinstance(error, UnreachableError) and not self._is_offerd
                 if is_wrong_address or (lasted := time.monotonic() - since) >= patience:
                     raise
-                if lasted > QUIET_SECONDS and not has_warned:
-                    has_warned = True
+                if lasted > QUIET_SECONDS and not self._has_warned:
+                    self._has_warned = True
                     log.warning("%s. Trying again for %d seconds.", str(error).rstrip("."), patience)
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
@@ -87,4 +88,5 @@ class JobsConnection(Operator):
             if status := _STATUS.match(str(error)):
                 raise type(error)(str(error)[status.end() :]) from None
             raise
+        self._has_warned = False
         return answers[0]
