@@ -12,7 +12,7 @@ import structlog
 from offerd.daemons.flags.common import DaemonFlags
 from offerd.daemons.flags.credential_files import warn_if_exposed
 from offerd.daemons.flags.loader import FlagError
-from offerd.net.tls import DirectSslObject, Tls
+from offerd.net.tls import LeanSslObject, Tls
 from offerd.store.flag_files import describe_file
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def _read_files(flags: DaemonFlags) -> Tls:
 
 def _context(side: "ssl._SSLMethod", flags: DaemonFlags) -> ssl.SSLContext:
     context = ssl.SSLContext(side)
-    context.sslobject_class = DirectSslObject
+    context.sslobject_class = LeanSslObject
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.minimum_version = _VERSIONS[min(flags.tls_versions)]
     context.maximum_version = _VERSIONS[max(flags.tls_versions)]

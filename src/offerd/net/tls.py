@@ -13,14 +13,21 @@ from offerd.net.http import Request
 
 _WRONG_ADDRESS = 64  # OpenSSL's X509_V_ERR_IP_ADDRESS_MISMATCH.
 _HANDSHAKE_ROUNDS = 4
+_RECORD_BYTES = 16 << 10  # A read gives at most one record, and none is larger.
 
 
-class DirectSslObject(ssl.SSLObject):
-    """Gives the event loop the C methods, which `ssl` only wraps. It looks them up once, and calls them per record."""
+class LeanSslObject(ssl.SSLObject):
+    """Spends less on each record than `ssl` does. The event loop looks these methods up once."""
 
-    read = property(attrgetter("_sslobj.read"))
+    _sslobj: Any  # The C object, whose methods `ssl` only wraps.
     write = property(attrgetter("_sslobj.write"))
     pending = property(attrgetter("_sslobj.pending"))
+
+    def read(self, len: int = 1024, buffer: Any = None) -> Any:
+        """The loop asks for 256 KB. If malloc maps that much anew, a read costs ten times what decrypting does."""
+        if buffer is None:
+            return self._sslobj.read(len if len < _RECORD_BYTES else _RECORD_BYTES)
+        return self._sslobj.read(len, buffer)
 
 
 @dataclass(eq=False)
