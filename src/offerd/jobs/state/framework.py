@@ -200,7 +200,7 @@ class Framework:
                 self._end(attempt, End(AttemptState.LOST, self._world.clock.time(), reason), may_return=True)
             if is_removed:
                 self._forget(attempt)
-        if is_removed:
+        if is_removed or not (self.attempts or self._waiters):  # Or a revoked user's would be tried for ever.
             self._set_id("")
         self._tick_in(0 if is_removed else RESUBSCRIBE_SECONDS)
 
