@@ -169,10 +169,6 @@ class Framework:
                 self._matcher.rescinded(event.rescind.offer_id.value)
             case Event.SUBSCRIBED:
                 self._subscribed()
-            case Event.FAILURE if not event.failure.HasField("executor_id"):
-                # The master sends no update for a task of the lost agent whose end it knew and had not yet passed on.
-                there = (it for it in self.attempts.values() if it.agent.id == event.failure.agent_id.value)
-                self._unconfirmed |= dict.fromkeys(it.task_id for it in there if not it.is_lost)
             case Event.INVERSE_OFFERS:
                 # These stay unanswered, since the master then says when one no longer holds.
                 self._downtimes |= {it.id.value: Downtime.of(it) for it in event.inverse_offers.inverse_offers}
