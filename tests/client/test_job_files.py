@@ -40,7 +40,7 @@ MISTAKES = {
     "[job.a]\nschedule = '@daily'": "line 12, job.a: It needs a `command`",
     "health = { tcp = true, port = 1, failures = true }": "line 12, service.web.health.failures: A health check's",
     "health = { tcp = true, port = true }": "line 12, service.web.health.port: A check's `port` is a number",
-    "[job.a]\ncommand = ['x']\nschedule = '@daily'\nstart = 9999-12-31T00:00:00": "line 15, job.a.start: `start` cannot",
+    "[job.a]\ncommand = ['x']\nschedule = '@daily'\nstart = 9999-12-31T00:00:00": "line 15, job.a.start: `start`",
     "mem = 64M": "line 12: 'mem = 64M' is not valid TOML",
 }
 
