@@ -6,7 +6,7 @@ from math import inf
 
 import pytest
 
-from allocator.rig import constraint, offer_constraints, request
+from allocator.rig import asker, constraint, launching, offer_constraints, request
 from offerd.model.errors import NotFoundError
 
 
@@ -191,3 +191,24 @@ def test_an_idle_guarantee_names_the_way_to_borrow_it(rig):
     (scheduler := rig.subscribe("web", suppressed=True)).request(request("cpus:2"))
     first = deciding(scheduler)
     assert (first["code"], first["expected_start"], "--preemptible" in first["remedy"]) == ("guarantee", None, True)
+
+
+@pytest.mark.parametrize("wish", [request("cpus:4"), request("cpus:4", count=2, together=True)])
+def test_a_service_in_the_way_decides_although_other_tasks_run_beside_it(rig, wish):
+    web = rig.subscribe("web", name="web", suppressed=True)
+    web.run(rig.agent("cpus:4"), "cpus:1", age=86400)
+    rig.agent("cpus:4" if wish.together else "cpus:2")
+    large = asker(rig, wish, role="large")
+    small = asker(rig, request("cpus:1", count=1000), then=launching("cpus:1", per_offer=4))
+    rig.advance(50)
+    first = next(iter(large.why().values()))
+    assert (first["code"], [it["framework_name"] for it in first["frameworks"]]) == ("no_end", ["web"])
+    assert not wish.together or "behind" not in small.why()
+
+
+def test_work_that_waits_for_other_agents_is_not_said_to_come_first(rig):
+    for rack in "ab":
+        rig.subscribe("first", suppressed=True).run(rig.agent("cpus:4", f"rack:{rack}"), "cpus:4", time_limit=300)
+    asker(rig, request("cpus:4", priority=3, constraints=[constraint("rack", value="b")]))
+    waiting = asker(rig, request("cpus:2", constraints=[constraint("rack", value="a")]))
+    assert list(waiting.why()) == ["in_use", "waiting"]

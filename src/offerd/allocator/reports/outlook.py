@@ -19,8 +19,10 @@ from offerd.model.resources.algebra import Resources
 class Outlook:
     """The outlook of one request. It looks at about `most` tasks for each question."""
 
-    def __init__(self, state: State, stages: Stages, request: Request, most: int) -> None:
+    def __init__(self, state: State, stages: Stages, request: Request, most: int, *, guesses: bool = False) -> None:
+        """With `guesses`, a task's age is enough to tell its end, so that only services have none."""
         self._state, self._stages, self._request, self._most = state, stages, request, most
+        self._guesses = guesses
         self.endless: list[Allocation] = []  # Tasks in its way whose end cannot be told.
 
     def seconds_until_room(self, agents: Sequence[Agent], stride: int) -> float:
@@ -72,7 +74,8 @@ class Outlook:
         ends, state = [], self._state
         for task in tasks:
             remaining = state.run_times.remaining(task)
-            seconds = max(task.ends_by - state.time.now, 0.0) if remaining.is_overdue else remaining.seconds
+            is_told = self._guesses or not remaining.is_overdue
+            seconds = remaining.seconds if is_told else max(task.ends_by - state.time.now, 0.0)
             if task in state.ledger.preempted:
                 ends.append((0.0, task))
             elif seconds < inf:

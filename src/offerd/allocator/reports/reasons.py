@@ -297,7 +297,7 @@ class Reasons:
         state, client = self._state, self._client
         siblings = islice(state.clients.members(client.role.own.mask & state.clients.requesting), MAX_LOOKED_AT)
         others = (it for sibling in siblings for it in islice(state.requests.open.by_client[sibling], MAX_NAMED))
-        ahead = [it for it in others if state.holds.outranks(it.client, it, client, request) and self._is_possible(it)]
+        ahead = [it for it in others if state.holds.outranks(it.client, it, client, request) and self._competes(it)]
         if first := max(ahead, key=attrgetter("priority"), default=None):
             framework = first.client.framework
             message = "Earlier work of the same framework comes first."
@@ -339,13 +339,17 @@ class Reasons:
         takes_offers = bool(without(other.mask & state.clients.offerable, state.quotas.at_limit.mask)) and least <= 0
         room = state.quotas.room_to_borrow(other.role)  # What its limits leave.
         allowed = (it for it in requests if it.priority >= least and state.vectors.fits(it.need * it.at_once, room))
-        return takes_offers or any(map(self._is_possible, allowed))
+        return takes_offers or any(map(self._competes, allowed))
 
-    def _is_possible(self, request: Request) -> bool:
-        feasibility = self._stages.feasibility
-        return not feasibility.is_infeasible(request) and any(
-            feasibility.reaches(request, agent) and feasibility.capacity(request, agent)
-            for agent in islice(self._state.agents.having(request.anchor), MAX_LOOKED_AT)
+    def _competes(self, other: Request) -> bool:
+        """Whether the other request could be answered, and on an agent that this one may use."""
+        state, feasibility, own = self._state, self._stages.feasibility, self._request or other
+        if feasibility.is_infeasible(other) or state.holds.waits_for_service(other):
+            return False
+        agents = min(state.agents.having(own.anchor), state.agents.having(other.anchor), key=len)
+        return any(
+            own.admits(agent) and feasibility.reaches(other, agent) and feasibility.capacity(other, agent)
+            for agent in islice(agents, 0, None, len(agents) // MAX_LOOKED_AT + 1)
         )
 
 

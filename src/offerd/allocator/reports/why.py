@@ -31,6 +31,7 @@ _FIRST = ("no_agents", "recovering", "has_offers", "limit", "reclaiming", "held_
 _NEXT = ("queued", "set_aside", "goes_last", "nothing_aside", "behind", "in_use", "no_end", "available", "reserved")
 _PRECEDENCE = (*_FIRST, "gathering", *_NEXT, "constraints", "gpu_agent", "remote_agent", "agent_inactive", "idle")
 _FOR_GANGS = (*_FIRST, "gathering", "no_end", *_NEXT)  # A gang that needs a service's agent waits whoever is first.
+_BEHIND_SERVICES = (*_FIRST, "no_end", "gathering", *_NEXT)
 _ABOUT_OFFERS = ("has_offers", "held_in_offers")
 _ABOUT_OTHERS_TURNS = ("queued", "set_aside", "behind")
 
@@ -142,9 +143,13 @@ class Explainer:
         if seconds < inf:
             outlook.endless.clear()
             seconds = max(seconds, outlook.seconds_until_room(candidates, reasons.stride))
+        precedence: Sequence[str] = _FOR_GANGS if request.is_gang else _PRECEDENCE
         if seconds == inf and outlook.endless:
+            guess = Outlook(self._state, self._stages, request, most, guesses=True)
+            if guess.seconds_until_room(candidates, reasons.stride) == inf and guess.endless:
+                outlook, precedence = guess, _BEHIND_SERVICES
             found.append(reasons.endless(outlook.endless))
-        found = self._in_order(found, _FOR_GANGS if request.is_gang else _PRECEDENCE)
+        found = self._in_order(found, precedence)
         if found[0]["code"] == "limit":  # Until the limit allows it, what is free does not matter.
             found = [it for it in found if it["code"] in ("limit", "queued", "no_end")]
         if found[0]["code"] in ("recovering", "held_in_offers") or (is_after_others and not seconds):
