@@ -245,3 +245,16 @@ def test_a_framework_that_declines_its_minimum_stops_getting_holds(rig):
     large = rig.subscribe("large", minimum=[{"cpus": 4}], then=declining())
     turn_over(rig, small, 40)
     assert (len(large.events), len(small.tasks)) == (1, 8)
+
+
+@pytest.mark.parametrize(("started_ago", "offered"), [(60, {"cpus": 1}), (7200, {})])
+def test_a_role_over_its_share_gets_a_hold_against_a_trickle_only_if_it_is_kept_out(rig, started_ago, offered):
+    large = rig.subscribe("large", suppressed=True)
+    rig.end(large.run(agent := rig.agent("cpus:4"), "cpus:4", age=3600))
+    large.run(agent, "cpus:4", age=started_ago)
+    small = rig.subscribe("small", suppressed=True)
+    small.run(rig.agent("cpus:4"), "cpus:1", time_limit=60)
+    large.request(request("cpus:4", count=100))
+    small.request(request("cpus:1", seconds=600))
+    rig.advance(2)
+    assert small.offered == offered

@@ -167,10 +167,15 @@ class HoldGranter:
         if not (among and is_content):
             return False
         client = self._order.first(among, others=round.waiting)[0]
-        if self._attempt(round, client, None, winner):
+        if not self._was_served_lately(client) and self._attempt(round, client, None, winner):
             return True
         round.waiting = without(round.waiting, client.mask)
         return False
+
+    def _was_served_lately(self, client: Client) -> bool:
+        """Whether the client has started a task within the usual run time of its tasks, and so is not kept out."""
+        newest = next(reversed(client.allocations), None)
+        return newest is not None and self._state.time.now - newest.started < client.role.usual_seconds
 
     def _before_own(self, round: Round, client: Client, answered: Request | None) -> bool:
         """Keep a client's later requests from starving its first. Only one hold is made, as in EASY backfilling."""
@@ -243,10 +248,13 @@ class HoldGranter:
     def _hold(self, round: Round, request: Request, winner: Client) -> bool:
         """Try to make a hold. Return True if that was done, or if the round must wait for a plan."""
         agent, cut, holds, scope = round.agent, self._stages.cut, self._holds, None
+        # Guarantees that are met now would not stay so, if tasks had to end for more than they leave.
+        if not self._state.quotas.could_allow(request.client.role, size := request.need * request.at_once):
+            return False
         if cut.lacking_to_hold(request):
             # Quota is held only against those who use that same quota.
-            scope = self._state.quotas.limiting(request.client.role, size := request.need * request.at_once)
-            if not (scope.mask & winner.mask and self._state.quotas.could_allow(request.client.role, size)):
+            scope = self._state.quotas.limiting(request.client.role, size)
+            if not scope.mask & winner.mask:
                 return False
         may_await_quota = scope is not None and self._may_await_quota(request, scope)
         if (here := self._plan_here(round, request)) is not None:

@@ -257,10 +257,11 @@ class Holds:
 
     def _review(self, hold: Hold) -> Job:
         request, state = hold.request, self._state
+        if not state.quotas.could_allow(request.client.role, hold.size):
+            self.drop(hold)
+            return
         if (scope := hold.scope) is not None:
-            if not state.quotas.could_allow(request.client.role, hold.size):
-                self.drop(hold)
-                return
+            scope = self._follow_quota(hold, scope)
             self.more_room[scope] = None
             self._forecast_quota(hold, scope)
         agents = [agent for agent, held in hold.agents.items() if held.lack]
@@ -280,6 +281,17 @@ class Holds:
                 if agent.free:
                     state.queue.mark_dirty(agent)
         self._schedule(hold)
+
+    def _follow_quota(self, hold: Hold, scope: Role) -> Role:
+        """Move a hold without agents to the role whose quota is short now, which may be another than at first."""
+        quotas, role = self._state.quotas, hold.request.client.role
+        if self._state.vectors.fits(hold.size, quotas.room(role) + role.top.reserved):
+            return scope
+        if (short := quotas.limiting(role, hold.size, beside_holds=False)) is not scope:
+            self._index.clear_scope(hold)
+            self._index.set_scope(hold, short)
+            self.more_room[scope] = None
+        return short
 
     def _may_backfill(self, hold: Hold) -> bool:
         clients = self._state.clients

@@ -33,7 +33,7 @@ class HoldIndex:
         self._serials = count()
         self.all: OrderedDict[Hold, None] = OrderedDict()
         self.requests = RequestSet()  # Those with a hold.
-        self.without_agents: dict[Role, dict[Hold, None]] = {}  # By their `scope`, oldest first.
+        self.without_agents: dict[Role, dict[Hold, None]] = {}  # By their `scope`.
         # How consumption will change when all holds with agents are answered: their slots, less their blockers.
         self.claims: dict[Role, Vector] = {}
 

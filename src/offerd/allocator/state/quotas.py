@@ -158,12 +158,12 @@ class Quotas:
             most = vectors.beyond(most, vectors.pack_known(self.guarantee_sums.get(role.name, {})))
         return vectors.fits(vectors.beyond(need, role.top.reserved), most)
 
-    def limiting(self, role: Role, need: Vector) -> Role:
-        """Return the lowest role whose limit leaves too little for this much beside its holds, or else the root."""
+    def limiting(self, role: Role, need: Vector, *, beside_holds: bool = True) -> Role:
+        """Return the lowest role whose limit leaves too little for this much, or else the root."""
         need, entitled = self._vectors.beyond(need, role.top.reserved), 0
         for it in reversed(role.quota_path):
             entitled += it.unmet_own
-            if not self._vectors.fits(need + it.promised, self.below_limit(it, it.unmet) + entitled):
+            if not self._vectors.fits(need + it.promised * beside_holds, self.below_limit(it, it.unmet) + entitled):
                 return it
         return self._root
 
@@ -210,9 +210,10 @@ class Quotas:
 
     def _surplus(self, root: Role | _Supposed) -> Vector:
         vectors, unmet = self._vectors, root.unmet_below
-        if not unmet:
+        # A guarantee that only a supposed consumption would meet must still be left free.
+        if not (guaranteed := unmet | self._root.unmet_below):
             return vectors.unbounded
-        unguaranteed_lanes = vectors.unbounded & ~vectors.lanes_of(unmet)
+        unguaranteed_lanes = vectors.unbounded & ~vectors.lanes_of(guaranteed)
         return vectors.beyond(self._totals.capacity, root.consumed + unmet) | unguaranteed_lanes
 
     def _suppose(self, role: Role, extra: Mapping[Role, Vector]) -> tuple[_Supposed, Sequence[Role | _Supposed]]:
