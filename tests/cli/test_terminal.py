@@ -98,7 +98,7 @@ def test_run_shows_progress_between_whole_lines(shared, tmp_path):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("offerd re", "reactivate registry reserve"),
+        ("offerd re", "reactivate registry remove reserve resubmit resume"),
         ("offerd kill --g", "--grace"),
         ("offerd logs w", "web.1 web.2"),
         ("offerd drain a", "agent1.localhost"),

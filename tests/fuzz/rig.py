@@ -137,7 +137,7 @@ class _Store:
 def _flags():
     work_dir = tempfile.TemporaryDirectory(prefix="offerd-fuzz-")
     arguments = [f"--work_dir={work_dir.name}", "--hostname=localhost", "--port=0", "--advertise_port=5050"]
-    return load_flags(MasterFlags, arguments, {}), work_dir
+    return load_flags(MasterFlags, [*arguments, "--no-jobs"], {}), work_dir
 
 
 class Rig(contextlib.ExitStack):
@@ -180,7 +180,10 @@ class Rig(contextlib.ExitStack):
         structlog.configure(processors=[self._note_errors], cache_logger_on_first_use=False)
         self._serving = self.loop.create_task(main._serve(_flags()[0]))
         self.callback(self._end)
-        self.settle()
+        with contextlib.ExitStack() as on_failure:  # Or the stand-ins would stay, and fail every later test.
+            on_failure.callback(self.close)
+            self.settle()
+            on_failure.pop_all()
 
     def connect(self):
         made = []

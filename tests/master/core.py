@@ -121,7 +121,9 @@ class Agent:
         task.state, task.status_update_state, task.status_update_uuid = state, state, uuid
         status = pb.TaskStatus(task_id=task.task_id, agent_id=self.id, state=state, uuid=uuid, **fields)
         update = {"framework_id": task.framework_id, "slave_id": self.id, "timestamp": self.core.process.time()}
-        self.tell(internal.StatusUpdateMessage(update=update | {"status": status, "uuid": uuid, "latest_state": latest}))
+        self.tell(
+            internal.StatusUpdateMessage(update=update | {"status": status, "uuid": uuid, "latest_state": latest})
+        )
         return status
 
     def take(self, kind):
