@@ -24,6 +24,9 @@ PARTITION_AWARE_STATES = frozenset(
     {pb.TASK_DROPPED, pb.TASK_UNREACHABLE, pb.TASK_GONE, pb.TASK_GONE_BY_OPERATOR, pb.TASK_UNKNOWN}
 )
 
+# Mesos's words in the answer to a reconciliation, if the master has a record of the task.
+LATEST_STATE_MESSAGE = "Reconciliation: Latest task state"
+
 TERMINAL_OPERATION_STATES = frozenset(
     {
         pb.OPERATION_FINISHED,

@@ -14,6 +14,8 @@ from offerd.simulator.faults.actors.operator import operator_call
 from offerd.simulator.faults.environment import SHORT_DELAYS, Environment
 from offerd.simulator.faults.jobs.daemon import SimulatedJobs
 from offerd.simulator.faults.jobs.tasks import ScriptedMachine
+from offerd.wire.proto import mesos_pb2 as pb
+from offerd.wire.proto.scheduler_pb2 import Event
 
 
 def finish(steps):
@@ -114,6 +116,12 @@ class Cluster:
         done = []
         self.master.operate(self.env.process("operator"), operator_call(name, **payload), list, lambda: done.append(1))
         self.until(lambda: done)
+
+    def report(self, task, state, **fields):
+        """Give the jobs framework an update that only a rare order of faults brings about."""
+        status = pb.TaskStatus(task_id={"value": task.id}, agent_id={"value": task.agent_id}, state=state, **fields)
+        [framework] = self.core.state.frameworks.values()
+        framework.receive(Event(type=Event.UPDATE, update={"status": status}))
 
     def cut_off(self, hostname, seconds):
         self.env.network.block(hostname, MASTER_HOST, seconds)

@@ -10,7 +10,9 @@ from offerd.jobs.state import framework
 from offerd.master import users
 from offerd.model.access.users import User, UserKind
 from offerd.model.errors import ConflictError, NotFoundError, UnavailableError
+from offerd.model.tasks import LATEST_STATE_MESSAGE
 from offerd.simulator.faults.jobs.tasks import FAILURE
+from offerd.wire.proto import mesos_pb2 as pb
 
 from .conftest import finish, settings
 
@@ -150,6 +152,18 @@ def test_a_lost_task_that_had_succeeded_is_recorded_so_and_need_not_run_again(si
     sim.until(lambda: states(sim, job) == ["lost"])
     assert sim.wait(job).state == "succeeded"
     assert (states(sim, job), len(sim.tasks(job))) == (["succeeded"], 1)
+
+
+def test_a_task_that_its_agent_lost_counts_as_an_attempt_although_the_master_tells_of_it_first(sim):
+    job = sim.submit(SECONDS=30)
+    while not sim.tasks(job):
+        sim.advance(0.0005)
+    [task] = sim.tasks(job)
+    assert states(sim, job) == ["starting"]
+    sim.machines[task.hostname].lose_power()
+    sim.report(task, pb.TASK_GONE, reason=pb.TaskStatus.REASON_RECONCILIATION, message=LATEST_STATE_MESSAGE)
+    sim.wait(job)
+    assert [(it.number, it.state) for it in sim.attempts(job)] == [(1, "lost"), (2, "succeeded")]
 
 
 def test_a_cancelled_job_ends_with_its_tasks_even_after_a_crash(sim):

@@ -4,6 +4,7 @@ from offerd.jobs.services import service as service_module
 from offerd.model.errors import ConflictError, InvalidError
 from offerd.simulator.clock import EPOCH
 from offerd.simulator.faults.actors.operator import machine_id_of
+from offerd.wire.proto import mesos_pb2 as pb
 
 NEVER = 1e5
 DATA = {"role": "db", "persistent_volume": "data", "persistent_size": 100}
@@ -183,6 +184,12 @@ def test_the_instances_of_a_lost_agent_are_replaced(sim):
     sim.until(lambda: len(sim.running("web")) > 3)
     assert lost not in {it.hostname for it in sim.settle().instances}
     sim.until(lambda: len(sim.running("web")) == 3)
+
+
+def test_a_late_first_update_does_not_make_an_instance_unhealthy(sim):
+    before = deploy(sim)
+    sim.report(sim.tasks("web")[0], pb.TASK_STARTING, uuid=bytes(16))
+    assert sim.service() == before
 
 
 def test_a_drain_moves_instances_before_it_stops_them(sim):

@@ -6,7 +6,7 @@ from offerd.client.jobs.task import Slot, Task
 from offerd.jobs.state.stored import Attempt
 from offerd.model.listings.jobs import AttemptState
 from offerd.model.parsers import MEGABYTE
-from offerd.model.tasks import PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
+from offerd.model.tasks import LATEST_STATE_MESSAGE, PARTITION_AWARE_STATES, TERMINAL_TASK_STATES
 from offerd.wire.proto import mesos_pb2 as pb
 
 MAX_CAUSE_LENGTH = 500
@@ -31,6 +31,12 @@ class End(NamedTuple):
     peak_memory: float | None = None
     never_ran: bool = False  # The launch was lost or dropped, so it does not count as an attempt.
     is_refused: bool = False  # The task is not valid, or not allowed, so every other attempt would be refused too.
+
+
+def is_summary_of_end(status: pb.TaskStatus) -> bool:
+    """Whether the master says that a task has ended, ahead of the agent's own update."""
+    is_summary = status.message == LATEST_STATE_MESSAGE or status.reason == _Status.REASON_AGENT_REREGISTERED
+    return is_summary and not status.uuid and status.state in TERMINAL_TASK_STATES
 
 
 def end_of(attempt: Attempt, status: pb.TaskStatus, now: float) -> End:

@@ -14,7 +14,7 @@ import structlog
 
 from offerd.client.scheduler.matcher import OfferMatcher
 from offerd.client.scheduler.queues import WaitingJob
-from offerd.jobs.state.attempts import ENDED, End, end_of, fields_of
+from offerd.jobs.state.attempts import ENDED, End, end_of, fields_of, is_summary_of_end
 from offerd.jobs.state.history import PastAttempt
 from offerd.jobs.state.stored import Attempt, StoredFramework, Table
 from offerd.jobs.state.world import Link, World
@@ -34,7 +34,6 @@ FAILOVER_SECONDS = 10 * 365 * 86400.0  # Services must outlast any outage of thi
 LABEL = "offerd.jobs"  # Marks the frameworks that are the jobs framework's.
 
 _CAPABILITIES = ("MULTI_ROLE", "PARTITION_AWARE", "RESERVATION_REFINEMENT")
-_SUMMARY_REASONS = (pb.TaskStatus.REASON_RECONCILIATION, pb.TaskStatus.REASON_AGENT_REREGISTERED)
 _Capability = pb.FrameworkInfo.Capability
 
 log = structlog.get_logger()
@@ -89,7 +88,7 @@ class Framework:
         self._attempts = Table(world.store, "attempts", Attempt)
         self.info = _info_of(stored)
         self.attempts: dict[str, Attempt] = {}  # By task ID.
-        self._unconfirmed: dict[str, None] = {}  # Attempts of which nothing was heard on this subscription.
+        self._unconfirmed: dict[str, None] = {}  # The attempts that the master is asked about, until it answers.
         self._downtimes: dict[str, Downtime] = {}  # By the ID of the inverse offer.
         self._matcher = OfferMatcher(self, self, world.clock, self._uniform, master_takes_requests=True)
         self._waiters: set[Waiter] = set()
@@ -126,7 +125,7 @@ class Framework:
         return self._downtimes.values()
 
     def has_heard_of(self, attempt: Attempt) -> bool:
-        """Whether the attempt was launched or reported on the present subscription."""
+        """Whether the attempt was launched, or reported as live, on the present subscription."""
         return self._subscription is not None and attempt.task_id not in self._unconfirmed
 
     def save(self, attempt: Attempt) -> None:
@@ -274,9 +273,10 @@ class Framework:
             self.send(Call(type=Call.ACKNOWLEDGE, acknowledge=acknowledge))
 
     def _apply(self, attempt: Attempt, status: pb.TaskStatus) -> None:
-        is_summary = not status.uuid and status.reason in _SUMMARY_REASONS
-        if is_summary and status.state in (pb.TASK_FINISHED, pb.TASK_FAILED, pb.TASK_KILLED):
-            # The agent repeats its own update, which has the time, the cause and the exit code.
+        if is_summary_of_end(status):
+            # The agent repeats its own update, which has the time, the cause and the exit code. An agent that is shut
+            # down drops that update, so the master is asked again until it has come.
+            self._unconfirmed[attempt.task_id] = None
             if status.state == pb.TASK_FINISHED and not attempt.is_finished:
                 attempt.is_finished = True
                 self.save(attempt)
@@ -297,6 +297,8 @@ class Framework:
             self._note_progress(attempt, status)
 
     def _note_progress(self, attempt: Attempt, status: pb.TaskStatus) -> None:
+        if attempt.started is not None and status.state in (pb.TASK_STAGING, pb.TASK_STARTING):
+            return  # The agent's first updates can arrive after the master has said that the task runs.
         now, before = self._world.clock.time(), (attempt.started, attempt.healthy_since)
         is_running = status.state == pb.TASK_RUNNING
         if is_running and attempt.started is None:

@@ -7,6 +7,7 @@ from offerd.master.state.records import Framework
 from offerd.master.tasks.statuses import send_status, send_task_status, status_subject
 from offerd.model.errors import UnavailableError
 from offerd.model.services import EventStream
+from offerd.model.tasks import LATEST_STATE_MESSAGE
 from offerd.wire.proto import mesos_pb2 as pb
 from offerd.wire.proto import views_pb2 as views
 
@@ -27,7 +28,7 @@ def reconcile_task(master: Master, framework: Framework, task_id: bytes, agent_i
     if task := framework.tasks.get(task_id):
         # Never ahead of the updates that the framework is being sent, or it would see states out of order.
         state = task.state if task.update_state is None else task.update_state
-        send_task_status(master, task, state, RECONCILIATION, "Reconciliation: Latest task state")
+        send_task_status(master, task, state, RECONCILIATION, LATEST_STATE_MESSAGE)
         return
     agent = master.agents.get(agent_id)
     if (
