@@ -117,7 +117,8 @@ class Daemon(DaemonProcess, Operator):
 
     def command_line(self):
         """A master runs the jobs framework only if its flags ask for that, since each start costs time."""
-        is_our_master = self.mode == "master" and self.command[-len(OFFERD) :] == OFFERD
+        is_release = any(str(word).startswith("PYTHONPATH=") for word in self.command)  # That has no such flag.
+        is_our_master = self.mode == "master" and self.command[-len(OFFERD) :] == OFFERD and not is_release
         return [*self.command, self.mode, *as_arguments({"jobs": False} | self.flags if is_our_master else self.flags)]
 
     def is_healthy(self):

@@ -44,7 +44,7 @@ def test_usage_agrees_with_the_event_stream_across_a_restart(cluster):
     agent, began, ended = cluster.add_agent("cpus:2;mem:1024;disk:1024"), {}, {}
     first = Count(master, began, ended)
     job = ["run", "--master", master.address, "--count", "400", "--cpus", str(CPUS), "--mem", "64", "--name", "=1+1"]
-    with subprocess.Popen([*OFFERD, *job, "--", "sleep", "0.3"], stderr=subprocess.DEVNULL) as run:
+    with subprocess.Popen([*OFFERD, *job, "--", "sleep", "0.6"], stderr=subprocess.DEVNULL) as run:
         eventually(lambda: len(ended) >= 100, 60)
         master.kill()
         agent.pause()  # Until the count goes on.

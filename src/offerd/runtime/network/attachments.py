@@ -19,6 +19,7 @@ import msgspec
 from offerd.agent.host import HostError
 from offerd.model.errors import ConflictError
 from offerd.runtime.filesystem.paths import CONTAINER_KEY
+from offerd.runtime.filesystem.trees import remove_tree
 from offerd.runtime.network import cni, configs, etc_files, namespace
 from offerd.runtime.network.cni import Json
 from offerd.runtime.network.namespace import Keeper
@@ -114,7 +115,8 @@ def detach(directory: Path) -> None:
                 record.is_complete = False
                 _save(directory, record)
                 raise failures[0]
-        shutil.rmtree(directory, ignore_errors=True)
+        with contextlib.suppress(OSError):  # The next clean-up finds what is left.
+            remove_tree(directory)
 
 
 def _add(directory: Path, record: Record, attachment: Attachment, lock: int) -> cni.Result:
