@@ -258,3 +258,18 @@ def test_a_role_over_its_share_gets_a_hold_against_a_trickle_only_if_it_is_kept_
     small.request(request("cpus:1", seconds=600))
     rig.advance(2)
     assert small.offered == offered
+
+
+def test_no_agents_stay_held_for_a_gang_that_a_guarantee_and_a_service_leave_too_little(rig):
+    rig.subscribe("web", suppressed=True).run(rig.agent("cpus:4"), "cpus:1", age=86400)
+    for _ in range(3):
+        rig.agent("cpus:4")
+    rig.quota(owner=("cpus:8", ""))
+    owner = asker(rig, request("cpus:1", count=1000), role="owner", then=launching("cpus:1", per_offer=4))
+    asker(rig, request("cpus:4", count=2, together=True), role="gang")
+    used = []
+    for _ in range(200):
+        rig.end(owner.tasks[0])
+        rig.advance(20)
+        used.append(len(owner.tasks))
+    assert min(used[100:]) >= 11  # A hold that is in vain ends at its first review.

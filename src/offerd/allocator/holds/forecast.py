@@ -1,5 +1,6 @@
 """When a request's slots will be free, judging by the tasks that are in the way."""
 
+from collections import Counter
 from collections.abc import Iterable
 from heapq import merge
 from math import inf
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
+from offerd.allocator.state.clients import without
 from offerd.allocator.state.records import Agent, Allocation, Grant, HeldAgent, Hold, Lack, Request, Role
 from offerd.allocator.state.run_times import Remaining
 from offerd.allocator.state.structures.vectors import Vector
@@ -65,19 +67,28 @@ class Forecaster:
 
     def forecast_quota(self, hold: Hold, scope: Role, lacking: Vector) -> None:
         """Fill in when a hold without agents will have quota."""
-        ending = [(it, self._run_times.remaining(it)) for it in self._youngest(scope, lacking) or ()]
+        ending = [(it, self._run_times.remaining(it)) for it in self._youngest(hold, scope, lacking) or ()]
         now, last = self._time.now, self._last(ending, hold.since)
         hold.ready_at = now + max([remaining.seconds for _, remaining in ending], default=0.0)
         hold.open_until, hold.is_overdue = now + last.likely, last.is_overdue
 
-    def is_backfilled(self, hold: Hold, scope: Role, lacking: Vector) -> bool:
-        """Whether that much of the role's quota is in tasks that started during the hold, and are likely to end."""
-        tasks = self._youngest(scope, lacking)
-        return tasks is not None and all(self._is_backfilled(it, hold.since) for it in tasks)
+    def will_return(self, hold: Hold, scope: Role, lacking: Vector) -> bool:
+        """Whether that much of the role's quota is in tasks that the hold may wait for with its agents.
 
-    def _youngest(self, scope: Role, lacking: Vector) -> list[Allocation] | None:
+        Under a limit, those are the backfilled ones. Otherwise the hold itself has displaced guaranteed work, which
+        will take the place of any ordinary task that ends.
+        """
+        tasks = self._youngest(hold, scope, lacking)
+        return tasks is not None and all(
+            self._is_backfilled(it, hold.since)
+            or (scope.parent is None and not self._run_times.remaining(it).is_overdue)
+            for it in tasks
+        )
+
+    def _youngest(self, hold: Hold, scope: Role, lacking: Vector) -> list[Allocation] | None:
         """Return tasks that would give back what is lacking. Young ones are the least likely to be services."""
-        by_client = [reversed(client.allocations) for client in self._state.clients.members(scope.mask)]
+        clients = self._state.clients.members(without(scope.mask, self._within_guarantee(hold, scope, lacking)))
+        by_client = [reversed(client.allocations) for client in clients]
         tasks = []
         for allocation in merge(*by_client, key=attrgetter("started"), reverse=True):
             if not lacking:
@@ -86,6 +97,19 @@ class Forecaster:
                 tasks.append(allocation)
                 lacking = rest
         return None if lacking else tasks
+
+    def _within_guarantee(self, hold: Hold, scope: Role, lacking: Vector) -> int:
+        """Return the clients of other roles that will have no more than their guarantee, and so give nothing back."""
+        state, mask, lanes = self._state, 0, self._vectors.lanes_of(lacking)
+        claimed = Counter[Role]()
+        for account, amount in state.holds.claims.items():
+            for role in account.quota_path:
+                claimed[role] += amount
+        for role in state.quotas.with_quota.roles:
+            is_other = role.guarantee and role.parent is scope and role not in hold.request.client.role.path
+            if is_other and not self._vectors.beyond(role.consumed + claimed[role], role.guarantee) & lanes:
+                mask |= role.mask
+        return mask
 
     def _last(self, ending: Iterable[tuple[Grant, Remaining]], since: float) -> Remaining:
         """Return what is left of the task that backfill may count on to keep the holder waiting.

@@ -303,11 +303,11 @@ class Holds:
         return short if self._index.takes_chances(hold) else without(short, guesses.unfounded)
 
     def _will_have_quota(self, hold: Hold) -> bool:
-        """A hold may keep its agents while the quota that it lacks is in tasks that were backfilled."""
+        """A hold may keep its agents while the quota that it lacks is about to be given back."""
         if not (lacking := self._stages.cut.lacking_to_hold(hold.request, hold)):
             return True
         scope = self._state.quotas.limiting(hold.request.client.role, 0)
-        return self.forecaster.is_backfilled(hold, scope, lacking)
+        return self.forecaster.will_return(hold, scope, lacking)
 
     def _survey(self, hold: Hold) -> Job:
         request, now = hold.request, self._time.now

@@ -127,7 +127,7 @@ class CutStage:
 
         Without `hold`, the question is about a new one.
         """
-        if not (request.client.role.quota_path or self._root.unmet_below):
+        if not (request.client.role.quota_path or self._quotas.guarantee_sums):
             return 0
         claims = self._holds.awaited(request.client, request)
         claims.update(self._holds.claims)
