@@ -11,7 +11,6 @@ from typing import Any, NoReturn, Self
 
 from offerd.client.connection.call_limits import check_call
 from offerd.client.connection.config import default_master, own_account
-from offerd.client.connection.http import Http
 from offerd.client.jobs.job import Job
 from offerd.client.jobs.request import Request
 from offerd.client.jobs.requested_job import CommandSource, RequestedJob
@@ -131,7 +130,7 @@ class Scheduler:
                 if self._has_default_role and self.on_offerd:
                     await self._take_default_role()
             self._sandboxes = await stack.enter_async_context(Sandboxes(self.login))
-            http = await stack.enter_async_context(Http("master", self.login))
+            http = self.operator.http  # Its open connection spares the master a TLS handshake.
             self._subscription = Subscription(
                 http, self.operator.leader, self._info, self._receive, self._lost, self.on_offerd, self._refused
             )
