@@ -141,9 +141,10 @@ def test_a_job_too_large_says_so_and_starts_when_an_agent_joins(terminal, cluste
     terminal.use(cluster.master.address)
     cluster.add_agent("cpus:1;mem:1024")
     run = terminal.start("run", "--mem=2G", "--name=big", "echo", "done", text=True)
-    for explanation in (run.stderr.readline(), terminal.run("why", "big").stdout):
-        assert "needs mem:2G" in explanation
-        assert "1024" in explanation
+    assert "needs 2048 MB of mem, and no agent is large enough: the largest has 1024 MB" in run.stderr.readline()
+    explanation = terminal.run("why", "big").stdout
+    assert "needs mem:2G" in explanation
+    assert "mem:1G" in explanation
     assert json.loads(terminal.run("why", "big", "--json").stdout)["subjects"][0]["reasons"][0]["code"] == "too_large"
     cluster.add_agent("cpus:1;mem:4096")
     assert run.communicate(timeout=TIMEOUT)[0] == "done\n"
