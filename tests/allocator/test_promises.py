@@ -12,6 +12,7 @@ from offerd.wire.steps import finish
 
 RUN = 600  # The usual seconds of a task.
 SEEDS = range(6)
+RARE_QUOTA_SEEDS = [1009, 1013, 1095, 1129, 1383, 1467]  # In these, holds meet quota in rare ways.
 
 
 class Load:
@@ -85,7 +86,7 @@ def test_size_does_not_change_a_share(new_rig, seed):
         assert used(role) / used(parent_of(role)) == pytest.approx(weight / siblings, rel=0.1), role
 
 
-@pytest.mark.parametrize("seed", [*SEEDS, 1009, 1013, 1095, 1129])  # In the last four, holds meet quota in rare ways.
+@pytest.mark.parametrize("seed", [*SEEDS, *RARE_QUOTA_SEEDS])
 def test_jobs_start_and_holds_keep_to_limits_and_waste_nothing(new_rig, seed):
     rig = new_rig(seed=seed)
     random, sizes = rig.random, add_machines(rig)

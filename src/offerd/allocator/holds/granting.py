@@ -13,7 +13,7 @@ from offerd.allocator.stages import Stages
 from offerd.allocator.state import State
 from offerd.allocator.state.clients import switched, without
 from offerd.allocator.state.holds import returning_of
-from offerd.allocator.state.records import Agent, Client, HeldAgent, Hold, Offer, Request, Role, Round
+from offerd.allocator.state.records import Agent, Client, HeldAgent, Hold, Offer, Request, Round
 from offerd.allocator.state.structures.vectors import Vector
 from offerd.model.constraints import HOSTNAME
 from offerd.wire.steps import finish
@@ -256,7 +256,7 @@ class HoldGranter:
             scope = self._state.quotas.limiting(request.client.role, size)
             if not scope.mask & winner.mask:
                 return False
-        may_await_quota = scope is not None and self._may_await_quota(request, scope)
+        may_await_quota = scope is not None and self._index.may_await_quota(request, scope)
         if (here := self._plan_here(round, request)) is not None:
             plan, held = here
             if held is None:
@@ -275,11 +275,6 @@ class HoldGranter:
             holds.await_quota(holds.make(request), scope)
             return True
         return round.is_postponed
-
-    def _may_await_quota(self, request: Request, scope: Role) -> bool:
-        """Quota is gathered for one answer at a time, apart from those that may wait for ever."""
-        others = self._index.without_agents.get(scope, ())
-        return not request.holds and all(it.is_overdue and it.request.client is not request.client for it in others)
 
     def _plan_here(self, round: Round, request: Request) -> tuple[dict[Agent, int], HeldAgent | None] | None:
         """Return slots for a hold that begins on the round's agent, and for a single slot also its forecast."""

@@ -244,6 +244,9 @@ class Holds:
 
     def work(self) -> int:
         """Take a review or a survey one step further. Return the cost of that, or 0 if there is nothing to do."""
+        while self._index.less_room:  # Holds may have counted on the quota of a task that none waits for any more.
+            for hold in self._index.beyond_limit(self._index.less_room.popitem()[0]):
+                self._reviews.setdefault(hold, self._review(hold))
         jobs = self._reviews or (self._surveys if self._next_survey <= self._time.now else None)
         if not jobs:
             return 0
@@ -253,7 +256,9 @@ class Holds:
         return STEP_COST if hold.request.is_gang else STEP_COST // FORECASTS_PER_STEP
 
     def next_time(self) -> float:
-        return -inf if self._reviews else min(self._due.next_time(), self._next_survey if self._surveys else inf)
+        if self._reviews or self._index.less_room:
+            return -inf
+        return min(self._due.next_time(), self._next_survey if self._surveys else inf)
 
     def _review(self, hold: Hold) -> Job:
         request, state = hold.request, self._state
@@ -270,8 +275,12 @@ class Holds:
                 yield None
             if not self._refresh(hold, [it for it in agents[first : first + FORECASTS_PER_STEP] if it in hold.agents]):
                 return
-        if scope is None and not self._will_have_quota(hold):
-            self.give_up(hold)
+        if scope is None and (short := self._short_of_quota(hold)) is not None:
+            if short.parent is not None and self._index.may_await_quota(request, short, hold):
+                self.await_quota(hold, short)  # Or smaller tasks would use up what it has gathered under the limit.
+                state.quotas.note_more_room(request.client.role)
+            else:
+                self.give_up(hold)
             return
         # With a later start, or a shorter guess, those whom it has kept out may end in time.
         if hold.open_until > self._time.now and self._may_backfill(hold):
@@ -302,12 +311,12 @@ class Holds:
         short = guesses.within(hold.open_until - self._time.now, requesters)
         return short if self._index.takes_chances(hold) else without(short, guesses.unfounded)
 
-    def _will_have_quota(self, hold: Hold) -> bool:
-        """A hold may keep its agents while the quota that it lacks is about to be given back."""
+    def _short_of_quota(self, hold: Hold) -> Role | None:
+        """Return the role whose quota is too little for the hold, unless what it lacks is about to be given back."""
         if not (lacking := self._stages.cut.lacking_to_hold(hold.request, hold)):
-            return True
+            return None
         scope = self._state.quotas.limiting(hold.request.client.role, 0)
-        return self.forecaster.will_return(hold, scope, lacking)
+        return None if self.forecaster.will_return(hold, scope, lacking) else scope
 
     def _survey(self, hold: Hold) -> Job:
         request, now = hold.request, self._time.now

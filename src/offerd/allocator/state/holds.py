@@ -36,6 +36,7 @@ class HoldIndex:
         self.without_agents: dict[Role, dict[Hold, None]] = {}  # By their `scope`.
         # How consumption will change when all holds with agents are answered: their slots, less their blockers.
         self.claims: dict[Role, Vector] = {}
+        self.less_room: dict[Role, None] = {}  # Roles with a limit, in which a task runs on that a hold waited for.
 
     # Changes
 
@@ -81,6 +82,7 @@ class HoldIndex:
         """Zero lets the agent go."""
         if not slots:
             self._count_claim(hold, hold.agents[agent], -1)
+            self._set_returning(hold.agents[agent], {})
             hold.lacking -= hold.agents.pop(agent).lacking
             agent.holds.remove(hold)
         elif agent in hold.agents:
@@ -101,7 +103,7 @@ class HoldIndex:
         self._count_claim(hold, held, -1)
         reserved = 0 if agent.all_plain else hold.request.client.role.top.reserved
         held.claimed = self._vectors.beyond(hold.need * held.slots, reserved)
-        held.returning = returning_of(held) if agent.holds[0] is hold else {}
+        self._set_returning(held, returning_of(held) if agent.holds[0] is hold else {})
         self._count_claim(hold, held, 1)
 
     def task_ended(self, allocation: Allocation) -> None:
@@ -135,6 +137,12 @@ class HoldIndex:
         """The tasks of a gang end at about the same time, so more of the hold's slots may be about to come free."""
         if hold.request.is_gang:
             hold.agents[agent].closed_until = self._time.now + self._settings.allocation_interval
+
+    def _set_returning(self, held: HeldAgent, returning: dict[Allocation, Role]) -> None:
+        for allocation, account in held.returning.items():
+            if account.quota_path and allocation not in returning:
+                self.less_room.update({it: None for it in account.quota_path if it.limited})
+        held.returning = returning
 
     def _count_claim(self, hold: Hold, held: HeldAgent, sign: int) -> None:
         self._add_claim(hold, hold.account, held.claimed * sign)
@@ -181,6 +189,24 @@ class HoldIndex:
                 if self._binds(hold, client, request, own):
                     claims[hold.account] += self._vectors.beyond(hold.size, hold.request.client.role.top.reserved)
         return claims
+
+    def beyond_limit(self, role: Role) -> list[Hold]:
+        """Return the holds with agents in the role's subtree, youngest first, if together they exceed its limit."""
+        claimed = sum([amount for account, amount in self.claims.items() if role in account.quota_path])
+        if not self._vectors.beyond(role.consumed + claimed, role.limit) & role.limited:
+            return []
+        holders = self._clients.members(role.mask & self.requests.mask)
+        holds = [hold for client in holders for it in self.requests.by_client[client] for hold in it.holds]
+        return sorted([it for it in holds if it.agents], key=lambda it: -it.serial)
+
+    def may_await_quota(self, request: Request, scope: Role, hold: Hold | None = None) -> bool:
+        """Quota is gathered for one answer at a time, apart from those that may wait for ever.
+
+        Without `hold`, the question is about a new one.
+        """
+        return all(it is hold for it in request.holds) and all(
+            it.is_overdue and it.request.client is not request.client for it in self.without_agents.get(scope, ())
+        )
 
     def waits_for_service(self, request: Request) -> bool:
         """Whether the request, or an equivalent one, has a hold that waits for a task which may never end."""
