@@ -162,3 +162,9 @@ def test_an_integer_may_be_written_as_a_float(written, value):
 def test_what_no_integer_can_hold_is_refused(written):
     with pytest.raises(WireError):
         JSON.parse(pb.TimeInfo, b'{"nanoseconds": %b}' % written)
+
+
+def test_a_map_may_lie_in_the_value_of_another():
+    minimum = '{"min_allocatable_resources": {"quantities": [{"quantities": {"cpus": {"value": "3"}}}]}}'
+    info = JSON.parse(pb.FrameworkInfo, f'{{"user": "u", "name": "n", "offer_filters": {{"web": {minimum}}}}}'.encode())
+    assert info.offer_filters["web"].min_allocatable_resources.quantities[0].quantities["cpus"].value == 3

@@ -58,7 +58,7 @@ def _decoder(descriptor: Any) -> "msgspec.json.Decoder[dict[str, Any]]":
 
 def _map_value(kind: type[M], members: object) -> M:
     """Older versions of protobuf take a dict for any message but the value in a map."""
-    return kind(**msgspec.convert(members, _message_type(kind.DESCRIPTOR), strict=False))
+    return kind(**msgspec.convert(members, _message_type(kind.DESCRIPTOR), strict=False, dec_hook=_map_value))
 
 
 def _message_type(descriptor: Any) -> Any:
