@@ -12,7 +12,8 @@ from harness.messages import cpus, encode, ident, mem
 from harness.waiting import eventually
 from offerd.daemons.agent.access import AgentAccess
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flags.loader import FlagError, load_flags
+from offerd.daemons.flags.common import FlagError
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.access import MasterAccess
 from offerd.daemons.master.flags import MasterFlags
 from offerd.net.auth.executor_tokens import issue_token, read_token

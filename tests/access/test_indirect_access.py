@@ -11,7 +11,8 @@ from harness.cluster import Cluster
 from harness.messages import cpus, disk, encode, ident, mem, operation, report, window
 from harness.waiting import eventually
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flags.loader import FlagError, load_flags
+from offerd.daemons.flags.common import FlagError
+from offerd.daemons.flags.loader import load_flags
 
 from .people import ADMIN, ALICE, MALLORY, NONE, only
 

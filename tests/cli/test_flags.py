@@ -4,8 +4,8 @@ from typing import ClassVar
 
 import pytest
 
-from offerd.daemons.flags.common import DaemonFlags, flag, optional
-from offerd.daemons.flags.loader import FlagError, describe_flags, load_flags
+from offerd.daemons.flags.common import DaemonFlags, FlagError, flag, optional
+from offerd.daemons.flags.loader import describe_flags, load_flags
 from offerd.daemons.flags.unsupported import Lack, Outcome
 from offerd.daemons.master.flags import MasterFlags
 from offerd.model.parsers import boolean, byte_size, duration, names

@@ -4,8 +4,8 @@ import pytest
 
 from offerd.daemons.agent import runtime_setup
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flags.common import JsonFlag
-from offerd.daemons.flags.loader import FlagError, load_flags
+from offerd.daemons.flags.common import FlagError, JsonFlag
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 
 ISOLATORS_OF_MESOS = """appc/runtime cgroups cgroups/all cgroups/blkio cgroups/cpu cgroups/cpuset cgroups/devices

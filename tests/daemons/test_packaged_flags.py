@@ -8,7 +8,8 @@ import pytest
 from harness.cluster import OFFERD
 from harness.waiting import TIMEOUT
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flags.loader import FlagError, load_flags
+from offerd.daemons.flags.common import FlagError
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 
 ZK = "zk://a:2181,b:2181/mesos"

@@ -12,8 +12,9 @@ from harness.waiting import TIMEOUT
 from offerd.client.connection.config import read_config
 from offerd.client.connection.login import master_url
 from offerd.daemons.agent.flags import AgentFlags
+from offerd.daemons.flags.common import FlagError
 from offerd.daemons.flags.credential_files import read_credential, read_credentials, read_key
-from offerd.daemons.flags.loader import FlagError, load_flags
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.tls import load_tls
 from offerd.model.errors import InvalidError

@@ -7,7 +7,8 @@ import pytest
 
 from harness.cluster import MESOS
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flags.loader import FlagError, load_flags
+from offerd.daemons.flags.common import FlagError
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 
 from .deliberate import DIFFERENT_DEFAULTS

@@ -4,7 +4,8 @@ import contextlib
 import re
 
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flags.loader import FlagError, load_flags
+from offerd.daemons.flags.common import FlagError
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 from offerd.wire.proto import mesos_pb2 as pb
 

@@ -3,7 +3,8 @@ import ssl
 import pytest
 
 from offerd.daemons.agent.flags import AgentFlags
-from offerd.daemons.flags.loader import FlagError, load_flags
+from offerd.daemons.flags.common import FlagError
+from offerd.daemons.flags.loader import load_flags
 from offerd.daemons.master.flags import MasterFlags
 from offerd.daemons.tls import load_tls
 

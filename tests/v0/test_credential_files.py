@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from offerd.daemons.flags.common import FlagError
 from offerd.daemons.flags.credential_files import read_credential, read_credentials
-from offerd.daemons.flags.loader import FlagError
 from offerd.model.access.credentials import Credential
 
 SECRETS = {"alice": "sesame", "zoë": "pa#ss"}

@@ -13,8 +13,7 @@ import structlog
 
 from offerd.daemons.audit import audited, describe, is_refusal, record, who
 from offerd.daemons.audit_log import MAX_VALUE_LENGTH
-from offerd.daemons.flags.common import DaemonFlags
-from offerd.daemons.flags.loader import FlagError
+from offerd.daemons.flags.common import DaemonFlags, FlagError
 from offerd.model.access.credentials import Credential
 from offerd.model.access.evaluator import Evaluator, Permits
 from offerd.model.access.users import SECRET_BYTES, UserKind

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 import structlog
 
-from offerd.daemons.flags.common import DaemonFlags
+from offerd.daemons.flags.common import DaemonFlags, FlagError
 from offerd.daemons.flags.credential_files import warn_if_exposed
-from offerd.daemons.flags.loader import FlagError
 from offerd.net.tls import LeanSslObject, Tls
 from offerd.store.flag_files import describe_file
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from offerd.daemons.access import CHANGE, COMMON_CALLS, COMMON_ROUTES, READ, Access, Rule, endpoint
 from offerd.daemons.agent.flags import AgentFlags
+from offerd.daemons.flags.common import FlagError
 from offerd.daemons.flags.credential_files import read_credentials, read_key
-from offerd.daemons.flags.loader import FlagError
 from offerd.net.auth.http_authenticator import Requirement
 from offerd.net.auth.login_tokens import TokenReader
 from offerd.net.callers import Realm

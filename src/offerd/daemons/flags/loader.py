@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from offerd.daemons.flags.common import DaemonFlags, Flag, Given
-from offerd.daemons.flags.common import FlagError as FlagError
+from offerd.daemons.flags.common import DaemonFlags, Flag, FlagError, Given
 from offerd.daemons.flags.sources import Gathered, gather
 from offerd.daemons.flags.unsupported import Outcome
 from offerd.model.errors import OfferdError
