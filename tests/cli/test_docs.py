@@ -16,8 +16,8 @@ from offerd import JobDefinition, ServiceDefinition
 DOCS = Path(__file__).parents[2] / "docs"
 SECTIONS = {
     f"{page}: {section.splitlines()[0]}": section
-    for page in ("guides/running-jobs.md", "guides/running-agents.md", "guides/roles-and-quota.md")
-    for section in (DOCS / page).read_text().split("\n## ")
+    for page in ("running-jobs", "running-agents", "roles-and-quota", "pytorch-and-mpi")
+    for section in (DOCS / f"guides/{page}.md").read_text().split("\n## ")
     if "```console" in section
 }
 KEPT_WORK_GUIDES = ("queueing-jobs", "services", "schedules", "marathon-and-chronos")

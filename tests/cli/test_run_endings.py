@@ -95,3 +95,14 @@ def test_output_goes_on_when_its_agent_returns_on_another_port(terminal, cluster
     assert select.select([run.stdout], [], [], TIMEOUT)[0]
     (tmp_path / "end").touch()
     assert (run.communicate(timeout=TIMEOUT)[0], run.returncode) == (b"after\n" * count, 0)
+
+
+def test_a_gang_is_retried_whole(terminal, agent):
+    script = """echo $OFFERD_TASK_RETRY
+        case $OFFERD_TASK_RETRY.$OFFERD_TASK_INDEX in
+            1.* | 0.0) ;; 0.1) sleep 0.3; exit 3 ;; *) exec sleep 600 ;; esac"""
+    result = terminal.run("run", "--gang", "--count=3", "--retries=2", "sh", "-c", script)
+    assert result.returncode == 0
+    assert len(re.findall("1$", result.stdout, re.MULTILINE)) == 3
+    assert re.findall(r"Task (\d).* whole gang starts again", result.stderr) == ["1"]
+    assert terminal.run("run", "--gang", "--count=2", "--retries=1", "sh", "-c", "exit 3").returncode == 3

@@ -98,6 +98,7 @@ def _add_placement(parser: Parser) -> None:
         "--constraint", dest="constraints", action="append", metavar="NAME=VALUE", help="such as rack=r1 or hostname!=a"
     )
     add("--gang", action="store_true", help="start all tasks at once, or none")
+    add("--torch", action="store_true", help="with --gang, set RANK, MASTER_ADDR and the like for torch.distributed")
     add("--one-per", metavar="NAME", help="no two tasks on the same hostname, or value of an attribute")
     add("--same", metavar="NAME", help="all tasks on the same hostname, or value of an attribute")
     add(

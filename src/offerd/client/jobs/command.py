@@ -210,6 +210,8 @@ class Command:
 
     def completed(self, request: Request) -> Request:
         """The request, with the ports that this command publishes, and with its time limit if that is shorter."""
+        if request.torch and (self.published or self.network not in ("", HOST_NETWORK)):
+            raise InvalidError("With `torch`, tasks meet on the agents' network. Leave out `network` and `publish`.")
         limit = seconds_of("time_limit", self.time_limit or 0)
         if limit >= 0.001 and not (request.nanoseconds and request.nanoseconds <= limit * NANOSECONDS):
             request = replace(request, time_limit=limit)

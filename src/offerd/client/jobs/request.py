@@ -96,6 +96,7 @@ class Request:
     count: int = 1
     constraints: Sequence[Constraint] = ()
     gang: bool = False  # All tasks start together, or none does.
+    torch: bool = False  # A gang's tasks get the variables of `torch.distributed`, and one more port for it.
     one_per: str | None = None  # No two tasks share this attribute's value.
     same: str | None = None  # All tasks share this attribute's value.
     prefer: Prefer | str = Prefer.RESERVED
@@ -113,9 +114,11 @@ class Request:
             object.__setattr__(self, "constraints", tuple(self.constraints))
         if not (isinstance(self.constraints, tuple) and all(isinstance(it, Constraint) for it in self.constraints)):
             raise InvalidError("Constraints are a list such as [Constraint('rack', 'r1')].")
-        for name in ("gang", "preemptible"):
+        for name in ("gang", "torch", "preemptible"):
             if getattr(self, name) not in (True, False, None):
                 raise InvalidError(f"`{name}` is True or False, so it cannot be {getattr(self, name)!r}.")
+        if self.torch and not self.gang:
+            raise InvalidError("With `torch`, all tasks must start together. Set `gang` too.")
         if not all(isinstance(it, str | None) for it in (self.one_per, self.same, self.spread)):
             raise InvalidError("`one_per`, `same` and `spread` each name one attribute, such as 'rack' or 'hostname'.")
         if "" in (self.one_per, self.same, self.spread):
@@ -157,7 +160,10 @@ class Request:
     def quantities(self) -> dict[str, int]:
         """What one task needs, in thousandths by name, without the `listed_ports`."""
         ports = 0 if isinstance(self.ports, tuple) else self.ports
-        return quantities_of(self.cpus, self.gpus, self.mem, self.disk, ports, self.resources)
+        quantities = quantities_of(self.cpus, self.gpus, self.mem, self.disk, ports, self.resources)
+        if self.torch and not self.listed_ports:
+            quantities[PORTS.name] = quantities.get(PORTS.name, 0) + to_thousandths(1)
+        return quantities
 
     @cached_property
     def listed_ports(self) -> Resources:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from offerd.client.jobs.command import Command
+from offerd.client.jobs.gangs import gang_variables
 from offerd.client.jobs.job import TrackedJob
 from offerd.client.jobs.placement import MergedOffer, Place, place, ports_of
 from offerd.client.jobs.request import Request
@@ -19,7 +20,6 @@ MAX_PLACEMENTS = 10  # How often a task is placed if its launches keep being dro
 # The delay before a task with `keep_alive` restarts doubles each time. A run that outlasts the longest delay resets it.
 FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 0.25, 60.0
 MIN_UNREAD, UNREAD_PER_TASK = 1000, 10
-MAX_VARIABLE_BYTES = 128 << 10  # Linux starts no program that has a longer environment variable.
 
 CommandSource: TypeAlias = Command | Callable[[Slot], Command]
 
@@ -38,8 +38,8 @@ class RequestedJob(TrackedJob):
         """`on_waiting` is called when tasks begin to wait again, and when they stop waiting without a launch."""
         if not isinstance(retries, int | float) or retries < 0:
             raise InvalidError(f"`retries` is how many more times to try a task, so it cannot be {retries!r}.")
-        if (retries or keep_alive) and request.gang:
-            raise InvalidError("A gang's tasks cannot be retried one by one, since they know each other's addresses.")
+        if keep_alive and request.gang:
+            raise InvalidError("A gang's tasks cannot be kept alive one by one. `retries` starts it again as a whole.")
         if not (isinstance(command, Command) or callable(command)):
             raise InvalidError(f"{command!r} is not a command. Write Command(['echo', 'hello']).")
         # A service has no end, so its updates would fill the memory of a scheduler that never reads them.
@@ -51,7 +51,7 @@ class RequestedJob(TrackedJob):
         self._drops: Counter[int] = Counter()
         self._failures: Counter[int] = Counter()
         self._preemptions: Counter[int] = Counter()
-        self._is_regrouping = False  # A gang has lost a task to preemption, and waits again once the rest have ended.
+        self._is_regrouping = False  # A gang has lost a task, and waits again once the rest have ended.
         self._backoffs: dict[int, asyncio.TimerHandle] = {}
         self._last_backoffs: dict[int, tuple[float, float]] = {}  # By index: the delay, and when it ended.
         self._occupied: set[str] = set()  # The values of the attribute `one_per` that have a task.
@@ -71,10 +71,9 @@ class RequestedJob(TrackedJob):
     def launch(self, places: Sequence[Place], framework: pb.FrameworkInfo) -> list[pb.TaskInfo]:
         """If the user's function raises, nothing is launched, and the job's readers get the exception at its end."""
         slots = [Slot(self._take_index(), it.offer.agent, ports_of(it.resources)) for it in places]
-        shared = {"OFFERD_TASK_COUNT": str(self.request.count)}
         try:
-            shared |= gang_variables(slots) if self.request.gang else {}
-            infos = [self._describe(slot, it, framework, shared) for slot, it in zip(slots, places, strict=True)]
+            members = zip(slots, places, gang_variables(self.request, slots), strict=True)
+            infos = [self._describe(slot, where, framework, of_gang) for slot, where, of_gang in members]
         except Exception as error:
             self._error = error
             raise
@@ -115,13 +114,14 @@ class RequestedJob(TrackedJob):
         self._cancel_backoffs()
         super().close(error)
 
-    def _describe(self, slot: Slot, where: Place, framework: pb.FrameworkInfo, shared: dict[str, str]) -> pb.TaskInfo:
+    def _describe(self, slot: Slot, where: Place, framework: pb.FrameworkInfo, of_gang: dict[str, str]) -> pb.TaskInfo:
         command = self._command if isinstance(self._command, Command) else self._command(slot)
         if not isinstance(command, Command):
             raise InvalidError(f"A job's function must return a Command, and returned {command!r}.")
+        variables = {"OFFERD_TASK_COUNT": str(self.request.count), **of_gang}
         if self._retries or self._keep_alive:
-            shared = shared | {"OFFERD_TASK_RETRY": str(self._failures[slot.index])}
-        info = self.describe(command, slot.index, where, framework, shared)
+            variables["OFFERD_TASK_RETRY"] = str(self._failures[slot.index])
+        info = self.describe(command, slot.index, where, framework, variables)
         if limit := self.request.nanoseconds:  # offerd's master would do this too, but not Mesos's.
             info.max_completion_time.nanoseconds = min(info.max_completion_time.nanoseconds or limit, limit)
         return info
@@ -141,7 +141,7 @@ class RequestedJob(TrackedJob):
         if self.killed or self._error:
             return task
         if self.request.gang:
-            return self._regroup(task) if self._is_regrouping or task.was_preempted else task
+            return self._on_member_ended(task, was_killed)
         if was_killed and not self._keep_alive:
             return task
         if task.was_preempted:
@@ -163,11 +163,17 @@ class RequestedJob(TrackedJob):
             return task
         return replace(task, is_retried=True)
 
-    def _regroup(self, task: Task) -> Task:
+    def _on_member_ended(self, task: Task, was_killed: bool) -> Task:
         """A gang's tasks have been told each other's addresses, so they can only start again all together."""
+        if not self._is_regrouping:
+            if task.was_preempted:
+                self._preemptions.update(range(self.request.count))
+            elif not (task.succeeded or was_killed) and self._failures[task.index] < self._retries:
+                self._failures.update(range(self.request.count))
+            else:
+                return task
         self._is_regrouping = bool(self.live)
         if not self.live:
-            self._preemptions.update(range(self.request.count))
             self._next_index, self._same = 0, None
             self._occupied.clear()
             self._on_waiting(self)
@@ -198,13 +204,3 @@ def _never_ran(before: Task, task: Task) -> bool:
     if task.state == "TASK_DROPPED":
         return before.state in ("TASK_STAGING", "TASK_STARTING")
     return (before.state, task.state, task.reason) == ("TASK_STAGING", "TASK_GONE", "REASON_RECONCILIATION")
-
-
-def gang_variables(slots: Sequence[Slot]) -> dict[str, str]:
-    addresses = ",".join(":".join([slot.agent.hostname, *map(str, slot.ports)]) for slot in slots)
-    if len(f"OFFERD_GANG_ADDRESSES={addresses}".encode()) >= MAX_VARIABLE_BYTES:
-        raise InvalidError(
-            f"The addresses of a gang of {len(slots):,} take {len(addresses):,} bytes, and Linux allows a variable "
-            f"{MAX_VARIABLE_BYTES:,}. Use fewer tasks or ports."
-        )
-    return {"OFFERD_GANG_HOSTS": ",".join(slot.agent.hostname for slot in slots), "OFFERD_GANG_ADDRESSES": addresses}

@@ -50,6 +50,7 @@ class Template(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     count: int = 1
     constraints: list[str] = []  # Such as "rack=r1".
     gang: bool = False
+    torch: bool = False
     one_per: str | None = None
     same: str | None = None
     spread: str | None = None

@@ -10,9 +10,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from offerd.client.jobs.definitions import BatchJob
+from offerd.client.jobs.gangs import gang_variables
 from offerd.client.jobs.placement import MergedOffer, Place, place, ports_of
 from offerd.client.jobs.request import Request
-from offerd.client.jobs.requested_job import gang_variables
 from offerd.client.jobs.task import Slot
 from offerd.jobs.state.attempts import End
 from offerd.jobs.state.framework import refusing_on_error
@@ -216,13 +216,12 @@ class Job:
         shared = {"OFFERD_TASK_COUNT": str(settings.count), "OFFERD_JOB_ID": self.id}
         if stored.due is not None:
             shared["OFFERD_SCHEDULED_TIME"] = str(round(stored.due))
-        if self.request.gang:
-            shared |= gang_variables([Slot(0, it.offer.agent, ports_of(it.resources)) for it in places])
+        slots = [Slot(index, it.offer.agent, ports_of(it.resources)) for index, it in zip(indexes, places, strict=True)]
         launches = []
-        for index, where in zip(indexes, places, strict=True):
+        for index, where, of_gang in zip(indexes, places, gang_variables(self.request, slots), strict=True):
             retry = self._retries.get(index) or Retry()
             own = {"OFFERD_TASK_RETRY": str(retry.failures), "OFFERD_TASK_ATTEMPT": str(retry.number)}
-            launches.append(maker.make(index, where, shared | own, stored.image_digest))
+            launches.append(maker.make(index, where, shared | of_gang | own, stored.image_digest))
         return launches
 
     def _is_failure(self, attempt: Attempt, end: End) -> bool:

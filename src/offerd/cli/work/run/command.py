@@ -39,7 +39,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         type=checked(integer(0, 1000)),
         default=0,
         metavar="N",
-        help="run a task that fails up to N more times",
+        help="run a task that fails, or its whole gang, up to N more times",
     )
     add_task_options(parser)
     add_cluster_options(parser)
@@ -48,6 +48,4 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error("give either --local or --master")
     if not options.local and (options.agents or options.resources or options.attributes or options.secrets_dir):
         parser.error("--agents, --resources, --attributes and --secrets-dir describe the cluster of --local")
-    if options.retries and options.gang:
-        parser.error("a gang's tasks cannot be retried one by one; give either --gang or --retries")
     return options

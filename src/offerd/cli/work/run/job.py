@@ -179,7 +179,7 @@ class Run:
         )
 
     async def _report_end(self, task: Task) -> None:
-        self._ended += not task.is_retried
+        self._ended = 0 if task.is_retried and self._request.gang else self._ended + (not task.is_retried)
         if task.succeeded or self._stopped.done() or not self._running:
             return
         if task.is_retried:
@@ -197,7 +197,7 @@ class Run:
     async def _report_retry(self, task: Task) -> None:
         sequel = "Trying again."
         if self._request.gang:
-            if not task.was_preempted:
+            if task.state == "TASK_KILLED" and not task.reason:  # It was killed because another task had ended.
                 return
             sequel = "The whole gang starts again when there is room."
         elif task.was_preempted:
