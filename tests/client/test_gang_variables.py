@@ -5,7 +5,7 @@ from offerd.client.jobs.gangs import gang_variables
 
 
 def members(hosts, **settings):
-    slots = [Slot(index, Agent(host, host, ""), (31000 + index, 32000)) for index, host in enumerate(hosts)]
+    slots = [Slot(index, Agent(host, host, {}, ""), (31000 + index, 32000)) for index, host in enumerate(hosts)]
     return gang_variables(Request(count=len(hosts), gang=True, torch=True, **settings), slots)
 
 
