@@ -5,7 +5,9 @@ when it is run. Commands share `options` (parsing), `operating` (talking to a ma
 (errors), `terminal/` (output and input) and `completion` (answers to a shell).
 """
 
+import atexit
 import errno
+import gc
 import io
 import os
 import signal
@@ -17,6 +19,7 @@ from offerd.cli.commands import COMMANDS, GROUPS, command_main, is_completing
 from offerd.cli.exits import Exit, fail
 from offerd.model.errors import OfferdError
 
+_OBJECTS_PER_COLLECTION = 100_000  # More than a command's imports make.
 # Other tools' names for these commands, which a search for a similar spelling would not find.
 _SYNONYMS = {
     **dict.fromkeys(("tasks", "task", "ls", "list", "status", "inspect"), "ps"),
@@ -33,6 +36,9 @@ _SYNONYMS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # The process is this command's. Searching its modules for garbage would take a fifth of it.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        atexit.register(gc.freeze)
     if is_completing():
         from offerd.cli.completion import answer_shell
 
