@@ -77,8 +77,14 @@ async def _show_attempts(
     async with aclosing(output):
         async for attempt, is_stderr, data in output:
             if options.prefix:
-                data = b"".join(b"[%d] %s\n" % (attempt.index, line) for line in data.splitlines())
+                data = _prefixed(attempt.index, data)
             await show_piece(data, is_stderr=is_stderr)
+
+
+def _prefixed(index: int, data: bytes) -> bytes:
+    """Carriage returns are kept, so that a progress bar redraws its line."""
+    lines = (data if data.endswith((b"\n", b"\r")) else data + b"\n").splitlines(keepends=True)
+    return b"".join(b"[%d] %s" % (index, line) for line in lines)
 
 
 async def _show_task(operator: Operator, options: argparse.Namespace) -> None:
