@@ -2,11 +2,13 @@
 
 A file is named by its real path, or by Mesos's virtual one: /frameworks/FRAMEWORK/executors/EXECUTOR/runs/latest/FILE.
 Links are followed as far as they stay inside the sandbox or a volume that is attached to it.
+In a name that is not UTF-8, a stray byte is listed as an escape such as \\xe9, and the file can be read by that name.
 """
 
 import contextlib
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, islice
@@ -24,6 +26,7 @@ MAX_LISTED_FILES = 100_000
 MAX_PATH_LENGTH = 4096
 _SANDBOX_DEPTH = 6  # frameworks/FRAMEWORK/executors/EXECUTOR/runs/CONTAINER
 _LAYOUT = ["frameworks", "executors", "runs"]
+_ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 _ERRORS = {errno.ENOENT: NotFoundError, errno.ENOTDIR: NotFoundError, errno.EACCES: ForbiddenError}
 
 
@@ -107,6 +110,8 @@ class SandboxFiles:
     def _locate(self, path: str) -> AnchoredPath:
         """Resolve links, and return a sandbox or a volume with the names that lead from there to the file."""
         sandbox, rest = self._split(path)
+        if "\\x" in path and not os.path.lexists(Path(sandbox, *rest)):
+            rest = [_unescaped(name) for name in rest]
         # Following links takes several times as long as a read, and `offerd run` reads twice for every task.
         steps = islice(accumulate([sandbox, *rest], "{}/{}".format), 1, None)
         if ".." not in rest and not any(map(os.path.islink, steps)):
@@ -140,5 +145,9 @@ def _entries(listing: Iterator[os.DirEntry[str]]) -> dict[str, os.stat_result]:
         if len(found) == MAX_LISTED_FILES:
             raise InvalidError(f"A directory of over {MAX_LISTED_FILES} files cannot be listed.")
         with contextlib.suppress(FileNotFoundError):
-            found[os.fsencode(entry.name).decode(errors="replace")] = entry.stat(follow_symlinks=False)
+            found[os.fsencode(entry.name).decode(errors="backslashreplace")] = entry.stat(follow_symlinks=False)
     return found
+
+
+def _unescaped(name: str) -> str:
+    return os.fsdecode(_ESCAPED_BYTE.sub(lambda it: bytes([int(it[1], 16)]), os.fsencode(name)))
